@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.22)
+project(Braid VERSION 0.1.0 LANGUAGES CXX)
+
+option(BRAID_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(BRAID_WARNINGS_AS_ERRORS "Treat compiler warnings in Braid's source as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/dependencies.cmake)
+include(cmake/library.cmake)
+
+# From the bottom up: a folder depends only on those listed before it.
+add_subdirectory(support)
+add_subdirectory(kernels)
+add_subdirectory(parallel)
+add_subdirectory(planner)
+add_subdirectory(checkpoints)
+add_subdirectory(models)
+add_subdirectory(runtime)
+add_subdirectory(launch)
+
+if(BRAID_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,35 @@
+# Everything that building and running Braid needs. scripts/env installs it on first use.
+name: braid
+channels:
+  - conda-forge
+dependencies:
+  # Build
+  - gxx_linux-64 15.*
+  - cmake 4.*
+  - ninja 1.*
+  - ccache 4.*
+  # Tensors and transfers
+  - libtorch 2.14.* cpu_mkl*
+  - onednn 3.13.* omp*
+  - openmpi 5.0.*
+  - ucx 1.22.*
+  - asio 1.36.*
+  # Files, command line and output
+  - tomlplusplus 3.*
+  - cli11 2.*
+  - nlohmann_json 3.*
+  - fmt 12.*
+  # Tests, references and benchmarks
+  - gtest 1.*
+  - python 3.13.*
+  - pytorch 2.14.* cpu_mkl*
+  - transformers 5.*
+  - safetensors
+  - pytest
+  # Lint
+  - clang-tools 22.*
+  - clang-format 22.*
+  - ruff 0.16.*
+  - pip
+  - pip:
+      - mypy==2.*

@@ -1,0 +1,105 @@
+#include "support/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "support/error.h"
+
+namespace braid {
+
+namespace fs = std::filesystem;
+
+std::string system_reason() { return std::generic_category().message(errno); }
+
+File::File(fs::path path, Mode mode) : path_(std::move(path)) {
+  std::error_code ignored;
+  if (mode == Mode::read && fs::exists(path_, ignored) && !fs::is_regular_file(path_, ignored)) {
+    throw bad_input("cannot read {}: it is not a regular file", path_.string());
+  }
+  const int flags =
+      mode == Mode::read ? O_RDONLY : O_WRONLY | O_CREAT | (mode == Mode::append ? O_APPEND : O_TRUNC);
+  descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor_ >= 0) return;
+  if (mode == Mode::read) throw bad_input("cannot read {}: {}", path_.string(), system_reason());
+  throw failure("cannot write {}: {}", path_.string(), system_reason());
+}
+
+File::~File() { ::close(descriptor_); }
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0)
+    throw failure("cannot read {}: {}", path_.string(), system_reason());
+  return status.st_size;
+}
+
+void File::read(int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw failure("cannot read {}: {}", path_.string(), system_reason());
+    if (count == 0) throw bad_input("{} is cut short: it ends at byte {}", path_.string(), size());
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+void File::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
+    bytes = bytes.subspan(count);
+  }
+}
+
+void File::sync() {
+  if (::fsync(descriptor_) != 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const File file(path, File::Mode::read);
+  const auto size = static_cast<size_t>(file.size());
+  if (size == 0) return;
+  void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (address == MAP_FAILED) throw failure("cannot map {}: {}", path.string(), system_reason());
+  bytes_ = {static_cast<std::byte*>(address), size};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+void MappedFile::drop_pages() const {
+  if (!bytes_.empty()) ::madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
+}
+
+std::string read_text(const fs::path& path) {
+  const File file(path, File::Mode::read);
+  std::string text(file.size(), '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) throw bad_input("cannot make the folder {}: {}", path.string(), error.message());
+}
+
+void sync_folder(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  // Some network file systems have no such call for folders, and answer EINVAL.
+  const bool synced = descriptor >= 0 && (::fsync(descriptor) == 0 || errno == EINVAL);
+  const std::string reason = system_reason();
+  if (descriptor >= 0) ::close(descriptor);
+  if (!synced) throw failure("cannot sync the folder {}: {}", path.string(), reason);
+}
+
+}  // namespace braid

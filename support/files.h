@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace braid {
+
+/// An open file. Every failure throws an error that names the path and the system's reason; a file
+/// that cannot be opened for reading counts as bad input.
+class File {
+ public:
+  enum class Mode { read, create, append };
+
+  File(std::filesystem::path path, Mode mode);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int64_t size() const;
+  /// Fills `bytes` from `offset` on. The file ending first is an error.
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  /// Returns once all that was written is on the disk.
+  void sync();
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// A file mapped into memory for reading.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::span<const std::byte> bytes() const { return bytes_; }
+  /// Takes the pages read so far out of this process's resident set. The system keeps them cached.
+  void drop_pages() const;
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+std::string read_text(const std::filesystem::path& path);
+
+/// Makes a folder and its parents where they are missing.
+void make_folder(const std::filesystem::path& path);
+
+/// Makes the creation and renaming of a folder's entries durable.
+void sync_folder(const std::filesystem::path& path);
+
+/// The system's words for the current `errno`.
+std::string system_reason();
+
+}  // namespace braid

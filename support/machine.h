@@ -1,0 +1,32 @@
+// What this process has been given by the machine and by its environment.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace braid {
+
+std::optional<std::string> environment_variable(const std::string& name);
+
+/// `BRAID_NODE`, or else the host name.
+std::string node_name();
+
+/// Equal for processes that run on one kernel, and so share cores and memory, whatever their host names.
+std::string machine_id();
+
+/// The numbers of the processors that this process may run on.
+std::vector<int> allowed_cores();
+
+/// How many processors' worth of time the cgroup grants, if it sets a quota.
+std::optional<double> core_quota();
+
+/// The machine's memory, or the cgroup's limit if that is lower.
+int64_t usable_memory_bytes();
+
+/// This process's resident set, now and at its largest.
+int64_t resident_bytes();
+int64_t peak_resident_bytes();
+
+}  // namespace braid

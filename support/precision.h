@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace braid {
+
+/// The number format of working weights and activations.
+enum class Precision { fp64, fp32, bf16 };
+
+/// The format of master weights, gradients and moments, which is never narrower than fp32.
+inline Precision master_of(Precision precision) {
+  return precision == Precision::fp64 ? Precision::fp64 : Precision::fp32;
+}
+
+inline int64_t element_bytes(Precision precision) {
+  return precision == Precision::fp64 ? 8 : precision == Precision::fp32 ? 4 : 2;
+}
+
+inline std::string_view name_of(Precision precision) {
+  return precision == Precision::fp64 ? "fp64" : precision == Precision::fp32 ? "fp32" : "bf16";
+}
+
+}  // namespace braid
