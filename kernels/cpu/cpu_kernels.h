@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace braid {
+
+/// The tuned CPU kernels, for fp32 and bf16. They compute in fp32, and give the same bits in every run
+/// with the same processor and number of threads.
+class CpuKernels final : public Kernels {
+ public:
+  using Tensor = at::Tensor;
+
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+              const MatmulOptions& options) const override;
+  void add_column_sums(const Tensor& sums, const Tensor& x) const override;
+  Tensor norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const NormOptions& options) const override;
+  Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
+                       const Tensor& bias_gradient, const NormOptions& options) const override;
+  Tensor gelu(const Tensor& x) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor swiglu(const Tensor& x) const override;
+  Tensor swiglu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
+  void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
+              const AttentionOptions& options) const override;
+  Tensor attention(const Tensor& qkv, const AttentionOptions& options) const override;
+  Tensor attention_backward(const Tensor& dy, const Tensor& qkv,
+                            const AttentionOptions& options) const override;
+  Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
+  void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
+                     double scale) const override;
+  double sum_of_squares(const Tensor& x) const override;
+  void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
+  int64_t temporaries() const override { return 0; }
+  int64_t attention_scratch_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
+};
+
+}  // namespace braid

@@ -1,0 +1,39 @@
+#include "kernels/cpu/dispatch.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+
+#include <algorithm>
+#include <string>
+
+#include "kernels/cpu/cpu_kernels.h"
+
+namespace braid {
+
+const Kernels& kernels_for(Precision precision) {
+  static const Kernels plain;
+  static const CpuKernels tuned;
+  return precision == Precision::fp64 ? plain : tuned;
+}
+
+int cpu::vector_lanes() {
+  static const int lanes = [] {
+    const std::string capability = at::get_cpu_capability();
+    return capability == "AVX512" ? 16 : capability == "AVX2" ? 8 : 4;
+  }();
+  return lanes;
+}
+
+int cpu::threads_for(int64_t count, int64_t cost) {
+  constexpr int64_t elements_worth_a_thread = 16384;
+  const int64_t useful = std::min(count, count * cost / elements_worth_a_thread);
+  return static_cast<int>(std::clamp<int64_t>(useful, 1, at::get_num_threads()));
+}
+
+void cpu::on_threads(int threads, c10::function_ref<void(Share)> body) {
+  at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) body({static_cast<int>(index), threads});
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,105 @@
+// Runs one source loop on all of a rank's threads, compiled for each element type and instruction set.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include "support/range.h"
+
+namespace braid::cpu {
+
+/// bf16, with conversions that the vectoriser sees through.
+class Bf16 {
+ public:
+  Bf16(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t nearest_even = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
+    bits_ = static_cast<uint16_t>(std::isnan(value) ? 0x7FC0U : nearest_even);
+  }
+  operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits_) << 16U); }
+
+ private:
+  uint16_t bits_;
+};
+
+/// What a loop is being compiled for: its element type, and the floats in one vector register.
+template <class T, int Lanes>
+struct Target {
+  using Element = T;
+  static constexpr int lanes = Lanes;
+
+  /// The tensor's elements, or null if it is undefined.
+  static T* data(const at::Tensor& tensor) {
+    return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+  }
+};
+
+/// The floats in a register of the widest instruction set that LibTorch finds, or that
+/// `ATEN_CPU_CAPABILITY` holds it to.
+int vector_lanes();
+
+/// The number of threads among which `count` items of about `cost` elements each are worth dividing.
+int threads_for(int64_t count, int64_t cost);
+
+/// Calls `body` once for each of `threads` shares, in parallel.
+void on_threads(int threads, c10::function_ref<void(Share)> body);
+
+namespace detail {
+
+// `flatten` inlines the whole loop here, where the compiler may use the wider instructions. Nothing
+// else is compiled with them, so the program still runs on any processor.
+#if defined(__x86_64__)
+template <class T, class Body>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma"),
+  gnu::flatten]] void with_avx512(const Body& body, Share share) {
+  body(Target<T, 16>{}, share);
+}
+
+template <class T, class Body>
+[[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const Body& body, Share share) {
+  body(Target<T, 8>{}, share);
+}
+#endif
+
+template <class T, class Body>
+void with_best(const Body& body, Share share) {
+#if defined(__x86_64__)
+  if (vector_lanes() == 16) return with_avx512<T>(body, share);
+  if (vector_lanes() == 8) return with_avx2<T>(body, share);
+#endif
+  body(Target<T, 4>{}, share);
+}
+
+}  // namespace detail
+
+/// Calls `body(target, share)` on each of `threads` threads, for tensors of `like`'s type.
+template <class Body>
+void run(const at::Tensor& like, int threads, const Body& body) {
+  const bool narrow = like.scalar_type() == at::kBFloat16;
+  TORCH_CHECK(narrow || like.scalar_type() == at::kFloat, "the tuned CPU kernels take fp32 or bf16");
+  on_threads(threads, [&](Share share) {
+    narrow ? detail::with_best<Bf16>(body, share) : detail::with_best<float>(body, share);
+  });
+}
+
+inline int64_t row_count(const at::Tensor& x) { return x.numel() / x.size(-1); }
+
+/// Calls `body(target, rows)` with each thread's range of the rows of `x`.
+template <class Body>
+void for_rows(const at::Tensor& x, const Body& body) {
+  const int64_t rows = row_count(x);
+  run(x, threads_for(rows, x.size(-1)), [&](auto target, Share share) { body(target, split(rows, share)); });
+}
+
+/// Calls `body(target, elements)` with each thread's range of the elements of `x`.
+template <class Body>
+void for_elements(const at::Tensor& x, const Body& body) {
+  const int64_t count = x.numel();
+  run(x, threads_for(count, 1), [&](auto target, Share share) { body(target, split(count, share, 64)); });
+}
+
+}  // namespace braid::cpu

@@ -1,0 +1,47 @@
+// The tuned cross-entropy. Neither probabilities nor a wide copy of the logits are ever stored.
+#include <ATen/ops/empty.h>
+
+#include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/reductions.h"
+
+namespace braid {
+
+using at::Tensor;
+
+Tensor CpuKernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
+  const Range classes{0, logits.size(1)};
+  Tensor terms = at::empty({2, logits.size(0)}, at::kFloat);
+  auto* log_sums = terms.data_ptr<float>();
+  float* picked = log_sums + logits.size(0);
+  const auto* wanted = targets.const_data_ptr<int64_t>();
+  cpu::for_rows(logits, [&](auto target, Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto* in = target.data(logits) + row * classes.end;
+      const float largest = cpu::max_over(classes.end, [=](int64_t i) -> float { return in[i]; });
+      const float sum = cpu::sum_over(classes.end, [=](int64_t i) { return fast_exp(in[i] - largest); });
+      log_sums[row] = largest + std::log(sum);
+      picked[row] = classes.contains(wanted[row]) ? static_cast<float>(in[wanted[row]]) : 0;
+    }
+  });
+  return terms;
+}
+
+void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
+                               double scale) const {
+  const auto classes = static_cast<int32_t>(logits.size(1));
+  const auto factor = static_cast<float>(scale);
+  cpu::for_rows(logits, [&](auto target, Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      auto* values = target.data(logits) + row * classes;
+      const float log_sum = log_sums.const_data_ptr<float>()[row];
+      const auto wanted = static_cast<int32_t>(targets.const_data_ptr<int64_t>()[row]);
+#pragma omp simd
+      for (int32_t i = 0; i < classes; ++i) {
+        values[i] = (fast_exp(values[i] - log_sum) - (i == wanted ? 1.0F : 0.0F)) * factor;
+      }
+    }
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace braid::cpu {
+
+/// `Kernels::matmul` by the library that this build has. It takes fp32 operands, and bf16 ones only
+/// where `has_fast_bf16()`. Rows or columns of each matrix are contiguous.
+void product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const MatmulOptions& options);
+
+}  // namespace braid::cpu

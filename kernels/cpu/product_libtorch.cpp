@@ -1,0 +1,13 @@
+// Matrix products for a build without oneDNN.
+#include "kernels/cpu/product.h"
+
+namespace braid {
+
+bool has_fast_bf16() { return false; }
+
+void cpu::product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                  const MatmulOptions& options) {
+  Kernels().matmul(out, a, b, options);
+}
+
+}  // namespace braid

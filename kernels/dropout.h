@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "support/random.h"
+
+namespace braid {
+
+/// Which elements dropout keeps. The mask is a function of global coordinates, so that no split of the
+/// batch or of the heads changes it, and backward draws it again instead of storing it.
+struct DropoutMask {
+  double rate = 0;
+  RandomKey key;             ///< Of the seed, the step and the site.
+  int64_t first_sample = 0;  ///< Where the tensor starts in the global batch.
+  int64_t first_head = 0;    ///< Where it starts among the model's heads.
+
+  /// One row of the mask: the factor for each column, which is 0 or 1 / (1 - rate).
+  template <class Real>
+  struct Row {
+    RandomKey key;
+    uint32_t threshold;
+    Real scale;
+    Real operator[](int64_t column) const {
+      return key.word(static_cast<uint32_t>(column)) >= threshold ? scale : Real{0};
+    }
+  };
+
+  /// `sample` and `head` count from the tensor's own start.
+  template <class Real>
+  Row<Real> row(int64_t sample, int64_t head, int64_t position) const {
+    return {key.with(first_sample + sample).with(first_head + head).with(position),
+            static_cast<uint32_t>(rate * 4294967296.0), static_cast<Real>(1 / (1 - rate))};
+  }
+};
+
+}  // namespace braid

@@ -1,0 +1,218 @@
+// Each kernel in LibTorch's plain operations. Narrow types are widened first and rounded once at the end.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/stack.h>
+
+#include <cmath>
+#include <limits>
+
+#include "kernels/kernels.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+Tensor wide(const Tensor& x) { return x.defined() ? x.to(wide_type(x)) : x; }
+
+Tensor rows_of(const Tensor& x) { return x.reshape({-1, x.size(-1)}); }
+
+Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
+
+// The mask's factors for a tensor shaped like `like`, which is [samples, heads, positions, columns].
+Tensor dropout_factors(const DropoutMask& mask, const Tensor& like) {
+  if (mask.rate == 0) return at::ones({}, like.options());
+  const Tensor factors = at::empty(like.sizes(), at::kDouble);
+  auto* next = factors.data_ptr<double>();
+  const int64_t columns = like.size(3);
+  for (int64_t sample = 0; sample < like.size(0); ++sample) {
+    for (int64_t head = 0; head < like.size(1); ++head) {
+      for (int64_t position = 0; position < like.size(2); ++position) {
+        const auto row = mask.row<double>(sample, head, position);
+        for (int64_t column = 0; column < columns; ++column) *next++ = row[column];
+      }
+    }
+  }
+  return factors.to(like.options());
+}
+
+Tensor split_heads(const Tensor& x, int64_t head_size) {
+  return x.unflatten(2, {-1, head_size}).transpose(1, 2);
+}
+
+Tensor join_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
+
+// Attention up to the softmax, with keys and values repeated for each query head.
+struct Attended {
+  Attended(const Tensor& qkv, const AttentionOptions& options)
+      : scale(1 / std::sqrt(static_cast<double>(options.head_size))) {
+    const auto parts = split_heads(wide(qkv), options.head_size)
+                           .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
+    q = parts[0];
+    k = parts[1].repeat_interleave(options.heads / options.kv_heads, 1);
+    v = parts[2].repeat_interleave(options.heads / options.kv_heads, 1);
+    const Tensor future = at::ones({q.size(2), q.size(2)}, q.options().dtype(at::kBool)).triu(1);
+    weights = q.matmul(k.mT())
+                  .mul_(scale)
+                  .masked_fill_(future, -std::numeric_limits<double>::infinity())
+                  .softmax(-1);
+    kept = dropout_factors(options.dropout, weights);
+  }
+
+  double scale;
+  Tensor q, k, v, weights, kept;
+};
+
+// For each row: its target's column, clamped into range, and whether it was in range.
+std::pair<Tensor, Tensor> locate(const Tensor& targets, int64_t classes) {
+  const Tensor columns = targets.clamp(0, classes - 1);
+  return {columns.unsqueeze(1), columns.eq(targets).unsqueeze(1)};
+}
+
+}  // namespace
+
+void Kernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+                     const MatmulOptions& options) const {
+  if (out.scalar_type() == wide_type(a)) {
+    out.addmm_(wide(a), wide(b), options.accumulate ? 1 : 0);
+    if (options.bias.defined()) out.add_(options.bias);
+    return;
+  }
+  const Tensor sums = wide(out);
+  Kernels::matmul(sums, a, b, options);
+  out.copy_(sums);
+}
+
+void Kernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
+  sums.add_(wide(rows_of(x)).sum(0));
+}
+
+Tensor Kernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                     const NormOptions& options) const {
+  const Tensor input = wide(x);
+  const Tensor y =
+      options.centered
+          ? std::get<0>(at::native_layer_norm(input, x.size(-1), wide(weight), {}, options.epsilon))
+          : input * inverse_rms(input, options.epsilon) * wide(weight);
+  return (bias.defined() ? y.add_(bias) : y).to(x.scalar_type());
+}
+
+Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                              const Tensor& weight_gradient, const Tensor& bias_gradient,
+                              const NormOptions& options) const {
+  const Tensor input = wide(x);
+  if (bias_gradient.defined()) Kernels::add_column_sums(bias_gradient, dy);
+  if (options.centered) {
+    const auto [y, mean, inverse] = at::native_layer_norm(input, x.size(-1), {}, {}, options.epsilon);
+    const auto [dx, dweight, dbias] = at::native_layer_norm_backward(
+        wide(dy), input, x.size(-1), mean, inverse, wide(weight), {}, {true, true, false});
+    weight_gradient.add_(dweight);
+    return dx.to(x.scalar_type());
+  }
+  const Tensor inverse = inverse_rms(input, options.epsilon);
+  const Tensor unit = input * inverse;
+  Kernels::add_column_sums(weight_gradient, wide(dy) * unit);
+  const Tensor dunit = wide(dy) * wide(weight);
+  return ((dunit - unit * (dunit * unit).mean(-1, true)) * inverse).to(x.scalar_type());
+}
+
+Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
+
+Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x) const {
+  return at::gelu_backward(dy, x, "tanh");
+}
+
+Tensor Kernels::swiglu(const Tensor& x) const {
+  const auto halves = wide(x).chunk(2, -1);
+  return (at::silu(halves[0]) * halves[1]).to(x.scalar_type());
+}
+
+Tensor Kernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
+  const auto halves = wide(x).chunk(2, -1);
+  return at::cat({at::silu_backward(wide(dy) * halves[1], halves[0]), wide(dy) * at::silu(halves[0])}, -1)
+      .to(x.scalar_type());
+}
+
+Tensor Kernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
+  const Tensor input = wide(x).unsqueeze(1);
+  const Tensor y = (input * dropout_factors(mask, input)).view(x.sizes());
+  return (residual.defined() ? y.add_(residual) : y).to(x.scalar_type());
+}
+
+void Kernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
+                     const AttentionOptions& options) const {
+  const Tensor heads = split_heads(qkv, options.head_size).narrow(1, 0, options.heads + options.kv_heads);
+  const auto halves = wide(heads).chunk(2, -1);
+  heads.copy_(
+      at::cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, -1));
+}
+
+Tensor Kernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  const Attended a(qkv, options);
+  return join_heads((a.weights * a.kept).matmul(a.v)).to(qkv.scalar_type()).contiguous();
+}
+
+Tensor Kernels::attention_backward(const Tensor& dy, const Tensor& qkv,
+                                   const AttentionOptions& options) const {
+  const Attended a(qkv, options);
+  const Tensor dout = split_heads(wide(dy), options.head_size);
+  const Tensor dweights = dout.matmul(a.v.mT()).mul_(a.kept);
+  const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights).mul_(a.scale);
+  const auto sum_groups = [&](const Tensor& x) { return x.unflatten(1, {options.kv_heads, -1}).sum(2); };
+  const Tensor dk = sum_groups(dscores.mT().matmul(a.q));
+  const Tensor dv = sum_groups((a.weights * a.kept).mT().matmul(dout));
+  return join_heads(at::cat({dscores.matmul(a.k), dk, dv}, 1)).to(qkv.scalar_type()).contiguous();
+}
+
+Tensor Kernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
+  const auto [columns, present] = locate(targets, logits.size(1));
+  return at::stack({wide(logits).logsumexp(1), (wide(logits.gather(1, columns)) * present).squeeze(1)});
+}
+
+void Kernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
+                            double scale) const {
+  const auto [columns, present] = locate(targets, logits.size(1));
+  const Tensor gradient = (wide(logits) - log_sums.unsqueeze(1)).exp_();
+  logits.copy_(gradient.scatter_add_(1, columns, -present.to(gradient.scalar_type())).mul_(scale));
+}
+
+double Kernels::sum_of_squares(const Tensor& x) const {
+  const Tensor exact = x.flatten().to(at::kDouble);
+  return exact.dot(exact).item<double>();
+}
+
+void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule) const {
+  const Tensor gradient = (target.gradient * rule.gradient_scale).add_(target.master, rule.penalty);
+  Tensor direction = gradient;
+  if (!target.moments.empty())
+    direction = target.moments[0].mul_(rule.keep_first).add_(gradient, rule.add_first);
+  target.master.mul_(rule.shrink);
+  if (target.moments.size() == 2) {
+    const Tensor& second =
+        target.moments[1].mul_(rule.keep_second).addcmul_(gradient, gradient, rule.add_second);
+    target.master.addcdiv_(direction,
+                           gradient.copy_(second).sqrt_().mul_(rule.second_scale).add_(rule.epsilon),
+                           -rule.step_size);
+  } else {
+    target.master.sub_(direction, rule.step_size);
+  }
+  if (target.working.defined()) target.working.copy_(target.master);
+}
+
+int64_t Kernels::temporaries() const { return 3; }
+
+int64_t Kernels::attention_scratch_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+  const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * qkv.size(1);
+  const int64_t queries = qkv.size(0) * options.heads * qkv.size(1) * options.head_size;
+  return (4 * scores + 6 * queries) * static_cast<int64_t>(sizeof(double));
+}
+
+}  // namespace braid
