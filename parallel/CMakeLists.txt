@@ -1,0 +1,24 @@
+# Plans, layouts and programs, which need no LibTorch.
+braid_library(plans
+  SOURCES layout.cpp plan.cpp program.cpp schedule.cpp spec.cpp verify_dataflow.cpp verify_transfers.cpp
+  PUBLIC braid_support)
+
+braid_library(parallel
+  SOURCES autograd.cpp model.cpp parameters.cpp state.cpp trace.cpp
+          comm/agreement.cpp comm/collectives.cpp comm/in_process.cpp comm/transfer_queue.cpp
+          layers/attention.cpp layers/linear.cpp layers/pointwise.cpp layers/vocabulary.cpp
+  PUBLIC braid_plans braid_kernels)
+
+if(MPI_CXX_FOUND)
+  target_sources(braid_parallel PRIVATE comm/mpi.cpp)
+  target_link_libraries(braid_parallel PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(braid_parallel PRIVATE comm/mpi_absent.cpp)
+endif()
+
+if(ucx_FOUND)
+  target_sources(braid_parallel PRIVATE comm/ucx.cpp)
+  target_link_libraries(braid_parallel PRIVATE ucx::ucp ucx::ucs)
+else()
+  target_sources(braid_parallel PRIVATE comm/ucx_absent.cpp)
+endif()

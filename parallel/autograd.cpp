@@ -1,0 +1,87 @@
+#include "parallel/autograd.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+using torch::autograd::variable_list;
+
+class BackwardNode final : public torch::autograd::Node {
+ public:
+  explicit BackwardNode(Backward backward) : backward_(std::move(backward)) {}
+
+ private:
+  // The function is moved out, so that what it saved is freed as soon as it has run.
+  variable_list apply(variable_list&& gradients) override {
+    return std::exchange(backward_, nullptr)(gradients.front().contiguous());
+  }
+
+  Backward backward_;
+};
+
+// Older releases of LibTorch hold nodes by shared_ptr, and newer ones by intrusive_ptr.
+template <class Node>
+auto make_node(Backward backward) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::move(backward));
+  } else {
+    return std::make_shared<Node>(std::move(backward));
+  }
+}
+
+// Stands in the graph for `output` without holding its data, which the next block may not need for long.
+Tensor handle_on(const Tensor& output) {
+  Tensor handle = output.new_empty({}).expand(output.sizes()).variable_data();
+  torch::autograd::impl::set_gradient_edge(handle, torch::autograd::impl::gradient_edge(output));
+  return handle;
+}
+
+}  // namespace
+
+Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward) {
+  if (!at::GradMode::is_enabled()) return output;
+  const auto node = make_node<BackwardNode>(std::move(backward));
+  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+  Tensor tracked = untracked(output);
+  torch::autograd::set_history(tracked, node);
+  return tracked;
+}
+
+BlockGraph BlockGraph::record(const Block& block, Values& values, const Context& context) {
+  const at::AutoGradMode recording(true);
+  BlockGraph graph;
+  for (const std::string& name : block.inputs())
+    graph.inputs_[name] = untracked(values.at(name)).requires_grad_();
+  for (const auto& [name, output] : block.forward(graph.inputs_, context)) {
+    values[name] = untracked(output);
+    graph.outputs_[name] = handle_on(output);
+  }
+  return graph;
+}
+
+void BlockGraph::run(const Block& block, Values& values, const Context& context) {
+  const at::NoGradGuard not_recording;
+  for (const auto& [name, output] : block.forward(values, context)) values[name] = output;
+}
+
+void BlockGraph::backward(Values& gradients) && {
+  variable_list outputs;
+  variable_list output_gradients;
+  for (const auto& [name, output] : std::exchange(outputs_, {})) {
+    auto gradient = gradients.extract(name);
+    if (gradient.empty()) continue;
+    outputs.push_back(output);
+    output_gradients.push_back(std::move(gradient.mapped()));
+  }
+  torch::autograd::backward(outputs, output_gradients);
+  for (const auto& [name, input] : std::exchange(inputs_, {})) {
+    const auto [entry, is_new] = gradients.emplace(name, input.grad());
+    if (!is_new) entry->second = entry->second.add(input.grad());
+  }
+}
+
+}  // namespace braid

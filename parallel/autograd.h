@@ -1,0 +1,38 @@
+// All that Braid asks of LibTorch's autograd. The graph is cut at each block, and driven a block at a time.
+#pragma once
+
+#include <functional>
+
+#include "parallel/block.h"
+
+namespace braid {
+
+/// Maps the gradient of an operation's output to those of its inputs. It runs at most once.
+using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
+
+/// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
+/// and all that it holds are dropped at once.
+at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward);
+
+/// The same data, outside the graph.
+inline at::Tensor untracked(const at::Tensor& x) { return x.variable_data(); }
+
+/// One block's forward pass on one micro-batch, kept for its backward pass.
+class BlockGraph {
+ public:
+  BlockGraph() = default;
+
+  /// Runs the block on its inputs among `values`, and puts its outputs there.
+  static BlockGraph record(const Block& block, Values& values, const Context& context);
+  /// The same, without keeping anything.
+  static void run(const Block& block, Values& values, const Context& context);
+
+  /// Takes the outputs' gradients out of `gradients`, and adds the inputs' to it.
+  void backward(Values& gradients) &&;
+
+ private:
+  Values inputs_;
+  Values outputs_;
+};
+
+}  // namespace braid

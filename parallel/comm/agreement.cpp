@@ -1,0 +1,67 @@
+#include "parallel/comm/agreement.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace braid {
+
+std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers) {
+  const at::Tensor table = at::zeros({group.size(), std::ssize(numbers)}, at::kDouble);
+  const auto row = [&](int rank) { return table.data_ptr<double>() + rank * numbers.size(); };
+  std::ranges::copy(numbers, row(group.rank()));
+  group.all_gather(table).wait();
+  std::vector<std::vector<double>> all(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) all[rank].assign(row(rank), row(rank + 1));
+  return all;
+}
+
+std::vector<double> largest_of(Communicator& group, std::vector<double> numbers) {
+  for (const std::vector<double>& theirs : gather_numbers(group, numbers)) {
+    for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = std::max(numbers[i], theirs[i]);
+  }
+  return numbers;
+}
+
+void barrier(Communicator& group) { gather_numbers(group, {0}); }
+
+std::vector<std::string> gather_text(Communicator& group, const std::string& text) {
+  const auto lengths = gather_numbers(group, {static_cast<double>(text.size())});
+  const auto longest = static_cast<int64_t>(std::ranges::max(lengths)[0]);
+  std::vector<std::string> all(group.size());
+  if (longest == 0) return all;
+  const at::Tensor table = at::zeros({group.size(), longest}, at::kByte);
+  const auto row = [&](int rank) { return static_cast<char*>(table.data_ptr()) + rank * longest; };
+  std::ranges::copy(text, row(group.rank()));
+  group.all_gather(table).wait();
+  for (int rank = 0; rank < group.size(); ++rank)
+    all[rank].assign(row(rank), static_cast<size_t>(lengths[rank][0]));
+  return all;
+}
+
+void together(Communicator& group, const std::function<void()>& work) {
+  std::string outcome;  // Empty, or the exit status followed by the message.
+  try {
+    work();
+  } catch (const std::exception& error) {
+    outcome = static_cast<char>(status_of(error)) + std::string(error.what());
+  }
+  const std::vector<std::string> outcomes = gather_text(group, outcome);
+  const auto failed = std::ranges::find_if_not(outcomes, &std::string::empty);
+  if (failed == outcomes.end()) return;
+  const std::string where =
+      failed == outcomes.begin() ? "" : fmt::format("on rank {}: ", failed - outcomes.begin());
+  throw AgreedError(static_cast<ExitStatus>(failed->front()), where + failed->substr(1));
+}
+
+std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work) {
+  std::string answer;
+  together(group, [&] {
+    if (group.rank() == 0) answer = work();
+  });
+  return gather_text(group, answer).front();
+}
+
+}  // namespace braid

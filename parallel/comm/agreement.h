@@ -1,0 +1,30 @@
+// Small blocking collectives, with which ranks agree on something before any of them acts on it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// Every rank's `text`, in rank order.
+std::vector<std::string> gather_text(Communicator& group, const std::string& text);
+
+/// Every rank's `numbers`, in rank order. All give the same count.
+std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers);
+
+/// The largest of each of `numbers` over the ranks.
+std::vector<double> largest_of(Communicator& group, std::vector<double> numbers);
+
+void barrier(Communicator& group);
+
+/// Runs `work`, which must not communicate. If it throws on any rank, all throw the lowest such rank's
+/// error as an `AgreedError`.
+void together(Communicator& group, const std::function<void()>& work);
+
+/// Runs `work` on rank 0 alone, and gives all ranks its result or its error.
+std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work);
+
+}  // namespace braid

@@ -1,0 +1,148 @@
+// The collectives, written once as rings of messages. Every CPU transport therefore sums in the same
+// order, and making a group costs nothing.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "parallel/comm/transfer_queue.h"
+#include "support/error.h"
+#include "support/range.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// Sums arrive in pieces of this size, so that they need little memory and are added from the cache.
+constexpr int64_t piece_bytes = 2 * mebibyte;
+
+// A plain loop: LibTorch's would start a team of threads from the background thread.
+template <class T>
+void add_as(const Tensor& sums, const Tensor& terms) {
+  auto* out = sums.data_ptr<T>();
+  std::transform(out, out + sums.numel(), terms.const_data_ptr<T>(), out, std::plus<>());
+}
+
+auto adder_for(at::ScalarType type) {
+  if (type == at::kDouble) return &add_as<double>;
+  if (type == at::kFloat) return &add_as<float>;
+  if (type == at::kBFloat16) return &add_as<at::BFloat16>;
+  throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
+}
+
+class WireCommunicator final : public Communicator {
+ public:
+  // The queue is shared by all the groups of a rank. Each piece that is to be added lands in `inbox`.
+  WireCommunicator(std::shared_ptr<TransferQueue> queue, Tensor inbox, std::vector<int> members, int rank)
+      : queue_(std::move(queue)), inbox_(std::move(inbox)), members_(std::move(members)), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(members_.size()); }
+
+  Pending all_reduce(const Tensor& data) override {
+    std::vector<Round> rounds;
+    add_reduce_scatter(rounds, flat(data));
+    add_all_gather(rounds, flat(data));
+    return start(std::move(rounds));
+  }
+
+  Pending reduce_scatter(const Tensor& data) override {
+    std::vector<Round> rounds;
+    add_reduce_scatter(rounds, in_equal_parts(data));
+    return start(std::move(rounds));
+  }
+
+  Pending all_gather(const Tensor& data) override {
+    std::vector<Round> rounds;
+    add_all_gather(rounds, in_equal_parts(data));
+    return start(std::move(rounds));
+  }
+
+  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    return start({Round{on_wire(sends), on_wire(receives), {}}});
+  }
+
+  std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
+    const auto mine = std::ranges::find(ranks, rank_);
+    if (mine == ranks.end()) throw failure("rank {} made a group that it is not in", rank_);
+    std::vector<int> members(ranks.size());
+    std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
+    return std::make_unique<WireCommunicator>(queue_, inbox_, members,
+                                              static_cast<int>(mine - ranks.begin()));
+  }
+
+ private:
+  static Tensor flat(const Tensor& data) {
+    if (!data.is_contiguous()) throw failure("a tensor to be transferred is not contiguous");
+    return data.view(-1);
+  }
+
+  Tensor in_equal_parts(const Tensor& data) const {
+    if (data.numel() % size() != 0)
+      throw failure("{} elements do not divide among {} ranks", data.numel(), size());
+    return flat(data);
+  }
+
+  std::vector<Message> on_wire(std::vector<Message> messages) const {
+    for (Message& message : messages) {
+      if (message.peer == rank_) throw failure("rank {} named itself as its peer", rank_);
+      message = {members_.at(message.peer), flat(message.data)};
+    }
+    return messages;
+  }
+
+  // The rank that is `steps` places before this one in the ring.
+  int behind(int steps) const { return (rank_ - steps + 2 * size()) % size(); }
+
+  Tensor part(const Tensor& data, int index) const {
+    const Range range = split(data.numel(), {index, size()});
+    return data.slice(0, range.begin, range.end);
+  }
+
+  Round pass_on(const Tensor& outgoing, const Tensor& incoming) const {
+    return {{{members_[behind(-1)], outgoing}}, {{members_[behind(1)], incoming}}, {}};
+  }
+
+  void add_reduce_scatter(std::vector<Round>& rounds, const Tensor& data) const {
+    const auto add = adder_for(data.scalar_type());
+    const Tensor inbox = inbox_.view(data.scalar_type());
+    const int64_t piece = inbox.numel();
+    for (int64_t start = 0; start < ceil_div(data.numel(), size()); start += piece) {
+      for (int step = 1; step < size(); ++step) {
+        const Tensor sums = part(data, behind(step + 1)).slice(0, start, start + piece);
+        const Tensor terms = inbox.slice(0, 0, sums.numel());
+        rounds.push_back(pass_on(part(data, behind(step)).slice(0, start, start + piece), terms));
+        rounds.back().then = [add, sums, terms] { add(sums, terms); };
+      }
+    }
+  }
+
+  void add_all_gather(std::vector<Round>& rounds, const Tensor& data) const {
+    for (int step = 1; step < size(); ++step)
+      rounds.push_back(pass_on(part(data, behind(step - 1)), part(data, behind(step))));
+  }
+
+  Pending start(std::vector<Round> rounds) {
+    if (rounds.empty()) return {};
+    return Pending([queue = queue_, ticket = queue_->push(std::move(rounds))] { queue->wait(ticket); });
+  }
+
+  std::shared_ptr<TransferQueue> queue_;
+  Tensor inbox_;
+  std::vector<int> members_;
+  int rank_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
+  std::vector<int> members(wire->size());
+  std::iota(members.begin(), members.end(), 0);
+  const int rank = wire->rank();
+  return std::make_unique<WireCommunicator>(std::make_shared<TransferQueue>(std::move(wire)),
+                                            at::empty({piece_bytes}, at::kByte), members, rank);
+}
+
+}  // namespace braid

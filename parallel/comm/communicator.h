@@ -1,0 +1,61 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace braid {
+
+/// A transfer that has been started. Its buffers must not be touched until `wait` has returned.
+class [[nodiscard]] Pending {
+ public:
+  Pending() = default;
+  explicit Pending(std::function<void()> wait) : wait_(std::move(wait)) {}
+
+  /// Returns when the transfer has ended, or throws if it never will.
+  void wait() const {
+    if (wait_) wait_();
+  }
+
+ private:
+  std::function<void()> wait_;
+};
+
+struct Message {
+  int peer = 0;
+  at::Tensor data;
+};
+
+/// A group of ranks. Every call is asynchronous, works in place on contiguous tensors, and keeps them
+/// alive until the transfer ends.
+///
+/// All transports follow NCCL's rules. A rank's transfers run one after another in the order in which it
+/// started them, whatever their groups. There are no tags, and a send ends only once it is received.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// Sums `data` over the group. Every rank gets the same bits.
+  virtual Pending all_reduce(const at::Tensor& data) = 0;
+
+  /// `data` is `size()` equal parts. Afterwards part `rank()` holds its sum, and the others are undefined.
+  virtual Pending reduce_scatter(const at::Tensor& data) = 0;
+
+  /// `data` is `size()` equal parts. Fills each from the rank of that number.
+  virtual Pending all_gather(const at::Tensor& data) = 0;
+
+  /// Sends and receives as one transfer, which involves only the peers named. Messages between two ranks
+  /// match in order, and must be of the same size.
+  virtual Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) = 0;
+
+  /// The group of `ranks`, numbered in that order. Its members call this, and no others.
+  virtual std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) = 0;
+};
+
+}  // namespace braid

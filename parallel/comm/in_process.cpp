@@ -1,0 +1,121 @@
+#include "parallel/comm/in_process.h"
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "parallel/comm/wire.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+// The sends that one rank has posted to another. The receiver copies straight from the sender's buffer.
+struct Channel {
+  std::mutex mutex;
+  std::deque<std::span<const std::byte>> offered;
+};
+
+struct Hub {
+  explicit Hub(int ranks) : size(ranks), channels(static_cast<size_t>(ranks) * ranks), left(ranks) {}
+  Channel& channel(int from, int to) { return channels[from * size + to]; }
+
+  int size;
+  std::vector<Channel> channels;
+  std::vector<std::atomic<bool>> left;
+  std::atomic<bool> aborted = false;
+};
+
+class ThreadWire final : public Wire {
+ public:
+  ThreadWire(std::shared_ptr<Hub> hub, int rank) : hub_(std::move(hub)), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return hub_->size; }
+
+  void send(int peer, std::span<const std::byte> bytes) override {
+    Channel& channel = hub_->channel(rank_, peer);
+    const std::scoped_lock lock(channel.mutex);
+    channel.offered.push_back(bytes);
+    sending_.push_back(peer);
+  }
+
+  void receive(int peer, std::span<std::byte> bytes) override { receiving_[peer].push_back(bytes); }
+
+  bool progress() override {
+    if (hub_->aborted) throw PeerFailure("another rank has failed");
+    for (auto& [peer, buffers] : receiving_) {
+      const bool had_left = hub_->left[peer];
+      take_offers(peer, buffers);
+      if (had_left && !buffers.empty())
+        throw failure("rank {} ended without sending to rank {}", peer, rank_);
+    }
+    std::erase_if(receiving_, [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(sending_, [&](int peer) {
+      const bool had_left = hub_->left[peer];
+      Channel& channel = hub_->channel(rank_, peer);
+      const std::scoped_lock lock(channel.mutex);
+      if (had_left && !channel.offered.empty())
+        throw failure("rank {} ended without receiving from rank {}", peer, rank_);
+      return channel.offered.empty();
+    });
+    return receiving_.empty() && sending_.empty();
+  }
+
+ private:
+  void take_offers(int peer, std::deque<std::span<std::byte>>& buffers) {
+    Channel& channel = hub_->channel(peer, rank_);
+    const std::scoped_lock lock(channel.mutex);
+    for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
+      if (channel.offered.front().size() != buffers.front().size())
+        size_mismatch(peer, buffers.front().size());
+      std::memcpy(buffers.front().data(), channel.offered.front().data(), buffers.front().size());
+    }
+  }
+
+  std::shared_ptr<Hub> hub_;
+  int rank_;
+  std::vector<int> sending_;
+  std::map<int, std::deque<std::span<std::byte>>> receiving_;
+};
+
+}  // namespace
+
+void run_in_process(int ranks, const std::function<void(Communicator&)>& body) {
+  const auto hub = std::make_shared<Hub>(ranks);
+  // The groups outlive all the threads, and with them the buffers that a failed rank had offered.
+  std::vector<std::unique_ptr<Communicator>> groups;
+  groups.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    groups.push_back(communicator_over(std::make_shared<ThreadWire>(hub, rank)));
+
+  std::exception_ptr cause;
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks);
+  std::once_flag first_failure;
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] {
+      try {
+        at::init_num_threads();
+        body(*groups[rank]);
+      } catch (...) {
+        std::call_once(first_failure, [&] { cause = std::current_exception(); });
+        hub->aborted = true;
+      }
+      hub->left[rank] = true;
+    });
+  }
+  threads.clear();
+  if (cause) std::rethrow_exception(cause);
+}
+
+std::unique_ptr<Communicator> solitary_group() {
+  return communicator_over(std::make_shared<ThreadWire>(std::make_shared<Hub>(1), 0));
+}
+
+}  // namespace braid

@@ -1,0 +1,108 @@
+#include "parallel/comm/transfer_queue.h"
+
+#include <chrono>
+
+#include "support/error.h"
+#include "support/stopwatch.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto background_period = 400us;
+
+// Calls `post` with each run of a tensor's bytes that is short enough for a wire.
+template <class Post>
+void for_each_run(const at::Tensor& data, const Post& post) {
+  for (std::span bytes(static_cast<std::byte*>(data.data_ptr()), data.nbytes()); !bytes.empty();) {
+    const auto run = bytes.first(std::min<size_t>(bytes.size(), gibibyte));
+    post(run);
+    bytes = bytes.subspan(run.size());
+  }
+}
+
+}  // namespace
+
+void Wire::size_mismatch(int peer, size_t expected_bytes) const {
+  throw failure(
+      "rank {} expected {} bytes from rank {}, but was sent another size: the ranks are out of step", rank(),
+      expected_bytes, peer);
+}
+
+TransferQueue::TransferQueue(std::shared_ptr<Wire> wire)
+    : wire_(std::move(wire)), background_([this] { run_in_background(); }) {}
+
+TransferQueue::~TransferQueue() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  background_.join();
+}
+
+int64_t TransferQueue::push(std::vector<Round> rounds) {
+  const std::scoped_lock lock(mutex_);
+  const bool was_idle = rounds_.empty();
+  std::ranges::move(rounds, std::back_inserter(rounds_));
+  advance();
+  if (was_idle && !rounds_.empty()) wake_.notify_one();
+  return rounds_ended_ + std::ssize(rounds_);
+}
+
+void TransferQueue::wait(int64_t ticket) {
+  // Holding the lock throughout keeps the background thread asleep.
+  const std::scoped_lock lock(mutex_);
+  Stopwatch stalled;
+  while (rounds_ended_ < ticket) {
+    if (error_) std::rethrow_exception(error_);
+    const int64_t before = rounds_ended_;
+    advance();
+    if (rounds_ended_ > before) {
+      stalled = {};
+    } else if (stalled.seconds() < 2e-3) {
+      std::this_thread::yield();
+    } else {
+      // A long wait means that a peer is computing, perhaps on this very core.
+      std::this_thread::sleep_for(50us);
+    }
+  }
+}
+
+void TransferQueue::advance() {
+  if (error_) return;
+  try {
+    while (!rounds_.empty()) {
+      if (!std::exchange(front_is_posted_, true)) post(rounds_.front());
+      if (!wire_->progress()) return;
+      if (rounds_.front().then) rounds_.front().then();
+      rounds_.pop_front();
+      front_is_posted_ = false;
+      ++rounds_ended_;
+    }
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+}
+
+void TransferQueue::post(const Round& round) {
+  for (const Message& message : round.receives) {
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(message.peer, run); });
+  }
+  for (const Message& message : round.sends) {
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(message.peer, run); });
+  }
+}
+
+void TransferQueue::run_in_background() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wake_.wait(lock, [this] { return stopping_ || (!rounds_.empty() && !error_); });
+    if (wake_.wait_for(lock, background_period, [this] { return stopping_; })) return;
+    advance();
+  }
+}
+
+}  // namespace braid

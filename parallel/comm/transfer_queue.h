@@ -1,0 +1,51 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "parallel/comm/wire.h"
+
+namespace braid {
+
+/// Messages that travel together. Peers are numbered as on the wire.
+struct Round {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  std::function<void()> then;  ///< Runs once they have ended, before the next round starts.
+};
+
+/// One rank's transfers, which it runs a round at a time.
+///
+/// A wire moves only while something calls it. A waiting thread does so, and while the rank computes, a
+/// background thread looks in a few thousand times a second.
+class TransferQueue {
+ public:
+  explicit TransferQueue(std::shared_ptr<Wire> wire);
+  TransferQueue(const TransferQueue&) = delete;
+  TransferQueue& operator=(const TransferQueue&) = delete;
+  ~TransferQueue();
+
+  /// Appends `rounds`, and gives a ticket to wait for them with.
+  int64_t push(std::vector<Round> rounds);
+  void wait(int64_t ticket);
+
+ private:
+  void advance();
+  void post(const Round& round);
+  void run_in_background();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Round> rounds_;
+  std::shared_ptr<Wire> wire_;
+  bool front_is_posted_ = false;
+  bool stopping_ = false;
+  int64_t rounds_ended_ = 0;
+  std::exception_ptr error_;
+  std::thread background_;
+};
+
+}  // namespace braid

@@ -1,0 +1,130 @@
+#include <ucp/api/ucp.h>
+
+#include <cstdlib>
+#include <deque>
+
+#include "parallel/comm/transports.h"
+
+namespace braid {
+namespace {
+
+void check(ucs_status_t status, const char* action) {
+  if (status != UCS_OK) throw failure("UCX could not {}: {}", action, ucs_status_string(status));
+}
+
+class Ucx final : public ProcessWire {
+ public:
+  Ucx(int rank, const AddressExchange& exchange) : rank_(rank) {
+    // Left to itself UCX listens on every interface, and refuses shared memory to endpoints that report
+    // failures.
+    ::setenv("UCX_TLS", "sm,self", /*replace=*/0);
+    ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
+    const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    check(ucp_init(&features, nullptr, &context_), "start");
+    const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    check(ucp_worker_create(context_, &threading, &worker_), "make a worker");
+    for (const std::string& address : exchange(own_address())) connect(address);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(endpoints_.size()); }
+
+  // The tag is only the sender's rank. The send is synchronous, as NCCL's are.
+  void send(int peer, std::span<const std::byte> bytes) override {
+    const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    track(ucp_tag_send_sync_nbx(endpoints_[peer], bytes.data(), bytes.size(), rank_, &options), peer, 0);
+  }
+
+  void receive(int peer, std::span<std::byte> bytes) override {
+    const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    track(ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), peer, ~ucp_tag_t{0}, &options), peer,
+          bytes.size());
+  }
+
+  bool progress() override {
+    while (ucp_worker_progress(worker_) != 0) {
+    }
+    for (; !posted_.empty() && has_ended(posted_.back()); posted_.pop_back())
+      ucp_request_free(posted_.back().request);
+    // A receive from a dead peer stays pending for ever, so only the endpoint's handler tells of it.
+    for (const Posted& message : posted_) {
+      if (verdicts_[message.peer] != UCS_OK && !has_ended(message))
+        throw lost(message.peer, verdicts_[message.peer]);
+    }
+    return posted_.empty();
+  }
+
+  void close() override {
+    ucp_worker_destroy(worker_);
+    ucp_cleanup(context_);
+  }
+
+ private:
+  struct Posted {
+    void* request;
+    int peer;
+    size_t expected_bytes;  // Zero for a send.
+  };
+
+  static PeerFailure lost(int peer, ucs_status_t status) {
+    return PeerFailure(fmt::format("lost contact with rank {}: {}", peer, ucs_status_string(status)));
+  }
+
+  std::string own_address() const {
+    ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    check(ucp_worker_query(worker_, &attributes), "find its address");
+    std::string address(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
+    ucp_worker_release_address(worker_, attributes.address);
+    return address;
+  }
+
+  void connect(const std::string& address) {
+    const bool is_self = size() == rank_;
+    ucp_ep_h& endpoint = endpoints_.emplace_back();
+    ucs_status_t& verdict = verdicts_.emplace_back(UCS_OK);
+    if (is_self) return;
+    const auto record = [](void* slot, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+      *static_cast<ucs_status_t*>(slot) = status;
+    };
+    const ucp_ep_params_t options{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                  .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                  .err_handler = {record, &verdict}};
+    check(ucp_ep_create(worker_, &options, &endpoint), "connect to another rank");
+  }
+
+  void track(void* request, int peer, size_t expected_bytes) {
+    if (UCS_PTR_IS_ERR(request)) throw lost(peer, UCS_PTR_STATUS(request));
+    posted_.push_back({request, peer, expected_bytes});
+  }
+
+  bool has_ended(const Posted& message) const {
+    ucp_tag_recv_info_t received{};
+    const ucs_status_t status = message.expected_bytes > 0
+                                    ? ucp_tag_recv_request_test(message.request, &received)
+                                    : ucp_request_check_status(message.request);
+    if (status == UCS_INPROGRESS) return false;
+    if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) throw lost(message.peer, status);
+    if (status != UCS_OK || received.length != message.expected_bytes)
+      size_mismatch(message.peer, message.expected_bytes);
+    return true;
+  }
+
+  int rank_;
+  ucp_context_h context_ = nullptr;
+  ucp_worker_h worker_ = nullptr;
+  std::vector<ucp_ep_h> endpoints_;
+  std::deque<ucs_status_t> verdicts_;  // By peer. UCX holds their addresses.
+  std::vector<Posted> posted_;
+};
+
+}  // namespace
+
+std::shared_ptr<ProcessWire> connect_ucx(int rank, const AddressExchange& exchange) {
+  return std::make_shared<Ucx>(rank, exchange);
+}
+
+}  // namespace braid

@@ -1,0 +1,81 @@
+#include "parallel/layers/linear.h"
+
+#include <ATen/ops/empty.h>
+
+#include "parallel/autograd.h"
+#include "parallel/trace.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+enum class Split { column, row };
+
+Tensor rows_of(const Tensor& x) { return x.view({-1, x.size(-1)}); }
+
+Tensor linear(const Tensor& x, ParameterRef weight, ParameterRef bias, Split split, const Context& context) {
+  Shape shape = x.sizes().vec();
+  shape.back() = context.parameters->shape(weight).front();
+  if (Trace* trace = context.trace) {
+    Operation operation{.inputs = {x}, .output = shape, .saves_inputs = true, .weight = weight};
+    operation.flops = 2.0 * static_cast<double>(x.numel() * shape.back());
+    if (split == Split::row) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
+    if (split == Split::column)
+      operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
+    return trace->note(operation);
+  }
+
+  const Tensor input = untracked(x);
+  const Tensor y = at::empty(shape, input.options());
+  // The ranks' results are summed under a row split, so only one of them adds the bias.
+  const bool adds_bias = split == Split::column || context.tensor.index == 0;
+  context.kernels->matmul(rows_of(y), rows_of(input), context.parameters->weight(weight).t(),
+                          {.bias = adds_bias ? context.parameters->weight(bias) : Tensor()});
+  if (split == Split::row) context.sum_over_tensor_group(y).wait();
+
+  return with_backward({x}, y, [=](const Tensor& dy) {
+    const Kernels& kernels = *context.kernels;
+    const Tensor dx = at::empty(input.sizes(), input.options());
+    kernels.matmul(rows_of(dx), rows_of(dy), context.parameters->weight(weight), {});
+    const Pending summed = split == Split::column ? context.sum_over_tensor_group(dx) : Pending();
+    kernels.matmul(context.parameters->gradient(weight), rows_of(dy).t(), rows_of(input),
+                   {.accumulate = true});
+    if (bias) kernels.add_column_sums(context.parameters->gradient(bias), dy);
+    summed.wait();
+    return std::vector{dx};
+  });
+}
+
+}  // namespace
+
+ColumnLinear::ColumnLinear(const Scope& scope, int64_t inputs, const std::vector<Output>& outputs,
+                           LinearOptions options) {
+  const auto declare = [&](const std::string& name, const Shape& rest, Initializer initializer) {
+    ParameterRef stacked{.count = static_cast<int>(outputs.size())};
+    for (const auto& [output, features] : outputs) {
+      const ParameterRef part =
+          (scope / output)
+              .parameter(name, batched(features.size(), rest), initializer, features.split_along(0));
+      if (!stacked) stacked.first = part.first;
+    }
+    return stacked;
+  };
+  weight_ = declare("weight", {inputs}, {.deviation = options.deviation});
+  if (options.bias) bias_ = declare("bias", {}, {});
+}
+
+Tensor ColumnLinear::operator()(const Tensor& x, const Context& context) const {
+  return linear(x, weight_, bias_, Split::column, context);
+}
+
+RowLinear::RowLinear(const Scope& scope, const Features& inputs, int64_t outputs, LinearOptions options)
+    : weight_(scope.parameter("weight", {outputs, inputs.size()}, {.deviation = options.deviation},
+                              inputs.split_along(1))),
+      bias_(options.bias ? scope.parameter("bias", {outputs}, {}) : ParameterRef()) {}
+
+Tensor RowLinear::operator()(const Tensor& x, const Context& context) const {
+  return linear(x, weight_, bias_, Split::row, context);
+}
+
+}  // namespace braid

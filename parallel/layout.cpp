@@ -1,0 +1,101 @@
+#include "parallel/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace braid {
+namespace {
+
+// Each replica's range starts on a cache line.
+constexpr int64_t shard_alignment = 32;
+
+Range shard_along_axis(const ParameterSpec& parameter, const TensorSplit& rule, Share tensor) {
+  return split(parameter.shape[rule.axis], tensor, rule.granule);
+}
+
+// Appends the part of `whole` that lies within `range` of its buffer: the end of a row, whole rows, and
+// the start of a row. Offsets count from `origin`.
+void append_clipped(std::vector<Piece>& pieces, const Piece& whole, Range range, int64_t origin) {
+  const Range part = intersect(range, {whole.offset, whole.offset + whole.area.size()});
+  const int64_t width = whole.area.columns.size();
+  for (int64_t at = part.begin; at < part.end;) {
+    const int64_t row = (at - whole.offset) / width;
+    const int64_t column = (at - whole.offset) % width;
+    const int64_t columns = std::min(width - column, part.end - at);
+    const int64_t rows = columns == width ? (part.end - at) / width : 1;
+    const int64_t first_column = whole.area.columns.begin + column;
+    pieces.push_back(
+        {whole.parameter, {{row, row + rows}, {first_column, first_column + columns}}, at - origin});
+    at += rows * columns;
+  }
+}
+
+}  // namespace
+
+Rectangle matrix_of(const ParameterSpec& parameter) {
+  const auto axis = parameter.shape.begin() + (parameter.split ? parameter.split->axis : 0);
+  const int64_t rows = element_count({parameter.shape.begin(), axis});
+  return {{0, rows}, {0, element_count(parameter.shape) / rows}};
+}
+
+Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
+  Shape shape = parameter.shape;
+  if (parameter.split)
+    shape[parameter.split->axis] = shard_along_axis(parameter, *parameter.split, tensor).size();
+  return shape;
+}
+
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor) {
+  std::vector<Piece> pieces;
+  int64_t offset = 0;
+  const Range members = spec.buckets[bucket].parameters;
+  for (auto index = static_cast<int>(members.begin); index < members.end; ++index) {
+    const ParameterSpec& parameter = spec.parameters[index];
+    Rectangle area = matrix_of(parameter);
+    if (parameter.split) {
+      const Range along = shard_along_axis(parameter, *parameter.split, tensor);
+      const int64_t inner = area.columns.size() / parameter.shape[parameter.split->axis];
+      area.columns = {along.begin * inner, along.end * inner};
+    }
+    pieces.push_back({index, area, offset});
+    offset += area.size();
+  }
+  return pieces;
+}
+
+Layout::Layout(const ModelSpec& spec, Plan plan)
+    : spec_(&spec), plan_(std::move(plan)), stages_(spec.buckets.size()) {
+  for (int stage = 0; stage < plan_.pipeline; ++stage) {
+    const Range blocks = plan_.blocks_of(stage);
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      for (const int bucket : spec.blocks[block].buckets) {
+        if (stages_[bucket].empty() || stages_[bucket].back() != stage) stages_[bucket].push_back(stage);
+      }
+    }
+  }
+}
+
+BucketLayout Layout::bucket(int rank, int bucket) const {
+  const Place place = plan_.place_of(rank);
+  if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};
+
+  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
+  BucketLayout layout;
+  layout.size = round_up(shards.back().offset + shards.back().area.size(), plan_.data * shard_alignment);
+  const Range share = split(layout.size, {place.replica, plan_.data});
+  layout.held = plan_.effective_zero() == 0 ? Range{0, layout.size} : share;
+  for (const Piece& shard : shards) {
+    append_clipped(layout.held_pieces, shard, layout.held, layout.held.begin);
+    const bool first_copy = place.stage == stages_[bucket].front() &&
+                            (place.tensor == 0 || spec_->parameters[shard.parameter].split);
+    if (first_copy) append_clipped(layout.owned_pieces, shard, share, layout.held.begin);
+  }
+  return layout;
+}
+
+bool same_layout(const Plan& a, const Plan& b) {
+  return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
+         (a.effective_zero() == 0) == (b.effective_zero() == 0);
+}
+
+}  // namespace braid

@@ -1,0 +1,74 @@
+// Which parts of each parameter a rank has under a plan.
+//
+// A parameter is viewed as a matrix: the dimensions before its split axis are the rows, and the rest are
+// the columns. A tensor-parallel shard is then one rectangle, and a ZeRO range of it is at most three.
+#pragma once
+
+#include <vector>
+
+#include "parallel/plan.h"
+
+namespace braid {
+
+struct Rectangle {
+  Range rows;
+  Range columns;
+
+  int64_t size() const { return rows.size() * columns.size(); }
+  bool operator==(const Rectangle&) const = default;
+};
+
+inline Rectangle intersect(const Rectangle& a, const Rectangle& b) {
+  return {intersect(a.rows, b.rows), intersect(a.columns, b.columns)};
+}
+
+/// A rectangle of one parameter, stored row by row from `offset` in some flat buffer.
+struct Piece {
+  int parameter = 0;
+  Rectangle area;
+  int64_t offset = 0;
+};
+
+/// The whole of a parameter, as a matrix.
+Rectangle matrix_of(const ParameterSpec& parameter);
+
+/// The shape of one tensor rank's shard of a parameter.
+Shape shard_shape(const ParameterSpec& parameter, Share tensor);
+
+/// A tensor rank's shards of a bucket's parameters, back to back as they lie in its flat buffer.
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor);
+
+/// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
+struct BucketLayout {
+  int64_t size =
+      0;       ///< Of the flat buffers of working weights and gradients, padded to divide among replicas.
+  Range held;  ///< The part of those for which this rank has master weights and moments.
+  std::vector<Piece> held_pieces;  ///< What lies there, with offsets from `held.begin`.
+  std::vector<Piece>
+      owned_pieces;  ///< The part of that which no other rank owns. Every element has one owner.
+};
+
+/// A pure function of a spec and a plan. The spec must outlive it.
+class Layout {
+ public:
+  Layout(const ModelSpec& spec, Plan plan);
+
+  const ModelSpec& spec() const { return *spec_; }
+  const Plan& plan() const { return plan_; }
+
+  /// The stages with a block that uses the bucket. There are several if it holds a tied weight.
+  const std::vector<int>& stages_of(int bucket) const { return stages_[bucket]; }
+
+  /// Ranks beyond the plan's have nothing.
+  BucketLayout bucket(int rank, int bucket) const;
+
+ private:
+  const ModelSpec* spec_;
+  Plan plan_;
+  std::vector<std::vector<int>> stages_;
+};
+
+/// Whether two plans put every element of the state in the same place.
+bool same_layout(const Plan& a, const Plan& b);
+
+}  // namespace braid

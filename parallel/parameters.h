@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "parallel/layout.h"
+
+namespace braid {
+
+/// Consecutive parameters of one bucket, used as one tensor stacked along their first dimension. That
+/// is how q, k and v stay separate in the model, and are still multiplied at once.
+struct ParameterRef {
+  int first = -1;
+  int count = 1;
+
+  explicit operator bool() const { return first >= 0; }
+};
+
+/// A bucket's flat buffers on one rank. Whoever runs the blocks provides them.
+struct FlatBuffers {
+  at::Tensor weights;
+  at::Tensor gradients;
+};
+
+/// One tensor rank's view of the parameters, as slices of their buckets' flat buffers.
+class Parameters {
+ public:
+  Parameters(const ModelSpec& spec, Share tensor);
+
+  FlatBuffers& buffers(int bucket) { return buffers_[bucket]; }
+  const FlatBuffers& buffers(int bucket) const { return buffers_[bucket]; }
+  int bucket_of(ParameterRef parameter) const { return spec_->parameters[parameter.first].bucket; }
+  Shape shape(ParameterRef parameter) const;
+
+  /// Views of the buffers as they are now, or undefined for an empty reference. Under ZeRO the buffers
+  /// come and go, so a backward pass asks again instead of keeping a view.
+  at::Tensor weight(ParameterRef parameter) const { return view(parameter, &FlatBuffers::weights); }
+  at::Tensor gradient(ParameterRef parameter) const { return view(parameter, &FlatBuffers::gradients); }
+
+ private:
+  at::Tensor view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const;
+
+  const ModelSpec* spec_;
+  Share tensor_;
+  std::vector<int64_t> offsets_;
+  std::vector<FlatBuffers> buffers_;
+};
+
+}  // namespace braid

@@ -1,0 +1,237 @@
+// Compiles a stage's program in passes. Each pass reads the list of actions and writes a longer one.
+#include "parallel/program.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "parallel/schedule.h"
+
+namespace braid {
+namespace {
+
+class StageCompiler {
+ public:
+  StageCompiler(const Layout& layout, int stage, Purpose purpose)
+      : layout_(layout),
+        plan_(layout.plan()),
+        stage_(stage),
+        blocks_(plan_.blocks_of(stage)),
+        purpose_(purpose) {}
+
+  StageProgram compile(const std::vector<Tick>& ticks) && {
+    expand_schedule(ticks);
+    if (purpose_ == Purpose::train) {
+      add_recompute(take());
+      add_reductions(take());
+      add_ties();
+    }
+    if (plan_.effective_zero() > 0) add_gathers(take());
+    await_the_rest();
+    return std::move(program_);
+  }
+
+ private:
+  std::vector<Action> take() { return std::exchange(program_.actions, {}); }
+  void emit(Action action) { program_.actions.push_back(std::move(action)); }
+  void await(int transfer) { emit({.op = Op::await, .transfer = transfer}); }
+
+  int start(Action action) {
+    action.transfer = program_.transfers;
+    emit(std::move(action));
+    return program_.transfers++;
+  }
+
+  const std::vector<int>& buckets_of(const Action& action) const {
+    return layout_.spec().blocks[action.block].buckets;
+  }
+
+  bool uses(const Action& action, int bucket) const {
+    return std::ranges::count(buckets_of(action), bucket) > 0;
+  }
+
+  // Everything that a tick makes travels at the end of that tick, in one exchange for each stage. All
+  // ranks then start their transfers in the order of the ticks, which is why none can deadlock.
+  void expand_schedule(const std::vector<Tick>& ticks) {
+    std::map<std::pair<int, bool>, int> arrivals;
+    for (const Tick& tick : ticks) {
+      if (const auto& pass = tick[stage_]) {
+        if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward}))
+          await(arrival.mapped());
+        for (int64_t i = 0; i < blocks_.size(); ++i) {
+          const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_lightly;
+          emit({.op = pass->backward ? Op::backward : forward,
+                .block = static_cast<int>(pass->backward ? blocks_.end - 1 - i : blocks_.begin + i),
+                .micro_batch = pass->micro_batch});
+        }
+      }
+      const std::vector<Hop> hops = hops_after(tick);
+      if (hops.empty()) continue;
+      // With no backward to pace it, the first stage would run ahead and hold every output at once.
+      if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0)
+        await(program_.transfers - 1);
+      const int transfer = start({.op = Op::exchange, .hops = hops});
+      for (const Hop& hop : hops) {
+        if (!hop.outgoing) arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+      }
+    }
+  }
+
+  std::vector<Hop> hops_after(const Tick& tick) const {
+    std::vector<Hop> hops;
+    for (const int peer : {stage_ - 1, stage_ + 1}) {
+      if (peer < 0 || peer == plan_.pipeline) continue;
+      const bool upstream = peer < stage_;
+      const auto cut = static_cast<int>(upstream ? blocks_.begin : blocks_.end);
+      if (const auto& mine = tick[stage_]; mine && mine->backward == upstream) {
+        hops.push_back({true, peer, cut, mine->micro_batch, mine->backward});
+      }
+      if (const auto& theirs = tick[peer]; theirs && theirs->backward != upstream) {
+        hops.push_back({false, peer, cut, theirs->micro_batch, theirs->backward});
+      }
+    }
+    return hops;
+  }
+
+  void add_recompute(std::vector<Action> actions) {
+    for (Action& action : actions) {
+      // The model's last block goes backward at once, so dropping what it saved would gain nothing.
+      if (runs_block(action.op) && plan_.recomputes(action.block) &&
+          action.block + 1 < layout_.spec().block_count()) {
+        if (action.op == Op::forward) action.op = Op::forward_lightly;
+        if (action.op == Op::backward)
+          emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
+      }
+      emit(std::move(action));
+    }
+  }
+
+  // Under ZeRO-0 and 1 a gradient is reduced once, after its last backward. Under ZeRO-2 and 3 it is
+  // reduced after every backward, and freed one block later.
+  void add_reductions(std::vector<Action> actions) {
+    const bool transient = plan_.effective_zero() >= 2;
+    std::map<int, int> backwards_left;
+    for (const Action& action : actions) {
+      if (action.op != Op::backward) continue;
+      for (const int bucket : buckets_of(action)) ++backwards_left[bucket];
+    }
+    std::set<int> opened;
+    std::map<int, int> reducing;
+    const auto finish_reductions = [&] {
+      for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
+        await(transfer);
+        if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
+      }
+    };
+    for (const Action& action : actions) {
+      if (action.op == Op::backward) {
+        for (const int bucket : buckets_of(action)) {
+          if (reducing.contains(bucket)) finish_reductions();
+          if (opened.insert(bucket).second || transient) emit({.op = Op::open_gradient, .bucket = bucket});
+        }
+      }
+      emit(action);
+      if (transient && runs_block(action.op) && action.op != Op::recompute) finish_reductions();
+      if (action.op != Op::backward || plan_.data == 1) continue;
+      for (const int bucket : buckets_of(action)) {
+        if (--backwards_left[bucket] == 0 || transient)
+          reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
+      }
+    }
+    finish_reductions();
+  }
+
+  void add_ties() {
+    for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+      const std::vector<int>& stages = layout_.stages_of(bucket);
+      if (stages.size() > 1 && std::ranges::binary_search(stages, stage_))
+        start({.op = Op::tie, .bucket = bucket});
+    }
+  }
+
+  // Weights are gathered one block ahead of their use. Under ZeRO-1 and 2 they then stay for the step.
+  // Under ZeRO-3 they are released unless the next block needs them too.
+  void add_gathers(std::vector<Action> actions) {
+    std::set<int> present;
+    std::map<int, int> arriving;
+    const auto request = [&](const Action& action) {
+      for (const int bucket : buckets_of(action)) {
+        if (present.insert(bucket).second) arriving[bucket] = start({.op = Op::gather, .bucket = bucket});
+      }
+    };
+    for (auto action = actions.begin(); action != actions.end(); ++action) {
+      if (!runs_block(action->op)) {
+        emit(*action);
+        continue;
+      }
+      const auto next =
+          std::find_if(action + 1, actions.end(), [](const Action& a) { return runs_block(a.op); });
+      request(*action);
+      if (next != actions.end()) request(*next);
+      for (const int bucket : buckets_of(*action)) {
+        if (const auto arrival = arriving.extract(bucket)) await(arrival.mapped());
+      }
+      emit(*action);
+      for (const int bucket : buckets_of(*action)) {
+        if (plan_.zero < 3 || (next != actions.end() && uses(*next, bucket))) continue;
+        emit({.op = Op::release, .bucket = bucket});
+        present.erase(bucket);
+      }
+    }
+  }
+
+  void await_the_rest() {
+    std::vector<bool> awaited(program_.transfers, false);
+    for (const Action& action : program_.actions) {
+      if (action.op == Op::await) awaited[action.transfer] = true;
+    }
+    for (int transfer = 0; transfer < program_.transfers; ++transfer) {
+      if (!awaited[transfer]) await(transfer);
+    }
+  }
+
+  const Layout& layout_;
+  const Plan& plan_;
+  int stage_;
+  Range blocks_;
+  Purpose purpose_;
+  StageProgram program_;
+};
+
+}  // namespace
+
+Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
+  const std::vector<Tick> ticks = schedule(layout.plan().pipeline, micro_batches, purpose);
+  Program program{purpose, micro_batches, {}};
+  for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
+    program.stages.push_back(StageCompiler(layout, stage, purpose).compile(ticks));
+  }
+  return program;
+}
+
+Collective bucket_collective(const Layout& layout, int rank, const Action& action) {
+  const BucketLayout bucket = layout.bucket(rank, action.bucket);
+  const Precision precision = layout.spec().precision;
+  if (action.op == Op::gather) return {CollectiveKind::all_gather, bucket.size * element_bytes(precision)};
+  const bool scatters = action.op == Op::reduce && layout.plan().zero > 0;
+  return {scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
+          (scatters ? bucket.size : bucket.held.size()) * element_bytes(master_of(precision))};
+}
+
+std::string to_string(const Action& action, const ModelSpec& spec) {
+  static constexpr std::array names = {"forward",        "forward", "recompute", "backward", "open gradient",
+                                       "close gradient", "release", "gather",    "reduce",   "tie",
+                                       "exchange",       "await"};
+  const char* name = names.at(static_cast<size_t>(action.op));
+  if (runs_block(action.op)) {
+    return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
+  }
+  if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
+  return fmt::format("{} transfer {}", name, action.transfer);
+}
+
+}  // namespace braid

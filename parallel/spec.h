@@ -1,0 +1,112 @@
+// A model as the planner and the verifier see it: names, shapes and costs, but no tensors.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/precision.h"
+#include "support/range.h"
+
+namespace braid {
+
+using Shape = std::vector<int64_t>;
+
+int64_t element_count(const Shape& shape);
+
+/// The shape of so many samples, each of `sample_shape`.
+Shape batched(int64_t samples, Shape sample_shape);
+
+/// How tensor parallelism divides a parameter: along `axis`, in whole `unit`s of `granule` entries.
+struct TensorSplit {
+  int axis = 0;
+  int64_t granule = 1;
+  std::string unit;  ///< For messages: "key/value head".
+};
+
+/// Initial values are normal with this mean and deviation.
+struct Initializer {
+  float mean = 0;
+  float deviation = 0;
+};
+
+struct ParameterSpec {
+  std::string name;
+  Shape shape;
+  Initializer initializer;
+  std::optional<TensorSplit> split;  ///< Without one, every rank of a tensor group holds all of it.
+  int bucket = 0;
+
+  /// Weight decay applies to matrices, not to biases and norms.
+  bool decays() const { return shape.size() > 1; }
+};
+
+/// Consecutive parameters that lie in one flat buffer, and are gathered and reduced together. Each block
+/// has one, and a weight that several blocks share has its own.
+struct BucketSpec {
+  std::string name;
+  Range parameters;
+};
+
+/// An activation that passes from block to block.
+struct ValueSpec {
+  std::string name;
+  Shape sample_shape;
+};
+
+struct BlockSpec {
+  std::string name;
+  std::string kind;  ///< Blocks of one kind have the same shapes and costs.
+  std::vector<std::string> inputs;
+  std::vector<ValueSpec> outputs;  ///< An output replaces any earlier value of its name.
+  std::vector<int> buckets;
+};
+
+enum class CollectiveKind { all_reduce, reduce_scatter, all_gather, exchange };
+
+struct Collective {
+  CollectiveKind kind = CollectiveKind::all_reduce;
+  int64_t bytes = 0;  ///< Of the whole buffer.
+
+  bool operator==(const Collective&) const = default;
+};
+
+/// The part of a micro-batch that one rank runs.
+struct BlockShape {
+  int64_t samples = 1;
+  Share tensor;
+};
+
+/// What a block costs one rank for one micro-batch.
+struct BlockDescription {
+  double flops = 0;            ///< In the matrix products of the forward pass. Backward has twice as many.
+  int64_t streamed_bytes = 0;  ///< Read and written by the forward pass.
+  int64_t saved_bytes = 0;     ///< Kept from forward to backward, the block's inputs included.
+  int64_t scratch_bytes = 0;   ///< The most that either pass needs on top of that.
+  std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
+  std::vector<Collective> backward_collectives;
+};
+
+/// The value that the last block leaves: the sum of the micro-batch's losses.
+inline constexpr const char* loss_value = "loss";
+
+struct ModelSpec {
+  Precision precision = Precision::fp32;
+  std::vector<ParameterSpec> parameters;
+  std::vector<BucketSpec> buckets;
+  std::vector<BlockSpec> blocks;
+  std::function<BlockDescription(int block, BlockShape shape)> describe;
+
+  int block_count() const { return static_cast<int>(blocks.size()); }
+  int bucket_count() const { return static_cast<int>(buckets.size()); }
+  int64_t parameter_count() const;
+
+  /// The values that blocks before `cut` make, and blocks from `cut` on read.
+  std::vector<ValueSpec> live_values(int cut) const;
+  /// Their size for one sample.
+  int64_t live_bytes(int cut) const;
+};
+
+}  // namespace braid

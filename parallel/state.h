@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "parallel/comm/communicator.h"
+#include "parallel/layout.h"
+
+namespace braid {
+
+/// One number for each parameter element that a rank holds: a flat tensor for each bucket, laid out as
+/// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages.
+using Shards = std::vector<at::Tensor>;
+
+/// How far training has come.
+struct Progress {
+  int64_t step = 0;
+  int64_t updates = 0;                 ///< Optimizer steps applied, which Adam's bias correction counts.
+  std::vector<int64_t> cursors = {0};  ///< Samples taken so far from each data source, over all epochs.
+  uint64_t seed = 0;
+
+  bool operator==(const Progress&) const = default;
+};
+
+/// All that survives a change of plan, and all that a checkpoint holds.
+struct TrainState {
+  Progress progress;
+  std::vector<Shards> fields;  ///< The master weights, then each of the optimizer's moments.
+
+  Shards& weights() { return fields.front(); }
+};
+
+/// The part `area` of a piece that lies in the flat tensor `buffer`, as a matrix view.
+at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle& area);
+
+/// A state of zeros for `rank`.
+TrainState blank_state(const Layout& layout, int rank, int moments);
+
+/// The state before the first step. Each weight depends only on the seed, its name and its global index.
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed);
+
+/// Moves `fields` from one layout to another, bit for bit. Collective over `world`, which may have more
+/// ranks than either plan. It goes a bucket at a time and frees each as it goes, so no rank ever holds much
+/// more than the larger of its two shares.
+void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world);
+
+}  // namespace braid
