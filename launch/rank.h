@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// The launcher that started this process, as its environment tells.
+struct Launch {
+  enum class Kind { none, braid, mpi, unsupported };
+
+  Kind kind = Kind::none;
+  std::string name;
+  int rank = 0;
+  int world = 1;
+};
+
+Launch detect_launch();
+
+/// Joins the other ranks that the launcher started, if there are any, and runs `body`. Returns the exit
+/// status. If any rank throws, all stop, and one cause is printed.
+int run_as_rank(const std::function<void(Communicator&)>& body);
+
+/// Prints an error for the user, and returns the status to exit with.
+int report(const std::exception& error);
+
+}  // namespace braid

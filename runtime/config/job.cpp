@@ -1,0 +1,209 @@
+#include "runtime/config/job.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "models/families.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/toml.h"
+
+namespace braid {
+namespace {
+
+constexpr double largest = std::numeric_limits<double>::max();
+constexpr Bounds non_negative{0, largest, "of at least 0"};
+constexpr Bounds positive{std::numeric_limits<double>::min(), largest, "above 0"};
+constexpr Bounds fraction{0, 1, "from 0 to 1"};
+constexpr Bounds below_one{0, 1 - 1e-12, "of at least 0 and below 1"};
+
+// The choices are in the order of the enumeration's values.
+template <class Enum>
+std::optional<Enum> choice_of(const Section& section, const std::string& key,
+                              const std::vector<std::string>& choices) {
+  const auto choice = section.choice(key, choices);
+  if (!choice) return std::nullopt;
+  return static_cast<Enum>(std::ranges::find(choices, *choice) - choices.begin());
+}
+
+// A key that would be ignored is refused instead.
+void refuse_unless(bool applies, const Section& section, const std::string& key, const std::string& where) {
+  if (!applies && section.has(key)) throw section.reject(key, "it applies only to " + where + "; remove it");
+}
+
+ModelConfig read_model(const Section& section) {
+  constexpr int64_t widest = 1 << 24;  // Keeps every product of sizes within 64 bits.
+  const auto size = [&](const std::string& key, int64_t most) {
+    return section.required(key, section.integer(key, 1, most));
+  };
+  ModelConfig model{.family = section.required("family", section.choice("family", family_names())),
+                    .layers = size("layers", 1024),
+                    .hidden = size("hidden", 1 << 17),
+                    .heads = size("heads", widest),
+                    .vocab = size("vocab", widest),
+                    .sequence = size("sequence", 1 << 21),
+                    .mlp = section.integer("mlp", 1, widest),
+                    .tie_embeddings = section.flag("tie_embeddings")};
+  model.kv_heads = section.integer("kv_heads", 1).value_or(model.heads);
+  model.dropout = section.number("dropout", below_one).value_or(model.dropout);
+  model.norm_eps = section.number("norm_eps", positive).value_or(model.norm_eps);
+  model.rope_theta = section.number("rope_theta", positive).value_or(model.rope_theta);
+  refuse_unless(model.family == "llama", section, "rope_theta", "the llama family");
+  if (model.hidden % model.heads != 0)
+    throw section.reject("heads", fmt::format("it must divide model.hidden, which is {}", model.hidden));
+  if (model.heads % model.kv_heads != 0)
+    throw section.reject("kv_heads", fmt::format("it must divide model.heads, which is {}", model.heads));
+  return model;
+}
+
+DataConfig read_data(const Section& section) {
+  DataConfig data{.format = section.required(
+                      "format", choice_of<DataFormat>(section, "format", {"text", "tokens", "synthetic"})),
+                  .dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"}),
+                  .shuffle = section.flag("shuffle").value_or(true),
+                  .samples = section.integer("samples", 1)};
+  const bool has_files = data.format != DataFormat::synthetic;
+  if (has_files) data.train = section.required("train", section.path("train"));
+  if (has_files && section.has_string("validation")) {
+    data.validation_file = section.path("validation");
+  } else {
+    data.validation_fraction = section.number("validation", below_one).value_or(0);
+  }
+  refuse_unless(data.format != DataFormat::text, section, "dtype", "format = \"tokens\"");
+  return data;
+}
+
+TrainConfig read_train(const Section& section) {
+  TrainConfig train{.steps = section.integer("steps", 1),
+                    .epochs = section.number("epochs", {1e-9, 1e9, "above 0 and at most 1e9"}),
+                    .batch = section.required("batch", section.integer("batch", 1, 1 << 24)),
+                    .seed = static_cast<uint64_t>(section.integer("seed", 0, INT64_MAX).value_or(0)),
+                    .eval_every = section.integer("eval_every", 0).value_or(0),
+                    .eval_samples = section.integer("eval_samples", 1)};
+  if (train.steps && train.epochs)
+    throw section.reject("epochs", "train.steps is set too; give only one of them");
+  if (!train.epochs) section.required("steps", train.steps);
+  train.clip = section.number("clip", non_negative).value_or(train.clip);
+  const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "auto"};
+  if (section.choice("precision", precisions) != "auto")
+    train.precision = choice_of<Precision>(section, "precision", precisions);
+  if (section.choice("device", {"auto", "cpu", "cuda"}) == "cuda") {
+    throw section.reject("device", R"(this braid trains on CPUs only; use "cpu" or "auto")");
+  }
+  return train;
+}
+
+OptimizerConfig read_optimizer(const Section& section) {
+  OptimizerConfig optimizer;
+  optimizer.type =
+      choice_of<OptimizerType>(section, "type", {"adamw", "adam", "sgd"}).value_or(optimizer.type);
+  optimizer.lr = section.number("lr", non_negative).value_or(optimizer.lr);
+  optimizer.eps = section.number("eps", positive).value_or(optimizer.eps);
+  optimizer.momentum = section.number("momentum", below_one).value_or(0);
+  optimizer.weight_decay =
+      section.number("weight_decay", non_negative).value_or(optimizer.type == OptimizerType::adamw ? 0.1 : 0);
+  if (const auto betas = section.numbers("betas", below_one)) {
+    if (betas->size() != 2) throw section.reject("betas", "it must be two numbers, such as [0.9, 0.95]");
+    optimizer.betas = {betas->front(), betas->back()};
+  }
+  refuse_unless(optimizer.type == OptimizerType::sgd, section, "momentum", "type = \"sgd\"");
+  return optimizer;
+}
+
+ScheduleConfig read_schedule(const Section& section, double lr) {
+  const ScheduleConfig schedule{
+      .type = choice_of<ScheduleType>(section, "type", {"constant", "linear", "cosine"})
+                  .value_or(ScheduleType::constant),
+      .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
+      .decay_steps = section.integer("decay_steps", 1),
+      .min_lr = section.number("min_lr", non_negative).value_or(0)};
+  if (schedule.min_lr > lr)
+    throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
+  if (schedule.decay_steps && *schedule.decay_steps <= schedule.warmup_steps) {
+    throw section.reject("decay_steps",
+                         fmt::format("it counts from the first step, so it must exceed the {} of warm-up",
+                                     schedule.warmup_steps));
+  }
+  return schedule;
+}
+
+Pins read_pins(const Section& section) {
+  const auto small = [&](const std::string& key, int least, int most) -> std::optional<int> {
+    const auto value = section.integer(key, least, most);
+    return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+  };
+  constexpr int most_ranks = 1 << 20;
+  Pins pins{.data = small("data", 1, most_ranks),
+            .tensor = small("tensor", 1, most_ranks),
+            .pipeline = small("pipeline", 1, most_ranks),
+            .zero = small("zero", 0, 3),
+            .micro_batch = section.integer("micro_batch", 1),
+            .recompute = section.number("recompute", fraction),
+            .memory_limit = section.bytes("memory_limit")};
+  section.choice("schedule", {schedule_name});
+  if (const auto counts = section.numbers("stage_blocks", {1, most_ranks, "of at least 1"})) {
+    pins.stage_blocks.emplace(counts->begin(), counts->end());
+    if (!std::ranges::equal(*pins.stage_blocks, *counts))
+      throw section.reject("stage_blocks", "it must be whole numbers");
+  }
+  for (const std::string& key : job_keys().at("parallel")) {
+    if (section.has(key)) pins.subjects[key] = section.subject(key);
+  }
+  return pins;
+}
+
+std::vector<Switch> read_switches(const Settings& settings, const std::filesystem::path& file) {
+  std::vector<Switch> switches;
+  while (true) {
+    const Section section(settings, fmt::format("switch.{}", switches.size() + 1), file);
+    if (!section.exists()) return switches;
+    const int64_t after_step = section.required("after_step", section.integer("after_step", 1));
+    if (!switches.empty() && after_step <= switches.back().after_step) {
+      throw section.reject("after_step", fmt::format("it must come after the previous switch's {}",
+                                                     switches.back().after_step));
+    }
+    switches.push_back({after_step, read_pins(section)});
+  }
+}
+
+std::optional<CheckpointConfig> read_checkpoint(const Section& section,
+                                                const std::filesystem::path& output_dir) {
+  if (!section.exists()) return std::nullopt;
+  section.choice("storage", {"shared"});
+  CheckpointConfig checkpoint{.dir = section.path("dir").value_or(output_dir / "checkpoints")};
+  checkpoint.every = section.integer("every", 0).value_or(checkpoint.every);
+  checkpoint.keep = section.integer("keep", 1).value_or(checkpoint.keep);
+  return checkpoint;
+}
+
+}  // namespace
+
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments) {
+  Settings settings = read_toml(file);
+  for (const std::string& assignment : assignments) {
+    const std::string key = apply_assignment(settings, assignment);
+    // The two ways to give a length override each other.
+    if (key == "train.steps") settings.erase("train.epochs");
+    if (key == "train.epochs") settings.erase("train.steps");
+  }
+  check_keys(settings);
+
+  const auto section = [&](const char* name) { return Section(settings, name, file); };
+  Job job{.model = read_model(section("model")),
+          .data = read_data(section("data")),
+          .train = read_train(section("train")),
+          .optimizer = read_optimizer(section("optimizer")),
+          .parallel = read_pins(section("parallel")),
+          .switches = read_switches(settings, file),
+          .output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem())};
+  job.lr_schedule = read_schedule(section("lr_schedule"), job.optimizer.lr);
+  job.checkpoint = read_checkpoint(section("checkpoint"), job.output_dir);
+  for (const auto& [key, setting] : settings) {
+    const bool is_path = key.ends_with(".dir") || key == "data.train" ||
+                         (key == "data.validation" && job.data.validation_file);
+    if (!is_path && key != "output") job.settings[key] = setting.text;
+  }
+  return job;
+}
+
+}  // namespace braid

@@ -1,0 +1,86 @@
+// A job file, read and checked. docs/job-file.md explains each key.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/config.h"
+#include "planner/pins.h"
+#include "support/precision.h"
+
+namespace braid {
+
+enum class DataFormat { text, tokens, synthetic };
+
+struct DataConfig {
+  DataFormat format = DataFormat::synthetic;
+  std::filesystem::path train;
+  std::optional<std::filesystem::path> validation_file;
+  double validation_fraction = 0;
+  std::optional<std::string> dtype;
+  bool shuffle = true;
+  std::optional<int64_t> samples;  ///< Train on only so many.
+};
+
+struct TrainConfig {
+  std::optional<int64_t> steps;  ///< Exactly one of these two is set.
+  std::optional<double> epochs;
+  int64_t batch = 1;
+  uint64_t seed = 0;
+  std::optional<Precision> precision;  ///< Empty for "auto".
+  double clip = 1;                     ///< Zero turns clipping off.
+  int64_t eval_every = 0;              ///< Zero evaluates only at the end.
+  std::optional<int64_t> eval_samples;
+};
+
+enum class OptimizerType { adamw, adam, sgd };
+
+struct OptimizerConfig {
+  OptimizerType type = OptimizerType::adamw;
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.95};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+};
+
+enum class ScheduleType { constant, linear, cosine };
+
+struct ScheduleConfig {
+  ScheduleType type = ScheduleType::constant;
+  int64_t warmup_steps = 0;
+  std::optional<int64_t> decay_steps;  ///< The job's length, if empty.
+  double min_lr = 0;
+};
+
+struct Switch {
+  int64_t after_step = 0;
+  Pins pins;
+};
+
+struct CheckpointConfig {
+  std::filesystem::path dir;
+  int64_t every = 0;  ///< Zero saves only at the end.
+  int64_t keep = 3;
+};
+
+struct Job {
+  ModelConfig model;
+  DataConfig data;
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  ScheduleConfig lr_schedule;
+  Pins parallel;
+  std::vector<Switch> switches;  ///< In order of their steps.
+  std::optional<CheckpointConfig> checkpoint;
+  std::filesystem::path output_dir;
+  std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
+};
+
+/// Reads a job file, and applies `--set` assignments to it.
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments = {});
+
+}  // namespace braid

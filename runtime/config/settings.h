@@ -1,0 +1,77 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "support/error.h"
+
+namespace braid {
+
+/// One value as the user gave it, before it is checked.
+struct Setting {
+  struct Table {};
+  struct Other {};
+  using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>, Table, Other>;
+
+  Value value;
+  std::string text;    ///< The value, for messages.
+  std::string origin;  ///< "job.toml:14", or "--set".
+};
+
+/// A job's values by dotted key, from whatever sources. The tables of an array count from 1: "switch.1.zero".
+using Settings = std::map<std::string, Setting>;
+
+/// The numbers that a key accepts, and how to say so.
+struct Bounds {
+  double least = 0;
+  double most = 0;
+  const char* wording = "";
+};
+
+/// Reads the keys of one table. A value of the wrong type or out of range is bad input.
+class Section {
+ public:
+  /// `file` is the job file, which paths are relative to.
+  Section(const Settings& settings, std::string name, std::filesystem::path file)
+      : settings_(&settings), name_(std::move(name)), file_(std::move(file)) {}
+
+  bool exists() const { return settings_->contains(name_); }
+  bool has(const std::string& key) const { return find(key) != nullptr; }
+  bool has_string(const std::string& key) const;
+
+  std::optional<bool> flag(const std::string& key) const;
+  std::optional<int64_t> integer(const std::string& key, int64_t least, int64_t most = INT32_MAX) const;
+  std::optional<double> number(const std::string& key, const Bounds& bounds) const;
+  std::optional<std::vector<double>> numbers(const std::string& key, const Bounds& bounds) const;
+  std::optional<std::string> choice(const std::string& key, const std::vector<std::string>& choices) const;
+  std::optional<std::filesystem::path> path(const std::string& key) const;
+  std::optional<int64_t> bytes(const std::string& key) const;
+
+  template <class T>
+  T required(const std::string& key, const std::optional<T>& value) const {
+    if (!value)
+      throw bad_input("{}: {}.{} is missing; add it under [{}]", file_.string(), label(), key, label());
+    return *value;
+  }
+
+  /// "job.toml:14: parallel.tensor"
+  std::string subject(const std::string& key) const;
+  /// "job.toml:14: parallel.tensor is 5, but ..."
+  Error reject(const std::string& key, const std::string& but) const;
+
+ private:
+  const Setting* find(const std::string& key) const;
+  std::string label() const { return name_.substr(0, name_.find('.')); }
+  template <class T>
+  std::optional<T> exactly(const std::string& key, const std::string& rule) const;
+
+  const Settings* settings_;
+  std::string name_;
+  std::filesystem::path file_;
+};
+
+}  // namespace braid

@@ -1,0 +1,93 @@
+#include "runtime/config/toml.h"
+
+#include <toml++/toml.h>
+
+#include <sstream>
+
+#include "support/files.h"
+
+namespace braid {
+namespace {
+
+Setting::Value value_of(const toml::node& node) {
+  if (const auto* flag = node.as_boolean()) return flag->get();
+  if (const auto* whole = node.as_integer()) return whole->get();
+  if (const auto* real = node.as_floating_point()) return real->get();
+  if (const auto* text = node.as_string()) return text->get();
+  if (node.is_table() || node.is_array_of_tables()) return Setting::Table{};
+  const toml::array* list = node.as_array();
+  if (list == nullptr) return Setting::Other{};
+  std::vector<double> numbers;
+  for (const toml::node& item : *list) {
+    if (!item.is_number()) return Setting::Other{};
+    numbers.push_back(item.value_or(0.0));
+  }
+  return numbers;
+}
+
+std::string text_of(const toml::node& node) {
+  if (node.is_table() || node.is_array_of_tables()) return "a table";
+  if (const auto* text = node.as_string()) return '"' + text->get() + '"';
+  if (const auto* real = node.as_floating_point()) return fmt::format("{}", real->get());
+  std::ostringstream text;
+  node.visit([&](const auto& value) { text << value; });
+  return text.str();
+}
+
+// `source` is a file's name if `numbered`, and otherwise the whole origin.
+void flatten(Settings& settings, const std::string& key, const toml::node& node, const std::string& source,
+             bool numbered) {
+  settings[key] = {value_of(node), text_of(node),
+                   numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source};
+  if (const toml::table* table = node.as_table()) {
+    for (const auto& [name, child] : *table)
+      flatten(settings, fmt::format("{}.{}", key, name.str()), child, source, numbered);
+  } else if (node.is_array_of_tables()) {
+    int index = 0;
+    for (const toml::node& child : *node.as_array())
+      flatten(settings, fmt::format("{}.{}", key, ++index), child, source, numbered);
+  }
+}
+
+toml::table parse_value(const std::string& text) {
+  try {
+    toml::table parsed = toml::parse("value = " + text);
+    const toml::node_view value = parsed["value"];
+    if (!value.is_date() && !value.is_time() && !value.is_date_time()) return parsed;
+  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): a bare word is a string.
+  }
+  return toml::table{{"value", text}};
+}
+
+}  // namespace
+
+Settings read_toml(const std::filesystem::path& file) {
+  const std::string text = read_text(file);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
+  try {
+    Settings settings;
+    for (const auto& [name, node] : toml::parse(text))
+      flatten(settings, std::string(name.str()), node, file.string(), true);
+    return settings;
+  } catch (const toml::parse_error& error) {
+    throw bad_input("{}:{}: this is not valid TOML: {}", file.string(), error.source().begin.line,
+                    error.description());
+  }
+}
+
+std::string apply_assignment(Settings& settings, const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos)
+    throw bad_input("--set {} has no value; write it like --set train.steps=100", assignment);
+  std::string key = assignment.substr(0, equals);
+  std::erase(key, ' ');
+  std::erase_if(settings, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
+  flatten(settings, key, *parse_value(assignment.substr(equals + 1)).get("value"), "--set", false);
+  for (size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {
+    settings.try_emplace(key.substr(0, dot), Setting{Setting::Table{}, "a table", "--set"});
+  }
+  return key;
+}
+
+}  // namespace braid

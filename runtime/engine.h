@@ -1,0 +1,57 @@
+#pragma once
+
+#include "runtime/executor.h"
+#include "runtime/optimizer.h"
+
+namespace braid {
+
+/// What a step came to. Every rank has the same values.
+struct StepResult {
+  int64_t step = 0;
+  double loss = 0;
+  double grad_norm = 0;  ///< Before clipping.
+  double lr = 0;
+  double seconds = 0;
+  double update_seconds_per_element = 0;
+  int64_t samples = 0;
+  int64_t targets = 0;
+  int64_t peak_bytes = 0;  ///< The largest rank's resident set, at its largest so far.
+};
+
+/// Trains a state under one plan. All of it but the state is rebuilt from the model and the plan, so a
+/// start, a resume and a switch all run this one constructor. Every call is collective.
+class Engine {
+ public:
+  /// `state` must be laid out for `layout`. The model, the job and the world must outlive the engine.
+  Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world);
+
+  /// Trains on the next batch. A loss or gradient that is not finite is an error, and changes nothing.
+  StepResult step(const Dataset& data, double lr);
+
+  /// The mean loss over all targets, with each sample counted once.
+  double evaluate(const Dataset& data);
+
+  const Layout& layout() const { return layout_; }
+  const TrainState& state() const { return state_; }
+  /// Of the last step, before clipping.
+  const Shards& gradients() const { return buffers_.gradients(); }
+
+  /// Ends an engine, returns all its memory but the state to the system, and gives that state.
+  static TrainState retire(std::unique_ptr<Engine> engine);
+
+ private:
+  double owned_squared_norm() const;
+  int64_t apply(const Update& update);
+
+  const Job& job_;
+  Communicator& world_;
+  const Kernels& kernels_;
+  Layout layout_;
+  TrainState state_;
+  Buffers buffers_;
+  Executor executor_;
+  Program training_;
+  Program evaluation_;
+};
+
+}  // namespace braid

@@ -1,0 +1,134 @@
+#include "runtime/executor.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+namespace braid {
+
+Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, Communicator& world)
+    : model_(model),
+      plan_(layout.plan()),
+      buffers_(buffers),
+      world_(world),
+      place_(plan_.place_of(world.rank())),
+      tensor_group_(world.subgroup(plan_.tensor_group(place_))),
+      data_group_(world.subgroup(plan_.data_group(place_))) {
+  for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
+    const std::vector<int>& stages = layout.stages_of(bucket);
+    if (stages.size() > 1 && std::ranges::binary_search(stages, place_.stage)) {
+      tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, stages));
+    }
+  }
+}
+
+double Executor::run(const Program& program, const Batch& batch) {
+  const StageProgram& mine = program.stages[place_.stage];
+  batch_ = &batch;
+  training_ = program.purpose == Purpose::train;
+  loss_scale_ = 1 / static_cast<double>(std::max<int64_t>(1, batch.target_count()));
+  loss_ = at::zeros({}, at::kDouble);
+  transfers_.assign(mine.transfers, {});
+  for (const Range samples :
+       plan_.micro_batches(place_.replica, std::ssize(batch.samples), program.micro_batches)) {
+    micro_batches_.push_back({.samples = samples});
+  }
+  if (training_) buffers_.begin_step();
+
+  for (const Action& action : mine.actions) perform(action);
+
+  micro_batches_.clear();
+  // Every rank of a tensor group has worked out the same loss.
+  return place_.tensor == 0 ? loss_.item<double>() : 0;
+}
+
+void Executor::perform(const Action& action) {
+  const auto start = [&](Pending transfer) { transfers_[action.transfer] = std::move(transfer); };
+  switch (action.op) {
+    case Op::forward:
+    case Op::forward_lightly:
+    case Op::recompute:
+    case Op::backward:
+      return run_block(action, micro_batches_[action.micro_batch]);
+    case Op::open_gradient:
+      return buffers_.open_gradient(action.bucket);
+    case Op::close_gradient:
+      return buffers_.close_gradient(action.bucket);
+    case Op::release:
+      return buffers_.release_weights(action.bucket);
+    case Op::gather:
+      return start(data_group_->all_gather(buffers_.weights_to_gather(action.bucket)));
+    case Op::reduce:
+      return start(plan_.zero == 0 ? data_group_->all_reduce(buffers_.whole_gradient(action.bucket))
+                                   : data_group_->reduce_scatter(buffers_.whole_gradient(action.bucket)));
+    case Op::tie:
+      return start(tied_groups_.at(action.bucket)->all_reduce(buffers_.gradients()[action.bucket]));
+    case Op::exchange:
+      return start(exchange(action.hops));
+    case Op::await:
+      return transfers_[action.transfer].wait();
+  }
+}
+
+void Executor::run_block(const Action& action, MicroBatch& micro) {
+  if (micro.samples.empty()) return;
+  const Block& block = model_.block(action.block);
+  if (action.op == Op::backward) {
+    std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
+  } else if (action.op == Op::recompute) {
+    Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
+    micro.graphs[action.block] = BlockGraph::record(block, inputs, context_for(micro));
+  } else if (action.op == Op::forward) {
+    micro.graphs[action.block] = BlockGraph::record(block, micro.values, context_for(micro));
+  } else {
+    if (training_) micro.kept_inputs[action.block] = micro.values;
+    BlockGraph::run(block, micro.values, context_for(micro));
+  }
+  if (micro.values.contains(loss_value)) take_loss(micro);
+  if (micro.graphs.empty() && micro.kept_inputs.empty() &&
+      (training_ || action.block + 1 == plan_.blocks_of(place_.stage).end)) {
+    micro.fields.clear();
+  }
+}
+
+void Executor::take_loss(MicroBatch& micro) {
+  loss_.add_(std::exchange(micro.values, {}).at(loss_value));
+  if (training_) micro.gradients[loss_value] = at::full({}, loss_scale_, at::kDouble);
+}
+
+Pending Executor::exchange(const std::vector<Hop>& hops) {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (const Hop& hop : hops) {
+    MicroBatch& micro = micro_batches_[hop.micro_batch];
+    if (micro.samples.empty()) continue;
+    Values& values = hop.gradient ? micro.gradients : micro.values;
+    const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
+    for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
+      if (!hop.outgoing)
+        values[name] =
+            at::empty(batched(micro.samples.size(), sample_shape), scalar_type(model_.spec().precision));
+      (hop.outgoing ? sends : receives).push_back({peer, values.at(name).contiguous()});
+    }
+    if (hop.outgoing) values.clear();
+  }
+  return world_.exchange(sends, receives);
+}
+
+Context Executor::context_for(MicroBatch& micro) {
+  if (micro.fields.empty())
+    micro.fields =
+        batch_->dataset->load(std::span(batch_->samples).subspan(micro.samples.begin, micro.samples.size()));
+  return {.kernels = &kernels_for(model_.spec().precision),
+          .parameters = &buffers_.parameters(),
+          .fields = &micro.fields,
+          .tensor = {place_.tensor, plan_.tensor},
+          .tensor_group = plan_.tensor > 1 ? tensor_group_.get() : nullptr,
+          .training = training_,
+          .step_key = batch_->key,
+          .first_sample = micro.samples.begin};
+}
+
+}  // namespace braid

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "parallel/autograd.h"
+#include "parallel/model.h"
+#include "parallel/program.h"
+#include "runtime/buffers.h"
+#include "runtime/data/dataset.h"
+
+namespace braid {
+
+/// A global batch.
+struct Batch {
+  const Dataset* dataset = nullptr;
+  std::vector<int64_t> samples;
+  RandomKey key;  ///< For dropout.
+
+  int64_t target_count() const { return dataset->target_count(samples); }
+};
+
+/// Runs this rank's list of actions. It knows what each action does, and nothing of their order.
+class Executor {
+ public:
+  /// Collective over `world`. All the arguments must outlive it.
+  Executor(const Model& model, const Layout& layout, Buffers& buffers, Communicator& world);
+
+  /// Collective. Returns this rank's part of the batch's summed loss. A training program also leaves the
+  /// gradient of the mean loss in the buffers.
+  double run(const Program& program, const Batch& batch);
+
+ private:
+  struct MicroBatch {
+    Range samples;  // Within the global batch.
+    Values fields;
+    Values values;
+    Values gradients;
+    std::map<int, Values> kept_inputs;  // By block.
+    std::map<int, BlockGraph> graphs;
+  };
+
+  void perform(const Action& action);
+  void run_block(const Action& action, MicroBatch& micro);
+  void take_loss(MicroBatch& micro);
+  Pending exchange(const std::vector<Hop>& hops);
+  Context context_for(MicroBatch& micro);
+
+  const Model& model_;
+  const Plan& plan_;
+  Buffers& buffers_;
+  Communicator& world_;
+  Place place_;
+  std::unique_ptr<Communicator> tensor_group_;
+  std::unique_ptr<Communicator> data_group_;
+  std::map<int, std::unique_ptr<Communicator>> tied_groups_;  // By bucket.
+
+  // These last for one run.
+  const Batch* batch_ = nullptr;
+  bool training_ = false;
+  double loss_scale_ = 0;
+  at::Tensor loss_;
+  std::vector<MicroBatch> micro_batches_;
+  std::vector<Pending> transfers_;
+};
+
+}  // namespace braid

@@ -1,0 +1,150 @@
+#include "runtime/profiler.h"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <set>
+
+#include "parallel/autograd.h"
+#include "parallel/comm/agreement.h"
+#include "support/stopwatch.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// A block that takes this long is past its overheads, so larger micro-batches are scaled from it.
+constexpr double long_enough = 0.1;
+
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
+  const Piece last = bucket_pieces(spec, bucket, tensor).back();
+  return last.offset + last.area.size();
+}
+
+int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
+  const BlockDescription description = spec.describe(block, shape);
+  int64_t bytes = description.saved_bytes + description.scratch_bytes;
+  for (const int bucket : spec.blocks[block].buckets) {
+    bytes += bucket_elements(spec, bucket, shape.tensor) *
+             (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
+  }
+  return bytes;
+}
+
+// Runs `measure` once to warm up, and then takes the best of a few runs on the slowest rank.
+template <class Measure>
+std::vector<double> best_times(Communicator& world, const Measure& measure) {
+  barrier(world);
+  std::vector<double> best = measure();
+  const int repeats = largest_of(world, best).back() > long_enough ? 1 : 3;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    barrier(world);
+    const std::vector<double> times = measure();
+    for (size_t i = 0; i < best.size(); ++i) best[i] = std::min(best[i], times[i]);
+  }
+  return largest_of(world, best);
+}
+
+PassSeconds time_block(const Model& model, int block, BlockShape shape, Communicator& world) {
+  const ModelSpec& spec = model.spec();
+  const at::ScalarType type = scalar_type(spec.precision);
+  Parameters parameters(spec, shape.tensor);
+  for (const int bucket : spec.blocks[block].buckets) {
+    const int64_t elements = bucket_elements(spec, bucket, shape.tensor);
+    parameters.buffers(bucket) = {at::full({elements}, 0.01, type),
+                                  at::zeros({elements}, scalar_type(master_of(spec.precision)))};
+  }
+  const Values fields = model.blank_fields(shape.samples, at::kCPU);
+  const Context context{.kernels = &kernels_for(spec.precision),
+                        .parameters = &parameters,
+                        .fields = &fields,
+                        .tensor = shape.tensor,
+                        .training = true};
+
+  const std::vector<double> seconds = best_times(world, [&] {
+    Values values;
+    for (const ValueSpec& value : spec.live_values(block))
+      values[value.name] = at::full(batched(shape.samples, value.sample_shape), 1, type);
+    const Stopwatch stopwatch;
+    BlockGraph graph = BlockGraph::record(model.block(block), values, context);
+    const double forward = stopwatch.seconds();
+    std::move(graph).backward(values);  // The outputs serve as their own gradients.
+    return std::vector{forward, stopwatch.seconds() - forward};
+  });
+  return {seconds[0], seconds[1]};
+}
+
+Pending start(Communicator& group, CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) {
+  if (kind == CollectiveKind::all_reduce) return group.all_reduce(data);
+  if (kind == CollectiveKind::reduce_scatter) return group.reduce_scatter(data);
+  if (kind == CollectiveKind::all_gather) return group.all_gather(data);
+  return group.exchange({{(group.rank() + 1) % group.size(), data}},
+                        {{(group.rank() + group.size() - 1) % group.size(), inbox}});
+}
+
+Link time_route(const Route& route, const Resources& resources, Communicator& world) {
+  const int first = world.rank() - world.rank() / route.stride % route.size * route.stride;
+  std::vector<int> members(route.size);
+  for (int index = 0; index < route.size; ++index) members[index] = first + index * route.stride;
+  const auto group = world.subgroup(members);
+
+  const auto seconds_for = [&](int64_t bytes) {
+    const at::Tensor data = at::zeros({round_up(bytes / 4, route.size)}, at::kFloat);
+    const at::Tensor inbox = data.clone();
+    return best_times(world, [&] {
+      const Stopwatch stopwatch;
+      start(*group, route.kind, data, inbox).wait();
+      return std::vector{stopwatch.seconds()};
+    })[0];
+  };
+  constexpr int64_t large = 4 * mebibyte;
+  const double latency = seconds_for(kibibyte);
+  const double seconds = seconds_for(large);
+  const bool leaves_node =
+      std::ranges::any_of(members, [&](int rank) { return resources.nodes[rank] != resources.nodes[first]; });
+  return {latency, std::max(seconds - latency, seconds / 2) / large,
+          largest_of(world, {leaves_node ? 1.0 : 0.0})[0] == 0};
+}
+
+}  // namespace
+
+void measure_blocks(Profile& profile, const Model& model, const std::vector<Candidate>& candidates,
+                    int64_t batch, int64_t spare_bytes, Communicator& world) {
+  std::map<int, std::set<int64_t>> sizes_by_degree;
+  for (const Candidate& candidate : candidates)
+    sizes_by_degree[candidate.plan.tensor].insert(candidate.plan.largest_micro_batch(batch));
+  const ModelSpec& spec = model.spec();
+  std::set<std::string> kinds;
+  for (int block = 0; block < spec.block_count(); ++block) {
+    if (!kinds.insert(spec.blocks[block].kind).second) continue;
+    for (const auto& [degree, sizes] : sizes_by_degree) {
+      for (const int64_t samples : sizes) {
+        const BlockShape shape{samples, {0, degree}};
+        if (bytes_to_time(spec, block, shape) > spare_bytes) break;
+        const PassSeconds seconds = time_block(model, block, shape, world);
+        profile.blocks.emplace(spec.blocks[block].kind, Profile::Measurement{shape, seconds});
+        if (seconds.forward + seconds.backward > long_enough) break;
+      }
+    }
+  }
+}
+
+void measure_links(Profile& profile, const std::vector<Candidate>& candidates, const Resources& resources,
+                   Communicator& world) {
+  std::set<Route> routes;
+  for (const Candidate& candidate : candidates) {
+    const Plan& plan = candidate.plan;
+    routes.insert({tensor_route(plan, CollectiveKind::all_reduce),
+                   tensor_route(plan, CollectiveKind::all_gather), pipeline_route(plan)});
+    if (plan.zero == 0) routes.insert(data_route(plan, CollectiveKind::all_reduce));
+    if (plan.zero > 0)
+      routes.insert(
+          {data_route(plan, CollectiveKind::reduce_scatter), data_route(plan, CollectiveKind::all_gather)});
+  }
+  for (const Route& route : routes) {
+    if (route.size > 1) profile.links[route] = time_route(route, resources, world);
+  }
+}
+
+}  // namespace braid

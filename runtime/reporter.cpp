@@ -1,0 +1,144 @@
+#include "runtime/reporter.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json to_json(const Plan& plan) {
+  return {{"data", plan.data},
+          {"tensor", plan.tensor},
+          {"pipeline", plan.pipeline},
+          {"zero", plan.zero},
+          {"micro_batch", plan.micro_batch},
+          {"recompute", plan.recompute},
+          {"schedule", schedule_name},
+          {"stage_blocks", plan.stage_blocks}};
+}
+
+void record(std::optional<File>& metrics, const char* event, const Json& fields) {
+  if (!metrics) return;
+  Json line{
+      {"event", event},
+      {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()}};
+  line.update(fields);
+  metrics->write(line.dump() + "\n");
+}
+
+void print(const std::string& text) {
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+Reporter::Reporter(const std::filesystem::path& output_dir) : on_terminal_(::isatty(STDOUT_FILENO) != 0) {
+  make_folder(output_dir);
+  metrics_.emplace(output_dir / "metrics.jsonl", File::Mode::append);
+}
+
+Reporter::~Reporter() {
+  if (progress_is_showing_) std::puts("");
+}
+
+void Reporter::say(const std::string& line) {
+  if (metrics_) print((std::exchange(progress_is_showing_, false) ? "\n" : "") + line + "\n");
+}
+
+void Reporter::start(const Job& job, const ModelSpec& spec, const Resources& resources, int64_t steps) {
+  world_ = static_cast<int>(resources.nodes.size());
+  steps_ = steps;
+  const std::set nodes(resources.nodes.begin(), resources.nodes.end());
+  say(fmt::format("Training {} ({}) in {}: {} of {}, on {}{} with {} each", job.model.family,
+                  counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
+                  counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),
+                  nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
+                  counted(resources.threads, "thread")));
+}
+
+void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint) {
+  record(metrics_, "resume", {{"step", step}, {"world", world_}});
+  say(fmt::format("Resuming after step {} from {}", step, checkpoint.string()));
+}
+
+void Reporter::plan(int64_t step, const Decision& decision, double switch_seconds) {
+  const Candidate& choice = decision.choice;
+  record(metrics_, "plan",
+         {{"step", step},
+          {"plan", to_json(choice.plan)},
+          {"reason", decision.reason},
+          {"predicted_seconds", choice.seconds},
+          {"predicted_peak_bytes", choice.memory.total()},
+          {"switch_seconds", switch_seconds}});
+  if (!decision.shortlist.empty())
+    say(fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
+  for (const Candidate& candidate : decision.shortlist) {
+    say(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds),
+                    format_bytes(candidate.memory.total()), to_string(candidate.plan)));
+  }
+  say(fmt::format("Plan from step {}: {} ({})", step + 1, to_string(choice.plan), decision.reason));
+  step_seconds_ = 0;
+}
+
+void Reporter::step(const StepResult& result, const Plan& plan) {
+  if (!metrics_) return;
+  record(metrics_, "step",
+         {{"step", result.step},
+          {"loss", result.loss},
+          {"grad_norm", result.grad_norm},
+          {"lr", result.lr},
+          {"seconds", result.seconds},
+          {"samples", result.samples},
+          {"tokens", result.targets},
+          {"world", world_},
+          {"plan", to_json(plan)},
+          {"peak_bytes", result.peak_bytes}});
+  step_seconds_ = step_seconds_ == 0 ? result.seconds : 0.8 * step_seconds_ + 0.2 * result.seconds;
+  // A terminal has one line rewritten; a log gets a line now and then.
+  if (!since_progress_ || since_progress_->seconds() > (on_terminal_ ? 0.1 : 5) || result.step == steps_)
+    show_progress(result);
+}
+
+void Reporter::show_progress(const StepResult& result) {
+  const std::string line =
+      fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left", result.step, steps_, result.loss,
+                  format_count(std::llround(static_cast<double>(result.targets) / step_seconds_)),
+                  format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
+  print(on_terminal_ ? "\r" + line + "\033[K" : line + "\n");
+  progress_is_showing_ = on_terminal_;
+  since_progress_.emplace();
+}
+
+void Reporter::evaluation(int64_t step, double loss) {
+  record(metrics_, "eval", {{"step", step}, {"loss", loss}});
+  say(fmt::format("Validation loss after step {}: {:.4f}", step, loss));
+}
+
+void Reporter::checkpoint(int64_t step, double pause_seconds, int64_t bytes) {
+  record(metrics_, "checkpoint", {{"step", step}, {"pause_seconds", pause_seconds}, {"bytes", bytes}});
+  say(fmt::format("Saved step {} ({} in {})", step, format_bytes(bytes), format_seconds(pause_seconds)));
+}
+
+void Reporter::finish(int64_t step) {
+  if (!metrics_) return;
+  if (since_progress_) {
+    say(fmt::format("Done in {}. Metrics are in {}", format_clock(since_start_.seconds()),
+                    metrics_->path().string()));
+  } else {
+    say(fmt::format(
+        "Nothing to do: step {} is already reached. To train on, raise train.steps or train.epochs.", step));
+  }
+}
+
+}  // namespace braid

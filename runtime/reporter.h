@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/pilot.h"
+#include "support/files.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+
+/// Tells people, on standard output, and scripts, in metrics.jsonl, how a run is going.
+class Reporter {
+ public:
+  /// One that says nothing, for every rank but the first.
+  Reporter() = default;
+  explicit Reporter(const std::filesystem::path& output_dir);
+  Reporter(const Reporter&) = delete;
+  Reporter& operator=(const Reporter&) = delete;
+  ~Reporter();
+
+  void start(const Job& job, const ModelSpec& spec, const Resources& resources, int64_t steps);
+  void resume(int64_t step, const std::filesystem::path& checkpoint);
+  void plan(int64_t step, const Decision& decision, double switch_seconds);
+  void step(const StepResult& result, const Plan& plan);
+  void evaluation(int64_t step, double loss);
+  void checkpoint(int64_t step, double pause_seconds, int64_t bytes);
+  void finish(int64_t step);
+
+ private:
+  void say(const std::string& line);
+  void show_progress(const StepResult& result);
+
+  std::optional<File> metrics_;
+  bool on_terminal_ = false;
+  bool progress_is_showing_ = false;
+  int world_ = 1;
+  int64_t steps_ = 0;
+  double step_seconds_ = 0;  // A moving mean.
+  std::optional<Stopwatch> since_progress_;
+  Stopwatch since_start_;
+};
+
+}  // namespace braid

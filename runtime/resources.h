@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// What each rank has to work with. Where ranks differ it is the least, so all have the same values.
+struct Resources {
+  std::vector<std::string> nodes;  ///< By rank.
+  int threads = 1;
+  int64_t memory_bytes = 0;
+  bool fast_bf16 = false;
+};
+
+/// Divides each machine's cores and memory among its ranks, and sets this rank's number of threads.
+/// Collective.
+Resources claim_resources(Communicator& world);
+
+/// The threads that a rank allowed on the cores `mine` should run, given the cores that each of its
+/// machine's ranks is allowed on, itself included. A core that several may use counts as a fraction.
+int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone);
+
+}  // namespace braid

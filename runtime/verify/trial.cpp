@@ -1,0 +1,149 @@
+#include "runtime/verify/trial.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "parallel/comm/agreement.h"
+#include "runtime/trainer.h"
+
+namespace braid {
+namespace {
+
+std::vector<Shards> on_first_rank(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
+  const Layout whole(layout.spec(), Plan{.stage_blocks = {layout.spec().block_count()}});
+  for (Shards& field : fields) {
+    for (at::Tensor& shard : field) shard = shard.defined() ? shard.clone() : shard;
+  }
+  reshard(fields, layout, whole, group);
+  return fields;
+}
+
+TrainState whole_state(const Engine& engine, Communicator& group) {
+  return {engine.state().progress, on_first_rank(engine.state().fields, engine.layout(), group)};
+}
+
+bool same_bits(const TrainState& a, const TrainState& b) {
+  const auto same_shard = [](const at::Tensor& x, const at::Tensor& y) {
+    return x.defined() && y.defined() && x.nbytes() == y.nbytes() &&
+           std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
+  };
+  return a.progress == b.progress &&
+         std::ranges::equal(a.fields, b.fields, [&](const Shards& x, const Shards& y) {
+           return std::ranges::equal(x, y, same_shard);
+         });
+}
+
+// Follows one trial through its starts, carrying the record and the last state from each to the next.
+class Recorder {
+ public:
+  void follow(const Job& job, int ranks, int64_t last_step, Communicator& world) {
+    if (world.rank() < ranks) {
+      std::vector<int> members(ranks);
+      std::iota(members.begin(), members.end(), 0);
+      train_until(job, last_step, *world.subgroup(members));
+    }
+    barrier(world);
+  }
+
+  Record finish() && {
+    if (!state_.fields.empty()) record_.weights = state_.weights();
+    return std::move(record_);
+  }
+
+ private:
+  void train_until(const Job& job, int64_t last_step, Communicator& group) {
+    Reporter silent;
+    Trainer trainer(job, group, silent);
+    if (trainer.step() > 0) check_handover(trainer.engine(), group);
+    while (trainer.step() < last_step) {
+      if (std::ranges::count(job.switches, trainer.step(), &Switch::after_step) > 0) {
+        state_ = whole_state(trainer.engine(), group);
+        trainer.replan();
+        check_handover(trainer.engine(), group);
+      }
+      const Trainer::Outcome outcome = trainer.advance();
+      record_.losses.push_back(outcome.step.loss);
+      record_.grad_norms.push_back(outcome.step.grad_norm);
+      if (outcome.validation_loss) record_.validation_losses.push_back(*outcome.validation_loss);
+      record_.gradients.push_back(
+          on_first_rank({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
+    }
+    state_ = whole_state(trainer.engine(), group);
+  }
+
+  void check_handover(const Engine& engine, Communicator& group) {
+    ++record_.handovers;
+    if (same_bits(state_, whole_state(engine, group))) ++record_.exact_handovers;
+  }
+
+  Record record_;
+  TrainState state_;
+};
+
+}  // namespace
+
+std::string to_string(const Trial& trial) {
+  std::string text;
+  for (const Leg& leg : trial) {
+    const char* verb = text.empty() ? "start on" : leg.resumes ? "resume on" : "switch to";
+    text += fmt::format("  {:<9} {}, until step {}\n", verb, to_string(leg.plan), leg.last_step);
+  }
+  return text;
+}
+
+Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
+  const std::vector<Plan> degrees = possible_degrees(spec, {}, ranks);
+  Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
+  plan.zero = static_cast<int>(key.with("zero").below(4));
+  plan.micro_batch = 1 + key.with("micro-batch").below(ceil_div(batch, plan.data));
+  plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;
+  plan.stage_blocks.assign(plan.pipeline, 1);
+  for (int block = plan.pipeline; block < spec.block_count(); ++block)
+    ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
+  return plan;
+}
+
+Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t batch, int64_t steps,
+                   RandomKey key) {
+  const int64_t first_end = 1 + key.with("switch").below(steps - 2);
+  const int64_t second_end = first_end + 1 + key.with("resume").below(steps - 1 - first_end);
+  const auto other_ranks =
+      static_cast<int>(1 + (ranks + key.with("ranks").below(std::max(1, most_ranks - 1))) % most_ranks);
+  return {{random_plan(spec, ranks, batch, key.with(1)), first_end, false},
+          {random_plan(spec, ranks, batch, key.with(2)), second_end, false},
+          {random_plan(spec, other_ranks, batch, key.with(3)), steps, true}};
+}
+
+Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scratch, Communicator& world) {
+  job.train.steps = trial.back().last_step;
+  job.train.epochs.reset();
+  job.checkpoint.reset();
+  const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
+  Recorder recorder;
+  for (auto leg = trial.begin(); leg != trial.end();) {
+    job.parallel = Pins::exactly(leg->plan);
+    job.switches.clear();
+    const int ranks = leg->plan.ranks();
+    int64_t last_step = leg->last_step;
+    for (++leg; leg != trial.end() && !leg->resumes; ++leg)
+      job.switches.push_back({std::exchange(last_step, leg->last_step), Pins::exactly(leg->plan)});
+    if (resumes) job.checkpoint = {.dir = scratch, .every = last_step};
+    recorder.follow(job, ranks, last_step, world);
+  }
+  if (resumes && world.rank() == 0) std::filesystem::remove_all(scratch);
+  return std::move(recorder).finish();
+}
+
+Record run_on_one_rank(Job job, int64_t steps, Communicator& world) {
+  job.train.steps = steps;
+  job.train.epochs.reset();
+  job.checkpoint.reset();
+  job.parallel = {};
+  job.switches.clear();
+  Recorder recorder;
+  recorder.follow(job, 1, steps, world);
+  return std::move(recorder).finish();
+}
+
+}  // namespace braid
