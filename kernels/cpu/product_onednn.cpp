@@ -28,6 +28,12 @@ dnnl::memory::desc describe(const Tensor& matrix) {
   return {matrix.sizes().vec(), type, matrix.strides().vec()};
 }
 
+// Each instruction set's code includes the bits of those that it extends.
+bool processor_has(dnnl::cpu_isa instructions) {
+  const auto needed = static_cast<unsigned>(instructions);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
+}
+
 // A product of one shape, ready to run on any operands of that shape.
 class Product {
  public:
@@ -40,8 +46,7 @@ class Product {
       sum.append_sum();
       attributes.set_post_ops(sum);
     }
-    const dnnl::matmul::primitive_desc description(engine(), describe(a), describe(b), describe(options.bias),
-                                                   describe(out), attributes);
+    const dnnl::matmul::primitive_desc description(engine(), describe(a), describe(b), describe(options.bias), describe(out), attributes);
     primitive_ = dnnl::matmul(description);
     scratch_bytes_ = static_cast<int64_t>(description.scratchpad_desc().get_size());
     const auto bind = [&](int argument, const dnnl::memory::desc& layout) {
@@ -79,13 +84,15 @@ class Product {
 
 }  // namespace
 
-bool has_fast_bf16() {
-  // Each instruction set's code includes the bits of those that it extends.
-  const auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
-}
+bool has_fast_bf16() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
 void cpu::product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  // Without AVX-512, oneDNN packs the right operand only if it is transposed, and otherwise runs up to a
+  // third slower than LibTorch. Its older implementation is no way out: it shares symbols with LibTorch's
+  // own oneDNN, and silently becomes the reference loop.
+  static const bool has_avx512 = processor_has(dnnl::cpu_isa::avx512_core);
+  if (!has_avx512 && b.stride(1) == 1) return Kernels().matmul(out, a, b, options);
+
   using Shape = std::array<int64_t, 13>;
   thread_local std::map<Shape, Product> products;
   const Shape shape{a.size(0),
