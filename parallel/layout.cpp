@@ -63,6 +63,11 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
   return pieces;
 }
 
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
+  const Piece last = bucket_pieces(spec, bucket, tensor).back();
+  return last.offset + last.area.size();
+}
+
 Layout::Layout(const ModelSpec& spec, Plan plan)
     : spec_(&spec), plan_(std::move(plan)), stages_(spec.buckets.size()) {
   for (int stage = 0; stage < plan_.pipeline; ++stage) {

@@ -38,6 +38,9 @@ Shape shard_shape(const ParameterSpec& parameter, Share tensor);
 /// A tensor rank's shards of a bucket's parameters, back to back as they lie in its flat buffer.
 std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor);
 
+/// How many elements those shards have together.
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor);
+
 /// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
 struct BucketLayout {
   int64_t size =

@@ -92,9 +92,7 @@ std::vector<std::vector<int>> Planner::cut_choices(const Plan& plan, const Profi
           profile.block_seconds(*spec_, block, {plan.largest_micro_batch(workload_.batch), {0, plan.tensor}});
       seconds.push_back(passes.forward + passes.backward);
       int64_t elements = 0;
-      for (const int bucket : spec_->blocks[block].buckets) {
-        for (const Piece& piece : bucket_pieces(*spec_, bucket, {})) elements += piece.area.size();
-      }
+      for (const int bucket : spec_->blocks[block].buckets) elements += bucket_elements(*spec_, bucket, {});
       weights.push_back(static_cast<double>(elements));
     }
     cuts.insert(

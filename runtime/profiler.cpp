@@ -17,11 +17,6 @@ namespace {
 // A block that takes this long is past its overheads, so larger micro-batches are scaled from it.
 constexpr double long_enough = 0.1;
 
-int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
-  const Piece last = bucket_pieces(spec, bucket, tensor).back();
-  return last.offset + last.area.size();
-}
-
 int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
   const BlockDescription description = spec.describe(block, shape);
   int64_t bytes = description.saved_bytes + description.scratch_bytes;

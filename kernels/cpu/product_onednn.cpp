@@ -46,7 +46,8 @@ class Product {
       sum.append_sum();
       attributes.set_post_ops(sum);
     }
-    const dnnl::matmul::primitive_desc description(engine(), describe(a), describe(b), describe(options.bias), describe(out), attributes);
+    const dnnl::matmul::primitive_desc description(engine(), describe(a), describe(b), describe(options.bias),
+                                                   describe(out), attributes);
     primitive_ = dnnl::matmul(description);
     scratch_bytes_ = static_cast<int64_t>(description.scratchpad_desc().get_size());
     const auto bind = [&](int argument, const dnnl::memory::desc& layout) {

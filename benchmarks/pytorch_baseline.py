@@ -1,0 +1,199 @@
+"""Trains a benchmark job with PyTorch alone, and prints its median step time as JSON.
+
+The model, AdamW and clipping are as in Braid. Under bf16, weights stay in fp32 and autocast narrows them.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomllib
+
+# Huge pages spare PyTorch most of its page faults. It reads this as it loads.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.multiprocessing.spawn import spawn
+from torch.nn import functional
+
+UNTIMED_STEPS = 2
+
+
+@dataclass
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    vocab: int
+    sequence: int
+    batch: int
+
+    @staticmethod
+    def of_job(path: Path) -> "Shape":
+        job = tomllib.loads(path.read_text())
+        sizes = {key: job["model"][key] for key in ("layers", "hidden", "heads", "vocab", "sequence")}
+        return Shape(**sizes, batch=job["train"]["batch"])
+
+
+class Input(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab, shape.hidden)
+        self.positions = nn.Embedding(shape.sequence, shape.hidden)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return torch.add(self.tokens(ids), self.positions.weight)
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width = shape.hidden
+        self.head_size = width // shape.heads
+        self.attention_norm = nn.LayerNorm(width)
+        # Its outputs go head by head, so that tensor parallelism can cut between heads.
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.widen = nn.Linear(width, 4 * width)
+        self.narrow = nn.Linear(4 * width, width)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        samples, length, _ = stream.shape
+        qkv = self.qkv(self.attention_norm(stream)).view(samples, length, -1, 3, self.head_size)
+        query, key, value = qkv.permute(3, 0, 2, 1, 4).unbind()
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        stream = stream + self.mix(attended.transpose(1, 2).reshape(samples, length, -1))
+        wide = functional.gelu(self.widen(self.mlp_norm(stream)), approximate="tanh")
+        return torch.add(stream, self.narrow(wide))
+
+
+def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.float().view(-1, logits.size(-1)), targets.reshape(-1))
+
+
+def blocks_of_stage(blocks: list[nn.Module], shape: Shape) -> list[nn.Module]:
+    """Gives each stage about the same arithmetic, of which the head has as much as several layers."""
+    total = shape.layers + shape.vocab / (12 * shape.hidden)
+    stages = dist.get_world_size()
+    inner = [1 + min(shape.layers, round(total * stage / stages)) for stage in range(1, stages)]
+    edges = [0, *inner, len(blocks)]
+    return blocks[edges[dist.get_rank()] : edges[dist.get_rank() + 1]]
+
+
+def make_model(shape: Shape, options: argparse.Namespace) -> nn.Module:
+    torch.manual_seed(0)
+    layers = [Layer(shape) for _ in range(shape.layers)]
+    head = nn.Sequential(nn.LayerNorm(shape.hidden), nn.Linear(shape.hidden, shape.vocab, bias=False))
+    blocks: list[nn.Module] = [Input(shape), *layers, head]
+    if options.mode == "1f1b":
+        blocks = blocks_of_stage(blocks, shape)
+    model = nn.Sequential(*blocks)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    if options.mode == "tensor":
+        for layer in layers:
+            columns = {"qkv": ColwiseParallel(), "widen": ColwiseParallel()}
+            parallelize_module(
+                layer, mesh, {**columns, "mix": RowwiseParallel(), "narrow": RowwiseParallel()}
+            )
+    if options.compile:
+        for block in blocks:
+            block.compile()
+    if options.mode == "fsdp":
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if options.precision == "bf16" else None)
+        for part in [*blocks, model]:
+            fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    if options.mode == "ddp":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return model
+
+
+def make_gradient_pass(model: nn.Module, shape: Shape, options: argparse.Namespace) -> Callable[[], None]:
+    """A function that draws this rank's batch, and runs it forward and backward."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    samples = shape.batch // ranks if options.mode in ("ddp", "fsdp") else shape.batch
+    micro_batch = options.micro_batch or samples
+    loss = torch.compile(mean_loss) if options.compile else mean_loss
+    pipeline = None
+    if options.mode == "1f1b":
+        stage = PipelineStage(model, rank, ranks, torch.device("cpu"))
+        pipeline = Schedule1F1B(stage, samples // micro_batch, loss_fn=loss)
+
+    def run() -> None:
+        ids = torch.randint(shape.vocab, (samples, shape.sequence + 1))
+        narrowed = torch.autocast("cpu", enabled=options.precision == "bf16")
+        if pipeline is not None:
+            with narrowed:
+                inputs = [ids[:, :-1].contiguous()] if rank == 0 else []
+                pipeline.step(*inputs, target=ids[:, 1:] if rank == ranks - 1 else None, return_outputs=False)
+            return
+        for start in range(0, samples, micro_batch):
+            part = ids[start : start + micro_batch]
+            with contextlib.ExitStack() as stack:
+                if isinstance(model, nn.parallel.DistributedDataParallel) and start + micro_batch < samples:
+                    stack.enter_context(model.no_sync())
+                with narrowed:
+                    share = loss(model(part[:, :-1].contiguous()), part[:, 1:]) * (len(part) / samples)
+                share.backward()
+
+    return run
+
+
+def run_rank(rank: int, options: argparse.Namespace, meeting: str) -> None:
+    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=options.ranks)
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
+    shape = Shape.of_job(options.job)
+    model = make_model(shape, options)
+    gradient_pass = make_gradient_pass(model, shape, options)
+    # The fused optimizer and clipping refuse a mix of split and whole tensors. Going without clipping, or
+    # clipping each stage by its own norm, only makes PyTorch faster.
+    whole = options.mode != "tensor"
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=whole)
+
+    ends = []
+    for _ in range(UNTIMED_STEPS + options.steps):
+        gradient_pass()
+        if whole:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.barrier()
+        ends.append(time.perf_counter())
+    if rank == 0:
+        seconds = [ends[step] - ends[step - 1] for step in range(UNTIMED_STEPS, len(ends))]
+        print(json.dumps({"seconds": statistics.median(seconds)}))
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", type=Path)
+    parser.add_argument("--mode", choices=["single", "ddp", "fsdp", "tensor", "1f1b"], required=True)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--micro-batch", type=int, help="default: the rank's whole share")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--steps", type=int, default=5)
+    options = parser.parse_args()
+    if options.mode == "single":
+        options.ranks = 1
+    with tempfile.TemporaryDirectory() as folder:
+        spawn(run_rank, (options, f"{folder}/meeting"), nprocs=options.ranks)
+
+
+if __name__ == "__main__":
+    main()

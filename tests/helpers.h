@@ -1,0 +1,82 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <initializer_list>
+
+#include "runtime/config/job.h"
+#include "support/error.h"
+
+namespace braid {
+
+/// A folder that lasts as long as this object.
+class Scratch {
+ public:
+  Scratch() {
+    std::string name = std::filesystem::temp_directory_path() / "braid-test-XXXXXX";
+    path_ = ::mkdtemp(name.data());
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { std::filesystem::remove_all(path_); }
+
+  std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
+
+  std::filesystem::path write(const std::string& name, const std::string& content) const {
+    std::ofstream(path_ / name, std::ios::binary) << content;
+    return path_ / name;
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+/// Whether `action` throws an error with this status, whose message has all of `words`.
+inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_list<std::string> words,
+                                           const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    for (const std::string& word : words) {
+      if (message.find(word) == std::string::npos)
+        return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
+    }
+    if (error.status() != status) return testing::AssertionFailure() << "wrong status for: " << message;
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+/// A small model whose sizes are divisible by none of 2, 3 and 4 ranks.
+inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
+  const bool llama = family == "llama";
+  return {.family = family,
+          .layers = 5,
+          .hidden = llama ? 20 : 21,
+          .heads = llama ? 10 : 7,
+          .kv_heads = llama ? 5 : 7,
+          .vocab = 53,
+          .sequence = 11,
+          .mlp = 37,
+          .tie_embeddings = tied,
+          .dropout = 0.15};
+}
+
+/// Trains such a model with dropout and with clipping that bites. An epoch ends in the middle of step 3.
+inline Job awkward_job(const std::string& family, bool tied = true) {
+  Job job{
+      .model = awkward_model(family, tied),
+      .data = {.format = DataFormat::synthetic, .validation_fraction = 0.48, .samples = 29},
+      .train = {
+          .steps = 5, .batch = 11, .seed = 7, .precision = Precision::fp64, .clip = 0.25, .eval_every = 2}};
+  job.optimizer = {.lr = 1e-2, .weight_decay = 0.1};
+  job.lr_schedule = {.type = ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
+  return job;
+}
+
+}  // namespace braid

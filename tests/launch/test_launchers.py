@@ -1,0 +1,155 @@
+"""Real processes under each launcher: how they start, and how they stop when one fails."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import BRAID
+
+
+def ranks_of(job):
+    """The process of each of the job's ranks, by rank."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if str(job.file).encode() not in (process / "cmdline").read_bytes():
+                continue
+            for variable in (process / "environ").read_bytes().split(b"\0"):
+                if variable.startswith((b"BRAID_RANK=", b"OMPI_COMM_WORLD_RANK=")):
+                    found[int(variable.partition(b"=")[2])] = int(process.name)
+    return found
+
+
+@contextlib.contextmanager
+def running(job, via):
+    """An endless job on three ranks, once it has made its first step."""
+    command = job.command(via=via, ranks=3, train__steps=10**9, parallel__data=3, parallel__zero=3)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert any(line.startswith("step 1/") for line in launcher.stdout)
+            yield launcher
+        finally:
+            launcher.kill()
+            for process in ranks_of(job).values():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+
+
+def watch(job):
+    return [os.pidfd_open(process) for process in ranks_of(job).values()]
+
+
+def assert_all_end(handles):
+    assert len(handles) == 3
+    for handle in handles:
+        assert select.select([handle], [], [], 30)[0]
+        os.close(handle)
+
+
+@pytest.mark.parametrize("via", ["launch", "mpirun"])
+@pytest.mark.parametrize("victim", [0, 2])
+def test_when_a_rank_is_killed_all_stop_and_it_is_named(job, via, victim):
+    with running(job, via) as launcher:
+        handles = watch(job)
+        os.kill(ranks_of(job)[victim], signal.SIGKILL)
+        errors = launcher.communicate(timeout=30)[1]
+        assert_all_end(handles)
+    assert launcher.returncode != 0
+    assert f"rank {victim} " in errors
+    assert "signal 9" in errors
+    assert errors.count("braid: ") == (1 if via == "launch" else 0), errors
+
+
+@pytest.mark.parametrize("via", ["launch", "mpirun"])
+def test_an_error_that_strikes_ranks_in_mid_step_is_printed_once(job, via):
+    job.corpus.write_bytes(b"a" * 5000)
+    job.file.write_text(job.file.read_text().replace("vocab = 256", "vocab = 128"))
+    with running(job, via) as launcher:
+        handles = watch(job)
+        with job.corpus.open("r+b") as mapped_by_the_ranks:
+            mapped_by_the_ranks.write(b"\xff" * 5000)
+        errors = launcher.communicate(timeout=30)[1]
+        assert_all_end(handles)
+    assert launcher.returncode == 2
+    assert errors.count("braid: ") == 1, errors
+    assert "token 255" in errors
+
+
+def test_no_rank_outlives_its_launcher(job):
+    with running(job, "launch") as launcher:
+        handles = watch(job)
+        launcher.kill()
+        assert_all_end(handles)
+
+
+def test_a_job_killed_at_any_moment_resumes_with_the_same_command(job):
+    settings = dict(train__steps=60, checkpoint__every=1, checkpoint__keep=1)
+    for ranks, saves in [(2, 2), (3, 9), (1, 5)]:
+        with subprocess.Popen(
+            job.command(via="launch", ranks=ranks, **settings), stdout=subprocess.PIPE
+        ) as launcher:
+            lines = (line for line in launcher.stdout if line.startswith(b"Saved"))
+            for _ in range(saves):
+                next(lines)
+            launcher.kill()
+            launcher.stdout.read()
+    job.run(via="launch", ranks=2, **settings)
+    job.run(train__steps=60, output__dir="unbroken")
+    assert len(job.events("resume")) == 3
+    expected = job.losses("unbroken")
+    assert {event["step"] for event in job.events("step")} == set(range(1, 61))
+    assert all(
+        event["loss"] == pytest.approx(expected[event["step"] - 1], rel=1e-9) for event in job.events("step")
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        (dict(PMI_RANK="0", PMI_SIZE="4"), "another MPI"),
+        (dict(OMPI_COMM_WORLD_RANK="1", OMPI_COMM_WORLD_SIZE="4"), "another MPI"),
+        (dict(RANK="0", WORLD_SIZE="4"), "torchrun"),
+        (dict(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="4"), "srun"),
+    ],
+)
+def test_ranks_that_cannot_meet_never_train_copies(job, variables, cause):
+    local = dict(OMPI_MCA_pml="ob1", OMPI_MCA_btl="self", OMPI_MCA_osc="^ucx", OMPI_MCA_coll="^ucc")
+    errors = job.run(env=variables | local, status=2).stderr
+    assert cause in errors
+    assert "4 ranks" in errors
+    assert not (job.folder / "out").exists()
+
+
+def test_an_sbatch_script_without_srun_is_one_rank(job):
+    job.run(env=dict(SLURM_PROCID="0", SLURM_NTASKS="4"))
+    assert job.events("step")[0]["world"] == 1
+
+
+def test_the_program_runs_with_nothing_activated(job):
+    subprocess.run([BRAID, "launch", "-n", "2", "train", job.file], env={}, check=True, timeout=600)
+    assert len(job.events("step")) == 8
+
+
+@pytest.mark.parametrize(("verb", "via"), [("verify -n 3", "alone"), ("verify", "launch")])
+def test_verify_passes_and_leaves_nothing_behind(job, verb, via):
+    output = job.run(verb, via=via, ranks=3).stdout
+    assert output.count("ok: ") == 7
+    assert "Verified" in output
+    assert not list((job.folder / "out").glob("*"))
+
+
+def test_plans_agree_under_mpirun_across_two_hosts(job):
+    allowed = (
+        subprocess.run(["unshare", "--user", "--map-root-user", "--net", "true"], check=False).returncode == 0
+    )
+    if not (allowed and shutil.which("ip")) and not os.environ.get("CI"):
+        pytest.skip("needs user namespaces and iproute2")
+    assert "Verified" in job.run("verify", via="two hosts").stdout
+    assert "4 ranks across 2 nodes" in job.run(via="two hosts").stdout
+    job.run(output__dir="alone")
+    assert job.losses() == pytest.approx(job.losses("alone"), rel=1e-9)

@@ -1,0 +1,145 @@
+// The planner and the verifier believe a block's description. These tests hold it to the real run.
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include "helpers.h"
+#include "kernels/cpu/memory_pool.h"
+#include "models/families.h"
+#include "parallel/autograd.h"
+#include "parallel/model.h"
+#include "planner/memory.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+class RecordingGroup final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 3; }
+  Pending all_reduce(const Tensor& data) override { return record(CollectiveKind::all_reduce, data); }
+  Pending reduce_scatter(const Tensor& data) override { return record(CollectiveKind::reduce_scatter, data); }
+  Pending all_gather(const Tensor& data) override { return record(CollectiveKind::all_gather, data); }
+  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& /*receives*/) override {
+    return record(CollectiveKind::exchange, sends.at(0).data);
+  }
+  std::unique_ptr<Communicator> subgroup(const std::vector<int>& /*ranks*/) override { return nullptr; }
+
+  std::vector<Collective> take() { return std::exchange(seen_, {}); }
+
+ private:
+  Pending record(CollectiveKind kind, const Tensor& data) {
+    seen_.push_back({kind, static_cast<int64_t>(data.nbytes())});
+    return {};
+  }
+
+  std::vector<Collective> seen_;
+};
+
+class CountingKernels final : public Kernels {
+ public:
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+              const MatmulOptions& options) const override {
+    flops += 2 * out.numel() * a.size(1);
+    Kernels::matmul(out, a, b, options);
+  }
+
+  // Two products, over the half of the scores that is not masked.
+  Tensor attention(const Tensor& qkv, const AttentionOptions& options) const override {
+    flops += qkv.size(0) * options.heads * (qkv.size(1) * qkv.size(1) / 2) * options.head_size * 2 * 2;
+    return Kernels::attention(qkv, options);
+  }
+
+  mutable int64_t flops = 0;
+};
+
+struct Observed {
+  std::vector<Collective> forward_collectives;
+  std::vector<Collective> backward_collectives;
+  int64_t saved_bytes = 0;
+  int64_t peak_bytes = 0;
+};
+
+Observed run_block(const Model& model, int block, BlockShape shape, const Kernels& kernels, bool backward) {
+  const ModelSpec& spec = model.spec();
+  Parameters parameters(spec, shape.tensor);
+  for (const int bucket : spec.blocks[block].buckets) {
+    const int64_t size = bucket_elements(spec, bucket, shape.tensor);
+    parameters.buffers(bucket) = {at::full({size}, 0.01, scalar_type(spec.precision)),
+                                  at::zeros({size}, scalar_type(master_of(spec.precision)))};
+  }
+  RecordingGroup group;
+  const Values fields = model.blank_fields(shape.samples, at::kCPU);
+  const Context context{
+      &kernels, &parameters, &fields, shape.tensor, shape.tensor.parts > 1 ? &group : nullptr, true};
+
+  const int64_t before = memory_pool::usage().used_bytes;
+  memory_pool::reset_peak();
+  Values values;
+  for (const auto& [name, sizes] : spec.live_values(block))
+    values[name] = at::full(batched(shape.samples, sizes), 1, scalar_type(spec.precision));
+  BlockGraph graph = BlockGraph::record(model.block(block), values, context);
+  Observed observed{.forward_collectives = group.take()};
+  observed.saved_bytes = memory_pool::usage().used_bytes - before -
+                         static_cast<int64_t>(values.at(spec.blocks[block].outputs[0].name).nbytes());
+  if (backward) {
+    std::erase_if(values,
+                  [&](const auto& value) { return value.first != spec.blocks[block].outputs[0].name; });
+    std::move(graph).backward(values);
+  }
+  observed.backward_collectives = group.take();
+  observed.peak_bytes = memory_pool::usage().peak_used_bytes - before;
+  return observed;
+}
+
+template <class Check>
+void for_each_block(std::initializer_list<Precision> precisions, const Check& check) {
+  for (const char* family : {"gpt2", "llama"}) {
+    for (const Precision precision : precisions) {
+      const auto model = build_model({.family = family,
+                                      .layers = 1,
+                                      .hidden = 160,
+                                      .heads = 10,
+                                      .kv_heads = 5,
+                                      .vocab = 1001,
+                                      .sequence = 128,
+                                      .dropout = 0.1},
+                                     precision);
+      for (int block = 0; block < 3; ++block) {
+        for (const BlockShape shape : {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}}) {
+          SCOPED_TRACE(fmt::format("{} {} block {} on {} ranks", family, name_of(precision), block,
+                                   shape.tensor.parts));
+          check(*model, block, shape, model->spec().describe(block, shape));
+        }
+      }
+    }
+  }
+}
+
+TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
+  for_each_block(
+      {Precision::fp64, Precision::fp32, Precision::bf16},
+      [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+        const Observed real = run_block(model, block, shape, kernels_for(model.spec().precision), true);
+        EXPECT_EQ(real.forward_collectives, said.forward_collectives);
+        EXPECT_EQ(real.backward_collectives, said.backward_collectives);
+        constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
+        EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
+        // Matrix products take a bounded working space, which the planner counts once for the whole rank.
+        const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0) / 4;
+        EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
+      });
+}
+
+TEST(Description, CountsTheArithmeticOfTheRealRun) {
+  for_each_block({Precision::fp32},
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+                   const CountingKernels counter;
+                   run_block(model, block, shape, counter, false);
+                   EXPECT_EQ(counter.flops, said.flops);
+                 });
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,157 @@
+#include "parallel/verifier.h"
+
+#include <algorithm>
+
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/model.h"
+#include "runtime/verify/trial.h"
+
+namespace braid {
+namespace {
+
+TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
+  const auto model = build_model(
+      {.family = "gpt2", .layers = 13, .hidden = 17, .heads = 17, .kv_heads = 17, .vocab = 53, .sequence = 5},
+      Precision::bf16);
+  const ModelSpec& spec = model->spec();
+  int verified = 0;
+  for (int ranks = 1; ranks <= 64; ++ranks) {
+    for (Plan plan : possible_degrees(spec, {}, ranks)) {
+      for (plan.zero = 0; plan.zero <= 3; ++plan.zero, ++verified) {
+        const RandomKey key = RandomKey(verified);
+        const int64_t batch = 1 + key.with("batch").below(int64_t{9} * plan.data);
+        plan.micro_batch = 1 + key.with("micro-batch").below(3);
+        plan.recompute = static_cast<double>(key.with("recompute").below(4)) / 3;
+        plan.stage_blocks.assign(plan.pipeline, 1);
+        for (int block = plan.pipeline; block < spec.block_count(); ++block)
+          ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
+        const Layout layout(spec, plan);
+        const int count = plan.micro_batch_count(batch);
+        ASSERT_NO_THROW(verify_program(layout, compile(layout, count, Purpose::train), batch))
+            << to_string(plan);
+        ASSERT_NO_THROW(
+            verify_program(layout, compile(layout, count, Purpose::evaluate), 1 + key.below(batch)))
+            << to_string(plan);
+      }
+    }
+  }
+  EXPECT_GT(verified, 2000);
+}
+
+class BrokenProgram : public testing::Test {
+ protected:
+  std::vector<Action>& actions(int stage) { return program_.stages[stage].actions; }
+
+  std::vector<Action>::iterator find(int stage, Op op) {
+    return std::ranges::find(actions(stage), op, &Action::op);
+  }
+
+  testing::AssertionResult is_rejected(const std::string& fault) const {
+    return fails_with(ExitStatus::failed, {"invalid program", fault},
+                      [&] { verify_program(layout_, program_, batch); });
+  }
+
+  static constexpr int64_t batch = 10;
+  std::unique_ptr<Model> model_ = build_model(awkward_model("gpt2"), Precision::fp32);
+  Layout layout_{
+      model_->spec(),
+      {.data = 2, .tensor = 2, .pipeline = 3, .zero = 3, .recompute = 0.5, .stage_blocks = {3, 2, 2}}};
+  Program program_ = compile(layout_, 5, Purpose::train);
+};
+
+TEST_F(BrokenProgram, PassesUntilItIsBroken) { EXPECT_NO_THROW(verify_program(layout_, program_, batch)); }
+
+TEST_F(BrokenProgram, IsRejectedWithAnyActionRemovedOrRepeated) {
+  for (int stage = 0; stage < 3; ++stage) {
+    const std::vector<Action> whole = actions(stage);
+    for (int index = 0; index < std::ssize(whole); ++index) {
+      actions(stage).erase(actions(stage).begin() + index);
+      ASSERT_TRUE(is_rejected("")) << "without " << to_string(whole[index], model_->spec());
+      actions(stage).insert(actions(stage).begin() + index, 2, whole[index]);
+      ASSERT_TRUE(is_rejected("")) << "with twice " << to_string(whole[index], model_->spec());
+      actions(stage) = whole;
+    }
+  }
+}
+
+TEST_F(BrokenProgram, DeadlocksIfPairedSendsGoBeforeTheirReceives) {
+  for (StageProgram& stage : program_.stages) {
+    std::vector<Action> unpaired;
+    for (Action action : stage.actions) {
+      if (action.hops.size() > 1) {
+        Action send{.op = Op::exchange, .transfer = stage.transfers++};
+        std::ranges::copy_if(action.hops, std::back_inserter(send.hops), &Hop::outgoing);
+        std::erase_if(action.hops, [](const Hop& hop) { return hop.outgoing; });
+        unpaired.insert(unpaired.end(), {send, {.op = Op::await, .transfer = send.transfer}});
+      }
+      unpaired.push_back(action);
+    }
+    stage.actions = unpaired;
+  }
+  EXPECT_TRUE(is_rejected("deadlock"));
+}
+
+TEST_F(BrokenProgram, DeadlocksIfTwoGroupsAreUsedInDifferentOrders) {
+  const auto tie = find(2, Op::tie);
+  std::rotate(actions(2).begin(), tie, tie + 1);
+  EXPECT_TRUE(
+      fails_with(ExitStatus::failed, {"deadlock"}, [&] { verify_transfers(layout_, program_, batch); }));
+}
+
+TEST_F(BrokenProgram, MismatchesIfOneStageTakesMicroBatchesInAnotherOrder) {
+  const auto swap_first_two = [](int& micro_batch) {
+    micro_batch = micro_batch == 0 ? 1 : micro_batch == 1 ? 0 : micro_batch;
+  };
+  for (Action& action : actions(1)) {
+    swap_first_two(action.micro_batch);
+    for (Hop& hop : action.hops) swap_first_two(hop.micro_batch);
+  }
+  EXPECT_TRUE(is_rejected("mismatch"));
+}
+
+TEST_F(BrokenProgram, MayNotComputeBeforeAGatherIsAwaited) {
+  const auto forward =
+      std::ranges::find_if(actions(0), [](const Action& action) { return runs_block(action.op); });
+  std::iter_swap(forward, forward - 1);
+  EXPECT_TRUE(is_rejected("have not been gathered"));
+}
+
+TEST_F(BrokenProgram, MayNotFreeAGradientInFlight) {
+  const auto close = find(1, Op::close_gradient);
+  std::iter_swap(close, close - 1);
+  EXPECT_TRUE(is_rejected("has not been reduced"));
+}
+
+TEST(Program, OverlapsGathersAndReductionsWithCompute) {
+  const auto model = build_model(awkward_model("gpt2", false), Precision::fp32);
+  const Layout layout(model->spec(), {.data = 2, .zero = 3, .stage_blocks = {7}});
+  const Program program = compile(layout, 2, Purpose::train);
+  const std::vector<Action>& actions = program.stages[0].actions;
+  int exposed = 0;
+  for (auto start = actions.begin(); start != actions.end(); ++start) {
+    if (!starts_transfer(start->op)) continue;
+    const auto end = std::find_if(start + 1, actions.end(),
+                                  [&](const Action& action) { return action.transfer == start->transfer; });
+    exposed += std::none_of(start, end, [](const Action& action) { return runs_block(action.op); }) ? 1 : 0;
+  }
+  EXPECT_EQ(exposed, 2) << "only the first gather and the last reduction have nothing to hide behind";
+}
+
+TEST(Program, KeepsOneMicroBatchInFlightForEachRemainingStage) {
+  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  const Layout layout(model->spec(), {.pipeline = 4, .stage_blocks = {2, 2, 2, 1}});
+  const Program program = compile(layout, 9, Purpose::train);
+  for (int stage = 0; stage < 4; ++stage) {
+    int saved = 0;
+    int most = 0;
+    for (const Action& action : program.stages[stage].actions) {
+      saved += action.op == Op::forward ? 1 : action.op == Op::backward ? -1 : 0;
+      most = std::max(most, saved);
+    }
+    EXPECT_EQ(most, (4 - stage) * layout.plan().stage_blocks[stage]);
+  }
+}
+
+}  // namespace
+}  // namespace braid

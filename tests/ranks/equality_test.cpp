@@ -1,0 +1,114 @@
+// The law: the result does not depend on the plan.
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/model.h"
+#include "ranks/ranks.h"
+#include "runtime/verify/comparison.h"
+
+namespace braid {
+namespace {
+
+// Runs a trial, and hands `check` its differences from one rank's run, on rank 0.
+template <class Check>
+void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
+  int ranks = 1;
+  for (const Leg& leg : trial) ranks = std::max(ranks, leg.plan.ranks());
+  on_ranks(ranks, [&](Communicator& world) {
+    SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
+    const Scratch scratch;
+    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
+    const Record expected = run_on_one_rank(job, trial.back().last_step, world);
+    const Record actual = run_trial(job, trial, shared_folder, world);
+    if (world.rank() != 0) return;
+    EXPECT_GT(expected.grad_norms.at(0), job.train.clip) << "clipping must bite";
+    EXPECT_FALSE(expected.validation_losses.empty());
+    EXPECT_EQ(actual.exact_handovers, std::ssize(trial) - 1);
+    check(compare(build_model(job.model, Precision::fp64)->spec(), expected, actual));
+  });
+}
+
+void expect_equal(const Job& job, const Trial& trial) {
+  compare_with_one_rank(
+      job, trial, [](const Differences& found) { EXPECT_LE(found.largest(), 1e-9) << to_string(found); });
+}
+
+// Both families, tied and untied.
+Job varied_job(int index) { return awkward_job(index % 2 == 0 ? "gpt2" : "llama", index % 4 < 2); }
+
+Trial trial_for(const Job& job, int ranks, int seed) {
+  return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, 8, job.train.batch, 5,
+                      RandomKey(seed).with(ranks));
+}
+
+class OnRanks : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
+
+TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
+  for (int seed = 0; seed < 8; ++seed)
+    expect_equal(varied_job(seed), trial_for(varied_job(seed), GetParam(), seed));
+}
+
+TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
+  for (int seed = 0; seed < 4; ++seed) {
+    Job job = varied_job(seed);
+    job.train.precision = Precision::fp32;
+    compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
+                          [](const Differences& found) {
+                            EXPECT_LE(found.gradient, 1e-4);
+                            EXPECT_LE(found.loss, 1e-6);
+                          });
+  }
+}
+
+TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInBf16) {
+  for (int seed = 0; seed < 2; ++seed) {
+    Job job = varied_job(seed + GetParam());
+    job.train.precision = Precision::bf16;
+    compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
+                          [](const Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+  }
+}
+
+TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
+  for (const char* family : {"gpt2", "llama"}) {
+    Trial trial;
+    for (int zero = 0; zero <= 3; ++zero) trial.push_back({{2, 2, 2, zero, 2, 0.5, {3, 4}}, zero + 1});
+    expect_equal(awkward_job(family), trial);
+  }
+}
+
+TEST(Equality, ReplicasWithNoSamplesStillJoinEveryCollective) {
+  Job job = awkward_job("gpt2");
+  job.train.batch = 3;
+  job.train.eval_samples = 2;
+  expect_equal(job,
+               {{{8, 1, 1, 3, 1, 0, {7}}, 1}, {{4, 1, 2, 2, 1, 1, {1, 6}}, 2}, {{4, 2, 1, 0, 1, 0, {7}}, 3}});
+}
+
+TEST(Equality, APipelineMayHaveFewerMicroBatchesThanStages) {
+  expect_equal(awkward_job("llama"),
+               {{{1, 1, 7, 0, 11, 0, std::vector(7, 1)}, 2}, {{1, 1, 7, 0, 4, 1, std::vector(7, 1)}, 4}});
+}
+
+TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
+  Job job = awkward_job("gpt2");
+  job.data.samples = 22;
+  expect_equal(job, {{{3, 1, 1, 1, 2, 0, {7}}, 2},
+                     {{1, 2, 1, 0, 3, 0, {7}}, 3, true},
+                     {{2, 1, 2, 3, 4, 0, {2, 5}}, 7, true}});
+}
+
+TEST(Equality, HoldsForEachOptimizer) {
+  for (const OptimizerConfig& optimizer :
+       {OptimizerConfig{.type = OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},
+        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5},
+        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5, .momentum = 0.9}}) {
+    Job job = awkward_job("gpt2");
+    job.optimizer = optimizer;
+    expect_equal(job, trial_for(job, 4, 300));
+  }
+}
+
+}  // namespace
+}  // namespace braid

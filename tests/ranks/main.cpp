@@ -1,0 +1,51 @@
+// Run alone, the suite's ranks are threads. Under mpirun they use MPI, and as `rank_tests launch 8`, UCX.
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "kernels/cpu/memory_pool.h"
+#include "launch/launcher.h"
+#include "launch/rank.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/comm/in_process.h"
+#include "ranks/ranks.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+Communicator* processes = nullptr;
+
+int run_suite(Communicator& world) {
+  if (world.size() > 1) processes = &world;
+  // An error on one rank must stop them all, not leave the rest waiting in a collective.
+  GTEST_FLAG_SET(catch_exceptions, world.size() == 1);
+  return RUN_ALL_TESTS();
+}
+
+}  // namespace
+
+void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
+  if (processes == nullptr) return run_in_process(ranks, body);
+  std::vector<int> members(ranks);
+  std::iota(members.begin(), members.end(), 0);
+  if (processes->rank() < ranks) body(*processes->subgroup(members));
+  barrier(*processes);
+}
+
+}  // namespace braid
+
+int main(int argc, char** argv) try {
+  using namespace braid;
+  memory_pool::install();
+  if (argc >= 3 && std::string(argv[1]) == "launch") {
+    launch_locally(std::stoi(argv[2]), {argv + 3, argv + argc});
+    return 0;
+  }
+  testing::InitGoogleTest(&argc, argv);
+  return run_as_rank([](Communicator& world) {
+    if (run_suite(world) != 0) throw failure("a test failed");
+  });
+} catch (const std::exception& error) {
+  return braid::report(error);
+}

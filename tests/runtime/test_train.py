@@ -1,0 +1,92 @@
+"""What a run does, as its metrics and its output tell."""
+
+import math
+
+import pytest
+
+PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
+MEBIBYTE = 2**20
+
+
+def assert_equals_one_rank(job, **settings):
+    job.run(output__dir="alone", **settings)
+    assert job.losses() == pytest.approx(job.losses("alone"), rel=1e-9)
+
+
+def test_the_planner_profiles_real_steps_then_prints_its_choice(job):
+    output = job.run(via="launch", ranks=3, train__eval_every=5, checkpoint__every=6).stdout
+    start, decision = job.events("plan")
+    assert (start["step"], decision["step"]) == (0, 3)
+    assert decision.keys() >= {
+        "time",
+        "reason",
+        "predicted_seconds",
+        "predicted_peak_bytes",
+        "switch_seconds",
+    }
+    assert decision["plan"].keys() == PLAN_KEYS
+    steps = job.events("step")
+    assert [step["plan"] for step in steps] == 3 * [start["plan"]] + 5 * [decision["plan"]]
+    assert all(step["world"] == 3 and step["samples"] == 7 and step["seconds"] > 0 for step in steps)
+    assert steps[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
+    assert [event["step"] for event in job.events("eval")] == [5, 8]
+    assert [event["step"] for event in job.events("checkpoint")] == [6, 8]
+    assert all(words in output for words in ("The best plans", "Plan from step 4", "tokens/s", "left"))
+    assert_equals_one_rank(job, train__eval_every=5)
+
+
+def test_a_history_of_switches_is_replayed(job):
+    history = "[{after_step=2, tensor=2}, {after_step=3, pipeline=2, micro_batch=1}, {after_step=5, data=2, zero=3}]"
+    job.run(via="mpirun", ranks=2, parallel__data=2, switch=history)
+    plans = [
+        (e["step"], e["plan"]["data"], e["plan"]["tensor"], e["plan"]["pipeline"]) for e in job.events("plan")
+    ]
+    assert plans == [(0, 2, 1, 1), (2, 1, 2, 1), (3, 1, 1, 2), (5, 2, 1, 1)]
+    assert_equals_one_rank(job)
+
+
+def test_a_reported_plan_can_be_pasted_back(job):
+    job.run(via="launch", ranks=2, parallel__pipeline=2)
+    plan = job.events("plan")[-1]["plan"]
+    job.run(via="launch", ranks=2, output__dir="again", **{f"parallel__{key}": plan[key] for key in plan})
+    assert [event["plan"] for event in job.events("plan", "again")] == [plan]
+
+
+def test_a_job_resumes_under_other_launchers_and_rank_counts(job):
+    # An epoch is five steps and a bit.
+    settings = dict(data__samples=37, train__eval_every=2)
+    job.run(via="mpirun", ranks=3, checkpoint__every=2, train__steps=4, **settings)
+    job.run(via="launch", ranks=4, checkpoint__every=2, train__steps=6, parallel__zero=3, **settings)
+    job.run(checkpoint__every=2, train__steps=14, **settings)
+    assert [(event["step"], event["world"]) for event in job.events("resume")] == [(4, 4), (6, 1)]
+    assert "Nothing to do" in job.run(checkpoint__every=2, train__steps=14, **settings).stdout
+    assert_equals_one_rank(job, train__steps=14, **settings)
+
+
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(job):
+    settings = dict(via="launch", ranks=2, train__precision="fp32", optimizer__type="sgd", checkpoint__keep=1)
+    job.run(**settings, train__steps=3)
+    result = job.run(**settings, optimizer__lr=1e30, status=1)
+    assert result.stderr.count("loss is non-finite") == 1
+    assert "step 5" in result.stderr
+    # Nor does a save on the very step that ruins the weights replace it.
+    job.run(**settings, optimizer__lr=1e30, checkpoint__every=1, status=1)
+    job.run(**settings)
+    assert [event["step"] for event in job.events("resume")] == [3, 3, 3]
+
+
+def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(job):
+    settings = dict(via="launch", ranks=3, model__hidden=600, model__layers=6, train__precision="fp32")
+    settings |= dict(train__steps=6, train__eval_samples=1)
+    limit = 450 * MEBIBYTE
+    job.run(**settings, parallel__data=3, parallel__zero=0, parallel__memory_limit=limit, status=3)
+    job.run(**settings, parallel__memory_limit=limit)
+    assert job.events("step")[-1]["peak_bytes"] <= limit
+
+
+def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data):
+    model = dict(model__layers=4, model__hidden=128, model__heads=4, model__sequence=128, model__dropout=0)
+    train = dict(train__steps=300, train__batch=16, train__precision="auto", train__eval_every=100)
+    rate = dict(optimizer__lr=2e-3, lr_schedule__warmup_steps=20)
+    job.run(via="mpirun", ranks=2, data__train=shared_data / "shakespeare.txt", **model, **train, **rate)
+    assert job.events("eval")[-1]["loss"] <= 2.36

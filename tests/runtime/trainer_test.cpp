@@ -1,0 +1,72 @@
+#include "runtime/trainer.h"
+
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/comm/in_process.h"
+#include "runtime/verify/comparison.h"
+
+namespace braid {
+namespace {
+
+Record alone(const Job& job) { return run_on_one_rank(job, 3, *solitary_group()); }
+
+TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
+  Job job = awkward_job("gpt2");
+  job.train.steps.reset();
+  job.train.epochs = 2;
+  Reporter silent;
+  const auto world = solitary_group();
+  Trainer trainer(job, *world, silent);
+  while (!trainer.finished()) trainer.advance();
+  EXPECT_EQ(trainer.step(), 6) << "58 samples in batches of 11";
+}
+
+TEST(Trainer, DropoutChangesWithEachStepButIsOffInEvaluation) {
+  Job job = awkward_job("gpt2");
+  job.optimizer.lr = job.lr_schedule.min_lr = 0;
+  job.data.samples = job.train.batch;
+  job.data.shuffle = false;
+  const Record with_dropout = alone(job);
+  job.model.dropout = 0;
+  const Record without = alone(job);
+  EXPECT_EQ(without.losses[0], without.losses[1]);
+  EXPECT_NE(with_dropout.losses[0], with_dropout.losses[1]);
+  EXPECT_EQ(with_dropout.validation_losses, without.validation_losses);
+}
+
+TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"rank 1", "another job"}, [] {
+    run_in_process(2, [](Communicator& world) {
+      Job job = awkward_job("gpt2");
+      job.train.seed = world.rank();
+      Reporter silent;
+      const Trainer trainer(job, world, silent);
+    });
+  }));
+}
+
+TEST(Comparison, SeesOneWrongTensorOrNumber) {
+  const Job job = awkward_job("gpt2");
+  const auto model = build_model(job.model, Precision::fp64);
+  const Record expected = alone(job);
+  Record actual = alone(job);
+  EXPECT_EQ(compare(model->spec(), expected, actual).largest(), 0);
+  actual.gradients[1][3].narrow(0, 0, 21).mul_(1 + 1e-6);
+  actual.weights[2][0] = NAN;
+  actual.validation_losses.pop_back();
+  const Differences differences = compare(model->spec(), expected, actual);
+  EXPECT_GT(differences.gradient, 1e-8);
+  EXPECT_EQ(differences.weights, INFINITY);
+  EXPECT_EQ(differences.validation_loss, INFINITY);
+}
+
+TEST(Resources, CoresAreDividedAmongTheRanksThatMayUseThem) {
+  const std::vector<int> six{0, 1, 2, 3, 4, 5};
+  EXPECT_EQ(fair_threads(six, {six}), 6);
+  EXPECT_EQ(fair_threads(six, {six, six, six}), 2);
+  EXPECT_EQ(fair_threads({0, 1}, {{0, 1}, {2, 3}}), 2);
+  EXPECT_EQ(fair_threads({0}, {{0}, {0}, {0}}), 1);
+}
+
+}  // namespace
+}  // namespace braid
