@@ -26,9 +26,7 @@ std::string random_id() {
 
 CheckpointFolder::CheckpointFolder(fs::path path, int64_t keep, Communicator& world)
     : path_(std::move(path)), keep_(keep), world_(world) {
-  together(world_, [&] {
-    if (world_.rank() == 0) make_folder(path_);
-  });
+  on_first_rank(world_, [&] { make_folder(path_); });
 }
 
 fs::path CheckpointFolder::path_of(int64_t step) const {
@@ -98,11 +96,9 @@ int64_t CheckpointFolder::save(Manifest manifest, const TrainState& state, const
 
   int64_t bytes = 0;
   together(world_, [&] { bytes = write_shard(partial, manifest, layout, world_.rank(), state); });
-  together(world_, [&] {
-    if (world_.rank() != 0) return;
+  on_first_rank(world_, [&] {
     list_shards(manifest, layout);
     commit(partial, manifest);
-    prune();
   });
   int64_t total = 0;
   for (const auto& row : gather_numbers(world_, {static_cast<double>(bytes)}))
@@ -119,14 +115,26 @@ void CheckpointFolder::commit(const fs::path& partial, const Manifest& manifest)
   sync_folder(path_);
 }
 
-void CheckpointFolder::prune() const {
-  const std::vector<int64_t> steps = saved_steps();
-  for (int64_t index = 0; index + keep_ < std::ssize(steps); ++index) {
-    // Renamed first, so that a kill cannot leave half a checkpoint under a complete one's name.
-    const fs::path doomed = path_ / (std::string(partial_prefix) + random_id());
-    fs::rename(path_of(steps[index]), doomed);
-    fs::remove_all(doomed);
-  }
+void CheckpointFolder::prune() {
+  on_first_rank(world_, [&] {
+    const std::vector<int64_t> steps = saved_steps();
+    for (int64_t index = 0; index + keep_ < std::ssize(steps); ++index) {
+      // Renamed first, so that a kill cannot leave half a checkpoint under a complete one's name.
+      const fs::path doomed = path_ / (std::string(partial_prefix) + random_id());
+      fs::rename(path_of(steps[index]), doomed);
+      fs::remove_all(doomed);
+    }
+  });
+}
+
+fs::path CheckpointFolder::set_aside(int64_t step) {
+  return ask_first_rank(world_, [&] {
+    const fs::path aside =
+        path_ / fmt::format("set-aside-{}-{}", path_of(step).filename().string(), random_id());
+    fs::rename(path_of(step), aside);
+    sync_folder(path_);
+    return aside.string();
+  });
 }
 
 }  // namespace braid

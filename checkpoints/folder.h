@@ -24,14 +24,18 @@ class CheckpointFolder {
   /// Reads this rank's part of a checkpoint, whatever plan wrote it.
   TrainState load(const Manifest& manifest, const Layout& layout);
 
-  /// Saves `state`, then deletes all but the newest `keep` checkpoints. `manifest` gives the precision, the
-  /// job and the fields. Returns the bytes written by all ranks.
+  /// `manifest` gives the precision, the job and the fields. Returns the bytes written by all ranks.
   int64_t save(Manifest manifest, const TrainState& state, const Layout& layout);
+
+  /// Deletes all but the newest `keep` checkpoints.
+  void prune();
+
+  /// Renames a checkpoint so that no resume takes it, and returns where it now is.
+  std::filesystem::path set_aside(int64_t step);
 
  private:
   std::vector<int64_t> saved_steps() const;
   void commit(const std::filesystem::path& partial, const Manifest& manifest) const;
-  void prune() const;
   Error unusable(int64_t step, const Error& cause) const;
 
   std::filesystem::path path_;

@@ -43,6 +43,11 @@ std::vector<std::string> words_of(int argc, char** argv) {
   return words;
 }
 
+// Under a launcher every rank has the same command line, so they meet to have one of them say what is wrong.
+int refuse(const std::string& message) {
+  return run_as_rank([&](Communicator& /*world*/) { throw AgreedError(ExitStatus::bad_input, message); });
+}
+
 // Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
 int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
   const auto body = [&](Communicator& world) { verify(job.read(world), options, world); };
@@ -101,18 +106,16 @@ int run(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    return run_as_rank([&](Communicator& /*world*/) {
-      throw AgreedError(ExitStatus::bad_input, fmt::format("{}; see --help", error.what()));
-    });
+    return refuse(fmt::format("{}; see --help", error.what()));
   }
 
   if (train_command->parsed())
     return run_as_rank([&](Communicator& world) { train(job.read(world), world); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
   if (const Launch outer = detect_launch(); outer.world > 1) {
-    throw bad_input(
+    return refuse(fmt::format(
         "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
-        outer.name, outer.world);
+        outer.name, outer.world));
   }
   launch_locally(ranks.value_or(1), launch_command->remaining());
   return 0;

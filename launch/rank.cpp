@@ -77,7 +77,7 @@ int run_under_braid(const Launch& launch, const Body& body) {
 
 int run_under_mpi(const Launch& launch, const Body& body) {
   const auto wire = connect_mpi();
-  if (wire->size() != launch.world) {
+  if (launch.world_is_exact ? wire->size() != launch.world : wire->size() < launch.world) {
     wire->close();
     throw bad_input(
         "{} started {}, but Braid's MPI library sees {}, so each process would train its own copy. That "
@@ -117,13 +117,18 @@ Launch detect_launch() {
       Family{Launch::Kind::unsupported, "torchrun", "RANK", "WORLD_SIZE"},
       Family{Launch::Kind::mpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
       Family{Launch::Kind::mpi, "The mpirun of MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"},
+      Family{Launch::Kind::mpi, "MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
       Family{Launch::Kind::unsupported, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
   };
   for (const Family& family : families) {
     if (!environment_variable(family.rank) || !environment_variable(family.world)) continue;
-    return {family.kind, family.name, integer_variable(family.rank).value_or(0),
-            integer_variable(family.world).value_or(1)};
+    Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
+                  integer_variable(family.world).value_or(1)};
+    // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
+    if (launch.kind != Launch::Kind::unsupported || launch.world > 1) return launch;
   }
+  if (const auto rank = integer_variable("PMIX_RANK"))
+    return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false};
   return {};
 }
 
@@ -132,7 +137,7 @@ int run_as_rank(const Body& body) {
     const Launch launch = detect_launch();
     if (launch.kind == Launch::Kind::braid) return run_under_braid(launch, body);
     if (launch.kind == Launch::Kind::mpi) return run_under_mpi(launch, body);
-    if (launch.world > 1) {
+    if (launch.kind == Launch::Kind::unsupported) {
       throw bad_input(
           "{} started {}, but Braid cannot connect ranks under it yet, and each would train its own copy; "
           "use mpirun or "

@@ -15,6 +15,8 @@ struct Launch {
   std::string name;
   int rank = 0;
   int world = 1;
+  bool world_is_exact =
+      true;  ///< Otherwise the launcher does not say, and `world` is the least that it can be.
 };
 
 Launch detect_launch();

@@ -47,7 +47,6 @@ Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
 
 std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor) {
   std::vector<Piece> pieces;
-  int64_t offset = 0;
   const Range members = spec.buckets[bucket].parameters;
   for (auto index = static_cast<int>(members.begin); index < members.end; ++index) {
     const ParameterSpec& parameter = spec.parameters[index];
@@ -57,9 +56,12 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
       const int64_t inner = area.columns.size() / parameter.shape[parameter.split->axis];
       area.columns = {along.begin * inner, along.end * inner};
     }
-    pieces.push_back({index, area, offset});
-    offset += area.size();
+    pieces.push_back({index, area});
   }
+  std::ranges::stable_partition(pieces,
+                                [&](const Piece& piece) { return !spec.parameters[piece.parameter].split; });
+  int64_t offset = 0;
+  for (Piece& piece : pieces) piece.offset = std::exchange(offset, offset + piece.area.size());
   return pieces;
 }
 
@@ -86,7 +88,7 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
 
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
   BucketLayout layout;
-  layout.size = round_up(shards.back().offset + shards.back().area.size(), plan_.data * shard_alignment);
+  layout.size = round_up(bucket_elements(*spec_, bucket, {0, plan_.tensor}), plan_.data * shard_alignment);
   const Range share = split(layout.size, {place.replica, plan_.data});
   layout.held = plan_.effective_zero() == 0 ? Range{0, layout.size} : share;
   for (const Piece& shard : shards) {

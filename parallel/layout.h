@@ -36,6 +36,10 @@ Rectangle matrix_of(const ParameterSpec& parameter);
 Shape shard_shape(const ParameterSpec& parameter, Share tensor);
 
 /// A tensor rank's shards of a bucket's parameters, back to back as they lie in its flat buffer.
+///
+/// Parameters that are not split come first, and the buffer is equally long on every tensor rank. The order
+/// in which replicas sum an element depends on where it lies, and this keeps all copies of it bit for bit
+/// alike.
 std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor);
 
 /// How many elements those shards have together.

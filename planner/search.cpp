@@ -117,7 +117,7 @@ std::vector<Plan> Planner::variants(const Plan& degrees, const Profile& profile)
   return plans;
 }
 
-std::vector<Candidate> Planner::candidates(const Profile& profile) const {
+std::vector<Candidate> Planner::candidates(const Profile& profile, const std::optional<Plan>& running) const {
   std::vector<Candidate> fitting;
   std::optional<Candidate> leanest;
   for (const Plan& degrees : degrees_) {
@@ -134,6 +134,8 @@ std::vector<Candidate> Planner::candidates(const Profile& profile) const {
       }
     }
   }
+  if (running && std::ranges::count(fitting, *running, &Candidate::plan) == 0)
+    fitting.push_back(price(*running, profile));
   if (fitting.empty()) throw nothing_fits(leanest.value_or(Candidate()), pins_, limit_);
   std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
   return fitting;

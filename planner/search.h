@@ -24,8 +24,8 @@ class Planner {
   Candidate price(const Plan& plan, const Profile& profile) const;
 
   /// The plans that keep the pins and fit in memory, fastest first. If none fits, throws an error that
-  /// gives the nearest plan and its shortfall.
-  std::vector<Candidate> candidates(const Profile& profile) const;
+  /// gives the nearest plan and its shortfall. A plan that is already `running` is always among them.
+  std::vector<Candidate> candidates(const Profile& profile, const std::optional<Plan>& running = {}) const;
 
   /// A plan to start on: the fastest that leaves a quarter of the memory free for profiling and for the
   /// switch, or else the leanest.

@@ -22,8 +22,7 @@ std::vector<double> sum_over_ranks(Communicator& world, const std::vector<double
 
 void require_finite(double value, const char* subject, int64_t step) {
   if (std::isfinite(value)) return;
-  throw AgreedError(
-      ExitStatus::failed,
+  throw Diverged(
       fmt::format("the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. "
                   "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps",
                   subject, std::isnan(value) ? "NaN" : "infinite", step));

@@ -2,6 +2,7 @@
 
 #include "runtime/executor.h"
 #include "runtime/optimizer.h"
+#include "support/error.h"
 
 namespace braid {
 
@@ -18,6 +19,12 @@ struct StepResult {
   int64_t peak_bytes = 0;  ///< The largest rank's resident set, at its largest so far.
 };
 
+/// A loss or a gradient is not finite.
+class Diverged : public AgreedError {
+ public:
+  explicit Diverged(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
+};
+
 /// Trains a state under one plan. All of it but the state is rebuilt from the model and the plan, so a
 /// start, a resume and a switch all run this one constructor. Every call is collective.
 class Engine {
@@ -25,7 +32,7 @@ class Engine {
   /// `state` must be laid out for `layout`. The model, the job and the world must outlive the engine.
   Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world);
 
-  /// Trains on the next batch. A loss or gradient that is not finite is an error, and changes nothing.
+  /// Trains on the next batch. If it throws `Diverged`, the state is unchanged.
   StepResult step(const Dataset& data, double lr);
 
   /// The mean loss over all targets, with each sample counted once.

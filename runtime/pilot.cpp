@@ -15,8 +15,6 @@ namespace {
 constexpr int64_t profiled_steps = 3;
 constexpr size_t shortlist_length = 5;
 
-int64_t bytes_outside_tensors() { return resident_bytes() - memory_pool::usage().resident_bytes; }
-
 // A process grows as it first runs each kernel, generates code for each shape and talks to each peer.
 int64_t growth_allowance(const Resources& resources) {
   return (64 + 2 * resources.threads) * mebibyte + std::ssize(resources.nodes) * 256 * kibibyte;
@@ -49,13 +47,19 @@ Pilot::Pilot(const Model& model, const Job& job, const Resources& resources, Ran
       world_(world),
       workload_{job.train.batch, moment_count(job.optimizer)},
       profile_(rough_profile(resources, model.spec().precision)) {
-  const int64_t process = bytes_outside_tensors() + growth_allowance(resources);
-  workload_.process_bytes = static_cast<int64_t>(largest_of(world, {static_cast<double>(process)})[0]);
+  measure_process(growth_allowance(resources));
   together(world, [&] { plan_ahead(); });
 }
 
-Planner Pilot::planner_for(const Pins& pins) const {
-  return {model_.spec(), workload_, pins, world_.size(), resources_.memory_bytes};
+Planner Pilot::planner_for(Pins pins) const {
+  if (pins.memory_limit > resources_.memory_bytes) pins.memory_limit.reset();
+  return {model_.spec(), workload_, std::move(pins), world_.size(), resources_.memory_bytes};
+}
+
+void Pilot::measure_process(int64_t allowance) {
+  const int64_t outside_tensors = resident_bytes() - memory_pool::usage().resident_bytes;
+  workload_.process_bytes =
+      static_cast<int64_t>(largest_of(world_, {static_cast<double>(outside_tensors + allowance)})[0]);
 }
 
 void Pilot::plan_ahead() {
@@ -95,25 +99,31 @@ void Pilot::plan_ahead() {
 Decision Pilot::decide(int64_t step, const Layout& current) {
   if (const auto replayed = replay_.extract(step)) return replayed.mapped();
   profile_after_.reset();
+  measure_alternatives(current);
   return choose_from_profile(step, current);
+}
+
+void Pilot::measure_alternatives(const Layout& current) {
+  const Planner planner = planner_for(job_.parallel);
+  const std::vector<Candidate> rough = planner.candidates(profile_);
+  const int64_t taken = workload_.process_bytes + largest_state_bytes(current, workload_.moments, world_);
+  measure_blocks(profile_, model_, rough, workload_.batch,
+                 planner.memory_limit() - allocator_slack(planner.memory_limit()) - taken, world_);
+  measure_links(profile_, rough, resources_, world_);
+  memory_pool::trim();
+  // Most of the growth has now happened, by more or by less than was allowed for.
+  measure_process(growth_allowance(resources_) / 4);
 }
 
 Decision Pilot::choose_from_profile(int64_t step, const Layout& current) {
   const Planner planner = planner_for(job_.parallel);
-  const std::vector<Candidate> rough = planner.candidates(profile_);
   const int64_t limit = planner.memory_limit();
-  const int64_t spare = limit - workload_.process_bytes - allocator_slack(limit) -
-                        largest_state_bytes(current, workload_.moments, world_);
-  measure_blocks(profile_, model_, rough, workload_.batch, spare, world_);
-  measure_links(profile_, rough, resources_, world_);
-  memory_pool::trim();
-
   // The real steps price the update, and all that the simulator leaves out.
   const StepResult real = std::ranges::min(observed_, {}, &StepResult::seconds);
   profile_.update_seconds_per_element = real.update_seconds_per_element;
   profile_.correction = real.seconds / planner.price(current.plan(), profile_).seconds;
 
-  std::vector<Candidate> candidates = planner.candidates(profile_);
+  std::vector<Candidate> candidates = planner.candidates(profile_, current.plan());
   const Candidate running = planner.price(current.plan(), profile_);
   const Candidate best = planner.fastest_reachable(running.plan, candidates).value_or(running);
   candidates.resize(std::min(candidates.size(), shortlist_length));

@@ -35,8 +35,10 @@ class Pilot {
   Decision decide(int64_t step, const Layout& current);
 
  private:
-  Planner planner_for(const Pins& pins) const;
+  Planner planner_for(Pins pins) const;
+  void measure_process(int64_t allowance);
   void plan_ahead();
+  void measure_alternatives(const Layout& current);
   Decision choose_from_profile(int64_t step, const Layout& current);
 
   const Model& model_;

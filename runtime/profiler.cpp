@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
 #include "parallel/autograd.h"
@@ -17,6 +18,9 @@ namespace {
 // A block that takes this long is past its overheads, so larger micro-batches are scaled from it.
 constexpr double long_enough = 0.1;
 
+// Each time is the best of so many on the slowest rank. The first run also pays for generating code.
+constexpr int repeats = 4;
+
 int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
   const BlockDescription description = spec.describe(block, shape);
   int64_t bytes = description.saved_bytes + description.scratch_bytes;
@@ -25,20 +29,6 @@ int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
              (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
   }
   return bytes;
-}
-
-// Runs `measure` once to warm up, and then takes the best of a few runs on the slowest rank.
-template <class Measure>
-std::vector<double> best_times(Communicator& world, const Measure& measure) {
-  barrier(world);
-  std::vector<double> best = measure();
-  const int repeats = largest_of(world, best).back() > long_enough ? 1 : 3;
-  for (int repeat = 0; repeat < repeats; ++repeat) {
-    barrier(world);
-    const std::vector<double> times = measure();
-    for (size_t i = 0; i < best.size(); ++i) best[i] = std::min(best[i], times[i]);
-  }
-  return largest_of(world, best);
 }
 
 PassSeconds time_block(const Model& model, int block, BlockShape shape, Communicator& world) {
@@ -57,17 +47,44 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Communic
                         .tensor = shape.tensor,
                         .training = true};
 
-  const std::vector<double> seconds = best_times(world, [&] {
-    Values values;
-    for (const ValueSpec& value : spec.live_values(block))
-      values[value.name] = at::full(batched(shape.samples, value.sample_shape), 1, type);
-    const Stopwatch stopwatch;
-    BlockGraph graph = BlockGraph::record(model.block(block), values, context);
-    const double forward = stopwatch.seconds();
-    std::move(graph).backward(values);  // The outputs serve as their own gradients.
-    return std::vector{forward, stopwatch.seconds() - forward};
-  });
-  return {seconds[0], seconds[1]};
+  Values values;
+  for (const auto& [name, sample_shape] : spec.live_values(block))
+    values[name] = at::full(batched(shape.samples, sample_shape), 1, type);
+
+  barrier(world);
+  const Stopwatch stopwatch;
+  BlockGraph graph = BlockGraph::record(model.block(block), values, context);
+  const double forward = stopwatch.seconds();
+  std::move(graph).backward(values);  // The outputs serve as their own gradients.
+  return {forward, stopwatch.seconds() - forward};
+}
+
+// One block at one shape, and this rank's best time for it so far.
+struct Probe {
+  int block;
+  BlockShape shape;
+  PassSeconds best;
+};
+
+// Times each shape once, from small to large, until one is too large or takes long enough.
+std::vector<Probe> first_sweep(const Model& model, const std::map<int, std::set<int64_t>>& sizes_by_degree,
+                               int64_t spare_bytes, Communicator& world) {
+  const ModelSpec& spec = model.spec();
+  std::vector<Probe> probes;
+  std::set<std::string> kinds;
+  for (int block = 0; block < spec.block_count(); ++block) {
+    if (!kinds.insert(spec.blocks[block].kind).second) continue;
+    for (const auto& [degree, sizes] : sizes_by_degree) {
+      for (const int64_t samples : sizes) {
+        const BlockShape shape{samples, {0, degree}};
+        if (bytes_to_time(spec, block, shape) > spare_bytes) break;
+        const PassSeconds seconds = time_block(model, block, shape, world);
+        probes.push_back({block, shape, seconds});
+        if (largest_of(world, {seconds.forward + seconds.backward})[0] > long_enough) break;
+      }
+    }
+  }
+  return probes;
 }
 
 Pending start(Communicator& group, CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) {
@@ -87,11 +104,14 @@ Link time_route(const Route& route, const Resources& resources, Communicator& wo
   const auto seconds_for = [&](int64_t bytes) {
     const at::Tensor data = at::zeros({round_up(bytes / 4, route.size)}, at::kFloat);
     const at::Tensor inbox = data.clone();
-    return best_times(world, [&] {
+    double best = std::numeric_limits<double>::infinity();
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      barrier(world);
       const Stopwatch stopwatch;
       start(*group, route.kind, data, inbox).wait();
-      return std::vector{stopwatch.seconds()};
-    })[0];
+      best = std::min(best, stopwatch.seconds());
+    }
+    return largest_of(world, {best})[0];
   };
   constexpr int64_t large = 4 * mebibyte;
   const double latency = seconds_for(kibibyte);
@@ -109,19 +129,18 @@ void measure_blocks(Profile& profile, const Model& model, const std::vector<Cand
   std::map<int, std::set<int64_t>> sizes_by_degree;
   for (const Candidate& candidate : candidates)
     sizes_by_degree[candidate.plan.tensor].insert(candidate.plan.largest_micro_batch(batch));
-  const ModelSpec& spec = model.spec();
-  std::set<std::string> kinds;
-  for (int block = 0; block < spec.block_count(); ++block) {
-    if (!kinds.insert(spec.blocks[block].kind).second) continue;
-    for (const auto& [degree, sizes] : sizes_by_degree) {
-      for (const int64_t samples : sizes) {
-        const BlockShape shape{samples, {0, degree}};
-        if (bytes_to_time(spec, block, shape) > spare_bytes) break;
-        const PassSeconds seconds = time_block(model, block, shape, world);
-        profile.blocks.emplace(spec.blocks[block].kind, Profile::Measurement{shape, seconds});
-        if (seconds.forward + seconds.backward > long_enough) break;
-      }
+  std::vector<Probe> probes = first_sweep(model, sizes_by_degree, spare_bytes, world);
+  // Whole sweeps are repeated, so that a slow moment on the machine does not count against one shape.
+  for (int sweep = 1; sweep < repeats; ++sweep) {
+    for (auto& [block, shape, best] : probes) {
+      const PassSeconds seconds = time_block(model, block, shape, world);
+      best = {std::min(best.forward, seconds.forward), std::min(best.backward, seconds.backward)};
     }
+  }
+  for (const auto& [block, shape, best] : probes) {
+    const std::vector<double> slowest = largest_of(world, {best.forward, best.backward});
+    profile.blocks.emplace(model.spec().blocks[block].kind,
+                           Profile::Measurement{shape, {slowest[0], slowest[1]}});
   }
 }
 

@@ -65,6 +65,17 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Resources& res
                   counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),
                   nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
                   counted(resources.threads, "thread")));
+  if (resources.unbound_cores > 0) {
+    say(fmt::format(
+        "Note: the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all.",
+        counted(resources.unbound_cores, "core")));
+  }
+  if (job.parallel.memory_limit > resources.memory_bytes) {
+    say(
+        fmt::format("Note: parallel.memory_limit is more than a rank's share of its machine, so that share "
+                    "of {} applies.",
+                    format_bytes(resources.memory_bytes)));
+  }
 }
 
 void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint) {

@@ -14,14 +14,18 @@
 #include "support/text.h"
 
 namespace braid {
+namespace {
+
+int64_t sharers_of(int core, const std::vector<std::vector<int>>& everyone) {
+  return std::ranges::count_if(everyone,
+                               [&](const auto& theirs) { return std::ranges::binary_search(theirs, core); });
+}
+
+}  // namespace
 
 int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone) {
   double cores = 1e-6;  // Three thirds must come to one.
-  for (const int core : mine) {
-    const auto sharers = std::ranges::count_if(
-        everyone, [&](const auto& theirs) { return std::ranges::binary_search(theirs, core); });
-    cores += 1.0 / static_cast<double>(sharers);
-  }
+  for (const int core : mine) cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
   return std::max(1, static_cast<int>(cores));
 }
 
@@ -36,6 +40,8 @@ Resources claim_resources(Communicator& world) {
     std::istringstream list(core_lists[rank]);
     neighbours.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
   }
+
+  for (const int core : parent_cores()) resources.unbound_cores += sharers_of(core, neighbours) == 0 ? 1 : 0;
 
   const auto local_ranks = static_cast<double>(neighbours.size());
   double threads = fair_threads(mine, neighbours);

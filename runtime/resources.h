@@ -13,6 +13,7 @@ struct Resources {
   int threads = 1;
   int64_t memory_bytes = 0;
   bool fast_bf16 = false;
+  int unbound_cores = 0;  ///< Those of this rank's machine that its launcher may use, but no rank may.
 };
 
 /// Divides each machine's cores and memory among its ranks, and sets this rank's number of threads.

@@ -34,8 +34,7 @@ void train(const Job& job, Communicator& world) {
 }
 
 Trainer::Outcome Trainer::advance() {
-  const double lr = learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_);
-  Outcome outcome{engine_->step(*data_.train, lr), {}};
+  Outcome outcome{train_step(), {}};
   reporter_.step(outcome.step, engine_->layout().plan());
   pilot_->observe(outcome.step);
 
@@ -45,6 +44,23 @@ Trainer::Outcome Trainer::advance() {
   }
   if (job_.checkpoint && is_due(job_.checkpoint->every)) save();
   return outcome;
+}
+
+// Weights can be finite and still ruined, which only the next step shows. Until then a new checkpoint is on
+// probation, and the older ones stay.
+StepResult Trainer::train_step() {
+  const bool on_probation = std::exchange(just_saved_, false);
+  try {
+    const StepResult result =
+        engine_->step(*data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_));
+    if (on_probation) checkpoints_->prune();
+    return result;
+  } catch (const Diverged& error) {
+    if (!on_probation) throw;
+    throw Diverged(fmt::format(
+        "{}\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
+        error.what(), step(), checkpoints_->set_aside(step()).string()));
+  }
 }
 
 void Trainer::replan() {
@@ -59,7 +75,6 @@ void Trainer::replan() {
 }
 
 void Trainer::save() {
-  if (!checkpoints_) return;
   const Stopwatch saving;
   Manifest manifest;
   manifest.precision = name_of(model_->spec().precision);
@@ -67,20 +82,23 @@ void Trainer::save() {
   manifest.fields = field_names(job_.optimizer);
   const int64_t bytes = checkpoints_->save(manifest, engine_->state(), engine_->layout());
   reporter_.checkpoint(step(), saving.seconds(), bytes);
+  just_saved_ = true;
+  if (finished()) checkpoints_->prune();
 }
 
 Trainer::Trainer(Job job, Communicator& world, Reporter& reporter)
     : job_(std::move(job)), world_(world), reporter_(reporter), resources_(claim_resources(world)) {
   std::optional<Manifest> saved;
-  if (job_.checkpoint)
-    saved = checkpoints_.emplace(job_.checkpoint->dir, job_.checkpoint->keep, world).newest();
+  if (job_.checkpoint) {
+    checkpoints_ = std::make_unique<CheckpointFolder>(job_.checkpoint->dir, job_.checkpoint->keep, world);
+    saved = checkpoints_->newest();
+  }
   together(world, [&] {
     model_ = build_model(job_.model, choose_precision(saved));
     data_ = open_datasets(job_, {world.rank(), world.size()});
     steps_ = step_count(job_.train, *data_.train);
     identity_ = identity_of(job_, model_->spec(), *data_.train);
-    if (saved && checkpoints_)
-      require_same_job(identity_, *saved, checkpoints_->path_of(saved->progress.step));
+    if (saved) require_same_job(identity_, *saved, checkpoints_->path_of(saved->progress.step));
   });
   check_ranks_agree();
 
@@ -89,7 +107,7 @@ Trainer::Trainer(Job job, Communicator& world, Reporter& reporter)
   const Decision& decision = pilot_->first_decision();
   const Layout layout(model_->spec(), decision.choice.plan);
   reporter_.start(job_, model_->spec(), resources_, steps_);
-  if (saved && checkpoints_) {
+  if (saved) {
     adopt(decision, checkpoints_->load(*saved, layout));
     reporter_.resume(first_step, checkpoints_->path_of(first_step));
   } else {

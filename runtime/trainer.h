@@ -31,6 +31,7 @@ class Trainer {
   Precision choose_precision(const std::optional<Manifest>& saved) const;
   void check_ranks_agree();
   void adopt(const Decision& decision, TrainState state);
+  StepResult train_step();
   void save();
   bool is_due(int64_t every) const { return finished() || (every > 0 && step() % every == 0); }
 
@@ -38,7 +39,8 @@ class Trainer {
   Communicator& world_;
   Reporter& reporter_;
   Resources resources_;
-  std::optional<CheckpointFolder> checkpoints_;
+  std::unique_ptr<CheckpointFolder> checkpoints_;  // Null if the job keeps none.
+  bool just_saved_ = false;
   std::unique_ptr<Model> model_;
   Datasets data_;
   Identity identity_;

@@ -10,7 +10,6 @@
 #include <fstream>
 
 #include "support/error.h"
-#include "support/files.h"
 #include "support/units.h"
 
 namespace braid {
@@ -47,6 +46,17 @@ std::vector<double> limits_in(const fs::path& path) {
   return numbers;
 }
 
+// None, if the process has gone.
+std::vector<int> cores_of(pid_t process) {
+  cpu_set_t set{};
+  ::sched_getaffinity(process, sizeof(set), &set);
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &set)) cores.push_back(core);
+  }
+  return cores;
+}
+
 }  // namespace
 
 std::optional<std::string> environment_variable(const std::string& name) {
@@ -67,16 +77,9 @@ std::string machine_id() {
   return id.empty() ? node_name() : id;
 }
 
-std::vector<int> allowed_cores() {
-  cpu_set_t set;
-  if (::sched_getaffinity(0, sizeof(set), &set) != 0)
-    throw failure("cannot list the cores: {}", system_reason());
-  std::vector<int> cores;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &set)) cores.push_back(core);
-  }
-  return cores;
-}
+std::vector<int> allowed_cores() { return cores_of(::getpid()); }
+
+std::vector<int> parent_cores() { return cores_of(::getppid()); }
 
 std::optional<double> core_quota() {
   std::optional<double> quota;

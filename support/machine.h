@@ -16,8 +16,9 @@ std::string node_name();
 /// Equal for processes that run on one kernel, and so share cores and memory, whatever their host names.
 std::string machine_id();
 
-/// The numbers of the processors that this process may run on.
+/// The numbers of the processors that this process may run on, and those that the one that started it may.
 std::vector<int> allowed_cores();
+std::vector<int> parent_cores();
 
 /// How many processors' worth of time the cgroup grants, if it sets a quota.
 std::optional<double> core_quota();

@@ -16,9 +16,7 @@ class RandomKey {
   RandomKey() = default;
   explicit RandomKey(uint64_t seed) : bits_(scramble(seed)) {}
 
-  RandomKey with(int64_t counter) const {
-    return RandomKey(bits_ ^ scramble(static_cast<uint64_t>(counter)));
-  }
+  RandomKey with(int64_t counter) const { return RandomKey(bits_ + static_cast<uint64_t>(counter) * stride); }
 
   RandomKey with(std::string_view name) const {
     RandomKey key = with(static_cast<int64_t>(name.size()));
@@ -62,8 +60,10 @@ class RandomKey {
 
  private:
   // The constants are those of SplitMix64 and of MurmurHash3's finaliser.
+  static constexpr uint64_t stride = 0x9E3779B97F4A7C15U;
+
   static uint64_t scramble(uint64_t x) {
-    x += 0x9E3779B97F4A7C15U;
+    x += stride;
     x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27U)) * 0x94D049BB133111EBU;
     return x ^ (x >> 31U);

@@ -12,14 +12,18 @@
 
 namespace braid::cpu {
 
-/// bf16, with conversions that the vectoriser sees through.
+/// bf16, with conversions that the vectoriser sees through. It has no constructor from float, as a temporary
+/// of class type would keep a loop scalar.
 class Bf16 {
  public:
-  Bf16(float value) {
+  Bf16& operator=(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
-    const uint32_t nearest_even = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
-    bits_ = static_cast<uint16_t>(std::isnan(value) ? 0x7FC0U : nearest_even);
+    const uint32_t nearest_even = bits + 0x7FFFU + ((bits >> 16U) & 1U);
+    const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
+    bits_ = static_cast<uint16_t>((is_nan ? 0x7FC00000U : nearest_even) >> 16U);
+    return *this;
   }
+
   operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits_) << 16U); }
 
  private:

@@ -7,11 +7,11 @@
 
 namespace braid::cpu {
 
-/// Folds `term(0)` to `term(count - 1)` with `combine`, calling each once. Sixteen running results hide
+/// Folds `term(0)` to `term(count - 1)` with `combine`, calling each once. Thirty-two running results hide
 /// the latency of each step, and fix the order of the arithmetic on every instruction set.
 template <class Term, class Combine>
 float fold(int64_t count, float identity, const Term& term, const Combine& combine) {
-  constexpr int width = 16;
+  constexpr int width = 32;
   std::array<float, width> partial;
   partial.fill(identity);
   int64_t start = 0;
@@ -22,7 +22,7 @@ float fold(int64_t count, float identity, const Term& term, const Combine& combi
   const auto rest = static_cast<int>(count - start);
 #pragma omp simd
   for (int lane = 0; lane < rest; ++lane) partial[lane] = combine(partial[lane], term(start + lane));
-#pragma GCC unroll 4
+#pragma GCC unroll 5
   for (int half = width / 2; half > 0; half /= 2) {
     for (int lane = 0; lane < half; ++lane) partial[lane] = combine(partial[lane], partial[lane + half]);
   }

@@ -56,11 +56,15 @@ void together(Communicator& group, const std::function<void()>& work) {
   throw AgreedError(static_cast<ExitStatus>(failed->front()), where + failed->substr(1));
 }
 
+void on_first_rank(Communicator& group, const std::function<void()>& work) {
+  together(group, [&] {
+    if (group.rank() == 0) work();
+  });
+}
+
 std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work) {
   std::string answer;
-  together(group, [&] {
-    if (group.rank() == 0) answer = work();
-  });
+  on_first_rank(group, [&] { answer = work(); });
   return gather_text(group, answer).front();
 }
 

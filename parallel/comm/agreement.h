@@ -24,7 +24,10 @@ void barrier(Communicator& group);
 /// error as an `AgreedError`.
 void together(Communicator& group, const std::function<void()>& work);
 
-/// Runs `work` on rank 0 alone, and gives all ranks its result or its error.
+/// Runs `work` on rank 0 alone, and gives all ranks its error.
+void on_first_rank(Communicator& group, const std::function<void()>& work);
+
+/// The same, and gives all ranks its result.
 std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work);
 
 }  // namespace braid

@@ -26,7 +26,8 @@ std::optional<Enum> choice_of(const Section& section, const std::string& key,
   return static_cast<Enum>(std::ranges::find(choices, *choice) - choices.begin());
 }
 
-// A key that would be ignored is refused instead.
+// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas
+// under SGD, are let be, so that one --set can change the choice.
 void refuse_unless(bool applies, const Section& section, const std::string& key, const std::string& where) {
   if (!applies && section.has(key)) throw section.reject(key, "it applies only to " + where + "; remove it");
 }

@@ -10,7 +10,7 @@
 namespace braid {
 namespace {
 
-std::vector<Shards> on_first_rank(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
+std::vector<Shards> gather_whole(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
   const Layout whole(layout.spec(), Plan{.stage_blocks = {layout.spec().block_count()}});
   for (Shards& field : fields) {
     for (at::Tensor& shard : field) shard = shard.defined() ? shard.clone() : shard;
@@ -20,7 +20,7 @@ std::vector<Shards> on_first_rank(std::vector<Shards> fields, const Layout& layo
 }
 
 TrainState whole_state(const Engine& engine, Communicator& group) {
-  return {engine.state().progress, on_first_rank(engine.state().fields, engine.layout(), group)};
+  return {engine.state().progress, gather_whole(engine.state().fields, engine.layout(), group)};
 }
 
 bool same_bits(const TrainState& a, const TrainState& b) {
@@ -67,7 +67,7 @@ class Recorder {
       record_.grad_norms.push_back(outcome.step.grad_norm);
       if (outcome.validation_loss) record_.validation_losses.push_back(*outcome.validation_loss);
       record_.gradients.push_back(
-          on_first_rank({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
+          gather_whole({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
     }
     state_ = whole_state(trainer.engine(), group);
   }

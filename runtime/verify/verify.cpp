@@ -62,8 +62,8 @@ class Verification {
   }
 
   void conclude() {
-    together(world_, [&] {
-      if (world_.rank() == 0 && failures_ > 0)
+    on_first_rank(world_, [&] {
+      if (failures_ > 0)
         throw failure("the result depends on the plan in {}; please report this",
                       counted(failures_, "trial"));
     });

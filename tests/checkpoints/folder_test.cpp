@@ -51,6 +51,7 @@ class Checkpoints : public testing::Test {
 TEST_F(Checkpoints, TheNewestIsLoadedAndOnlySoManyAreKept) {
   EXPECT_FALSE(folder_.newest());
   for (const int step : {8, 9, 10}) save(state_at(step));
+  folder_.prune();
   TrainState loaded = load(layout_);
   EXPECT_EQ(loaded.progress, state_at(10).progress);
   EXPECT_TRUE(loaded.weights()[2].equal(state_at(10).weights()[2]));

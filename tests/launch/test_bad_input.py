@@ -55,6 +55,11 @@ def test_when_nothing_fits(job, via):
     assert all(words in message for words in ("1.00 GiB", "memory_limit", "GiB short", "optimizer"))
 
 
+def test_a_limit_beyond_the_machine_does_not_make_a_model_fit(job):
+    settings = dict(model__hidden=120000, model__layers=100, parallel__memory_limit="900TiB")
+    assert "its share of the node" in refusal(job, "alone", status=3, **settings)
+
+
 def test_another_jobs_checkpoint_is_left_alone(job):
     job.run(checkpoint__keep=1)
     message = refusal(job, "launch", checkpoint__keep=1, train__batch=8, model__layers=2)
@@ -72,6 +77,7 @@ def test_another_jobs_checkpoint_is_left_alone(job):
         ("train", "job is required"),
         ("train absent.toml", "absent.toml: No such file"),
         ("launch -n 0 train job.toml", "-n"),
+        ("launch -n 2 launch -n 2 train job.toml", "one launcher"),
         ("launch -n 2", "command to launch"),
         ("launch -n 2 train job.toml --sett x=1", "--sett"),
     ],

@@ -1,6 +1,7 @@
 """Real processes under each launcher: how they start, and how they stop when one fails."""
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -41,7 +42,9 @@ def running(job, via):
 
 
 def watch(job):
-    return [os.pidfd_open(process) for process in ranks_of(job).values()]
+    """For each rank, a descriptor that becomes readable when it ends. This Python lacks os.pidfd_open."""
+    pidfd_open = 434
+    return [ctypes.CDLL(None).syscall(pidfd_open, process, 0) for process in ranks_of(job).values()]
 
 
 def assert_all_end(handles):
@@ -113,6 +116,7 @@ def test_a_job_killed_at_any_moment_resumes_with_the_same_command(job):
     [
         (dict(PMI_RANK="0", PMI_SIZE="4"), "another MPI"),
         (dict(OMPI_COMM_WORLD_RANK="1", OMPI_COMM_WORLD_SIZE="4"), "another MPI"),
+        (dict(PMIX_RANK="3"), "another MPI"),
         (dict(RANK="0", WORLD_SIZE="4"), "torchrun"),
         (dict(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="4"), "srun"),
     ],
@@ -128,6 +132,21 @@ def test_ranks_that_cannot_meet_never_train_copies(job, variables, cause):
 def test_an_sbatch_script_without_srun_is_one_rank(job):
     job.run(env=dict(SLURM_PROCID="0", SLURM_NTASKS="4"))
     assert job.events("step")[0]["world"] == 1
+
+
+def test_variables_left_for_pytorch_do_not_hide_mpirun(job):
+    job.run(via="mpirun", ranks=2, env=dict(RANK="0", WORLD_SIZE="1"))
+    assert [event["world"] for event in job.events("step")] == 8 * [2]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_cores_that_a_binding_leaves_idle_are_pointed_out(job):
+    core = str(min(os.sched_getaffinity(0)))
+    bound = subprocess.run(
+        ["taskset", "-c", core, *job.command()], capture_output=True, text=True, check=True
+    )
+    assert "--bind-to none" in bound.stdout
+    assert "--bind-to none" not in job.run(via="launch", ranks=2).stdout
 
 
 def test_the_program_runs_with_nothing_activated(job):

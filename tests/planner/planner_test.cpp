@@ -135,6 +135,11 @@ TEST_F(Planning, WhenNothingFitsItSaysWhatIsShort) {
                          [&] { planner({.memory_limit = 200 * mebibyte}, 2).candidates({}); }));
 }
 
+TEST_F(Planning, TheRunningPlanIsAlwaysACandidate) {
+  const Plan running = even({.tensor = 2});
+  EXPECT_EQ(planner({}, 2, mebibyte).candidates({}, running).at(0).plan, running);
+}
+
 TEST_F(Planning, ImpossiblePinsNameTheirCause) {
   const auto refused = [&](const Pins& pins, int ranks, std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] { planner(pins, ranks); });

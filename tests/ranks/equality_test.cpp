@@ -45,7 +45,8 @@ class OnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
-  for (int seed = 0; seed < 8; ++seed)
+  // Threads are the cheapest ranks, so they try the most plans.
+  for (int seed = 0; seed < (ranks_are_processes() ? 4 : 8); ++seed)
     expect_equal(varied_job(seed), trial_for(varied_job(seed), GetParam(), seed));
 }
 
@@ -97,6 +98,20 @@ TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
   expect_equal(job, {{{3, 1, 1, 1, 2, 0, {7}}, 2},
                      {{1, 2, 1, 0, 3, 0, {7}}, 3, true},
                      {{2, 1, 2, 3, 4, 0, {2, 5}}, 7, true}});
+}
+
+TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
+  Job job = awkward_job("gpt2");
+  job.train.precision = Precision::fp32;
+  const Plan plan{3, 2, 1, 1, 2, 0, {7}};
+  on_ranks(6, [&](Communicator& world) {
+    const Scratch scratch;
+    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
+    const Record unbroken = run_trial(job, {{plan, 8}}, shared_folder, world);
+    const Record resumed = run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
+    if (world.rank() == 0)
+      EXPECT_EQ(compare(build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(), 0);
+  });
 }
 
 TEST(Equality, HoldsForEachOptimizer) {

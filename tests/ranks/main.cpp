@@ -25,6 +25,8 @@ int run_suite(Communicator& world) {
 
 }  // namespace
 
+bool ranks_are_processes() { return processes != nullptr; }
+
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
   if (processes == nullptr) return run_in_process(ranks, body);
   std::vector<int> members(ranks);

@@ -10,4 +10,6 @@ namespace braid {
 /// and otherwise they are threads.
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body);
 
+bool ranks_are_processes();
+
 }  // namespace braid

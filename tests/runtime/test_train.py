@@ -69,10 +69,12 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(job
     result = job.run(**settings, optimizer__lr=1e30, status=1)
     assert result.stderr.count("loss is non-finite") == 1
     assert "step 5" in result.stderr
-    # Nor does a save on the very step that ruins the weights replace it.
-    job.run(**settings, optimizer__lr=1e30, checkpoint__every=1, status=1)
+    # Nor does a save on the very step that ruins the weights replace it, whether or not they overflow.
+    assert "is not saved" in job.run(**settings, optimizer__lr=1e30, checkpoint__every=1, status=1).stderr
+    assert "set aside" in job.run(**settings, optimizer__lr=1e14, checkpoint__every=1, status=1).stderr
     job.run(**settings)
-    assert [event["step"] for event in job.events("resume")] == [3, 3, 3]
+    assert [event["step"] for event in job.events("resume")] == [3, 3, 3, 3]
+    assert len(list((job.folder / "out/checkpoints").glob("step-*"))) == 1
 
 
 def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(job):
