@@ -29,6 +29,7 @@ dependencies:
   # Lint
   - clang-tools 22.*
   - clang-format 22.*
+  - clang-22 # for the built-in headers that clang-tidy reads
   - ruff 0.16.*
   - pip
   - pip:

@@ -58,8 +58,9 @@ std::optional<Manifest> CheckpointFolder::newest() {
     try {
       const fs::path file = path_of(steps.back()) / manifest_name;
       const Manifest manifest = parse_manifest(read_text(file), file);
-      if (manifest.progress.step != steps.back())
+      if (manifest.progress.step != steps.back()) {
         throw bad_input("{} is of step {}", file.string(), manifest.progress.step);
+      }
       return to_json(manifest);
     } catch (const Error& error) {
       throw unusable(steps.back(), error);
@@ -100,10 +101,7 @@ int64_t CheckpointFolder::save(Manifest manifest, const TrainState& state, const
     list_shards(manifest, layout);
     commit(partial, manifest);
   });
-  int64_t total = 0;
-  for (const auto& row : gather_numbers(world_, {static_cast<double>(bytes)}))
-    total += static_cast<int64_t>(row[0]);
-  return total;
+  return static_cast<int64_t>(sum_of(world_, {static_cast<double>(bytes)})[0]);
 }
 
 void CheckpointFolder::commit(const fs::path& partial, const Manifest& manifest) const {

@@ -49,8 +49,9 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
   };
   int64_t length = 0;
   file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-  if (length < 2 || length > largest_header)
+  if (length < 2 || length > largest_header) {
     throw damaged("it does not start with the length of a safetensors header");
+  }
   std::string text(length, '\0');
   file_.read(sizeof(length), std::as_writable_bytes(std::span(text)));
   const int64_t data_start = length + static_cast<int64_t>(sizeof(length));
@@ -64,8 +65,9 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
         continue;
       }
       const std::string type = fields.at("dtype");
-      if (type != "F64" && type != "F32")
+      if (type != "F64" && type != "F32") {
         throw damaged(fmt::format("{} has type {}, not F32 or F64", name, type));
+      }
       const Range bytes{fields.at("data_offsets").at(0), fields.at("data_offsets").at(1)};
       const Entry entry{type == "F64" ? at::kDouble : at::kFloat, fields.at("shape"),
                         data_start + std::min(bytes.begin, data_bytes)};

@@ -52,8 +52,7 @@ int64_t write_shard(const fs::path& folder, const Manifest& manifest, const Layo
         if (!std::isfinite(kernels_for(spec.precision).sum_of_squares(data))) {
           throw failure(
               "step {} left non-finite or overflowing values in {} ({}), so it is not saved; earlier "
-              "checkpoints are "
-              "untouched. Lower optimizer.lr",
+              "checkpoints are untouched. Lower optimizer.lr",
               state.progress.step, parameter, manifest.fields[field]);
         }
         tensors.push_back({tensor_name(manifest.fields[field], parameter, piece.area), data});
@@ -98,8 +97,9 @@ TrainState read_state(const fs::path& folder, const Manifest& manifest, const La
     }
   }
   for (const auto& [parameter, target] : wanted) {
-    if (target.found != target.piece.area.size())
+    if (target.found != target.piece.area.size()) {
       throw bad_input("{} does not hold {} exactly once", folder.string(), parameter);
+    }
   }
   return state;
 }

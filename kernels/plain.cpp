@@ -192,8 +192,9 @@ double Kernels::sum_of_squares(const Tensor& x) const {
 void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule) const {
   const Tensor gradient = (target.gradient * rule.gradient_scale).add_(target.master, rule.penalty);
   Tensor direction = gradient;
-  if (!target.moments.empty())
+  if (!target.moments.empty()) {
     direction = target.moments[0].mul_(rule.keep_first).add_(gradient, rule.add_first);
+  }
   target.master.mul_(rule.shrink);
   if (target.moments.size() == 2) {
     const Tensor& second =

@@ -107,8 +107,9 @@ class Worker {
 std::vector<Worker*> wait_for_news(std::deque<Worker>& workers, int timeout) {
   std::vector<pollfd> watched;
   watched.reserve(workers.size());
-  for (const Worker& worker : workers)
+  for (const Worker& worker : workers) {
     watched.push_back({worker.running() ? worker.channel().descriptor() : -1, POLLIN, 0});
+  }
   while (::poll(watched.data(), watched.size(), timeout) < 0) {
     if (errno != EINTR) throw failure("cannot watch the ranks: {}", system_reason());
   }
@@ -121,8 +122,9 @@ std::vector<Worker*> wait_for_news(std::deque<Worker>& workers, int timeout) {
 
 void introduce(const std::deque<Worker>& workers) {
   for (const Worker& listener : workers) {
-    for (const Worker& speaker : workers)
+    for (const Worker& speaker : workers) {
       listener.channel().send({Channel::Kind::address, speaker.address()});
+    }
   }
 }
 

@@ -101,16 +101,18 @@ int run(int argc, char** argv) {
   try {
     app.parse(words_of(argc, argv));
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (train, launch or verify)");
-    if (launch_command->parsed() && launch_command->remaining().empty())
+    if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
+    }
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     return refuse(fmt::format("{}; see --help", error.what()));
   }
 
-  if (train_command->parsed())
+  if (train_command->parsed()) {
     return run_as_rank([&](Communicator& world) { train(job.read(world), world); });
+  }
   if (verify_command->parsed()) return run_verify(job, options, ranks);
   if (const Launch outer = detect_launch(); outer.world > 1) {
     return refuse(fmt::format(

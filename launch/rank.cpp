@@ -1,6 +1,7 @@
 #include "launch/rank.h"
 
 #include <c10/util/Exception.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdio>
@@ -23,8 +24,9 @@ std::optional<int> integer_variable(const char* name) {
   const auto text = environment_variable(name);
   if (!text) return std::nullopt;
   const auto value = parse_integer(*text);
-  if (!value || *value < 0 || *value > INT32_MAX)
+  if (!value || *value < 0 || *value > INT32_MAX) {
     throw bad_input("the environment variable {} is \"{}\", but it must be a whole number", name, *text);
+  }
   return static_cast<int>(*value);
 }
 
@@ -68,8 +70,9 @@ int run_under_braid(const Launch& launch, const Body& body) {
   } catch (const std::exception& error) {
     const bool blames_peer = dynamic_cast<const PeerFailure*>(&error) != nullptr;
     const Error last_words = placed(error, launch.rank);
-    if (!channel.send({blames_peer ? Channel::Kind::consequence : Channel::Kind::cause, last_words.what()}))
+    if (!channel.send({blames_peer ? Channel::Kind::consequence : Channel::Kind::cause, last_words.what()})) {
       report(last_words);
+    }
     std::fflush(nullptr);
     std::_Exit(static_cast<int>(status_of(error)));
   }
@@ -81,8 +84,7 @@ int run_under_mpi(const Launch& launch, const Body& body) {
     wire->close();
     throw bad_input(
         "{} started {}, but Braid's MPI library sees {}, so each process would train its own copy. That "
-        "mpirun belongs to "
-        "another MPI: use `scripts/env mpirun`, or `braid launch -n {}`",
+        "mpirun belongs to another MPI: use `scripts/env mpirun`, or `braid launch -n {}`",
         launch.name, counted(launch.world, "rank"), wire->size(), launch.world);
   }
   std::unique_ptr<Communicator> world = communicator_over(wire);
@@ -94,8 +96,9 @@ int run_under_mpi(const Launch& launch, const Body& body) {
   } catch (const std::exception& error) {
     world.reset();
     // mpirun itself names a rank that has died, and is about to stop the others.
-    if (dynamic_cast<const PeerFailure*>(&error) != nullptr)
+    if (dynamic_cast<const PeerFailure*>(&error) != nullptr) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
+    }
     wire->abort(status_of(error), [&] { report(placed(error, wire->rank())); });
   }
   leave(std::move(world), *wire);
@@ -127,8 +130,9 @@ Launch detect_launch() {
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
     if (launch.kind != Launch::Kind::unsupported || launch.world > 1) return launch;
   }
-  if (const auto rank = integer_variable("PMIX_RANK"))
+  if (const auto rank = integer_variable("PMIX_RANK")) {
     return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false};
+  }
   return {};
 }
 
@@ -140,8 +144,7 @@ int run_as_rank(const Body& body) {
     if (launch.kind == Launch::Kind::unsupported) {
       throw bad_input(
           "{} started {}, but Braid cannot connect ranks under it yet, and each would train its own copy; "
-          "use mpirun or "
-          "`braid launch -n {}`",
+          "use mpirun or `braid launch -n {}`",
           launch.name, counted(launch.world, "rank"), launch.world);
     }
     body(*solitary_group());
@@ -153,7 +156,9 @@ int run_as_rank(const Body& body) {
 
 int report(const std::exception& error) {
   std::fflush(stdout);
-  std::fputs(("braid: " + message_of(error) + "\n").c_str(), stderr);
+  // A rank that was killed may have left its progress line unfinished.
+  const std::string clear_line = ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "";
+  std::fputs((clear_line + "braid: " + message_of(error) + "\n").c_str(), stderr);
   return static_cast<int>(status_of(error));
 }
 

@@ -54,8 +54,9 @@ Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Ba
 BlockGraph BlockGraph::record(const Block& block, Values& values, const Context& context) {
   const at::AutoGradMode recording(true);
   BlockGraph graph;
-  for (const std::string& name : block.inputs())
+  for (const std::string& name : block.inputs()) {
     graph.inputs_[name] = untracked(values.at(name)).requires_grad_();
+  }
   for (const auto& [name, output] : block.forward(graph.inputs_, context)) {
     values[name] = untracked(output);
     graph.outputs_[name] = handle_on(output);

@@ -40,8 +40,9 @@ Rectangle matrix_of(const ParameterSpec& parameter) {
 
 Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
   Shape shape = parameter.shape;
-  if (parameter.split)
+  if (parameter.split) {
     shape[parameter.split->axis] = shard_along_axis(parameter, *parameter.split, tensor).size();
+  }
   return shape;
 }
 
@@ -98,6 +99,20 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
     if (first_copy) append_clipped(layout.owned_pieces, shard, share, layout.held.begin);
   }
   return layout;
+}
+
+int64_t Layout::held_elements(int rank) const {
+  int64_t elements = 0;
+  for (int index = 0; index < spec_->bucket_count(); ++index) elements += bucket(rank, index).held.size();
+  return elements;
+}
+
+int64_t Layout::most_held_elements() const {
+  int64_t most = 0;
+  for (int stage = 0; stage < plan_.pipeline; ++stage) {
+    most = std::max(most, held_elements(plan_.rank_at({.stage = stage})));
+  }
+  return most;
 }
 
 bool same_layout(const Plan& a, const Plan& b) {

@@ -69,6 +69,10 @@ class Layout {
   /// Ranks beyond the plan's have nothing.
   BucketLayout bucket(int rank, int bucket) const;
 
+  /// The length of one field of the state on a rank, over all buckets, and on the rank that holds most.
+  int64_t held_elements(int rank) const;
+  int64_t most_held_elements() const;
+
  private:
   const ModelSpec* spec_;
   Plan plan_;

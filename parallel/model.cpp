@@ -23,8 +23,9 @@ Model::Model(Precision precision, std::map<std::string, Shape> fields) : fields_
 
 Values Model::blank_fields(int64_t samples, at::Device device) const {
   Values blank;
-  for (const auto& [name, shape] : fields_)
+  for (const auto& [name, shape] : fields_) {
     blank[name] = at::zeros(batched(samples, shape), at::device(device).dtype(at::kLong));
+  }
   return blank;
 }
 
@@ -52,8 +53,9 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
   int64_t input_bytes = 0;
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);
-    if (value == live.end())
+    if (value == live.end()) {
       throw failure("block {} reads \"{}\", which no earlier block makes", spec_.blocks[block].name, name);
+    }
     trace.save(inputs[name] = trace.activation(batched(shape.samples, value->sample_shape)));
     input_bytes += static_cast<int64_t>(inputs[name].nbytes());
   }
@@ -69,6 +71,7 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
   }
   traced.description = trace.description();
+  traced.description.input_bytes = input_bytes;
   // A residual connection keeps a gradient of the inputs' size waiting while its branch runs.
   traced.description.scratch_bytes += 2 * input_bytes;
   traced.buckets.assign(trace.buckets().begin(), trace.buckets().end());

@@ -11,8 +11,9 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
 
 Shape Parameters::shape(ParameterRef parameter) const {
   Shape stacked = shard_shape(spec_->parameters[parameter.first], tensor_);
-  for (int i = 1; i < parameter.count; ++i)
+  for (int i = 1; i < parameter.count; ++i) {
     stacked[0] += shard_shape(spec_->parameters[parameter.first + i], tensor_)[0];
+  }
   return stacked;
 }
 

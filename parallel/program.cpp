@@ -60,8 +60,9 @@ class StageCompiler {
     std::map<std::pair<int, bool>, int> arrivals;
     for (const Tick& tick : ticks) {
       if (const auto& pass = tick[stage_]) {
-        if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward}))
+        if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward})) {
           await(arrival.mapped());
+        }
         for (int64_t i = 0; i < blocks_.size(); ++i) {
           const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_lightly;
           emit({.op = pass->backward ? Op::backward : forward,
@@ -72,8 +73,9 @@ class StageCompiler {
       const std::vector<Hop> hops = hops_after(tick);
       if (hops.empty()) continue;
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
-      if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0)
+      if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
         await(program_.transfers - 1);
+      }
       const int transfer = start({.op = Op::exchange, .hops = hops});
       for (const Hop& hop : hops) {
         if (!hop.outgoing) arrivals[{hop.micro_batch, hop.gradient}] = transfer;
@@ -103,8 +105,9 @@ class StageCompiler {
       if (runs_block(action.op) && plan_.recomputes(action.block) &&
           action.block + 1 < layout_.spec().block_count()) {
         if (action.op == Op::forward) action.op = Op::forward_lightly;
-        if (action.op == Op::backward)
+        if (action.op == Op::backward) {
           emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
+        }
       }
       emit(std::move(action));
     }
@@ -138,8 +141,9 @@ class StageCompiler {
       if (transient && runs_block(action.op) && action.op != Op::recompute) finish_reductions();
       if (action.op != Op::backward || plan_.data == 1) continue;
       for (const int bucket : buckets_of(action)) {
-        if (--backwards_left[bucket] == 0 || transient)
+        if (--backwards_left[bucket] == 0 || transient) {
           reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
+        }
       }
     }
     finish_reductions();
@@ -148,8 +152,9 @@ class StageCompiler {
   void add_ties() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
       const std::vector<int>& stages = layout_.stages_of(bucket);
-      if (stages.size() > 1 && std::ranges::binary_search(stages, stage_))
+      if (stages.size() > 1 && std::ranges::binary_search(stages, stage_)) {
         start({.op = Op::tie, .bucket = bucket});
+      }
     }
   }
 

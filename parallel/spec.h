@@ -83,8 +83,9 @@ struct BlockShape {
 struct BlockDescription {
   double flops = 0;            ///< In the matrix products of the forward pass. Backward has twice as many.
   int64_t streamed_bytes = 0;  ///< Read and written by the forward pass.
-  int64_t saved_bytes = 0;     ///< Kept from forward to backward, the block's inputs included.
-  int64_t scratch_bytes = 0;   ///< The most that either pass needs on top of that.
+  int64_t input_bytes = 0;
+  int64_t saved_bytes = 0;    ///< Kept from forward to backward, the block's inputs included.
+  int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.
   std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
   std::vector<Collective> backward_collectives;
 };

@@ -25,8 +25,9 @@ at::Tensor Trace::note(const Operation& operation) {
   if (operation.weight) buckets_.insert(parameters_.bucket_of(operation.weight));
   if (tensor_.parts > 1) {
     std::vector<Collective>& backward = description_.backward_collectives;
-    if (operation.forward_collective)
+    if (operation.forward_collective) {
       description_.forward_collectives.push_back(*operation.forward_collective);
+    }
     if (operation.backward_collective) backward.insert(backward.begin(), *operation.backward_collective);
   }
   return activation(operation.output);

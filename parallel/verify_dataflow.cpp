@@ -74,8 +74,9 @@ class Dataflow {
   }
 
   void run(const Action& action) {
-    if (starts_transfer(action.op))
+    if (starts_transfer(action.op)) {
       require(flying_.emplace(action.transfer, &action).second, "the transfer is under way");
+    }
     if (runs_block(action.op)) {
       run_block(action);
     } else if (action.op == Op::exchange) {

@@ -45,13 +45,16 @@ class Network {
     for (bool moved = true; moved;) {
       moved = false;
       for (int rank = 0; rank < plan_.ranks(); ++rank) {
-        while (!queues_[rank].empty() && (queues_[rank].front().group ? meet_group(rank) : meet_peers(rank)))
+        while (!queues_[rank].empty() &&
+               (queues_[rank].front().group ? meet_group(rank) : meet_peers(rank))) {
           moved = true;
+        }
       }
     }
     for (int rank = 0; rank < plan_.ranks(); ++rank) {
-      if (!queues_[rank].empty())
+      if (!queues_[rank].empty()) {
         throw failure("invalid program: deadlock: {} waits for ever", front_of(rank));
+      }
     }
   }
 
@@ -75,8 +78,9 @@ class Network {
       for (const Hop& hop : action.hops) {
         const int64_t bytes = batches.at(hop.micro_batch).size() * spec.live_bytes(hop.cut);
         const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
-        if (bytes > 0)
+        if (bytes > 0) {
           transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
+        }
       }
       queues_[rank].push_back(std::move(transfer));
     } else if (starts_transfer(action.op)) {
@@ -95,8 +99,9 @@ class Network {
     if (!std::ranges::all_of(*mine.group, is_there)) return false;
     for (const int member : *mine.group) {
       const Transfer& theirs = queues_[member].front();
-      if (theirs.collective != mine.collective || theirs.subject() != mine.subject())
+      if (theirs.collective != mine.collective || theirs.subject() != mine.subject()) {
         throw mismatch(rank, member);
+      }
     }
     for (const int member : *mine.group) queues_[member].pop_front();
     return true;

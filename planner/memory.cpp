@@ -47,13 +47,12 @@ class MemoryWalk {
  private:
   void run_block(const Action& action) {
     const BlockDescription block = spec_.describe(action.block, shape_);
-    const int64_t inputs = hop_bytes(action.block);
-    if (action.op == Op::recompute) now_.activations -= inputs;
+    if (action.op == Op::recompute) now_.activations -= block.input_bytes;
     if (action.op != Op::backward) now_.activations += block.saved_bytes;
     MemoryUse during = now_;
     during.activations += block.scratch_bytes;
     if (during.total() > peak_.total()) peak_ = during;
-    if (action.op == Op::forward_lightly) now_.activations += inputs - block.saved_bytes;
+    if (action.op == Op::forward_lightly) now_.activations += block.input_bytes - block.saved_bytes;
     if (action.op == Op::backward) now_.activations -= block.saved_bytes;
   }
 
@@ -64,7 +63,7 @@ class MemoryWalk {
     if (action.op == Op::close_gradient) now_.gradients -= sizes_[action.bucket] * master_;
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const Hop& hop : action.hops) bytes += hop_bytes(hop.cut);
+      for (const Hop& hop : action.hops) bytes += spec_.live_bytes(hop.cut) * shape_.samples;
       flying_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
     }
@@ -74,8 +73,6 @@ class MemoryWalk {
       flying_.pop_front();
     }
   }
-
-  int64_t hop_bytes(int cut) const { return spec_.live_bytes(cut) * shape_.samples; }
 
   using Flying = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
 
@@ -113,15 +110,18 @@ MemoryUse step_memory(const Layout& layout, const Workload& workload) {
   return largest;
 }
 
+int64_t state_bytes(const Layout& layout, const Workload& workload) {
+  return layout.most_held_elements() * (1 + workload.moments) *
+         element_bytes(master_of(layout.spec().precision));
+}
+
 int64_t switch_memory(const Layout& from, const Layout& to, const Workload& workload) {
   if (same_layout(from.plan(), to.plan())) return 0;
   const int fields = 1 + workload.moments;
   const int buckets = from.spec().bucket_count();
   int64_t peak = 0;
   for (int rank = 0; rank < from.plan().ranks(); ++rank) {
-    int64_t elements = 0;
-    for (int bucket = 0; bucket < buckets; ++bucket)
-      elements += fields * from.bucket(rank, bucket).held.size();
+    int64_t elements = fields * from.held_elements(rank);
     for (int bucket = 0; bucket < buckets; ++bucket) {
       const int64_t before = from.bucket(rank, bucket).held.size();
       const int64_t after = to.bucket(rank, bucket).held.size();

@@ -29,6 +29,9 @@ std::string to_string(const MemoryUse& use);
 /// The peak of the largest rank, found by walking the program that the executor would run.
 MemoryUse step_memory(const Layout& layout, const Workload& workload);
 
+/// The largest rank's master weights and moments.
+int64_t state_bytes(const Layout& layout, const Workload& workload);
+
 /// The peak of the largest rank while the state moves from one layout to the other.
 int64_t switch_memory(const Layout& from, const Layout& to, const Workload& workload);
 

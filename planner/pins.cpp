@@ -45,8 +45,9 @@ Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
   if (pins.data) note("data", *pins.data, *pins.data);
   if (pins.tensor) note("tensor", *pins.tensor, *pins.tensor);
   if (pins.pipeline) note("pipeline", *pins.pipeline, *pins.pipeline);
-  if (pins.stage_blocks && !pins.pipeline)
+  if (pins.stage_blocks && !pins.pipeline) {
     note("stage_blocks", *pins.stage_blocks, std::ssize(*pins.stage_blocks));
+  }
   const bool all_pinned = pinned.size() == 3;
   const std::string rule =
       all_pinned || ranks % product != 0
@@ -70,8 +71,9 @@ Pins Pins::over(const Pins& earlier) const {
     ((merged.*keys = merged.*keys ? merged.*keys : earlier.*keys), ...);
   };
   inherit(&Pins::zero, &Pins::micro_batch, &Pins::recompute, &Pins::memory_limit);
-  if (!data && !tensor && !pipeline && !stage_blocks)
+  if (!data && !tensor && !pipeline && !stage_blocks) {
     inherit(&Pins::data, &Pins::tensor, &Pins::pipeline, &Pins::stage_blocks);
+  }
   merged.subjects.insert(earlier.subjects.begin(), earlier.subjects.end());
   return merged;
 }

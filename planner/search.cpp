@@ -56,8 +56,9 @@ std::vector<int> balanced_stage_blocks(const std::vector<double>& costs, int sta
     }
   }
   std::vector<int> counts(stages);
-  for (int stage = stages - 1, end = blocks; stage >= 0; end -= counts[stage--])
+  for (int stage = stages - 1, end = blocks; stage >= 0; end -= counts[stage--]) {
     counts[stage] = end - best[stage][end].second;
+  }
   return counts;
 }
 
@@ -134,8 +135,9 @@ std::vector<Candidate> Planner::candidates(const Profile& profile, const std::op
       }
     }
   }
-  if (running && std::ranges::count(fitting, *running, &Candidate::plan) == 0)
+  if (running && std::ranges::count(fitting, *running, &Candidate::plan) == 0) {
     fitting.push_back(price(*running, profile));
+  }
   if (fitting.empty()) throw nothing_fits(leanest.value_or(Candidate()), pins_, limit_);
   std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
   return fitting;

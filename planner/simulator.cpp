@@ -10,14 +10,6 @@
 namespace braid {
 namespace {
 
-int64_t held_elements(const Layout& layout, int stage) {
-  int64_t elements = 0;
-  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    elements += layout.bucket(layout.plan().rank_at({.stage = stage}), bucket).held.size();
-  }
-  return elements;
-}
-
 // Follows the first rank of each stage, which has the most work.
 class Simulation {
  public:
@@ -40,14 +32,14 @@ class Simulation {
     }
     // All stages meet to agree on the gradient's norm, and then each updates its own weights.
     double gradients_done = 0;
-    int64_t most_held = 0;
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
-      if (stages_[stage].next < program_.stages[stage].actions.size())
+      if (stages_[stage].next < program_.stages[stage].actions.size()) {
         throw failure("the simulated program is stuck");
+      }
       gradients_done = std::max(gradients_done, stages_[stage].clock);
-      most_held = std::max(most_held, held_elements(layout_, stage));
     }
-    return gradients_done + static_cast<double>(most_held) * profile_.update_seconds_per_element;
+    return gradients_done +
+           static_cast<double>(layout_.most_held_elements()) * profile_.update_seconds_per_element;
   }
 
  private:
@@ -101,8 +93,9 @@ class Simulation {
     const Transfer& transfer = stage.queue[stage.ended];
     double start = std::max(transfer.issued, stage.queue_clock);
     bool news = false;
-    for (const Hop& hop : transfer.action->hops)
+    for (const Hop& hop : transfer.action->hops) {
       news |= ready_.emplace(end_of(hop, hop.outgoing), start).second;
+    }
     for (const Hop& hop : transfer.action->hops) {
       const auto other = ready_.find(end_of(hop, !hop.outgoing));
       if (other == ready_.end()) return news;
@@ -134,9 +127,10 @@ class Simulation {
   Collective bucket_bytes(int stage, const Action& action) {
     const Op op = starts_transfer(action.op) ? action.op : Op::reduce;
     const auto [entry, is_new] = collectives_.try_emplace({stage, op, action.bucket});
-    if (is_new)
+    if (is_new) {
       entry->second =
           bucket_collective(layout_, plan_.rank_at({.stage = stage}), {.op = op, .bucket = action.bucket});
+    }
     return entry->second;
   }
 
@@ -185,10 +179,7 @@ double step_seconds(const Layout& layout, const Workload& workload, const Profil
 }
 
 double switch_seconds(const Layout& to, const Workload& workload, const Profile& profile) {
-  int64_t elements = 0;
-  for (int stage = 0; stage < to.plan().pipeline; ++stage)
-    elements = std::max(elements, held_elements(to, stage));
-  const int64_t bytes = elements * (1 + workload.moments) * element_bytes(master_of(to.spec().precision));
+  const int64_t bytes = state_bytes(to, workload);
   double slowest = profile.link(pipeline_route(to.plan())).seconds(bytes);
   for (const auto& [route, link] : profile.links) slowest = std::max(slowest, link.seconds(bytes));
   return slowest;

@@ -11,15 +11,6 @@
 namespace braid {
 namespace {
 
-// Sums in rank order, so that every rank gets the same bits.
-std::vector<double> sum_over_ranks(Communicator& world, const std::vector<double>& numbers) {
-  std::vector<double> sums(numbers.size(), 0);
-  for (const std::vector<double>& theirs : gather_numbers(world, numbers)) {
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += theirs[i];
-  }
-  return sums;
-}
-
 void require_finite(double value, const char* subject, int64_t step) {
   if (std::isfinite(value)) return;
   throw Diverged(
@@ -51,7 +42,7 @@ StepResult Engine::step(const Dataset& data, double lr) {
   result.targets = batch.target_count();
 
   const double loss = executor_.run(training_, batch);
-  const std::vector<double> sums = sum_over_ranks(world_, {loss, owned_squared_norm()});
+  const std::vector<double> sums = sum_of(world_, {loss, owned_squared_norm()});
   result.loss = sums[0] / static_cast<double>(result.targets);
   result.grad_norm = std::sqrt(sums[1]);
   require_finite(result.loss, "loss", result.step);
@@ -80,7 +71,7 @@ double Engine::evaluate(const Dataset& data) {
     loss += executor_.run(evaluation_, batch);
     targets += batch.target_count();
   }
-  const double mean = sum_over_ranks(world_, {loss})[0] / static_cast<double>(targets);
+  const double mean = sum_of(world_, {loss})[0] / static_cast<double>(targets);
   require_finite(mean, "validation loss", state_.progress.step);
   return mean;
 }
@@ -110,8 +101,9 @@ int64_t Engine::apply(const Update& update) {
         UpdateTarget target{.master = run(state_.weights()[bucket]),
                             .gradient = run(gradients()[bucket]),
                             .working = run(buffers_.working_copy(bucket))};
-        for (size_t field = 1; field < state_.fields.size(); ++field)
+        for (size_t field = 1; field < state_.fields.size(); ++field) {
           target.moments.push_back(run(state_.fields[field][bucket]));
+        }
         kernels_.update(target, rule);
       }
       elements += piece.area.size();

@@ -107,9 +107,10 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
-      if (!hop.outgoing)
+      if (!hop.outgoing) {
         values[name] =
             at::empty(batched(micro.samples.size(), sample_shape), scalar_type(model_.spec().precision));
+      }
       (hop.outgoing ? sends : receives).push_back({peer, values.at(name).contiguous()});
     }
     if (hop.outgoing) values.clear();
@@ -118,9 +119,10 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
 }
 
 Context Executor::context_for(MicroBatch& micro) {
-  if (micro.fields.empty())
+  if (micro.fields.empty()) {
     micro.fields =
         batch_->dataset->load(std::span(batch_->samples).subspan(micro.samples.begin, micro.samples.size()));
+  }
   return {.kernels = &kernels_for(model_.spec().precision),
           .parameters = &buffers_.parameters(),
           .fields = &micro.fields,

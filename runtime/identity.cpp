@@ -15,8 +15,9 @@ std::string fingerprint(const Dataset& data) {
   for (int64_t probe = 0; probe <= probes; ++probe) {
     const int64_t sample = (data.size() - 1) * probe / probes;
     for (const auto& [name, field] : data.load({&sample, 1})) {
-      for (const int64_t value : std::span(field.const_data_ptr<int64_t>(), field.numel()))
+      for (const int64_t value : std::span(field.const_data_ptr<int64_t>(), field.numel())) {
         hash = hash.with(value);
+      }
     }
   }
   return fmt::format("{} samples with fingerprint {:016x}", data.size(), hash.bits());

@@ -22,19 +22,10 @@ int64_t growth_allowance(const Resources& resources) {
 
 Profile rough_profile(const Resources& resources, Precision precision) {
   Profile profile;
-  const double speed = precision == Precision::fp64                          ? 0.5
-                       : precision == Precision::bf16 && resources.fast_bf16 ? 4
-                                                                             : 1;
-  profile.flops_per_second *= resources.threads * speed;
+  profile.flops_per_second *= resources.threads;
+  if (precision == Precision::fp64) profile.flops_per_second /= 2;
+  if (precision == Precision::bf16 && resources.fast_bf16) profile.flops_per_second *= 4;
   return profile;
-}
-
-int64_t largest_state_bytes(const Layout& layout, int moments, Communicator& world) {
-  int64_t elements = 0;
-  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket)
-    elements += layout.bucket(world.rank(), bucket).held.size();
-  const int64_t bytes = elements * (1 + moments) * element_bytes(master_of(layout.spec().precision));
-  return static_cast<int64_t>(largest_of(world, {static_cast<double>(bytes)})[0]);
 }
 
 }  // namespace
@@ -65,8 +56,9 @@ void Pilot::measure_process(int64_t allowance) {
 void Pilot::plan_ahead() {
   Pins pins = job_.parallel;
   auto next = job_.switches.begin();
-  for (; next != job_.switches.end() && next->after_step <= steps_.begin; ++next)
+  for (; next != job_.switches.end() && next->after_step <= steps_.begin; ++next) {
     pins = next->pins.over(pins);
+  }
 
   const Planner planner = planner_for(pins);
   const std::vector<Candidate> candidates = planner.candidates(profile_);
@@ -85,11 +77,11 @@ void Pilot::plan_ahead() {
     const Planner later = planner_for(pins);
     const auto choice = later.fastest_reachable(current, later.candidates(profile_));
     if (!choice) {
-      throw Error(ExitStatus::no_plan_fits,
-                  fmt::format("the switch after step {} is short of memory: both plans fit in {}, but moving "
-                              "the state between them "
-                              "does not; raise parallel.memory_limit, or switch to a nearer plan",
-                              next->after_step, format_bytes(later.memory_limit())));
+      throw Error(
+          ExitStatus::no_plan_fits,
+          fmt::format("the switch after step {} is short of memory: both plans fit in {}, but moving the "
+                      "state between them does not; raise parallel.memory_limit, or switch to a nearer plan",
+                      next->after_step, format_bytes(later.memory_limit())));
     }
     replay_[next->after_step] = {*choice, "as [[switch]] says", later.memory_limit()};
     current = choice->plan;
@@ -106,7 +98,7 @@ Decision Pilot::decide(int64_t step, const Layout& current) {
 void Pilot::measure_alternatives(const Layout& current) {
   const Planner planner = planner_for(job_.parallel);
   const std::vector<Candidate> rough = planner.candidates(profile_);
-  const int64_t taken = workload_.process_bytes + largest_state_bytes(current, workload_.moments, world_);
+  const int64_t taken = workload_.process_bytes + state_bytes(current, workload_);
   measure_blocks(profile_, model_, rough, workload_.batch,
                  planner.memory_limit() - allocator_slack(planner.memory_limit()) - taken, world_);
   measure_links(profile_, rough, resources_, world_);

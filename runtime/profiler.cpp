@@ -48,8 +48,9 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Communic
                         .training = true};
 
   Values values;
-  for (const auto& [name, sample_shape] : spec.live_values(block))
+  for (const auto& [name, sample_shape] : spec.live_values(block)) {
     values[name] = at::full(batched(shape.samples, sample_shape), 1, type);
+  }
 
   barrier(world);
   const Stopwatch stopwatch;
@@ -127,8 +128,9 @@ Link time_route(const Route& route, const Resources& resources, Communicator& wo
 void measure_blocks(Profile& profile, const Model& model, const std::vector<Candidate>& candidates,
                     int64_t batch, int64_t spare_bytes, Communicator& world) {
   std::map<int, std::set<int64_t>> sizes_by_degree;
-  for (const Candidate& candidate : candidates)
+  for (const Candidate& candidate : candidates) {
     sizes_by_degree[candidate.plan.tensor].insert(candidate.plan.largest_micro_batch(batch));
+  }
   std::vector<Probe> probes = first_sweep(model, sizes_by_degree, spare_bytes, world);
   // Whole sweeps are repeated, so that a slow moment on the machine does not count against one shape.
   for (int sweep = 1; sweep < repeats; ++sweep) {
@@ -152,9 +154,10 @@ void measure_links(Profile& profile, const std::vector<Candidate>& candidates, c
     routes.insert({tensor_route(plan, CollectiveKind::all_reduce),
                    tensor_route(plan, CollectiveKind::all_gather), pipeline_route(plan)});
     if (plan.zero == 0) routes.insert(data_route(plan, CollectiveKind::all_reduce));
-    if (plan.zero > 0)
+    if (plan.zero > 0) {
       routes.insert(
           {data_route(plan, CollectiveKind::reduce_scatter), data_route(plan, CollectiveKind::all_gather)});
+    }
   }
   for (const Route& route : routes) {
     if (route.size > 1) profile.links[route] = time_route(route, resources, world);

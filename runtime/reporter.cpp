@@ -36,11 +36,6 @@ void record(std::optional<File>& metrics, const char* event, const Json& fields)
   metrics->write(line.dump() + "\n");
 }
 
-void print(const std::string& text) {
-  std::fputs(text.c_str(), stdout);
-  std::fflush(stdout);
-}
-
 }  // namespace
 
 Reporter::Reporter(const std::filesystem::path& output_dir) : on_terminal_(::isatty(STDOUT_FILENO) != 0) {
@@ -92,8 +87,9 @@ void Reporter::plan(int64_t step, const Decision& decision, double switch_second
           {"predicted_seconds", choice.seconds},
           {"predicted_peak_bytes", choice.memory.total()},
           {"switch_seconds", switch_seconds}});
-  if (!decision.shortlist.empty())
+  if (!decision.shortlist.empty()) {
     say(fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
+  }
   for (const Candidate& candidate : decision.shortlist) {
     say(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds),
                     format_bytes(candidate.memory.total()), to_string(candidate.plan)));
@@ -117,8 +113,9 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
           {"peak_bytes", result.peak_bytes}});
   step_seconds_ = step_seconds_ == 0 ? result.seconds : 0.8 * step_seconds_ + 0.2 * result.seconds;
   // A terminal has one line rewritten; a log gets a line now and then.
-  if (!since_progress_ || since_progress_->seconds() > (on_terminal_ ? 0.1 : 5) || result.step == steps_)
+  if (!since_progress_ || since_progress_->seconds() > (on_terminal_ ? 0.1 : 5) || result.step == steps_) {
     show_progress(result);
+  }
 }
 
 void Reporter::show_progress(const StepResult& result) {

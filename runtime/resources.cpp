@@ -46,8 +46,9 @@ Resources claim_resources(Communicator& world) {
   const auto local_ranks = static_cast<double>(neighbours.size());
   double threads = fair_threads(mine, neighbours);
   if (const auto quota = core_quota()) threads = std::min(threads, *quota / local_ranks);
-  if (const auto wanted = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")))
+  if (const auto wanted = parse_integer(environment_variable("OMP_NUM_THREADS").value_or(""))) {
     threads = static_cast<double>(*wanted);
+  }
 
   // Ranks with equal numbers of threads sum in the same order, so replicated weights stay bit for bit alike.
   const std::vector<double> negated = largest_of(

@@ -7,7 +7,7 @@
 
 namespace braid {
 
-/// What each rank has to work with. Where ranks differ it is the least, so all have the same values.
+/// What each rank has to work with. Where ranks differ it is the least, so that all plan alike.
 struct Resources {
   std::vector<std::string> nodes;  ///< By rank.
   int threads = 1;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <system_error>
 #include <utility>
 
@@ -16,6 +17,11 @@ namespace braid {
 namespace fs = std::filesystem;
 
 std::string system_reason() { return std::generic_category().message(errno); }
+
+void print(const std::string& text) {
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)) {
   std::error_code ignored;
@@ -34,8 +40,9 @@ File::~File() { ::close(descriptor_); }
 
 int64_t File::size() const {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0)
+  if (::fstat(descriptor_, &status) != 0) {
     throw failure("cannot read {}: {}", path_.string(), system_reason());
+  }
   return status.st_size;
 }
 

@@ -60,6 +60,9 @@ void make_folder(const std::filesystem::path& path);
 /// Makes the creation and renaming of a folder's entries durable.
 void sync_folder(const std::filesystem::path& path);
 
+/// Writes to standard output at once, whether or not that is a terminal.
+void print(const std::string& text);
+
 /// The system's words for the current `errno`.
 std::string system_reason();
 

@@ -38,6 +38,12 @@ if(MPI_CXX_FOUND)
   add_test(NAME ranks_mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch/local-mpirun -n 8 $<TARGET_FILE:rank_tests>)
 endif()
 
+# The sources that stand in for a missing back end must compile too.
+add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../parallel/comm/mpi_absent.cpp
+            ../parallel/comm/ucx_absent.cpp)
+target_link_libraries(stand_ins PRIVATE braid_parallel)
+braid_warnings(stand_ins)
+
 add_test(NAME end_to_end COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(end_to_end PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>")

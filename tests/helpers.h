@@ -43,8 +43,9 @@ inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_l
   } catch (const Error& error) {
     const std::string message = error.what();
     for (const std::string& word : words) {
-      if (message.find(word) == std::string::npos)
+      if (message.find(word) == std::string::npos) {
         return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
+      }
     }
     if (error.status() != status) return testing::AssertionFailure() << "wrong status for: " << message;
     return testing::AssertionSuccess();

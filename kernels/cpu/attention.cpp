@@ -71,8 +71,9 @@ class Head {
     for (int64_t start = 0; start < sequence_; start += 8) {
       const int64_t end = std::min(start + 8, sequence_);
       for (int64_t i = 0; i < size_; ++i) {
-        for (int64_t position = start; position < end; ++position)
+        for (int64_t position = start; position < end; ++position) {
           to.row(i)[position] = data_[position * step_ + i];
+        }
       }
     }
   }
@@ -224,8 +225,9 @@ void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Bo
     const Workspace space(qkv.size(1), options.head_size,
                           memory.data_ptr<float>() + share.index * memory.size(1));
     const Range mine = split(tasks, share);
-    for (int64_t task = mine.begin; task < mine.end; ++task)
+    for (int64_t task = mine.begin; task < mine.end; ++task) {
       body(HeadGroup<Target>(qkv, options, space, task));
+    }
   });
 }
 

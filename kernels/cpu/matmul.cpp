@@ -9,6 +9,10 @@ namespace {
 
 using at::Tensor;
 
+void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  cpu::product_suits(b) ? cpu::product(out, a, b, options) : Kernels().matmul(out, a, b, options);
+}
+
 // Without bf16 instructions, an fp32 product of widened operands is by far the fastest. Working in
 // panels bounds the wide copies to a few mebibytes.
 void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
@@ -19,9 +23,9 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
       const Tensor sums = at::empty(target.sizes(), at::kFloat);
       if (options.accumulate) sums.copy_(target);
       for (int64_t k = 0; k < a.size(1); k += panel) {
-        cpu::product(sums, a.slice(0, row, row + panel).slice(1, k, k + panel).to(at::kFloat),
-                     b.slice(0, k, k + panel).slice(1, column, column + panel).to(at::kFloat),
-                     {.accumulate = options.accumulate || k > 0});
+        fastest_product(sums, a.slice(0, row, row + panel).slice(1, k, k + panel).to(at::kFloat),
+                        b.slice(0, k, k + panel).slice(1, column, column + panel).to(at::kFloat),
+                        {.accumulate = options.accumulate || k > 0});
       }
       if (options.bias.defined()) sums.add_(options.bias.slice(0, column, column + panel).to(at::kFloat));
       target.copy_(sums);
@@ -34,7 +38,7 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
 void CpuKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
                         const MatmulOptions& options) const {
   if (a.scalar_type() == at::kFloat || has_fast_bf16()) {
-    cpu::product(out, a, b, options);
+    fastest_product(out, a, b, options);
   } else {
     widened_product(out, a, b, options);
   }

@@ -44,8 +44,9 @@ class Arena {
     usage_.peak_used_bytes = std::max(usage_.peak_used_bytes, usage_.used_bytes);
 
     const size_t known = resident_pages_.size();
-    for (int64_t number = address / page; number * page < address + bytes; ++number)
+    for (int64_t number = address / page; number * page < address + bytes; ++number) {
       resident_pages_.insert(number);
+    }
     if (resident_pages_.size() > known && resident_bytes() > cap_) release_gaps();
     return pointer_to(address);
   }

@@ -8,4 +8,7 @@ namespace braid::cpu {
 /// where `has_fast_bf16()`. Rows or columns of each matrix are contiguous.
 void product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const MatmulOptions& options);
 
+/// Whether that is at least as fast as the plain kernel, for this right operand.
+bool product_suits(const at::Tensor& b);
+
 }  // namespace braid::cpu

@@ -5,6 +5,8 @@ namespace braid {
 
 bool has_fast_bf16() { return false; }
 
+bool cpu::product_suits(const at::Tensor& /*b*/) { return true; }
+
 void cpu::product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                   const MatmulOptions& options) {
   Kernels().matmul(out, a, b, options);

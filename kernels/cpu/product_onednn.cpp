@@ -87,13 +87,14 @@ class Product {
 
 bool has_fast_bf16() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
-void cpu::product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  // Without AVX-512, oneDNN packs the right operand only if it is transposed, and otherwise runs up to a
-  // third slower than LibTorch. Its older implementation is no way out: it shares symbols with LibTorch's
-  // own oneDNN, and silently becomes the reference loop.
-  static const bool has_avx512 = processor_has(dnnl::cpu_isa::avx512_core);
-  if (!has_avx512 && b.stride(1) == 1) return Kernels().matmul(out, a, b, options);
+// Without AVX-512, oneDNN packs the right operand only if it is transposed, and otherwise runs up to a third
+// slower than LibTorch. Its older implementation is no way out: it shares symbols with LibTorch's own oneDNN,
+// and silently becomes the reference loop.
+bool cpu::product_suits(const Tensor& b) {
+  return b.stride(1) != 1 || processor_has(dnnl::cpu_isa::avx512_core);
+}
 
+void cpu::product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   using Shape = std::array<int64_t, 13>;
   thread_local std::map<Shape, Product> products;
   const Shape shape{a.size(0),

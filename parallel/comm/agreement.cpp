@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "support/error.h"
 
@@ -25,6 +26,14 @@ std::vector<double> largest_of(Communicator& group, std::vector<double> numbers)
   return numbers;
 }
 
+std::vector<double> sum_of(Communicator& group, const std::vector<double>& numbers) {
+  std::vector<double> sums(numbers.size(), 0);
+  for (const std::vector<double>& theirs : gather_numbers(group, numbers)) {
+    std::ranges::transform(sums, theirs, sums.begin(), std::plus<>());
+  }
+  return sums;
+}
+
 void barrier(Communicator& group) { gather_numbers(group, {0}); }
 
 std::vector<std::string> gather_text(Communicator& group, const std::string& text) {
@@ -36,8 +45,9 @@ std::vector<std::string> gather_text(Communicator& group, const std::string& tex
   const auto row = [&](int rank) { return static_cast<char*>(table.data_ptr()) + rank * longest; };
   std::ranges::copy(text, row(group.rank()));
   group.all_gather(table).wait();
-  for (int rank = 0; rank < group.size(); ++rank)
+  for (int rank = 0; rank < group.size(); ++rank) {
     all[rank].assign(row(rank), static_cast<size_t>(lengths[rank][0]));
+  }
   return all;
 }
 
@@ -54,6 +64,13 @@ void together(Communicator& group, const std::function<void()>& work) {
   const std::string where =
       failed == outcomes.begin() ? "" : fmt::format("on rank {}: ", failed - outcomes.begin());
   throw AgreedError(static_cast<ExitStatus>(failed->front()), where + failed->substr(1));
+}
+
+void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work) {
+  std::vector<int> members(count);
+  std::iota(members.begin(), members.end(), 0);
+  if (group.rank() < count) work(*group.subgroup(members));
+  barrier(group);
 }
 
 void on_first_rank(Communicator& group, const std::function<void()>& work) {

@@ -18,11 +18,17 @@ std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::
 /// The largest of each of `numbers` over the ranks.
 std::vector<double> largest_of(Communicator& group, std::vector<double> numbers);
 
+/// The sum of each, in rank order, so that every rank gets the same bits.
+std::vector<double> sum_of(Communicator& group, const std::vector<double>& numbers);
+
 void barrier(Communicator& group);
 
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw the lowest such rank's
 /// error as an `AgreedError`.
 void together(Communicator& group, const std::function<void()>& work);
+
+/// Runs `work` on the group of the first `count` ranks, while the others wait.
+void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work);
 
 /// Runs `work` on rank 0 alone, and gives all ranks its error.
 void on_first_rank(Communicator& group, const std::function<void()>& work);

@@ -80,8 +80,9 @@ class WireCommunicator final : public Communicator {
   }
 
   Tensor in_equal_parts(const Tensor& data) const {
-    if (data.numel() % size() != 0)
+    if (data.numel() % size() != 0) {
       throw failure("{} elements do not divide among {} ranks", data.numel(), size());
+    }
     return flat(data);
   }
 
@@ -120,8 +121,9 @@ class WireCommunicator final : public Communicator {
   }
 
   void add_all_gather(std::vector<Round>& rounds, const Tensor& data) const {
-    for (int step = 1; step < size(); ++step)
+    for (int step = 1; step < size(); ++step) {
       rounds.push_back(pass_on(part(data, behind(step - 1)), part(data, behind(step))));
+    }
   }
 
   Pending start(std::vector<Round> rounds) {

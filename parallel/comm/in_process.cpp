@@ -52,16 +52,18 @@ class ThreadWire final : public Wire {
     for (auto& [peer, buffers] : receiving_) {
       const bool had_left = hub_->left[peer];
       take_offers(peer, buffers);
-      if (had_left && !buffers.empty())
+      if (had_left && !buffers.empty()) {
         throw failure("rank {} ended without sending to rank {}", peer, rank_);
+      }
     }
     std::erase_if(receiving_, [](const auto& entry) { return entry.second.empty(); });
     std::erase_if(sending_, [&](int peer) {
       const bool had_left = hub_->left[peer];
       Channel& channel = hub_->channel(rank_, peer);
       const std::scoped_lock lock(channel.mutex);
-      if (had_left && !channel.offered.empty())
+      if (had_left && !channel.offered.empty()) {
         throw failure("rank {} ended without receiving from rank {}", peer, rank_);
+      }
       return channel.offered.empty();
     });
     return receiving_.empty() && sending_.empty();
@@ -72,8 +74,9 @@ class ThreadWire final : public Wire {
     Channel& channel = hub_->channel(peer, rank_);
     const std::scoped_lock lock(channel.mutex);
     for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
-      if (channel.offered.front().size() != buffers.front().size())
+      if (channel.offered.front().size() != buffers.front().size()) {
         size_mismatch(peer, buffers.front().size());
+      }
       std::memcpy(buffers.front().data(), channel.offered.front().data(), buffers.front().size());
     }
   }
@@ -91,8 +94,9 @@ void run_in_process(int ranks, const std::function<void(Communicator&)>& body) {
   // The groups outlive all the threads, and with them the buffers that a failed rank had offered.
   std::vector<std::unique_ptr<Communicator>> groups;
   groups.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank)
+  for (int rank = 0; rank < ranks; ++rank) {
     groups.push_back(communicator_over(std::make_shared<ThreadWire>(hub, rank)));
+  }
 
   std::exception_ptr cause;
   std::vector<std::jthread> threads;

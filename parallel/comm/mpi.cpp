@@ -32,8 +32,9 @@ class Mpi final : public MpiWire {
   Mpi() {
     int granted = 0;
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted), "start");
-    if (granted < MPI_THREAD_SERIALIZED)
+    if (granted < MPI_THREAD_SERIALIZED) {
       throw failure("this MPI cannot be called from a second thread, which Braid needs");
+    }
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &size_);
@@ -95,8 +96,9 @@ class Mpi final : public MpiWire {
     int kind = MPI_SUCCESS;
     MPI_Error_class(code, &kind);
     if (kind == MPI_ERR_TRUNCATE) size_mismatch(message.peer, message.expected_bytes);
-    if (kind != MPI_SUCCESS)
+    if (kind != MPI_SUCCESS) {
       throw PeerFailure(fmt::format("lost contact with rank {}: {}", message.peer, describe(code)));
+    }
     if (ended != 0 && message.expected_bytes > 0) {
       int bytes = 0;
       MPI_Get_count(&status, MPI_BYTE, &bytes);

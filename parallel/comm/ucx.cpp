@@ -45,12 +45,14 @@ class Ucx final : public ProcessWire {
   bool progress() override {
     while (ucp_worker_progress(worker_) != 0) {
     }
-    for (; !posted_.empty() && has_ended(posted_.back()); posted_.pop_back())
+    for (; !posted_.empty() && has_ended(posted_.back()); posted_.pop_back()) {
       ucp_request_free(posted_.back().request);
+    }
     // A receive from a dead peer stays pending for ever, so only the endpoint's handler tells of it.
     for (const Posted& message : posted_) {
-      if (verdicts_[message.peer] != UCS_OK && !has_ended(message))
+      if (verdicts_[message.peer] != UCS_OK && !has_ended(message)) {
         throw lost(message.peer, verdicts_[message.peer]);
+      }
     }
     return posted_.empty();
   }
@@ -108,8 +110,9 @@ class Ucx final : public ProcessWire {
                                     : ucp_request_check_status(message.request);
     if (status == UCS_INPROGRESS) return false;
     if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) throw lost(message.peer, status);
-    if (status != UCS_OK || received.length != message.expected_bytes)
+    if (status != UCS_OK || received.length != message.expected_bytes) {
       size_mismatch(message.peer, message.expected_bytes);
+    }
     return true;
   }
 

@@ -21,8 +21,9 @@ Tensor linear(const Tensor& x, ParameterRef weight, ParameterRef bias, Split spl
     Operation operation{.inputs = {x}, .output = shape, .saves_inputs = true, .weight = weight};
     operation.flops = 2.0 * static_cast<double>(x.numel() * shape.back());
     if (split == Split::row) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
-    if (split == Split::column)
+    if (split == Split::column) {
       operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
+    }
     return trace->note(operation);
   }
 

@@ -44,8 +44,9 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
 }
 
 Tensor gelu(const Tensor& x, const Context& context) {
-  if (Trace* trace = context.trace)
+  if (Trace* trace = context.trace) {
     return trace->note({.inputs = {x}, .output = x.sizes().vec(), .saves_inputs = true});
+  }
   const Tensor input = untracked(x);
   return with_backward({x}, context.kernels->gelu(input), [=](const Tensor& dy) {
     return std::vector{context.kernels->gelu_backward(dy, input)};

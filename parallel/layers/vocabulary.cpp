@@ -44,8 +44,9 @@ PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int6
     : weight_(scope.parameter("weight", {positions, hidden}, {.deviation = deviation})) {}
 
 Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
-  if (Trace* trace = context.trace)
+  if (Trace* trace = context.trace) {
     return trace->note({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
+  }
   const Tensor y = untracked(x).add(context.parameters->weight(weight_).narrow(0, 0, x.size(1)));
   return with_backward({x}, y, [=, this](const Tensor& dy) {
     context.kernels->add_column_sums(context.parameters->gradient(weight_).narrow(0, 0, dy.size(1)).flatten(),

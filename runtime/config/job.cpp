@@ -50,10 +50,12 @@ ModelConfig read_model(const Section& section) {
   model.norm_eps = section.number("norm_eps", positive).value_or(model.norm_eps);
   model.rope_theta = section.number("rope_theta", positive).value_or(model.rope_theta);
   refuse_unless(model.family == "llama", section, "rope_theta", "the llama family");
-  if (model.hidden % model.heads != 0)
+  if (model.hidden % model.heads != 0) {
     throw section.reject("heads", fmt::format("it must divide model.hidden, which is {}", model.hidden));
-  if (model.heads % model.kv_heads != 0)
+  }
+  if (model.heads % model.kv_heads != 0) {
     throw section.reject("kv_heads", fmt::format("it must divide model.heads, which is {}", model.heads));
+  }
   return model;
 }
 
@@ -81,13 +83,15 @@ TrainConfig read_train(const Section& section) {
                     .seed = static_cast<uint64_t>(section.integer("seed", 0, INT64_MAX).value_or(0)),
                     .eval_every = section.integer("eval_every", 0).value_or(0),
                     .eval_samples = section.integer("eval_samples", 1)};
-  if (train.steps && train.epochs)
+  if (train.steps && train.epochs) {
     throw section.reject("epochs", "train.steps is set too; give only one of them");
+  }
   if (!train.epochs) section.required("steps", train.steps);
   train.clip = section.number("clip", non_negative).value_or(train.clip);
   const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "auto"};
-  if (section.choice("precision", precisions) != "auto")
+  if (section.choice("precision", precisions) != "auto") {
     train.precision = choice_of<Precision>(section, "precision", precisions);
+  }
   if (section.choice("device", {"auto", "cpu", "cuda"}) == "cuda") {
     throw section.reject("device", R"(this braid trains on CPUs only; use "cpu" or "auto")");
   }
@@ -118,8 +122,9 @@ ScheduleConfig read_schedule(const Section& section, double lr) {
       .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
       .decay_steps = section.integer("decay_steps", 1),
       .min_lr = section.number("min_lr", non_negative).value_or(0)};
-  if (schedule.min_lr > lr)
+  if (schedule.min_lr > lr) {
     throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
+  }
   if (schedule.decay_steps && *schedule.decay_steps <= schedule.warmup_steps) {
     throw section.reject("decay_steps",
                          fmt::format("it counts from the first step, so it must exceed the {} of warm-up",
@@ -144,8 +149,9 @@ Pins read_pins(const Section& section) {
   section.choice("schedule", {schedule_name});
   if (const auto counts = section.numbers("stage_blocks", {1, most_ranks, "of at least 1"})) {
     pins.stage_blocks.emplace(counts->begin(), counts->end());
-    if (!std::ranges::equal(*pins.stage_blocks, *counts))
+    if (!std::ranges::equal(*pins.stage_blocks, *counts)) {
       throw section.reject("stage_blocks", "it must be whole numbers");
+    }
   }
   for (const std::string& key : job_keys().at("parallel")) {
     if (section.has(key)) pins.subjects[key] = section.subject(key);

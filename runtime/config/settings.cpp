@@ -75,8 +75,9 @@ std::optional<double> Section::number(const std::string& key, const Bounds& boun
 std::optional<std::vector<double>> Section::numbers(const std::string& key, const Bounds& bounds) const {
   const std::string rule = fmt::format("it must be a list of numbers {}", bounds.wording);
   auto values = exactly<std::vector<double>>(key, rule);
-  if (values && !std::ranges::all_of(*values, [&](double value) { return within(value, bounds); }))
+  if (values && !std::ranges::all_of(*values, [&](double value) { return within(value, bounds); })) {
     throw reject(key, rule);
+  }
   return values;
 }
 

@@ -53,8 +53,9 @@ class Section {
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {
-    if (!value)
+    if (!value) {
       throw bad_input("{}: {}.{} is missing; add it under [{}]", file_.string(), label(), key, label());
+    }
     return *value;
   }
 

@@ -40,12 +40,14 @@ void flatten(Settings& settings, const std::string& key, const toml::node& node,
   settings[key] = {value_of(node), text_of(node),
                    numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source};
   if (const toml::table* table = node.as_table()) {
-    for (const auto& [name, child] : *table)
+    for (const auto& [name, child] : *table) {
       flatten(settings, fmt::format("{}.{}", key, name.str()), child, source, numbered);
+    }
   } else if (node.is_array_of_tables()) {
     int index = 0;
-    for (const toml::node& child : *node.as_array())
+    for (const toml::node& child : *node.as_array()) {
       flatten(settings, fmt::format("{}.{}", key, ++index), child, source, numbered);
+    }
   }
 }
 
@@ -63,12 +65,14 @@ toml::table parse_value(const std::string& text) {
 
 Settings read_toml(const std::filesystem::path& file) {
   const std::string text = read_text(file);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
+  }
   try {
     Settings settings;
-    for (const auto& [name, node] : toml::parse(text))
+    for (const auto& [name, node] : toml::parse(text)) {
       flatten(settings, std::string(name.str()), node, file.string(), true);
+    }
     return settings;
   } catch (const toml::parse_error& error) {
     throw bad_input("{}:{}: this is not valid TOML: {}", file.string(), error.source().begin.line,
@@ -78,8 +82,9 @@ Settings read_toml(const std::filesystem::path& file) {
 
 std::string apply_assignment(Settings& settings, const std::string& assignment) {
   const size_t equals = assignment.find('=');
-  if (equals == std::string::npos)
+  if (equals == std::string::npos) {
     throw bad_input("--set {} has no value; write it like --set train.steps=100", assignment);
+  }
   std::string key = assignment.substr(0, equals);
   std::erase(key, ' ');
   std::erase_if(settings, [&](const auto& entry) { return entry.first.starts_with(key + "."); });

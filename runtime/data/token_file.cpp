@@ -79,18 +79,21 @@ std::shared_ptr<TokenSource> open_tokens(const fs::path& path, const std::option
                                                                              {"int32", &open_as<int32_t>},
                                                                              {"int64", &open_as<int64_t>}};
   Header header;
-  if (const File file(path, File::Mode::read); file.size() >= Header::bytes)
+  if (const File file(path, File::Mode::read); file.size() >= Header::bytes) {
     file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  }
   const auto stated = header.dtype();
   if (!stated) {
-    if (!dtype)
+    if (!dtype) {
       throw bad_input(R"({} has no header to say what its tokens are; set data.dtype, such as "uint16")",
                       path.string());
+    }
     return openers.at(*dtype)(path, 0, vocab);
   }
-  if (dtype && dtype != stated)
+  if (dtype && dtype != stated) {
     throw bad_input("data.dtype is {}, but the header of {} says {}; remove it", *dtype, path.string(),
                     *stated);
+  }
   auto source = openers.at(*stated)(path, Header::bytes, vocab);
   if (source->size() != header.count) {
     throw bad_input("{} holds {} tokens, but its header says {}; copy or make it again", path.string(),

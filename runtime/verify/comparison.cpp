@@ -21,8 +21,9 @@ double largest_difference(const std::vector<T>& expected, const std::vector<T>& 
                           const Difference& difference) {
   if (expected.size() != actual.size()) return infinity;
   double largest = 0;
-  for (size_t i = 0; i < expected.size(); ++i)
+  for (size_t i = 0; i < expected.size(); ++i) {
     largest = std::max(largest, difference(expected[i], actual[i]));
+  }
   return largest;
 }
 

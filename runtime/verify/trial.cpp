@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "parallel/comm/agreement.h"
 #include "runtime/trainer.h"
@@ -38,12 +37,7 @@ bool same_bits(const TrainState& a, const TrainState& b) {
 class Recorder {
  public:
   void follow(const Job& job, int ranks, int64_t last_step, Communicator& world) {
-    if (world.rank() < ranks) {
-      std::vector<int> members(ranks);
-      std::iota(members.begin(), members.end(), 0);
-      train_until(job, last_step, *world.subgroup(members));
-    }
-    barrier(world);
+    on_first_ranks(world, ranks, [&](Communicator& group) { train_until(job, last_step, group); });
   }
 
   Record finish() && {
@@ -99,8 +93,9 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
   plan.micro_batch = 1 + key.with("micro-batch").below(ceil_div(batch, plan.data));
   plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;
   plan.stage_blocks.assign(plan.pipeline, 1);
-  for (int block = plan.pipeline; block < spec.block_count(); ++block)
+  for (int block = plan.pipeline; block < spec.block_count(); ++block) {
     ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
+  }
   return plan;
 }
 
@@ -126,8 +121,9 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
     job.switches.clear();
     const int ranks = leg->plan.ranks();
     int64_t last_step = leg->last_step;
-    for (++leg; leg != trial.end() && !leg->resumes; ++leg)
+    for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
       job.switches.push_back({std::exchange(last_step, leg->last_step), Pins::exactly(leg->plan)});
+    }
     if (resumes) job.checkpoint = {.dir = scratch, .every = last_step};
     recorder.follow(job, ranks, last_step, world);
   }

@@ -1,6 +1,5 @@
 #include "runtime/verify/verify.h"
 
-#include <cstdio>
 #include <random>
 
 #include "models/families.h"
@@ -9,6 +8,7 @@
 #include "parallel/verifier.h"
 #include "runtime/verify/comparison.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/text.h"
 
 namespace braid {
@@ -63,9 +63,10 @@ class Verification {
 
   void conclude() {
     on_first_rank(world_, [&] {
-      if (failures_ > 0)
+      if (failures_ > 0) {
         throw failure("the result depends on the plan in {}; please report this",
                       counted(failures_, "trial"));
+      }
     });
     say("Verified: the result does not depend on the plan.\n");
   }
@@ -80,9 +81,10 @@ class Verification {
     say(to_string(trial));
     for (const Leg& leg : trial) {
       const Layout layout(model_->spec(), leg.plan);
-      if (world_.rank() == 0)
+      if (world_.rank() == 0) {
         verify_program(layout, compile(layout, leg.plan.micro_batch_count(job_.train.batch), Purpose::train),
                        job_.train.batch);
+      }
     }
     return run_trial(job_, trial, scratch_, world_);
   }
@@ -93,9 +95,7 @@ class Verification {
   }
 
   void say(const std::string& text) const {
-    if (world_.rank() != 0) return;
-    std::fputs(text.c_str(), stdout);
-    std::fflush(stdout);
+    if (world_.rank() == 0) print(text);
   }
 
   Job job_;

@@ -12,6 +12,9 @@
 
 #include <tuple>
 
+#include "kernels/cpu/product.h"
+#include "kernels/cpu/tile_product.h"
+
 namespace braid {
 namespace {
 
@@ -35,6 +38,8 @@ class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
   static const Kernels& tuned() { return kernels_for(precision()); }
   static Tensor random(at::IntArrayRef shape) { return at::randn(shape).to(scalar_type(precision())); }
 
+  static void expect_linear_products(decltype(&cpu::product) matmul);
+
   // A result is as good as its own type allows: one rounding in bf16, and a few in fp32.
   static void expect_close(const Tensor& actual, const Tensor& expected) {
     EXPECT_LE(error_of(actual, expected), actual.scalar_type() == at::kBFloat16 ? 4e-3 : 3e-6);
@@ -46,22 +51,29 @@ INSTANTIATE_TEST_SUITE_P(ByTypeAndThreads, TunedKernels,
                                           testing::Values(1, 3)));
 
 TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
+  expect_linear_products([](const Tensor& out, const Tensor& a, const Tensor& b,
+                            const MatmulOptions& options) { tuned().matmul(out, a, b, options); });
+  // The library by itself too, as this processor may never send it some of these.
+  if (precision() == Precision::fp32) expect_linear_products(&cpu::product);
+}
+
+void TunedKernels::expect_linear_products(decltype(&cpu::product) matmul) {
   for (const auto& [rows, in, out] :
        {std::tuple(1, 1, 1), {1, 40, 33}, {9, 1, 5}, {7, 33, 1}, {67, 129, 45}, {790, 800, 810}}) {
     const Tensor x = random({rows, in});
     const Tensor weight = random({out, in});
     const Tensor bias = random({out});
     const Tensor y = random({rows, out});
-    tuned().matmul(y, x, weight.t(), {.bias = bias});
+    matmul(y, x, weight.t(), {.bias = bias});
     expect_close(y, exact(x).mm(exact(weight).t()).add(exact(bias)));
 
     const Tensor dx = random({rows, in});
-    tuned().matmul(dx, y, weight, {});
+    matmul(dx, y, weight, {});
     expect_close(dx, exact(y).mm(exact(weight)));
 
     const Tensor dweight = at::randn({out, in});
     const Tensor before = exact(dweight);
-    tuned().matmul(dweight, y.t(), x, {.accumulate = true});
+    matmul(dweight, y.t(), x, {.accumulate = true});
     expect_close(dweight, before.add(exact(y).t().mm(exact(x))));
   }
 }
@@ -162,14 +174,16 @@ TEST_P(TunedKernels, Update) {
                         {},
                         precision() == Precision::bf16 ? random({count}) : Tensor()};
     UpdateTarget expected{exact(target.master), exact(target.gradient), {}, {}};
-    for (int moment = 0; moment < moments; ++moment)
+    for (int moment = 0; moment < moments; ++moment) {
       expected.moments.push_back(exact(target.moments.emplace_back(at::randn({count}).abs())));
+    }
     EXPECT_NEAR(tuned().sum_of_squares(target.gradient) / plain.sum_of_squares(expected.gradient), 1, 1e-6);
     tuned().update(target, rule);
     plain.update(expected, rule);
     expect_close(target.master, expected.master);
-    for (int moment = 0; moment < moments; ++moment)
+    for (int moment = 0; moment < moments; ++moment) {
       expect_close(target.moments[moment], expected.moments[moment]);
+    }
     EXPECT_TRUE(!target.working.defined() || target.working.equal(target.master.to(at::kBFloat16)));
   }
 }
@@ -182,6 +196,19 @@ TEST_P(TunedKernels, PassOnValuesThatAreNotNumbers) {
   EXPECT_TRUE(has_nan(tuned().norm(x, random({48}), {}, {})));
   EXPECT_TRUE(has_nan(tuned().attention(x, {.heads = 1, .kv_heads = 1, .head_size = 16})));
   EXPECT_TRUE(has_nan(tuned().loss_terms(x[0], at::zeros({4}, at::kLong))));
+}
+
+// Here the compiler builds wide vectors from narrow ones, so this runs on any processor.
+TEST(TileProduct, IsRightAtEveryRegisterWidth) {
+  const Tensor a = at::randn({7, 64});
+  const Tensor b = at::randn({7, 96});
+  for (const auto product :
+       {&cpu::tile_product<4, true>, &cpu::tile_product<8, true>, &cpu::tile_product<16, true>}) {
+    const Tensor c = at::ones({64, 96});
+    product({c.data_ptr<float>(), 96}, cpu::Matrix{a.data_ptr<float>(), 64}.transposed(),
+            {b.data_ptr<float>(), 96}, {64, 96, 7});
+    EXPECT_LE(error_of(c, exact(a).t().mm(exact(b)).add(1)), 1e-6);
+  }
 }
 
 TEST(PlainKernels, AttendAsLibTorchsFusedOperationDoes) {
@@ -215,8 +242,9 @@ TEST(Dropout, DropsAtItsRateAndKeepsTheMean) {
   EXPECT_NEAR(kept.eq(0).to(at::kDouble).mean().item<double>(), 0.25, 0.003);
   EXPECT_NEAR(kept.mean().item<double>(), 1, 0.004);
   // Neighbours along each axis, and other keys, are independent: their product keeps the mean too.
-  for (int axis = 0; axis < 3; ++axis)
+  for (int axis = 0; axis < 3; ++axis) {
     EXPECT_NEAR(kept.mul(kept.roll(1, axis)).mean().item<double>(), 1, 0.008);
+  }
   EXPECT_NEAR(kept.mul(plain.dropout(ones, {0.25, RandomKey(2)}, {})).mean().item<double>(), 1, 0.008);
 }
 

@@ -77,8 +77,9 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   const int64_t before = memory_pool::usage().used_bytes;
   memory_pool::reset_peak();
   Values values;
-  for (const auto& [name, sizes] : spec.live_values(block))
+  for (const auto& [name, sizes] : spec.live_values(block)) {
     values[name] = at::full(batched(shape.samples, sizes), 1, scalar_type(spec.precision));
+  }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
   Observed observed{.forward_collectives = group.take()};
   observed.saved_bytes = memory_pool::usage().used_bytes - before -

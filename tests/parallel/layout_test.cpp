@@ -14,21 +14,24 @@ TEST(Layout, EveryElementHasExactlyOneOwner) {
       const Layout layout(spec, random_plan(spec, 1 + seed % 12, 11, RandomKey(seed)));
       std::vector<std::vector<int>> owners;
       owners.reserve(spec.parameters.size());
-      for (const ParameterSpec& parameter : spec.parameters)
+      for (const ParameterSpec& parameter : spec.parameters) {
         owners.emplace_back(element_count(parameter.shape), 0);
+      }
       for (int rank = 0; rank < layout.plan().ranks(); ++rank) {
         for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
           for (const auto& [parameter, area, offset] : layout.bucket(rank, bucket).owned_pieces) {
             const int64_t width = matrix_of(spec.parameters[parameter]).columns.size();
             for (int64_t row = area.rows.begin; row < area.rows.end; ++row) {
-              for (int64_t column = area.columns.begin; column < area.columns.end; ++column)
+              for (int64_t column = area.columns.begin; column < area.columns.end; ++column) {
                 ++owners[parameter][row * width + column];
+              }
             }
           }
         }
       }
-      for (const std::vector<int>& counts : owners)
+      for (const std::vector<int>& counts : owners) {
         ASSERT_EQ(counts, std::vector(counts.size(), 1)) << to_string(layout.plan());
+      }
     }
   }
 }

@@ -24,8 +24,9 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
         plan.micro_batch = 1 + key.with("micro-batch").below(3);
         plan.recompute = static_cast<double>(key.with("recompute").below(4)) / 3;
         plan.stage_blocks.assign(plan.pipeline, 1);
-        for (int block = plan.pipeline; block < spec.block_count(); ++block)
+        for (int block = plan.pipeline; block < spec.block_count(); ++block) {
           ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
+        }
         const Layout layout(spec, plan);
         const int count = plan.micro_batch_count(batch);
         ASSERT_NO_THROW(verify_program(layout, compile(layout, count, Purpose::train), batch))

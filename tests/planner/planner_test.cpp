@@ -32,8 +32,9 @@ class Planning : public testing::Test {
     profile.blocks = {{"embedding", {}}, {"layer", {{}, {1, 2}}}, {"head", {}}};
     for (int kind = 0; kind < 4; ++kind) {
       for (const int size : {2, 4}) {
-        for (const int stride : {1, 2})
+        for (const int stride : {1, 2}) {
           profile.links[{static_cast<CollectiveKind>(kind), size, stride}] = link;
+        }
       }
     }
     return profile;

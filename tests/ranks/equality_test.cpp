@@ -46,8 +46,9 @@ INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
   // Threads are the cheapest ranks, so they try the most plans.
-  for (int seed = 0; seed < (ranks_are_processes() ? 4 : 8); ++seed)
+  for (int seed = 0; seed < (ranks_are_processes() ? 4 : 8); ++seed) {
     expect_equal(varied_job(seed), trial_for(varied_job(seed), GetParam(), seed));
+  }
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
@@ -109,8 +110,9 @@ TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
     const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
     const Record unbroken = run_trial(job, {{plan, 8}}, shared_folder, world);
     const Record resumed = run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
-    if (world.rank() == 0)
+    if (world.rank() == 0) {
       EXPECT_EQ(compare(build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(), 0);
+    }
   });
 }
 

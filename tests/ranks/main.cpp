@@ -1,8 +1,6 @@
 // Run alone, the suite's ranks are threads. Under mpirun they use MPI, and as `rank_tests launch 8`, UCX.
 #include <gtest/gtest.h>
 
-#include <numeric>
-
 #include "kernels/cpu/memory_pool.h"
 #include "launch/launcher.h"
 #include "launch/rank.h"
@@ -29,10 +27,7 @@ bool ranks_are_processes() { return processes != nullptr; }
 
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
   if (processes == nullptr) return run_in_process(ranks, body);
-  std::vector<int> members(ranks);
-  std::iota(members.begin(), members.end(), 0);
-  if (processes->rank() < ranks) body(*processes->subgroup(members));
-  barrier(*processes);
+  on_first_ranks(*processes, ranks, body);
 }
 
 }  // namespace braid

@@ -69,8 +69,9 @@ TEST(Transport, PairedMessagesPassEachOtherAndKeepTheirOrder) {
       receives.push_back({peer, at::full({count}, -1, at::kInt)});
     }
     group.exchange(sends, receives).wait();
-    for (int index = 0; index < 5; ++index)
+    for (int index = 0; index < 5; ++index) {
       EXPECT_TRUE(receives[index].data.eq(index * 2 + peer).all().item<bool>());
+    }
   });
 }
 

@@ -93,8 +93,9 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
 TEST(JobKeys, AreAllInTheManual) {
   const std::string manual = read_text(std::filesystem::path(BRAID_SOURCE_DIR) / "docs/job-file.md");
   for (const auto& [table, keys] : job_keys()) {
-    for (const std::string& key : keys)
+    for (const std::string& key : keys) {
       EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << table << "." << key;
+    }
   }
 }
 

@@ -52,8 +52,9 @@ TEST(RandomKey, TellsSeedsFromCounters) {
   std::set<uint64_t> seen;
   for (int seed = 0; seed < 20; ++seed) {
     for (int first = 0; first < 20; ++first) {
-      for (int second = 0; second < 20; ++second)
+      for (int second = 0; second < 20; ++second) {
         seen.insert(RandomKey(seed).with(first).with(second).bits());
+      }
     }
   }
   EXPECT_EQ(seen.size(), 8000);
@@ -62,8 +63,9 @@ TEST(RandomKey, TellsSeedsFromCounters) {
 TEST(Units, ReadsSizesWithUnitsOnly) {
   EXPECT_EQ(parse_bytes("2GiB"), 2 * gibibyte);
   EXPECT_EQ(parse_bytes("1.5 mb"), 1500000);
-  for (const char* bad : {"", "2", "GiB", "-1GiB", "2Gbit", "nanGiB", "1e30GB"})
+  for (const char* bad : {"", "2", "GiB", "-1GiB", "2Gbit", "nanGiB", "1e30GB"}) {
     EXPECT_FALSE(parse_bytes(bad)) << bad;
+  }
 }
 
 TEST(Units, FormatsForPeople) {
