@@ -115,7 +115,7 @@ class StageCompiler {
 
   // Under ZeRO-0 and 1 a gradient is reduced once, after its last backward. Under ZeRO-2 and 3 it is
   // reduced after every backward, and freed one block later.
-  void add_reductions(std::vector<Action> actions) {
+  void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
     std::map<int, int> backwards_left;
     for (const Action& action : actions) {

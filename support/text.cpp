@@ -25,9 +25,8 @@ int64_t edit_distance(std::string_view a, std::string_view b) {
 
 std::optional<int64_t> parse_integer(std::string_view text) {
   int64_t value = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, value);
-  if (error != std::errc() || rest != end) return std::nullopt;
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || rest != text.data() + text.size()) return std::nullopt;
   return value;
 }
 

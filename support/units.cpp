@@ -16,9 +16,8 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
       {"gb", 1e9},       {"tb", 1e12},      {"kib", kibibyte},
       {"mib", mebibyte}, {"gib", gibibyte}, {"tib", 1024 * gibibyte}};
   double number = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  std::string unit(rest, end);
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  std::string unit(rest, text.data() + text.size());
   std::erase(unit, ' ');
   std::ranges::transform(unit, unit.begin(), [](unsigned char letter) { return std::tolower(letter); });
   if (error != std::errc() || !units.contains(unit)) return std::nullopt;

@@ -108,7 +108,7 @@ TEST_P(TunedKernels, Normalise) {
 
 TEST_P(TunedKernels, Activate) {
   for (const double spread : {1.0, 60.0}) {
-    const Tensor x = random({3, 90, 2 * 131}).mul(spread);
+    const Tensor x = random({3, 90, 262}).mul(spread);
     const Tensor dy = random(x.sizes());
     const Tensor half_dy = random({3, 90, 131});
     expect_close(tuned().gelu(x), plain.gelu(exact(x)));
@@ -130,7 +130,7 @@ TEST_P(TunedKernels, DropOut) {
 
 TEST_P(TunedKernels, Rotate) {
   const AttentionOptions options{.heads = 4, .kv_heads = 2, .head_size = 22};
-  const Tensor qkv = random({3, 90, 8 * 22});
+  const Tensor qkv = random({3, 90, 176});
   const Tensor expected = exact(qkv);
   const Tensor angles = at::randn({90, 11});
   tuned().rotate(qkv, angles.cos(), angles.sin(), options);
