@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from conftest import ROOT
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
 MEBIBYTE = 2**20
@@ -87,8 +88,6 @@ def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(jo
 
 
 def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data):
-    model = dict(model__layers=4, model__hidden=128, model__heads=4, model__sequence=128, model__dropout=0)
-    train = dict(train__steps=300, train__batch=16, train__precision="auto", train__eval_every=100)
-    rate = dict(optimizer__lr=2e-3, lr_schedule__warmup_steps=20)
-    job.run(via="mpirun", ranks=2, data__train=shared_data / "shakespeare.txt", **model, **train, **rate)
+    job.file.write_text((ROOT / "benchmarks/jobs/shakespeare.toml").read_text())
+    job.run(via="mpirun", ranks=2, data__train=shared_data / "shakespeare.txt", output__dir="out")
     assert job.events("eval")[-1]["loss"] <= 2.36
