@@ -61,6 +61,17 @@ def main() -> None:
             f"limit {limit / MEBIBYTE:4.0f} MiB    {peak_of(events) / MEBIBYTE:6.0f} MiB  {plans}", flush=True
         )
         passed &= peak_of(events) <= limit
+
+    # The planner may well stay where it starts, so the largest moves of state are also made on purpose.
+    limit = int(0.55 * plain)
+    history = "[{after_step=1, data=4, zero=3}, {after_step=2, pipeline=4}, {after_step=3, tensor=4}]"
+    settings = {"parallel.tensor": 4, "parallel.memory_limit": limit, "switch": history, "train.steps": 4}
+    with tempfile.TemporaryDirectory() as folder:
+        peak = peak_of(runs.train("100m", 4, Path(folder), precision | settings))
+    print(
+        f"limit {limit / MEBIBYTE:4.0f} MiB    {peak / MEBIBYTE:6.0f} MiB  tensor 4 -> ZeRO-3 -> pipeline 4 -> tensor 4"
+    )
+    passed &= peak <= limit
     sys.exit(0 if passed else 1)
 
 

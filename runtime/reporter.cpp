@@ -38,7 +38,9 @@ void record(std::optional<File>& metrics, const char* event, const Json& fields)
 
 }  // namespace
 
-Reporter::Reporter(const std::filesystem::path& output_dir) : on_terminal_(::isatty(STDOUT_FILENO) != 0) {
+// Not isatty: mpirun gives each rank a pseudo-terminal even when its own output goes to a log. Only the
+// user's real terminal has a foreground process group for this process to ask about.
+Reporter::Reporter(const std::filesystem::path& output_dir) : on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0) {
   make_folder(output_dir);
   metrics_.emplace(output_dir / "metrics.jsonl", File::Mode::append);
 }

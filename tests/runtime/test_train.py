@@ -38,7 +38,8 @@ def test_the_planner_profiles_real_steps_then_prints_its_choice(job):
 
 def test_a_history_of_switches_is_replayed(job):
     history = "[{after_step=2, tensor=2}, {after_step=3, pipeline=2}, {after_step=5, data=2, zero=3}]"
-    job.run(via="mpirun", ranks=2, parallel__data=2, switch=history)
+    output = job.run(via="mpirun", ranks=2, parallel__data=2, switch=history).stdout
+    assert "\033" not in output, "a log gets no terminal codes"
     plans = [
         (e["step"], e["plan"]["data"], e["plan"]["tensor"], e["plan"]["pipeline"]) for e in job.events("plan")
     ]
