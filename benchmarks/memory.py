@@ -68,9 +68,8 @@ def main() -> None:
     settings = {"parallel.tensor": 4, "parallel.memory_limit": limit, "switch": history, "train.steps": 4}
     with tempfile.TemporaryDirectory() as folder:
         peak = peak_of(runs.train("100m", 4, Path(folder), precision | settings))
-    print(
-        f"limit {limit / MEBIBYTE:4.0f} MiB    {peak / MEBIBYTE:6.0f} MiB  tensor 4 -> ZeRO-3 -> pipeline 4 -> tensor 4"
-    )
+    plans = "tensor 4 -> ZeRO-3 -> pipeline 4 -> tensor 4"
+    print(f"limit {limit / MEBIBYTE:4.0f} MiB    {peak / MEBIBYTE:6.0f} MiB  {plans}")
     passed &= peak <= limit
     sys.exit(0 if passed else 1)
 

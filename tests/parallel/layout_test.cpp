@@ -36,6 +36,23 @@ TEST(Layout, EveryElementHasExactlyOneOwner) {
   }
 }
 
+// Replicas sum an element in an order that depends on where it lies, so otherwise its copies would drift
+// apart.
+TEST(Layout, AnUnsplitParameterLiesInTheSamePlaceOnEveryTensorRank) {
+  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  const Layout layout(model->spec(), {.data = 3, .tensor = 3, .stage_blocks = {7}});
+  const auto places = [&](int rank, int bucket) {
+    const BucketLayout mine = layout.bucket(rank, bucket);
+    std::vector<int64_t> numbers{mine.size};
+    for (const Piece& piece : mine.held_pieces) {
+      if (!model->spec().parameters[piece.parameter].split) numbers.push_back(piece.offset);
+    }
+    return numbers;
+  };
+  for (int bucket = 0; bucket < model->spec().bucket_count(); ++bucket)
+    EXPECT_EQ(places(0, bucket), places(2, bucket));
+}
+
 TEST(Layout, ATiedWeightIsOneParameterOnTwoStages) {
   const auto tied = build_model(awkward_model("gpt2", true), Precision::fp32);
   const auto untied = build_model(awkward_model("gpt2", false), Precision::fp32);
