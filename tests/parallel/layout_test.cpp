@@ -49,8 +49,9 @@ TEST(Layout, AnUnsplitParameterLiesInTheSamePlaceOnEveryTensorRank) {
     }
     return numbers;
   };
-  for (int bucket = 0; bucket < model->spec().bucket_count(); ++bucket)
+  for (int bucket = 0; bucket < model->spec().bucket_count(); ++bucket) {
     EXPECT_EQ(places(0, bucket), places(2, bucket));
+  }
 }
 
 TEST(Layout, ATiedWeightIsOneParameterOnTwoStages) {

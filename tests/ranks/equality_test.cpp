@@ -104,6 +104,10 @@ TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
 TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
   Job job = awkward_job("gpt2");
   job.train.precision = Precision::fp32;
+  // Attention is 40% of a layer on one tensor rank and 25% on the other. In their order of declaration, the
+  // norm and the bias that follow it would lie in different replicas' thirds, and be summed differently.
+  job.model.heads = job.model.kv_heads = 3;
+  job.model.mlp = 4 * job.model.hidden;
   const Plan plan{3, 2, 1, 1, 2, 0, {7}};
   on_ranks(6, [&](Communicator& world) {
     const Scratch scratch;
