@@ -70,11 +70,11 @@ std::optional<Manifest> CheckpointFolder::newest() {
   return parse_manifest(text, path_);
 }
 
-TrainState CheckpointFolder::load(const Manifest& manifest, const Layout& layout) {
+TrainState CheckpointFolder::load(const Manifest& manifest, const Layout& layout, at::Device device) {
   TrainState state;
   together(world_, [&] {
     try {
-      state = read_state(path_of(manifest.progress.step), manifest, layout, world_.rank());
+      state = read_state(path_of(manifest.progress.step), manifest, layout, world_.rank(), device);
     } catch (const Error& error) {
       throw unusable(manifest.progress.step, error);
     }

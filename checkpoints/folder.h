@@ -22,7 +22,7 @@ class CheckpointFolder {
   std::optional<Manifest> newest();
 
   /// Reads this rank's part of a checkpoint, whatever plan wrote it.
-  TrainState load(const Manifest& manifest, const Layout& layout);
+  TrainState load(const Manifest& manifest, const Layout& layout, at::Device device = at::kCPU);
 
   /// `manifest` gives the precision, the job and the fields. Returns the bytes written by all ranks.
   int64_t save(Manifest manifest, const TrainState& state, const Layout& layout);

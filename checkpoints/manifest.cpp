@@ -19,17 +19,20 @@ std::string to_json(const Manifest& manifest) {
     }
     shards.push_back({{"file", shard.file}, {"pieces", pieces}});
   }
-  const json document{{"format", checkpoint_format},
-                      {"id", manifest.id},
-                      {"step", manifest.progress.step},
-                      {"updates", manifest.progress.updates},
-                      {"cursors", manifest.progress.cursors},
-                      {"seed", manifest.progress.seed},
-                      {"precision", manifest.precision},
-                      {"job", manifest.job},
-                      {"fields", manifest.fields},
-                      {"shapes", manifest.shapes},
-                      {"shards", shards}};
+  json document{{"format", checkpoint_format},
+                {"id", manifest.id},
+                {"step", manifest.progress.step},
+                {"updates", manifest.progress.updates},
+                {"cursors", manifest.progress.cursors},
+                {"seed", manifest.progress.seed},
+                {"precision", manifest.precision},
+                {"job", manifest.job},
+                {"fields", manifest.fields},
+                {"shapes", manifest.shapes},
+                {"shards", shards}};
+  if (const auto& scale = manifest.progress.loss_scale) {
+    document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
+  }
   return document.dump() + "\n";
 }
 
@@ -59,6 +62,11 @@ Manifest parse_manifest(const std::string& text, const std::filesystem::path& pa
     require(progress.step >= 0 && progress.updates >= 0 && progress.cursors.size() == 1 &&
                 progress.cursors[0] >= 0,
             "its step or its place in the data is out of range");
+    if (const auto entry = document.find("loss_scale"); entry != document.end()) {
+      const LossScale scale{entry->at("value"), entry->at("clean_steps")};
+      require(scale.value >= 1 && scale.clean_steps >= 0, "its loss scale is out of range");
+      manifest.progress.loss_scale = scale;
+    }
     for (const json& entry : document.at("shards")) {
       Manifest::Shard& shard = manifest.shards.emplace_back();
       shard.file = entry.at("file");

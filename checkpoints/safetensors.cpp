@@ -38,7 +38,7 @@ int64_t write_safetensors(const std::filesystem::path& path, const std::vector<N
   File file(path, File::Mode::create);
   file.write(std::as_bytes(std::span(&length, 1)));
   file.write(text);
-  for (const NamedTensor& entry : tensors) file.write(bytes_of(entry.tensor));
+  for (const NamedTensor& entry : tensors) file.write(bytes_of(entry.tensor.cpu()));
   file.sync();
   return file.size();
 }
@@ -89,6 +89,12 @@ void SafetensorsReader::read(const std::string& name, const Shape& shape, const 
   const auto found = entries_.find(name);
   if (found == entries_.end() || found->second.shape != shape) {
     throw bad_input("{} is damaged: it has no tensor {} of shape {}", file_.path().string(), name, shape);
+  }
+  if (!out.is_cpu()) {
+    const at::Tensor on_host = at::empty(out.sizes(), out.scalar_type());
+    read(name, shape, area, on_host);
+    out.copy_(on_host);
+    return;
   }
   const Entry& entry = found->second;
   // Whole rows of the right type are read in one call; anything else goes a row at a time.

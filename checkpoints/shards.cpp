@@ -1,9 +1,6 @@
 #include "checkpoints/shards.h"
 
-#include <cmath>
-
 #include "checkpoints/safetensors.h"
-#include "kernels/kernels.h"
 #include "support/error.h"
 
 namespace braid {
@@ -49,7 +46,7 @@ int64_t write_shard(const fs::path& folder, const Manifest& manifest, const Layo
       const std::string& parameter = spec.parameters[piece.parameter].name;
       for (size_t field = 0; field < state.fields.size(); ++field) {
         const at::Tensor data = view_of(state.fields[field][bucket], piece, piece.area);
-        if (!std::isfinite(kernels_for(spec.precision).sum_of_squares(data))) {
+        if (!data.norm().square().isfinite().item<bool>()) {
           throw failure(
               "step {} left non-finite or overflowing values in {} ({}), so it is not saved; earlier "
               "checkpoints are untouched. Lower optimizer.lr",
@@ -62,7 +59,8 @@ int64_t write_shard(const fs::path& folder, const Manifest& manifest, const Layo
   return write_safetensors(folder / shard_name(rank), tensors, {{"checkpoint", manifest.id}});
 }
 
-TrainState read_state(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank) {
+TrainState read_state(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
+                      at::Device device) {
   const ModelSpec& spec = layout.spec();
   std::multimap<std::string, Wanted> wanted;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
@@ -71,7 +69,7 @@ TrainState read_state(const fs::path& folder, const Manifest& manifest, const La
     }
   }
 
-  TrainState state = blank_state(layout, rank, static_cast<int>(manifest.fields.size()) - 1);
+  TrainState state = blank_state(layout, rank, static_cast<int>(manifest.fields.size()) - 1, device);
   state.progress = manifest.progress;
   for (const Manifest::Shard& shard : manifest.shards) {
     std::optional<SafetensorsReader> file;

@@ -14,6 +14,6 @@ int64_t write_shard(const std::filesystem::path& folder, const Manifest& manifes
 
 /// Reads what `rank` holds under `layout` from whichever files have it.
 TrainState read_state(const std::filesystem::path& folder, const Manifest& manifest, const Layout& layout,
-                      int rank);
+                      int rank, at::Device device);
 
 }  // namespace braid

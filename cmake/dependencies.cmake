@@ -1,10 +1,18 @@
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Without a list, a LibTorch with CUDA looks for a GPU to make one from. cuda.cmake sets what Braid builds for.
+set(TORCH_CUDA_ARCH_LIST 8.0)
 find_package(Torch 2.10 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(tomlplusplus REQUIRED)
-find_package(CLI11 REQUIRED)
+
+if(BRAID_CARRIED)
+  include(${CMAKE_CURRENT_LIST_DIR}/carried.cmake)
+else()
+  find_package(fmt REQUIRED)
+  find_package(nlohmann_json REQUIRED)
+  find_package(tomlplusplus REQUIRED)
+  find_package(CLI11 REQUIRED)
+endif()
 
 # Each of these is optional: a build without one says so when it is asked for that feature.
 set(MPI_CXX_SKIP_MPICXX ON)

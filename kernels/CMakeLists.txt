@@ -1,5 +1,5 @@
 braid_library(kernels
-  SOURCES plain.cpp cpu/activation.cpp cpu/attention.cpp cpu/dispatch.cpp cpu/loss.cpp cpu/matmul.cpp
+  SOURCES plain.cpp cpu/activation.cpp cpu/attention.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp cpu/matmul.cpp
           cpu/memory_pool.cpp cpu/norm.cpp cpu/update.cpp
   PUBLIC braid_support torch
   PRIVATE OpenMP::OpenMP_CXX)
@@ -12,4 +12,14 @@ if(dnnl_FOUND)
   target_link_libraries(braid_kernels PRIVATE DNNL::dnnl)
 else()
   target_sources(braid_kernels PRIVATE cpu/product_libtorch.cpp)
+endif()
+
+if(BRAID_CUDA)
+  target_sources(braid_kernels PRIVATE ${braid_cuda_sources} cuda/libtorch.cpp)
+  target_link_libraries(braid_kernels PRIVATE braid_cuda_kernels CUDA::cudart CUDA::cublas)
+  add_library(braid_cuda_kernels OBJECT ${braid_cuda_kernel_sources})
+  target_include_directories(braid_cuda_kernels PRIVATE ${PROJECT_BINARY_DIR}/include/kernels ${PROJECT_BINARY_DIR}/include/support)
+  braid_cuda_options(braid_cuda_kernels)
+else()
+  target_sources(braid_kernels PRIVATE cuda_absent.cpp)
 endif()

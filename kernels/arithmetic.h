@@ -1,15 +1,16 @@
-// The arithmetic of the tuned kernels, one element at a time. It has no branches and no library
-// calls, so that loops over it vectorise.
+// The arithmetic of the CPU and CUDA kernels, one element at a time. It has no branches and no library
+// calls, so that loops over it vectorise, and it is constexpr, which lets GPU code call it.
 #pragma once
 
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 namespace braid {
 
 /// e^x to about one part in ten million. It gives 0 below -87, so that no subnormal slows the caller.
-inline float fast_exp(float x) {
+constexpr float fast_exp(float x) {
   const float bounded = x < -87.0F ? -87.0F : x > 87.0F ? 87.0F : x;
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
   const float shifted = bounded * 1.44269504F + 12582912.0F;
@@ -21,29 +22,60 @@ inline float fast_exp(float x) {
   return x < -87.0F ? 0.0F : series * power_of_two;
 }
 
-inline float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+constexpr float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
 
 /// GELU in its tanh form, written with (1 + tanh u) / 2 = sigmoid(2u).
-inline float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
+constexpr float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
 
-inline float gelu_value(float x) { return x * gelu_gate(x); }
+constexpr float gelu_value(float x) { return x * gelu_gate(x); }
 
-inline float gelu_slope(float x) {
+constexpr float gelu_slope(float x) {
   const float gate = gelu_gate(x);
   return gate + x * gate * (1 - gate) * 1.59576912F * (1 + 3 * 0.044715F * x * x);
 }
 
-inline float silu_value(float x) { return x * sigmoid(x); }
+constexpr float silu_value(float x) { return x * sigmoid(x); }
 
-inline float silu_slope(float x) {
+constexpr float silu_slope(float x) {
   const float gate = sigmoid(x);
   return gate * (1 + x * (1 - gate));
+}
+
+struct NormOptions {
+  bool centered = true;  ///< LayerNorm subtracts the mean; RMSNorm does not.
+  double epsilon = 1e-5;
+};
+
+/// What normalising a row needs to know of it.
+struct RowStatistics {
+  float mean = 0;
+  float inverse = 1;  ///< One over the deviation.
+
+  constexpr float normalised(float value) const { return (value - mean) * inverse; }
+
+  /// An input's gradient, from that of its normalised value. `common` is the row's mean of those gradients
+  /// (0 for RMSNorm), and `along` the mean of their products with the normalised values.
+  constexpr float input_gradient(float value, float gradient, float common, float along) const {
+    return (gradient - common - normalised(value) * along) * inverse;
+  }
+};
+
+/// An overflowed variance gives NaN. Zero would silence the row, and hide that training has diverged.
+template <class Real>
+constexpr Real inverse_deviation(Real variance, Real epsilon) {
+  return variance > std::numeric_limits<Real>::max() ? std::numeric_limits<Real>::quiet_NaN()
+                                                     : 1 / std::sqrt(variance + epsilon);
+}
+
+/// The cross-entropy's gradient for one logit, given its row's log-sum-exp.
+constexpr float logit_gradient(float logit, float log_sum, bool is_target) {
+  return fast_exp(logit - log_sum) - (is_target ? 1.0F : 0.0F);
 }
 
 /// One optimizer update, with all that does not vary by element worked out.
 template <class Real>
 struct UpdateRule {
-  Real gradient_scale = 1;  ///< From clipping.
+  Real gradient_scale = 1;  ///< From clipping and the loss scale.
   Real penalty = 0;         ///< Weight decay that is added to the gradient (Adam, SGD).
   Real shrink = 1;          ///< Weight decay that is applied to the weight (AdamW).
   Real step_size = 0;       ///< The learning rate, over Adam's first bias correction.
@@ -55,10 +87,17 @@ struct UpdateRule {
   Real epsilon = 0;
 };
 
+constexpr UpdateRule<float> narrowed(const UpdateRule<double>& rule) {
+  const auto f = [](double value) { return static_cast<float>(value); };
+  return {f(rule.gradient_scale), f(rule.penalty),   f(rule.shrink),      f(rule.step_size),
+          f(rule.keep_first),     f(rule.add_first), f(rule.keep_second), f(rule.add_second),
+          f(rule.second_scale),   f(rule.epsilon)};
+}
+
 /// Updates one weight and its first `Moments` moments: plain SGD, SGD with momentum, or Adam.
 template <int Moments>
-inline float updated_weight(const UpdateRule<float>& rule, float weight, float gradient, float* first,
-                            float* second) {
+constexpr float updated_weight(const UpdateRule<float>& rule, float weight, float gradient, float* first,
+                               float* second) {
   const float g = gradient * rule.gradient_scale + rule.penalty * weight;
   float direction = g;
   if constexpr (Moments >= 1) direction = *first = rule.keep_first * *first + rule.add_first * g;

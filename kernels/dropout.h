@@ -20,14 +20,14 @@ struct DropoutMask {
     RandomKey key;
     uint32_t threshold;
     Real scale;
-    Real operator[](int64_t column) const {
+    constexpr Real operator[](int64_t column) const {
       return key.word(static_cast<uint32_t>(column)) >= threshold ? scale : Real{0};
     }
   };
 
   /// `sample` and `head` count from the tensor's own start.
   template <class Real>
-  Row<Real> row(int64_t sample, int64_t head, int64_t position) const {
+  constexpr Row<Real> row(int64_t sample, int64_t head, int64_t position) const {
     return {key.with(first_sample + sample).with(first_head + head).with(position),
             static_cast<uint32_t>(rate * 4294967296.0), static_cast<Real>(1 / (1 - rate))};
   }

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <functional>
 #include <vector>
 
 #include "kernels/arithmetic.h"
@@ -11,9 +13,8 @@
 namespace braid {
 
 inline at::ScalarType scalar_type(Precision precision) {
-  return precision == Precision::fp64   ? at::kDouble
-         : precision == Precision::fp32 ? at::kFloat
-                                        : at::kBFloat16;
+  constexpr std::array types = {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf};
+  return types.at(static_cast<size_t>(precision));
 }
 
 /// The type in which sums of `tensor`'s elements are kept.
@@ -26,11 +27,6 @@ struct MatmulOptions {
   bool accumulate = false;  ///< Add to the output instead of replacing it.
 };
 
-struct NormOptions {
-  bool centered = true;  ///< LayerNorm subtracts the mean; RMSNorm does not.
-  double epsilon = 1e-5;
-};
-
 /// Causal self-attention over `qkv`, which is [samples, sequence, features]: all query heads, then all
 /// key heads, then all value heads. Consecutive query heads share a key/value head.
 struct AttentionOptions {
@@ -38,6 +34,18 @@ struct AttentionOptions {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   DropoutMask dropout;
+};
+
+/// Attention's result, and a function from its gradient to that of `qkv`, to be called at most once.
+struct Attention {
+  at::Tensor output;
+  std::function<at::Tensor(const at::Tensor&)> backward;
+};
+
+/// What attention takes beyond its input and output.
+struct AttentionBytes {
+  int64_t saved = 0;    ///< Kept for backward.
+  int64_t scratch = 0;  ///< Working memory.
 };
 
 /// The same elements of a parameter in each of its flat buffers.
@@ -83,30 +91,27 @@ class Kernels {
   /// are [sequence, head_size / 2], of the wide type.
   virtual void rotate(const at::Tensor& qkv, const at::Tensor& cosines, const at::Tensor& sines,
                       const AttentionOptions& options) const;
-  virtual at::Tensor attention(const at::Tensor& qkv, const AttentionOptions& options) const;
-  virtual at::Tensor attention_backward(const at::Tensor& dy, const at::Tensor& qkv,
-                                        const AttentionOptions& options) const;
+  virtual Attention attention(const at::Tensor& qkv, const AttentionOptions& options) const;
 
   /// For `logits` [rows, classes] that may be one part of a vocabulary, gives [2, rows] of the wide type:
   /// each row's log-sum-exp, and its target's logit, or 0 where the target is not among these classes.
   virtual at::Tensor loss_terms(const at::Tensor& logits, const at::Tensor& targets) const;
   /// Replaces `logits` by `scale` times the cross-entropy's gradient, given the whole rows' log-sum-exp.
+  /// `scale` is an fp64 scalar, on the same device so that nobody has to wait for its value.
   virtual void loss_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& log_sums,
-                             double scale) const;
+                             const at::Tensor& scale) const;
 
-  virtual double sum_of_squares(const at::Tensor& x) const;
+  /// `sum` is an fp64 scalar, and `x` is of the wide type.
+  virtual void add_squares(const at::Tensor& sum, const at::Tensor& x) const;
   virtual void update(const UpdateTarget& target, const UpdateRule<double>& rule) const;
 
-  /// For memory estimates: how many tensors of its operand's size an operation makes on the way, and the
-  /// working memory of attention's backward pass.
+  /// For memory estimates: how many tensors of its operand's size an operation makes on the way.
   virtual int64_t temporaries() const;
-  virtual int64_t attention_scratch_bytes(const at::Tensor& qkv, const AttentionOptions& options) const;
+  virtual AttentionBytes attention_bytes(const at::Tensor& qkv, const AttentionOptions& options) const;
+
+ protected:
+  /// The mask's factors for a tensor like `like`, which is [samples, heads, positions, columns].
+  virtual at::Tensor dropout_factors(const DropoutMask& mask, const at::Tensor& like) const;
 };
-
-/// The fastest kernels for a precision on this machine.
-const Kernels& kernels_for(Precision precision);
-
-/// Whether this processor multiplies bf16 matrices faster than fp32 ones.
-bool has_fast_bf16();
 
 }  // namespace braid

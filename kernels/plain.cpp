@@ -27,23 +27,6 @@ Tensor rows_of(const Tensor& x) { return x.reshape({-1, x.size(-1)}); }
 
 Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
 
-// The mask's factors for a tensor shaped like `like`, which is [samples, heads, positions, columns].
-Tensor dropout_factors(const DropoutMask& mask, const Tensor& like) {
-  if (mask.rate == 0) return at::ones({}, like.options());
-  const Tensor factors = at::empty(like.sizes(), at::kDouble);
-  auto* next = factors.data_ptr<double>();
-  const int64_t columns = like.size(3);
-  for (int64_t sample = 0; sample < like.size(0); ++sample) {
-    for (int64_t head = 0; head < like.size(1); ++head) {
-      for (int64_t position = 0; position < like.size(2); ++position) {
-        const auto row = mask.row<double>(sample, head, position);
-        for (int64_t column = 0; column < columns; ++column) *next++ = row[column];
-      }
-    }
-  }
-  return factors.to(like.options());
-}
-
 Tensor split_heads(const Tensor& x, int64_t head_size) {
   return x.unflatten(2, {-1, head_size}).transpose(1, 2);
 }
@@ -64,11 +47,10 @@ struct Attended {
                   .mul_(scale)
                   .masked_fill_(future, -std::numeric_limits<double>::infinity())
                   .softmax(-1);
-    kept = dropout_factors(options.dropout, weights);
   }
 
   double scale;
-  Tensor q, k, v, weights, kept;
+  Tensor q, k, v, weights;
 };
 
 // For each row: its target's column, clamped into range, and whether it was in range.
@@ -141,6 +123,22 @@ Tensor Kernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
       .to(x.scalar_type());
 }
 
+Tensor Kernels::dropout_factors(const DropoutMask& mask, const Tensor& like) const {
+  if (mask.rate == 0) return at::ones({}, like.options());
+  const Tensor factors = at::empty(like.sizes(), at::kDouble);
+  auto* next = factors.data_ptr<double>();
+  const int64_t columns = like.size(3);
+  for (int64_t sample = 0; sample < like.size(0); ++sample) {
+    for (int64_t head = 0; head < like.size(1); ++head) {
+      for (int64_t position = 0; position < like.size(2); ++position) {
+        const auto row = mask.row<double>(sample, head, position);
+        for (int64_t column = 0; column < columns; ++column) *next++ = row[column];
+      }
+    }
+  }
+  return factors.to(like.options());
+}
+
 Tensor Kernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
   const Tensor input = wide(x).unsqueeze(1);
   const Tensor y = (input * dropout_factors(mask, input)).view(x.sizes());
@@ -155,21 +153,21 @@ void Kernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sin
       at::cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, -1));
 }
 
-Tensor Kernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  const auto backward = [=, this](const Tensor& dy) {
+    const Attended a(qkv, options);
+    const Tensor kept = dropout_factors(options.dropout, a.weights);
+    const Tensor dout = split_heads(wide(dy), options.head_size);
+    const Tensor dweights = dout.matmul(a.v.mT()).mul_(kept);
+    const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights).mul_(a.scale);
+    const auto sum_groups = [&](const Tensor& x) { return x.unflatten(1, {options.kv_heads, -1}).sum(2); };
+    const Tensor dk = sum_groups(dscores.mT().matmul(a.q));
+    const Tensor dv = sum_groups((a.weights * kept).mT().matmul(dout));
+    return join_heads(at::cat({dscores.matmul(a.k), dk, dv}, 1)).to(qkv.scalar_type()).contiguous();
+  };
   const Attended a(qkv, options);
-  return join_heads((a.weights * a.kept).matmul(a.v)).to(qkv.scalar_type()).contiguous();
-}
-
-Tensor Kernels::attention_backward(const Tensor& dy, const Tensor& qkv,
-                                   const AttentionOptions& options) const {
-  const Attended a(qkv, options);
-  const Tensor dout = split_heads(wide(dy), options.head_size);
-  const Tensor dweights = dout.matmul(a.v.mT()).mul_(a.kept);
-  const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights).mul_(a.scale);
-  const auto sum_groups = [&](const Tensor& x) { return x.unflatten(1, {options.kv_heads, -1}).sum(2); };
-  const Tensor dk = sum_groups(dscores.mT().matmul(a.q));
-  const Tensor dv = sum_groups((a.weights * a.kept).mT().matmul(dout));
-  return join_heads(at::cat({dscores.matmul(a.k), dk, dv}, 1)).to(qkv.scalar_type()).contiguous();
+  const Tensor y = (a.weights * dropout_factors(options.dropout, a.weights)).matmul(a.v);
+  return {join_heads(y).to(qkv.scalar_type()).contiguous(), backward};
 }
 
 Tensor Kernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
@@ -178,42 +176,46 @@ Tensor Kernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
 }
 
 void Kernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                            double scale) const {
+                            const Tensor& scale) const {
   const auto [columns, present] = locate(targets, logits.size(1));
   const Tensor gradient = (wide(logits) - log_sums.unsqueeze(1)).exp_();
   logits.copy_(gradient.scatter_add_(1, columns, -present.to(gradient.scalar_type())).mul_(scale));
 }
 
-double Kernels::sum_of_squares(const Tensor& x) const {
+void Kernels::add_squares(const Tensor& sum, const Tensor& x) const {
   const Tensor exact = x.flatten().to(at::kDouble);
-  return exact.dot(exact).item<double>();
+  sum.add_(exact.dot(exact));
 }
 
 void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule) const {
-  const Tensor gradient = (target.gradient * rule.gradient_scale).add_(target.master, rule.penalty);
-  Tensor direction = gradient;
-  if (!target.moments.empty()) {
-    direction = target.moments[0].mul_(rule.keep_first).add_(gradient, rule.add_first);
-  }
-  target.master.mul_(rule.shrink);
-  if (target.moments.size() == 2) {
-    const Tensor& second =
-        target.moments[1].mul_(rule.keep_second).addcmul_(gradient, gradient, rule.add_second);
-    target.master.addcdiv_(direction,
-                           gradient.copy_(second).sqrt_().mul_(rule.second_scale).add_(rule.epsilon),
-                           -rule.step_size);
-  } else {
-    target.master.sub_(direction, rule.step_size);
+  constexpr int64_t longest_run = 1 << 20;  // Bounds the temporaries.
+  for (int64_t start = 0; start < target.master.numel(); start += longest_run) {
+    const auto run = [&](const Tensor& flat) { return flat.slice(0, start, start + longest_run); };
+    const Tensor master = run(target.master);
+    const Tensor gradient = (run(target.gradient) * rule.gradient_scale).add_(master, rule.penalty);
+    Tensor direction = gradient;
+    if (!target.moments.empty()) {
+      direction = run(target.moments[0]).mul_(rule.keep_first).add_(gradient, rule.add_first);
+    }
+    master.mul_(rule.shrink);
+    if (target.moments.size() == 2) {
+      const Tensor second =
+          run(target.moments[1]).mul_(rule.keep_second).addcmul_(gradient, gradient, rule.add_second);
+      master.addcdiv_(direction, gradient.copy_(second).sqrt_().mul_(rule.second_scale).add_(rule.epsilon),
+                      -rule.step_size);
+    } else {
+      master.sub_(direction, rule.step_size);
+    }
   }
   if (target.working.defined()) target.working.copy_(target.master);
 }
 
 int64_t Kernels::temporaries() const { return 3; }
 
-int64_t Kernels::attention_scratch_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
   const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * qkv.size(1);
   const int64_t queries = qkv.size(0) * options.heads * qkv.size(1) * options.head_size;
-  return (4 * scores + 6 * queries) * static_cast<int64_t>(sizeof(double));
+  return {.scratch = (4 * scores + 6 * queries) * static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
 }
 
 }  // namespace braid

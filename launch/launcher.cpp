@@ -133,6 +133,8 @@ void introduce(const std::deque<Worker>& workers) {
 void launch_locally(int ranks, const std::vector<std::string>& arguments) {
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
+  // Left to itself, NCCL has its ranks meet on an outside interface.
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
   std::deque<Worker> workers;
   for (int rank = 0; rank < ranks; ++rank) workers.emplace_back(rank, ranks, command);
 

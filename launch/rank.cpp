@@ -62,7 +62,7 @@ int run_under_braid(const Launch& launch, const Body& body) {
   // Kept until the process ends, if it fails: peers may still be reading its buffers.
   std::unique_ptr<Communicator> world;
   try {
-    const auto wire = connect_ucx(launch.rank, exchange);
+    const auto wire = connect_locally(launch.rank, exchange);
     world = communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);

@@ -5,7 +5,8 @@ braid_library(plans
 
 braid_library(parallel
   SOURCES autograd.cpp model.cpp parameters.cpp state.cpp trace.cpp
-          comm/agreement.cpp comm/collectives.cpp comm/in_process.cpp comm/transfer_queue.cpp
+          comm/agreement.cpp comm/collectives.cpp comm/in_process.cpp comm/sockets.cpp comm/staged.cpp
+          comm/transfer_queue.cpp
           layers/attention.cpp layers/linear.cpp layers/pointwise.cpp layers/vocabulary.cpp
   PUBLIC braid_plans braid_kernels)
 
@@ -21,4 +22,11 @@ if(ucx_FOUND)
   target_link_libraries(braid_parallel PRIVATE ucx::ucp ucx::ucs)
 else()
   target_sources(braid_parallel PRIVATE comm/ucx_absent.cpp)
+endif()
+
+if(BRAID_CUDA)
+  target_sources(braid_parallel PRIVATE ${braid_nccl_sources})
+  target_link_libraries(braid_parallel PRIVATE NCCL::nccl CUDA::cudart CUDA::cublas)
+else()
+  target_sources(braid_parallel PRIVATE comm/nccl_absent.cpp)
 endif()

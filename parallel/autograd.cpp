@@ -1,5 +1,6 @@
 #include "parallel/autograd.h"
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -78,6 +79,9 @@ void BlockGraph::backward(Values& gradients) && {
     outputs.push_back(output);
     output_gradients.push_back(std::move(gradient.mapped()));
   }
+  // Left to itself, autograd would run a GPU's nodes on one thread that it shares among all the ranks of a
+  // process, and the first to wait for a collective would keep the others from joining it.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   torch::autograd::backward(outputs, output_gradients);
   for (const auto& [name, input] : std::exchange(inputs_, {})) {
     const auto [entry, is_new] = gradients.emplace(name, input.grad());

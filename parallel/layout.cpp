@@ -83,6 +83,10 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
   }
 }
 
+bool Layout::is_tied_on(int stage, int bucket) const {
+  return stages_[bucket].size() > 1 && std::ranges::binary_search(stages_[bucket], stage);
+}
+
 BucketLayout Layout::bucket(int rank, int bucket) const {
   const Place place = plan_.place_of(rank);
   if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};

@@ -66,6 +66,9 @@ class Layout {
   /// The stages with a block that uses the bucket. There are several if it holds a tied weight.
   const std::vector<int>& stages_of(int bucket) const { return stages_[bucket]; }
 
+  /// Whether `stage` uses the bucket, and another stage does too.
+  bool is_tied_on(int stage, int bucket) const;
+
   /// Ranks beyond the plan's have nothing.
   BucketLayout bucket(int rank, int bucket) const;
 

@@ -19,6 +19,14 @@ ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer 
 Model::Model(Precision precision, std::map<std::string, Shape> fields) : fields_(std::move(fields)) {
   spec_.precision = precision;
   spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
+  for (const auto& [name, shape] : fields_) {
+    spec_.sample_bytes += element_count(shape) * static_cast<int64_t>(sizeof(int64_t));
+  }
+}
+
+void Model::place_on(const Device& device) {
+  device_ = &device;
+  descriptions_.clear();
 }
 
 Values Model::blank_fields(int64_t samples, at::Device device) const {
@@ -46,7 +54,7 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
 
 Model::Traced Model::trace(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);
-  Trace trace(parameters, spec_.precision, shape.tensor);
+  Trace trace(kernels(), parameters, spec_.precision, shape.tensor);
   const Values fields = blank_fields(shape.samples, at::kMeta);
   const std::vector<ValueSpec> live = spec_.live_values(block);
   Values inputs;
@@ -60,7 +68,7 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
     input_bytes += static_cast<int64_t>(inputs[name].nbytes());
   }
 
-  const Context context{.kernels = &kernels_for(spec_.precision),
+  const Context context{.kernels = &kernels(),
                         .parameters = &parameters,
                         .fields = &fields,
                         .tensor = shape.tensor,

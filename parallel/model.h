@@ -4,6 +4,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "kernels/device.h"
 #include "parallel/block.h"
 
 namespace braid {
@@ -41,6 +42,11 @@ class Model {
   /// Where to declare a layer that several blocks will use, before adding any more of them.
   Scope shared_scope(const std::string& name) { return open_bucket(name); }
 
+  /// Has the blocks run on `device`, which must outlive the model, and described as its kernels cost.
+  void place_on(const Device& device);
+  const Device& device() const { return *device_; }
+  const Kernels& kernels() const { return device_->kernels(spec_.precision); }
+
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
 
@@ -60,6 +66,7 @@ class Model {
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;
+  const Device* device_ = &cpu_device();
   std::map<std::string, Shape> fields_;
   std::vector<std::unique_ptr<Block>> blocks_;
   mutable std::mutex mutex_;

@@ -45,7 +45,9 @@ struct Plan {
 
   /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
   int micro_batch_count(int64_t batch) const;
-  /// The size of the largest of them.
+  /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
+  int micro_batches_to_peak(int64_t batch) const { return std::min(micro_batch_count(batch), pipeline + 2); }
+  /// The size of the largest micro-batch.
   int64_t largest_micro_batch(int64_t batch) const {
     return ceil_div(ceil_div(batch, data), micro_batch_count(batch));
   }

@@ -151,10 +151,7 @@ class StageCompiler {
 
   void add_ties() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-      const std::vector<int>& stages = layout_.stages_of(bucket);
-      if (stages.size() > 1 && std::ranges::binary_search(stages, stage_)) {
-        start({.op = Op::tie, .bucket = bucket});
-      }
+      if (layout_.is_tied_on(stage_, bucket)) start({.op = Op::tie, .bucket = bucket});
     }
   }
 

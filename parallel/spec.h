@@ -95,6 +95,7 @@ inline constexpr const char* loss_value = "loss";
 
 struct ModelSpec {
   Precision precision = Precision::fp32;
+  int64_t sample_bytes = 0;  ///< Of the data that the model reads for one sample.
   std::vector<ParameterSpec> parameters;
   std::vector<BucketSpec> buckets;
   std::vector<BlockSpec> blocks;

@@ -12,13 +12,16 @@ namespace {
 
 using at::Tensor;
 
-Tensor zeros_for(const ModelSpec& spec, const BucketLayout& bucket) {
+Tensor zeros_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
   return bucket.size == 0 ? Tensor()
-                          : at::zeros({bucket.held.size()}, scalar_type(master_of(spec.precision)));
+                          : at::zeros({bucket.held.size()},
+                                      at::device(device).dtype(scalar_type(master_of(spec.precision))));
 }
 
-template <class Real>
-void draw_weights(Real* values, const ParameterSpec& parameter, const Rectangle& area, RandomKey key) {
+// Always on the host, as a GPU's logarithm and cosine round differently.
+Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, RandomKey key) {
+  Tensor weights = at::empty({area.size()}, at::kFloat);
+  auto* values = weights.data_ptr<float>();
   const int64_t row_length = matrix_of(parameter).columns.size();
   const int64_t width = area.columns.size();
   const Initializer rule = parameter.initializer;
@@ -29,6 +32,7 @@ void draw_weights(Real* values, const ParameterSpec& parameter, const Rectangle&
       values[i] = rule.mean + rule.deviation * key.with(index).normal();
     }
   });
+  return weights;
 }
 
 enum class Side { owner, holder };
@@ -52,8 +56,8 @@ std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLa
 // never packs more than one peer's data at a time.
 class BucketMove {
  public:
-  BucketMove(const Layout& from, const Layout& to, int bucket, Communicator& world)
-      : spec_(from.spec()), world_(world) {
+  BucketMove(const Layout& from, const Layout& to, int bucket, Communicator& world, at::Device device)
+      : spec_(from.spec()), world_(world), device_(device) {
     for (int rank = 0; rank < world.size(); ++rank) {
       before_.push_back(from.bucket(rank, bucket));
       after_.push_back(to.bucket(rank, bucket));
@@ -62,7 +66,7 @@ class BucketMove {
 
   Tensor operator()(const Tensor& source) const {
     const int me = world_.rank();
-    Tensor target = zeros_for(spec_, after_[me]);
+    Tensor target = zeros_for(spec_, after_[me], device_);
     for (int shift = 0; shift < world_.size(); ++shift) {
       const int receiver = (me + shift) % world_.size();
       const int sender = (me - shift + world_.size()) % world_.size();
@@ -92,6 +96,7 @@ class BucketMove {
 
   const ModelSpec& spec_;
   Communicator& world_;
+  at::Device device_;
   std::vector<BucketLayout> before_;
   std::vector<BucketLayout> after_;
 };
@@ -105,37 +110,35 @@ Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) 
       .narrow(1, area.columns.begin - piece.area.columns.begin, area.columns.size());
 }
 
-TrainState blank_state(const Layout& layout, int rank, int moments) {
+TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
   TrainState state{.fields = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
-    for (Shards& field : state.fields) field.push_back(zeros_for(layout.spec(), bucket));
+    for (Shards& field : state.fields) field.push_back(zeros_for(layout.spec(), bucket, device));
   }
   return state;
 }
 
-TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed) {
-  TrainState state = blank_state(layout, rank, moments);
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed, at::Device device) {
+  TrainState state = blank_state(layout, rank, moments, device);
   state.progress.seed = seed;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    const Tensor& weights = state.weights()[bucket];
     for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = layout.spec().parameters[piece.parameter];
       const RandomKey key = RandomKey(seed).with("weights").with(parameter.name);
-      if (weights.scalar_type() == at::kDouble) {
-        draw_weights(weights.data_ptr<double>() + piece.offset, parameter, piece.area, key);
-      } else {
-        draw_weights(weights.data_ptr<float>() + piece.offset, parameter, piece.area, key);
-      }
+      state.weights()[bucket]
+          .narrow(0, piece.offset, piece.area.size())
+          .copy_(draw_weights(parameter, piece.area, key));
     }
   }
   return state;
 }
 
-void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world) {
+void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+             at::Device device) {
   if (same_layout(from.plan(), to.plan())) return;
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
-    const BucketMove move(from, to, bucket, world);
+    const BucketMove move(from, to, bucket, world, device);
     for (Shards& field : fields) field[bucket] = move(field[bucket]);
   }
 }

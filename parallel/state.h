@@ -11,12 +11,21 @@ namespace braid {
 /// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages.
 using Shards = std::vector<at::Tensor>;
 
+/// What fp16 training multiplies the loss by, so that small gradients do not vanish.
+struct LossScale {
+  double value = 1;
+  int64_t clean_steps = 0;  ///< Since it last changed.
+
+  bool operator==(const LossScale&) const = default;
+};
+
 /// How far training has come.
 struct Progress {
   int64_t step = 0;
   int64_t updates = 0;                 ///< Optimizer steps applied, which Adam's bias correction counts.
   std::vector<int64_t> cursors = {0};  ///< Samples taken so far from each data source, over all epochs.
   uint64_t seed = 0;
+  std::optional<LossScale> loss_scale;  ///< Empty until a step has run in fp16.
 
   bool operator==(const Progress&) const = default;
 };
@@ -33,14 +42,16 @@ struct TrainState {
 at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle& area);
 
 /// A state of zeros for `rank`.
-TrainState blank_state(const Layout& layout, int rank, int moments);
+TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
 
 /// The state before the first step. Each weight depends only on the seed, its name and its global index.
-TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed);
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
+                         at::Device device = at::kCPU);
 
 /// Moves `fields` from one layout to another, bit for bit. Collective over `world`, which may have more
 /// ranks than either plan. It goes a bucket at a time and frees each as it goes, so no rank ever holds much
 /// more than the larger of its two shares.
-void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world);
+void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+             at::Device device = at::kCPU);
 
 }  // namespace braid

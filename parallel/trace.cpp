@@ -17,8 +17,7 @@ at::Tensor Trace::note(const Operation& operation) {
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
   // The gradients of the operands exist together, beside whatever the kernel makes on the way.
-  const int64_t temporaries =
-      kernels_for(precision_).temporaries() * std::max(operand_bytes, operation.saved_bytes);
+  const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
   description_.scratch_bytes =
       std::max(description_.scratch_bytes, operand_bytes + temporaries + operation.scratch_bytes);
 

@@ -24,8 +24,8 @@ struct Operation {
 /// is therefore written once, and what the planner believes cannot drift from what runs.
 class Trace {
  public:
-  Trace(const Parameters& parameters, Precision precision, Share tensor)
-      : parameters_(parameters), precision_(precision), tensor_(tensor) {}
+  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor)
+      : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {}
 
   /// Counts an operation, and gives a tensor that stands for its output.
   at::Tensor note(const Operation& operation);
@@ -41,6 +41,7 @@ class Trace {
   const std::set<int>& buckets() const { return buckets_; }
 
  private:
+  const Kernels& kernels_;
   const Parameters& parameters_;
   Precision precision_;
   Share tensor_;

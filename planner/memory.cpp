@@ -20,6 +20,8 @@ class MemoryWalk {
         working_(element_bytes(spec_.precision)),
         master_(element_bytes(master_of(spec_.precision))),
         now_{.process = workload.process_bytes} {
+    // The replica's samples for this step, and for the next, which are read ahead.
+    now_.buffers = 2 * ceil_div(workload.batch, layout.plan().data) * spec_.sample_bytes;
     for (int index = 0; index < spec_.bucket_count(); ++index) {
       const BucketLayout bucket = layout.bucket(layout.plan().rank_at({.stage = stage}), index);
       sizes_.push_back(bucket.size);
@@ -40,7 +42,7 @@ class MemoryWalk {
         manage(action);
       }
     }
-    peak_.buffers += allocator_slack(peak_.total() - peak_.process);
+    peak_.buffers += allocator_slack(peak_.tensors());
     return peak_;
   }
 
@@ -98,10 +100,8 @@ std::string to_string(const MemoryUse& use) {
 }
 
 MemoryUse step_memory(const Layout& layout, const Workload& workload) {
-  // Once the pipeline is full, further micro-batches only repeat what has been seen.
-  const int micro_batches =
-      std::min(layout.plan().micro_batch_count(workload.batch), layout.plan().pipeline + 2);
-  const Program program = compile(layout, micro_batches, Purpose::train);
+  const Program program =
+      compile(layout, layout.plan().micro_batches_to_peak(workload.batch), Purpose::train);
   MemoryUse largest;
   for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
     const MemoryUse use = MemoryWalk(layout, workload, stage).peak_of(program.stages[stage]);

@@ -17,10 +17,11 @@ struct MemoryUse {
   int64_t gradients = 0;
   int64_t optimizer = 0;
   int64_t activations = 0;
-  int64_t buffers = 0;  ///< Transfers in flight, kernels' working memory, and gaps between tensors.
+  int64_t buffers = 0;  ///< Input, transfers in flight, kernels' working memory, and gaps between tensors.
   int64_t process = 0;
 
   int64_t total() const { return weights + gradients + optimizer + activations + buffers + process; }
+  int64_t tensors() const { return total() - process; }
 };
 
 /// "weights 1.20 GiB, gradients ..."

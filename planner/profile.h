@@ -46,6 +46,8 @@ struct Profile {
   double flops_per_second = 50e9;
   double memory_bytes_per_second = 10e9;
   double update_seconds_per_element = 3e-9;
+  double link_bytes_per_second = 2e9;
+  bool links_use_cores = true;
   double correction = 1;  ///< A real step's time, over the simulator's for the same plan.
   std::multimap<std::string, Measurement> blocks;  ///< By kind of block.
   std::map<Route, Link> links;

@@ -118,7 +118,7 @@ std::vector<Plan> Planner::variants(const Plan& degrees, const Profile& profile)
   return plans;
 }
 
-std::vector<Candidate> Planner::candidates(const Profile& profile, const std::optional<Plan>& running) const {
+std::pair<std::vector<Candidate>, Candidate> Planner::search(const Profile& profile, int64_t limit) const {
   std::vector<Candidate> fitting;
   std::optional<Candidate> leanest;
   for (const Plan& degrees : degrees_) {
@@ -129,23 +129,35 @@ std::vector<Candidate> Planner::candidates(const Profile& profile, const std::op
         const Layout layout(*spec_, plan);
         const MemoryUse memory = step_memory(layout, workload_);
         if (!leanest || memory.total() < peak_of(*leanest)) leanest = {plan, 0, memory};
-        if (memory.total() > limit_) continue;
+        if (memory.total() > limit) continue;
         fitting.push_back({plan, step_seconds(layout, workload_, profile), memory});
         break;
       }
     }
   }
+  std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
+  return {fitting, leanest.value_or(Candidate())};
+}
+
+std::vector<Candidate> Planner::candidates(const Profile& profile, const std::optional<Plan>& running) const {
+  auto [fitting, leanest] = search(profile, limit_);
   if (running && std::ranges::count(fitting, *running, &Candidate::plan) == 0) {
     fitting.push_back(price(*running, profile));
   }
-  if (fitting.empty()) throw nothing_fits(leanest.value_or(Candidate()), pins_, limit_);
+  if (fitting.empty()) throw nothing_fits(leanest, pins_, limit_);
   std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
   return fitting;
 }
 
+std::vector<Candidate> Planner::leaner_than(const Candidate& failed, const Profile& profile) const {
+  auto [fitting, leanest] = search(profile, workload_.process_bytes + failed.memory.tensors() / 10 * 9);
+  if (fitting.empty() && leanest.memory.tensors() < failed.memory.tensors())
+    return {price(leanest.plan, profile)};
+  return fitting;
+}
+
 Candidate Planner::safe_start(const std::vector<Candidate>& candidates) const {
-  const auto roomy =
-      std::ranges::find_if(candidates, [&](const Candidate& c) { return peak_of(c) <= limit_ / 4 * 3; });
+  const auto roomy = std::ranges::find_if(candidates, [&](const Candidate& c) { return !is_near_limit(c); });
   return roomy != candidates.end() ? *roomy : std::ranges::min(candidates, {}, peak_of);
 }
 

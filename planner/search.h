@@ -31,6 +31,13 @@ class Planner {
   /// switch, or else the leanest.
   Candidate safe_start(const std::vector<Candidate>& candidates) const;
 
+  /// Whether a plan takes more than the three quarters of the memory that count as safe.
+  bool is_near_limit(const Candidate& candidate) const { return candidate.memory.total() > limit_ / 4 * 3; }
+
+  /// What to try after `failed` has run out of memory: the plans whose tensors take a tenth less, fastest
+  /// first, or else the leanest of all, if that is any leaner.
+  std::vector<Candidate> leaner_than(const Candidate& failed, const Profile& profile) const;
+
   /// The fastest candidate that the state can be moved to within the memory limit.
   std::optional<Candidate> fastest_reachable(const Plan& current,
                                              const std::vector<Candidate>& candidates) const;
@@ -40,6 +47,8 @@ class Planner {
                      const Profile& profile) const;
 
  private:
+  /// The plans that fit in `limit`, fastest first, and the leanest of all.
+  std::pair<std::vector<Candidate>, Candidate> search(const Profile& profile, int64_t limit) const;
   std::vector<Plan> variants(const Plan& degrees, const Profile& profile) const;
   std::vector<int64_t> micro_batch_choices(const Plan& plan) const;
   std::vector<std::vector<int>> cut_choices(const Plan& plan, const Profile& profile) const;

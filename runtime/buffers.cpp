@@ -31,7 +31,8 @@ Buffers::Buffers(const Layout& layout, int rank, Shards& master)
     if (size == 0) continue;
     auto& [weights, gradients] = parameters_.buffers(bucket);
     const bool same_type = working == master[bucket].scalar_type();
-    weights = zero_ == 0 && same_type ? master[bucket] : at::empty({size}, working);
+    weights =
+        zero_ == 0 && same_type ? master[bucket] : at::empty({size}, master[bucket].options().dtype(working));
     if (zero_ == 3) {
       release_weights(bucket);
     } else if (!weights.is_same(master[bucket])) {
@@ -76,6 +77,12 @@ Tensor Buffers::working_copy(int bucket) const {
   const Tensor& weights = parameters_.buffers(bucket).weights;
   return zero_ == 3 || weights.scalar_type() == master_[bucket].scalar_type() ? Tensor()
                                                                               : held_part(weights, bucket);
+}
+
+void detach_from_working_weights(Shards& master) {
+  for (Tensor& shard : master) {
+    if (shard.defined() && shard.nbytes() < shard.storage().nbytes()) shard = shard.clone();
+  }
 }
 
 }  // namespace braid

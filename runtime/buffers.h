@@ -41,4 +41,8 @@ class Buffers {
   std::vector<bool> has_gradient_;
 };
 
+/// Call this once the buffers are gone: a master that lies inside the working weights keeps all of them
+/// alive.
+void detach_from_working_weights(Shards& master);
+
 }  // namespace braid

@@ -1,11 +1,11 @@
 #include "runtime/engine.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <cmath>
 
-#include "kernels/cpu/memory_pool.h"
 #include "parallel/comm/agreement.h"
 #include "support/error.h"
-#include "support/machine.h"
 #include "support/stopwatch.h"
 
 namespace braid {
@@ -24,102 +24,123 @@ void require_finite(double value, const char* subject, int64_t step) {
 Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world)
     : job_(job),
       world_(world),
-      kernels_(kernels_for(model.spec().precision)),
+      device_(model.device()),
+      kernels_(model.kernels()),
       layout_(std::move(layout)),
       state_(std::move(state)),
       buffers_(layout_, world.rank(), state_.weights()),
       executor_(model, layout_, buffers_, world),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
-      evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)) {}
+      evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
+      feed_({layout_.plan().place_of(world.rank()).replica, layout_.plan().data}),
+      most_held_elements_(static_cast<double>(layout_.most_held_elements())) {}
 
 StepResult Engine::step(const Dataset& data, double lr) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
-  StepResult result{.step = progress.step + 1, .lr = lr, .samples = job_.train.batch};
-  const Range positions{progress.cursors[0], progress.cursors[0] + result.samples};
-  const Batch batch{&data, samples_at(positions, data.size(), job_.data.shuffle, progress.seed),
-                    RandomKey(progress.seed).with("dropout").with(result.step)};
-  result.targets = batch.target_count();
+  const auto batch_from = [&](int64_t cursor) {
+    return Feed::Order{&data, {cursor, cursor + job_.train.batch}, job_.data.shuffle, progress.seed};
+  };
+  const Batch batch = feed_.take(batch_from(progress.cursors[0]));
+  feed_.read_ahead(batch_from(progress.cursors[0] + batch.samples));
 
-  const double loss = executor_.run(training_, batch);
-  const std::vector<double> sums = sum_of(world_, {loss, owned_squared_norm()});
-  result.loss = sums[0] / static_cast<double>(result.targets);
-  result.grad_norm = std::sqrt(sums[1]);
-  require_finite(result.loss, "loss", result.step);
-  require_finite(result.grad_norm, "gradient's norm", result.step);
+  StepResult result{.step = progress.step + 1, .lr = lr, .samples = batch.samples, .targets = batch.targets};
+  if (layout_.spec().precision == Precision::fp16) {
+    result.loss_scale = progress.loss_scale ? progress.loss_scale->value : job_.train.loss_scale;
+  }
+  const double scale = result.loss_scale.value_or(1);
+  const at::Tensor totals = zeros_on_device(2);
+  executor_.run(training_, batch, totals[0],
+                {RandomKey(progress.seed).with("dropout").with(result.step), scale});
+  add_owned_squares(totals[1]);
+  const std::vector<double> sums = sum_over_ranks(totals);
+  result.loss = sums[0] / static_cast<double>(batch.targets);
+  result.grad_norm = std::sqrt(sums[1]) / scale;
+  judge(result);
 
-  const Stopwatch updating;
-  const int64_t elements = apply({lr, clip_factor(result.grad_norm, job_.train.clip), ++progress.updates});
+  const double last_update = update_timer_ ? std::exchange(update_timer_, nullptr)->seconds() : 0;
+  if (!result.skipped)
+    apply({lr, clip_factor(result.grad_norm, job_.train.clip) / scale, ++progress.updates});
   progress.step = result.step;
-  progress.cursors[0] = positions.end;
+  progress.cursors[0] += batch.samples;
 
   const std::vector<double> largest =
-      largest_of(world_, {whole_step.seconds(), static_cast<double>(peak_resident_bytes()),
-                          updating.seconds(), static_cast<double>(elements)});
+      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes()), last_update});
   result.seconds = largest[0];
   result.peak_bytes = static_cast<int64_t>(largest[1]);
-  result.update_seconds_per_element = largest[2] / largest[3];
+  result.update_seconds_per_element = largest[2] / most_held_elements_;
   return result;
 }
 
+// Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward
+// pass, so lowering it cannot mend a loss that is not finite.
+void Engine::judge(StepResult& result) {
+  require_finite(result.loss, "loss", result.step);
+  result.skipped = !std::isfinite(result.grad_norm) && result.loss_scale > 1;
+  if (!result.skipped) require_finite(result.grad_norm, "gradient's norm", result.step);
+  if (!result.loss_scale) return;
+  std::optional<LossScale>& scale = state_.progress.loss_scale;
+  scale = next_loss_scale(scale.value_or(LossScale{*result.loss_scale}), result.skipped,
+                          job_.train.loss_scale_window);
+}
+
 double Engine::evaluate(const Dataset& data) {
-  double loss = 0;
+  const at::Tensor loss = zeros_on_device(1);
   int64_t targets = 0;
   for (int64_t first = 0; first < data.size(); first += job_.train.batch) {
-    const Range positions{first, std::min(first + job_.train.batch, data.size())};
-    const Batch batch{&data, samples_at(positions, data.size(), /*shuffle=*/false, 0), {}};
-    loss += executor_.run(evaluation_, batch);
-    targets += batch.target_count();
+    const Batch batch = feed_.take({&data, {first, std::min(first + job_.train.batch, data.size())}});
+    executor_.run(evaluation_, batch, loss[0], {});
+    targets += batch.targets;
   }
-  const double mean = sum_of(world_, {loss})[0] / static_cast<double>(targets);
+  const double mean = sum_over_ranks(loss)[0] / static_cast<double>(targets);
   require_finite(mean, "validation loss", state_.progress.step);
   return mean;
 }
 
-double Engine::owned_squared_norm() const {
-  double sum = 0;
-  for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
-      sum += kernels_.sum_of_squares(gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
-    }
-  }
-  return sum;
+at::Tensor Engine::zeros_on_device(int64_t count) const {
+  return at::zeros({count}, at::device(device_.id()).dtype(at::kDouble));
 }
 
-int64_t Engine::apply(const Update& update) {
-  constexpr int64_t longest_run = 1 << 20;  // Bounds the temporaries of the plain kernels.
-  int64_t elements = 0;
+std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
+  const at::Tensor on_host = numbers.cpu();
+  const auto* first = on_host.const_data_ptr<double>();
+  return sum_of(world_, {first, first + on_host.numel()});
+}
+
+void Engine::add_owned_squares(const at::Tensor& sum) const {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
-      const auto rule =
-          update_rule(job_.optimizer, update, layout_.spec().parameters[piece.parameter].decays());
-      const int64_t end = piece.offset + piece.area.size();
-      for (int64_t start = piece.offset; start < end; start += longest_run) {
-        const auto run = [&](const at::Tensor& flat) {
-          return flat.defined() ? flat.slice(0, start, std::min(start + longest_run, end)) : flat;
-        };
-        UpdateTarget target{.master = run(state_.weights()[bucket]),
-                            .gradient = run(gradients()[bucket]),
-                            .working = run(buffers_.working_copy(bucket))};
-        for (size_t field = 1; field < state_.fields.size(); ++field) {
-          target.moments.push_back(run(state_.fields[field][bucket]));
-        }
-        kernels_.update(target, rule);
-      }
-      elements += piece.area.size();
+    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+      kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
     }
   }
-  return elements;
+}
+
+void Engine::apply(const Update& update) {
+  update_timer_ = device_.start_timer();
+  for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+    for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
+      const auto part = [&](const at::Tensor& flat) {
+        return flat.defined() ? flat.narrow(0, piece.offset, piece.area.size()) : flat;
+      };
+      UpdateTarget target{.master = part(state_.weights()[bucket]),
+                          .gradient = part(gradients()[bucket]),
+                          .working = part(buffers_.working_copy(bucket))};
+      for (size_t field = 1; field < state_.fields.size(); ++field) {
+        target.moments.push_back(part(state_.fields[field][bucket]));
+      }
+      kernels_.update(
+          target, update_rule(job_.optimizer, update, layout_.spec().parameters[piece.parameter].decays()));
+    }
+  }
+  update_timer_->stop();
 }
 
 TrainState Engine::retire(std::unique_ptr<Engine> engine) {
+  const Device& device = engine->device_;
   TrainState state = std::move(engine->state_);
   engine.reset();
-  for (at::Tensor& master : state.weights()) {
-    // A master that lay inside the working weights would keep all of them alive.
-    if (master.defined() && master.nbytes() < master.storage().nbytes()) master = master.clone();
-  }
-  memory_pool::trim();
+  detach_from_working_weights(state.weights());
+  device.trim_memory();
   return state;
 }
 

@@ -13,10 +13,13 @@ struct StepResult {
   double grad_norm = 0;  ///< Before clipping.
   double lr = 0;
   double seconds = 0;
-  double update_seconds_per_element = 0;
+  std::optional<double> loss_scale;  ///< The one that this step used, in fp16.
+  bool skipped = false;  ///< The scaled gradient overflowed, so the batch is used up without an update.
+  double update_seconds_per_element =
+      0;  ///< Of the step before, as a GPU is still running this one's. Or zero.
   int64_t samples = 0;
   int64_t targets = 0;
-  int64_t peak_bytes = 0;  ///< The largest rank's resident set, at its largest so far.
+  int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
 };
 
 /// A loss or a gradient is not finite.
@@ -32,7 +35,8 @@ class Engine {
   /// `state` must be laid out for `layout`. The model, the job and the world must outlive the engine.
   Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world);
 
-  /// Trains on the next batch. If it throws `Diverged`, the state is unchanged.
+  /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
+  /// unchanged. The data must outlive the engine.
   StepResult step(const Dataset& data, double lr);
 
   /// The mean loss over all targets, with each sample counted once.
@@ -40,18 +44,22 @@ class Engine {
 
   const Layout& layout() const { return layout_; }
   const TrainState& state() const { return state_; }
-  /// Of the last step, before clipping.
+  /// Of the last step, before clipping, and times its loss scale.
   const Shards& gradients() const { return buffers_.gradients(); }
 
   /// Ends an engine, returns all its memory but the state to the system, and gives that state.
   static TrainState retire(std::unique_ptr<Engine> engine);
 
  private:
-  double owned_squared_norm() const;
-  int64_t apply(const Update& update);
+  at::Tensor zeros_on_device(int64_t count) const;
+  std::vector<double> sum_over_ranks(const at::Tensor& numbers);
+  void add_owned_squares(const at::Tensor& sum) const;
+  void judge(StepResult& result);
+  void apply(const Update& update);
 
   const Job& job_;
   Communicator& world_;
+  const Device& device_;
   const Kernels& kernels_;
   Layout layout_;
   TrainState state_;
@@ -59,6 +67,9 @@ class Engine {
   Executor executor_;
   Program training_;
   Program evaluation_;
+  Feed feed_;
+  double most_held_elements_;
+  std::unique_ptr<Timer> update_timer_;
 };
 
 }  // namespace braid

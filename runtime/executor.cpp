@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
@@ -17,22 +16,21 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, C
       tensor_group_(world.subgroup(plan_.tensor_group(place_))),
       data_group_(world.subgroup(plan_.data_group(place_))) {
   for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
-    const std::vector<int>& stages = layout.stages_of(bucket);
-    if (stages.size() > 1 && std::ranges::binary_search(stages, place_.stage)) {
-      tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, stages));
+    if (layout.is_tied_on(place_.stage, bucket)) {
+      tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, layout.stages_of(bucket)));
     }
   }
 }
 
-double Executor::run(const Program& program, const Batch& batch) {
+void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
+                   const Options& options) {
   const StageProgram& mine = program.stages[place_.stage];
   batch_ = &batch;
   training_ = program.purpose == Purpose::train;
-  loss_scale_ = 1 / static_cast<double>(std::max<int64_t>(1, batch.target_count()));
-  loss_ = at::zeros({}, at::kDouble);
+  options_ = options;
+  loss_ = loss;
   transfers_.assign(mine.transfers, {});
-  for (const Range samples :
-       plan_.micro_batches(place_.replica, std::ssize(batch.samples), program.micro_batches)) {
+  for (const Range samples : plan_.micro_batches(place_.replica, batch.samples, program.micro_batches)) {
     micro_batches_.push_back({.samples = samples});
   }
   if (training_) buffers_.begin_step();
@@ -40,8 +38,6 @@ double Executor::run(const Program& program, const Batch& batch) {
   for (const Action& action : mine.actions) perform(action);
 
   micro_batches_.clear();
-  // Every rank of a tensor group has worked out the same loss.
-  return place_.tensor == 0 ? loss_.item<double>() : 0;
 }
 
 void Executor::perform(const Action& action) {
@@ -94,8 +90,11 @@ void Executor::run_block(const Action& action, MicroBatch& micro) {
 }
 
 void Executor::take_loss(MicroBatch& micro) {
-  loss_.add_(std::exchange(micro.values, {}).at(loss_value));
-  if (training_) micro.gradients[loss_value] = at::full({}, loss_scale_, at::kDouble);
+  const at::Tensor loss = std::exchange(micro.values, {}).at(loss_value);
+  // Every rank of a tensor group has worked out the same loss.
+  if (place_.tensor == 0) loss_.add_(loss);
+  const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
+  if (training_) micro.gradients[loss_value] = at::full({}, weight, loss.options());
 }
 
 Pending Executor::exchange(const std::vector<Hop>& hops) {
@@ -108,8 +107,8 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
       if (!hop.outgoing) {
-        values[name] =
-            at::empty(batched(micro.samples.size(), sample_shape), scalar_type(model_.spec().precision));
+        values[name] = at::empty(batched(micro.samples.size(), sample_shape),
+                                 loss_.options().dtype(scalar_type(model_.spec().precision)));
       }
       (hop.outgoing ? sends : receives).push_back({peer, values.at(name).contiguous()});
     }
@@ -120,16 +119,18 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
 
 Context Executor::context_for(MicroBatch& micro) {
   if (micro.fields.empty()) {
-    micro.fields =
-        batch_->dataset->load(std::span(batch_->samples).subspan(micro.samples.begin, micro.samples.size()));
+    for (const auto& [name, field] : batch_->fields) {
+      micro.fields[name] = model_.device().upload(
+          field.narrow(0, micro.samples.begin - batch_->loaded.begin, micro.samples.size()));
+    }
   }
-  return {.kernels = &kernels_for(model_.spec().precision),
+  return {.kernels = &model_.kernels(),
           .parameters = &buffers_.parameters(),
           .fields = &micro.fields,
           .tensor = {place_.tensor, plan_.tensor},
           .tensor_group = plan_.tensor > 1 ? tensor_group_.get() : nullptr,
           .training = training_,
-          .step_key = batch_->key,
+          .step_key = options_.key,
           .first_sample = micro.samples.begin};
 }
 

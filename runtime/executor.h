@@ -4,18 +4,9 @@
 #include "parallel/model.h"
 #include "parallel/program.h"
 #include "runtime/buffers.h"
-#include "runtime/data/dataset.h"
+#include "runtime/data/feed.h"
 
 namespace braid {
-
-/// A global batch.
-struct Batch {
-  const Dataset* dataset = nullptr;
-  std::vector<int64_t> samples;
-  RandomKey key;  ///< For dropout.
-
-  int64_t target_count() const { return dataset->target_count(samples); }
-};
 
 /// Runs this rank's list of actions. It knows what each action does, and nothing of their order.
 class Executor {
@@ -23,9 +14,15 @@ class Executor {
   /// Collective over `world`. All the arguments must outlive it.
   Executor(const Model& model, const Layout& layout, Buffers& buffers, Communicator& world);
 
-  /// Collective. Returns this rank's part of the batch's summed loss. A training program also leaves the
-  /// gradient of the mean loss in the buffers.
-  double run(const Program& program, const Batch& batch);
+  struct Options {
+    RandomKey key;  ///< For dropout.
+    double loss_scale = 1;
+  };
+
+  /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
+  /// training program also leaves the gradient of the scaled mean loss in the buffers. It never waits for a
+  /// GPU.
+  void run(const Program& program, const Batch& batch, const at::Tensor& loss, const Options& options);
 
  private:
   struct MicroBatch {
@@ -55,7 +52,7 @@ class Executor {
   // These last for one run.
   const Batch* batch_ = nullptr;
   bool training_ = false;
-  double loss_scale_ = 0;
+  Options options_;
   at::Tensor loss_;
   std::vector<MicroBatch> micro_batches_;
   std::vector<Pending> transfers_;

@@ -24,6 +24,12 @@ double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, 
 
 double clip_factor(double norm, double clip) { return clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1; }
 
+LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window) {
+  if (overflowed) return {std::max(1.0, scale.value / 2), 0};
+  if (scale.clean_steps + 1 < window) return {scale.value, scale.clean_steps + 1};
+  return {std::min(2 * scale.value, largest_loss_scale), 0};
+}
+
 UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update, bool decays) {
   const double decay = decays ? optimizer.weight_decay : 0;
   const bool decoupled = optimizer.type == OptimizerType::adamw;

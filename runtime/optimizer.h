@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/arithmetic.h"
+#include "parallel/state.h"
 #include "runtime/config/job.h"
 
 namespace braid {
@@ -18,6 +19,9 @@ double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, 
 
 /// The factor that brings a gradient of this norm within `clip`, as PyTorch's clip_grad_norm_ does.
 double clip_factor(double norm, double clip);
+
+/// The scale after a step: halved by an overflow, and doubled by `window` steps in a row without one.
+LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window);
 
 struct Update {
   double lr = 0;

@@ -13,6 +13,7 @@ struct Decision {
   std::string reason;
   int64_t memory_limit = 0;
   std::vector<Candidate> shortlist;  ///< The best few, if the choice came from a profile.
+  Pins pins;                         ///< Those in force.
 };
 
 /// Decides which plan a running job is on. It starts on one that is sure to fit, watches the first steps,
@@ -34,9 +35,15 @@ class Pilot {
   /// Collective. Call it with the engine retired, as measuring needs its memory.
   Decision decide(int64_t step, const Layout& current);
 
+  /// Whether a plan should be rehearsed: it is near the limit, or a prediction has already proved too low.
+  bool doubts(const Decision& decision) const;
+  /// What to do as `rank` ran out of memory rehearsing a plan, to which the state may have been moved. Throws
+  /// if the pins leave nothing leaner.
+  Decision retreat(const Decision& failed, int rank, bool state_has_moved);
+
  private:
   Planner planner_for(Pins pins) const;
-  void measure_process(int64_t allowance);
+  void measure_process(bool has_run);
   void plan_ahead();
   void measure_alternatives(const Layout& current);
   Decision choose_from_profile(int64_t step, const Layout& current);
@@ -52,6 +59,8 @@ class Pilot {
   std::map<int64_t, Decision> replay_;  // By the step that they follow.
   std::optional<int64_t> profile_after_;
   std::vector<StepResult> observed_;
+  std::optional<Candidate> proven_;  // The plan that the profiled steps ran on.
+  bool has_retreated_ = false;
 };
 
 }  // namespace braid

@@ -9,7 +9,6 @@
 
 #include "parallel/autograd.h"
 #include "parallel/comm/agreement.h"
-#include "support/stopwatch.h"
 #include "support/units.h"
 
 namespace braid {
@@ -33,15 +32,16 @@ int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
 
 PassSeconds time_block(const Model& model, int block, BlockShape shape, Communicator& world) {
   const ModelSpec& spec = model.spec();
-  const at::ScalarType type = scalar_type(spec.precision);
+  const Device& device = model.device();
+  const auto type = at::device(device.id()).dtype(scalar_type(spec.precision));
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
     const int64_t elements = bucket_elements(spec, bucket, shape.tensor);
     parameters.buffers(bucket) = {at::full({elements}, 0.01, type),
-                                  at::zeros({elements}, scalar_type(master_of(spec.precision)))};
+                                  at::zeros({elements}, type.dtype(scalar_type(master_of(spec.precision))))};
   }
-  const Values fields = model.blank_fields(shape.samples, at::kCPU);
-  const Context context{.kernels = &kernels_for(spec.precision),
+  const Values fields = model.blank_fields(shape.samples, device.id());
+  const Context context{.kernels = &model.kernels(),
                         .parameters = &parameters,
                         .fields = &fields,
                         .tensor = shape.tensor,
@@ -53,11 +53,13 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Communic
   }
 
   barrier(world);
-  const Stopwatch stopwatch;
+  const auto forward = device.start_timer();
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
-  const double forward = stopwatch.seconds();
+  forward->stop();
+  const auto backward = device.start_timer();
   std::move(graph).backward(values);  // The outputs serve as their own gradients.
-  return {forward, stopwatch.seconds() - forward};
+  backward->stop();
+  return {forward->seconds(), backward->seconds()};
 }
 
 // One block at one shape, and this rank's best time for it so far.
@@ -96,31 +98,33 @@ Pending start(Communicator& group, CollectiveKind kind, const at::Tensor& data, 
                         {{(group.rank() + group.size() - 1) % group.size(), inbox}});
 }
 
-Link time_route(const Route& route, const Resources& resources, Communicator& world) {
+Link time_route(const Route& route, const Device& device, const Resources& resources, Communicator& world) {
   const int first = world.rank() - world.rank() / route.stride % route.size * route.stride;
   std::vector<int> members(route.size);
   for (int index = 0; index < route.size; ++index) members[index] = first + index * route.stride;
   const auto group = world.subgroup(members);
 
   const auto seconds_for = [&](int64_t bytes) {
-    const at::Tensor data = at::zeros({round_up(bytes / 4, route.size)}, at::kFloat);
+    const at::Tensor data =
+        at::zeros({round_up(bytes / 4, route.size)}, at::device(device.id()).dtype(at::kFloat));
     const at::Tensor inbox = data.clone();
     double best = std::numeric_limits<double>::infinity();
     for (int repeat = 0; repeat < repeats; ++repeat) {
       barrier(world);
-      const Stopwatch stopwatch;
+      const auto timer = device.start_timer();
       start(*group, route.kind, data, inbox).wait();
-      best = std::min(best, stopwatch.seconds());
+      timer->stop();
+      best = std::min(best, timer->seconds());
     }
     return largest_of(world, {best})[0];
   };
-  constexpr int64_t large = 4 * mebibyte;
+  const int64_t large = (device.is_gpu() ? 32 : 4) * mebibyte;
   const double latency = seconds_for(kibibyte);
   const double seconds = seconds_for(large);
   const bool leaves_node =
       std::ranges::any_of(members, [&](int rank) { return resources.nodes[rank] != resources.nodes[first]; });
-  return {latency, std::max(seconds - latency, seconds / 2) / large,
-          largest_of(world, {leaves_node ? 1.0 : 0.0})[0] == 0};
+  return {latency, std::max(seconds - latency, seconds / 2) / static_cast<double>(large),
+          !device.is_gpu() && largest_of(world, {leaves_node ? 1.0 : 0.0})[0] == 0};
 }
 
 }  // namespace
@@ -146,8 +150,8 @@ void measure_blocks(Profile& profile, const Model& model, const std::vector<Cand
   }
 }
 
-void measure_links(Profile& profile, const std::vector<Candidate>& candidates, const Resources& resources,
-                   Communicator& world) {
+void measure_links(Profile& profile, const std::vector<Candidate>& candidates, const Device& device,
+                   const Resources& resources, Communicator& world) {
   std::set<Route> routes;
   for (const Candidate& candidate : candidates) {
     const Plan& plan = candidate.plan;
@@ -160,7 +164,7 @@ void measure_links(Profile& profile, const std::vector<Candidate>& candidates, c
     }
   }
   for (const Route& route : routes) {
-    if (route.size > 1) profile.links[route] = time_route(route, resources, world);
+    if (route.size > 1) profile.links[route] = time_route(route, device, resources, world);
   }
 }
 

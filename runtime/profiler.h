@@ -14,7 +14,7 @@ void measure_blocks(Profile& profile, const Model& model, const std::vector<Cand
                     int64_t batch, int64_t spare_bytes, Communicator& world);
 
 /// Times each collective that a candidate uses, over the groups that it would use.
-void measure_links(Profile& profile, const std::vector<Candidate>& candidates, const Resources& resources,
-                   Communicator& world);
+void measure_links(Profile& profile, const std::vector<Candidate>& candidates, const Device& device,
+                   const Resources& resources, Communicator& world);
 
 }  // namespace braid

@@ -53,16 +53,19 @@ void Reporter::say(const std::string& line) {
   if (metrics_) print((std::exchange(progress_is_showing_, false) ? "\n" : "") + line + "\n");
 }
 
-void Reporter::start(const Job& job, const ModelSpec& spec, const Resources& resources, int64_t steps) {
+void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& placement,
+                     const Resources& resources, int64_t steps) {
   world_ = static_cast<int>(resources.nodes.size());
   steps_ = steps;
+  const bool on_gpus = placement.device->is_gpu();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
   say(fmt::format("Training {} ({}) in {}: {} of {}, on {}{} with {} each", job.model.family,
                   counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
                   counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),
                   nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
-                  counted(resources.threads, "thread")));
-  if (resources.unbound_cores > 0) {
+                  !on_gpus ? counted(resources.threads, "thread") : "1 " + placement.device->name()));
+  if (!placement.why_no_gpu.empty()) say("Note: training on CPUs, as " + placement.why_no_gpu + ".");
+  if (resources.unbound_cores > 0 && !on_gpus) {
     say(fmt::format(
         "Note: the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all.",
         counted(resources.unbound_cores, "core")));
@@ -102,17 +105,18 @@ void Reporter::plan(int64_t step, const Decision& decision, double switch_second
 
 void Reporter::step(const StepResult& result, const Plan& plan) {
   if (!metrics_) return;
-  record(metrics_, "step",
-         {{"step", result.step},
-          {"loss", result.loss},
-          {"grad_norm", result.grad_norm},
-          {"lr", result.lr},
-          {"seconds", result.seconds},
-          {"samples", result.samples},
-          {"tokens", result.targets},
-          {"world", world_},
-          {"plan", to_json(plan)},
-          {"peak_bytes", result.peak_bytes}});
+  Json fields{{"step", result.step},           {"loss", result.loss},
+              {"grad_norm", result.grad_norm}, {"lr", result.lr},
+              {"seconds", result.seconds},     {"samples", result.samples},
+              {"tokens", result.targets},      {"world", world_},
+              {"plan", to_json(plan)},         {"peak_bytes", result.peak_bytes}};
+  if (result.loss_scale) fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
+  record(metrics_, "step", fields);
+  if (result.skipped) {
+    say(fmt::format(
+        "Step {} overflowed fp16 at a loss scale of {}, so it changes no weights, and the scale is halved",
+        result.step, result.loss_scale.value_or(1)));
+  }
   step_seconds_ = step_seconds_ == 0 ? result.seconds : 0.8 * step_seconds_ + 0.2 * result.seconds;
   // A terminal has one line rewritten; a log gets a line now and then.
   if (!since_progress_ || since_progress_->seconds() > (on_terminal_ ? 0.1 : 5) || result.step == steps_) {

@@ -18,7 +18,8 @@ class Reporter {
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter();
 
-  void start(const Job& job, const ModelSpec& spec, const Resources& resources, int64_t steps);
+  void start(const Job& job, const ModelSpec& spec, const Placement& placement, const Resources& resources,
+             int64_t steps);
   void resume(int64_t step, const std::filesystem::path& checkpoint);
   void plan(int64_t step, const Decision& decision, double switch_seconds);
   void step(const StepResult& result, const Plan& plan);

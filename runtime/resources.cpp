@@ -8,7 +8,6 @@
 #include <mutex>
 #include <sstream>
 
-#include "kernels/kernels.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 #include "support/text.h"
@@ -29,7 +28,9 @@ int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int
   return std::max(1, static_cast<int>(cores));
 }
 
-Resources claim_resources(Communicator& world) {
+Resources claim_resources(const Placement& placement) {
+  Communicator& world = *placement.world;
+  const Device& device = *placement.device;
   Resources resources{.nodes = gather_text(world, node_name())};
   const std::vector<std::string> machines = gather_text(world, machine_id());
   const std::vector<int> mine = allowed_cores();
@@ -50,13 +51,18 @@ Resources claim_resources(Communicator& world) {
     threads = static_cast<double>(*wanted);
   }
 
+  const double memory =
+      static_cast<double>(device.memory_bytes()) / (device.is_gpu() ? placement.sharers : local_ranks);
+  // A GPU that is fast in one of these is fast in those before it, and a CPU is never fastest in fp16.
+  constexpr std::array by_age = {Precision::fp32, Precision::fp16, Precision::bf16};
+  const auto age =
+      static_cast<double>(std::ranges::find(by_age, device.fastest_precision()) - by_age.begin());
+
   // Ranks with equal numbers of threads sum in the same order, so replicated weights stay bit for bit alike.
-  const std::vector<double> negated = largest_of(
-      world,
-      {-threads, -static_cast<double>(usable_memory_bytes()) / local_ranks, has_fast_bf16() ? -1.0 : 0.0});
+  const std::vector<double> negated = largest_of(world, {-threads, -memory, -age});
   resources.threads = std::max(1, static_cast<int>(-negated[0]));
   resources.memory_bytes = static_cast<int64_t>(-negated[1]);
-  resources.fast_bf16 = negated[2] < 0;
+  resources.fastest_precision = by_age.at(static_cast<size_t>(-negated[2]));
 
   static std::mutex ranks_may_be_threads;
   const std::scoped_lock lock(ranks_may_be_threads);

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/memory_pool.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
+#include "runtime/rehearsal.h"
 
 namespace braid {
 namespace {
@@ -67,9 +67,9 @@ void Trainer::replan() {
   if (!pilot_->has_decision_after(step())) return;
   const Layout before = engine_->layout();
   TrainState state = Engine::retire(std::move(engine_));
-  const Decision decision = pilot_->decide(state.progress.step, before);
+  Decision decision = pilot_->decide(state.progress.step, before);
   const Stopwatch switching;
-  reshard(state.fields, before, Layout(model_->spec(), decision.choice.plan), world_);
+  decision = settle(decision, &state, before.plan());
   adopt(decision, std::move(state));
   reporter_.plan(step(), decision, decision.choice.plan == before.plan() ? 0 : switching.seconds());
 }
@@ -86,16 +86,22 @@ void Trainer::save() {
   if (finished()) checkpoints_->prune();
 }
 
-Trainer::Trainer(Job job, Communicator& world, Reporter& reporter)
-    : job_(std::move(job)), world_(world), reporter_(reporter), resources_(claim_resources(world)) {
+Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
+    : job_(std::move(job)),
+      placement_(place_ranks(job_.train.device, host)),
+      device_(*placement_.device),
+      world_(*placement_.world),
+      reporter_(reporter),
+      resources_(claim_resources(placement_)) {
   std::optional<Manifest> saved;
   if (job_.checkpoint) {
-    checkpoints_ = std::make_unique<CheckpointFolder>(job_.checkpoint->dir, job_.checkpoint->keep, world);
+    checkpoints_ = std::make_unique<CheckpointFolder>(job_.checkpoint->dir, job_.checkpoint->keep, world_);
     saved = checkpoints_->newest();
   }
-  together(world, [&] {
+  together(world_, [&] {
     model_ = build_model(job_.model, choose_precision(saved));
-    data_ = open_datasets(job_, {world.rank(), world.size()});
+    model_->place_on(device_);
+    data_ = open_datasets(job_, {world_.rank(), world_.size()});
     steps_ = step_count(job_.train, *data_.train);
     identity_ = identity_of(job_, model_->spec(), *data_.train);
     if (saved) require_same_job(identity_, *saved, checkpoints_->path_of(saved->progress.step));
@@ -103,25 +109,30 @@ Trainer::Trainer(Job job, Communicator& world, Reporter& reporter)
   check_ranks_agree();
 
   const int64_t first_step = saved ? saved->progress.step : 0;
-  pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{first_step, steps_}, world);
-  const Decision& decision = pilot_->first_decision();
+  pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{first_step, steps_}, world_);
+  const Decision decision = settle(pilot_->first_decision(), nullptr, {});
   const Layout layout(model_->spec(), decision.choice.plan);
-  reporter_.start(job_, model_->spec(), resources_, steps_);
+  reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   if (saved) {
-    adopt(decision, checkpoints_->load(*saved, layout));
+    adopt(decision, checkpoints_->load(*saved, layout, device_.id()));
     reporter_.resume(first_step, checkpoints_->path_of(first_step));
   } else {
-    adopt(decision, initial_state(layout, world.rank(), moment_count(job_.optimizer), job_.train.seed));
+    adopt(decision,
+          initial_state(layout, world_.rank(), moment_count(job_.optimizer), job_.train.seed, device_.id()));
   }
   reporter_.plan(first_step, decision, 0);
 }
 
 Precision Trainer::choose_precision(const std::optional<Manifest>& saved) const {
-  if (job_.train.precision) return *job_.train.precision;
-  for (const Precision precision : {Precision::fp64, Precision::fp32, Precision::bf16}) {
-    if (saved && saved->precision == name_of(precision)) return precision;
+  Precision precision = resources_.fastest_precision;
+  for (const Precision earlier : all_precisions) {
+    if (saved && saved->precision == name_of(earlier)) precision = earlier;
   }
-  return resources_.fast_bf16 ? Precision::bf16 : Precision::fp32;
+  precision = job_.train.precision.value_or(precision);
+  if (device_.supports(precision)) return precision;
+  throw bad_input(R"({} {}, which the {} lacks; set train.precision = "{}")",
+                  job_.train.precision ? "train.precision is" : "the checkpoint was trained in",
+                  name_of(precision), device_.name(), name_of(resources_.fastest_precision));
 }
 
 // Each rank has read its own node's copy of the job and the data.
@@ -138,9 +149,42 @@ void Trainer::check_ranks_agree() {
                   rank, resources_.nodes[rank]));
 }
 
+// Moves the state, if there is one yet, from its `current` plan to the decision's, and rehearses that if it
+// is in doubt. For as long as any rank runs out of memory, all retreat to a leaner plan.
+Decision Trainer::settle(Decision decision, TrainState* state, Plan current) {
+  const ModelSpec& spec = model_->spec();
+  while (true) {
+    const Plan& plan = decision.choice.plan;
+    if (state != nullptr) {
+      reshard(state->fields, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), world_,
+              device_.id());
+    }
+    const std::optional<int> rank =
+        pilot_->doubts(decision) ? first_out_of_memory(decision, state) : std::nullopt;
+    if (!rank) return decision;
+    decision = pilot_->retreat(decision, *rank, state != nullptr);
+  }
+}
+
+std::optional<int> Trainer::first_out_of_memory(const Decision& decision, TrainState* state) {
+  const Layout layout(model_->spec(), decision.choice.plan);
+  cap_memory(decision, /*strict=*/placement_.sharers == 1);
+  const bool fitted = rehearse(*model_, job_, layout, world_.rank(), state);
+  cap_memory(decision, /*strict=*/false);
+  const std::vector<std::string> verdicts = gather_text(world_, fitted ? "" : "ran out");
+  const auto first = std::ranges::find_if_not(verdicts, &std::string::empty);
+  return first == verdicts.end() ? std::nullopt : std::optional<int>(first - verdicts.begin());
+}
+
+void Trainer::cap_memory(const Decision& decision, bool strict) const {
+  // A cap that refuses nothing is set lower, to leave room for going over it.
+  const int64_t headroom = strict || device_.is_gpu() ? 0 : allocator_slack(0);
+  const int64_t bytes = decision.memory_limit - decision.choice.memory.process - headroom;
+  device_.cap_memory(bytes * placement_.sharers, strict);
+}
+
 void Trainer::adopt(const Decision& decision, TrainState state) {
-  const MemoryUse& memory = decision.choice.memory;
-  memory_pool::set_cap(decision.memory_limit - memory.process - allocator_slack(0));
+  cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
 }

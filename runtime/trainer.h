@@ -10,7 +10,7 @@ namespace braid {
 class Trainer {
  public:
   /// Starts afresh, or from the newest checkpoint. Bad input is found here, before any work is done.
-  Trainer(Job job, Communicator& world, Reporter& reporter);
+  Trainer(Job job, Communicator& host, Reporter& reporter);
 
   int64_t step() const { return engine_->state().progress.step; }
   bool finished() const { return step() >= steps_; }
@@ -30,12 +30,17 @@ class Trainer {
  private:
   Precision choose_precision(const std::optional<Manifest>& saved) const;
   void check_ranks_agree();
+  Decision settle(Decision decision, TrainState* state, Plan current);
+  std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state);
+  void cap_memory(const Decision& decision, bool strict) const;
   void adopt(const Decision& decision, TrainState state);
   StepResult train_step();
   void save();
   bool is_due(int64_t every) const { return finished() || (every > 0 && step() % every == 0); }
 
   Job job_;
+  Placement placement_;
+  const Device& device_;
   Communicator& world_;
   Reporter& reporter_;
   Resources resources_;

@@ -15,9 +15,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PASSES = Path(os.environ["CONDA_PREFIX"]) / "tidy-passes"
-COMMANDS: dict[str, str] = {
-    entry["file"]: entry["command"]
-    for entry in json.loads((ROOT / "build/compile_commands.json").read_text())
+# Each source's build folder and command. The CPU build has nearly all, as it compiles the GPU sources for the
+# simulated GPU.
+COMMANDS: dict[Path, tuple[Path, str]] = {
+    Path(entry["file"]): (build, entry["command"])
+    for build in (ROOT / "build-cuda", ROOT / "build")
+    for entry in json.loads((build / "compile_commands.json").read_text())
 }
 
 
@@ -31,7 +34,7 @@ def reached_from(source: Path) -> list[Path]:
 
 
 def fingerprint(source: Path) -> str:
-    digest = hashlib.sha256(COMMANDS.get(str(source), "").replace(str(ROOT), "").encode())
+    digest = hashlib.sha256(COMMANDS[source][1].replace(str(ROOT), "").encode())
     for file in [ROOT / ".clang-tidy", ROOT / "tests/.clang-tidy", *reached_from(source)]:
         digest.update(file.read_bytes())
     return digest.hexdigest()
@@ -42,7 +45,7 @@ def passes(source: Path) -> bool:
     if record.exists():
         return True
     result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", ROOT / "build", source], capture_output=True, text=True
+        ["clang-tidy", "--quiet", "-p", COMMANDS[source][0], source], capture_output=True, text=True
     )
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -53,7 +56,7 @@ def passes(source: Path) -> bool:
 
 def main() -> None:
     PASSES.mkdir(exist_ok=True)
-    sources = [ROOT / name for name in sys.argv[1:] if name.endswith(".cpp")]
+    sources = [ROOT / name for name in sys.argv[1:] if name.endswith((".cpp", ".cu"))]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(passes, sources)).count(False)
     print(f"clang-tidy: {len(sources) - failures} of {len(sources)} sources are clean")

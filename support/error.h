@@ -33,6 +33,12 @@ class PeerFailure : public Error {
   explicit PeerFailure(const std::string& message) : Error(ExitStatus::failed, message) {}
 };
 
+/// An allocator has refused. A GPU's throws `c10::OutOfMemoryError` instead.
+class OutOfMemory : public Error {
+ public:
+  explicit OutOfMemory(const std::string& message) : Error(ExitStatus::failed, message) {}
+};
+
 template <class... Args>
 Error bad_input(fmt::format_string<Args...> format, Args&&... args) {
   return {ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...)};

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <random>
 
 #include "support/error.h"
 #include "support/units.h"
@@ -75,6 +76,11 @@ std::string machine_id() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id.empty() ? node_name() : id;
+}
+
+std::string process_id() {
+  static const std::string id = std::to_string(::getpid()) + "-" + std::to_string(std::random_device()());
+  return id;
 }
 
 std::vector<int> allowed_cores() { return cores_of(::getpid()); }

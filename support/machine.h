@@ -16,6 +16,9 @@ std::string node_name();
 /// Equal for processes that run on one kernel, and so share cores and memory, whatever their host names.
 std::string machine_id();
 
+/// Equal for threads of one process, and for no others on any machine.
+std::string process_id();
+
 /// The numbers of the processors that this process may run on, and those that the one that started it may.
 std::vector<int> allowed_cores();
 std::vector<int> parent_cores();

@@ -14,9 +14,11 @@ namespace braid {
 class RandomKey {
  public:
   RandomKey() = default;
-  explicit RandomKey(uint64_t seed) : bits_(scramble(seed)) {}
+  constexpr explicit RandomKey(uint64_t seed) : bits_(scramble(seed)) {}
 
-  RandomKey with(int64_t counter) const { return RandomKey(bits_ + static_cast<uint64_t>(counter) * stride); }
+  constexpr RandomKey with(int64_t counter) const {
+    return RandomKey(bits_ + static_cast<uint64_t>(counter) * stride);
+  }
 
   RandomKey with(std::string_view name) const {
     RandomKey key = with(static_cast<int64_t>(name.size()));
@@ -38,7 +40,7 @@ class RandomKey {
   }
 
   /// The `index`th of a stream of 32-bit values. It uses 32-bit arithmetic, so loops over it vectorise.
-  uint32_t word(uint32_t index) const {
+  constexpr uint32_t word(uint32_t index) const {
     return scramble32(scramble32(index + static_cast<uint32_t>(bits_)) ^ static_cast<uint32_t>(bits_ >> 32U));
   }
 
@@ -62,14 +64,14 @@ class RandomKey {
   // The constants are those of SplitMix64 and of MurmurHash3's finaliser.
   static constexpr uint64_t stride = 0x9E3779B97F4A7C15U;
 
-  static uint64_t scramble(uint64_t x) {
+  static constexpr uint64_t scramble(uint64_t x) {
     x += stride;
     x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27U)) * 0x94D049BB133111EBU;
     return x ^ (x >> 31U);
   }
 
-  static uint32_t scramble32(uint32_t x) {
+  static constexpr uint32_t scramble32(uint32_t x) {
     x = (x ^ (x >> 16U)) * 0x85EBCA6BU;
     x = (x ^ (x >> 13U)) * 0xC2B2AE35U;
     return x ^ (x >> 16U);

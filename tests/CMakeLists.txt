@@ -1,24 +1,47 @@
-find_package(GTest REQUIRED)
-find_package(Python REQUIRED COMPONENTS Interpreter)
+if(NOT BRAID_CARRIED)
+  find_package(GTest REQUIRED)
+endif()
 
-function(braid_test_program name)
-  add_executable(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+function(braid_test_code name)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE braid_launch GTest::gtest)
   # The work is in the libraries, and optimising the tests' macros would double the build's time.
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
+function(braid_test_program name)
+  add_executable(${name} ${ARGN})
+  braid_test_code(${name})
+endfunction()
+
+# These two suites run on any device: the CPU, a simulated GPU, and under scripts/gpu-check a real one.
+add_library(kernel_suite OBJECT kernels/tuned_test.cpp)
+add_library(rank_suite OBJECT ranks/equality_test.cpp ranks/loss_scale_test.cpp ranks/rehearsal_test.cpp
+            ranks/transport_test.cpp)
+braid_test_code(kernel_suite)
+braid_test_code(rank_suite)
+
+braid_test_program(kernel_tests main.cpp)
+target_link_libraries(kernel_tests PRIVATE kernel_suite)
+braid_test_program(rank_tests ranks/main.cpp)
+target_link_libraries(rank_tests PRIVATE rank_suite)
+
+# The rest is the same in every build, so one with CUDA leaves it out.
+if(BRAID_CUDA)
+  return()
+endif()
+
 braid_test_program(unit_tests
   main.cpp
   checkpoints/folder_test.cpp
-  kernels/kernels_test.cpp kernels/memory_pool_test.cpp
+  kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
   parallel/description_test.cpp parallel/in_process_test.cpp parallel/layout_test.cpp
   parallel/verifier_test.cpp
   planner/planner_test.cpp
-  runtime/dataset_test.cpp runtime/job_test.cpp runtime/trainer_test.cpp
+  runtime/dataset_test.cpp runtime/job_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
   support/support_test.cpp)
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(unit_tests PRIVATE kernel_suite)
 add_test(NAME unit COMMAND unit_tests)
 # The tuned kernels again, as compiled for the narrower instruction sets.
 foreach(capability default avx2)
@@ -28,7 +51,6 @@ foreach(capability default avx2)
 endforeach()
 
 # One suite, on each transport. Its traffic stays in shared memory and on loopback.
-braid_test_program(rank_tests ranks/main.cpp ranks/equality_test.cpp ranks/transport_test.cpp)
 add_test(NAME ranks_in_process COMMAND rank_tests)
 if(ucx_FOUND)
   add_test(NAME ranks_ucx COMMAND rank_tests launch 8)
@@ -38,12 +60,20 @@ if(MPI_CXX_FOUND)
   add_test(NAME ranks_mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch/local-mpirun -n 8 $<TARGET_FILE:rank_tests>)
 endif()
 
+# A build without UCX talks through sockets.
+add_executable(socket_tests ../parallel/comm/ucx_absent.cpp ranks/main.cpp)
+braid_test_code(socket_tests)
+target_link_libraries(socket_tests PRIVATE rank_suite)
+add_test(NAME ranks_sockets COMMAND socket_tests launch 8 --gtest_filter=-OneToEight*)
+
+add_subdirectory(simulated_gpu)
+
 # The sources that stand in for a missing back end must compile too.
-add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../parallel/comm/mpi_absent.cpp
-            ../parallel/comm/ucx_absent.cpp)
+add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../parallel/comm/mpi_absent.cpp)
 target_link_libraries(stand_ins PRIVATE braid_parallel)
 braid_warnings(stand_ins)
 
+find_package(Python REQUIRED COMPONENTS Interpreter)
 add_test(NAME end_to_end COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(end_to_end PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>")

@@ -8,7 +8,7 @@
 #include <functional>
 #include <initializer_list>
 
-#include "runtime/config/job.h"
+#include "device.h"
 #include "support/error.h"
 
 namespace braid {
@@ -75,8 +75,25 @@ inline Job awkward_job(const std::string& family, bool tied = true) {
       .data = {.format = DataFormat::synthetic, .validation_fraction = 0.48, .samples = 29},
       .train = {
           .steps = 5, .batch = 11, .seed = 7, .precision = Precision::fp64, .clip = 0.25, .eval_every = 2}};
+  job.train.device = device_choice();
   job.optimizer = {.lr = 1e-2, .weight_decay = 0.1};
   job.lr_schedule = {.type = ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
+  return job;
+}
+
+/// The same without dropout, and in sizes that suit a GPU's wide loads and fused attention.
+inline Job aligned_job(const std::string& family, Precision precision) {
+  Job job = awkward_job(family);
+  job.model = {.family = family,
+               .layers = 2,
+               .hidden = 64,
+               .heads = 4,
+               .kv_heads = 2,
+               .vocab = 64,
+               .sequence = 16,
+               .mlp = 96};
+  job.train.precision = precision;
+  job.train.loss_scale = 1024;
   return job;
 }
 

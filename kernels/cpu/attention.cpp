@@ -233,21 +233,19 @@ void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Bo
 
 }  // namespace
 
-Tensor CpuKernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
-  Tensor y = at::empty({qkv.size(0), qkv.size(1), options.heads * options.head_size}, qkv.options());
+Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  const Tensor y = at::empty({qkv.size(0), qkv.size(1), options.heads * options.head_size}, qkv.options());
   for_each_group(qkv, options, [&](const auto& group) { group.forward(y); });
-  return y;
+  return {y, [=](const Tensor& dy) {
+            Tensor dqkv = at::empty_like(qkv);
+            for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, dqkv); });
+            return dqkv;
+          }};
 }
 
-Tensor CpuKernels::attention_backward(const Tensor& dy, const Tensor& qkv,
-                                      const AttentionOptions& options) const {
-  Tensor dqkv = at::empty_like(qkv);
-  for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, dqkv); });
-  return dqkv;
-}
-
-int64_t CpuKernels::attention_scratch_bytes(const Tensor& qkv, const AttentionOptions& options) const {
-  return at::get_num_threads() * workspace_floats(qkv, options) * static_cast<int64_t>(sizeof(float));
+AttentionBytes CpuKernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+  return {.scratch =
+              at::get_num_threads() * workspace_floats(qkv, options) * static_cast<int64_t>(sizeof(float))};
 }
 
 }  // namespace braid

@@ -4,7 +4,7 @@
 
 namespace braid {
 
-/// The tuned CPU kernels, for fp32 and bf16. They compute in fp32, and give the same bits in every run
+/// The tuned CPU kernels, for fp32, bf16 and fp16. They compute in fp32, and give the same bits in every run
 /// with the same processor and number of threads.
 class CpuKernels final : public Kernels {
  public:
@@ -24,16 +24,14 @@ class CpuKernels final : public Kernels {
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
   void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
               const AttentionOptions& options) const override;
-  Tensor attention(const Tensor& qkv, const AttentionOptions& options) const override;
-  Tensor attention_backward(const Tensor& dy, const Tensor& qkv,
-                            const AttentionOptions& options) const override;
+  Attention attention(const Tensor& qkv, const AttentionOptions& options) const override;
   Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
   void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                     double scale) const override;
-  double sum_of_squares(const Tensor& x) const override;
+                     const Tensor& scale) const override;
+  void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
   int64_t temporaries() const override { return 0; }
-  int64_t attention_scratch_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
+  AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
 };
 
 }  // namespace braid

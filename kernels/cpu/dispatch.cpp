@@ -6,15 +6,7 @@
 #include <algorithm>
 #include <string>
 
-#include "kernels/cpu/cpu_kernels.h"
-
 namespace braid {
-
-const Kernels& kernels_for(Precision precision) {
-  static const Kernels plain;
-  static const CpuKernels tuned;
-  return precision == Precision::fp64 ? plain : tuned;
-}
 
 int cpu::vector_lanes() {
   static const int lanes = [] {

@@ -4,31 +4,13 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-#include <bit>
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/cpu/narrow.h"
 #include "support/range.h"
 
 namespace braid::cpu {
-
-/// bf16, with conversions that the vectoriser sees through. It has no constructor from float, as a temporary
-/// of class type would keep a loop scalar.
-class Bf16 {
- public:
-  Bf16& operator=(float value) {
-    const auto bits = std::bit_cast<uint32_t>(value);
-    const uint32_t nearest_even = bits + 0x7FFFU + ((bits >> 16U) & 1U);
-    const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
-    bits_ = static_cast<uint16_t>((is_nan ? 0x7FC00000U : nearest_even) >> 16U);
-    return *this;
-  }
-
-  operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits_) << 16U); }
-
- private:
-  uint16_t bits_;
-};
 
 /// What a loop is being compiled for: its element type, and the floats in one vector register.
 template <class T, int Lanes>
@@ -83,10 +65,13 @@ void with_best(const Body& body, Share share) {
 /// Calls `body(target, share)` on each of `threads` threads, for tensors of `like`'s type.
 template <class Body>
 void run(const at::Tensor& like, int threads, const Body& body) {
-  const bool narrow = like.scalar_type() == at::kBFloat16;
-  TORCH_CHECK(narrow || like.scalar_type() == at::kFloat, "the tuned CPU kernels take fp32 or bf16");
+  const at::ScalarType type = like.scalar_type();
+  TORCH_CHECK(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
+              "the tuned CPU kernels take fp32, bf16 or fp16");
   on_threads(threads, [&](Share share) {
-    narrow ? detail::with_best<Bf16>(body, share) : detail::with_best<float>(body, share);
+    if (type == at::kBFloat16) return detail::with_best<Bf16>(body, share);
+    if (type == at::kHalf) return detail::with_best<Fp16>(body, share);
+    detail::with_best<float>(body, share);
   });
 }
 

@@ -28,18 +28,17 @@ Tensor CpuKernels::loss_terms(const Tensor& logits, const Tensor& targets) const
 }
 
 void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                               double scale) const {
+                               const Tensor& scale) const {
   const auto classes = static_cast<int32_t>(logits.size(1));
-  const auto factor = static_cast<float>(scale);
+  const auto factor = scale.item<float>();
   cpu::for_rows(logits, [&](auto target, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       auto* values = target.data(logits) + row * classes;
       const float log_sum = log_sums.const_data_ptr<float>()[row];
       const auto wanted = static_cast<int32_t>(targets.const_data_ptr<int64_t>()[row]);
 #pragma omp simd
-      for (int32_t i = 0; i < classes; ++i) {
-        values[i] = (fast_exp(values[i] - log_sum) - (i == wanted ? 1.0F : 0.0F)) * factor;
-      }
+      for (int32_t i = 0; i < classes; ++i)
+        values[i] = logit_gradient(values[i], log_sum, i == wanted) * factor;
     }
   });
 }

@@ -13,8 +13,8 @@ void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
   cpu::product_suits(b) ? cpu::product(out, a, b, options) : Kernels().matmul(out, a, b, options);
 }
 
-// Without bf16 instructions, an fp32 product of widened operands is by far the fastest. Working in
-// panels bounds the wide copies to a few mebibytes.
+// Without instructions for the narrow type, an fp32 product of widened operands is by far the fastest.
+// Working in panels bounds the wide copies to a few mebibytes.
 void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   constexpr int64_t panel = 768;
   for (int64_t row = 0; row < out.size(0); row += panel) {
@@ -37,7 +37,7 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
 
 void CpuKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
                         const MatmulOptions& options) const {
-  if (a.scalar_type() == at::kFloat || has_fast_bf16()) {
+  if (a.scalar_type() == at::kFloat || (a.scalar_type() == at::kBFloat16 && cpu::has_fast_bf16())) {
     fastest_product(out, a, b, options);
   } else {
     widened_product(out, a, b, options);

@@ -35,6 +35,10 @@ class Arena {
   void* allocate(int64_t bytes) {
     const std::scoped_lock lock(mutex_);
     bytes = round_up(bytes, alignment);
+    if (const int64_t most = strict_ ? std::min(cap_, capacity_) : capacity_;
+        usage_.used_bytes + bytes > most) {
+      throw out_of_memory(bytes, "the allocator is capped at " + format_bytes(most));
+    }
     if (gaps_by_size_.lower_bound({bytes, 0}) == gaps_by_size_.end()) reserve(bytes);
     const auto [size, address] = *gaps_by_size_.lower_bound({bytes, 0});
     remove_gap(address);
@@ -65,9 +69,15 @@ class Arena {
     add_gap(begin, end - begin);
   }
 
-  void set_cap(int64_t bytes) {
+  void set_cap(int64_t bytes, bool strict) {
     const std::scoped_lock lock(mutex_);
     cap_ = bytes;
+    strict_ = strict;
+  }
+
+  void set_capacity(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    capacity_ = bytes;
   }
 
   void trim() {
@@ -89,16 +99,17 @@ class Arena {
  private:
   int64_t resident_bytes() const { return static_cast<int64_t>(resident_pages_.size()) * page; }
 
+  OutOfMemory out_of_memory(int64_t wanted, const std::string& reason) const {
+    return OutOfMemory(fmt::format(
+        "out of memory: {} are in use, and {} more were refused ({}); set parallel.memory_limit lower",
+        format_bytes(usage_.used_bytes), format_bytes(wanted), reason));
+  }
+
   void reserve(int64_t at_least) {
     const int64_t bytes = round_up(at_least, segment);
     void* start = ::mmap(nullptr, bytes + page, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) {
-      throw failure(
-          "out of memory: {} are in use, and the system refused {} more ({}); set parallel.memory_limit "
-          "lower",
-          format_bytes(usage_.used_bytes), format_bytes(at_least), system_reason());
-    }
+    if (start == MAP_FAILED) throw out_of_memory(at_least, system_reason());
     ::madvise(start, bytes + page, MADV_HUGEPAGE);
     add_gap(round_up(reinterpret_cast<Address>(start), page), bytes);
   }
@@ -129,6 +140,8 @@ class Arena {
   std::unordered_set<int64_t> resident_pages_;
   Usage usage_;
   int64_t cap_ = std::numeric_limits<int64_t>::max();
+  bool strict_ = false;
+  int64_t capacity_ = std::numeric_limits<int64_t>::max();
 };
 
 // Never destroyed: LibTorch frees tensors of its own after `main` has returned.
@@ -163,7 +176,9 @@ void install() {
   c10::SetCPUAllocator(allocator, /*priority=*/1);
 }
 
-void set_cap(int64_t bytes) { arena().set_cap(bytes); }
+void set_cap(int64_t bytes, bool strict) { arena().set_cap(bytes, strict); }
+
+void set_capacity(int64_t bytes) { arena().set_capacity(bytes); }
 
 void trim() {
   arena().trim();

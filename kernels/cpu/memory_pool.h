@@ -10,8 +10,11 @@ namespace braid::memory_pool {
 void install();
 
 /// Asks the pool to stay resident in at most `bytes`, by returning unused pages to the system when it
-/// would grow past that. Memory in use is never refused.
-void set_cap(int64_t bytes);
+/// would grow past that. Only a `strict` cap also refuses to have more than that in use.
+void set_cap(int64_t bytes, bool strict = false);
+
+/// Refuses to have more than `bytes` in use whatever the cap, as a device that is full does.
+void set_capacity(int64_t bytes);
 
 /// Returns all unused pages to the system.
 void trim();

@@ -12,25 +12,14 @@ namespace {
 using at::Tensor;
 
 // Backward works these out again: the row is in the cache by then, and forward has less to save.
-struct RowStatistics {
-  template <class T>
-  RowStatistics(const T* row, int64_t width, const NormOptions& options) {
-    const auto count = static_cast<float>(width);
-    const float centre =
-        options.centered ? cpu::sum_over(width, [=](int64_t i) -> float { return row[i]; }) / count : 0;
-    const float squares =
-        cpu::sum_over(width, [=](int64_t i) { return (row[i] - centre) * (row[i] - centre); });
-    mean = centre;
-    // An overflowed sum would scale the row to zero, and hide that training has diverged.
-    inverse =
-        std::isinf(squares) ? NAN : 1 / std::sqrt(squares / count + static_cast<float>(options.epsilon));
-  }
-
-  float normalised(float value) const { return (value - mean) * inverse; }
-
-  float mean;
-  float inverse;
-};
+template <class T>
+RowStatistics statistics_of(const T* row, int64_t width, const NormOptions& options) {
+  const auto count = static_cast<float>(width);
+  const float mean =
+      options.centered ? cpu::sum_over(width, [=](int64_t i) -> float { return row[i]; }) / count : 0;
+  const float squares = cpu::sum_over(width, [=](int64_t i) { return (row[i] - mean) * (row[i] - mean); });
+  return {mean, inverse_deviation(squares / count, static_cast<float>(options.epsilon))};
+}
 
 }  // namespace
 
@@ -59,7 +48,7 @@ Tensor CpuKernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bia
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const auto* in = target.data(x) + row * width;
       auto* out = target.data(y) + row * width;
-      const RowStatistics statistics(in, width, options);
+      const RowStatistics statistics = statistics_of(in, width, options);
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) out[i] = statistics.normalised(in[i]) * gain[i] + offset[i];
     }
@@ -84,17 +73,17 @@ Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor
       const auto* in = target.data(x) + row * width;
       const auto* above = target.data(dy) + row * width;
       auto* out = target.data(dx) + row * width;
-      const RowStatistics statistics(in, width, options);
+      const RowStatistics statistics = statistics_of(in, width, options);
       const auto scaled = [=](int64_t i) -> float { return above[i] * gain[i]; };
-      const float mean = options.centered ? cpu::sum_over(width, scaled) / count : 0;
+      const float common = options.centered ? cpu::sum_over(width, scaled) / count : 0;
       const float along =
           cpu::sum_over(width, [=](int64_t i) { return scaled(i) * statistics.normalised(in[i]); }) / count;
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) {
-        const float unit = statistics.normalised(in[i]);
-        dgain[i] += above[i] * unit;
+        const float value = in[i];
+        dgain[i] += above[i] * statistics.normalised(value);
         doffset[i] += above[i];
-        out[i] = (scaled(i) - mean - unit * along) * statistics.inverse;
+        out[i] = statistics.input_gradient(value, scaled(i), common, along);
       }
     }
   });

@@ -3,7 +3,7 @@
 
 namespace braid {
 
-bool has_fast_bf16() { return false; }
+bool cpu::has_fast_bf16() { return false; }
 
 bool cpu::product_suits(const at::Tensor& /*b*/) { return true; }
 

@@ -85,7 +85,7 @@ class Product {
 
 }  // namespace
 
-bool has_fast_bf16() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
+bool cpu::has_fast_bf16() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
 // Without AVX-512, oneDNN packs the right operand only if it is transposed, and otherwise runs up to a third
 // slower than LibTorch. Its older implementation is no way out: it shares symbols with LibTorch's own oneDNN,

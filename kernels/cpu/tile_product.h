@@ -31,7 +31,7 @@ struct Extent {
 /// c = a × b, or c += a × b. Only `a` may be a transposed view.
 template <int Lanes, bool Accumulate>
 void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
-  // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent vector size from an alias.
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent vector size from an alias, and from `auto`.
   typedef float Vector __attribute__((vector_size(Lanes * sizeof(float)), aligned(4), may_alias));
   // Eight sums in registers keep two multiply-add units busy through four cycles of latency.
   constexpr int height = 4;
@@ -42,7 +42,7 @@ void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
       const float* right = b.data + column;
 #pragma GCC unroll 2
       for (int64_t k = 0; k < extent.depth; ++k, left += a.column_step, right += b.row_step) {
-        const auto* pair = reinterpret_cast<const Vector*>(right);
+        const Vector* pair = reinterpret_cast<const Vector*>(right);
 #pragma GCC unroll 4
         for (int i = 0; i < height; ++i) {
           sums[i][0] += left[i * a.row_step] * pair[0];
@@ -51,7 +51,7 @@ void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
       }
 #pragma GCC unroll 4
       for (int i = 0; i < height; ++i) {
-        auto* out = reinterpret_cast<Vector*>(c.row(row + i) + column);
+        Vector* out = reinterpret_cast<Vector*>(c.row(row + i) + column);
         out[0] = Accumulate ? out[0] + sums[i][0] : sums[i][0];
         out[1] = Accumulate ? out[1] + sums[i][1] : sums[i][1];
       }

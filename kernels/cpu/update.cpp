@@ -30,7 +30,7 @@ void update_with(const UpdateTarget& tensors, const UpdateRule<float>& shared_ru
 
 }  // namespace
 
-double CpuKernels::sum_of_squares(const at::Tensor& x) const {
+void CpuKernels::add_squares(const at::Tensor& sum, const at::Tensor& x) const {
   constexpr int64_t run_length = 1024;  // Short enough for an fp32 sum to lose nothing that matters.
   const int64_t count = x.numel();
   std::vector<double> by_thread(cpu::threads_for(count, 1));
@@ -45,15 +45,11 @@ double CpuKernels::sum_of_squares(const at::Tensor& x) const {
     }
     by_thread[share.index] = total;
   });
-  return std::accumulate(by_thread.begin(), by_thread.end(), 0.0);
+  *sum.data_ptr<double>() += std::accumulate(by_thread.begin(), by_thread.end(), 0.0);
 }
 
 void CpuKernels::update(const UpdateTarget& target, const UpdateRule<double>& rule) const {
-  const auto f = [](double value) { return static_cast<float>(value); };
-  const UpdateRule<float> narrow{f(rule.gradient_scale), f(rule.penalty),    f(rule.shrink),
-                                 f(rule.step_size),      f(rule.keep_first), f(rule.add_first),
-                                 f(rule.keep_second),    f(rule.add_second), f(rule.second_scale),
-                                 f(rule.epsilon)};
+  const UpdateRule<float> narrow = narrowed(rule);
   if (target.moments.empty()) {
     update_with<0>(target, narrow);
   } else if (target.moments.size() == 1) {

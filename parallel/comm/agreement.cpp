@@ -66,10 +66,14 @@ void together(Communicator& group, const std::function<void()>& work) {
   throw AgreedError(static_cast<ExitStatus>(failed->front()), where + failed->substr(1));
 }
 
-void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work) {
+std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {
   std::vector<int> members(count);
   std::iota(members.begin(), members.end(), 0);
-  if (group.rank() < count) work(*group.subgroup(members));
+  return group.subgroup(members);
+}
+
+void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work) {
+  if (group.rank() < count) work(*first_ranks(group, count));
   barrier(group);
 }
 

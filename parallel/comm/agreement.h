@@ -23,6 +23,9 @@ std::vector<double> sum_of(Communicator& group, const std::vector<double>& numbe
 
 void barrier(Communicator& group);
 
+/// A group of the first `count` ranks, to be called by those alone.
+std::unique_ptr<Communicator> first_ranks(Communicator& group, int count);
+
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw the lowest such rank's
 /// error as an `AgreedError`.
 void together(Communicator& group, const std::function<void()>& work);

@@ -29,6 +29,7 @@ auto adder_for(at::ScalarType type) {
   if (type == at::kDouble) return &add_as<double>;
   if (type == at::kFloat) return &add_as<float>;
   if (type == at::kBFloat16) return &add_as<at::BFloat16>;
+  if (type == at::kHalf) return &add_as<at::Half>;
   throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
 }
 
@@ -76,6 +77,7 @@ class WireCommunicator final : public Communicator {
  private:
   static Tensor flat(const Tensor& data) {
     if (!data.is_contiguous()) throw failure("a tensor to be transferred is not contiguous");
+    if (!data.is_cpu()) throw failure("a host transport was given a tensor on {}", data.device().str());
     return data.view(-1);
   }
 

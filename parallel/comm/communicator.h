@@ -15,13 +15,13 @@ class [[nodiscard]] Pending {
   Pending() = default;
   explicit Pending(std::function<void()> wait) : wait_(std::move(wait)) {}
 
-  /// Returns when the transfer has ended, or throws if it never will.
+  /// Returns when the transfer has ended, or throws if it never will. A second call does nothing.
   void wait() const {
-    if (wait_) wait_();
+    if (wait_) std::exchange(wait_, nullptr)();
   }
 
  private:
-  std::function<void()> wait_;
+  mutable std::function<void()> wait_;
 };
 
 struct Message {

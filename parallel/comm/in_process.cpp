@@ -75,7 +75,7 @@ class ThreadWire final : public Wire {
     const std::scoped_lock lock(channel.mutex);
     for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
       if (channel.offered.front().size() != buffers.front().size()) {
-        size_mismatch(peer, buffers.front().size());
+        size_mismatch(peer, rank_, buffers.front().size());
       }
       std::memcpy(buffers.front().data(), channel.offered.front().data(), buffers.front().size());
     }

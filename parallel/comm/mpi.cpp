@@ -95,14 +95,14 @@ class Mpi final : public MpiWire {
     const int code = MPI_Test(&message.request, &ended, &status);
     int kind = MPI_SUCCESS;
     MPI_Error_class(code, &kind);
-    if (kind == MPI_ERR_TRUNCATE) size_mismatch(message.peer, message.expected_bytes);
+    if (kind == MPI_ERR_TRUNCATE) size_mismatch(message.peer, rank_, message.expected_bytes);
     if (kind != MPI_SUCCESS) {
       throw PeerFailure(fmt::format("lost contact with rank {}: {}", message.peer, describe(code)));
     }
     if (ended != 0 && message.expected_bytes > 0) {
       int bytes = 0;
       MPI_Get_count(&status, MPI_BYTE, &bytes);
-      if (bytes != message.expected_bytes) size_mismatch(message.peer, message.expected_bytes);
+      if (bytes != message.expected_bytes) size_mismatch(message.peer, rank_, message.expected_bytes);
     }
     return ended != 0;
   }

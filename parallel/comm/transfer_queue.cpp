@@ -25,10 +25,10 @@ void for_each_run(const at::Tensor& data, const Post& post) {
 
 }  // namespace
 
-void Wire::size_mismatch(int peer, size_t expected_bytes) const {
+void Wire::size_mismatch(int sender, int receiver, size_t expected_bytes) {
   throw failure(
-      "rank {} expected {} bytes from rank {}, but was sent another size: the ranks are out of step", rank(),
-      expected_bytes, peer);
+      "rank {} expected {} bytes from rank {}, but was sent another size: the ranks are out of step",
+      receiver, expected_bytes, sender);
 }
 
 TransferQueue::TransferQueue(std::shared_ptr<Wire> wire)

@@ -1,4 +1,4 @@
-// The transports between processes. A build that lacks one throws an error from its function.
+// The transports between processes. A build that lacks MPI throws an error from its function.
 #pragma once
 
 #include <functional>
@@ -28,7 +28,12 @@ std::shared_ptr<MpiWire> connect_mpi();
 /// Given this rank's address, returns every rank's. The launcher supplies it.
 using AddressExchange = std::function<std::vector<std::string>(const std::string&)>;
 
-/// Connects ranks on this machine through UCX's shared memory, unless `UCX_TLS` says otherwise.
-std::shared_ptr<ProcessWire> connect_ucx(int rank, const AddressExchange& exchange);
+/// Connects ranks on this machine through UCX's shared memory, unless `UCX_TLS` says otherwise. A build
+/// without UCX uses `connect_sockets`.
+std::shared_ptr<ProcessWire> connect_locally(int rank, const AddressExchange& exchange);
+
+/// Connects ranks on this machine through Unix sockets, which need no library. That is ample for ranks whose
+/// tensors travel by NCCL.
+std::shared_ptr<ProcessWire> connect_sockets(int rank, const AddressExchange& exchange);
 
 }  // namespace braid

@@ -111,7 +111,7 @@ class Ucx final : public ProcessWire {
     if (status == UCS_INPROGRESS) return false;
     if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) throw lost(message.peer, status);
     if (status != UCS_OK || received.length != message.expected_bytes) {
-      size_mismatch(message.peer, message.expected_bytes);
+      size_mismatch(message.peer, rank_, message.expected_bytes);
     }
     return true;
   }
@@ -126,7 +126,7 @@ class Ucx final : public ProcessWire {
 
 }  // namespace
 
-std::shared_ptr<ProcessWire> connect_ucx(int rank, const AddressExchange& exchange) {
+std::shared_ptr<ProcessWire> connect_locally(int rank, const AddressExchange& exchange) {
   return std::make_shared<Ucx>(rank, exchange);
 }
 

@@ -2,8 +2,8 @@
 
 namespace braid {
 
-std::shared_ptr<ProcessWire> connect_ucx(int /*rank*/, const AddressExchange& /*exchange*/) {
-  throw bad_input("this braid was built without UCX; start it with mpirun, or build it with UCX");
+std::shared_ptr<ProcessWire> connect_locally(int rank, const AddressExchange& exchange) {
+  return connect_sockets(rank, exchange);
 }
 
 }  // namespace braid

@@ -26,7 +26,7 @@ class Wire {
   virtual bool progress() = 0;
 
  protected:
-  [[noreturn]] void size_mismatch(int peer, size_t expected_bytes) const;
+  [[noreturn]] static void size_mismatch(int sender, int receiver, size_t expected_bytes);
 };
 
 /// The group of all the ranks on a wire, with collectives built from its messages.

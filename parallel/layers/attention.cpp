@@ -55,19 +55,22 @@ Tensor SelfAttention::attend(const Tensor& qkv, const Context& context) const {
   const Kernels* kernels = context.kernels;
   if (Trace* trace = context.trace) {
     const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
+    const AttentionBytes bytes = kernels->attention_bytes(qkv, options);
     return trace->note(
         {.inputs = {qkv},
          .output = shape,
          .saves_inputs = true,
          .flops = 2.0 * static_cast<double>(element_count(shape) * qkv.size(1)),  // The causal half.
-         .scratch_bytes = kernels->attention_scratch_bytes(qkv, options)});
+         .saved_bytes = bytes.saved,
+         .scratch_bytes = bytes.scratch});
   }
 
   const std::optional<double> base = config_.rotary_base;
   const Tensor input = untracked(qkv);
   if (base) turn(input, *base, 1, options, *kernels);
-  return with_backward({qkv}, kernels->attention(input, options), [=](const Tensor& dy) {
-    const Tensor dqkv = kernels->attention_backward(dy, input, options);
+  const Attention attention = kernels->attention(input, options);
+  return with_backward({qkv}, attention.output, [=, backward = attention.backward](const Tensor& dy) {
+    const Tensor dqkv = backward(dy);
     if (base) turn(dqkv, *base, -1, options, *kernels);
     return std::vector{dqkv};
   });

@@ -73,7 +73,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t vocab,
   const Tensor loss = log_sums.sub(terms.select(1, 1).sum(0)).sum(at::kDouble);
 
   return with_backward({logits}, loss, [=, shape = logits.sizes().vec()](const Tensor& scale) {
-    context.kernels->loss_backward(rows, columns, log_sums, scale.item<double>());
+    context.kernels->loss_backward(rows, columns, log_sums, scale);
     return std::vector{rows.view(shape)};
   });
 }

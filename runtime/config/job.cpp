@@ -88,13 +88,14 @@ TrainConfig read_train(const Section& section) {
   }
   if (!train.epochs) section.required("steps", train.steps);
   train.clip = section.number("clip", non_negative).value_or(train.clip);
-  const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "auto"};
+  const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "fp16", "auto"};
   if (section.choice("precision", precisions) != "auto") {
     train.precision = choice_of<Precision>(section, "precision", precisions);
   }
-  if (section.choice("device", {"auto", "cpu", "cuda"}) == "cuda") {
-    throw section.reject("device", R"(this braid trains on CPUs only; use "cpu" or "auto")");
-  }
+  train.device = choice_of<DeviceChoice>(section, "device", {"auto", "cpu", "cuda"}).value_or(train.device);
+  train.loss_scale =
+      section.number("loss_scale", {1, largest_loss_scale, "from 1 to 1e18"}).value_or(train.loss_scale);
+  train.loss_scale_window = section.integer("loss_scale_window", 1).value_or(train.loss_scale_window);
   return train;
 }
 

@@ -25,6 +25,11 @@ struct DataConfig {
   std::optional<int64_t> samples;  ///< Train on only so many.
 };
 
+enum class DeviceChoice { automatic, cpu, cuda };
+
+/// Keeps the scale finite in fp32, even if no gradient ever overflows.
+inline constexpr double largest_loss_scale = 1e18;
+
 struct TrainConfig {
   std::optional<int64_t> steps;  ///< Exactly one of these two is set.
   std::optional<double> epochs;
@@ -34,6 +39,9 @@ struct TrainConfig {
   double clip = 1;                     ///< Zero turns clipping off.
   int64_t eval_every = 0;              ///< Zero evaluates only at the end.
   std::optional<int64_t> eval_samples;
+  DeviceChoice device = DeviceChoice::automatic;
+  double loss_scale = 65536;         ///< Where fp16's scale starts.
+  int64_t loss_scale_window = 1000;  ///< It doubles after so many steps without an overflow.
 };
 
 enum class OptimizerType { adamw, adam, sgd };

@@ -42,14 +42,15 @@ class Windows final : public Dataset {
   int64_t size() const override { return size_; }
 
   Values load(std::span<const int64_t> samples) const override {
-    const at::Tensor windows = at::empty({std::ssize(samples), sequence_ + 1}, at::kLong);
-    auto* row = windows.data_ptr<int64_t>();
-    for (const int64_t sample : samples) {
-      source_->read(first_ + sample * sequence_, {row, row + sequence_ + 1});
-      row += sequence_ + 1;
+    const at::Tensor tokens = at::empty({std::ssize(samples), sequence_}, at::kLong);
+    const at::Tensor targets = at::empty(tokens.sizes(), at::kLong);
+    std::vector<int64_t> window(sequence_ + 1);
+    for (int64_t row = 0; row < std::ssize(samples); ++row) {
+      source_->read(first_ + samples[row] * sequence_, window);
+      std::copy_n(window.begin(), sequence_, tokens.data_ptr<int64_t>() + row * sequence_);
+      std::copy_n(window.begin() + 1, sequence_, targets.data_ptr<int64_t>() + row * sequence_);
     }
-    return {{"tokens", windows.narrow(1, 0, sequence_).contiguous()},
-            {"targets", windows.narrow(1, 1, sequence_).contiguous()}};
+    return {{"tokens", tokens}, {"targets", targets}};
   }
 
   int64_t target_count(std::span<const int64_t> samples) const override {

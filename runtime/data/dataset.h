@@ -14,7 +14,7 @@ class Dataset {
   virtual ~Dataset() = default;
 
   virtual int64_t size() const = 0;
-  /// The model's fields for these samples.
+  /// The model's fields for these samples, on the host. Two threads may call it at once.
   virtual Values load(std::span<const int64_t> samples) const = 0;
   /// How many losses the model sums over these samples.
   virtual int64_t target_count(std::span<const int64_t> samples) const = 0;

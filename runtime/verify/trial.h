@@ -26,7 +26,7 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
 Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t batch, int64_t steps,
                    RandomKey key);
 
-/// Whole tensors are laid out as one rank would hold them.
+/// Whole tensors are on the host, laid out as one rank would hold them.
 struct Record {
   std::vector<double> losses;
   std::vector<double> grad_norms;

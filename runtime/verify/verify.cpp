@@ -6,6 +6,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/model.h"
 #include "parallel/verifier.h"
+#include "runtime/placement.h"
 #include "runtime/verify/comparison.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -53,10 +54,11 @@ class Verification {
     }
   }
 
-  void check_bf16() {
-    say("In bf16, a switch and a resume must leave the state the same, bit for bit.\n");
-    job_.train.precision = Precision::bf16;
-    const Record record = run(trial("bf16", 0));
+  void check_narrow(Precision precision) {
+    say(fmt::format("In {}, a switch and a resume must leave the state the same, bit for bit.\n",
+                    name_of(precision)));
+    job_.train.precision = precision;
+    const Record record = run(trial("narrow", 0));
     judge(record.exact_handovers == record.handovers,
           fmt::format("{} of {} did", record.exact_handovers, record.handovers));
   }
@@ -109,10 +111,14 @@ class Verification {
 }  // namespace
 
 void verify(Job job, const VerifyOptions& options, Communicator& world) {
+  const bool lacks_bf16 = !place_ranks(job.train.device, world).device->supports(Precision::bf16);
+  const bool in_fp16 =
+      job.train.precision == Precision::fp16 || largest_of(world, {lacks_bf16 ? 1.0 : 0.0})[0] > 0;
+  const Precision narrow = in_fp16 ? Precision::fp16 : Precision::bf16;
   Verification verification(std::move(job), options, world);
   verification.check_fp64();
   verification.check_fp32();
-  verification.check_bf16();
+  verification.check_narrow(narrow);
   verification.conclude();
 }
 

@@ -46,7 +46,7 @@ class CountingKernels final : public Kernels {
   }
 
   // Two products, over the half of the scores that is not masked.
-  Tensor attention(const Tensor& qkv, const AttentionOptions& options) const override {
+  Attention attention(const Tensor& qkv, const AttentionOptions& options) const override {
     flops += qkv.size(0) * options.heads * (qkv.size(1) * qkv.size(1) / 2) * options.head_size * 2 * 2;
     return Kernels::attention(qkv, options);
   }
@@ -119,18 +119,19 @@ void for_each_block(std::initializer_list<Precision> precisions, const Check& ch
 }
 
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
-  for_each_block(
-      {Precision::fp64, Precision::fp32, Precision::bf16},
-      [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
-        const Observed real = run_block(model, block, shape, kernels_for(model.spec().precision), true);
-        EXPECT_EQ(real.forward_collectives, said.forward_collectives);
-        EXPECT_EQ(real.backward_collectives, said.backward_collectives);
-        constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
-        EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
-        // Matrix products take a bounded working space, which the planner counts once for the whole rank.
-        const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0) / 4;
-        EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
-      });
+  for_each_block({Precision::fp64, Precision::fp32, Precision::bf16},
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+                   const Observed real = run_block(model, block, shape, model.kernels(), true);
+                   EXPECT_EQ(real.forward_collectives, said.forward_collectives);
+                   EXPECT_EQ(real.backward_collectives, said.backward_collectives);
+                   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
+                   EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
+                   // Matrix products take a bounded working space, which the planner counts once for the
+                   // whole rank.
+                   const int64_t product_space =
+                       model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0) / 4;
+                   EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
+                 });
 }
 
 TEST(Description, CountsTheArithmeticOfTheRealRun) {

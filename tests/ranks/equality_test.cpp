@@ -9,7 +9,7 @@
 namespace braid {
 namespace {
 
-// Runs a trial, and hands `check` its differences from one rank's run, on rank 0.
+// Runs a trial, and hands `check` its differences from one CPU's run, on rank 0.
 template <class Check>
 void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
   int ranks = 1;
@@ -18,7 +18,9 @@ void compare_with_one_rank(const Job& job, const Trial& trial, const Check& chec
     SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
     const Scratch scratch;
     const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
-    const Record expected = run_on_one_rank(job, trial.back().last_step, world);
+    Job on_cpu = job;
+    on_cpu.train.device = DeviceChoice::cpu;
+    const Record expected = run_on_one_rank(on_cpu, trial.back().last_step, world);
     const Record actual = run_trial(job, trial, shared_folder, world);
     if (world.rank() != 0) return;
     EXPECT_GT(expected.grad_norms.at(0), job.train.clip) << "clipping must bite";
@@ -37,23 +39,23 @@ void expect_equal(const Job& job, const Trial& trial) {
 Job varied_job(int index) { return awkward_job(index % 2 == 0 ? "gpt2" : "llama", index % 4 < 2); }
 
 Trial trial_for(const Job& job, int ranks, int seed) {
-  return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, 8, job.train.batch, 5,
-                      RandomKey(seed).with(ranks));
+  return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, setting().most_ranks,
+                      job.train.batch, 5, RandomKey(seed).with(ranks));
 }
 
 class OnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
-  // Threads are the cheapest ranks, so they try the most plans.
-  for (int seed = 0; seed < (ranks_are_processes() ? 4 : 8); ++seed) {
-    expect_equal(varied_job(seed), trial_for(varied_job(seed), GetParam(), seed));
+  for (int seed = 0; seed < setting().plans_to_try; ++seed) {
+    const Job job = varied_job(seed + GetParam());
+    expect_equal(job, trial_for(job, GetParam(), seed));
   }
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
-  for (int seed = 0; seed < 4; ++seed) {
-    Job job = varied_job(seed);
+  for (int seed = 0; seed < std::min(4, setting().plans_to_try); ++seed) {
+    Job job = varied_job(seed + GetParam() + 1);
     job.train.precision = Precision::fp32;
     compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
                           [](const Differences& found) {
@@ -63,12 +65,30 @@ TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
   }
 }
 
-TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInBf16) {
-  for (int seed = 0; seed < 2; ++seed) {
+// In fp16 on a GPU that lacks bf16.
+Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precision::fp16; }
+
+TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
+  for (int seed = 0; seed < std::min(3, setting().plans_to_try); ++seed) {
     Job job = varied_job(seed + GetParam());
-    job.train.precision = Precision::bf16;
+    job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
+    job.train.loss_scale = 1024;
+    job.train.loss_scale_window = 2;
     compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
                           [](const Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+  }
+}
+
+TEST(Equality, HoldsInSizesThatSuitAGpu) {
+  for (const char* family : {"gpt2", "llama"}) {
+    for (const auto& [precision, tolerance] :
+         {std::pair(Precision::fp32, 1e-4), {Precision::fp16, 1e-2}, {narrow(Precision::bf16), 1e-1}}) {
+      for (const Plan& plan : {Plan{1, 2, 1, 0, 4, 0.5, {4}}, Plan{2, 1, 1, 3, 3, 0, {4}}}) {
+        compare_with_one_rank(
+            aligned_job(family, precision), {{plan, 1}},
+            [most = tolerance](const Differences& found) { EXPECT_LE(found.gradient, most); });
+      }
+    }
   }
 }
 
@@ -102,6 +122,7 @@ TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
 }
 
 TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
+  if (!setting().repeats_every_bit) GTEST_SKIP() << "two runs on this device differ by rounding";
   Job job = awkward_job("gpt2");
   job.train.precision = Precision::fp32;
   // Attention is 40% of a layer on one tensor rank and 25% on the other. In their order of declaration, the

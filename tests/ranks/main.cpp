@@ -1,21 +1,38 @@
 // Run alone, the suite's ranks are threads. Under mpirun they use MPI, and as `rank_tests launch 8`, UCX.
 #include <gtest/gtest.h>
 
+#include "device.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/launcher.h"
 #include "launch/rank.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
 #include "ranks/ranks.h"
+#include "runtime/placement.h"
 #include "support/error.h"
 
 namespace braid {
 namespace {
 
 Communicator* processes = nullptr;
+Setting this_run;
 
 int run_suite(Communicator& world) {
-  if (world.size() > 1) processes = &world;
+  // Threads are the cheapest ranks, so they try the most plans. NCCL takes a second to make each group.
+  if (world.size() > 1) {
+    processes = &world;
+    this_run = {.most_ranks = std::min(8, world.size()),
+                .plans_to_try = testing_gpu() ? 1 : 4,
+                .ranks_have_own_allocators = true};
+  }
+  this_run.repeats_every_bit = !testing_gpu();
+  if (!testing_gpu()) {
+    this_run.cap_allocator = [](std::optional<int64_t> bytes) {
+      memory_pool::set_capacity(bytes ? memory_pool::usage().used_bytes + *bytes : INT64_MAX);
+    };
+  }
+  const bool lacks_bf16 = !place_ranks(device_choice(), world).device->supports(Precision::bf16);
+  this_run.has_bf16 = sum_of(world, {lacks_bf16 ? 1.0 : 0.0})[0] == 0;
   // An error on one rank must stop them all, not leave the rest waiting in a collective.
   GTEST_FLAG_SET(catch_exceptions, world.size() == 1);
   return RUN_ALL_TESTS();
@@ -23,9 +40,10 @@ int run_suite(Communicator& world) {
 
 }  // namespace
 
-bool ranks_are_processes() { return processes != nullptr; }
+const Setting& setting() { return this_run; }
 
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
+  if (ranks > this_run.most_ranks) GTEST_SKIP() << "it needs " << ranks << " ranks";
   if (processes == nullptr) return run_in_process(ranks, body);
   on_first_ranks(*processes, ranks, body);
 }

@@ -1,15 +1,27 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "parallel/comm/communicator.h"
 
 namespace braid {
 
-/// Runs `body` on a group of so many ranks, at most eight. Under a launcher they are its first processes,
-/// and otherwise they are threads.
-void on_ranks(int ranks, const std::function<void(Communicator&)>& body);
+/// What the program that runs the suite can offer it.
+struct Setting {
+  int most_ranks = 8;
+  int plans_to_try = 8;  ///< On each number of ranks.
+  bool ranks_have_own_allocators = false;
+  bool has_bf16 = true;
+  bool repeats_every_bit = true;  ///< Real GPUs sum embeddings' and attention's gradients in any order.
+  /// Has the calling rank's allocator give no more than so many bytes, or lifts that. It may be empty.
+  std::function<void(std::optional<int64_t>)> cap_allocator;
+};
 
-bool ranks_are_processes();
+const Setting& setting();
+
+/// Runs `body` on a group of so many ranks, or skips the test if there are too few. Under a launcher they are
+/// its first processes, and otherwise they are threads.
+void on_ranks(int ranks, const std::function<void(Communicator&)>& body);
 
 }  // namespace braid

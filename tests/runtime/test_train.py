@@ -92,3 +92,21 @@ def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data
     job.file.write_text((ROOT / "benchmarks/jobs/shakespeare.toml").read_text())
     job.run(via="mpirun", ranks=2, data__train=shared_data / "shakespeare.txt", output__dir="out")
     assert job.events("eval")[-1]["loss"] <= 2.36
+
+
+def test_an_fp16_overflow_is_skipped_and_a_resume_keeps_the_scale(job):
+    fp16 = dict(train__loss_scale=2**25, train__loss_scale_window=3, train__precision="fp16")
+    job.run(via="launch", ranks=2, train__steps=14, output__dir="unbroken", **fp16)
+    printed = job.run(via="launch", ranks=2, train__steps=2, checkpoint__every=0, **fp16).stdout
+    assert "Step 2 overflowed fp16 at a loss scale of 16777216" in printed
+    job.run(
+        via="mpirun", ranks=3, train__steps=14, checkpoint__every=0, **fp16 | {"train__precision": "auto"}
+    )
+
+    def history(output):
+        return [(step["loss_scale"], step["skipped"]) for step in job.events("step", output)]
+
+    assert history("out") == history("unbroken")
+    assert history("out")[:3] == [(2**25, True), (2**24, True), (2**23, True)]
+    assert all((step["grad_norm"] is None) == step["skipped"] for step in job.events("step"))
+    assert not all(skipped for _, skipped in history("out"))

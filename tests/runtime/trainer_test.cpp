@@ -45,6 +45,28 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
   }));
 }
 
+TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
+  EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
+  EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (LossScale{1024, 8}));
+  EXPECT_EQ(next_loss_scale({1024, 8}, false, 9), (LossScale{2048, 0}));
+  EXPECT_EQ(next_loss_scale({largest_loss_scale, 8}, false, 9).value, largest_loss_scale);
+}
+
+TEST(LossScale, IsDividedOutOfTheNormAndTheUpdate) {
+  Job job = awkward_job("gpt2");
+  job.optimizer = {.type = OptimizerType::sgd, .lr = 0.5};
+  job.train.clip = 0;
+  const Record expected = alone(job);
+  job.train.precision = Precision::fp16;
+  job.train.loss_scale = 256;
+  job.train.loss_scale_window = 1;
+  const Record actual = alone(job);
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_NEAR(actual.grad_norms[step] / expected.grad_norms[step], 1, 1e-2);
+    EXPECT_NEAR(actual.losses[step] / expected.losses[step], 1, 1e-3);
+  }
+}
+
 TEST(Comparison, SeesOneWrongTensorOrNumber) {
   const Job job = awkward_job("gpt2");
   const auto model = build_model(job.model, Precision::fp64);

@@ -1,0 +1,51 @@
+# The GPU path's sources, which the tests also compile against a simulated GPU, and how nvcc builds them.
+set(braid_cuda_sources attention.cpp cuda_kernels.cpp device.cpp matmul.cpp streams.cpp)
+set(braid_cuda_kernel_sources activation.cu loss.cu norm.cu update.cu)
+set(braid_nccl_sources group.cpp session.cpp watchdog.cpp)
+list(TRANSFORM braid_cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
+list(TRANSFORM braid_cuda_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
+list(TRANSFORM braid_nccl_sources PREPEND ${PROJECT_SOURCE_DIR}/parallel/comm/nccl/)
+if(NOT BRAID_CUDA)
+  return()
+endif()
+
+if(NOT TARGET torch_cuda)
+  message(FATAL_ERROR "BRAID_CUDA is on, but the LibTorch in ${Torch_DIR} has no CUDA support")
+endif()
+
+# LibTorch has just enabled the language, and added its own architectures to these flags.
+set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS}")
+unset(CMAKE_CUDA_STANDARD)
+
+# Code for one architecture also runs on its later minor versions, and the driver compiles the PTX of the last
+# for all that are newer. CUDA 13 has dropped sm_70.
+if(NOT BRAID_CUDA_ARCHITECTURES)
+  set(oldest 70-real)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    set(oldest 75-real)
+  endif()
+  set(BRAID_CUDA_ARCHITECTURES ${oldest} 80-real 90)
+endif()
+message(STATUS "Braid's kernels: CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${BRAID_CUDA_ARCHITECTURES}")
+
+# The standard is given as a flag, which older releases of CMake cannot spell for nvcc.
+function(braid_cuda_options target)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${BRAID_CUDA_ARCHITECTURES}"
+                                             POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(${target} PRIVATE -std=c++20 --expt-relaxed-constexpr -Wno-deprecated-gpu-targets
+                         -Xcompiler=-Wall,-Wextra $<$<BOOL:${BRAID_WARNINGS_AS_ERRORS}>:-Werror=all-warnings>)
+endfunction()
+
+# A process can load only one NCCL, so prefer the one that LibTorch brings. Its wheel has no libnccl.so.
+set(beside_torch ${TORCH_INSTALL_PREFIX}/../nvidia/nccl ${TORCH_INSTALL_PREFIX})
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${beside_torch} ${CUDAToolkit_TARGET_DIR} PATH_SUFFIXES include
+          NO_CMAKE_PATH REQUIRED)
+find_library(NCCL_LIBRARY NAMES libnccl.so.2 nccl HINTS ${beside_torch} ${CUDAToolkit_TARGET_DIR}
+             PATH_SUFFIXES lib lib64 NO_CMAKE_PATH REQUIRED)
+add_library(NCCL::nccl SHARED IMPORTED)
+set_target_properties(NCCL::nccl PROPERTIES IMPORTED_LOCATION ${NCCL_LIBRARY}
+                                            INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+
+# Likewise cuBLAS and the runtime: the wheel's own come first, as LibTorch was built against those.
+file(GLOB wheel_libraries LIST_DIRECTORIES true ${TORCH_INSTALL_PREFIX}/../nvidia/*/lib)
+list(APPEND CMAKE_BUILD_RPATH ${wheel_libraries})

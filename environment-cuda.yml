@@ -1,0 +1,34 @@
+# Everything that building and running Braid on NVIDIA GPUs needs. `scripts/env --cuda` installs it on first
+# use. CUDA 12 serves V100s and drivers from 525 on, which CUDA 13 does not.
+name: braid-cuda
+channels:
+  - conda-forge
+dependencies:
+  # Build
+  - gxx_linux-64 14.*
+  - cmake 4.*
+  - ninja 1.*
+  - ccache 4.*
+  - cuda-version 12.9.*
+  - cuda-nvcc
+  - cuda-cuobjdump
+  - cuda-cudart-dev
+  - cuda-nvrtc-dev
+  - cuda-nvtx-dev
+  - libcublas-dev
+  - libcusolver-dev
+  - libcusparse-dev
+  # Tensors and transfers
+  - libtorch 2.10.* cuda129_mkl*
+  - nccl 2.*
+  - openmpi 5.0.*
+  - ucx 1.*
+  # Files, command line and output
+  - tomlplusplus 3.*
+  - cli11 2.*
+  - nlohmann_json 3.*
+  - fmt 12.*
+  # For scripts/gpu-check
+  - gtest 1.*
+  - python 3.13.*
+  - pytorch 2.10.* cuda129_mkl*

@@ -1,0 +1,83 @@
+// Attention by LibTorch's fused kernels. It chooses among them: flash or cuDNN attention for narrow types on
+// Ampere and later, and its memory-efficient kernel otherwise.
+#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <mutex>
+
+#include "kernels/cuda/cuda_kernels.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+bool is_narrow(const Tensor& x) { return x.element_size() == 2; }
+
+// The fused kernels take only heads of whole 16-byte runs, and draw a dropout mask of their own. fp32 is for
+// those who want the exact result, so it keeps the keyed mask.
+bool is_fused(const Tensor& qkv, const AttentionOptions& options) {
+  return options.head_size % 8 == 0 && (options.dropout.rate == 0 || is_narrow(qkv));
+}
+
+Tensor join_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
+
+// Seeding LibTorch's generator from the mask's key makes a recompute, and a resume under the same plan, draw
+// the same mask. Ranks that are threads share that generator.
+std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device) {
+  static std::mutex generator_in_use;
+  if (mask.rate == 0) return {};
+  std::unique_lock lock(generator_in_use);
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  generator.set_current_seed(mask.key.with(mask.first_sample).with(mask.first_head).bits());
+  return lock;
+}
+
+}  // namespace
+
+// Only flash attention lets query heads share keys. Asked to elsewhere, LibTorch would store every score.
+bool CudaKernels::shares_keys(const Tensor& qkv, const AttentionOptions& options) const {
+  return options.heads == options.kv_heads ||
+         (has_flash_attention_ && is_narrow(qkv) && options.head_size <= 128);
+}
+
+Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  if (!is_fused(qkv, options)) return Kernels::attention(qkv, options);
+
+  // Even where no backward will follow: the choice of kernel, and so the mask, may depend on it.
+  const c10::AutoGradMode recording(true);
+  std::vector<Tensor> parts = qkv.unflatten(2, {-1, options.head_size})
+                                  .transpose(1, 2)
+                                  .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
+  for (Tensor& part : parts) part = part.variable_data().requires_grad_();
+  const auto for_each_query_head = [&](const Tensor& x) {
+    return shares_keys(qkv, options) ? x : x.repeat_interleave(options.heads / options.kv_heads, 1);
+  };
+  const Tensor keys = for_each_query_head(parts[1]);
+  const auto seeded = seed_for(options.dropout, qkv.device());
+  const Tensor y = at::scaled_dot_product_attention(
+      parts[0], keys, for_each_query_head(parts[2]), {}, options.dropout.rate,
+      /*is_causal=*/true, {}, /*enable_gqa=*/keys.size(1) != options.heads);
+
+  return {join_heads(y.variable_data()).contiguous(), [=](const Tensor& dy) {
+            std::vector<Tensor> gradients =
+                torch::autograd::grad({y}, parts, {dy.unflatten(2, {-1, options.head_size}).transpose(1, 2)});
+            for (Tensor& gradient : gradients) gradient = join_heads(gradient);
+            return at::cat(gradients, 2);
+          }};
+}
+
+AttentionBytes CudaKernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+  if (!is_fused(qkv, options)) return Kernels::attention_bytes(qkv, options);
+  const int64_t rows = qkv.size(0) * options.heads * qkv.size(1);
+  const int64_t queries = rows * options.head_size;
+  const auto wide = static_cast<int64_t>(sizeof(float));
+  // It saves each row's log-sum-exp. Backward sums the queries' gradient in fp32, and gives three gradients
+  // for each query head before they are joined.
+  return {.saved = rows * wide + (shares_keys(qkv, options) ? 0 : 2 * queries * qkv.element_size()),
+          .scratch = queries * (wide + 4 * qkv.element_size())};
+}
+
+}  // namespace braid

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace braid {
+
+/// The GPU kernels, for fp32, bf16 and fp16. They compute in fp32, on LibTorch's current stream, and none
+/// waits for the GPU.
+class CudaKernels final : public Kernels {
+ public:
+  using Tensor = at::Tensor;
+
+  explicit CudaKernels(bool has_flash_attention) : has_flash_attention_(has_flash_attention) {}
+
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+              const MatmulOptions& options) const override;
+  void add_column_sums(const Tensor& sums, const Tensor& x) const override;
+  Tensor norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const NormOptions& options) const override;
+  Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
+                       const Tensor& bias_gradient, const NormOptions& options) const override;
+  Tensor gelu(const Tensor& x) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor swiglu(const Tensor& x) const override;
+  Tensor swiglu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
+  void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
+              const AttentionOptions& options) const override;
+  Attention attention(const Tensor& qkv, const AttentionOptions& options) const override;
+  Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
+  void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
+                     const Tensor& scale) const override;
+  void add_squares(const Tensor& sum, const Tensor& x) const override;
+  void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
+  int64_t temporaries() const override { return 0; }
+  AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
+
+ private:
+  Tensor dropout_factors(const DropoutMask& mask, const Tensor& like) const override;
+  bool shares_keys(const Tensor& qkv, const AttentionOptions& options) const;
+
+  bool has_flash_attention_;
+};
+
+}  // namespace braid

@@ -1,0 +1,37 @@
+#include "kernels/cuda/libtorch.h"
+
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+
+namespace braid::cuda {
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+c10::Device select_device(int index) {
+  const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+  c10::cuda::set_device(device.index());
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  return device;
+}
+
+cudaStream_t compute_stream() { return c10::cuda::getCurrentCUDAStream(); }
+
+cublasHandle_t blas_handle() { return at::cuda::getCurrentCUDABlasHandle(); }
+
+Reserved reserved_memory() {
+  const auto statistics = allocator::getDeviceStats(c10::cuda::current_device());
+  const auto& reserved =
+      statistics.reserved_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
+  return {reserved.current, reserved.peak};
+}
+
+void cap_reserved_memory(double fraction_of_gpu) {
+  allocator::setMemoryFraction(fraction_of_gpu, c10::cuda::current_device());
+}
+
+void empty_cache() { allocator::emptyCache(); }
+
+}  // namespace braid::cuda

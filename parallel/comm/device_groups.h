@@ -1,0 +1,16 @@
+// Groups for ranks that compute on GPUs. Each takes tensors on the rank's GPU, and passes tensors on the CPU
+// to `host`, so that agreeing on something never waits for a GPU.
+#pragma once
+
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// For ranks with a GPU each, which is the calling thread's. Collective over `host`, as is destroying the
+/// group or one made from it. Waiting for a transfer holds back the GPU's later work, but not the caller.
+std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host);
+
+/// For threads that share a GPU, which NCCL refuses. Every transfer is copied through the host.
+std::unique_ptr<Communicator> staged_group(std::unique_ptr<Communicator> host);
+
+}  // namespace braid

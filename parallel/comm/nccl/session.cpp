@@ -1,0 +1,42 @@
+#include "parallel/comm/nccl/session.h"
+
+#include "kernels/cuda/libtorch.h"
+
+namespace braid {
+
+NcclSession::Handle NcclSession::join(const ncclUniqueId& id, Share member) {
+  // Making a communicator may wait for the whole GPU, and so must not overlap another's transfers.
+  stream_.synchronize();
+  // NCCL allocates outside LibTorch's cache, and cannot make it give memory back.
+  cuda::empty_cache();
+  ncclComm_t communicator = nullptr;
+  call("connect the GPUs", [&] { return ncclCommInitRank(&communicator, member.parts, id, member.index); });
+  watchdog_.watch(communicator);
+  return {communicator, [this](ncclComm_t dropped) { leave(dropped); }};
+}
+
+// Leaving in good order waits for the peers. A rank that is failing cannot count on them, and aborts.
+void NcclSession::leave(ncclComm_t communicator) noexcept {
+  if (std::uncaught_exceptions() > 0 || cudaStreamSynchronize(stream_.get()) != cudaSuccess) {
+    watchdog_.fail(failure("NCCL was stopped by an earlier error"));
+  }
+  watchdog_.destroy(communicator);
+}
+
+int64_t NcclSession::start(std::vector<at::Tensor> buffers,
+                           c10::function_ref<ncclResult_t(cudaStream_t)> calls) {
+  cuda::Event(cuda::compute_stream()).hold_back(stream_.get());
+  call("start a transfer", [&] { return calls(stream_.get()); });
+  unawaited_.push_back({cuda::Event(stream_.get()), std::move(buffers)});
+  return awaited_ + std::ssize(unawaited_);
+}
+
+void NcclSession::wait(int64_t ticket) {
+  throw_if_failed();
+  if (ticket <= awaited_) return;
+  unawaited_[ticket - awaited_ - 1].ended.hold_back(cuda::compute_stream());
+  // The transfers may still be running, but the allocator gives freed memory only to later compute.
+  for (; awaited_ < ticket; ++awaited_) unawaited_.pop_front();
+}
+
+}  // namespace braid

@@ -1,0 +1,11 @@
+#include "parallel/comm/device_groups.h"
+#include "support/error.h"
+
+namespace braid {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> /*host*/) {
+  throw bad_input("this braid was built without NCCL, which `scripts/build --cuda` adds");
+}
+
+}  // namespace braid

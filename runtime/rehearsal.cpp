@@ -1,0 +1,85 @@
+#include "runtime/rehearsal.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "runtime/executor.h"
+#include "runtime/optimizer.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// Moves nothing, but holds each transfer's buffers for as long as a transport would.
+class SilentGroup final : public Communicator {
+ public:
+  // Shared by a rank's groups, as waiting for one transfer also ends all that started before it.
+  struct Held {
+    std::deque<std::vector<Message>> transfers;
+    int64_t ended = 0;
+  };
+
+  SilentGroup(Share member, Held& held) : member_(member), held_(held) {}
+
+  int rank() const override { return member_.index; }
+  int size() const override { return member_.parts; }
+  Pending all_reduce(const Tensor& data) override { return exchange({{0, data}}, {}); }
+  Pending reduce_scatter(const Tensor& data) override { return all_reduce(data); }
+  Pending all_gather(const Tensor& data) override { return all_reduce(data); }
+
+  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    std::ranges::copy(receives, std::back_inserter(held_.transfers.emplace_back(sends)));
+    return Pending([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
+      for (; held.ended < ticket; ++held.ended) held.transfers.pop_front();
+    });
+  }
+
+  std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
+    const auto index = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+    return std::make_unique<SilentGroup>(Share{index, static_cast<int>(ranks.size())}, held_);
+  }
+
+ private:
+  Share member_;
+  Held& held_;
+};
+
+void run_to_peak(const Model& model, const Layout& layout, int rank, int64_t batch, Shards& master) {
+  const Plan& plan = layout.plan();
+  const int micro_batches = plan.micro_batches_to_peak(batch);
+  const int64_t samples = std::min(batch, plan.largest_micro_batch(batch) * micro_batches * plan.data);
+  const Range mine = split(samples, {plan.place_of(rank).replica, plan.data});
+
+  SilentGroup::Held held;
+  SilentGroup world({rank, plan.ranks()}, held);
+  Buffers buffers(layout, rank, master);
+  const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
+  Executor(model, layout, buffers, world)
+      .run(compile(layout, micro_batches, Purpose::train),
+           {samples, 1, mine, model.blank_fields(mine.size(), at::kCPU)}, loss, {});
+}
+
+}  // namespace
+
+bool rehearse(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
+  bool fitted = true;
+  try {
+    TrainState blank = state != nullptr
+                           ? TrainState()
+                           : blank_state(layout, rank, moment_count(job.optimizer), model.device().id());
+    run_to_peak(model, layout, rank, job.train.batch, (state != nullptr ? *state : blank).weights());
+  } catch (const OutOfMemory&) {
+    fitted = false;
+  } catch (const c10::OutOfMemoryError&) {
+    fitted = false;
+  }
+  if (state != nullptr) detach_from_working_weights(state->weights());
+  model.device().trim_memory();
+  return fitted;
+}
+
+}  // namespace braid

@@ -1,0 +1,13 @@
+// The kernel and rank suites run on the CPU, or with BRAID_TEST_DEVICE=cuda on a GPU, real or simulated.
+#pragma once
+
+#include "runtime/config/job.h"
+#include "support/machine.h"
+
+namespace braid {
+
+inline bool testing_gpu() { return environment_variable("BRAID_TEST_DEVICE") == "cuda"; }
+
+inline DeviceChoice device_choice() { return testing_gpu() ? DeviceChoice::cuda : DeviceChoice::cpu; }
+
+}  // namespace braid

@@ -1,0 +1,66 @@
+// The parts of the CPU kernels that a processor's own path may never reach.
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+
+#include "kernels/cpu/narrow.h"
+#include "kernels/cpu/product.h"
+#include "kernels/cpu/tile_product.h"
+#include "kernels/reference.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// Here the compiler builds wide vectors from narrow ones, so this runs on any processor.
+TEST(TileProduct, IsRightAtEveryRegisterWidth) {
+  const Tensor a = at::randn({7, 64});
+  const Tensor b = at::randn({7, 96});
+  for (const auto product :
+       {&cpu::tile_product<4, true>, &cpu::tile_product<8, true>, &cpu::tile_product<16, true>}) {
+    const Tensor c = at::ones({64, 96});
+    product({c.data_ptr<float>(), 96}, cpu::Matrix{a.data_ptr<float>(), 64}.transposed(),
+            {b.data_ptr<float>(), 96}, {64, 96, 7});
+    EXPECT_LE(error_of(c, exact(a).t().mm(exact(b)).add(1)), 1e-6);
+  }
+}
+
+TEST(TunedKernelsLibrary, MultipliesInEveryLayout) {
+  for (const auto& [rows, in, out] :
+       {std::tuple(1, 1, 1), {1, 40, 33}, {9, 1, 5}, {7, 33, 1}, {67, 129, 45}, {790, 800, 810}}) {
+    const Tensor x = at::randn({rows, in});
+    const Tensor weight = at::randn({out, in});
+    const Tensor bias = at::randn({out});
+    const Tensor y = at::randn({rows, out});
+    cpu::product(y, x, weight.t(), {.bias = bias});
+    EXPECT_LE(error_of(y, exact(x).mm(exact(weight).t()).add(exact(bias))), 3e-6);
+    const Tensor before = exact(weight);
+    cpu::product(weight, y.t(), x, {.accumulate = true});
+    EXPECT_LE(error_of(weight, before.add(exact(y).t().mm(exact(x)))), 3e-6);
+    cpu::product(x, y, weight, {});
+    EXPECT_LE(error_of(x, exact(y).mm(exact(weight))), 3e-6);
+  }
+}
+
+TEST(Fp16, ConvertsEveryValueAndEveryTieAsLibTorchDoes) {
+  const auto expect_same_rounding = [](float value) {
+    cpu::Fp16 narrow{};
+    narrow = value;
+    ASSERT_EQ(std::bit_cast<uint16_t>(narrow), c10::Half(value).x) << value;
+  };
+  for (int pattern = 0; pattern < 65536; ++pattern) {
+    const auto bits = static_cast<uint16_t>(pattern);
+    const float value = c10::Half(bits, c10::Half::from_bits());
+    const float widened = std::bit_cast<cpu::Fp16>(bits);
+    ASSERT_TRUE(widened == value || (std::isnan(widened) && std::isnan(value))) << pattern;
+    if (!std::isfinite(value)) continue;
+    const float next = c10::Half(bits + 1, c10::Half::from_bits());
+    const float tie = std::isinf(next) ? std::copysign(65520.0F, value) : (value + next) / 2;
+    for (const float near : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)})
+      expect_same_rounding(near);
+  }
+  for (const float beyond : {1e5F, -1e30F, INFINITY, NAN}) expect_same_rounding(beyond);
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,236 @@
+// Each tuned kernel of the device under test, against LibTorch's plain operation run in fp64 on the CPU. Each
+// has an odd size, and one that suits wide loads.
+#include <ATen/Parallel.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
+
+#include <tuple>
+
+#include "device.h"
+#include "kernels/reference.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+const Device& device() {
+  static const std::unique_ptr<Device> gpu = testing_gpu() ? open_gpu(0) : nullptr;
+  return gpu ? *gpu : cpu_device();
+}
+
+Tensor placed(const Tensor& x) { return x.to(device().id()); }
+
+class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
+ protected:
+  void SetUp() override {
+    if (!device().supports(precision())) GTEST_SKIP() << "the device lacks this precision";
+    at::set_num_threads(std::get<1>(GetParam()));
+  }
+  void TearDown() override { at::set_num_threads(1); }
+
+  static Precision precision() { return std::get<0>(GetParam()); }
+  static const Kernels& tuned() { return device().kernels(precision()); }
+  static Tensor random(at::IntArrayRef shape) {
+    return placed(at::randn(shape).to(scalar_type(precision())));
+  }
+
+  // A result is as good as its own type allows: one rounding in a narrow type, and a few in fp32.
+  static double tolerance(at::ScalarType type) {
+    return type == at::kBFloat16 ? 4e-3 : type == at::kHalf ? 5e-4 : 3e-6;
+  }
+
+  static void expect_close(const Tensor& actual, const Tensor& expected, double roundings = 1) {
+    EXPECT_LE(error_of(actual, expected), roundings * tolerance(actual.scalar_type()));
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(ByTypeAndThreads, TunedKernels,
+                         testing::Combine(testing::Values(Precision::fp32, Precision::bf16, Precision::fp16),
+                                          testing::ValuesIn(testing_gpu() ? std::vector{1}
+                                                                          : std::vector{1, 3})));
+
+TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
+  for (const auto& [rows, in, out] : {std::tuple(1, 1, 1),
+                                      {1, 40, 33},
+                                      {9, 1, 5},
+                                      {7, 33, 1},
+                                      {67, 129, 45},
+                                      {64, 128, 48},
+                                      {790, 800, 810}}) {
+    const Tensor x = random({rows, in});
+    const Tensor weight = random({out, in});
+    const Tensor bias = random({out});
+    const Tensor y = random({rows, out}).fill_(NAN);
+    tuned().matmul(y, x, weight.t(), {});
+    expect_close(y, exact(x).mm(exact(weight).t()));
+    tuned().matmul(y, x, weight.t(), {.bias = bias});
+    expect_close(y, exact(x).mm(exact(weight).t()).add(exact(bias)));
+
+    const Tensor dx = random({rows, in}).fill_(NAN);
+    tuned().matmul(dx, y, weight, {});
+    expect_close(dx, exact(y).mm(exact(weight)));
+
+    // Tensor cores cut their sums off instead of rounding them.
+    const Tensor dweight = placed(at::randn({out, in}));
+    const Tensor before = exact(dweight);
+    tuned().matmul(dweight, y.t(), x, {.accumulate = true});
+    expect_close(dweight, before.add(exact(y).t().mm(exact(x))),
+                 device().is_gpu() && precision() != Precision::fp32 ? 10 : 1);
+  }
+}
+
+TEST_P(TunedKernels, SumColumns) {
+  for (const auto& [rows, width] : {std::pair(111, 301), {111, 520}, {1, 8}}) {
+    const Tensor x = random({3, rows, width});
+    const Tensor sums = placed(at::ones({width}));
+    tuned().add_column_sums(sums, x);
+    expect_close(sums, exact(x).sum({0, 1}).add(1));
+  }
+}
+
+TEST_P(TunedKernels, Normalise) {
+  for (const bool centered : {true, false}) {
+    for (const auto& [width, offset] : {std::pair(5, 0), {64, 0}, {64, 1}, {389, 0}, {520, 0}}) {
+      const NormOptions options{centered, 1e-3};
+      const Tensor x = random({3, 70, width}).add(2);
+      const Tensor dy = random(x.sizes());
+      const Tensor weight = random({offset + width}).narrow(0, offset, width);
+      const Tensor bias = centered ? random({width}) : Tensor();
+      expect_close(tuned().norm(x, weight, bias, options),
+                   plain.norm(exact(x), exact(weight), exact(bias), options));
+
+      const Tensor sums = placed(at::ones({2, width}));
+      const Tensor exact_sums = exact(sums);
+      expect_close(tuned().norm_backward(dy, x, weight, sums[0], centered ? sums[1] : Tensor(), options),
+                   plain.norm_backward(exact(dy), exact(x), exact(weight), exact_sums[0],
+                                       centered ? exact_sums[1] : Tensor(), options));
+      expect_close(sums, exact_sums);
+    }
+  }
+}
+
+TEST_P(TunedKernels, Activate) {
+  for (const double spread : {1.0, precision() == Precision::fp16 ? 30.0 : 60.0}) {
+    for (const auto& [rows, half] : {std::pair<int64_t, int64_t>(89, 131), {3, 2056}}) {
+      const Tensor x = random({3, rows, 2 * half}).mul(spread);
+      const Tensor dy = random(x.sizes());
+      const Tensor half_dy = random({3, rows, half});
+      expect_close(tuned().gelu(x), plain.gelu(exact(x)));
+      expect_close(tuned().gelu_backward(dy, x), plain.gelu_backward(exact(dy), exact(x)));
+      expect_close(tuned().swiglu(x), plain.swiglu(exact(x)));
+      expect_close(tuned().swiglu_backward(half_dy, x), plain.swiglu_backward(exact(half_dy), exact(x)));
+    }
+  }
+}
+
+TEST_P(TunedKernels, DropOut) {
+  for (const Tensor& x : {random({5, 70, 301}), random({2, 3, 2056})}) {
+    for (const double rate : {0.0, 0.3}) {
+      const DropoutMask mask{rate, RandomKey(1), 4};
+      for (const Tensor& residual : {Tensor(), random(x.sizes())}) {
+        expect_close(tuned().dropout(x, mask, residual), plain.dropout(exact(x), mask, exact(residual)));
+      }
+    }
+  }
+}
+
+TEST_P(TunedKernels, Rotate) {
+  for (const int64_t half : {11, 16, 47}) {
+    const AttentionOptions options{.heads = 4, .kv_heads = 2, .head_size = 2 * half};
+    const Tensor qkv = random({3, 90, 8 * options.head_size});
+    const Tensor expected = exact(qkv);
+    const Tensor angles = at::randn({90, half});
+    tuned().rotate(qkv, placed(angles.cos()), placed(angles.sin()), options);
+    plain.rotate(expected, exact(angles.cos()), exact(angles.sin()), options);
+    expect_close(qkv, expected);
+  }
+}
+
+TEST_P(TunedKernels, Attend) {
+  for (const auto& [sequence, heads, kv_heads, size] :
+       {std::tuple(1, 1, 1, 1), {31, 3, 3, 7}, {64, 2, 1, 64}, {131, 6, 2, 40}, {33, 2, 2, 16}}) {
+    for (const double rate : {0.0, 0.2}) {
+      // A GPU's fused attention rounds its weights and their gradients too, and draws a mask of its own.
+      const bool fused = device().is_gpu() && size % 8 == 0;
+      if (fused && rate > 0 && precision() != Precision::fp32) continue;
+      const AttentionOptions options{heads, kv_heads, size, {rate, RandomKey(2), 3, 5}};
+      const Tensor qkv = random({2, sequence, static_cast<int64_t>(heads + 2 * kv_heads) * size});
+      const Tensor dy = random({2, sequence, static_cast<int64_t>(heads) * size});
+      const Attention actual = tuned().attention(qkv, options);
+      const Attention expected = plain.attention(exact(qkv), options);
+      expect_close(actual.output, expected.output, fused ? 3 : 1);
+      expect_close(actual.backward(dy), expected.backward(exact(dy)), fused ? 3 : 1);
+    }
+  }
+}
+
+TEST_P(TunedKernels, DrawAttentionsMaskFromItsKeyInBothPasses) {
+  AttentionOptions options{2, 2, 16, {0.3, RandomKey(2)}};
+  const Tensor qkv = random({2, 48, 96});
+  const Attention first = tuned().attention(qkv, options);
+  const Tensor y = exact(first.output);
+  EXPECT_EQ(error_of(tuned().attention(qkv, options).output, y), 0);
+  options.dropout.first_sample = 2;
+  EXPECT_GT(error_of(tuned().attention(qkv, options).output, y), 0.3);
+  // The output is linear in the values, so this holds only if backward has the same mask.
+  const Tensor dvalues = exact(first.backward(first.output)).narrow(2, 64, 32);
+  expect_close(dvalues.mul(exact(qkv).narrow(2, 64, 32)).sum().to(qkv.scalar_type()), y.square().sum(), 3);
+}
+
+TEST_P(TunedKernels, TakeTheLossOfAPartOfTheVocabulary) {
+  for (const int classes : {1003, 4104, 8}) {
+    const Tensor logits = random({130, classes}).mul(8);
+    const Tensor targets = at::randint(-classes / 2, 3 * classes / 2, {130}, at::kLong);
+    const Tensor expected = exact(logits);
+    const Tensor terms = tuned().loss_terms(logits, placed(targets));
+    expect_close(terms, plain.loss_terms(expected, targets));
+
+    const Tensor log_sums = terms[0].add(0.5);
+    const Tensor scale = at::full({}, 0.01, at::kDouble);
+    tuned().loss_backward(logits, placed(targets), log_sums, placed(scale));
+    plain.loss_backward(expected, targets, exact(log_sums), scale);
+    expect_close(logits, expected);
+  }
+}
+
+TEST_P(TunedKernels, Update) {
+  const UpdateRule<double> rule{0.5, 0.01, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 1.3, 1e-3};
+  for (const auto& [moments, count] :
+       {std::pair(0, 70001), {1, 70001}, {2, 1'100'001}, {0, 4096}, {1, 4096}, {2, 70000}}) {
+    UpdateTarget target{placed(at::randn({count})),
+                        placed(at::randn({count})),
+                        {},
+                        precision() != Precision::fp32 ? random({count}) : Tensor()};
+    UpdateTarget expected{exact(target.master), exact(target.gradient), {}, {}};
+    for (int moment = 0; moment < moments; ++moment) {
+      expected.moments.push_back(exact(target.moments.emplace_back(placed(at::randn({count}).abs()))));
+    }
+    const Tensor sum = placed(at::ones({}, at::kDouble));
+    tuned().add_squares(sum, target.gradient);
+    EXPECT_LE(error_of(sum, expected.gradient.square().sum().add(1)), 1e-6);
+    tuned().update(target, rule);
+    plain.update(expected, rule);
+    expect_close(target.master, expected.master);
+    for (int moment = 0; moment < moments; ++moment)
+      expect_close(target.moments[moment], expected.moments[moment]);
+    EXPECT_TRUE(!target.working.defined() ||
+                target.working.equal(target.master.to(scalar_type(precision()))));
+  }
+}
+
+TEST_P(TunedKernels, PassOnValuesThatAreNotNumbers) {
+  const Tensor x = random({1, 4, 48});
+  x[0][1][3].fill_(NAN);
+  const auto has_nan = [](const Tensor& y) { return y.isnan().any().item<bool>(); };
+  EXPECT_TRUE(has_nan(tuned().gelu(x)));
+  EXPECT_TRUE(has_nan(tuned().norm(x, random({48}), {}, {})));
+  EXPECT_TRUE(has_nan(tuned().attention(x, {.heads = 1, .kv_heads = 1, .head_size = 16}).output));
+  EXPECT_TRUE(has_nan(tuned().loss_terms(x[0], placed(at::zeros({4}, at::kLong)))));
+}
+
+}  // namespace
+}  // namespace braid

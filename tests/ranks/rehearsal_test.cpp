@@ -1,0 +1,122 @@
+// One rank has less memory than the planner believes.
+#include <c10/util/ScopeExit.h>
+
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "ranks/ranks.h"
+#include "runtime/trainer.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// Most of its memory goes to activations, which the planner has ways to shrink.
+Job hungry_job(int ranks) {
+  Job job = awkward_job("gpt2");
+  job.model = {.family = "gpt2",
+               .layers = 8,
+               .hidden = 16,
+               .heads = 2,
+               .kv_heads = 2,
+               .vocab = 64,
+               .sequence = 16,
+               .mlp = 1024};
+  job.data.validation_fraction = 0;
+  job.train.precision = Precision::fp32;
+  job.train.steps = 2;
+  job.train.batch = int64_t{32} * ranks;
+  job.parallel = {.data = ranks, .micro_batch = 32};
+  return job;
+}
+
+// Sets a limit just above what the job's plan is predicted to need.
+void bring_near_limit(Job& job, Communicator& host) {
+  const Placement placement = place_ranks(job.train.device, host);
+  const Resources resources = claim_resources(placement);
+  const auto model = build_model(job.model, Precision::fp32);
+  model->place_on(*placement.device);
+  const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
+  job.parallel.memory_limit = pilot.first_decision().choice.memory.total() / 10 * 11;
+}
+
+struct Training {
+  std::vector<double> grad_norms;
+  std::vector<Plan> plans;
+};
+
+// The last rank's allocator gives no more than `bytes`.
+Training run_with(const Job& job, std::optional<int64_t> bytes, Communicator& world) {
+  const auto lift = c10::make_scope_exit([] { setting().cap_allocator({}); });
+  if (world.rank() == world.size() - 1) setting().cap_allocator(bytes);
+  Reporter silent;
+  Trainer trainer(job, world, silent);
+  Training run;
+  while (!trainer.finished()) {
+    trainer.replan();
+    run.grad_norms.push_back(trainer.advance().step.grad_norm);
+    run.plans.push_back(trainer.engine().layout().plan());
+  }
+  return run;
+}
+
+class Rehearsal : public testing::Test {
+ protected:
+  // Without recompute, a rank's activations take 32 MiB.
+  static constexpr int64_t tight = 26 * mebibyte;
+
+  void SetUp() override {
+    if (!setting().cap_allocator) GTEST_SKIP() << "this device's allocator cannot be capped";
+  }
+
+  static int ranks() { return setting().ranks_have_own_allocators ? 2 : 1; }
+
+  static void expect_same_training(const Training& actual, const Training& expected) {
+    for (int step = 0; step < 2; ++step)
+      EXPECT_NEAR(actual.grad_norms.at(step) / expected.grad_norms.at(step), 1, 1e-4);
+  }
+};
+
+TEST_F(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
+  on_ranks(ranks(), [](Communicator& world) {
+    Job job = hungry_job(world.size());
+    bring_near_limit(job, world);
+    const Training roomy = run_with(job, {}, world);
+    EXPECT_EQ(roomy.plans.front().recompute, 0);
+    const Training capped = run_with(job, tight, world);
+    EXPECT_GT(capped.plans.front().recompute, 0);
+    EXPECT_EQ(gather_text(world, to_string(capped.plans.front())).front(), to_string(capped.plans.front()));
+    expect_same_training(capped, roomy);
+  });
+}
+
+TEST_F(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
+  on_ranks(ranks(), [](Communicator& world) {
+    Job job = hungry_job(world.size());
+    bring_near_limit(job, world);
+    const Training roomy = run_with(job, {}, world);
+    job.parallel.micro_batch = 8;
+    job.parallel.zero = 3;
+    job.switches = {{1, {.zero = 1, .micro_batch = 32}}};
+    const Training capped = run_with(job, tight, world);
+    EXPECT_EQ(capped.plans.front().recompute, 0);
+    EXPECT_EQ(capped.plans.back().micro_batch, 32);
+    EXPECT_GT(capped.plans.back().recompute, 0);
+    expect_same_training(capped, roomy);
+  });
+}
+
+TEST_F(Rehearsal, OfAPinnedPlanEndsEveryRankWithTheCause) {
+  on_ranks(ranks(), [](Communicator& world) {
+    Job job = hungry_job(world.size());
+    job.parallel.zero = 3;
+    job.parallel.recompute = 0;
+    bring_near_limit(job, world);
+    EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits,
+                           {fmt::format("rank {} ran out", world.size() - 1), "[parallel]"},
+                           [&] { run_with(job, tight, world); }));
+  });
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,53 @@
+#include "runtime/placement.h"
+
+#include "helpers.h"
+
+namespace braid {
+namespace {
+
+using Indices = std::vector<int>;
+
+// A process for each rank, seeing these GPUs.
+std::vector<Seat> processes(const std::vector<std::vector<std::string>>& views) {
+  std::vector<Seat> seats;
+  seats.reserve(views.size());
+  for (const auto& uuids : views)
+    seats.push_back({"node", std::to_string(seats.size()), {uuids, "no driver"}});
+  return seats;
+}
+
+Indices assigned(const std::vector<std::vector<std::string>>& views) {
+  return assign_gpus(processes(views), DeviceChoice::automatic);
+}
+
+TEST(Placement, RanksTakeTheGpusThatTheySeeInOrder) {
+  EXPECT_EQ(assigned({{"a", "b", "c"}, {"a", "b", "c"}}), (Indices{0, 1}));
+  EXPECT_EQ(assigned({{"a", "b"}, {"x", "y"}, {"a", "b"}, {"x", "y"}}), (Indices{0, 0, 1, 1}))
+      << "two nodes, mapped in turn";
+}
+
+TEST(Placement, ARankThatSeesOneGpuUsesIt) { EXPECT_EQ(assigned({{"a"}, {"b"}, {"c"}}), (Indices{0, 0, 0})); }
+
+TEST(Placement, TwoProcessesOnOneGpuAreRefusedWhateverItsNumber) {
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"ranks 0 and 2 would share a", "2 GPUs"},
+                         [] { assigned({{"a", "b"}, {"a", "b"}, {"a", "b"}}); }));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"ranks 1 and 2 would share b"},
+                         [] { assigned({{"a", "b"}, {"a", "b"}, {"b"}}); }));
+}
+
+TEST(Placement, ThreadsOfOneProcessShareAGpu) {
+  const Seat thread{"node", "one process", {{"a", "b"}, ""}};
+  EXPECT_EQ(assign_gpus({thread, thread, thread}, DeviceChoice::cuda), (Indices{0, 0, 0}));
+}
+
+TEST(Placement, CpusAreUsedOnlyIfAskedForOrIfNoRankHasAGpu) {
+  EXPECT_EQ(assigned({{}, {}}), Indices());
+  EXPECT_EQ(assign_gpus(processes({{"a"}, {"a"}}), DeviceChoice::cpu), Indices());
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"some ranks have GPUs", "rank 1 on node", "no driver"},
+                         [] { assigned({{"a"}, {}}); }));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"train.device", "no driver"},
+                         [] { assign_gpus(processes({{}}), DeviceChoice::cuda); }));
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,48 @@
+// Runs the kernel and rank suites, and those of this folder, on simulated GPUs. Each rank sees a GPU of its
+// own and uses NCCL. With --one-gpu, they all share one.
+#include <gtest/gtest.h>
+
+#include "kernels/cpu/memory_pool.h"
+#include "parallel/comm/in_process.h"
+#include "ranks/ranks.h"
+#include "simulated_gpu/machine.h"
+
+namespace braid {
+namespace {
+
+Setting this_run{
+    .plans_to_try = 2, .ranks_have_own_allocators = true, .cap_allocator = [](std::optional<int64_t> bytes) {
+      const std::scoped_lock lock(simulated::machine().mutex);
+      simulated::current_gpu().usable_bytes = bytes.value_or(INT64_MAX);
+    }};
+
+// A test that provokes a fault resets the machine itself.
+class Inspector final : public testing::EmptyTestEventListener {
+  void OnTestEnd(const testing::TestInfo& /*test*/) override {
+    EXPECT_EQ(simulated::machine().fault, "");
+    EXPECT_EQ(simulated::machine().open_communicators, 0);
+    for (const simulated::Gpu& gpu : simulated::machine().gpus) EXPECT_EQ(gpu.used_bytes, 0);
+    simulated::machine().reset();
+  }
+};
+
+}  // namespace
+
+const Setting& setting() { return this_run; }
+
+void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
+  run_in_process(ranks, [&](Communicator& world) {
+    simulated::show_gpus({this_run.ranks_have_own_allocators ? world.rank() : 0});
+    body(world);
+  });
+}
+
+}  // namespace braid
+
+int main(int argc, char** argv) {
+  braid::memory_pool::install();
+  testing::InitGoogleTest(&argc, argv);
+  if (argc > 1 && std::string_view(argv[1]) == "--one-gpu") braid::this_run.ranks_have_own_allocators = false;
+  testing::UnitTest::GetInstance()->listeners().Append(new braid::Inspector);
+  return RUN_ALL_TESTS();
+}

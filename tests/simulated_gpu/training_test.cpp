@@ -1,0 +1,88 @@
+// What training does only on GPUs.
+#include "helpers.h"
+#include "ranks/ranks.h"
+#include "runtime/trainer.h"
+#include "simulated_gpu/machine.h"
+
+namespace braid {
+namespace {
+
+using simulated::machine;
+
+Precision train_to_the_end(const Job& job, int ranks) {
+  Precision precision{};
+  on_ranks(ranks, [&](Communicator& world) {
+    Reporter silent;
+    Trainer trainer(job, world, silent);
+    while (!trainer.finished()) trainer.advance();
+    if (world.rank() == 0) precision = trainer.engine().layout().spec().precision;
+  });
+  return precision;
+}
+
+TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
+  for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
+    for (const Plan& plan : {Plan{1, 1, 1, 0, 4, 0, {4}}, Plan{2, 2, 2, 3, 2, 0.5, {2, 2}}}) {
+      Job job = aligned_job(precision == Precision::bf16 ? "llama" : "gpt2", precision);
+      job.model.dropout = 0.1;
+      job.data.validation_fraction = 0;
+      job.parallel = Pins::exactly(plan);
+      on_ranks(plan.ranks(), [&](Communicator& world) {
+        Reporter silent;
+        Trainer trainer(job, world, silent);
+        const int64_t before = simulated::current_gpu().host_waits;
+        for (int step = 0; step < 3; ++step) trainer.advance();
+        EXPECT_EQ(simulated::current_gpu().host_waits - before, 3);
+      });
+    }
+  }
+}
+
+TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
+  on_ranks(2, [](Communicator& world) {
+    Reporter silent;
+    Trainer trainer(aligned_job("gpt2", Precision::bf16), world, silent);
+    StepResult last;
+    while (!trainer.finished()) {
+      trainer.replan();
+      last = trainer.advance().step;
+    }
+    EXPECT_GE(last.peak_bytes, simulated::current_gpu().peak_bytes);
+    EXPECT_LT(last.peak_bytes, 100 * mebibyte) << "the host's resident set is larger than this";
+  });
+}
+
+TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {
+  const Scratch scratch;
+  Job job = aligned_job("gpt2", Precision::fp32);
+  job.train.precision.reset();
+  job.train.steps = 1;
+  EXPECT_EQ(train_to_the_end(job, 2), Precision::bf16);
+
+  machine().gpus[1].capability = 70;
+  job.checkpoint = {.dir = scratch / "checkpoints"};
+  EXPECT_EQ(train_to_the_end(job, 2), Precision::fp16);
+  job.train.steps = 2;
+  EXPECT_EQ(train_to_the_end(job, 1), Precision::fp16);
+}
+
+TEST(GpuTraining, RefusesWhatAGpuCannotDo) {
+  const Scratch scratch;
+  Job job = aligned_job("gpt2", Precision::bf16);
+  job.train.steps = 1;
+  job.checkpoint = {.dir = scratch / "checkpoints"};
+  train_to_the_end(job, 1);
+
+  machine().gpus[1].capability = 70;
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"rank 1", "train.precision is bf16", R"("fp16")"},
+                         [&] { train_to_the_end(job, 2); }));
+  job.train.precision.reset();
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"checkpoint was trained in bf16"},
+                         [&] { train_to_the_end(job, 2); }));
+  machine().gpus[1].capability = 61;
+  EXPECT_TRUE(
+      fails_with(ExitStatus::bad_input, {"rank 1", "6.1", "7.0 or more"}, [&] { train_to_the_end(job, 2); }));
+}
+
+}  // namespace
+}  // namespace braid
