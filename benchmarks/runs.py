@@ -16,11 +16,13 @@ def job_file(workload: str) -> Path:
     return HERE / "jobs" / f"{workload}.toml"
 
 
-def train(workload: str, ranks: int, folder: Path, settings: Mapping[str, object]) -> list[Event]:
+def train(
+    workload: str, ranks: int, folder: Path, settings: Mapping[str, object], braid: Path = BRAID
+) -> list[Event]:
     """Trains with `folder` as the output folder, and returns the events of this run alone."""
     metrics = folder / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
-    command = [str(BRAID), "launch", "-n", str(ranks), "train", str(job_file(workload))]
+    command = [str(braid), "launch", "-n", str(ranks), "train", str(job_file(workload))]
     for key, value in {**settings, "output.dir": folder}.items():
         command += ["--set", f"{key}={value}"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

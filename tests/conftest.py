@@ -12,6 +12,7 @@ BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))
 LAUNCHERS = {
     "alone": lambda ranks: [BRAID],
     "launch": lambda ranks: [BRAID, "launch", "-n", str(ranks)],
+    "simulated": lambda ranks: [f"{BRAID}_simulated", *(["launch", "-n", str(ranks)] if ranks > 1 else [])],
     "mpirun": lambda ranks: [str(ROOT / "tests/launch/local-mpirun"), "-n", str(ranks), BRAID],
     "two hosts": lambda ranks: [str(ROOT / "tests/launch/two-host-mpirun"), BRAID],
 }
