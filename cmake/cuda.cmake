@@ -15,7 +15,12 @@ endif()
 
 # LibTorch has just enabled the language, and added its own architectures to these flags.
 set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS}")
-unset(CMAKE_CUDA_STANDARD)
+
+set(CMAKE_CUDA_STANDARD 20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 
 # Code for one architecture also runs on its later minor versions, and the driver compiles the PTX of the last
 # for all that are newer. CUDA 13 has dropped sm_70.
@@ -28,11 +33,10 @@ if(NOT BRAID_CUDA_ARCHITECTURES)
 endif()
 message(STATUS "Braid's kernels: CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${BRAID_CUDA_ARCHITECTURES}")
 
-# The standard is given as a flag, which older releases of CMake cannot spell for nvcc.
 function(braid_cuda_options target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${BRAID_CUDA_ARCHITECTURES}"
                                              POSITION_INDEPENDENT_CODE ON)
-  target_compile_options(${target} PRIVATE -std=c++20 --expt-relaxed-constexpr -Wno-deprecated-gpu-targets
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Wno-deprecated-gpu-targets
                          -Xcompiler=-Wall,-Wextra $<$<BOOL:${BRAID_WARNINGS_AS_ERRORS}>:-Werror=all-warnings>)
 endfunction()
 
@@ -49,3 +53,8 @@ set_target_properties(NCCL::nccl PROPERTIES IMPORTED_LOCATION ${NCCL_LIBRARY}
 # Likewise cuBLAS and the runtime: the wheel's own come first, as LibTorch was built against those.
 file(GLOB wheel_libraries LIST_DIRECTORIES true ${TORCH_INSTALL_PREFIX}/../nvidia/*/lib)
 list(APPEND CMAKE_BUILD_RPATH ${wheel_libraries})
+if(wheel_libraries)
+  # NVRTC, which cuDNN's attention needs, opens its parts by bare name. Only the older kind of search path applies
+  # to what a library opens.
+  add_link_options(LINKER:--disable-new-dtags)
+endif()

@@ -137,8 +137,10 @@ void Pilot::measure_alternatives(const Layout& current) {
   const Planner planner = planner_for(job_.parallel);
   const std::vector<Candidate> rough = planner.candidates(profile_);
   const int64_t taken = workload_.process_bytes + state_bytes(current, workload_);
-  measure_blocks(profile_, model_, rough, workload_.batch,
-                 planner.memory_limit() - allocator_slack(planner.memory_limit()) - taken, world_);
+  const int64_t spare = planner.memory_limit() - allocator_slack(planner.memory_limit()) - taken;
+  // A GPU's allocator refuses to pass the limit, and a measurement is not worth that risk.
+  measure_blocks(profile_, model_, rough, workload_.batch, model_.device().is_gpu() ? spare / 4 * 3 : spare,
+                 world_);
   measure_links(profile_, rough, model_.device(), resources_, world_);
   model_.device().trim_memory();
   measure_process(/*has_run=*/true);

@@ -67,9 +67,18 @@ struct Probe {
   int block;
   BlockShape shape;
   PassSeconds best;
+
+  void time_again(const Model& model, Communicator& world) {
+    const PassSeconds seconds = time_block(model, block, shape, world);
+    best = {std::min(best.forward, seconds.forward), std::min(best.backward, seconds.backward)};
+  }
 };
 
-// Times each shape once, from small to large, until one is too large or takes long enough.
+bool takes_long(const PassSeconds& seconds, Communicator& world) {
+  return largest_of(world, {seconds.forward + seconds.backward})[0] > long_enough;
+}
+
+// Times each shape, from small to large, until one is too large or takes long enough.
 std::vector<Probe> first_sweep(const Model& model, const std::map<int, std::set<int64_t>>& sizes_by_degree,
                                int64_t spare_bytes, Communicator& world) {
   const ModelSpec& spec = model.spec();
@@ -81,9 +90,11 @@ std::vector<Probe> first_sweep(const Model& model, const std::map<int, std::set<
       for (const int64_t samples : sizes) {
         const BlockShape shape{samples, {0, degree}};
         if (bytes_to_time(spec, block, shape) > spare_bytes) break;
-        const PassSeconds seconds = time_block(model, block, shape, world);
-        probes.push_back({block, shape, seconds});
-        if (largest_of(world, {seconds.forward + seconds.backward})[0] > long_enough) break;
+        Probe& probe = probes.emplace_back(Probe{block, shape, time_block(model, block, shape, world)});
+        if (!takes_long(probe.best, world)) continue;
+        // A shape's first run may have gone on preparing its kernels, which takes cuDNN half a second.
+        probe.time_again(model, world);
+        if (takes_long(probe.best, world)) break;
       }
     }
   }
@@ -138,10 +149,7 @@ void measure_blocks(Profile& profile, const Model& model, const std::vector<Cand
   std::vector<Probe> probes = first_sweep(model, sizes_by_degree, spare_bytes, world);
   // Whole sweeps are repeated, so that a slow moment on the machine does not count against one shape.
   for (int sweep = 1; sweep < repeats; ++sweep) {
-    for (auto& [block, shape, best] : probes) {
-      const PassSeconds seconds = time_block(model, block, shape, world);
-      best = {std::min(best.forward, seconds.forward), std::min(best.backward, seconds.backward)};
-    }
+    for (Probe& probe : probes) probe.time_again(model, world);
   }
   for (const auto& [block, shape, best] : probes) {
     const std::vector<double> slowest = largest_of(world, {best.forward, best.backward});

@@ -149,7 +149,9 @@ def equality(bench: Bench) -> str:
 
 def nccl(bench: Bench) -> str:
     ranks = min(bench.gpus, 8)
-    return f"on {ranks} GPUs, " + bench.suite("rank_tests", "launch", ranks, env=ON_GPU)
+    # The suite makes over a hundred communicators, and these make each quicker to set up.
+    modest = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_NCHANNELS": "2"}
+    return f"on {ranks} GPUs, " + bench.suite("rank_tests", "launch", ranks, env=ON_GPU | modest)
 
 
 def train(bench: Bench) -> str:

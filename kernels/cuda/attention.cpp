@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <mutex>
@@ -30,6 +31,8 @@ std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device
   static std::mutex generator_in_use;
   if (mask.rate == 0) return {};
   std::unique_lock lock(generator_in_use);
+  // Some of cuDNN's kernels round the rate to a sixteenth, where flash attention's round it to a 256th.
+  at::globalContext().setSDPUseCuDNN(false);
   at::Generator generator = at::globalContext().defaultGenerator(device);
   generator.set_current_seed(mask.key.with(mask.first_sample).with(mask.first_head).bits());
   return lock;

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 #include <span>
 
@@ -10,7 +11,6 @@
 #include "kernels/cuda/libtorch.h"
 #include "kernels/cuda/streams.h"
 #include "support/error.h"
-#include "support/machine.h"
 #include "support/units.h"
 
 namespace braid {
@@ -49,10 +49,10 @@ std::string why_none(cudaError_t status) {
     return fmt::format("the NVIDIA driver supports CUDA {}.{}, but this braid was built with CUDA {}",
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
   }
-  const auto chosen = environment_variable("CUDA_VISIBLE_DEVICES");
-  return fmt::format("CUDA says \"{}\"{}",
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");  // An empty one hides every GPU.
+  return fmt::format(R"(CUDA says "{}"{})",
                      cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status),
-                     chosen ? ", and CUDA_VISIBLE_DEVICES is \"" + *chosen + "\"" : "");
+                     chosen != nullptr ? fmt::format(R"(, and CUDA_VISIBLE_DEVICES is "{}")", chosen) : "");
 }
 
 int64_t free_bytes() {

@@ -14,12 +14,20 @@ c10::Device select_device(int index) {
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
   c10::cuda::set_device(device.index());
   at::globalContext().lazyInitDevice(c10::kCUDA);
+  // Sums stay in fp32, whatever the environment asks of LibTorch.
+  at::globalContext().setAllowTF32CuBLAS(false);
+  at::globalContext().setAllowFP16ReductionCuBLAS(false);
+  at::globalContext().setAllowBF16ReductionCuBLAS(false);
   return device;
 }
 
 cudaStream_t compute_stream() { return c10::cuda::getCurrentCUDAStream(); }
 
-cublasHandle_t blas_handle() { return at::cuda::getCurrentCUDABlasHandle(); }
+cublasHandle_t blas_handle() {
+  cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
+  cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+  return handle;
+}
 
 Reserved reserved_memory() {
   const auto statistics = allocator::getDeviceStats(c10::cuda::current_device());

@@ -34,8 +34,10 @@ void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
   if (options.bias.defined()) {
     TORCH_CHECK(!options.accumulate, "a product with a bias replaces its output");
     // Given a vector, LibTorch has cuBLASLt add it in the product's last pass, and chooses the algorithm.
+    // That pass may assume that the vector is aligned, which a parameter after one of odd size is not.
+    const bool aligned = reinterpret_cast<uintptr_t>(options.bias.data_ptr()) % 16 == 0;
     Tensor result = out;
-    at::addmm_out(result, options.bias, a, b);
+    at::addmm_out(result, aligned ? options.bias : options.bias.clone(), a, b);
     return;
   }
   // The transpose of `out` is that of b times that of a. Asking cuBLAS itself lets narrow operands add

@@ -6,6 +6,7 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/AutogradState.h>
 
 #include <tuple>
 
@@ -29,6 +30,7 @@ class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
   void SetUp() override {
     if (!device().supports(precision())) GTEST_SKIP() << "the device lacks this precision";
     at::set_num_threads(std::get<1>(GetParam()));
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);  // As in training.
   }
   void TearDown() override { at::set_num_threads(1); }
 
@@ -63,7 +65,7 @@ TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
                                       {790, 800, 810}}) {
     const Tensor x = random({rows, in});
     const Tensor weight = random({out, in});
-    const Tensor bias = random({out});
+    const Tensor bias = random({rows % 2 + out}).narrow(0, rows % 2, out);
     const Tensor y = random({rows, out}).fill_(NAN);
     tuned().matmul(y, x, weight.t(), {});
     expect_close(y, exact(x).mm(exact(weight).t()));
@@ -179,6 +181,13 @@ TEST_P(TunedKernels, DrawAttentionsMaskFromItsKeyInBothPasses) {
   // The output is linear in the values, so this holds only if backward has the same mask.
   const Tensor dvalues = exact(first.backward(first.output)).narrow(2, 64, 32);
   expect_close(dvalues.mul(exact(qkv).narrow(2, 64, 32)).sum().to(qkv.scalar_type()), y.square().sum(), 3);
+}
+
+TEST_P(TunedKernels, DropAttentionWeightsAtTheRateAsked) {
+  // The first position attends to itself alone, so its output is either dropped or kept whole.
+  const Tensor y =
+      tuned().attention(random({1024, 8, 384}).fill_(1), {16, 16, 8, {0.1, RandomKey(3)}}).output;
+  EXPECT_NEAR(exact(y).select(1, 0).eq(0).to(at::kDouble).mean().item<double>(), 0.1, 0.012);
 }
 
 TEST_P(TunedKernels, TakeTheLossOfAPartOfTheVocabulary) {

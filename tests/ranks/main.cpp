@@ -26,11 +26,7 @@ int run_suite(Communicator& world) {
                 .ranks_have_own_allocators = true};
   }
   this_run.repeats_every_bit = !testing_gpu();
-  if (!testing_gpu()) {
-    this_run.cap_allocator = [](std::optional<int64_t> bytes) {
-      memory_pool::set_capacity(bytes ? memory_pool::usage().used_bytes + *bytes : INT64_MAX);
-    };
-  }
+  this_run.memory_scale = testing_gpu() ? 64 : 1;
   const bool lacks_bf16 = !place_ranks(device_choice(), world).device->supports(Precision::bf16);
   this_run.has_bf16 = sum_of(world, {lacks_bf16 ? 1.0 : 0.0})[0] == 0;
   // An error on one rank must stop them all, not leave the rest waiting in a collective.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
 #include "parallel/comm/communicator.h"
 
@@ -14,8 +13,8 @@ struct Setting {
   bool ranks_have_own_allocators = false;
   bool has_bf16 = true;
   bool repeats_every_bit = true;  ///< Real GPUs sum embeddings' and attention's gradients in any order.
-  /// Has the calling rank's allocator give no more than so many bytes, or lifts that. It may be empty.
-  std::function<void(std::optional<int64_t>)> cap_allocator;
+  int64_t memory_scale =
+      1;  ///< A real GPU's allocator works in such large pieces that its tests must be larger.
 };
 
 const Setting& setting();

@@ -1,7 +1,9 @@
 // One rank has less memory than the planner believes.
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
 #include "helpers.h"
+#include "kernels/cpu/memory_pool.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "ranks/ranks.h"
@@ -20,7 +22,7 @@ Job hungry_job(int ranks) {
                .heads = 2,
                .kv_heads = 2,
                .vocab = 64,
-               .sequence = 16,
+               .sequence = 16 * setting().memory_scale,
                .mlp = 1024};
   job.data.validation_fraction = 0;
   job.train.precision = Precision::fp32;
@@ -30,14 +32,18 @@ Job hungry_job(int ranks) {
   return job;
 }
 
-// Sets a limit just above what the job's plan is predicted to need.
-void bring_near_limit(Job& job, Communicator& host) {
+// Sets a limit a little above what the job's plan is predicted to need, and gives the part of it left for
+// tensors.
+int64_t bring_near_limit(Job& job, Communicator& host) {
   const Placement placement = place_ranks(job.train.device, host);
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp32);
   model->place_on(*placement.device);
   const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
-  job.parallel.memory_limit = pilot.first_decision().choice.memory.total() / 10 * 11;
+  const MemoryUse predicted = pilot.first_decision().choice.memory;
+  const int64_t limit = predicted.total() / 10 * 13;
+  job.parallel.memory_limit = limit;
+  return limit - predicted.process;
 }
 
 struct Training {
@@ -45,10 +51,21 @@ struct Training {
   std::vector<Plan> plans;
 };
 
-// The last rank's allocator gives no more than `bytes`.
-Training run_with(const Job& job, std::optional<int64_t> bytes, Communicator& world) {
-  const auto lift = c10::make_scope_exit([] { setting().cap_allocator({}); });
-  if (world.rank() == world.size() - 1) setting().cap_allocator(bytes);
+// Given the `room` that the limit leaves for tensors, the last rank gets too little of it. A CPU's allocator
+// is capped, and on a GPU something else takes the rest.
+Training run_with(const Job& job, std::optional<int64_t> room, Communicator& world) {
+  const int64_t tight =
+      26 * mebibyte * setting().memory_scale;  // Without recompute, activations alone take 32.
+  const auto lift = c10::make_scope_exit([] { memory_pool::set_capacity(INT64_MAX); });
+  const at::Device device = place_ranks(job.train.device, world).device->id();
+  at::Tensor ballast;
+  if (room && world.rank() == world.size() - 1) {
+    if (testing_gpu()) {
+      ballast = at::empty({*room - tight}, at::device(device).dtype(at::kByte));
+    } else {
+      memory_pool::set_capacity(memory_pool::usage().used_bytes + tight);
+    }
+  }
   Reporter silent;
   Trainer trainer(job, world, silent);
   Training run;
@@ -60,45 +77,36 @@ Training run_with(const Job& job, std::optional<int64_t> bytes, Communicator& wo
   return run;
 }
 
-class Rehearsal : public testing::Test {
- protected:
-  // Without recompute, a rank's activations take 32 MiB.
-  static constexpr int64_t tight = 26 * mebibyte;
+int ranks() { return setting().ranks_have_own_allocators ? 2 : 1; }
 
-  void SetUp() override {
-    if (!setting().cap_allocator) GTEST_SKIP() << "this device's allocator cannot be capped";
+void expect_same_training(const Training& actual, const Training& expected) {
+  for (int step = 0; step < 2; ++step) {
+    EXPECT_NEAR(actual.grad_norms.at(step) / expected.grad_norms.at(step), 1, 1e-4);
   }
+}
 
-  static int ranks() { return setting().ranks_have_own_allocators ? 2 : 1; }
-
-  static void expect_same_training(const Training& actual, const Training& expected) {
-    for (int step = 0; step < 2; ++step)
-      EXPECT_NEAR(actual.grad_norms.at(step) / expected.grad_norms.at(step), 1, 1e-4);
-  }
-};
-
-TEST_F(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
+TEST(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = hungry_job(world.size());
-    bring_near_limit(job, world);
+    const int64_t room = bring_near_limit(job, world);
     const Training roomy = run_with(job, {}, world);
     EXPECT_EQ(roomy.plans.front().recompute, 0);
-    const Training capped = run_with(job, tight, world);
+    const Training capped = run_with(job, room, world);
     EXPECT_GT(capped.plans.front().recompute, 0);
     EXPECT_EQ(gather_text(world, to_string(capped.plans.front())).front(), to_string(capped.plans.front()));
     expect_same_training(capped, roomy);
   });
 }
 
-TEST_F(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
+TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = hungry_job(world.size());
-    bring_near_limit(job, world);
+    const int64_t room = bring_near_limit(job, world);
     const Training roomy = run_with(job, {}, world);
     job.parallel.micro_batch = 8;
     job.parallel.zero = 3;
     job.switches = {{1, {.zero = 1, .micro_batch = 32}}};
-    const Training capped = run_with(job, tight, world);
+    const Training capped = run_with(job, room, world);
     EXPECT_EQ(capped.plans.front().recompute, 0);
     EXPECT_EQ(capped.plans.back().micro_batch, 32);
     EXPECT_GT(capped.plans.back().recompute, 0);
@@ -106,15 +114,15 @@ TEST_F(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
   });
 }
 
-TEST_F(Rehearsal, OfAPinnedPlanEndsEveryRankWithTheCause) {
+TEST(Rehearsal, OfAPinnedPlanEndsEveryRankWithTheCause) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = hungry_job(world.size());
     job.parallel.zero = 3;
     job.parallel.recompute = 0;
-    bring_near_limit(job, world);
+    const int64_t room = bring_near_limit(job, world);
     EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits,
                            {fmt::format("rank {} ran out", world.size() - 1), "[parallel]"},
-                           [&] { run_with(job, tight, world); }));
+                           [&] { run_with(job, room, world); }));
   });
 }
 

@@ -8,7 +8,6 @@
 #include <sstream>
 
 #include "support/error.h"
-#include "support/machine.h"
 #include "support/range.h"
 
 namespace braid::simulated {
@@ -105,7 +104,8 @@ void Machine::reset() {
 
 std::vector<int>& shown_gpus() {
   thread_local std::vector<int> numbers = [] {
-    std::istringstream list(environment_variable("CUDA_VISIBLE_DEVICES").value_or("0"));
+    const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+    std::istringstream list(chosen != nullptr ? chosen : "0");
     std::vector<int> found;
     for (int number = 0; list >> number; list.ignore()) found.push_back(number);
     return found;
@@ -126,7 +126,7 @@ void* allocate(size_t bytes) {
   const std::scoped_lock lock(machine().mutex);
   Gpu& gpu = current_gpu();
   const int64_t wanted = gpu.used_bytes + static_cast<int64_t>(bytes);
-  TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.usable_bytes),
+  TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.memory_bytes),
                    "CUDA out of memory");
   free_unused(gpu);
   auto* data = static_cast<std::byte*>(

@@ -69,7 +69,6 @@ struct Gpu {
   // A test may set these.
   int capability = 90;
   int64_t memory_bytes = 16 * gibibyte;
-  int64_t usable_bytes = INT64_MAX;  ///< What the allocator can really get, whatever the GPU reports.
   bool link_is_down = false;
 
   // And read these.

@@ -10,11 +10,7 @@
 namespace braid {
 namespace {
 
-Setting this_run{
-    .plans_to_try = 2, .ranks_have_own_allocators = true, .cap_allocator = [](std::optional<int64_t> bytes) {
-      const std::scoped_lock lock(simulated::machine().mutex);
-      simulated::current_gpu().usable_bytes = bytes.value_or(INT64_MAX);
-    }};
+Setting this_run{.plans_to_try = 2, .ranks_have_own_allocators = true};
 
 // A test that provokes a fault resets the machine itself.
 class Inspector final : public testing::EmptyTestEventListener {

@@ -24,7 +24,7 @@ void on_two_gpus(const std::function<void(Communicator&)>& body) {
     placement.world->all_reduce(ones(1)).wait();
     barrier(host);
     body(*placement.world);
-    simulated::wait_for_compute();
+    ones(1).item();
     barrier(*placement.world);
   });
 }
