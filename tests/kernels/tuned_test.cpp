@@ -90,7 +90,7 @@ TEST_P(TunedKernels, SumColumns) {
     const Tensor x = random({3, rows, width});
     const Tensor sums = placed(at::ones({width}));
     tuned().add_column_sums(sums, x);
-    expect_close(sums, exact(x).sum({0, 1}).add(1));
+    expect_close(sums, exact(x).flatten(0, 1).sum(0).add(1));
   }
 }
 
