@@ -13,10 +13,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import runs
 import torch
 from pytorch_baseline import Input, Layer, Shape, mean_loss
 from torch import Tensor, nn
+
+import runs
 
 # NVIDIA's figures for dense 16-bit products with fp32 sums, in TFLOP/s. The first name that matches counts.
 PEAKS = {
@@ -145,6 +146,9 @@ def main() -> None:
             f"{rates['PyTorch'][-1]:10,.0f} tokens/s  PyTorch, micro-batch {pytorch.micro_batch}", flush=True
         )
 
+    if not on_gpu:
+        print("Both ran, but these figures say nothing of a GPU.")
+        return
     medians = {name: statistics.median(values) for name, values in rates.items()}
     shares = {name: rate * flops_per_token(shape) / (peak or ceiling) for name, rate in medians.items()}
     basis = "the card's peak" if peak else "one large product's rate"

@@ -35,8 +35,9 @@ PassSeconds Profile::block_seconds(const ModelSpec& spec, int block, BlockShape 
 Link Profile::link(const Route& route) const {
   if (const auto found = links.find(route); found != links.end()) return found->second;
   constexpr double hop_seconds = 2e-5;
-  if (route.kind == CollectiveKind::exchange)
+  if (route.kind == CollectiveKind::exchange) {
     return {hop_seconds, 1 / link_bytes_per_second, links_use_cores};
+  }
   const double hops = (route.kind == CollectiveKind::all_reduce ? 2.0 : 1.0) * (route.size - 1);
   return {hops * hop_seconds, hops / route.size / link_bytes_per_second, links_use_cores};
 }

@@ -151,8 +151,9 @@ std::vector<Candidate> Planner::candidates(const Profile& profile, const std::op
 
 std::vector<Candidate> Planner::leaner_than(const Candidate& failed, const Profile& profile) const {
   auto [fitting, leanest] = search(profile, workload_.process_bytes + failed.memory.tensors() / 10 * 9);
-  if (fitting.empty() && leanest.memory.tensors() < failed.memory.tensors())
+  if (fitting.empty() && leanest.memory.tensors() < failed.memory.tensors()) {
     return {price(leanest.plan, profile)};
+  }
   return fitting;
 }
 

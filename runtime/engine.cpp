@@ -59,8 +59,9 @@ StepResult Engine::step(const Dataset& data, double lr) {
   judge(result);
 
   const double last_update = update_timer_ ? std::exchange(update_timer_, nullptr)->seconds() : 0;
-  if (!result.skipped)
+  if (!result.skipped) {
     apply({lr, clip_factor(result.grad_norm, job_.train.clip) / scale, ++progress.updates});
+  }
   progress.step = result.step;
   progress.cursors[0] += batch.samples;
 

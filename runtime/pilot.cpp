@@ -120,16 +120,16 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
   if (state_has_moved) choice = planner.fastest_reachable(plan, leaner);
   if (proven_ && (!choice || choice->seconds > proven_->seconds)) choice = proven_;
   if (!choice) {
-    throw AgreedError(ExitStatus::no_plan_fits,
-                      fmt::format("no plan fits in memory: rank {} ran out while rehearsing {}, which was "
-                                  "predicted to take {} of {}, "
-                                  "and nothing leaner is open to the planner.\n  Add ranks or memory, leave "
-                                  "more of [parallel] to the "
-                                  "planner, or shrink the model or model.sequence.",
-                                  rank, to_string(plan), format_bytes(failed.choice.memory.total()),
-                                  format_bytes(failed.memory_limit)));
+    throw AgreedError(
+        ExitStatus::no_plan_fits,
+        fmt::format("no plan fits in memory: rank {} ran out while rehearsing {}, which was predicted to "
+                    "take {} of {}, and nothing leaner is open to the planner.\n  Add ranks or memory, leave "
+                    "more of [parallel] to the planner, or shrink the model or model.sequence.",
+                    rank, to_string(plan), format_bytes(failed.choice.memory.total()),
+                    format_bytes(failed.memory_limit)));
   }
-  return {*choice, fmt::format("leaner, as rank {} ran out of memory rehearsing {}", rank, to_string(plan)),
+  return {*choice,
+          fmt::format("a retreat, as rank {} ran out of memory rehearsing {}", rank, to_string(plan)),
           failed.memory_limit, failed.shortlist, failed.pins};
 }
 

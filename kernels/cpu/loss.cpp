@@ -37,8 +37,9 @@ void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, cons
       const float log_sum = log_sums.const_data_ptr<float>()[row];
       const auto wanted = static_cast<int32_t>(targets.const_data_ptr<int64_t>()[row]);
 #pragma omp simd
-      for (int32_t i = 0; i < classes; ++i)
+      for (int32_t i = 0; i < classes; ++i) {
         values[i] = logit_gradient(values[i], log_sum, i == wanted) * factor;
+      }
     }
   });
 }

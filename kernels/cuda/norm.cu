@@ -71,8 +71,9 @@ __global__ void norm_backward_kernel(T* dx, RowStatistics* by_row, const T* dy, 
     const Floats<N> values = load<N>(x + row + column);
     const Floats<N> gain = load<N>(weight + column);
     Floats<N> out = load<N>(dy + row + column);
-    for (int i = 0; i < N; ++i)
+    for (int i = 0; i < N; ++i) {
       out[i] = statistics.input_gradient(values[i], out[i] * gain[i], common, along);
+    }
     store<N>(dx + row + column, out);
   }
 }
@@ -84,7 +85,7 @@ __global__ void column_kernel(float* sums, bool accumulate, const T* terms, cons
                               const RowStatistics* by_row, int64_t rows, int64_t width) {
   __shared__ std::array<Floats<warp_size * N>, warps_in_block> by_warp;
   const int64_t first_column = static_cast<int64_t>(blockIdx.x) * warp_size * N;
-  const int64_t column = first_column + lane() * N;
+  const int64_t column = first_column + int64_t{N} * lane();
   const int64_t run = ceil_div(rows, gridDim.y);
   const int64_t end = column < width ? std::min(rows, (blockIdx.y + 1) * run) : 0;
   Floats<N> mine{};

@@ -58,8 +58,9 @@ void with_target(Precision type, std::initializer_list<Matrix> matrices, const B
   const bool aligned = std::all_of(matrices.begin(), matrices.end(), [](const Matrix& matrix) {
     return matrix.width % 8 == 0 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
   });
-  if (type == Precision::bf16)
+  if (type == Precision::bf16) {
     return aligned ? body(Target<__nv_bfloat16, 8>()) : body(Target<__nv_bfloat16, 1>());
+  }
   if (type == Precision::fp16) return aligned ? body(Target<__half, 8>()) : body(Target<__half, 1>());
   return aligned ? body(Target<float, 8>()) : body(Target<float, 1>());
 }

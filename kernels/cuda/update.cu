@@ -22,8 +22,9 @@ __global__ void update_kernel(float* master, const float* gradient, float* first
     Floats<N> weights = load<N>(master + at);
     Floats<N> firsts = Moments >= 1 ? load<N>(first + at) : Floats<N>();
     Floats<N> seconds = Moments == 2 ? load<N>(second + at) : Floats<N>();
-    for (int i = 0; i < N; ++i)
+    for (int i = 0; i < N; ++i) {
       weights[i] = updated_weight<Moments>(rule, weights[i], gradients[i], &firsts[i], &seconds[i]);
+    }
     store<N>(master + at, weights);
     if constexpr (Moments >= 1) store<N>(first + at, firsts);
     if constexpr (Moments == 2) store<N>(second + at, seconds);

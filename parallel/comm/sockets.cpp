@@ -33,8 +33,9 @@ class Line {
 
   void receive() {
     while (!idle() && move(size_field(), size_moved_, /*outgoing=*/true) &&
-           move(posted_.front().bytes, moved_, /*outgoing=*/false))
+           move(posted_.front().bytes, moved_, /*outgoing=*/false)) {
       next();
+    }
   }
 
   // Gives the size that the receiver asked for, if that is wrong.

@@ -12,8 +12,9 @@ namespace {
 std::vector<Shards> gather_whole(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
   const Layout whole(layout.spec(), Plan{.stage_blocks = {layout.spec().block_count()}});
   for (Shards& field : fields) {
-    for (at::Tensor& shard : field)
+    for (at::Tensor& shard : field) {
       shard = shard.defined() ? shard.to(at::kCPU, shard.scalar_type(), false, /*copy=*/true) : shard;
+    }
   }
   reshard(fields, layout, whole, group);
   return fields;

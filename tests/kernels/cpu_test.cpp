@@ -56,8 +56,9 @@ TEST(Fp16, ConvertsEveryValueAndEveryTieAsLibTorchDoes) {
     if (!std::isfinite(value)) continue;
     const float next = c10::Half(bits + 1, c10::Half::from_bits());
     const float tie = std::isinf(next) ? std::copysign(65520.0F, value) : (value + next) / 2;
-    for (const float near : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)})
+    for (const float near : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)}) {
       expect_same_rounding(near);
+    }
   }
   for (const float beyond : {1e5F, -1e30F, INFINITY, NAN}) expect_same_rounding(beyond);
 }

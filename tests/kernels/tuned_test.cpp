@@ -224,8 +224,9 @@ TEST_P(TunedKernels, Update) {
     tuned().update(target, rule);
     plain.update(expected, rule);
     expect_close(target.master, expected.master);
-    for (int moment = 0; moment < moments; ++moment)
+    for (int moment = 0; moment < moments; ++moment) {
       expect_close(target.moments[moment], expected.moments[moment]);
+    }
     EXPECT_TRUE(!target.working.defined() ||
                 target.working.equal(target.master.to(scalar_type(precision()))));
   }

@@ -11,8 +11,9 @@ using Indices = std::vector<int>;
 std::vector<Seat> processes(const std::vector<std::vector<std::string>>& views) {
   std::vector<Seat> seats;
   seats.reserve(views.size());
-  for (const auto& uuids : views)
+  for (const auto& uuids : views) {
     seats.push_back({"node", std::to_string(seats.size()), {uuids, "no driver"}});
+  }
   return seats;
 }
 

@@ -65,8 +65,9 @@ bool run_warp(unsigned first) {
     }
     const auto shuffling = std::ranges::count(lanes, Fiber::State::shuffling, &Fiber::state);
     if (shuffling < warp_size) return shuffling == 0;
-    for (unsigned lane = 0; lane < warp_size; ++lane)
+    for (unsigned lane = 0; lane < warp_size; ++lane) {
       lanes[lane].taken = lanes[lane ^ lanes[lane].distance].offered;
+    }
   }
 }
 
@@ -74,7 +75,7 @@ bool run_block() {
   const std::span fibers(block->fibers.data(), blockDim.x);
   for (Fiber& fiber : fibers) {
     // Six registers, the address to return to, and a slot that aligns the stack as a call would.
-    fiber.top = &fiber.stack[fiber.stack.size() - 8];
+    fiber.top = static_cast<void*>(&fiber.stack[fiber.stack.size() - 8]);
     fiber.stack[fiber.stack.size() - 2] = reinterpret_cast<void*>(&fiber_main);
     fiber.state = Fiber::State::at_barrier;
   }
@@ -108,8 +109,9 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, std::initializer_list<con
     return cudaErrorInvalidConfiguration;
   }
   std::vector<braid::simulated::Bytes> starts;
-  for (const void* pointer : pointers)
+  for (const void* pointer : pointers) {
     starts.emplace_back(static_cast<std::byte*>(const_cast<void*>(pointer)), pointer != nullptr ? 1 : 0);
+  }
   braid::simulated::compute_on(starts);
 
   if (!block) block = std::make_unique_for_overwrite<Block>();

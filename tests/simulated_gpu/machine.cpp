@@ -79,8 +79,9 @@ void Machine::start(Gpu& gpu, Clock& stream, Transfer transfer) {
     for (const Bytes buffer : {call.from, call.to}) {
       const Gpu::Allocation* allocation = buffer.empty() ? nullptr : allocation_of(gpu, buffer);
       if (allocation == nullptr) continue;
-      if (allocation->last_computation > stream.computations)
+      if (allocation->last_computation > stream.computations) {
         fail("a transfer could start before compute is done with its buffer");
+      }
       gpu.in_flight.emplace(stream.transfers, buffer);
     }
   }
@@ -163,8 +164,9 @@ void compute_on(const std::vector<Bytes>& buffers) {
   for (const Bytes buffer : buffers) {
     if (buffer.empty()) continue;
     if (is_in_flight(gpu, buffer)) machine().fail("a buffer was touched in flight");
-    if (Gpu::Allocation* allocation = allocation_of(gpu, buffer))
+    if (Gpu::Allocation* allocation = allocation_of(gpu, buffer)) {
       allocation->last_computation = gpu.compute.computations;
+    }
   }
   if (!machine().fault.empty()) throw failure("{}", machine().fault);
 }

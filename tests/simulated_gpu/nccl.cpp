@@ -51,8 +51,9 @@ void abort_together(const std::vector<ncclComm_t>& comms) {
   for (ncclComm_t comm : comms) {
     if (!is_usable(comm)) return;
     comm->clique->aborted = true;
-    for (auto& transfer : comm->gpu->queue)
+    for (auto& transfer : comm->gpu->queue) {
       std::erase_if(transfer, [&](const Call& call) { return call.clique == comm->clique; });
+    }
     close(comm);
   }
   for (ncclComm_t comm : comms) {
@@ -86,8 +87,9 @@ ncclResult_t submit(Call::Kind kind, ncclComm_t comm, int peer, size_t count, nc
         smaller.data() < larger.data() + larger.size() && smaller.data() != larger.data() + offset) {
       machine().fail("a collective's buffers overlap, but not as one in place");
     }
-    if (is_usable(comm))
+    if (is_usable(comm)) {
       group.calls.push_back({kind, comm->clique, comm->rank, peer, count, types.at(type), source, target});
+    }
     if (stream != nullptr && stream->gpu != comm->gpu) machine().fail("a stream belongs to another GPU");
     group.stream = stream;
     group.connects = comm->connected.insert(peer).second || group.connects;
@@ -122,13 +124,15 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   Machine::Lock lock(machine().mutex);
   Clique& clique = machine().cliques.at(id.number);
   Gpu* gpu = &braid::simulated::current_gpu();
-  if (std::ranges::any_of(clique.members, [&](const auto& member) { return member.second == gpu; }))
+  if (std::ranges::any_of(clique.members, [&](const auto& member) { return member.second == gpu; })) {
     machine().fail("duplicate GPU");
+  }
   if (!clique.members.emplace(rank, gpu).second || (clique.size != 0 && clique.size != size)) {
     machine().fail("a communicator's members disagree on their ranks");
   }
-  if (gpu->host.transfers < gpu->transfers_started())
+  if (gpu->host.transfers < gpu->transfers_started()) {
     machine().fail("a communicator was made while a transfer could be running");
+  }
   clique.size = size;
   machine().changed.notify_all();
   machine().run_until(lock, [&] { return std::ssize(clique.members) == size; });
@@ -148,8 +152,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   Machine::Lock lock(machine().mutex);
   if (!is_usable(comm)) return verdict();
-  if (comm->gpu->host.transfers < comm->gpu->transfers_started())
+  if (comm->gpu->host.transfers < comm->gpu->transfers_started()) {
     machine().fail("a communicator was destroyed while a transfer could be running");
+  }
   ++comm->clique->leavers;
   close(comm);
   machine().run_until(lock,

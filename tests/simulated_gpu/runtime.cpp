@@ -122,8 +122,9 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   Machine::Lock lock(machine().mutex);
   event->clock = clock_of(stream);
-  if (event->timed)
+  if (event->timed) {
     machine().run_until(lock, [&] { return current_gpu().transfers_ended >= event->clock.transfers; });
+  }
   event->time = std::chrono::steady_clock::now();
   return verdict();
 }

@@ -117,11 +117,12 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::opti
 
 // Only the outputs of operations are resized, so nothing needs to be kept.
 const Tensor& resize(const Tensor& x, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
-  if (x.sizes() == sizes) return x;
-  const Tensor fresh = empty(sizes, x.scalar_type(), {}, {}, {}, format);
-  x.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  x.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
-  return x;
+  if (x.sizes() != sizes) {
+    const Tensor fresh = empty(sizes, x.scalar_type(), {}, {}, {}, format);
+    x.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    x.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
+  }
+  return x;  // NOLINT(bugprone-return-const-ref-from-parameter): LibTorch fixes the signature.
 }
 
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {

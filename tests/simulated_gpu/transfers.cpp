@@ -4,6 +4,7 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 
+#include <numeric>
 #include <set>
 
 #include "simulated_gpu/machine.h"
@@ -23,8 +24,8 @@ std::string to_string(const Call& call) {
 
 std::vector<int> partners_of(const Call& call) {
   if (!call.is_collective()) return {call.peer};
-  std::vector<int> ranks;
-  for (const auto& [rank, gpu] : call.clique->members) ranks.push_back(rank);
+  std::vector<int> ranks(call.clique->size);
+  std::iota(ranks.begin(), ranks.end(), 0);
   return ranks;
 }
 
@@ -84,8 +85,9 @@ bool waits_on(const Gpu& gpu, const Gpu& target, std::set<const Gpu*>& seen) {
   for (const Call& call : gpu.queue.front()) {
     for (const int rank : partners_of(call)) {
       const Gpu& partner = *call.clique->members.at(rank);
-      if (counterpart(call, rank) == nullptr && (&partner == &target || waits_on(partner, target, seen)))
+      if (counterpart(call, rank) == nullptr && (&partner == &target || waits_on(partner, target, seen))) {
         return true;
+      }
     }
   }
   return false;

@@ -33,7 +33,7 @@ ncclDataType_t type_of(const Tensor& data) {
   }
 }
 
-const Tensor& checked(const Tensor& data) {
+Tensor checked(const Tensor& data) {
   if (!data.is_contiguous()) throw failure("a tensor to be transferred is not contiguous");
   if (data.is_cpu()) throw failure("one exchange holds tensors on both the CPU and the GPU");
   return data;
@@ -145,8 +145,9 @@ class NcclGroup final : public Communicator {
   }
 
   void connect() {
-    if (!communicator_)
+    if (!communicator_) {
       communicator_ = session_->join(agree_on_id(host(), *session_), {host_->rank(), host_->size()});
+    }
   }
 
   Tensor own_part(const Tensor& data) const {

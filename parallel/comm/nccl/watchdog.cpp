@@ -62,10 +62,11 @@ class NcclWatchdog::Shared {
   void poll() {
     for (ncclComm_t communicator : communicators) {
       ncclResult_t state = ncclSuccess;
-      if (const ncclResult_t asked = ncclCommGetAsyncError(communicator, &state); asked != ncclSuccess)
-        state = asked;
-      if (!error && state != ncclSuccess && state != ncclInProgress)
+      const ncclResult_t asked = ncclCommGetAsyncError(communicator, &state);
+      if (asked != ncclSuccess) state = asked;
+      if (!error && state != ncclSuccess && state != ncclInProgress) {
         error = error_for(state, "finish a transfer");
+      }
     }
   }
 };
