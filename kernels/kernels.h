@@ -105,8 +105,10 @@ class Kernels {
   virtual void add_squares(const at::Tensor& sum, const at::Tensor& x) const;
   virtual void update(const UpdateTarget& target, const UpdateRule<double>& rule) const;
 
-  /// For memory estimates: how many tensors of its operand's size an operation makes on the way.
+  /// For memory estimates: how many tensors of its operand's size an operation makes on the way, and the
+  /// working memory of a linear layer's products and of attention.
   virtual int64_t temporaries() const;
+  virtual int64_t linear_scratch_bytes(const at::Tensor& /*x*/, int64_t /*outputs*/) const { return 0; }
   virtual AttentionBytes attention_bytes(const at::Tensor& qkv, const AttentionOptions& options) const;
 
  protected:

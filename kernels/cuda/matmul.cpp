@@ -1,8 +1,11 @@
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
 
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/libtorch.h"
 #include "support/error.h"
+#include "support/range.h"
 
 namespace braid {
 namespace {
@@ -27,10 +30,7 @@ struct Operand {
   int step;
 };
 
-}  // namespace
-
-void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
-                         const MatmulOptions& options) const {
+void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   if (options.bias.defined()) {
     TORCH_CHECK(!options.accumulate, "a product with a bias replaces its output");
     // Given a vector, LibTorch has cuBLASLt add it in the product's last pass, and chooses the algorithm.
@@ -56,6 +56,47 @@ void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
     throw failure("cuBLAS could not multiply {} x {} by {} x {}: {}", a.size(0), a.size(1), b.size(0),
                   b.size(1), cublasGetStatusString(status));
   }
+}
+
+// The fast kernels for narrow types need every stored row to be a multiple of this long. GPT-2's vocabulary
+// is not, nor is many a layer's third, and a large product repays copying its operands to make it so.
+constexpr int64_t granule = 8;
+
+bool repays_padding(const Tensor& operand, int64_t m, int64_t k, int64_t n) {
+  return operand.element_size() == 2 && std::min({m, k, n}) >= 256;
+}
+
+Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
+  if (matrix.size(0) == rows && matrix.size(1) == columns) return matrix;
+  if (!matrix.is_contiguous()) return padded(matrix.t(), columns, rows).t();
+  return at::constant_pad_nd(matrix, {0, columns - matrix.size(1), 0, rows - matrix.size(0)});
+}
+
+}  // namespace
+
+void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+                         const MatmulOptions& options) const {
+  if (!repays_padding(a, a.size(0), a.size(1), b.size(1))) return multiply(out, a, b, options);
+  const int64_t m = round_up(a.size(0), a.is_contiguous() ? 1 : granule);
+  const int64_t k = round_up(a.size(1), a.is_contiguous() || !b.is_contiguous() ? granule : 1);
+  const int64_t n = round_up(b.size(1), granule);
+  if (m == out.size(0) && n == out.size(1)) return multiply(out, padded(a, m, k), padded(b, k, n), options);
+
+  const Tensor whole = at::empty({m, n}, out.options());
+  const Tensor bias = options.bias.defined() ? padded(options.bias.unsqueeze(0), 1, n).squeeze(0) : Tensor();
+  multiply(whole, padded(a, m, k), padded(b, k, n), {.bias = bias});
+  const Tensor wanted = whole.narrow(0, 0, out.size(0)).narrow(1, 0, out.size(1));
+  options.accumulate ? out.add_(wanted) : out.copy_(wanted);
+}
+
+// The weight's gradient takes the most: copies of the input and of the output's gradient, and itself in fp32.
+int64_t CudaKernels::linear_scratch_bytes(const Tensor& x, int64_t outputs) const {
+  const int64_t inputs = x.size(-1);
+  const int64_t rows = x.numel() / inputs;
+  const auto copied = [](int64_t width) { return width % granule == 0 ? 0 : round_up(width, granule); };
+  if (!repays_padding(x, rows, inputs, outputs) || copied(inputs) + copied(outputs) == 0) return 0;
+  return rows * (copied(inputs) + copied(outputs)) * x.element_size() +
+         round_up(inputs, granule) * round_up(outputs, granule) * static_cast<int64_t>(sizeof(float));
 }
 
 }  // namespace braid

@@ -20,6 +20,7 @@ Tensor linear(const Tensor& x, ParameterRef weight, ParameterRef bias, Split spl
   if (Trace* trace = context.trace) {
     Operation operation{.inputs = {x}, .output = shape, .saves_inputs = true, .weight = weight};
     operation.flops = 2.0 * static_cast<double>(x.numel() * shape.back());
+    operation.scratch_bytes = context.kernels->linear_scratch_bytes(x, shape.back());
     if (split == Split::row) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
     if (split == Split::column) {
       operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};

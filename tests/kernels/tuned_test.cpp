@@ -62,7 +62,9 @@ TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
                                       {7, 33, 1},
                                       {67, 129, 45},
                                       {64, 128, 48},
-                                      {790, 800, 810}}) {
+                                      {790, 800, 810},
+                                      {257, 259, 264},
+                                      {256, 261, 263}}) {
     const Tensor x = random({rows, in});
     const Tensor weight = random({out, in});
     const Tensor bias = random({rows % 2 + out}).narrow(0, rows % 2, out);

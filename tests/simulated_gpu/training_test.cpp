@@ -52,6 +52,29 @@ TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
   });
 }
 
+TEST(GpuTraining, PredictsThePeakOfAnOddVocabularysPaddedCopies) {
+  on_ranks(1, [](Communicator& world) {
+    Job job = aligned_job("gpt2", Precision::bf16);
+    job.model = {.family = "gpt2",
+                 .layers = 1,
+                 .hidden = 256,
+                 .heads = 4,
+                 .kv_heads = 4,
+                 .vocab = 4001,
+                 .sequence = 32,
+                 .mlp = 64};
+    job.train.batch = 16;
+    job.parallel.micro_batch = 16;
+    Reporter silent;
+    Trainer trainer(job, world, silent);
+    trainer.advance();
+    const int64_t predicted = step_memory(trainer.engine().layout(), {job.train.batch}).tensors();
+    const int64_t peak = simulated::current_gpu().peak_bytes;
+    EXPECT_NEAR(static_cast<double>(predicted) / static_cast<double>(peak + allocator_slack(peak)), 1.02,
+                0.03);
+  });
+}
+
 TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {
   const Scratch scratch;
   Job job = aligned_job("gpt2", Precision::fp32);
