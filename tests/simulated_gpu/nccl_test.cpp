@@ -35,6 +35,11 @@ void expect_fault(const std::string& words, const std::function<void()>& action)
   machine().reset();
 }
 
+void take_link_down() {
+  const std::scoped_lock lock(machine().mutex);
+  simulated::current_gpu().link_is_down = true;
+}
+
 void train_two_steps(const Plan& plan) {
   on_ranks(plan.ranks(), [&](Communicator& world) {
     Job job = awkward_job("gpt2");
@@ -124,15 +129,24 @@ TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
       Trainer trainer(job, world, silent);
       trainer.advance();
       barrier(world);
-      if (world.rank() == 2) {
-        const std::scoped_lock lock(machine().mutex);
-        simulated::current_gpu().link_is_down = true;
-      }
+      if (world.rank() == 2) take_link_down();
       trainer.advance();
     });
   }));
   EXPECT_TRUE(std::filesystem::exists(scratch / "checkpoints/step-00000001"));
   EXPECT_FALSE(std::filesystem::exists(scratch / "checkpoints/step-00000002"));
+}
+
+TEST(Nccl, WhatAnAbortedTransferLeftIsNeverAgreedOn) {
+  EXPECT_ANY_THROW(on_two_gpus([](Communicator& group) {
+    const Tensor data = ones(1);
+    group.all_reduce(data).wait();
+    barrier(group);
+    take_link_down();
+    const auto unsummed = data.item<double>();
+    EXPECT_EQ(unsummed, 1);
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"NCCL could not"}, [&] { sum_of(group, {unsummed}); }));
+  }));
 }
 
 TEST(Nccl, ARankThatFailsAloneLeavesWithoutItsPeer) {
