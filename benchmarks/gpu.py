@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import runs
 import torch
 from pytorch_baseline import Input, Layer, Shape, mean_loss
 from torch import Tensor, nn
-
-import runs
 
 # NVIDIA's figures for dense 16-bit products with fp32 sums, in TFLOP/s. The first name that matches counts.
 PEAKS = {

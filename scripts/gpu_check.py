@@ -55,13 +55,8 @@ class Bench:
     def run(self, *words: object, status: int = 0, env: Mapping[str, str] | None = None) -> str:
         command = [str(word) for word in words]
         with self.log.open("a+") as log:
-            print(
-                "$",
-                *(f"{name}={value}" for name, value in (env or {}).items()),
-                shlex.join(command),
-                file=log,
-                flush=True,
-            )
+            assignments = [f"{name}={value}" for name, value in (env or {}).items()]
+            print("$", *assignments, shlex.join(command), file=log, flush=True)
             start = log.tell()
             variables = {**os.environ, **ON_THIS_MACHINE, **(env or {})}
             process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
@@ -82,23 +77,15 @@ class Bench:
 
     def suite(self, program: str, *arguments: object, env: Mapping[str, str]) -> str:
         printed = self.run(self.programs / program, *arguments, env=env)
-        passed, skipped = (
-            re.search(rf"\[ +{word} +\] (\d+) test", printed) for word in ("PASSED", "SKIPPED")
-        )
-        require(passed is not None and passed[1] != "0", f"{program} ran no test")
-        return f"{passed and passed[1]} tests passed" + (
-            f", and {skipped[1]} were not run" if skipped else ""
-        )
+        counts = dict(re.findall(r"\[ +(PASSED|SKIPPED) +\] (\d+) test", printed))
+        require(counts.get("PASSED", "0") != "0", f"{program} ran no test")
+        skipped = f", and {counts['SKIPPED']} were not run" if "SKIPPED" in counts else ""
+        return f"{counts['PASSED']} tests passed{skipped}"
 
     def command(self, folder: Path, ranks: int, settings: Mapping[str, object]) -> list[object]:
         words: list[object] = [self.programs / self.braid_name, "launch", "-n", ranks, "train", self.job]
-        places = {"output.dir": folder, "checkpoint.dir": folder / "checkpoints"}
-        for key, value in {
-            "train.steps": STEPS,
-            "lr_schedule.decay_steps": 100,
-            **places,
-            **settings,
-        }.items():
+        common = {"lr_schedule.decay_steps": 100, "output.dir": folder, "checkpoint.dir": folder / "saved"}
+        for key, value in {**common, **settings}.items():
             words += ["--set", f"{key}={json.dumps(str(value)) if isinstance(value, Path) else value}"]
         return words
 
