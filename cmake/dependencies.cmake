@@ -5,6 +5,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 set(TORCH_CUDA_ARCH_LIST 8.0)
 find_package(Torch 2.10 REQUIRED)
 
+# PyTorch's wheel exports its own copy of std::filesystem, whose remove_all crashes. The real one must come first.
+add_link_options(LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
+
 if(BRAID_CARRIED)
   include(${CMAKE_CURRENT_LIST_DIR}/carried.cmake)
 else()

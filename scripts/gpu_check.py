@@ -118,12 +118,15 @@ def build(bench: Bench) -> str:
 
 def cpu(bench: Bench) -> str:
     kernels = bench.suite("kernel_tests", env=NO_GPU)
+    ranks = bench.suite(
+        "rank_tests", "launch", 4, "--gtest_filter=LossScale.*:Equality.AResumeAt*", env=NO_GPU
+    )
     bench.distance_from_cpu(bench.losses("two-cpu-ranks", "cpu", "fp32", ranks=2), "fp32")
     refused = bench.command(bench.scratch / "refused", 1, {"train.device": "cuda"})
     require(
         "no GPU to use" in bench.run(*refused, status=2, env=NO_GPU), "the refusal of cuda gives no cause"
     )
-    return f"the CUDA binary trains on CPUs, and refuses cuda without a GPU; of the CPU's kernels, {kernels}"
+    return f"it trains on CPUs, and refuses cuda without a GPU; kernels: {kernels}; resumes: {ranks}"
 
 
 def kernels(bench: Bench) -> str:
