@@ -66,8 +66,7 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
     if (seats[first].process != process) {
       throw bad_input(
           "ranks {} and {} would share {} on {}, where rank {} sees {}. Each rank needs a GPU of its own: "
-          "start "
-          R"(fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
+          R"(start fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
           first, indices.size(), gpus.uuids[index], node, indices.size(),
           counted(std::ssize(gpus.uuids), "GPU"));
     }

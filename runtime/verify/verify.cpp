@@ -6,7 +6,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/model.h"
 #include "parallel/verifier.h"
-#include "runtime/placement.h"
+#include "runtime/resources.h"
 #include "runtime/verify/comparison.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -111,9 +111,8 @@ class Verification {
 }  // namespace
 
 void verify(Job job, const VerifyOptions& options, Communicator& world) {
-  const bool lacks_bf16 = !place_ranks(job.train.device, world).device->supports(Precision::bf16);
-  const bool in_fp16 =
-      job.train.precision == Precision::fp16 || largest_of(world, {lacks_bf16 ? 1.0 : 0.0})[0] > 0;
+  const Precision fastest = claim_resources(place_ranks(job.train.device, world)).fastest_precision;
+  const bool in_fp16 = fastest == Precision::fp16 || job.train.precision == Precision::fp16;
   const Precision narrow = in_fp16 ? Precision::fp16 : Precision::bf16;
   Verification verification(std::move(job), options, world);
   verification.check_fp64();

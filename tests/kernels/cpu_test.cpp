@@ -1,4 +1,5 @@
 // The parts of the CPU kernels that a processor's own path may never reach.
+#include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 
@@ -25,7 +26,7 @@ TEST(TileProduct, IsRightAtEveryRegisterWidth) {
   }
 }
 
-TEST(TunedKernelsLibrary, MultipliesInEveryLayout) {
+void expect_library_products() {
   for (const auto& [rows, in, out] :
        {std::tuple(1, 1, 1), {1, 40, 33}, {9, 1, 5}, {7, 33, 1}, {67, 129, 45}, {790, 800, 810}}) {
     const Tensor x = at::randn({rows, in});
@@ -39,6 +40,13 @@ TEST(TunedKernelsLibrary, MultipliesInEveryLayout) {
     EXPECT_LE(error_of(weight, before.add(exact(y).t().mm(exact(x)))), 3e-6);
     cpu::product(x, y, weight, {});
     EXPECT_LE(error_of(x, exact(y).mm(exact(weight))), 3e-6);
+  }
+}
+
+TEST(TunedKernelsLibrary, MultipliesInEveryLayout) {
+  for (const int threads : {3, 1}) {
+    at::set_num_threads(threads);
+    expect_library_products();
   }
 }
 

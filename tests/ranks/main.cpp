@@ -8,7 +8,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
 #include "ranks/ranks.h"
-#include "runtime/placement.h"
+#include "runtime/resources.h"
 #include "support/error.h"
 
 namespace braid {
@@ -27,8 +27,8 @@ int run_suite(Communicator& world) {
   }
   this_run.repeats_every_bit = !testing_gpu();
   this_run.memory_scale = testing_gpu() ? 64 : 1;
-  const bool lacks_bf16 = !place_ranks(device_choice(), world).device->supports(Precision::bf16);
-  this_run.has_bf16 = sum_of(world, {lacks_bf16 ? 1.0 : 0.0})[0] == 0;
+  this_run.has_bf16 =
+      claim_resources(place_ranks(device_choice(), world)).fastest_precision != Precision::fp16;
   // An error on one rank must stop them all, not leave the rest waiting in a collective.
   GTEST_FLAG_SET(catch_exceptions, world.size() == 1);
   return RUN_ALL_TESTS();
