@@ -1,6 +1,7 @@
 """Runs the built braid on one of the benchmark jobs, and reads its metrics."""
 
 import json
+import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 BRAID = HERE.parent / "build" / "bin" / "braid"
+TWO_HOSTS = HERE.parent / "tests" / "launch" / "two-host-mpirun"
 
 Event = dict[str, Any]
 
@@ -16,17 +18,49 @@ def job_file(workload: str) -> Path:
     return HERE / "jobs" / f"{workload}.toml"
 
 
-def train(
-    workload: str, ranks: int, folder: Path, settings: Mapping[str, object], braid: Path = BRAID
-) -> list[Event]:
-    """Trains with `folder` as the output folder, and returns the events of this run alone."""
+def assignments(settings: Mapping[str, object]) -> list[str]:
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def read_events(folder: Path) -> list[Event]:
+    """Leaves out a last line that is still being written."""
     metrics = folder / "metrics.jsonl"
-    metrics.unlink(missing_ok=True)
-    command = [str(braid), "launch", "-n", str(ranks), "train", str(job_file(workload))]
-    for key, value in {**settings, "output.dir": folder}.items():
-        command += ["--set", f"{key}={value}"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return [json.loads(line) for line in metrics.read_text().splitlines()]
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def start(
+    workload: str,
+    ranks: int,
+    folder: Path,
+    settings: Mapping[str, object],
+    braid: Path = BRAID,
+    link: str = "",
+) -> subprocess.Popen[bytes]:
+    """Starts to train with `folder` as the output folder, and with no cached profile.
+
+    Given a `link` rate, such as "500mbit", the ranks are on two nodes, which are network namespaces.
+    """
+    (folder / "metrics.jsonl").unlink(missing_ok=True)
+    launcher = [str(TWO_HOSTS), str(braid)] if link else [str(braid), "launch", "-n", str(ranks)]
+    command = [*launcher, "train", str(job_file(workload)), *assignments({**settings, "output.dir": folder})]
+    environment = {"BRAID_PROFILE_CACHE": "off", "CABLE_RATE": link, "HOST_SLOTS": str(ranks // 2)}
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **environment})
+
+
+def train(
+    workload: str,
+    ranks: int,
+    folder: Path,
+    settings: Mapping[str, object],
+    braid: Path = BRAID,
+    link: str = "",
+) -> list[Event]:
+    """Trains to the end, and returns the events of this run alone."""
+    process = start(workload, ranks, folder, settings, braid, link)
+    if process.wait() != 0:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return read_events(folder)
 
 
 def of_kind(events: list[Event], kind: str) -> list[Event]:
@@ -35,4 +69,5 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
 
 def describe(plan: Mapping[str, Any]) -> str:
     text = "data {data}, tensor {tensor}, pipeline {pipeline}, ZeRO-{zero}, micro-batch {micro_batch}"
-    return text.format(**plan) + (f", recompute {plan['recompute']}" if plan["recompute"] else "")
+    extras = ["recompute", "replica_batches", "ranks"] + (["stage_blocks"] if plan["pipeline"] > 1 else [])
+    return text.format(**plan) + "".join(f", {key} {plan[key]}" for key in extras if plan.get(key))

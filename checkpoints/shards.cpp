@@ -26,7 +26,7 @@ struct Wanted {
 void list_shards(Manifest& manifest, const Layout& layout) {
   const ModelSpec& spec = layout.spec();
   for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
-  for (int rank = 0; rank < layout.plan().ranks(); ++rank) {
+  for (const int rank : layout.plan().working_ranks()) {
     Manifest::Shard& shard = manifest.shards.emplace_back();
     shard.file = shard_name(rank);
     for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
@@ -39,6 +39,7 @@ void list_shards(Manifest& manifest, const Layout& layout) {
 
 int64_t write_shard(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
                     const TrainState& state) {
+  if (!layout.plan().uses(rank)) return 0;
   const ModelSpec& spec = layout.spec();
   std::vector<NamedTensor> tensors;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {

@@ -9,3 +9,7 @@ braid_warnings(braid_main)
 
 add_executable(braid)
 target_link_libraries(braid PRIVATE braid_main)
+if(ucx_FOUND)
+  target_sources(braid PRIVATE early_start.cpp)
+  braid_warnings(braid)
+endif()

@@ -7,8 +7,11 @@
 #include "launch/rank.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
+#include "runtime/offline/advice.h"
+#include "runtime/offline/calibrate.h"
 #include "runtime/trainer.h"
 #include "runtime/verify/verify.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -32,6 +35,60 @@ struct JobArguments {
     return job;
   }
 };
+
+struct PlanArguments {
+  AdviceOptions options;
+  std::string objective = "time";
+  std::optional<std::string> deadline;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--cluster", options.cluster, "The machines to plan for")->type_name("CLUSTER.toml");
+    command.add_option("--profile", options.profile, "A run's profile.json, to take measured times from")
+        ->type_name("FILE");
+    command.add_option("--objective", objective, "What to have least of")
+        ->check(CLI::IsMember({"time", "cost"}))
+        ->capture_default_str();
+    command.add_option("--budget", options.goal.budget, "The most that the job may cost")
+        ->check(CLI::Range(1e-9, 1e18));
+    command.add_option("--deadline", deadline, "The longest that the job may take, such as 90m, 12h or 3d")
+        ->type_name("TIME");
+    command.add_option("--top", options.count, "How many plans to list")
+        ->check(CLI::Range(1, 1000))
+        ->capture_default_str();
+    command.add_flag("--json", options.as_json, "Print JSON");
+    command.add_option("--trace", options.trace, "Write the best plan's predicted step, for Perfetto")
+        ->type_name("FILE");
+  }
+
+  void run(const JobArguments& job) {
+    if (!options.cluster && !options.profile)
+      throw bad_input("plan needs --cluster, or a run's --profile; see --help");
+    options.goal.least_cost = objective == "cost";
+    if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
+    if (deadline && !options.goal.deadline_seconds) {
+      throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
+                      *deadline);
+    }
+    advise(read_job(job.file, job.assignments, JobUse::plan), options);
+  }
+};
+
+void add_arguments(CLI::App& command, CalibrateOptions& options) {
+  command.add_option("runs", options.runs, "Measured runs, one to a line")->required()->type_name("RUNS.csv");
+  command.add_option("--cluster", options.cluster, "The machines that they ran on")
+      ->required()
+      ->type_name("CLUSTER.toml");
+  command.add_option("--output", options.output, "Where to write the fitted cluster file")
+      ->required()
+      ->type_name("FITTED.toml");
+  command.add_option("--check", options.check, "Other runs, to score the fit on")->type_name("RUNS.csv");
+  command.add_flag("--list", options.lists_runs, "Print each run's measured and predicted time");
+}
+
+// For commands that need one process. Under a launcher, the first rank runs them.
+int run_alone(const std::function<void()>& command) {
+  return run_as_rank([&](Communicator& world) { on_first_rank(world, command); });
+}
 
 // Flags take - or _ alike. CLI11 wants the words last to first.
 std::vector<std::string> words_of(int argc, char** argv) {
@@ -96,11 +153,25 @@ int run(int argc, char** argv) {
   verify_command->add_option("--seed", options.seed, "Chooses the plans")->capture_default_str();
   verify_command->footer("Example: braid verify job.toml -n 3");
 
+  PlanArguments plan;
+  CLI::App* plan_command =
+      app.add_subcommand("plan", "Rank the plans for a job on a cluster, without running it");
+  job.add_to(*plan_command);
+  plan.add_to(*plan_command);
+  plan_command->footer("Example: braid plan job.toml --cluster cluster.toml");
+
+  CalibrateOptions fit;
+  CLI::App* calibrate_command =
+      app.add_subcommand("calibrate", "Fit a cluster file's constants to measured runs");
+  add_arguments(*calibrate_command, fit);
+  calibrate_command->footer("Example: braid calibrate runs.csv --cluster cluster.toml --output fitted.toml");
+
   // The words after launch's own flags are a command for its workers, not one more for this process.
   launch_command->preparse_callback([&](size_t /*words*/) { app.require_subcommand(1, 1); });
   try {
     app.parse(words_of(argc, argv));
-    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (train, launch or verify)");
+    if (app.get_subcommands().empty())
+      throw CLI::RequiredError("A command (train, launch, plan, calibrate or verify)");
     if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
     }
@@ -113,6 +184,8 @@ int run(int argc, char** argv) {
   if (train_command->parsed()) {
     return run_as_rank([&](Communicator& world) { train(job.read(world), world); });
   }
+  if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
+  if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
   if (const Launch outer = detect_launch(); outer.world > 1) {
     return refuse(fmt::format(

@@ -20,6 +20,7 @@ struct ModelConfig {
   double dropout = 0;
   double norm_eps = 1e-5;
   double rope_theta = 10000;
+  int64_t positions = 0;  ///< The least length of a table of learned positions: that of a preset's.
 };
 
 }  // namespace braid

@@ -23,8 +23,8 @@ class EmbeddingBlock final : public Block {
   EmbeddingBlock(const Scope& scope, const DecoderConfig& config, const SharedTable& shared)
       : tokens_(shared ? *shared : token_table(scope / "tokens", config)),
         dropout_(scope / "dropout", config.layer.attention.dropout) {
-    if (config.learned_positions) {
-      positions_.emplace(scope / "positions", config.sequence, config.layer.attention.hidden,
+    if (config.learned_positions > 0) {
+      positions_.emplace(scope / "positions", config.learned_positions, config.layer.attention.hidden,
                          config.layer.input.deviation);
     }
   }

@@ -9,7 +9,7 @@ struct DecoderConfig {
   int64_t layers = 0;
   int64_t vocab = 0;
   int64_t sequence = 0;
-  bool learned_positions = false;
+  int64_t learned_positions = 0;
   bool tie_embeddings = false;
 };
 

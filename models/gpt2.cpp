@@ -24,7 +24,7 @@ std::unique_ptr<Model> gpt2(const ModelConfig& config, Precision precision) {
                   .layers = config.layers,
                   .vocab = config.vocab,
                   .sequence = config.sequence,
-                  .learned_positions = true,
+                  .learned_positions = std::max(config.sequence, config.positions),
                   .tie_embeddings = config.tie_embeddings.value_or(true)},
                  precision);
 }

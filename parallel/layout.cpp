@@ -67,12 +67,25 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
 }
 
 int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
-  const Piece last = bucket_pieces(spec, bucket, tensor).back();
-  return last.offset + last.area.size();
+  int64_t elements = 0;
+  const Range members = spec.buckets[bucket].parameters;
+  for (int64_t index = members.begin; index < members.end; ++index) {
+    const ParameterSpec& parameter = spec.parameters[index];
+    const int64_t whole = element_count(parameter.shape);
+    const auto& rule = parameter.split;
+    elements += rule ? whole / parameter.shape[rule->axis] * shard_along_axis(parameter, *rule, tensor).size()
+                     : whole;
+  }
+  return elements;
 }
+
+int64_t padded_size(int64_t elements, int replicas) { return round_up(elements, replicas * shard_alignment); }
 
 Layout::Layout(const ModelSpec& spec, Plan plan)
     : spec_(&spec), plan_(std::move(plan)), stages_(spec.buckets.size()) {
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    sizes_.push_back(padded_size(bucket_elements(spec, bucket, {0, plan_.tensor}), plan_.data));
+  }
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
     const Range blocks = plan_.blocks_of(stage);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
@@ -92,8 +105,7 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
   if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};
 
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
-  BucketLayout layout;
-  layout.size = round_up(bucket_elements(*spec_, bucket, {0, plan_.tensor}), plan_.data * shard_alignment);
+  BucketLayout layout{.size = sizes_[bucket]};
   const Range share = split(layout.size, {place.replica, plan_.data});
   layout.held = plan_.effective_zero() == 0 ? Range{0, layout.size} : share;
   for (const Piece& shard : shards) {
@@ -105,22 +117,17 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
   return layout;
 }
 
-int64_t Layout::held_elements(int rank) const {
+int64_t Layout::held_elements(int stage) const {
   int64_t elements = 0;
-  for (int index = 0; index < spec_->bucket_count(); ++index) elements += bucket(rank, index).held.size();
-  return elements;
-}
-
-int64_t Layout::most_held_elements() const {
-  int64_t most = 0;
-  for (int stage = 0; stage < plan_.pipeline; ++stage) {
-    most = std::max(most, held_elements(plan_.rank_at({.stage = stage})));
+  for (int index = 0; index < spec_->bucket_count(); ++index) {
+    if (std::ranges::binary_search(stages_[index], stage)) elements += held_size_of(index);
   }
-  return most;
+  return elements;
 }
 
 bool same_layout(const Plan& a, const Plan& b) {
   return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
+         a.packing == b.packing && a.rank_order == b.rank_order &&
          (a.effective_zero() == 0) == (b.effective_zero() == 0);
 }
 

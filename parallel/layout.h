@@ -45,6 +45,9 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
 /// How many elements those shards have together.
 int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor);
 
+/// The length of a flat buffer for so many elements, padded to divide among `replicas`.
+int64_t padded_size(int64_t elements, int replicas);
+
 /// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
 struct BucketLayout {
   int64_t size =
@@ -69,17 +72,23 @@ class Layout {
   /// Whether `stage` uses the bucket, and another stage does too.
   bool is_tied_on(int stage, int bucket) const;
 
-  /// Ranks beyond the plan's have nothing.
+  /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.
+  int64_t size_of(int bucket) const { return sizes_[bucket]; }
+  int64_t held_size_of(int bucket) const {
+    return sizes_[bucket] / (plan_.effective_zero() > 0 ? plan_.data : 1);
+  }
+
+  /// Idle ranks have nothing.
   BucketLayout bucket(int rank, int bucket) const;
 
-  /// The length of one field of the state on a rank, over all buckets, and on the rank that holds most.
-  int64_t held_elements(int rank) const;
-  int64_t most_held_elements() const;
+  /// The length of one field of the state on each rank of a stage, over all buckets.
+  int64_t held_elements(int stage) const;
 
  private:
   const ModelSpec* spec_;
   Plan plan_;
   std::vector<std::vector<int>> stages_;
+  std::vector<int64_t> sizes_;
 };
 
 /// Whether two plans put every element of the state in the same place.

@@ -16,7 +16,8 @@ ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer 
   return {static_cast<int>(spec_->buckets.back().parameters.end++)};
 }
 
-Model::Model(Precision precision, std::map<std::string, Shape> fields) : fields_(std::move(fields)) {
+Model::Model(Precision precision, std::map<std::string, Shape> fields)
+    : kernels_(&device_->kernels(precision)), fields_(std::move(fields)) {
   spec_.precision = precision;
   spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
   for (const auto& [name, shape] : fields_) {
@@ -26,6 +27,11 @@ Model::Model(Precision precision, std::map<std::string, Shape> fields) : fields_
 
 void Model::place_on(const Device& device) {
   device_ = &device;
+  describe_with(device.kernels(spec_.precision));
+}
+
+void Model::describe_with(const Kernels& kernels) {
+  kernels_ = &kernels;
   descriptions_.clear();
 }
 

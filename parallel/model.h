@@ -44,8 +44,10 @@ class Model {
 
   /// Has the blocks run on `device`, which must outlive the model, and described as its kernels cost.
   void place_on(const Device& device);
+  /// Only describes them as `kernels` cost, to plan for a device that is not at hand.
+  void describe_with(const Kernels& kernels);
   const Device& device() const { return *device_; }
-  const Kernels& kernels() const { return device_->kernels(spec_.precision); }
+  const Kernels& kernels() const { return *kernels_; }
 
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
@@ -67,6 +69,7 @@ class Model {
 
   ModelSpec spec_;
   const Device* device_ = &cpu_device();
+  const Kernels* kernels_;
   std::map<std::string, Shape> fields_;
   std::vector<std::unique_ptr<Block>> blocks_;
   mutable std::mutex mutex_;

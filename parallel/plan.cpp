@@ -8,6 +8,59 @@
 #include "support/text.h"
 
 namespace braid {
+namespace {
+
+int block_total(const Plan& plan) {
+  return std::accumulate(plan.stage_blocks.begin(), plan.stage_blocks.end(), 0);
+}
+
+// "3+3", or for long runs "4x16+2x8".
+template <class Number>
+std::string as_sum(const std::vector<Number>& numbers) {
+  std::vector<std::string> terms;
+  for (auto first = numbers.begin(); first != numbers.end();) {
+    const auto run =
+        std::find_if(first, numbers.end(), [&](Number number) { return number != *first; }) - first;
+    terms.push_back(run > 3 ? fmt::format("{}x{}", run, *first) : fmt::to_string(*first));
+    first += run > 3 ? run : 1;
+  }
+  return fmt::to_string(fmt::join(terms, "+"));
+}
+
+}  // namespace
+
+Place Plan::place_of(int rank) const {
+  int64_t position = rank_order.empty() ? rank : 0;
+  for (const Range run : rank_order) {
+    position += run.contains(rank) ? rank - run.begin : run.size();
+    if (run.contains(rank)) break;
+  }
+  if (position >= ranks()) return {.stage = pipeline};
+  const auto group = static_cast<int>(position / tensor);
+  const auto member = static_cast<int>(position % tensor);
+  return packing == Packing::data_first ? Place{group / data, group % data, member}
+                                        : Place{group % pipeline, group / pipeline, member};
+}
+
+int Plan::rank_at(Place place) const {
+  const int group = packing == Packing::data_first ? place.stage * data + place.replica
+                                                   : place.replica * pipeline + place.stage;
+  int64_t position = group * tensor + place.tensor;
+  for (const Range run : rank_order) {
+    if (position < run.size()) return static_cast<int>(run.begin + position);
+    position -= run.size();
+  }
+  return static_cast<int>(position);
+}
+
+std::vector<int> Plan::working_ranks() const {
+  std::vector<int> working;
+  for (const Range run : rank_order.empty() ? std::vector<Range>{{0, ranks()}} : rank_order) {
+    for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) working.push_back(rank);
+  }
+  if (!std::ranges::is_sorted(working)) std::ranges::sort(working);
+  return working;
+}
 
 std::vector<int> Plan::tensor_group(Place place) const {
   std::vector<int> group;
@@ -35,22 +88,46 @@ Range Plan::blocks_of(int stage) const {
   return {first, first + stage_blocks[stage]};
 }
 
-bool Plan::recomputes(int block) const {
-  return std::round((block + 1) * recompute) > std::round(block * recompute);
+Range Plan::recomputed_blocks(int stage) const {
+  const Range layers = layers_among(blocks_of(stage), block_total(*this));
+  return {layers.begin, layers.begin + (stage_recompute.empty() ? recomputed_count(layers, recompute)
+                                                                : stage_recompute[stage])};
 }
 
-int Plan::micro_batch_count(int64_t batch) const {
-  return static_cast<int>(ceil_div(ceil_div(batch, data), micro_batch));
+void Plan::recompute_by_stage(const std::vector<int>& counts) {
+  const double layers = std::max(1, block_total(*this) - 2);
+  recompute = std::round(std::accumulate(counts.begin(), counts.end(), 0) / layers * 1e4) / 1e4;
+  stage_recompute.clear();
+  for (int stage = 0; stage < pipeline && stage_recompute.empty(); ++stage) {
+    if (recomputed_blocks(stage).size() != counts[stage]) stage_recompute = counts;
+  }
+}
+
+Range Plan::samples_of(int replica, int64_t samples) const {
+  if (replica_batches.empty()) return split(samples, {replica, data});
+  const auto middle = replica_batches.begin() + replica;
+  const int64_t before = std::accumulate(replica_batches.begin(), middle, int64_t{0});
+  const int64_t batch = std::accumulate(middle, replica_batches.end(), before);
+  return {before * samples / batch, (before + *middle) * samples / batch};
+}
+
+int64_t Plan::largest_share(int64_t batch) const {
+  return replica_batches.empty() ? ceil_div(batch, data) : std::ranges::max(replica_batches);
 }
 
 std::vector<Range> Plan::micro_batches(int replica, int64_t samples, int count) const {
-  const Range share = split(samples, {replica, data});
+  const Range share = samples_of(replica, samples);
   std::vector<Range> parts;
   for (int index = 0; index < count; ++index) {
     const Range part = split(share.size(), {index, count});
     parts.push_back({share.begin + part.begin, share.begin + part.end});
   }
   return parts;
+}
+
+int64_t recomputed_count(Range layers, double fraction) {
+  const auto before = [&](int64_t block) { return std::llround(static_cast<double>(block - 1) * fraction); };
+  return before(layers.end) - before(layers.begin);
 }
 
 std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline) {
@@ -77,12 +154,51 @@ std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor) {
   return obstacle;
 }
 
+std::vector<Range> runs_of(const std::vector<int>& ranks) {
+  std::vector<Range> runs;
+  for (const int rank : ranks) {
+    if (runs.empty() || runs.back().end != rank) runs.push_back({rank, rank});
+    ++runs.back().end;
+  }
+  if (runs.size() == 1 && runs.front().begin == 0) runs.clear();
+  return runs;
+}
+
+std::string format_ranks(const std::vector<Range>& runs) {
+  std::string text;
+  for (const Range run : runs) {
+    text += fmt::format("{}{}", text.empty() ? "" : ",", run.begin);
+    if (run.size() > 1) text += fmt::format("-{}", run.end - 1);
+  }
+  return text;
+}
+
+std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
+  std::vector<Range> runs;
+  for (const std::string& part : split_at(text, ",")) {
+    const std::vector<std::string> ends = split_at(part, "-");
+    const auto first = parse_integer(ends.front());
+    const auto last = parse_integer(ends.back());
+    if (ends.size() > 2 || !first || !last || *last < *first || *last >= rank_limit) return std::nullopt;
+    const Range run{*first, *last + 1};
+    if (std::ranges::any_of(runs, [&](Range other) { return !intersect(run, other).empty(); }))
+      return std::nullopt;
+    runs.push_back(run);
+  }
+  return runs;
+}
+
 std::string to_string(const Plan& plan) {
-  std::string text = fmt::format("data {} x tensor {} x pipeline {}", plan.data, plan.tensor, plan.pipeline);
-  if (plan.pipeline > 1) text += fmt::format(" (blocks {})", fmt::join(plan.stage_blocks, "+"));
+  std::string text = fmt::format("data {}", plan.data);
+  if (!plan.replica_batches.empty()) text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
+  text += fmt::format(" x tensor {} x pipeline {}", plan.tensor, plan.pipeline);
+  if (plan.pipeline > 1) text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
   if (plan.data > 1) text += fmt::format(", ZeRO-{}", plan.zero);
   text += fmt::format(", micro-batch {}", plan.micro_batch);
   if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
+  if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
+  if (plan.packing == Packing::pipeline_first) text += ", stages side by side";
+  if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);
   return text;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,6 +9,8 @@
 
 namespace braid {
 
+inline constexpr int rank_limit = 1 << 20;
+
 /// Where a rank sits along each of a plan's three axes.
 struct Place {
   int stage = 0;
@@ -15,22 +18,35 @@ struct Place {
   int tensor = 0;
 };
 
-/// How a step's work is divided. Its fields are the keys of a job's [parallel] table.
+/// Which ranks are neighbours, after those of a tensor group: a stage's replicas, or a replica's stages.
+enum class Packing { data_first, pipeline_first };
+inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
+
+/// How a step's work is divided. Each field is a key of a job's [parallel] table, and the last four are off
+/// by default.
 struct Plan {
   int data = 1;
   int tensor = 1;
   int pipeline = 1;
   int zero = 0;
   int64_t micro_batch = 1;        ///< An upper bound on the samples in a micro-batch.
-  double recompute = 0;           ///< The fraction of blocks that run forward again for backward.
+  double recompute = 0;           ///< The fraction of layers that run forward again for backward.
   std::vector<int> stage_blocks;  ///< How many blocks each pipeline stage has.
+
+  std::vector<int> stage_recompute;      ///< How many layers each stage recomputes, if not that fraction.
+  std::vector<int64_t> replica_batches;  ///< Each replica's samples of a batch, if not an equal share.
+  Packing packing = Packing::data_first;
+  std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
 
   bool operator==(const Plan&) const = default;
 
-  /// Ranks are packed by tensor, then data, then pipeline.
+  /// How many ranks work. Any others of the job idle, and their place is past the last stage.
   int ranks() const { return data * tensor * pipeline; }
-  Place place_of(int rank) const { return {rank / tensor / data, rank / tensor % data, rank % tensor}; }
-  int rank_at(Place place) const { return (place.stage * data + place.replica) * tensor + place.tensor; }
+  bool uses(int rank) const { return place_of(rank).stage < pipeline; }
+  Place place_of(int rank) const;
+  int rank_at(Place place) const;
+  /// Those that work, from the lowest to the highest.
+  std::vector<int> working_ranks() const;
 
   /// The ranks that differ from `place` only along one axis.
   std::vector<int> tensor_group(Place place) const;
@@ -38,18 +54,25 @@ struct Plan {
   std::vector<int> stage_group(Place place, const std::vector<int>& stages) const;
 
   Range blocks_of(int stage) const;
-  /// Recomputed blocks are spread evenly, so that each stage has its share.
-  bool recomputes(int block) const;
+  /// A stage recomputes its first layers, as all the later ones have been freed by the time it does.
+  Range recomputed_blocks(int stage) const;
+  /// Sets `stage_recompute`, or only `recompute` if that says the same.
+  void recompute_by_stage(const std::vector<int>& counts);
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
   int effective_zero() const { return data > 1 ? zero : 0; }
 
+  /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
+  Range samples_of(int replica, int64_t samples) const;
+  int64_t largest_share(int64_t batch) const;
   /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
-  int micro_batch_count(int64_t batch) const;
+  int micro_batch_count(int64_t batch) const {
+    return static_cast<int>(ceil_div(largest_share(batch), micro_batch));
+  }
   /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
   int micro_batches_to_peak(int64_t batch) const { return std::min(micro_batch_count(batch), pipeline + 2); }
   /// The size of the largest micro-batch.
   int64_t largest_micro_batch(int64_t batch) const {
-    return ceil_div(ceil_div(batch, data), micro_batch_count(batch));
+    return ceil_div(largest_share(batch), micro_batch_count(batch));
   }
   /// The samples, out of a batch's `samples`, in each of a replica's `count` micro-batches. Some may be
   /// empty.
@@ -59,12 +82,26 @@ struct Plan {
 /// The only schedule so far: after a warm-up, each stage alternates one forward and one backward.
 inline constexpr const char* schedule_name = "1f1b";
 
+/// The layers among `blocks`, out of a model's `block_count`: all blocks but the model's first and last. Only
+/// they are recomputed, as the first block keeps next to nothing, and the last goes backward at once.
+inline Range layers_among(Range blocks, int block_count) { return intersect(blocks, {1, block_count - 1}); }
+
+/// How many of those layers a fraction comes to. It is rounded so that the stages' counts add up.
+int64_t recomputed_count(Range layers, double fraction);
+
 /// The same number of layers on each stage, with the first and last blocks added at the ends.
 std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline);
 
 /// Why the model cannot be split so many ways, if it cannot: "the model has 4 key/value heads; use 4 or
 /// fewer".
 std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor);
+
+/// Runs of ranks for a plan's `rank_order`. Empty if `ranks` are 0, 1, 2…
+std::vector<Range> runs_of(const std::vector<int>& ranks);
+
+/// "4-7,0-3", and back. Parsing gives nothing unless the text names some ranks, and none twice.
+std::string format_ranks(const std::vector<Range>& runs);
+std::optional<std::vector<Range>> parse_ranks(std::string_view text);
 
 /// "data 2 x tensor 1 x pipeline 2 (blocks 3+3), ZeRO-1, micro-batch 4"
 std::string to_string(const Plan& plan);

@@ -100,10 +100,9 @@ class StageCompiler {
   }
 
   void add_recompute(std::vector<Action> actions) {
+    const Range recomputed = plan_.recomputed_blocks(stage_);
     for (Action& action : actions) {
-      // The model's last block goes backward at once, so dropping what it saved would gain nothing.
-      if (runs_block(action.op) && plan_.recomputes(action.block) &&
-          action.block + 1 < layout_.spec().block_count()) {
+      if (runs_block(action.op) && recomputed.contains(action.block)) {
         if (action.op == Op::forward) action.op = Op::forward_lightly;
         if (action.op == Op::backward) {
           emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
@@ -215,13 +214,13 @@ Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
   return program;
 }
 
-Collective bucket_collective(const Layout& layout, int rank, const Action& action) {
-  const BucketLayout bucket = layout.bucket(rank, action.bucket);
+Collective bucket_collective(const Layout& layout, const Action& action) {
+  const int64_t size = layout.size_of(action.bucket);
   const Precision precision = layout.spec().precision;
-  if (action.op == Op::gather) return {CollectiveKind::all_gather, bucket.size * element_bytes(precision)};
+  if (action.op == Op::gather) return {CollectiveKind::all_gather, size * element_bytes(precision)};
   const bool scatters = action.op == Op::reduce && layout.plan().zero > 0;
   return {scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
-          (scatters ? bucket.size : bucket.held.size()) * element_bytes(master_of(precision))};
+          (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {
@@ -233,7 +232,13 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
     return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
   }
   if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
-  return fmt::format("{} transfer {}", name, action.transfer);
+  if (action.hops.empty()) return fmt::format("{} transfer {}", name, action.transfer);
+  std::string text;
+  for (const Hop& hop : action.hops) {
+    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",
+                        hop.gradient ? "gradients" : "activations", hop.micro_batch);
+  }
+  return text;
 }
 
 }  // namespace braid

@@ -33,7 +33,9 @@ enum class Op {
 inline bool runs_block(Op op) { return op <= Op::backward; }
 inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchange; }
 
-/// The values that are live at a pipeline cut, or their gradients, passing between two stages.
+/// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
+/// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
+/// next block.
 struct Hop {
   bool outgoing = false;
   int peer_stage = 0;
@@ -41,6 +43,12 @@ struct Hop {
   int micro_batch = 0;
   bool gradient = false;
 };
+
+/// That part of a value's `elements`. All but the last are equally long.
+inline Range hop_part(int64_t elements, Share tensor) {
+  const int64_t length = ceil_div(elements, tensor.parts);
+  return intersect(Range{tensor.index * length, (tensor.index + 1) * length}, {0, elements});
+}
 
 struct Action {
   Op op = Op::await;
@@ -67,8 +75,8 @@ struct Program {
 
 Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 
-/// The collective that a gather, a reduce or a tie is for `rank`.
-Collective bucket_collective(const Layout& layout, int rank, const Action& action);
+/// The collective that a gather, a reduce or a tie is.
+Collective bucket_collective(const Layout& layout, const Action& action);
 
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);

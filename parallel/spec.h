@@ -82,7 +82,11 @@ struct BlockShape {
 /// What a block costs one rank for one micro-batch.
 struct BlockDescription {
   double flops = 0;            ///< In the matrix products of the forward pass. Backward has twice as many.
-  int64_t streamed_bytes = 0;  ///< Read and written by the forward pass.
+  double attention_flops = 0;  ///< The part of those that is attention's.
+  double hiding_flops = 0;     ///< Those of backward that run while its collectives are in flight.
+  double scores = 0;           ///< Attention's, masked ones included. A fused kernel never stores them.
+  int operations = 0;
+  int64_t streamed_bytes = 0;  ///< Read and written by the forward pass, weights included.
   int64_t input_bytes = 0;
   int64_t saved_bytes = 0;    ///< Kept from forward to backward, the block's inputs included.
   int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.

@@ -14,6 +14,13 @@ at::Tensor Trace::note(const Operation& operation) {
   }
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
   description_.flops += operation.flops;
+  description_.scores += operation.scores;
+  if (operation.scores > 0) description_.attention_flops += operation.flops;
+  if (operation.backward_collective) description_.hiding_flops += operation.flops;
+  if (operation.flops > 0 && operation.weight) {
+    description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
+  }
+  ++description_.operations;
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
   // The gradients of the operands exist together, beside whatever the kernel makes on the way.

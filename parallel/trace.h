@@ -14,6 +14,7 @@ struct Operation {
   bool saves_inputs = false;
   ParameterRef weight;
   double flops = 0;
+  double scores = 0;                             ///< If it is attention.
   int64_t saved_bytes = 0;                       ///< Beyond the inputs.
   int64_t scratch_bytes = 0;                     ///< Beyond the inputs, the output and their gradients.
   std::optional<Collective> forward_collective;  ///< These apply only if there is a tensor group.

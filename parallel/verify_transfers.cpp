@@ -2,6 +2,7 @@
 // transfer that could otherwise move, and the order of each rank's queue alone decides whether it hangs.
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <set>
 #include <tuple>
 
@@ -33,8 +34,8 @@ struct Transfer {
 class Network {
  public:
   Network(const Layout& layout, const Program& program, int64_t samples)
-      : layout_(layout), plan_(layout.plan()), queues_(plan_.ranks()) {
-    for (int rank = 0; rank < plan_.ranks(); ++rank) {
+      : layout_(layout), plan_(layout.plan()), ranks_(plan_.working_ranks()), queues_(ranks_.back() + 1) {
+    for (const int rank : ranks_) {
       const Place place = plan_.place_of(rank);
       const std::vector<Range> batches = plan_.micro_batches(place.replica, samples, program.micro_batches);
       for (const Action& action : program.stages.at(place.stage).actions) enqueue(rank, action, batches);
@@ -44,14 +45,14 @@ class Network {
   void drain() {
     for (bool moved = true; moved;) {
       moved = false;
-      for (int rank = 0; rank < plan_.ranks(); ++rank) {
+      for (const int rank : ranks_) {
         while (!queues_[rank].empty() &&
                (queues_[rank].front().group ? meet_group(rank) : meet_peers(rank))) {
           moved = true;
         }
       }
     }
-    for (int rank = 0; rank < plan_.ranks(); ++rank) {
+    for (const int rank : ranks_) {
       if (!queues_[rank].empty()) {
         throw failure("invalid program: deadlock: {} waits for ever", front_of(rank));
       }
@@ -68,6 +69,9 @@ class Network {
     if (runs_block(action.op)) {
       const int64_t samples = batches.at(action.micro_batch).size();
       if (samples == 0 || plan_.tensor == 1) return;
+      if (const auto arrived = incomplete_.extract({rank, action.micro_batch})) {
+        push(plan_.tensor_group(place), {CollectiveKind::all_gather, arrived.mapped()});
+      }
       const BlockDescription block = spec.describe(action.block, {samples, {place.tensor, plan_.tensor}});
       for (const Collective& collective :
            action.op == Op::backward ? block.backward_collectives : block.forward_collectives) {
@@ -78,15 +82,15 @@ class Network {
       for (const Hop& hop : action.hops) {
         const int64_t bytes = batches.at(hop.micro_batch).size() * spec.live_bytes(hop.cut);
         const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
-        if (bytes > 0) {
-          transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
-        }
+        if (bytes == 0) continue;
+        transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
+        if (!hop.outgoing) incomplete_[{rank, hop.micro_batch}] = bytes;
       }
       queues_[rank].push_back(std::move(transfer));
     } else if (starts_transfer(action.op)) {
       push(action.op == Op::tie ? plan_.stage_group(place, layout_.stages_of(action.bucket))
                                 : plan_.data_group(place),
-           bucket_collective(layout_, rank, action));
+           bucket_collective(layout_, action));
     }
   }
 
@@ -138,7 +142,9 @@ class Network {
 
   const Layout& layout_;
   const Plan& plan_;
-  std::set<std::vector<int>> groups_;  // One address for each group.
+  std::vector<int> ranks_;
+  std::map<std::pair<int, int>, int64_t> incomplete_;  // By rank and micro-batch: bytes yet to be gathered.
+  std::set<std::vector<int>> groups_;                  // One address for each group.
   std::vector<std::deque<Transfer>> queues_;
 };
 

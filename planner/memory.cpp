@@ -4,35 +4,24 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "support/units.h"
 
 namespace braid {
 namespace {
 
-// Follows the first rank of a stage, which has the most samples and the largest shards.
+// Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
 class MemoryWalk {
  public:
-  MemoryWalk(const Layout& layout, const Workload& workload, int stage)
-      : spec_(layout.spec()),
+  MemoryWalk(const Workload& workload, const Layout& layout, int stage, int64_t share)
+      : workload_(workload),
+        layout_(layout),
         zero_(layout.plan().effective_zero()),
-        shape_{layout.plan().largest_micro_batch(workload.batch), {0, layout.plan().tensor}},
-        working_(element_bytes(spec_.precision)),
-        master_(element_bytes(master_of(spec_.precision))),
-        now_{.process = workload.process_bytes} {
-    // The replica's samples for this step, and for the next, which are read ahead.
-    now_.buffers = 2 * ceil_div(workload.batch, layout.plan().data) * spec_.sample_bytes;
-    for (int index = 0; index < spec_.bucket_count(); ++index) {
-      const BucketLayout bucket = layout.bucket(layout.plan().rank_at({.stage = stage}), index);
-      sizes_.push_back(bucket.size);
-      const int64_t held = bucket.held.size();
-      now_.weights += held * master_;
-      // Working weights of the master's own type are the same memory as the master.
-      if (zero_ < 3) now_.weights += (working_ == master_ ? bucket.size - held : bucket.size) * working_;
-      now_.gradients += (zero_ < 2 ? bucket.size : held) * master_;
-      now_.optimizer += held * master_ * workload.moments;
-    }
-  }
+        samples_(ceil_div(share, layout.plan().micro_batch_count(workload.batch()))),
+        blocks_(workload.describe(samples_, layout.plan().tensor)),
+        now_(lasting_memory(workload, layout.plan(),
+                            layout.held_elements(stage) * (zero_ > 0 ? layout.plan().data : 1), share)) {}
 
   MemoryUse peak_of(const StageProgram& program) && {
     for (const Action& action : program.actions) {
@@ -48,7 +37,7 @@ class MemoryWalk {
 
  private:
   void run_block(const Action& action) {
-    const BlockDescription block = spec_.describe(action.block, shape_);
+    const BlockDescription& block = blocks_[workload_.kind_of(action.block)];
     if (action.op == Op::recompute) now_.activations -= block.input_bytes;
     if (action.op != Op::backward) now_.activations += block.saved_bytes;
     MemoryUse during = now_;
@@ -59,13 +48,14 @@ class MemoryWalk {
   }
 
   void manage(const Action& action) {
-    if (zero_ == 3 && action.op == Op::gather) now_.weights += sizes_[action.bucket] * working_;
-    if (action.op == Op::release) now_.weights -= sizes_[action.bucket] * working_;
-    if (zero_ >= 2 && action.op == Op::open_gradient) now_.gradients += sizes_[action.bucket] * master_;
-    if (action.op == Op::close_gradient) now_.gradients -= sizes_[action.bucket] * master_;
+    const int64_t size = action.bucket >= 0 ? layout_.size_of(action.bucket) : 0;
+    if (zero_ == 3 && action.op == Op::gather) now_.weights += size * workload_.working_bytes();
+    if (action.op == Op::release) now_.weights -= size * workload_.working_bytes();
+    if (zero_ >= 2 && action.op == Op::open_gradient) now_.gradients += size * workload_.master_bytes();
+    if (action.op == Op::close_gradient) now_.gradients -= size * workload_.master_bytes();
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const Hop& hop : action.hops) bytes += spec_.live_bytes(hop.cut) * shape_.samples;
+      for (const Hop& hop : action.hops) bytes += workload_.live_bytes(hop.cut) * samples_;
       flying_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
     }
@@ -78,12 +68,11 @@ class MemoryWalk {
 
   using Flying = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
 
-  const ModelSpec& spec_;
+  const Workload& workload_;
+  const Layout& layout_;
   int zero_;
-  BlockShape shape_;
-  int64_t working_;
-  int64_t master_;
-  std::vector<int64_t> sizes_;
+  int64_t samples_;
+  const std::vector<BlockDescription>& blocks_;
   std::deque<Flying> flying_;
   MemoryUse now_;
   MemoryUse peak_;
@@ -91,7 +80,7 @@ class MemoryWalk {
 
 }  // namespace
 
-int64_t allocator_slack(int64_t tensor_bytes) { return 16 * mebibyte + tensor_bytes / 50; }
+int64_t allocator_slack(int64_t tensor_bytes) { return 4 * mebibyte + tensor_bytes / 50; }
 
 std::string to_string(const MemoryUse& use) {
   return fmt::format("weights {}, gradients {}, optimizer {}, activations {}, buffers {}, process {}",
@@ -99,40 +88,75 @@ std::string to_string(const MemoryUse& use) {
                      format_bytes(use.activations), format_bytes(use.buffers), format_bytes(use.process));
 }
 
-MemoryUse step_memory(const Layout& layout, const Workload& workload) {
-  const Program program =
-      compile(layout, layout.plan().micro_batches_to_peak(workload.batch), Purpose::train);
-  MemoryUse largest;
-  for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
-    const MemoryUse use = MemoryWalk(layout, workload, stage).peak_of(program.stages[stage]);
-    if (use.total() > largest.total()) largest = use;
+MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
+  const int zero = plan.effective_zero();
+  const int64_t held = zero > 0 ? elements / plan.data : elements;
+  const int64_t master = workload.master_bytes();
+  // Working weights of the master's own type are the same memory as the master.
+  const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
+  return {.weights = held * master + working * workload.working_bytes(),
+          .gradients = (zero < 2 ? elements : held) * master,
+          .optimizer = held * master * workload.moments(),
+          // The samples of this step, and of the next, which are read ahead.
+          .buffers = 2 * share * workload.spec().sample_bytes};
+}
+
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                                   const Layout& layout) {
+  const Plan& plan = layout.plan();
+  const Program program = compile(layout, plan.micro_batches_to_peak(workload.batch()), Purpose::train);
+  std::map<std::pair<int, int64_t>, MemoryUse> walked;
+  std::vector<MemoryUse> posts;
+  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+    const int64_t share = wiring.share_of(lane, plan, workload.batch());
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      const auto [entry, is_new] = walked.try_emplace({stage, share});
+      if (is_new) entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
+      const DeviceProfile& device = profile.devices[wiring.station(lane, stage).tightest];
+      MemoryUse& use = posts.emplace_back(entry->second);
+      use.process = device.process_bytes;
+      use.limit = device.memory_bytes;
+    }
   }
-  return largest;
+  return posts;
 }
 
-int64_t state_bytes(const Layout& layout, const Workload& workload) {
-  return layout.most_held_elements() * (1 + workload.moments) *
-         element_bytes(master_of(layout.spec().precision));
+int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
+  return layout.held_elements(layout.plan().place_of(rank).stage) * (1 + workload.moments()) *
+         workload.master_bytes();
 }
 
-int64_t switch_memory(const Layout& from, const Layout& to, const Workload& workload) {
-  if (same_layout(from.plan(), to.plan())) return 0;
-  const int fields = 1 + workload.moments;
-  const int buckets = from.spec().bucket_count();
-  int64_t peak = 0;
-  for (int rank = 0; rank < from.plan().ranks(); ++rank) {
-    int64_t elements = fields * from.held_elements(rank);
-    for (int bucket = 0; bucket < buckets; ++bucket) {
-      const int64_t before = from.bucket(rank, bucket).held.size();
-      const int64_t after = to.bucket(rank, bucket).held.size();
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
+  MemoryUse fullest{.limit = profile.device_of(0).memory_bytes};
+  if (same_layout(from, to)) return fullest;
+  const Layout source(workload.spec(), from);
+  const Layout target(workload.spec(), to);
+  const auto held = [](const Layout& layout, int stage, int bucket) {
+    return std::ranges::binary_search(layout.stages_of(bucket), stage) ? layout.held_size_of(bucket) : 0;
+  };
+  const int fields = 1 + workload.moments();
+  std::set<std::array<int, 3>> seen;
+  for (int rank = 0; rank < profile.rank_count(); ++rank) {
+    const int old_stage = from.place_of(rank).stage;
+    const int new_stage = to.place_of(rank).stage;
+    if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) continue;
+    int64_t elements = fields * source.held_elements(old_stage);
+    int64_t peak = 0;
+    for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
+      const int64_t before = held(source, old_stage, bucket);
+      const int64_t after = held(target, new_stage, bucket);
       // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
       for (int field = 0; field < fields; ++field, elements += after - before) {
         peak = std::max(peak, elements + after + (before + after));
       }
     }
+    const int64_t bytes = peak * workload.master_bytes();
+    const MemoryUse use{.buffers = bytes + allocator_slack(bytes),
+                        .process = profile.device_of(rank).process_bytes,
+                        .limit = profile.device_of(rank).memory_bytes};
+    if (use.fullness() > fullest.fullness()) fullest = use;
   }
-  const int64_t bytes = peak * element_bytes(master_of(from.spec().precision));
-  return workload.process_bytes + bytes + allocator_slack(bytes);
+  return fullest;
 }
 
 }  // namespace braid

@@ -1,15 +1,9 @@
 #pragma once
 
 #include "parallel/program.h"
+#include "planner/wiring.h"
 
 namespace braid {
-
-/// What the planner needs to know of a job, beyond its model.
-struct Workload {
-  int64_t batch = 1;
-  int moments = 2;            ///< How many the optimizer keeps for each weight.
-  int64_t process_bytes = 0;  ///< What a rank takes outside tensors: code, libraries and the transport.
-};
 
 /// One rank's memory at its peak.
 struct MemoryUse {
@@ -19,22 +13,29 @@ struct MemoryUse {
   int64_t activations = 0;
   int64_t buffers = 0;  ///< Input, transfers in flight, kernels' working memory, and gaps between tensors.
   int64_t process = 0;
+  int64_t limit = 0;  ///< What the rank may use.
 
   int64_t total() const { return weights + gradients + optimizer + activations + buffers + process; }
   int64_t tensors() const { return total() - process; }
+  double fullness() const { return static_cast<double>(total()) / static_cast<double>(limit); }
+  bool fits() const { return total() <= limit; }
 };
 
 /// "weights 1.20 GiB, gradients ..."
 std::string to_string(const MemoryUse& use);
 
-/// The peak of the largest rank, found by walking the program that the executor would run.
-MemoryUse step_memory(const Layout& layout, const Workload& workload);
+/// What lasts from step to step on a rank that has so many `elements` of weights and takes `share` samples.
+MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
 
-/// The largest rank's master weights and moments.
-int64_t state_bytes(const Layout& layout, const Workload& workload);
+/// The peak of each of the wiring's posts, found by walking the program that the executor would run.
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                                   const Layout& layout);
 
-/// The peak of the largest rank while the state moves from one layout to the other.
-int64_t switch_memory(const Layout& from, const Layout& to, const Workload& workload);
+/// A rank's master weights and moments.
+int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);
+
+/// The peak of the fullest rank while the state moves from one plan to another.
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
 
 /// What the allocator and the kernels take on top of so many bytes of tensors.
 int64_t allocator_slack(int64_t tensor_bytes);

@@ -35,7 +35,48 @@ void check_against_model(const ModelSpec& spec, const Pins& pins) {
   }
 }
 
-Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
+void check_recompute(const ModelSpec& spec, const Pins& pins) {
+  if (!pins.stage_recompute) return;
+  const std::vector<int>& counts = *pins.stage_recompute;
+  const std::string found = fmt::format("{} is {}", pins.subject("stage_recompute"), counts);
+  if (!pins.stage_blocks || pins.stage_blocks->size() != counts.size()) {
+    throw bad_input("{}, but it goes with stage_blocks; give both, with one number for each stage", found);
+  }
+  const Plan cut{.stage_blocks = *pins.stage_blocks};
+  for (int stage = 0; stage < std::ssize(counts); ++stage) {
+    const int64_t layers = layers_among(cut.blocks_of(stage), spec.block_count()).size();
+    if (counts[stage] > layers)
+      throw bad_input("{}, but stage {} has {}", found, stage, counted(layers, "layer"));
+  }
+  const int total = std::accumulate(counts.begin(), counts.end(), 0);
+  if (pins.recompute && recomputed_count({1, spec.block_count() - 1}, *pins.recompute) != total) {
+    throw bad_input("{}, which is {} of {}, but {} is {}; remove one of the two", found, total,
+                    counted(spec.block_count() - 2, "layer"), pins.subject("recompute"), *pins.recompute);
+  }
+}
+
+void check_shares(int64_t batch, const Pins& pins) {
+  if (!pins.replica_batches) return;
+  const std::vector<int64_t>& shares = *pins.replica_batches;
+  const std::string found = fmt::format("{} is {}", pins.subject("replica_batches"), shares);
+  if (std::accumulate(shares.begin(), shares.end(), int64_t{0}) != batch) {
+    throw bad_input("{}, but train.batch is {}; make them add up to that", found, batch);
+  }
+  if (pins.data && *pins.data != std::ssize(shares)) {
+    throw bad_input("{}, but the plan has {}; give one number for each", found,
+                    counted(*pins.data, "replica"));
+  }
+}
+
+}  // namespace
+
+void check_pins(const ModelSpec& spec, int64_t batch, const Pins& pins) {
+  check_against_model(spec, pins);
+  check_recompute(spec, pins);
+  check_shares(batch, pins);
+}
+
+Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks, const std::string& holder) {
   std::vector<std::string> pinned;
   int64_t product = 1;
   const auto note = [&](const char* key, const auto& value, int64_t degree) {
@@ -43,6 +84,9 @@ Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
     product *= degree;
   };
   if (pins.data) note("data", *pins.data, *pins.data);
+  if (pins.replica_batches && !pins.data) {
+    note("replica_batches", *pins.replica_batches, std::ssize(*pins.replica_batches));
+  }
   if (pins.tensor) note("tensor", *pins.tensor, *pins.tensor);
   if (pins.pipeline) note("pipeline", *pins.pipeline, *pins.pipeline);
   if (pins.stage_blocks && !pins.pipeline) {
@@ -53,16 +97,28 @@ Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
       all_pinned || ranks % product != 0
           ? "data x tensor x pipeline must equal that"
           : fmt::format("the model's heads and {} blocks cannot be split over the rest", spec.block_count());
-  return bad_input("{}, but the job has {}, and {}; start {}, or leave the degrees to the planner",
-                   fmt::join(pinned, " and "), counted(ranks, "rank"), rule, counted(product, "rank"));
+  return bad_input("{}, but {} has {}, and {}; start {}, or leave the degrees to the planner",
+                   fmt::join(pinned, " and "), holder, counted(ranks, "rank"), rule,
+                   counted(product, "rank"));
 }
 
-}  // namespace
-
 Pins Pins::exactly(const Plan& plan) {
-  return {
-      plan.data, plan.tensor, plan.pipeline, plan.zero, plan.micro_batch, plan.recompute, plan.stage_blocks,
-      {},        {}};
+  const auto unless_empty = [](const auto& list) {
+    return list.empty() ? std::nullopt : std::optional(list);
+  };
+  return {plan.data,
+          plan.tensor,
+          plan.pipeline,
+          plan.zero,
+          plan.micro_batch,
+          plan.recompute,
+          plan.stage_blocks,
+          unless_empty(plan.stage_recompute),
+          unless_empty(plan.replica_batches),
+          plan.packing,
+          unless_empty(plan.rank_order),
+          {},
+          {}};
 }
 
 Pins Pins::over(const Pins& earlier) const {
@@ -70,9 +126,12 @@ Pins Pins::over(const Pins& earlier) const {
   const auto inherit = [&](auto... keys) {
     ((merged.*keys = merged.*keys ? merged.*keys : earlier.*keys), ...);
   };
-  inherit(&Pins::zero, &Pins::micro_batch, &Pins::recompute, &Pins::memory_limit);
+  inherit(&Pins::zero, &Pins::micro_batch, &Pins::memory_limit);
+  if (!stage_recompute) inherit(&Pins::recompute);
   if (!data && !tensor && !pipeline && !stage_blocks) {
-    inherit(&Pins::data, &Pins::tensor, &Pins::pipeline, &Pins::stage_blocks);
+    inherit(&Pins::data, &Pins::tensor, &Pins::pipeline, &Pins::stage_blocks, &Pins::replica_batches,
+            &Pins::packing, &Pins::rank_order);
+    if (!recompute) inherit(&Pins::stage_recompute);
   }
   merged.subjects.insert(earlier.subjects.begin(), earlier.subjects.end());
   return merged;
@@ -83,20 +142,41 @@ std::string Pins::subject(const std::string& key) const {
   return found != subjects.end() ? found->second : "parallel." + key;
 }
 
-std::vector<Plan> possible_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
-  check_against_model(spec, pins);
-  std::vector<Plan> plans;
-  for (int tensor = 1; tensor <= ranks && !tensor_obstacle(spec, tensor); ++tensor) {
-    for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
-      const Plan plan{.data = ranks / tensor / pipeline, .tensor = tensor, .pipeline = pipeline};
-      const bool keeps_pins = pins.data.value_or(plan.data) == plan.data &&
-                              pins.tensor.value_or(tensor) == tensor &&
-                              pins.pipeline.value_or(pipeline) == pipeline &&
-                              (!pins.stage_blocks || std::ssize(*pins.stage_blocks) == pipeline);
-      if (plan.ranks() == ranks && keeps_pins) plans.push_back(plan);
+bool Pins::constrains() const {
+  return data || tensor || pipeline || zero || micro_batch || recompute || stage_blocks || replica_batches ||
+         packing || rank_order;
+}
+
+bool Pins::allows(const Plan& degrees) const {
+  return data.value_or(degrees.data) == degrees.data && tensor.value_or(degrees.tensor) == degrees.tensor &&
+         pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
+         (!stage_blocks || std::ssize(*stage_blocks) == degrees.pipeline) &&
+         (!replica_batches || std::ssize(*replica_batches) == degrees.data);
+}
+
+void Pins::set_recompute(Plan& plan, const std::vector<int>& counts) const {
+  if (!recompute) return plan.recompute_by_stage(counts);
+  plan.recompute = *recompute;
+  plan.stage_recompute = stage_recompute.value_or(std::vector<int>());
+}
+
+int largest_tensor_degree(const ModelSpec& spec, int most) {
+  for (const ParameterSpec& parameter : spec.parameters) {
+    if (const auto& split = parameter.split) {
+      most = static_cast<int>(std::min<int64_t>(most, parameter.shape[split->axis] / split->granule));
     }
   }
-  if (plans.empty()) throw no_degrees(spec, pins, ranks);
+  return most;
+}
+
+std::vector<Plan> possible_degrees(const ModelSpec& spec, const Pins& pins, int ranks) {
+  std::vector<Plan> plans;
+  for (int tensor = 1, most = largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
+    for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
+      const Plan plan{.data = ranks / tensor / pipeline, .tensor = tensor, .pipeline = pipeline};
+      if (plan.ranks() == ranks && pins.allows(plan)) plans.push_back(plan);
+    }
+  }
   return plans;
 }
 

@@ -2,183 +2,269 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
+#include <memory>
 #include <set>
+#include <tuple>
 
-#include "planner/simulator.h"
-#include "support/error.h"
-#include "support/text.h"
-#include "support/units.h"
+#include "planner/cuts.h"
+#include "planner/outline.h"
+#include "planner/prospects.h"
 
 namespace braid {
 namespace {
 
-int64_t peak_of(const Candidate& candidate) { return candidate.memory.total(); }
+// A closed form is seldom over the walk's time, and then by less than this.
+constexpr double margin = 1.06;
 
-template <class T>
-std::vector<T> pinned_or(const std::optional<T>& pin, std::vector<T> choices) {
-  return pin ? std::vector{*pin} : std::move(choices);
-}
+// With no more ways than this to cut a model, all are tried.
+constexpr int few_cuts = 130;
 
-Error nothing_fits(const Candidate& nearest, const Pins& pins, int64_t limit) {
-  const bool constrained =
-      pins.data || pins.tensor || pins.pipeline || pins.zero || pins.micro_batch || pins.recompute;
-  return {ExitStatus::no_plan_fits,
-          fmt::format("no plan fits in memory on {}: each may use {} ({}), and the leanest plan needs {}, "
-                      "which is {} short.\n"
-                      "  That plan is {}.\n  It takes: {}.\n  Add ranks or memory, {}or shrink the model or "
-                      "model.sequence.",
-                      counted(nearest.plan.ranks(), "rank"), format_bytes(limit),
-                      pins.memory_limit ? pins.subject("memory_limit")
-                                        : "its share of the node; see parallel.memory_limit",
-                      format_bytes(peak_of(nearest)), format_bytes(peak_of(nearest) - limit),
-                      to_string(nearest.plan), to_string(nearest.memory),
-                      constrained ? "leave more of [parallel] to the planner, " : "")};
-}
+class Search {
+ public:
+  Search(const Problem& problem, size_t count)
+      : problem_(problem),
+        workload_(problem.workload),
+        count_(count),
+        choices_(problem.workload, problem.profile, problem.pins, problem.ranks),
+        allowance_(problem.effort * (25e3 + 200.0 * problem.profile.rank_count())) {}
+
+  std::vector<Candidate> run() && {
+    const std::vector<Prospect> prospects = list_prospects(problem_, choices_);
+    for (auto next = prospects.begin(); next != prospects.end() || !leads_.empty();) {
+      if (next != prospects.end() && (leads_.empty() || next->score < leads_.front().priority)) {
+        if (may_spend(Phase::outline) && might_beat(next->seconds, next->price_per_hour, threshold_))
+          outline(next->degrees);
+        ++next;
+      } else {
+        std::ranges::pop_heap(leads_, std::greater<>(), &Lead::priority);
+        Lead lead = std::move(leads_.back());
+        leads_.pop_back();
+        follow(std::move(lead));
+      }
+    }
+    std::vector<Candidate> best;
+    for (auto& [family, candidate] : found_) best.push_back(std::move(candidate));
+    std::ranges::stable_sort(best, {},
+                             [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
+    best.resize(std::min(best.size(), count_));
+    return best;
+  }
+
+ private:
+  enum class Phase { outline, cut, walk };
+  using Family = std::tuple<int, int, int, int>;
+
+  // An outline, or once it has its cuts, a draft.
+  struct Lead {
+    Plan plan;
+    std::shared_ptr<const Wiring> wiring;
+    double seconds = 0;
+    int64_t reserve = 0;
+    double priority = 0;
+  };
+
+  static Family family_of(const Plan& plan) { return {plan.pipeline, plan.tensor, plan.data, plan.zero}; }
+
+  // Plans that the closed forms misjudge in the same way.
+  static Family kin_of(const Plan& plan) {
+    return {plan.pipeline, plan.tensor, static_cast<int>(plan.packing), std::max(1, plan.effective_zero())};
+  }
+
+  // Effort is counted in what are roughly microseconds. With nothing to show yet, a phase may go over.
+  bool may_spend(Phase phase) const {
+    const double allowance = phase == Phase::walk ? 2 * allowance_ : allowance_;
+    return spent_[static_cast<int>(phase)] < (found_.empty() ? 2 * allowance : allowance);
+  }
+  void spend(Phase phase, double effort) { spent_[static_cast<int>(phase)] += effort; }
+
+  bool might_beat(double seconds, double price_per_hour, double score) const {
+    return problem_.goal.score(seconds / margin, price_per_hour) < score;
+  }
+
+  bool is_promising(const Lead& lead) const {
+    const auto rival = found_.find(family_of(lead.plan));
+    return might_beat(
+        lead.seconds, lead.wiring->price_per_hour,
+        rival == found_.end() ? threshold_ : std::min(threshold_, problem_.goal.score(rival->second)));
+  }
+
+  // Leads whose kin have disappointed wait their turn, so that they cannot use up all the effort.
+  double priority_of(const Lead& lead) const {
+    const auto known = disappointments_.find(kin_of(lead.plan));
+    return problem_.goal.score(lead.seconds * (known != disappointments_.end() ? known->second : 1),
+                               lead.wiring->price_per_hour);
+  }
+
+  void add(Lead lead) {
+    if (!is_promising(lead)) return;
+    lead.priority = priority_of(lead);
+    leads_.push_back(std::move(lead));
+    std::ranges::push_heap(leads_, std::greater<>(), &Lead::priority);
+  }
+
+  void follow(Lead lead) {
+    const bool is_draft = !lead.plan.stage_blocks.empty();
+    if (!may_spend(is_draft ? Phase::walk : Phase::cut) || !is_promising(lead)) return;
+    if (priority_of(lead) > lead.priority) return add(std::move(lead));
+    is_draft ? walk(std::move(lead)) : cut(lead);
+  }
+
+  Outline outline_of(const Lead& lead) const {
+    return {workload_, problem_.profile, *lead.wiring, problem_.pins, lead.plan, lead.reserve};
+  }
+
+  void outline(const Choices::Degrees& degrees) {
+    for (Plan& plan : choices_.placements(degrees)) {
+      const auto wiring = std::make_shared<const Wiring>(problem_.profile, plan);
+      spend(Phase::outline, 10 + 0.12 * plan.ranks() + static_cast<double>(wiring->posts.size()));
+      for (const std::vector<int64_t>& shares : choices_.shares(plan, *wiring)) {
+        plan.replica_batches = shares;
+        outline_micro_batches({plan, wiring});
+      }
+    }
+  }
+
+  void outline_micro_batches(Lead lead) {
+    for (const int64_t size : choices_.micro_batches(lead.plan)) {
+      lead.plan.micro_batch = size;
+      bool any_fits = false;
+      for (const int zero : choices_.zero_stages(lead.plan)) {
+        lead.plan.zero = zero;
+        const std::optional<double> seconds = outline_of(lead).ideal_seconds();
+        spend(Phase::outline, 1.5 + 0.25 * static_cast<double>(lead.wiring->posts.size()));
+        any_fits |= seconds.has_value();
+        if (seconds) add({lead.plan, lead.wiring, *seconds});
+      }
+      if (!any_fits) return;
+    }
+  }
+
+  void cut(const Lead& lead) {
+    const Outline outline = outline_of(lead);
+    if (const auto fixed = choices_.fixed_cuts(lead.plan)) return add_draft(lead, outline, *fixed);
+    std::vector<std::vector<int>> cuts =
+        all_cuts(workload_.spec().block_count(), lead.plan.pipeline, few_cuts);
+    if (cuts.empty()) {
+      spend(Phase::cut, 8 * static_cast<double>(lead.wiring->posts.size()));
+      cuts.push_back(even_stage_blocks(workload_.spec(), lead.plan.pipeline));
+      if (const auto fastest = outline.fastest_cuts(); fastest && *fastest != cuts.front())
+        cuts.push_back(*fastest);
+    }
+    for (const std::vector<int>& counts : cuts) add_draft(lead, outline, counts);
+  }
+
+  void add_draft(const Lead& lead, const Outline& outline, const std::vector<int>& cuts) {
+    spend(Phase::cut, 1 + 0.5 * static_cast<double>(lead.wiring->posts.size()));
+    if (auto draft = outline.draft(cuts))
+      add({std::move(draft->plan), lead.wiring, draft->seconds, lead.reserve});
+  }
+
+  void walk(Lead lead) {
+    const Plan& plan = lead.plan;
+    if (!walked_.insert(to_string(plan)).second) return;
+    const double passes =
+        workload_.spec().block_count() * (plan.effective_zero() >= 2 ? 3 : 1) + 4.0 * plan.pipeline;
+    const Layout layout(workload_.spec(), plan);
+    const std::vector<MemoryUse> posts = step_memory(workload_, problem_.profile, *lead.wiring, layout);
+    spend(Phase::walk, 20 + 0.3 * passes * plan.micro_batches_to_peak(workload_.batch()));
+    if (!std::ranges::all_of(posts, &MemoryUse::fits)) return slim(std::move(lead), posts);
+
+    Candidate candidate = price(workload_, problem_.profile, *lead.wiring, layout, posts);
+    spend(Phase::walk, (0.25 + 0.2 * lead.wiring->lane_count()) * passes *
+                           std::min(plan.micro_batch_count(workload_.batch()), 3 * plan.pipeline + 3));
+    const double disappointment = std::max(1.0, candidate.seconds() / lead.seconds);
+    double& least = disappointments_.try_emplace(kin_of(plan), disappointment).first->second;
+    least = std::min(least, disappointment);
+    if (keep(std::move(candidate))) add_neighbours(lead);
+  }
+
+  // The closed form has counted too little memory. Stages that are over recompute one more layer, and if any
+  // has none left, the outline is cut again with more in reserve.
+  void slim(Lead lead, const std::vector<MemoryUse>& posts) {
+    Plan& plan = lead.plan;
+    const Outline outline = outline_of(lead);
+    std::vector<int> counts;
+    int64_t shortfall = 0;
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      int64_t excess = 0;
+      for (size_t post = stage; post < posts.size(); post += plan.pipeline) {
+        excess = std::max(excess, posts[post].total() - posts[post].limit);
+      }
+      counts.push_back(static_cast<int>(plan.recomputed_blocks(stage).size()) + (excess > 0 ? 1 : 0));
+      if (counts.back() > outline.recompute_bounds(stage, plan.blocks_of(stage)).second)
+        shortfall = std::max(shortfall, excess);
+    }
+    if (shortfall == 0) {
+      problem_.pins.set_recompute(plan, counts);
+    } else if (choices_.fixed_cuts(plan) ||
+               !all_cuts(workload_.spec().block_count(), plan.pipeline, few_cuts).empty()) {
+      return;
+    } else {
+      lead.reserve = 2 * lead.reserve + shortfall;
+      plan.stage_blocks.clear();
+    }
+    add(std::move(lead));
+  }
+
+  // Gives whether it is the best of all so far.
+  bool keep(Candidate candidate) {
+    const double score = problem_.goal.score(candidate);
+    const auto [entry, is_new] = found_.try_emplace(family_of(candidate.plan), candidate);
+    // Of two that differ only by rounding, the earlier is the plainer.
+    if (!is_new && score > problem_.goal.score(entry->second) * (1 - 1e-9)) return false;
+    entry->second = std::move(candidate);
+    std::vector<double> scores;
+    for (const auto& [family, other] : found_) scores.push_back(problem_.goal.score(other));
+    std::ranges::sort(scores);
+    if (scores.size() >= count_) threshold_ = scores[count_ - 1];
+    return score == scores.front();
+  }
+
+  // Plans that differ by a block across one cut, or by a sample between two replicas.
+  void add_neighbours(const Lead& lead) {
+    const Plan& plan = lead.plan;
+    if (!choices_.fixed_cuts(plan)) {
+      const Outline outline = outline_of(lead);
+      for (int stage = 1; stage < plan.pipeline; ++stage) {
+        for (const int moved : {-1, 1}) {
+          std::vector<int> cuts = plan.stage_blocks;
+          cuts[stage - 1] += moved;
+          cuts[stage] -= moved;
+          if (std::ranges::count(cuts, 0) == 0) add_draft(lead, outline, cuts);
+        }
+      }
+    }
+    if (plan.replica_batches.empty() || problem_.pins.replica_batches || plan.data > 4) return;
+    for (int from = 0; from < plan.data; ++from) {
+      for (int to = 0; to < plan.data; ++to) {
+        if (from == to || plan.replica_batches[from] == 0) continue;
+        Lead other{plan, lead.wiring};
+        other.plan.stage_blocks.clear();
+        --other.plan.replica_batches[from];
+        ++other.plan.replica_batches[to];
+        outline_micro_batches(std::move(other));
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Workload& workload_;
+  size_t count_;
+  Choices choices_;
+  double allowance_;
+  std::array<double, 3> spent_{};
+  std::vector<Lead> leads_;  // A heap.
+  std::set<std::string> walked_;
+  std::map<Family, double> disappointments_;
+  std::map<Family, Candidate> found_;
+  double threshold_ =
+      std::numeric_limits<double>::infinity();  // The score that a plan must beat to be listed.
+};
 
 }  // namespace
 
-std::vector<int> balanced_stage_blocks(const std::vector<double>& costs, int stages) {
-  const auto blocks = static_cast<int>(costs.size());
-  std::vector<double> before(blocks + 1, 0);
-  std::partial_sum(costs.begin(), costs.end(), before.begin() + 1);
-
-  // For the first `end` blocks on `stage + 1` stages: the dearest stage, and where the last one starts.
-  using Best = std::pair<double, int>;
-  std::vector best(stages, std::vector<Best>(blocks + 1, {std::numeric_limits<double>::infinity(), 0}));
-  for (int end = 1; end <= blocks; ++end) best[0][end] = {before[end], 0};
-  for (int stage = 1; stage < stages; ++stage) {
-    for (int end = stage + 1; end <= blocks; ++end) {
-      for (int start = stage; start < end; ++start) {
-        const double dearest = std::max(best[stage - 1][start].first, before[end] - before[start]);
-        if (dearest <= best[stage][end].first) best[stage][end] = {dearest, start};
-      }
-    }
-  }
-  std::vector<int> counts(stages);
-  for (int stage = stages - 1, end = blocks; stage >= 0; end -= counts[stage--]) {
-    counts[stage] = end - best[stage][end].second;
-  }
-  return counts;
-}
-
-Planner::Planner(const ModelSpec& spec, Workload workload, Pins pins, int ranks, int64_t memory_limit)
-    : spec_(&spec),
-      workload_(workload),
-      pins_(std::move(pins)),
-      degrees_(possible_degrees(spec, pins_, ranks)),
-      limit_(pins_.memory_limit.value_or(memory_limit)) {}
-
-Candidate Planner::price(const Plan& plan, const Profile& profile) const {
-  const Layout layout(*spec_, plan);
-  return {plan, step_seconds(layout, workload_, profile), step_memory(layout, workload_)};
-}
-
-std::vector<int64_t> Planner::micro_batch_choices(const Plan& plan) const {
-  const int64_t share = ceil_div(workload_.batch, plan.data);
-  std::set<int64_t> sizes{share};
-  for (int64_t bound = 1; bound < share; bound *= 2) sizes.insert(ceil_div(share, ceil_div(share, bound)));
-  return pinned_or(pins_.micro_batch, {sizes.begin(), sizes.end()});
-}
-
-std::vector<std::vector<int>> Planner::cut_choices(const Plan& plan, const Profile& profile) const {
-  if (pins_.stage_blocks) return {*pins_.stage_blocks};
-  std::set<std::vector<int>> cuts{even_stage_blocks(*spec_, plan.pipeline)};
-  const bool all_pinned = degrees_.size() == 1 && pins_.zero && pins_.micro_batch && pins_.recompute;
-  if (plan.pipeline > 1 && !all_pinned) {
-    std::vector<double> seconds;
-    std::vector<double> weights;
-    for (int block = 0; block < spec_->block_count(); ++block) {
-      const PassSeconds passes =
-          profile.block_seconds(*spec_, block, {plan.largest_micro_batch(workload_.batch), {0, plan.tensor}});
-      seconds.push_back(passes.forward + passes.backward);
-      int64_t elements = 0;
-      for (const int bucket : spec_->blocks[block].buckets) elements += bucket_elements(*spec_, bucket, {});
-      weights.push_back(static_cast<double>(elements));
-    }
-    cuts.insert(
-        {balanced_stage_blocks(seconds, plan.pipeline), balanced_stage_blocks(weights, plan.pipeline)});
-  }
-  return {cuts.begin(), cuts.end()};
-}
-
-std::vector<Plan> Planner::variants(const Plan& degrees, const Profile& profile) const {
-  std::vector<Plan> plans;
-  Plan plan = degrees;
-  for (const int64_t micro_batch : micro_batch_choices(degrees)) {
-    plan.micro_batch = micro_batch;
-    for (const std::vector<int>& cuts : cut_choices(plan, profile)) {
-      plan.stage_blocks = cuts;
-      for (const int zero : pinned_or(pins_.zero, plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0})) {
-        plan.zero = zero;
-        plans.push_back(plan);
-      }
-    }
-  }
-  return plans;
-}
-
-std::pair<std::vector<Candidate>, Candidate> Planner::search(const Profile& profile, int64_t limit) const {
-  std::vector<Candidate> fitting;
-  std::optional<Candidate> leanest;
-  for (const Plan& degrees : degrees_) {
-    for (Plan& plan : variants(degrees, profile)) {
-      // Recompute only ever costs time, so a plan takes the least that makes it fit.
-      for (const double recompute : pinned_or(pins_.recompute, {0.0, 0.25, 0.5, 0.75, 1.0})) {
-        plan.recompute = recompute;
-        const Layout layout(*spec_, plan);
-        const MemoryUse memory = step_memory(layout, workload_);
-        if (!leanest || memory.total() < peak_of(*leanest)) leanest = {plan, 0, memory};
-        if (memory.total() > limit) continue;
-        fitting.push_back({plan, step_seconds(layout, workload_, profile), memory});
-        break;
-      }
-    }
-  }
-  std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
-  return {fitting, leanest.value_or(Candidate())};
-}
-
-std::vector<Candidate> Planner::candidates(const Profile& profile, const std::optional<Plan>& running) const {
-  auto [fitting, leanest] = search(profile, limit_);
-  if (running && std::ranges::count(fitting, *running, &Candidate::plan) == 0) {
-    fitting.push_back(price(*running, profile));
-  }
-  if (fitting.empty()) throw nothing_fits(leanest, pins_, limit_);
-  std::ranges::stable_sort(fitting, {}, &Candidate::seconds);
-  return fitting;
-}
-
-std::vector<Candidate> Planner::leaner_than(const Candidate& failed, const Profile& profile) const {
-  auto [fitting, leanest] = search(profile, workload_.process_bytes + failed.memory.tensors() / 10 * 9);
-  if (fitting.empty() && leanest.memory.tensors() < failed.memory.tensors()) {
-    return {price(leanest.plan, profile)};
-  }
-  return fitting;
-}
-
-Candidate Planner::safe_start(const std::vector<Candidate>& candidates) const {
-  const auto roomy = std::ranges::find_if(candidates, [&](const Candidate& c) { return !is_near_limit(c); });
-  return roomy != candidates.end() ? *roomy : std::ranges::min(candidates, {}, peak_of);
-}
-
-std::optional<Candidate> Planner::fastest_reachable(const Plan& current,
-                                                    const std::vector<Candidate>& candidates) const {
-  const Layout from(*spec_, current);
-  for (const Candidate& candidate : candidates) {
-    if (switch_memory(from, Layout(*spec_, candidate.plan), workload_) <= limit_) return candidate;
-  }
-  return std::nullopt;
-}
-
-bool Planner::repays_switch(const Candidate& current, const Candidate& better, int64_t steps,
-                            const Profile& profile) const {
-  constexpr double noise = 0.02;
-  const double gain = current.seconds - better.seconds;
-  const double cost = same_layout(current.plan, better.plan)
-                          ? 0
-                          : switch_seconds(Layout(*spec_, better.plan), workload_, profile);
-  return gain > noise * current.seconds && gain * static_cast<double>(steps) > cost;
+std::vector<Candidate> best_plans(const Problem& problem, size_t count) {
+  return Search(problem, count).run();
 }
 
 }  // namespace braid

@@ -2,187 +2,373 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <tuple>
+#include <numeric>
+#include <utility>
 
 #include "support/error.h"
 
 namespace braid {
 namespace {
 
-// Follows the first rank of each stage, which has the most work.
+// How far into a block its first collective over the tensor group comes.
+constexpr double before_first_collective = 1.0 / 3;
+
 class Simulation {
  public:
-  Simulation(const Layout& layout, const Profile& profile, int micro_batches, double samples)
-      : layout_(layout),
-        spec_(layout.spec()),
-        plan_(layout.plan()),
+  // With fewer micro-batches than the step has, each is of the step's mean size.
+  Simulation(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
+             int micro_batches, bool records)
+      : workload_(workload),
         profile_(profile),
+        wiring_(wiring),
+        layout_(layout),
+        stages_(layout.plan().pipeline),
         program_(compile(layout, micro_batches, Purpose::train)),
-        shape_{static_cast<int64_t>(std::ceil(samples)), {0, plan_.tensor}},
-        fullness_(samples / static_cast<double>(shape_.samples)),
-        stages_(plan_.pipeline) {}
+        records_(records),
+        agenda_(wiring.resources) {
+    const int count = layout.plan().micro_batch_count(workload.batch());
+    for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+      const int64_t share = wiring.share_of(lane, layout.plan(), workload.batch());
+      const double mean = static_cast<double>(share) / count;
+      for (int stage = 0; stage < stages_; ++stage) {
+        Worker& worker = workers_.emplace_back(Worker{.lane = lane, .stage = stage, .samples = {mean, mean}});
+        if (micro_batches == count) worker.samples = {std::ceil(mean), std::floor(mean)};
+        worker.large_micro_batches = share % count;
+        for (const int size : {0, 1}) {
+          worker.blocks[size] =
+              block_seconds(workload, profile, wiring.station(lane, stage), worker.samples[size]);
+        }
+        worker.has_ended.resize(program_.stages[stage].transfers);
+      }
+    }
+  }
 
-  double run() {
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (int stage = 0; stage < plan_.pipeline; ++stage) {
-        while (advance_queue(stage) || advance_program(stage)) moved = true;
-      }
+  TimeUse run() {
+    for (int worker = 0; worker < std::ssize(workers_); ++worker) proceed(worker);
+    while (const auto task = agenda_.finish_next()) finish(tasks_[*task]);
+    if (std::ranges::any_of(workers_,
+                            [&](const Worker& worker) { return worker.next < actions_of(worker).size(); })) {
+      throw failure("the simulated program is stuck");
     }
-    // All stages meet to agree on the gradient's norm, and then each updates its own weights.
-    double gradients_done = 0;
-    for (int stage = 0; stage < plan_.pipeline; ++stage) {
-      if (stages_[stage].next < program_.stages[stage].actions.size()) {
-        throw failure("the simulated program is stuck");
-      }
-      gradients_done = std::max(gradients_done, stages_[stage].clock);
+
+    // All ranks meet to agree on the gradient's norm. Each then updates its own weights, and they meet again.
+    const double gradients_done = agenda_.now();
+    double longest_update = 0;
+    for (Worker& worker : workers_) {
+      worker.time.parts[stages_ > 1 ? TimeUse::pipeline : TimeUse::data] += gradients_done - worker.since;
+      const double seconds = update_seconds(worker);
+      if (records_) worker.spans.push_back({Stream::compute, "update", gradients_done, seconds});
+      longest_update = std::max(longest_update, seconds);
     }
-    return gradients_done +
-           static_cast<double>(layout_.most_held_elements()) * profile_.update_seconds_per_element;
+    TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
+                     return worker.time.parts[TimeUse::compute] + worker.time.parts[TimeUse::recompute];
+                   })->time;
+    time.parts[TimeUse::update] = longest_update + 2 * wiring_.agreement_seconds;
+    return time;
+  }
+
+  std::vector<Span> spans_of(int lane, int stage) {
+    return std::move(workers_[lane * stages_ + stage].spans);
   }
 
  private:
-  struct Transfer {
-    const Action* action;
-    double issued;
-    double seconds;
-    bool uses_cores;
+  // A post, as it runs its stage's program.
+  struct Worker {
+    int lane = 0;
+    int stage = 0;
+    std::array<double, 2> samples{};  // In the first `large_micro_batches`, and in the others.
+    int64_t large_micro_batches = 0;
+    std::array<std::vector<BlockSeconds>, 2> blocks;
+
+    size_t next = 0;  // Its action.
+    double since = 0;
+    double done = 0;  // The part of that action, if it is a block that has had to wait for the queue.
+    bool is_computing = false;
+
+    std::vector<const Action*> queue;
+    size_t front = 0;
+    double front_since = 0;
+    size_t hops_left = 0;
+    std::vector<bool> has_ended;  // By transfer.
+
+    TimeUse time;
+    std::vector<Span> spans;
+
+    int size_of(int micro_batch) const { return micro_batch < large_micro_batches ? 0 : 1; }
+    const Action* transfer() const { return front < queue.size() ? queue[front] : nullptr; }
   };
 
-  struct Stage {
-    size_t next = 0;
-    double clock = 0;
-    std::vector<Transfer> queue;
-    size_t ended = 0;
-    double queue_clock = 0;
-    std::map<int, double> ends;  // By transfer.
+  struct Task {
+    enum { compute, hop, collective } kind;
+    int worker;
+    int peer;  // Of a hop.
   };
 
-  // Runs the stage's next action, unless it has to wait for a transfer whose end is not yet known.
-  bool advance_program(int index) {
-    Stage& stage = stages_[index];
-    const std::vector<Action>& actions = program_.stages[index].actions;
-    if (stage.next == actions.size()) return false;
-    const Action& action = actions[stage.next];
+  const std::vector<Action>& actions_of(const Worker& worker) const {
+    return program_.stages[worker.stage].actions;
+  }
+
+  void start(Task task, double seconds, const Load& load) {
+    agenda_.start(static_cast<int>(tasks_.size()), seconds, load);
+    tasks_.push_back(task);
+  }
+
+  void finish(Task task) {
+    if (task.kind == Task::compute) {
+      Worker& worker = workers_[task.worker];
+      worker.is_computing = false;
+      if (worker.done == 1) end_action(worker);
+      proceed(task.worker);
+    } else if (task.kind == Task::hop) {
+      for (const int end : {task.worker, task.peer}) {
+        if (--workers_[end].hops_left == 0) end_transfers({end});
+      }
+    } else {
+      end_transfers(members_of(task.worker));
+    }
+  }
+
+  // Runs a worker's actions until one takes time, or has to wait for a transfer.
+  void proceed(int index) {
+    Worker& worker = workers_[index];
+    while (!worker.is_computing && worker.next < actions_of(worker).size()) {
+      const Action& action = actions_of(worker)[worker.next];
+      if (action.op == Op::await && !worker.has_ended[action.transfer]) return;
+      const double seconds = seconds_of(worker, action);
+      if (seconds > 0) {
+        // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
+        const bool is_held_up =
+            runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
+        if (is_held_up && worker.done > 0) return;
+        const double from = std::exchange(worker.done, is_held_up ? before_first_collective : 1);
+        worker.is_computing = true;
+        start({Task::compute, index, 0}, (worker.done - from) * seconds,
+              wiring_.post(worker.lane, worker.stage).cores);
+      } else {
+        end_action(worker);
+      }
+      if (starts_transfer(action.op)) {
+        worker.queue.push_back(&action);
+        if (worker.transfer() == &action) open_transfer(index);
+      }
+    }
+  }
+
+  double seconds_of(const Worker& worker, const Action& action) const {
+    if (runs_block(action.op)) {
+      const BlockSeconds& block = block_of(worker, action);
+      return action.op == Op::backward ? block.backward() : block.forward();
+    }
+    // A gradient buffer is zeroed, a rank's range of it is added up, and under ZeRO-3 its weights are copied
+    // in.
+    const bool copies = action.op == Op::gather && layout_.plan().zero == 3;
+    const int64_t elements = action.op == Op::open_gradient    ? layout_.size_of(action.bucket)
+                             : action.op == Op::close_gradient ? 3 * layout_.held_size_of(action.bucket)
+                             : copies                          ? 2 * layout_.held_size_of(action.bucket)
+                                                               : 0;
+    const double seconds =
+        elements == 0 ? 0
+                      : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
+    if (action.op != Op::gather && action.op != Op::reduce) return seconds;
+    const DeviceProfile& device = profile_.devices[wiring_.station(worker.lane, worker.stage).tightest];
+    return seconds + device.rates.interference *
+                         wiring_.data[worker.stage].seconds(profile_, bucket_collective(layout_, action));
+  }
+
+  const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
+    return worker.blocks[worker.size_of(action.micro_batch)][workload_.kind_of(action.block)];
+  }
+
+  double streaming_seconds(const Worker& worker, int64_t bytes, double Rates::* rate) const {
+    double seconds = 0;
+    for (const int index : wiring_.station(worker.lane, worker.stage).devices) {
+      const DeviceProfile& device = profile_.devices[index];
+      seconds = std::max(seconds, device.slowdown * static_cast<double>(bytes) / (device.rates.*rate));
+    }
+    return seconds;
+  }
+
+  double update_seconds(const Worker& worker) const {
+    const int rank = layout_.plan().rank_at({worker.stage, wiring_.lanes[worker.lane].front(), 0});
+    return profile_.crowding(rank) *
+           streaming_seconds(worker, layout_.held_elements(worker.stage) * workload_.update_bytes(),
+                             &Rates::update_bytes);
+  }
+
+  void end_action(Worker& worker) {
+    const Action& action = actions_of(worker)[worker.next++];
+    const double since = std::exchange(worker.since, agenda_.now());
+    double seconds = agenda_.now() - since;
+    worker.done = 0;
+    if (seconds == 0) return;
+    TimeUse::Part part = TimeUse::data;
+    const Action* subject = &action;
     if (action.op == Op::await) {
-      const auto end = stage.ends.find(action.transfer);
-      if (end == stage.ends.end()) return false;
-      stage.clock = std::max(stage.clock, end->second);
-    } else if (starts_transfer(action.op)) {
-      stage.queue.push_back(price_transfer(index, action));
-      if (stage.queue.back().uses_cores) stage.clock += stage.queue.back().seconds;
-    } else if (runs_block(action.op)) {
-      // A block's own collectives join the back of the queue, and it waits for them.
-      if (plan_.tensor > 1 && stage.ended < stage.queue.size()) return false;
-      if (plan_.tensor > 1) stage.clock = std::max(stage.clock, stage.queue_clock);
-      stage.clock += block_seconds(action);
-    } else if (action.op != Op::release) {
-      const int64_t bytes =
-          bucket_bytes(index, action).bytes / (action.op == Op::close_gradient ? plan_.data : 1);
-      stage.clock += static_cast<double>(bytes) / profile_.memory_bytes_per_second;
+      subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(),
+                              [&](const Action* other) { return other->transfer == action.transfer; });
+      if (subject->op == Op::exchange || subject->op == Op::tie) part = TimeUse::pipeline;
     }
-    ++stage.next;
-    return true;
+    if (records_) {
+      const std::string name = (subject != &action ? "wait: " : "") + to_string(*subject, workload_.spec());
+      worker.spans.push_back({Stream::compute, name, since, seconds});
+    }
+    if (runs_block(action.op)) {
+      const BlockSeconds& block = block_of(worker, action);
+      const double waiting = action.op == Op::backward ? block.tensor.backward : block.tensor.forward;
+      const double own = seconds_of(worker, action);
+      // With cores to itself, a block runs over only as far as the queue has held it up.
+      if (profile_.cores.empty()) {
+        worker.time.parts[layout_.plan().data > 1 ? TimeUse::data : TimeUse::pipeline] +=
+            std::max(0.0, seconds - own);
+        seconds = own;
+      }
+      worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
+      seconds *= 1 - waiting / own;
+      part = action.op == Op::recompute ? TimeUse::recompute : TimeUse::compute;
+    } else if (action.op == Op::open_gradient) {
+      part = TimeUse::compute;
+    }
+    worker.time.parts[part] += seconds;
   }
 
-  // Ends the transfer at the front of the stage's queue, if its peers have reached it too.
-  bool advance_queue(int index) {
-    Stage& stage = stages_[index];
-    if (stage.ended == stage.queue.size()) return false;
-    const Transfer& transfer = stage.queue[stage.ended];
-    double start = std::max(transfer.issued, stage.queue_clock);
-    bool news = false;
-    for (const Hop& hop : transfer.action->hops) {
-      news |= ready_.emplace(end_of(hop, hop.outgoing), start).second;
+  // The workers that take part in the collective at the front of one's queue.
+  std::vector<int> members_of(int index) const {
+    const Worker& worker = workers_[index];
+    std::vector<int> members;
+    if (worker.transfer()->op == Op::tie) {
+      for (const int stage : layout_.stages_of(worker.transfer()->bucket))
+        members.push_back(worker.lane * stages_ + stage);
+    } else {
+      for (int lane = 0; lane < wiring_.lane_count(); ++lane)
+        members.push_back(lane * stages_ + worker.stage);
     }
-    for (const Hop& hop : transfer.action->hops) {
-      const auto other = ready_.find(end_of(hop, !hop.outgoing));
-      if (other == ready_.end()) return news;
-      start = std::max(start, other->second);
-    }
-    stage.ends[transfer.action->transfer] = stage.queue_clock = start + transfer.seconds;
-    ++stage.ended;
-    return true;
+    return members;
   }
 
-  using HopEnd = std::tuple<int, int, bool, bool>;
-  static HopEnd end_of(const Hop& hop, bool outgoing) {
-    return {hop.cut, hop.micro_batch, hop.gradient, outgoing};
+  // A transfer has come to the front of a queue. Each part of it starts once its peers have it there too.
+  void open_transfer(int index) {
+    Worker& worker = workers_[index];
+    const Action& action = *worker.transfer();
+    worker.front_since = agenda_.now();
+    worker.hops_left = action.hops.size();
+    for (const Hop& hop : action.hops) open_hop(index, hop);
+    if (action.op == Op::exchange) return;
+    const bool all_are_there = std::ranges::all_of(members_of(index), [&](int member) {
+      const Action* theirs = workers_[member].transfer();
+      return workers_[member].front_since >= 0 && theirs != nullptr &&
+             (action.op == Op::tie ? theirs->op == Op::tie && theirs->bucket == action.bucket
+                                   : theirs == &action);
+    });
+    if (!all_are_there) return;
+    const Ring& ring = action.op == Op::tie ? wiring_.tie : wiring_.data[worker.stage];
+    start({Task::collective, index, 0}, ring.seconds(profile_, bucket_collective(layout_, action)),
+          ring.load);
   }
 
-  Transfer price_transfer(int stage, const Action& action) {
-    Link link = profile_.link(pipeline_route(plan_));
-    int64_t bytes = 0;
-    for (const Hop& hop : action.hops) bytes = std::max(bytes, spec_.live_bytes(hop.cut) * shape_.samples);
-    if (action.op != Op::exchange) {
-      const Collective collective = bucket_bytes(stage, action);
-      bytes = collective.bytes;
-      if (action.op != Op::tie) link = profile_.link(data_route(plan_, collective.kind));
+  void open_hop(int index, const Hop& hop) {
+    const Worker& worker = workers_[index];
+    const int peer = worker.lane * stages_ + hop.peer_stage;
+    const Action* theirs = workers_[peer].transfer();
+    const auto is_other_end = [&](const Hop& other) {
+      return other.cut == hop.cut && other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
+    };
+    if (theirs == nullptr || workers_[peer].front_since < 0 ||
+        std::ranges::none_of(theirs->hops, is_other_end))
+      return;
+    const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
+    const Wiring::Post& post = wiring_.post(worker.lane, sender);
+    const double bytes =
+        worker.samples[worker.size_of(hop.micro_batch)] * static_cast<double>(workload_.live_bytes(hop.cut));
+    start({Task::hop, index, peer},
+          wiring_.hop_seconds(profile_, worker.lane, sender, hop.gradient, std::llround(bytes)),
+          (hop.gradient ? post.backward : post.forward).load);
+  }
+
+  void end_transfers(const std::vector<int>& members) {
+    for (const int index : members) {
+      Worker& worker = workers_[index];
+      const Action& action = *worker.queue[worker.front++];
+      const double since = std::exchange(worker.front_since, -1);  // Its next has yet to be opened.
+      worker.has_ended[action.transfer] = true;
+      if (records_) {
+        worker.spans.push_back(
+            {Stream::transfers, to_string(action, workload_.spec()), since, agenda_.now() - since});
+      }
     }
-    return {&action, stages_[stage].clock, link.seconds(bytes), link.uses_cores};
-  }
-
-  // An action that manages a gradient buffer is as large as the reduction of that buffer.
-  Collective bucket_bytes(int stage, const Action& action) {
-    const Op op = starts_transfer(action.op) ? action.op : Op::reduce;
-    const auto [entry, is_new] = collectives_.try_emplace({stage, op, action.bucket});
-    if (is_new) {
-      entry->second =
-          bucket_collective(layout_, plan_.rank_at({.stage = stage}), {.op = op, .bucket = action.bucket});
+    for (const int index : members) {
+      if (workers_[index].transfer() != nullptr) open_transfer(index);
+      proceed(index);
     }
-    return entry->second;
   }
 
-  double block_seconds(const Action& action) {
-    const auto [entry, is_new] = passes_.try_emplace(spec_.blocks[action.block].kind);
-    PassSeconds& seconds = entry->second;
-    if (is_new) {
-      seconds = profile_.block_seconds(spec_, action.block, shape_);
-      const BlockDescription block = spec_.describe(action.block, shape_);
-      const auto price = [&](const Collective& c) {
-        return profile_.link(tensor_route(plan_, c.kind)).seconds(c.bytes);
-      };
-      for (const Collective& collective : block.forward_collectives) seconds.forward += price(collective);
-      for (const Collective& collective : block.backward_collectives) seconds.backward += price(collective);
-    }
-    return fullness_ * (action.op == Op::backward ? seconds.backward : seconds.forward);
-  }
-
-  const Layout& layout_;
-  const ModelSpec& spec_;
-  const Plan& plan_;
+  const Workload& workload_;
   const Profile& profile_;
+  const Wiring& wiring_;
+  const Layout& layout_;
+  int stages_;
   Program program_;
-  BlockShape shape_;
-  double fullness_;  // The mean micro-batch, over the largest.
-  std::vector<Stage> stages_;
-  std::map<HopEnd, double> ready_;
-  std::map<std::string, PassSeconds> passes_;
-  std::map<std::tuple<int, Op, int>, Collective> collectives_;
+  bool records_;
+  Agenda agenda_;
+  std::vector<Worker> workers_;
+  std::vector<Task> tasks_;
 };
 
 }  // namespace
 
-double step_seconds(const Layout& layout, const Workload& workload, const Profile& profile) {
-  const Plan& plan = layout.plan();
-  const int count = plan.micro_batch_count(workload.batch);
-  const double samples = static_cast<double>(ceil_div(workload.batch, plan.data)) / count;
+double TimeUse::total() const { return std::accumulate(parts.begin(), parts.end(), 0.0); }
+
+TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                  const Layout& layout) {
   const auto with = [&](int micro_batches) {
-    return profile.correction * Simulation(layout, profile, micro_batches, samples).run();
+    return Simulation(workload, profile, wiring, layout, micro_batches, false).run();
   };
-  // Once the pipeline is full, each further micro-batch adds the same time.
-  const int few = plan.pipeline + 1;
-  if (count <= 3 * few) return with(count);
-  const double shorter = with(few);
-  return shorter + (with(2 * few) - shorter) * (count - few) / few;
+  // Once the pipeline is full, each further round of micro-batches adds the same time.
+  const int count = layout.plan().micro_batch_count(workload.batch());
+  const int few = layout.plan().pipeline + 1;
+  const int more = few + std::max(2, layout.plan().pipeline);
+  if (count <= few + more) return with(count);
+  TimeUse time = with(few);
+  const TimeUse longer = with(more);
+  for (size_t part = 0; part < time.parts.size(); ++part) {
+    time.parts[part] =
+        std::lerp(time.parts[part], longer.parts[part], static_cast<double>(count - few) / (more - few));
+  }
+  return time;
 }
 
-double switch_seconds(const Layout& to, const Workload& workload, const Profile& profile) {
-  const int64_t bytes = state_bytes(to, workload);
-  double slowest = profile.link(pipeline_route(to.plan())).seconds(bytes);
-  for (const auto& [route, link] : profile.links) slowest = std::max(slowest, link.seconds(bytes));
-  return slowest;
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan) {
+  const Wiring wiring(profile, plan);
+  const Layout layout(workload.spec(), plan);
+  Simulation simulation(workload, profile, wiring, layout, plan.micro_batch_count(workload.batch()), true);
+  simulation.run();
+  std::vector<Timeline> timelines;
+  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(lane, stage)});
+      for (const int replica : wiring.lanes[lane]) {
+        std::ranges::copy(plan.tensor_group({stage, replica}), std::back_inserter(timeline.ranks));
+      }
+    }
+  }
+  return timelines;
+}
+
+double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
+  if (same_layout(from, to)) return 0;
+  // At worst, each rank's whole state comes from other nodes. It is also cleared, packed and unpacked.
+  const Layout layout(workload.spec(), to);
+  std::vector<double> arriving(profile.nodes.size());
+  double longest = 0;
+  for (const int rank : to.working_ranks()) {
+    const auto bytes = static_cast<double>(state_bytes(workload, layout, rank));
+    const NodeProfile& node = profile.node_of(rank);
+    const double network = profile.nodes.size() > 1
+                               ? (arriving[profile.ranks[rank].node] += bytes) / node.network.bytes_per_second
+                               : 0;
+    longest = std::max(longest, std::max(network, bytes / node.inside.bytes_per_second) +
+                                    5 * bytes / profile.device_of(rank).rates.memory_bytes);
+  }
+  return longest;
 }
 
 }  // namespace braid

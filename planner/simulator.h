@@ -1,15 +1,31 @@
+// The time of a step, found by walking the program that the executor would run. Each post computes one thing
+// at a time and has one queue of transfers, so overlap, bubbles and contention come out by themselves.
 #pragma once
 
+#include <array>
+
 #include "planner/memory.h"
-#include "planner/profile.h"
+#include "planner/timeline.h"
 
 namespace braid {
 
-/// The time of one step, found by walking the program that the executor would run. Each stage has a clock
-/// for compute and a queue of transfers, so overlap and pipeline bubbles come out by themselves.
-double step_seconds(const Layout& layout, const Workload& workload, const Profile& profile);
+/// Where a step's time goes on the rank that computes most.
+struct TimeUse {
+  enum Part { compute, recompute, tensor, data, pipeline, update };
+  static constexpr std::array names = {"compute", "recompute", "tensor", "data", "pipeline", "update"};
 
-/// Roughly how long it takes to move the state into a layout.
-double switch_seconds(const Layout& to, const Workload& workload, const Profile& profile);
+  /// The parts named after an axis are spent waiting: for its transfers, or for other ranks along it.
+  std::array<double, names.size()> parts{};
+
+  double total() const;
+};
+
+TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                  const Layout& layout);
+
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan);
+
+/// Roughly how long it takes to move the state from one plan to another.
+double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
 
 }  // namespace braid

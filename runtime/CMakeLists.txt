@@ -1,8 +1,12 @@
 braid_library(runtime
-  SOURCES buffers.cpp engine.cpp executor.cpp identity.cpp optimizer.cpp pilot.cpp placement.cpp profiler.cpp
-          rehearsal.cpp reporter.cpp resources.cpp trainer.cpp
-          config/job.cpp config/keys.cpp config/settings.cpp config/toml.cpp
+  SOURCES buffers.cpp engine.cpp executor.cpp identity.cpp laps.cpp optimizer.cpp placement.cpp reporter.cpp
+          resources.cpp trainer.cpp
+          config/cluster_file.cpp config/job.cpp config/keys.cpp config/settings.cpp config/toml.cpp
           data/dataset.cpp data/feed.cpp data/token_file.cpp
+          offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
+          offline/models.cpp offline/table.cpp
+          planning/link_profiler.cpp planning/navigator.cpp planning/pilot.cpp planning/profile_store.cpp
+          planning/profiler.cpp planning/rehearsal.cpp planning/survey.cpp
           verify/comparison.cpp verify/trial.cpp verify/verify.cpp
   PUBLIC braid_checkpoints braid_models braid_planner
-  PRIVATE nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+  PRIVATE tomlplusplus::tomlplusplus)

@@ -32,10 +32,9 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       executor_(model, layout_, buffers_, world),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
-      feed_({layout_.plan().place_of(world.rank()).replica, layout_.plan().data}),
-      most_held_elements_(static_cast<double>(layout_.most_held_elements())) {}
+      feed_(layout_.plan(), world.rank()) {}
 
-StepResult Engine::step(const Dataset& data, double lr) {
+StepResult Engine::step(const Dataset& data, double lr, Laps* laps) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
   const auto batch_from = [&](int64_t cursor) {
@@ -51,26 +50,33 @@ StepResult Engine::step(const Dataset& data, double lr) {
   const double scale = result.loss_scale.value_or(1);
   const at::Tensor totals = zeros_on_device(2);
   executor_.run(training_, batch, totals[0],
-                {RandomKey(progress.seed).with("dropout").with(result.step), scale});
+                {RandomKey(progress.seed).with("dropout").with(result.step), scale, laps});
+  if (laps != nullptr) laps->start_next();
   add_owned_squares(totals[1]);
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(batch.targets);
   result.grad_norm = std::sqrt(sums[1]) / scale;
   judge(result);
 
-  const double last_update = update_timer_ ? std::exchange(update_timer_, nullptr)->seconds() : 0;
+  if (laps != nullptr) laps->start_next();
   if (!result.skipped) {
     apply({lr, clip_factor(result.grad_norm, job_.train.clip) / scale, ++progress.updates});
   }
+  if (laps != nullptr) laps->stop();
   progress.step = result.step;
   progress.cursors[0] += batch.samples;
 
   const std::vector<double> largest =
-      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes()), last_update});
+      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes())});
   result.seconds = largest[0];
   result.peak_bytes = static_cast<int64_t>(largest[1]);
-  result.update_seconds_per_element = largest[2] / most_held_elements_;
   return result;
+}
+
+std::optional<double> Engine::update_seconds_per_element() const {
+  const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
+  if (!update_timer_ || elements == 0) return std::nullopt;
+  return update_timer_->seconds() / static_cast<double>(elements);
 }
 
 // Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward

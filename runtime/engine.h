@@ -15,8 +15,6 @@ struct StepResult {
   double seconds = 0;
   std::optional<double> loss_scale;  ///< The one that this step used, in fp16.
   bool skipped = false;  ///< The scaled gradient overflowed, so the batch is used up without an update.
-  double update_seconds_per_element =
-      0;  ///< Of the step before, as a GPU is still running this one's. Or zero.
   int64_t samples = 0;
   int64_t targets = 0;
   int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
@@ -37,15 +35,19 @@ class Engine {
 
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
   /// unchanged. The data must outlive the engine.
-  StepResult step(const Dataset& data, double lr);
+  StepResult step(const Dataset& data, double lr, Laps* laps = nullptr);
 
   /// The mean loss over all targets, with each sample counted once.
   double evaluate(const Dataset& data);
 
   const Layout& layout() const { return layout_; }
+  const Program& program() const { return training_; }
   const TrainState& state() const { return state_; }
   /// Of the last step, before clipping, and times its loss scale.
   const Shards& gradients() const { return buffers_.gradients(); }
+
+  /// How long this rank's last update took, for each weight that it holds. Nothing if there has been none.
+  std::optional<double> update_seconds_per_element() const;
 
   /// Ends an engine, returns all its memory but the state to the system, and gives that state.
   static TrainState retire(std::unique_ptr<Engine> engine);
@@ -68,7 +70,6 @@ class Engine {
   Program training_;
   Program evaluation_;
   Feed feed_;
-  double most_held_elements_;
   std::unique_ptr<Timer> update_timer_;
 };
 

@@ -12,9 +12,10 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, C
       plan_(layout.plan()),
       buffers_(buffers),
       world_(world),
-      place_(plan_.place_of(world.rank())),
-      tensor_group_(world.subgroup(plan_.tensor_group(place_))),
-      data_group_(world.subgroup(plan_.data_group(place_))) {
+      place_(plan_.place_of(world.rank())) {
+  if (!plan_.uses(world.rank())) return;
+  tensor_group_ = world.subgroup(plan_.tensor_group(place_));
+  data_group_ = world.subgroup(plan_.data_group(place_));
   for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
     if (layout.is_tied_on(place_.stage, bucket)) {
       tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, layout.stages_of(bucket)));
@@ -24,6 +25,7 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, C
 
 void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
                    const Options& options) {
+  if (!plan_.uses(world_.rank())) return;
   const StageProgram& mine = program.stages[place_.stage];
   batch_ = &batch;
   training_ = program.purpose == Purpose::train;
@@ -35,7 +37,10 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
   }
   if (training_) buffers_.begin_step();
 
-  for (const Action& action : mine.actions) perform(action);
+  for (const Action& action : mine.actions) {
+    if (options.laps != nullptr) options.laps->start_next();
+    perform(action);
+  }
 
   micro_batches_.clear();
 }
@@ -70,6 +75,7 @@ void Executor::perform(const Action& action) {
 
 void Executor::run_block(const Action& action, MicroBatch& micro) {
   if (micro.samples.empty()) return;
+  for (const at::Tensor& value : std::exchange(micro.incomplete, {})) tensor_group_->all_gather(value).wait();
   const Block& block = model_.block(action.block);
   if (action.op == Op::backward) {
     std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
@@ -106,11 +112,18 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
+      const Shape shape = batched(micro.samples.size(), sample_shape);
+      const int64_t size = element_count(shape);
       if (!hop.outgoing) {
-        values[name] = at::empty(batched(micro.samples.size(), sample_shape),
-                                 loss_.options().dtype(scalar_type(model_.spec().precision)));
+        const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
+        const at::Tensor padded = at::empty({round_up(size, plan_.tensor)}, type);
+        values[name] = padded.narrow(0, 0, size).view(shape);
+        if (plan_.tensor > 1) micro.incomplete.push_back(padded);
       }
-      (hop.outgoing ? sends : receives).push_back({peer, values.at(name).contiguous()});
+      const Range mine = hop_part(size, {place_.tensor, plan_.tensor});
+      if (mine.empty()) continue;
+      const at::Tensor whole = values.at(name).contiguous().view(-1);
+      (hop.outgoing ? sends : receives).push_back({peer, whole.slice(0, mine.begin, mine.end)});
     }
     if (hop.outgoing) values.clear();
   }

@@ -5,6 +5,7 @@
 #include "parallel/program.h"
 #include "runtime/buffers.h"
 #include "runtime/data/feed.h"
+#include "runtime/laps.h"
 
 namespace braid {
 
@@ -17,6 +18,7 @@ class Executor {
   struct Options {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
+    Laps* laps = nullptr;  ///< If set, each action starts a lap.
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
@@ -30,7 +32,8 @@ class Executor {
     Values fields;
     Values values;
     Values gradients;
-    std::map<int, Values> kept_inputs;  // By block.
+    std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
+    std::map<int, Values> kept_inputs;   // By block.
     std::map<int, BlockGraph> graphs;
   };
 

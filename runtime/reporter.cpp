@@ -8,24 +8,12 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "planner/json.h"
 #include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-Json to_json(const Plan& plan) {
-  return {{"data", plan.data},
-          {"tensor", plan.tensor},
-          {"pipeline", plan.pipeline},
-          {"zero", plan.zero},
-          {"micro_batch", plan.micro_batch},
-          {"recompute", plan.recompute},
-          {"schedule", schedule_name},
-          {"stage_blocks", plan.stage_blocks}};
-}
 
 void record(std::optional<File>& metrics, const char* event, const Json& fields) {
   if (!metrics) return;
@@ -70,11 +58,11 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
         "Note: the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all.",
         counted(resources.unbound_cores, "core")));
   }
-  if (job.parallel.memory_limit > resources.memory_bytes) {
+  if (const int64_t least = std::ranges::min(resources.memory_bytes); job.parallel.memory_limit > least) {
     say(
         fmt::format("Note: parallel.memory_limit is more than a rank's share of its machine, so that share "
                     "of {} applies.",
-                    format_bytes(resources.memory_bytes)));
+                    format_bytes(least)));
   }
 }
 
@@ -83,24 +71,54 @@ void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint) {
   say(fmt::format("Resuming after step {} from {}", step, checkpoint.string()));
 }
 
-void Reporter::plan(int64_t step, const Decision& decision, double switch_seconds) {
+void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
   const Candidate& choice = decision.choice;
+  predicted_seconds_ = choice.seconds();
   record(metrics_, "plan",
          {{"step", step},
           {"plan", to_json(choice.plan)},
           {"reason", decision.reason},
-          {"predicted_seconds", choice.seconds},
+          {"predicted_seconds", choice.seconds()},
           {"predicted_peak_bytes", choice.memory.total()},
-          {"switch_seconds", switch_seconds}});
+          {"switch_seconds", pause.switch_seconds},
+          {"predicted_switch_bytes", decision.switch_bytes},
+          {"planning_seconds", pause.planning_seconds}});
   if (!decision.shortlist.empty()) {
     say(fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
   }
   for (const Candidate& candidate : decision.shortlist) {
-    say(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds),
+    say(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds()),
                     format_bytes(candidate.memory.total()), to_string(candidate.plan)));
   }
   say(fmt::format("Plan from step {}: {} ({})", step + 1, to_string(choice.plan), decision.reason));
+  if (const int idle = world_ - choice.plan.ranks(); idle > 0 && !decision.pins.rank_order) {
+    say(fmt::format("Note: this leaves {} idle, as no plan on more of them fits in memory.",
+                    counted(idle, "rank")));
+  }
   step_seconds_ = 0;
+}
+
+void Reporter::check(int64_t step, double seconds) {
+  record(metrics_, "plan_check",
+         {{"step", step}, {"predicted_seconds", predicted_seconds_}, {"seconds", seconds}});
+  say(fmt::format("A step takes {}, where {} was predicted", format_seconds(seconds),
+                  format_seconds(predicted_seconds_)));
+}
+
+void Reporter::profile(const Navigator& navigator) {
+  if (!metrics_) return;
+  const std::string note = navigator.save(metrics_->path().parent_path() / "profile.json");
+  if (!note.empty()) say("Note: " + note + ".");
+}
+
+void Reporter::traces(int64_t step, const std::vector<Timeline>& measured,
+                      const std::vector<Timeline>& predicted) {
+  if (!metrics_) return;
+  const std::filesystem::path folder = metrics_->path().parent_path();
+  write_text(folder / "trace-measured.json", trace_text(measured));
+  write_text(folder / "trace-predicted.json", trace_text(predicted));
+  say(fmt::format("Step {} is traced in trace-measured.json and trace-predicted.json, in {}", step,
+                  folder.string()));
 }
 
 void Reporter::step(const StepResult& result, const Plan& plan) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <limits>
 #include <mutex>
 #include <sstream>
 
@@ -20,24 +21,30 @@ int64_t sharers_of(int core, const std::vector<std::vector<int>>& everyone) {
                                [&](const auto& theirs) { return std::ranges::binary_search(theirs, core); });
 }
 
+double fair_cores(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone) {
+  double cores = 1e-6;  // Three thirds must come to one.
+  for (const int core : mine) cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
+  return cores;
+}
+
 }  // namespace
 
 int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone) {
-  double cores = 1e-6;  // Three thirds must come to one.
-  for (const int core : mine) cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
-  return std::max(1, static_cast<int>(cores));
+  return std::max(1, static_cast<int>(fair_cores(mine, everyone)));
 }
 
 Resources claim_resources(const Placement& placement) {
   Communicator& world = *placement.world;
   const Device& device = *placement.device;
-  Resources resources{.nodes = gather_text(world, node_name())};
-  const std::vector<std::string> machines = gather_text(world, machine_id());
+  Resources resources{
+      .nodes = gather_text(world, node_name()),
+      .machines = gather_text(world, machine_id()),
+      .devices = gather_text(world, device.is_gpu() ? device.name() : "CPU " + processor_name())};
   const std::vector<int> mine = allowed_cores();
   const std::vector<std::string> core_lists = gather_text(world, fmt::to_string(fmt::join(mine, " ")));
   std::vector<std::vector<int>> neighbours;
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (machines[rank] != machines[world.rank()]) continue;
+    if (resources.machines[rank] != resources.machines[world.rank()]) continue;
     std::istringstream list(core_lists[rank]);
     neighbours.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
   }
@@ -45,8 +52,8 @@ Resources claim_resources(const Placement& placement) {
   for (const int core : parent_cores()) resources.unbound_cores += sharers_of(core, neighbours) == 0 ? 1 : 0;
 
   const auto local_ranks = static_cast<double>(neighbours.size());
-  double threads = fair_threads(mine, neighbours);
-  if (const auto quota = core_quota()) threads = std::min(threads, *quota / local_ranks);
+  const double granted = core_quota().value_or(std::numeric_limits<double>::infinity()) / local_ranks;
+  double threads = std::min<double>(fair_threads(mine, neighbours), granted);
   if (const auto wanted = parse_integer(environment_variable("OMP_NUM_THREADS").value_or(""))) {
     threads = static_cast<double>(*wanted);
   }
@@ -58,11 +65,16 @@ Resources claim_resources(const Placement& placement) {
   const auto age =
       static_cast<double>(std::ranges::find(by_age, device.fastest_precision()) - by_age.begin());
 
+  for (const std::vector<double>& theirs :
+       gather_numbers(world, {memory, std::min(fair_cores(mine, neighbours), granted)})) {
+    resources.memory_bytes.push_back(static_cast<int64_t>(theirs[0]));
+    resources.cores.push_back(theirs[1]);
+  }
+
   // Ranks with equal numbers of threads sum in the same order, so replicated weights stay bit for bit alike.
-  const std::vector<double> negated = largest_of(world, {-threads, -memory, -age});
+  const std::vector<double> negated = largest_of(world, {-threads, -age});
   resources.threads = std::max(1, static_cast<int>(-negated[0]));
-  resources.memory_bytes = static_cast<int64_t>(-negated[1]);
-  resources.fastest_precision = by_age.at(static_cast<size_t>(-negated[2]));
+  resources.fastest_precision = by_age.at(static_cast<size_t>(-negated[1]));
 
   static std::mutex ranks_may_be_threads;
   const std::scoped_lock lock(ranks_may_be_threads);

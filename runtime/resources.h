@@ -7,11 +7,15 @@
 
 namespace braid {
 
-/// What each rank has to work with. Where ranks differ it is the least, so that all plan alike.
+/// What the ranks have to work with.
 struct Resources {
-  std::vector<std::string> nodes;  ///< By rank.
-  int threads = 1;
-  int64_t memory_bytes = 0;  ///< On its device.
+  std::vector<std::string> nodes;  ///< This and the next four are by rank.
+  std::vector<std::string> machines;
+  std::vector<std::string> devices;
+  std::vector<int64_t> memory_bytes;  ///< Its share of its device's.
+  std::vector<double> cores;          ///< Its share of its machine's, which may be less than one.
+
+  int threads = 1;  ///< This and the precision suit the least of the ranks.
   Precision fastest_precision = Precision::fp32;
   int unbound_cores = 0;  ///< Those of this rank's machine that its launcher may use, but no rank may.
 };

@@ -7,7 +7,7 @@
 
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/rehearsal.h"
+#include "runtime/planning/rehearsal.h"
 
 namespace braid {
 namespace {
@@ -36,7 +36,7 @@ void train(const Job& job, Communicator& world) {
 Trainer::Outcome Trainer::advance() {
   Outcome outcome{train_step(), {}};
   reporter_.step(outcome.step, engine_->layout().plan());
-  pilot_->observe(outcome.step);
+  if (const auto seconds = pilot_->observe(outcome.step, *engine_)) reporter_.check(step(), *seconds);
 
   if (data_.validation && is_due(job_.train.eval_every)) {
     outcome.validation_loss = engine_->evaluate(*data_.validation);
@@ -51,8 +51,13 @@ Trainer::Outcome Trainer::advance() {
 StepResult Trainer::train_step() {
   const bool on_probation = std::exchange(just_saved_, false);
   try {
+    const bool is_traced = job_.trace_step == step() + 1;
+    Laps laps(device_);
+    if (is_traced) barrier(world_);
     const StepResult result =
-        engine_->step(*data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_));
+        engine_->step(*data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_),
+                      is_traced ? &laps : nullptr);
+    if (is_traced) trace(laps);
     if (on_probation) checkpoints_->prune();
     return result;
   } catch (const Diverged& error) {
@@ -63,15 +68,27 @@ StepResult Trainer::train_step() {
   }
 }
 
+void Trainer::trace(const Laps& laps) {
+  const std::vector<Timeline> measured = laps.gather(engine_->layout(), engine_->program(), world_);
+  on_first_rank(world_, [&] {
+    const Planner planner = pilot_->navigator().planner({});
+    reporter_.traces(step(), measured,
+                     step_timelines(planner.workload(), planner.profile(), engine_->layout().plan()));
+  });
+}
+
 void Trainer::replan() {
   if (!pilot_->has_decision_after(step())) return;
-  const Layout before = engine_->layout();
+  const Stopwatch planning;
+  const Plan before = engine_->layout().plan();
   TrainState state = Engine::retire(std::move(engine_));
   Decision decision = pilot_->decide(state.progress.step, before);
   const Stopwatch switching;
-  decision = settle(decision, &state, before.plan());
+  decision = settle(decision, &state, before);
   adopt(decision, std::move(state));
-  reporter_.plan(step(), decision, decision.choice.plan == before.plan() ? 0 : switching.seconds());
+  reporter_.plan(step(), decision,
+                 {planning.seconds(), decision.choice.plan == before ? 0 : switching.seconds()});
+  if (job_.switches.empty()) on_first_rank(world_, [&] { reporter_.profile(pilot_->navigator()); });
 }
 
 void Trainer::save() {
@@ -109,8 +126,10 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   check_ranks_agree();
 
   const int64_t first_step = saved ? saved->progress.step : 0;
+  const Stopwatch planning;
   pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{first_step, steps_}, world_);
   const Decision decision = settle(pilot_->first_decision(), nullptr, {});
+  const Reporter::Pause pause{planning.seconds(), 0};
   const Layout layout(model_->spec(), decision.choice.plan);
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   if (saved) {
@@ -120,7 +139,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     adopt(decision,
           initial_state(layout, world_.rank(), moment_count(job_.optimizer), job_.train.seed, device_.id()));
   }
-  reporter_.plan(first_step, decision, 0);
+  reporter_.plan(first_step, decision, pause);
 }
 
 Precision Trainer::choose_precision(const std::optional<Manifest>& saved) const {
@@ -179,7 +198,7 @@ std::optional<int> Trainer::first_out_of_memory(const Decision& decision, TrainS
 void Trainer::cap_memory(const Decision& decision, bool strict) const {
   // A cap that refuses nothing is set lower, to leave room for going over it.
   const int64_t headroom = strict || device_.is_gpu() ? 0 : allocator_slack(0);
-  const int64_t bytes = decision.memory_limit - decision.choice.memory.process - headroom;
+  const int64_t bytes = decision.tensor_bytes - headroom;
   device_.cap_memory(bytes * placement_.sharers, strict);
 }
 

@@ -35,6 +35,7 @@ class Trainer {
   void cap_memory(const Decision& decision, bool strict) const;
   void adopt(const Decision& decision, TrainState state);
   StepResult train_step();
+  void trace(const Laps& laps);
   void save();
   bool is_due(int64_t every) const { return finished() || (every > 0 && step() % every == 0); }
 

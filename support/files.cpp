@@ -7,10 +7,12 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <fstream>
 #include <system_error>
 #include <utility>
 
 #include "support/error.h"
+#include "support/machine.h"
 
 namespace braid {
 
@@ -92,6 +94,24 @@ std::string read_text(const fs::path& path) {
   std::string text(file.size(), '\0');
   file.read(0, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+void write_text(const std::filesystem::path& path, std::string_view text) {
+  std::error_code error;
+  const std::filesystem::file_status status = std::filesystem::symlink_status(path, error);
+  if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status)) {
+    std::ofstream file(path);
+    if (!(file << text << std::flush)) throw failure("cannot write {}: {}", path.string(), system_reason());
+    return;
+  }
+  const std::filesystem::path partial = path.string() + ".partial-" + process_id();
+  try {
+    File(partial, File::Mode::create).write(text);
+    std::filesystem::rename(partial, path);
+  } catch (...) {
+    std::filesystem::remove(partial, error);
+    throw;
+  }
 }
 
 void make_folder(const fs::path& path) {

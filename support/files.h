@@ -54,6 +54,10 @@ class MappedFile {
 
 std::string read_text(const std::filesystem::path& path);
 
+/// Replaces a file all at once, so that no reader sees a part of the text. A device or a pipe is just written
+/// to.
+void write_text(const std::filesystem::path& path, std::string_view text);
+
 /// Makes a folder and its parents where they are missing.
 void make_folder(const std::filesystem::path& path);
 

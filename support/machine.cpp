@@ -13,6 +13,8 @@
 #include "support/error.h"
 #include "support/units.h"
 
+#include "support/text.h"
+
 namespace braid {
 namespace {
 
@@ -76,6 +78,14 @@ std::string machine_id() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id.empty() ? node_name() : id;
+}
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) return split_at(line, ":").back();
+  }
+  return "";
 }
 
 std::string process_id() {

@@ -16,6 +16,9 @@ std::string node_name();
 /// Equal for processes that run on one kernel, and so share cores and memory, whatever their host names.
 std::string machine_id();
 
+/// The make and model of this machine's processors, or nothing if the system does not say.
+std::string processor_name();
+
 /// Equal for threads of one process, and for no others on any machine.
 std::string process_id();
 

@@ -30,6 +30,36 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
+std::vector<std::string> split_at(std::string_view text, std::string_view separators) {
+  std::vector<std::string> pieces;
+  for (size_t begin = 0; begin <= text.size();) {
+    const size_t end = std::min(text.find_first_of(separators, begin), text.size());
+    std::string& piece = pieces.emplace_back(text.substr(begin, end - begin));
+    piece.erase(piece.find_last_not_of(" \t") + 1).erase(0, piece.find_first_not_of(" \t"));
+    begin = end + 1;
+  }
+  return pieces;
+}
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
+std::string plain_name(std::string_view name) {
+  std::string plain;
+  for (const unsigned char letter : name) {
+    if (std::isalnum(letter) != 0 || letter == '.') plain += static_cast<char>(std::tolower(letter));
+  }
+  return plain;
+}
+
+std::string nearest_name(std::string_view name, const std::vector<std::string>& known) {
+  return std::ranges::min(known, {}, [&](const std::string& other) {
+    return edit_distance(plain_name(name), plain_name(other));
+  });
+}
+
 std::string counted(int64_t count, std::string_view noun) {
   return format_count(count) + " " + std::string(noun) + (count == 1 ? "" : "s");
 }

@@ -37,7 +37,7 @@ braid_test_program(unit_tests
   kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
   parallel/description_test.cpp parallel/in_process_test.cpp parallel/layout_test.cpp
   parallel/verifier_test.cpp
-  planner/planner_test.cpp
+  planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
   runtime/dataset_test.cpp runtime/job_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
   support/support_test.cpp)
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -78,6 +78,7 @@ class Job:
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "sm,self")
+    monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
     return Job(tmp_path)
 
 

@@ -15,14 +15,6 @@ namespace {
 
 using at::Tensor;
 
-bool is_narrow(const Tensor& x) { return x.element_size() == 2; }
-
-// The fused kernels take only heads of whole 16-byte runs, and draw a dropout mask of their own. fp32 is for
-// those who want the exact result, so it keeps the keyed mask.
-bool is_fused(const Tensor& qkv, const AttentionOptions& options) {
-  return options.head_size % 8 == 0 && (options.dropout.rate == 0 || is_narrow(qkv));
-}
-
 Tensor join_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
 
 // Seeding LibTorch's generator from the mask's key makes a recompute, and a resume under the same plan, draw
@@ -39,12 +31,6 @@ std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device
 }
 
 }  // namespace
-
-// Only flash attention lets query heads share keys. Asked to elsewhere, LibTorch would store every score.
-bool CudaKernels::shares_keys(const Tensor& qkv, const AttentionOptions& options) const {
-  return options.heads == options.kv_heads ||
-         (has_flash_attention_ && is_narrow(qkv) && options.head_size <= 128);
-}
 
 Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
   if (!is_fused(qkv, options)) return Kernels::attention(qkv, options);
@@ -70,17 +56,6 @@ Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& opti
             for (Tensor& gradient : gradients) gradient = join_heads(gradient);
             return at::cat(gradients, 2);
           }};
-}
-
-AttentionBytes CudaKernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
-  if (!is_fused(qkv, options)) return Kernels::attention_bytes(qkv, options);
-  const int64_t rows = qkv.size(0) * options.heads * qkv.size(1);
-  const int64_t queries = rows * options.head_size;
-  const auto wide = static_cast<int64_t>(sizeof(float));
-  // It saves each row's log-sum-exp. Backward sums the queries' gradient in fp32, and gives three gradients
-  // for each query head before they are joined.
-  return {.saved = rows * wide + (shares_keys(qkv, options) ? 0 : 2 * queries * qkv.element_size()),
-          .scratch = queries * (wide + 4 * qkv.element_size())};
 }
 
 }  // namespace braid

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/cuda/footprint.h"
 
 namespace braid {
 
 /// The GPU kernels, for fp32, bf16 and fp16. They compute in fp32, on LibTorch's current stream, and none
 /// waits for the GPU.
-class CudaKernels final : public Kernels {
+class CudaKernels final : public GpuFootprint {
  public:
   using Tensor = at::Tensor;
 
-  explicit CudaKernels(bool has_flash_attention) : has_flash_attention_(has_flash_attention) {}
+  using GpuFootprint::GpuFootprint;
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b,
               const MatmulOptions& options) const override;
@@ -32,15 +32,9 @@ class CudaKernels final : public Kernels {
                      const Tensor& scale) const override;
   void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
-  int64_t temporaries() const override { return 0; }
-  int64_t linear_scratch_bytes(const Tensor& x, int64_t outputs) const override;
-  AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
 
  private:
   Tensor dropout_factors(const DropoutMask& mask, const Tensor& like) const override;
-  bool shares_keys(const Tensor& qkv, const AttentionOptions& options) const;
-
-  bool has_flash_attention_;
 };
 
 }  // namespace braid

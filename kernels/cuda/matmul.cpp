@@ -58,14 +58,6 @@ void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulO
   }
 }
 
-// The fast kernels for narrow types need every stored row to be a multiple of this long. GPT-2's vocabulary
-// is not, nor is many a layer's third, and a large product repays copying its operands to make it so.
-constexpr int64_t granule = 8;
-
-bool repays_padding(const Tensor& operand, int64_t m, int64_t k, int64_t n) {
-  return operand.element_size() == 2 && std::min({m, k, n}) >= 256;
-}
-
 Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
   if (matrix.size(0) == rows && matrix.size(1) == columns) return matrix;
   if (!matrix.is_contiguous()) return padded(matrix.t(), columns, rows).t();
@@ -90,13 +82,4 @@ void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
 }
 
 // The weight's gradient takes the most: copies of the input and of the output's gradient, and itself in fp32.
-int64_t CudaKernels::linear_scratch_bytes(const Tensor& x, int64_t outputs) const {
-  const int64_t inputs = x.size(-1);
-  const int64_t rows = x.numel() / inputs;
-  const auto copied = [](int64_t width) { return width % granule == 0 ? 0 : round_up(width, granule); };
-  if (!repays_padding(x, rows, inputs, outputs) || copied(inputs) + copied(outputs) == 0) return 0;
-  return rows * (copied(inputs) + copied(outputs)) * x.element_size() +
-         round_up(inputs, granule) * round_up(outputs, granule) * static_cast<int64_t>(sizeof(float));
-}
-
 }  // namespace braid

@@ -87,12 +87,15 @@ void TransferQueue::advance() {
   }
 }
 
+// A large message starts with a request, which the receiver answers. Sends go first so that this rank's
+// request precedes its answer. Otherwise the peer's answer would queue behind its data, and the two
+// directions take turns.
 void TransferQueue::post(const Round& round) {
-  for (const Message& message : round.receives) {
-    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(message.peer, run); });
-  }
   for (const Message& message : round.sends) {
     for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(message.peer, run); });
+  }
+  for (const Message& message : round.receives) {
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(message.peer, run); });
   }
 }
 

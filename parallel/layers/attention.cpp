@@ -61,6 +61,7 @@ Tensor SelfAttention::attend(const Tensor& qkv, const Context& context) const {
          .output = shape,
          .saves_inputs = true,
          .flops = 2.0 * static_cast<double>(element_count(shape) * qkv.size(1)),  // The causal half.
+         .scores = static_cast<double>(qkv.size(0) * options.heads) * std::pow(qkv.size(1), 2),
          .saved_bytes = bytes.saved,
          .scratch_bytes = bytes.scratch});
   }

@@ -1,12 +1,17 @@
 #include "runtime/config/job.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "models/families.h"
+#include "models/presets.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/toml.h"
+#include "support/machine.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -32,20 +37,36 @@ void refuse_unless(bool applies, const Section& section, const std::string& key,
   if (!applies && section.has(key)) throw section.reject(key, "it applies only to " + where + "; remove it");
 }
 
+// An empty family if the job names no preset.
+ModelConfig read_preset(const Section& section) {
+  const std::optional<std::string> name = section.text("preset");
+  if (!name) return {};
+  std::vector<std::string> names;
+  for (const auto& [known, model] : presets()) {
+    if (plain_name(known) == plain_name(*name)) return model;
+    names.push_back(known);
+  }
+  throw section.reject("preset",
+                       fmt::format("there is none of that name; did you mean \"{}\"? The presets are {}",
+                                   nearest_name(*name, names), fmt::join(names, ", ")));
+}
+
 ModelConfig read_model(const Section& section) {
   constexpr int64_t widest = 1 << 24;  // Keeps every product of sizes within 64 bits.
-  const auto size = [&](const std::string& key, int64_t most) {
-    return section.required(key, section.integer(key, 1, most));
+  ModelConfig model = read_preset(section);
+  const bool has_preset = !model.family.empty();
+  const auto require = [&](const std::string& key, auto& field, const auto& value) {
+    if (value || !has_preset) field = section.required(key, value);
   };
-  ModelConfig model{.family = section.required("family", section.choice("family", family_names())),
-                    .layers = size("layers", 1024),
-                    .hidden = size("hidden", 1 << 17),
-                    .heads = size("heads", widest),
-                    .vocab = size("vocab", widest),
-                    .sequence = size("sequence", 1 << 21),
-                    .mlp = section.integer("mlp", 1, widest),
-                    .tie_embeddings = section.flag("tie_embeddings")};
-  model.kv_heads = section.integer("kv_heads", 1).value_or(model.heads);
+  require("family", model.family, section.choice("family", family_names()));
+  require("layers", model.layers, section.integer("layers", 1, 1024));
+  require("hidden", model.hidden, section.integer("hidden", 1, 1 << 17));
+  require("heads", model.heads, section.integer("heads", 1, widest));
+  require("vocab", model.vocab, section.integer("vocab", 1, widest));
+  require("sequence", model.sequence, section.integer("sequence", 1, 1 << 21));
+  if (section.has("mlp")) model.mlp = section.integer("mlp", 1, widest);
+  model.tie_embeddings = section.flag("tie_embeddings");
+  model.kv_heads = section.integer("kv_heads", 1).value_or(model.kv_heads > 0 ? model.kv_heads : model.heads);
   model.dropout = section.number("dropout", below_one).value_or(model.dropout);
   model.norm_eps = section.number("norm_eps", positive).value_or(model.norm_eps);
   model.rope_theta = section.number("rope_theta", positive).value_or(model.rope_theta);
@@ -76,7 +97,7 @@ DataConfig read_data(const Section& section) {
   return data;
 }
 
-TrainConfig read_train(const Section& section) {
+TrainConfig read_train(const Section& section, JobUse use) {
   TrainConfig train{.steps = section.integer("steps", 1),
                     .epochs = section.number("epochs", {1e-9, 1e9, "above 0 and at most 1e9"}),
                     .batch = section.required("batch", section.integer("batch", 1, 1 << 24)),
@@ -86,7 +107,7 @@ TrainConfig read_train(const Section& section) {
   if (train.steps && train.epochs) {
     throw section.reject("epochs", "train.steps is set too; give only one of them");
   }
-  if (!train.epochs) section.required("steps", train.steps);
+  if (!train.epochs && use == JobUse::train) section.required("steps", train.steps);
   train.clip = section.number("clip", non_negative).value_or(train.clip);
   const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "fp16", "auto"};
   if (section.choice("precision", precisions) != "auto") {
@@ -134,26 +155,41 @@ ScheduleConfig read_schedule(const Section& section, double lr) {
   return schedule;
 }
 
+template <class Number>
+std::optional<std::vector<Number>> whole_numbers(const Section& section, const std::string& key, int least) {
+  const auto numbers = section.numbers(
+      key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
+  if (!numbers) return std::nullopt;
+  const std::vector<Number> whole(numbers->begin(), numbers->end());
+  if (!std::ranges::equal(whole, *numbers)) throw section.reject(key, "it must be whole numbers");
+  return whole;
+}
+
+std::optional<std::vector<Range>> read_ranks(const Section& section) {
+  if (!section.has("ranks")) return std::nullopt;
+  auto runs = parse_ranks(section.has_string("ranks") ? section.text("ranks").value_or("") : "");
+  if (!runs) throw section.reject("ranks", R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
+  return runs;
+}
+
 Pins read_pins(const Section& section) {
   const auto small = [&](const std::string& key, int least, int most) -> std::optional<int> {
     const auto value = section.integer(key, least, most);
     return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
   };
-  constexpr int most_ranks = 1 << 20;
-  Pins pins{.data = small("data", 1, most_ranks),
-            .tensor = small("tensor", 1, most_ranks),
-            .pipeline = small("pipeline", 1, most_ranks),
+  Pins pins{.data = small("data", 1, rank_limit),
+            .tensor = small("tensor", 1, rank_limit),
+            .pipeline = small("pipeline", 1, rank_limit),
             .zero = small("zero", 0, 3),
             .micro_batch = section.integer("micro_batch", 1),
             .recompute = section.number("recompute", fraction),
+            .stage_blocks = whole_numbers<int>(section, "stage_blocks", 1),
+            .stage_recompute = whole_numbers<int>(section, "stage_recompute", 0),
+            .replica_batches = whole_numbers<int64_t>(section, "replica_batches", 0),
+            .packing = choice_of<Packing>(section, "placement", {packing_names.begin(), packing_names.end()}),
+            .rank_order = read_ranks(section),
             .memory_limit = section.bytes("memory_limit")};
   section.choice("schedule", {schedule_name});
-  if (const auto counts = section.numbers("stage_blocks", {1, most_ranks, "of at least 1"})) {
-    pins.stage_blocks.emplace(counts->begin(), counts->end());
-    if (!std::ranges::equal(*pins.stage_blocks, *counts)) {
-      throw section.reject("stage_blocks", "it must be whole numbers");
-    }
-  }
   for (const std::string& key : job_keys().at("parallel")) {
     if (section.has(key)) pins.subjects[key] = section.subject(key);
   }
@@ -184,9 +220,18 @@ std::optional<CheckpointConfig> read_checkpoint(const Section& section,
   return checkpoint;
 }
 
+std::optional<std::filesystem::path> profile_cache() {
+  if (const auto chosen = environment_variable("BRAID_PROFILE_CACHE")) {
+    return chosen == "off" ? std::nullopt : std::optional<std::filesystem::path>(*chosen);
+  }
+  if (const auto cache = environment_variable("XDG_CACHE_HOME")) return *cache + "/braid/profiles";
+  if (const auto home = environment_variable("HOME")) return *home + "/.cache/braid/profiles";
+  return std::nullopt;
+}
+
 }  // namespace
 
-Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments) {
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments, JobUse use) {
   Settings settings = read_toml(file);
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);
@@ -198,12 +243,14 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
   Job job{.model = read_model(section("model")),
-          .data = read_data(section("data")),
-          .train = read_train(section("train")),
+          .data = use == JobUse::train ? read_data(section("data")) : DataConfig(),
+          .train = read_train(section("train"), use),
           .optimizer = read_optimizer(section("optimizer")),
           .parallel = read_pins(section("parallel")),
           .switches = read_switches(settings, file),
           .output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem())};
+  job.trace_step = section("output").integer("trace_step", 1);
+  job.profile_cache = profile_cache();
   job.lr_schedule = read_schedule(section("lr_schedule"), job.optimizer.lr);
   job.checkpoint = read_checkpoint(section("checkpoint"), job.output_dir);
   for (const auto& [key, setting] : settings) {

@@ -85,10 +85,17 @@ struct Job {
   std::vector<Switch> switches;  ///< In order of their steps.
   std::optional<CheckpointConfig> checkpoint;
   std::filesystem::path output_dir;
+  std::optional<int64_t> trace_step;
+  std::optional<std::filesystem::path>
+      profile_cache;                            ///< A folder. The environment chooses it, not the file.
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
 };
 
+/// To be planned for, a job needs neither data nor a length.
+enum class JobUse { train, plan };
+
 /// Reads a job file, and applies `--set` assignments to it.
-Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments = {});
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments = {},
+             JobUse use = JobUse::train);
 
 }  // namespace braid

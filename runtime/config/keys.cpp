@@ -10,7 +10,9 @@ namespace {
 
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
-std::string nearest(const std::string& key, const std::set<std::string>& known) {
+}  // namespace
+
+std::string nearest_key(const std::string& key, const std::set<std::string>& known) {
   const std::string table = key.substr(0, key.find('.'));
   const std::string name = last_part(key);
   // The right name in the wrong table is nearer than a wrong name in the right one, and a name that holds
@@ -24,13 +26,11 @@ std::string nearest(const std::string& key, const std::set<std::string>& known) 
   });
 }
 
-}  // namespace
-
 const std::map<std::string, std::vector<std::string>>& job_keys() {
   static const auto keys = [] {
     std::map<std::string, std::vector<std::string>> tables = {
         {"model",
-         {"family", "layers", "hidden", "heads", "kv_heads", "mlp", "vocab", "sequence", "dropout",
+         {"preset", "family", "layers", "hidden", "heads", "kv_heads", "mlp", "vocab", "sequence", "dropout",
           "tie_embeddings", "norm_eps", "rope_theta"}},
         {"data", {"format", "train", "validation", "dtype", "shuffle", "samples"}},
         {"train",
@@ -40,9 +40,9 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
         {"lr_schedule", {"type", "warmup_steps", "decay_steps", "min_lr"}},
         {"parallel",
          {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks",
-          "memory_limit"}},
+          "stage_recompute", "replica_batches", "placement", "ranks", "memory_limit"}},
         {"checkpoint", {"dir", "every", "keep", "storage"}},
-        {"output", {"dir"}},
+        {"output", {"dir", "trace_step"}},
     };
     tables["switch"] = tables["parallel"];
     tables["switch"].emplace_back("after_step");
@@ -68,16 +68,16 @@ void check_keys(const Settings& settings) {
       key.erase(6, end - 6);
     }
     const bool is_table = std::holds_alternative<Setting::Table>(setting.value);
-    if (key == "model.preset" || key == "model.from") {
-      throw bad_input("{}: {} is not supported yet; give model.family and the model's shape", setting.origin,
-                      key);
+    if (key == "model.from") {
+      throw bad_input("{}: {} is not supported yet; give model.preset, or model.family and the model's shape",
+                      setting.origin, key);
     }
     if (job_keys().contains(key) && !is_table && setting.text != "[]") {
       throw bad_input("{}: {} is {}, but it must be a table: [{}]", setting.origin, key, setting.text, key);
     }
     if (!known.contains(key)) {
       throw bad_input("{}: unknown {} {}; did you mean {}?", setting.origin, is_table ? "table" : "key", key,
-                      nearest(key, known));
+                      nearest_key(key, known));
     }
   }
 }

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <set>
+
 #include "runtime/config/settings.h"
 
 namespace braid {
 
 /// Every key that a job may have, by table.
 const std::map<std::string, std::vector<std::string>>& job_keys();
+
+/// The one of the `known` dotted keys that `key` is most likely a slip for.
+std::string nearest_key(const std::string& key, const std::set<std::string>& known);
 
 /// Throws bad input for the first unknown key or table, naming the nearest known one.
 void check_keys(const Settings& settings);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
@@ -27,6 +28,13 @@ std::string Section::subject(const std::string& key) const {
 Error Section::reject(const std::string& key, const std::string& but) const {
   const Setting* setting = find(key);
   return bad_input("{} is {}, but {}", subject(key), setting != nullptr ? setting->text : "not set", but);
+}
+
+Error Section::missing(const std::string& key) const {
+  if (name_ == label())
+    return bad_input("{}: {}.{} is missing; add it under [{}]", file_.string(), name_, key, name_);
+  return bad_input("{}: {}.{} is missing; add it under [[{}]]", settings_->at(name_).origin, label(), key,
+                   label());
 }
 
 bool Section::has_string(const std::string& key) const {
@@ -81,13 +89,17 @@ std::optional<std::vector<double>> Section::numbers(const std::string& key, cons
   return values;
 }
 
+std::optional<std::string> Section::text(const std::string& key) const {
+  return exactly<std::string>(key, "it must be a name, in quotes");
+}
+
 std::optional<std::string> Section::choice(const std::string& key,
                                            const std::vector<std::string>& choices) const {
   const std::string rule =
       fmt::format("it must be {}\"{}\"", choices.size() > 1 ? "one of " : "", fmt::join(choices, "\", \""));
   auto value = exactly<std::string>(key, rule);
   if (!value) return value;
-  std::ranges::transform(*value, value->begin(), [](unsigned char letter) { return std::tolower(letter); });
+  value = lower_case(*value);
   if (std::ranges::count(choices, *value) == 0) throw reject(key, rule);
   return value;
 }
@@ -111,6 +123,15 @@ std::optional<int64_t> Section::bytes(const std::string& key) const {
   const auto size = parse_bytes(std::get<std::string>(find(key)->value));
   if (!size) throw reject(key, rule);
   return size;
+}
+
+std::optional<double> Section::rate(const std::string& key) const {
+  const std::string rule = R"(it must be a rate with its unit, such as "100Gbit/s" or "12.5GB/s")";
+  const auto given = exactly<std::string>(key, rule);
+  if (!given) return std::nullopt;
+  const auto value = parse_rate(*given);
+  if (!value) throw reject(key, rule);
+  return value;
 }
 
 }  // namespace braid

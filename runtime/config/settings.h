@@ -47,15 +47,16 @@ class Section {
   std::optional<int64_t> integer(const std::string& key, int64_t least, int64_t most = INT32_MAX) const;
   std::optional<double> number(const std::string& key, const Bounds& bounds) const;
   std::optional<std::vector<double>> numbers(const std::string& key, const Bounds& bounds) const;
+  std::optional<std::string> text(const std::string& key) const;
   std::optional<std::string> choice(const std::string& key, const std::vector<std::string>& choices) const;
   std::optional<std::filesystem::path> path(const std::string& key) const;
   std::optional<int64_t> bytes(const std::string& key) const;
+  /// In bytes a second.
+  std::optional<double> rate(const std::string& key) const;
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {
-    if (!value) {
-      throw bad_input("{}: {}.{} is missing; add it under [{}]", file_.string(), label(), key, label());
-    }
+    if (!value) throw missing(key);
     return *value;
   }
 
@@ -65,6 +66,7 @@ class Section {
   Error reject(const std::string& key, const std::string& but) const;
 
  private:
+  Error missing(const std::string& key) const;
   const Setting* find(const std::string& key) const;
   std::string label() const { return name_.substr(0, name_.find('.')); }
   template <class T>

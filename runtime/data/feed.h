@@ -27,14 +27,17 @@ class Feed {
     bool operator==(const Order&) const = default;
   };
 
-  explicit Feed(Share replica) : replica_(replica) {}
+  Feed(Plan plan, int rank) : plan_(std::move(plan)), rank_(rank) {}
 
   /// An error in reading ahead is thrown only if that batch is then asked for.
   Batch take(const Order& order);
   void read_ahead(const Order& order);
 
  private:
-  Share replica_;
+  Batch load(const Order& order) const;
+
+  Plan plan_;
+  int rank_;
   Order next_order_;
   std::future<Batch> next_;
 };

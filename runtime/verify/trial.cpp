@@ -35,6 +35,23 @@ bool same_bits(const TrainState& a, const TrainState& b) {
          });
 }
 
+// Uneven recompute and shares, the other packing, and the ranks in any order.
+void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
+  std::vector<int> counts(plan.pipeline);
+  for (int stage = 0; stage < plan.pipeline; ++stage) {
+    counts[stage] = static_cast<int>(
+        key.with(stage).below(layers_among(plan.blocks_of(stage), spec.block_count()).size() + 1));
+  }
+  plan.recompute_by_stage(counts);
+  plan.replica_batches.assign(plan.data, 0);
+  for (int64_t sample = 0; sample < batch; ++sample)
+    ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
+  plan.packing = static_cast<Packing>(key.with("packing").below(2));
+  std::vector<int> ranks = plan.working_ranks();
+  std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
+  plan.rank_order = runs_of(ranks);
+}
+
 // Follows one trial through its starts, carrying the record and the last state from each to the next.
 class Recorder {
  public:
@@ -98,6 +115,7 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
   for (int block = plan.pipeline; block < spec.block_count(); ++block) {
     ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
   }
+  if (key.with("options").below(2) == 0) add_options(plan, spec, batch, key.with("options"));
   return plan;
 }
 
@@ -121,7 +139,7 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   for (auto leg = trial.begin(); leg != trial.end();) {
     job.parallel = Pins::exactly(leg->plan);
     job.switches.clear();
-    const int ranks = leg->plan.ranks();
+    const int ranks = leg->plan.working_ranks().back() + 1;
     int64_t last_step = leg->last_step;
     for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
       job.switches.push_back({std::exchange(last_step, leg->last_step), Pins::exactly(leg->plan)});

@@ -71,10 +71,44 @@ TEST(Plan, ReplicasRunEqualNumbersOfMicroBatchesOfUnequalSizes) {
 
 TEST(Plan, RecomputesItsFractionOfTheBlocks) {
   for (const double fraction : {0.0, 0.25, 0.5, 1.0}) {
-    int count = 0;
-    for (int block = 0; block < 12; ++block) count += Plan{.recompute = fraction}.recomputes(block) ? 1 : 0;
+    const Plan plan{.pipeline = 4, .recompute = fraction, .stage_blocks = {2, 5, 3, 4}};
+    int64_t count = 0;
+    for (int stage = 0; stage < 4; ++stage) count += plan.recomputed_blocks(stage).size();
     EXPECT_EQ(count, 12 * fraction);
   }
+}
+
+TEST(Plan, ListsItsStagesRecomputeOnlyWhereNoFractionSaysTheSame) {
+  Plan plan{.pipeline = 2, .stage_blocks = {5, 5}};
+  plan.recompute_by_stage({2, 2});
+  EXPECT_EQ(plan.recompute, 0.5);
+  EXPECT_TRUE(plan.stage_recompute.empty());
+  plan.recompute_by_stage({3, 0});
+  EXPECT_EQ(plan.recomputed_blocks(0), (Range{1, 4}));
+  EXPECT_TRUE(plan.recomputed_blocks(1).empty());
+}
+
+TEST(Plan, DividesAShortBatchInTheProportionsOfAWholeOne) {
+  const Plan plan{.data = 3, .micro_batch = 4, .replica_batches = {9, 0, 3}};
+  EXPECT_EQ(plan.micro_batch_count(12), 3);
+  EXPECT_EQ(plan.samples_of(2, 12), (Range{9, 12}));
+  EXPECT_EQ(plan.samples_of(0, 4), (Range{0, 3}));
+  EXPECT_TRUE(plan.samples_of(1, 4).empty());
+  EXPECT_EQ(plan.samples_of(2, 4), (Range{3, 4}));
+}
+
+TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
+  const Plan plan{.data = 2,
+                  .pipeline = 2,
+                  .packing = Packing::pipeline_first,
+                  .rank_order = parse_ranks("5-6, 0,3").value_or(std::vector<Range>())};
+  EXPECT_EQ(plan.stage_group({.replica = 0}, {0, 1}), (std::vector{5, 6}));
+  EXPECT_EQ(plan.data_group({.stage = 1}), (std::vector{6, 3}));
+  for (const int rank : plan.working_ranks()) EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
+  for (const int rank : {1, 2, 4, 7}) EXPECT_FALSE(plan.uses(rank));
+  EXPECT_EQ(format_ranks(plan.rank_order), "5-6,0,3");
+  for (const char* text : {"", "1,1", "0-3,2", "3-1", "-1", "1-2-3", "a"})
+    EXPECT_FALSE(parse_ranks(text)) << text;
 }
 
 TEST(ModelSpec, AValueStaysLiveUntilItsLastReader) {

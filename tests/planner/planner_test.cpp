@@ -1,161 +1,142 @@
-#include "helpers.h"
-#include "models/families.h"
-#include "parallel/model.h"
+#include <numeric>
+
 #include "parallel/verifier.h"
-#include "planner/search.h"
-#include "planner/simulator.h"
-#include "support/units.h"
+#include "planner/cuts.h"
+#include "planner/planning.h"
+#include "planner/switching.h"
+#include "planner/watch.h"
 
 namespace braid {
 namespace {
 
-class Planning : public testing::Test {
- protected:
-  const ModelSpec& spec() const { return model_->spec(); }
-  Planner planner(Pins pins, int ranks, int64_t limit = 1000 * gibibyte) const {
-    return {spec(), workload_, std::move(pins), ranks, limit};
-  }
-
-  Plan even(Plan plan) const {
-    plan.stage_blocks = even_stage_blocks(spec(), plan.pipeline);
-    return plan;
-  }
-
-  MemoryUse memory(const Plan& plan) const { return step_memory(Layout(spec(), even(plan)), workload_); }
-  double seconds(const Plan& plan, const Profile& profile) const {
-    return step_seconds(Layout(spec(), even(plan)), workload_, profile);
-  }
-
-  // Layers take 1 s forward and 2 s backward for each sample, links are as given, and nothing else costs.
-  static Profile ideal(Link link = {}) {
-    Profile profile{.memory_bytes_per_second = 1e30, .update_seconds_per_element = 0};
-    profile.blocks = {{"embedding", {}}, {"layer", {{}, {1, 2}}}, {"head", {}}};
-    for (int kind = 0; kind < 4; ++kind) {
-      for (const int size : {2, 4}) {
-        for (const int stride : {1, 2}) {
-          profile.links[{static_cast<CollectiveKind>(kind), size, stride}] = link;
-        }
-      }
-    }
-    return profile;
-  }
-
-  std::unique_ptr<Model> model_ = build_model({.family = "llama",
-                                               .layers = 8,
-                                               .hidden = 1024,
-                                               .heads = 8,
-                                               .kv_heads = 4,
-                                               .vocab = 1000,
-                                               .sequence = 512},
-                                              Precision::fp32);
-  Workload workload_{.batch = 32, .moments = 2, .process_bytes = 100 * mebibyte};
-};
-
-TEST_F(Planning, APipelineTakesItsWorkPlusItsBubble) {
-  for (const int batch : {2, 8, 200}) {
-    workload_.batch = batch;
-    EXPECT_NEAR(seconds({.pipeline = 4}, ideal()), (batch + 4 - 1) * 2 * 3, 1e-6);
-  }
-}
-
-TEST_F(Planning, ANetworkHidesBehindComputeButSharedMemoryDoesNot) {
-  workload_.batch = 2;
-  // There are ten buckets to reduce. The embedding's follows the first layer's at once, with nothing between.
-  EXPECT_NEAR(seconds({.data = 2}, ideal({.latency = 0.5, .uses_cores = false})), 8 * 3 + 2 * 0.5, 1e-6);
-  EXPECT_NEAR(seconds({.data = 2}, ideal({.latency = 0.5, .uses_cores = true})), 8 * 3 + 10 * 0.5, 1e-6);
-}
+Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
 
 TEST_F(Planning, ASlowLinkChangesThePick) {
-  EXPECT_EQ(planner({.tensor = 1}, 2).candidates(ideal()).front().plan.data, 2);
-  EXPECT_EQ(planner({.tensor = 1}, 2)
-                .candidates(ideal({.seconds_per_byte = 1e-6, .uses_cores = false}))
-                .front()
-                .plan.pipeline,
-            2);
+  EXPECT_EQ(best({workload_, ideal(2), {.tensor = 1}}).data, 2);
+  EXPECT_EQ(best({workload_, ideal(2, {0, 1e6}), {.tensor = 1}}).pipeline, 2);
 }
 
-TEST_F(Planning, EachZeroStageShardsOneMoreKindOfMemory) {
-  const int64_t whole = 4 * spec().parameter_count();
-  const int64_t two_layers = whole / 4;
-  const MemoryUse plain = memory({.data = 4});
-  EXPECT_NEAR(plain.weights + plain.gradients + plain.optimizer, 4 * whole, mebibyte);
-  EXPECT_NEAR(memory({.data = 4, .zero = 1}).optimizer, plain.optimizer / 4.0, mebibyte);
-  EXPECT_LE(memory({.data = 4, .zero = 2}).gradients, whole / 4 + two_layers);
-  EXPECT_LE(memory({.data = 4, .zero = 3}).weights, whole / 4 + two_layers);
+TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
+  set_batch(30);
+  const Profile lagging = ideal(2).lagging({1, 2});
+  EXPECT_EQ(best({workload_, lagging, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
+  const Plan staged = best({workload_, ideal(2).lagging({1, 3}), {.pipeline = 2}});
+  EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
 }
 
-TEST_F(Planning, RecomputeTradesTimeForActivations) {
-  EXPECT_LT(memory({.recompute = 1}).activations, memory({}).activations / 3);
-  EXPECT_NEAR(seconds({.recompute = 1}, ideal()) / seconds({}, ideal()), 4.0 / 3, 1e-9);
+TEST_F(Planning, ASmallDeviceGetsFewerLayers) {
+  Profile mixed = ideal(2).lagging({1, 1.0001});
+  mixed.devices.back().memory_bytes = 500 * mebibyte;
+  const Candidate pick = Planner(workload_, mixed, {.pipeline = 2}).candidates(1).front();
+  EXPECT_LT(pick.plan.stage_blocks.at(pick.plan.place_of(1).stage), 4);
+  EXPECT_EQ(pick.fullest.limit, 500 * mebibyte);
 }
 
 TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
-  const std::vector<Candidate> candidates =
-      planner({.zero = 2, .memory_limit = 700 * mebibyte}, 6).candidates({});
-  EXPECT_GT(candidates.size(), 10);
+  const auto candidates =
+      Planner(workload_, ideal(6), {.zero = 2, .memory_limit = 700 * mebibyte}).candidates(100);
+  EXPECT_GT(candidates.size(), 5);
   EXPECT_TRUE(std::ranges::is_sorted(candidates, {}, &Candidate::seconds));
-  for (const auto& [plan, seconds, use] : candidates) {
-    EXPECT_EQ(plan.ranks(), 6);
-    EXPECT_EQ(plan.zero, 2);
-    EXPECT_LE(use.total(), 700 * mebibyte);
-    const Layout layout(spec(), plan);
-    EXPECT_NO_THROW(verify_program(layout, compile(layout, plan.micro_batch_count(32), Purpose::train), 32));
+  for (const Candidate& candidate : candidates) {
+    EXPECT_EQ(candidate.plan.ranks(), 6);
+    EXPECT_EQ(candidate.plan.zero, 2);
+    EXPECT_LE(candidate.memory.total(), 700 * mebibyte);
+    const Layout layout(spec(), candidate.plan);
+    EXPECT_NO_THROW(
+        verify_program(layout, compile(layout, candidate.plan.micro_batch_count(32), Purpose::train), 32));
   }
 }
 
 TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
-  const auto candidates =
-      planner({.data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0}, 3)
-          .candidates({});
+  const Pins pins{.data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
+  const auto candidates = Planner(workload_, ideal(3).lagging({9, 1, 1}), pins).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
-  EXPECT_EQ(candidates[0].plan.stage_blocks, (std::vector{4, 3, 3}));
+  EXPECT_EQ(candidates[0].plan, (Plan{1, 1, 3, 0, 2, 0, {4, 3, 3}}));
+}
+
+TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
+  const Profile eleven = ideal(11, {0, 1e3});
+  EXPECT_EQ(best({workload_, eleven, {}}).ranks(), 11);
+  EXPECT_EQ(best({workload_, eleven, {}, Planner::Mode::advise}).ranks(), 1);
+  // Eleven ranks can only be replicas, each with the whole state under ZeRO-0.
+  EXPECT_EQ(best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}}).ranks(), 10);
+}
+
+TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
+  Profile priced = ideal(8, {0.01, 1e30});
+  for (NodeProfile& node : priced.nodes) node.price_per_hour = 3600;
+  const auto rented = [&](const Goal& goal) {
+    return best({workload_, priced, {.tensor = 1}, Planner::Mode::advise, goal}).ranks();
+  };
+  EXPECT_EQ(rented({}), 8);
+  EXPECT_EQ(rented({.least_cost = true}), 1);
+  EXPECT_EQ(rented({.least_cost = true, .deadline_seconds = 32 * 24 / 4 + 5}), 4);
+  EXPECT_EQ(rented({.budget = 32 * 24 + 0.5}), 2);
 }
 
 TEST_F(Planning, TheStartLeavesRoomAndASwitchMustRepayItself) {
-  const Planner limited = planner({}, 4, 2 * gibibyte);
-  const std::vector<Candidate> candidates = limited.candidates({});
-  EXPECT_LE(limited.safe_start(candidates).memory.total(), 3 * gibibyte / 2);
+  const Planner limited(workload_, ideal(4, {0, 1e7}), {.memory_limit = gibibyte});
+  EXPECT_LE(safe_start(limited).memory.total(), 3 * gibibyte / 4);
 
-  const Candidate current{even({.data = 4}), 1.0, {}};
-  const Profile slow_link = ideal({.latency = 10});
-  EXPECT_TRUE(limited.repays_switch(current, {even({.tensor = 4}), 0.5, {}}, 100, slow_link));
-  EXPECT_FALSE(limited.repays_switch(current, {even({.tensor = 4}), 0.5, {}}, 10, slow_link));
-  EXPECT_FALSE(limited.repays_switch(current, {even({.tensor = 4}), 0.999, {}}, 1000000, slow_link));
+  const auto taking = [&](const Plan& plan, double seconds) { return Candidate{even(plan), {{seconds}}}; };
+  EXPECT_TRUE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
+  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
+  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
 }
 
 TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
   const Plan from{.pipeline = 2, .stage_blocks = {5, 5}};
-  const Candidate to{even({.tensor = 2}), 1, {}};
-  const int64_t peak = switch_memory(Layout(spec(), from), Layout(spec(), to.plan), workload_);
-  EXPECT_TRUE(planner({}, 2, peak).fastest_reachable(from, {to}));
-  EXPECT_FALSE(planner({}, 2, peak - 1).fastest_reachable(from, {to}));
+  const Candidate to{even({.tensor = 2})};
+  const int64_t peak = switch_memory(workload_, ideal(2), from, to.plan).total();
+  EXPECT_TRUE(first_reachable({workload_, ideal(2), {.memory_limit = peak}}, from, {to}));
+  EXPECT_FALSE(first_reachable({workload_, ideal(2), {.memory_limit = peak - 1}}, from, {to}));
 }
 
-TEST_F(Planning, WhenNothingFitsItSaysWhatIsShort) {
-  EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"200.0 MiB", "short", "leanest", "optimizer"},
-                         [&] { planner({.memory_limit = 200 * mebibyte}, 2).candidates({}); }));
+TEST_F(Planning, ARealStepCorrectsWhatItDependsOn) {
+  const Plan plan = even({.data = 2});
+  for (const double rate : {1e3, 1e30}) {
+    Profile profile = ideal(2, {0, rate});
+    const double real = 1.5 * seconds(plan, profile);
+    match_real_step(profile, {1, 1}, workload_, plan, real);
+    EXPECT_NEAR(seconds(plan, profile) / real, 1, 1e-3);
+    EXPECT_NEAR(profile.devices[0].slowdown, rate < 1e6 ? 1 : 1.5, 0.01);
+  }
 }
 
-TEST_F(Planning, TheRunningPlanIsAlwaysACandidate) {
-  const Plan running = even({.tensor = 2});
-  EXPECT_EQ(planner({}, 2, mebibyte).candidates({}, running).at(0).plan, running);
+TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
+  EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits,
+                         {"300.0 MiB", "short", "leanest", "optimizer", "16 ranks like these"},
+                         [&] { best({workload_, ideal(2), {.memory_limit = 300 * mebibyte}}); }));
 }
 
 TEST_F(Planning, ImpossiblePinsNameTheirCause) {
   const auto refused = [&](const Pins& pins, int ranks, std::initializer_list<std::string> words) {
-    return fails_with(ExitStatus::bad_input, words, [&] { planner(pins, ranks); });
+    return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), pins); });
   };
   EXPECT_TRUE(refused({.tensor = 5}, 5, {"parallel.tensor is 5", "4 key/value heads; use 4 or fewer"}));
   EXPECT_TRUE(refused({.pipeline = 11}, 11, {"parallel.pipeline is 11", "10 blocks"}));
   EXPECT_TRUE(refused({.data = 2}, 3, {"parallel.data is 2", "3 ranks"}));
   EXPECT_TRUE(refused({.data = 1, .pipeline = 1}, 5, {"5 ranks", "heads"}));
   EXPECT_TRUE(refused({.stage_blocks = {{4, 4}}}, 2, {"stage_blocks", "10 blocks"}));
+  EXPECT_TRUE(refused({.stage_recompute = {{1, 1}}}, 2, {"stage_recompute", "give both"}));
+  EXPECT_TRUE(refused({.stage_blocks = {{2, 8}}, .stage_recompute = {{2, 0}}}, 2, {"stage 0 has 1 layer"}));
+  EXPECT_TRUE(
+      refused({.recompute = 1, .stage_blocks = {{2, 8}}, .stage_recompute = {{1, 0}}}, 2, {"1 of 8 layers"}));
+  EXPECT_TRUE(refused({.replica_batches = {{20, 11}}}, 2, {"replica_batches", "train.batch is 32"}));
+  EXPECT_TRUE(refused({.rank_order = {{{2, 4}}}}, 3, {"names rank 3", "3 ranks"}));
 }
 
 TEST(Cuts, BalanceTheDearestStage) {
-  EXPECT_EQ(balanced_stage_blocks({1, 1, 1, 1, 4}, 2), (std::vector{4, 1}));
-  EXPECT_EQ(balanced_stage_blocks({6, 2, 2, 2, 3, 3}, 3), (std::vector{1, 3, 2}));
-  EXPECT_EQ(balanced_stage_blocks({0, 0, 9}, 3), (std::vector{1, 1, 1}));
+  const auto balanced = [](const std::vector<double>& costs, int stages) {
+    return balanced_cuts(static_cast<int>(costs.size()), stages,
+                         [&](int, Range run) {
+                           return std::accumulate(costs.begin() + run.begin, costs.begin() + run.end, 0.0);
+                         })
+        .counts;
+  };
+  EXPECT_EQ(balanced({1, 1, 1, 1, 4}, 2), (std::vector{4, 1}));
+  EXPECT_EQ(balanced({6, 2, 2, 2, 3, 3}, 3), (std::vector{1, 3, 2}));
+  EXPECT_EQ(balanced({0, 0, 9}, 3), (std::vector{1, 1, 1}));
 }
 
 TEST(Pins, ASwitchInheritsAllButTheDegreesThatItReplaces) {
@@ -166,6 +147,41 @@ TEST(Pins, ASwitchInheritsAllButTheDegreesThatItReplaces) {
   const Pins new_zero = Pins{.zero = 3}.over(earlier);
   EXPECT_EQ(new_zero.tensor, 2);
   EXPECT_EQ(new_zero.zero, 3);
+}
+
+// How many steps of these times, round and round, pass before there is any advice, and that advice.
+std::pair<int, Watch::Advice> first_advice(Watch& watch, const std::vector<double>& times) {
+  for (int step = 0; step < 1000; ++step) {
+    const Watch::Advice advice = watch.observe(times[step % times.size()]);
+    if (advice != Watch::Advice::carry_on) return {step + 1, advice};
+  }
+  return {1000, Watch::Advice::carry_on};
+}
+
+TEST(Watch, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
+  Watch watch;
+  watch.restart({.predicted_seconds = 1});
+  EXPECT_EQ(first_advice(watch, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
+            Watch::Advice::carry_on);
+  first_advice(watch, {1});
+  EXPECT_EQ(first_advice(watch, {2}), std::pair(6, Watch::Advice::look_again));
+}
+
+TEST(Watch, GoesBackFromASlowerPlanAndDoubtsAWrongPrediction) {
+  Watch watch;
+  watch.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
+  EXPECT_EQ(first_advice(watch, {1.1}).second, Watch::Advice::go_back);
+  watch.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
+  EXPECT_EQ(first_advice(watch, {0.8}).second, Watch::Advice::look_again);
+}
+
+TEST(Watch, LooksForARecoveryEverMoreRarely) {
+  Watch watch;
+  watch.restart({.spares_a_straggler = true, .look_seconds = 2});
+  EXPECT_NEAR(first_advice(watch, {1}).first, 100, 3);
+  watch.grow_patient();
+  watch.restart({.spares_a_straggler = true, .look_seconds = 2});
+  EXPECT_NEAR(first_advice(watch, {1}).first, 200, 3);
 }
 
 }  // namespace

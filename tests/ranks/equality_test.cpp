@@ -13,7 +13,7 @@ namespace {
 template <class Check>
 void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
   int ranks = 1;
-  for (const Leg& leg : trial) ranks = std::max(ranks, leg.plan.ranks());
+  for (const Leg& leg : trial) ranks = std::max(ranks, leg.plan.working_ranks().back() + 1);
   on_ranks(ranks, [&](Communicator& world) {
     SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
     const Scratch scratch;
@@ -98,6 +98,13 @@ TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
     for (int zero = 0; zero <= 3; ++zero) trial.push_back({{2, 2, 2, zero, 2, 0.5, {3, 4}}, zero + 1});
     expect_equal(awkward_job(family), trial);
   }
+}
+
+TEST(Equality, HoldsWithIdleRanksThroughASwitchAndASave) {
+  const Plan without_the_first{1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, Packing::data_first, {{3, 5}, {1, 3}}};
+  const Plan on_two{2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, Packing::data_first, {{4, 5}, {1, 2}}};
+  expect_equal(awkward_job("gpt2"),
+               {{without_the_first, 1}, {on_two, 3}, {{1, 1, 1, 0, 11, 0, {7}}, 4, true}});
 }
 
 TEST(Equality, ReplicasWithNoSamplesStillJoinEveryCollective) {

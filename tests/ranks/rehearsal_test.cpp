@@ -42,7 +42,7 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
   const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
   const MemoryUse predicted = pilot.first_decision().choice.memory;
   const int64_t limit = predicted.total() / 10 * 13;
-  job.parallel.memory_limit = limit;
+  job.parallel.memory_limit = limit + resources.memory_bytes.front() - predicted.limit;  // With the reserve.
   return limit - predicted.process;
 }
 

@@ -1,11 +1,13 @@
 """What a run does, as its metrics and its output tell."""
 
+import json
 import math
 
 import pytest
 from conftest import ROOT
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
+OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
 MEBIBYTE = 2**20
 
 
@@ -25,7 +27,7 @@ def test_the_planner_profiles_real_steps_then_prints_its_choice(job):
         "predicted_peak_bytes",
         "switch_seconds",
     }
-    assert decision["plan"].keys() == PLAN_KEYS
+    assert PLAN_KEYS <= decision["plan"].keys() <= PLAN_KEYS | OPTIONAL_PLAN_KEYS
     steps = job.events("step")
     assert [step["plan"] for step in steps] == 3 * [start["plan"]] + 5 * [decision["plan"]]
     assert all(step["world"] == 3 and step["samples"] == 7 and step["seconds"] > 0 for step in steps)
@@ -50,7 +52,12 @@ def test_a_history_of_switches_is_replayed(job):
 def test_a_reported_plan_can_be_pasted_back(job):
     job.run(via="launch", ranks=2, parallel__pipeline=2)
     plan = job.events("plan")[-1]["plan"]
-    job.run(via="launch", ranks=2, output__dir="again", **{f"parallel__{key}": plan[key] for key in plan})
+    job.run(
+        via="launch",
+        ranks=2,
+        output__dir="again",
+        **{f"parallel__{key}": json.dumps(plan[key]) for key in plan},
+    )
     assert [event["plan"] for event in job.events("plan", "again")] == [plan]
 
 

@@ -68,7 +68,11 @@ TEST(GpuTraining, PredictsThePeakOfAnOddVocabularysPaddedCopies) {
     Reporter silent;
     Trainer trainer(job, world, silent);
     trainer.advance();
-    const int64_t predicted = step_memory(trainer.engine().layout(), {job.train.batch}).tensors();
+    const Layout& layout = trainer.engine().layout();
+    const int64_t predicted =
+        price(Workload(layout.spec(), job.train.batch, 2),
+              {.devices = {{.memory_bytes = gibibyte}}, .nodes = {{}}, .ranks = {{}}}, layout.plan())
+            .memory.tensors();
     const int64_t peak = simulated::current_gpu().peak_bytes;
     EXPECT_NEAR(static_cast<double>(predicted) / static_cast<double>(peak + allocator_slack(peak)), 1.02,
                 0.03);

@@ -1,9 +1,10 @@
-#include "runtime/rehearsal.h"
+#include "runtime/planning/rehearsal.h"
 
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 
 #include "runtime/executor.h"
 #include "runtime/optimizer.h"
@@ -48,11 +49,24 @@ class SilentGroup final : public Communicator {
   Held& held_;
 };
 
-void run_to_peak(const Model& model, const Layout& layout, int rank, int64_t batch, Shards& master) {
-  const Plan& plan = layout.plan();
+// The plan for a batch of only its first few micro-batches, which are as large as any.
+Plan shortened(Plan plan, int64_t batch) {
+  std::vector<int64_t> shares(plan.data);
+  for (int replica = 0; replica < plan.data; ++replica) {
+    const int64_t share = plan.samples_of(replica, batch).size();
+    shares[replica] =
+        std::min(share, ceil_div(share, plan.micro_batch_count(batch)) * plan.micro_batches_to_peak(batch));
+  }
+  plan.replica_batches = shares;
+  return plan;
+}
+
+void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, Shards& master) {
+  const Layout layout(model.spec(), shortened(plan, batch));
   const int micro_batches = plan.micro_batches_to_peak(batch);
-  const int64_t samples = std::min(batch, plan.largest_micro_batch(batch) * micro_batches * plan.data);
-  const Range mine = split(samples, {plan.place_of(rank).replica, plan.data});
+  const std::vector<int64_t>& shares = layout.plan().replica_batches;
+  const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
+  const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
 
   SilentGroup::Held held;
   SilentGroup world({rank, plan.ranks()}, held);
@@ -66,12 +80,13 @@ void run_to_peak(const Model& model, const Layout& layout, int rank, int64_t bat
 }  // namespace
 
 bool rehearse(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
+  if (!layout.plan().uses(rank)) return true;
   bool fitted = true;
   try {
     TrainState blank = state != nullptr
                            ? TrainState()
                            : blank_state(layout, rank, moment_count(job.optimizer), model.device().id());
-    run_to_peak(model, layout, rank, job.train.batch, (state != nullptr ? *state : blank).weights());
+    run_to_peak(model, layout.plan(), rank, job.train.batch, (state != nullptr ? *state : blank).weights());
   } catch (const OutOfMemory&) {
     fitted = false;
   } catch (const c10::OutOfMemoryError&) {

@@ -1,0 +1,28 @@
+// As UCX's library loads, it hooks the system's memory calls, and spins for a third of a second to be sure
+// that no thread is inside them. Commands that never transfer anything have no use for that. Only a variable
+// turns it off, and only one that the process was started with, so those commands start afresh before any
+// library has run.
+#include <unistd.h>
+
+#include <array>
+#include <string_view>
+
+namespace {
+
+// The C library is not ready yet, so this allocates nothing.
+void skip_memory_hooks(int argc, char** argv, char** environment) {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command != "plan" && command != "calibrate") return;
+  static std::array setting = std::to_array("UCX_MEM_EVENTS=no");
+  std::array<char*, 4096> longer{setting.data()};
+  for (size_t index = 0; environment[index] != nullptr; ++index) {
+    if (index + 2 == longer.size() || std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS="))
+      return;
+    longer[index + 1] = environment[index];
+  }
+  ::execve("/proc/self/exe", argv, longer.data());  // If that fails, the command is only slower.
+}
+
+[[gnu::used, gnu::section(".preinit_array")]] const auto before_any_library = &skip_memory_hooks;
+
+}  // namespace

@@ -1,0 +1,74 @@
+#include "planner/alternatives.h"
+
+#include <algorithm>
+
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+constexpr std::array losses = {"it computes less efficiently",    "it has to recompute",
+                               "it waits on its tensor groups",   "it waits on its replicas",
+                               "its stages wait for one another", "its update takes longer"};
+
+std::string verdict_on(const Candidate& other, const Candidate& best, const Goal& goal) {
+  if (!other.fits()) {
+    const MemoryUse& use = other.fullest;
+    const int64_t state = use.weights + use.gradients + use.optimizer;
+    return fmt::format("does not fit: it needs {} of {}, of which {} is {}", format_bytes(use.total()),
+                       format_bytes(use.limit), format_bytes(std::max(state, use.activations)),
+                       state > use.activations ? "weights, gradients and optimizer" : "activations");
+  }
+  if (other.plan == best.plan) return "is the best plan";
+  const double overrun = goal.overrun(other.seconds(), other.price_per_hour);
+  if (overrun > 1) return fmt::format("goes {:.0f}% over the budget or the deadline", 100 * (overrun - 1));
+  const double excess = 100 * (goal.score(other) / goal.score(best) - 1);
+  if (excess < 0.5) return "is as good";
+  // Cost is time on each device, so there the parts are compared in proportion.
+  const double scale = goal.least_cost ? other.price_per_hour / best.price_per_hour : 1;
+  const auto loss_in = [&](size_t part) { return scale * other.time.parts[part] - best.time.parts[part]; };
+  size_t worst = 0;
+  for (size_t part = 1; part < losses.size(); ++part) worst = loss_in(part) > loss_in(worst) ? part : worst;
+  return fmt::format("{} {:.0f}% {}: {} ({} of its {} a step)", goal.least_cost ? "costs" : "takes", excess,
+                     goal.least_cost ? "more" : "longer", losses[worst],
+                     format_seconds(other.time.parts[worst]), format_seconds(other.seconds()));
+}
+
+}  // namespace
+
+std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best) {
+  const ModelSpec& spec = planner.workload().spec();
+  const Profile& profile = planner.profile();
+  const int ranks = profile.rank_count();
+  if (ranks == 1) return {};
+  const auto node = static_cast<int>(std::ranges::count(profile.ranks, 0, &Profile::Rank::node));
+  const int tensor = largest_tensor_degree(spec, node);
+  const int nodes = static_cast<int>(profile.nodes.size());
+  const int stages = std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / 4), 16});
+  std::vector<std::pair<std::string, Pins>> usual = {
+      {"Plain data parallelism", {.data = ranks, .zero = 0}},
+      {"ZeRO-3", {.data = ranks, .zero = 3}},
+      {fmt::format("A pipeline of {}", stages), {.data = ranks / stages, .tensor = 1, .pipeline = stages}}};
+  if (tensor > 1) {
+    usual.push_back({fmt::format("Tensor groups of {}", tensor),
+                     {.data = ranks / tensor, .tensor = tensor, .pipeline = 1}});
+  }
+
+  constexpr double effort = 0.1;
+  std::vector<Alternative> alternatives;
+  for (const auto& [name, pins] : usual) {
+    const std::optional<Planner> pinned = planner.repinned(pins);
+    if (!pinned) continue;
+    const std::vector<Candidate> found = pinned->search(1, effort);
+    const Candidate other = found.empty() ? pinned->leanest() : found.front();
+    const bool is_better = other.fits() && planner.goal().score(other) < 0.995 * planner.goal().score(best);
+    alternatives.push_back({name, other,
+                            is_better && planner.pins().constrains()
+                                ? fmt::format("would be better, at {} a step, but [parallel] rules it out",
+                                              format_seconds(other.seconds()))
+                                : verdict_on(other, best, planner.goal())});
+  }
+  return alternatives;
+}
+
+}  // namespace braid

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "planner/planner.h"
+
+namespace braid {
+
+/// One of the ways in which people usually split a job, at its best, and how it compares with the choice.
+struct Alternative {
+  std::string name;
+  Candidate candidate;  ///< Its leanest plan, if none fits.
+  std::string verdict;
+};
+
+/// Plain data parallelism, ZeRO-3, tensor groups that fill a node, and a pipeline, each on all the devices.
+std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best);
+
+}  // namespace braid

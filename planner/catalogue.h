@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace braid {
+
+/// A GPU as its data sheet has it. Rates are for a second, and for dense products that sum in fp32.
+struct DeviceFigures {
+  std::string name;
+  int64_t memory_bytes = 0;
+  double narrow_flops = 0;  ///< In bf16 and fp16.
+  double fp32_flops = 0;
+  double memory_bandwidth = 0;
+  double link_bandwidth = 0;  ///< To the others of its node, one way, in the nodes that it usually comes in.
+  bool has_bf16 = true;       ///< Those that have it also have flash attention.
+};
+
+const std::vector<DeviceFigures>& catalogue();
+
+/// The entry of a name, however it is spaced and capitalised, or of the name that its driver gives. Null if
+/// none.
+const DeviceFigures* find_device(const std::string& name);
+
+}  // namespace braid

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <queue>
+#include <vector>
+
+namespace braid {
+
+/// How much of one shared thing, such as a node's network or a machine's cores, a task takes at full speed.
+/// One is all of it.
+struct Demand {
+  int resource = 0;
+  double share = 0;
+
+  auto operator<=>(const Demand&) const = default;
+};
+
+using Load = std::vector<Demand>;
+
+/// Simulated time. While more than all of a resource is asked for, each task that needs it slows in
+/// proportion.
+class Agenda {
+ public:
+  explicit Agenda(int resources) : asked_(resources) {}
+
+  double now() const { return now_; }
+
+  /// Starts a task that would take `seconds` by itself. The load must outlast it.
+  void start(int task, double seconds, const Load& load);
+
+  /// Moves on to the end of the next task, and gives that task. Gives nothing once none is left.
+  std::optional<int> finish_next();
+
+ private:
+  struct Shared {
+    int task;
+    const Load* load;
+    double left;  // Seconds of work, as of `reckoned_`.
+    double speed;
+  };
+
+  void catch_up();
+  void share_out();
+
+  using End = std::pair<double, int>;
+
+  double now_ = 0;
+  std::priority_queue<End, std::vector<End>, std::greater<>> alone_;
+  std::vector<Shared> shared_;
+  std::vector<double> asked_;
+  double reckoned_ = 0;
+  std::optional<End> first_shared_;  // With its index. Empty if the tasks have changed since it was found.
+};
+
+}  // namespace braid

@@ -1,0 +1,187 @@
+#include "planner/json.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+constexpr int profile_format = 1;
+constexpr std::array collective_names = {"all_reduce", "reduce_scatter", "all_gather", "exchange"};
+constexpr std::array rate_keys = {
+    std::pair("flops", &Rates::flops), std::pair("attention_flops", &Rates::attention_flops),
+    std::pair("memory_bytes", &Rates::memory_bytes), std::pair("update_bytes", &Rates::update_bytes),
+    std::pair("kernel_seconds", &Rates::kernel_seconds)};
+constexpr std::array overhead_keys = {std::pair("launch_seconds", &Rates::launch_seconds),
+                                      std::pair("interference", &Rates::interference)};
+
+template <class Number = double>
+Number within(const Json& json, const char* key, double least = 1e-30, double most = 1e18) {
+  const double value = json.at(key);
+  if (value < least || value > most) throw std::range_error(fmt::format("{} is {}", key, value));
+  return json.at(key);
+}
+
+Json link_json(const Link& link) {
+  return {{"latency", link.latency}, {"bytes_per_second", link.bytes_per_second}};
+}
+Link link_from(const Json& json) { return {within(json, "latency", 0), within(json, "bytes_per_second")}; }
+
+Json device_json(const DeviceProfile& device) {
+  Json json{{"name", device.name},
+            {"memory_bytes", device.memory_bytes},
+            {"process_bytes", device.process_bytes},
+            {"reserve_bytes", device.reserve_bytes},
+            {"threads", device.threads},
+            {"slowdown", device.slowdown},
+            {"blocks", Json::array()}};
+  for (const auto& [key, rate] : rate_keys) json["rates"][key] = device.rates.*rate;
+  for (const auto& [key, rate] : overhead_keys) json["rates"][key] = device.rates.*rate;
+  for (const auto& [kind, measurements] : device.blocks) {
+    for (const auto& [shape, seconds] : measurements) {
+      json["blocks"].push_back({{"kind", kind},
+                                {"samples", shape.samples},
+                                {"tensor", shape.tensor.parts},
+                                {"forward", seconds.forward},
+                                {"backward", seconds.backward}});
+    }
+  }
+  return json;
+}
+
+DeviceProfile device_from(const Json& json) {
+  DeviceProfile device{.name = json.at("name"),
+                       .memory_bytes = within<int64_t>(json, "memory_bytes"),
+                       .process_bytes = within<int64_t>(json, "process_bytes", 0),
+                       .reserve_bytes = within<int64_t>(json, "reserve_bytes", 0),
+                       .threads = within<int>(json, "threads", 0, rank_limit),
+                       .slowdown = within(json, "slowdown")};
+  for (const auto& [key, rate] : rate_keys) device.rates.*rate = within(json.at("rates"), key);
+  for (const auto& [key, rate] : overhead_keys) device.rates.*rate = within(json.at("rates"), key, 0);
+  for (const Json& block : json.at("blocks")) {
+    device.blocks[block.at("kind")].push_back(
+        {{within<int64_t>(block, "samples", 1, 1 << 24), {0, within<int>(block, "tensor", 1, rank_limit)}},
+         {within(block, "forward", 0), within(block, "backward", 0)}});
+  }
+  return device;
+}
+
+Profile profile_from(const Json& json) {
+  Profile profile;
+  const auto last = [](const auto& list) { return static_cast<double>(list.size()) - 1; };
+  for (const Json& machine : json.at("machines")) profile.cores.push_back(within(machine, "cores"));
+  for (const Json& device : json.at("devices")) profile.devices.push_back(device_from(device));
+  for (const Json& node : json.at("nodes")) {
+    profile.nodes.push_back(
+        {link_from(node.at("inside")), link_from(node.at("network")),
+         within<int>(node, "machine", 0, profile.cores.empty() ? rank_limit : last(profile.cores))});
+  }
+  for (const Json& rank : json.at("ranks")) {
+    profile.ranks.push_back({within<int>(rank, "device", 0, last(profile.devices)),
+                             within<int>(rank, "node", 0, last(profile.nodes))});
+  }
+  if (profile.ranks.empty()) throw std::range_error("it has no ranks");
+  for (const Json& route : json.at("collectives")) {
+    const auto kind =
+        std::ranges::find(collective_names, route.at("kind").get<std::string>()) - collective_names.begin();
+    if (kind == std::ssize(collective_names))
+      throw std::range_error("a collective's kind is " + route.at("kind").dump());
+    profile.collectives[{static_cast<CollectiveKind>(kind), route.at("size"), route.at("leaves_node")}] = {
+        within(route, "latency"), within(route, "transfer")};
+  }
+  return profile;
+}
+
+}  // namespace
+
+Json to_json(const Plan& plan) {
+  Json json{{"data", plan.data},
+            {"tensor", plan.tensor},
+            {"pipeline", plan.pipeline},
+            {"zero", plan.zero},
+            {"micro_batch", plan.micro_batch},
+            {"recompute", plan.recompute},
+            {"schedule", schedule_name},
+            {"stage_blocks", plan.stage_blocks}};
+  if (!plan.stage_recompute.empty()) json["stage_recompute"] = plan.stage_recompute;
+  if (!plan.replica_batches.empty()) json["replica_batches"] = plan.replica_batches;
+  if (plan.packing != Packing::data_first)
+    json["placement"] = packing_names.at(static_cast<size_t>(plan.packing));
+  if (!plan.rank_order.empty()) json["ranks"] = format_ranks(plan.rank_order);
+  return json;
+}
+
+Plan plan_from(const Json& json) {
+  return {json.at("data"),
+          json.at("tensor"),
+          json.at("pipeline"),
+          json.at("zero"),
+          json.at("micro_batch"),
+          json.at("recompute"),
+          json.at("stage_blocks"),
+          json.value("stage_recompute", std::vector<int>()),
+          json.value("replica_batches", std::vector<int64_t>()),
+          json.contains("placement") ? Packing::pipeline_first : Packing::data_first,
+          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>())};
+}
+
+Json to_json(const Candidate& candidate) {
+  const MemoryUse& use = candidate.memory;
+  Json json{{"plan", to_json(candidate.plan)},
+            {"devices", candidate.plan.ranks()},
+            {"nodes", candidate.nodes},
+            {"step_seconds", candidate.seconds()},
+            {"peak_bytes", use.total()},
+            {"fullness", candidate.fullest.fullness()},
+            {"bytes",
+             {{"weights", use.weights},
+              {"gradients", use.gradients},
+              {"optimizer", use.optimizer},
+              {"activations", use.activations},
+              {"buffers", use.buffers},
+              {"process", use.process}}}};
+  for (size_t part = 0; part < TimeUse::names.size(); ++part)
+    json["seconds"][TimeUse::names[part]] = candidate.time.parts[part];
+  return json;
+}
+
+std::string to_text(const StoredProfile& stored) {
+  const Profile& profile = stored.profile;
+  Json json{{"format", profile_format}, {"subject", stored.subject}};
+  for (const char* list : {"machines", "devices", "nodes", "ranks", "collectives"})
+    json[list] = Json::array();
+  for (const double cores : profile.cores) json["machines"].push_back({{"cores", cores}});
+  for (const DeviceProfile& device : profile.devices) json["devices"].push_back(device_json(device));
+  for (const NodeProfile& node : profile.nodes) {
+    json["nodes"].push_back({{"inside", link_json(node.inside)},
+                             {"network", link_json(node.network)},
+                             {"machine", node.machine}});
+  }
+  for (const auto& [device, node] : profile.ranks)
+    json["ranks"].push_back({{"device", device}, {"node", node}});
+  for (const auto& [route, excess] : profile.collectives) {
+    json["collectives"].push_back({{"kind", collective_names.at(static_cast<size_t>(route.kind))},
+                                   {"size", route.size},
+                                   {"leaves_node", route.leaves_node},
+                                   {"latency", excess.latency},
+                                   {"transfer", excess.transfer}});
+  }
+  return json.dump(1) + "\n";
+}
+
+StoredProfile parse_profile(const std::string& text, const std::string& source) {
+  try {
+    const Json json = Json::parse(text);
+    if (json.at("format") != profile_format)
+      throw std::range_error("its format is " + json.at("format").dump());
+    return {json.at("subject"), profile_from(json)};
+  } catch (const std::exception& error) {
+    throw bad_input(
+        "{} is not a profile that this Braid can read ({}); give the profile.json from a run's output folder",
+        source, error.what());
+  }
+}
+
+}  // namespace braid

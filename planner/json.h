@@ -1,0 +1,30 @@
+// Plans and profiles as JSON.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "planner/candidate.h"
+
+namespace braid {
+
+using Json = nlohmann::ordered_json;
+
+/// With the keys of [parallel]. Those that are off by default appear only when on.
+Json to_json(const Plan& plan);
+Plan plan_from(const Json& json);
+
+/// Its plan, and what is expected of it.
+Json to_json(const Candidate& candidate);
+
+/// What a run has measured, and of which model.
+struct StoredProfile {
+  /// All that a block's time depends on, but for the device. The number of layers is no part of it.
+  std::string subject;
+  Profile profile;
+};
+
+std::string to_text(const StoredProfile& stored);
+/// Throws bad input, which starts with `source`, unless `text` is a whole and consistent profile.
+StoredProfile parse_profile(const std::string& text, const std::string& source);
+
+}  // namespace braid

@@ -1,0 +1,168 @@
+#include "planner/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// The same machines, so many times over.
+Profile multiplied(const Profile& profile, int times) {
+  Profile larger = profile;
+  for (int copy = 1; copy < times; ++copy) {
+    for (Profile::Rank rank : profile.ranks) {
+      rank.node += static_cast<int>(larger.nodes.size());
+      larger.ranks.push_back(rank);
+    }
+    larger.nodes.insert(larger.nodes.end(), profile.nodes.begin(), profile.nodes.end());
+  }
+  return larger;
+}
+
+bool could_fit(const Workload& workload, const Profile& profile, const Pins& pins) {
+  const std::optional<Candidate> leanest = leanest_plan({workload, profile, pins, {}, {}});
+  return leanest && leanest->fits();
+}
+
+}  // namespace
+
+Planner::Planner(const Workload& workload, Profile profile, Pins pins, Mode mode, Goal goal)
+    : workload_(&workload), profile_(std::move(profile)), pins_(std::move(pins)), mode_(mode), goal_(goal) {
+  check_pins(workload.spec(), workload.batch(), pins_);
+  for (DeviceProfile& device : profile_.devices) {
+    const int64_t limit = pins_.memory_limit.value_or(device.memory_bytes);
+    device.memory_bytes =
+        (mode == Mode::advise ? limit : std::min(limit, device.memory_bytes)) - device.reserve_bytes;
+    device.memory_bytes = std::max<int64_t>(1, device.memory_bytes);
+  }
+  settle_ranks();
+}
+
+void Planner::settle_ranks() {
+  const int all = profile_.rank_count();
+  const std::string holder = mode_ == Mode::run ? "the job" : "the cluster";
+  if (!pins_.rank_order) {
+    if (mode_ == Mode::run) ranks_ = all;
+    if (degrees().empty()) throw no_degrees(workload_->spec(), pins_, all, holder);
+    return;
+  }
+  std::vector<Range>& order = *pins_.rank_order;
+  const std::vector<int> named = Plan{.rank_order = order}.working_ranks();
+  ranks_ = static_cast<int>(named.size());
+  if (named.back() >= all && ranks_ != all) {
+    throw bad_input("{} names rank {}, but {} has {}; start {} or just the {} that it names",
+                    pins_.subject("ranks"), named.back(), holder, counted(all, "rank"), named.back() + 1,
+                    named.size());
+  }
+  // A job that has just the ranks that a plan advised numbers them afresh.
+  std::vector<int> ranks;
+  for (const Range run : order) {
+    for (int64_t rank = run.begin; rank < run.end; ++rank) {
+      ranks.push_back(
+          static_cast<int>(ranks_ == all ? std::ranges::lower_bound(named, rank) - named.begin() : rank));
+    }
+  }
+  order = runs_of(ranks);
+  if (possible_degrees(workload_->spec(), pins_, *ranks_).empty()) {
+    throw no_degrees(workload_->spec(), pins_, *ranks_, pins_.subject("ranks"));
+  }
+}
+
+bool Planner::has_choice() const {
+  const Choices choices(*workload_, profile_, pins_, ranks_);
+  if (choices.is_one_plan()) return false;
+  // One rank with a pinned micro-batch has only to recompute as little as it can.
+  return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
+}
+
+std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
+  std::vector<Candidate> found = best_plans(problem(ranks, effort), count);
+  if (!found.empty()) return found;
+  const std::optional<Candidate> leanest = leanest_plan(problem(ranks));
+  return leanest && leanest->fits() ? std::vector{*leanest} : found;
+}
+
+std::vector<Candidate> Planner::search(size_t count, double effort) const {
+  std::vector<Candidate> found = search_on(ranks_, count, effort);
+  if (!found.empty() || mode_ == Mode::advise || pins_.rank_order) return found;
+  // Nothing fits on all the ranks, so as few idle as will do.
+  const Candidate nearest = leanest();
+  for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
+    found = search_on(ranks, count, effort);
+  }
+  return found.empty() && nearest.fits() ? std::vector{nearest} : found;
+}
+
+std::vector<Candidate> Planner::candidates(size_t count) const {
+  std::vector<Candidate> found = search(count);
+  if (found.empty()) throw nothing_fits();
+  return found;
+}
+
+Candidate Planner::leanest() const {
+  std::optional<Candidate> leanest = leanest_plan(problem(ranks_));
+  if (!leanest) throw failure("the pins leave no degrees");
+  if (leanest->fits() || !ranks_ || pins_.rank_order || !has_choice()) return *leanest;
+  const std::optional<Candidate> on_fewer = leanest_plan(problem(std::nullopt));
+  return on_fewer && on_fewer->fits() ? *on_fewer : *leanest;
+}
+
+Planner Planner::squeezed(double fraction) const {
+  Planner tighter = *this;
+  for (DeviceProfile& device : tighter.profile_.devices) {
+    const auto room = static_cast<double>(device.memory_bytes - device.process_bytes);
+    device.memory_bytes = std::max<int64_t>(1, device.process_bytes + static_cast<int64_t>(fraction * room));
+  }
+  return tighter;
+}
+
+std::optional<Planner> Planner::repinned(const Pins& pins) const {
+  Planner other = *this;
+  other.pins_ = pins;
+  if (mode_ == Mode::advise) other.ranks_.reset();
+  if (other.degrees().empty()) return std::nullopt;
+  return other;
+}
+
+Error Planner::nothing_fits() const {
+  const Candidate nearest = leanest();
+  MemoryUse use = nearest.fullest;
+  use.process += profile_.devices.front().reserve_bytes;
+  use.limit += profile_.devices.front().reserve_bytes;
+  // A little more, so that the rounded figure is enough.
+  std::vector<std::string> helps{
+      fmt::format("{} of memory for each rank", format_bytes(use.total() + use.total() / 200))};
+  if (pins_.constrains() && could_fit(*workload_, profile_, {}))
+    helps.emplace_back("leaving [parallel] to the planner");
+  constexpr int most_ranks_to_suggest = 8192;
+  for (int times = 2; times <= 64 && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
+    if (!could_fit(*workload_, multiplied(profile_, times), {})) continue;
+    if (helps.size() == 1) {
+      helps.push_back(fmt::format("{} like these{}", counted(int64_t{times} * profile_.rank_count(), "rank"),
+                                  pins_.constrains() ? ", with [parallel] left to the planner" : ""));
+    }
+    break;
+  }
+  if (use.process < use.limit) {
+    helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"
+                                                                 : "a smaller model");
+  }
+  const std::string source = pins_.memory_limit == use.limit ? pins_.subject("memory_limit")
+                             : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
+                                                  : "all that its device has";
+  return {
+      ExitStatus::no_plan_fits,
+      fmt::format(
+          "no plan fits in memory on {}: a rank may use {} ({}), and the leanest plan needs {}, which is {} "
+          "short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
+          counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source, format_bytes(use.total()),
+          format_bytes(use.total() - use.limit), to_string(nearest.plan), to_string(use),
+          fmt::join(helps, "; or "))};
+}
+
+}  // namespace braid

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "planner/search.h"
+
+namespace braid {
+
+/// Chooses plans for one job on one set of machines. The workload must outlive it.
+class Planner {
+ public:
+  enum class Mode {
+    run,     ///< The ranks are at hand. All work if any plan lets them, and none may pass its own memory.
+    advise,  ///< They are yet to be rented. Fewer may do, and `memory_limit` stands for their memory.
+  };
+
+  /// Throws bad input if no plan could keep the pins, whatever the memory.
+  Planner(const Workload& workload, Profile profile, Pins pins, Mode mode = Mode::run, Goal goal = {});
+
+  const Workload& workload() const { return *workload_; }
+  /// Its devices have the memory that the limit and their reserves leave.
+  const Profile& profile() const { return profile_; }
+  const Pins& pins() const { return pins_; }
+  const Goal& goal() const { return goal_; }
+
+  std::vector<Choices::Degrees> degrees() const {
+    return Choices(*workload_, profile_, pins_, ranks_).degrees();
+  }
+  /// Whether the pins leave anything to choose.
+  bool has_choice() const;
+  Candidate price(const Plan& plan) const { return braid::price(*workload_, profile_, plan); }
+
+  /// Up to `count` plans that keep the pins and fit in memory, best first. There may be none.
+  std::vector<Candidate> search(size_t count, double effort = 1) const;
+  /// The same, but if none fits, it throws an error with the nearest plan, its shortfall and what would help.
+  std::vector<Candidate> candidates(size_t count) const;
+  /// The plan whose fullest rank has the most room, or is the least short.
+  Candidate leanest() const;
+
+  /// This planner, with only a `fraction` of the memory that each rank has for tensors.
+  Planner squeezed(double fraction) const;
+  /// And with other pins but the same limit. Empty if no plan could keep them.
+  std::optional<Planner> repinned(const Pins& pins) const;
+
+ private:
+  void settle_ranks();
+  Problem problem(std::optional<int> ranks, double effort = 1) const {
+    return {*workload_, profile_, pins_, goal_, ranks, effort};
+  }
+  std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;
+  Error nothing_fits() const;
+
+  const Workload* workload_;
+  Profile profile_;
+  Pins pins_;
+  Mode mode_;
+  Goal goal_;
+  std::optional<int> ranks_;  // How many a plan should use, unless that is open.
+};
+
+}  // namespace braid

@@ -1,0 +1,107 @@
+#include "planner/prospects.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+namespace braid {
+namespace {
+
+// The least that any device takes for a sample, by tensor degree.
+class SampleSeconds {
+ public:
+  SampleSeconds(const Workload& workload, const Profile& profile) : workload_(workload), profile_(profile) {
+    std::vector<int> sizes(profile.nodes.size());
+    for (const Profile::Rank& rank : profile.ranks)
+      largest_node_ = std::max(largest_node_, ++sizes[rank.node]);
+    for (const NodeProfile& node : profile.nodes) {
+      inside_ = std::max(inside_, node.inside.bytes_per_second);
+      network_ = std::max(network_, node.network.bytes_per_second);
+    }
+  }
+
+  // In micro-batches of at most so many samples.
+  double operator()(int tensor, int64_t most) {
+    constexpr int64_t past_all_overheads = 64;
+    const auto samples =
+        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min(most, past_all_overheads))));
+    const auto known = known_.find({tensor, samples});
+    if (known != known_.end()) return known->second;
+    double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
+    const bool leaves_node = tensor > largest_node_;
+    Station station{
+        .ring = {tensor, leaves_node, 0, 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
+    for (int device = 0; device < std::ssize(profile_.devices); ++device) {
+      station.devices = {device};
+      least = std::min(least,
+                       model_seconds(workload_, profile_, station, samples) / static_cast<double>(samples));
+    }
+    return known_[{tensor, samples}] = least;
+  }
+
+ private:
+  const Workload& workload_;
+  const Profile& profile_;
+  int largest_node_ = 0;
+  double inside_ = 0;
+  double network_ = 0;
+  std::map<std::pair<int, int64_t>, double> known_;
+};
+
+// For each number of ranks, the most that so many of `values` add up to, or the least.
+template <class Order>
+std::vector<double> best_totals(std::vector<double> values, Order order) {
+  std::ranges::sort(values, order);
+  std::vector<double> totals{0};
+  for (const double value : values) totals.push_back(totals.back() + value);
+  return totals;
+}
+
+// Less than the fullest rank needs for tensors under any plan of these degrees.
+int64_t least_bytes(const Workload& workload, const Pins& pins, const Choices::Degrees& degrees) {
+  const Plan plan{.data = degrees.data, .zero = pins.zero.value_or(3)};
+  const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  int64_t running = 0;
+  for (const BlockDescription& block : workload.describe(1, degrees.tensor)) {
+    running = std::max(running, block.saved_bytes + block.scratch_bytes);
+  }
+  return std::max(running, lasting_memory(workload, plan, elements / degrees.pipeline, 0).total());
+}
+
+}  // namespace
+
+std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choices) {
+  const Profile& profile = problem.profile;
+  std::vector<int> node_sizes(profile.nodes.size());
+  for (const Profile::Rank& rank : profile.ranks) ++node_sizes[rank.node];
+  std::vector<double> speeds;
+  std::vector<double> prices;
+  int64_t room = 0;
+  for (const auto& [device, node] : profile.ranks) {
+    speeds.push_back(choices.speeds()[device]);
+    prices.push_back(profile.nodes[node].price_per_hour / node_sizes[node]);
+    room = std::max(room, profile.devices[device].memory_bytes - profile.devices[device].process_bytes);
+  }
+  speeds = best_totals(std::move(speeds), std::greater<>());
+  prices = best_totals(std::move(prices), std::less<>());
+
+  SampleSeconds sample_seconds(problem.workload, profile);
+  std::vector<Prospect> prospects;
+  for (const Choices::Degrees& degrees : choices.degrees()) {
+    if (least_bytes(problem.workload, problem.pins, degrees) > room) continue;
+    const int64_t batch = problem.workload.batch();
+    const int64_t share = ceil_div(batch, degrees.data);
+    const double samples =
+        std::max(static_cast<double>(share),
+                 static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
+    const int64_t largest = profile.devices.size() > 1 ? batch : share;
+    const double seconds = (samples + degrees.pipeline - 1) / degrees.pipeline *
+                           sample_seconds(degrees.tensor, problem.pins.micro_batch.value_or(largest));
+    const double price = prices[degrees.ranks()];
+    prospects.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});
+  }
+  std::ranges::stable_sort(prospects, {}, &Prospect::score);
+  return prospects;
+}
+
+}  // namespace braid

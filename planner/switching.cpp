@@ -1,0 +1,83 @@
+#include "planner/switching.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace braid {
+namespace {
+
+constexpr size_t fallbacks = 10;
+
+// For the room that a planner leaves for tensors, what part of it a rank's tensors may take.
+double part_of_room(const MemoryUse& use, int64_t tensors) {
+  return static_cast<double>(tensors) / static_cast<double>(std::max<int64_t>(1, use.limit - use.process));
+}
+
+Profile slowed(Profile profile, double compute_factor, double link_factor) {
+  for (DeviceProfile& device : profile.devices) device.slowdown *= compute_factor;
+  for (NodeProfile& node : profile.nodes) {
+    for (Link* link : {&node.inside, &node.network})
+      *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
+  }
+  return profile;
+}
+
+}  // namespace
+
+Candidate safe_start(const Planner& planner) {
+  Candidate fastest = planner.candidates(1).front();
+  if (!is_near_limit(fastest)) return fastest;
+  const MemoryUse& use = fastest.fullest;
+  std::vector<Candidate> roomy =
+      planner.squeezed(part_of_room(use, use.limit / 4 * 3 - use.process)).search(1);
+  if (roomy.empty()) roomy = planner.squeezed(0.75).search(1);
+  const bool idles_more = !roomy.empty() && roomy.front().plan.ranks() < fastest.plan.ranks();
+  const Candidate start = roomy.empty() || idles_more ? planner.leanest() : planner.price(roomy.front().plan);
+  return start.fits() && start.plan.ranks() == fastest.plan.ranks() ? start : fastest;
+}
+
+std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
+                                         const std::vector<Candidate>& candidates) {
+  for (const Candidate& candidate : candidates) {
+    if (switch_memory(planner.workload(), planner.profile(), current, candidate.plan).fits())
+      return candidate;
+  }
+  return std::nullopt;
+}
+
+bool repays_switch(const Planner& planner, const Candidate& current, const Candidate& better, int64_t steps,
+                   double least_gain) {
+  const double gain = current.seconds() - better.seconds();
+  return gain > least_gain * current.seconds() &&
+         gain * static_cast<double>(steps) >
+             switch_seconds(planner.workload(), planner.profile(), current.plan, better.plan);
+}
+
+std::vector<Candidate> leaner_than(const Planner& planner, const Candidate& failed) {
+  const MemoryUse& use = failed.fullest;
+  std::vector<Candidate> leaner =
+      planner.squeezed(part_of_room(use, use.tensors() / 10 * 9)).search(fallbacks);
+  for (Candidate& candidate : leaner) candidate = planner.price(candidate.plan);
+  if (!leaner.empty()) return leaner;
+  const Candidate leanest = planner.leanest();
+  return leanest.fullest.fullness() < use.fullness() ? std::vector{leanest} : leaner;
+}
+
+void match_real_step(Profile& profile, const std::vector<double>& lags, const Workload& workload,
+                     const Plan& plan, double seconds) {
+  const Layout layout(workload.spec(), plan);
+  const auto predicted = [&](double compute_factor) {
+    const Profile trial = slowed(profile, compute_factor, 1).lagging(lags);
+    return step_time(workload, trial, Wiring(trial, plan), layout).total();
+  };
+  for (int round = 0; round < 3; ++round) {
+    constexpr double nudge = 1.1;
+    const double now = predicted(1);
+    const double compute = std::clamp(std::log(predicted(nudge) / now) / std::log(nudge), 0.0, 1.0);
+    const double links = 1 - compute;
+    const double blame = std::log(seconds / now) / (compute * compute + links * links);
+    profile = slowed(std::move(profile), std::exp(blame * compute), std::exp(blame * links));
+  }
+}
+
+}  // namespace braid

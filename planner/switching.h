@@ -1,0 +1,33 @@
+// Which plan a running job should be on: where it starts, when it moves, and where it retreats to.
+#pragma once
+
+#include "planner/planner.h"
+
+namespace braid {
+
+/// Whether a plan takes more than the three quarters of the memory that count as safe.
+inline bool is_near_limit(const Candidate& candidate) { return candidate.fullest.fullness() > 0.75; }
+
+/// A plan to start on: the fastest that leaves a quarter of the memory free for profiling and for the switch,
+/// or a quarter of the room for tensors, or else the leanest. Throws if none fits.
+Candidate safe_start(const Planner& planner);
+
+/// The first of the `candidates` that the state can be moved to within the memory limit.
+std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
+                                         const std::vector<Candidate>& candidates);
+
+/// Whether moving to `better` gains more than the `least_gain`, as a fraction of a step, and saves more over
+/// the remaining steps than the move costs.
+bool repays_switch(const Planner& planner, const Candidate& current, const Candidate& better, int64_t steps,
+                   double least_gain);
+
+/// What to try after `failed` has run out of memory: the plans whose tensors take a tenth less, fastest
+/// first, or else the leanest of all, if that is any leaner.
+std::vector<Candidate> leaner_than(const Planner& planner, const Candidate& failed);
+
+/// Scales the times of devices and links so that `plan`, with ranks slowed by their `lags`, is predicted to
+/// take the `seconds` that it really took. Each is blamed as far as the step's time depends on it.
+void match_real_step(Profile& profile, const std::vector<double>& lags, const Workload& workload,
+                     const Plan& plan, double seconds);
+
+}  // namespace braid

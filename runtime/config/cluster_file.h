@@ -1,0 +1,15 @@
+// A cluster file, read and written. docs/planner.md explains each key.
+#pragma once
+
+#include <filesystem>
+
+#include "planner/cluster.h"
+
+namespace braid {
+
+Cluster read_cluster(const std::filesystem::path& file);
+
+/// A file that reads back as this cluster.
+std::string cluster_text(const Cluster& cluster);
+
+}  // namespace braid

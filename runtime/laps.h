@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernels/device.h"
+#include "parallel/comm/communicator.h"
+#include "parallel/program.h"
+#include "planner/timeline.h"
+
+namespace braid {
+
+/// Times a rank's way through one step, on its device's own clock: a lap for each action of its program, one
+/// for the gradient's norm, and one for the update.
+class Laps {
+ public:
+  explicit Laps(const Device& device) : device_(device) {}
+
+  void start_next();
+  void stop();
+
+  /// Collective. Gives rank 0 every working rank's laps, with their names. A transfer is taken to last from
+  /// when it reached the front of the queue until the rank knew that it had ended.
+  std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
+
+ private:
+  const Device& device_;
+  std::vector<std::unique_ptr<Timer>> timers_;
+};
+
+}  // namespace braid

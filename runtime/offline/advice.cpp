@@ -1,0 +1,158 @@
+#include "runtime/offline/advice.h"
+
+#include <fmt/ranges.h>
+
+#include "runtime/config/cluster_file.h"
+#include "runtime/offline/models.h"
+#include "runtime/optimizer.h"
+#include "runtime/planning/profile_store.h"
+#include "support/files.h"
+#include "support/stopwatch.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// What is planned for.
+struct Scene {
+  Profile profile;
+  Precision precision = Precision::bf16;
+  Hardware hardware = Hardware::gpu;
+  std::vector<std::string> notes;
+};
+
+Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
+  Scene scene{.precision = job.train.precision.value_or(Precision::bf16)};
+  for (const NodeGroup& group : cluster) {
+    const std::string& name = group.device.name;
+    if ((goal.least_cost || goal.budget) && !group.price_per_hour) {
+      throw bad_input(
+          "the cluster's {} nodes have no price_per_hour, which --objective cost and --budget need; add it",
+          name);
+    }
+    if (group.usable_devices() < group.devices) {
+      scene.notes.push_back(
+          fmt::format("host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
+                      group.usable_devices(), group.devices, name, format_bytes(host_bytes_per_rank)));
+    }
+    if (group.device.has_bf16) continue;
+    scene.hardware = Hardware::older_gpu;
+    if (scene.precision != Precision::bf16) continue;
+    scene.precision = Precision::fp16;
+    if (job.train.precision) {
+      scene.notes.push_back(
+          fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
+    }
+  }
+  std::erase_if(cluster, [](const NodeGroup& group) { return group.usable_devices() == 0; });
+  if (cluster.empty())
+    throw Error(ExitStatus::no_plan_fits, "no plan fits: " + scene.notes.front() + "; add host memory");
+  scene.profile = profile_of(cluster, scene.precision);
+  return scene;
+}
+
+Scene scene_of(const Job& job, const AdviceOptions& options) {
+  Scene scene;
+  if (options.cluster) scene = scene_of(read_cluster(*options.cluster), job, options.goal);
+  if (!options.profile) return scene;
+
+  const std::string source = options.profile->string();
+  const StoredProfile stored = parse_profile(read_text(*options.profile), source);
+  if (!options.cluster) {
+    if (options.goal.least_cost || options.goal.budget)
+      throw bad_input("a profile has no prices; give --cluster too");
+    scene = {stored.profile, job.train.precision.value_or(Precision::fp32),
+             stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
+    for (const Precision precision : all_precisions) {
+      if (!job.train.precision && profile_subject(job.model, precision) == stored.subject)
+        scene.precision = precision;
+    }
+  }
+  if (const std::string subject = profile_subject(job.model, scene.precision); subject != stored.subject) {
+    throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
+                    stored.subject, subject);
+  }
+  if (!options.cluster) return scene;
+  const int adopted = adopt_device_times(scene.profile, stored.profile);
+  if (adopted == 0) {
+    throw bad_input(
+        "{} was measured on {}, which the cluster does not have; leave out --profile or --cluster", source,
+        stored.profile.devices.front().name);
+  }
+  if (adopted < std::ssize(scene.profile.devices))
+    scene.notes.emplace_back("the profile covers only some of the cluster's devices");
+  return scene;
+}
+
+std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& profile) {
+  std::map<std::string, int> counts;
+  for (int rank = 0; rank < profile.rank_count(); ++rank) ++counts[profile.device_of(rank).name];
+  std::vector<std::string> devices;
+  devices.reserve(counts.size());
+  for (const auto& [name, count] : counts)
+    devices.push_back(fmt::format("{} x {}", format_count(count), name));
+  return fmt::format("{} ({}) in {}, batch {} x {} tokens, on {} in {}", job.model.family,
+                     counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
+                     format_count(job.train.batch), format_count(job.model.sequence),
+                     fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
+}
+
+void require_goal_met(const Goal& goal, const Candidate& nearest) {
+  const double overrun = goal.overrun(nearest.seconds(), nearest.price_per_hour);
+  if (overrun <= 1) return;
+  const std::string cost =
+      goal.budget ? fmt::format(" and costs {:.2f}", goal.cost_of(nearest.seconds(), nearest.price_per_hour))
+                  : "";
+  throw Error(ExitStatus::no_plan_fits,
+              fmt::format("no plan keeps {}: the nearest takes {}{}, which is {:.0f}% over.\n  That plan is "
+                          "{}.\n  What would "
+                          "help: allowing that much more; or at most {}; or {} devices.",
+                          goal.budget && goal.deadline_seconds ? "both the budget and the deadline"
+                          : goal.budget                        ? "the budget"
+                                                               : "the deadline",
+                          format_clock(goal.seconds_of(nearest.seconds())), cost,
+                          std::ceil(100 * (overrun - 1)), to_string(nearest.plan),
+                          counted(static_cast<int64_t>(static_cast<double>(goal.steps) / overrun), "step"),
+                          goal.budget ? "cheaper" : "more or faster"));
+}
+
+}  // namespace
+
+void advise(const Job& job, const AdviceOptions& options) {
+  Goal goal = options.goal;
+  if ((goal.budget || goal.deadline_seconds) && !job.train.steps) {
+    throw bad_input(
+        "--budget and --deadline are for the whole job, whose length is not known; set train.steps");
+  }
+  goal.steps = job.train.steps.value_or(1);
+  const Scene scene = scene_of(job, options);
+  const Stopwatch searching;
+  const auto spec = spec_for(job.model, scene.precision, scene.hardware);
+  const Workload workload(*spec, job.train.batch, moment_count(job.optimizer));
+  const Planner planner(workload, scene.profile, job.parallel,
+                        options.cluster ? Planner::Mode::advise : Planner::Mode::run, goal);
+
+  Advice advice{.heading = heading_of(job, *spec, scene.profile),
+                .notes = scene.notes,
+                .plans = planner.candidates(options.count),
+                .goal = goal,
+                .has_steps = job.train.steps.has_value(),
+                .tokens = job.train.batch * job.model.sequence,
+                .devices = scene.profile.rank_count()};
+  const Candidate best = advice.plans.front();
+  require_goal_met(goal, best);
+  std::erase_if(advice.plans, [&](const Candidate& other) {
+    return goal.overrun(other.seconds(), other.price_per_hour) > 1;
+  });
+  for (const Candidate& other : advice.plans) {
+    advice.switch_bytes.push_back(switch_memory(workload, planner.profile(), best.plan, other.plan).total());
+  }
+  if (planner.has_choice()) advice.alternatives = usual_alternatives(planner, best);
+  advice.search_seconds = searching.seconds();
+  if (options.trace)
+    write_text(*options.trace, trace_text(step_timelines(workload, planner.profile(), best.plan)));
+  print(options.as_json ? advice_json(advice) : advice_text(advice));
+}
+
+}  // namespace braid

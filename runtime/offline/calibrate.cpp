@@ -1,0 +1,63 @@
+#include "runtime/offline/calibrate.h"
+
+#include <cmath>
+
+#include "runtime/config/cluster_file.h"
+#include "runtime/offline/measured_runs.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+std::string errors_of(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {
+  double total = 0;
+  double worst = 0;
+  for (const MeasuredRun& run : runs) {
+    const double error = 100 * std::abs(predicted_seconds(cluster, run) / run.seconds - 1);
+    total += error;
+    worst = std::max(worst, error);
+  }
+  return fmt::format("{:.1f}% on average and {:.1f}% at worst", total / static_cast<double>(runs.size()),
+                     worst);
+}
+
+void list_runs(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {
+  for (const MeasuredRun& run : runs) {
+    const double predicted = predicted_seconds(cluster, run);
+    print(fmt::format("{}: measured {:.4g} s, predicted {:.4g} s ({:+.1f}%), {}\n", run.origin, run.seconds,
+                      predicted, 100 * (predicted / run.seconds - 1), to_string(run.plan)));
+  }
+}
+
+}  // namespace
+
+void calibrate(const CalibrateOptions& options) {
+  const Cluster cluster = read_cluster(options.cluster);
+  for (const std::filesystem::path& input : {options.runs, options.check.value_or(options.runs)}) {
+    if (std::error_code ignored; std::filesystem::equivalent(input, options.output, ignored)) {
+      throw bad_input("--output is {}, which holds measured runs; name another file",
+                      options.output.string());
+    }
+  }
+  const std::vector<MeasuredRun> runs = read_runs(options.runs, cluster);
+  const std::vector<MeasuredRun> others =
+      options.check ? read_runs(*options.check, cluster) : std::vector<MeasuredRun>();
+
+  const Cluster fitted = calibrated(cluster, runs);
+  if (options.lists_runs) {
+    list_runs(fitted, runs);
+    list_runs(fitted, others);
+  }
+  const auto report = [&](const std::vector<MeasuredRun>& scored) {
+    return fmt::format("{}: off by {} (unfitted: {}).", counted(std::ssize(scored), "run"),
+                       errors_of(fitted, scored), errors_of(cluster, scored));
+  };
+  std::string summary = "Fitted to " + report(runs);
+  write_text(options.output, fmt::format("# {}\n{}", summary, cluster_text(fitted)));
+  if (!others.empty()) summary += "\nChecked on " + report(others);
+  print(fmt::format("{}\nWrote {}\n", summary, options.output.string()));
+}
+
+}  // namespace braid

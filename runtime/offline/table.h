@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "support/error.h"
+
+namespace braid {
+
+/// One line of a CSV file, by the names in its first. A value that is missing or malformed is bad input.
+struct Row {
+  std::string origin;  ///< "runs.csv:14"
+  std::map<std::string, std::string> cells;
+
+  bool has(const std::string& column) const { return cells.contains(column) && !cells.at(column).empty(); }
+  const std::string& text(const std::string& column) const;
+  int64_t integer(const std::string& column, int64_t least, int64_t most) const;
+  /// Empty if it is not a finite number.
+  std::optional<double> number(const std::string& column) const;
+
+  /// "runs.csv:14: tp is 5, but ..."
+  Error reject(const std::string& column, const std::string& but) const;
+};
+
+/// Cells may be quoted. Blank lines are skipped, and the columns' names are put in lower case.
+std::vector<Row> read_csv(const std::filesystem::path& file);
+
+}  // namespace braid

@@ -1,0 +1,86 @@
+#include "runtime/planning/profile_store.h"
+
+#include <utility>
+
+#include "planner/catalogue.h"
+#include "support/files.h"
+#include "support/random.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool are_one_make(const std::string& a, const std::string& b) {
+  return a == b || (find_device(a) != nullptr && find_device(a) == find_device(b));
+}
+
+}  // namespace
+
+std::string profile_subject(const ModelConfig& model, Precision precision) {
+  return fmt::format(
+      "{} in {} with hidden {}, heads {}, kv_heads {}, mlp {}, vocab {}, sequence {} and {} dropout",
+      model.family, name_of(precision), model.hidden, model.heads, model.kv_heads,
+      model.mlp ? std::to_string(*model.mlp) : "as usual", model.vocab, model.sequence,
+      model.dropout > 0 ? "some" : "no");
+}
+
+int adopt_device_times(Profile& profile, const Profile& measured) {
+  int adopted = 0;
+  for (DeviceProfile& device : profile.devices) {
+    const DeviceProfile* fastest = nullptr;  // Any others were stragglers.
+    for (const DeviceProfile& other : measured.devices) {
+      if (are_one_make(device.name, other.name) && (fastest == nullptr || other.slowdown < fastest->slowdown))
+        fastest = &other;
+    }
+    if (fastest == nullptr) continue;
+    device.rates = fastest->rates;
+    device.blocks = fastest->blocks;
+    device.slowdown = fastest->slowdown;
+    ++adopted;
+  }
+  return adopted;
+}
+
+CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::string& subject,
+                             const Profile& hardware) {
+  if (!folder) return;
+  std::error_code ignored;
+  const fs::path program = "/proc/self/exe";
+  RandomKey key = RandomKey(fs::file_size(program, ignored))
+                      .with(fs::last_write_time(program, ignored).time_since_epoch().count())
+                      .with(subject);
+  for (int rank = 0; rank < hardware.rank_count(); ++rank) {
+    key = key.with(hardware.device_of(rank).name)
+              .with(hardware.device_of(rank).threads)
+              .with(hardware.ranks[rank].node);
+  }
+  path_ = *folder / fmt::format("{:016x}.json", key.bits());
+}
+
+std::string CachedProfile::read() const {
+  try {
+    return path_.empty() ? "" : to_text(parse_profile(read_text(path_), path_.string()));
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+std::string CachedProfile::write(const std::string& text) const {
+  if (path_.empty()) return "";
+  try {
+    make_folder(path_.parent_path());
+    write_text(path_, text);
+    return "";
+  } catch (const std::exception& error) {
+    return fmt::format("the profile is not cached ({}); set BRAID_PROFILE_CACHE to another folder, or to off",
+                       error.what());
+  }
+}
+
+void CachedProfile::forget() {
+  std::error_code ignored;
+  fs::remove(std::exchange(path_, {}), ignored);
+}
+
+}  // namespace braid

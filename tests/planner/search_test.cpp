@@ -1,0 +1,135 @@
+// The search, over random models and clusters.
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "planner/alternatives.h"
+#include "planner/cluster.h"
+#include "planner/cuts.h"
+#include "planner/json.h"
+#include "planner/planning.h"
+#include "support/random.h"
+
+namespace braid {
+namespace {
+
+struct Case {
+  // No size is over its bound.
+  Case(int seed, int64_t layers, int64_t batch, int nodes, int devices, int groups)
+      : key(seed), spec(random_spec(layers)), workload(*spec, pick("batch", batch), 2) {
+    Cluster cluster;
+    for (int64_t group = pick("groups", groups); group > 0; --group) {
+      const RandomKey own = key.with(group);
+      cluster.push_back({.device = catalogue()[own.with("device").below(std::ssize(catalogue()))],
+                         .count = static_cast<int>(1 + own.with("count").below(nodes)),
+                         .devices = static_cast<int>(1 + own.with("devices").below(devices)),
+                         .network = 1e8 * static_cast<double>(int64_t{1} << own.with("network").below(10))});
+    }
+    profile = profile_of(cluster, spec->precision);
+  }
+
+  int64_t pick(const char* name, int64_t most) const { return 1 + key.with(name).below(most); }
+
+  std::shared_ptr<const ModelSpec> random_spec(int64_t layers) const {
+    const int64_t heads = pick("heads", 16);
+    return spec_for({.family = pick("family", 2) == 1 ? "gpt2" : "llama",
+                     .layers = pick("layers", layers),
+                     .hidden = heads * (int64_t{32} << pick("width", 4)),
+                     .heads = heads,
+                     .kv_heads = heads,
+                     .vocab = pick("vocab", 60000),
+                     .sequence = int64_t{128} << pick("sequence", 6)},
+                    pick("precision", 3) == 1 ? Precision::fp32 : Precision::bf16, Hardware::gpu);
+  }
+
+  RandomKey key;
+  std::shared_ptr<const ModelSpec> spec;
+  Workload workload;
+  Profile profile;
+};
+
+// Tries every count of recomputed layers in each stage from `counts.size()` on.
+void try_recompute(const Planner& planner, Plan& plan, std::vector<int> counts, double& best) {
+  if (std::ssize(counts) == plan.pipeline) {
+    plan.recompute_by_stage(counts);
+    const Candidate candidate = planner.price(plan);
+    if (candidate.fits()) best = std::min(best, candidate.seconds());
+    return;
+  }
+  const Range layers =
+      layers_among(plan.blocks_of(static_cast<int>(counts.size())), planner.workload().spec().block_count());
+  for (counts.push_back(0); counts.back() <= layers.size(); ++counts.back())
+    try_recompute(planner, plan, counts, best);
+}
+
+double brute_force(const Planner& planner) {
+  const ModelSpec& spec = planner.workload().spec();
+  double best = std::numeric_limits<double>::infinity();
+  for (int ranks = 1; ranks <= planner.profile().rank_count(); ++ranks) {
+    for (Plan plan : possible_degrees(spec, {}, ranks)) {
+      for (int64_t choice = 0; choice < 8 * ceil_div(planner.workload().batch(), plan.data); ++choice) {
+        plan.zero = static_cast<int>(choice % 4);
+        plan.packing = static_cast<Packing>(choice / 4 % 2);
+        plan.micro_batch = 1 + choice / 8;
+        if (plan.data == 1 && choice % 8 > 0) continue;
+        for (const std::vector<int>& cuts : all_cuts(spec.block_count(), plan.pipeline, 1000)) {
+          plan.stage_blocks = cuts;
+          try_recompute(planner, plan, {}, best);
+        }
+      }
+    }
+  }
+  return best;
+}
+
+TEST(Search, EqualsBruteForceInSmallCases) {
+  int recomputing = 0;
+  for (int seed = 0; seed < 120; ++seed) {
+    const Case small(seed, 5, 12, 3, 2, 1);
+    // Half the cases have a limit that their fastest plan passes.
+    Pins pins{.memory_limit = 1000 * gibibyte};
+    const MemoryUse use =
+        Planner(small.workload, small.profile, pins, Planner::Mode::advise).candidates(1).front().memory;
+    if (seed % 2 == 1) pins.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
+    const Planner planner(small.workload, small.profile, pins, Planner::Mode::advise);
+    const std::vector<Candidate> found = planner.search(1);
+    const double expected = brute_force(planner);
+    ASSERT_EQ(found.empty(), std::isinf(expected)) << seed;
+    if (found.empty()) continue;
+    EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << seed << ": " << to_string(found.front().plan);
+    recomputing += found.front().plan.recompute > 0 ? 1 : 0;
+  }
+  EXPECT_GT(recomputing, 3);
+}
+
+TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
+  int planned = 0;
+  constexpr int cases = 120;
+  for (int seed = 0; seed < cases; ++seed) {
+    SCOPED_TRACE(seed);
+    const Case any(seed, 60, 300, 5, 8, 4);
+    const Pins limit{.memory_limit =
+                         seed % 3 == 0 ? std::optional(any.pick("limit", 6000) * mebibyte) : std::nullopt};
+    const Planner planner(any.workload, any.profile, limit, static_cast<Planner::Mode>(seed % 2));
+    const std::vector<Candidate> found = planner.search(3, 0.2);
+    if (found.empty()) {
+      EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"short", "That plan is", "What would help"},
+                             [&] { planner.candidates(1); }));
+      continue;
+    }
+    ++planned;
+    const Candidate& best = found.front();
+    EXPECT_TRUE(best.fits() && best.seconds() > 0 && std::isfinite(best.seconds()));
+    Pins pins = Pins::exactly(plan_from(to_json(best.plan)));
+    pins.memory_limit = limit.memory_limit;
+    const Candidate again =
+        Planner(any.workload, any.profile, pins, Planner::Mode::advise).candidates(1).front();
+    EXPECT_EQ(to_json(again), to_json(best));
+    if (seed % 4 > 1) continue;
+    for (const Alternative& other : usual_alternatives(planner, best)) EXPECT_FALSE(other.verdict.empty());
+  }
+  EXPECT_GT(planned, cases / 2);
+  EXPECT_LT(planned, cases);
+}
+
+}  // namespace
+}  // namespace braid

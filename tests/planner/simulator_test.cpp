@@ -1,0 +1,67 @@
+#include "planner/planning.h"
+
+namespace braid {
+namespace {
+
+TEST_F(Planning, APipelineTakesItsWorkPlusItsBubble) {
+  for (const int batch : {2, 8, 200}) {
+    set_batch(batch);
+    const TimeUse time = price(workload_, ideal(4), even({.pipeline = 4})).time;
+    EXPECT_NEAR(time.total(), (batch + 4 - 1) * 2 * 3, 1e-6);
+    EXPECT_NEAR(time.parts[TimeUse::pipeline], 3 * 2 * 3, 1e-6);
+  }
+}
+
+TEST_F(Planning, ANetworkHidesBehindComputeButSharedMemoryDoesNot) {
+  set_batch(2);
+  // There are ten buckets to reduce, in two hops each, and at the end ranks agree twice, in one hop each. The
+  // embedding's bucket follows the first layer's at once, with nothing between.
+  EXPECT_NEAR(seconds({.data = 2}, ideal(2, {0.25, 1e30})), 8 * 3 + 2 * 0.5 + 0.5, 1e-6);
+  Profile one_node = on_cores(ideal(1, {}, 2), 2);
+  one_node.nodes.front().inside.latency = 0.25;
+  EXPECT_NEAR(seconds({.data = 2}, one_node), 8 * 3 + 10 * 0.5 + 0.5, 1e-6);
+}
+
+TEST_F(Planning, RanksThatShareCoresFillEachOthersBubbles) {
+  set_batch(4);
+  EXPECT_NEAR(seconds({.data = 4}, on_cores(ideal(1, {}, 4), 2)), 2 * 8 * 3, 1e-6);
+  EXPECT_NEAR(seconds({.pipeline = 4}, on_cores(ideal(1, {}, 4), 1)), 4 * 8 * 3, 1e-6);
+}
+
+TEST_F(Planning, GroupsThatLeaveANodeShareItsNetwork) {
+  set_batch(2);
+  const Link slow{0, 1e3};
+  const Plan side_by_side{.data = 2, .pipeline = 2, .packing = Packing::pipeline_first};
+  const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / slow.bytes_per_second;
+  // Each stage has half the gradients, but both send through the one link, as do both tensor ranks.
+  EXPECT_NEAR(seconds(side_by_side, ideal(2, slow, 2)) / whole_model, 1, 0.01);
+  EXPECT_NEAR(seconds({.data = 2, .tensor = 2}, ideal(2, slow, 2)) / whole_model, 1, 0.01);
+}
+
+TEST_F(Planning, ATimelineNamesEachActionAndEndsWithTheStep) {
+  set_batch(3);
+  const Plan plan = even({.pipeline = 2});
+  const std::vector<Timeline> timelines = step_timelines(workload_, ideal(2), plan);
+  const auto span = std::ranges::find(timelines.at(0).spans, "forward layer.3 micro-batch 1", &Span::name);
+  ASSERT_NE(span, timelines[0].spans.end());
+  EXPECT_NEAR(span->start, 7, 1e-6);
+  EXPECT_NEAR(timelines[0].spans.back().start, seconds(plan, ideal(2)), 1e-6);
+}
+
+TEST_F(Planning, EachZeroStageShardsOneMoreKindOfMemory) {
+  const int64_t whole = 4 * spec().parameter_count();
+  const int64_t two_layers = whole / 4;
+  const MemoryUse plain = memory({.data = 4});
+  EXPECT_NEAR(plain.weights + plain.gradients + plain.optimizer, 4 * whole, mebibyte);
+  EXPECT_NEAR(memory({.data = 4, .zero = 1}).optimizer, plain.optimizer / 4.0, mebibyte);
+  EXPECT_LE(memory({.data = 4, .zero = 2}).gradients, whole / 4 + two_layers);
+  EXPECT_LE(memory({.data = 4, .zero = 3}).weights, whole / 4 + two_layers);
+}
+
+TEST_F(Planning, RecomputeTradesTimeForActivations) {
+  EXPECT_LT(memory({.recompute = 1}).activations, memory({}).activations / 3);
+  EXPECT_NEAR(seconds({.recompute = 1}, ideal(1)) / seconds({}, ideal(1)), 4.0 / 3, 1e-9);
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,132 @@
+"""braid plan and braid calibrate."""
+
+import csv
+import json
+import subprocess
+import tomllib
+
+import pytest
+from conftest import BRAID
+
+GIBIBYTE = 2**30
+LLAMA = '[model]\npreset = "llama-3-8b"\n[train]\nbatch = 2048\nsteps = 1000\n'
+GPT3 = '[model]\npreset = "gpt3-2.7b"\n[train]\nbatch = 1024\n'
+
+
+def nodes(device, count, devices=4, more=""):
+    return f'[[nodes]]\ndevice = "{device}"\ncount = {count}\ndevices = {devices}\nnetwork = "100Gbit/s"\n{more}\n'
+
+
+@pytest.fixture
+def braid(tmp_path):
+    def run(*words, status=0, **files):
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        result = subprocess.run([BRAID, *words], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stderr if status else result.stdout
+
+    return run
+
+
+def plans(braid, job, cluster, *words):
+    return json.loads(
+        braid("plan", "job", "--cluster", "cluster", "--json", *words, job=job, cluster=cluster)
+    )["plans"]
+
+
+@pytest.mark.parametrize(
+    ("job", "cluster", "devices", "gibibytes"),
+    [
+        (LLAMA, nodes("A100-40", 8), 32, 40),
+        (LLAMA, nodes("A100-40", 20), 80, 40),
+        (LLAMA, nodes("A100-40", 32), 128, 40),
+        (LLAMA, nodes("A100-40", 8) + nodes("V100-16", 12), 80, 40),
+        (GPT3, nodes("V100-16", 4, 8), 32, 16),
+        (GPT3.replace("[train]", "sequence = 512\n[train]"), nodes("A10", 1, 3), 3, 22.5),
+    ],
+)
+def test_large_models_get_plans_that_fit_and_are_priced_the_same_when_pasted_back(
+    braid, job, cluster, devices, gibibytes
+):
+    ranked = plans(braid, job, cluster)
+    best = ranked[0]
+    assert [plan["step_seconds"] for plan in ranked] == sorted(plan["step_seconds"] for plan in ranked)
+    assert 0.9 * devices < best["devices"] <= devices
+    assert sum(best["bytes"].values()) == best["peak_bytes"] <= gibibytes * GIBIBYTE
+    assert best["fullness"] <= 1
+    assert sum(best["seconds"].values()) == pytest.approx(best["step_seconds"])
+    printed = braid("plan", "job", "--cluster", "cluster")
+    assert "Plain data parallelism does not fit" in printed
+    assert plans(braid, job + printed[printed.index("[parallel]") :], cluster) == [best]
+
+
+def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
+    message = braid(
+        "plan", "job", "--cluster", "cluster", job=LLAMA, cluster=nodes("RTX 4090", 1, 2), status=3
+    )
+    assert all(words in message for words in ("short", "That plan is", "8 ranks like these"))
+    priced = nodes("A100-40", 8, more="price_per_hour = 14.7")
+    message = braid("plan", "job", "--cluster", "cluster", "--deadline", "1h", cluster=priced, status=3)
+    assert "no plan keeps the deadline" in message
+    cheapest = plans(braid, LLAMA, priced, "--objective", "cost", "--deadline", "50h")[0]
+    assert cheapest["job_seconds"] <= 50 * 3600
+
+
+@pytest.mark.parametrize(
+    ("cluster", "words"),
+    [
+        (
+            nodes("A100", 2),
+            'cluster:2: nodes.device is "A100", but the catalogue has none of that name; did you mean "A100-40" or',
+        ),
+        (nodes("H100", 2).replace("Gbit/s", "Gbit"), "cluster:5: nodes.network"),
+        (nodes("H100", 2).replace("Gbit/s", "gb/s"), "rate with its unit"),
+        (nodes("H100", 2).replace('"100Gbit/s"', "100"), "rate with its unit"),
+        (nodes("H100", 2).replace("network", "#"), "nodes.network is missing"),
+        (nodes("H100", 2, more='host_memory = "1 ton"'), "size with its unit"),
+        (nodes("H100", 2, more="price = 3"), "did you mean nodes.price_per_hour?"),
+        (nodes("H100", 2).replace("[[nodes]]", "[nodes]"), "two brackets"),
+        ("", "has no nodes"),
+    ],
+)
+def test_a_bad_cluster_file_names_its_fault(braid, cluster, words):
+    assert words in braid("plan", "job", "--cluster", "cluster", job=LLAMA, cluster=cluster, status=2)
+
+
+def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tmp_path):
+    own = 'memory = "64GiB"\ntflops = 200\nmemory_bandwidth = "1.2TB/s"\nlink = "100GB/s"\n'
+    truth = nodes(
+        "mine", 2, more=own + "matmul_efficiency = 0.5\nattention_efficiency = 0.33\nmemory_efficiency = 0.47"
+    )
+
+    def seconds(cluster, hidden, data, tensor, zero):
+        model = f'[model]\nfamily = "gpt2"\nlayers = 8\nhidden = {hidden}\nheads = 16\nvocab = 8192\nsequence = 1024\n'
+        pins = f"data = {data}\ntensor = {tensor}\npipeline = 2\nzero = {zero}\nmicro_batch = 4\nrecompute = 1.0\n"
+        return plans(braid, f"{model}[train]\nbatch = 64\n[parallel]\n{pins}", cluster)[0]["step_seconds"]
+
+    with (tmp_path / "runs").open("w", newline="") as file:
+        writer = csv.writer(file)
+        columns = (
+            "gpu gpus_per_node layers heads seq_len vocab precision pp micro_batch global_batch recompute"
+        )
+        writer.writerow(f"{columns} hidden dp tp zero num_gpus schedule iter_time_s".split())
+        shared = ["mine", 4, 8, 16, 1024, 8192, "bf16", 2, 4, 64, "full"]
+        for shape in [(1024, 1, 1, 0), (2048, 4, 1, 1), (4096, 1, 4, 0), (4096, 2, 1, 3), (2048, 2, 2, 0)]:
+            writer.writerow([*shared, *shape, 2 * shape[1] * shape[2], "1f1b", seconds(truth, *shape)])
+        writer.writerow([*shared, 1024, 1, 1, 0, 2, "interleaved", 99])
+    printed = braid(
+        "calibrate", "runs", "--cluster", "rough", "--output", "fitted", rough=nodes("mine", 2, more=own)
+    )
+    assert "runs:7 is left out" in printed
+    fitted = (tmp_path / "fitted").read_text()
+    assert tomllib.loads(fitted)["nodes"][0]["tflops"] == 200
+    assert seconds(fitted, 3072, 2, 2, 1) == pytest.approx(seconds(truth, 3072, 2, 2, 1), rel=0.04)
+
+    runs = (tmp_path / "runs").read_text()
+    bad = runs.replace("mine", "H100", 1)
+    assert "bad:2: gpu is H100" in braid(
+        "calibrate", "bad", "--cluster", "rough", "--output", "fitted", bad=bad, status=2
+    )
+    braid("calibrate", "runs", "--cluster", "rough", "--output", "runs", status=2)
+    assert ((tmp_path / "runs").read_text(), (tmp_path / "fitted").read_text()) == (runs, fitted)
