@@ -1,6 +1,7 @@
 // The command line.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/cpu/memory_pool.h"
 #include "launch/launcher.h"
@@ -11,6 +12,7 @@
 #include "runtime/offline/calibrate.h"
 #include "runtime/trainer.h"
 #include "runtime/verify/verify.h"
+#include "support/files.h"
 #include "support/units.h"
 
 namespace braid {
@@ -63,6 +65,10 @@ struct PlanArguments {
   void run(const JobArguments& job) {
     if (!options.cluster && !options.profile)
       throw bad_input("plan needs --cluster, or a run's --profile; see --help");
+    if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
+    if (options.trace)
+      refuse_to_overwrite(*options.trace, "--trace",
+                          {job.file, options.cluster.value_or(""), options.profile.value_or("")});
     options.goal.least_cost = objective == "cost";
     if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
     if (deadline && !options.goal.deadline_seconds) {

@@ -22,6 +22,9 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
   if (other.plan == best.plan) return "is the best plan";
   const double overrun = goal.overrun(other.seconds(), other.price_per_hour);
   if (overrun > 1) return fmt::format("goes {:.0f}% over the budget or the deadline", 100 * (overrun - 1));
+  if (goal.least_cost && best.price_per_hour == 0) {
+    return other.price_per_hour > 0 ? "uses nodes that are not free" : verdict_on(other, best, {});
+  }
   const double excess = 100 * (goal.score(other) / goal.score(best) - 1);
   if (excess < 0.5) return "is as good";
   // Cost is time on each device, so there the parts are compared in proportion.

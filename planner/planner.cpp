@@ -24,6 +24,11 @@ Profile multiplied(const Profile& profile, int times) {
   return larger;
 }
 
+// A plan that idles some of a job's ranks must say which work, or it could not be pinned on the same job.
+void name_ranks(Plan& plan) {
+  if (plan.rank_order.empty()) plan.rank_order = {{0, plan.ranks()}};
+}
+
 bool could_fit(const Workload& workload, const Profile& profile, const Pins& pins) {
   const std::optional<Candidate> leanest = leanest_plan({workload, profile, pins, {}, {}});
   return leanest && leanest->fits();
@@ -63,11 +68,10 @@ void Planner::settle_ranks() {
   std::vector<int> ranks;
   for (const Range run : order) {
     for (int64_t rank = run.begin; rank < run.end; ++rank) {
-      ranks.push_back(
-          static_cast<int>(ranks_ == all ? std::ranges::lower_bound(named, rank) - named.begin() : rank));
+      ranks.push_back(static_cast<int>(std::ranges::lower_bound(named, rank) - named.begin()));
     }
   }
-  order = runs_of(ranks);
+  if (ranks_ == all) order = runs_of(ranks);
   if (possible_degrees(workload_->spec(), pins_, *ranks_).empty()) {
     throw no_degrees(workload_->spec(), pins_, *ranks_, pins_.subject("ranks"));
   }
@@ -95,6 +99,7 @@ std::vector<Candidate> Planner::search(size_t count, double effort) const {
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
     found = search_on(ranks, count, effort);
   }
+  for (Candidate& candidate : found) name_ranks(candidate.plan);
   return found.empty() && nearest.fits() ? std::vector{nearest} : found;
 }
 
@@ -108,8 +113,10 @@ Candidate Planner::leanest() const {
   std::optional<Candidate> leanest = leanest_plan(problem(ranks_));
   if (!leanest) throw failure("the pins leave no degrees");
   if (leanest->fits() || !ranks_ || pins_.rank_order || !has_choice()) return *leanest;
-  const std::optional<Candidate> on_fewer = leanest_plan(problem(std::nullopt));
-  return on_fewer && on_fewer->fits() ? *on_fewer : *leanest;
+  std::optional<Candidate> on_fewer = leanest_plan(problem(std::nullopt));
+  if (!on_fewer || !on_fewer->fits()) return *leanest;
+  name_ranks(on_fewer->plan);
+  return *on_fewer;
 }
 
 Planner Planner::squeezed(double fraction) const {
@@ -134,9 +141,10 @@ Error Planner::nothing_fits() const {
   MemoryUse use = nearest.fullest;
   use.process += profile_.devices.front().reserve_bytes;
   use.limit += profile_.devices.front().reserve_bytes;
-  // A little more, so that the rounded figure is enough.
-  std::vector<std::string> helps{
-      fmt::format("{} of memory for each rank", format_bytes(use.total() + use.total() / 200))};
+  // A little more, so that the rounded figure is enough. On a larger GPU, the driver and NCCL also take more.
+  const int64_t wanted =
+      use.total() + use.total() / (mode_ == Mode::advise && !pins_.memory_limit ? 12 : 200);
+  std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
   if (pins_.constrains() && could_fit(*workload_, profile_, {}))
     helps.emplace_back("leaving [parallel] to the planner");
   constexpr int most_ranks_to_suggest = 8192;

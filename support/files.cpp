@@ -114,6 +114,15 @@ void write_text(const std::filesystem::path& path, std::string_view text) {
   }
 }
 
+void refuse_to_overwrite(const std::filesystem::path& output, const std::string& flag,
+                         std::initializer_list<std::filesystem::path> inputs) {
+  for (const std::filesystem::path& input : inputs) {
+    if (std::error_code ignored; std::filesystem::equivalent(input, output, ignored)) {
+      throw bad_input("{} is {}, which this command reads; name another file", flag, output.string());
+    }
+  }
+}
+
 void make_folder(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);

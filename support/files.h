@@ -58,6 +58,10 @@ std::string read_text(const std::filesystem::path& path);
 /// to.
 void write_text(const std::filesystem::path& path, std::string_view text);
 
+/// Throws bad input if `output`, which `flag` names, is one of a command's `inputs`.
+void refuse_to_overwrite(const std::filesystem::path& output, const std::string& flag,
+                         std::initializer_list<std::filesystem::path> inputs);
+
 /// Makes a folder and its parents where they are missing.
 void make_folder(const std::filesystem::path& path);
 

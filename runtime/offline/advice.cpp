@@ -36,6 +36,11 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
           fmt::format("host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
                       group.usable_devices(), group.devices, name, format_bytes(host_bytes_per_rank)));
     }
+    if (job.parallel.memory_limit > group.device.memory_bytes) {
+      scene.notes.push_back(
+          fmt::format("parallel.memory_limit is more than the {}'s {}, so these plans may not fit on it",
+                      name, format_bytes(group.device.memory_bytes)));
+    }
     if (group.device.has_bf16) continue;
     scene.hardware = Hardware::older_gpu;
     if (scene.precision != Precision::bf16) continue;

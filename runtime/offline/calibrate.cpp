@@ -1,5 +1,6 @@
 #include "runtime/offline/calibrate.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/config/cluster_file.h"
@@ -35,15 +36,20 @@ void list_runs(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {
 
 void calibrate(const CalibrateOptions& options) {
   const Cluster cluster = read_cluster(options.cluster);
-  for (const std::filesystem::path& input : {options.runs, options.check.value_or(options.runs)}) {
-    if (std::error_code ignored; std::filesystem::equivalent(input, options.output, ignored)) {
-      throw bad_input("--output is {}, which holds measured runs; name another file",
-                      options.output.string());
-    }
-  }
+  refuse_to_overwrite(options.output, "--output", {options.runs, options.check.value_or("")});
   const std::vector<MeasuredRun> runs = read_runs(options.runs, cluster);
   const std::vector<MeasuredRun> others =
       options.check ? read_runs(*options.check, cluster) : std::vector<MeasuredRun>();
+
+  const auto is_far_off = [&](const MeasuredRun& run) {
+    return std::abs(std::log(predicted_seconds(cluster, run) / run.seconds)) > std::log(30);
+  };
+  if (const auto odd = std::ranges::find_if(runs, is_far_off); odd != runs.end()) {
+    throw bad_input(
+        "{}: iter_time_s is {}, but such a run should take about {:.3g} s; is it in seconds, and for one "
+        "step?",
+        odd->origin, odd->seconds, predicted_seconds(cluster, *odd));
+  }
 
   const Cluster fitted = calibrated(cluster, runs);
   if (options.lists_runs) {

@@ -171,7 +171,7 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 }
 
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         Allowance allowance, Communicator& world) {
+                         const Allowance& allowance, Communicator& world) {
   const Stopwatch whole;
   const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;

@@ -22,7 +22,7 @@ constexpr size_t contenders = 8;
 constexpr double least_change = 1.2;
 
 // Planning may take ten steps' time, or three seconds if that is more. Each measurement gets a part of it.
-double allowance(double step_seconds, double part) { return part * std::max(3.0, 10 * step_seconds); }
+double part_of_budget(double step_seconds, double part) { return part * std::max(3.0, 10 * step_seconds); }
 
 }  // namespace
 
@@ -47,26 +47,26 @@ Navigator::Navigator(const Model& model, const Job& job, const Resources& resour
   measure_processes(profile_, model.device(), /*has_run=*/false, world);
 }
 
-// The least that any rank has beside its state.
-int64_t Navigator::spare_bytes(const Plan& current) const {
+// Its memory is the least that any working rank has beside its state.
+Allowance Navigator::allow(const Plan& current, double seconds) const {
   const Profile limited = planner({.memory_limit = job_.parallel.memory_limit}).profile();
   const Layout layout(model_.spec(), current);
   int64_t spare = std::numeric_limits<int64_t>::max();
-  for (int rank = 0; rank < world_.size(); ++rank) {
+  for (const int rank : current.working_ranks()) {
     const DeviceProfile& device = limited.device_of(rank);
     const int64_t room = device.memory_bytes - device.process_bytes;
     spare = std::min(spare, room - allocator_slack(room) - state_bytes(workload_, layout, rank));
   }
   // A GPU's allocator refuses to pass the limit, and a measurement is not worth that risk.
-  return model_.device().is_gpu() ? spare / 4 * 3 : spare;
+  return {model_.device().is_gpu() ? spare / 4 * 3 : spare, seconds, current.working_ranks()};
 }
 
 void Navigator::measure(const Plan& current, double step_seconds, std::optional<double> update_seconds) {
-  measure_blocks(profile_, model_, planner(job_.parallel),
-                 {spare_bytes(current), allowance(step_seconds, 0.35)}, world_);
+  measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
+                 world_);
   measure_updates(update_seconds);
   lags_ = measure_lags(profile_, model_, planner(job_.parallel),
-                       {spare_bytes(current), std::min(0.5, allowance(step_seconds, 0.04))}, world_);
+                       allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
   update(current, step_seconds);
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
@@ -88,7 +88,7 @@ void Navigator::measure_updates(std::optional<double> seconds) {
 std::optional<std::string> Navigator::check_ranks(const Plan& current, double step_seconds) {
   const std::vector<double> lags =
       measure_lags(profile_, model_, planner(job_.parallel),
-                   {spare_bytes(current), std::clamp(step_seconds / 2, 0.25, 1.0)}, world_);
+                   allow(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
   std::vector<std::string> news;
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (std::max(lags[rank] / lags_[rank], lags_[rank] / lags[rank]) < least_change) continue;
@@ -107,7 +107,7 @@ std::optional<std::string> Navigator::check_ranks(const Plan& current, double st
 
 void Navigator::update(const Plan& current, double step_seconds) {
   if (world_.size() > 1) {
-    measure_links(profile_, model_.device(), spare_bytes(current), world_);
+    measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
@@ -116,8 +116,8 @@ void Navigator::update(const Plan& current, double step_seconds) {
       return list.dump();
     }));
     for (const Json& plan : others) plans.push_back(plan_from(plan));
-    measure_collectives(profile_, plans, model_.device(),
-                        {spare_bytes(current), allowance(step_seconds, 0.12)}, world_);
+    measure_collectives(profile_, plans, model_.device(), allow(current, part_of_budget(step_seconds, 0.12)),
+                        world_);
   }
   model_.device().trim_memory();
   match_real_step(profile_, lags_, workload_, current, step_seconds);

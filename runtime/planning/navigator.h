@@ -35,7 +35,7 @@ class Navigator {
   void distrust() { cache_.forget(); }
 
  private:
-  int64_t spare_bytes(const Plan& current) const;
+  Allowance allow(const Plan& current, double seconds) const;
   void measure_updates(std::optional<double> seconds);
 
   const Model& model_;

@@ -189,7 +189,7 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
   has_retreated_ = true;
   const Plan& plan = failed.choice.plan;
   rejected_.push_back(plan);
-  return agree(
+  Decision decision = agree(
       failed.pins, state_has_moved ? std::optional(plan) : std::nullopt,
       [&](const Planner& planner) -> Choice {
         const std::vector<Candidate> leaner = leaner_than(planner, failed.choice);
@@ -213,6 +213,10 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
                 rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
                 format_bytes(failed.choice.fullest.limit)));
       });
+  watch_.restart({.predicted_seconds = decision.choice.seconds(),
+                  .spares_a_straggler = navigator_.has_stragglers(),
+                  .look_seconds = 1 + decision.choice.seconds()});
+  return decision;
 }
 
 }  // namespace braid

@@ -4,6 +4,8 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <set>
 
 #include "parallel/autograd.h"
@@ -63,11 +65,13 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape) {
   return {forward->seconds(), backward->seconds()};
 }
 
-// By rank, the turn in which it has cores to itself.
-std::vector<int> turns_of(const Profile& profile) {
-  std::vector<int> turns(profile.rank_count());
+// By rank, the turn in which it has cores to itself. All but the `ranks` get -1, which never comes.
+std::vector<int> turns_of(const Profile& profile, const std::vector<int>& ranks) {
+  std::vector<int> turns(profile.rank_count(), -1);
   std::vector<int> seen(profile.cores.size());
-  for (int rank = 0; rank < profile.rank_count() && !profile.cores.empty(); ++rank) {
+  for (const int rank : ranks) {
+    turns[rank] = 0;
+    if (profile.cores.empty()) continue;
     const int machine = profile.node_of(rank).machine;
     const int at_once =
         std::max(1, static_cast<int>(profile.cores[machine] / profile.device_of(rank).threads));
@@ -91,8 +95,8 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
 
 class BlockProfiler {
  public:
-  BlockProfiler(Profile& profile, const Model& model, Communicator& world)
-      : profile_(profile), model_(model), world_(world), turns_(turns_of(profile)) {}
+  BlockProfiler(Profile& profile, const Model& model, const std::vector<int>& ranks, Communicator& world)
+      : profile_(profile), model_(model), world_(world), turns_(turns_of(profile, ranks)) {}
 
   // Runs each shape once, from small to large, until one is too large or takes long enough. That first run
   // also generates code, and does not count.
@@ -125,7 +129,7 @@ class BlockProfiler {
       for (DeviceProfile& device : profile_.devices) {
         std::array<std::vector<double>, 2> passes;
         for (int rank = 0; rank < world_.size(); ++rank) {
-          if (turns_[rank] > 0 || profile_.device_of(rank).name != device.name) continue;
+          if (turns_[rank] != 0 || profile_.device_of(rank).name != device.name) continue;
           for (const int pass : {0, 1}) passes[pass].push_back(all[rank][pass]);
         }
         if (passes[0].empty()) continue;
@@ -179,10 +183,9 @@ class BlockProfiler {
 // By rank, its mean time for a block over what its device's measurements say. It is the mean that shows a
 // rank that is stopped now and then.
 std::vector<double> paces(const Profile& profile, const Model& model, int block, BlockShape shape,
-                          double seconds, Communicator& world) {
-  const std::vector<int> turns = turns_of(profile);
+                          const std::vector<int>& turns, double seconds, Communicator& world) {
   const int turn_count = std::ranges::max(turns) + 1;
-  double pace = 0;
+  double pace = std::numeric_limits<double>::infinity();
   for (int turn = 0; turn < turn_count; ++turn) {
     barrier(world);
     if (turns[world.rank()] != turn) continue;
@@ -199,16 +202,16 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
   std::vector<double> all;
   for (const std::vector<double>& theirs : gather_numbers(world, {pace})) all.push_back(theirs[0]);
   const double best = std::ranges::min(all);
-  for (double& each : all) each /= best;
+  for (double& each : all) each = std::isinf(each) ? 1 : each / best;
   return all;
 }
 
 }  // namespace
 
-void measure_blocks(Profile& profile, const Model& model, const Planner& planner, Allowance allowance,
+void measure_blocks(Profile& profile, const Model& model, const Planner& planner, const Allowance& allowance,
                     Communicator& world) {
   const Stopwatch whole;
-  BlockProfiler profiler(profile, model, world);
+  BlockProfiler profiler(profile, model, allowance.ranks, world);
   for (const auto& [degree, sizes] : shapes_open_to(planner)) {
     for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
       profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, allowance.bytes);
@@ -223,7 +226,7 @@ void measure_blocks(Profile& profile, const Model& model, const Planner& planner
 }
 
 std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
-                                 Allowance allowance, Communicator& world) {
+                                 const Allowance& allowance, Communicator& world) {
   std::vector<double> lags(world.size(), 1);
   const int block = model.spec().block_count() / 2;
   std::optional<BlockShape> shape;
@@ -232,9 +235,11 @@ std::vector<double> measure_lags(const Profile& profile, const Model& model, con
     if (!shape && bytes_to_time(model.spec(), block, smallest) <= allowance.bytes) shape = smallest;
   }
   if (!shape || world.size() == 1) return lags;
-  const std::vector<double> first = paces(profile, model, block, *shape, allowance.seconds, world);
+  const std::vector<int> turns = turns_of(profile, allowance.ranks);
+  const std::vector<double> first = paces(profile, model, block, *shape, turns, allowance.seconds, world);
   if (std::ranges::max(first) < least_lag) return lags;
-  const std::vector<double> second = paces(profile, model, block, *shape, 2 * allowance.seconds, world);
+  const std::vector<double> second =
+      paces(profile, model, block, *shape, turns, 2 * allowance.seconds, world);
   for (int rank = 0; rank < world.size(); ++rank) {
     if (std::min(first[rank], second[rank]) >= least_lag) lags[rank] = (first[rank] + 2 * second[rank]) / 3;
   }

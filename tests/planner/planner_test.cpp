@@ -59,7 +59,9 @@ TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
   EXPECT_EQ(best({workload_, eleven, {}}).ranks(), 11);
   EXPECT_EQ(best({workload_, eleven, {}, Planner::Mode::advise}).ranks(), 1);
   // Eleven ranks can only be replicas, each with the whole state under ZeRO-0.
-  EXPECT_EQ(best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}}).ranks(), 10);
+  const Plan on_ten = best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}});
+  EXPECT_EQ(on_ten.ranks(), 10);
+  EXPECT_EQ(best({workload_, eleven, Pins::exactly(on_ten)}), on_ten);
 }
 
 TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
@@ -72,6 +74,8 @@ TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   EXPECT_EQ(rented({.least_cost = true}), 1);
   EXPECT_EQ(rented({.least_cost = true, .deadline_seconds = 32 * 24 / 4 + 5}), 4);
   EXPECT_EQ(rented({.budget = 32 * 24 + 0.5}), 2);
+  for (int node = 0; node < 4; ++node) priced.nodes[node].price_per_hour = 0;
+  EXPECT_EQ(rented({.least_cost = true}), 4);
 }
 
 TEST_F(Planning, TheStartLeavesRoomAndASwitchMustRepayItself) {

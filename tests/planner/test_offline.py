@@ -3,9 +3,9 @@
 import csv
 import json
 import subprocess
-import tomllib
 
 import pytest
+import tomllib
 from conftest import BRAID
 
 GIBIBYTE = 2**30
@@ -129,4 +129,9 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
         "calibrate", "bad", "--cluster", "rough", "--output", "fitted", bad=bad, status=2
     )
     braid("calibrate", "runs", "--cluster", "rough", "--output", "runs", status=2)
+    slow = runs.replace("interleaved", "1f1b")
+    assert "is it in seconds" in braid(
+        "calibrate", "slow", "--cluster", "rough", "--output", "fitted", slow=slow, status=2
+    )
+    braid("plan", "job", "--cluster", "fitted", "--trace", "fitted", status=2)
     assert ((tmp_path / "runs").read_text(), (tmp_path / "fitted").read_text()) == (runs, fitted)
