@@ -16,8 +16,9 @@ void skip_memory_hooks(int argc, char** argv, char** environment) {
   static std::array setting = std::to_array("UCX_MEM_EVENTS=no");
   std::array<char*, 4096> longer{setting.data()};
   for (size_t index = 0; environment[index] != nullptr; ++index) {
-    if (index + 2 == longer.size() || std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS="))
+    if (index + 2 == longer.size() || std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS=")) {
       return;
+    }
     longer[index + 1] = environment[index];
   }
   ::execve("/proc/self/exe", argv, longer.data());  // If that fails, the command is only slower.

@@ -63,12 +63,14 @@ struct PlanArguments {
   }
 
   void run(const JobArguments& job) {
-    if (!options.cluster && !options.profile)
+    if (!options.cluster && !options.profile) {
       throw bad_input("plan needs --cluster, or a run's --profile; see --help");
+    }
     if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
-    if (options.trace)
+    if (options.trace) {
       refuse_to_overwrite(*options.trace, "--trace",
                           {job.file, options.cluster.value_or(""), options.profile.value_or("")});
+    }
     options.goal.least_cost = objective == "cost";
     if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
     if (deadline && !options.goal.deadline_seconds) {
@@ -176,8 +178,9 @@ int run(int argc, char** argv) {
   launch_command->preparse_callback([&](size_t /*words*/) { app.require_subcommand(1, 1); });
   try {
     app.parse(words_of(argc, argv));
-    if (app.get_subcommands().empty())
+    if (app.get_subcommands().empty()) {
       throw CLI::RequiredError("A command (train, launch, plan, calibrate or verify)");
+    }
     if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
     }

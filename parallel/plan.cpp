@@ -181,8 +181,9 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
     const auto last = parse_integer(ends.back());
     if (ends.size() > 2 || !first || !last || *last < *first || *last >= rank_limit) return std::nullopt;
     const Range run{*first, *last + 1};
-    if (std::ranges::any_of(runs, [&](Range other) { return !intersect(run, other).empty(); }))
+    if (std::ranges::any_of(runs, [&](Range other) { return !intersect(run, other).empty(); })) {
       return std::nullopt;
+    }
     runs.push_back(run);
   }
   return runs;

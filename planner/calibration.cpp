@@ -33,10 +33,12 @@ std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs)
     Factor& factor = factors.emplace_back(
         Factor{{constant}, {.spread = std::string_view(name).ends_with("efficiency") ? 0.15 : 0.7}});
     // Whether attention was fused, and whether transfers overlapped, is not known at all.
-    if (constant == &Constants::score_passes || constant == &Constants::interference)
+    if (constant == &Constants::score_passes || constant == &Constants::interference) {
       factor.unknown.spread = 3;
-    if (constant == &Constants::link_efficiency || constant == &Constants::network_efficiency)
+    }
+    if (constant == &Constants::link_efficiency || constant == &Constants::network_efficiency) {
       factor.unknown.spread = 0.35;
+    }
     // A host that keeps ahead of its GPU leaves no slope to follow, so the fit starts from one that does not.
     if (constant == &Constants::launch_microseconds) factor.unknown.start = 1;
   }

@@ -110,8 +110,9 @@ std::vector<int> Choices::replica_counts(int group) const {
       data = std::max(few_replicas,
                       static_cast<int>(ceil_div(workload_.batch(), ceil_div(workload_.batch(), data))));
       if (data > few_replicas && counts.size() > 2 && workload_.batch() % data != 0 &&
-          data > 0.9 * counts.back())
+          data > 0.9 * counts.back()) {
         continue;
+      }
     }
     if (data < most) counts.push_back(data);
   }
@@ -156,8 +157,9 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring
   if (is_one_plan_ || wiring.lane_count() == 1 || wiring.stations.size() == 1) return {{}};
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
   std::vector<double> seconds;
-  for (const Station& station : wiring.stations)
+  for (const Station& station : wiring.stations) {
     seconds.push_back(model_seconds(workload_, profile_, station, samples));
+  }
   // All replicas have the same cuts, so each is as slow as the stage in which it lags the others most.
   std::vector<double> speeds(plan.data, 1);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
@@ -165,8 +167,9 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring
     double least = seconds_of(0);
     for (int lane = 1; lane < wiring.lane_count(); ++lane) least = std::min(least, seconds_of(lane));
     for (int lane = 0; lane < wiring.lane_count(); ++lane) {
-      for (const int replica : wiring.lanes[lane])
+      for (const int replica : wiring.lanes[lane]) {
         speeds[replica] = std::min(speeds[replica], least / seconds_of(lane));
+      }
     }
   }
   const std::vector<int64_t> uneven = shares_by_speed(workload_.batch(), speeds);
@@ -182,8 +185,9 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
     size = ceil_div(share, ceil_div(share, size) - 1);  // The least that makes fewer micro-batches.
-    if (share <= few_samples || size <= 8 || share % size == 0 || 2 * size >= 3 * sizes.back())
+    if (share <= few_samples || size <= 8 || share % size == 0 || 2 * size >= 3 * sizes.back()) {
       sizes.push_back(size);
+    }
   }
   return sizes;
 }

@@ -86,8 +86,9 @@ Profile profile_from(const Json& json) {
   for (const Json& route : json.at("collectives")) {
     const auto kind =
         std::ranges::find(collective_names, route.at("kind").get<std::string>()) - collective_names.begin();
-    if (kind == std::ssize(collective_names))
+    if (kind == std::ssize(collective_names)) {
       throw std::range_error("a collective's kind is " + route.at("kind").dump());
+    }
     profile.collectives[{static_cast<CollectiveKind>(kind), route.at("size"), route.at("leaves_node")}] = {
         within(route, "latency"), within(route, "transfer")};
   }
@@ -107,8 +108,9 @@ Json to_json(const Plan& plan) {
             {"stage_blocks", plan.stage_blocks}};
   if (!plan.stage_recompute.empty()) json["stage_recompute"] = plan.stage_recompute;
   if (!plan.replica_batches.empty()) json["replica_batches"] = plan.replica_batches;
-  if (plan.packing != Packing::data_first)
+  if (plan.packing != Packing::data_first) {
     json["placement"] = packing_names.at(static_cast<size_t>(plan.packing));
+  }
   if (!plan.rank_order.empty()) json["ranks"] = format_ranks(plan.rank_order);
   return json;
 }
@@ -142,16 +144,18 @@ Json to_json(const Candidate& candidate) {
               {"activations", use.activations},
               {"buffers", use.buffers},
               {"process", use.process}}}};
-  for (size_t part = 0; part < TimeUse::names.size(); ++part)
+  for (size_t part = 0; part < TimeUse::names.size(); ++part) {
     json["seconds"][TimeUse::names[part]] = candidate.time.parts[part];
+  }
   return json;
 }
 
 std::string to_text(const StoredProfile& stored) {
   const Profile& profile = stored.profile;
   Json json{{"format", profile_format}, {"subject", stored.subject}};
-  for (const char* list : {"machines", "devices", "nodes", "ranks", "collectives"})
+  for (const char* list : {"machines", "devices", "nodes", "ranks", "collectives"}) {
     json[list] = Json::array();
+  }
   for (const double cores : profile.cores) json["machines"].push_back({{"cores", cores}});
   for (const DeviceProfile& device : profile.devices) json["devices"].push_back(device_json(device));
   for (const NodeProfile& node : profile.nodes) {
@@ -159,8 +163,9 @@ std::string to_text(const StoredProfile& stored) {
                              {"network", link_json(node.network)},
                              {"machine", node.machine}});
   }
-  for (const auto& [device, node] : profile.ranks)
+  for (const auto& [device, node] : profile.ranks) {
     json["ranks"].push_back({{"device", device}, {"node", node}});
+  }
   for (const auto& [route, excess] : profile.collectives) {
     json["collectives"].push_back({{"kind", collective_names.at(static_cast<size_t>(route.kind))},
                                    {"size", route.size},
@@ -174,8 +179,9 @@ std::string to_text(const StoredProfile& stored) {
 StoredProfile parse_profile(const std::string& text, const std::string& source) {
   try {
     const Json json = Json::parse(text);
-    if (json.at("format") != profile_format)
+    if (json.at("format") != profile_format) {
       throw std::range_error("its format is " + json.at("format").dump());
+    }
     return {json.at("subject"), profile_from(json)};
   } catch (const std::exception& error) {
     throw bad_input(

@@ -67,8 +67,9 @@ double Outline::fullness(int stage, Range blocks, int64_t recomputed) const {
   double most = 0;
   int64_t tensors = 0;
   for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
-    if (lane == 0 || lanes_[lane].share != lanes_[lane - 1].share)
+    if (lane == 0 || lanes_[lane].share != lanes_[lane - 1].share) {
       tensors = bytes(lanes_[lane], stage, blocks, recomputed);
+    }
     const DeviceProfile& device = profile_.devices[wiring_.station(lane, stage).tightest];
     most = std::max(
         most, static_cast<double>(tensors + device.process_bytes) / static_cast<double>(device.memory_bytes));
@@ -186,8 +187,9 @@ std::optional<double> Outline::ideal_seconds() const {
       total += speeds.emplace_back(
           1 / (1e-30 + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
     }
-    for (int stage = 0; stage <= last; ++stage)
+    for (int stage = 0; stage <= last; ++stage) {
       stages[stage] = pace(lane, stage, all, recomputed, speeds[stage] / total);
+    }
     longest = std::max(longest, step_seconds(stages));
   }
   return longest;
@@ -234,8 +236,9 @@ std::optional<Outline::Draft> Outline::draft(const std::vector<int>& cuts) const
     const auto recomputed = least_recompute(stage, blocks);
     if (!recomputed) return std::nullopt;
     counts.push_back(static_cast<int>(*recomputed));
-    for (int lane = 0; lane < wiring_.lane_count(); ++lane)
+    for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
       paces[lane].push_back(pace(lane, stage, blocks, *recomputed));
+    }
   }
   Draft draft{plan_};
   draft.plan.stage_blocks = cuts;

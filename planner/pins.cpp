@@ -45,8 +45,9 @@ void check_recompute(const ModelSpec& spec, const Pins& pins) {
   const Plan cut{.stage_blocks = *pins.stage_blocks};
   for (int stage = 0; stage < std::ssize(counts); ++stage) {
     const int64_t layers = layers_among(cut.blocks_of(stage), spec.block_count()).size();
-    if (counts[stage] > layers)
+    if (counts[stage] > layers) {
       throw bad_input("{}, but stage {} has {}", found, stage, counted(layers, "layer"));
+    }
   }
   const int total = std::accumulate(counts.begin(), counts.end(), 0);
   if (pins.recompute && recomputed_count({1, spec.block_count() - 1}, *pins.recompute) != total) {

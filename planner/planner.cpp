@@ -145,8 +145,9 @@ Error Planner::nothing_fits() const {
   const int64_t wanted =
       use.total() + use.total() / (mode_ == Mode::advise && !pins_.memory_limit ? 12 : 200);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
-  if (pins_.constrains() && could_fit(*workload_, profile_, {}))
+  if (pins_.constrains() && could_fit(*workload_, profile_, {})) {
     helps.emplace_back("leaving [parallel] to the planner");
+  }
   constexpr int most_ranks_to_suggest = 8192;
   for (int times = 2; times <= 64 && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
     if (!could_fit(*workload_, multiplied(profile_, times), {})) continue;
@@ -163,14 +164,12 @@ Error Planner::nothing_fits() const {
   const std::string source = pins_.memory_limit == use.limit ? pins_.subject("memory_limit")
                              : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
                                                   : "all that its device has";
-  return {
-      ExitStatus::no_plan_fits,
-      fmt::format(
-          "no plan fits in memory on {}: a rank may use {} ({}), and the leanest plan needs {}, which is {} "
-          "short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
-          counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source, format_bytes(use.total()),
-          format_bytes(use.total() - use.limit), to_string(nearest.plan), to_string(use),
-          fmt::join(helps, "; or "))};
+  return {ExitStatus::no_plan_fits,
+          fmt::format("no plan fits in memory on {}: a rank may use {} ({}), and the leanest plan needs {}, "
+                      "which is {} short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
+                      counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source,
+                      format_bytes(use.total()), format_bytes(use.total() - use.limit),
+                      to_string(nearest.plan), to_string(use), fmt::join(helps, "; or "))};
 }
 
 }  // namespace braid

@@ -12,8 +12,9 @@ class SampleSeconds {
  public:
   SampleSeconds(const Workload& workload, const Profile& profile) : workload_(workload), profile_(profile) {
     std::vector<int> sizes(profile.nodes.size());
-    for (const Profile::Rank& rank : profile.ranks)
+    for (const Profile::Rank& rank : profile.ranks) {
       largest_node_ = std::max(largest_node_, ++sizes[rank.node]);
+    }
     for (const NodeProfile& node : profile.nodes) {
       inside_ = std::max(inside_, node.inside.bytes_per_second);
       network_ = std::max(network_, node.network.bytes_per_second);

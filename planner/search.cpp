@@ -32,8 +32,9 @@ class Search {
     const std::vector<Prospect> prospects = list_prospects(problem_, choices_);
     for (auto next = prospects.begin(); next != prospects.end() || !leads_.empty();) {
       if (next != prospects.end() && (leads_.empty() || next->score < leads_.front().priority)) {
-        if (may_spend(Phase::outline) && might_beat(next->seconds, next->price_per_hour, threshold_))
+        if (may_spend(Phase::outline) && might_beat(next->seconds, next->price_per_hour, threshold_)) {
           outline(next->degrees);
+        }
         ++next;
       } else {
         std::ranges::pop_heap(leads_, std::greater<>(), &Lead::priority);
@@ -147,16 +148,18 @@ class Search {
     if (cuts.empty()) {
       spend(Phase::cut, 8 * static_cast<double>(lead.wiring->posts.size()));
       cuts.push_back(even_stage_blocks(workload_.spec(), lead.plan.pipeline));
-      if (const auto fastest = outline.fastest_cuts(); fastest && *fastest != cuts.front())
+      if (const auto fastest = outline.fastest_cuts(); fastest && *fastest != cuts.front()) {
         cuts.push_back(*fastest);
+      }
     }
     for (const std::vector<int>& counts : cuts) add_draft(lead, outline, counts);
   }
 
   void add_draft(const Lead& lead, const Outline& outline, const std::vector<int>& cuts) {
     spend(Phase::cut, 1 + 0.5 * static_cast<double>(lead.wiring->posts.size()));
-    if (auto draft = outline.draft(cuts))
+    if (auto draft = outline.draft(cuts)) {
       add({std::move(draft->plan), lead.wiring, draft->seconds, lead.reserve});
+    }
   }
 
   void walk(Lead lead) {
@@ -191,8 +194,9 @@ class Search {
         excess = std::max(excess, posts[post].total() - posts[post].limit);
       }
       counts.push_back(static_cast<int>(plan.recomputed_blocks(stage).size()) + (excess > 0 ? 1 : 0));
-      if (counts.back() > outline.recompute_bounds(stage, plan.blocks_of(stage)).second)
+      if (counts.back() > outline.recompute_bounds(stage, plan.blocks_of(stage)).second) {
         shortfall = std::max(shortfall, excess);
+      }
     }
     if (shortfall == 0) {
       problem_.pins.set_recompute(plan, counts);

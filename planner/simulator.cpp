@@ -236,11 +236,13 @@ class Simulation {
     const Worker& worker = workers_[index];
     std::vector<int> members;
     if (worker.transfer()->op == Op::tie) {
-      for (const int stage : layout_.stages_of(worker.transfer()->bucket))
+      for (const int stage : layout_.stages_of(worker.transfer()->bucket)) {
         members.push_back(worker.lane * stages_ + stage);
+      }
     } else {
-      for (int lane = 0; lane < wiring_.lane_count(); ++lane)
+      for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
         members.push_back(lane * stages_ + worker.stage);
+      }
     }
     return members;
   }
@@ -273,8 +275,9 @@ class Simulation {
       return other.cut == hop.cut && other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
     };
     if (theirs == nullptr || workers_[peer].front_since < 0 ||
-        std::ranges::none_of(theirs->hops, is_other_end))
+        std::ranges::none_of(theirs->hops, is_other_end)) {
       return;
+    }
     const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
     const Wiring::Post& post = wiring_.post(worker.lane, sender);
     const double bytes =

@@ -16,8 +16,9 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
 Profile slowed(Profile profile, double compute_factor, double link_factor) {
   for (DeviceProfile& device : profile.devices) device.slowdown *= compute_factor;
   for (NodeProfile& node : profile.nodes) {
-    for (Link* link : {&node.inside, &node.network})
+    for (Link* link : {&node.inside, &node.network}) {
       *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
+    }
   }
   return profile;
 }
@@ -39,8 +40,9 @@ Candidate safe_start(const Planner& planner) {
 std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
                                          const std::vector<Candidate>& candidates) {
   for (const Candidate& candidate : candidates) {
-    if (switch_memory(planner.workload(), planner.profile(), current, candidate.plan).fits())
+    if (switch_memory(planner.workload(), planner.profile(), current, candidate.plan).fits()) {
       return candidate;
+    }
   }
   return std::nullopt;
 }

@@ -188,8 +188,9 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
       if (stage > 0) post.backward = hop_of(profile, seats.of(replicas, {stage, stage - 1}));
     }
   }
-  for (int stage = 0; stage <= last; ++stage)
+  for (int stage = 0; stage <= last; ++stage) {
     data.push_back(ring_of(profile, seats.data_groups(stage), plan.data));
+  }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
   if (last > 0) tie = ring_of(profile, seats.of(replicas, {0, last}), 2);

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "runtime/engine.h"
 #include "runtime/planning/pilot.h"
 #include "support/files.h"
 #include "support/stopwatch.h"

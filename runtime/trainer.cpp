@@ -36,7 +36,8 @@ void train(const Job& job, Communicator& world) {
 Trainer::Outcome Trainer::advance() {
   Outcome outcome{train_step(), {}};
   reporter_.step(outcome.step, engine_->layout().plan());
-  if (const auto seconds = pilot_->observe(outcome.step, *engine_)) reporter_.check(step(), *seconds);
+  const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
+  if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
 
   if (data_.validation && is_due(job_.train.eval_every)) {
     outcome.validation_loss = engine_->evaluate(*data_.validation);

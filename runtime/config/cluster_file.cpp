@@ -45,10 +45,10 @@ Error unknown_device(const Section& section, const std::string& name) {
     if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) variants.push_back(device.name);
   }
   if (variants.empty()) variants = {nearest_name(name, names)};
-  return section.reject(
-      "device", fmt::format("the catalogue has none of that name; did you mean \"{}\"? It has {}. For "
-                            "another, give its memory, tflops and memory_bandwidth",
-                            fmt::join(variants, "\" or \""), fmt::join(names, ", ")));
+  return section.reject("device",
+                        fmt::format("the catalogue has none of that name; did you mean \"{}\"? It has {}. "
+                                    "For another, give its memory, tflops and memory_bandwidth",
+                                    fmt::join(variants, "\" or \""), fmt::join(names, ", ")));
 }
 
 DeviceFigures read_device(const Section& section) {
@@ -115,10 +115,12 @@ Cluster read_cluster(const std::filesystem::path& file) {
     throw bad_input("{} has no nodes; add [[nodes]], with device, count, devices and network under it",
                     file.string());
   }
-  if (ranks > most_ranks)
+  if (ranks > most_ranks) {
     throw bad_input("{} has {} devices, but the planner takes at most {}", file.string(), ranks, most_ranks);
-  for (size_t index = 0; index < cluster.size() && nodes > 1; ++index)
+  }
+  for (size_t index = 0; index < cluster.size() && nodes > 1; ++index) {
     section(index).required("network", cluster[index].network);
+  }
   return cluster;
 }
 
@@ -140,11 +142,13 @@ std::string cluster_text(const Cluster& cluster) {
     if (differs(&DeviceFigures::memory_bytes)) put("memory", fmt::format("\"{}B\"", device.memory_bytes));
     if (differs(&DeviceFigures::narrow_flops)) put("tflops", device.narrow_flops / tera);
     if (differs(&DeviceFigures::fp32_flops)) put("fp32_tflops", device.fp32_flops / tera);
-    if (differs(&DeviceFigures::memory_bandwidth))
+    if (differs(&DeviceFigures::memory_bandwidth)) {
       put("memory_bandwidth", rate_text(device.memory_bandwidth));
+    }
     if (differs(&DeviceFigures::has_bf16)) put("bf16", device.has_bf16);
-    for (const auto& [name, constant] : constant_keys)
+    for (const auto& [name, constant] : constant_keys) {
       put(name, fmt::format("{:.4g}", group.constants.*constant));
+    }
   }
   return text;
 }

@@ -31,8 +31,9 @@ Error Section::reject(const std::string& key, const std::string& but) const {
 }
 
 Error Section::missing(const std::string& key) const {
-  if (name_ == label())
+  if (name_ == label()) {
     return bad_input("{}: {}.{} is missing; add it under [{}]", file_.string(), name_, key, name_);
+  }
   return bad_input("{}: {}.{} is missing; add it under [[{}]]", settings_->at(name_).origin, label(), key,
                    label());
 }

@@ -51,8 +51,9 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
     }
   }
   std::erase_if(cluster, [](const NodeGroup& group) { return group.usable_devices() == 0; });
-  if (cluster.empty())
+  if (cluster.empty()) {
     throw Error(ExitStatus::no_plan_fits, "no plan fits: " + scene.notes.front() + "; add host memory");
+  }
   scene.profile = profile_of(cluster, scene.precision);
   return scene;
 }
@@ -65,13 +66,15 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
   const std::string source = options.profile->string();
   const StoredProfile stored = parse_profile(read_text(*options.profile), source);
   if (!options.cluster) {
-    if (options.goal.least_cost || options.goal.budget)
+    if (options.goal.least_cost || options.goal.budget) {
       throw bad_input("a profile has no prices; give --cluster too");
+    }
     scene = {stored.profile, job.train.precision.value_or(Precision::fp32),
              stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
     for (const Precision precision : all_precisions) {
-      if (!job.train.precision && profile_subject(job.model, precision) == stored.subject)
+      if (!job.train.precision && profile_subject(job.model, precision) == stored.subject) {
         scene.precision = precision;
+      }
     }
   }
   if (const std::string subject = profile_subject(job.model, scene.precision); subject != stored.subject) {
@@ -85,8 +88,9 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
         "{} was measured on {}, which the cluster does not have; leave out --profile or --cluster", source,
         stored.profile.devices.front().name);
   }
-  if (adopted < std::ssize(scene.profile.devices))
+  if (adopted < std::ssize(scene.profile.devices)) {
     scene.notes.emplace_back("the profile covers only some of the cluster's devices");
+  }
   return scene;
 }
 
@@ -95,8 +99,9 @@ std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& pro
   for (int rank = 0; rank < profile.rank_count(); ++rank) ++counts[profile.device_of(rank).name];
   std::vector<std::string> devices;
   devices.reserve(counts.size());
-  for (const auto& [name, count] : counts)
+  for (const auto& [name, count] : counts) {
     devices.push_back(fmt::format("{} x {}", format_count(count), name));
+  }
   return fmt::format("{} ({}) in {}, batch {} x {} tokens, on {} in {}", job.model.family,
                      counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
                      format_count(job.train.batch), format_count(job.model.sequence),
@@ -111,8 +116,7 @@ void require_goal_met(const Goal& goal, const Candidate& nearest) {
                   : "";
   throw Error(ExitStatus::no_plan_fits,
               fmt::format("no plan keeps {}: the nearest takes {}{}, which is {:.0f}% over.\n  That plan is "
-                          "{}.\n  What would "
-                          "help: allowing that much more; or at most {}; or {} devices.",
+                          "{}.\n  What would help: allowing that much more; or at most {}; or {} devices.",
                           goal.budget && goal.deadline_seconds ? "both the budget and the deadline"
                           : goal.budget                        ? "the budget"
                                                                : "the deadline",
@@ -155,8 +159,9 @@ void advise(const Job& job, const AdviceOptions& options) {
   }
   if (planner.has_choice()) advice.alternatives = usual_alternatives(planner, best);
   advice.search_seconds = searching.seconds();
-  if (options.trace)
+  if (options.trace) {
     write_text(*options.trace, trace_text(step_timelines(workload, planner.profile(), best.plan)));
+  }
   print(options.as_json ? advice_json(advice) : advice_text(advice));
 }
 

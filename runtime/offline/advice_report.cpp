@@ -43,8 +43,9 @@ std::string where_time_goes(const TimeUse& time) {
   for (size_t part = 0; part < time.parts.size(); ++part) {
     const double percent = 100 * time.parts[part] / time.total();
     const bool is_wait = part == TimeUse::tensor || part == TimeUse::data || part == TimeUse::pipeline;
-    if (percent >= 0.05)
+    if (percent >= 0.05) {
       parts.push_back(fmt::format("{}{} {:.1f}%", TimeUse::names[part], is_wait ? " waits" : "", percent));
+    }
   }
   return fmt::to_string(fmt::join(parts, ", "));
 }
@@ -75,8 +76,9 @@ std::string advice_text(const Advice& advice) {
                         counted(advice.devices, "device"), counted(best.nodes, "node"));
   }
   if (!advice.alternatives.empty()) text += "\nThe usual alternatives, each at its best:\n";
-  for (const Alternative& other : advice.alternatives)
+  for (const Alternative& other : advice.alternatives) {
     text += fmt::format("  {} {}.\n", other.name, other.verdict);
+  }
   return text + fmt::format("\nTo run it on {}, put this in the job file:\n\n{}",
                             counted(best.plan.ranks(), "rank"), parallel_table(best.plan));
 }
@@ -94,8 +96,9 @@ std::string advice_json(const Advice& advice) {
     if (candidate.price_per_hour > 0) entry["price_per_hour"] = candidate.price_per_hour;
     if (!advice.has_steps) continue;
     entry["job_seconds"] = advice.goal.seconds_of(candidate.seconds());
-    if (candidate.price_per_hour > 0)
+    if (candidate.price_per_hour > 0) {
       entry["job_cost"] = advice.goal.cost_of(candidate.seconds(), candidate.price_per_hour);
+    }
   }
   for (const Alternative& other : advice.alternatives) {
     Json& entry = json["alternatives"].emplace_back(

@@ -22,8 +22,9 @@ std::optional<std::string> why_left_out(const Row& row) {
   };
   if (is("precision", "fp8")) return "Braid has no fp8";
   if (is("recompute", "selective")) return "Braid recomputes only whole layers";
-  if (row.has("virtual_stages") && row.integer("virtual_stages", 1, rank_limit) > 1)
+  if (row.has("virtual_stages") && row.integer("virtual_stages", 1, rank_limit) > 1) {
     return "Braid has no interleaved schedule";
+  }
   if (!row.has("schedule") || lower_case(row.text("schedule")) == schedule_name) return std::nullopt;
   if (!is("schedule", "interleaved") && !is("schedule", "zero-bubble")) {
     throw row.reject("schedule", "it must be 1f1b, interleaved or zero-bubble");
@@ -51,9 +52,10 @@ int group_of(const Row& row, const std::string& name, const Cluster& cluster) {
       return plain_name(split_at(full, "-").front());
     });
   }
-  if (found == names.end())
+  if (found == names.end()) {
     throw row.reject("gpu",
                      fmt::format("the cluster has only {}; add [[nodes]] for it", fmt::join(names, ", ")));
+  }
   return static_cast<int>(found - names.begin());
 }
 
@@ -89,12 +91,14 @@ Plan plan_of(const Row& row, const ModelSpec& spec) {
             .recompute = recompute == "full"   ? 1
                          : recompute == "none" ? 0
                                                : row.number("recompute").value_or(-1)};
-  if (plan.recompute < 0 || plan.recompute > 1)
+  if (plan.recompute < 0 || plan.recompute > 1) {
     throw row.reject("recompute", "it must be full, none, or a fraction");
+  }
   if (const auto obstacle = tensor_obstacle(spec, plan.tensor)) throw row.reject("tp", *obstacle);
   const int64_t ranks = int64_t{plan.data} * plan.tensor * plan.pipeline;
-  if (row.integer("num_gpus", 1, 1 << 16) != ranks)
+  if (row.integer("num_gpus", 1, 1 << 16) != ranks) {
     throw row.reject("num_gpus", fmt::format("dp x tp x pp is {}", ranks));
+  }
   plan.stage_blocks = even_stage_blocks(spec, plan.pipeline);
   if (!row.has("stage_blocks")) return plan;
   plan.stage_blocks.clear();
@@ -119,14 +123,17 @@ MeasuredRun run_of(const Row& row, const Cluster& cluster) {
   run.workload = std::make_shared<Workload>(*run.spec, row.integer("global_batch", 1, 1 << 24), adam_moments);
   run.plan = plan_of(row, *run.spec);
   const int64_t nodes = ceil_div(run.plan.ranks(), run.devices);
-  for (const std::string& name : split_at(row.text("gpu"), ";|"))
+  for (const std::string& name : split_at(row.text("gpu"), ";|")) {
     run.nodes.push_back(group_of(row, name, cluster));
+  }
   if (run.nodes.size() == 1) run.nodes.resize(nodes, run.nodes.front());
-  if (std::ssize(run.nodes) != nodes)
+  if (std::ssize(run.nodes) != nodes) {
     throw row.reject("gpu",
                      fmt::format("the run has {}; name one device, or one for each", counted(nodes, "node")));
-  if (nodes > 1 && !cluster[run.nodes.front()].network)
+  }
+  if (nodes > 1 && !cluster[run.nodes.front()].network) {
     throw row.reject("num_gpus", "the cluster file gives no network between nodes; add it");
+  }
   return run;
 }
 
@@ -141,9 +148,10 @@ std::vector<MeasuredRun> read_runs(const std::filesystem::path& file, const Clus
       runs.push_back(run_of(row, cluster));
     }
   }
-  if (runs.empty())
+  if (runs.empty()) {
     throw bad_input("{} has no runs to use; give a line of column names, and a line for each run",
                     file.string());
+  }
   return runs;
 }
 

@@ -30,8 +30,9 @@ std::vector<std::string> cells_of(const std::string& line, const std::string& or
 }  // namespace
 
 const std::string& Row::text(const std::string& column) const {
-  if (!cells.contains(column))
+  if (!cells.contains(column)) {
     throw bad_input("{}: there is no column named {}; add it, with commas between columns", origin, column);
+  }
   if (!has(column)) throw bad_input("{}: {} is empty", origin, column);
   return cells.at(column);
 }
@@ -60,8 +61,9 @@ Error Row::reject(const std::string& column, const std::string& but) const {
 
 std::vector<Row> read_csv(const std::filesystem::path& file) {
   std::string text = read_text(file);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
+  }
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   std::vector<std::string> names;
   std::vector<Row> rows;

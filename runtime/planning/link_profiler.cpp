@@ -37,8 +37,9 @@ class TransferTimer {
   std::vector<Link> measure(CollectiveKind kind) const {
     const double latency = seconds_for(kind, kibibyte, 5);
     int64_t bytes = most_bytes_ / 64;
-    while (bytes * 4 <= most_bytes_ && largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough)
+    while (bytes * 4 <= most_bytes_ && largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough) {
       bytes *= 4;
+    }
     const double seconds = seconds_for(kind, bytes, 3);
     std::vector<Link> links;
     for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
@@ -118,8 +119,9 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
   for (const auto& meetings : rounds) {
     Groups pairs;
     for (const auto& [a, b] : meetings) {
-      for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i)
+      for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
         pairs.push_back({nodes[a][i], nodes[b][i]});
+      }
     }
     const std::vector<Link> links =
         TransferTimer(pairs, device, spare_bytes, world).measure(CollectiveKind::exchange);
@@ -128,8 +130,9 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
       Link link = median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
       link.bytes_per_second *= static_cast<double>(width);
       for (const int node : {a, b}) {
-        if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second)
+        if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second) {
           profile.nodes[node].network = link;
+        }
       }
     }
   }
@@ -140,10 +143,12 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
 std::array<Groups, 2> groups_of(const Plan& plan) {
   std::array<Groups, 2> groups;
   for (int stage = 0; stage < plan.pipeline; ++stage) {
-    for (int replica = 0; replica < plan.data; ++replica)
+    for (int replica = 0; replica < plan.data; ++replica) {
       groups[0].push_back(plan.tensor_group({stage, replica}));
-    for (int tensor = 0; tensor < plan.tensor; ++tensor)
+    }
+    for (int tensor = 0; tensor < plan.tensor; ++tensor) {
       groups[1].push_back(plan.data_group({stage, 0, tensor}));
+    }
   }
   return groups;
 }
@@ -178,8 +183,9 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     for (const std::vector<int>& group : groups) ranks.insert(ranks.end(), group.begin(), group.end());
     const Ring ring = ring_of(profile, ranks, static_cast<int>(groups.front().size()));
     std::erase_if(kinds, [&](CollectiveKind kind) { return profile.collectives.contains(ring.route(kind)); });
-    if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds)
+    if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds) {
       return;
+    }
     const TransferTimer timer(groups, device, allowance.bytes, world);
     for (const CollectiveKind kind : kinds) {
       const Link link = median_link(timer.measure(kind), ranks);

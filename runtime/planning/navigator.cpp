@@ -65,8 +65,11 @@ void Navigator::measure(const Plan& current, double step_seconds, std::optional<
   measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
                  world_);
   measure_updates(update_seconds);
-  lags_ = measure_lags(profile_, model_, planner(job_.parallel),
-                       allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
+  // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
+  if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
+    lags_ = measure_lags(profile_, model_, planner(job_.parallel),
+                         allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
+  }
   update(current, step_seconds);
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
@@ -79,9 +82,10 @@ void Navigator::measure_updates(std::optional<double> seconds) {
       if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) times.push_back(all[rank][0]);
     }
     // The gradient's norm, which is not timed, reads one number for each weight.
-    if (!times.empty())
+    if (!times.empty()) {
       device.rates.update_bytes =
           static_cast<double>(workload_.update_bytes() - workload_.master_bytes()) / median(times);
+    }
   }
 }
 
@@ -111,8 +115,9 @@ void Navigator::update(const Plan& current, double step_seconds) {
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
-      for (const Candidate& candidate : planner(job_.parallel).search(contenders, 0.5))
+      for (const Candidate& candidate : planner(job_.parallel).search(contenders, 0.5)) {
         list.push_back(to_json(candidate.plan));
+      }
       return list.dump();
     }));
     for (const Json& plan : others) plans.push_back(plan_from(plan));

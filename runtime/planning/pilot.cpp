@@ -44,22 +44,25 @@ Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
                     device.memory_bytes - device.process_bytes};
   // Processors of different makes may round differently, and the watch must see the same on all.
   decision.choice.time.parts = told["seconds"];
-  if (current)
+  if (current) {
     decision.switch_bytes =
         switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
+  }
   return decision;
 }
 
 void Pilot::plan_ahead() {
   Pins pins = job_.parallel;
   auto next = job_.switches.begin();
-  for (; next != job_.switches.end() && next->after_step <= steps_.begin; ++next)
+  for (; next != job_.switches.end() && next->after_step <= steps_.begin; ++next) {
     pins = next->pins.over(pins);
+  }
 
   bool has_choice = false;
   together(world_, [&] { has_choice = navigator_.planner(pins).has_choice(); });
-  if (job_.switches.empty() && has_choice && steps_.size() > profiled_steps)
+  if (job_.switches.empty() && has_choice && steps_.size() > profiled_steps) {
     profile_after_ = steps_.begin + profiled_steps;
+  }
   first_ = agree(pins, {}, [&](const Planner& planner) -> Choice {
     if (profile_after_) return {safe_start(planner).plan, "a safe start, while the first steps are profiled"};
     return {planner.candidates(1).front().plan, !has_choice ? "the only plan that keeps [parallel] and fits"
@@ -85,14 +88,14 @@ void Pilot::plan_ahead() {
   }
 }
 
-std::optional<double> Pilot::observe(const StepResult& result, const Engine& engine) {
+std::optional<double> Pilot::observe(double step_seconds, std::optional<double> update_seconds) {
   if (profile_after_) {
-    first_steps_.push_back(result.seconds);
-    if (const auto update = engine.update_seconds_per_element()) first_updates_.push_back(*update);
+    first_steps_.push_back(step_seconds);
+    if (update_seconds) first_updates_.push_back(*update_seconds);
   }
   if (!is_watching_) return std::nullopt;
   const bool was_checked = watch_.is_checked();
-  advice_ = watch_.observe(result.seconds);
+  advice_ = watch_.observe(step_seconds);
   return !was_checked && watch_.is_checked() ? std::optional(watch_.recent_seconds()) : std::nullopt;
 }
 
@@ -206,12 +209,11 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
         }
         throw Error(
             ExitStatus::no_plan_fits,
-            fmt::format(
-                "no plan fits in memory: rank {} ran out while rehearsing {}, which was predicted to "
-                "take {} of {}, and nothing leaner is open to the planner.\n  Add ranks or memory, leave "
-                "more of [parallel] to the planner, or shrink the model or model.sequence.",
-                rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
-                format_bytes(failed.choice.fullest.limit)));
+            fmt::format("no plan fits in memory: rank {} ran out while rehearsing {}, which was predicted to "
+                        "take {} of {}, and nothing leaner is open to the planner.\n  Add ranks or memory, "
+                        "leave more of [parallel] to the planner, or shrink the model or model.sequence.",
+                        rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
+                        format_bytes(failed.choice.fullest.limit)));
       });
   watch_.restart({.predicted_seconds = decision.choice.seconds(),
                   .spares_a_straggler = navigator_.has_stragglers(),

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "planner/watch.h"
-#include "runtime/engine.h"
 #include "runtime/planning/navigator.h"
 
 namespace braid {
@@ -31,8 +30,11 @@ class Pilot {
   const Decision& first_decision() const { return first_; }
   const Navigator& navigator() const { return navigator_; }
 
-  /// Gives the median step since the last decision, once there have been enough to check its prediction by.
-  std::optional<double> observe(const StepResult& result, const Engine& engine);
+  /// Notes a step's time, and that of this rank's update for each element. Gives the median step since the
+  /// last decision, once there have been enough to check its prediction by.
+  std::optional<double> observe(double step_seconds, std::optional<double> update_seconds);
+  /// Whether `observe` has a use for the update's time, for which a GPU must be waited for.
+  bool is_profiling() const { return profile_after_.has_value(); }
 
   bool has_decision_after(int64_t step) const;
 

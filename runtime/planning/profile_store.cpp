@@ -30,8 +30,10 @@ int adopt_device_times(Profile& profile, const Profile& measured) {
   for (DeviceProfile& device : profile.devices) {
     const DeviceProfile* fastest = nullptr;  // Any others were stragglers.
     for (const DeviceProfile& other : measured.devices) {
-      if (are_one_make(device.name, other.name) && (fastest == nullptr || other.slowdown < fastest->slowdown))
+      if (are_one_make(device.name, other.name) &&
+          (fastest == nullptr || other.slowdown < fastest->slowdown)) {
         fastest = &other;
+      }
     }
     if (fastest == nullptr) continue;
     device.rates = fastest->rates;

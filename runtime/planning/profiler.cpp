@@ -152,8 +152,9 @@ class BlockProfiler {
     const auto kind = blocks.find(model_.spec().blocks[block].kind);
     if (kind == blocks.end()) return std::nullopt;
     for (const auto& [measured, seconds] : kind->second) {
-      if (measured.samples == shape.samples && measured.tensor.parts == shape.tensor.parts)
+      if (measured.samples == shape.samples && measured.tensor.parts == shape.tensor.parts) {
         return seconds.forward + seconds.backward;
+      }
     }
     return std::nullopt;
   }

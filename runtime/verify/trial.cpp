@@ -44,8 +44,9 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
   }
   plan.recompute_by_stage(counts);
   plan.replica_batches.assign(plan.data, 0);
-  for (int64_t sample = 0; sample < batch; ++sample)
+  for (int64_t sample = 0; sample < batch; ++sample) {
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
+  }
   plan.packing = static_cast<Packing>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });

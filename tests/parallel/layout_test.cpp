@@ -107,8 +107,9 @@ TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
   for (const int rank : plan.working_ranks()) EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
   for (const int rank : {1, 2, 4, 7}) EXPECT_FALSE(plan.uses(rank));
   EXPECT_EQ(format_ranks(plan.rank_order), "5-6,0,3");
-  for (const char* text : {"", "1,1", "0-3,2", "3-1", "-1", "1-2-3", "a"})
+  for (const char* text : {"", "1,1", "0-3,2", "3-1", "-1", "1-2-3", "a"}) {
     EXPECT_FALSE(parse_ranks(text)) << text;
+  }
 }
 
 TEST(ModelSpec, AValueStaysLiveUntilItsLastReader) {

@@ -31,8 +31,9 @@ class Planning : public testing::Test {
                          .process_bytes = 100 * mebibyte,
                          .blocks = {{"embedding", {{}}}, {"layer", {{{}, {1, 2}}}}, {"head", {{}}}}};
     Profile profile{.devices = {device}, .nodes = std::vector(nodes, NodeProfile{{0, 1e30}, network})};
-    for (int rank = 0; rank < nodes * ranks_on_each; ++rank)
+    for (int rank = 0; rank < nodes * ranks_on_each; ++rank) {
       profile.ranks.push_back({0, rank / ranks_on_each});
+    }
     return profile;
   }
 

@@ -57,8 +57,9 @@ void try_recompute(const Planner& planner, Plan& plan, std::vector<int> counts, 
   }
   const Range layers =
       layers_among(plan.blocks_of(static_cast<int>(counts.size())), planner.workload().spec().block_count());
-  for (counts.push_back(0); counts.back() <= layers.size(); ++counts.back())
+  for (counts.push_back(0); counts.back() <= layers.size(); ++counts.back()) {
     try_recompute(planner, plan, counts, best);
+  }
 }
 
 double brute_force(const Planner& planner) {

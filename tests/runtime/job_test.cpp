@@ -1,5 +1,6 @@
 #include "helpers.h"
 #include "runtime/config/keys.h"
+#include "runtime/offline/models.h"
 #include "runtime/optimizer.h"
 #include "support/files.h"
 
@@ -88,6 +89,22 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses_set("train.precision=fp8", {"\"bf16\""}));
   EXPECT_TRUE(refuses_set("train.steps", {"no value"}));
   EXPECT_TRUE(refuses_set("train=3", {"must be a table"}));
+}
+
+TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
+  const Scratch scratch;
+  const auto file = scratch.write("job.toml", "[train]\nbatch = 1\n");
+  const auto parameters = [&](const std::vector<std::string>& assignments) {
+    return spec_for(read_job(file, assignments, JobUse::plan).model, Precision::bf16, Hardware::gpu)
+        ->parameter_count();
+  };
+  EXPECT_EQ(parameters({"model.preset=gpt2"}), 124'439'808);
+  EXPECT_EQ(parameters({"model.preset=gpt2", "model.sequence=64"}), 124'439'808);
+  EXPECT_EQ(parameters({"model.preset=gpt2", "model.layers=11"}), 124'439'808 - 7'087'872);
+  EXPECT_EQ(parameters({"model.preset=Llama2-7B"}), 6'738'415'616);
+  EXPECT_EQ(parameters({"model.preset=llama-3-8b"}), 8'030'261'248);
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {R"(did you mean "llama-3-8b")"},
+                         [&] { parameters({"model.preset=lama-3-8b"}); }));
 }
 
 TEST(JobKeys, AreAllInTheManual) {

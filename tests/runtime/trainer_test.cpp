@@ -45,6 +45,32 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
   }));
 }
 
+// The pilot is told what each step took, so no real step's time matters.
+TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
+  const Job job = awkward_job("gpt2");
+  const auto host = solitary_group();
+  const Placement placement = place_ranks(DeviceChoice::cpu, *host);
+  const Resources resources = claim_resources(placement);
+  const auto model = build_model(job.model, Precision::fp64);
+  Pilot pilot(*model, job, resources, {0, 1000}, *placement.world);
+  int64_t step = 0;
+  const auto next_decision = [&](const Plan& plan, double seconds) {
+    do {
+      pilot.observe(seconds, {});
+    } while (!pilot.has_decision_after(++step) && step < 100);
+    return pilot.decide(step, plan);
+  };
+  const Plan wasteful{.recompute = 1, .stage_blocks = {7}};
+  const Plan better = next_decision(wasteful, 1).choice.plan;
+  EXPECT_EQ(better.recompute, 0);
+  const Decision back = next_decision(better, 2);
+  EXPECT_EQ(step, 3 + 6);
+  EXPECT_EQ(back.choice.plan, wasteful);
+  EXPECT_TRUE(back.reason.starts_with("going back"));
+  for (int steady = 0; steady < 20; ++steady) pilot.observe(1, {});
+  EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
+}
+
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
   EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
   EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (LossScale{1024, 8}));
