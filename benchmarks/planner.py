@@ -1,9 +1,9 @@
 """Holds the planner to real runs of the plans that it chooses among.
 
-For each job, the planner first runs freely a few times, each with a fresh profile. Then the candidates run: its
-picks, its best plan for each set of degrees and each ZeRO stage, and its pick with other micro-batch sizes. They
-take turns within one process for their times, so that the machine's moods hit all alike, and each has a
-process of its own for its peak memory. Exits 1 if any goal is missed.
+For each job, the planner first runs freely a few times, each with a fresh profile. Then the candidates run:
+its picks, its best plan for each set of degrees and each ZeRO stage, and its pick with other micro-batch
+sizes. They take turns within one process for their times, so that the machine's moods hit all alike, and
+each has a process of its own for its peak memory. Exits 1 if any goal is missed.
 """
 
 import argparse
@@ -136,7 +136,7 @@ def measure(case: Case, free_runs: int, rounds: int, folder: Path) -> Outcome:
         pinned = pins(candidate.plan)
         priced = [advice(case, profile, pinned | {"parallel.memory_limit": 2**40})[0] for profile in profiles]
         candidate.predicted_seconds = [entry["step_seconds"] for entry in priced]
-        # Before its first step a job can only guess how its process will grow, so it may refuse a plan at the limit.
+        # Before its first step a job keeps a larger reserve, so it may refuse a plan at the limit.
         room = {"parallel.memory_limit": (case.limit + 24) * MEBIBYTE} if case.limit else {}
         events = runs.train(
             "tiny", case.ranks, folder, case.settings() | pinned | room | {"train.steps": 3}, link=case.link
@@ -153,12 +153,15 @@ def measure(case: Case, free_runs: int, rounds: int, folder: Path) -> Outcome:
 
 def show(name: str, outcome: Outcome) -> None:
     print(
-        f"{name}: the pick is {outcome.regret:.1%} off the best; planning took {outcome.planning:.0%} of its allowance"
+        f"{name}: the pick is {outcome.regret:.1%} off the best;"
+        f" planning took {outcome.planning:.0%} of its allowance"
     )
     for each in sorted(outcome.candidates, key=lambda candidate: candidate.seconds):
         print(
-            f"  {'*' if each.plan == outcome.pick else ' '} {each.seconds * 1e3:6.0f} ms {each.time_error():+6.1%}"
-            f" {each.peak_bytes / MEBIBYTE:5.0f} MiB {each.memory_error():+6.1%}  {runs.describe(each.plan)}",
+            f"  {'*' if each.plan == outcome.pick else ' '}",
+            f"{each.seconds * 1e3:6.0f} ms {each.time_error():+6.1%}",
+            f"{each.peak_bytes / MEBIBYTE:5.0f} MiB {each.memory_error():+6.1%} ",
+            runs.describe(each.plan),
             flush=True,
         )
 

@@ -137,8 +137,9 @@ def main() -> None:
             fitted, unfitted = zip(*(score(chosen, rows, seed, Path(folder)) for seed in seeds), strict=True)
         mean = statistics.mean(fitted)
         print(
-            f"{name:<14} fitted on {chosen.fitted_rows} of {len(rows)}: {mean:.1f}% ({min(fitted)} to {max(fitted)}),"
-            f" goal {chosen.goal}%; unfitted {statistics.mean(unfitted):.1f}%",
+            f"{name:<14} fitted on {chosen.fitted_rows} of {len(rows)}: {mean:.1f}%"
+            f" ({min(fitted)} to {max(fitted)}), goal {chosen.goal}%;"
+            f" unfitted {statistics.mean(unfitted):.1f}%",
             flush=True,
         )
         passed &= mean <= chosen.goal

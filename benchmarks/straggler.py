@@ -1,8 +1,8 @@
 """Slows one of two ranks to half speed in mid-run, and then checks that a steady run keeps its plan.
 
 Each rank is bound to a core. Later a busy loop shares the second rank's, and later still it ends. At best, a
-step on one and a half cores takes 4/3 of its usual time. Exits 1 if under half of that gain is recovered, or if
-the steady run changes plan after its first choice.
+step on one and a half cores takes 4/3 of its usual time. Exits 1 if under half of that gain is recovered, or
+if the steady run changes plan after its first choice.
 """
 
 import os
@@ -61,9 +61,7 @@ def slow_one_rank(folder: Path) -> float:
     usual = median(step["seconds"] for step in healthy)
     before = median(step["seconds"] for step in slowed if step["plan"] == healthy[-1]["plan"])
     after = median(step["seconds"] for step in slowed[-20:])
-    print(
-        f"a step took {usual * 1e3:.0f} ms, then {before * 1e3:.0f} ms, and after the switch {after * 1e3:.0f} ms"
-    )
+    print(f"a step took {usual:.3f} s, then {before:.3f} s, and after the switch {after:.3f} s")
     return float((before - after) / (before - usual * 4 / 3))
 
 

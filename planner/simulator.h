@@ -25,7 +25,4 @@ TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring
 
 std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan);
 
-/// Roughly how long it takes to move the state from one plan to another.
-double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
-
 }  // namespace braid

@@ -13,6 +13,25 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
   return static_cast<double>(tensors) / static_cast<double>(std::max<int64_t>(1, use.limit - use.process));
 }
 
+// Roughly how long it takes to move the state from one plan to another.
+double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
+  if (same_layout(from, to)) return 0;
+  // At worst, each rank's whole state comes from other nodes. It is also cleared, packed and unpacked.
+  const Layout layout(workload.spec(), to);
+  std::vector<double> arriving(profile.nodes.size());
+  double longest = 0;
+  for (const int rank : to.working_ranks()) {
+    const auto bytes = static_cast<double>(state_bytes(workload, layout, rank));
+    const NodeProfile& node = profile.node_of(rank);
+    const double network = profile.nodes.size() > 1
+                               ? (arriving[profile.ranks[rank].node] += bytes) / node.network.bytes_per_second
+                               : 0;
+    longest = std::max(longest, std::max(network, bytes / node.inside.bytes_per_second) +
+                                    5 * bytes / profile.device_of(rank).rates.memory_bytes);
+  }
+  return longest;
+}
+
 Profile slowed(Profile profile, double compute_factor, double link_factor) {
   for (DeviceProfile& device : profile.devices) device.slowdown *= compute_factor;
   for (NodeProfile& node : profile.nodes) {

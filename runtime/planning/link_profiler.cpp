@@ -27,7 +27,7 @@ class TransferTimer {
   TransferTimer(const Groups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
       : device_(device),
         world_(world),
-        most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 64 : 16) * mebibyte)) {
+        most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
     for (const std::vector<int>& members : groups) {
       if (std::ranges::count(members, world.rank()) > 0) group_ = world.subgroup(members);
     }

@@ -1,5 +1,6 @@
 #include "runtime/planning/rehearsal.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "runtime/executor.h"
 #include "runtime/optimizer.h"
 #include "support/error.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -67,6 +69,10 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   const std::vector<int64_t>& shares = layout.plan().replica_batches;
   const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
   const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
+
+  // A real step also holds its whole input and a few small tensors, so a plan must not pass by a hair.
+  const int64_t beyond = 2 * mebibyte + 2 * plan.largest_share(batch) * model.spec().sample_bytes;
+  const Tensor ballast = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
 
   SilentGroup::Held held;
   SilentGroup world({rank, plan.ranks()}, held);

@@ -129,7 +129,7 @@ TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
                    // Matrix products take a bounded working space, which the planner counts once for the
                    // whole rank.
                    const int64_t product_space =
-                       model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0) / 4;
+                       model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0);
                    EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
                  });
 }

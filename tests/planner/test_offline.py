@@ -14,7 +14,8 @@ GPT3 = '[model]\npreset = "gpt3-2.7b"\n[train]\nbatch = 1024\n'
 
 
 def nodes(device, count, devices=4, more=""):
-    return f'[[nodes]]\ndevice = "{device}"\ncount = {count}\ndevices = {devices}\nnetwork = "100Gbit/s"\n{more}\n'
+    keys = f'device = "{device}"\ncount = {count}\ndevices = {devices}\nnetwork = "100Gbit/s"'
+    return f"[[nodes]]\n{keys}\n{more}\n"
 
 
 @pytest.fixture
@@ -78,7 +79,8 @@ def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
     [
         (
             nodes("A100", 2),
-            'cluster:2: nodes.device is "A100", but the catalogue has none of that name; did you mean "A100-40" or',
+            'cluster:2: nodes.device is "A100", but the catalogue has none of that name; '
+            'did you mean "A100-40" or',
         ),
         (nodes("H100", 2).replace("Gbit/s", "Gbit"), "cluster:5: nodes.network"),
         (nodes("H100", 2).replace("Gbit/s", "gb/s"), "rate with its unit"),
@@ -101,8 +103,9 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
     )
 
     def seconds(cluster, hidden, data, tensor, zero):
-        model = f'[model]\nfamily = "gpt2"\nlayers = 8\nhidden = {hidden}\nheads = 16\nvocab = 8192\nsequence = 1024\n'
-        pins = f"data = {data}\ntensor = {tensor}\npipeline = 2\nzero = {zero}\nmicro_batch = 4\nrecompute = 1.0\n"
+        model = f'[model]\npreset = "gpt2-medium"\nlayers = 8\nhidden = {hidden}\nvocab = 8192\n'
+        pins = f"data = {data}\ntensor = {tensor}\npipeline = 2\nzero = {zero}\n"
+        pins += "micro_batch = 4\nrecompute = 1.0\n"
         return plans(braid, f"{model}[train]\nbatch = 64\n[parallel]\n{pins}", cluster)[0]["step_seconds"]
 
     with (tmp_path / "runs").open("w", newline="") as file:

@@ -74,8 +74,9 @@ TEST(GpuTraining, PredictsThePeakOfAnOddVocabularysPaddedCopies) {
               {.devices = {{.memory_bytes = gibibyte}}, .nodes = {{}}, .ranks = {{}}}, layout.plan())
             .memory.tensors();
     const int64_t peak = simulated::current_gpu().peak_bytes;
-    EXPECT_NEAR(static_cast<double>(predicted) / static_cast<double>(peak + allocator_slack(peak)), 1.02,
-                0.03);
+    const int64_t excess = predicted - (peak + allocator_slack(peak));
+    EXPECT_GE(excess, 0);
+    EXPECT_LE(excess, (peak + 16 * mebibyte) / 20);
   });
 }
 
