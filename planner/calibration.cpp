@@ -39,13 +39,15 @@ std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs)
     if (constant == &Constants::link_efficiency || constant == &Constants::network_efficiency) {
       factor.unknown.spread = 0.35;
     }
+    if (constant == &Constants::attention_efficiency) factor.unknown.spread = 0.4;
     // A host that keeps ahead of its GPU leaves no slope to follow, so the fit starts from one that does not.
     if (constant == &Constants::launch_microseconds) factor.unknown.start = 1;
   }
   for (const int group : groups.size() > 1 ? groups : std::set<int>()) {
     factors.push_back({products, {.spread = 0.3}, group});
+    factors.push_back({{&Constants::attention_efficiency}, {.spread = 0.4}, group});
     factors.push_back({{&Constants::memory_efficiency}, {.spread = 0.3}, group});
-    factors.push_back({{&Constants::link_efficiency}, {.spread = 0.35}, group});
+    factors.push_back({{&Constants::link_efficiency}, {.spread = 0.8}, group});
   }
   return factors;
 }

@@ -147,7 +147,8 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
                      .packing = pins_.packing.value_or(Packing::data_first),
                      .rank_order = order});
     if (pins_.packing || !packing_matters) continue;
-    plans.emplace_back(Plan(plans.back())).packing = Packing::pipeline_first;
+    plans.push_back(plans.back());
+    plans.back().packing = Packing::pipeline_first;
   }
   return plans;
 }
@@ -157,6 +158,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring
   if (is_one_plan_ || wiring.lane_count() == 1 || wiring.stations.size() == 1) return {{}};
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
   std::vector<double> seconds;
+  seconds.reserve(wiring.stations.size());
   for (const Station& station : wiring.stations) {
     seconds.push_back(model_seconds(workload_, profile_, station, samples));
   }

@@ -71,7 +71,7 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
   for (int round = 0; round < most_rounds; ++round) {
     const std::vector<Vector> equations = normal_equations(residuals, errors, fit.values, unknowns);
     const double loss_before = fit.loss;
-    for (; fit.loss == loss_before && damping < 1e4; damping *= fit.loss < loss_before ? 0.3 : 5) {
+    while (fit.loss == loss_before && damping < 1e4) {
       std::vector<Vector> damped = equations;
       for (size_t i = 0; i < damped.size(); ++i) damped[i][i] += damping;
       Vector values = solve(std::move(damped));
@@ -81,6 +81,7 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
         fit = {std::move(values), loss};
         errors = std::move(next_errors);
       }
+      damping *= fit.loss < loss_before ? 0.3 : 5;
     }
     if (fit.loss > loss_before * (1 - 1e-3)) break;
   }

@@ -51,6 +51,7 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
   // More replicas never need more memory each, unless they bring in smaller devices.
   const bool is_mixed = problem.profile.devices.size() > 1;
   std::vector<int64_t> rooms;
+  rooms.reserve(problem.profile.ranks.size());
   for (int rank = 0; rank < problem.profile.rank_count(); ++rank) {
     rooms.push_back(problem.profile.device_of(rank).memory_bytes);
   }

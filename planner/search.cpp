@@ -44,6 +44,7 @@ class Search {
       }
     }
     std::vector<Candidate> best;
+    best.reserve(found_.size());
     for (auto& [family, candidate] : found_) best.push_back(std::move(candidate));
     std::ranges::stable_sort(best, {},
                              [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
@@ -218,6 +219,7 @@ class Search {
     if (!is_new && score > problem_.goal.score(entry->second) * (1 - 1e-9)) return false;
     entry->second = std::move(candidate);
     std::vector<double> scores;
+    scores.reserve(found_.size());
     for (const auto& [family, other] : found_) scores.push_back(problem_.goal.score(other));
     std::ranges::sort(scores);
     if (scores.size() >= count_) threshold_ = scores[count_ - 1];

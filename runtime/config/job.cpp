@@ -160,7 +160,7 @@ std::optional<std::vector<Number>> whole_numbers(const Section& section, const s
   const auto numbers = section.numbers(
       key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
   if (!numbers) return std::nullopt;
-  const std::vector<Number> whole(numbers->begin(), numbers->end());
+  std::vector<Number> whole(numbers->begin(), numbers->end());
   if (!std::ranges::equal(whole, *numbers)) throw section.reject(key, "it must be whole numbers");
   return whole;
 }

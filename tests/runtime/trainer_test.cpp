@@ -57,7 +57,8 @@ TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const auto next_decision = [&](const Plan& plan, double seconds) {
     do {
       pilot.observe(seconds, {});
-    } while (!pilot.has_decision_after(++step) && step < 100);
+      ++step;
+    } while (!pilot.has_decision_after(step) && step < 100);
     return pilot.decide(step, plan);
   };
   const Plan wasteful{.recompute = 1, .stage_blocks = {7}};
