@@ -28,6 +28,7 @@ dependencies:
   - cli11 2.*
   - nlohmann_json 3.*
   - fmt 12.*
+  - xxhash 0.8.*
   # For scripts/gpu-check
   - gtest 1.*
   - python 3.13.*

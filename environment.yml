@@ -19,6 +19,7 @@ dependencies:
   - cli11 2.*
   - nlohmann_json 3.*
   - fmt 12.*
+  - xxhash 0.8.*
   # Tests, references and benchmarks
   - gtest 1.*
   - python 3.13.*
@@ -29,7 +30,7 @@ dependencies:
   # Lint
   - clang-tools 22.*
   - clang-format 22.*
-  - clang-22 # for the built-in headers that clang-tidy reads
+  - clang-22 # for the fuzzers, and the built-in headers that clang-tidy reads
   - ruff 0.16.*
   - pip
   - pip:

@@ -1,46 +1,42 @@
 #pragma once
 
-#include <optional>
-
-#include "checkpoints/manifest.h"
-#include "support/error.h"
+#include "checkpoints/lease.h"
 
 namespace braid {
 
-/// A job's checkpoints, on storage that all its ranks share. Every call is collective, and an error on any
-/// rank is thrown on all.
-///
-/// A checkpoint is written under a temporary name and renamed once all of it is durable. So a folder
-/// called `step-N` is always complete, whenever the job was killed.
-class CheckpointFolder {
+/// The changes that a site's leader makes to its folder. Each is durable on return, and wherever it is cut
+/// short, a folder called `step-N` is complete. Nothing here communicates. All paths are relative to the
+/// folder.
+class Folder {
  public:
-  CheckpointFolder(std::filesystem::path path, int64_t keep, Communicator& world);
+  Folder(std::filesystem::path path, Lease::Terms terms)
+      : path_(path), lease_(std::move(path), std::move(terms)) {}
 
-  std::filesystem::path path_of(int64_t step) const;
+  bool is_taken_over() const { return lease_.is_lost(); }
+  bool has(const std::filesystem::path& entry) const;
 
-  /// The manifest of the newest checkpoint, if there is any.
-  std::optional<Manifest> newest();
+  /// Makes a folder for a new checkpoint's files, which vanishes if this job is taken over.
+  std::filesystem::path begin_draft();
+  void drop_draft(const std::filesystem::path& draft) const { remove_tree(path_ / draft); }
 
-  /// Reads this rank's part of a checkpoint, whatever plan wrote it.
-  TrainState load(const Manifest& manifest, const Layout& layout, at::Device device = at::kCPU);
+  /// Adds a file, such as the manifest. `seal` makes its name durable.
+  void add(const std::filesystem::path& draft, const std::string& file, std::string_view text) const;
+  void seal(const std::filesystem::path& draft) const { sync_folder(path_ / draft); }
 
-  /// `manifest` gives the precision, the job and the fields. Returns the bytes written by all ranks.
-  int64_t save(Manifest manifest, const TrainState& state, const Layout& layout);
+  /// Gives a sealed draft its name, which must be free.
+  void publish(const std::filesystem::path& draft, const std::string& name) const;
+  /// Moves a sealed draft's files into the checkpoint `name`, or publishes it if there is none.
+  void merge(const std::filesystem::path& draft, const std::string& name) const;
 
-  /// Deletes all but the newest `keep` checkpoints.
-  void prune();
+  /// Moves a checkpoint, or one file of it, to the folder `aside`, which no resume takes and nothing prunes.
+  void set_aside(const std::string& name, const std::string& aside);
+  void set_aside(const std::string& name, const std::string& file, const std::string& aside);
 
-  /// Renames a checkpoint so that no resume takes it, and returns where it now is.
-  std::filesystem::path set_aside(int64_t step);
+  void discard(const std::string& name);
 
  private:
-  std::vector<int64_t> saved_steps() const;
-  void commit(const std::filesystem::path& partial, const Manifest& manifest) const;
-  Error unusable(int64_t step, const Error& cause) const;
-
   std::filesystem::path path_;
-  int64_t keep_;
-  Communicator& world_;
+  Lease lease_;
 };
 
 }  // namespace braid

@@ -1,85 +1,227 @@
 #include "checkpoints/manifest.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
+#include <set>
 
-#include "support/error.h"
+#include "checkpoints/untrusted_json.h"
+#include "support/checksum.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace braid {
+namespace {
 
 using nlohmann::json;
 
-std::string to_json(const Manifest& manifest) {
-  json shards = json::array();
-  for (const Manifest::Shard& shard : manifest.shards) {
-    json pieces = json::array();
-    for (const auto& [parameter, area] : shard.pieces) {
-      pieces.push_back({{"parameter", parameter},
-                        {"rows", {area.rows.begin, area.rows.end}},
-                        {"columns", {area.columns.begin, area.columns.end}}});
-    }
-    shards.push_back({{"file", shard.file}, {"pieces", pieces}});
-  }
-  json document{{"format", checkpoint_format},
-                {"id", manifest.id},
-                {"step", manifest.progress.step},
-                {"updates", manifest.progress.updates},
-                {"cursors", manifest.progress.cursors},
-                {"seed", manifest.progress.seed},
-                {"precision", manifest.precision},
-                {"job", manifest.job},
-                {"fields", manifest.fields},
-                {"shapes", manifest.shapes},
-                {"shards", shards}};
-  if (const auto& scale = manifest.progress.loss_scale) {
-    document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
-  }
-  return document.dump() + "\n";
+constexpr std::string_view checksum_opening = R"({"checksum":")";
+constexpr std::string_view checksum_closing = R"(",)";
+constexpr size_t most_fields = 8;
+constexpr int64_t latest_time = 250'000'000'000;
+
+void require(bool condition, const std::string& why) {
+  if (!condition) throw Malformed(why);
 }
 
-Manifest parse_manifest(const std::string& text, const std::filesystem::path& path) {
-  const auto require = [&](bool condition, const char* why) {
-    if (!condition) throw bad_input("{} is damaged: {}", path.string(), why);
-  };
-  const auto range_of = [&](const json& pair) {
-    const Range range{pair.at(0), pair.at(1)};
-    require(0 <= range.begin && range.begin < range.end, "a piece has an empty or negative range");
-    return range;
-  };
-  try {
-    const json document = json::parse(text);
-    if (const int64_t format = document.at("format"); format != checkpoint_format) {
-      throw bad_input("{} has checkpoint format {}, but this braid reads format {}; use a newer braid",
-                      path.string(), format, checkpoint_format);
-    }
-    Manifest manifest{.id = document.at("id"),
-                      .progress = {document.at("step"), document.at("updates"), document.at("cursors"),
-                                   document.at("seed")},
-                      .precision = document.at("precision"),
-                      .job = document.at("job"),
-                      .fields = document.at("fields"),
-                      .shapes = document.at("shapes")};
-    const Progress& progress = manifest.progress;
-    require(progress.step >= 0 && progress.updates >= 0 && progress.cursors.size() == 1 &&
-                progress.cursors[0] >= 0,
-            "its step or its place in the data is out of range");
-    if (const auto entry = document.find("loss_scale"); entry != document.end()) {
-      const LossScale scale{entry->at("value"), entry->at("clean_steps")};
-      require(scale.value >= 1 && scale.clean_steps >= 0, "its loss scale is out of range");
-      manifest.progress.loss_scale = scale;
-    }
-    for (const json& entry : document.at("shards")) {
-      Manifest::Shard& shard = manifest.shards.emplace_back();
-      shard.file = entry.at("file");
-      require(shard.file.find('/') == std::string::npos, "a shard's name leads out of the folder");
-      for (const json& piece : entry.at("pieces")) {
-        shard.pieces.push_back(
-            {piece.at("parameter"), {range_of(piece.at("rows")), range_of(piece.at("columns"))}});
+bool has_right_checksum(std::string_view text) {
+  constexpr size_t start = checksum_opening.size() + Checksum::digits + checksum_closing.size();
+  return text.size() > start && text == with_checksum(fmt::format("{{{}", text.substr(start)));
+}
+
+bool is_shard_name(const std::string& name) {
+  const std::vector<std::string> parts = split_at(name, "-.");
+  const int64_t rank = parts.size() == 3 ? parse_integer(parts[1]).value_or(-1) : -1;
+  return rank >= 0 && rank <= INT32_MAX && name == shard_name(static_cast<int>(rank));
+}
+
+// Rectangles fill a matrix exactly if their areas add up to its own, and if its corners are the only points
+// that are a corner of an odd number of them.
+class Tiling {
+ public:
+  void add(const Rectangle& area) {
+    is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= most_elements / area.rows.end &&
+               elements_ <= most_elements;
+    if (!is_sane_) return;
+    elements_ += area.size();
+    for (const int64_t row : {area.rows.begin, area.rows.end}) {
+      for (const int64_t column : {area.columns.begin, area.columns.end}) {
+        if (!odd_corners_.emplace(row, column).second) odd_corners_.erase({row, column});
       }
     }
-    return manifest;
+  }
+
+  bool fills(int64_t elements) const {
+    if (!is_sane_ || elements_ != elements || odd_corners_.size() != 4) return false;
+    const auto [rows, columns] = *odd_corners_.rbegin();
+    return rows * columns == elements &&
+           odd_corners_ == Corners{{0, 0}, {0, columns}, {rows, 0}, {rows, columns}};
+  }
+
+ private:
+  using Corners = std::set<std::pair<int64_t, int64_t>>;
+
+  bool is_sane_ = true;
+  int64_t elements_ = 0;
+  Corners odd_corners_;
+};
+
+void check_pieces(const Manifest& manifest) {
+  std::map<std::string, Tiling> tilings;
+  std::set<std::string> files;
+  for (const Manifest::Shard& shard : manifest.shards) {
+    require(files.insert(shard.file).second, "it lists " + shard.file + " twice");
+    for (const auto& [parameter, area] : shard.pieces) {
+      require(!area.rows.empty() && !area.columns.empty(), "it has an empty piece");
+      tilings[parameter].add(area);
+    }
+  }
+  for (const auto& [parameter, shape] : manifest.shapes) {
+    require(tilings[parameter].fills(element_count(shape)),
+            fmt::format("its pieces do not hold each element of {:?} exactly once", parameter));
+  }
+  require(!tilings.empty() && tilings.size() == manifest.shapes.size(),
+          "its pieces and its shapes do not match");
+}
+
+Manifest::Shard shard_from(const json& entry) {
+  Manifest::Shard shard{entry.at("file"), count_from(entry.at("bytes"), most_elements), entry.at("checksum")};
+  require(is_shard_name(shard.file),
+          fmt::format("{:?} is not a shard's name, and might lead out of the folder", shard.file));
+  for (const json& piece : array_from(entry.at("pieces"))) {
+    shard.pieces.push_back(
+        {piece.at("parameter"),
+         {range_from(piece.at("rows"), most_elements), range_from(piece.at("columns"), most_elements)}});
+  }
+  return shard;
+}
+
+Progress progress_from(const json& document) {
+  Progress progress{count_from(document.at("step")),
+                    count_from(document.at("updates")),
+                    {},
+                    static_cast<uint64_t>(count_from(document.at("seed"), INT64_MAX))};
+  for (const json& source : array_from(document.at("sources"))) {
+    progress.cursors.push_back(count_from(source.at("cursor")));
+  }
+  require(!progress.cursors.empty(), "it has no data source");
+  if (const auto scale = document.find("loss_scale"); scale != document.end()) {
+    const double value = scale->at("value");
+    require(value >= 1, "its loss scale is below 1");
+    progress.loss_scale = LossScale{value, count_from(scale->at("clean_steps"))};
+  }
+  return progress;
+}
+
+Manifest manifest_from(const json& document) {
+  Manifest manifest{.id = document.at("id"),
+                    .number = count_from(document.at("number")),
+                    .time = count_from(document.at("time"), latest_time),
+                    .progress = progress_from(document),
+                    .owes_evaluation = document.at("owes_evaluation"),
+                    .precision = document.at("precision"),
+                    .job = document.at("job"),
+                    .fields = document.at("fields")};
+  require(!manifest.fields.empty() && manifest.fields.size() <= most_fields, "it has no fields, or too many");
+  for (const json& source : document.at("sources")) {
+    manifest.sources.push_back(
+        {source.at("name"), count_from(source.at("samples")), source.at("fingerprint")});
+  }
+  for (const auto& [name, sizes] : object_from(document.at("shapes")).items()) {
+    manifest.shapes[name] = shape_from(sizes);
+  }
+  int64_t bytes = 0;
+  for (const json& entry : array_from(document.at("shards"))) {
+    bytes += manifest.shards.emplace_back(shard_from(entry)).bytes;
+    require(bytes <= INT64_MAX / 2, "its shards are larger than any disk");
+  }
+  check_pieces(manifest);
+  return manifest;
+}
+
+json shard_json(const Manifest::Shard& shard) {
+  json pieces = json::array();
+  for (const auto& [parameter, area] : shard.pieces) {
+    pieces.push_back({{"parameter", parameter},
+                      {"rows", {area.rows.begin, area.rows.end}},
+                      {"columns", {area.columns.begin, area.columns.end}}});
+  }
+  return {{"file", shard.file},
+          {"bytes", shard.bytes},
+          {"checksum", shard.checksum},
+          {"pieces", std::move(pieces)}};
+}
+
+}  // namespace
+
+std::string Manifest::StoredPiece::tensor_name(const std::string& field) const {
+  return fmt::format("{}/{}@{},{}", field, parameter, area.rows.begin, area.columns.begin);
+}
+
+int64_t Manifest::bytes() const {
+  int64_t total = 0;
+  for (const Shard& shard : shards) total += shard.bytes;
+  return total;
+}
+
+std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
+
+std::string to_json(const Manifest& manifest) {
+  const Progress& progress = manifest.progress;
+  json document{{"format", checkpoint_format},     {"id", manifest.id},
+                {"number", manifest.number},       {"time", manifest.time},
+                {"step", progress.step},           {"updates", progress.updates},
+                {"seed", progress.seed},           {"owes_evaluation", manifest.owes_evaluation},
+                {"precision", manifest.precision}, {"job", manifest.job},
+                {"fields", manifest.fields},       {"shapes", manifest.shapes}};
+  if (const auto& scale = progress.loss_scale) {
+    document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
+  }
+  for (size_t index = 0; index < progress.cursors.size(); ++index) {
+    const auto& [name, samples, fingerprint] = manifest.sources.at(index);
+    document["sources"].push_back({{"name", name},
+                                   {"samples", samples},
+                                   {"fingerprint", fingerprint},
+                                   {"cursor", progress.cursors[index]}});
+  }
+  for (const Manifest::Shard& shard : manifest.shards) document["shards"].push_back(shard_json(shard));
+  // A path in the job need not be UTF-8.
+  std::string text = with_checksum(document.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
+  if (std::ssize(text) > most_json_bytes) {
+    throw failure("the manifest would have {} bytes, but its format allows {}", text.size(), most_json_bytes);
+  }
+  return text;
+}
+
+std::string with_checksum(std::string_view object) {
+  const std::string_view members = object.substr(1);
+  return fmt::format("{}{}{}{}", checksum_opening, checksum_of(members), checksum_closing, members);
+}
+
+Manifest parse_manifest(std::string_view text, const std::filesystem::path& path) {
+  try {
+    const json document = parse_object(text);
+    // Before the checksum, which a later format may work out in another way.
+    const int64_t format = count_from(document.at("format"));
+    if (format > checkpoint_format) {
+      throw NewerFormat(
+          fmt::format("{} has checkpoint format {}, but this braid reads format {}; use a newer braid",
+                      path.string(), format, checkpoint_format));
+    }
+    require(has_right_checksum(text), "its checksum is wrong");
+    require(format > 0, "there is no format 0");
+    return manifest_from(document);
   } catch (const json::exception& error) {
     throw bad_input("{} is damaged: {}", path.string(), error.what());
+  } catch (const Malformed& error) {
+    throw bad_input("{} is damaged: {}", path.string(), error.what());
   }
+}
+
+std::string read_manifest_text(const std::filesystem::path& path) {
+  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > most_json_bytes) {
+    throw bad_input("{} is damaged: it has {} bytes, but a manifest has at most {}", path.string(), bytes,
+                    most_json_bytes);
+  }
+  return read_text(path);
 }
 
 }  // namespace braid

@@ -5,36 +5,73 @@
 #include <string>
 #include <vector>
 
-#include "parallel/state.h"
+#include "parallel/layout.h"
+#include "parallel/progress.h"
+#include "support/error.h"
 
 namespace braid {
 
 inline constexpr int checkpoint_format = 1;
+inline constexpr const char* manifest_name = "manifest.json";
 
 /// What a checkpoint holds, and where. It describes tensors by global coordinates, and knows no plan.
 struct Manifest {
   struct StoredPiece {
     std::string parameter;
     Rectangle area;
+
+    /// What a shard calls the tensor that holds one field of this piece.
+    std::string tensor_name(const std::string& field) const;
   };
 
   struct Shard {
     std::string file;
+    int64_t bytes = 0;
+    std::string checksum;
     std::vector<StoredPiece> pieces;
   };
 
-  std::string id;  ///< Random, and repeated in each shard, so that shards of two saves never mix.
+  struct Source {
+    std::string name;
+    int64_t samples = 0;
+    std::string fingerprint;
+
+    bool operator==(const Source&) const = default;
+  };
+
+  std::string id;      ///< Random, and repeated in each shard, so that shards of two saves never mix.
+  int64_t number = 1;  ///< Which of the job's saves this is.
+  int64_t time = 0;    ///< In Unix seconds.
   Progress progress;
+  bool owes_evaluation = false;  ///< A signal came before the validation that was due after this step.
   std::string precision;
-  std::map<std::string, std::string> job;  ///< The settings that a resume must not change.
+  std::map<std::string, std::string> job;  ///< Every key, with its default if it was left out.
+  std::vector<Source> sources;             ///< One for each of `Progress::cursors`.
   std::vector<std::string> fields;         ///< The names of `TrainState::fields`.
   std::map<std::string, Shape> shapes;     ///< By parameter.
   std::vector<Shard> shards;
+
+  int64_t bytes() const;
 };
+
+std::string shard_name(int rank);
 
 std::string to_json(const Manifest& manifest);
 
-/// `path` is for messages. A damaged manifest, or one of a newer format, is bad input.
-Manifest parse_manifest(const std::string& text, const std::filesystem::path& path);
+/// Puts a checksum of a JSON object's members in front of them, as `to_json` does.
+std::string with_checksum(std::string_view object);
+
+/// The checkpoint may be sound, but a later release wrote it.
+class NewerFormat : public Error {
+ public:
+  explicit NewerFormat(const std::string& message) : Error(ExitStatus::bad_input, message) {}
+};
+
+/// A damaged manifest is bad input. In one that is returned, each element lies in exactly one piece, and each
+/// file has a `shard_name`. `path` is for messages.
+Manifest parse_manifest(std::string_view text, const std::filesystem::path& path);
+
+/// The text of a manifest file, unless it is too large to be one.
+std::string read_manifest_text(const std::filesystem::path& path);
 
 }  // namespace braid

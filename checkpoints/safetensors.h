@@ -1,8 +1,6 @@
 // The safetensors format: a 64-bit length, that many bytes of JSON, and then the tensors' data.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <map>
 #include <string>
 #include <vector>
@@ -12,36 +10,39 @@
 
 namespace braid {
 
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;  ///< Contiguous, in fp64 or fp32.
+struct TensorEntry {
+  Precision type = Precision::fp32;  ///< Or fp64.
+  Shape shape;
+  int64_t offset = 0;  ///< In the file, as a reader finds it.
 };
 
-/// Writes and syncs a file, straight from the tensors' own memory. Returns its size.
-int64_t write_safetensors(const std::filesystem::path& path, const std::vector<NamedTensor>& tensors,
-                          const std::map<std::string, std::string>& metadata);
+using Metadata = std::map<std::string, std::string>;
+
+/// All of a file that comes before the data of `tensors`, which must follow in this order.
+std::string safetensors_header(const std::vector<std::pair<std::string, TensorEntry>>& tensors,
+                               const Metadata& metadata);
 
 /// Reads parts of a file's tensors, and nothing more. A damaged file is bad input.
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const std::filesystem::path& path);
 
-  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+  const Metadata& metadata() const { return metadata_; }
+  /// Each lies within the file.
+  const std::map<std::string, TensorEntry>& entries() const { return entries_; }
+  /// The entry of that name, which must have that shape.
+  const TensorEntry& entry(const std::string& name, const Shape& shape) const;
 
-  /// Copies `area` of the matrix `name`, which must have `shape`, into `out`, converting its type if need
-  /// be. Each row of `out` is contiguous.
-  void read(const std::string& name, const Shape& shape, const Rectangle& area, const at::Tensor& out) const;
+  /// Copies an area of a matrix to `out`, where its rows start `row_stride` elements apart. Any thread may
+  /// call it.
+  void read(const TensorEntry& matrix, const Rectangle& area, std::byte* out, int64_t row_stride) const;
 
  private:
-  struct Entry {
-    at::ScalarType type = at::kFloat;
-    Shape shape;
-    int64_t offset = 0;
-  };
+  void read_header();
 
   File file_;
-  std::map<std::string, Entry> entries_;
-  std::map<std::string, std::string> metadata_;
+  std::map<std::string, TensorEntry> entries_;
+  Metadata metadata_;
 };
 
 }  // namespace braid

@@ -1,106 +1,115 @@
 #include "checkpoints/shards.h"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
 #include "checkpoints/safetensors.h"
-#include "support/error.h"
 
 namespace braid {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
+using Entries = std::vector<std::pair<std::string, TensorEntry>>;
 
-std::string tensor_name(const std::string& field, const std::string& parameter, const Rectangle& area) {
-  return fmt::format("{}/{}@{},{}", field, parameter, area.rows.begin, area.columns.begin);
+// A number whose square overflows is as ruinous as one that is not finite.
+template <class T>
+std::optional<int64_t> first_ruined(std::span<const T> values) {
+  const T limit = std::sqrt(std::numeric_limits<T>::max());
+  const auto is_sound = [&](T value) { return std::abs(value) < limit; };
+  int ruined = 0;  // A loop with no way out vectorises.
+  for (const T value : values) ruined |= is_sound(value) ? 0 : 1;
+  if (ruined == 0) return std::nullopt;
+  return std::ranges::find_if_not(values, is_sound) - values.begin();
 }
 
-// A piece that this rank needs, and how much of it has been found.
-struct Wanted {
-  int bucket;
-  Piece piece;
-  int64_t found = 0;
-};
+std::optional<int64_t> first_ruined(const at::Tensor& flat) {
+  return flat.scalar_type() == at::kDouble
+             ? first_ruined(std::span(flat.const_data_ptr<double>(), flat.numel()))
+             : first_ruined(std::span(flat.const_data_ptr<float>(), flat.numel()));
+}
+
+const std::string& name_at(const Entries& entries, int64_t element) {
+  auto entry = entries.begin();
+  for (; element >= element_count(entry->second.shape); ++entry)
+    element -= element_count(entry->second.shape);
+  return entry->first;
+}
 
 }  // namespace
 
-void list_shards(Manifest& manifest, const Layout& layout) {
-  const ModelSpec& spec = layout.spec();
-  for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
-  for (const int rank : layout.plan().working_ranks()) {
-    Manifest::Shard& shard = manifest.shards.emplace_back();
-    shard.file = shard_name(rank);
-    for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-      for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
-        shard.pieces.push_back({spec.parameters[piece.parameter].name, piece.area});
-      }
-    }
-  }
+void ShardWriter::write(std::span<const std::byte> bytes) {
+  checksum_.add(bytes);
+  file_.write(bytes);
+  unsent_bytes_ += std::ssize(bytes);
+  if (unsent_bytes_ < 16 * mebibyte) return;
+  file_.start_sync();
+  unsent_bytes_ = 0;
 }
 
-int64_t write_shard(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
-                    const TrainState& state) {
-  if (!layout.plan().uses(rank)) return 0;
-  const ModelSpec& spec = layout.spec();
-  std::vector<NamedTensor> tensors;
-  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+std::string ShardWriter::finish() {
+  file_.sync();
+  return checksum_.text();
+}
+
+std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank) {
+  std::vector<Manifest::StoredPiece> pieces;
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
-      const std::string& parameter = spec.parameters[piece.parameter].name;
-      for (size_t field = 0; field < state.fields.size(); ++field) {
-        const at::Tensor data = view_of(state.fields[field][bucket], piece, piece.area);
-        if (!data.norm().square().isfinite().item<bool>()) {
-          throw failure(
-              "step {} left non-finite or overflowing values in {} ({}), so it is not saved; earlier "
-              "checkpoints are untouched. Lower optimizer.lr",
-              state.progress.step, parameter, manifest.fields[field]);
-        }
-        tensors.push_back({tensor_name(manifest.fields[field], parameter, piece.area), data});
-      }
+      pieces.push_back({layout.spec().parameters[piece.parameter].name, piece.area});
     }
   }
-  return write_safetensors(folder / shard_name(rank), tensors, {{"checkpoint", manifest.id}});
+  return pieces;
 }
 
-TrainState read_state(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
-                      at::Device device) {
-  const ModelSpec& spec = layout.spec();
-  std::multimap<std::string, Wanted> wanted;
-  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
-      wanted.emplace(spec.parameters[piece.parameter].name, Wanted{bucket, piece});
+WrittenShard write_shard(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
+                         const Runs& runs) {
+  Entries entries;
+  for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
+    for (const std::string& field : manifest.fields) {
+      entries.emplace_back(piece.tensor_name(field),
+                           TensorEntry{master_of(layout.spec().precision),
+                                       {piece.area.rows.size(), piece.area.columns.size()}});
     }
   }
+  const std::string header = safetensors_header(entries, {{"checkpoint", manifest.id}});
+  ShardWriter writer(folder / shard_name(rank));
+  writer.write(std::as_bytes(std::span(header)));
 
-  TrainState state = blank_state(layout, rank, static_cast<int>(manifest.fields.size()) - 1, device);
-  state.progress = manifest.progress;
-  for (const Manifest::Shard& shard : manifest.shards) {
-    std::optional<SafetensorsReader> file;
-    for (const auto& [parameter, stored] : shard.pieces) {
-      for (auto [entry, end] = wanted.equal_range(parameter); entry != end; ++entry) {
-        Wanted& target = entry->second;
-        const Rectangle area = intersect(stored, target.piece.area);
-        if (area.size() == 0) continue;
-        if (!file && file.emplace(folder / shard.file).metadata() !=
-                         std::map<std::string, std::string>{{"checkpoint", manifest.id}}) {
-          throw bad_input("{} belongs to another checkpoint", (folder / shard.file).string());
-        }
-        const Rectangle within{
-            {area.rows.begin - stored.rows.begin, area.rows.end - stored.rows.begin},
-            {area.columns.begin - stored.columns.begin, area.columns.end - stored.columns.begin}};
-        for (size_t field = 0; field < state.fields.size(); ++field) {
-          file->read(tensor_name(manifest.fields[field], parameter, stored),
-                     {stored.rows.size(), stored.columns.size()}, within,
-                     view_of(state.fields[field][target.bucket], target.piece, area));
-        }
-        target.found += area.size();
-      }
+  int64_t elements = 0;
+  for (const at::Tensor& run : runs) {
+    // Each copy from a GPU is waited for, so there are fewer.
+    const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
+    for (int64_t start = 0; start < run.numel(); start += at_once) {
+      const at::Tensor chunk = run.slice(0, start, start + at_once).cpu();
+      if (const auto index = first_ruined(chunk)) return {.ruined = name_at(entries, elements + *index)};
+      writer.write({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
+      elements += chunk.numel();
     }
   }
-  for (const auto& [parameter, target] : wanted) {
-    if (target.found != target.piece.area.size()) {
-      throw bad_input("{} does not hold {} exactly once", folder.string(), parameter);
-    }
+  return {std::ssize(header) + elements * element_bytes(master_of(layout.spec().precision)), writer.finish()};
+}
+
+void check_size(const fs::path& folder, const Manifest::Shard& shard) {
+  const File file(folder / shard.file, File::Mode::read);
+  if (file.size() == shard.bytes) return;
+  throw bad_input("{} is {}: it has {} bytes, but was saved with {}", file.path().string(),
+                  file.size() < shard.bytes ? "cut short" : "damaged", format_count(file.size()),
+                  format_count(shard.bytes));
+}
+
+void check_content(const fs::path& folder, const Manifest::Shard& shard) {
+  const File file(folder / shard.file, File::Mode::read);
+  std::vector<std::byte> buffer(std::min(chunk_bytes, shard.bytes));
+  Checksum checksum;
+  for (int64_t start = 0; start < shard.bytes; start += chunk_bytes) {
+    const auto chunk = std::span(buffer).first(std::min(chunk_bytes, shard.bytes - start));
+    file.read(start, chunk);
+    checksum.add(chunk);
   }
-  return state;
+  if (checksum.text() != shard.checksum)
+    throw bad_input("{} is damaged: its checksum is wrong", file.path().string());
 }
 
 }  // namespace braid

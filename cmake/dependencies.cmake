@@ -17,6 +17,10 @@ else()
   find_package(CLI11 REQUIRED)
 endif()
 
+find_path(XXHASH_INCLUDE_DIR xxhash.h HINTS ${BRAID_CARRIED}/include REQUIRED)
+add_library(xxhash_header INTERFACE IMPORTED)
+target_include_directories(xxhash_header INTERFACE ${XXHASH_INCLUDE_DIR})
+
 # Each of these is optional: a build without one says so when it is asked for that feature.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

@@ -1,6 +1,6 @@
 braid_library(kernels
-  SOURCES plain.cpp cpu/activation.cpp cpu/attention.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp cpu/matmul.cpp
-          cpu/memory_pool.cpp cpu/norm.cpp cpu/update.cpp cuda/footprint.cpp
+  SOURCES plain.cpp cpu/activation.cpp cpu/attention.cpp cpu/copy.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp
+          cpu/matmul.cpp cpu/memory_pool.cpp cpu/norm.cpp cpu/update.cpp cuda/footprint.cpp
   PUBLIC braid_support torch
   PRIVATE OpenMP::OpenMP_CXX)
 # These let loops with square roots and comparisons vectorise. None of them reorders arithmetic.

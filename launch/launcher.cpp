@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -17,6 +18,7 @@
 #include "launch/channel.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/signals.h"
 
 namespace braid {
 namespace {
@@ -69,6 +71,12 @@ class Worker {
   const std::string& address() const { return address_; }
   bool blames_peer() const { return last_words_ && last_words_->kind == Channel::Kind::consequence; }
 
+  int fatal_signal() const { return fatal_signal_; }
+
+  void signal(int number) const {
+    if (running()) ::kill(process_, number);
+  }
+
   // Takes the worker's next note. Its channel closes when it ends; if it failed, this gives the error.
   std::optional<Error> listen() {
     if (auto note = channel_.receive()) {
@@ -82,6 +90,7 @@ class Worker {
     int status = 0;
     ::waitpid(std::exchange(process_, 0), &status, 0);
     if (WIFSIGNALED(status)) {
+      fatal_signal_ = WTERMSIG(status);
       const char* hint = WTERMSIG(status) == SIGKILL
                              ? "; if you did not kill it, the system may have run out of memory"
                              : "";
@@ -90,6 +99,9 @@ class Worker {
     }
     if (WEXITSTATUS(status) == 0) return std::nullopt;
     if (last_words_) return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), last_words_->text);
+    // It has saved and left in the middle of a step, and the first rank has said so.
+    if (WEXITSTATUS(status) > static_cast<int>(status_after(0)))
+      return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), "");
     return failure("rank {} exited with status {}", rank_, WEXITSTATUS(status));
   }
 
@@ -98,20 +110,29 @@ class Worker {
 
   int rank_;
   pid_t process_ = 0;
+  int fatal_signal_ = 0;
   Channel channel_{-1};
   std::string address_;
   std::optional<Channel::Note> last_words_;
 };
 
-// The running workers that have something to say, or none if `timeout` passes first.
+// The running workers that have something to say. There are none if `timeout` passes, or a signal comes,
+// first.
 std::vector<Worker*> wait_for_news(std::deque<Worker>& workers, int timeout) {
   std::vector<pollfd> watched;
-  watched.reserve(workers.size());
+  watched.reserve(workers.size() + 1);
   for (const Worker& worker : workers) {
     watched.push_back({worker.running() ? worker.channel().descriptor() : -1, POLLIN, 0});
   }
+  watched.push_back({stop_descriptor(), POLLIN, 0});
   while (::poll(watched.data(), watched.size(), timeout) < 0) {
     if (errno != EINTR) throw failure("cannot watch the ranks: {}", system_reason());
+  }
+  if (eventfd_t count = 0; watched.back().revents != 0) {
+    ::eventfd_read(stop_descriptor(), &count);
+    if (const auto request = stop_request()) {
+      for (const Worker& worker : workers) worker.signal(request->signal);
+    }
   }
   std::vector<Worker*> ready;
   for (size_t rank = 0; rank < workers.size(); ++rank) {
@@ -130,11 +151,12 @@ void introduce(const std::deque<Worker>& workers) {
 
 }  // namespace
 
-void launch_locally(int ranks, const std::vector<std::string>& arguments) {
+int launch_locally(int ranks, const std::vector<std::string>& arguments) {
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
   // Left to itself, NCCL has its ranks meet on an outside interface.
   ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+  catch_stop_signals();
   std::deque<Worker> workers;
   for (int rank = 0; rank < ranks; ++rank) workers.emplace_back(rank, ranks, command);
 
@@ -142,9 +164,15 @@ void launch_locally(int ranks, const std::vector<std::string>& arguments) {
   std::optional<Error> consequence;
   while (std::ranges::any_of(workers, &Worker::running)) {
     const std::vector<Worker*> ready = wait_for_news(workers, consequence ? grace_milliseconds : -1);
-    if (ready.empty()) break;
+    if (ready.empty() && consequence) break;
     for (Worker* worker : ready) {
       const std::optional<Error> error = worker->listen();
+      // A job that keeps no checkpoints does not catch the signal.
+      if (const auto request = stop_request(); request && request->signal == worker->fatal_signal()) {
+        workers.clear();
+        die_of(request->signal);
+      }
+      if (error && std::string_view(error->what()).empty()) return static_cast<int>(error->status());
       if (error && !worker->blames_peer()) throw Error(*error);
       if (!consequence) consequence = error;
     }
@@ -154,6 +182,7 @@ void launch_locally(int ranks, const std::vector<std::string>& arguments) {
     }
   }
   if (consequence) throw Error(*consequence);
+  return 0;
 }
 
 }  // namespace braid

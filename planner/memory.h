@@ -13,9 +13,12 @@ struct MemoryUse {
   int64_t activations = 0;
   int64_t buffers = 0;  ///< Input, transfers in flight, kernels' working memory, and gaps between tensors.
   int64_t process = 0;
-  int64_t limit = 0;  ///< What the rank may use.
+  int64_t limit = 0;     ///< What the rank may use.
+  int64_t snapshot = 0;  ///< The copy of its part of the state that a background save writes.
 
-  int64_t total() const { return weights + gradients + optimizer + activations + buffers + process; }
+  int64_t total() const {
+    return weights + gradients + optimizer + activations + buffers + snapshot + process;
+  }
   int64_t tensors() const { return total() - process; }
   double fullness() const { return static_cast<double>(total()) / static_cast<double>(limit); }
   bool fits() const { return total() <= limit; }

@@ -1,7 +1,9 @@
 braid_library(runtime
-  SOURCES buffers.cpp engine.cpp executor.cpp identity.cpp laps.cpp optimizer.cpp placement.cpp reporter.cpp
+  SOURCES buffers.cpp engine.cpp executor.cpp laps.cpp metrics_file.cpp optimizer.cpp placement.cpp reporter.cpp
           resources.cpp trainer.cpp
-          config/cluster_file.cpp config/job.cpp config/keys.cpp config/settings.cpp config/toml.cpp
+          checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
+          checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
+          config/cluster_file.cpp config/job.cpp config/keys.cpp config/resolved.cpp config/settings.cpp config/toml.cpp
           data/dataset.cpp data/feed.cpp data/token_file.cpp
           offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
           offline/models.cpp offline/table.cpp

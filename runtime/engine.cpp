@@ -34,7 +34,7 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
       feed_(layout_.plan(), world.rank()) {}
 
-StepResult Engine::step(const Dataset& data, double lr, Laps* laps) {
+StepResult Engine::step(const Dataset& data, double lr, Laps* laps, Gate* gate) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
   const auto batch_from = [&](int64_t cursor) {
@@ -56,8 +56,9 @@ StepResult Engine::step(const Dataset& data, double lr, Laps* laps) {
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(batch.targets);
   result.grad_norm = std::sqrt(sums[1]) / scale;
-  judge(result);
 
+  const Gate::Pass pass(gate);
+  judge(result);
   if (laps != nullptr) laps->start_next();
   if (!result.skipped) {
     apply({lr, clip_factor(result.grad_norm, job_.train.clip) / scale, ++progress.updates});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/checkpointing/gate.h"
 #include "runtime/executor.h"
 #include "runtime/optimizer.h"
 #include "support/error.h"
@@ -34,8 +35,8 @@ class Engine {
   Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world);
 
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
-  /// unchanged. The data must outlive the engine.
-  StepResult step(const Dataset& data, double lr, Laps* laps = nullptr);
+  /// unchanged. It changes only with a pass of the gate. The data must outlive the engine.
+  StepResult step(const Dataset& data, double lr, Laps* laps = nullptr, Gate* gate = nullptr);
 
   /// The mean loss over all targets, with each sample counted once.
   double evaluate(const Dataset& data);

@@ -3,41 +3,48 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "planner/json.h"
+#include "support/signals.h"
 #include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
-namespace {
-
-void record(std::optional<File>& metrics, const char* event, const Json& fields) {
-  if (!metrics) return;
-  Json line{
-      {"event", event},
-      {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()}};
-  line.update(fields);
-  metrics->write(line.dump() + "\n");
-}
-
-}  // namespace
 
 // Not isatty: mpirun gives each rank a pseudo-terminal even when its own output goes to a log. Only the
 // user's real terminal has a foreground process group for this process to ask about.
-Reporter::Reporter(const std::filesystem::path& output_dir) : on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0) {
-  make_folder(output_dir);
-  metrics_.emplace(output_dir / "metrics.jsonl", File::Mode::append);
-}
+Reporter::Reporter(const std::filesystem::path& output_dir)
+    : metrics_(output_dir), on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0) {}
 
 Reporter::~Reporter() {
   if (progress_is_showing_) std::puts("");
 }
 
+void Reporter::record(const char* event, const Json& fields) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto reason = metrics_ ? metrics_->record(event, fields) : std::nullopt) {
+    warn(*reason + "\n  Training goes on, and the metrics are written once they can be.");
+  }
+}
+
+void Reporter::complain(const std::string& line) {
+  const std::scoped_lock lock(mutex_);
+  if (!metrics_) return;
+  if (std::exchange(progress_is_showing_, false)) print("\n");
+  std::fputs((line + "\n").c_str(), stderr);
+}
+
+void Reporter::note(const std::string& sentence) { say("Note: " + sentence + "."); }
+
+void Reporter::warn(const std::string& message) { complain("Warning: " + message); }
+
+void Reporter::last_words(const std::string& message) { complain("braid: " + message); }
+
 void Reporter::say(const std::string& line) {
+  const std::scoped_lock lock(mutex_);
   if (metrics_) print((std::exchange(progress_is_showing_, false) ? "\n" : "") + line + "\n");
 }
 
@@ -66,23 +73,27 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
   }
 }
 
-void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint) {
-  record(metrics_, "resume", {{"step", step}, {"world", world_}});
+void Reporter::restart() { record("restart", Json::object()); }
+
+void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint, double seconds,
+                      const std::vector<std::string>& differences) {
+  record("resume", {{"step", step}, {"world", world_}, {"seconds", seconds}});
   say(fmt::format("Resuming after step {} from {}", step, checkpoint.string()));
+  for (const std::string& difference : differences) say("  " + difference);
 }
 
 void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
   const Candidate& choice = decision.choice;
   predicted_seconds_ = choice.seconds();
-  record(metrics_, "plan",
-         {{"step", step},
-          {"plan", to_json(choice.plan)},
-          {"reason", decision.reason},
-          {"predicted_seconds", choice.seconds()},
-          {"predicted_peak_bytes", choice.memory.total()},
-          {"switch_seconds", pause.switch_seconds},
-          {"predicted_switch_bytes", decision.switch_bytes},
-          {"planning_seconds", pause.planning_seconds}});
+  record("plan", {{"step", step},
+                  {"plan", to_json(choice.plan)},
+                  {"reason", decision.reason},
+                  {"predicted_seconds", choice.seconds()},
+                  {"predicted_peak_bytes", choice.memory.total()},
+                  {"switch_seconds", pause.switch_seconds},
+                  {"predicted_switch_bytes", decision.switch_bytes},
+                  {"snapshot_bytes", decision.snapshot_fits ? decision.snapshot_bytes : 0},
+                  {"planning_seconds", pause.planning_seconds}});
   if (!decision.shortlist.empty()) {
     say(fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
   }
@@ -95,20 +106,30 @@ void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
     say(fmt::format("Note: this leaves {} idle, as no plan on more of them fits in memory.",
                     counted(idle, "rank")));
   }
+  const bool lacks_room = decision.snapshot_bytes > 0 && !decision.snapshot_fits;
+  if (std::exchange(saves_pause_, lacks_room) != lacks_room) {
+    note(lacks_room ? fmt::format("saves will be in the foreground, and pause training, as there is no room "
+                                  "for a snapshot of {} on each rank",
+                                  format_bytes(decision.snapshot_bytes))
+                    : "saves will be in the background, as this plan has room for a snapshot");
+  }
   step_seconds_ = 0;
 }
 
 void Reporter::check(int64_t step, double seconds) {
-  record(metrics_, "plan_check",
-         {{"step", step}, {"predicted_seconds", predicted_seconds_}, {"seconds", seconds}});
+  record("plan_check", {{"step", step}, {"predicted_seconds", predicted_seconds_}, {"seconds", seconds}});
   say(fmt::format("A step takes {}, where {} was predicted", format_seconds(seconds),
                   format_seconds(predicted_seconds_)));
 }
 
 void Reporter::profile(const Navigator& navigator) {
   if (!metrics_) return;
-  const std::string note = navigator.save(metrics_->path().parent_path() / "profile.json");
-  if (!note.empty()) say("Note: " + note + ".");
+  try {
+    const std::string remark = navigator.save(metrics_->path().parent_path() / "profile.json");
+    if (!remark.empty()) note(remark);
+  } catch (const Error& error) {
+    warn(error.what());
+  }
 }
 
 void Reporter::traces(int64_t step, const std::vector<Timeline>& measured,
@@ -129,7 +150,7 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
               {"tokens", result.targets},      {"world", world_},
               {"plan", to_json(plan)},         {"peak_bytes", result.peak_bytes}};
   if (result.loss_scale) fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
-  record(metrics_, "step", fields);
+  record("step", fields);
   if (result.skipped) {
     say(fmt::format(
         "Step {} overflowed fp16 at a loss scale of {}, so it changes no weights, and the scale is halved",
@@ -147,23 +168,42 @@ void Reporter::show_progress(const StepResult& result) {
       fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left", result.step, steps_, result.loss,
                   format_count(std::llround(static_cast<double>(result.targets) / step_seconds_)),
                   format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
+  const std::scoped_lock lock(mutex_);
   print(on_terminal_ ? "\r" + line + "\033[K" : line + "\n");
   progress_is_showing_ = on_terminal_;
   since_progress_.emplace();
 }
 
 void Reporter::evaluation(int64_t step, double loss) {
-  record(metrics_, "eval", {{"step", step}, {"loss", loss}});
+  record("eval", {{"step", step}, {"loss", loss}});
   say(fmt::format("Validation loss after step {}: {:.4f}", step, loss));
 }
 
-void Reporter::checkpoint(int64_t step, double pause_seconds, int64_t bytes) {
-  record(metrics_, "checkpoint", {{"step", step}, {"pause_seconds", pause_seconds}, {"bytes", bytes}});
-  say(fmt::format("Saved step {} ({} in {})", step, format_bytes(bytes), format_seconds(pause_seconds)));
+void Reporter::checkpoint(const Saved& saved) {
+  record("checkpoint", {{"step", saved.step},
+                        {"pause_seconds", saved.pause_seconds},
+                        {"bytes", saved.bytes},
+                        {"seconds", saved.seconds},
+                        {"shared_dir", saved.is_in_shared_dir}});
+  say(fmt::format(
+      "Saved step {} ({} in {}{}){}", saved.step, format_bytes(saved.bytes), format_seconds(saved.seconds),
+      saved.pause_seconds < 0.99 * saved.seconds ? ", pausing for " + format_seconds(saved.pause_seconds)
+                                                 : "",
+      saved.is_in_shared_dir ? ", in the shared folder too" : ""));
+}
+
+void Reporter::failed_save(int64_t step, const std::string& cause) {
+  record("checkpoint_failed", {{"step", step}, {"error", cause}});
+}
+
+void Reporter::stop(int64_t step, int signal, bool abandons_work) {
+  record("stop", {{"step", step}, {"signal", stop_signal_name(signal)}, {"abandoned", abandons_work}});
+  if (abandons_work) note("the work in progress is abandoned, to stop within checkpoint.grace");
 }
 
 void Reporter::finish(int64_t step) {
   if (!metrics_) return;
+  metrics_->flush();
   if (since_progress_) {
     say(fmt::format("Done in {}. Metrics are in {}", format_clock(since_start_.seconds()),
                     metrics_->path().string()));

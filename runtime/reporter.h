@@ -1,16 +1,17 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 
 #include "runtime/engine.h"
+#include "runtime/metrics_file.h"
 #include "runtime/planning/pilot.h"
-#include "support/files.h"
 #include "support/stopwatch.h"
 
 namespace braid {
 
 /// Tells people, on standard output, and scripts, in metrics.jsonl and the files beside it, how a run is
-/// going.
+/// going. The calls about checkpoints, and those that only print, may come from any thread.
 class Reporter {
  public:
   /// One that says nothing, for every rank but the first.
@@ -22,7 +23,10 @@ class Reporter {
 
   void start(const Job& job, const ModelSpec& spec, const Placement& placement, const Resources& resources,
              int64_t steps);
-  void resume(int64_t step, const std::filesystem::path& checkpoint);
+  void restart();
+  void resume(int64_t step, const std::filesystem::path& checkpoint, double seconds,
+              const std::vector<std::string>& differences);
+
   struct Pause {
     double planning_seconds = 0;  ///< All of it, the switch included.
     double switch_seconds = 0;
@@ -35,14 +39,34 @@ class Reporter {
   void traces(int64_t step, const std::vector<Timeline>& measured, const std::vector<Timeline>& predicted);
   void step(const StepResult& result, const Plan& plan);
   void evaluation(int64_t step, double loss);
-  void checkpoint(int64_t step, double pause_seconds, int64_t bytes);
+
+  struct Saved {
+    int64_t step = 0;
+    int64_t bytes = 0;
+    double pause_seconds = 0;
+    double seconds = 0;  ///< From the step boundary until it was durable.
+    bool is_in_shared_dir = false;
+  };
+
+  void checkpoint(const Saved& saved);
+  void failed_save(int64_t step, const std::string& cause);
+  void stop(int64_t step, int signal, bool abandons_work);
   void finish(int64_t step);
 
+  void note(const std::string& sentence);
+  /// These two go to standard error.
+  void warn(const std::string& message);
+  void last_words(const std::string& message);
+
  private:
+  void record(const char* event, const Json& fields);
+  void complain(const std::string& line);
   void say(const std::string& line);
   void show_progress(const StepResult& result);
 
-  std::optional<File> metrics_;
+  std::recursive_mutex mutex_;  // For the metrics and the terminal.
+  std::optional<MetricsFile> metrics_;
+  bool saves_pause_ = false;
   bool on_terminal_ = false;
   bool progress_is_showing_ = false;
   int world_ = 1;

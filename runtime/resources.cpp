@@ -12,6 +12,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -60,6 +61,9 @@ Resources claim_resources(const Placement& placement) {
 
   const double memory =
       static_cast<double>(device.memory_bytes()) / (device.is_gpu() ? placement.sharers : local_ranks);
+  // CUDA's libraries take about a gibibyte more once they are used.
+  const double spare_host = static_cast<double>(usable_memory_bytes()) / local_ranks -
+                            static_cast<double>(resident_bytes() + gibibyte);
   // A GPU that is fast in one of these is fast in those before it, and a CPU is never fastest in fp16.
   constexpr std::array by_age = {Precision::fp32, Precision::fp16, Precision::bf16};
   const auto age =
@@ -72,7 +76,8 @@ Resources claim_resources(const Placement& placement) {
   }
 
   // Ranks with equal numbers of threads sum in the same order, so replicated weights stay bit for bit alike.
-  const std::vector<double> negated = largest_of(world, {-threads, -age});
+  const std::vector<double> negated = largest_of(world, {-threads, -age, -spare_host});
+  resources.spare_host_bytes = static_cast<int64_t>(-negated[2]);
   resources.threads = std::max(1, static_cast<int>(-negated[0]));
   resources.fastest_precision = by_age.at(static_cast<size_t>(-negated[1]));
 

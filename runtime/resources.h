@@ -15,7 +15,8 @@ struct Resources {
   std::vector<int64_t> memory_bytes;  ///< Its share of its device's.
   std::vector<double> cores;          ///< Its share of its machine's, which may be less than one.
 
-  int threads = 1;  ///< This and the precision suit the least of the ranks.
+  int64_t spare_host_bytes = 0;  ///< For a rank on a GPU: what is left of its share of the machine's memory.
+  int threads = 1;               ///< This, the last and the precision suit the least of the ranks.
   Precision fastest_precision = Precision::fp32;
   int unbound_cores = 0;  ///< Those of this rank's machine that its launcher may use, but no rank may.
 };

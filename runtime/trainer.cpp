@@ -7,20 +7,28 @@
 
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
+#include "runtime/checkpointing/differences.h"
+#include "runtime/checkpointing/origin.h"
 #include "runtime/planning/rehearsal.h"
+#include "support/checksum.h"
+#include "support/signals.h"
 
 namespace braid {
 namespace {
 
-int64_t step_count(const TrainConfig& train, const Dataset& data) {
+// Earlier steps may have had another batch, so the epochs are counted from the cursor.
+int64_t step_count(const TrainConfig& train, const Dataset& data, const Progress& progress) {
   if (train.steps) return *train.steps;
   const double samples = std::round(train.epochs.value_or(1) * static_cast<double>(data.size()));
-  return std::max<int64_t>(1, ceil_div(static_cast<int64_t>(std::min(samples, 1e18)), train.batch));
+  const int64_t left =
+      std::max<int64_t>(0, static_cast<int64_t>(std::min(samples, 1e18)) - progress.cursors[0]);
+  return std::max<int64_t>(1, progress.step + ceil_div(left, train.batch));
 }
 
 }  // namespace
 
 void train(const Job& job, Communicator& world) {
+  if (job.checkpoint) catch_stop_signals();
   std::unique_ptr<Reporter> reporter;
   together(world, [&] {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
@@ -30,7 +38,7 @@ void train(const Job& job, Communicator& world) {
     trainer.replan();
     trainer.advance();
   }
-  reporter->finish(trainer.step());
+  on_first_rank(world, [&] { reporter->finish(trainer.step()); });
 }
 
 Trainer::Outcome Trainer::advance() {
@@ -38,35 +46,67 @@ Trainer::Outcome Trainer::advance() {
   reporter_.step(outcome.step, engine_->layout().plan());
   const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
-
-  if (data_.validation && is_due(job_.train.eval_every)) {
-    outcome.validation_loss = engine_->evaluate(*data_.validation);
-    reporter_.evaluation(step(), *outcome.validation_loss);
-  }
-  if (job_.checkpoint && is_due(job_.checkpoint->every)) save();
+  outcome.validation_loss = close_step(/*has_trained=*/true);
   return outcome;
 }
 
-// Weights can be finite and still ruined, which only the next step shows. Until then a new checkpoint is on
-// probation, and the older ones stay.
 StepResult Trainer::train_step() {
-  const bool on_probation = std::exchange(just_saved_, false);
   try {
     const bool is_traced = job_.trace_step == step() + 1;
     Laps laps(device_);
     if (is_traced) barrier(world_);
     const StepResult result =
         engine_->step(*data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_),
-                      is_traced ? &laps : nullptr);
+                      is_traced ? &laps : nullptr, &gate_);
     if (is_traced) trace(laps);
-    if (on_probation) checkpoints_->prune();
     return result;
   } catch (const Diverged& error) {
-    if (!on_probation) throw;
+    const auto aside = saver_ ? saver_->disown(step()) : std::nullopt;
+    if (!aside) throw;
     throw Diverged(fmt::format(
         "{}\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
-        error.what(), step(), checkpoints_->set_aside(step()).string()));
+        error.what(), step(), aside->string()));
   }
+}
+
+// Evaluates and saves, as far as either is due. A signal is not kept waiting for the evaluation.
+std::optional<double> Trainer::close_step(bool has_trained) {
+  if (saver_ && has_trained) {
+    const Gate::Pass pass(&gate_);
+    saver_->confirm();
+  }
+  std::optional<double> loss;
+  if (moment().owes_evaluation) {
+    if (!finished()) heed_signals();
+    loss = engine_->evaluate(*data_.validation);
+    const Gate::Pass pass(&gate_);
+    reporter_.evaluation(step(), *loss);
+    evaluated_step_ = step();
+  }
+  if (!saver_) return loss;
+  const Gate::Pass pass(&gate_);
+  if (finished()) {
+    gate_.close();
+    saver_->finish(moment());
+  } else {
+    saver_->pass_boundary(moment(), /*may_save=*/has_trained);
+    if (saver_->is_busy()) pilot_->excuse_next_step();
+  }
+  return loss;
+}
+
+void Trainer::heed_signals() {
+  const Gate::Pass pass(&gate_);
+  if (saver_) saver_->pass_boundary(moment(), /*may_save=*/false);
+}
+
+Moment Trainer::moment() const {
+  const TrainState& state = engine_ ? engine_->state() : resting_->state;
+  const int64_t done = state.progress.step;
+  const int64_t every = job_.train.eval_every;
+  const bool is_due = done >= steps_ || (every > 0 && done % every == 0);
+  return {state, engine_ ? engine_->layout() : resting_->layout,
+          data_.validation && is_due && evaluated_step_ != done};
 }
 
 void Trainer::trace(const Laps& laps) {
@@ -82,26 +122,23 @@ void Trainer::replan() {
   if (!pilot_->has_decision_after(step())) return;
   const Stopwatch planning;
   const Plan before = engine_->layout().plan();
-  TrainState state = Engine::retire(std::move(engine_));
-  Decision decision = pilot_->decide(state.progress.step, before);
+  {
+    const Gate::Pass pass(&gate_);
+    if (saver_) saver_->release_snapshot();
+    resting_ = std::make_unique<Resting>(Resting{engine_->layout()});
+    resting_->state = Engine::retire(std::move(engine_));
+  }
+  Decision decision = pilot_->decide(resting_->state.progress.step, before);
   const Stopwatch switching;
-  decision = settle(decision, &state, before);
-  adopt(decision, std::move(state));
+  {
+    const Gate::Pass pass(&gate_);
+    decision = settle(decision, &resting_->state, before);
+    adopt(decision, std::move(resting_->state));
+  }
   reporter_.plan(step(), decision,
                  {planning.seconds(), decision.choice.plan == before ? 0 : switching.seconds()});
   if (job_.switches.empty()) on_first_rank(world_, [&] { reporter_.profile(pilot_->navigator()); });
-}
-
-void Trainer::save() {
-  const Stopwatch saving;
-  Manifest manifest;
-  manifest.precision = name_of(model_->spec().precision);
-  manifest.job = identity_;
-  manifest.fields = field_names(job_.optimizer);
-  const int64_t bytes = checkpoints_->save(manifest, engine_->state(), engine_->layout());
-  reporter_.checkpoint(step(), saving.seconds(), bytes);
-  just_saved_ = true;
-  if (finished()) checkpoints_->prune();
+  heed_signals();
 }
 
 Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
@@ -111,42 +148,54 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
       world_(*placement_.world),
       reporter_(reporter),
       resources_(claim_resources(placement_)) {
-  std::optional<Manifest> saved;
-  if (job_.checkpoint) {
-    checkpoints_ = std::make_unique<CheckpointFolder>(job_.checkpoint->dir, job_.checkpoint->keep, world_);
-    saved = checkpoints_->newest();
-  }
+  const StartOptions& start = job_.start;
+  require_ranks_agree(fmt::format("{} {} {} {}", job_.settings, start.step.value_or(-1), start.restarts,
+                                  start.allowed_changes),
+                      "another job file or other flags");
+  auto vault = job_.checkpoint
+                   ? std::make_unique<Vault>(*job_.checkpoint, resources_.nodes, world_, reporter_)
+                   : nullptr;
+  Origin origin(job_, vault.get(), resources_.nodes, world_, reporter_);
+  const Manifest* saved = origin.saved();
+  Manifest pattern;
+  Progress progress;
   together(world_, [&] {
     model_ = build_model(job_.model, choose_precision(saved));
     model_->place_on(device_);
     data_ = open_datasets(job_, {world_.rank(), world_.size()});
-    steps_ = step_count(job_.train, *data_.train);
-    identity_ = identity_of(job_, model_->spec(), *data_.train);
-    if (saved) require_same_job(identity_, *saved, checkpoints_->path_of(saved->progress.step));
+    pattern = describe_job(job_, model_->spec(), *data_.train);
   });
-  check_ranks_agree();
+  require_ranks_agree(fmt::format("{} {} {}", data_.train->size(), pattern.sources.front().fingerprint,
+                                  data_.validation ? data_.validation->size() : 0),
+                      "another job file or other data");
+  together(world_, [&] { progress = origin.admit(pattern); });
+  steps_ = step_count(job_.train, *data_.train, progress);
+  evaluated_step_ = saved != nullptr && saved->owes_evaluation ? -1 : progress.step;
+  pattern.number = saved != nullptr ? saved->number : 0;
 
-  const int64_t first_step = saved ? saved->progress.step : 0;
   const Stopwatch planning;
-  pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{first_step, steps_}, world_);
+  pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
   const Decision decision = settle(pilot_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
-  const Layout layout(model_->spec(), decision.choice.plan);
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
-  if (saved) {
-    adopt(decision, checkpoints_->load(*saved, layout, device_.id()));
-    reporter_.resume(first_step, checkpoints_->path_of(first_step));
-  } else {
-    adopt(decision,
-          initial_state(layout, world_.rank(), moment_count(job_.optimizer), job_.train.seed, device_.id()));
+  TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
+  if (job_.checkpoint) {
+    saver_ =
+        std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), std::move(vault), world_, reporter_);
   }
-  reporter_.plan(first_step, decision, pause);
+  adopt(decision, std::move(state));
+  reporter_.plan(step(), decision, pause);
+  if (job_.checkpoint && job_.checkpoint->grace_seconds) {
+    lookout_ = std::make_unique<Lookout>(
+        *job_.checkpoint->grace_seconds, gate_, *saver_, [this] { return moment(); }, world_, reporter_);
+  }
+  close_step(/*has_trained=*/false);
 }
 
-Precision Trainer::choose_precision(const std::optional<Manifest>& saved) const {
+Precision Trainer::choose_precision(const Manifest* saved) const {
   Precision precision = resources_.fastest_precision;
   for (const Precision earlier : all_precisions) {
-    if (saved && saved->precision == name_of(earlier)) precision = earlier;
+    if (saved != nullptr && saved->precision == name_of(earlier)) precision = earlier;
   }
   precision = job_.train.precision.value_or(precision);
   if (device_.supports(precision)) return precision;
@@ -156,17 +205,15 @@ Precision Trainer::choose_precision(const std::optional<Manifest>& saved) const 
 }
 
 // Each rank has read its own node's copy of the job and the data.
-void Trainer::check_ranks_agree() {
-  const std::vector<std::string> jobs = gather_text(
-      world_,
-      fmt::format("{} {} {}", job_.settings, identity_, data_.validation ? data_.validation->size() : 0));
-  const auto odd = std::ranges::find_if(jobs, [&](const std::string& job) { return job != jobs.front(); });
-  if (odd == jobs.end()) return;
-  const auto rank = odd - jobs.begin();
-  throw AgreedError(
-      ExitStatus::bad_input,
-      fmt::format("rank {} on {} has another job file or other data than rank 0; give every node the same",
-                  rank, resources_.nodes[rank]));
+void Trainer::require_ranks_agree(const std::string& mine, const char* subject) {
+  const std::vector<std::string> all = gather_text(world_, checksum_of(mine));
+  const auto odd =
+      std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+  if (odd == all.end()) return;
+  const auto rank = odd - all.begin();
+  throw AgreedError(ExitStatus::bad_input,
+                    fmt::format("rank {} on {} has {} than rank 0; give every node the same", rank,
+                                resources_.nodes[rank], subject));
 }
 
 // Moves the state, if there is one yet, from its `current` plan to the decision's, and rehearses that if it
@@ -199,7 +246,8 @@ std::optional<int> Trainer::first_out_of_memory(const Decision& decision, TrainS
 void Trainer::cap_memory(const Decision& decision, bool strict) const {
   // A cap that refuses nothing is set lower, to leave room for going over it.
   const int64_t headroom = strict || device_.is_gpu() ? 0 : allocator_slack(0);
-  const int64_t bytes = decision.tensor_bytes - headroom;
+  // A rehearsal has no snapshot, and so must leave room for it.
+  const int64_t bytes = decision.tensor_bytes - headroom - (strict ? decision.choice.memory.snapshot : 0);
   device_.cap_memory(bytes * placement_.sharers, strict);
 }
 
@@ -207,6 +255,7 @@ void Trainer::adopt(const Decision& decision, TrainState state) {
   cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
+  if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());
 }
 
 }  // namespace braid

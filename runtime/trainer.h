@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoints/folder.h"
-#include "runtime/identity.h"
+#include "runtime/checkpointing/lookout.h"
 #include "runtime/reporter.h"
 
 namespace braid {
@@ -24,20 +23,21 @@ class Trainer {
     std::optional<double> validation_loss;
   };
 
-  /// Trains one step, then evaluates and saves if either is due.
+  /// Trains one step, then evaluates and saves if either is due. After a signal, it saves and throws.
   Outcome advance();
 
  private:
-  Precision choose_precision(const std::optional<Manifest>& saved) const;
-  void check_ranks_agree();
+  Precision choose_precision(const Manifest* saved) const;
+  void require_ranks_agree(const std::string& mine, const char* subject);
   Decision settle(Decision decision, TrainState* state, Plan current);
   std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state);
   void cap_memory(const Decision& decision, bool strict) const;
   void adopt(const Decision& decision, TrainState state);
   StepResult train_step();
   void trace(const Laps& laps);
-  void save();
-  bool is_due(int64_t every) const { return finished() || (every > 0 && step() % every == 0); }
+  std::optional<double> close_step(bool has_trained);
+  void heed_signals();
+  Moment moment() const;
 
   Job job_;
   Placement placement_;
@@ -45,14 +45,22 @@ class Trainer {
   Communicator& world_;
   Reporter& reporter_;
   Resources resources_;
-  std::unique_ptr<CheckpointFolder> checkpoints_;  // Null if the job keeps none.
-  bool just_saved_ = false;
   std::unique_ptr<Model> model_;
   Datasets data_;
-  Identity identity_;
   int64_t steps_ = 0;
+  int64_t evaluated_step_ = 0;
   std::unique_ptr<Pilot> pilot_;
   std::unique_ptr<Engine> engine_;
+
+  struct Resting {
+    Layout layout;
+    TrainState state;
+  };
+
+  std::unique_ptr<Resting> resting_;  // Between one engine and the next.
+  Gate gate_;                         // Passed to change either of the two, or to use the saver.
+  std::unique_ptr<Saver> saver_;      // Null if the job keeps no checkpoints.
+  std::unique_ptr<Lookout> lookout_;  // Null without checkpoint.grace.
 };
 
 /// Trains a job to its end.

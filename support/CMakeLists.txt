@@ -1,3 +1,4 @@
 braid_library(support
-  SOURCES files.cpp machine.cpp text.cpp units.cpp
-  PUBLIC fmt::fmt Threads::Threads)
+  SOURCES checksum.cpp files.cpp machine.cpp signals.cpp text.cpp units.cpp
+  PUBLIC fmt::fmt Threads::Threads
+  PRIVATE xxhash_header)

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <fstream>
@@ -68,6 +69,14 @@ void File::write(std::span<const std::byte> bytes) {
   }
 }
 
+void File::truncate(int64_t size) {
+  if (::ftruncate(descriptor_, size) != 0)
+    throw failure("cannot write {}: {}", path_.string(), system_reason());
+}
+
+// Only a hint: `sync` reports any error.
+void File::start_sync() const { ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 void File::sync() {
   if (::fsync(descriptor_) != 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
 }
@@ -125,8 +134,46 @@ void refuse_to_overwrite(const std::filesystem::path& output, const std::string&
 
 void make_folder(const fs::path& path) {
   std::error_code error;
+  std::vector<fs::path> parents;  // Of the folders that are missing.
+  for (fs::path at = fs::absolute(path); !fs::exists(at, error) && at.has_relative_path();
+       at = at.parent_path()) {
+    parents.push_back(at.parent_path());
+  }
   fs::create_directories(path, error);
   if (error) throw bad_input("cannot make the folder {}: {}", path.string(), error.message());
+  for (const fs::path& parent : parents) {
+    if (::access(parent.c_str(), R_OK) == 0) sync_folder(parent);
+  }
+}
+
+void make_new_folder(const fs::path& path) {
+  if (::mkdir(path.c_str(), 0777) != 0)
+    throw failure("cannot make the folder {}: {}", path.string(), system_reason());
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    throw bad_input("cannot read the folder {}: {}", folder.string(), error.message());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void rename_entry(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    throw failure("cannot rename {} to {}: {}", from.string(), to.string(), system_reason());
+  }
+}
+
+void remove_tree(const fs::path& path) {
+  std::error_code ignored;
+  fs::remove_all(path, ignored);
 }
 
 void sync_folder(const fs::path& path) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace braid {
 
@@ -25,6 +26,9 @@ class File {
   void read(int64_t offset, std::span<std::byte> bytes) const;
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void truncate(int64_t size);
+  /// Sends what was written on its way to the disk, so that `sync` has less to wait for.
+  void start_sync() const;
   /// Returns once all that was written is on the disk.
   void sync();
 
@@ -62,8 +66,20 @@ void write_text(const std::filesystem::path& path, std::string_view text);
 void refuse_to_overwrite(const std::filesystem::path& output, const std::string& flag,
                          std::initializer_list<std::filesystem::path> inputs);
 
-/// Makes a folder and its parents where they are missing.
+/// Makes a folder and its parents where they are missing, durably.
 void make_folder(const std::filesystem::path& path);
+
+/// Makes a folder whose parent must exist, and which must not.
+void make_new_folder(const std::filesystem::path& path);
+
+/// The names in a folder, sorted. One that does not exist has none.
+std::vector<std::string> names_in(const std::filesystem::path& folder);
+
+/// Renames a file or a folder. It replaces a file, but no folder that holds anything.
+void rename_entry(const std::filesystem::path& from, const std::filesystem::path& to);
+
+/// Deletes as much of a folder as can be.
+void remove_tree(const std::filesystem::path& path);
 
 /// Makes the creation and renaming of a folder's entries durable.
 void sync_folder(const std::filesystem::path& path);

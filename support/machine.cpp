@@ -88,6 +88,11 @@ std::string processor_name() {
   return "";
 }
 
+std::string random_id() {
+  std::random_device entropy;
+  return fmt::format("{:08x}{:08x}", entropy(), entropy());
+}
+
 std::string process_id() {
   static const std::string id = std::to_string(::getpid()) + "-" + std::to_string(std::random_device()());
   return id;

@@ -19,6 +19,9 @@ std::string machine_id();
 /// The make and model of this machine's processors, or nothing if the system does not say.
 std::string processor_name();
 
+/// Sixteen hexadecimal digits that no other call gives, on any machine.
+std::string random_id();
+
 /// Equal for threads of one process, and for no others on any machine.
 std::string process_id();
 

@@ -58,7 +58,9 @@ std::optional<double> parse_rate(std::string_view text) {
 
 std::optional<double> parse_duration(std::string_view text) {
   const auto [number, unit] = split_unit(text);
-  return in_units(number, unit, {{"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}});
+  const auto milliseconds = in_units(
+      number, unit, {{"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}, {"d", 86400e3}});
+  return milliseconds ? std::optional(*milliseconds / 1e3) : std::nullopt;
 }
 
 std::string format_bytes(int64_t bytes) {

@@ -33,7 +33,7 @@ endif()
 
 braid_test_program(unit_tests
   main.cpp
-  checkpoints/folder_test.cpp
+  checkpoints/readers_test.cpp checkpoints/store_test.cpp
   kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
   parallel/description_test.cpp parallel/in_process_test.cpp parallel/layout_test.cpp
   parallel/verifier_test.cpp
@@ -49,6 +49,14 @@ foreach(capability default avx2)
   set_tests_properties(kernels_${capability} PROPERTIES
     ENVIRONMENT "ATEN_CPU_CAPABILITY=${capability};ONEDNN_MAX_CPU_ISA=AVX2")
 endforeach()
+
+# A program of its own, as it replaces the C library's file operations.
+braid_test_program(fault_tests main.cpp checkpoints/fault_test.cpp checkpoints/faulty_disk.cpp)
+add_test(NAME faults COMMAND fault_tests)
+
+# scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
+add_library(fuzz_targets OBJECT fuzz/manifest.cpp fuzz/safetensors.cpp)
+target_link_libraries(fuzz_targets PRIVATE braid_checkpoints)
 
 # One suite, on each transport. Its traffic stays in shared memory and on loopback.
 add_test(NAME ranks_in_process COMMAND rank_tests)

@@ -1,7 +1,9 @@
 """The end-to-end tests run the built program as a user would."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -42,6 +44,31 @@ dir = "out"
 """
 
 
+def on_nodes(nodes, words_for):
+    command = [str(ROOT / "tests/launch/local-mpirun")]
+    for node in nodes:
+        command += ["-n", "1", "env", f"BRAID_NODE={node}", BRAID, *words_for(node), ":"]
+    return command[:-1]
+
+
+def run(command, status=0, env=None):
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, env=os.environ | (env or {})
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def read_until(process, words):
+    """What a running job prints, up to the first line with these words."""
+    text = ""
+    for line in process.stdout:
+        text += line
+        if words in line:
+            return text
+    raise AssertionError(f"the job ended without saying {words!r}:\n{text}")
+
+
 class Job:
     """A small job in a folder of its own. Settings are `--set` keys, with __ for the dot."""
 
@@ -52,20 +79,49 @@ class Job:
         self.corpus = folder / "corpus.txt"
         self.corpus.write_bytes((ROOT / "examples/demo/rope-walk.txt").read_bytes())
 
-    def command(self, verb="train", via="alone", ranks=1, **settings):
-        words = [*LAUNCHERS[via](ranks), *verb.split(), str(self.file)]
+    def command(self, verb="train", via="alone", ranks=1, nodes="", **settings):
+        """Each letter of `nodes` is a rank under mpirun, on a node of that name with a folder of its own."""
+        words = [*verb.split(), str(self.file)]
         for key, value in settings.items():
             text = json.dumps(value) if isinstance(value, bool) else value
             words += ["--set", f"{key.replace('__', '.')}={text}"]
-        return words
+        if not nodes:
+            return [*LAUNCHERS[via](ranks), *words]
+        local = ["--set", "checkpoint.storage=node-local", "--set"]
+        return on_nodes(nodes, lambda node: [*words, *local, f"checkpoint.dir={node}"])
 
     def run(self, *arguments, status=0, env=None, **settings):
-        command = self.command(*arguments, **settings)
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=600, env=os.environ | (env or {})
-        )
-        assert result.returncode == status, result.stdout + result.stderr
-        return result
+        return run(self.command(*arguments, **settings), status, env)
+
+    @contextlib.contextmanager
+    def start(self, *arguments, before=(), **settings):
+        """A process whose `stdout` has its errors too."""
+        command = [*before, *self.command(*arguments, **settings)]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+                self.kill_ranks()
+
+    def ranks(self):
+        """The process of each rank that a launcher has started, by rank."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if str(self.file).encode() not in (process / "cmdline").read_bytes():
+                    continue
+                for variable in (process / "environ").read_bytes().split(b"\0"):
+                    if variable.startswith((b"BRAID_RANK=", b"OMPI_COMM_WORLD_RANK=")):
+                        found[int(variable.partition(b"=")[2])] = int(process.name)
+        return found
+
+    def kill_ranks(self):
+        for process in self.ranks().values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
 
     def events(self, kind, output="out"):
         lines = (self.folder / output / "metrics.jsonl").read_text().splitlines()
@@ -74,10 +130,29 @@ class Job:
     def losses(self, output="out"):
         return [event["loss"] for kind in ("step", "eval") for event in self.events(kind, output)]
 
+    def steps(self, kind):
+        return [event["step"] for event in self.events(kind)]
+
+    def kept(self, folder="out/checkpoints"):
+        return sorted(int(path.name[5:]) for path in (self.folder / folder).glob("step-*"))
+
+    def assert_equals_unbroken(self, tolerance=1e-9, **settings):
+        """Every step has been trained, some perhaps twice, and each time with the loss of a plain run."""
+        last = max(self.steps("step"))
+        self.run(output__dir="unbroken", train__steps=last, **settings)
+        expected = self.losses("unbroken")
+        assert set(self.steps("step")) == set(range(1, last + 1))
+        worst = max(abs(event["loss"] / expected[event["step"] - 1] - 1) for event in self.events("step"))
+        assert worst <= tolerance
+        return worst
+
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "sm,self")
+    monkeypatch.setenv(
+        "UCX_MEM_EVENTS", "no"
+    )  # Shared memory needs no hooks, and they double the time to start.
     monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
     return Job(tmp_path)
 

@@ -1,5 +1,6 @@
 #include "parallel/comm/agreement.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -51,6 +52,25 @@ std::vector<std::string> gather_text(Communicator& group, const std::string& tex
   return all;
 }
 
+// In each round, the ranks that have the text double.
+std::string broadcast_text(Communicator& group, int root, const std::string& text) {
+  const auto length =
+      static_cast<int64_t>(gather_numbers(group, {static_cast<double>(text.size())})[root][0]);
+  if (length == 0) return "";
+  const at::Tensor bytes = at::empty({length}, at::kByte);
+  auto* first = static_cast<char*>(bytes.data_ptr());
+  if (group.rank() == root) std::ranges::copy(text, first);
+  const int place = (group.rank() - root + group.size()) % group.size();
+  for (int told = 1; told < group.size(); told *= 2) {
+    if (place < told && place + told < group.size()) {
+      group.exchange({{(group.rank() + told) % group.size(), bytes}}, {}).wait();
+    } else if (place >= told && place < 2 * told) {
+      group.exchange({}, {{(root + place - told) % group.size(), bytes}}).wait();
+    }
+  }
+  return {first, first + length};
+}
+
 void together(Communicator& group, const std::function<void()>& work) {
   std::string outcome;  // Empty, or the exit status followed by the message.
   try {
@@ -63,7 +83,8 @@ void together(Communicator& group, const std::function<void()>& work) {
   if (failed == outcomes.end()) return;
   const std::string where =
       failed == outcomes.begin() ? "" : fmt::format("on rank {}: ", failed - outcomes.begin());
-  throw AgreedError(static_cast<ExitStatus>(failed->front()), where + failed->substr(1));
+  throw AgreedError(static_cast<ExitStatus>(static_cast<unsigned char>(failed->front())),
+                    where + failed->substr(1));
 }
 
 std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {
@@ -86,7 +107,7 @@ void on_first_rank(Communicator& group, const std::function<void()>& work) {
 std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work) {
   std::string answer;
   on_first_rank(group, [&] { answer = work(); });
-  return gather_text(group, answer).front();
+  return broadcast_text(group, 0, answer);
 }
 
 }  // namespace braid

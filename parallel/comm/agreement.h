@@ -12,6 +12,9 @@ namespace braid {
 /// Every rank's `text`, in rank order.
 std::vector<std::string> gather_text(Communicator& group, const std::string& text);
 
+/// The `text` of rank `root`.
+std::string broadcast_text(Communicator& group, int root, const std::string& text);
+
 /// Every rank's `numbers`, in rank order. All give the same count.
 std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers);
 

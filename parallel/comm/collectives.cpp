@@ -33,11 +33,34 @@ auto adder_for(at::ScalarType type) {
   throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
 }
 
+// What all the groups of a rank share. A lane is opened when its first group is made.
+struct Lanes {
+  struct Open {
+    std::shared_ptr<TransferQueue> queue;
+    Tensor inbox;  // Where each piece that is to be added lands.
+  };
+
+  const Open& open(Lane lane) {
+    const std::scoped_lock turn(wire->turn);
+    if (!opened[lane].queue) {
+      opened[lane] = {std::make_shared<TransferQueue>(wire, lane),
+                      at::empty({lane == Lane::training ? piece_bytes : 64 * kibibyte}, at::kByte)};
+    }
+    return opened[lane];
+  }
+
+  std::shared_ptr<Wire> wire;
+  ByLane<Open> opened;
+};
+
 class WireCommunicator final : public Communicator {
  public:
-  // The queue is shared by all the groups of a rank. Each piece that is to be added lands in `inbox`.
-  WireCommunicator(std::shared_ptr<TransferQueue> queue, Tensor inbox, std::vector<int> members, int rank)
-      : queue_(std::move(queue)), inbox_(std::move(inbox)), members_(std::move(members)), rank_(rank) {}
+  WireCommunicator(std::shared_ptr<Lanes> lanes, Lane lane, std::vector<int> members, int rank)
+      : lanes_(std::move(lanes)),
+        lane_(lane),
+        open_(lanes_->open(lane)),
+        members_(std::move(members)),
+        rank_(rank) {}
 
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(members_.size()); }
@@ -70,8 +93,11 @@ class WireCommunicator final : public Communicator {
     if (mine == ranks.end()) throw failure("rank {} made a group that it is not in", rank_);
     std::vector<int> members(ranks.size());
     std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
-    return std::make_unique<WireCommunicator>(queue_, inbox_, members,
-                                              static_cast<int>(mine - ranks.begin()));
+    return std::make_unique<WireCommunicator>(lanes_, lane_, members, static_cast<int>(mine - ranks.begin()));
+  }
+
+  std::unique_ptr<Communicator> in_lane(Lane lane) override {
+    return std::make_unique<WireCommunicator>(lanes_, lane, members_, rank_);
   }
 
  private:
@@ -110,7 +136,7 @@ class WireCommunicator final : public Communicator {
 
   void add_reduce_scatter(std::vector<Round>& rounds, const Tensor& data) const {
     const auto add = adder_for(data.scalar_type());
-    const Tensor inbox = inbox_.view(data.scalar_type());
+    const Tensor inbox = open_.inbox.view(data.scalar_type());
     const int64_t piece = inbox.numel();
     for (int64_t start = 0; start < ceil_div(data.numel(), size()); start += piece) {
       for (int step = 1; step < size(); ++step) {
@@ -130,11 +156,13 @@ class WireCommunicator final : public Communicator {
 
   Pending start(std::vector<Round> rounds) {
     if (rounds.empty()) return {};
-    return Pending([queue = queue_, ticket = queue_->push(std::move(rounds))] { queue->wait(ticket); });
+    return Pending(
+        [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });
   }
 
-  std::shared_ptr<TransferQueue> queue_;
-  Tensor inbox_;
+  std::shared_ptr<Lanes> lanes_;
+  Lane lane_;
+  const Lanes::Open& open_;
   std::vector<int> members_;
   int rank_;
 };
@@ -145,8 +173,8 @@ std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
   std::vector<int> members(wire->size());
   std::iota(members.begin(), members.end(), 0);
   const int rank = wire->rank();
-  return std::make_unique<WireCommunicator>(std::make_shared<TransferQueue>(std::move(wire)),
-                                            at::empty({piece_bytes}, at::kByte), members, rank);
+  return std::make_unique<WireCommunicator>(std::make_shared<Lanes>(Lanes{std::move(wire)}), Lane::training,
+                                            members, rank);
 }
 
 }  // namespace braid

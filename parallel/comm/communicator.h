@@ -29,11 +29,16 @@ struct Message {
   at::Tensor data;
 };
 
+/// A rank's transfers keep their order within a lane. Lanes do not wait for each other, so each may have a
+/// thread of its own.
+enum class Lane { training, saving, notices };
+inline constexpr int lane_count = 3;
+
 /// A group of ranks. Every call is asynchronous, works in place on contiguous tensors, and keeps them
 /// alive until the transfer ends.
 ///
-/// All transports follow NCCL's rules. A rank's transfers run one after another in the order in which it
-/// started them, whatever their groups. There are no tags, and a send ends only once it is received.
+/// All transports follow NCCL's rules. A lane's transfers run one after another in the order in which the
+/// rank started them, whatever their groups. There are no tags, and a send ends only once it is received.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -56,6 +61,9 @@ class Communicator {
 
   /// The group of `ranks`, numbered in that order. Its members call this, and no others.
   virtual std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) = 0;
+
+  /// These ranks in another lane, for tensors on the host. It involves no other rank.
+  virtual std::unique_ptr<Communicator> in_lane(Lane lane) = 0;
 };
 
 }  // namespace braid

@@ -23,10 +23,10 @@ struct Channel {
 
 struct Hub {
   explicit Hub(int ranks) : size(ranks), channels(static_cast<size_t>(ranks) * ranks), left(ranks) {}
-  Channel& channel(int from, int to) { return channels[from * size + to]; }
+  Channel& channel(Lane lane, int from, int to) { return channels[from * size + to][lane]; }
 
   int size;
-  std::vector<Channel> channels;
+  std::vector<ByLane<Channel>> channels;
   std::vector<std::atomic<bool>> left;
   std::atomic<bool> aborted = false;
 };
@@ -38,40 +38,42 @@ class ThreadWire final : public Wire {
   int rank() const override { return rank_; }
   int size() const override { return hub_->size; }
 
-  void send(int peer, std::span<const std::byte> bytes) override {
-    Channel& channel = hub_->channel(rank_, peer);
+  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
+    Channel& channel = hub_->channel(lane, rank_, peer);
     const std::scoped_lock lock(channel.mutex);
     channel.offered.push_back(bytes);
-    sending_.push_back(peer);
+    sending_[lane].push_back(peer);
   }
 
-  void receive(int peer, std::span<std::byte> bytes) override { receiving_[peer].push_back(bytes); }
+  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
+    receiving_[lane][peer].push_back(bytes);
+  }
 
-  bool progress() override {
+  bool progress(Lane lane) override {
     if (hub_->aborted) throw PeerFailure("another rank has failed");
-    for (auto& [peer, buffers] : receiving_) {
+    for (auto& [peer, buffers] : receiving_[lane]) {
       const bool had_left = hub_->left[peer];
-      take_offers(peer, buffers);
+      take_offers(lane, peer, buffers);
       if (had_left && !buffers.empty()) {
         throw failure("rank {} ended without sending to rank {}", peer, rank_);
       }
     }
-    std::erase_if(receiving_, [](const auto& entry) { return entry.second.empty(); });
-    std::erase_if(sending_, [&](int peer) {
+    std::erase_if(receiving_[lane], [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(sending_[lane], [&](int peer) {
       const bool had_left = hub_->left[peer];
-      Channel& channel = hub_->channel(rank_, peer);
+      Channel& channel = hub_->channel(lane, rank_, peer);
       const std::scoped_lock lock(channel.mutex);
       if (had_left && !channel.offered.empty()) {
         throw failure("rank {} ended without receiving from rank {}", peer, rank_);
       }
       return channel.offered.empty();
     });
-    return receiving_.empty() && sending_.empty();
+    return receiving_[lane].empty() && sending_[lane].empty();
   }
 
  private:
-  void take_offers(int peer, std::deque<std::span<std::byte>>& buffers) {
-    Channel& channel = hub_->channel(peer, rank_);
+  void take_offers(Lane lane, int peer, std::deque<std::span<std::byte>>& buffers) {
+    Channel& channel = hub_->channel(lane, peer, rank_);
     const std::scoped_lock lock(channel.mutex);
     for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
       if (channel.offered.front().size() != buffers.front().size()) {
@@ -83,8 +85,8 @@ class ThreadWire final : public Wire {
 
   std::shared_ptr<Hub> hub_;
   int rank_;
-  std::vector<int> sending_;
-  std::map<int, std::deque<std::span<std::byte>>> receiving_;
+  ByLane<std::vector<int>> sending_;
+  ByLane<std::map<int, std::deque<std::span<std::byte>>>> receiving_;
 };
 
 }  // namespace

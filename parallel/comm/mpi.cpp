@@ -13,8 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int data_tag = 0;
-constexpr int failure_tag = 1;
+constexpr int failure_tag = lane_count;  // The tags before it are the lanes'.
 
 std::string describe(int code) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -44,23 +43,25 @@ class Mpi final : public MpiWire {
   int size() const override { return size_; }
 
   // A synchronous send, so that a program that relies on MPI's buffering hangs here as it would on NCCL.
-  void send(int peer, std::span<const std::byte> bytes) override {
-    posted_.push_back({.peer = peer});
-    check(MPI_Issend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, data_tag, MPI_COMM_WORLD,
-                     &posted_.back().request),
+  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
+    Posted& message = posted_[lane].emplace_back(Posted{.peer = peer});
+    check(MPI_Issend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, static_cast<int>(lane),
+                     MPI_COMM_WORLD, &message.request),
           "send");
   }
 
-  void receive(int peer, std::span<std::byte> bytes) override {
-    posted_.push_back({.peer = peer, .expected_bytes = static_cast<int>(bytes.size())});
-    check(MPI_Irecv(bytes.data(), posted_.back().expected_bytes, MPI_BYTE, peer, data_tag, MPI_COMM_WORLD,
-                    &posted_.back().request),
+  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
+    Posted& message =
+        posted_[lane].emplace_back(Posted{.peer = peer, .expected_bytes = static_cast<int>(bytes.size())});
+    check(MPI_Irecv(bytes.data(), message.expected_bytes, MPI_BYTE, peer, static_cast<int>(lane),
+                    MPI_COMM_WORLD, &message.request),
           "receive");
   }
 
-  bool progress() override {
-    while (!posted_.empty() && has_ended(posted_.back())) posted_.pop_back();
-    return posted_.empty();
+  bool progress(Lane lane) override {
+    std::vector<Posted>& posted = posted_[lane];
+    while (!posted.empty() && has_ended(posted.back())) posted.pop_back();
+    return posted.empty();
   }
 
   void close() override { MPI_Finalize(); }
@@ -109,7 +110,7 @@ class Mpi final : public MpiWire {
 
   int rank_ = 0;
   int size_ = 1;
-  std::vector<Posted> posted_;
+  ByLane<std::vector<Posted>> posted_;
 };
 
 }  // namespace

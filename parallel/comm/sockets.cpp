@@ -1,5 +1,5 @@
-// Each ordered pair of ranks has a socket. The receiver writes the size of each message that it is ready for,
-// and only then does the sender write the message, so that nothing is sent unasked.
+// Each ordered pair of ranks has a socket for each lane. The receiver writes the size of each message that it
+// is ready for, and only then does the sender write the message, so that nothing is sent unasked.
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -10,6 +10,7 @@
 
 #include "parallel/comm/transports.h"
 #include "support/files.h"
+#include "support/range.h"
 
 namespace braid {
 namespace {
@@ -97,29 +98,33 @@ class Sockets final : public ProcessWire {
     outgoing_.resize(addresses.size());
     incoming_.resize(addresses.size());
     for (int peer = 0; peer < std::ssize(addresses); ++peer) {
-      if (peer != rank) connect(peer, addresses[peer]);
+      for (int lane = 0; lane < lane_count && peer != rank; ++lane)
+        connect({rank, lane}, peer, addresses[peer]);
     }
-    for (size_t accepted = 1; accepted < addresses.size();) accepted += accept(listener) ? 1 : 0;
+    for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);)
+      accepted += accept(listener) ? 1 : 0;
     ::close(listener);
   }
 
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(outgoing_.size()); }
 
-  void send(int peer, std::span<const std::byte> bytes) override {
-    outgoing_[peer].post({const_cast<std::byte*>(bytes.data()), bytes.size()});
+  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
+    outgoing_[peer][lane].post({const_cast<std::byte*>(bytes.data()), bytes.size()});
   }
 
-  void receive(int peer, std::span<std::byte> bytes) override { incoming_[peer].post(bytes); }
+  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
+    incoming_[peer][lane].post(bytes);
+  }
 
-  bool progress() override {
+  bool progress(Lane lane) override {
     bool idle = true;
     for (int peer = 0; peer < size(); ++peer) {
-      incoming_[peer].receive();
-      if (const auto asked = outgoing_[peer].send()) {
+      incoming_[peer][lane].receive();
+      if (const auto asked = outgoing_[peer][lane].send()) {
         size_mismatch(rank_, peer, *asked);
       }
-      idle = idle && incoming_[peer].idle() && outgoing_[peer].idle();
+      idle = idle && incoming_[peer][lane].idle() && outgoing_[peer][lane].idle();
     }
     return idle;
   }
@@ -127,21 +132,26 @@ class Sockets final : public ProcessWire {
   void close() override {
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank_) continue;
-      incoming_[peer].close();
-      outgoing_[peer].close();
+      for (const Line& line : incoming_[peer]) line.close();
+      for (const Line& line : outgoing_[peer]) line.close();
     }
   }
 
  private:
-  void connect(int peer, const std::string& name) {
+  struct Greeting {
+    int rank = -1;
+    int lane = -1;
+  };
+
+  void connect(Greeting greeting, int peer, const std::string& name) {
     sockaddr_un address{};
     std::memcpy(&address, name.data(), std::min(name.size(), sizeof(address)));
     const int descriptor = new_socket();
     if (::connect(descriptor, reinterpret_cast<sockaddr*>(&address), name.size()) != 0 ||
-        ::send(descriptor, &rank_, sizeof(rank_), MSG_NOSIGNAL) != sizeof(rank_)) {
+        ::send(descriptor, &greeting, sizeof(greeting), MSG_NOSIGNAL) != sizeof(greeting)) {
       throw PeerFailure(fmt::format("cannot reach rank {}: {}", peer, system_reason()));
     }
-    outgoing_[peer] = {descriptor, peer};
+    outgoing_[peer][static_cast<Lane>(greeting.lane)] = {descriptor, peer};
   }
 
   // Any user of the machine can connect to such a name, so only this user's processes are heard.
@@ -150,19 +160,19 @@ class Sockets final : public ProcessWire {
         checked(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept a connection");
     ucred caller{};
     socklen_t length = sizeof(caller);
-    int peer = -1;
+    Greeting peer;
     const bool is_peer = ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &caller, &length) == 0 &&
                          caller.uid == ::geteuid() &&
-                         ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) && peer >= 0 &&
-                         peer < std::ssize(incoming_);
-    if (is_peer) incoming_[peer] = {descriptor, peer};
+                         ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
+                         Range{0, size()}.contains(peer.rank) && Range{0, lane_count}.contains(peer.lane);
+    if (is_peer) incoming_[peer.rank][static_cast<Lane>(peer.lane)] = {descriptor, peer.rank};
     if (!is_peer) ::close(descriptor);
     return is_peer;
   }
 
   int rank_;
-  std::vector<Line> outgoing_;  // By peer.
-  std::vector<Line> incoming_;
+  std::vector<ByLane<Line>> outgoing_;  // By peer.
+  std::vector<ByLane<Line>> incoming_;
 };
 
 }  // namespace

@@ -33,6 +33,8 @@ class StagedGroup final : public Communicator {
     return staged_group(host_->subgroup(ranks));
   }
 
+  std::unique_ptr<Communicator> in_lane(Lane lane) override { return host_->in_lane(lane); }
+
  private:
   Pending staged(Pending (Communicator::*collective)(const Tensor&), const Tensor& data) {
     const Tensor copy = data.cpu();

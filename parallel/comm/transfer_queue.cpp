@@ -31,8 +31,8 @@ void Wire::size_mismatch(int sender, int receiver, size_t expected_bytes) {
       receiver, expected_bytes, sender);
 }
 
-TransferQueue::TransferQueue(std::shared_ptr<Wire> wire)
-    : wire_(std::move(wire)), background_([this] { run_in_background(); }) {}
+TransferQueue::TransferQueue(std::shared_ptr<Wire> wire, Lane lane)
+    : wire_(std::move(wire)), lane_(lane), background_([this] { run_in_background(); }) {}
 
 TransferQueue::~TransferQueue() {
   {
@@ -65,8 +65,8 @@ void TransferQueue::wait(int64_t ticket) {
     } else if (stalled.seconds() < 2e-3) {
       std::this_thread::yield();
     } else {
-      // A long wait means that a peer is computing, perhaps on this very core.
-      std::this_thread::sleep_for(50us);
+      // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk.
+      std::this_thread::sleep_for(lane_ != Lane::training && stalled.seconds() > 0.05 ? 1000us : 50us);
     }
   }
 }
@@ -75,8 +75,7 @@ void TransferQueue::advance() {
   if (error_) return;
   try {
     while (!rounds_.empty()) {
-      if (!std::exchange(front_is_posted_, true)) post(rounds_.front());
-      if (!wire_->progress()) return;
+      if (!has_ended(rounds_.front())) return;
       if (rounds_.front().then) rounds_.front().then();
       rounds_.pop_front();
       front_is_posted_ = false;
@@ -87,15 +86,21 @@ void TransferQueue::advance() {
   }
 }
 
+bool TransferQueue::has_ended(const Round& round) {
+  const std::scoped_lock turn(wire_->turn);
+  if (!std::exchange(front_is_posted_, true)) post(round);
+  return wire_->progress(lane_);
+}
+
 // A large message starts with a request, which the receiver answers. Sends go first so that this rank's
 // request precedes its answer. Otherwise the peer's answer would queue behind its data, and the two
 // directions take turns.
 void TransferQueue::post(const Round& round) {
   for (const Message& message : round.sends) {
-    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(message.peer, run); });
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(lane_, message.peer, run); });
   }
   for (const Message& message : round.receives) {
-    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(message.peer, run); });
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(lane_, message.peer, run); });
   }
 }
 

@@ -17,13 +17,13 @@ struct Round {
   std::function<void()> then;  ///< Runs once they have ended, before the next round starts.
 };
 
-/// One rank's transfers, which it runs a round at a time.
+/// One rank's transfers in one lane, which it runs a round at a time.
 ///
 /// A wire moves only while something calls it. A waiting thread does so, and while the rank computes, a
 /// background thread looks in a few thousand times a second.
 class TransferQueue {
  public:
-  explicit TransferQueue(std::shared_ptr<Wire> wire);
+  TransferQueue(std::shared_ptr<Wire> wire, Lane lane);
   TransferQueue(const TransferQueue&) = delete;
   TransferQueue& operator=(const TransferQueue&) = delete;
   ~TransferQueue();
@@ -34,6 +34,7 @@ class TransferQueue {
 
  private:
   void advance();
+  bool has_ended(const Round& round);
   void post(const Round& round);
   void run_in_background();
 
@@ -41,6 +42,7 @@ class TransferQueue {
   std::condition_variable wake_;
   std::deque<Round> rounds_;
   std::shared_ptr<Wire> wire_;
+  Lane lane_;
   bool front_is_posted_ = false;
   bool stopping_ = false;
   int64_t rounds_ended_ = 0;

@@ -30,31 +30,35 @@ class Ucx final : public ProcessWire {
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(endpoints_.size()); }
 
-  // The tag is only the sender's rank. The send is synchronous, as NCCL's are.
-  void send(int peer, std::span<const std::byte> bytes) override {
+  // The send is synchronous, as NCCL's are.
+  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
     const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    track(ucp_tag_send_sync_nbx(endpoints_[peer], bytes.data(), bytes.size(), rank_, &options), peer, 0);
+    track(lane,
+          {ucp_tag_send_sync_nbx(endpoints_[peer], bytes.data(), bytes.size(), tag_of(lane, rank_), &options),
+           peer, 0});
   }
 
-  void receive(int peer, std::span<std::byte> bytes) override {
+  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
     const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    track(ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), peer, ~ucp_tag_t{0}, &options), peer,
-          bytes.size());
+    track(lane,
+          {ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), tag_of(lane, peer), ~ucp_tag_t{0}, &options),
+           peer, bytes.size()});
   }
 
-  bool progress() override {
+  bool progress(Lane lane) override {
+    std::vector<Posted>& posted = posted_[lane];
     while (ucp_worker_progress(worker_) != 0) {
     }
-    for (; !posted_.empty() && has_ended(posted_.back()); posted_.pop_back()) {
-      ucp_request_free(posted_.back().request);
+    for (; !posted.empty() && has_ended(posted.back()); posted.pop_back()) {
+      ucp_request_free(posted.back().request);
     }
     // A receive from a dead peer stays pending for ever, so only the endpoint's handler tells of it.
-    for (const Posted& message : posted_) {
+    for (const Posted& message : posted) {
       if (verdicts_[message.peer] != UCS_OK && !has_ended(message)) {
         throw lost(message.peer, verdicts_[message.peer]);
       }
     }
-    return posted_.empty();
+    return posted.empty();
   }
 
   void close() override {
@@ -68,6 +72,8 @@ class Ucx final : public ProcessWire {
     int peer;
     size_t expected_bytes;  // Zero for a send.
   };
+
+  static ucp_tag_t tag_of(Lane lane, int sender) { return static_cast<ucp_tag_t>(lane) << 32 | sender; }
 
   static PeerFailure lost(int peer, ucs_status_t status) {
     return PeerFailure(fmt::format("lost contact with rank {}: {}", peer, ucs_status_string(status)));
@@ -98,9 +104,9 @@ class Ucx final : public ProcessWire {
     check(ucp_ep_create(worker_, &options, &endpoint), "connect to another rank");
   }
 
-  void track(void* request, int peer, size_t expected_bytes) {
-    if (UCS_PTR_IS_ERR(request)) throw lost(peer, UCS_PTR_STATUS(request));
-    posted_.push_back({request, peer, expected_bytes});
+  void track(Lane lane, const Posted& message) {
+    if (UCS_PTR_IS_ERR(message.request)) throw lost(message.peer, UCS_PTR_STATUS(message.request));
+    posted_[lane].push_back(message);
   }
 
   bool has_ended(const Posted& message) const {
@@ -121,7 +127,7 @@ class Ucx final : public ProcessWire {
   ucp_worker_h worker_ = nullptr;
   std::vector<ucp_ep_h> endpoints_;
   std::deque<ucs_status_t> verdicts_;  // By peer. UCX holds their addresses.
-  std::vector<Posted> posted_;
+  ByLane<std::vector<Posted>> posted_;
 };
 
 }  // namespace

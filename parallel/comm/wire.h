@@ -1,15 +1,29 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <span>
 
 #include "parallel/comm/communicator.h"
 
 namespace braid {
 
-/// All that a CPU transport has to supply: ordered, unbuffered messages between ranks. One thread at a
-/// time calls it, though not always the same one.
+/// One of something for each lane.
+template <class T>
+class ByLane {
+ public:
+  T& operator[](Lane lane) { return items_[static_cast<size_t>(lane)]; }
+  auto begin() { return items_.begin(); }
+  auto end() { return items_.end(); }
+
+ private:
+  std::array<T, lane_count> items_{};
+};
+
+/// All that a CPU transport has to supply: unbuffered messages between ranks, in order within each lane. Any
+/// thread may call it, holding `turn`.
 class Wire {
  public:
   virtual ~Wire() = default;
@@ -18,12 +32,14 @@ class Wire {
   virtual int size() const = 0;
 
   /// These post a message of 1 byte to 1 GiB, to or from another rank, and return at once.
-  virtual void send(int peer, std::span<const std::byte> bytes) = 0;
-  virtual void receive(int peer, std::span<std::byte> bytes) = 0;
+  virtual void send(Lane lane, int peer, std::span<const std::byte> bytes) = 0;
+  virtual void receive(Lane lane, int peer, std::span<std::byte> bytes) = 0;
 
-  /// Moves the posted messages along, and says whether all have ended. Throws `PeerFailure` if a peer has
-  /// gone, and `size_mismatch` if the two ends of a message differ.
-  virtual bool progress() = 0;
+  /// Moves a lane's posted messages along, and says whether all have ended. Throws `PeerFailure` if a peer
+  /// has gone, and `size_mismatch` if the two ends of a message differ.
+  virtual bool progress(Lane lane) = 0;
+
+  std::mutex turn;
 
  protected:
   [[noreturn]] static void size_mismatch(int sender, int receiver, size_t expected_bytes);

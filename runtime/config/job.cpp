@@ -23,9 +23,9 @@ constexpr Bounds fraction{0, 1, "from 0 to 1"};
 constexpr Bounds below_one{0, 1 - 1e-12, "of at least 0 and below 1"};
 
 // The choices are in the order of the enumeration's values.
-template <class Enum>
-std::optional<Enum> choice_of(const Section& section, const std::string& key,
-                              const std::vector<std::string>& choices) {
+template <class Enum, class Names>
+std::optional<Enum> choice_of(const Section& section, const std::string& key, const Names& names) {
+  const std::vector<std::string> choices(names.begin(), names.end());
   const auto choice = section.choice(key, choices);
   if (!choice) return std::nullopt;
   return static_cast<Enum>(std::ranges::find(choices, *choice) - choices.begin());
@@ -81,11 +81,11 @@ ModelConfig read_model(const Section& section) {
 }
 
 DataConfig read_data(const Section& section) {
-  DataConfig data{.format = section.required(
-                      "format", choice_of<DataFormat>(section, "format", {"text", "tokens", "synthetic"})),
-                  .dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"}),
-                  .shuffle = section.flag("shuffle").value_or(true),
-                  .samples = section.integer("samples", 1)};
+  DataConfig data{
+      .format = section.required("format", choice_of<DataFormat>(section, "format", data_format_names)),
+      .dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"}),
+      .shuffle = section.flag("shuffle").value_or(true),
+      .samples = section.integer("samples", 1)};
   const bool has_files = data.format != DataFormat::synthetic;
   if (has_files) data.train = section.required("train", section.path("train"));
   if (has_files && section.has_string("validation")) {
@@ -113,7 +113,7 @@ TrainConfig read_train(const Section& section, JobUse use) {
   if (section.choice("precision", precisions) != "auto") {
     train.precision = choice_of<Precision>(section, "precision", precisions);
   }
-  train.device = choice_of<DeviceChoice>(section, "device", {"auto", "cpu", "cuda"}).value_or(train.device);
+  train.device = choice_of<DeviceChoice>(section, "device", device_names).value_or(train.device);
   train.loss_scale =
       section.number("loss_scale", {1, largest_loss_scale, "from 1 to 1e18"}).value_or(train.loss_scale);
   train.loss_scale_window = section.integer("loss_scale_window", 1).value_or(train.loss_scale_window);
@@ -122,8 +122,7 @@ TrainConfig read_train(const Section& section, JobUse use) {
 
 OptimizerConfig read_optimizer(const Section& section) {
   OptimizerConfig optimizer;
-  optimizer.type =
-      choice_of<OptimizerType>(section, "type", {"adamw", "adam", "sgd"}).value_or(optimizer.type);
+  optimizer.type = choice_of<OptimizerType>(section, "type", optimizer_names).value_or(optimizer.type);
   optimizer.lr = section.number("lr", non_negative).value_or(optimizer.lr);
   optimizer.eps = section.number("eps", positive).value_or(optimizer.eps);
   optimizer.momentum = section.number("momentum", below_one).value_or(0);
@@ -139,8 +138,7 @@ OptimizerConfig read_optimizer(const Section& section) {
 
 ScheduleConfig read_schedule(const Section& section, double lr) {
   const ScheduleConfig schedule{
-      .type = choice_of<ScheduleType>(section, "type", {"constant", "linear", "cosine"})
-                  .value_or(ScheduleType::constant),
+      .type = choice_of<ScheduleType>(section, "type", lr_schedule_names).value_or(ScheduleType::constant),
       .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
       .decay_steps = section.integer("decay_steps", 1),
       .min_lr = section.number("min_lr", non_negative).value_or(0)};
@@ -186,7 +184,7 @@ Pins read_pins(const Section& section) {
             .stage_blocks = whole_numbers<int>(section, "stage_blocks", 1),
             .stage_recompute = whole_numbers<int>(section, "stage_recompute", 0),
             .replica_batches = whole_numbers<int64_t>(section, "replica_batches", 0),
-            .packing = choice_of<Packing>(section, "placement", {packing_names.begin(), packing_names.end()}),
+            .packing = choice_of<Packing>(section, "placement", packing_names),
             .rank_order = read_ranks(section),
             .memory_limit = section.bytes("memory_limit")};
   section.choice("schedule", {schedule_name});
@@ -213,10 +211,25 @@ std::vector<Switch> read_switches(const Settings& settings, const std::filesyste
 std::optional<CheckpointConfig> read_checkpoint(const Section& section,
                                                 const std::filesystem::path& output_dir) {
   if (!section.exists()) return std::nullopt;
-  section.choice("storage", {"shared"});
   CheckpointConfig checkpoint{.dir = section.path("dir").value_or(output_dir / "checkpoints")};
-  checkpoint.every = section.integer("every", 0).value_or(checkpoint.every);
+  if (section.has_string("every")) {
+    checkpoint.every_seconds = section.duration("every");
+  } else {
+    checkpoint.every = section.integer("every", 0).value_or(checkpoint.every);
+  }
   checkpoint.keep = section.integer("keep", 1).value_or(checkpoint.keep);
+  checkpoint.keep_every = section.integer("keep_every", 0).value_or(checkpoint.keep_every);
+  checkpoint.is_node_local = section.choice("storage", {"shared", "node-local"}) == "node-local";
+  checkpoint.replicas = static_cast<int>(section.integer("replicas", 1).value_or(checkpoint.replicas));
+  checkpoint.shared_dir = section.path("shared_dir");
+  checkpoint.shared_every = section.integer("shared_every", 1).value_or(checkpoint.shared_every);
+  checkpoint.grace_seconds =
+      section.has_string("grace")
+          ? section.duration("grace")
+          : section.number("grace", {0, 1e9, R"(of seconds, or a time such as "30s")"});
+  checkpoint.in_background = section.flag("background").value_or(checkpoint.in_background);
+  refuse_unless(checkpoint.shared_dir.has_value(), section, "shared_every",
+                "a job with checkpoint.shared_dir");
   return checkpoint;
 }
 
@@ -243,6 +256,7 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
   Job job{.model = read_model(section("model")),
+          .initial_weights = section("model").path("weights"),
           .data = use == JobUse::train ? read_data(section("data")) : DataConfig(),
           .train = read_train(section("train"), use),
           .optimizer = read_optimizer(section("optimizer")),
@@ -256,7 +270,8 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
   for (const auto& [key, setting] : settings) {
     const bool is_path = key.ends_with(".dir") || key == "data.train" ||
                          (key == "data.validation" && job.data.validation_file);
-    if (!is_path && key != "output") job.settings[key] = setting.text;
+    const bool is_optional_path = key == "model.weights" || key == "checkpoint.shared_dir";
+    if (!is_path && key != "output") job.settings[key] = is_optional_path ? "a path" : setting.text;
   }
   return job;
 }

@@ -71,12 +71,30 @@ struct Switch {
 
 struct CheckpointConfig {
   std::filesystem::path dir;
-  int64_t every = 0;  ///< Zero saves only at the end.
+  int64_t every = 0;  ///< In steps. With neither this nor `every_seconds`, there is a save only at the end.
   int64_t keep = 3;
+  std::optional<double> every_seconds;
+  int64_t keep_every = 0;  ///< In steps.
+  bool is_node_local = false;
+  int replicas = 2;
+  std::optional<std::filesystem::path> shared_dir;
+  int64_t shared_every = 10;  ///< In saves.
+  std::optional<double> grace_seconds;
+  bool in_background = true;
+
+  bool wants_snapshot() const { return in_background && (every > 0 || every_seconds || keep_every > 0); }
+};
+
+/// What the command line says of where training starts. These are for one run, and so are not in the file.
+struct StartOptions {
+  std::optional<int64_t> step;
+  bool restarts = false;
+  std::vector<std::string> allowed_changes;  ///< Some of "data", "seed" and "batch".
 };
 
 struct Job {
   ModelConfig model;
+  std::optional<std::filesystem::path> initial_weights;
   DataConfig data;
   TrainConfig train;
   OptimizerConfig optimizer;
@@ -84,12 +102,19 @@ struct Job {
   Pins parallel;
   std::vector<Switch> switches;  ///< In order of their steps.
   std::optional<CheckpointConfig> checkpoint;
+  StartOptions start;
   std::filesystem::path output_dir;
   std::optional<int64_t> trace_step;
   std::optional<std::filesystem::path>
       profile_cache;                            ///< A folder. The environment chooses it, not the file.
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
 };
+
+/// How the job file spells each enumeration's values.
+inline constexpr std::array data_format_names = {"text", "tokens", "synthetic"};
+inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
+inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd"};
+inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};
 
 /// To be planned for, a job needs neither data nor a length.
 enum class JobUse { train, plan };

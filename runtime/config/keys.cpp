@@ -31,7 +31,7 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
     std::map<std::string, std::vector<std::string>> tables = {
         {"model",
          {"preset", "family", "layers", "hidden", "heads", "kv_heads", "mlp", "vocab", "sequence", "dropout",
-          "tie_embeddings", "norm_eps", "rope_theta"}},
+          "tie_embeddings", "norm_eps", "rope_theta", "weights"}},
         {"data", {"format", "train", "validation", "dtype", "shuffle", "samples"}},
         {"train",
          {"steps", "epochs", "batch", "seed", "precision", "device", "clip", "eval_every", "eval_samples",
@@ -41,7 +41,9 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
         {"parallel",
          {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks",
           "stage_recompute", "replica_batches", "placement", "ranks", "memory_limit"}},
-        {"checkpoint", {"dir", "every", "keep", "storage"}},
+        {"checkpoint",
+         {"dir", "every", "keep", "keep_every", "background", "grace", "storage", "replicas", "shared_dir",
+          "shared_every"}},
         {"output", {"dir", "trace_step"}},
     };
     tables["switch"] = tables["parallel"];

@@ -126,6 +126,15 @@ std::optional<int64_t> Section::bytes(const std::string& key) const {
   return size;
 }
 
+std::optional<double> Section::duration(const std::string& key) const {
+  const std::string rule = R"(a time must be above 0 and have its unit, such as "30s", "10m" or "2h")";
+  const auto given = exactly<std::string>(key, rule);
+  if (!given) return std::nullopt;
+  const auto value = parse_duration(*given);
+  if (!value) throw reject(key, rule);
+  return value;
+}
+
 std::optional<double> Section::rate(const std::string& key) const {
   const std::string rule = R"(it must be a rate with its unit, such as "100Gbit/s" or "12.5GB/s")";
   const auto given = exactly<std::string>(key, rule);

@@ -51,6 +51,8 @@ class Section {
   std::optional<std::string> choice(const std::string& key, const std::vector<std::string>& choices) const;
   std::optional<std::filesystem::path> path(const std::string& key) const;
   std::optional<int64_t> bytes(const std::string& key) const;
+  /// In seconds.
+  std::optional<double> duration(const std::string& key) const;
   /// In bytes a second.
   std::optional<double> rate(const std::string& key) const;
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "runtime/data/token_source.h"
+#include "support/checksum.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -55,6 +56,20 @@ class Windows final : public Dataset {
 
   int64_t target_count(std::span<const int64_t> samples) const override {
     return std::ssize(samples) * sequence_;
+  }
+
+  std::string fingerprint() const override {
+    constexpr int parts = 256;
+    constexpr int64_t most_of_each = 1 << 16;
+    Checksum checksum;
+    std::vector<int64_t> tokens;
+    for (int part = 0; part < parts; ++part) {
+      const Range range = split(size_ * sequence_ + 1, {part, parts});
+      tokens.resize(std::min(range.size(), most_of_each));
+      source_->read(first_ + range.begin, tokens);
+      checksum.add(std::as_bytes(std::span(tokens)));
+    }
+    return checksum.text();
   }
 
  private:

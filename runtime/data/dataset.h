@@ -18,6 +18,8 @@ class Dataset {
   virtual Values load(std::span<const int64_t> samples) const = 0;
   /// How many losses the model sums over these samples.
   virtual int64_t target_count(std::span<const int64_t> samples) const = 0;
+  /// Tells this data from other data. It covers all of a small set, and parts from end to end of a large one.
+  virtual std::string fingerprint() const = 0;
 };
 
 struct Datasets {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "parallel/comm/agreement.h"
+#include "planner/snapshot.h"
 #include "planner/switching.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
@@ -23,7 +24,12 @@ constexpr double least_later_gain = 0.08;
 }  // namespace
 
 Pilot::Pilot(const Model& model, const Job& job, const Resources& resources, Range steps, Communicator& world)
-    : job_(job), steps_(steps), world_(world), navigator_(model, job, resources, world) {
+    : job_(job),
+      steps_(steps),
+      world_(world),
+      navigator_(model, job, resources, world),
+      wants_snapshot_(job.checkpoint && job.checkpoint->wants_snapshot()) {
+  if (model.device().is_gpu()) spare_host_bytes_ = resources.spare_host_bytes;
   plan_ahead();
 }
 
@@ -48,7 +54,24 @@ Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
     decision.switch_bytes =
         switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
   }
+  if (wants_snapshot_) count_snapshot(decision, planner);
   return decision;
+}
+
+// Once a prediction has proved too low, none is trusted with a snapshot.
+void Pilot::count_snapshot(Decision& decision, const Planner& planner) const {
+  decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
+  if (spare_host_bytes_) {
+    decision.snapshot_fits = decision.snapshot_bytes <= *spare_host_bytes_;
+  } else if (Candidate fuller = with_snapshot(planner, decision.choice); fuller.fits() && !has_retreated_) {
+    decision.choice = std::move(fuller);
+    decision.snapshot_fits = true;
+  }
+}
+
+std::vector<Candidate> Pilot::by_preference(const Planner& planner, std::vector<Candidate> candidates) const {
+  if (wants_snapshot_ && !spare_host_bytes_) favour_snapshots(planner, candidates);
+  return candidates;
 }
 
 void Pilot::plan_ahead() {
@@ -65,10 +88,10 @@ void Pilot::plan_ahead() {
   }
   first_ = agree(pins, {}, [&](const Planner& planner) -> Choice {
     if (profile_after_) return {safe_start(planner).plan, "a safe start, while the first steps are profiled"};
-    return {planner.candidates(1).front().plan, !has_choice ? "the only plan that keeps [parallel] and fits"
-                                                : navigator_.is_measured()
-                                                    ? "the fastest by an earlier profile"
-                                                    : "the fastest by estimate"};
+    return {by_preference(planner, planner.candidates(wants_snapshot_ ? fallbacks : 1)).front().plan,
+            !has_choice                ? "the only plan that keeps [parallel] and fits"
+            : navigator_.is_measured() ? "the fastest by an earlier profile"
+                                       : "the fastest by estimate"};
   });
 
   for (Plan current = first_.choice.plan; next != job_.switches.end() && next->after_step < steps_.end;
@@ -82,7 +105,9 @@ void Pilot::plan_ahead() {
           ExitStatus::no_plan_fits,
           fmt::format("the switch after step {} is short of memory: both plans fit in {}, but moving the "
                       "state between them does not; raise parallel.memory_limit, or switch to a nearer plan",
-                      next->after_step, format_bytes(planner.profile().device_of(0).memory_bytes)));
+                      next->after_step,
+                      format_bytes(planner.profile().device_of(0).memory_bytes +
+                                   planner.profile().device_of(0).reserve_bytes)));
     });
     current = replay_[next->after_step].choice.plan;
   }
@@ -93,7 +118,7 @@ std::optional<double> Pilot::observe(double step_seconds, std::optional<double> 
     first_steps_.push_back(step_seconds);
     if (update_seconds) first_updates_.push_back(*update_seconds);
   }
-  if (!is_watching_) return std::nullopt;
+  if (std::exchange(is_excused_, false) || !is_watching_) return std::nullopt;
   const bool was_checked = watch_.is_checked();
   advice_ = watch_.observe(step_seconds);
   return !was_checked && watch_.is_checked() ? std::optional(watch_.recent_seconds()) : std::nullopt;
@@ -168,7 +193,8 @@ Decision Pilot::choose_from_profile(int64_t step, const Plan& current, const std
     });
     candidates.insert(std::ranges::lower_bound(candidates, running.seconds(), {}, &Candidate::seconds),
                       running);
-    const Candidate best = first_reachable(planner, current, candidates).value_or(running);
+    const Candidate best =
+        first_reachable(planner, current, by_preference(planner, candidates)).value_or(running);
     candidates.resize(std::min(candidates.size(), shortlist_length));
     if (repays_switch(planner, running, best, steps_.end - step, least_gain)) {
       return {best.plan,
@@ -191,6 +217,13 @@ bool Pilot::doubts(const Decision& decision) const {
 Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) {
   has_retreated_ = true;
   const Plan& plan = failed.choice.plan;
+  if (failed.choice.memory.snapshot > 0) {
+    Decision unburdened = agree(failed.pins, {}, [&](const Planner& /*planner*/) -> Choice {
+      return {plan, failed.reason, failed.shortlist};
+    });
+    unburdened.switch_bytes = failed.switch_bytes;
+    return unburdened;
+  }
   rejected_.push_back(plan);
   Decision decision = agree(
       failed.pins, state_has_moved ? std::optional(plan) : std::nullopt,

@@ -14,6 +14,8 @@ struct Decision {
   Pins pins;                         ///< Those in force.
   int64_t tensor_bytes = 0;          ///< What this rank's limit leaves for tensors.
   int64_t switch_bytes = 0;          ///< The fullest rank's peak as the state moves to the choice.
+  int64_t snapshot_bytes = 0;        ///< The largest rank's, if the job would save in the background.
+  bool snapshot_fits = false;
 };
 
 /// Decides which plan a running job is on. It starts on one that is sure to fit, times the first steps,
@@ -33,6 +35,8 @@ class Pilot {
   /// Notes a step's time, and that of this rank's update for each element. Gives the median step since the
   /// last decision, once there have been enough to check its prediction by.
   std::optional<double> observe(double step_seconds, std::optional<double> update_seconds);
+  /// Leaves the next step's time out of the watch, as a save will run beside it.
+  void excuse_next_step() { is_excused_ = true; }
   /// Whether `observe` has a use for the update's time, for which a GPU must be waited for.
   bool is_profiling() const { return profile_after_.has_value(); }
 
@@ -56,6 +60,8 @@ class Pilot {
 
   Decision agree(const Pins& pins, const std::optional<Plan>& current,
                  const std::function<Choice(const Planner&)>& choose);
+  void count_snapshot(Decision& decision, const Planner& planner) const;
+  std::vector<Candidate> by_preference(const Planner& planner, std::vector<Candidate> candidates) const;
   void plan_ahead();
   Decision choose_from_profile(int64_t step, const Plan& current, const std::string& cause,
                                double least_gain);
@@ -65,6 +71,8 @@ class Pilot {
   Range steps_;
   Communicator& world_;
   Navigator navigator_;
+  bool wants_snapshot_;
+  std::optional<int64_t> spare_host_bytes_;  // If the ranks are on GPUs, whose snapshots are on the host.
   Decision first_;
   std::map<int64_t, Decision> replay_;  // By the step that they follow.
 
@@ -74,6 +82,7 @@ class Pilot {
 
   Watch watch_;
   bool is_watching_ = false;
+  bool is_excused_ = false;
   Watch::Advice advice_ = Watch::Advice::carry_on;
   std::vector<Plan> proven_;    // Those that have run, the latest last.
   std::vector<Plan> rejected_;  // Those that have proved slow or too large.

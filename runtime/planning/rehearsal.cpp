@@ -46,6 +46,10 @@ class SilentGroup final : public Communicator {
     return std::make_unique<SilentGroup>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
+  std::unique_ptr<Communicator> in_lane(Lane /*lane*/) override {
+    return std::make_unique<SilentGroup>(*this);
+  }
+
  private:
   Share member_;
   Held& held_;

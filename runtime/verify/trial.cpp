@@ -135,6 +135,7 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   job.train.steps = trial.back().last_step;
   job.train.epochs.reset();
   job.checkpoint.reset();
+  job.output_dir = scratch;  // The real run's metrics tell of other checkpoints.
   const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
   Recorder recorder;
   for (auto leg = trial.begin(); leg != trial.end();) {

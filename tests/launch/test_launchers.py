@@ -7,23 +7,9 @@ import select
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 from conftest import BRAID
-
-
-def ranks_of(job):
-    """The process of each of the job's ranks, by rank."""
-    found = {}
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if str(job.file).encode() not in (process / "cmdline").read_bytes():
-                continue
-            for variable in (process / "environ").read_bytes().split(b"\0"):
-                if variable.startswith((b"BRAID_RANK=", b"OMPI_COMM_WORLD_RANK=")):
-                    found[int(variable.partition(b"=")[2])] = int(process.name)
-    return found
 
 
 @contextlib.contextmanager
@@ -36,15 +22,13 @@ def running(job, via):
             yield launcher
         finally:
             launcher.kill()
-            for process in ranks_of(job).values():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process, signal.SIGKILL)
+            job.kill_ranks()
 
 
 def watch(job):
     """For each rank, a descriptor that becomes readable when it ends. This Python lacks os.pidfd_open."""
     pidfd_open = 434
-    return [ctypes.CDLL(None).syscall(pidfd_open, process, 0) for process in ranks_of(job).values()]
+    return [ctypes.CDLL(None).syscall(pidfd_open, process, 0) for process in job.ranks().values()]
 
 
 def assert_all_end(handles):
@@ -59,7 +43,7 @@ def assert_all_end(handles):
 def test_when_a_rank_is_killed_all_stop_and_it_is_named(job, via, victim):
     with running(job, via) as launcher:
         handles = watch(job)
-        os.kill(ranks_of(job)[victim], signal.SIGKILL)
+        os.kill(job.ranks()[victim], signal.SIGKILL)
         errors = launcher.communicate(timeout=30)[1]
         assert_all_end(handles)
     assert launcher.returncode != 0
@@ -88,27 +72,6 @@ def test_no_rank_outlives_its_launcher(job):
         handles = watch(job)
         launcher.kill()
         assert_all_end(handles)
-
-
-def test_a_job_killed_at_any_moment_resumes_with_the_same_command(job):
-    settings = dict(train__steps=60, checkpoint__every=1, checkpoint__keep=1)
-    for ranks, saves in [(2, 2), (3, 9), (1, 5)]:
-        with subprocess.Popen(
-            job.command(via="launch", ranks=ranks, **settings), stdout=subprocess.PIPE
-        ) as launcher:
-            lines = (line for line in launcher.stdout if line.startswith(b"Saved"))
-            for _ in range(saves):
-                next(lines)
-            launcher.kill()
-            launcher.stdout.read()
-    job.run(via="launch", ranks=2, **settings)
-    job.run(train__steps=60, output__dir="unbroken")
-    assert len(job.events("resume")) == 3
-    expected = job.losses("unbroken")
-    assert {event["step"] for event in job.events("step")} == set(range(1, 61))
-    assert all(
-        event["loss"] == pytest.approx(expected[event["step"] - 1], rel=1e-9) for event in job.events("step")
-    )
 
 
 @pytest.mark.parametrize(

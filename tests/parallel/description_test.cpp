@@ -25,6 +25,7 @@ class RecordingGroup final : public Communicator {
     return record(CollectiveKind::exchange, sends.at(0).data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& /*ranks*/) override { return nullptr; }
+  std::unique_ptr<Communicator> in_lane(Lane /*lane*/) override { return nullptr; }
 
   std::vector<Collective> take() { return std::exchange(seen_, {}); }
 

@@ -3,6 +3,7 @@
 #include "parallel/verifier.h"
 #include "planner/cuts.h"
 #include "planner/planning.h"
+#include "planner/snapshot.h"
 #include "planner/switching.h"
 #include "planner/watch.h"
 
@@ -22,6 +23,22 @@ TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
   EXPECT_EQ(best({workload_, lagging, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
   const Plan staged = best({workload_, ideal(2).lagging({1, 3}), {.pipeline = 2}});
   EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
+}
+
+TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
+  const Plan fast = even({.data = 2, .zero = 0, .micro_batch = 1});
+  const int64_t share = spec().parameter_count() * 3 * 4 / 2;
+  EXPECT_NEAR(largest_snapshot(workload_, fast), share, 1e4);
+  const Planner planner(workload_, ideal(2), {.memory_limit = memory(fast).total() + share / 2});
+  EXPECT_FALSE(with_snapshot(planner, planner.price(fast)).fits());
+
+  const Plan as_fast = even({.data = 2, .zero = 3, .micro_batch = 1});
+  const Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
+  for (const auto& [rival, winner] : {std::pair(as_fast, as_fast), {slower, fast}}) {
+    std::vector candidates{planner.price(fast), planner.price(rival)};
+    favour_snapshots(planner, candidates);
+    EXPECT_EQ(candidates.front().plan, winner);
+  }
 }
 
 TEST_F(Planning, ASmallDeviceGetsFewerLayers) {

@@ -2,6 +2,8 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
+#include <thread>
+
 #include "helpers.h"
 #include "parallel/comm/agreement.h"
 #include "ranks/ranks.h"
@@ -32,6 +34,30 @@ Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloa
   Tensor sum = at::zeros({count}, at::device(device).dtype(type));
   for (int rank = 0; rank < ranks; ++rank) sum.add_(pattern(count, rank, type));
   return sum;
+}
+
+// In one lane, these orders would deadlock or cross the messages.
+TEST(Transport, LanesNeitherWaitForEachOtherNorMix) {
+  on_devices(std::min(3, setting().most_ranks), [](Communicator& group) {
+    const auto other = group.in_lane(Lane::saving);
+    const Tensor first = pattern(300'001, group.rank()).cpu();
+    const Tensor second = pattern(77, group.rank()).cpu();
+    const Pending early = group.rank() == 0 ? group.all_reduce(first) : Pending();
+    other->all_reduce(second).wait();
+    (group.rank() == 0 ? early : group.all_reduce(first)).wait();
+    EXPECT_TRUE(first.equal(sum_of_patterns(300'001, group.size()).cpu()));
+    EXPECT_TRUE(second.equal(sum_of_patterns(77, group.size()).cpu()));
+
+    const auto broadcast = [](Communicator& lane, const std::string& word) {
+      for (int round = 0; round < 30; ++round) {
+        const int root = round % lane.size();
+        EXPECT_EQ(broadcast_text(lane, root, word + std::to_string(lane.rank())),
+                  word + std::to_string(root));
+      }
+    };
+    const std::jthread beside([&] { broadcast(*other, "saving"); });
+    broadcast(group, "step");
+  });
 }
 
 TEST(Transport, AllReduceSumsAnyLengthAndType) {

@@ -1,5 +1,6 @@
 #include "helpers.h"
 #include "runtime/config/keys.h"
+#include "runtime/config/resolved.h"
 #include "runtime/offline/models.h"
 #include "runtime/optimizer.h"
 #include "support/files.h"
@@ -89,6 +90,39 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses_set("train.precision=fp8", {"\"bf16\""}));
   EXPECT_TRUE(refuses_set("train.steps", {"no value"}));
   EXPECT_TRUE(refuses_set("train=3", {"must be a table"}));
+}
+
+TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
+  const auto table = [&](const std::string& keys) {
+    return read("[checkpoint]\n" + keys).checkpoint.value_or(CheckpointConfig());
+  };
+  EXPECT_EQ(table(R"(every = "10m")").every_seconds, 600);
+  EXPECT_EQ(table("grace = 25").grace_seconds, 25);
+  EXPECT_EQ(table(R"(grace = "2 min")").grace_seconds, 120);
+  EXPECT_TRUE(refuses_set("checkpoint.every=often", {"checkpoint.every", "unit"}));
+  EXPECT_TRUE(refuses_set("checkpoint.grace=-1", {"seconds"}));
+  EXPECT_TRUE(refuses_set("checkpoint.replicas=0", {"checkpoint.replicas"}));
+  EXPECT_TRUE(refuses_set("checkpoint.storage=local", {"node-local"}));
+  EXPECT_TRUE(refuses_set("checkpoint.shared_every=2", {"checkpoint.shared_dir"}));
+}
+
+// Or a resume would not show that it has changed.
+TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
+  const Job job =
+      read("", {"model.mlp=8", "model.tie_embeddings=true", "model.weights=a", "data.format=tokens",
+                "data.dtype=uint8", "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9",
+                "checkpoint.grace=1", "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2",
+                "switch=[{after_step=2}]"});
+  const auto resolved = resolved_settings(job, Precision::bf16);
+  for (const auto& [table, keys] : job_keys()) {
+    for (const std::string& key : keys) {
+      if (table == "parallel" || table == "switch" || key == "preset" || key == "epochs") continue;
+      EXPECT_TRUE(resolved.contains(fmt::format("{}.{}", table, key))) << table << "." << key;
+    }
+  }
+  EXPECT_EQ(
+      resolved.at("parallel.zero") + resolved.at("switch.1.after_step") + resolved.at("train.precision"),
+      "22bf16");
 }
 
 TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {

@@ -72,6 +72,36 @@ TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
 }
 
+TEST(Gate, LetsThroughThePassesThatAnotherRankHasBegunAndNoMore) {
+  Gate gate;
+  int changes = 0;
+  EXPECT_EQ(gate.bar(), 0);
+  std::thread training([&] {
+    for (int step = 0; step < 5; ++step) {
+      const Gate::Pass pass(&gate);
+      ++changes;
+    }
+  });
+  EXPECT_TRUE(gate.admit(2));
+  EXPECT_EQ(changes, 2);
+  EXPECT_EQ(gate.bar(), 2);
+  gate.unbar();
+  training.join();
+
+  const auto half_made = [&] {
+    const Gate::Pass pass(&gate);
+    throw failure("in mid change");
+  };
+  EXPECT_ANY_THROW(half_made());
+  EXPECT_FALSE(gate.admit(6));
+}
+
+TEST(Lookout, LeavesTimeToSave) {
+  EXPECT_EQ(patience_seconds(30, 1), 15);
+  EXPECT_EQ(patience_seconds(30, 10), 9);
+  EXPECT_EQ(patience_seconds(30, 20), 0);
+}
+
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
   EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
   EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (LossScale{1024, 8}));

@@ -115,6 +115,8 @@ class NcclGroup final : public Communicator {
     return std::make_unique<NcclGroup>(host().subgroup(ranks), session_, is_whole ? communicator_ : nullptr);
   }
 
+  std::unique_ptr<Communicator> in_lane(Lane lane) override { return host_->in_lane(lane); }
+
  private:
   struct Post {
     bool outgoing;

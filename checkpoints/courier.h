@@ -1,0 +1,25 @@
+#pragma once
+
+#include "checkpoints/manifest.h"
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// One shard's way from one rank to another, or to the same.
+struct Delivery {
+  int shard = 0;
+  int from = 0;
+  int to = 0;
+};
+
+struct Depots {
+  std::filesystem::path source;  ///< This rank's folder to read from, and the one to write to.
+  std::filesystem::path target;
+};
+
+/// Copies files over the network. On return they are durable, and have their checksums. Collective, with the
+/// same deliveries on each rank. An error on any rank is thrown on all.
+void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
+             const Depots& depots, Communicator& group);
+
+}  // namespace braid

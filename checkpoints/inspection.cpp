@@ -1,0 +1,180 @@
+#include "checkpoints/inspection.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "checkpoints/shards.h"
+#include "kernels/cpu/dispatch.h"
+#include "parallel/comm/agreement.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+// A binary form, as the messages hold paths, which need not be UTF-8.
+std::vector<json> gather_values(Communicator& group, const json& mine) {
+  std::string bytes;
+  json::to_msgpack(mine, bytes);
+  std::vector<json> all;
+  for (const std::string& theirs : gather_text(group, bytes)) all.push_back(json::from_msgpack(theirs));
+  return all;
+}
+
+bool is_absent(const fs::path& path) {
+  std::error_code ignored;
+  return fs::symlink_status(path, ignored).type() == fs::file_type::not_found;
+}
+
+// What a site's leader makes of its manifest.
+json look_at_manifest(const fs::path& folder, std::string& text) {
+  if (is_absent(folder)) return json::object();
+  json look{{"is_kept", !is_absent(folder / keep_mark)}};
+  const fs::path file = folder / manifest_name;
+  try {
+    if (is_absent(file)) throw bad_input("{} is missing", file.string());
+    text = read_manifest_text(file);
+    const Manifest manifest = parse_manifest(text, file);
+    if (const int64_t step = manifest.progress.step;
+        step_named(folder.filename().string()).value_or(step) != step) {
+      throw bad_input("{} is of step {}, so its folder must be called {}", file.string(), step,
+                      step_name(step));
+    }
+    look["id"] = manifest.id;
+  } catch (const Error& error) {
+    look["fault"] = error.what();
+    look["is_newer"] = dynamic_cast<const NewerFormat*>(&error) != nullptr;
+  }
+  return look;
+}
+
+using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
+
+// Adds each of the `copies` to the holders or the faults, unless it is not there at all. A site's ranks share
+// the work.
+void check_copies(Found& found, const Storage& storage, const Copies& copies, bool reads) {
+  const int site = storage.own_site();
+  const fs::path folder = storage.path() / found.name;
+  std::vector<int> mine;
+  int count = 0;
+  for (int shard = 0; shard < std::ssize(copies); ++shard) {
+    if (std::ranges::count(copies[shard], site) == 0) continue;
+    const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
+    if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) mine.push_back(shard);
+  }
+  std::vector<std::string> faults(mine.size());
+  cpu::on_threads(reads ? cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
+    for (size_t index = share.index; index < mine.size(); index += share.parts) {
+      try {
+        (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
+      } catch (const Error& error) {
+        faults[index] = error.what();
+      }
+    }
+  });
+
+  const std::vector<json> verdicts = gather_values(storage.group(), {{"shards", mine}, {"faults", faults}});
+  for (int rank = 0; rank < std::ssize(verdicts); ++rank) {
+    for (size_t index = 0; index < verdicts[rank]["shards"].size(); ++index) {
+      const int shard = verdicts[rank]["shards"][index];
+      const std::string fault = verdicts[rank]["faults"][index];
+      if (fault.empty()) {
+        found.holders[shard].push_back(storage.site_of(rank));
+      } else {
+        found.faults.push_back({storage.site_of(rank), found.manifest.shards[shard].file, fault});
+      }
+    }
+  }
+}
+
+void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
+  const size_t shards = found.manifest.shards.size();
+  const std::vector<int> here =
+      found.rival_sites.contains(storage.own_site()) ? std::vector<int>() : std::vector{storage.own_site()};
+  found.holders.resize(shards);
+  check_copies(found, storage, Copies(shards, here), /*reads=*/false);
+  if (scrutiny == Scrutiny::sizes) return;
+
+  Copies unread = std::exchange(found.holders, Copies(shards));
+  if (scrutiny == Scrutiny::every_copy) return check_copies(found, storage, unread, /*reads=*/true);
+  while (true) {
+    Copies next(shards);
+    for (size_t shard = 0; shard < shards; ++shard) {
+      if (!found.holders[shard].empty() || unread[shard].empty()) continue;
+      next[shard] = {unread[shard][shard % unread[shard].size()]};
+      std::erase(unread[shard], next[shard].front());
+    }
+    if (next == Copies(shards)) return;
+    check_copies(found, storage, next, /*reads=*/true);
+  }
+}
+
+}  // namespace
+
+int Found::copies() const {
+  return holders.empty() ? 0
+                         : static_cast<int>(std::ranges::min(holders, {}, &std::vector<int>::size).size());
+}
+
+std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny) {
+  std::string text;
+  const std::vector<json> looks = gather_values(
+      storage.group(), storage.is_leader() ? look_at_manifest(storage.path() / name, text) : json());
+  Found common{.name = name};
+  std::map<std::string, std::set<int>> sites_by_id;
+  for (int site = 0; site < storage.site_count(); ++site) {
+    const json& look = looks[storage.leader_of(site)];
+    if (look.contains("id")) sites_by_id[look["id"]].insert(site);
+    if (look.contains("fault")) common.faults.push_back({site, manifest_name, look["fault"]});
+    common.is_kept_for_good |= look.value("is_kept", false);
+    if (look.value("is_newer", false)) common.newer_format = look["fault"].get<std::string>();
+  }
+  if (sites_by_id.empty()) return {common};
+
+  common.newer_format.reset();  // Beside a sound manifest, one that says so is damaged.
+  std::vector<Found> saves;
+  for (const auto& [id, sites] : sites_by_id) {
+    Found& found = saves.emplace_back(common);
+    found.manifest =
+        parse_manifest(broadcast_text(storage.group(), storage.leader_of(*sites.begin()), text), name);
+    found.manifest_sites = sites;
+    for (const auto& [other, theirs] : sites_by_id) {
+      if (other != id) found.rival_sites.insert(theirs.begin(), theirs.end());
+    }
+    find_shards(found, storage, scrutiny);
+  }
+  std::ranges::stable_sort(saves, std::greater(), [](const Found& found) {
+    return std::pair(found.is_whole(), found.manifest.time);
+  });
+  return saves;
+}
+
+std::vector<std::string> troubles_of(const Found& found, const Storage& storage) {
+  constexpr size_t most_lines = 6;
+  std::vector<std::string> lines;
+  lines.reserve(found.faults.size());
+  for (const Found::Fault& fault : found.faults) lines.push_back(storage.placed(fault.site, fault.message));
+  for (size_t shard = 0; shard < found.holders.size(); ++shard) {
+    const std::string& file = found.manifest.shards[shard].file;
+    if (!found.holders[shard].empty()) continue;
+    const bool is_damaged = std::ranges::count(found.faults, file, &Found::Fault::file) > 0;
+    if (storage.site_count() > 1) {
+      lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),
+                                  is_damaged ? "a sound " : "", found.name, file));
+    } else if (!is_damaged) {
+      lines.push_back((storage.path() / found.name / file).string() + " is missing");
+    }
+  }
+  if (lines.empty() && !found.has_manifest())
+    lines.push_back((storage.path() / found.name).string() + " is missing");
+  if (lines.size() > most_lines) {
+    lines[most_lines - 1] = fmt::format("and {} more like that", lines.size() - most_lines + 1);
+    lines.resize(most_lines);
+  }
+  return lines;
+}
+
+}  // namespace braid

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <memory>
+
+#include "support/files.h"
+#include "support/ticker.h"
+
+namespace braid {
+
+/// The right to write in one folder of checkpoints. It needs only an atomic rename of the file system, and
+/// compares no clocks.
+///
+/// The holder has the newest `.writer-N`, in which it keeps touching a file. Whoever sees that stop may take
+/// over, and first deletes the holder's *workspace*. Checkpoints come into being and are deleted only by
+/// renames from and to the workspace. So a holder that wakes up later can do neither.
+class Lease {
+ public:
+  struct Terms {
+    std::string job;               ///< The same on all of a job's ranks, and on no others.
+    double patience_seconds = 10;  ///< A holder that is still for so long has gone.
+    std::function<void(const std::string&)> tell = [](const std::string& /*why it waits*/) {};
+  };
+
+  /// Makes the folder if need be. It is bad input if another job is using it.
+  Lease(std::filesystem::path folder, Terms terms);
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  /// Relative to the folder. Throws if another job has taken over. A folder that was deleted is claimed anew.
+  std::filesystem::path workspace();
+
+  /// Whether another job is known to have taken over. It touches no file.
+  bool is_lost() const { return is_lost_; }
+
+ private:
+  struct Writer;
+
+  void claim();
+  bool try_to_follow(const Writer& predecessor);
+  void wait_until_gone(const Writer& holder) const;
+  bool is_another(const Writer& writer) const;
+  bool has_workspace() const;
+  void beat();
+
+  std::filesystem::path folder_;
+  Terms terms_;
+  std::mutex mutex_;
+  int64_t number_ = 0;
+  std::string signature_;  // What the pulse file holds.
+  std::filesystem::path workspace_;
+  std::unique_ptr<File> pulse_;
+  std::atomic<bool> is_lost_ = false;
+  std::unique_ptr<Ticker> heart_;
+};
+
+}  // namespace braid

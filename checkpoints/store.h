@@ -1,0 +1,65 @@
+#pragma once
+
+#include "checkpoints/courier.h"
+#include "checkpoints/folder.h"
+#include "checkpoints/inspection.h"
+#include "checkpoints/snapshot.h"
+
+namespace braid {
+
+/// The start of the name of a folder that has been set aside.
+inline constexpr std::string_view aside_prefix = "set-aside-";
+
+/// A state has values that are not finite, so it is not saved.
+class Ruined : public AgreedError {
+ public:
+  explicit Ruined(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
+};
+
+/// A job's hold on a storage, and all that it writes there. Every call that is not const is collective, and
+/// an error on any rank is thrown on all, as an `AgreedError`. None harms a checkpoint that was complete.
+class Store {
+ public:
+  /// Takes each site's lease, and checks that its ranks do see one folder. Each shard is to be on so many
+  /// sites, or on all if there are fewer.
+  Store(Storage storage, int replicas, const Lease::Terms& terms);
+
+  const Storage& storage() const { return storage_; }
+  int replicas() const { return replicas_; }
+  /// As far as this rank knows. Any thread may ask.
+  bool is_taken_over() const { return folder_ && folder_->is_taken_over(); }
+
+  /// Returns once all the replicas are durable, with the size of one. The manifest's id, shapes and shards
+  /// are filled in here.
+  int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
+
+  /// Brings a whole checkpoint back to its number of replicas, with a manifest on each site, and sets aside
+  /// what is damaged. Returns how many shards it has copied.
+  int mend(const Found& found);
+
+  /// Deletes the checkpoints before `newest`, which must be complete, but for the last few, so that `keep`
+  /// are left, and those that are kept for good.
+  void prune(int64_t newest, int64_t keep);
+
+  /// Returns the name that the checkpoint now has.
+  std::string set_aside(int64_t step);
+
+ private:
+  void on_leaders(const std::function<void(Folder&)>& work);
+  void with_draft(const std::function<void(const std::filesystem::path&)>& work);
+  void check_ranks_share(const std::filesystem::path& draft);
+  void settle_unfinished_commits();
+  std::vector<Delivery> replication(const std::vector<int>& writers) const;
+  std::vector<Delivery> restoration(const Found& found) const;
+  void commit(const std::filesystem::path& draft, const std::string& name);
+
+  Storage storage_;
+  Communicator& group_;
+  int replicas_;
+  std::unique_ptr<Folder> folder_;  // On leaders.
+};
+
+/// Copies a whole checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
+void collect(const Found& found, const Storage& storage, const std::filesystem::path& target);
+
+}  // namespace braid

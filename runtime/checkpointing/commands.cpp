@@ -1,0 +1,139 @@
+#include "runtime/checkpointing/commands.h"
+
+#include <fmt/chrono.h>
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoints/search.h"
+#include "checkpoints/store.h"
+#include "parallel/comm/agreement.h"
+#include "support/machine.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+Location locate(const fs::path& path, Communicator& world) {
+  return {path, gather_text(world, node_name()), world};
+}
+
+// A job that is running may prune a checkpoint while it is looked at. That one is left out.
+void for_each_checkpoint(const Location& location, Scrutiny scrutiny,
+                         const std::function<void(const Found&)>& visit) {
+  for (const std::string& name : location.names()) {
+    for (const Found& found : inspect(location.storage, name, scrutiny)) {
+      if (found.is_whole() || std::ranges::count(location.names(), name) > 0) visit(found);
+    }
+  }
+}
+
+// Whether what it lacks may merely be on nodes that this command was not launched on.
+bool may_be_elsewhere(const Found& found) {
+  const auto storage = found.manifest.job.find("checkpoint.storage");
+  return !found.is_whole() && found.faults.empty() && storage != found.manifest.job.end() &&
+         storage->second == "node-local";
+}
+
+std::string state_of(const Found& found) {
+  if (found.newer_format) return "newer format";
+  return found.is_whole() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
+}
+
+std::string row_of(const Found& found) {
+  const std::string remarks =
+      fmt::format("{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
+                  found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
+                  may_be_elsewhere(found) ? " on these nodes" : "");
+  if (!found.has_manifest())
+    return fmt::format("{:<15}{:56}{}{}\n", found.name, "", state_of(found), remarks);
+  const Manifest& manifest = found.manifest;
+  const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
+  return fmt::format("{:<15}{:%F %T} {:>12}{:>14}{:>8}  {}{}\n", found.name, fmt::gmtime(manifest.time),
+                     format_bytes(manifest.bytes()), fmt::format("{} of {}", present, manifest.shards.size()),
+                     found.copies(), state_of(found), remarks);
+}
+
+Json json_of(const Found& found, const Storage& storage) {
+  Json entry{{"name", found.name},
+             {"state", state_of(found)},
+             {"copies", found.copies()},
+             {"kept_for_good", found.is_kept_for_good},
+             {"problems", troubles_of(found, storage)}};
+  if (const Manifest& manifest = found.manifest; found.has_manifest()) {
+    entry.update({{"step", manifest.progress.step},
+                  {"time", manifest.time},
+                  {"bytes", manifest.bytes()},
+                  {"shards", manifest.shards.size()}});
+  }
+  return entry;
+}
+
+}  // namespace
+
+void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
+  const Location location = locate(path, world);
+  std::string rows;
+  Json entries = Json::array();
+  for_each_checkpoint(location, Scrutiny::sizes, [&](const Found& found) {
+    rows += row_of(found);
+    entries.push_back(json_of(found, location.storage));
+  });
+  const std::vector<std::string> aside =
+      location.name ? std::vector<std::string>() : location.storage.names(aside_prefix);
+  if (world.rank() != 0) return;
+  if (as_json) {
+    return print(Json{{"checkpoints", entries}, {"set_aside", aside}}.dump(2, ' ', false,
+                                                                           Json::error_handler_t::replace) +
+                 "\n");
+  }
+  print(rows.empty() ? fmt::format("There is no checkpoint in {}\n", path.string())
+                     : fmt::format("{:<15}{:<19} {:>12}{:>14}{:>8}  state\n{}", "checkpoint", "saved (UTC)",
+                                   "size", "shards", "copies", rows));
+  for (const std::string& name : aside)
+    print(fmt::format("{} is set aside, and stays until you delete it\n", name));
+}
+
+void verify_checkpoints(const fs::path& path, Communicator& world) {
+  const Location location = locate(path, world);
+  int seen = 0;
+  int faulty = 0;
+  bool is_elsewhere = false;
+  for_each_checkpoint(location, Scrutiny::every_copy, [&](const Found& found) {
+    const std::vector<std::string> troubles = troubles_of(found, location.storage);
+    ++seen;
+    faulty += troubles.empty() ? 0 : 1;
+    is_elsewhere = is_elsewhere || may_be_elsewhere(found);
+    if (world.rank() != 0) return;
+    print(fmt::format(
+        "{}: {}\n", found.name,
+        !found.is_whole() ? state_of(found)
+        : troubles.empty()
+            ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
+                          found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
+            : "usable, but a copy is damaged"));
+    for (const std::string& line : troubles) print("  " + line + "\n");
+  });
+  if (seen == 0)
+    throw AgreedError(ExitStatus::bad_input, fmt::format("there is no checkpoint in {}", path.string()));
+  if (faulty == 0) return;
+  throw AgreedError(
+      ExitStatus::failed,
+      fmt::format(
+          "{} of {} in {} failed the check{}", faulty, counted(seen, "checkpoint"), path.string(),
+          is_elsewhere ? ". The storage is node-local, so launch this on all of the job's nodes" : ""));
+}
+
+void collect_checkpoint(const fs::path& path, const fs::path& target, Communicator& world) {
+  const Location location = locate(path, world);
+  const Found found = require_whole(location);
+  collect(found, location.storage, target);
+  if (world.rank() != 0) return;
+  print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),
+                    (target / step_name(found.manifest.progress.step)).string(), node_name()));
+}
+
+}  // namespace braid

@@ -1,0 +1,116 @@
+#include "runtime/checkpointing/differences.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "runtime/config/resolved.h"
+#include "runtime/optimizer.h"
+
+namespace braid {
+namespace {
+
+std::string value_of(const Manifest& manifest, const std::string& key) {
+  const auto entry = manifest.job.find(key);
+  return entry != manifest.job.end() ? entry->second : "not set";
+}
+
+bool differ(const Manifest& saved, const Manifest& now, std::initializer_list<const char*> keys) {
+  return std::ranges::any_of(keys,
+                             [&](const char* key) { return value_of(saved, key) != value_of(now, key); });
+}
+
+// The other keys of [model] either show in the shapes, or leave the weights' meaning alone.
+bool is_another_model(const Manifest& saved, const Manifest& now) {
+  return saved.shapes != now.shapes ||
+         differ(saved, now, {"model.family", "model.heads", "model.norm_eps", "model.rope_theta"});
+}
+
+std::string describe_data(const Manifest& manifest) {
+  std::vector<std::string> sources;
+  sources.reserve(manifest.sources.size());
+  for (const Manifest::Source& source : manifest.sources) {
+    sources.push_back(fmt::format("{} samples with fingerprint {:.12}", source.samples, source.fingerprint));
+  }
+  return fmt::to_string(fmt::join(sources, " and "));
+}
+
+std::string describe_weights(const Manifest& manifest) {
+  double count = 0;
+  for (const auto& [name, shape] : manifest.shapes) count += static_cast<double>(element_count(shape));
+  return fmt::format("{:.0f} parameters", count);
+}
+
+std::string listed(const std::vector<std::string>& lines) {
+  return fmt::format("\n  {}", fmt::join(lines, "\n  "));
+}
+
+}  // namespace
+
+Manifest describe_job(const Job& job, const ModelSpec& spec, const Dataset& data) {
+  Manifest manifest{.precision = std::string(name_of(spec.precision)),
+                    .job = resolved_settings(job, spec.precision),
+                    .sources = {{"train", data.size(), data.fingerprint()}},
+                    .fields = field_names(job.optimizer)};
+  for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
+  return manifest;
+}
+
+std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+  std::vector<std::string> lines;
+  const auto compare = [&](const std::string& subject, const std::string& before, const std::string& after) {
+    if (before != after) lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));
+  };
+  std::map<std::string, std::string> keys = saved.job;
+  keys.insert(now.job.begin(), now.job.end());
+  for (const auto& [key, either] : keys) compare(key, value_of(saved, key), value_of(now, key));
+  compare("the model", describe_weights(saved), describe_weights(now));
+  compare("the content of data.train", describe_data(saved), describe_data(now));
+  compare("the optimizer's state", fmt::to_string(saved.fields), fmt::to_string(now.fields));
+  return lines;
+}
+
+Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
+                    const std::filesystem::path& path) {
+  const bool is_other_data =
+      saved.sources != now.sources || differ(saved, now, {"data.shuffle", "model.sequence"});
+  std::vector<std::string> unasked;
+  for (const auto& [change, is_made] : {std::pair("data", is_other_data),
+                                        {"seed", differ(saved, now, {"train.seed"})},
+                                        {"batch", differ(saved, now, {"train.batch"})}}) {
+    if (is_made && std::ranges::count(job.start.allowed_changes, change) == 0) unasked.emplace_back(change);
+  }
+  const char* afresh = "To train from step 0, add --restart, which sets the old checkpoints aside";
+  const auto refusal = [&](const std::string& subject, const std::string& ways) {
+    return bad_input("the checkpoint {} belongs to another job, with {}:{}\n  Undo the change to resume. {}.",
+                     path.string(), subject, listed(differences_between(saved, now)), ways);
+  };
+  if (is_another_model(saved, now)) throw refusal("another model", afresh);
+  if (saved.fields != now.fields) {
+    throw refusal(
+        "another optimizer",
+        "To start a new job from its weights, set model.weights to it, and give the job folders of its own");
+  }
+  if (!unasked.empty()) {
+    throw refusal(
+        fmt::format("a change of {}", fmt::join(unasked, " and ")),
+        fmt::format("To go on with the change, add --allow-change {}. {}", fmt::join(unasked, ","), afresh));
+  }
+  Progress progress = saved.progress;
+  progress.seed = job.train.seed;
+  if (is_other_data) progress.cursors.assign(now.sources.size(), 0);
+  return progress;
+}
+
+void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path) {
+  if (!is_another_model(saved, now)) return;
+  std::vector<std::string> lines = differences_between(saved, now);
+  std::erase_if(lines, [](const std::string& line) {
+    return line.starts_with("model.weights") ||
+           !(line.starts_with("model.") || line.starts_with("the model"));
+  });
+  throw bad_input("model.weights names {}, which is of another model:{}\n  Give [model] the same shape.",
+                  path.string(), listed(lines));
+}
+
+}  // namespace braid

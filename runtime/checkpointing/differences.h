@@ -1,0 +1,23 @@
+// How a job differs from the one that wrote a checkpoint, and which differences a resume accepts.
+#pragma once
+
+#include "checkpoints/manifest.h"
+#include "runtime/data/dataset.h"
+
+namespace braid {
+
+/// The part of a manifest that is the same in all of a run's saves.
+Manifest describe_job(const Job& job, const ModelSpec& spec, const Dataset& data);
+
+/// "optimizer.lr was 0.001, and is now 0.002", for each difference.
+std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now);
+
+/// Where the job goes on from the checkpoint at `path`. It is bad input if the job has changed in a way that
+/// alters what the state means, unless `job.start` allows that.
+Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
+                    const std::filesystem::path& path);
+
+/// Throws bad input unless the weights at `path` are for this model.
+void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path);
+
+}  // namespace braid

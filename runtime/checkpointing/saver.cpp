@@ -1,0 +1,200 @@
+#include "runtime/checkpointing/saver.h"
+
+#include <fmt/ranges.h>
+
+#include <ctime>
+
+#include "parallel/comm/agreement.h"
+#include "support/signals.h"
+
+namespace braid {
+namespace {
+
+// Until a save has been timed: all its copies, in fp32, through one slow disk.
+double guess_seconds(const Manifest& pattern, const CheckpointConfig& config) {
+  constexpr double bytes_per_second = 100e6;
+  double elements = 0;
+  for (const auto& [name, shape] : pattern.shapes) elements += static_cast<double>(element_count(shape));
+  const int copies = (config.is_node_local ? config.replicas : 1) + (config.shared_dir ? 1 : 0);
+  return elements * static_cast<double>(pattern.fields.size() * sizeof(float) * copies) / bytes_per_second;
+}
+
+bool is_multiple(int64_t number, int64_t period) { return period > 0 && number % period == 0; }
+
+}  // namespace
+
+Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::unique_ptr<Vault> vault,
+             Communicator& world, Reporter& reporter)
+    : config_(config),
+      pattern_(std::move(pattern)),
+      vault_(std::move(vault)),
+      world_(world),
+      lane_(world.in_lane(Lane::saving)),
+      reporter_(reporter),
+      owes_pruning_(pattern_.number > 0),
+      expected_seconds_(guess_seconds(pattern_, config)) {
+  if (config.is_node_local) in_background([this] { vault_->mend_older(); });
+}
+
+Saver::~Saver() {
+  if (background_.valid()) background_.wait();
+}
+
+void Saver::in_background(std::function<void()> task) {
+  background_ = std::async(std::launch::async,
+                           [this, earlier = std::move(background_), task = std::move(task)]() mutable {
+                             try {
+                               if (earlier.valid()) earlier.get();
+                               // It may hold the snapshot, which must not last as long as the future.
+                               std::exchange(task, nullptr)();
+                             } catch (...) {
+                               has_failed_ = true;
+                               throw;
+                             }
+                           });
+}
+
+void Saver::wait() {
+  if (background_.valid()) background_.get();
+}
+
+void Saver::reserve_snapshot(const Moment& moment) {
+  std::string refusal;
+  try {
+    snapshot_.emplace(owned_runs(moment.state, moment.layout, world_.rank()));
+  } catch (const std::exception& error) {
+    refusal = error.what();
+  }
+  for (const std::string& theirs : gather_text(world_, refusal.substr(0, refusal.find('\n')))) {
+    if (theirs.empty()) continue;
+    snapshot_.reset();
+    return reporter_.warn("saves will pause training, as a rank was refused the memory for a snapshot: " +
+                          theirs);
+  }
+  in_background([this] {
+    if (snapshot_) snapshot_->touch();
+  });
+}
+
+void Saver::release_snapshot() {
+  wait();
+  snapshot_.reset();
+}
+
+void Saver::confirm() {
+  has_trained_ = true;
+  step_on_probation_.reset();
+  if (std::exchange(owes_pruning_, false)) in_background([this] { vault_->prune(config_.keep); });
+}
+
+std::optional<std::filesystem::path> Saver::disown(int64_t step) {
+  wait();
+  return step_on_probation_ == step ? vault_->set_aside(step) : std::nullopt;
+}
+
+void Saver::pass_boundary(const Moment& moment, bool may_save) {
+  const bool is_at_work =
+      background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+  const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
+  const std::vector<double> news =
+      largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal),
+                          flag(is_at_work), flag(has_failed_), flag(vault_->is_taken_over()),
+                          flag(config_.every_seconds && since_save_.seconds() >= *config_.every_seconds)});
+  const auto signal = static_cast<int>(news[0]);
+  is_busy_ = news[1] > 0;
+  if (news[2] > 0) wait();
+  if (news[3] > 0) {
+    throw AgreedError(ExitStatus::failed, fmt::format("another job has taken over the checkpoints in {}, as "
+                                                      "this one seemed to have gone; so this one stops",
+                                                      config_.dir.string()));
+  }
+  if (signal != 0) throw AgreedError(status_after(signal), stop(moment, signal, /*abandons_work=*/false));
+  const bool is_time = news[4] > 0 && !is_busy_;
+  if (may_save && (is_time || is_due(moment.state.progress.step))) save_in_passing(moment);
+}
+
+bool Saver::is_due(int64_t step) const {
+  return is_multiple(step, config_.every) || is_multiple(step, config_.keep_every);
+}
+
+Vault::Request Saver::request_for(const Moment& moment) {
+  ++pattern_.number;
+  Vault::Request request{pattern_, moment.layout, owned_runs(moment.state, moment.layout, world_.rank())};
+  request.manifest.time = std::time(nullptr);
+  request.manifest.progress = moment.state.progress;
+  request.manifest.owes_evaluation = moment.owes_evaluation;
+  request.keeps_for_good = is_multiple(moment.state.progress.step, config_.keep_every);
+  request.to_shared_dir = request.keeps_for_good || is_multiple(pattern_.number, config_.shared_every);
+  return request;
+}
+
+void Saver::save_in_passing(const Moment& moment) {
+  const Stopwatch began;
+  wait();
+  since_save_ = {};
+  step_on_probation_ = moment.state.progress.step;
+  owes_pruning_ = true;
+  Vault::Request request = request_for(moment);
+  const auto write_or_warn = [this, began](const Vault::Request& saved, std::optional<double> pause_seconds) {
+    for (const std::string& cause : write(saved, began, pause_seconds)) {
+      reporter_.warn(cause + "\n  Training goes on, and earlier checkpoints are whole.");
+    }
+  };
+  if (!snapshot_) return write_or_warn(request, std::nullopt);
+  request.runs = snapshot_->take(request.runs);
+  is_busy_ = true;
+  in_background([write_or_warn, request = std::move(request), pause = began.seconds()] {
+    write_or_warn(request, pause);
+  });
+}
+
+std::vector<std::string> Saver::write(const Vault::Request& request, const Stopwatch& began,
+                                      std::optional<double> pause_seconds) {
+  const Stopwatch writing;
+  const int64_t step = request.manifest.progress.step;
+  const Vault::Receipt receipt = vault_->save(request);
+  const std::vector<double> seconds =
+      largest_of(*lane_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
+  for (const std::string& cause : receipt.failures) reporter_.failed_save(step, cause);
+  if (receipt.bytes == 0) return receipt.failures;
+  // A last save also goes to the shared folder, so one that did not tells too little.
+  if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) expected_seconds_ = seconds[2];
+  reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir});
+  return receipt.failures;
+}
+
+// Nothing runs beside it, so it needs no snapshot.
+void Saver::save_for_the_last_time(const Moment& moment, int64_t keep) {
+  const Stopwatch began;
+  wait();
+  const int64_t step = moment.state.progress.step;
+  if (step > 0 && !vault_->has(step)) {
+    Vault::Request request = request_for(moment);
+    request.to_shared_dir = true;
+    if (const auto failures = write(request, began, std::nullopt); !failures.empty()) {
+      throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are whole. Mend that, and "
+                                                        "run the job again to go on from the newest.",
+                                                        fmt::join(failures, "\n  ")));
+    }
+  }
+  if (has_trained_) vault_->prune(keep);
+  vault_.reset();
+  // A launcher may kill the other ranks as soon as one has left.
+  barrier(*lane_);
+}
+
+void Saver::finish(const Moment& moment) { save_for_the_last_time(moment, config_.keep); }
+
+// No step will show that this checkpoint is sound, so the one before it stays.
+std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
+  const int64_t step = moment.state.progress.step;
+  save_for_the_last_time(moment, std::max<int64_t>(2, config_.keep));
+  reporter_.stop(step, signal, abandons_work);
+  barrier(*lane_);
+  return fmt::format("stopped by {} {}", stop_signal_name(signal),
+                     step > 0
+                         ? fmt::format("after step {}, which is saved; run the same command to go on", step)
+                         : "before the first step had ended, so there was nothing to save");
+}
+
+}  // namespace braid

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+
+#include "runtime/checkpointing/vault.h"
+
+namespace braid {
+
+/// A rank's state after a step, and before the next has changed it.
+struct Moment {
+  const TrainState& state;
+  const Layout& layout;
+  bool owes_evaluation = false;
+};
+
+/// Decides when a run saves, and keeps the writing out of training's way. Every call that is not const is
+/// collective. One thread at a time may make them.
+class Saver {
+ public:
+  /// `pattern` is what all the run's manifests have in common, with the number of the last save.
+  Saver(const CheckpointConfig& config, Manifest pattern, std::unique_ptr<Vault> vault, Communicator& world,
+        Reporter& reporter);
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+  /// Lets a save that is under way end.
+  ~Saver();
+
+  /// From now on, saves copy the state and write it in the background.
+  void reserve_snapshot(const Moment& moment);
+  /// Waits for the background, and frees that memory.
+  void release_snapshot();
+
+  /// Weights can be finite and still ruined, which only the next step shows. Until that is `confirm`ed, a new
+  /// checkpoint is on probation, and the older ones stay. If it diverges, `disown` sets the checkpoint aside,
+  /// and says where.
+  void confirm();
+  std::optional<std::filesystem::path> disown(int64_t step);
+
+  /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
+  /// `may_save` and a save is due, it starts one.
+  void pass_boundary(const Moment& moment, bool may_save);
+  /// Whether the background may have been at work since then. All ranks say the same.
+  bool is_busy() const { return is_busy_; }
+
+  /// These make the moment durable, or throw, and give up the job's folders. `stop` returns what to tell the
+  /// user.
+  void finish(const Moment& moment);
+  std::string stop(const Moment& moment, int signal, bool abandons_work);
+
+  /// How long a save may take. Any thread may ask.
+  double expected_seconds() const { return expected_seconds_; }
+
+ private:
+  bool is_due(int64_t step) const;
+  Vault::Request request_for(const Moment& moment);
+  void save_in_passing(const Moment& moment);
+  void save_for_the_last_time(const Moment& moment, int64_t keep);
+  std::vector<std::string> write(const Vault::Request& request, const Stopwatch& began,
+                                 std::optional<double> pause_seconds);
+  void in_background(std::function<void()> task);
+  void wait();
+
+  const CheckpointConfig& config_;
+  Manifest pattern_;
+  std::unique_ptr<Vault> vault_;
+  Communicator& world_;
+  std::unique_ptr<Communicator> lane_;
+  Reporter& reporter_;
+  std::optional<Snapshot> snapshot_;
+  Stopwatch since_save_;
+  std::optional<int64_t> step_on_probation_;
+  bool owes_pruning_ = false;
+  bool has_trained_ = false;
+  bool is_busy_ = false;
+  std::atomic<double> expected_seconds_;
+  std::atomic<bool> has_failed_ = false;  // In a way that ends the job.
+  std::future<void> background_;          // The last task, which has first waited for those before it.
+};
+
+}  // namespace braid

@@ -1,0 +1,146 @@
+#include "runtime/checkpointing/vault.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "parallel/comm/agreement.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+
+Vault::Vault(const CheckpointConfig& config, const std::vector<std::string>& nodes, Communicator& world,
+             Reporter& reporter)
+    : group_(world.in_lane(Lane::saving)), reporter_(reporter) {
+  const Lease::Terms terms{.job = broadcast_text(*group_, 0, random_id()),
+                           .tell = [&reporter](const std::string& why) { reporter.note(why); }};
+  const Storage storage = config.is_node_local ? Storage::on_nodes(config.dir, nodes, *group_)
+                                               : Storage::shared(config.dir, *group_);
+  places_.push_back({Store(storage, config.replicas, terms)});
+  if (config.shared_dir)
+    places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
+
+  if (const int replicas = places_.front().store.replicas();
+      config.is_node_local && replicas < config.replicas) {
+    reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
+                               counted(storage.site_count(), "node"), counted(replicas, "replica"),
+                               config.replicas,
+                               replicas == 1 && !config.shared_dir
+                                   ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
+                                   : ""));
+  }
+}
+
+std::vector<const Storage*> Vault::storages() const {
+  std::vector<const Storage*> all;
+  all.reserve(places_.size());
+  for (const Place& place : places_) all.push_back(&place.store.storage());
+  return all;
+}
+
+bool Vault::is_taken_over() const {
+  return std::ranges::any_of(places_, [](const Place& place) { return place.store.is_taken_over(); });
+}
+
+void Vault::go_back_to(const Search& resumed) {
+  const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
+  bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
+  for (Place& place : places_) {
+    const Storage& storage = place.store.storage();
+    const bool is_source = &storage == resumed.storage;
+    for (const int64_t step : storage.steps()) {
+      if (step < start) continue;
+      if (step == start &&
+          (is_source ||
+           (!was_searched && inspect(storage, step_name(step), Scrutiny::sizes).front().is_whole()))) {
+        place.newest = step;
+      } else {
+        reporter_.note(fmt::format("step {} is set aside, as {}", step,
+                                   (storage.path() / place.store.set_aside(step)).string()));
+      }
+    }
+    if (is_source && resumed.found) mend(place.store, *resumed.found);
+    was_searched = was_searched && !is_source;
+  }
+}
+
+void Vault::mend_older() {
+  Place& place = places_.front();
+  const Storage& storage = place.store.storage();
+  if (storage.site_count() == 1) return;
+  try {
+    for (const int64_t step : storage.steps()) {
+      if (step == place.newest) continue;
+      const Found found = inspect(storage, step_name(step), Scrutiny::sizes).front();
+      if (found.is_whole()) mend(place.store, found);
+    }
+  } catch (const AgreedError& error) {
+    reporter_.warn(fmt::format("older checkpoints may lack replicas: {}", error.what()));
+  }
+}
+
+void Vault::mend(Store& store, const Found& found) {
+  const int64_t step = found.manifest.progress.step;
+  if (!found.faults.empty()) {
+    reporter_.warn(fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
+                               step, fmt::join(troubles_of(found, store.storage()), "\n  ")));
+  }
+  try {
+    if (const int copied = store.mend(found); copied > 0) {
+      reporter_.note(fmt::format("step {} has its {} again, after copying {}", step,
+                                 counted(store.replicas(), "replica"), counted(copied, "shard")));
+    }
+  } catch (const AgreedError& error) {
+    reporter_.warn(fmt::format("step {} could not be given its {} back: {}", step,
+                               counted(store.replicas(), "replica"), error.what()));
+  }
+}
+
+bool Vault::has(int64_t step) const {
+  return std::ranges::all_of(places_, [&](const Place& place) { return place.newest == step; });
+}
+
+Vault::Receipt Vault::save(const Request& request) {
+  const int64_t step = request.manifest.progress.step;
+  Receipt receipt;
+  for (Place& place : places_) {
+    const bool is_asked = !place.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
+    if (!is_asked || place.newest == step) continue;
+    try {
+      receipt.bytes =
+          place.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
+      receipt.is_in_shared_dir = place.is_shared_dir;
+      place.newest = step;
+    } catch (const Ruined&) {
+      throw;
+    } catch (const AgreedError& error) {
+      receipt.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
+                                             place.store.storage().path().string(), error.what()));
+    }
+    if (place.is_shared_dir) shared_dir_is_behind_ = place.newest != step;
+  }
+  return receipt;
+}
+
+void Vault::prune(int64_t keep) {
+  for (Place& place : places_) {
+    try {
+      if (place.newest) place.store.prune(*place.newest, keep);
+    } catch (const AgreedError& error) {
+      reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
+    }
+  }
+}
+
+std::optional<std::filesystem::path> Vault::set_aside(int64_t step) {
+  std::optional<std::filesystem::path> aside;
+  for (Place& place : places_) {
+    if (place.newest != step) continue;
+    place.newest.reset();
+    aside = place.store.storage().path() / place.store.set_aside(step);
+  }
+  return aside;
+}
+
+}  // namespace braid

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "checkpoints/search.h"
+#include "checkpoints/store.h"
+#include "runtime/reporter.h"
+
+namespace braid {
+
+/// The places that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every call
+/// that is not const is collective over the saving lane, which one thread at a time may use.
+class Vault {
+ public:
+  /// `nodes` is by rank.
+  Vault(const CheckpointConfig& config, const std::vector<std::string>& nodes, Communicator& world,
+        Reporter& reporter);
+
+  Communicator& group() const { return *group_; }
+  std::vector<const Storage*> storages() const;
+  /// As far as this rank knows. Any thread may ask.
+  bool is_taken_over() const;
+
+  /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
+  /// one, it sets aside all.
+  void go_back_to(const Search& resumed);
+  /// Gives the older checkpoints their replicas back too.
+  void mend_older();
+
+  /// Whether that step is complete in every place.
+  bool has(int64_t step) const;
+
+  struct Request {
+    Manifest manifest;
+    Layout layout;
+    Runs runs;
+    bool to_shared_dir = false;
+    bool keeps_for_good = false;
+  };
+
+  struct Receipt {
+    int64_t bytes = 0;  ///< Zero if it is durable nowhere new.
+    bool is_in_shared_dir = false;
+    std::vector<std::string> failures;
+  };
+
+  /// A failure in one place does not keep the save from the other. It throws only `Ruined`.
+  Receipt save(const Request& request);
+
+  /// A failure is only warned of.
+  void prune(int64_t keep);
+
+  /// Returns where the checkpoint now is, if it was saved.
+  std::optional<std::filesystem::path> set_aside(int64_t step);
+
+ private:
+  struct Place {
+    Store store;
+    bool is_shared_dir = false;
+    std::optional<int64_t> newest;  // The last step that is known to be complete here.
+  };
+
+  void mend(Store& store, const Found& found);
+
+  std::unique_ptr<Communicator> group_;
+  Reporter& reporter_;
+  std::vector<Place> places_;
+  bool shared_dir_is_behind_ = false;
+};
+
+}  // namespace braid

@@ -1,0 +1,66 @@
+#include "support/signals.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <ctime>
+
+namespace braid {
+namespace {
+
+std::atomic<int> first_signal = 0;
+std::atomic<double> first_time = 0;
+std::atomic<int> keyboard_interrupts = 0;
+std::atomic<int> descriptor = -1;
+std::atomic<pid_t> catcher = 0;
+
+// A handler may call this, unlike the standard library's clocks.
+double now() {
+  timespec time{};
+  ::clock_gettime(CLOCK_MONOTONIC, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+// A launcher passes on the Ctrl-C that its workers have had too, so only those from the kernel are counted.
+void note(int signal, siginfo_t* origin, void* /*context*/) {
+  const int interrupted_errno = errno;
+  if (::getpid() != catcher) die_of(signal);  // In a child that has yet to exec.
+  if (origin->si_code == SI_KERNEL && keyboard_interrupts.fetch_add(1) > 0) die_of(signal);
+  if (double never = 0; first_time.compare_exchange_strong(never, now())) {
+    first_signal = signal;
+    ::eventfd_write(descriptor, 1);
+  }
+  errno = interrupted_errno;
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  if (descriptor < 0) descriptor = ::eventfd(0, EFD_CLOEXEC);
+  catcher = ::getpid();
+  struct sigaction action{};
+  action.sa_sigaction = &note;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) ::sigaction(signal, &action, nullptr);
+}
+
+std::optional<StopRequest> stop_request() {
+  if (first_signal == 0) return std::nullopt;
+  return StopRequest{first_signal, now() - first_time};
+}
+
+int stop_descriptor() { return descriptor; }
+
+std::string stop_signal_name(int signal) {
+  return signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGUSR1";
+}
+
+void die_of(int signal) {
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+}  // namespace braid

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "checkpoints/load.h"
+#include "checkpoints/search.h"
+#include "checkpoints/store.h"
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/comm/in_process.h"
+#include "parallel/model.h"
+#include "support/machine.h"
+
+namespace braid {
+
+/// A state whose every element depends on the step, its field and its place in the whole model.
+inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
+  TrainState state = initial_state(layout, rank, 0, step);
+  state.fields.push_back(initial_state(layout, rank, 0, step + 1000).weights());
+  state.progress = {step, step - 1, {step * 10, 7}, 99, LossScale{512, 3}};
+  return state;
+}
+
+inline Manifest manifest_of(const TrainState& state) {
+  return {.progress = state.progress,
+          .sources = {{"books", 100, "a"}, {"code", 50, "b"}},
+          .fields = {"weights", "momentum"}};
+}
+
+/// One rank of a job on some nodes. Each letter of `nodes` is a rank, and names its node and that node's
+/// folder.
+struct Rank {
+  Rank(const std::filesystem::path& root, const std::string& nodes, const ModelSpec& spec,
+       Communicator& world)
+      : number(world.rank()),
+        layout(spec, {.data = world.size(), .zero = 1, .stage_blocks = {spec.block_count()}}),
+        storage(Storage::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)) {}
+
+  static std::vector<std::string> names_of(const std::string& nodes) {
+    std::vector<std::string> names;
+    for (const char letter : nodes) names.emplace_back(1, letter);
+    return names;
+  }
+
+  Store open(int replicas = 2) const {
+    return {storage, replicas, {.job = random_id(), .patience_seconds = 0}};
+  }
+
+  void save(Store& store, int64_t step, bool keeps_for_good = false) const {
+    const TrainState state = state_at(step, layout, number);
+    store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_for_good);
+  }
+
+  Search newest() const { return newest_whole({&storage}, std::nullopt, Scrutiny::every_copy); }
+  Found look_at(int64_t step) const {
+    return inspect(storage, step_name(step), Scrutiny::every_copy).front();
+  }
+
+  /// Whether a checkpoint gives what `state_at` does, bit for bit.
+  bool loads_exactly(const Found& found) const {
+    if (!found.is_whole()) return false;
+    TrainState state = blank_state(layout, number, 1);
+    load_fields(state.fields, layout, found, storage);
+    const TrainState expected = state_at(found.manifest.progress.step, layout, number);
+    const auto same = [](const at::Tensor& a, const at::Tensor& b) { return !a.defined() || a.equal(b); };
+    return found.manifest.progress == expected.progress &&
+           std::ranges::equal(state.fields[0], expected.fields[0], same) &&
+           std::ranges::equal(state.fields[1], expected.fields[1], same);
+  }
+
+  int number;
+  Layout layout;
+  Storage storage;
+};
+
+inline void on_nodes(const std::filesystem::path& root, const std::string& nodes, const ModelSpec& spec,
+                     const std::function<void(Rank&)>& body) {
+  run_in_process(static_cast<int>(nodes.size()), [&](Communicator& world) {
+    Rank rank(root, nodes, spec, world);
+    body(rank);
+  });
+}
+
+inline void flip_a_bit(const std::filesystem::path& path, int64_t from_end = 5) {
+  std::string text = read_text(path);
+  text[text.size() - from_end] ^= 1;
+  std::ofstream(path, std::ios::binary) << text;
+}
+
+}  // namespace braid

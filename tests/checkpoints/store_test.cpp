@@ -1,0 +1,261 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+
+#include "checkpoints/cluster.h"
+#include "parallel/comm/agreement.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Stores : public testing::Test {
+ protected:
+  void on(const std::string& nodes, const std::function<void(Rank&)>& body) const {
+    on_nodes(scratch_ / "", nodes, model_->spec(), body);
+  }
+
+  void save_on(const std::string& nodes, const std::vector<int64_t>& steps, int replicas = 2) const {
+    on(nodes, [&](Rank& rank) {
+      Store store = rank.open(replicas);
+      for (const int64_t step : steps) rank.save(store, step);
+    });
+  }
+
+  fs::path shard(const std::string& node, int64_t step, int rank) const {
+    return scratch_ / node / step_name(step) / shard_name(rank);
+  }
+
+  Scratch scratch_;
+  std::unique_ptr<Model> model_ = build_model(awkward_model("gpt2"), Precision::fp32);
+};
+
+TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
+  on("aaa", [](Rank& rank) {
+    rank.layout = Layout(rank.layout.spec(), {.data = 3, .stage_blocks = {7}});
+    Store store = rank.open();
+    rank.save(store, 1);
+    const Found found = rank.look_at(1);
+    const int64_t third = rank.layout.spec().parameter_count() / 3;
+    int64_t elements = 0;
+    for (const auto& piece : found.manifest.shards[rank.number].pieces) elements += piece.area.size();
+    EXPECT_NEAR(elements, third, third / 10);
+    EXPECT_TRUE(rank.loads_exactly(found));
+  });
+}
+
+TEST_F(Stores, AnyOneNodeMayBeLostWhateverTheirSizes) {
+  save_on("aaabcc", {1});
+  for (const std::string survivors : {"ab", "cbb", "dcca", "bxyaz"}) {
+    on(survivors, [&](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))) << survivors; });
+  }
+  on("abc", [](Rank& rank) {
+    for (const std::vector<int>& sites : rank.look_at(1).holders) EXPECT_EQ(sites.size(), 2);
+  });
+}
+
+TEST_F(Stores, ThreeReplicasOutlastTwoNodes) {
+  save_on("abcd", {1}, 3);
+  on("ad", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
+  on("b", [](Rank& rank) { EXPECT_FALSE(rank.look_at(1).is_whole()); });
+}
+
+TEST_F(Stores, ShardsOfManyChunksTravelWholeAndLoadUnderOtherPlans) {
+  ModelConfig config = awkward_model("gpt2");
+  config.layers = 1;
+  config.mlp = 30'011;
+  model_ = build_model(config, Precision::fp32);
+  save_on("abc", {1});
+  on("cdaa", [](Rank& rank) {
+    for (const Plan& plan : {Plan{.data = 2, .tensor = 2, .zero = 3, .stage_blocks = {3}},
+                             Plan{.pipeline = 3, .stage_blocks = {1, 1, 1}}}) {
+      rank.layout = Layout(rank.layout.spec(), plan);
+      EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
+    }
+  });
+}
+
+TEST_F(Stores, LoadInAnotherPrecision) {
+  save_on("a", {1});
+  model_ = build_model(awkward_model("gpt2"), Precision::fp64);
+  on("ab", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
+}
+
+TEST_F(Stores, MendingRestoresReplicasAndManifestsSoThatAnotherNodeMayGo) {
+  save_on("abc", {1});
+  on("bcd", [](Rank& rank) { EXPECT_EQ(rank.open().mend(rank.look_at(1)), 2); });
+  EXPECT_TRUE(fs::exists(scratch_ / "d/step-00000001/manifest.json"));
+  for (const std::string survivors : {"bc", "bd", "cd"}) {
+    on(survivors, [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
+  }
+}
+
+TEST_F(Stores, DamagedCopiesAreTakenFromTheirReplicasAndSetAside) {
+  save_on("ab", {1});
+  flip_a_bit(shard("a", 1, 0));
+  fs::resize_file(shard("b", 1, 1), 1000);
+  fs::remove(scratch_ / "a/step-00000001/manifest.json");
+  on("ab", [](Rank& rank) {
+    EXPECT_TRUE(rank.loads_exactly(inspect(rank.storage, step_name(1), Scrutiny::one_copy).front()));
+    const Found found = rank.look_at(1);
+    EXPECT_EQ(found.faults.size(), 3);
+    EXPECT_TRUE(rank.loads_exactly(found));
+    rank.open().mend(found);
+    EXPECT_EQ(rank.look_at(1).copies(), 2);
+    EXPECT_TRUE(rank.look_at(1).faults.empty());
+    EXPECT_EQ(rank.storage.names(aside_prefix).size(), 2);
+  });
+}
+
+TEST_F(Stores, ADamagedCopyIsNeverSpread) {
+  save_on("a", {1});
+  flip_a_bit(shard("a", 1, 0));
+  EXPECT_TRUE(fails_with(ExitStatus::failed, {"wrong checksum"}, [&] {
+    on("ab",
+       [](Rank& rank) { rank.open().mend(inspect(rank.storage, step_name(1), Scrutiny::sizes).front()); });
+  }));
+  EXPECT_FALSE(fs::exists(scratch_ / "b/step-00000001"));
+}
+
+TEST_F(Stores, ShardsOfTwoSavesNeverMix) {
+  save_on("ab", {1}, 1);
+  save_on("cd", {1}, 1);
+  on("ad", [](Rank& rank) { EXPECT_FALSE(rank.newest().found); });
+  on("adb", [](Rank& rank) {
+    const Found found = rank.look_at(1);
+    EXPECT_EQ(found.rival_sites, std::set{1});
+    rank.open().mend(found);
+    EXPECT_EQ(inspect(rank.storage, step_name(1), Scrutiny::every_copy).size(), 1);
+  });
+}
+
+TEST_F(Stores, TheNewestWholeOneIsFoundAndWhatWasPassedOverIsNamed) {
+  save_on("aa", {9, 10, 11, 12});
+  fs::remove(scratch_ / "a/step-00000012/manifest.json");
+  fs::remove(shard("a", 11, 1));
+  flip_a_bit(shard("a", 10, 0));
+  on("a", [](Rank& rank) {
+    const Search search = rank.newest();
+    EXPECT_EQ(search.found.value_or(Found()).name, step_name(9));
+    for (const char* words : {"12/manifest.json is missing", "11/shard-00001.safetensors is missing",
+                              "10/shard-00000.safetensors is damaged"}) {
+      EXPECT_TRUE(search.passed_over.find(words) != std::string::npos) << search.passed_over;
+    }
+  });
+}
+
+TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) {
+  on("ab", [](Rank& rank) {
+    Store store = rank.open();
+    for (const int64_t step : {1, 2, 3, 4, 5, 6}) rank.save(store, step, step == 2);
+    store.prune(5, 2);
+    EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 4, 5, 6}));
+  });
+}
+
+TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
+  on("ab", [](Rank& rank) {
+    Store store = rank.open();
+    TrainState state = state_at(1, rank.layout, rank.number);
+    if (rank.number == 1) state.fields[1][3][5] = NAN;
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"non-finite", "momentum/layer.1"}, [&] {
+      store.save(manifest_of(state), rank.layout, owned_runs(state, rank.layout, rank.number), false);
+    }));
+    EXPECT_TRUE(rank.storage.steps().empty());
+  });
+}
+
+TEST_F(Stores, StorageThatIsCalledSharedMustBe) {
+  EXPECT_TRUE(
+      fails_with(ExitStatus::bad_input, {"rank 1", "not the folder that rank 0 sees", "node-local"}, [&] {
+        on("ab",
+           [](Rank& rank) { Store(Storage::shared(rank.storage.path(), rank.storage.group()), 1, {"job"}); });
+      }));
+}
+
+TEST_F(Stores, NodesThatAreCalledSeparateMustBe) {
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"already writes", R"(checkpoint.storage = "shared")"}, [&] {
+    on("aa", [](Rank& rank) {
+      Store(Storage::on_nodes(rank.storage.path(), {"x", "y"}, rank.storage.group()), 2, {"job"});
+    });
+  }));
+}
+
+TEST_F(Stores, AStaleWriterCanNeitherSaveNorPruneNorSetAside) {
+  on("a", [](Rank& rank) {
+    Store stale = rank.open();
+    rank.save(stale, 1);
+    {
+      Store successor = rank.open();  // It has no patience.
+      rank.save(successor, 2);
+    }
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { rank.save(stale, 2); }));
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.prune(3, 1); }));
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.set_aside(2); }));
+    EXPECT_TRUE(stale.is_taken_over());
+    EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{1, 2}));
+  });
+}
+
+TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
+  Folder stale(scratch_ / "a", {"first"});
+  const fs::path draft = stale.begin_draft();
+  stale.add(draft, manifest_name, "");
+  const Lease successor(scratch_ / "a", {.job = "second", .patience_seconds = 0});
+  EXPECT_THROW(stale.publish(draft, step_name(1)), Error);
+  EXPECT_FALSE(stale.has(step_name(1)));
+}
+
+TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
+  on("a", [](Rank& rank) {
+    Store store = rank.open();
+    fs::remove_all(rank.storage.path());
+    rank.save(store, 1);
+    EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
+  });
+}
+
+TEST(Lease, OfJobsThatStartAtOnceOneGetsIt) {
+  const Scratch scratch;
+  std::atomic<int> holders = 0;
+  run_in_process(6, [&](Communicator& world) {
+    std::optional<Lease> lease;
+    barrier(world);
+    try {
+      lease.emplace(scratch / "folder", Lease::Terms{.job = random_id(), .patience_seconds = 600});
+      ++holders;
+    } catch (const Error& error) {
+      EXPECT_TRUE(std::string(error.what()).starts_with("another job")) << error.what();
+    }
+    barrier(world);
+  });
+  EXPECT_EQ(holders, 1);
+  EXPECT_NO_THROW(Lease(scratch / "folder", {.job = "next", .patience_seconds = 1e9}));
+}
+
+TEST(Lease, OneLeftByAnotherMachineIsTakenOverOnceItHasBeenStill) {
+  const Scratch scratch;
+  fs::create_directories(scratch / ".writer-7/work-1/draft-2");
+  scratch.write(".writer-7/pulse", "job\nanother machine\nprocess 1 on far");
+  std::string told;
+  const Lease lease(scratch / "", {"next", 2.5, [&](const std::string& why) { told = why; }});
+  EXPECT_TRUE(told.find("process 1 on far") != std::string::npos) << told;
+  EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-8"});
+}
+
+TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
+  const Runs runs{at::arange(5, at::kDouble), at::arange(9'000'001, at::kDouble).slice(0, 3),
+                  at::arange(77, at::kDouble)};
+  const Snapshot snapshot(runs);
+  const void* memory = snapshot.take(runs).back().data_ptr();
+  runs[1].neg_();
+  const at::Tensor expected = at::cat(runs);
+  const Runs& copy = snapshot.take(runs);
+  runs[1].zero_();
+  EXPECT_EQ(copy.size(), 2);
+  EXPECT_EQ(copy.back().data_ptr(), memory);
+  EXPECT_TRUE(at::cat(copy).equal(expected));
+}
+
+}  // namespace
+}  // namespace braid

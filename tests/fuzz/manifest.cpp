@@ -1,0 +1,54 @@
+#include "checkpoints/manifest.h"
+
+#include <cstdlib>
+
+namespace braid {
+namespace {
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+// What the rest of the engine relies on in a manifest that was accepted.
+void check(const Manifest& manifest) {
+  std::map<std::string, std::vector<Rectangle>> areas;
+  for (const Manifest::Shard& shard : manifest.shards) {
+    require(shard.file.starts_with("shard-") && shard.file.find_first_of({'/', '\0'}) == std::string::npos);
+    for (const auto& [parameter, area] : shard.pieces) {
+      for (const Rectangle& other : areas[parameter]) require(intersect(area, other).size() == 0);
+      areas[parameter].push_back(area);
+    }
+  }
+  for (const auto& [parameter, shape] : manifest.shapes) {
+    int64_t elements = 0;
+    for (const Rectangle& area : areas[parameter]) elements += area.size();
+    require(elements == element_count(shape));
+  }
+  require(manifest.bytes() >= 0 && manifest.progress.step >= 0);
+  const std::string text = to_json(manifest);
+  require(to_json(parse_manifest(text, "")) == text);
+}
+
+void try_to_read(std::string_view text) {
+  std::optional<Manifest> manifest;
+  try {
+    manifest = parse_manifest(text, "");
+  } catch (const Error&) {
+    return;
+  }
+  check(*manifest);
+}
+
+}  // namespace
+}  // namespace braid
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view text(reinterpret_cast<const char*>(data), size);
+  braid::try_to_read(text);
+  // No fuzzer would guess the checksum, so each input is also given the right one.
+  if (const size_t comma = text.find(','); comma != std::string_view::npos) {
+    braid::try_to_read(braid::with_checksum(text.substr(comma)));
+  }
+  return 0;
+}
