@@ -6,10 +6,10 @@ namespace braid {
 
 namespace fs = std::filesystem;
 
-bool Folder::has(const fs::path& entry) const {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path_ / entry, ignored));
-}
+bool Folder::has(const fs::path& entry) const { return !is_absent(path_ / entry); }
+
+// A path to the entry that leads nowhere once this job has been taken over.
+fs::path Folder::fenced(const fs::path& entry) { return path_ / lease_.workspace() / "../.." / entry; }
 
 // No name is used twice, as NFS clients remember names that were absent or have gone.
 fs::path Folder::begin_draft() {
@@ -24,12 +24,12 @@ void Folder::add(const fs::path& draft, const std::string& file, std::string_vie
   added.sync();
 }
 
-void Folder::publish(const fs::path& draft, const std::string& name) const {
-  rename_entry(path_ / draft, path_ / name);
+void Folder::publish(const fs::path& entry, const std::string& name) {
+  rename_entry(entry.has_parent_path() ? path_ / entry : fenced(entry), path_ / name);
   sync_folder(path_);
 }
 
-void Folder::merge(const fs::path& draft, const std::string& name) const {
+void Folder::merge(const fs::path& draft, const std::string& name) {
   if (!has(name)) return publish(draft, name);
   for (const std::string& file : names_in(path_ / draft))
     rename_entry(path_ / draft / file, path_ / name / file);
@@ -37,18 +37,15 @@ void Folder::merge(const fs::path& draft, const std::string& name) const {
   drop_draft(draft);
 }
 
-// This does not pass through the workspace, where a kill would lose it. So the lease is checked just before.
 void Folder::set_aside(const std::string& name, const std::string& aside) {
-  if (!has(name)) return;
-  lease_.workspace();
-  publish(name, aside);
+  if (has(name)) publish(name, aside);
 }
 
 void Folder::set_aside(const std::string& name, const std::string& file, const std::string& aside) {
   if (!has(fs::path(name) / file)) return;
-  lease_.workspace();
+  const fs::path source = fenced(fs::path(name) / file);
   make_folder(path_ / aside);
-  rename_entry(path_ / name / file, path_ / aside / file);
+  rename_entry(source, path_ / aside / file);
   sync_folder(path_ / aside);
 }
 

@@ -13,6 +13,7 @@ class Folder {
       : path_(path), lease_(std::move(path), std::move(terms)) {}
 
   bool is_taken_over() const { return lease_.is_lost(); }
+  /// An entry that cannot be looked at counts as there.
   bool has(const std::filesystem::path& entry) const;
 
   /// Makes a folder for a new checkpoint's files, which vanishes if this job is taken over.
@@ -23,10 +24,10 @@ class Folder {
   void add(const std::filesystem::path& draft, const std::string& file, std::string_view text) const;
   void seal(const std::filesystem::path& draft) const { sync_folder(path_ / draft); }
 
-  /// Gives a sealed draft its name, which must be free.
-  void publish(const std::filesystem::path& draft, const std::string& name) const;
+  /// Gives a sealed draft, or any other entry, a name that must be free.
+  void publish(const std::filesystem::path& entry, const std::string& name);
   /// Moves a sealed draft's files into the checkpoint `name`, or publishes it if there is none.
-  void merge(const std::filesystem::path& draft, const std::string& name) const;
+  void merge(const std::filesystem::path& draft, const std::string& name);
 
   /// Moves a checkpoint, or one file of it, to the folder `aside`, which no resume takes and nothing prunes.
   void set_aside(const std::string& name, const std::string& aside);
@@ -35,6 +36,8 @@ class Folder {
   void discard(const std::string& name);
 
  private:
+  std::filesystem::path fenced(const std::filesystem::path& entry);
+
   std::filesystem::path path_;
   Lease lease_;
 };

@@ -24,9 +24,8 @@ std::vector<json> gather_values(Communicator& group, const json& mine) {
   return all;
 }
 
-bool is_absent(const fs::path& path) {
-  std::error_code ignored;
-  return fs::symlink_status(path, ignored).type() == fs::file_type::not_found;
+json fault_of(const Error& error) {
+  return {{"message", error.what()}, {"is_unreadable", dynamic_cast<const Unreadable*>(&error) != nullptr}};
 }
 
 // What a site's leader makes of its manifest.
@@ -45,7 +44,7 @@ json look_at_manifest(const fs::path& folder, std::string& text) {
     }
     look["id"] = manifest.id;
   } catch (const Error& error) {
-    look["fault"] = error.what();
+    look["fault"] = fault_of(error);
     look["is_newer"] = dynamic_cast<const NewerFormat*>(&error) != nullptr;
   }
   return look;
@@ -57,7 +56,7 @@ using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
 // the work.
 void check_copies(Found& found, const Storage& storage, const Copies& copies, bool reads) {
   const int site = storage.own_site();
-  const fs::path folder = storage.path() / found.name;
+  const fs::path folder = storage.folder_of(found.name);
   std::vector<int> mine;
   int count = 0;
   for (int shard = 0; shard < std::ssize(copies); ++shard) {
@@ -65,13 +64,13 @@ void check_copies(Found& found, const Storage& storage, const Copies& copies, bo
     const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
     if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) mine.push_back(shard);
   }
-  std::vector<std::string> faults(mine.size());
+  std::vector<json> faults(mine.size());
   cpu::on_threads(reads ? cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
     for (size_t index = share.index; index < mine.size(); index += share.parts) {
       try {
         (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
       } catch (const Error& error) {
-        faults[index] = error.what();
+        faults[index] = fault_of(error);
       }
     }
   });
@@ -80,11 +79,12 @@ void check_copies(Found& found, const Storage& storage, const Copies& copies, bo
   for (int rank = 0; rank < std::ssize(verdicts); ++rank) {
     for (size_t index = 0; index < verdicts[rank]["shards"].size(); ++index) {
       const int shard = verdicts[rank]["shards"][index];
-      const std::string fault = verdicts[rank]["faults"][index];
-      if (fault.empty()) {
+      const json& fault = verdicts[rank]["faults"][index];
+      if (fault.is_null()) {
         found.holders[shard].push_back(storage.site_of(rank));
       } else {
-        found.faults.push_back({storage.site_of(rank), found.manifest.shards[shard].file, fault});
+        found.faults.push_back({storage.site_of(rank), found.manifest.shards[shard].file, fault["message"],
+                                fault["is_unreadable"]});
       }
     }
   }
@@ -122,15 +122,18 @@ int Found::copies() const {
 std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny) {
   std::string text;
   const std::vector<json> looks = gather_values(
-      storage.group(), storage.is_leader() ? look_at_manifest(storage.path() / name, text) : json());
+      storage.group(), storage.is_leader() ? look_at_manifest(storage.folder_of(name), text) : json());
   Found common{.name = name};
   std::map<std::string, std::set<int>> sites_by_id;
   for (int site = 0; site < storage.site_count(); ++site) {
     const json& look = looks[storage.leader_of(site)];
     if (look.contains("id")) sites_by_id[look["id"]].insert(site);
-    if (look.contains("fault")) common.faults.push_back({site, manifest_name, look["fault"]});
+    if (look.contains("fault")) {
+      common.faults.push_back(
+          {site, manifest_name, look["fault"]["message"], look["fault"]["is_unreadable"]});
+    }
     common.is_kept_for_good |= look.value("is_kept", false);
-    if (look.value("is_newer", false)) common.newer_format = look["fault"].get<std::string>();
+    if (look.value("is_newer", false)) common.newer_format = common.faults.back().message;
   }
   if (sites_by_id.empty()) return {common};
 

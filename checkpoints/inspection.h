@@ -17,6 +17,7 @@ struct Found {
     int site = 0;
     std::string file;
     std::string message;
+    bool is_unreadable = false;  ///< So the file may well be sound.
   };
 
   std::string name;   ///< Of its folder, on each site.

@@ -41,11 +41,13 @@ std::optional<Pulse> feel(const fs::path& path) {
   try {
     const File file(path, File::Mode::read);
     struct stat status{};
-    if (::fstat(file.descriptor(), &status) != 0) return std::nullopt;
+    if (::fstat(file.descriptor(), &status) != 0)
+      throw failure("cannot read {}: {}", path.string(), system_reason());
     struct flock lock{.l_type = F_WRLCK};
     ::fcntl(file.descriptor(), F_OFD_GETLK, &lock);
     return Pulse{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
   } catch (const Error&) {
+    if (!is_absent(path)) throw;
     return std::nullopt;
   }
 }
@@ -200,9 +202,10 @@ bool Lease::is_another(const Writer& writer) const {
          (writer.number != number_ || writer.signature != signature_);
 }
 
+// Touching it reaches an NFS server, where merely looking might not.
 bool Lease::has_workspace() const {
-  std::error_code ignored;
-  return fs::is_directory(folder_ / workspace_, ignored);
+  return ::utimensat(AT_FDCWD, (folder_ / workspace_).c_str(), nullptr, 0) == 0 ||
+         (errno != ENOENT && errno != ENOTDIR && errno != ESTALE);
 }
 
 void Lease::beat() {

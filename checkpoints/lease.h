@@ -13,8 +13,8 @@ namespace braid {
 /// compares no clocks.
 ///
 /// The holder has the newest `.writer-N`, in which it keeps touching a file. Whoever sees that stop may take
-/// over, and first deletes the holder's *workspace*. Checkpoints come into being and are deleted only by
-/// renames from and to the workspace. So a holder that wakes up later can do neither.
+/// over, and first deletes the holder's *workspace*. Every change to a checkpoint is a rename whose path
+/// leads through that workspace. So a holder that wakes up later can make none.
 class Lease {
  public:
   struct Terms {

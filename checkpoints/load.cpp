@@ -135,7 +135,7 @@ class Loader {
 
   const SafetensorsReader& open(int shard) {
     if (std::exchange(open_shard_, shard) == shard) return *file_;
-    const std::filesystem::path path = storage_.path() / found_.name / found_.manifest.shards[shard].file;
+    const std::filesystem::path path = storage_.folder_of(found_.name) / found_.manifest.shards[shard].file;
     file_ = std::make_unique<SafetensorsReader>(path);
     const auto id = file_->metadata().find("checkpoint");
     if (id == file_->metadata().end() || id->second != found_.manifest.id) {

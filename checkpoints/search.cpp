@@ -63,6 +63,14 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
     Found found = inspect(*storage, place, scrutiny).front();
     if (found.is_whole()) return {std::move(found), storage, search.passed_over};
     if (found.newer_format) throw AgreedError(ExitStatus::bad_input, *found.newer_format);
+    if (const auto fault = std::ranges::find(found.faults, true, &Found::Fault::is_unreadable);
+        fault != found.faults.end()) {
+      throw AgreedError(
+          ExitStatus::failed,
+          fmt::format(
+              "{}\n  That may pass, so {} is not given up. Try again, or choose an earlier checkpoint.",
+              storage->placed(fault->site, fault->message), place));
+    }
     for (const std::string& line : troubles_of(found, *storage)) {
       if (passed < most_described) search.passed_over += "\n  " + line;
     }

@@ -25,7 +25,8 @@ struct Search {
 };
 
 /// The newest whole checkpoint, or else the one called `name`, from the first of the storages that has it.
-/// One of a newer format is bad input, and is never passed over. Collective.
+/// One that is of a newer format, or that the system would not read, is an error, and is never passed over.
+/// Collective.
 Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
                     Scrutiny scrutiny);
 

@@ -38,6 +38,10 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
   return storage;
 }
 
+std::filesystem::path Storage::folder_of(const std::string& name) const {
+  return path_ / (is_absent(path_ / name) && !is_absent(path_ / ready_name(name)) ? ready_name(name) : name);
+}
+
 std::string Storage::placed(int site, const std::string& message) const {
   return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
 }

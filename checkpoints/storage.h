@@ -20,6 +20,8 @@ class Storage {
                           Communicator& group);
 
   const std::filesystem::path& path() const { return path_; }
+  /// This site's part of a checkpoint, which a kill may have left under its `ready_name`.
+  std::filesystem::path folder_of(const std::string& name) const;
   Communicator& group() const { return *group_; }
 
   int site_count() const { return static_cast<int>(names_.size()); }
@@ -46,6 +48,11 @@ class Storage {
   std::vector<std::vector<int>> ranks_;
   std::vector<std::string> names_;
 };
+
+/// In front of the name of a checkpoint that is durable on one site, while the other sites are waited for.
+inline constexpr std::string_view ready_prefix = ".ready-";
+
+inline std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
 
 /// "step-00000200"
 std::string step_name(int64_t step);

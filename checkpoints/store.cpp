@@ -14,10 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In front of the name of a checkpoint that is durable on this site, while the other sites are waited for.
-constexpr std::string_view ready_prefix = ".ready-";
-
-std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
+constexpr std::string_view rewind_prefix = ".rewound-";
 
 std::string aside_name(const std::string& name) {
   return fmt::format("{}{}-{}", aside_prefix, name, random_id());
@@ -157,12 +154,17 @@ std::vector<Delivery> Store::replication(const std::vector<int>& writers) const 
 // seen.
 void Store::commit(const fs::path& draft, const std::string& name) {
   const bool is_alone = storage_.site_count() == 1;
-  on_leaders([&](Folder& folder) {
-    // Only a save that was reported as failed can have left these.
-    folder.set_aside(name, aside_name(name));
-    folder.discard(ready_name(name));
-    folder.publish(draft, is_alone ? name : ready_name(name));
-  });
+  try {
+    on_leaders([&](Folder& folder) {
+      // Only a save that was reported as failed can have left these.
+      folder.set_aside(name, aside_name(name));
+      folder.discard(ready_name(name));
+      folder.publish(draft, is_alone ? name : ready_name(name));
+    });
+  } catch (const AgreedError&) {
+    if (folder_) FirstError().attempt([&] { folder_->discard(ready_name(name)); });
+    throw;
+  }
   if (!is_alone) on_leaders([&](Folder& folder) { folder.publish(ready_name(name), name); });
 }
 
@@ -211,10 +213,11 @@ std::vector<Delivery> Store::restoration(const Found& found) const {
   return deliveries;
 }
 
-void Store::prune(int64_t newest, int64_t keep) {
+void Store::prune(int64_t newest, Retention retention) {
   std::vector<int64_t> steps = storage_.steps();
   std::erase_if(steps, [&](int64_t step) { return step >= newest; });
-  steps.resize(std::max<int64_t>(0, std::ssize(steps) - (keep - 1)));
+  steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
+  std::erase_if(steps, [&](int64_t step) { return retention.every > 0 && step % retention.every == 0; });
   if (steps.empty()) return;
   std::vector<double> marks;
   marks.reserve(steps.size());
@@ -236,6 +239,27 @@ std::string Store::set_aside(int64_t step) {
   return aside;
 }
 
+std::vector<std::string> Store::rewinds() { return storage_.names(rewind_prefix); }
+
+std::string Store::new_rewind(int64_t step) {
+  return broadcast_text(group_, 0, fmt::format("{}{}-{}", rewind_prefix, step, random_id()));
+}
+
+int Store::follow_rewind(const std::string& rewind, bool sets_aside) {
+  const int64_t last_kept = parse_integer(split_at(rewind, "-").at(1)).value_or(INT64_MAX);
+  int count = 0;
+  on_leaders([&](Folder& folder) {
+    if (folder.has(rewind)) return;
+    for (const std::string& name : sets_aside ? names_in(storage_.path()) : std::vector<std::string>()) {
+      if (step_named(name) <= last_kept) continue;
+      folder.set_aside(name, aside_name(name));
+      ++count;
+    }
+    folder.publish(folder.begin_draft(), rewind);
+  });
+  return static_cast<int>(largest_of(group_, {static_cast<double>(count)})[0]);
+}
+
 void collect(const Found& found, const Storage& storage, const fs::path& target) {
   const std::string name = step_name(found.manifest.progress.step);
   std::unique_ptr<Folder> folder;
@@ -251,7 +275,8 @@ void collect(const Found& found, const Storage& storage, const fs::path& target)
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
     deliveries.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
   }
-  deliver(deliveries, found.manifest.shards, {storage.path() / found.name, target / draft}, storage.group());
+  deliver(deliveries, found.manifest.shards, {storage.folder_of(found.name), target / draft},
+          storage.group());
   on_first_rank(storage.group(), [&] {
     folder->add(draft, manifest_name, to_json(found.manifest));
     folder->seal(draft);

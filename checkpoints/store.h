@@ -37,12 +37,24 @@ class Store {
   /// what is damaged. Returns how many shards it has copied.
   int mend(const Found& found);
 
-  /// Deletes the checkpoints before `newest`, which must be complete, but for the last few, so that `keep`
-  /// are left, and those that are kept for good.
-  void prune(int64_t newest, int64_t keep);
+  struct Retention {
+    int64_t count = 1;  ///< Of the newest.
+    int64_t every = 0;  ///< Multiples of this stay too, as do those that have the `keep_mark`.
+  };
+
+  /// Deletes checkpoints from before `newest`, which must be complete.
+  void prune(int64_t newest, Retention retention);
 
   /// Returns the name that the checkpoint now has.
   std::string set_aside(int64_t step);
+
+  /// A *rewind* is a user's going back to a step, which gives up all that came after. Each site has a mark
+  /// for those that it knows of, so that a node that was away cannot bring back what was given up.
+  std::vector<std::string> rewinds();
+  std::string new_rewind(int64_t step);
+  /// Marks each site that has missed it, perhaps after setting aside what it gave up. Returns the most
+  /// checkpoints that any set aside.
+  int follow_rewind(const std::string& rewind, bool sets_aside);
 
  private:
   void on_leaders(const std::function<void(Folder&)>& work);

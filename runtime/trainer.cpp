@@ -28,12 +28,13 @@ int64_t step_count(const TrainConfig& train, const Dataset& data, const Progress
 }  // namespace
 
 void train(const Job& job, Communicator& world) {
-  if (job.checkpoint) catch_stop_signals();
+  if (job.checkpoint) exit_on_stop_signals();
   std::unique_ptr<Reporter> reporter;
   together(world, [&] {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
   });
   Trainer trainer(job, world, *reporter);
+  if (job.checkpoint) catch_stop_signals();
   while (!trainer.finished()) {
     trainer.replan();
     trainer.advance();
@@ -61,11 +62,8 @@ StepResult Trainer::train_step() {
     if (is_traced) trace(laps);
     return result;
   } catch (const Diverged& error) {
-    const auto aside = saver_ ? saver_->disown(step()) : std::nullopt;
-    if (!aside) throw;
-    throw Diverged(fmt::format(
-        "{}\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
-        error.what(), step(), aside->string()));
+    if (!saver_) throw;
+    throw Diverged(error.what() + saver_->disown(step()));
   }
 }
 
@@ -77,7 +75,7 @@ std::optional<double> Trainer::close_step(bool has_trained) {
   }
   std::optional<double> loss;
   if (moment().owes_evaluation) {
-    if (!finished()) heed_signals();
+    heed_signals();
     loss = engine_->evaluate(*data_.validation);
     const Gate::Pass pass(&gate_);
     reporter_.evaluation(step(), *loss);

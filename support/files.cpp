@@ -35,17 +35,20 @@ File::File(fs::path path, Mode mode) : path_(std::move(path)) {
       mode == Mode::read ? O_RDONLY : O_WRONLY | O_CREAT | (mode == Mode::append ? O_APPEND : O_TRUNC);
   descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
   if (descriptor_ >= 0) return;
+  if (mode == Mode::read && errno != ENOENT && errno != ENOTDIR) throw unreadable(ExitStatus::bad_input);
   if (mode == Mode::read) throw bad_input("cannot read {}: {}", path_.string(), system_reason());
   throw failure("cannot write {}: {}", path_.string(), system_reason());
+}
+
+Unreadable File::unreadable(ExitStatus status) const {
+  return {status, fmt::format("cannot read {}: {}", path_.string(), system_reason())};
 }
 
 File::~File() { ::close(descriptor_); }
 
 int64_t File::size() const {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) {
-    throw failure("cannot read {}: {}", path_.string(), system_reason());
-  }
+  if (::fstat(descriptor_, &status) != 0) throw unreadable(ExitStatus::failed);
   return status.st_size;
 }
 
@@ -53,7 +56,7 @@ void File::read(int64_t offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw failure("cannot read {}: {}", path_.string(), system_reason());
+    if (count < 0) throw unreadable(ExitStatus::failed);
     if (count == 0) throw bad_input("{} is cut short: it ends at byte {}", path_.string(), size());
     bytes = bytes.subspan(count);
     offset += count;
@@ -149,6 +152,10 @@ void make_folder(const fs::path& path) {
 void make_new_folder(const fs::path& path) {
   if (::mkdir(path.c_str(), 0777) != 0)
     throw failure("cannot make the folder {}: {}", path.string(), system_reason());
+}
+
+bool is_absent(const fs::path& path) {
+  return ::access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
 std::vector<std::string> names_in(const fs::path& folder) {

@@ -8,7 +8,15 @@
 #include <string_view>
 #include <vector>
 
+#include "support/error.h"
+
 namespace braid {
+
+/// The system would not read a file that is there. That says nothing of what the file holds.
+class Unreadable : public Error {
+ public:
+  using Error::Error;
+};
 
 /// An open file. Every failure throws an error that names the path and the system's reason; a file
 /// that cannot be opened for reading counts as bad input.
@@ -36,6 +44,8 @@ class File {
   int descriptor() const { return descriptor_; }
 
  private:
+  Unreadable unreadable(ExitStatus status) const;
+
   std::filesystem::path path_;
   int descriptor_;
 };
@@ -71,6 +81,9 @@ void make_folder(const std::filesystem::path& path);
 
 /// Makes a folder whose parent must exist, and which must not.
 void make_new_folder(const std::filesystem::path& path);
+
+/// True only if the system says so, and not if it fails to answer.
+bool is_absent(const std::filesystem::path& path);
 
 /// The names in a folder, sorted. One that does not exist has none.
 std::vector<std::string> names_in(const std::filesystem::path& folder);

@@ -3,13 +3,17 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <ctime>
 
 namespace braid {
 namespace {
+
+constexpr std::array stop_signals = {SIGTERM, SIGINT, SIGUSR1};
 
 std::atomic<int> first_signal = 0;
 std::atomic<double> first_time = 0;
@@ -38,13 +42,20 @@ void note(int signal, siginfo_t* origin, void* /*context*/) {
 
 }  // namespace
 
+void exit_on_stop_signals() {
+  for (const int signal : stop_signals)
+    std::signal(signal, [](int number) { std::_Exit(static_cast<int>(status_after(number))); });
+}
+
 void catch_stop_signals() {
+  // Ctrl-C also ends a `tee` that the output goes to. Unlike ignoring the signal, this is not inherited.
+  std::signal(SIGPIPE, [](int /*signal*/) {});
   if (descriptor < 0) descriptor = ::eventfd(0, EFD_CLOEXEC);
   catcher = ::getpid();
   struct sigaction action{};
   action.sa_sigaction = &note;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) ::sigaction(signal, &action, nullptr);
+  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
 }
 
 std::optional<StopRequest> stop_request() {

@@ -8,7 +8,11 @@
 
 namespace braid {
 
-/// From now on, those signals are only noted. A second Ctrl-C at the terminal still ends the process.
+/// For while there is nothing to save: those signals end the process at once, with the status of a stop.
+void exit_on_stop_signals();
+
+/// From now on, they are only noted. A second Ctrl-C at the terminal still ends the process, and a closed
+/// pipe no longer does.
 void catch_stop_signals();
 
 struct StopRequest {

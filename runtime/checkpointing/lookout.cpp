@@ -1,6 +1,7 @@
 #include "runtime/checkpointing/lookout.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
 #include "parallel/comm/agreement.h"
@@ -24,8 +25,13 @@ Lookout::Lookout(double grace_seconds, Gate& gate, Saver& saver, std::function<M
       reporter_(reporter),
       ticker_(std::clamp(grace_seconds / 40, 0.02, 0.5), [this](bool is_last) {
         bool goes_on = false;
-        // If a rank has gone, the training thread finds that out too, and reports it.
-        FirstError().attempt([&] { goes_on = look(is_last); });
+        try {
+          goes_on = look(is_last);
+        } catch (const PeerFailure&) {
+          goes_on = false;  // The training thread finds that out too, and reports it.
+        } catch (const std::exception& error) {
+          fail_alone(error);
+        }
         gate_.unbar();
         return goes_on;
       }) {}
@@ -46,13 +52,21 @@ bool Lookout::look(bool is_leaving) {
   save_and_leave(static_cast<int>(news[1]));
 }
 
+// The others may be waiting for this rank in any lane, until its launcher stops them.
+void Lookout::fail_alone(const std::exception& error) const {
+  std::fputs(fmt::format("braid: on rank {}: {}\n", lane_->rank(), error.what()).c_str(), stderr);
+  std::_Exit(static_cast<int>(status_of(error)));
+}
+
 void Lookout::save_and_leave(int signal) {
   ExitStatus status = status_after(signal);
   try {
     reporter_.last_words(saver_.stop(moment_(), signal, /*abandons_work=*/true));
-  } catch (const std::exception& error) {
-    status = status_of(error);
+  } catch (const AgreedError& error) {
+    status = error.status();
     reporter_.last_words(error.what());
+  } catch (const std::exception& error) {
+    fail_alone(error);
   }
   // No rank leaves before the first has spoken. It may then seem to the others to have failed.
   FirstError().attempt([&] { barrier(*lane_); });

@@ -25,6 +25,7 @@ class Lookout {
  private:
   bool look(bool is_leaving);
   [[noreturn]] void save_and_leave(int signal);
+  [[noreturn]] void fail_alone(const std::exception& error) const;
 
   double grace_seconds_;
   Gate& gate_;

@@ -119,7 +119,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   const double seconds = search_seconds_ + loading.seconds();
 
   if (!warning_.empty()) reporter_.warn(warning_);
-  if (vault_ != nullptr) vault_->go_back_to(search_);
+  if (vault_ != nullptr) vault_->go_back_to(search_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
   if (search_.found)
     reporter_.resume(progress_.step, search_.storage->path() / search_.found->name, seconds, differences_);

@@ -31,10 +31,9 @@ Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::unique_ptr<V
       world_(world),
       lane_(world.in_lane(Lane::saving)),
       reporter_(reporter),
+      unmended_steps_(vault_->older_steps()),
       owes_pruning_(pattern_.number > 0),
-      expected_seconds_(guess_seconds(pattern_, config)) {
-  if (config.is_node_local) in_background([this] { vault_->mend_older(); });
-}
+      expected_seconds_(guess_seconds(pattern_, config)) {}
 
 Saver::~Saver() {
   if (background_.valid()) background_.wait();
@@ -84,12 +83,22 @@ void Saver::release_snapshot() {
 void Saver::confirm() {
   has_trained_ = true;
   step_on_probation_.reset();
-  if (std::exchange(owes_pruning_, false)) in_background([this] { vault_->prune(config_.keep); });
+  if (std::exchange(owes_pruning_, false))
+    in_background([this] { vault_->prune({config_.keep, config_.keep_every}); });
 }
 
-std::optional<std::filesystem::path> Saver::disown(int64_t step) {
+// A resumed checkpoint is not on probation, as a change to the job may be to blame.
+std::string Saver::disown(int64_t step) {
   wait();
-  return step_on_probation_ == step ? vault_->set_aside(step) : std::nullopt;
+  if (step > 0 && !has_trained_) {
+    return fmt::format(
+        "\n  If the checkpoint of step {} is itself ruined, go back to an earlier one with --resume-from",
+        step);
+  }
+  const auto aside = step_on_probation_ == step ? vault_->set_aside(step) : std::nullopt;
+  if (!aside) return "";
+  return fmt::format("\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
+                     step, aside->string());
 }
 
 void Saver::pass_boundary(const Moment& moment, bool may_save) {
@@ -110,7 +119,17 @@ void Saver::pass_boundary(const Moment& moment, bool may_save) {
   }
   if (signal != 0) throw AgreedError(status_after(signal), stop(moment, signal, /*abandons_work=*/false));
   const bool is_time = news[4] > 0 && !is_busy_;
-  if (may_save && (is_time || is_due(moment.state.progress.step))) save_in_passing(moment);
+  const bool saves = may_save && (is_time || is_due(moment.state.progress.step));
+  if (saves) save_in_passing(moment);
+  if (saves || (may_save && !is_busy_)) mend_one_older();
+}
+
+// One at a time, so that no save waits long for them.
+void Saver::mend_one_older() {
+  if (unmended_steps_.empty()) return;
+  in_background([this, step = unmended_steps_.back()] { vault_->mend_older(step); });
+  unmended_steps_.pop_back();
+  is_busy_ = true;
 }
 
 bool Saver::is_due(int64_t step) const {
@@ -163,33 +182,40 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
   return receipt.failures;
 }
 
-// Nothing runs beside it, so it needs no snapshot.
-void Saver::save_for_the_last_time(const Moment& moment, int64_t keep) {
+void Saver::save_for_the_last_time(const Moment& moment) {
   const Stopwatch began;
   wait();
   const int64_t step = moment.state.progress.step;
   if (step > 0 && !vault_->has(step)) {
     Vault::Request request = request_for(moment);
     request.to_shared_dir = true;
+    // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
+    // step.
+    if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu())
+      request.runs = snapshot_->take(request.runs);
     if (const auto failures = write(request, began, std::nullopt); !failures.empty()) {
       throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are whole. Mend that, and "
                                                         "run the job again to go on from the newest.",
                                                         fmt::join(failures, "\n  ")));
     }
   }
-  if (has_trained_) vault_->prune(keep);
-  vault_.reset();
-  // A launcher may kill the other ranks as soon as one has left.
-  barrier(*lane_);
 }
 
-void Saver::finish(const Moment& moment) { save_for_the_last_time(moment, config_.keep); }
+void Saver::finish(const Moment& moment) {
+  save_for_the_last_time(moment);
+  if (has_trained_) vault_->prune({config_.keep, config_.keep_every});
+  for (const int64_t step : unmended_steps_) vault_->mend_older(step);
+  vault_.reset();
+}
 
 // No step will show that this checkpoint is sound, so the one before it stays.
 std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
   const int64_t step = moment.state.progress.step;
-  save_for_the_last_time(moment, std::max<int64_t>(2, config_.keep));
+  save_for_the_last_time(moment);
+  if (has_trained_) vault_->prune({std::max<int64_t>(2, config_.keep), config_.keep_every});
+  vault_.reset();
   reporter_.stop(step, signal, abandons_work);
+  // A launcher may kill the other ranks as soon as one has left.
   barrier(*lane_);
   return fmt::format("stopped by {} {}", stop_signal_name(signal),
                      step > 0

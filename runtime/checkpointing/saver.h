@@ -33,9 +33,9 @@ class Saver {
 
   /// Weights can be finite and still ruined, which only the next step shows. Until that is `confirm`ed, a new
   /// checkpoint is on probation, and the older ones stay. If it diverges, `disown` sets the checkpoint aside,
-  /// and says where.
+  /// and returns what to add to the error.
   void confirm();
-  std::optional<std::filesystem::path> disown(int64_t step);
+  std::string disown(int64_t step);
 
   /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
   /// `may_save` and a save is due, it starts one.
@@ -55,7 +55,8 @@ class Saver {
   bool is_due(int64_t step) const;
   Vault::Request request_for(const Moment& moment);
   void save_in_passing(const Moment& moment);
-  void save_for_the_last_time(const Moment& moment, int64_t keep);
+  void mend_one_older();
+  void save_for_the_last_time(const Moment& moment);
   std::vector<std::string> write(const Vault::Request& request, const Stopwatch& began,
                                  std::optional<double> pause_seconds);
   void in_background(std::function<void()> task);
@@ -67,6 +68,7 @@ class Saver {
   Communicator& world_;
   std::unique_ptr<Communicator> lane_;
   Reporter& reporter_;
+  std::vector<int64_t> unmended_steps_;
   std::optional<Snapshot> snapshot_;
   Stopwatch since_save_;
   std::optional<int64_t> step_on_probation_;

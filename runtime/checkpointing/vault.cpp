@@ -21,6 +21,8 @@ Vault::Vault(const CheckpointConfig& config, const std::vector<std::string>& nod
   if (config.shared_dir)
     places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
 
+  catch_up_on_rewinds(config.is_node_local);
+
   if (const int replicas = places_.front().store.replicas();
       config.is_node_local && replicas < config.replicas) {
     reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
@@ -29,6 +31,23 @@ Vault::Vault(const CheckpointConfig& config, const std::vector<std::string>& nod
                                replicas == 1 && !config.shared_dir
                                    ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
                                    : ""));
+  }
+}
+
+// A shared folder is never away, so it only passes the news on.
+void Vault::catch_up_on_rewinds(bool is_node_local) {
+  std::set<std::string> rewinds;
+  for (Place& place : places_) {
+    for (std::string& rewind : place.store.rewinds()) rewinds.insert(std::move(rewind));
+  }
+  for (const std::string& rewind : rewinds) {
+    for (Place& place : places_) {
+      if (const int count = place.store.follow_rewind(rewind, is_node_local && !place.is_shared_dir);
+          count > 0) {
+        reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
+                                   counted(count, "checkpoint")));
+      }
+    }
   }
 }
 
@@ -43,7 +62,7 @@ bool Vault::is_taken_over() const {
   return std::ranges::any_of(places_, [](const Place& place) { return place.store.is_taken_over(); });
 }
 
-void Vault::go_back_to(const Search& resumed) {
+void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
   bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
   for (Place& place : places_) {
@@ -55,29 +74,33 @@ void Vault::go_back_to(const Search& resumed) {
           (is_source ||
            (!was_searched && inspect(storage, step_name(step), Scrutiny::sizes).front().is_whole()))) {
         place.newest = step;
+        place.is_vouched_for = is_source;
       } else {
         reporter_.note(fmt::format("step {} is set aside, as {}", step,
                                    (storage.path() / place.store.set_aside(step)).string()));
       }
     }
-    if (is_source && resumed.found) mend(place.store, *resumed.found);
     was_searched = was_searched && !is_source;
+  }
+  const std::string rewind = places_.front().store.new_rewind(std::max<int64_t>(0, start));
+  for (Place& place : places_) {
+    if (is_asked_for) place.store.follow_rewind(rewind, /*sets_aside=*/false);
+    if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
   }
 }
 
-void Vault::mend_older() {
-  Place& place = places_.front();
-  const Storage& storage = place.store.storage();
-  if (storage.site_count() == 1) return;
-  try {
-    for (const int64_t step : storage.steps()) {
-      if (step == place.newest) continue;
-      const Found found = inspect(storage, step_name(step), Scrutiny::sizes).front();
-      if (found.is_whole()) mend(place.store, found);
-    }
-  } catch (const AgreedError& error) {
-    reporter_.warn(fmt::format("older checkpoints may lack replicas: {}", error.what()));
-  }
+std::vector<int64_t> Vault::older_steps() {
+  const Place& place = places_.front();
+  if (place.store.storage().site_count() == 1) return {};
+  std::vector<int64_t> steps = place.store.storage().steps();
+  std::erase(steps, place.newest);
+  return steps;
+}
+
+void Vault::mend_older(int64_t step) {
+  Store& store = places_.front().store;
+  const Found found = inspect(store.storage(), step_name(step), Scrutiny::sizes).front();
+  if (found.is_whole()) mend(store, found);
 }
 
 void Vault::mend(Store& store, const Found& found) {
@@ -112,6 +135,7 @@ Vault::Receipt Vault::save(const Request& request) {
           place.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
       receipt.is_in_shared_dir = place.is_shared_dir;
       place.newest = step;
+      place.is_vouched_for = true;
     } catch (const Ruined&) {
       throw;
     } catch (const AgreedError& error) {
@@ -123,10 +147,10 @@ Vault::Receipt Vault::save(const Request& request) {
   return receipt;
 }
 
-void Vault::prune(int64_t keep) {
+void Vault::prune(Store::Retention retention) {
   for (Place& place : places_) {
     try {
-      if (place.newest) place.store.prune(*place.newest, keep);
+      if (place.newest && place.is_vouched_for) place.store.prune(*place.newest, retention);
     } catch (const AgreedError& error) {
       reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
     }

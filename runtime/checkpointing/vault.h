@@ -21,9 +21,10 @@ class Vault {
 
   /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
   /// one, it sets aside all.
-  void go_back_to(const Search& resumed);
-  /// Gives the older checkpoints their replicas back too.
-  void mend_older();
+  void go_back_to(const Search& resumed, bool is_asked_for);
+  /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
+  std::vector<int64_t> older_steps();
+  void mend_older(int64_t step);
 
   /// Whether that step is complete in every place.
   bool has(int64_t step) const;
@@ -46,7 +47,7 @@ class Vault {
   Receipt save(const Request& request);
 
   /// A failure is only warned of.
-  void prune(int64_t keep);
+  void prune(Store::Retention retention);
 
   /// Returns where the checkpoint now is, if it was saved.
   std::optional<std::filesystem::path> set_aside(int64_t step);
@@ -56,8 +57,10 @@ class Vault {
     Store store;
     bool is_shared_dir = false;
     std::optional<int64_t> newest;  // The last step that is known to be complete here.
+    bool is_vouched_for = false;    // This run has written it, or read all of it.
   };
 
+  void catch_up_on_rewinds(bool is_node_local);
   void mend(Store& store, const Found& found);
 
   std::unique_ptr<Communicator> group_;

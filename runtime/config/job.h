@@ -82,7 +82,10 @@ struct CheckpointConfig {
   std::optional<double> grace_seconds;
   bool in_background = true;
 
-  bool wants_snapshot() const { return in_background && (every > 0 || every_seconds || keep_every > 0); }
+  /// A GPU also needs one to leave a step quickly.
+  bool wants_snapshot(bool on_gpu) const {
+    return in_background && (every > 0 || every_seconds || keep_every > 0 || (on_gpu && grace_seconds));
+  }
 };
 
 /// What the command line says of where training starts. These are for one run, and so are not in the file.

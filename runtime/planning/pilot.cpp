@@ -28,7 +28,7 @@ Pilot::Pilot(const Model& model, const Job& job, const Resources& resources, Ran
       steps_(steps),
       world_(world),
       navigator_(model, job, resources, world),
-      wants_snapshot_(job.checkpoint && job.checkpoint->wants_snapshot()) {
+      wants_snapshot_(job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu())) {
   if (model.device().is_gpu()) spare_host_bytes_ = resources.spare_host_bytes;
   plan_ahead();
 }

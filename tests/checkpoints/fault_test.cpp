@@ -52,7 +52,7 @@ class Faults : public testing::TestWithParam<Nodes> {
       survives([&] {
         rank.save(*store, 2);
         durable_ = 2;
-        store->prune(2, 1);
+        store->prune(2, {1});
       });
     });
     last_image_ = faulty_disk::stop_watching();
@@ -95,11 +95,12 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
   ASSERT_TRUE(run_job(scratch / "live", [&](const Image& image) {
     const std::string kind = image.next_operation.substr(0, image.next_operation.find(' '));
     kinds.insert(kind);
-    if (kind != "open") cuts.push_back({image, durable_, has_replicas_});
+    if (kind != "open" && kind != "look") cuts.push_back({image, durable_, has_replicas_});
     return 0;
   }));
   cuts.push_back({last_image_, 2, true});
-  EXPECT_EQ(kinds, (std::set<std::string>{"create", "fsync", "mkdir", "open", "rename", "unlink", "write"}));
+  EXPECT_EQ(kinds,
+            (std::set<std::string>{"create", "fsync", "look", "mkdir", "open", "rename", "unlink", "write"}));
 
   const std::vector<std::string> losses{"nothing", "all that was not synced", "the data that was not synced",
                                         "some"};
@@ -129,7 +130,7 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
     int count = 0;
     errors_.clear();
     const bool saved = run_job(scratch / "live", [&](const Image& image) {
-      if (count++ != victim) return 0;
+      if (image.next_operation.starts_with("look") || count++ != victim) return 0;
       operation = image.next_operation;
       return EIO;
     });
@@ -144,6 +145,28 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
       expect_resumable(scratch / folder, GetParam().nodes, durable_, "after failing " + operation);
   }
   EXPECT_GT(failed_saves, 20);
+}
+
+TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
+  const Scratch scratch;
+  on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
+    Store store = rank.open();
+    for (const int64_t step : {1, 2}) rank.save(store, step, /*keeps_for_good=*/step == 1);
+  });
+  faulty_disk::watch(scratch / "", [](const Image& image) {
+    const std::string& operation = image.next_operation;
+    return operation.ends_with("/keep") ||
+                   (operation.starts_with("open") && operation.ends_with("2/" + shard_name(1)))
+               ? EIO
+               : 0;
+  });
+  on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
+    EXPECT_TRUE(
+        fails_with(ExitStatus::failed, {"Input/output error", "not given up"}, [&] { rank.newest(); }));
+    rank.open().prune(2, {1});
+    EXPECT_EQ(rank.storage.steps().size(), 2);
+  });
+  faulty_disk::stop_watching();
 }
 
 INSTANTIATE_TEST_SUITE_P(, Faults,

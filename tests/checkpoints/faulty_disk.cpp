@@ -158,6 +158,15 @@ int rename(const char* from, const char* to) {
       [&] { return ::syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, 0); }));
 }
 
+int access(const char* path, int mode) {
+  return static_cast<int>(
+      operate("look", [&] { return path; }, [&] { return ::syscall(SYS_faccessat, AT_FDCWD, path, mode); }));
+}
+
+int remove(const char* path) {
+  return unlinkat(AT_FDCWD, path, std::filesystem::is_directory(path) ? AT_REMOVEDIR : 0);
+}
+
 int unlinkat(int folder, const char* name, int flags) {
   return static_cast<int>(operate(
       "unlink", [&] { return path_of(folder) / name; },

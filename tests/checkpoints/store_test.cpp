@@ -148,8 +148,24 @@ TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) 
   on("ab", [](Rank& rank) {
     Store store = rank.open();
     for (const int64_t step : {1, 2, 3, 4, 5, 6}) rank.save(store, step, step == 2);
-    store.prune(5, 2);
+    store.prune(5, {.count = 2, .every = 3});
+    EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
+    store.prune(5, {2});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 4, 5, 6}));
+  });
+}
+
+TEST_F(Stores, ACommitThatAnyNodeHadFinishedCountsAndNoOtherDoes) {
+  save_on("abc", {1, 2});
+  for (const auto& [node, step] : {std::pair("b", 1), {"c", 1}, {"a", 2}, {"b", 2}, {"c", 2}}) {
+    fs::rename(scratch_ / node / step_name(step), scratch_ / node / ready_name(step_name(step)));
+  }
+  on("abc", [](Rank& rank) {
+    EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))) << "to one who only reads";
+    const Store store = rank.open();
+    EXPECT_EQ(rank.storage.steps(), std::vector<int64_t>{1});
+    EXPECT_TRUE(rank.storage.names(ready_prefix).empty());
+    EXPECT_EQ(rank.look_at(1).copies(), 2);
   });
 }
 
@@ -190,7 +206,7 @@ TEST_F(Stores, AStaleWriterCanNeitherSaveNorPruneNorSetAside) {
       rank.save(successor, 2);
     }
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { rank.save(stale, 2); }));
-    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.prune(3, 1); }));
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.prune(3, {1}); }));
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.set_aside(2); }));
     EXPECT_TRUE(stale.is_taken_over());
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{1, 2}));

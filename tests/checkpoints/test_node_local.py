@@ -80,6 +80,15 @@ def test_the_shared_folder_has_every_nth_save_and_the_last_and_outlasts_all_node
     job.assert_equals_unbroken()
 
 
+@pytest.mark.parametrize(("flag", "start"), [("--restart", 0), ("--resume-from 2", 2)])
+def test_a_node_that_was_away_does_not_bring_back_what_the_user_gave_up(job, flag, start):
+    job.run(nodes="ab", checkpoint__every=2, checkpoint__keep=9)
+    job.run(f"train {flag}", nodes="ac", train__steps=3)
+    assert "was away" in job.run(nodes="bc", train__steps=5).stdout
+    assert job.steps("step")[8:] == list(range(start + 1, 6))
+    assert job.kept("b")[-2:] == [3, 5]
+
+
 def test_one_node_keeps_one_replica_and_says_so(job):
     errors = job.run(via="launch", ranks=2, checkpoint__storage="node-local").stderr
     assert errors.count("Warning: the job has 1 node, so its checkpoints have 1 replica, not 2") == 1

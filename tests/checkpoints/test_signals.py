@@ -39,6 +39,15 @@ def test_any_signal_on_any_rank_or_launcher_saves_at_the_next_boundary(job):
     job.assert_equals_unbroken()
 
 
+def test_a_job_whose_output_is_closed_with_the_signal_still_saves(job):
+    with job.start(checkpoint__every=0, **ENDLESS) as process:
+        read_until(process, "tokens/s")
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    assert job.steps("stop") == job.kept() == job.steps("step")[-1:]
+
+
 def test_a_job_that_keeps_no_checkpoints_dies_of_the_signal(job):
     with job.start(via="launch", ranks=2, **ENDLESS) as process:
         read_until(process, "step 1/")
@@ -49,8 +58,9 @@ def test_a_job_that_keeps_no_checkpoints_dies_of_the_signal(job):
 @pytest.mark.parametrize(("via", "ranks"), [("launch", 2), ("simulated", 1)])
 def test_with_a_grace_an_endless_evaluation_is_abandoned_and_is_made_up_for(job, via, ranks):
     endless = dict(data__format="synthetic", data__samples=2 * 10**9, data__validation=0.5, train__steps=1)
+    # Whether the signal comes just before the evaluation or in it, the job would never end if it waited.
     event = stop(job, signal.SIGTERM, via=via, ranks=ranks, after="step 1/", checkpoint__grace=0.2, **endless)
-    assert (event["step"], event["abandoned"], job.events("eval")) == (1, True, [])
+    assert (event["step"], job.events("eval")) == (1, [])
     job.run(checkpoint__every=0, train__eval_samples=5, **endless)
     assert (job.steps("step"), job.steps("eval")) == ([1], [1])
 

@@ -35,10 +35,11 @@ def next_nodes(job, chance, nodes, may_lose_one):
 def live_and_die(job, chance, **settings):
     """The pauses choose the moment of the kill. Nothing depends on how long they really take."""
     with job.start(train__steps=10**9, **settings) as launcher:
+        printed = ""
         if chance.random() < 0.15:
             time.sleep(chance.uniform(0, 1.2))
         else:
-            read_until(launcher, "tokens/s" if chance.random() < 0.8 else "Plan from")
+            printed = read_until(launcher, "tokens/s" if chance.random() < 0.8 else "Plan from")
             time.sleep(chance.uniform(0, 0.25))
         assert launcher.poll() is None, launcher.stdout.read()
         ranks = job.ranks()
@@ -54,7 +55,8 @@ def live_and_die(job, chance, **settings):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 launcher.wait(0.1)
         launcher.kill()
-        assert "Warning: falling back" not in launcher.stdout.read()
+        # A node that returns may hold its part of a commit that the others have dropped.
+        assert "nodes" in settings or "Warning" not in printed + launcher.stdout.read()
 
 
 @pytest.mark.parametrize("storage", ["shared", "node-local"])
