@@ -1,4 +1,4 @@
-"""Times saves and loads of gpt2 with AdamW, beside a memcpy, a plain write, and torch.distributed.checkpoint."""
+"""Times saves and loads of gpt2 with AdamW, beside a memcpy, a write and torch.distributed.checkpoint."""
 
 import argparse
 import ctypes
@@ -99,9 +99,8 @@ def report(times: Times, title: str, rows: dict[str, str]) -> None:
     base = statistics.median(times[next(iter(rows))])
     for key, label in rows.items():
         middle = statistics.median(times[key])
-        print(
-            f"  {label:<28}{middle:7.3f} s  ({min(times[key]):.3f} to {max(times[key]):.3f})  {middle / base:5.2f}x"
-        )
+        spread = f"{min(times[key]):.3f} to {max(times[key]):.3f}"
+        print(f"  {label:<28}{middle:7.3f} s  ({spread})  {middle / base:5.2f}x")
 
 
 def main() -> None:

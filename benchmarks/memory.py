@@ -36,7 +36,8 @@ def peak_of(events: list[runs.Event]) -> int:
 
 
 def pinned_peak(name: str, ranks: int, settings: Mapping[str, object], one_rank: int | None) -> int:
-    events = run_and_resume(ranks, {**settings, "parallel.micro_batch": 1, "parallel.recompute": 0}, 2)
+    pins = {"parallel.micro_batch": 1, "parallel.recompute": 0, "checkpoint.background": "false"}
+    events = run_and_resume(ranks, {**settings, **pins}, 2)
     peak = peak_of(events)
     predicted = runs.of_kind(events, "plan")[0]["predicted_peak_bytes"]
     print(f"{name:<18}{peak / MEBIBYTE:6.0f} MiB  {peak / (one_rank or peak):.2f} of one rank", end="")

@@ -1,5 +1,5 @@
 braid_library(checkpoints
-  SOURCES courier.cpp folder.cpp inspection.cpp lease.cpp load.cpp manifest.cpp safetensors.cpp search.cpp
-          shards.cpp snapshot.cpp storage.cpp store.cpp untrusted_json.cpp
+  SOURCES collect.cpp courier.cpp folder.cpp inspection.cpp lease.cpp load.cpp manifest.cpp replicas.cpp
+          safetensors.cpp search.cpp shards.cpp snapshot.cpp storage.cpp store.cpp untrusted_json.cpp
   PUBLIC braid_parallel
   PRIVATE nlohmann_json::nlohmann_json)

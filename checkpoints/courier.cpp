@@ -48,11 +48,13 @@ class Courier {
     const int64_t to_receive = incoming != nullptr ? shards_[incoming->shard].bytes : 0;
     std::optional<File> source;
     std::optional<ShardWriter> target;
-    if (to_send > 0)
+    if (to_send > 0) {
       reading_.attempt(
           [&] { source.emplace(depots_.source / shards_[outgoing->shard].file, File::Mode::read); });
-    if (to_receive > 0)
+    }
+    if (to_receive > 0) {
       writing_.attempt([&] { target.emplace(depots_.target / shards_[incoming->shard].file); });
+    }
 
     for (int64_t start = 0; start < std::max(to_send, to_receive); start += chunk_bytes) {
       std::vector<Message> sends;

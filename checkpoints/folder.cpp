@@ -31,8 +31,9 @@ void Folder::publish(const fs::path& entry, const std::string& name) {
 
 void Folder::merge(const fs::path& draft, const std::string& name) {
   if (!has(name)) return publish(draft, name);
-  for (const std::string& file : names_in(path_ / draft))
+  for (const std::string& file : names_in(path_ / draft)) {
     rename_entry(path_ / draft / file, path_ / name / file);
+  }
   sync_folder(path_ / name);
   drop_draft(draft);
 }
@@ -47,6 +48,10 @@ void Folder::set_aside(const std::string& name, const std::string& file, const s
   make_folder(path_ / aside);
   rename_entry(source, path_ / aside / file);
   sync_folder(path_ / aside);
+}
+
+void Folder::mark(const std::string& name) {
+  if (!has(name)) publish(begin_draft(), name);
 }
 
 void Folder::discard(const std::string& name) {

@@ -33,6 +33,9 @@ class Folder {
   void set_aside(const std::string& name, const std::string& aside);
   void set_aside(const std::string& name, const std::string& file, const std::string& aside);
 
+  /// Makes an empty entry, unless it is there.
+  void mark(const std::string& name);
+
   void discard(const std::string& name);
 
  private:

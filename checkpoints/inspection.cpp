@@ -171,8 +171,9 @@ std::vector<std::string> troubles_of(const Found& found, const Storage& storage)
       lines.push_back((storage.path() / found.name / file).string() + " is missing");
     }
   }
-  if (lines.empty() && !found.has_manifest())
+  if (lines.empty() && !found.has_manifest()) {
     lines.push_back((storage.path() / found.name).string() + " is missing");
+  }
   if (lines.size() > most_lines) {
     lines[most_lines - 1] = fmt::format("and {} more like that", lines.size() - most_lines + 1);
     lines.resize(most_lines);

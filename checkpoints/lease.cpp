@@ -41,8 +41,9 @@ std::optional<Pulse> feel(const fs::path& path) {
   try {
     const File file(path, File::Mode::read);
     struct stat status{};
-    if (::fstat(file.descriptor(), &status) != 0)
+    if (::fstat(file.descriptor(), &status) != 0) {
       throw failure("cannot read {}: {}", path.string(), system_reason());
+    }
     struct flock lock{.l_type = F_WRLCK};
     ::fcntl(file.descriptor(), F_OFD_GETLK, &lock);
     return Pulse{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
@@ -177,9 +178,8 @@ void Lease::wait_until_gone(const Writer& holder) const {
        std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     if (holder.job == terms_.job) {
       throw bad_input(
-          "this job ({}) already writes to {} as another of its folders. Each node needs a checkpoint.dir "
-          "that no "
-          R"(other sees, or else set checkpoint.storage = "shared"; and checkpoint.shared_dir must be yet another)",
+          R"(this job ({}) already writes to {}. No two nodes may see the same checkpoint.dir unless checkpoint.storage = "shared", )"
+          "and checkpoint.shared_dir must be another folder",
           holder.description, folder_.string());
     }
     const std::optional<Pulse> now = feel(holder.path / pulse_name);

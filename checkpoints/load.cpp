@@ -79,8 +79,9 @@ class Loader {
           const auto& [bucket, held] = entry->second;
           const Rectangle common = intersect(stored.area, held.area);
           for (int field = 0; field < std::ssize(fields_) && common.size() > 0; ++field) {
-            for (const Rectangle& area : in_chunks(common))
+            for (const Rectangle& area : in_chunks(common)) {
               list.push_back({shard, &stored, field, bucket, held, area});
+            }
           }
         }
       }

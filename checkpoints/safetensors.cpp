@@ -64,8 +64,9 @@ void SafetensorsReader::read_header() {
       continue;
     }
     const std::string type = fields.at("dtype");
-    if (type != "F64" && type != "F32")
+    if (type != "F64" && type != "F32") {
       throw Malformed(fmt::format("{:?} has type {:?}, not F32 or F64", name, type));
+    }
     const Range bytes = range_from(fields.at("data_offsets"), most_elements);
     const TensorEntry found{type == "F64" ? Precision::fp64 : Precision::fp32, shape_from(fields.at("shape")),
                             data.begin + bytes.begin};

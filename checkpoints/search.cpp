@@ -50,8 +50,9 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
                     Scrutiny scrutiny) {
   std::vector<std::pair<std::string, const Storage*>> places;
   for (const Storage* storage : storages) {
-    if (name && exists_anywhere(storage->path() / *name, storage->group()))
+    if (name && exists_anywhere(storage->path() / *name, storage->group())) {
       places.emplace_back(*name, storage);
+    }
     if (name) continue;
     for (const int64_t step : storage->steps()) places.emplace_back(step_name(step), storage);
   }

@@ -32,8 +32,9 @@ std::optional<int64_t> first_ruined(const at::Tensor& flat) {
 
 const std::string& name_at(const Entries& entries, int64_t element) {
   auto entry = entries.begin();
-  for (; element >= element_count(entry->second.shape); ++entry)
+  for (; element >= element_count(entry->second.shape); ++entry) {
     element -= element_count(entry->second.shape);
+  }
   return entry->first;
 }
 
@@ -108,8 +109,9 @@ void check_content(const fs::path& folder, const Manifest::Shard& shard) {
     file.read(start, chunk);
     checksum.add(chunk);
   }
-  if (checksum.text() != shard.checksum)
+  if (checksum.text() != shard.checksum) {
     throw bad_input("{} is damaged: its checksum is wrong", file.path().string());
+  }
 }
 
 }  // namespace braid

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoints/replicas.h"
 #include "checkpoints/shards.h"
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
@@ -26,8 +27,9 @@ bool appears(const fs::path& root, const fs::path& entry) {
        std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     if (std::error_code ignored; fs::exists(root / entry, ignored)) return true;
     fs::path folder = root;
-    for (const fs::path& part : entry)
+    for (const fs::path& part : entry) {
       FirstError().attempt([&] { names_in(std::exchange(folder, folder / part)); });
+    }
   }
   return false;
 }
@@ -46,8 +48,9 @@ std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::
   const auto sizes = gather_numbers(group, {static_cast<double>(mine.bytes)});
   std::vector<Manifest::Shard> shards;
   shards.reserve(writers.size());
-  for (const int rank : writers)
+  for (const int rank : writers) {
     shards.push_back({shard_name(rank), static_cast<int64_t>(sizes[rank][0]), checksums[rank]});
+  }
   return shards;
 }
 
@@ -77,7 +80,11 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
     if (folder_ && !draft.empty()) folder_->drop_draft(draft);
   };
   try {
-    on_leaders([&](Folder& folder) { draft = folder.begin_draft(); });
+    on_leaders([&](Folder& folder) {
+      // A folder that has been deleted and made again must not seem to have been away.
+      for (const std::string& rewind : followed_rewinds_) folder.mark(rewind);
+      draft = folder.begin_draft();
+    });
     work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
   } catch (const AgreedError&) {
     drop();
@@ -122,12 +129,14 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
       if (layout.plan().uses(group_.rank())) mine = write_shard(here, manifest, layout, group_.rank(), runs);
     });
     manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
-    deliver(replication(writers), manifest.shards, {here, here}, group_);
+    deliver(replication(writers, replicas_, storage_), manifest.shards, {here, here}, group_);
     on_leaders([&](Folder& folder) {
-      for (const ParameterSpec& parameter : layout.spec().parameters)
+      for (const ParameterSpec& parameter : layout.spec().parameters) {
         manifest.shapes[parameter.name] = parameter.shape;
-      for (size_t shard = 0; shard < writers.size(); ++shard)
+      }
+      for (size_t shard = 0; shard < writers.size(); ++shard) {
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
+      }
       folder.add(draft, manifest_name, to_json(manifest));
       if (keeps_for_good) folder.add(draft, keep_mark, "");
       folder.seal(draft);
@@ -135,19 +144,6 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
     commit(draft, step_name(manifest.progress.step));
   });
   return manifest.bytes();
-}
-
-// Each writer's shard also goes to the sites that follow its own.
-std::vector<Delivery> Store::replication(const std::vector<int>& writers) const {
-  std::vector<Delivery> deliveries;
-  std::vector<int> received(storage_.site_count());
-  for (int hop = 1; hop < replicas_; ++hop) {
-    for (int shard = 0; shard < std::ssize(writers); ++shard) {
-      const int site = (storage_.site_of(writers[shard]) + hop) % storage_.site_count();
-      deliveries.push_back({shard, writers[shard], storage_.rank_for(site, received[site]++)});
-    }
-  }
-  return deliveries;
 }
 
 // Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
@@ -169,9 +165,11 @@ void Store::commit(const fs::path& draft, const std::string& name) {
 }
 
 int Store::mend(const Found& found) {
-  const std::vector<Delivery> deliveries = restoration(found);
-  if (deliveries.empty() && found.faults.empty() && std::ssize(found.manifest_sites) == storage_.site_count())
+  const std::vector<Delivery> deliveries = restoration(found, replicas_, storage_);
+  if (deliveries.empty() && found.faults.empty() &&
+      std::ssize(found.manifest_sites) == storage_.site_count()) {
     return 0;
+  }
   const int site = storage_.own_site();
   with_draft([&](const fs::path& draft) {
     deliver(deliveries, found.manifest.shards, {storage_.path() / found.name, storage_.path() / draft},
@@ -191,28 +189,6 @@ int Store::mend(const Found& found) {
   return static_cast<int>(deliveries.size());
 }
 
-// Each missing copy goes to the site that has least of this checkpoint.
-std::vector<Delivery> Store::restoration(const Found& found) const {
-  std::vector<int64_t> load(storage_.site_count());
-  for (size_t shard = 0; shard < found.holders.size(); ++shard) {
-    for (const int site : found.holders[shard]) load[site] += found.manifest.shards[shard].bytes;
-  }
-  std::vector<Delivery> deliveries;
-  for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
-    const std::vector<int>& sources = found.holders[shard];
-    std::vector<int64_t> open = load;
-    for (const int site : sources) open[site] = INT64_MAX;
-    for (auto copies = std::ssize(sources); copies < replicas_; ++copies) {
-      const auto site = static_cast<int>(std::ranges::min_element(open) - open.begin());
-      open[site] = INT64_MAX;
-      load[site] += found.manifest.shards[shard].bytes;
-      deliveries.push_back(
-          {shard, storage_.rank_for(sources[shard % sources.size()], shard), storage_.rank_for(site, shard)});
-    }
-  }
-  return deliveries;
-}
-
 void Store::prune(int64_t newest, Retention retention) {
   std::vector<int64_t> steps = storage_.steps();
   std::erase_if(steps, [&](int64_t step) { return step >= newest; });
@@ -221,8 +197,9 @@ void Store::prune(int64_t newest, Retention retention) {
   if (steps.empty()) return;
   std::vector<double> marks;
   marks.reserve(steps.size());
-  for (const int64_t step : steps)
+  for (const int64_t step : steps) {
     marks.push_back(folder_ && folder_->has(fs::path(step_name(step)) / keep_mark) ? 1 : 0);
+  }
   marks = largest_of(group_, marks);
   on_leaders([&](Folder& folder) {
     for (size_t index = 0; index < steps.size(); ++index) {
@@ -255,33 +232,10 @@ int Store::follow_rewind(const std::string& rewind, bool sets_aside) {
       folder.set_aside(name, aside_name(name));
       ++count;
     }
-    folder.publish(folder.begin_draft(), rewind);
+    folder.mark(rewind);
   });
+  followed_rewinds_.push_back(rewind);
   return static_cast<int>(largest_of(group_, {static_cast<double>(count)})[0]);
-}
-
-void collect(const Found& found, const Storage& storage, const fs::path& target) {
-  const std::string name = step_name(found.manifest.progress.step);
-  std::unique_ptr<Folder> folder;
-  fs::path draft;
-  on_first_rank(storage.group(), [&] {
-    if (fs::exists(target / name))
-      throw bad_input("{} exists already; name another folder", (target / name).string());
-    folder = std::make_unique<Folder>(target, Lease::Terms{random_id()});
-    draft = folder->begin_draft();
-  });
-  std::vector<Delivery> deliveries;
-  deliveries.reserve(found.holders.size());
-  for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
-    deliveries.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
-  }
-  deliver(deliveries, found.manifest.shards, {storage.folder_of(found.name), target / draft},
-          storage.group());
-  on_first_rank(storage.group(), [&] {
-    folder->add(draft, manifest_name, to_json(found.manifest));
-    folder->seal(draft);
-    folder->publish(draft, name);
-  });
 }
 
 }  // namespace braid

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "checkpoints/courier.h"
 #include "checkpoints/folder.h"
 #include "checkpoints/inspection.h"
 #include "checkpoints/snapshot.h"
@@ -61,17 +60,13 @@ class Store {
   void with_draft(const std::function<void(const std::filesystem::path&)>& work);
   void check_ranks_share(const std::filesystem::path& draft);
   void settle_unfinished_commits();
-  std::vector<Delivery> replication(const std::vector<int>& writers) const;
-  std::vector<Delivery> restoration(const Found& found) const;
   void commit(const std::filesystem::path& draft, const std::string& name);
 
   Storage storage_;
   Communicator& group_;
   int replicas_;
   std::unique_ptr<Folder> folder_;  // On leaders.
+  std::vector<std::string> followed_rewinds_;
 };
-
-/// Copies a whole checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
-void collect(const Found& found, const Storage& storage, const std::filesystem::path& target);
 
 }  // namespace braid

@@ -29,10 +29,12 @@ Malformed misplaced(const json& value, std::string_view wanted) {
 }  // namespace
 
 json parse_object(std::string_view text) {
-  if (std::ssize(text) > most_json_bytes)
+  if (std::ssize(text) > most_json_bytes) {
     throw Malformed(fmt::format("its JSON is over {} bytes", most_json_bytes));
-  if (nests_too_deeply(text))
+  }
+  if (nests_too_deeply(text)) {
     throw Malformed(fmt::format("its JSON is over {} levels deep", most_json_depth));
+  }
   json document = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) throw Malformed("its JSON is garbled or cut short");
   return document;

@@ -100,8 +100,9 @@ class Worker {
     if (WEXITSTATUS(status) == 0) return std::nullopt;
     if (last_words_) return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), last_words_->text);
     // It has stopped on a signal, and there is no more to say than the first rank has.
-    if (WEXITSTATUS(status) > static_cast<int>(status_after(0)))
+    if (WEXITSTATUS(status) > static_cast<int>(status_after(0))) {
       return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), "");
+    }
     return failure("rank {} exited with status {}", rank_, WEXITSTATUS(status));
   }
 

@@ -5,17 +5,16 @@
 #include <csignal>
 
 #include "kernels/cpu/memory_pool.h"
+#include "launch/checkpoint_arguments.h"
 #include "launch/launcher.h"
 #include "launch/rank.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
-#include "runtime/checkpointing/commands.h"
 #include "runtime/offline/advice.h"
 #include "runtime/offline/calibrate.h"
 #include "runtime/trainer.h"
 #include "runtime/verify/verify.h"
 #include "support/files.h"
-#include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
@@ -84,55 +83,6 @@ struct PlanArguments {
   }
 };
 
-void add_arguments(CLI::App& command, StartOptions& options) {
-  CLI::Option* restart =
-      command.add_flag("--restart", options.restarts, "Train from step 0, and set any checkpoints aside");
-  CLI::Option* step =
-      command.add_option("--resume-from", options.step, "Resume from this step, and set later ones aside")
-          ->type_name("STEP")
-          ->transform([](const std::string& text) {
-            // CLI11 would read the leading zeros of a folder's name as octal.
-            const auto number = text.starts_with("step-") ? step_named(text) : parse_integer(text);
-            if (number.value_or(0) < 1) throw CLI::ValidationError(text + " is not a step, such as 200");
-            return std::to_string(number.value_or(0));
-          });
-  CLI::Option* changes =
-      command.add_option("--allow-change", options.allowed_changes, "Resume although these have changed")
-          ->check(CLI::IsMember({"data", "seed", "batch"}))
-          ->delimiter(',')
-          ->allow_extra_args(false);
-  restart->excludes(step, changes);
-}
-
-struct CheckpointArguments {
-  std::filesystem::path folder;
-  std::filesystem::path target;
-  bool as_json = false;
-  CLI::App* list = nullptr;
-  CLI::App* verify = nullptr;
-
-  void add_to(CLI::App& command) {
-    list = command.add_subcommand("list", "Show the checkpoints in a folder");
-    verify = command.add_subcommand("verify", "Check every file against its checksum");
-    CLI::App* collect =
-        command.add_subcommand("collect", "Gather the newest checkpoint into one folder, on the first node");
-    for (CLI::App* each : {list, verify, collect}) {
-      each->add_option("dir", folder, "A folder of checkpoints, or one of them")
-          ->required()
-          ->type_name("DIR");
-    }
-    list->add_flag("--json", as_json, "Print JSON");
-    collect->add_option("out", target, "The folder to put it in")->required()->type_name("OUT");
-    command.require_subcommand(1);
-  }
-
-  void run(Communicator& world) const {
-    if (list->parsed()) return list_checkpoints(folder, as_json, world);
-    if (verify->parsed()) return verify_checkpoints(folder, world);
-    collect_checkpoint(folder, target, world);
-  }
-};
-
 void add_arguments(CLI::App& command, CalibrateOptions& options) {
   command.add_option("runs", options.runs, "Measured runs, one to a line")->required()->type_name("RUNS.csv");
   command.add_option("--cluster", options.cluster, "The machines that they ran on")
@@ -189,7 +139,7 @@ int run(int argc, char** argv) {
       app.add_subcommand("train", "Train a job: alone, or as one rank under mpirun or braid launch");
   job.add_to(*train_command);
   StartOptions start;
-  add_arguments(*train_command, start);
+  add_start_flags(*train_command, start);
   train_command->footer("Example: braid train job.toml --set train.steps=100");
 
   std::optional<int> ranks;

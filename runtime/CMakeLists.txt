@@ -7,8 +7,8 @@ braid_library(runtime
           data/dataset.cpp data/feed.cpp data/token_file.cpp
           offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
           offline/models.cpp offline/table.cpp
-          planning/link_profiler.cpp planning/navigator.cpp planning/pilot.cpp planning/profile_store.cpp
-          planning/profiler.cpp planning/rehearsal.cpp planning/survey.cpp
+          planning/link_profiler.cpp planning/mover.cpp planning/navigator.cpp planning/pilot.cpp
+          planning/profile_store.cpp planning/profiler.cpp planning/rehearsal.cpp planning/survey.cpp
           verify/comparison.cpp verify/trial.cpp verify/verify.cpp
   PUBLIC braid_checkpoints braid_models braid_planner
   PRIVATE tomlplusplus::tomlplusplus)

@@ -32,8 +32,9 @@ std::optional<SavedStep> saved_step_in(std::string_view line) {
     try {
       const Json fields = Json::parse(line);
       const double step = fields.value("step", 0.0);
-      if (fields.at("event") == event && step >= 0 && step < 1e18)
+      if (fields.at("event") == event && step >= 0 && step < 1e18) {
         return SavedStep{static_cast<int64_t>(step), fields.value("time", 1.0)};
+      }
     } catch (const Json::exception&) {
       return std::nullopt;
     }

@@ -9,7 +9,6 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
 #include "runtime/checkpointing/origin.h"
-#include "runtime/planning/rehearsal.h"
 #include "support/checksum.h"
 #include "support/signals.h"
 
@@ -130,7 +129,7 @@ void Trainer::replan() {
   const Stopwatch switching;
   {
     const Gate::Pass pass(&gate_);
-    decision = settle(decision, &resting_->state, before);
+    decision = mover().settle(decision, &resting_->state, before);
     adopt(decision, std::move(resting_->state));
   }
   reporter_.plan(step(), decision,
@@ -173,7 +172,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
 
   const Stopwatch planning;
   pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
-  const Decision decision = settle(pilot_->first_decision(), nullptr, {});
+  const Decision decision = mover().settle(pilot_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
@@ -214,43 +213,8 @@ void Trainer::require_ranks_agree(const std::string& mine, const char* subject) 
                                 resources_.nodes[rank], subject));
 }
 
-// Moves the state, if there is one yet, from its `current` plan to the decision's, and rehearses that if it
-// is in doubt. For as long as any rank runs out of memory, all retreat to a leaner plan.
-Decision Trainer::settle(Decision decision, TrainState* state, Plan current) {
-  const ModelSpec& spec = model_->spec();
-  while (true) {
-    const Plan& plan = decision.choice.plan;
-    if (state != nullptr) {
-      reshard(state->fields, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), world_,
-              device_.id());
-    }
-    const std::optional<int> rank =
-        pilot_->doubts(decision) ? first_out_of_memory(decision, state) : std::nullopt;
-    if (!rank) return decision;
-    decision = pilot_->retreat(decision, *rank, state != nullptr);
-  }
-}
-
-std::optional<int> Trainer::first_out_of_memory(const Decision& decision, TrainState* state) {
-  const Layout layout(model_->spec(), decision.choice.plan);
-  cap_memory(decision, /*strict=*/placement_.sharers == 1);
-  const bool fitted = rehearse(*model_, job_, layout, world_.rank(), state);
-  cap_memory(decision, /*strict=*/false);
-  const std::vector<std::string> verdicts = gather_text(world_, fitted ? "" : "ran out");
-  const auto first = std::ranges::find_if_not(verdicts, &std::string::empty);
-  return first == verdicts.end() ? std::nullopt : std::optional<int>(first - verdicts.begin());
-}
-
-void Trainer::cap_memory(const Decision& decision, bool strict) const {
-  // A cap that refuses nothing is set lower, to leave room for going over it.
-  const int64_t headroom = strict || device_.is_gpu() ? 0 : allocator_slack(0);
-  // A rehearsal has no snapshot, and so must leave room for it.
-  const int64_t bytes = decision.tensor_bytes - headroom - (strict ? decision.choice.memory.snapshot : 0);
-  device_.cap_memory(bytes * placement_.sharers, strict);
-}
-
 void Trainer::adopt(const Decision& decision, TrainState state) {
-  cap_memory(decision, /*strict=*/false);
+  mover().cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
   if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/checkpointing/lookout.h"
+#include "runtime/planning/mover.h"
 #include "runtime/reporter.h"
 
 namespace braid {
@@ -29,9 +30,7 @@ class Trainer {
  private:
   Precision choose_precision(const Manifest* saved) const;
   void require_ranks_agree(const std::string& mine, const char* subject);
-  Decision settle(Decision decision, TrainState* state, Plan current);
-  std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state);
-  void cap_memory(const Decision& decision, bool strict) const;
+  Mover mover() const { return {*model_, job_, placement_, *pilot_}; }
   void adopt(const Decision& decision, TrainState state);
   StepResult train_step();
   void trace(const Laps& laps);

@@ -73,8 +73,9 @@ void File::write(std::span<const std::byte> bytes) {
 }
 
 void File::truncate(int64_t size) {
-  if (::ftruncate(descriptor_, size) != 0)
+  if (::ftruncate(descriptor_, size) != 0) {
     throw failure("cannot write {}: {}", path_.string(), system_reason());
+  }
 }
 
 // Only a hint: `sync` reports any error.
@@ -150,8 +151,9 @@ void make_folder(const fs::path& path) {
 }
 
 void make_new_folder(const fs::path& path) {
-  if (::mkdir(path.c_str(), 0777) != 0)
+  if (::mkdir(path.c_str(), 0777) != 0) {
     throw failure("cannot make the folder {}: {}", path.string(), system_reason());
+  }
 }
 
 bool is_absent(const fs::path& path) {

@@ -43,8 +43,9 @@ void note(int signal, siginfo_t* origin, void* /*context*/) {
 }  // namespace
 
 void exit_on_stop_signals() {
-  for (const int signal : stop_signals)
+  for (const int signal : stop_signals) {
     std::signal(signal, [](int number) { std::_Exit(static_cast<int>(status_after(number))); });
+  }
 }
 
 void catch_stop_signals() {

@@ -98,11 +98,13 @@ class Sockets final : public ProcessWire {
     outgoing_.resize(addresses.size());
     incoming_.resize(addresses.size());
     for (int peer = 0; peer < std::ssize(addresses); ++peer) {
-      for (int lane = 0; lane < lane_count && peer != rank; ++lane)
+      for (int lane = 0; lane < lane_count && peer != rank; ++lane) {
         connect({rank, lane}, peer, addresses[peer]);
+      }
     }
-    for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);)
+    for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);) {
       accepted += accept(listener) ? 1 : 0;
+    }
     ::close(listener);
   }
 

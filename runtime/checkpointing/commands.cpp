@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoints/collect.h"
 #include "checkpoints/search.h"
 #include "checkpoints/store.h"
 #include "parallel/comm/agreement.h"
@@ -48,8 +49,9 @@ std::string row_of(const Found& found) {
       fmt::format("{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
                   found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
                   may_be_elsewhere(found) ? " on these nodes" : "");
-  if (!found.has_manifest())
+  if (!found.has_manifest()) {
     return fmt::format("{:<15}{:56}{}{}\n", found.name, "", state_of(found), remarks);
+  }
   const Manifest& manifest = found.manifest;
   const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
   return fmt::format("{:<15}{:%F %T} {:>12}{:>14}{:>8}  {}{}\n", found.name, fmt::gmtime(manifest.time),
@@ -93,8 +95,9 @@ void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
   print(rows.empty() ? fmt::format("There is no checkpoint in {}\n", path.string())
                      : fmt::format("{:<15}{:<19} {:>12}{:>14}{:>8}  state\n{}", "checkpoint", "saved (UTC)",
                                    "size", "shards", "copies", rows));
-  for (const std::string& name : aside)
+  for (const std::string& name : aside) {
     print(fmt::format("{} is set aside, and stays until you delete it\n", name));
+  }
 }
 
 void verify_checkpoints(const fs::path& path, Communicator& world) {
@@ -117,8 +120,9 @@ void verify_checkpoints(const fs::path& path, Communicator& world) {
             : "usable, but a copy is damaged"));
     for (const std::string& line : troubles) print("  " + line + "\n");
   });
-  if (seen == 0)
+  if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, fmt::format("there is no checkpoint in {}", path.string()));
+  }
   if (faulty == 0) return;
   throw AgreedError(
       ExitStatus::failed,

@@ -55,8 +55,9 @@ void Origin::find_checkpoint(const std::vector<std::string>& nodes) {
 std::optional<int64_t> Origin::last_step_in_metrics(const std::vector<std::string>& nodes) const {
   SavedStep mine;
   together(world_, [&] {
-    if (std::ranges::find(nodes, nodes[world_.rank()]) - nodes.begin() == world_.rank())
+    if (std::ranges::find(nodes, nodes[world_.rank()]) - nodes.begin() == world_.rank()) {
       mine = last_saved_step(job_.output_dir);
+    }
   });
   const auto step = static_cast<int64_t>(
       std::ranges::max(gather_numbers(world_, {mine.time, static_cast<double>(mine.step)}))[1]);
@@ -121,8 +122,9 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (!warning_.empty()) reporter_.warn(warning_);
   if (vault_ != nullptr) vault_->go_back_to(search_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
-  if (search_.found)
+  if (search_.found) {
     reporter_.resume(progress_.step, search_.storage->path() / search_.found->name, seconds, differences_);
+  }
   return state;
 }
 

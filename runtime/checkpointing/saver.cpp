@@ -83,8 +83,9 @@ void Saver::release_snapshot() {
 void Saver::confirm() {
   has_trained_ = true;
   step_on_probation_.reset();
-  if (std::exchange(owes_pruning_, false))
+  if (std::exchange(owes_pruning_, false)) {
     in_background([this] { vault_->prune({config_.keep, config_.keep_every}); });
+  }
 }
 
 // A resumed checkpoint is not on probation, as a change to the job may be to blame.
@@ -191,8 +192,9 @@ void Saver::save_for_the_last_time(const Moment& moment) {
     request.to_shared_dir = true;
     // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
     // step.
-    if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu())
+    if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu()) {
       request.runs = snapshot_->take(request.runs);
+    }
     if (const auto failures = write(request, began, std::nullopt); !failures.empty()) {
       throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are whole. Mend that, and "
                                                         "run the job again to go on from the newest.",

@@ -18,8 +18,9 @@ Vault::Vault(const CheckpointConfig& config, const std::vector<std::string>& nod
   const Storage storage = config.is_node_local ? Storage::on_nodes(config.dir, nodes, *group_)
                                                : Storage::shared(config.dir, *group_);
   places_.push_back({Store(storage, config.replicas, terms)});
-  if (config.shared_dir)
+  if (config.shared_dir) {
     places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
+  }
 
   catch_up_on_rewinds(config.is_node_local);
 

@@ -26,7 +26,7 @@ class Faults : public testing::TestWithParam<Nodes> {
   }
 
   // Returns whether step 2 was reported as durable.
-  bool run_job(const fs::path& root, const std::function<int(const Image&)>& before) {
+  bool run_job(const fs::path& root, const faulty_disk::Hook& before) {
     on_nodes(root, GetParam().first_nodes, spec_, [](Rank& rank) {
       Store store = rank.open();
       rank.save(store, 1);
@@ -85,6 +85,7 @@ class Faults : public testing::TestWithParam<Nodes> {
 
 TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
   struct Cut {
+    std::string next_operation;
     Image image;
     int64_t durable;
     bool has_replicas;
@@ -92,13 +93,14 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
   const Scratch scratch;
   std::vector<Cut> cuts;
   std::set<std::string> kinds;
-  ASSERT_TRUE(run_job(scratch / "live", [&](const Image& image) {
-    const std::string kind = image.next_operation.substr(0, image.next_operation.find(' '));
+  ASSERT_TRUE(run_job(scratch / "live", [&](const std::string& next) {
+    const std::string kind = next.substr(0, next.find(' '));
     kinds.insert(kind);
-    if (kind != "open" && kind != "look") cuts.push_back({image, durable_, has_replicas_});
+    if (kind != "open" && kind != "look")
+      cuts.push_back({next, faulty_disk::image(), durable_, has_replicas_});
     return 0;
   }));
-  cuts.push_back({last_image_, 2, true});
+  cuts.push_back({"the end", last_image_, 2, true});
   EXPECT_EQ(kinds,
             (std::set<std::string>{"create", "fsync", "look", "mkdir", "open", "rename", "unlink", "write"}));
 
@@ -113,9 +115,8 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
       });
       std::string nodes = GetParam().nodes;
       if (cut.has_replicas) nodes.erase((index + loss) % nodes.size(), 1);
-      expect_resumable(
-          scratch / "cut", nodes, cut.durable,
-          fmt::format("on {}, losing {} before {}", nodes, losses[loss], cut.image.next_operation));
+      expect_resumable(scratch / "cut", nodes, cut.durable,
+                       fmt::format("on {}, losing {} before {}", nodes, losses[loss], cut.next_operation));
       fs::remove_all(scratch / "cut");
     }
   }
@@ -129,9 +130,9 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
     std::string operation;
     int count = 0;
     errors_.clear();
-    const bool saved = run_job(scratch / "live", [&](const Image& image) {
-      if (image.next_operation.starts_with("look") || count++ != victim) return 0;
-      operation = image.next_operation;
+    const bool saved = run_job(scratch / "live", [&](const std::string& next) {
+      if (next.starts_with("look") || count++ != victim) return 0;
+      operation = next;
       return EIO;
     });
     if (operation.empty()) break;
@@ -141,8 +142,9 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
     }
     // An error that went unnoticed would show once the power is cut.
     last_image_.restore(scratch / "cut", [](int64_t /*inode*/, const Node& /*node*/) { return false; });
-    for (const char* folder : {"live", "cut"})
+    for (const char* folder : {"live", "cut"}) {
       expect_resumable(scratch / folder, GetParam().nodes, durable_, "after failing " + operation);
+    }
   }
   EXPECT_GT(failed_saves, 20);
 }
@@ -153,8 +155,7 @@ TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
     Store store = rank.open();
     for (const int64_t step : {1, 2}) rank.save(store, step, /*keeps_for_good=*/step == 1);
   });
-  faulty_disk::watch(scratch / "", [](const Image& image) {
-    const std::string& operation = image.next_operation;
+  faulty_disk::watch(scratch / "", [](const std::string& operation) {
     return operation.ends_with("/keep") ||
                    (operation.starts_with("open") && operation.ends_with("2/" + shard_name(1)))
                ? EIO

@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 struct Watch {
   std::mutex mutex;
   std::string folder;
-  std::function<int(const Image&)> before;
+  Hook before;
   Image image;
   std::vector<int> pins;  // While a descriptor is open, no other node gets its inode's number.
 };
@@ -68,17 +68,15 @@ int64_t operate(const char* operation, const std::function<fs::path()>& target,
   const std::string path = target();
   if (!path.starts_with(state().folder)) return call();
   is_own_call = true;
-  Image& image = state().image;
-  scan(state().folder);
-  image.next_operation = operation + (" " + path.substr(state().folder.size()));
-  const int error = state().before(image);
-  is_own_call = false;
-  if (error != 0) {
-    errno = error;
-    return -1;
+  const int error = state().before(operation + (" " + path.substr(state().folder.size())));
+  if (error == 0 && std::string_view(operation) == "fsync") {
+    const int64_t inode = scan(path);
+    state().image.synced[inode] = state().image.seen[inode];
   }
-  if (std::string_view(operation) == "fsync") image.synced[inode_of(path)] = image.seen[inode_of(path)];
-  return call();
+  is_own_call = false;
+  if (error == 0) return call();
+  errno = error;
+  return -1;
 }
 
 void restore_node(const Image& image, int64_t inode, const fs::path& path,
@@ -101,7 +99,7 @@ void Image::restore(const fs::path& folder, const std::function<bool(int64_t, co
   restore_node(*this, root, folder, survives);
 }
 
-void watch(const fs::path& folder, std::function<int(const Image&)> before) {
+void watch(const fs::path& folder, Hook before) {
   state().folder = fs::canonical(folder);
   state().before = std::move(before);
   state().image = {};
@@ -110,12 +108,16 @@ void watch(const fs::path& folder, std::function<int(const Image&)> before) {
   is_watching = true;
 }
 
+Image image() {
+  scan(state().folder);
+  return state().image;
+}
+
 Image stop_watching() {
   is_watching = false;
   const std::scoped_lock lock(state().mutex);
   scan(state().folder);
   for (const int pin : std::exchange(state().pins, {})) ::close(pin);
-  state().image.next_operation = "nothing";
   return state().image;
 }
 

@@ -18,7 +18,6 @@ struct Node {
 
 /// The watched folder at one moment.
 struct Image {
-  std::string next_operation;
   int64_t root = 0;
   std::map<int64_t, Node> seen;    ///< As programs see each node, or last saw it.
   std::map<int64_t, Node> synced;  ///< As it was when it was last synced, if it has been.
@@ -29,9 +28,14 @@ struct Image {
                const std::function<bool(int64_t, const Node&)>& survives) const;
 };
 
+/// It is told of an operation such as "rename /a/step-00000002".
+using Hook = std::function<int(const std::string&)>;
+
 /// Takes all that is in `folder` to be durable. From now on `before` is called ahead of each operation there,
 /// on any thread but never on two at once, and returns 0 or the `errno` to fail it with.
-void watch(const std::filesystem::path& folder, std::function<int(const Image&)> before);
+void watch(const std::filesystem::path& folder, Hook before);
+/// For that hook to call.
+Image image();
 Image stop_watching();
 
 }  // namespace braid::faulty_disk

@@ -225,8 +225,11 @@ TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
 TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
   on("a", [](Rank& rank) {
     Store store = rank.open();
+    const std::string rewind = store.new_rewind(0);
+    store.follow_rewind(rewind, /*sets_aside=*/true);
     fs::remove_all(rank.storage.path());
     rank.save(store, 1);
+    EXPECT_EQ(store.follow_rewind(rewind, /*sets_aside=*/true), 0);
     EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
   });
 }

@@ -86,6 +86,7 @@ def test_no_kill_loses_a_checkpoint_that_was_reported(job, storage):
     assert job.steps("resume")[-1:] >= [durable] or durable == 0
     worst = job.assert_equals_unbroken(1e-7)
     print(
-        f"\n{storage}: {KILLS // 2} kills ({lives_by_ranks[1:]} on 1 to 4 ranks), {len(job.steps('resume'))} resumes, "
+        f"\n{storage}: {KILLS // 2} kills ({lives_by_ranks[1:]} on 1 to 4 ranks), "
+        f"{len(job.steps('resume'))} resumes, "
         f"{len(job.steps('checkpoint'))} saves, {last} steps, losses within {worst:.1e}"
     )

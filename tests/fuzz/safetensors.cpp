@@ -24,8 +24,9 @@ void read_all(const SafetensorsReader& reader) {
 
 void try_to_read(std::string_view content) {
   static const int descriptor = ::memfd_create("input", 0);
-  if (::ftruncate(descriptor, 0) != 0 || ::pwrite(descriptor, content.data(), content.size(), 0) < 0)
+  if (::ftruncate(descriptor, 0) != 0 || ::pwrite(descriptor, content.data(), content.size(), 0) < 0) {
     std::abort();
+  }
   std::optional<SafetensorsReader> reader;
   try {
     reader.emplace("/proc/self/fd/" + std::to_string(descriptor));

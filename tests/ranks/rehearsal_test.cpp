@@ -98,6 +98,22 @@ TEST(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
   });
 }
 
+TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
+  Job job = awkward_job("gpt2");
+  job.train.device = DeviceChoice::cpu;
+  job.checkpoint = {.every = 1};
+  on_ranks(1, [&](Communicator& host) {
+    const Placement placement = place_ranks(DeviceChoice::cpu, host);
+    const auto model = build_model(job.model, Precision::fp64);
+    Pilot pilot(*model, job, claim_resources(placement), {0, 2}, *placement.world);
+    const Decision first = pilot.first_decision();
+    const Decision second = pilot.retreat(first, 0, false);
+    EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
+    EXPECT_EQ(second.choice.plan, first.choice.plan);
+    EXPECT_EQ(second.choice.memory.total(), first.choice.memory.total() - first.snapshot_bytes);
+  });
+}
+
 TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = hungry_job(world.size());

@@ -1,0 +1,37 @@
+#include "checkpoints/collect.h"
+
+#include "checkpoints/courier.h"
+#include "checkpoints/folder.h"
+#include "parallel/comm/agreement.h"
+#include "support/machine.h"
+
+namespace braid {
+
+namespace fs = std::filesystem;
+
+void collect(const Found& found, const Storage& storage, const fs::path& target) {
+  const std::string name = step_name(found.manifest.progress.step);
+  std::unique_ptr<Folder> folder;
+  fs::path draft;
+  on_first_rank(storage.group(), [&] {
+    if (fs::exists(target / name)) {
+      throw bad_input("{} exists already; name another folder", (target / name).string());
+    }
+    folder = std::make_unique<Folder>(target, Lease::Terms{random_id()});
+    draft = folder->begin_draft();
+  });
+  std::vector<Delivery> deliveries;
+  deliveries.reserve(found.holders.size());
+  for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
+    deliveries.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
+  }
+  deliver(deliveries, found.manifest.shards, {storage.folder_of(found.name), target / draft},
+          storage.group());
+  on_first_rank(storage.group(), [&] {
+    folder->add(draft, manifest_name, to_json(found.manifest));
+    folder->seal(draft);
+    folder->publish(draft, name);
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,16 @@
+// Which site gets a copy of which shard.
+#pragma once
+
+#include "checkpoints/courier.h"
+#include "checkpoints/inspection.h"
+
+namespace braid {
+
+/// For a new checkpoint, with one shard from each of the ranks `writers`. Each also goes to the sites that
+/// follow its own.
+std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage);
+
+/// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint.
+std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage);
+
+}  // namespace braid
