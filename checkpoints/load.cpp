@@ -102,7 +102,7 @@ class Loader {
   void read_own(const std::vector<Parcel>& list) {
     for (auto first = list.begin(); first != list.end();) {
       const std::span of_one_shard(first, std::ranges::upper_bound(list, first->shard, {}, &Parcel::shard));
-      first = of_one_shard.size() + first;
+      first += std::ssize(of_one_shard);
       error_.attempt([&] {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
         const bool on_host = place_of(of_one_shard.front()).is_cpu();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "checkpoints/inspection.h"
 #include "parallel/state.h"
 

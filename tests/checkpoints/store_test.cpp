@@ -39,7 +39,7 @@ TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
     const int64_t third = rank.layout.spec().parameter_count() / 3;
     int64_t elements = 0;
     for (const auto& piece : found.manifest.shards[rank.number].pieces) elements += piece.area.size();
-    EXPECT_NEAR(elements, third, third / 10);
+    EXPECT_LE(std::abs(elements - third), third / 10);
     EXPECT_TRUE(rank.loads_exactly(found));
   });
 }
