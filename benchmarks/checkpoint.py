@@ -33,6 +33,7 @@ LOADS: dict[str, tuple[int, dict[str, object]]] = {
     "data 2, ZeRO-0": (2, {"parallel.data": 2, "parallel.zero": 0}),
 }
 STEPS = 3
+LOADS_IN_A_ROUND = 4  # They are short, and so the noisiest.
 
 Times = dict[str, list[float]]
 
@@ -49,7 +50,7 @@ def time_braid(folder: Path, times: Times) -> dict[str, list[int]]:
     for event in runs.of_kind(runs.train("gpt2", RANKS, folder, settings | SAVED_PLAN), "checkpoint")[:-1]:
         times["braid pause"].append(event["pause_seconds"])
         times["braid durable"].append(event["seconds"])
-    for name, (ranks, plan) in LOADS.items():
+    for name, (ranks, plan) in LOADS_IN_A_ROUND * list(LOADS.items()):
         times[name].append(
             runs.of_kind(runs.train("gpt2", ranks, folder, settings | plan), "resume")[0]["seconds"]
         )
@@ -96,11 +97,13 @@ def time_pytorch(folder: Path, shapes: dict[str, list[int]], times: Times) -> No
 def report(times: Times, title: str, rows: dict[str, str]) -> None:
     """The first row is what the others are compared with."""
     print(f"\n{title}")
-    base = statistics.median(times[next(iter(rows))])
+    base = times[next(iter(rows))]
     for key, label in rows.items():
-        middle = statistics.median(times[key])
-        spread = f"{min(times[key]):.3f} to {max(times[key]):.3f}"
-        print(f"  {label:<28}{middle:7.3f} s  ({spread})  {middle / base:5.2f}x")
+        middle, best = statistics.median(times[key]), min(times[key])
+        medians = f"median {middle:6.3f} s {middle / statistics.median(base):5.2f}x"
+        print(
+            f"  {label:<24}{medians}   best {best:6.3f} s {best / min(base):5.2f}x   worst {max(times[key]):6.3f} s"
+        )
 
 
 def main() -> None:
@@ -121,9 +124,7 @@ def main() -> None:
             time_pytorch(folder, shapes, times)
         os.sync()
 
-    print(
-        f"The state is {4 * elements / 2**30:.2f} GiB. Medians of {options.rounds} rounds, with their ranges:"
-    )
+    print(f"The state is {4 * elements / 2**30:.2f} GiB. Over {options.rounds} rounds:")
     report(times, "Pause", {"memcpy": "memcpy", "braid pause": "Braid", "dcp pause": "PyTorch's async_save"})
     durable = {
         "braid durable": "Braid, while training",

@@ -1,7 +1,6 @@
 #include "parallel/state.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include "kernels/cpu/dispatch.h"
 #include "kernels/kernels.h"
@@ -12,10 +11,14 @@ namespace {
 
 using at::Tensor;
 
-Tensor zeros_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
-  return bucket.size == 0 ? Tensor()
-                          : at::zeros({bucket.held.size()},
-                                      at::device(device).dtype(scalar_type(master_of(spec.precision))));
+Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
+  if (bucket.size == 0) return {};
+  Tensor flat =
+      at::empty({bucket.held.size()}, at::device(device).dtype(scalar_type(master_of(spec.precision))));
+  int64_t used = 0;
+  for (const Piece& piece : bucket.held_pieces) used += piece.area.size();
+  flat.slice(0, used).zero_();
+  return flat;
 }
 
 // Always on the host, as a GPU's logarithm and cosine round differently.
@@ -66,7 +69,7 @@ class BucketMove {
 
   Tensor operator()(const Tensor& source) const {
     const int me = world_.rank();
-    Tensor target = zeros_for(spec_, after_[me], device_);
+    Tensor target = unwritten_for(spec_, after_[me], device_);
     for (int shift = 0; shift < world_.size(); ++shift) {
       const int receiver = (me + shift) % world_.size();
       const int sender = (me - shift + world_.size()) % world_.size();
@@ -110,11 +113,21 @@ Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) 
       .narrow(1, area.columns.begin - piece.area.columns.begin, area.columns.size());
 }
 
-TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
+TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device) {
   TrainState state{.fields = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
-    for (Shards& field : state.fields) field.push_back(zeros_for(layout.spec(), bucket, device));
+    for (Shards& field : state.fields) field.push_back(unwritten_for(layout.spec(), bucket, device));
+  }
+  return state;
+}
+
+TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
+  TrainState state = unwritten_state(layout, rank, moments, device);
+  for (const Shards& field : state.fields) {
+    for (const Tensor& shard : field) {
+      if (shard.defined()) shard.zero_();
+    }
   }
   return state;
 }

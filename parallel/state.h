@@ -26,6 +26,10 @@ at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle
 /// A state of zeros for `rank`.
 TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
 
+/// A state whose every piece the caller will overwrite. Only the padding is zeroed, which spares a pass over
+/// the memory.
+TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
+
 /// The state before the first step. Each weight depends only on the seed, its name and its global index.
 TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
                          at::Device device = at::kCPU);

@@ -108,9 +108,9 @@ const Progress& Origin::admit(const Manifest& now) {
 TrainState Origin::state(const Layout& layout, at::Device device) {
   const Stopwatch loading;
   const int moments = moment_count(job_.optimizer);
-  TrainState state = search_.found || donor_
-                         ? blank_state(layout, world_.rank(), moments, device)
-                         : initial_state(layout, world_.rank(), moments, progress_.seed, device);
+  TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
+                     : donor_      ? blank_state(layout, world_.rank(), moments, device)
+                                   : initial_state(layout, world_.rank(), moments, progress_.seed, device);
   state.progress = progress_;
   if (donor_) {
     load_fields(std::span(state.fields).first(1), layout, weights_, donor_->storage);

@@ -57,7 +57,7 @@ struct Rank {
   /// Whether a checkpoint gives what `state_at` does, bit for bit.
   bool loads_exactly(const Found& found) const {
     if (!found.is_whole()) return false;
-    TrainState state = blank_state(layout, number, 1);
+    TrainState state = unwritten_state(layout, number, 1);
     load_fields(state.fields, layout, found, storage);
     const TrainState expected = state_at(found.manifest.progress.step, layout, number);
     const auto same = [](const at::Tensor& a, const at::Tensor& b) { return !a.defined() || a.equal(b); };
