@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import json
+import mmap
 import os
 import shutil
 import statistics
@@ -44,13 +45,23 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def use_memory(size: int) -> None:
+    """A virtual machine may hand idle memory to its host, and take longer than a load to get it back."""
+    with mmap.mmap(-1, size + size // 2, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for start in range(0, len(memory), mmap.PAGESIZE):
+            memory[start] = 1
+
+
 def time_braid(folder: Path, times: Times) -> dict[str, list[int]]:
     """Returns the shape of each tensor of the state. The last save is left out: it is in the foreground."""
     settings = {**PINS, "train.steps": STEPS, "checkpoint.every": 1, "checkpoint.keep": STEPS}
-    for event in runs.of_kind(runs.train("gpt2", RANKS, folder, settings | SAVED_PLAN), "checkpoint")[:-1]:
+    saves = runs.of_kind(runs.train("gpt2", RANKS, folder, settings | SAVED_PLAN), "checkpoint")
+    for event in saves[:-1]:
         times["braid pause"].append(event["pause_seconds"])
         times["braid durable"].append(event["seconds"])
     for name, (ranks, plan) in LOADS_IN_A_ROUND * list(LOADS.items()):
+        use_memory(RANKS * saves[0]["bytes"])
         times[name].append(
             runs.of_kind(runs.train("gpt2", ranks, folder, settings | plan), "resume")[0]["seconds"]
         )

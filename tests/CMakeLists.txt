@@ -51,7 +51,8 @@ foreach(capability default avx2)
 endforeach()
 
 # A program of its own, as it replaces the C library's file operations.
-braid_test_program(fault_tests main.cpp checkpoints/fault_test.cpp checkpoints/faulty_disk.cpp)
+braid_test_program(fault_tests main.cpp checkpoints/fault_test.cpp checkpoints/faulty_disk.cpp
+                   checkpoints/stalled_disk_test.cpp)
 add_test(NAME faults COMMAND fault_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.

@@ -64,9 +64,9 @@ fs::path path_of(int descriptor) {
 int64_t operate(const char* operation, const std::function<fs::path()>& target,
                 const std::function<int64_t()>& call) {
   if (!is_watching || is_own_call) return call();
-  const std::scoped_lock lock(state().mutex);
   const std::string path = target();
   if (!path.starts_with(state().folder)) return call();
+  const std::scoped_lock lock(state().mutex);
   is_own_call = true;
   const int error = state().before(operation + (" " + path.substr(state().folder.size())));
   if (error == 0 && std::string_view(operation) == "fsync") {

@@ -112,7 +112,7 @@ def test_saves_by_time(job):
     assert len(set(job.steps("checkpoint"))) >= 3
 
 
-def test_a_background_save_holds_one_step_and_its_snapshot_is_planned_for_or_forgone(job):
+def test_a_snapshot_is_planned_for_or_forgone_and_the_saves_are_the_same(job):
     settings = dict(model__hidden=600, train__precision="fp32", train__steps=3, train__eval_samples=1)
     settings |= dict(parallel__micro_batch=7, parallel__recompute=0, checkpoint__every=1)
     job.run(**settings)

@@ -1,0 +1,37 @@
+#include <latch>
+
+#include "checkpoints/faulty_disk.h"
+#include "helpers.h"
+#include "parallel/comm/in_process.h"
+#include "runtime/trainer.h"
+
+namespace braid {
+namespace {
+
+TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
+  const Scratch scratch;
+  const auto world = solitary_group();
+  Reporter silent;
+  Job job = awkward_job("gpt2");
+  job.checkpoint = {.dir = scratch / "checkpoints", .every = 2};
+
+  std::latch step_3_has_ended(1);
+  faulty_disk::watch(scratch / "", [&](const std::string& operation) {
+    if (operation.starts_with("create") && operation.ends_with(".safetensors")) step_3_has_ended.wait();
+    return 0;
+  });
+  double unbroken = 0;
+  {
+    Trainer trainer(job, *world, silent);
+    while (trainer.step() < 3) unbroken = trainer.advance().step.loss;
+    step_3_has_ended.count_down();
+  }
+  faulty_disk::stop_watching();
+
+  Trainer resumed(job, *world, silent);
+  EXPECT_EQ(resumed.step(), 2);
+  EXPECT_EQ(resumed.advance().step.loss, unbroken);
+}
+
+}  // namespace
+}  // namespace braid
