@@ -112,9 +112,8 @@ def report(times: Times, title: str, rows: dict[str, str]) -> None:
     for key, label in rows.items():
         middle, best = statistics.median(times[key]), min(times[key])
         medians = f"median {middle:6.3f} s {middle / statistics.median(base):5.2f}x"
-        print(
-            f"  {label:<24}{medians}   best {best:6.3f} s {best / min(base):5.2f}x   worst {max(times[key]):6.3f} s"
-        )
+        ends = f"best {best:6.3f} s {best / min(base):5.2f}x   worst {max(times[key]):6.3f} s"
+        print(f"  {label:<24}{medians}   {ends}")
 
 
 def main() -> None:
