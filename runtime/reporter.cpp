@@ -59,16 +59,15 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                   counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),
                   nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
                   !on_gpus ? counted(resources.threads, "thread") : "1 " + placement.device->name()));
-  if (!placement.why_no_gpu.empty()) say("Note: training on CPUs, as " + placement.why_no_gpu + ".");
+  if (!placement.why_no_gpu.empty()) note("training on CPUs, as " + placement.why_no_gpu);
   if (resources.unbound_cores > 0 && !on_gpus) {
-    say(fmt::format(
-        "Note: the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all.",
-        counted(resources.unbound_cores, "core")));
+    note(fmt::format("the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all",
+                     counted(resources.unbound_cores, "core")));
   }
   if (const int64_t least = std::ranges::min(resources.memory_bytes); job.parallel.memory_limit > least) {
-    say(
-        fmt::format("Note: parallel.memory_limit is more than a rank's share of its machine, so that share "
-                    "of {} applies.",
+    note(
+        fmt::format("parallel.memory_limit is more than a rank's share of its machine, so that share "
+                    "of {} applies",
                     format_bytes(least)));
   }
 }
@@ -103,8 +102,8 @@ void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
   }
   say(fmt::format("Plan from step {}: {} ({})", step + 1, to_string(choice.plan), decision.reason));
   if (const int idle = world_ - choice.plan.ranks(); idle > 0 && !decision.pins.rank_order) {
-    say(fmt::format("Note: this leaves {} idle, as no plan on more of them fits in memory.",
-                    counted(idle, "rank")));
+    note(
+        fmt::format("this leaves {} idle, as no plan on more of them fits in memory", counted(idle, "rank")));
   }
   const bool lacks_room = decision.snapshot_bytes > 0 && !decision.snapshot_fits;
   if (std::exchange(saves_pause_, lacks_room) != lacks_room) {
