@@ -50,8 +50,7 @@ int main(int argc, char** argv) try {
   using namespace braid;
   memory_pool::install();
   if (argc >= 3 && std::string(argv[1]) == "launch") {
-    launch_locally(std::stoi(argv[2]), {argv + 3, argv + argc});
-    return 0;
+    return launch_locally(std::stoi(argv[2]), {argv + 3, argv + argc});
   }
   testing::InitGoogleTest(&argc, argv);
   return run_as_rank([](Communicator& world) {

@@ -39,6 +39,9 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp32);
   model->place_on(*placement.device);
+  // What earlier tests have freed would count here, but not after a rehearsal has trimmed it. The plan would
+  // then seem far from the limit.
+  placement.device->trim_memory();
   const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
   const MemoryUse predicted = pilot.first_decision().choice.memory;
   const int64_t limit = predicted.total() / 10 * 13;
