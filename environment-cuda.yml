@@ -23,6 +23,10 @@ dependencies:
   - nccl 2.*
   - openmpi 5.0.*
   - ucx 1.*
+  # The agents' connections, their proof of the token, and etcd's client
+  - asio 1.36.*
+  - openssl 3.*
+  - libcurl 8.*
   # Files, command line and output
   - tomlplusplus 3.*
   - cli11 2.*

@@ -13,7 +13,10 @@ dependencies:
   - onednn 3.13.* omp*
   - openmpi 5.0.*
   - ucx 1.22.*
+  # The agents' connections, their proof of the token, and etcd's client
   - asio 1.36.*
+  - openssl 3.*
+  - libcurl 8.*
   # Files, command line and output
   - tomlplusplus 3.*
   - cli11 2.*
