@@ -11,6 +11,7 @@
 #include "support/machine.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -122,6 +123,7 @@ void Lease::claim() {
       throw failure("another job ({}) has taken over {}", newest.description, folder_.string());
     }
     wait_until_gone(newest);
+    if (Writer(folder_).number != newest.number) continue;
     // First, as what it left unfinished may have filled the disk.
     newest.evict();
     if (try_to_follow(newest)) break;
@@ -172,9 +174,11 @@ bool Lease::try_to_follow(const Writer& predecessor) {
 }
 
 void Lease::wait_until_gone(const Writer& holder) const {
-  const std::optional<Pulse> first = feel(holder.path / pulse_name);
+  if (std::ranges::count(terms_.predecessors, holder.job) > 0) return;
+  const bool is_kin = !terms_.family.empty() && holder.job.starts_with(terms_.family);
+  std::optional<Pulse> first = feel(holder.path / pulse_name);
   bool has_told = false;
-  for (const Stopwatch waited; waited.seconds() < terms_.patience_seconds && holder.workspace();
+  for (Stopwatch waited; waited.seconds() < terms_.patience_seconds && holder.workspace();
        std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     if (holder.job == terms_.job) {
       throw bad_input(
@@ -185,7 +189,15 @@ void Lease::wait_until_gone(const Writer& holder) const {
     const std::optional<Pulse> now = feel(holder.path / pulse_name);
     // One kernel's own locks can be trusted, and a process loses its lock when it dies.
     if (!first || !now || (holder.machine == machine_id() && !now->is_locked)) return;
-    if (now->time != first->time) {
+    mark_progress();
+    if (now->time != first->time && is_kin) {
+      if (!std::exchange(has_told, true)) {
+        terms_.tell(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
+                                holder.description, folder_.string()));
+      }
+      first = now;
+      waited = {};
+    } else if (now->time != first->time) {
       throw bad_input("another job ({}) is using {}; stop it first, or give this job another folder",
                       holder.description, folder_.string());
     }

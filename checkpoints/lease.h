@@ -21,6 +21,10 @@ class Lease {
     std::string job;               ///< The same on all of a job's ranks, and on no others.
     double patience_seconds = 10;  ///< A holder that is still for so long has gone.
     std::function<void(const std::string&)> tell = [](const std::string& /*why it waits*/) {};
+    /// Jobs that are known to be over, and so are followed at once.
+    std::vector<std::string> predecessors;
+    /// A job whose name starts with this is the other half of a cut cluster, and is waited for, not refused.
+    std::string family;
   };
 
   /// Makes the folder if need be. It is bad input if another job is using it.

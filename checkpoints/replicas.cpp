@@ -16,7 +16,9 @@ std::vector<Delivery> replication(const std::vector<int>& writers, int replicas,
   return deliveries;
 }
 
-std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage) {
+std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage,
+                                  const std::set<int>& leaving) {
+  replicas = std::min(replicas, storage.site_count() - static_cast<int>(leaving.size()));
   std::vector<int64_t> load(storage.site_count());
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
     for (const int site : found.holders[shard]) load[site] += found.manifest.shards[shard].bytes;
@@ -26,7 +28,9 @@ std::vector<Delivery> restoration(const Found& found, int replicas, const Storag
     const std::vector<int>& sources = found.holders[shard];
     std::vector<int64_t> open = load;
     for (const int site : sources) open[site] = INT64_MAX;
-    for (auto copies = std::ssize(sources); copies < replicas; ++copies) {
+    for (const int site : leaving) open[site] = INT64_MAX;
+    auto copies = std::ranges::count_if(sources, [&](int site) { return !leaving.contains(site); });
+    for (; copies < replicas; ++copies) {
       const auto site = static_cast<int>(std::ranges::min_element(open) - open.begin());
       open[site] = INT64_MAX;
       load[site] += found.manifest.shards[shard].bytes;

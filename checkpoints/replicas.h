@@ -10,7 +10,9 @@ namespace braid {
 /// follow its own.
 std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage);
 
-/// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint.
-std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage);
+/// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
+/// copies on `leaving` sites do not count, and those get none.
+std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage,
+                                  const std::set<int>& leaving = {});
 
 }  // namespace braid

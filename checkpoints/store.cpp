@@ -164,8 +164,8 @@ void Store::commit(const fs::path& draft, const std::string& name) {
   if (!is_alone) on_leaders([&](Folder& folder) { folder.publish(ready_name(name), name); });
 }
 
-int Store::mend(const Found& found) {
-  const std::vector<Delivery> deliveries = restoration(found, replicas_, storage_);
+int Store::mend(const Found& found, const std::set<int>& leaving) {
+  const std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, leaving);
   if (deliveries.empty() && found.faults.empty() &&
       std::ssize(found.manifest_sites) == storage_.site_count()) {
     return 0;

@@ -33,8 +33,8 @@ class Store {
   int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
 
   /// Brings a whole checkpoint back to its number of replicas, with a manifest on each site, and sets aside
-  /// what is damaged. Returns how many shards it has copied.
-  int mend(const Found& found);
+  /// what is damaged. Copies on `leaving` sites do not count. Returns how many shards it has copied.
+  int mend(const Found& found, const std::set<int>& leaving = {});
 
   struct Retention {
     int64_t count = 1;  ///< Of the newest.

@@ -9,6 +9,12 @@ foreach(name fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus CL
 endforeach()
 target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
 
+# Every system has OpenSSL 3's library, but few have its headers.
+find_library(CRYPTO_LIBRARY NAMES libcrypto.so.3 REQUIRED)
+add_library(OpenSSL::Crypto INTERFACE IMPORTED)
+target_include_directories(OpenSSL::Crypto INTERFACE ${BRAID_CARRIED}/include)
+target_link_libraries(OpenSSL::Crypto INTERFACE ${CRYPTO_LIBRARY})
+
 add_library(carried_gtest STATIC EXCLUDE_FROM_ALL ${BRAID_CARRIED}/googletest/src/gtest-all.cc)
 target_include_directories(carried_gtest SYSTEM PUBLIC ${BRAID_CARRIED}/googletest/include
                            PRIVATE ${BRAID_CARRIED}/googletest)

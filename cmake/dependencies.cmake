@@ -15,15 +15,21 @@ else()
   find_package(nlohmann_json REQUIRED)
   find_package(tomlplusplus REQUIRED)
   find_package(CLI11 REQUIRED)
+  find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 endif()
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h HINTS ${BRAID_CARRIED}/include REQUIRED)
 add_library(xxhash_header INTERFACE IMPORTED)
 target_include_directories(xxhash_header INTERFACE ${XXHASH_INCLUDE_DIR})
 
+find_path(ASIO_INCLUDE_DIR asio.hpp HINTS ${BRAID_CARRIED}/include REQUIRED)
+add_library(asio_header INTERFACE IMPORTED)
+target_include_directories(asio_header INTERFACE ${ASIO_INCLUDE_DIR})
+
 # Each of these is optional: a build without one says so when it is asked for that feature.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 find_package(ucx CONFIG QUIET)
 find_package(dnnl CONFIG QUIET)
-message(STATUS "Braid back ends: MPI ${MPI_CXX_FOUND}, UCX ${ucx_FOUND}, oneDNN ${dnnl_FOUND}")
+find_package(CURL QUIET)
+message(STATUS "Braid back ends: MPI ${MPI_CXX_FOUND}, UCX ${ucx_FOUND}, oneDNN ${dnnl_FOUND}, etcd ${CURL_FOUND}")

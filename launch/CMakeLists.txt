@@ -1,10 +1,26 @@
+# Agents know nothing of tensors, so they and their tests compile without LibTorch.
+set(etcd_source $<IF:$<BOOL:${CURL_FOUND}>,rendezvous/etcd.cpp,rendezvous/etcd_absent.cpp>)
+braid_library(agent
+  SOURCES agent/agent.cpp agent/assignment.cpp agent/crew.cpp agent/output.cpp agent/process.cpp agent/service.cpp
+          agent/watchdog.cpp agent/worker.cpp
+          console/console.cpp console/outpost.cpp
+          hosts/hostfile.cpp hosts/slurm.cpp
+          net/address.cpp net/link.cpp net/loop.cpp net/seal.cpp net/token.cpp
+          rendezvous/coordinator.cpp rendezvous/directory.cpp rendezvous/members.cpp rendezvous/office.cpp
+          rendezvous/rendezvous.cpp rendezvous/round.cpp rendezvous/scout.cpp rendezvous/supervision.cpp ${etcd_source}
+          launcher.cpp version.cpp
+  PUBLIC braid_support
+  PRIVATE asio_header OpenSSL::Crypto nlohmann_json::nlohmann_json $<TARGET_NAME_IF_EXISTS:CURL::libcurl>)
+# It only waits and talks, and builds in half the time so.
+target_compile_options(braid_agent PRIVATE -O1)
+set_source_files_properties(version.cpp PROPERTIES COMPILE_DEFINITIONS BRAID_VERSION="${PROJECT_VERSION}")
+
 braid_library(launch
-  SOURCES channel.cpp launcher.cpp rank.cpp
-  PUBLIC braid_runtime)
+  SOURCES worker/arrangements.cpp worker/liaison.cpp worker/meeting.cpp worker/rank.cpp
+  PUBLIC braid_agent braid_runtime)
 
 add_library(braid_main OBJECT main.cpp)
 target_link_libraries(braid_main PUBLIC braid_launch CLI11::CLI11)
-target_compile_definitions(braid_main PRIVATE BRAID_VERSION="${PROJECT_VERSION}")
 braid_warnings(braid_main)
 
 add_executable(braid)

@@ -12,14 +12,15 @@ namespace {
 // The C library is not ready yet, so this allocates nothing.
 void skip_memory_hooks(int argc, char** argv, char** environment) {
   const std::string_view command = argc > 1 ? argv[1] : "";
-  if (command != "plan" && command != "calibrate") return;
+  if (command != "plan" && command != "calibrate" && command != "launch" && command != "agent") return;
   static std::array setting = std::to_array("UCX_MEM_EVENTS=no");
-  std::array<char*, 4096> longer{setting.data()};
+  static std::array marker = std::to_array("BRAID_EARLY_START=1");
+  std::array<char*, 4096> longer{setting.data(), marker.data()};
   for (size_t index = 0; environment[index] != nullptr; ++index) {
-    if (index + 2 == longer.size() || std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS=")) {
+    if (index + 3 == longer.size() || std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS=")) {
       return;
     }
-    longer[index + 1] = environment[index];
+    longer[index + 2] = environment[index];
   }
   ::execve("/proc/self/exe", argv, longer.data());  // If that fails, the command is only slower.
 }

@@ -1,189 +1,251 @@
 #include "launch/launcher.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/eventfd.h>
-#include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <csignal>
-#include <cstring>
-#include <deque>
-#include <filesystem>
+#include <set>
 
-#include "launch/channel.h"
-#include "support/error.h"
-#include "support/files.h"
-#include "support/signals.h"
+#include "launch/agent/service.h"
+#include "launch/console/console.h"
+#include "launch/early_start.h"
+#include "launch/hosts/slurm.h"
+#include "launch/net/token.h"
+#include "launch/rendezvous/directory.h"
+#include "launch/version.h"
+#include "support/machine.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
 
-// How long a worker that has lost a peer is not believed to be the first to fail.
-constexpr int grace_milliseconds = 2000;
+constexpr int default_port = 29500;
+constexpr int default_restarts = 5;
 
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1, nullptr);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
+void prepare_process() {
+  if (environment_variable(early_start_variable)) ::unsetenv(memory_hooks_variable);
+  ::unsetenv(early_start_variable);
+  // A coordinator has a socket for each node, and an agent several descriptors for each rank.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
-class Worker {
- public:
-  Worker(int rank, int ranks, std::vector<std::string> command) : rank_(rank) {
-    std::array<int, 2> ends{};
-    if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) throw cannot_start();
-    channel_ = Channel(ends[0]);
-    ::setenv(rank_variable, std::to_string(rank).c_str(), 1);
-    ::setenv(world_variable, std::to_string(ranks).c_str(), 1);
-    ::setenv(channel_variable, std::to_string(ends[1]).c_str(), 1);
-    const std::vector<char*> argv = pointers_to(command);
-    const pid_t launcher = ::getpid();
-    process_ = ::fork();
-    if (process_ < 0) throw cannot_start();
-    if (process_ == 0) {
-      ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-      ::fcntl(ends[1], F_SETFD, 0);
-      if (rank != 0) ::dup2(::open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
-      if (::getppid() == launcher) ::execv(argv[0], argv.data());
-      ::_exit(127);
-    }
-    ::close(ends[1]);
-  }
-
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-
-  ~Worker() {
-    if (running()) {
-      ::kill(process_, SIGKILL);
-      ::waitpid(process_, nullptr, 0);
-    }
-    ::close(channel_.descriptor());
-  }
-
-  bool running() const { return process_ > 0; }
-  const Channel& channel() const { return channel_; }
-  const std::string& address() const { return address_; }
-  bool blames_peer() const { return last_words_ && last_words_->kind == Channel::Kind::consequence; }
-
-  int fatal_signal() const { return fatal_signal_; }
-
-  void signal(int number) const {
-    if (running()) ::kill(process_, number);
-  }
-
-  // Takes the worker's next note. Its channel closes when it ends; if it failed, this gives the error.
-  std::optional<Error> listen() {
-    if (auto note = channel_.receive()) {
-      if (note->kind == Channel::Kind::address) {
-        address_ = note->text;
-      } else {
-        last_words_ = std::move(note);
-      }
-      return std::nullopt;
-    }
-    int status = 0;
-    ::waitpid(std::exchange(process_, 0), &status, 0);
-    if (WIFSIGNALED(status)) {
-      fatal_signal_ = WTERMSIG(status);
-      const char* hint = WTERMSIG(status) == SIGKILL
-                             ? "; if you did not kill it, the system may have run out of memory"
-                             : "";
-      return failure("rank {} was killed by signal {} ({}){}", rank_, WTERMSIG(status),
-                     ::strsignal(WTERMSIG(status)), hint);
-    }
-    if (WEXITSTATUS(status) == 0) return std::nullopt;
-    if (last_words_) return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), last_words_->text);
-    // It has stopped on a signal, and there is no more to say than the first rank has.
-    if (WEXITSTATUS(status) > static_cast<int>(status_after(0))) {
-      return Error(static_cast<ExitStatus>(WEXITSTATUS(status)), "");
-    }
-    return failure("rank {} exited with status {}", rank_, WEXITSTATUS(status));
-  }
-
- private:
-  Error cannot_start() const { return failure("cannot start rank {}: {}", rank_, system_reason()); }
-
-  int rank_;
-  pid_t process_ = 0;
-  int fatal_signal_ = 0;
-  Channel channel_{-1};
-  std::string address_;
-  std::optional<Channel::Note> last_words_;
-};
-
-// The running workers that have something to say. There are none if `timeout` passes, or a signal comes,
-// first.
-std::vector<Worker*> wait_for_news(std::deque<Worker>& workers, int timeout) {
-  std::vector<pollfd> watched;
-  watched.reserve(workers.size() + 1);
-  for (const Worker& worker : workers) {
-    watched.push_back({worker.running() ? worker.channel().descriptor() : -1, POLLIN, 0});
-  }
-  watched.push_back({stop_descriptor(), POLLIN, 0});
-  while (::poll(watched.data(), watched.size(), timeout) < 0) {
-    if (errno != EINTR) throw failure("cannot watch the ranks: {}", system_reason());
-  }
-  if (eventfd_t count = 0; watched.back().revents != 0) {
-    ::eventfd_read(stop_descriptor(), &count);
-    if (const auto request = stop_request()) {
-      for (const Worker& worker : workers) worker.signal(request->signal);
-    }
-  }
-  std::vector<Worker*> ready;
-  for (size_t rank = 0; rank < workers.size(); ++rank) {
-    if (watched[rank].revents != 0) ready.push_back(&workers[rank]);
-  }
-  return ready;
+bool is_one_of_many_tasks() {
+  return is_slurm_task() && environment_variable("SLURM_STEP_NUM_TASKS").value_or("1") != "1";
 }
 
-void introduce(const std::deque<Worker>& workers) {
-  for (const Worker& listener : workers) {
-    for (const Worker& speaker : workers) {
-      listener.channel().send({Channel::Kind::address, speaker.address()});
+// Inside an allocation, -n alone still means this machine.
+bool takes_hosts_from_slurm(const LaunchOptions& options) {
+  return is_in_slurm_allocation() && !options.hostfile && options.master_address.empty() &&
+         (!options.ranks || options.min_nodes || options.max_nodes || options.without_ssh ||
+          (is_one_of_many_tasks() && slurm_hosts().size() > 1));
+}
+
+std::map<std::string, std::string> chosen_variables(const std::vector<std::string>& requests) {
+  const Variables present = current_variables();
+  std::map<std::string, std::string> chosen;
+  for (const auto& [name, value] : present) {
+    if (name.starts_with("NCCL_") || name.starts_with("UCX_")) chosen[name] = value.value_or("");
+  }
+  for (const std::string& request : requests) {
+    const std::string name = request.substr(0, request.find('='));
+    if (name == token_variable)
+      throw bad_input("--env must not name {}, which reaches the nodes by itself", token_variable);
+    if (name.empty()) throw bad_input("--env takes NAME or NAME=VALUE, but one has no name");
+    if (name == request && !present.contains(name)) throw bad_input("--env names {}, which is not set", name);
+    chosen[name] = name == request ? present.at(name).value_or("") : request.substr(name.size() + 1);
+  }
+  return chosen;
+}
+
+Rules rules_for(const LaunchOptions& options, int host_count, bool is_local) {
+  const bool has_range = options.min_nodes || options.max_nodes;
+  Rules rules{.min_nodes = options.min_nodes.value_or(has_range ? 1 : std::max(1, host_count)),
+              .max_nodes = options.max_nodes.value_or(has_range ? no_limit : std::max(1, host_count)),
+              .max_restarts = options.max_restarts.value_or(is_local ? 0 : default_restarts)};
+  rules.wait_seconds = options.wait_seconds.value_or(rules.wait_seconds);
+  rules.heartbeat_seconds = options.heartbeat_seconds.value_or(rules.heartbeat_seconds);
+  rules.stuck_seconds = options.stuck_seconds.value_or(rules.stuck_seconds);
+  if (rules.min_nodes > rules.max_nodes)
+    throw bad_input("--min-nodes is {}, which is more than --max-nodes, {}", rules.min_nodes,
+                    rules.max_nodes);
+  if (host_count > 0 && rules.min_nodes > host_count)
+    throw bad_input("--min-nodes is {}, but there {} only {}", rules.min_nodes,
+                    host_count == 1 ? "is" : "are", counted(host_count, "host"));
+  return rules;
+}
+
+// The ranks that any allowed choice of these nodes has. Those still unknown are taken to be like the last.
+std::vector<int> rank_counts_for(std::vector<int> slots, const Rules& rules) {
+  if (!rules.is_elastic()) return {};
+  const int most = rules.max_nodes == no_limit
+                       ? std::max<int>(static_cast<int>(slots.size()), rules.min_nodes)
+                       : std::min(rules.max_nodes, rules.min_nodes + 1024);
+  slots.resize(std::max<size_t>(slots.size(), most), slots.back());
+  std::vector<std::set<int>> sums_by_nodes(most + 1);
+  sums_by_nodes[0] = {0};
+  for (const int count : slots) {
+    for (int nodes = most; nodes > 0; --nodes) {
+      for (const int sum : sums_by_nodes[nodes - 1]) sums_by_nodes[nodes].insert(sum + count);
     }
   }
+  std::set<int> sums;
+  for (int nodes = rules.min_nodes; nodes <= most; ++nodes) sums.merge(sums_by_nodes[nodes]);
+  return {sums.begin(), sums.end()};
+}
+
+Assignment common_assignment(const LaunchOptions& options, const std::vector<Host>& hosts, bool is_local) {
+  Assignment assignment{.command = options.command,
+                        .variables = chosen_variables(options.variables),
+                        .slots = options.ranks.value_or(1),
+                        .is_on_terminal = ::tcgetpgrp(STDOUT_FILENO) > 0,
+                        .history = {rules_for(options, static_cast<int>(hosts.size()), is_local)},
+                        .rendezvous = options.rendezvous == "embedded" ? "" : options.rendezvous};
+  std::vector<int> slots(std::max<size_t>(1, hosts.size()), assignment.slots);
+  std::ranges::transform(hosts, slots.begin(), &Host::slots);
+  assignment.rank_counts = rank_counts_for(slots, assignment.history.rules);
+  if (!assignment.rendezvous.empty()) parse_etcd_url(assignment.rendezvous);
+  const int port =
+      options.master_port.value_or(takes_hosts_from_slurm(options) ? slurm_port() : default_port);
+  if (!is_local) assignment.node.endpoint.port = port;
+  if (!options.master_address.empty()) assignment.seeds = {{options.master_address, port}};
+  assignment.hosts = roster_of(hosts, port);
+  return assignment;
+}
+
+std::string required_token() {
+  if (const auto token = environment_variable(token_variable)) return *token;
+  if (is_in_slurm_allocation()) return slurm_token();
+  throw bad_input(
+      "{0} is not set. Give every node of the job the same secret in it; for example, make one with "
+      "`openssl rand -hex 32`",
+      token_variable);
+}
+
+void refuse_flags(std::initializer_list<std::pair<const char*, bool>> flags, const char* why) {
+  for (const auto& [flag, is_given] : flags) {
+    if (is_given) throw bad_input("{} {}; see --help", flag, why);
+  }
+}
+
+int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
+  std::optional<int64_t> seat = options.node_rank;
+  if (!seat && is_slurm_task()) seat = parse_integer(environment_variable("SLURM_NODEID").value_or(""));
+  if (seat >= std::ssize(hosts)) {
+    throw bad_input("--node-rank is {}, but with {} it must be from 0 to {}", seat.value_or(0),
+                    counted(std::ssize(hosts), "host"), hosts.size() - 1);
+  }
+  const auto own = std::ranges::find_if(hosts, names_this_machine, &Host::name);
+  if (!seat && own == hosts.end())
+    throw bad_input("--no-ssh needs --node-rank, as this machine's name is not among the hosts");
+  return static_cast<int>(seat.value_or(own - hosts.begin()));
+}
+
+int launch_on_hosts(const LaunchOptions& options) {
+  refuse_flags({{"-n", options.ranks && options.hostfile}, {"--address", !options.address.empty()}},
+               "does not go with a list of hosts, which says that itself");
+  std::vector<Host> hosts =
+      options.hostfile ? read_hostfile(*options.hostfile, options.filter) : slurm_hosts();
+  if (!options.hostfile) {
+    for (Host& host : hosts) host.slots = options.ranks.value_or(host.slots);
+    hosts = options.filter.apply(hosts);
+  }
+  Assignment assignment = common_assignment(options, hosts, /*is_local=*/false);
+  std::optional<HostfileWatch> edits;
+  if (options.hostfile && std::filesystem::is_regular_file(*options.hostfile))
+    edits.emplace(*options.hostfile, options.filter, hosts);
+
+  if (options.is_for_one_of_many()) {
+    if (is_one_of_many_tasks() &&
+        environment_variable("SLURM_STEP_NUM_TASKS") != environment_variable("SLURM_STEP_NUM_NODES") &&
+        !options.node_rank) {
+      throw bad_input(
+          "srun has started several tasks on a node, which needs only one agent; add --ntasks-per-node=1, or "
+          "run `srun braid train`");
+    }
+    const int seat = seat_among(hosts, options);
+    assignment.node = assignment.hosts[seat];
+    assignment.slots = hosts[seat].slots;
+    assignment.devices = hosts[seat].devices;
+    assignment.token = required_token();
+    return serve_user(assignment, std::move(edits));
+  }
+  refuse_flags({{"--node-rank", options.node_rank.has_value()}}, "needs --no-ssh");
+  Courier courier{.uses_srun = !options.hostfile};
+  if (!options.ssh_command.empty()) courier.ssh = split_at(options.ssh_command, " ");
+  std::erase(courier.ssh, "");
+  assignment.directory = std::filesystem::current_path();
+  // Others can join an elastic job only if they can learn its token.
+  const bool needs_known_token = environment_variable(token_variable) || courier.uses_srun;
+  assignment.token = needs_known_token                       ? required_token()
+                     : assignment.history.rules.is_elastic() ? user_secret().text
+                                                             : new_secret();
+  return run_console(assignment, hosts, courier, std::move(edits));
+}
+
+// The node with rank 0 is the master, and founds the job. With etcd, any node that knows the job's size may.
+int launch_by_address(const LaunchOptions& options) {
+  Assignment assignment = common_assignment(options, {}, /*is_local=*/false);
+  const bool is_master = options.node_rank == 0 && !options.master_address.empty();
+  const bool has_range = options.min_nodes || options.max_nodes;
+  if (is_master && !has_range)
+    throw bad_input("without a hostfile, the node with --node-rank 0 needs --min-nodes and --max-nodes");
+  const std::string contact = !options.master_address.empty()
+                                  ? options.master_address
+                                  : parse_etcd_url(assignment.rendezvous).servers.front().host;
+  Node& node = assignment.node;
+  node.endpoint.host = !options.address.empty() ? options.address
+                       : is_master              ? contact
+                                                : interface_towards(contact).address;
+  if (!is_master) node.endpoint.port = 0;
+  node.name = environment_variable("BRAID_NODE") || options.address.empty() ? node_name() : options.address;
+  node.seat = options.node_rank.value_or(no_limit);
+  assignment.may_found = is_master || (has_range && !assignment.rendezvous.empty());
+  assignment.token = required_token();
+  return serve_user(assignment);
 }
 
 }  // namespace
 
-int launch_locally(int ranks, const std::vector<std::string>& arguments) {
-  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  // Left to itself, NCCL has its ranks meet on an outside interface.
-  ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
-  catch_stop_signals();
-  std::deque<Worker> workers;
-  for (int rank = 0; rank < ranks; ++rank) workers.emplace_back(rank, ranks, command);
+bool LaunchOptions::is_for_one_of_many() const {
+  return without_ssh || (!hostfile && !master_address.empty()) ||
+         (takes_hosts_from_slurm(*this) && is_slurm_task());
+}
 
-  bool introduced = false;
-  std::optional<Error> consequence;
-  while (std::ranges::any_of(workers, &Worker::running)) {
-    const std::vector<Worker*> ready = wait_for_news(workers, consequence ? grace_milliseconds : -1);
-    if (ready.empty() && consequence) break;
-    for (Worker* worker : ready) {
-      const std::optional<Error> error = worker->listen();
-      // A job that keeps no checkpoints does not catch the signal.
-      if (const auto request = stop_request(); request && request->signal == worker->fatal_signal()) {
-        workers.clear();
-        die_of(request->signal);
-      }
-      if (error && std::string_view(error->what()).empty()) return static_cast<int>(error->status());
-      if (error && !worker->blames_peer()) throw Error(*error);
-      if (!consequence) consequence = error;
-    }
-    if (!introduced && std::ranges::none_of(workers, &std::string::empty, &Worker::address)) {
-      introduce(workers);
-      introduced = true;
-    }
+int launch(const LaunchOptions& options) {
+  prepare_process();
+  if (options.hostfile || takes_hosts_from_slurm(options)) return launch_on_hosts(options);
+  refuse_flags({{"--include", !options.filter.include.empty()},
+                {"--exclude", !options.filter.exclude.empty()},
+                {"--ssh-command", !options.ssh_command.empty()}},
+               "needs --hostfile");
+  const bool has_etcd = !options.rendezvous.empty() && options.rendezvous != "embedded";
+  if (!options.master_address.empty() || has_etcd) return launch_by_address(options);
+  refuse_flags({{"--min-nodes", options.min_nodes.has_value()},
+                {"--max-nodes", options.max_nodes.has_value()},
+                {"--no-ssh", options.without_ssh},
+                {"--node-rank", options.node_rank.has_value()},
+                {"--master-port", options.master_port.has_value()},
+                {"--address", !options.address.empty()}},
+               "needs --hostfile or --master-addr");
+  if (!options.ranks) throw bad_input("-n is required, or else --hostfile or --master-addr; see --help");
+  return serve_user(common_assignment(options, {}, /*is_local=*/true));
+}
+
+int launch_locally(int ranks, const std::vector<std::string>& arguments) {
+  prepare_process();
+  return serve_user(common_assignment({.command = arguments, .ranks = ranks}, {}, /*is_local=*/true));
+}
+
+int serve_as_agent(const std::string& wanted_version) {
+  if (wanted_version != protocol_version()) {
+    throw bad_input("this node runs Braid version {}, and the job needs {}", protocol_version(),
+                    wanted_version);
   }
-  if (consequence) throw Error(*consequence);
-  return 0;
+  prepare_process();
+  return serve_console();
 }
 
 }  // namespace braid

@@ -6,10 +6,13 @@
 
 #include "kernels/cpu/memory_pool.h"
 #include "launch/checkpoint_arguments.h"
+#include "launch/launch_arguments.h"
 #include "launch/launcher.h"
 #include "launch/rank.h"
+#include "launch/version.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
+#include "runtime/elasticity.h"
 #include "runtime/offline/advice.h"
 #include "runtime/offline/calibrate.h"
 #include "runtime/trainer.h"
@@ -19,8 +22,6 @@
 
 namespace braid {
 namespace {
-
-constexpr int most_local_ranks = 1024;
 
 struct JobArguments {
   std::string file;
@@ -112,7 +113,35 @@ std::vector<std::string> words_of(int argc, char** argv) {
 
 // Under a launcher every rank has the same command line, so they meet to have one of them say what is wrong.
 int refuse(const std::string& message) {
-  return run_as_rank([&](Communicator& /*world*/) { throw AgreedError(ExitStatus::bad_input, message); });
+  const auto complain = [&](const auto& /*anything*/) -> Findings {
+    throw AgreedError(ExitStatus::bad_input, message);
+  };
+  return run_as_rank(complain, {complain});
+}
+
+// Under an agent the job is read before the ranks meet, so that a node with another one never disturbs them.
+int run_train(const JobArguments& arguments, StartOptions start) {
+  std::optional<Job> early;
+  const auto check = [&](const Briefing& briefing) {
+    Job& job = early.emplace(read_job(arguments.file, arguments.assignments));
+    job.start = start;
+    if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
+    return Findings{{briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
+                     job.checkpoint.has_value(), job.checkpoint && job.checkpoint->is_node_local},
+                    job.output_dir / "logs"};
+  };
+  const auto adopt = [&](const Generation& generation) {
+    start.generation = generation;
+    if (!generation.job_has_begun) return;
+    start.restarts = false;
+    start.step.reset();
+  };
+  const auto body = [&](Communicator& world) {
+    Job job = early ? *early : arguments.read(world);
+    job.start = start;
+    train(job, world);
+  };
+  return run_as_rank(body, {check, adopt});
 }
 
 // Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
@@ -131,7 +160,7 @@ int run_verify(const JobArguments& job, const VerifyOptions& options, std::optio
 
 int run(int argc, char** argv) {
   CLI::App app("Braid trains one model on many devices, and chooses how to split the work.", "braid");
-  app.set_version_flag("--version", "braid " BRAID_VERSION);
+  app.set_version_flag("--version", "braid " + version());
   app.require_subcommand(0, 1);
 
   JobArguments job;
@@ -142,20 +171,26 @@ int run(int argc, char** argv) {
   add_start_flags(*train_command, start);
   train_command->footer("Example: braid train job.toml --set train.steps=100");
 
-  std::optional<int> ranks;
+  LaunchOptions launching;
   CLI::App* launch_command =
-      app.add_subcommand("launch", "Run a braid command on several ranks of this machine");
-  launch_command->add_option("-n", ranks, "The number of ranks")
-      ->required()
-      ->check(CLI::Range(1, most_local_ranks));
-  launch_command->prefix_command()->footer("Example: braid launch -n 2 train job.toml");
+      app.add_subcommand("launch", "Run a braid command on several ranks, of this machine or of many");
+  add_launch_flags(*launch_command, launching);
+  launch_command->prefix_command()->footer(
+      "Examples: braid launch -n 2 train job.toml\n"
+      "braid launch --hostfile hosts --min-nodes 1 --max-nodes 4 train job.toml");
 
+  // Only a console runs this.
+  std::string wanted_version;
+  CLI::App* agent_command = app.add_subcommand("agent")->group("");
+  agent_command->add_option("version", wanted_version)->required();
+
+  std::optional<int> ranks;
   VerifyOptions options;
   CLI::App* verify_command =
       app.add_subcommand("verify", "Check that a job's result does not depend on the plan");
   job.add_to(*verify_command);
   verify_command->add_option("-n", ranks, "The number of ranks (default: the launcher's, or 2)")
-      ->check(CLI::Range(1, most_local_ranks));
+      ->check(CLI::Range(1, most_slots));
   verify_command->add_option("--trials", options.trials, "Random plans for each check")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
@@ -201,23 +236,20 @@ int run(int argc, char** argv) {
     return refuse(fmt::format("{}; see --help", error.what()));
   }
 
-  if (train_command->parsed()) {
-    return run_as_rank([&](Communicator& world) {
-      Job read = job.read(world);
-      read.start = start;
-      train(read, world);
-    });
-  }
+  if (train_command->parsed()) return run_train(job, start);
+  if (agent_command->parsed()) return serve_as_agent(wanted_version);
   if (checkpoint_command->parsed()) return run_as_rank([&](Communicator& world) { checkpoint.run(world); });
   if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
   if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
-  if (const Launch outer = detect_launch(); outer.world > 1) {
+  if (const Launch outer = detect_launch();
+      outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {
     return refuse(fmt::format(
         "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
         outer.name, outer.world));
   }
-  return launch_locally(ranks.value_or(1), launch_command->remaining());
+  launching.command = launch_command->remaining();
+  return launch(launching);
 }
 
 }  // namespace

@@ -3,13 +3,14 @@
 #include <functional>
 #include <string>
 
+#include "launch/agent/briefing.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {
 
 /// The launcher that started this process, as its environment tells.
 struct Launch {
-  enum class Kind { none, braid, mpi, unsupported };
+  enum class Kind { none, braid, mpi, srun, torchrun };
 
   Kind kind = Kind::none;
   std::string name;
@@ -21,9 +22,15 @@ struct Launch {
 
 Launch detect_launch();
 
+/// What a command does under an agent, before it has a rank and as it gets one.
+struct Preflight {
+  std::function<Findings(const Briefing&)> check = [](const Briefing& /*briefing*/) { return Findings(); };
+  std::function<void(const Generation&)> adopt = [](const Generation& /*generation*/) {};
+};
+
 /// Joins the other ranks that the launcher started, if there are any, and runs `body`. Returns the exit
 /// status. If any rank throws, all stop, and one cause is printed.
-int run_as_rank(const std::function<void(Communicator&)>& body);
+int run_as_rank(const std::function<void(Communicator&)>& body, const Preflight& preflight = {});
 
 /// Prints an error for the user, and returns the status to exit with.
 int report(const std::exception& error);

@@ -1,5 +1,5 @@
 braid_library(runtime
-  SOURCES buffers.cpp engine.cpp executor.cpp laps.cpp metrics_file.cpp optimizer.cpp placement.cpp reporter.cpp
+  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp metrics_file.cpp optimizer.cpp placement.cpp reporter.cpp
           resources.cpp trainer.cpp
           checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
           checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp

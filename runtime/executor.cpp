@@ -1,4 +1,5 @@
 #include "runtime/executor.h"
+#include "support/vitals.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -40,6 +41,7 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
   for (const Action& action : mine.actions) {
     if (options.laps != nullptr) options.laps->start_next();
     perform(action);
+    mark_progress();
   }
 
   micro_batches_.clear();

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "planner/json.h"
+#include "support/machine.h"
 #include "support/signals.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -15,9 +16,11 @@
 namespace braid {
 
 // Not isatty: mpirun gives each rank a pseudo-terminal even when its own output goes to a log. Only the
-// user's real terminal has a foreground process group for this process to ask about.
+// user's real terminal has a foreground process group for this process to ask about. An agent, which passes
+// the output on, asks for its workers.
 Reporter::Reporter(const std::filesystem::path& output_dir)
-    : metrics_(output_dir), on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0) {}
+    : metrics_(output_dir),
+      on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
 
 Reporter::~Reporter() {
   if (progress_is_showing_) std::puts("");
@@ -41,7 +44,9 @@ void Reporter::note(const std::string& sentence) { say("Note: " + sentence + "."
 
 void Reporter::warn(const std::string& message) { complain("Warning: " + message); }
 
-void Reporter::last_words(const std::string& message) { complain("braid: " + message); }
+void Reporter::last_words(const std::string& message) {
+  if (!message.empty()) complain("braid: " + message);
+}
 
 void Reporter::say(const std::string& line) {
   const std::scoped_lock lock(mutex_);
@@ -54,6 +59,12 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
   steps_ = steps;
   const bool on_gpus = placement.device->is_gpu();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
+  if (const Generation& generation = job.start.generation;
+      generation.number > 1 || !generation.family.empty()) {
+    record(
+        "generation",
+        {{"number", generation.number}, {"reason", generation.reason}, {"nodes", nodes}, {"world", world_}});
+  }
   say(fmt::format("Training {} ({}) in {}: {} of {}, on {}{} with {} each", job.model.family,
                   counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
                   counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),

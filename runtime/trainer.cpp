@@ -9,6 +9,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
 #include "runtime/checkpointing/origin.h"
+#include "runtime/elasticity.h"
 #include "support/checksum.h"
 #include "support/signals.h"
 
@@ -27,6 +28,7 @@ int64_t step_count(const TrainConfig& train, const Dataset& data, const Progress
 }  // namespace
 
 void train(const Job& job, Communicator& world) {
+  if (!job.start.generation.leavers.empty()) return hand_over(job, world);
   if (job.checkpoint) exit_on_stop_signals();
   std::unique_ptr<Reporter> reporter;
   together(world, [&] {
@@ -149,9 +151,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   require_ranks_agree(fmt::format("{} {} {} {}", job_.settings, start.step.value_or(-1), start.restarts,
                                   start.allowed_changes),
                       "another job file or other flags");
-  auto vault = job_.checkpoint
-                   ? std::make_unique<Vault>(*job_.checkpoint, resources_.nodes, world_, reporter_)
-                   : nullptr;
+  auto vault = job_.checkpoint ? std::make_unique<Vault>(*job_.checkpoint, start.generation, resources_.nodes,
+                                                         world_, reporter_)
+                               : nullptr;
   Origin origin(job_, vault.get(), resources_.nodes, world_, reporter_);
   const Manifest* saved = origin.saved();
   Manifest pattern;

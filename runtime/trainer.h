@@ -62,7 +62,7 @@ class Trainer {
   std::unique_ptr<Lookout> lookout_;  // Null without checkpoint.grace.
 };
 
-/// Trains a job to its end.
+/// Trains a job to its end, unless its generation is only there to hand over.
 void train(const Job& job, Communicator& world);
 
 }  // namespace braid

@@ -14,6 +14,7 @@
 
 #include "support/error.h"
 #include "support/machine.h"
+#include "support/vitals.h"
 
 namespace braid {
 
@@ -59,6 +60,7 @@ void File::read(int64_t offset, std::span<std::byte> bytes) const {
     if (count < 0) throw unreadable(ExitStatus::failed);
     if (count == 0) throw bad_input("{} is cut short: it ends at byte {}", path_.string(), size());
     bytes = bytes.subspan(count);
+    mark_progress();
     offset += count;
   }
 }
@@ -69,6 +71,7 @@ void File::write(std::span<const std::byte> bytes) {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
     bytes = bytes.subspan(count);
+    mark_progress();
   }
 }
 

@@ -13,8 +13,6 @@
 namespace braid {
 namespace {
 
-constexpr std::array stop_signals = {SIGTERM, SIGINT, SIGUSR1};
-
 std::atomic<int> first_signal = 0;
 std::atomic<double> first_time = 0;
 std::atomic<int> keyboard_interrupts = 0;
@@ -28,19 +26,30 @@ double now() {
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
+void record(int signal) {
+  if (double never = 0; first_time.compare_exchange_strong(never, now())) {
+    first_signal = signal;
+    ::eventfd_write(descriptor, 1);
+  }
+}
+
 // A launcher passes on the Ctrl-C that its workers have had too, so only those from the kernel are counted.
 void note(int signal, siginfo_t* origin, void* /*context*/) {
   const int interrupted_errno = errno;
   if (::getpid() != catcher) die_of(signal);  // In a child that has yet to exec.
   if (origin->si_code == SI_KERNEL && keyboard_interrupts.fetch_add(1) > 0) die_of(signal);
-  if (double never = 0; first_time.compare_exchange_strong(never, now())) {
-    first_signal = signal;
-    ::eventfd_write(descriptor, 1);
-  }
+  record(signal);
   errno = interrupted_errno;
 }
 
 }  // namespace
+
+sigset_t stop_signal_set() {
+  sigset_t set{};
+  ::sigemptyset(&set);
+  for (const int signal : stop_signals) ::sigaddset(&set, signal);
+  return set;
+}
 
 void exit_on_stop_signals() {
   for (const int signal : stop_signals) {
@@ -57,6 +66,11 @@ void catch_stop_signals() {
   action.sa_sigaction = &note;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
+}
+
+void request_stop(int signal) {
+  if (catcher == 0) std::_Exit(static_cast<int>(status_after(signal)));
+  record(signal);
 }
 
 std::optional<StopRequest> stop_request() {

@@ -1,6 +1,8 @@
 // SIGTERM, SIGINT and SIGUSR1, as requests to stop.
 #pragma once
 
+#include <array>
+#include <csignal>
 #include <optional>
 #include <string>
 
@@ -8,12 +10,22 @@
 
 namespace braid {
 
+inline constexpr std::array stop_signals = {SIGTERM, SIGINT, SIGUSR1};
+sigset_t stop_signal_set();
+
 /// For while there is nothing to save: those signals end the process at once, with the status of a stop.
 void exit_on_stop_signals();
 
 /// From now on, they are only noted. A second Ctrl-C at the terminal still ends the process, and a closed
 /// pipe no longer does.
 void catch_stop_signals();
+
+/// Stands for a stop that an agent asks for, only to start the job's workers again on other nodes. It is
+/// lower than any signal that a user stops a job with.
+inline constexpr int regroup_signal = 1;
+
+/// Acts as if the signal had come. Until signals are caught, that ends the process.
+void request_stop(int signal);
 
 struct StopRequest {
   int signal = 0;

@@ -35,6 +35,7 @@ braid_test_program(unit_tests
   main.cpp
   checkpoints/readers_test.cpp checkpoints/store_test.cpp
   kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
+  launch/hosts_test.cpp launch/link_test.cpp
   parallel/description_test.cpp parallel/in_process_test.cpp parallel/layout_test.cpp
   parallel/verifier_test.cpp
   planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
@@ -54,6 +55,12 @@ endforeach()
 braid_test_program(fault_tests main.cpp checkpoints/fault_test.cpp checkpoints/faulty_disk.cpp
                    checkpoints/stalled_disk_test.cpp)
 add_test(NAME faults COMMAND fault_tests)
+
+# One suite, on the embedded rendezvous and on etcd.
+add_executable(rendezvous_tests launch/rendezvous_test.cpp)
+target_include_directories(rendezvous_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(rendezvous_tests PRIVATE braid_agent GTest::gtest_main)
+add_test(NAME rendezvous COMMAND rendezvous_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
 add_library(fuzz_targets OBJECT fuzz/manifest.cpp fuzz/safetensors.cpp)
@@ -78,7 +85,8 @@ add_test(NAME ranks_sockets COMMAND socket_tests launch 8 --gtest_filter=-OneToE
 add_subdirectory(simulated_gpu)
 
 # The sources that stand in for a missing back end must compile too.
-add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../parallel/comm/mpi_absent.cpp)
+add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rendezvous/etcd_absent.cpp
+            ../parallel/comm/mpi_absent.cpp)
 target_link_libraries(stand_ins PRIVATE braid_parallel)
 braid_warnings(stand_ins)
 

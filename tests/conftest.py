@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("cluster", "switch")
+
 ROOT = Path(__file__).resolve().parent.parent
 BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))
 LAUNCHERS = {
@@ -79,12 +81,17 @@ class Job:
         self.corpus = folder / "corpus.txt"
         self.corpus.write_bytes((ROOT / "examples/demo/rope-walk.txt").read_bytes())
 
-    def command(self, verb="train", via="alone", ranks=1, nodes="", **settings):
-        """Each letter of `nodes` is a rank under mpirun, on a node of that name with a folder of its own."""
-        words = [*verb.split(), str(self.file)]
+    @staticmethod
+    def words(verb, file, settings):
+        words = [*verb.split(), str(file)]
         for key, value in settings.items():
             text = json.dumps(value) if isinstance(value, bool) else value
             words += ["--set", f"{key.replace('__', '.')}={text}"]
+        return words
+
+    def command(self, verb="train", via="alone", ranks=1, nodes="", **settings):
+        """Each letter of `nodes` is a rank under mpirun, on a node of that name with a folder of its own."""
+        words = self.words(verb, self.file, settings)
         if not nodes:
             return [*LAUNCHERS[via](ranks), *words]
         local = ["--set", "checkpoint.storage=node-local", "--set"]
@@ -155,6 +162,27 @@ def job(tmp_path, monkeypatch):
     )  # Shared memory needs no hooks, and they double the time to start.
     monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
     return Job(tmp_path)
+
+
+@pytest.fixture
+def cluster(job, monkeypatch, request):
+    """Its parameter, if it has one, is the kind of rendezvous."""
+    from cluster import Cluster  # It imports this file.
+
+    monkeypatch.setenv("HOME", str(job.folder))
+    with contextlib.closing(Cluster(job)) as nodes:
+        if getattr(request, "param", "") == "etcd":
+            nodes.use_etcd()
+        yield nodes
+
+
+@pytest.fixture
+def switch(cluster):
+    """Puts the cluster's nodes in network namespaces."""
+    from switch import Switch
+
+    with contextlib.closing(Switch(cluster.job.folder)) as cluster.network:
+        yield cluster.network
 
 
 @pytest.fixture

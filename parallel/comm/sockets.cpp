@@ -1,7 +1,8 @@
 // Each ordered pair of ranks has a socket for each lane. The receiver writes the size of each message that it
 // is ready for, and only then does the sender write the message, so that nothing is sent unasked.
+#include <netdb.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,7 +11,9 @@
 
 #include "parallel/comm/transports.h"
 #include "support/files.h"
+#include "support/machine.h"
 #include "support/range.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -20,7 +23,37 @@ int checked(int result, const char* action) {
   return result;
 }
 
-int new_socket() { return checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"); }
+// Anyone may connect to a socket, so a caller must know the password, which only the job's ranks are told.
+struct Door {
+  sockaddr_storage address{};
+  socklen_t length = 0;
+  std::array<char, 16> password{};
+
+  sockaddr* generic() { return reinterpret_cast<sockaddr*>(&address); }
+};
+
+// Bound to an empty name, a Unix socket is given a free one that is in no file system.
+Door door_at(const std::string& host) {
+  Door door{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
+  random_id().copy(door.password.data(), door.password.size());
+  if (host.empty()) return door;
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(host.c_str(), "0", &hints, &found) != 0) throw failure("{} is not an address", host);
+  door.length = found->ai_addrlen;
+  std::memcpy(&door.address, found->ai_addr, door.length);
+  ::freeaddrinfo(found);
+  return door;
+}
+
+// An accepted socket inherits the option.
+int new_socket(const Door& door) {
+  const int descriptor =
+      checked(::socket(door.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket");
+  const int on = 1;
+  ::setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  return descriptor;
+}
 
 // One direction between two ranks.
 class Line {
@@ -84,17 +117,17 @@ class Line {
 
 class Sockets final : public ProcessWire {
  public:
-  Sockets(int rank, const AddressExchange& exchange) : rank_(rank) {
-    // Bound to an empty name, a socket is given a free one that is in no file system.
-    const int listener = new_socket();
-    sockaddr_un address{.sun_family = AF_UNIX};
-    auto* generic = reinterpret_cast<sockaddr*>(&address);
-    checked(::bind(listener, generic, sizeof(address.sun_family)), "bind a socket");
+  explicit Sockets(const Venue& venue) {
+    Door door = door_at(venue.host);
+    const int listener = new_socket(door);
+    checked(::bind(listener, door.generic(), door.length), "bind a socket");
     checked(::listen(listener, SOMAXCONN), "listen");
-    socklen_t length = sizeof(address);
-    checked(::getsockname(listener, generic, &length), "name a socket");
+    door.length = sizeof(door.address);
+    checked(::getsockname(listener, door.generic(), &door.length), "name a socket");
 
-    const std::vector<std::string> addresses = exchange({reinterpret_cast<const char*>(&address), length});
+    const auto [rank, addresses] = venue.exchange({reinterpret_cast<const char*>(&door), sizeof(door)});
+    rank_ = rank;
+    const WaitingForPeers waiting;
     outgoing_.resize(addresses.size());
     incoming_.resize(addresses.size());
     for (int peer = 0; peer < std::ssize(addresses); ++peer) {
@@ -103,7 +136,7 @@ class Sockets final : public ProcessWire {
       }
     }
     for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);) {
-      accepted += accept(listener) ? 1 : 0;
+      accepted += accept(listener, door) ? 1 : 0;
     }
     ::close(listener);
   }
@@ -143,44 +176,42 @@ class Sockets final : public ProcessWire {
   struct Greeting {
     int rank = -1;
     int lane = -1;
+    decltype(Door::password) password{};
   };
 
-  void connect(Greeting greeting, int peer, const std::string& name) {
-    sockaddr_un address{};
-    std::memcpy(&address, name.data(), std::min(name.size(), sizeof(address)));
-    const int descriptor = new_socket();
-    if (::connect(descriptor, reinterpret_cast<sockaddr*>(&address), name.size()) != 0 ||
+  void connect(Greeting greeting, int peer, const std::string& address) {
+    Door door;
+    address.copy(reinterpret_cast<char*>(&door), sizeof(door));
+    greeting.password = door.password;
+    const int descriptor = new_socket(door);
+    if (::connect(descriptor, door.generic(), door.length) != 0 ||
         ::send(descriptor, &greeting, sizeof(greeting), MSG_NOSIGNAL) != sizeof(greeting)) {
       throw PeerFailure(fmt::format("cannot reach rank {}: {}", peer, system_reason()));
     }
     outgoing_[peer][static_cast<Lane>(greeting.lane)] = {descriptor, peer};
   }
 
-  // Any user of the machine can connect to such a name, so only this user's processes are heard.
-  bool accept(int listener) {
+  bool accept(int listener, const Door& door) {
     const int descriptor =
         checked(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept a connection");
-    ucred caller{};
-    socklen_t length = sizeof(caller);
+    const timeval patience{.tv_sec = 5};
+    ::setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
     Greeting peer;
-    const bool is_peer = ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &caller, &length) == 0 &&
-                         caller.uid == ::geteuid() &&
-                         ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
-                         Range{0, size()}.contains(peer.rank) && Range{0, lane_count}.contains(peer.lane);
+    const bool is_peer = ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
+                         peer.password == door.password && Range{0, size()}.contains(peer.rank) &&
+                         Range{0, lane_count}.contains(peer.lane);
     if (is_peer) incoming_[peer.rank][static_cast<Lane>(peer.lane)] = {descriptor, peer.rank};
     if (!is_peer) ::close(descriptor);
     return is_peer;
   }
 
-  int rank_;
+  int rank_ = 0;
   std::vector<ByLane<Line>> outgoing_;  // By peer.
   std::vector<ByLane<Line>> incoming_;
 };
 
 }  // namespace
 
-std::shared_ptr<ProcessWire> connect_sockets(int rank, const AddressExchange& exchange) {
-  return std::make_shared<Sockets>(rank, exchange);
-}
+std::shared_ptr<ProcessWire> connect_sockets(const Venue& venue) { return std::make_shared<Sockets>(venue); }
 
 }  // namespace braid

@@ -1,10 +1,12 @@
 #include "parallel/comm/transfer_queue.h"
 
 #include <chrono>
+#include <optional>
 
 #include "support/error.h"
 #include "support/stopwatch.h"
 #include "support/units.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -55,6 +57,9 @@ int64_t TransferQueue::push(std::vector<Round> rounds) {
 void TransferQueue::wait(int64_t ticket) {
   // Holding the lock throughout keeps the background thread asleep.
   const std::scoped_lock lock(mutex_);
+  // Notices go round whether or not the job gets anywhere, so they are no sign of its life.
+  std::optional<WaitingForPeers> waiting;
+  if (lane_ != Lane::notices) waiting.emplace();
   Stopwatch stalled;
   while (rounds_ended_ < ticket) {
     if (error_) std::rethrow_exception(error_);
@@ -80,6 +85,7 @@ void TransferQueue::advance() {
       rounds_.pop_front();
       front_is_posted_ = false;
       ++rounds_ended_;
+      if (lane_ != Lane::notices) mark_progress();
     }
   } catch (...) {
     error_ = std::current_exception();

@@ -14,17 +14,20 @@ void check(ucs_status_t status, const char* action) {
 
 class Ucx final : public ProcessWire {
  public:
-  Ucx(int rank, const AddressExchange& exchange) : rank_(rank) {
+  explicit Ucx(const Venue& venue) {
     // Left to itself UCX listens on every interface, and refuses shared memory to endpoints that report
     // failures.
-    ::setenv("UCX_TLS", "sm,self", /*replace=*/0);
+    ::setenv("UCX_TLS", venue.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
+    if (!venue.host.empty()) ::setenv("UCX_NET_DEVICES", venue.interface.c_str(), /*replace=*/0);
     ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     check(ucp_init(&features, nullptr, &context_), "start");
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     check(ucp_worker_create(context_, &threading, &worker_), "make a worker");
-    for (const std::string& address : exchange(own_address())) connect(address);
+    const Roll roll = venue.exchange(own_address());
+    rank_ = roll.rank;
+    for (const std::string& address : roll.addresses) connect(address);
   }
 
   int rank() const override { return rank_; }
@@ -101,7 +104,10 @@ class Ucx final : public ProcessWire {
                                   .address = reinterpret_cast<const ucp_address_t*>(address.data()),
                                   .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                                   .err_handler = {record, &verdict}};
-    check(ucp_ep_create(worker_, &options, &endpoint), "connect to another rank");
+    if (const ucs_status_t status = ucp_ep_create(worker_, &options, &endpoint); status != UCS_OK) {
+      throw PeerFailure(
+          fmt::format("UCX could not connect to rank {}: {}", size() - 1, ucs_status_string(status)));
+    }
   }
 
   void track(Lane lane, const Posted& message) {
@@ -122,7 +128,7 @@ class Ucx final : public ProcessWire {
     return true;
   }
 
-  int rank_;
+  int rank_ = 0;
   ucp_context_h context_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   std::vector<ucp_ep_h> endpoints_;
@@ -132,8 +138,6 @@ class Ucx final : public ProcessWire {
 
 }  // namespace
 
-std::shared_ptr<ProcessWire> connect_locally(int rank, const AddressExchange& exchange) {
-  return std::make_shared<Ucx>(rank, exchange);
-}
+std::shared_ptr<ProcessWire> connect_processes(const Venue& venue) { return std::make_shared<Ucx>(venue); }
 
 }  // namespace braid

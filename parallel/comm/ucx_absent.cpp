@@ -2,8 +2,6 @@
 
 namespace braid {
 
-std::shared_ptr<ProcessWire> connect_locally(int rank, const AddressExchange& exchange) {
-  return connect_sockets(rank, exchange);
-}
+std::shared_ptr<ProcessWire> connect_processes(const Venue& venue) { return connect_sockets(venue); }
 
 }  // namespace braid

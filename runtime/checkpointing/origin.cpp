@@ -9,6 +9,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
 #include "runtime/optimizer.h"
+#include "support/vitals.h"
 
 namespace braid {
 
@@ -37,8 +38,8 @@ void Origin::find_checkpoint(const std::vector<std::string>& nodes) {
                          Scrutiny::every_copy);
   const std::optional<int64_t> reported = last_step_in_metrics(nodes);
   if (!search_.found) {
-    if (!asked && !reported && search_.passed_over.empty()) return;
-    throw AgreedError(ExitStatus::bad_input, nothing_to_resume(reported));
+    if (!asked && !reported && !job_.start.generation.job_has_saved && search_.passed_over.empty()) return;
+    throw StateMissing(nothing_to_resume(reported));
   }
   const int64_t step = search_.found->manifest.progress.step;
   if (!search_.passed_over.empty()) {
@@ -90,6 +91,8 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
         "aside.",
         where, search_.passed_over, remedy);
   }
+  if (!reported)
+    return fmt::format("the job has saved, but there is no checkpoint in {}.\n  {}.", where, remedy);
   return fmt::format(
       "the metrics in {} say that step {} was saved, but there is no checkpoint in {}.\n  {}, or correct "
       "checkpoint.dir. To train from step 0, add --restart, or set another output.dir.",
@@ -124,7 +127,9 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (job_.start.restarts) reporter_.restart();
   if (search_.found) {
     reporter_.resume(progress_.step, search_.storage->path() / search_.found->name, seconds, differences_);
+    mark_saved();
   }
+  mark_begun();
   return state;
 }
 

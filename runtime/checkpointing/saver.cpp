@@ -6,6 +6,7 @@
 
 #include "parallel/comm/agreement.h"
 #include "support/signals.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -177,6 +178,7 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
       largest_of(*lane_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
   for (const std::string& cause : receipt.failures) reporter_.failed_save(step, cause);
   if (receipt.bytes == 0) return receipt.failures;
+  mark_saved();
   // A last save also goes to the shared folder, so one that did not tells too little.
   if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) expected_seconds_ = seconds[2];
   reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir});
@@ -216,9 +218,10 @@ std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
   save_for_the_last_time(moment);
   if (has_trained_) vault_->prune({std::max<int64_t>(2, config_.keep), config_.keep_every});
   vault_.reset();
-  reporter_.stop(step, signal, abandons_work);
+  if (signal != regroup_signal) reporter_.stop(step, signal, abandons_work);
   // A launcher may kill the other ranks as soon as one has left.
   barrier(*lane_);
+  if (signal == regroup_signal) return "";
   return fmt::format("stopped by {} {}", stop_signal_name(signal),
                      step > 0
                          ? fmt::format("after step {}, which is saved; run the same command to go on", step)

@@ -44,7 +44,7 @@ class Saver {
   bool is_busy() const { return is_busy_; }
 
   /// These make the moment durable, or throw, and give up the job's folders. `stop` returns what to tell the
-  /// user.
+  /// user, if anything.
   void finish(const Moment& moment);
   std::string stop(const Moment& moment, int signal, bool abandons_work);
 

@@ -3,18 +3,29 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 #include "support/text.h"
 
 namespace braid {
+namespace {
 
-Vault::Vault(const CheckpointConfig& config, const std::vector<std::string>& nodes, Communicator& world,
-             Reporter& reporter)
+Lease::Terms terms_for(const Generation& generation, Communicator& group) {
+  if (generation.family.empty()) return {.job = broadcast_text(group, 0, random_id())};
+  Lease::Terms terms{.job = generation.family + generation.id, .family = generation.family};
+  for (const std::string& id : generation.ancestors) terms.predecessors.push_back(generation.family + id);
+  return terms;
+}
+
+}  // namespace
+
+Vault::Vault(const CheckpointConfig& config, const Generation& generation,
+             const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter)
     : group_(world.in_lane(Lane::saving)), reporter_(reporter) {
-  const Lease::Terms terms{.job = broadcast_text(*group_, 0, random_id()),
-                           .tell = [&reporter](const std::string& why) { reporter.note(why); }};
+  Lease::Terms terms = terms_for(generation, *group_);
+  terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
   const Storage storage = config.is_node_local ? Storage::on_nodes(config.dir, nodes, *group_)
                                                : Storage::shared(config.dir, *group_);
   places_.push_back({Store(storage, config.replicas, terms)});
@@ -102,6 +113,20 @@ void Vault::mend_older(int64_t step) {
   Store& store = places_.front().store;
   const Found found = inspect(store.storage(), step_name(step), Scrutiny::sizes).front();
   if (found.is_whole()) mend(store, found);
+}
+
+void Vault::evacuate(const std::vector<std::string>& leavers) {
+  Store& store = places_.front().store;
+  const Storage& storage = store.storage();
+  std::set<int> leaving;
+  for (int site = 0; site < storage.site_count(); ++site) {
+    if (std::ranges::count(leavers, storage.name_of(site)) > 0) leaving.insert(site);
+  }
+  const std::vector<int64_t> steps = storage.steps();
+  for (const int64_t step : std::views::reverse(steps)) {
+    const Found found = inspect(storage, step_name(step), Scrutiny::sizes).front();
+    if (found.is_whole()) store.mend(found, leaving);
+  }
 }
 
 void Vault::mend(Store& store, const Found& found) {

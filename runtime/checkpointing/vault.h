@@ -11,8 +11,8 @@ namespace braid {
 class Vault {
  public:
   /// `nodes` is by rank.
-  Vault(const CheckpointConfig& config, const std::vector<std::string>& nodes, Communicator& world,
-        Reporter& reporter);
+  Vault(const CheckpointConfig& config, const Generation& generation, const std::vector<std::string>& nodes,
+        Communicator& world, Reporter& reporter);
 
   Communicator& group() const { return *group_; }
   std::vector<const Storage*> storages() const;
@@ -25,6 +25,8 @@ class Vault {
   /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
   std::vector<int64_t> older_steps();
   void mend_older(int64_t step);
+  /// Gives each whole checkpoint its replicas on the other nodes, newest first.
+  void evacuate(const std::vector<std::string>& leavers);
 
   /// Whether that step is complete in every place.
   bool has(int64_t step) const;

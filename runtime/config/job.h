@@ -9,6 +9,7 @@
 
 #include "models/config.h"
 #include "planner/pins.h"
+#include "support/generation.h"
 #include "support/precision.h"
 
 namespace braid {
@@ -88,11 +89,13 @@ struct CheckpointConfig {
   }
 };
 
-/// What the command line says of where training starts. These are for one run, and so are not in the file.
+/// What the command line and the launcher say of where training starts. These are for one run, and so are not
+/// in the file.
 struct StartOptions {
   std::optional<int64_t> step;
   bool restarts = false;
   std::vector<std::string> allowed_changes;  ///< Some of "data", "seed" and "batch".
+  Generation generation;
 };
 
 struct Job {

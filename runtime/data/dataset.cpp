@@ -8,6 +8,7 @@
 #include "support/checksum.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -87,6 +88,7 @@ std::shared_ptr<TokenSource> open_file(const Job& job, const std::filesystem::pa
   const Range mine = split(std::min<int64_t>(source->size(), 1 << 30), share);
   for (int64_t start = mine.begin; start < mine.end; start += std::ssize(tokens)) {
     source->read(start, std::span(tokens).first(std::min(std::ssize(tokens), mine.end - start)));
+    mark_progress();
   }
   return source;
 }

@@ -262,6 +262,27 @@ TEST(Lease, OneLeftByAnotherMachineIsTakenOverOnceItHasBeenStill) {
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-8"});
 }
 
+TEST(Lease, AGenerationFollowsItsPredecessorAtOnceThoughThatOneLives) {
+  const Scratch scratch;
+  const Lease first(scratch / "", {.job = "family-1"});
+  const Lease second(scratch / "",
+                     {.job = "family-2", .patience_seconds = 1e9, .predecessors = {"family-1"}});
+  EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-2"});
+}
+
+TEST(Lease, TheOtherHalfOfACutClusterIsWaitedForAndNotRefused) {
+  const Scratch scratch;
+  std::optional<Lease> half(std::in_place, scratch / "", Lease::Terms{.job = "family-1"});
+  std::string told;
+  const auto finish = [&](const std::string& why) {
+    told = why;
+    half.reset();
+  };
+  const Lease other(scratch / "",
+                    {.job = "family-2", .patience_seconds = 1e9, .tell = finish, .family = "family"});
+  EXPECT_TRUE(told.find("out of reach") != std::string::npos) << told;
+}
+
 TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
   const Runs runs{at::arange(5, at::kDouble), at::arange(9'000'001, at::kDouble).slice(0, 3),
                   at::arange(77, at::kDouble)};

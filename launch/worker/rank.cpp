@@ -8,11 +8,16 @@
 #include <cstdlib>
 #include <thread>
 
-#include "launch/channel.h"
+#include "checkpoints/store.h"
+#include "launch/agent/output.h"
+#include "launch/worker/liaison.h"
+#include "launch/worker/meeting.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
 #include "parallel/comm/transports.h"
+#include "runtime/engine.h"
 #include "support/machine.h"
+#include "support/signals.h"
 #include "support/text.h"
 
 namespace braid {
@@ -47,35 +52,71 @@ void leave(std::unique_ptr<Communicator> world, ProcessWire& wire) {
   wire.close();
 }
 
-int run_under_braid(const Launch& launch, const Body& body) {
-  const Channel channel(integer_variable(channel_variable).value_or(-1));
-  const auto exchange = [&](const std::string& mine) {
-    channel.send({Channel::Kind::address, mine});
-    std::vector<std::string> addresses(launch.world);
-    for (std::string& address : addresses) {
-      const auto note = channel.receive();
-      if (!note) throw failure("the launcher has gone; {} is set only by `braid launch`", channel_variable);
-      address = note->text;
-    }
-    return addresses;
-  };
-  // Kept until the process ends, if it fails: peers may still be reading its buffers.
+template <class Type>
+bool is_a(const std::exception& error) {
+  return dynamic_cast<const Type*>(&error) != nullptr;
+}
+
+Outcome::Kind kind_of(const std::exception& error) {
+  const ExitStatus status = status_of(error);
+  if (is_a<PeerFailure>(error)) return Outcome::Kind::consequence;
+  if (status > status_after(0)) return Outcome::Kind::stopped;
+  if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) return Outcome::Kind::wanting;
+  if (is_a<Diverged>(error) || is_a<Ruined>(error) || status == ExitStatus::bad_input)
+    return Outcome::Kind::hopeless;
+  return Outcome::Kind::failure;
+}
+
+// Without unwinding, as peers may still be reading this rank's buffers.
+[[noreturn]] void quit(const std::exception& error) {
+  std::fflush(nullptr);
+  std::_Exit(static_cast<int>(status_of(error)));
+}
+
+int run_under_braid(const Body& body, const Preflight& preflight) {
+  Liaison liaison(integer_variable(channel_variable).value_or(-1));
+  std::signal(SIGPIPE, [](int /*signal*/) {});
   std::unique_ptr<Communicator> world;
   try {
-    const auto wire = connect_locally(launch.rank, exchange);
+    const Briefing briefing = liaison.await_briefing();
+    const Findings findings = preflight.check(briefing);
+    const auto exchange = [&](const std::string& address) {
+      Seating seating = liaison.await_seat({findings, address});
+      preflight.adopt(seating.generation);
+      return Roll{seating.rank, std::move(seating.addresses)};
+    };
+    const auto wire = connect_processes({briefing.interface.address, briefing.interface.name, exchange});
     world = communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);
+    liaison.say_last_words({});
     return 0;
   } catch (const std::exception& error) {
-    const bool blames_peer = dynamic_cast<const PeerFailure*>(&error) != nullptr;
-    const Error last_words = placed(error, launch.rank);
-    if (!channel.send({blames_peer ? Channel::Kind::consequence : Channel::Kind::cause, last_words.what()})) {
-      report(last_words);
-    }
-    std::fflush(nullptr);
-    std::_Exit(static_cast<int>(status_of(error)));
+    liaison.say_last_words(
+        {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)});
+    quit(error);
   }
+}
+
+int run_at_meeting(const Launch& launch, const Body& body) {
+  Meeting meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
+                                                            : arrangement_under_torchrun(launch));
+  const auto wire = connect_processes(meeting.venue());
+  std::unique_ptr<Communicator> world = communicator_over(wire);
+  int status = 0;
+  try {
+    body(*world);
+  } catch (const AgreedError& error) {
+    status = launch.rank == 0 ? report(error) : static_cast<int>(error.status());
+  } catch (const std::exception& error) {
+    // The meeting is about to say which rank has gone.
+    if (is_a<PeerFailure>(error)) std::this_thread::sleep_for(std::chrono::seconds(2));
+    report(placed(error, launch.rank));
+    quit(error);
+  }
+  meeting.adjourn();
+  leave(std::move(world), *wire);
+  return status;
 }
 
 int run_under_mpi(const Launch& launch, const Body& body) {
@@ -116,19 +157,30 @@ Launch detect_launch() {
   };
   // Launchers nest, as mpirun does inside a Slurm job, so the innermost comes first.
   static constexpr std::array families = {
-      Family{Launch::Kind::braid, "braid launch", rank_variable, world_variable},
-      Family{Launch::Kind::unsupported, "torchrun", "RANK", "WORLD_SIZE"},
+      Family{Launch::Kind::torchrun, "torchrun", "RANK", "WORLD_SIZE"},
       Family{Launch::Kind::mpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
       Family{Launch::Kind::mpi, "The mpirun of MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"},
       Family{Launch::Kind::mpi, "MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
-      Family{Launch::Kind::unsupported, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+      Family{Launch::Kind::srun, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
   };
+  if (environment_variable(channel_variable)) {
+    // Across nodes, a worker starts before the ranks are counted.
+    return {Launch::Kind::braid, "braid launch", integer_variable("BRAID_RANK").value_or(0),
+            integer_variable("BRAID_WORLD").value_or(2)};
+  }
+  // srun sets these for an MPI's sake, which one that was built without Slurm cannot use.
+  const bool is_sruns_pmi =
+      environment_variable("SLURM_STEP_NUM_TASKS") &&
+      environment_variable("PMI_RANK") == environment_variable("SLURM_PROCID") &&
+      environment_variable("PMI_SIZE") == environment_variable("SLURM_STEP_NUM_TASKS") &&
+      !environment_variable("MPI_LOCALNRANKS");
   for (const Family& family : families) {
+    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") continue;
     if (!environment_variable(family.rank) || !environment_variable(family.world)) continue;
     Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
                   integer_variable(family.world).value_or(1)};
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
-    if (launch.kind != Launch::Kind::unsupported || launch.world > 1) return launch;
+    if (launch.kind == Launch::Kind::mpi || launch.world > 1) return launch;
   }
   if (const auto rank = integer_variable("PMIX_RANK")) {
     return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false};
@@ -136,17 +188,12 @@ Launch detect_launch() {
   return {};
 }
 
-int run_as_rank(const Body& body) {
+int run_as_rank(const Body& body, const Preflight& preflight) {
   try {
     const Launch launch = detect_launch();
-    if (launch.kind == Launch::Kind::braid) return run_under_braid(launch, body);
+    if (launch.kind == Launch::Kind::braid) return run_under_braid(body, preflight);
     if (launch.kind == Launch::Kind::mpi) return run_under_mpi(launch, body);
-    if (launch.kind == Launch::Kind::unsupported) {
-      throw bad_input(
-          "{} started {}, but Braid cannot connect ranks under it yet, and each would train its own copy; "
-          "use mpirun or `braid launch -n {}`",
-          launch.name, counted(launch.world, "rank"), launch.world);
-    }
+    if (launch.kind != Launch::Kind::none) return run_at_meeting(launch, body);
     body(*solitary_group());
     return 0;
   } catch (const std::exception& error) {
@@ -156,9 +203,7 @@ int run_as_rank(const Body& body) {
 
 int report(const std::exception& error) {
   std::fflush(stdout);
-  // A rank that was killed may have left its progress line unfinished.
-  const std::string clear_line = ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "";
-  std::fputs((clear_line + "braid: " + message_of(error) + "\n").c_str(), stderr);
+  std::fputs(line_for_user(message_of(error)).c_str(), stderr);
   return static_cast<int>(status_of(error));
 }
 

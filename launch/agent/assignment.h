@@ -1,0 +1,61 @@
+// What an agent is started with, and what it says to a console that has started it from afar.
+#pragma once
+
+#include "launch/agent/briefing.h"
+#include "launch/hosts/hostfile.h"
+#include "launch/rendezvous/protocol.h"
+
+namespace braid {
+
+struct Assignment {
+  std::vector<std::string> command;  ///< For the workers, without the program.
+  std::map<std::string, std::string> variables;
+  int slots = 1;
+  std::vector<int> devices;
+  std::vector<int> rank_counts;  ///< As in `Briefing`.
+  bool is_on_terminal = false;
+  History history;  ///< It has at least the rules.
+
+  // A local job has none of the rest.
+  Node node;
+  Roster hosts;
+  std::vector<Endpoint> seeds;
+  std::string token;
+  std::string rendezvous;
+  bool may_found = true;
+  std::string directory;  ///< To work in.
+
+  bool is_local() const { return node.name.empty(); }
+  auto fields() {
+    return std::tie(command, variables, slots, devices, rank_counts, is_on_terminal, history, node, hosts,
+                    seeds, token, rendezvous, may_found, directory);
+  }
+};
+
+/// A hostfile's nodes, which all listen on one port.
+Roster roster_of(const std::vector<Host>& hosts, int port);
+
+struct Leave {
+  auto fields() { return std::tie(); }
+};
+
+/// A console writes these to the agent's standard input, which keeps the token and the arguments out of any
+/// shell. A signal stops the job.
+using Instruction = std::variant<Assignment, Signal, Leave, Roster>;
+/// The agent writes these among its standard error.
+using Bulletin = std::variant<History, Notice, Leave, Ending>;
+
+/// Messages travel as lines of hexadecimal digits after a mark, which pass through ssh and srun unharmed.
+std::string as_marked_line(const std::string& message);
+
+/// Sorts a stream into such messages and other lines.
+struct LineSorter {
+  std::function<void(const std::string&)> take_message;
+  std::function<void(const std::string&)> take_text;
+  std::string unfinished;
+
+  /// An empty piece is the end.
+  void add(std::string_view piece);
+};
+
+}  // namespace braid

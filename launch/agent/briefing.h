@@ -1,0 +1,54 @@
+// What an agent and its workers say to each other, over a socket that they inherit.
+#pragma once
+
+#include "launch/rendezvous/messages.h"
+#include "support/vitals.h"
+
+namespace braid {
+
+/// The socket's descriptor.
+inline constexpr const char* channel_variable = "BRAID_CHANNEL";
+
+/// What a worker is told as it starts, which may be long before it has a rank.
+struct Briefing {
+  Interface interface;           ///< Empty if the job has no other node.
+  bool speaks_for_node = false;  ///< It is to find the job's identity.
+  std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
+
+  auto fields() { return std::tie(interface.address, interface.name, speaks_for_node, rank_counts); }
+};
+
+/// What it has found out about its command by then.
+struct Findings {
+  Traits traits;
+  std::string log_folder;  ///< Only training has one.
+
+  auto fields() { return std::tie(traits, log_folder); }
+};
+
+struct Readiness {
+  Findings findings;
+  std::string address;
+
+  auto fields() { return std::tie(findings, address); }
+};
+
+struct Seating {
+  Generation generation;
+  int rank = 0;
+  std::vector<std::string> addresses;
+
+  auto fields() { return std::tie(generation, rank, addresses); }
+};
+
+/// A worker passes its signals on, and stops only on those that its agent gives it.
+struct Signal {
+  int number = 0;
+
+  auto fields() { return std::tie(number); }
+};
+
+using ToWorker = std::variant<Briefing, Seating, Signal>;
+using FromWorker = std::variant<Readiness, Vitals, Signal, Outcome>;
+
+}  // namespace braid

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+
+#include "launch/agent/worker.h"
+
+namespace braid {
+
+/// A node's workers for one generation. They are started before it, and stand by with the job read and the
+/// libraries loaded, so that a recovery need not wait for that.
+class Crew {
+ public:
+  Crew(const Worker::Surroundings& surroundings, Process::Recipe recipe, Briefing briefing, int slots);
+
+  const std::string& id() const { return id_; }
+  /// Once all are ready.
+  std::optional<Standby> standby() const;
+  /// What has ended it before it was started, if anything has.
+  std::optional<Outcome> early_end() const;
+
+  void start(const Start& order);
+  void halt(int signal);
+  void kill();
+  void check(const Rules& rules);
+
+  bool is_alive();
+  /// In the order of their coming. Those of killed workers are left out.
+  const std::vector<Outcome>& outcomes() const { return outcomes_; }
+  /// Whether any worker has begun, and has saved.
+  Vitals vitals() const;
+  bool is_still(const Rules& rules, double now) const;
+
+ private:
+  std::string id_;
+  std::deque<Worker> workers_;
+  std::vector<Outcome> outcomes_;
+  int halt_ = 0;
+  bool is_killed_ = false;
+};
+
+}  // namespace braid

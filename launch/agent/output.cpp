@@ -1,0 +1,86 @@
+#include "launch/agent/output.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <optional>
+
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+constexpr size_t most_queued_bytes = 64 * mebibyte;
+
+// Text for a reader that has gone is dropped.
+Spool::Sink stream(int descriptor) {
+  return [descriptor](std::string_view text) {
+    while (!text.empty()) {
+      const ssize_t count = ::write(descriptor, text.data(), text.size());
+      if (count < 0 && errno != EINTR && errno != EAGAIN) return;
+      if (pollfd room{descriptor, POLLOUT, 0}; count < 0) ::poll(&room, 1, -1);
+      text.remove_prefix(std::max<ssize_t>(0, count));
+    }
+  };
+}
+
+}  // namespace
+
+Spool::Spool() : thread_([this] { work(); }) {}
+
+Spool::~Spool() {
+  const std::scoped_lock lock(mutex_);
+  is_closing_ = true;
+  wake_.notify_one();
+}
+
+void Spool::add(Sink sink, std::string text) {
+  const std::scoped_lock lock(mutex_);
+  const bool was_dropping = std::exchange(is_dropping_, queued_bytes_ > most_queued_bytes);
+  if (is_dropping_ && was_dropping) return;
+  if (is_dropping_) text = "\nbraid: some output is left out here, as it could not be written in time\n";
+  queued_bytes_ += text.size();
+  queue_.emplace_back(std::move(sink), std::move(text));
+  wake_.notify_one();
+}
+
+void Spool::work() {
+  for (std::unique_lock lock(mutex_);;) {
+    wake_.wait(lock, [this] { return is_closing_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    auto [sink, text] = std::move(queue_.front());
+    queue_.pop_front();
+    queued_bytes_ -= text.size();
+    lock.unlock();
+    std::exchange(sink, {})(text);  // Closing a file can stall too.
+    lock.lock();
+  }
+}
+
+void Output::print(std::string_view text) { streams_.add(stream(STDOUT_FILENO), std::string(text)); }
+
+void Output::print_error(std::string_view text) { streams_.add(stream(STDERR_FILENO), std::string(text)); }
+
+void Output::say(const std::string& sentence) { print_error(line_for_user(sentence)); }
+
+Spool::Sink Output::log_file(const std::filesystem::path& path) {
+  struct Log {
+    std::optional<File> file;
+    bool has_complained = false;
+  };
+  return [this, path, log = std::make_shared<Log>()](const std::string& text) {
+    try {
+      if (!log->file) make_folder(path.parent_path());
+      (log->file ? *log->file : log->file.emplace(path, File::Mode::append)).write(text);
+    } catch (const Error& error) {
+      if (!std::exchange(log->has_complained, true))
+        say(fmt::format("{}; training goes on without that log", error.what()));
+    }
+  };
+}
+
+std::string line_for_user(const std::string& sentence) {
+  return fmt::format("{}braid: {}\n", ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "", sentence);
+}
+
+}  // namespace braid

@@ -1,0 +1,57 @@
+// Writing that never makes an agent miss a heartbeat, whether the terminal is paused or the disk has stalled.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <filesystem>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "support/files.h"
+
+namespace braid {
+
+/// Writes in order on a thread of its own, and finishes before it is destroyed. If it falls far behind, it
+/// drops text and says so.
+class Spool {
+ public:
+  using Sink = std::function<void(const std::string&)>;
+
+  Spool();
+  ~Spool();
+
+  void add(Sink sink, std::string text);
+
+ private:
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<std::pair<Sink, std::string>> queue_;
+  size_t queued_bytes_ = 0;
+  bool is_dropping_ = false;
+  bool is_closing_ = false;
+  std::jthread thread_;
+};
+
+class Output {
+ public:
+  void print(std::string_view text);
+  void print_error(std::string_view text);
+  /// A line of the launcher's own, on standard error.
+  void say(const std::string& sentence);
+
+  /// Appends to a file, and makes its folder if need be. It says once if that fails.
+  Spool::Sink log_file(const std::filesystem::path& path);
+  void log(const Spool::Sink& file, std::string_view text) { logs_.add(file, std::string(text)); }
+
+ private:
+  Spool streams_;
+  Spool logs_;
+};
+
+/// "braid: ...", on a line of its own even if a rank has left its progress line unfinished.
+std::string line_for_user(const std::string& sentence);
+
+}  // namespace braid

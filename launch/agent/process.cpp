@@ -1,0 +1,174 @@
+#include "launch/agent/process.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+
+#include "support/files.h"
+#include "support/signals.h"
+
+namespace braid {
+namespace {
+
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1, nullptr);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+std::vector<std::string> assignments_with(Variables variables) {
+  variables.merge(current_variables());
+  std::vector<std::string> assignments;
+  for (const auto& [name, value] : variables) {
+    if (value) assignments.push_back(name + "=" + *value);
+  }
+  return assignments;
+}
+
+// Between fork and exec, where nothing may be allocated.
+void prepare_child(const Process::Recipe& recipe) {
+  sigset_t blocked{};
+  if (recipe.worker_channel) {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ::fcntl(*recipe.worker_channel, F_SETFD, 0);
+    blocked = stop_signal_set();
+  } else {
+    ::setsid();
+  }
+  for (int stream = 0; stream < 3; ++stream) ::dup2(recipe.streams[stream], stream);
+  for (const int signal : stop_signals) std::signal(signal, SIG_DFL);
+  ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
+}
+
+std::atomic<int> signal_pipe = -1;
+std::atomic<int> keyboard_interrupts = 0;
+
+// Other senders often signal both a process and its group, so only the kernel's are counted.
+void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
+  const int interrupted_errno = errno;
+  const bool is_insistent = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
+  const auto byte = static_cast<char>(is_insistent ? 0 : signal);
+  [[maybe_unused]] const ssize_t written = ::write(signal_pipe, &byte, 1);
+  errno = interrupted_errno;
+}
+
+}  // namespace
+
+Variables current_variables() {
+  Variables variables;
+  for (char** each = environ; *each != nullptr; ++each) {
+    const std::string_view assignment = *each;
+    const size_t equals = assignment.find('=');
+    if (equals != std::string_view::npos)
+      variables.emplace(assignment.substr(0, equals), assignment.substr(equals + 1));
+  }
+  return variables;
+}
+
+std::string own_program() {
+  static const std::string path = std::filesystem::read_symlink("/proc/self/exe");
+  return path;
+}
+
+Process::Process(const Recipe& recipe) {
+  std::vector<std::string> words = recipe.command;
+  std::vector<std::string> assignments = assignments_with(recipe.variables);
+  const std::vector<char*> argv = pointers_to(words);
+  const std::vector<char*> envp = pointers_to(assignments);
+  const char* program = words[0] == own_program() ? "/proc/self/exe" : argv[0];
+  const std::string complaint = fmt::format("cannot run {}\n", words[0]);
+  const pid_t parent = ::getpid();
+  // Until the child has dropped them, this process's handlers must not run in it.
+  const sigset_t stops = stop_signal_set();
+  sigset_t before{};
+  ::pthread_sigmask(SIG_BLOCK, &stops, &before);
+  id_ = ::fork();
+  if (id_ == 0) {
+    prepare_child(recipe);
+    if (::getppid() == parent) ::execvpe(program, argv.data(), envp.data());
+    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, complaint.data(), complaint.size());
+    ::_exit(127);
+  }
+  const std::string reason = system_reason();
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (id_ < 0) throw failure("cannot start {}: {}", words[0], reason);
+}
+
+Process::~Process() {
+  kill();
+  if (!status_) ::waitpid(id_, nullptr, 0);
+}
+
+std::optional<int> Process::poll() {
+  if (int status = 0; !status_ && ::waitpid(id_, &status, WNOHANG) == id_) status_ = status;
+  return status_;
+}
+
+void Process::kill() {
+  if (!poll()) ::kill(id_, SIGKILL);
+}
+
+Descriptor& Descriptor::operator=(Descriptor other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
+Ends make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw failure("cannot make a pipe: {}", system_reason());
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+Ends make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw failure("cannot make a socket: {}", system_reason());
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+Tap::Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take)
+    : source_(std::move(source)),
+      take_(std::move(take)),
+      reading_(loop.when_readable(source_.number(), [this] { drain(); })) {
+  ::fcntl(source_.number(), F_SETFL, O_NONBLOCK);
+}
+
+// One pipeful at a time, so that a torrent cannot starve the loop.
+void Tap::drain() {
+  if (!reading_) return;
+  std::string piece(65536, '\0');
+  const ssize_t count = ::read(source_.number(), piece.data(), piece.size());
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (count <= 0) reading_.reset();
+  take_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
+}
+
+// The pipe's writing end stays open for good, as a handler may be running on any thread.
+Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& take) {
+  Ends ends = make_pipe();
+  ::fcntl(ends.writer.number(), F_SETFL, O_NONBLOCK);
+  signal_pipe = ends.writer.release();
+  // Unlike ignoring the signal, this is not inherited.
+  std::signal(SIGPIPE, [](int /*signal*/) {});
+  struct sigaction action{};
+  action.sa_sigaction = &write_to_pipe;
+  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP;
+  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
+  ::sigaction(SIGCHLD, &action, nullptr);
+  return std::make_shared<Tap>(loop, std::move(ends.reader), [take](std::string_view bytes) {
+    for (const char byte : bytes) take(byte == 0 ? SIGINT : byte, byte == 0);
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "launch/net/loop.h"
+
+namespace braid {
+
+/// An empty value unsets the variable.
+using Variables = std::map<std::string, std::optional<std::string>>;
+
+/// This process's own.
+Variables current_variables();
+
+std::string own_program();
+
+/// A child, which is killed when this is destroyed.
+class Process {
+ public:
+  struct Recipe {
+    std::vector<std::string>
+        command;          ///< `own_program()` is this very build, even if its file has been replaced.
+    Variables variables;  ///< Over this process's own.
+    std::array<int, 3> streams = {0, 1, 2};
+    /// A worker inherits this descriptor, dies with this process, and starts with the stop signals blocked.
+    /// Any other child is put out of the reach of Ctrl-C.
+    std::optional<int> worker_channel;
+  };
+
+  explicit Process(const Recipe& recipe);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
+
+  pid_t id() const { return id_; }
+  /// Its status as `waitpid` gives it, once it has ended.
+  std::optional<int> poll();
+  void kill();
+
+ private:
+  pid_t id_ = 0;
+  std::optional<int> status_;
+};
+
+/// Closes itself.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
+  Descriptor& operator=(Descriptor other) noexcept;
+  ~Descriptor();
+
+  int number() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
+
+ private:
+  int number_;
+};
+
+struct Ends {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+Ends make_pipe();
+Ends make_socket_pair();
+
+/// Passes on what comes through a pipe, and an empty piece at its end.
+class Tap {
+ public:
+  Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take);
+
+  /// Takes what has arrived, without waiting for the loop to notice.
+  void drain();
+
+ private:
+  Descriptor source_;
+  std::function<void(std::string_view)> take_;
+  Subscription reading_;
+};
+
+/// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and makes a closed pipe an error like any
+/// other. `is_insistent` marks a second Ctrl-C at the terminal. There can be one of these at a time.
+Subscription watch_signals(Loop& loop, const std::function<void(int signal, bool is_insistent)>& take);
+
+}  // namespace braid

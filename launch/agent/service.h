@@ -1,0 +1,14 @@
+// The ways in which an agent is run. Each returns the exit status.
+#pragma once
+
+#include "launch/agent/assignment.h"
+
+namespace braid {
+
+/// For a user who has started it on this node. It follows the edits to the hostfile, if there is one.
+int serve_user(const Assignment& assignment, std::optional<HostfileWatch> hostfile = std::nullopt);
+
+/// For a console at the other end of its standard streams.
+int serve_console();
+
+}  // namespace braid

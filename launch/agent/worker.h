@@ -1,0 +1,65 @@
+#pragma once
+
+#include "launch/agent/briefing.h"
+#include "launch/agent/output.h"
+#include "launch/agent/process.h"
+#include "launch/agent/watchdog.h"
+#include "launch/net/link.h"
+
+namespace braid {
+
+/// One rank's process, as its agent sees it.
+class Worker {
+ public:
+  /// What all of an agent's workers share.
+  struct Surroundings {
+    Loop& loop;
+    Output& output;
+    std::string node;                 ///< For messages. A local job has none.
+    std::function<void()> take_news;  ///< It may be called at any time, and must not act at once.
+    std::function<void(int)> take_signal;
+  };
+
+  Worker(const Surroundings& surroundings, Process::Recipe recipe, const Briefing& briefing, int slot);
+
+  const std::optional<Readiness>& readiness() const { return readiness_; }
+  const Watchdog& watchdog() const { return watchdog_; }
+  /// It may have one while it is still being killed.
+  const std::optional<Outcome>& outcome() const { return outcome_; }
+  bool is_alive() { return !process_.poll(); }
+
+  void seat(const Seating& seating);
+  void signal(int number);
+  void kill() { process_.kill(); }
+  /// Sees whether it has ended, or is stuck.
+  void check(const Rules& rules);
+
+ private:
+  struct Plumbing;
+  Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbing plumbing, int slot);
+
+  void hear(const std::string& bytes);
+  void take_output(std::string_view text, bool is_error);
+  void open_log();
+  void end(Outcome outcome);
+  Outcome outcome_of(int status) const;
+  std::string title() const;
+
+  const Surroundings& surroundings_;
+  int slot_;
+  Process process_;
+  Watchdog watchdog_;
+  std::unique_ptr<Link> link_;
+  Tap standard_output_;
+  Tap standard_error_;
+  std::optional<Readiness> readiness_;
+  std::optional<int> rank_;
+  std::optional<Outcome> last_words_;
+  std::optional<Outcome> outcome_;
+  std::filesystem::path log_path_;
+  Spool::Sink log_;
+  std::string unlogged_;       // Bad input must leave no folder behind, so the log is opened late.
+  std::string unseen_errors_;  // The last that the user has not been shown.
+};
+
+}  // namespace braid

@@ -1,0 +1,248 @@
+#include "launch/console/console.h"
+
+#include <algorithm>
+#include <csignal>
+#include <set>
+
+#include "launch/net/codec.h"
+#include "support/signals.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+constexpr double longest_pause_seconds = 30;
+// A spot machine lives on for up to two minutes after its warning.
+constexpr double leave_seconds = 150;
+constexpr double parting_seconds = 5;
+// A machine that shuts down signals the console and its own agent at once, and then only that node should go.
+constexpr double shutdown_seconds = 0.3;
+
+class Console {
+ public:
+  Console(Assignment pattern, const std::vector<Host>& hosts, Courier courier,
+          std::optional<HostfileWatch> hostfile)
+      : pattern_(std::move(pattern)), courier_(std::move(courier)), hostfile_(std::move(hostfile)) {
+    set_hosts(hosts);
+  }
+
+  Ending run() {
+    const Subscription signals =
+        watch_signals(loop_, [this](int signal, bool is_insistent) { take_signal(signal, is_insistent); });
+    const Subscription ticks = loop_.every(0.1, [this] { tick(); });
+    const Subscription edits = loop_.every(0.5, [this] { follow_edits(); });
+    tick();
+    loop_.run();
+    return ending_.value_or(Ending());
+  }
+
+ private:
+  struct Station {
+    Host host;
+    Node node;
+    std::unique_ptr<Outpost> outpost;
+    bool is_listed = true;
+    bool is_barred = false;
+    bool has_served = false;
+    bool is_leaving = false;
+    std::optional<Ending> ending;
+    double due = 0;
+    double pause = 0;
+  };
+
+  const Rules& rules() const { return pattern_.history.rules; }
+  int64_t count(bool (*test)(const Station&)) const {
+    return std::ranges::count_if(stations_, [&](const auto& entry) { return test(entry.second); });
+  }
+  void instruct_all(const Instruction& instruction) {
+    for (auto& [name, station] : stations_) {
+      if (station.outpost) station.outpost->instruct(instruction);
+    }
+  }
+
+  // Several nodes often say the same.
+  void say(const std::string& text, double quiet_seconds) {
+    std::erase_if(said_until_, [&](const auto& entry) { return entry.second < loop_.now(); });
+    if (!text.empty() && said_until_.emplace(text, loop_.now() + quiet_seconds).second) output_.say(text);
+  }
+
+  void set_hosts(const std::vector<Host>& hosts) {
+    pattern_.hosts = roster_of(hosts, pattern_.node.endpoint.port);
+    for (auto& [name, station] : stations_) {
+      const bool is_listed = std::ranges::count(hosts, name, &Host::name) > 0;
+      if (std::exchange(station.is_listed, is_listed) && !is_listed && station.outpost)
+        station.outpost->instruct(Leave());
+    }
+    for (Node& node : pattern_.hosts) {
+      Station& station = stations_[node.name];
+      node.endpoint.host =
+          station.node.name.empty() ? courier_.address_of(node.name) : station.node.endpoint.host;
+      station.host = hosts[node.seat];
+      station.node = node;
+    }
+    instruct_all(pattern_.hosts);
+  }
+
+  void follow_edits() {
+    try {
+      const auto hosts = hostfile_ ? hostfile_->poll() : std::nullopt;
+      if (!hosts) return;
+      say(fmt::format("the hostfile has changed, and now lists {}", hosts->size()), 0);
+      // One that is put back is tried at once.
+      for (auto& [name, station] : stations_) {
+        if (!station.is_listed) station.is_barred = false, station.due = 0;
+      }
+      set_hosts(*hosts);
+    } catch (const Error& error) {
+      say(error.what(), 0);
+    }
+  }
+
+  void take_signal(int signal, bool is_insistent) {
+    if (is_insistent) {
+      instruct_all(Signal{SIGKILL});
+      die_of(signal);
+    }
+    if (signal == SIGTERM) term_time_ = loop_.now();
+    if (signal == SIGINT || signal == SIGUSR1) stop(signal);
+    tick();
+  }
+
+  void stop(int signal) {
+    if (stop_signal_ == 0) stop_signal_ = signal;
+    instruct_all(Signal{signal});
+  }
+
+  void hear(Station& station, const Bulletin& bulletin) {
+    const auto take_history = [&](const History& history) {
+      station.has_served |= std::ranges::count(history.holders, station.node.name) > 0 &&
+                            history.last.number > pattern_.history.last.number - 1;
+      if (history.last.number >= pattern_.history.last.number) pattern_.history = history;
+    };
+    const auto take_ending = [&](const Ending& ending) {
+      station.ending = ending;
+      if (ending.kind == Ending::Kind::job) end(ending);
+    };
+    std::visit(
+        codec::Overloads{take_history, take_ending, [&](const Leave& /*news*/) { station.is_leaving = true; },
+                         [&](const Notice& notice) { say(notice.is_relayed ? "" : notice.text, 1); }},
+        bulletin);
+  }
+
+  // Agents that are out of touch with the rest are told too.
+  void end(const Ending& ending) {
+    if (ending_) return;
+    ending_ = ending;
+    end_time_ = loop_.now();
+    instruct_all(Signal{SIGTERM});
+  }
+
+  void open(Station& station) {
+    Assignment assignment = pattern_;
+    assignment.node = station.node;
+    assignment.slots = station.host.slots;
+    assignment.devices = station.host.devices;
+    station.is_leaving = false;
+    station.ending.reset();
+    station.outpost =
+        std::make_unique<Outpost>(loop_, output_, courier_, assignment,
+                                  [this, &station](const Bulletin& bulletin) { hear(station, bulletin); });
+  }
+
+  void close(Station& station, const std::string& account) {
+    const bool has_answered = std::exchange(station.outpost, {})->has_answered();
+    station.pause = std::clamp(loop_.now() > station.due + longest_pause_seconds ? 0 : 2 * station.pause, 1.0,
+                               longest_pause_seconds);
+    station.due = loop_.now() + station.pause;
+    if (ending_) return;
+    const Ending ending = station.ending.value_or(
+        Ending{Ending::Kind::job, 1,
+               fmt::format("{} {}: {}", has_answered ? "lost touch with" : "cannot start an agent on",
+                           station.node.name, account)});
+    if (ending.kind == Ending::Kind::left && station.is_listed) station.due = loop_.now() + leave_seconds;
+    station.is_barred = ending.kind == Ending::Kind::refused && !station.has_served;
+    if (station.ending || !last_ending_) last_ending_ = ending;
+    // A job of a fixed size, or one with bad input, should fail now and not after a long wait.
+    const bool is_short =
+        count([](const Station& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
+    if (pattern_.history.last.number == 0 && (is_short || !rules().is_elastic())) return end(ending);
+    if (!station.ending)
+      say(ending.message + "\n  It will be tried again now and then.", rules().wait_seconds);
+    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number > 0)
+      say(ending.message, rules().wait_seconds);
+    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number == 0)
+      early_refusals_.insert(ending.message);
+  }
+
+  void tick() {
+    const double now = loop_.now();
+    if (term_time_ && now > *term_time_ + shutdown_seconds) {
+      term_time_.reset();
+      if (count([](const Station& each) {
+            return each.outpost && each.is_leaving && names_this_machine(each.node.name);
+          }) == 0)
+        stop(SIGTERM);
+    }
+    for (auto& [name, station] : stations_) {
+      if (const auto account = station.outpost ? station.outpost->check() : std::nullopt)
+        close(station, *account);
+    }
+    const bool is_manned =
+        count([](const Station& each) { return each.outpost && each.outpost->has_answered(); }) > 0;
+    if (is_manned) manned_time_ = now;
+    if (!is_manned) consider_giving_up(now);
+    if (pattern_.history.last.number > 0) {
+      for (const std::string& message : std::exchange(early_refusals_, {}))
+        say(message, rules().wait_seconds);
+    }
+    if (ending_) {
+      if (!is_manned || now > end_time_ + parting_seconds) loop_.stop();
+      return;
+    }
+    for (auto& [name, station] : stations_) {
+      if (!station.outpost && station.is_listed && !station.is_barred && stop_signal_ == 0 &&
+          now >= station.due)
+        open(station);
+    }
+  }
+
+  // With no agent left to say how the job stands.
+  void consider_giving_up(double now) {
+    const Ending last = last_ending_.value_or(Ending{.status = 1, .message = "no host has answered"});
+    if (stop_signal_ != 0) return end({.status = static_cast<int>(status_after(stop_signal_))});
+    if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) return end(last);
+    if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) return end(last);
+    if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) return end(last);
+    if (now > manned_time_ + rules().wait_seconds) {
+      end({.status = 1,
+           .message = fmt::format("gave up after waiting for {} (--wait-timeout): {}",
+                                  format_clock(rules().wait_seconds), last.message)});
+    }
+  }
+
+  Loop loop_;
+  Output output_;
+  Assignment pattern_;
+  Courier courier_;
+  std::optional<HostfileWatch> hostfile_;
+  std::map<std::string, Station> stations_;
+  std::map<std::string, double> said_until_;
+  std::set<std::string> early_refusals_;  // If all nodes make one mistake, it is told once, at the end.
+  std::optional<double> term_time_;
+  int stop_signal_ = 0;
+  double manned_time_ = 0;
+  std::optional<Ending> last_ending_;
+  std::optional<Ending> ending_;
+  double end_time_ = 0;
+};
+
+}  // namespace
+
+int run_console(const Assignment& pattern, const std::vector<Host>& hosts, const Courier& courier,
+                std::optional<HostfileWatch> hostfile) {
+  const Ending ending = Console(pattern, hosts, courier, std::move(hostfile)).run();
+  if (!ending.message.empty()) throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  return ending.status;
+}
+
+}  // namespace braid

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "launch/agent/assignment.h"
+#include "launch/agent/output.h"
+#include "launch/agent/process.h"
+
+namespace braid {
+
+/// How a console starts a program on a host.
+struct Courier {
+  bool uses_srun = false;
+  std::vector<std::string> ssh = {"ssh"};
+
+  std::vector<std::string> agent_command(const std::string& host) const;
+  /// Where other nodes reach a host. A name that only ssh knows is looked up in its configuration.
+  std::string address_of(const std::string& host) const;
+};
+
+/// One agent that a console has started, by way of ssh or srun.
+class Outpost {
+ public:
+  Outpost(Loop& loop, Output& output, const Courier& courier, const Assignment& assignment,
+          std::function<void(const Bulletin&)> hear);
+
+  void instruct(const Instruction& instruction);
+  /// Whether the agent itself has been heard from.
+  bool has_answered() const { return has_answered_; }
+  /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
+  std::optional<std::string> check();
+
+ private:
+  struct Plumbing;
+  Outpost(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing);
+  void flush();
+  void take_text(const std::string& line);
+
+  Output& output_;
+  std::string program_;
+  Process process_;
+  Descriptor input_;
+  std::string unsent_;
+  LineSorter lines_;
+  Tap standard_output_;
+  Tap standard_error_;
+  bool has_answered_ = false;
+  std::string couriers_words_;
+};
+
+}  // namespace braid

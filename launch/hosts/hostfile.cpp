@@ -1,0 +1,160 @@
+#include "launch/hosts/hostfile.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "support/files.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+// A name goes on ssh's command line, where one that starts with a dash would be an option.
+bool is_host_name(std::string_view name) {
+  const auto is_allowed = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view(".-_:%").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  const auto colons = std::ranges::count(name, ':');
+  return !name.empty() && name.front() != '-' && colons != 1 && std::ranges::all_of(name, is_allowed);
+}
+
+// "slots = 4" is one setting, as it is to Open MPI.
+std::vector<std::string> words_of(const std::string& line) {
+  std::istringstream stream(fmt::to_string(fmt::join(split_at(line.substr(0, line.find('#')), "="), "=")));
+  std::vector<std::string> words;
+  for (std::string word; stream >> word;) words.push_back(word);
+  return words;
+}
+
+// Without a count, Open MPI takes the most that is allowed.
+std::optional<int> slots_in(const std::vector<std::string>& words, const std::string& where) {
+  std::map<std::string, int> counts;
+  for (size_t index = 1; index < words.size(); ++index) {
+    const std::vector<std::string> sides = split_at(words[index], "=");
+    const std::string key = sides[0] == "max-slots" ? "max_slots" : sides[0];
+    if (sides.size() != 2 || (key != "slots" && key != "max_slots")) {
+      throw bad_input("{}: cannot read {:?}; a line is a host and its slots, such as \"node-1 slots=4\"",
+                      where, words[index]);
+    }
+    const int64_t count = parse_integer(sides[1]).value_or(0);
+    if (count < 1 || count > most_slots) {
+      throw bad_input("{}: {} is {:?}, but it must be a number from 1 to {}", where, key, sides[1],
+                      most_slots);
+    }
+    if (!counts.emplace(key, count).second) throw bad_input("{}: {} is given twice", where, key);
+  }
+  if (counts.size() == 2 && counts["slots"] > counts["max_slots"]) {
+    throw bad_input("{}: slots is {}, but max_slots is {}", where, counts["slots"], counts["max_slots"]);
+  }
+  return counts.empty() ? std::nullopt : std::optional(counts.rbegin()->second);
+}
+
+// The slots that a filter names on each host. A host that is named alone has all of its own.
+std::map<std::string, std::set<int>> parse_filter(const std::string& text, const char* flag,
+                                                  const std::vector<Host>& hosts) {
+  std::map<std::string, std::set<int>> named;
+  for (const std::string& part : split_at(text, "@")) {
+    const bool is_whole = std::ranges::count(hosts, part, &Host::name) > 0;
+    const std::string name = is_whole ? part : part.substr(0, part.rfind(':'));
+    const auto host = std::ranges::find(hosts, name, &Host::name);
+    if (host == hosts.end()) {
+      throw bad_input("{} names {:?}, which is not among the hosts; its form is host:0,2@other-host", flag,
+                      name);
+    }
+    for (int slot = 0; is_whole && slot < host->slots; ++slot) named[name].insert(slot);
+    if (is_whole) continue;
+    for (const std::string& word : split_at(part.substr(name.size() + 1), ",")) {
+      const int64_t slot = parse_integer(word).value_or(-1);
+      if (slot < 0 || slot >= host->slots) {
+        throw bad_input("{} names slot {:?} of {}, whose slots are 0 to {}", flag, word, name,
+                        host->slots - 1);
+      }
+      named[name].insert(static_cast<int>(slot));
+    }
+  }
+  return named;
+}
+
+}  // namespace
+
+std::vector<Host> parse_hostfile(const std::string& text, const std::string& source) {
+  std::vector<Host> hosts;
+  std::set<std::string> counted_hosts;
+  const std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  const char* line_end = text.find('\n') == std::string::npos ? "\r" : "\n";
+  int number = 0;
+  for (const std::string& line : split_at(text.substr(text.starts_with(byte_order_mark) ? 3 : 0), line_end)) {
+    const std::string where = fmt::format("{}:{}", source, ++number);
+    const std::vector<std::string> words = words_of(line);
+    if (words.empty()) continue;
+    if (!is_host_name(words[0])) {
+      throw bad_input(
+          "{}: {:?} is not a host name or an address. A line is like \"node-1 slots=4\"; a user or a port "
+          "for ssh belongs in ~/.ssh/config",
+          where, words[0]);
+    }
+    const std::optional<int> slots = slots_in(words, where);
+    const auto known = std::ranges::find(hosts, words[0], &Host::name);
+    if (known != hosts.end() && (slots || counted_hosts.contains(words[0]))) {
+      throw bad_input("{}: {} is listed again; give each host one line", where, words[0]);
+    }
+    if (slots) counted_hosts.insert(words[0]);
+    // To Open MPI, each bare mention of a host is one slot.
+    if (known == hosts.end()) {
+      hosts.push_back({words[0], slots.value_or(1)});
+    } else if (++known->slots > most_slots) {
+      throw bad_input("{}: {} has more than {} slots", where, words[0], most_slots);
+    }
+  }
+  if (hosts.empty())
+    throw bad_input("{} lists no host; give each a line, such as \"node-1 slots=4\"", source);
+  return hosts;
+}
+
+std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
+  if (include.empty() && exclude.empty()) return hosts;
+  const bool includes = !include.empty();
+  auto named = parse_filter(includes ? include : exclude, includes ? "--include" : "--exclude", hosts);
+  std::vector<Host> kept;
+  for (const Host& host : hosts) {
+    std::vector<int> devices;
+    for (int slot = 0; slot < host.slots; ++slot) {
+      if (named[host.name].contains(slot) == includes) devices.push_back(slot);
+    }
+    const auto slots = static_cast<int>(devices.size());
+    if (slots > 0) kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>()});
+  }
+  if (kept.empty()) throw bad_input("--exclude leaves no host");
+  return kept;
+}
+
+std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter) {
+  return filter.apply(parse_hostfile(read_text(file), file.string()));
+}
+
+HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts)
+    : file_(std::move(file)), filter_(std::move(filter)), known_{std::move(hosts)} {}
+
+std::optional<std::vector<Host>> HostfileWatch::poll() {
+  if (next_.valid() && next_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    return std::nullopt;
+  const Reading reading = next_.valid() ? next_.get() : known_;
+  next_ = std::async(std::launch::async, [file = file_, filter = filter_]() -> Reading {
+    try {
+      return {read_hostfile(file, filter)};
+    } catch (const Error& error) {
+      return {{}, error.what()};
+    }
+  });
+  if (std::exchange(last_, reading) != reading || std::exchange(known_, reading) == reading)
+    return std::nullopt;
+  if (!reading.error.empty()) throw bad_input("{}. The hosts stay as they were", reading.error);
+  return reading.hosts;
+}
+
+}  // namespace braid

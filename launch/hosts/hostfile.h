@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <future>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace braid {
+
+inline constexpr int most_slots = 1024;
+
+struct Host {
+  std::string name;
+  int slots = 1;
+  std::vector<int> devices;  ///< The slots that a filter has left, if it has named any.
+
+  bool operator==(const Host&) const = default;
+};
+
+/// Reads DeepSpeed's and Open MPI's forms. `source` is the file's name, for errors.
+std::vector<Host> parse_hostfile(const std::string& text, const std::string& source);
+
+/// `--include` and `--exclude`, in DeepSpeed's form: "a:0,2@b" is two slots of a, and all of b.
+struct HostFilter {
+  std::string include;
+  std::string exclude;
+
+  std::vector<Host> apply(const std::vector<Host>& hosts) const;
+};
+
+std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter);
+
+/// Notices edits to a hostfile, without ever waiting for the disk.
+class HostfileWatch {
+ public:
+  HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts);
+
+  /// To be called every so often. It gives the hosts when they have changed, and throws once for each bad
+  /// edit. An edit counts when two readings agree, so that a file that is half written sends no node away.
+  std::optional<std::vector<Host>> poll();
+
+ private:
+  struct Reading {
+    std::vector<Host> hosts;
+    std::string error;
+
+    bool operator==(const Reading&) const = default;
+  };
+
+  std::filesystem::path file_;
+  HostFilter filter_;
+  Reading known_;
+  Reading last_;
+  std::future<Reading> next_;
+};
+
+}  // namespace braid

@@ -1,0 +1,77 @@
+// The flags of `braid launch`.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "launch/launcher.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+
+inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
+  // CLI11 would read the leading zeros of a pod's number as octal.
+  const auto add_number = [&](const char* name, std::optional<int>& value, int least, int most,
+                              const char* help) {
+    const auto take = [=, &value](const std::string& text) {
+      const int64_t number = parse_integer(text).value_or(-1);
+      if (number < least || number > most) {
+        throw CLI::ValidationError(name, fmt::format("Value {} not in range {} to {}", text, least, most));
+      }
+      value = static_cast<int>(number);
+    };
+    return command.add_option_function<std::string>(name, take, help)->type_name("N");
+  };
+  const auto add_time = [&](const char* name, std::optional<double>& seconds, const char* help) {
+    const auto take = [=, &seconds](const std::string& text) {
+      seconds = parse_duration(text);
+      if (seconds.value_or(0) < 1)
+        throw CLI::ValidationError(name, text + " is not a time of 1s or more, such as 30s or 10m");
+    };
+    return command.add_option_function<std::string>(name, take, help)->type_name("TIME");
+  };
+  constexpr int most_nodes = 100000;
+
+  add_number("-n", options.ranks, 1, most_slots, "The number of ranks on this machine");
+  command.add_option("--hostfile", options.hostfile, "The nodes, one to a line: node-1 slots=4")
+      ->type_name("FILE");
+  CLI::Option* include =
+      command.add_option("--include", options.filter.include, "Use only these: node-1:0,2@node-2")
+          ->type_name("HOSTS");
+  command.add_option("--exclude", options.filter.exclude, "Use all but these")
+      ->type_name("HOSTS")
+      ->excludes(include);
+  command
+      .add_option("--env", options.variables,
+                  "Give the workers a variable, besides NCCL_* and UCX_*; may be repeated")
+      ->type_name("NAME[=VALUE]")
+      ->allow_extra_args(false);
+  command.add_option("--ssh-command", options.ssh_command, "What to run for ssh, such as \"ssh -p 2222\"")
+      ->type_name("COMMAND");
+  command.add_flag("--no-ssh", options.without_ssh,
+                   "Start only this node; run the same on each, with BRAID_JOB_TOKEN set");
+  add_number("--node-rank", options.node_rank, 0, most_nodes, "This node's place among the hosts, from 0");
+  command
+      .add_option("--master-addr", options.master_address,
+                  "A node to ask first; without a hostfile, join the job there")
+      ->type_name("HOST");
+  add_number("--master-port", options.master_port, 1, 65535,
+             "The port that the nodes listen on (default: 29500)");
+  command.add_option("--address", options.address, "This node's address, if it is in no hostfile")
+      ->type_name("HOST");
+  command.add_option("--rendezvous", options.rendezvous, "embedded (the default), or etcd://HOST:PORT/JOB")
+      ->type_name("URL");
+
+  add_number("--min-nodes", options.min_nodes, 1, most_nodes, "Train on as few as this");
+  add_number("--max-nodes", options.max_nodes, 1, most_nodes,
+             "Train on at most so many, and keep the rest as spares");
+  add_number("--max-restarts", options.max_restarts, 0, 1000000,
+             "After failures; lost nodes do not count (default: 5, or 0 with only -n)");
+  add_time("--wait-timeout", options.wait_seconds, "How long to wait for enough nodes (default: 10m)");
+  add_time("--heartbeat-timeout", options.heartbeat_seconds,
+           "The silence after which a node is lost (default: 3s)");
+  add_time("--stuck-timeout", options.stuck_seconds,
+           "The idleness after which a rank is stuck (default: 60s)");
+}
+
+}  // namespace braid

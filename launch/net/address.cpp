@@ -1,0 +1,113 @@
+#include "launch/net/address.h"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "support/files.h"
+
+namespace braid {
+namespace {
+
+using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+std::string text_of(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  const socklen_t length = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  ::getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+Addresses look_up(const std::string& host, int flags = 0) {
+  const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  if (const int error = ::getaddrinfo(host.c_str(), "9", &hints, &found); error != 0) {
+    throw bad_input("cannot find the address of {}: {}", host, ::gai_strerror(error));
+  }
+  return {found, &::freeaddrinfo};
+}
+
+// IPv4 comes first, as every transport can use it.
+std::vector<const addrinfo*> in_order(const Addresses& addresses) {
+  std::vector<const addrinfo*> all;
+  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) all.push_back(each);
+  std::ranges::stable_sort(all, {}, [](const addrinfo* each) { return each->ai_family != AF_INET; });
+  return all;
+}
+
+bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
+
+std::optional<Interface> interface_with(const std::string& address) {
+  if (is_loopback(address)) return Interface{address, "lo"};
+  ifaddrs* list = nullptr;
+  if (::getifaddrs(&list) != 0) throw failure("cannot list the network interfaces: {}", system_reason());
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, &::freeifaddrs);
+  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr != nullptr && text_of(each->ifa_addr) == address)
+      return Interface{address, each->ifa_name};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string Endpoint::text() const {
+  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
+                                             : fmt::format("[{}]:{}", host, port);
+}
+
+Interface interface_of(const std::string& host, const std::string& peer) {
+  const Addresses addresses = look_up(host);
+  std::optional<Interface> loopback;
+  for (const addrinfo* each : in_order(addresses)) {
+    const std::optional<Interface> found = interface_with(text_of(each->ai_addr));
+    if (found && !is_loopback(found->address)) return *found;
+    if (!loopback) loopback = found;
+  }
+  if (!loopback) {
+    throw bad_input(
+        "this node is meant to be {}, but none of its interfaces has the address {}; check --node-rank "
+        "and the hostfile",
+        host, text_of(in_order(addresses).front()->ai_addr));
+  }
+  if (peer.empty() || is_numeric_address(host)) return *loopback;
+  const Interface outward = interface_towards(peer);
+  return is_loopback(outward.address) ? *loopback : outward;
+}
+
+// Connecting a datagram socket only consults the routing table. It sends nothing.
+Interface interface_towards(const std::string& peer) {
+  const Addresses addresses = look_up(peer);
+  const addrinfo* target = in_order(addresses).front();
+  const int probe = ::socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sockaddr_storage own{};
+  socklen_t length = sizeof(own);
+  const bool has_route = ::connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
+                         ::getsockname(probe, reinterpret_cast<sockaddr*>(&own), &length) == 0;
+  const std::string reason = system_reason();
+  ::close(probe);
+  if (!has_route) throw failure("cannot reach {}: {}", peer, reason);
+  return interface_of(text_of(reinterpret_cast<sockaddr*>(&own)));
+}
+
+bool is_numeric_address(const std::string& host) {
+  try {
+    return look_up(host, AI_NUMERICHOST) != nullptr;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool names_this_machine(const std::string& host) {
+  std::array<char, 256> own{};
+  ::gethostname(own.data(), own.size() - 1);
+  return host == "localhost" || host == own.data();
+}
+
+}  // namespace braid

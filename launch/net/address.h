@@ -1,0 +1,36 @@
+#pragma once
+
+#include <compare>
+#include <string>
+#include <tuple>
+
+namespace braid {
+
+struct Endpoint {
+  std::string host;  ///< A name or an address.
+  int port = 0;
+
+  std::string text() const;
+  auto fields() { return std::tie(host, port); }
+  std::strong_ordering operator<=>(const Endpoint&) const = default;
+};
+
+/// One of this machine's addresses.
+struct Interface {
+  std::string address;
+  std::string name;  ///< "eth0"
+};
+
+/// Where this machine is `host`. It is bad input if it is not. Many systems map their own name to a loopback
+/// address, which is of no use to `peer`; then it is the address that leads there.
+Interface interface_of(const std::string& host, const std::string& peer = "");
+
+/// Where this machine's packets to `peer` leave from.
+Interface interface_towards(const std::string& peer);
+
+bool is_numeric_address(const std::string& host);
+
+/// Whether the name is `localhost` or this machine's host name.
+bool names_this_machine(const std::string& host);
+
+}  // namespace braid

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "launch/net/address.h"
+#include "launch/net/loop.h"
+#include "launch/net/seal.h"
+
+namespace braid {
+
+/// A connection that carries whole messages and never blocks. Over a network, the ends first prove that they
+/// have one token and one version, within five seconds. Callbacks come from the loop, and may destroy the
+/// link.
+class Link {
+ public:
+  struct State;
+
+  /// From the address `source`, if there is one that leads there.
+  static std::unique_ptr<Link> dial(Loop& loop, const Endpoint& target, const std::string& source,
+                                    const Credentials& credentials);
+  /// Takes over one end of a socket pair, which needs no proof.
+  static std::unique_ptr<Link> adopt(Loop& loop, int descriptor);
+
+  explicit Link(std::shared_ptr<State> state);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
+
+  void on_message(std::function<void(const std::string&)> callback);
+  /// It comes once, after the last message.
+  void on_break(std::function<void(const Break&)> callback);
+
+  /// What cannot be sent yet is queued. An empty message is a heartbeat, and is not delivered.
+  void send(const std::string& message);
+  /// Delivers what has arrived, without waiting for the loop to notice.
+  void catch_up();
+  /// Seconds since anything arrived.
+  double silence() const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+/// Accepts links, and hands over those that have proved themselves.
+class Listener {
+ public:
+  struct Callbacks {
+    std::function<Credentials()> credentials;
+    std::function<void(std::unique_ptr<Link>)> admit;
+    std::function<void(const std::string& address, const Break&)> turn_away;
+  };
+
+  /// Port 0 takes a free one. It is bad input if the port is in use.
+  Listener(Loop& loop, const Endpoint& place, Callbacks callbacks);
+  ~Listener();
+
+  int port() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace braid

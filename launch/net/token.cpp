@@ -1,0 +1,78 @@
+#include "launch/net/token.h"
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <charconv>
+
+#include "support/files.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+
+std::string new_secret() {
+  std::string bytes(32, '\0');
+  if (::getentropy(bytes.data(), bytes.size()) != 0)
+    throw failure("cannot make a secret: {}", system_reason());
+  return to_hex(bytes);
+}
+
+// Ranks on many nodes may all try at once. A link, unlike a rename, lets only the first succeed.
+UserSecret user_secret() {
+  const auto home = environment_variable("HOME");
+  if (!home) throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
+  const auto file = std::filesystem::path(*home) / ".config/braid/token";
+  if (is_absent(file)) {
+    make_folder(file.parent_path());
+    std::string draft = file.string() + ".XXXXXX";
+    const int descriptor = ::mkstemp(draft.data());
+    const std::string secret = new_secret();
+    const bool is_written = ::write(descriptor, secret.data(), secret.size()) == std::ssize(secret) &&
+                            ::fsync(descriptor) == 0 &&
+                            (::link(draft.c_str(), file.c_str()) == 0 || errno == EEXIST);
+    const std::string reason = system_reason();
+    ::close(descriptor);
+    ::unlink(draft.c_str());
+    if (!is_written)
+      throw bad_input("cannot keep a token in {}: {}; set {}", file.string(), reason, token_variable);
+  }
+  const std::string text = split_at(read_text(file), "\n").front();
+  if (text.empty()) throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);
+  return {file, text};
+}
+
+std::string sign(std::string_view key, std::string_view text) {
+  std::string signature(signature_bytes, '\0');
+  if (::HMAC(::EVP_sha256(), key.data(), static_cast<int>(key.size()),
+             reinterpret_cast<const unsigned char*>(text.data()), text.size(),
+             reinterpret_cast<unsigned char*>(signature.data()), nullptr) == nullptr) {
+    throw failure("OpenSSL cannot compute HMAC-SHA256");
+  }
+  return signature;
+}
+
+bool is_signature(std::string_view signature, std::string_view key, std::string_view text) {
+  return signature.size() == signature_bytes &&
+         ::CRYPTO_memcmp(signature.data(), sign(key, text).data(), signature_bytes) == 0;
+}
+
+std::string to_hex(std::string_view bytes) {
+  std::string digits;
+  for (const char byte : bytes) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
+std::string from_hex(std::string_view digits) {
+  std::string bytes;
+  for (; digits.size() >= 2; digits.remove_prefix(2)) {
+    unsigned char byte = 0;
+    if (std::from_chars(digits.data(), digits.data() + 2, byte, 16).ptr != digits.data() + 2) break;
+    bytes += static_cast<char>(byte);
+  }
+  return bytes;
+}
+
+}  // namespace braid

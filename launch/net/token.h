@@ -1,0 +1,33 @@
+// The secret that a job's nodes share, and what they prove with it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace braid {
+
+inline constexpr const char* token_variable = "BRAID_JOB_TOKEN";
+
+/// 64 hexadecimal digits from the system's secure source.
+std::string new_secret();
+
+/// A secret of this user's, in a file that only they can read. The first call makes it.
+struct UserSecret {
+  std::filesystem::path file;
+  std::string text;
+};
+UserSecret user_secret();
+
+inline constexpr size_t signature_bytes = 32;
+
+/// HMAC-SHA256.
+std::string sign(std::string_view key, std::string_view text);
+/// It takes as long for any wrong signature as for any other.
+bool is_signature(std::string_view signature, std::string_view key, std::string_view text);
+
+std::string to_hex(std::string_view bytes);
+/// It stops at the first pair that is not two digits.
+std::string from_hex(std::string_view digits);
+
+}  // namespace braid

@@ -1,0 +1,185 @@
+// One key, under a lease, names the coordinator. It is reached through the JSON gateway of etcd 3.4 and
+// later.
+#include <curl/curl.h>
+#include <openssl/evp.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "launch/rendezvous/directory.h"
+#include "support/machine.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int lease_seconds = 3;
+constexpr long call_milliseconds = 2000;
+
+std::string to_base64(const std::string& text) {
+  std::string coded(4 * ((text.size() + 2) / 3), '\0');
+  ::EVP_EncodeBlock(reinterpret_cast<unsigned char*>(coded.data()),
+                    reinterpret_cast<const unsigned char*>(text.data()), static_cast<int>(text.size()));
+  return coded;
+}
+
+// For text, as the padding comes out as zeros.
+std::string from_base64(const std::string& coded) {
+  std::string text(coded.size(), '\0');
+  ::EVP_DecodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                    reinterpret_cast<const unsigned char*>(coded.data()), static_cast<int>(coded.size()));
+  return text.substr(0, text.find('\0'));
+}
+
+class Client {
+ public:
+  explicit Client(EtcdUrl url) : url_(std::move(url)), curl_(::curl_easy_init(), &::curl_easy_cleanup) {
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_PROXY, "");
+    set(CURLOPT_TIMEOUT_MS, call_milliseconds);
+    set(
+        CURLOPT_WRITEFUNCTION, +[](char* bytes, size_t /*one*/, size_t count, std::string* body) {
+          body->append(bytes, count);
+          return count;
+        });
+    for (const auto& [option, variable] : {std::pair{CURLOPT_CAINFO, "ETCDCTL_CACERT"},
+                                           {CURLOPT_SSLCERT, "ETCDCTL_CERT"},
+                                           {CURLOPT_SSLKEY, "ETCDCTL_KEY"}}) {
+      if (const auto file = environment_variable(variable)) set(option, file->c_str());
+    }
+  }
+
+  // After a failure, the next call tries the next server.
+  Json call(const char* method, const Json& request) {
+    const std::string server = url_.servers[server_ % url_.servers.size()].text();
+    std::string body;
+    set(CURLOPT_URL, fmt::format("{}://{}/v3/{}", url_.uses_tls ? "https" : "http", server, method).c_str());
+    set(CURLOPT_COPYPOSTFIELDS, request.dump().c_str());
+    set(CURLOPT_WRITEDATA, &body);
+    const CURLcode result = ::curl_easy_perform(curl_.get());
+    Json reply = Json::parse(body, nullptr, /*allow_exceptions=*/false);
+    if (result == CURLE_OK && reply.is_object() && (reply.contains("header") || reply.contains("result")))
+      return reply;
+    ++server_;
+    throw failure("cannot use etcd at {}: {}", server,
+                  result != CURLE_OK  ? ::curl_easy_strerror(result)
+                  : reply.is_object() ? reply.value("message", "it gave an error")
+                                      : "what answers there is not etcd 3.4 or later");
+  }
+
+ private:
+  void set(CURLoption option, auto value) { ::curl_easy_setopt(curl_.get(), option, value); }
+
+  EtcdUrl url_;
+  std::unique_ptr<CURL, void (*)(CURL*)> curl_;
+  size_t server_ = 0;
+};
+
+class Etcd final : public Directory {
+ public:
+  Etcd(const EtcdUrl& url, const Node& own)
+      : client_(url),
+        key_(to_base64(fmt::format("/braid/{}/coordinator", url.job))),
+        own_value_(
+            to_base64(Json{{"host", own.endpoint.host}, {"port", own.endpoint.port}, {"id", own.id}}.dump())),
+        thread_([this](const std::stop_token& stop) { work(stop); }) {}
+
+  Advice advise(const std::vector<Endpoint>& /*known*/) override {
+    const std::scoped_lock lock(mutex_);
+    is_seeking_ = true;
+    wake_.notify_one();
+    return advice_;
+  }
+
+  void stand_by() override {
+    const std::scoped_lock lock(mutex_);
+    is_seeking_ = false;
+  }
+
+  void note_gone(const Endpoint& coordinator) override {
+    const std::scoped_lock lock(mutex_);
+    gone_ = coordinator;
+  }
+
+ private:
+  // Followers leave etcd alone. While it is out of reach, a coordinator stays one, so an outage stops no job.
+  void work(const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::unique_lock lock(mutex_);
+      const bool is_seeking =
+          wake_.wait(lock, stop, [this] { return is_seeking_ || !lease_.empty(); }) && is_seeking_;
+      const Endpoint gone = std::exchange(gone_, {});
+      Advice advice = advice_;
+      lock.unlock();
+      try {
+        advice = is_seeking ? campaign(gone) : resign();
+      } catch (const std::exception& error) {
+        if (!advice.is_appointed) advice.obstacle = error.what();
+      }
+      lock.lock();
+      advice_ = advice;
+      wake_.wait_for(lock, stop, std::chrono::milliseconds(advice.is_appointed ? 500 : 100),
+                     [] { return false; });
+    }
+    try {
+      resign();
+    } catch (const std::exception&) {  // NOLINT(*-empty-catch): the lease will run out.
+    }
+  }
+
+  Advice campaign(const Endpoint& gone) {
+    if (!lease_.empty() && !client_.call("lease/keepalive", {{"ID", lease_}}).at("result").contains("TTL"))
+      lease_.clear();
+    const Json held = client_.call("kv/range", {{"key", key_}}).value("kvs", Json::array());
+    if (!held.empty() && held[0].at("value") == own_value_) return {.is_appointed = true};
+    Json condition = {{"key", key_}, {"target", "CREATE"}, {"create_revision", "0"}};
+    if (!held.empty()) {
+      const Json holder = Json::parse(from_base64(held[0].at("value")));
+      const Endpoint there{holder.at("host"), holder.at("port")};
+      // Only the very entry that this node followed, as a new agent may have come to that place since.
+      if (there != gone || held[0].at("value") != followed_value_) {
+        followed_value_ = held[0].at("value");
+        return {
+            {there},
+            false,
+            fmt::format("etcd names the coordinator at {}, which has not admitted this node", there.text())};
+      }
+      condition = {{"key", key_}, {"target", "VALUE"}, {"value", followed_value_}};
+    }
+    if (lease_.empty()) lease_ = client_.call("lease/grant", {{"TTL", lease_seconds}}).at("ID");
+    const Json put = {{"request_put", {{"key", key_}, {"value", own_value_}, {"lease", lease_}}}};
+    const Json reply =
+        client_.call("kv/txn", {{"compare", Json::array({condition})}, {"success", Json::array({put})}});
+    return reply.value("succeeded", false) ? Advice{.is_appointed = true} : campaign({});
+  }
+
+  Advice resign() {
+    if (!lease_.empty()) client_.call("lease/revoke", {{"ID", std::exchange(lease_, {})}});
+    return {.obstacle = "etcd has not answered yet"};
+  }
+
+  Client client_;
+  std::string key_;
+  std::string own_value_;
+  std::string followed_value_;
+  std::string lease_;
+
+  std::mutex mutex_;
+  std::condition_variable_any wake_;
+  bool is_seeking_ = false;
+  Endpoint gone_;
+  Advice advice_{.obstacle = "etcd has not answered yet"};
+  std::jthread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Directory> etcd_directory(const std::string& url, const Node& own) {
+  return std::make_unique<Etcd>(parse_etcd_url(url), own);
+}
+
+}  // namespace braid

@@ -1,0 +1,9 @@
+#include "launch/rendezvous/directory.h"
+
+namespace braid {
+
+std::unique_ptr<Directory> etcd_directory(const std::string& /*url*/, const Node& /*own*/) {
+  throw bad_input("--rendezvous names an etcd, but this build of Braid has no libcurl to reach it with");
+}
+
+}  // namespace braid

@@ -1,0 +1,63 @@
+#include "launch/rendezvous/members.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+namespace braid {
+
+bool Member::is_ready() const {
+  return report.standby && !report.is_working && (started.empty() || started == report.generation);
+}
+
+Members those_of(const Members& members, const std::function<bool(const Member&)>& test) {
+  Members passed = members;
+  std::erase_if(passed, [&](const Member* member) { return !test(*member); });
+  return passed;
+}
+
+std::vector<std::string> names_of(const Members& members) {
+  std::vector<std::string> names(members.size());
+  std::ranges::transform(members, names.begin(), &Member::name);
+  return names;
+}
+
+std::string list_names(const std::vector<std::string>& names) {
+  constexpr size_t most = 8;
+  if (names.size() < 2) return names.empty() ? "none" : names.front();
+  const size_t listed = std::min(most, names.size()) - 1;
+  return fmt::format("{} and {}", fmt::join(std::span(names).first(listed), ", "),
+                     names.size() > most ? fmt::format("{} more", names.size() - listed) : names.back());
+}
+
+Traits commonest_traits(const Members& members) {
+  std::vector<std::pair<Traits, int>> votes;
+  for (const Member* member : members) {
+    const std::optional<Standby>& standby = member->report.standby;
+    if (!standby) continue;
+    auto vote = std::ranges::find(votes, standby->traits, &std::pair<Traits, int>::first);
+    if (vote == votes.end()) vote = votes.emplace(vote, standby->traits, 0);
+    ++vote->second;
+  }
+  return std::ranges::max_element(votes, {}, &std::pair<Traits, int>::second)->first;
+}
+
+Ending difference(const Traits& nodes, const Traits& jobs) {
+  std::set<std::string> keys;
+  for (const Traits* traits : {&nodes, &jobs}) {
+    for (const auto& [key, value] : traits->identity) keys.insert(key);
+  }
+  std::string text = "it has another job or other data, and only their paths may differ";
+  for (const std::string& key : keys) {
+    const auto value_in = [&](const Traits& traits) {
+      return traits.identity.contains(key) ? traits.identity.at(key) : "not set";
+    };
+    if (value_in(nodes) == value_in(jobs)) continue;
+    text += fmt::format("\n  {} is {}, where the job's is {}", key, value_in(nodes), value_in(jobs));
+  }
+  return {Ending::Kind::refused, static_cast<int>(ExitStatus::bad_input), text};
+}
+
+}  // namespace braid

@@ -1,0 +1,161 @@
+// What agents and their coordinator say to each other. A change here raises `protocol_version`.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "launch/net/address.h"
+#include "support/generation.h"
+
+namespace braid {
+
+inline constexpr int no_limit = INT32_MAX;
+
+/// A busy rank may go without progress for so many times as long as an idle one.
+inline constexpr double stillness_factor = 10;
+
+struct Node {
+  std::string name;
+  std::string id;  ///< Of this run of its agent.
+  Endpoint endpoint;
+  int seat = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
+
+  auto fields() { return std::tie(name, id, endpoint, seat); }
+};
+
+/// The flags of `braid launch` that hold for the whole job.
+struct Rules {
+  int min_nodes = 1;
+  int max_nodes = 1;
+  int max_restarts = 0;
+  double wait_seconds = 600;
+  double heartbeat_seconds = 3;
+  double stuck_seconds = 60;
+
+  bool is_elastic() const { return min_nodes < max_nodes; }
+  auto fields() {
+    return std::tie(min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds, stuck_seconds);
+  }
+};
+
+/// What a node's workers say of the command that they were given.
+struct Traits {
+  std::map<std::string, std::string> identity;  ///< What all nodes must have alike.
+  bool can_resume = false;
+  bool is_node_local = false;
+
+  bool operator==(const Traits&) const = default;
+  auto fields() { return std::tie(identity, can_resume, is_node_local); }
+};
+
+/// All that must outlive a coordinator. Every agent keeps a copy.
+struct History {
+  Rules rules;
+  Generation last;                   ///< The newest that was started.
+  Traits traits;                     ///< Settled with the first.
+  std::vector<std::string> holders;  ///< The nodes that trained last, or have been handed the state since.
+  int restarts = 0;
+  std::map<std::string, int> failures;  ///< By node.
+  int stop_signal = 0;
+
+  auto fields() { return std::tie(rules, last, traits, holders, restarts, failures, stop_signal); }
+};
+
+/// How a worker has ended.
+struct Outcome {
+  /// The later a kind comes here, the more it explains.
+  enum class Kind {
+    done,
+    consequence,  ///< Of another's end.
+    stopped,      ///< As it was told to.
+    failure,      ///< Which another try may cure.
+    wanting,      ///< More nodes may cure it.
+    hopeless,
+  };
+
+  Kind kind = Kind::done;
+  int status = 0;
+  std::string message;
+  bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
+
+  auto fields() { return std::tie(kind, status, message, is_agreed); }
+};
+
+/// The order to leave.
+struct Ending {
+  enum class Kind {
+    job,      ///< It is over.
+    timeout,  ///< These nodes have waited in vain. Others may be training.
+    left,     ///< This node was asked to.
+    refused,  ///< This node cannot take part.
+  };
+
+  Kind kind = Kind::job;
+  int status = 0;
+  std::string message;
+
+  auto fields() { return std::tie(kind, status, message); }
+};
+
+/// Workers that have checked the job, and wait to be told their ranks.
+struct Standby {
+  std::string id;
+  Traits traits;
+  std::vector<std::string> addresses;  ///< On the wire, one for each.
+
+  auto fields() { return std::tie(id, traits, addresses); }
+};
+
+/// The whole of an agent's state, sent whenever it changes.
+struct Report {
+  Node node;
+  History history;
+  std::optional<Standby> standby;
+  std::optional<Ending> unfitness;  ///< Why it will never have one.
+  bool is_leaving = false;
+  int stop_signal = 0;
+
+  std::string generation;  ///< The id of the last that it was told to start. The rest is about that one.
+  bool is_working = false;
+  bool has_begun = false;
+  bool is_still = false;  ///< No worker has made any progress for very long.
+  std::vector<Outcome> outcomes;
+
+  auto fields() {
+    return std::tie(node, history, standby, unfitness, is_leaving, stop_signal, generation, is_working,
+                    has_begun, is_still, outcomes);
+  }
+};
+
+/// The coordinator's state, sent whenever it changes.
+struct View {
+  History history;
+  std::string running;  ///< A generation's id. The workers of any other are to be killed.
+  int halt = 0;         ///< The signal that they are to save and stop on.
+
+  auto fields() { return std::tie(history, running, halt); }
+};
+
+struct Start {
+  Generation generation;
+  std::string standby;  ///< Its id.
+  int first_rank = 0;
+  std::vector<std::string> addresses;  ///< By rank.
+
+  auto fields() { return std::tie(generation, standby, first_rank, addresses); }
+};
+
+/// A line for the user.
+struct Notice {
+  std::string text;
+  bool is_relayed = false;  ///< It comes from another node's coordinator.
+
+  auto fields() { return std::tie(text, is_relayed); }
+};
+
+using Order = std::variant<View, Start, Notice, Ending>;
+
+}  // namespace braid

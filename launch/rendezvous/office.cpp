@@ -1,0 +1,105 @@
+#include "launch/rendezvous/office.h"
+
+#include "launch/net/codec.h"
+
+namespace braid {
+
+Office::Office(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey)
+    : loop_(loop),
+      own_id_(beginning.own_id),
+      obey_(std::move(obey)),
+      coordinator_(std::move(beginning),
+                   {[this](const std::string& id, const Order& order) { send(id, order); },
+                    [this](const Order& order) { broadcast(order); }},
+                   loop.now()) {}
+
+void Office::hear(const Report& report) {
+  if (report.node.id == own_id_) own_node_ = report.node;
+  coordinator_.hear(report, loop_.now());
+  decide_soon();
+}
+
+void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
+  const std::string id = report.node.id;
+  // One that comes again has lost touch, and has killed its workers.
+  coordinator_.lose(id, "it lost touch");
+  std::erase_if(followers_, [&](const auto& entry) {
+    return entry.second.is_silent && entry.second.report.node.name == report.node.name;
+  });
+  link->on_break([this, id](const Break& why) {
+    followers_.erase(id);
+    coordinator_.lose(id, why.reason);
+    decide_soon();
+  });
+  link->on_message([this, id](const std::string& bytes) {
+    dispatch<Upward>(
+        bytes, [&](const Report& next) { hear(followers_.at(id).report = next); },
+        [](const Standing& /*out of turn*/) {});
+  });
+  followers_[id] = {std::move(link), report};
+  sent_roster_.clear();
+  hear(report);
+}
+
+void Office::tick() {
+  const double limit = coordinator_.history().rules.heartbeat_seconds;
+  for (auto& [id, follower] : followers_) {
+    const bool is_silent = follower.link->silence() > limit;
+    if (std::exchange(follower.is_silent, is_silent) == is_silent) continue;
+    if (is_silent) {
+      coordinator_.lose(id, fmt::format("nothing has come from it for {} s", limit));
+    } else {
+      coordinator_.hear(follower.report, loop_.now());
+    }
+  }
+  Roster roster = followers();
+  if (own_node_) roster.push_back(*own_node_);
+  if (const std::string bytes = encode(Downward(roster)); std::exchange(sent_roster_, bytes) != bytes) {
+    for (const auto& [id, follower] : followers_) {
+      if (!follower.is_silent) follower.link->send(bytes);
+    }
+  }
+  coordinator_.decide(loop_.now());
+}
+
+void Office::send_heartbeats() {
+  for (const auto& [id, follower] : followers_) {
+    if (!follower.is_silent) follower.link->send("");
+  }
+}
+
+void Office::refer(const Referral& referral) {
+  for (const auto& [id, follower] : followers_) follower.link->send(encode(Downward(referral)));
+}
+
+Roster Office::followers() const {
+  Roster roster;
+  for (const auto& [id, follower] : followers_) {
+    if (!follower.is_silent) roster.push_back(follower.report.node);
+  }
+  return roster;
+}
+
+void Office::send(const std::string& id, const Order& order) {
+  if (id == own_id_) return obey_(order);
+  if (followers_.contains(id)) followers_.at(id).link->send(encode(Downward(order)));
+}
+
+void Office::broadcast(const Order& order) {
+  obey_(order);
+  const std::string bytes = encode(Downward(order));
+  for (const auto& [id, follower] : followers_) {
+    if (!follower.is_silent || std::holds_alternative<Ending>(order)) follower.link->send(bytes);
+  }
+}
+
+// Once for all the reports that have come together.
+void Office::decide_soon() {
+  if (decision_) return;
+  decision_ = loop_.every(0.002, [this] {
+    decision_.reset();
+    coordinator_.decide(loop_.now());
+  });
+}
+
+}  // namespace braid

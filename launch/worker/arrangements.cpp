@@ -1,0 +1,78 @@
+// Where ranks meet under srun and torchrun.
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "launch/hosts/slurm.h"
+#include "launch/net/codec.h"
+#include "launch/net/token.h"
+#include "launch/worker/meeting.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+std::string required(const char* variable, const Launch& launch) {
+  if (const auto value = environment_variable(variable)) return *value;
+  throw bad_input(
+      "{} started {}, it seems, but {} is not set, so they cannot meet, and each would train its own copy",
+      launch.name, counted(launch.world, "rank"), variable);
+}
+
+Meeting::Arrangement at_fixed_door(const Meeting::Door& door, Interface interface, bool is_on_one_machine) {
+  return {.interface = std::move(interface),
+          .is_on_one_machine = is_on_one_machine,
+          .door = door,
+          .look_up = [door] { return door; }};
+}
+
+}  // namespace
+
+Meeting::Arrangement arrangement_under_srun(const Launch& launch) {
+  const std::vector<std::string> nodes = expand_node_list(required("SLURM_STEP_NODELIST", launch));
+  const auto token = environment_variable(token_variable);
+  const bool is_alone = nodes.size() == 1;
+  const Meeting::Door door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
+                           token ? *token : slurm_token()};
+  const bool is_there = is_alone || required("SLURM_NODEID", launch) == "0";
+  return at_fixed_door(
+      door, is_there ? interface_of(door.endpoint.host, nodes.back()) : interface_towards(door.endpoint.host),
+      is_alone);
+}
+
+// torchrun's own store has the port, if it has one. Rank 0 then takes a free port, and tells of it there.
+Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
+  const std::string master = required("MASTER_ADDR", launch);
+  const int64_t port = parse_integer(required("MASTER_PORT", launch)).value_or(0);
+  if (port < 1 || port > 65535) throw bad_input("MASTER_PORT must be a number from 1 to 65535");
+  const bool is_alone = environment_variable("LOCAL_WORLD_SIZE") == std::to_string(launch.world);
+  const auto token = environment_variable(token_variable);
+  if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True") {
+    const Meeting::Door door{{is_alone ? "127.0.0.1" : master, static_cast<int>(port)},
+                             token ? *token : user_secret().text};
+    return at_fixed_door(
+        door, launch.rank == 0 ? interface_of(door.endpoint.host) : interface_towards(door.endpoint.host),
+        is_alone);
+  }
+  const Interface interface = interface_towards(is_alone ? "127.0.0.1" : master);
+  const auto store = std::make_shared<c10d::TCPStore>(
+      master, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port), .waitWorkers = false});
+  const std::string key = "braid/" + environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  using Entry = std::pair<Endpoint, std::string>;
+  return {.interface = interface,
+          .is_on_one_machine = is_alone,
+          .door = {{interface.address, 0}, token.value_or(new_secret())},
+          .publish =
+              [=](const Meeting::Door& door) {
+                // Anyone can read the store, so the user's own token stays out of it.
+                const std::string bytes = encode(Entry(door.endpoint, token ? "" : door.token));
+                store->set(key, std::vector<uint8_t>(bytes.begin(), bytes.end()));
+              },
+          .look_up =
+              [=] {
+                const std::vector<uint8_t> bytes = store->get(key);
+                const Entry entry = decode<Entry>(std::string(bytes.begin(), bytes.end())).value_or(Entry());
+                return Meeting::Door{entry.first, token.value_or(entry.second)};
+              }};
+}
+
+}  // namespace braid

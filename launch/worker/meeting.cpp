@@ -1,0 +1,118 @@
+#include "launch/worker/meeting.h"
+
+#include <cstdio>
+
+#include "launch/agent/output.h"
+#include "launch/net/codec.h"
+#include "launch/net/token.h"
+#include "support/stopwatch.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+constexpr int patience_seconds = 300;
+// A door that was published before a restart may lead elsewhere for a moment.
+constexpr double refusal_seconds = 10;
+
+using Introduction = std::pair<int, std::string>;
+using Addresses = std::vector<std::string>;
+
+}  // namespace
+
+Meeting::Meeting(Launch launch, Arrangement arrangement)
+    : launch_(std::move(launch)), arrangement_(std::move(arrangement)) {
+  if (launch_.rank == 0) {
+    Door door = arrangement_.door;
+    const auto turn_away = [](const std::string& address, const Break& why) {
+      std::fputs(
+          line_for_user(fmt::format("turned away a connection from {}, as {}", address, why.reason)).c_str(),
+          stderr);
+    };
+    door.endpoint.port =
+        listener_
+            .emplace(loop_, Endpoint{arrangement_.interface.address, door.endpoint.port},
+                     Listener::Callbacks{[door] { return Credentials{door.token}; },
+                                         [this](std::unique_ptr<Link> link) { admit(std::move(link)); },
+                                         turn_away})
+            .port();
+    arrangement_.publish(door);
+  }
+  thread_.emplace(loop_);
+}
+
+Venue Meeting::venue() {
+  const Interface outward = arrangement_.is_on_one_machine ? Interface() : arrangement_.interface;
+  ::setenv("NCCL_SOCKET_IFNAME", outward.name.empty() ? "lo" : ("=" + outward.name).c_str(), /*replace=*/0);
+  return {outward.address, outward.name, [this](const std::string& address) { return exchange(address); }};
+}
+
+Roll Meeting::exchange(const std::string& address) {
+  std::future<Addresses> roll = roll_.get_future();
+  if (launch_.rank == 0) {
+    loop_.post([this, address] { enter(0, address); });
+    if (roll.wait_for(std::chrono::seconds(patience_seconds)) == std::future_status::ready)
+      return {0, roll.get()};
+    throw failure("{} started {}, but not all have called rank 0 within {} s", launch_.name,
+                  counted(launch_.world, "rank"), patience_seconds);
+  }
+  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+    const Door door = arrangement_.look_up();
+    const std::optional<Break> setback = call(door, address);
+    if (!setback) return {launch_.rank, roll.get()};
+    const bool is_refusal = setback->kind != Break::Kind::unreachable;
+    if (waited.seconds() < (is_refusal ? refusal_seconds : patience_seconds)) continue;
+    throw Error(is_refusal ? ExitStatus::bad_input : ExitStatus::failed,
+                fmt::format("rank {} cannot meet rank 0 at {}: {}", launch_.rank, door.endpoint.text(),
+                            setback->reason));
+  }
+}
+
+void Meeting::admit(std::unique_ptr<Link> link) {
+  Link& caller = *links_.emplace_back(std::move(link));
+  caller.on_message([this, &caller](const std::string& bytes) {
+    const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction());
+    if (rank < 1 || rank >= launch_.world || addresses_.contains(rank)) return;
+    caller.on_break([this, gone = rank](const Break& /*why*/) { abandon(gone); });
+    enter(rank, address);
+  });
+}
+
+void Meeting::enter(int rank, const std::string& address) {
+  addresses_[rank] = address;
+  if (std::ssize(addresses_) < launch_.world) return;
+  Addresses all;
+  for (const auto& [each, its_address] : addresses_) all.push_back(its_address);
+  for (const auto& link : links_) link->send(encode(all));
+  listener_.reset();
+  roll_.set_value(all);
+}
+
+// Waits for the roll, or for the call to fail.
+std::optional<Break> Meeting::call(const Door& door, const std::string& address) {
+  const auto result = std::make_shared<std::promise<std::optional<Break>>>();
+  loop_.post([this, door, address, result] {
+    links_.clear();
+    Link& link = *links_.emplace_back(Link::dial(loop_, door.endpoint, "", {door.token}));
+    link.send(encode(Introduction(launch_.rank, address)));
+    link.on_break([result](const Break& why) { result->set_value(why); });
+    link.on_message([this, &link, result](const std::string& bytes) {
+      link.on_message({});
+      link.on_break([this](const Break& /*why*/) { abandon(0); });
+      roll_.set_value(decode<Addresses>(bytes).value_or(Addresses()));
+      result->set_value(std::nullopt);
+    });
+  });
+  return result->get_future().get();
+}
+
+// The others go when rank 0 does, and leave the talking to it.
+void Meeting::abandon(int rank) const {
+  if (is_adjourned_) return;
+  std::fflush(stdout);
+  if (launch_.rank == 0 || launch_.rank == 1)
+    std::fputs(line_for_user(fmt::format("rank {} has gone, so the others stop", rank)).c_str(), stderr);
+  std::_Exit(static_cast<int>(ExitStatus::failed));
+}
+
+}  // namespace braid

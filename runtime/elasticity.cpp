@@ -1,0 +1,73 @@
+#include "runtime/elasticity.h"
+
+#include <fmt/ranges.h>
+
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/model.h"
+#include "runtime/checkpointing/vault.h"
+#include "runtime/data/dataset.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+void require_pins_hold(const ModelSpec& spec, const Pins& pins, const std::vector<int>& rank_counts) {
+  for (const int ranks : rank_counts) {
+    if (pins.rank_order ? std::ranges::max(*pins.rank_order, {}, &Range::end).end <= ranks
+                        : !possible_degrees(spec, pins, ranks).empty()) {
+      continue;
+    }
+    const std::string holder = "between --min-nodes and --max-nodes, the job sometimes";
+    if (!pins.rank_order) throw no_degrees(spec, pins, ranks, holder);
+    throw bad_input("{} names ranks that are not there, as {} has {}; leave it out", pins.subject("ranks"),
+                    holder, counted(ranks, "rank"));
+  }
+}
+
+std::string describe(const Dataset& data) {
+  return fmt::format("{} with fingerprint {:.12}", counted(data.size(), "sample"), data.fingerprint());
+}
+
+}  // namespace
+
+void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
+  if (!job.checkpoint) {
+    throw bad_input(
+        "a job whose nodes come and go carries on from its checkpoints, but this one has no [checkpoint] "
+        "table. "
+        "Add these lines to it:\n\n"
+        "  [checkpoint]\n"
+        "  every = \"5m\"\n"
+        "  storage = \"node-local\"  # or \"shared\", if all nodes see one folder\n");
+  }
+  const auto model = build_model(job.model, Precision::fp32);
+  Pins pins = job.parallel;
+  check_pins(model->spec(), job.train.batch, pins);
+  require_pins_hold(model->spec(), pins, rank_counts);
+  for (const Switch& later : job.switches) {
+    pins = later.pins.over(pins);
+    require_pins_hold(model->spec(), pins, rank_counts);
+  }
+}
+
+std::map<std::string, std::string> identity_of(const Job& job) {
+  std::map<std::string, std::string> identity = job.settings;
+  // The ranks look for stray tokens between them, once they have met.
+  const Datasets data = open_datasets(job, {0, INT32_MAX});
+  identity["the content of data.train"] = describe(*data.train);
+  if (data.validation) identity["the validation data"] = describe(*data.validation);
+  identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
+  return identity;
+}
+
+void hand_over(const Job& job, Communicator& world) {
+  if (!job.checkpoint) return;
+  Reporter silent;
+  const Generation& generation = job.start.generation;
+  Vault(*job.checkpoint, generation, gather_text(world, node_name()), world, silent)
+      .evacuate(generation.leavers);
+}
+
+}  // namespace braid

@@ -1,0 +1,18 @@
+// What a job does for `braid launch`, besides training.
+#pragma once
+
+#include "parallel/comm/communicator.h"
+#include "runtime/config/job.h"
+
+namespace braid {
+
+/// Throws bad input unless the job can go on as nodes come and go, leaving it any of these numbers of ranks.
+void require_elastic(const Job& job, const std::vector<int>& rank_counts);
+
+/// What every node's copy of a job must have alike, by name. It reads the data.
+std::map<std::string, std::string> identity_of(const Job& job);
+
+/// Moves the checkpoints off the generation's `leavers`. Collective.
+void hand_over(const Job& job, Communicator& world);
+
+}  // namespace braid

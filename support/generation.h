@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "support/error.h"
+
+namespace braid {
+
+/// One set of workers in a job's life under `braid launch`. Each change of nodes, and each restart, makes a
+/// new one.
+struct Generation {
+  int64_t number = 0;  ///< From 1. It is 0 under any other launcher.
+  std::string id;
+  std::string reason;  ///< Why the one before it ended.
+  std::string family;  ///< The same in both halves of a cut cluster. A local job has none.
+  std::vector<std::string>
+      ancestors;               ///< The ids of the last few, whose workers have no more right to write.
+  bool job_has_begun = false;  ///< These two gather the `Vitals` of all earlier workers.
+  bool job_has_saved = false;
+  /// If there are any, it does not train. It only moves the checkpoints off these nodes.
+  std::vector<std::string> leavers;
+
+  auto fields() {
+    return std::tie(number, id, reason, family, ancestors, job_has_begun, job_has_saved, leavers);
+  }
+};
+
+/// There are checkpoints, but none is whole. Nodes that are away may have the rest.
+class StateMissing : public AgreedError {
+ public:
+  explicit StateMissing(const std::string& message) : AgreedError(ExitStatus::bad_input, message) {}
+};
+
+}  // namespace braid

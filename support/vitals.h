@@ -1,0 +1,33 @@
+// The signs of life that a rank shows its agent, so that a long piece of work is not taken for a hang.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+
+namespace braid {
+
+struct Vitals {
+  int64_t marks = 0;        ///< Counts the pieces of work that have ended.
+  bool is_waiting = false;  ///< For another rank.
+  bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
+  bool has_saved = false;   ///< It has written a checkpoint, or resumed from one.
+
+  auto fields() { return std::tie(marks, is_waiting, has_begun, has_saved); }
+};
+
+/// Any thread may call any of these, and they cost next to nothing.
+Vitals vitals();
+void mark_progress();
+void mark_begun();
+void mark_saved();
+
+/// While one exists, a lack of progress is another rank's doing.
+class WaitingForPeers {
+ public:
+  WaitingForPeers();
+  WaitingForPeers(const WaitingForPeers&) = delete;
+  WaitingForPeers& operator=(const WaitingForPeers&) = delete;
+  ~WaitingForPeers();
+};
+
+}  // namespace braid

@@ -1,0 +1,225 @@
+// One suite, on the embedded rendezvous and on a real etcd. The agents are simulated, and their sockets are
+// real.
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "launch/agent/process.h"
+#include "launch/simulated_agent.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+namespace {
+
+constexpr int port = 9500;
+
+std::string name_of(int index) { return fmt::format("127.1.{}.{}", index / 200, 1 + index % 200); }
+
+class Rendezvouses : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    rlimit files{};
+    ::getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+    if (GetParam() == "etcd") start_etcd();
+  }
+
+  void TearDown() override {
+    agents_.clear();
+    etcd_.reset();
+    std::filesystem::remove_all(folder_);
+  }
+
+  void start_etcd() {
+    const std::string url = fmt::format("http://127.1.9.1:{}", port);
+    const Descriptor nowhere(::open("/dev/null", O_RDWR | O_CLOEXEC));
+    Process& etcd = etcd_.emplace(Process::Recipe{
+        .command = {"etcd", "--data-dir", folder_, "--listen-client-urls", url, "--advertise-client-urls",
+                    url, "--listen-peer-urls", fmt::format("http://127.1.9.2:{}", port), "--election-timeout",
+                    "100", "--heartbeat-interval", "10"},
+        .streams = {nowhere.number(), nowhere.number(), nowhere.number()}});
+    url_ = "etcd" + url.substr(4);
+    const auto probe = etcd_directory(url_ + "/probe", {});
+    ASSERT_TRUE(comes_true([&] { return etcd.poll() || probe->advise({}).is_appointed; }));
+    if (etcd.poll() && !environment_variable("CI")) GTEST_SKIP() << "needs etcd";
+    ASSERT_FALSE(etcd.poll()) << "etcd has ended";
+  }
+
+  void list_hosts(int count, const Rules& rules) {
+    rules_ = rules;
+    for (int index = 0; index < count; ++index)
+      hosts_.push_back({name_of(index), "", {name_of(index), port}, index});
+  }
+
+  void add(int index, const std::string& token = "token") {
+    const bool is_guest = index >= std::ssize(hosts_);
+    const Node node{name_of(index), random_id(), {name_of(index), port}, is_guest ? no_limit : index};
+    agents_.try_emplace(
+        index, loop_,
+        Rendezvous::Setup{.node = node,
+                          .address = node.name,
+                          .token = token,
+                          .url = url_,
+                          .hosts = is_guest ? Roster() : hosts_,
+                          .seeds = is_guest ? std::vector{hosts_.back().endpoint} : std::vector<Endpoint>(),
+                          .history = {rules_},
+                          .may_found = !is_guest});
+  }
+
+  void start(int count, const Rules& rules) {
+    list_hosts(count, rules);
+    for (int index = count - 1; index >= 0; --index) add(index);
+  }
+
+  // The limit only turns a hang into a failure.
+  testing::AssertionResult comes_true(const std::function<bool()>& condition) {
+    const Stopwatch waited;
+    const Subscription checks = loop_.every(0.01, [&] {
+      if (condition() || waited.seconds() > 60) loop_.stop();
+    });
+    loop_.run();
+    if (condition()) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << (agents_.empty() ? "" : agents_.begin()->second.notices());
+  }
+
+  // So many train, all in one generation after the last that settled, each at its own rank.
+  testing::AssertionResult settles_on(int count) {
+    std::map<std::string, int> crews;
+    const auto result = comes_true([&] {
+      crews.clear();
+      for (const auto& [index, agent] : agents_) {
+        if (!agent.is_training()) continue;
+        const Start& start = agent.start();
+        const bool is_seated =
+            std::ssize(start.addresses) == count && start.addresses[start.first_rank] == name_of(index);
+        crews[start.generation.id] += is_seated ? 1 : 0;
+      }
+      return crews.size() == 1 && crews.begin()->second == count && crews.begin()->first != settled_;
+    });
+    if (result) settled_ = crews.begin()->first;
+    return result;
+  }
+
+  testing::AssertionResult all_end_with(int status) {
+    return comes_true([&] {
+      return std::ranges::all_of(agents_, [&](const auto& entry) {
+        return entry.second.ending().value_or(Ending{.status = -1}).status == status;
+      });
+    });
+  }
+
+  Loop loop_;
+  std::filesystem::path folder_ = std::filesystem::temp_directory_path() / ("braid-etcd-" + random_id());
+  std::optional<Process> etcd_;
+  std::string url_;
+  Rules rules_;
+  Roster hosts_;
+  std::map<int, SimulatedAgent> agents_;
+  std::string settled_;
+};
+
+TEST_P(Rendezvouses, RanksFollowTheHostfileAndAllEndTogether) {
+  start(5, {.min_nodes = 2, .max_nodes = 4});
+  ASSERT_TRUE(settles_on(4));
+  for (auto& [index, agent] : agents_) {
+    if (!agent.is_training()) continue;
+    EXPECT_EQ(agent.start().generation.number, 1);
+    EXPECT_TRUE(std::ranges::is_sorted(agent.start().addresses));
+    agent.end_work({});
+  }
+  EXPECT_TRUE(all_end_with(0));
+}
+
+TEST_P(Rendezvouses, NoNodeIsIndispensable) {
+  start(5, {.min_nodes = 1, .max_nodes = 5});
+  for (int index = 0; index < 4; ++index) {
+    ASSERT_TRUE(settles_on(5 - index));
+    agents_.erase(index);
+  }
+  ASSERT_TRUE(settles_on(1));
+  EXPECT_EQ(agents_.at(4).start().generation.number, 5);
+  add(0);
+  EXPECT_TRUE(settles_on(2));
+}
+
+TEST_P(Rendezvouses, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
+  start(2, {.min_nodes = 1, .max_nodes = 4});
+  ASSERT_TRUE(settles_on(2));
+  add(2);
+  add(3);
+  ASSERT_TRUE(settles_on(4));
+  agents_.erase(0);
+  agents_.erase(1);
+  EXPECT_TRUE(settles_on(2));
+}
+
+TEST_P(Rendezvouses, EachNodeCanLeaveInGoodOrder) {
+  start(3, {.min_nodes = 1, .max_nodes = 3});
+  for (int index = 0; index < 2; ++index) {
+    ASSERT_TRUE(settles_on(3 - index));
+    agents_.at(index).leave();
+    ASSERT_TRUE(comes_true([&] { return agents_.at(index).ending().has_value(); }));
+    EXPECT_EQ(agents_.at(index).ending().value_or(Ending()).kind, Ending::Kind::left);
+    agents_.erase(index);
+  }
+  EXPECT_TRUE(settles_on(1));
+}
+
+TEST_P(Rendezvouses, TheCountOfRestartsOutlivesItsCoordinator) {
+  start(3, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 1});
+  ASSERT_TRUE(settles_on(3));
+  agents_.at(2).end_work({Outcome::Kind::failure, 1, "the first"});
+  for (int index = 0; index < 2; ++index) {
+    ASSERT_TRUE(settles_on(3 - index));
+    agents_.erase(index);
+  }
+  ASSERT_TRUE(settles_on(1));
+  agents_.at(2).end_work({Outcome::Kind::failure, 1, "the second"});
+  ASSERT_TRUE(all_end_with(1));
+  EXPECT_TRUE(agents_.at(2).ending().value_or(Ending()).message.starts_with("the second"));
+}
+
+TEST_P(Rendezvouses, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
+  start(3, {.min_nodes = 1, .max_nodes = 3});
+  ASSERT_TRUE(settles_on(3));
+  agents_.erase(2);
+  ASSERT_TRUE(settles_on(2));
+  agents_.at(1).end_work({Outcome::Kind::wanting, 3, "no plan fits", /*is_agreed=*/true});
+  ASSERT_TRUE(comes_true([&] { return agents_.at(0).notices().ends_with(": no plan fits\n"); }));
+  EXPECT_FALSE(agents_.at(0).is_training());
+  add(3);
+  EXPECT_TRUE(settles_on(3));
+}
+
+TEST_P(Rendezvouses, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
+  start(3, {.min_nodes = 1, .max_nodes = 3});
+  ASSERT_TRUE(settles_on(3));
+  agents_.erase(0);
+  ASSERT_TRUE(settles_on(2));
+  add(0, "another");
+  ASSERT_TRUE(comes_true([&] { return agents_.at(0).ending().has_value(); }));
+  EXPECT_EQ(agents_.at(0).start().generation.number, 0);
+  EXPECT_EQ(agents_.at(1).start().generation.id, settled_);
+}
+
+// benchmarks/elastic.py reads the times.
+TEST_P(Rendezvouses, HundredsOfNodesSettleAndLoseTheirFirst) {
+  const Stopwatch starting;
+  start(256, {.min_nodes = 200, .max_nodes = 256});
+  ASSERT_TRUE(settles_on(256));
+  RecordProperty("start_seconds", std::to_string(starting.seconds()));
+  const Stopwatch recovering;
+  agents_.erase(0);
+  ASSERT_TRUE(settles_on(255));
+  RecordProperty("recovery_seconds", std::to_string(recovering.seconds()));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Rendezvouses, testing::Values("embedded", "etcd"),
+                         [](const auto& each) { return each.param; });
+
+}  // namespace
+}  // namespace braid

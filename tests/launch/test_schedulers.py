@@ -1,0 +1,91 @@
+"""Under a real Slurm, whose nodes are network namespaces of this machine, and under torchrun."""
+
+import os
+import signal
+
+import pytest
+from cluster import SERVER, Launcher, braid_processes, require, signal_all, wait_until
+from conftest import BRAID, run
+
+SLURM = """\
+ClusterName=test
+SlurmctldHost=n{server}
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+MpiDefault=none
+ProctrackType=proctrack/pgid
+SelectType=select/cons_tres
+SchedulerParameters=batch_sched_delay=0
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+NodeName=n[0-1] CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def begin(cluster, command, index=SERVER):
+    log = cluster.job.folder / f"{len(cluster.launchers)}.log"
+    words = [*cluster.network.enter(index), *command]
+    cluster.launchers.append(Launcher(words, cluster.job.folder, log, dict(UCX_TLS="tcp,self")))
+    return cluster.launchers[-1]
+
+
+@pytest.fixture
+def slurm(cluster, switch, monkeypatch):
+    controller, daemon, _ = require("slurmctld", "slurmd", "srun")
+    if os.getuid() != 0:
+        pytest.skip("Slurm's daemons need root")
+    folder = cluster.job.folder / "slurm"
+    folder.mkdir()
+    (folder / "slurm.conf").write_text(SLURM.format(folder=folder, server=SERVER))
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    cluster.serve([controller, "-D"]).await_words("Running as primary controller")
+    for index in (0, 1):
+        # Its steps leave the process group, but not the namespace.
+        cluster.serve(["unshare", "--pid", "--kill-child", "--mount-proc", daemon, "-D"], index)
+    idle = [*switch.enter(SERVER), "sinfo", "--noheader", "--Node", "--format=%t"]
+    wait_until(lambda: run(idle).stdout.split() == ["idle", "idle"], "Slurm's nodes")
+    return lambda *command: begin(cluster, command)
+
+
+def test_slurm_starts_ranks_agents_or_a_console(cluster, slurm):
+    job = cluster.job
+    job.run(output__dir="alone")
+    ways = {
+        "ranks": ["srun", "-N2", "-n3", BRAID],
+        "agents": ["srun", "-N2", "--ntasks-per-node=1", BRAID, "launch", "-n", "2"],
+        "console": ["salloc", "-N2", "-n3", BRAID, "launch"],
+    }
+    for name, words in ways.items():
+        output = slurm(*words, "train", job.file, "--set", f"output.dir={name}").await_end()
+        assert output.count(f"{4 if name == 'agents' else 3} ranks across 2 nodes") == 1
+        assert job.losses(name) == pytest.approx(job.losses("alone"), rel=1e-9)
+    assert "--ntasks-per-node=1" in slurm("srun", "-N2", "-n4", BRAID, "launch", "train", job.file).await_end(
+        2
+    )
+
+    step = slurm("srun", "-N1", "-n2", BRAID, "train", job.file, "--set", "train.steps=1000000000")
+    cluster.await_event("step", world=2)
+    signal_all([max(braid_processes(job.folder))], signal.SIGKILL)
+    step.await_words("has gone, so the others stop")
+    cluster.assert_nothing_is_left()
+
+
+def test_torchrun_starts_ranks(cluster, switch):
+    job = cluster.job
+    torchrun = [*require("torchrun"), "--no-python", "--nproc-per-node=2"]
+    train = [BRAID, "train", job.file]
+    across = ["--nnodes=2", "--master-addr=n0"]
+    for node in [
+        begin(cluster, [*torchrun, *across, f"--node-rank={index}", *train], index) for index in (0, 1)
+    ]:
+        node.await_end()
+    begin(cluster, [*torchrun, "--standalone", *train, "--set", "output.dir=local"]).await_end()
+    job.run(output__dir="alone")
+    for output, world in (("out", 4), ("local", 2)):
+        assert [step["world"] for step in job.events("step", output)] == 8 * [world]
+        assert job.losses(output) == pytest.approx(job.losses("alone"), rel=1e-9)

@@ -1,0 +1,186 @@
+"""One command starts all nodes, through a real sshd that listens on their loopback addresses."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from cluster import (
+    ELASTIC,
+    ENDLESS,
+    TOKEN,
+    braid_processes,
+    free_port,
+    is_listening,
+    require,
+    signal_all,
+    wait_until,
+)
+from conftest import run
+
+
+class Hosts:
+    """An sshd for each, so that they can be down one at a time. They share the job's folder."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.sshd, _, keygen = require("sshd", "ssh", "ssh-keygen")
+        self.port = free_port()
+        self.folder = cluster.job.folder / "ssh"
+        self.folder.mkdir()
+        self.daemons = []
+        run([keygen, "-q", "-t", "ed25519", "-N", "", "-f", self.folder / "key"])
+        public_key = (self.folder / "key.pub").read_text()
+        (self.folder / "known").write_text(f"* {public_key}")
+        (self.folder / "client").write_text(
+            f"Host alias\n  HostName {cluster.address(1)}\n"
+            f"Host *\n  Port {self.port}\n  IdentityFile {self.folder}/key\n  IdentitiesOnly yes\n"
+            f"  IdentityAgent none\n  UserKnownHostsFile {self.folder}/known\n"
+        )
+        if os.getuid() == 0:
+            Path("/run/sshd").mkdir(exist_ok=True)
+        cluster.settings = ENDLESS | dict(checkpoint__every=20)
+
+    def bring_up(self, *indices):
+        for address in map(self.cluster.address, indices):
+            options = dict(
+                ListenAddress=f"{address}:{self.port}",
+                HostKey=self.folder / "key",
+                AuthorizedKeysFile=self.folder / "key.pub",
+                StrictModes="no",
+                PidFile="none",
+                SetEnv=f"HOME={self.folder} BRAID_PROFILE_CACHE=off OMP_NUM_THREADS=1",
+            )
+            words = [f"-o{key}={value}" for key, value in options.items()]
+            self.daemons.append(subprocess.Popen([self.sshd, "-D", "-e", "-f", "/dev/null", *words]))
+            wait_until(lambda address=address: is_listening(address, self.port), "sshd")
+
+    def launch(self, *flags, **options):
+        cluster = self.cluster
+        ssh = ["--hostfile", cluster.hostfile, "--ssh-command", f"ssh -F {self.folder}/client"]
+        return cluster.launch([*ssh, *flags], cluster.job.folder, **options)
+
+    def processes(self, name):
+        """Their variables, by id."""
+        found = {}
+        for process, its_name in braid_processes(self.cluster.job.folder).items():
+            if name in its_name:
+                text = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes())
+                found[process] = dict(each.split("=", 1) for each in text.split("\0") if each)
+        return found
+
+    def agent_on(self, index):
+        address = self.cluster.address(index)
+        agents = self.processes("braid").keys() - self.processes("braid ").keys()
+        return next(
+            id for id in agents if f" {address} " in self.processes("braid")[id].get("SSH_CONNECTION", "")
+        )
+
+    def close(self):
+        for daemon in self.daemons:
+            daemon.kill()
+            daemon.wait()
+
+
+@pytest.fixture
+def hosts(cluster):
+    with contextlib.closing(Hosts(cluster)) as started:
+        yield started
+
+
+def test_arguments_and_variables_arrive_intact_and_ctrl_c_saves_everywhere(cluster, hosts):
+    awkward = "a b  'c' \"d\" $HOME `e` \\ ; & * \n\t é=="
+    folder = "out 'of' $the; *way"
+    hosts.bring_up(0, 1)
+    cluster.hostfile.write_text(f"{cluster.address(0)} slots=3\nalias\n{cluster.address(2)} slots=2\n")
+    console = hosts.launch(
+        *[
+            "--exclude",
+            f"{cluster.address(0)}:1@{cluster.address(2)}",
+            "--env",
+            "KEPT",
+            "--env",
+            f"SET={awkward}",
+        ],
+        env=dict(KEPT=awkward, NCCL_NOTE=awkward, PRIVATE="1"),
+        output__dir=folder,
+    )
+    console.await_words("step 1/")
+    ranks = list(hosts.processes("braid rank").values())
+    assert sorted(each["BRAID_NODE"] for each in ranks) == [*2 * [cluster.address(0)], "alias"]
+    assert {each.get("CUDA_VISIBLE_DEVICES") for each in ranks} == {"0,2", None}
+    for variables in ranks:
+        assert variables["KEPT"] == variables["SET"] == variables["NCCL_NOTE"] == awkward
+        assert (variables["UCX_TLS"], variables["NCCL_SOCKET_IFNAME"]) == ("tcp,self", "=lo")
+        assert "PRIVATE" not in variables
+    assert TOKEN not in run(["ps", "-eww", "-o", "args"]).stdout
+
+    console.signal_machine(signal.SIGINT)
+    output = console.await_end(128 + signal.SIGINT)
+    cluster.assert_nothing_is_left()
+    assert (
+        output.count("Training gpt2") == output.count("generation 1:") == output.count("which is saved") == 1
+    )
+    assert cluster.job.kept(f"{folder}/checkpoints")[-1] == cluster.job.events("step", folder)[-1]["step"]
+
+
+def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
+    hosts.bring_up(0, 2)
+    cluster.list_hosts([1, 1])
+    console = hosts.launch(*ELASTIC)
+    console.await_words(f"cannot start an agent on {cluster.address(1)}: ssh: connect to host")
+    hosts.bring_up(1)
+    cluster.await_saved(world=2)
+
+    signal_all([hosts.agent_on(0)], signal.SIGKILL)
+    console.await_words(f"lost node {cluster.address(0)}")
+    cluster.await_saved(world=2)
+
+    cluster.hostfile.write_text("what slots=many\n")
+    console.await_words("The hosts stay as they were")
+    cluster.list_hosts([0, 1, 2])
+    console.await_words(f"{cluster.address(0)} left")
+    cluster.await_event("step", world=3)
+    console.signal(signal.SIGUSR1)
+    console.await_end(128 + signal.SIGUSR1)
+    cluster.assert_nothing_is_left()
+    cluster.assert_equals_unbroken()
+
+
+def test_a_job_of_a_fixed_size_fails_at_once_without_one_of_its_hosts(cluster, hosts):
+    hosts.bring_up(0)
+    cluster.list_hosts([1, 1])
+    assert f"cannot start an agent on {cluster.address(1)}" in hosts.launch().await_end(1)
+    cluster.assert_nothing_is_left()
+
+
+def test_a_mistake_that_all_nodes_make_is_told_once(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1, 1])
+    assert hosts.launch(*ELASTIC, train__stepz=3).await_end(2).count("braid: ") == 1
+
+
+def test_a_job_of_a_fixed_size_saves_and_ends_with_its_launcher(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1, 1])
+    console = hosts.launch()
+    cluster.await_event("step")
+    console.signal(signal.SIGKILL)
+    cluster.assert_nothing_is_left()
+    assert cluster.job.kept()[-1] == cluster.of_kind("step")[-1]["step"]
+
+
+def test_an_elastic_job_outlives_its_launcher(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1, 1])
+    console = hosts.launch(*ELASTIC, env=dict(BRAID_JOB_TOKEN=None))
+    cluster.await_event("step", world=2)
+    console.signal(signal.SIGKILL)
+    token = (cluster.job.folder / ".config/braid/token").read_text().strip()
+    flags = ["--master-addr", cluster.address(0), "--address", cluster.address(4)]
+    cluster.nodes[4] = cluster.launch(flags, cluster.job.folder, env=dict(BRAID_JOB_TOKEN=token))
+    cluster.await_event("step", world=3)
+    cluster.stop()
+    cluster.assert_no_step_was_lost()
