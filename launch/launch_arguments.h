@@ -25,8 +25,9 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   const auto add_time = [&](const char* name, std::optional<double>& seconds, const char* help) {
     const auto take = [=, &seconds](const std::string& text) {
       seconds = parse_duration(text);
-      if (seconds.value_or(0) < 1)
+      if (seconds.value_or(0) < 1) {
         throw CLI::ValidationError(name, text + " is not a time of 1s or more, such as 30s or 10m");
+      }
     };
     return command.add_option_function<std::string>(name, take, help)->type_name("TIME");
   };

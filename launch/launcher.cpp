@@ -51,8 +51,9 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
   }
   for (const std::string& request : requests) {
     const std::string name = request.substr(0, request.find('='));
-    if (name == token_variable)
+    if (name == token_variable) {
       throw bad_input("--env must not name {}, which reaches the nodes by itself", token_variable);
+    }
     if (name.empty()) throw bad_input("--env takes NAME or NAME=VALUE, but one has no name");
     if (name == request && !present.contains(name)) throw bad_input("--env names {}, which is not set", name);
     chosen[name] = name == request ? present.at(name).value_or("") : request.substr(name.size() + 1);
@@ -68,12 +69,14 @@ Rules rules_for(const LaunchOptions& options, int host_count, bool is_local) {
   rules.wait_seconds = options.wait_seconds.value_or(rules.wait_seconds);
   rules.heartbeat_seconds = options.heartbeat_seconds.value_or(rules.heartbeat_seconds);
   rules.stuck_seconds = options.stuck_seconds.value_or(rules.stuck_seconds);
-  if (rules.min_nodes > rules.max_nodes)
+  if (rules.min_nodes > rules.max_nodes) {
     throw bad_input("--min-nodes is {}, which is more than --max-nodes, {}", rules.min_nodes,
                     rules.max_nodes);
-  if (host_count > 0 && rules.min_nodes > host_count)
+  }
+  if (host_count > 0 && rules.min_nodes > host_count) {
     throw bad_input("--min-nodes is {}, but there {} only {}", rules.min_nodes,
                     host_count == 1 ? "is" : "are", counted(host_count, "host"));
+  }
   return rules;
 }
 
@@ -138,8 +141,9 @@ int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
                     counted(std::ssize(hosts), "host"), hosts.size() - 1);
   }
   const auto own = std::ranges::find_if(hosts, names_this_machine, &Host::name);
-  if (!seat && own == hosts.end())
+  if (!seat && own == hosts.end()) {
     throw bad_input("--no-ssh needs --node-rank, as this machine's name is not among the hosts");
+  }
   return static_cast<int>(seat.value_or(own - hosts.begin()));
 }
 
@@ -154,8 +158,9 @@ int launch_on_hosts(const LaunchOptions& options) {
   }
   Assignment assignment = common_assignment(options, hosts, /*is_local=*/false);
   std::optional<HostfileWatch> edits;
-  if (options.hostfile && std::filesystem::is_regular_file(*options.hostfile))
+  if (options.hostfile && std::filesystem::is_regular_file(*options.hostfile)) {
     edits.emplace(*options.hostfile, options.filter, hosts);
+  }
 
   if (options.is_for_one_of_many()) {
     if (is_one_of_many_tasks() &&
@@ -190,8 +195,9 @@ int launch_by_address(const LaunchOptions& options) {
   Assignment assignment = common_assignment(options, {}, /*is_local=*/false);
   const bool is_master = options.node_rank == 0 && !options.master_address.empty();
   const bool has_range = options.min_nodes || options.max_nodes;
-  if (is_master && !has_range)
+  if (is_master && !has_range) {
     throw bad_input("without a hostfile, the node with --node-rank 0 needs --min-nodes and --max-nodes");
+  }
   const std::string contact = !options.master_address.empty()
                                   ? options.master_address
                                   : parse_etcd_url(assignment.rendezvous).servers.front().host;

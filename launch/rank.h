@@ -16,8 +16,8 @@ struct Launch {
   std::string name;
   int rank = 0;
   int world = 1;
-  bool world_is_exact =
-      true;  ///< Otherwise the launcher does not say, and `world` is the least that it can be.
+  /// Otherwise the launcher does not say, and `world` is the least that it can be.
+  bool world_is_exact = true;
 };
 
 Launch detect_launch();

@@ -36,8 +36,7 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
   if (!job.checkpoint) {
     throw bad_input(
         "a job whose nodes come and go carries on from its checkpoints, but this one has no [checkpoint] "
-        "table. "
-        "Add these lines to it:\n\n"
+        "table. Add these lines to it:\n\n"
         "  [checkpoint]\n"
         "  every = \"5m\"\n"
         "  storage = \"node-local\"  # or \"shared\", if all nodes see one folder\n");

@@ -1,10 +1,11 @@
 #include "runtime/executor.h"
-#include "support/vitals.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
+
+#include "support/vitals.h"
 
 namespace braid {
 

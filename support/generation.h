@@ -16,8 +16,8 @@ struct Generation {
   std::string id;
   std::string reason;  ///< Why the one before it ended.
   std::string family;  ///< The same in both halves of a cut cluster. A local job has none.
-  std::vector<std::string>
-      ancestors;               ///< The ids of the last few, whose workers have no more right to write.
+  /// The ids of the last few, whose workers have no more right to write.
+  std::vector<std::string> ancestors;
   bool job_has_begun = false;  ///< These two gather the `Vitals` of all earlier workers.
   bool job_has_saved = false;
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.

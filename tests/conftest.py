@@ -157,9 +157,8 @@ class Job:
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "sm,self")
-    monkeypatch.setenv(
-        "UCX_MEM_EVENTS", "no"
-    )  # Shared memory needs no hooks, and they double the time to start.
+    # Shared memory needs no hooks, and they double the time to start.
+    monkeypatch.setenv("UCX_MEM_EVENTS", "no")
     monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
     return Job(tmp_path)
 

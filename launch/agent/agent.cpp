@@ -159,8 +159,9 @@ void Agent::update() {
   dying_.remove_if([](const auto& crew) { return !crew->is_alive(); });
   report_.is_working = working_ || !dying_.empty();
   rendezvous_.report(report_);
-  if (const std::string bytes = encode(history()); std::exchange(announced_history_, bytes) != bytes)
+  if (const std::string bytes = encode(history()); std::exchange(announced_history_, bytes) != bytes) {
     announce_(history());
+  }
   if (ending_ && rendezvous_.may_close()) {
     ticks_.reset();
     announce_(*ending_);
@@ -189,8 +190,9 @@ void Agent::tend_standby() {
     retire(standby_);
     standby_due_ = loop_.now() + standby_failures_++;
     const bool may_pass = end->kind == Outcome::Kind::failure && history().rules.max_restarts > 0;
-    if (!may_pass || standby_failures_ == most_standby_failures)
+    if (!may_pass || standby_failures_ == most_standby_failures) {
       report_.unfitness = {Ending::Kind::refused, end->status, end->message};
+    }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;
 }

@@ -12,8 +12,9 @@ constexpr char mark = '\x1e';
 Roster roster_of(const std::vector<Host>& hosts, int port) {
   Roster roster;
   roster.reserve(hosts.size());
-  for (const Host& host : hosts)
+  for (const Host& host : hosts) {
     roster.push_back({host.name, "", {host.name, port}, static_cast<int>(roster.size())});
+  }
   return roster;
 }
 

@@ -73,8 +73,9 @@ Spool::Sink Output::log_file(const std::filesystem::path& path) {
       if (!log->file) make_folder(path.parent_path());
       (log->file ? *log->file : log->file.emplace(path, File::Mode::append)).write(text);
     } catch (const Error& error) {
-      if (!std::exchange(log->has_complained, true))
+      if (!std::exchange(log->has_complained, true)) {
         say(fmt::format("{}; training goes on without that log", error.what()));
+      }
     }
   };
 }

@@ -65,8 +65,9 @@ Variables current_variables() {
   for (char** each = environ; *each != nullptr; ++each) {
     const std::string_view assignment = *each;
     const size_t equals = assignment.find('=');
-    if (equals != std::string_view::npos)
+    if (equals != std::string_view::npos) {
       variables.emplace(assignment.substr(0, equals), assignment.substr(equals + 1));
+    }
   }
   return variables;
 }

@@ -25,8 +25,8 @@ std::string own_program();
 class Process {
  public:
   struct Recipe {
-    std::vector<std::string>
-        command;          ///< `own_program()` is this very build, even if its file has been replaced.
+    /// `own_program()` is this very build, even if its file has been replaced.
+    std::vector<std::string> command;
     Variables variables;  ///< Over this process's own.
     std::array<int, 3> streams = {0, 1, 2};
     /// A worker inherits this descriptor, dies with this process, and starts with the stop signals blocked.

@@ -83,8 +83,9 @@ int serve_console() {
   };
   const auto begin = [&](const Assignment& assignment) {
     try {
-      if (::chdir(assignment.directory.c_str()) != 0)
+      if (::chdir(assignment.directory.c_str()) != 0) {
         throw bad_input("cannot work in {}: {}", assignment.directory, system_reason());
+      }
       agent.emplace(loop, output, assignment, announce);
     } catch (const Error& error) {
       announce(Ending{Ending::Kind::refused, static_cast<int>(error.status()),

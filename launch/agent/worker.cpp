@@ -77,8 +77,9 @@ void Worker::seat(const Seating& seating) {
     log_path_ =
         std::filesystem::path(readiness_->findings.log_folder) / fmt::format("rank-{}.log", seating.rank);
   }
-  if (seating.rank == 0 || log_path_.empty())
+  if (seating.rank == 0 || log_path_.empty()) {
     surroundings_.output.print_error(std::exchange(unseen_errors_, {}));
+  }
   unlogged_.insert(0, fmt::format("--- {:%F %T} UTC, generation {}: {} of {}, process {}\n",
                                   fmt::gmtime(std::time(nullptr)), seating.generation.number, title(),
                                   counted(std::ssize(seating.addresses), "rank"), process_.id()));
@@ -141,8 +142,9 @@ void Worker::end(Outcome outcome) {
   if (log_ && !outcome.message.empty()) surroundings_.output.log(log_, outcome.message + "\n");
   if (is_own_failure && !unseen_errors_.empty()) {
     outcome.message += "\n  Its last output:";
-    for (const std::string& line : split_at(unseen_errors_, "\n"))
+    for (const std::string& line : split_at(unseen_errors_, "\n")) {
       outcome.message += line.empty() ? "" : "\n    " + line;
+    }
   }
   if (is_own_failure && log_) outcome.message += "\n  Its log is " + log_path_.string();
   outcome_ = std::move(outcome);

@@ -70,8 +70,9 @@ class Console {
     pattern_.hosts = roster_of(hosts, pattern_.node.endpoint.port);
     for (auto& [name, station] : stations_) {
       const bool is_listed = std::ranges::count(hosts, name, &Host::name) > 0;
-      if (std::exchange(station.is_listed, is_listed) && !is_listed && station.outpost)
+      if (std::exchange(station.is_listed, is_listed) && !is_listed && station.outpost) {
         station.outpost->instruct(Leave());
+      }
     }
     for (Node& node : pattern_.hosts) {
       Station& station = stations_[node.name];
@@ -166,12 +167,15 @@ class Console {
     const bool is_short =
         count([](const Station& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
     if (pattern_.history.last.number == 0 && (is_short || !rules().is_elastic())) return end(ending);
-    if (!station.ending)
+    if (!station.ending) {
       say(ending.message + "\n  It will be tried again now and then.", rules().wait_seconds);
-    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number > 0)
+    }
+    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number > 0) {
       say(ending.message, rules().wait_seconds);
-    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number == 0)
+    }
+    if (ending.kind == Ending::Kind::refused && pattern_.history.last.number == 0) {
       early_refusals_.insert(ending.message);
+    }
   }
 
   void tick() {
@@ -180,20 +184,23 @@ class Console {
       term_time_.reset();
       if (count([](const Station& each) {
             return each.outpost && each.is_leaving && names_this_machine(each.node.name);
-          }) == 0)
+          }) == 0) {
         stop(SIGTERM);
+      }
     }
     for (auto& [name, station] : stations_) {
-      if (const auto account = station.outpost ? station.outpost->check() : std::nullopt)
+      if (const auto account = station.outpost ? station.outpost->check() : std::nullopt) {
         close(station, *account);
+      }
     }
     const bool is_manned =
         count([](const Station& each) { return each.outpost && each.outpost->has_answered(); }) > 0;
     if (is_manned) manned_time_ = now;
     if (!is_manned) consider_giving_up(now);
     if (pattern_.history.last.number > 0) {
-      for (const std::string& message : std::exchange(early_refusals_, {}))
+      for (const std::string& message : std::exchange(early_refusals_, {})) {
         say(message, rules().wait_seconds);
+      }
     }
     if (ending_) {
       if (!is_manned || now > end_time_ + parting_seconds) loop_.stop();
@@ -201,8 +208,9 @@ class Console {
     }
     for (auto& [name, station] : stations_) {
       if (!station.outpost && station.is_listed && !station.is_barred && stop_signal_ == 0 &&
-          now >= station.due)
+          now >= station.due) {
         open(station);
+      }
     }
   }
 

@@ -104,16 +104,18 @@ void Outpost::instruct(const Instruction& instruction) {
 }
 
 void Outpost::flush() {
-  if (!unsent_.empty())
+  if (!unsent_.empty()) {
     unsent_.erase(0, std::max<ssize_t>(0, ::write(input_.number(), unsent_.data(), unsent_.size())));
+  }
 }
 
 // Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
 void Outpost::take_text(const std::string& line) {
   if (has_answered_) return output_.print_error(line + "\n");
   const std::string words = split_at(line, "\r").front();
-  if (!words.empty() && couriers_words_.size() < 2000)
+  if (!words.empty() && couriers_words_.size() < 2000) {
     couriers_words_ += (couriers_words_.empty() ? "" : "\n  ") + words;
+  }
 }
 
 std::optional<std::string> Outpost::check() {

@@ -111,8 +111,9 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
       throw bad_input("{}: {} has more than {} slots", where, words[0], most_slots);
     }
   }
-  if (hosts.empty())
+  if (hosts.empty()) {
     throw bad_input("{} lists no host; give each a line, such as \"node-1 slots=4\"", source);
+  }
   return hosts;
 }
 
@@ -141,8 +142,9 @@ HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std:
     : file_(std::move(file)), filter_(std::move(filter)), known_{std::move(hosts)} {}
 
 std::optional<std::vector<Host>> HostfileWatch::poll() {
-  if (next_.valid() && next_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+  if (next_.valid() && next_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
     return std::nullopt;
+  }
   const Reading reading = next_.valid() ? next_.get() : known_;
   next_ = std::async(std::launch::async, [file = file_, filter = filter_]() -> Reading {
     try {
@@ -151,8 +153,9 @@ std::optional<std::vector<Host>> HostfileWatch::poll() {
       return {{}, error.what()};
     }
   });
-  if (std::exchange(last_, reading) != reading || std::exchange(known_, reading) == reading)
+  if (std::exchange(last_, reading) != reading || std::exchange(known_, reading) == reading) {
     return std::nullopt;
+  }
   if (!reading.error.empty()) throw bad_input("{}. The hosts stay as they were", reading.error);
   return reading.hosts;
 }

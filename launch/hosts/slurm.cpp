@@ -25,8 +25,9 @@ void expand_name(const std::string& name, std::vector<std::string>& names) {
     const std::vector<std::string> ends = split_at(range, "-");
     const int64_t first = parse_integer(ends.front()).value_or(-1);
     const int64_t last = parse_integer(ends.back()).value_or(-1);
-    if (ends.size() > 2 || first < 0 || last < first)
+    if (ends.size() > 2 || first < 0 || last < first) {
       throw bad_input("cannot read {:?} in Slurm's list of nodes", name);
+    }
     for (int64_t number = first; number <= last; ++number) {
       expand_name(fmt::format("{}{:0{}}{}", name.substr(0, open), number, ends.front().size(),
                               name.substr(close + 1)),

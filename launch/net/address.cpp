@@ -49,8 +49,9 @@ std::optional<Interface> interface_with(const std::string& address) {
   if (::getifaddrs(&list) != 0) throw failure("cannot list the network interfaces: {}", system_reason());
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, &::freeifaddrs);
   for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
-    if (each->ifa_addr != nullptr && text_of(each->ifa_addr) == address)
+    if (each->ifa_addr != nullptr && text_of(each->ifa_addr) == address) {
       return Interface{address, each->ifa_name};
+    }
   }
   return std::nullopt;
 }

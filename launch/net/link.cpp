@@ -49,8 +49,9 @@ struct Link::State : std::enable_shared_from_this<State> {
     const asio::ip::address from = asio::ip::make_address(source, optional);
     socket.open(target.protocol(), optional);
     close_on_exec(socket.native_handle());
-    if (!source.empty() && from.is_loopback() == target.address().is_loopback())
+    if (!source.empty() && from.is_loopback() == target.address().is_loopback()) {
       socket.bind({from, 0}, optional);
+    }
     socket.async_connect(target, later([this](const std::error_code& error) {
                            if (error) return end({Break::Kind::unreachable, error.message()});
                            begin();
@@ -230,8 +231,9 @@ struct Listener::State : std::enable_shared_from_this<State> {
       if (!self) return;
       if (!error) self->examine(std::move(socket));
       // A flood must use up neither the descriptors nor the room for honest callers.
-      if (!self->unproved.empty() && (error || self->unproved.size() > most_unproved_links))
+      if (!self->unproved.empty() && (error || self->unproved.size() > most_unproved_links)) {
         self->unproved.pop_front();
+      }
       self->keep_accepting();
     });
   }

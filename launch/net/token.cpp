@@ -15,8 +15,9 @@ namespace braid {
 
 std::string new_secret() {
   std::string bytes(32, '\0');
-  if (::getentropy(bytes.data(), bytes.size()) != 0)
+  if (::getentropy(bytes.data(), bytes.size()) != 0) {
     throw failure("cannot make a secret: {}", system_reason());
+  }
   return to_hex(bytes);
 }
 
@@ -36,8 +37,9 @@ UserSecret user_secret() {
     const std::string reason = system_reason();
     ::close(descriptor);
     ::unlink(draft.c_str());
-    if (!is_written)
+    if (!is_written) {
       throw bad_input("cannot keep a token in {}: {}; set {}", file.string(), reason, token_variable);
+    }
   }
   const std::string text = split_at(read_text(file), "\n").front();
   if (text.empty()) throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);

@@ -46,8 +46,9 @@ void Coordinator::hear(const Report& report, double now) {
   members_[node.id].report = report;
   awaited_.erase(node.name);
   absorb(report.history);
-  if (round_ && round_->has(members_[node.id]) && report.generation == history_.last.id)
+  if (round_ && round_->has(members_[node.id]) && report.generation == history_.last.id) {
     round_->hear(report, now);
+  }
 }
 
 // A job that is training keeps its own history.
@@ -123,8 +124,9 @@ void Coordinator::vet() {
   // At the start, a mistake that all nodes have made is told once.
   const Members unfit =
       those_of(all(), [](const Member& member) { return member.report.unfitness.has_value(); });
-  if (!round_ && !unfit.empty() && std::ssize(unfit) == size())
+  if (!round_ && !unfit.empty() && std::ssize(unfit) == size()) {
     return end(unfit.front()->report.unfitness.value_or(Ending()));
+  }
   const bool is_too_early = history_.last.number == 0 && those_of(all(), &Member::is_ready).empty();
   for (Member* member : all()) {
     const Report& report = member->report;
@@ -174,8 +176,9 @@ void Coordinator::prepare() {
       if (traits == history_.traits) continue;
       return refuse(*member, difference(traits, history_.traits));
     }
-    if (!awaited_.empty())
+    if (!awaited_.empty()) {
       tell("starting without " + list_names({awaited_.begin(), awaited_.end()}) + ", which may join later");
+    }
   }
   // Spares may have the state that the others lack.
   const Members chosen = choose(ready);
@@ -205,16 +208,18 @@ bool Coordinator::see_leavers_off() {
       start(parties, names_of(ready_givers));
       return false;
     }
-    if (parties.empty() && !stayers.empty() && now_ < idle_since_ + history_.rules.stuck_seconds)
+    if (parties.empty() && !stayers.empty() && now_ < idle_since_ + history_.rules.stuck_seconds) {
       return false;
+    }
   }
   const auto status = static_cast<int>(status_after(SIGTERM));
   if (stayers.empty()) {
     end({Ending::Kind::left, status, "stopped by SIGTERM; run the same command to go on"});
     return false;
   }
-  if (!givers.empty())
+  if (!givers.empty()) {
     tell(list_names(names_of(givers)) + " could not hand over, and the checkpoints there stay there");
+  }
   tell(list_names(names_of(leavers)) + " left");
   for (const Member* leaver : leavers) dismiss(*leaver, {Ending::Kind::left, status, ""});
   return !has_retired_;
@@ -237,8 +242,9 @@ void Coordinator::wait(const std::string& why, int status) {
 void Coordinator::start(Members members, const std::vector<std::string>& leavers) {
   members = those_of(all(), [&](const Member& member) { return std::ranges::count(members, &member) > 0; });
   Generation& generation = history_.last;
-  if (generation.number == 0 && members.front()->report.node.endpoint.port != 0)
+  if (generation.number == 0 && members.front()->report.node.endpoint.port != 0) {
     generation.family = random_id();
+  }
   if (generation.number > 0) generation.ancestors.push_back(generation.id);
   if (generation.ancestors.size() > ancestors_kept) generation.ancestors.erase(generation.ancestors.begin());
   generation.id = random_id();
@@ -247,8 +253,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
 
   const std::vector<std::string> names = names_of(members);
   newcomers_ = names_of(those_of(members, [&](const Member& member) { return !is_holder(member); }));
-  if (!generation.job_has_begun || names.size() - newcomers_.size() < history_.holders.size())
+  if (!generation.job_has_begun || names.size() - newcomers_.size() < history_.holders.size()) {
     newcomers_.clear();
+  }
   old_holders_ = history_.holders;
   if (leavers.empty()) history_.holders = names;
   round_.emplace(members, now_);

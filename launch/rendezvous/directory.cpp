@@ -21,8 +21,9 @@ EtcdUrl parse_etcd_url(const std::string& url) {
                      url.find('@') == std::string::npos ? url : "a URL with a user's name");
   };
   EtcdUrl parsed{.uses_tls = url.starts_with("etcds://"), .job = "job"};
-  if ((!parsed.uses_tls && !url.starts_with("etcd://")) || url.find('@') != std::string::npos)
+  if ((!parsed.uses_tls && !url.starts_with("etcd://")) || url.find('@') != std::string::npos) {
     throw refusal();
+  }
   const std::string rest = url.substr(url.find("//") + 2);
   const size_t slash = rest.find('/');
   if (slash != std::string::npos && slash + 1 < rest.size()) parsed.job = rest.substr(slash + 1);

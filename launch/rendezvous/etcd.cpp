@@ -62,8 +62,9 @@ class Client {
     set(CURLOPT_WRITEDATA, &body);
     const CURLcode result = ::curl_easy_perform(curl_.get());
     Json reply = Json::parse(body, nullptr, /*allow_exceptions=*/false);
-    if (result == CURLE_OK && reply.is_object() && (reply.contains("header") || reply.contains("result")))
+    if (result == CURLE_OK && reply.is_object() && (reply.contains("header") || reply.contains("result"))) {
       return reply;
+    }
     ++server_;
     throw failure("cannot use etcd at {}: {}", server,
                   result != CURLE_OK  ? ::curl_easy_strerror(result)
@@ -132,8 +133,9 @@ class Etcd final : public Directory {
   }
 
   Advice campaign(const Endpoint& gone) {
-    if (!lease_.empty() && !client_.call("lease/keepalive", {{"ID", lease_}}).at("result").contains("TTL"))
+    if (!lease_.empty() && !client_.call("lease/keepalive", {{"ID", lease_}}).at("result").contains("TTL")) {
       lease_.clear();
+    }
     const Json held = client_.call("kv/range", {{"key", key_}}).value("kvs", Json::array());
     if (!held.empty() && held[0].at("value") == own_value_) return {.is_appointed = true};
     Json condition = {{"key", key_}, {"target", "CREATE"}, {"create_revision", "0"}};

@@ -76,8 +76,9 @@ void Rendezvous::tick() {
     for (const Node& follower : office_->followers()) acquaintances_[follower.name] = follower;
   }
   const double limit = report_.history.rules.heartbeat_seconds;
-  if (uplink_ && uplink_->silence() > limit)
+  if (uplink_ && uplink_->silence() > limit) {
     lose_coordinator(fmt::format("nothing has come from it for {} s", limit));
+  }
   if (!office_ || end_time_) return;
   look_around(*office_);
   office_->tick();
@@ -90,8 +91,9 @@ void Rendezvous::look_around(Office& office) {
   scout_.visit(advice.leads);
   std::string obstacle = heed_setbacks(office);
   if (obstacle.empty()) obstacle = advice.obstacle;
-  if (obstacle.empty() && !setup_.may_found && report_.history.last.number == 0)
+  if (obstacle.empty() && !setup_.may_found && report_.history.last.number == 0) {
     obstacle = "no job has admitted this node yet";
+  }
   office.coordinator().set_obstacle(obstacle);
   // After a freeze, the others have probably gone on, and there must be time to find them.
   office.coordinator().set_holding_back(loop_.has_stalled_within(1.5));
@@ -113,13 +115,15 @@ std::string Rendezvous::heed_setbacks(Office& office) {
     if (is_refusal && !has_taken_part_ && office.coordinator().size() <= 1) {
       obstacle = text;
       const bool would_go_alone = report_.history.rules.min_nodes == 1 && age > gathering_seconds;
-      if ((why.peer_is_established && age > 1) || would_go_alone)
+      if ((why.peer_is_established && age > 1) || would_go_alone) {
         pass_on(Ending{Ending::Kind::refused, 2, text});
+      }
     }
     // One that was here a moment ago, and has now shut its door, is dead.
     for (const auto& [name, known] : acquaintances_) {
-      if (known.endpoint == place && why.kind == Break::Kind::unreachable)
+      if (known.endpoint == place && why.kind == Break::Kind::unreachable) {
         office.coordinator().stop_awaiting(name);
+      }
     }
   }
   return obstacle;
@@ -197,8 +201,9 @@ void Rendezvous::answer(std::unique_ptr<Link> link) {
     dispatch<Upward>(
         bytes,
         [&](const Standing& theirs) {
-          if (theirs.outranks(standing()) && !theirs.is_of_another_job(standing()))
+          if (theirs.outranks(standing()) && !theirs.is_of_another_job(standing())) {
             scout_.hint(theirs.node.endpoint);
+          }
           (*place)->send(encode(Downward(standing())));
         },
         [&](const Report& report) {
@@ -215,8 +220,9 @@ void Rendezvous::pass_on(const Order& order) {
   if (std::holds_alternative<Ending>(order)) end_time_ = loop_.now();
   loop_.post([this, order, alive = std::weak_ptr(lifetime_)] {
     if (alive.expired()) return;
-    if (std::holds_alternative<Ending>(order) && office_ && !office_->coordinator().has_ended())
+    if (std::holds_alternative<Ending>(order) && office_ && !office_->coordinator().has_ended()) {
       office_->refer({});
+    }
     obey_(order);
   });
 }

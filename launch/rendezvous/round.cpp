@@ -59,8 +59,9 @@ std::optional<Round::Verdict> Round::judge(const Rules& rules, double now) const
   const bool have_all_ended = all([](const Seat& seat) { return seat.is_lost || seat.ended >= seat.ranks; });
   const Kind kind = best_.outcome.kind;
   // No rank is done before all have finished their work.
-  if (is_any_done_ && kind <= Kind::consequence)
+  if (is_any_done_ && kind <= Kind::consequence) {
     return have_all_ended || !loss_.empty() ? std::optional(Verdict()) : std::nullopt;
+  }
   if (!loss_.empty()) return Verdict{.outcome = {Kind::failure, 1, loss_}, .is_loss = true};
   if (have_all_ended && kind == Kind::stopped) return best_;
   if (first_end_ && now >= *first_end_ + patience_for(kind, rules, size())) return best_;

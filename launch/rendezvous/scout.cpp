@@ -19,8 +19,9 @@ Scout::Scout(Loop& loop, std::string source_address, Callbacks callbacks)
 void Scout::visit(const std::vector<Endpoint>& leads) {
   const double now = loop_.now();
   for (auto& [place, call] : calls_) {
-    if (call.link && call.link->silence() > answer_seconds)
+    if (call.link && call.link->silence() > answer_seconds) {
       hang_up(place, Break{Break::Kind::unreachable, "it did not answer"});
+    }
     if (call.is_hinted && !call.link) dial(place, call);
     if (!call.link && std::ranges::count(leads, place) == 0) call.setback.reset();
   }

@@ -43,8 +43,9 @@ void Coordinator::supervise(Round& round) {
   const Members leavers = those_of(all(), [](const Member& member) { return member.report.is_leaving; });
   const Members missed = those_of(
       leavers, [&](const Member& member) { return round.has(member) || member.report.node.id == own_id_; });
-  if (!missed.empty() && history_.stop_signal == 0 && !history_.traits.can_resume)
+  if (!missed.empty() && history_.stop_signal == 0 && !history_.traits.can_resume) {
     history_.stop_signal = SIGTERM;
+  }
   if (history_.stop_signal != 0) return halt(history_.stop_signal, "");
   if (std::ssize(leavers) == size()) return halt(SIGTERM, "");
   if (!missed.empty()) return halt(regroup_signal, list_names(names_of(missed)) + " is leaving");
@@ -100,13 +101,15 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
   reason_ = outcome.message;
   if (outcome.kind == Kind::hopeless && outcome.status == 2 && !had_begun && !newcomers_.empty()) {
     for (const Member* member : all()) {
-      if (std::ranges::count(newcomers_, member->name()) > 0)
+      if (std::ranges::count(newcomers_, member->name()) > 0) {
         refuse(*member, {.status = 2, .message = outcome.message});
+      }
     }
     return;
   }
-  if (outcome.kind == Kind::hopeless || !history_.traits.can_resume)
+  if (outcome.kind == Kind::hopeless || !history_.traits.can_resume) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
+  }
   if (outcome.kind == Kind::wanting) return meet_impasse(outcome);
   if (!verdict.is_loss) restart_after(verdict);
 }

@@ -70,8 +70,9 @@ void Liaison::hear(const std::string& bytes) {
 }
 
 void Liaison::forward_signals() {
-  for (signalfd_siginfo signal{}; ::read(signals_, &signal, sizeof(signal)) > 0;)
+  for (signalfd_siginfo signal{}; ::read(signals_, &signal, sizeof(signal)) > 0;) {
     send(Signal{static_cast<int>(signal.ssi_signo)});
+  }
 }
 
 }  // namespace braid

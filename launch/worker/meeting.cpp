@@ -51,8 +51,9 @@ Roll Meeting::exchange(const std::string& address) {
   std::future<Addresses> roll = roll_.get_future();
   if (launch_.rank == 0) {
     loop_.post([this, address] { enter(0, address); });
-    if (roll.wait_for(std::chrono::seconds(patience_seconds)) == std::future_status::ready)
+    if (roll.wait_for(std::chrono::seconds(patience_seconds)) == std::future_status::ready) {
       return {0, roll.get()};
+    }
     throw failure("{} started {}, but not all have called rank 0 within {} s", launch_.name,
                   counted(launch_.world, "rank"), patience_seconds);
   }
@@ -110,8 +111,9 @@ std::optional<Break> Meeting::call(const Door& door, const std::string& address)
 void Meeting::abandon(int rank) const {
   if (is_adjourned_) return;
   std::fflush(stdout);
-  if (launch_.rank == 0 || launch_.rank == 1)
+  if (launch_.rank == 0 || launch_.rank == 1) {
     std::fputs(line_for_user(fmt::format("rank {} has gone, so the others stop", rank)).c_str(), stderr);
+  }
   std::_Exit(static_cast<int>(ExitStatus::failed));
 }
 

@@ -62,8 +62,9 @@ Outcome::Kind kind_of(const std::exception& error) {
   if (is_a<PeerFailure>(error)) return Outcome::Kind::consequence;
   if (status > status_after(0)) return Outcome::Kind::stopped;
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) return Outcome::Kind::wanting;
-  if (is_a<Diverged>(error) || is_a<Ruined>(error) || status == ExitStatus::bad_input)
+  if (is_a<Diverged>(error) || is_a<Ruined>(error) || status == ExitStatus::bad_input) {
     return Outcome::Kind::hopeless;
+  }
   return Outcome::Kind::failure;
 }
 

@@ -91,8 +91,9 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
         "aside.",
         where, search_.passed_over, remedy);
   }
-  if (!reported)
+  if (!reported) {
     return fmt::format("the job has saved, but there is no checkpoint in {}.\n  {}.", where, remedy);
+  }
   return fmt::format(
       "the metrics in {} say that step {} was saved, but there is no checkpoint in {}.\n  {}, or correct "
       "checkpoint.dir. To train from step 0, add --restart, or set another output.dir.",

@@ -16,8 +16,9 @@ TEST(Codec, AMessageComesBackWholeOrNotAtAll) {
   EXPECT_EQ(back.standby.value_or(Standby()).addresses, std::vector{std::string("\0a", 2)});
   EXPECT_EQ(back.history.failures, report.history.failures);
   EXPECT_EQ(encode(Upward(back)), bytes);
-  for (size_t length = 0; length < bytes.size(); ++length)
+  for (size_t length = 0; length < bytes.size(); ++length) {
     EXPECT_FALSE(decode<Upward>(bytes.substr(0, length)));
+  }
   EXPECT_FALSE(decode<std::vector<std::string>>(std::string(64, '\xff')));
 }
 

@@ -51,8 +51,9 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
 
   void list_hosts(int count, const Rules& rules) {
     rules_ = rules;
-    for (int index = 0; index < count; ++index)
+    for (int index = 0; index < count; ++index) {
       hosts_.push_back({name_of(index), "", {name_of(index), port}, index});
+    }
   }
 
   void add(int index, const std::string& token = "token") {

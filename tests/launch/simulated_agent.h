@@ -37,11 +37,13 @@ class SimulatedAgent {
     if (const auto* notice = std::get_if<Notice>(&order)) notices_ += notice->text + "\n";
     if (const auto* ending = std::get_if<Ending>(&order)) ending_ = *ending;
     if (const auto* view = std::get_if<View>(&order)) {
-      if (view->history.last.number >= report_.history.last.number || !view->running.empty())
+      if (view->history.last.number >= report_.history.last.number || !view->running.empty()) {
         report_.history = view->history;
+      }
       report_.is_working &= view->running == report_.generation;
-      if (report_.is_working && view->halt != 0)
+      if (report_.is_working && view->halt != 0) {
         report_.outcomes = {{Outcome::Kind::stopped, 128 + view->halt}};
+      }
     }
     if (const auto* start = std::get_if<Start>(&order)) {
       start_ = *start;
