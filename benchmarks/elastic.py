@@ -159,7 +159,7 @@ EVENTS: dict[str, Callable[[Command], float]] = {
 
 def rendezvous_alone() -> Iterator[tuple[str, float]]:
     with tempfile.NamedTemporaryFile() as report:
-        program = runs.BRAID.parent.parent / "tests" / "rendezvous_tests"
+        program = runs.BRAID.parent / "rendezvous_tests"
         flags = ["--gtest_filter=*Hundreds*", f"--gtest_output=json:{report.name}"]
         subprocess.run([program, *flags], check=True, stdout=subprocess.DEVNULL)
         for case in json.load(report)["testsuites"][0]["testsuite"]:

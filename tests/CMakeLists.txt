@@ -87,7 +87,7 @@ add_subdirectory(simulated_gpu)
 # The sources that stand in for a missing back end must compile too.
 add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rendezvous/etcd_absent.cpp
             ../parallel/comm/mpi_absent.cpp)
-target_link_libraries(stand_ins PRIVATE braid_parallel)
+target_link_libraries(stand_ins PRIVATE braid_agent braid_parallel)
 braid_warnings(stand_ins)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)

@@ -28,6 +28,7 @@ void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
   });
   link->on_break([this, id](const Break& why) {
     followers_.erase(id);
+has_new_roster_ = true;
     coordinator_.lose(id, why.reason);
     decide_soon();
   });
@@ -37,7 +38,7 @@ void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
         [](const Standing& /*out of turn*/) {});
   });
   followers_[id] = {std::move(link), report};
-  sent_roster_.clear();
+  has_new_roster_ = true;
   hear(report);
 }
 
@@ -46,20 +47,25 @@ void Office::tick() {
   for (auto& [id, follower] : followers_) {
     const bool is_silent = follower.link->silence() > limit;
     if (std::exchange(follower.is_silent, is_silent) == is_silent) continue;
+has_new_roster_ = true;
     if (is_silent) {
       coordinator_.lose(id, fmt::format("nothing has come from it for {} s", limit));
     } else {
       coordinator_.hear(follower.report, loop_.now());
     }
   }
+  share_roster();
+  coordinator_.decide(loop_.now());
+}
+
+void Office::share_roster() {
+  if (!std::exchange(has_new_roster_, false)) return;
   Roster roster = followers();
   if (own_node_) roster.push_back(*own_node_);
-  if (const std::string bytes = encode(Downward(roster)); std::exchange(sent_roster_, bytes) != bytes) {
-    for (const auto& [id, follower] : followers_) {
-      if (!follower.is_silent) follower.link->send(bytes);
-    }
+  const std::string bytes = encode(Downward(roster));
+  for (const auto& [id, follower] : followers_) {
+    if (!follower.is_silent) follower.link->send(bytes);
   }
-  coordinator_.decide(loop_.now());
 }
 
 void Office::send_heartbeats() {
@@ -81,6 +87,8 @@ Roster Office::followers() const {
 }
 
 void Office::send(const std::string& id, const Order& order) {
+  // Those that train together must know where to find each other, however soon this node dies.
+  if (std::holds_alternative<Start>(order)) share_roster();
   if (id == own_id_) return obey_(order);
   if (followers_.contains(id)) followers_.at(id).link->send(encode(Downward(order)));
 }

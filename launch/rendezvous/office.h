@@ -37,6 +37,7 @@ class Office {
 
   void send(const std::string& id, const Order& order);
   void broadcast(const Order& order);
+  void share_roster();
   void decide_soon();
 
   Loop& loop_;
@@ -45,7 +46,7 @@ class Office {
   Coordinator coordinator_;
   std::map<std::string, Follower> followers_;  // By node id.
   std::optional<Node> own_node_;
-  std::string sent_roster_;
+  bool has_new_roster_ = false;
   Subscription decision_;
 };
 

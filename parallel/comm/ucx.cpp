@@ -1,15 +1,26 @@
 #include <ucp/api/ucp.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <deque>
 
 #include "parallel/comm/transports.h"
+#include "support/machine.h"
 
 namespace braid {
 namespace {
 
 void check(ucs_status_t status, const char* action) {
   if (status != UCS_OK) throw failure("UCX could not {}: {}", action, ucs_status_string(status));
+}
+
+// UCX warns of any setting that none of the chosen transports reads.
+bool may_share_memory() {
+  const std::string choice = environment_variable("UCX_TLS").value_or("");
+  return choice.starts_with('^') ||
+         std::ranges::any_of(std::array{"all", "sm", "shm", "mm", "posix", "sysv", "xpmem"},
+                             [&](const char* name) { return choice.find(name) != std::string::npos; });
 }
 
 class Ucx final : public ProcessWire {
@@ -19,7 +30,7 @@ class Ucx final : public ProcessWire {
     // failures.
     ::setenv("UCX_TLS", venue.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
     if (!venue.host.empty()) ::setenv("UCX_NET_DEVICES", venue.interface.c_str(), /*replace=*/0);
-    ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
+    if (may_share_memory()) ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     check(ucp_init(&features, nullptr, &context_), "start");
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,

@@ -66,7 +66,7 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
                           .token = token,
                           .url = url_,
                           .hosts = is_guest ? Roster() : hosts_,
-                          .seeds = is_guest ? std::vector{hosts_.back().endpoint} : std::vector<Endpoint>(),
+                          .seeds = is_guest ? std::vector{hosts_[1].endpoint} : std::vector<Endpoint>(),
                           .history = {rules_},
                           .may_found = !is_guest});
   }

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from cluster import TOKEN, braid_processes
+from cluster import TOKEN, braid_processes, wait_until
 from conftest import BRAID, run
 
 
@@ -84,8 +84,7 @@ def test_the_token_stays_out_of_sight_and_only_the_jobs_addresses_listen(busy):
     for process, name in processes.items():
         assert TOKEN.encode() not in Path(f"/proc/{process}/cmdline").read_bytes()
         assert name == "braid" or TOKEN.encode() not in Path(f"/proc/{process}/environ").read_bytes()
-    files = list(busy.job.folder.glob("node-*/out/logs/*"))
-    assert files
+    files = wait_until(lambda: list(busy.job.folder.glob("node-*/out/logs/*")), "the logs")
     assert not any(TOKEN in file.read_text() for file in files)
     agents = [node.process.pid for node in busy.nodes.values()]
     assert listening_sockets(agents) == {(busy.address(index), busy.port) for index in (0, 1)}

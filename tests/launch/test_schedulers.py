@@ -42,9 +42,12 @@ def slurm(cluster, switch, monkeypatch):
     folder = cluster.job.folder / "slurm"
     folder.mkdir()
     (folder / "slurm.conf").write_text(SLURM.format(folder=folder, server=SERVER))
+    # Naming a plug-in, which nothing here uses, keeps the daemons from looking for the machine's cgroups.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     cluster.serve([controller, "-D"]).await_words("Running as primary controller")
     for index in (0, 1):
+        (folder / f"n{index}").mkdir()
         # Its steps leave the process group, but not the namespace.
         cluster.serve(["unshare", "--pid", "--kill-child", "--mount-proc", daemon, "-D"], index)
     idle = [*switch.enter(SERVER), "sinfo", "--noheader", "--Node", "--format=%t"]
