@@ -226,16 +226,24 @@ struct Listener::State : std::enable_shared_from_this<State> {
       : loop(its_loop), acceptor(loop.context()), callbacks(std::move(its_callbacks)) {}
 
   void keep_accepting() {
-    acceptor.async_accept([weak = weak_from_this()](const std::error_code& error, tcp::socket socket) {
+    acceptor.async_wait(tcp::acceptor::wait_read, [weak = weak_from_this()](const std::error_code& /*none*/) {
       const auto self = weak.lock();
       if (!self) return;
-      if (!error) self->examine(std::move(socket));
-      // A flood must use up neither the descriptors nor the room for honest callers.
-      if (!self->unproved.empty() && (error || self->unproved.size() > most_unproved_links)) {
-        self->unproved.pop_front();
-      }
+      self->accept_all();
       self->keep_accepting();
     });
+  }
+
+  // When a coordinator dies, all nodes call on the next at once.
+  void accept_all() {
+    std::error_code error;
+    for (size_t count = 0; !error && count < most_unproved_links; ++count) {
+      tcp::socket socket = acceptor.accept(error);
+      if (error == asio::error::would_block) return;
+      if (!error) examine(std::move(socket));
+      // A flood must use up neither the descriptors nor the room for honest callers.
+      if (!unproved.empty() && (error || unproved.size() > most_unproved_links)) unproved.pop_front();
+    }
   }
 
   void examine(tcp::socket socket) {
@@ -279,6 +287,7 @@ Listener::Listener(Loop& loop, const Endpoint& place, Callbacks callbacks)
         place.text());
   }
   close_on_exec(state_->acceptor.native_handle());
+  state_->acceptor.non_blocking(true);
   state_->keep_accepting();
 }
 

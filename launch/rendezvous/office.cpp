@@ -3,6 +3,12 @@
 #include "launch/net/codec.h"
 
 namespace braid {
+namespace {
+
+// The cost of a roster grows as the square of its size, so a large one goes out less often.
+constexpr double roster_seconds_per_node = 0.005;
+
+}  // namespace
 
 Office::Office(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey)
     : loop_(loop),
@@ -28,7 +34,7 @@ void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
   });
   link->on_break([this, id](const Break& why) {
     followers_.erase(id);
-has_new_roster_ = true;
+    has_new_roster_ = true;
     coordinator_.lose(id, why.reason);
     decide_soon();
   });
@@ -47,20 +53,21 @@ void Office::tick() {
   for (auto& [id, follower] : followers_) {
     const bool is_silent = follower.link->silence() > limit;
     if (std::exchange(follower.is_silent, is_silent) == is_silent) continue;
-has_new_roster_ = true;
+    has_new_roster_ = true;
     if (is_silent) {
       coordinator_.lose(id, fmt::format("nothing has come from it for {} s", limit));
     } else {
       coordinator_.hear(follower.report, loop_.now());
     }
   }
-  share_roster();
+  if (loop_.now() >= roster_due_) share_roster();
   coordinator_.decide(loop_.now());
 }
 
 void Office::share_roster() {
   if (!std::exchange(has_new_roster_, false)) return;
   Roster roster = followers();
+  roster_due_ = loop_.now() + roster_seconds_per_node * static_cast<double>(roster.size());
   if (own_node_) roster.push_back(*own_node_);
   const std::string bytes = encode(Downward(roster));
   for (const auto& [id, follower] : followers_) {

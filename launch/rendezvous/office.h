@@ -47,6 +47,7 @@ class Office {
   std::map<std::string, Follower> followers_;  // By node id.
   std::optional<Node> own_node_;
   bool has_new_roster_ = false;
+  double roster_due_ = 0;
   Subscription decision_;
 };
 

@@ -8,7 +8,9 @@ namespace braid {
 namespace {
 
 // Hundreds of nodes may be looking at once, and the first few leads are nearly always enough.
-constexpr int calls_per_visit = 3;
+constexpr int calls_at_once = 3;
+// A call that takes longer is probably to a frozen node, and makes room for another.
+constexpr double prompt_seconds = 0.5;
 constexpr double answer_seconds = 6;
 
 }  // namespace
@@ -25,12 +27,15 @@ void Scout::visit(const std::vector<Endpoint>& leads) {
     if (call.is_hinted && !call.link) dial(place, call);
     if (!call.link && std::ranges::count(leads, place) == 0) call.setback.reset();
   }
-  int budget = calls_per_visit;
+  auto pending = std::ranges::count_if(calls_, [](const auto& entry) {
+    return entry.second.link && entry.second.link->silence() < prompt_seconds;
+  });
   for (const Endpoint& place : leads) {
+    if (pending >= calls_at_once) break;
     Call& call = calls_[place];
     if (call.link || now < call.due) continue;
     dial(place, call);
-    if (--budget == 0) break;
+    ++pending;
   }
 }
 
