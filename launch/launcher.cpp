@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <set>
 
 #include "launch/agent/service.h"
@@ -25,6 +26,7 @@ constexpr int default_restarts = 5;
 void prepare_process() {
   if (environment_variable(early_start_variable)) ::unsetenv(memory_hooks_variable);
   ::unsetenv(early_start_variable);
+  std::signal(SIGHUP, SIG_IGN);  // A job outlives its terminal. The workers inherit this.
   // A coordinator has a socket for each node, and an agent several descriptors for each rank.
   if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
     limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
@@ -181,6 +183,11 @@ int launch_on_hosts(const LaunchOptions& options) {
   Courier courier{.uses_srun = !options.hostfile};
   if (!options.ssh_command.empty()) courier.ssh = split_at(options.ssh_command, " ");
   std::erase(courier.ssh, "");
+  if (!courier.uses_srun && !std::ranges::all_of(hosts, names_this_machine, &Host::name) &&
+      (courier.ssh.empty() || !is_runnable(courier.ssh.front()))) {
+    throw bad_input("cannot run {:?} to reach the hosts; install it, or give --ssh-command or --no-ssh",
+                    courier.ssh.empty() ? "" : courier.ssh.front());
+  }
   assignment.directory = std::filesystem::current_path();
   // Others can join an elastic job only if they can learn its token.
   const bool needs_known_token = environment_variable(token_variable) || courier.uses_srun;
@@ -222,6 +229,9 @@ bool LaunchOptions::is_for_one_of_many() const {
 
 int launch(const LaunchOptions& options) {
   prepare_process();
+  if (const std::string& first = options.command.front(); first.starts_with('-') && first != "--version") {
+    throw bad_input("launch has no flag {}; see `braid launch --help`", first);
+  }
   if (options.hostfile || takes_hosts_from_slurm(options)) return launch_on_hosts(options);
   refuse_flags({{"--include", !options.filter.include.empty()},
                 {"--exclude", !options.filter.exclude.empty()},
@@ -236,7 +246,9 @@ int launch(const LaunchOptions& options) {
                 {"--master-port", options.master_port.has_value()},
                 {"--address", !options.address.empty()}},
                "needs --hostfile or --master-addr");
-  if (!options.ranks) throw bad_input("-n is required, or else --hostfile or --master-addr; see --help");
+  if (!options.ranks) {
+    throw bad_input("-n is required, or else --hostfile or --master-addr, before the command; see --help");
+  }
   return serve_user(common_assignment(options, {}, /*is_local=*/true));
 }
 

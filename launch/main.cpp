@@ -1,4 +1,6 @@
 // The command line.
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
@@ -123,12 +125,14 @@ int refuse(const std::string& message) {
 int run_train(const JobArguments& arguments, StartOptions start) {
   std::optional<Job> early;
   const auto check = [&](const Briefing& briefing) {
-    Job& job = early.emplace(read_job(arguments.file, arguments.assignments));
+    const std::string text = briefing.job_text.empty() ? read_text(arguments.file) : briefing.job_text;
+    Job& job = early.emplace(parse_job(text, arguments.file, arguments.assignments));
     job.start = start;
     if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
     return Findings{{briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
                      job.checkpoint.has_value(), job.checkpoint && job.checkpoint->is_node_local},
-                    job.output_dir / "logs"};
+                    job.output_dir / "logs",
+                    text};
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;
@@ -232,6 +236,11 @@ int run(int argc, char** argv) {
     }
   } catch (const CLI::Success& request) {
     return app.exit(request);
+  } catch (const CLI::ExtrasError& /*names the program again*/) {
+    return refuse(fmt::format(
+        "these words were not expected: {}; see --help{}", fmt::join(app.remaining(true), " "),
+        detect_launch().kind == Launch::Kind::braid ? ". The flags of `braid launch` go before its command"
+                                                    : ""));
   } catch (const CLI::ParseError& error) {
     return refuse(fmt::format("{}; see --help", error.what()));
   }

@@ -161,7 +161,8 @@ Error Planner::nothing_fits() const {
     helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"
                                                                  : "a smaller model");
   }
-  const std::string source = pins_.memory_limit == use.limit ? pins_.subject("memory_limit")
+  const std::string source = pins_.memory_limit.value_or(INT64_MAX) <= use.limit
+                                 ? pins_.subject("memory_limit")
                              : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
                                                   : "all that its device has";
   return {ExitStatus::no_plan_fits,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <tuple>
@@ -19,12 +20,18 @@ struct Generation {
   /// The ids of the last few, whose workers have no more right to write.
   std::vector<std::string> ancestors;
   bool job_has_begun = false;  ///< These two gather the `Vitals` of all earlier workers.
-  bool job_has_saved = false;
+  int64_t saved_step = 0;
+  std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
   std::vector<std::string> leavers;
 
+  void learn(bool has_begun, int64_t step) {
+    job_has_begun |= has_begun;
+    saved_step = std::max(saved_step, step);
+  }
+  bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
   auto fields() {
-    return std::tie(number, id, reason, family, ancestors, job_has_begun, job_has_saved, leavers);
+    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, veterans, leavers);
   }
 };
 

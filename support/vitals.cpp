@@ -8,17 +8,17 @@ namespace {
 std::atomic<int64_t> marks = 0;
 std::atomic<int> waiters = 0;
 std::atomic<bool> has_begun = false;
-std::atomic<bool> has_saved = false;
+std::atomic<int64_t> saved_step = 0;
 
 }  // namespace
 
-Vitals vitals() { return {marks, waiters > 0, has_begun, has_saved}; }
+Vitals vitals() { return {marks, waiters > 0, has_begun, saved_step}; }
 
 void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
 
 void mark_begun() { has_begun = true; }
 
-void mark_saved() { has_saved = true; }
+void mark_saved(int64_t step) { saved_step = step; }
 
 WaitingForPeers::WaitingForPeers() { ++waiters; }
 

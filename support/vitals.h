@@ -10,16 +10,16 @@ struct Vitals {
   int64_t marks = 0;        ///< Counts the pieces of work that have ended.
   bool is_waiting = false;  ///< For another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
-  bool has_saved = false;   ///< It has written a checkpoint, or resumed from one.
+  int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
 
-  auto fields() { return std::tie(marks, is_waiting, has_begun, has_saved); }
+  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step); }
 };
 
 /// Any thread may call any of these, and they cost next to nothing.
 Vitals vitals();
 void mark_progress();
 void mark_begun();
-void mark_saved();
+void mark_saved(int64_t step);
 
 /// While one exists, a lack of progress is another rank's doing.
 class WaitingForPeers {

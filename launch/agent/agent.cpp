@@ -66,6 +66,7 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
   // Left to itself, NCCL chooses an interface. With the sign, it does not take the name for a prefix.
   suggest("NCCL_SOCKET_IFNAME", assignment.is_local() ? "lo" : "=" + interface.name);
   suggest("UCX_LOG_FILE", "stderr");
+  suggest("UCX_DEBUG_SIGNO", "0");  // Or a closed terminal's SIGHUP turns on its debugging output.
   if (!is_set("UCX_TLS")) suggest(memory_hooks_variable, "no");
   variables[token_variable] = std::nullopt;
   variables["BRAID_TERMINAL"] = assignment.is_on_terminal ? std::optional("1") : std::nullopt;
@@ -118,8 +119,7 @@ void Agent::adopt(const View& view) {
   const Generation known = report_.history.last;
   if (view.history.last.number >= known.number || !view.running.empty()) report_.history = view.history;
   if (report_.history.last.family == known.family) {
-    report_.history.last.job_has_begun |= known.job_has_begun;
-    report_.history.last.job_has_saved |= known.job_has_saved;
+    report_.history.last.learn(known.job_has_begun, known.saved_step);
   }
   if (working_ && view.running != report_.generation) retire(working_);
   if (working_) working_->halt(view.halt);
@@ -174,16 +174,15 @@ void Agent::tend_working_crew(Crew& crew) {
   report_.outcomes = crew.outcomes();
   report_.has_begun = vitals.has_begun;
   report_.is_still = crew.is_still(history().rules, loop_.now());
-  report_.history.last.job_has_begun |= vitals.has_begun;
-  report_.history.last.job_has_saved |= vitals.has_saved;
+  report_.history.last.learn(vitals.has_begun, vitals.saved_step);
   if (vitals.has_begun) standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
 }
 
 void Agent::tend_standby() {
   if (!standby_ && wants_standby()) {
-    standby_ =
-        std::make_unique<Crew>(surroundings_, recipe_for(assignment_, interface_),
-                               Briefing{interface_, false, assignment_.rank_counts}, assignment_.slots);
+    standby_ = std::make_unique<Crew>(surroundings_, recipe_for(assignment_, interface_),
+                                      Briefing{interface_, false, assignment_.rank_counts, job_text_},
+                                      assignment_.slots);
   }
   if (standby_) standby_->check(history().rules);
   if (const auto end = standby_ ? standby_->early_end() : std::nullopt) {
@@ -195,6 +194,7 @@ void Agent::tend_standby() {
     }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;
+  if (standby_ && job_text_.empty()) job_text_ = standby_->job_text();
 }
 
 bool Agent::wants_standby() const {

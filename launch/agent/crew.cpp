@@ -67,7 +67,7 @@ Vitals Crew::vitals() const {
   Vitals all;
   for (const Worker& worker : workers_) {
     all.has_begun |= worker.watchdog().vitals().has_begun;
-    all.has_saved |= worker.watchdog().vitals().has_saved;
+    all.saved_step = std::max(all.saved_step, worker.watchdog().vitals().saved_step);
   }
   return all;
 }

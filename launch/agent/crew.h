@@ -15,6 +15,10 @@ class Crew {
   const std::string& id() const { return id_; }
   /// Once all are ready.
   std::optional<Standby> standby() const;
+  /// As its first worker has read it. Empty until then.
+  std::string job_text() const {
+    return workers_.front().readiness().value_or(Readiness()).findings.job_text;
+  }
   /// What has ended it before it was started, if anything has.
   std::optional<Outcome> early_end() const;
 
@@ -26,7 +30,7 @@ class Crew {
   bool is_alive();
   /// In the order of their coming. Those of killed workers are left out.
   const std::vector<Outcome>& outcomes() const { return outcomes_; }
-  /// Whether any worker has begun, and has saved.
+  /// Whether any worker has begun, and what it has saved.
   Vitals vitals() const;
   bool is_still(const Rules& rules, double now) const;
 

@@ -11,7 +11,9 @@
 #include <csignal>
 
 #include "support/files.h"
+#include "support/machine.h"
 #include "support/signals.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -75,6 +77,14 @@ Variables current_variables() {
 std::string own_program() {
   static const std::string path = std::filesystem::read_symlink("/proc/self/exe");
   return path;
+}
+
+bool is_runnable(const std::string& program) {
+  if (program.find('/') != std::string::npos) return ::access(program.c_str(), X_OK) == 0;
+  return std::ranges::any_of(split_at(environment_variable("PATH").value_or("/bin:/usr/bin"), ":"),
+                             [&](const std::string& folder) {
+                               return ::access((std::filesystem::path(folder) / program).c_str(), X_OK) == 0;
+                             });
 }
 
 Process::Process(const Recipe& recipe) {

@@ -21,6 +21,9 @@ Variables current_variables();
 
 std::string own_program();
 
+/// Whether there is such a program, by its path or on the PATH.
+bool is_runnable(const std::string& program);
+
 /// A child, which is killed when this is destroyed.
 class Process {
  public:

@@ -6,6 +6,7 @@
 
 #include "launch/net/codec.h"
 #include "support/signals.h"
+#include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
@@ -15,6 +16,7 @@ constexpr double longest_pause_seconds = 30;
 // A spot machine lives on for up to two minutes after its warning.
 constexpr double leave_seconds = 150;
 constexpr double parting_seconds = 5;
+constexpr double arrival_seconds = 2;
 // A machine that shuts down signals the console and its own agent at once, and then only that node should go.
 constexpr double shutdown_seconds = 0.3;
 
@@ -45,12 +47,17 @@ class Console {
     bool is_barred = false;
     bool has_served = false;
     bool is_leaving = false;
+    bool has_reported = false;  // Its agent has got as far as the rendezvous.
+    double report_time = 0;
     std::optional<Ending> ending;
     double due = 0;
     double pause = 0;
   };
 
   const Rules& rules() const { return pattern_.history.rules; }
+  bool is_holder(const Station& station) const {
+    return std::ranges::count(pattern_.history.holders, station.node.name) > 0;
+  }
   int64_t count(bool (*test)(const Station&)) const {
     return std::ranges::count_if(stations_, [&](const auto& entry) { return test(entry.second); });
   }
@@ -69,10 +76,7 @@ class Console {
   void set_hosts(const std::vector<Host>& hosts) {
     pattern_.hosts = roster_of(hosts, pattern_.node.endpoint.port);
     for (auto& [name, station] : stations_) {
-      const bool is_listed = std::ranges::count(hosts, name, &Host::name) > 0;
-      if (std::exchange(station.is_listed, is_listed) && !is_listed && station.outpost) {
-        station.outpost->instruct(Leave());
-      }
+      station.is_listed = std::ranges::count(hosts, name, &Host::name) > 0;
     }
     for (Node& node : pattern_.hosts) {
       Station& station = stations_[node.name];
@@ -84,11 +88,25 @@ class Console {
     instruct_all(pattern_.hosts);
   }
 
+  // If every host has been replaced, the old ones stay until a new one can take their state.
+  void send_off_unlisted() {
+    const bool has_heir = std::ranges::any_of(stations_, [&](const auto& entry) {
+      const Station& each = entry.second;
+      return each.is_listed && each.outpost && each.has_reported &&
+             loop_.now() > each.report_time + arrival_seconds;
+    });
+    for (auto& [name, station] : stations_) {
+      if (station.is_listed || !station.outpost || station.is_leaving || !has_heir) continue;
+      station.is_leaving = true;
+      station.outpost->instruct(Leave());
+    }
+  }
+
   void follow_edits() {
     try {
       const auto hosts = hostfile_ ? hostfile_->poll() : std::nullopt;
       if (!hosts) return;
-      say(fmt::format("the hostfile has changed, and now lists {}", hosts->size()), 0);
+      say(fmt::format("the hostfile has changed, and now lists {}", counted(std::ssize(*hosts), "host")), 0);
       // One that is put back is tried at once.
       for (auto& [name, station] : stations_) {
         if (!station.is_listed) station.is_barred = false, station.due = 0;
@@ -116,13 +134,17 @@ class Console {
 
   void hear(Station& station, const Bulletin& bulletin) {
     const auto take_history = [&](const History& history) {
-      station.has_served |= std::ranges::count(history.holders, station.node.name) > 0 &&
-                            history.last.number > pattern_.history.last.number - 1;
-      if (history.last.number >= pattern_.history.last.number) pattern_.history = history;
+      if (!std::exchange(station.has_reported, true)) station.report_time = loop_.now();
+      if (history.last.number < pattern_.history.last.number) return;
+      pattern_.history = history;
+      station.has_served |= is_holder(station);
     };
     const auto take_ending = [&](const Ending& ending) {
       station.ending = ending;
-      if (ending.kind == Ending::Kind::job) end(ending);
+      // An agent that is out of touch stops at once, while the rest may need long to save.
+      const bool may_be_early = stop_signal_ != 0 && station.has_reported &&
+                                pattern_.history.last.number > 0 && !is_holder(station);
+      if (ending.kind == Ending::Kind::job && !may_be_early) end(ending);
     };
     std::visit(
         codec::Overloads{take_history, take_ending, [&](const Leave& /*news*/) { station.is_leaving = true; },
@@ -140,29 +162,42 @@ class Console {
 
   void open(Station& station) {
     Assignment assignment = pattern_;
+    for (const auto& [name, other] : stations_) {
+      if (!other.is_listed && other.outpost) assignment.hosts.push_back(other.node);
+    }
     assignment.node = station.node;
     assignment.slots = station.host.slots;
     assignment.devices = station.host.devices;
-    station.is_leaving = false;
+    station.is_leaving = station.has_reported = false;
     station.ending.reset();
     station.outpost =
         std::make_unique<Outpost>(loop_, output_, courier_, assignment,
                                   [this, &station](const Bulletin& bulletin) { hear(station, bulletin); });
   }
 
-  void close(Station& station, const std::string& account) {
-    const bool has_answered = std::exchange(station.outpost, {})->has_answered();
+  void close(Station& station, std::string account) {
+    // An agent outlives its ssh, and then has the port that its successor needs.
+    if (station.has_served && !station.has_reported && station.ending) {
+      account = station.ending->message;
+      station.ending.reset();
+    }
+    station.outpost.reset();
     station.pause = std::clamp(loop_.now() > station.due + longest_pause_seconds ? 0 : 2 * station.pause, 1.0,
                                longest_pause_seconds);
     station.due = loop_.now() + station.pause;
     if (ending_) return;
     const Ending ending = station.ending.value_or(
         Ending{Ending::Kind::job, 1,
-               fmt::format("{} {}: {}", has_answered ? "lost touch with" : "cannot start an agent on",
+               fmt::format("{} {}: {}", station.has_reported ? "lost touch with" : "cannot start an agent on",
                            station.node.name, account)});
     if (ending.kind == Ending::Kind::left && station.is_listed) station.due = loop_.now() + leave_seconds;
     station.is_barred = ending.kind == Ending::Kind::refused && !station.has_served;
-    if (station.ending || !last_ending_) last_ending_ = ending;
+    // A node that has left the others at work has no message.
+    if (!ending.message.empty() &&
+        (station.ending || !last_ending_ || loop_.now() > last_ending_time_ + parting_seconds)) {
+      last_ending_ = ending;
+      last_ending_time_ = loop_.now();
+    }
     // A job of a fixed size, or one with bad input, should fail now and not after a long wait.
     const bool is_short =
         count([](const Station& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
@@ -193,8 +228,7 @@ class Console {
         close(station, *account);
       }
     }
-    const bool is_manned =
-        count([](const Station& each) { return each.outpost && each.outpost->has_answered(); }) > 0;
+    const bool is_manned = count([](const Station& each) { return each.outpost && each.has_reported; }) > 0;
     if (is_manned) manned_time_ = now;
     if (!is_manned) consider_giving_up(now);
     if (pattern_.history.last.number > 0) {
@@ -203,9 +237,12 @@ class Console {
       }
     }
     if (ending_) {
-      if (!is_manned || now > end_time_ + parting_seconds) loop_.stop();
+      // An agent that is only starting must hear of the end too, or it would go on alone.
+      const bool is_any_open = count([](const Station& each) { return each.outpost != nullptr; }) > 0;
+      if (!is_any_open || now > end_time_ + parting_seconds) loop_.stop();
       return;
     }
+    send_off_unlisted();
     for (auto& [name, station] : stations_) {
       if (!station.outpost && station.is_listed && !station.is_barred && stop_signal_ == 0 &&
           now >= station.due) {
@@ -240,6 +277,7 @@ class Console {
   int stop_signal_ = 0;
   double manned_time_ = 0;
   std::optional<Ending> last_ending_;
+  double last_ending_time_ = 0;
   std::optional<Ending> ending_;
   double end_time_ = 0;
 };

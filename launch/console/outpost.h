@@ -23,8 +23,6 @@ class Outpost {
           std::function<void(const Bulletin&)> hear);
 
   void instruct(const Instruction& instruction);
-  /// Whether the agent itself has been heard from.
-  bool has_answered() const { return has_answered_; }
   /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
   std::optional<std::string> check();
 

@@ -282,8 +282,9 @@ Listener::Listener(Loop& loop, const Endpoint& place, Callbacks callbacks)
       throw bad_input("cannot listen on {}: {}", place.text(), error.code().message());
     }
     throw bad_input(
-        "cannot listen on {}, as that port is in use. Stop what is using it, or give all of this job's "
-        "nodes another --master-port",
+        "cannot listen on {}, as that port is in use. If an earlier launch of this job is still running, "
+        "SIGUSR1 to any of its agents saves and stops it. Otherwise give all of this job's nodes another "
+        "--master-port",
         place.text());
   }
   close_on_exec(state_->acceptor.native_handle());

@@ -60,8 +60,7 @@ void Coordinator::absorb(const History& theirs) {
     history_ = theirs;
   }
   if (theirs.last.family != history_.last.family) return;
-  history_.last.job_has_begun |= theirs.last.job_has_begun;
-  history_.last.job_has_saved |= theirs.last.job_has_saved;
+  history_.last.learn(theirs.last.job_has_begun, theirs.last.saved_step);
 }
 
 void Coordinator::lose(const std::string& id, const std::string& how) {
@@ -151,8 +150,12 @@ void Coordinator::prepare() {
     return end({.status = static_cast<int>(status_after(signal)),
                 .message = fmt::format("stopped by {} while no step was running", stop_signal_name(signal))});
   }
-  if (history_.last.number > 0 && !history_.traits.can_resume) return end({.status = 1, .message = reason_});
+  const bool is_spent = history_.last.number > 0 && !history_.traits.can_resume;
+  if (is_spent && members_.contains(own_id_) && is_holder(members_.at(own_id_))) {
+    return end({.status = 1, .message = reason_});
+  }
   if (!see_leavers_off() || is_holding_back_ || is_standing_down_) return;
+  if (is_spent) return wait("the job has begun without these nodes, and keeps no checkpoints");
   if (!obstacle_.empty()) return wait(obstacle_);
   const Members present = available();
   if (std::ssize(present) < rules.min_nodes) {
@@ -195,7 +198,7 @@ void Coordinator::prepare() {
 bool Coordinator::see_leavers_off() {
   const Members leavers = those_of(all(), [](const Member& member) { return member.report.is_leaving; });
   if (leavers.empty()) return true;
-  const bool has_state = history_.traits.is_node_local && history_.last.job_has_begun;
+  const bool has_state = history_.traits.is_node_local && history_.last.number > 0;
   const Members givers =
       those_of(leavers, [&](const Member& member) { return has_state && is_holder(member); });
   const Members stayers = available();
@@ -252,10 +255,6 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   generation.leavers = leavers;
 
   const std::vector<std::string> names = names_of(members);
-  newcomers_ = names_of(those_of(members, [&](const Member& member) { return !is_holder(member); }));
-  if (!generation.job_has_begun || names.size() - newcomers_.size() < history_.holders.size()) {
-    newcomers_.clear();
-  }
   old_holders_ = history_.holders;
   if (leavers.empty()) history_.holders = names;
   round_.emplace(members, now_);
@@ -272,8 +271,8 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   if (!leavers.empty()) {
     tell("moving the checkpoints off " + list_names(leavers));
   } else if (!generation.family.empty()) {
-    const std::vector<std::string> spares = names_of(
-        those_of(all(), [&](const Member& member) { return member.is_ready() && !round_->has(member); }));
+    for (Member* member : all()) member->is_known_spare = member->is_ready() && !round_->has(*member);
+    const std::vector<std::string> spares = names_of(those_of(all(), &Member::is_known_spare));
     tell(fmt::format("generation {}: {} on {}{}", generation.number,
                      counted(std::ssize(order.addresses), "rank"), list_names(names),
                      spares.empty() ? "" : "; spare: " + list_names(spares)));
@@ -301,8 +300,9 @@ void Coordinator::dismiss(const Member& member, const Ending& ending) {
 // Bad input is not waited out, so a job that cannot start without the node ends with it.
 void Coordinator::refuse(const Member& member, Ending ending) {
   ending.kind = Ending::Kind::refused;
-  if (size() == 1 && member.report.node.id == own_id_) return end(ending);
+  if (size() == 1 && member.report.node.id == own_id_ && !member.report.standby) return end(ending);
   ending.message = fmt::format("node {} cannot take part: {}", member.name(), ending.message);
+  if (size() == 1 && member.report.node.id == own_id_) return end(ending);
   const size_t others = members_.size() - members_.count(member.report.node.id) + awaited_.size();
   if (history_.last.number == 0 && host_count_ > 0 && std::cmp_less(others, history_.rules.min_nodes)) {
     return end({Ending::Kind::job, ending.status, ending.message});

@@ -53,6 +53,7 @@ class Coordinator {
 
   Members all();
   Members available();
+  Members last_started();
   Members choose(Members candidates) const;
   bool is_holder(const Member& member) const;
   bool is_set_aside(const Member& member) const;
@@ -66,6 +67,8 @@ class Coordinator {
   void halt(int signal, const std::string& reason);
   void conclude(const Round::Verdict& verdict, bool had_begun);
   void conclude_handover(const Round::Verdict& verdict);
+  bool blames_newcomers(const Round::Verdict& verdict);
+  bool count_failure(const std::string& node);
   void restart_after(const Round::Verdict& verdict);
   void meet_impasse(const Outcome& outcome);
 
@@ -96,8 +99,7 @@ class Coordinator {
   std::string obstacle_;
   std::string reason_;  // For the next generation.
   std::optional<Round> round_;
-  std::vector<std::string> newcomers_;    // Of a round that has all the nodes of the one before.
-  std::vector<std::string> old_holders_;  // Those of the one before.
+  std::vector<std::string> old_holders_;  // Those of the round before.
   std::optional<Impasse> impasse_;
   int halt_ = 0;
   bool is_holding_back_ = false;

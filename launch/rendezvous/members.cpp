@@ -45,11 +45,15 @@ Traits commonest_traits(const Members& members) {
 }
 
 Ending difference(const Traits& nodes, const Traits& jobs) {
+  const auto status = static_cast<int>(ExitStatus::bad_input);
+  if (nodes.identity.empty() != jobs.identity.empty()) {
+    return {Ending::Kind::refused, status, "it was launched with another command than the job at that port"};
+  }
   std::set<std::string> keys;
   for (const Traits* traits : {&nodes, &jobs}) {
     for (const auto& [key, value] : traits->identity) keys.insert(key);
   }
-  std::string text = "it has another job or other data, and only their paths may differ";
+  std::string text = "its job or its data differ from the running job's, in more than their paths";
   for (const std::string& key : keys) {
     const auto value_in = [&](const Traits& traits) {
       return traits.identity.contains(key) ? traits.identity.at(key) : "not set";
@@ -57,7 +61,7 @@ Ending difference(const Traits& nodes, const Traits& jobs) {
     if (value_in(nodes) == value_in(jobs)) continue;
     text += fmt::format("\n  {} is {}, where the job's is {}", key, value_in(nodes), value_in(jobs));
   }
-  return {Ending::Kind::refused, static_cast<int>(ExitStatus::bad_input), text};
+  return {Ending::Kind::refused, status, text};
 }
 
 }  // namespace braid

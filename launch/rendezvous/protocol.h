@@ -9,18 +9,20 @@ namespace braid {
 struct Standing {
   bool is_appointed = false;
   bool is_training = false;
+  int64_t saved_step = 0;
   int64_t generation = 0;
   Node node;
   std::string job;  ///< A digest of its traits, once they are settled.
 
   bool outranks(const Standing& other) const {
-    return std::tie(is_appointed, is_training, generation, other.node.seat, other.node.id) >
-           std::tie(other.is_appointed, other.is_training, other.generation, node.seat, node.id);
+    return std::tie(is_appointed, is_training, saved_step, generation, other.node.seat, other.node.id) >
+           std::tie(other.is_appointed, other.is_training, other.saved_step, other.generation, node.seat,
+                    node.id);
   }
   bool is_of_another_job(const Standing& other) const {
     return !job.empty() && !other.job.empty() && job != other.job;
   }
-  auto fields() { return std::tie(is_appointed, is_training, generation, node, job); }
+  auto fields() { return std::tie(is_appointed, is_training, saved_step, generation, node, job); }
 };
 
 /// From a node that does not coordinate, or does so no longer.

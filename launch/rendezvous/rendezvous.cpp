@@ -235,7 +235,11 @@ Credentials Rendezvous::credentials() const { return {setup_.token, report_.hist
 
 Standing Rendezvous::standing() const {
   const History& history = office_ ? office_->coordinator().history() : report_.history;
-  return {is_appointed_, office_ && office_->coordinator().is_training(), history.last.number, node(),
+  return {is_appointed_,
+          office_ && office_->coordinator().is_training(),
+          history.last.saved_step,
+          history.last.number,
+          node(),
           history.last.number > 0 ? sign("", encode(history.traits)) : ""};
 }
 

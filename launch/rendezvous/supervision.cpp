@@ -20,6 +20,10 @@ constexpr double forgiveness_seconds = 600;
 // Nodes often come together, and one pause can then serve them all.
 constexpr double company_seconds = 1;
 
+std::string as_subject(const Members& members) {
+  return list_names(names_of(members)) + (members.size() == 1 ? " is" : " are");
+}
+
 }  // namespace
 
 bool Coordinator::is_set_aside(const Member& member) const {
@@ -27,7 +31,12 @@ bool Coordinator::is_set_aside(const Member& member) const {
   return failures != history_.failures.end() && failures->second >= failures_to_set_aside;
 }
 
+Members Coordinator::last_started() {
+  return those_of(all(), [&](const Member& member) { return member.started == history_.last.id; });
+}
+
 void Coordinator::supervise(Round& round) {
+  if (round.has_begun()) history_.last.veterans = history_.holders;
   if (const auto verdict = round.judge(history_.rules, now_)) return conclude(*verdict, round.has_begun());
   if (round.has_begun() && history_.last.leavers.empty()) {
     waiting_since_.reset();
@@ -48,7 +57,7 @@ void Coordinator::supervise(Round& round) {
   }
   if (history_.stop_signal != 0) return halt(history_.stop_signal, "");
   if (std::ssize(leavers) == size()) return halt(SIGTERM, "");
-  if (!missed.empty()) return halt(regroup_signal, list_names(names_of(missed)) + " is leaving");
+  if (!missed.empty()) return halt(regroup_signal, as_subject(missed) + " leaving");
   for (const Member* spare : leavers) {
     tell(spare->name() + " left");
     dismiss(*spare, {Ending::Kind::left, static_cast<int>(status_after(SIGTERM)), ""});
@@ -59,14 +68,18 @@ void Coordinator::supervise(Round& round) {
   const Members outside = those_of(
       available(), [&](const Member& member) { return !round.has(member) && !is_set_aside(member); });
   const Members joiners = those_of(outside, &Member::is_ready);
-  if (joiners.empty() || round.size() >= history_.rules.max_nodes) return newcomer_since_.reset();
+  const bool is_full = round.size() >= history_.rules.max_nodes;
+  for (Member* spare : is_full ? joiners : Members()) {
+    if (!std::exchange(spare->is_known_spare, true)) tell(spare->name() + " waits as a spare");
+  }
+  if (joiners.empty() || is_full) return newcomer_since_.reset();
   const double since = newcomer_since_.value_or(now_);
   newcomer_since_ = since;
   // The pause is short only if the next workers are waiting already.
   const bool are_all_prepared =
       std::ranges::all_of(all(), [](const Member* member) { return member->report.standby.has_value(); });
   if (round.has_begun() && (are_all_prepared || now_ > since + company_seconds)) {
-    halt(regroup_signal, list_names(names_of(joiners)) + " is joining");
+    halt(regroup_signal, as_subject(joiners) + " joining");
   }
 }
 
@@ -77,7 +90,7 @@ void Coordinator::halt(int signal, const std::string& reason) {
 }
 
 void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
-  const Outcome& outcome = verdict.outcome;
+  Outcome outcome = verdict.outcome;
   const int halt = std::exchange(halt_, 0);
   if (!history_.last.leavers.empty()) conclude_handover(verdict);
   round_.reset();
@@ -90,6 +103,11 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
   }
   const bool is_stop = halt != 0 && halt != regroup_signal;
   if (outcome.kind == Kind::stopped && !is_stop) return;
+  if (outcome.kind == Kind::stopped && outcome.message.empty() && !history_.last.family.empty()) {
+    outcome.message =
+        fmt::format("stopped by {}, with nothing {}", stop_signal_name(halt),
+                    history_.traits.can_resume ? "new to save" : "saved, as the job keeps no checkpoints");
+  }
   if (outcome.kind == Kind::stopped && history_.stop_signal == 0) {
     // Every node was leaving, though one may have come since.
     if (!available().empty()) return;
@@ -99,14 +117,7 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
   }
   reason_ = outcome.message;
-  if (outcome.kind == Kind::hopeless && outcome.status == 2 && !had_begun && !newcomers_.empty()) {
-    for (const Member* member : all()) {
-      if (std::ranges::count(newcomers_, member->name()) > 0) {
-        refuse(*member, {.status = 2, .message = outcome.message});
-      }
-    }
-    return;
-  }
+  if (!had_begun && blames_newcomers(verdict)) return;
   if (outcome.kind == Kind::hopeless || !history_.traits.can_resume) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
   }
@@ -124,6 +135,38 @@ void Coordinator::conclude_handover(const Round::Verdict& verdict) {
   }));
 }
 
+// A job that has trained, and cannot start again with new nodes, is not to die of them.
+bool Coordinator::blames_newcomers(const Round::Verdict& verdict) {
+  const Outcome& outcome = verdict.outcome;
+  const Generation& generation = history_.last;
+  if (verdict.is_loss || outcome.kind == Kind::wanting || generation.is_veteran(verdict.node)) return false;
+  const Members members = last_started();
+  const Members suspects = those_of(members, [&](const Member& member) {
+    return !generation.is_veteran(member.name()) && !is_set_aside(member) &&
+           (verdict.node.empty() || verdict.node == member.name());
+  });
+  const auto is_veteran = [&](const Member* member) { return generation.is_veteran(member->name()); };
+  if (suspects.empty() || std::ranges::none_of(members, is_veteran)) return false;
+  if (outcome.kind == Kind::hopeless) {
+    for (const Member* member : suspects) {
+      refuse(*member, {.status = outcome.status, .message = outcome.message});
+    }
+    return true;
+  }
+  tell(fmt::format("the job could not start with {}: {}", list_names(names_of(suspects)), outcome.message));
+  for (const Member* member : suspects) count_failure(member->name());
+  return true;
+}
+
+// True if that has set the node aside.
+bool Coordinator::count_failure(const std::string& node) {
+  if (++history_.failures[node] != failures_to_set_aside) return false;
+  const std::vector<std::string> usable = names_of(available());
+  if (std::ranges::count(usable, node) > 0) return false;
+  tell(fmt::format("node {} has failed {} times, so it is set aside", node, failures_to_set_aside));
+  return true;
+}
+
 void Coordinator::restart_after(const Round::Verdict& verdict) {
   const Outcome& outcome = verdict.outcome;
   const int limit = history_.rules.max_restarts;
@@ -139,10 +182,7 @@ void Coordinator::restart_after(const Round::Verdict& verdict) {
   rest_until_ = now_ + rest;
   tell(fmt::format("{}\n  Restart {} of {} follows{}.", outcome.message, history_.restarts, limit,
                    rest > 0 ? " in " + format_clock(rest) : ""));
-  if (verdict.node.empty() || ++history_.failures[verdict.node] != failures_to_set_aside) return;
-  const std::vector<std::string> usable = names_of(available());
-  if (std::ranges::count(usable, verdict.node) > 0) return;
-  tell(fmt::format("node {} has failed {} times, so it is set aside", verdict.node, failures_to_set_aside));
+  if (verdict.node.empty() || !count_failure(verdict.node)) return;
   // The blame is found, and the other nodes have earned none.
   history_.restarts = std::max(0, history_.restarts - failures_to_set_aside);
   rest_until_ = now_;
@@ -151,8 +191,7 @@ void Coordinator::restart_after(const Round::Verdict& verdict) {
 // It is worth waiting only if other nodes may come.
 void Coordinator::meet_impasse(const Outcome& outcome) {
   Impasse impasse{outcome};
-  const auto used =
-      std::ssize(those_of(all(), [&](const Member& member) { return member.started == history_.last.id; }));
+  const auto used = std::ssize(last_started());
   for (const Member* member : all()) {
     // One that came too late for this generation, or a spare with a disk of its own, may yet help.
     const bool is_untried =
@@ -161,8 +200,11 @@ void Coordinator::meet_impasse(const Outcome& outcome) {
     if (!is_untried) impasse.tried.insert(member->report.node.id);
   }
   const bool has_spares = std::ssize(impasse.tried) < size();
-  const bool has_room = history_.last.job_has_begun ? size() < history_.rules.max_nodes : !awaited_.empty();
-  if (!has_spares && !has_room) return end({Ending::Kind::job, outcome.status, outcome.message});
+  const bool lacks_state =
+      history_.traits.is_node_local && outcome.status == static_cast<int>(ExitStatus::bad_input);
+  const bool has_hope =
+      history_.last.job_has_begun ? lacks_state || size() < history_.rules.max_nodes : !awaited_.empty();
+  if (!has_spares && !has_hope) return end({Ending::Kind::job, outcome.status, outcome.message});
   impasse_ = impasse;
 }
 

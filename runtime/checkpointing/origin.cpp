@@ -38,7 +38,7 @@ void Origin::find_checkpoint(const std::vector<std::string>& nodes) {
                          Scrutiny::every_copy);
   const std::optional<int64_t> reported = last_step_in_metrics(nodes);
   if (!search_.found) {
-    if (!asked && !reported && !job_.start.generation.job_has_saved && search_.passed_over.empty()) return;
+    if (!asked && !reported && job_.start.generation.saved_step == 0 && search_.passed_over.empty()) return;
     throw StateMissing(nothing_to_resume(reported));
   }
   const int64_t step = search_.found->manifest.progress.step;
@@ -128,7 +128,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (job_.start.restarts) reporter_.restart();
   if (search_.found) {
     reporter_.resume(progress_.step, search_.storage->path() / search_.found->name, seconds, differences_);
-    mark_saved();
+    mark_saved(progress_.step);
   }
   mark_begun();
   return state;

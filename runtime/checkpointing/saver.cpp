@@ -178,7 +178,7 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
       largest_of(*lane_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
   for (const std::string& cause : receipt.failures) reporter_.failed_save(step, cause);
   if (receipt.bytes == 0) return receipt.failures;
-  mark_saved();
+  mark_saved(step);
   // A last save also goes to the shared folder, so one that did not tells too little.
   if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) expected_seconds_ = seconds[2];
   reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir});

@@ -33,7 +33,7 @@ Vault::Vault(const CheckpointConfig& config, const Generation& generation,
     places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
   }
 
-  catch_up_on_rewinds(config.is_node_local);
+  catch_up_on_rewinds(config.is_node_local && !generation.is_veteran(nodes[group_->rank()]));
 
   if (const int replicas = places_.front().store.replicas();
       config.is_node_local && replicas < config.replicas) {
@@ -46,15 +46,15 @@ Vault::Vault(const CheckpointConfig& config, const Generation& generation,
   }
 }
 
-// A shared folder is never away, so it only passes the news on.
-void Vault::catch_up_on_rewinds(bool is_node_local) {
+// A shared folder is never away, nor has a node been that has just trained, so they only pass the news on.
+void Vault::catch_up_on_rewinds(bool may_have_been_away) {
   std::set<std::string> rewinds;
   for (Place& place : places_) {
     for (std::string& rewind : place.store.rewinds()) rewinds.insert(std::move(rewind));
   }
   for (const std::string& rewind : rewinds) {
     for (Place& place : places_) {
-      if (const int count = place.store.follow_rewind(rewind, is_node_local && !place.is_shared_dir);
+      if (const int count = place.store.follow_rewind(rewind, may_have_been_away && !place.is_shared_dir);
           count > 0) {
         reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
                                    counted(count, "checkpoint")));

@@ -62,7 +62,7 @@ class Vault {
     bool is_vouched_for = false;    // This run has written it, or read all of it.
   };
 
-  void catch_up_on_rewinds(bool is_node_local);
+  void catch_up_on_rewinds(bool may_have_been_away);
   void mend(Store& store, const Found& found);
 
   std::unique_ptr<Communicator> group_;

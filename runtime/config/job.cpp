@@ -10,6 +10,7 @@
 #include "models/presets.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/toml.h"
+#include "support/files.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -245,7 +246,12 @@ std::optional<std::filesystem::path> profile_cache() {
 }  // namespace
 
 Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments, JobUse use) {
-  Settings settings = read_toml(file);
+  return parse_job(read_text(file), file, assignments, use);
+}
+
+Job parse_job(const std::string& text, const std::filesystem::path& file,
+              const std::vector<std::string>& assignments, JobUse use) {
+  Settings settings = parse_toml(text, file);
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);
     // The two ways to give a length override each other.

@@ -128,5 +128,8 @@ enum class JobUse { train, plan };
 /// Reads a job file, and applies `--set` assignments to it.
 Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments = {},
              JobUse use = JobUse::train);
+/// The same, for a file whose text has been read already.
+Job parse_job(const std::string& text, const std::filesystem::path& file,
+              const std::vector<std::string>& assignments, JobUse use = JobUse::train);
 
 }  // namespace braid

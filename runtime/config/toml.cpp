@@ -63,8 +63,9 @@ toml::table parse_value(const std::string& text) {
 
 }  // namespace
 
-Settings read_toml(const std::filesystem::path& file) {
-  const std::string text = read_text(file);
+Settings read_toml(const std::filesystem::path& file) { return parse_toml(read_text(file), file); }
+
+Settings parse_toml(const std::string& text, const std::filesystem::path& file) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
   }

@@ -196,6 +196,15 @@ TEST_P(Rendezvouses, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
   EXPECT_TRUE(settles_on(3));
 }
 
+TEST_P(Rendezvouses, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {
+  start(2, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 0});
+  ASSERT_TRUE(settles_on(2));
+  add(2);
+  agents_.at(2).fail_every_start({Outcome::Kind::failure, 1, "a disk has failed", /*is_agreed=*/true});
+  ASSERT_TRUE(comes_true([&] { return agents_.at(0).notices().find("set aside") != std::string::npos; }));
+  EXPECT_TRUE(settles_on(2));
+}
+
 TEST_P(Rendezvouses, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
   start(3, {.min_nodes = 1, .max_nodes = 3});
   ASSERT_TRUE(settles_on(3));

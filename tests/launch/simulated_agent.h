@@ -25,6 +25,8 @@ class SimulatedAgent {
     rendezvous_.report(report_);
   }
 
+  void fail_every_start(const Outcome& outcome) { start_failure_ = outcome; }
+
   void leave() {
     report_.is_leaving = true;
     rendezvous_.report(report_);
@@ -49,7 +51,9 @@ class SimulatedAgent {
       start_ = *start;
       report_.generation = start->generation.id;
       report_.outcomes.clear();
-      report_.is_working = report_.has_begun = report_.history.last.job_has_begun = true;
+      if (start_failure_) report_.outcomes = {*start_failure_};
+      report_.is_working = report_.history.last.job_has_begun = true;
+      report_.has_begun = !start_failure_;
       stand_by();
     }
     rendezvous_.report(report_);
@@ -60,6 +64,7 @@ class SimulatedAgent {
   Start start_;
   std::string notices_;
   std::optional<Ending> ending_;
+  std::optional<Outcome> start_failure_;
 };
 
 }  // namespace braid

@@ -3,7 +3,8 @@
 import signal
 
 import pytest
-from cluster import ELASTIC, signal_all
+from cluster import ELASTIC, PRIVATE_DISKS, signal_all
+from conftest import BRAID, run
 
 LEFT = 128 + signal.SIGTERM
 
@@ -41,14 +42,40 @@ def test_a_frozen_node_is_left_behind_and_comes_back_when_it_thaws(cluster):
     cluster.assert_equals_unbroken()
 
 
-def test_a_node_in_no_hostfile_joins_and_no_step_is_lost(cluster):
+def test_nodes_in_no_hostfile_join_and_no_step_is_lost_though_the_job_file_is_edited(cluster):
     cluster.start([2, 1])
     cluster.await_event("step", world=3)
-    cluster.start_guest(5, host=1)
+    (cluster.disk(0) / "job.toml").write_text("The next experiment, half written")
+    cluster.start_guest(6, host=1)
     cluster.await_event("step", world=4)
+    cluster.start_guest(5, host=6)
+    cluster.await_event("step", world=5)
     cluster.stop()
     cluster.assert_no_step_was_lost()
     cluster.assert_equals_unbroken()
+
+
+def test_a_joiner_whose_disk_was_once_restarted_costs_the_job_no_checkpoint(cluster):
+    words = cluster.job.words("train", cluster.disk(5) / "job.toml", PRIVATE_DISKS)
+    run([BRAID, *words, "--restart", "--set", "output.dir=solo", "--set", "checkpoint.dir=out/checkpoints"])
+    first, _ = cluster.start([1, 1])
+    cluster.await_saved(world=2)
+    cluster.start_guest(5)
+    cluster.await_event("step", world=3)
+    cluster.stop()
+    assert "set aside" not in first.output
+    cluster.assert_no_step_was_lost()
+
+
+def test_a_spare_that_cannot_work_is_refused_and_the_job_goes_on(cluster):
+    (cluster.disk(2) / "out").write_text("a file, where a folder is needed")
+    _, _, spare = cluster.start([1, 1, 1], ["--min-nodes", "1", "--max-nodes", "2", "--max-restarts", "0"])
+    cluster.await_saved(world=2)
+    cluster.kill(1)
+    cluster.await_event("step", world=1)
+    assert "out/checkpoints" in spare.await_end(2)
+    del cluster.nodes[2]
+    cluster.stop()
 
 
 def test_a_job_trains_on_while_its_etcd_is_down(cluster):

@@ -149,6 +149,20 @@ def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
     cluster.assert_equals_unbroken()
 
 
+def test_every_host_can_be_replaced_at_once(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1])
+    console = hosts.launch(*ELASTIC)
+    cluster.await_event("step")
+    cluster.list_hosts([0, 2])
+    console.await_words(f"{cluster.address(0)} left")
+    cluster.await_event("step", world=2)
+    console.signal(signal.SIGUSR1)
+    console.await_end(128 + signal.SIGUSR1)
+    cluster.assert_nothing_is_left()
+    cluster.assert_no_step_was_lost()
+
+
 def test_a_job_of_a_fixed_size_fails_at_once_without_one_of_its_hosts(cluster, hosts):
     hosts.bring_up(0)
     cluster.list_hosts([1, 1])
@@ -160,6 +174,34 @@ def test_a_mistake_that_all_nodes_make_is_told_once(cluster, hosts):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1, 1])
     assert hosts.launch(*ELASTIC, train__stepz=3).await_end(2).count("braid: ") == 1
+
+
+def test_a_host_that_is_added_does_not_disturb_a_job_without_checkpoints(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1])
+    cluster.settings = ENDLESS
+    console = hosts.launch()
+    cluster.await_event("step")
+    cluster.list_hosts([1, 1])
+    wait_until(lambda: hosts.processes("braid standby") or console.process.poll(), "the new host")
+    cluster.await_event("step", world=1)
+    console.signal(signal.SIGINT)
+    assert "stopped by SIGINT, with nothing saved" in console.await_end(128 + signal.SIGINT)
+    cluster.assert_nothing_is_left()
+
+
+def test_when_all_hosts_are_lost_the_launcher_starts_them_again(cluster, hosts):
+    """That one has left in good order does not make this a stop."""
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1, 1])
+    console = hosts.launch(*ELASTIC)
+    cluster.await_saved(world=2)
+    signal_all([hosts.agent_on(1)], signal.SIGTERM)
+    cluster.await_saved(world=1)
+    signal_all([hosts.agent_on(0)], signal.SIGKILL)
+    cluster.await_event("resume", world=1)
+    console.signal(signal.SIGUSR1)
+    console.await_end(128 + signal.SIGUSR1)
 
 
 def test_a_job_of_a_fixed_size_saves_and_ends_with_its_launcher(cluster, hosts):
