@@ -212,7 +212,12 @@ int launch_by_address(const LaunchOptions& options) {
   node.endpoint.host = !options.address.empty() ? options.address
                        : is_master              ? contact
                                                 : interface_towards(contact).address;
-  if (!is_master) node.endpoint.port = 0;
+  // Others can join through a node only if they know its port, but the master's own address is the master's.
+  assignment.may_change_port = !is_master;
+  if (!is_master && !options.master_address.empty() &&
+      (options.address.empty() ? is_own_address(contact) : options.address == contact)) {
+    node.endpoint.port = 0;
+  }
   node.name = environment_variable("BRAID_NODE") || options.address.empty() ? node_name() : options.address;
   node.seat = options.node_rank.value_or(no_limit);
   assignment.may_found = is_master || (has_range && !assignment.rendezvous.empty());
@@ -229,7 +234,7 @@ bool LaunchOptions::is_for_one_of_many() const {
 
 int launch(const LaunchOptions& options) {
   prepare_process();
-  if (const std::string& first = options.command.front(); first.starts_with('-') && first != "--version") {
+  if (const std::string& first = options.command.front(); first.starts_with('-')) {
     throw bad_input("launch has no flag {}; see `braid launch --help`", first);
   }
   if (options.hostfile || takes_hosts_from_slurm(options)) return launch_on_hosts(options);

@@ -91,10 +91,12 @@ target_link_libraries(stand_ins PRIVATE braid_agent braid_parallel)
 braid_warnings(stand_ins)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
-# The longest, so it starts first.
-add_test(NAME end_to_end COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider
+set(pytest -m pytest -q -ra -p no:cacheprovider --durations=5)
+add_test(NAME end_to_end COMMAND Python::Interpreter ${pytest} --ignore=tests/launch/nodes
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-set_tests_properties(end_to_end PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
+add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+# The longest, so they start first.
+set_tests_properties(end_to_end nodes PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1200)

@@ -38,7 +38,8 @@ Rendezvous::Setup setup_for(const Assignment& assignment, const Interface& inter
           assignment.hosts,
           assignment.seeds,
           assignment.history,
-          assignment.may_found};
+          assignment.may_found,
+          assignment.may_change_port};
 }
 
 // A filter's slots count among the GPUs that the node may use.

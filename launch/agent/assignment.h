@@ -23,12 +23,13 @@ struct Assignment {
   std::string token;
   std::string rendezvous;
   bool may_found = true;
+  bool may_change_port = false;
   std::string directory;  ///< To work in.
 
   bool is_local() const { return node.name.empty(); }
   auto fields() {
     return std::tie(command, variables, slots, devices, rank_counts, is_on_terminal, history, node, hosts,
-                    seeds, token, rendezvous, may_found, directory);
+                    seeds, token, rendezvous, may_found, may_change_port, directory);
   }
 };
 

@@ -97,6 +97,11 @@ Interface interface_towards(const std::string& peer) {
   return interface_of(text_of(reinterpret_cast<sockaddr*>(&own)));
 }
 
+bool is_own_address(const std::string& host) {
+  const Addresses addresses = look_up(host);
+  return interface_with(text_of(in_order(addresses).front()->ai_addr)).has_value();
+}
+
 bool is_numeric_address(const std::string& host) {
   try {
     return look_up(host, AI_NUMERICHOST) != nullptr;

@@ -28,6 +28,9 @@ Interface interface_of(const std::string& host, const std::string& peer = "");
 /// Where this machine's packets to `peer` leave from.
 Interface interface_towards(const std::string& peer);
 
+/// Whether the host is one of this machine's addresses.
+bool is_own_address(const std::string& host);
+
 bool is_numeric_address(const std::string& host);
 
 /// Whether the name is `localhost` or this machine's host name.

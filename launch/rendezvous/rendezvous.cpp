@@ -29,24 +29,28 @@ Rendezvous::Rendezvous(Loop& loop, Setup setup, std::function<void(const Order&)
       scout_(loop, setup_.address,
              {[this] { return credentials(); }, [this] { return standing(); },
               [this](const Standing& theirs, std::unique_ptr<Link>& link) { meet(theirs, link); }}) {
-  if (!setup_.address.empty()) {
-    const auto turn_away = [this](const std::string& address, const Break& why) {
-      remark_once(
-          fmt::format("{} turned away a connection from {}, as {}", node().name, address, why.reason));
-    };
-    setup_.node.endpoint.port =
-        listener_
-            .emplace(loop, Endpoint{setup_.address, node().endpoint.port},
-                     Listener::Callbacks{[this] { return credentials(); },
-                                         [this](std::unique_ptr<Link> link) { answer(std::move(link)); },
-                                         turn_away})
-            .port();
-  }
+  if (!setup_.address.empty()) listen();
   directory_ = setup_.url.empty() ? embedded_directory() : etcd_directory(setup_.url, node());
   report_ = {node(), setup_.history};
   take_office(names_but(setup_.hosts, node().name), gathering_seconds, "the job's nodes were started again");
   ticks_ = loop.every(0.1, [this] { tick(); });
   heartbeats_ = loop.every(0.25, [this] { office_ ? office_->send_heartbeats() : uplink_->send(""); });
+}
+
+void Rendezvous::listen() {
+  const Listener::Callbacks callbacks{[this] { return credentials(); },
+                                      [this](std::unique_ptr<Link> link) { answer(std::move(link)); },
+                                      [this](const std::string& address, const Break& why) {
+                                        remark_once(fmt::format("{} turned away a connection from {}, as {}",
+                                                                node().name, address, why.reason));
+                                      }};
+  int& port = setup_.node.endpoint.port;
+  try {
+    port = listener_.emplace(loop_, Endpoint{setup_.address, port}, callbacks).port();
+  } catch (const Error&) {
+    if (!setup_.may_change_port) throw;
+    port = listener_.emplace(loop_, Endpoint{setup_.address, 0}, callbacks).port();
+  }
 }
 
 void Rendezvous::report(const Report& report) {

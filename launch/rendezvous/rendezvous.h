@@ -22,7 +22,8 @@ class Rendezvous {
     Roster hosts;                 ///< Those that are expected. They have no ids.
     std::vector<Endpoint> seeds;  ///< Others to ask.
     History history;
-    bool may_found = true;  ///< Otherwise it only joins a job that exists.
+    bool may_found = true;         ///< Otherwise it only joins a job that exists.
+    bool may_change_port = false;  ///< If its own is in use.
   };
 
   /// `obey` is called from the loop.
@@ -36,6 +37,7 @@ class Rendezvous {
   bool may_close();
 
  private:
+  void listen();
   void take_office(std::set<std::string> awaited, double patience_seconds, const std::string& reason);
   void tick();
   void look_around(Office& office);
