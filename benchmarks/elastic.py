@@ -21,8 +21,9 @@ from pathlib import Path
 import runs
 
 SAVE_EVERY = 10
-PATIENCE_SECONDS = 30
-TUNING = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2"
+PATIENCE_SECONDS = 20
+# With fewer attempts, a joiner takes a healthy node for dead and trains alone.
+TUNING = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
 
 Command = Callable[[Path, int, int], list[str]]
 

@@ -1,4 +1,6 @@
 // The law: the result does not depend on the plan.
+#include <ranges>
+
 #include "helpers.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
@@ -43,18 +45,23 @@ Trial trial_for(const Job& job, int ranks, int seed) {
                       job.train.batch, 5, RandomKey(seed).with(ranks));
 }
 
+auto seeds(int most) {
+  return std::views::iota(setting().first_seed,
+                          std::min(most, setting().first_seed + setting().plans_to_try));
+}
+
 class OnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
-  for (int seed = 0; seed < setting().plans_to_try; ++seed) {
+  for (const int seed : seeds(8)) {
     const Job job = varied_job(seed + GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
   }
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
-  for (int seed = 0; seed < std::min(4, setting().plans_to_try); ++seed) {
+  for (const int seed : seeds(4)) {
     Job job = varied_job(seed + GetParam() + 1);
     job.train.precision = Precision::fp32;
     compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
@@ -69,7 +76,7 @@ TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
 Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precision::fp16; }
 
 TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
-  for (int seed = 0; seed < std::min(3, setting().plans_to_try); ++seed) {
+  for (const int seed : seeds(3)) {
     Job job = varied_job(seed + GetParam());
     job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
     job.train.loss_scale = 1024;

@@ -18,11 +18,13 @@ Communicator* processes = nullptr;
 Setting this_run;
 
 int run_suite(Communicator& world) {
-  // Threads are the cheapest ranks, so they try the most plans. NCCL takes a second to make each group.
+  // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX share half of those between
+  // them. NCCL takes a second to make each group.
   if (world.size() > 1) {
     processes = &world;
     this_run = {.most_ranks = std::min(8, world.size()),
-                .plans_to_try = testing_gpu() ? 1 : 4,
+                .plans_to_try = testing_gpu() ? 1 : 2,
+                .first_seed = detect_launch().kind == Launch::Kind::mpi ? 2 : 0,
                 .ranks_have_own_allocators = true};
   }
   this_run.repeats_every_bit = !testing_gpu();

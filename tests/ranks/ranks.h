@@ -10,11 +10,12 @@ namespace braid {
 struct Setting {
   int most_ranks = 8;
   int plans_to_try = 8;  ///< On each number of ranks.
+  int first_seed = 0;
   bool ranks_have_own_allocators = false;
   bool has_bf16 = true;
   bool repeats_every_bit = true;  ///< Real GPUs sum embeddings' and attention's gradients in any order.
-  int64_t memory_scale =
-      1;  ///< A real GPU's allocator works in such large pieces that its tests must be larger.
+  /// A real GPU's allocator works in such large pieces that its tests must be larger.
+  int64_t memory_scale = 1;
 };
 
 const Setting& setting();

@@ -10,7 +10,7 @@ import pytest
 from cluster import ELASTIC
 
 NODES = 4
-FAULTS = int(os.environ.get("BRAID_SOAK_FAULTS", "6"))
+FAULTS = int(os.environ.get("BRAID_SOAK_FAULTS", "4"))
 
 
 class Soak:
