@@ -25,6 +25,7 @@ target_include_directories(xxhash_header INTERFACE ${XXHASH_INCLUDE_DIR})
 find_path(ASIO_INCLUDE_DIR asio.hpp HINTS ${BRAID_CARRIED}/include REQUIRED)
 add_library(asio_header INTERFACE IMPORTED)
 target_include_directories(asio_header INTERFACE ${ASIO_INCLUDE_DIR})
+target_compile_definitions(asio_header INTERFACE ASIO_NO_DEPRECATED)
 
 # Each of these is optional: a build without one says so when it is asked for that feature.
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -148,6 +148,20 @@ Ends make_socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
+std::string output_of(const std::vector<std::string>& command) {
+  const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+  Ends ends = make_pipe();
+  const Process process(
+      {.command = command, .streams = {nothing.number(), ends.writer.number(), ends.writer.number()}});
+  ends.writer = Descriptor();
+  std::string text;
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = ::read(ends.reader.number(), piece.data(), piece.size())) > 0;) {
+    text.append(piece.data(), count);
+  }
+  return text;
+}
+
 Tap::Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take)
     : source_(std::move(source)),
       take_(std::move(take)),

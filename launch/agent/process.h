@@ -75,6 +75,9 @@ struct Ends {
 Ends make_pipe();
 Ends make_socket_pair();
 
+/// Waits for a command to close its standard output and error, and returns what it wrote to them.
+std::string output_of(const std::vector<std::string>& command);
+
 /// Passes on what comes through a pipe, and an empty piece at its end.
 class Tap {
  public:

@@ -5,8 +5,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstdio>
-
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 #include "launch/version.h"
@@ -52,13 +50,10 @@ std::vector<std::string> Courier::agent_command(const std::string& host) const {
 
 std::string Courier::address_of(const std::string& host) const {
   if (uses_srun || is_numeric_address(host) || names_this_machine(host)) return host;
-  std::string command;
-  for (const std::string& word : ssh) command += quoted_for_shell(word) + " ";
-  const std::unique_ptr<FILE, int (*)(FILE*)> listing(
-      ::popen((command + "-G " + quoted_for_shell(host) + " </dev/null 2>&1").c_str(), "re"), &::pclose);
-  for (std::array<char, 1024> line{};
-       listing && std::fgets(line.data(), line.size(), listing.get()) != nullptr;) {
-    const std::vector<std::string> words = split_at(line.data(), " \n");
+  std::vector<std::string> command = ssh;
+  command.insert(command.end(), {"-G", host});
+  for (const std::string& line : split_at(output_of(command), "\n")) {
+    const std::vector<std::string> words = split_at(line, " ");
     if (words.size() > 1 && words[0] == "hostname" && words[1] != lower_case(host)) return words[1];
   }
   return host;

@@ -53,7 +53,7 @@ struct Writer {
   }
   template <Record T>
   void put(const T& record) {
-    std::apply([this](const auto&... field) { (put(field), ...); }, const_cast<T&>(record).fields());
+    std::apply([this](const auto&... field) { (this->put(field), ...); }, const_cast<T&>(record).fields());
   }
   template <class A, class B>
   void put(const std::pair<A, B>& pair) {
@@ -68,7 +68,7 @@ struct Writer {
   template <class... T>
   void put(const std::variant<T...>& value) {
     put(value.index());
-    std::visit([this](const auto& held) { put(held); }, value);
+    std::visit([this](const auto& held) { this->put(held); }, value);
   }
 };
 
@@ -95,7 +95,7 @@ struct Reader {
     }
   }
   void get(Record auto& record) {
-    std::apply([this](auto&... field) { (get(field), ...); }, record.fields());
+    std::apply([this](auto&... field) { (this->get(field), ...); }, record.fields());
   }
   template <class A, class B>
   void get(std::pair<A, B>& pair) {
@@ -109,7 +109,8 @@ struct Reader {
   template <class... T>
   void get(std::variant<T...>& value) {
     auto index = next<size_t>();
-    if (!((index-- == 0 && (value = next<T>(), true)) || ...)) throw failure("a message is of no known kind");
+    if (index >= sizeof...(T)) throw failure("a message is of no known kind");
+    ((index-- == 0 ? void(value = next<T>()) : void()), ...);
   }
 };
 

@@ -28,7 +28,7 @@ struct Link::State : std::enable_shared_from_this<State> {
 
   // Wraps a step of the work as a handler, which does nothing once the link has ended.
   auto later(auto step) {
-    return [self = shared_from_this(), step](const auto&... results) {
+    return [self = shared_from_this(), step = std::move(step)](const auto&... results) {
       if (!self->has_ended) step(results...);
     };
   }
@@ -108,8 +108,9 @@ struct Link::State : std::enable_shared_from_this<State> {
     }
     const std::optional<std::string> message = seal->unwrap(frame);
     if (!message) {
+      const Break why = seal->wrong_token();
       write_frame("refused");
-      return end(seal->wrong_token());
+      return end(why);
     }
     if (is_proved) return deliver(*message);
     is_proved = true;

@@ -5,7 +5,7 @@
 #include <thread>
 
 namespace asio {
-class io_context;
+class io_context;  // NOLINT(*-naming)
 }
 
 namespace braid {

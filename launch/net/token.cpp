@@ -71,7 +71,8 @@ std::string from_hex(std::string_view digits) {
   std::string bytes;
   for (; digits.size() >= 2; digits.remove_prefix(2)) {
     unsigned char byte = 0;
-    if (std::from_chars(digits.data(), digits.data() + 2, byte, 16).ptr != digits.data() + 2) break;
+    const std::string_view pair = digits.substr(0, 2);
+    if (std::from_chars(pair.begin(), pair.end(), byte, 16).ptr != pair.end()) break;
     bytes += static_cast<char>(byte);
   }
   return bytes;

@@ -257,7 +257,7 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   const std::vector<std::string> names = names_of(members);
   old_holders_ = history_.holders;
   if (leavers.empty()) history_.holders = names;
-  round_.emplace(members, now_);
+  const Round& round = round_.emplace(members, now_);
   impasse_.reset();
   newcomer_since_.reset();
   halt_ = 0;
@@ -271,7 +271,7 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   if (!leavers.empty()) {
     tell("moving the checkpoints off " + list_names(leavers));
   } else if (!generation.family.empty()) {
-    for (Member* member : all()) member->is_known_spare = member->is_ready() && !round_->has(*member);
+    for (Member* member : all()) member->is_known_spare = member->is_ready() && !round.has(*member);
     const std::vector<std::string> spares = names_of(those_of(all(), &Member::is_known_spare));
     tell(fmt::format("generation {}: {} on {}{}", generation.number,
                      counted(std::ssize(order.addresses), "rank"), list_names(names),
