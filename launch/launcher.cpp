@@ -7,6 +7,7 @@
 #include <csignal>
 #include <set>
 
+#include "launch/agent/output.h"
 #include "launch/agent/service.h"
 #include "launch/console/console.h"
 #include "launch/early_start.h"
@@ -15,7 +16,9 @@
 #include "launch/rendezvous/directory.h"
 #include "launch/version.h"
 #include "support/machine.h"
+#include "support/stopwatch.h"
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -156,7 +159,12 @@ int launch_on_hosts(const LaunchOptions& options) {
       options.hostfile ? read_hostfile(*options.hostfile, options.filter) : slurm_hosts();
   if (!options.hostfile) {
     for (Host& host : hosts) host.slots = options.ranks.value_or(host.slots);
+    const size_t allocated = hosts.size();
     hosts = options.filter.apply(hosts);
+    if (hosts.size() < allocated && is_slurm_task()) {
+      throw bad_input(
+          "srun has already started an agent on each node; leave nodes out with srun's own --exclude");
+    }
   }
   Assignment assignment = common_assignment(options, hosts, /*is_local=*/false);
   std::optional<HostfileWatch> edits;
@@ -197,6 +205,22 @@ int launch_on_hosts(const LaunchOptions& options) {
   return run_console(assignment, hosts, courier, std::move(edits));
 }
 
+// A pod's name is not known until it runs.
+std::string await_name(const std::string& host, double seconds) {
+  bool has_told = false;
+  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
+    try {
+      return as_others_know(host);
+    } catch (const Error& error) {
+      if (waited.seconds() > seconds) throw;
+      if (std::exchange(has_told, true)) continue;
+      std::fputs(
+          line_for_user(fmt::format("waiting for up to {}: {}", format_clock(seconds), error.what())).c_str(),
+          stderr);
+    }
+  }
+}
+
 // The node with rank 0 is the master, and founds the job. With etcd, any node that knows the job's size may.
 int launch_by_address(const LaunchOptions& options) {
   Assignment assignment = common_assignment(options, {}, /*is_local=*/false);
@@ -205,9 +229,12 @@ int launch_by_address(const LaunchOptions& options) {
   if (is_master && !has_range) {
     throw bad_input("without a hostfile, the node with --node-rank 0 needs --min-nodes and --max-nodes");
   }
-  const std::string contact = !options.master_address.empty()
-                                  ? options.master_address
-                                  : parse_etcd_url(assignment.rendezvous).servers.front().host;
+  assignment.token = required_token();
+  const std::string contact =
+      await_name(!options.master_address.empty() ? options.master_address
+                                                 : parse_etcd_url(assignment.rendezvous).servers.front().host,
+                 assignment.history.rules.wait_seconds);
+  for (Endpoint& seed : assignment.seeds) seed.host = contact;
   Node& node = assignment.node;
   node.endpoint.host = !options.address.empty() ? options.address
                        : is_master              ? contact
@@ -221,7 +248,6 @@ int launch_by_address(const LaunchOptions& options) {
   node.name = environment_variable("BRAID_NODE") || options.address.empty() ? node_name() : options.address;
   node.seat = options.node_rank.value_or(no_limit);
   assignment.may_found = is_master || (has_range && !assignment.rendezvous.empty());
-  assignment.token = required_token();
   return serve_user(assignment);
 }
 

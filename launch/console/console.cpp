@@ -16,7 +16,6 @@ constexpr double longest_pause_seconds = 30;
 // A spot machine lives on for up to two minutes after its warning.
 constexpr double leave_seconds = 150;
 constexpr double parting_seconds = 5;
-constexpr double arrival_seconds = 2;
 // A machine that shuts down signals the console and its own agent at once, and then only that node should go.
 constexpr double shutdown_seconds = 0.3;
 
@@ -48,7 +47,6 @@ class Console {
     bool has_served = false;
     bool is_leaving = false;
     bool has_reported = false;  // Its agent has got as far as the rendezvous.
-    double report_time = 0;
     std::optional<Ending> ending;
     double due = 0;
     double pause = 0;
@@ -90,10 +88,10 @@ class Console {
 
   // If every host has been replaced, the old ones stay until a new one can take their state.
   void send_off_unlisted() {
+    const History& history = pattern_.history;
     const bool has_heir = std::ranges::any_of(stations_, [&](const auto& entry) {
-      const Station& each = entry.second;
-      return each.is_listed && each.outpost && each.has_reported &&
-             loop_.now() > each.report_time + arrival_seconds;
+      return entry.second.is_listed && entry.second.outpost &&
+             (history.last.is_veteran(entry.first) || std::ranges::count(history.spares, entry.first) > 0);
     });
     for (auto& [name, station] : stations_) {
       if (station.is_listed || !station.outpost || station.is_leaving || !has_heir) continue;
@@ -134,10 +132,10 @@ class Console {
 
   void hear(Station& station, const Bulletin& bulletin) {
     const auto take_history = [&](const History& history) {
-      if (!std::exchange(station.has_reported, true)) station.report_time = loop_.now();
+      station.has_reported = true;
       if (history.last.number < pattern_.history.last.number) return;
       pattern_.history = history;
-      station.has_served |= is_holder(station);
+      station.has_served |= history.last.is_veteran(station.node.name);
     };
     const auto take_ending = [&](const Ending& ending) {
       station.ending = ending;
@@ -254,7 +252,16 @@ class Console {
   // With no agent left to say how the job stands.
   void consider_giving_up(double now) {
     const Ending last = last_ending_.value_or(Ending{.status = 1, .message = "no host has answered"});
-    if (stop_signal_ != 0) return end({.status = static_cast<int>(status_after(stop_signal_))});
+    if (stop_signal_ != 0) {
+      const bool may_live_on = rules().is_elastic() &&
+                               count([](const Station& each) { return each.has_served && !each.ending; }) > 0;
+      return end(
+          {.status = static_cast<int>(status_after(stop_signal_)),
+           .message =
+               may_live_on
+                   ? "no agent is in touch. If any is still training, SIGUSR1 to it saves and stops the job"
+                   : ""});
+    }
     if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) return end(last);
     if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) return end(last);
     if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) return end(last);

@@ -82,7 +82,11 @@ Outpost::Outpost(Loop& loop, Output& output, const std::vector<std::string>& com
     : output_(output),
       program_(std::filesystem::path(command.front()).filename()),
       process_({.command = command,
-                .variables = {{token_variable, std::nullopt}},
+                // srun would read the last three as flags, and give the node's one agent a task's share.
+                .variables = {{token_variable, std::nullopt},
+                              {"SLURM_GPUS", std::nullopt},
+                              {"SLURM_GPUS_PER_TASK", std::nullopt},
+                              {"SLURM_NTASKS_PER_GPU", std::nullopt}},
                 .streams = {plumbing.input.reader.number(), plumbing.output.writer.number(),
                             plumbing.error.writer.number()}}),
       input_(std::move(plumbing.input.writer)),

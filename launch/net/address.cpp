@@ -97,6 +97,18 @@ Interface interface_towards(const std::string& peer) {
   return interface_of(text_of(reinterpret_cast<sockaddr*>(&own)));
 }
 
+std::string as_others_know(const std::string& host) {
+  if (host == "localhost" || is_numeric_address(host)) return host;
+  const Addresses addresses = look_up(host);
+  const auto is_private = [](const addrinfo* each) { return is_loopback(text_of(each->ai_addr)); };
+  if (!std::ranges::all_of(in_order(addresses), is_private)) return host;
+  try {
+    return interface_towards("203.0.113.1").address;  // It is reserved, and so on no local network.
+  } catch (const Error&) {
+    return host;
+  }
+}
+
 bool is_own_address(const std::string& host) {
   const Addresses addresses = look_up(host);
   return interface_with(text_of(in_order(addresses).front()->ai_addr)).has_value();

@@ -258,6 +258,8 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   old_holders_ = history_.holders;
   if (leavers.empty()) history_.holders = names;
   const Round& round = round_.emplace(members, now_);
+  history_.spares = names_of(
+      those_of(all(), [&](const Member& member) { return member.is_ready() && !round.has(member); }));
   impasse_.reset();
   newcomer_since_.reset();
   halt_ = 0;
@@ -271,11 +273,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   if (!leavers.empty()) {
     tell("moving the checkpoints off " + list_names(leavers));
   } else if (!generation.family.empty()) {
-    for (Member* member : all()) member->is_known_spare = member->is_ready() && !round.has(*member);
-    const std::vector<std::string> spares = names_of(those_of(all(), &Member::is_known_spare));
     tell(fmt::format("generation {}: {} on {}{}", generation.number,
                      counted(std::ssize(order.addresses), "rank"), list_names(names),
-                     spares.empty() ? "" : "; spare: " + list_names(spares)));
+                     history_.spares.empty() ? "" : "; spare: " + list_names(history_.spares)));
   }
   publish();
   for (size_t index = 0; index < members.size(); ++index) {

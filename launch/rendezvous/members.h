@@ -9,9 +9,8 @@ namespace braid {
 /// A node, as its coordinator knows it.
 struct Member {
   Report report;
-  std::string started;          ///< The last generation that this coordinator has told it to start.
-  bool is_known_spare = false;  ///< The user has been told so.
-  bool is_admitted = false;     ///< Its job has been found to be the same.
+  std::string started;       ///< The last generation that this coordinator has told it to start.
+  bool is_admitted = false;  ///< Its job has been found to be the same.
 
   const std::string& name() const { return report.node.name; }
   /// It could start a generation now.

@@ -57,11 +57,12 @@ struct History {
   Generation last;                   ///< The newest that was started.
   Traits traits;                     ///< Settled with the first.
   std::vector<std::string> holders;  ///< The nodes that trained last, or have been handed the state since.
+  std::vector<std::string> spares;
   int restarts = 0;
   std::map<std::string, int> failures;  ///< By node.
   int stop_signal = 0;
 
-  auto fields() { return std::tie(rules, last, traits, holders, restarts, failures, stop_signal); }
+  auto fields() { return std::tie(rules, last, traits, holders, spares, restarts, failures, stop_signal); }
 };
 
 /// How a worker has ended.

@@ -252,13 +252,17 @@ std::vector<Endpoint> Rendezvous::known_places() const {
   for (const Node& host : setup_.hosts) nodes.emplace(host.name, host);
   nodes.erase(node().name);
   for (const Node& follower : office_ ? office_->followers() : Roster()) nodes.erase(follower.name);
-  std::vector<std::pair<int, Endpoint>> seated;
-  seated.reserve(setup_.seeds.size() + nodes.size());
-  for (const Endpoint& seed : setup_.seeds) seated.emplace_back(-1, seed);
-  for (const auto& [name, each] : nodes) seated.emplace_back(each.seat, each.endpoint);
-  std::ranges::sort(seated);
-  std::vector<Endpoint> places(seated.size());
-  std::ranges::transform(seated, places.begin(), &std::pair<int, Endpoint>::second);
+  // Those that were there a moment ago come first, as a hostfile may have many that are long gone.
+  const std::set<std::string> recent = names_but(roster_, node().name);
+  std::vector<std::tuple<bool, int, Endpoint>> ranked;
+  ranked.reserve(setup_.seeds.size() + nodes.size());
+  for (const Endpoint& seed : setup_.seeds) ranked.emplace_back(false, -1, seed);
+  for (const auto& [name, each] : nodes) {
+    ranked.emplace_back(!recent.contains(name), each.seat, each.endpoint);
+  }
+  std::ranges::sort(ranked);
+  std::vector<Endpoint> places(ranked.size());
+  std::ranges::transform(ranked, places.begin(), [](const auto& each) { return std::get<Endpoint>(each); });
   return places;
 }
 

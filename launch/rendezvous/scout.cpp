@@ -61,7 +61,9 @@ void Scout::dial(const Endpoint& place, Call& call) {
 void Scout::hang_up(const Endpoint& place, const std::optional<Break>& why) {
   Call& call = calls_[place];
   call.link.reset();
-  call.pause = std::clamp(2 * call.pause, 0.05, std::max(1.0, static_cast<double>(calls_.size()) / 20));
+  // Long enough for every other lead to have its turn, though none of them answers.
+  const double longest = std::max(1.0, static_cast<double>(calls_.size()) * prompt_seconds / calls_at_once);
+  call.pause = std::clamp(2 * call.pause, 0.05, longest);
   call.due = loop_.now() + call.pause;
   if (!why) {
     call.setback.reset();

@@ -69,8 +69,10 @@ void Coordinator::supervise(Round& round) {
       available(), [&](const Member& member) { return !round.has(member) && !is_set_aside(member); });
   const Members joiners = those_of(outside, &Member::is_ready);
   const bool is_full = round.size() >= history_.rules.max_nodes;
-  for (Member* spare : is_full ? joiners : Members()) {
-    if (!std::exchange(spare->is_known_spare, true)) tell(spare->name() + " waits as a spare");
+  const std::vector<std::string> known =
+      std::exchange(history_.spares, names_of(is_full ? joiners : Members()));
+  for (const std::string& spare : history_.spares) {
+    if (std::ranges::count(known, spare) == 0) tell(spare + " waits as a spare");
   }
   if (joiners.empty() || is_full) return newcomer_since_.reset();
   const double since = newcomer_since_.value_or(now_);

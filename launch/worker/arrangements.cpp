@@ -45,18 +45,18 @@ Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const int64_t port = parse_integer(required("MASTER_PORT", launch)).value_or(0);
   if (port < 1 || port > 65535) throw bad_input("MASTER_PORT must be a number from 1 to 65535");
   const bool is_alone = environment_variable("LOCAL_WORLD_SIZE") == std::to_string(launch.world);
+  const std::string place = is_alone ? "127.0.0.1" : as_others_know(master);
   const auto token = environment_variable(token_variable);
   if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True") {
-    const Meeting::Door door{{is_alone ? "127.0.0.1" : master, static_cast<int>(port)},
-                             token ? *token : user_secret().text};
+    const Meeting::Door door{{place, static_cast<int>(port)}, token ? *token : user_secret().text};
     return at_fixed_door(
         door, launch.rank == 0 ? interface_of(door.endpoint.host) : interface_towards(door.endpoint.host),
         is_alone);
   }
-  const Interface interface = interface_towards(is_alone ? "127.0.0.1" : master);
+  const Interface interface = interface_towards(place);
   const auto store = std::make_shared<c10d::TCPStore>(
       master, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port), .waitWorkers = false});
-  const std::string key = "braid/" + environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  const std::string key = "braid/door";
   using Entry = std::pair<Endpoint, std::string>;
   return {.interface = interface,
           .is_on_one_machine = is_alone,

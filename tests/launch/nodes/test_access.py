@@ -95,3 +95,24 @@ def test_a_local_job_listens_nowhere(job):
     with job.start(via="launch", ranks=2, train__steps=10**9) as launcher:
         assert any(line.startswith("step 1/") for line in launcher.stdout)
         assert not listening_sockets([launcher.pid, *job.ranks().values()])
+
+
+def test_a_master_whose_own_name_is_a_loopback_address_to_it_can_be_joined(cluster, switch):
+    own_view = cluster.job.folder / "debian-hosts"
+    own_view.write_text("127.0.1.1 n0\n")
+    switch.configure(switch.nodes[0], [f"route add default via {switch.address(6)}"])
+    flags = ["--master-addr", "n0", "--min-nodes", "2", "--max-nodes", "2", "--node-rank"]
+    guest = cluster.start_node(1, [*flags, "1"], train__steps=2)
+    switch.hosts = own_view
+    cluster.start_node(0, [*flags, "0"], train__steps=2).await_end()
+    guest.await_end()
+
+
+def test_a_master_whose_name_is_not_known_yet_is_waited_for(cluster, switch):
+    guest = cluster.start_node(1, ["--master-addr", "pod-0"], train__steps=2)
+    guest.await_words("cannot find the address of pod-0")
+    with switch.hosts.open("a") as names:
+        names.write(f"{switch.address(0)} pod-0\n")
+    flags = ["--master-addr", "pod-0", "--min-nodes", "2", "--max-nodes", "2", "--node-rank", "0"]
+    cluster.start_node(0, flags, train__steps=2).await_end()
+    guest.await_end()

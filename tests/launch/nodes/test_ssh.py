@@ -149,10 +149,11 @@ def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
     cluster.assert_equals_unbroken()
 
 
-def test_every_host_can_be_replaced_at_once(cluster, hosts):
+@pytest.mark.parametrize("most", ["1", "2"])
+def test_every_host_can_be_replaced_at_once(cluster, hosts, most):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1])
-    console = hosts.launch(*ELASTIC)
+    console = hosts.launch("--max-nodes", most)
     cluster.await_event("step")
     cluster.list_hosts([0, 2])
     console.await_words(f"{cluster.address(0)} left")
