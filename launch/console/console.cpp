@@ -107,7 +107,9 @@ class Console {
       say(fmt::format("the hostfile has changed, and now lists {}", counted(std::ssize(*hosts), "host")), 0);
       // One that is put back is tried at once.
       for (auto& [name, station] : stations_) {
-        if (!station.is_listed) station.is_barred = false, station.due = 0;
+        if (station.is_listed) continue;
+        station.is_barred = false;
+        station.due = 0;
       }
       set_hosts(*hosts);
     } catch (const Error& error) {
@@ -255,12 +257,10 @@ class Console {
     if (stop_signal_ != 0) {
       const bool may_live_on = rules().is_elastic() &&
                                count([](const Station& each) { return each.has_served && !each.ending; }) > 0;
+      const char* advice =
+          "no agent is in touch. If any is still training, SIGUSR1 to it saves and stops the job";
       return end(
-          {.status = static_cast<int>(status_after(stop_signal_)),
-           .message =
-               may_live_on
-                   ? "no agent is in touch. If any is still training, SIGUSR1 to it saves and stops the job"
-                   : ""});
+          {Ending::Kind::job, static_cast<int>(status_after(stop_signal_)), may_live_on ? advice : ""});
     }
     if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) return end(last);
     if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) return end(last);

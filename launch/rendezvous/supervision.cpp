@@ -105,10 +105,9 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
   }
   const bool is_stop = halt != 0 && halt != regroup_signal;
   if (outcome.kind == Kind::stopped && !is_stop) return;
-  if (outcome.kind == Kind::stopped && outcome.message.empty() && !history_.last.family.empty()) {
-    outcome.message =
-        fmt::format("stopped by {}, with nothing {}", stop_signal_name(halt),
-                    history_.traits.can_resume ? "new to save" : "saved, as the job keeps no checkpoints");
+  if (outcome.kind == Kind::stopped && !history_.traits.can_resume && !history_.last.family.empty()) {
+    outcome.message = fmt::format("stopped by {}, with nothing saved, as the job keeps no checkpoints",
+                                  stop_signal_name(halt));
   }
   if (outcome.kind == Kind::stopped && history_.stop_signal == 0) {
     // Every node was leaving, though one may have come since.
