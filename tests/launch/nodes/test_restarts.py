@@ -73,7 +73,8 @@ def test_long_steps_on_an_overloaded_core_cause_no_restart(cluster, monkeypatch)
     monkeypatch.setattr(cluster.network, "enter", lambda index: pinned)
     hogs = [subprocess.Popen([*pinned, "sh", "-c", "while :; do :; done"]) for _ in range(6)]
     try:
-        flags = [*ELASTIC, "--heartbeat-timeout", "1s", "--stuck-timeout", "1s"]
+        # Both nodes are required: an elastic job starts without one that is later than the stuck limit.
+        flags = ["--min-nodes", "2", "--max-nodes", "8", "--heartbeat-timeout", "1s", "--stuck-timeout", "1s"]
         for node in cluster.start([1, 1], flags, train__steps=2, train__batch=2048, checkpoint__every=1):
             assert "lost node" not in node.await_end()
     finally:
