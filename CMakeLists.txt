@@ -11,6 +11,9 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+# The libraries also make up the shared one that is installed.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)
@@ -19,6 +22,8 @@ include(cmake/library.cmake)
 
 # From the bottom up: a folder depends only on those listed before it.
 add_subdirectory(support)
+add_subdirectory(text)
+add_subdirectory(corpus)
 add_subdirectory(kernels)
 add_subdirectory(parallel)
 add_subdirectory(planner)

@@ -33,6 +33,10 @@ dependencies:
   - nlohmann_json 3.*
   - fmt 12.*
   - xxhash 0.8.*
+  # Tokenizers
+  - pcre2 10.*
+  - libutf8proc 2.*
+  - libsentencepiece 0.2.*
   # For scripts/gpu-check
   - gtest 1.*
   - python 3.13.*

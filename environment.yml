@@ -23,12 +23,17 @@ dependencies:
   - nlohmann_json 3.*
   - fmt 12.*
   - xxhash 0.8.*
+  # Tokenizers
+  - pcre2 10.*
+  - libutf8proc 2.*
+  - libsentencepiece 0.2.*
   # Tests, references and benchmarks
   - gtest 1.*
   - python 3.13.*
   - pytorch 2.14.* cpu_mkl*
   - transformers 5.*
   - safetensors
+  - sentencepiece 0.2.*
   - pytest
   # Lint
   - clang-tools 22.*

@@ -100,3 +100,6 @@ set_tests_properties(end_to_end nodes PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FIL
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1200)
+
+add_subdirectory(text)
+add_subdirectory(corpus)

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace braid {
+
+enum class DataFormat { text, tokens, synthetic, jsonl, megatron, cifar10, cifar100, custom };
+inline constexpr std::array data_format_names = {"text",     "tokens",  "synthetic", "jsonl",
+                                                 "megatron", "cifar10", "cifar100"};
+
+/// What becomes of an example that is longer than the model's sequence.
+enum class Overlong { cut, drop };
+inline constexpr std::array overlong_names = {"cut", "drop"};
+
+/// The names of a JSONL record's fields, where the job gives them. Each is the key `data.NAME_field`, and is
+/// NAME by default.
+struct FieldNames {
+  std::optional<std::string> text;
+  std::optional<std::string> prompt;
+  std::optional<std::string> completion;
+  std::optional<std::string> messages;
+  std::optional<std::string> role;
+  std::optional<std::string> content;
+};
+
+/// Each is a file, or a pattern such as `shards/*.bin`, whose matches are taken in order of name.
+using Paths = std::vector<std::filesystem::path>;
+
+/// How a corpus's files are read. Each field is a key of a job's [data] table.
+struct CorpusConfig {
+  DataFormat format = DataFormat::synthetic;
+  std::optional<std::string> dtype;  ///< Of a token file without a header.
+  FieldNames fields;
+  std::optional<std::string> chat_template;  ///< Its source, or "chatml". By default, the tokenizer's.
+  bool pack = true;                          ///< Otherwise each JSONL document is an example of its own.
+  Overlong overlong = Overlong::cut;
+  bool coarse_labels = false;  ///< CIFAR-100's 20 groups, instead of its 100 classes.
+};
+
+}  // namespace braid

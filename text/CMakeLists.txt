@@ -1,0 +1,1 @@
+add_library(braid_text INTERFACE)

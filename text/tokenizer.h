@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace braid {
+
+using Token = int32_t;
+
+/// The tokens that stand for no text. A tokenizer may lack any of them.
+struct SpecialTokens {
+  std::optional<Token> begin;
+  std::optional<Token> end;  ///< Ends a document or an answer. BERT's is its separator.
+  std::optional<Token> pad;
+  std::optional<Token> mask;
+  std::optional<Token> first_sentinel;  ///< T5's `<extra_id_0>`. The later ones count down from it.
+  std::vector<Token> prefix;            ///< What the tokenizer puts before a whole input, such as [CLS].
+  std::vector<Token> suffix;            ///< And after it.
+  std::vector<Token> all;               ///< Sorted.
+};
+
+/// Turns text into token ids and back. Any number of threads may use one at once.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  /// The ids of valid UTF-8, without the prefix and the suffix. Special tokens in the text are recognised.
+  virtual std::vector<Token> encode(std::string_view text) const = 0;
+  /// Leaves out special tokens and unknown ids.
+  virtual std::string decode(std::span<const Token> tokens) const = 0;
+
+  /// One more than the largest id.
+  virtual int64_t size() const = 0;
+  virtual const SpecialTokens& specials() const = 0;
+  /// The source of the chat template that came with it, if one did.
+  virtual std::optional<std::string> chat_template() const = 0;
+  /// The text of a special token by the name that templates know it by, such as "eos_token".
+  virtual std::optional<std::string> special_text(const std::string& name) const = 0;
+
+  /// Differs if the ids could. It does not depend on where the files lie.
+  virtual std::string fingerprint() const = 0;
+  /// Writes the files from which transformers' `AutoTokenizer` makes the same tokenizer.
+  virtual void save(const std::filesystem::path& folder) const = 0;
+};
+
+/// Opens a `tokenizer.json`, a SentencePiece model, or a Hugging Face folder that has one. Whatever is
+/// damaged or not supported is bad input, by name.
+std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& path);
+
+/// Each byte is its own token, and need not be valid UTF-8. The specials are ASCII's control codes: NUL pads,
+/// ETX ends and SUB masks.
+std::shared_ptr<const Tokenizer> byte_tokenizer();
+
+}  // namespace braid
