@@ -33,7 +33,6 @@ dependencies:
   - pytorch 2.14.* cpu_mkl*
   - transformers 5.*
   - safetensors
-  - sentencepiece 0.2.*
   - pytest
   # Lint
   - clang-tools 22.*
@@ -43,3 +42,4 @@ dependencies:
   - pip
   - pip:
       - mypy==2.*
+      - sentencepiece==0.2.* # a reference for tests
