@@ -31,6 +31,7 @@ add_subdirectory(checkpoints)
 add_subdirectory(models)
 add_subdirectory(runtime)
 add_subdirectory(launch)
+include(cmake/install.cmake)
 
 if(BRAID_BUILD_TESTS)
   enable_testing()

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "checkpoints/untrusted_json.h"
@@ -15,6 +16,7 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr int64_t length_bytes = sizeof(int64_t);
+constexpr std::array<std::string_view, 4> type_names = {"F64", "F32", "BF16", "F16"};  // By `Precision`.
 
 int64_t bytes_of(const TensorEntry& entry) { return element_count(entry.shape) * element_bytes(entry.type); }
 
@@ -25,7 +27,7 @@ std::string safetensors_header(const std::vector<std::pair<std::string, TensorEn
   json header{{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const auto& [name, entry] : tensors) {
-    header[name] = {{"dtype", entry.type == Precision::fp64 ? "F64" : "F32"},
+    header[name] = {{"dtype", type_names.at(static_cast<size_t>(entry.type))},
                     {"shape", entry.shape},
                     {"data_offsets", {offset, offset + bytes_of(entry)}}};
     offset += bytes_of(entry);
@@ -64,11 +66,13 @@ void SafetensorsReader::read_header() {
       continue;
     }
     const std::string type = fields.at("dtype");
-    if (type != "F64" && type != "F32") {
-      throw Malformed(fmt::format("{:?} has type {:?}, not F32 or F64", name, type));
+    const auto* known = std::ranges::find(type_names, type);
+    if (known == type_names.end()) {
+      other_types_[name] = type;
+      continue;
     }
     const Range bytes = range_from(fields.at("data_offsets"), most_elements);
-    const TensorEntry found{type == "F64" ? Precision::fp64 : Precision::fp32, shape_from(fields.at("shape")),
+    const TensorEntry found{static_cast<Precision>(known - type_names.begin()), shape_from(fields.at("shape")),
                             data.begin + bytes.begin};
     if (bytes.end > data.size() || bytes.size() != bytes_of(found)) {
       throw Malformed(fmt::format("the data of {:?} is cut short or misplaced", name));

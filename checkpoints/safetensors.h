@@ -11,7 +11,7 @@
 namespace braid {
 
 struct TensorEntry {
-  Precision type = Precision::fp32;  ///< Or fp64.
+  Precision type = Precision::fp32;
   Shape shape;
   int64_t offset = 0;  ///< In the file, as a reader finds it.
 };
@@ -28,8 +28,10 @@ class SafetensorsReader {
   explicit SafetensorsReader(const std::filesystem::path& path);
 
   const Metadata& metadata() const { return metadata_; }
-  /// Each lies within the file.
+  /// Each lies within the file. Tensors that are not of real numbers are left out, and only their types kept.
   const std::map<std::string, TensorEntry>& entries() const { return entries_; }
+  const Metadata& other_types() const { return other_types_; }
+  const std::filesystem::path& path() const { return file_.path(); }
   /// The entry of that name, which must have that shape.
   const TensorEntry& entry(const std::string& name, const Shape& shape) const;
 
@@ -42,6 +44,7 @@ class SafetensorsReader {
 
   File file_;
   std::map<std::string, TensorEntry> entries_;
+  Metadata other_types_;
   Metadata metadata_;
 };
 

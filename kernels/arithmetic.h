@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "kernels/norm_options.h"
+
 namespace braid {
 
 /// e^x to about one part in ten million. It gives 0 below -87, so that no subnormal slows the caller.
@@ -40,11 +42,6 @@ constexpr float silu_slope(float x) {
   const float gate = sigmoid(x);
   return gate * (1 + x * (1 - gate));
 }
-
-struct NormOptions {
-  bool centered = true;  ///< LayerNorm subtracts the mean; RMSNorm does not.
-  double epsilon = 1e-5;
-};
 
 /// What normalising a row needs to know of it.
 struct RowStatistics {

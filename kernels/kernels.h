@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -27,19 +28,35 @@ struct MatmulOptions {
   bool accumulate = false;  ///< Add to the output instead of replacing it.
 };
 
-/// Causal self-attention over `qkv`, which is [samples, sequence, features]: all query heads, then all
-/// key heads, then all value heads. Consecutive query heads share a key/value head.
+/// Attention over `qkv`, which is [samples, sequence, features]: all query heads, then all key heads, then
+/// all value heads. Consecutive query heads share a key/value head.
 struct AttentionOptions {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   DropoutMask dropout;
+  bool causal = true;
+  int64_t window = 0;  ///< If causal, a position may see only so many: itself and those just before it.
+  bool scales = true;  ///< Divides the scores by the root of the head size.
+  at::Tensor memory;   ///< If defined, it has the key and value heads, and `qkv` only the queries.
+  at::Tensor key_counts;  ///< If not causal, how many of each sample's keys come before its padding.
+  at::Tensor bias;  ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
+
+  double scale() const { return scales ? 1 / std::sqrt(static_cast<double>(head_size)) : 1; }
+  int64_t keys(const at::Tensor& qkv) const { return (memory.defined() ? memory : qkv).size(1); }
 };
 
-/// Attention's result, and a function from its gradient to that of `qkv`, to be called at most once.
+/// Those of what was not given are undefined.
+struct AttentionGradients {
+  at::Tensor qkv;
+  at::Tensor memory;
+  at::Tensor bias;
+};
+
+/// Attention's result, and a function from its gradient to those of its inputs, to be called at most once.
 struct Attention {
   at::Tensor output;
-  std::function<at::Tensor(const at::Tensor&)> backward;
+  std::function<AttentionGradients(const at::Tensor&)> backward;
 };
 
 /// What attention takes beyond its input and output.

@@ -11,10 +11,7 @@
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/stack.h>
 
-#include <cmath>
-#include <limits>
-
-#include "kernels/kernels.h"
+#include "kernels/heads.h"
 
 namespace braid {
 namespace {
@@ -27,29 +24,17 @@ Tensor rows_of(const Tensor& x) { return x.reshape({-1, x.size(-1)}); }
 
 Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
 
-Tensor split_heads(const Tensor& x, int64_t head_size) {
-  return x.unflatten(2, {-1, head_size}).transpose(1, 2);
-}
-
-Tensor join_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
-
 // Attention up to the softmax, with keys and values repeated for each query head.
 struct Attended {
-  Attended(const Tensor& qkv, const AttentionOptions& options)
-      : scale(1 / std::sqrt(static_cast<double>(options.head_size))) {
-    const auto parts = split_heads(wide(qkv), options.head_size)
-                           .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
-    q = parts[0];
-    k = parts[1].repeat_interleave(options.heads / options.kv_heads, 1);
-    v = parts[2].repeat_interleave(options.heads / options.kv_heads, 1);
-    const Tensor future = at::ones({q.size(2), q.size(2)}, q.options().dtype(at::kBool)).triu(1);
-    weights = q.matmul(k.mT())
-                  .mul_(scale)
-                  .masked_fill_(future, -std::numeric_limits<double>::infinity())
-                  .softmax(-1);
+  Attended(const Tensor& qkv, const AttentionOptions& options) {
+    const std::vector<Tensor> parts = attention_parts(qkv, options);
+    q = wide(parts[0]);
+    k = wide(parts[1]).repeat_interleave(options.heads / options.kv_heads, 1);
+    v = wide(parts[2]).repeat_interleave(options.heads / options.kv_heads, 1);
+    weights =
+        q.matmul(k.mT()).mul_(options.scale()).add_(score_offsets(qkv, options, q.scalar_type())).softmax(-1);
   }
 
-  double scale;
   Tensor q, k, v, weights;
 };
 
@@ -159,11 +144,20 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
     const Tensor kept = dropout_factors(options.dropout, a.weights);
     const Tensor dout = split_heads(wide(dy), options.head_size);
     const Tensor dweights = dout.matmul(a.v.mT()).mul_(kept);
-    const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights).mul_(a.scale);
-    const auto sum_groups = [&](const Tensor& x) { return x.unflatten(1, {options.kv_heads, -1}).sum(2); };
-    const Tensor dk = sum_groups(dscores.mT().matmul(a.q));
-    const Tensor dv = sum_groups((a.weights * kept).mT().matmul(dout));
-    return join_heads(at::cat({dscores.matmul(a.k), dk, dv}, 1)).to(qkv.scalar_type()).contiguous();
+    const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights);
+    const auto for_keys = [&](const Tensor& x) {
+      return x.unflatten(1, {options.kv_heads, -1}).sum(2).to(qkv.scalar_type());
+    };
+    AttentionGradients gradients =
+        join_gradients({dscores.matmul(a.k).mul_(options.scale()).to(qkv.scalar_type()),
+                        for_keys(dscores.mT().matmul(a.q).mul_(options.scale())),
+                        for_keys((a.weights * kept).mT().matmul(dout))},
+                       options);
+    if (options.bias.defined()) {
+      gradients.bias =
+          options.bias.new_zeros(options.bias.sizes()).index_add_(1, bias_columns(qkv), dscores.sum(0).flatten(1));
+    }
+    return gradients;
   };
   const Attended a(qkv, options);
   const Tensor y = (a.weights * dropout_factors(options.dropout, a.weights)).matmul(a.v);
@@ -213,9 +207,9 @@ void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule)
 int64_t Kernels::temporaries() const { return 3; }
 
 AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
-  const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * qkv.size(1);
-  const int64_t queries = qkv.size(0) * options.heads * qkv.size(1) * options.head_size;
-  return {.scratch = (4 * scores + 6 * queries) * static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
+  const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * options.keys(qkv);
+  const int64_t queries = qkv.size(0) * options.heads * std::max(qkv.size(1), options.keys(qkv)) * options.head_size;
+  return {.scratch = ((has_offsets(qkv, options) ? 5 : 4) * scores + 6 * queries) * static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
 }
 
 }  // namespace braid

@@ -19,13 +19,20 @@ braid_library(launch
   SOURCES worker/arrangements.cpp worker/liaison.cpp worker/meeting.cpp worker/rank.cpp
   PUBLIC braid_agent braid_runtime)
 
-add_library(braid_main OBJECT main.cpp)
+add_library(braid_main OBJECT command_line.cpp)
 target_link_libraries(braid_main PUBLIC braid_launch CLI11::CLI11)
+target_compile_options(braid_main PRIVATE -O1)
 braid_warnings(braid_main)
 
-add_executable(braid)
+add_executable(braid main.cpp)
 target_link_libraries(braid PRIVATE braid_main)
+braid_warnings(braid)
 if(ucx_FOUND)
   target_sources(braid PRIVATE early_start.cpp)
-  braid_warnings(braid)
 endif()
+
+# For users' own programs. It hides every dependency but LibTorch.
+add_library(braid_library SHARED)
+target_link_libraries(braid_library PRIVATE braid_main PUBLIC torch)
+target_compile_features(braid_library PUBLIC cxx_std_20)
+set_target_properties(braid_library PROPERTIES OUTPUT_NAME braid EXPORT_NAME Braid)

@@ -1,20 +1,18 @@
 #pragma once
 
-#include "models/transformer.h"
+#include "models/text.h"
 
 namespace braid {
 
 struct DecoderConfig {
-  TransformerConfig layer;
-  int64_t layers = 0;
-  int64_t vocab = 0;
-  int64_t sequence = 0;
-  int64_t learned_positions = 0;
-  bool tie_embeddings = false;
+  /// The layers take these in turn. Each has the name of its kind.
+  std::vector<std::pair<std::string, TransformerConfig>> layers;
+  bool learns_positions = true;
+  int64_t unused_positions = 0;  ///< Rows at the start of their table.
 };
 
-/// A model that predicts each next token: an embedding block, the layers, and a head block that ends in
-/// the loss. It reads the fields "tokens" and "targets".
-std::unique_ptr<Model> decoder(const DecoderConfig& config, Precision precision);
+/// Makes a model that predicts each next token: an embedding block, the layers, and a head block that ends in
+/// the loss. Where the embeddings are narrower than the layers, it projects between them.
+void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig& decoder);
 
 }  // namespace braid

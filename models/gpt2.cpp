@@ -2,31 +2,20 @@
 #include <cmath>
 
 #include "models/decoder.h"
-#include "models/families.h"
 
 namespace braid {
+namespace {
 
-std::unique_ptr<Model> gpt2(const ModelConfig& config, Precision precision) {
+void build(Model& model, const ModelConfig& config) {
+  TransformerConfig layer = usual_layer(config);
   // Each layer writes to the residual stream twice. Starting those weights smaller keeps its size steady.
-  const float residual_deviation = 0.02F / std::sqrt(2.0F * static_cast<float>(config.layers));
-  const TransformerConfig layer{
-      .attention = {.hidden = config.hidden,
-                    .heads = config.heads,
-                    .kv_heads = config.kv_heads,
-                    .dropout = config.dropout},
-      .norm = {.centered = true, .epsilon = config.norm_eps},
-      .mlp = config.mlp.value_or(4 * config.hidden),
-      .activation = Activation::gelu,
-      .input = {.bias = true, .deviation = 0.02F},
-      .output = {.bias = true, .deviation = residual_deviation},
-  };
-  return decoder({.layer = layer,
-                  .layers = config.layers,
-                  .vocab = config.vocab,
-                  .sequence = config.sequence,
-                  .learned_positions = std::max(config.sequence, config.positions),
-                  .tie_embeddings = config.tie_embeddings.value_or(true)},
-                 precision);
+  layer.down.deviation /= std::sqrt(2.0F * static_cast<float>(config.layers));
+  layer.attention.output = layer.down;
+  build_decoder(model, config, {.layers = {{"layer", layer}}});
 }
+
+}  // namespace
+
+Family gpt2() { return {.name = "gpt2", .task = Task::next_token, .keys = {"kv_heads"}, .build = build}; }
 
 }  // namespace braid

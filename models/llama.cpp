@@ -1,35 +1,51 @@
-// Llama: rotary positions, grouped-query attention, RMSNorm, SwiGLU, and no biases.
+// Llama: rotary positions, grouped-query attention, RMSNorm, SwiGLU, and no biases. Qwen2 adds a bias to q, k
+// and v, and Mistral may see only a window.
 #include "models/decoder.h"
-#include "models/families.h"
 #include "support/error.h"
 
 namespace braid {
+namespace {
 
-std::unique_ptr<Model> llama(const ModelConfig& config, Precision precision) {
-  if (config.hidden / config.heads % 2 != 0) {
-    throw bad_input(
-        "model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
-        config.hidden / config.heads);
+void complete(ModelConfig& config) {
+  // Three matrices of 8/3 the width hold as many weights as GPT-2's two of four times the width.
+  if (config.mlp == 0) config.mlp = round_up(config.hidden * 8 / 3, 64);
+  if (config.activation.empty()) config.activation = "swiglu";
+  config.tie_embeddings = config.tie_embeddings.value_or(false);
+}
+
+void build(Model& model, const ModelConfig& config) {
+  if (config.rope_high_turns <= config.rope_low_turns) {
+    throw bad_input("model.rope_high_turns is {}, but it must exceed model.rope_low_turns", config.rope_high_turns);
   }
-  const TransformerConfig layer{
-      .attention = {.hidden = config.hidden,
-                    .heads = config.heads,
-                    .kv_heads = config.kv_heads,
-                    .rotary_base = config.rope_theta,
-                    .dropout = config.dropout},
-      .norm = {.centered = false, .epsilon = config.norm_eps},
-      // Three matrices of 8/3 the width hold as many weights as GPT-2's two of four times the width.
-      .mlp = config.mlp.value_or(round_up(config.hidden * 8 / 3, 64)),
-      .activation = Activation::swiglu,
-      .input = {.bias = false, .deviation = 0.02F},
-      .output = {.bias = false, .deviation = 0.02F},
-  };
-  return decoder({.layer = layer,
-                  .layers = config.layers,
-                  .vocab = config.vocab,
-                  .sequence = config.sequence,
-                  .tie_embeddings = config.tie_embeddings.value_or(false)},
-                 precision);
+  TransformerConfig layer = usual_layer(config);
+  layer.norm.centered = false;
+  layer.up.bias = layer.down.bias = layer.attention.output.bias = false;
+  layer.attention.input.bias = config.family == "qwen2";
+  layer.attention.window = config.window;
+  layer.attention.rotary = {config.rope_theta, config.rope_factor, config.rope_original_positions,
+                            config.rope_low_turns, config.rope_high_turns};
+  build_decoder(model, config, {.layers = {{"layer", layer}}, .learns_positions = false});
+}
+
+Family variant(const char* name) {
+  return {name,
+          Task::next_token,
+          {"kv_heads", "head_size", "pad_token", "rope_theta", "rope_factor", "rope_original_positions",
+           "rope_low_turns", "rope_high_turns"},
+          complete,
+          build};
+}
+
+}  // namespace
+
+Family llama() { return variant("llama"); }
+
+Family qwen2() { return variant("qwen2"); }
+
+Family mistral() {
+  Family family = variant("mistral");
+  family.keys.emplace_back("window");
+  return family;
 }
 
 }  // namespace braid

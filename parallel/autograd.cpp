@@ -18,6 +18,7 @@ class BackwardNode final : public torch::autograd::Node {
  private:
   // The function is moved out, so that what it saved is freed as soon as it has run.
   variable_list apply(variable_list&& gradients) override {
+    if (!gradients.front().defined()) return variable_list(num_outputs());
     return std::exchange(backward_, nullptr)(gradients.front().contiguous());
   }
 
@@ -60,7 +61,7 @@ BlockGraph BlockGraph::record(const Block& block, Values& values, const Context&
   }
   for (const auto& [name, output] : block.forward(graph.inputs_, context)) {
     values[name] = untracked(output);
-    graph.outputs_[name] = handle_on(output);
+    if (output.requires_grad()) graph.outputs_[name] = handle_on(output);
   }
   return graph;
 }
@@ -82,10 +83,11 @@ void BlockGraph::backward(Values& gradients) && {
   // Left to itself, autograd would run a GPU's nodes on one thread that it shares among all the ranks of a
   // process, and the first to wait for a collective would keep the others from joining it.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  torch::autograd::backward(outputs, output_gradients);
+  if (!outputs.empty()) torch::autograd::backward(outputs, output_gradients);
   for (const auto& [name, input] : std::exchange(inputs_, {})) {
-    const auto [entry, is_new] = gradients.emplace(name, input.grad());
-    if (!is_new) entry->second = entry->second.add(input.grad());
+    const Tensor gradient = input.grad().defined() ? input.grad() : input.new_zeros(input.sizes());
+    const auto [entry, is_new] = gradients.emplace(name, gradient);
+    if (!is_new) entry->second = entry->second.add(gradient);
   }
 }
 

@@ -1,27 +1,90 @@
 #include "parallel/model.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/full.h>
 
 #include <algorithm>
 
+#include "kernels/device.h"
+#include "parallel/parameters.h"
 #include "parallel/trace.h"
 #include "support/error.h"
 
 namespace braid {
+namespace {
+
+// A pipeline sends values as rows of the model's type, so nothing else could cross a cut.
+void check_output(const std::string& name, const at::Tensor& output, int64_t samples, Precision precision) {
+  if (!output.defined()) throw bad_input("its output \"{}\" is undefined", name);
+  if (name == loss_value || name == hits_value) {
+    if (output.dim() != 0) throw bad_input("\"{}\" must be one number, the sum over the samples", name);
+  } else if (output.dim() == 0 || output.size(0) != samples || output.scalar_type() != scalar_type(precision)) {
+    throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
+  }
+}
+
+// A block's costs at `samples`, on the line through those at one sample and at two.
+BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, int64_t samples) {
+  const auto extend = [&]<class Number>(Number& first, Number second) {
+    first += std::max<Number>(0, second - first) * static_cast<Number>(samples - 1);
+  };
+  using Costs = BlockDescription;
+  for (const auto cost : {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores}) {
+    extend(one.*cost, two.*cost);
+  }
+  for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes}) {
+    extend(one.*cost, two.*cost);
+  }
+  for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {
+    for (Collective& collective : one.*list) collective.bytes *= samples;
+  }
+  return one;
+}
+
+}  // namespace
 
 ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer initializer,
                               std::optional<TensorSplit> split) const {
+  if (std::ranges::any_of(shape, [](int64_t size) { return size < 1; })) {
+    throw bad_input("the parameter {}.{} has no elements", name_, name);
+  }
   spec_->parameters.push_back(
       {(*this / name).name(), std::move(shape), initializer, std::move(split), spec_->bucket_count() - 1});
   return {static_cast<int>(spec_->buckets.back().parameters.end++)};
 }
 
-Model::Model(Precision precision, std::map<std::string, Shape> fields)
-    : kernels_(&device_->kernels(precision)), fields_(std::move(fields)) {
+ParameterRef Scope::statistic(const std::string& name, Shape shape, float initial,
+                              std::optional<TensorSplit> split) const {
+  const ParameterRef declared = parameter(name, std::move(shape), {.mean = initial}, std::move(split));
+  spec_->parameters.back().is_statistic = true;
+  return declared;
+}
+
+Model::Model(Precision precision) : device_(&cpu_device()), kernels_(&device_->kernels(precision)) {
   spec_.precision = precision;
   spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
-  for (const auto& [name, shape] : fields_) {
-    spec_.sample_bytes += element_count(shape) * static_cast<int64_t>(sizeof(int64_t));
+}
+
+void Model::add_field(const std::string& name, const FieldSpec& field) {
+  spec_.fields[name] = field;
+  spec_.sample_bytes += element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
+}
+
+void Model::check() const {
+  for (const BlockSpec& block : spec_.blocks) {
+    if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) != (&block == &spec_.blocks.back())) {
+      throw bad_input("the model's last block must give \"{}\", and no other may, but {} {}", loss_value, block.name,
+                      &block == &spec_.blocks.back() ? "does not" : "does");
+    }
+  }
+  if (spec_.parameters.empty()) throw bad_input("the model has no parameters");
+  std::set<int> used;
+  for (const BlockSpec& block : spec_.blocks) used.insert(block.buckets.begin(), block.buckets.end());
+  for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
+    if (!used.contains(bucket)) throw bad_input("no block of the model uses {}", spec_.buckets[bucket].name);
+  }
+  std::set<std::string> names;
+  for (const ParameterSpec& parameter : spec_.parameters) {
+    if (!names.insert(parameter.name).second) throw bad_input("the model has two parameters named {}", parameter.name);
   }
 }
 
@@ -37,8 +100,9 @@ void Model::describe_with(const Kernels& kernels) {
 
 Values Model::blank_fields(int64_t samples, at::Device device) const {
   Values blank;
-  for (const auto& [name, shape] : fields_) {
-    blank[name] = at::zeros(batched(samples, shape), at::device(device).dtype(at::kLong));
+  for (const auto& [name, field] : spec_.fields) {
+    const auto type = at::device(device).dtype(field.is_real ? scalar_type(spec_.precision) : at::kLong);
+    blank[name] = at::full(batched(samples, field.shape), field.shape.empty() ? 1 : 0, type);
   }
   return blank;
 }
@@ -53,25 +117,29 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   if (spec_.buckets.back().parameters.empty()) spec_.buckets.pop_back();
   spec_.blocks.push_back({.name = name, .kind = kind, .inputs = block->inputs()});
   blocks_.push_back(std::move(block));
-  Traced traced = trace(spec_.block_count() - 1, {});
-  spec_.blocks.back().outputs = std::move(traced.outputs);
-  spec_.blocks.back().buckets = std::move(traced.buckets);
+  try {
+    Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
+    spec_.blocks.back().outputs = std::move(traced.outputs);
+    spec_.blocks.back().buckets = std::move(traced.buckets);
+  } catch (const c10::Error& error) {
+    throw bad_input("the model's block {} does not run: {}", name, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    throw bad_input("the model's block {} does not run: {}", name, error.what());
+  }
 }
+
+bool Model::is_plain(int block) const { return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr; }
 
 Model::Traced Model::trace(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);
-  Trace trace(kernels(), parameters, spec_.precision, shape.tensor);
-  const Values fields = blank_fields(shape.samples, at::kMeta);
+  const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
+  Trace trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
   Values inputs;
-  int64_t input_bytes = 0;
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);
-    if (value == live.end()) {
-      throw failure("block {} reads \"{}\", which no earlier block makes", spec_.blocks[block].name, name);
-    }
-    trace.save(inputs[name] = trace.activation(batched(shape.samples, value->sample_shape)));
-    input_bytes += static_cast<int64_t>(inputs[name].nbytes());
+    if (value == live.end()) throw bad_input("it reads \"{}\", which no earlier block makes", name);
+    inputs[name] = trace.input(batched(shape.samples, value->sample_shape));
   }
 
   const Context context{.kernels = &kernels(),
@@ -80,19 +148,21 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
                         .tensor = shape.tensor,
                         .training = true,
                         .trace = &trace};
+  const Values outputs = blocks_[block]->forward(inputs, context);
   Traced traced;
-  for (const auto& [name, output] : blocks_[block]->forward(inputs, context)) {
+  for (const auto& [name, output] : outputs) {
+    check_output(name, output, shape.samples, spec_.precision);
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
   }
-  traced.description = trace.description();
-  traced.description.input_bytes = input_bytes;
-  // A residual connection keeps a gradient of the inputs' size waiting while its branch runs.
-  traced.description.scratch_bytes += 2 * input_bytes;
+  traced.description = trace.finish(outputs);
   traced.buckets.assign(trace.buckets().begin(), trace.buckets().end());
   return traced;
 }
 
 BlockDescription Model::describe(int block, BlockShape shape) const {
+  if (is_plain(block) && shape.samples > 2) {
+    return extrapolate(describe(block, {1, shape.tensor}), describe(block, {2, shape.tensor}), shape.samples);
+  }
   const std::scoped_lock lock(mutex_);
   const auto [entry, is_new] = descriptions_.try_emplace(
       {spec_.blocks[block].kind, shape.samples, shape.tensor.index, shape.tensor.parts});

@@ -4,10 +4,12 @@
 #include <mutex>
 #include <tuple>
 
-#include "kernels/device.h"
+
 #include "parallel/block.h"
 
 namespace braid {
+
+class Device;
 
 /// Where a layer declares its parameters. Names nest: `scope / "attention" / "q"`.
 class Scope {
@@ -19,6 +21,9 @@ class Scope {
 
   ParameterRef parameter(const std::string& name, Shape shape, Initializer initializer,
                          std::optional<TensorSplit> split = {}) const;
+  /// A running mean that starts at `initial`. See `ParameterSpec::is_statistic`.
+  ParameterRef statistic(const std::string& name, Shape shape, float initial,
+                         std::optional<TensorSplit> split = {}) const;
 
  private:
   ModelSpec* spec_;
@@ -28,12 +33,17 @@ class Scope {
 /// A model's blocks, in order, with the spec that is derived from them.
 class Model {
  public:
-  /// `fields` gives the shape, for one sample, of each field of integers that the data supplies.
-  Model(Precision precision, std::map<std::string, Shape> fields);
+  explicit Model(Precision precision);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  /// Appends a block, made from a scope of its own and `arguments`.
+  /// Declares a field that the data must supply, before any block that reads it.
+  void add_field(const std::string& name, const FieldSpec& field);
+  /// For a model with `BatchNorm`: the size of its groups.
+  void keep_samples_in_groups_of(int64_t samples) { spec_.sample_group = samples; }
+
+  /// Appends a block, made from a scope of its own and `arguments`. Blocks of one `kind` must have the same
+  /// shapes, as only one of them is measured.
   template <class BlockType, class... Arguments>
   void add(const std::string& name, const std::string& kind, const Arguments&... arguments) {
     append(name, kind, std::make_unique<BlockType>(open_bucket(name), arguments...));
@@ -41,6 +51,9 @@ class Model {
 
   /// Where to declare a layer that several blocks will use, before adding any more of them.
   Scope shared_scope(const std::string& name) { return open_bucket(name); }
+
+  /// Throws bad input unless the blocks end in a loss, and use all that was declared.
+  void check() const;
 
   /// Has the blocks run on `device`, which must outlive the model, and described as its kernels cost.
   void place_on(const Device& device);
@@ -52,7 +65,7 @@ class Model {
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
 
-  /// Fields of zeros for so many samples, to time a block with.
+  /// Fields for so many samples, to time a block with: zeros, but ones for a single number such as a length.
   Values blank_fields(int64_t samples, at::Device device) const;
 
  private:
@@ -64,13 +77,14 @@ class Model {
 
   Scope open_bucket(const std::string& name);
   void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
+  bool is_plain(int block) const;
   Traced trace(int block, BlockShape shape) const;
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;
-  const Device* device_ = &cpu_device();
+  const Device* device_;
   const Kernels* kernels_;
-  std::map<std::string, Shape> fields_;
+  
   std::vector<std::unique_ptr<Block>> blocks_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<std::string, int64_t, int, int>, BlockDescription> descriptions_;

@@ -6,15 +6,6 @@
 
 namespace braid {
 
-/// Consecutive parameters of one bucket, used as one tensor stacked along their first dimension. That
-/// is how q, k and v stay separate in the model, and are still multiplied at once.
-struct ParameterRef {
-  int first = -1;
-  int count = 1;
-
-  explicit operator bool() const { return first >= 0; }
-};
-
 /// A bucket's flat buffers on one rank. Whoever runs the blocks provides them.
 struct FlatBuffers {
   at::Tensor weights;
@@ -26,6 +17,7 @@ class Parameters {
  public:
   Parameters(const ModelSpec& spec, Share tensor);
 
+  const ModelSpec& spec() const { return *spec_; }
   FlatBuffers& buffers(int bucket) { return buffers_[bucket]; }
   const FlatBuffers& buffers(int bucket) const { return buffers_[bucket]; }
   int bucket_of(ParameterRef parameter) const { return spec_->parameters[parameter.first].bucket; }

@@ -104,22 +104,30 @@ void Plan::recompute_by_stage(const std::vector<int>& counts) {
 }
 
 Range Plan::samples_of(int replica, int64_t samples) const {
-  if (replica_batches.empty()) return split(samples, {replica, data});
+  if (replica_batches.empty()) return split(samples, {replica, data}, sample_group);
   const auto middle = replica_batches.begin() + replica;
   const int64_t before = std::accumulate(replica_batches.begin(), middle, int64_t{0});
   const int64_t batch = std::accumulate(middle, replica_batches.end(), before);
-  return {before * samples / batch, (before + *middle) * samples / batch};
+  const auto border = [&](int64_t count) { return std::min(samples, round_up(count * samples / batch, sample_group)); };
+  return {border(before), border(before + *middle)};
+}
+
+void Plan::keep_groups_whole() {
+  const int64_t batch = std::accumulate(replica_batches.begin(), replica_batches.end(), int64_t{0});
+  std::vector<int64_t> shares(replica_batches.size());
+  for (int replica = 0; replica < std::ssize(shares); ++replica) shares[replica] = samples_of(replica, batch).size();
+  replica_batches = shares;
 }
 
 int64_t Plan::largest_share(int64_t batch) const {
-  return replica_batches.empty() ? ceil_div(batch, data) : std::ranges::max(replica_batches);
+  return replica_batches.empty() ? samples_of(0, batch).size() : std::ranges::max(replica_batches);
 }
 
 std::vector<Range> Plan::micro_batches(int replica, int64_t samples, int count) const {
   const Range share = samples_of(replica, samples);
   std::vector<Range> parts;
   for (int index = 0; index < count; ++index) {
-    const Range part = split(share.size(), {index, count});
+    const Range part = split(share.size(), {index, count}, sample_group);
     parts.push_back({share.begin + part.begin, share.begin + part.end});
   }
   return parts;

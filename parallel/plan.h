@@ -22,8 +22,8 @@ struct Place {
 enum class Packing { data_first, pipeline_first };
 inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
-/// How a step's work is divided. Each field is a key of a job's [parallel] table, and the last four are off
-/// by default.
+/// How a step's work is divided. Each field but the last is a key of a job's [parallel] table, and the second
+/// set are off by default.
 struct Plan {
   int data = 1;
   int tensor = 1;
@@ -37,6 +37,8 @@ struct Plan {
   std::vector<int64_t> replica_batches;  ///< Each replica's samples of a batch, if not an equal share.
   Packing packing = Packing::data_first;
   std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
+
+  int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.
 
   bool operator==(const Plan&) const = default;
 
@@ -64,16 +66,19 @@ struct Plan {
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
   Range samples_of(int replica, int64_t samples) const;
   int64_t largest_share(int64_t batch) const;
+  /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
+  void keep_groups_whole();
   /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
   int micro_batch_count(int64_t batch) const {
-    return static_cast<int>(ceil_div(largest_share(batch), micro_batch));
+    return static_cast<int>(ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
   }
   /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
   int micro_batches_to_peak(int64_t batch) const { return std::min(micro_batch_count(batch), pipeline + 2); }
-  /// The size of the largest micro-batch.
-  int64_t largest_micro_batch(int64_t batch) const {
-    return ceil_div(largest_share(batch), micro_batch_count(batch));
+  /// The size of the largest micro-batch of a replica that has `share` samples of each batch.
+  int64_t largest_micro_batch(int64_t batch, int64_t share) const {
+    return split(share, {0, micro_batch_count(batch)}, sample_group).size();
   }
+  int64_t largest_micro_batch(int64_t batch) const { return largest_micro_batch(batch, largest_share(batch)); }
   /// The samples, out of a batch's `samples`, in each of a replica's `count` micro-batches. Some may be
   /// empty.
   std::vector<Range> micro_batches(int replica, int64_t samples, int count) const;

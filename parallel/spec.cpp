@@ -17,9 +17,13 @@ Shape batched(int64_t samples, Shape sample_shape) {
 
 int64_t ModelSpec::parameter_count() const {
   int64_t count = 0;
-  for (const ParameterSpec& parameter : parameters) count += element_count(parameter.shape);
+  for (const ParameterSpec& parameter : parameters) {
+    if (!parameter.is_statistic) count += element_count(parameter.shape);
+  }
   return count;
 }
+
+bool ModelSpec::counts_hits() const { return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0; }
 
 std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   std::set<std::string> wanted;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,9 +39,21 @@ struct ParameterSpec {
   Initializer initializer;
   std::optional<TensorSplit> split;  ///< Without one, every rank of a tensor group holds all of it.
   int bucket = 0;
+  /// It is a running mean, such as BatchNorm keeps, and not learnt. In place of a gradient, its layer adds up
+  /// the values that each group of samples gave.
+  bool is_statistic = false;
 
   /// Weight decay applies to matrices, not to biases and norms.
   bool decays() const { return shape.size() > 1; }
+};
+
+/// Consecutive parameters of one bucket, used as one tensor stacked along their first dimension. That
+/// is how q, k and v stay separate in the model, and are still multiplied at once.
+struct ParameterRef {
+  int first = -1;
+  int count = 1;
+
+  explicit operator bool() const { return first >= 0; }
 };
 
 /// Consecutive parameters that lie in one flat buffer, and are gathered and reduced together. Each block
@@ -54,6 +67,12 @@ struct BucketSpec {
 struct ValueSpec {
   std::string name;
   Shape sample_shape;
+};
+
+/// A part of each sample, which the data supplies.
+struct FieldSpec {
+  Shape shape;
+  bool is_real = false;  ///< Blocks then get it in the model's precision. Otherwise it is 64-bit integers.
 };
 
 struct BlockSpec {
@@ -96,10 +115,14 @@ struct BlockDescription {
 
 /// The value that the last block leaves: the sum of the micro-batch's losses.
 inline constexpr const char* loss_value = "loss";
+/// A classifier's also leaves this: how many of the targets it has guessed right.
+inline constexpr const char* hits_value = "hits";
 
 struct ModelSpec {
   Precision precision = Precision::fp32;
   int64_t sample_bytes = 0;  ///< Of the data that the model reads for one sample.
+  int64_t sample_group = 1;  ///< A batch is divided only at multiples of so many samples.
+  std::map<std::string, FieldSpec> fields;
   std::vector<ParameterSpec> parameters;
   std::vector<BucketSpec> buckets;
   std::vector<BlockSpec> blocks;
@@ -107,7 +130,9 @@ struct ModelSpec {
 
   int block_count() const { return static_cast<int>(blocks.size()); }
   int bucket_count() const { return static_cast<int>(buckets.size()); }
+  /// Without the statistics.
   int64_t parameter_count() const;
+  bool counts_hits() const;
 
   /// The values that blocks before `cut` make, and blocks from `cut` on read.
   std::vector<ValueSpec> live_values(int cut) const;

@@ -1,14 +1,25 @@
 #include "parallel/trace.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
+#include "kernels/kernels.h"
+#include "parallel/parameters.h"
+#include "support/error.h"
+
 namespace braid {
+
+Trace::Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor, bool is_plain)
+    : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
+  if (is_plain) meter_.emplace();
+}
 
 at::Tensor Trace::note(const Operation& operation) {
   int64_t input_bytes = 0;
   for (const at::Tensor& input : operation.inputs) {
+    if (!input.defined()) continue;
     input_bytes += static_cast<int64_t>(input.nbytes());
     if (operation.saves_inputs) save(input);
   }
@@ -28,7 +39,9 @@ at::Tensor Trace::note(const Operation& operation) {
   description_.scratch_bytes =
       std::max(description_.scratch_bytes, operand_bytes + temporaries + operation.scratch_bytes);
 
-  if (operation.weight) buckets_.insert(parameters_.bucket_of(operation.weight));
+  for (const ParameterRef parameter : {operation.weight, operation.bias}) {
+    if (parameter) buckets_.insert(parameters_.bucket_of(parameter));
+  }
   if (tensor_.parts > 1) {
     std::vector<Collective>& backward = description_.backward_collectives;
     if (operation.forward_collective) {
@@ -36,17 +49,51 @@ at::Tensor Trace::note(const Operation& operation) {
     }
     if (operation.backward_collective) backward.insert(backward.begin(), *operation.backward_collective);
   }
-  return activation(operation.output);
+  at::Tensor output = activation(operation.output);
+  if (operation.saves_output) save(output);
+  return output;
+}
+
+at::Tensor Trace::input(const Shape& shape) {
+  description_.input_bytes += bytes(shape);
+  return saved_.emplace_back(activation(shape));
+}
+
+at::Tensor Trace::weight(ParameterRef parameter) {
+  if (!meter_) throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
+  buckets_.insert(parameters_.bucket_of(parameter));
+  const Shape shape = parameters_.shape(parameter);
+  description_.streamed_bytes += bytes(shape);
+  at::Tensor weight = activation(shape);
+  meter_->overlook(weight);
+  return weight;
+}
+
+// An output that is saved counts as the next block's input.
+BlockDescription Trace::finish(const Values& outputs) {
+  for (const auto& [name, output] : outputs) {
+    std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(output); });
+    if (meter_) meter_->overlook(output);
+  }
+  if (meter_) {
+    meter_->add_to(description_);
+  } else {
+    for (const at::Tensor& saved : saved_) description_.saved_bytes += static_cast<int64_t>(saved.nbytes());
+  }
+  // A residual connection keeps a gradient of the inputs' size waiting while its branch runs.
+  description_.scratch_bytes += 2 * description_.input_bytes;
+  return description_;
 }
 
 at::Tensor Trace::activation(const Shape& shape) const {
+  if (meter_) return at::zeros(shape, scalar_type(precision_)).requires_grad_();
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
 }
 
 void Trace::save(const at::Tensor& tensor) {
-  if (std::ranges::any_of(saved_, [&](const at::Tensor& other) { return other.is_same(tensor); })) return;
-  saved_.push_back(tensor);
-  description_.saved_bytes += static_cast<int64_t>(tensor.nbytes());
+  if (std::ranges::none_of(saved_, [&](const at::Tensor& other) { return other.is_same(tensor); })) {
+    saved_.push_back(tensor);
+  }
 }
 
 }  // namespace braid

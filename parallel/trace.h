@@ -4,6 +4,7 @@
 #include <set>
 
 #include "parallel/block.h"
+#include "parallel/meter.h"
 
 namespace braid {
 
@@ -12,7 +13,9 @@ struct Operation {
   std::vector<at::Tensor> inputs;
   Shape output;
   bool saves_inputs = false;
+  bool saves_output = false;
   ParameterRef weight;
+  ParameterRef bias;
   double flops = 0;
   double scores = 0;                             ///< If it is attention.
   int64_t saved_bytes = 0;                       ///< Beyond the inputs.
@@ -25,30 +28,33 @@ struct Operation {
 /// is therefore written once, and what the planner believes cannot drift from what runs.
 class Trace {
  public:
-  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor)
-      : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {}
+  /// For a plain block the tensors are zeros, and a meter counts what LibTorch does with them.
+  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor, bool is_plain);
 
   /// Counts an operation, and gives a tensor that stands for its output.
   at::Tensor note(const Operation& operation);
 
-  /// A stand-in for an activation, and its size.
-  at::Tensor activation(const Shape& shape) const;
+  /// Stand-ins for one of the block's inputs, and for a parameter.
+  at::Tensor input(const Shape& shape);
+  at::Tensor weight(ParameterRef parameter);
+  /// The size of an activation.
   int64_t bytes(const Shape& shape) const { return element_count(shape) * element_bytes(precision_); }
 
-  /// Counts a tensor as kept until backward, once however often it is named.
-  void save(const at::Tensor& tensor);
-
-  const BlockDescription& description() const { return description_; }
+  BlockDescription finish(const Values& outputs);
   const std::set<int>& buckets() const { return buckets_; }
 
  private:
+  at::Tensor activation(const Shape& shape) const;
+  void save(const at::Tensor& tensor);
+
   const Kernels& kernels_;
   const Parameters& parameters_;
   Precision precision_;
   Share tensor_;
   BlockDescription description_;
   std::set<int> buckets_;
-  std::vector<at::Tensor> saved_;
+  std::vector<at::Tensor> saved_;  // Kept until backward. Each is here once.
+  std::optional<Meter> meter_;
 };
 
 }  // namespace braid

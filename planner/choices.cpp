@@ -145,7 +145,7 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
                      .tensor = degrees.tensor,
                      .pipeline = degrees.pipeline,
                      .packing = pins_.packing.value_or(Packing::data_first),
-                     .rank_order = order});
+                     .rank_order = order, .sample_group = workload_.spec().sample_group});
     if (pins_.packing || !packing_matters) continue;
     plans.push_back(plans.back());
     plans.back().packing = Packing::pipeline_first;
@@ -174,16 +174,20 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring
       }
     }
   }
-  const std::vector<int64_t> uneven = shares_by_speed(workload_.batch(), speeds);
+  Plan uneven = plan;
+  uneven.replica_batches = shares_by_speed(workload_.batch(), speeds);
+  uneven.keep_groups_whole();
   for (int replica = 0; replica < plan.data; ++replica) {
-    if (uneven[replica] != plan.samples_of(replica, workload_.batch()).size()) return {{}, uneven};
+    if (uneven.replica_batches[replica] != plan.samples_of(replica, workload_.batch()).size()) {
+      return {{}, uneven.replica_batches};
+    }
   }
   return {{}};
 }
 
 std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
   if (pins_.micro_batch) return {*pins_.micro_batch};
-  const int64_t share = plan.largest_share(workload_.batch());
+  const int64_t share = ceil_div(plan.largest_share(workload_.batch()), plan.sample_group);
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
     size = ceil_div(share, ceil_div(share, size) - 1);  // The least that makes fewer micro-batches.
@@ -191,6 +195,7 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
       sizes.push_back(size);
     }
   }
+  for (int64_t& size : sizes) size *= plan.sample_group;
   return sizes;
 }
 

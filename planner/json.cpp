@@ -115,7 +115,7 @@ Json to_json(const Plan& plan) {
   return json;
 }
 
-Plan plan_from(const Json& json) {
+Plan plan_from(const Json& json, const ModelSpec& spec) {
   return {json.at("data"),
           json.at("tensor"),
           json.at("pipeline"),
@@ -126,7 +126,7 @@ Plan plan_from(const Json& json) {
           json.value("stage_recompute", std::vector<int>()),
           json.value("replica_batches", std::vector<int64_t>()),
           json.contains("placement") ? Packing::pipeline_first : Packing::data_first,
-          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>())};
+          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()), spec.sample_group};
 }
 
 Json to_json(const Candidate& candidate) {

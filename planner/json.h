@@ -11,7 +11,7 @@ using Json = nlohmann::ordered_json;
 
 /// With the keys of [parallel]. Those that are off by default appear only when on.
 Json to_json(const Plan& plan);
-Plan plan_from(const Json& json);
+Plan plan_from(const Json& json, const ModelSpec& spec);
 
 /// Its plan, and what is expected of it.
 Json to_json(const Candidate& candidate);

@@ -18,7 +18,7 @@ class MemoryWalk {
       : workload_(workload),
         layout_(layout),
         zero_(layout.plan().effective_zero()),
-        samples_(ceil_div(share, layout.plan().micro_batch_count(workload.batch()))),
+        samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
         blocks_(workload.describe(samples_, layout.plan().tensor)),
         now_(lasting_memory(workload, layout.plan(),
                             layout.held_elements(stage) * (zero_ > 0 ? layout.plan().data : 1), share)) {}

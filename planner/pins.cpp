@@ -69,12 +69,27 @@ void check_shares(int64_t batch, const Pins& pins) {
   }
 }
 
+void check_groups(int64_t group, int64_t batch, const Pins& pins) {
+  const std::string rule = fmt::format("the model normalises over groups of {} samples (model.norm_group)", group);
+  if (pins.micro_batch && *pins.micro_batch < std::min(group, batch)) {
+    throw bad_input("{} is {}, but {}; raise the one, or lower the other", pins.subject("micro_batch"),
+                    *pins.micro_batch, rule);
+  }
+  if (!pins.replica_batches) return;
+  Plan shared{.replica_batches = *pins.replica_batches, .sample_group = group};
+  shared.keep_groups_whole();
+  if (shared.replica_batches == *pins.replica_batches) return;
+  throw bad_input("{} is {}, but {}; give whole groups, such as {}", pins.subject("replica_batches"),
+                  *pins.replica_batches, rule, shared.replica_batches);
+}
+
 }  // namespace
 
 void check_pins(const ModelSpec& spec, int64_t batch, const Pins& pins) {
   check_against_model(spec, pins);
   check_recompute(spec, pins);
   check_shares(batch, pins);
+  check_groups(spec.sample_group, batch, pins);
 }
 
 Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks, const std::string& holder) {
@@ -174,7 +189,7 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const Pins& pins, int 
   std::vector<Plan> plans;
   for (int tensor = 1, most = largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
-      const Plan plan{.data = ranks / tensor / pipeline, .tensor = tensor, .pipeline = pipeline};
+      const Plan plan{.data = ranks / tensor / pipeline, .tensor = tensor, .pipeline = pipeline, .sample_group = spec.sample_group};
       if (plan.ranks() == ranks && pins.allows(plan)) plans.push_back(plan);
     }
   }

@@ -243,11 +243,12 @@ class Search {
     if (plan.replica_batches.empty() || problem_.pins.replica_batches || plan.data > 4) return;
     for (int from = 0; from < plan.data; ++from) {
       for (int to = 0; to < plan.data; ++to) {
-        if (from == to || plan.replica_batches[from] == 0) continue;
+        if (from == to || plan.replica_batches[from] < plan.sample_group) continue;
         Lead other{plan, lead.wiring};
         other.plan.stage_blocks.clear();
-        --other.plan.replica_batches[from];
-        ++other.plan.replica_batches[to];
+        other.plan.replica_batches[from] -= plan.sample_group;
+        other.plan.replica_batches[to] += plan.sample_group;
+        other.plan.keep_groups_whole();
         outline_micro_batches(std::move(other));
       }
     }

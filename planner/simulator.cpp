@@ -30,10 +30,15 @@ class Simulation {
     for (int lane = 0; lane < wiring.lane_count(); ++lane) {
       const int64_t share = wiring.share_of(lane, layout.plan(), workload.batch());
       const double mean = static_cast<double>(share) / count;
+      const int64_t group = layout.plan().sample_group;
+      const int64_t groups = ceil_div(share, group);
       for (int stage = 0; stage < stages_; ++stage) {
         Worker& worker = workers_.emplace_back(Worker{.lane = lane, .stage = stage, .samples = {mean, mean}});
-        if (micro_batches == count) worker.samples = {std::ceil(mean), std::floor(mean)};
-        worker.large_micro_batches = share % count;
+        if (micro_batches == count) {
+          worker.samples = {static_cast<double>(std::min(share, ceil_div(groups, count) * group)),
+                            static_cast<double>(std::min(share, groups / count * group))};
+        }
+        worker.large_micro_batches = groups % count;
         for (const int size : {0, 1}) {
           worker.blocks[size] =
               block_seconds(workload, profile, wiring.station(lane, stage), worker.samples[size]);

@@ -3,12 +3,15 @@ braid_library(runtime
           resources.cpp trainer.cpp
           checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
           checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
-          config/cluster_file.cpp config/job.cpp config/keys.cpp config/resolved.cpp config/settings.cpp config/toml.cpp
-          data/dataset.cpp data/feed.cpp data/token_file.cpp
+          config/cluster_file.cpp config/data_table.cpp config/job.cpp config/keys.cpp config/model_table.cpp
+          config/options_table.cpp config/resolved.cpp config/settings.cpp config/toml.cpp
+          data/dataset.cpp data/feed.cpp data/images.cpp data/mix.cpp data/objectives.cpp data/prepare.cpp data/sources.cpp
+          data/text.cpp
           offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
           offline/models.cpp offline/table.cpp
           planning/link_profiler.cpp planning/mover.cpp planning/navigator.cpp planning/pilot.cpp
           planning/profile_store.cpp planning/profiler.cpp planning/rehearsal.cpp planning/survey.cpp
+          trained/export.cpp trained/sample.cpp trained/saved_model.cpp
           verify/comparison.cpp verify/trial.cpp verify/verify.cpp
-  PUBLIC braid_checkpoints braid_models braid_planner
+  PUBLIC braid_checkpoints braid_corpus braid_models braid_planner
   PRIVATE tomlplusplus::tomlplusplus)

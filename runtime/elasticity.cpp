@@ -6,7 +6,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/model.h"
 #include "runtime/checkpointing/vault.h"
-#include "runtime/data/dataset.h"
+#include "runtime/data/sources.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -24,10 +24,6 @@ void require_pins_hold(const ModelSpec& spec, const Pins& pins, const std::vecto
     throw bad_input("{} names ranks that are not there, as {} has {}; leave it out", pins.subject("ranks"),
                     holder, counted(ranks, "rank"));
   }
-}
-
-std::string describe(const Dataset& data) {
-  return fmt::format("{} with fingerprint {:.12}", counted(data.size(), "sample"), data.fingerprint());
 }
 
 }  // namespace
@@ -54,9 +50,10 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
 std::map<std::string, std::string> identity_of(const Job& job) {
   std::map<std::string, std::string> identity = job.settings;
   // The ranks look for stray tokens between them, once they have met.
-  const Datasets data = open_datasets(job, {0, INT32_MAX});
-  identity["the content of data.train"] = describe(*data.train);
-  if (data.validation) identity["the validation data"] = describe(*data.validation);
+  const JobData data = open_data(job, {0, INT32_MAX});
+  std::string& content = identity["the content of data.train"];
+  for (const Mix::Source& source : data.train.sources) content += (content.empty() ? "" : " and ") + describe(*source.data);
+  if (!data.validation.empty()) identity["the validation data"] = data.describe_validation();
   identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
   return identity;
 }

@@ -32,16 +32,15 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       executor_(model, layout_, buffers_, world),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
-      feed_(layout_.plan(), world.rank()) {}
+      feed_(layout_, world.rank()) {}
 
-StepResult Engine::step(const Dataset& data, double lr, Laps* laps, Gate* gate) {
+StepResult Engine::step(const Mix& data, double lr, Laps* laps, Gate* gate) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
-  const auto batch_from = [&](int64_t cursor) {
-    return Feed::Order{&data, {cursor, cursor + job_.train.batch}, job_.data.shuffle, progress.seed};
-  };
-  const Batch batch = feed_.take(batch_from(progress.cursors[0]));
-  feed_.read_ahead(batch_from(progress.cursors[0] + batch.samples));
+  std::vector<int64_t> cursors = progress.cursors;
+  const Batch batch = feed_.take(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
+  std::vector<int64_t> ahead = cursors;
+  feed_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
 
   StepResult result{.step = progress.step + 1, .lr = lr, .samples = batch.samples, .targets = batch.targets};
   if (layout_.spec().precision == Precision::fp16) {
@@ -54,7 +53,7 @@ StepResult Engine::step(const Dataset& data, double lr, Laps* laps, Gate* gate) 
   if (laps != nullptr) laps->start_next();
   add_owned_squares(totals[1]);
   const std::vector<double> sums = sum_over_ranks(totals);
-  result.loss = sums[0] / static_cast<double>(batch.targets);
+  result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
 
   const Gate::Pass pass(gate);
@@ -65,7 +64,7 @@ StepResult Engine::step(const Dataset& data, double lr, Laps* laps, Gate* gate) 
   }
   if (laps != nullptr) laps->stop();
   progress.step = result.step;
-  progress.cursors[0] += batch.samples;
+  progress.cursors = cursors;
 
   const std::vector<double> largest =
       largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes())});
@@ -92,17 +91,24 @@ void Engine::judge(StepResult& result) {
                           job_.train.loss_scale_window);
 }
 
-double Engine::evaluate(const Dataset& data) {
-  const at::Tensor loss = zeros_on_device(1);
+Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
+  const auto batch_from = [&](int64_t first) {
+    return draw_in_order(data, {first, first + job_.train.batch}, state_.progress.seed);
+  };
+  const bool counts_hits = layout_.spec().counts_hits();
+  const at::Tensor totals = zeros_on_device(2);
   int64_t targets = 0;
-  for (int64_t first = 0; first < data.size(); first += job_.train.batch) {
-    const Batch batch = feed_.take({&data, {first, std::min(first + job_.train.batch, data.size())}});
-    executor_.run(evaluation_, batch, loss[0], {});
+  std::vector<Draw> draws = batch_from(0);
+  for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
+    const Batch batch = feed_.take(std::exchange(draws, batch_from(next)));
+    if (!draws.empty()) feed_.read_ahead(draws);
+    executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
     targets += batch.targets;
   }
-  const double mean = sum_over_ranks(loss)[0] / static_cast<double>(targets);
-  require_finite(mean, "validation loss", state_.progress.step);
-  return mean;
+  const std::vector<double> sums = sum_over_ranks(totals);
+  const auto count = static_cast<double>(std::max<int64_t>(1, targets));
+  require_finite(sums[0], "validation loss", state_.progress.step);
+  return {sums[0] / count, counts_hits ? std::optional(sums[1] / count) : std::nullopt};
 }
 
 at::Tensor Engine::zeros_on_device(int64_t count) const {
@@ -118,6 +124,7 @@ std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
 void Engine::add_owned_squares(const at::Tensor& sum) const {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+      if (layout_.spec().parameters[piece.parameter].is_statistic) continue;
       kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
     }
   }
@@ -133,6 +140,10 @@ void Engine::apply(const Update& update) {
       UpdateTarget target{.master = part(state_.weights()[bucket]),
                           .gradient = part(gradients()[bucket]),
                           .working = part(buffers_.working_copy(bucket))};
+      if (layout_.spec().parameters[piece.parameter].is_statistic) {
+        update_statistic(target);
+        continue;
+      }
       for (size_t field = 1; field < state_.fields.size(); ++field) {
         target.moments.push_back(part(state_.fields[field][bucket]));
       }
@@ -141,6 +152,13 @@ void Engine::apply(const Update& update) {
     }
   }
   update_timer_->stop();
+}
+
+void Engine::update_statistic(const UpdateTarget& target) const {
+  constexpr double momentum = 0.1;
+  const auto groups = static_cast<double>(ceil_div(job_.train.batch, layout_.spec().sample_group));
+  target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
+  if (target.working.defined()) target.working.copy_(target.master);
 }
 
 TrainState Engine::retire(std::unique_ptr<Engine> engine) {

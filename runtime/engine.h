@@ -21,6 +21,11 @@ struct StepResult {
   int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
 };
 
+struct Evaluation {
+  double loss = 0;
+  std::optional<double> accuracy;  ///< Of a classifier's first guesses.
+};
+
 /// A loss or a gradient is not finite.
 class Diverged : public AgreedError {
  public:
@@ -36,10 +41,10 @@ class Engine {
 
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
   /// unchanged. It changes only with a pass of the gate. The data must outlive the engine.
-  StepResult step(const Dataset& data, double lr, Laps* laps = nullptr, Gate* gate = nullptr);
+  StepResult step(const Mix& data, double lr, Laps* laps = nullptr, Gate* gate = nullptr);
 
-  /// The mean loss over all targets, with each sample counted once.
-  double evaluate(const Dataset& data);
+  /// The means over all targets, with each sample counted once.
+  Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
 
   const Layout& layout() const { return layout_; }
   const Program& program() const { return training_; }
@@ -59,6 +64,7 @@ class Engine {
   void add_owned_squares(const at::Tensor& sum) const;
   void judge(StepResult& result);
   void apply(const Update& update);
+  void update_statistic(const UpdateTarget& target) const;
 
   const Job& job_;
   Communicator& world_;

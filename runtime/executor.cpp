@@ -99,9 +99,11 @@ void Executor::run_block(const Action& action, MicroBatch& micro) {
 }
 
 void Executor::take_loss(MicroBatch& micro) {
-  const at::Tensor loss = std::exchange(micro.values, {}).at(loss_value);
+  const Values results = std::exchange(micro.values, {});
+  const at::Tensor& loss = results.at(loss_value);
   // Every rank of a tensor group has worked out the same loss.
   if (place_.tensor == 0) loss_.add_(loss);
+  if (place_.tensor == 0 && options_.hits.defined()) options_.hits.add_(results.at(hits_value));
   const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
   if (training_) micro.gradients[loss_value] = at::full({}, weight, loss.options());
 }

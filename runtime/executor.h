@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/device.h"
 #include "parallel/autograd.h"
 #include "parallel/model.h"
 #include "parallel/program.h"
@@ -19,6 +20,7 @@ class Executor {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
     Laps* laps = nullptr;  ///< If set, each action starts a lap.
+    at::Tensor hits;  ///< If defined, a classifier's right guesses are added to it, as to the loss.
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A

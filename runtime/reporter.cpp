@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "models/families.h"
 #include "planner/json.h"
 #include "support/machine.h"
 #include "support/signals.h"
@@ -57,6 +58,7 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                      const Resources& resources, int64_t steps) {
   world_ = static_cast<int>(resources.nodes.size());
   steps_ = steps;
+  counts_tokens_ = family_named(job.model.family).task == Task::next_token;
   const bool on_gpus = placement.device->is_gpu();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
   if (const Generation& generation = job.start.generation;
@@ -175,8 +177,8 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
 
 void Reporter::show_progress(const StepResult& result) {
   const std::string line =
-      fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left", result.step, steps_, result.loss,
-                  format_count(std::llround(static_cast<double>(result.targets) / step_seconds_)),
+      fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", result.step, steps_, result.loss,
+                  format_count(std::llround(static_cast<double>(counts_tokens_ ? result.targets : result.samples) / step_seconds_)), counts_tokens_ ? "tokens" : "samples",
                   format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
   const std::scoped_lock lock(mutex_);
   print(on_terminal_ ? "\r" + line + "\033[K" : line + "\n");
@@ -184,9 +186,12 @@ void Reporter::show_progress(const StepResult& result) {
   since_progress_.emplace();
 }
 
-void Reporter::evaluation(int64_t step, double loss) {
-  record("eval", {{"step", step}, {"loss", loss}});
-  say(fmt::format("Validation loss after step {}: {:.4f}", step, loss));
+void Reporter::evaluation(int64_t step, const Evaluation& result) {
+  Json fields{{"step", step}, {"loss", result.loss}};
+  if (result.accuracy) fields["accuracy"] = *result.accuracy;
+  record("eval", fields);
+  say(fmt::format("Validation loss after step {}: {:.4f}{}", step, result.loss,
+                  result.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *result.accuracy) : ""));
 }
 
 void Reporter::checkpoint(const Saved& saved) {

@@ -38,7 +38,7 @@ class Reporter {
   void profile(const Navigator& navigator);
   void traces(int64_t step, const std::vector<Timeline>& measured, const std::vector<Timeline>& predicted);
   void step(const StepResult& result, const Plan& plan);
-  void evaluation(int64_t step, double loss);
+  void evaluation(int64_t step, const Evaluation& result);
 
   struct Saved {
     int64_t step = 0;
@@ -66,6 +66,7 @@ class Reporter {
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
   std::optional<MetricsFile> metrics_;
+  bool counts_tokens_ = true;  // As its speed, instead of samples.
   bool saves_pause_ = false;
   bool on_terminal_ = false;
   bool progress_is_showing_ = false;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
@@ -17,11 +18,11 @@ namespace braid {
 namespace {
 
 // Earlier steps may have had another batch, so the epochs are counted from the cursor.
-int64_t step_count(const TrainConfig& train, const Dataset& data, const Progress& progress) {
+int64_t step_count(const TrainConfig& train, const Mix& data, const Progress& progress) {
   if (train.steps) return *train.steps;
   const double samples = std::round(train.epochs.value_or(1) * static_cast<double>(data.size()));
-  const int64_t left =
-      std::max<int64_t>(0, static_cast<int64_t>(std::min(samples, 1e18)) - progress.cursors[0]);
+  const int64_t taken = std::accumulate(progress.cursors.begin(), progress.cursors.end(), int64_t{0});
+  const int64_t left = std::max<int64_t>(0, static_cast<int64_t>(std::min(samples, 1e18)) - taken);
   return std::max<int64_t>(1, progress.step + ceil_div(left, train.batch));
 }
 
@@ -48,7 +49,7 @@ Trainer::Outcome Trainer::advance() {
   reporter_.step(outcome.step, engine_->layout().plan());
   const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
-  outcome.validation_loss = close_step(/*has_trained=*/true);
+  outcome.validation = close_step(/*has_trained=*/true);
   return outcome;
 }
 
@@ -58,7 +59,7 @@ StepResult Trainer::train_step() {
     Laps laps(device_);
     if (is_traced) barrier(world_);
     const StepResult result =
-        engine_->step(*data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_),
+        engine_->step(data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_),
                       is_traced ? &laps : nullptr, &gate_);
     if (is_traced) trace(laps);
     return result;
@@ -69,20 +70,20 @@ StepResult Trainer::train_step() {
 }
 
 // Evaluates and saves, as far as either is due. A signal is not kept waiting for the evaluation.
-std::optional<double> Trainer::close_step(bool has_trained) {
+std::optional<Evaluation> Trainer::close_step(bool has_trained) {
   if (saver_ && has_trained) {
     const Gate::Pass pass(&gate_);
     saver_->confirm();
   }
-  std::optional<double> loss;
+  std::optional<Evaluation> result;
   if (moment().owes_evaluation) {
     heed_signals();
-    loss = engine_->evaluate(*data_.validation);
+    result = engine_->evaluate(data_.validation);
     const Gate::Pass pass(&gate_);
-    reporter_.evaluation(step(), *loss);
+    reporter_.evaluation(step(), *result);
     evaluated_step_ = step();
   }
-  if (!saver_) return loss;
+  if (!saver_) return result;
   const Gate::Pass pass(&gate_);
   if (finished()) {
     gate_.close();
@@ -91,7 +92,7 @@ std::optional<double> Trainer::close_step(bool has_trained) {
     saver_->pass_boundary(moment(), /*may_save=*/has_trained);
     if (saver_->is_busy()) pilot_->excuse_next_step();
   }
-  return loss;
+  return result;
 }
 
 void Trainer::heed_signals() {
@@ -105,7 +106,7 @@ Moment Trainer::moment() const {
   const int64_t every = job_.train.eval_every;
   const bool is_due = done >= steps_ || (every > 0 && done % every == 0);
   return {state, engine_ ? engine_->layout() : resting_->layout,
-          data_.validation && is_due && evaluated_step_ != done};
+          !data_.validation.empty() && is_due && evaluated_step_ != done};
 }
 
 void Trainer::trace(const Laps& laps) {
@@ -161,14 +162,17 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   together(world_, [&] {
     model_ = build_model(job_.model, choose_precision(saved));
     model_->place_on(device_);
-    data_ = open_datasets(job_, {world_.rank(), world_.size()});
-    pattern = describe_job(job_, model_->spec(), *data_.train);
+    data_ = open_data(job_, {world_.rank(), world_.size()});
+    pattern = describe_job(job_, model_->spec(), data_);
+    load_sample({data_.train.sources.front().data.get()}, model_->spec());
   });
-  require_ranks_agree(fmt::format("{} {} {}", data_.train->size(), pattern.sources.front().fingerprint,
-                                  data_.validation ? data_.validation->size() : 0),
-                      "another job file or other data");
-  together(world_, [&] { progress = origin.admit(pattern); });
-  steps_ = step_count(job_.train, *data_.train, progress);
+  std::string identity;
+  for (const Manifest::Source& source : pattern.sources) identity += fmt::format("{} {} ", source.samples, source.fingerprint);
+  for (const auto& part : data_.validation) identity += fmt::format("{} ", part->size());
+  require_ranks_agree(identity, "another job file or other data");
+  together(world_, [&] { progress = origin.admit(pattern, model_->spec()); });
+  if (job_.model_folder) require_ranks_agree(origin.pretrained_fingerprint(), "other weights in model.from");
+  steps_ = step_count(job_.train, data_.train, progress);
   evaluated_step_ = saved != nullptr && saved->owes_evaluation ? -1 : progress.step;
   pattern.number = saved != nullptr ? saved->number : 0;
 
@@ -177,6 +181,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   const Decision decision = mover().settle(pilot_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
+  for (const std::string& note : data_.notes) reporter_.note(note);
   TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
     saver_ =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/checkpointing/lookout.h"
+#include "runtime/data/sources.h"
 #include "runtime/planning/mover.h"
 #include "runtime/reporter.h"
 
@@ -21,7 +22,7 @@ class Trainer {
 
   struct Outcome {
     StepResult step;
-    std::optional<double> validation_loss;
+    std::optional<Evaluation> validation;
   };
 
   /// Trains one step, then evaluates and saves if either is due. After a signal, it saves and throws.
@@ -34,7 +35,7 @@ class Trainer {
   void adopt(const Decision& decision, TrainState state);
   StepResult train_step();
   void trace(const Laps& laps);
-  std::optional<double> close_step(bool has_trained);
+  std::optional<Evaluation> close_step(bool has_trained);
   void heed_signals();
   Moment moment() const;
 
@@ -45,7 +46,7 @@ class Trainer {
   Reporter& reporter_;
   Resources resources_;
   std::unique_ptr<Model> model_;
-  Datasets data_;
+  JobData data_;
   int64_t steps_ = 0;
   int64_t evaluated_step_ = 0;
   std::unique_ptr<Pilot> pilot_;

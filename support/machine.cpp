@@ -131,4 +131,10 @@ int64_t resident_bytes() { return status_bytes("VmRSS:"); }
 // Not getrusage, whose maximum starts from that of the process that launched this one.
 int64_t peak_resident_bytes() { return status_bytes("VmHWM:"); }
 
+std::optional<std::filesystem::path> user_cache(const std::string& name) {
+  if (const auto cache = environment_variable("XDG_CACHE_HOME")) return *cache + "/braid/" + name;
+  if (const auto home = environment_variable("HOME")) return *home + "/.cache/braid/" + name;
+  return std::nullopt;
+}
+
 }  // namespace braid

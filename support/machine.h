@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,5 +39,8 @@ int64_t usable_memory_bytes();
 /// This process's resident set, now and at its largest.
 int64_t resident_bytes();
 int64_t peak_resident_bytes();
+
+/// A folder of that name among Braid's in the user's cache, unless the user has no home.
+std::optional<std::filesystem::path> user_cache(const std::string& name);
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// Tiled causal attention. A thread takes one key/value head of one sample, and walks its queries a tile
+// Tiled attention. A thread takes one key/value head of one sample, and walks its queries a tile
 // at a time against only the keys that they may see. Scores never leave the cache, and backward draws
 // them and the dropout mask again, so forward saves nothing but its input.
 #include <ATen/Parallel.h>
@@ -100,53 +100,68 @@ class HeadGroup {
  public:
   HeadGroup(const Tensor& qkv, const AttentionOptions& options, const Workspace& space, int64_t task)
       : qkv_(qkv),
+        memory_(options.memory.defined() ? options.memory : qkv),
         options_(options),
         space_(space),
         sample_(task / options.kv_heads),
         query_heads_(split(options.heads,
                            {static_cast<int>(task % options.kv_heads), static_cast<int>(options.kv_heads)})),
-        key_head_(options.heads + task % options.kv_heads),
+        key_head_((options.memory.defined() ? 0 : options.heads) + task % options.kv_heads),
         value_head_(key_head_ + options.kv_heads),
-        scale_(1 / std::sqrt(static_cast<float>(options.head_size))) {
-    head(qkv, key_head_).load_transposed(space.keys_by_feature);
+        key_count_(options.key_counts.defined() ? options.key_counts.const_data_ptr<int64_t>()[sample_]
+                                                : memory_.size(1)),
+        scale_(static_cast<float>(options.scale())) {
+    head(memory_, key_head_).load_transposed(space.keys_by_feature);
   }
 
   void forward(const Tensor& y) const {
-    head(qkv_, value_head_).load(space_.values, {0, space_.length});
-    for_each_tile([&](int64_t query_head, Range rows) {
-      drop(space_.weights, query_head, rows);
-      product<false>(space_.result, space_.weights, space_.values, {tile, space_.width, rows.end});
-      head(y, query_head).store(space_.result, rows);
+    head(memory_, value_head_).load(space_.values, {0, space_.length});
+    for_each_tile([&](const Tile& at) {
+      drop(space_.weights, at);
+      product<false>(space_.result, space_.weights, space_.values.from_row(at.keys.begin),
+                     {tile, space_.width, at.keys.size()});
+      head(y, at.head).store(space_.result, at.rows);
     });
   }
 
-  void backward(const Tensor& dy, const Tensor& dqkv) const {
+  // The bias's gradient is still by sample.
+  void backward(const Tensor& dy, const AttentionGradients& gradients) const {
     const Range all{0, space_.length};
-    head(qkv_, key_head_).load(space_.keys, all);
-    head(qkv_, value_head_).load_transposed(space_.values_by_feature);
+    head(memory_, key_head_).load(space_.keys, all);
+    head(memory_, value_head_).load_transposed(space_.values_by_feature);
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
       std::fill_n(sums.data, space_.length * space_.width, 0.0F);
     }
-    for_each_tile([&](int64_t query_head, Range rows) {
+    for_each_tile([&](const Tile& at) {
       const Matrix dscores = space_.weight_gradients;
-      head(dy, query_head).load(space_.incoming, rows);
-      product<false>(dscores, space_.incoming, space_.values_by_feature,
-                     {tile, rows.end, options_.head_size});
-      drop(dscores, query_head, rows);
-      softmax_backward(rows);
-      drop(space_.weights, query_head, rows);
-      product<true>(space_.value_gradients, space_.weights.transposed(), space_.incoming,
-                    {rows.end, space_.width, tile});
-      product<true>(space_.key_gradients, dscores.transposed(), space_.queries,
-                    {rows.end, space_.width, tile});
-      product<false>(space_.result, dscores, space_.keys, {tile, space_.width, rows.end});
-      head(dqkv, query_head).store(space_.result, rows, scale_);
+      const auto [first, end] = at.keys;
+      head(dy, at.head).load(space_.incoming, at.rows);
+      product<false>(dscores, space_.incoming, space_.values_by_feature.from_column(first),
+                     {tile, end - first, options_.head_size});
+      drop(dscores, at);
+      softmax_backward(end - first);
+      if (gradients.bias.defined()) add_to_bias(gradients.bias, at);
+      drop(space_.weights, at);
+      product<true>(space_.value_gradients.from_row(first), space_.weights.transposed(), space_.incoming,
+                    {end - first, space_.width, tile});
+      product<true>(space_.key_gradients.from_row(first), dscores.transposed(), space_.queries,
+                    {end - first, space_.width, tile});
+      product<false>(space_.result, dscores, space_.keys.from_row(first), {tile, space_.width, end - first});
+      head(gradients.qkv, at.head).store(space_.result, at.rows, scale_);
     });
-    head(dqkv, key_head_).store(space_.key_gradients, all);
-    head(dqkv, value_head_).store(space_.value_gradients, all);
+    const Tensor& dmemory = gradients.memory.defined() ? gradients.memory : gradients.qkv;
+    head(dmemory, key_head_).store(space_.key_gradients, all);
+    head(dmemory, value_head_).store(space_.value_gradients, all);
   }
 
  private:
+  // Some queries of one head, and the whole tiles of keys that they may see. Its scores start at column 0.
+  struct Tile {
+    int64_t head;
+    Range rows;
+    Range keys;
+  };
+
   Head<typename Target::Element> head(const Tensor& tensor, int64_t index) const {
     return {tensor, sample_, index, options_.head_size};
   }
@@ -156,73 +171,107 @@ class HeadGroup {
     cpu::tile_product<Target::lanes, Accumulate>(c, a, b, extent);
   }
 
+  // The rows that fill the last tile are treated as the last position. Their results are never stored.
+  Range seen_by(int64_t position) const {
+    if (!options_.causal) return {0, key_count_};
+    const int64_t end = std::min(position + 1, key_count_);
+    return {options_.window > 0 ? std::max<int64_t>(0, end - options_.window) : 0, end};
+  }
+
+  // Where a head's bias for key 0 lies, as seen from `position`.
+  int64_t bias_start(int64_t row, int64_t position) const {
+    return row * options_.bias.size(1) + std::max<int64_t>(0, qkv_.size(1) - 1 - position);
+  }
+
   // Calls `body` with each tile's scaled queries and attention weights in the workspace.
   template <class Body>
   void for_each_tile(const Body& body) const {
     for (int64_t query_head = query_heads_.begin; query_head < query_heads_.end; ++query_head) {
-      for (Range rows{0, tile}; rows.end <= space_.length; rows = {rows.end, rows.end + tile}) {
+      for (Range rows{0, tile}; rows.begin < qkv_.size(1); rows = {rows.end, rows.end + tile}) {
+        const Tile at{query_head, rows,
+                      {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
         head(qkv_, query_head).load(space_.queries, rows, scale_);
-        product<false>(space_.weights, space_.queries, space_.keys_by_feature,
-                       {tile, rows.end, options_.head_size});
-        softmax(rows);
-        body(query_head, rows);
+        product<false>(space_.weights, space_.queries, space_.keys_by_feature.from_column(at.keys.begin),
+                       {tile, at.keys.size(), options_.head_size});
+        softmax(at);
+        body(at);
       }
     }
   }
 
-  void softmax(Range rows) const {
-    for (int64_t position = rows.begin; position < rows.end; ++position) {
-      float* row = space_.weights.row(position - rows.begin);
-      std::fill(row + position + 1, row + rows.end, std::numeric_limits<float>::lowest());
-      const float largest = cpu::max_over(rows.end, [=](int64_t i) { return row[i]; });
+  void softmax(const Tile& at) const {
+    const int64_t width = at.keys.size();
+    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
+      float* row = space_.weights.row(position - at.rows.begin);
+      const auto [first, end] = seen_by(position);
+      if (options_.bias.defined()) {
+        const float* bias = options_.bias.const_data_ptr<float>() + bias_start(at.head, position);
+        for (int64_t key = first; key < end; ++key) row[key - at.keys.begin] += bias[key];
+      }
+      std::fill(row, row + first - at.keys.begin, std::numeric_limits<float>::lowest());
+      std::fill(row + end - at.keys.begin, row + width, std::numeric_limits<float>::lowest());
+      const float largest = cpu::max_over(width, [=](int64_t i) { return row[i]; });
       const float inverse =
-          1 / cpu::sum_over(rows.end, [=](int64_t i) { return row[i] = fast_exp(row[i] - largest); });
+          1 / cpu::sum_over(width, [=](int64_t i) { return row[i] = fast_exp(row[i] - largest); });
 #pragma omp simd
-      for (int64_t i = 0; i < rows.end; ++i) row[i] *= inverse;
+      for (int64_t i = 0; i < width; ++i) row[i] *= inverse;
     }
   }
 
-  void softmax_backward(Range rows) const {
+  void softmax_backward(int64_t width) const {
     for (int64_t row = 0; row < tile; ++row) {
       const float* weight = space_.weights.row(row);
       float* gradient = space_.weight_gradients.row(row);
-      const float mean = cpu::sum_over(rows.end, [=](int64_t i) { return weight[i] * gradient[i]; });
+      const float mean = cpu::sum_over(width, [=](int64_t i) { return weight[i] * gradient[i]; });
 #pragma omp simd
-      for (int64_t i = 0; i < rows.end; ++i) gradient[i] = weight[i] * (gradient[i] - mean);
+      for (int64_t i = 0; i < width; ++i) gradient[i] = weight[i] * (gradient[i] - mean);
     }
   }
 
-  void drop(Matrix matrix, int64_t query_head, Range rows) const {
+  void add_to_bias(const Tensor& dbias, const Tile& at) const {
+    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
+      const float* row = space_.weight_gradients.row(position - at.rows.begin);
+      float* sums = dbias.data_ptr<float>() + bias_start(sample_ * options_.heads + at.head, position);
+      const auto [first, end] = seen_by(position);
+      for (int64_t key = first; key < end; ++key) sums[key] += row[key - at.keys.begin];
+    }
+  }
+
+  void drop(Matrix matrix, const Tile& at) const {
     if (options_.dropout.rate == 0) return;
-    for (int64_t position = rows.begin; position < rows.end; ++position) {
-      const auto kept = options_.dropout.row<float>(sample_, query_head, position);
-      float* row = matrix.row(position - rows.begin);
+    const int64_t first = at.keys.begin;
+    const int64_t width = at.keys.size();
+    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
+      const auto kept = options_.dropout.row<float>(sample_, at.head, position);
+      float* row = matrix.row(position - at.rows.begin);
 #pragma omp simd
-      for (int64_t i = 0; i < rows.end; ++i) row[i] *= kept[i];
+      for (int64_t i = 0; i < width; ++i) row[i] *= kept[first + i];
     }
   }
 
   const Tensor& qkv_;
+  const Tensor& memory_;
   const AttentionOptions& options_;
   const Workspace& space_;
   int64_t sample_;
   Range query_heads_;
   int64_t key_head_;
   int64_t value_head_;
+  int64_t key_count_;
   float scale_;
 };
 
 int64_t workspace_floats(const Tensor& qkv, const AttentionOptions& options) {
-  return Workspace(qkv.size(1), options.head_size, nullptr).floats;
+  return Workspace(options.keys(qkv), options.head_size, nullptr).floats;
 }
 
 template <class Body>
 void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Body& body) {
   const int64_t tasks = qkv.size(0) * options.kv_heads;
-  const int threads = cpu::threads_for(tasks, qkv.size(1) * qkv.size(1));
+  const int threads = cpu::threads_for(tasks, qkv.size(1) * options.keys(qkv));
   const Tensor memory = at::zeros({threads, workspace_floats(qkv, options)}, at::kFloat);
   cpu::run(qkv, threads, [&]<class Target>(Target /*target*/, Share share) {
-    const Workspace space(qkv.size(1), options.head_size,
+    const Workspace space(options.keys(qkv), options.head_size,
                           memory.data_ptr<float>() + share.index * memory.size(1));
     const Range mine = split(tasks, share);
     for (int64_t task = mine.begin; task < mine.end; ++task) {
@@ -237,9 +286,12 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
   const Tensor y = at::empty({qkv.size(0), qkv.size(1), options.heads * options.head_size}, qkv.options());
   for_each_group(qkv, options, [&](const auto& group) { group.forward(y); });
   return {y, [=](const Tensor& dy) {
-            Tensor dqkv = at::empty_like(qkv);
-            for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, dqkv); });
-            return dqkv;
+            AttentionGradients gradients{at::empty_like(qkv)};
+            if (options.memory.defined()) gradients.memory = at::empty_like(options.memory);
+            if (options.bias.defined()) gradients.bias = at::zeros({qkv.size(0), options.bias.numel()}, at::kFloat);
+            for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, gradients); });
+            if (options.bias.defined()) gradients.bias = gradients.bias.sum(0).view(options.bias.sizes());
+            return gradients;
           }};
 }
 

@@ -19,6 +19,7 @@ struct Matrix {
 
   float* row(int64_t index) const { return data + index * row_step; }
   Matrix from_row(int64_t index) const { return {row(index), row_step, column_step}; }
+  Matrix from_column(int64_t index) const { return {data + index * column_step, row_step, column_step}; }
   Matrix transposed() const { return {data, column_step, row_step}; }
 };
 

@@ -1,7 +1,7 @@
 // Attention by LibTorch's fused kernels. It chooses among them: flash or cuDNN attention for narrow types on
 // Ampere and later, and its memory-efficient kernel otherwise.
 #include <ATen/Context.h>
-#include <ATen/ops/cat.h>
+
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -9,13 +9,14 @@
 #include <mutex>
 
 #include "kernels/cuda/cuda_kernels.h"
+#include "kernels/heads.h"
 
 namespace braid {
 namespace {
 
 using at::Tensor;
 
-Tensor join_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
+
 
 // Seeding LibTorch's generator from the mask's key makes a recompute, and a resume under the same plan, draw
 // the same mask. Ranks that are threads share that generator.
@@ -37,24 +38,29 @@ Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& opti
 
   // Even where no backward will follow: the choice of kernel, and so the mask, may depend on it.
   const c10::AutoGradMode recording(true);
-  std::vector<Tensor> parts = qkv.unflatten(2, {-1, options.head_size})
-                                  .transpose(1, 2)
-                                  .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
+  std::vector<Tensor> parts = attention_parts(qkv, options);
+  if (options.bias.defined()) parts.push_back(options.bias);
   for (Tensor& part : parts) part = part.variable_data().requires_grad_();
+  std::optional<Tensor> offsets;
+  if (has_offsets(qkv, options)) {
+    AttentionOptions tracked = options;
+    if (options.bias.defined()) tracked.bias = parts.back();
+    offsets = score_offsets(qkv, tracked, qkv.scalar_type());
+  }
   const auto for_each_query_head = [&](const Tensor& x) {
     return shares_keys(qkv, options) ? x : x.repeat_interleave(options.heads / options.kv_heads, 1);
   };
   const Tensor keys = for_each_query_head(parts[1]);
   const auto seeded = seed_for(options.dropout, qkv.device());
   const Tensor y = at::scaled_dot_product_attention(
-      parts[0], keys, for_each_query_head(parts[2]), {}, options.dropout.rate,
-      /*is_causal=*/true, {}, /*enable_gqa=*/keys.size(1) != options.heads);
+      parts[0], keys, for_each_query_head(parts[2]), offsets, options.dropout.rate,
+      /*is_causal=*/options.causal && !offsets, options.scale(), /*enable_gqa=*/keys.size(1) != options.heads);
 
   return {join_heads(y.variable_data()).contiguous(), [=](const Tensor& dy) {
-            std::vector<Tensor> gradients =
-                torch::autograd::grad({y}, parts, {dy.unflatten(2, {-1, options.head_size}).transpose(1, 2)});
-            for (Tensor& gradient : gradients) gradient = join_heads(gradient);
-            return at::cat(gradients, 2);
+            const std::vector<Tensor> all = torch::autograd::grad({y}, parts, {split_heads(dy, options.head_size)});
+            AttentionGradients gradients = join_gradients(all, options);
+            if (options.bias.defined()) gradients.bias = all.back();
+            return gradients;
           }};
 }
 

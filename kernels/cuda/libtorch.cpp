@@ -16,6 +16,7 @@ c10::Device select_device(int index) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
   // Sums stay in fp32, whatever the environment asks of LibTorch.
   at::globalContext().setAllowTF32CuBLAS(false);
+  at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   return device;

@@ -1,80 +1,159 @@
 #include "parallel/layers/attention.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/where.h>
 
 #include <cmath>
 
-#include "parallel/autograd.h"
-#include "parallel/trace.h"
+#include "parallel/layers/kit.h"
+#include "support/error.h"
 
 namespace braid {
 namespace {
 
 using at::Tensor;
 
+AttentionConfig filled_in(AttentionConfig config, bool has_memory) {
+  if (config.kv_heads == 0) config.kv_heads = config.heads;
+  if (config.heads < 1 || config.heads % config.kv_heads != 0) {
+    throw bad_input("attention has {} heads, which {} key/value heads do not divide", config.heads, config.kv_heads);
+  }
+  if (config.head_size == 0) config.head_size = config.hidden / config.heads;
+  if (config.rotary && config.head_size % 2 != 0) {
+    throw bad_input("model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
+                    config.head_size);
+  }
+  if (!has_memory) return config;
+  config.causal = false;
+  config.rotary.reset();
+  config.bias.reset();
+  return config;
+}
+
 Features query_features(const AttentionConfig& config) {
-  return {config.kv_heads, config.hidden / config.kv_heads,
+  return {config.kv_heads, config.heads / config.kv_heads * config.head_size,
           config.kv_heads == config.heads ? "head" : "key/value head"};
 }
 
 Features key_features(const AttentionConfig& config) {
-  return {config.kv_heads, config.hidden / config.heads, query_features(config).unit};
+  return {config.kv_heads, config.head_size, query_features(config).unit};
 }
 
 // Applies rotary positions in place, or undoes them if `direction` is -1.
-void turn(const Tensor& qkv, double base, int direction, const AttentionOptions& options,
+void turn(const Tensor& qkv, const Rotary& rotary, int direction, const AttentionOptions& options,
           const Kernels& kernels) {
   const auto exact = qkv.options().dtype(at::kDouble);
-  const double decay = -2 * std::log(base) / static_cast<double>(options.head_size);
-  const Tensor frequencies = at::arange(options.head_size / 2, exact).mul_(decay).exp_().mul_(direction);
-  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies);
+  const double decay = -2 * std::log(rotary.base) / static_cast<double>(options.head_size);
+  const Tensor frequencies = at::arange(options.head_size / 2, exact).mul_(decay).exp_();
+  if (rotary.original_positions > 0) {
+    const Tensor turns = frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
+    const Tensor kept = turns.sub_(rotary.low_turns).div_(rotary.high_turns - rotary.low_turns).clamp_(0, 1);
+    frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
+  }
+  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(direction / rotary.factor));
   kernels.rotate(qkv, angles.cos().to(wide_type(qkv)), angles.sin().to(wide_type(qkv)), options);
+}
+
+Operation cost_of(const Tensor& qkv, const AttentionOptions& options, const Kernels& kernels) {
+  const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
+  const auto keys = static_cast<double>(options.keys(qkv));
+  const double window = options.window > 0 ? std::min(static_cast<double>(options.window), keys) : keys;
+  const double seen = options.causal ? window - window * window / (2 * keys) : keys;
+  const AttentionBytes bytes = kernels.attention_bytes(qkv, options);
+  return {.inputs = {qkv, options.memory},
+          .output = shape,
+          .saves_inputs = true,
+          .flops = 4 * static_cast<double>(element_count(shape)) * seen,
+          .scores = static_cast<double>(qkv.size(0) * options.heads * qkv.size(1)) * keys,
+          .saved_bytes = bytes.saved,
+          .scratch_bytes = bytes.scratch};
+}
+
+// `memory` may be undefined.
+Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& config, const std::string& site,
+              const Context& context) {
+  const Range kv_heads = split(config.kv_heads, context.tensor);
+  const int64_t group = config.heads / config.kv_heads;
+  const Tensor bias = config.bias ? (*config.bias)(qkv, config.causal, context) : Tensor();
+  AttentionOptions options{.heads = kv_heads.size() * group,
+                           .kv_heads = kv_heads.size(),
+                           .head_size = config.head_size,
+                           .dropout = dropout_mask(config.dropout, site, context),
+                           .causal = config.causal,
+                           .window = config.causal ? config.window : 0,
+                           .scales = config.scales,
+                           .memory = context.trace != nullptr ? memory : operand(memory),
+                           .bias = operand(bias)};
+  options.dropout.first_head = kv_heads.begin * group;
+  if (!config.causal && !config.length_field.empty()) {
+    options.key_counts = context.field(config.length_field);
+  }
+  const Kernels* kernels = context.kernels;
+  if (context.trace != nullptr) return context.trace->note(cost_of(qkv, options, *kernels));
+
+  if (options.key_counts.defined()) options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
+  const std::optional<Rotary> rotary = config.rotary;
+  const Tensor input = operand(qkv);
+  if (rotary) turn(input, *rotary, 1, options, *kernels);
+  const Attention attention = kernels->attention(input, options);
+  return with_backward({qkv, memory, bias}, attention.output, [=, backward = attention.backward](const Tensor& dy) {
+    const AttentionGradients gradients = backward(dy);
+    if (rotary) turn(gradients.qkv, *rotary, -1, options, *kernels);
+    return std::vector{gradients.qkv, gradients.memory, gradients.bias};
+  });
 }
 
 }  // namespace
 
-SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config, LinearOptions input,
-                             LinearOptions output)
-    : config_(config),
-      site_(scope.name()),
-      qkv_(scope, config.hidden,
-           {{"q", query_features(config)}, {"k", key_features(config)}, {"v", key_features(config)}}, input),
-      out_(scope / "out", query_features(config), config.hidden, output) {}
+RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance, float deviation)
+    : buckets_(buckets),
+      max_distance_(max_distance),
+      weight_(scope.parameter("weight", {buckets, heads}, {.deviation = deviation}, TensorSplit{1, 1, "head"})) {}
 
-Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const {
-  return out_(attend(qkv_(x, context), context), context);
+Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
+  const int64_t length = x.size(1);
+  if (Trace* trace = context.trace) {
+    return trace->note({.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
+  }
+  // Without the causal mask, keys that come later have the second half of the buckets.
+  const auto count = static_cast<double>(causal ? buckets_ : buckets_ / 2);
+  const double near = std::floor(count / 2);
+  const Tensor ahead = at::arange(1 - length, length, x.options().dtype(at::kDouble));
+  const Tensor distances = ahead.abs();
+  const double steps = (count - near) / std::log(static_cast<double>(max_distance_) / near);
+  constexpr double past_rounding = 1e-9;  // Powers of two lie exactly on borders.
+  const Tensor far = distances.div(near).log_().mul_(steps).add_(near + past_rounding).floor_().clamp_max_(count - 1);
+  const Tensor rows = at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
+
+  const Tensor values = context.parameters->weight(weight_).index_select(0, rows).t();
+  return with_backward({}, values.to(wide_type(x)).contiguous(), [=, this](const Tensor& dy) {
+    context.parameters->gradient(weight_).index_add_(0, rows, dy.t());
+    return std::vector<Tensor>();
+  });
 }
 
-Tensor SelfAttention::attend(const Tensor& qkv, const Context& context) const {
-  const Range kv_heads = split(config_.kv_heads, context.tensor);
-  const int64_t group = config_.heads / config_.kv_heads;
-  AttentionOptions options{kv_heads.size() * group, kv_heads.size(), config_.hidden / config_.heads,
-                           context.dropout(config_.dropout, site_)};
-  options.dropout.first_head = kv_heads.begin * group;
+SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config)
+    : config_(filled_in(config, /*has_memory=*/false)),
+      site_(scope.name()),
+      qkv_(scope, config.hidden,
+           {{"q", query_features(config_), config.query_gain}, {"k", key_features(config_)}, {"v", key_features(config_)}},
+           config.input),
+      out_(scope / "out", query_features(config_), config.hidden, config.output) {}
 
-  const Kernels* kernels = context.kernels;
-  if (Trace* trace = context.trace) {
-    const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
-    const AttentionBytes bytes = kernels->attention_bytes(qkv, options);
-    return trace->note(
-        {.inputs = {qkv},
-         .output = shape,
-         .saves_inputs = true,
-         .flops = 2.0 * static_cast<double>(element_count(shape) * qkv.size(1)),  // The causal half.
-         .scores = static_cast<double>(qkv.size(0) * options.heads) * std::pow(qkv.size(1), 2),
-         .saved_bytes = bytes.saved,
-         .scratch_bytes = bytes.scratch});
-  }
+Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const {
+  return out_(attend(qkv_(x, context), {}, config_, site_, context), context);
+}
 
-  const std::optional<double> base = config_.rotary_base;
-  const Tensor input = untracked(qkv);
-  if (base) turn(input, *base, 1, options, *kernels);
-  const Attention attention = kernels->attention(input, options);
-  return with_backward({qkv}, attention.output, [=, backward = attention.backward](const Tensor& dy) {
-    const Tensor dqkv = backward(dy);
-    if (base) turn(dqkv, *base, -1, options, *kernels);
-    return std::vector{dqkv};
-  });
+CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config)
+    : config_(filled_in(config, /*has_memory=*/true)),
+      site_(scope.name()),
+      q_(scope, config.hidden, {{"q", query_features(config_), config.query_gain}}, config.input),
+      kv_(scope, config.hidden, {{"k", key_features(config_)}, {"v", key_features(config_)}}, config.input),
+      out_(scope / "out", query_features(config_), config.hidden, config.output) {}
+
+Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
+  const Tensor queries = q_(x, context);
+  return out_(attend(queries, kv_(memory, context), config_, site_, context), context);
 }
 
 }  // namespace braid

@@ -10,9 +10,11 @@ namespace braid {
 struct Features {
   int64_t count = 0;
   int64_t granule = 1;
-  std::string unit;
+  std::string unit = "feature";
 
   int64_t size() const { return count * granule; }
+  /// The features that one tensor rank has.
+  Range share(Share tensor) const { return split(size(), tensor, granule); }
   TensorSplit split_along(int axis) const { return {axis, granule, unit}; }
 };
 
@@ -21,17 +23,29 @@ struct LinearOptions {
   float deviation = 0.02F;  ///< Of the initial weights.
 };
 
+/// Takes and gives whole rows. Every tensor rank does all of its work, so it is for small layers.
+class Linear {
+ public:
+  Linear(const Scope& scope, int64_t inputs, int64_t outputs, LinearOptions options = {});
+  at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+
+ private:
+  ParameterRef weight_;
+  ParameterRef bias_;
+};
+
 /// Takes whole rows, and gives this rank's part of each of its outputs, side by side.
 class ColumnLinear {
  public:
   struct Output {
     std::string name;
     Features features;
+    float gain = 1;  ///< Multiplies the deviation of its initial weights.
   };
 
-  ColumnLinear(const Scope& scope, int64_t inputs, const std::vector<Output>& outputs, LinearOptions options);
-  /// Uses a weight that another layer has declared.
-  explicit ColumnLinear(ParameterRef weight) : weight_(weight) {}
+  ColumnLinear(const Scope& scope, int64_t inputs, const std::vector<Output>& outputs, LinearOptions options = {});
+  /// Uses parameters that are declared elsewhere.
+  explicit ColumnLinear(ParameterRef weight, ParameterRef bias = {}) : weight_(weight), bias_(bias) {}
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
@@ -43,7 +57,7 @@ class ColumnLinear {
 /// Takes this rank's part of each row, and gives whole rows.
 class RowLinear {
  public:
-  RowLinear(const Scope& scope, const Features& inputs, int64_t outputs, LinearOptions options);
+  RowLinear(const Scope& scope, const Features& inputs, int64_t outputs, LinearOptions options = {});
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 

@@ -1,7 +1,9 @@
 #include "parallel/layers/pointwise.h"
 
-#include "parallel/autograd.h"
-#include "parallel/trace.h"
+#include <ATen/ops/gelu.h>
+
+#include "parallel/layers/kit.h"
+#include "support/error.h"
 
 namespace braid {
 
@@ -14,10 +16,13 @@ Norm::Norm(const Scope& scope, int64_t features, NormOptions options)
 
 Tensor Norm::operator()(const Tensor& x, const Context& context) const {
   if (Trace* trace = context.trace) {
+    if (const int64_t features = context.parameters->shape(weight_)[0]; x.size(-1) != features) {
+      throw bad_input("a norm of {} features was given {}", features, x.size(-1));
+    }
     return trace->note({.inputs = {x}, .output = x.sizes().vec(), .saves_inputs = true, .weight = weight_});
   }
   const Parameters* parameters = context.parameters;
-  const Tensor input = untracked(x);
+  const Tensor input = operand(x);
   const Tensor y =
       context.kernels->norm(input, parameters->weight(weight_), parameters->weight(bias_), options_);
   return with_backward({x}, y, [=, this](const Tensor& dy) {
@@ -33,36 +38,53 @@ Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
 
 Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& context) const {
   if (Trace* trace = context.trace) return trace->note({.inputs = {x}, .output = x.sizes().vec()});
-  const DropoutMask mask = context.dropout(rate_, site_);
+  // An image, or any other sample that is not a sequence of rows, is masked as one long row.
+  const Shape rows = x.dim() == 3 ? x.sizes().vec() : Shape{x.size(0), 1, x.numel() / x.size(0)};
+  DropoutMask mask = dropout_mask(rate_, site_, context);
+  if (divided_) {
+    const Range mine = divided_->share(context.tensor);
+    mask.first_column = rows[2] / mine.size() * mine.begin;
+  }
   const bool has_residual = residual.defined();
-  const Tensor y =
-      context.kernels->dropout(untracked(x), mask, has_residual ? untracked(residual) : residual);
-  return with_backward({x, residual}, y, [=](const Tensor& dy) {
-    return std::vector{mask.rate > 0 ? context.kernels->dropout(dy, mask, {}) : dy,
+  const Tensor y = context.kernels->dropout(operand(x).view(rows), mask, has_residual ? operand(residual).view(rows) : residual);
+  return with_backward({x, residual}, y.view(x.sizes()), [=](const Tensor& dy) {
+    return std::vector{mask.rate > 0 ? context.kernels->dropout(dy.view(rows), mask, {}).view(dy.sizes()) : dy,
                        has_residual ? dy : Tensor()};
   });
 }
 
-Tensor gelu(const Tensor& x, const Context& context) {
+Tensor activate(Activation activation, const Tensor& x, const Context& context) {
   if (Trace* trace = context.trace) {
-    return trace->note({.inputs = {x}, .output = x.sizes().vec(), .saves_inputs = true});
+    Shape shape = x.sizes().vec();
+    if (is_gated(activation)) shape.back() /= 2;
+    const bool is_relu = activation == Activation::relu;
+    return trace->note({.inputs = {x},
+                        .output = shape,
+                        .saves_inputs = !is_relu,
+                        .saves_output = is_relu,
+                        .saved_bytes = activation == Activation::geglu ? trace->bytes(shape) : 0,
+                        .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0});
   }
-  const Tensor input = untracked(x);
-  return with_backward({x}, context.kernels->gelu(input), [=](const Tensor& dy) {
-    return std::vector{context.kernels->gelu_backward(dy, input)};
+  if (activation == Activation::relu) return x.relu();
+  if (activation == Activation::gelu) return at::gelu(x);
+  if (activation == Activation::geglu) {
+    const std::vector<Tensor> halves = x.chunk(2, -1);
+    return at::gelu(halves[0], "tanh").mul(halves[1]);
+  }
+  const Kernels* kernels = context.kernels;
+  const Tensor input = operand(x);
+  const bool is_gelu = activation == Activation::gelu_new;
+  return with_backward({x}, is_gelu ? kernels->gelu(input) : kernels->swiglu(input), [=](const Tensor& dy) {
+    return std::vector{is_gelu ? kernels->gelu_backward(dy, input) : kernels->swiglu_backward(dy, input)};
   });
 }
 
-Tensor swiglu(const Tensor& x, const Context& context) {
-  if (Trace* trace = context.trace) {
-    Shape shape = x.sizes().vec();
-    shape.back() /= 2;
-    return trace->note({.inputs = {x}, .output = shape, .saves_inputs = true});
-  }
-  const Tensor input = untracked(x);
-  return with_backward({x}, context.kernels->swiglu(input), [=](const Tensor& dy) {
-    return std::vector{context.kernels->swiglu_backward(dy, input)};
-  });
+Tensor add(const Tensor& a, const Tensor& b, const Context& context) {
+  return context.trace != nullptr ? context.trace->note({.inputs = {a, b}, .output = a.sizes().vec()}) : a.add(b);
+}
+
+Tensor scale(const Tensor& x, double factor, const Context& context) {
+  return context.trace != nullptr ? context.trace->note({.inputs = {x}, .output = x.sizes().vec()}) : x.mul(factor);
 }
 
 }  // namespace braid

@@ -1,14 +1,15 @@
 // The layers that treat each position by itself, and so are the same on every tensor rank.
 #pragma once
 
-#include "parallel/model.h"
+#include "kernels/norm_options.h"
+#include "parallel/layers/linear.h"
 
 namespace braid {
 
 /// LayerNorm, with a bias, or RMSNorm, without.
 class Norm {
  public:
-  Norm(const Scope& scope, int64_t features, NormOptions options);
+  Norm(const Scope& scope, int64_t features, NormOptions options = {});
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
  private:
@@ -17,10 +18,12 @@ class Norm {
   ParameterRef bias_;
 };
 
-/// Dropout on whole rows. Its mask is keyed by its scope's name.
+/// Its mask is keyed by its scope's name.
 class Dropout {
  public:
-  Dropout(const Scope& scope, double rate) : site_(scope.name()), rate_(rate) {}
+  /// `divided` is for an input of which each tensor rank has a part: of each row, or of an image's channels.
+  Dropout(const Scope& scope, double rate, std::optional<Features> divided = {})
+      : site_(scope.name()), rate_(rate), divided_(std::move(divided)) {}
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
   /// `residual` + dropout(`x`), in one pass.
@@ -29,11 +32,18 @@ class Dropout {
  private:
   std::string site_;
   double rate_;
+  std::optional<Features> divided_;
 };
 
-at::Tensor gelu(const at::Tensor& x, const Context& context);
+/// `gelu_new` is the form with tanh. For the last two, each row is a gate followed by what it gates.
+enum class Activation { gelu_new, gelu, relu, swiglu, geglu };
 
-/// Each row of `x` is the gate, followed by what it gates.
-at::Tensor swiglu(const at::Tensor& x, const Context& context);
+inline bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
+
+at::Tensor activate(Activation activation, const at::Tensor& x, const Context& context);
+
+/// Of two tensors of one shape.
+at::Tensor add(const at::Tensor& a, const at::Tensor& b, const Context& context);
+at::Tensor scale(const at::Tensor& x, double factor, const Context& context);
 
 }  // namespace braid

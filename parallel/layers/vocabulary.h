@@ -1,4 +1,4 @@
-// The layers at the two ends of a text model. Tensor ranks each take a range of the vocabulary.
+// The tables at the start of a text model.
 #pragma once
 
 #include "parallel/layers/linear.h"
@@ -7,10 +7,16 @@ namespace braid {
 
 inline Features vocabulary_features(int64_t vocab) { return {vocab, 1, "vocabulary token"}; }
 
-/// Looks token ids up. The data source has refused any id outside the vocabulary.
+struct EmbeddingOptions {
+  float deviation = 0.02F;
+  int64_t frozen_row = -1;  ///< Looking it up adds nothing to its gradient, as with PyTorch's `padding_idx`.
+  bool is_divided = true;   ///< Each tensor rank takes a range of the rows.
+};
+
+/// Looks ids up. The data must have none outside the table.
 class TokenEmbedding {
  public:
-  TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, float deviation);
+  TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options = {});
   at::Tensor operator()(const at::Tensor& tokens, const Context& context) const;
 
   /// The table, for an output layer that is tied to it.
@@ -18,22 +24,19 @@ class TokenEmbedding {
 
  private:
   int64_t vocab_;
+  EmbeddingOptions options_;
   ParameterRef weight_;
 };
 
-/// Adds a learned vector to each position.
+/// Adds a learned vector to each position. The table starts with `unused` rows.
 class PositionEmbedding {
  public:
-  PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation);
+  PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation = 0.02F, int64_t unused = 0);
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
  private:
+  int64_t unused_;
   ParameterRef weight_;
 };
-
-/// The cross-entropy summed over all positions, as an fp64 scalar. `logits` is this rank's range of a
-/// vocabulary of `vocab` tokens; backward overwrites it with its gradient.
-at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab,
-                         const Context& context);
 
 }  // namespace braid

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/config/model_table.h"
 #include "runtime/config/resolved.h"
 #include "runtime/optimizer.h"
 
@@ -20,10 +21,26 @@ bool differ(const Manifest& saved, const Manifest& now, std::initializer_list<co
                              [&](const char* key) { return value_of(saved, key) != value_of(now, key); });
 }
 
+// A checkpoint may spell out what the job leaves to a default.
+Manifest respelt(Manifest saved) {
+  const auto is_setting = [](const auto& entry) {
+    return entry.first.starts_with("model.") && entry.first != "model.from" && entry.first != "model.weights";
+  };
+  try {
+    auto settings = model_settings(model_from_settings(saved.job, manifest_name));
+    std::erase_if(saved.job, is_setting);
+    saved.job.merge(settings);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is of a model that this program lacks.
+  }
+  return saved;
+}
+
 // The other keys of [model] either show in the shapes, or leave the weights' meaning alone.
 bool is_another_model(const Manifest& saved, const Manifest& now) {
   return saved.shapes != now.shapes ||
-         differ(saved, now, {"model.family", "model.heads", "model.norm_eps", "model.rope_theta"});
+         differ(respelt(saved), now,
+                {"model.family", "model.heads", "model.norm_eps", "model.rope_theta", "model.activation", "model.post_norm",
+                 "model.max_distance", "model.scale_output"});
 }
 
 std::string describe_data(const Manifest& manifest) {
@@ -47,16 +64,22 @@ std::string listed(const std::vector<std::string>& lines) {
 
 }  // namespace
 
-Manifest describe_job(const Job& job, const ModelSpec& spec, const Dataset& data) {
+Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
   Manifest manifest{.precision = std::string(name_of(spec.precision)),
                     .job = resolved_settings(job, spec.precision),
-                    .sources = {{"train", data.size(), data.fingerprint()}},
+                    
                     .fields = field_names(job.optimizer)};
+  for (const Mix::Source& source : data.train.sources) {
+    const std::string name = data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
+    manifest.sources.push_back({name, source.data->size(), source.data->fingerprint()});
+  }
+  if (data.tokenizer_fingerprint) manifest.job["data.tokenizer_checksum"] = *data.tokenizer_fingerprint;
   for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
   return manifest;
 }
 
-std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+std::vector<std::string> differences_between(const Manifest& stored, const Manifest& now) {
+  const Manifest saved = respelt(stored);
   std::vector<std::string> lines;
   const auto compare = [&](const std::string& subject, const std::string& before, const std::string& after) {
     if (before != after) lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "checkpoints/manifest.h"
-#include "runtime/data/dataset.h"
+#include "runtime/data/sources.h"
 
 namespace braid {
 
 /// The part of a manifest that is the same in all of a run's saves.
-Manifest describe_job(const Job& job, const ModelSpec& spec, const Dataset& data);
+Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data);
 
 /// "optimizer.lr was 0.001, and is now 0.002", for each difference.
 std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now);

@@ -12,6 +12,17 @@
 #include "support/vitals.h"
 
 namespace braid {
+namespace {
+
+std::string leaving_out(const std::vector<std::string>& tensors) {
+  constexpr size_t most_named = 4;
+  if (tensors.empty()) return "";
+  return fmt::format(", without {}{}, for which the model has no use",
+                     fmt::join(std::span(tensors).first(std::min(most_named, tensors.size())), ", "),
+                     tensors.size() > most_named ? fmt::format(" and {} more", tensors.size() - most_named) : "");
+}
+
+}  // namespace
 
 Origin::Origin(const Job& job, Vault* vault, const std::vector<std::string>& nodes, Communicator& world,
                Reporter& reporter)
@@ -100,12 +111,16 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
       job_.output_dir.string(), reported.value_or(0), where, remedy);
 }
 
-const Progress& Origin::admit(const Manifest& now) {
+const Progress& Origin::admit(const Manifest& now, const ModelSpec& spec) {
+  progress_.cursors.assign(now.sources.size(), 0);
   if (search_.found) {
     progress_ = carry_over(search_.found->manifest, now, job_, search_.storage->path() / search_.found->name);
     differences_ = differences_between(search_.found->manifest, now);
   }
   if (donor_) require_same_model(weights_.manifest, now, donor_->storage.path() / weights_.name);
+  if (!search_.found && !donor_ && job_.model_folder) {
+    pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
+  }
   return progress_;
 }
 
@@ -113,12 +128,17 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   const Stopwatch loading;
   const int moments = moment_count(job_.optimizer);
   TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
-                     : donor_      ? blank_state(layout, world_.rank(), moments, device)
+                     : donor_ || pretrained_ ? blank_state(layout, world_.rank(), moments, device)
                                    : initial_state(layout, world_.rank(), moments, progress_.seed, device);
   state.progress = progress_;
   if (donor_) {
     load_fields(std::span(state.fields).first(1), layout, weights_, donor_->storage);
     reporter_.note("starting from the weights of " + (donor_->storage.path() / weights_.name).string());
+  }
+  if (pretrained_) {
+    together(world_, [&, &source = *pretrained_] { source.load(state.weights(), layout, world_.rank()); });
+    reporter_.note(fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
+                               leaving_out(pretrained_->unused())));
   }
   if (search_.found) load_fields(state.fields, layout, *search_.found, *search_.storage);
   const double seconds = search_seconds_ + loading.seconds();

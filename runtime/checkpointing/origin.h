@@ -1,10 +1,11 @@
 #pragma once
 
+#include "models/hugging_face/weights.h"
 #include "runtime/checkpointing/vault.h"
 
 namespace braid {
 
-/// Where a run's first state comes from: the job's own checkpoint, another job's weights, or the seed. No
+/// Where a run's first state comes from: the job's own checkpoint, another job's weights, a Hugging Face folder, or the seed. No
 /// checkpoint is touched until `state`, so a job that is refused changes nothing.
 class Origin {
  public:
@@ -17,7 +18,9 @@ class Origin {
   const Manifest* saved() const { return search_.found ? &search_.found->manifest : nullptr; }
 
   /// Checks that the job, as `now` describes it, may start from here, and says how far it has then come.
-  const Progress& admit(const Manifest& now);
+  const Progress& admit(const Manifest& now, const ModelSpec& spec);
+  /// Of the Hugging Face weights that `admit` has opened, if any.
+  std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
 
   /// Collective.
   TrainState state(const Layout& layout, at::Device device);
@@ -34,6 +37,8 @@ class Origin {
   Search search_;
   std::optional<Location> donor_;
   Found weights_;
+  std::optional<HuggingFaceWeights> pretrained_;
+  std::string pretrained_fingerprint_;
   Progress progress_;
   std::vector<std::string> differences_;
   std::string warning_;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "corpus/config.h"
 #include "models/config.h"
 #include "planner/pins.h"
 #include "support/generation.h"
@@ -14,16 +15,28 @@
 
 namespace braid {
 
-enum class DataFormat { text, tokens, synthetic };
+/// One corpus.
+struct SourceConfig {
+  CorpusConfig corpus;
+  Paths train;
+  Paths validation;
+  double validation_fraction = 0;
+  std::optional<int64_t> samples;  ///< Train on only so many.
+  double weight = 1;               ///< Its share of a mix's samples.
+  std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
+  Options options;
+};
 
 struct DataConfig {
-  DataFormat format = DataFormat::synthetic;
-  std::filesystem::path train;
-  std::optional<std::filesystem::path> validation_file;
-  double validation_fraction = 0;
-  std::optional<std::string> dtype;
+  std::vector<SourceConfig> sources = {{}};
   bool shuffle = true;
-  std::optional<int64_t> samples;  ///< Train on only so many.
+  std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
+  std::optional<int64_t> end_token;
+  std::optional<int64_t> mask_token;
+  double mask_rate = 0.15;
+  double span_length = 3;
+  bool augment = true;
+  std::filesystem::path cache;
 };
 
 enum class DeviceChoice { automatic, cpu, cuda };
@@ -100,6 +113,7 @@ struct StartOptions {
 
 struct Job {
   ModelConfig model;
+  std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder.
   std::optional<std::filesystem::path> initial_weights;
   DataConfig data;
   TrainConfig train;
@@ -117,7 +131,7 @@ struct Job {
 };
 
 /// How the job file spells each enumeration's values.
-inline constexpr std::array data_format_names = {"text", "tokens", "synthetic"};
+
 inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
 inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd"};
 inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};

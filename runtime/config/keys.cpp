@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "runtime/config/data_table.h"
+#include "runtime/config/model_table.h"
 #include "support/text.h"
 
 namespace braid {
@@ -13,13 +15,13 @@ std::string last_part(const std::string& key) { return key.substr(key.rfind('.')
 }  // namespace
 
 std::string nearest_key(const std::string& key, const std::set<std::string>& known) {
-  const std::string table = key.substr(0, key.find('.'));
+  const std::string table = key.substr(0, key.rfind('.'));
   const std::string name = last_part(key);
   // The right name in the wrong table is nearer than a wrong name in the right one, and a name that holds
   // the other, as "batch_size" holds "batch", counts as a slip of one letter.
   return std::ranges::min(known, {}, [&](const std::string& candidate) {
     const std::string other = last_part(candidate);
-    const bool same_table = candidate.substr(0, candidate.find('.')) == table;
+    const bool same_table = candidate.substr(0, candidate.rfind('.')) == table;
     const bool overlaps = same_table && name != other && candidate != table &&
                           (name.find(other) != std::string::npos || other.find(name) != std::string::npos);
     return 2 * (overlaps ? 1 : edit_distance(name, other)) + (same_table ? 0 : name == other ? 1 : 5);
@@ -29,10 +31,9 @@ std::string nearest_key(const std::string& key, const std::set<std::string>& kno
 const std::map<std::string, std::vector<std::string>>& job_keys() {
   static const auto keys = [] {
     std::map<std::string, std::vector<std::string>> tables = {
-        {"model",
-         {"preset", "family", "layers", "hidden", "heads", "kv_heads", "mlp", "vocab", "sequence", "dropout",
-          "tie_embeddings", "norm_eps", "rope_theta", "weights"}},
-        {"data", {"format", "train", "validation", "dtype", "shuffle", "samples"}},
+        {"model", model_keys()},
+        {"data", source_keys()},
+        {"data.mix", source_keys()},
         {"train",
          {"steps", "epochs", "batch", "seed", "precision", "device", "clip", "eval_every", "eval_samples",
           "loss_scale", "loss_scale_window"}},
@@ -46,6 +47,7 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
           "shared_every"}},
         {"output", {"dir", "trace_step"}},
     };
+    for (const std::string& key : shared_data_keys()) tables["data"].push_back(key);
     tables["switch"] = tables["parallel"];
     tables["switch"].emplace_back("after_step");
     return tables;
@@ -61,19 +63,16 @@ void check_keys(const Settings& settings) {
   }
   for (const auto& [full_key, setting] : settings) {
     std::string key = full_key;
-    if (key.starts_with("switch.")) {
-      const size_t end = std::min(key.find('.', 7), key.size());
-      const auto index = parse_integer(key.substr(7, end - 7));
-      if (!index || (*index != 1 && !settings.contains(fmt::format("switch.{}", *index - 1)))) {
-        throw bad_input("{}: a switch is one of a list; write [[switch]], with two brackets", setting.origin);
+    for (const auto& [list, item] : {std::pair<std::string, const char*>("switch", "a switch"), {"data.mix", "a corpus"}}) {
+      if (!key.starts_with(list + ".")) continue;
+      const size_t end = std::min(key.find('.', list.size() + 1), key.size());
+      const auto index = parse_integer(key.substr(list.size() + 1, end - list.size() - 1));
+      if (!index || (*index != 1 && !settings.contains(fmt::format("{}.{}", list, *index - 1)))) {
+        throw bad_input("{}: {} is one of a list; write [[{}]], with two brackets", setting.origin, item, list);
       }
-      key.erase(6, end - 6);
+      key.erase(list.size(), end - list.size());
     }
     const bool is_table = std::holds_alternative<Setting::Table>(setting.value);
-    if (key == "model.from") {
-      throw bad_input("{}: {} is not supported yet; give model.preset, or model.family and the model's shape",
-                      setting.origin, key);
-    }
     if (job_keys().contains(key) && !is_table && setting.text != "[]") {
       throw bad_input("{}: {} is {}, but it must be a table: [{}]", setting.origin, key, setting.text, key);
     }

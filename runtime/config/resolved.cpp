@@ -2,6 +2,9 @@
 
 #include <fmt/ranges.h>
 
+#include "runtime/config/model_table.h"
+#include "runtime/config/options_table.h"
+
 namespace braid {
 namespace {
 
@@ -15,38 +18,51 @@ struct Table {
     if (!path.empty()) put(key, std::filesystem::absolute(path).lexically_normal().string());
   }
 
+  void put(const char* key, const Paths& paths) const {
+    std::vector<std::string> names;
+    for (const auto& path : paths) names.push_back(std::filesystem::absolute(path).lexically_normal());
+    if (!paths.empty()) put(key, fmt::join(names, ", "));
+  }
+
   template <class Value>
   void put(const char* key, const std::optional<Value>& value) const {
     if (value) put(key, *value);
   }
 
   std::map<std::string, std::string>& all;
-  const char* name;
+  std::string name;
 };
 
-void add(const Table& table, const ModelConfig& model) {
-  table.put("family", model.family);
-  table.put("layers", model.layers);
-  table.put("hidden", model.hidden);
-  table.put("heads", model.heads);
-  table.put("kv_heads", model.kv_heads);
-  table.put("mlp", model.mlp);
-  table.put("vocab", model.vocab);
-  table.put("sequence", model.sequence);
-  table.put("dropout", model.dropout);
-  table.put("tie_embeddings", model.tie_embeddings);
-  table.put("norm_eps", model.norm_eps);
-  table.put("rope_theta", model.rope_theta);
+void add(const Table& table, const SourceConfig& source) {
+  const CorpusConfig& corpus = source.corpus;
+  const bool is_custom = corpus.format == DataFormat::custom;
+  table.put("format", is_custom ? source.custom_format : data_format_names.at(static_cast<size_t>(corpus.format)));
+  table.put("train", source.train);
+  table.put("validation", source.validation_fraction);
+  table.put("validation", source.validation);
+  table.put("dtype", corpus.dtype);
+  table.put("samples", source.samples);
+  table.all.merge(option_settings(source.options, table.name + "."));
 }
 
+// Most other keys show in the data's fingerprint.
 void add(const Table& table, const DataConfig& data) {
-  table.put("format", data_format_names.at(static_cast<size_t>(data.format)));
-  table.put("train", data.train);
-  table.put("validation", data.validation_fraction);
-  table.put("validation", data.validation_file);
-  table.put("dtype", data.dtype);
   table.put("shuffle", data.shuffle);
-  table.put("samples", data.samples);
+  table.put("tokenizer", data.tokenizer);
+  table.put("end_token", data.end_token);
+  table.put("mask_token", data.mask_token);
+  if (data.mask_rate != DataConfig().mask_rate) table.put("mask_rate", data.mask_rate);
+  if (data.span_length != DataConfig().span_length) table.put("span_length", data.span_length);
+  if (!data.augment) table.put("augment", false);
+  for (const SourceConfig& source : data.sources) {
+    if (source.corpus.chat_template) table.put("chat_template", source.corpus.chat_template);
+  }
+  if (data.sources.size() == 1) return add(table, data.sources.front());
+  for (size_t index = 0; index < data.sources.size(); ++index) {
+    const Table part{table.all, fmt::format("data.mix.{}", index + 1)};
+    add(part, data.sources[index]);
+    part.put("weight", data.sources[index].weight);
+  }
 }
 
 void add(const Table& table, const TrainConfig& train) {
@@ -95,13 +111,13 @@ void add(const Table& table, const CheckpointConfig& checkpoint) {
 }  // namespace
 
 std::map<std::string, std::string> resolved_settings(const Job& job, Precision precision) {
-  std::map<std::string, std::string> all;
-  add({all, "model"}, job.model);
+  std::map<std::string, std::string> all = model_settings(job.model);
   add({all, "data"}, job.data);
   add({all, "train"}, job.train);
   add({all, "optimizer"}, job.optimizer);
   add({all, "lr_schedule"}, job.lr_schedule);
   if (job.checkpoint) add({all, "checkpoint"}, *job.checkpoint);
+  Table{all, "model"}.put("from", job.model_folder);
   Table{all, "model"}.put("weights", job.initial_weights);
   Table{all, "train"}.put("precision", name_of(precision));
   Table{all, "output"}.put("dir", job.output_dir);

@@ -42,6 +42,14 @@ bool Section::has_string(const std::string& key) const {
   return has(key) && std::holds_alternative<std::string>(find(key)->value);
 }
 
+bool Section::has_strings(const std::string& key) const {
+  return has(key) && std::holds_alternative<std::vector<std::string>>(find(key)->value);
+}
+
+void Section::refuse_unless(bool applies, const std::string& key, const std::string& where) const {
+  if (!applies && has(key)) throw reject(key, "it applies only to " + where + "; remove it");
+}
+
 template <class T>
 std::optional<T> Section::exactly(const std::string& key, const std::string& rule) const {
   if (!has(key)) return std::nullopt;
@@ -105,13 +113,25 @@ std::optional<std::string> Section::choice(const std::string& key,
   return value;
 }
 
+std::filesystem::path Section::resolve(const std::string& key, const std::string& path) const {
+  if (path.empty()) throw reject(key, "it must be a path, in quotes");
+  if (path.starts_with("~/")) throw reject(key, "only a shell expands ~; write the path in full");
+  return file_.parent_path() / path;
+}
+
 std::optional<std::filesystem::path> Section::path(const std::string& key) const {
-  const std::string rule = "it must be a path, in quotes";
-  const auto value = exactly<std::string>(key, rule);
-  if (!value) return std::nullopt;
-  if (value->empty()) throw reject(key, rule);
-  if (value->starts_with("~/")) throw reject(key, "only a shell expands ~; write the path in full");
-  return file_.parent_path() / *value;
+  const auto value = exactly<std::string>(key, "it must be a path, in quotes");
+  return value ? std::optional(resolve(key, *value)) : std::nullopt;
+}
+
+std::vector<std::filesystem::path> Section::paths(const std::string& key) const {
+  if (!has_strings(key)) {
+    const auto one = path(key);
+    return one ? std::vector{*one} : std::vector<std::filesystem::path>();
+  }
+  std::vector<std::filesystem::path> all;
+  for (const std::string& each : std::get<std::vector<std::string>>(find(key)->value)) all.push_back(resolve(key, each));
+  return all;
 }
 
 std::optional<int64_t> Section::bytes(const std::string& key) const {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <algorithm>
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -15,7 +17,7 @@ namespace braid {
 struct Setting {
   struct Table {};
   struct Other {};
-  using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>, Table, Other>;
+  using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>, std::vector<std::string>, Table, Other>;
 
   Value value;
   std::string text;    ///< The value, for messages.
@@ -32,6 +34,11 @@ struct Bounds {
   const char* wording = "";
 };
 
+inline constexpr double largest_number = std::numeric_limits<double>::max();
+inline constexpr Bounds non_negative{0, largest_number, "of at least 0"};
+inline constexpr Bounds positive{std::numeric_limits<double>::min(), largest_number, "above 0"};
+inline constexpr Bounds below_one{0, 1 - 1e-12, "of at least 0 and below 1"};
+
 /// Reads the keys of one table. A value of the wrong type or out of range is bad input.
 class Section {
  public:
@@ -42,6 +49,7 @@ class Section {
   bool exists() const { return settings_->contains(name_); }
   bool has(const std::string& key) const { return find(key) != nullptr; }
   bool has_string(const std::string& key) const;
+  bool has_strings(const std::string& key) const;
 
   std::optional<bool> flag(const std::string& key) const;
   std::optional<int64_t> integer(const std::string& key, int64_t least, int64_t most = INT32_MAX) const;
@@ -50,11 +58,35 @@ class Section {
   std::optional<std::string> text(const std::string& key) const;
   std::optional<std::string> choice(const std::string& key, const std::vector<std::string>& choices) const;
   std::optional<std::filesystem::path> path(const std::string& key) const;
+  /// One, or a list of them. Empty if the key is absent.
+  std::vector<std::filesystem::path> paths(const std::string& key) const;
   std::optional<int64_t> bytes(const std::string& key) const;
   /// In seconds.
   std::optional<double> duration(const std::string& key) const;
   /// In bytes a second.
   std::optional<double> rate(const std::string& key) const;
+
+  /// The `names` are in the order of the enumeration's values.
+  template <class Enum, class Names>
+  std::optional<Enum> choice_of(const std::string& key, const Names& names) const {
+    const std::vector<std::string> choices(names.begin(), names.end());
+    const auto chosen = choice(key, choices);
+    if (!chosen) return std::nullopt;
+    return static_cast<Enum>(std::ranges::find(choices, *chosen) - choices.begin());
+  }
+
+  template <class Number>
+  std::optional<std::vector<Number>> whole_numbers(const std::string& key, int least) const {
+    const auto given = numbers(key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
+    if (!given) return std::nullopt;
+    std::vector<Number> whole(given->begin(), given->end());
+    if (!std::ranges::equal(whole, *given)) throw reject(key, "it must be whole numbers");
+    return whole;
+  }
+
+  /// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas
+  /// under SGD, are let be, so that one --set can change the choice.
+  void refuse_unless(bool applies, const std::string& key, const std::string& where) const;
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {
@@ -70,7 +102,8 @@ class Section {
  private:
   Error missing(const std::string& key) const;
   const Setting* find(const std::string& key) const;
-  std::string label() const { return name_.substr(0, name_.find('.')); }
+  std::string label() const { return name_.substr(0, name_.rfind('.')); }
+  std::filesystem::path resolve(const std::string& key, const std::string& path) const;
   template <class T>
   std::optional<T> exactly(const std::string& key, const std::string& rule) const;
 

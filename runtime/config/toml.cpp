@@ -17,6 +17,11 @@ Setting::Value value_of(const toml::node& node) {
   if (node.is_table() || node.is_array_of_tables()) return Setting::Table{};
   const toml::array* list = node.as_array();
   if (list == nullptr) return Setting::Other{};
+  if (list->is_homogeneous(toml::node_type::string)) {
+    std::vector<std::string> texts;
+    for (const toml::node& item : *list) texts.push_back(item.value_or(std::string()));
+    return texts;
+  }
   std::vector<double> numbers;
   for (const toml::node& item : *list) {
     if (!item.is_number()) return Setting::Other{};

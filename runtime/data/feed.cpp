@@ -1,23 +1,49 @@
 #include "runtime/data/feed.h"
 
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include "kernels/kernels.h"
+#include "support/error.h"
+
 namespace braid {
 
-Batch Feed::load(const Order& order) const {
-  const std::vector<int64_t> samples =
-      samples_at(order.positions, order.data->size(), order.shuffle, order.seed);
-  const Range mine =
-      plan_.uses(rank_) ? plan_.samples_of(plan_.place_of(rank_).replica, std::ssize(samples)) : Range();
-  return {std::ssize(samples), order.data->target_count(samples), mine,
-          order.data->load(std::span(samples).subspan(mine.begin, mine.size()))};
+Values load_sample(const Draw& draw, const ModelSpec& spec) {
+  Values sample = draw.data->load(draw.index, draw.key);
+  for (const auto& [name, field] : spec.fields) {
+    const at::Tensor& given = sample[name];
+    if (!given.defined()) throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
+    if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) continue;
+    const auto kind = [](bool is_real) { return is_real ? "real numbers" : "integers"; };
+    throw bad_input("the model reads the field \"{}\" as {} of shape {}, but sample {} has {} of shape {}", name,
+                    kind(field.is_real), field.shape, draw.index, kind(given.is_floating_point()), given.sizes().vec());
+  }
+  return sample;
 }
 
-Batch Feed::take(const Order& order) {
-  return next_.valid() && order == next_order_ ? next_.get() : load(order);
+Batch Feed::load(const std::vector<Draw>& draws) const {
+  const Plan& plan = layout_.plan();
+  const ModelSpec& spec = layout_.spec();
+  Batch batch{.samples = std::ssize(draws)};
+  for (const Draw& draw : draws) batch.targets += draw.data->target_count(draw.index, draw.key);
+  if (plan.uses(rank_)) batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
+  for (const auto& [name, field] : spec.fields) {
+    batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape), field.is_real ? scalar_type(spec.precision) : at::kLong);
+  }
+  for (int64_t row = 0; row < batch.loaded.size(); ++row) {
+    const Values sample = load_sample(draws[batch.loaded.begin + row], spec);
+    for (const auto& [name, rows] : batch.fields) rows[row].copy_(sample.at(name));
+  }
+  return batch;
 }
 
-void Feed::read_ahead(const Order& order) {
-  next_order_ = order;
-  next_ = std::async(std::launch::async, &Feed::load, this, order);
+Batch Feed::take(const std::vector<Draw>& draws) {
+  return next_.valid() && draws == next_draws_ ? next_.get() : load(draws);
+}
+
+void Feed::read_ahead(const std::vector<Draw>& draws) {
+  next_draws_ = draws;
+  next_ = std::async(std::launch::async, &Feed::load, this, draws);
 }
 
 }  // namespace braid

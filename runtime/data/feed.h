@@ -2,7 +2,8 @@
 
 #include <future>
 
-#include "runtime/data/dataset.h"
+#include "parallel/layout.h"
+#include "runtime/data/mix.h"
 
 namespace braid {
 
@@ -14,31 +15,25 @@ struct Batch {
   Values fields;
 };
 
+/// A sample's fields as the model takes them. It is bad input if one is missing, or has another shape or kind.
+Values load_sample(const Draw& draw, const ModelSpec& spec);
+
 /// Loads a replica's batches. While one is being used, it reads the next on another thread.
 class Feed {
  public:
-  /// Which batch, out of the endless sequence of a dataset's epochs.
-  struct Order {
-    const Dataset* data = nullptr;  ///< It must outlive the feed.
-    Range positions;
-    bool shuffle = false;
-    uint64_t seed = 0;
-
-    bool operator==(const Order&) const = default;
-  };
-
-  Feed(Plan plan, int rank) : plan_(std::move(plan)), rank_(rank) {}
+  /// The layout, and the data that is drawn, must outlive the feed.
+  Feed(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
 
   /// An error in reading ahead is thrown only if that batch is then asked for.
-  Batch take(const Order& order);
-  void read_ahead(const Order& order);
+  Batch take(const std::vector<Draw>& draws);
+  void read_ahead(const std::vector<Draw>& draws);
 
  private:
-  Batch load(const Order& order) const;
+  Batch load(const std::vector<Draw>& draws) const;
 
-  Plan plan_;
+  const Layout& layout_;
   int rank_;
-  Order next_order_;
+  std::vector<Draw> next_draws_;
   std::future<Batch> next_;
 };
 

@@ -25,7 +25,8 @@ struct Advice {
   std::vector<Alternative> alternatives;
   Goal goal;
   bool has_steps = false;
-  int64_t tokens = 0;  ///< In a step.
+  int64_t tokens = 0;  ///< In a step. Zero for a model that has none.
+  int64_t samples = 0;
   int devices = 0;
   double search_seconds = 0;
 };

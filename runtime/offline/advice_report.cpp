@@ -11,8 +11,9 @@
 namespace braid {
 namespace {
 
-double tokens_per_second(const Advice& advice, const Candidate& candidate) {
-  return static_cast<double>(advice.tokens) / candidate.seconds();
+// Of tokens, or else of samples.
+double rate_of(const Advice& advice, const Candidate& candidate) {
+  return static_cast<double>(advice.tokens > 0 ? advice.tokens : advice.samples) / candidate.seconds();
 }
 
 std::string ranking(const Advice& advice) {
@@ -23,13 +24,13 @@ std::string ranking(const Advice& advice) {
                        advice.has_steps ? fmt::format(" {:>8}", whole) : "",
                        has_prices ? fmt::format(" {:>11}", cost) : "", plan);
   };
-  std::string text = row("", "step", "tokens/s", "memory", "devices", "job",
+  std::string text = row("", "step", advice.tokens > 0 ? "tokens/s" : "samples/s", "memory", "devices", "job",
                          advice.has_steps ? "cost" : "cost/step", "plan");
   int place = 0;
   for (const Candidate& each : advice.plans) {
     text +=
         row(++place, format_seconds(each.seconds()),
-            format_count(std::llround(tokens_per_second(advice, each))), format_bytes(each.memory.total()),
+            format_count(std::llround(rate_of(advice, each))), format_bytes(each.memory.total()),
             each.plan.ranks(), format_clock(advice.goal.seconds_of(each.seconds())),
             fmt::format("{:.{}f}", advice.goal.cost_of(each.seconds(), each.price_per_hour),
                         advice.has_steps ? 2 : 4),
@@ -92,7 +93,7 @@ std::string advice_json(const Advice& advice) {
     const Candidate& candidate = advice.plans[index];
     Json& entry = json["plans"].emplace_back(to_json(candidate));
     entry["switch_bytes"] = advice.switch_bytes[index];
-    entry["tokens_per_second"] = tokens_per_second(advice, candidate);
+    entry[advice.tokens > 0 ? "tokens_per_second" : "samples_per_second"] = rate_of(advice, candidate);
     if (candidate.price_per_hour > 0) entry["price_per_hour"] = candidate.price_per_hour;
     if (!advice.has_steps) continue;
     entry["job_seconds"] = advice.goal.seconds_of(candidate.seconds());

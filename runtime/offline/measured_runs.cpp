@@ -68,8 +68,10 @@ ModelConfig model_of(const Row& row) {
                     .sequence = row.integer("seq_len", 1, 1 << 21)};
   model.kv_heads = row.has("kv_heads") ? row.integer("kv_heads", 1, model.heads) : model.heads;
   if (row.has("mlp")) model.mlp = row.integer("mlp", 1, 1 << 24);
-  if (std::ranges::count(family_names(), model.family) == 0) {
-    throw row.reject("family", fmt::format("it must be {}", fmt::join(family_names(), " or ")));
+  std::vector<std::string> families = family_names();
+  std::erase_if(families, [](const std::string& name) { return !family_named(name).is_transformer(); });
+  if (std::ranges::count(families, model.family) == 0) {
+    throw row.reject("family", fmt::format("it must be {}", fmt::join(families, " or ")));
   }
   if (model.hidden % model.heads != 0) throw row.reject("heads", "it must divide hidden");
   if (model.heads % model.kv_heads != 0) throw row.reject("kv_heads", "it must divide heads");

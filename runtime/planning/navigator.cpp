@@ -120,7 +120,7 @@ void Navigator::update(const Plan& current, double step_seconds) {
       }
       return list.dump();
     }));
-    for (const Json& plan : others) plans.push_back(plan_from(plan));
+    for (const Json& plan : others) plans.push_back(plan_from(plan, workload_.spec()));
     measure_collectives(profile_, plans, model_.device(), allow(current, part_of_budget(step_seconds, 0.12)),
                         world_);
   }

@@ -1,8 +1,11 @@
 #include "runtime/planning/profile_store.h"
 
+#include <fmt/ranges.h>
+
 #include <utility>
 
 #include "planner/catalogue.h"
+#include "runtime/config/model_table.h"
 #include "support/files.h"
 #include "support/random.h"
 
@@ -18,11 +21,17 @@ bool are_one_make(const std::string& a, const std::string& b) {
 }  // namespace
 
 std::string profile_subject(const ModelConfig& model, Precision precision) {
-  return fmt::format(
-      "{} in {} with hidden {}, heads {}, kv_heads {}, mlp {}, vocab {}, sequence {} and {} dropout",
-      model.family, name_of(precision), model.hidden, model.heads, model.kv_heads,
-      model.mlp ? std::to_string(*model.mlp) : "as usual", model.vocab, model.sequence,
-      model.dropout > 0 ? "some" : "no");
+  // A block's time depends on neither the number of blocks nor any rate.
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : model_settings(model)) {
+    const std::string name = key.substr(key.find('.') + 1);
+    if (name == "family" || name.ends_with("layers") || name.starts_with("rope") || name == "norm_eps" ||
+        name == "tie_embeddings" || name == "positions" || value.starts_with("\"/")) {
+      continue;
+    }
+    parts.push_back(name.ends_with("dropout") ? (value == "0" ? "no " : "some ") + name : fmt::format("{} {}", name, value));
+  }
+  return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
 }
 
 int adopt_device_times(Profile& profile, const Profile& measured) {

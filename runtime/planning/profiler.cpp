@@ -85,9 +85,10 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
   const int64_t batch = planner.workload().batch();
   std::map<int, std::set<int64_t>> shapes;
   for (const Choices::Degrees& degrees : planner.degrees()) {
-    const int64_t most = std::min(ceil_div(batch, degrees.data), planner.pins().micro_batch.value_or(batch));
+    const int64_t group = planner.workload().spec().sample_group;
+    const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(), planner.pins().micro_batch.value_or(batch));
     std::set<int64_t>& sizes = shapes[degrees.tensor];
-    for (int64_t size = planner.pins().micro_batch ? most : 1; size < most; size *= 2) sizes.insert(size);
+    for (int64_t size = planner.pins().micro_batch ? most : group; size < most; size *= 2) sizes.insert(size);
     if (sizes.empty() || most > *sizes.rbegin()) sizes.insert(most);
   }
   return shapes;

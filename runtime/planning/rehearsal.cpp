@@ -61,7 +61,7 @@ Plan shortened(Plan plan, int64_t batch) {
   for (int replica = 0; replica < plan.data; ++replica) {
     const int64_t share = plan.samples_of(replica, batch).size();
     shares[replica] =
-        std::min(share, ceil_div(share, plan.micro_batch_count(batch)) * plan.micro_batches_to_peak(batch));
+        std::min(share, plan.largest_micro_batch(batch, share) * plan.micro_batches_to_peak(batch));
   }
   plan.replica_batches = shares;
   return plan;

@@ -47,6 +47,7 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
   for (int64_t sample = 0; sample < batch; ++sample) {
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
   }
+  plan.keep_groups_whole();
   plan.packing = static_cast<Packing>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
@@ -79,7 +80,10 @@ class Recorder {
       const Trainer::Outcome outcome = trainer.advance();
       record_.losses.push_back(outcome.step.loss);
       record_.grad_norms.push_back(outcome.step.grad_norm);
-      if (outcome.validation_loss) record_.validation_losses.push_back(*outcome.validation_loss);
+      if (const auto& validation = outcome.validation) {
+        record_.validation_losses.push_back(validation->loss);
+        if (validation->accuracy) record_.validation_losses.push_back(*validation->accuracy);
+      }
       record_.gradients.push_back(
           gather_whole({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
     }
@@ -110,7 +114,7 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
   const std::vector<Plan> degrees = possible_degrees(spec, {}, ranks);
   Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
   plan.zero = static_cast<int>(key.with("zero").below(4));
-  plan.micro_batch = 1 + key.with("micro-batch").below(ceil_div(batch, plan.data));
+  plan.micro_batch = plan.sample_group + key.with("micro-batch").below(ceil_div(batch, plan.data));
   plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;
   plan.stage_blocks.assign(plan.pipeline, 1);
   for (int block = plan.pipeline; block < spec.block_count(); ++block) {

@@ -30,7 +30,7 @@ Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t bat
 struct Record {
   std::vector<double> losses;
   std::vector<double> grad_norms;
-  std::vector<double> validation_losses;
+  std::vector<double> validation_losses;  ///< A classifier's are each followed by its accuracy.
   std::vector<Shards> gradients;  ///< By step.
   Shards weights;                 ///< At the end.
   int handovers = 0;              ///< Switches and resumes.

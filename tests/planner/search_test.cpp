@@ -120,7 +120,7 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
     ++planned;
     const Candidate& best = found.front();
     EXPECT_TRUE(best.fits() && best.seconds() > 0 && std::isfinite(best.seconds()));
-    Pins pins = Pins::exactly(plan_from(to_json(best.plan)));
+    Pins pins = Pins::exactly(plan_from(to_json(best.plan), {}));
     pins.memory_limit = limit.memory_limit;
     const Candidate again =
         Planner(any.workload, any.profile, pins, Planner::Mode::advise).candidates(1).front();

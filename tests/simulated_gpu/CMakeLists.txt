@@ -12,7 +12,7 @@ braid_warnings(simulated_gpu)
 set_source_files_properties(${braid_cuda_kernel_sources} PROPERTIES LANGUAGE CXX
                             COMPILE_OPTIONS "-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
-add_executable(braid_simulated)
+add_executable(braid_simulated ../../launch/main.cpp)
 target_link_libraries(braid_simulated PRIVATE braid_main simulated_gpu)
 
 braid_test_program(simulated_tests main.cpp nccl_test.cpp training_test.cpp)

@@ -1,0 +1,27 @@
+# `cmake --install` gives the program, and what `find_package(Braid)` needs.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(api_headers
+  kernels/norm_options.h launch/program.h models/options.h models/task.h
+  parallel/block.h parallel/model.h parallel/spec.h
+  parallel/layers/attention.h parallel/layers/image.h parallel/layers/linear.h parallel/layers/loss.h
+  parallel/layers/pointwise.h parallel/layers/transformer.h parallel/layers/vocabulary.h
+  runtime/data/custom_data.h runtime/data/dataset.h support/precision.h support/random.h support/range.h)
+set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/braid)
+foreach(header ${api_headers})
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION ${include_folder}/${folder})
+endforeach()
+install(FILES launch/braid.h DESTINATION ${include_folder})
+
+set_target_properties(braid braid_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS braid)
+install(TARGETS braid_library EXPORT Braid INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${include_folder})
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Braid)
+install(EXPORT Braid NAMESPACE Braid:: FILE BraidTargets.cmake DESTINATION ${package_folder})
+configure_file(cmake/BraidConfig.cmake.in BraidConfig.cmake @ONLY)
+write_basic_package_version_file(BraidConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/BraidConfig.cmake ${PROJECT_BINARY_DIR}/BraidConfigVersion.cmake
+        DESTINATION ${package_folder})

@@ -1,0 +1,320 @@
+// The command line, of Braid's own program and of users'.
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+
+#include "kernels/cpu/memory_pool.h"
+#include "launch/checkpoint_arguments.h"
+#include "launch/launch_arguments.h"
+#include "launch/launcher.h"
+#include "launch/program.h"
+#include "launch/rank.h"
+#include "models/families.h"
+#include "runtime/data/formats.h"
+#include "runtime/data/prepare.h"
+#include "launch/version.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/comm/in_process.h"
+#include "runtime/elasticity.h"
+#include "runtime/offline/advice.h"
+#include "runtime/offline/calibrate.h"
+#include "runtime/trainer.h"
+#include "runtime/verify/verify.h"
+#include "support/files.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+struct JobArguments {
+  std::string file;
+  std::vector<std::string> assignments;
+
+  void add_to(CLI::App& command) {
+    command.add_option("job", file, "The job file")->required()->type_name("JOB.toml");
+    command.add_option("--set", assignments, "Override a key of the job file; may be repeated")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+  }
+
+  Job read(Communicator& world) const {
+    Job job;
+    together(world, [&] { job = read_job(file, assignments); });
+    return job;
+  }
+};
+
+struct PlanArguments {
+  AdviceOptions options;
+  std::string objective = "time";
+  std::optional<std::string> deadline;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--cluster", options.cluster, "The machines to plan for")->type_name("CLUSTER.toml");
+    command.add_option("--profile", options.profile, "A run's profile.json, to take measured times from")
+        ->type_name("FILE");
+    command.add_option("--objective", objective, "What to have least of")
+        ->check(CLI::IsMember({"time", "cost"}))
+        ->capture_default_str();
+    command.add_option("--budget", options.goal.budget, "The most that the job may cost")
+        ->check(CLI::Range(1e-9, 1e18));
+    command.add_option("--deadline", deadline, "The longest that the job may take, such as 90m, 12h or 3d")
+        ->type_name("TIME");
+    command.add_option("--top", options.count, "How many plans to list")
+        ->check(CLI::Range(1, 1000))
+        ->capture_default_str();
+    command.add_flag("--json", options.as_json, "Print JSON");
+    command.add_option("--trace", options.trace, "Write the best plan's predicted step, for Perfetto")
+        ->type_name("FILE");
+  }
+
+  void run(const JobArguments& job) {
+    if (!options.cluster && !options.profile) {
+      throw bad_input("plan needs --cluster, or a run's --profile; see --help");
+    }
+    if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
+    if (options.trace) {
+      refuse_to_overwrite(*options.trace, "--trace",
+                          {job.file, options.cluster.value_or(""), options.profile.value_or("")});
+    }
+    options.goal.least_cost = objective == "cost";
+    if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
+    if (deadline && !options.goal.deadline_seconds) {
+      throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
+                      *deadline);
+    }
+    advise(read_job(job.file, job.assignments, JobUse::plan), options);
+  }
+};
+
+void add_arguments(CLI::App& command, CalibrateOptions& options) {
+  command.add_option("runs", options.runs, "Measured runs, one to a line")->required()->type_name("RUNS.csv");
+  command.add_option("--cluster", options.cluster, "The machines that they ran on")
+      ->required()
+      ->type_name("CLUSTER.toml");
+  command.add_option("--output", options.output, "Where to write the fitted cluster file")
+      ->required()
+      ->type_name("FITTED.toml");
+  command.add_option("--check", options.check, "Other runs, to score the fit on")->type_name("RUNS.csv");
+  command.add_flag("--list", options.lists_runs, "Print each run's measured and predicted time");
+}
+
+// For commands that need one process. Under a launcher, the first rank runs them.
+int run_alone(const std::function<void()>& command) {
+  return run_as_rank([&](Communicator& world) { on_first_rank(world, command); });
+}
+
+// Flags take - or _ alike. CLI11 wants the words last to first.
+std::vector<std::string> words_of(int argc, char** argv) {
+  std::vector<std::string> words(argv + 1, argv + argc);
+  for (std::string& word : words) {
+    if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+  }
+  std::ranges::reverse(words);
+  return words;
+}
+
+// Under a launcher every rank has the same command line, so they meet to have one of them say what is wrong.
+int refuse(const std::string& message) {
+  const auto complain = [&](const auto& /*anything*/) -> Findings {
+    throw AgreedError(ExitStatus::bad_input, message);
+  };
+  return run_as_rank(complain, {complain});
+}
+
+// Under an agent the job is read before the ranks meet, so that a node with another one never disturbs them.
+int run_train(const JobArguments& arguments, StartOptions start) {
+  std::optional<Job> early;
+  const auto check = [&](const Briefing& briefing) {
+    const std::string text = briefing.job_text.empty() ? read_text(arguments.file) : briefing.job_text;
+    Job& job = early.emplace(parse_job(text, arguments.file, arguments.assignments));
+    job.start = start;
+    if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
+    return Findings{{briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
+                     job.checkpoint.has_value(), job.checkpoint && job.checkpoint->is_node_local},
+                    job.output_dir / "logs",
+                    text};
+  };
+  const auto adopt = [&](const Generation& generation) {
+    start.generation = generation;
+    if (!generation.job_has_begun) return;
+    start.restarts = false;
+    start.step.reset();
+  };
+  const auto body = [&](Communicator& world) {
+    Job job = early ? *early : arguments.read(world);
+    job.start = start;
+    train(job, world);
+  };
+  return run_as_rank(body, {check, adopt});
+}
+
+// Under a launcher, each node fills its own cache.
+int run_prepare(const JobArguments& arguments, std::optional<int64_t> shown) {
+  return run_as_rank([&](Communicator& world) {
+    const Job job = arguments.read(world);
+    together(world, [&] { world.rank() == 0 ? prepare(job, shown) : void(open_data(job, {1, INT32_MAX})); });
+  });
+}
+
+// Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
+int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
+  const auto body = [&](Communicator& world) { verify(job.read(world), options, world); };
+  return run_as_rank([&](Communicator& world) {
+    if (world.size() == 1) return run_in_process(ranks.value_or(2), body);
+    if (ranks.value_or(world.size()) != world.size()) {
+      throw AgreedError(ExitStatus::bad_input,
+                        fmt::format("-n is {}, but the launcher started {} ranks; leave it out",
+                                    ranks.value_or(0), world.size()));
+    }
+    body(world);
+  });
+}
+
+void adopt(const Additions& additions) {
+  for (const CustomModel& custom : additions.models) {
+    add_family({.name = lower_case(custom.name),
+                .task = custom.task,
+                .build = [build = custom.build](Model& model, const ModelConfig& config) { build(model, config.options); },
+                .options = custom.options});
+  }
+  for (CustomData format : additions.data) {
+    format.name = lower_case(format.name);
+    if (std::ranges::count(data_format_names, format.name) + std::ranges::count(custom_formats(), format.name, &CustomData::name) > 0) {
+      throw failure("the program adds a data format \"{}\", but there is one of that name", format.name);
+    }
+    custom_formats().push_back(std::move(format));
+  }
+}
+
+int run_command(int argc, char** argv) {
+  CLI::App app("Braid trains one model on many devices, and chooses how to split the work.", "braid");
+  app.set_version_flag("--version", "braid " + version());
+  app.require_subcommand(0, 1);
+
+  JobArguments job;
+  CLI::App* train_command =
+      app.add_subcommand("train", "Train a job: alone, or as one rank under mpirun or braid launch");
+  job.add_to(*train_command);
+  StartOptions start;
+  add_start_flags(*train_command, start);
+  train_command->footer("Example: braid train job.toml --set train.steps=100");
+
+  std::optional<int64_t> shown;
+  CLI::App* prepare_command = app.add_subcommand("prepare", "Check and tokenize a job's data ahead of time");
+  job.add_to(*prepare_command);
+  prepare_command->add_option("--show", shown, "Print so many of the run's first samples, as JSON lines")
+      ->check(CLI::Range(1, INT32_MAX))
+      ->type_name("N");
+  prepare_command->footer("Example: braid prepare job.toml");
+
+  SampleArguments sampling;
+  CLI::App* sample_command = app.add_subcommand("sample", "Print what a trained model makes of a prompt");
+  sampling.add_to(*sample_command);
+  sample_command->footer("Example: braid sample runs/job/checkpoints --prompt \"Once upon a time\"");
+
+  LaunchOptions launching;
+  CLI::App* launch_command =
+      app.add_subcommand("launch", "Run a braid command on several ranks, of this machine or of many");
+  add_launch_flags(*launch_command, launching);
+  launch_command->prefix_command()->footer(
+      "Examples: braid launch -n 2 train job.toml\n"
+      "braid launch --hostfile hosts --min-nodes 1 --max-nodes 4 train job.toml");
+
+  // Only a console runs this.
+  std::string wanted_version;
+  CLI::App* agent_command = app.add_subcommand("agent")->group("");
+  agent_command->add_option("version", wanted_version)->required();
+
+  std::optional<int> ranks;
+  VerifyOptions options;
+  CLI::App* verify_command =
+      app.add_subcommand("verify", "Check that a job's result does not depend on the plan");
+  job.add_to(*verify_command);
+  verify_command->add_option("-n", ranks, "The number of ranks (default: the launcher's, or 2)")
+      ->check(CLI::Range(1, most_slots));
+  verify_command->add_option("--trials", options.trials, "Random plans for each check")
+      ->check(CLI::Range(1, 100000))
+      ->capture_default_str();
+  verify_command->add_option("--steps", options.steps, "Steps in each trial")
+      ->check(CLI::Range(3, 100000))
+      ->capture_default_str();
+  verify_command->add_option("--seed", options.seed, "Chooses the plans")->capture_default_str();
+  verify_command->footer("Example: braid verify job.toml -n 3");
+
+  PlanArguments plan;
+  CLI::App* plan_command =
+      app.add_subcommand("plan", "Rank the plans for a job on a cluster, without running it");
+  job.add_to(*plan_command);
+  plan.add_to(*plan_command);
+  plan_command->footer("Example: braid plan job.toml --cluster cluster.toml");
+
+  CalibrateOptions fit;
+  CLI::App* calibrate_command =
+      app.add_subcommand("calibrate", "Fit a cluster file's constants to measured runs");
+  add_arguments(*calibrate_command, fit);
+  calibrate_command->footer("Example: braid calibrate runs.csv --cluster cluster.toml --output fitted.toml");
+
+  CheckpointArguments checkpoint;
+  CLI::App* checkpoint_command = app.add_subcommand("checkpoint", "List, verify, collect or export checkpoints");
+  checkpoint.add_to(*checkpoint_command);
+  checkpoint_command->footer(
+      "For node-local storage, launch it on all the nodes. Example: braid checkpoint list "
+      "runs/job/checkpoints");
+
+  // The words after launch's own flags are a command for its workers, not one more for this process.
+  launch_command->preparse_callback([&](size_t /*words*/) { app.require_subcommand(1, 1); });
+  try {
+    app.parse(words_of(argc, argv));
+    if (app.get_subcommands().empty()) {
+      throw CLI::RequiredError("A command (train, launch, prepare, plan, calibrate, verify, checkpoint or sample)");
+    }
+    if (launch_command->parsed() && launch_command->remaining().empty()) {
+      throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
+    }
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ExtrasError& /*names the program again*/) {
+    return refuse(fmt::format(
+        "these words were not expected: {}; see --help{}", fmt::join(app.remaining(true), " "),
+        detect_launch().kind == Launch::Kind::braid ? ". The flags of `braid launch` go before its command"
+                                                    : ""));
+  } catch (const CLI::ParseError& error) {
+    return refuse(fmt::format("{}; see --help", error.what()));
+  }
+
+  if (train_command->parsed()) return run_train(job, start);
+  if (agent_command->parsed()) return serve_as_agent(wanted_version);
+  if (checkpoint_command->parsed()) return run_as_rank([&](Communicator& world) { checkpoint.run(world); });
+  if (prepare_command->parsed()) return run_prepare(job, shown);
+  if (sample_command->parsed()) return run_as_rank([&](Communicator& world) { sample(sampling.model, sampling.options, world); });
+  if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
+  if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
+  if (verify_command->parsed()) return run_verify(job, options, ranks);
+  if (const Launch outer = detect_launch();
+      outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {
+    return refuse(fmt::format(
+        "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
+        outer.name, outer.world));
+  }
+  launching.command = launch_command->remaining();
+  return launch(launching);
+}
+
+}  // namespace
+
+int run(int argc, char** argv, const Additions& additions) {
+  try {
+    memory_pool::install();
+    std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files then makes an error like any other.
+    adopt(additions);
+    return run_command(argc, argv);
+  } catch (const std::exception& error) {
+    return report(error);
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,29 @@
+// transformers' `config.json`, to and from a model's settings.
+#pragma once
+
+#include <filesystem>
+
+#include "models/config.h"
+
+namespace braid {
+
+/// The model that a Hugging Face folder holds. An architecture or a setting that Braid would not follow is bad
+/// input, by name.
+ModelConfig read_hugging_face_config(const std::filesystem::path& folder);
+/// The same for the text of its `config.json`, which lies at `file`.
+ModelConfig parse_hugging_face_config(std::string_view text, const std::filesystem::path& file);
+
+/// Whether transformers has this family.
+bool has_hugging_face_form(const ModelConfig& config);
+
+/// What a `config.json` says beyond the model's settings.
+struct ExportDetails {
+  std::string dtype;
+  std::optional<int64_t> begin_token;
+  std::optional<int64_t> end_token;
+};
+
+/// It is bad input if transformers' class cannot be such a model.
+std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details);
+
+}  // namespace braid

@@ -1,0 +1,154 @@
+#include "models/hugging_face/weights.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "checkpoints/untrusted_json.h"
+#include "kernels/kernels.h"
+#include "support/checksum.h"
+#include "support/vitals.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::set<std::string> files_in_index(const fs::path& index) {
+  std::set<std::string> names;
+  try {
+    const nlohmann::json document = parse_object(read_text(index));
+    for (const auto& name : object_from(document.at("weight_map"))) names.insert(name.get<std::string>());
+  } catch (const Malformed& error) {
+    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
+  } catch (const nlohmann::json::exception& error) {
+    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
+  }
+  for (const std::string& name : names) {
+    if (fs::path(name).filename() == name && name != "..") continue;
+    throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(), name);
+  }
+  return names;
+}
+
+std::set<std::string> weight_files(const fs::path& folder) {
+  if (!is_absent(folder / single_weights_file)) return {single_weights_file};
+  if (!is_absent(folder / weights_index_file)) return files_in_index(folder / weights_index_file);
+  for (const std::string& name : names_in(folder)) {
+    if (!name.starts_with("pytorch_model") || !name.ends_with(".bin")) continue;
+    throw bad_input(
+        "{} is a pickle, which can run code, and Braid reads only safetensors; load the model in transformers, and "
+        "write it again with save_pretrained",
+        (folder / name).string());
+  }
+  throw bad_input("{} has neither {} nor {}; download the weights", folder.string(), single_weights_file, weights_index_file);
+}
+
+std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
+  try {
+    return std::make_unique<SafetensorsReader>(path);
+  } catch (const Error& error) {
+    const bool is_pointer = !is_absent(path) && fs::is_regular_file(path) && fs::file_size(path) < 1024 &&
+                            read_text(path).starts_with("version https://git-lfs");
+    if (is_pointer) throw bad_input("{} is only a Git LFS pointer; run `git lfs pull` there", path.string());
+    throw Error(error.status(), fmt::format("{}; download it again", error.what()));
+  }
+}
+
+bool is_constant(const std::string& name) {
+  return name.ends_with(".masked_bias") || name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         name.ends_with(".inv_freq");
+}
+
+}  // namespace
+
+HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config, const ModelSpec& spec)
+    : spec_(spec), locations_(spec.parameters.size()) {
+  std::map<std::string, const SafetensorsReader*> stored;
+  Metadata other_types;
+  for (const std::string& name : weight_files(folder)) {
+    const SafetensorsReader& file = *files_.emplace_back(open_weights(folder / name));
+    for (const auto& [tensor, entry] : file.entries()) stored[tensor] = &file;
+    other_types.insert(file.other_types().begin(), file.other_types().end());
+  }
+
+  std::set<std::string> known;
+  for (const ForeignTensor& tensor : foreign_tensors(config, spec)) {
+    const std::vector<std::string> names = spellings_of(tensor.name, config);
+    known.insert(names.begin(), names.end());
+    if (tensor.is_copy) continue;
+    if (other_types.contains(tensor.name)) {
+      throw bad_input("{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; take weights that are not quantized",
+                      folder.string(), tensor.name, other_types.at(tensor.name));
+    }
+    const auto name = std::ranges::find_if(names, [&](const std::string& each) { return stored.contains(each); });
+    if (name == names.end()) {
+      throw bad_input("{} has no tensor {}, which the model needs; check any keys beside model.from", folder.string(), tensor.name);
+    }
+    const SafetensorsReader* file = stored.at(*name);
+    TensorEntry matrix = file->entries().at(*name);
+    if (matrix.shape != tensor.shape(spec)) {
+      throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
+                      file->path().string(), *name, matrix.shape, tensor.shape(spec));
+    }
+    matrix.shape.resize(2, 1);
+    int64_t row = 0;
+    for (const int parameter : tensor.parameters) {
+      locations_[parameter] = {file, matrix, tensor.is_transposed, row};
+      row += spec.parameters[parameter].shape[0];
+    }
+  }
+  for (const auto& [name, file] : stored) {
+    if (!known.contains(name) && !is_constant(name)) unused_.push_back(name);
+  }
+}
+
+// `area` is in the parameter's own rows and columns.
+at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
+  const Location& location = locations_[parameter];
+  area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
+  if (location.is_transposed) std::swap(area.rows, area.columns);
+  const at::Tensor values = at::empty({area.rows.size(), area.columns.size()}, scalar_type(location.matrix.type));
+  location.file->read(location.matrix, area, static_cast<std::byte*>(values.data_ptr()), area.columns.size());
+  mark_progress();
+  return location.is_transposed ? values.t() : values;
+}
+
+std::string HuggingFaceWeights::fingerprint() const {
+  Checksum checksum;
+  for (const Location& location : locations_) {
+    std::vector<std::byte> start(std::min<int64_t>(16, location.matrix.shape[1]) * element_bytes(location.matrix.type));
+    const int64_t count = std::ssize(start) / element_bytes(location.matrix.type);
+    location.file->read(location.matrix, {{0, 1}, {0, count}}, start.data(), count);
+    checksum.add(start);
+  }
+  return checksum.text();
+}
+
+void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) const {
+  constexpr int64_t most_at_once = 1 << 20;
+  for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
+    for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
+      const ParameterSpec& parameter = spec_.parameters[piece.parameter];
+      const int64_t width = element_count(parameter.shape) / parameter.shape[0];
+      const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / width);
+      const auto [rows, columns] = piece.area;
+      if (matrix_of(parameter).rows.size() > 1 || parameter.shape[0] == 1) {
+        for (int64_t row = rows.begin; row < rows.end; row += rows_at_once) {
+          const Rectangle area{intersect(rows, {row, row + rows_at_once}), columns};
+          view_of(weights[bucket], piece, area).copy_(read(piece.parameter, area));
+        }
+        continue;
+      }
+      // A layout views any other parameter as one long row, and a piece of that may start and end mid-row.
+      for (int64_t row = columns.begin / width; row * width < columns.end; row += rows_at_once) {
+        const Range run = intersect(columns, {row * width, (row + rows_at_once) * width});
+        const at::Tensor values = read(piece.parameter, {{row, ceil_div(run.end, width)}, {0, width}});
+        view_of(weights[bucket], piece, {rows, run}).copy_(values.flatten().narrow(0, run.begin - row * width, run.size()));
+      }
+    }
+  }
+}
+
+}  // namespace braid

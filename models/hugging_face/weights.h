@@ -1,0 +1,43 @@
+#pragma once
+
+#include "checkpoints/safetensors.h"
+#include "models/hugging_face/names.h"
+#include "parallel/state.h"
+
+namespace braid {
+
+inline constexpr const char* single_weights_file = "model.safetensors";
+inline constexpr const char* weights_index_file = "model.safetensors.index.json";
+
+/// The weights in a Hugging Face folder, as one safetensors file or several.
+class HuggingFaceWeights {
+ public:
+  /// Reads the headers. It is bad input unless every parameter is there, in its shape. The spec must outlive it.
+  HuggingFaceWeights(const std::filesystem::path& folder, const ModelConfig& config, const ModelSpec& spec);
+
+  /// The tensors of real numbers that the model has no use for, apart from masks and other constants.
+  const std::vector<std::string>& unused() const { return unused_; }
+  /// Tells these weights from others, by the start of each.
+  std::string fingerprint() const;
+
+  /// Reads only what `rank` holds.
+  void load(Shards& weights, const Layout& layout, int rank) const;
+
+ private:
+  // Where a parameter lies: in these rows of a tensor, which is viewed as a matrix, or in these columns.
+  struct Location {
+    const SafetensorsReader* file = nullptr;
+    TensorEntry matrix;
+    bool is_transposed = false;
+    int64_t first_row = 0;
+  };
+
+  at::Tensor read(int parameter, Rectangle area) const;
+
+  const ModelSpec& spec_;
+  std::vector<std::unique_ptr<SafetensorsReader>> files_;
+  std::vector<Location> locations_;  // By parameter.
+  std::vector<std::string> unused_;
+};
+
+}  // namespace braid

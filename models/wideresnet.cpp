@@ -1,0 +1,159 @@
+// WideResNet. With `depth` it is the CIFAR form: three stages of pre-activation blocks, `width` times the
+// usual channels. With `stages` it is the large form: bottlenecks whose inner channels start at `width`.
+#include "models/families.h"
+#include "parallel/layers/image.h"
+#include "parallel/layers/loss.h"
+#include "parallel/layers/pointwise.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+Tensor relu(const Tensor& x, const Context& context) { return activate(Activation::relu, x, context); }
+
+// Only a block's inner channels are divided among tensor ranks.
+struct Sizes {
+  Channels inputs;
+  Channels inner;
+  Channels outputs;
+  int64_t stride = 1;
+
+  bool keeps_shape() const { return stride == 1 && inputs.count == outputs.count; }
+};
+
+// A convolution, and the norm that follows it.
+class Filter {
+ public:
+  Filter(const Scope& scope, const ModelConfig& config, Channels inputs, Channels outputs, int64_t size, int64_t stride = 1)
+      : convolution_(scope / "conv", inputs, outputs, size, stride), norm_(scope / "norm", outputs, config.norm_eps) {}
+
+  Tensor operator()(const Tensor& x, const Context& context) const { return norm_(convolution_(x, context), context); }
+
+ private:
+  Convolution convolution_;
+  BatchNorm norm_;
+};
+
+class Stem final : public Block {
+ public:
+  Stem(const Scope& scope, const ModelConfig& config, Channels outputs)
+      : convolution_(scope / "conv", {3}, outputs, config.depth > 0 ? 3 : 7, config.depth > 0 ? 1 : 2) {
+    if (config.depth == 0) norm_.emplace(scope / "norm", outputs, config.norm_eps);
+  }
+
+  std::vector<std::string> inputs() const override { return {}; }
+
+  Values forward(const Values& /*inputs*/, const Context& context) const override {
+    const Tensor x = convolution_(context.field("images"), context);
+    return {{"hidden", norm_ ? max_pool(relu((*norm_)(x, context), context), context) : x}};
+  }
+
+ private:
+  Convolution convolution_;
+  std::optional<BatchNorm> norm_;
+};
+
+class BasicBlock final : public Block {
+ public:
+  BasicBlock(const Scope& scope, const ModelConfig& config, const Sizes& sizes)
+      : norm_(scope / "norm", sizes.inputs, config.norm_eps),
+        first_(scope / "first", config, sizes.inputs, sizes.inner, 3, sizes.stride),
+        dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
+        second_(scope / "second", sizes.inner, sizes.outputs, 3) {
+    if (!sizes.keeps_shape()) shortcut_.emplace(scope / "shortcut", sizes.inputs, sizes.outputs, 1, sizes.stride);
+  }
+
+  std::vector<std::string> inputs() const override { return {"hidden"}; }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    const Tensor& x = inputs.at("hidden");
+    const Tensor active = relu(norm_(x, context), context);
+    const Tensor y = second_(dropout_(relu(first_(active, context), context), context), context);
+    return {{"hidden", add(y, shortcut_ ? (*shortcut_)(active, context) : x, context)}};
+  }
+
+ private:
+  BatchNorm norm_;
+  Filter first_;
+  Dropout dropout_;
+  Convolution second_;
+  std::optional<Convolution> shortcut_;
+};
+
+class Bottleneck final : public Block {
+ public:
+  Bottleneck(const Scope& scope, const ModelConfig& config, const Sizes& sizes)
+      : first_(scope / "first", config, sizes.inputs, sizes.inner, 1),
+        second_(scope / "second", config, sizes.inner, sizes.inner, 3, sizes.stride),
+        dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
+        third_(scope / "third", config, sizes.inner, sizes.outputs, 1) {
+    if (!sizes.keeps_shape()) shortcut_.emplace(scope / "shortcut", config, sizes.inputs, sizes.outputs, 1, sizes.stride);
+  }
+
+  std::vector<std::string> inputs() const override { return {"hidden"}; }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    const Tensor& x = inputs.at("hidden");
+    const Tensor inner = relu(second_(relu(first_(x, context), context), context), context);
+    const Tensor y = third_(dropout_(inner, context), context);
+    return {{"hidden", relu(add(y, shortcut_ ? (*shortcut_)(x, context) : x, context), context)}};
+  }
+
+ private:
+  Filter first_;
+  Filter second_;
+  Dropout dropout_;
+  Filter third_;
+  std::optional<Filter> shortcut_;
+};
+
+class Head final : public Block {
+ public:
+  Head(const Scope& scope, const ModelConfig& config, Channels inputs) : output_(scope / "output", inputs.count, config.classes) {
+    if (config.depth > 0) norm_.emplace(scope / "norm", inputs, config.norm_eps);
+  }
+
+  std::vector<std::string> inputs() const override { return {"hidden"}; }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    const Tensor x = norm_ ? relu((*norm_)(inputs.at("hidden"), context), context) : inputs.at("hidden");
+    return classify(output_(mean_pool(x, context), context), context.field("labels"), context);
+  }
+
+ private:
+  std::optional<BatchNorm> norm_;
+  Linear output_;
+};
+
+void complete(ModelConfig& config) {
+  if (config.image_size == 0) config.image_size = config.depth > 0 ? 32 : 224;
+}
+
+void build(Model& model, const ModelConfig& config) {
+  model.add_field("images", {{3, config.image_size, config.image_size}, /*is_real=*/true});
+  model.add_field("labels", {});
+  model.keep_samples_in_groups_of(config.norm_group);
+  const bool is_basic = config.depth > 0;
+  const std::vector<int64_t> stages = is_basic ? std::vector(3, (config.depth - 4) / 6) : config.stages;
+  Channels channels{is_basic ? 16 : 64};
+  model.add<Stem>("stem", "stem", config, channels);
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const int64_t inner = (is_basic ? 16 * config.width : config.width) << stage;
+    for (int64_t index = 0; index < stages[stage]; ++index) {
+      const Sizes sizes{channels, {inner, /*is_divided=*/true}, {is_basic ? inner : int64_t{256} << stage}, stage > 0 && index == 0 ? 2 : 1};
+      const std::string name = fmt::format("stage.{}.{}", stage, index);
+      const std::string kind = fmt::format("stage {}{}", stage, index == 0 ? " start" : "");
+      is_basic ? model.add<BasicBlock>(name, kind, config, sizes) : model.add<Bottleneck>(name, kind, config, sizes);
+      channels = sizes.outputs;
+    }
+  }
+  model.add<Head>("head", "head", config, channels);
+}
+
+}  // namespace
+
+Family wideresnet() { return {"wideresnet", Task::images, {}, complete, build}; }
+
+}  // namespace braid

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "parallel/layers/attention.h"
+#include "parallel/layers/pointwise.h"
+
+namespace braid {
+
+struct TransformerConfig {
+  AttentionConfig attention;  ///< Its width is the whole layer's.
+  NormOptions norm;
+  bool post_norm = false;  ///< Each norm follows its residual sum, instead of preceding its branch.
+  bool reads_memory = false;  ///< It also attends to the value "memory".
+  int64_t mlp = 0;
+  Activation activation = Activation::gelu_new;
+  LinearOptions up;
+  LinearOptions down;
+  double dropout = 0;      ///< Of each branch's output.
+  double mlp_dropout = 0;  ///< After the activation.
+};
+
+/// The layer that every text family is made of. It reads and replaces the value "hidden".
+class TransformerLayer final : public Block {
+ public:
+  TransformerLayer(const Scope& scope, const TransformerConfig& config);
+
+  std::vector<std::string> inputs() const override;
+  Values forward(const Values& inputs, const Context& context) const override;
+
+ private:
+  // The norm, the dropout and the sum around one branch.
+  class Residual {
+   public:
+    Residual(const Scope& scope, const std::string& branch, const TransformerConfig& config);
+    at::Tensor operator()(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor&)>& branch,
+                          const Context& context) const;
+
+   private:
+    bool post_norm_;
+    Norm norm_;
+    Dropout dropout_;
+  };
+
+  struct Cross {
+    Residual residual;
+    CrossAttention attention;
+  };
+
+  Activation activation_;
+  Residual around_attention_;
+  SelfAttention attention_;
+  std::optional<Cross> cross_;
+  Residual around_mlp_;
+  ColumnLinear up_;
+  Dropout mlp_dropout_;
+  RowLinear down_;
+};
+
+}  // namespace braid

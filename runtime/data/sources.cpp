@@ -1,0 +1,192 @@
+#include "runtime/data/sources.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "models/families.h"
+#include "runtime/data/formats.h"
+#include "runtime/data/images.h"
+#include "runtime/data/text.h"
+#include "support/checksum.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "support/vitals.h"
+
+namespace braid {
+namespace {
+
+constexpr int64_t default_synthetic_samples = 4096;
+
+class Subset final : public Dataset {
+ public:
+  Subset(std::unique_ptr<Dataset> whole, Range samples) : whole_(std::move(whole)), samples_(samples) {}
+
+  int64_t size() const override { return samples_.size(); }
+  Values load(int64_t index, RandomKey key) const override { return whole_->load(samples_.begin + index, key); }
+  int64_t target_count(int64_t index, RandomKey key) const override { return whole_->target_count(samples_.begin + index, key); }
+  std::string fingerprint() const override { return checksum_of(fmt::format("{} {}", whole_->fingerprint(), samples_.begin)); }
+
+ private:
+  std::unique_ptr<Dataset> whole_;
+  Range samples_;
+};
+
+// The part of some files that a job trains on, or validates on.
+struct Part {
+  const Paths& paths;
+  bool is_for_training = true;
+  double held_out = 0;  // The fraction at the end of these files that is for validation.
+  std::optional<int64_t> most;
+
+  Range of(int64_t size) const {
+    const auto cut = static_cast<int64_t>(static_cast<double>(size) * (1 - held_out));
+    return is_for_training ? Range{0, cut} : Range{held_out > 0 ? cut : 0, size};
+  }
+
+  std::string subject() const {
+    std::string names = paths.empty() ? "the data" : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
+    return held_out == 0 ? names : fmt::format("the {} part of {}", is_for_training ? "training" : "validation", names);
+  }
+
+  const char* remedy() const { return held_out > 0 && !is_for_training ? "raise data.validation" : "give more data"; }
+};
+
+bool needs_tokenizer(const SourceConfig& source, Task task) {
+  const DataFormat format = source.corpus.format;
+  if (format == DataFormat::tokens || format == DataFormat::megatron) return task != Task::next_token;
+  return format == DataFormat::text || format == DataFormat::jsonl;
+}
+
+class Opener {
+ public:
+  Opener(const Job& job, Share share) : job_(job), share_(share), task_(family_named(job.model.family).task) {
+    const bool is_needed = std::ranges::any_of(job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
+    if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
+    if (tokenizer_) data_.tokenizer_fingerprint = tokenizer_->fingerprint();
+    if (is_needed && job.model_folder && !tokenizer_ && !job.settings.contains("data.tokenizer")) {
+      data_.notes.push_back(job.model_folder->string() + " has no tokenizer, so any text is read as bytes");
+    }
+  }
+
+  JobData open_all() && {
+    const std::vector<SourceConfig>& sources = job_.data.sources;
+    const auto validates = [](const SourceConfig& source) { return !source.validation.empty() || source.validation_fraction > 0; };
+    Share turn{0, static_cast<int>(std::ranges::count_if(sources, validates))};
+    for (const SourceConfig& source : sources) {
+      opened_.clear();
+      data_.train.sources.push_back({open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
+      if (!validates(source)) continue;
+      std::optional<int64_t> most = job_.train.eval_samples;
+      if (most) most = std::max<int64_t>(1, split(*most, turn).size());
+      ++turn.index;
+      data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation, false, source.validation_fraction, most}));
+    }
+    return std::move(data_);
+  }
+
+ private:
+  std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
+    if (source.corpus.format == DataFormat::synthetic) return synthetic(source, part);
+    if (source.corpus.format == DataFormat::custom) {
+      const auto format = std::ranges::find(custom_formats(), source.custom_format, &CustomData::name);
+      return take(format->open({part.paths, part.is_for_training, source.options, job_.model.options}), part);
+    }
+    const Corpus& corpus = corpus_of(source, part.paths);
+    if (corpus.examples) return take(example_samples(corpus.examples, rules(source)), part);
+    if (corpus.tokens) {
+      return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most, part.subject(), part.remedy());
+    }
+    if (corpus.images->classes() > job_.model.classes || completed(job_.model).image_size != Images::side) {
+      throw bad_input("{} has {} classes of {} pixels a side; set model.classes and model.image_size to those", part.subject(),
+                      corpus.images->classes(), Images::side);
+    }
+    return take(image_samples(corpus.images, part.is_for_training && job_.data.augment), part);
+  }
+
+  static std::unique_ptr<Dataset> take(std::unique_ptr<Dataset> whole, const Part& part) {
+    Range samples = part.of(whole ? whole->size() : 0);
+    if (samples.empty()) throw bad_input("{} has no samples; {}", part.subject(), part.remedy());
+    samples.end = samples.begin + std::min(samples.size(), part.most.value_or(INT64_MAX));
+    return std::make_unique<Subset>(std::move(whole), samples);
+  }
+
+  std::unique_ptr<Dataset> synthetic(const SourceConfig& source, const Part& part) const {
+    int64_t samples = source.samples.value_or(default_synthetic_samples);
+    if (!part.is_for_training) samples = static_cast<int64_t>(std::ceil(static_cast<double>(samples) * part.held_out));
+    samples = std::min(samples, part.most.value_or(INT64_MAX));
+    RandomKey key = RandomKey(job_.train.seed).with(part.is_for_training ? "synthetic" : "synthetic validation");
+    if (const int64_t number = &source - job_.data.sources.data(); number > 0) key = key.with("source").with(number);
+    if (is_text(task_)) return synthetic_text(samples, rules(source), key);
+    return synthetic_images(samples, completed(job_.model).image_size, job_.model.classes, key);
+  }
+
+  const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
+    const auto [entry, is_new] = opened_.try_emplace(&paths);
+    if (!is_new) return entry->second;
+    const Corpus& corpus = entry->second =
+        open_corpus(paths, source.corpus,
+                    {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence, tokenizer_,
+                     job_.data.end_token, job_.data.cache, share_.index == 0});
+    data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
+    if (!corpus.may_have_strays) return corpus;
+    std::vector<int64_t> tokens(1 << 16);
+    const Range mine = split(std::min<int64_t>(corpus.tokens->size(), 1 << 30), share_);
+    for (int64_t start = mine.begin; start < mine.end; start += std::ssize(tokens)) {
+      corpus.tokens->read(start, std::span(tokens).first(std::min(std::ssize(tokens), mine.end - start)));
+      mark_progress();
+    }
+    return corpus;
+  }
+
+  Objective objective() const {
+    return task_ == Task::masked_tokens ? Objective::masked_tokens : task_ == Task::source_to_target ? Objective::source_to_target : Objective::next_token;
+  }
+
+  TextRules rules(const SourceConfig& source) const {
+    const ModelConfig model = completed(job_.model);
+    TextRules rules{objective(), model.vocab, model.sequence, model.target_sequence};
+    rules.mask_rate = job_.data.mask_rate;
+    rules.span_length = job_.data.span_length;
+    SpecialTokens& specials = rules.specials;
+    const DataFormat format = source.corpus.format;
+    const bool is_bytes = !tokenizer_ && (format == DataFormat::text || format == DataFormat::jsonl);
+    if (const auto tokenizer = is_bytes ? byte_tokenizer() : tokenizer_; tokenizer && format != DataFormat::synthetic) {
+      specials = tokenizer->specials();
+      rules.ordinary_tokens = tokenizer->size();
+    }
+    if (format == DataFormat::synthetic) specials.mask = model.vocab - 1;
+    if (job_.data.mask_token) specials.mask = *job_.data.mask_token;
+    if (job_.data.end_token) specials.end = *job_.data.end_token;
+    if (model.pad_token >= 0) specials.pad = model.pad_token;
+    if (specials.pad >= model.vocab) specials.pad = 0;
+    if (task_ != Task::next_token && rules.ordinary_tokens > model.vocab) {
+      throw bad_input("model.vocab is {}, but the tokenizer has {} tokens; raise it", model.vocab, rules.ordinary_tokens);
+    }
+    return rules;
+  }
+
+  const Job& job_;
+  Share share_;
+  Task task_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::map<const Paths*, Corpus> opened_;  // Of the source at hand.
+  JobData data_;
+};
+
+}  // namespace
+
+JobData open_data(const Job& job, Share share) { return Opener(job, share).open_all(); }
+
+std::string describe(const Dataset& data) {
+  return fmt::format("{} with fingerprint {:.12}", counted(data.size(), "sample"), data.fingerprint());
+}
+
+std::string JobData::describe_validation() const {
+  std::vector<std::string> parts;
+  parts.reserve(validation.size());
+  for (const auto& part : validation) parts.push_back(describe(*part));
+  return fmt::to_string(fmt::join(parts, " and "));
+}
+
+}  // namespace braid

@@ -1,0 +1,43 @@
+// The commands that use a trained model. Each is collective, so that it can read node-local checkpoints, and
+// does its work on rank 0.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "support/precision.h"
+
+namespace braid {
+
+class Communicator;
+
+/// Which trained model a command is for.
+struct ModelChoice {
+  std::filesystem::path checkpoints;               ///< A folder of them, or one.
+  std::optional<int64_t> step;                     ///< By default, the newest.
+  std::optional<std::filesystem::path> tokenizer;  ///< By default, the one that the job had.
+};
+
+struct ExportOptions {
+  std::filesystem::path folder;
+  Precision precision = Precision::fp32;
+  int64_t shard_bytes = 5'000'000'000;
+};
+
+/// Writes a Hugging Face folder, a tensor at a time. It appears whole or not at all, and replaces nothing.
+void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world);
+
+struct SampleOptions {
+  std::string prompt;
+  bool is_chat = false;
+  int64_t tokens = 100;
+  double temperature = 0.8;  ///< Zero always takes the likeliest token.
+  int64_t top_k = 40;        ///< Zero for all.
+  uint64_t seed = 0;
+};
+
+/// Prints what the model makes of a prompt: its continuation, its answer, or its guesses at the masks.
+void sample(const ModelChoice& choice, const SampleOptions& options, Communicator& world);
+
+}  // namespace braid
