@@ -1,0 +1,37 @@
+// An input is a template, and after a NUL perhaps what the assistant says.
+#include <cstdlib>
+
+#include "support/error.h"
+#include "text/characters/utf8.h"
+#include "text/chat.h"
+
+namespace {
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace braid;
+  const std::string input(reinterpret_cast<const char*>(data), size);
+  const size_t end = std::min(input.find('\0'), size);
+  const std::vector<ChatMessage> messages = {{"system", "Be brief."},
+                                             {"user", " Où? "},
+                                             {"assistant", input.substr(std::min(end + 1, size))},
+                                             {"user", "中文"},
+                                             {"assistant", "\nThere. "}};
+  try {
+    const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer());
+    const std::string rendered = chat.render(messages, true);
+    require(text::repair_utf8(rendered) == rendered);
+    const MarkedTokens marked = chat.encode(messages);
+    require(marked.is_answer.size() == marked.tokens.size());
+    require(marked.tokens == byte_tokenizer()->encode(chat.render(messages, false)));
+  } catch (const Error& error) {
+    require(error.status() == ExitStatus::bad_input);
+  }
+  return 0;
+}

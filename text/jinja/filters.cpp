@@ -1,0 +1,174 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "support/text.h"
+#include "text/characters/utf8.h"
+#include "text/jinja/builtins.h"
+
+namespace braid::text::jinja {
+namespace {
+
+using Kind = Value::Kind;
+
+// `path` is as "function.name".
+Value attribute_of(Value subject, const Value& path) {
+  if (!path.is_string()) return item_of(subject, path);
+  for (const std::string& key : split_at(path.as_string(), ".")) subject = subject.member(key);
+  return subject;
+}
+
+// Those of `arguments` from `first` on, which each of `uses` items is to be given.
+Arguments arguments_from(const Arguments& arguments, size_t first, size_t uses) {
+  Arguments rest{.named = arguments.named};
+  for (size_t i = first; i < arguments.positional.size(); ++i)
+    rest.positional.push_back(arguments.positional[i]);
+  limit_weight(uses * (Value::list(arguments.positional).weight() + Value::dict(arguments.named).weight()));
+  return rest;
+}
+
+Value select(const std::string& name, const Value& subject, const Arguments& arguments) {
+  const List& given = arguments.positional;
+  const size_t test = name.ends_with("attr") ? 1 : 0;
+  if (given.size() < test) throw bad_input("the filter {} needs an attribute", name);
+  List items = subject.is_true() ? subject.elements() : List{};
+  const Arguments rest = arguments_from(arguments, test + 1, items.size());
+  std::erase_if(items, [&](const Value& item) {
+    const Value tested = test == 1 ? attribute_of(item, given[0]) : item;
+    const bool passes =
+        given.size() > test ? passes_test(given[test].as_string(), tested, rest) : tested.is_true();
+    return passes != name.starts_with("select");
+  });
+  return Value::list(std::move(items));
+}
+
+Value map(const Value& subject, const Arguments& arguments) {
+  List items = subject.is_true() ? subject.elements() : List{};
+  const Arguments rest = arguments_from(arguments, 1, items.size());
+  size_t weight = 0;
+  for (Value& item : items) {
+    if (arguments.positional.empty()) {
+      const auto [path, otherwise] = arguments.take("attribute", "default");
+      item = attribute_of(item, path);
+      if (!item.is_defined() && otherwise.is_given()) item = otherwise;
+    } else {
+      const std::string& filter = arguments.positional[0].as_string();
+      if (filter == "map") throw bad_input("a map of maps is not supported");
+      item = apply_filter(filter, item, rest);
+    }
+    limit_weight(weight += item.weight());
+  }
+  return Value::list(std::move(items));
+}
+
+Value join(const Value& subject, const Arguments& arguments) {
+  const auto [separator, path] = arguments.take("d", "attribute");
+  List items = subject.elements();
+  for (Value& item : items) item = Value::string(to_text(path.is_given() ? attribute_of(item, path) : item));
+  return call_method("join", Value::string(to_text(separator)), {{Value::list(std::move(items))}});
+}
+
+// Unlike the method, the filter starts a word only after a space, a hyphen or an opening bracket.
+Value title(const Value& subject) {
+  std::string text = call_method("lower", Value::string(to_text(subject)), {}).as_string();
+  bool is_start = true;
+  for (char& c : text) {
+    if (is_start && c >= 'a' && c <= 'z') c = static_cast<char>(c - 'a' + 'A');
+    is_start = is_python_space(c) || std::string_view("-({[<").find(c) != std::string_view::npos;
+  }
+  return Value::string(text);
+}
+
+Value to_integer(const Value& subject) {
+  if (subject.is_whole()) return Value::integer(subject.as_integer());
+  if (subject.is_number() && std::abs(subject.as_real()) < 1e18) {
+    return Value::integer(static_cast<int64_t>(subject.as_real()));
+  }
+  if (const auto number = parse_integer(to_text(subject))) return Value::integer(*number);
+  throw subject.mismatch("a number or its digits");
+}
+
+Value length_of(const Value& subject) {
+  const size_t length = subject.is_string() ? count_characters(subject.as_string())
+                        : subject.is_list() ? subject.as_list().size()
+                                            : subject.elements().size();
+  return Value::integer(static_cast<int64_t>(length));
+}
+
+Value plain_filter(const std::string& name, const Value& subject) {
+  if (name == "length" || name == "count") return length_of(subject);
+  if (name == "string" || name == "safe") return Value::string(to_text(subject));
+  if (name == "list") return Value::list(subject.elements());
+  if (name == "int") return to_integer(subject);
+  if (name == "title") return title(subject);
+  if (name == "items") return subject.is_defined() ? call_method(name, subject, {}) : Value::list({});
+  if (name == "first" || name == "last") {
+    return item_of(Value::list(subject.elements()), Value::integer(name == "first" ? 0 : -1));
+  }
+  if (name == "reverse") {
+    return slice_of(subject.is_string() ? subject : Value::list(subject.elements()), {}, {},
+                    Value::integer(-1));
+  }
+  throw bad_input("the filter {} is not supported", excerpt(name));
+}
+
+bool plain_test(const std::string& name, const Value& subject) {
+  if (name == "defined" || name == "undefined") return subject.is_defined() == (name == "defined");
+  if (name == "none") return subject.kind() == Kind::none;
+  if (name == "boolean") return subject.kind() == Kind::boolean;
+  if (name == "true" || name == "false") {
+    return subject.kind() == Kind::boolean && subject.is_true() == (name == "true");
+  }
+  if (name == "integer") return subject.kind() == Kind::integer;
+  if (name == "float") return subject.kind() == Kind::real;
+  if (name == "number") return subject.is_number();
+  if (name == "string") return subject.is_string();
+  if (name == "mapping") return subject.is_dict();
+  if (name == "iterable" || name == "sequence") {
+    return subject.is_string() || subject.is_list() || subject.is_dict() || !subject.is_defined();
+  }
+  if (name == "odd" || name == "even") return (subject.as_integer() % 2 == 0) == (name == "even");
+  throw bad_input("the test {} is not supported", excerpt(name));
+}
+
+}  // namespace
+
+Value apply_filter(const std::string& name, const Value& subject, const Arguments& arguments) {
+  if (name == "trim") return call_method("strip", Value::string(to_text(subject)), arguments);
+  if (name == "upper" || name == "lower" || name == "capitalize" || name == "replace") {
+    return call_method(name, Value::string(to_text(subject)), arguments);
+  }
+  if (name == "select" || name == "reject" || name == "selectattr" || name == "rejectattr") {
+    return select(name, subject, arguments);
+  }
+  if (name == "map") return map(subject, arguments);
+  if (name == "join") return join(subject, arguments);
+  if (name == "default" || name == "d") {
+    const auto [otherwise, is_for_false_too] = arguments.take("default_value", "boolean");
+    if (is_for_false_too.is_true() ? subject.is_true() : subject.is_defined()) return subject;
+    return otherwise.is_defined() ? otherwise : Value::string("");
+  }
+  if (name == "tojson") {
+    const auto [is_ascii_only, indent] = arguments.take("ensure_ascii", "indent");
+    if (is_ascii_only.is_true()) throw bad_input("tojson with ensure_ascii is not supported");
+    return Value::string(to_json(subject, indent.is_given() ? indent.as_integer() : -1));
+  }
+  Value result = plain_filter(name, subject);
+  arguments.take();
+  return result;
+}
+
+bool passes_test(const std::string& name, const Value& subject, const Arguments& arguments) {
+  static const std::map<std::string, std::string_view> comparisons = {
+      {"eq", "=="}, {"equalto", "=="}, {"==", "=="}, {"ne", "!="}, {"!=", "!="}, {"lt", "<"},  {"<", "<"},
+      {"le", "<="}, {"<=", "<="},      {"gt", ">"},  {">", ">"},   {"ge", ">="}, {">=", ">="}, {"in", "in"}};
+  if (const auto found = comparisons.find(name); found != comparisons.end()) {
+    return apply_operator(found->second, subject, arguments.take("other")[0]).is_true();
+  }
+  if (name == "divisibleby") return !apply_operator("%", subject, arguments.take("num")[0]).is_true();
+  const bool passes = plain_test(name, subject);
+  arguments.take();
+  return passes;
+}
+
+}  // namespace braid::text::jinja

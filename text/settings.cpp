@@ -1,0 +1,133 @@
+#include "text/settings.h"
+
+#include <algorithm>
+
+#include "support/files.h"
+#include "support/text.h"
+
+namespace braid::text {
+namespace {
+
+namespace fs = std::filesystem;
+
+void read_if_present(const fs::path& path, const std::function<void(const Json&)>& read) {
+  if (is_absent(path)) return;
+  const std::string text = read_text(path);
+  about(path.string(), [&] { read(Json::parse(text)); });
+}
+
+void read_special_tokens(const Json& file, Settings& settings) {
+  for (const char* name : special_names) {
+    if (file.has(name)) settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
+  }
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    const auto add = [&](const std::string& /*name*/, const Json& entry) {
+      settings.added.push_back(added_token_from(entry));
+      settings.added.back().is_special = true;
+    };
+    if (!file[key].is_list()) {
+      file[key].each_member(add);
+      continue;
+    }
+    for (const Json& entry : file[key].items()) add("", entry);
+  }
+}
+
+std::optional<std::string> chat_template_from(const Json& entry) {
+  if (!entry) return std::nullopt;
+  if (!entry.is_list()) return entry.text();
+  for (const Json& choice : entry.items()) {
+    if (choice["name"].text() == "default") return choice["template"].text();
+  }
+  return std::nullopt;
+}
+
+void read_config(const Json& config, Settings& settings) {
+  settings.config = config;
+  settings.chat_template = chat_template_from(config["chat_template"]);
+  const std::string name = lower_case(config["tokenizer_class"].text_or(""));
+  settings.family = name.substr(0, name.find("tokenizer"));
+  config["added_tokens_decoder"].each_member([&](const std::string& key, const Json& entry) {
+    const std::optional<int64_t> id = parse_integer(key);
+    if (!id || *id < 0 || *id > INT32_MAX) throw entry.wrong("its key must be an id");
+    settings.added.push_back(added_token_from(entry));
+    settings.added.back().id = static_cast<Token>(*id);
+  });
+  read_special_tokens(config, settings);
+}
+
+}  // namespace
+
+bool Settings::flag_or(std::string_view key, bool otherwise) const {
+  return about("tokenizer_config.json", [&] { return config[key].flag_or(otherwise); });
+}
+
+void Settings::assume(const std::string& name, const std::string& content) {
+  named.emplace(name, AddedToken{.content = content, .is_special = true});
+}
+
+AddedToken added_token_from(const Json& entry) {
+  if (entry.is_text()) return {.content = entry.text(), .is_special = true};
+  const bool is_special = entry["special"].flag_or(false);
+  return {.content = entry["content"].text(),
+          .id = entry["id"] ? std::optional(entry["id"].count()) : std::nullopt,
+          .is_special = is_special,
+          .is_normalized = entry["normalized"].flag_or(!is_special),
+          .is_single_word = entry["single_word"].flag_or(false),
+          .strips_left = entry["lstrip"].flag_or(false),
+          .strips_right = entry["rstrip"].flag_or(false)};
+}
+
+std::string to_json(const AddedToken& token) {
+  return fmt::format(
+      R"({{"content": {}, "special": {}, "normalized": {}, "single_word": {}, "lstrip": {}, "rstrip": {}}})",
+      in_quotes(token.content), token.is_special, token.is_normalized, token.is_single_word,
+      token.strips_left, token.strips_right);
+}
+
+Settings read_settings(const fs::path& folder) {
+  Settings settings;
+  read_if_present(folder / "tokenizer_config.json", [&](const Json& file) { read_config(file, settings); });
+  // A config that lists the added tokens supersedes the two older files.
+  const bool is_complete = settings.config.has("added_tokens_decoder");
+  read_if_present(folder / "special_tokens_map.json", [&](const Json& file) {
+    const auto from_config = settings.named;
+    read_special_tokens(file, settings);
+    if (!is_complete) return;
+    for (const auto& [name, token] : from_config) settings.named[name] = token;
+  });
+  if (!is_complete) {
+    read_if_present(folder / "added_tokens.json", [&](const Json& file) {
+      file.each_member([&](const std::string& content, const Json& id) {
+        settings.added.push_back({.content = content, .id = id.count(), .is_normalized = true});
+      });
+    });
+  }
+  std::ranges::stable_sort(settings.added, {},
+                           [](const auto& token) { return token.id.value_or(INT32_MAX); });
+
+  if (settings.family.empty()) {
+    read_if_present(folder / "config.json",
+                    [&](const Json& file) { settings.family = file["model_type"].text_or(""); });
+  }
+  if (const fs::path path = folder / "chat_template.jinja"; !is_absent(path)) {
+    settings.chat_template = read_text(path);
+  }
+  return settings;
+}
+
+void write_settings(const fs::path& folder, const std::map<std::string, std::string>& config,
+                    const std::optional<std::string>& chat_template, std::string_view tokenizer_file) {
+  std::string text;
+  for (const auto& [key, value] : config) {
+    text += fmt::format("{}\n  {}: {}", text.empty() ? '{' : ',', in_quotes(key), value);
+  }
+  write_text(folder / "tokenizer_config.json", text + "\n}\n");
+  for (const std::string_view stale : {"tokenizer.json", "tokenizer.model", "special_tokens_map.json",
+                                       "added_tokens.json", "chat_template.jinja"}) {
+    if (stale != tokenizer_file) remove_tree(folder / stale);
+  }
+  if (chat_template) write_text(folder / "chat_template.jinja", *chat_template);
+}
+
+}  // namespace braid::text

@@ -1,0 +1,47 @@
+// The files that transformers keeps beside a tokenizer.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "text/added_tokens.h"
+#include "text/json.h"
+
+namespace braid::text {
+
+inline constexpr std::array special_names = {"bos_token", "eos_token", "unk_token", "pad_token",
+                                             "cls_token", "sep_token", "mask_token"};
+
+struct Settings {
+  /// "gpt2" for a GPT2Tokenizer, or else config.json's model type. It may be empty.
+  std::string family;
+  /// By `special_names`. One with no content is said not to exist, and one that is absent is left open.
+  std::map<std::string, AddedToken> named;
+  /// Those with ids come first, in the order of their ids.
+  std::vector<AddedToken> added;
+  std::optional<std::string> chat_template;
+  /// tokenizer_config.json, or null.
+  Json config;
+
+  /// A switch in `config`.
+  bool flag_or(std::string_view key, bool otherwise) const;
+  /// Names a special token, unless the files have.
+  void assume(const std::string& name, const std::string& content);
+};
+
+/// From those of the files that are in `folder`.
+Settings read_settings(const std::filesystem::path& folder);
+
+/// An entry of a list of added tokens, or a string for a special one.
+AddedToken added_token_from(const Json& entry);
+
+/// `token` as tokenizer_config.json has it.
+std::string to_json(const AddedToken& token);
+
+/// Writes tokenizer_config.json from keys and their values in JSON, and the chat template. Removes whatever
+/// an earlier tokenizer left in `folder` that would be read in place of this one's, other than
+/// `tokenizer_file`.
+void write_settings(const std::filesystem::path& folder, const std::map<std::string, std::string>& config,
+                    const std::optional<std::string>& chat_template, std::string_view tokenizer_file);
+
+}  // namespace braid::text
