@@ -1,0 +1,15 @@
+#pragma once
+
+#include "corpus/config.h"
+
+namespace braid {
+
+/// The files that `paths` stand for, in order: at least one for each. `*`, `?` and `[...]` match as in a
+/// shell, in any part of a path that does not exist as it is typed. For Megatron's pairs of files it gives
+/// their prefixes. A folder, or a pattern that matches nothing, is bad input.
+Paths find_files(const Paths& paths, DataFormat format);
+
+/// "a.txt", or "a.txt and 2 other files"
+std::string name_of(const Paths& files);
+
+}  // namespace braid

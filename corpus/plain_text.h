@@ -1,0 +1,12 @@
+#pragma once
+
+#include "corpus/corpus.h"
+#include "support/units.h"
+
+namespace braid {
+
+/// The ids that the recipe's tokenizer gives each whole file, with the end token between two files. They do
+/// not depend on `piece_bytes`, which is about how much a thread encodes at once.
+Corpus open_plain_text(const Paths& files, const Recipe& recipe, int64_t piece_bytes = 256 * kibibyte);
+
+}  // namespace braid

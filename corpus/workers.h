@@ -1,0 +1,67 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+namespace braid {
+
+/// Threads that run tasks, up to one for each core that the process may use. Destroying it drops the tasks
+/// that have not begun, and waits for the rest.
+class Workers {
+ public:
+  Workers();
+  ~Workers();
+
+  size_t most_threads() const { return most_threads_; }
+  void add(std::function<void()> task);
+
+ private:
+  std::function<void()> take();
+
+  size_t most_threads_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> tasks_;
+  bool is_closing_ = false;
+  std::vector<std::jthread> threads_;
+};
+
+/// Calls `consume(work(item))` for each item that `next` gives, until it gives none. `work` runs on all
+/// cores, and the other two on this thread, in order. Only a few items for each core exist at once. Of
+/// several errors, the one for the earliest item is thrown.
+template <class Next, class Work, class Consume>
+void map_in_order(const Next& next, const Work& work, const Consume& consume) {
+  using Result = decltype(work(*next()));
+  Workers workers;
+  std::deque<std::future<Result>> results;
+  const auto start_another = [&] {
+    try {
+      auto item = next();
+      if (!item) return false;
+      const auto task = std::make_shared<std::packaged_task<Result()>>(
+          [&work, input = std::move(*item)] { return work(input); });
+      auto result = task->get_future();
+      workers.add([task] { (*task)(); });
+      results.push_back(std::move(result));
+      return true;
+    } catch (...) {
+      std::promise<Result> failed;
+      failed.set_exception(std::current_exception());
+      results.push_back(failed.get_future());
+      return false;
+    }
+  };
+  for (bool has_more = true;; results.pop_front()) {
+    while (has_more && results.size() < 2 * workers.most_threads() + 1) has_more = start_another();
+    if (results.empty()) return;
+    consume(results.front().get());
+  }
+}
+
+}  // namespace braid
