@@ -1,0 +1,72 @@
+#include "fixture.h"
+
+#include <cstdlib>
+
+namespace braid {
+
+namespace fs = std::filesystem;
+
+std::vector<Token> FakeTokenizer::encode(std::string_view text) const {
+  ++calls;
+  on_encode(text);
+  std::vector<Token> tokens(text.size());
+  for (size_t at = 0; at < text.size(); ++at) tokens[at] = first_id + static_cast<uint8_t>(text[at]);
+  return tokens;
+}
+
+CorpusTest::CorpusTest() {
+  std::string name = fs::temp_directory_path() / "braid-test-XXXXXX";
+  folder_ = ::mkdtemp(name.data());
+  recipe_ = {.vocab = 1000, .sequence = 100, .target_sequence = 100, .cache = folder_ / "cache"};
+}
+
+CorpusTest::~CorpusTest() { remove_tree(folder_); }
+
+fs::path CorpusTest::write(const std::string& name, std::string_view content) const {
+  fs::create_directories((folder_ / name).parent_path());
+  File(folder_ / name, File::Mode::create).write(content);
+  return folder_ / name;
+}
+
+testing::AssertionResult CorpusTest::refuses(std::string_view content,
+                                             std::initializer_list<std::string> words) const {
+  return fails(words, [&] {
+    if (const Corpus corpus = open_with(content); corpus.tokens) ids_of(corpus);
+  });
+}
+
+testing::AssertionResult fails(std::initializer_list<std::string> words, const std::function<void()>& action,
+                               ExitStatus status) {
+  try {
+    action();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    for (const std::string& word : words) {
+      if (message.find(word) == std::string::npos) {
+        return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
+      }
+    }
+    if (error.status() != status) return testing::AssertionFailure() << "wrong status for: " << message;
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+Ids ids_of(const Corpus& corpus) {
+  Ids ids(corpus.tokens->size());
+  corpus.tokens->read(0, ids);
+  return ids;
+}
+
+std::string text_of(const Corpus& corpus) {
+  const Ids ids = ids_of(corpus);
+  return {ids.begin(), ids.end()};
+}
+
+std::string repeated(std::string_view text, int times) {
+  std::string all;
+  for (int time = 0; time < times; ++time) all += text;
+  return all;
+}
+
+}  // namespace braid

@@ -1,0 +1,17 @@
+#include "corpus/megatron.h"
+
+#include "../corpus/fuzzing.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace braid;
+  const std::string content(reinterpret_cast<const char*>(data), size);
+  constexpr int64_t vocab = 100;
+  static const auto prefix = fuzzed_file("pair.bin", std::string("\1\0\0\0\0\0\0\0", 8)).replace_extension();
+  // Each input is tried as a whole index, and as what follows the magic number and the version.
+  for (const std::string& start : {std::string(), std::string("MMIDIDX\0\0\1\0\0\0\0\0\0\0", 17)}) {
+    fuzzed_file("pair.idx", start + content);
+    allow_bad_input([&] { read_all(*open_megatron(prefix, std::nullopt, vocab), vocab); });
+  }
+  return 0;
+}
