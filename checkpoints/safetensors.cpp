@@ -72,8 +72,8 @@ void SafetensorsReader::read_header() {
       continue;
     }
     const Range bytes = range_from(fields.at("data_offsets"), most_elements);
-    const TensorEntry found{static_cast<Precision>(known - type_names.begin()), shape_from(fields.at("shape")),
-                            data.begin + bytes.begin};
+    const TensorEntry found{static_cast<Precision>(known - type_names.begin()),
+                            shape_from(fields.at("shape")), data.begin + bytes.begin};
     if (bytes.end > data.size() || bytes.size() != bytes_of(found)) {
       throw Malformed(fmt::format("the data of {:?} is cut short or misplaced", name));
     }

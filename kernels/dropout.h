@@ -31,7 +31,8 @@ struct DropoutMask {
   template <class Real>
   constexpr Row<Real> row(int64_t sample, int64_t head, int64_t position) const {
     return {key.with(first_sample + sample).with(first_head + head).with(position),
-            static_cast<uint32_t>(rate * 4294967296.0), static_cast<Real>(1 / (1 - rate)), static_cast<uint32_t>(first_column)};
+            static_cast<uint32_t>(rate * 4294967296.0), static_cast<Real>(1 / (1 - rate)),
+            static_cast<uint32_t>(first_column)};
   }
 };
 

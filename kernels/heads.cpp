@@ -11,7 +11,9 @@ namespace {
 
 using at::Tensor;
 
-Tensor positions(const Tensor& qkv, int64_t count) { return at::arange(count, qkv.options().dtype(at::kLong)); }
+Tensor positions(const Tensor& qkv, int64_t count) {
+  return at::arange(count, qkv.options().dtype(at::kLong));
+}
 
 // Each key's position, less each query's.
 Tensor distances(const Tensor& qkv) {

@@ -36,11 +36,11 @@ struct AttentionOptions {
   int64_t head_size = 0;
   DropoutMask dropout;
   bool causal = true;
-  int64_t window = 0;  ///< If causal, a position may see only so many: itself and those just before it.
-  bool scales = true;  ///< Divides the scores by the root of the head size.
-  at::Tensor memory;   ///< If defined, it has the key and value heads, and `qkv` only the queries.
+  int64_t window = 0;     ///< If causal, a position may see only so many: itself and those just before it.
+  bool scales = true;     ///< Divides the scores by the root of the head size.
+  at::Tensor memory;      ///< If defined, it has the key and value heads, and `qkv` only the queries.
   at::Tensor key_counts;  ///< If not causal, how many of each sample's keys come before its padding.
-  at::Tensor bias;  ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
+  at::Tensor bias;        ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
 
   double scale() const { return scales ? 1 / std::sqrt(static_cast<double>(head_size)) : 1; }
   int64_t keys(const at::Tensor& qkv) const { return (memory.defined() ? memory : qkv).size(1); }

@@ -154,8 +154,8 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
                         for_keys((a.weights * kept).mT().matmul(dout))},
                        options);
     if (options.bias.defined()) {
-      gradients.bias =
-          options.bias.new_zeros(options.bias.sizes()).index_add_(1, bias_columns(qkv), dscores.sum(0).flatten(1));
+      gradients.bias = options.bias.new_zeros(options.bias.sizes())
+                           .index_add_(1, bias_columns(qkv), dscores.sum(0).flatten(1));
     }
     return gradients;
   };
@@ -208,8 +208,10 @@ int64_t Kernels::temporaries() const { return 3; }
 
 AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
   const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * options.keys(qkv);
-  const int64_t queries = qkv.size(0) * options.heads * std::max(qkv.size(1), options.keys(qkv)) * options.head_size;
-  return {.scratch = ((has_offsets(qkv, options) ? 5 : 4) * scores + 6 * queries) * static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
+  const int64_t queries =
+      qkv.size(0) * options.heads * std::max(qkv.size(1), options.keys(qkv)) * options.head_size;
+  return {.scratch = ((has_offsets(qkv, options) ? 5 : 4) * scores + 6 * queries) *
+                     static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
 }
 
 }  // namespace braid

@@ -12,7 +12,8 @@
 
 namespace braid {
 
-inline CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<int64_t>& step, const char* help) {
+inline CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<int64_t>& step,
+                             const char* help) {
   return command.add_option(flag, step, help)->type_name("STEP")->transform([](const std::string& text) {
     // CLI11 would read the leading zeros of a folder's name as octal.
     const auto number = text.starts_with("step-") ? step_named(text) : parse_integer(text);
@@ -22,9 +23,12 @@ inline CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<
 }
 
 inline void add_model_choice(CLI::App& command, ModelChoice& choice) {
-  command.add_option("dir", choice.checkpoints, "A folder of checkpoints, or one of them")->required()->type_name("DIR");
+  command.add_option("dir", choice.checkpoints, "A folder of checkpoints, or one of them")
+      ->required()
+      ->type_name("DIR");
   add_step(command, "--step", choice.step, "Take this step instead of the newest");
-  command.add_option("--tokenizer", choice.tokenizer, "The tokenizer, if the job's has moved or it had none")->type_name("PATH");
+  command.add_option("--tokenizer", choice.tokenizer, "The tokenizer, if the job's has moved or it had none")
+      ->type_name("PATH");
 }
 
 struct SampleArguments {
@@ -35,9 +39,15 @@ struct SampleArguments {
     add_model_choice(command, model);
     command.add_option("--prompt", options.prompt, "The text to continue, to answer, or whose masks to fill");
     command.add_flag("--chat", options.is_chat, "Put the prompt in the chat template, as the user's message");
-    command.add_option("--tokens", options.tokens, "The most to write")->check(CLI::Range(1, 1 << 20))->capture_default_str();
-    command.add_option("--temperature", options.temperature, "0 always takes the likeliest token")->check(CLI::Range(0.0, 100.0))->capture_default_str();
-    command.add_option("--top-k", options.top_k, "Choose among so many of the likeliest; 0 for all")->check(CLI::Range(0, 1 << 24))->capture_default_str();
+    command.add_option("--tokens", options.tokens, "The most to write")
+        ->check(CLI::Range(1, 1 << 20))
+        ->capture_default_str();
+    command.add_option("--temperature", options.temperature, "0 always takes the likeliest token")
+        ->check(CLI::Range(0.0, 100.0))
+        ->capture_default_str();
+    command.add_option("--top-k", options.top_k, "Choose among so many of the likeliest; 0 for all")
+        ->check(CLI::Range(0, 1 << 24))
+        ->capture_default_str();
     command.add_option("--seed", options.seed, "Keys the choices")->capture_default_str();
   }
 };
@@ -56,16 +66,20 @@ struct ExportArguments {
         ->check(CLI::IsMember({"fp64", "fp32", "bf16", "fp16"}));
     const auto set_size = [this](const std::string& text) {
       options.shard_bytes = parse_bytes(text).value_or(0);
-      if (options.shard_bytes < 1) throw CLI::ValidationError("--shard-size", text + " is not a size, such as 5GB");
+      if (options.shard_bytes < 1) {
+        throw CLI::ValidationError("--shard-size", text + " is not a size, such as 5GB");
+      }
     };
-    command.add_option_function<std::string>("--shard-size", set_size, "The most in one file (default: 5GB)")->type_name("SIZE");
+    command.add_option_function<std::string>("--shard-size", set_size, "The most in one file (default: 5GB)")
+        ->type_name("SIZE");
   }
 };
 
 inline void add_start_flags(CLI::App& command, StartOptions& options) {
   CLI::Option* restart =
       command.add_flag("--restart", options.restarts, "Train from step 0, and set any checkpoints aside");
-  CLI::Option* step = add_step(command, "--resume-from", options.step, "Resume from this step, and set later ones aside");
+  CLI::Option* step =
+      add_step(command, "--resume-from", options.step, "Resume from this step, and set later ones aside");
   CLI::Option* changes =
       command.add_option("--allow-change", options.allowed_changes, "Resume although these have changed")
           ->check(CLI::IsMember({"data", "seed", "batch"}))

@@ -12,12 +12,12 @@
 #include "launch/launcher.h"
 #include "launch/program.h"
 #include "launch/rank.h"
-#include "models/families.h"
-#include "runtime/data/formats.h"
-#include "runtime/data/prepare.h"
 #include "launch/version.h"
+#include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
+#include "runtime/data/formats.h"
+#include "runtime/data/prepare.h"
 #include "runtime/elasticity.h"
 #include "runtime/offline/advice.h"
 #include "runtime/offline/calibrate.h"
@@ -178,12 +178,15 @@ void adopt(const Additions& additions) {
   for (const CustomModel& custom : additions.models) {
     add_family({.name = lower_case(custom.name),
                 .task = custom.task,
-                .build = [build = custom.build](Model& model, const ModelConfig& config) { build(model, config.options); },
+                .build = [build = custom.build](Model& model,
+                                                const ModelConfig& config) { build(model, config.options); },
                 .options = custom.options});
   }
   for (CustomData format : additions.data) {
     format.name = lower_case(format.name);
-    if (std::ranges::count(data_format_names, format.name) + std::ranges::count(custom_formats(), format.name, &CustomData::name) > 0) {
+    if (std::ranges::count(data_format_names, format.name) +
+            std::ranges::count(custom_formats(), format.name, &CustomData::name) >
+        0) {
       throw failure("the program adds a data format \"{}\", but there is one of that name", format.name);
     }
     custom_formats().push_back(std::move(format));
@@ -259,7 +262,8 @@ int run_command(int argc, char** argv) {
   calibrate_command->footer("Example: braid calibrate runs.csv --cluster cluster.toml --output fitted.toml");
 
   CheckpointArguments checkpoint;
-  CLI::App* checkpoint_command = app.add_subcommand("checkpoint", "List, verify, collect or export checkpoints");
+  CLI::App* checkpoint_command =
+      app.add_subcommand("checkpoint", "List, verify, collect or export checkpoints");
   checkpoint.add_to(*checkpoint_command);
   checkpoint_command->footer(
       "For node-local storage, launch it on all the nodes. Example: braid checkpoint list "
@@ -270,7 +274,8 @@ int run_command(int argc, char** argv) {
   try {
     app.parse(words_of(argc, argv));
     if (app.get_subcommands().empty()) {
-      throw CLI::RequiredError("A command (train, launch, prepare, plan, calibrate, verify, checkpoint or sample)");
+      throw CLI::RequiredError(
+          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint or sample)");
     }
     if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
@@ -290,7 +295,9 @@ int run_command(int argc, char** argv) {
   if (agent_command->parsed()) return serve_as_agent(wanted_version);
   if (checkpoint_command->parsed()) return run_as_rank([&](Communicator& world) { checkpoint.run(world); });
   if (prepare_command->parsed()) return run_prepare(job, shown);
-  if (sample_command->parsed()) return run_as_rank([&](Communicator& world) { sample(sampling.model, sampling.options, world); });
+  if (sample_command->parsed()) {
+    return run_as_rank([&](Communicator& world) { sample(sampling.model, sampling.options, world); });
+  }
   if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
   if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);

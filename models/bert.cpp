@@ -11,7 +11,8 @@ class EmbeddingBlock final : public Block {
   EmbeddingBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table)
       : pad_(config.family == "roberta" ? config.pad_token : -1),
         tokens_(table.embedding(scope)),
-        positions_(scope / "positions", config.positions + pad_ + 1, config.hidden, {.frozen_row = pad_, .is_divided = false}),
+        positions_(scope / "positions", config.positions + pad_ + 1, config.hidden,
+                   {.frozen_row = pad_, .is_divided = false}),
         types_(scope / "types", config.token_types, config.hidden, {.is_divided = false}),
         norm_(scope / "norm", config.hidden, {.epsilon = config.norm_eps}),
         dropout_(scope / "dropout", config.embedding_dropout) {}

@@ -5,13 +5,16 @@ namespace {
 
 class EmbeddingBlock final : public Block {
  public:
-  EmbeddingBlock(const Scope& scope, const ModelConfig& config, const DecoderConfig& decoder, const TokenTable& table)
+  EmbeddingBlock(const Scope& scope, const ModelConfig& config, const DecoderConfig& decoder,
+                 const TokenTable& table)
       : tokens_(table.embedding(scope)), dropout_(scope / "dropout", config.embedding_dropout) {
     if (config.embedding_size != config.hidden) {
-      widen_.emplace(scope / "projection", config.embedding_size, config.hidden, LinearOptions{.bias = false});
+      widen_.emplace(scope / "projection", config.embedding_size, config.hidden,
+                     LinearOptions{.bias = false});
     }
     if (decoder.learns_positions) {
-      positions_.emplace(scope / "positions", config.positions, config.hidden, 0.02F, decoder.unused_positions);
+      positions_.emplace(scope / "positions", config.positions, config.hidden, 0.02F,
+                         decoder.unused_positions);
     }
   }
 
@@ -33,11 +36,13 @@ class EmbeddingBlock final : public Block {
 
 class HeadBlock final : public Block {
  public:
-  HeadBlock(const Scope& scope, const ModelConfig& config, const TransformerConfig& layer, const TokenTable& table)
+  HeadBlock(const Scope& scope, const ModelConfig& config, const TransformerConfig& layer,
+            const TokenTable& table)
       : vocab_(config.vocab), output_(table.output(scope)) {
     if (!layer.post_norm) norm_.emplace(scope / "norm", config.hidden, layer.norm);
     if (config.embedding_size != config.hidden) {
-      narrow_.emplace(scope / "projection", config.hidden, config.embedding_size, LinearOptions{.bias = false});
+      narrow_.emplace(scope / "projection", config.hidden, config.embedding_size,
+                      LinearOptions{.bias = false});
     }
   }
 

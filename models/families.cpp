@@ -9,7 +9,8 @@ namespace braid {
 namespace {
 
 std::vector<Family>& families() {
-  static std::vector all = {gpt2(), gpt_neo(), opt(), llama(), qwen2(), mistral(), bert(), roberta(), t5(), wideresnet()};
+  static std::vector all = {gpt2(),    gpt_neo(), opt(),     llama(), qwen2(),
+                            mistral(), bert(),    roberta(), t5(),    wideresnet()};
   return all;
 }
 
@@ -21,7 +22,7 @@ std::vector<std::string> family_names() {
   return names;
 }
 
-const Family& family_named(const std::string& name) {
+const Family& family_named(std::string_view name) {
   const auto found = std::ranges::find(families(), name, &Family::name);
   if (found == families().end()) throw bad_input("this program has no model family \"{}\"", name);
   return *found;

@@ -29,7 +29,7 @@ inline constexpr std::array activation_names = {"gelu_new", "gelu", "relu", "swi
 
 /// The values that `model.family` may take.
 std::vector<std::string> family_names();
-const Family& family_named(const std::string& name);
+const Family& family_named(std::string_view name);
 /// Only before any job is read.
 void add_family(Family family);
 

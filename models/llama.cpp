@@ -15,7 +15,8 @@ void complete(ModelConfig& config) {
 
 void build(Model& model, const ModelConfig& config) {
   if (config.rope_high_turns <= config.rope_low_turns) {
-    throw bad_input("model.rope_high_turns is {}, but it must exceed model.rope_low_turns", config.rope_high_turns);
+    throw bad_input("model.rope_high_turns is {}, but it must exceed model.rope_low_turns",
+                    config.rope_high_turns);
   }
   TransformerConfig layer = usual_layer(config);
   layer.norm.centered = false;

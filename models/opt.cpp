@@ -15,6 +15,8 @@ void build(Model& model, const ModelConfig& config) {
 
 }  // namespace
 
-Family opt() { return {"opt", Task::next_token, {"post_norm", "embedding_size", "pad_token"}, complete, build}; }
+Family opt() {
+  return {"opt", Task::next_token, {"post_norm", "embedding_size", "pad_token"}, complete, build};
+}
 
 }  // namespace braid

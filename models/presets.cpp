@@ -52,7 +52,14 @@ ModelConfig like_gpt(const char* family, int64_t vocab, int64_t layers, int64_t 
 }
 
 ModelConfig t5(int64_t layers, int64_t hidden, int64_t heads, int64_t head_size, int64_t mlp) {
-  return {.family = "t5", .layers = layers, .hidden = hidden, .heads = heads, .vocab = 32128, .sequence = 512, .mlp = mlp, .head_size = head_size};
+  return {.family = "t5",
+          .layers = layers,
+          .hidden = hidden,
+          .heads = heads,
+          .vocab = 32128,
+          .sequence = 512,
+          .mlp = mlp,
+          .head_size = head_size};
 }
 
 }  // namespace
@@ -90,7 +97,8 @@ const std::vector<std::pair<std::string, ModelConfig>>& presets() {
       {"t5-small", t5(6, 512, 8, 64, 2048)},
       {"t5-3b", t5(24, 1024, 32, 128, 16384)},
       {"wideresnet-28-10", {.family = "wideresnet", .depth = 28, .width = 10, .classes = 100}},
-      {"wideresnet-2.4b", {.family = "wideresnet", .stages = {6, 8, 46, 6}, .width = 448, .classes = 1000, .norm_group = 8}}};
+      {"wideresnet-2.4b",
+       {.family = "wideresnet", .stages = {6, 8, 46, 6}, .width = 448, .classes = 1000, .norm_group = 8}}};
   return all;
 }
 

@@ -1,5 +1,6 @@
-// T5: an encoder and a decoder, with RMSNorm, no biases, scores that are not scaled, and one table of position
-// biases for each stack. The encoder's output is the value "memory", which stays live across pipeline cuts.
+// T5: an encoder and a decoder, with RMSNorm, no biases, scores that are not scaled, and one table of
+// position biases for each stack. The encoder's output is the value "memory", which stays live across
+// pipeline cuts.
 #include <cmath>
 
 #include "models/text.h"
@@ -19,7 +20,9 @@ class FinalNorm {
       : norm_(scope / "norm", config.hidden, {.centered = false, .epsilon = config.norm_eps}),
         dropout_(scope / "norm_dropout", config.dropout) {}
 
-  Tensor operator()(const Tensor& x, const Context& context) const { return dropout_(norm_(x, context), context); }
+  Tensor operator()(const Tensor& x, const Context& context) const {
+    return dropout_(norm_(x, context), context);
+  }
 
  private:
   Norm norm_;
@@ -34,7 +37,9 @@ class EmbeddingBlock final : public Block {
     if (is_decoder) encoder_end_.emplace(scope, config);
   }
 
-  std::vector<std::string> inputs() const override { return std::vector<std::string>(encoder_end_ ? 1 : 0, "hidden"); }
+  std::vector<std::string> inputs() const override {
+    return std::vector<std::string>(encoder_end_ ? 1 : 0, "hidden");
+  }
 
   Values forward(const Values& inputs, const Context& context) const override {
     const Tensor& tokens = context.field(encoder_end_ ? "target_tokens" : "tokens");
@@ -52,7 +57,10 @@ class EmbeddingBlock final : public Block {
 class HeadBlock final : public Block {
  public:
   HeadBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table)
-      : vocab_(config.vocab), is_scaled_(config.scale_output == true), end_(scope, config), output_(table.output(scope)) {}
+      : vocab_(config.vocab),
+        is_scaled_(config.scale_output == true),
+        end_(scope, config),
+        output_(table.output(scope)) {}
 
   std::vector<std::string> inputs() const override { return {"hidden"}; }
 
@@ -105,13 +113,15 @@ void complete(ModelConfig& config) {
 
 void build(Model& model, const ModelConfig& config) {
   if (config.max_distance <= config.position_buckets / 2) {
-    throw bad_input("model.max_distance is {}, but it must exceed half of model.position_buckets", config.max_distance);
+    throw bad_input("model.max_distance is {}, but it must exceed half of model.position_buckets",
+                    config.max_distance);
   }
   model.add_field("tokens", {{config.sequence}});
   model.add_field("length", {});
   model.add_field("target_tokens", {{config.target_sequence}});
   model.add_field("targets", {{config.target_sequence}});
-  const TokenTable table(model, config, /*is_shared=*/true, config.scale_output == false && config.tie_embeddings == true ? 0.02F : 1);
+  const TokenTable table(model, config, /*is_shared=*/true,
+                         config.scale_output == false && config.tie_embeddings == true ? 0.02F : 1);
   model.add<EmbeddingBlock>("embedding", "embedding", config, table, /*is_decoder=*/false);
   add_stack(model, config, /*is_decoder=*/false);
   model.add<EmbeddingBlock>("bridge", "bridge", config, table, /*is_decoder=*/true);
@@ -122,11 +132,12 @@ void build(Model& model, const ModelConfig& config) {
 }  // namespace
 
 Family t5() {
-  return {"t5",
-          Task::source_to_target,
-          {"decoder_layers", "target_sequence", "head_size", "position_buckets", "max_distance", "scale_output"},
-          complete,
-          build};
+  return {
+      "t5",
+      Task::source_to_target,
+      {"decoder_layers", "target_sequence", "head_size", "position_buckets", "max_distance", "scale_output"},
+      complete,
+      build};
 }
 
 }  // namespace braid

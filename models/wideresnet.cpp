@@ -26,10 +26,14 @@ struct Sizes {
 // A convolution, and the norm that follows it.
 class Filter {
  public:
-  Filter(const Scope& scope, const ModelConfig& config, Channels inputs, Channels outputs, int64_t size, int64_t stride = 1)
-      : convolution_(scope / "conv", inputs, outputs, size, stride), norm_(scope / "norm", outputs, config.norm_eps) {}
+  Filter(const Scope& scope, const ModelConfig& config, Channels inputs, Channels outputs, int64_t size,
+         int64_t stride = 1)
+      : convolution_(scope / "conv", inputs, outputs, size, stride),
+        norm_(scope / "norm", outputs, config.norm_eps) {}
 
-  Tensor operator()(const Tensor& x, const Context& context) const { return norm_(convolution_(x, context), context); }
+  Tensor operator()(const Tensor& x, const Context& context) const {
+    return norm_(convolution_(x, context), context);
+  }
 
  private:
   Convolution convolution_;
@@ -62,7 +66,9 @@ class BasicBlock final : public Block {
         first_(scope / "first", config, sizes.inputs, sizes.inner, 3, sizes.stride),
         dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
         second_(scope / "second", sizes.inner, sizes.outputs, 3) {
-    if (!sizes.keeps_shape()) shortcut_.emplace(scope / "shortcut", sizes.inputs, sizes.outputs, 1, sizes.stride);
+    if (!sizes.keeps_shape()) {
+      shortcut_.emplace(scope / "shortcut", sizes.inputs, sizes.outputs, 1, sizes.stride);
+    }
   }
 
   std::vector<std::string> inputs() const override { return {"hidden"}; }
@@ -89,7 +95,9 @@ class Bottleneck final : public Block {
         second_(scope / "second", config, sizes.inner, sizes.inner, 3, sizes.stride),
         dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
         third_(scope / "third", config, sizes.inner, sizes.outputs, 1) {
-    if (!sizes.keeps_shape()) shortcut_.emplace(scope / "shortcut", config, sizes.inputs, sizes.outputs, 1, sizes.stride);
+    if (!sizes.keeps_shape()) {
+      shortcut_.emplace(scope / "shortcut", config, sizes.inputs, sizes.outputs, 1, sizes.stride);
+    }
   }
 
   std::vector<std::string> inputs() const override { return {"hidden"}; }
@@ -111,7 +119,8 @@ class Bottleneck final : public Block {
 
 class Head final : public Block {
  public:
-  Head(const Scope& scope, const ModelConfig& config, Channels inputs) : output_(scope / "output", inputs.count, config.classes) {
+  Head(const Scope& scope, const ModelConfig& config, Channels inputs)
+      : output_(scope / "output", inputs.count, config.classes) {
     if (config.depth > 0) norm_.emplace(scope / "norm", inputs, config.norm_eps);
   }
 
@@ -142,10 +151,14 @@ void build(Model& model, const ModelConfig& config) {
   for (size_t stage = 0; stage < stages.size(); ++stage) {
     const int64_t inner = (is_basic ? 16 * config.width : config.width) << stage;
     for (int64_t index = 0; index < stages[stage]; ++index) {
-      const Sizes sizes{channels, {inner, /*is_divided=*/true}, {is_basic ? inner : int64_t{256} << stage}, stage > 0 && index == 0 ? 2 : 1};
+      const Sizes sizes{channels,
+                        {inner, /*is_divided=*/true},
+                        {is_basic ? inner : int64_t{256} << stage},
+                        stage > 0 && index == 0 ? 2 : 1};
       const std::string name = fmt::format("stage.{}.{}", stage, index);
       const std::string kind = fmt::format("stage {}{}", stage, index == 0 ? " start" : "");
-      is_basic ? model.add<BasicBlock>(name, kind, config, sizes) : model.add<Bottleneck>(name, kind, config, sizes);
+      is_basic ? model.add<BasicBlock>(name, kind, config, sizes)
+               : model.add<Bottleneck>(name, kind, config, sizes);
       channels = sizes.outputs;
     }
   }

@@ -13,10 +13,11 @@ const at::Tensor& Context::field(const std::string& name) const {
 
 at::Tensor Context::weight(ParameterRef parameter) const {
   if (trace != nullptr) return trace->weight(parameter);
-  return with_backward({}, untracked(parameters->weight(parameter)), [parameter, all = parameters](const at::Tensor& dy) {
-    all->gradient(parameter).add_(dy);
-    return std::vector<at::Tensor>();
-  });
+  return with_backward({}, untracked(parameters->weight(parameter)),
+                       [parameter, all = parameters](const at::Tensor& dy) {
+                         all->gradient(parameter).add_(dy);
+                         return std::vector<at::Tensor>();
+                       });
 }
 
 }  // namespace braid

@@ -18,8 +18,9 @@ struct Meter::Readings {
   void see(const c10::IValue& value, bool is_new) {
     if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) return;
     const c10::Storage& storage = value.toTensor().storage();
-    memories.try_emplace(storage.unsafeGetStorageImpl(),
-                         Memory{storage.getWeakStorageImpl(), static_cast<int64_t>(storage.nbytes()), is_new});
+    memories.try_emplace(
+        storage.unsafeGetStorageImpl(),
+        Memory{storage.getWeakStorageImpl(), static_cast<int64_t>(storage.nbytes()), is_new});
   }
 
   c10::AutoGradMode recording{true};

@@ -17,7 +17,8 @@ void check_output(const std::string& name, const at::Tensor& output, int64_t sam
   if (!output.defined()) throw bad_input("its output \"{}\" is undefined", name);
   if (name == loss_value || name == hits_value) {
     if (output.dim() != 0) throw bad_input("\"{}\" must be one number, the sum over the samples", name);
-  } else if (output.dim() == 0 || output.size(0) != samples || output.scalar_type() != scalar_type(precision)) {
+  } else if (output.dim() == 0 || output.size(0) != samples ||
+             output.scalar_type() != scalar_type(precision)) {
     throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
   }
 }
@@ -31,7 +32,8 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
   for (const auto cost : {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores}) {
     extend(one.*cost, two.*cost);
   }
-  for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes}) {
+  for (const auto cost :
+       {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes}) {
     extend(one.*cost, two.*cost);
   }
   for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {
@@ -66,14 +68,16 @@ Model::Model(Precision precision) : device_(&cpu_device()), kernels_(&device_->k
 
 void Model::add_field(const std::string& name, const FieldSpec& field) {
   spec_.fields[name] = field;
-  spec_.sample_bytes += element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
+  spec_.sample_bytes +=
+      element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
 }
 
 void Model::check() const {
   for (const BlockSpec& block : spec_.blocks) {
-    if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) != (&block == &spec_.blocks.back())) {
-      throw bad_input("the model's last block must give \"{}\", and no other may, but {} {}", loss_value, block.name,
-                      &block == &spec_.blocks.back() ? "does not" : "does");
+    if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) !=
+        (&block == &spec_.blocks.back())) {
+      throw bad_input("the model's last block must give \"{}\", and no other may, but {} {}", loss_value,
+                      block.name, &block == &spec_.blocks.back() ? "does not" : "does");
     }
   }
   if (spec_.parameters.empty()) throw bad_input("the model has no parameters");
@@ -84,7 +88,9 @@ void Model::check() const {
   }
   std::set<std::string> names;
   for (const ParameterSpec& parameter : spec_.parameters) {
-    if (!names.insert(parameter.name).second) throw bad_input("the model has two parameters named {}", parameter.name);
+    if (!names.insert(parameter.name).second) {
+      throw bad_input("the model has two parameters named {}", parameter.name);
+    }
   }
 }
 
@@ -128,7 +134,9 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   }
 }
 
-bool Model::is_plain(int block) const { return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr; }
+bool Model::is_plain(int block) const {
+  return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr;
+}
 
 Model::Traced Model::trace(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);

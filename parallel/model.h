@@ -4,7 +4,6 @@
 #include <mutex>
 #include <tuple>
 
-
 #include "parallel/block.h"
 
 namespace braid {
@@ -84,7 +83,7 @@ class Model {
   ModelSpec spec_;
   const Device* device_;
   const Kernels* kernels_;
-  
+
   std::vector<std::unique_ptr<Block>> blocks_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<std::string, int64_t, int, int>, BlockDescription> descriptions_;

@@ -108,14 +108,18 @@ Range Plan::samples_of(int replica, int64_t samples) const {
   const auto middle = replica_batches.begin() + replica;
   const int64_t before = std::accumulate(replica_batches.begin(), middle, int64_t{0});
   const int64_t batch = std::accumulate(middle, replica_batches.end(), before);
-  const auto border = [&](int64_t count) { return std::min(samples, round_up(count * samples / batch, sample_group)); };
+  const auto border = [&](int64_t count) {
+    return std::min(samples, round_up(count * samples / batch, sample_group));
+  };
   return {border(before), border(before + *middle)};
 }
 
 void Plan::keep_groups_whole() {
   const int64_t batch = std::accumulate(replica_batches.begin(), replica_batches.end(), int64_t{0});
   std::vector<int64_t> shares(replica_batches.size());
-  for (int replica = 0; replica < std::ssize(shares); ++replica) shares[replica] = samples_of(replica, batch).size();
+  for (int replica = 0; replica < std::ssize(shares); ++replica) {
+    shares[replica] = samples_of(replica, batch).size();
+  }
   replica_batches = shares;
 }
 

@@ -70,7 +70,8 @@ struct Plan {
   void keep_groups_whole();
   /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
   int micro_batch_count(int64_t batch) const {
-    return static_cast<int>(ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
+    return static_cast<int>(
+        ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
   }
   /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
   int micro_batches_to_peak(int64_t batch) const { return std::min(micro_batch_count(batch), pipeline + 2); }
@@ -78,7 +79,9 @@ struct Plan {
   int64_t largest_micro_batch(int64_t batch, int64_t share) const {
     return split(share, {0, micro_batch_count(batch)}, sample_group).size();
   }
-  int64_t largest_micro_batch(int64_t batch) const { return largest_micro_batch(batch, largest_share(batch)); }
+  int64_t largest_micro_batch(int64_t batch) const {
+    return largest_micro_batch(batch, largest_share(batch));
+  }
   /// The samples, out of a batch's `samples`, in each of a replica's `count` micro-batches. Some may be
   /// empty.
   std::vector<Range> micro_batches(int replica, int64_t samples, int count) const;

@@ -23,7 +23,9 @@ int64_t ModelSpec::parameter_count() const {
   return count;
 }
 
-bool ModelSpec::counts_hits() const { return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0; }
+bool ModelSpec::counts_hits() const {
+  return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0;
+}
 
 std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   std::set<std::string> wanted;

@@ -11,7 +11,8 @@
 
 namespace braid {
 
-Trace::Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor, bool is_plain)
+Trace::Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+             bool is_plain)
     : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
   if (is_plain) meter_.emplace();
 }

@@ -29,7 +29,8 @@ struct Operation {
 class Trace {
  public:
   /// For a plain block the tensors are zeros, and a meter counts what LibTorch does with them.
-  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor, bool is_plain);
+  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+        bool is_plain);
 
   /// Counts an operation, and gives a tensor that stands for its output.
   at::Tensor note(const Operation& operation);

@@ -126,7 +126,8 @@ Plan plan_from(const Json& json, const ModelSpec& spec) {
           json.value("stage_recompute", std::vector<int>()),
           json.value("replica_batches", std::vector<int64_t>()),
           json.contains("placement") ? Packing::pipeline_first : Packing::data_first,
-          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()), spec.sample_group};
+          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()),
+          spec.sample_group};
 }
 
 Json to_json(const Candidate& candidate) {

@@ -18,8 +18,8 @@ Outline::Outline(const Workload& workload, const Profile& profile, const Wiring&
       count_(plan_.micro_batch_count(workload.batch())) {
   for (int index = 0; index < wiring.lane_count(); ++index) {
     const int64_t share = wiring.share_of(index, plan_, workload.batch());
-    Lane& lane =
-        lanes_.emplace_back(Lane{share, &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor), {}});
+    Lane& lane = lanes_.emplace_back(Lane{
+        share, &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor), {}});
     lane.seconds.resize(wiring.stations.size());
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
       std::vector<BlockSeconds>& seconds = lane.seconds[wiring.post(index, stage).station];

@@ -70,7 +70,8 @@ void check_shares(int64_t batch, const Pins& pins) {
 }
 
 void check_groups(int64_t group, int64_t batch, const Pins& pins) {
-  const std::string rule = fmt::format("the model normalises over groups of {} samples (model.norm_group)", group);
+  const std::string rule =
+      fmt::format("the model normalises over groups of {} samples (model.norm_group)", group);
   if (pins.micro_batch && *pins.micro_batch < std::min(group, batch)) {
     throw bad_input("{} is {}, but {}; raise the one, or lower the other", pins.subject("micro_batch"),
                     *pins.micro_batch, rule);
@@ -189,7 +190,10 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const Pins& pins, int 
   std::vector<Plan> plans;
   for (int tensor = 1, most = largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
-      const Plan plan{.data = ranks / tensor / pipeline, .tensor = tensor, .pipeline = pipeline, .sample_group = spec.sample_group};
+      const Plan plan{.data = ranks / tensor / pipeline,
+                      .tensor = tensor,
+                      .pipeline = pipeline,
+                      .sample_group = spec.sample_group};
       if (plan.ranks() == ranks && pins.allows(plan)) plans.push_back(plan);
     }
   }

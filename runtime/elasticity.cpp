@@ -52,7 +52,9 @@ std::map<std::string, std::string> identity_of(const Job& job) {
   // The ranks look for stray tokens between them, once they have met.
   const JobData data = open_data(job, {0, INT32_MAX});
   std::string& content = identity["the content of data.train"];
-  for (const Mix::Source& source : data.train.sources) content += (content.empty() ? "" : " and ") + describe(*source.data);
+  for (const Mix::Source& source : data.train.sources) {
+    content += (content.empty() ? "" : " and ") + describe(*source.data);
+  }
   if (!data.validation.empty()) identity["the validation data"] = data.describe_validation();
   identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
   return identity;

@@ -20,7 +20,7 @@ class Executor {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
     Laps* laps = nullptr;  ///< If set, each action starts a lap.
-    at::Tensor hits;  ///< If defined, a classifier's right guesses are added to it, as to the loss.
+    at::Tensor hits;       ///< If defined, a classifier's right guesses are added to it, as to the loss.
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A

@@ -178,7 +178,9 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
 void Reporter::show_progress(const StepResult& result) {
   const std::string line =
       fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", result.step, steps_, result.loss,
-                  format_count(std::llround(static_cast<double>(counts_tokens_ ? result.targets : result.samples) / step_seconds_)), counts_tokens_ ? "tokens" : "samples",
+                  format_count(std::llround(
+                      static_cast<double>(counts_tokens_ ? result.targets : result.samples) / step_seconds_)),
+                  counts_tokens_ ? "tokens" : "samples",
                   format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
   const std::scoped_lock lock(mutex_);
   print(on_terminal_ ? "\r" + line + "\033[K" : line + "\n");

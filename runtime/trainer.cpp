@@ -167,7 +167,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     load_sample({data_.train.sources.front().data.get()}, model_->spec());
   });
   std::string identity;
-  for (const Manifest::Source& source : pattern.sources) identity += fmt::format("{} {} ", source.samples, source.fingerprint);
+  for (const Manifest::Source& source : pattern.sources) {
+    identity += fmt::format("{} {} ", source.samples, source.fingerprint);
+  }
   for (const auto& part : data_.validation) identity += fmt::format("{} ", part->size());
   require_ranks_agree(identity, "another job file or other data");
   together(world_, [&] { progress = origin.admit(pattern, model_->spec()); });

@@ -90,6 +90,14 @@ add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rende
 target_link_libraries(stand_ins PRIVATE braid_agent braid_parallel)
 braid_warnings(stand_ins)
 
+# The example is a project of its own. Here it is only checked, with the rest of the source.
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/api/braid)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/launch/braid.h ${CMAKE_CURRENT_BINARY_DIR}/api/braid/braid.h SYMBOLIC)
+add_library(custom_model OBJECT ../examples/custom_model/sorter.cpp)
+target_include_directories(custom_model PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/api)
+braid_test_code(custom_model)
+braid_warnings(custom_model)
+
 find_package(Python REQUIRED COMPONENTS Interpreter)
 set(pytest -m pytest -q -ra -p no:cacheprovider --durations=5)
 add_test(NAME end_to_end COMMAND Python::Interpreter ${pytest} --ignore=tests/launch/nodes

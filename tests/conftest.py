@@ -160,6 +160,7 @@ def job(tmp_path, monkeypatch):
     # Shared memory needs no hooks, and they double the time to start.
     monkeypatch.setenv("UCX_MEM_EVENTS", "no")
     monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     return Job(tmp_path)
 
 
@@ -189,3 +190,18 @@ def shared_data():
     if not os.environ.get("BRAID_TEST_DATA"):
         pytest.skip("needs scripts/test --data DIR, with shakespeare.txt in DIR")
     return Path(os.environ["BRAID_TEST_DATA"])
+
+
+REAL_WEIGHTS = []
+
+
+@pytest.fixture
+def real_weights():
+    """Notes that a pretrained model was used, for the end of the run."""
+    return REAL_WEIGHTS.append
+
+
+def pytest_terminal_summary(terminalreporter):
+    if REAL_WEIGHTS:
+        terminalreporter.section("real pretrained weights")
+        terminalreporter.write_line("\n".join(REAL_WEIGHTS))

@@ -55,24 +55,41 @@ inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_l
 
 /// A small model whose sizes are divisible by none of 2, 3 and 4 ranks.
 inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
-  const bool llama = family == "llama";
-  return {.family = family,
-          .layers = 5,
-          .hidden = llama ? 20 : 21,
-          .heads = llama ? 10 : 7,
-          .kv_heads = llama ? 5 : 7,
-          .vocab = 53,
-          .sequence = 11,
-          .mlp = 37,
-          .tie_embeddings = tied,
-          .dropout = 0.15};
+  if (family == "wideresnet") {
+    ModelConfig model{
+        .family = family, .dropout = 0.15, .width = 7, .classes = 5, .image_size = 13, .norm_group = 3};
+    model.stages = {2, 2};
+    return model;
+  }
+  const bool rotates = family == "llama" || family == "mistral" || family == "qwen2";
+  ModelConfig model{.family = family,
+                    .layers = 5,
+                    .hidden = rotates ? 20 : 21,
+                    .heads = rotates ? 10 : 7,
+                    .kv_heads = rotates ? 5 : 7,
+                    .vocab = 53,
+                    .sequence = 11,
+                    .mlp = 37,
+                    .tie_embeddings = tied,
+                    .dropout = 0.15};
+  if (family == "gpt_neo" || family == "mistral") model.window = 4;
+  if (family == "opt" && !tied) model.post_norm = true;
+  if (family == "opt" && !tied) model.embedding_size = 13;
+  if (family != "t5") return model;
+  model.layers = model.decoder_layers = 2;
+  model.head_size = 5;
+  model.target_sequence = 7;
+  model.position_buckets = 8;
+  model.max_distance = 9;
+  model.activation = tied ? "relu" : "geglu";
+  return model;
 }
 
 /// Trains such a model with dropout and with clipping that bites. An epoch ends in the middle of step 3.
 inline Job awkward_job(const std::string& family, bool tied = true) {
   Job job{
       .model = awkward_model(family, tied),
-      .data = {.format = DataFormat::synthetic, .validation_fraction = 0.48, .samples = 29},
+      .data = {.sources = {{.validation_fraction = 0.48, .samples = 29}}},
       .train = {
           .steps = 5, .batch = 11, .seed = 7, .precision = Precision::fp64, .clip = 0.25, .eval_every = 2}};
   job.train.device = device_choice();

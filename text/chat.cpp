@@ -153,4 +153,6 @@ MarkedTokens ChatTemplate::encode(std::span<const ChatMessage> messages) const {
   return text::about(parts_->subject, [&] { return parts_->encode(messages); });
 }
 
+std::string_view jinja_source(std::string_view source) { return source == "chatml" ? chatml : source; }
+
 }  // namespace braid

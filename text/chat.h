@@ -34,4 +34,7 @@ class ChatTemplate {
   std::unique_ptr<Parts> parts_;
 };
 
+/// The template that `source` is, or that it names.
+std::string_view jinja_source(std::string_view source);
+
 }  // namespace braid

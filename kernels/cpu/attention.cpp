@@ -188,7 +188,8 @@ class HeadGroup {
   void for_each_tile(const Body& body) const {
     for (int64_t query_head = query_heads_.begin; query_head < query_heads_.end; ++query_head) {
       for (Range rows{0, tile}; rows.begin < qkv_.size(1); rows = {rows.end, rows.end + tile}) {
-        const Tile at{query_head, rows,
+        const Tile at{query_head,
+                      rows,
                       {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
         head(qkv_, query_head).load(space_.queries, rows, scale_);
         product<false>(space_.weights, space_.queries, space_.keys_by_feature.from_column(at.keys.begin),
@@ -288,7 +289,9 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
   return {y, [=](const Tensor& dy) {
             AttentionGradients gradients{at::empty_like(qkv)};
             if (options.memory.defined()) gradients.memory = at::empty_like(options.memory);
-            if (options.bias.defined()) gradients.bias = at::zeros({qkv.size(0), options.bias.numel()}, at::kFloat);
+            if (options.bias.defined()) {
+              gradients.bias = at::zeros({qkv.size(0), options.bias.numel()}, at::kFloat);
+            }
             for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, gradients); });
             if (options.bias.defined()) gradients.bias = gradients.bias.sum(0).view(options.bias.sizes());
             return gradients;

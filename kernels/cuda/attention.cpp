@@ -16,8 +16,6 @@ namespace {
 
 using at::Tensor;
 
-
-
 // Seeding LibTorch's generator from the mask's key makes a recompute, and a resume under the same plan, draw
 // the same mask. Ranks that are threads share that generator.
 std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device) {
@@ -52,12 +50,14 @@ Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& opti
   };
   const Tensor keys = for_each_query_head(parts[1]);
   const auto seeded = seed_for(options.dropout, qkv.device());
-  const Tensor y = at::scaled_dot_product_attention(
-      parts[0], keys, for_each_query_head(parts[2]), offsets, options.dropout.rate,
-      /*is_causal=*/options.causal && !offsets, options.scale(), /*enable_gqa=*/keys.size(1) != options.heads);
+  const Tensor y = at::scaled_dot_product_attention(parts[0], keys, for_each_query_head(parts[2]), offsets,
+                                                    options.dropout.rate,
+                                                    /*is_causal=*/options.causal && !offsets, options.scale(),
+                                                    /*enable_gqa=*/keys.size(1) != options.heads);
 
   return {join_heads(y.variable_data()).contiguous(), [=](const Tensor& dy) {
-            const std::vector<Tensor> all = torch::autograd::grad({y}, parts, {split_heads(dy, options.head_size)});
+            const std::vector<Tensor> all =
+                torch::autograd::grad({y}, parts, {split_heads(dy, options.head_size)});
             AttentionGradients gradients = join_gradients(all, options);
             if (options.bias.defined()) gradients.bias = all.back();
             return gradients;

@@ -31,14 +31,16 @@ AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionO
   const auto wide = static_cast<int64_t>(sizeof(float));
   // Offsets by position are stored whole, and a bias's gradient comes for each sample.
   const int64_t scores = rows * options.keys(qkv);
-  const int64_t offsets = options.bias.defined() ? (options.key_counts.defined() ? scores : scores / qkv.size(0))
+  const int64_t offsets = options.bias.defined()
+                              ? (options.key_counts.defined() ? scores : scores / qkv.size(0))
                           : options.causal && has_offsets(qkv, options) ? qkv.size(1) * qkv.size(1)
                                                                         : 0;
   const int64_t copies = shares_keys(qkv, options) ? 0 : 2 * queries;
   // It saves each row's log-sum-exp. Backward sums the queries' gradient in fp32, and gives three gradients
   // for each query head before they are joined.
-  return {.saved = rows * wide + (copies + offsets) * qkv.element_size(),
-          .scratch = queries * (wide + 4 * qkv.element_size()) + (options.bias.defined() ? scores * wide : 0)};
+  return {
+      .saved = rows * wide + (copies + offsets) * qkv.element_size(),
+      .scratch = queries * (wide + 4 * qkv.element_size()) + (options.bias.defined() ? scores * wide : 0)};
 }
 
 bool GpuFootprint::repays_padding(const Tensor& operand, int64_t m, int64_t k, int64_t n) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 #include "checkpoints/untrusted_json.h"
 #include "models/families.h"
 #include "models/hugging_face/keys.h"
@@ -17,11 +16,18 @@ constexpr int64_t most_layers = 1024;
 
 void plain_activation(ConfigKeys& keys, const char* key, ModelConfig& model, const char* usual) {
   keys.activation(key, model.activation,
-                  {{usual, usual}, {"gelu_new", "gelu_new"}, {"gelu", "gelu"}, {"relu", "relu"}, {"gelu_pytorch_tanh", "gelu_new"}, {"gelu_fast", "gelu_new"}});
+                  {{usual, usual},
+                   {"gelu_new", "gelu_new"},
+                   {"gelu", "gelu"},
+                   {"relu", "relu"},
+                   {"gelu_pytorch_tanh", "gelu_new"},
+                   {"gelu_fast", "gelu_new"}});
 }
 
 void gpt2_keys(ConfigKeys& keys, ModelConfig& model) {
-  if (model.kv_heads != model.heads) throw bad_input("transformers' GPT-2 cannot have fewer model.kv_heads than heads");
+  if (model.kv_heads != model.heads) {
+    throw bad_input("transformers' GPT-2 cannot have fewer model.kv_heads than heads");
+  }
   keys.size("vocab_size", model.vocab, 50257);
   keys.size("n_positions", model.positions, 1024);
   keys.size("n_embd", model.hidden, 768);
@@ -71,7 +77,9 @@ void gpt_neo_keys(ConfigKeys& keys, ModelConfig& model) {
 }
 
 void opt_keys(ConfigKeys& keys, ModelConfig& model) {
-  if (model.norm_eps > 0 && model.norm_eps != 1e-5) throw bad_input("transformers' OPT needs model.norm_eps = 1e-5");
+  if (model.norm_eps > 0 && model.norm_eps != 1e-5) {
+    throw bad_input("transformers' OPT needs model.norm_eps = 1e-5");
+  }
   keys.size("vocab_size", model.vocab, 50272);
   keys.size("max_position_embeddings", model.positions, 2048);
   keys.size("hidden_size", model.hidden, 768);
@@ -97,9 +105,14 @@ void opt_keys(ConfigKeys& keys, ModelConfig& model) {
 // `rope_theta` and `rope_scaling`.
 void rope_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.number("rope_theta", model.rope_theta, 10000);
-  ConfigKeys rope = keys.is_reading() ? keys.inside(keys.get("rope_scaling").is_null() ? "rope_parameters" : "rope_scaling") : ConfigKeys();
-  const char* ours = model.rope_original_positions > 0 ? "llama3" : model.rope_factor != 1 ? "linear" : "default";
-  const std::string type_key = rope.get("rope_type").is_null() && !rope.get("type").is_null() ? "type" : "rope_type";
+  ConfigKeys rope = keys.is_reading()
+                        ? keys.inside(keys.get("rope_scaling").is_null() ? "rope_parameters" : "rope_scaling")
+                        : ConfigKeys();
+  const char* ours = model.rope_original_positions > 0 ? "llama3"
+                     : model.rope_factor != 1          ? "linear"
+                                                       : "default";
+  const std::string type_key =
+      rope.get("rope_type").is_null() && !rope.get("type").is_null() ? "type" : "rope_type";
   const Json type = rope.get(type_key, ours);
   if (type != "default" && type != "linear" && type != "llama3") {
     throw rope.refuse(type_key, R"("default", "linear" and "llama3")");
@@ -131,7 +144,8 @@ void llama_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.count("head_dim", model.head_size, nullptr);
   keys.size("intermediate_size", model.mlp, is_qwen ? 22016 : is_mistral ? 14336 : 11008);
   keys.count("pad_token_id", model.pad_token, nullptr, -1);
-  keys.activation("hidden_act", model.activation, {{"silu", "swiglu"}, {"swish", "swiglu"}, {"gelu_pytorch_tanh", "geglu"}});
+  keys.activation("hidden_act", model.activation,
+                  {{"silu", "swiglu"}, {"swish", "swiglu"}, {"gelu_pytorch_tanh", "geglu"}});
   keys.rate("attention_dropout", model.attention_dropout, 0);
   keys.number("rms_norm_eps", model.norm_eps, 1e-6);
   keys.flag("tie_word_embeddings", model.tie_embeddings, false);
@@ -179,10 +193,15 @@ void t5_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.size("relative_attention_num_buckets", model.position_buckets, 32);
   keys.size("relative_attention_max_distance", model.max_distance, 128);
   keys.activation("feed_forward_proj", model.activation,
-                  {{"relu", "relu"}, {"gelu", "gelu"}, {"gelu_new", "gelu_new"}, {"gated-gelu", "geglu"}, {"gated-silu", "swiglu"}});
+                  {{"relu", "relu"},
+                   {"gelu", "gelu"},
+                   {"gelu_new", "gelu_new"},
+                   {"gated-gelu", "geglu"},
+                   {"gated-silu", "swiglu"}});
   keys.rate("dropout_rate", model.dropout, 0.1);
   keys.number("layer_norm_epsilon", model.norm_eps, 1e-6);
-  // transformers 4 ties the output just where it scales it. Release 5 says both, but reads the first as before.
+  // transformers 4 ties the output just where it scales it. Release 5 says both, but reads the first as
+  // before.
   std::optional<bool> is_tied = model.scale_output;
   keys.flag("tie_word_embeddings", is_tied, true);
   keys.flag("scale_decoder_outputs", model.scale_output, is_tied == true);

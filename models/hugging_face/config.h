@@ -7,8 +7,8 @@
 
 namespace braid {
 
-/// The model that a Hugging Face folder holds. An architecture or a setting that Braid would not follow is bad
-/// input, by name.
+/// The model that a Hugging Face folder holds. An architecture or a setting that Braid would not follow is
+/// bad input, by name.
 ModelConfig read_hugging_face_config(const std::filesystem::path& folder);
 /// The same for the text of its `config.json`, which lies at `file`.
 ModelConfig parse_hugging_face_config(std::string_view text, const std::filesystem::path& file);

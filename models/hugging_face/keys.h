@@ -26,7 +26,8 @@ class ConfigKeys {
   Json get(const std::string& key, const Json& usual = {}) const { return json_.value(key, usual); }
 
   /// Where the key is null, the setting is `unset`.
-  void count(const std::string& key, int64_t& setting, const Json& usual, int64_t unset = 0, int64_t most = 1 << 24) {
+  void count(const std::string& key, int64_t& setting, const Json& usual, int64_t unset = 0,
+             int64_t most = 1 << 24) {
     if (!is_reading()) return put(key, setting == unset ? Json() : Json(setting));
     const Json value = get(key, usual);
     if (!value.is_null() && (!value.is_number_integer() || value < unset || value > most)) {
@@ -51,7 +52,9 @@ class ConfigKeys {
   void rate(const std::string& key, double& setting, double usual) {
     if (!is_reading()) return put(key, setting);
     const Json value = get(key, usual);
-    if (!value.is_number() || value < 0 || value >= 1) throw refuse(key, "a number of at least 0 and below 1");
+    if (!value.is_number() || value < 0 || value >= 1) {
+      throw refuse(key, "a number of at least 0 and below 1");
+    }
     setting = value;
   }
 
@@ -63,7 +66,8 @@ class ConfigKeys {
   }
 
   /// `names` pairs transformers' with Braid's, and starts with the class's default.
-  void activation(const std::string& key, std::string& setting, const std::vector<std::pair<std::string, std::string>>& names) {
+  void activation(const std::string& key, std::string& setting,
+                  const std::vector<std::pair<std::string, std::string>>& names) {
     std::vector<std::string> known;
     for (const auto& [theirs, ours] : names) {
       known.push_back(theirs);
@@ -77,13 +81,16 @@ class ConfigKeys {
 
   /// Braid does only what this value asks for. Null counts as left out.
   void only(const std::string& key, const Json& value) const {
-    if (is_reading() && !get(key).is_null() && get(key) != value) throw refuse(key, value.is_null() ? "models without it" : value.dump());
+    if (is_reading() && !get(key).is_null() && get(key) != value) {
+      throw refuse(key, value.is_null() ? "models without it" : value.dump());
+    }
   }
 
   void put(const std::string& key, Json value) { json_[key] = std::move(value); }
 
   Error refuse(const std::string& key, const std::string& supported) const {
-    return bad_input("{}: {} is {:.100}, but Braid supports only {}", source_, key, get(key).dump(-1, ' ', true), supported);
+    return bad_input("{}: {} is {:.100}, but Braid supports only {}", source_, key,
+                     get(key).dump(-1, ' ', true), supported);
   }
 
   /// The keys of an object within this one.

@@ -13,27 +13,37 @@ namespace {
 using Names = std::map<std::string, std::string>;
 
 // `ours` and `theirs` come before each layer's number.
-void add_layers(Names& names, int64_t count, const std::string& ours, const std::string& theirs, const Names& parts) {
+void add_layers(Names& names, int64_t count, const std::string& ours, const std::string& theirs,
+                const Names& parts) {
   for (int64_t layer = 0; layer < count; ++layer) {
     for (const auto& [our_part, their_part] : parts) {
-      names[fmt::format("{}.{}.{}", ours, layer, our_part)] = fmt::format("{}.{}.{}", theirs, layer, their_part);
+      names[fmt::format("{}.{}.{}", ours, layer, our_part)] =
+          fmt::format("{}.{}.{}", theirs, layer, their_part);
     }
   }
 }
 
 // `pattern` makes their name of q, k or v.
-Names with_attention(Names parts, const std::string& ours, const std::string& pattern, const std::string& out) {
-  for (const char* part : {"q", "k", "v"}) parts[ours + "." + part] = fmt::format(fmt::runtime(pattern), part);
+Names with_attention(Names parts, const std::string& ours, const std::string& pattern,
+                     const std::string& out) {
+  for (const char* part : {"q", "k", "v"}) {
+    parts[ours + "." + part] = fmt::format(fmt::runtime(pattern), part);
+  }
   parts[ours + ".out"] = out;
   return parts;
 }
 
 Names gpt_names(const ModelConfig& config) {
-  Names names{{"embedding.tokens", "transformer.wte"}, {"embedding.positions", "transformer.wpe"}, {"head.norm", "transformer.ln_f"}, {"head.output", "lm_head"}};
-  const Names parts{{"attention_norm", "ln_1"}, {"mlp_norm", "ln_2"}, {"mlp.up", "mlp.c_fc"}, {"mlp.down", "mlp.c_proj"}};
+  Names names{{"embedding.tokens", "transformer.wte"},
+              {"embedding.positions", "transformer.wpe"},
+              {"head.norm", "transformer.ln_f"},
+              {"head.output", "lm_head"}};
+  const Names parts{
+      {"attention_norm", "ln_1"}, {"mlp_norm", "ln_2"}, {"mlp.up", "mlp.c_fc"}, {"mlp.down", "mlp.c_proj"}};
   add_layers(names, config.layers, "layer", "transformer.h",
-             config.family == "gpt2" ? with_attention(parts, "attention", "attn.c_attn", "attn.c_proj")
-                                     : with_attention(parts, "attention", "attn.attention.{}_proj", "attn.attention.out_proj"));
+             config.family == "gpt2"
+                 ? with_attention(parts, "attention", "attn.c_attn", "attn.c_proj")
+                 : with_attention(parts, "attention", "attn.attention.{}_proj", "attn.attention.out_proj"));
   return names;
 }
 
@@ -44,22 +54,33 @@ Names opt_names(const ModelConfig& config) {
               {"head.projection", "model.decoder.project_out"},
               {"head.norm", "model.decoder.final_layer_norm"},
               {"head.output", "lm_head"}};
-  const Names parts{{"attention_norm", "self_attn_layer_norm"}, {"mlp_norm", "final_layer_norm"}, {"mlp.up", "fc1"}, {"mlp.down", "fc2"}};
-  add_layers(names, config.layers, "layer", "model.decoder.layers", with_attention(parts, "attention", "self_attn.{}_proj", "self_attn.out_proj"));
+  const Names parts{{"attention_norm", "self_attn_layer_norm"},
+                    {"mlp_norm", "final_layer_norm"},
+                    {"mlp.up", "fc1"},
+                    {"mlp.down", "fc2"}};
+  add_layers(names, config.layers, "layer", "model.decoder.layers",
+             with_attention(parts, "attention", "self_attn.{}_proj", "self_attn.out_proj"));
   return names;
 }
 
 Names llama_names(const ModelConfig& config) {
-  Names names{{"embedding.tokens", "model.embed_tokens"}, {"head.norm", "model.norm"}, {"head.output", "lm_head"}};
-  const Names parts{{"attention_norm", "input_layernorm"}, {"mlp_norm", "post_attention_layernorm"},
-                    {"mlp.gate", "mlp.gate_proj"}, {"mlp.up", "mlp.up_proj"}, {"mlp.down", "mlp.down_proj"}};
-  add_layers(names, config.layers, "layer", "model.layers", with_attention(parts, "attention", "self_attn.{}_proj", "self_attn.o_proj"));
+  Names names{
+      {"embedding.tokens", "model.embed_tokens"}, {"head.norm", "model.norm"}, {"head.output", "lm_head"}};
+  const Names parts{{"attention_norm", "input_layernorm"},
+                    {"mlp_norm", "post_attention_layernorm"},
+                    {"mlp.gate", "mlp.gate_proj"},
+                    {"mlp.up", "mlp.up_proj"},
+                    {"mlp.down", "mlp.down_proj"}};
+  add_layers(names, config.layers, "layer", "model.layers",
+             with_attention(parts, "attention", "self_attn.{}_proj", "self_attn.o_proj"));
   return names;
 }
 
 bool is_bert(const ModelConfig& config) { return config.family == "bert" || config.family == "roberta"; }
 
-std::string bert_head(const ModelConfig& config) { return config.family == "bert" ? "cls.predictions" : "lm_head"; }
+std::string bert_head(const ModelConfig& config) {
+  return config.family == "bert" ? "cls.predictions" : "lm_head";
+}
 
 Names bert_names(const ModelConfig& config) {
   const std::string embeddings = config.family + ".embeddings.";
@@ -84,7 +105,10 @@ Names bert_names(const ModelConfig& config) {
 }
 
 Names t5_names(const ModelConfig& config) {
-  Names names{{"embedding.tokens", "shared"}, {"bridge.norm", "encoder.final_layer_norm"}, {"head.norm", "decoder.final_layer_norm"}, {"head.output", "lm_head"}};
+  Names names{{"embedding.tokens", "shared"},
+              {"bridge.norm", "encoder.final_layer_norm"},
+              {"head.norm", "decoder.final_layer_norm"},
+              {"head.output", "lm_head"}};
   const bool is_gated = config.activation.ends_with("glu");
   for (const std::string stack : {"encoder", "decoder"}) {
     const std::string mlp = stack == "encoder" ? "layer.1." : "layer.2.";
@@ -96,7 +120,8 @@ Names t5_names(const ModelConfig& config) {
                 {"mlp.down", mlp + "DenseReluDense.wo"}};
     parts = with_attention(parts, "attention", "layer.0.SelfAttention.{}", "layer.0.SelfAttention.o");
     parts = with_attention(parts, "cross", "layer.1.EncDecAttention.{}", "layer.1.EncDecAttention.o");
-    add_layers(names, stack == "encoder" ? config.layers : config.decoder_layers, stack, stack + ".block", parts);
+    add_layers(names, stack == "encoder" ? config.layers : config.decoder_layers, stack, stack + ".block",
+               parts);
     names[stack + ".positions"] = stack + ".block.0.layer.0.SelfAttention.relative_attention_bias";
   }
   return names;
@@ -105,14 +130,18 @@ Names t5_names(const ModelConfig& config) {
 Names names_of(const ModelConfig& config) {
   if (config.family.starts_with("gpt")) return gpt_names(config);
   if (is_bert(config)) return bert_names(config);
-  return config.family == "opt" ? opt_names(config) : config.family == "t5" ? t5_names(config) : llama_names(config);
+  return config.family == "opt"  ? opt_names(config)
+         : config.family == "t5" ? t5_names(config)
+                                 : llama_names(config);
 }
 
 }  // namespace
 
 Shape ForeignTensor::shape(const ModelSpec& spec) const {
   Shape stacked = spec.parameters[parameters.front()].shape;
-  for (size_t part = 1; part < parameters.size(); ++part) stacked[0] += spec.parameters[parameters[part]].shape[0];
+  for (size_t part = 1; part < parameters.size(); ++part) {
+    stacked[0] += spec.parameters[parameters[part]].shape[0];
+  }
   if (is_transposed) std::ranges::reverse(stacked);
   return stacked;
 }
@@ -124,12 +153,16 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
   for (int index = 0; index < std::ssize(spec.parameters); ++index) {
     const ParameterSpec& parameter = spec.parameters[index];
     const size_t dot = parameter.name.rfind('.');
-    const std::string name = is_renamed ? names.at(parameter.name.substr(0, dot)) + parameter.name.substr(dot) : parameter.name;
+    const std::string name =
+        is_renamed ? names.at(parameter.name.substr(0, dot)) + parameter.name.substr(dot) : parameter.name;
     // GPT-2's layers store their matrices as [inputs, outputs].
-    const bool is_transposed = config.family == "gpt2" && parameter.name.starts_with("layer.") && parameter.shape.size() == 2;
+    const bool is_transposed =
+        config.family == "gpt2" && parameter.name.starts_with("layer.") && parameter.shape.size() == 2;
     if (tensors.empty() || tensors.back().name != name) tensors.push_back({name, {}, is_transposed});
     tensors.back().parameters.push_back(index);
-    if (name.ends_with(".decoder.bias") && is_renamed) tensors.push_back({bert_head(config) + ".bias", {index}, false, /*is_copy=*/true});
+    if (name.ends_with(".decoder.bias") && is_renamed) {
+      tensors.push_back({bert_head(config) + ".bias", {index}, false, /*is_copy=*/true});
+    }
   }
   return tensors;
 }
@@ -144,12 +177,15 @@ std::vector<std::string> spellings_of(const std::string& name, const ModelConfig
     if (name == one || name == other) names.push_back(name == one ? other : one);
   }
   if (name == "shared.weight") names.insert(names.begin() + 1, "encoder.embed_tokens.weight");
-  for (const auto& [usual, old] : {std::pair("LayerNorm.weight", "LayerNorm.gamma"), {"LayerNorm.bias", "LayerNorm.beta"}}) {
+  for (const auto& [usual, old] :
+       {std::pair("LayerNorm.weight", "LayerNorm.gamma"), {"LayerNorm.bias", "LayerNorm.beta"}}) {
     if (name.ends_with(usual)) names.push_back(name.substr(0, name.rfind(usual)) + old);
   }
   // A model that was saved without its head lacks the first part of each name.
   for (const std::string& full : std::vector(names)) {
-    if (full.starts_with("transformer.") || full.starts_with("model.")) names.push_back(full.substr(full.find('.') + 1));
+    if (full.starts_with("transformer.") || full.starts_with("model.")) {
+      names.push_back(full.substr(full.find('.') + 1));
+    }
   }
   return names;
 }

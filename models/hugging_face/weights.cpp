@@ -27,7 +27,8 @@ std::set<std::string> files_in_index(const fs::path& index) {
   }
   for (const std::string& name : names) {
     if (fs::path(name).filename() == name && name != "..") continue;
-    throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(), name);
+    throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(),
+                    name);
   }
   return names;
 }
@@ -38,11 +39,13 @@ std::set<std::string> weight_files(const fs::path& folder) {
   for (const std::string& name : names_in(folder)) {
     if (!name.starts_with("pytorch_model") || !name.ends_with(".bin")) continue;
     throw bad_input(
-        "{} is a pickle, which can run code, and Braid reads only safetensors; load the model in transformers, and "
+        "{} is a pickle, which can run code, and Braid reads only safetensors; load the model in "
+        "transformers, and "
         "write it again with save_pretrained",
         (folder / name).string());
   }
-  throw bad_input("{} has neither {} nor {}; download the weights", folder.string(), single_weights_file, weights_index_file);
+  throw bad_input("{} has neither {} nor {}; download the weights", folder.string(), single_weights_file,
+                  weights_index_file);
 }
 
 std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
@@ -57,13 +60,14 @@ std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
 }
 
 bool is_constant(const std::string& name) {
-  return name.ends_with(".masked_bias") || name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
-         name.ends_with(".inv_freq");
+  return name.ends_with(".masked_bias") || name.ends_with(".attn.bias") ||
+         name.ends_with(".attention.bias") || name.ends_with(".inv_freq");
 }
 
 }  // namespace
 
-HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config, const ModelSpec& spec)
+HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config,
+                                       const ModelSpec& spec)
     : spec_(spec), locations_(spec.parameters.size()) {
   std::map<std::string, const SafetensorsReader*> stored;
   Metadata other_types;
@@ -79,12 +83,15 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     known.insert(names.begin(), names.end());
     if (tensor.is_copy) continue;
     if (other_types.contains(tensor.name)) {
-      throw bad_input("{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; take weights that are not quantized",
-                      folder.string(), tensor.name, other_types.at(tensor.name));
+      throw bad_input(
+          "{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; take weights that are not quantized",
+          folder.string(), tensor.name, other_types.at(tensor.name));
     }
-    const auto name = std::ranges::find_if(names, [&](const std::string& each) { return stored.contains(each); });
+    const auto name =
+        std::ranges::find_if(names, [&](const std::string& each) { return stored.contains(each); });
     if (name == names.end()) {
-      throw bad_input("{} has no tensor {}, which the model needs; check any keys beside model.from", folder.string(), tensor.name);
+      throw bad_input("{} has no tensor {}, which the model needs; check any keys beside model.from",
+                      folder.string(), tensor.name);
     }
     const SafetensorsReader* file = stored.at(*name);
     TensorEntry matrix = file->entries().at(*name);
@@ -109,7 +116,8 @@ at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
   const Location& location = locations_[parameter];
   area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
   if (location.is_transposed) std::swap(area.rows, area.columns);
-  const at::Tensor values = at::empty({area.rows.size(), area.columns.size()}, scalar_type(location.matrix.type));
+  const at::Tensor values =
+      at::empty({area.rows.size(), area.columns.size()}, scalar_type(location.matrix.type));
   location.file->read(location.matrix, area, static_cast<std::byte*>(values.data_ptr()), area.columns.size());
   mark_progress();
   return location.is_transposed ? values.t() : values;
@@ -118,7 +126,8 @@ at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
 std::string HuggingFaceWeights::fingerprint() const {
   Checksum checksum;
   for (const Location& location : locations_) {
-    std::vector<std::byte> start(std::min<int64_t>(16, location.matrix.shape[1]) * element_bytes(location.matrix.type));
+    std::vector<std::byte> start(std::min<int64_t>(16, location.matrix.shape[1]) *
+                                 element_bytes(location.matrix.type));
     const int64_t count = std::ssize(start) / element_bytes(location.matrix.type);
     location.file->read(location.matrix, {{0, 1}, {0, count}}, start.data(), count);
     checksum.add(start);
@@ -145,7 +154,8 @@ void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) c
       for (int64_t row = columns.begin / width; row * width < columns.end; row += rows_at_once) {
         const Range run = intersect(columns, {row * width, (row + rows_at_once) * width});
         const at::Tensor values = read(piece.parameter, {{row, ceil_div(run.end, width)}, {0, width}});
-        view_of(weights[bucket], piece, {rows, run}).copy_(values.flatten().narrow(0, run.begin - row * width, run.size()));
+        view_of(weights[bucket], piece, {rows, run})
+            .copy_(values.flatten().narrow(0, run.begin - row * width, run.size()));
       }
     }
   }

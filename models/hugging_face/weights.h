@@ -12,7 +12,8 @@ inline constexpr const char* weights_index_file = "model.safetensors.index.json"
 /// The weights in a Hugging Face folder, as one safetensors file or several.
 class HuggingFaceWeights {
  public:
-  /// Reads the headers. It is bad input unless every parameter is there, in its shape. The spec must outlive it.
+  /// Reads the headers. It is bad input unless every parameter is there, in its shape. The spec must outlive
+  /// it.
   HuggingFaceWeights(const std::filesystem::path& folder, const ModelConfig& config, const ModelSpec& spec);
 
   /// The tensors of real numbers that the model has no use for, apart from masks and other constants.

@@ -16,12 +16,14 @@ using at::Tensor;
 AttentionConfig filled_in(AttentionConfig config, bool has_memory) {
   if (config.kv_heads == 0) config.kv_heads = config.heads;
   if (config.heads < 1 || config.heads % config.kv_heads != 0) {
-    throw bad_input("attention has {} heads, which {} key/value heads do not divide", config.heads, config.kv_heads);
+    throw bad_input("attention has {} heads, which {} key/value heads do not divide", config.heads,
+                    config.kv_heads);
   }
   if (config.head_size == 0) config.head_size = config.hidden / config.heads;
   if (config.rotary && config.head_size % 2 != 0) {
-    throw bad_input("model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
-                    config.head_size);
+    throw bad_input(
+        "model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
+        config.head_size);
   }
   if (!has_memory) return config;
   config.causal = false;
@@ -46,7 +48,8 @@ void turn(const Tensor& qkv, const Rotary& rotary, int direction, const Attentio
   const double decay = -2 * std::log(rotary.base) / static_cast<double>(options.head_size);
   const Tensor frequencies = at::arange(options.head_size / 2, exact).mul_(decay).exp_();
   if (rotary.original_positions > 0) {
-    const Tensor turns = frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
+    const Tensor turns =
+        frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
     const Tensor kept = turns.sub_(rotary.low_turns).div_(rotary.high_turns - rotary.low_turns).clamp_(0, 1);
     frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
   }
@@ -96,24 +99,28 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   const Tensor input = operand(qkv);
   if (rotary) turn(input, *rotary, 1, options, *kernels);
   const Attention attention = kernels->attention(input, options);
-  return with_backward({qkv, memory, bias}, attention.output, [=, backward = attention.backward](const Tensor& dy) {
-    const AttentionGradients gradients = backward(dy);
-    if (rotary) turn(gradients.qkv, *rotary, -1, options, *kernels);
-    return std::vector{gradients.qkv, gradients.memory, gradients.bias};
-  });
+  return with_backward({qkv, memory, bias}, attention.output,
+                       [=, backward = attention.backward](const Tensor& dy) {
+                         const AttentionGradients gradients = backward(dy);
+                         if (rotary) turn(gradients.qkv, *rotary, -1, options, *kernels);
+                         return std::vector{gradients.qkv, gradients.memory, gradients.bias};
+                       });
 }
 
 }  // namespace
 
-RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance, float deviation)
+RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance,
+                           float deviation)
     : buckets_(buckets),
       max_distance_(max_distance),
-      weight_(scope.parameter("weight", {buckets, heads}, {.deviation = deviation}, TensorSplit{1, 1, "head"})) {}
+      weight_(
+          scope.parameter("weight", {buckets, heads}, {.deviation = deviation}, TensorSplit{1, 1, "head"})) {}
 
 Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
   const int64_t length = x.size(1);
   if (Trace* trace = context.trace) {
-    return trace->note({.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
+    return trace->note(
+        {.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
   }
   // Without the causal mask, keys that come later have the second half of the buckets.
   const auto count = static_cast<double>(causal ? buckets_ : buckets_ / 2);
@@ -122,8 +129,10 @@ Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& con
   const Tensor distances = ahead.abs();
   const double steps = (count - near) / std::log(static_cast<double>(max_distance_) / near);
   constexpr double past_rounding = 1e-9;  // Powers of two lie exactly on borders.
-  const Tensor far = distances.div(near).log_().mul_(steps).add_(near + past_rounding).floor_().clamp_max_(count - 1);
-  const Tensor rows = at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
+  const Tensor far =
+      distances.div(near).log_().mul_(steps).add_(near + past_rounding).floor_().clamp_max_(count - 1);
+  const Tensor rows =
+      at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
 
   const Tensor values = context.parameters->weight(weight_).index_select(0, rows).t();
   return with_backward({}, values.to(wide_type(x)).contiguous(), [=, this](const Tensor& dy) {
@@ -136,7 +145,9 @@ SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config)
     : config_(filled_in(config, /*has_memory=*/false)),
       site_(scope.name()),
       qkv_(scope, config.hidden,
-           {{"q", query_features(config_), config.query_gain}, {"k", key_features(config_)}, {"v", key_features(config_)}},
+           {{"q", query_features(config_), config.query_gain},
+            {"k", key_features(config_)},
+            {"v", key_features(config_)}},
            config.input),
       out_(scope / "out", query_features(config_), config.hidden, config.output) {}
 

@@ -8,8 +8,8 @@ namespace braid {
 struct Rotary {
   double base = 10000;
   double factor = 1;  ///< Slows the turning, to stretch over a longer sequence.
-  /// As Llama 3.1 has it: pairs that turn fewer than `low_turns` times within `original_positions` are slowed,
-  /// those above `high_turns` are not, and those between are blended. Without this, all are slowed.
+  /// As Llama 3.1 has it: pairs that turn fewer than `low_turns` times within `original_positions` are
+  /// slowed, those above `high_turns` are not, and those between are blended. Without this, all are slowed.
   int64_t original_positions = 0;
   double low_turns = 1;
   double high_turns = 4;

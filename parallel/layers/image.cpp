@@ -49,45 +49,52 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   if (Trace* trace = context.trace) {
     // The libraries copy the operands into layouts of their own, or unfold the input.
     const int64_t copies = 2 * (x.numel() + element_count(made) + element_count(filters));
-    const int64_t unfolded = x.scalar_type() == at::kDouble ? element_count(made) / made[1] * filters[1] * size_ * size_ : 0;
-    Operation operation{.inputs = {x},
-                        .output = {made[0], kept.size(), made[2], made[3]},
-                        .saves_inputs = true,
-                        .weight = weight_,
-                        .flops = 2 * static_cast<double>(element_count(made)) * static_cast<double>(filters[1] * size_ * size_),
-                        .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
+    const int64_t unfolded =
+        x.scalar_type() == at::kDouble ? element_count(made) / made[1] * filters[1] * size_ * size_ : 0;
+    Operation operation{
+        .inputs = {x},
+        .output = {made[0], kept.size(), made[2], made[3]},
+        .saves_inputs = true,
+        .weight = weight_,
+        .flops =
+            2 * static_cast<double>(element_count(made)) * static_cast<double>(filters[1] * size_ * size_),
+        .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
     if (sums_output) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(made)};
     if (keeps_share) operation.backward_collective = operation.forward_collective;
-    if (sums_gradient) operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
+    if (sums_gradient) {
+      operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
+    }
     return trace->note(operation);
   }
 
   const Tensor input = operand(x);
   const Shape stride{stride_, stride_};
   const Shape padding{size_ / 2, size_ / 2};
-  const Tensor y = at::convolution(for_convolving(input), for_convolving(context.parameters->weight(weight_)), {},
-                                   stride, padding, {1, 1}, false, {0, 0}, 1)
+  const Tensor y = at::convolution(for_convolving(input), for_convolving(context.parameters->weight(weight_)),
+                                   {}, stride, padding, {1, 1}, false, {0, 0}, 1)
                        .to(x.scalar_type())
                        .contiguous();
   if (sums_output) sum_over_tensor_group(y, context).wait();
 
   const bool needs_dx = x.requires_grad() || sums_gradient;
-  return with_backward({x}, keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y, [=, this](Tensor dy) {
-    if (keeps_share) {
-      const Tensor whole = dy.new_zeros(made);
-      whole.slice(1, kept.begin, kept.end).copy_(dy);
-      sum_over_tensor_group(whole, context).wait();
-      dy = whole;
-    }
-    auto [dx, dweight, dbias] = at::convolution_backward(
-        for_convolving(dy), for_convolving(input), for_convolving(context.parameters->weight(weight_)), {}, stride,
-        padding, {1, 1}, false, {0, 0}, 1, {needs_dx, true, false});
-    if (needs_dx) dx = dx.to(input.scalar_type()).contiguous();
-    const Pending summed = sums_gradient ? sum_over_tensor_group(dx, context) : Pending();
-    context.parameters->gradient(weight_).add_(dweight);
-    summed.wait();
-    return std::vector{needs_dx ? dx : Tensor()};
-  });
+  return with_backward(
+      {x}, keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
+      [=, this](Tensor dy) {
+        if (keeps_share) {
+          const Tensor whole = dy.new_zeros(made);
+          whole.slice(1, kept.begin, kept.end).copy_(dy);
+          sum_over_tensor_group(whole, context).wait();
+          dy = whole;
+        }
+        auto [dx, dweight, dbias] = at::convolution_backward(
+            for_convolving(dy), for_convolving(input), for_convolving(context.parameters->weight(weight_)),
+            {}, stride, padding, {1, 1}, false, {0, 0}, 1, {needs_dx, true, false});
+        if (needs_dx) dx = dx.to(input.scalar_type()).contiguous();
+        const Pending summed = sums_gradient ? sum_over_tensor_group(dx, context) : Pending();
+        context.parameters->gradient(weight_).add_(dweight);
+        summed.wait();
+        return std::vector{needs_dx ? dx : Tensor()};
+      });
 }
 
 BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
@@ -108,7 +115,8 @@ Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
   const Parameters* parameters = context.parameters;
   const auto value = [=](ParameterRef parameter) { return wide(parameters->weight(parameter)); };
   if (!context.training) {
-    return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_), false, 0, epsilon_));
+    return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_),
+                                             false, 0, epsilon_));
   }
 
   const int64_t group = parameters->spec().sample_group;
@@ -124,8 +132,9 @@ Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
   return with_backward({x}, joined(outputs), [=, this](const Tensor& dy) {
     std::vector<Tensor> gradients = dy.split(group);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const auto [dx, dweight, dbias] = at::native_batch_norm_backward(
-          gradients[i], inputs[i], value(weight_), {}, {}, means[i], inverse_deviations[i], true, epsilon_, {true, true, true});
+      const auto [dx, dweight, dbias] =
+          at::native_batch_norm_backward(gradients[i], inputs[i], value(weight_), {}, {}, means[i],
+                                         inverse_deviations[i], true, epsilon_, {true, true, true});
       gradients[i] = dx;
       parameters->gradient(weight_).add_(dweight);
       parameters->gradient(bias_).add_(dbias);

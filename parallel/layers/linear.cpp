@@ -67,9 +67,9 @@ ColumnLinear::ColumnLinear(const Scope& scope, int64_t inputs, const std::vector
   const auto declare = [&](const std::string& name, const Shape& rest, float deviation) {
     ParameterRef stacked{.count = static_cast<int>(outputs.size())};
     for (const auto& [output, features, gain] : outputs) {
-      const ParameterRef part =
-          (scope / output)
-              .parameter(name, batched(features.size(), rest), {.deviation = gain * deviation}, features.split_along(0));
+      const ParameterRef part = (scope / output)
+                                    .parameter(name, batched(features.size(), rest),
+                                               {.deviation = gain * deviation}, features.split_along(0));
       if (!stacked) stacked.first = part.first;
     }
     return stacked;

@@ -43,7 +43,8 @@ class ColumnLinear {
     float gain = 1;  ///< Multiplies the deviation of its initial weights.
   };
 
-  ColumnLinear(const Scope& scope, int64_t inputs, const std::vector<Output>& outputs, LinearOptions options = {});
+  ColumnLinear(const Scope& scope, int64_t inputs, const std::vector<Output>& outputs,
+               LinearOptions options = {});
   /// Uses parameters that are declared elsewhere.
   explicit ColumnLinear(ParameterRef weight, ParameterRef bias = {}) : weight_(weight), bias_(bias) {}
 

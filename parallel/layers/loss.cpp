@@ -10,7 +10,8 @@ namespace {
 using at::Tensor;
 
 // Backward overwrites `logits` with their gradient.
-Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t classes, Share share, const Context& context) {
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t classes, Share share,
+                     const Context& context) {
   const Shape all_terms{share.parts, 2, targets.numel()};
   if (Trace* trace = context.trace) {
     const auto bytes = element_count(all_terms) * static_cast<int64_t>(c10::elementSize(wide_type(logits)));

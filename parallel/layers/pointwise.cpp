@@ -46,10 +46,12 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
     mask.first_column = rows[2] / mine.size() * mine.begin;
   }
   const bool has_residual = residual.defined();
-  const Tensor y = context.kernels->dropout(operand(x).view(rows), mask, has_residual ? operand(residual).view(rows) : residual);
+  const Tensor y = context.kernels->dropout(operand(x).view(rows), mask,
+                                            has_residual ? operand(residual).view(rows) : residual);
   return with_backward({x, residual}, y.view(x.sizes()), [=](const Tensor& dy) {
-    return std::vector{mask.rate > 0 ? context.kernels->dropout(dy.view(rows), mask, {}).view(dy.sizes()) : dy,
-                       has_residual ? dy : Tensor()};
+    return std::vector{
+        mask.rate > 0 ? context.kernels->dropout(dy.view(rows), mask, {}).view(dy.sizes()) : dy,
+        has_residual ? dy : Tensor()};
   });
 }
 
@@ -80,11 +82,13 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
 }
 
 Tensor add(const Tensor& a, const Tensor& b, const Context& context) {
-  return context.trace != nullptr ? context.trace->note({.inputs = {a, b}, .output = a.sizes().vec()}) : a.add(b);
+  return context.trace != nullptr ? context.trace->note({.inputs = {a, b}, .output = a.sizes().vec()})
+                                  : a.add(b);
 }
 
 Tensor scale(const Tensor& x, double factor, const Context& context) {
-  return context.trace != nullptr ? context.trace->note({.inputs = {x}, .output = x.sizes().vec()}) : x.mul(factor);
+  return context.trace != nullptr ? context.trace->note({.inputs = {x}, .output = x.sizes().vec()})
+                                  : x.mul(factor);
 }
 
 }  // namespace braid

@@ -15,12 +15,14 @@ std::vector<ColumnLinear::Output> mlp_inputs(const TransformerConfig& config) {
 
 }  // namespace
 
-TransformerLayer::Residual::Residual(const Scope& scope, const std::string& branch, const TransformerConfig& config)
+TransformerLayer::Residual::Residual(const Scope& scope, const std::string& branch,
+                                     const TransformerConfig& config)
     : post_norm_(config.post_norm),
       norm_(scope / (branch + "_norm"), config.attention.hidden, config.norm),
       dropout_(scope / (branch + "_dropout"), config.dropout) {}
 
-Tensor TransformerLayer::Residual::operator()(const Tensor& x, const std::function<Tensor(const Tensor&)>& branch,
+Tensor TransformerLayer::Residual::operator()(const Tensor& x,
+                                              const std::function<Tensor(const Tensor&)>& branch,
                                               const Context& context) const {
   if (post_norm_) return norm_(dropout_.add_to(x, branch(x), context), context);
   return dropout_.add_to(x, branch(norm_(x, context)), context);
@@ -49,7 +51,9 @@ Values TransformerLayer::forward(const Values& inputs, const Context& context) c
   };
   Tensor hidden = around_attention_(inputs.at("hidden"), attend, context);
   if (cross_) {
-    const auto recall = [&, &cross = cross_->attention](const Tensor& x) { return cross(x, inputs.at("memory"), context); };
+    const auto recall = [&, &cross = cross_->attention](const Tensor& x) {
+      return cross(x, inputs.at("memory"), context);
+    };
     hidden = cross_->residual(hidden, recall, context);
   }
   return {{"hidden", around_mlp_(hidden, mlp, context)}};

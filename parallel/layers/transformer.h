@@ -8,7 +8,7 @@ namespace braid {
 struct TransformerConfig {
   AttentionConfig attention;  ///< Its width is the whole layer's.
   NormOptions norm;
-  bool post_norm = false;  ///< Each norm follows its residual sum, instead of preceding its branch.
+  bool post_norm = false;     ///< Each norm follows its residual sum, instead of preceding its branch.
   bool reads_memory = false;  ///< It also attends to the value "memory".
   int64_t mlp = 0;
   Activation activation = Activation::gelu_new;

@@ -9,8 +9,9 @@ using at::Tensor;
 TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options)
     : vocab_(vocab),
       options_(options),
-      weight_(scope.parameter("weight", {vocab, hidden}, {.deviation = options.deviation},
-                              options.is_divided ? std::optional(vocabulary_features(vocab).split_along(0)) : std::nullopt)) {}
+      weight_(scope.parameter(
+          "weight", {vocab, hidden}, {.deviation = options.deviation},
+          options.is_divided ? std::optional(vocabulary_features(vocab).split_along(0)) : std::nullopt)) {}
 
 Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) const {
   Shape shape = tokens.sizes().vec();
@@ -34,13 +35,16 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   if (has_frozen) elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
   return with_backward({}, y.view(shape), [=, this](const Tensor& dy) {
     const Tensor terms = dy.flatten(0, -2).to(wide_type(dy));
-    context.parameters->gradient(weight_).index_add_(0, rows, is_split || has_frozen ? terms.masked_fill(elsewhere, 0) : terms);
+    context.parameters->gradient(weight_).index_add_(
+        0, rows, is_split || has_frozen ? terms.masked_fill(elsewhere, 0) : terms);
     return std::vector<Tensor>();
   });
 }
 
-PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation, int64_t unused)
-    : unused_(unused), weight_(scope.parameter("weight", {unused + positions, hidden}, {.deviation = deviation})) {}
+PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation,
+                                     int64_t unused)
+    : unused_(unused),
+      weight_(scope.parameter("weight", {unused + positions, hidden}, {.deviation = deviation})) {}
 
 Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
   if (Trace* trace = context.trace) {
@@ -48,8 +52,8 @@ Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) co
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
   return with_backward({x}, y, [=, this](const Tensor& dy) {
-    context.kernels->add_column_sums(context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(),
-                                     dy.flatten(1));
+    context.kernels->add_column_sums(
+        context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(), dy.flatten(1));
     return std::vector{dy};
   });
 }

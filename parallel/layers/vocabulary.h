@@ -31,7 +31,8 @@ class TokenEmbedding {
 /// Adds a learned vector to each position. The table starts with `unused` rows.
 class PositionEmbedding {
  public:
-  PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation = 0.02F, int64_t unused = 0);
+  PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation = 0.02F,
+                    int64_t unused = 0);
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
  private:

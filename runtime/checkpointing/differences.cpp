@@ -39,8 +39,8 @@ Manifest respelt(Manifest saved) {
 bool is_another_model(const Manifest& saved, const Manifest& now) {
   return saved.shapes != now.shapes ||
          differ(respelt(saved), now,
-                {"model.family", "model.heads", "model.norm_eps", "model.rope_theta", "model.activation", "model.post_norm",
-                 "model.max_distance", "model.scale_output"});
+                {"model.family", "model.heads", "model.norm_eps", "model.rope_theta", "model.activation",
+                 "model.post_norm", "model.max_distance", "model.scale_output"});
 }
 
 std::string describe_data(const Manifest& manifest) {
@@ -67,10 +67,11 @@ std::string listed(const std::vector<std::string>& lines) {
 Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
   Manifest manifest{.precision = std::string(name_of(spec.precision)),
                     .job = resolved_settings(job, spec.precision),
-                    
+
                     .fields = field_names(job.optimizer)};
   for (const Mix::Source& source : data.train.sources) {
-    const std::string name = data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
+    const std::string name =
+        data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
     manifest.sources.push_back({name, source.data->size(), source.data->fingerprint()});
   }
   if (data.tokenizer_fingerprint) manifest.job["data.tokenizer_checksum"] = *data.tokenizer_fingerprint;

@@ -17,9 +17,10 @@ namespace {
 std::string leaving_out(const std::vector<std::string>& tensors) {
   constexpr size_t most_named = 4;
   if (tensors.empty()) return "";
-  return fmt::format(", without {}{}, for which the model has no use",
-                     fmt::join(std::span(tensors).first(std::min(most_named, tensors.size())), ", "),
-                     tensors.size() > most_named ? fmt::format(" and {} more", tensors.size() - most_named) : "");
+  return fmt::format(
+      ", without {}{}, for which the model has no use",
+      fmt::join(std::span(tensors).first(std::min(most_named, tensors.size())), ", "),
+      tensors.size() > most_named ? fmt::format(" and {} more", tensors.size() - most_named) : "");
 }
 
 }  // namespace
@@ -128,8 +129,9 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   const Stopwatch loading;
   const int moments = moment_count(job_.optimizer);
   TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
-                     : donor_ || pretrained_ ? blank_state(layout, world_.rank(), moments, device)
-                                   : initial_state(layout, world_.rank(), moments, progress_.seed, device);
+                     : donor_ || pretrained_
+                         ? blank_state(layout, world_.rank(), moments, device)
+                         : initial_state(layout, world_.rank(), moments, progress_.seed, device);
   state.progress = progress_;
   if (donor_) {
     load_fields(std::span(state.fields).first(1), layout, weights_, donor_->storage);

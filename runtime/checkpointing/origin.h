@@ -5,8 +5,8 @@
 
 namespace braid {
 
-/// Where a run's first state comes from: the job's own checkpoint, another job's weights, a Hugging Face folder, or the seed. No
-/// checkpoint is touched until `state`, so a job that is refused changes nothing.
+/// Where a run's first state comes from: the job's own checkpoint, another job's weights, a Hugging Face
+/// folder, or the seed. No checkpoint is touched until `state`, so a job that is refused changes nothing.
 class Origin {
  public:
   /// Collective. `vault` is null if the job keeps no checkpoints. It is bad input if there are or were some,

@@ -34,25 +34,33 @@ void read_format(const Section& section, const ModelConfig& model, SourceConfig&
   const DataFormat format = source.corpus.format = static_cast<DataFormat>(index);
   const Task task = family_named(model.family).task;
   if (task == Task::custom) {
-    throw section.reject("format", fmt::format("the {} model needs a format of its program's own", model.family));
+    throw section.reject("format",
+                         fmt::format("the {} model needs a format of its program's own", model.family));
   }
   if (format != DataFormat::synthetic && has_images(format) == is_text(task)) {
-    throw section.reject("format", fmt::format("the {} model needs {}", model.family,
-                                               is_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100" or "synthetic")"));
+    throw section.reject(
+        "format",
+        fmt::format("the {} model needs {}", model.family,
+                    is_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100" or "synthetic")"));
   }
 }
 
 // What a corpus takes from [data] need not suit it, but what it says itself must.
 void refuse_strays(const Section& own, const SourceConfig& source) {
   const DataFormat format = source.corpus.format;
-  own.refuse_unless(format == DataFormat::tokens || format == DataFormat::synthetic || source.options.values.contains("dtype"), "dtype", R"(format = "tokens")");
+  own.refuse_unless(format == DataFormat::tokens || format == DataFormat::synthetic ||
+                        source.options.values.contains("dtype"),
+                    "dtype", R"(format = "tokens")");
   if (format == DataFormat::synthetic) return;
   for (const CustomData& custom : custom_formats()) {
     for (const auto& [key, value] : custom.options.values) {
-      own.refuse_unless(source.options.values.contains(key), key, fmt::format("format = \"{}\"", custom.name));
+      own.refuse_unless(source.options.values.contains(key), key,
+                        fmt::format("format = \"{}\"", custom.name));
     }
   }
-  for (const auto& [key, field] : field_keys) own.refuse_unless(format == DataFormat::jsonl, key, R"(format = "jsonl")");
+  for (const auto& [key, field] : field_keys) {
+    own.refuse_unless(format == DataFormat::jsonl, key, R"(format = "jsonl")");
+  }
   for (const char* key : {"chat_template", "pack", "overlong"}) {
     own.refuse_unless(format == DataFormat::jsonl, key, R"(format = "jsonl")");
   }
@@ -60,7 +68,8 @@ void refuse_strays(const Section& own, const SourceConfig& source) {
 }
 
 SourceConfig read_source(const Section& section, const ModelConfig& model) {
-  SourceConfig source{.samples = section.integer("samples", 1), .weight = section.number("weight", {1e-12, 1e18, "above 0"}).value_or(1)};
+  SourceConfig source{.samples = section.integer("samples", 1),
+                      .weight = section.number("weight", {1e-12, 1e18, "above 0"}).value_or(1)};
   read_format(section, model, source);
   CorpusConfig& corpus = source.corpus;
   corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
@@ -75,7 +84,9 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
 
   const bool has_files = corpus.format != DataFormat::synthetic;
   if (has_files) source.train = section.paths("train");
-  if (has_files && corpus.format != DataFormat::custom && source.train.empty()) section.required("train", section.path("train"));
+  if (has_files && corpus.format != DataFormat::custom && source.train.empty()) {
+    section.required("train", section.path("train"));
+  }
   if (has_files && (section.has_string("validation") || section.has_strings("validation"))) {
     source.validation = section.paths("validation");
   } else {
@@ -87,7 +98,8 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
 std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& file, const ModelConfig& model) {
   const Section shared(settings, "data", file);
   if (shared.has("train") || shared.has_string("validation") || shared.has_strings("validation")) {
-    throw shared.reject(shared.has("train") ? "train" : "validation", "the job has a mix; move it to one of the [[data.mix]] tables");
+    throw shared.reject(shared.has("train") ? "train" : "validation",
+                        "the job has a mix; move it to one of the [[data.mix]] tables");
   }
   std::vector<SourceConfig> sources;
   while (true) {
@@ -99,14 +111,17 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
     }
     refuse_strays({settings, name, file}, sources.emplace_back(read_source({merged, name, file}, model)));
   }
-  if (sources.empty()) throw shared.reject("mix", "it must be a list of tables; write [[data.mix]] above each corpus");
+  if (sources.empty()) {
+    throw shared.reject("mix", "it must be a list of tables; write [[data.mix]] above each corpus");
+  }
   return sources;
 }
 
 }  // namespace
 
 std::vector<std::string> source_keys() {
-  std::vector<std::string> keys{"format", "train", "validation", "dtype", "samples", "weight", "chat_template", "pack", "overlong", "labels"};
+  std::vector<std::string> keys{"format", "train",         "validation", "dtype",    "samples",
+                                "weight", "chat_template", "pack",       "overlong", "labels"};
   for (const auto& [key, field] : field_keys) keys.emplace_back(key);
   for (const CustomData& format : custom_formats()) {
     for (const auto& [key, value] : format.options.values) keys.push_back(key);
@@ -115,14 +130,16 @@ std::vector<std::string> source_keys() {
 }
 
 std::vector<std::string> shared_data_keys() {
-  return {"mix", "shuffle", "tokenizer", "end_token", "mask_token", "mask_rate", "span_length", "augment", "cache"};
+  return {"mix",       "shuffle",     "tokenizer", "end_token", "mask_token",
+          "mask_rate", "span_length", "augment",   "cache"};
 }
 
 std::optional<fs::path> tokenizer_of(const Settings& settings, const fs::path& file) {
   const Section data(settings, "data", file);
   if (data.has("tokenizer")) return data.text("tokenizer") == "bytes" ? std::nullopt : data.path("tokenizer");
   auto folder = Section(settings, "model", file).path("from");
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tokenizer_config.json"}) {
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt",
+                           "tokenizer_config.json"}) {
     if (folder && !is_absent(*folder / name)) return folder;
   }
   return std::nullopt;
@@ -136,12 +153,14 @@ DataConfig read_data(const Settings& settings, const fs::path& file, const Job& 
                   .tokenizer = tokenizer_of(settings, file),
                   .end_token = section.integer("end_token", 0, last_id),
                   .mask_token = section.integer("mask_token", 0, last_id)};
-  data.mask_rate = section.number("mask_rate", {1e-6, 0.9, "above 0 and at most 0.9"}).value_or(data.mask_rate);
+  data.mask_rate =
+      section.number("mask_rate", {1e-6, 0.9, "above 0 and at most 0.9"}).value_or(data.mask_rate);
   data.span_length = section.number("span_length", {1, 1e6, "of at least 1"}).value_or(data.span_length);
   data.augment = section.flag("augment").value_or(data.augment);
   data.cache = section.path("cache").value_or(user_cache("data").value_or(job.output_dir / "cache"));
   section.refuse_unless(task == Task::masked_tokens, "mask_token", "BERT and RoBERTa");
-  section.refuse_unless(task == Task::masked_tokens || task == Task::source_to_target, "mask_rate", "BERT, RoBERTa and T5");
+  section.refuse_unless(task == Task::masked_tokens || task == Task::source_to_target, "mask_rate",
+                        "BERT, RoBERTa and T5");
   section.refuse_unless(task == Task::source_to_target, "span_length", "T5");
   section.refuse_unless(task == Task::images, "augment", "images");
   section.refuse_unless(is_text(task), "tokenizer", "text models");

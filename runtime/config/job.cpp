@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-
 #include "runtime/config/data_table.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/model_table.h"
@@ -141,7 +140,7 @@ std::optional<CheckpointConfig> read_checkpoint(const Section& section,
           : section.number("grace", {0, 1e9, R"(of seconds, or a time such as "30s")"});
   checkpoint.in_background = section.flag("background").value_or(checkpoint.in_background);
   section.refuse_unless(checkpoint.shared_dir.has_value(), "shared_every",
-                "a job with checkpoint.shared_dir");
+                        "a job with checkpoint.shared_dir");
   return checkpoint;
 }
 
@@ -184,10 +183,11 @@ Job parse_job(const std::string& text, const std::filesystem::path& file,
   check_keys(settings);
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
-  Job job{.model = read_model(section("model"), section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt),
+  Job job{.model = read_model(section("model"),
+                              section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt),
           .model_folder = section("model").path("from"),
           .initial_weights = section("model").path("weights"),
-          
+
           .train = read_train(section("train"), use),
           .optimizer = read_optimizer(section("optimizer")),
           .parallel = read_pins(section("parallel")),

@@ -63,12 +63,14 @@ void check_keys(const Settings& settings) {
   }
   for (const auto& [full_key, setting] : settings) {
     std::string key = full_key;
-    for (const auto& [list, item] : {std::pair<std::string, const char*>("switch", "a switch"), {"data.mix", "a corpus"}}) {
+    for (const auto& [list, item] :
+         {std::pair<std::string, const char*>("switch", "a switch"), {"data.mix", "a corpus"}}) {
       if (!key.starts_with(list + ".")) continue;
       const size_t end = std::min(key.find('.', list.size() + 1), key.size());
       const auto index = parse_integer(key.substr(list.size() + 1, end - list.size() - 1));
       if (!index || (*index != 1 && !settings.contains(fmt::format("{}.{}", list, *index - 1)))) {
-        throw bad_input("{}: {} is one of a list; write [[{}]], with two brackets", setting.origin, item, list);
+        throw bad_input("{}: {} is one of a list; write [[{}]], with two brackets", setting.origin, item,
+                        list);
       }
       key.erase(list.size(), end - list.size());
     }

@@ -100,16 +100,26 @@ bool takes(const Family& family, const std::string& name) {
   return key->takers == Takers::all || (key->takers == Takers::transformers) == family.is_transformer();
 }
 
-auto value_of(const Section& section, const std::string& key, const Count& type) { return section.integer(key, type.least, type.most); }
-auto value_of(const Section& section, const std::string& key, const Real& type) { return section.number(key, type.bounds); }
-auto value_of(const Section& section, const std::string& key, const Flag& /*type*/) { return section.flag(key); }
-auto value_of(const Section& section, const std::string& key, const Counts& /*type*/) { return section.whole_numbers<int64_t>(key, 1); }
+auto value_of(const Section& section, const std::string& key, const Count& type) {
+  return section.integer(key, type.least, type.most);
+}
+auto value_of(const Section& section, const std::string& key, const Real& type) {
+  return section.number(key, type.bounds);
+}
+auto value_of(const Section& section, const std::string& key, const Flag& /*type*/) {
+  return section.flag(key);
+}
+auto value_of(const Section& section, const std::string& key, const Counts& /*type*/) {
+  return section.whole_numbers<int64_t>(key, 1);
+}
 auto value_of(const Section& section, const std::string& key, const ActivationName& /*type*/) {
   return section.choice(key, {activation_names.begin(), activation_names.end()});
 }
 
 template <class Value>
-std::string text_of(const Value& value) { return fmt::to_string(value); }
+std::string text_of(const Value& value) {
+  return fmt::to_string(value);
+}
 std::string text_of(const std::optional<bool>& flag) { return fmt::to_string(flag == true); }
 
 Config read_preset(const Section& section, const std::string& name) {
@@ -118,19 +128,24 @@ Config read_preset(const Section& section, const std::string& name) {
     if (plain_name(known) == plain_name(name)) return model;
     names.push_back(known);
   }
-  throw section.reject("preset", fmt::format("there is none of that name; did you mean \"{}\"? The presets are {}",
-                                             nearest_name(name, names), fmt::join(names, ", ")));
+  throw section.reject("preset",
+                       fmt::format("there is none of that name; did you mean \"{}\"? The presets are {}",
+                                   nearest_name(name, names), fmt::join(names, ", ")));
 }
 
 Config read_folder(const Section& section, const std::filesystem::path& folder) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
-    throw section.reject("from", fmt::format("{} is not a folder. Braid downloads nothing: fetch the model with `hf download "
-                                             "NAME --local-dir FOLDER`, and name that folder", folder.string()));
+    throw section.reject(
+        "from", fmt::format("{} is not a folder. Braid downloads nothing: fetch the model with `hf download "
+                            "NAME --local-dir FOLDER`, and name that folder",
+                            folder.string()));
   }
   if (is_absent(folder / "config.json")) {
-    throw section.reject("from", fmt::format("{} has no config.json; name a Hugging Face folder, or for one of Braid's "
-                                             "checkpoints use model.weights", folder.string()));
+    throw section.reject(
+        "from", fmt::format("{} has no config.json; name a Hugging Face folder, or for one of Braid's "
+                            "checkpoints use model.weights",
+                            folder.string()));
   }
   Config model = read_hugging_face_config(folder);
   if (section.has("dropout")) model.attention_dropout = model.embedding_dropout = -1;
@@ -143,10 +158,12 @@ Config read_base(const Section& section) {
   const auto folder = section.path("from");
   if (preset && folder) throw section.reject("preset", "model.from is set too; give only one of them");
   Config model = preset ? read_preset(section, *preset) : folder ? read_folder(section, *folder) : Config();
-  const bool is_neo = section.has_string("family") && plain_name(section.text("family").value_or("")) == "gptneo";
+  const bool is_neo =
+      section.has_string("family") && plain_name(section.text("family").value_or("")) == "gptneo";
   const auto family = is_neo ? "gpt_neo" : section.choice("family", family_names());
   if (folder && family && family != model.family) {
-    throw section.reject("family", fmt::format("the model in {} is {}; remove it", folder->string(), model.family));
+    throw section.reject("family",
+                         fmt::format("the model in {} is {}; remove it", folder->string(), model.family));
   }
   if (family || model.family.empty()) model.family = section.required("family", family);
   return model;
@@ -165,18 +182,22 @@ void check_transformer(const Section& section, const Config& model, int64_t save
   }
   const bool has_table = !takes(family, "rope_theta") && !takes(family, "max_distance");
   if (has_table && saved_positions > 0 && model.sequence > saved_positions) {
-    throw section.reject("sequence", fmt::format("the model has learnt only {0} positions; use {0} or fewer", saved_positions));
+    throw section.reject("sequence", fmt::format("the model has learnt only {0} positions; use {0} or fewer",
+                                                 saved_positions));
   }
 }
 
 void check_images(const Section& section, Config& model) {
   if (section.has("depth") && section.has("stages")) {
-    throw section.reject("stages", "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
+    throw section.reject("stages",
+                         "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
   }
   if (section.has("depth")) model.stages.clear();
   if (section.has("stages")) model.depth = 0;
-  if (section.has("stages") && (model.stages.empty() || model.stages.size() > 6 || std::ranges::max(model.stages) > 1024)) {
-    throw section.reject("stages", "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
+  if (section.has("stages") &&
+      (model.stages.empty() || model.stages.size() > 6 || std::ranges::max(model.stages) > 1024)) {
+    throw section.reject("stages",
+                         "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
   }
   if (model.stages.empty() && model.depth == 0) section.required("depth", std::optional<int>());
   if (model.stages.empty() && model.depth % 6 != 4) {
@@ -200,7 +221,9 @@ std::vector<std::string> model_keys() {
   std::vector<std::string> names{"preset", "from", "family", "weights"};
   for (const Key& key : keys()) names.push_back(key.name);
   for (const std::string& name : family_names()) {
-    for (const auto& [key, value] : family_named(name).options.value_or(Options()).values) names.push_back(key);
+    for (const auto& [key, value] : family_named(name).options.value_or(Options()).values) {
+      names.push_back(key);
+    }
   }
   return names;
 }
@@ -212,8 +235,9 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
     if (!section.has(key)) continue;
     std::vector<std::string> takers = family_names();
     std::erase_if(takers, [&](const std::string& name) { return !takes(family_named(name), key); });
-    section.refuse_unless(takers.empty() || takes(family, key), key,
-                          fmt::format("the {} famil{}", fmt::join(takers, ", "), takers.size() > 1 ? "ies" : "y"));
+    section.refuse_unless(
+        takers.empty() || takes(family, key), key,
+        fmt::format("the {} famil{}", fmt::join(takers, ", "), takers.size() > 1 ? "ies" : "y"));
   }
   if (family.options) {
     model.options = read_options(section, *family.options);
@@ -222,12 +246,15 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
   }
 
   const int64_t saved_positions = section.has("from") ? model.positions : 0;
-  if (tokenizer && model.vocab == 0 && !section.has("vocab")) model.vocab = open_tokenizer(*tokenizer)->size();
+  if (tokenizer && model.vocab == 0 && !section.has("vocab")) {
+    model.vocab = open_tokenizer(*tokenizer)->size();
+  }
   for (const Key& key : keys()) {
     std::visit(
         [&](const auto& type) {
           const auto value = value_of(section, key.name, type);
-          const bool is_lacking = key.is_required && takes(family, key.name) && model.*type.field == Config().*type.field;
+          const bool is_lacking =
+              key.is_required && takes(family, key.name) && model.*type.field == Config().*type.field;
           if (value || is_lacking) model.*type.field = section.required(key.name, value);
         },
         key.type);
@@ -247,8 +274,9 @@ std::map<std::string, std::string> model_settings(const Config& model) {
         [&](const auto& type) {
           Config without = whole;
           without.*type.field = Config().*type.field;
-          const bool is_telling = key.name == "dropout" || (key.name == "head_size" && whole.hidden % whole.heads != 0);
-if (key.is_required || is_telling || completed(without).*type.field != whole.*type.field) {
+          const bool is_telling =
+              key.name == "dropout" || (key.name == "head_size" && whole.hidden % whole.heads != 0);
+          if (key.is_required || is_telling || completed(without).*type.field != whole.*type.field) {
             all["model." + key.name] = text_of(whole.*type.field);
           }
         },
@@ -257,9 +285,10 @@ if (key.is_required || is_telling || completed(without).*type.field != whole.*ty
   return all;
 }
 
-Config model_from_settings(const std::map<std::string, std::string>& saved, const std::filesystem::path& path) {
+Config model_from_settings(const std::map<std::string, std::string>& saved,
+                           const std::filesystem::path& path) {
   const auto name = saved.find("model.family");
-  const Family& family = family_named(name != saved.end() ? name->second : "");
+  const Family& family = family_named(name != saved.end() ? name->second : std::string_view());
   Settings settings;
   for (const auto& [key, text] : saved) {
     if (key == "model.family" || (key.starts_with("model.") && takes(family, key.substr(6)))) {

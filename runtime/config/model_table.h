@@ -14,6 +14,7 @@ ModelConfig read_model(const Section& section, const std::optional<std::filesyst
 /// The keys, as "model.layers", that make this model again. Those that only repeat a default are left out.
 std::map<std::string, std::string> model_settings(const ModelConfig& model);
 /// The model of a checkpoint's settings. `path` is for messages.
-ModelConfig model_from_settings(const std::map<std::string, std::string>& saved, const std::filesystem::path& path);
+ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
+                                const std::filesystem::path& path);
 
 }  // namespace braid

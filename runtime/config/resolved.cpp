@@ -36,7 +36,8 @@ struct Table {
 void add(const Table& table, const SourceConfig& source) {
   const CorpusConfig& corpus = source.corpus;
   const bool is_custom = corpus.format == DataFormat::custom;
-  table.put("format", is_custom ? source.custom_format : data_format_names.at(static_cast<size_t>(corpus.format)));
+  table.put("format",
+            is_custom ? source.custom_format : data_format_names.at(static_cast<size_t>(corpus.format)));
   table.put("train", source.train);
   table.put("validation", source.validation_fraction);
   table.put("validation", source.validation);
@@ -45,15 +46,9 @@ void add(const Table& table, const SourceConfig& source) {
   table.all.merge(option_settings(source.options, table.name + "."));
 }
 
-// Most other keys show in the data's fingerprint.
 void add(const Table& table, const DataConfig& data) {
   table.put("shuffle", data.shuffle);
   table.put("tokenizer", data.tokenizer);
-  table.put("end_token", data.end_token);
-  table.put("mask_token", data.mask_token);
-  if (data.mask_rate != DataConfig().mask_rate) table.put("mask_rate", data.mask_rate);
-  if (data.span_length != DataConfig().span_length) table.put("span_length", data.span_length);
-  if (!data.augment) table.put("augment", false);
   for (const SourceConfig& source : data.sources) {
     if (source.corpus.chat_template) table.put("chat_template", source.corpus.chat_template);
   }
@@ -125,6 +120,7 @@ std::map<std::string, std::string> resolved_settings(const Job& job, Precision p
   for (const auto& [key, text] : job.settings) {
     const bool is_in_switch = key.starts_with("switch.") && key.rfind('.') != key.find('.');
     if (key.starts_with("parallel.") || is_in_switch) all[key] = text;
+    if (key.starts_with("data.") && text != "a table" && text != "a path") all.try_emplace(key, text);
   }
   return all;
 }

@@ -130,7 +130,9 @@ std::vector<std::filesystem::path> Section::paths(const std::string& key) const 
     return one ? std::vector{*one} : std::vector<std::filesystem::path>();
   }
   std::vector<std::filesystem::path> all;
-  for (const std::string& each : std::get<std::vector<std::string>>(find(key)->value)) all.push_back(resolve(key, each));
+  for (const std::string& each : std::get<std::vector<std::string>>(find(key)->value)) {
+    all.push_back(resolve(key, each));
+  }
   return all;
 }
 

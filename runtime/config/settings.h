@@ -1,7 +1,7 @@
 #pragma once
 
-#include <filesystem>
 #include <algorithm>
+#include <filesystem>
 #include <limits>
 #include <map>
 #include <optional>
@@ -17,7 +17,8 @@ namespace braid {
 struct Setting {
   struct Table {};
   struct Other {};
-  using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>, std::vector<std::string>, Table, Other>;
+  using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>,
+                             std::vector<std::string>, Table, Other>;
 
   Value value;
   std::string text;    ///< The value, for messages.
@@ -77,7 +78,8 @@ class Section {
 
   template <class Number>
   std::optional<std::vector<Number>> whole_numbers(const std::string& key, int least) const {
-    const auto given = numbers(key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
+    const auto given =
+        numbers(key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
     if (!given) return std::nullopt;
     std::vector<Number> whole(given->begin(), given->end());
     if (!std::ranges::equal(whole, *given)) throw reject(key, "it must be whole numbers");

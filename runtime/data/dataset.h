@@ -15,8 +15,8 @@ class Dataset {
   virtual int64_t size() const = 0;
   /// One sample's fields, on the host, in the shapes that the model declares.
   virtual Values load(int64_t index, RandomKey key) const = 0;
-  /// How many losses the model sums over that sample. A step's loss is divided by its total of these, so every
-  /// rank asks for all of a batch.
+  /// How many losses the model sums over that sample. A step's loss is divided by its total of these, so
+  /// every rank asks for all of a batch.
   virtual int64_t target_count(int64_t /*index*/, RandomKey /*key*/) const { return 1; }
   /// Tells this data from other data. It covers all of a small set, and parts from end to end of a large one.
   virtual std::string fingerprint() const;

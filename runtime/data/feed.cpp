@@ -12,11 +12,14 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
   Values sample = draw.data->load(draw.index, draw.key);
   for (const auto& [name, field] : spec.fields) {
     const at::Tensor& given = sample[name];
-    if (!given.defined()) throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
+    if (!given.defined()) {
+      throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
+    }
     if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) continue;
     const auto kind = [](bool is_real) { return is_real ? "real numbers" : "integers"; };
-    throw bad_input("the model reads the field \"{}\" as {} of shape {}, but sample {} has {} of shape {}", name,
-                    kind(field.is_real), field.shape, draw.index, kind(given.is_floating_point()), given.sizes().vec());
+    throw bad_input("the model reads the field \"{}\" as {} of shape {}, but sample {} has {} of shape {}",
+                    name, kind(field.is_real), field.shape, draw.index, kind(given.is_floating_point()),
+                    given.sizes().vec());
   }
   return sample;
 }
@@ -28,7 +31,8 @@ Batch Feed::load(const std::vector<Draw>& draws) const {
   for (const Draw& draw : draws) batch.targets += draw.data->target_count(draw.index, draw.key);
   if (plan.uses(rank_)) batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
   for (const auto& [name, field] : spec.fields) {
-    batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape), field.is_real ? scalar_type(spec.precision) : at::kLong);
+    batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape),
+                                   field.is_real ? scalar_type(spec.precision) : at::kLong);
   }
   for (int64_t row = 0; row < batch.loaded.size(); ++row) {
     const Values sample = load_sample(draws[batch.loaded.begin + row], spec);

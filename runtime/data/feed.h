@@ -15,7 +15,8 @@ struct Batch {
   Values fields;
 };
 
-/// A sample's fields as the model takes them. It is bad input if one is missing, or has another shape or kind.
+/// A sample's fields as the model takes them. It is bad input if one is missing, or has another shape or
+/// kind.
 Values load_sample(const Draw& draw, const ModelSpec& spec);
 
 /// Loads a replica's batches. While one is being used, it reads the next on another thread.

@@ -11,7 +11,8 @@ namespace {
 
 class ImageSamples final : public Dataset {
  public:
-  ImageSamples(std::shared_ptr<const Images> images, bool augments) : images_(std::move(images)), augments_(augments) {}
+  ImageSamples(std::shared_ptr<const Images> images, bool augments)
+      : images_(std::move(images)), augments_(augments) {}
 
   int64_t size() const override { return images_->size(); }
 
@@ -33,7 +34,9 @@ class ImageSamples final : public Dataset {
       for (int64_t row = down; row < down + side; ++row) {
         for (int64_t place = 0; place < side; ++place) {
           const int64_t column = across + (mirrors ? side - 1 - place : place);
-          const uint8_t value = inside.contains(row) && inside.contains(column) ? pixels[(colour * side + row) * side + column] : 0;
+          const uint8_t value = inside.contains(row) && inside.contains(column)
+                                    ? pixels[(colour * side + row) * side + column]
+                                    : 0;
           *next++ = (static_cast<float>(value) - means[colour]) / deviations[colour];
         }
       }
@@ -65,7 +68,9 @@ class SyntheticImages final : public Dataset {
     return {{"images", image}, {"labels", at::full({}, own.below(classes_), at::kLong)}};
   }
 
-  std::string fingerprint() const override { return checksum_of(fmt::format("{} {} {}", side_, classes_, key_.bits())); }
+  std::string fingerprint() const override {
+    return checksum_of(fmt::format("{} {} {}", side_, classes_, key_.bits()));
+  }
 
  private:
   int64_t samples_;

@@ -5,14 +5,18 @@
 namespace braid {
 namespace {
 
-// Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 more evenly than any other
-// sequence. Each source's share of any run of samples is then within a few samples of its weight.
+// Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 more evenly than any
+// other sequence. Each source's share of any run of samples is then within a few samples of its weight.
 size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
   double total = 0;
   for (const Mix::Source& source : sources) total += source.weight;
-  double point = total * std::ldexp(static_cast<double>(static_cast<uint64_t>(position) * 0x9E3779B97F4A7C15U >> 11U), -53);
+  double point =
+      total *
+      std::ldexp(static_cast<double>(static_cast<uint64_t>(position) * 0x9E3779B97F4A7C15U >> 11U), -53);
   size_t source = 0;
-  for (; source + 1 < sources.size() && point >= sources[source].weight; ++source) point -= sources[source].weight;
+  for (; source + 1 < sources.size() && point >= sources[source].weight; ++source) {
+    point -= sources[source].weight;
+  }
   return source;
 }
 
@@ -32,21 +36,26 @@ std::vector<Draw> Mix::draw(std::vector<int64_t>& cursors, int64_t count, bool s
   draws.reserve(count);
   for (int64_t position = start; position < start + count; ++position) {
     const size_t source = source_at(position, sources);
-    const RandomKey order = source == 0 ? first_order : first_order.with("source").with(static_cast<int64_t>(source));
+    const RandomKey order =
+        source == 0 ? first_order : first_order.with("source").with(static_cast<int64_t>(source));
     const Dataset& data = *sources[source].data;
     const auto [epoch, place] = std::div(cursors.at(source)++, data.size());
-    draws.push_back({&data, shuffle ? order.with(epoch).permute(place, data.size()) : place, keys.with(position)});
+    draws.push_back(
+        {&data, shuffle ? order.with(epoch).permute(place, data.size()) : place, keys.with(position)});
   }
   return draws;
 }
 
-std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places, uint64_t seed) {
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+                                uint64_t seed) {
   const RandomKey keys = RandomKey(seed).with("validation");
   std::vector<Draw> draws;
   int64_t first = 0;
   for (const auto& data : sets) {
     const Range common = intersect(places, {first, first + data->size()});
-    for (int64_t place = common.begin; place < common.end; ++place) draws.push_back({data.get(), place - first, keys.with(place)});
+    for (int64_t place = common.begin; place < common.end; ++place) {
+      draws.push_back({data.get(), place - first, keys.with(place)});
+    }
     first += data->size();
   }
   return draws;

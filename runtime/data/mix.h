@@ -13,7 +13,9 @@ struct Draw {
   int64_t index = 0;
   RandomKey key;
 
-  bool operator==(const Draw& other) const { return data == other.data && index == other.index && key.bits() == other.key.bits(); }
+  bool operator==(const Draw& other) const {
+    return data == other.data && index == other.index && key.bits() == other.key.bits();
+  }
 };
 
 /// Corpora that are trained on together. Each is an endless sequence of epochs, with a cursor of its own.
@@ -32,6 +34,7 @@ struct Mix {
 };
 
 /// Those at `places` of the sets laid end to end. Each sample has the same key whenever it is drawn.
-std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places, uint64_t seed);
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+                                uint64_t seed);
 
 }  // namespace braid

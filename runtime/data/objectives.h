@@ -14,8 +14,8 @@ struct TextSample {
 /// Each token predicts the next, if that belongs to an answer.
 TextSample shift(const MarkedTokens& text);
 
-/// Chooses the rules' share of the marked tokens that are not special, and at least one. As for BERT, eight in
-/// ten of those become the mask token, one a random token, and one stays.
+/// Chooses the rules' share of the marked tokens that are not special, and at least one. As for BERT, eight
+/// in ten of those become the mask token, one a random token, and one stays.
 TextSample mask(const MarkedTokens& text, const TextRules& rules, RandomKey key);
 
 /// What is not marked is the source, and the rest is the target.
@@ -32,7 +32,8 @@ struct Spans {
 Spans plan_spans(const TextRules& rules);
 
 /// The source has a sentinel in place of each span, and the target has each sentinel followed by its span.
-TextSample corrupt(const std::vector<Token>& window, const Spans& spans, const TextRules& rules, RandomKey key);
+TextSample corrupt(const std::vector<Token>& window, const Spans& spans, const TextRules& rules,
+                   RandomKey key);
 
 /// The model's fields.
 Values padded(const TextSample& sample, const TextRules& rules);

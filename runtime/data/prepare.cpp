@@ -26,7 +26,8 @@ void show(const Draw& draw, const ModelSpec& spec) {
   std::vector<std::string> members;
   for (const auto& [name, field] : spec.fields) {
     const at::Tensor values = sample.at(name).to(field.is_real ? at::kDouble : at::kLong).contiguous();
-    members.push_back(fmt::format("{:?}: {}", name, field.is_real ? as_json<double>(values) : as_json<int64_t>(values)));
+    members.push_back(
+        fmt::format("{:?}: {}", name, field.is_real ? as_json<double>(values) : as_json<int64_t>(values)));
   }
   print(fmt::format("{{{}}}\n", fmt::join(members, ", ")));
 }
@@ -47,10 +48,13 @@ void prepare(const Job& job, std::optional<int64_t> shown) {
     const Paths& paths = job.data.sources[index].train;
     const Dataset& samples = *data.train.sources[index].data;
     load_sample({&samples}, model->spec());
-    print(fmt::format("Training: {}{}\n", counted(samples.size(), "sample"),
-                      paths.empty() ? "" : " from " + paths.front().string() + (paths.size() > 1 ? " and the rest" : "")));
+    print(fmt::format(
+        "Training: {}{}\n", counted(samples.size(), "sample"),
+        paths.empty() ? "" : " from " + paths.front().string() + (paths.size() > 1 ? " and the rest" : "")));
   }
-  for (const auto& part : data.validation) print(fmt::format("Validation: {}\n", counted(part->size(), "sample")));
+  for (const auto& part : data.validation) {
+    print(fmt::format("Validation: {}\n", counted(part->size(), "sample")));
+  }
   for (const std::string& note : data.notes) print(fmt::format("Note: {}.\n", note));
 }
 

@@ -23,9 +23,15 @@ class Subset final : public Dataset {
   Subset(std::unique_ptr<Dataset> whole, Range samples) : whole_(std::move(whole)), samples_(samples) {}
 
   int64_t size() const override { return samples_.size(); }
-  Values load(int64_t index, RandomKey key) const override { return whole_->load(samples_.begin + index, key); }
-  int64_t target_count(int64_t index, RandomKey key) const override { return whole_->target_count(samples_.begin + index, key); }
-  std::string fingerprint() const override { return checksum_of(fmt::format("{} {}", whole_->fingerprint(), samples_.begin)); }
+  Values load(int64_t index, RandomKey key) const override {
+    return whole_->load(samples_.begin + index, key);
+  }
+  int64_t target_count(int64_t index, RandomKey key) const override {
+    return whole_->target_count(samples_.begin + index, key);
+  }
+  std::string fingerprint() const override {
+    return checksum_of(fmt::format("{} {}", whole_->fingerprint(), samples_.begin));
+  }
 
  private:
   std::unique_ptr<Dataset> whole_;
@@ -45,11 +51,16 @@ struct Part {
   }
 
   std::string subject() const {
-    std::string names = paths.empty() ? "the data" : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
-    return held_out == 0 ? names : fmt::format("the {} part of {}", is_for_training ? "training" : "validation", names);
+    std::string names =
+        paths.empty() ? "the data" : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
+    return held_out == 0
+               ? names
+               : fmt::format("the {} part of {}", is_for_training ? "training" : "validation", names);
   }
 
-  const char* remedy() const { return held_out > 0 && !is_for_training ? "raise data.validation" : "give more data"; }
+  const char* remedy() const {
+    return held_out > 0 && !is_for_training ? "raise data.validation" : "give more data";
+  }
 };
 
 bool needs_tokenizer(const SourceConfig& source, Task task) {
@@ -61,7 +72,8 @@ bool needs_tokenizer(const SourceConfig& source, Task task) {
 class Opener {
  public:
   Opener(const Job& job, Share share) : job_(job), share_(share), task_(family_named(job.model.family).task) {
-    const bool is_needed = std::ranges::any_of(job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
+    const bool is_needed = std::ranges::any_of(
+        job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
     if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
     if (tokenizer_) data_.tokenizer_fingerprint = tokenizer_->fingerprint();
     if (is_needed && job.model_folder && !tokenizer_ && !job.settings.contains("data.tokenizer")) {
@@ -71,16 +83,20 @@ class Opener {
 
   JobData open_all() && {
     const std::vector<SourceConfig>& sources = job_.data.sources;
-    const auto validates = [](const SourceConfig& source) { return !source.validation.empty() || source.validation_fraction > 0; };
+    const auto validates = [](const SourceConfig& source) {
+      return !source.validation.empty() || source.validation_fraction > 0;
+    };
     Share turn{0, static_cast<int>(std::ranges::count_if(sources, validates))};
     for (const SourceConfig& source : sources) {
       opened_.clear();
-      data_.train.sources.push_back({open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
+      data_.train.sources.push_back(
+          {open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
       if (!validates(source)) continue;
       std::optional<int64_t> most = job_.train.eval_samples;
       if (most) most = std::max<int64_t>(1, split(*most, turn).size());
       ++turn.index;
-      data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation, false, source.validation_fraction, most}));
+      data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation,
+                                               false, source.validation_fraction, most}));
     }
     return std::move(data_);
   }
@@ -95,11 +111,13 @@ class Opener {
     const Corpus& corpus = corpus_of(source, part.paths);
     if (corpus.examples) return take(example_samples(corpus.examples, rules(source)), part);
     if (corpus.tokens) {
-      return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most, part.subject(), part.remedy());
+      return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most,
+                            part.subject(), part.remedy());
     }
     if (corpus.images->classes() > job_.model.classes || completed(job_.model).image_size != Images::side) {
-      throw bad_input("{} has {} classes of {} pixels a side; set model.classes and model.image_size to those", part.subject(),
-                      corpus.images->classes(), Images::side);
+      throw bad_input(
+          "{} has {} classes of {} pixels a side; set model.classes and model.image_size to those",
+          part.subject(), corpus.images->classes(), Images::side);
     }
     return take(image_samples(corpus.images, part.is_for_training && job_.data.augment), part);
   }
@@ -113,10 +131,15 @@ class Opener {
 
   std::unique_ptr<Dataset> synthetic(const SourceConfig& source, const Part& part) const {
     int64_t samples = source.samples.value_or(default_synthetic_samples);
-    if (!part.is_for_training) samples = static_cast<int64_t>(std::ceil(static_cast<double>(samples) * part.held_out));
+    if (!part.is_for_training) {
+      samples = static_cast<int64_t>(std::ceil(static_cast<double>(samples) * part.held_out));
+    }
     samples = std::min(samples, part.most.value_or(INT64_MAX));
-    RandomKey key = RandomKey(job_.train.seed).with(part.is_for_training ? "synthetic" : "synthetic validation");
-    if (const int64_t number = &source - job_.data.sources.data(); number > 0) key = key.with("source").with(number);
+    RandomKey key =
+        RandomKey(job_.train.seed).with(part.is_for_training ? "synthetic" : "synthetic validation");
+    if (const int64_t number = &source - job_.data.sources.data(); number > 0) {
+      key = key.with("source").with(number);
+    }
     if (is_text(task_)) return synthetic_text(samples, rules(source), key);
     return synthetic_images(samples, completed(job_.model).image_size, job_.model.classes, key);
   }
@@ -124,10 +147,10 @@ class Opener {
   const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
     const auto [entry, is_new] = opened_.try_emplace(&paths);
     if (!is_new) return entry->second;
-    const Corpus& corpus = entry->second =
-        open_corpus(paths, source.corpus,
-                    {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence, tokenizer_,
-                     job_.data.end_token, job_.data.cache, share_.index == 0});
+    const Corpus& corpus = entry->second = open_corpus(
+        paths, source.corpus,
+        {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence,
+         tokenizer_, job_.data.end_token, job_.data.cache, share_.index == 0});
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
     if (!corpus.may_have_strays) return corpus;
     std::vector<int64_t> tokens(1 << 16);
@@ -140,7 +163,9 @@ class Opener {
   }
 
   Objective objective() const {
-    return task_ == Task::masked_tokens ? Objective::masked_tokens : task_ == Task::source_to_target ? Objective::source_to_target : Objective::next_token;
+    return task_ == Task::masked_tokens      ? Objective::masked_tokens
+           : task_ == Task::source_to_target ? Objective::source_to_target
+                                             : Objective::next_token;
   }
 
   TextRules rules(const SourceConfig& source) const {
@@ -151,7 +176,8 @@ class Opener {
     SpecialTokens& specials = rules.specials;
     const DataFormat format = source.corpus.format;
     const bool is_bytes = !tokenizer_ && (format == DataFormat::text || format == DataFormat::jsonl);
-    if (const auto tokenizer = is_bytes ? byte_tokenizer() : tokenizer_; tokenizer && format != DataFormat::synthetic) {
+    if (const auto tokenizer = is_bytes ? byte_tokenizer() : tokenizer_;
+        tokenizer && format != DataFormat::synthetic) {
       specials = tokenizer->specials();
       rules.ordinary_tokens = tokenizer->size();
     }
@@ -161,7 +187,8 @@ class Opener {
     if (model.pad_token >= 0) specials.pad = model.pad_token;
     if (specials.pad >= model.vocab) specials.pad = 0;
     if (task_ != Task::next_token && rules.ordinary_tokens > model.vocab) {
-      throw bad_input("model.vocab is {}, but the tokenizer has {} tokens; raise it", model.vocab, rules.ordinary_tokens);
+      throw bad_input("model.vocab is {}, but the tokenizer has {} tokens; raise it", model.vocab,
+                      rules.ordinary_tokens);
     }
     return rules;
   }

@@ -16,9 +16,9 @@ struct JobData {
   std::string describe_validation() const;
 };
 
-/// Tokenizes whatever is not in the cache yet. Each rank also reads its `share` of the first gibi-token of token
-/// files, so that a stray id is found before training starts; one beyond that is found when its sample is
-/// loaded. The first share shows its progress.
+/// Tokenizes whatever is not in the cache yet. Each rank also reads its `share` of the first gibi-token of
+/// token files, so that a stray id is found before training starts; one beyond that is found when its sample
+/// is loaded. The first share shows its progress.
 JobData open_data(const Job& job, Share share);
 
 /// "1,024 samples with fingerprint 0123456789ab"

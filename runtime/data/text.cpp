@@ -30,7 +30,9 @@ class TextSamples : public Dataset {
  public:
   explicit TextSamples(TextRules rules) : rules_(std::move(rules)) {
     if (rules_.objective != Objective::masked_tokens || rules_.specials.mask) return;
-    throw bad_input("the model guesses masked tokens, but the data has no mask token; set data.mask_token, or a data.tokenizer that has one");
+    throw bad_input(
+        "the model guesses masked tokens, but the data has no mask token; set data.mask_token, or a "
+        "data.tokenizer that has one");
   }
 
   Values load(int64_t index, RandomKey key) const final { return padded(make(index, key), rules_); }
@@ -60,14 +62,16 @@ Window window_of(const TextRules& rules) {
   if (rules.objective == Objective::source_to_target) return {plan_spans(rules).window};
   const int64_t frame = std::ssize(rules.specials.prefix) + std::ssize(rules.specials.suffix);
   if (rules.sequence <= frame) {
-    throw bad_input("model.sequence is {}, but the tokenizer adds {} to each sample; raise it", rules.sequence, counted(frame, "token"));
+    throw bad_input("model.sequence is {}, but the tokenizer adds {} to each sample; raise it",
+                    rules.sequence, counted(frame, "token"));
   }
   return {rules.sequence - frame};
 }
 
 class Windows final : public TextSamples {
  public:
-  Windows(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules, std::optional<int64_t> most)
+  Windows(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules,
+          std::optional<int64_t> most)
       : TextSamples(rules),
         source_(std::move(source)),
         first_(tokens.begin),
@@ -137,11 +141,13 @@ class PaddedExamples final : public TextSamples {
 
 }  // namespace
 
-std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules,
-                                        std::optional<int64_t> most, const std::string& subject, const std::string& remedy) {
+std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
+                                        const TextRules& rules, std::optional<int64_t> most,
+                                        const std::string& subject, const std::string& remedy) {
   if (const Window window = window_of(rules); tokens.size() < window.length()) {
-    throw bad_input("{} is too short: it has {}, but one sample needs {}{}; {}, or lower model.sequence", subject,
-                    counted(tokens.size(), "token"), window.overlap > 0 ? "model.sequence + 1 = " : "", window.length(), remedy);
+    throw bad_input("{} is too short: it has {}, but one sample needs {}{}; {}, or lower model.sequence",
+                    subject, counted(tokens.size(), "token"),
+                    window.overlap > 0 ? "model.sequence + 1 = " : "", window.length(), remedy);
   }
   return std::make_unique<Windows>(std::move(source), tokens, rules, most);
 }
@@ -153,7 +159,8 @@ std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> example
 std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key) {
   const Window window = window_of(rules);
   const int64_t tokens = samples * window.stride + window.overlap;
-  return std::make_unique<Windows>(std::make_shared<SyntheticTokens>(tokens, rules.vocab, key), Range{0, tokens}, rules, samples);
+  return std::make_unique<Windows>(std::make_shared<SyntheticTokens>(tokens, rules.vocab, key),
+                                   Range{0, tokens}, rules, samples);
 }
 
 }  // namespace braid

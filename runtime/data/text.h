@@ -20,8 +20,9 @@ struct TextRules {
 
 /// Cuts the range `tokens` of a source into samples, end to end. It is bad input, which names `subject` and
 /// offers `remedy`, if there is not one.
-std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules,
-                                        std::optional<int64_t> most, const std::string& subject, const std::string& remedy);
+std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
+                                        const TextRules& rules, std::optional<int64_t> most,
+                                        const std::string& subject, const std::string& remedy);
 
 /// Pads each example.
 std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules);

@@ -102,10 +102,11 @@ std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& pro
   for (const auto& [name, count] : counts) {
     devices.push_back(fmt::format("{} x {}", format_count(count), name));
   }
-  return fmt::format("{} ({}) in {}, batch {}{}, on {} in {}", job.model.family,
-                     counted(spec.parameter_count(), "parameter"), name_of(spec.precision),
-                     format_count(job.train.batch), job.model.sequence > 0 ? fmt::format(" x {} tokens", format_count(job.model.sequence)) : "",
-                     fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
+  return fmt::format(
+      "{} ({}) in {}, batch {}{}, on {} in {}", job.model.family,
+      counted(spec.parameter_count(), "parameter"), name_of(spec.precision), format_count(job.train.batch),
+      job.model.sequence > 0 ? fmt::format(" x {} tokens", format_count(job.model.sequence)) : "",
+      fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
 }
 
 void require_goal_met(const Goal& goal, const Candidate& nearest) {
@@ -148,7 +149,7 @@ void advise(const Job& job, const AdviceOptions& options) {
                 .goal = goal,
                 .has_steps = job.train.steps.has_value(),
                 .tokens = job.train.batch * job.model.sequence,
-.samples = job.train.batch,
+                .samples = job.train.batch,
                 .devices = scene.profile.rank_count()};
   const Candidate best = advice.plans.front();
   require_goal_met(goal, best);

@@ -28,13 +28,12 @@ std::string ranking(const Advice& advice) {
                          advice.has_steps ? "cost" : "cost/step", "plan");
   int place = 0;
   for (const Candidate& each : advice.plans) {
-    text +=
-        row(++place, format_seconds(each.seconds()),
-            format_count(std::llround(rate_of(advice, each))), format_bytes(each.memory.total()),
-            each.plan.ranks(), format_clock(advice.goal.seconds_of(each.seconds())),
-            fmt::format("{:.{}f}", advice.goal.cost_of(each.seconds(), each.price_per_hour),
-                        advice.has_steps ? 2 : 4),
-            to_string(each.plan));
+    text += row(++place, format_seconds(each.seconds()), format_count(std::llround(rate_of(advice, each))),
+                format_bytes(each.memory.total()), each.plan.ranks(),
+                format_clock(advice.goal.seconds_of(each.seconds())),
+                fmt::format("{:.{}f}", advice.goal.cost_of(each.seconds(), each.price_per_hour),
+                            advice.has_steps ? 2 : 4),
+                to_string(each.plan));
   }
   return text;
 }

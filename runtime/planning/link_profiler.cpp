@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "kernels/device.h"
 #include "parallel/comm/agreement.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"

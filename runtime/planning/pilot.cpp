@@ -46,8 +46,8 @@ Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
   }));
   const Planner planner = navigator_.planner(pins);
   const DeviceProfile& device = planner.profile().device_of(world_.rank());
-  Decision decision{planner.price(plan_from(told["plan"], planner.workload().spec())), told["reason"], std::move(choice.shortlist), pins,
-                    device.memory_bytes - device.process_bytes};
+  Decision decision{planner.price(plan_from(told["plan"], planner.workload().spec())), told["reason"],
+                    std::move(choice.shortlist), pins, device.memory_bytes - device.process_bytes};
   // Processors of different makes may round differently, and the watch must see the same on all.
   decision.choice.time.parts = told["seconds"];
   if (current) {

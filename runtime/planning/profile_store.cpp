@@ -29,7 +29,8 @@ std::string profile_subject(const ModelConfig& model, Precision precision) {
         name == "tie_embeddings" || name == "positions" || value.starts_with("\"/")) {
       continue;
     }
-    parts.push_back(name.ends_with("dropout") ? (value == "0" ? "no " : "some ") + name : fmt::format("{} {}", name, value));
+    parts.push_back(name.ends_with("dropout") ? (value == "0" ? "no " : "some ") + name
+                                              : fmt::format("{} {}", name, value));
   }
   return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
 }

@@ -8,8 +8,10 @@
 #include <limits>
 #include <set>
 
+#include "kernels/device.h"
 #include "parallel/autograd.h"
 #include "parallel/comm/agreement.h"
+#include "parallel/parameters.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 
@@ -86,7 +88,8 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
   std::map<int, std::set<int64_t>> shapes;
   for (const Choices::Degrees& degrees : planner.degrees()) {
     const int64_t group = planner.workload().spec().sample_group;
-    const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(), planner.pins().micro_batch.value_or(batch));
+    const int64_t most =
+        std::min(split(batch, {0, degrees.data}, group).size(), planner.pins().micro_batch.value_or(batch));
     std::set<int64_t>& sizes = shapes[degrees.tensor];
     for (int64_t size = planner.pins().micro_batch ? most : group; size < most; size *= 2) sizes.insert(size);
     if (sizes.empty() || most > *sizes.rbegin()) sizes.insert(most);

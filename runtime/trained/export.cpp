@@ -20,10 +20,12 @@ namespace fs = std::filesystem;
 // A folder that is filled under another name, and deleted unless it is finished.
 class Draft {
  public:
-  explicit Draft(const fs::path& folder) : target_(fs::absolute(folder / "").lexically_normal().parent_path()) {
+  explicit Draft(const fs::path& folder)
+      : target_(fs::absolute(folder / "").lexically_normal().parent_path()) {
     std::error_code ignored;
     if (!is_absent(target_) && (!fs::is_directory(target_, ignored) || !names_in(target_).empty())) {
-      throw bad_input("{} is there already, and an export replaces nothing; name a new folder", folder.string());
+      throw bad_input("{} is there already, and an export replaces nothing; name a new folder",
+                      folder.string());
     }
     make_folder(target_.parent_path());
     path_ = fmt::format("{}.partial-{}", target_.string(), ::getpid());
@@ -75,16 +77,23 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
     details.end_token = tokenizer->specials().end;
   }
   if (const auto end = saved.setting("data.end_token")) details.end_token = std::stoll(*end);
-  if (const auto chat = saved.setting("data.chat_template")) write_text(folder / "chat_template.jinja", ChatTemplate::source_of(*chat));
-  if (has_hugging_face_form(saved.config())) write_text(folder / "config.json", hugging_face_config(saved.config(), details));
-  if (const auto origin = saved.setting("model.from"); origin && !is_absent(*origin + "/generation_config.json")) {
+  if (const auto chat = saved.setting("data.chat_template")) {
+    write_text(folder / "chat_template.jinja", jinja_source(*chat));
+  }
+  if (has_hugging_face_form(saved.config())) {
+    write_text(folder / "config.json", hugging_face_config(saved.config(), details));
+  }
+  if (const auto origin = saved.setting("model.from");
+      origin && !is_absent(*origin + "/generation_config.json")) {
     write_text(folder / "generation_config.json", read_text(*origin + "/generation_config.json"));
   }
 }
 
-void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at::Tensor>& parts, Precision precision) {
+void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at::Tensor>& parts,
+                  Precision precision) {
   const at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
-  const at::Tensor values = (tensor.is_transposed ? stacked.t() : stacked).to(scalar_type(precision)).contiguous();
+  const at::Tensor values =
+      (tensor.is_transposed ? stacked.t() : stacked).to(scalar_type(precision)).contiguous();
   if (precision == Precision::fp16 && !values.isfinite().all().item<bool>()) {
     throw bad_input("{} has values that are too large for fp16; export in bf16 or fp32", tensor.name);
   }
@@ -92,13 +101,15 @@ void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at:
 }
 
 // `path` matters only on rank 0.
-void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tensors, Precision precision, const fs::path& path,
-                 Communicator& world) {
+void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tensors, Precision precision,
+                 const fs::path& path, Communicator& world) {
   std::unique_ptr<File> file;
   on_first_rank(world, [&] {
     std::vector<std::pair<std::string, TensorEntry>> entries;
     entries.reserve(tensors.size());
-    for (const ForeignTensor& tensor : tensors) entries.push_back({tensor.name, {precision, tensor.shape(saved.model().spec())}});
+    for (const ForeignTensor& tensor : tensors) {
+      entries.push_back({tensor.name, {precision, tensor.shape(saved.model().spec())}});
+    }
     file = std::make_unique<File>(path, File::Mode::create);
     file->write(safetensors_header(entries, {{"format", "pt"}}));
   });
@@ -123,7 +134,9 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   nlohmann::json files;
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
-    const std::string name = shards.size() == 1 ? single_weights_file : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+    const std::string name = shards.size() == 1
+                                 ? single_weights_file
+                                 : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
     write_shard(saved, shards[shard], options.precision, draft ? draft->path() / name : fs::path(), world);
     for (const ForeignTensor& tensor : shards[shard]) {
       files[tensor.name] = name;
@@ -135,9 +148,12 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
     if (shards.size() > 1) write_text(draft->path() / weights_index_file, index.dump(2) + "\n");
     draft->finish();
     print(fmt::format("Exported step {} to {}{}: {} in {}\n", saved.step(), options.folder.string(),
-                      world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes), name_of(options.precision)));
+                      world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
+                      name_of(options.precision)));
     if (has_hugging_face_form(saved.config())) return;
-    print(fmt::format("Note: transformers has no {}, so the tensors keep Braid's names, and there is no config.json.\n", saved.config().family));
+    print(fmt::format(
+        "Note: transformers has no {}, so the tensors keep Braid's names, and there is no config.json.\n",
+        saved.config().family));
   });
 }
 

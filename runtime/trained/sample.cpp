@@ -17,14 +17,22 @@ namespace {
 using at::Tensor;
 using Tokens = std::vector<Token>;
 
-Tensor as_row(std::span<const Token> tokens) { return at::tensor(at::IntArrayRef(std::vector<int64_t>(tokens.begin(), tokens.end()))).unsqueeze(0); }
+Tensor as_row(std::span<const Token> tokens) {
+  return at::tensor(at::IntArrayRef(std::vector<int64_t>(tokens.begin(), tokens.end()))).unsqueeze(0);
+}
 
 // Runs a whole model on the CPU. It keeps no keys or values, so each token costs a pass over all before it.
 class Sampler {
  public:
   Sampler(const SavedModel& saved, std::vector<Tensor> weights, const SampleOptions& options)
-      : model_(saved.model()), config_(completed(saved.config())), options_(options), tokenizer_(saved.tokenizer()), parameters_(model_.spec(), {}) {
-    if (!tokenizer_) throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
+      : model_(saved.model()),
+        config_(completed(saved.config())),
+        options_(options),
+        tokenizer_(saved.tokenizer()),
+        parameters_(model_.spec(), {}) {
+    if (!tokenizer_) {
+      throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
+    }
     const auto end = saved.setting("data.end_token");
     end_ = end ? std::optional(std::stoi(*end)) : tokenizer_->specials().end;
     const ModelSpec& spec = model_.spec();
@@ -35,10 +43,14 @@ class Sampler {
       }
     }
     if (!options.is_chat) return;
-    const auto source = saved.setting("data.chat_template") ? saved.setting("data.chat_template") : tokenizer_->chat_template();
-    if (!source) throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
+    const auto source = saved.setting("data.chat_template") ? saved.setting("data.chat_template")
+                                                            : tokenizer_->chat_template();
+    if (!source) {
+      throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
+    }
     const std::array messages{ChatMessage{"user", options.prompt}};
-    options_.prompt = ChatTemplate(*source, "the chat template", tokenizer_).render(messages, /*invites_answer=*/true);
+    options_.prompt =
+        ChatTemplate(*source, "the chat template", tokenizer_).render(messages, /*invites_answer=*/true);
   }
 
   void continue_text() const {
@@ -46,7 +58,8 @@ class Sampler {
     if (tokens.empty()) tokens = {specials().begin.value_or(end_.value_or(0))};
     const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
     write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
-      return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}}, /*only_last=*/true);
+      return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},
+                    /*only_last=*/true);
     });
   }
 
@@ -54,7 +67,9 @@ class Sampler {
     const Tokens source = encode(specials().prefix, specials().suffix);
     if (source.empty()) throw bad_input("this model answers a source text; give one with --prompt");
     write({0}, 1, [&](std::span<const Token> so_far) {
-      return logits({{"tokens", as_row(source)}, {"length", at::tensor({std::ssize(source)})}, {"target_tokens", as_row(so_far)}},
+      return logits({{"tokens", as_row(source)},
+                     {"length", at::tensor({std::ssize(source)})},
+                     {"target_tokens", as_row(so_far)}},
                     /*only_last=*/true);
     });
   }
@@ -62,14 +77,19 @@ class Sampler {
   void fill_masks() const {
     Tokens tokens = encode(specials().prefix, specials().suffix);
     if (std::ranges::count(tokens, specials().mask) == 0) {
-      throw bad_input("this model guesses masked tokens; put {} in the --prompt", tokenizer_->special_text("mask_token").value_or("a mask token"));
+      throw bad_input("this model guesses masked tokens; put {} in the --prompt",
+                      tokenizer_->special_text("mask_token").value_or("a mask token"));
     }
     if (std::ssize(tokens) > std::max(config_.positions, config_.sequence)) {
-      throw bad_input("the prompt has {} tokens, which is more than the model takes; shorten it", tokens.size());
+      throw bad_input("the prompt has {} tokens, which is more than the model takes; shorten it",
+                      tokens.size());
     }
-    const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}}, /*only_last=*/false);
+    const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}},
+                              /*only_last=*/false);
     for (int64_t place = 0; place < std::ssize(tokens); ++place) {
-      if (tokens[place] == specials().mask) tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
+      if (tokens[place] == specials().mask) {
+        tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
+      }
     }
     print(tokenizer_->decode(tokens) + "\n");
   }
@@ -81,13 +101,15 @@ class Sampler {
     std::ranges::copy(tokenizer_->encode(options_.prompt), std::back_inserter(tokens));
     tokens.insert(tokens.end(), suffix.begin(), suffix.end());
     if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) return tokens;
-    throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer", config_.vocab);
+    throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer",
+                    config_.vocab);
   }
 
   // [positions, tokens]
   Tensor logits(Values fields, bool only_last) const {
     Tensor result;
-    const Context context{.kernels = &model_.kernels(), .parameters = &parameters_, .fields = &fields, .logits = &result};
+    const Context context{
+        .kernels = &model_.kernels(), .parameters = &parameters_, .fields = &fields, .logits = &result};
     Values values;
     const int head = model_.spec().block_count() - 1;
     for (int block = 0; block < head; ++block) BlockGraph::run(model_.block(block), values, context);
@@ -98,13 +120,17 @@ class Sampler {
     }
     fields["targets"] = targets.contiguous();
     BlockGraph::run(model_.block(head), values, context);
-    if (!result.defined()) throw bad_input("the model does not end in one of Braid's losses, so it gives no logits");
+    if (!result.defined()) {
+      throw bad_input("the model does not end in one of Braid's losses, so it gives no logits");
+    }
     mark_progress();
     return result[0].slice(1, 0, tokenizer_->size());
   }
 
   Token choose(const Tensor& scores, RandomKey key) const {
-    const int64_t count = options_.temperature == 0 ? 1 : options_.top_k > 0 ? std::min(options_.top_k, scores.numel()) : scores.numel();
+    const int64_t count = options_.temperature == 0 ? 1
+                          : options_.top_k > 0      ? std::min(options_.top_k, scores.numel())
+                                                    : scores.numel();
     const auto [best, tokens] = scores.to(at::kDouble).topk(count);
     const Tensor ends = best.sub(best[0]).div(std::max(options_.temperature, 1e-9)).softmax(0).cumsum(0);
     const auto place = ends.le(std::ldexp(static_cast<double>(key.bits() >> 11U), -53)).sum().item<int64_t>();
@@ -112,7 +138,8 @@ class Sampler {
   }
 
   // Prints the text from token `first` on as it grows. A character may take several tokens.
-  void write(Tokens tokens, size_t first, const std::function<Tensor(std::span<const Token>)>& next_logits) const {
+  void write(Tokens tokens, size_t first,
+             const std::function<Tensor(std::span<const Token>)>& next_logits) const {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
       const std::string text = tokenizer_->decode(std::span(tokens).subspan(first));
@@ -143,15 +170,18 @@ void sample(const ModelChoice& choice, const SampleOptions& options, Communicato
   const SavedModel saved(choice, world);
   const Task task = family_named(saved.config().family).task;
   if (!is_text(task) || (options.is_chat && task != Task::next_token)) {
-    throw AgreedError(ExitStatus::bad_input, fmt::format("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
-                                                         saved.config().family, is_text(task) ? "chat" : "write text"));
+    throw AgreedError(ExitStatus::bad_input,
+                      fmt::format("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
+                                  saved.config().family, is_text(task) ? "chat" : "write text"));
   }
   std::vector<int> parameters(saved.model().spec().parameters.size());
   std::iota(parameters.begin(), parameters.end(), 0);
   std::vector<Tensor> weights = saved.read(parameters);
   on_first_rank(world, [&] {
     const Sampler sampler(saved, std::move(weights), options);
-    task == Task::next_token ? sampler.continue_text() : task == Task::masked_tokens ? sampler.fill_masks() : sampler.answer();
+    task == Task::next_token      ? sampler.continue_text()
+    : task == Task::masked_tokens ? sampler.fill_masks()
+                                  : sampler.answer();
   });
 }
 

@@ -16,8 +16,10 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
   if (choice.step) {
     const std::vector<std::string> kept = location_.names();
     if (std::ranges::count(kept, step_name(*choice.step)) == 0) {
-      throw AgreedError(ExitStatus::bad_input, fmt::format("--step is {}, but {} holds {}", *choice.step, choice.checkpoints.string(),
-                                                           kept.empty() ? "no checkpoint" : fmt::format("only {}", fmt::join(kept, ", "))));
+      throw AgreedError(
+          ExitStatus::bad_input,
+          fmt::format("--step is {}, but {} holds {}", *choice.step, choice.checkpoints.string(),
+                      kept.empty() ? "no checkpoint" : fmt::format("only {}", fmt::join(kept, ", "))));
     }
     location_.name = step_name(*choice.step);
   }
@@ -28,7 +30,9 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
     model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
     std::map<std::string, Shape> shapes;
     for (const ParameterSpec& parameter : model_->spec().parameters) shapes[parameter.name] = parameter.shape;
-    if (shapes != found_.manifest.shapes) throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
+    if (shapes != found_.manifest.shapes) {
+      throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
+    }
   });
 }
 
@@ -44,9 +48,12 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
     const auto format = setting("data.format").value_or(setting("data.mix.1.format").value_or(""));
     return format == "text" || format == "jsonl" ? byte_tokenizer() : nullptr;
   }
-  if (is_absent(*path)) throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);
+  if (is_absent(*path)) {
+    throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);
+  }
   auto tokenizer = open_tokenizer(*path);
-  if (const auto checksum = setting("data.tokenizer_checksum"); checksum && checksum != tokenizer->fingerprint()) {
+  if (const auto checksum = setting("data.tokenizer_checksum");
+      checksum && checksum != tokenizer->fingerprint()) {
     throw bad_input("the job's tokenizer, {}, has changed since; name the right one with --tokenizer", *path);
   }
   return tokenizer;
@@ -67,7 +74,8 @@ std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) con
   load_fields(state.fields, layout, found_, location_.storage);
   std::vector<at::Tensor> tensors;
   for (const ParameterSpec& parameter : rank == 0 ? part.parameters : std::vector<ParameterSpec>()) {
-    tensors.push_back(state.weights()[parameter.bucket].narrow(0, 0, element_count(parameter.shape)).view(parameter.shape));
+    tensors.push_back(
+        state.weights()[parameter.bucket].narrow(0, 0, element_count(parameter.shape)).view(parameter.shape));
   }
   return tensors;
 }

@@ -31,10 +31,10 @@ struct Record {
   std::vector<double> losses;
   std::vector<double> grad_norms;
   std::vector<double> validation_losses;  ///< A classifier's are each followed by its accuracy.
-  std::vector<Shards> gradients;  ///< By step.
-  Shards weights;                 ///< At the end.
-  int handovers = 0;              ///< Switches and resumes.
-  int exact_handovers = 0;        ///< Those that left the state the same, bit for bit.
+  std::vector<Shards> gradients;          ///< By step.
+  Shards weights;                         ///< At the end.
+  int handovers = 0;                      ///< Switches and resumes.
+  int exact_handovers = 0;                ///< Those that left the state the same, bit for bit.
 };
 
 /// Collective over `world`, of which each leg uses the first ranks. Only rank 0's record is filled in. A

@@ -21,7 +21,8 @@ class Verification {
       : job_(std::move(job)), options_(options), world_(world) {
     // So few samples that the steps cross an epoch's end, and a validation that ends in a short batch.
     for (SourceConfig& source : job_.data.sources) {
-      source.samples = std::min(source.samples.value_or(INT64_MAX), job_.train.batch * options.steps / 2 / std::ssize(job_.data.sources) + 1);
+      source.samples = std::min(source.samples.value_or(INT64_MAX),
+                                job_.train.batch * options.steps / 2 / std::ssize(job_.data.sources) + 1);
     }
     job_.train.eval_samples = std::min(job_.train.eval_samples.value_or(INT64_MAX), job_.train.batch + 1);
     job_.train.eval_every = 2;

@@ -23,7 +23,7 @@ TEST(PlainKernels, AttendAsLibTorchsFusedOperationDoes) {
   const Tensor dy = at::randn(y.sizes(), at::kDouble);
   y.backward(dy);
   EXPECT_LE(error_of(plain.attention(qkv.detach(), options).output, y.detach()), 1e-13);
-  EXPECT_LE(error_of(plain.attention(qkv.detach(), options).backward(dy), qkv.grad()), 1e-13);
+  EXPECT_LE(error_of(plain.attention(qkv.detach(), options).backward(dy).qkv, qkv.grad()), 1e-13);
 }
 
 TEST(PlainKernels, TakeTheLossAsLibTorchsFusedOperationDoes) {

@@ -5,6 +5,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/AutogradState.h>
 
@@ -167,7 +168,48 @@ TEST_P(TunedKernels, Attend) {
       const Attention actual = tuned().attention(qkv, options);
       const Attention expected = plain.attention(exact(qkv), options);
       expect_close(actual.output, expected.output, fused ? 3 : 1);
-      expect_close(actual.backward(dy), expected.backward(exact(dy)), fused ? 3 : 1);
+      expect_close(actual.backward(dy).qkv, expected.backward(exact(dy)).qkv, fused ? 3 : 1);
+    }
+  }
+}
+
+TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
+  struct Form {
+    bool causal;
+    int64_t window;
+    bool has_bias;
+    int64_t memory;
+  };
+  constexpr int64_t queries = 75;
+  for (const Form form : {Form{true, 35, false, 0},
+                          {true, 1, true, 0},
+                          {false, 0, true, 0},
+                          {false, 0, false, 101},
+                          {false, 0, false, 9}}) {
+    for (const int64_t size : {7, 16}) {
+      SCOPED_TRACE(fmt::format("causal {}, window {}, memory {}, size {}", form.causal, form.window,
+                               form.memory, size));
+      const bool fused = device().is_gpu() && size % 8 == 0;
+      AttentionOptions options{
+          4, 2, size, {fused ? 0 : 0.2, RandomKey(2), 3, 5}, form.causal, form.window, /*scales=*/size > 7};
+      AttentionOptions reference = options;
+      const Tensor qkv = random({2, queries, (form.memory > 0 ? 4 : 8) * size});
+      const Tensor dy = random({2, queries, 4 * size});
+      if (form.memory > 0) reference.memory = exact(options.memory = random({2, form.memory, 4 * size}));
+      if (form.has_bias) reference.bias = exact(options.bias = placed(at::randn({4, 2 * queries - 1})));
+      if (!form.causal) {
+        options.key_counts = placed(reference.key_counts = at::tensor({int64_t{5}, options.keys(qkv)}));
+      }
+      const Attention actual = tuned().attention(qkv, options);
+      const Attention expected = plain.attention(exact(qkv), reference);
+      expect_close(actual.output, expected.output, fused ? 3 : 1);
+      const AttentionGradients found = actual.backward(dy);
+      const AttentionGradients wanted = expected.backward(exact(dy));
+      expect_close(found.qkv, wanted.qkv, fused ? 3 : 1);
+      if (form.memory > 0) expect_close(found.memory, wanted.memory, fused ? 3 : 1);
+      if (form.has_bias && form.window == 0) {
+        expect_close(found.bias.to(qkv.scalar_type()), wanted.bias, fused ? 3 : 1);
+      }
     }
   }
 }
@@ -181,7 +223,7 @@ TEST_P(TunedKernels, DrawAttentionsMaskFromItsKeyInBothPasses) {
   options.dropout.first_sample = 2;
   EXPECT_GT(error_of(tuned().attention(qkv, options).output, y), 0.3);
   // The output is linear in the values, so this holds only if backward has the same mask.
-  const Tensor dvalues = exact(first.backward(first.output)).narrow(2, 64, 32);
+  const Tensor dvalues = exact(first.backward(first.output).qkv).narrow(2, 64, 32);
   expect_close(dvalues.mul(exact(qkv).narrow(2, 64, 32)).sum().to(qkv.scalar_type()), y.square().sum(), 3);
 }
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from hub import assert_close
 from safetensors.torch import load_file
 
 LAYERS, HIDDEN, HEADS, SEQUENCE, BATCH = 2, 48, 6, 37, 3
@@ -105,12 +106,6 @@ def loss_on(model, text, samples):
 
 def loss_at(model, job, step):
     return loss_on(model, job.corpus.read_bytes(), range((step - 1) * BATCH, step * BATCH))
-
-
-def assert_close(ours, theirs, tolerance):
-    floor = torch.cat([tensor.flatten() for tensor in theirs.values()]).norm() / 1000
-    for name, expected in theirs.items():
-        assert (ours[name] - expected).norm() <= tolerance * max(expected.norm(), floor), name
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])

@@ -6,6 +6,8 @@
 #include "kernels/cpu/memory_pool.h"
 #include "models/families.h"
 #include "parallel/autograd.h"
+#include "parallel/layers/kit.h"
+#include "parallel/layers/linear.h"
 #include "parallel/model.h"
 #include "planner/memory.h"
 
@@ -46,9 +48,10 @@ class CountingKernels final : public Kernels {
     Kernels::matmul(out, a, b, options);
   }
 
-  // Two products, over the half of the scores that is not masked.
+  // Two products, over the scores that the causal mask leaves.
   Attention attention(const Tensor& qkv, const AttentionOptions& options) const override {
-    flops += qkv.size(0) * options.heads * (qkv.size(1) * qkv.size(1) / 2) * options.head_size * 2 * 2;
+    flops += qkv.size(0) * options.heads * (qkv.size(1) * options.keys(qkv) / (options.causal ? 2 : 1)) *
+             options.head_size * 2 * 2;
     return Kernels::attention(qkv, options);
   }
 
@@ -83,11 +86,15 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
   Observed observed{.forward_collectives = group.take()};
-  observed.saved_bytes = memory_pool::usage().used_bytes - before -
-                         static_cast<int64_t>(values.at(spec.blocks[block].outputs[0].name).nbytes());
+
+  observed.saved_bytes = memory_pool::usage().used_bytes - before;
+  for (const ValueSpec& output : spec.blocks[block].outputs) {
+    observed.saved_bytes -= static_cast<int64_t>(values.at(output.name).nbytes());
+  }
   if (backward) {
-    std::erase_if(values,
-                  [&](const auto& value) { return value.first != spec.blocks[block].outputs[0].name; });
+    std::erase_if(values, [&](const auto& value) {
+      return std::ranges::count(spec.blocks[block].outputs, value.first, &ValueSpec::name) == 0;
+    });
     std::move(graph).backward(values);
   }
   observed.backward_collectives = group.take();
@@ -95,20 +102,58 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   return observed;
 }
 
+// Plain operations around a layer of the kit's.
+class Gate final : public PlainBlock {
+ public:
+  explicit Gate(const Scope& scope)
+      : weight_(scope.parameter("weight", {96, 160}, {})),
+        up_(scope, 96, {{"up", {300}}}),
+        down_(scope / "down", {300}, 160) {}
+
+  std::vector<std::string> inputs() const override { return {"hidden"}; }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    const Tensor& x = inputs.at("hidden");
+    const Tensor narrow = x.matmul(context.weight(weight_).t()).tanh();
+    return {{"hidden", down_(up_(narrow, context), context).sigmoid().mul(x)}};
+  }
+
+ private:
+  ParameterRef weight_;
+  ColumnLinear up_;
+  RowLinear down_;
+};
+
+ModelConfig described(const std::string& family) {
+  if (family == "basic") {
+    return {.family = "wideresnet", .dropout = 0.1, .depth = 10, .width = 2, .classes = 10, .norm_group = 4};
+  }
+  if (family == "bottleneck") {
+    return {.family = "wideresnet",
+            .stages = {1, 2},
+            .width = 40,
+            .classes = 10,
+            .image_size = 48,
+            .norm_group = 4};
+  }
+  return {.family = family,
+          .layers = 1,
+          .hidden = 160,
+          .heads = 10,
+          .kv_heads = family == "gpt2" || family == "llama" ? 5 : 10,
+          .vocab = 1001,
+          .sequence = 128,
+          .dropout = 0.1,
+          .activation = family == "t5" ? "geglu" : ""};
+}
+
 template <class Check>
-void for_each_block(std::initializer_list<Precision> precisions, const Check& check) {
-  for (const char* family : {"gpt2", "llama"}) {
+void for_each_block(std::initializer_list<const char*> families, std::initializer_list<Precision> precisions,
+                    const Check& check) {
+  for (const char* family : families) {
     for (const Precision precision : precisions) {
-      const auto model = build_model({.family = family,
-                                      .layers = 1,
-                                      .hidden = 160,
-                                      .heads = 10,
-                                      .kv_heads = 5,
-                                      .vocab = 1001,
-                                      .sequence = 128,
-                                      .dropout = 0.1},
-                                     precision);
-      for (int block = 0; block < 3; ++block) {
+      const auto model = build_model(described(family), precision);
+      for (int block = 0; block < model->spec().block_count(); ++block) {
         for (const BlockShape shape : {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}}) {
           SCOPED_TRACE(fmt::format("{} {} block {} on {} ranks", family, name_of(precision), block,
                                    shape.tensor.parts));
@@ -119,24 +164,43 @@ void for_each_block(std::initializer_list<Precision> precisions, const Check& ch
   }
 }
 
+void expect_true_to_the_run(const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+  const Observed real = run_block(model, block, shape, model.kernels(), true);
+  EXPECT_EQ(real.forward_collectives, said.forward_collectives);
+  EXPECT_EQ(real.backward_collectives, said.backward_collectives);
+  constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
+  EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
+  // Matrix products take a bounded working space, which the planner counts once for the whole rank.
+  const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0);
+  EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
+}
+
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
-  for_each_block({Precision::fp64, Precision::fp32, Precision::bf16},
-                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
-                   const Observed real = run_block(model, block, shape, model.kernels(), true);
-                   EXPECT_EQ(real.forward_collectives, said.forward_collectives);
-                   EXPECT_EQ(real.backward_collectives, said.backward_collectives);
-                   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
-                   EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
-                   // Matrix products take a bounded working space, which the planner counts once for the
-                   // whole rank.
-                   const int64_t product_space =
-                       model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0);
-                   EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
-                 });
+  for_each_block({"gpt2", "llama", "opt", "roberta", "t5", "basic", "bottleneck"},
+                 {Precision::fp64, Precision::fp32, Precision::bf16}, expect_true_to_the_run);
+}
+
+TEST(Description, OfAPlainBlockIsMeasured) {
+  Model model(Precision::fp32);
+  model.add_field("x", {{128, 160}, /*is_real=*/true});
+  struct Start final : PlainBlock {
+    explicit Start(const Scope& /*scope*/) {}
+    std::vector<std::string> inputs() const override { return {}; }
+    Values forward(const Values& /*inputs*/, const Context& context) const override {
+      return {{"hidden", context.field("x")}};
+    }
+  };
+  model.add<Start>("start", "start");
+  model.add<Gate>("gate", "gate");
+  const BlockShape shape{7, {2, 3}};
+  const BlockDescription said = model.spec().describe(1, shape);
+  expect_true_to_the_run(model, 1, shape, said);
+  EXPECT_EQ(said.flops, 2 * 7 * 128 * (160 * 96 + 96 * 100 + 100 * 160));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"last block", "loss"}, [&] { model.check(); }));
 }
 
 TEST(Description, CountsTheArithmeticOfTheRealRun) {
-  for_each_block({Precision::fp32},
+  for_each_block({"gpt2", "llama", "roberta", "t5"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
                    const CountingKernels counter;
                    run_block(model, block, shape, counter, false);

@@ -138,3 +138,22 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
     )
     braid("plan", "job", "--cluster", "fitted", "--trace", "fitted", status=2)
     assert ((tmp_path / "runs").read_text(), (tmp_path / "fitted").read_text()) == (runs, fitted)
+
+
+@pytest.mark.parametrize(
+    ("preset", "billions"),
+    [
+        ("bert-xlarge", 0.87),
+        ("roberta-xlarge", 1.32),
+        ("gpt-neo-2.7b", 2.65),
+        ("opt-2.7b", 2.65),
+        ("t5-3b", 2.85),
+        ("wideresnet-2.4b", 2.37),
+    ],
+)
+def test_each_large_preset_has_a_plan_on_three_a10s(braid, preset, billions):
+    job = f'[model]\npreset = "{preset}"\n[train]\nbatch = 96\n'
+    text = braid("plan", "job", "--cluster", "cluster", job=job, cluster=nodes("A10", 1, 3))
+    assert int(text.split("(")[1].split()[0].replace(",", "")) / 1e9 == pytest.approx(billions, abs=0.01)
+    (best, *_) = plans(braid, job, nodes("A10", 1, 3))
+    assert 16 * billions * 1e9 / 3 < best["peak_bytes"] < 24 * GIBIBYTE

@@ -37,8 +37,58 @@ void expect_equal(const Job& job, const Trial& trial) {
       job, trial, [](const Differences& found) { EXPECT_LE(found.largest(), 1e-9) << to_string(found); });
 }
 
-// Both families, tied and untied.
-Job varied_job(int index) { return awkward_job(index % 2 == 0 ? "gpt2" : "llama", index % 4 < 2); }
+// Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
+Job with_records(Job job, const std::string& name, const std::vector<std::string>& fields) {
+  static const Scratch scratch;
+  std::string lines;
+  for (int record = 0; record < 43; ++record) {
+    for (const std::string& field : fields) {
+      const RandomKey key = RandomKey(record).with(field);
+      std::string text(1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
+      for (size_t at = 0; at < text.size(); ++at) text[at] = static_cast<char>('a' + key.word(at) % 26);
+      lines += fmt::format(R"({}"{}": "{}")", field == fields.front() ? "{" : ", ", field, text);
+    }
+    lines += "}\n";
+  }
+  job.model.vocab = 257;
+  job.data.cache = scratch / "cache";
+  const auto path = std::filesystem::exists(scratch / name) ? scratch / name : scratch.write(name, lines);
+  job.data.sources[0] = {
+      .corpus = {.format = DataFormat::jsonl, .pack = false}, .train = {path}, .validation_fraction = 0.32};
+  return job;
+}
+
+// Every family, tied and untied, and every kind of data.
+const std::vector<Job>& varied_jobs() {
+  static const std::vector<Job> jobs = [] {
+    const std::vector<std::string> pair{"prompt", "completion"};
+    Job mix = with_records(awkward_job("llama", /*tied=*/true), "pairs", pair);
+    mix.data.sources.push_back({.validation_fraction = 0.5, .samples = 5, .weight = 0.7});
+    mix.data.sources.push_back({.samples = 17, .weight = 0.4});
+    Job basic = awkward_job("wideresnet");
+    basic.model = {.family = "wideresnet",
+                   .dropout = 0.15,
+                   .depth = 10,
+                   .width = 1,
+                   .classes = 5,
+                   .image_size = 5,
+                   .norm_group = 2};
+    return std::vector{awkward_job("gpt2"),
+                       awkward_job("mistral", /*tied=*/false),
+                       with_records(awkward_job("gpt_neo"), "pairs", pair),
+                       awkward_job("opt", /*tied=*/false),
+                       with_records(awkward_job("bert"), "texts", {"text"}),
+                       awkward_job("wideresnet"),
+                       awkward_job("t5"),
+                       mix,
+                       awkward_job("roberta", /*tied=*/false),
+                       with_records(awkward_job("t5", /*tied=*/false), "pairs", pair),
+                       basic};
+  }();
+  return jobs;
+}
+
+Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
 
 Trial trial_for(const Job& job, int ranks, int seed) {
   return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, setting().most_ranks,
@@ -54,15 +104,15 @@ class OnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
-  for (const int seed : seeds(8)) {
-    const Job job = varied_job(seed + GetParam());
+  for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
+    const Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
   }
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
   for (const int seed : seeds(4)) {
-    Job job = varied_job(seed + GetParam() + 1);
+    Job job = varied_job(seed + 4 * GetParam() + 1);
     job.train.precision = Precision::fp32;
     compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
                           [](const Differences& found) {
@@ -77,7 +127,7 @@ Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precis
 
 TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
   for (const int seed : seeds(3)) {
-    Job job = varied_job(seed + GetParam());
+    Job job = varied_job(seed + 3 * GetParam());
     job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
     job.train.loss_scale = 1024;
     job.train.loss_scale_window = 2;
@@ -100,9 +150,11 @@ TEST(Equality, HoldsInSizesThatSuitAGpu) {
 }
 
 TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
-  for (const char* family : {"gpt2", "llama"}) {
+  for (const char* family : {"gpt2", "t5"}) {
     Trial trial;
-    for (int zero = 0; zero <= 3; ++zero) trial.push_back({{2, 2, 2, zero, 2, 0.5, {3, 4}}, zero + 1});
+    for (int zero = 0; zero <= 3; ++zero) {
+      trial.push_back({{2, 2, 2, zero, 2, 0.5, {zero + 2, 5 - zero}}, zero + 1});
+    }
     expect_equal(awkward_job(family), trial);
   }
 }
@@ -129,7 +181,7 @@ TEST(Equality, APipelineMayHaveFewerMicroBatchesThanStages) {
 
 TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
   Job job = awkward_job("gpt2");
-  job.data.samples = 22;
+  job.data.sources[0].samples = 22;
   expect_equal(job, {{{3, 1, 1, 1, 2, 0, {7}}, 2},
                      {{1, 2, 1, 0, 3, 0, {7}}, 3, true},
                      {{2, 1, 2, 3, 4, 0, {2, 5}}, 7, true}});

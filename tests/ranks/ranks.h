@@ -9,7 +9,7 @@ namespace braid {
 /// What the program that runs the suite can offer it.
 struct Setting {
   int most_ranks = 8;
-  int plans_to_try = 8;  ///< On each number of ranks.
+  int plans_to_try = 11;  ///< On each number of ranks.
   int first_seed = 0;
   bool ranks_have_own_allocators = false;
   bool has_bf16 = true;

@@ -24,7 +24,7 @@ Job hungry_job(int ranks) {
                .vocab = 64,
                .sequence = 16 * setting().memory_scale,
                .mlp = 1024};
-  job.data.validation_fraction = 0;
+  job.data.sources[0].validation_fraction = 0;
   job.train.precision = Precision::fp32;
   job.train.steps = 2;
   job.train.batch = int64_t{32} * ranks;

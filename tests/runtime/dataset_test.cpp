@@ -1,8 +1,10 @@
-#include "runtime/data/dataset.h"
-
 #include <algorithm>
+#include <set>
 
 #include "helpers.h"
+#include "parallel/comm/in_process.h"
+#include "runtime/data/sources.h"
+#include "runtime/trainer.h"
 
 namespace braid {
 namespace {
@@ -18,17 +20,27 @@ std::string llm_c_header(int32_t count) {
   return bytes_of(header);
 }
 
-std::vector<int64_t> field_of(const Dataset& data, int64_t sample, const char* name) {
-  const at::Tensor field = data.load({&sample, 1}).at(name);
+std::vector<int64_t> field_of(const Dataset& data, int64_t sample, const char* name, int seed = 0) {
+  const at::Tensor field = data.load(sample, RandomKey(seed)).at(name);
   return {field.const_data_ptr<int64_t>(), field.const_data_ptr<int64_t>() + field.numel()};
 }
 
 class Data : public testing::Test {
  protected:
-  Datasets open(DataFormat format, const std::string& content) {
-    job_.data.format = format;
-    job_.data.train = scratch_.write("corpus", content);
-    return open_datasets(job_, {});
+  struct Opened {
+    std::unique_ptr<Dataset> train;
+    std::unique_ptr<Dataset> validation;
+  };
+
+  SourceConfig& source() { return job_.data.sources[0]; }
+
+  Opened open(DataFormat format, const std::string& content) {
+    source().corpus.format = format;
+    source().train = {scratch_.write("corpus", content)};
+    job_.data.cache = scratch_ / "cache";
+    JobData data = open_data(job_, {});
+    return {std::move(data.train.sources[0].data),
+            data.validation.empty() ? nullptr : std::move(data.validation[0])};
   }
 
   testing::AssertionResult refuses(DataFormat format, const std::string& content,
@@ -37,11 +49,11 @@ class Data : public testing::Test {
   }
 
   Scratch scratch_;
-  Job job_{.model = {.vocab = 1000, .sequence = 3}};
+  Job job_{.model = {.family = "gpt2", .heads = 1, .vocab = 1000, .sequence = 3}};
 };
 
 TEST_F(Data, SamplesAreWindowsThatPredictTheNextByte) {
-  const Datasets data = open(DataFormat::text, "abcdef\xFFhi");
+  const Opened data = open(DataFormat::text, "abcdef\xFFhi");
   ASSERT_EQ(data.train->size(), 2);
   EXPECT_EQ(field_of(*data.train, 1, "tokens"), (std::vector<int64_t>{'d', 'e', 'f'}));
   EXPECT_EQ(field_of(*data.train, 1, "targets"), (std::vector<int64_t>{'e', 'f', 255}));
@@ -49,8 +61,8 @@ TEST_F(Data, SamplesAreWindowsThatPredictTheNextByte) {
 }
 
 TEST_F(Data, ValidationIsHeldOutAtTheEnd) {
-  job_.data.validation_fraction = 0.25;
-  const Datasets data = open(DataFormat::text, "abcdefghijklmnop");
+  source().validation_fraction = 0.25;
+  const Opened data = open(DataFormat::text, "abcdefghijklmnop");
   EXPECT_EQ(data.train->size(), 3);
   ASSERT_EQ(data.validation->size(), 1);
   EXPECT_EQ(field_of(*data.validation, 0, "tokens"), (std::vector<int64_t>{'m', 'n', 'o'}));
@@ -62,14 +74,14 @@ TEST_F(Data, TokensComeWithAHeaderOrAType) {
             (std::vector<int64_t>{999, 3, 4}));
   EXPECT_TRUE(refuses(DataFormat::tokens, llm_c_header(5) + tokens, {"holds 4 tokens", "says 5"}));
   EXPECT_TRUE(refuses(DataFormat::tokens, tokens, {"data.dtype"}));
-  job_.data.dtype = "uint16";
+  source().corpus.dtype = "uint16";
   EXPECT_EQ(field_of(*open(DataFormat::tokens, tokens).train, 0, "tokens"),
             (std::vector<int64_t>{1, 999, 3}));
   EXPECT_TRUE(refuses(DataFormat::tokens, tokens + "x", {"9 bytes"}));
 }
 
 TEST_F(Data, AStrayTokenIsFoundBeforeTraining) {
-  job_.data.dtype = "int32";
+  source().corpus.dtype = "int32";
   EXPECT_TRUE(refuses(DataFormat::tokens, bytes_of<int32_t>({1, 2, 3, 4, 1000}),
                       {"token 1000 at position 4", "model.vocab"}));
   EXPECT_TRUE(refuses(DataFormat::tokens, bytes_of<int32_t>({1, -1, 3, 4}), {"token -1"}));
@@ -80,8 +92,130 @@ TEST_F(Data, AStrayTokenIsFoundBeforeTraining) {
 TEST_F(Data, TooLittleIsRefused) {
   EXPECT_TRUE(refuses(DataFormat::text, "", {"corpus is too short", "0 tokens"}));
   EXPECT_TRUE(refuses(DataFormat::text, "abc", {"too short", "= 4"}));
-  job_.data.validation_fraction = 0.1;
+  source().validation_fraction = 0.1;
   EXPECT_TRUE(refuses(DataFormat::text, "abcdefghij", {"the validation part", "raise data.validation"}));
+}
+
+TEST_F(Data, OnlyAnswersAreTargetsAndTheEndIsOneEvenIfItPads) {
+  job_.model.sequence = 6;
+  job_.data.end_token = 0;
+  const Opened data = open(DataFormat::jsonl, R"({"prompt": "ab", "completion": "c"})");
+  EXPECT_EQ(field_of(*data.train, 0, "tokens"), (std::vector<int64_t>{'a', 'b', 'c', 0, 0, 0}));
+  EXPECT_EQ(field_of(*data.train, 0, "targets"), (std::vector<int64_t>{-1, 'c', 0, -1, -1, -1}));
+  EXPECT_EQ(data.train->target_count(0, {}), 2);
+}
+
+TEST_F(Data, MaskingHidesItsShareAndKeepsTheRest) {
+  job_.model = {.family = "bert", .heads = 1, .vocab = 256, .sequence = 200};
+  const Opened data = open(DataFormat::text, std::string(200, 'a'));
+  int masks = 0;
+  int kept = 0;
+  for (int seed = 0; seed < 100; ++seed) {
+    const std::vector<int64_t> tokens = field_of(*data.train, 0, "tokens", seed);
+    const std::vector<int64_t> targets = field_of(*data.train, 0, "targets", seed);
+    ASSERT_EQ(std::ranges::count(targets, 'a'), 30);
+    ASSERT_EQ(data.train->target_count(0, RandomKey(seed)), 30);
+    for (size_t at = 0; at < tokens.size(); ++at) {
+      ASSERT_TRUE(targets[at] == 'a' || (targets[at] == -1 && tokens[at] == 'a'));
+      masks += tokens[at] == 26 ? 1 : 0;
+      kept += targets[at] == tokens[at] ? 1 : 0;
+    }
+  }
+  EXPECT_NEAR(masks, 2400, 70);
+  EXPECT_NEAR(kept, 300, 55);
+}
+
+TEST_F(Data, SpansAndTheirSourceTogetherMakeTheText) {
+  job_.model = {.family = "t5", .heads = 1, .vocab = 300, .sequence = 64};
+  std::string text(100, ' ');
+  for (size_t at = 0; at < text.size(); ++at) text[at] = static_cast<char>(28 + at);
+  const Opened data = open(DataFormat::text, text);
+  std::set<std::vector<int64_t>> sources;
+  for (int seed = 0; seed < 20; ++seed) {
+    const std::vector<int64_t> tokens = *sources.insert(field_of(*data.train, 0, "tokens", seed)).first;
+    const std::vector<int64_t> targets = field_of(*data.train, 0, "targets", seed);
+    std::string whole;
+    for (const int64_t token : std::span(tokens).first(63)) {
+      if (token < 256) {
+        whole += static_cast<char>(token);
+        continue;
+      }
+      for (auto next = std::ranges::find(targets, token) + 1; *next < 256 && *next != 3; ++next) {
+        whole += static_cast<char>(*next);
+      }
+    }
+    EXPECT_EQ(whole, text.substr(0, 70));
+    EXPECT_EQ(tokens.back(), 3);
+    EXPECT_EQ(data.train->target_count(0, RandomKey(seed)),
+              std::ssize(targets) - std::ranges::count(targets, -1));
+    EXPECT_EQ(field_of(*data.train, 0, "target_tokens", seed)[1], 299);
+  }
+  EXPECT_EQ(sources.size(), 20);
+  job_.model.vocab = 256;
+  EXPECT_TRUE(refuses(DataFormat::text, text, {"4 sentinels", "raise it to 260"}));
+}
+
+TEST_F(Data, AStepWithoutTargetsHasNoLossAndNoGradient) {
+  Job job = awkward_job("bert");
+  job.model.vocab = 256;
+  job.data.sources[0] = {.corpus = {DataFormat::text},
+                         .train = {scratch_.write("ends", std::string(400, '\3'))},
+                         .validation_fraction = 0.5};
+  job.train.steps = 1;
+  run_in_process(2, [&](Communicator& world) {
+    Reporter silent;
+    const Trainer::Outcome outcome = Trainer(job, world, silent).advance();
+    EXPECT_EQ(outcome.step.targets, 0);
+    EXPECT_EQ(outcome.step.loss, 0);
+    EXPECT_EQ(outcome.step.grad_norm, 0);
+    EXPECT_EQ(outcome.validation.value_or(Evaluation{1}).loss, 0);
+  });
+}
+
+TEST_F(Data, PicturesAreShiftedAndMirroredByTheirKeyInTrainingAlone) {
+  job_.model = {.family = "wideresnet", .depth = 10, .width = 1, .classes = 10};
+  source().validation_fraction = 0.5;
+  std::string record(3073, '\0');
+  record[0] = 7;
+  record[1 + 10 * 32 + 5] = '\xFF';
+  const Opened data = open(DataFormat::cifar10, record + record);
+  const auto brightest = [](const Dataset& set, int seed) {
+    return set.load(0, RandomKey(seed)).at("images")[0].argmax().item<int64_t>();
+  };
+  std::set<int64_t> places;
+  for (int seed = 0; seed < 2000; ++seed) places.insert(brightest(*data.train, seed));
+  EXPECT_EQ(places.size(), 2 * 9 * 9);
+  EXPECT_EQ(*places.begin(), 6 * 32 + 1);
+  EXPECT_EQ(*places.rbegin(), 14 * 32 + 30);
+  EXPECT_EQ(brightest(*data.validation, 1), 10 * 32 + 5);
+  EXPECT_EQ(field_of(*data.train, 0, "labels"), std::vector<int64_t>{7});
+}
+
+Mix mix_of(const std::vector<SourceConfig>& sources) {
+  return open_data({.model = awkward_model("gpt2"), .data = {.sources = sources}}, {}).train;
+}
+
+std::vector<int64_t> samples_at(Range positions, int64_t size, bool shuffle, uint64_t seed) {
+  std::vector<int64_t> cursors{positions.begin};
+  std::vector<int64_t> samples;
+  for (const Draw& draw : mix_of({{.samples = size}}).draw(cursors, positions.size(), shuffle, seed)) {
+    samples.push_back(draw.index);
+  }
+  return samples;
+}
+
+TEST(Order, AMixKeepsItsWeightsHoweverItIsCutIntoBatches) {
+  const Mix mix =
+      mix_of({{.samples = 7, .weight = 6}, {.samples = 500, .weight = 3}, {.samples = 40, .weight = 1}});
+  std::vector<int64_t> at_once(3);
+  std::vector<int64_t> in_parts(3);
+  const std::vector<Draw> all = mix.draw(at_once, 1000, true, 1);
+  for (size_t first = 0; first < all.size(); first += 8) {
+    EXPECT_TRUE(std::ranges::equal(mix.draw(in_parts, 8, true, 1), std::span(all).subspan(first, 8)));
+  }
+  EXPECT_NEAR(at_once[0], 600, 2);
+  EXPECT_NEAR(at_once[1], 300, 2);
+  EXPECT_NEAR(at_once[2], 100, 2);
 }
 
 TEST(Order, EachEpochIsItsOwnPermutationAndBatchesCrossItsEnd) {

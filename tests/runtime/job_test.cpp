@@ -1,5 +1,7 @@
 #include "helpers.h"
+#include "models/presets.h"
 #include "runtime/config/keys.h"
+#include "runtime/config/model_table.h"
 #include "runtime/config/resolved.h"
 #include "runtime/offline/models.h"
 #include "runtime/optimizer.h"
@@ -43,7 +45,7 @@ class JobFile : public testing::Test {
 
 TEST_F(JobFile, HasDefaultsAndPathsRelativeToItself) {
   const Job job = read("");
-  EXPECT_EQ(job.data.train, scratch_ / "corpus.txt");
+  EXPECT_EQ(job.data.sources.at(0).train, Paths{scratch_ / "corpus.txt"});
   EXPECT_EQ(job.output_dir, scratch_ / "runs/job");
   EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
   EXPECT_FALSE(job.checkpoint);
@@ -108,21 +110,79 @@ TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
 
 // Or a resume would not show that it has changed.
 TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
-  const Job job =
-      read("", {"model.mlp=8", "model.tie_embeddings=true", "model.weights=a", "data.format=tokens",
-                "data.dtype=uint8", "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9",
-                "checkpoint.grace=1", "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2",
-                "switch=[{after_step=2}]"});
-  const auto resolved = resolved_settings(job, Precision::bf16);
+  scratch_.write("config.json", R"({"model_type": "opt"})");
+  const std::vector<std::vector<std::string>> jobs = {
+      {"model.mlp=8", "model.tie_embeddings=false", "model.weights=a", "model.kv_heads=1",
+       "model.positions=9", "model.activation=relu", "model.attention_dropout=0.1",
+       "model.embedding_dropout=0.2", "model.norm_eps=0.1", "data.format=tokens", "data.dtype=uint8",
+       "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9", "checkpoint.grace=1",
+       "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2", "switch=[{after_step=2}]"},
+      {"model.family=mistral",
+       "model.head_size=2",
+       "model.pad_token=1",
+       "model.window=2",
+       "model.rope_theta=9",
+       "model.rope_factor=2",
+       "model.rope_original_positions=2",
+       "model.rope_low_turns=2",
+       "model.rope_high_turns=3",
+       "data.format=jsonl",
+       "data.pack=false",
+       "data.overlong=drop",
+       "data.chat_template=chatml",
+       "data.text_field=a",
+       "data.prompt_field=b",
+       "data.completion_field=c",
+       "data.messages_field=d",
+       "data.role_field=e",
+       "data.content_field=f",
+       "data.tokenizer=g",
+       "data.end_token=1"},
+      {"model.family=opt", "model.from=.", "model.post_norm=true", "model.embedding_size=4"},
+      {"model.family=bert", "model.token_types=3", "data.mask_token=1", "data.mask_rate=0.2"},
+      {"model.family=t5", "model.decoder_layers=1", "model.target_sequence=9", "model.position_buckets=4",
+       "model.max_distance=9", "model.scale_output=false", "data.span_length=2"},
+      {"model={family='wideresnet', depth=10, width=1, classes=20, image_size=9, norm_group=2}",
+       "data.format=cifar100", "data.labels=coarse", "data.augment=false"},
+      {"model={preset='wideresnet-2.4b'}", "data={format='synthetic', mix=[{}, {weight=2}]}"}};
+  std::map<std::string, std::string> resolved;
+  for (const auto& assignments : jobs) {
+    resolved.merge(resolved_settings(read("", assignments), Precision::bf16));
+  }
+  const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache", "data.mix",
+                                                "data.weight"};
   for (const auto& [table, keys] : job_keys()) {
     for (const std::string& key : keys) {
-      if (table == "parallel" || table == "switch" || key == "preset" || key == "epochs") continue;
-      EXPECT_TRUE(resolved.contains(fmt::format("{}.{}", table, key))) << table << "." << key;
+      const std::string name = fmt::format("{}.{}", table, key);
+      if (table == "parallel" || table == "switch" || table == "data.mix" || without_effect.contains(name)) {
+        continue;
+      }
+      EXPECT_TRUE(resolved.contains(name)) << name;
     }
   }
-  EXPECT_EQ(
-      resolved.at("parallel.zero") + resolved.at("switch.1.after_step") + resolved.at("train.precision"),
-      "22bf16");
+  EXPECT_EQ(resolved.at("data.mix.2.weight"), "2");
+  EXPECT_EQ(resolved.at("parallel.zero"), "2");
+  EXPECT_EQ(resolved.at("train.precision"), "bf16");
+  EXPECT_EQ(resolved.at("switch.1.after_step"), "2");
+}
+
+TEST_F(JobFile, AKeyOfAnotherFamilyOrFormatIsRefused) {
+  EXPECT_TRUE(refuses_set("model.window=3", {"gpt_neo, mistral"}));
+  EXPECT_TRUE(refuses_set("model.depth=16", {"wideresnet"}));
+  EXPECT_TRUE(refuses_set("data.pack=false", {"jsonl"}));
+  EXPECT_TRUE(refuses_set("data.format=cifar10", {"needs text or tokens"}));
+  EXPECT_TRUE(refuses_set("data.mask_rate=0.2", {"BERT"}));
+  EXPECT_TRUE(refuses_set("model={family='wideresnet', depth=17, width=1, classes=2}",
+                          {"4 more than a multiple of 6"}));
+  EXPECT_TRUE(refuses("[[data.mix]]\ntrain = 'a'\n", {"data.train", "[[data.mix]]"}));
+  EXPECT_TRUE(refuses("[[data.mix]]\nwieght = 1\n", {"job.toml:15", "did you mean data.mix.weight?"}));
+}
+
+TEST_F(JobFile, EveryPresetComesBackFromItsSettings) {
+  for (const auto& [name, preset] : presets()) {
+    const auto settings = model_settings(preset);
+    EXPECT_EQ(model_settings(model_from_settings(settings, name)), settings) << name;
+  }
 }
 
 TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {

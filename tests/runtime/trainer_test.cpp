@@ -24,7 +24,7 @@ TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
 TEST(Trainer, DropoutChangesWithEachStepButIsOffInEvaluation) {
   Job job = awkward_job("gpt2");
   job.optimizer.lr = job.lr_schedule.min_lr = 0;
-  job.data.samples = job.train.batch;
+  job.data.sources[0].samples = job.train.batch;
   job.data.shuffle = false;
   const Record with_dropout = alone(job);
   job.model.dropout = 0;

@@ -25,7 +25,7 @@ TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
     for (const Plan& plan : {Plan{1, 1, 1, 0, 4, 0, {4}}, Plan{2, 2, 2, 3, 2, 0.5, {2, 2}}}) {
       Job job = aligned_job(precision == Precision::bf16 ? "llama" : "gpt2", precision);
       job.model.dropout = 0.1;
-      job.data.validation_fraction = 0;
+      job.data.sources[0].validation_fraction = 0;
       job.parallel = Pins::exactly(plan);
       on_ranks(plan.ranks(), [&](Communicator& world) {
         Reporter silent;

@@ -1,0 +1,258 @@
+"""Each text family against transformers, through a folder in and a folder out."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import BRAID, on_nodes, run
+from hub import ONE_RANK, assert_close, download, export, first_samples, load, loss_of
+from safetensors.torch import load_file, save_file
+
+SHAPE = dict(vocab_size=272, hidden_size=48, num_hidden_layers=2, num_attention_heads=6)
+WIDE = SHAPE | dict(intermediate_size=70)
+GROUPED = WIDE | dict(num_key_value_heads=2)
+LLAMA_3 = dict(
+    rope_type="llama3",
+    rope_theta=50.0,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=32,
+)
+T5 = dict(vocab_size=272, d_model=48, d_kv=5, d_ff=70, num_layers=2, num_decoder_layers=3, num_heads=6)
+SMALL = {
+    "gpt2": ("GPT2LMHeadModel", SHAPE | dict(bos_token_id=0, eos_token_id=0)),
+    "gpt_neo": (
+        "GPTNeoForCausalLM",
+        SHAPE
+        | dict(attention_types=[[["global", "local"], 1]], window_size=9, bos_token_id=0, eos_token_id=0),
+    ),
+    "opt": ("OPTForCausalLM", SHAPE | dict(ffn_dim=70)),
+    "opt-350m": (
+        "OPTForCausalLM",
+        SHAPE | dict(ffn_dim=70, word_embed_proj_dim=20, do_layer_norm_before=False),
+    ),
+    "llama-3.1": ("LlamaForCausalLM", GROUPED | dict(rope_parameters=LLAMA_3, pad_token_id=101)),
+    "qwen2": (
+        "Qwen2ForCausalLM",
+        GROUPED
+        | dict(
+            tie_word_embeddings=True, rope_parameters=dict(rope_type="linear", rope_theta=500.0, factor=2.0)
+        ),
+    ),
+    "mistral": ("MistralForCausalLM", GROUPED | dict(sliding_window=9, head_dim=10)),
+    "bert-untied": ("BertForMaskedLM", WIDE | dict(tie_word_embeddings=False)),
+    "roberta": ("RobertaForMaskedLM", WIDE),
+    "t5": ("T5ForConditionalGeneration", T5 | dict(decoder_start_token_id=0)),
+}
+REAL = [
+    "distilbert/distilgpt2",
+    "EleutherAI/gpt-neo-125m",
+    "facebook/opt-125m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+]
+
+
+def make_small(job, name, **options):
+    """Far from its initial weights, so that no bias is zero and attention is far from uniform."""
+    class_name, settings = SMALL[name]
+    torch.manual_seed(0)
+    model_class = getattr(transformers, class_name)
+    model = model_class(model_class.config_class(**settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    model.save_pretrained(job.folder / "model", **options)
+    return job.folder / "model"
+
+
+def settings_for(job, folder, sequence, letters):
+    """Three records of which the first fills the sequence, and the others leave padding."""
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    text = " ".join(job.corpus.read_text().split())
+    records = [
+        (text[start : start + size], text[-start - size // 4 :][: size // 4])
+        for start, size in zip((50, 900, 1500), letters, strict=True)
+    ]
+    if kind in ("bert", "roberta"):
+        lines = [dict(text=prompt + answer) for prompt, answer in records]
+    elif (folder / "tokenizer_config.json").exists() and "chat_template" in (
+        folder / "tokenizer_config.json"
+    ).read_text():
+        lines = [
+            dict(
+                messages=[
+                    dict(role="user", content=prompt[:40]),
+                    dict(role="assistant", content=prompt + answer),
+                ]
+            )
+            for prompt, answer in records
+        ]
+    else:
+        lines = [dict(prompt=prompt, completion=answer) for prompt, answer in records]
+    (job.folder / "records.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return ONE_RANK | dict(
+        model=f"{{from='{folder}', sequence={sequence}, dropout=0}}",
+        data="{format='jsonl', train='records.jsonl', pack=false, shuffle=false}",
+        train="{steps=1, batch=3, precision='fp32', clip=0}",
+        checkpoint="{}",
+    )
+
+
+def compare_with_transformers(job, folder, settings):
+    """One step of plain SGD, at a rate so large that the change in each weight is its gradient to the last bit."""
+    rate = 2**16
+    batch = first_samples(job, 3, **settings)
+    lengths = batch.get("length", (batch["targets"] >= 0).cumsum(1).argmax(1) + 1)
+    assert lengths.min() < lengths.max(), "the batch must have padding"
+    job.run(**settings, optimizer=f"{{type='sgd', lr={rate}}}")
+    after, strays = load(export(job))
+    assert not strays
+
+    model, _ = load(folder)
+    loss = loss_of(model, batch)
+    loss.backward()
+    (step,) = job.events("step")
+    assert step["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert step["tokens"] == (batch["targets"] >= 0).sum()
+    used = {name: weight for name, weight in model.named_parameters() if weight.grad is not None}
+    assert (
+        len(used) >= len(dict(model.named_parameters())) - 1
+    )  # An untied BERT has a bias that it never reads.
+    with torch.no_grad():
+        ours = {name: (weight - after.get_parameter(name)) / rate for name, weight in used.items()}
+    worst = assert_close(ours, {name: weight.grad for name, weight in used.items()}, 1e-4)
+    for large in ("out", "export"):
+        shutil.rmtree(job.folder / large)
+    return worst
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_loss_and_every_gradient_equal_transformers_with_padding(job, name):
+    folder = make_small(job, name, max_shard_size="40KB")
+    compare_with_transformers(job, folder, settings_for(job, folder, 140, (111, 60, 9)))
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_so_do_those_of_real_pretrained_models(job, name, real_weights):
+    folder = Path(download(name))
+    worst = compare_with_transformers(job, folder, settings_for(job, folder, 72, (200, 90, 24)))
+    real_weights(f"{name}: gradients within {worst:.0e} of transformers'")
+
+
+def test_a_real_model_fine_tuned_on_four_ranks_exports_with_its_validation_loss(
+    job, shared_data, real_weights
+):
+    folder = Path(download("distilbert/distilgpt2"))
+    text = shared_data / "shakespeare.txt"
+    job.run(
+        via="launch",
+        ranks=4,
+        model=f"{{from='{folder}', sequence=64}}",
+        data=f"{{format='text', train='{text}', validation=0.1}}",
+        train="{steps=3, batch=4, precision='fp32', eval_samples=8}",
+        optimizer__lr=1e-4,
+        parallel="{data=1, tensor=2, pipeline=2, zero=0, micro_batch=2, recompute=0}",
+        checkpoint="{}",
+    )
+    exported = export(job)
+    tokens = transformers.AutoTokenizer.from_pretrained(exported)(text.read_text(), verbose=False).input_ids
+    held_out = torch.tensor(tokens[int(len(tokens) * 0.9) :][: 8 * 64 + 1])
+    batch = dict(tokens=held_out[:-1].view(8, 64), targets=held_out[1:].view(8, 64))
+    with torch.no_grad():
+        before, after = (loss_of(load(each)[0], batch).item() for each in (folder, exported))
+    assert job.events("eval")[-1]["loss"] == pytest.approx(after, rel=1e-5)
+    assert after < before - 0.1
+    real_weights(f"distilbert/distilgpt2: fine-tuned from a validation loss of {before:.4f} to {after:.4f}")
+
+    prompt = "ROMEO:\nWhat light"
+    greedy = ["--prompt", prompt, "--tokens", "6", "--temperature", "0"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    written = load(exported)[0].generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=6, do_sample=False
+    )
+    assert (
+        run([BRAID, "sample", job.folder / "out/checkpoints", *greedy]).stdout
+        == tokenizer.decode(written[0]) + "\n"
+    )
+    for large in ("out", "export"):
+        shutil.rmtree(job.folder / large)
+
+
+@pytest.mark.parametrize(
+    ("name", "plan"), [("gpt2", "data=2, tensor=2, pipeline=1"), ("t5", "data=3, tensor=1, pipeline=2")]
+)
+def test_ranks_that_each_read_their_part_export_the_same_weights(job, name, plan):
+    folder = make_small(job, name)
+    settings = settings_for(job, folder, 140, (111, 60, 9))
+    settings["parallel"] = f"{{{plan}, zero=3, micro_batch=1, recompute=0}}"
+    job.run(via="launch", ranks=4 if name == "gpt2" else 6, **settings, optimizer__lr=0)
+    before = dict(load(folder)[0].named_parameters())
+    narrow = export(job, "narrow", "--precision", "bf16", "--shard-size", "20KB")
+    assert len(list(narrow.glob("model-*.safetensors"))) > 3
+    for key, weight in load(narrow)[0].named_parameters():
+        assert torch.equal(weight, before[key].bfloat16().float()), key
+    assert transformers.AutoTokenizer.from_pretrained(narrow)("aé").input_ids == list("aé".encode())
+
+
+def test_an_export_takes_any_kept_step_from_private_disks_and_replaces_nothing(job):
+    job.run(
+        nodes="ab",
+        checkpoint__every=2,
+        checkpoint__replicas=1,
+        train__steps=4,
+        parallel__zero=3,
+        parallel__data=2,
+    )
+    job.run(output__dir="plain", checkpoint__dir="out/checkpoints", train__steps=2)
+    expected = load_file(export(job, "expected", "--precision", "fp64") / "model.safetensors")
+    words = [job.folder / "gathered", "--step", "2", "--precision", "fp64"]
+    run(on_nodes("ab", lambda node: ["checkpoint", "export", job.folder / node, *words]))
+    assert_close(load_file(job.folder / "gathered/model.safetensors"), expected, 1e-9)
+
+    command = [BRAID, "checkpoint", "export", job.folder / "out/checkpoints"]
+    assert "replaces nothing" in run([*command, job.folder / "gathered"], status=2).stderr
+    assert "only step-00000002" in run([*command, job.folder / "new", "--step", "3"], status=2).stderr
+    assert not list(job.folder.glob("new*"))
+
+
+def test_what_braid_would_not_follow_is_refused_by_name(job):
+    folder = make_small(job, "qwen2")
+    settings = settings_for(job, folder, 140, (111, 60, 9))
+    config = json.loads((folder / "config.json").read_text())
+
+    def refusal(**more):
+        return job.run(**settings, **more, status=2).stderr
+
+    for key, value, words in [
+        ("model_type", "falcon", '"falcon"'),
+        ("architectures", ["Qwen2ForSequenceClassification"], "Qwen2ForSequenceClassification"),
+        ("rope_parameters", dict(rope_type="yarn", factor=2), '"yarn"'),
+        ("use_sliding_window", True, "use_sliding_window"),
+        ("quantization_config", dict(bits=4), "quantization_config"),
+        ("hidden_act", "mish", '"mish"'),
+        ("num_hidden_layers", "2", "num_hidden_layers"),
+        ("intermediate_size", 64, "[70, 48], but the model needs [64, 48]"),
+    ]:
+        (folder / "config.json").write_text(json.dumps(config | {key: value}))
+        assert words in refusal()
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "has no tensor model.layers.2." in refusal(model__layers=3)
+
+    weights = folder / "model.safetensors"
+    save_file({name: tensor.to(torch.int8) for name, tensor in load_file(weights).items()}, folder / "whole")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "model.safetensors is damaged" in refusal()
+    (folder / "whole").rename(weights)
+    assert "as I8" in refusal()
+    weights.rename(folder / "pytorch_model.bin")
+    assert "pytorch_model.bin is a pickle" in refusal()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../job.toml"}}')
+    assert "must lie in its own folder" in refusal()
