@@ -197,8 +197,9 @@ Token end_token_of(const Recipe& recipe, std::string_view purpose) {
         "data.end_token is {}, which is outside the vocabulary, as model.vocab is {}; choose another",
         *recipe.end_token, recipe.vocab);
   }
-  if (const auto token = recipe.end_token ? recipe.end_token : recipe.tokenizer->specials().end)
+  if (const auto token = recipe.end_token ? recipe.end_token : recipe.tokenizer->specials().end) {
     return *token;
+  }
   throw bad_input("the tokenizer has no end token, but one is needed {}; set data.end_token", purpose);
 }
 

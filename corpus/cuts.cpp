@@ -106,8 +106,9 @@ EncodedPiece encode_piece(const Piece& piece, const Tokenizer& tokenizer) {
 }
 
 EncodedPiece encode_together(const Piece& first, const Piece& second, const Tokenizer& tokenizer) {
-  if (second.end.offset - first.begin.offset > most_piece_bytes)
+  if (second.end.offset - first.begin.offset > most_piece_bytes) {
     throw uncuttable(first.path, first.begin.offset);
+  }
   EncodedPiece both = encode_piece({first.path, first.begin, second.end, second.is_last}, tokenizer);
   if (!both.begin_agrees) throw uncuttable(first.path, first.begin.offset);
   return both;

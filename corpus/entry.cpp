@@ -163,11 +163,11 @@ void Batch::add_example(const MarkedTokens& example) {
 }
 
 EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
-    : file_(path, File::Mode::create), id_bytes_(id_bytes) {
-  const std::string ends_path = path.string() + "-ends";
-  ends_out_.emplace(ends_path, File::Mode::create);
-  ends_in_.emplace(ends_path, File::Mode::read);
-  ::unlink(ends_path.c_str());
+    : file_(path, File::Mode::create),
+      ends_out_(path.string() + "-ends", File::Mode::create),
+      ends_in_(ends_out_.path(), File::Mode::read),
+      id_bytes_(id_bytes) {
+  ::unlink(ends_out_.path().c_str());
 } catch (const Error& error) {
   throw cache_error(error);
 }
@@ -175,7 +175,7 @@ EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
 void EntryWriter::add(const Batch& batch) try {
   std::vector<int64_t> ends = batch.example_ends;
   for (int64_t& end : ends) end += written_;
-  ends_out_->write(std::as_bytes(std::span(ends)));
+  ends_out_.write(std::as_bytes(std::span(ends)));
   append(batch.bytes);
   examples_ += std::ssize(ends);
   tally_.add(batch.tally);
@@ -186,7 +186,7 @@ void EntryWriter::add(const Batch& batch) try {
 void EntryWriter::finish(const std::string& key) try {
   Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, tally_};
   for (int64_t offset = 0; offset < examples_ * end_bytes; offset += piece_bytes) {
-    append(bytes_at(*ends_in_, offset, piece_bytes));
+    append(bytes_at(ends_in_, offset, piece_bytes));
   }
   footer.body_digest = digest_from(checksum_.text());
   footer.seal = footer.seal_for(key);

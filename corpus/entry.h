@@ -47,8 +47,8 @@ class EntryWriter {
   void append(std::string_view bytes);
 
   File file_;
-  std::optional<File> ends_out_;  // The ends wait in a file without a name, so that they take no memory.
-  std::optional<File> ends_in_;
+  File ends_out_;  // The ends wait in a file without a name, so that they take no memory.
+  File ends_in_;
   Checksum checksum_;
   int64_t id_bytes_;
   int64_t written_ = 0;

@@ -66,8 +66,9 @@ int64_t sequences_in(const File& index) {
     throw damaged(index, fmt::format("it ends at byte {}, too soon for {} sequences and {} document entries",
                                      format_count(index.size()), sequences, documents));
   }
-  if (sequences == 0)
+  if (sequences == 0) {
     throw bad_input("{} lists no sequences; make it again, or leave it out", index.path().string());
+  }
   return static_cast<int64_t>(sequences);
 }
 

@@ -104,8 +104,9 @@ std::optional<Likeness> container_likeness(const Sample& sample, const std::stri
   if (sample.starts("PAR1") && (sample.has_at(4, "\x15") || sample.tail.ends_with("PAR1"))) {
     return Likeness{"a Parquet file", advice, sample.tail.ends_with("PAR1")};
   }
-  if (sample.starts("ARROW1\0\0"sv))
+  if (sample.starts("ARROW1\0\0"sv)) {
     return Likeness{"an Arrow file", advice, sample.tail.ends_with("ARROW1")};
+  }
   if (sample.starts("\xFF\xFF\xFF\xFF") && sample.is_named({".arrow"})) {
     return Likeness{"an Arrow file", advice, true};
   }

@@ -123,7 +123,7 @@ TEST_F(Cache, AnInputThatChangesMeanwhileIsRefused) {
 }
 
 TEST_F(Cache, OneOpenerWorksWhileTheOthersWaitAndMarkProgress) {
-  // Nothing else marks progress while the work is held up, so the others must have been waiting.
+  // The work is held up until the others have marked more progress than they can without waiting.
   fake_->on_encode = [](std::string_view) {
     for (const int64_t marks = vitals().marks; vitals().marks < marks + 100;) std::this_thread::yield();
   };

@@ -97,7 +97,7 @@ std::vector<Kind> kinds() {
 
 // Some of the words come in runs that are longer than a piece.
 std::string random_text(const std::vector<std::string>& words) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   std::string text;
   while (text.size() < 60'000) {
     const std::string& word = words[random() % words.size()];
