@@ -1,6 +1,6 @@
 braid_library(text
   SOURCES added_tokens.cpp assembly.cpp bytes.cpp chat.cpp json.cpp open.cpp settings.cpp vocabulary_files.cpp
-          characters/utf8.cpp
+          characters/character_map.cpp characters/utf8.cpp
           jinja/filters.cpp jinja/interpreter.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp
           jinja/parse_expressions.cpp jinja/parse_statements.cpp jinja/value.cpp
           pipeline/bpe.cpp pipeline/decoders.cpp pipeline/matcher.cpp pipeline/normalizers.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "text/assembly.h"
+#include "text/characters/character_map.h"
 
 namespace braid::text {
 namespace {
@@ -10,6 +11,51 @@ namespace {
 using Processor = sentencepiece::SentencePieceProcessor;
 
 constexpr int most_sentinels = 10'000;
+
+uint64_t take_varint(std::string_view& bytes) {
+  uint64_t value = 0;
+  for (int shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
+    const auto byte = static_cast<unsigned char>(bytes[0]);
+    bytes.remove_prefix(1);
+    value |= uint64_t{byte & 0x7FU} << shift;
+    if (byte < 0x80) break;
+  }
+  return value;
+}
+
+// The strings or messages with that number in a protocol buffer. Whether it is well formed is left to the
+// library.
+std::vector<std::string_view> fields_of(std::string_view message, uint64_t number) {
+  enum WireType { varint = 0, fixed64 = 1, counted = 2, fixed32 = 5 };
+  std::vector<std::string_view> fields;
+  while (!message.empty()) {
+    const uint64_t tag = take_varint(message);
+    const uint64_t type = tag & 7;
+    if (type == varint) take_varint(message);
+    const uint64_t size = type == counted   ? take_varint(message)
+                          : type == fixed64 ? 8
+                          : type == fixed32 ? 4
+                                            : 0;
+    if (size > message.size()) break;
+    if (type == counted && tag >> 3 == number) fields.push_back(message.substr(0, size));
+    message.remove_prefix(size);
+  }
+  return fields;
+}
+
+// The library would follow a damaged map out of its memory.
+void check_character_maps(std::string_view file) {
+  constexpr int normalizer_spec = 3;
+  constexpr int denormalizer_spec = 5;
+  constexpr int precompiled_charsmap = 2;
+  for (const int number : {normalizer_spec, denormalizer_spec}) {
+    for (const std::string_view spec : fields_of(file, number)) {
+      for (const std::string_view bytes : fields_of(spec, precompiled_charsmap)) {
+        if (!bytes.empty()) const CharacterMap checked(bytes);
+      }
+    }
+  }
+}
 
 void load(Processor& processor, std::string_view file) {
   if (const auto status = processor.LoadFromSerializedProto(file); !status.ok()) {
@@ -22,7 +68,12 @@ class SentencePieceCore final : public Core {
  public:
   /// If `spaces_first_only`, text after an added token is not given a space at its start.
   SentencePieceCore(const std::string& file, bool spaces_first_only) {
+    check_character_maps(file);
     load(processor_, file);
+    for (Token id = 0; id < processor_.GetPieceSize(); ++id) {
+      const std::string& piece = processor_.IdToPiece(id);
+      if (repair_utf8(piece) != piece) throw bad_input("its piece {} is not UTF-8; get the file again", id);
+    }
     if (!spaces_first_only) return;
     // Fields that are appended to a protocol buffer override: normalizer_spec { add_dummy_prefix: false }.
     unspaced_ = std::make_unique<Processor>();
@@ -40,7 +91,7 @@ class SentencePieceCore final : public Core {
   std::string decode(std::vector<std::string> tokens) const override {
     std::string text;
     check(processor_.Decode(tokens, &text));
-    return text;
+    return repair_utf8(text);
   }
 
   Token size() const override { return processor_.GetPieceSize(); }
@@ -67,7 +118,6 @@ std::vector<AddedToken> control_tokens(const Processor& processor) {
   std::vector<AddedToken> tokens;
   for (Token id = 0; id < processor.GetPieceSize(); ++id) {
     if (!processor.IsControl(id) && !processor.IsUnknown(id)) continue;
-    require_utf8(processor.IdToPiece(id), "a control symbol");
     tokens.push_back({.content = processor.IdToPiece(id), .id = id, .is_special = true});
   }
   return tokens;

@@ -123,8 +123,8 @@ void write_settings(const fs::path& folder, const std::map<std::string, std::str
     text += fmt::format("{}\n  {}: {}", text.empty() ? '{' : ',', in_quotes(key), value);
   }
   write_text(folder / "tokenizer_config.json", text + "\n}\n");
-  for (const std::string_view stale : {"tokenizer.json", "tokenizer.model", "special_tokens_map.json",
-                                       "added_tokens.json", "chat_template.jinja"}) {
+  for (const std::string_view stale :
+       {"tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}) {
     if (stale != tokenizer_file) remove_tree(folder / stale);
   }
   if (chat_template) write_text(folder / "chat_template.jinja", *chat_template);
