@@ -41,8 +41,9 @@ Error not_json(const Line& line, size_t offset, std::string_view reason, std::st
 
 // The library's message, without its own idea of the place and without its copy of the input.
 std::string_view reason_in(std::string_view message) {
-  if (const size_t dash = message.find(" - "); dash != std::string_view::npos)
+  if (const size_t dash = message.find(" - "); dash != std::string_view::npos) {
     message.remove_prefix(dash + 3);
+  }
   return message.substr(0, message.find(';'));
 }
 
