@@ -3,3 +3,5 @@ braid_library(models
           wideresnet.cpp hugging_face/config.cpp hugging_face/names.cpp hugging_face/weights.cpp
   PUBLIC braid_checkpoints
   PRIVATE nlohmann_json::nlohmann_json)
+# The work is in the layers.
+target_compile_options(braid_models PRIVATE -O1)

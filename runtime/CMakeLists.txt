@@ -15,3 +15,8 @@ braid_library(runtime
           verify/comparison.cpp verify/trial.cpp verify/verify.cpp
   PUBLIC braid_checkpoints braid_corpus braid_models braid_planner
   PRIVATE tomlplusplus::tomlplusplus)
+
+# Most of it runs once, or waits for a disk, and builds a quarter faster so.
+get_target_property(cold_sources braid_runtime SOURCES)
+list(FILTER cold_sources EXCLUDE REGEX "^(buffers|engine|executor|data/.*)\\.cpp$")
+set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)

@@ -63,8 +63,8 @@ target_link_libraries(rendezvous_tests PRIVATE braid_agent GTest::gtest_main)
 add_test(NAME rendezvous COMMAND rendezvous_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
-add_library(fuzz_targets OBJECT fuzz/manifest.cpp fuzz/safetensors.cpp)
-target_link_libraries(fuzz_targets PRIVATE braid_checkpoints)
+add_library(fuzz_targets OBJECT fuzz/hugging_face.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
+target_link_libraries(fuzz_targets PRIVATE braid_models)
 
 # One suite, on each transport. Its traffic stays in shared memory and on loopback.
 add_test(NAME ranks_in_process COMMAND rank_tests)

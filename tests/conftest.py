@@ -202,6 +202,5 @@ def real_weights():
 
 
 def pytest_terminal_summary(terminalreporter):
-    if REAL_WEIGHTS:
-        terminalreporter.section("real pretrained weights")
-        terminalreporter.write_line("\n".join(REAL_WEIGHTS))
+    for line in REAL_WEIGHTS:
+        terminalreporter.write_line(f"Real weights of {line}")

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoints/untrusted_json.h"
-#include "models/families.h"
+
 #include "models/hugging_face/keys.h"
 #include "support/files.h"
 
@@ -218,7 +218,7 @@ struct Architecture {
   std::vector<std::string> classes;  // That hold all of its weights. An export has the first.
 };
 
-const Architecture* architecture_of(const std::string& model_type) {
+const std::vector<Architecture>& architectures() {
   static const std::vector<Architecture> all = {
       {"gpt2", gpt2_keys, {"GPT2LMHeadModel", "GPT2Model"}},
       {"gpt_neo", gpt_neo_keys, {"GPTNeoForCausalLM", "GPTNeoModel"}},
@@ -229,16 +229,20 @@ const Architecture* architecture_of(const std::string& model_type) {
       {"bert", bert_keys, {"BertForMaskedLM", "BertForPreTraining"}},
       {"roberta", bert_keys, {"RobertaForMaskedLM"}},
       {"t5", t5_keys, {"T5ForConditionalGeneration", "T5WithLMHeadModel"}}};
-  const auto found = std::ranges::find(all, model_type, &Architecture::model_type);
-  return found != all.end() ? &*found : nullptr;
+  return all;
+}
+
+const Architecture* architecture_of(const std::string& model_type) {
+  const auto found = std::ranges::find(architectures(), model_type, &Architecture::model_type);
+  return found != architectures().end() ? &*found : nullptr;
 }
 
 ModelConfig read_keys(ConfigKeys keys) {
   const Json type = keys.get("model_type");
   const Architecture* architecture = type.is_string() ? architecture_of(type) : nullptr;
   if (architecture == nullptr) {
-    std::vector<std::string> known = family_names();
-    std::erase_if(known, [](const std::string& name) { return architecture_of(name) == nullptr; });
+    std::vector<std::string> known;
+    for (const Architecture& each : architectures()) known.emplace_back(each.model_type);
     throw keys.refuse("model_type", fmt::to_string(fmt::join(known, ", ")));
   }
   for (const Json& name : keys.get("architectures")) {
@@ -277,7 +281,7 @@ bool has_hugging_face_form(const ModelConfig& config) { return architecture_of(c
 
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details) {
   const Architecture& architecture = *architecture_of(config.family);
-  ModelConfig model = completed(config);
+  ModelConfig model = config;
   ConfigKeys keys;
   architecture.keys(keys, model);
   keys.put("model_type", config.family);

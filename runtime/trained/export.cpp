@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "kernels/kernels.h"
+#include "models/families.h"
 #include "models/hugging_face/config.h"
 #include "models/hugging_face/weights.h"
 #include "parallel/comm/agreement.h"
@@ -81,7 +82,7 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
     write_text(folder / "chat_template.jinja", jinja_source(*chat));
   }
   if (has_hugging_face_form(saved.config())) {
-    write_text(folder / "config.json", hugging_face_config(saved.config(), details));
+    write_text(folder / "config.json", hugging_face_config(completed(saved.config()), details));
   }
   if (const auto origin = saved.setting("model.from");
       origin && !is_absent(*origin + "/generation_config.json")) {

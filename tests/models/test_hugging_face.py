@@ -107,7 +107,7 @@ def settings_for(job, folder, sequence, letters):
 
 
 def compare_with_transformers(job, folder, settings):
-    """One step of plain SGD, at a rate so large that the change in each weight is its gradient to the last bit."""
+    """One step of plain SGD, at so large a rate that each weight changes by its gradient alone."""
     rate = 2**16
     batch = first_samples(job, 3, **settings)
     lengths = batch.get("length", (batch["targets"] >= 0).cumsum(1).argmax(1) + 1)
