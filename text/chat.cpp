@@ -72,8 +72,9 @@ struct ChatTemplate::Parts {
   // the marker when the conversation stops there. A template that leaves the answer out gives none.
   std::optional<Answer> locate(std::string_view whole, std::vector<Value> messages, size_t index) const {
     std::string mark(marker);
-    for (int i = 0; whole.find(mark) != std::string_view::npos; ++i)
+    for (int i = 0; whole.find(mark) != std::string_view::npos; ++i) {
       mark = fmt::format("{0}{1}{0}", marker, i);
+    }
     messages[index] = value_of("assistant", mark);
     const std::string probe = render(messages, false).text;
     const size_t at = probe.find(mark);
@@ -117,8 +118,9 @@ struct ChatTemplate::Parts {
     for (const Extent& extent : whole.generated) mark(whole.text, {extent, extent.end}, marked);
     for (size_t i = 0; i < messages.size() && whole.generated.empty(); ++i) {
       if (messages[i].role != "assistant") continue;
-      if (const std::optional<Answer> answer = locate(whole.text, values, i))
+      if (const std::optional<Answer> answer = locate(whole.text, values, i)) {
         mark(whole.text, *answer, marked);
+      }
     }
     return marked;
   }
@@ -137,8 +139,9 @@ ChatTemplate::ChatTemplate(const std::string& source, std::string subject,
   });
   parts_->constants = {{"tools", Value::none()}, {"documents", Value::none()}};
   for (const char* name : text::special_names) {
-    if (const auto content = parts_->tokenizer->special_text(name))
+    if (const auto content = parts_->tokenizer->special_text(name)) {
       parts_->constants.emplace_back(name, Value::string(*content));
+    }
   }
 }
 

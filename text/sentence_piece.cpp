@@ -106,8 +106,9 @@ class SentencePieceCore final : public Core {
 
  private:
   static void check(const sentencepiece::util::Status& status) {
-    if (!status.ok())
+    if (!status.ok()) {
       throw bad_input("SentencePiece failed: {}; get the model again", status.error_message());
+    }
   }
 
   Processor processor_;
@@ -137,8 +138,9 @@ Token id_of_named(const Core& core, const Settings& settings, const std::string&
   const auto token = settings.named.find(name);
   const std::optional<Token> id =
       token == settings.named.end() ? std::nullopt : core.find(token->second.content);
-  if (!id)
+  if (!id) {
     throw bad_input("it lacks the {} that goes around each text; name one in tokenizer_config.json", name);
+  }
   return *id;
 }
 

@@ -36,8 +36,9 @@ json describe(const Tokenizer& tokenizer) {
 
 json chat(const std::string& verb, const json& request, const std::shared_ptr<const Tokenizer>& tokenizer) {
   std::vector<ChatMessage> messages;
-  for (const json& message : request.at("messages"))
+  for (const json& message : request.at("messages")) {
     messages.push_back({message.at("role"), message.at("content")});
+  }
   const ChatTemplate chat_template(request.at("source"), "the template", tokenizer);
   if (verb == "render") return chat_template.render(messages, request.at("invites_answer"));
   const MarkedTokens marked = chat_template.encode(messages);
@@ -46,8 +47,9 @@ json chat(const std::string& verb, const json& request, const std::shared_ptr<co
 
 json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
   std::array<std::future<std::vector<Token>>, 4> threads;
-  for (auto& thread : threads)
+  for (auto& thread : threads) {
     thread = std::async(std::launch::async, [&] { return tokenizer.encode(text); });
+  }
   json results;
   for (auto& thread : threads) results.push_back(thread.get());
   return results;

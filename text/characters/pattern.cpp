@@ -16,8 +16,10 @@ constexpr size_t most_stack_bytes = size_t{64} << 20;
 // The escapes whose classes differ between the two libraries: PCRE2's \s takes U+180E, for one.
 std::string translate_escape(char letter, bool is_in_class) {
   constexpr std::string_view word = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
-  if (letter == 's') return R"(\p{White_Space})";
-  if (letter == 'S') return R"(\P{White_Space})";
+  // Spelled out where they can be, as PCRE2 knows White_Space only from 10.40 on.
+  constexpr std::string_view space = R"(\t-\r\x85\p{Z})";
+  if (letter == 's') return is_in_class ? std::string(space) : fmt::format("[{}]", space);
+  if (letter == 'S') return is_in_class ? R"(\P{White_Space})" : fmt::format("[^{}]", space);
   if (letter == 'h') return R"(\p{ASCII_Hex_Digit})";
   if (letter == 'H') return R"(\P{ASCII_Hex_Digit})";
   if (letter == 'v') return R"(\x0B)";
@@ -53,7 +55,9 @@ std::string translate(std::string_view source) {
     } else if (rest[0] == '[') {
       // A class inside another adds to it.
       if (classes++ == 0) result += '[';
-    } else if (rest[0] != ']' || classes == 0 || --classes == 0) {
+    } else if (rest[0] == ']' && classes > 0) {
+      if (--classes == 0) result += ']';
+    } else {
       result += rest[0];
     }
     at += taken;

@@ -67,8 +67,9 @@ std::string_view trim_start(std::string_view text, Predicate is_trimmed) {
 
 template <class Predicate>
 std::string_view trim_end(std::string_view text, Predicate is_trimmed) {
-  for (size_t at = text.size(); at > 0 && is_trimmed(previous_character(text, at));)
+  for (size_t at = text.size(); at > 0 && is_trimmed(previous_character(text, at));) {
     text = text.substr(0, at);
+  }
   return text;
 }
 

@@ -21,8 +21,9 @@ Value attribute_of(Value subject, const Value& path) {
 // Those of `arguments` from `first` on, which each of `uses` items is to be given.
 Arguments arguments_from(const Arguments& arguments, size_t first, size_t uses) {
   Arguments rest{.named = arguments.named};
-  for (size_t i = first; i < arguments.positional.size(); ++i)
+  for (size_t i = first; i < arguments.positional.size(); ++i) {
     rest.positional.push_back(arguments.positional[i]);
+  }
   limit_weight(uses * (Value::list(arguments.positional).weight() + Value::dict(arguments.named).weight()));
   return rest;
 }

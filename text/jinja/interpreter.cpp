@@ -133,8 +133,9 @@ class Interpreter {
 
   void assign(const std::vector<std::string>& targets, const Value& value, Scope& scope) {
     const List values = targets.size() == 1 ? List{value} : paid(value).elements();
-    if (values.size() != targets.size())
+    if (values.size() != targets.size()) {
       throw bad_input("{} names are given {} values", targets.size(), values.size());
+    }
     for (size_t i = 0; i < targets.size(); ++i) {
       spend(targets[i].size());
       scope.variables[targets[i]] = values[i];
@@ -184,8 +185,9 @@ class Interpreter {
   Value capture(const Block& block, Scope scope) {
     Rendering outer = std::exchange(output_, {});
     run(block, scope);
-    if (!output_.generated.empty())
+    if (!output_.generated.empty()) {
       throw bad_input("a generation block inside a macro or a set is not supported");
+    }
     return Value::string(std::exchange(output_, std::move(outer)).text);
   }
 
@@ -261,8 +263,9 @@ class Interpreter {
     const Arguments arguments = evaluate_all(std::span(expression.operands).subspan(1), scope);
     // Templates ask for the length of the messages once for each of them.
     if (name != "length" || !subject.is_list()) spend(subject.weight());
-    if (expression.kind == Expression::Kind::test)
+    if (expression.kind == Expression::Kind::test) {
       return Value::boolean(passes_test(name, subject, arguments));
+    }
     const bool is_filter = expression.kind == Expression::Kind::filter;
     return paid(is_filter ? apply_filter(name, subject, arguments) : call_method(name, subject, arguments));
   }
@@ -274,8 +277,9 @@ class Interpreter {
     if (expression.kind == slice) return slice_of(values[0], values[1], values[2], values[3]);
     if (expression.kind == dict) {
       Members members;
-      for (size_t i = 0; i < values.size(); i += 2)
+      for (size_t i = 0; i < values.size(); i += 2) {
         members.emplace_back(values[i].as_string(), values[i + 1]);
+      }
       return Value::dict(members);
     }
     const auto macro = macros_.find(expression.name);

@@ -60,12 +60,13 @@ class Scanner {
 
   char at(size_t index) const { return index < rest_.size() ? rest_[index] : '\0'; }
 
+  bool opens_tag(size_t index) const {
+    return at(index) == '{' && (at(index + 1) == '{' || at(index + 1) == '%' || at(index + 1) == '#');
+  }
+
   void scan_text() {
     size_t size = 0;
-    while (size < rest_.size() &&
-           !(at(size) == '{' && (at(size + 1) == '{' || at(size + 1) == '%' || at(size + 1) == '#'))) {
-      ++size;
-    }
+    while (size < rest_.size() && !opens_tag(size)) ++size;
     const bool starts_line = is_at_line_start_;
     std::string_view text = take(size);
     if (at(2) == '-') {

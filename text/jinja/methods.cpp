@@ -68,8 +68,9 @@ Value join(const std::string& separator, const Arguments& arguments) {
 }
 
 Value change_case(std::string_view name, std::string text) {
-  if (!is_ascii(text))
+  if (!is_ascii(text)) {
     throw bad_input("{} is supported only for ASCII, but is given {}", name, excerpt(text));
+  }
   bool follows_letter = false;
   for (char& c : text) {
     const bool is_upper = name == "upper" || (name == "title" && !follows_letter) ||

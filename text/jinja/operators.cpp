@@ -89,8 +89,9 @@ void each_in_slice(int64_t size, const Value& start, const Value& stop, const Va
     return std::clamp(given.as_integer() + (given.as_integer() < 0 ? size : 0), least, most);
   };
   const int64_t end = bound(stop, stride > 0 ? most : least);
-  for (int64_t i = bound(start, stride > 0 ? least : most); stride > 0 ? i < end : i > end; i += stride)
+  for (int64_t i = bound(start, stride > 0 ? least : most); stride > 0 ? i < end : i > end; i += stride) {
     visit(i);
+  }
 }
 
 }  // namespace

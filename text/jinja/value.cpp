@@ -218,8 +218,9 @@ List Value::elements() const {
 Error Value::mismatch(std::string_view needed) const {
   constexpr std::array kinds = {"an undefined value", "none",   "a boolean", "an integer", "a float",
                                 "a string",           "a list", "a dict",    "a namespace"};
-  if (!is_defined() && content_)
+  if (!is_defined() && content_) {
     return bad_input("{} is undefined, but {} is needed", excerpt(content_->text), needed);
+  }
   return bad_input("found {} where {} is needed", kinds[static_cast<size_t>(kind_)], needed);
 }
 

@@ -36,8 +36,9 @@ uint64_t pair_key(Token left, Token right) {
 std::pair<std::string, std::string> halves_of(const Json& merge) {
   if (merge.is_list() && merge.size() == 2) return {merge.at(0).text(), merge.at(1).text()};
   const std::string& text = merge.text();
-  if (std::ranges::count(text, ' ') != 1)
+  if (std::ranges::count(text, ' ') != 1) {
     throw merge.wrong("it must be two tokens with a space between them");
+  }
   return {text.substr(0, text.find(' ')), text.substr(text.find(' ') + 1)};
 }
 
@@ -72,8 +73,9 @@ class Bpe {
     spell(word, ids);
     merge(std::span(ids).subspan(start));
     ids.erase(std::remove(ids.begin() + static_cast<ptrdiff_t>(start), ids.end(), merged_away), ids.end());
-    if (ids.size() == start + 1 && ids.back() == whole)
+    if (ids.size() == start + 1 && ids.back() == whole) {
       is_reached_[whole].store(true, std::memory_order_relaxed);
+    }
   }
 
  private:

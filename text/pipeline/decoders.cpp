@@ -92,8 +92,9 @@ void clean_up(std::string& token) {
        {" 've", "'ve"},
        {" 're", "'re"}}};
   for (const auto& [from, to] : changes) {
-    if (token.find(from) != std::string::npos)
+    if (token.find(from) != std::string::npos) {
       token = replace_matches(token, literal_pattern(std::string(from)), to);
+    }
   }
 }
 
@@ -101,7 +102,11 @@ Step word_piece(const Json& entry) {
   return [prefix = entry["prefix"].text_or("##"), cleans = entry["cleanup"].flag_or(true)](Tokens& tokens) {
     for (size_t i = 0; i < tokens.size(); ++i) {
       std::string& token = tokens[i];
-      if (i > 0) token = token.starts_with(prefix) ? token.substr(prefix.size()) : ' ' + token;
+      if (i > 0 && token.starts_with(prefix)) {
+        token.erase(0, prefix.size());
+      } else if (i > 0) {
+        token.insert(0, 1, ' ');
+      }
       if (cleans) clean_up(token);
     }
   };
@@ -110,15 +115,17 @@ Step word_piece(const Json& entry) {
 Step metaspace(const Metaspace& rules) {
   return [mark = literal_pattern(rules.replacement),
           prepends = rules.prepend != Metaspace::Prepend::never](Tokens& tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i)
+    for (size_t i = 0; i < tokens.size(); ++i) {
       tokens[i] = replace_matches(tokens[i], mark, i == 0 && prepends ? "" : " ");
+    }
   };
 }
 
 Step word_ends(const Json& entry) {
   return [suffix = literal_pattern(entry["suffix"].text())](Tokens& tokens) {
-    for (std::string& token : tokens)
+    for (std::string& token : tokens) {
       token = replace_matches(token, suffix, &token == &tokens.back() ? "" : " ");
+    }
   };
 }
 

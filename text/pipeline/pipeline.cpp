@@ -100,8 +100,9 @@ Recipe pipeline_recipe(std::string file) {
                 .file = std::move(file),
                 .config = {{"tokenizer_class", in_quotes("PreTrainedTokenizerFast")}}};
   for (const Json& entry : document["added_tokens"].items()) recipe.added.push_back(added_token_from(entry));
-  for (const Json& step : steps_of(document["post_processor"], "processors"))
+  for (const Json& step : steps_of(document["post_processor"], "processors")) {
     apply_post_processor(step, recipe);
+  }
   return recipe;
 }
 

@@ -83,8 +83,9 @@ PreTokenizer split_by_character(Behavior behavior) {
 
 // In ASCII the symbols count too.
 bool is_punctuation(char32_t c) {
-  if (c < 0x80)
+  if (c < 0x80) {
     return (c > ' ' && c < '0') || (c > '9' && c < 'A') || (c > 'Z' && c < 'a') || (c > 'z' && c < 0x7F);
+  }
   const Category category = category_of(c);
   return category == Category::punctuation || category == Category::connector;
 }

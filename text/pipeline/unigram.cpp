@@ -74,8 +74,9 @@ class Unigram {
   std::vector<Token> unknown_run(std::string_view text) const {
     if (const std::optional<Token> id = vocabulary_->find(text)) return {*id};
     if (std::vector<Token> ids; falls_back_on_bytes_ && vocabulary_->spell_in_bytes(text, ids)) return ids;
-    if (unknown_ < 0)
+    if (unknown_ < 0) {
       throw bad_input("the vocabulary lacks {}, and model.unk_id is null; set it", excerpt(text));
+    }
     return {unknown_};
   }
 
