@@ -36,8 +36,8 @@ class Images {
 
   virtual int64_t size() const = 0;
   virtual int64_t classes() const = 0;
-  /// Fills `pixels` with the red, green and blue planes, and gives the label. One that is not among the classes
-  /// is bad input.
+  /// Fills `pixels` with the red, green and blue planes, and gives the label. One that is not among the
+  /// classes is bad input.
   virtual int64_t read(int64_t index, std::span<uint8_t, bytes> pixels) const = 0;
 };
 
@@ -72,8 +72,8 @@ struct Corpus {
 };
 
 /// Text with a tokenizer, and JSONL, are tokenized into the cache unless they are there already. Processes
-/// that ask for the same at once wait for one of them to do it. Whatever is wrong with a file is bad input that
-/// names the file, the place and the way out.
+/// that ask for the same at once wait for one of them to do it. Whatever is wrong with a file is bad input
+/// that names the file, the place and the way out.
 Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe& recipe);
 
 }  // namespace braid
