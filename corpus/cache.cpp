@@ -132,11 +132,11 @@ std::unique_ptr<Claim> wait_for_claim(const fs::path& partial, const Paths& file
 
 void write_entry(const fs::path& path, const std::string& key, const Inputs& inputs,
                  const Preparation& preparation, const Recipe& recipe) {
-  Progress progress("Tokenizing " + name_of(preparation.files), inputs.bytes(), recipe.shows_progress);
+  ProgressBar progress("Tokenizing " + name_of(preparation.files), inputs.bytes(), recipe.shows_progress);
   EntryWriter writer(path, empty_batch(recipe).id_bytes);
   inputs.wait_for_next_tick();
   try {
-    preparation.run([&](const Batch& batch, int64_t input_bytes) {
+    preparation.run([&](const TokenBatch& batch, int64_t input_bytes) {
       check_ids(batch.tally, preparation.files, recipe);
       writer.add(batch);
       progress.advance(input_bytes);
@@ -186,7 +186,7 @@ Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<s
   return entry;
 }
 
-Batch empty_batch(const Recipe& recipe) {
+TokenBatch empty_batch(const Recipe& recipe) {
   const int64_t largest = std::max<int64_t>(recipe.tokenizer->size() - 1, recipe.end_token.value_or(0));
   return {.id_bytes = largest <= UINT16_MAX ? 2 : 4};
 }

@@ -9,7 +9,7 @@
 namespace braid {
 
 /// Takes an entry's batches in order, each with the number of input bytes that it stands for.
-using BatchSink = std::function<void(const Batch& batch, int64_t input_bytes)>;
+using BatchSink = std::function<void(const TokenBatch& batch, int64_t input_bytes)>;
 
 struct Preparation {
   Paths files;
@@ -23,7 +23,7 @@ struct Preparation {
 Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes);
 
 /// With ids as narrow as the recipe allows.
-Batch empty_batch(const Recipe& recipe);
+TokenBatch empty_batch(const Recipe& recipe);
 
 /// The recipe's, or else its tokenizer's. Having none is bad input, which says that it is needed `purpose`.
 Token end_token_of(const Recipe& recipe, std::string_view purpose);

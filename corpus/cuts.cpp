@@ -20,7 +20,7 @@ int64_t start_of_text(const File& file) {
 
 // Lines are counted only now, so that the pieces need not be read in order.
 Error first_invalid_utf8(const File& file) {
-  Place place;
+  TextPlace place;
   for (int64_t offset = start_of_text(file); offset < file.size();) {
     const std::string text = bytes_at(file, offset, mebibyte);
     const size_t valid = valid_utf8_length(text);
@@ -83,7 +83,7 @@ Cutter::Cutter(const std::filesystem::path& path, const Tokenizer& tokenizer, in
       piece_bytes_(std::max(piece_bytes, 2 * margin_bytes)),
       begin_{start_of_text(file_), start_of_text(file_)} {}
 
-Piece Cutter::next() {
+Passage Cutter::next() {
   const int64_t size = file_.size();
   for (int64_t offset = begin_.offset + piece_bytes_; offset + 2 * margin_bytes < size;
        offset += piece_bytes_ / 8) {
@@ -95,7 +95,7 @@ Piece Cutter::next() {
   return {file_.path(), begin_, {size, size}, true};
 }
 
-EncodedPiece encode_piece(const Piece& piece, const Tokenizer& tokenizer) {
+EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
   const File file(piece.path, File::Mode::read);
   std::vector<Token> ids = encode(file, piece.begin.margin_offset, piece.end.margin_offset, tokenizer);
   const bool begin_agrees = starts_with(ids, piece.begin.margin_ids);
@@ -105,7 +105,7 @@ EncodedPiece encode_piece(const Piece& piece, const Tokenizer& tokenizer) {
   return {piece, std::move(ids), begin_agrees, end_agrees};
 }
 
-EncodedPiece encode_together(const Piece& first, const Piece& second, const Tokenizer& tokenizer) {
+EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer) {
   if (second.end.offset - first.begin.offset > most_piece_bytes) {
     throw uncuttable(first.path, first.begin.offset);
   }

@@ -17,7 +17,7 @@ struct Edge {
   std::vector<Token> margin_ids;
 };
 
-struct Piece {
+struct Passage {
   std::filesystem::path path;
   Edge begin;
   Edge end;
@@ -30,7 +30,7 @@ class Cutter {
   Cutter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes);
 
   /// Must not be called after the last.
-  Piece next();
+  Passage next();
 
  private:
   File file_;
@@ -40,16 +40,16 @@ class Cutter {
 };
 
 struct EncodedPiece {
-  Piece piece;
+  Passage piece;
   std::vector<Token> ids;  ///< Without the margins'. They hold only if both ends agree.
   bool begin_agrees = false;
   bool end_agrees = false;
 };
 
 /// Invalid UTF-8 is bad input, by line and column.
-EncodedPiece encode_piece(const Piece& piece, const Tokenizer& tokenizer);
+EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer);
 
 /// For two neighbours between which the cut did not stand.
-EncodedPiece encode_together(const Piece& first, const Piece& second, const Tokenizer& tokenizer);
+EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer);
 
 }  // namespace braid

@@ -141,7 +141,7 @@ void Tally::add(const Tally& other) {
   largest_id = std::max(largest_id, other.largest_id);
 }
 
-void Batch::add_tokens(std::span<const Token> tokens) {
+void TokenBatch::add_tokens(std::span<const Token> tokens) {
   size_t at = bytes.size();
   bytes.resize(at + tokens.size() * id_bytes);
   for (const Token token : tokens) {
@@ -150,7 +150,7 @@ void Batch::add_tokens(std::span<const Token> tokens) {
   }
 }
 
-void Batch::add_example(const MarkedTokens& example) {
+void TokenBatch::add_example(const MarkedTokens& example) {
   const auto length = static_cast<Length>(example.tokens.size());
   bytes += bytes_of(length);
   add_tokens(example.tokens);
@@ -172,7 +172,7 @@ EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
   throw cache_error(error);
 }
 
-void EntryWriter::add(const Batch& batch) try {
+void EntryWriter::add(const TokenBatch& batch) try {
   std::vector<int64_t> ends = batch.example_ends;
   for (int64_t& end : ends) end += written_;
   ends_out_.write(std::as_bytes(std::span(ends)));

@@ -24,7 +24,7 @@ struct Tally {
 };
 
 /// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
-struct Batch {
+struct TokenBatch {
   int64_t id_bytes = 0;  ///< 2 or 4.
   std::string bytes;
   std::vector<int64_t> example_ends;  ///< Within `bytes`.
@@ -39,7 +39,7 @@ class EntryWriter {
  public:
   EntryWriter(const std::filesystem::path& path, int64_t id_bytes);
 
-  void add(const Batch& batch);
+  void add(const TokenBatch& batch);
   /// Completes the file, and returns once it is on the disk.
   void finish(const std::string& key);
 

@@ -99,7 +99,7 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
                     recipe_.tokenizer);
 }
 
-void RecordEncoder::add(const Record& record, Batch& batch) const {
+void RecordEncoder::add(const JsonRecord& record, TokenBatch& batch) const {
   Tally& tally = batch.tally;
   ++tally.records;
   if (is_packed_) {
@@ -123,7 +123,7 @@ void RecordEncoder::add(const Record& record, Batch& batch) const {
   }
 }
 
-RecordEncoder::Draft RecordEncoder::for_next_token(const Record& record) const {
+RecordEncoder::Draft RecordEncoder::for_next_token(const JsonRecord& record) const {
   Draft draft;
   MarkedTokens& example = draft.example;
   if (!template_) {
@@ -142,13 +142,13 @@ RecordEncoder::Draft RecordEncoder::for_next_token(const Record& record) const {
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_masked_tokens(const Record& record) const {
+RecordEncoder::Draft RecordEncoder::for_masked_tokens(const JsonRecord& record) const {
   Draft draft = framed(record.text, true);
   draft.had_target = draft.example.tokens.size() > prefix_.size() + suffix_.size();
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_source_to_target(const Record& record) const {
+RecordEncoder::Draft RecordEncoder::for_source_to_target(const JsonRecord& record) const {
   Draft draft = framed(record.prompt, false);
   draft.had_target = !draft.example.tokens.empty();  // A decoder cannot attend to nothing.
   std::vector<Token> answer = recipe_.tokenizer->encode(record.completion);

@@ -14,7 +14,7 @@ class RecordEncoder {
   RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
 
   /// Adds the record to the batch, or only to its tally if it is kept out.
-  void add(const Record& record, Batch& batch) const;
+  void add(const JsonRecord& record, TokenBatch& batch) const;
 
   /// All that decides what `add` does, other than the tokenizer's fingerprint.
   std::vector<std::string> options() const;
@@ -27,9 +27,9 @@ class RecordEncoder {
 
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
-  Draft for_next_token(const Record& record) const;
-  Draft for_masked_tokens(const Record& record) const;
-  Draft for_source_to_target(const Record& record) const;
+  Draft for_next_token(const JsonRecord& record) const;
+  Draft for_masked_tokens(const JsonRecord& record) const;
+  Draft for_source_to_target(const JsonRecord& record) const;
   Draft framed(const std::string& text, bool is_answer) const;
 
   RecordKind kind_;

@@ -20,7 +20,7 @@ RecordKind kind_in(const Paths& files, const FieldNames& fields) {
 }
 
 struct EncodedBlock {
-  Batch batch;
+  TokenBatch batch;
   int64_t input_bytes = 0;
 };
 
@@ -34,10 +34,10 @@ Corpus open_jsonl(const Paths& files, const CorpusConfig& config, Recipe recipe)
   const RecordKind kind = kind_in(files, config.fields);
   const RecordEncoder encoder(kind, config, recipe, name_of(files));
 
-  const auto encode = [&](const Block& block) {
-    Batch batch = empty_batch(recipe);
+  const auto encode = [&](const LineBlock& block) {
+    TokenBatch batch = empty_batch(recipe);
     for (const Line& line : block.lines()) {
-      const Record record = parse_record(line, kind, config.fields);
+      const JsonRecord record = parse_record(line, kind, config.fields);
       try {
         encoder.add(record, batch);
       } catch (const Error& error) {

@@ -23,7 +23,7 @@ void refuse_if_array(const File& file) {
   const std::string_view text = without_mark(head);
   const size_t first = text.find_first_not_of(blanks);
   if (first == std::string_view::npos || text[first] != '[') return;
-  Place place;
+  TextPlace place;
   place.advance_over(text.substr(0, first));
   throw bad_input(
       "{}:{}:{}: the file starts a JSON array, but JSON Lines has one object on each line; convert it with "
@@ -33,7 +33,7 @@ void refuse_if_array(const File& file) {
 
 }  // namespace
 
-std::vector<Line> Block::lines() const {
+std::vector<Line> LineBlock::lines() const {
   std::vector<Line> found;
   std::string_view rest = text;
   for (int64_t number = first_line; !rest.empty(); ++number) {
@@ -46,11 +46,11 @@ std::vector<Line> Block::lines() const {
   return found;
 }
 
-std::optional<Block> BlockReader::next() {
+std::optional<LineBlock> BlockReader::next() {
   if (index_ == files_.size()) return std::nullopt;
   const File file(files_[index_], File::Mode::read);
   if (offset_ == 0) refuse_if_array(file);
-  Block block{file.path(), line_};
+  LineBlock block{file.path(), line_};
   while (true) {
     const std::string more = bytes_at(file, offset_, block_bytes);
     if (std::ssize(more) < block_bytes) {

@@ -17,7 +17,7 @@ struct Line {
 };
 
 /// Whole lines of one file.
-struct Block {
+struct LineBlock {
   std::filesystem::path path;
   int64_t first_line = 1;
   std::string text;
@@ -31,7 +31,7 @@ class BlockReader {
   explicit BlockReader(Paths files) : files_(std::move(files)) {}
 
   /// Empty after the last. A file that is one JSON array, or has a line of over 256 MiB, is bad input.
-  std::optional<Block> next();
+  std::optional<LineBlock> next();
 
  private:
   Paths files_;

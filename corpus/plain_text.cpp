@@ -14,17 +14,17 @@ void tokenize(const Paths& files, const Recipe& recipe, std::span<const Token> s
   const Tokenizer& tokenizer = *recipe.tokenizer;
   auto unread = files.begin();
   std::optional<Cutter> cutter;
-  const auto next = [&]() -> std::optional<Piece> {
+  const auto next = [&]() -> std::optional<Passage> {
     if (!cutter && unread == files.end()) return std::nullopt;
     if (!cutter) cutter.emplace(*unread++, tokenizer, piece_bytes);
-    Piece piece = cutter->next();
+    Passage piece = cutter->next();
     if (piece.is_last) cutter.reset();
     return piece;
   };
 
   size_t files_left = files.size();
   const auto write = [&](const EncodedPiece& encoded) {
-    Batch batch = empty_batch(recipe);
+    TokenBatch batch = empty_batch(recipe);
     batch.add_tokens(encoded.ids);
     if (encoded.piece.is_last && --files_left > 0) batch.add_tokens(separator);
     sink(batch, encoded.piece.end.offset - encoded.piece.begin.offset);
@@ -40,7 +40,7 @@ void tokenize(const Paths& files, const Recipe& recipe, std::span<const Token> s
     }
     held = std::move(encoded);
   };
-  map_in_order(next, [&](const Piece& piece) { return encode_piece(piece, tokenizer); }, confirm);
+  map_in_order(next, [&](const Passage& piece) { return encode_piece(piece, tokenizer); }, confirm);
   if (held) write(*held);
 }
 

@@ -24,15 +24,15 @@ void say(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
 }  // namespace
 
-Progress::Progress(std::string title, int64_t total_bytes, bool is_shown)
+ProgressBar::ProgressBar(std::string title, int64_t total_bytes, bool is_shown)
     : title_(std::move(title)),
       total_(total_bytes),
       is_shown_(is_shown),
       is_terminal_(::isatty(STDERR_FILENO) == 1) {}
 
-Progress::~Progress() { erase_bar(); }
+ProgressBar::~ProgressBar() { erase_bar(); }
 
-void Progress::advance(int64_t bytes) {
+void ProgressBar::advance(int64_t bytes) {
   mark_progress();
   done_ += bytes;
   const double seconds = stopwatch_.seconds();
@@ -51,14 +51,14 @@ void Progress::advance(int64_t bytes) {
       fmt::format("[{:{}}] {}: {}", filled, width, state, title_).substr(0, terminal_columns() - 1));
 }
 
-void Progress::finish() {
+void ProgressBar::finish() {
   if (!has_spoken_) return;
   erase_bar();
   say(fmt::format("{}: {} done in {}\n", title_, format_bytes(total_), format_clock(stopwatch_.seconds())));
   has_spoken_ = false;
 }
 
-void Progress::erase_bar() {
+void ProgressBar::erase_bar() {
   if (has_spoken_ && is_terminal_) std::fputs(erase_line, stderr);
 }
 

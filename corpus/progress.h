@@ -9,12 +9,12 @@ namespace braid {
 
 /// Shows on standard error how far some work has come: as a bar on a terminal, and otherwise as a line now
 /// and then. Work that ends within a second shows nothing.
-class Progress {
+class ProgressBar {
  public:
-  Progress(std::string title, int64_t total_bytes, bool is_shown);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress();
+  ProgressBar(std::string title, int64_t total_bytes, bool is_shown);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
 
   /// Also marks progress for the agent.
   void advance(int64_t bytes);

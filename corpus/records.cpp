@@ -30,7 +30,7 @@ std::vector<Field> fields_of(RecordKind kind) {
   return {messages_field, role_field, content_field};
 }
 
-Place place_in(const Line& line, size_t offset) {
+TextPlace place_in(const Line& line, size_t offset) {
   return {line.number, 1 + count_characters(line.text.substr(0, offset))};
 }
 
@@ -187,7 +187,7 @@ std::vector<std::string> field_names(RecordKind kind, const FieldNames& fields) 
   return names;
 }
 
-Record parse_record(const Line& line, RecordKind kind, const FieldNames& fields) {
+JsonRecord parse_record(const Line& line, RecordKind kind, const FieldNames& fields) {
   const json value = parse_object(line);
   const Object record{value, line, fields};
   if (kind == RecordKind::document) return {.text = record.string(text_field)};

@@ -9,7 +9,7 @@ namespace braid {
 enum class RecordKind { document, pair, chat };
 
 /// Only the fields of its kind are set.
-struct Record {
+struct JsonRecord {
   std::string text;
   std::string prompt;
   std::string completion;
@@ -26,6 +26,6 @@ RecordKind kind_of(const Line& line);
 std::vector<std::string> field_names(RecordKind kind, const FieldNames& fields);
 
 /// ShareGPT's roles, "human" and "gpt", become "user" and "assistant".
-Record parse_record(const Line& line, RecordKind kind, const FieldNames& fields);
+JsonRecord parse_record(const Line& line, RecordKind kind, const FieldNames& fields);
 
 }  // namespace braid

@@ -35,7 +35,7 @@ size_t valid_utf8_length(std::string_view text) {
 
 int64_t count_characters(std::string_view text) { return std::ranges::count_if(text, starts_character); }
 
-void Place::advance_over(std::string_view text) {
+void TextPlace::advance_over(std::string_view text) {
   if (const size_t last = text.rfind('\n'); last != std::string_view::npos) {
     line += std::ranges::count(text, '\n');
     column = 1;
@@ -44,7 +44,7 @@ void Place::advance_over(std::string_view text) {
   column += count_characters(text);
 }
 
-Error invalid_utf8(const std::filesystem::path& path, Place place, char byte) {
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte) {
   return bad_input(
       "{}:{}:{}: the byte 0x{:02X} is not valid UTF-8 there; convert the file from the encoding that it has, "
       "as "

@@ -19,13 +19,13 @@ size_t valid_utf8_length(std::string_view text);
 int64_t count_characters(std::string_view text);
 
 /// A place in a text file. Both count from 1, and columns are characters.
-struct Place {
+struct TextPlace {
   int64_t line = 1;
   int64_t column = 1;
 
   void advance_over(std::string_view text);
 };
 
-Error invalid_utf8(const std::filesystem::path& path, Place place, char byte);
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte);
 
 }  // namespace braid

@@ -61,7 +61,7 @@ BlockGraph BlockGraph::record(const Block& block, Values& values, const Context&
   }
   for (const auto& [name, output] : block.forward(graph.inputs_, context)) {
     values[name] = untracked(output);
-    if (output.requires_grad()) graph.outputs_[name] = handle_on(output);
+    graph.outputs_[name] = output.requires_grad() ? handle_on(output) : Tensor();
   }
   return graph;
 }
@@ -76,7 +76,7 @@ void BlockGraph::backward(Values& gradients) && {
   variable_list output_gradients;
   for (const auto& [name, output] : std::exchange(outputs_, {})) {
     auto gradient = gradients.extract(name);
-    if (gradient.empty()) continue;
+    if (gradient.empty() || !output.defined()) continue;
     outputs.push_back(output);
     output_gradients.push_back(std::move(gradient.mapped()));
   }

@@ -32,7 +32,7 @@ class BlockGraph {
 
  private:
   Values inputs_;
-  Values outputs_;
+  Values outputs_;  // Undefined where one takes no gradient.
 };
 
 }  // namespace braid

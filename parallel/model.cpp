@@ -72,7 +72,16 @@ void Model::add_field(const std::string& name, const FieldSpec& field) {
       element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
 }
 
+void Model::keep_samples_in_groups_of(int64_t samples) {
+  if (samples < 1) throw bad_input("the model's groups have {} samples, but need at least 1", samples);
+  spec_.sample_group = samples;
+  has_groups_ = true;
+}
+
 void Model::check() const {
+  if (!has_groups_ && std::ranges::any_of(spec_.parameters, &ParameterSpec::is_statistic)) {
+    throw bad_input("the model has BatchNorm, so it must call keep_samples_in_groups_of");
+  }
   for (const BlockSpec& block : spec_.blocks) {
     if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) !=
         (&block == &spec_.blocks.back())) {
@@ -123,14 +132,17 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   if (spec_.buckets.back().parameters.empty()) spec_.buckets.pop_back();
   spec_.blocks.push_back({.name = name, .kind = kind, .inputs = block->inputs()});
   blocks_.push_back(std::move(block));
-  try {
-    Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
-    spec_.blocks.back().outputs = std::move(traced.outputs);
-    spec_.blocks.back().buckets = std::move(traced.buckets);
-  } catch (const c10::Error& error) {
-    throw bad_input("the model's block {} does not run: {}", name, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    throw bad_input("the model's block {} does not run: {}", name, error.what());
+  Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
+  spec_.blocks.back().outputs = std::move(traced.outputs);
+  spec_.blocks.back().buckets = std::move(traced.buckets);
+  for (const auto& [field, limit] : traced.limits) {
+    spec_.fields[field].allowed = intersect(spec_.fields[field].allowed, limit);
+  }
+  for (const std::string& layer : traced.used_once) {
+    if (used_once_.insert(layer).second) continue;
+    throw bad_input(
+        "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use",
+        name, layer);
   }
 }
 
@@ -139,6 +151,22 @@ bool Model::is_plain(int block) const {
 }
 
 Model::Traced Model::trace(int block, BlockShape shape) const {
+  const auto refusal = [&](const char* cause) {
+    return bad_input("the model's block {} does not run{}: {}", spec_.blocks[block].name,
+                     shape.tensor.parts > 1 ? " on a tensor rank's part" : "", cause);
+  };
+  try {
+    return run_traced(block, shape);
+  } catch (const c10::Error& error) {
+    throw refusal(error.what_without_backtrace());
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw refusal(error.what());
+  }
+}
+
+Model::Traced Model::run_traced(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);
   const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
   Trace trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
@@ -162,6 +190,21 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
     check_output(name, output, shape.samples, spec_.precision);
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
   }
+  for (const ValueSpec& whole : spec_.blocks[block].outputs) {
+    if (std::ranges::count(traced.outputs, whole) == 0) {
+      throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
+                      whole.name);
+    }
+  }
+  for (const auto& [name, field] : fields) {
+    trace.overlook(field);
+    for (const auto& [ids, allowed] : trace.limits()) {
+      if (!ids.is_alias_of(field) || ids.numel() != field.numel()) continue;
+      Range& limit = traced.limits.try_emplace(name, allowed).first->second;
+      limit = intersect(limit, allowed);
+    }
+  }
+  traced.used_once = trace.used_once();
   traced.description = trace.finish(outputs);
   traced.buckets.assign(trace.buckets().begin(), trace.buckets().end());
   return traced;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
 #include <tuple>
 
 #include "parallel/block.h"
@@ -39,7 +40,7 @@ class Model {
   /// Declares a field that the data must supply, before any block that reads it.
   void add_field(const std::string& name, const FieldSpec& field);
   /// For a model with `BatchNorm`: the size of its groups.
-  void keep_samples_in_groups_of(int64_t samples) { spec_.sample_group = samples; }
+  void keep_samples_in_groups_of(int64_t samples);
 
   /// Appends a block, made from a scope of its own and `arguments`. Blocks of one `kind` must have the same
   /// shapes, as only one of them is measured.
@@ -72,12 +73,15 @@ class Model {
     BlockDescription description;
     std::vector<ValueSpec> outputs;
     std::vector<int> buckets;
+    std::map<std::string, Range> limits;  // By field.
+    std::vector<std::string> used_once;
   };
 
   Scope open_bucket(const std::string& name);
   void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
   bool is_plain(int block) const;
   Traced trace(int block, BlockShape shape) const;
+  Traced run_traced(int block, BlockShape shape) const;
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;
@@ -85,6 +89,8 @@ class Model {
   const Kernels* kernels_;
 
   std::vector<std::unique_ptr<Block>> blocks_;
+  bool has_groups_ = false;
+  std::set<std::string> used_once_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<std::string, int64_t, int, int>, BlockDescription> descriptions_;
 };

@@ -67,12 +67,16 @@ struct BucketSpec {
 struct ValueSpec {
   std::string name;
   Shape sample_shape;
+
+  bool operator==(const ValueSpec&) const = default;
 };
 
 /// A part of each sample, which the data supplies.
 struct FieldSpec {
   Shape shape;
   bool is_real = false;  ///< Blocks then get it in the model's precision. Otherwise it is 64-bit integers.
+  /// The data may have no integer outside it. An embedding or a loss that is given the field narrows it.
+  Range allowed{-(int64_t{1} << 61), int64_t{1} << 61};
 };
 
 struct BlockSpec {

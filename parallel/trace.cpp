@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "kernels/kernels.h"
+#include "parallel/autograd.h"
 #include "parallel/parameters.h"
 #include "support/error.h"
 
@@ -21,6 +22,7 @@ at::Tensor Trace::note(const Operation& operation) {
   int64_t input_bytes = 0;
   for (const at::Tensor& input : operation.inputs) {
     if (!input.defined()) continue;
+    check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
     if (operation.saves_inputs) save(input);
   }
@@ -55,6 +57,19 @@ at::Tensor Trace::note(const Operation& operation) {
   return output;
 }
 
+void Trace::check_type(const at::Tensor& input) const {
+  if (input.scalar_type() == scalar_type(precision_)) return;
+  throw bad_input(
+      "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
+      "inputs",
+      c10::toString(input.scalar_type()), name_of(precision_));
+}
+
+void Trace::overlook(const at::Tensor& tensor) {
+  std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(tensor); });
+  if (meter_) meter_->overlook(tensor);
+}
+
 at::Tensor Trace::input(const Shape& shape) {
   description_.input_bytes += bytes(shape);
   return saved_.emplace_back(activation(shape));
@@ -65,16 +80,19 @@ at::Tensor Trace::weight(ParameterRef parameter) {
   buckets_.insert(parameters_.bucket_of(parameter));
   const Shape shape = parameters_.shape(parameter);
   description_.streamed_bytes += bytes(shape);
-  at::Tensor weight = activation(shape);
-  meter_->overlook(weight);
-  return weight;
+  overlook(weights_.emplace_back(activation(shape)));
+  return weights_.back();
 }
 
 // An output that is saved counts as the next block's input.
 BlockDescription Trace::finish(const Values& outputs) {
   for (const auto& [name, output] : outputs) {
-    std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(output); });
-    if (meter_) meter_->overlook(output);
+    overlook(output);
+    for (const at::Tensor& weight : weights_) {
+      if (output.is_alias_of(weight)) {
+        throw bad_input("its output \"{}\" is a view of a weight, which may be freed; clone it", name);
+      }
+    }
   }
   if (meter_) {
     meter_->add_to(description_);
@@ -87,7 +105,7 @@ BlockDescription Trace::finish(const Values& outputs) {
 }
 
 at::Tensor Trace::activation(const Shape& shape) const {
-  if (meter_) return at::zeros(shape, scalar_type(precision_)).requires_grad_();
+  if (meter_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
 }
 

@@ -35,14 +35,25 @@ class Trace {
   /// Counts an operation, and gives a tensor that stands for its output.
   at::Tensor note(const Operation& operation);
 
+  /// Throws bad input unless the kernels could take it.
+  void check_type(const at::Tensor& input) const;
+
   /// Stand-ins for one of the block's inputs, and for a parameter.
   at::Tensor input(const Shape& shape);
   at::Tensor weight(ParameterRef parameter);
+  /// Notes that a layer can take only such values in `ids`, and something that may be used only once in a
+  /// model.
+  void limit(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
+  void use_once(const std::string& name) { used_once_.push_back(name); }
+  /// Memory that is counted elsewhere.
+  void overlook(const at::Tensor& tensor);
   /// The size of an activation.
   int64_t bytes(const Shape& shape) const { return element_count(shape) * element_bytes(precision_); }
 
   BlockDescription finish(const Values& outputs);
   const std::set<int>& buckets() const { return buckets_; }
+  const std::vector<std::pair<at::Tensor, Range>>& limits() const { return limits_; }
+  const std::vector<std::string>& used_once() const { return used_once_; }
 
  private:
   at::Tensor activation(const Shape& shape) const;
@@ -55,6 +66,9 @@ class Trace {
   BlockDescription description_;
   std::set<int> buckets_;
   std::vector<at::Tensor> saved_;  // Kept until backward. Each is here once.
+  std::vector<at::Tensor> weights_;
+  std::vector<std::pair<at::Tensor, Range>> limits_;
+  std::vector<std::string> used_once_;
   std::optional<Meter> meter_;
 };
 

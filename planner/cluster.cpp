@@ -37,10 +37,10 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
   Profile profile;
   for (const NodeGroup& group : cluster) {
     const Constants& constants = group.constants;
-    const Link inside{constants.link_microseconds * 1e-6,
-                      group.device.link_bandwidth * constants.link_efficiency};
-    const Link network{constants.network_microseconds * 1e-6,
-                       group.network.value_or(1) * constants.network_efficiency};
+    const LinkSpeed inside{constants.link_microseconds * 1e-6,
+                           group.device.link_bandwidth * constants.link_efficiency};
+    const LinkSpeed network{constants.network_microseconds * 1e-6,
+                            group.network.value_or(1) * constants.network_efficiency};
     for (int node = 0; node < group.count; ++node) {
       profile.ranks.insert(
           profile.ranks.end(), group.usable_devices(),

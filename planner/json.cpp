@@ -24,10 +24,12 @@ Number within(const Json& json, const char* key, double least = 1e-30, double mo
   return json.at(key);
 }
 
-Json link_json(const Link& link) {
+Json link_json(const LinkSpeed& link) {
   return {{"latency", link.latency}, {"bytes_per_second", link.bytes_per_second}};
 }
-Link link_from(const Json& json) { return {within(json, "latency", 0), within(json, "bytes_per_second")}; }
+LinkSpeed link_from(const Json& json) {
+  return {within(json, "latency", 0), within(json, "bytes_per_second")};
+}
 
 Json device_json(const DeviceProfile& device) {
   Json json{{"name", device.name},

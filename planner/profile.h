@@ -50,17 +50,17 @@ struct DeviceProfile {
 };
 
 /// One direction of a connection.
-struct Link {
+struct LinkSpeed {
   double latency = 2e-5;
   double bytes_per_second = 2e9;
 
-  bool operator==(const Link&) const = default;
+  bool operator==(const LinkSpeed&) const = default;
 };
 
 struct NodeProfile {
-  Link inside;      ///< For each of its ranks.
-  Link network;     ///< For all of them together.
-  int machine = 0;  ///< Nodes that are containers on one machine share its cores.
+  LinkSpeed inside;   ///< For each of its ranks.
+  LinkSpeed network;  ///< For all of them together.
+  int machine = 0;    ///< Nodes that are containers on one machine share its cores.
   double price_per_hour = 0;
 };
 

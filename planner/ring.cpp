@@ -37,8 +37,8 @@ Ring follow(const Profile& profile, std::span<const int> ranks, int size, int ho
     for (int hop = 0; hop < hops; ++hop) {
       const int from = profile.ranks[ranks[first + hop]].node;
       const int to = profile.ranks[ranks[first + (hop + 1 == size ? 0 : hop + 1)]].node;
-      const Link& out = from == to ? profile.nodes[from].inside : profile.nodes[from].network;
-      const Link& in = from == to ? out : profile.nodes[to].network;
+      const LinkSpeed& out = from == to ? profile.nodes[from].inside : profile.nodes[from].network;
+      const LinkSpeed& in = from == to ? out : profile.nodes[to].network;
       latency += std::max(out.latency, in.latency);
       rate = std::min({rate, out.bytes_per_second, in.bytes_per_second});
       if (from != to) add_demand(exits, from, 1 / out.bytes_per_second);

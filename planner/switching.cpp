@@ -35,7 +35,7 @@ double switch_seconds(const Workload& workload, const Profile& profile, const Pl
 Profile slowed(Profile profile, double compute_factor, double link_factor) {
   for (DeviceProfile& device : profile.devices) device.slowdown *= compute_factor;
   for (NodeProfile& node : profile.nodes) {
-    for (Link* link : {&node.inside, &node.network}) {
+    for (LinkSpeed* link : {&node.inside, &node.network}) {
       *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
     }
   }

@@ -105,7 +105,7 @@ void Executor::take_loss(MicroBatch& micro) {
   if (place_.tensor == 0) loss_.add_(loss);
   if (place_.tensor == 0 && options_.hits.defined()) options_.hits.add_(results.at(hits_value));
   const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
-  if (training_) micro.gradients[loss_value] = at::full({}, weight, loss.options());
+  if (training_) micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
 }
 
 Pending Executor::exchange(const std::vector<Hop>& hops) {

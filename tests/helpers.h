@@ -95,6 +95,12 @@ inline Job awkward_job(const std::string& family, bool tied = true) {
   job.train.device = device_choice();
   job.optimizer = {.lr = 1e-2, .weight_decay = 0.1};
   job.lr_schedule = {.type = ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
+  if (family == "opt") job.train.clip = 0.02;  // Its narrow embeddings give small gradients.
+  // Adam moves each weight by the rate, and BatchNorm's inputs so far that rounding would soon grow to
+  // percents.
+  if (family == "wideresnet") {
+    job.optimizer = {.type = OptimizerType::sgd, .lr = 2e-2, .weight_decay = 0.1, .momentum = 0.9};
+  }
   return job;
 }
 

@@ -17,6 +17,8 @@ c10::Device select_device(int index) {
   // Sums stay in fp32, whatever the environment asks of LibTorch.
   at::globalContext().setAllowTF32CuBLAS(false);
   at::globalContext().setAllowTF32CuDNN(false);
+  // Tensor ranks each run the convolutions that are not divided, and must get the same gradients.
+  at::globalContext().setDeterministicCuDNN(true);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   return device;

@@ -191,6 +191,7 @@ void t5_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.size("d_kv", model.head_size, 64);
   keys.size("d_ff", model.mlp, 2048);
   keys.size("relative_attention_num_buckets", model.position_buckets, 32);
+  if (model.position_buckets < 4) throw keys.refuse("relative_attention_num_buckets", "4 or more");
   keys.size("relative_attention_max_distance", model.max_distance, 128);
   keys.activation("feed_forward_proj", model.activation,
                   {{"relu", "relu"},
@@ -198,6 +199,9 @@ void t5_keys(ConfigKeys& keys, ModelConfig& model) {
                    {"gelu_new", "gelu_new"},
                    {"gated-gelu", "geglu"},
                    {"gated-silu", "swiglu"}});
+  const std::string form = keys.get("feed_forward_proj");
+  keys.only("dense_act_fn", form == "gated-gelu" ? "gelu_new" : form.substr(form.find('-') + 1));
+  keys.only("is_gated_act", form.starts_with("gated"));
   keys.rate("dropout_rate", model.dropout, 0.1);
   keys.number("layer_norm_epsilon", model.norm_eps, 1e-6);
   // transformers 4 ties the output just where it scales it. Release 5 says both, but reads the first as

@@ -160,6 +160,10 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
         config.family == "gpt2" && parameter.name.starts_with("layer.") && parameter.shape.size() == 2;
     if (tensors.empty() || tensors.back().name != name) tensors.push_back({name, {}, is_transposed});
     tensors.back().parameters.push_back(index);
+    // To transformers 4, a T5 whose output is not scaled is not tied either.
+    if (name == "shared.weight" && config.tie_embeddings != false && config.scale_output == false) {
+      tensors.push_back({"lm_head.weight", {index}, false, /*is_copy=*/true});
+    }
     if (name.ends_with(".decoder.bias") && is_renamed) {
       tensors.push_back({bert_head(config) + ".bias", {index}, false, /*is_copy=*/true});
     }

@@ -10,7 +10,7 @@ struct ForeignTensor {
   std::string name;
   std::vector<int> parameters;  ///< Of the spec, stacked along their first dimension.
   bool is_transposed = false;
-  bool is_copy = false;  ///< transformers wants it, but does not use it.
+  bool is_copy = false;  ///< transformers wants it under a second name.
 
   Shape shape(const ModelSpec& spec) const;
 };

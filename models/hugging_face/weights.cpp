@@ -7,6 +7,7 @@
 
 #include "checkpoints/untrusted_json.h"
 #include "kernels/kernels.h"
+#include "models/families.h"
 #include "support/checksum.h"
 #include "support/vitals.h"
 
@@ -59,6 +60,18 @@ std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
   }
 }
 
+// Some of its first row and of its last.
+std::string sample_of(const SafetensorsReader& file, TensorEntry matrix) {
+  matrix.shape = {matrix.shape.at(0), element_count(matrix.shape) / std::max<int64_t>(1, matrix.shape.at(0))};
+  const int64_t count = std::min<int64_t>(16, matrix.shape[1]);
+  const int64_t bytes = count * element_bytes(matrix.type);
+  std::string values(2 * bytes, '\0');
+  auto* out = reinterpret_cast<std::byte*>(values.data());
+  file.read(matrix, {{0, 1}, {0, count}}, out, count);
+  file.read(matrix, {{matrix.shape[0] - 1, matrix.shape[0]}, {0, count}}, out + bytes, count);
+  return values;
+}
+
 bool is_constant(const std::string& name) {
   return name.ends_with(".masked_bias") || name.ends_with(".attn.bias") ||
          name.ends_with(".attention.bias") || name.ends_with(".inv_freq");
@@ -77,6 +90,7 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     other_types.insert(file.other_types().begin(), file.other_types().end());
   }
 
+  const bool is_tied = completed(config).tie_embeddings == true;
   std::set<std::string> known;
   for (const ForeignTensor& tensor : foreign_tensors(config, spec)) {
     const std::vector<std::string> names = spellings_of(tensor.name, config);
@@ -98,6 +112,16 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     if (matrix.shape != tensor.shape(spec)) {
       throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
+    }
+    for (const std::string& twin : is_tied&& matrix.shape.size() == 2 ? names : std::vector<std::string>()) {
+      if (!stored.contains(twin)) continue;
+      const TensorEntry& other = stored.at(twin)->entries().at(twin);
+      if (other.shape == matrix.shape && sample_of(*stored.at(twin), other) == sample_of(*file, matrix)) {
+        continue;
+      }
+      throw bad_input(
+          "{} has both {} and {}, which differ, but the model ties them; set model.tie_embeddings = false",
+          folder.string(), *name, twin);
     }
     matrix.shape.resize(2, 1);
     int64_t row = 0;
@@ -124,15 +148,9 @@ at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
 }
 
 std::string HuggingFaceWeights::fingerprint() const {
-  Checksum checksum;
-  for (const Location& location : locations_) {
-    std::vector<std::byte> start(std::min<int64_t>(16, location.matrix.shape[1]) *
-                                 element_bytes(location.matrix.type));
-    const int64_t count = std::ssize(start) / element_bytes(location.matrix.type);
-    location.file->read(location.matrix, {{0, 1}, {0, count}}, start.data(), count);
-    checksum.add(start);
-  }
-  return checksum.text();
+  std::string samples;
+  for (const Location& location : locations_) samples += sample_of(*location.file, location.matrix);
+  return checksum_of(samples);
 }
 
 void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) const {

@@ -66,26 +66,26 @@ class WireCommunicator final : public Communicator {
   int size() const override { return static_cast<int>(members_.size()); }
 
   Pending all_reduce(const Tensor& data) override {
-    std::vector<Round> rounds;
+    std::vector<TransferRound> rounds;
     add_reduce_scatter(rounds, flat(data));
     add_all_gather(rounds, flat(data));
     return start(std::move(rounds));
   }
 
   Pending reduce_scatter(const Tensor& data) override {
-    std::vector<Round> rounds;
+    std::vector<TransferRound> rounds;
     add_reduce_scatter(rounds, in_equal_parts(data));
     return start(std::move(rounds));
   }
 
   Pending all_gather(const Tensor& data) override {
-    std::vector<Round> rounds;
+    std::vector<TransferRound> rounds;
     add_all_gather(rounds, in_equal_parts(data));
     return start(std::move(rounds));
   }
 
   Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
-    return start({Round{on_wire(sends), on_wire(receives), {}}});
+    return start({TransferRound{on_wire(sends), on_wire(receives), {}}});
   }
 
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
@@ -130,11 +130,11 @@ class WireCommunicator final : public Communicator {
     return data.slice(0, range.begin, range.end);
   }
 
-  Round pass_on(const Tensor& outgoing, const Tensor& incoming) const {
+  TransferRound pass_on(const Tensor& outgoing, const Tensor& incoming) const {
     return {{{members_[behind(-1)], outgoing}}, {{members_[behind(1)], incoming}}, {}};
   }
 
-  void add_reduce_scatter(std::vector<Round>& rounds, const Tensor& data) const {
+  void add_reduce_scatter(std::vector<TransferRound>& rounds, const Tensor& data) const {
     const auto add = adder_for(data.scalar_type());
     const Tensor inbox = open_.inbox.view(data.scalar_type());
     const int64_t piece = inbox.numel();
@@ -148,13 +148,13 @@ class WireCommunicator final : public Communicator {
     }
   }
 
-  void add_all_gather(std::vector<Round>& rounds, const Tensor& data) const {
+  void add_all_gather(std::vector<TransferRound>& rounds, const Tensor& data) const {
     for (int step = 1; step < size(); ++step) {
       rounds.push_back(pass_on(part(data, behind(step - 1)), part(data, behind(step))));
     }
   }
 
-  Pending start(std::vector<Round> rounds) {
+  Pending start(std::vector<TransferRound> rounds) {
     if (rounds.empty()) return {};
     return Pending(
         [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });

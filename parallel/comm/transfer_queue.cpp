@@ -45,7 +45,7 @@ TransferQueue::~TransferQueue() {
   background_.join();
 }
 
-int64_t TransferQueue::push(std::vector<Round> rounds) {
+int64_t TransferQueue::push(std::vector<TransferRound> rounds) {
   const std::scoped_lock lock(mutex_);
   const bool was_idle = rounds_.empty();
   std::ranges::move(rounds, std::back_inserter(rounds_));
@@ -92,7 +92,7 @@ void TransferQueue::advance() {
   }
 }
 
-bool TransferQueue::has_ended(const Round& round) {
+bool TransferQueue::has_ended(const TransferRound& round) {
   const std::scoped_lock turn(wire_->turn);
   if (!std::exchange(front_is_posted_, true)) post(round);
   return wire_->progress(lane_);
@@ -101,7 +101,7 @@ bool TransferQueue::has_ended(const Round& round) {
 // A large message starts with a request, which the receiver answers. Sends go first so that this rank's
 // request precedes its answer. Otherwise the peer's answer would queue behind its data, and the two
 // directions take turns.
-void TransferQueue::post(const Round& round) {
+void TransferQueue::post(const TransferRound& round) {
   for (const Message& message : round.sends) {
     for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(lane_, message.peer, run); });
   }

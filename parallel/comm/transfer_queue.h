@@ -11,7 +11,7 @@
 namespace braid {
 
 /// Messages that travel together. Peers are numbered as on the wire.
-struct Round {
+struct TransferRound {
   std::vector<Message> sends;
   std::vector<Message> receives;
   std::function<void()> then;  ///< Runs once they have ended, before the next round starts.
@@ -29,18 +29,18 @@ class TransferQueue {
   ~TransferQueue();
 
   /// Appends `rounds`, and gives a ticket to wait for them with.
-  int64_t push(std::vector<Round> rounds);
+  int64_t push(std::vector<TransferRound> rounds);
   void wait(int64_t ticket);
 
  private:
   void advance();
-  bool has_ended(const Round& round);
-  void post(const Round& round);
+  bool has_ended(const TransferRound& round);
+  void post(const TransferRound& round);
   void run_in_background();
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<Round> rounds_;
+  std::deque<TransferRound> rounds_;
   std::shared_ptr<Wire> wire_;
   Lane lane_;
   bool front_is_posted_ = false;

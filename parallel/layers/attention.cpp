@@ -92,7 +92,11 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
     options.key_counts = context.field(config.length_field);
   }
   const Kernels* kernels = context.kernels;
-  if (context.trace != nullptr) return context.trace->note(cost_of(qkv, options, *kernels));
+  if (Trace* trace = context.trace) {
+    if (qkv.dim() != 3) throw bad_input("{} needs a sequence of rows for each sample", site);
+    if (config.dropout > 0) trace->use_once(site);
+    return trace->note(cost_of(qkv, options, *kernels));
+  }
 
   if (options.key_counts.defined()) options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
   const std::optional<Rotary> rotary = config.rotary;
@@ -135,7 +139,7 @@ Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& con
       at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
 
   const Tensor values = context.parameters->weight(weight_).index_select(0, rows).t();
-  return with_backward({}, values.to(wide_type(x)).contiguous(), [=, this](const Tensor& dy) {
+  return with_backward({}, values.to(wide_type(x)).contiguous(), [=, *this](const Tensor& dy) {
     context.parameters->gradient(weight_).index_add_(0, rows, dy.t());
     return std::vector<Tensor>();
   });

@@ -10,6 +10,7 @@
 #include <cmath>
 
 #include "parallel/layers/kit.h"
+#include "support/error.h"
 
 namespace braid {
 namespace {
@@ -22,6 +23,12 @@ Tensor wide(const Tensor& x) { return x.to(wide_type(x)); }
 Tensor for_convolving(const Tensor& x) { return x.is_cpu() ? wide(x) : x; }
 
 Tensor joined(const std::vector<Tensor>& groups) { return groups.size() == 1 ? groups[0] : at::cat(groups); }
+
+void require_images(const Tensor& x, int64_t channels) {
+  if (x.dim() != 4 || x.size(1) != channels) {
+    throw bad_input("a layer needs [samples, {}, height, width]", channels);
+  }
+}
 
 std::optional<TensorSplit> split_of(Channels channels, int axis) {
   return channels.is_divided ? std::optional(channels.features().split_along(axis)) : std::nullopt;
@@ -40,6 +47,7 @@ Convolution::Convolution(const Scope& scope, Channels inputs, Channels outputs, 
 
 Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const Shape filters = context.parameters->shape(weight_);
+  require_images(x, filters[1]);
   const auto side = [&](int axis) { return (x.size(axis) + size_ / 2 * 2 - size_) / stride_ + 1; };
   const Shape made{x.size(0), filters[0], side(2), side(3)};
   const bool sums_output = inputs_.is_divided && context.tensor.parts > 1;
@@ -79,7 +87,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const bool needs_dx = x.requires_grad() || sums_gradient;
   return with_backward(
       {x}, keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
-      [=, this](Tensor dy) {
+      [=, *this](Tensor dy) {
         if (keeps_share) {
           const Tensor whole = dy.new_zeros(made);
           whole.slice(1, kept.begin, kept.end).copy_(dy);
@@ -106,10 +114,15 @@ BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
 
 Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
   if (Trace* trace = context.trace) {
+    const ModelSpec& spec = context.parameters->spec();
+    require_images(x, context.parameters->shape(weight_)[0]);
+    trace->use_once(spec.parameters[mean_.first].name);
+    const int64_t statistics = 2 * x.size(1) * ceil_div(x.size(0), spec.sample_group);
     return trace->note({.inputs = {x},
                         .output = x.sizes().vec(),
                         .saves_inputs = true,
                         .weight = weight_,
+                        .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
                         .scratch_bytes = trace->bytes(x.sizes().vec())});
   }
   const Parameters* parameters = context.parameters;
@@ -129,7 +142,7 @@ Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
         at::native_batch_norm(inputs[i], value(weight_), value(bias_), {}, {}, true, 0, epsilon_);
   }
   // The statistics are added in backward, which runs once however often forward does.
-  return with_backward({x}, joined(outputs), [=, this](const Tensor& dy) {
+  return with_backward({x}, joined(outputs), [=, *this](const Tensor& dy) {
     std::vector<Tensor> gradients = dy.split(group);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto [dx, dweight, dbias] =

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "parallel/layers/kit.h"
+#include "support/error.h"
 
 namespace braid {
 namespace {
@@ -14,6 +15,11 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t classe
                      const Context& context) {
   const Shape all_terms{share.parts, 2, targets.numel()};
   if (Trace* trace = context.trace) {
+    trace->check_type(logits);
+    if (targets.is_floating_point() || targets.numel() * logits.size(-1) != logits.numel()) {
+      throw bad_input("the loss needs one integer target for each row of logits");
+    }
+    trace->limit(targets, {FieldSpec().allowed.begin, classes});
     const auto bytes = element_count(all_terms) * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
     Operation operation{.saved_bytes = trace->bytes(logits.sizes().vec()), .scratch_bytes = 4 * bytes};
     if (share.parts > 1) operation.forward_collective = {CollectiveKind::all_gather, bytes};

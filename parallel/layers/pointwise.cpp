@@ -25,7 +25,7 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
   const Tensor input = operand(x);
   const Tensor y =
       context.kernels->norm(input, parameters->weight(weight_), parameters->weight(bias_), options_);
-  return with_backward({x}, y, [=, this](const Tensor& dy) {
+  return with_backward({x}, y, [=, *this](const Tensor& dy) {
     return std::vector{context.kernels->norm_backward(dy, input, parameters->weight(weight_),
                                                       parameters->gradient(weight_),
                                                       parameters->gradient(bias_), options_)};
@@ -37,7 +37,17 @@ Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
 }
 
 Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& context) const {
-  if (Trace* trace = context.trace) return trace->note({.inputs = {x}, .output = x.sizes().vec()});
+  if (Trace* trace = context.trace) {
+    if (rate_ > 0) trace->use_once(site_);
+    if (rate_ < 0 || rate_ >= 1) {
+      throw bad_input("{} has a rate of {}, which must be at least 0 and below 1", site_, rate_);
+    }
+    if (residual.defined() && residual.sizes() != x.sizes()) {
+      throw bad_input("{} was given two shapes to add", site_);
+    }
+    if (residual.defined()) trace->check_type(residual);
+    return trace->note({.inputs = {x}, .output = x.sizes().vec()});
+  }
   // An image, or any other sample that is not a sequence of rows, is masked as one long row.
   const Shape rows = x.dim() == 3 ? x.sizes().vec() : Shape{x.size(0), 1, x.numel() / x.size(0)};
   DropoutMask mask = dropout_mask(rate_, site_, context);

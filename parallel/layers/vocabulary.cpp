@@ -1,5 +1,7 @@
 #include "parallel/layers/vocabulary.h"
 
+#include <ATen/core/List.h>
+
 #include "parallel/layers/kit.h"
 
 namespace braid {
@@ -18,7 +20,10 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   shape.push_back(context.parameters->shape(weight_).back());
   const bool is_split = options_.is_divided && context.tensor.parts > 1;
   if (Trace* trace = context.trace) {
-    Operation operation{.output = shape, .weight = weight_, .scratch_bytes = 3 * trace->bytes(shape)};
+    trace->limit(tokens, {0, vocab_});
+    const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
+    Operation operation{
+        .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
     if (is_split) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
     return trace->note(operation);
   }
@@ -33,10 +38,17 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
 
   const bool has_frozen = mine.contains(options_.frozen_row);
   if (has_frozen) elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
-  return with_backward({}, y.view(shape), [=, this](const Tensor& dy) {
-    const Tensor terms = dy.flatten(0, -2).to(wide_type(dy));
-    context.parameters->gradient(weight_).index_add_(
-        0, rows, is_split || has_frozen ? terms.masked_fill(elsewhere, 0) : terms);
+  return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
+    Tensor terms = dy.flatten(0, -2).to(wide_type(dy));
+    if (is_split || has_frozen) terms = terms.masked_fill(elsewhere, 0);
+    const Tensor gradient = context.parameters->gradient(weight_);
+    // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a whole table would drift
+    // apart.
+    if (is_split || context.tensor.parts == 1 || terms.is_cpu()) {
+      gradient.index_add_(0, rows, terms);
+    } else {
+      gradient.index_put_(c10::List<std::optional<Tensor>>({rows}), terms, /*accumulate=*/true);
+    }
     return std::vector<Tensor>();
   });
 }
@@ -51,7 +63,7 @@ Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) co
     return trace->note({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
-  return with_backward({x}, y, [=, this](const Tensor& dy) {
+  return with_backward({x}, y, [=, *this](const Tensor& dy) {
     context.kernels->add_column_sums(
         context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(), dy.flatten(1));
     return std::vector{dy};

@@ -39,8 +39,10 @@ Manifest respelt(Manifest saved) {
 bool is_another_model(const Manifest& saved, const Manifest& now) {
   return saved.shapes != now.shapes ||
          differ(respelt(saved), now,
-                {"model.family", "model.heads", "model.norm_eps", "model.rope_theta", "model.activation",
-                 "model.post_norm", "model.max_distance", "model.scale_output"});
+                {"model.family", "model.heads", "model.norm_eps", "model.rope_theta", "model.rope_factor",
+                 "model.rope_original_positions", "model.rope_low_turns", "model.rope_high_turns",
+                 "model.window", "model.activation", "model.post_norm", "model.max_distance",
+                 "model.scale_output"});
 }
 
 std::string describe_data(const Manifest& manifest) {

@@ -149,10 +149,11 @@ DataConfig read_data(const Settings& settings, const fs::path& file, const Job& 
   const Section section(settings, "data", file);
   const Task task = family_named(job.model.family).task;
   const int64_t last_id = std::max<int64_t>(0, job.model.vocab - 1);
-  DataConfig data{.shuffle = section.flag("shuffle").value_or(true),
-                  .tokenizer = tokenizer_of(settings, file),
-                  .end_token = section.integer("end_token", 0, last_id),
-                  .mask_token = section.integer("mask_token", 0, last_id)};
+  DataConfig data;
+  data.shuffle = section.flag("shuffle").value_or(data.shuffle);
+  data.tokenizer = tokenizer_of(settings, file);
+  data.end_token = section.integer("end_token", 0, last_id);
+  data.mask_token = section.integer("mask_token", 0, last_id);
   data.mask_rate =
       section.number("mask_rate", {1e-6, 0.9, "above 0 and at most 0.9"}).value_or(data.mask_rate);
   data.span_length = section.number("span_length", {1, 1e6, "of at least 1"}).value_or(data.span_length);

@@ -183,16 +183,16 @@ Job parse_job(const std::string& text, const std::filesystem::path& file,
   check_keys(settings);
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
-  Job job{.model = read_model(section("model"),
-                              section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt),
-          .model_folder = section("model").path("from"),
-          .initial_weights = section("model").path("weights"),
-
-          .train = read_train(section("train"), use),
-          .optimizer = read_optimizer(section("optimizer")),
-          .parallel = read_pins(section("parallel")),
-          .switches = read_switches(settings, file),
-          .output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem())};
+  Job job;
+  job.model = read_model(section("model"),
+                         section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt);
+  job.model_folder = section("model").path("from");
+  job.initial_weights = section("model").path("weights");
+  job.train = read_train(section("train"), use);
+  job.optimizer = read_optimizer(section("optimizer"));
+  job.parallel = read_pins(section("parallel"));
+  job.switches = read_switches(settings, file);
+  job.output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem());
   if (use == JobUse::train) job.data = read_data(settings, file, job);
   job.trace_step = section("output").integer("trace_step", 1);
   job.profile_cache = profile_cache();

@@ -28,7 +28,7 @@ struct SourceConfig {
 };
 
 struct DataConfig {
-  std::vector<SourceConfig> sources = {{}};
+  std::vector<SourceConfig> sources = std::vector<SourceConfig>(1);
   bool shuffle = true;
   std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
   std::optional<int64_t> end_token;

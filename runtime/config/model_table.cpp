@@ -206,12 +206,15 @@ void check_images(const Section& section, Config& model) {
 }
 
 // Braid's own data formats read these from a user's model.
-void adopt_sizes(Config& model) {
-  for (const Key& key : keys()) {
-    const auto given = model.options.values.find(key.name);
-    const auto* count = std::get_if<Count>(&key.type);
-    if (count == nullptr || given == model.options.values.end()) continue;
-    if (const auto* value = std::get_if<int64_t>(&given->second)) model.*count->field = *value;
+void adopt_sizes(const Section& section, Task task, Config& model) {
+  std::vector<std::string> needed;
+  if (is_text(task)) needed = {"vocab", "sequence"};
+  if (task == Task::source_to_target) needed.emplace_back("target_sequence");
+  if (task == Task::images) needed = {"classes", "image_size"};
+  for (const std::string& name : needed) {
+    const Count& count = std::get<Count>(std::ranges::find(keys(), name, &Key::name)->type);
+    model.*count.field = section.integer(name, count.least, count.most).value_or(model.options.integer(name));
+    if (model.*count.field < count.least) section.required(name, std::optional<int>());
   }
 }
 
@@ -241,7 +244,7 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
   }
   if (family.options) {
     model.options = read_options(section, *family.options);
-    adopt_sizes(model);
+    adopt_sizes(section, family.task, model);
     return model;
   }
 

@@ -8,6 +8,19 @@
 
 namespace braid {
 
+namespace {
+
+void require_within(Range allowed, const at::Tensor& field, const std::string& name, int64_t sample) {
+  const at::Tensor dense = field.to(at::kLong).contiguous();
+  for (const int64_t value : std::span(dense.const_data_ptr<int64_t>(), dense.numel())) {
+    if (allowed.contains(value)) continue;
+    throw bad_input("sample {} has {} in the field \"{}\", but the model's ids there go from 0 to {}", sample,
+                    value, name, allowed.end - 1);
+  }
+}
+
+}  // namespace
+
 Values load_sample(const Draw& draw, const ModelSpec& spec) {
   Values sample = draw.data->load(draw.index, draw.key);
   for (const auto& [name, field] : spec.fields) {
@@ -15,7 +28,10 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
     if (!given.defined()) {
       throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
     }
-    if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) continue;
+    if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) {
+      if (!field.is_real) require_within(field.allowed, given, name, draw.index);
+      continue;
+    }
     const auto kind = [](bool is_real) { return is_real ? "real numbers" : "integers"; };
     throw bad_input("the model reads the field \"{}\" as {} of shape {}, but sample {} has {} of shape {}",
                     name, kind(field.is_real), field.shape, draw.index, kind(given.is_floating_point()),

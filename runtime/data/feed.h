@@ -16,7 +16,7 @@ struct Batch {
 };
 
 /// A sample's fields as the model takes them. It is bad input if one is missing, or has another shape or
-/// kind.
+/// kind, or an id that the model lacks.
 Values load_sample(const Draw& draw, const ModelSpec& spec);
 
 /// Loads a replica's batches. While one is being used, it reads the next on another thread.

@@ -35,14 +35,14 @@ class TransferTimer {
   }
 
   // By rank, what its group's transfers came to. The rate is of the whole buffer.
-  std::vector<Link> measure(CollectiveKind kind) const {
+  std::vector<LinkSpeed> measure(CollectiveKind kind) const {
     const double latency = seconds_for(kind, kibibyte, 5);
     int64_t bytes = most_bytes_ / 64;
     while (bytes * 4 <= most_bytes_ && largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough) {
       bytes *= 4;
     }
     const double seconds = seconds_for(kind, bytes, 3);
-    std::vector<Link> links;
+    std::vector<LinkSpeed> links;
     for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
       links.push_back({theirs[0], static_cast<double>(bytes) / theirs[1]});
     }
@@ -81,7 +81,7 @@ class TransferTimer {
   std::unique_ptr<Communicator> group_;
 };
 
-Link median_link(const std::vector<Link>& links, const std::vector<int>& ranks) {
+LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks) {
   std::vector<double> latencies;
   std::vector<double> rates;
   for (const int rank : ranks) {
@@ -98,10 +98,10 @@ double crowding_of(const Ring& ring) {
   return most;
 }
 
-void even_out(Profile& profile, Link NodeProfile::* link) {
+void even_out(Profile& profile, LinkSpeed NodeProfile::* link) {
   std::vector<NodeProfile> nodes = profile.nodes;
   std::ranges::sort(nodes, {}, [&](const NodeProfile& node) { return (node.*link).bytes_per_second; });
-  const Link usual = nodes[(nodes.size() - 1) / 2].*link;
+  const LinkSpeed usual = nodes[(nodes.size() - 1) / 2].*link;
   for (NodeProfile& node : profile.nodes) {
     const double ratio = (node.*link).bytes_per_second / usual.bytes_per_second;
     if (std::max(ratio, 1 / ratio) < least_difference) node.*link = usual;
@@ -124,11 +124,11 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
         pairs.push_back({nodes[a][i], nodes[b][i]});
       }
     }
-    const std::vector<Link> links =
+    const std::vector<LinkSpeed> links =
         TransferTimer(pairs, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const auto& [a, b] : meetings) {
       const int64_t width = std::min(std::ssize(nodes[a]), std::ssize(nodes[b]));
-      Link link = median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
+      LinkSpeed link = median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
       link.bytes_per_second *= static_cast<double>(width);
       for (const int node : {a, b}) {
         if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second) {
@@ -162,10 +162,10 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
   Groups rings = nodes;
   std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
   if (!rings.empty()) {
-    const std::vector<Link> links =
+    const std::vector<LinkSpeed> links =
         TransferTimer(rings, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const std::vector<int>& ranks : rings) {
-      const Link link = median_link(links, ranks);
+      const LinkSpeed link = median_link(links, ranks);
       const double crowding = profile.crowding(ranks.front());
       profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / crowding,
                                                                  link.bytes_per_second * crowding};
@@ -189,7 +189,7 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     }
     const TransferTimer timer(groups, device, allowance.bytes, world);
     for (const CollectiveKind kind : kinds) {
-      const Link link = median_link(timer.measure(kind), ranks);
+      const LinkSpeed link = median_link(timer.measure(kind), ranks);
       const double latency = ring.seconds(profile, {kind, 0});
       const double seconds = ring.seconds(profile, {kind, gibibyte}) - latency;
       profile.collectives[ring.route(kind)] = {

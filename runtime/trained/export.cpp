@@ -10,6 +10,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/trained/saved_model.h"
 #include "support/machine.h"
+#include "support/text.h"
 #include "support/units.h"
 #include "text/chat.h"
 
@@ -77,7 +78,7 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
     details.begin_token = tokenizer->specials().begin;
     details.end_token = tokenizer->specials().end;
   }
-  if (const auto end = saved.setting("data.end_token")) details.end_token = std::stoll(*end);
+  if (const auto end = saved.setting("data.end_token")) details.end_token = parse_integer(*end);
   if (const auto chat = saved.setting("data.chat_template")) {
     write_text(folder / "chat_template.jinja", jinja_source(*chat));
   }

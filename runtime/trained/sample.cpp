@@ -8,6 +8,7 @@
 #include "parallel/parameters.h"
 #include "runtime/trained/saved_model.h"
 #include "support/files.h"
+#include "support/text.h"
 #include "support/vitals.h"
 #include "text/chat.h"
 
@@ -34,7 +35,9 @@ class Sampler {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
     const auto end = saved.setting("data.end_token");
-    end_ = end ? std::optional(std::stoi(*end)) : tokenizer_->specials().end;
+    end_ = end ? parse_integer(*end) : specials().end;
+    const auto mask = saved.setting("data.mask_token");
+    mask_ = mask ? parse_integer(*mask) : specials().mask;
     const ModelSpec& spec = model_.spec();
     for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
       parameters_.buffers(bucket).weights = weights.back().new_empty({bucket_elements(spec, bucket, {})});
@@ -55,7 +58,7 @@ class Sampler {
 
   void continue_text() const {
     Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, {});
-    if (tokens.empty()) tokens = {specials().begin.value_or(end_.value_or(0))};
+    if (tokens.empty()) tokens = {specials().begin.value_or(static_cast<Token>(end_.value_or(0)))};
     const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
     write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},
@@ -76,7 +79,10 @@ class Sampler {
 
   void fill_masks() const {
     Tokens tokens = encode(specials().prefix, specials().suffix);
-    if (std::ranges::count(tokens, specials().mask) == 0) {
+    if (const auto written = specials().mask; written && mask_) {
+      std::ranges::replace(tokens, *written, static_cast<Token>(*mask_));
+    }
+    if (!mask_ || std::ranges::count(tokens, *mask_) == 0) {
       throw bad_input("this model guesses masked tokens; put {} in the --prompt",
                       tokenizer_->special_text("mask_token").value_or("a mask token"));
     }
@@ -87,7 +93,7 @@ class Sampler {
     const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}},
                               /*only_last=*/false);
     for (int64_t place = 0; place < std::ssize(tokens); ++place) {
-      if (tokens[place] == specials().mask) {
+      if (tokens[place] == mask_) {
         tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
       }
     }
@@ -160,7 +166,8 @@ class Sampler {
   ModelConfig config_;
   SampleOptions options_;
   std::shared_ptr<const Tokenizer> tokenizer_;
-  std::optional<Token> end_;
+  std::optional<int64_t> end_;
+  std::optional<int64_t> mask_;
   Parameters parameters_;
 };
 

@@ -7,12 +7,12 @@ namespace {
 // The cache is left out, as its syncs would take nearly all of the time.
 void try_to_encode(const Line& line) {
   const RecordKind kind = kind_of(line);
-  const Record record = parse_record(line, kind, {});
+  const JsonRecord record = parse_record(line, kind, {});
   for (const Objective objective :
        {Objective::next_token, Objective::masked_tokens, Objective::source_to_target}) {
     const Recipe recipe{objective, 256, kind == RecordKind::chat ? 80 : 8, 4, byte_tokenizer()};
     allow_bad_input([&] {
-      Batch batch{.id_bytes = 2};
+      TokenBatch batch{.id_bytes = 2};
       RecordEncoder(kind, {.chat_template = "chatml", .pack = false}, recipe, "input").add(record, batch);
       const Tally& tally = batch.tally;
       if (std::ssize(batch.example_ends) + tally.lost_target + tally.had_no_target != 1) std::abort();

@@ -247,6 +247,9 @@ def test_what_braid_would_not_follow_is_refused_by_name(job):
     assert "has no tensor model.layers.2." in refusal(model__layers=3)
 
     weights = folder / "model.safetensors"
+    save_file(load_file(weights) | {"lm_head.weight": torch.ones(272, 48)}, folder / "whole")
+    (folder / "whole").rename(weights)
+    assert "set model.tie_embeddings = false" in refusal()
     save_file({name: tensor.to(torch.int8) for name, tensor in load_file(weights).items()}, folder / "whole")
     weights.write_bytes(weights.read_bytes()[:-9])
     assert "model.safetensors is damaged" in refusal()

@@ -25,7 +25,7 @@ class Planning : public testing::Test {
   }
 
   // Layers take 1 s forward and 2 s backward for each sample, links are as given, and nothing else costs.
-  static Profile ideal(int nodes, Link network = {0, 1e30}, int ranks_on_each = 1) {
+  static Profile ideal(int nodes, LinkSpeed network = {0, 1e30}, int ranks_on_each = 1) {
     DeviceProfile device{.rates = {.memory_bytes = 1e30, .update_bytes = 1e30, .kernel_seconds = 0},
                          .memory_bytes = 1000 * gibibyte,
                          .process_bytes = 100 * mebibyte,

@@ -15,7 +15,7 @@ namespace braid {
 namespace {
 
 Communicator* processes = nullptr;
-Setting this_run;
+SuiteSetting this_run;
 
 int run_suite(Communicator& world) {
   // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX share half of those between
@@ -38,7 +38,7 @@ int run_suite(Communicator& world) {
 
 }  // namespace
 
-const Setting& setting() { return this_run; }
+const SuiteSetting& setting() { return this_run; }
 
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
   if (ranks > this_run.most_ranks) GTEST_SKIP() << "it needs " << ranks << " ranks";

@@ -7,7 +7,7 @@
 namespace braid {
 
 /// What the program that runs the suite can offer it.
-struct Setting {
+struct SuiteSetting {
   int most_ranks = 8;
   int plans_to_try = 11;  ///< On each number of ranks.
   int first_seed = 0;
@@ -18,7 +18,7 @@ struct Setting {
   int64_t memory_scale = 1;
 };
 
-const Setting& setting();
+const SuiteSetting& setting();
 
 /// Runs `body` on a group of so many ranks, or skips the test if there are too few. Under a launcher they are
 /// its first processes, and otherwise they are threads.

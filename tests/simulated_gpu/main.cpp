@@ -10,7 +10,7 @@
 namespace braid {
 namespace {
 
-Setting this_run{.plans_to_try = 2, .ranks_have_own_allocators = true};
+SuiteSetting this_run{.plans_to_try = 2, .ranks_have_own_allocators = true};
 
 // A test that provokes a fault resets the machine itself.
 class Inspector final : public testing::EmptyTestEventListener {
@@ -24,7 +24,7 @@ class Inspector final : public testing::EmptyTestEventListener {
 
 }  // namespace
 
-const Setting& setting() { return this_run; }
+const SuiteSetting& setting() { return this_run; }
 
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
   run_in_process(ranks, [&](Communicator& world) {

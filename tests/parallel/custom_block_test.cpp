@@ -1,0 +1,105 @@
+// What users' own blocks may do, and the mistakes that are refused before training.
+#include <ATen/ops/full.h>
+
+#include "helpers.h"
+#include "launch/braid.h"
+#include "parallel/layers/kit.h"
+#include "runtime/data/feed.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+using Forward = std::function<Tensor(const Tensor&, const Context&)>;
+using Maker = std::function<Forward(const Scope&)>;
+
+class Lambda final : public PlainBlock {
+ public:
+  Lambda(const Scope& scope, const Maker& make, bool is_first) : forward_(make(scope)), is_first_(is_first) {}
+
+  std::vector<std::string> inputs() const override {
+    return std::vector<std::string>(is_first_ ? 0 : 1, "hidden");
+  }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    return {{"hidden", forward_(is_first_ ? context.field("ids") : inputs.at("hidden"), context)}};
+  }
+
+ private:
+  Forward forward_;
+  bool is_first_;
+};
+
+class OwnBlock : public testing::Test {
+ protected:
+  OwnBlock() {
+    model_.add_field("ids", {{3}});
+    model_.add<Lambda>(
+        "start", "start", [](const Scope& scope) { return TokenEmbedding(scope, 5, 4); }, true);
+  }
+
+  testing::AssertionResult refuses(const Maker& make, std::initializer_list<std::string> words) {
+    return fails_with(ExitStatus::bad_input, words, [&] {
+      model_.add<Lambda>("mine", "mine", make, false);
+      model_.spec().describe(1, {1, {0, 2}});
+    });
+  }
+
+  Model model_{Precision::bf16};
+};
+
+TEST_F(OwnBlock, ThatDetachesItsInputPassesNoGradientBack) {
+  const Maker freeze = [](const Scope& /*scope*/) {
+    return [](const Tensor& x, const Context& /*context*/) { return x.detach(); };
+  };
+  model_.add<Lambda>("mine", "mine", freeze, false);
+  Values values{{"hidden", at::full({1, 3, 4}, 1, at::kBFloat16)}};
+  BlockGraph::record(model_.block(1), values, {}).backward(values);
+  EXPECT_EQ(values.at("hidden").abs().sum().item<float>(), 0);
+}
+
+TEST_F(OwnBlock, IsNeverGivenAnIdThatItsTableLacks) {
+  struct Fives final : Dataset {
+    int64_t size() const override { return 1; }
+    Values load(int64_t /*index*/, RandomKey /*key*/) const override {
+      return {{"ids", at::full({3}, 5, at::kInt)}};
+    }
+  } const data;
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"has 5", "\"ids\"", "0 to 4"},
+                         [&] { load_sample({&data}, model_.spec()); }));
+}
+
+TEST_F(OwnBlock, MayNotReuseADropout) {
+  const Maker twice = [](const Scope& scope) {
+    return [drop = Dropout(scope, 0.1)](const Tensor& x, const Context& context) {
+      return drop(drop(x, context), context);
+    };
+  };
+  EXPECT_TRUE(refuses(twice, {"block mine", "a second time"}));
+}
+
+TEST_F(OwnBlock, MayNotGiveALayerAnotherType) {
+  const Maker widened = [](const Scope& scope) {
+    return [norm = Norm(scope, 4)](const Tensor& x, const Context& context) {
+      return norm(x.to(at::kFloat), context);
+    };
+  };
+  EXPECT_TRUE(refuses(widened, {"block mine", "Float", "bf16"}));
+}
+
+TEST_F(OwnBlock, MayNotGiveAViewOfAWeight) {
+  const Maker latents = [](const Scope& scope) {
+    return [weight = scope.parameter("weight", {3, 4}, {})](const Tensor& x, const Context& context) {
+      return context.weight(weight).expand_as(x);
+    };
+  };
+  EXPECT_TRUE(refuses(latents, {"view of a weight", "clone"}));
+}
+
+TEST_F(OwnBlock, MayNotLeaveItsFeaturesDivided) {
+  EXPECT_TRUE(refuses([](const Scope& scope) { return ColumnLinear(scope, 4, {{"up", {8}}}); },
+                      {"block mine", "join again"}));
+}
+
+}  // namespace
+}  // namespace braid
