@@ -15,7 +15,9 @@ foreach(header ${api_headers})
 endforeach()
 install(FILES launch/braid.h DESTINATION ${include_folder})
 
-set_target_properties(braid braid_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(braid braid_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+# The library finds its own dependencies when it is loaded. A linker with a sysroot, such as conda's, would not.
+target_link_options(braid_library INTERFACE LINKER:--allow-shlib-undefined)
 install(TARGETS braid)
 install(TARGETS braid_library EXPORT Braid INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${include_folder})
 

@@ -29,6 +29,25 @@ bool has_next_token_target(const MarkedTokens& example) {
          std::any_of(marks.begin() + 1, marks.end(), [](uint8_t mark) { return mark != 0; });
 }
 
+// A model stops only at a special token. Where the tokenizer knows none of a template's, an end is added.
+MarkedTokens with_ends(const MarkedTokens& chat, const std::vector<Token>& specials,
+                       const std::vector<Token>& end) {
+  MarkedTokens ended;
+  for (size_t at = 0; at < chat.tokens.size(); ++at) {
+    const bool is_answer = chat.is_answer[at] != 0;
+    append(ended, {&chat.tokens[at], 1}, is_answer);
+    const bool is_last = is_answer && (at + 1 == chat.tokens.size() || chat.is_answer[at + 1] == 0);
+    const auto stops = [&](Token token) {
+      return std::ranges::binary_search(specials, token) || std::ranges::count(end, token) > 0;
+    };
+    // A `generation` block may take in the line end after the token.
+    const bool has_stopped =
+        stops(chat.tokens[at]) || (at > 0 && chat.is_answer[at - 1] != 0 && stops(chat.tokens[at - 1]));
+    if (is_last && !has_stopped) append(ended, end, true);
+  }
+  return ended;
+}
+
 }  // namespace
 
 // An example that fits the model.
@@ -48,7 +67,15 @@ RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe
   check_objective();
   if (kind == RecordKind::chat) {
     open_template(config.chat_template);
+    if (const auto end = recipe_.end_token ? recipe_.end_token : recipe_.tokenizer->specials().end) {
+      end_ = {*end};
+    }
     return;
+  }
+  if (config.chat_template && kind == RecordKind::pair) {
+    throw bad_input(
+        R"(data.chat_template is set, but the records of {} are pairs; remove it, or write them as "messages")",
+        subject_);
   }
   const SpecialTokens& specials = recipe_.tokenizer->specials();
   const bool is_framed = !is_packed_ && recipe_.objective != Objective::next_token;
@@ -133,7 +160,7 @@ RecordEncoder::Draft RecordEncoder::for_next_token(const JsonRecord& record) con
     append(example, recipe_.tokenizer->encode(is_pair ? record.completion : record.text), true);
     append(example, end_, true);
   } else if (!record.messages.empty()) {
-    example = template_->encode(record.messages);
+    example = with_ends(template_->encode(record.messages), recipe_.tokenizer->specials().all, end_);
   }
   draft.had_target = has_next_token_target(example);
   draft.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
@@ -188,7 +215,8 @@ std::vector<std::string> RecordEncoder::notes_on(const Entry& entry) const {
   const Tally& tally = entry.tally;
   std::string limit = fmt::format("model.sequence = {}", recipe_.sequence);
   if (recipe_.objective == Objective::source_to_target) {
-    limit += fmt::format(" and model.target_sequence = {}", recipe_.target_sequence);
+    limit +=
+        fmt::format(" for the source and model.target_sequence = {} for the target", recipe_.target_sequence);
   }
   const bool is_chat = kind_ == RecordKind::chat;
   std::vector<std::string> findings;

@@ -184,6 +184,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   for (const std::string& note : data_.notes) reporter_.note(note);
+  if (job_.model_folder && !job_.checkpoint) {
+    reporter_.note("the job has no [checkpoint] table, so its weights will not be kept");
+  }
   TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
     saver_ =

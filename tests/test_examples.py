@@ -24,7 +24,7 @@ def train(job, example, *assignments):
     assert job.steps("eval") == [2]
 
 
-@pytest.mark.parametrize(("example", "prompt"), [("bert", "the r\x1ape"), ("t5", "the rope")])
+@pytest.mark.parametrize(("example", "prompt"), [("bert", "the r[MASK]pe"), ("t5", "the rope")])
 def test_small_models_pre_train_and_answer(job, example, prompt):
     train(job, example)
     written = run(

@@ -19,8 +19,15 @@ Tensor CpuKernels::loss_terms(const Tensor& logits, const Tensor& targets) const
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const auto* in = target.data(logits) + row * classes.end;
       const float largest = cpu::max_over(classes.end, [=](int64_t i) -> float { return in[i]; });
-      const float sum = cpu::sum_over(classes.end, [=](int64_t i) { return fast_exp(in[i] - largest); });
-      log_sums[row] = largest + std::log(sum);
+      // A trained model gives most tokens so little that one long fp32 sum would drop them, always the same
+      // way.
+      constexpr int64_t run = 1024;
+      double sum = 0;
+      for (int64_t start = 0; start < classes.end; start += run) {
+        sum += cpu::sum_over(std::min(run, classes.end - start),
+                             [=](int64_t i) { return fast_exp(in[start + i] - largest); });
+      }
+      log_sums[row] = static_cast<float>(largest + std::log(sum));
       picked[row] = classes.contains(wanted[row]) ? static_cast<float>(in[wanted[row]]) : 0;
     }
   });

@@ -76,7 +76,11 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
   for (const auto& [key, field] : field_keys) corpus.fields.*field = section.text(key);
   corpus.chat_template = section.text("chat_template");
   if (corpus.chat_template && corpus.chat_template != "chatml") {
-    corpus.chat_template = read_text(section.required("chat_template", section.path("chat_template")));
+    const fs::path file = section.required("chat_template", section.path("chat_template"));
+    if (is_absent(file)) {
+      throw section.reject("chat_template", R"(there is no such file; name a Jinja file, or "chatml")");
+    }
+    corpus.chat_template = read_text(file);
   }
   corpus.pack = section.flag("pack").value_or(corpus.pack);
   corpus.overlong = section.choice_of<Overlong>("overlong", overlong_names).value_or(corpus.overlong);
@@ -136,7 +140,13 @@ std::vector<std::string> shared_data_keys() {
 
 std::optional<fs::path> tokenizer_of(const Settings& settings, const fs::path& file) {
   const Section data(settings, "data", file);
-  if (data.has("tokenizer")) return data.text("tokenizer") == "bytes" ? std::nullopt : data.path("tokenizer");
+  if (auto path = data.path("tokenizer")) {
+    if (data.text("tokenizer") == "bytes") return std::nullopt;
+    if (!is_absent(*path)) return path;
+    throw data.reject("tokenizer", fmt::format("{} is not there. Braid downloads nothing: name a Hugging "
+                                               "Face folder, a tokenizer.json or a SentencePiece model",
+                                               path->string()));
+  }
   auto folder = Section(settings, "model", file).path("from");
   for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt",
                            "tokenizer_config.json"}) {

@@ -41,8 +41,9 @@ TrainConfig read_train(const Section& section, JobUse use) {
   return train;
 }
 
-OptimizerConfig read_optimizer(const Section& section) {
+OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
   OptimizerConfig optimizer;
+  if (is_pretrained) optimizer.lr = 5e-5;  // The usual rate would undo what it has learnt.
   optimizer.type = section.choice_of<OptimizerType>("type", optimizer_names).value_or(optimizer.type);
   optimizer.lr = section.number("lr", non_negative).value_or(optimizer.lr);
   optimizer.eps = section.number("eps", positive).value_or(optimizer.eps);
@@ -189,7 +190,7 @@ Job parse_job(const std::string& text, const std::filesystem::path& file,
   job.model_folder = section("model").path("from");
   job.initial_weights = section("model").path("weights");
   job.train = read_train(section("train"), use);
-  job.optimizer = read_optimizer(section("optimizer"));
+  job.optimizer = read_optimizer(section("optimizer"), job.model_folder.has_value());
   job.parallel = read_pins(section("parallel"));
   job.switches = read_switches(settings, file);
   job.output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem());

@@ -148,6 +148,10 @@ Config read_folder(const Section& section, const std::filesystem::path& folder) 
                             folder.string()));
   }
   Config model = read_hugging_face_config(folder);
+  if (section.integer("heads", 1).value_or(model.heads) != model.heads) {
+    throw section.reject("heads", fmt::format("the weights in {} were trained as {} heads; remove it",
+                                              folder.string(), model.heads));
+  }
   if (section.has("dropout")) model.attention_dropout = model.embedding_dropout = -1;
   return model;
 }

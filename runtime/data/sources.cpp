@@ -76,9 +76,7 @@ class Opener {
         job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
     if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
     if (tokenizer_) data_.tokenizer_fingerprint = tokenizer_->fingerprint();
-    if (is_needed && job.model_folder && !tokenizer_ && !job.settings.contains("data.tokenizer")) {
-      data_.notes.push_back(job.model_folder->string() + " has no tokenizer, so any text is read as bytes");
-    }
+    if (is_needed && !tokenizer_ && !job.settings.contains("data.tokenizer")) question_bytes();
   }
 
   JobData open_all() && {
@@ -102,6 +100,21 @@ class Opener {
   }
 
  private:
+  // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
+  void question_bytes() {
+    const bool has_text = std::ranges::any_of(job_.data.sources, [](const SourceConfig& source) {
+      return needs_tokenizer(source, Task::next_token);
+    });
+    if (!has_text || job_.model.vocab <= 1024) return;
+    const char* way_out = R"(set data.tokenizer, to "bytes" if that is what you mean)";
+    if (job_.model_folder || job_.initial_weights) {
+      throw bad_input("the model was trained on {} tokens, but the job has no tokenizer; {}",
+                      job_.model.vocab, way_out);
+    }
+    data_.notes.push_back(
+        fmt::format("the text is read as bytes, though model.vocab is {}; {}", job_.model.vocab, way_out));
+  }
+
   std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
     if (source.corpus.format == DataFormat::synthetic) return synthetic(source, part);
     if (source.corpus.format == DataFormat::custom) {
@@ -152,6 +165,11 @@ class Opener {
         {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence,
          tokenizer_, job_.data.end_token, job_.data.cache, share_.index == 0});
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
+    if (source.corpus.format == DataFormat::text && paths.front().extension() == ".jsonl") {
+      data_.notes.push_back(
+          paths.front().string() +
+          R"( is read as plain text, braces and all; for its records, set format = "jsonl")");
+    }
     if (!corpus.may_have_strays) return corpus;
     std::vector<int64_t> tokens(1 << 16);
     const Range mine = split(std::min<int64_t>(corpus.tokens->size(), 1 << 30), share_);

@@ -10,6 +10,7 @@
 #include "support/files.h"
 #include "support/text.h"
 #include "support/vitals.h"
+#include "text/characters/utf8.h"
 #include "text/chat.h"
 
 namespace braid {
@@ -35,9 +36,9 @@ class Sampler {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
     const auto end = saved.setting("data.end_token");
-    end_ = end ? parse_integer(*end) : specials().end;
+    end_ = end ? parse_integer(*end) : std::optional<int64_t>(specials().end);
     const auto mask = saved.setting("data.mask_token");
-    mask_ = mask ? parse_integer(*mask) : specials().mask;
+    mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
     const ModelSpec& spec = model_.spec();
     for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
       parameters_.buffers(bucket).weights = weights.back().new_empty({bucket_elements(spec, bucket, {})});
@@ -57,7 +58,7 @@ class Sampler {
   }
 
   void continue_text() const {
-    Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, {});
+    Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
     if (tokens.empty()) tokens = {specials().begin.value_or(static_cast<Token>(end_.value_or(0)))};
     const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
     write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
@@ -67,7 +68,7 @@ class Sampler {
   }
 
   void answer() const {
-    const Tokens source = encode(specials().prefix, specials().suffix);
+    const Tokens source = encode(specials().prefix, options_.prompt, specials().suffix);
     if (source.empty()) throw bad_input("this model answers a source text; give one with --prompt");
     write({0}, 1, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(source)},
@@ -78,17 +79,23 @@ class Sampler {
   }
 
   void fill_masks() const {
-    Tokens tokens = encode(specials().prefix, specials().suffix);
-    if (const auto written = specials().mask; written && mask_) {
-      std::ranges::replace(tokens, *written, static_cast<Token>(*mask_));
+    // [MASK] serves for any model, as some mask tokens cannot be typed.
+    constexpr std::string_view blank = "[MASK]";
+    const auto mask = static_cast<Token>(mask_.value_or(-1));
+    Tokens tokens = specials().prefix;
+    std::string_view rest = options_.prompt;
+    for (size_t at = rest.find(blank); at != std::string::npos && mask_; at = rest.find(blank)) {
+      tokens = encode(tokens, rest.substr(0, at), {mask});
+      rest.remove_prefix(at + blank.size());
     }
-    if (!mask_ || std::ranges::count(tokens, *mask_) == 0) {
-      throw bad_input("this model guesses masked tokens; put {} in the --prompt",
-                      tokenizer_->special_text("mask_token").value_or("a mask token"));
+    tokens = encode(tokens, rest, specials().suffix);
+    std::ranges::replace(tokens, specials().mask.value_or(mask), mask);
+    if (std::ranges::count(tokens, mask) == 0) {
+      throw bad_input("this model guesses masked tokens; put {} in the --prompt", blank);
     }
     if (std::ssize(tokens) > std::max(config_.positions, config_.sequence)) {
-      throw bad_input("the prompt has {} tokens, which is more than the model takes; shorten it",
-                      tokens.size());
+      throw bad_input("the prompt has {} tokens, but the model takes {}; shorten it", tokens.size(),
+                      std::max(config_.positions, config_.sequence));
     }
     const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}},
                               /*only_last=*/false);
@@ -97,14 +104,14 @@ class Sampler {
         tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
       }
     }
-    print(tokenizer_->decode(tokens) + "\n");
+    print(text::repair_utf8(tokenizer_->decode(tokens)) + "\n");
   }
 
  private:
   const SpecialTokens& specials() const { return tokenizer_->specials(); }
 
-  Tokens encode(Tokens tokens, const Tokens& suffix) const {
-    std::ranges::copy(tokenizer_->encode(options_.prompt), std::back_inserter(tokens));
+  Tokens encode(Tokens tokens, std::string_view text, const Tokens& suffix) const {
+    std::ranges::copy(tokenizer_->encode(text), std::back_inserter(tokens));
     tokens.insert(tokens.end(), suffix.begin(), suffix.end());
     if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) return tokens;
     throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer",
@@ -148,7 +155,7 @@ class Sampler {
              const std::function<Tensor(std::span<const Token>)>& next_logits) const {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
-      const std::string text = tokenizer_->decode(std::span(tokens).subspan(first));
+      const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first)));
       if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) return;
       print(text.substr(std::exchange(printed, text.size())));
     };

@@ -10,9 +10,18 @@
 #include "support/machine.h"
 
 namespace braid {
+namespace {
+
+// A job's output folder stands for the checkpoints in it.
+std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path / "checkpoints", ignored) ? path / "checkpoints" : path;
+}
+
+}  // namespace
 
 SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
-    : choice_(choice), location_(choice.checkpoints, gather_text(world, node_name()), world) {
+    : choice_(choice), location_(checkpoints_in(choice.checkpoints), gather_text(world, node_name()), world) {
   if (choice.step) {
     const std::vector<std::string> kept = location_.names();
     if (std::ranges::count(kept, step_name(*choice.step)) == 0) {
@@ -42,7 +51,17 @@ std::optional<std::string> SavedModel::setting(const std::string& key) const {
 }
 
 std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
-  if (choice_.tokenizer) return open_tokenizer(*choice_.tokenizer);
+  const auto is_another = [checksum = setting("data.tokenizer_checksum")](const Tokenizer& tokenizer) {
+    return checksum && checksum != tokenizer.fingerprint();
+  };
+  if (choice_.tokenizer) {
+    auto named = open_tokenizer(*choice_.tokenizer);
+    if (is_another(*named)) {
+      fmt::print(stderr, "Warning: {} differs from the tokenizer that the job had\n",
+                 choice_.tokenizer->string());
+    }
+    return named;
+  }
   const auto path = setting("data.tokenizer");
   if (!path) {
     const auto format = setting("data.format").value_or(setting("data.mix.1.format").value_or(""));
@@ -52,8 +71,7 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
     throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);
   }
   auto tokenizer = open_tokenizer(*path);
-  if (const auto checksum = setting("data.tokenizer_checksum");
-      checksum && checksum != tokenizer->fingerprint()) {
+  if (is_another(*tokenizer)) {
     throw bad_input("the job's tokenizer, {}, has changed since; name the right one with --tokenizer", *path);
   }
   return tokenizer;

@@ -44,15 +44,22 @@ def first_samples(job, count, **settings):
 
 
 def loss_of(model, batch):
-    """transformers' own loss, from labels and masks as its users give them."""
+    """From labels and masks as transformers' users give them.
+
+    Only the softmax is in fp64. PyTorch's in fp32 drops the least likely tokens from its sum, which puts a real
+    model's gradients up to 8e-4 away from transformers' own in fp64.
+    """
     tokens, targets = batch["tokens"], batch["targets"]
     labels = targets.masked_fill(targets < 0, -100)
     places = torch.arange(tokens.size(1))
     if "length" in batch:
-        return model(input_ids=tokens, attention_mask=places < batch["length"][:, None], labels=labels).loss
-    seen = places <= (places * (targets >= 0)).amax(1, keepdim=True)
-    logits = model(input_ids=tokens, attention_mask=seen.long()).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        logits = model(
+            input_ids=tokens, attention_mask=places < batch["length"][:, None], labels=labels
+        ).logits
+    else:
+        seen = places <= (places * (targets >= 0)).amax(1, keepdim=True)
+        logits = model(input_ids=tokens, attention_mask=seen.long()).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), labels.flatten())
 
 
 def assert_close(ours, theirs, tolerance):

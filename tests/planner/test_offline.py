@@ -148,7 +148,7 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
         ("gpt-neo-2.7b", 2.65),
         ("opt-2.7b", 2.65),
         ("t5-3b", 2.85),
-        ("wideresnet-2.4b", 2.37),
+        ("wideresnet-2.4b", 2.36),
     ],
 )
 def test_each_large_preset_has_a_plan_on_three_a10s(braid, preset, billions):

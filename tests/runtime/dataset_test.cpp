@@ -105,6 +105,21 @@ TEST_F(Data, OnlyAnswersAreTargetsAndTheEndIsOneEvenIfItPads) {
   EXPECT_EQ(data.train->target_count(0, {}), 2);
 }
 
+TEST_F(Data, AnAnswerGetsAnEndIfItsTemplateHasNone) {
+  job_.model.sequence = 6;
+  source().corpus.chat_template = "{% for message in messages %}{{ message.content }};{% endfor %}";
+  const Opened data =
+      open(DataFormat::jsonl,
+           R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]})");
+  EXPECT_EQ(field_of(*data.train, 0, "targets"), (std::vector<int64_t>{-1, 'b', ';', 3, -1, -1}));
+}
+
+TEST_F(Data, TrainedWeightsAreNotGivenBytesByOversight) {
+  job_.model.vocab = 50257;
+  job_.initial_weights = "checkpoints";
+  EXPECT_TRUE(refuses(DataFormat::text, "abcdefgh", {"50257 tokens", "data.tokenizer"}));
+}
+
 TEST_F(Data, MaskingHidesItsShareAndKeepsTheRest) {
   job_.model = {.family = "bert", .heads = 1, .vocab = 256, .sequence = 200};
   const Opened data = open(DataFormat::text, std::string(200, 'a'));

@@ -136,7 +136,7 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
        "data.messages_field=d",
        "data.role_field=e",
        "data.content_field=f",
-       "data.tokenizer=g",
+       "data.tokenizer=.",
        "data.end_token=1"},
       {"model.family=opt", "model.from=.", "model.post_norm=true", "model.embedding_size=4"},
       {"model.family=bert", "model.token_types=3", "data.mask_token=1", "data.mask_rate=0.2"},
@@ -202,7 +202,10 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
 }
 
 TEST(JobKeys, AreAllInTheManual) {
-  const std::string manual = read_text(std::filesystem::path(BRAID_SOURCE_DIR) / "docs/job-file.md");
+  std::string manual;
+  for (const char* page : {"job-file.md", "models.md", "data.md"}) {
+    manual += read_text(std::filesystem::path(BRAID_SOURCE_DIR) / "docs" / page);
+  }
   for (const auto& [table, keys] : job_keys()) {
     for (const std::string& key : keys) {
       EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << table << "." << key;
