@@ -4,6 +4,8 @@
 
 #include "corpus/utf8.h"
 
+#include "support/text.h"
+
 namespace braid {
 namespace {
 
@@ -137,8 +139,10 @@ std::vector<ChatMessage> messages_in(const Object& record) {
           record.line.place(), message.subject(), type_of(value));
     }
     std::string role = message.string(role_field);
-    if (role == "human") role = "user";
-    if (role == "gpt") role = "assistant";
+    const std::string plain = plain_name(role);
+    if (plain == "system") role = plain;
+    if (plain == "user" || plain == "human") role = "user";
+    if (plain == "assistant" || plain == "gpt") role = "assistant";
     messages.push_back({std::move(role), message.string(content_field)});
   }
   return messages;

@@ -139,7 +139,12 @@ TEST_F(Jsonl, ChatsAreWhatTheTemplateMakesOfThem) {
   EXPECT_TRUE(refuses(chat, {R"(data.chat_template = "chatml")"}));
   config_.chat_template = "chatml";
   const std::vector<ChatMessage> messages = {{"user", "Hi"}, {"assistant", "Hello"}};
-  const MarkedTokens expected = ChatTemplate("chatml", "a template", recipe_.tokenizer).encode(messages);
+  MarkedTokens expected = ChatTemplate("chatml", "a template", recipe_.tokenizer).encode(messages);
+  // Bytes have no special token for <|im_end|>, so the answer also gets an ETX.
+  const auto after =
+      expected.is_answer.rend() - std::find(expected.is_answer.rbegin(), expected.is_answer.rend(), 1);
+  expected.tokens.insert(expected.tokens.begin() + after, 3);
+  expected.is_answer.insert(expected.is_answer.begin() + after, 1);
   const Corpus corpus = open_with(chat + "\n" + R"({"messages": [{"role": "user", "content": "Alone"}]})");
   ASSERT_EQ(corpus.examples->size(), 1);
   EXPECT_EQ(corpus.examples->read(0).tokens, expected.tokens);
@@ -148,7 +153,7 @@ TEST_F(Jsonl, ChatsAreWhatTheTemplateMakesOfThem) {
 
   config_.fields = {.messages = "turns", .role = "from", .content = "value"};
   const std::string share_gpt =
-      R"({"turns": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]})";
+      R"({"turns": [{"from": "human", "value": "Hi"}, {"from": " GPT", "value": "Hello"}]})";
   EXPECT_EQ(examples_of(open_with(share_gpt)), examples_of(corpus));
   config_.chat_template = "{{ raise_exception('not so') }}";
   EXPECT_TRUE(fails({"data:1:", "not so"}, [&] { open("data"); }));

@@ -46,8 +46,8 @@ def first_samples(job, count, **settings):
 def loss_of(model, batch):
     """From labels and masks as transformers' users give them.
 
-    Only the softmax is in fp64. PyTorch's in fp32 drops the least likely tokens from its sum, which puts a real
-    model's gradients up to 8e-4 away from transformers' own in fp64.
+    Only the softmax is in fp64. PyTorch's in fp32 drops the least likely tokens from its sum, which puts
+    a real model's gradients up to 8e-4 away from transformers' own in fp64.
     """
     tokens, targets = batch["tokens"], batch["targets"]
     labels = targets.masked_fill(targets < 0, -100)

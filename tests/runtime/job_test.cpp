@@ -110,7 +110,7 @@ TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
 
 // Or a resume would not show that it has changed.
 TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
-  scratch_.write("config.json", R"({"model_type": "opt"})");
+  scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
   const std::vector<std::vector<std::string>> jobs = {
       {"model.mlp=8", "model.tie_embeddings=false", "model.weights=a", "model.kv_heads=1",
        "model.positions=9", "model.activation=relu", "model.attention_dropout=0.1",
