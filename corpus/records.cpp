@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "corpus/utf8.h"
-
 #include "support/text.h"
 
 namespace braid {
