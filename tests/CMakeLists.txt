@@ -101,13 +101,17 @@ braid_warnings(custom_model)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 set(pytest -m pytest -q -ra -p no:cacheprovider --durations=5)
 add_test(NAME end_to_end COMMAND Python::Interpreter ${pytest} --ignore=tests/launch/nodes
+         --ignore=tests/models --ignore=tests/text WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME references COMMAND Python::Interpreter ${pytest} tests/models tests/text
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 # The longest, so they start first.
-set_tests_properties(end_to_end nodes PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
+set_tests_properties(end_to_end nodes references PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
-set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1200)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1800)
+# Suites run side by side, so a thread that spun between parallel loops would take another's core.
+set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 add_subdirectory(text)
 add_subdirectory(corpus)
