@@ -81,18 +81,18 @@ Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data
   return manifest;
 }
 
-std::vector<std::string> differences_between(const Manifest& stored, const Manifest& now) {
-  const Manifest saved = respelt(stored);
+std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+  const Manifest old = respelt(saved);
   std::vector<std::string> lines;
   const auto compare = [&](const std::string& subject, const std::string& before, const std::string& after) {
     if (before != after) lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));
   };
-  std::map<std::string, std::string> keys = saved.job;
+  std::map<std::string, std::string> keys = old.job;
   keys.insert(now.job.begin(), now.job.end());
-  for (const auto& [key, either] : keys) compare(key, value_of(saved, key), value_of(now, key));
-  compare("the model", describe_weights(saved), describe_weights(now));
-  compare("the content of data.train", describe_data(saved), describe_data(now));
-  compare("the optimizer's state", fmt::to_string(saved.fields), fmt::to_string(now.fields));
+  for (const auto& [key, either] : keys) compare(key, value_of(old, key), value_of(now, key));
+  compare("the model", describe_weights(old), describe_weights(now));
+  compare("the content of data.train", describe_data(old), describe_data(now));
+  compare("the optimizer's state", fmt::to_string(old.fields), fmt::to_string(now.fields));
   return lines;
 }
 
