@@ -4,7 +4,7 @@ braid_library(agent
   SOURCES agent/agent.cpp agent/assignment.cpp agent/crew.cpp agent/output.cpp agent/process.cpp agent/service.cpp
           agent/watchdog.cpp agent/worker.cpp
           console/console.cpp console/outpost.cpp
-          hosts/hostfile.cpp hosts/slurm.cpp
+          hosts/hostfile.cpp hosts/slurm.cpp hosts/variables.cpp
           net/address.cpp net/link.cpp net/loop.cpp net/seal.cpp net/token.cpp
           rendezvous/coordinator.cpp rendezvous/directory.cpp rendezvous/members.cpp rendezvous/office.cpp
           rendezvous/rendezvous.cpp rendezvous/round.cpp rendezvous/scout.cpp rendezvous/supervision.cpp ${etcd_source}

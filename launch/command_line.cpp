@@ -107,9 +107,37 @@ int run_alone(const std::function<void()>& command) {
   return run_as_rank([&](Communicator& world) { on_first_rank(world, command); });
 }
 
+// Web pages and word processors turn -- into one longer dash.
+void refuse_long_dashes(const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    std::string_view name = word;
+    bool has_long_dash = false;
+    while (true) {
+      const auto dashes = {"-",      "\u2010", "\u2011", "\u2012", "\u2013",
+                           "\u2014", "\u2015", "\u2212", "\uFF0D"};
+      const auto* dash =
+          std::ranges::find_if(dashes, [&](const char* each) { return name.starts_with(each); });
+      if (dash == dashes.end()) break;
+      has_long_dash |= dash != dashes.begin();
+      name.remove_prefix(std::strlen(*dash));
+    }
+    std::error_code ignored;
+    if (!has_long_dash || name.empty() || std::isalpha(static_cast<unsigned char>(name[0])) == 0 ||
+        std::filesystem::exists(word, ignored)) {
+      continue;
+    }
+    throw CLI::ValidationError(
+        fmt::format("{} starts with a long dash, as text pasted from a web page often does. Type it with "
+                    "plain hyphens: {}{}",
+                    word, name.size() > 1 ? "--" : "-", name));
+  }
+}
+
 // Flags take - or _ alike. CLI11 wants the words last to first.
 std::vector<std::string> words_of(int argc, char** argv) {
   std::vector<std::string> words(argv + 1, argv + argc);
+  // A prompt is any text.
+  if (!words.empty() && words.front() != "sample") refuse_long_dashes(words);
   for (std::string& word : words) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
   }
@@ -301,13 +329,13 @@ int run_command(int argc, char** argv) {
   if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
   if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
+  complete(launching, *launch_command);
   if (const Launch outer = detect_launch();
       outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {
     return refuse(fmt::format(
         "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
         outer.name, outer.world));
   }
-  launching.command = launch_command->remaining();
   return launch(launching);
 }
 

@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "kernels/device.h"
 #include "launch/launcher.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -16,7 +17,8 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
     const auto take = [=, &value](const std::string& text) {
       const int64_t number = parse_integer(text).value_or(-1);
       if (number < least || number > most) {
-        throw CLI::ValidationError(name, fmt::format("Value {} not in range {} to {}", text, least, most));
+        throw CLI::ValidationError(split_at(name, ",").front(),
+                                   fmt::format("Value {} not in range {} to {}", text, least, most));
       }
       value = static_cast<int>(number);
     };
@@ -33,15 +35,20 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   };
   constexpr int most_nodes = 100000;
 
-  add_number("-n", options.ranks, 1, most_slots, "The number of ranks on this machine");
-  command.add_option("--hostfile", options.hostfile, "The nodes, one to a line: node-1 slots=4")
+  CLI::Option* ranks = add_number("-n", options.ranks, 1, most_slots, "The number of ranks on this machine");
+  command.add_option("-H,--hostfile", options.hostfile, "The nodes, one to a line: node-1 slots=4")
       ->type_name("FILE");
   CLI::Option* include =
-      command.add_option("--include", options.filter.include, "Use only these: node-1:0,2@node-2")
+      command.add_option("-i,--include", options.filter.include, "Use only these: node-1:0,2@node-2")
           ->type_name("HOSTS");
-  command.add_option("--exclude", options.filter.exclude, "Use all but these")
-      ->type_name("HOSTS")
-      ->excludes(include);
+  CLI::Option* exclude = command.add_option("-e,--exclude", options.filter.exclude, "Use all but these")
+                             ->type_name("HOSTS")
+                             ->excludes(include);
+  add_number("--num-nodes", options.filter.host_count, 1, most_nodes, "Use only the first so many hosts")
+      ->excludes(include, exclude);
+  add_number("--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, most_slots,
+             "The number of ranks on each host")
+      ->excludes(ranks, include, exclude);
   command
       .add_option("--env", options.variables,
                   "Give the workers a variable, besides NCCL_* and UCX_*; may be repeated")
@@ -49,6 +56,7 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
       ->allow_extra_args(false);
   command.add_option("--ssh-command", options.ssh_command, "What to run for ssh, such as \"ssh -p 2222\"")
       ->type_name("COMMAND");
+  add_number("--ssh-port", options.ssh_port, 1, 65535, "The port that the hosts' ssh servers listen on");
   command.add_flag("--no-ssh", options.without_ssh,
                    "Start only this node; run the same on each, with BRAID_JOB_TOKEN set");
   add_number("--node-rank", options.node_rank, 0, most_nodes, "This node's place among the hosts, from 0");
@@ -63,8 +71,10 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   command.add_option("--rendezvous", options.rendezvous, "embedded (the default), or etcd://HOST:PORT/JOB")
       ->type_name("URL");
 
-  add_number("--min-nodes", options.min_nodes, 1, most_nodes, "Train on as few as this");
-  add_number("--max-nodes", options.max_nodes, 1, most_nodes,
+  command.add_flag("--elastic-training", options.is_elastic,
+                   "Train on whichever hosts are up; a range of nodes implies it");
+  add_number("--min-nodes,--min-elastic-nodes", options.min_nodes, 1, most_nodes, "Train on as few as this");
+  add_number("--max-nodes,--max-elastic-nodes", options.max_nodes, 1, most_nodes,
              "Train on at most so many, and keep the rest as spares");
   add_number("--max-restarts", options.max_restarts, 0, 1000000,
              "After failures; lost nodes do not count (default: 5, or 0 with only -n)");
@@ -73,6 +83,22 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
            "The silence after which a node is lost (default: 3s)");
   add_time("--stuck-timeout", options.stuck_seconds,
            "The idleness after which a rank is stuck (default: 60s)");
+  // DeepSpeed's, for things that Braid never does, or always does.
+  command.add_flag("--no-ssh-check,--no-local-rank,--no-python,--force-multi,--bind-cores-to-rank")
+      ->group("");
+}
+
+/// Fills in what is no one flag's value.
+inline void complete(LaunchOptions& options, const CLI::App& parsed) {
+  options.command = parsed.remaining();
+  const auto is_deepspeeds = [](const std::string& word) { return word.starts_with("--deepspeed"); };
+  options.speaks_deepspeed = options.filter.host_count || options.filter.slots_per_host ||
+                             std::ranges::any_of(options.command, is_deepspeeds);
+  const bool has_filter = !options.filter.include.empty() || !options.filter.exclude.empty();
+  if (!options.hostfile && !options.ranks && !options.filter.slots_per_host &&
+      (options.speaks_deepspeed || has_filter)) {
+    options.gpus = static_cast<int>(visible_gpus().uuids.size());
+  }
 }
 
 }  // namespace braid

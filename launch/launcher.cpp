@@ -12,6 +12,7 @@
 #include "launch/console/console.h"
 #include "launch/early_start.h"
 #include "launch/hosts/slurm.h"
+#include "launch/hosts/variables.h"
 #include "launch/net/token.h"
 #include "launch/rendezvous/directory.h"
 #include "launch/version.h"
@@ -44,30 +45,12 @@ bool is_one_of_many_tasks() {
 // Inside an allocation, -n alone still means this machine.
 bool takes_hosts_from_slurm(const LaunchOptions& options) {
   return is_in_slurm_allocation() && !options.hostfile && options.master_address.empty() &&
-         (!options.ranks || options.min_nodes || options.max_nodes || options.without_ssh ||
+         (!options.ranks || options.has_range() || options.without_ssh ||
           (is_one_of_many_tasks() && slurm_hosts().size() > 1));
 }
 
-std::map<std::string, std::string> chosen_variables(const std::vector<std::string>& requests) {
-  const Variables present = current_variables();
-  std::map<std::string, std::string> chosen;
-  for (const auto& [name, value] : present) {
-    if (name.starts_with("NCCL_") || name.starts_with("UCX_")) chosen[name] = value.value_or("");
-  }
-  for (const std::string& request : requests) {
-    const std::string name = request.substr(0, request.find('='));
-    if (name == token_variable) {
-      throw bad_input("--env must not name {}, which reaches the nodes by itself", token_variable);
-    }
-    if (name.empty()) throw bad_input("--env takes NAME or NAME=VALUE, but one has no name");
-    if (name == request && !present.contains(name)) throw bad_input("--env names {}, which is not set", name);
-    chosen[name] = name == request ? present.at(name).value_or("") : request.substr(name.size() + 1);
-  }
-  return chosen;
-}
-
 Rules rules_for(const LaunchOptions& options, int host_count, bool is_local) {
-  const bool has_range = options.min_nodes || options.max_nodes;
+  const bool has_range = options.has_range();
   Rules rules{.min_nodes = options.min_nodes.value_or(has_range ? 1 : std::max(1, host_count)),
               .max_nodes = options.max_nodes.value_or(has_range ? no_limit : std::max(1, host_count)),
               .max_restarts = options.max_restarts.value_or(is_local ? 0 : default_restarts)};
@@ -155,10 +138,14 @@ int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
 int launch_on_hosts(const LaunchOptions& options) {
   refuse_flags({{"-n", options.ranks && options.hostfile}, {"--address", !options.address.empty()}},
                "does not go with a list of hosts, which says that itself");
+  std::vector<std::string> warnings;
   std::vector<Host> hosts =
-      options.hostfile ? read_hostfile(*options.hostfile, options.filter) : slurm_hosts();
+      options.hostfile ? read_hostfile(*options.hostfile, options.filter, &warnings) : slurm_hosts();
+  for (const std::string& warning : warnings) tell_user("warning: " + warning);
   if (!options.hostfile) {
-    for (Host& host : hosts) host.slots = options.ranks.value_or(host.slots);
+    for (Host& host : hosts) {
+      host.slots = options.ranks.value_or(options.filter.slots_per_host.value_or(host.slots));
+    }
     const size_t allocated = hosts.size();
     hosts = options.filter.apply(hosts);
     if (hosts.size() < allocated && is_slurm_task()) {
@@ -191,6 +178,9 @@ int launch_on_hosts(const LaunchOptions& options) {
   Courier courier{.uses_srun = !options.hostfile};
   if (!options.ssh_command.empty()) courier.ssh = split_at(options.ssh_command, " ");
   std::erase(courier.ssh, "");
+  if (options.ssh_port && !courier.ssh.empty()) {
+    courier.ssh.insert(courier.ssh.end(), {"-p", std::to_string(*options.ssh_port)});
+  }
   if (!courier.uses_srun && !std::ranges::all_of(hosts, names_this_machine, &Host::name) &&
       (courier.ssh.empty() || !is_runnable(courier.ssh.front()))) {
     throw bad_input("cannot run {:?} to reach the hosts; install it, or give --ssh-command or --no-ssh",
@@ -205,6 +195,43 @@ int launch_on_hosts(const LaunchOptions& options) {
   return run_console(assignment, hosts, courier, std::move(edits));
 }
 
+// Without a hostfile, DeepSpeed's filters know this machine as localhost.
+Host own_host(const LaunchOptions& options) {
+  const HostFilter& filter = options.filter;
+  if (filter.include.empty() && filter.exclude.empty()) {
+    return {"localhost", options.ranks.value_or(filter.slots_per_host.value_or(std::max(1, options.gpus)))};
+  }
+  // A machine without GPUs has as many slots as the user names.
+  const bool names_slots = filter.include.find(':') != std::string::npos;
+  const int slots = options.ranks.value_or(options.gpus > 0 ? options.gpus : names_slots ? most_slots : 1);
+  HostFilter own = filter;
+  own.host_count.reset();
+  return own.apply({{"localhost", slots}}).front();
+}
+
+Assignment assignment_for(const Host& own, LaunchOptions options, bool is_local) {
+  options.ranks = own.slots;
+  Assignment assignment = common_assignment(options, {}, is_local);
+  assignment.devices = own.devices;
+  return assignment;
+}
+
+int launch_here(const LaunchOptions& options) {
+  refuse_flags({{"--min-nodes", options.min_nodes.has_value()},
+                {"--max-nodes", options.max_nodes.has_value()},
+                {"--elastic-training", options.is_elastic},
+                {"--no-ssh", options.without_ssh},
+                {"--node-rank", options.node_rank > 0},
+                {"--num-nodes", options.filter.host_count > 1},
+                {"--address", !options.address.empty()}},
+               "needs --hostfile or --master-addr");
+  const HostFilter& filter = options.filter;
+  if (!options.ranks && !options.speaks_deepspeed && filter.include.empty() && filter.exclude.empty()) {
+    throw bad_input("-n is required, or else --hostfile or --master-addr, before the command; see --help");
+  }
+  return serve_user(assignment_for(own_host(options), options, /*is_local=*/true));
+}
+
 // A pod's name is not known until it runs.
 std::string await_name(const std::string& host, double seconds) {
   bool has_told = false;
@@ -214,18 +241,16 @@ std::string await_name(const std::string& host, double seconds) {
     } catch (const Error& error) {
       if (waited.seconds() > seconds) throw;
       if (std::exchange(has_told, true)) continue;
-      std::fputs(
-          line_for_user(fmt::format("waiting for up to {}: {}", format_clock(seconds), error.what())).c_str(),
-          stderr);
+      tell_user(fmt::format("waiting for up to {}: {}", format_clock(seconds), error.what()));
     }
   }
 }
 
 // The node with rank 0 is the master, and founds the job. With etcd, any node that knows the job's size may.
-int launch_by_address(const LaunchOptions& options) {
-  Assignment assignment = common_assignment(options, {}, /*is_local=*/false);
+int launch_by_address(const LaunchOptions& options, const Host& own) {
+  Assignment assignment = assignment_for(own, options, /*is_local=*/false);
   const bool is_master = options.node_rank == 0 && !options.master_address.empty();
-  const bool has_range = options.min_nodes || options.max_nodes;
+  const bool has_range = options.has_range();
   if (is_master && !has_range) {
     throw bad_input("without a hostfile, the node with --node-rank 0 needs --min-nodes and --max-nodes");
   }
@@ -253,9 +278,15 @@ int launch_by_address(const LaunchOptions& options) {
 
 }  // namespace
 
+// DeepSpeed's users give a job on one machine a master address too.
+bool LaunchOptions::meets_by_address() const {
+  const bool is_alone =
+      speaks_deepspeed && !has_range() && !without_ssh && !node_rank && filter.host_count.value_or(1) == 1;
+  return !hostfile && !master_address.empty() && !(is_alone && names_this_machine(master_address));
+}
+
 bool LaunchOptions::is_for_one_of_many() const {
-  return without_ssh || (!hostfile && !master_address.empty()) ||
-         (takes_hosts_from_slurm(*this) && is_slurm_task());
+  return without_ssh || meets_by_address() || (takes_hosts_from_slurm(*this) && is_slurm_task());
 }
 
 int launch(const LaunchOptions& options) {
@@ -264,23 +295,14 @@ int launch(const LaunchOptions& options) {
     throw bad_input("launch has no flag {}; see `braid launch --help`", first);
   }
   if (options.hostfile || takes_hosts_from_slurm(options)) return launch_on_hosts(options);
-  refuse_flags({{"--include", !options.filter.include.empty()},
-                {"--exclude", !options.filter.exclude.empty()},
-                {"--ssh-command", !options.ssh_command.empty()}},
-               "needs --hostfile");
+  refuse_flags(
+      {{"--ssh-command", !options.ssh_command.empty()}, {"--ssh-port", options.ssh_port.has_value()}},
+      "needs --hostfile");
   const bool has_etcd = !options.rendezvous.empty() && options.rendezvous != "embedded";
-  if (!options.master_address.empty() || has_etcd) return launch_by_address(options);
-  refuse_flags({{"--min-nodes", options.min_nodes.has_value()},
-                {"--max-nodes", options.max_nodes.has_value()},
-                {"--no-ssh", options.without_ssh},
-                {"--node-rank", options.node_rank.has_value()},
-                {"--master-port", options.master_port.has_value()},
-                {"--address", !options.address.empty()}},
-               "needs --hostfile or --master-addr");
-  if (!options.ranks) {
-    throw bad_input("-n is required, or else --hostfile or --master-addr, before the command; see --help");
-  }
-  return serve_user(common_assignment(options, {}, /*is_local=*/true));
+  if (!has_etcd && !options.meets_by_address()) return launch_here(options);
+  LaunchOptions sized = options;
+  if (!options.has_range()) sized.min_nodes = sized.max_nodes = options.filter.host_count;
+  return launch_by_address(sized, own_host(options));
 }
 
 int launch_locally(int ranks, const std::vector<std::string>& arguments) {

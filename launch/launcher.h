@@ -17,6 +17,7 @@ struct LaunchOptions {
   HostFilter filter;
   std::vector<std::string> variables;
 
+  bool is_elastic = false;
   std::optional<int> min_nodes;
   std::optional<int> max_nodes;
   std::optional<int> max_restarts;
@@ -26,12 +27,19 @@ struct LaunchOptions {
 
   bool without_ssh = false;
   std::string ssh_command;
+  std::optional<int> ssh_port;
   std::optional<int> node_rank;
   std::string master_address;
   std::optional<int> master_port;
   std::string address;
   std::string rendezvous;
 
+  /// With a flag or a config of DeepSpeed's, a machine needs no -n: it has a rank for each of its `gpus`.
+  bool speaks_deepspeed = false;
+  int gpus = 0;
+
+  bool has_range() const { return is_elastic || min_nodes || max_nodes; }
+  bool meets_by_address() const;
   /// Whether it is meant to be run on every node, and so starts nothing on any other.
   bool is_for_one_of_many() const;
 };

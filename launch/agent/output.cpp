@@ -84,4 +84,6 @@ std::string line_for_user(const std::string& sentence) {
   return fmt::format("{}braid: {}\n", ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "", sentence);
 }
 
+void tell_user(const std::string& sentence) { std::fputs(line_for_user(sentence).c_str(), stderr); }
+
 }  // namespace braid

@@ -53,5 +53,7 @@ class Output {
 
 /// "braid: ...", on a line of its own even if a rank has left its progress line unfinished.
 std::string line_for_user(const std::string& sentence);
+/// Writes that line to standard error, and waits for it.
+void tell_user(const std::string& sentence);
 
 }  // namespace braid

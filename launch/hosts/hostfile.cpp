@@ -31,6 +31,20 @@ std::vector<std::string> words_of(const std::string& line) {
   return words;
 }
 
+// Takes off what DeepSpeed would not read: all that follows the digits of a leading "slots=N".
+std::string take_surplus(std::vector<std::string>& words) {
+  const std::string_view key = "slots=";
+  if (words.size() < 2 || !words[1].starts_with(key)) return "";
+  const size_t end = std::min(words[1].find_first_not_of("0123456789", key.size()), words[1].size());
+  if (end == key.size()) return "";
+  const auto is_count = [](const std::string& word) { return word.find("slots=") != std::string::npos; };
+  const auto rest = std::stable_partition(words.begin() + 2, words.end(), is_count);
+  const std::string surplus = fmt::format("{} {}", words[1].substr(end), fmt::join(rest, words.end(), " "));
+  words.erase(rest, words.end());
+  words[1].erase(end);
+  return split_at(surplus, "").front();
+}
+
 // Without a count, Open MPI takes the most that is allowed.
 std::optional<int> slots_in(const std::vector<std::string>& words, const std::string& where) {
   std::map<std::string, int> counts;
@@ -41,9 +55,9 @@ std::optional<int> slots_in(const std::vector<std::string>& words, const std::st
       throw bad_input("{}: cannot read {:?}; a line is a host and its slots, such as \"node-1 slots=4\"",
                       where, words[index]);
     }
-    const int64_t count = parse_integer(sides[1]).value_or(0);
-    if (count < 1 || count > most_slots) {
-      throw bad_input("{}: {} is {:?}, but it must be a number from 1 to {}", where, key, sides[1],
+    const int64_t count = parse_integer(sides[1]).value_or(-1);
+    if (count < 0 || count > most_slots) {
+      throw bad_input("{}: {} is {:?}, but it must be a number from 0 to {}", where, key, sides[1],
                       most_slots);
     }
     if (!counts.emplace(key, count).second) throw bad_input("{}: {} is given twice", where, key);
@@ -82,15 +96,22 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
 
 }  // namespace
 
-std::vector<Host> parse_hostfile(const std::string& text, const std::string& source) {
+std::vector<std::string> lines_of(const std::string& text) {
+  const std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  std::string body = text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+  if (body.find('\n') != std::string::npos) std::erase(body, '\r');
+  return split_at(body, "\r\n");
+}
+
+std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
+                                 std::vector<std::string>* warnings) {
   std::vector<Host> hosts;
   std::set<std::string> counted_hosts;
-  const std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  const char* line_end = text.find('\n') == std::string::npos ? "\r" : "\n";
+  std::string last_line = source;
   int number = 0;
-  for (const std::string& line : split_at(text.substr(text.starts_with(byte_order_mark) ? 3 : 0), line_end)) {
+  for (const std::string& line : lines_of(text)) {
     const std::string where = fmt::format("{}:{}", source, ++number);
-    const std::vector<std::string> words = words_of(line);
+    std::vector<std::string> words = words_of(line);
     if (words.empty()) continue;
     if (!is_host_name(words[0])) {
       throw bad_input(
@@ -98,6 +119,10 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
           "for ssh belongs in ~/.ssh/config",
           where, words[0]);
     }
+    if (const std::string surplus = take_surplus(words); !surplus.empty() && warnings != nullptr) {
+      warnings->push_back(fmt::format("{}: ignoring {:?} after {}", where, surplus, words[1]));
+    }
+    last_line = where;
     const std::optional<int> slots = slots_in(words, where);
     const auto known = std::ranges::find(hosts, words[0], &Host::name);
     if (known != hosts.end() && (slots || counted_hosts.contains(words[0]))) {
@@ -114,13 +139,18 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
   if (hosts.empty()) {
     throw bad_input("{} lists no host; give each a line, such as \"node-1 slots=4\"", source);
   }
+  if (std::ranges::count(hosts, 0, &Host::slots) == std::ssize(hosts)) {
+    throw bad_input("{}: slots is 0, and no other host has any; give one at least 1", last_line);
+  }
   return hosts;
 }
 
 std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
-  if (include.empty() && exclude.empty()) return hosts;
   const bool includes = !include.empty();
-  auto named = parse_filter(includes ? include : exclude, includes ? "--include" : "--exclude", hosts);
+  std::map<std::string, std::set<int>> named;
+  if (includes || !exclude.empty()) {
+    named = parse_filter(includes ? include : exclude, includes ? "--include" : "--exclude", hosts);
+  }
   std::vector<Host> kept;
   for (const Host& host : hosts) {
     std::vector<int> devices;
@@ -130,12 +160,19 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
     const auto slots = static_cast<int>(devices.size());
     if (slots > 0) kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>()});
   }
-  if (kept.empty()) throw bad_input("--exclude leaves no host");
+  if (kept.empty()) throw bad_input("{} leaves no host", includes ? "--include" : "--exclude");
+  if (host_count > std::ssize(kept)) {
+    throw bad_input("--num-nodes is {}, but there {} only {}", host_count.value_or(0),
+                    kept.size() == 1 ? "is" : "are", counted(std::ssize(kept), "host"));
+  }
+  kept.resize(host_count.value_or(kept.size()));
+  for (Host& host : kept) host.slots = slots_per_host.value_or(host.slots);
   return kept;
 }
 
-std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter) {
-  return filter.apply(parse_hostfile(read_text(file), file.string()));
+std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter,
+                                std::vector<std::string>* warnings) {
+  return filter.apply(parse_hostfile(read_text(file), file.string(), warnings));
 }
 
 HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts)

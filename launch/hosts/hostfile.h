@@ -18,18 +18,26 @@ struct Host {
   bool operator==(const Host&) const = default;
 };
 
-/// Reads DeepSpeed's and Open MPI's forms. `source` is the file's name, for errors.
-std::vector<Host> parse_hostfile(const std::string& text, const std::string& source);
+/// Those of a file from any editor, without the spaces around them.
+std::vector<std::string> lines_of(const std::string& text);
+
+/// Reads DeepSpeed's and Open MPI's forms. `source` is the file's name, for errors. Like DeepSpeed it lets
+/// other text follow `slots=N`, and adds a sentence on that to `warnings`.
+std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
+                                 std::vector<std::string>* warnings = nullptr);
 
 /// `--include` and `--exclude`, in DeepSpeed's form: "a:0,2@b" is two slots of a, and all of b.
 struct HostFilter {
   std::string include;
   std::string exclude;
+  std::optional<int> host_count;      ///< --num-nodes
+  std::optional<int> slots_per_host;  ///< --num-gpus
 
   std::vector<Host> apply(const std::vector<Host>& hosts) const;
 };
 
-std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter);
+std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter,
+                                std::vector<std::string>* warnings = nullptr);
 
 /// Notices edits to a hostfile, without ever waiting for the disk.
 class HostfileWatch {

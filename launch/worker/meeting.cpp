@@ -25,9 +25,7 @@ Meeting::Meeting(Launch launch, Arrangement arrangement)
   if (launch_.rank == 0) {
     Door door = arrangement_.door;
     const auto turn_away = [](const std::string& address, const Break& why) {
-      std::fputs(
-          line_for_user(fmt::format("turned away a connection from {}, as {}", address, why.reason)).c_str(),
-          stderr);
+      tell_user(fmt::format("turned away a connection from {}, as {}", address, why.reason));
     };
     door.endpoint.port =
         listener_
@@ -112,7 +110,7 @@ void Meeting::abandon(int rank) const {
   if (is_adjourned_) return;
   std::fflush(stdout);
   if (launch_.rank == 0 || launch_.rank == 1) {
-    std::fputs(line_for_user(fmt::format("rank {} has gone, so the others stop", rank)).c_str(), stderr);
+    tell_user(fmt::format("rank {} has gone, so the others stop", rank));
   }
   std::_Exit(static_cast<int>(ExitStatus::failed));
 }

@@ -204,7 +204,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
 
 int report(const std::exception& error) {
   std::fflush(stdout);
-  std::fputs(line_for_user(message_of(error)).c_str(), stderr);
+  tell_user(message_of(error));
   return static_cast<int>(status_of(error));
 }
 

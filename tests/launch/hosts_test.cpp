@@ -1,5 +1,6 @@
 #include "helpers.h"
 #include "launch/hosts/slurm.h"
+#include "launch/hosts/variables.h"
 #include "launch/rendezvous/directory.h"
 
 namespace braid {
@@ -17,7 +18,7 @@ TEST(Hostfile, TakesDeepSpeedsAndOpenMpisForms) {
 
 TEST(Hostfile, AMistakeIsNamedWithItsLine) {
   const std::vector<std::pair<std::string, std::string>> mistakes = {
-      {"b slots=0", "from 1 to"},     {"b slots=two", "\"two\""},
+      {"b slots=-1", "from 0 to"},    {"b slots=two", "\"two\""},
       {"b slot=2", "\"slot=2\""},     {"b 4", "cannot read"},
       {"a slots=2", "listed again"},  {"me@b", "~/.ssh/config"},
       {"b:22", "~/.ssh/config"},      {"-oProxyCommand", "not a host name"},
@@ -28,6 +29,29 @@ TEST(Hostfile, AMistakeIsNamedWithItsLine) {
         fails_with(ExitStatus::bad_input, {"hosts:2:", words}, [&] { parse_hostfile(text, "hosts"); }));
   }
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"lists no host"}, [] { parse_hostfile("# a\n", "hosts"); }));
+}
+
+TEST(Hostfile, LikeDeepSpeedItTakesAHostWithoutSlotsAndTextAfterThem) {
+  std::vector<std::string> warnings;
+  const Hosts hosts = parse_hostfile("a slots=0\nb slots=4x rack 7", "hosts", &warnings);
+  EXPECT_EQ(HostFilter().apply(hosts), (Hosts{{"b", 4}}));
+  EXPECT_EQ(warnings, std::vector<std::string>{"hosts:2: ignoring \"x rack 7\" after slots=4"});
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"hosts:1: slots is 0"},
+                         [] { parse_hostfile("a slots=0", "hosts"); }));
+}
+
+TEST(HostFilter, CountsTakeTheFirstHostsAndSetTheirSlots) {
+  const Hosts hosts{{"a", 4}, {"b", 2}, {"c", 1}};
+  EXPECT_EQ((HostFilter{.host_count = 2, .slots_per_host = 3}.apply(hosts)), (Hosts{{"a", 3}, {"b", 3}}));
+  EXPECT_TRUE(
+      fails_with(ExitStatus::bad_input, {"only 3 hosts"}, [&] { HostFilter{.host_count = 4}.apply(hosts); }));
+}
+
+TEST(DeepSpeedEnv, IsReadAsAShellWouldAndNeverEchoed) {
+  EXPECT_EQ(parse_variables("\xEF\xBB\xBF# Ours\r\nA=1=2\r\n\r\nexport B = \"x y\"\r\nC=", "env"),
+            (std::map<std::string, std::string>{{"A", "1=2"}, {"B", "x y"}, {"C", ""}}));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"env:2: a line must be"},
+                         [] { parse_variables("A=1\nsecret", "env"); }));
 }
 
 TEST(HostFilter, KeepsWholeHostsAndChosenSlots) {

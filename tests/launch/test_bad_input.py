@@ -79,6 +79,8 @@ def test_another_jobs_checkpoint_is_left_alone(job):
         ("launch -n 0 train job.toml", "-n"),
         ("launch -n 2 launch -n 2 train job.toml", "one launcher"),
         ("launch -n 2", "command to launch"),
+        ("launch \u2014num_gpus=2 train job.toml", "long dash"),
+        ("launch -n 2 train job.toml \u2013set x=1", "plain hyphens: --set"),
         ("launch -n 2 train job.toml --sett x=1", "--sett"),
     ],
 )
