@@ -105,7 +105,9 @@ class Loader {
       first += std::ssize(of_one_shard);
       error_.attempt([&] {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
-        const bool on_host = place_of(of_one_shard.front()).is_cpu();
+        const bool on_host = std::ranges::all_of(of_one_shard, [&](const Parcel& parcel) {
+          return fields_[parcel.field][parcel.bucket].is_cpu();
+        });
         cpu::on_threads(
             on_host ? cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
               for (size_t index = share.index; index < of_one_shard.size(); index += share.parts) {

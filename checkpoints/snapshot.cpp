@@ -2,7 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "kernels/cpu/copy.h"
 #include "support/units.h"
@@ -44,6 +46,8 @@ void Snapshot::touch() const {
 const Runs& Snapshot::take(const Runs& runs) const {
   auto slab = slabs_.begin();
   int64_t filled = 0;
+  // A GPU's copies run in order, so only those of its last run are waited for.
+  const auto last_on_gpu = std::find_if_not(runs.rbegin(), runs.rend(), std::mem_fn(&at::Tensor::is_cpu));
   for (const at::Tensor& run : runs) {
     for (int64_t done = 0; done < run.numel();) {
       const int64_t count = std::min(run.numel() - done, slab->numel() - filled);
@@ -58,8 +62,7 @@ const Runs& Snapshot::take(const Runs& runs) const {
       if (from.is_cpu()) {
         cpu::copy_past_cache(to, from);
       } else {
-        // A GPU's copies run in order, so only the last is waited for.
-        to.copy_(from, /*non_blocking=*/slab != slabs_.end());
+        to.copy_(from, /*non_blocking=*/&run != &*last_on_gpu);
       }
     }
   }

@@ -82,13 +82,14 @@ struct UpdateRule {
   Real add_second = 1;
   Real second_scale = 1;  ///< One over the root of Adam's second bias correction.
   Real epsilon = 0;
+  bool looks_ahead = false;  ///< Nesterov's momentum: it moves as the first moment would next become.
 };
 
 constexpr UpdateRule<float> narrowed(const UpdateRule<double>& rule) {
   const auto f = [](double value) { return static_cast<float>(value); };
   return {f(rule.gradient_scale), f(rule.penalty),   f(rule.shrink),      f(rule.step_size),
           f(rule.keep_first),     f(rule.add_first), f(rule.keep_second), f(rule.add_second),
-          f(rule.second_scale),   f(rule.epsilon)};
+          f(rule.second_scale),   f(rule.epsilon),   rule.looks_ahead};
 }
 
 /// Updates one weight and its first `Moments` moments: plain SGD, SGD with momentum, or Adam.
@@ -98,6 +99,7 @@ constexpr float updated_weight(const UpdateRule<float>& rule, float weight, floa
   const float g = gradient * rule.gradient_scale + rule.penalty * weight;
   float direction = g;
   if constexpr (Moments >= 1) direction = *first = rule.keep_first * *first + rule.add_first * g;
+  if constexpr (Moments == 1) direction = rule.looks_ahead ? g + rule.keep_first * direction : direction;
   if constexpr (Moments == 2) {
     *second = rule.keep_second * *second + rule.add_second * g * g;
     direction /= std::sqrt(*second) * rule.second_scale + rule.epsilon;

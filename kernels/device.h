@@ -33,6 +33,8 @@ class Device {
 
   /// A host tensor's values on this device, without waiting for it.
   virtual at::Tensor upload(const at::Tensor& tensor) const = 0;
+  /// A tensor's values in host memory that this device copies to and from at full speed, and without waiting.
+  virtual at::Tensor page_locked(const at::Tensor& tensor) const { return tensor; }
   virtual std::unique_ptr<Timer> start_timer() const = 0;
 
   /// The memory that all the ranks on this device have between them.

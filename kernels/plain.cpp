@@ -191,6 +191,7 @@ void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule)
     if (!target.moments.empty()) {
       direction = run(target.moments[0]).mul_(rule.keep_first).add_(gradient, rule.add_first);
     }
+    if (rule.looks_ahead) direction = gradient.add_(direction, rule.keep_first);
     master.mul_(rule.shrink);
     if (target.moments.size() == 2) {
       const Tensor second =

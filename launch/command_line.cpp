@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/memory_pool.h"
 #include "launch/checkpoint_arguments.h"
+#include "launch/job_arguments.h"
 #include "launch/launch_arguments.h"
 #include "launch/launcher.h"
 #include "launch/program.h"
@@ -28,24 +29,6 @@
 
 namespace braid {
 namespace {
-
-struct JobArguments {
-  std::string file;
-  std::vector<std::string> assignments;
-
-  void add_to(CLI::App& command) {
-    command.add_option("job", file, "The job file")->required()->type_name("JOB.toml");
-    command.add_option("--set", assignments, "Override a key of the job file; may be repeated")
-        ->type_name("KEY=VALUE")
-        ->allow_extra_args(false);
-  }
-
-  Job read(Communicator& world) const {
-    Job job;
-    together(world, [&] { job = read_job(file, assignments); });
-    return job;
-  }
-};
 
 struct PlanArguments {
   AdviceOptions options;
@@ -78,7 +61,8 @@ struct PlanArguments {
     if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
     if (options.trace) {
       refuse_to_overwrite(*options.trace, "--trace",
-                          {job.file, options.cluster.value_or(""), options.profile.value_or("")});
+                          {job.file, options.cluster.value_or(""), options.profile.value_or(""),
+                           job.config_file().value_or("")});
     }
     options.goal.least_cost = objective == "cost";
     if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
@@ -86,7 +70,7 @@ struct PlanArguments {
       throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
                       *deadline);
     }
-    advise(read_job(job.file, job.assignments, JobUse::plan), options);
+    advise(job.read(JobUse::plan), options);
   }
 };
 
@@ -137,7 +121,7 @@ void refuse_long_dashes(const std::vector<std::string>& words) {
 std::vector<std::string> words_of(int argc, char** argv) {
   std::vector<std::string> words(argv + 1, argv + argc);
   // A prompt is any text.
-  if (!words.empty() && words.front() != "sample") refuse_long_dashes(words);
+  if (std::ranges::count(words, "--prompt") == 0) refuse_long_dashes(words);
   for (std::string& word : words) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
   }
@@ -157,14 +141,16 @@ int refuse(const std::string& message) {
 int run_train(const JobArguments& arguments, StartOptions start) {
   std::optional<Job> early;
   const auto check = [&](const Briefing& briefing) {
-    const std::string text = briefing.job_text.empty() ? read_text(arguments.file) : briefing.job_text;
-    Job& job = early.emplace(parse_job(text, arguments.file, arguments.assignments));
+    const std::vector<std::string> texts =
+        briefing.job_texts.empty() ? arguments.read_texts() : briefing.job_texts;
+    Job& job = early.emplace(deepspeed::job_of(arguments.sources(texts)));
+    start.is_elastic = !briefing.rank_counts.empty();
     job.start = start;
     if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
     return Findings{{briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
                      job.checkpoint.has_value(), job.checkpoint && job.checkpoint->is_node_local},
                     job.output_dir / "logs",
-                    text};
+                    texts};
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;
@@ -183,14 +169,14 @@ int run_train(const JobArguments& arguments, StartOptions start) {
 // Under a launcher, each node fills its own cache.
 int run_prepare(const JobArguments& arguments, std::optional<int64_t> shown) {
   return run_as_rank([&](Communicator& world) {
-    const Job job = arguments.read(world);
+    const Job job = arguments.read_fitted(world);
     together(world, [&] { world.rank() == 0 ? prepare(job, shown) : void(open_data(job, {1, INT32_MAX})); });
   });
 }
 
 // Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
 int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
-  const auto body = [&](Communicator& world) { verify(job.read(world), options, world); };
+  const auto body = [&](Communicator& world) { verify(job.read_fitted(world), options, world); };
   return run_as_rank([&](Communicator& world) {
     if (world.size() == 1) return run_in_process(ranks.value_or(2), body);
     if (ranks.value_or(world.size()) != world.size()) {
@@ -232,6 +218,9 @@ int run_command(int argc, char** argv) {
   job.add_to(*train_command);
   StartOptions start;
   add_start_flags(*train_command, start);
+  bool prints_job = false;
+  train_command->add_flag("--print-job", prints_job,
+                          "Print the job file that says the same as all of this, and stop");
   train_command->footer("Example: braid train job.toml --set train.steps=100");
 
   std::optional<int64_t> shown;
@@ -319,6 +308,11 @@ int run_command(int argc, char** argv) {
     return refuse(fmt::format("{}; see --help", error.what()));
   }
 
+  if (prints_job) {
+    return run_as_rank([&](Communicator& world) {
+      on_first_rank(world, [&] { print(job.equivalent_text(world.size())); });
+    });
+  }
   if (train_command->parsed()) return run_train(job, start);
   if (agent_command->parsed()) return serve_as_agent(wanted_version);
   if (checkpoint_command->parsed()) return run_as_rank([&](Communicator& world) { checkpoint.run(world); });

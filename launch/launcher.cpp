@@ -42,10 +42,13 @@ bool is_one_of_many_tasks() {
   return is_slurm_task() && environment_variable("SLURM_STEP_NUM_TASKS").value_or("1") != "1";
 }
 
-// Inside an allocation, -n alone still means this machine.
+// Inside an allocation, -n or --num-gpus alone still means this machine.
 bool takes_hosts_from_slurm(const LaunchOptions& options) {
+  const HostFilter& filter = options.filter;
+  const bool counts_own_ranks = options.ranks || (filter.slots_per_host && !filter.host_count) ||
+                                (filter.include + filter.exclude).starts_with("localhost");
   return is_in_slurm_allocation() && !options.hostfile && options.master_address.empty() &&
-         (!options.ranks || options.has_range() || options.without_ssh ||
+         (!counts_own_ranks || options.has_range() || options.without_ssh ||
           (is_one_of_many_tasks() && slurm_hosts().size() > 1));
 }
 
@@ -280,8 +283,8 @@ int launch_by_address(const LaunchOptions& options, const Host& own) {
 
 // DeepSpeed's users give a job on one machine a master address too.
 bool LaunchOptions::meets_by_address() const {
-  const bool is_alone =
-      speaks_deepspeed && !has_range() && !without_ssh && !node_rank && filter.host_count.value_or(1) == 1;
+  const bool is_alone = speaks_deepspeed && !ranks && address.empty() && !has_range() && !without_ssh &&
+                        !node_rank && filter.host_count.value_or(1) == 1;
   return !hostfile && !master_address.empty() && !(is_alone && names_this_machine(master_address));
 }
 

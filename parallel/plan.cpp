@@ -210,6 +210,7 @@ std::string to_string(const Plan& plan) {
   text += fmt::format(", micro-batch {}", plan.micro_batch);
   if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
   if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
+  if (plan.offload) text += ", optimizer offloaded";
   if (plan.packing == Packing::pipeline_first) text += ", stages side by side";
   if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);
   return text;

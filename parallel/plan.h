@@ -22,8 +22,8 @@ struct Place {
 enum class Packing { data_first, pipeline_first };
 inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
-/// How a step's work is divided. Each field but the last is a key of a job's [parallel] table, and the second
-/// set are off by default.
+/// How a step's work is divided. Each field but `sample_group` is a key of a job's [parallel] table, and
+/// those after the first set are off by default.
 struct Plan {
   int data = 1;
   int tensor = 1;
@@ -39,6 +39,7 @@ struct Plan {
   std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
 
   int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.
+  bool offload = false;      ///< The optimizer's moments are kept in the host's memory, and not the GPU's.
 
   bool operator==(const Plan&) const = default;
 
@@ -86,6 +87,9 @@ struct Plan {
   /// empty.
   std::vector<Range> micro_batches(int replica, int64_t samples, int count) const;
 };
+
+/// How many elements of each offloaded moment are on a GPU at a time.
+inline constexpr int64_t offload_run = 1 << 22;
 
 /// The only schedule so far: after a warm-up, each stage alternates one forward and one backward.
 inline constexpr const char* schedule_name = "1f1b";

@@ -21,6 +21,12 @@ Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Devi
   return flat;
 }
 
+at::Device home_of(size_t field, const Plan& plan, at::Device device) {
+  return field > 0 && plan.offload ? at::kCPU : device;
+}
+
+Tensor moved_to(const Tensor& shard, at::Device device) { return shard.defined() ? shard.to(device) : shard; }
+
 // Always on the host, as a GPU's logarithm and cosine round differently.
 Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, RandomKey key) {
   Tensor weights = at::empty({area.size()}, at::kFloat);
@@ -117,7 +123,10 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
   TrainState state{.fields = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
-    for (Shards& field : state.fields) field.push_back(unwritten_for(layout.spec(), bucket, device));
+    for (size_t field = 0; field < state.fields.size(); ++field) {
+      state.fields[field].push_back(
+          unwritten_for(layout.spec(), bucket, home_of(field, layout.plan(), device)));
+    }
   }
   return state;
 }
@@ -149,10 +158,14 @@ TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t s
 
 void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
              at::Device device) {
-  if (same_layout(from.plan(), to.plan())) return;
+  const bool stays = same_layout(from.plan(), to.plan());
+  if (stays && from.plan().offload == to.plan().offload) return;
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
     const BucketMove move(from, to, bucket, world, device);
-    for (Shards& field : fields) field[bucket] = move(field[bucket]);
+    for (size_t field = 0; field < fields.size(); ++field) {
+      Tensor& shard = fields[field][bucket];
+      shard = moved_to(stays ? shard : move(moved_to(shard, device)), home_of(field, to.plan(), device));
+    }
   }
 }
 

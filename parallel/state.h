@@ -23,7 +23,8 @@ struct TrainState {
 /// The part `area` of a piece that lies in the flat tensor `buffer`, as a matrix view.
 at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle& area);
 
-/// A state of zeros for `rank`.
+/// A state of zeros for `rank`. Here and below, moments that a plan offloads are on the host, and not on
+/// `device`.
 TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
 
 /// A state whose every piece the caller will overwrite. Only the padding is zeroed, which spares a pass over

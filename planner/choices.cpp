@@ -146,7 +146,8 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
                      .pipeline = degrees.pipeline,
                      .packing = pins_.packing.value_or(Packing::data_first),
                      .rank_order = order,
-                     .sample_group = workload_.spec().sample_group});
+                     .sample_group = workload_.spec().sample_group,
+                     .offload = pins_.offload.value_or(false)});
     if (pins_.packing || !packing_matters) continue;
     plans.push_back(plans.back());
     plans.back().packing = Packing::pipeline_first;

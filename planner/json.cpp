@@ -41,6 +41,8 @@ Json device_json(const DeviceProfile& device) {
             {"blocks", Json::array()}};
   for (const auto& [key, rate] : rate_keys) json["rates"][key] = device.rates.*rate;
   for (const auto& [key, rate] : overhead_keys) json["rates"][key] = device.rates.*rate;
+  json["rates"]["host_bytes"] = device.rates.host_bytes;
+  if (device.spare_host_bytes) json["spare_host_bytes"] = *device.spare_host_bytes;
   for (const auto& [kind, measurements] : device.blocks) {
     for (const auto& [shape, seconds] : measurements) {
       json["blocks"].push_back({{"kind", kind},
@@ -62,6 +64,12 @@ DeviceProfile device_from(const Json& json) {
                        .slowdown = within(json, "slowdown")};
   for (const auto& [key, rate] : rate_keys) device.rates.*rate = within(json.at("rates"), key);
   for (const auto& [key, rate] : overhead_keys) device.rates.*rate = within(json.at("rates"), key, 0);
+  if (json.at("rates").contains("host_bytes")) {
+    device.rates.host_bytes = within(json.at("rates"), "host_bytes");
+  }
+  if (json.contains("spare_host_bytes")) {
+    device.spare_host_bytes = within<int64_t>(json, "spare_host_bytes", 0);
+  }
   for (const Json& block : json.at("blocks")) {
     device.blocks[block.at("kind")].push_back(
         {{within<int64_t>(block, "samples", 1, 1 << 24), {0, within<int>(block, "tensor", 1, rank_limit)}},
@@ -114,6 +122,7 @@ Json to_json(const Plan& plan) {
     json["placement"] = packing_names.at(static_cast<size_t>(plan.packing));
   }
   if (!plan.rank_order.empty()) json["ranks"] = format_ranks(plan.rank_order);
+  if (plan.offload) json["offload"] = true;
   return json;
 }
 
@@ -129,7 +138,8 @@ Plan plan_from(const Json& json, const ModelSpec& spec) {
           json.value("replica_batches", std::vector<int64_t>()),
           json.contains("placement") ? Packing::pipeline_first : Packing::data_first,
           parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()),
-          spec.sample_group};
+          spec.sample_group,
+          json.value("offload", false)};
 }
 
 Json to_json(const Candidate& candidate) {
@@ -147,6 +157,7 @@ Json to_json(const Candidate& candidate) {
               {"activations", use.activations},
               {"buffers", use.buffers},
               {"process", use.process}}}};
+  if (candidate.plan.offload) json["offloaded_bytes"] = use.offloaded;
   for (size_t part = 0; part < TimeUse::names.size(); ++part) {
     json["seconds"][TimeUse::names[part]] = candidate.time.parts[part];
   }

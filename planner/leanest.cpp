@@ -33,7 +33,9 @@ void guess_leanest(std::vector<Guess>& guesses, const Problem& problem, const Ch
 int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
   const Workload& workload = problem.workload;
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  const Plan plan{.data = degrees.data, .zero = problem.pins.zero.value_or(3)};
+  const Plan plan{.data = degrees.data,
+                  .zero = problem.pins.zero.value_or(3),
+                  .offload = problem.pins.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];

@@ -78,14 +78,20 @@ class MemoryWalk {
   MemoryUse peak_;
 };
 
+int resident_fields(const Workload& workload, const Plan& plan) {
+  return plan.offload ? 1 : 1 + workload.moments();
+}
+
 }  // namespace
 
 int64_t allocator_slack(int64_t tensor_bytes) { return 4 * mebibyte + tensor_bytes / 50; }
 
 std::string to_string(const MemoryUse& use) {
-  return fmt::format("weights {}, gradients {}, optimizer {}, activations {}, buffers {}, process {}",
-                     format_bytes(use.weights), format_bytes(use.gradients), format_bytes(use.optimizer),
-                     format_bytes(use.activations), format_bytes(use.buffers), format_bytes(use.process));
+  return fmt::format(
+      "weights {}, gradients {}, optimizer {}, activations {}, buffers {}, process {}{}",
+      format_bytes(use.weights), format_bytes(use.gradients), format_bytes(use.optimizer),
+      format_bytes(use.activations), format_bytes(use.buffers), format_bytes(use.process),
+      use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
 }
 
 MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
@@ -94,11 +100,13 @@ MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t ele
   const int64_t master = workload.master_bytes();
   // Working weights of the master's own type are the same memory as the master.
   const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
+  const int64_t resident = plan.offload ? std::min(held, offload_run) : held;
   return {.weights = held * master + working * workload.working_bytes(),
           .gradients = (zero < 2 ? elements : held) * master,
-          .optimizer = held * master * workload.moments(),
+          .optimizer = resident * master * workload.moments(),
           // The samples of this step, and of the next, which are read ahead.
-          .buffers = 2 * share * workload.spec().sample_bytes};
+          .buffers = 2 * share * workload.spec().sample_bytes,
+          .offloaded = plan.offload ? held * master * workload.moments() : 0};
 }
 
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
@@ -116,13 +124,14 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
       MemoryUse& use = posts.emplace_back(entry->second);
       use.process = device.process_bytes;
       use.limit = device.memory_bytes;
+      use.host_limit = std::max<int64_t>(1, device.spare_host_bytes.value_or(INT64_MAX));
     }
   }
   return posts;
 }
 
 int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
-  return layout.held_elements(layout.plan().place_of(rank).stage) * (1 + workload.moments()) *
+  return layout.held_elements(layout.plan().place_of(rank).stage) * resident_fields(workload, layout.plan()) *
          workload.master_bytes();
 }
 
@@ -140,14 +149,16 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
     const int old_stage = from.place_of(rank).stage;
     const int new_stage = to.place_of(rank).stage;
     if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) continue;
-    int64_t elements = fields * source.held_elements(old_stage);
+    int64_t elements = resident_fields(workload, from) * source.held_elements(old_stage);
     int64_t peak = 0;
     for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
       const int64_t before = held(source, old_stage, bucket);
       const int64_t after = held(target, new_stage, bucket);
       // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
-      for (int field = 0; field < fields; ++field, elements += after - before) {
+      for (int field = 0; field < fields; ++field) {
+        if (field >= resident_fields(workload, from)) elements += before;
         peak = std::max(peak, elements + after + (before + after));
+        elements += (field < resident_fields(workload, to) ? after : 0) - before;
       }
     }
     const int64_t bytes = peak * workload.master_bytes();

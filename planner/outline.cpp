@@ -125,8 +125,10 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
   const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
   const int64_t crossing = workload_.live_bytes(cut) * lanes_[lane].share / count_;
   pace.hop = wiring_.hop_seconds(profile_, lane, stage, false, crossing);
-  pace.update = elements / (zero > 0 ? plan_.data : 1) * static_cast<double>(workload_.update_bytes()) *
-                device.slowdown / device.rates.update_bytes;
+  const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
+  pace.update = elements / (zero > 0 ? plan_.data : 1) * device.slowdown *
+                (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
+                 offloaded / device.rates.host_bytes);
   return pace;
 }
 

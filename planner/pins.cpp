@@ -135,6 +135,7 @@ Pins Pins::exactly(const Plan& plan) {
           plan.packing,
           unless_empty(plan.rank_order),
           {},
+          plan.offload,
           {}};
 }
 
@@ -143,7 +144,7 @@ Pins Pins::over(const Pins& earlier) const {
   const auto inherit = [&](auto... keys) {
     ((merged.*keys = merged.*keys ? merged.*keys : earlier.*keys), ...);
   };
-  inherit(&Pins::zero, &Pins::micro_batch, &Pins::memory_limit);
+  inherit(&Pins::zero, &Pins::micro_batch, &Pins::memory_limit, &Pins::offload);
   if (!stage_recompute) inherit(&Pins::recompute);
   if (!data && !tensor && !pipeline && !stage_blocks) {
     inherit(&Pins::data, &Pins::tensor, &Pins::pipeline, &Pins::stage_blocks, &Pins::replica_batches,

@@ -24,6 +24,7 @@ struct Pins {
   std::optional<Packing> packing;
   std::optional<std::vector<Range>> rank_order;
   std::optional<int64_t> memory_limit;  ///< For each rank's whole process.
+  std::optional<bool> offload;
 
   /// For messages, each key as the user wrote it: "tensor" gives "job.toml:14: parallel.tensor".
   std::map<std::string, std::string> subjects;

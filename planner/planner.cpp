@@ -45,6 +45,7 @@ Planner::Planner(const Workload& workload, Profile profile, Pins pins, Mode mode
         (mode == Mode::advise ? limit : std::min(limit, device.memory_bytes)) - device.reserve_bytes;
     device.memory_bytes = std::max<int64_t>(1, device.memory_bytes);
   }
+  if (!profile_.is_of_gpus() || workload.moments() == 0) pins_.offload = false;
   settle_ranks();
 }
 
@@ -84,7 +85,33 @@ bool Planner::has_choice() const {
   return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
 }
 
+// This planner with the optimizer offloaded, if that is open, and the hosts are known to have some room.
+std::optional<Planner> Planner::offloading() const {
+  const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
+  if (pins_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
+      (mode_ == Mode::advise && Choices(*workload_, profile_, pins_, ranks_).is_one_plan())) {
+    return std::nullopt;
+  }
+  Planner other = *this;
+  other.pins_.offload = true;
+  return other;
+}
+
+// Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
+  std::vector<Candidate> found = search_as_pinned(ranks, count, effort);
+  const bool is_roomy = !found.empty() && found.front().plan.recompute <= pins_.recompute.value_or(0) &&
+                        found.front().plan.effective_zero() <= pins_.zero.value_or(2);
+  const std::optional<Planner> other = is_roomy ? std::nullopt : offloading();
+  if (!other) return found;
+  std::ranges::move(other->search_as_pinned(ranks, count, effort), std::back_inserter(found));
+  std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal_.score(candidate); });
+  found.resize(std::min(found.size(), count));
+  return found;
+}
+
+std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_t count,
+                                                 double effort) const {
   std::vector<Candidate> found = best_plans(problem(ranks, effort), count);
   if (!found.empty()) return found;
   const std::optional<Candidate> leanest = leanest_plan(problem(ranks));
@@ -112,6 +139,10 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
 Candidate Planner::leanest() const {
   std::optional<Candidate> leanest = leanest_plan(problem(ranks_));
   if (!leanest) throw failure("the pins leave no degrees");
+  if (const std::optional<Planner> other = leanest->fits() ? std::nullopt : offloading()) {
+    Candidate offloaded = other->leanest();
+    if (offloaded.fits()) return offloaded;
+  }
   if (leanest->fits() || !ranks_ || pins_.rank_order || !has_choice()) return *leanest;
   std::optional<Candidate> on_fewer = leanest_plan(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) return *leanest;
@@ -131,6 +162,7 @@ Planner Planner::squeezed(double fraction) const {
 std::optional<Planner> Planner::repinned(const Pins& pins) const {
   Planner other = *this;
   other.pins_ = pins;
+  other.pins_.offload = pins_.offload;
   if (mode_ == Mode::advise) other.ranks_.reset();
   if (other.degrees().empty()) return std::nullopt;
   return other;
@@ -139,6 +171,13 @@ std::optional<Planner> Planner::repinned(const Pins& pins) const {
 Error Planner::nothing_fits() const {
   const Candidate nearest = leanest();
   MemoryUse use = nearest.fullest;
+  if (use.offloaded > use.host_limit) {
+    return {ExitStatus::no_plan_fits,
+            fmt::format("no plan fits in the hosts' memory: {} is on, so a rank must keep {} there, but has "
+                        "{} to spare.\n"
+                        "  What would help: more host memory; or more ranks; or not offloading.",
+                        pins_.subject("offload"), format_bytes(use.offloaded), format_bytes(use.host_limit))};
+  }
   use.process += profile_.devices.front().reserve_bytes;
   use.limit += profile_.devices.front().reserve_bytes;
   // A little more, so that the rounded figure is enough. On a larger GPU, the driver and NCCL also take more.
@@ -156,6 +195,9 @@ Error Planner::nothing_fits() const {
                                   pins_.constrains() ? ", with [parallel] left to the planner" : ""));
     }
     break;
+  }
+  if (!pins_.offload && !offloading() && could_fit(*workload_, profile_, {.offload = true})) {
+    helps.emplace_back("parallel.offload = true, if the hosts have the memory");
   }
   if (use.process < use.limit) {
     helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"

@@ -45,6 +45,8 @@ class Planner {
   Problem problem(std::optional<int> ranks, double effort = 1) const {
     return {*workload_, profile_, pins_, goal_, ranks, effort};
   }
+  std::optional<Planner> offloading() const;
+  std::vector<Candidate> search_as_pinned(std::optional<int> ranks, size_t count, double effort) const;
   std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;
   Error nothing_fits() const;
 

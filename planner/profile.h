@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct Rates {
   double launch_seconds = 0;     ///< What the host spends on one, while a GPU works on those before it.
   double interference =
       0;  ///< The part of a transfer's time that a GPU loses, as the transfer takes some of its cores.
+  double host_bytes = 20e9;  ///< Between a GPU and its host, one way at a time. This is PCIe 4.
 };
 
 struct DeviceProfile {
@@ -43,6 +45,8 @@ struct DeviceProfile {
   int threads = 0;  ///< The cores that a rank computes on. None if it is a GPU.
   double slowdown = 1;                                     ///< Of real steps, against the times below.
   std::map<std::string, std::vector<Measurement>> blocks;  ///< By kind of block, each with cores to itself.
+
+  std::optional<int64_t> spare_host_bytes;  ///< What a rank on a GPU may offload to, if that is known.
 
   /// A block's arithmetic, without its collectives. The measurements of the nearest shapes correct the rates.
   PassSeconds block_seconds(const ModelSpec& spec, int block, BlockShape shape,
@@ -91,6 +95,7 @@ struct Profile {
   std::vector<double> cores;  ///< By machine. Empty if the ranks are GPUs.
   std::map<Route, Excess> collectives;
 
+  bool is_of_gpus() const { return cores.empty(); }
   int rank_count() const { return static_cast<int>(ranks.size()); }
   const DeviceProfile& device_of(int rank) const { return devices[ranks[rank].device]; }
   const NodeProfile& node_of(int rank) const { return nodes[ranks[rank].node]; }

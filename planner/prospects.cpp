@@ -60,7 +60,8 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 
 // Less than the fullest rank needs for tensors under any plan of these degrees.
 int64_t least_bytes(const Workload& workload, const Pins& pins, const Choices::Degrees& degrees) {
-  const Plan plan{.data = degrees.data, .zero = pins.zero.value_or(3)};
+  const Plan plan{
+      .data = degrees.data, .zero = pins.zero.value_or(3), .offload = pins.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   int64_t running = 0;
   for (const BlockDescription& block : workload.describe(1, degrees.tensor)) {

@@ -195,9 +195,11 @@ class Simulation {
 
   double update_seconds(const Worker& worker) const {
     const int rank = layout_.plan().rank_at({worker.stage, wiring_.lanes[worker.lane].front(), 0});
+    const int64_t elements = layout_.held_elements(worker.stage);
+    const int64_t offloaded = layout_.plan().offload ? elements * workload_.offload_bytes() : 0;
     return profile_.crowding(rank) *
-           streaming_seconds(worker, layout_.held_elements(worker.stage) * workload_.update_bytes(),
-                             &Rates::update_bytes);
+               streaming_seconds(worker, elements * workload_.update_bytes(), &Rates::update_bytes) +
+           streaming_seconds(worker, offloaded, &Rates::host_bytes);
   }
 
   void end_action(Worker& worker) {

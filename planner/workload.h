@@ -22,6 +22,9 @@ class Workload {
   /// What the gradient's norm and the update read and write for each weight.
   int64_t update_bytes() const { return (4 + 2 * moments_) * master_bytes() + working_bytes(); }
 
+  /// What an update moves to a GPU and back for each weight, if the moments are offloaded.
+  int64_t offload_bytes() const { return 2 * master_bytes() * moments_; }
+
   /// Kinds of block are numbered in the order in which they first appear.
   int kind_count() const { return static_cast<int>(examples_.size()); }
   int kind_of(int64_t block) const { return kinds_[block]; }

@@ -1,12 +1,14 @@
 braid_library(runtime
   SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp metrics_file.cpp optimizer.cpp placement.cpp reporter.cpp
-          resources.cpp trainer.cpp
+          resources.cpp schedule.cpp trainer.cpp updater.cpp
           checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
           checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
           config/cluster_file.cpp config/data_table.cpp config/job.cpp config/keys.cpp config/model_table.cpp
           config/options_table.cpp config/resolved.cpp config/settings.cpp config/toml.cpp
           data/dataset.cpp data/feed.cpp data/images.cpp data/mix.cpp data/objectives.cpp data/prepare.cpp data/sources.cpp
           data/text.cpp
+          deepspeed/accounting.cpp deepspeed/batch.cpp deepspeed/elastic.cpp deepspeed/engine_keys.cpp deepspeed/hjson.cpp
+          deepspeed/ledger.cpp deepspeed/optimizer.cpp deepspeed/scheduler.cpp deepspeed/translate.cpp
           offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
           offline/models.cpp offline/table.cpp
           planning/link_profiler.cpp planning/mover.cpp planning/navigator.cpp planning/pilot.cpp
@@ -18,5 +20,5 @@ braid_library(runtime
 
 # Most of it runs once, or waits for a disk, and builds a quarter faster so.
 get_target_property(cold_sources braid_runtime SOURCES)
-list(FILTER cold_sources EXCLUDE REGEX "^(buffers|engine|executor|data/.*)\\.cpp$")
+list(FILTER cold_sources EXCLUDE REGEX "^(buffers|engine|executor|updater|data/.*)\\.cpp$")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)

@@ -19,6 +19,17 @@ void require_finite(double value, const char* subject, int64_t step) {
                   subject, std::isnan(value) ? "NaN" : "infinite", step));
 }
 
+TrainState with_moments_in_place(TrainState state, const Plan& plan, const Device& device) {
+  for (size_t field = 1; plan.offload && device.is_gpu() && field < state.fields.size(); ++field) {
+    for (at::Tensor& shard : state.fields[field]) {
+      if (!shard.defined()) continue;
+      shard = device.page_locked(shard);
+      cpu_device().trim_memory();
+    }
+  }
+  return state;
+}
+
 }  // namespace
 
 Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world)
@@ -27,14 +38,15 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       device_(model.device()),
       kernels_(model.kernels()),
       layout_(std::move(layout)),
-      state_(std::move(state)),
+      state_(with_moments_in_place(std::move(state), layout_.plan(), device_)),
       buffers_(layout_, world.rank(), state_.weights()),
       executor_(model, layout_, buffers_, world),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
-      feed_(layout_, world.rank()) {}
+      feed_(layout_, world.rank()),
+      updater_(job, layout_, state_, buffers_, device_) {}
 
-StepResult Engine::step(const Mix& data, double lr, Laps* laps, Gate* gate) {
+StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
   std::vector<int64_t> cursors = progress.cursors;
@@ -42,7 +54,8 @@ StepResult Engine::step(const Mix& data, double lr, Laps* laps, Gate* gate) {
   std::vector<int64_t> ahead = cursors;
   feed_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
 
-  StepResult result{.step = progress.step + 1, .lr = lr, .samples = batch.samples, .targets = batch.targets};
+  StepResult result{
+      .step = progress.step + 1, .lr = pace.lr, .samples = batch.samples, .targets = batch.targets};
   if (layout_.spec().precision == Precision::fp16) {
     result.loss_scale = progress.loss_scale ? progress.loss_scale->value : job_.train.loss_scale;
   }
@@ -56,11 +69,14 @@ StepResult Engine::step(const Mix& data, double lr, Laps* laps, Gate* gate) {
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
 
+  const Update update = update_for(result, pace);
+
   const Gate::Pass pass(gate);
   judge(result);
   if (laps != nullptr) laps->start_next();
   if (!result.skipped) {
-    apply({lr, clip_factor(result.grad_norm, job_.train.clip) / scale, ++progress.updates});
+    updater_.apply(update);
+    progress.updates = update.number;
   }
   if (laps != nullptr) laps->stop();
   progress.step = result.step;
@@ -75,8 +91,18 @@ StepResult Engine::step(const Mix& data, double lr, Laps* laps, Gate* gate) {
 
 std::optional<double> Engine::update_seconds_per_element() const {
   const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
-  if (!update_timer_ || elements == 0) return std::nullopt;
-  return update_timer_->seconds() / static_cast<double>(elements);
+  const std::optional<double> seconds = updater_.seconds();
+  if (!seconds || elements == 0) return std::nullopt;
+  return *seconds / static_cast<double>(elements);
+}
+
+Update Engine::update_for(const StepResult& result, Pace pace) {
+  Update update{pace, clip_factor(result.grad_norm, job_.train.clip) / result.loss_scale.value_or(1),
+                state_.progress.updates + 1};
+  if (job_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
+    update.trust = trust_ratios(job_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
+  }
+  return update;
 }
 
 // Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward
@@ -128,37 +154,6 @@ void Engine::add_owned_squares(const at::Tensor& sum) const {
       kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
     }
   }
-}
-
-void Engine::apply(const Update& update) {
-  update_timer_ = device_.start_timer();
-  for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
-      const auto part = [&](const at::Tensor& flat) {
-        return flat.defined() ? flat.narrow(0, piece.offset, piece.area.size()) : flat;
-      };
-      UpdateTarget target{.master = part(state_.weights()[bucket]),
-                          .gradient = part(gradients()[bucket]),
-                          .working = part(buffers_.working_copy(bucket))};
-      if (layout_.spec().parameters[piece.parameter].is_statistic) {
-        update_statistic(target);
-        continue;
-      }
-      for (size_t field = 1; field < state_.fields.size(); ++field) {
-        target.moments.push_back(part(state_.fields[field][bucket]));
-      }
-      kernels_.update(
-          target, update_rule(job_.optimizer, update, layout_.spec().parameters[piece.parameter].decays()));
-    }
-  }
-  update_timer_->stop();
-}
-
-void Engine::update_statistic(const UpdateTarget& target) const {
-  constexpr double momentum = 0.1;
-  const auto groups = static_cast<double>(ceil_div(job_.train.batch, layout_.spec().sample_group));
-  target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
-  if (target.working.defined()) target.working.copy_(target.master);
 }
 
 TrainState Engine::retire(std::unique_ptr<Engine> engine) {

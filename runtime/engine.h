@@ -2,7 +2,7 @@
 
 #include "runtime/checkpointing/gate.h"
 #include "runtime/executor.h"
-#include "runtime/optimizer.h"
+#include "runtime/updater.h"
 #include "support/error.h"
 
 namespace braid {
@@ -19,6 +19,7 @@ struct StepResult {
   int64_t samples = 0;
   int64_t targets = 0;
   int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
+  std::optional<Breakdown> breakdown;
 };
 
 struct Evaluation {
@@ -41,7 +42,7 @@ class Engine {
 
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
   /// unchanged. It changes only with a pass of the gate. The data must outlive the engine.
-  StepResult step(const Mix& data, double lr, Laps* laps = nullptr, Gate* gate = nullptr);
+  StepResult step(const Mix& data, Pace pace, Laps* laps = nullptr, Gate* gate = nullptr);
 
   /// The means over all targets, with each sample counted once.
   Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
@@ -63,8 +64,7 @@ class Engine {
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
   void judge(StepResult& result);
-  void apply(const Update& update);
-  void update_statistic(const UpdateTarget& target) const;
+  Update update_for(const StepResult& result, Pace pace);
 
   const Job& job_;
   Communicator& world_;
@@ -77,7 +77,7 @@ class Engine {
   Program training_;
   Program evaluation_;
   Feed feed_;
-  std::unique_ptr<Timer> update_timer_;
+  Updater updater_;
 };
 
 }  // namespace braid

@@ -9,6 +9,11 @@ namespace {
 
 constexpr std::array closing_laps = {"gradient norm", "update"};
 
+double& part_for(Op op, Breakdown& parts) {
+  if (op == Op::forward || op == Op::forward_lightly) return parts.forward;
+  return op == Op::await || starts_transfer(op) ? parts.waiting : parts.backward;
+}
+
 std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
                            const std::vector<double>& laps) {
   std::vector<Span> spans;
@@ -46,6 +51,20 @@ void Laps::start_next() {
 
 void Laps::stop() {
   if (!timers_.empty()) timers_.back()->stop();
+}
+
+Breakdown Laps::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
+  const Plan& plan = layout.plan();
+  Breakdown mine;
+  if (plan.uses(world.rank())) {
+    const std::vector<Action>& actions = program.stages[plan.place_of(world.rank()).stage].actions;
+    for (size_t lap = 0; lap < timers_.size(); ++lap) {
+      double& part = lap >= actions.size() ? mine.update : part_for(actions[lap].op, mine);
+      part += timers_[lap]->seconds() / plan.ranks();
+    }
+  }
+  const std::vector<double> sums = sum_of(world, {mine.forward, mine.backward, mine.waiting, mine.update});
+  return {sums[0], sums[1], sums[2], sums[3]};
 }
 
 std::vector<Timeline> Laps::gather(const Layout& layout, const Program& program, Communicator& world) const {

@@ -7,6 +7,14 @@
 
 namespace braid {
 
+/// Where a step's time has gone, in seconds.
+struct Breakdown {
+  double forward = 0;
+  double backward = 0;  ///< With what it recomputes.
+  double waiting = 0;   ///< For other stages and replicas.
+  double update = 0;
+};
+
 /// Times a rank's way through one step, on its device's own clock: a lap for each action of its program, one
 /// for the gradient's norm, and one for the update.
 class Laps {
@@ -19,6 +27,9 @@ class Laps {
   /// Collective. Gives rank 0 every working rank's laps, with their names. A transfer is taken to last from
   /// when it reached the front of the queue until the rank knew that it had ended.
   std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
+
+  /// Collective. The mean of the working ranks.
+  Breakdown breakdown(const Layout& layout, const Program& program, Communicator& world) const;
 
  private:
   const Device& device_;

@@ -1,9 +1,9 @@
-// What the job's optimizer and schedule come to at one step. The kernels do the arithmetic.
+// What the job's optimizer comes to at one step. The kernels do the arithmetic.
 #pragma once
 
 #include "kernels/arithmetic.h"
 #include "parallel/state.h"
-#include "runtime/config/job.h"
+#include "runtime/schedule.h"
 
 namespace braid {
 
@@ -14,21 +14,26 @@ inline int moment_count(const OptimizerConfig& optimizer) {
   return static_cast<int>(field_names(optimizer).size()) - 1;
 }
 
-/// The rate for `step`, counted from 1, of a job of `steps` steps.
-double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
-
 /// The factor that brings a gradient of this norm within `clip`, as PyTorch's clip_grad_norm_ does.
 double clip_factor(double norm, double clip);
 
-/// The scale after a step: halved by an overflow, and doubled by `window` steps in a row without one.
+/// The scale after a step: halved by an overflow, and doubled by `window` steps in a row without one. A
+/// window of 0 fixes it.
 LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window);
 
 struct Update {
-  double lr = 0;
+  Pace pace;
   double gradient_scale = 1;
-  int64_t number = 1;  ///< Counted from 1, for Adam's bias correction.
+  int64_t number = 1;         ///< Counted from 1, for Adam's bias correction.
+  std::vector<double> trust;  ///< Lamb's ratios, by parameter.
 };
 
-UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update, bool decays);
+double weight_decay_of(const OptimizerConfig& optimizer, const ParameterSpec& parameter);
+
+/// From the sums of squares of each whole parameter's weights and direction, in pairs.
+std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::vector<double>& squares);
+
+UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update,
+                               const ParameterSpec& parameter, double trust = 1);
 
 }  // namespace braid

@@ -58,6 +58,8 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                      const Resources& resources, int64_t steps) {
   world_ = static_cast<int>(resources.nodes.size());
   steps_ = steps;
+  print_every_ = job.print_every;
+  has_fixed_scale_ = job.train.loss_scale_window == 0;
   counts_tokens_ = family_named(job.model.family).task == Task::next_token;
   const bool on_gpus = placement.device->is_gpu();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
@@ -73,6 +75,9 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                   nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
                   !on_gpus ? counted(resources.threads, "thread") : "1 " + placement.device->name()));
   if (!placement.why_no_gpu.empty()) note("training on CPUs, as " + placement.why_no_gpu);
+  if (job.parallel.offload == true && !on_gpus) {
+    note("on CPUs the optimizer is in host memory already, so offloading changes nothing");
+  }
   if (resources.unbound_cores > 0 && !on_gpus) {
     note(fmt::format("the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all",
                      counted(resources.unbound_cores, "core")));
@@ -83,6 +88,11 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                     "of {} applies",
                     format_bytes(least)));
   }
+}
+
+void Reporter::remarks(const Job& job) {
+  for (const std::string& warning : job.warnings) warn(warning);
+  for (const std::string& sentence : job.notes) note(sentence);
 }
 
 void Reporter::restart() { record("restart", Json::object()); }
@@ -164,18 +174,31 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
   if (result.loss_scale) fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
   record("step", fields);
   if (result.skipped) {
-    say(fmt::format(
-        "Step {} overflowed fp16 at a loss scale of {}, so it changes no weights, and the scale is halved",
-        result.step, result.loss_scale.value_or(1)));
+    say(fmt::format("Step {} overflowed fp16 at a loss scale of {}, so it changes no weights{}", result.step,
+                    result.loss_scale.value_or(1), has_fixed_scale_ ? "" : ", and the scale is halved"));
   }
   step_seconds_ = step_seconds_ == 0 ? result.seconds : 0.8 * step_seconds_ + 0.2 * result.seconds;
   // A terminal has one line rewritten; a log gets a line now and then.
-  if (!since_progress_ || since_progress_->seconds() > (on_terminal_ ? 0.1 : 5) || result.step == steps_) {
-    show_progress(result);
-  }
+  const bool is_asked_for = print_every_ > 0 && result.step % print_every_ == 0;
+  const bool is_time =
+      !since_progress_ ||
+      (on_terminal_ ? since_progress_->seconds() > 0.1 : print_every_ == 0 && since_progress_->seconds() > 5);
+  if (is_asked_for || is_time || result.step == steps_) show_progress(result, is_asked_for);
+  if (result.breakdown) show_breakdown(result.step, *result.breakdown);
 }
 
-void Reporter::show_progress(const StepResult& result) {
+void Reporter::show_breakdown(int64_t step, const Breakdown& parts) {
+  record("breakdown", {{"step", step},
+                       {"forward_seconds", parts.forward},
+                       {"backward_seconds", parts.backward},
+                       {"waiting_seconds", parts.waiting},
+                       {"update_seconds", parts.update}});
+  say(fmt::format("Time in step {}: forward {}, backward {}, waiting {}, update {}", step,
+                  format_seconds(parts.forward), format_seconds(parts.backward),
+                  format_seconds(parts.waiting), format_seconds(parts.update)));
+}
+
+void Reporter::show_progress(const StepResult& result, bool is_kept) {
   const std::string line =
       fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", result.step, steps_, result.loss,
                   format_count(std::llround(
@@ -183,8 +206,8 @@ void Reporter::show_progress(const StepResult& result) {
                   counts_tokens_ ? "tokens" : "samples",
                   format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
   const std::scoped_lock lock(mutex_);
-  print(on_terminal_ ? "\r" + line + "\033[K" : line + "\n");
-  progress_is_showing_ = on_terminal_;
+  progress_is_showing_ = on_terminal_ && !is_kept;
+  print((on_terminal_ ? "\r" + line + "\033[K" : line) + (progress_is_showing_ ? "" : "\n"));
   since_progress_.emplace();
 }
 

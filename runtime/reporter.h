@@ -23,6 +23,8 @@ class Reporter {
 
   void start(const Job& job, const ModelSpec& spec, const Placement& placement, const Resources& resources,
              int64_t steps);
+  /// What was noticed as the job was read.
+  void remarks(const Job& job);
   void restart();
   void resume(int64_t step, const std::filesystem::path& checkpoint, double seconds,
               const std::vector<std::string>& differences);
@@ -62,16 +64,19 @@ class Reporter {
   void record(const char* event, const Json& fields);
   void complain(const std::string& line);
   void say(const std::string& line);
-  void show_progress(const StepResult& result);
+  void show_progress(const StepResult& result, bool is_kept);
+  void show_breakdown(int64_t step, const Breakdown& parts);
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
   std::optional<MetricsFile> metrics_;
   bool counts_tokens_ = true;  // As its speed, instead of samples.
   bool saves_pause_ = false;
+  bool has_fixed_scale_ = false;
   bool on_terminal_ = false;
   bool progress_is_showing_ = false;
   int world_ = 1;
   int64_t steps_ = 0;
+  int64_t print_every_ = 0;
   double predicted_seconds_ = 0;
   double step_seconds_ = 0;  // A moving mean.
   std::optional<Stopwatch> since_progress_;

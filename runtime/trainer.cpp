@@ -13,6 +13,7 @@
 #include "runtime/elasticity.h"
 #include "support/checksum.h"
 #include "support/signals.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -56,11 +57,13 @@ Trainer::Outcome Trainer::advance() {
 StepResult Trainer::train_step() {
   try {
     const bool is_traced = job_.trace_step == step() + 1;
+    const bool is_broken_down =
+        job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
     Laps laps(device_);
     if (is_traced) barrier(world_);
-    const StepResult result =
-        engine_->step(data_.train, learning_rate(job_.optimizer.lr, job_.lr_schedule, step() + 1, steps_),
-                      is_traced ? &laps : nullptr, &gate_);
+    StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
+                                      is_traced || is_broken_down ? &laps : nullptr, &gate_);
+    if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
     if (is_traced) trace(laps);
     return result;
   } catch (const Diverged& error) {
@@ -157,6 +160,8 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
                                : nullptr;
   Origin origin(job_, vault.get(), resources_.nodes, world_, reporter_);
   const Manifest* saved = origin.saved();
+  together(world_, [&] { job_.fit_to(outset(saved)); });
+  if (!start.generation.job_has_begun) reporter_.remarks(job_);
   Manifest pattern;
   Progress progress;
   together(world_, [&] {
@@ -199,6 +204,18 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
         *job_.checkpoint->grace_seconds, gate_, *saver_, [this] { return moment(); }, world_, reporter_);
   }
   close_step(/*has_trained=*/false);
+}
+
+Outset Trainer::outset(const Manifest* saved) const {
+  const Generation& generation = job_.start.generation;
+  Outset known{.ranks = world_.size(),
+               .first_ranks = generation.first_ranks > 0 ? generation.first_ranks : world_.size(),
+               .may_change = saved != nullptr || job_.start.is_elastic};
+  if (saved != nullptr && saved->job.contains("train.batch") &&
+      std::ranges::count(job_.start.allowed_changes, "batch") == 0) {
+    known.saved_batch = parse_integer(saved->job.at("train.batch"));
+  }
+  return known;
 }
 
 Precision Trainer::choose_precision(const Manifest* saved) const {

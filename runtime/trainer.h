@@ -29,6 +29,7 @@ class Trainer {
   Outcome advance();
 
  private:
+  Outset outset(const Manifest* saved) const;
   Precision choose_precision(const Manifest* saved) const;
   void require_ranks_agree(const std::string& mine, const char* subject);
   Mover mover() const { return {*model_, job_, placement_, *pilot_}; }

@@ -24,6 +24,7 @@ struct Generation {
   std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
   std::vector<std::string> leavers;
+  int first_ranks = 0;  ///< Of the first generation that has begun, or until then of this one.
 
   void learn(bool has_begun, int64_t step) {
     job_has_begun |= has_begun;
@@ -31,7 +32,8 @@ struct Generation {
   }
   bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
   auto fields() {
-    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, veterans, leavers);
+    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, veterans, leavers,
+                    first_ranks);
   }
 };
 

@@ -39,7 +39,8 @@ braid_test_program(unit_tests
   parallel/custom_block_test.cpp parallel/description_test.cpp parallel/in_process_test.cpp
   parallel/layout_test.cpp parallel/verifier_test.cpp
   planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
-  runtime/dataset_test.cpp runtime/job_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
+  runtime/dataset_test.cpp runtime/deepspeed_cases_test.cpp runtime/deepspeed_test.cpp runtime/job_test.cpp
+  runtime/placement_test.cpp runtime/trainer_test.cpp
   support/support_test.cpp)
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE kernel_suite)
@@ -63,8 +64,8 @@ target_link_libraries(rendezvous_tests PRIVATE braid_agent GTest::gtest_main)
 add_test(NAME rendezvous COMMAND rendezvous_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
-add_library(fuzz_targets OBJECT fuzz/hugging_face.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
-target_link_libraries(fuzz_targets PRIVATE braid_models)
+add_library(fuzz_targets OBJECT fuzz/hjson.cpp fuzz/hugging_face.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
+target_link_libraries(fuzz_targets PRIVATE braid_runtime)
 
 # One suite, on each transport. Its traffic stays in shared memory and on loopback.
 add_test(NAME ranks_in_process COMMAND rank_tests)

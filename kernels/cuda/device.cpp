@@ -1,5 +1,6 @@
 #include "kernels/device.h"
 
+#include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -94,6 +95,18 @@ class Gpu final : public Device {
   // Only a copy from pinned memory returns at once. LibTorch keeps that memory until the copy has run.
   at::Tensor upload(const at::Tensor& tensor) const override {
     return tensor.pin_memory().to(id_, tensor.scalar_type(), /*non_blocking=*/true);
+  }
+
+  // LibTorch's own pinned memory is rounded up to a power of two, and is never given back.
+  at::Tensor page_locked(const at::Tensor& tensor) const override {
+    if (tensor.is_pinned()) return tensor;
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, std::max<size_t>(1, tensor.nbytes()), cudaHostAllocDefault),
+          "lock host memory for parallel.offload");
+    return at::from_blob(
+               data, tensor.sizes(), [](void* locked) { cudaFreeHost(locked); },
+               at::dtype(tensor.scalar_type()))
+        .copy_(tensor);
   }
 
   std::unique_ptr<Timer> start_timer() const override { return std::make_unique<EventTimer>(); }

@@ -182,7 +182,7 @@ void Agent::tend_working_crew(Crew& crew) {
 void Agent::tend_standby() {
   if (!standby_ && wants_standby()) {
     standby_ = std::make_unique<Crew>(surroundings_, recipe_for(assignment_, interface_),
-                                      Briefing{interface_, false, assignment_.rank_counts, job_text_},
+                                      Briefing{interface_, false, assignment_.rank_counts, job_texts_},
                                       assignment_.slots);
   }
   if (standby_) standby_->check(history().rules);
@@ -195,7 +195,7 @@ void Agent::tend_standby() {
     }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;
-  if (standby_ && job_text_.empty()) job_text_ = standby_->job_text();
+  if (standby_ && job_texts_.empty()) job_texts_ = standby_->job_texts();
 }
 
 bool Agent::wants_standby() const {

@@ -42,7 +42,7 @@ class Agent {
   Rendezvous rendezvous_;
   Report report_;
   std::string announced_history_;
-  std::string job_text_;
+  std::vector<std::string> job_texts_;
 
   std::unique_ptr<Crew> standby_;
   std::unique_ptr<Crew> working_;

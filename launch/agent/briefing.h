@@ -14,10 +14,11 @@ struct Briefing {
   Interface interface;           ///< Empty if the job has no other node.
   bool speaks_for_node = false;  ///< It is to find the job's identity.
   std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
-  std::string job_text;  ///< As the node's first workers found it, so that the user may edit the file.
+  std::vector<std::string>
+      job_texts;  ///< As the node's first workers found them, so that the user may edit the files.
 
   auto fields() {
-    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_text);
+    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_texts);
   }
 };
 
@@ -25,9 +26,9 @@ struct Briefing {
 struct Findings {
   Traits traits;
   std::string log_folder;  ///< Only training has these two.
-  std::string job_text;
+  std::vector<std::string> job_texts;
 
-  auto fields() { return std::tie(traits, log_folder, job_text); }
+  auto fields() { return std::tie(traits, log_folder, job_texts); }
 };
 
 struct Readiness {

@@ -15,9 +15,9 @@ class Crew {
   const std::string& id() const { return id_; }
   /// Once all are ready.
   std::optional<Standby> standby() const;
-  /// As its first worker has read it. Empty until then.
-  std::string job_text() const {
-    return workers_.front().readiness().value_or(Readiness()).findings.job_text;
+  /// As its first worker has read them. Empty until then.
+  std::vector<std::string> job_texts() const {
+    return workers_.front().readiness().value_or(Readiness()).findings.job_texts;
   }
   /// What has ended it before it was started, if anything has.
   std::optional<Outcome> early_end() const;

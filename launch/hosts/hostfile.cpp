@@ -7,6 +7,7 @@
 #include <set>
 #include <sstream>
 
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -96,20 +97,13 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
 
 }  // namespace
 
-std::vector<std::string> lines_of(const std::string& text) {
-  const std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  std::string body = text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
-  if (body.find('\n') != std::string::npos) std::erase(body, '\r');
-  return split_at(body, "\r\n");
-}
-
 std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
                                  std::vector<std::string>* warnings) {
   std::vector<Host> hosts;
   std::set<std::string> counted_hosts;
   std::string last_line = source;
   int number = 0;
-  for (const std::string& line : lines_of(text)) {
+  for (const std::string& line : split_at(plain_text(text, source), "\n")) {
     const std::string where = fmt::format("{}:{}", source, ++number);
     std::vector<std::string> words = words_of(line);
     if (words.empty()) continue;

@@ -18,9 +18,6 @@ struct Host {
   bool operator==(const Host&) const = default;
 };
 
-/// Those of a file from any editor, without the spaces around them.
-std::vector<std::string> lines_of(const std::string& text);
-
 /// Reads DeepSpeed's and Open MPI's forms. `source` is the file's name, for errors. Like DeepSpeed it lets
 /// other text follow `slots=N`, and adds a sentence on that to `warnings`.
 std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,

@@ -7,8 +7,8 @@
 
 #include "launch/agent/output.h"
 #include "launch/agent/process.h"
-#include "launch/hosts/hostfile.h"
 #include "launch/net/token.h"
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/machine.h"
 #include "support/text.h"
@@ -47,7 +47,7 @@ std::vector<std::filesystem::path> variable_files() {
 std::map<std::string, std::string> parse_variables(const std::string& text, const std::string& source) {
   std::map<std::string, std::string> variables;
   int number = 0;
-  for (const std::string& line : lines_of(text)) {
+  for (const std::string& line : split_at(plain_text(text, source), "\n")) {
     ++number;
     if (line.empty() || line.starts_with('#')) continue;
     const std::string setting = line.substr(line.starts_with("export ") ? 7 : 0);

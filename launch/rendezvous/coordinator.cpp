@@ -270,6 +270,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
     const Standby& crew = crews.emplace_back(member->report.standby.value_or(Standby()));
     order.addresses.insert(order.addresses.end(), crew.addresses.begin(), crew.addresses.end());
   }
+  if (!generation.job_has_begun) {
+    order.generation.first_ranks = generation.first_ranks = static_cast<int>(order.addresses.size());
+  }
   if (!leavers.empty()) {
     tell("moving the checkpoints off " + list_names(leavers));
   } else if (!generation.family.empty()) {

@@ -18,6 +18,16 @@ namespace {
 
 constexpr Bounds fraction{0, 1, "from 0 to 1"};
 
+std::optional<std::array<double, 2>> read_pair(const Section& section, const std::string& key,
+                                               const Bounds& bounds, const char* example) {
+  const auto values = section.numbers(key, bounds);
+  if (!values) return std::nullopt;
+  if (values->size() != 2) {
+    throw section.reject(key, fmt::format("it must be two numbers, such as {}", example));
+  }
+  return std::array{values->front(), values->back()};
+}
+
 TrainConfig read_train(const Section& section, JobUse use) {
   TrainConfig train{.steps = section.integer("steps", 1),
                     .epochs = section.number("epochs", {1e-9, 1e9, "above 0 and at most 1e9"}),
@@ -37,40 +47,62 @@ TrainConfig read_train(const Section& section, JobUse use) {
   train.device = section.choice_of<DeviceChoice>("device", device_names).value_or(train.device);
   train.loss_scale =
       section.number("loss_scale", {1, largest_loss_scale, "from 1 to 1e18"}).value_or(train.loss_scale);
-  train.loss_scale_window = section.integer("loss_scale_window", 1).value_or(train.loss_scale_window);
+  train.loss_scale_window = section.integer("loss_scale_window", 0).value_or(train.loss_scale_window);
   return train;
 }
 
 OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
   OptimizerConfig optimizer;
-  if (is_pretrained) optimizer.lr = 5e-5;  // The usual rate would undo what it has learnt.
   optimizer.type = section.choice_of<OptimizerType>("type", optimizer_names).value_or(optimizer.type);
-  optimizer.lr = section.number("lr", non_negative).value_or(optimizer.lr);
+  optimizer.lr = section.number("lr", non_negative).value_or(default_lr(is_pretrained));
   optimizer.eps = section.number("eps", positive).value_or(optimizer.eps);
   optimizer.momentum = section.number("momentum", below_one).value_or(0);
   optimizer.weight_decay =
       section.number("weight_decay", non_negative).value_or(optimizer.type == OptimizerType::adamw ? 0.1 : 0);
-  if (const auto betas = section.numbers("betas", below_one)) {
-    if (betas->size() != 2) throw section.reject("betas", "it must be two numbers, such as [0.9, 0.95]");
-    optimizer.betas = {betas->front(), betas->back()};
+  optimizer.betas = read_pair(section, "betas", below_one, "[0.9, 0.95]").value_or(optimizer.betas);
+  optimizer.nesterov = section.flag("nesterov").value_or(false);
+  optimizer.decays_all = section.choice("decay", {"matrices", "all"}) == "all";
+  optimizer.bias_correction = section.flag("bias_correction").value_or(true);
+  optimizer.trust_bounds =
+      read_pair(section, "trust_bounds", non_negative, "[0.01, 10]").value_or(optimizer.trust_bounds);
+  if (optimizer.trust_bounds[0] > optimizer.trust_bounds[1]) {
+    throw section.reject("trust_bounds", "the lower bound comes first");
   }
   section.refuse_unless(optimizer.type == OptimizerType::sgd, "momentum", "type = \"sgd\"");
+  section.refuse_unless(optimizer.momentum > 0 || !optimizer.nesterov, "nesterov", "SGD with momentum");
   return optimizer;
 }
 
 ScheduleConfig read_schedule(const Section& section, double lr) {
-  const ScheduleConfig schedule{
+  ScheduleConfig schedule{
       .type = section.choice_of<ScheduleType>("type", lr_schedule_names).value_or(ScheduleType::constant),
       .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
       .decay_steps = section.integer("decay_steps", 1),
-      .min_lr = section.number("min_lr", non_negative).value_or(0)};
+      .min_lr = section.number("min_lr", non_negative).value_or(0),
+      .warmup_shape =
+          section.choice_of<WarmupShape>("warmup_shape", warmup_shape_names).value_or(WarmupShape::linear),
+      .start_lr = section.number("start_lr", non_negative).value_or(0),
+      .first_lr = section.number("first_lr", non_negative),
+      .delay_steps = section.integer("delay_steps", 0).value_or(0),
+      .decay_start = section.integer("decay_start", 0),
+      .tail_rate = section.number("tail_rate", non_negative).value_or(0),
+      .beta1 = read_pair(section, "beta1", below_one, "[0.95, 0.85]"),
+      .beta1_tail_rate = section.number("beta1_tail_rate", non_negative).value_or(0),
+      .counts_updates = section.choice("counts", {"steps", "updates"}) == "updates"};
+  if (const auto stairs = section.whole_numbers<int64_t>("stairs", 0)) {
+    if (stairs->size() != 2) {
+      throw section.reject("stairs", "it must be two numbers, for the ways up and down");
+    }
+    schedule.stairs = {stairs->front(), stairs->back()};
+  }
   if (schedule.min_lr > lr) {
     throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
   }
-  if (schedule.decay_steps && *schedule.decay_steps <= schedule.warmup_steps) {
+  const int64_t start = schedule.decay_start.value_or(schedule.warmup_steps);
+  if (schedule.decay_steps && *schedule.decay_steps <= start) {
     throw section.reject("decay_steps",
-                         fmt::format("it counts from the first step, so it must exceed the {} of warm-up",
-                                     schedule.warmup_steps));
+                         fmt::format("it counts from the first step, so it must exceed the {} of {}", start,
+                                     schedule.decay_start ? "decay_start" : "warm-up"));
   }
   return schedule;
 }
@@ -98,7 +130,8 @@ Pins read_pins(const Section& section) {
             .replica_batches = section.whole_numbers<int64_t>("replica_batches", 0),
             .packing = section.choice_of<Packing>("placement", packing_names),
             .rank_order = read_ranks(section),
-            .memory_limit = section.bytes("memory_limit")};
+            .memory_limit = section.bytes("memory_limit"),
+            .offload = section.flag("offload")};
   section.choice("schedule", {schedule_name});
   for (const std::string& key : job_keys().at("parallel")) {
     if (section.has(key)) pins.subjects[key] = section.subject(key);
@@ -175,12 +208,20 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
 Job parse_job(const std::string& text, const std::filesystem::path& file,
               const std::vector<std::string>& assignments, JobUse use) {
   Settings settings = parse_toml(text, file);
+  apply_assignments(settings, assignments);
+  return job_from(settings, file, use);
+}
+
+void apply_assignments(Settings& settings, const std::vector<std::string>& assignments) {
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);
     // The two ways to give a length override each other.
     if (key == "train.steps") settings.erase("train.epochs");
     if (key == "train.epochs") settings.erase("train.steps");
   }
+}
+
+Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use) {
   check_keys(settings);
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
@@ -196,6 +237,8 @@ Job parse_job(const std::string& text, const std::filesystem::path& file,
   job.output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem());
   if (use == JobUse::train) job.data = read_data(settings, file, job);
   job.trace_step = section("output").integer("trace_step", 1);
+  job.print_every = section("output").integer("print_every", 0).value_or(0);
+  job.prints_breakdown = section("output").flag("breakdown").value_or(false);
   job.profile_cache = profile_cache();
   job.lr_schedule = read_schedule(section("lr_schedule"), job.optimizer.lr);
   job.checkpoint = read_checkpoint(section("checkpoint"), job.output_dir);

@@ -3,13 +3,16 @@
 
 #include <array>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "corpus/config.h"
 #include "models/config.h"
 #include "planner/pins.h"
+#include "runtime/config/settings.h"
 #include "support/generation.h"
 #include "support/precision.h"
 
@@ -55,10 +58,10 @@ struct TrainConfig {
   std::optional<int64_t> eval_samples;
   DeviceChoice device = DeviceChoice::automatic;
   double loss_scale = 65536;         ///< Where fp16's scale starts.
-  int64_t loss_scale_window = 1000;  ///< It doubles after so many steps without an overflow.
+  int64_t loss_scale_window = 1000;  ///< It doubles after so many steps without an overflow. Zero fixes it.
 };
 
-enum class OptimizerType { adamw, adam, sgd };
+enum class OptimizerType { adamw, adam, sgd, lamb };
 
 struct OptimizerConfig {
   OptimizerType type = OptimizerType::adamw;
@@ -67,15 +70,31 @@ struct OptimizerConfig {
   double eps = 1e-8;
   double weight_decay = 0;
   double momentum = 0;
+  bool nesterov = false;
+  bool decays_all = false;  ///< Biases and norms too, and not only matrices.
+  bool bias_correction = true;
+  std::array<double, 2> trust_bounds = {0.01, 10};
 };
 
 enum class ScheduleType { constant, linear, cosine };
+enum class WarmupShape { linear, log };
 
 struct ScheduleConfig {
   ScheduleType type = ScheduleType::constant;
   int64_t warmup_steps = 0;
   std::optional<int64_t> decay_steps;  ///< The job's length, if empty.
   double min_lr = 0;
+
+  WarmupShape warmup_shape = WarmupShape::linear;
+  double start_lr = 0;
+  std::optional<double> first_lr;
+  int64_t delay_steps = 0;
+  std::optional<int64_t> decay_start;  ///< The end of the warm-up, if empty.
+  std::array<int64_t, 2> stairs{};     ///< On the way up, and down. Zero is smooth.
+  double tail_rate = 0;
+  std::optional<std::array<double, 2>> beta1;  ///< At the lowest rate, and at the peak.
+  double beta1_tail_rate = 0;
+  bool counts_updates = false;  ///< It waits for the steps that fp16 skips.
 };
 
 struct Switch {
@@ -109,6 +128,15 @@ struct StartOptions {
   bool restarts = false;
   std::vector<std::string> allowed_changes;  ///< Some of "data", "seed" and "batch".
   Generation generation;
+  bool is_elastic = false;
+};
+
+/// What is known of a run only once its ranks have met.
+struct Outset {
+  int ranks = 1;
+  int first_ranks = 1;                 ///< Those that the job had when it first started.
+  bool may_change = false;             ///< The job has run before, or its nodes may come and go.
+  std::optional<int64_t> saved_batch;  ///< That of the checkpoint that it resumes.
 };
 
 struct Job {
@@ -125,15 +153,27 @@ struct Job {
   StartOptions start;
   std::filesystem::path output_dir;
   std::optional<int64_t> trace_step;
+  int64_t print_every = 0;  ///< In steps. Zero goes by the clock.
+  bool prints_breakdown = false;
   std::optional<std::filesystem::path>
       profile_cache;                            ///< A folder. The environment chooses it, not the file.
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
+
+  std::vector<std::string> notes;  ///< What its reader has to tell the user.
+  std::vector<std::string> warnings;
+  /// Set by a reader whose batch sizes depend on the ranks. Until `fit_to`, they are those of one rank.
+  std::function<void(Job&, const Outset&)> fitting;
+
+  void fit_to(const Outset& outset) {
+    if (fitting) std::exchange(fitting, nullptr)(*this, outset);
+  }
 };
 
 /// How the job file spells each enumeration's values.
 
 inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
-inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd"};
+inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd", "lamb"};
+inline constexpr std::array warmup_shape_names = {"linear", "log"};
 inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};
 
 /// To be planned for, a job needs neither data nor a length.
@@ -145,5 +185,9 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
 /// The same, for a file whose text has been read already.
 Job parse_job(const std::string& text, const std::filesystem::path& file,
               const std::vector<std::string>& assignments, JobUse use = JobUse::train);
+
+/// The two halves of that.
+void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
+Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use = JobUse::train);
 
 }  // namespace braid

@@ -38,15 +38,19 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
         {"train",
          {"steps", "epochs", "batch", "seed", "precision", "device", "clip", "eval_every", "eval_samples",
           "loss_scale", "loss_scale_window"}},
-        {"optimizer", {"type", "lr", "betas", "eps", "weight_decay", "momentum"}},
-        {"lr_schedule", {"type", "warmup_steps", "decay_steps", "min_lr"}},
+        {"optimizer",
+         {"type", "lr", "betas", "eps", "weight_decay", "decay", "momentum", "nesterov", "bias_correction",
+          "trust_bounds"}},
+        {"lr_schedule",
+         {"type", "warmup_steps", "decay_steps", "min_lr", "warmup_shape", "start_lr", "first_lr",
+          "delay_steps", "decay_start", "stairs", "tail_rate", "beta1", "beta1_tail_rate", "counts"}},
         {"parallel",
          {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks",
-          "stage_recompute", "replica_batches", "placement", "ranks", "memory_limit"}},
+          "stage_recompute", "replica_batches", "placement", "ranks", "offload", "memory_limit"}},
         {"checkpoint",
          {"dir", "every", "keep", "keep_every", "background", "grace", "storage", "replicas", "shared_dir",
           "shared_every"}},
-        {"output", {"dir", "trace_step"}},
+        {"output", {"dir", "trace_step", "print_every", "breakdown"}},
     };
     for (const std::string& key : shared_data_keys()) tables["data"].push_back(key);
     tables["switch"] = tables["parallel"];

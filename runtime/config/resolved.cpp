@@ -29,6 +29,12 @@ struct Table {
     if (value) put(key, *value);
   }
 
+  // For keys that older checkpoints lack, which are not to seem changed.
+  template <class Value>
+  void put_if(bool is_used, const char* key, const Value& value) const {
+    if (is_used) put(key, value);
+  }
+
   std::map<std::string, std::string>& all;
   std::string name;
 };
@@ -80,6 +86,10 @@ void add(const Table& table, const OptimizerConfig& optimizer) {
   table.put("eps", optimizer.eps);
   table.put("weight_decay", optimizer.weight_decay);
   table.put("momentum", optimizer.momentum);
+  table.put_if(optimizer.nesterov, "nesterov", true);
+  table.put_if(optimizer.decays_all, "decay", "all");
+  table.put_if(!optimizer.bias_correction, "bias_correction", false);
+  table.put_if(optimizer.type == OptimizerType::lamb, "trust_bounds", optimizer.trust_bounds);
 }
 
 void add(const Table& table, const ScheduleConfig& schedule) {
@@ -87,6 +97,16 @@ void add(const Table& table, const ScheduleConfig& schedule) {
   table.put("warmup_steps", schedule.warmup_steps);
   table.put("decay_steps", schedule.decay_steps);
   table.put("min_lr", schedule.min_lr);
+  table.put_if(schedule.warmup_shape == WarmupShape::log, "warmup_shape", "log");
+  table.put_if(schedule.start_lr > 0, "start_lr", schedule.start_lr);
+  table.put("first_lr", schedule.first_lr);
+  table.put_if(schedule.delay_steps > 0, "delay_steps", schedule.delay_steps);
+  table.put("decay_start", schedule.decay_start);
+  table.put_if(schedule.stairs[0] + schedule.stairs[1] > 0, "stairs", schedule.stairs);
+  table.put_if(schedule.tail_rate > 0, "tail_rate", schedule.tail_rate);
+  table.put("beta1", schedule.beta1);
+  table.put_if(schedule.beta1_tail_rate > 0, "beta1_tail_rate", schedule.beta1_tail_rate);
+  table.put_if(schedule.counts_updates, "counts", "updates");
 }
 
 void add(const Table& table, const CheckpointConfig& checkpoint) {
@@ -117,6 +137,8 @@ std::map<std::string, std::string> resolved_settings(const Job& job, Precision p
   Table{all, "train"}.put("precision", name_of(precision));
   Table{all, "output"}.put("dir", job.output_dir);
   Table{all, "output"}.put("trace_step", job.trace_step);
+  Table{all, "output"}.put_if(job.print_every > 0, "print_every", job.print_every);
+  Table{all, "output"}.put_if(job.prints_breakdown, "breakdown", true);
   for (const auto& [key, text] : job.settings) {
     const bool is_in_switch = key.starts_with("switch.") && key.rfind('.') != key.find('.');
     if (key.starts_with("parallel.") || is_in_switch) all[key] = text;

@@ -1,10 +1,13 @@
 #include "runtime/config/toml.h"
 
+#include <fmt/ranges.h>
 #include <toml++/toml.h>
 
+#include <ranges>
 #include <sstream>
 
 #include "support/files.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -56,6 +59,12 @@ void flatten(Settings& settings, const std::string& key, const toml::node& node,
   }
 }
 
+std::string in_quotes(const std::string& text) {
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
+
 toml::table parse_value(const std::string& text) {
   try {
     toml::table parsed = toml::parse("value = " + text);
@@ -84,6 +93,47 @@ Settings parse_toml(const std::string& text, const std::filesystem::path& file) 
     throw bad_input("{}:{}: this is not valid TOML: {}", file.string(), error.source().begin.line,
                     error.description());
   }
+}
+
+std::string toml_text(const Setting::Value& value) {
+  return std::visit(
+      []<class Value>(const Value& each) -> std::string {
+        if constexpr (std::is_same_v<Value, std::string>) {
+          return in_quotes(each);
+        } else if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
+          return fmt::format("[{}]", fmt::join(each | std::views::transform(in_quotes), ", "));
+        } else if constexpr (std::is_empty_v<Value>) {
+          return "{}";
+        } else {
+          return fmt::to_string(each);
+        }
+      },
+      value);
+}
+
+std::string toml_text(const Settings& settings) {
+  // By table, so that each one's keys come before the tables inside it, and a list's tables in their order.
+  std::map<std::pair<std::string, int64_t>, std::string> tables;
+  const auto place_of = [](const std::string& table) {
+    const size_t dot = table.rfind('.');
+    const auto index = parse_integer(table.substr(dot + 1));
+    return index ? std::pair(table.substr(0, dot), *index) : std::pair(table, int64_t{0});
+  };
+  for (const auto& [key, setting] : settings) {
+    const size_t dot = key.rfind('.');
+    if (std::holds_alternative<Setting::Table>(setting.value)) {
+      if (!settings.contains(key + ".1")) tables[place_of(key)];
+    } else if (dot != std::string::npos) {
+      tables[place_of(key.substr(0, dot))] +=
+          fmt::format("{} = {}\n", key.substr(dot + 1), toml_text(setting.value));
+    }
+  }
+  std::string text;
+  for (const auto& [place, lines] : tables) {
+    text += place.second > 0 ? fmt::format("\n[[{}]]\n", place.first) : fmt::format("\n[{}]\n", place.first);
+    text += lines;
+  }
+  return text;
 }
 
 std::string apply_assignment(Settings& settings, const std::string& assignment) {

@@ -129,14 +129,18 @@ void require_goal_met(const Goal& goal, const Candidate& nearest) {
 
 }  // namespace
 
-void advise(const Job& job, const AdviceOptions& options) {
+void advise(Job job, const AdviceOptions& options) {
   Goal goal = options.goal;
   if ((goal.budget || goal.deadline_seconds) && !job.train.steps) {
     throw bad_input(
         "--budget and --deadline are for the whole job, whose length is not known; set train.steps");
   }
   goal.steps = job.train.steps.value_or(1);
-  const Scene scene = scene_of(job, options);
+  Scene scene = scene_of(job, options);
+  job.fit_to({scene.profile.rank_count(), scene.profile.rank_count(), /*may_change=*/true});
+  for (const auto* remarks : {&job.warnings, &job.notes}) {
+    scene.notes.insert(scene.notes.end(), remarks->begin(), remarks->end());
+  }
   const Stopwatch searching;
   const auto spec = spec_for(job.model, scene.precision, scene.hardware);
   const Workload workload(*spec, job.train.batch, moment_count(job.optimizer));

@@ -32,7 +32,7 @@ struct Advice {
 };
 
 /// Prints advice. Throws if nothing fits in memory, in the budget or before the deadline.
-void advise(const Job& job, const AdviceOptions& options);
+void advise(Job job, const AdviceOptions& options);
 
 std::string advice_text(const Advice& advice);
 std::string advice_json(const Advice& advice);

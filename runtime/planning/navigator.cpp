@@ -64,7 +64,7 @@ Allowance Navigator::allow(const Plan& current, double seconds) const {
 void Navigator::measure(const Plan& current, double step_seconds, std::optional<double> update_seconds) {
   measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
                  world_);
-  measure_updates(update_seconds);
+  measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
   if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
     lags_ = measure_lags(profile_, model_, planner(job_.parallel),
@@ -74,15 +74,19 @@ void Navigator::measure(const Plan& current, double step_seconds, std::optional<
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
 
-void Navigator::measure_updates(std::optional<double> seconds) {
+void Navigator::measure_updates(const Plan& current, std::optional<double> seconds) {
   const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.crowding(world_.rank())});
   for (DeviceProfile& device : profile_.devices) {
     std::vector<double> times;
     for (int rank = 0; rank < world_.size(); ++rank) {
       if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) times.push_back(all[rank][0]);
     }
-    // The gradient's norm, which is not timed, reads one number for each weight.
-    if (!times.empty()) {
+    if (times.empty()) continue;
+    if (current.offload) {
+      // Beside the copies, the arithmetic takes next to no time.
+      device.rates.host_bytes = static_cast<double>(workload_.offload_bytes()) / median(times);
+    } else {
+      // The gradient's norm, which is not timed, reads one number for each weight.
       device.rates.update_bytes =
           static_cast<double>(workload_.update_bytes() - workload_.master_bytes()) / median(times);
     }

@@ -36,7 +36,7 @@ class Navigator {
 
  private:
   Allowance allow(const Plan& current, double seconds) const;
-  void measure_updates(std::optional<double> seconds);
+  void measure_updates(const Plan& current, std::optional<double> seconds);
 
   const Model& model_;
   const Job& job_;

@@ -62,7 +62,7 @@ Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
 void Pilot::count_snapshot(Decision& decision, const Planner& planner) const {
   decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
   if (spare_host_bytes_) {
-    decision.snapshot_fits = decision.snapshot_bytes <= *spare_host_bytes_;
+    decision.snapshot_fits = decision.snapshot_bytes + decision.choice.memory.offloaded <= *spare_host_bytes_;
   } else if (Candidate fuller = with_snapshot(planner, decision.choice); fuller.fits() && !has_retreated_) {
     decision.choice = std::move(fuller);
     decision.snapshot_fits = true;

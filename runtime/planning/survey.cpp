@@ -50,6 +50,7 @@ Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
            .rates = on_gpus ? rates_of(figures_of(name), {}, precision) : cpu_rates(resources, precision),
            .memory_bytes = memory,
            .threads = on_gpus ? 0 : resources.threads});
+      if (on_gpus) profile.devices.back().spare_host_bytes = std::max<int64_t>(0, resources.spare_host_bytes);
     }
     profile.devices[device].memory_bytes = std::min(profile.devices[device].memory_bytes, memory);
     if (node == std::ssize(profile.nodes)) {

@@ -35,7 +35,7 @@ bool same_bits(const TrainState& a, const TrainState& b) {
          });
 }
 
-// Uneven recompute and shares, the other packing, and the ranks in any order.
+// Uneven recompute and shares, the other packing, the ranks in any order, and offloading.
 void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
   std::vector<int> counts(plan.pipeline);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
@@ -52,6 +52,7 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
   plan.rank_order = runs_of(ranks);
+  plan.offload = key.with("offload").below(2) == 0;
 }
 
 // Follows one trial through its starts, carrying the record and the last state from each to the next.

@@ -253,9 +253,10 @@ TEST_P(TunedKernels, TakeTheLossOfAPartOfTheVocabulary) {
 }
 
 TEST_P(TunedKernels, Update) {
-  const UpdateRule<double> rule{0.5, 0.01, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 1.3, 1e-3};
+  UpdateRule<double> rule{0.5, 0.01, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 1.3, 1e-3};
   for (const auto& [moments, count] :
        {std::pair(0, 70001), {1, 70001}, {2, 1'100'001}, {0, 4096}, {1, 4096}, {2, 70000}}) {
+    rule.looks_ahead = moments == 1 && count == 4096;
     UpdateTarget target{placed(at::randn({count})),
                         placed(at::randn({count})),
                         {},

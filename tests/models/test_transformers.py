@@ -135,6 +135,32 @@ def test_loss_and_every_gradient_equal_transformers(job, family, tied, precision
     assert job.events("eval")[0]["loss"] == pytest.approx(validation.item(), rel=1e-5)
 
 
+class Lamb(torch.optim.Optimizer):
+    """As DeepSpeed defines it. Its own runs only on GPUs."""
+
+    def __init__(self, groups, **options):
+        super().__init__(groups, options)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for weight in group["params"]:
+                count, first, second = self.state[weight] or (0, 0, 0)
+                first = beta1 * first + (1 - beta1) * weight.grad
+                second = beta2 * second + (1 - beta2) * weight.grad**2
+                self.state[weight] = (count + 1, first, second)
+                direction = first / (second.sqrt() + group["eps"]) + group["weight_decay"] * weight
+                trust = (weight.norm() / direction.norm()).clamp(*group["trust_bounds"])
+                weight -= (
+                    group["lr"]
+                    * (1 - beta2 ** (count + 1)) ** 0.5
+                    / (1 - beta1 ** (count + 1))
+                    * trust
+                    * direction
+                )
+
+
 @pytest.mark.parametrize(
     ("family", "name", "optimizer", "options"),
     [
@@ -142,6 +168,7 @@ def test_loss_and_every_gradient_equal_transformers(job, family, tied, precision
         ("llama", "adamw", torch.optim.AdamW, dict(lr=3e-3, betas=[0.8, 0.95], eps=1e-6)),
         ("gpt2", "adam", torch.optim.Adam, dict(lr=3e-3, betas=[0.8, 0.95], eps=1e-6)),
         ("gpt2", "sgd", torch.optim.SGD, dict(lr=0.1, momentum=0.9)),
+        ("llama", "lamb", Lamb, dict(lr=1e-2, betas=[0.8, 0.95], eps=1e-6, trust_bounds=[0.03, 1.2])),
     ],
 )
 def test_twenty_steps_track_pytorch(job, family, name, optimizer, options):

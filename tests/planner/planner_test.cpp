@@ -205,5 +205,35 @@ TEST(Watch, LooksForARecoveryEverMoreRarely) {
   EXPECT_NEAR(first_advice(watch, {1}).first, 200, 3);
 }
 
+TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
+  Profile profile = ideal(1);
+  DeviceProfile& gpu = profile.devices.front();
+  gpu.spare_host_bytes = 10 * gibibyte;
+  const auto best = [&](const Pins& pins = {}) {
+    return Planner(workload_, profile, pins).candidates(1).front();
+  };
+  EXPECT_FALSE(best().plan.offload);
+
+  const Candidate resident = best({.micro_batch = 1});
+  const Candidate offloaded = best({.micro_batch = 1, .offload = true});
+  EXPECT_EQ(offloaded.memory.offloaded, resident.memory.optimizer);
+  EXPECT_LT(offloaded.memory.optimizer, resident.memory.optimizer / 10);
+  EXPECT_NEAR(offloaded.seconds() - resident.seconds(), 2 * resident.memory.optimizer / gpu.rates.host_bytes,
+              1e-6);
+
+  // Without offloading, it would have to recompute, and with still less it would not fit at all.
+  gpu.memory_bytes = resident.memory.total() - 50 * mebibyte;
+  EXPECT_TRUE(best().plan.offload);
+  EXPECT_GT(best({.offload = false}).seconds(), best().seconds());
+  gpu.memory_bytes = offloaded.memory.total();
+  EXPECT_TRUE(best().plan.offload);
+  gpu.spare_host_bytes = mebibyte;
+  EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"no plan fits in memory"}, best));
+  EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"hosts' memory"}, [&] { best({.offload = true}); }));
+
+  profile = on_cores(ideal(1), 1);
+  EXPECT_FALSE(best({.offload = true}).plan.offload);
+}
+
 }  // namespace
 }  // namespace braid

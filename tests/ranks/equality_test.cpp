@@ -207,11 +207,26 @@ TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
   });
 }
 
+TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
+  Job job = awkward_job("gpt2");
+  job.optimizer.type = OptimizerType::lamb;
+  const Plan resident{2, 1, 1, 1, 3, 0, {7}};
+  Plan offloaded = resident;
+  Plan moved{1, 2, 2, 0, 3, 0, {3, 4}};
+  offloaded.offload = moved.offload = true;
+  expect_equal(job, {{resident, 1, false},
+                     {offloaded, 2, false},
+                     {moved, 3, false},
+                     {offloaded, 4, true},
+                     {resident, 5, false}});
+}
+
 TEST(Equality, HoldsForEachOptimizer) {
   for (const OptimizerConfig& optimizer :
        {OptimizerConfig{.type = OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},
         OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5},
-        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5, .momentum = 0.9}}) {
+        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5, .momentum = 0.9, .nesterov = true},
+        OptimizerConfig{.type = OptimizerType::lamb, .lr = 5e-2, .weight_decay = 0.1, .decays_all = true}}) {
     Job job = awkward_job("gpt2");
     job.optimizer = optimizer;
     expect_equal(job, trial_for(job, 4, 300));

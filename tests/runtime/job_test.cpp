@@ -117,6 +117,12 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
        "model.embedding_dropout=0.2", "model.norm_eps=0.1", "data.format=tokens", "data.dtype=uint8",
        "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9", "checkpoint.grace=1",
        "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2", "switch=[{after_step=2}]"},
+      {"optimizer={type='sgd', momentum=0.5, nesterov=true, decay='all'}", "output.print_every=2",
+       "output.breakdown=true"},
+      {"optimizer={type='lamb', bias_correction=false}",
+       "lr_schedule={warmup_shape='log', start_lr=1, first_lr=0, delay_steps=1, decay_start=2, stairs=[0, "
+       "1], "
+       "tail_rate=1, beta1=[0.9, 0.8], beta1_tail_rate=1, counts='updates'}"},
       {"model.family=mistral",
        "model.head_size=2",
        "model.pad_token=1",

@@ -104,6 +104,7 @@ TEST(Lookout, LeavesTimeToSave) {
 
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
   EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
+  EXPECT_EQ(next_loss_scale({1024, 0}, true, 0), (LossScale{1024, 0}));
   EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (LossScale{1024, 8}));
   EXPECT_EQ(next_loss_scale({1024, 8}, false, 9), (LossScale{2048, 0}));
   EXPECT_EQ(next_loss_scale({largest_loss_scale, 8}, false, 9).value, largest_loss_scale);

@@ -79,6 +79,16 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return verdict();
 }
 
+cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
+  *data = ::operator new(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  ::operator delete(data);
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   *lowest = 0;
   *highest = -5;

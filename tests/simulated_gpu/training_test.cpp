@@ -80,6 +80,28 @@ TEST(GpuTraining, PredictsThePeakOfAnOddVocabularysPaddedCopies) {
   });
 }
 
+TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
+  const Scratch scratch;
+  std::map<bool, std::pair<double, int64_t>> outcomes;
+  for (const bool offloads : {false, true}) {
+    Job job = aligned_job("gpt2", Precision::bf16);
+    job.parallel = Pins::exactly({.micro_batch = 4, .stage_blocks = {4}, .offload = offloads});
+    job.checkpoint = {.dir = scratch / fmt::to_string(offloads), .every = 1};
+    job.train.steps = 2;
+    job.lr_schedule.decay_steps = 5;
+    train_to_the_end(job, 1);
+    job.train.steps = 4;
+    on_ranks(1, [&](Communicator& world) {
+      Reporter silent;
+      Trainer trainer(job, world, silent);
+      while (!trainer.finished()) outcomes[offloads].first = trainer.advance().step.loss;
+      outcomes[offloads].second = simulated::current_gpu().used_bytes;
+      if (!offloads) outcomes[offloads].second -= 2 * trainer.engine().layout().held_elements(0) * 4;
+    });
+  }
+  EXPECT_EQ(outcomes[true], outcomes[false]);
+}
+
 TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {
   const Scratch scratch;
   Job job = aligned_job("gpt2", Precision::fp32);

@@ -1,7 +1,9 @@
 """One command starts all nodes, through a real sshd that listens on their loopback addresses."""
 
 import contextlib
+import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -11,6 +13,7 @@ from cluster import (
     ELASTIC,
     ENDLESS,
     TOKEN,
+    Launcher,
     braid_processes,
     free_port,
     is_listening,
@@ -18,7 +21,7 @@ from cluster import (
     signal_all,
     wait_until,
 )
-from conftest import run
+from conftest import BRAID, ROOT, run
 
 
 class Hosts:
@@ -43,7 +46,7 @@ class Hosts:
             Path("/run/sshd").mkdir(exist_ok=True)
         cluster.settings = ENDLESS | dict(checkpoint__every=20)
 
-    def bring_up(self, *indices):
+    def bring_up(self, *indices, before=()):
         for address in map(self.cluster.address, indices):
             options = dict(
                 ListenAddress=f"{address}:{self.port}",
@@ -54,7 +57,7 @@ class Hosts:
                 SetEnv=f"HOME={self.folder} BRAID_PROFILE_CACHE=off OMP_NUM_THREADS=1",
             )
             words = [f"-o{key}={value}" for key, value in options.items()]
-            self.daemons.append(subprocess.Popen([self.sshd, "-D", "-e", "-f", "/dev/null", *words]))
+            self.daemons.append(subprocess.Popen([*before, self.sshd, "-D", "-e", "-f", "/dev/null", *words]))
             wait_until(lambda address=address: is_listening(address, self.port), "sshd")
 
     def launch(self, *flags, **options):
@@ -227,3 +230,63 @@ def test_an_elastic_job_outlives_its_launcher(cluster, hosts):
     cluster.await_event("step", world=3)
     cluster.stop()
     cluster.assert_no_step_was_lost()
+
+
+def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts, shared_data):
+    """Each sshd has a folder of its own mounted on the working folder."""
+    if subprocess.run(["unshare", "--mount", "true"]).returncode != 0:
+        pytest.skip("needs the right to mount")
+    images, work = shared_data / "cifar-100-sample", cluster.job.folder / "work"
+    work.mkdir()
+    shutil.copy(shared_data / "deepspeed/configs/cifar100_elastic.json", work / "ds_config.json")
+    shutil.copy(ROOT / "examples/cifar100_elastic/job.toml", work)
+    (work / "hostfile").write_text("".join(f"{cluster.address(index)} slots=1\n" for index in (0, 1)))
+    settings = dict(
+        model="{family='wideresnet', stages=[1], width=2, classes=100, norm_group=64}",
+        data=f"{{format='cifar100', train='{images}/train.bin'}}",
+        train__precision="fp64",
+        output__dir="out",
+    )
+
+    def train(steps, **changes):
+        words = cluster.job.words("train", "job.toml", settings | changes | dict(train__steps=steps))
+        return [*words, "--deepspeed_config", "ds_config.json"]
+
+    def launch(steps):
+        command = [BRAID, "launch", f"--master_addr={cluster.address(0)}", "--elastic_training"]
+        command += ["--min_elastic_nodes=1", "--max_elastic_nodes=2", "--hostfile=hostfile"]
+        command += [f"--master_port={cluster.port}", f"--ssh_port={hosts.port}"]
+        client = (hosts.folder / "client").read_text().replace(f"Port {hosts.port}", "Port 1")
+        (hosts.folder / "portless").write_text(client)
+        command += ["--ssh-command", f"ssh -F {hosts.folder}/portless", *train(steps)]
+        log = cluster.job.folder / f"console-{steps}.log"
+        cluster.launchers.append(Launcher(command, work, log, dict(UCX_TLS="tcp,self")))
+        return cluster.launchers[-1]
+
+    def bring_up(index):
+        disk = shutil.copytree(work, cluster.job.folder / f"node-{index}")
+        hosts.bring_up(
+            index, before=["unshare", "--mount", "sh", "-c", f'mount --bind {disk} {work} && exec "$@"', "-"]
+        )
+
+    bring_up(0)
+    console = launch(10**9)
+    cluster.await_event("step", world=1)
+    bring_up(1)
+    cluster.await_event("step", world=2)
+    hosts.daemons[0].kill()
+    os.killpg(os.getpgid(hosts.agent_on(0)), signal.SIGKILL)
+    cluster.wipe(0)
+    cluster.await_event("step", world=1)
+    console.signal_machine(signal.SIGINT)
+    assert console.await_end(128 + signal.SIGINT).count("elasticity makes the global batch 768") == 1
+    last = cluster.of_kind("step")[-1]["step"] + 1
+    assert "Done in" in launch(last).await_end()
+
+    subprocess.run([BRAID, *train(last, output__dir="unbroken")], cwd=work, check=True)
+    lines = map(json.loads, (work / "unbroken/metrics.jsonl").read_text().splitlines())
+    expected = {event["step"]: event["loss"] for event in lines if event["event"] == "step"}
+    steps = cluster.of_kind("step")
+    assert {event["step"] for event in steps} == expected.keys()
+    for event in steps:
+        assert (event["samples"], event["loss"]) == (768, pytest.approx(expected[event["step"]], rel=1e-9))

@@ -1,0 +1,28 @@
+// The batch size that DeepSpeed's elasticity comes to.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace braid::deepspeed {
+
+struct Elasticity {
+  std::vector<int64_t> micro_batches;  ///< None may be larger than a node's part of `most_samples`.
+  int64_t most_samples = 1;
+  int64_t least_devices = 1;
+  int64_t most_devices = 10000;
+  bool prefers_larger = true;
+  int64_t node_devices = 1;   ///< Devices come and go so many at a time,
+  int64_t node_replicas = 1;  ///< and make so many replicas.
+};
+
+struct ElasticBatch {
+  int64_t samples = 0;
+  std::vector<int64_t> replica_counts;  ///< Those that divide it into whole micro-batches, in rising order.
+};
+
+/// Of the highly composite multiples of each micro-batch, and of their least common multiple, the one that
+/// suits the most numbers of devices.
+ElasticBatch elastic_batch(const Elasticity& rules);
+
+}  // namespace braid::deepspeed

@@ -1,0 +1,20 @@
+// How the learning rate, and with it Adam's first beta, move from step to step.
+#pragma once
+
+#include "parallel/progress.h"
+#include "runtime/config/job.h"
+
+namespace braid {
+
+struct Pace {
+  double lr = 0;
+  double beta1 = 0;
+};
+
+/// The rate for `step`, counted from 1, of a job of `steps` steps.
+double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
+
+/// For the step that follows `progress`.
+Pace next_pace(const Job& job, const Progress& progress, int64_t steps);
+
+}  // namespace braid
