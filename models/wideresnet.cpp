@@ -1,5 +1,7 @@
 // WideResNet. With `depth` it is the CIFAR form: three stages of pre-activation blocks, `width` times the
 // usual channels. With `stages` it is the large form: bottlenecks whose inner channels start at `width`.
+#include <cmath>
+
 #include "models/families.h"
 #include "parallel/layers/image.h"
 #include "parallel/layers/loss.h"
@@ -120,7 +122,8 @@ class Bottleneck final : public Block {
 class Head final : public Block {
  public:
   Head(const Scope& scope, const ModelConfig& config, Channels inputs)
-      : output_(scope / "output", inputs.count, config.classes) {
+      : output_(scope / "output", inputs.count, config.classes,
+                {.deviation = 1 / std::sqrt(static_cast<float>(inputs.count))}) {
     if (config.depth > 0) norm_.emplace(scope / "norm", inputs, config.norm_eps);
   }
 

@@ -231,7 +231,8 @@ class Console {
     const bool is_manned = count([](const Station& each) { return each.outpost && each.has_reported; }) > 0;
     if (is_manned) manned_time_ = now;
     if (!is_manned) consider_giving_up(now);
-    if (pattern_.history.last.number > 0) {
+    // Bad input that every host refuses is told once, as the end. But a host that is down may never answer.
+    if (pattern_.history.last.number > 0 || (!ending_ && now > last_ending_time_ + parting_seconds)) {
       for (const std::string& message : std::exchange(early_refusals_, {})) {
         say(message, rules().wait_seconds);
       }

@@ -134,7 +134,8 @@ std::string Rendezvous::heed_setbacks(Office& office) {
 }
 
 void Rendezvous::meet(const Standing& theirs, std::unique_ptr<Link>& link) {
-  if (!office_ || end_time_) return;
+  // --master-addr may name this very node.
+  if (!office_ || end_time_ || theirs.node.id == node().id) return;
   if (theirs.is_of_another_job(standing())) {
     return remark_once(
         fmt::format("{} is running another job with this job's token, and is left alone", theirs.node.name));

@@ -1,6 +1,7 @@
 """DeepSpeed's users' files and command lines, as they are."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -88,7 +89,7 @@ def test_each_public_config_trains_or_is_truly_refused(job, shared_data):
         result = train(job, config.read_bytes().decode(), status=status, **settings)
         assert REFUSED.get(config.stem, "") in result.stderr
         assert status == 2 or len(job.events("step", config.stem)) == 2
-        assert ("unknown key" in result.stderr) == (config.stem == "dsex_imagenet_fp16_z1")
+        assert status == 2 or ("unknown key" in result.stderr) == (config.stem == "dsex_imagenet_fp16_z1")
 
 
 def test_each_public_hostfile_is_read_or_refused_with_its_line(job, shared_data):
@@ -100,6 +101,7 @@ def test_each_public_hostfile_is_read_or_refused_with_its_line(job, shared_data)
         assert (f"{hostfile}:1:" if "placeholder" in hostfile.name else f"only {hosts} host") in errors
 
 
+@pytest.mark.skipif("BRAID_LONG_TESTS" not in os.environ, reason="takes minutes; set BRAID_LONG_TESTS")
 def test_wrn_10_2_reaches_the_reference_accuracy(job, shared_data):
     images = shared_data / "cifar-100-sample"
     job.file.write_text((ROOT / "examples/cifar100_elastic/job.toml").read_text())

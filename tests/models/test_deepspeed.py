@@ -10,6 +10,7 @@ from conftest import ROOT, run
 from hub import export, first_samples
 
 STEPS, RANKS = 20, 2
+ENVIRONMENT = dict(os.environ)  # Before a job moves the caches, where the packages are.
 WITH_DEEPSPEED = ROOT / "scripts/with-deepspeed"
 ADAM = dict(type="Adam", params=dict(lr=3e-3, betas=[0.8, 0.99], weight_decay=0.3))
 WARMUP = dict(type="WarmupLR", params=dict(warmup_max_lr=4e-3, warmup_num_steps=6))
@@ -45,7 +46,7 @@ def train_in_deepspeed(folder, configs):
                 str(RANKS),
                 *configs,
             ],
-            env=os.environ | variables | dict(RANK=str(rank), LOCAL_RANK=str(rank)),
+            env=ENVIRONMENT | variables | dict(RANK=str(rank), LOCAL_RANK=str(rank)),
         )
         for rank in range(RANKS)
     ]
@@ -57,7 +58,7 @@ def train_in_deepspeed(folder, configs):
 
 
 def test_rates_and_losses_equal_deepspeeds(job):
-    if subprocess.run([WITH_DEEPSPEED, "true"]).returncode != 0 and not os.environ.get("CI"):
+    if subprocess.run([WITH_DEEPSPEED, "true"], env=ENVIRONMENT).returncode != 0 and not os.environ.get("CI"):
         pytest.skip("DeepSpeed cannot be installed here")
     job.file.write_text(job.file.read_text().replace("batch = 7\n", "").replace('precision = "fp64"\n', ""))
     settings = dict(model__dropout=0, data__validation=0, train__steps=STEPS)

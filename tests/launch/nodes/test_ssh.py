@@ -129,6 +129,12 @@ def test_arguments_and_variables_arrive_intact_and_ctrl_c_saves_everywhere(clust
     assert cluster.job.kept(f"{folder}/checkpoints")[-1] == cluster.job.events("step", folder)[-1]["step"]
 
 
+def test_bad_input_is_told_though_another_host_is_down(cluster, hosts):
+    hosts.bring_up(0)
+    cluster.list_hosts([1, 1])
+    hosts.launch(*ELASTIC, model__layres=2).await_words("did you mean model.layers?")
+
+
 def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
     hosts.bring_up(0, 2)
     cluster.list_hosts([1, 1])
@@ -242,7 +248,7 @@ def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts
     shutil.copy(ROOT / "examples/cifar100_elastic/job.toml", work)
     (work / "hostfile").write_text("".join(f"{cluster.address(index)} slots=1\n" for index in (0, 1)))
     settings = dict(
-        model="{family='wideresnet', stages=[1], width=2, classes=100, norm_group=64}",
+        model="{family='wideresnet', stages=[1], width=2, classes=100, image_size=32, norm_group=64}",
         data=f"{{format='cifar100', train='{images}/train.bin'}}",
         train__precision="fp64",
         output__dir="out",
