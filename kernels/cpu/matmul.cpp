@@ -1,6 +1,8 @@
 #include <ATen/ops/empty.h>
 
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/packed_product.h"
 #include "kernels/cpu/product.h"
 #include "support/range.h"
 
@@ -9,7 +11,39 @@ namespace {
 
 using at::Tensor;
 
+cpu::Matrix matrix_of(const Tensor& x) {
+  // LibTorch leaves the stride of a dimension of size one arbitrary.
+  return {static_cast<float*>(x.data_ptr()), x.stride(0), x.size(1) == 1 ? 1 : x.stride(1)};
+}
+
+// Each thread takes a band of the output, across its longer side.
+void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  using Product = cpu::PackedProduct<8>;
+  const cpu::Extent whole{out.size(0), out.size(1), a.size(1)};
+  const int threads = cpu::threads_for(out.numel(), std::max<int64_t>(1, whole.depth / 16));
+  const Tensor workspace = at::empty({threads, Product::workspace_floats}, at::kFloat);
+  const float* bias = options.bias.defined() ? options.bias.const_data_ptr<float>() : nullptr;
+  cpu::run(a, threads, [&]<class Target>(Target /*target*/, Share share) {
+    const bool by_rows = whole.rows >= whole.columns;
+    const Range rows = by_rows ? split(whole.rows, share, Product::height) : Range{0, whole.rows};
+    const Range columns = by_rows ? Range{0, whole.columns} : split(whole.columns, share, Product::width);
+    if (rows.empty() || columns.empty()) return;
+    if constexpr (std::is_same_v<Target, cpu::Target<float, 8>>) {
+      Product(workspace.data_ptr<float>() + share.index * Product::workspace_floats)
+          .run(matrix_of(out).from_row(rows.begin).from_column(columns.begin),
+               matrix_of(a).from_row(rows.begin), matrix_of(b).from_column(columns.begin),
+               {rows.size(), columns.size(), whole.depth}, bias != nullptr ? bias + columns.begin : nullptr,
+               options.accumulate);
+    }
+  });
+}
+
+// With AVX2, the libraries fall a sixth short of Braid's own product. With AVX-512, they have not been
+// compared.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  const bool suits_own = cpu::vector_lanes() == 8 && a.scalar_type() == at::kFloat && a.numel() > 0 &&
+                         b.numel() > 0 && matrix_of(out).column_step == 1;
+  if (suits_own) return packed_product(out, a, b, options);
   cpu::product_suits(b) ? cpu::product(out, a, b, options) : Kernels().matmul(out, a, b, options);
 }
 
