@@ -31,6 +31,7 @@ class CpuKernels final : public Kernels {
   void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
   int64_t temporaries() const override { return 0; }
+  int64_t linear_scratch_bytes(const Tensor& x, int64_t outputs) const override;
   AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
 };
 

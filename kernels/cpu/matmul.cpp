@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include "kernels/cpu/cpu_kernels.h"
@@ -10,6 +11,7 @@ namespace braid {
 namespace {
 
 using at::Tensor;
+using Product = cpu::PackedProduct<8>;
 
 cpu::Matrix matrix_of(const Tensor& x) {
   // LibTorch leaves the stride of a dimension of size one arbitrary.
@@ -18,7 +20,6 @@ cpu::Matrix matrix_of(const Tensor& x) {
 
 // Each thread takes a band of the output, across its longer side.
 void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  using Product = cpu::PackedProduct<8>;
   const cpu::Extent whole{out.size(0), out.size(1), a.size(1)};
   const int threads = cpu::threads_for(out.numel(), std::max<int64_t>(1, whole.depth / 16));
   const Tensor workspace = at::empty({threads, Product::workspace_floats}, at::kFloat);
@@ -38,7 +39,7 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
   });
 }
 
-// With AVX2, the libraries fall a sixth short of Braid's own product. With AVX-512, they have not been
+// With AVX2, the libraries are slower than Braid's own product. With AVX-512, they have not been
 // compared.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   const bool suits_own = cpu::vector_lanes() == 8 && a.scalar_type() == at::kFloat && a.numel() > 0 &&
@@ -68,6 +69,12 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
 }
 
 }  // namespace
+
+// The allocator's slack covers one thread's workspace.
+int64_t CpuKernels::linear_scratch_bytes(const Tensor& /*x*/, int64_t /*outputs*/) const {
+  const int64_t further_threads = cpu::vector_lanes() == 8 ? at::get_num_threads() - 1 : 0;
+  return further_threads * Product::workspace_floats * static_cast<int64_t>(sizeof(float));
+}
 
 void CpuKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
                         const MatmulOptions& options) const {
