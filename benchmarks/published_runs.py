@@ -1,7 +1,8 @@
 """Scores the offline planner on published GPU runs of other frameworks.
 
 For each set, `braid calibrate` fits a random sample of the rows and is scored on all the others. That is
-repeated with other samples. Exits 1 if a set's mean error is over its goal.
+repeated with other samples. Megatron's few rows are each scored by a fit on all the others. Exits 1 if a
+set's mean error is over its goal.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def sailor_rows(folder: Path) -> list[Row]:
 class Set:
     rows: Callable[[Path], list[Row]]
     cluster: str
-    fitted_rows: int
+    fitted_rows: int  # -1 leaves out each row in turn.
     goal: float
 
 
@@ -84,6 +85,9 @@ A100S = nodes("A100-80", 8, "800Gbit/s")
 SETS = {
     "vtrain-single": Set(lambda folder: read(folder / "vtrain_single_node_runs.csv"), A100S, 30, 8),
     "vtrain-multi": Set(lambda folder: read(folder / "vtrain_multi_node_runs.csv"), A100S, 30, 7),
+    "megatron": Set(
+        lambda folder: read(folder / "megatron_a100_runs.csv"), nodes("A100-80", 8, "1600Gbit/s"), -1, 5
+    ),
     "mpt": Set(
         mpt_rows,
         nodes("A100-40", 8, "1600Gbit/s")
@@ -106,7 +110,10 @@ SETS = {
 
 def score(chosen: Set, rows: list[Row], seed: int, folder: Path) -> tuple[float, float]:
     """The mean errors on the rows that were not fitted, in percent: with the fit, and without."""
-    rows = random.Random(seed).sample(rows, len(rows))
+    turn = seed % len(rows)
+    rows = (
+        rows[turn:] + rows[:turn] if chosen.fitted_rows < 0 else random.Random(seed).sample(rows, len(rows))
+    )
     write(folder / "fit.csv", rows[: chosen.fitted_rows])
     write(folder / "check.csv", rows[chosen.fitted_rows :])
     (folder / "cluster.toml").write_text(chosen.cluster)
@@ -133,11 +140,13 @@ def main() -> None:
         chosen = SETS[name]
         rows = chosen.rows(arguments.folder)
         with tempfile.TemporaryDirectory() as folder:
-            seeds = range(arguments.seed, arguments.seed + arguments.samples)
+            seeds = range(
+                arguments.seed, arguments.seed + (len(rows) if chosen.fitted_rows < 0 else arguments.samples)
+            )
             fitted, unfitted = zip(*(score(chosen, rows, seed, Path(folder)) for seed in seeds), strict=True)
         mean = statistics.mean(fitted)
         print(
-            f"{name:<14} fitted on {chosen.fitted_rows} of {len(rows)}: {mean:.1f}%"
+            f"{name:<14} fitted on {chosen.fitted_rows % len(rows)} of {len(rows)}: {mean:.1f}%"
             f" ({min(fitted)} to {max(fitted)}), goal {chosen.goal}%;"
             f" unfitted {statistics.mean(unfitted):.1f}%",
             flush=True,

@@ -1,12 +1,15 @@
-"""Trains a benchmark job with PyTorch alone, and prints its median step time as JSON.
+"""Trains a benchmark job with PyTorch or DeepSpeed, and prints its median step and peak memory as JSON.
 
-The model, AdamW and clipping are as in Braid. Under bf16, weights stay in fp32 and autocast narrows them.
+The model, AdamW and clipping are as in Braid. Under bf16, PyTorch's weights stay in fp32 and autocast
+narrows them.
 """
 
 import argparse
 import contextlib
+import importlib
 import json
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -20,6 +23,7 @@ import tomllib
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
+import peer_models
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -153,36 +157,103 @@ def make_gradient_pass(model: nn.Module, shape: Shape, options: argparse.Namespa
     return run
 
 
-def run_rank(rank: int, options: argparse.Namespace, meeting: str) -> None:
-    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=options.ranks)
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
-    shape = Shape.of_job(options.job)
-    model = make_model(shape, options)
-    gradient_pass = make_gradient_pass(model, shape, options)
+def make_pytorch_step(
+    model: nn.Module, gradient_pass: Callable[[], None], options: argparse.Namespace
+) -> Callable[[], None]:
     # The fused optimizer and clipping refuse a mix of split and whole tensors. Going without clipping, or
     # clipping each stage by its own norm, only makes PyTorch faster.
     whole = options.mode != "tensor"
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=whole)
 
-    ends = []
-    for _ in range(UNTIMED_STEPS + options.steps):
+    def step() -> None:
         gradient_pass()
         if whole:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def make_deepspeed_step(model: nn.Module, shape: Shape, options: argparse.Namespace) -> Callable[[], None]:
+    deepspeed = importlib.import_module("deepspeed")
+    # These collectives serve only inference, and would be compiled first.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    samples = shape.batch // options.ranks
+    micro_batch = options.micro_batch or samples
+    # Its default buckets are of 500M elements, which it would allocate for a model of any size.
+    buckets = {"reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
+    config = {
+        "train_batch_size": shape.batch,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": options.precision == "bf16"},
+        "zero_optimization": {"stage": options.zero, **buckets},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def step() -> None:
+        for part in torch.randint(shape.vocab, (samples, shape.sequence + 1)).split(micro_batch):
+            engine.backward(mean_loss(engine(part[:, :-1].contiguous()), part[:, 1:]))
+            engine.step()
+
+    return step
+
+
+def make_step(options: argparse.Namespace) -> Callable[[], None]:
+    job = tomllib.loads(options.job.read_text())
+    if job["model"]["family"] == "gpt2":
+        shape = Shape.of_job(options.job)
+        model = make_model(shape, options)
+        if options.mode == "deepspeed":
+            return make_deepspeed_step(model, shape, options)
+        return make_pytorch_step(model, make_gradient_pass(model, shape, options), options)
+
+    if options.mode not in ("single", "ddp"):
+        raise SystemExit("only GPT-2 has modes beyond single and ddp")
+    replica = nn.parallel.DistributedDataParallel(
+        peer_models.make_model(job["model"], options.compile), gradient_as_bucket_view=True
+    )
+    samples = job["train"]["batch"] // options.ranks
+    micro_batch = options.micro_batch or samples
+
+    def gradient_pass() -> None:
+        for end in range(micro_batch, samples + 1, micro_batch):
+            with replica.no_sync() if end < samples else contextlib.nullcontext():
+                with torch.autocast("cpu", enabled=options.precision == "bf16"):
+                    share = replica(micro_batch) * (micro_batch / samples)
+                share.backward()
+
+    return make_pytorch_step(replica, gradient_pass, options)
+
+
+def run_rank(rank: int, options: argparse.Namespace, meeting: str) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
+    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=options.ranks)
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
+    step = make_step(options)
+
+    ends = []
+    for _ in range(UNTIMED_STEPS + options.steps):
+        step()
         dist.barrier()
         ends.append(time.perf_counter())
+    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
     if rank == 0:
-        seconds = [ends[step] - ends[step - 1] for step in range(UNTIMED_STEPS, len(ends))]
-        print(json.dumps({"seconds": statistics.median(seconds)}))
+        seconds = [ends[index] - ends[index - 1] for index in range(UNTIMED_STEPS, len(ends))]
+        print(json.dumps({"seconds": statistics.median(seconds), "peak_bytes": peak.item()}))
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", type=Path)
-    parser.add_argument("--mode", choices=["single", "ddp", "fsdp", "tensor", "1f1b"], required=True)
+    parser.add_argument(
+        "--mode", choices=["single", "ddp", "fsdp", "tensor", "1f1b", "deepspeed"], required=True
+    )
+    parser.add_argument("--zero", type=int, default=1, help="DeepSpeed's stage")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--micro-batch", type=int, help="default: the rank's whole share")

@@ -68,6 +68,13 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
 
 
 def describe(plan: Mapping[str, Any]) -> str:
-    text = "data {data}, tensor {tensor}, pipeline {pipeline}, ZeRO-{zero}, micro-batch {micro_batch}"
-    extras = ["recompute", "replica_batches", "ranks"] + (["stage_blocks"] if plan["pipeline"] > 1 else [])
-    return text.format(**plan) + "".join(f", {key} {plan[key]}" for key in extras if plan.get(key))
+    parts = [f"{key} {plan[key]}" for key in ("data", "tensor", "pipeline") if plan[key] > 1]
+    if plan["data"] > 1:
+        parts.append(f"ZeRO-{plan['zero']}")
+    if plan["pipeline"] > 1:
+        parts += [f"blocks {plan['stage_blocks']}", plan["schedule"]]
+    parts.append(f"micro-batch {plan['micro_batch']}")
+    extras = ["recompute", "replica_batches", "ranks", "virtual_stages", "zero_group"]
+    parts += [f"{key} {plan[key]}" for key in extras if plan.get(key)]
+    parts += [key for key in ("sequence_parallel", "selective_recompute") if plan.get(key)]
+    return ", ".join(parts)

@@ -1,86 +1,156 @@
-"""Braid's speed over PyTorch's best, side by side on this machine.
+"""Braid's speed and memory against PyTorch's and DeepSpeed's, side by side on this machine.
 
-It first tries each of PyTorch's modes, eager and compiled. Then it runs the best two and Braid in turn, for
-several rounds, and compares medians. Braid chooses its own plan.
+It first tries each of the peers' modes once. Then, in each of several rounds, it measures the ceiling and
+runs Braid and the fastest of those modes in turn. Run it with scripts/with-deepspeed.
 """
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import runs
 import tomllib
-
-MODES = [
-    f"--mode {mode}{compiled}"
-    for mode in [
-        "single",
-        "single --micro-batch 4",
-        "ddp",
-        "ddp --micro-batch 2",
-        "fsdp",
-        "tensor --micro-batch 4",
-        "1f1b --micro-batch 2",
-    ]
-    for compiled in ["", " --compile"]
-]
+from speed_report import Match, Result, table, write_section
 
 
-def pytorch_seconds(mode: str, options: argparse.Namespace, steps: int) -> float:
-    command = [sys.executable, str(runs.HERE / "pytorch_baseline.py"), str(runs.job_file(options.workload))]
-    command += f"{mode} --ranks {options.ranks} --precision {options.precision} --steps {steps}".split()
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return float(json.loads(output.splitlines()[-1])["seconds"])
+def both_ways(*modes: str) -> list[str]:
+    return [mode + compiled for mode in modes for compiled in ["", " --compile"]]
 
 
-def braid_seconds(options: argparse.Namespace) -> tuple[float, str]:
-    """The median step under the plan that Braid settles on, and that plan."""
-    settings = {"train.precision": options.precision, "train.steps": 4 + options.steps}
-    with tempfile.TemporaryDirectory() as folder:
-        steps = runs.of_kind(runs.train(options.workload, options.ranks, Path(folder), settings), "step")
-    seconds = statistics.median(step["seconds"] for step in steps[-options.steps :])
-    return seconds, runs.describe(steps[-1]["plan"])
+# The peers' modes by kind, each with the keys of [parallel] that make Braid do the same. N is all the ranks.
+KINDS: dict[str, tuple[list[str], dict[str, object]]] = {
+    "single": (both_ways("single", "single --micro-batch 4"), {}),
+    "ddp": (both_ways("ddp", "ddp --micro-batch 2"), {"data": "N", "zero": 0}),
+    "fsdp": (both_ways("fsdp"), {"data": "N", "zero": 3}),
+    "tensor": (both_ways("tensor --micro-batch 4"), {"tensor": "N"}),
+    "1f1b": (both_ways("1f1b --micro-batch 2"), {"pipeline": "N", "schedule": "1f1b"}),
+    **{
+        f"zero{stage}": (
+            [f"deepspeed --zero {stage}", f"deepspeed --zero {stage} --micro-batch 2"],
+            {"data": "N", "zero": stage},
+        )
+        for stage in (1, 2, 3)
+    },
+}
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        job = tomllib.loads(runs.job_file(options.workload).read_text())
+        self.model = job["model"]
+        self.tokens = job["train"]["batch"] * self.model.get("sequence", 1)
+
+    def output_of(self, script: str, *arguments: object) -> str:
+        command = [sys.executable, str(runs.HERE / script), *map(str, arguments)]
+        return subprocess.check_output(command, text=True)
+
+    def ceiling(self) -> float:
+        """In tokens a second."""
+        layers, hidden, sequence, vocab = (
+            self.model[key] for key in ("layers", "hidden", "sequence", "vocab")
+        )
+        # The products of forward and backward, with the half of attention that the causal mask leaves.
+        token_flops: int = 6 * hidden * (layers * (12 * hidden + sequence) + vocab)
+        return float(self.output_of("ceiling.py", self.options.precision)) / token_flops
+
+    def peer(self, mode: str, steps: int) -> tuple[float, int]:
+        """Its tokens a second, and its largest rank's bytes."""
+        options = self.options
+        flags = f"--mode {mode} --ranks {options.ranks} --precision {options.precision} --steps {steps}"
+        output = self.output_of("pytorch_baseline.py", runs.job_file(options.workload), *flags.split())
+        figures = json.loads(re.findall(r'^{"seconds".*', output, re.MULTILINE)[-1])
+        return self.tokens / figures["seconds"], figures["peak_bytes"]
+
+    def braid(self, pins: Mapping[str, object]) -> tuple[float, int, str]:
+        """The same under the plan that Braid settles on, and that plan. The peak includes its profiling."""
+        options = self.options
+        settings = {
+            f"parallel.{key}": options.ranks if value == "N" else value for key, value in pins.items()
+        }
+        settings |= {"train.precision": options.precision, "train.steps": 4 + options.steps}
+        with tempfile.TemporaryDirectory() as folder:
+            steps = runs.of_kind(runs.train(options.workload, options.ranks, Path(folder), settings), "step")
+        seconds = statistics.median(step["seconds"] for step in steps[-options.steps :])
+        return self.tokens / seconds, steps[-1]["peak_bytes"], runs.describe(steps[-1]["plan"])
+
+
+def engine_of(mode: str) -> str:
+    return "DeepSpeed" if mode.startswith("deepspeed") else "PyTorch"
+
+
+def line_up(bench: Bench) -> list[tuple[dict[str, object], list[str]]]:
+    """Braid's pins in each match, and the modes that it meets."""
+    options = bench.options
+    tried = {}
+    for mode in options.mode or [mode for modes, _ in KINDS.values() for mode in modes]:
+        tried[mode] = 0.0
+        if not options.mode:
+            tried[mode] = bench.peer(mode, steps=3)[0]
+            print(f"{tried[mode]:8.0f} tokens/s  {mode}", flush=True)
+
+    def fastest(modes: list[str]) -> list[str]:
+        known = sorted((mode for mode in modes if mode in tried), key=tried.__getitem__)
+        return known if options.mode else known[-1:]
+
+    engines = [[mode for mode in tried if engine_of(mode) == name] for name in ("PyTorch", "DeepSpeed")]
+    matches: list[tuple[dict[str, object], list[str]]] = [({}, fastest(engines[0]) + fastest(engines[1]))]
+    if options.memory_limit:
+        matches.append(({"memory_limit": options.memory_limit}, []))
+    if options.mode_for_mode:
+        matches += [(pins, fastest(modes)) for modes, pins in KINDS.values() if pins and fastest(modes)]
+    return matches
+
+
+def note(result: Result, rate: float, peak_bytes: int, ceiling: float) -> None:
+    result.rates.append(rate)
+    result.shares.append(rate / ceiling)
+    result.peak_bytes = max(result.peak_bytes, peak_bytes)
+    print(f"{rate:8.0f} tokens/s  {rate / ceiling:4.0%}  {result.engine}: {result.mode}", flush=True)
 
 
 def main() -> None:
-    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    processor = Path("/proc/cpuinfo").read_text()
+    has_bf16 = "avx512_bf16" in processor
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=["tiny", "small", "gpt2"], default="small")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if has_bf16 else "fp32")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
-    parser.add_argument("--mode", action="append", help="try only these, as in --mode='--mode ddp --compile'")
+    parser.add_argument("--mode", action="append", help="run just these, as in --mode 'ddp --compile'")
+    parser.add_argument("--mode-for-mode", action="store_true", help="also pin Braid to each kind of mode")
+    parser.add_argument("--memory-limit", help="also run Braid under this limit")
+    parser.add_argument("--write", action="store_true", help="put the table and plot in docs/performance.md")
     options = parser.parse_args()
     if options.precision == "bf16" and not has_bf16:
         parser.error("this processor has no bf16 instructions, so a bf16 comparison would mean nothing")
-    job = tomllib.loads(runs.job_file(options.workload).read_text())
-    tokens = job["train"]["batch"] * job["model"]["sequence"]
+    options.mode = [mode.removeprefix("--mode ") for mode in options.mode or []]
 
-    tried = {}
-    for mode in options.mode or MODES:
-        tried[mode] = tokens / pytorch_seconds(mode, options, steps=3)
-        print(f"{tried[mode]:8.0f} tokens/s  PyTorch {mode}", flush=True)
-    finalists = sorted(tried, key=tried.__getitem__)[-2:]
-
-    rates: dict[str, list[float]] = {name: [] for name in ["Braid", *finalists]}
+    bench = Bench(options)
+    pairs = line_up(bench)
+    matches = [
+        Match(Result("Braid", ""), [Result(engine_of(mode), mode) for mode in modes]) for _, modes in pairs
+    ]
     for _ in range(options.rounds):
-        seconds, plan = braid_seconds(options)
-        rates["Braid"].append(tokens / seconds)
-        print(f"{tokens / seconds:8.0f} tokens/s  Braid, on {plan}", flush=True)
-        for mode in finalists:
-            rates[mode].append(tokens / pytorch_seconds(mode, options, options.steps))
-            print(f"{rates[mode][-1]:8.0f} tokens/s  PyTorch {mode}", flush=True)
+        ceiling = bench.ceiling()
+        for (pins, _), match in zip(pairs, matches, strict=True):
+            rate, peak_bytes, match.braid.mode = bench.braid(pins)
+            note(match.braid, rate, peak_bytes, ceiling)
+            for peer in match.peers:
+                note(peer, *bench.peer(peer.mode, options.steps), ceiling)
 
-    print(f"\n{options.workload} in {options.precision}, median of {options.rounds} rounds:")
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    for name, values in rates.items():
-        print(f"{medians[name]:8.0f} tokens/s  ({min(values):.0f} to {max(values):.0f})  {name}")
-    print(f"Braid over PyTorch's best: {medians['Braid'] / max(medians[mode] for mode in finalists):.2f}x")
+    name = re.findall(r"model name\s*: (.*)", processor)[0]
+    title = f"{options.workload} in {options.precision}, {options.rounds} rounds on {name}"
+    print(f"\n{title}:\n{table(matches)}")
+    if options.write:
+        write_section(runs.HERE.parent / "docs" / "performance.md", options.workload, title, matches)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,23 @@ struct AttentionBytes {
   int64_t scratch = 0;  ///< Working memory.
 };
 
+struct ConvolutionGradients {
+  at::Tensor x;        ///< Undefined unless it was asked for.
+  at::Tensor filters;  ///< Of the wide type, or of the operands'.
+};
+
+struct BatchNormOptions {
+  int64_t group = 1;  ///< So many samples are normalised together. The last group may be short.
+  double epsilon = 0;
+  bool rectifies = false;  ///< A ReLU follows.
+};
+
+/// BatchNorm's result, and each group's mean and inverse deviation as [groups, 2, channels] of the wide type.
+struct Normalised {
+  at::Tensor output;
+  at::Tensor statistics;
+};
+
 /// The same elements of a parameter in each of its flat buffers.
 struct UpdateTarget {
   at::Tensor master;
@@ -109,6 +126,20 @@ class Kernels {
   virtual void rotate(const at::Tensor& qkv, const at::Tensor& cosines, const at::Tensor& sines,
                       const AttentionOptions& options) const;
   virtual Attention attention(const at::Tensor& qkv, const AttentionOptions& options) const;
+
+  /// Over [samples, channels, height, width], with square filters and padding of half their size.
+  virtual at::Tensor convolve(const at::Tensor& x, const at::Tensor& filters, int64_t stride) const;
+  virtual ConvolutionGradients convolve_backward(const at::Tensor& dy, const at::Tensor& x,
+                                                 const at::Tensor& filters, int64_t stride,
+                                                 bool needs_dx) const;
+
+  /// `weight` and `bias` are of the wide type. Backward reads the output only if it was rectified.
+  virtual Normalised batch_norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                                const BatchNormOptions& options) const;
+  virtual at::Tensor batch_norm_backward(const at::Tensor& dy, const at::Tensor& x, const Normalised& made,
+                                         const at::Tensor& weight, const at::Tensor& weight_gradient,
+                                         const at::Tensor& bias_gradient,
+                                         const BatchNormOptions& options) const;
 
   /// For `logits` [rows, classes] that may be one part of a vocabulary, gives [2, rows] of the wide type:
   /// each row's log-sum-exp, and its target's logit, or 0 where the target is not among these classes.

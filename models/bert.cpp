@@ -51,7 +51,7 @@ class HeadBlock final : public Block {
 
   Values forward(const Values& inputs, const Context& context) const override {
     const Tensor x = norm_(activate(activation_, dense_(inputs.at("hidden"), context), context), context);
-    return {{loss_value, vocabulary_loss(output_, x, context.field("targets"), vocab_, context)}};
+    return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 
  private:

@@ -52,7 +52,7 @@ class HeadBlock final : public Block {
     at::Tensor x = inputs.at("hidden");
     if (norm_) x = (*norm_)(x, context);
     if (narrow_) x = (*narrow_)(x, context);
-    return {{loss_value, vocabulary_loss(output_, x, context.field("targets"), vocab_, context)}};
+    return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 
  private:

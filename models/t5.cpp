@@ -67,7 +67,7 @@ class HeadBlock final : public Block {
   Values forward(const Values& inputs, const Context& context) const override {
     Tensor x = end_(inputs.at("hidden"), context);
     if (is_scaled_) x = scale(x, 1 / std::sqrt(static_cast<double>(x.size(2))), context);
-    return {{loss_value, vocabulary_loss(output_, x, context.field("targets"), vocab_, context)}};
+    return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 
  private:

@@ -13,8 +13,6 @@ namespace {
 
 using at::Tensor;
 
-Tensor relu(const Tensor& x, const Context& context) { return activate(Activation::relu, x, context); }
-
 // Only a block's inner channels are divided among tensor ranks.
 struct Sizes {
   Channels inputs;
@@ -36,6 +34,9 @@ class Filter {
   Tensor operator()(const Tensor& x, const Context& context) const {
     return norm_(convolution_(x, context), context);
   }
+  Tensor rectified(const Tensor& x, const Context& context) const {
+    return norm_.rectified(convolution_(x, context), context);
+  }
 
  private:
   Convolution convolution_;
@@ -53,7 +54,7 @@ class Stem final : public Block {
 
   Values forward(const Values& /*inputs*/, const Context& context) const override {
     const Tensor x = convolution_(context.field("images"), context);
-    return {{"hidden", norm_ ? max_pool(relu((*norm_)(x, context), context), context) : x}};
+    return {{"hidden", norm_ ? max_pool(norm_->rectified(x, context), context) : x}};
   }
 
  private:
@@ -77,8 +78,8 @@ class BasicBlock final : public Block {
 
   Values forward(const Values& inputs, const Context& context) const override {
     const Tensor& x = inputs.at("hidden");
-    const Tensor active = relu(norm_(x, context), context);
-    const Tensor y = second_(dropout_(relu(first_(active, context), context), context), context);
+    const Tensor active = norm_.rectified(x, context);
+    const Tensor y = second_(dropout_(first_.rectified(active, context), context), context);
     return {{"hidden", add(y, shortcut_ ? (*shortcut_)(active, context) : x, context)}};
   }
 
@@ -106,9 +107,10 @@ class Bottleneck final : public Block {
 
   Values forward(const Values& inputs, const Context& context) const override {
     const Tensor& x = inputs.at("hidden");
-    const Tensor inner = relu(second_(relu(first_(x, context), context), context), context);
+    const Tensor inner = second_.rectified(first_.rectified(x, context), context);
     const Tensor y = third_(dropout_(inner, context), context);
-    return {{"hidden", relu(add(y, shortcut_ ? (*shortcut_)(x, context) : x, context), context)}};
+    return {{"hidden",
+             activate(Activation::relu, add(y, shortcut_ ? (*shortcut_)(x, context) : x, context), context)}};
   }
 
  private:
@@ -130,7 +132,7 @@ class Head final : public Block {
   std::vector<std::string> inputs() const override { return {"hidden"}; }
 
   Values forward(const Values& inputs, const Context& context) const override {
-    const Tensor x = norm_ ? relu((*norm_)(inputs.at("hidden"), context), context) : inputs.at("hidden");
+    const Tensor x = norm_ ? norm_->rectified(inputs.at("hidden"), context) : inputs.at("hidden");
     return classify(output_(mean_pool(x, context), context), context.field("labels"), context);
   }
 

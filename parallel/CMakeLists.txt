@@ -7,7 +7,8 @@ braid_library(parallel
   SOURCES autograd.cpp block.cpp meter.cpp model.cpp parameters.cpp state.cpp trace.cpp
           comm/agreement.cpp comm/collectives.cpp comm/in_process.cpp comm/sockets.cpp comm/staged.cpp
           comm/transfer_queue.cpp
-          layers/attention.cpp layers/image.cpp layers/linear.cpp layers/loss.cpp layers/pointwise.cpp layers/transformer.cpp layers/vocabulary.cpp
+          layers/attention.cpp layers/image.cpp layers/linear.cpp layers/loss.cpp layers/pointwise.cpp
+          layers/positions.cpp layers/transformer.cpp layers/vocabulary.cpp
   PUBLIC braid_plans braid_kernels)
 
 if(MPI_CXX_FOUND)

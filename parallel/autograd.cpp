@@ -1,6 +1,7 @@
 #include "parallel/autograd.h"
 
 #include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -13,25 +14,29 @@ using torch::autograd::variable_list;
 
 class BackwardNode final : public torch::autograd::Node {
  public:
-  explicit BackwardNode(Backward backward) : backward_(std::move(backward)) {}
+  BackwardNode(Backward backward, Kept remake) : backward_(std::move(backward)), remake_(std::move(remake)) {}
+
+  const Kept& remake() const { return remake_; }
 
  private:
   // The function is moved out, so that what it saved is freed as soon as it has run.
   variable_list apply(variable_list&& gradients) override {
+    remake_ = nullptr;
     if (!gradients.front().defined()) return variable_list(num_outputs());
     return std::exchange(backward_, nullptr)(gradients.front().contiguous());
   }
 
   Backward backward_;
+  Kept remake_;
 };
 
 // Older releases of LibTorch hold nodes by shared_ptr, and newer ones by intrusive_ptr.
 template <class Node>
-auto make_node(Backward backward) {
+auto make_node(Backward backward, Kept remake) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(std::move(backward));
+    return c10::make_intrusive<Node>(std::move(backward), std::move(remake));
   } else {
-    return std::make_shared<Node>(std::move(backward));
+    return std::make_shared<Node>(std::move(backward), std::move(remake));
   }
 }
 
@@ -44,13 +49,28 @@ Tensor handle_on(const Tensor& output) {
 
 }  // namespace
 
-Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward) {
+Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward,
+                     Kept remake) {
   if (!at::GradMode::is_enabled()) return output;
-  const auto node = make_node<BackwardNode>(std::move(backward));
+  const auto node = make_node<BackwardNode>(std::move(backward), std::move(remake));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   Tensor tracked = untracked(output);
   torch::autograd::set_history(tracked, node);
   return tracked;
+}
+
+Kept keep(const Tensor& x) {
+  const auto* maker = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
+  if (maker != nullptr && maker->remake()) return maker->remake();
+  return [held = untracked(x).contiguous()] { return held; };
+}
+
+Postponed::Work Postponed::collect(const std::function<void()>& pass) {
+  Work work;
+  work_ = &work;
+  const auto stop = c10::make_scope_exit([&] { work_ = nullptr; });
+  pass();
+  return work;
 }
 
 BlockGraph BlockGraph::record(const Block& block, Values& values, const Context& context) {

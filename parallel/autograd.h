@@ -10,9 +10,31 @@ namespace braid {
 /// Maps the gradient of an operation's output to those of its inputs. It runs at most once.
 using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 
+/// Gives a tensor that a backward pass needs.
+using Kept = std::function<at::Tensor()>;
+
 /// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
-/// and all that it holds are dropped at once.
-at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward);
+/// and all that it holds are dropped at once. `remake`, if given, makes the output again from what `backward`
+/// holds.
+at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
+                         Kept remake = {});
+
+/// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
+Kept keep(const at::Tensor& x);
+
+/// Work that a backward pass may leave for later.
+class Postponed {
+ public:
+  using Work = std::vector<std::function<void()>>;
+
+  /// Runs `task` at once, unless called from within `collect`.
+  void offer(std::function<void()> task) { work_ != nullptr ? work_->push_back(std::move(task)) : task(); }
+  /// Runs `pass`, and gives the tasks that it has offered.
+  Work collect(const std::function<void()>& pass);
+
+ private:
+  Work* work_ = nullptr;
+};
 
 /// The same data, outside the graph.
 inline at::Tensor untracked(const at::Tensor& x) { return x.variable_data(); }

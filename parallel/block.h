@@ -13,6 +13,7 @@ using Values = std::map<std::string, at::Tensor>;
 class Communicator;
 class Kernels;
 class Parameters;
+class Postponed;
 class Trace;
 
 /// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
@@ -35,6 +36,12 @@ struct Context {
   /// If set, the loss leaves its logits here.
   at::Tensor* logits = nullptr;
 
+  /// If over 0, the sequence is so long, and the block has only this tensor rank's part of its positions.
+  int64_t divided_positions = 0;
+  bool selective_recompute = false;
+  /// If set, a linear layer's backward hands it the work on its weight's gradient.
+  Postponed* postponed = nullptr;
+
   /// The micro-batch's data, such as "tokens". Any block on any stage can read it.
   const at::Tensor& field(const std::string& name) const;
   /// A parameter for a `PlainBlock` to use in LibTorch's operations. Autograd adds to its gradient.
@@ -52,6 +59,8 @@ class Block {
   virtual std::vector<std::string> inputs() const = 0;
   /// Gives new values, which replace any of the same names. The last block gives `loss_value`.
   virtual Values forward(const Values& inputs, const Context& context) const = 0;
+  /// Whether it heeds `Context::divided_positions`. Only the kit's own blocks do.
+  virtual bool divides_positions() const { return false; }
 };
 
 /// A block that uses any of LibTorch's operations, beside the layer kit's. Every rank of a tensor group runs

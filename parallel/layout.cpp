@@ -86,11 +86,13 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     sizes_.push_back(padded_size(bucket_elements(spec, bucket, {0, plan_.tensor}), plan_.data));
   }
+  const std::vector<Range> chunks = plan_.chunks();
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
-    const Range blocks = plan_.blocks_of(stage);
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      for (const int bucket : spec.blocks[block].buckets) {
-        if (stages_[bucket].empty() || stages_[bucket].back() != stage) stages_[bucket].push_back(stage);
+    for (size_t chunk = stage; chunk < chunks.size(); chunk += plan_.pipeline) {
+      for (int64_t block = chunks[chunk].begin; block < chunks[chunk].end; ++block) {
+        for (const int bucket : spec.blocks[block].buckets) {
+          if (stages_[bucket].empty() || stages_[bucket].back() != stage) stages_[bucket].push_back(stage);
+        }
       }
     }
   }
@@ -106,8 +108,11 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
 
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
   BucketLayout layout{.size = sizes_[bucket]};
-  const Range share = split(layout.size, {place.replica, plan_.data});
-  layout.held = plan_.effective_zero() == 0 ? Range{0, layout.size} : share;
+  // Replicas that hold the same shard each own a part of it.
+  const int held = place.replica % plan_.shards();
+  const int owned = held * (plan_.data / plan_.shards()) + place.replica / plan_.shards();
+  const Range share = split(layout.size, {owned, plan_.data});
+  layout.held = split(layout.size, {held, plan_.shards()});
   for (const Piece& shard : shards) {
     append_clipped(layout.held_pieces, shard, layout.held, layout.held.begin);
     const bool first_copy = place.stage == stages_[bucket].front() &&
@@ -127,8 +132,8 @@ int64_t Layout::held_elements(int stage) const {
 
 bool same_layout(const Plan& a, const Plan& b) {
   return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
-         a.packing == b.packing && a.rank_order == b.rank_order &&
-         (a.effective_zero() == 0) == (b.effective_zero() == 0);
+         a.packing == b.packing && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
+         a.shards() == b.shards();
 }
 
 }  // namespace braid

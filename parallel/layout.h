@@ -74,9 +74,7 @@ class Layout {
 
   /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.
   int64_t size_of(int bucket) const { return sizes_[bucket]; }
-  int64_t held_size_of(int bucket) const {
-    return sizes_[bucket] / (plan_.effective_zero() > 0 ? plan_.data : 1);
-  }
+  int64_t held_size_of(int bucket) const { return sizes_[bucket] / plan_.shards(); }
 
   /// Idle ranks have nothing.
   BucketLayout bucket(int rank, int bucket) const;

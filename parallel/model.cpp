@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/device.h"
+#include "parallel/layers/positions.h"
 #include "parallel/parameters.h"
 #include "parallel/trace.h"
 #include "support/error.h"
@@ -29,11 +30,12 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
     first += std::max<Number>(0, second - first) * static_cast<Number>(samples - 1);
   };
   using Costs = BlockDescription;
-  for (const auto cost : {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores}) {
+  for (const auto cost :
+       {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores, &Costs::weight_flops}) {
     extend(one.*cost, two.*cost);
   }
-  for (const auto cost :
-       {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes}) {
+  for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes,
+                          &Costs::scratch_bytes, &Costs::postponed_bytes, &Costs::remade_bytes}) {
     extend(one.*cost, two.*cost);
   }
   for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {
@@ -130,7 +132,10 @@ Scope Model::open_bucket(const std::string& name) {
 
 void Model::append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block) {
   if (spec_.buckets.back().parameters.empty()) spec_.buckets.pop_back();
-  spec_.blocks.push_back({.name = name, .kind = kind, .inputs = block->inputs()});
+  spec_.blocks.push_back({.name = name,
+                          .kind = kind,
+                          .inputs = block->inputs(),
+                          .divides_positions = block->divides_positions()});
   blocks_.push_back(std::move(block));
   Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
@@ -171,11 +176,16 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
   const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
   Trace trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
+  const bool divides = shape.thrift.sequence_parallel && spec_.blocks[block].divides_positions;
+  Shape stream;  // Whole, if it is divided.
   Values inputs;
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);
     if (value == live.end()) throw bad_input("it reads \"{}\", which no earlier block makes", name);
-    inputs[name] = trace.input(batched(shape.samples, value->sample_shape));
+    const Shape whole = batched(shape.samples, value->sample_shape);
+    const bool is_part = divides && name == stream_value;
+    if (is_part) stream = whole;
+    inputs[name] = trace.input(is_part ? part_of(whole, shape.tensor) : whole);
   }
 
   const Context context{.kernels = &kernels(),
@@ -183,7 +193,9 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
                         .fields = &fields,
                         .tensor = shape.tensor,
                         .training = true,
-                        .trace = &trace};
+                        .trace = &trace,
+                        .divided_positions = divides ? stream[1] : 0,
+                        .selective_recompute = shape.thrift.selective_recompute && !is_plain(block)};
   const Values outputs = blocks_[block]->forward(inputs, context);
   Traced traced;
   for (const auto& [name, output] : outputs) {
@@ -191,7 +203,7 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
   }
   for (const ValueSpec& whole : spec_.blocks[block].outputs) {
-    if (std::ranges::count(traced.outputs, whole) == 0) {
+    if (!divides && std::ranges::count(traced.outputs, whole) == 0) {
       throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
                       whole.name);
     }
@@ -212,11 +224,12 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
 
 BlockDescription Model::describe(int block, BlockShape shape) const {
   if (is_plain(block) && shape.samples > 2) {
-    return extrapolate(describe(block, {1, shape.tensor}), describe(block, {2, shape.tensor}), shape.samples);
+    return extrapolate(describe(block, {1, shape.tensor, shape.thrift}),
+                       describe(block, {2, shape.tensor, shape.thrift}), shape.samples);
   }
   const std::scoped_lock lock(mutex_);
   const auto [entry, is_new] = descriptions_.try_emplace(
-      {spec_.blocks[block].kind, shape.samples, shape.tensor.index, shape.tensor.parts});
+      {spec_.blocks[block].kind, shape.samples, shape.tensor.index, shape.tensor.parts, shape.thrift});
   if (is_new) entry->second = trace(block, shape).description;
   return entry->second;
 }

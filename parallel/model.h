@@ -92,7 +92,7 @@ class Model {
   bool has_groups_ = false;
   std::set<std::string> used_once_;
   mutable std::mutex mutex_;
-  mutable std::map<std::tuple<std::string, int64_t, int, int>, BlockDescription> descriptions_;
+  mutable std::map<std::tuple<std::string, int64_t, int, int, Thrift>, BlockDescription> descriptions_;
 };
 
 }  // namespace braid

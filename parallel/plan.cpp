@@ -83,15 +83,43 @@ std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) 
   return group;
 }
 
+std::vector<int> Plan::shard_group(Place place) const {
+  const std::vector<int> all = data_group(place);
+  const auto first = all.begin() + (place.replica - place.replica % sharers());
+  return {first, first + sharers()};
+}
+
+std::vector<int> Plan::copy_group(Place place) const {
+  std::vector<int> group;
+  for (place.replica %= sharers(); place.replica < data; place.replica += sharers()) {
+    group.push_back(rank_at(place));
+  }
+  return group;
+}
+
+// A stage's larger chunks come first, and the last stage's last. So if the stages have equal layers, and the
+// model's ends on top of those, the chunks have too.
+std::vector<Range> Plan::chunks() const {
+  std::vector<Range> runs;
+  Range run;
+  for (int round = 0; round < rounds(); ++round) {
+    for (int stage = 0; stage < pipeline; ++stage) {
+      const int part = stage + 1 < pipeline ? round : rounds() - 1 - round;
+      run = {run.end, run.end + split(stage_blocks[stage], {part, rounds()}).size()};
+      runs.push_back(run);
+    }
+  }
+  return runs;
+}
+
 Range Plan::blocks_of(int stage) const {
   const int first = std::accumulate(stage_blocks.begin(), stage_blocks.begin() + stage, 0);
   return {first, first + stage_blocks[stage]};
 }
 
-Range Plan::recomputed_blocks(int stage) const {
-  const Range layers = layers_among(blocks_of(stage), block_total(*this));
-  return {layers.begin, layers.begin + (stage_recompute.empty() ? recomputed_count(layers, recompute)
-                                                                : stage_recompute[stage])};
+int64_t Plan::recomputed_layers(int stage) const {
+  if (!stage_recompute.empty()) return stage_recompute[stage];
+  return recomputed_count(layers_among(blocks_of(stage), block_total(*this)), recompute);
 }
 
 void Plan::recompute_by_stage(const std::vector<int>& counts) {
@@ -99,7 +127,7 @@ void Plan::recompute_by_stage(const std::vector<int>& counts) {
   recompute = std::round(std::accumulate(counts.begin(), counts.end(), 0) / layers * 1e4) / 1e4;
   stage_recompute.clear();
   for (int stage = 0; stage < pipeline && stage_recompute.empty(); ++stage) {
-    if (recomputed_blocks(stage).size() != counts[stage]) stage_recompute = counts;
+    if (recomputed_layers(stage) != counts[stage]) stage_recompute = counts;
   }
 }
 
@@ -125,6 +153,11 @@ void Plan::keep_groups_whole() {
 
 int64_t Plan::largest_share(int64_t batch) const {
   return replica_batches.empty() ? samples_of(0, batch).size() : std::ranges::max(replica_batches);
+}
+
+int Plan::micro_batches_to_peak(int64_t batch) const {
+  const int count = micro_batch_count(batch);
+  return std::min(count, rounds() > 1 ? 3 * pipeline + count % pipeline : pipeline + 2);
 }
 
 std::vector<Range> Plan::micro_batches(int replica, int64_t samples, int count) const {
@@ -206,10 +239,15 @@ std::string to_string(const Plan& plan) {
   if (!plan.replica_batches.empty()) text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
   text += fmt::format(" x tensor {} x pipeline {}", plan.tensor, plan.pipeline);
   if (plan.pipeline > 1) text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
+  if (plan.rounds() > 1) text += fmt::format(", interleaved x{}", plan.rounds());
+  if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) text += ", zero-bubble";
+  if (plan.thrift().sequence_parallel) text += ", sequence parallel";
   if (plan.data > 1) text += fmt::format(", ZeRO-{}", plan.zero);
+  if (plan.copies() > 1) text += fmt::format(" in groups of {}", plan.sharers());
   text += fmt::format(", micro-batch {}", plan.micro_batch);
   if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
   if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
+  if (plan.selective_recompute) text += ", selective recompute";
   if (plan.offload) text += ", optimizer offloaded";
   if (plan.packing == Packing::pipeline_first) text += ", stages side by side";
   if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);

@@ -22,6 +22,10 @@ struct Place {
 enum class Packing { data_first, pipeline_first };
 inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
+/// The order of a pipeline's passes. docs/planner.md compares them.
+enum class Schedule { one_f_one_b, interleaved, zero_bubble };
+inline constexpr std::array schedule_names = {"1f1b", "interleaved", "zero-bubble"};
+
 /// How a step's work is divided. Each field but `sample_group` is a key of a job's [parallel] table, and
 /// those after the first set are off by default.
 struct Plan {
@@ -41,6 +45,12 @@ struct Plan {
   int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.
   bool offload = false;      ///< The optimizer's moments are kept in the host's memory, and not the GPU's.
 
+  Schedule schedule = Schedule::one_f_one_b;
+  int virtual_stages = 1;  ///< How many chunks each stage's blocks are in. Over 1 only if interleaved.
+  int zero_group = 0;      ///< How many replicas share one copy of what ZeRO shards, if not all.
+  bool sequence_parallel = false;
+  bool selective_recompute = false;
+
   bool operator==(const Plan&) const = default;
 
   /// How many ranks work. Any others of the job idle, and their place is past the last stage.
@@ -56,13 +66,30 @@ struct Plan {
   std::vector<int> data_group(Place place) const;
   std::vector<int> stage_group(Place place, const std::vector<int>& stages) const;
 
+  /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank
+  /// of each such group that holds the same shards.
+  std::vector<int> shard_group(Place place) const;
+  std::vector<int> copy_group(Place place) const;
+
+  /// How often a micro-batch passes through the stages.
+  int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
+  /// The model's blocks, cut into runs that go to the stages in turn. Any but the first and last may be
+  /// empty.
+  std::vector<Range> chunks() const;
+  /// A stage's blocks if there is one round. With more it has as many, and the model's ends as here.
   Range blocks_of(int stage) const;
   /// A stage recomputes its first layers, as all the later ones have been freed by the time it does.
-  Range recomputed_blocks(int stage) const;
+  int64_t recomputed_layers(int stage) const;
   /// Sets `stage_recompute`, or only `recompute` if that says the same.
   void recompute_by_stage(const std::vector<int>& counts);
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
   int effective_zero() const { return data > 1 ? zero : 0; }
+  /// The sizes of a `shard_group` and a `copy_group`.
+  int sharers() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
+  int copies() const { return data / sharers(); }
+  /// Into how many parts the master weights and moments are divided.
+  int shards() const { return zero > 0 ? sharers() : 1; }
+  Thrift thrift() const { return {sequence_parallel && tensor > 1, selective_recompute}; }
 
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
   Range samples_of(int replica, int64_t samples) const;
@@ -75,7 +102,7 @@ struct Plan {
         ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
   }
   /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
-  int micro_batches_to_peak(int64_t batch) const { return std::min(micro_batch_count(batch), pipeline + 2); }
+  int micro_batches_to_peak(int64_t batch) const;
   /// The size of the largest micro-batch of a replica that has `share` samples of each batch.
   int64_t largest_micro_batch(int64_t batch, int64_t share) const {
     return split(share, {0, micro_batch_count(batch)}, sample_group).size();
@@ -90,9 +117,6 @@ struct Plan {
 
 /// How many elements of each offloaded moment are on a GPU at a time.
 inline constexpr int64_t offload_run = 1 << 22;
-
-/// The only schedule so far: after a warm-up, each stage alternates one forward and one backward.
-inline constexpr const char* schedule_name = "1f1b";
 
 /// The layers among `blocks`, out of a model's `block_count`: all blocks but the model's first and last. Only
 /// they are recomputed, as the first block keeps next to nothing, and the last goes backward at once.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <map>
 #include <set>
 #include <utility>
@@ -17,15 +18,12 @@ namespace {
 class StageCompiler {
  public:
   StageCompiler(const Layout& layout, int stage, Purpose purpose)
-      : layout_(layout),
-        plan_(layout.plan()),
-        stage_(stage),
-        blocks_(plan_.blocks_of(stage)),
-        purpose_(purpose) {}
+      : layout_(layout), plan_(layout.plan()), stage_(stage), chunks_(plan_.chunks()), purpose_(purpose) {}
 
   StageProgram compile(const std::vector<Tick>& ticks) && {
     expand_schedule(ticks);
     if (purpose_ == Purpose::train) {
+      if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) postpone_weight_gradients(take());
       add_recompute(take());
       add_reductions(take());
       add_ties();
@@ -63,10 +61,11 @@ class StageCompiler {
         if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward})) {
           await(arrival.mapped());
         }
-        for (int64_t i = 0; i < blocks_.size(); ++i) {
+        const Range blocks = chunks_[pass->chunk];
+        for (int64_t i = 0; i < blocks.size(); ++i) {
           const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_lightly;
           emit({.op = pass->backward ? Op::backward : forward,
-                .block = static_cast<int>(pass->backward ? blocks_.end - 1 - i : blocks_.begin + i),
+                .block = static_cast<int>(pass->backward ? blocks.end - 1 - i : blocks.begin + i),
                 .micro_batch = pass->micro_batch});
         }
       }
@@ -85,22 +84,57 @@ class StageCompiler {
 
   std::vector<Hop> hops_after(const Tick& tick) const {
     std::vector<Hop> hops;
-    for (const int peer : {stage_ - 1, stage_ + 1}) {
-      if (peer < 0 || peer == plan_.pipeline) continue;
-      const bool upstream = peer < stage_;
-      const auto cut = static_cast<int>(upstream ? blocks_.begin : blocks_.end);
-      if (const auto& mine = tick[stage_]; mine && mine->backward == upstream) {
-        hops.push_back({true, peer, cut, mine->micro_batch, mine->backward});
-      }
-      if (const auto& theirs = tick[peer]; theirs && theirs->backward != upstream) {
-        hops.push_back({false, peer, cut, theirs->micro_batch, theirs->backward});
-      }
-    }
+    const int stages = plan_.pipeline;
+    const auto add_from = [&](int sender) {
+      const std::optional<Pass>& pass = tick[sender];
+      const int next_chunk = !pass ? -1 : pass->chunk + (pass->backward ? -1 : 1);
+      if (!pass || next_chunk < 0 || next_chunk == std::ssize(chunks_)) return;
+      const int receiver = next_chunk % stages;
+      if (sender != stage_ && receiver != stage_) return;
+      const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
+      hops.push_back(
+          {sender == stage_, sender == stage_ ? receiver : sender, cut, pass->micro_batch, pass->backward});
+    };
+    add_from(stage_);
+    if (stages > 1) add_from((stage_ + stages - 1) % stages);
+    if (stages > 2) add_from((stage_ + 1) % stages);
     return hops;
   }
 
+  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Each stage lags with
+  // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
+  // for the time in which the last one goes back.
+  void postpone_weight_gradients(std::vector<Action> actions) {
+    std::deque<Action> postponed;
+    const auto catch_up_to = [&](int64_t count) {
+      for (; std::ssize(postponed) > count; postponed.pop_front()) emit(postponed.front());
+    };
+    for (Action& action : actions) {
+      action.postpones = action.op == Op::backward;
+      if (action.postpones) {
+        postponed.push_back(
+            {.op = Op::weight_gradient, .block = action.block, .micro_batch = action.micro_batch});
+      }
+      const bool ends_tick = action.op == Op::exchange;
+      emit(std::move(action));
+      if (ends_tick) catch_up_to(int64_t{stage_} * plan_.stage_blocks[stage_]);
+    }
+    catch_up_to(0);
+  }
+
+  std::set<int64_t> recomputed_blocks() const {
+    const int64_t count = plan_.recomputed_layers(stage_);
+    std::set<int64_t> blocks;
+    for (size_t chunk = stage_; chunk < chunks_.size(); chunk += plan_.pipeline) {
+      const Range layers = layers_among(chunks_[chunk], layout_.spec().block_count());
+      for (int64_t block = layers.begin; block < layers.end && std::ssize(blocks) < count; ++block)
+        blocks.insert(block);
+    }
+    return blocks;
+  }
+
   void add_recompute(std::vector<Action> actions) {
-    const Range recomputed = plan_.recomputed_blocks(stage_);
+    const std::set<int64_t> recomputed = recomputed_blocks();
     for (Action& action : actions) {
       if (runs_block(action.op) && recomputed.contains(action.block)) {
         if (action.op == Op::forward) action.op = Op::forward_lightly;
@@ -112,40 +146,46 @@ class StageCompiler {
     }
   }
 
-  // Under ZeRO-0 and 1 a gradient is reduced once, after its last backward. Under ZeRO-2 and 3 it is
-  // reduced after every backward, and freed one block later.
+  // Under ZeRO-0 and 1 a gradient is reduced once, after its last addition. Under ZeRO-2 and 3 it is
+  // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
   void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
-    std::map<int, int> backwards_left;
+    const bool merges = plan_.copies() > 1;
+    std::map<int, int> additions_left;
     for (const Action& action : actions) {
-      if (action.op != Op::backward) continue;
-      for (const int bucket : buckets_of(action)) ++backwards_left[bucket];
+      if (!adds_gradient(action.op)) continue;
+      for (const int bucket : buckets_of(action)) ++additions_left[bucket];
     }
     std::set<int> opened;
     std::map<int, int> reducing;
+    std::vector<int> merging;
     const auto finish_reductions = [&] {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
         if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
+        if (merges && additions_left[bucket] == 0)
+          merging.push_back(start({.op = Op::merge, .bucket = bucket}));
       }
     };
     for (const Action& action : actions) {
-      if (action.op == Op::backward) {
+      if (adds_gradient(action.op)) {
         for (const int bucket : buckets_of(action)) {
           if (reducing.contains(bucket)) finish_reductions();
           if (opened.insert(bucket).second || transient) emit({.op = Op::open_gradient, .bucket = bucket});
         }
       }
       emit(action);
-      if (transient && runs_block(action.op) && action.op != Op::recompute) finish_reductions();
-      if (action.op != Op::backward || plan_.data == 1) continue;
+      const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
+      if ((transient || merges) && hides_them) finish_reductions();
+      if (!adds_gradient(action.op) || plan_.data == 1) continue;
       for (const int bucket : buckets_of(action)) {
-        if (--backwards_left[bucket] == 0 || transient) {
+        if (--additions_left[bucket] == 0 || transient) {
           reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
         }
       }
     }
     finish_reductions();
+    for (const int transfer : merging) await(transfer);
   }
 
   void add_ties() {
@@ -198,7 +238,7 @@ class StageCompiler {
   const Layout& layout_;
   const Plan& plan_;
   int stage_;
-  Range blocks_;
+  std::vector<Range> chunks_;
   Purpose purpose_;
   StageProgram program_;
 };
@@ -206,7 +246,7 @@ class StageCompiler {
 }  // namespace
 
 Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
-  const std::vector<Tick> ticks = schedule(layout.plan().pipeline, micro_batches, purpose);
+  const std::vector<Tick> ticks = schedule(layout.plan(), micro_batches, purpose);
   Program program{purpose, micro_batches, {}};
   for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
     program.stages.push_back(StageCompiler(layout, stage, purpose).compile(ticks));
@@ -223,12 +263,19 @@ Collective bucket_collective(const Layout& layout, const Action& action) {
           (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
 }
 
+std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place) {
+  const Plan& plan = layout.plan();
+  if (action.op == Op::tie) return plan.stage_group(place, layout.stages_of(action.bucket));
+  return action.op == Op::merge ? plan.copy_group(place) : plan.shard_group(place);
+}
+
 std::string to_string(const Action& action, const ModelSpec& spec) {
-  static constexpr std::array names = {"forward",        "forward", "recompute", "backward", "open gradient",
-                                       "close gradient", "release", "gather",    "reduce",   "tie",
-                                       "exchange",       "await"};
+  static constexpr std::array names = {"forward",         "forward",       "recompute",      "backward",
+                                       "weight gradient", "open gradient", "close gradient", "release",
+                                       "gather",          "reduce",        "merge",          "tie",
+                                       "exchange",        "await"};
   const char* name = names.at(static_cast<size_t>(action.op));
-  if (runs_block(action.op)) {
+  if (action.block >= 0) {
     return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
   }
   if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);

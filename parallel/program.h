@@ -16,6 +16,8 @@ enum class Op {
   recompute,        ///< Makes from those inputs what `forward` would have kept.
   backward,
 
+  weight_gradient,  ///< Does what a backward pass has postponed. It needs no weights, and no other rank.
+
   // These manage a bucket's flat buffers.
   open_gradient,   ///< Provides a zeroed gradient buffer.
   close_gradient,  ///< Adds this rank's range of it to the step's sum, and frees it.
@@ -23,7 +25,8 @@ enum class Op {
 
   // These start a transfer, and return at once.
   gather,    ///< Fills the working weights from all replicas' ranges.
-  reduce,    ///< Sums the gradient buffer over replicas.
+  reduce,    ///< Sums the gradient buffer over the replicas of a shard group.
+  merge,     ///< Sums this rank's range of the step's gradient over the shard groups, if there are several.
   tie,       ///< Sums a tied weight's gradient over the stages that use it.
   exchange,  ///< Sends to and receives from other stages, as one transfer.
 
@@ -31,6 +34,7 @@ enum class Op {
 };
 
 inline bool runs_block(Op op) { return op <= Op::backward; }
+inline bool adds_gradient(Op op) { return op == Op::backward || op == Op::weight_gradient; }
 inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchange; }
 
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
@@ -57,6 +61,7 @@ struct Action {
   int bucket = -1;
   int transfer = -1;  ///< Names the transfer that the action starts or awaits.
   std::vector<Hop> hops;
+  bool postpones = false;  ///< A backward pass leaves its linear weights' gradients to a later action.
 };
 
 /// One step, as the ranks of one stage run it. They differ only in their shards and their samples.
@@ -75,8 +80,11 @@ struct Program {
 
 Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 
-/// The collective that a gather, a reduce or a tie is.
+/// The collective that a gather, a reduce, a merge or a tie is.
 Collective bucket_collective(const Layout& layout, const Action& action);
+
+/// The ranks that take part in one.
+std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place);
 
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);

@@ -3,19 +3,62 @@
 #include <algorithm>
 
 namespace braid {
+namespace {
 
-std::vector<Tick> schedule(int stages, int micro_batches, Purpose purpose) {
+struct Turn {
+  int micro_batch;
+  int round;
+};
+
+// Micro-batches go in waves, each of which makes all its rounds before the next starts. A wave has at least
+// one for each stage, so that its first is back from the last stage by the time its last has left the first.
+std::vector<Turn> turns_in_waves(int micro_batches, int waves, int rounds) {
+  std::vector<Turn> turns;
+  for (int index = 0; index < waves; ++index) {
+    const Range wave = split(micro_batches, {index, waves});
+    for (int round = 0; round < rounds; ++round) {
+      for (auto micro_batch = static_cast<int>(wave.begin); micro_batch < wave.end; ++micro_batch) {
+        turns.push_back({micro_batch, round});
+      }
+    }
+  }
+  return turns;
+}
+
+// How many passes have been made.
+struct Made {
+  int forward = 0;
+  int backward = 0;
+};
+
+}  // namespace
+
+std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose) {
   const bool training = purpose == Purpose::train;
-  std::vector<int> forwards(stages, 0);
-  std::vector<int> backwards(stages, 0);
+  const int stages = plan.pipeline;
+  const int rounds = plan.rounds();
+  const int last_chunk = stages * rounds - 1;
+  const int waves = std::max(1, micro_batches / stages);
+  const std::vector<Turn> turns = turns_in_waves(micro_batches, waves, rounds);
+  std::vector<Made> by_stage(stages);
+  std::vector<Made> by_chunk(last_chunk + 1);
 
-  // A stage runs ahead by one micro-batch for each stage from itself to the last, which bounds its memory.
+  // A stage runs only so far ahead as keeps the later ones busy, which bounds its memory.
+  const auto lead_of = [&](int stage) {
+    const int later = stages - 1 - stage;
+    return 1 + (rounds == 1 ? later : 2 * later + (rounds - 1) * ceil_div(micro_batches, waves));
+  };
   const auto next_pass = [&](int stage) -> std::optional<Pass> {
-    const bool may_run_ahead = !training || forwards[stage] - backwards[stage] < stages - stage;
-    if (forwards[stage] < micro_batches && may_run_ahead) {
-      if (stage == 0 || forwards[stage - 1] > forwards[stage]) return Pass{forwards[stage], false};
-    } else if (training && backwards[stage] < forwards[stage]) {
-      if (stage == stages - 1 || backwards[stage + 1] > backwards[stage]) return Pass{backwards[stage], true};
+    const auto [forwards, backwards] = by_stage[stage];
+    if (forwards < std::ssize(turns) && (!training || forwards - backwards < lead_of(stage))) {
+      const auto [micro_batch, round] = turns[forwards];
+      const int chunk = round * stages + stage;
+      if (chunk == 0 || by_chunk[chunk - 1].forward > micro_batch) return Pass{micro_batch, chunk, false};
+    } else if (training && backwards < forwards) {
+      const auto [micro_batch, round] = turns[backwards];
+      const int chunk = (rounds - 1 - round) * stages + stage;
+      if (chunk == last_chunk || by_chunk[chunk + 1].backward > micro_batch)
+        return Pass{micro_batch, chunk, true};
     }
     return std::nullopt;
   };
@@ -26,7 +69,10 @@ std::vector<Tick> schedule(int stages, int micro_batches, Purpose purpose) {
     for (int stage = 0; stage < stages; ++stage) tick[stage] = next_pass(stage);
     if (std::ranges::none_of(tick, [](const auto& pass) { return pass.has_value(); })) return ticks;
     for (int stage = 0; stage < stages; ++stage) {
-      if (const auto& pass = tick[stage]) ++(pass->backward ? backwards : forwards)[stage];
+      const std::optional<Pass>& pass = tick[stage];
+      if (!pass) continue;
+      for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]})
+        ++(pass->backward ? made->backward : made->forward);
     }
     ticks.push_back(std::move(tick));
   }

@@ -1,6 +1,7 @@
 // A model as the planner and the verifier see it: names, shapes and costs, but no tensors.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -85,6 +86,8 @@ struct BlockSpec {
   std::vector<std::string> inputs;
   std::vector<ValueSpec> outputs;  ///< An output replaces any earlier value of its name.
   std::vector<int> buckets;
+  /// Under sequence parallelism, it takes and gives a part of `stream_value`.
+  bool divides_positions = false;
 };
 
 enum class CollectiveKind { all_reduce, reduce_scatter, all_gather, exchange };
@@ -96,10 +99,19 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
-/// The part of a micro-batch that one rank runs.
+/// Ways for a block to keep less for its backward pass.
+struct Thrift {
+  bool sequence_parallel = false;    ///< Tensor ranks divide the positions wherever they cannot the features.
+  bool selective_recompute = false;  ///< Norms and activations run again, so their outputs are not kept.
+
+  auto operator<=>(const Thrift&) const = default;
+};
+
+/// The part of a micro-batch that one rank runs, and how.
 struct BlockShape {
   int64_t samples = 1;
   Share tensor;
+  Thrift thrift;
 };
 
 /// What a block costs one rank for one micro-batch.
@@ -115,12 +127,18 @@ struct BlockDescription {
   int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.
   std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
   std::vector<Collective> backward_collectives;
+  double weight_flops = 0;      ///< Those of backward that may be postponed: its linear weights' gradients.
+  int64_t postponed_bytes = 0;  ///< What they need, which is kept until then.
+  int64_t remade_bytes = 0;     ///< Read and written by selective recompute.
 };
 
 /// The value that the last block leaves: the sum of the micro-batch's losses.
 inline constexpr const char* loss_value = "loss";
 /// A classifier's also leaves this: how many of the targets it has guessed right.
 inline constexpr const char* hits_value = "hits";
+
+/// The value that passes from one transformer layer to the next: [samples, positions, features].
+inline constexpr const char* stream_value = "hidden";
 
 struct ModelSpec {
   Precision precision = Precision::fp32;
@@ -142,6 +160,11 @@ struct ModelSpec {
   std::vector<ValueSpec> live_values(int cut) const;
   /// Their size for one sample.
   int64_t live_bytes(int cut) const;
+  /// Whether the blocks on both sides divide positions, so that the stream may cross in parts.
+  bool divides_across(int cut) const {
+    return cut > 0 && cut < block_count() && blocks[cut - 1].divides_positions &&
+           blocks[cut].divides_positions;
+  }
 };
 
 }  // namespace braid

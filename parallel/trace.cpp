@@ -24,7 +24,7 @@ at::Tensor Trace::note(const Operation& operation) {
     if (!input.defined()) continue;
     check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
-    if (operation.saves_inputs) save(input);
+    if (operation.saves_inputs) operation.postponed_bytes > 0 ? save_or_remake(input) : save(input);
   }
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
   description_.flops += operation.flops;
@@ -34,13 +34,16 @@ at::Tensor Trace::note(const Operation& operation) {
   if (operation.flops > 0 && operation.weight) {
     description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
   }
+  if (operation.postponed_bytes > 0) description_.weight_flops += operation.flops;
+  description_.postponed_bytes += operation.postponed_bytes;
   ++description_.operations;
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
   // The gradients of the operands exist together, beside whatever the kernel makes on the way.
   const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
   description_.scratch_bytes =
-      std::max(description_.scratch_bytes, operand_bytes + temporaries + operation.scratch_bytes);
+      std::max(description_.scratch_bytes,
+               operand_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
 
   for (const ParameterRef parameter : {operation.weight, operation.bias}) {
     if (parameter) buckets_.insert(parameters_.bucket_of(parameter));
@@ -50,11 +53,32 @@ at::Tensor Trace::note(const Operation& operation) {
     if (operation.forward_collective) {
       description_.forward_collectives.push_back(*operation.forward_collective);
     }
-    if (operation.backward_collective) backward.insert(backward.begin(), *operation.backward_collective);
+    for (const auto& collective : {operation.backward_collective, operation.backward_gather}) {
+      if (collective) backward.insert(backward.begin(), *collective);
+    }
   }
   at::Tensor output = activation(operation.output);
   if (operation.saves_output) save(output);
+  if (operation.can_be_remade) remakeable_.emplace_back(output, operand_bytes);
   return output;
+}
+
+void Trace::within_backward(const std::function<void()>& operations, int64_t extra_bytes) {
+  const BlockDescription before = description_;
+  const std::vector<at::Tensor> saved = std::exchange(saved_, {});
+  BlockDescription& now = description_;
+  now.saved_bytes = now.scratch_bytes = 0;
+  now.forward_collectives.clear();
+  operations();
+
+  int64_t scratch = now.saved_bytes + now.scratch_bytes + extra_bytes;
+  for (const at::Tensor& own : std::exchange(saved_, saved)) scratch += static_cast<int64_t>(own.nbytes());
+  now.scratch_bytes = std::max(before.scratch_bytes, scratch);
+  const std::vector<Collective> moved = std::exchange(now.forward_collectives, before.forward_collectives);
+  now.backward_collectives.insert(now.backward_collectives.begin(), moved.begin(), moved.end());
+  now.saved_bytes = before.saved_bytes;
+  now.weight_flops = before.weight_flops;
+  now.postponed_bytes = before.postponed_bytes;
 }
 
 void Trace::check_type(const at::Tensor& input) const {
@@ -86,6 +110,10 @@ at::Tensor Trace::weight(ParameterRef parameter) {
 
 // An output that is saved counts as the next block's input.
 BlockDescription Trace::finish(const Values& outputs) {
+  if (required_loss_.defined() &&
+      !(outputs.contains(loss_value) && outputs.at(loss_value).is_same(required_loss_))) {
+    throw bad_input("it must return what predict_tokens gives; to work with the loss, use vocabulary_loss");
+  }
   for (const auto& [name, output] : outputs) {
     overlook(output);
     for (const at::Tensor& weight : weights_) {
@@ -107,6 +135,13 @@ BlockDescription Trace::finish(const Values& outputs) {
 at::Tensor Trace::activation(const Shape& shape) const {
   if (meter_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
+}
+
+void Trace::save_or_remake(const at::Tensor& tensor) {
+  const auto found =
+      std::ranges::find_if(remakeable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
+  if (found == remakeable_.end()) return save(tensor);
+  description_.remade_bytes += found->second;
 }
 
 void Trace::save(const at::Tensor& tensor) {

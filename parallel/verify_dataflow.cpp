@@ -16,10 +16,13 @@ class Dataflow {
         spec_(layout.spec()),
         zero_(layout.plan().effective_zero()),
         stage_(stage),
-        blocks_(layout.plan().blocks_of(stage)),
+
         training_(program.purpose == Purpose::train),
         batches_(program.micro_batches),
         buckets_(spec_.buckets.size()) {
+    const std::vector<Range> all = layout.plan().chunks();
+    for (size_t chunk = stage; chunk < all.size(); chunk += layout.plan().pipeline)
+      chunks_.push_back(all[chunk]);
     for (MicroBatch& batch : batches_) batch.values.cut = stage == 0 ? 0 : nowhere;
     for (Bucket& bucket : buckets_) bucket.has_weights = zero_ == 0;
     for (const Action& action : program.stages.at(stage).actions) {
@@ -37,7 +40,7 @@ class Dataflow {
   struct Position {
     int64_t cut = nowhere;
     bool arriving = false;
-    bool left = false;
+    int rounds = 0;  // How often they have left it.
   };
 
   struct MicroBatch {
@@ -45,14 +48,17 @@ class Dataflow {
     Position gradients;
     std::set<int> recomputable;
     std::set<int> saved;
+    std::set<int> postponed;
   };
 
   enum class Gradient { closed, open, reducing, reduced };
+  enum class Merge { not_started, under_way, done };
 
   struct Bucket {
     bool has_weights = false;
     bool gathering = false;
     Gradient gradient = Gradient::closed;
+    Merge merge = Merge::not_started;
     bool tied = false;
   };
 
@@ -68,6 +74,10 @@ class Dataflow {
   }
 
   bool is_summed(const Bucket& bucket) const {
+    return is_reduced(bucket) && (layout_.plan().copies() == 1 || bucket.merge == Merge::done);
+  }
+
+  bool is_reduced(const Bucket& bucket) const {
     return bucket.gradient == (zero_ >= 2                ? Gradient::closed
                                : layout_.plan().data > 1 ? Gradient::reduced
                                                          : Gradient::open);
@@ -77,8 +87,17 @@ class Dataflow {
     if (starts_transfer(action.op)) {
       require(flying_.emplace(action.transfer, &action).second, "the transfer is under way");
     }
+    if (adds_gradient(action.op)) {
+      for (const int index : spec_.blocks.at(action.block).buckets) {
+        const Bucket& bucket = buckets_[index];
+        require(bucket.gradient == Gradient::open && bucket.merge == Merge::not_started && !bucket.tied,
+                "the gradient is not open");
+      }
+    }
     if (runs_block(action.op)) {
       run_block(action);
+    } else if (action.op == Op::weight_gradient) {
+      require(batches_.at(action.micro_batch).postponed.erase(action.block) == 1, "nothing was postponed");
     } else if (action.op == Op::exchange) {
       for (const Hop& hop : action.hops) start_hop(hop);
     } else if (action.op == Op::await) {
@@ -91,12 +110,10 @@ class Dataflow {
   }
 
   void run_block(const Action& action) {
-    require(blocks_.contains(action.block), "the block is on another stage");
+    require(std::ranges::any_of(chunks_, [&](Range chunk) { return chunk.contains(action.block); }),
+            "the block is on another stage");
     for (const int index : spec_.blocks[action.block].buckets) {
-      const Bucket& bucket = buckets_[index];
-      require(bucket.has_weights, "the weights have not been gathered");
-      require(action.op != Op::backward || (bucket.gradient == Gradient::open && !bucket.tied),
-              "the gradient is not open");
+      require(buckets_[index].has_weights, "the weights have not been gathered");
     }
     MicroBatch& batch = batches_.at(action.micro_batch);
     if (action.op == Op::recompute) {
@@ -107,6 +124,7 @@ class Dataflow {
       require(batch.gradients.cut == action.block + 1 && !batch.gradients.arriving,
               "the gradients have not arrived");
       batch.gradients.cut = action.block;
+      if (action.postpones) batch.postponed.insert(action.block);
     } else {
       require(batch.values.cut == action.block && !batch.values.arriving, "the inputs have not arrived");
       (action.op == Op::forward ? batch.saved : batch.recomputable).insert(action.block);
@@ -116,15 +134,23 @@ class Dataflow {
 
   void start_hop(const Hop& hop) {
     Position& position = position_of(hop);
-    require(hop.cut == (hop.outgoing == hop.gradient ? blocks_.begin : blocks_.end),
+    require(position.rounds < std::ssize(chunks_), "the micro-batch has left for good");
+    const Range chunk = chunks_[hop.gradient ? chunks_.size() - 1 - position.rounds : position.rounds];
+    require(hop.cut == (hop.outgoing == hop.gradient ? chunk.begin : chunk.end),
             "the cut is not at this stage's edge");
     if (hop.outgoing) {
-      require(position.cut == hop.cut && !position.left, "there is nothing to send");
-      position.left = true;
+      require(position.cut == hop.cut && !position.arriving, "there is nothing to send");
+      position = {.rounds = position.rounds + 1};
     } else {
       require(position.cut == nowhere, "the micro-batch is here already");
-      position = {.cut = hop.cut, .arriving = true};
+      position = {.cut = hop.cut, .arriving = true, .rounds = position.rounds};
     }
+  }
+
+  // Whether they have left each chunk, or else ended in the last one at the model's own `end`.
+  bool has_finished(const Position& position, bool ends_here, int64_t end) const {
+    return position.rounds + (ends_here ? 1 : 0) == std::ssize(chunks_) &&
+           position.cut == (ends_here ? end : nowhere);
   }
 
   void manage(Op op, Bucket& bucket) const {
@@ -143,6 +169,10 @@ class Dataflow {
     } else if (op == Op::close_gradient) {
       require(zero_ >= 2 && bucket.gradient == Gradient::reduced, "the gradient has not been reduced");
       bucket.gradient = Gradient::closed;
+    } else if (op == Op::merge) {
+      require(is_reduced(bucket) && bucket.merge == Merge::not_started,
+              "the gradient is not ready to be merged");
+      bucket.merge = Merge::under_way;
     } else {
       require(is_summed(bucket) && !bucket.tied, "the gradient is not ready to be tied");
       bucket.tied = true;
@@ -155,6 +185,7 @@ class Dataflow {
       buckets_[started.bucket].has_weights = true;
     }
     if (started.op == Op::reduce) buckets_[started.bucket].gradient = Gradient::reduced;
+    if (started.op == Op::merge) buckets_[started.bucket].merge = Merge::done;
     for (const Hop& hop : started.hops) {
       if (!hop.outgoing) position_of(hop).arriving = false;
     }
@@ -163,10 +194,11 @@ class Dataflow {
   void check_finished() const {
     require(flying_.empty(), "a transfer is never awaited");
     for (const MicroBatch& batch : batches_) {
-      require(batch.values.cut == blocks_.end && batch.values.left == (blocks_.end < spec_.block_count()),
+      require(has_finished(batch.values, stage_ + 1 == layout_.plan().pipeline, spec_.block_count()),
               "a micro-batch has not gone all the way forward");
-      require(!training_ || (batch.gradients.cut == blocks_.begin && batch.gradients.left == (stage_ > 0)),
+      require(!training_ || has_finished(batch.gradients, stage_ == 0, 0),
               "a micro-batch has not gone all the way backward");
+      require(batch.postponed.empty(), "a postponed gradient is never worked out");
     }
     for (int index = 0; index < spec_.bucket_count(); ++index) {
       const std::vector<int>& stages = layout_.stages_of(index);
@@ -182,7 +214,7 @@ class Dataflow {
   const ModelSpec& spec_;
   int zero_;
   int stage_;
-  Range blocks_;
+  std::vector<Range> chunks_;
   bool training_;
   std::vector<MicroBatch> batches_;
   std::vector<Bucket> buckets_;

@@ -72,9 +72,8 @@ class Network {
       if (const auto arrived = incomplete_.extract({rank, action.micro_batch})) {
         push(plan_.tensor_group(place), {CollectiveKind::all_gather, arrived.mapped()});
       }
-      const BlockDescription block = spec.describe(action.block, {samples, {place.tensor, plan_.tensor}});
       for (const Collective& collective :
-           action.op == Op::backward ? block.backward_collectives : block.forward_collectives) {
+           collectives_of(action, {samples, {place.tensor, plan_.tensor}, plan_.thrift()})) {
         push(plan_.tensor_group(place), collective);
       }
     } else if (action.op == Op::exchange) {
@@ -84,14 +83,28 @@ class Network {
         const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
         if (bytes == 0) continue;
         transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
-        if (!hop.outgoing) incomplete_[{rank, hop.micro_batch}] = bytes;
+        const bool is_all_parts = plan_.thrift().sequence_parallel && spec.divides_across(hop.cut) &&
+                                  spec.live_values(hop.cut).size() == 1;
+        incomplete_.erase({rank, hop.micro_batch});
+        if (!hop.outgoing && !is_all_parts) incomplete_[{rank, hop.micro_batch}] = bytes;
       }
       queues_[rank].push_back(std::move(transfer));
     } else if (starts_transfer(action.op)) {
-      push(action.op == Op::tie ? plan_.stage_group(place, layout_.stages_of(action.bucket))
-                                : plan_.data_group(place),
-           bucket_collective(layout_, action));
+      push(bucket_group(layout_, action, place), bucket_collective(layout_, action));
     }
+  }
+
+  // A block's own, and the gather with which a pass leaves the blocks that divide positions.
+  std::vector<Collective> collectives_of(const Action& action, BlockShape shape) const {
+    const ModelSpec& spec = layout_.spec();
+    const bool backward = action.op == Op::backward;
+    const BlockDescription block = spec.describe(action.block, shape);
+    std::vector<Collective> collectives = backward ? block.backward_collectives : block.forward_collectives;
+    if (shape.thrift.sequence_parallel && spec.blocks[action.block].divides_positions &&
+        action.op != Op::recompute && !spec.divides_across(action.block + (backward ? 0 : 1))) {
+      collectives.push_back({CollectiveKind::all_gather, shape.samples * spec.live_bytes(action.block)});
+    }
+    return collectives;
   }
 
   // Ends the collective at the front of a rank's queue, if it is at the front of every member's.

@@ -59,7 +59,10 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
 
   constexpr double effort = 0.1;
   std::vector<Alternative> alternatives;
-  for (const auto& [name, pins] : usual) {
+  for (auto& [name, pins] : usual) {
+    pins.schedule = Schedule::one_f_one_b;
+    pins.zero_group = 0;
+    pins.sequence_parallel = pins.selective_recompute = false;
     const std::optional<Planner> pinned = planner.repinned(pins);
     if (!pinned) continue;
     const std::vector<Candidate> found = pinned->search(1, effort);

@@ -146,8 +146,8 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
                      .pipeline = degrees.pipeline,
                      .packing = pins_.packing.value_or(Packing::data_first),
                      .rank_order = order,
-                     .sample_group = workload_.spec().sample_group,
-                     .offload = pins_.offload.value_or(false)});
+                     .sample_group = workload_.spec().sample_group});
+    pins_.set_options(plans.back());
     if (pins_.packing || !packing_matters) continue;
     plans.push_back(plans.back());
     plans.back().packing = Packing::pipeline_first;
@@ -203,6 +203,7 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
 
 std::vector<int> Choices::zero_stages(const Plan& plan) const {
   if (pins_.zero) return {*pins_.zero};
+  if (plan.zero_group > 0 && plan.zero_group < plan.data) return {1, 2, 3};
   return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 

@@ -114,7 +114,7 @@ Json to_json(const Plan& plan) {
             {"zero", plan.zero},
             {"micro_batch", plan.micro_batch},
             {"recompute", plan.recompute},
-            {"schedule", schedule_name},
+            {"schedule", schedule_names.at(static_cast<size_t>(plan.schedule))},
             {"stage_blocks", plan.stage_blocks}};
   if (!plan.stage_recompute.empty()) json["stage_recompute"] = plan.stage_recompute;
   if (!plan.replica_batches.empty()) json["replica_batches"] = plan.replica_batches;
@@ -123,10 +123,15 @@ Json to_json(const Plan& plan) {
   }
   if (!plan.rank_order.empty()) json["ranks"] = format_ranks(plan.rank_order);
   if (plan.offload) json["offload"] = true;
+  if (plan.virtual_stages > 1) json["virtual_stages"] = plan.virtual_stages;
+  if (plan.zero_group > 0) json["zero_group"] = plan.zero_group;
+  if (plan.sequence_parallel) json["sequence_parallel"] = true;
+  if (plan.selective_recompute) json["selective_recompute"] = true;
   return json;
 }
 
 Plan plan_from(const Json& json, const ModelSpec& spec) {
+  const auto* schedule = std::ranges::find(schedule_names, json.at("schedule").get<std::string>());
   return {json.at("data"),
           json.at("tensor"),
           json.at("pipeline"),
@@ -139,7 +144,12 @@ Plan plan_from(const Json& json, const ModelSpec& spec) {
           json.contains("placement") ? Packing::pipeline_first : Packing::data_first,
           parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()),
           spec.sample_group,
-          json.value("offload", false)};
+          json.value("offload", false),
+          static_cast<Schedule>(schedule - schedule_names.begin()),
+          json.value("virtual_stages", 1),
+          json.value("zero_group", 0),
+          json.value("sequence_parallel", false),
+          json.value("selective_recompute", false)};
 }
 
 Json to_json(const Candidate& candidate) {

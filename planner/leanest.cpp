@@ -70,7 +70,9 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
 
   std::vector<Guess> guesses;
   for (const auto& [fullness, choice] : degrees) {
-    for (const Plan& plan : choices.placements(choice)) guess_leanest(guesses, problem, choices, plan);
+    for (Plan& plan : choices.placements(choice)) {
+      if (!problem.vary || problem.vary(plan)) guess_leanest(guesses, problem, choices, plan);
+    }
   }
   std::ranges::stable_sort(guesses, {}, &Guess::first);
   guesses.resize(std::min(guesses.size(), plans_walked));

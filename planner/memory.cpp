@@ -19,14 +19,17 @@ class MemoryWalk {
         layout_(layout),
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
-        blocks_(workload.describe(samples_, layout.plan().tensor)),
-        now_(lasting_memory(workload, layout.plan(),
-                            layout.held_elements(stage) * (zero_ > 0 ? layout.plan().data : 1), share)) {}
+        blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().thrift())),
+        now_(lasting_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
+                            share)) {}
 
   MemoryUse peak_of(const StageProgram& program) && {
     for (const Action& action : program.actions) {
       if (runs_block(action.op)) {
         run_block(action);
+      } else if (action.op == Op::weight_gradient) {
+        note_peak(0);
+        now_.activations -= blocks_[workload_.kind_of(action.block)].postponed_bytes;
       } else {
         manage(action);
       }
@@ -40,11 +43,17 @@ class MemoryWalk {
     const BlockDescription& block = blocks_[workload_.kind_of(action.block)];
     if (action.op == Op::recompute) now_.activations -= block.input_bytes;
     if (action.op != Op::backward) now_.activations += block.saved_bytes;
-    MemoryUse during = now_;
-    during.activations += block.scratch_bytes;
-    if (during.total() > peak_.total()) peak_ = during;
+    note_peak(block.scratch_bytes +
+              (action.postpones ? std::max<int64_t>(0, block.postponed_bytes - block.saved_bytes) : 0));
     if (action.op == Op::forward_lightly) now_.activations += block.input_bytes - block.saved_bytes;
     if (action.op == Op::backward) now_.activations -= block.saved_bytes;
+    if (action.postpones) now_.activations += block.postponed_bytes;
+  }
+
+  void note_peak(int64_t scratch_bytes) {
+    MemoryUse during = now_;
+    during.activations += scratch_bytes;
+    if (during.total() > peak_.total()) peak_ = during;
   }
 
   void manage(const Action& action) {
@@ -55,7 +64,10 @@ class MemoryWalk {
     if (action.op == Op::close_gradient) now_.gradients -= size * workload_.master_bytes();
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const Hop& hop : action.hops) bytes += workload_.live_bytes(hop.cut) * samples_;
+      for (const Hop& hop : action.hops) {
+        const int64_t joined = workload_.joined_bytes(hop.cut, layout_.plan().thrift());
+        bytes += (joined + (workload_.live_bytes(hop.cut) - joined) / layout_.plan().tensor) * samples_;
+      }
       flying_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
     }
@@ -96,7 +108,7 @@ std::string to_string(const MemoryUse& use) {
 
 MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
   const int zero = plan.effective_zero();
-  const int64_t held = zero > 0 ? elements / plan.data : elements;
+  const int64_t held = elements / plan.shards();
   const int64_t master = workload.master_bytes();
   // Working weights of the master's own type are the same memory as the master.
   const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;

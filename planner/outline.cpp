@@ -19,7 +19,9 @@ Outline::Outline(const Workload& workload, const Profile& profile, const Wiring&
   for (int index = 0; index < wiring.lane_count(); ++index) {
     const int64_t share = wiring.share_of(index, plan_, workload.batch());
     Lane& lane = lanes_.emplace_back(Lane{
-        share, &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor), {}});
+        share,
+        &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor, plan_.thrift()),
+        {}});
     lane.seconds.resize(wiring.stations.size());
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
       std::vector<BlockSeconds>& seconds = lane.seconds[wiring.post(index, stage).station];
@@ -57,9 +59,15 @@ int64_t Outline::bytes(const Lane& lane, int stage, Range blocks, int64_t recomp
         passing_bytes > 0 ? passing_bytes * workload_.elements({block, block + 1}, plan_.tensor) : 0;
     running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + passing);
   }
+  int64_t waiting = (std::min(count_, plan_.pipeline - stage) - 1) * kept_before(blocks.end);
+  if (const int rounds = plan_.rounds(); rounds > 1) {
+    const int chunks = std::min(count_ * rounds, (rounds + 1) * plan_.pipeline - 2 * stage - 1);
+    const int64_t layers_end = std::min<int64_t>(blocks.end, workload_.spec().block_count() - 1);
+    waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
+  }
   const int64_t tensors =
       lasting_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), lane.share).total() +
-      (std::min(count_, plan_.pipeline - stage) - 1) * kept_before(blocks.end) + running;
+      waiting + running;
   return tensors + allocator_slack(tensors) + reserve_;
 }
 
@@ -122,11 +130,17 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
     pace.once = exposed(gather, forward);
     (zero == 2 ? pace.pass : pace.once) += exposed(reduce, backward);
   }
+  if (plan_.copies() > 1) {
+    const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
+    pace.once +=
+        exposed(wiring_.merges[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
+  }
   const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
   const int64_t crossing = workload_.live_bytes(cut) * lanes_[lane].share / count_;
-  pace.hop = wiring_.hop_seconds(profile_, lane, stage, false, crossing);
+  const int64_t joined = workload_.joined_bytes(cut, plan_.thrift()) * lanes_[lane].share / count_;
+  pace.hop = wiring_.hop_seconds(profile_, lane, stage, false, crossing, joined);
   const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
-  pace.update = elements / (zero > 0 ? plan_.data : 1) * device.slowdown *
+  pace.update = elements / plan_.shards() * device.slowdown *
                 (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
                  offloaded / device.rates.host_bytes);
   return pace;
@@ -135,6 +149,8 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
 // A stage waits for the first micro-batch to reach it, runs them all, and sends the last one back. It may
 // have only so many on their way to the last stage and back, which holds it up if those trips are long.
 double Outline::step_seconds(const std::vector<Pace>& stages) const {
+  // The other schedules leave at least so much of each of 1F1B's waits.
+  const double left = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
   double trip = 0;
   for (const Pace& stage : stages) trip += stage.pass + 2 * stage.hop;
   double longest = 0;
@@ -147,7 +163,8 @@ double Outline::step_seconds(const std::vector<Pace>& stages) const {
     const double own =
         std::max(count_ * stage.pass, static_cast<double>(trips) * (trip - lead) +
                                           static_cast<double>(after_trips) * stage.pass * 2 / 3);
-    longest = std::max({longest, lead + own + stages.front().once, count_ * stage.pass + stage.once});
+    longest = std::max({longest, std::lerp(count_ * stage.pass, lead + own, left) + stages.front().once,
+                        count_ * stage.pass + stage.once});
     lead += stage.pass + 2 * stage.hop;
     update = std::max(update, stage.update);
   }

@@ -94,6 +94,13 @@ void check_pins(const ModelSpec& spec, int64_t batch, const Pins& pins) {
 }
 
 Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks, const std::string& holder) {
+  Pins ungrouped = pins;
+  ungrouped.zero_group.reset();
+  if (const std::vector<Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
+    return bad_input("{} is {}, but a plan for {} has {}; give a number that divides them, or 0 for all",
+                     pins.subject("zero_group"), pins.zero_group.value_or(0), counted(ranks, "rank"),
+                     counted(plans.front().data, "replica"));
+  }
   std::vector<std::string> pinned;
   int64_t product = 1;
   const auto note = [&](const char* key, const auto& value, int64_t degree) {
@@ -136,6 +143,11 @@ Pins Pins::exactly(const Plan& plan) {
           unless_empty(plan.rank_order),
           {},
           plan.offload,
+          plan.schedule,
+          plan.schedule == Schedule::interleaved ? std::optional(plan.virtual_stages) : std::nullopt,
+          plan.zero_group,
+          plan.sequence_parallel,
+          plan.selective_recompute,
           {}};
 }
 
@@ -144,11 +156,13 @@ Pins Pins::over(const Pins& earlier) const {
   const auto inherit = [&](auto... keys) {
     ((merged.*keys = merged.*keys ? merged.*keys : earlier.*keys), ...);
   };
-  inherit(&Pins::zero, &Pins::micro_batch, &Pins::memory_limit, &Pins::offload);
+  inherit(&Pins::zero, &Pins::micro_batch, &Pins::memory_limit, &Pins::offload, &Pins::schedule);
+  if (merged.schedule == Schedule::interleaved) inherit(&Pins::virtual_stages);
   if (!stage_recompute) inherit(&Pins::recompute);
   if (!data && !tensor && !pipeline && !stage_blocks) {
     inherit(&Pins::data, &Pins::tensor, &Pins::pipeline, &Pins::stage_blocks, &Pins::replica_batches,
-            &Pins::packing, &Pins::rank_order);
+            &Pins::packing, &Pins::rank_order, &Pins::zero_group, &Pins::sequence_parallel,
+            &Pins::selective_recompute);
     if (!recompute) inherit(&Pins::stage_recompute);
   }
   merged.subjects.insert(earlier.subjects.begin(), earlier.subjects.end());
@@ -162,14 +176,25 @@ std::string Pins::subject(const std::string& key) const {
 
 bool Pins::constrains() const {
   return data || tensor || pipeline || zero || micro_batch || recompute || stage_blocks || replica_batches ||
-         packing || rank_order;
+         packing || rank_order || schedule || zero_group || sequence_parallel || selective_recompute;
 }
 
 bool Pins::allows(const Plan& degrees) const {
-  return data.value_or(degrees.data) == degrees.data && tensor.value_or(degrees.tensor) == degrees.tensor &&
+  const int group = zero == 0 ? 0 : zero_group.value_or(0);
+  return (group == 0 || group >= degrees.data || degrees.data % group == 0) &&
+         data.value_or(degrees.data) == degrees.data && tensor.value_or(degrees.tensor) == degrees.tensor &&
          pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
          (!stage_blocks || std::ssize(*stage_blocks) == degrees.pipeline) &&
          (!replica_batches || std::ssize(*replica_batches) == degrees.data);
+}
+
+void Pins::set_options(Plan& plan) const {
+  plan.offload = offload.value_or(false);
+  plan.schedule = schedule.value_or(Schedule::one_f_one_b);
+  plan.virtual_stages = plan.schedule == Schedule::interleaved ? virtual_stages.value_or(2) : 1;
+  plan.zero_group = zero_group.value_or(0);
+  plan.sequence_parallel = sequence_parallel.value_or(false);
+  plan.selective_recompute = selective_recompute.value_or(false);
 }
 
 void Pins::set_recompute(Plan& plan, const std::vector<int>& counts) const {

@@ -25,6 +25,11 @@ struct Pins {
   std::optional<std::vector<Range>> rank_order;
   std::optional<int64_t> memory_limit;  ///< For each rank's whole process.
   std::optional<bool> offload;
+  std::optional<Schedule> schedule;
+  std::optional<int> virtual_stages;  ///< Only with an interleaved schedule.
+  std::optional<int> zero_group;
+  std::optional<bool> sequence_parallel;
+  std::optional<bool> selective_recompute;
 
   /// For messages, each key as the user wrote it: "tensor" gives "job.toml:14: parallel.tensor".
   std::map<std::string, std::string> subjects;
@@ -41,6 +46,8 @@ struct Pins {
   bool constrains() const;
   bool allows(const Plan& degrees) const;
 
+  /// Gives a plan the pinned options, and leaves the others off.
+  void set_options(Plan& plan) const;
   /// Has each of a plan's stages recompute so many layers. A pinned fraction is kept as it was written.
   void set_recompute(Plan& plan, const std::vector<int>& counts) const;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "planner/options.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -30,7 +31,7 @@ void name_ranks(Plan& plan) {
 }
 
 bool could_fit(const Workload& workload, const Profile& profile, const Pins& pins) {
-  const std::optional<Candidate> leanest = leanest_plan({workload, profile, pins, {}, {}});
+  const std::optional<Candidate> leanest = leanest_with_options({workload, profile, pins, {}, {}});
   return leanest && leanest->fits();
 }
 
@@ -112,9 +113,10 @@ std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count
 
 std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_t count,
                                                  double effort) const {
-  std::vector<Candidate> found = best_plans(problem(ranks, effort), count);
+  const Problem whole = problem(ranks, effort);
+  std::vector<Candidate> found = with_options(whole, best_plans(whole, count), count);
   if (!found.empty()) return found;
-  const std::optional<Candidate> leanest = leanest_plan(problem(ranks));
+  const std::optional<Candidate> leanest = leanest_with_options(problem(ranks));
   return leanest && leanest->fits() ? std::vector{*leanest} : found;
 }
 
@@ -137,14 +139,14 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
 }
 
 Candidate Planner::leanest() const {
-  std::optional<Candidate> leanest = leanest_plan(problem(ranks_));
+  std::optional<Candidate> leanest = leanest_with_options(problem(ranks_));
   if (!leanest) throw failure("the pins leave no degrees");
   if (const std::optional<Planner> other = leanest->fits() ? std::nullopt : offloading()) {
     Candidate offloaded = other->leanest();
     if (offloaded.fits()) return offloaded;
   }
   if (leanest->fits() || !ranks_ || pins_.rank_order || !has_choice()) return *leanest;
-  std::optional<Candidate> on_fewer = leanest_plan(problem(std::nullopt));
+  std::optional<Candidate> on_fewer = leanest_with_options(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) return *leanest;
   name_ranks(on_fewer->plan);
   return *on_fewer;

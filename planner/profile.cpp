@@ -19,8 +19,10 @@ PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
   const double host = block.operations * rates.launch_seconds;
   // Backward makes two products for each of forward's, and fused attention also works out its scores again.
+  const double remaking = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
   return {pace_of(host, products + attention + rest),
-          pace_of(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest)};
+          pace_of(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest + remaking),
+          block.weight_flops / rates.flops};
 }
 
 double distance(int64_t a, int64_t b) {
@@ -61,7 +63,8 @@ PassSeconds DeviceProfile::block_seconds(const ModelSpec& spec, int block, Block
     }
   }
   const PassSeconds seconds = from_rates(rates, description);
-  return {slowdown * factor.forward * seconds.forward, slowdown * factor.backward * seconds.backward};
+  return {slowdown * factor.forward * seconds.forward, slowdown * factor.backward * seconds.backward,
+          slowdown * factor.backward * seconds.weights};
 }
 
 Profile Profile::lagging(const std::vector<double>& lags) const {

@@ -14,6 +14,7 @@ namespace braid {
 struct PassSeconds {
   double forward = 0;
   double backward = 0;
+  double weights = 0;  ///< The part of backward that goes with the weights' gradients that may be postponed.
 };
 
 /// What a device sustains in the job's precision.

@@ -65,7 +65,7 @@ int64_t least_bytes(const Workload& workload, const Pins& pins, const Choices::D
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   int64_t running = 0;
   for (const BlockDescription& block : workload.describe(1, degrees.tensor)) {
-    running = std::max(running, block.saved_bytes + block.scratch_bytes);
+    running = std::max(running, block.scratch_bytes);
   }
   return std::max(running, lasting_memory(workload, plan, elements / degrees.pipeline, 0).total());
 }
@@ -97,7 +97,9 @@ std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choi
         std::max(static_cast<double>(share),
                  static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
     const int64_t largest = profile.devices.size() > 1 ? batch : share;
-    const double seconds = (samples + degrees.pipeline - 1) / degrees.pipeline *
+    const bool is_1f1b =
+        !problem.vary && problem.pins.schedule.value_or(Schedule::one_f_one_b) == Schedule::one_f_one_b;
+    const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
                            sample_seconds(degrees.tensor, problem.pins.micro_batch.value_or(largest));
     const double price = prices[degrees.ranks()];
     prospects.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});

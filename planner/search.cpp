@@ -1,7 +1,6 @@
 #include "planner/search.h"
 
 #include <algorithm>
-#include <limits>
 #include <memory>
 #include <set>
 #include <tuple>
@@ -26,7 +25,8 @@ class Search {
         workload_(problem.workload),
         count_(count),
         choices_(problem.workload, problem.profile, problem.pins, problem.ranks),
-        allowance_(problem.effort * (25e3 + 200.0 * problem.profile.rank_count())) {}
+        allowance_(problem.effort * (25e3 + 200.0 * problem.profile.rank_count())),
+        threshold_(problem.score_to_beat) {}
 
   std::vector<Candidate> run() && {
     const std::vector<Prospect> prospects = list_prospects(problem_, choices_);
@@ -117,6 +117,7 @@ class Search {
 
   void outline(const Choices::Degrees& degrees) {
     for (Plan& plan : choices_.placements(degrees)) {
+      if (problem_.vary && !problem_.vary(plan)) continue;
       const auto wiring = std::make_shared<const Wiring>(problem_.profile, plan);
       spend(Phase::outline, 10 + 0.12 * plan.ranks() + static_cast<double>(wiring->posts.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *wiring)) {
@@ -166,8 +167,8 @@ class Search {
   void walk(Lead lead) {
     const Plan& plan = lead.plan;
     if (!walked_.insert(to_string(plan)).second) return;
-    const double passes =
-        workload_.spec().block_count() * (plan.effective_zero() >= 2 ? 3 : 1) + 4.0 * plan.pipeline;
+    const double passes = workload_.spec().block_count() * (plan.effective_zero() >= 2 ? 3 : 1) +
+                          4.0 * plan.pipeline * plan.rounds();
     const Layout layout(workload_.spec(), plan);
     const std::vector<MemoryUse> posts = step_memory(workload_, problem_.profile, *lead.wiring, layout);
     spend(Phase::walk, 20 + 0.3 * passes * plan.micro_batches_to_peak(workload_.batch()));
@@ -194,7 +195,7 @@ class Search {
       for (size_t post = stage; post < posts.size(); post += plan.pipeline) {
         excess = std::max(excess, posts[post].total() - posts[post].limit);
       }
-      counts.push_back(static_cast<int>(plan.recomputed_blocks(stage).size()) + (excess > 0 ? 1 : 0));
+      counts.push_back(static_cast<int>(plan.recomputed_layers(stage)) + (excess > 0 ? 1 : 0));
       if (counts.back() > outline.recompute_bounds(stage, plan.blocks_of(stage)).second) {
         shortfall = std::max(shortfall, excess);
       }
@@ -222,7 +223,7 @@ class Search {
     scores.reserve(found_.size());
     for (const auto& [family, other] : found_) scores.push_back(problem_.goal.score(other));
     std::ranges::sort(scores);
-    if (scores.size() >= count_) threshold_ = scores[count_ - 1];
+    if (scores.size() >= count_) threshold_ = std::min(threshold_, scores[count_ - 1]);
     return score == scores.front();
   }
 
@@ -259,13 +260,12 @@ class Search {
   size_t count_;
   Choices choices_;
   double allowance_;
+  double threshold_;  // The score that a plan must beat to be listed.
   std::array<double, 3> spent_{};
   std::vector<Lead> leads_;  // A heap.
   std::set<std::string> walked_;
   std::map<Family, double> disappointments_;
   std::map<Family, Candidate> found_;
-  double threshold_ =
-      std::numeric_limits<double>::infinity();  // The score that a plan must beat to be listed.
 };
 
 }  // namespace

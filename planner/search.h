@@ -5,6 +5,9 @@
 // runs out of plans to try before it runs out of effort.
 #pragma once
 
+#include <functional>
+#include <limits>
+
 #include "planner/candidate.h"
 #include "planner/choices.h"
 
@@ -17,6 +20,9 @@ struct Problem {
   Goal goal;
   std::optional<int> ranks;  ///< How many to use. Any number, if empty.
   double effort = 1;         ///< Against the usual, which grows with the cluster.
+  /// If set, it turns on options in each placement that is tried, or says that they make no difference there.
+  std::function<bool(Plan&)> vary;
+  double score_to_beat = std::numeric_limits<double>::infinity();
 };
 
 /// Up to `count` plans that fit in memory, best first. Each is the best of its degrees and ZeRO stage.

@@ -162,8 +162,10 @@ class Simulation {
   double seconds_of(const Worker& worker, const Action& action) const {
     if (runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
+      if (action.postpones) return block.backward_without_weights();
       return action.op == Op::backward ? block.backward() : block.forward();
     }
+    if (action.op == Op::weight_gradient) return block_of(worker, action).compute.weights;
     // A gradient buffer is zeroed, a rank's range of it is added up, and under ZeRO-3 its weights are copied
     // in.
     const bool copies = action.op == Op::gather && layout_.plan().zero == 3;
@@ -174,10 +176,15 @@ class Simulation {
     const double seconds =
         elements == 0 ? 0
                       : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
-    if (action.op != Op::gather && action.op != Op::reduce) return seconds;
+    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::merge) return seconds;
     const DeviceProfile& device = profile_.devices[wiring_.station(worker.lane, worker.stage).tightest];
     return seconds + device.rates.interference *
-                         wiring_.data[worker.stage].seconds(profile_, bucket_collective(layout_, action));
+                         ring_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
+  }
+
+  const Ring& ring_for(const Worker& worker, const Action& action) const {
+    return action.op == Op::tie ? wiring_.tie
+                                : (action.op == Op::merge ? wiring_.merges : wiring_.data)[worker.stage];
   }
 
   const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
@@ -221,7 +228,9 @@ class Simulation {
     }
     if (runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
-      const double waiting = action.op == Op::backward ? block.tensor.backward : block.tensor.forward;
+      const double waiting = action.op == Op::backward
+                                 ? block.tensor.backward + (action.postpones ? block.tensor.weights : 0)
+                                 : block.tensor.forward;
       const double own = seconds_of(worker, action);
       // With cores to itself, a block runs over only as far as the queue has held it up.
       if (profile_.cores.empty()) {
@@ -232,7 +241,7 @@ class Simulation {
       worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
       seconds *= 1 - waiting / own;
       part = action.op == Op::recompute ? TimeUse::recompute : TimeUse::compute;
-    } else if (action.op == Op::open_gradient) {
+    } else if (action.op == Op::open_gradient || action.op == Op::weight_gradient) {
       part = TimeUse::compute;
     }
     worker.time.parts[part] += seconds;
@@ -269,7 +278,7 @@ class Simulation {
                                    : theirs == &action);
     });
     if (!all_are_there) return;
-    const Ring& ring = action.op == Op::tie ? wiring_.tie : wiring_.data[worker.stage];
+    const Ring& ring = ring_for(worker, action);
     start({Task::collective, index, 0}, ring.seconds(profile_, bucket_collective(layout_, action)),
           ring.load);
   }
@@ -279,7 +288,8 @@ class Simulation {
     const int peer = worker.lane * stages_ + hop.peer_stage;
     const Action* theirs = workers_[peer].transfer();
     const auto is_other_end = [&](const Hop& other) {
-      return other.cut == hop.cut && other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
+      return other.peer_stage == worker.stage && other.outgoing != hop.outgoing && other.cut == hop.cut &&
+             other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
     };
     if (theirs == nullptr || workers_[peer].front_since < 0 ||
         std::ranges::none_of(theirs->hops, is_other_end)) {
@@ -287,11 +297,15 @@ class Simulation {
     }
     const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
     const Wiring::Post& post = wiring_.post(worker.lane, sender);
-    const double bytes =
-        worker.samples[worker.size_of(hop.micro_batch)] * static_cast<double>(workload_.live_bytes(hop.cut));
-    start({Task::hop, index, peer},
-          wiring_.hop_seconds(profile_, worker.lane, sender, hop.gradient, std::llround(bytes)),
-          (hop.gradient ? post.backward : post.forward).load);
+    const auto total = [&](int64_t sample_bytes) {
+      return std::llround(worker.samples[worker.size_of(hop.micro_batch)] *
+                          static_cast<double>(sample_bytes));
+    };
+    start(
+        {Task::hop, index, peer},
+        wiring_.hop_seconds(profile_, worker.lane, sender, hop.gradient, total(workload_.live_bytes(hop.cut)),
+                            total(workload_.joined_bytes(hop.cut, layout_.plan().thrift()))),
+        (hop.gradient ? post.backward : post.forward).load);
   }
 
   void end_transfers(const std::vector<int>& members) {
@@ -334,8 +348,9 @@ TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring
   };
   // Once the pipeline is full, each further round of micro-batches adds the same time.
   const int count = layout.plan().micro_batch_count(workload.batch());
-  const int few = layout.plan().pipeline + 1;
-  const int more = few + std::max(2, layout.plan().pipeline);
+  const int stages = layout.plan().pipeline;
+  const int few = layout.plan().rounds() > 1 ? 2 * stages : stages + 1;
+  const int more = few + std::max(2, stages);
   if (count <= few + more) return with(count);
   TimeUse time = with(few);
   const TimeUse longer = with(more);

@@ -44,6 +44,17 @@ class Seats {
     return ranks;
   }
 
+  std::vector<int> copy_groups(int stage) const {
+    std::vector<int> ranks;
+    for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
+      for (int shard = 0; shard < plan_.sharers(); ++shard) {
+        for (int replica = shard; replica < plan_.data; replica += plan_.sharers())
+          ranks.push_back(at({stage, replica, tensor}));
+      }
+    }
+    return ranks;
+  }
+
   std::vector<std::vector<int>> lanes() const {
     const bool merges = profile_.cores.empty() || plan_.data > few_replicas;
     std::vector<std::vector<int>> lanes;
@@ -80,8 +91,8 @@ class Seats {
   std::vector<int> order_;
 };
 
-Station station_of(const Profile& profile, const std::vector<int>& ranks, int tensor) {
-  Station station{.ring = ring_of(profile, ranks, tensor)};
+Station station_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
+  Station station{.ring = ring_of(profile, ranks, plan.tensor), .thrift = plan.thrift()};
   for (const int rank : ranks) {
     const int device = profile.ranks[rank].device;
     if (std::ranges::count(station.devices, device) == 0) station.devices.push_back(device);
@@ -122,12 +133,13 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
                                  int kind, int64_t samples) {
   BlockSeconds seconds;
   if (samples == 0) return seconds;
-  const BlockDescription& block = workload.describe(samples, station.ring.size)[kind];
+  const BlockDescription& block = workload.describe(samples, station.ring.size, station.thrift)[kind];
   for (const int device : station.devices) {
     const PassSeconds own = profile.devices[device].block_seconds(workload.spec(), workload.example_of(kind),
                                                                   {samples, {0, station.ring.size}}, block);
     seconds.compute = {std::max(seconds.compute.forward, own.forward),
-                       std::max(seconds.compute.backward, own.backward)};
+                       std::max(seconds.compute.backward, own.backward),
+                       std::max(seconds.compute.weights, own.weights)};
   }
   for (const Collective& collective : block.forward_collectives) {
     seconds.tensor.forward += station.ring.seconds(profile, collective);
@@ -140,7 +152,10 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
   if (!station.ring.uses_cores && block.hiding_flops > 0) {
     // A layer works out its weight's gradient while its input's is summed. That overlap is never perfect.
     const double hidden = 0.5 * seconds.compute.forward * block.hiding_flops / block.flops;
-    seconds.tensor.backward = std::max(latency, seconds.tensor.backward - hidden);
+    seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
+    // Likewise, it works out its input's gradient while the positions of that input are gathered again.
+    const double gathering = station.thrift.sequence_parallel ? hidden : 0;
+    seconds.tensor.backward = std::max(latency, seconds.tensor.backward - hidden - gathering);
   }
   return seconds;
 }
@@ -152,7 +167,8 @@ std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile&
   const auto fewer = static_cast<int64_t>(samples);
   const double part = samples - static_cast<double>(fewer);
   const auto mix = [&](const PassSeconds& a, const PassSeconds& b) {
-    return PassSeconds{std::lerp(a.forward, b.forward, part), std::lerp(a.backward, b.backward, part)};
+    return PassSeconds{std::lerp(a.forward, b.forward, part), std::lerp(a.backward, b.backward, part),
+                       std::lerp(a.weights, b.weights, part)};
   };
   std::vector<BlockSeconds> kinds(workload.kind_count());
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
@@ -178,18 +194,22 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
   for (const std::vector<int>& replicas : lanes) {
     for (int stage = 0; stage <= last; ++stage) {
       const std::vector<int> ranks = seats.of(replicas, {stage});
-      Station station = station_of(profile, ranks, plan.tensor);
+      Station station = station_of(profile, ranks, plan);
       const auto known =
           std::ranges::find_if(stations, [&](const Station& s) { return are_alike(s, station); });
       Post& post =
           posts.emplace_back(Post{static_cast<int>(known - stations.begin()), compute_load(profile, ranks)});
       if (known == stations.end()) stations.push_back(std::move(station));
-      if (stage < last) post.forward = hop_of(profile, seats.of(replicas, {stage, stage + 1}));
-      if (stage > 0) post.backward = hop_of(profile, seats.of(replicas, {stage, stage - 1}));
+      const auto hop_to = [&](int other) {
+        return hop_of(profile, seats.of(replicas, {stage, other % plan.pipeline}));
+      };
+      if (stage < last || plan.rounds() > 1) post.forward = hop_to(stage + 1);
+      if (stage > 0 || plan.rounds() > 1) post.backward = hop_to(stage + last);
     }
   }
   for (int stage = 0; stage <= last; ++stage) {
-    data.push_back(ring_of(profile, seats.data_groups(stage), plan.data));
+    data.push_back(ring_of(profile, seats.data_groups(stage), plan.sharers()));
+    if (plan.copies() > 1) merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.copies()));
   }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
@@ -199,6 +219,7 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
   std::vector<Load*> loads;
   for (Post& post : posts) loads.insert(loads.end(), {&post.cores, &post.forward.load, &post.backward.load});
   for (Ring& ring : data) loads.push_back(&ring.load);
+  for (Ring& ring : merges) loads.push_back(&ring.load);
   resources = merge_resources(loads);
 
   const std::vector<int> working = plan.working_ranks();
@@ -213,12 +234,15 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
   }
 }
 
-double Wiring::hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes) const {
+double Wiring::hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes,
+                           int64_t joined_bytes) const {
   const Ring& hop = backward ? post(lane, stage).backward : post(lane, stage).forward;
   if (bytes == 0 || hop.size == 1) return 0;
-  const Ring& receivers = station(lane, backward ? stage - 1 : stage + 1).ring;
-  return hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.size}) +
-         receivers.seconds(profile, {CollectiveKind::all_gather, bytes});
+  const auto stages = static_cast<int>(data.size());
+  const Station& receivers = station(lane, (stage + (backward ? stages - 1 : 1)) % stages);
+  const double sending = hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.ring.size});
+  if (joined_bytes == 0) return sending;
+  return sending + receivers.ring.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
 }
 
 int64_t Wiring::share_of(int lane, const Plan& plan, int64_t batch) const {

@@ -11,15 +11,18 @@ struct Station {
   std::vector<int> devices;
   int tightest = 0;  ///< The one with the least memory for tensors.
   Ring ring;
+  Thrift thrift;
 };
 
 /// One block for one micro-batch on a station.
 struct BlockSeconds {
   PassSeconds compute;
-  PassSeconds tensor;  ///< Spent waiting for the tensor group's collectives.
+  /// Waiting for the tensor group's collectives. Here `weights` is what those gradients hide.
+  PassSeconds tensor;
 
   double forward() const { return compute.forward + tensor.forward; }
   double backward() const { return compute.backward + tensor.backward; }
+  double backward_without_weights() const { return backward() - compute.weights + tensor.weights; }
 };
 
 /// By kind of block. A number of samples that is not whole stands for a mix of the sizes on either side.
@@ -38,7 +41,7 @@ struct Wiring {
   struct Post {
     int station = 0;
     Load cores;
-    Ring forward;   ///< To the next stage.
+    Ring forward;   ///< To the next stage, which after the last is the first if the plan has several rounds.
     Ring backward;  ///< To the one before.
   };
 
@@ -47,16 +50,18 @@ struct Wiring {
   int lane_count() const { return static_cast<int>(lanes.size()); }
   const Post& post(int lane, int stage) const { return posts[lane * data.size() + stage]; }
   const Station& station(int lane, int stage) const { return stations[post(lane, stage).station]; }
-  /// For a stage to send so many bytes on or back, and for the tensor group that gets them to gather its
-  /// parts.
-  double hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes) const;
+  /// For a stage to send so many bytes on or back, and for the tensor group that gets them to gather those
+  /// that it needs whole.
+  double hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes,
+                     int64_t joined_bytes) const;
   /// The samples of the lane's busiest replica.
   int64_t share_of(int lane, const Plan& plan, int64_t batch) const;
 
   std::vector<std::vector<int>> lanes;  ///< Each one's replicas.
   std::vector<Station> stations;
   std::vector<Post> posts;
-  std::vector<Ring> data;        ///< By stage.
+  std::vector<Ring> data;        ///< Its shard groups, by stage.
+  std::vector<Ring> merges;      ///< Its copy groups, by stage, if there are any.
   Ring tie;                      ///< From the first stage to the last, which share any tied weight.
   double agreement_seconds = 0;  ///< For all ranks to share a few numbers.
   int resources = 0;             ///< Those that can run short, counting once any that are loaded alike.

@@ -6,6 +6,7 @@ namespace braid {
 
 Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
     : spec_(&spec), batch_(batch), moments_(moments), users_(spec.buckets.size()) {
+  divided_bytes_.resize(spec.blocks.size() + 1);
   std::map<std::string, int> numbers;
   for (int block = 0; block < spec.block_count(); ++block) {
     const auto [number, is_new] = numbers.try_emplace(spec.blocks[block].kind, kind_count());
@@ -13,6 +14,9 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
     kinds_.push_back(number->second);
     for (const int bucket : spec.blocks[block].buckets) users_[bucket].push_back(block);
     live_bytes_.push_back(spec.live_bytes(block));
+    if (!spec.divides_across(block)) continue;
+    const ValueSpec& stream = spec.blocks[block].outputs.front();
+    divided_bytes_[block] = element_count(stream.sample_shape) * element_bytes(spec.precision);
   }
   live_bytes_.push_back(0);
   for (int kind = 0; kind < kind_count(); ++kind) {
@@ -21,11 +25,12 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
   }
 }
 
-const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor) const {
-  std::vector<BlockDescription>& blocks = descriptions_[samples * (rank_limit + 1) + tensor];
+const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor, Thrift thrift) const {
+  const int ways = (thrift.sequence_parallel ? 2 : 0) + (thrift.selective_recompute ? 1 : 0);
+  std::vector<BlockDescription>& blocks = descriptions_[4 * (samples * (rank_limit + 1) + tensor) + ways];
   for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
     blocks.push_back(samples == 0 ? BlockDescription()
-                                  : spec_->describe(examples_[kind], {samples, {0, tensor}}));
+                                  : spec_->describe(examples_[kind], {samples, {0, tensor}, thrift}));
   }
   return blocks;
 }

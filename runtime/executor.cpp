@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "parallel/layers/positions.h"
 #include "support/vitals.h"
 
 namespace braid {
@@ -14,10 +15,12 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, C
       plan_(layout.plan()),
       buffers_(buffers),
       world_(world),
-      place_(plan_.place_of(world.rank())) {
+      place_(plan_.place_of(world.rank())),
+      chunks_(plan_.chunks()) {
   if (!plan_.uses(world.rank())) return;
   tensor_group_ = world.subgroup(plan_.tensor_group(place_));
-  data_group_ = world.subgroup(plan_.data_group(place_));
+  shard_group_ = world.subgroup(plan_.shard_group(place_));
+  if (plan_.copies() > 1) copy_group_ = world.subgroup(plan_.copy_group(place_));
   for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
     if (layout.is_tied_on(place_.stage, bucket)) {
       tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, layout.stages_of(bucket)));
@@ -45,7 +48,10 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
     mark_progress();
   }
 
-  micro_batches_.clear();
+  // A head may have left its loss to its backward pass.
+  for (const MicroBatch& micro : std::exchange(micro_batches_, {})) {
+    if (micro.loss.defined()) loss_.add_(micro.loss);
+  }
 }
 
 void Executor::perform(const Action& action) {
@@ -56,6 +62,10 @@ void Executor::perform(const Action& action) {
     case Op::recompute:
     case Op::backward:
       return run_block(action, micro_batches_[action.micro_batch]);
+    case Op::weight_gradient:
+      for (auto& task : micro_batches_[action.micro_batch].postponed[action.block])
+        std::exchange(task, nullptr)();
+      return;
     case Op::open_gradient:
       return buffers_.open_gradient(action.bucket);
     case Op::close_gradient:
@@ -63,10 +73,12 @@ void Executor::perform(const Action& action) {
     case Op::release:
       return buffers_.release_weights(action.bucket);
     case Op::gather:
-      return start(data_group_->all_gather(buffers_.weights_to_gather(action.bucket)));
+      return start(shard_group_->all_gather(buffers_.weights_to_gather(action.bucket)));
     case Op::reduce:
-      return start(plan_.zero == 0 ? data_group_->all_reduce(buffers_.whole_gradient(action.bucket))
-                                   : data_group_->reduce_scatter(buffers_.whole_gradient(action.bucket)));
+      return start(plan_.zero == 0 ? shard_group_->all_reduce(buffers_.whole_gradient(action.bucket))
+                                   : shard_group_->reduce_scatter(buffers_.whole_gradient(action.bucket)));
+    case Op::merge:
+      return start(copy_group_->all_reduce(buffers_.gradients()[action.bucket]));
     case Op::tie:
       return start(tied_groups_.at(action.bucket)->all_reduce(buffers_.gradients()[action.bucket]));
     case Op::exchange:
@@ -79,22 +91,42 @@ void Executor::perform(const Action& action) {
 void Executor::run_block(const Action& action, MicroBatch& micro) {
   if (micro.samples.empty()) return;
   for (const at::Tensor& value : std::exchange(micro.incomplete, {})) tensor_group_->all_gather(value).wait();
+  const Context context = context_for(action.block, micro);
+
+  // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.
+  const bool backward = action.op == Op::backward;
+  const auto is_edge = [&](bool after) {
+    return context.divided_positions > 0 && action.op != Op::recompute &&
+           !model_.spec().divides_across(action.block + (after != backward ? 1 : 0));
+  };
+  Values& moving = backward ? micro.gradients : micro.values;
+  if (is_edge(/*after=*/false) && moving.contains(stream_value)) {
+    moving[stream_value] = own_positions(moving[stream_value], context.tensor);
+  }
+  run_pass(action, micro, context);
+  if (is_edge(/*after=*/true)) moving[stream_value] = gather_positions(moving[stream_value], context)();
+
+  if (micro.values.contains(loss_value)) take_loss(micro);
+  const bool ends_chunk = std::ranges::count(chunks_, action.block + 1, &Range::end) > 0;
+  if (micro.graphs.empty() && micro.kept_inputs.empty() && (training_ || ends_chunk)) micro.fields.clear();
+}
+
+void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& context) {
   const Block& block = model_.block(action.block);
   if (action.op == Op::backward) {
-    std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
+    const auto pass = [&] {
+      std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
+    };
+    if (!action.postpones) return pass();
+    micro.postponed[action.block] = postponed_.collect(pass);
   } else if (action.op == Op::recompute) {
     Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
-    micro.graphs[action.block] = BlockGraph::record(block, inputs, context_for(micro));
+    micro.graphs[action.block] = BlockGraph::record(block, inputs, context);
   } else if (action.op == Op::forward) {
-    micro.graphs[action.block] = BlockGraph::record(block, micro.values, context_for(micro));
+    micro.graphs[action.block] = BlockGraph::record(block, micro.values, context);
   } else {
     if (training_) micro.kept_inputs[action.block] = micro.values;
-    BlockGraph::run(block, micro.values, context_for(micro));
-  }
-  if (micro.values.contains(loss_value)) take_loss(micro);
-  if (micro.graphs.empty() && micro.kept_inputs.empty() &&
-      (training_ || action.block + 1 == plan_.blocks_of(place_.stage).end)) {
-    micro.fields.clear();
+    BlockGraph::run(block, micro.values, context);
   }
 }
 
@@ -102,7 +134,7 @@ void Executor::take_loss(MicroBatch& micro) {
   const Values results = std::exchange(micro.values, {});
   const at::Tensor& loss = results.at(loss_value);
   // Every rank of a tensor group has worked out the same loss.
-  if (place_.tensor == 0) loss_.add_(loss);
+  if (place_.tensor == 0) micro.loss = loss;
   if (place_.tensor == 0 && options_.hits.defined()) options_.hits.add_(results.at(hits_value));
   const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
   if (training_) micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
@@ -116,11 +148,17 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     if (micro.samples.empty()) continue;
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
+    std::vector<Message>& messages = hop.outgoing ? sends : receives;
+    const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
       const Shape shape = batched(micro.samples.size(), sample_shape);
+      if (name == stream_value && plan_.thrift().sequence_parallel && model_.spec().divides_across(hop.cut)) {
+        if (!hop.outgoing) values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
+        messages.push_back({peer, values.at(name).contiguous().view(-1)});
+        continue;
+      }
       const int64_t size = element_count(shape);
       if (!hop.outgoing) {
-        const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
         const at::Tensor padded = at::empty({round_up(size, plan_.tensor)}, type);
         values[name] = padded.narrow(0, 0, size).view(shape);
         if (plan_.tensor > 1) micro.incomplete.push_back(padded);
@@ -128,20 +166,27 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
       const Range mine = hop_part(size, {place_.tensor, plan_.tensor});
       if (mine.empty()) continue;
       const at::Tensor whole = values.at(name).contiguous().view(-1);
-      (hop.outgoing ? sends : receives).push_back({peer, whole.slice(0, mine.begin, mine.end)});
+      messages.push_back({peer, whole.slice(0, mine.begin, mine.end)});
     }
-    if (hop.outgoing) values.clear();
+    if (!hop.outgoing) continue;
+    values.clear();
+    micro.incomplete.clear();
   }
   return world_.exchange(sends, receives);
 }
 
-Context Executor::context_for(MicroBatch& micro) {
+Context Executor::context_for(int block, MicroBatch& micro) {
   if (micro.fields.empty()) {
     for (const auto& [name, field] : batch_->fields) {
       micro.fields[name] = model_.device().upload(
           field.narrow(0, micro.samples.begin - batch_->loaded.begin, micro.samples.size()));
     }
   }
+  const BlockSpec& spec = model_.spec().blocks[block];
+  const bool divides = plan_.thrift().sequence_parallel && spec.divides_positions;
+  const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
+  // A plain block may give a linear layer a weight as its input, and ZeRO-3 frees that after backward.
+  const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
   return {.kernels = &model_.kernels(),
           .parameters = &buffers_.parameters(),
           .fields = &micro.fields,
@@ -149,7 +194,10 @@ Context Executor::context_for(MicroBatch& micro) {
           .tensor_group = plan_.tensor > 1 ? tensor_group_.get() : nullptr,
           .training = training_,
           .step_key = options_.key,
-          .first_sample = micro.samples.begin};
+          .first_sample = micro.samples.begin,
+          .divided_positions = divides ? spec.outputs.front().sample_shape.front() : 0,
+          .selective_recompute = plan_.selective_recompute && !is_plain,
+          .postponed = may_postpone ? &postponed_ : nullptr};
 }
 
 }  // namespace braid

@@ -37,21 +37,26 @@ class Executor {
     std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
     std::map<int, Values> kept_inputs;   // By block.
     std::map<int, BlockGraph> graphs;
+    std::map<int, Postponed::Work> postponed;
+    at::Tensor loss;
   };
 
   void perform(const Action& action);
   void run_block(const Action& action, MicroBatch& micro);
+  void run_pass(const Action& action, MicroBatch& micro, const Context& context);
   void take_loss(MicroBatch& micro);
   Pending exchange(const std::vector<Hop>& hops);
-  Context context_for(MicroBatch& micro);
+  Context context_for(int block, MicroBatch& micro);
 
   const Model& model_;
   const Plan& plan_;
   Buffers& buffers_;
   Communicator& world_;
   Place place_;
+  std::vector<Range> chunks_;
   std::unique_ptr<Communicator> tensor_group_;
-  std::unique_ptr<Communicator> data_group_;
+  std::unique_ptr<Communicator> shard_group_;
+  std::unique_ptr<Communicator> copy_group_;
   std::map<int, std::unique_ptr<Communicator>> tied_groups_;  // By bucket.
 
   // These last for one run.
@@ -61,6 +66,7 @@ class Executor {
   at::Tensor loss_;
   std::vector<MicroBatch> micro_batches_;
   std::vector<Pending> transfers_;
+  Postponed postponed_;
 };
 
 }  // namespace braid

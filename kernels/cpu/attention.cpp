@@ -1,16 +1,20 @@
 // Tiled attention. A thread takes one key/value head of one sample, and walks its queries a tile
 // at a time against only the keys that they may see. Scores never leave the cache, and backward draws
 // them and the dropout mask again, so forward saves nothing but its input.
+//
+// The scores have a row for each key and a column for each query. So each lane of a register follows one
+// query, and the softmax never has to sum across a register.
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
+#include <limits>
 
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/reductions.h"
 #include "kernels/cpu/tile_product.h"
 
 namespace braid {
@@ -29,19 +33,36 @@ struct Workspace {
       floats += rows * row_step;
       return matrix;
     };
-    const int64_t long_step = length + 16;  // Rows a power of two apart would share cache sets.
     for (Matrix* matrix : {&keys, &values, &key_gradients, &value_gradients}) *matrix = take(length, width);
-    for (Matrix* matrix : {&keys_by_feature, &values_by_feature}) *matrix = take(width, long_step);
     for (Matrix* matrix : {&queries, &incoming, &result}) *matrix = take(tile, width);
-    for (Matrix* matrix : {&weights, &weight_gradients}) *matrix = take(tile, long_step);
+    by_feature = take(width, tile);
+    for (Matrix* matrix : {&weights, &weight_gradients}) *matrix = take(length, tile);
   }
 
   int64_t length;
   int64_t width;
   int64_t floats = 0;
-  Matrix keys, values, key_gradients, value_gradients, keys_by_feature, values_by_feature;
-  Matrix queries, incoming, result, weights, weight_gradients;
+  Matrix keys, values, key_gradients, value_gradients;
+  Matrix queries, incoming, result, by_feature, weights, weight_gradients;
 };
+
+// A number for each query of a tile.
+using ByQuery = std::array<float, tile>;
+
+ByQuery all_of(float value) {
+  ByQuery values;
+  values.fill(value);
+  return values;
+}
+
+// Calls `body(row, query)` for so many rows of scores. It may depend on no other query.
+template <class Body>
+void for_each_score(int64_t rows, const Body& body) {
+  for (int64_t row = 0; row < rows; ++row) {
+#pragma omp simd
+    for (int query = 0; query < tile; ++query) body(row, query);
+  }
+}
 
 // One head of one sample, inside a [samples, sequence, features] tensor.
 template <class T>
@@ -53,34 +74,24 @@ class Head {
         sequence_(tensor.size(1)),
         size_(size) {}
 
-  // Positions past the sequence's end load as zeros.
+  // What lies past the sequence's end or the head's loads as zeros.
   void load(Matrix to, Range positions, float scale = 1) const {
     for (int64_t position = positions.begin; position < positions.end; ++position) {
       float* out = to.row(position - positions.begin);
-      if (position >= sequence_) {
-        std::fill_n(out, size_, 0.0F);
-        continue;
-      }
-      const T* in = data_ + position * step_;
+      const int64_t size = position < sequence_ ? size_ : 0;
+      const T* in = data_ + std::min(position, sequence_ - 1) * step_;
 #pragma omp simd
-      for (int64_t i = 0; i < size_; ++i) out[i] = in[i] * scale;
+      for (int64_t i = 0; i < size; ++i) out[i] = in[i] * scale;
+      std::fill(out + size, out + to.row_step, 0.0F);
     }
   }
 
-  void load_transposed(Matrix to) const {
-    for (int64_t start = 0; start < sequence_; start += 8) {
-      const int64_t end = std::min(start + 8, sequence_);
-      for (int64_t i = 0; i < size_; ++i) {
-        for (int64_t position = start; position < end; ++position) {
-          to.row(i)[position] = data_[position * step_ + i];
-        }
-      }
-    }
-  }
-
-  void store(Matrix from, Range positions, float scale = 1) const {
+  // `scale_of` takes the number of a row of `from`.
+  template <class Scale>
+  void store(Matrix from, Range positions, const Scale& scale_of) const {
     for (int64_t position = positions.begin; position < std::min(positions.end, sequence_); ++position) {
       const float* in = from.row(position - positions.begin);
+      const float scale = scale_of(position - positions.begin);
       T* out = data_ + position * step_;
 #pragma omp simd
       for (int64_t i = 0; i < size_; ++i) out[i] = in[i] * scale;
@@ -111,51 +122,54 @@ class HeadGroup {
         key_count_(options.key_counts.defined() ? options.key_counts.const_data_ptr<int64_t>()[sample_]
                                                 : memory_.size(1)),
         scale_(static_cast<float>(options.scale())) {
-    head(memory_, key_head_).load_transposed(space.keys_by_feature);
+    head(memory_, key_head_).load(space.keys, {0, space.length});
+    head(memory_, value_head_).load(space.values, {0, space.length});
   }
 
   void forward(const Tensor& y) const {
-    head(memory_, value_head_).load(space_.values, {0, space_.length});
-    for_each_tile([&](const Tile& at) {
-      drop(space_.weights, at);
-      product<false>(space_.result, space_.weights, space_.values.from_row(at.keys.begin),
+    for_each_tile([&](const Tile& at, const ByQuery& inverse_sums) {
+      if (options_.dropout.rate > 0) {
+        for_each_factor(
+            at, [weights = space_.weights.data](int64_t index, float factor) { weights[index] *= factor; });
+      }
+      product<false>(space_.result, space_.weights.transposed(), space_.values.from_row(at.keys.begin),
                      {tile, space_.width, at.keys.size()});
-      head(y, at.head).store(space_.result, at.rows);
+      head(y, at.head).store(space_.result, at.rows, [&](int64_t query) { return inverse_sums[query]; });
     });
   }
 
   // The bias's gradient is still by sample.
   void backward(const Tensor& dy, const AttentionGradients& gradients) const {
-    const Range all{0, space_.length};
-    head(memory_, key_head_).load(space_.keys, all);
-    head(memory_, value_head_).load_transposed(space_.values_by_feature);
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
       std::fill_n(sums.data, space_.length * space_.width, 0.0F);
     }
-    for_each_tile([&](const Tile& at) {
+    for_each_tile([&](const Tile& at, const ByQuery& inverse_sums) {
       const Matrix dscores = space_.weight_gradients;
       const auto [first, end] = at.keys;
       head(dy, at.head).load(space_.incoming, at.rows);
-      product<false>(dscores, space_.incoming, space_.values_by_feature.from_column(first),
-                     {tile, end - first, options_.head_size});
-      drop(dscores, at);
-      softmax_backward(end - first);
-      if (gradients.bias.defined()) add_to_bias(gradients.bias, at);
-      drop(space_.weights, at);
-      product<true>(space_.value_gradients.from_row(first), space_.weights.transposed(), space_.incoming,
+      against_keys(dscores, space_.values, space_.incoming, at);
+      softmax_backward(at, inverse_sums);
+      if (gradients.bias.defined()) {
+        float* sums =
+            gradients.bias.data_ptr<float>() + (sample_ * options_.heads + at.head) * options_.bias.size(1);
+        for_each_offset(at, [&](int64_t index, int64_t offset) { sums[offset] += dscores.data[index]; });
+      }
+      product<true>(space_.value_gradients.from_row(first), space_.weights, space_.incoming,
                     {end - first, space_.width, tile});
-      product<true>(space_.key_gradients.from_row(first), dscores.transposed(), space_.queries,
+      product<true>(space_.key_gradients.from_row(first), dscores, space_.queries,
                     {end - first, space_.width, tile});
-      product<false>(space_.result, dscores, space_.keys.from_row(first), {tile, space_.width, end - first});
-      head(gradients.qkv, at.head).store(space_.result, at.rows, scale_);
+      product<false>(space_.result, dscores.transposed(), space_.keys.from_row(first),
+                     {tile, space_.width, end - first});
+      head(gradients.qkv, at.head).store(space_.result, at.rows, [&](int64_t /*query*/) { return scale_; });
     });
     const Tensor& dmemory = gradients.memory.defined() ? gradients.memory : gradients.qkv;
-    head(dmemory, key_head_).store(space_.key_gradients, all);
-    head(dmemory, value_head_).store(space_.value_gradients, all);
+    const auto unscaled = [](int64_t /*key*/) { return 1.0F; };
+    head(dmemory, key_head_).store(space_.key_gradients, {0, space_.length}, unscaled);
+    head(dmemory, value_head_).store(space_.value_gradients, {0, space_.length}, unscaled);
   }
 
  private:
-  // Some queries of one head, and the whole tiles of keys that they may see. Its scores start at column 0.
+  // Some queries of one head, and the whole tiles of keys that they may see. Its scores start at row 0.
   struct Tile {
     int64_t head;
     Range rows;
@@ -178,12 +192,8 @@ class HeadGroup {
     return {options_.window > 0 ? std::max<int64_t>(0, end - options_.window) : 0, end};
   }
 
-  // Where a head's bias for key 0 lies, as seen from `position`.
-  int64_t bias_start(int64_t row, int64_t position) const {
-    return row * options_.bias.size(1) + std::max<int64_t>(0, qkv_.size(1) - 1 - position);
-  }
-
-  // Calls `body` with each tile's scaled queries and attention weights in the workspace.
+  // Calls `body` with each tile's scaled queries and attention weights in the workspace. The weights have yet
+  // to be multiplied by its second argument.
   template <class Body>
   void for_each_tile(const Body& body) const {
     for (int64_t query_head = query_heads_.begin; query_head < query_heads_.end; ++query_head) {
@@ -192,62 +202,118 @@ class HeadGroup {
                       rows,
                       {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
         head(qkv_, query_head).load(space_.queries, rows, scale_);
-        product<false>(space_.weights, space_.queries, space_.keys_by_feature.from_column(at.keys.begin),
-                       {tile, at.keys.size(), options_.head_size});
-        softmax(at);
-        body(at);
+        against_keys(space_.weights, space_.keys, space_.queries, at);
+        if (options_.bias.defined()) {
+          const float* bias = options_.bias.const_data_ptr<float>() + at.head * options_.bias.size(1);
+          for_each_offset(at,
+                          [&](int64_t index, int64_t offset) { space_.weights.data[index] += bias[offset]; });
+        }
+        mask(at);
+        body(at, exponentiate(at.keys.size()));
       }
     }
   }
 
-  void softmax(const Tile& at) const {
-    const int64_t width = at.keys.size();
-    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
-      float* row = space_.weights.row(position - at.rows.begin);
-      const auto [first, end] = seen_by(position);
-      if (options_.bias.defined()) {
-        const float* bias = options_.bias.const_data_ptr<float>() + bias_start(at.head, position);
-        for (int64_t key = first; key < end; ++key) row[key - at.keys.begin] += bias[key];
+  // The dot product of each of the tile's rows of `by_key` with each row of `by_query`.
+  void against_keys(Matrix out, Matrix by_key, Matrix by_query, const Tile& at) const {
+    for (int64_t feature = 0; feature < options_.head_size; feature += 4) {
+      for (int64_t query = 0; query < tile; query += 4) {
+        cpu::transpose_four(space_.by_feature.from_row(feature).from_column(query),
+                            by_query.from_row(query).from_column(feature));
       }
-      std::fill(row, row + first - at.keys.begin, std::numeric_limits<float>::lowest());
-      std::fill(row + end - at.keys.begin, row + width, std::numeric_limits<float>::lowest());
-      const float largest = cpu::max_over(width, [=](int64_t i) { return row[i]; });
-      const float inverse =
-          1 / cpu::sum_over(width, [=](int64_t i) { return row[i] = fast_exp(row[i] - largest); });
+    }
+    product<false>(out, by_key.from_row(at.keys.begin), space_.by_feature,
+                   {at.keys.size(), tile, options_.head_size});
+  }
+
+  // Calls `body` with the index of each real score, and that of its bias among its head's.
+  template <class Body>
+  void for_each_offset(const Tile& at, const Body& body) const {
+    const int64_t sequence = qkv_.size(1);
+    const int64_t queries = std::min(tile, sequence - at.rows.begin);
+    for (int64_t key = at.keys.begin; key < std::min(at.keys.end, sequence); ++key) {
+      const int64_t index = (key - at.keys.begin) * tile;
+      const int64_t offset = sequence - 1 + key - at.rows.begin;
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) row[i] *= inverse;
+      for (int64_t query = 0; query < queries; ++query) body(index + query, offset - query);
     }
   }
 
-  void softmax_backward(int64_t width) const {
-    for (int64_t row = 0; row < tile; ++row) {
-      const float* weight = space_.weights.row(row);
-      float* gradient = space_.weight_gradients.row(row);
-      const float mean = cpu::sum_over(width, [=](int64_t i) { return weight[i] * gradient[i]; });
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) gradient[i] = weight[i] * (gradient[i] - mean);
+  // Only the keys at either end can be hidden from some of the queries.
+  void mask(const Tile& at) const {
+    std::array<int32_t, tile> firsts;
+    std::array<int32_t, tile> ends;
+    for (int query = 0; query < tile; ++query) {
+      const Range seen = seen_by(at.rows.begin + query);
+      firsts[query] = static_cast<int32_t>(seen.begin);
+      ends[query] = static_cast<int32_t>(seen.end);
+    }
+    for (const Range keys : {Range{at.keys.begin, firsts.back()}, Range{ends.front(), at.keys.end}}) {
+      float* scores = space_.weights.row(keys.begin - at.keys.begin);
+      for_each_score(keys.size(), [&](int64_t row, int query) {
+        const auto key = static_cast<int32_t>(keys.begin + row);
+        const float score = scores[row * tile + query];
+        const float from_first = key >= firsts[query] ? score : std::numeric_limits<float>::lowest();
+        scores[row * tile + query] = key < ends[query] ? from_first : std::numeric_limits<float>::lowest();
+      });
     }
   }
 
-  void add_to_bias(const Tensor& dbias, const Tile& at) const {
-    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
-      const float* row = space_.weight_gradients.row(position - at.rows.begin);
-      float* sums = dbias.data_ptr<float>() + bias_start(sample_ * options_.heads + at.head, position);
-      const auto [first, end] = seen_by(position);
-      for (int64_t key = first; key < end; ++key) sums[key] += row[key - at.keys.begin];
-    }
+  // Gives one over each query's sum.
+  ByQuery exponentiate(int64_t keys) const {
+    float* scores = space_.weights.data;
+    ByQuery largest = all_of(std::numeric_limits<float>::lowest());
+    for_each_score(keys, [&](int64_t key, int query) {
+      const float score = scores[key * tile + query];
+      largest[query] = score > largest[query] ? score : largest[query];
+    });
+    ByQuery sums = all_of(0);
+    for_each_score(keys, [&](int64_t key, int query) {
+      sums[query] += scores[key * tile + query] = fast_exp(scores[key * tile + query] - largest[query]);
+    });
+    for (float& sum : sums) sum = 1 / sum;
+    return sums;
   }
 
-  void drop(Matrix matrix, const Tile& at) const {
-    if (options_.dropout.rate == 0) return;
-    const int64_t first = at.keys.begin;
-    const int64_t width = at.keys.size();
-    for (int64_t position = at.rows.begin; position < at.rows.end; ++position) {
-      const auto kept = options_.dropout.row<float>(sample_, at.head, position);
-      float* row = matrix.row(position - at.rows.begin);
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) row[i] *= kept[first + i];
+  // Turns the gradients of the dropped weights into those of the scores, and leaves the dropped weights.
+  void softmax_backward(const Tile& at, const ByQuery& inverse_sums) const {
+    float* weights = space_.weights.data;
+    float* gradients = space_.weight_gradients.data;
+    const bool drops = options_.dropout.rate > 0;
+    if (drops) {
+      // The mask is drawn once. Until the end, a weight's sign says whether it was kept.
+      for_each_factor(at, [&](int64_t index, float factor) {
+        gradients[index] *= factor;
+        weights[index] = factor > 0 ? weights[index] : -weights[index];
+      });
     }
+    ByQuery means = all_of(0);
+    for_each_score(at.keys.size(), [&](int64_t key, int query) {
+      means[query] +=
+          std::abs(weights[key * tile + query]) * inverse_sums[query] * gradients[key * tile + query];
+    });
+    const auto scale = static_cast<float>(1 / (1 - options_.dropout.rate));
+    for_each_score(at.keys.size(), [&](int64_t key, int query) {
+      const int64_t index = key * tile + query;
+      const float weight = weights[index] * inverse_sums[query];
+      gradients[index] = std::abs(weight) * (gradients[index] - means[query]);
+      weights[index] = weight < 0 ? 0 : weight * scale;
+    });
+  }
+
+  // Calls `body` with the index of each score, and its factor in dropout's mask.
+  template <class Body>
+  void for_each_factor(const Tile& at, const Body& body) const {
+    const DropoutMask& dropout = options_.dropout;
+    std::array<RandomKey, tile> keys;
+    for (int query = 0; query < tile; ++query)
+      keys[query] = dropout.row<float>(sample_, at.head, at.rows.begin + query).key;
+    const DropoutMask::Row<float> any = dropout.row<float>(0, 0, 0);
+    const auto first = static_cast<uint32_t>(any.first_column + at.keys.begin);
+    for_each_score(at.keys.size(), [&](int64_t key, int query) {
+      body(key * tile + query,
+           keys[query].word(first + static_cast<uint32_t>(key)) >= any.threshold ? any.scale : 0.0F);
+    });
   }
 
   const Tensor& qkv_;
@@ -270,7 +336,7 @@ template <class Body>
 void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Body& body) {
   const int64_t tasks = qkv.size(0) * options.kv_heads;
   const int threads = cpu::threads_for(tasks, qkv.size(1) * options.keys(qkv));
-  const Tensor memory = at::zeros({threads, workspace_floats(qkv, options)}, at::kFloat);
+  const Tensor memory = at::empty({threads, workspace_floats(qkv, options)}, at::kFloat);
   cpu::run(qkv, threads, [&]<class Target>(Target /*target*/, Share share) {
     const Workspace space(options.keys(qkv), options.head_size,
                           memory.data_ptr<float>() + share.index * memory.size(1));

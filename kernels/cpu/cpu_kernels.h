@@ -25,6 +25,14 @@ class CpuKernels final : public Kernels {
   void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
               const AttentionOptions& options) const override;
   Attention attention(const Tensor& qkv, const AttentionOptions& options) const override;
+  Tensor convolve(const Tensor& x, const Tensor& filters, int64_t stride) const override;
+  ConvolutionGradients convolve_backward(const Tensor& dy, const Tensor& x, const Tensor& filters,
+                                         int64_t stride, bool needs_dx) const override;
+  Normalised batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const BatchNormOptions& options) const override;
+  Tensor batch_norm_backward(const Tensor& dy, const Tensor& x, const Normalised& made, const Tensor& weight,
+                             const Tensor& weight_gradient, const Tensor& bias_gradient,
+                             const BatchNormOptions& options) const override;
   Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
   void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
                      const Tensor& scale) const override;

@@ -39,8 +39,7 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
   });
 }
 
-// With AVX2, the libraries are slower than Braid's own product. With AVX-512, they have not been
-// compared.
+// With AVX2, the libraries are slower than Braid's own product. With AVX-512, oneDNN is as fast.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   const bool suits_own = cpu::vector_lanes() == 8 && a.scalar_type() == at::kFloat && a.numel() > 0 &&
                          b.numel() > 0 && matrix_of(out).column_step == 1;

@@ -173,20 +173,6 @@ class PackedProduct {
 
   // NOLINTEND(modernize-avoid-c-arrays)
 
-  static void transpose_four(Matrix to, Matrix from) {
-    // NOLINTNEXTLINE(modernize-use-using)
-    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
-    const auto row = [&](int i) -> Four { return *reinterpret_cast<const Four*>(from.row(i)); };
-    const Four a = __builtin_shufflevector(row(0), row(1), 0, 4, 1, 5);
-    const Four b = __builtin_shufflevector(row(2), row(3), 0, 4, 1, 5);
-    const Four c = __builtin_shufflevector(row(0), row(1), 2, 6, 3, 7);
-    const Four d = __builtin_shufflevector(row(2), row(3), 2, 6, 3, 7);
-    *reinterpret_cast<Four*>(to.row(0)) = __builtin_shufflevector(a, b, 0, 1, 4, 5);
-    *reinterpret_cast<Four*>(to.row(1)) = __builtin_shufflevector(a, b, 2, 3, 6, 7);
-    *reinterpret_cast<Four*>(to.row(2)) = __builtin_shufflevector(c, d, 0, 1, 4, 5);
-    *reinterpret_cast<Four*>(to.row(3)) = __builtin_shufflevector(c, d, 2, 3, 6, 7);
-  }
-
   float* strips_;
   float* panels_;
 };

@@ -168,7 +168,9 @@ CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config
 
 Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
   const Tensor queries = q_(x, context);
-  return out_(attend(queries, kv_(memory, context), config_, site_, context), context);
+  Context whole = context;
+  whole.divided_positions = 0;
+  return out_(attend(queries, kv_(memory, whole), config_, site_, context), context);
 }
 
 }  // namespace braid

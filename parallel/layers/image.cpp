@@ -1,15 +1,12 @@
 #include "parallel/layers/image.h"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/convolution.h>
-#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/native_batch_norm.h>
-#include <ATen/ops/native_batch_norm_backward.h>
 
 #include <cmath>
 
 #include "parallel/layers/kit.h"
+#include "parallel/layers/pointwise.h"
 #include "support/error.h"
 
 namespace braid {
@@ -18,11 +15,6 @@ namespace {
 using at::Tensor;
 
 Tensor wide(const Tensor& x) { return x.to(wide_type(x)); }
-
-// Most CPUs convolve narrow types many times slower than they widen them.
-Tensor for_convolving(const Tensor& x) { return x.is_cpu() ? wide(x) : x; }
-
-Tensor joined(const std::vector<Tensor>& groups) { return groups.size() == 1 ? groups[0] : at::cat(groups); }
 
 void require_images(const Tensor& x, int64_t channels) {
   if (x.dim() != 4 || x.size(1) != channels) {
@@ -76,12 +68,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   }
 
   const Tensor input = operand(x);
-  const Shape stride{stride_, stride_};
-  const Shape padding{size_ / 2, size_ / 2};
-  const Tensor y = at::convolution(for_convolving(input), for_convolving(context.parameters->weight(weight_)),
-                                   {}, stride, padding, {1, 1}, false, {0, 0}, 1)
-                       .to(x.scalar_type())
-                       .contiguous();
+  const Tensor y = context.kernels->convolve(input, context.parameters->weight(weight_), stride_);
   if (sums_output) sum_over_tensor_group(y, context).wait();
 
   const bool needs_dx = x.requires_grad() || sums_gradient;
@@ -94,14 +81,12 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
           sum_over_tensor_group(whole, context).wait();
           dy = whole;
         }
-        auto [dx, dweight, dbias] = at::convolution_backward(
-            for_convolving(dy), for_convolving(input), for_convolving(context.parameters->weight(weight_)),
-            {}, stride, padding, {1, 1}, false, {0, 0}, 1, {needs_dx, true, false});
-        if (needs_dx) dx = dx.to(input.scalar_type()).contiguous();
+        const auto [dx, dweight] = context.kernels->convolve_backward(
+            dy, input, context.parameters->weight(weight_), stride_, needs_dx);
         const Pending summed = sums_gradient ? sum_over_tensor_group(dx, context) : Pending();
         context.parameters->gradient(weight_).add_(dweight);
         summed.wait();
-        return std::vector{needs_dx ? dx : Tensor()};
+        return std::vector{dx};
       });
 }
 
@@ -113,6 +98,15 @@ BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
       variance_(scope.statistic("running_var", {channels.count}, 1, split_of(channels, 0))) {}
 
 Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
+  return normalise(x, /*rectifies=*/false, context);
+}
+
+Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
+  if (context.trace == nullptr && context.training) return normalise(x, /*rectifies=*/true, context);
+  return activate(Activation::relu, (*this)(x, context), context);
+}
+
+Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& context) const {
   if (Trace* trace = context.trace) {
     const ModelSpec& spec = context.parameters->spec();
     require_images(x, context.parameters->shape(weight_)[0]);
@@ -132,32 +126,23 @@ Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
                                              false, 0, epsilon_));
   }
 
-  const int64_t group = parameters->spec().sample_group;
-  const std::vector<Tensor> inputs = operand(x).split(group);
-  std::vector<Tensor> outputs(inputs.size());
-  std::vector<Tensor> means(inputs.size());
-  std::vector<Tensor> inverse_deviations(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    std::tie(outputs[i], means[i], inverse_deviations[i]) =
-        at::native_batch_norm(inputs[i], value(weight_), value(bias_), {}, {}, true, 0, epsilon_);
-  }
+  const BatchNormOptions options{parameters->spec().sample_group, epsilon_, rectifies};
+  const Tensor input = operand(x);
+  const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
   // The statistics are added in backward, which runs once however often forward does.
-  return with_backward({x}, joined(outputs), [=, *this](const Tensor& dy) {
-    std::vector<Tensor> gradients = dy.split(group);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const auto [dx, dweight, dbias] =
-          at::native_batch_norm_backward(gradients[i], inputs[i], value(weight_), {}, {}, means[i],
-                                         inverse_deviations[i], true, epsilon_, {true, true, true});
-      gradients[i] = dx;
-      parameters->gradient(weight_).add_(dweight);
-      parameters->gradient(bias_).add_(dbias);
-      parameters->gradient(mean_).add_(means[i]);
-      const auto count = static_cast<double>(dx.size(0) * dx.size(2) * dx.size(3));
-      parameters->gradient(variance_).add_(inverse_deviations[i].pow(-2).sub_(epsilon_).clamp_min_(0),
-                                           count / std::max(1.0, count - 1));
-    }
-    return std::vector{joined(gradients)};
-  });
+  return with_backward(
+      {x}, y, [=, *this, made = Normalised{rectifies ? y : Tensor(), statistics}](const Tensor& dy) {
+        for (int64_t group = 0; group < made.statistics.size(0); ++group) {
+          const int64_t samples = std::min(options.group, dy.size(0) - group * options.group);
+          const auto count = static_cast<double>(samples * dy.size(2) * dy.size(3));
+          parameters->gradient(mean_).add_(made.statistics[group][0]);
+          parameters->gradient(variance_).add_(made.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
+                                               count / std::max(1.0, count - 1));
+        }
+        return std::vector{context.kernels->batch_norm_backward(dy, input, made, value(weight_),
+                                                                parameters->gradient(weight_),
+                                                                parameters->gradient(bias_), options)};
+      });
 }
 
 Tensor max_pool(const Tensor& x, const Context& context) {

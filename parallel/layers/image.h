@@ -34,8 +34,12 @@ class BatchNorm {
  public:
   BatchNorm(const Scope& scope, Channels channels, double epsilon = 1e-5);
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+  /// With a ReLU after it, in the same pass. Backward reads the result, so do not change that in place.
+  at::Tensor rectified(const at::Tensor& x, const Context& context) const;
 
  private:
+  at::Tensor normalise(const at::Tensor& x, bool rectifies, const Context& context) const;
+
   double epsilon_;
   ParameterRef weight_;
   ParameterRef bias_;

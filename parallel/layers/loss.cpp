@@ -1,6 +1,9 @@
 #include "parallel/layers/loss.h"
 
 #include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
 
 #include "parallel/layers/kit.h"
 #include "support/error.h"
@@ -44,11 +47,85 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t classe
   });
 }
 
+// A head over some of a micro-batch's tokens.
+class HeadPart final : public Block {
+ public:
+  HeadPart(ColumnLinear output, Tensor targets, int64_t vocab)
+      : output_(output), targets_(std::move(targets)), vocab_(vocab) {}
+
+  std::vector<std::string> inputs() const override { return {stream_value}; }
+
+  Values forward(const Values& inputs, const Context& context) const override {
+    return {{loss_value, vocabulary_loss(output_, inputs.at(stream_value), targets_, vocab_, context)}};
+  }
+
+ private:
+  ColumnLinear output_;
+  Tensor targets_;
+  int64_t vocab_;
+};
+
+// Each part reads the whole weight and its gradient again, which takes a few hundred tokens to repay.
+int part_count(int64_t tokens) { return static_cast<int>(std::clamp<int64_t>(tokens / 192, 1, 8)); }
+
+Tensor rows_in(const Tensor& rows, Share part) {
+  const Range range = split(rows.size(0), part);
+  return rows.slice(0, range.begin, range.end);
+}
+
+Tensor loss_in_parts(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
+                     const Context& context) {
+  const int parts = part_count(targets.numel());
+  const Tensor rows = operand(x).flatten(0, -2);
+  const auto head = [=](int part) {
+    return HeadPart(output, rows_in(targets.flatten(), {part, parts}), vocab);
+  };
+  if (Trace* trace = context.trace) {
+    Tensor loss = trace->note({.inputs = {x}, .saves_inputs = true});
+    for (int part = parts - 1; part >= 0; --part) {
+      trace->within_backward(
+          [&] { head(part).forward({{stream_value, rows_in(rows, {part, parts})}}, context); },
+          trace->bytes(x.sizes().vec()));
+    }
+    return loss;
+  }
+
+  Tensor loss = rows.new_zeros({}, at::kDouble);
+  if (!c10::GradMode::is_enabled()) {
+    for (int part = 0; part < parts; ++part) {
+      loss.add_(head(part).forward({{stream_value, rows_in(rows, {part, parts})}}, context).at(loss_value));
+    }
+    return loss;
+  }
+  Context at_once = context;
+  at_once.postponed = nullptr;
+  return with_backward({x}, loss, [=, shape = x.sizes().vec()](const Tensor& scale) {
+    const Tensor dx = rows.new_empty(rows.sizes());
+    for (int part = 0; part < parts; ++part) {
+      Values values{{stream_value, rows_in(rows, {part, parts})}};
+      Values gradients{{loss_value, scale}};
+      BlockGraph::record(head(part), values, at_once).backward(gradients);
+      loss.add_(values.at(loss_value));
+      rows_in(dx, {part, parts}).copy_(gradients.at(stream_value));
+    }
+    return std::vector{dx.view(shape)};
+  });
+}
+
 }  // namespace
 
 Tensor vocabulary_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
                        const Context& context) {
   return cross_entropy(output(x, context), targets, vocab, context.tensor, context);
+}
+
+Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
+                      const Context& context) {
+  const bool is_parted =
+      context.selective_recompute && context.logits == nullptr && part_count(targets.numel()) > 1;
+  const Tensor loss = (is_parted ? loss_in_parts : vocabulary_loss)(output, x, targets, vocab, context);
+  if (context.trace != nullptr) context.trace->require_as_loss(loss);
+  return {{loss_value, loss}};
 }
 
 Values classify(const Tensor& logits, const Tensor& targets, const Context& context) {

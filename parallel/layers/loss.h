@@ -12,6 +12,11 @@ inline constexpr int64_t no_target = -1;
 at::Tensor vocabulary_loss(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
                            int64_t vocab, const Context& context);
 
+/// The same, as all that a model's last block returns. Under selective recompute it works through the tokens
+/// in parts, within backward, so that only one part's logits exist at a time. Until then the loss reads zero.
+Values predict_tokens(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
+                      int64_t vocab, const Context& context);
+
 /// Of whole logits, whose last dimension counts the classes. It gives `loss_value` and `hits_value`.
 Values classify(const at::Tensor& logits, const at::Tensor& targets, const Context& context);
 

@@ -1,6 +1,7 @@
 #include "parallel/layers/pointwise.h"
 
 #include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
 
 #include "parallel/layers/kit.h"
 #include "support/error.h"
@@ -8,6 +9,15 @@
 namespace braid {
 
 using at::Tensor;
+
+namespace {
+
+// The output of `make`, which selective recompute calls again instead of keeping that.
+Tensor cheaply_made(const Tensor& x, const Kept& make, Backward backward, const Context& context) {
+  return with_backward({x}, make(), std::move(backward), context.selective_recompute ? make : Kept());
+}
+
+}  // namespace
 
 Norm::Norm(const Scope& scope, int64_t features, NormOptions options)
     : options_(options),
@@ -19,17 +29,39 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
     if (const int64_t features = context.parameters->shape(weight_)[0]; x.size(-1) != features) {
       throw bad_input("a norm of {} features was given {}", features, x.size(-1));
     }
-    return trace->note({.inputs = {x}, .output = x.sizes().vec(), .saves_inputs = true, .weight = weight_});
+    Operation operation{.inputs = {x},
+                        .output = x.sizes().vec(),
+                        .saves_inputs = true,
+                        .weight = weight_,
+                        .can_be_remade = context.selective_recompute};
+    if (context.divided_positions > 0) {
+      operation.backward_collective = {CollectiveKind::all_reduce,
+                                       2 * x.size(-1) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
+    }
+    return trace->note(operation);
   }
   const Parameters* parameters = context.parameters;
+  const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
-  const Tensor y =
-      context.kernels->norm(input, parameters->weight(weight_), parameters->weight(bias_), options_);
-  return with_backward({x}, y, [=, *this](const Tensor& dy) {
-    return std::vector{context.kernels->norm_backward(dy, input, parameters->weight(weight_),
-                                                      parameters->gradient(weight_),
-                                                      parameters->gradient(bias_), options_)};
-  });
+  const auto make = [=, *this] {
+    return kernels->norm(input, parameters->weight(weight_), parameters->weight(bias_), options_);
+  };
+  const auto backward = [=, *this](const Tensor& dy) {
+    const Tensor weight = parameters->weight(weight_);
+    const Tensor dweight = parameters->gradient(weight_);
+    const Tensor dbias = parameters->gradient(bias_);
+    if (context.divided_positions == 0)
+      return std::vector{kernels->norm_backward(dy, input, weight, dweight, dbias, options_)};
+    // Each tensor rank has seen only some positions, and their copies of the gradient must stay alike.
+    const Tensor sums = dweight.new_zeros({2, dweight.numel()});
+    const Tensor dx =
+        kernels->norm_backward(dy, input, weight, sums[0], bias_ ? sums[1] : Tensor(), options_);
+    sum_over_tensor_group(sums, context).wait();
+    dweight.add_(sums[0]);
+    if (bias_) dbias.add_(sums[1]);
+    return std::vector{dx};
+  };
+  return cheaply_made(x, make, backward, context);
 }
 
 Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
@@ -54,6 +86,8 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
   if (divided_) {
     const Range mine = divided_->share(context.tensor);
     mask.first_column = rows[2] / mine.size() * mine.begin;
+  } else if (context.divided_positions > 0) {
+    mask.first_position = context.tensor.index * rows[1];
   }
   const bool has_residual = residual.defined();
   const Tensor y = context.kernels->dropout(operand(x).view(rows), mask,
@@ -70,25 +104,32 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
     Shape shape = x.sizes().vec();
     if (is_gated(activation)) shape.back() /= 2;
     const bool is_relu = activation == Activation::relu;
-    return trace->note({.inputs = {x},
-                        .output = shape,
-                        .saves_inputs = !is_relu,
-                        .saves_output = is_relu,
-                        .saved_bytes = activation == Activation::geglu ? trace->bytes(shape) : 0,
-                        .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0});
+    return trace->note(
+        {.inputs = {x},
+         .output = shape,
+         .saves_inputs = !is_relu,
+         .saves_output = is_relu,
+         .saved_bytes = activation == Activation::geglu ? trace->bytes(shape) : 0,
+         .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0,
+         .can_be_remade = context.selective_recompute && !is_relu && activation != Activation::geglu});
   }
   if (activation == Activation::relu) return x.relu();
-  if (activation == Activation::gelu) return at::gelu(x);
   if (activation == Activation::geglu) {
     const std::vector<Tensor> halves = x.chunk(2, -1);
     return at::gelu(halves[0], "tanh").mul(halves[1]);
   }
   const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
-  const bool is_gelu = activation == Activation::gelu_new;
-  return with_backward({x}, is_gelu ? kernels->gelu(input) : kernels->swiglu(input), [=](const Tensor& dy) {
-    return std::vector{is_gelu ? kernels->gelu_backward(dy, input) : kernels->swiglu_backward(dy, input)};
-  });
+  const auto make = [=] {
+    if (activation == Activation::gelu) return at::gelu(input);
+    return activation == Activation::gelu_new ? kernels->gelu(input) : kernels->swiglu(input);
+  };
+  const auto backward = [=](const Tensor& dy) {
+    if (activation == Activation::gelu) return std::vector{at::gelu_backward(dy, input)};
+    return std::vector{activation == Activation::gelu_new ? kernels->gelu_backward(dy, input)
+                                                          : kernels->swiglu_backward(dy, input)};
+  };
+  return cheaply_made(x, make, backward, context);
 }
 
 Tensor add(const Tensor& a, const Tensor& b, const Context& context) {

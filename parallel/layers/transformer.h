@@ -25,6 +25,7 @@ class TransformerLayer final : public Block {
 
   std::vector<std::string> inputs() const override;
   Values forward(const Values& inputs, const Context& context) const override;
+  bool divides_positions() const override { return true; }
 
  private:
   // The norm, the dropout and the sum around one branch.

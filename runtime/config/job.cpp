@@ -131,8 +131,22 @@ Pins read_pins(const Section& section) {
             .packing = section.choice_of<Packing>("placement", packing_names),
             .rank_order = read_ranks(section),
             .memory_limit = section.bytes("memory_limit"),
-            .offload = section.flag("offload")};
-  section.choice("schedule", {schedule_name});
+            .offload = section.flag("offload"),
+            .schedule = section.choice_of<Schedule>("schedule", schedule_names),
+            .virtual_stages = small("virtual_stages", 2, 64),
+            .zero_group = small("zero_group", 0, rank_limit),
+            .sequence_parallel = section.flag("sequence_parallel"),
+            .selective_recompute = section.flag("selective_recompute")};
+  if (pins.virtual_stages) {
+    if (pins.schedule.value_or(Schedule::interleaved) != Schedule::interleaved) {
+      throw section.reject("virtual_stages",
+                           R"(only schedule = "interleaved" has them; remove one of the two)");
+    }
+    pins.schedule = Schedule::interleaved;
+  }
+  if (pins.zero_group == 1) {
+    throw section.reject("zero_group", "one replica has nothing to shard; use zero = 0");
+  }
   for (const std::string& key : job_keys().at("parallel")) {
     if (section.has(key)) pins.subjects[key] = section.subject(key);
   }

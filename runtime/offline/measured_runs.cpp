@@ -17,19 +17,23 @@ constexpr int adam_moments = 2;
 
 // Runs of things that Braid cannot do, and so cannot price.
 std::optional<std::string> why_left_out(const Row& row) {
-  const auto is = [&](const char* column, const char* value) {
-    return lower_case(row.text(column)).ends_with(value);
-  };
-  if (is("precision", "fp8")) return "Braid has no fp8";
-  if (is("recompute", "selective")) return "Braid recomputes only whole layers";
-  if (row.has("virtual_stages") && row.integer("virtual_stages", 1, rank_limit) > 1) {
-    return "Braid has no interleaved schedule";
+  if (lower_case(row.text("precision")).ends_with("fp8")) return "Braid has no fp8";
+  return std::nullopt;
+}
+
+void read_schedule(const Row& row, Plan& plan) {
+  const bool has_rounds = row.has("virtual_stages");
+  if (has_rounds) plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
+  if (row.has("schedule")) {
+    const auto* name = std::ranges::find(schedule_names, lower_case(row.text("schedule")));
+    if (name == schedule_names.end())
+      throw row.reject("schedule", "it must be 1f1b, interleaved or zero-bubble");
+    plan.schedule = static_cast<Schedule>(name - schedule_names.begin());
   }
-  if (!row.has("schedule") || lower_case(row.text("schedule")) == schedule_name) return std::nullopt;
-  if (!is("schedule", "interleaved") && !is("schedule", "zero-bubble")) {
-    throw row.reject("schedule", "it must be 1f1b, interleaved or zero-bubble");
-  }
-  return fmt::format("Braid has no {} schedule", row.text("schedule"));
+  if (plan.schedule == Schedule::interleaved && !has_rounds) plan.virtual_stages = 2;
+  if (plan.virtual_stages == 1) return;
+  if (plan.schedule == Schedule::zero_bubble) throw row.reject("virtual_stages", "zero-bubble has none");
+  plan.schedule = Schedule::interleaved;
 }
 
 Precision precision_of(const Row& row) {
@@ -90,11 +94,15 @@ Plan plan_of(const Row& row, const ModelSpec& spec) {
                     : row.has("zero_stage") ? small("zero_stage", 0, 3)
                                             : 0,
             .micro_batch = row.integer("micro_batch", 1, 1 << 24),
-            .recompute = recompute == "full"   ? 1
-                         : recompute == "none" ? 0
-                                               : row.number("recompute").value_or(-1)};
+            .recompute = recompute == "full" ? 1
+                         : recompute == "none" || recompute == "selective"
+                             ? 0
+                             : row.number("recompute").value_or(-1),
+            .sequence_parallel = row.has("sequence_parallel") && row.integer("sequence_parallel", 0, 1) == 1,
+            .selective_recompute = recompute == "selective"};
+  read_schedule(row, plan);
   if (plan.recompute < 0 || plan.recompute > 1) {
-    throw row.reject("recompute", "it must be full, none, or a fraction");
+    throw row.reject("recompute", "it must be full, selective, none, or a fraction");
   }
   if (const auto obstacle = tensor_obstacle(spec, plan.tensor)) throw row.reject("tp", *obstacle);
   const int64_t ranks = int64_t{plan.data} * plan.tensor * plan.pipeline;

@@ -140,15 +140,18 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
   even_out(profile, &NodeProfile::network);
 }
 
-// A plan's tensor groups, and then its data groups.
-std::array<Groups, 2> groups_of(const Plan& plan) {
-  std::array<Groups, 2> groups;
+// A plan's tensor groups, its shard groups and its copy groups.
+std::array<Groups, 3> groups_of(const Plan& plan) {
+  std::array<Groups, 3> groups;
   for (int stage = 0; stage < plan.pipeline; ++stage) {
     for (int replica = 0; replica < plan.data; ++replica) {
       groups[0].push_back(plan.tensor_group({stage, replica}));
     }
     for (int tensor = 0; tensor < plan.tensor; ++tensor) {
-      groups[1].push_back(plan.data_group({stage, 0, tensor}));
+      for (int replica = 0; replica < plan.data; ++replica) {
+        if (replica % plan.sharers() == 0) groups[1].push_back(plan.shard_group({stage, replica, tensor}));
+        if (replica < plan.sharers()) groups[2].push_back(plan.copy_group({stage, replica, tensor}));
+      }
     }
   }
   return groups;
@@ -198,11 +201,13 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     }
   };
   for (const Plan& plan : plans) {
-    const auto [tensor_groups, data_groups] = groups_of(plan);
-    measure(tensor_groups, {CollectiveKind::all_reduce});
-    measure(data_groups, plan.zero == 0
-                             ? std::vector{CollectiveKind::all_reduce}
-                             : std::vector{CollectiveKind::reduce_scatter, CollectiveKind::all_gather});
+    const auto [tensor_groups, shard_groups, copy_groups] = groups_of(plan);
+    const std::vector summed{CollectiveKind::all_reduce};
+    const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
+    measure(tensor_groups, summed);
+    if (plan.sequence_parallel) measure(tensor_groups, halves);
+    measure(shard_groups, plan.zero == 0 ? summed : halves);
+    measure(copy_groups, summed);
   }
 }
 

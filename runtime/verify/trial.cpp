@@ -55,6 +55,17 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
   plan.offload = key.with("offload").below(2) == 0;
 }
 
+// Each is drawn by itself, so that they meet in every combination.
+void add_savings(Plan& plan, RandomKey key) {
+  plan.schedule = static_cast<Schedule>(key.with("schedule").below(std::ssize(schedule_names)));
+  if (plan.schedule == Schedule::interleaved)
+    plan.virtual_stages = 2 + static_cast<int>(key.with("rounds").below(2));
+  plan.sequence_parallel = key.with("sequence").below(2) == 0;
+  plan.selective_recompute = key.with("selective").below(2) == 0;
+  const int group = 2 + static_cast<int>(key.with("group").below(2));
+  if (plan.data % group == 0) plan.zero_group = group;
+}
+
 // Follows one trial through its starts, carrying the record and the last state from each to the next.
 class Recorder {
  public:
@@ -122,6 +133,7 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
     ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
   }
   if (key.with("options").below(2) == 0) add_options(plan, spec, batch, key.with("options"));
+  add_savings(plan, key.with("savings"));
   return plan;
 }
 

@@ -120,6 +120,50 @@ TEST_P(TunedKernels, Normalise) {
   }
 }
 
+TEST_P(TunedKernels, Convolve) {
+  if (device().is_gpu()) GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
+  for (const auto& [inputs, outputs, height, width, size, stride] : {std::array{1, 1, 1, 1, 1, 1},
+                                                                     {3, 17, 29, 23, 7, 2},
+                                                                     {16, 32, 32, 32, 3, 1},
+                                                                     {5, 7, 9, 14, 3, 2},
+                                                                     {19, 6, 8, 5, 1, 2},
+                                                                     {4, 3, 10, 11, 2, 3},
+                                                                     {40, 40, 2, 2, 3, 1}}) {
+    const Tensor x = random({7, inputs, height, width});
+    const Tensor filters = random({outputs, inputs, size, size});
+    const Tensor y = tuned().convolve(x, filters, stride);
+    expect_close(y, plain.convolve(exact(x), exact(filters), stride));
+    const Tensor dy = random(y.sizes());
+    const auto expected = plain.convolve_backward(exact(dy), exact(x), exact(filters), stride, true);
+    expect_close(tuned().convolve_backward(dy, x, filters, stride, true).x, expected.x);
+    expect_close(tuned().convolve_backward(dy, x, filters, stride, false).filters, expected.filters);
+  }
+}
+
+TEST_P(TunedKernels, NormaliseGroupsOfImages) {
+  for (const bool rectifies : {false, true}) {
+    for (const int side : {3, 32}) {
+      const BatchNormOptions options{4, 1e-3, rectifies};
+      const Tensor x = random({11, 13, side, side}).add(2);
+      const Tensor weight = placed(at::randn({13}));
+      const Tensor bias = placed(at::randn({13}));
+      const Normalised made = tuned().batch_norm(x, weight, bias, options);
+      const Normalised expected = plain.batch_norm(exact(x), exact(weight), exact(bias), options);
+      expect_close(made.output, expected.output);
+      expect_close(made.statistics, expected.statistics);
+
+      // Rounding may move an output across zero, so both take the same one.
+      const Tensor dy = random(x.sizes());
+      const Tensor sums = placed(at::ones({2, 13}));
+      const Tensor expected_sums = exact(sums);
+      expect_close(tuned().batch_norm_backward(dy, x, made, weight, sums[0], sums[1], options),
+                   plain.batch_norm_backward(exact(dy), exact(x), {exact(made.output), expected.statistics},
+                                             exact(weight), expected_sums[0], expected_sums[1], options));
+      expect_close(sums, expected_sums);
+    }
+  }
+}
+
 TEST_P(TunedKernels, Activate) {
   for (const double spread : {1.0, precision() == Precision::fp16 ? 30.0 : 60.0}) {
     for (const auto& [rows, half] : {std::pair<int64_t, int64_t>(89, 131), {3, 2056}}) {

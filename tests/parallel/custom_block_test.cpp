@@ -96,6 +96,15 @@ TEST_F(OwnBlock, MayNotGiveAViewOfAWeight) {
   EXPECT_TRUE(refuses(latents, {"view of a weight", "clone"}));
 }
 
+TEST_F(OwnBlock, MayNotWorkWithALossThatCouldComeLate) {
+  const Maker doubled = [](const Scope& scope) {
+    return [output = ColumnLinear(scope, 4, {{"output", {5}}})](const Tensor& x, const Context& context) {
+      return predict_tokens(output, x, context.field("ids"), 5, context).at(loss_value).mul(2);
+    };
+  };
+  EXPECT_TRUE(refuses(doubled, {"predict_tokens", "vocabulary_loss"}));
+}
+
 TEST_F(OwnBlock, MayNotLeaveItsFeaturesDivided) {
   EXPECT_TRUE(refuses([](const Scope& scope) { return ColumnLinear(scope, 4, {{"up", {8}}}); },
                       {"block mine", "join again"}));

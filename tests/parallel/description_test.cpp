@@ -8,6 +8,7 @@
 #include "parallel/autograd.h"
 #include "parallel/layers/kit.h"
 #include "parallel/layers/linear.h"
+#include "parallel/layers/positions.h"
 #include "parallel/model.h"
 #include "planner/memory.h"
 
@@ -58,14 +59,17 @@ class CountingKernels final : public Kernels {
   mutable int64_t flops = 0;
 };
 
+enum class Until { forward, postponement, backward };
+
 struct Observed {
   std::vector<Collective> forward_collectives;
   std::vector<Collective> backward_collectives;
   int64_t saved_bytes = 0;
   int64_t peak_bytes = 0;
+  int64_t postponed_bytes = 0;
 };
 
-Observed run_block(const Model& model, int block, BlockShape shape, const Kernels& kernels, bool backward) {
+Observed run_block(const Model& model, int block, BlockShape shape, const Kernels& kernels, Until until) {
   const ModelSpec& spec = model.spec();
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
@@ -75,14 +79,22 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   }
   RecordingGroup group;
   const Values fields = model.blank_fields(shape.samples, at::kCPU);
-  const Context context{
-      &kernels, &parameters, &fields, shape.tensor, shape.tensor.parts > 1 ? &group : nullptr, true};
+  Postponed postponed;
+  Context context{&kernels, &parameters, &fields, shape.tensor, shape.tensor.parts > 1 ? &group : nullptr,
+                  true};
+  context.selective_recompute = shape.thrift.selective_recompute;
+  context.postponed = &postponed;
 
   const int64_t before = memory_pool::usage().used_bytes;
   memory_pool::reset_peak();
   Values values;
   for (const auto& [name, sizes] : spec.live_values(block)) {
     values[name] = at::full(batched(shape.samples, sizes), 1, scalar_type(spec.precision));
+  }
+  if (shape.thrift.sequence_parallel && spec.blocks[block].divides_positions) {
+    context.divided_positions = values.at(stream_value).size(1);
+    values[stream_value] = own_positions(values[stream_value], shape.tensor);
+    memory_pool::reset_peak();
   }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
   Observed observed{.forward_collectives = group.take()};
@@ -91,11 +103,18 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   for (const ValueSpec& output : spec.blocks[block].outputs) {
     observed.saved_bytes -= static_cast<int64_t>(values.at(output.name).nbytes());
   }
-  if (backward) {
+  if (until != Until::forward) {
     std::erase_if(values, [&](const auto& value) {
       return std::ranges::count(spec.blocks[block].outputs, value.first, &ValueSpec::name) == 0;
     });
-    std::move(graph).backward(values);
+    const auto pass = [&] { std::move(graph).backward(values); };
+    if (until == Until::backward) {
+      pass();
+    } else {
+      const Postponed::Work work = postponed.collect(pass);
+      values.clear();
+      observed.postponed_bytes = memory_pool::usage().used_bytes - before;
+    }
   }
   observed.backward_collectives = group.take();
   observed.peak_bytes = memory_pool::usage().peak_used_bytes - before;
@@ -154,7 +173,8 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
     for (const Precision precision : precisions) {
       const auto model = build_model(described(family), precision);
       for (int block = 0; block < model->spec().block_count(); ++block) {
-        for (const BlockShape shape : {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}}) {
+        for (const BlockShape shape :
+             {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}, BlockShape{3, {1, 3}, {true, true}}}) {
           SCOPED_TRACE(fmt::format("{} {} block {} on {} ranks", family, name_of(precision), block,
                                    shape.tensor.parts));
           check(*model, block, shape, model->spec().describe(block, shape));
@@ -165,7 +185,7 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
 }
 
 void expect_true_to_the_run(const Model& model, int block, BlockShape shape, const BlockDescription& said) {
-  const Observed real = run_block(model, block, shape, model.kernels(), true);
+  const Observed real = run_block(model, block, shape, model.kernels(), Until::backward);
   EXPECT_EQ(real.forward_collectives, said.forward_collectives);
   EXPECT_EQ(real.backward_collectives, said.backward_collectives);
   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
@@ -178,6 +198,39 @@ void expect_true_to_the_run(const Model& model, int block, BlockShape shape, con
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
   for_each_block({"gpt2", "llama", "opt", "roberta", "t5", "basic", "bottleneck"},
                  {Precision::fp64, Precision::fp32, Precision::bf16}, expect_true_to_the_run);
+}
+
+TEST(Description, CountsWhatPostponedGradientsKeep) {
+  for_each_block({"gpt2", "llama"}, {Precision::fp32},
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+                   const Observed real = run_block(model, block, shape, model.kernels(), Until::postponement);
+                   EXPECT_NEAR(real.postponed_bytes, said.postponed_bytes, 4096);
+                 });
+}
+
+TEST(Description, ShrinksWithEachThrift) {
+  ModelConfig config = described("gpt2");
+  config.heads = config.kv_heads = 4;
+  const auto model = build_model(config, Precision::fp32);
+  const auto rows_saved = [&](Thrift thrift) {
+    return static_cast<double>(model->spec().describe(1, {1, {0, 4}, thrift}).saved_bytes) / (128 * 160 * 4);
+  };
+  // Four values are whole on each rank, and twelve values' worth is divided by features.
+  EXPECT_EQ(rows_saved({}), 4 + 12 / 4.0);
+  EXPECT_EQ(rows_saved({.sequence_parallel = true}), 16 / 4.0);
+  EXPECT_EQ(rows_saved({.selective_recompute = true}), 2 + 8 / 4.0);
+}
+
+TEST(Description, OfAThriftyHeadHasNoRoomForWholeLogits) {
+  ModelConfig config = described("gpt2");
+  config.vocab = 16384;
+  const auto model = build_model(config, Precision::fp32);
+  const int head = model->spec().block_count() - 1;
+  const BlockShape shape{12, {}, {.selective_recompute = true}};
+  const int64_t logits = 12 * config.sequence * config.vocab * 4;
+  const BlockDescription said = model->spec().describe(head, shape);
+  EXPECT_LT(said.saved_bytes + said.scratch_bytes, logits / 3);
+  EXPECT_LT(run_block(*model, head, shape, model->kernels(), Until::backward).peak_bytes, logits / 5);
 }
 
 TEST(Description, OfAPlainBlockIsMeasured) {
@@ -203,8 +256,10 @@ TEST(Description, CountsTheArithmeticOfTheRealRun) {
   for_each_block({"gpt2", "llama", "roberta", "t5"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
                    const CountingKernels counter;
-                   run_block(model, block, shape, counter, false);
-                   EXPECT_EQ(counter.flops, said.flops);
+                   // A head may leave its forward product to backward, which makes two more.
+                   const bool is_head = block + 1 == model.spec().block_count();
+                   run_block(model, block, shape, counter, is_head ? Until::backward : Until::forward);
+                   EXPECT_EQ(counter.flops, (is_head ? 3 : 1) * said.flops);
                  });
 }
 

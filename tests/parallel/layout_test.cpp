@@ -73,7 +73,7 @@ TEST(Plan, RecomputesItsFractionOfTheBlocks) {
   for (const double fraction : {0.0, 0.25, 0.5, 1.0}) {
     const Plan plan{.pipeline = 4, .recompute = fraction, .stage_blocks = {2, 5, 3, 4}};
     int64_t count = 0;
-    for (int stage = 0; stage < 4; ++stage) count += plan.recomputed_blocks(stage).size();
+    for (int stage = 0; stage < 4; ++stage) count += plan.recomputed_layers(stage);
     EXPECT_EQ(count, 12 * fraction);
   }
 }
@@ -84,8 +84,21 @@ TEST(Plan, ListsItsStagesRecomputeOnlyWhereNoFractionSaysTheSame) {
   EXPECT_EQ(plan.recompute, 0.5);
   EXPECT_TRUE(plan.stage_recompute.empty());
   plan.recompute_by_stage({3, 0});
-  EXPECT_EQ(plan.recomputed_blocks(0), (Range{1, 4}));
-  EXPECT_TRUE(plan.recomputed_blocks(1).empty());
+  EXPECT_EQ(plan.recomputed_layers(0), 3);
+  EXPECT_EQ(plan.recomputed_layers(1), 0);
+}
+
+TEST(Plan, InterleavesChunksOfEqualLayers) {
+  Plan plan{.pipeline = 2, .stage_blocks = {5, 5}, .schedule = Schedule::interleaved, .virtual_stages = 2};
+  EXPECT_EQ(plan.chunks(), (std::vector<Range>{{0, 3}, {3, 5}, {5, 7}, {7, 10}}));
+  plan.stage_blocks = {1, 1};
+  EXPECT_EQ(plan.chunks(), (std::vector<Range>{{0, 1}, {1, 1}, {1, 1}, {1, 2}}));
+}
+
+TEST(Plan, ShardsWithinGroupsOfNeighbours) {
+  const Plan plan{.data = 6, .tensor = 2, .zero = 1, .zero_group = 3};
+  EXPECT_EQ(plan.shard_group({0, 4, 1}), (std::vector{7, 9, 11}));
+  EXPECT_EQ(plan.copy_group({0, 4, 1}), (std::vector{3, 9}));
 }
 
 TEST(Plan, DividesAShortBatchInTheProportionsOfAWholeOne) {

@@ -10,6 +10,15 @@
 namespace braid {
 namespace {
 
+void set_options(Plan& plan, RandomKey key) {
+  plan.schedule = static_cast<Schedule>(key.with("schedule").below(3));
+  plan.virtual_stages =
+      plan.schedule == Schedule::interleaved ? 2 + static_cast<int>(key.with("rounds").below(3)) : 1;
+  plan.zero_group = 2 + static_cast<int>(key.with("group").below(3));
+  if (plan.data % plan.zero_group != 0) plan.zero_group = 0;
+  plan.sequence_parallel = key.with("sequence").below(2) == 0;
+}
+
 TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
   const auto model = build_model(
       {.family = "gpt2", .layers = 13, .hidden = 17, .heads = 17, .kv_heads = 17, .vocab = 53, .sequence = 5},
@@ -27,6 +36,7 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
         for (int block = plan.pipeline; block < spec.block_count(); ++block) {
           ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
         }
+        set_options(plan, key);
         const Layout layout(spec, plan);
         const int count = plan.micro_batch_count(batch);
         ASSERT_NO_THROW(verify_program(layout, compile(layout, count, Purpose::train), batch))
@@ -38,6 +48,23 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
     }
   }
   EXPECT_GT(verified, 2000);
+}
+
+TEST(Verifier, PassesEachScheduleWithAnyNumberOfMicroBatches) {
+  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  for (int stages = 2; stages <= 7; ++stages) {
+    for (int rounds = 1; rounds <= 4; ++rounds) {
+      const Layout layout(model->spec(),
+                          {.pipeline = stages,
+                           .stage_blocks = even_stage_blocks(model->spec(), stages),
+                           .schedule = rounds > 1 ? Schedule::interleaved : Schedule::zero_bubble,
+                           .virtual_stages = rounds});
+      for (int count = 1; count <= 4 * stages; ++count) {
+        ASSERT_NO_THROW(verify_program(layout, compile(layout, count, Purpose::train), count))
+            << count << " micro-batches on " << to_string(layout.plan());
+      }
+    }
+  }
 }
 
 class BrokenProgram : public testing::Test {
@@ -64,14 +91,27 @@ class BrokenProgram : public testing::Test {
 TEST_F(BrokenProgram, PassesUntilItIsBroken) { EXPECT_NO_THROW(verify_program(layout_, program_, batch)); }
 
 TEST_F(BrokenProgram, IsRejectedWithAnyActionRemovedOrRepeated) {
-  for (int stage = 0; stage < 3; ++stage) {
-    const std::vector<Action> whole = actions(stage);
-    for (int index = 0; index < std::ssize(whole); ++index) {
-      actions(stage).erase(actions(stage).begin() + index);
-      ASSERT_TRUE(is_rejected("")) << "without " << to_string(whole[index], model_->spec());
-      actions(stage).insert(actions(stage).begin() + index, 2, whole[index]);
-      ASSERT_TRUE(is_rejected("")) << "with twice " << to_string(whole[index], model_->spec());
-      actions(stage) = whole;
+  Plan postponing = layout_.plan();
+  postponing.schedule = Schedule::zero_bubble;
+  postponing.data = 4;
+  postponing.zero = 1;
+  postponing.zero_group = 2;
+  Plan interleaved = layout_.plan();
+  interleaved.schedule = Schedule::interleaved;
+  interleaved.virtual_stages = 2;
+  for (const Plan& plan : {Plan(layout_.plan()), postponing, interleaved}) {
+    layout_ = {model_->spec(), plan};
+    program_ = compile(layout_, 5, Purpose::train);
+    ASSERT_NO_THROW(verify_program(layout_, program_, batch));
+    for (int stage = 0; stage < 3; ++stage) {
+      const std::vector<Action> whole = actions(stage);
+      for (int index = 0; index < std::ssize(whole); ++index) {
+        actions(stage).erase(actions(stage).begin() + index);
+        ASSERT_TRUE(is_rejected("")) << "without " << to_string(whole[index], model_->spec());
+        actions(stage).insert(actions(stage).begin() + index, 2, whole[index]);
+        ASSERT_TRUE(is_rejected("")) << "with twice " << to_string(whole[index], model_->spec());
+        actions(stage) = whole;
+      }
     }
   }
 }

@@ -87,7 +87,11 @@ TEST(Search, EqualsBruteForceInSmallCases) {
   for (int seed = 0; seed < 120; ++seed) {
     const Case small(seed, 5, 12, 3, 2, 1);
     // Half the cases have a limit that their fastest plan passes.
-    Pins pins{.memory_limit = 1000 * gibibyte};
+    Pins pins{.memory_limit = 1000 * gibibyte,
+              .schedule = Schedule::one_f_one_b,
+              .zero_group = 0,
+              .sequence_parallel = false,
+              .selective_recompute = false};
     const MemoryUse use =
         Planner(small.workload, small.profile, pins, Planner::Mode::advise).candidates(1).front().memory;
     if (seed % 2 == 1) pins.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
@@ -97,6 +101,9 @@ TEST(Search, EqualsBruteForceInSmallCases) {
     ASSERT_EQ(found.empty(), std::isinf(expected)) << seed;
     if (found.empty()) continue;
     EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << seed << ": " << to_string(found.front().plan);
+    const Planner free(small.workload, small.profile, {.memory_limit = pins.memory_limit},
+                       Planner::Mode::advise);
+    EXPECT_LE(free.candidates(1).front().seconds(), found.front().seconds()) << seed;
     recomputing += found.front().plan.recompute > 0 ? 1 : 0;
   }
   EXPECT_GT(recomputing, 3);

@@ -12,6 +12,53 @@ TEST_F(Planning, APipelineTakesItsWorkPlusItsBubble) {
   }
 }
 
+TEST_F(Planning, InterleavingDividesTheBubble) {
+  for (const int batch : {4, 8, 200}) {
+    set_batch(batch);
+    const Plan plan{.pipeline = 4, .schedule = Schedule::interleaved, .virtual_stages = 2};
+    EXPECT_NEAR(seconds(plan, ideal(4)), (batch + 3 / 2.0) * 2 * 3, 1e-6);
+  }
+}
+
+TEST_F(Planning, PostponedGradientsFillPartOfTheBubble) {
+  const Profile profile = ideal(4);
+  const double weights = block_seconds(workload_, profile, {.devices = {0}}, 1)[1].compute.weights;
+  ASSERT_NEAR(weights, 0.9, 0.1);
+  for (const int batch : {8, 200}) {
+    set_batch(batch);
+    // Each stage before the last waits for one forward and one backward pass, less twice what is postponed.
+    EXPECT_NEAR(seconds({.pipeline = 4, .schedule = Schedule::zero_bubble}, profile),
+                2 * (batch * 3 + 3 * (3 - 2 * weights)), 1e-6);
+  }
+}
+
+TEST_F(Planning, ShardingWithinNodesSendsTheGradientBetweenThemOnce) {
+  const Profile profile = ideal(2, {0, 1e3}, 4);
+  const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / 1e3;
+  const Plan grouped{.data = 8, .zero = 3, .zero_group = 4};
+  EXPECT_NEAR(seconds(grouped, profile) / whole_model, 1, 0.01);
+  EXPECT_GT(seconds({.data = 8, .zero = 3}, profile) / whole_model, 8);
+  EXPECT_NEAR(memory(grouped).optimizer, 2 * memory({.data = 8, .zero = 3}).optimizer, mebibyte);
+}
+
+TEST_F(Planning, ThePlannerTakesTheOptionsThatHelp) {
+  const auto best = [&](const Profile& profile, const Pins& pins) {
+    return Planner(workload_, profile, pins).candidates(1).front();
+  };
+  set_batch(8);
+  EXPECT_NE(best(ideal(4), {.pipeline = 4}).plan.schedule, Schedule::one_f_one_b);
+  EXPECT_EQ(best(ideal(4), {.pipeline = 4, .schedule = Schedule::one_f_one_b}).plan.schedule,
+            Schedule::one_f_one_b);
+  EXPECT_EQ(best(ideal(2, {0, 1e8}, 4), {.data = 8, .zero = 3}).plan.zero_group, 4);
+
+  const Plan divided{.tensor = 4, .micro_batch = 8, .sequence_parallel = true};
+  Plan thrifty = divided;
+  thrifty.selective_recompute = true;
+  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8}).plan.thrift(), Thrift());
+  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8, .memory_limit = memory(thrifty).total()}).plan,
+            even(thrifty));
+}
+
 TEST_F(Planning, ANetworkHidesBehindComputeButSharedMemoryDoesNot) {
   set_batch(2);
   // There are ten buckets to reduce, in two hops each, and at the end ranks agree twice, in one hop each. The

@@ -117,7 +117,7 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
         shared = ["mine", 4, 8, 16, 1024, 8192, "bf16", 2, 4, 64, "full"]
         for shape in [(1024, 1, 1, 0), (2048, 4, 1, 1), (4096, 1, 4, 0), (4096, 2, 1, 3), (2048, 2, 2, 0)]:
             writer.writerow([*shared, *shape, 2 * shape[1] * shape[2], "1f1b", seconds(truth, *shape)])
-        writer.writerow([*shared, 1024, 1, 1, 0, 2, "interleaved", 99])
+        writer.writerow([*shared[:6], "fp8", *shared[7:], 1024, 1, 1, 0, 2, "interleaved", 99])
     printed = braid(
         "calibrate", "runs", "--cluster", "rough", "--output", "fitted", rough=nodes("mine", 2, more=own)
     )
@@ -132,7 +132,7 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
         "calibrate", "bad", "--cluster", "rough", "--output", "fitted", bad=bad, status=2
     )
     braid("calibrate", "runs", "--cluster", "rough", "--output", "runs", status=2)
-    slow = runs.replace("interleaved", "1f1b")
+    slow = runs.replace("fp8", "bf16")
     assert "is it in seconds" in braid(
         "calibrate", "slow", "--cluster", "rough", "--output", "fitted", slow=slow, status=2
     )

@@ -221,6 +221,47 @@ TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
                      {resident, 5, false}});
 }
 
+TEST(Equality, HoldsUnderEachScheduleAndWayToSaveMemory) {
+  for (const char* family : {"gpt2", "t5"}) {
+    const Job job = awkward_job(family);
+    const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
+    const std::vector<int> whole{cuts[0] + cuts[1]};
+    const Plan divided{
+        .tensor = 2, .pipeline = 2, .micro_batch = 2, .stage_blocks = cuts, .sequence_parallel = true};
+    Plan interleaved = divided;
+    interleaved.schedule = Schedule::interleaved;
+    interleaved.virtual_stages = 3;
+    interleaved.recompute = 0.5;
+    Plan postponing = divided;
+    postponing.schedule = Schedule::zero_bubble;
+    postponing.selective_recompute = true;
+    const Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = whole, .zero_group = 2};
+    Plan lean = grouped;
+    lean.zero = 3;
+    lean.selective_recompute = true;
+    expect_equal(job, {{interleaved, 1}, {grouped, 2}, {postponing, 3, true}, {lean, 4}, {divided, 5}});
+  }
+}
+
+TEST(Equality, HoldsWithTheHeadInParts) {
+  Job job = awkward_job("gpt2");
+  job.model.sequence = 131;
+  const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
+  const Plan sharded{.data = 2,
+                     .tensor = 2,
+                     .zero = 3,
+                     .micro_batch = 5,
+                     .stage_blocks = {cuts[0] + cuts[1]},
+                     .selective_recompute = true};
+  const Plan postponing{.tensor = 2,
+                        .pipeline = 2,
+                        .micro_batch = 5,
+                        .stage_blocks = cuts,
+                        .schedule = Schedule::zero_bubble,
+                        .selective_recompute = true};
+  expect_equal(job, {{sharded, 2}, {postponing, 4}});
+}
+
 TEST(Equality, HoldsForEachOptimizer) {
   for (const OptimizerConfig& optimizer :
        {OptimizerConfig{.type = OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},

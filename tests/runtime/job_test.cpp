@@ -88,6 +88,9 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses_set("optimizer.lr=nan", {"optimizer.lr"}));
   EXPECT_TRUE(refuses_set("train.batch=2.5", {"whole number"}));
   EXPECT_TRUE(refuses_set("parallel.zero=4", {"from 0 to 3"}));
+  EXPECT_TRUE(refuses_set("parallel.schedule=gpipe", {"zero-bubble"}));
+  EXPECT_TRUE(refuses_set("parallel={schedule='1f1b', virtual_stages=2}", {"virtual_stages", "interleaved"}));
+  EXPECT_TRUE(refuses_set("parallel.zero_group=1", {"zero = 0"}));
   EXPECT_TRUE(refuses_set("parallel.memory_limit=8", {"unit"}));
   EXPECT_TRUE(refuses_set("train.precision=fp8", {"\"bf16\""}));
   EXPECT_TRUE(refuses_set("train.steps", {"no value"}));

@@ -8,6 +8,7 @@ from conftest import ROOT
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
 OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
+OPTIONAL_PLAN_KEYS |= {"virtual_stages", "zero_group", "sequence_parallel", "selective_recompute"}
 MEBIBYTE = 2**20
 
 

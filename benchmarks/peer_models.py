@@ -1,0 +1,96 @@
+"""PyTorch's side of the benchmark jobs that are not GPT-2: transformers' models, and a WideResNet."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Table = Mapping[str, Any]
+
+
+class TextModel(nn.Module):
+    """Gives the loss of so many random samples."""
+
+    def __init__(self, model: Table) -> None:
+        super().__init__()
+        self.sizes = model
+        library = importlib.import_module("transformers")
+        hidden, heads, layers = model["hidden"], model["heads"], model["layers"]
+        common = {"vocab_size": model["vocab"], "use_cache": False}
+        stack = {"hidden_size": hidden, "num_attention_heads": heads, "num_hidden_layers": layers, **common}
+        if model["family"] == "llama":
+            config = library.LlamaConfig(
+                **stack, num_key_value_heads=model["kv_heads"], intermediate_size=model["mlp"]
+            )
+            self.model = library.LlamaForCausalLM(config)
+        elif model["family"] == "bert":
+            rates = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], model["dropout"])
+            config = library.BertConfig(**stack, **rates, intermediate_size=4 * hidden)
+            self.model = library.BertForMaskedLM(config)
+        else:
+            widths = {"d_model": hidden, "d_kv": hidden // heads, "d_ff": 4 * hidden}
+            config = library.T5Config(
+                **common,
+                **widths,
+                num_layers=layers,
+                num_heads=heads,
+                dropout_rate=0.0,
+                decoder_start_token_id=0,
+            )
+            self.model = library.T5ForConditionalGeneration(config)
+
+    def forward(self, samples: int) -> Any:
+        vocab, sequence = self.sizes["vocab"], self.sizes["sequence"]
+        labels = torch.randint(vocab, (samples, self.sizes.get("target_sequence", sequence)))
+        return self.model(input_ids=torch.randint(vocab, (samples, sequence)), labels=labels).loss
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(inputs)
+        self.branch = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+        )
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = self.norm(x).relu_()
+        return torch.add(self.branch(active), x if self.shortcut is None else self.shortcut(active))
+
+
+class ImageModel(nn.Module):
+    """The same for WideResNet's CIFAR form, channels-last."""
+
+    def __init__(self, model: Table) -> None:
+        super().__init__()
+        layers: list[nn.Module] = [nn.Conv2d(3, 16, 3, 1, 1, bias=False)]
+        inputs = 16
+        for stage in range(3):
+            for index in range((model["depth"] - 4) // 6):
+                outputs = 16 * model["width"] << stage
+                layers.append(BasicBlock(inputs, outputs, 2 if stage > 0 and index == 0 else 1))
+                inputs = outputs
+        layers += [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        self.model = nn.Sequential(*layers, nn.Linear(inputs, model["classes"]))
+        for weight in self.parameters():
+            if weight.dim() == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        self.classes = model["classes"]
+
+    def forward(self, samples: int) -> Tensor:
+        images = torch.rand(samples, 32, 32, 3).permute(0, 3, 1, 2)
+        return functional.cross_entropy(self.model(images).float(), torch.randint(self.classes, (samples,)))
+
+
+def make_model(model: Table, compiled: bool) -> nn.Module:
+    made = ImageModel(model) if model["family"] == "wideresnet" else TextModel(model)
+    if compiled:
+        made.model.compile()
+    return made
