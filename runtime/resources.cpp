@@ -10,7 +10,10 @@
 #include <sstream>
 
 #include "parallel/comm/agreement.h"
+#include "support/affinity.h"
+#include "support/error.h"
 #include "support/machine.h"
+#include "support/range.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -26,6 +29,23 @@ double fair_cores(const std::vector<int>& mine, const std::vector<std::vector<in
   double cores = 1e-6;  // Three thirds must come to one.
   for (const int core : mine) cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
   return cores;
+}
+
+bool may_pin() {
+  const std::string choice = environment_variable("BRAID_PIN").value_or("on");
+  if (choice != "on" && choice != "off") throw bad_input("BRAID_PIN is '{}', but must be on or off", choice);
+  return choice == "on";
+}
+
+// Ranks that were all given the same cores divide them. Together they keep every one, so two jobs on a
+// machine do not crowd onto its first few.
+void pin(const std::vector<std::vector<int>>& everyone, int index, int threads) {
+  const std::vector<int>& cores = everyone[index];
+  const auto ranks = static_cast<int>(everyone.size());
+  if (std::ranges::count(everyone, cores) < ranks || std::ssize(cores) < int64_t{ranks} * threads) return;
+  const std::vector<int> ordered = by_nearness(cores);
+  const Range mine = split(std::ssize(ordered), {index, ranks});
+  pin_process({ordered.begin() + mine.begin, ordered.begin() + mine.end});
 }
 
 }  // namespace
@@ -80,6 +100,13 @@ Resources claim_resources(const Placement& placement) {
   resources.spare_host_bytes = static_cast<int64_t>(-negated[2]);
   resources.threads = std::max(1, static_cast<int>(-negated[0]));
   resources.fastest_precision = by_age.at(static_cast<size_t>(-negated[1]));
+
+  const std::vector<std::string> processes = gather_text(world, process_id());
+  if (may_pin() && !device.is_gpu() && std::ranges::count(processes, process_id()) == 1) {
+    const auto& machines = resources.machines;
+    const auto before = std::count(machines.begin(), machines.begin() + world.rank(), machines[world.rank()]);
+    pin(neighbours, static_cast<int>(before), resources.threads);
+  }
 
   static std::mutex ranks_may_be_threads;
   const std::scoped_lock lock(ranks_may_be_threads);

@@ -1,4 +1,4 @@
 braid_library(support
-  SOURCES checksum.cpp encoding.cpp files.cpp machine.cpp signals.cpp text.cpp units.cpp vitals.cpp
+  SOURCES affinity.cpp checksum.cpp encoding.cpp files.cpp machine.cpp signals.cpp text.cpp units.cpp vitals.cpp
   PUBLIC fmt::fmt Threads::Threads
   PRIVATE xxhash_header)

@@ -26,7 +26,7 @@ using cpu::tile;
 
 // One thread's fp32 copies of a head, padded with zeros to whole tiles.
 struct Workspace {
-  Workspace(int64_t sequence, int64_t head_size, float* memory)
+  Workspace(int64_t sequence, int64_t head_size, bool has_pairs, float* memory)
       : length(round_up(sequence, tile)), width(round_up(head_size, tile)) {
     const auto take = [&](int64_t rows, int64_t row_step) {
       const Matrix matrix{memory == nullptr ? nullptr : memory + floats, row_step};
@@ -37,6 +37,10 @@ struct Workspace {
     for (Matrix* matrix : {&queries, &incoming, &result}) *matrix = take(tile, width);
     by_feature = take(width, tile);
     for (Matrix* matrix : {&weights, &weight_gradients}) *matrix = take(length, tile);
+    if (!has_pairs) return;
+    for (float** words : {&key_words, &value_words, &words_by_key}) *words = take(length / 2, width).data;
+    query_words = take(tile / 2, width).data;
+    score_words = take(length / 2, tile).data;
   }
 
   int64_t length;
@@ -44,6 +48,12 @@ struct Workspace {
   int64_t floats = 0;
   Matrix keys, values, key_gradients, value_gradients;
   Matrix queries, incoming, result, by_feature, weights, weight_gradients;
+  // Where those are rounded to pairs, for a multiplier that takes them.
+  float* key_words = nullptr;
+  float* value_words = nullptr;
+  float* words_by_key = nullptr;
+  float* query_words = nullptr;
+  float* score_words = nullptr;
 };
 
 // A number for each query of a tile.
@@ -75,13 +85,13 @@ class Head {
         size_(size) {}
 
   // What lies past the sequence's end or the head's loads as zeros.
-  void load(Matrix to, Range positions, float scale = 1) const {
+  void load(Matrix to, Range positions) const {
     for (int64_t position = positions.begin; position < positions.end; ++position) {
       float* out = to.row(position - positions.begin);
       const int64_t size = position < sequence_ ? size_ : 0;
       const T* in = data_ + std::min(position, sequence_ - 1) * step_;
 #pragma omp simd
-      for (int64_t i = 0; i < size; ++i) out[i] = in[i] * scale;
+      for (int64_t i = 0; i < size; ++i) out[i] = in[i];
       std::fill(out + size, out + to.row_step, 0.0F);
     }
   }
@@ -124,16 +134,17 @@ class HeadGroup {
         scale_(static_cast<float>(options.scale())) {
     head(memory_, key_head_).load(space.keys, {0, space.length});
     head(memory_, value_head_).load(space.values, {0, space.length});
+    keys_ = by_features(space.keys, space.key_words);
   }
 
   void forward(const Tensor& y) const {
+    const Matrix values = by_keys(space_.values);
     for_each_tile([&](const Tile& at, const ByQuery& inverse_sums) {
       if (options_.dropout.rate > 0) {
         for_each_factor(
             at, [weights = space_.weights.data](int64_t index, float factor) { weights[index] *= factor; });
       }
-      product<false>(space_.result, space_.weights.transposed(), space_.values.from_row(at.keys.begin),
-                     {tile, space_.width, at.keys.size()});
+      sum_over_keys(space_.weights, values, at);
       head(y, at.head).store(space_.result, at.rows, [&](int64_t query) { return inverse_sums[query]; });
     });
   }
@@ -143,32 +154,36 @@ class HeadGroup {
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
       std::fill_n(sums.data, space_.length * space_.width, 0.0F);
     }
+    const Matrix values = by_features(space_.values, space_.value_words);
+    const Matrix keys = by_keys(space_.keys);
     for_each_tile([&](const Tile& at, const ByQuery& inverse_sums) {
       const Matrix dscores = space_.weight_gradients;
-      const auto [first, end] = at.keys;
       head(dy, at.head).load(space_.incoming, at.rows);
-      against_keys(dscores, space_.values, space_.incoming, at);
+      against_keys(dscores, values, space_.incoming, at, 1);
       softmax_backward(at, inverse_sums);
       if (gradients.bias.defined()) {
         float* sums =
             gradients.bias.data_ptr<float>() + (sample_ * options_.heads + at.head) * options_.bias.size(1);
         for_each_offset(at, [&](int64_t index, int64_t offset) { sums[offset] += dscores.data[index]; });
       }
-      product<true>(space_.value_gradients.from_row(first), space_.weights, space_.incoming,
-                    {end - first, space_.width, tile});
-      product<true>(space_.key_gradients.from_row(first), dscores, space_.queries,
-                    {end - first, space_.width, tile});
-      product<false>(space_.result, dscores.transposed(), space_.keys.from_row(first),
-                     {tile, space_.width, end - first});
+      add_over_queries(space_.value_gradients, space_.weights, space_.incoming, at);
+      add_over_queries(space_.key_gradients, dscores, space_.queries, at);
+      sum_over_keys(dscores, keys, at);
       head(gradients.qkv, at.head).store(space_.result, at.rows, [&](int64_t /*query*/) { return scale_; });
     });
     const Tensor& dmemory = gradients.memory.defined() ? gradients.memory : gradients.qkv;
-    const auto unscaled = [](int64_t /*key*/) { return 1.0F; };
-    head(dmemory, key_head_).store(space_.key_gradients, {0, space_.length}, unscaled);
-    head(dmemory, value_head_).store(space_.value_gradients, {0, space_.length}, unscaled);
+    head(dmemory, key_head_).store(space_.key_gradients, {0, space_.length}, [&](int64_t /*key*/) {
+      return scale_;
+    });
+    head(dmemory, value_head_).store(space_.value_gradients, {0, space_.length}, [](int64_t /*key*/) {
+      return 1.0F;
+    });
   }
 
  private:
+  using Multiplier = typename Target::Multiplier;
+  static constexpr int per_word = Multiplier::per_word;
+
   // Some queries of one head, and the whole tiles of keys that they may see. Its scores start at row 0.
   struct Tile {
     int64_t head;
@@ -180,9 +195,44 @@ class HeadGroup {
     return {tensor, sample_, index, options_.head_size};
   }
 
-  template <bool Accumulate>
-  static void product(Matrix c, Matrix a, Matrix b, cpu::Extent extent) {
-    cpu::tile_product<Target::lanes, Accumulate>(c, a, b, extent);
+  // All the keys or values, in words for a sum over their features, or over themselves.
+  Matrix by_features(Matrix rows, float* spare) const {
+    return cpu::words_along_rows<Multiplier>(rows, space_.length, space_.width, spare);
+  }
+  Matrix by_keys(Matrix rows) const {
+    return cpu::words_along_columns<Multiplier>(rows, space_.length, space_.width, space_.words_by_key);
+  }
+
+  // The scaled dot product of each of the tile's rows of `key_words` with each row of `by_query`.
+  void against_keys(Matrix out, Matrix key_words, Matrix by_query, const Tile& at, float scale) const {
+    const Matrix words = cpu::words_along_rows<Multiplier>(by_query, tile, space_.width, space_.query_words);
+    const int64_t depth = ceil_div(options_.head_size, per_word);
+    for (int64_t word = 0; word < depth; word += 4) {
+      for (int64_t query = 0; query < tile; query += 4) {
+        cpu::transpose_four(space_.by_feature.from_row(word).from_column(query),
+                            words.from_row(query).from_column(word));
+      }
+    }
+    cpu::tile_product<Multiplier, false>(out, key_words.from_row(at.keys.begin), space_.by_feature,
+                                         {at.keys.size(), tile, depth}, scale);
+  }
+
+  // Each query's result: the rows of `key_words`, weighted by its scores.
+  void sum_over_keys(Matrix scores, Matrix key_words, const Tile& at) const {
+    const Matrix words =
+        cpu::words_along_columns<Multiplier>(scores, at.keys.size(), tile, space_.score_words);
+    cpu::tile_product<Multiplier, false>(space_.result, words.transposed(),
+                                         key_words.from_row(at.keys.begin / per_word),
+                                         {tile, space_.width, at.keys.size() / per_word}, 1);
+  }
+
+  // Adds to each key's sums the rows of `by_query`, weighted by its scores.
+  void add_over_queries(Matrix sums, Matrix scores, Matrix by_query, const Tile& at) const {
+    cpu::tile_product<Multiplier, true>(
+        sums.from_row(at.keys.begin),
+        cpu::words_along_rows<Multiplier>(scores, at.keys.size(), tile, space_.score_words),
+        cpu::words_along_columns<Multiplier>(by_query, tile, space_.width, space_.query_words),
+        {at.keys.size(), space_.width, tile / per_word}, 1);
   }
 
   // The rows that fill the last tile are treated as the last position. Their results are never stored.
@@ -192,7 +242,7 @@ class HeadGroup {
     return {options_.window > 0 ? std::max<int64_t>(0, end - options_.window) : 0, end};
   }
 
-  // Calls `body` with each tile's scaled queries and attention weights in the workspace. The weights have yet
+  // Calls `body` with each tile's queries and attention weights in the workspace. The weights have yet
   // to be multiplied by its second argument.
   template <class Body>
   void for_each_tile(const Body& body) const {
@@ -201,8 +251,8 @@ class HeadGroup {
         const Tile at{query_head,
                       rows,
                       {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
-        head(qkv_, query_head).load(space_.queries, rows, scale_);
-        against_keys(space_.weights, space_.keys, space_.queries, at);
+        head(qkv_, query_head).load(space_.queries, rows);
+        against_keys(space_.weights, keys_, space_.queries, at, scale_);
         if (options_.bias.defined()) {
           const float* bias = options_.bias.const_data_ptr<float>() + at.head * options_.bias.size(1);
           for_each_offset(at,
@@ -212,18 +262,6 @@ class HeadGroup {
         body(at, exponentiate(at.keys.size()));
       }
     }
-  }
-
-  // The dot product of each of the tile's rows of `by_key` with each row of `by_query`.
-  void against_keys(Matrix out, Matrix by_key, Matrix by_query, const Tile& at) const {
-    for (int64_t feature = 0; feature < options_.head_size; feature += 4) {
-      for (int64_t query = 0; query < tile; query += 4) {
-        cpu::transpose_four(space_.by_feature.from_row(feature).from_column(query),
-                            by_query.from_row(query).from_column(feature));
-      }
-    }
-    product<false>(out, by_key.from_row(at.keys.begin), space_.by_feature,
-                   {at.keys.size(), tile, options_.head_size});
   }
 
   // Calls `body` with the index of each real score, and that of its bias among its head's.
@@ -306,8 +344,9 @@ class HeadGroup {
   void for_each_factor(const Tile& at, const Body& body) const {
     const DropoutMask& dropout = options_.dropout;
     std::array<RandomKey, tile> keys;
-    for (int query = 0; query < tile; ++query)
+    for (int query = 0; query < tile; ++query) {
       keys[query] = dropout.row<float>(sample_, at.head, at.rows.begin + query).key;
+    }
     const DropoutMask::Row<float> any = dropout.row<float>(0, 0, 0);
     const auto first = static_cast<uint32_t>(any.first_column + at.keys.begin);
     for_each_score(at.keys.size(), [&](int64_t key, int query) {
@@ -326,20 +365,21 @@ class HeadGroup {
   int64_t value_head_;
   int64_t key_count_;
   float scale_;
+  Matrix keys_;
 };
 
-int64_t workspace_floats(const Tensor& qkv, const AttentionOptions& options) {
-  return Workspace(options.keys(qkv), options.head_size, nullptr).floats;
+Workspace workspace(const Tensor& qkv, const AttentionOptions& options, float* memory = nullptr) {
+  return {options.keys(qkv), options.head_size, qkv.scalar_type() == at::kBFloat16 && cpu::multiplies_pairs(),
+          memory};
 }
 
 template <class Body>
 void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Body& body) {
   const int64_t tasks = qkv.size(0) * options.kv_heads;
   const int threads = cpu::threads_for(tasks, qkv.size(1) * options.keys(qkv));
-  const Tensor memory = at::empty({threads, workspace_floats(qkv, options)}, at::kFloat);
-  cpu::run(qkv, threads, [&]<class Target>(Target /*target*/, Share share) {
-    const Workspace space(options.keys(qkv), options.head_size,
-                          memory.data_ptr<float>() + share.index * memory.size(1));
+  const Tensor memory = at::empty({threads, workspace(qkv, options).floats}, at::kFloat);
+  cpu::run_products(qkv, threads, [&]<class Target>(Target /*target*/, Share share) {
+    const Workspace space = workspace(qkv, options, memory.data_ptr<float>() + share.index * memory.size(1));
     const Range mine = split(tasks, share);
     for (int64_t task = mine.begin; task < mine.end; ++task) {
       body(HeadGroup<Target>(qkv, options, space, task));
@@ -366,7 +406,7 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
 
 AttentionBytes CpuKernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
   return {.scratch =
-              at::get_num_threads() * workspace_floats(qkv, options) * static_cast<int64_t>(sizeof(float))};
+              at::get_num_threads() * workspace(qkv, options).floats * static_cast<int64_t>(sizeof(float))};
 }
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// A direct fp32 convolution of one image at a time.
+// A direct convolution of one image at a time, from a multiplier's words to fp32 sums.
 //
 // The image is padded and turned channels-last in a space that stays in the cache. Each row of a filter then
 // meets one contiguous run, at any stride, and all three passes are matrix products whose left rows are
@@ -8,20 +8,19 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/matrix.h"
 #include "support/range.h"
 
 namespace braid::cpu {
 
 struct ConvolutionShape {
-  static constexpr int64_t strip = 16;  ///< The columns that a product works on at a time.
-
   int64_t inputs;
   int64_t outputs;
   int64_t height;
   int64_t width;
   int64_t size;
   int64_t stride;
+  int64_t strip;  ///< The columns that a product works on at a time: two registers' worth.
 
   int64_t padding() const { return size / 2; }
   int64_t made(int64_t side) const { return (side + 2 * padding() - size) / stride + 1; }
@@ -36,6 +35,7 @@ struct ConvolutionShape {
 
 /// Filters, and the sums of their gradient, are in strips of outputs: [strips, size, size, inputs, strip].
 /// For the input's gradient they are in strips of a run: [size, strips, outputs, strip].
+template <class Multiplier>
 class DirectConvolution {
  public:
   DirectConvolution(ConvolutionShape shape, float* workspace)
@@ -87,15 +87,15 @@ class DirectConvolution {
         }
       }
     }
-    for (int64_t y = 0; y < shape_.height; ++y)
+    for (int64_t y = 0; y < shape_.height; ++y) {
       transpose(planes(dx, y), inner_line(y), shape_.width, shape_.inputs);
+    }
   }
 
  private:
-  // NOLINTNEXTLINE(modernize-use-using): GCC drops a vector's attributes from an alias.
-  typedef float Vector __attribute__((vector_size(32), aligned(4), may_alias));
+  using Vector = typename Multiplier::Vector;
 
-  static constexpr int64_t strip = ConvolutionShape::strip;
+  static constexpr int64_t strip = int64_t{2} * Multiplier::lanes;
   static constexpr int height = 6;
 
   struct Row {
@@ -130,8 +130,9 @@ class DirectConvolution {
 
   void load_image(float* x) const {
     if (shape_.padding() > 0) std::fill_n(image_, shape_.image_floats(), 0.0F);
-    for (int64_t y = 0; y < shape_.height; ++y)
+    for (int64_t y = 0; y < shape_.height; ++y) {
       transpose(inner_line(y), planes(x, y), shape_.inputs, shape_.width);
+    }
   }
 
   // The extents are those of `from`.
@@ -141,7 +142,7 @@ class DirectConvolution {
       for (int64_t row = 0; row < rows; row += 4) {
         int64_t column = first;
         for (; row + 4 <= rows && column + 4 <= end; column += 4) {
-          transpose_four({to.row(column) + row, to.row_step}, {from.row(row) + column, from.row_step});
+          transpose_four({to.row(column) + row, to.row_step}, Matrix{from.row(row) + column, from.row_step});
         }
         for (; column < end; ++column) {
           for (int64_t i = row; i < std::min(rows, row + 4); ++i) to.row(column)[i] = from.row(i)[column];
@@ -175,8 +176,8 @@ class DirectConvolution {
         const Vector* pair = reinterpret_cast<const Vector*>(right);
 #pragma GCC unroll 6
         for (int i = 0; i < height; ++i) {
-          sums[i][0] += some.ends[i].left[at] * pair[0];
-          sums[i][1] += some.ends[i].left[at] * pair[1];
+          Multiplier::add(sums[i][0], some.ends[i].left + at, pair[0]);
+          Multiplier::add(sums[i][1], some.ends[i].left + at, pair[1]);
         }
       }
     }

@@ -16,6 +16,14 @@ int cpu::vector_lanes() {
   return lanes;
 }
 
+bool cpu::multiplies_pairs() {
+#if defined(__x86_64__)
+  return vector_lanes() == 16 && __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_supports("amx-bf16");
+#else
+  return false;
+#endif
+}
+
 int cpu::threads_for(int64_t count, int64_t cost) {
   constexpr int64_t elements_worth_a_thread = 16384;
   const int64_t useful = std::min(count, count * cost / elements_worth_a_thread);

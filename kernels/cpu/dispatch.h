@@ -7,16 +7,19 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/cpu/narrow.h"
+#include "kernels/cpu/multipliers.h"
 #include "support/range.h"
 
 namespace braid::cpu {
 
-/// What a loop is being compiled for: its element type, and the floats in one vector register.
-template <class T, int Lanes>
+/// What a loop is being compiled for: its element type, the floats in one vector register, and how it
+/// multiplies matrices.
+template <class T, int Lanes, class Instructions = FloatMultiplier<Lanes>>
 struct Target {
   using Element = T;
+  using Multiplier = Instructions;
   static constexpr int lanes = Lanes;
+  static constexpr bool has_own_products = Lanes >= 8 && std::is_same_v<T, typename Multiplier::Element>;
 
   /// The tensor's elements, or null if it is undefined.
   static T* data(const at::Tensor& tensor) {
@@ -27,6 +30,15 @@ struct Target {
 /// The floats in a register of the widest instruction set that LibTorch finds, or that
 /// `ATEN_CPU_CAPABILITY` holds it to.
 int vector_lanes();
+
+/// Whether that set multiplies pairs of bf16 elements, and the processor has no faster way, such as AMX.
+bool multiplies_pairs();
+
+/// Whether `run_products` gives tensors of `like`'s type a target that has its own products.
+inline bool has_own_products(const at::Tensor& like) {
+  return like.scalar_type() == at::kFloat ? vector_lanes() >= 8
+                                          : like.scalar_type() == at::kBFloat16 && multiplies_pairs();
+}
 
 /// The number of threads among which `count` items of about `cost` elements each are worth dividing.
 int threads_for(int64_t count, int64_t cost);
@@ -48,6 +60,11 @@ template <class T, class Body>
 template <class T, class Body>
 [[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const Body& body, Share share) {
   body(Target<T, 8>{}, share);
+}
+
+template <class Body>
+[[BRAID_PAIRS, gnu::flatten]] void with_pairs(const Body& body, Share share) {
+  body(Target<Bf16, 16, PairMultiplier>{}, share);
 }
 #endif
 
@@ -73,6 +90,17 @@ void run(const at::Tensor& like, int threads, const Body& body) {
     if (type == at::kHalf) return detail::with_best<Fp16>(body, share);
     detail::with_best<float>(body, share);
   });
+}
+
+/// The same for a loop that multiplies matrices, which is compiled for bf16 instructions as well.
+template <class Body>
+void run_products(const at::Tensor& like, int threads, const Body& body) {
+#if defined(__x86_64__)
+  if (like.scalar_type() == at::kBFloat16 && multiplies_pairs()) {
+    return on_threads(threads, [&](Share share) { detail::with_pairs(body, share); });
+  }
+#endif
+  run(like, threads, body);
 }
 
 inline int64_t row_count(const at::Tensor& x) { return x.numel() / x.size(-1); }

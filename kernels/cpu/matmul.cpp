@@ -11,39 +11,62 @@ namespace braid {
 namespace {
 
 using at::Tensor;
-using Product = cpu::PackedProduct<8>;
 
-cpu::Matrix matrix_of(const Tensor& x) {
+template <class T>
+cpu::MatrixOf<T> matrix_of(const Tensor& x) {
   // LibTorch leaves the stride of a dimension of size one arbitrary.
-  return {static_cast<float*>(x.data_ptr()), x.stride(0), x.size(1) == 1 ? 1 : x.stride(1)};
+  return {static_cast<T*>(x.data_ptr()), x.stride(0), x.size(1) == 1 ? 1 : x.stride(1)};
+}
+
+bool has_contiguous_rows(const Tensor& x) { return x.size(1) == 1 || x.stride(1) == 1; }
+
+int64_t workspace_floats() {
+  if (cpu::vector_lanes() == 16) return cpu::PackedProduct<cpu::FloatMultiplier<16>>::workspace_floats;
+  return cpu::vector_lanes() == 8 ? cpu::PackedProduct<cpu::FloatMultiplier<8>>::workspace_floats : 0;
 }
 
 // Each thread takes a band of the output, across its longer side.
+template <class Multiplier>
+void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options,
+                   Share share, float* workspace) {
+  using Product = cpu::PackedProduct<Multiplier>;
+  using Element = typename Multiplier::Element;
+  const bool by_rows = out.size(0) >= out.size(1);
+  const Range rows = by_rows ? split(out.size(0), share, Product::height) : Range{0, out.size(0)};
+  const Range columns = by_rows ? Range{0, out.size(1)} : split(out.size(1), share, Product::width);
+  if (rows.empty() || columns.empty()) return;
+  const auto band = [&](auto matrix) { return matrix.from_row(rows.begin).from_column(columns.begin); };
+  const auto left = matrix_of<Element>(a).from_row(rows.begin);
+  const auto right = matrix_of<Element>(b).from_column(columns.begin);
+  const cpu::Extent extent{rows.size(), columns.size(), a.size(1)};
+  const Element* bias = options.bias.defined()
+                            ? static_cast<const Element*>(options.bias.const_data_ptr()) + columns.begin
+                            : nullptr;
+  if (out.scalar_type() == at::kFloat) {
+    Product(workspace).run(band(matrix_of<float>(out)), left, right, extent, bias, options.accumulate);
+  } else if constexpr (Multiplier::per_word == 2) {
+    Product(workspace).run_narrow(band(matrix_of<Element>(out)), left, right, extent, bias);
+  }
+}
+
 void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  const cpu::Extent whole{out.size(0), out.size(1), a.size(1)};
-  const int threads = cpu::threads_for(out.numel(), std::max<int64_t>(1, whole.depth / 16));
-  const Tensor workspace = at::empty({threads, Product::workspace_floats}, at::kFloat);
-  const float* bias = options.bias.defined() ? options.bias.const_data_ptr<float>() : nullptr;
-  cpu::run(a, threads, [&]<class Target>(Target /*target*/, Share share) {
-    const bool by_rows = whole.rows >= whole.columns;
-    const Range rows = by_rows ? split(whole.rows, share, Product::height) : Range{0, whole.rows};
-    const Range columns = by_rows ? Range{0, whole.columns} : split(whole.columns, share, Product::width);
-    if (rows.empty() || columns.empty()) return;
-    if constexpr (std::is_same_v<Target, cpu::Target<float, 8>>) {
-      Product(workspace.data_ptr<float>() + share.index * Product::workspace_floats)
-          .run(matrix_of(out).from_row(rows.begin).from_column(columns.begin),
-               matrix_of(a).from_row(rows.begin), matrix_of(b).from_column(columns.begin),
-               {rows.size(), columns.size(), whole.depth}, bias != nullptr ? bias + columns.begin : nullptr,
-               options.accumulate);
+  const int threads = cpu::threads_for(out.numel(), std::max<int64_t>(1, a.size(1) / 16));
+  const Tensor workspace = at::empty({threads, workspace_floats()}, at::kFloat);
+  cpu::run_products(a, threads, [&]<class Target>(Target /*target*/, Share share) {
+    if constexpr (Target::has_own_products) {
+      multiply_band<typename Target::Multiplier>(
+          out, a, b, options, share, workspace.data_ptr<float>() + share.index * workspace.size(1));
     }
   });
 }
 
-// With AVX2, the libraries are slower than Braid's own product. With AVX-512, oneDNN is as fast.
+// The libraries are slower than Braid's own product, unless they have AMX.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  const bool suits_own = cpu::vector_lanes() == 8 && a.scalar_type() == at::kFloat && a.numel() > 0 &&
-                         b.numel() > 0 && matrix_of(out).column_step == 1;
-  if (suits_own) return packed_product(out, a, b, options);
+  const bool suits_output = has_contiguous_rows(out) && (out.scalar_type() == at::kFloat ||
+                                                         (!options.accumulate && has_contiguous_rows(a)));
+  if (cpu::has_own_products(a) && suits_output && a.numel() > 0 && b.numel() > 0) {
+    return packed_product(out, a, b, options);
+  }
   cpu::product_suits(b) ? cpu::product(out, a, b, options) : Kernels().matmul(out, a, b, options);
 }
 
@@ -71,8 +94,7 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
 
 // The allocator's slack covers one thread's workspace.
 int64_t CpuKernels::linear_scratch_bytes(const Tensor& /*x*/, int64_t /*outputs*/) const {
-  const int64_t further_threads = cpu::vector_lanes() == 8 ? at::get_num_threads() - 1 : 0;
-  return further_threads * Product::workspace_floats * static_cast<int64_t>(sizeof(float));
+  return (at::get_num_threads() - 1) * workspace_floats() * static_cast<int64_t>(sizeof(float));
 }
 
 void CpuKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,

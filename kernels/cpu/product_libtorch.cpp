@@ -1,9 +1,10 @@
 // Matrix products for a build without oneDNN.
+#include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/product.h"
 
 namespace braid {
 
-bool cpu::has_fast_bf16() { return false; }
+bool cpu::has_fast_bf16() { return multiplies_pairs(); }
 
 bool cpu::product_suits(const at::Tensor& /*b*/) { return true; }
 

@@ -2,56 +2,21 @@
 // than the arithmetic.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <cstring>
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/multipliers.h"
 
 namespace braid::cpu {
 
 /// Every extent of a tile product but its depth is a multiple of this.
 inline constexpr int64_t tile = 32;
 
-/// A view of fp32 elements.
-struct Matrix {
-  float* data = nullptr;
-  int64_t row_step = 0;
-  int64_t column_step = 1;
-
-  float* row(int64_t index) const { return data + index * row_step; }
-  Matrix from_row(int64_t index) const { return {row(index), row_step, column_step}; }
-  Matrix from_column(int64_t index) const { return {data + index * column_step, row_step, column_step}; }
-  Matrix transposed() const { return {data, column_step, row_step}; }
-};
-
-struct Extent {
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
-};
-
-/// A square of four rows.
-inline void transpose_four(Matrix to, Matrix from) {
-  // NOLINTNEXTLINE(modernize-use-using)
-  typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
-  const auto row = [&](int i) -> Four { return *reinterpret_cast<const Four*>(from.row(i)); };
-  const Four a = __builtin_shufflevector(row(0), row(1), 0, 4, 1, 5);
-  const Four b = __builtin_shufflevector(row(2), row(3), 0, 4, 1, 5);
-  const Four c = __builtin_shufflevector(row(0), row(1), 2, 6, 3, 7);
-  const Four d = __builtin_shufflevector(row(2), row(3), 2, 6, 3, 7);
-  *reinterpret_cast<Four*>(to.row(0)) = __builtin_shufflevector(a, b, 0, 1, 4, 5);
-  *reinterpret_cast<Four*>(to.row(1)) = __builtin_shufflevector(a, b, 2, 3, 6, 7);
-  *reinterpret_cast<Four*>(to.row(2)) = __builtin_shufflevector(c, d, 0, 1, 4, 5);
-  *reinterpret_cast<Four*>(to.row(3)) = __builtin_shufflevector(c, d, 2, 3, 6, 7);
-}
-
-/// c = a × b, or c += a × b. Only `a` may be a transposed view.
-template <int Lanes, bool Accumulate>
-void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
-  // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent vector size from an alias, and from `auto`.
-  typedef float Vector __attribute__((vector_size(Lanes * sizeof(float)), aligned(4), may_alias));
+/// c = factor × a × b, or c += a × b. The operands are in words, and only `a` may be a transposed view.
+template <class Multiplier, bool Accumulate>
+void tile_product(Matrix c, Matrix a, Matrix b, Extent extent, float factor) {
+  using Vector = typename Multiplier::Vector;
   // The sums take half the registers, and keep two multiply-add units busy through four cycles of latency.
-  constexpr int height = Lanes == 16 ? 8 : 4;
-  for (int64_t column = 0; column < extent.columns; column += int64_t{2} * Lanes) {
+  constexpr int height = Multiplier::lanes == 16 ? 8 : 4;
+  for (int64_t column = 0; column < extent.columns; column += int64_t{2} * Multiplier::lanes) {
     for (int64_t row = 0; row < extent.rows; row += height) {
       Vector sums[height][2] = {};  // NOLINT(modernize-avoid-c-arrays): a template argument loses attributes.
       const float* left = a.row(row);
@@ -61,17 +26,55 @@ void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
         const Vector* pair = reinterpret_cast<const Vector*>(right);
 #pragma GCC unroll 8
         for (int i = 0; i < height; ++i) {
-          sums[i][0] += left[i * a.row_step] * pair[0];
-          sums[i][1] += left[i * a.row_step] * pair[1];
+          Multiplier::add(sums[i][0], left + i * a.row_step, pair[0]);
+          Multiplier::add(sums[i][1], left + i * a.row_step, pair[1]);
         }
       }
 #pragma GCC unroll 8
       for (int i = 0; i < height; ++i) {
         Vector* out = reinterpret_cast<Vector*>(c.row(row + i) + column);
-        out[0] = Accumulate ? out[0] + sums[i][0] : sums[i][0];
-        out[1] = Accumulate ? out[1] + sums[i][1] : sums[i][1];
+        out[0] = Accumulate ? out[0] + sums[i][0] : factor * sums[i][0];
+        out[1] = Accumulate ? out[1] + sums[i][1] : factor * sums[i][1];
       }
     }
+  }
+}
+
+/// `from` in words whose elements are neighbours in a row, as a left operand needs. Floats are that already.
+/// Pairs are made in `spare`. Here and below, the columns are whole tiles.
+template <class Multiplier>
+Matrix words_along_rows(Matrix from, int64_t rows, int64_t columns, float* spare) {
+  if constexpr (Multiplier::per_word == 1) {
+    return from;
+  } else {
+    using Vector = typename Multiplier::Vector;
+    const Matrix words{spare, columns / 2};
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; column += Multiplier::lanes) {
+        Multiplier::narrow(reinterpret_cast<Bf16*>(words.row(row)) + column,
+                           *reinterpret_cast<const Vector*>(from.row(row) + column));
+      }
+    }
+    return words;
+  }
+}
+
+/// `from` in words whose elements are neighbours in a column, as a right operand or a transposed one needs.
+template <class Multiplier>
+Matrix words_along_columns(Matrix from, int64_t rows, int64_t columns, float* spare) {
+  if constexpr (Multiplier::per_word == 1) {
+    return from;
+  } else {
+    using Vector = typename Multiplier::Vector;
+    const Matrix words{spare, columns};
+    for (int64_t row = 0; row < rows; row += 2) {
+      for (int64_t column = 0; column < columns; column += Multiplier::lanes) {
+        Multiplier::join(*reinterpret_cast<Vector*>(words.row(row / 2) + column),
+                         *reinterpret_cast<const Vector*>(from.row(row) + column),
+                         *reinterpret_cast<const Vector*>(from.row(row + 1) + column));
+      }
+    }
+    return words;
   }
 }
 

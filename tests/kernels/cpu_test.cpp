@@ -18,10 +18,11 @@ TEST(TileProduct, IsRightAtEveryRegisterWidth) {
   const Tensor a = at::randn({7, 64});
   const Tensor b = at::randn({7, 96});
   for (const auto product :
-       {&cpu::tile_product<4, true>, &cpu::tile_product<8, true>, &cpu::tile_product<16, true>}) {
+       {&cpu::tile_product<cpu::FloatMultiplier<4>, true>, &cpu::tile_product<cpu::FloatMultiplier<8>, true>,
+        &cpu::tile_product<cpu::FloatMultiplier<16>, true>}) {
     const Tensor c = at::ones({64, 96});
     product({c.data_ptr<float>(), 96}, cpu::Matrix{a.data_ptr<float>(), 64}.transposed(),
-            {b.data_ptr<float>(), 96}, {64, 96, 7});
+            {b.data_ptr<float>(), 96}, {64, 96, 7}, 1);
     EXPECT_LE(error_of(c, exact(a).t().mm(exact(b)).add(1)), 1e-6);
   }
 }

@@ -66,6 +66,8 @@ TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
                                       {67, 129, 45},
                                       {64, 128, 48},
                                       {790, 800, 810},
+                                      {700, 1537, 401},
+                                      {13, 130, 3075},
                                       {257, 259, 264},
                                       {256, 261, 263}}) {
     const Tensor x = random({rows, in});

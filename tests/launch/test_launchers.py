@@ -13,9 +13,9 @@ from conftest import BRAID
 
 
 @contextlib.contextmanager
-def running(job, via):
-    """An endless job on three ranks, once it has made its first step."""
-    command = job.command(via=via, ranks=3, train__steps=10**9, parallel__data=3, parallel__zero=3)
+def running(job, via, ranks=3):
+    """An endless job, once it has made its first step."""
+    command = job.command(via=via, ranks=ranks, train__steps=10**9, parallel__data=ranks, parallel__zero=3)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             assert any(line.startswith("step 1/") for line in launcher.stdout)
@@ -110,6 +110,16 @@ def test_cores_that_a_binding_leaves_idle_are_pointed_out(job):
     )
     assert "--bind-to none" in bound.stdout
     assert "--bind-to none" not in job.run(via="launch", ranks=2).stdout
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize("pins", [True, False])
+def test_ranks_divide_the_cores_unless_told_not_to(job, monkeypatch, pins):
+    monkeypatch.setenv("BRAID_PIN", "on" if pins else "off")
+    with running(job, "launch", ranks=2):
+        first, second = (os.sched_getaffinity(process) for process in job.ranks().values())
+    assert first | second == os.sched_getaffinity(0)
+    assert first.isdisjoint(second) if pins else first == second
 
 
 def test_the_program_runs_with_nothing_activated(job):

@@ -1,7 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <fstream>
 #include <set>
 
+#include "support/affinity.h"
+#include "support/machine.h"
 #include "support/random.h"
 #include "support/range.h"
 #include "support/text.h"
@@ -20,6 +23,19 @@ TEST(Split, GivesTheRemainderToTheFirstParts) {
 TEST(Split, CutsOnlyAtGranules) {
   EXPECT_EQ(split(40, {0, 2}, 8), (Range{0, 24}));
   EXPECT_EQ(split(37, {1, 2}, 8), (Range{24, 37}));
+}
+
+TEST(Nearness, KeepsNodesAndThenACoresThreadsTogether) {
+  const auto topology = std::filesystem::temp_directory_path() / ("braid-topology-" + random_id());
+  for (int core = 0; core < 8; ++core) {
+    const auto folder = topology / ("cpu" + std::to_string(core));
+    std::filesystem::create_directories(folder / ("node" + std::to_string(core % 2)));
+    std::filesystem::create_directories(folder / "topology");
+    std::ofstream(folder / "topology/thread_siblings_list") << core % 4 << "," << core % 4 + 4;
+  }
+  EXPECT_EQ(by_nearness({0, 1, 2, 3, 4, 5, 6, 7}, topology), (std::vector{0, 4, 2, 6, 1, 5, 3, 7}));
+  std::filesystem::remove_all(topology);
+  EXPECT_EQ(by_nearness({3, 1, 2}, topology), (std::vector{1, 2, 3}));
 }
 
 TEST(RandomKey, PermutesEveryCount) {
