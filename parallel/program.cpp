@@ -56,10 +56,14 @@ class StageCompiler {
   // ranks then start their transfers in the order of the ticks, which is why none can deadlock.
   void expand_schedule(const std::vector<Tick>& ticks) {
     std::map<std::pair<int, bool>, int> arrivals;
+    // One exchange may bring what two passes wait for.
+    auto await_once = [&, awaited = std::set<int>()](int transfer) mutable {
+      if (awaited.insert(transfer).second) await(transfer);
+    };
     for (const Tick& tick : ticks) {
       if (const auto& pass = tick[stage_]) {
         if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward})) {
-          await(arrival.mapped());
+          await_once(arrival.mapped());
         }
         const Range blocks = chunks_[pass->chunk];
         for (int64_t i = 0; i < blocks.size(); ++i) {
@@ -73,7 +77,7 @@ class StageCompiler {
       if (hops.empty()) continue;
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
       if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
-        await(program_.transfers - 1);
+        await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .hops = hops});
       for (const Hop& hop : hops) {
@@ -127,8 +131,9 @@ class StageCompiler {
     std::set<int64_t> blocks;
     for (size_t chunk = stage_; chunk < chunks_.size(); chunk += plan_.pipeline) {
       const Range layers = layers_among(chunks_[chunk], layout_.spec().block_count());
-      for (int64_t block = layers.begin; block < layers.end && std::ssize(blocks) < count; ++block)
+      for (int64_t block = layers.begin; block < layers.end && std::ssize(blocks) < count; ++block) {
         blocks.insert(block);
+      }
     }
     return blocks;
   }
@@ -163,8 +168,9 @@ class StageCompiler {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
         if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
-        if (merges && additions_left[bucket] == 0)
+        if (merges && additions_left[bucket] == 0) {
           merging.push_back(start({.op = Op::merge, .bucket = bucket}));
+        }
       }
     };
     for (const Action& action : actions) {

@@ -57,8 +57,9 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
     } else if (training && backwards < forwards) {
       const auto [micro_batch, round] = turns[backwards];
       const int chunk = (rounds - 1 - round) * stages + stage;
-      if (chunk == last_chunk || by_chunk[chunk + 1].backward > micro_batch)
+      if (chunk == last_chunk || by_chunk[chunk + 1].backward > micro_batch) {
         return Pass{micro_batch, chunk, true};
+      }
     }
     return std::nullopt;
   };
@@ -71,8 +72,9 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
     for (int stage = 0; stage < stages; ++stage) {
       const std::optional<Pass>& pass = tick[stage];
       if (!pass) continue;
-      for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]})
+      for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]}) {
         ++(pass->backward ? made->backward : made->forward);
+      }
     }
     ticks.push_back(std::move(tick));
   }

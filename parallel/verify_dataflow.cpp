@@ -21,8 +21,9 @@ class Dataflow {
         batches_(program.micro_batches),
         buckets_(spec_.buckets.size()) {
     const std::vector<Range> all = layout.plan().chunks();
-    for (size_t chunk = stage; chunk < all.size(); chunk += layout.plan().pipeline)
+    for (size_t chunk = stage; chunk < all.size(); chunk += layout.plan().pipeline) {
       chunks_.push_back(all[chunk]);
+    }
     for (MicroBatch& batch : batches_) batch.values.cut = stage == 0 ? 0 : nowhere;
     for (Bucket& bucket : buckets_) bucket.has_weights = zero_ == 0;
     for (const Action& action : program.stages.at(stage).actions) {

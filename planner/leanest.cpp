@@ -12,6 +12,7 @@ constexpr size_t plans_walked = 8;
 using Guess = std::pair<double, Plan>;  // With its fullness by the closed form.
 
 void guess_leanest(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices, Plan plan) {
+  plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
   const Wiring wiring(problem.profile, plan);
   plan.replica_batches = choices.shares(plan, wiring).front();
   plan.micro_batch = choices.micro_batches(plan).front();

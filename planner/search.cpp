@@ -118,6 +118,7 @@ class Search {
   void outline(const Choices::Degrees& degrees) {
     for (Plan& plan : choices_.placements(degrees)) {
       if (problem_.vary && !problem_.vary(plan)) continue;
+      plan.zero = choices_.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
       const auto wiring = std::make_shared<const Wiring>(problem_.profile, plan);
       spend(Phase::outline, 10 + 0.12 * plan.ranks() + static_cast<double>(wiring->posts.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *wiring)) {

@@ -48,8 +48,9 @@ class Seats {
     std::vector<int> ranks;
     for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
       for (int shard = 0; shard < plan_.sharers(); ++shard) {
-        for (int replica = shard; replica < plan_.data; replica += plan_.sharers())
+        for (int replica = shard; replica < plan_.data; replica += plan_.sharers()) {
           ranks.push_back(at({stage, replica, tensor}));
+        }
       }
     }
     return ranks;

@@ -63,8 +63,9 @@ void Executor::perform(const Action& action) {
     case Op::backward:
       return run_block(action, micro_batches_[action.micro_batch]);
     case Op::weight_gradient:
-      for (auto& task : micro_batches_[action.micro_batch].postponed[action.block])
+      for (auto& task : micro_batches_[action.micro_batch].postponed[action.block]) {
         std::exchange(task, nullptr)();
+      }
       return;
     case Op::open_gradient:
       return buffers_.open_gradient(action.bucket);

@@ -140,8 +140,9 @@ class PackedProduct {
   static void multiply(MatrixOf<Out> c, Operand a, const float* strip, Extent extent, Ending ending,
                        std::array<const Element*, 2> ahead) {
     if constexpr (Vectors > 2) {
-      if (extent.columns <= int64_t{Vectors - 1} * lanes)
+      if (extent.columns <= int64_t{Vectors - 1} * lanes) {
         return multiply<Step, Vectors - 1>(c, a, strip, extent, ending, ahead);
+      }
     }
     // Rows past the end repeat the last one.
     const Element* left[height];
@@ -173,8 +174,9 @@ class PackedProduct {
       // What follows the last element is not the operand's.
       Element last[height][per_word] = {};
 #pragma GCC unroll 8
-      for (int i = 0; i < height; ++i)
+      for (int i = 0; i < height; ++i) {
         std::memcpy(last[i], left[i] + words * Step * per_word, sizeof(Element));
+      }
       add(words, [&](int i) { return last[i]; });
     }
     store(c, sums, extent, ending);

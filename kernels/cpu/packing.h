@@ -50,8 +50,9 @@ class Packer {
         for (int64_t word = first; word < end; ++word) {
           const T* in = from_.row(word * per_word) + column;
           for (int64_t part = 0; part < per_word; ++part) {
-            for (int i = 0; i < Width; i += 64 / sizeof(T))
+            for (int i = 0; i < Width; i += 64 / sizeof(T)) {
               __builtin_prefetch(in + (8 + part) * from_.row_step + i);
+            }
           }
           copy_row(to + column * words_ + word * Width, in);
         }

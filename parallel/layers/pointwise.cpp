@@ -50,8 +50,9 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
     const Tensor weight = parameters->weight(weight_);
     const Tensor dweight = parameters->gradient(weight_);
     const Tensor dbias = parameters->gradient(bias_);
-    if (context.divided_positions == 0)
+    if (context.divided_positions == 0) {
       return std::vector{kernels->norm_backward(dy, input, weight, dweight, dbias, options_)};
+    }
     // Each tensor rank has seen only some positions, and their copies of the gradient must stay alike.
     const Tensor sums = dweight.new_zeros({2, dweight.numel()});
     const Tensor dx =

@@ -26,8 +26,9 @@ void read_schedule(const Row& row, Plan& plan) {
   if (has_rounds) plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
   if (row.has("schedule")) {
     const auto* name = std::ranges::find(schedule_names, lower_case(row.text("schedule")));
-    if (name == schedule_names.end())
+    if (name == schedule_names.end()) {
       throw row.reject("schedule", "it must be 1f1b, interleaved or zero-bubble");
+    }
     plan.schedule = static_cast<Schedule>(name - schedule_names.begin());
   }
   if (plan.schedule == Schedule::interleaved && !has_rounds) plan.virtual_stages = 2;

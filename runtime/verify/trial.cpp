@@ -58,8 +58,9 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
 // Each is drawn by itself, so that they meet in every combination.
 void add_savings(Plan& plan, RandomKey key) {
   plan.schedule = static_cast<Schedule>(key.with("schedule").below(std::ssize(schedule_names)));
-  if (plan.schedule == Schedule::interleaved)
+  if (plan.schedule == Schedule::interleaved) {
     plan.virtual_stages = 2 + static_cast<int>(key.with("rounds").below(2));
+  }
   plan.sequence_parallel = key.with("sequence").below(2) == 0;
   plan.selective_recompute = key.with("selective").below(2) == 0;
   const int group = 2 + static_cast<int>(key.with("group").below(2));

@@ -99,7 +99,8 @@ TEST_F(OwnBlock, MayNotGiveAViewOfAWeight) {
 TEST_F(OwnBlock, MayNotWorkWithALossThatCouldComeLate) {
   const Maker doubled = [](const Scope& scope) {
     return [output = ColumnLinear(scope, 4, {{"output", {5}}})](const Tensor& x, const Context& context) {
-      return predict_tokens(output, x, context.field("ids"), 5, context).at(loss_value).mul(2);
+      const Tensor loss = predict_tokens(output, x, context.field("ids"), 5, context).at(loss_value);
+      return x.mul(loss.to(x.scalar_type()));
     };
   };
   EXPECT_TRUE(refuses(doubled, {"predict_tokens", "vocabulary_loss"}));

@@ -209,7 +209,8 @@ TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
   Profile profile = ideal(1);
   DeviceProfile& gpu = profile.devices.front();
   gpu.spare_host_bytes = 10 * gibibyte;
-  const auto best = [&](const Pins& pins = {}) {
+  const auto best = [&](Pins pins = {}) {
+    pins.selective_recompute = false;  // Which costs nothing on these ideal devices.
     return Planner(workload_, profile, pins).candidates(1).front();
   };
   EXPECT_FALSE(best().plan.offload);

@@ -212,7 +212,7 @@ TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
   job.optimizer.type = OptimizerType::lamb;
   const Plan resident{2, 1, 1, 1, 3, 0, {7}};
   Plan offloaded = resident;
-  Plan moved{1, 2, 2, 0, 3, 0, {3, 4}};
+  Plan moved{1, 1, 2, 0, 3, 0, {3, 4}};
   offloaded.offload = moved.offload = true;
   expect_equal(job, {{resident, 1, false},
                      {offloaded, 2, false},
