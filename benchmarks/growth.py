@@ -8,14 +8,14 @@ from pathlib import Path
 import runs
 
 # So small that whatever grows with the run, and not with its arithmetic, stands out.
-BASE: dict[str, object] = {"model.layers": 2, "model.hidden": 32, "model.sequence": 32, "train.steps": 1000}
+BASE: dict[str, object] = {"model.layers": 2, "model.hidden": 32, "model.sequence": 32, "train.steps": 1000, "train.eval_samples": 64}
 
 
 def measure(folder: Path, corpus_bytes: int, changes: dict[str, object]) -> tuple[float, int]:
     """Its seconds from launch to exit, and its largest rank's peak."""
     corpus = folder / "corpus.txt"
     corpus.write_bytes(random.Random(0).randbytes(corpus_bytes // 2).hex().encode())
-    settings = BASE | {"data.train": corpus, "data.cache": folder / "cache"} | changes
+    settings = BASE | {"data.train": corpus} | changes
     start = time.perf_counter()
     events = runs.train("shakespeare", 2, folder, settings)
     return time.perf_counter() - start, runs.of_kind(events, "step")[-1]["peak_bytes"]

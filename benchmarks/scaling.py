@@ -43,7 +43,7 @@ def hidden_share(folder: Path) -> float:
     embedding = (model["vocab"] + model["sequence"]) * width
     rest = model["layers"] * (12 * width + 13) * width + (model["vocab"] + 2) * width
     settings = SETTINGS | {"parallel.data": 2, "parallel.zero": 0, "parallel.micro_batch": 8}
-    compute = step_seconds(runs.train(WORKLOAD, 2, folder, settings))
+    compute = step_seconds(runs.train(WORKLOAD, 2, folder, settings, link="100gbit"))
     transfer = compute / 2
     # Each of two ranks sends as many bytes as its fp32 gradient has.
     bits_a_second = 32 * (embedding + rest) * FRAMING / transfer
@@ -57,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    measures = {"Two ranks, of two lone runs": efficiency, "Transfer time hidden": hidden_share}
+    measures = {"Two ranks, of two lone runs": efficiency, "Hidden, of the transfers that can overlap": hidden_share}
     for title, measure in measures.items():
         shares = []
         for _ in range(rounds):

@@ -39,13 +39,13 @@ bool may_pin() {
 
 // Ranks that were all given the same cores divide them. Together they keep every one, so two jobs on a
 // machine do not crowd onto its first few.
-void pin(const std::vector<std::vector<int>>& everyone, int index, int threads) {
+std::vector<int> own_cores(const std::vector<std::vector<int>>& everyone, int index, int threads) {
   const std::vector<int>& cores = everyone[index];
   const auto ranks = static_cast<int>(everyone.size());
-  if (std::ranges::count(everyone, cores) < ranks || std::ssize(cores) < int64_t{ranks} * threads) return;
+  if (std::ranges::count(everyone, cores) < ranks || std::ssize(cores) < int64_t{ranks} * threads) return {};
   const std::vector<int> ordered = by_nearness(cores);
   const Range mine = split(std::ssize(ordered), {index, ranks});
-  pin_process({ordered.begin() + mine.begin, ordered.begin() + mine.end});
+  return {ordered.begin() + mine.begin, ordered.begin() + mine.end};
 }
 
 }  // namespace
@@ -105,7 +105,7 @@ Resources claim_resources(const Placement& placement) {
   if (may_pin() && !device.is_gpu() && std::ranges::count(processes, process_id()) == 1) {
     const auto& machines = resources.machines;
     const auto before = std::count(machines.begin(), machines.begin() + world.rank(), machines[world.rank()]);
-    pin(neighbours, static_cast<int>(before), resources.threads);
+    resources.own_cores = own_cores(neighbours, static_cast<int>(before), resources.threads);
   }
 
   static std::mutex ranks_may_be_threads;

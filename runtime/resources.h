@@ -19,6 +19,7 @@ struct Resources {
   int threads = 1;               ///< This, the last and the precision suit the least of the ranks.
   Precision fastest_precision = Precision::fp32;
   int unbound_cores = 0;  ///< Those of this rank's machine that its launcher may use, but no rank may.
+  std::vector<int> own_cores;  ///< Those to which this rank should keep, or none if it is to stay free.
 };
 
 /// Divides each machine's cores and memory among its ranks, and sets this rank's number of threads.

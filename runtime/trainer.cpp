@@ -171,6 +171,8 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     pattern = describe_job(job_, model_->spec(), data_);
     load_sample({data_.train.sources.front().data.get()}, model_->spec());
   });
+  // Only now, as one rank may have had to tokenize for all.
+  if (!resources_.own_cores.empty()) pin_.emplace(resources_.own_cores);
   std::string identity;
   for (const Manifest::Source& source : pattern.sources) {
     identity += fmt::format("{} {} ", source.samples, source.fingerprint);

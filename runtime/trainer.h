@@ -4,6 +4,7 @@
 #include "runtime/data/sources.h"
 #include "runtime/planning/mover.h"
 #include "runtime/reporter.h"
+#include "support/affinity.h"
 
 namespace braid {
 
@@ -46,6 +47,7 @@ class Trainer {
   Communicator& world_;
   Reporter& reporter_;
   Resources resources_;
+  std::optional<Pin> pin_;
   std::unique_ptr<Model> model_;
   JobData data_;
   int64_t steps_ = 0;

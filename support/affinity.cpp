@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "support/machine.h"
 #include "support/text.h"
 
 namespace braid {
@@ -29,6 +30,18 @@ std::tuple<int64_t, int, int> place_of(int core, const fs::path& topology) {
   return {node, is_known ? first : core, core};
 }
 
+void pin_process(const std::vector<int>& cores) {
+  cpu_set_t set{};
+  for (const int core : cores) CPU_SET(core, &set);
+  std::error_code absent;
+  for (const fs::directory_entry& task : fs::directory_iterator("/proc/self/task", absent)) {
+    // A thread may have ended since it was listed.
+    if (const auto thread = parse_integer(task.path().filename().string())) {
+      ::sched_setaffinity(static_cast<pid_t>(*thread), sizeof(set), &set);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<int> by_nearness(std::vector<int> cores, const fs::path& topology) {
@@ -38,14 +51,8 @@ std::vector<int> by_nearness(std::vector<int> cores, const fs::path& topology) {
   return cores;
 }
 
-void pin_process(const std::vector<int>& cores) {
-  cpu_set_t set{};
-  for (const int core : cores) CPU_SET(core, &set);
-  std::error_code absent;
-  for (const fs::directory_entry& task : fs::directory_iterator("/proc/self/task", absent)) {
-    // A thread may have ended since it was listed.
-    ::sched_setaffinity(std::stoi(task.path().filename()), sizeof(set), &set);
-  }
-}
+Pin::Pin(const std::vector<int>& cores) : before_(allowed_cores()) { pin_process(cores); }
+
+Pin::~Pin() { pin_process(before_); }
 
 }  // namespace braid

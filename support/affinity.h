@@ -10,8 +10,17 @@ namespace braid {
 std::vector<int> by_nearness(std::vector<int> cores,
                              const std::filesystem::path& topology = "/sys/devices/system/cpu");
 
-/// Keeps all this process's threads on `cores`, as far as the system allows. The memory that they touch first
-/// then comes from those cores' NUMA node.
-void pin_process(const std::vector<int>& cores);
+/// While it lives, keeps all this process's threads on `cores`, as far as the system allows. The memory that
+/// they touch first then comes from those cores' NUMA node.
+class Pin {
+ public:
+  explicit Pin(const std::vector<int>& cores);
+  ~Pin();
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+
+ private:
+  std::vector<int> before_;
+};
 
 }  // namespace braid

@@ -60,7 +60,7 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
   });
 }
 
-// The libraries are slower than Braid's own product, unless they have AMX.
+// The libraries are slower than Braid's own product, except in bf16 with AMX.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   const bool suits_output = has_contiguous_rows(out) && (out.scalar_type() == at::kFloat ||
                                                          (!options.accumulate && has_contiguous_rows(a)));
