@@ -9,8 +9,8 @@ braid_library(runtime
           data/text.cpp
           deepspeed/accounting.cpp deepspeed/batch.cpp deepspeed/elastic.cpp deepspeed/engine_keys.cpp deepspeed/hjson.cpp
           deepspeed/ledger.cpp deepspeed/optimizer.cpp deepspeed/scheduler.cpp deepspeed/translate.cpp
-          offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_runs.cpp
-          offline/models.cpp offline/table.cpp
+          offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_network.cpp
+          offline/measured_runs.cpp offline/models.cpp offline/table.cpp
           planning/link_profiler.cpp planning/mover.cpp planning/navigator.cpp planning/pilot.cpp
           planning/profile_store.cpp planning/profiler.cpp planning/rehearsal.cpp planning/survey.cpp
           trained/export.cpp trained/sample.cpp trained/saved_model.cpp

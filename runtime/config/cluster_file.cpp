@@ -97,7 +97,7 @@ std::string rate_text(double bytes_per_second) { return fmt::format("\"{}GB/s\""
 
 }  // namespace
 
-Cluster read_cluster(const std::filesystem::path& file) {
+Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured) {
   const Settings settings = read_toml(file);
   check_cluster_keys(settings);
   Cluster cluster;
@@ -118,7 +118,7 @@ Cluster read_cluster(const std::filesystem::path& file) {
   if (ranks > most_ranks) {
     throw bad_input("{} has {} devices, but the planner takes at most {}", file.string(), ranks, most_ranks);
   }
-  for (size_t index = 0; index < cluster.size() && nodes > 1; ++index) {
+  for (size_t index = 0; index < cluster.size() && nodes > 1 && !is_network_measured; ++index) {
     section(index).required("network", cluster[index].network);
   }
   return cluster;

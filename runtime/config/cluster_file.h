@@ -7,7 +7,7 @@
 
 namespace braid {
 
-Cluster read_cluster(const std::filesystem::path& file);
+Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured = false);
 
 /// A file that reads back as this cluster.
 std::string cluster_text(const Cluster& cluster);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/config/cluster_file.h"
+#include "runtime/offline/measured_network.h"
 #include "runtime/offline/models.h"
 #include "runtime/optimizer.h"
 #include "runtime/planning/profile_store.h"
@@ -58,9 +59,27 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
   return scene;
 }
 
+Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const AdviceOptions& options) {
+  std::vector<MeasuredNetwork> measured(options.netbench.size());
+  std::ranges::transform(options.netbench, measured.begin(), read_netbench);
+  Cluster cluster = read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
+  std::vector<std::string> notes;
+  for (const auto& [crosses_nodes, rate] : measured) {
+    for (NodeGroup& group : cluster) {
+      (crosses_nodes ? group.network.emplace() : group.device.link_bandwidth) = rate;
+      (crosses_nodes ? group.constants.network_efficiency : group.constants.link_efficiency) = 1;
+    }
+    notes.push_back(fmt::format("transfers {} run at the measured {:.3g} GB/s",
+                                crosses_nodes ? "between nodes" : "within a node", rate / 1e9));
+  }
+  Scene scene = scene_of(cluster, job, options.goal);
+  scene.notes.insert(scene.notes.end(), notes.begin(), notes.end());
+  return scene;
+}
+
 Scene scene_of(const Job& job, const AdviceOptions& options) {
   Scene scene;
-  if (options.cluster) scene = scene_of(read_cluster(*options.cluster), job, options.goal);
+  if (options.cluster) scene = scene_of(*options.cluster, job, options);
   if (!options.profile) return scene;
 
   const std::string source = options.profile->string();

@@ -1,0 +1,52 @@
+// One collective of one size, on values whose result is known.
+#pragma once
+
+#include <array>
+
+#include "kernels/device.h"
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+enum class Pattern { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
+inline constexpr std::array pattern_names = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
+                                             "sendrecv"};
+
+/// Every call is collective.
+class Drill {
+ public:
+  struct Terms {
+    Pattern pattern = Pattern::all_reduce;
+    at::ScalarType type = at::kFloat;
+    int64_t bytes = 0;  ///< Of the whole array. It is rounded down to whole elements, and to equal parts.
+    int root = 0;
+  };
+
+  Drill(const Terms& terms, const Device& device, Communicator& group);
+
+  int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
+  /// The elements, or those of one rank's part.
+  int64_t count() const;
+  /// The bytes that the busiest link carries, for each byte of the array.
+  double bus_factor() const;
+
+  /// The mean over the ranks of one round's time. Out of place, a round keeps its input.
+  double seconds(bool in_place, int rounds);
+  /// Runs one round, and counts the wrong elements of all ranks.
+  int64_t wrong(bool in_place);
+
+ private:
+  at::Tensor spread(const at::Tensor& tile) const;
+  at::Tensor part(const at::Tensor& whole, int rank) const;
+  at::Tensor expected() const;
+  void run(bool in_place);
+  void broadcast();
+
+  Terms terms_;
+  const Device& device_;
+  Communicator& group_;
+  at::Tensor data_;
+  at::Tensor input_;
+};
+
+}  // namespace braid

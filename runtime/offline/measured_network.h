@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+
+namespace braid {
+
+struct MeasuredNetwork {
+  bool crosses_nodes = false;
+  double bytes_per_second = 0;  ///< The best bus bandwidth, which is what the ring's slowest link carries.
+};
+
+/// Reads what `braid netbench` or one of nccl-tests' programs has printed.
+MeasuredNetwork read_netbench(const std::filesystem::path& file);
+
+}  // namespace braid

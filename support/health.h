@@ -1,0 +1,43 @@
+// Whether a machine is set up for training. Each check takes well under a millisecond.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace braid {
+
+struct Diagnosis {
+  enum class Level { ok, warning, problem };
+
+  std::string subject;
+  std::string found;
+  Level level = Level::ok;
+  std::string remedy;  ///< Unless it is ok.
+
+  auto fields() { return std::tie(subject, found, level, remedy); }
+};
+
+struct Demands {
+  std::filesystem::path folder = ".";  ///< That will be written to. It need not exist yet.
+  int ranks = 1;                       ///< Of the whole job.
+  int local_ranks = 1;
+  bool uses_gpus = false;
+};
+
+/// Shared memory, locked memory, open files, the cgroup's limits and the disk.
+std::vector<Diagnosis> check_health(const Demands& demands);
+
+/// "/dev/shm has 12.0 KiB free of 64.0 MiB", and how to mend that, if it is too full for even one more rank.
+std::optional<std::string> shared_memory_shortage();
+
+/// How many processes the kernel has killed for want of memory since it started.
+int64_t out_of_memory_kills();
+
+/// What to say of a rank that the kernel has killed so, to follow its name.
+std::string out_of_memory_cause();
+
+}  // namespace braid
