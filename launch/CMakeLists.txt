@@ -6,7 +6,8 @@ braid_library(agent
           console/console.cpp console/outpost.cpp
           hosts/hostfile.cpp hosts/slurm.cpp hosts/variables.cpp
           net/address.cpp net/link.cpp net/loop.cpp net/seal.cpp net/token.cpp
-          rendezvous/coordinator.cpp rendezvous/directory.cpp rendezvous/members.cpp rendezvous/office.cpp
+          rendezvous/coordinator.cpp rendezvous/directory.cpp rendezvous/hang.cpp
+          rendezvous/members.cpp rendezvous/office.cpp
           rendezvous/rendezvous.cpp rendezvous/round.cpp rendezvous/scout.cpp rendezvous/supervision.cpp ${etcd_source}
           launcher.cpp version.cpp
   PUBLIC braid_support
@@ -16,10 +17,34 @@ target_compile_options(braid_agent PRIVATE -O1)
 set_source_files_properties(version.cpp PROPERTIES COMPILE_DEFINITIONS BRAID_VERSION="${PROJECT_VERSION}")
 
 braid_library(launch
-  SOURCES worker/arrangements.cpp worker/liaison.cpp worker/meeting.cpp worker/rank.cpp
+  SOURCES doctor/doctor.cpp doctor/interfaces.cpp netbench/drill.cpp netbench/netbench.cpp netbench/pairs.cpp
+          worker/arrangements.cpp worker/liaison.cpp worker/meeting.cpp worker/rank.cpp
   PUBLIC braid_agent braid_runtime)
 
+# For --version.
+function(braid_list_found result)
+  set(names "")
+  while(ARGN)
+    list(POP_FRONT ARGN name condition)
+    if(${condition})
+      list(APPEND names ${name})
+    endif()
+  endwhile()
+  list(JOIN names ", " names)
+  set(${result} "${names}" PARENT_SCOPE)
+endfunction()
+braid_list_found(devices CPU ON CUDA BRAID_CUDA)
+braid_list_found(transports NCCL BRAID_CUDA MPI MPI_CXX_FOUND UCX ucx_FOUND)
+if(NOT ucx_FOUND)
+  braid_list_found(transports NCCL BRAID_CUDA MPI MPI_CXX_FOUND sockets ON)
+endif()
+braid_list_found(rendezvous embedded ON etcd CURL_FOUND)
+braid_list_found(libraries OpenMP ON oneDNN dnnl_FOUND PCRE2 pcre2_FOUND utf8proc utf8proc_FOUND
+                 SentencePiece sentencepiece_FOUND)
+configure_file(build_options.h.in generated/build_options.h @ONLY)
+
 add_library(braid_main OBJECT command_line.cpp)
+target_include_directories(braid_main PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(braid_main PUBLIC braid_launch CLI11::CLI11)
 target_compile_options(braid_main PRIVATE -O1)
 braid_warnings(braid_main)

@@ -111,6 +111,10 @@ struct CheckpointArguments {
     collect->add_option("out", target, "The folder to put it in")->required()->type_name("OUT");
     export_command = command.add_subcommand("export", "Write a checkpoint's model as a Hugging Face folder");
     exporting.add_to(*export_command);
+    list->footer("Example: braid checkpoint list runs/job/checkpoints");
+    verify->footer("Example: braid checkpoint verify runs/job/checkpoints");
+    collect->footer("Example: braid launch --hostfile hosts checkpoint collect runs/job/checkpoints whole");
+    export_command->footer("Example: braid checkpoint export runs/job/checkpoints my-model");
     command.require_subcommand(1);
   }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <csignal>
 
+#include "generated/build_options.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/checkpoint_arguments.h"
 #include "launch/job_arguments.h"
@@ -13,6 +14,7 @@
 #include "launch/launcher.h"
 #include "launch/program.h"
 #include "launch/rank.h"
+#include "launch/tool_arguments.h"
 #include "launch/version.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
@@ -39,6 +41,9 @@ struct PlanArguments {
     command.add_option("--cluster", options.cluster, "The machines to plan for")->type_name("CLUSTER.toml");
     command.add_option("--profile", options.profile, "A run's profile.json, to take measured times from")
         ->type_name("FILE");
+    command.add_option("--netbench", options.netbench, "What braid netbench printed, to take a link's rate from")
+        ->needs("--cluster")
+        ->type_name("FILE");
     command.add_option("--objective", objective, "What to have least of")
         ->check(CLI::IsMember({"time", "cost"}))
         ->capture_default_str();
@@ -61,7 +66,7 @@ struct PlanArguments {
     if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
     if (options.trace) {
       refuse_to_overwrite(*options.trace, "--trace",
-                          {job.file, options.cluster.value_or(""), options.profile.value_or(""),
+                          {job.file, options.cluster.value_or(""), options.profile.value_or(""), options.netbench.value_or(""),
                            job.config_file().value_or("")});
     }
     options.goal.least_cost = objective == "cost";
@@ -209,8 +214,9 @@ void adopt(const Additions& additions) {
 
 int run_command(int argc, char** argv) {
   CLI::App app("Braid trains one model on many devices, and chooses how to split the work.", "braid");
-  app.set_version_flag("--version", "braid " + version());
+  app.set_version_flag("--version", "braid " + version() + "\n" + back_ends);
   app.require_subcommand(0, 1);
+  app.footer("Example: braid launch -n 2 train job.toml");
 
   JobArguments job;
   CLI::App* train_command =
@@ -286,13 +292,16 @@ int run_command(int argc, char** argv) {
       "For node-local storage, launch it on all the nodes. Example: braid checkpoint list "
       "runs/job/checkpoints");
 
+  ToolArguments tools;
+  tools.add_to(app);
+
   // The words after launch's own flags are a command for its workers, not one more for this process.
   launch_command->preparse_callback([&](size_t /*words*/) { app.require_subcommand(1, 1); });
   try {
     app.parse(words_of(argc, argv));
     if (app.get_subcommands().empty()) {
       throw CLI::RequiredError(
-          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint or sample)");
+          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint, sample, netbench, doctor or report)");
     }
     if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");
@@ -323,6 +332,7 @@ int run_command(int argc, char** argv) {
   if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
   if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
+  if (const auto status = tools.run({argv + 1, argv + argc})) return *status;
   complete(launching, *launch_command);
   if (const Launch outer = detect_launch();
       outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {

@@ -1,5 +1,5 @@
 braid_library(runtime
-  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp metrics_file.cpp optimizer.cpp placement.cpp reporter.cpp
+  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp optimizer.cpp placement.cpp reporter.cpp
           resources.cpp schedule.cpp trainer.cpp updater.cpp
           checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
           checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
@@ -9,6 +9,8 @@ braid_library(runtime
           data/text.cpp
           deepspeed/accounting.cpp deepspeed/batch.cpp deepspeed/elastic.cpp deepspeed/engine_keys.cpp deepspeed/hjson.cpp
           deepspeed/ledger.cpp deepspeed/optimizer.cpp deepspeed/scheduler.cpp deepspeed/translate.cpp
+          history/copies.cpp history/drawings.cpp history/history.cpp history/journal.cpp history/patient_file.cpp
+          history/report.cpp history/tensorboard.cpp history/traced_step.cpp
           offline/advice.cpp offline/advice_report.cpp offline/calibrate.cpp offline/measured_network.cpp
           offline/measured_runs.cpp offline/models.cpp offline/table.cpp
           planning/link_profiler.cpp planning/mover.cpp planning/navigator.cpp planning/pilot.cpp

@@ -7,6 +7,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/error.h"
 #include "support/stopwatch.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -49,6 +50,8 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
 StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   const Stopwatch whole_step;
   Progress& progress = state_.progress;
+  mark_phase(fmt::format("step {}", progress.step + 1));
+  mark_action("reading data");
   std::vector<int64_t> cursors = progress.cursors;
   const Batch batch = feed_.take(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
@@ -64,6 +67,7 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   executor_.run(training_, batch, totals[0],
                 {RandomKey(progress.seed).with("dropout").with(result.step), scale, laps});
   if (laps != nullptr) laps->start_next();
+  mark_action("gradient norm");
   add_owned_squares(totals[1]);
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
@@ -74,6 +78,7 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   const Gate::Pass pass(gate);
   judge(result);
   if (laps != nullptr) laps->start_next();
+  mark_action("update");
   if (!result.skipped) {
     updater_.apply(update);
     progress.updates = update.number;
@@ -121,6 +126,7 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   const auto batch_from = [&](int64_t first) {
     return draw_in_order(data, {first, first + job_.train.batch}, state_.progress.seed);
   };
+  mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
   const bool counts_hits = layout_.spec().counts_hits();
   const at::Tensor totals = zeros_on_device(2);
   int64_t targets = 0;

@@ -55,7 +55,8 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
 }
 
 void Executor::perform(const Action& action) {
-  const auto start = [&](Pending transfer) { transfers_[action.transfer] = std::move(transfer); };
+  mark_action(to_string(action.op == Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
+  const auto start = [&](Pending transfer) { transfers_[action.transfer] = {&action, std::move(transfer)}; };
   switch (action.op) {
     case Op::forward:
     case Op::forward_lightly:
@@ -85,7 +86,7 @@ void Executor::perform(const Action& action) {
     case Op::exchange:
       return start(exchange(action.hops));
     case Op::await:
-      return transfers_[action.transfer].wait();
+      return transfers_[action.transfer].pending.wait();
   }
 }
 

@@ -41,6 +41,11 @@ class Executor {
     at::Tensor loss;
   };
 
+  struct Underway {
+    const Action* start = nullptr;
+    Pending pending;
+  };
+
   void perform(const Action& action);
   void run_block(const Action& action, MicroBatch& micro);
   void run_pass(const Action& action, MicroBatch& micro, const Context& context);
@@ -65,7 +70,7 @@ class Executor {
   Options options_;
   at::Tensor loss_;
   std::vector<MicroBatch> micro_batches_;
-  std::vector<Pending> transfers_;
+  std::vector<Underway> transfers_;
   Postponed postponed_;
 };
 

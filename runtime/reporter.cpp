@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -20,16 +21,36 @@ namespace braid {
 // user's real terminal has a foreground process group for this process to ask about. An agent, which passes
 // the output on, asks for its workers.
 Reporter::Reporter(const std::filesystem::path& output_dir)
-    : metrics_(output_dir),
+    : metrics_(std::in_place, output_dir, Journal::Source::here),
       on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
 
 Reporter::~Reporter() {
   if (progress_is_showing_) std::puts("");
 }
 
+void Reporter::keep_copies(const std::filesystem::path& output_dir, Communicator& world) {
+  const std::scoped_lock lock(mutex_);
+  copies_.emplace(output_dir, metrics_ ? &*metrics_ : nullptr, world);
+  if (!copies_->has_any()) copies_.reset();
+}
+
+void Reporter::update_copies() {
+  if (!copies_) return;
+  std::unique_lock lock(mutex_);
+  const std::string lines = std::exchange(uncopied_, {});
+  lock.unlock();
+  copies_->add(lines);
+}
+
 void Reporter::record(const char* event, const Json& fields) {
   const std::scoped_lock lock(mutex_);
-  if (const auto reason = metrics_ ? metrics_->record(event, fields) : std::nullopt) {
+  if (!metrics_) return;
+  const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
+  Json all{{"event", event}, {"time", time.count()}};
+  all.update(fields);
+  const std::string line = all.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  if (copies_) uncopied_ += line;
+  if (const auto reason = metrics_->add(line)) {
     warn(*reason + "\n  Training goes on, and the metrics are written once they can be.");
   }
 }
@@ -154,13 +175,18 @@ void Reporter::profile(const Navigator& navigator) {
   }
 }
 
-void Reporter::traces(int64_t step, const std::vector<Timeline>& measured,
-                      const std::vector<Timeline>& predicted) {
+void Reporter::traces(const TracedStep& traced, bool is_asked_for) {
   if (!metrics_) return;
   const std::filesystem::path folder = metrics_->path().parent_path();
-  write_text(folder / "trace-measured.json", trace_text(measured));
-  write_text(folder / "trace-predicted.json", trace_text(predicted));
-  say(fmt::format("Step {} is traced in trace-measured.json and trace-predicted.json, in {}", step,
+  try {
+    write_traced_step(folder, traced);
+  } catch (const Error& error) {
+    warn(error.what());
+  }
+  if (!is_asked_for) return;
+  write_text(folder / "trace-measured.json", trace_text(traced.measured));
+  write_text(folder / "trace-predicted.json", trace_text(traced.predicted));
+  say(fmt::format("Step {} is traced in trace-measured.json and trace-predicted.json, in {}", traced.step,
                   folder.string()));
 }
 

@@ -4,7 +4,8 @@
 #include <optional>
 
 #include "runtime/engine.h"
-#include "runtime/metrics_file.h"
+#include "runtime/history/copies.h"
+#include "runtime/history/traced_step.h"
 #include "runtime/planning/pilot.h"
 #include "support/stopwatch.h"
 
@@ -20,6 +21,10 @@ class Reporter {
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter();
+
+  /// These two are collective. After the first, the second gives other nodes' folders what has been recorded.
+  void keep_copies(const std::filesystem::path& output_dir, Communicator& world);
+  void update_copies();
 
   void start(const Job& job, const ModelSpec& spec, const Placement& placement, const Resources& resources,
              int64_t steps);
@@ -38,7 +43,8 @@ class Reporter {
   /// The steps since the last decision have taken `seconds` each.
   void check(int64_t step, double seconds);
   void profile(const Navigator& navigator);
-  void traces(int64_t step, const std::vector<Timeline>& measured, const std::vector<Timeline>& predicted);
+  /// Kept for the report, and if the user asked for it, for Perfetto too.
+  void traces(const TracedStep& traced, bool is_asked_for);
   void step(const StepResult& result, const Plan& plan);
   void evaluation(int64_t step, const Evaluation& result);
 
@@ -68,7 +74,9 @@ class Reporter {
   void show_breakdown(int64_t step, const Breakdown& parts);
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
-  std::optional<MetricsFile> metrics_;
+  std::optional<Journal> metrics_;
+  std::optional<JournalCopies> copies_;
+  std::string uncopied_;
   bool counts_tokens_ = true;  // As its speed, instead of samples.
   bool saves_pause_ = false;
   bool has_fixed_scale_ = false;

@@ -12,6 +12,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/affinity.h"
 #include "support/error.h"
+#include "support/health.h"
 #include "support/machine.h"
 #include "support/range.h"
 #include "support/text.h"
@@ -112,6 +113,27 @@ Resources claim_resources(const Placement& placement) {
   const std::scoped_lock lock(ranks_may_be_threads);
   if (at::get_num_threads() != resources.threads) at::set_num_threads(resources.threads);
   return resources;
+}
+
+std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
+                                         const std::filesystem::path& output_dir) {
+  Communicator& world = *placement.world;
+  const std::string& node = resources.nodes[world.rank()];
+  const Demands demands{output_dir, world.size(), static_cast<int>(std::ranges::count(resources.nodes, node)),
+                        placement.device->is_gpu()};
+  const std::vector<Diagnosis> diagnoses = check_health(demands);
+  std::vector<double> firsts;  // By check, and negated: the first rank that fails it.
+  firsts.reserve(diagnoses.size());
+  for (const Diagnosis& each : diagnoses) firsts.push_back(-(each.level == Diagnosis::Level::ok ? world.size() : world.rank()));
+  firsts = largest_of(world, firsts);
+  std::vector<std::string> warnings;
+  for (size_t check = 0; check < diagnoses.size(); ++check) {
+    const Diagnosis& mine = diagnoses[check];
+    if (const int first = static_cast<int>(-firsts[check]); first < world.size()) {
+      warnings.push_back(broadcast_text(world, first, fmt::format("{} on {}: {}. {}.", mine.subject, node, mine.found, mine.remedy)));
+    }
+  }
+  return warnings;
 }
 
 }  // namespace braid

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,10 @@ struct Resources {
 /// Divides each machine's cores and memory among its ranks, and sets this rank's number of threads.
 /// Collective.
 Resources claim_resources(const Placement& placement);
+
+/// What the doctor's quick checks find, each kind for the first node that has it. Collective.
+std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
+                                         const std::filesystem::path& output_dir);
 
 /// The threads that a rank allowed on the cores `mine` should run, given the cores that each of its
 /// machine's ranks is allowed on, itself included. A core that several may use counts as a fraction.

@@ -14,9 +14,13 @@
 #include "support/checksum.h"
 #include "support/signals.h"
 #include "support/text.h"
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
+
+// More would take time to gather, and make the report slow to open.
+constexpr size_t most_traced_actions = 20000;
 
 // Earlier steps may have had another batch, so the epochs are counted from the cursor.
 int64_t step_count(const TrainConfig& train, const Mix& data, const Progress& progress) {
@@ -37,17 +41,20 @@ void train(const Job& job, Communicator& world) {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
   });
   Trainer trainer(job, world, *reporter);
+  reporter->keep_copies(job.output_dir, world);
   if (job.checkpoint) catch_stop_signals();
   while (!trainer.finished()) {
     trainer.replan();
     trainer.advance();
   }
+  reporter->update_copies();
   on_first_rank(world, [&] { reporter->finish(trainer.step()); });
 }
 
 Trainer::Outcome Trainer::advance() {
   Outcome outcome{train_step(), {}};
   reporter_.step(outcome.step, engine_->layout().plan());
+  reporter_.update_copies();  // Before any save, or the step might never be recorded again.
   const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
   outcome.validation = close_step(/*has_trained=*/true);
@@ -56,7 +63,7 @@ Trainer::Outcome Trainer::advance() {
 
 StepResult Trainer::train_step() {
   try {
-    const bool is_traced = job_.trace_step == step() + 1;
+    const bool is_traced = job_.trace_step == step() + 1 || report_step_ == step() + 1;
     const bool is_broken_down =
         job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
     Laps laps(device_);
@@ -87,6 +94,7 @@ std::optional<Evaluation> Trainer::close_step(bool has_trained) {
     evaluated_step_ = step();
   }
   if (!saver_) return result;
+  mark_phase(fmt::format("checkpointing after step {}", step()));
   const Gate::Pass pass(&gate_);
   if (finished()) {
     gate_.close();
@@ -116,13 +124,14 @@ void Trainer::trace(const Laps& laps) {
   const std::vector<Timeline> measured = laps.gather(engine_->layout(), engine_->program(), world_);
   on_first_rank(world_, [&] {
     const Planner planner = pilot_->navigator().planner({});
-    reporter_.traces(step(), measured,
-                     step_timelines(planner.workload(), planner.profile(), engine_->layout().plan()));
+    reporter_.traces({step(), measured, step_timelines(planner.workload(), planner.profile(), engine_->layout().plan())},
+                     job_.trace_step == step());
   });
 }
 
 void Trainer::replan() {
   if (!pilot_->has_decision_after(step())) return;
+  mark_phase(fmt::format("planning after step {}", step()));
   const Stopwatch planning;
   const Plan before = engine_->layout().plan();
   {
@@ -161,7 +170,10 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   Origin origin(job_, vault.get(), resources_.nodes, world_, reporter_);
   const Manifest* saved = origin.saved();
   together(world_, [&] { job_.fit_to(outset(saved)); });
-  if (!start.generation.job_has_begun) reporter_.remarks(job_);
+  if (!start.generation.job_has_begun) {
+    reporter_.remarks(job_);
+    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir)) reporter_.warn(warning);
+  }
   Manifest pattern;
   Progress progress;
   together(world_, [&] {
@@ -248,6 +260,10 @@ void Trainer::adopt(const Decision& decision, TrainState state) {
   mover().cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
+  size_t actions = 0;
+  for (const StageProgram& stage : engine_->program().stages) actions = std::max(actions, stage.actions.size());
+  const bool is_worth_tracing = !job_.trace_step && actions * world_.size() <= most_traced_actions;
+  report_step_ = is_worth_tracing ? std::min(step() + 2, steps_) : 0;
   if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());
 }
 

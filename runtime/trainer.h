@@ -52,6 +52,7 @@ class Trainer {
   JobData data_;
   int64_t steps_ = 0;
   int64_t evaluated_step_ = 0;
+  int64_t report_step_ = 0;  // A plan's second, which is traced for the report.
   std::unique_ptr<Pilot> pilot_;
   std::unique_ptr<Engine> engine_;
 

@@ -5,8 +5,6 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include <fstream>
-
 #include "support/machine.h"
 #include "support/units.h"
 
@@ -133,22 +131,6 @@ std::optional<std::string> shared_memory_shortage() {
   if (!room || room->free >= shared_bytes_per_rank) return std::nullopt;
   return fmt::format("/dev/shm has only {}, and the ranks of a machine talk through it. {}", room->text(),
                      shared_memory_remedy);
-}
-
-int64_t out_of_memory_kills() {
-  std::ifstream counters("/proc/vmstat");
-  int64_t count = 0;
-  for (std::string name; counters >> name >> count;) {
-    if (name == "oom_kill") return count;
-  }
-  return 0;
-}
-
-std::string out_of_memory_cause() {
-  return fmt::format(
-      "was killed by the kernel, as memory ran out. The ranks there have {} between them, less what other "
-      "programs take. Set parallel.memory_limit lower, or ask for more memory",
-      format_bytes(usable_memory_bytes()));
 }
 
 }  // namespace braid

@@ -34,10 +34,4 @@ std::vector<Diagnosis> check_health(const Demands& demands);
 /// "/dev/shm has 12.0 KiB free of 64.0 MiB", and how to mend that, if it is too full for even one more rank.
 std::optional<std::string> shared_memory_shortage();
 
-/// How many processes the kernel has killed for want of memory since it started.
-int64_t out_of_memory_kills();
-
-/// What to say of a rank that the kernel has killed so, to follow its name.
-std::string out_of_memory_cause();
-
 }  // namespace braid

@@ -11,9 +11,8 @@
 #include <random>
 
 #include "support/error.h"
-#include "support/units.h"
-
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -26,19 +25,6 @@ int64_t status_bytes(const std::string& field) {
     if (line.starts_with(field)) return std::stoll(line.substr(field.size())) * kibibyte;
   }
   throw failure("/proc/self/status has no {} line", field);
-}
-
-// This process's cgroup folders and all their parents, any of which may set a limit.
-std::vector<fs::path> cgroup_folders() {
-  std::vector<fs::path> folders;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string id, controller, path; std::getline(groups, id, ':') &&
-                                         std::getline(groups, controller, ':') &&
-                                         std::getline(groups, path);) {
-    folders.push_back(fs::path("/sys/fs/cgroup") / controller);
-    for (const fs::path& part : fs::path(path).relative_path()) folders.push_back(folders.back() / part);
-  }
-  return folders;
 }
 
 // The positive numbers that a cgroup file starts with. "max" and -1 mean no limit, and give none.
@@ -101,6 +87,18 @@ std::string process_id() {
 std::vector<int> allowed_cores() { return cores_of(::getpid()); }
 
 std::vector<int> parent_cores() { return cores_of(::getppid()); }
+
+std::vector<fs::path> cgroup_folders() {
+  std::vector<fs::path> folders;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string id, controller, path; std::getline(groups, id, ':') &&
+                                         std::getline(groups, controller, ':') &&
+                                         std::getline(groups, path);) {
+    folders.push_back(fs::path("/sys/fs/cgroup") / controller);
+    for (const fs::path& part : fs::path(path).relative_path()) folders.push_back(folders.back() / part);
+  }
+  return folders;
+}
 
 std::optional<double> core_quota() {
   std::optional<double> quota;

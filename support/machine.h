@@ -30,6 +30,9 @@ std::string process_id();
 std::vector<int> allowed_cores();
 std::vector<int> parent_cores();
 
+/// This process's cgroup folders, each after its parents, any of which may set a limit.
+std::vector<std::filesystem::path> cgroup_folders();
+
 /// How many processors' worth of time the cgroup grants, if it sets a quota.
 std::optional<double> core_quota();
 

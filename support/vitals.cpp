@@ -1,6 +1,8 @@
 #include "support/vitals.h"
 
+#include <array>
 #include <atomic>
+#include <mutex>
 
 namespace braid {
 namespace {
@@ -10,9 +12,24 @@ std::atomic<int> waiters = 0;
 std::atomic<bool> has_begun = false;
 std::atomic<int64_t> saved_step = 0;
 
+std::mutex guard;  // For the rest.
+std::array<char, 200> activity{"starting"};
+size_t phase_length = std::string_view("starting").size();
+std::vector<int> awaited;
+
+// Returns where it ends.
+size_t put(size_t place, std::string_view text) {
+  place += text.copy(&activity.at(place), activity.size() - 1 - place);
+  activity.at(place) = '\0';
+  return place;
+}
+
 }  // namespace
 
-Vitals vitals() { return {marks, waiters > 0, has_begun, saved_step}; }
+Vitals vitals() {
+  const std::scoped_lock lock(guard);
+  return {marks, waiters > 0, has_begun, saved_step, activity.data(), awaited};
+}
 
 void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
 
@@ -20,8 +37,27 @@ void mark_begun() { has_begun = true; }
 
 void mark_saved(int64_t step) { saved_step = step; }
 
+void mark_phase(std::string_view phase) {
+  const std::scoped_lock lock(guard);
+  phase_length = put(0, phase);
+}
+
+void mark_action(std::string_view action) {
+  const std::scoped_lock lock(guard);
+  put(put(phase_length, ": "), action);
+}
+
+const char* unguarded_activity() { return activity.data(); }
+
 WaitingForPeers::WaitingForPeers() { ++waiters; }
 
-WaitingForPeers::~WaitingForPeers() { --waiters; }
+WaitingForPeers::~WaitingForPeers() {
+  if (--waiters == 0) name({});
+}
+
+void WaitingForPeers::name(std::vector<int> ranks) {
+  const std::scoped_lock lock(guard);
+  awaited = std::move(ranks);
+}
 
 }  // namespace braid

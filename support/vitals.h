@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 #include <tuple>
+#include <vector>
 
 namespace braid {
 
@@ -11,8 +14,10 @@ struct Vitals {
   bool is_waiting = false;  ///< For another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
   int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
+  std::string activity;     ///< "step 5: forward layer2 micro-batch 0"
+  std::vector<int> awaited; ///< The ranks at the other ends of the transfers that it has long waited for.
 
-  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step); }
+  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, activity, awaited); }
 };
 
 /// Any thread may call any of these, and they cost next to nothing.
@@ -20,6 +25,12 @@ Vitals vitals();
 void mark_progress();
 void mark_begun();
 void mark_saved(int64_t step);
+/// What the rank is about, and then which part of that.
+void mark_phase(std::string_view phase);
+void mark_action(std::string_view action);
+
+/// The two as a C string, for a signal handler. It may be in the middle of a change.
+const char* unguarded_activity();
 
 /// While one exists, a lack of progress is another rank's doing.
 class WaitingForPeers {
@@ -28,6 +39,9 @@ class WaitingForPeers {
   WaitingForPeers(const WaitingForPeers&) = delete;
   WaitingForPeers& operator=(const WaitingForPeers&) = delete;
   ~WaitingForPeers();
+
+  /// Says which.
+  static void name(std::vector<int> ranks);
 };
 
 }  // namespace braid

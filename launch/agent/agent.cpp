@@ -131,6 +131,7 @@ void Agent::start(const Start& order) {
   report_.generation = order.generation.id;
   report_.has_begun = report_.is_still = false;
   report_.outcomes.clear();
+  report_.held_up.clear();
   retire(working_);
   if (!standby_ || standby_->id() != order.standby) {
     report_.outcomes = {{Outcome::Kind::failure, 1,
@@ -173,6 +174,7 @@ void Agent::tend_working_crew(Crew& crew) {
   crew.check(history().rules);
   const Vitals vitals = crew.vitals();
   report_.outcomes = crew.outcomes();
+  report_.held_up = crew.held_up();
   report_.has_begun = vitals.has_begun;
   report_.is_still = crew.is_still(history().rules, loop_.now());
   report_.history.last.learn(vitals.has_begun, vitals.saved_step);

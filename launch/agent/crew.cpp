@@ -72,6 +72,14 @@ Vitals Crew::vitals() const {
   return all;
 }
 
+std::vector<Whereabouts> Crew::held_up() const {
+  std::vector<Whereabouts> all;
+  for (const Worker& worker : workers_) {
+    if (const auto place = worker.whereabouts()) all.push_back(*place);
+  }
+  return all;
+}
+
 // Only training marks its progress throughout.
 bool Crew::is_still(const Rules& rules, double now) const {
   return std::ranges::all_of(workers_, [&](const Worker& worker) {

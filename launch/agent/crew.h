@@ -32,6 +32,7 @@ class Crew {
   const std::vector<Outcome>& outcomes() const { return outcomes_; }
   /// Whether any worker has begun, and what it has saved.
   Vitals vitals() const;
+  std::vector<Whereabouts> held_up() const;
   bool is_still(const Rules& rules, double now) const;
 
  private:

@@ -42,13 +42,18 @@ void Watchdog::feel(const Vitals& pulse, double now) {
 
 std::optional<std::string> Watchdog::look(const Rules& rules, double now) {
   const fs::path process = fmt::format("/proc/{}", process_);
+  // A large process takes some seconds to die.
+  if (now > last_count_ + 20) {
+    kills_ = {kills_[1], memory_kills()};
+    last_count_ = now;
+  }
   const double stride = now - std::exchange(last_look_, now);
   stopped_seconds_ = now > last_pulse_ + 0.25 && state_in(process) == 'T' ? stopped_seconds_ + stride : 0;
   if (stopped_seconds_ + 0.25 > rules.heartbeat_seconds) {
     return fmt::format("has been frozen for {} s, as if by SIGSTOP", rules.heartbeat_seconds);
   }
-  const bool is_waiting = vitals_.is_waiting && now < last_pulse_ + rules.heartbeat_seconds;
-  if (seconds_without_progress(now) > 0.5 && !is_waiting && !is_at_work(process)) idle_seconds_ += stride;
+  const bool is_excused = vitals_.is_waiting && now < last_pulse_ + rules.heartbeat_seconds;
+  if (seconds_without_progress(now) > 0.5 && !is_excused && !is_at_work(process)) idle_seconds_ += stride;
   if (idle_seconds_ < rules.stuck_seconds) return std::nullopt;
   return fmt::format(
       "is stuck: for {} it has neither computed, used a disk nor waited for another rank. If it may "

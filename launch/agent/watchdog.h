@@ -2,7 +2,10 @@
 
 #include <sys/types.h>
 
+#include <array>
+
 #include "launch/rendezvous/messages.h"
+#include "support/crash.h"
 #include "support/vitals.h"
 
 namespace braid {
@@ -17,6 +20,10 @@ class Watchdog {
   void feel(const Vitals& pulse, double now);
   const Vitals& vitals() const { return vitals_; }
   double seconds_without_progress(double now) const { return now - last_progress_; }
+  /// For another rank, as it has said just now.
+  bool is_waiting(double now) const { return vitals_.is_waiting && now < last_pulse_ + 0.5; }
+  /// Whether the kernel has killed anything for that, in the last seconds.
+  bool has_memory_run_out() const { return memory_kills() > kills_[0]; }
 
   /// To be called often. It gives what is wrong, to follow "rank 2".
   std::optional<std::string> look(const Rules& rules, double now);
@@ -29,6 +36,8 @@ class Watchdog {
   double last_look_;
   double stopped_seconds_ = 0;
   double idle_seconds_ = 0;
+  double last_count_ = 0;
+  std::array<int64_t, 2> kills_{memory_kills(), memory_kills()};  // At the last two counts.
 };
 
 }  // namespace braid

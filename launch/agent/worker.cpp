@@ -3,9 +3,9 @@
 #include <fmt/chrono.h>
 #include <sys/wait.h>
 
-#include <cstring>
-
 #include "launch/net/codec.h"
+#include "support/crash.h"
+#include "support/machine.h"
 #include "support/signals.h"
 #include "support/text.h"
 
@@ -18,23 +18,6 @@ constexpr size_t most_quoted_bytes = 2000;
 void append_within(std::string& text, std::string_view more, size_t limit) {
   text += more;
   if (text.size() > limit) text.erase(0, text.size() - limit);
-}
-
-const char* hint_for(int signal) {
-  switch (signal) {
-    case SIGKILL:
-      return "; if you did not kill it, the system may have run out of memory";
-    case SIGBUS:
-      return "; a data file may have been cut short while in use, or /dev/shm may be full";
-    case SIGILL:
-      return "; this build may need instructions that the processor lacks";
-    case SIGSEGV:
-    case SIGABRT:
-    case SIGFPE:
-      return "; that is a fault in Braid, in a library or in the hardware, and not in the job";
-    default:
-      return "";
-  }
 }
 
 }  // namespace
@@ -132,8 +115,15 @@ void Worker::check(const Rules& rules) {
   }
   if (const auto trouble = watchdog_.look(rules, surroundings_.loop.now())) {
     kill();
-    end({Outcome::Kind::failure, 1, title() + " " + *trouble});
+    end({.kind = Outcome::Kind::failure, .status = 1, .message = title() + " " + *trouble, .is_hang = true});
   }
+}
+
+std::optional<Whereabouts> Worker::whereabouts() const {
+  const double now = surroundings_.loop.now();
+  if (!rank_ || watchdog_.seconds_without_progress(now) < 0.5) return std::nullopt;
+  const Vitals& vitals = watchdog_.vitals();
+  return Whereabouts{*rank_, vitals.activity, watchdog_.is_waiting(now), vitals.awaited};
 }
 
 void Worker::end(Outcome outcome) {
@@ -153,9 +143,11 @@ void Worker::end(Outcome outcome) {
 Outcome Worker::outcome_of(int status) const {
   if (WIFSIGNALED(status)) {
     const int signal = WTERMSIG(status);
+    const bool lacked_memory = signal == SIGKILL && watchdog_.has_memory_run_out();
+    const std::string& node = surroundings_.node;
     return {Outcome::Kind::failure, 1,
-            fmt::format("{} was killed by signal {} ({}){}", title(), signal, ::strsignal(signal),
-                        hint_for(signal))};
+            fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
+                        last_seen(node.empty() ? node_name() : node, watchdog_.vitals().activity))};
   }
   const int code = WEXITSTATUS(status);
   if (code == 0) return {};

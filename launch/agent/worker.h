@@ -26,6 +26,8 @@ class Worker {
   const Watchdog& watchdog() const { return watchdog_; }
   /// It may have one while it is still being killed.
   const std::optional<Outcome>& outcome() const { return outcome_; }
+  /// Only while it is held up, so that a healthy node has no news.
+  std::optional<Whereabouts> whereabouts() const;
   bool is_alive() { return !process_.poll(); }
 
   void seat(const Seating& seating);

@@ -81,8 +81,19 @@ struct Outcome {
   int status = 0;
   std::string message;
   bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
+  bool is_hang = false;
 
-  auto fields() { return std::tie(kind, status, message, is_agreed); }
+  auto fields() { return std::tie(kind, status, message, is_agreed, is_hang); }
+};
+
+/// Where a rank has come to a halt.
+struct Whereabouts {
+  int rank = 0;
+  std::string activity;
+  bool is_waiting = false;
+  std::vector<int> awaited;
+
+  auto fields() { return std::tie(rank, activity, is_waiting, awaited); }
 };
 
 /// The order to leave.
@@ -124,10 +135,11 @@ struct Report {
   bool has_begun = false;
   bool is_still = false;  ///< No worker has made any progress for very long.
   std::vector<Outcome> outcomes;
+  std::vector<Whereabouts> held_up;
 
   auto fields() {
     return std::tie(node, history, standby, unfitness, is_leaving, stop_signal, generation, is_working,
-                    has_begun, is_still, outcomes);
+                    has_begun, is_still, outcomes, held_up);
   }
 };
 

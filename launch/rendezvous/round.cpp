@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/rendezvous/hang.h"
 #include "support/units.h"
 
 namespace braid {
@@ -33,6 +34,7 @@ void Round::hear(const Report& report, double now) {
   Seat& seat = seats_.at(report.node.id);
   seat.has_begun = report.has_begun;
   seat.is_still = report.is_still;
+  held_up_[report.node.name] = report.held_up;
   for (; seat.ended < report.outcomes.size(); ++seat.ended) {
     const Outcome& outcome = report.outcomes[seat.ended];
     is_any_done_ |= outcome.kind == Kind::done;
@@ -40,6 +42,7 @@ void Round::hear(const Report& report, double now) {
     if (outcome.kind > best_.outcome.kind ||
         (outcome.kind == best_.outcome.kind && best_.outcome.message.empty())) {
       best_ = {outcome, outcome.kind == Kind::failure && !outcome.is_agreed ? report.node.name : ""};
+      if (outcome.is_hang) best_.outcome.message += describe_hang(held_up_);
     }
   }
 }
@@ -69,8 +72,8 @@ std::optional<Round::Verdict> Round::judge(const Rules& rules, double now) const
   return Verdict{
       {Kind::failure, 1,
        fmt::format("no rank has made any progress for {}. The network between the ranks may be down; if "
-                   "one piece of work can take so long, raise --stuck-timeout",
-                   format_clock(stillness_factor * rules.stuck_seconds))}};
+                   "one piece of work can take so long, raise --stuck-timeout{}",
+                   format_clock(stillness_factor * rules.stuck_seconds), describe_hang(held_up_))}};
 }
 
 }  // namespace braid

@@ -40,6 +40,7 @@ class Round {
   };
 
   std::map<std::string, Seat> seats_;  // By node id.
+  std::map<std::string, std::vector<Whereabouts>> held_up_;  // By node name.
   double start_time_;
   std::optional<double> first_end_;  // Of any but a worker that was done.
   Verdict best_;

@@ -16,6 +16,7 @@
 #include "parallel/comm/in_process.h"
 #include "parallel/comm/transports.h"
 #include "runtime/engine.h"
+#include "support/crash.h"
 #include "support/machine.h"
 #include "support/signals.h"
 #include "support/text.h"
@@ -100,6 +101,7 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
 }
 
 int run_at_meeting(const Launch& launch, const Body& body) {
+  explain_own_crashes(launch.rank);
   Meeting meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
                                                             : arrangement_under_torchrun(launch));
   const auto wire = connect_processes(meeting.venue());
@@ -121,6 +123,7 @@ int run_at_meeting(const Launch& launch, const Body& body) {
 }
 
 int run_under_mpi(const Launch& launch, const Body& body) {
+  explain_own_crashes(launch.rank);
   const auto wire = connect_mpi();
   if (launch.world_is_exact ? wire->size() != launch.world : wire->size() < launch.world) {
     wire->close();
@@ -195,6 +198,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
     if (launch.kind == Launch::Kind::braid) return run_under_braid(body, preflight);
     if (launch.kind == Launch::Kind::mpi) return run_under_mpi(launch, body);
     if (launch.kind != Launch::Kind::none) return run_at_meeting(launch, body);
+    explain_own_crashes(0);
     body(*solitary_group());
     return 0;
   } catch (const std::exception& error) {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <optional>
+#include <set>
 
 #include "support/error.h"
 #include "support/stopwatch.h"
@@ -23,6 +24,13 @@ void for_each_run(const at::Tensor& data, const Post& post) {
     post(run);
     bytes = bytes.subspan(run.size());
   }
+}
+
+std::vector<int> peers_of(const TransferRound& round) {
+  std::set<int> peers;
+  for (const Message& message : round.sends) peers.insert(message.peer);
+  for (const Message& message : round.receives) peers.insert(message.peer);
+  return {peers.begin(), peers.end()};
 }
 
 }  // namespace
@@ -70,6 +78,7 @@ void TransferQueue::wait(int64_t ticket) {
     } else if (stalled.seconds() < 2e-3) {
       std::this_thread::yield();
     } else {
+      if (waiting && stalled.seconds() > 0.1) WaitingForPeers::name(peers_of(rounds_.front()));
       // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk.
       std::this_thread::sleep_for(lane_ != Lane::training && stalled.seconds() > 0.05 ? 1000us : 50us);
     }

@@ -1,0 +1,65 @@
+// The commands that check machines and show runs.
+#pragma once
+
+#include "launch/doctor/doctor.h"
+#include "launch/launcher.h"
+#include "launch/netbench/arguments.h"
+#include "launch/rank.h"
+#include "parallel/comm/agreement.h"
+#include "runtime/history/report.h"
+
+namespace braid {
+
+class ToolArguments {
+ public:
+  void add_to(CLI::App& app) {
+    netbench_command_ = app.add_subcommand("netbench", "Time and check transfers between ranks");
+    netbench_.add_to(*netbench_command_);
+    netbench_command_->footer("Example: braid launch --hostfile hosts netbench -b 8 -e 128M -f 2");
+
+    doctor_command_ = app.add_subcommand("doctor", "Check that machines are set up for training");
+    doctor_command_->add_option("-H,--hostfile", hostfile_, "Check these nodes, over ssh")->type_name("FILE");
+    doctor_command_->add_option("--dir", folder_, "A folder on the disk that jobs will write to")
+        ->type_name("DIR");
+    doctor_command_->footer("Example: braid doctor --hostfile hosts");
+
+    report_command_ = app.add_subcommand("report", "Write report.html, with a run's plots, into its folder");
+    report_command_->add_option("dir", folder_, "The run's output folder")->required()->type_name("RUN_DIR");
+    report_command_->footer("Example: braid report runs/job");
+  }
+
+  /// The exit status, if the command was one of these. `words` are the program's arguments.
+  std::optional<int> run(const std::vector<std::string>& words) const {
+    const bool is_launched = detect_launch().kind != Launch::Kind::none;
+    if (netbench_command_->parsed()) {
+      if (netbench_.ranks > 1 && !is_launched) return launch_locally(netbench_.ranks, words);
+      return run_as_rank([&](Communicator& world) { run_netbench(world); });
+    }
+    if (doctor_command_->parsed()) {
+      if (!hostfile_ || is_launched) return run_as_rank([&](Communicator& world) { doctor(folder_, world); });
+      return launch({.command = {"doctor", "--dir", folder_}, .hostfile = hostfile_, .max_restarts = 0});
+    }
+    if (!report_command_->parsed()) return std::nullopt;
+    return run_as_rank([&](Communicator& world) { on_first_rank(world, [&] { write_report(folder_); }); });
+  }
+
+ private:
+  void run_netbench(Communicator& world) const {
+    if (netbench_.ranks > 1 && (netbench_.ranks != world.size() || detect_launch().kind != Launch::Kind::braid)) {
+      throw AgreedError(ExitStatus::bad_input,
+                        fmt::format("-g is {}, but each of a launcher's ranks has one device; give -g 1, and "
+                                    "start a rank for each",
+                                    netbench_.ranks));
+    }
+    netbench(netbench_.options, world);
+  }
+
+  CLI::App* netbench_command_ = nullptr;
+  CLI::App* doctor_command_ = nullptr;
+  CLI::App* report_command_ = nullptr;
+  NetbenchArguments netbench_;
+  std::optional<std::filesystem::path> hostfile_;
+  std::filesystem::path folder_ = ".";
+};
+
+}  // namespace braid

@@ -1,0 +1,129 @@
+#include "runtime/history/journal.h"
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "planner/json.h"
+#include "runtime/history/tensorboard.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path metrics_in(const fs::path& output_dir) { return output_dir / "metrics.jsonl"; }
+fs::path copies_in(const fs::path& output_dir) { return output_dir / "history.jsonl"; }
+
+fs::path made(const fs::path& folder) {
+  make_folder(folder);
+  return folder;
+}
+
+using TimedLines = std::set<std::pair<double, std::string_view>>;
+
+void add_lines(TimedLines& lines, std::string_view text) {
+  constexpr std::string_view key = "\"time\":";
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+    const size_t place = line.find(key);
+    if (place == std::string_view::npos) continue;
+    double time = 0;
+    std::from_chars(line.data() + place + key.size(), line.data() + line.size(), time);
+    if (time > 0) lines.emplace(time, line);
+  }
+}
+
+std::string text_of(const TimedLines& lines) {
+  std::string text;
+  for (const auto& [time, line] : lines) text.append(line) += '\n';
+  return text;
+}
+
+std::optional<SavedStep> saved_step_in(std::string_view line) {
+  for (const std::string_view event : {"checkpoint", "resume", "restart"}) {
+    if (line.find(event) == std::string_view::npos) continue;
+    try {
+      const Json fields = Json::parse(line);
+      const double step = fields.value("step", 0.0);
+      if (fields.at("event") == event && step >= 0 && step < 1e18) {
+        return SavedStep{static_cast<int64_t>(step), fields.value("time", 1.0)};
+      }
+    } catch (const Json::exception&) {
+      return std::nullopt;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Journal::Journal(const fs::path& output_dir, Source source)
+    : lines_(source == Source::here ? metrics_in(made(output_dir)) : copies_in(made(output_dir))) {
+  lines_.end_line();
+}
+
+std::optional<std::string> Journal::add(std::string_view lines) {
+  std::optional<std::string> reason = lines_.append(lines);
+  std::string records = event_records(lines);
+  if (records.empty() || lacks_events_) return reason;
+  try {
+    if (!events_) {
+      events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name());
+      records.insert(0, event_file_header());
+    }
+  } catch (const Error& error) {
+    lacks_events_ = true;
+    return fmt::format("nothing is written for TensorBoard: {}", error.what());
+  }
+  const std::optional<std::string> other_reason = events_->append(records);
+  return reason ? reason : other_reason;
+}
+
+void Journal::catch_up(const std::string& all_lines) {
+  const fs::path folder = path().parent_path();
+  const std::string own = read_journal(folder);
+  TimedLines known;
+  TimedLines news;
+  add_lines(known, own);
+  add_lines(news, all_lines);
+  std::erase_if(news, [&](const auto& line) { return known.contains(line); });
+  if (news.empty()) return;
+  PatientFile copies(copies_in(folder));
+  copies.end_line();
+  copies.append(text_of(news));
+  copies.flush();
+  // A new file that starts from the first plan takes the place of all before it.
+  const bool only_adds = known.empty() || *known.rbegin() < *news.begin();
+  events_.emplace(made(folder / "tensorboard") / new_event_file_name());
+  events_->append(event_file_header() + event_records(only_adds ? text_of(news) : all_lines));
+}
+
+std::string read_journal(const fs::path& output_dir) {
+  const auto read = [](const fs::path& path) { return is_absent(path) ? "" : read_text(path); };
+  if (is_absent(copies_in(output_dir))) return read(metrics_in(output_dir));
+  return merge_lines({read(metrics_in(output_dir)), read(copies_in(output_dir))});
+}
+
+std::string merge_lines(const std::vector<std::string>& texts) {
+  TimedLines lines;
+  for (const std::string& text : texts) add_lines(lines, text);
+  return text_of(lines);
+}
+
+SavedStep last_saved_step(const fs::path& output_dir) {
+  if (std::error_code ignored; !fs::is_regular_file(metrics_in(output_dir), ignored)) return {};
+  const MappedFile file(metrics_in(output_dir));
+  std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
+  for (int64_t lines = 1; !text.empty(); ++lines) {
+    const size_t start = text.rfind('\n') + 1;  // Zero for the first line.
+    if (const auto saved = saved_step_in(text.substr(start))) return *saved;
+    text = text.substr(0, std::max<size_t>(1, start) - 1);
+    if (lines % 4096 == 0) file.drop_pages();
+  }
+  return {};
+}
+
+}  // namespace braid

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "runtime/history/patient_file.h"
+
+namespace braid {
+
+/// What an output folder holds of a run: metrics.jsonl, with the lines that were recorded there;
+/// history.jsonl, with those that were recorded on other nodes; and both again for TensorBoard.
+class Journal {
+ public:
+  enum class Source { here, elsewhere };
+
+  Journal(const std::filesystem::path& output_dir, Source source);
+
+  const std::filesystem::path& path() const { return lines_.path(); }
+
+  /// Gives the reason, if these are the first of some lines that have to wait for room on the disk.
+  std::optional<std::string> add(std::string_view lines);
+  /// Writes the lines that are waiting, or throws.
+  void flush() { lines_.flush(); }
+  /// Takes in those of the whole run's lines that the folder lacks.
+  void catch_up(const std::string& all_lines);
+
+ private:
+  PatientFile lines_;
+  std::optional<PatientFile> events_;  // Opened late, so that a run that is refused leaves none.
+  bool lacks_events_ = false;
+};
+
+/// The lines of both files, or of any texts, each once and in the order of their times.
+std::string read_journal(const std::filesystem::path& output_dir);
+std::string merge_lines(const std::vector<std::string>& texts);
+
+struct SavedStep {
+  int64_t step = 0;
+  double time = 0;  ///< Of the event, in Unix seconds.
+};
+
+/// The checkpoint that the metrics in a folder last tell of, as saved or resumed. Step 0 if there is none, or
+/// the job has been restarted since.
+SavedStep last_saved_step(const std::filesystem::path& output_dir);
+
+}  // namespace braid
