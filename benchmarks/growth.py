@@ -8,7 +8,13 @@ from pathlib import Path
 import runs
 
 # So small that whatever grows with the run, and not with its arithmetic, stands out.
-BASE: dict[str, object] = {"model.layers": 2, "model.hidden": 32, "model.sequence": 32, "train.steps": 1000, "train.eval_samples": 64}
+BASE: dict[str, object] = {
+    "model.layers": 2,
+    "model.hidden": 32,
+    "model.sequence": 32,
+    "train.steps": 1000,
+    "train.eval_samples": 64,
+}
 
 
 def measure(folder: Path, corpus_bytes: int, changes: dict[str, object]) -> tuple[float, int]:

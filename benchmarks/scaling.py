@@ -57,7 +57,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    measures = {"Two ranks, of two lone runs": efficiency, "Hidden, of the transfers that can overlap": hidden_share}
+    measures = {
+        "Two ranks, of two lone runs": efficiency,
+        "Hidden, of the transfers that can overlap": hidden_share,
+    }
     for title, measure in measures.items():
         shares = []
         for _ in range(rounds):

@@ -41,8 +41,10 @@ struct PlanArguments {
     command.add_option("--cluster", options.cluster, "The machines to plan for")->type_name("CLUSTER.toml");
     command.add_option("--profile", options.profile, "A run's profile.json, to take measured times from")
         ->type_name("FILE");
-    command.add_option("--netbench", options.netbench, "What braid netbench printed, to take a link's rate from")
+    command
+        .add_option("--netbench", options.netbench, "What braid netbench printed, to take a link's rate from")
         ->needs("--cluster")
+        ->allow_extra_args(false)
         ->type_name("FILE");
     command.add_option("--objective", objective, "What to have least of")
         ->check(CLI::IsMember({"time", "cost"}))
@@ -66,8 +68,11 @@ struct PlanArguments {
     if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
     if (options.trace) {
       refuse_to_overwrite(*options.trace, "--trace",
-                          {job.file, options.cluster.value_or(""), options.profile.value_or(""), options.netbench.value_or(""),
+                          {job.file, options.cluster.value_or(""), options.profile.value_or(""),
                            job.config_file().value_or("")});
+    }
+    for (const std::filesystem::path& file : options.netbench) {
+      if (options.trace) refuse_to_overwrite(*options.trace, "--trace", {file});
     }
     options.goal.least_cost = objective == "cost";
     if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
@@ -301,7 +306,8 @@ int run_command(int argc, char** argv) {
     app.parse(words_of(argc, argv));
     if (app.get_subcommands().empty()) {
       throw CLI::RequiredError(
-          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint, sample, netbench, doctor or report)");
+          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint, sample, netbench, doctor "
+          "or report)");
     }
     if (launch_command->parsed() && launch_command->remaining().empty()) {
       throw CLI::RequiredError("A command to launch, such as `train job.toml`,");

@@ -45,7 +45,8 @@ class ToolArguments {
 
  private:
   void run_netbench(Communicator& world) const {
-    if (netbench_.ranks > 1 && (netbench_.ranks != world.size() || detect_launch().kind != Launch::Kind::braid)) {
+    if (netbench_.ranks > 1 &&
+        (netbench_.ranks != world.size() || detect_launch().kind != Launch::Kind::braid)) {
       throw AgreedError(ExitStatus::bad_input,
                         fmt::format("-g is {}, but each of a launcher's ranks has one device; give -g 1, and "
                                     "start a rank for each",

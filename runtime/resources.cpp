@@ -124,13 +124,15 @@ std::vector<std::string> health_warnings(const Placement& placement, const Resou
   const std::vector<Diagnosis> diagnoses = check_health(demands);
   std::vector<double> firsts;  // By check, and negated: the first rank that fails it.
   firsts.reserve(diagnoses.size());
-  for (const Diagnosis& each : diagnoses) firsts.push_back(-(each.level == Diagnosis::Level::ok ? world.size() : world.rank()));
+  for (const Diagnosis& each : diagnoses)
+    firsts.push_back(-(each.level == Diagnosis::Level::ok ? world.size() : world.rank()));
   firsts = largest_of(world, firsts);
   std::vector<std::string> warnings;
   for (size_t check = 0; check < diagnoses.size(); ++check) {
     const Diagnosis& mine = diagnoses[check];
     if (const int first = static_cast<int>(-firsts[check]); first < world.size()) {
-      warnings.push_back(broadcast_text(world, first, fmt::format("{} on {}: {}. {}.", mine.subject, node, mine.found, mine.remedy)));
+      warnings.push_back(broadcast_text(
+          world, first, fmt::format("{} on {}: {}. {}.", mine.subject, node, mine.found, mine.remedy)));
     }
   }
   return warnings;

@@ -19,7 +19,7 @@ struct Resources {
   int64_t spare_host_bytes = 0;  ///< For a rank on a GPU: what is left of its share of the machine's memory.
   int threads = 1;               ///< This, the last and the precision suit the least of the ranks.
   Precision fastest_precision = Precision::fp32;
-  int unbound_cores = 0;  ///< Those of this rank's machine that its launcher may use, but no rank may.
+  int unbound_cores = 0;       ///< Those of this rank's machine that its launcher may use, but no rank may.
   std::vector<int> own_cores;  ///< Those to which this rank should keep, or none if it is to stay free.
 };
 

@@ -124,8 +124,9 @@ void Trainer::trace(const Laps& laps) {
   const std::vector<Timeline> measured = laps.gather(engine_->layout(), engine_->program(), world_);
   on_first_rank(world_, [&] {
     const Planner planner = pilot_->navigator().planner({});
-    reporter_.traces({step(), measured, step_timelines(planner.workload(), planner.profile(), engine_->layout().plan())},
-                     job_.trace_step == step());
+    reporter_.traces(
+        {step(), measured, step_timelines(planner.workload(), planner.profile(), engine_->layout().plan())},
+        job_.trace_step == step());
   });
 }
 
@@ -172,7 +173,8 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   together(world_, [&] { job_.fit_to(outset(saved)); });
   if (!start.generation.job_has_begun) {
     reporter_.remarks(job_);
-    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir)) reporter_.warn(warning);
+    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir))
+      reporter_.warn(warning);
   }
   Manifest pattern;
   Progress progress;
@@ -261,7 +263,8 @@ void Trainer::adopt(const Decision& decision, TrainState state) {
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
   size_t actions = 0;
-  for (const StageProgram& stage : engine_->program().stages) actions = std::max(actions, stage.actions.size());
+  for (const StageProgram& stage : engine_->program().stages)
+    actions = std::max(actions, stage.actions.size());
   const bool is_worth_tracing = !job_.trace_step && actions * world_.size() <= most_traced_actions;
   report_step_ = is_worth_tracing ? std::min(step() + 2, steps_) : 0;
   if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());

@@ -43,16 +43,18 @@ Diagnosis judged(Diagnosis diagnosis, bool is_fine) {
 }
 
 Diagnosis check_shared_memory(const Demands& demands) {
-  const int64_t needed = demands.local_ranks * (demands.uses_gpus ? shared_bytes_per_gpu : shared_bytes_per_rank);
+  const int64_t needed =
+      demands.local_ranks * (demands.uses_gpus ? shared_bytes_per_gpu : shared_bytes_per_rank);
   const std::optional<Room> room = room_in(shared_folder);
   const bool is_writable = ::access(shared_folder, W_OK) == 0;
-  return judged({"shared memory",
-                 fmt::format("/dev/shm {}", !is_writable ? "cannot be written to"
-                                            : room       ? "has " + room->text()
-                                                         : "has no limit"),
-                 Level::warning,
-                 fmt::format("The ranks here may need {} of it. {}", format_bytes(needed), shared_memory_remedy)},
-                is_writable && (!room || room->free >= needed));
+  return judged(
+      {"shared memory",
+       fmt::format("/dev/shm {}", !is_writable ? "cannot be written to"
+                                  : room       ? "has " + room->text()
+                                               : "has no limit"),
+       Level::warning,
+       fmt::format("The ranks here may need {} of it. {}", format_bytes(needed), shared_memory_remedy)},
+      is_writable && (!room || room->free >= needed));
 }
 
 Diagnosis check_locked_memory() {
@@ -61,13 +63,14 @@ Diagnosis check_locked_memory() {
   const bool is_unlimited = limit.rlim_cur == RLIM_INFINITY;
   std::error_code absent;
   const bool has_rdma = !fs::is_empty("/sys/class/infiniband", absent) && !absent;
-  return judged({"locked memory",
-                 (is_unlimited ? "unlimited" : "at most " + format_bytes(static_cast<int64_t>(limit.rlim_cur))) +
-                     (has_rdma ? "" : "; no InfiniBand device needs any"),
-                 Level::warning,
-                 "InfiniBand locks every buffer that it sends. Lift the limit: ulimit -l unlimited, "
-                 "docker run --ulimit memlock=-1, or LimitMEMLOCK=infinity for slurmd"},
-                is_unlimited || !has_rdma);
+  return judged(
+      {"locked memory",
+       (is_unlimited ? "unlimited" : "at most " + format_bytes(static_cast<int64_t>(limit.rlim_cur))) +
+           (has_rdma ? "" : "; no InfiniBand device needs any"),
+       Level::warning,
+       "InfiniBand locks every buffer that it sends. Lift the limit: ulimit -l unlimited, "
+       "docker run --ulimit memlock=-1, or LimitMEMLOCK=infinity for slurmd"},
+      is_unlimited || !has_rdma);
 }
 
 Diagnosis check_open_files(const Demands& demands) {
@@ -86,13 +89,15 @@ Diagnosis check_memory(const Demands& demands) {
   const int64_t usable = usable_memory_bytes();
   const int64_t installed = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
   const int64_t needed = demands.local_ranks * (demands.uses_gpus ? 3 * gibibyte : 256 * mebibyte);
-  return judged({"memory",
-                 format_bytes(usable) + (usable < installed ? ", by the cgroup's limit, of " + format_bytes(installed) : ""),
-                 Level::warning,
-                 fmt::format("The ranks here take {} before they hold any tensor. Start fewer, or ask for more: "
-                             "Slurm's --mem, or docker run --memory",
-                             format_bytes(needed))},
-                usable >= needed);
+  return judged(
+      {"memory",
+       format_bytes(usable) +
+           (usable < installed ? ", by the cgroup's limit, of " + format_bytes(installed) : ""),
+       Level::warning,
+       fmt::format("The ranks here take {} before they hold any tensor. Start fewer, or ask for more: "
+                   "Slurm's --mem, or docker run --memory",
+                   format_bytes(needed))},
+      usable >= needed);
 }
 
 Diagnosis check_quota(const Demands& demands) {

@@ -26,14 +26,14 @@ using Diagnoses = std::vector<Diagnosis>;
 
 Diagnosis check_processor() {
   const std::string instructions = at::get_cpu_capability();
-  Diagnosis found{"processor",
-                  fmt::format("{}, {} for this rank, with {}; fastest in {}", processor_name(),
-                              counted(std::ssize(allowed_cores()), "core"), instructions,
-                              name_of(cpu_device().fastest_precision()))};
+  Diagnosis found{"processor", fmt::format("{}, {} for this rank, with {}; fastest in {}", processor_name(),
+                                           counted(std::ssize(allowed_cores()), "core"), instructions,
+                                           name_of(cpu_device().fastest_precision()))};
   if (instructions.starts_with("AVX")) return found;
   found.level = Level::warning;
-  found.remedy = "Without AVX2, training on CPUs is slow. Unset ATEN_CPU_CAPABILITY, or in a virtual machine "
-                 "pass the host's processor through";
+  found.remedy =
+      "Without AVX2, training on CPUs is slow. Unset ATEN_CPU_CAPABILITY, or in a virtual machine "
+      "pass the host's processor through";
   return found;
 }
 
@@ -100,7 +100,9 @@ std::string section(const std::string& title, const Diagnoses& diagnoses) {
 
 void doctor(const std::filesystem::path& folder, Communicator& world) {
   const std::vector<std::string> nodes = gather_text(world, node_name());
-  const auto ranks_on = [&](const std::string& node) { return static_cast<int>(std::ranges::count(nodes, node)); };
+  const auto ranks_on = [&](const std::string& node) {
+    return static_cast<int>(std::ranges::count(nodes, node));
+  };
   const bool speaks_for_node = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
       world, speaks_for_node ? encode(examine_node({folder, world.size(), ranks_on(node_name())})) : "");

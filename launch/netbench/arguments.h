@@ -21,7 +21,8 @@ struct NetbenchArguments {
         ->type_name("NAME");
     add_size(command, "-b,--minbytes", options.least_bytes, 0, "The first size (default: 32M)");
     add_size(command, "-e,--maxbytes", options.most_bytes, 1, "The largest size (default: 32M)");
-    add_size(command, "-i,--stepbytes", options.step_bytes, 1, "What each size adds to the last (default: 1M)");
+    add_size(command, "-i,--stepbytes", options.step_bytes, 1,
+             "What each size adds to the last (default: 1M)");
     const auto add_count = [&](const char* name, auto& value, int least, int most, const char* help) {
       command.add_option(name, value, help)->check(CLI::Range(least, most))->capture_default_str();
     };
@@ -42,10 +43,15 @@ struct NetbenchArguments {
     };
     command.add_option_function<std::string>("--device", set_device, "Where the tensors are (default: auto)")
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-    command.add_flag("--pairs", options.by_pairs, "Time each link alone, at the size -e, and name the slow ones");
-    for (const auto& [name, value] :
-         {std::pair{"-t,--nthreads", "1"}, {"-o,--op", "sum"}, {"-m,--agg-iters", "1"}, {"-a,--average", "1"},
-          {"-p,--parallel-init", "0"}, {"-G,--cudagraph", "0"}, {"-N,--run-cycles", "1"}}) {
+    command.add_flag("--pairs", options.by_pairs,
+                     "Time each link alone, at the size -e, and name the slow ones");
+    for (const auto& [name, value] : {std::pair{"-t,--nthreads", "1"},
+                                      {"-o,--op", "sum"},
+                                      {"-m,--agg-iters", "1"},
+                                      {"-a,--average", "1"},
+                                      {"-p,--parallel-init", "0"},
+                                      {"-G,--cudagraph", "0"},
+                                      {"-N,--run-cycles", "1"}}) {
       command.add_option(name)->check(CLI::IsMember({value}, CLI::ignore_case))->group("");
     }
     // Each round is waited for anyway.
@@ -70,7 +76,8 @@ struct NetbenchArguments {
       // A bare K, M or G is binary.
       bytes = parse_integer(text).value_or(parse_bytes(text + "iB").value_or(parse_bytes(text).value_or(-1)));
       if (bytes < least || bytes > 1024 * gibibyte) {
-        throw CLI::ValidationError(split_at(name, ",").front(), text + " is not a size, such as 8, 64K or 1G");
+        throw CLI::ValidationError(split_at(name, ",").front(),
+                                   text + " is not a size, such as 8, 64K or 1G");
       }
     };
     command.add_option_function<std::string>(name, take, help)->type_name("SIZE");

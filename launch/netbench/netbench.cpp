@@ -20,7 +20,9 @@ constexpr const char* result_format = " {:>9} {:>7} {:>7} {:>6}";
 std::string name_of(Pattern pattern) { return pattern_names.at(static_cast<size_t>(pattern)); }
 
 // So many decimals that a slow link still shows three digits.
-std::string figure(double value) { return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2); }
+std::string figure(double value) {
+  return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2);
+}
 
 void check_options(const NetbenchOptions& options, const Placement& placement) {
   const int ranks = placement.world->size();
@@ -30,7 +32,8 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
       throw bad_input("-b is {}, which is more than -e, {}; give both", format_bytes(options.least_bytes),
                       format_bytes(options.most_bytes));
     }
-    if (options.root >= ranks) throw bad_input("-r is {}, but the ranks are 0 to {}", options.root, ranks - 1);
+    if (options.root >= ranks)
+      throw bad_input("-r is {}, but the ranks are 0 to {}", options.root, ranks - 1);
     if (options.by_pairs && ranks < 2) throw bad_input("--pairs needs two ranks; start it with a launcher");
     const Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
@@ -64,8 +67,8 @@ std::string column_titles() {
   const std::string names = fmt::format(result_format, "time", "algbw", "busbw", "#wrong");
   const std::string units = fmt::format(result_format, "(us)", "(GB/s)", "(GB/s)", "");
   return fmt::format("#{:51}{:^33}{:^33}\n#{}{}{}\n#{}{}{}\n", "", "out-of-place", "in-place",
-                     fmt::format(row_format, "size", "count", "type", "redop", "root").substr(1), names, names,
-                     fmt::format(row_format, "(B)", "(elements)", "", "", "").substr(1), units, units);
+                     fmt::format(row_format, "size", "count", "type", "redop", "root").substr(1), names,
+                     names, fmt::format(row_format, "(B)", "(elements)", "", "", "").substr(1), units, units);
 }
 
 // Returns the number of wrong values.
@@ -78,16 +81,18 @@ int64_t sweep(const NetbenchOptions& options, Drill::Terms terms, const Placemen
   say(column_titles());
   for (terms.bytes = options.least_bytes; terms.bytes <= options.most_bytes;) {
     Drill drill(terms, *placement.device, *placement.world);
-    std::string row = fmt::format(row_format, drill.bytes(), drill.count(), options.type, sums ? "sum" : "none",
-                                  terms.pattern == Pattern::broadcast ? terms.root : -1);
+    std::string row =
+        fmt::format(row_format, drill.bytes(), drill.count(), options.type, sums ? "sum" : "none",
+                    terms.pattern == Pattern::broadcast ? terms.root : -1);
     drill.seconds(/*in_place=*/false, options.warmup_rounds);
     for (const bool in_place : {false, true}) {
       const double seconds = drill.seconds(in_place, options.rounds);
       int64_t wrong = 0;
       for (int check = 0; check < options.checks; ++check) wrong += drill.wrong(in_place);
       const double rate = static_cast<double>(drill.bytes()) / std::max(seconds, 1e-9) / 1e9;
-      row += fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
-                         figure(rate * drill.bus_factor()), options.checks > 0 ? std::to_string(wrong) : "N/A");
+      row +=
+          fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
+                      figure(rate * drill.bus_factor()), options.checks > 0 ? std::to_string(wrong) : "N/A");
       all_wrong += wrong;
       bandwidths += rate * drill.bus_factor();
       ++results;
@@ -123,10 +128,11 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
     wrong = sweep(options, terms, placement, say);
   }
   if (wrong == 0) return;
-  throw AgreedError(ExitStatus::failed,
-                    fmt::format("{} came out wrong, so a link, a device or memory corrupts data. Do not train "
-                                "here{}",
-                                counted(wrong, "value"), options.by_pairs ? "" : "; --pairs may find the place"));
+  throw AgreedError(
+      ExitStatus::failed,
+      fmt::format("{} came out wrong, so a link, a device or memory corrupts data. Do not train "
+                  "here{}",
+                  counted(wrong, "value"), options.by_pairs ? "" : "; --pairs may find the place"));
 }
 
 }  // namespace braid

@@ -22,9 +22,9 @@ struct NetbenchOptions {
   bool by_pairs = false;
 };
 
-inline constexpr std::array netbench_types = {
-    std::pair{"float", at::kFloat}, std::pair{"double", at::kDouble}, std::pair{"half", at::kHalf},
-    std::pair{"bfloat16", at::kBFloat16}};
+inline constexpr std::array netbench_types = {std::pair{"float", at::kFloat},
+                                              std::pair{"double", at::kDouble}, std::pair{"half", at::kHalf},
+                                              std::pair{"bfloat16", at::kBFloat16}};
 
 /// Collective. Rank 0 prints. Once all is printed, it throws if any value was wrong.
 void netbench(const NetbenchOptions& options, Communicator& host);

@@ -76,7 +76,8 @@ PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placem
     const auto partner_of = [&](int end) { return (turn - end + ends) % ends; };
     Route outgoing;
     if (mine < ends && partner_of(mine) != mine) {
-      const auto pair = world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
+      const auto pair =
+          world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
       for (terms.root = 0; terms.root < 2; ++terms.root) {
         const Route route = time_route(terms, rounds, checks, *placement.device, *pair);
         if (terms.root == pair->rank()) outgoing = route;
@@ -95,7 +96,8 @@ PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placem
 }
 
 std::string to_string(const PairSurvey& survey) {
-  std::string text = fmt::format("# {:>18} {:>20} {:>10} {:>12} {:>6}\n", "from", "to", "GB/s", "latency (us)", "#wrong");
+  std::string text =
+      fmt::format("# {:>18} {:>20} {:>10} {:>12} {:>6}\n", "from", "to", "GB/s", "latency (us)", "#wrong");
   for (const Route& route : survey.routes) {
     text += fmt::format("{:>20} {:>20} {:>10.4g} {:>12.1f} {:>6}\n", survey.ends[route.from],
                         survey.ends[route.to], route.bytes_per_second / 1e9, route.latency_seconds * 1e6,

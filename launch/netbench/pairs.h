@@ -20,7 +20,8 @@ struct PairSurvey {
   std::vector<Route> routes;
 };
 
-/// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are ends.
+/// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are
+/// ends.
 PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placement& placement);
 
 /// Its table, and what is to blame: a link with less than half the best one's rate, or an end that has only

@@ -13,8 +13,9 @@ std::string name_ranks(std::vector<int> ranks) {
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    runs.push_back(first == last ? std::to_string(ranks[first])
-                                 : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));
+    runs.push_back(
+        first == last ? std::to_string(ranks[first])
+                      : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));
   }
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
 }
@@ -30,19 +31,21 @@ std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>&
     for (const Whereabouts& place : places) {
       const std::string state = place.activity + (place.is_waiting ? ", waiting" : "");
       by_activity[state].push_back(place.rank);
-      lines[place.rank] = fmt::format("\n    rank {} on {}: {}{}", place.rank, node, state,
-                                      place.is_waiting && !place.awaited.empty() ? " for " + name_ranks(place.awaited) : "");
+      lines[place.rank] =
+          fmt::format("\n    rank {} on {}: {}{}", place.rank, node, state,
+                      place.is_waiting && !place.awaited.empty() ? " for " + name_ranks(place.awaited) : "");
       if (!place.is_waiting) awaited.push_back(place.rank);
     }
   }
   if (lines.empty()) return "";
-  std::string text = awaited.empty()                 ? "\n  Every rank that has halted is waiting for another:"
+  std::string text = awaited.empty() ? "\n  Every rank that has halted is waiting for another:"
                      : awaited.size() < lines.size() ? "\n  The others wait for " + name_ranks(awaited) + ":"
                                                      : "\n  No rank is waiting for another:";
   if (lines.size() <= most_lines) {
     for (const auto& [rank, line] : lines) text += line;
   } else {
-    for (const auto& [state, ranks] : by_activity) text += fmt::format("\n    {}: {}", name_ranks(ranks), state);
+    for (const auto& [state, ranks] : by_activity)
+      text += fmt::format("\n    {}: {}", name_ranks(ranks), state);
   }
   return text;
 }

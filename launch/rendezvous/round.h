@@ -39,7 +39,7 @@ class Round {
     bool is_lost = false;
   };
 
-  std::map<std::string, Seat> seats_;  // By node id.
+  std::map<std::string, Seat> seats_;                        // By node id.
   std::map<std::string, std::vector<Whereabouts>> held_up_;  // By node name.
   double start_time_;
   std::optional<double> first_end_;  // Of any but a worker that was done.

@@ -55,7 +55,8 @@ struct Axis {
 bool is_drawable(const std::pair<double, double>& point) { return std::abs(point.second) < 1e100; }
 
 std::string label(double x, double y, const char* anchor, const std::string& text) {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escaped(text));
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
+                     escaped(text));
 }
 
 std::string figure_of(double value) {
@@ -64,7 +65,8 @@ std::string figure_of(double value) {
 }
 
 std::string framed(const std::string& title, double height, const std::string& content) {
-  return fmt::format(R"(<h3>{0}</h3><svg role="img" aria-label="{0}" viewBox="0 0 {1} {2}">{3}</svg>)" "\n",
+  return fmt::format(R"(<h3>{0}</h3><svg role="img" aria-label="{0}" viewBox="0 0 {1} {2}">{3}</svg>)"
+                     "\n",
                      escaped(title), width, height, content);
 }
 
@@ -86,11 +88,12 @@ std::string draw_line(const Chart::Line& line, const Axis& across, const Axis& u
   std::string band;
   for (const auto& [x, column] : columns) {
     means += fmt::format("{},{:.1f} ", x, up(column.sum / column.count));
-    if (column.count > 1) band += fmt::format("M{},{:.1f}V{:.1f}", x, up(column.values.least), up(column.values.most));
+    if (column.count > 1)
+      band += fmt::format("M{},{:.1f}V{:.1f}", x, up(column.values.least), up(column.values.most));
   }
   if (columns.size() == 1) means += means;  // So that its round ends make a dot.
-  return fmt::format(R"(<path class="band {0}" d="{1}"/><polyline class="{0}" points="{2}"/>)", line.style, band,
-                     means);
+  return fmt::format(R"(<path class="band {0}" d="{1}"/><polyline class="{0}" points="{2}"/>)", line.style,
+                     band, means);
 }
 
 std::string style_of(const Span& span) {
@@ -98,7 +101,8 @@ std::string style_of(const Span& span) {
   for (const char* kind : {"forward", "backward", "wait"}) {
     if (span.name.starts_with(kind)) return kind;
   }
-  return span.name.starts_with("recompute") || span.name.starts_with("weight gradient") ? "backward" : "other";
+  return span.name.starts_with("recompute") || span.name.starts_with("weight gradient") ? "backward"
+                                                                                        : "other";
 }
 
 }  // namespace
@@ -132,7 +136,8 @@ std::string draw(const Chart& chart) {
     content += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", left, up(value), right) +
                label(left - 8, up(value) + 4, "end", figure_of(value));
   }
-  for (const double step : across.ticks(1)) content += label(across(step), bottom + 24, "middle", figure_of(step));
+  for (const double step : across.ticks(1))
+    content += label(across(step), bottom + 24, "middle", figure_of(step));
   content += label(left - 24, bottom + 24, "end", "step");
   std::set<std::pair<std::string, int64_t>> taken;
   for (const Chart::Mark& mark : chart.marks) {
@@ -152,7 +157,8 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
   double y = top;
   for (const auto& [ranks, spans] : timelines) {
     content += label(left - 8, y + 14, "end",
-                     fmt::format("rank {}{}", ranks.front(), ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
+                     fmt::format("rank {}{}", ranks.front(),
+                                 ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
     for (const Span& span : spans) {
       const double length = across(span.seconds) - left;
       if (length < 0.05) continue;

@@ -14,7 +14,8 @@ std::string escaped(std::string_view text);
 struct Chart {
   struct Line {
     std::string style;
-    std::vector<std::pair<double, double>> points;  ///< From left to right. Any that is not finite is left out.
+    std::vector<std::pair<double, double>>
+        points;  ///< From left to right. Any that is not finite is left out.
   };
 
   struct Mark {

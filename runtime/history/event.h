@@ -19,7 +19,9 @@ class Event {
   /// Where the key is missing, these give null, NaN and nothing.
   Json field(const char* key) const { return fields_.contains(key) ? fields_.at(key) : Json(); }
   double number(const char* key) const { return field(key).is_number() ? field(key).get<double>() : NAN; }
-  std::string text(const char* key) const { return field(key).is_string() ? field(key).get<std::string>() : ""; }
+  std::string text(const char* key) const {
+    return field(key).is_string() ? field(key).get<std::string>() : "";
+  }
 
  private:
   Json fields_;

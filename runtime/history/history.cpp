@@ -18,7 +18,8 @@ std::string describe_plan(const Json& plan) {
   std::vector<std::string> parts;
   for (const auto& [key, value] : plan.items()) {
     const bool is_for_stages = key == "schedule" || key == "stage_blocks";
-    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0)) continue;
+    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0))
+      continue;
     parts.push_back(value == true ? key : key + " " + plain(value));
   }
   return fmt::to_string(fmt::join(parts, ", "));
@@ -27,7 +28,8 @@ std::string describe_plan(const Json& plan) {
 std::string describe_generation(const Event& event) {
   std::vector<std::string> nodes;
   for (const Json& node : event.field("nodes")) nodes.push_back(plain(node));
-  return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"), fmt::join(nodes, ", "));
+  return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"),
+                     fmt::join(nodes, ", "));
 }
 
 class Reader {
@@ -41,7 +43,8 @@ class Reader {
     } else if (kind == "eval") {
       history_.validation_losses[step] = event.number("loss");
     } else if (kind == "checkpoint") {
-      history_.saves[step] = fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
+      history_.saves[step] =
+          fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
     } else if (kind == "generation") {
       membership_ = event.number("number") > 1 ? describe_generation(event) : "";
     } else if (kind == "plan") {

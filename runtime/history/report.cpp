@@ -40,7 +40,8 @@ i { display: inline-block; width: 1.2em; height: .6em; margin-right: .3em; backg
 
 std::string key(std::initializer_list<std::pair<const char*, const char*>> entries) {
   std::string text = R"(<p class="key">)";
-  for (const auto& [style, name] : entries) text += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
+  for (const auto& [style, name] : entries)
+    text += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
   return text + "</p>\n";
 }
 
@@ -53,9 +54,11 @@ std::string table(const Row& titles, const std::vector<Row>& rows) {
     for (const std::string& cell : cells) text += fmt::format("<{0}>{1}</{0}>", tag, escaped(cell));
     return text + "</tr>\n";
   };
-  std::string text = rows.size() > most_rows ? paragraph(fmt::format("The last {} of {}.", most_rows, rows.size())) : "";
+  std::string text =
+      rows.size() > most_rows ? paragraph(fmt::format("The last {} of {}.", most_rows, rows.size())) : "";
   text += "<table>" + line("th", titles);
-  for (size_t row = rows.size() - std::min(rows.size(), most_rows); row < rows.size(); ++row) text += line("td", rows[row]);
+  for (size_t row = rows.size() - std::min(rows.size(), most_rows); row < rows.size(); ++row)
+    text += line("td", rows[row]);
   return text + "</table>\n";
 }
 
@@ -70,9 +73,11 @@ std::string summary(const RunHistory& history) {
     text += fmt::format(" The last validation loss is {:.4f}.", history.validation_losses.rbegin()->second);
   }
   if (history.replayed_steps > 0) {
-    text += fmt::format(" Lost to failures, and not shown twice: {}.", counted(history.replayed_steps, "step"));
+    text +=
+        fmt::format(" Lost to failures, and not shown twice: {}.", counted(history.replayed_steps, "step"));
   }
-  if (history.damaged_lines > 0) text += fmt::format(" Left out: {}.", counted(history.damaged_lines, "damaged line"));
+  if (history.damaged_lines > 0)
+    text += fmt::format(" Left out: {}.", counted(history.damaged_lines, "damaged line"));
   return paragraph(text);
 }
 
@@ -98,7 +103,8 @@ std::string charts(const RunHistory& history) {
     const Choice unknown{.predicted_seconds = NAN, .predicted_peak_bytes = NAN};
     for (const auto& [number, step] : history.steps) {
       const auto after = history.plans.lower_bound(number);
-      made.points.emplace_back(number, value(step, after == history.plans.begin() ? unknown : std::prev(after)->second));
+      made.points.emplace_back(
+          number, value(step, after == history.plans.begin() ? unknown : std::prev(after)->second));
     }
     return made;
   };
@@ -112,12 +118,14 @@ std::string charts(const RunHistory& history) {
   const Chart speed{
       any.tokens == any.samples ? "Samples a second" : "Tokens a second",
       {line("measured", [](const Step& step, const Choice&) { return step.tokens / step.seconds; }),
-       line("predicted", [](const Step& step, const Choice& plan) { return step.tokens / plan.predicted_seconds; })},
+       line("predicted",
+            [](const Step& step, const Choice& plan) { return step.tokens / plan.predicted_seconds; })},
       marks};
   const Chart memory{
       "The largest rank's peak memory since it started, in MiB",
       {line("measured", [](const Step& step, const Choice&) { return step.peak_bytes / mebibyte; }),
-       line("predicted", [](const Step&, const Choice& plan) { return plan.predicted_peak_bytes / mebibyte; })},
+       line("predicted",
+            [](const Step&, const Choice& plan) { return plan.predicted_peak_bytes / mebibyte; })},
       marks};
   return key({{"measured", "measured"},
               {"validation", "validation"},
@@ -134,7 +142,8 @@ std::string plans(const RunHistory& history) {
   for (auto plan = history.plans.begin(); plan != history.plans.end(); ++plan) {
     const auto& [after, choice] = *plan;
     const auto next = std::next(plan);
-    const auto end = next == history.plans.end() ? history.steps.end() : history.steps.upper_bound(next->first);
+    const auto end =
+        next == history.plans.end() ? history.steps.end() : history.steps.upper_bound(next->first);
     std::vector<double> seconds;
     for (auto step = history.steps.upper_bound(after); step != end; ++step) {
       if (step->second.seconds >= 0) seconds.push_back(step->second.seconds);
@@ -153,14 +162,16 @@ std::string memberships(const RunHistory& history) {
   std::vector<Row> rows;
   rows.reserve(history.memberships.size());
   for (const auto& [step, text] : history.memberships) rows.push_back({format_count(step), text});
-  return rows.empty() ? "" : "<h2>Changes of nodes, and restarts</h2>\n" + table({"After step", "Cause"}, rows);
+  return rows.empty() ? ""
+                      : "<h2>Changes of nodes, and restarts</h2>\n" + table({"After step", "Cause"}, rows);
 }
 
 std::string timelines(const std::optional<TracedStep>& traced) {
   if (!traced) {
     return "<h2>A step by rank</h2>\n" +
-           paragraph("This folder has no traced step. Rank 0's has one, unless the job is very large and does "
-                     "not set output.trace_step.");
+           paragraph(
+               "This folder has no traced step. Rank 0's has one, unless the job is very large and does "
+               "not set output.trace_step.");
   }
   double seconds = 0;
   for (const auto* side : {&traced->measured, &traced->predicted}) {
@@ -186,8 +197,9 @@ void write_report(const std::filesystem::path& output_dir) {
   }
   const RunHistory history = read_history(output_dir);
   if (history.steps.empty()) {
-    throw bad_input("{} has no metrics.jsonl with a step in it; give the output.dir of a job that has trained",
-                    output_dir.string());
+    throw bad_input(
+        "{} has no metrics.jsonl with a step in it; give the output.dir of a job that has trained",
+        output_dir.string());
   }
   const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
   const std::filesystem::path file = output_dir / "report.html";

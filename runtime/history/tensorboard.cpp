@@ -34,7 +34,9 @@ std::string varint(uint64_t number) {
 std::string key(int field, int wire_type) { return varint(field * 8 + wire_type); }
 std::string encoded(int field, uint64_t number) { return key(field, 0) + varint(number); }
 std::string encoded(int field, double number) { return key(field, 1) + bytes_of(number); }
-std::string encoded(int field, const std::string& bytes) { return key(field, 2) + varint(bytes.size()) + bytes; }
+std::string encoded(int field, const std::string& bytes) {
+  return key(field, 2) + varint(bytes.size()) + bytes;
+}
 std::string encoded(int field, float number) { return key(field, 5) + bytes_of(number); }
 
 // CRC-32C, masked as TFRecord does.
@@ -48,13 +50,15 @@ std::string with_check(const std::string& bytes) {
 }
 
 std::string record(double time, int64_t step, const std::string& content) {
-  const std::string event = encoded(wall_time, time) + encoded(step_number, static_cast<uint64_t>(step)) + content;
+  const std::string event =
+      encoded(wall_time, time) + encoded(step_number, static_cast<uint64_t>(step)) + content;
   return with_check(bytes_of<uint64_t>(event.size())) + with_check(event);
 }
 
 std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {
   const auto of = [&](const char* name) { return event.number(name); };
-  if (event.kind() == "eval") return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
+  if (event.kind() == "eval")
+    return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
   if (event.kind() != "step") return {};
   return {{"train/loss", of("loss")},
           {"train/grad_norm", of("grad_norm")},
@@ -67,13 +71,17 @@ std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {
           {"machines/peak_bytes", of("peak_bytes")}};
 }
 
-double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
+double now() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 }  // namespace
 
 std::string new_event_file_name() { return fmt::format("events.out.tfevents.{:.6f}.{}", now(), random_id()); }
 
-std::string event_file_header() { return record(now(), 0, encoded(file_version, std::string("brain.Event:2"))); }
+std::string event_file_header() {
+  return record(now(), 0, encoded(file_version, std::string("brain.Event:2")));
+}
 
 std::string event_records(std::string_view lines) {
   std::string records;
@@ -86,8 +94,8 @@ std::string event_records(std::string_view lines) {
     std::string values;
     for (const auto& [tag, value] : scalars_of(event)) {
       if (!std::isfinite(value)) continue;
-      values += encoded(summary_value,
-                        encoded(value_tag, std::string(tag)) + encoded(value_scalar, static_cast<float>(value)));
+      values += encoded(summary_value, encoded(value_tag, std::string(tag)) +
+                                           encoded(value_scalar, static_cast<float>(value)));
     }
     if (!values.empty()) records += record(event.number("time"), event.step(), encoded(summary, values));
   }

@@ -12,8 +12,8 @@ std::string new_event_file_name();
 /// What a file starts with.
 std::string event_file_header();
 
-/// The records for some lines of metrics. Each plan tells TensorBoard to forget any later steps, so those that
-/// are trained again appear once.
+/// The records for some lines of metrics. Each plan tells TensorBoard to forget any later steps, so those
+/// that are trained again appear once.
 std::string event_records(std::string_view lines);
 
 }  // namespace braid

@@ -14,7 +14,8 @@ Json json_of(const std::vector<Timeline>& timelines) {
   Json all = Json::array();
   for (const auto& [ranks, spans] : timelines) {
     Json rows = Json::array();
-    for (const Span& span : spans) rows.push_back({span.stream == Stream::transfers, span.name, span.start, span.seconds});
+    for (const Span& span : spans)
+      rows.push_back({span.stream == Stream::transfers, span.name, span.start, span.seconds});
     all.push_back({{"ranks", ranks}, {"spans", rows}});
   }
   return all;
@@ -26,7 +27,8 @@ std::vector<Timeline> timelines_from(const Json& all) {
     if (each.at("ranks").empty()) continue;
     Timeline& timeline = timelines.emplace_back(Timeline{each.at("ranks")});
     for (const Json& row : each.at("spans")) {
-      timeline.spans.push_back({row.at(0) == true ? Stream::transfers : Stream::compute, row.at(1), row.at(2), row.at(3)});
+      timeline.spans.push_back(
+          {row.at(0) == true ? Stream::transfers : Stream::compute, row.at(1), row.at(2), row.at(3)});
     }
   }
   return timelines;
@@ -35,7 +37,9 @@ std::vector<Timeline> timelines_from(const Json& all) {
 }  // namespace
 
 void write_traced_step(const std::filesystem::path& output_dir, const TracedStep& traced) {
-  const Json all{{"step", traced.step}, {"measured", json_of(traced.measured)}, {"predicted", json_of(traced.predicted)}};
+  const Json all{{"step", traced.step},
+                 {"measured", json_of(traced.measured)},
+                 {"predicted", json_of(traced.predicted)}};
   write_text(output_dir / file_name, all.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -44,7 +48,8 @@ std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_d
   if (is_absent(file)) return std::nullopt;
   try {
     const Json all = Json::parse(read_text(file));
-    return TracedStep{all.at("step"), timelines_from(all.at("measured")), timelines_from(all.at("predicted"))};
+    return TracedStep{all.at("step"), timelines_from(all.at("measured")),
+                      timelines_from(all.at("predicted"))};
   } catch (const Json::exception&) {
     throw bad_input("{} is damaged; delete it to have a report without a timeline", file.string());
   }

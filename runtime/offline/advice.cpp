@@ -62,7 +62,8 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
 Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const AdviceOptions& options) {
   std::vector<MeasuredNetwork> measured(options.netbench.size());
   std::ranges::transform(options.netbench, measured.begin(), read_netbench);
-  Cluster cluster = read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
+  Cluster cluster =
+      read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
   std::vector<std::string> notes;
   for (const auto& [crosses_nodes, rate] : measured) {
     for (NodeGroup& group : cluster) {

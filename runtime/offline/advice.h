@@ -10,7 +10,7 @@ struct AdviceOptions {
   std::optional<std::filesystem::path> cluster;
   std::optional<std::filesystem::path>
       profile;  ///< From a run. Without a cluster, its machines are planned for.
-  std::optional<std::filesystem::path> trace;  ///< Where to write the best plan's predicted step.
+  std::optional<std::filesystem::path> trace;   ///< Where to write the best plan's predicted step.
   std::vector<std::filesystem::path> netbench;  ///< Its outputs, whose rates replace the cluster's.
   Goal goal;
   int count = 5;

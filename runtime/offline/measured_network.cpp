@@ -30,9 +30,10 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
     }
   }
   if (ranks < 2 || best <= 0) {
-    throw bad_input("{} has no bandwidth between two ranks; give all that `braid netbench` prints under a "
-                    "launcher, without --pairs",
-                    file.string());
+    throw bad_input(
+        "{} has no bandwidth between two ranks; give all that `braid netbench` prints under a "
+        "launcher, without --pairs",
+        file.string());
   }
   return {nodes.size() > 1, best * 1e9};
 }
