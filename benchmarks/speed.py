@@ -1,7 +1,7 @@
 """Braid's speed and memory against PyTorch's and DeepSpeed's, side by side on this machine.
 
 It first tries each of the peers' modes once. Then, in each of several rounds, it measures the ceiling and
-runs Braid and the fastest of those modes in turn. Run it with scripts/with-deepspeed.
+runs Braid and the fastest of those modes in turn. Run it with scripts/with-references.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/doctor/doctor.h"
-#include "launch/launcher.h"
+#include "launch/launch_arguments.h"
 #include "launch/netbench/arguments.h"
 #include "launch/rank.h"
 #include "parallel/comm/agreement.h"
@@ -18,7 +18,7 @@ class ToolArguments {
     netbench_command_->footer("Example: braid launch --hostfile hosts netbench -b 8 -e 128M -f 2");
 
     doctor_command_ = app.add_subcommand("doctor", "Check that machines are set up for training");
-    doctor_command_->add_option("-H,--hostfile", hostfile_, "Check these nodes, over ssh")->type_name("FILE");
+    add_host_flags(*doctor_command_, hosts_);
     doctor_command_->add_option("--dir", folder_, "A folder on the disk that jobs will write to")
         ->type_name("DIR");
     doctor_command_->footer("Example: braid doctor --hostfile hosts");
@@ -36,8 +36,12 @@ class ToolArguments {
       return run_as_rank([&](Communicator& world) { run_netbench(world); });
     }
     if (doctor_command_->parsed()) {
-      if (!hostfile_ || is_launched) return run_as_rank([&](Communicator& world) { doctor(folder_, world); });
-      return launch({.command = {"doctor", "--dir", folder_}, .hostfile = hostfile_, .max_restarts = 0});
+      if (!hosts_.hostfile || is_launched) {
+        return run_as_rank([&](Communicator& world) { doctor(folder_, world); });
+      }
+      LaunchOptions options = hosts_;
+      options.command = {"doctor", "--dir", folder_};
+      return launch(options);
     }
     if (!report_command_->parsed()) return std::nullopt;
     return run_as_rank([&](Communicator& world) { on_first_rank(world, [&] { write_report(folder_); }); });
@@ -59,7 +63,7 @@ class ToolArguments {
   CLI::App* doctor_command_ = nullptr;
   CLI::App* report_command_ = nullptr;
   NetbenchArguments netbench_;
-  std::optional<std::filesystem::path> hostfile_;
+  LaunchOptions hosts_;
   std::filesystem::path folder_ = ".";
 };
 

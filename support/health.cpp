@@ -19,8 +19,8 @@ constexpr const char* shared_memory_remedy =
     "Give it more: docker run --shm-size=4g, an emptyDir with medium: Memory in Kubernetes, or "
     "mount -o remount,size=4g /dev/shm";
 
-// What UCX and Open MPI take for a rank, with room to spare, and what NCCL may.
-constexpr int64_t shared_bytes_per_rank = 8 * mebibyte;
+// What Open MPI takes for a rank, which is more than UCX does, and what NCCL may.
+constexpr int64_t shared_bytes_per_rank = 16 * mebibyte;
 constexpr int64_t shared_bytes_per_gpu = 128 * mebibyte;
 
 struct Room {
@@ -131,9 +131,9 @@ std::vector<Diagnosis> check_health(const Demands& demands) {
           check_memory(demands),        check_quota(demands),  check_disk(demands)};
 }
 
-std::optional<std::string> shared_memory_shortage() {
+std::optional<std::string> shared_memory_shortage(int ranks) {
   const std::optional<Room> room = room_in(shared_folder);
-  if (!room || room->free >= shared_bytes_per_rank) return std::nullopt;
+  if (!room || room->free >= ranks * shared_bytes_per_rank) return std::nullopt;
   return fmt::format("/dev/shm has only {}, and the ranks of a machine talk through it. {}", room->text(),
                      shared_memory_remedy);
 }

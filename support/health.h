@@ -31,7 +31,7 @@ struct Demands {
 /// Shared memory, locked memory, open files, the cgroup's limits and the disk.
 std::vector<Diagnosis> check_health(const Demands& demands);
 
-/// "/dev/shm has 12.0 KiB free of 64.0 MiB", and how to mend that, if it is too full for even one more rank.
-std::optional<std::string> shared_memory_shortage();
+/// If /dev/shm is too full for so many more ranks, says so, and how to mend that.
+std::optional<std::string> shared_memory_shortage(int ranks = 1);
 
 }  // namespace braid

@@ -35,7 +35,7 @@ braid_test_program(unit_tests
   main.cpp
   checkpoints/readers_test.cpp checkpoints/store_test.cpp
   kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
-  launch/hosts_test.cpp launch/link_test.cpp
+  launch/hosts_test.cpp launch/link_test.cpp launch/netbench_test.cpp
   parallel/custom_block_test.cpp parallel/description_test.cpp parallel/in_process_test.cpp
   parallel/layout_test.cpp parallel/verifier_test.cpp
   planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("cluster", "switch")
+pytest.register_assert_rewrite("cluster", "switch", "viewers")
 
 ROOT = Path(__file__).resolve().parent.parent
 BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))
@@ -69,6 +69,19 @@ def read_until(process, words):
         if words in line:
             return text
     raise AssertionError(f"the job ended without saying {words!r}:\n{text}")
+
+
+def with_shared_memory(size, command):
+    """The command, with a /dev/shm of its own."""
+    mount = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
+    return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, "sh", *command]
+
+
+def netbench_rows(output):
+    """Of each row, the size and the figures of the half that is in place."""
+    columns = dict(size=0, count=1, wrong_apart=8, time=9, algbw=10, busbw=11, wrong=12)
+    rows = [line.split() for line in output.splitlines() if not line.startswith("#")]
+    return [{name: float(row[place]) for name, place in columns.items()} for row in rows]
 
 
 class Job:

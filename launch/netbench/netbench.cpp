@@ -52,9 +52,10 @@ std::string heading(const NetbenchOptions& options, const Placement& placement) 
       "# braid {} netbench {}\n"
       "# nThread 1 nGpus 1 minBytes {} maxBytes {} step: {}({}) warmup iters: {} iters: {} validation: {}\n"
       "#\n# Using devices\n",
-      version(), options.by_pairs ? "--pairs" : name_of(options.pattern), options.least_bytes,
-      options.most_bytes, multiplies ? options.step_factor : options.step_bytes,
-      multiplies ? "factor" : "bytes", options.warmup_rounds, options.rounds, options.checks);
+      version(), options.by_pairs ? "--pairs" : name_of(options.pattern),
+      options.by_pairs ? options.most_bytes : options.least_bytes, options.most_bytes,
+      multiplies ? options.step_factor : options.step_bytes, multiplies ? "factor" : "bytes",
+      options.warmup_rounds, options.rounds, options.checks);
   const Device& device = *placement.device;
   const std::string mine =
       fmt::format("#  Rank {:2} Group  0 Pid {:6} on {:>10} device {:2} {}\n", placement.world->rank(),

@@ -17,6 +17,7 @@
 #include "parallel/comm/transports.h"
 #include "runtime/engine.h"
 #include "support/crash.h"
+#include "support/health.h"
 #include "support/machine.h"
 #include "support/signals.h"
 #include "support/text.h"
@@ -122,8 +123,19 @@ int run_at_meeting(const Launch& launch, const Body& body) {
   return status;
 }
 
+// Open MPI may end the job for that, before Braid has another chance to speak.
+void warn_of_shared_memory(const Launch& launch) {
+  const int local_ranks = integer_variable("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1);
+  if (local_ranks < 2 || integer_variable("OMPI_COMM_WORLD_LOCAL_RANK") != 0) return;
+  if (const auto shortage = shared_memory_shortage(local_ranks)) {
+    tell_user(fmt::format("rank {} on {} may fail to reach its neighbours: {}", launch.rank, node_name(),
+                          *shortage));
+  }
+}
+
 int run_under_mpi(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
+  warn_of_shared_memory(launch);
   const auto wire = connect_mpi();
   if (launch.world_is_exact ? wire->size() != launch.world : wire->size() < launch.world) {
     wire->close();

@@ -11,7 +11,7 @@ from hub import export, first_samples
 
 STEPS, RANKS = 20, 2
 ENVIRONMENT = dict(os.environ)  # Before a job moves the caches, where the packages are.
-WITH_DEEPSPEED = ROOT / "scripts/with-deepspeed"
+WITH_REFERENCES = ROOT / "scripts/with-references"
 ADAM = dict(type="Adam", params=dict(lr=3e-3, betas=[0.8, 0.99], weight_decay=0.3))
 WARMUP = dict(type="WarmupLR", params=dict(warmup_max_lr=4e-3, warmup_num_steps=6))
 CYCLE = dict(cycle_min_lr=5e-4, cycle_max_lr=5e-3, cycle_first_step_size=6, cycle_second_step_size=7)
@@ -38,7 +38,7 @@ def train_in_deepspeed(folder, configs):
     ranks = [
         subprocess.Popen(
             [
-                WITH_DEEPSPEED,
+                WITH_REFERENCES,
                 "python",
                 ROOT / "tests/models/real_deepspeed.py",
                 folder,
@@ -58,7 +58,9 @@ def train_in_deepspeed(folder, configs):
 
 
 def test_rates_and_losses_equal_deepspeeds(job):
-    if subprocess.run([WITH_DEEPSPEED, "true"], env=ENVIRONMENT).returncode != 0 and not os.environ.get("CI"):
+    if subprocess.run([WITH_REFERENCES, "true"], env=ENVIRONMENT).returncode != 0 and not os.environ.get(
+        "CI"
+    ):
         pytest.skip("DeepSpeed cannot be installed here")
     job.file.write_text(job.file.read_text().replace("batch = 7\n", "").replace('precision = "fp64"\n', ""))
     settings = dict(model__dropout=0, data__validation=0, train__steps=STEPS)

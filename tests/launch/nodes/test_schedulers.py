@@ -2,10 +2,11 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from cluster import SERVER, Launcher, braid_processes, require, signal_all, wait_until
-from conftest import BRAID, run
+from conftest import BRAID, ROOT, run
 
 SLURM = """\
 ClusterName=test
@@ -76,6 +77,40 @@ def test_slurm_starts_ranks_agents_or_a_console(cluster, slurm):
     signal_all([max(braid_processes(job.folder))], signal.SIGKILL)
     step.await_words("has gone, so the others stop")
     cluster.assert_nothing_is_left()
+
+
+def test_the_sbatch_examples_test_the_network_and_train_through_a_requeue(cluster, slurm, monkeypatch):
+    job, examples = cluster.job, ROOT / "examples/deploy"
+    monkeypatch.setenv("PATH", f"{Path(BRAID).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("LARGEST", "1M")
+
+    def submit(*words):
+        return slurm("sbatch", "--parsable", *words).await_end().strip()
+
+    def await_state(number, state):
+        show = [*cluster.network.enter(SERVER), "squeue", "-h", "--states=all", "-o%T", "-j", number]
+        wait_until(lambda: run(show).stdout.strip() == state, f"the job to be {state}")
+
+    await_state(submit("--output=net.log", examples / "netbench.sbatch"), "COMPLETED")
+    output = (job.folder / "net.log").read_text()
+    for words in ("a sum over 2 ranks on CPUs is right", "# Out of bounds values : 0 OK", "latency (us)"):
+        assert words in output
+
+    text = job.file.read_text() + "[checkpoint]\nevery = 1000000\n[optimizer]\nlr = 1e-5\n"
+    job.file.write_text(text.replace("steps = 8", "steps = 1000000000"))
+    number = submit("--output=train.log", examples / "train.sbatch", job.file)
+    wait_until(lambda: cluster.of_kind("step"), "a step")
+    # As at the time limit, which Slurm looks at only twice a minute.
+    slurm("scancel", "--signal=USR1", number).await_end()
+    await_state(number, "PENDING")
+    (saved,) = job.steps("checkpoint")
+    job.file.write_text(text.replace("steps = 8", f"steps = {saved + 3}"))
+    slurm("scontrol", "update", f"JobId={number}", "StartTime=now").await_end()
+    await_state(number, "COMPLETED")
+    assert job.steps("resume") == [saved]
+    assert [(step["step"], step["world"]) for step in job.events("step")] == [
+        (n + 1, 2) for n in range(saved + 3)
+    ]
 
 
 def test_torchrun_starts_ranks(cluster, switch):

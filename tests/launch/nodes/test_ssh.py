@@ -296,3 +296,13 @@ def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts
     assert {event["step"] for event in steps} == expected.keys()
     for event in steps:
         assert (event["samples"], event["loss"]) == (768, pytest.approx(expected[event["step"]], rel=1e-9))
+
+
+def test_the_doctor_visits_each_host_of_a_hostfile(cluster, hosts):
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([2, 1])
+    ssh = ["--ssh-command", f"ssh -F {hosts.folder}/client", "--master-port", str(cluster.port)]
+    output = run([BRAID, "doctor", "--hostfile", cluster.hostfile, *ssh], env=dict(UCX_TLS="tcp,self")).stdout
+    assert f"{cluster.address(0)} (2 ranks)" in output
+    assert f"{cluster.address(1)} (1 rank)" in output
+    assert "a sum over 3 ranks on CPUs is right" in output

@@ -1,0 +1,59 @@
+# An elastic job on up to four pods, of eight GPUs each. It needs the Dockerfile's image, a volume called
+# braid-work with job.toml and the data, and a secret:
+#
+#   kubectl create secret generic braid --from-literal=token="$(openssl rand -hex 32)"
+apiVersion: v1
+kind: Service
+metadata:
+  name: braid
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: braid
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: braid
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 100
+  podFailurePolicy:
+    rules:
+      # Bad input, or no plan fits.
+      - action: FailJob
+        onExitCodes: { operator: In, values: [2, 3] }
+  template:
+    spec:
+      subdomain: braid
+      restartPolicy: Never
+      # On SIGTERM, a pod hands its checkpoints over before it leaves.
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: braid
+          image: braid
+          workingDir: /work
+          command: [braid, launch, -n, "8", --master-addr, braid-0.braid, --node-rank, $(INDEX)]
+          args: [--min-nodes, "1", --max-nodes, "4", train, job.toml]
+          env:
+            - name: INDEX
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: BRAID_JOB_TOKEN
+              valueFrom:
+                secretKeyRef: { name: braid, key: token }
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - { name: work, mountPath: /work }
+            - { name: shared-memory, mountPath: /dev/shm }
+      volumes:
+        - name: work
+          persistentVolumeClaim: { claimName: braid-work }
+        - name: shared-memory
+          emptyDir: { medium: Memory }

@@ -1,0 +1,28 @@
+#!/bin/bash
+# Trains on as many nodes as Slurm grants, carries on if some fail, and queues again at the time limit.
+#
+#   sbatch --gpus-per-node=8 train.sbatch job.toml
+#
+# The job needs a [checkpoint] table, with a folder that the next allocation's nodes can read too.
+# IMAGE names a container for Pyxis to run it in, such as one made from the Dockerfile here.
+#SBATCH --job-name=train
+#SBATCH --nodes=1-4
+#SBATCH --ntasks-per-node=1
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@180
+#SBATCH --no-kill
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+container=(${IMAGE:+"--container-image=$IMAGE" --container-mount-home "--container-mounts=$PWD" "--container-workdir=$PWD"})
+# One task on each node is its agent, which starts a rank for each GPU.
+srun --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" \
+  braid launch --min-nodes 1 --max-nodes "$SLURM_JOB_NUM_NODES" train "$@"
+status=$?
+
+# Braid has saved, and stopped on SIGUSR1.
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
