@@ -59,7 +59,7 @@ def test_the_planner_takes_a_measured_rate(job):
     for rate in ("0.01", "50.00"):
         row = f"1024 256 float sum -1 1.0 {rate} {rate} 0 1.0 {rate} {rate} 0\n"
         measured.write_text("#  Rank 0 on a\n#  Rank 1 on b\n" + row)
-        seconds.append(json.loads(run(plan).stdout)["plans"][0]["predicted_seconds"])
+        seconds.append(json.loads(run(plan).stdout)["plans"][0]["step_seconds"])
     assert seconds[0] > 1.2 * seconds[1]
     measured.write_text("srun: error: out of time\n")
     assert "has no bandwidth between two ranks" in run(plan, status=2).stderr

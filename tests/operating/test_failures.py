@@ -13,7 +13,12 @@ from cluster import ENDLESS, wait_until
 from conftest import read_until, with_shared_memory
 
 HOST = socket.gethostname()
-HOG = "import os, sys\nheld = []\nwhile os.path.exists(sys.argv[1] + '/exe'): held.append(b'x' * 2**22)"
+# It takes memory until the process that it is given has ended, but never more than 2 GiB.
+HOG = """import os, sys
+held = []
+while os.path.exists(sys.argv[1] + "/exe") and len(held) < 512:
+    held.append(b"x" * 2**22)
+"""
 
 
 def test_too_little_shared_memory_is_named(job):
@@ -67,6 +72,10 @@ def small_cgroup():
     folder.rmdir()
 
 
+@pytest.mark.skipif(
+    "BRAID_OOM_TESTS" not in os.environ,
+    reason="a container's supervisor may stop it when the kernel kills for memory; set BRAID_OOM_TESTS",
+)
 def test_the_kernels_kill_for_memory_is_told_apart_from_a_persons(job, small_cgroup):
     inside = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', small_cgroup]
     with job.start(via="launch", ranks=2, before=inside, **ENDLESS) as process:
