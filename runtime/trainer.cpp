@@ -40,12 +40,18 @@ void train(const Job& job, Communicator& world) {
   together(world, [&] {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
   });
+  reporter->keep_copies(job.output_dir, world);  // While the memory that this takes is still free.
   Trainer trainer(job, world, *reporter);
-  reporter->keep_copies(job.output_dir, world);
+  trainer.trace_for_report();
   if (job.checkpoint) catch_stop_signals();
-  while (!trainer.finished()) {
-    trainer.replan();
-    trainer.advance();
+  try {
+    while (!trainer.finished()) {
+      trainer.replan();
+      trainer.advance();
+    }
+  } catch (const AgreedError&) {
+    reporter->update_copies();
+    throw;
   }
   reporter->update_copies();
   on_first_rank(world, [&] { reporter->finish(trainer.step()); });
@@ -53,7 +59,6 @@ void train(const Job& job, Communicator& world) {
 
 Trainer::Outcome Trainer::advance() {
   Outcome outcome{train_step(), {}};
-  reporter_.step(outcome.step, engine_->layout().plan());
   reporter_.update_copies();  // Before any save, or the step might never be recorded again.
   const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
@@ -63,7 +68,8 @@ Trainer::Outcome Trainer::advance() {
 
 StepResult Trainer::train_step() {
   try {
-    const bool is_traced = job_.trace_step == step() + 1 || report_step_ == step() + 1;
+    const bool is_traced =
+        job_.trace_step == step() + 1 || (traces_for_report_ && report_step_ == step() + 1);
     const bool is_broken_down =
         job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
     Laps laps(device_);
@@ -71,6 +77,7 @@ StepResult Trainer::train_step() {
     StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
                                       is_traced || is_broken_down ? &laps : nullptr, &gate_);
     if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
+    reporter_.step(result, engine_->layout().plan());
     if (is_traced) trace(laps);
     return result;
   } catch (const Diverged& error) {

@@ -18,6 +18,9 @@ class Trainer {
   bool finished() const { return step() >= steps_; }
   const Engine& engine() const { return *engine_; }
 
+  /// Has each plan's second step traced.
+  void trace_for_report() { traces_for_report_ = true; }
+
   /// Lets the pilot decide, if a decision is due, and moves to the plan that it chooses.
   void replan();
 
@@ -52,7 +55,8 @@ class Trainer {
   JobData data_;
   int64_t steps_ = 0;
   int64_t evaluated_step_ = 0;
-  int64_t report_step_ = 0;  // A plan's second, which is traced for the report.
+  bool traces_for_report_ = false;
+  int64_t report_step_ = 0;
   std::unique_ptr<Pilot> pilot_;
   std::unique_ptr<Engine> engine_;
 

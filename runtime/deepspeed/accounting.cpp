@@ -103,7 +103,7 @@ constexpr Features refused = {{"sparse_attention", "sparse attention"},
                               {"zero_optimization.zenflow", "delayed updates"}};
 
 constexpr const char* keeps_fp32 = "Braid keeps master weights, gradients and moments in fp32";
-constexpr const char* writes_metrics = "Braid writes metrics.jsonl";
+constexpr const char* writes_metrics = "Braid writes metrics.jsonl and tensorboard/ in output.dir";
 constexpr const char* traces = "output.trace_step shows where a step's time goes";
 
 constexpr Features not_applied = {{"tensorboard", writes_metrics},
