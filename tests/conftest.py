@@ -173,6 +173,9 @@ def job(tmp_path, monkeypatch):
     # Shared memory needs no hooks, and they double the time to start.
     monkeypatch.setenv("UCX_MEM_EVENTS", "no")
     monkeypatch.setenv("BRAID_PROFILE_CACHE", str(tmp_path / "cache"))
+    # The scripts keep their environments where they are.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    monkeypatch.setenv("BRAID_CACHE", os.environ.get("BRAID_CACHE") or f"{user_cache}/braid")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     return Job(tmp_path)
 

@@ -130,6 +130,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   show("All ranks", shared);
   const std::string summary =
       counted(counts[Level::problem], "problem") + " and " + counted(counts[Level::warning], "warning");
+  barrier(world);  // No rank may fail before the findings are out.
   if (counts[Level::problem] > 0) throw AgreedError(ExitStatus::failed, "the doctor found " + summary);
   if (world.rank() == 0) print(summary + ".\n");
 }

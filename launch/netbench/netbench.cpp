@@ -129,6 +129,7 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
     wrong = sweep(options, terms, placement, say);
   }
   if (wrong == 0) return;
+  barrier(host);  // No rank may fail before the table is out.
   throw AgreedError(
       ExitStatus::failed,
       fmt::format("{} came out wrong, so a link, a device or memory corrupts data. Do not train "

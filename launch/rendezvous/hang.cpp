@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "support/machine.h"
+
 namespace braid {
 namespace {
 
@@ -27,7 +29,8 @@ std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>&
   std::map<int, std::string> lines;
   std::map<std::string, std::vector<int>> by_activity;
   std::vector<int> awaited;  // Those that do not wait themselves.
-  for (const auto& [node, places] : by_node) {
+  for (const auto& [name, places] : by_node) {
+    const std::string node = name.empty() ? node_name() : name;  // A job on one machine names none.
     for (const Whereabouts& place : places) {
       const std::string state = place.activity + (place.is_waiting ? ", waiting" : "");
       by_activity[state].push_back(place.rank);

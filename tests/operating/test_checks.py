@@ -15,7 +15,7 @@ BUS_FACTORS = {
 }
 
 
-@pytest.mark.parametrize(("name", "via"), zip(BUS_FACTORS, ["launch", "mpirun"] * 3, strict=False))
+@pytest.mark.parametrize(("name", "via"), list(zip(BUS_FACTORS, ["launch", "mpirun"] * 3, strict=False)))
 def test_netbench_prints_the_columns_of_nccl_tests(job, name, via):
     flags = ["-b", "3K", "-e", "3M", "-f", "32", "-g", "1", "-n", "2", "-w", "1", "-d", "bfloat16"]
     output = run([*LAUNCHERS[via](3), "netbench", name, *flags]).stdout

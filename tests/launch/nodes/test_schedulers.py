@@ -50,7 +50,9 @@ def slurm(cluster, switch, monkeypatch):
     for index in (0, 1):
         (folder / f"n{index}").mkdir()
         # Its steps leave the process group, but not the namespace.
-        cluster.serve(["unshare", "--pid", "--kill-child", "--mount-proc", daemon, "-D"], index)
+        # The shell is there to reap orphans, without which a batch job never ends.
+        alone = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+        cluster.serve([*alone, "bash", "-c", '"$0" -D; exit', daemon], index)
     idle = [*switch.enter(SERVER), "sinfo", "--noheader", "--Node", "--format=%t"]
     wait_until(lambda: run(idle).stdout.split() == ["idle", "idle"], "Slurm's nodes")
     return lambda *command: begin(cluster, command)
