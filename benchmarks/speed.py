@@ -150,7 +150,8 @@ def main() -> None:
     title = f"{options.workload} in {options.precision}, {options.rounds} rounds on {name}"
     print(f"\n{title}:\n{table(matches)}")
     if options.write:
-        write_section(runs.HERE.parent / "docs" / "performance.md", options.workload, title, matches)
+        section = options.workload + ("-fp32" if options.precision == "fp32" else "")
+        write_section(runs.HERE.parent / "docs" / "performance.md", section, title, matches)
 
 
 if __name__ == "__main__":

@@ -72,13 +72,13 @@ def plot(title: str, matches: list[Match]) -> str:
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>", ""])
 
 
-def write_section(page: Path, workload: str, title: str, matches: list[Match]) -> None:
-    """Replaces what lies between the workload's two marks on the page, and the plot beside it."""
-    picture = page.with_name(f"speed-{workload}.svg")
-    opening, closing = f"<!-- speed: {workload} -->", f"<!-- end: {workload} -->"
+def write_section(page: Path, name: str, title: str, matches: list[Match]) -> None:
+    """Replaces what lies between the two marks of that name on the page, and the plot beside it."""
+    picture = page.with_name(f"speed-{name}.svg")
+    opening, closing = f"<!-- speed: {name} -->", f"<!-- end: {name} -->"
     section = f"{opening}\n{title}:\n\n{table(matches)}\n\n![The table's speeds]({picture.name})\n{closing}"
     text, found = re.subn(f"{opening}.*?{closing}", lambda _: section, page.read_text(), flags=re.DOTALL)
     if not found:
-        raise SystemExit(f"{page} has no place for {workload}; add the lines {opening} and {closing}")
+        raise SystemExit(f"{page} has no place for {name}; add the lines {opening} and {closing}")
     picture.write_text(plot(title, matches))
     page.write_text(text)

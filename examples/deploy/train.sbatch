@@ -7,7 +7,7 @@
 # IMAGE names a container for Pyxis to run it in, such as one made from the Dockerfile here.
 #SBATCH --job-name=train
 #SBATCH --nodes=1-4
-#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
 #SBATCH --time=4:00:00
 #SBATCH --signal=USR1@180
 #SBATCH --no-kill
@@ -16,8 +16,9 @@
 set -uo pipefail
 
 container=(${IMAGE:+"--container-image=$IMAGE" --container-mount-home "--container-mounts=$PWD" "--container-workdir=$PWD"})
-# One task on each node is its agent, which starts a rank for each GPU.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" \
+# One task on each node is its agent, which starts a rank for each GPU. The count is given here, as
+# sbatch would take it as a reason to grant the fewest nodes.
+srun --ntasks-per-node=1 --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" \
   braid launch --min-nodes 1 --max-nodes "$SLURM_JOB_NUM_NODES" train "$@"
 status=$?
 

@@ -11,8 +11,8 @@ from viewers import shown_report, tensorboard_scalars
 
 def test_netbench_never_reports_more_than_a_link_can_carry():
     """How close it comes is a matter of time, so benchmarks/netbench.py measures that."""
-    flags = ["-b", "4M", "-e", "4M", "-n", "2", "-w", "0", "-c", "0"]
-    command = [ROOT / "tests/launch/two-host-mpirun", BRAID, "netbench", "broadcast", *flags]
+    flags = ["-b", "4M", "-e", "4M", "-n", "2", "-w", "0"]
+    command = [ROOT / "tests/launch/two-host-mpirun", BRAID, "netbench", "all_reduce", *flags]
     (row,) = netbench_rows(run(command, env=dict(CABLE_RATE="80mbit", HOST_SLOTS="1")).stdout)
     assert 0 < row["busbw"] <= 80e6 / 8 / 1e9
 

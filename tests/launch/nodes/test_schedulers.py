@@ -17,7 +17,7 @@ CredType=cred/none
 MpiDefault=none
 ProctrackType=proctrack/pgid
 SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
@@ -33,6 +33,11 @@ def begin(cluster, command, index=SERVER):
     words = [*cluster.network.enter(index), *command]
     cluster.launchers.append(Launcher(words, cluster.job.folder, log, dict(UCX_TLS="tcp,self")))
     return cluster.launchers[-1]
+
+
+def await_idle_nodes(cluster):
+    states = [*cluster.network.enter(SERVER), "sinfo", "--noheader", "--Node", "--format=%t"]
+    wait_until(lambda: run(states).stdout.split() == ["idle", "idle"], "Slurm's nodes")
 
 
 @pytest.fixture
@@ -53,8 +58,7 @@ def slurm(cluster, switch, monkeypatch):
         # The shell is there to reap orphans, without which a batch job never ends.
         alone = ["unshare", "--pid", "--kill-child", "--mount-proc"]
         cluster.serve([*alone, "bash", "-c", '"$0" -D; exit', daemon], index)
-    idle = [*switch.enter(SERVER), "sinfo", "--noheader", "--Node", "--format=%t"]
-    wait_until(lambda: run(idle).stdout.split() == ["idle", "idle"], "Slurm's nodes")
+    await_idle_nodes(cluster)
     return lambda *command: begin(cluster, command)
 
 
@@ -100,6 +104,7 @@ def test_the_sbatch_examples_test_the_network_and_train_through_a_requeue(cluste
 
     text = job.file.read_text() + "[checkpoint]\nevery = 1000000\n[optimizer]\nlr = 1e-5\n"
     job.file.write_text(text.replace("steps = 8", "steps = 1000000000"))
+    await_idle_nodes(cluster)
     number = submit("--output=train.log", examples / "train.sbatch", job.file)
     wait_until(lambda: cluster.of_kind("step"), "a step")
     # As at the time limit, which Slurm looks at only twice a minute.
@@ -107,7 +112,8 @@ def test_the_sbatch_examples_test_the_network_and_train_through_a_requeue(cluste
     await_state(number, "PENDING")
     (saved,) = job.steps("checkpoint")
     job.file.write_text(text.replace("steps = 8", f"steps = {saved + 3}"))
-    slurm("scontrol", "update", f"JobId={number}", "StartTime=now").await_end()
+    # Slurm would wait two minutes, and refuses a start in the very second of the last end.
+    slurm("scontrol", "update", f"JobId={number}", "StartTime=now+5seconds").await_end()
     await_state(number, "COMPLETED")
     assert job.steps("resume") == [saved]
     assert [(step["step"], step["world"]) for step in job.events("step")] == [
