@@ -124,8 +124,9 @@ std::vector<std::string> health_warnings(const Placement& placement, const Resou
   const std::vector<Diagnosis> diagnoses = check_health(demands);
   std::vector<double> firsts;  // By check, and negated: the first rank that fails it.
   firsts.reserve(diagnoses.size());
-  for (const Diagnosis& each : diagnoses)
+  for (const Diagnosis& each : diagnoses) {
     firsts.push_back(-(each.level == Diagnosis::Level::ok ? world.size() : world.rank()));
+  }
   firsts = largest_of(world, firsts);
   std::vector<std::string> warnings;
   for (size_t check = 0; check < diagnoses.size(); ++check) {

@@ -180,8 +180,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   together(world_, [&] { job_.fit_to(outset(saved)); });
   if (!start.generation.job_has_begun) {
     reporter_.remarks(job_);
-    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir))
+    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir)) {
       reporter_.warn(warning);
+    }
   }
   Manifest pattern;
   Progress progress;
@@ -270,8 +271,9 @@ void Trainer::adopt(const Decision& decision, TrainState state) {
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), world_);
   size_t actions = 0;
-  for (const StageProgram& stage : engine_->program().stages)
+  for (const StageProgram& stage : engine_->program().stages) {
     actions = std::max(actions, stage.actions.size());
+  }
   const bool is_worth_tracing = !job_.trace_step && actions * world_.size() <= most_traced_actions;
   report_step_ = is_worth_tracing ? std::min(step() + 2, steps_) : 0;
   if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());

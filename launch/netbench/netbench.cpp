@@ -32,8 +32,9 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
       throw bad_input("-b is {}, which is more than -e, {}; give both", format_bytes(options.least_bytes),
                       format_bytes(options.most_bytes));
     }
-    if (options.root >= ranks)
+    if (options.root >= ranks) {
       throw bad_input("-r is {}, but the ranks are 0 to {}", options.root, ranks - 1);
+    }
     if (options.by_pairs && ranks < 2) throw bad_input("--pairs needs two ranks; start it with a launcher");
     const Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());

@@ -47,8 +47,9 @@ std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>&
   if (lines.size() <= most_lines) {
     for (const auto& [rank, line] : lines) text += line;
   } else {
-    for (const auto& [state, ranks] : by_activity)
+    for (const auto& [state, ranks] : by_activity) {
       text += fmt::format("\n    {}: {}", name_ranks(ranks), state);
+    }
   }
   return text;
 }

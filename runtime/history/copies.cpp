@@ -58,8 +58,9 @@ void JournalCopies::pool(const fs::path& output_dir, Journal* journal) {
   std::string mine;
   if (journal != nullptr) attempt([&] { mine = merge_lines({read_journal(output_dir)}); });
   const std::vector<std::string> sums = gather_text(world_, journal != nullptr ? checksum_of(mine) : "");
-  if (std::ranges::all_of(sums, [&](const std::string& sum) { return sum.empty() || sum == sums[0]; }))
+  if (std::ranges::all_of(sums, [&](const std::string& sum) { return sum.empty() || sum == sums[0]; })) {
     return;
+  }
   std::set<std::string> sent{""};
   std::vector<std::string> versions;
   for (int rank = 0; rank < world_.size(); ++rank) {

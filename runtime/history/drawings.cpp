@@ -88,8 +88,9 @@ std::string draw_line(const Chart::Line& line, const Axis& across, const Axis& u
   std::string band;
   for (const auto& [x, column] : columns) {
     means += fmt::format("{},{:.1f} ", x, up(column.sum / column.count));
-    if (column.count > 1)
+    if (column.count > 1) {
       band += fmt::format("M{},{:.1f}V{:.1f}", x, up(column.values.least), up(column.values.most));
+    }
   }
   if (columns.size() == 1) means += means;  // So that its round ends make a dot.
   return fmt::format(R"(<path class="band {0}" d="{1}"/><polyline class="{0}" points="{2}"/>)", line.style,
@@ -136,8 +137,9 @@ std::string draw(const Chart& chart) {
     content += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", left, up(value), right) +
                label(left - 8, up(value) + 4, "end", figure_of(value));
   }
-  for (const double step : across.ticks(1))
+  for (const double step : across.ticks(1)) {
     content += label(across(step), bottom + 24, "middle", figure_of(step));
+  }
   content += label(left - 24, bottom + 24, "end", "step");
   std::set<std::pair<std::string, int64_t>> taken;
   for (const Chart::Mark& mark : chart.marks) {

@@ -18,8 +18,9 @@ std::string describe_plan(const Json& plan) {
   std::vector<std::string> parts;
   for (const auto& [key, value] : plan.items()) {
     const bool is_for_stages = key == "schedule" || key == "stage_blocks";
-    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0))
+    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0)) {
       continue;
+    }
     parts.push_back(value == true ? key : key + " " + plain(value));
   }
   return fmt::to_string(fmt::join(parts, ", "));

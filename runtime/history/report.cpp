@@ -40,8 +40,9 @@ i { display: inline-block; width: 1.2em; height: .6em; margin-right: .3em; backg
 
 std::string key(std::initializer_list<std::pair<const char*, const char*>> entries) {
   std::string text = R"(<p class="key">)";
-  for (const auto& [style, name] : entries)
+  for (const auto& [style, name] : entries) {
     text += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
+  }
   return text + "</p>\n";
 }
 
@@ -57,8 +58,9 @@ std::string table(const Row& titles, const std::vector<Row>& rows) {
   std::string text =
       rows.size() > most_rows ? paragraph(fmt::format("The last {} of {}.", most_rows, rows.size())) : "";
   text += "<table>" + line("th", titles);
-  for (size_t row = rows.size() - std::min(rows.size(), most_rows); row < rows.size(); ++row)
+  for (size_t row = rows.size() - std::min(rows.size(), most_rows); row < rows.size(); ++row) {
     text += line("td", rows[row]);
+  }
   return text + "</table>\n";
 }
 
@@ -76,8 +78,9 @@ std::string summary(const RunHistory& history) {
     text +=
         fmt::format(" Lost to failures, and not shown twice: {}.", counted(history.replayed_steps, "step"));
   }
-  if (history.damaged_lines > 0)
+  if (history.damaged_lines > 0) {
     text += fmt::format(" Left out: {}.", counted(history.damaged_lines, "damaged line"));
+  }
   return paragraph(text);
 }
 

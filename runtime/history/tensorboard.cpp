@@ -57,8 +57,9 @@ std::string record(double time, int64_t step, const std::string& content) {
 
 std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {
   const auto of = [&](const char* name) { return event.number(name); };
-  if (event.kind() == "eval")
+  if (event.kind() == "eval") {
     return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
+  }
   if (event.kind() != "step") return {};
   return {{"train/loss", of("loss")},
           {"train/grad_norm", of("grad_norm")},

@@ -14,8 +14,9 @@ Json json_of(const std::vector<Timeline>& timelines) {
   Json all = Json::array();
   for (const auto& [ranks, spans] : timelines) {
     Json rows = Json::array();
-    for (const Span& span : spans)
+    for (const Span& span : spans) {
       rows.push_back({span.stream == Stream::transfers, span.name, span.start, span.seconds});
+    }
     all.push_back({{"ranks", ranks}, {"spans", rows}});
   }
   return all;
