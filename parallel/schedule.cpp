@@ -45,7 +45,7 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
 
   // A stage runs only so far ahead as keeps the later ones busy, which bounds its memory.
   const auto lead_of = [&](int stage) {
-    const int later = stages - 1 - stage;
+    const int64_t later = stages - 1 - stage;
     return 1 + (rounds == 1 ? later : 2 * later + (rounds - 1) * ceil_div(micro_batches, waves));
   };
   const auto next_pass = [&](int stage) -> std::optional<Pass> {

@@ -53,9 +53,9 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
                                .rates = rates_of(group.device, constants, precision),
                                .memory_bytes = usable,
                                .process_bytes = context_bytes + gpu_growth_bytes(usable, ranks)});
-    if (group.host_memory) {
+    if (const std::optional<int64_t> host_memory = group.host_memory) {
       profile.devices.back().spare_host_bytes =
-          *group.host_memory / std::max(1, group.usable_devices()) - host_bytes_per_rank;
+          *host_memory / std::max(1, group.usable_devices()) - host_bytes_per_rank;
     }
   }
   return profile;

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <ranges>
 
 #include "support/health.h"
 #include "support/machine.h"
@@ -74,8 +75,8 @@ int64_t memory_kills() {
   for (const std::filesystem::path& folder : cgroup_folders()) {
     places.insert(places.end(), {folder / "memory.events", folder / "memory.oom_control"});
   }
-  for (auto place = places.rbegin(); place != places.rend(); ++place) {
-    std::ifstream counters(*place);
+  for (const std::filesystem::path& place : std::views::reverse(places)) {
+    std::ifstream counters(place);
     int64_t count = 0;
     for (std::string name; counters >> name >> count;) {
       if (name == "oom_kill") return count;

@@ -31,7 +31,8 @@ onload = () => {
       marks: all("path > title", svg).map((title) => [title.parentNode.classList[0], title.textContent]),
       spans: all("rect > title", svg).map((title) => title.textContent),
       labels: all("text", svg).map((label) => label.textContent),
-      strays: all("text, polyline, rect", svg).filter((each) => box(each).width && isOutside(box(each), box(svg))).length,
+      strays: all("text, polyline, rect", svg)
+        .filter((each) => box(each).width && isOutside(box(each), box(svg))).length,
     }])),
   });
 };

@@ -40,7 +40,7 @@ class PackedProduct {
   void run_narrow(Operand c, Operand a, Operand b, Extent extent, const Element* bias) const {
     if (extent.depth <= most_narrow_depth) return in_blocks(c, a, b, extent, extent.depth, {bias, false});
     // The sums of a deeper product wait where no left operand has to be packed.
-    const int64_t columns_at_once = even_part(extent.columns, 6 * width, width);
+    const int64_t columns_at_once = even_part(extent.columns, int64_t{6} * width, width);
     const int64_t rows_at_once =
         even_part(extent.rows, panel_words / columns_at_once / height * height, height);
     const Matrix sums{panels_, columns_at_once};

@@ -38,7 +38,7 @@ class Packer {
   }
 
  private:
-  static constexpr int64_t per_word = sizeof(float) / sizeof(T);
+  static constexpr int64_t per_word = sizeof(uint32_t) / sizeof(T);
 
   // These two fill whole strips, and give the number of their words that they got to.
   int64_t copy_rows(float* to, int64_t columns) const {

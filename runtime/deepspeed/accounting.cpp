@@ -10,7 +10,7 @@ namespace {
 
 // DeepSpeed's keys, by section. One that is known and is not read is a hint. What lies inside a key that is
 // not itself a section here shares that key's fate.
-const std::map<std::string, const char*> sections = {
+constexpr std::initializer_list<std::pair<std::string_view, const char*>> sections = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
      "steps_per_print "
@@ -131,10 +131,14 @@ bool is_on(Ledger& ledger, const std::string& key) {
   return needs_no_flag && !ledger.has(key + ".enabled");
 }
 
+bool is_section(const std::string& key) {
+  return std::ranges::any_of(sections, [&](const auto& section) { return section.first == key; });
+}
+
 std::set<std::string> known_keys() {
   std::set<std::string> known;
   for (const auto& [section, names] : sections) {
-    if (!section.empty()) known.insert(section);
+    if (!section.empty()) known.emplace(section);
     for (const std::string& name : split_at(names, " ")) {
       known.insert(section.empty() ? name : fmt::format("{}.{}", section, name));
     }
@@ -152,7 +156,8 @@ std::string nearest_known(const std::string& key, const std::set<std::string>& k
 }  // namespace
 
 void refuse_unsupported(Ledger& ledger) {
-  for (const auto& [section, names] : sections) {
+  for (const auto& [name, keys] : sections) {
+    const std::string section(name);
     if (!ledger.has(section) || ledger.has_section(section) || section == "zero_optimization") continue;
     throw ledger.reject(section, "it must be a section, in braces");
   }
@@ -175,7 +180,7 @@ void warn_of_unknown_keys(Ledger& ledger) {
   size_t unknown = 0;
   for (const auto& [key, setting] : ledger.config()) {
     const size_t dot = key.rfind('.', key.find('"'));
-    const bool is_listed = sections.contains(dot == std::string::npos ? "" : key.substr(0, dot));
+    const bool is_listed = is_section(dot == std::string::npos ? "" : key.substr(0, dot));
     if (!is_listed || known.contains(key) || ++unknown > most_warnings) continue;
     ledger.warnings.push_back(fmt::format("{}: unknown key {} is ignored; did you mean {}?", setting.origin,
                                           key, nearest_known(key.substr(0, longest_key), known)));
@@ -193,7 +198,7 @@ void account_for_the_rest(Ledger& ledger) {
     hints.erase(key);
   }
   std::erase_if(hints, [&](const std::string& key) {
-    return !ledger.config().contains(key) || sections.contains(key) || ledger.was_read(key);
+    return !ledger.config().contains(key) || is_section(key) || ledger.was_read(key);
   });
   if (!hints.empty()) {
     ledger.notes.push_back(

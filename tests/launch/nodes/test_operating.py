@@ -26,9 +26,8 @@ def test_netbench_names_the_one_slow_link_among_three_hosts(cluster, switch):
             for number, rate in [(1, "40mbit"), (2, "8mbit")]
         ]
         if index != 1:
-            rules += [
-                f"filter add dev cable parent 1: protocol ip u32 match ip dst {switch.address(2 - index)} flowid 1:2"
-            ]
+            far = switch.address(2 - index)
+            rules += [f"filter add dev cable parent 1: protocol ip u32 match ip dst {far} flowid 1:2"]
         for rule in rules:
             run([*switch.enter(index), tc, *rule.split()])
     cluster.list_hosts([1, 1, 1])
