@@ -5,6 +5,7 @@ runs Braid and the fastest of those modes in turn. Run it with scripts/with-refe
 """
 
 import argparse
+import functools
 import json
 import re
 import statistics
@@ -140,12 +141,15 @@ def main() -> None:
     ]
     for _ in range(options.rounds):
         ceiling = bench.ceiling()
+        run_once = functools.cache(bench.peer)  # A mode may be in two matches.
         for (pins, _), match in zip(pairs, matches, strict=True):
             rate, peak_bytes, match.braid.mode = bench.braid(pins)
             note(match.braid, rate, peak_bytes, ceiling)
             for peer in match.peers:
-                note(peer, *bench.peer(peer.mode, options.steps), ceiling)
+                note(peer, *run_once(peer.mode, options.steps), ceiling)
 
+    by_speed = sorted(matches[0].peers, key=lambda peer: peer.rate)
+    matches[0].peers = list({peer.engine: peer for peer in by_speed}.values())  # Each engine's fastest.
     name = re.findall(r"model name\s*: (.*)", processor)[0]
     title = f"{options.workload} in {options.precision}, {options.rounds} rounds on {name}"
     print(f"\n{title}:\n{table(matches)}")
