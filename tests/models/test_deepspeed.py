@@ -10,7 +10,6 @@ from conftest import ROOT, run
 from hub import export, first_samples
 
 STEPS, RANKS = 20, 2
-ENVIRONMENT = dict(os.environ)  # Before a job moves the caches, where the packages are.
 WITH_REFERENCES = ROOT / "scripts/with-references"
 ADAM = dict(type="Adam", params=dict(lr=3e-3, betas=[0.8, 0.99], weight_decay=0.3))
 WARMUP = dict(type="WarmupLR", params=dict(warmup_max_lr=4e-3, warmup_num_steps=6))
@@ -46,7 +45,7 @@ def train_in_deepspeed(folder, configs):
                 str(RANKS),
                 *configs,
             ],
-            env=ENVIRONMENT | variables | dict(RANK=str(rank), LOCAL_RANK=str(rank)),
+            env=os.environ | variables | dict(RANK=str(rank), LOCAL_RANK=str(rank)),
         )
         for rank in range(RANKS)
     ]
@@ -58,9 +57,7 @@ def train_in_deepspeed(folder, configs):
 
 
 def test_rates_and_losses_equal_deepspeeds(job):
-    if subprocess.run([WITH_REFERENCES, "true"], env=ENVIRONMENT).returncode != 0 and not os.environ.get(
-        "CI"
-    ):
+    if subprocess.run([WITH_REFERENCES, "true"]).returncode != 0 and not os.environ.get("CI"):
         pytest.skip("DeepSpeed cannot be installed here")
     job.file.write_text(job.file.read_text().replace("batch = 7\n", "").replace('precision = "fp64"\n', ""))
     settings = dict(model__dropout=0, data__validation=0, train__steps=STEPS)
