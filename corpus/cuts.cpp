@@ -39,7 +39,7 @@ std::vector<Token> encode(const File& file, int64_t begin, int64_t end, const To
 
 int64_t next_character(const File& file, int64_t offset) {
   const std::string text = bytes_at(file, offset, most_character_bytes);
-  return offset + (std::ranges::find_if(text, starts_character) - text.begin());
+  return offset + (std::ranges::find_if_not(text, text::is_continuation) - text.begin());
 }
 
 bool starts_with(std::span<const Token> ids, std::span<const Token> start) {

@@ -32,7 +32,7 @@ std::vector<Field> fields_of(RecordKind kind) {
 }
 
 TextPlace place_in(const Line& line, size_t offset) {
-  return {line.number, 1 + count_characters(line.text.substr(0, offset))};
+  return {line.number, 1 + static_cast<int64_t>(text::count_characters(line.text.substr(0, offset)))};
 }
 
 Error not_json(const Line& line, size_t offset, std::string_view reason, std::string_view way_out) {

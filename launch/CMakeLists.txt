@@ -1,8 +1,8 @@
 # Agents know nothing of tensors, so they and their tests compile without LibTorch.
 set(etcd_source $<IF:$<BOOL:${CURL_FOUND}>,rendezvous/etcd.cpp,rendezvous/etcd_absent.cpp>)
 braid_library(agent
-  SOURCES agent/agent.cpp agent/assignment.cpp agent/crew.cpp agent/output.cpp agent/process.cpp agent/service.cpp
-          agent/watchdog.cpp agent/worker.cpp
+  SOURCES agent/agent.cpp agent/assignment.cpp agent/crew.cpp agent/output.cpp agent/pipe.cpp agent/process.cpp
+          agent/service.cpp agent/signal_watch.cpp agent/watchdog.cpp agent/worker.cpp
           console/console.cpp console/outpost.cpp
           hosts/hostfile.cpp hosts/slurm.cpp hosts/variables.cpp
           net/address.cpp net/link.cpp net/loop.cpp net/seal.cpp net/token.cpp

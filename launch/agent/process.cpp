@@ -2,14 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <csignal>
 
+#include "launch/agent/pipe.h"
 #include "support/files.h"
 #include "support/machine.h"
 #include "support/signals.h"
@@ -46,18 +45,6 @@ void prepare_child(const Process::Recipe& recipe) {
   for (int stream = 0; stream < 3; ++stream) ::dup2(recipe.streams[stream], stream);
   for (const int signal : stop_signals) std::signal(signal, SIG_DFL);
   ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
-}
-
-std::atomic<int> signal_pipe = -1;
-std::atomic<int> keyboard_interrupts = 0;
-
-// Other senders often signal both a process and its group, so only the kernel's are counted.
-void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
-  const int interrupted_errno = errno;
-  const bool is_insistent = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
-  const auto byte = static_cast<char>(is_insistent ? 0 : signal);
-  [[maybe_unused]] const ssize_t written = ::write(signal_pipe, &byte, 1);
-  errno = interrupted_errno;
 }
 
 }  // namespace
@@ -125,29 +112,6 @@ void Process::kill() {
   if (!poll()) ::kill(id_, SIGKILL);
 }
 
-Descriptor& Descriptor::operator=(Descriptor other) noexcept {
-  std::swap(number_, other.number_);
-  return *this;
-}
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) ::close(number_);
-}
-
-Ends make_pipe() {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw failure("cannot make a pipe: {}", system_reason());
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
-Ends make_socket_pair() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw failure("cannot make a socket: {}", system_reason());
-  }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
 std::string output_of(const std::vector<std::string>& command) {
   const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
   Ends ends = make_pipe();
@@ -160,40 +124,6 @@ std::string output_of(const std::vector<std::string>& command) {
     text.append(piece.data(), count);
   }
   return text;
-}
-
-Tap::Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take)
-    : source_(std::move(source)),
-      take_(std::move(take)),
-      reading_(loop.when_readable(source_.number(), [this] { drain(); })) {
-  ::fcntl(source_.number(), F_SETFL, O_NONBLOCK);
-}
-
-// One pipeful at a time, so that a torrent cannot starve the loop.
-void Tap::drain() {
-  if (!reading_) return;
-  std::string piece(65536, '\0');
-  const ssize_t count = ::read(source_.number(), piece.data(), piece.size());
-  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (count <= 0) reading_.reset();
-  take_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
-}
-
-// The pipe's writing end stays open for good, as a handler may be running on any thread.
-Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& take) {
-  Ends ends = make_pipe();
-  ::fcntl(ends.writer.number(), F_SETFL, O_NONBLOCK);
-  signal_pipe = ends.writer.release();
-  // Unlike ignoring the signal, this is not inherited.
-  std::signal(SIGPIPE, [](int /*signal*/) {});
-  struct sigaction action{};
-  action.sa_sigaction = &write_to_pipe;
-  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP;
-  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
-  ::sigaction(SIGCHLD, &action, nullptr);
-  return std::make_shared<Tap>(loop, std::move(ends.reader), [take](std::string_view bytes) {
-    for (const char byte : bytes) take(byte == 0 ? SIGINT : byte, byte == 0);
-  });
 }
 
 }  // namespace braid

@@ -6,10 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
-
-#include "launch/net/loop.h"
 
 namespace braid {
 
@@ -52,48 +49,7 @@ class Process {
   std::optional<int> status_;
 };
 
-/// Closes itself.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
-  Descriptor& operator=(Descriptor other) noexcept;
-  ~Descriptor();
-
-  int number() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-
- private:
-  int number_;
-};
-
-struct Ends {
-  Descriptor reader;
-  Descriptor writer;
-};
-
-Ends make_pipe();
-Ends make_socket_pair();
-
 /// Waits for a command to close its standard output and error, and returns what it wrote to them.
 std::string output_of(const std::vector<std::string>& command);
-
-/// Passes on what comes through a pipe, and an empty piece at its end.
-class Tap {
- public:
-  Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take);
-
-  /// Takes what has arrived, without waiting for the loop to notice.
-  void drain();
-
- private:
-  Descriptor source_;
-  std::function<void(std::string_view)> take_;
-  Subscription reading_;
-};
-
-/// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and makes a closed pipe an error like any
-/// other. `is_insistent` marks a second Ctrl-C at the terminal. There can be one of these at a time.
-Subscription watch_signals(Loop& loop, const std::function<void(int signal, bool is_insistent)>& take);
 
 }  // namespace braid

@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "launch/agent/agent.h"
+#include "launch/agent/signal_watch.h"
 #include "launch/net/codec.h"
 #include "support/signals.h"
 

@@ -2,6 +2,7 @@
 
 #include "launch/agent/briefing.h"
 #include "launch/agent/output.h"
+#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/agent/watchdog.h"
 #include "launch/net/link.h"

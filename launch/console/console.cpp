@@ -4,6 +4,7 @@
 #include <csignal>
 #include <set>
 
+#include "launch/agent/signal_watch.h"
 #include "launch/net/codec.h"
 #include "support/signals.h"
 #include "support/text.h"

@@ -2,6 +2,7 @@
 
 #include "launch/agent/assignment.h"
 #include "launch/agent/output.h"
+#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 
 namespace braid {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/simulated_agent.h"
 #include "support/stopwatch.h"

@@ -45,14 +45,20 @@ bool is_ascii(std::string_view bytes) {
   return std::ranges::all_of(bytes, [](unsigned char byte) { return byte < 0x80; });
 }
 
-void require_utf8(std::string_view bytes, std::string_view subject) {
-  for (size_t at = 0; at < bytes.size();) {
+size_t valid_utf8_length(std::string_view bytes) {
+  size_t at = 0;
+  while (at < bytes.size()) {
     const Sequence sequence = first_sequence(bytes.substr(at));
-    if (!sequence.is_valid) {
-      throw bad_input("{} has 0x{:02X} at byte {}, which is not valid UTF-8; convert it to UTF-8", subject,
-                      static_cast<unsigned char>(bytes[at]), at);
-    }
+    if (!sequence.is_valid) break;
     at += sequence.size;
+  }
+  return at;
+}
+
+void require_utf8(std::string_view bytes, std::string_view subject) {
+  if (const size_t at = valid_utf8_length(bytes); at < bytes.size()) {
+    throw bad_input("{} has 0x{:02X} at byte {}, which is not valid UTF-8; convert it to UTF-8", subject,
+                    static_cast<unsigned char>(bytes[at]), at);
   }
 }
 

@@ -45,8 +45,10 @@ inline char32_t previous_character(std::string_view text, size_t& at) {
 void append_character(std::string& text, char32_t character);
 size_t count_characters(std::string_view text);
 
-/// These three take any bytes.
+/// These four take any bytes.
 bool is_ascii(std::string_view bytes);
+/// The length of their longest start that is whole characters of valid UTF-8.
+size_t valid_utf8_length(std::string_view bytes);
 /// Throws bad input that starts with `subject` and gives the first wrong byte.
 void require_utf8(std::string_view bytes, std::string_view subject);
 /// With U+FFFD for each broken character.

@@ -1,0 +1,46 @@
+#include "launch/agent/signal_watch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+#include "launch/agent/pipe.h"
+#include "support/signals.h"
+
+namespace braid {
+namespace {
+
+std::atomic<int> signal_pipe = -1;
+std::atomic<int> keyboard_interrupts = 0;
+
+// Other senders often signal both a process and its group, so only the kernel's are counted.
+void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
+  const int interrupted_errno = errno;
+  const bool is_insistent = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
+  const auto byte = static_cast<char>(is_insistent ? 0 : signal);
+  [[maybe_unused]] const ssize_t written = ::write(signal_pipe, &byte, 1);
+  errno = interrupted_errno;
+}
+
+}  // namespace
+
+// The pipe's writing end stays open for good, as a handler may be running on any thread.
+Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& take) {
+  Ends ends = make_pipe();
+  ::fcntl(ends.writer.number(), F_SETFL, O_NONBLOCK);
+  signal_pipe = ends.writer.release();
+  // Unlike ignoring the signal, this is not inherited.
+  std::signal(SIGPIPE, [](int /*signal*/) {});
+  struct sigaction action{};
+  action.sa_sigaction = &write_to_pipe;
+  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP;
+  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
+  ::sigaction(SIGCHLD, &action, nullptr);
+  return std::make_shared<Tap>(loop, std::move(ends.reader), [take](std::string_view bytes) {
+    for (const char byte : bytes) take(byte == 0 ? SIGINT : byte, byte == 0);
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include "launch/net/loop.h"
+
+namespace braid {
+
+/// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and makes a closed pipe an error like any
+/// other. `is_insistent` marks a second Ctrl-C at the terminal. There can be one of these at a time.
+Subscription watch_signals(Loop& loop, const std::function<void(int signal, bool is_insistent)>& take);
+
+}  // namespace braid
