@@ -97,6 +97,22 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
   return shapes;
 }
 
+// The usual time of a tensor group of such `ranks`, from each rank's time in each sweep. Its members meet
+// within every pass, so it goes at the pace of whichever is the slowest just then.
+double group_seconds(const std::vector<std::vector<double>>& sweeps, const std::vector<int>& ranks,
+                     int degree) {
+  std::vector<double> times;
+  for (size_t first = 0; first < ranks.size(); ++first) {
+    for (size_t sweep = 0; sweep < sweeps.front().size(); ++sweep) {
+      double& slowest = times.emplace_back(0);
+      for (int member = 0; member < degree; ++member) {
+        slowest = std::max(slowest, sweeps[ranks[(first + member) % ranks.size()]][sweep]);
+      }
+    }
+  }
+  return median(times);
+}
+
 class BlockProfiler {
  public:
   BlockProfiler(Profile& profile, const Model& model, const std::vector<int>& ranks, Communicator& world)
@@ -126,19 +142,19 @@ class BlockProfiler {
     }
   }
 
-  // A device gets the median over the ranks of its make.
   void record() {
     for (const Probe& probe : probes_) {
-      const auto all = gather_numbers(world_, {median(probe.forward), median(probe.backward)});
+      const auto forward = gather_numbers(world_, probe.forward);
+      const auto backward = gather_numbers(world_, probe.backward);
       for (DeviceProfile& device : profile_.devices) {
-        std::array<std::vector<double>, 2> passes;
+        std::vector<int> ranks;
         for (int rank = 0; rank < world_.size(); ++rank) {
-          if (turns_[rank] != 0 || profile_.device_of(rank).name != device.name) continue;
-          for (const int pass : {0, 1}) passes[pass].push_back(all[rank][pass]);
+          if (turns_[rank] == 0 && profile_.device_of(rank).name == device.name) ranks.push_back(rank);
         }
-        if (passes[0].empty()) continue;
+        if (ranks.empty()) continue;
+        const int degree = probe.shape.tensor.parts;
         device.blocks[model_.spec().blocks[probe.block].kind].push_back(
-            {probe.shape, {median(passes[0]), median(passes[1])}});
+            {probe.shape, {group_seconds(forward, ranks, degree), group_seconds(backward, ranks, degree)}});
       }
     }
   }

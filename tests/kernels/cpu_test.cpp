@@ -30,6 +30,7 @@ TEST(TileProduct, IsRightAtEveryRegisterWidth) {
 void expect_library_products() {
   for (const auto& [rows, in, out] :
        {std::tuple(1, 1, 1), {1, 40, 33}, {9, 1, 5}, {7, 33, 1}, {67, 129, 45}, {790, 800, 810}}) {
+    SCOPED_TRACE(testing::Message() << rows << " x " << in << " x " << out);
     const Tensor x = at::randn({rows, in});
     const Tensor weight = at::randn({out, in});
     const Tensor bias = at::randn({out});
