@@ -14,6 +14,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 # The libraries also make up the shared one that is installed.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+# Braid is of no use unoptimised, which is what a project with no build type would get.
+add_compile_options($<$<CONFIG:>:-O3> $<$<CONFIG:>:-DNDEBUG>)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)

@@ -1,19 +1,25 @@
-# `cmake --install` gives the program, and what `find_package(Braid)` needs.
+# What other projects see: the target Braid::Braid, through FetchContent or through `cmake --install`.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(api_headers
-  kernels/norm_options.h launch/program.h models/options.h models/task.h
+  kernels/norm_options.h launch/braid.h launch/program.h models/options.h models/task.h
   parallel/block.h parallel/model.h parallel/spec.h
   parallel/layers/attention.h parallel/layers/image.h parallel/layers/linear.h parallel/layers/loss.h
   parallel/layers/pointwise.h parallel/layers/transformer.h parallel/layers/vocabulary.h
   runtime/data/custom_data.h runtime/data/dataset.h support/precision.h support/random.h support/range.h)
 set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/braid)
+# The build folder has links to the same headers, so a program that compiles there compiles when installed.
+set(api_folder ${PROJECT_BINARY_DIR}/api)
 foreach(header ${api_headers})
-  cmake_path(GET header PARENT_PATH folder)
+  string(REPLACE launch/braid.h braid.h place ${header})
+  cmake_path(GET place PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${include_folder}/${folder})
+  file(MAKE_DIRECTORY ${api_folder}/braid/${folder})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${header} ${api_folder}/braid/${place} SYMBOLIC)
 endforeach()
-install(FILES launch/braid.h DESTINATION ${include_folder})
+target_include_directories(braid_library SYSTEM INTERFACE "$<BUILD_INTERFACE:${api_folder};${api_folder}/braid>")
+add_library(Braid::Braid ALIAS braid_library)
 
 set_target_properties(braid braid_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
 # The library finds its own dependencies when it is loaded. A linker with a sysroot, such as conda's, would not.

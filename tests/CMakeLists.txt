@@ -92,10 +92,8 @@ target_link_libraries(stand_ins PRIVATE braid_agent braid_parallel)
 braid_warnings(stand_ins)
 
 # The example is a project of its own. Here it is only checked, with the rest of the source.
-file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/api/braid)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/launch/braid.h ${CMAKE_CURRENT_BINARY_DIR}/api/braid/braid.h SYMBOLIC)
 add_library(custom_model OBJECT ../examples/custom_model/sorter.cpp)
-target_include_directories(custom_model PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/api)
+target_include_directories(custom_model PRIVATE ${PROJECT_BINARY_DIR}/api)
 braid_test_code(custom_model)
 braid_warnings(custom_model)
 

@@ -1,0 +1,56 @@
+# The conda package, for CPUs: the program, and the library for your own models.
+#
+#   rattler-build build --recipe packaging --channel conda-forge --output-dir build-conda
+package:
+  name: braid
+  version: 0.1.0
+
+source:
+  path: ..
+
+build:
+  script:
+    - cmake -G Ninja -B build ${CMAKE_ARGS} -DCMAKE_BUILD_TYPE=Release -DBRAID_BUILD_TESTS=OFF
+      -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl,CURL}=ON
+    - cmake --build build --parallel ${CPU_COUNT}
+    - cmake --install build
+
+requirements:
+  build:
+    - ${{ compiler('cxx') }}
+    - ${{ stdlib('c') }}
+    - cmake 4.*
+    - ninja
+  host:
+    - libtorch 2.14.* cpu_mkl*
+    - onednn 3.13.* omp*
+    - openmpi 5.0.*
+    - ucx 1.22.*
+    - asio 1.36.*
+    - openssl 3.*
+    - libcurl 8.*
+    - tomlplusplus 3.*
+    - cli11 2.*
+    - nlohmann_json 3.*
+    - fmt 12.*
+    - xxhash 0.8.*
+    - pcre2 10.*
+    - libutf8proc 2.*
+    - libsentencepiece 0.2.*
+  run:
+    - libtorch * cpu_mkl*
+    - onednn * omp*
+  ignore_run_exports:
+    by_name: [xxhash] # Only its header is used.
+
+tests:
+  - script:
+      - braid --version
+      - UCX_TLS=sm,self braid launch -n 2 train examples/demo/job.toml --set train.steps=20
+    files:
+      source: [examples/demo/job.toml, examples/demo/rope-walk.txt]
+
+about:
+  summary: A training engine that chooses its own parallel plan, and carries on as nodes come and go
+  license: Apache-2.0
+  license_file: LICENSE

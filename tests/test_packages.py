@@ -1,0 +1,84 @@
+"""Braid from a git URL and from its conda package. Each builds the last commit, outside the checkout."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from conftest import BRAID, ROOT, run
+
+builds_braid = pytest.mark.skipif(
+    "BRAID_PACKAGE_TESTS" not in os.environ, reason="it builds Braid afresh; set BRAID_PACKAGE_TESTS"
+)
+
+
+@pytest.fixture
+def fetching_project(job):
+    """The custom model's, with the manual's lines in place of find_package. Gives its build folder."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    source = shutil.copytree(ROOT / "examples/custom_model", job.folder / "source")
+    lines = re.search(r"```cmake\n(.*?)```", (ROOT / "docs/installing.md").read_text(), re.DOTALL)[1]
+    commit = run(["git", "-C", ROOT, "rev-parse", "HEAD"]).stdout.strip()
+    lines = lines.replace("URL-OF-BRAID", ROOT.as_uri()).replace("COMMIT", commit)
+    project = source / "CMakeLists.txt"
+    project.write_text(project.read_text().replace("find_package(Braid REQUIRED)", lines))
+    run(["cmake", "-G", "Ninja", "-S", source, "-B", source / "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"])
+    return source / "build"
+
+
+def assert_trains_on_two_ranks(job, program, file, **options):
+    settings = ["--set", f"output.dir={job.folder}/out", "--set", "train.steps=20"]
+    subprocess.run([*program, "launch", "-n", "2", "train", file, *settings], check=True, **options)
+    steps = job.events("step")
+    assert [step["world"] for step in steps] == [2] * 20
+    assert steps[-1]["loss"] < steps[0]["loss"]
+
+
+def test_a_project_that_fetches_braid_gets_it_optimised_and_without_its_tests(fetching_project):
+    commands = json.loads((fetching_project / "compile_commands.json").read_text())
+    by_name = {os.path.basename(each["file"]): each["command"].split() for each in commands}
+    assert "-O3" in by_name["matmul.cpp"]
+    assert "-O3" not in by_name["sorter.cpp"]
+    assert "equality_test.cpp" not in by_name
+    run([*by_name["sorter.cpp"], "-fsyntax-only"])
+
+
+@builds_braid
+def test_a_program_with_braid_from_a_git_url_trains(job, fetching_project):
+    subprocess.run(["cmake", "--build", fetching_project, "--parallel", str(os.cpu_count())], check=True)
+    assert_trains_on_two_ranks(job, [fetching_project / "sorter"], fetching_project.parent / "job.toml")
+
+
+def test_the_recipe_has_the_version_and_libraries_that_are_tested():
+    recipe = (ROOT / "packaging/recipe.yaml").read_text()
+    assert re.search(r"version: (\S+)", recipe)[1] in run([BRAID, "--version"]).stdout.splitlines()[0]
+    libraries = (ROOT / "environment.yml").read_text().split("# Tensors")[1].split("# Tests")[0]
+    host = recipe.split("host:")[1].split("run:")[0]
+    assert re.findall(r"- (.*)", host) == re.findall(r"- (.*)", libraries)
+
+
+@builds_braid
+def test_the_conda_package_trains_in_a_clean_environment(job):
+    clean = {
+        name: value for name, value in os.environ.items() if not re.match("CONDA_|CMAKE_|CC$|CXX$", name)
+    }
+    paths = [path for path in clean["PATH"].split(":") if not path.startswith(os.environ["CONDA_PREFIX"])]
+    clean["PATH"] = ":".join(paths)
+    clone, channel = job.folder / "clone", job.folder / "channel"
+
+    def create(name, *words):
+        mamba = ["micromamba", "create", "--yes", "--root-prefix", f"{os.environ['BRAID_CACHE']}/mamba"]
+        subprocess.run([*mamba, "-p", job.folder / name, *words, "-c", "conda-forge"], check=True, env=clean)
+        return job.folder / name / "bin"
+
+    run(["git", "clone", ROOT, clone])
+    tools = create("tools", "rattler-build")
+    build = [tools / "rattler-build", "build", "--recipe", clone / "packaging", "--channel", "conda-forge"]
+    subprocess.run([*build, "--output-dir", channel], check=True, env=clean)
+    installed = create("installed", "braid", "-c", channel.as_uri())
+    for leftover in (clone, channel):
+        shutil.rmtree(leftover)
+    assert_trains_on_two_ranks(job, [installed / "braid"], job.file, env=clean)
