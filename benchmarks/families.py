@@ -20,21 +20,21 @@ def main() -> None:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
 
-    print(
-        "| Workload | Braid's plan | PyTorch's best | Braid's speed over it | Range |\n" + "| --- " * 5 + "|"
-    )
+    print("| Workload | Braid's plan | Of the ceiling | PyTorch's best | Braid's speed over it | Range |")
+    print("| --- " * 6 + "|")
     for workload in options.workloads or WORKLOADS:
         bench = Bench(argparse.Namespace(**vars(options), workload=workload))
         small = f"ddp --micro-batch {WORKLOADS[workload]}"
         tried = {mode: bench.peer(mode, steps=2)[0] for mode in ["ddp", small, f"{small} --compile"]}
         best = max(tried, key=tried.__getitem__)
-        ratios = []
+        ratios, shares = [], []
         for _ in range(options.rounds):
             rate, _, plan = bench.braid({})
+            shares.append(rate / bench.ceiling())
             ratios.append(rate / bench.peer(best, options.steps)[0])
         print(
-            f"| {workload} | {plan} | {best} | **{statistics.median(ratios):.2f}**"
-            f" | {min(ratios):.2f} to {max(ratios):.2f} |",
+            f"| {workload} | {plan} | {statistics.median(shares):.0%} | {best}"
+            f" | **{statistics.median(ratios):.2f}** | {min(ratios):.2f} to {max(ratios):.2f} |",
             flush=True,
         )
 

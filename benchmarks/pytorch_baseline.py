@@ -13,6 +13,7 @@ import resource
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,9 @@ from torch.multiprocessing.spawn import spawn
 from torch.nn import functional
 
 UNTIMED_STEPS = 2
+
+# Of 1 x 1 filters, whose layout is the same either way.
+warnings.filterwarnings("ignore", "Grad strides do not match")
 
 
 @dataclass

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import runs
 import tomllib
+from arithmetic import sample_flops
 from speed_report import Match, Result, table, write_section
 
 
@@ -54,11 +55,7 @@ class Bench:
 
     def ceiling(self) -> float:
         """In tokens a second."""
-        layers, hidden, sequence, vocab = (
-            self.model[key] for key in ("layers", "hidden", "sequence", "vocab")
-        )
-        # The products of forward and backward, with the half of attention that the causal mask leaves.
-        token_flops: int = 6 * hidden * (layers * (12 * hidden + sequence) + vocab)
+        token_flops: float = sample_flops(self.model) / self.model.get("sequence", 1)
         return float(self.output_of("ceiling.py", self.options.precision)) / token_flops
 
     def peer(self, mode: str, steps: int) -> tuple[float, int]:

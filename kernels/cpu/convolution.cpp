@@ -1,11 +1,12 @@
-#include "kernels/cpu/convolution.h"
-
 #include <ATen/Parallel.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/direct_convolution.h"
 #include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/winograd_convolution.h"
 
 namespace braid {
 namespace {
@@ -123,7 +124,7 @@ void for_parts(const Tensor& x, ConvolutionShape shape, const Body& body) {
     return at::empty({threads, round_up(floats, strip())}, at::kFloat);
   };
   const int64_t spares = per_word(x) - 1;
-  const Tensor workspace = space(shape.workspace_floats());
+  const Tensor workspace = space(shape.image_floats() + shape.result_floats());
   const Tensor inputs = space(spares * x[0].numel());
   const Tensor outputs = space(spares * shape.outputs * shape.pixels());
   cpu::run_products(x, threads, [&]<class Target>(Target /*target*/, Share share) {
@@ -136,9 +137,70 @@ void for_parts(const Tensor& x, ConvolutionShape shape, const Body& body) {
   });
 }
 
+// In bf16, rounding the terms would double the error. They must also fit the scratch memory that a layer
+// declares, so a few images under many filters are convolved directly.
+bool suits_winograd(const Tensor& x, const Tensor& filters, int64_t stride) {
+  const ConvolutionShape shape = shape_of(x, filters, stride);
+  const int threads = at::get_num_threads();
+  if (!suits_own(x, filters) || x.scalar_type() != at::kFloat || shape.size != 3 || stride != 1 ||
+      shape.height % 2 != 0 || shape.width % 2 != 0 || shape.inputs % 16 != 0 || shape.outputs % 16 != 0) {
+    return false;
+  }
+  ConvolutionShape widest = shape;
+  widest.inputs = widest.outputs = std::max(shape.inputs, shape.outputs);
+  const int64_t floats = threads * cpu::WinogradSizes{widest}.workspace_floats() +
+                         (threads + 2) * cpu::WinogradSizes{shape}.filter_floats();
+  return floats <= x.size(0) * shape.pixels() * (shape.inputs + shape.outputs) * 3 / 2;
+}
+
+// [16, 9], from a filter's taps to its terms.
+Tensor taps_to_terms() {
+  const Tensor side = at::tensor({2.F, 0.F, 0.F, 1.F, 1.F, 1.F, 1.F, -1.F, 1.F, 0.F, 0.F, 2.F}).mul(0.5);
+  return side.view({4, 1, 3, 1}).mul(side.view({1, 4, 1, 3})).view({16, 9});
+}
+
+// Calls `body(convolution, share)` on each thread.
+template <class Body>
+void with_winograd(const Tensor& x, cpu::WinogradSizes sizes, const Body& body) {
+  const int threads = at::get_num_threads();
+  const Tensor workspace = at::empty({threads, sizes.workspace_floats()}, at::kFloat);
+  cpu::run(x, threads, [&]<class Target>(Target /*target*/, Share share) {
+    if constexpr (Target::has_own_products) {
+      body(cpu::WinogradConvolution<typename Target::Multiplier>(sizes, entry(workspace, share.index)),
+           share);
+    }
+  });
+}
+
+Tensor winograd_convolve(const Tensor& x, const Tensor& filters) {
+  const Tensor terms = taps_to_terms().mm(in_strips(filters.permute({2, 3, 1, 0})).view({9, -1}));
+  Tensor y = x.new_empty({x.size(0), filters.size(0), x.size(2), x.size(3)});
+  with_winograd(x, {shape_of(x, filters, 1)}, [&](const auto& convolution, Share share) {
+    convolution.forward(entry(y, 0), entry(x, 0), entry(terms, 0), split(x.size(0), share));
+  });
+  return y;
+}
+
+// [strips, size, size, inputs, strip] as filters.
+Tensor from_strips(const Tensor& strips, int64_t outputs) {
+  return strips.permute({0, 4, 3, 1, 2}).flatten(0, 1).narrow(0, 0, outputs);
+}
+
+Tensor winograd_filter_gradient(const Tensor& dy, const Tensor& x, const Tensor& filters) {
+  const cpu::WinogradSizes sizes{shape_of(x, filters, 1)};
+  const Tensor sums = x.new_zeros({at::get_num_threads(), sizes.filter_floats()});
+  with_winograd(x, sizes, [&](const auto& convolution, Share share) {
+    convolution.add_filter_gradient(entry(sums, share.index), entry(dy, 0), entry(x, 0),
+                                    split(x.size(0), share));
+  });
+  const Tensor taps = taps_to_terms().t().mm(sums.sum(0).view({cpu::WinogradSizes::terms, -1}));
+  return from_strips(taps.view({3, 3, -1, x.size(1), strip()}).movedim(2, 0), filters.size(0));
+}
+
 }  // namespace
 
 Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {
+  if (suits_winograd(x, filters, stride)) return winograd_convolve(x, filters);
   if (!suits_own(x, filters)) return Kernels::convolve(x, filters, stride);
   const ConvolutionShape shape = shape_of(x, filters, stride);
   ConvolutionShape of_words = shape;
@@ -160,6 +222,11 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
 
 ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tensor& x, const Tensor& filters,
                                                    int64_t stride, bool needs_dx) const {
+  if (suits_winograd(x, filters, stride)) {
+    // The input's gradient is a convolution too, with the filters turned round.
+    return {needs_dx ? winograd_convolve(dy, filters.transpose(0, 1).flip({2, 3})) : Tensor(),
+            winograd_filter_gradient(dy, x, filters)};
+  }
   if (!suits_own(x, filters)) return Kernels::convolve_backward(dy, x, filters, stride, needs_dx);
   const ConvolutionShape shape = shape_of(x, filters, stride);
   ConvolutionShape of_words = shape;
@@ -187,7 +254,7 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
       }
     }
   });
-  return {dx, sums.sum(0).permute({0, 4, 3, 1, 2}).flatten(0, 1).narrow(0, 0, shape.outputs)};
+  return {dx, from_strips(sums.sum(0), shape.outputs)};
 }
 
 }  // namespace braid

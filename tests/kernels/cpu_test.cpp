@@ -1,11 +1,16 @@
 // The parts of the CPU kernels that a processor's own path may never reach.
 #include <ATen/Parallel.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/einsum.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 
 #include "kernels/cpu/narrow.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/winograd_convolution.h"
+#include "kernels/kernels.h"
 #include "kernels/reference.h"
 
 namespace braid {
@@ -25,6 +30,27 @@ TEST(TileProduct, IsRightAtEveryRegisterWidth) {
             {b.data_ptr<float>(), 96}, {64, 96, 7}, 1);
     EXPECT_LE(error_of(c, exact(a).t().mm(exact(b)).add(1)), 1e-6);
   }
+}
+
+TEST(WinogradConvolution, IsRightAtTheWidestRegistersWithAStripHalfFull) {
+  const cpu::WinogradSizes sizes{
+      {.inputs = 32, .outputs = 48, .height = 6, .width = 10, .size = 3, .stride = 1, .strip = 32}};
+  const Tensor x = at::randn({5, 32, 6, 10});
+  const Tensor filters = at::randn({48, 32, 3, 3});
+  const Tensor side = at::tensor({1.F, 0.F, 0.F, .5F, .5F, .5F, .5F, -.5F, .5F, 0.F, 0.F, 1.F}).view({4, 3});
+  const Tensor strips = at::constant_pad_nd(filters, {0, 0, 0, 0, 0, 0, 0, 16}).unflatten(0, {2, 32});
+  const Tensor terms = at::einsum("ay,bx,soiyx->absio", {side, side, strips}).contiguous();
+  const Tensor workspace = at::randn({sizes.workspace_floats()});
+  const cpu::WinogradConvolution<cpu::FloatMultiplier<16>> convolution(sizes, workspace.data_ptr<float>());
+
+  const Tensor y = at::randn({5, 48, 6, 10});
+  convolution.forward(y.data_ptr<float>(), x.data_ptr<float>(), terms.data_ptr<float>(), {0, 5});
+  EXPECT_LE(error_of(y, Kernels().convolve(exact(x), exact(filters), 1)), 1e-6);
+  const Tensor sums = terms.new_zeros(terms.sizes());
+  convolution.add_filter_gradient(sums.data_ptr<float>(), y.data_ptr<float>(), x.data_ptr<float>(), {0, 5});
+  EXPECT_LE(error_of(at::einsum("ay,bx,absio->soiyx", {side, side, sums}).flatten(0, 1).narrow(0, 0, 48),
+                     Kernels().convolve_backward(exact(y), exact(x), exact(filters), 1, false).filters),
+            1e-6);
 }
 
 void expect_library_products() {

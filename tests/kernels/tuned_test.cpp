@@ -1,6 +1,5 @@
 // Each tuned kernel of the device under test, against LibTorch's plain operation run in fp64 on the CPU. Each
 // has an odd size, and one that suits wide loads.
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
@@ -31,7 +30,6 @@ class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
  protected:
   void SetUp() override {
     if (!device().supports(precision())) GTEST_SKIP() << "the device lacks this precision";
-    at::manual_seed(1);  // Now and then a lone random sum all but cancels, and no rounding is close to that.
     at::set_num_threads(std::get<1>(GetParam()));
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);  // As in training.
   }
@@ -124,14 +122,14 @@ TEST_P(TunedKernels, Normalise) {
 
 TEST_P(TunedKernels, Convolve) {
   if (device().is_gpu()) GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
-  for (const auto& [inputs, outputs, height, width, size, stride] : {std::array{1, 1, 1, 1, 1, 1},
-                                                                     {3, 17, 29, 23, 7, 2},
-                                                                     {16, 32, 32, 32, 3, 1},
-                                                                     {5, 7, 9, 14, 3, 2},
-                                                                     {19, 6, 8, 5, 1, 2},
-                                                                     {4, 3, 10, 11, 2, 3},
-                                                                     {40, 40, 2, 2, 3, 1}}) {
-    const Tensor x = random({7, inputs, height, width});
+  // The last three have enough images for Winograd's method, in groups and blocks that they do not fill.
+  const std::vector<std::array<int, 7>> cases{{7, 1, 1, 1, 1, 1, 1},      {7, 3, 17, 29, 23, 7, 2},
+                                              {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},
+                                              {7, 19, 6, 8, 5, 1, 2},     {7, 4, 3, 10, 11, 2, 3},
+                                              {7, 40, 40, 2, 2, 3, 1},    {17, 16, 32, 22, 26, 3, 1},
+                                              {130, 48, 16, 4, 10, 3, 1}, {800, 16, 16, 2, 2, 3, 1}};
+  for (const auto& [samples, inputs, outputs, height, width, size, stride] : cases) {
+    const Tensor x = random({samples, inputs, height, width});
     const Tensor filters = random({outputs, inputs, size, size});
     const Tensor y = tuned().convolve(x, filters, stride);
     expect_close(y, plain.convolve(exact(x), exact(filters), stride));

@@ -1,0 +1,51 @@
+"""The matrix arithmetic of a benchmark job's model. A causal mask halves that of attention."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Model = Mapping[str, Any]
+
+
+def gpt2(model: Model) -> float:
+    width, length = model["hidden"], model["sequence"]
+    return float(length * width * (model["layers"] * (12 * width + length) + model["vocab"]))
+
+
+def llama(model: Model) -> float:
+    width, length = model["hidden"], model["sequence"]
+    layer = 2 * width * (1 + model["kv_heads"] / model["heads"]) + 3 * model["mlp"] + length
+    return float(length * width * (model["layers"] * layer + model["vocab"]))
+
+
+def bert(model: Model) -> float:
+    width, length = model["hidden"], model["sequence"]
+    return float(length * width * (model["layers"] * (12 * width + 2 * length) + width + model["vocab"]))
+
+
+def t5(model: Model) -> float:
+    width, source, target = model["hidden"], model["sequence"], model["target_sequence"]
+    encoder = source * (12 * width + 2 * source)
+    across = 2 * width * (source + target) + 2 * source * target
+    decoder = target * (12 * width + target) + across
+    return float(width * (model["layers"] * (encoder + decoder) + target * model["vocab"]))
+
+
+def wideresnet(model: Model) -> float:
+    inputs, total = 16, 32 * 32 * 9 * 3 * 16
+    for stage in range(3):
+        pixels, outputs = (32 >> stage) ** 2, 16 * model["width"] << stage
+        for _ in range((model["depth"] - 4) // 6):
+            total += pixels * outputs * (9 * inputs + 9 * outputs + (inputs if inputs != outputs else 0))
+            inputs = outputs
+    return float(total + inputs * model["classes"])
+
+
+# Each gives the multiplications in one sample's forward pass.
+FAMILIES: dict[str, Callable[[Model], float]] = {
+    family.__name__: family for family in (gpt2, llama, bert, t5, wideresnet)
+}
+
+
+def sample_flops(model: Model) -> float:
+    """Each multiplication has its addition, and backward makes two products for each of forward's."""
+    return 6 * FAMILIES[model["family"]](model)
