@@ -151,7 +151,9 @@ def main() -> None:
     title = f"{options.workload} in {options.precision}, {options.rounds} rounds on {name}"
     print(f"\n{title}:\n{table(matches)}")
     if options.write:
-        section = options.workload + ("-fp32" if options.precision == "fp32" else "")
+        section = options.workload
+        if options.precision == "fp32":
+            section += "-fp32" if "avx512f" in processor else "-avx2"
         write_section(runs.HERE.parent / "docs" / "performance.md", section, title, matches)
 
 

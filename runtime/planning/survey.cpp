@@ -72,7 +72,7 @@ void measure_processes(Profile& profile, const Device& device, bool has_run, Com
   const auto largest =
       static_cast<int64_t>(largest_of(world, {static_cast<double>(device.overhead_bytes())})[0]);
   for (DeviceProfile& each : profile.devices) {
-    const int64_t on_cpu = (22 + 2 * each.threads) * mebibyte + profile.rank_count() * (256 * kibibyte);
+    const int64_t on_cpu = (18 + 2 * each.threads) * mebibyte + profile.rank_count() * (256 * kibibyte);
     const int64_t first_run = device.is_gpu() ? gpu_growth_bytes(each.memory_bytes, 1) : on_cpu;
     const int64_t growth =
         device.is_gpu() ? gpu_growth_bytes(each.memory_bytes, profile.rank_count()) : on_cpu;
