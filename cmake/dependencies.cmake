@@ -6,7 +6,8 @@ set(TORCH_CUDA_ARCH_LIST 8.0)
 find_package(Torch 2.10 REQUIRED)
 
 # PyTorch's wheel exports its own copy of std::filesystem, whose remove_all crashes. The real one must come first.
-add_link_options(LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
+set(standard_library_first LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
+add_link_options(${standard_library_first})
 
 if(BRAID_CARRIED)
   include(${CMAKE_CURRENT_LIST_DIR}/carried.cmake)

@@ -22,8 +22,10 @@ target_include_directories(braid_library SYSTEM INTERFACE "$<BUILD_INTERFACE:${a
 add_library(Braid::Braid ALIAS braid_library)
 
 set_target_properties(braid braid_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+# The link path leaves out a LibTorch that lies within the project, and the libraries beside a wheel.
+set_property(TARGET braid braid_library APPEND PROPERTY INSTALL_RPATH ${CMAKE_BUILD_RPATH} ${TORCH_INSTALL_PREFIX}/lib)
 # The library finds its own dependencies when it is loaded. A linker with a sysroot, such as conda's, would not.
-target_link_options(braid_library INTERFACE LINKER:--allow-shlib-undefined)
+target_link_options(braid_library INTERFACE LINKER:--allow-shlib-undefined ${standard_library_first})
 install(TARGETS braid)
 install(TARGETS braid_library EXPORT Braid INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${include_folder})
 
