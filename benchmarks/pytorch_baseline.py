@@ -39,6 +39,8 @@ UNTIMED_STEPS = 2
 
 # Of 1 x 1 filters, whose layout is the same either way.
 warnings.filterwarnings("ignore", "Grad strides do not match")
+# DeepSpeed would get one for every transfer.
+warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated", FutureWarning)
 
 
 @dataclass

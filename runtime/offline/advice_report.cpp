@@ -75,7 +75,9 @@ std::string advice_text(const Advice& advice) {
     text += fmt::format("It uses {} of the {}, in {}.\n", best.plan.ranks(),
                         counted(advice.devices, "device"), counted(best.nodes, "node"));
   }
-  if (!advice.alternatives.empty()) text += "\nThe usual alternatives, each at its best:\n";
+  if (!advice.alternatives.empty()) {
+    text += "\nThe usual alternatives, each at its best with 1F1B and no further options:\n";
+  }
   for (const Alternative& other : advice.alternatives) {
     text += fmt::format("  {} {}.\n", other.name, other.verdict);
   }
