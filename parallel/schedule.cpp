@@ -25,6 +25,10 @@ std::vector<Turn> turns_in_waves(int micro_batches, int waves, int rounds) {
   return turns;
 }
 
+bool is_idle(const Tick& tick) {
+  return std::ranges::none_of(tick, [](const auto& pass) { return pass.has_value(); });
+}
+
 // How many passes have been made.
 struct Made {
   int forward = 0;
@@ -64,11 +68,17 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
     return std::nullopt;
   };
 
+  // Interleaved stages form a ring, so none can run behind its neighbour, and a tick lasts as long as its
+  // longest pass. Their ticks therefore go forward and backward in turn.
   std::vector<Tick> ticks;
-  while (true) {
+  for (bool backward = false;; backward = !backward) {
     Tick tick(stages);
     for (int stage = 0; stage < stages; ++stage) tick[stage] = next_pass(stage);
-    if (std::ranges::none_of(tick, [](const auto& pass) { return pass.has_value(); })) return ticks;
+    if (is_idle(tick)) return ticks;
+    for (std::optional<Pass>& pass : tick) {
+      if (rounds > 1 && pass && pass->backward != backward) pass.reset();
+    }
+    if (is_idle(tick)) continue;
     for (int stage = 0; stage < stages; ++stage) {
       const std::optional<Pass>& pass = tick[stage];
       if (!pass) continue;

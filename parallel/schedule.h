@@ -17,8 +17,8 @@ struct Pass {
 /// What each stage does in one tick of a clock on which every pass takes a tick.
 using Tick = std::vector<std::optional<Pass>>;
 
-/// The 1F1B order, interleaved if the plan has several rounds, with each pass on the first tick after the one
-/// that makes its input. The ticks are not times: they give all transfers between stages one global order.
+/// The 1F1B order, interleaved if the plan has several rounds, with each pass on a tick after the one that
+/// makes its input. The ticks are not times: they give all transfers between stages one global order.
 std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose);
 
 }  // namespace braid

@@ -20,6 +20,17 @@ TEST_F(Planning, InterleavingDividesTheBubble) {
   }
 }
 
+TEST_F(Planning, ALongRingOfInterleavedStagesWaitsOnlyToFillAndDrain) {
+  spec_ = spec_for(
+      {.family = "llama", .layers = 32, .hidden = 64, .heads = 2, .kv_heads = 2, .vocab = 100, .sequence = 8},
+      Precision::fp32, Hardware::cpu);
+  set_batch(64);
+  for (const int rounds : {2, 4}) {
+    const Plan plan{.pipeline = 8, .schedule = Schedule::interleaved, .virtual_stages = rounds};
+    EXPECT_NEAR(seconds(plan, ideal(8)), (64 + 7.0 / rounds) * 4 * 3, 1e-6);
+  }
+}
+
 TEST_F(Planning, PostponedGradientsFillPartOfTheBubble) {
   const Profile profile = ideal(4);
   const double weights = block_seconds(workload_, profile, {.devices = {0}}, 1)[1].compute.weights;
