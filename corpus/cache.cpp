@@ -96,8 +96,7 @@ void check_ids(const Tally& tally, const Paths& files, const Recipe& recipe) {
   if (tally.largest_id < recipe.vocab) return;
   throw bad_input(
       "{}: token {} is outside the vocabulary, as model.vocab is {}; raise it to the tokenizer's {}, or use "
-      "the "
-      "model's own tokenizer",
+      "the model's own tokenizer",
       name_of(files), tally.largest_id, recipe.vocab, recipe.tokenizer->size());
 }
 

@@ -41,8 +41,7 @@ class CifarFile final : public Images {
     if (label < classes()) return label;
     throw bad_input(
         "{}: image {} has the label {} at byte {}, but there are {} classes; check that it is {}, and copy "
-        "it "
-        "again",
+        "it again",
         path_, index, label, offset + label_, classes(), layout_.name);
   }
 

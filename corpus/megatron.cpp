@@ -36,8 +36,7 @@ void check_header(const File& index) {
     refuse_if_suspect(index, DataFormat::megatron);
     throw bad_input(
         "{} does not start with MMIDIDX, as a Megatron index does; make it with Megatron's "
-        "preprocess_data.py, "
-        "in the mmap form",
+        "preprocess_data.py, in the mmap form",
         index.path().string());
   }
   if (index.size() < lengths_at) {

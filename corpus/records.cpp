@@ -158,8 +158,7 @@ std::optional<RecordKind> kind_named_by(const FieldNames& fields) {
       if (named && named != kind) {
         throw bad_input(
             "data.{}_field and data.{}_field are both set, but records are documents, pairs or chats, and "
-            "not "
-            "several at once; remove one",
+            "not several at once; remove one",
             named_by, field.usual_name);
       }
       named = kind;

@@ -41,8 +41,7 @@ std::set<std::string> weight_files(const fs::path& folder) {
     if (!name.starts_with("pytorch_model") || !name.ends_with(".bin")) continue;
     throw bad_input(
         "{} is a pickle, which can run code, and Braid reads only safetensors; load the model in "
-        "transformers, and "
-        "write it again with save_pretrained",
+        "transformers, and write it again with save_pretrained",
         (folder / name).string());
   }
   throw bad_input("{} has neither {} nor {}; download the weights", folder.string(), single_weights_file,

@@ -13,38 +13,29 @@ namespace {
 constexpr std::initializer_list<std::pair<std::string_view, const char*>> sections = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
-     "steps_per_print "
-     "wall_clock_breakdown sequence_parallel_size data_parallel_size managed_gradient_accumulation "
-     "prescale_gradients "
-     "gradient_predivide_factor gradient_allreduce_op sparse_gradients disable_allgather allgather_size "
-     "fp32_allreduce "
-     "communication_data_type seq_parallel_communication_data_type data_types graph_harvesting dump_state "
-     "log_level "
-     "memory_breakdown vocabulary_size dataloader_drop_last zero_allow_untested_optimizer "
-     "zero_force_ds_cpu_optimizer "
+     "steps_per_print wall_clock_breakdown sequence_parallel_size data_parallel_size "
+     "managed_gradient_accumulation prescale_gradients gradient_predivide_factor gradient_allreduce_op "
+     "sparse_gradients disable_allgather allgather_size fp32_allreduce communication_data_type "
+     "seq_parallel_communication_data_type data_types graph_harvesting dump_state log_level memory_breakdown "
+     "vocabulary_size dataloader_drop_last zero_allow_untested_optimizer zero_force_ds_cpu_optimizer "
      "use_data_before_expert_parallelism aio autotuning compile timers hybrid_engine nebula datastates "
-     "tensorboard "
-     "wandb comet csv_monitor flops_profiler comms_logger sparse_attention progressive_layer_drop "
-     "curriculum_learning "
-     "data_efficiency compression_training quantize_training weight_quantization eigenvalue expert_parallel"},
+     "tensorboard wandb comet csv_monitor flops_profiler comms_logger sparse_attention "
+     "progressive_layer_drop curriculum_learning data_efficiency compression_training quantize_training "
+     "weight_quantization eigenvalue expert_parallel"},
     {"optimizer", "type legacy_fusion"},
     {"optimizer.params",
      "lr betas eps weight_decay momentum nesterov dampening maximize adam_w_mode torch_adam bias_correction "
-     "amsgrad "
-     "min_coeff max_coeff eps_inside_sqrt max_grad_norm set_grad_none fused foreach capturable "
+     "amsgrad min_coeff max_coeff eps_inside_sqrt max_grad_norm set_grad_none fused foreach capturable "
      "fp32_optimizer_states"},
     {"scheduler", "type"},
     {"scheduler.params",
      "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type warmup_min_ratio cos_min_ratio "
-     "total_num_steps "
-     "last_batch_iteration cycle_min_lr cycle_max_lr cycle_first_step_size cycle_second_step_size "
-     "cycle_first_stair_count cycle_second_stair_count decay_step_size decay_lr_rate cycle_momentum "
-     "cycle_min_mom "
-     "cycle_max_mom decay_mom_rate"},
+     "total_num_steps last_batch_iteration cycle_min_lr cycle_max_lr cycle_first_step_size "
+     "cycle_second_step_size cycle_first_stair_count cycle_second_stair_count decay_step_size decay_lr_rate "
+     "cycle_momentum cycle_min_mom cycle_max_mom decay_mom_rate"},
     {"fp16",
      "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
-     "min_loss_scale "
-     "auto_cast fp16_master_weights_and_grads"},
+     "min_loss_scale auto_cast fp16_master_weights_and_grads"},
     {"bf16",
      "enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"},
     {"bfloat16", "enabled immediate_grad_update check_grad_overflow"},
@@ -53,19 +44,18 @@ constexpr std::initializer_list<std::pair<std::string_view, const char*>> sectio
     {"zero_optimization",
      "stage cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory contiguous_gradients "
      "reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce allgather_partitions "
-     "allgather_bucket_size "
-     "overlap_comm load_from_fp32_weights elastic_checkpoint sub_group_size prefetch_bucket_size "
-     "param_persistence_threshold model_persistence_threshold max_live_parameters max_reuse_distance "
-     "gather_16bit_weights_on_model_save stage3_prefetch_bucket_size stage3_param_persistence_threshold "
-     "stage3_model_persistence_threshold stage3_max_live_parameters stage3_max_reuse_distance "
-     "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
-     "stage3_module_granularity_threshold stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential "
-     "ignore_unused_parameters legacy_stage1 round_robin_gradients zero_hpz_partition_size "
-     "zero_quantized_weights "
+     "allgather_bucket_size overlap_comm load_from_fp32_weights elastic_checkpoint sub_group_size "
+     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters "
+     "max_reuse_distance gather_16bit_weights_on_model_save stage3_prefetch_bucket_size "
+     "stage3_param_persistence_threshold stage3_model_persistence_threshold stage3_max_live_parameters "
+     "stage3_max_reuse_distance stage3_gather_16bit_weights_on_model_save "
+     "stage3_gather_fp16_weights_on_model_save stage3_module_granularity_threshold "
+     "stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential ignore_unused_parameters "
+     "legacy_stage1 round_robin_gradients zero_hpz_partition_size zero_quantized_weights "
      "zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param mics_shard_size "
      "mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint "
-     "override_module_apply "
-     "log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module zenflow"},
+     "override_module_apply log_trace_cache_warnings enable_sanity_checks "
+     "save_muon_momentum_buffer_in_memory leaf_module zenflow"},
     {"zero_optimization.offload_optimizer",
      "device nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio super_offload "
      "cpuadam_cores_perc"},

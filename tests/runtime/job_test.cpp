@@ -124,8 +124,7 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
        "output.breakdown=true"},
       {"optimizer={type='lamb', bias_correction=false}",
        "lr_schedule={warmup_shape='log', start_lr=1, first_lr=0, delay_steps=1, decay_start=2, stairs=[0, "
-       "1], "
-       "tail_rate=1, beta1=[0.9, 0.8], beta1_tail_rate=1, counts='updates'}"},
+       "1], tail_rate=1, beta1=[0.9, 0.8], beta1_tail_rate=1, counts='updates'}"},
       {"model.family=mistral",
        "model.head_size=2",
        "model.pad_token=1",
