@@ -4,8 +4,10 @@
 #include <array>
 #include <cstdlib>
 #include <deque>
+#include <thread>
 
 #include "parallel/comm/transports.h"
+#include "support/health.h"
 #include "support/machine.h"
 
 namespace braid {
@@ -23,14 +25,26 @@ bool may_share_memory() {
                              [&](const char* name) { return choice.find(name) != std::string::npos; });
 }
 
+void configure_shared_memory() {
+  // Without this, UCX refuses shared memory to endpoints that report failures.
+  ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
+  // UCX looks at the room in /dev/shm as it starts and again as it allocates, and crashes on the private
+  // memory that it takes if a neighbour has used the room up in between. So it is told once: a small /dev/shm
+  // is left for System V segments, and running out is an error.
+  const int most_ranks = std::max(16, static_cast<int>(std::thread::hardware_concurrency()));
+  const bool is_named = environment_variable("UCX_TLS").value_or("").find("posix") != std::string::npos;
+  const bool uses_folder = is_named || !shared_memory_shortage(most_ranks);
+  ::setenv("UCX_POSIX_SHM_MIN_SIZE", uses_folder ? "0" : "inf", /*replace=*/0);
+  ::setenv("UCX_MM_ALLOC", "md", /*replace=*/0);
+}
+
 class Ucx final : public ProcessWire {
  public:
   explicit Ucx(const Venue& venue) {
-    // Left to itself UCX listens on every interface, and refuses shared memory to endpoints that report
-    // failures.
+    // Left to itself UCX listens on every interface.
     ::setenv("UCX_TLS", venue.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
     if (!venue.host.empty()) ::setenv("UCX_NET_DEVICES", venue.interface.c_str(), /*replace=*/0);
-    if (may_share_memory()) ::setenv("UCX_MM_ERROR_HANDLING", "y", /*replace=*/0);
+    if (may_share_memory()) configure_shared_memory();
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     check(ucp_init(&features, nullptr, &context_), "start");
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,

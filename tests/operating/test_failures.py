@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import ENDLESS, wait_until
-from conftest import read_until, with_shared_memory
+from conftest import LAUNCHERS, read_until, run, with_shared_memory
 
 HOST = socket.gethostname()
 # It takes memory until the process that it is given has ended, but never more than 2 GiB.
@@ -34,6 +34,12 @@ def test_too_little_shared_memory_is_named(job):
         rf"  It ran on {HOST}, .*\n  Its log is .*\n",
         result.stderr,
     )
+
+
+@pytest.mark.parametrize("size", ["18m", "20m", "24m"])
+def test_ranks_that_would_fill_shared_memory_as_they_start_still_connect(job, size):
+    output = run(with_shared_memory(size, [*LAUNCHERS["launch"](6), "doctor"])).stdout
+    assert "a sum over 6 ranks on CPUs is right" in output
 
 
 def test_too_little_shared_memory_is_named_before_open_mpi_trips_over_it(job):
