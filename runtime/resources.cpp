@@ -116,10 +116,10 @@ Resources claim_resources(const Placement& placement) {
 }
 
 std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
-                                         const std::filesystem::path& output_dir) {
+                                         const std::vector<std::filesystem::path>& folders) {
   Communicator& world = *placement.world;
   const std::string& node = resources.nodes[world.rank()];
-  const Demands demands{output_dir, world.size(), static_cast<int>(std::ranges::count(resources.nodes, node)),
+  const Demands demands{folders, world.size(), static_cast<int>(std::ranges::count(resources.nodes, node)),
                         placement.device->is_gpu()};
   const std::vector<Diagnosis> diagnoses = check_health(demands);
   std::vector<double> firsts;  // By check, and negated: the first rank that fails it.

@@ -27,9 +27,10 @@ struct Resources {
 /// Collective.
 Resources claim_resources(const Placement& placement);
 
-/// What the doctor's quick checks find, each kind for the first node that has it. Collective.
+/// What the doctor's quick checks find, each kind for the first node that has it. The job will write to
+/// `folders`. Collective.
 std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
-                                         const std::filesystem::path& output_dir);
+                                         const std::vector<std::filesystem::path>& folders);
 
 /// The threads that a rank allowed on the cores `mine` should run, given the cores that each of its
 /// machine's ranks is allowed on, itself included. A core that several may use counts as a fraction.

@@ -180,7 +180,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   together(world_, [&] { job_.fit_to(outset(saved)); });
   if (!start.generation.job_has_begun) {
     reporter_.remarks(job_);
-    for (const std::string& warning : health_warnings(placement_, resources_, job_.output_dir)) {
+    std::vector folders{job_.output_dir};
+    if (job_.checkpoint) folders.push_back(job_.checkpoint->dir);
+    for (const std::string& warning : health_warnings(placement_, resources_, folders)) {
       reporter_.warn(warning);
     }
   }

@@ -110,9 +110,9 @@ Diagnosis check_quota(const Demands& demands) {
                 !quota || *quota >= demands.local_ranks);
 }
 
-Diagnosis check_disk(const Demands& demands) {
+Diagnosis check_disk(const fs::path& wanted) {
   std::error_code ignored;
-  fs::path folder = fs::absolute(demands.folder, ignored).lexically_normal();
+  fs::path folder = fs::absolute(wanted, ignored).lexically_normal();
   while (!fs::exists(folder, ignored) && folder.has_relative_path()) folder = folder.parent_path();
   if (::access(folder.c_str(), W_OK) != 0 || !fs::is_directory(folder, ignored)) {
     return {"disk", folder.string() + " cannot be written to", Level::warning,
@@ -124,11 +124,21 @@ Diagnosis check_disk(const Demands& demands) {
                 !room || room->free >= gibibyte);
 }
 
+// The first that is not ok, or else the last.
+Diagnosis check_disks(const Demands& demands) {
+  Diagnosis diagnosis;
+  for (const fs::path& folder : demands.folders) {
+    diagnosis = check_disk(folder);
+    if (diagnosis.level != Level::ok) break;
+  }
+  return diagnosis;
+}
+
 }  // namespace
 
 std::vector<Diagnosis> check_health(const Demands& demands) {
   return {check_shared_memory(demands), check_locked_memory(), check_open_files(demands),
-          check_memory(demands),        check_quota(demands),  check_disk(demands)};
+          check_memory(demands),        check_quota(demands),  check_disks(demands)};
 }
 
 std::optional<std::string> shared_memory_shortage(int ranks) {

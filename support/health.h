@@ -22,13 +22,13 @@ struct Diagnosis {
 };
 
 struct Demands {
-  std::filesystem::path folder = ".";  ///< That will be written to. It need not exist yet.
-  int ranks = 1;                       ///< Of the whole job.
+  std::vector<std::filesystem::path> folders;  ///< That will be written to. They need not exist yet.
+  int ranks = 1;                               ///< Of the whole job.
   int local_ranks = 1;
   bool uses_gpus = false;
 };
 
-/// Shared memory, locked memory, open files, the cgroup's limits and the disk.
+/// Shared memory, locked memory, open files, the cgroup's limits and the disks.
 std::vector<Diagnosis> check_health(const Demands& demands);
 
 /// If /dev/shm is too full for so many more ranks, says so, and how to mend that.

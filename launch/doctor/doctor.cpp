@@ -105,7 +105,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   };
   const bool speaks_for_node = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
-      world, speaks_for_node ? encode(examine_node({folder, world.size(), ranks_on(node_name())})) : "");
+      world, speaks_for_node ? encode(examine_node({{folder}, world.size(), ranks_on(node_name())})) : "");
 
   std::map<Level, int64_t> counts;
   const auto show = [&](const std::string& title, const Diagnoses& diagnoses) {

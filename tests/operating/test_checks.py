@@ -86,6 +86,13 @@ def test_the_quick_checks_warn_once_before_training(job):
     assert job.steps("step")[-1] == 8
 
 
+def test_the_quick_checks_find_a_small_disk_under_the_checkpoints(job):
+    command = job.command(checkpoint__dir="/dev/shm/saves")
+    assert re.search(
+        r"Warning: disk on \S+: /dev/shm\S* has", run(with_shared_memory("256m", command)).stderr
+    )
+
+
 def test_every_command_has_an_example_and_the_version_has_the_back_ends(job):
     pending = [[]]
     for words in pending:
