@@ -10,11 +10,11 @@
 namespace braid {
 
 struct Vitals {
-  int64_t marks = 0;         ///< Counts the pieces of work that have ended.
-  bool is_waiting = false;   ///< For another rank.
-  bool has_begun = false;    ///< It has its first state, so `--restart` and `--resume-from` have acted.
-  int64_t saved_step = 0;    ///< Of the last checkpoint that it has written, or resumed from.
-  std::string activity;      ///< "step 5: forward layer2 micro-batch 0"
+  int64_t marks = 0;        ///< Counts the pieces of work that have ended.
+  bool is_waiting = false;  ///< For another rank.
+  bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
+  int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
+  std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
   std::vector<int> awaited;  ///< The ranks at the other ends of the transfers that it has long waited for.
 
   auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, activity, awaited); }

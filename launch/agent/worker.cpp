@@ -145,11 +145,9 @@ Outcome Worker::outcome_of(int status) const {
     const int signal = WTERMSIG(status);
     const bool lacked_memory = signal == SIGKILL && watchdog_.has_memory_run_out();
     const std::string& node = surroundings_.node;
-    const std::string activity = watchdog_.vitals().activity;
-    return {
-        Outcome::Kind::failure, 1,
-        fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
-                    last_seen(node.empty() ? node_name() : node, activity.empty() ? "starting" : activity))};
+    return {Outcome::Kind::failure, 1,
+            fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
+                        last_seen(node.empty() ? node_name() : node, watchdog_.vitals().activity))};
   }
   const int code = WEXITSTATUS(status);
   if (code == 0) return {};

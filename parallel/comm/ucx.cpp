@@ -17,12 +17,14 @@ void check(ucs_status_t status, const char* action) {
   if (status != UCS_OK) throw failure("UCX could not {}: {}", action, ucs_status_string(status));
 }
 
+std::string chosen_transports() { return environment_variable("UCX_TLS").value_or(""); }
+
+bool is_named(const char* transport) { return chosen_transports().find(transport) != std::string::npos; }
+
 // UCX warns of any setting that none of the chosen transports reads.
 bool may_share_memory() {
-  const std::string choice = environment_variable("UCX_TLS").value_or("");
-  return choice.starts_with('^') ||
-         std::ranges::any_of(std::array{"all", "sm", "shm", "mm", "posix", "sysv", "xpmem"},
-                             [&](const char* name) { return choice.find(name) != std::string::npos; });
+  return chosen_transports().starts_with('^') ||
+         std::ranges::any_of(std::array{"all", "sm", "shm", "mm", "posix", "sysv", "xpmem"}, is_named);
 }
 
 void configure_shared_memory() {
@@ -32,8 +34,7 @@ void configure_shared_memory() {
   // memory that it takes if a neighbour has used the room up in between. So it is told once: a small /dev/shm
   // is left for System V segments, and running out is an error.
   const int most_ranks = std::max(16, static_cast<int>(std::thread::hardware_concurrency()));
-  const bool is_named = environment_variable("UCX_TLS").value_or("").find("posix") != std::string::npos;
-  const bool uses_folder = is_named || !shared_memory_shortage(most_ranks);
+  const bool uses_folder = is_named("posix") || !shared_memory_shortage(most_ranks);
   ::setenv("UCX_POSIX_SHM_MIN_SIZE", uses_folder ? "0" : "inf", /*replace=*/0);
   ::setenv("UCX_MM_ALLOC", "md", /*replace=*/0);
 }
