@@ -11,7 +11,7 @@ source:
 build:
   script:
     - cmake -G Ninja -B build ${CMAKE_ARGS} -DCMAKE_BUILD_TYPE=Release -DBRAID_BUILD_TESTS=OFF
-      -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl,CURL}=ON
+      -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl}=ON
     - cmake --build build --parallel ${CPU_COUNT}
     - cmake --install build
 
@@ -45,7 +45,7 @@ requirements:
 
 tests:
   - script:
-      - braid --version
+      - braid --version | grep etcd
       - UCX_TLS=sm,self braid launch -n 2 train examples/demo/job.toml --set train.steps=20
     files:
       source: [examples/demo/job.toml, examples/demo/rope-walk.txt]
