@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstring>
 #include <fstream>
@@ -11,6 +12,7 @@
 
 #include "support/health.h"
 #include "support/machine.h"
+#include "support/signals.h"
 #include "support/units.h"
 #include "support/vitals.h"
 
@@ -19,9 +21,12 @@ namespace {
 
 constexpr std::array crash_signals = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
 
-// By signal, up to the activity. They are made beforehand, as a crash may have come from within malloc.
-std::array<std::string, NSIG> openings;
-std::string subject;
+// Made beforehand, as a crash may come from within malloc, and never freed, as it may come during exit.
+struct LastWords {
+  std::string subject;
+  std::array<std::string, NSIG> openings;  // By signal, up to the activity.
+};
+LastWords* last_words = nullptr;
 
 std::string hint_for(int signal) {
   switch (signal) {
@@ -40,9 +45,15 @@ std::string hint_for(int signal) {
   }
 }
 
-std::string opening_for(int signal) { return subject + explain_death(signal) + last_seen(node_name(), ""); }
+std::string opening_for(int signal) {
+  return last_words->subject + explain_death(signal) + last_seen(node_name(), "");
+}
 
 void say_and_die(int signal) {
+  // The threads of a parallel loop crash together. The others must not end the process while one speaks.
+  static std::atomic_flag is_speaking;
+  while (is_speaking.test_and_set()) ::pause();
+  auto& openings = last_words->openings;
   ::alarm(5);  // In case it cannot even do this.
   // Only now is it known whether /dev/shm is full.
   if (signal == SIGBUS) openings[SIGBUS] = opening_for(signal);
@@ -50,7 +61,7 @@ void say_and_die(int signal) {
   const auto written =
       fmt::format_to_n(text.data(), text.size(), "{}{}\n", openings.at(signal), unguarded_activity());
   [[maybe_unused]] const ssize_t ignored = ::write(STDERR_FILENO, text.data(), written.out - text.data());
-  ::raise(signal);
+  die_of(signal);
 }
 
 }  // namespace
@@ -90,12 +101,12 @@ void explain_own_crashes(int rank) {
   static std::array<char, 256 * kibibyte> spare_stack;
   const stack_t stack{.ss_sp = spare_stack.data(), .ss_size = spare_stack.size()};
   ::sigaltstack(&stack, nullptr);
-  subject = fmt::format("braid: rank {} ", rank);
+  last_words = new LastWords{.subject = fmt::format("braid: rank {} ", rank)};
   struct sigaction action{};
   action.sa_handler = say_and_die;
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_NODEFER | SA_ONSTACK);
+  action.sa_flags = SA_NODEFER | SA_ONSTACK;
   for (const int signal : crash_signals) {
-    openings.at(signal) = opening_for(signal);
+    last_words->openings.at(signal) = opening_for(signal);
     ::sigaction(signal, &action, nullptr);
   }
 }
