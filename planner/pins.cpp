@@ -69,6 +69,14 @@ void check_shares(int64_t batch, const Pins& pins) {
   }
 }
 
+void check_zero_group(const Pins& pins) {
+  if (!pins.data || pins.zero == 0) return;
+  const int group = pins.zero_group.value_or(0);
+  if (group == 0 || group >= *pins.data || *pins.data % group == 0) return;
+  throw bad_input("{} is {}, but the plan has {}; give a number that divides them, or 0 for all",
+                  pins.subject("zero_group"), group, counted(*pins.data, "replica"));
+}
+
 void check_groups(int64_t group, int64_t batch, const Pins& pins) {
   const std::string rule =
       fmt::format("the model normalises over groups of {} samples (model.norm_group)", group);
@@ -90,6 +98,7 @@ void check_pins(const ModelSpec& spec, int64_t batch, const Pins& pins) {
   check_against_model(spec, pins);
   check_recompute(spec, pins);
   check_shares(batch, pins);
+  check_zero_group(pins);
   check_groups(spec.sample_group, batch, pins);
 }
 

@@ -64,8 +64,12 @@ int64_t least_bytes(const Workload& workload, const Pins& pins, const Choices::D
       .data = degrees.data, .zero = pins.zero.value_or(3), .offload = pins.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   int64_t running = 0;
-  for (const BlockDescription& block : workload.describe(1, degrees.tensor)) {
-    running = std::max(running, block.scratch_bytes);
+  const Thrift thriftiest{.sequence_parallel = degrees.tensor > 1 && pins.sequence_parallel.value_or(true),
+                          .selective_recompute = pins.selective_recompute.value_or(true)};
+  const std::vector<BlockDescription>& plain = workload.describe(1, degrees.tensor);
+  const std::vector<BlockDescription>& thrifty = workload.describe(1, degrees.tensor, thriftiest);
+  for (size_t block = 0; block < plain.size(); ++block) {
+    running = std::max(running, std::min(plain[block].scratch_bytes, thrifty[block].scratch_bytes));
   }
   return std::max(running, lasting_memory(workload, plan, elements / degrees.pipeline, 0).total());
 }

@@ -130,6 +130,21 @@ TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
                          [&] { best({workload_, ideal(2), {.memory_limit = 300 * mebibyte}}); }));
 }
 
+TEST_F(Planning, DegreesThatFitOnlyWithTheLossInPartsAreSearched) {
+  const auto wordy = spec_for({.family = "llama",
+                               .layers = 2,
+                               .hidden = 64,
+                               .heads = 2,
+                               .kv_heads = 2,
+                               .vocab = 50000,
+                               .sequence = 4096},
+                              Precision::fp32, Hardware::cpu);
+  const Workload workload(*wordy, 2, 2);
+  const Pins pins{.memory_limit = 480 * mebibyte, .selective_recompute = true};
+  const std::vector<Candidate> candidates = Planner(workload, ideal(2), pins).candidates(10);
+  EXPECT_TRUE(std::ranges::any_of(candidates, [](const Candidate& each) { return each.plan.data == 2; }));
+}
+
 TEST_F(Planning, ImpossiblePinsNameTheirCause) {
   const auto refused = [&](const Pins& pins, int ranks, std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), pins); });
@@ -145,6 +160,7 @@ TEST_F(Planning, ImpossiblePinsNameTheirCause) {
       refused({.recompute = 1, .stage_blocks = {{2, 8}}, .stage_recompute = {{1, 0}}}, 2, {"1 of 8 layers"}));
   EXPECT_TRUE(refused({.replica_batches = {{20, 11}}}, 2, {"replica_batches", "train.batch is 32"}));
   EXPECT_TRUE(refused({.rank_order = {{{2, 4}}}}, 3, {"names rank 3", "3 ranks"}));
+  EXPECT_TRUE(refused({.data = 6, .zero_group = 4}, 8, {"zero_group is 4", "6 replicas"}));
 }
 
 TEST(Cuts, BalanceTheDearestStage) {
