@@ -123,7 +123,7 @@ void write_text(const std::filesystem::path& path, std::string_view text) {
   const std::filesystem::path partial = path.string() + ".partial-" + process_id();
   try {
     File(partial, File::Mode::create).write(text);
-    std::filesystem::rename(partial, path);
+    rename_entry(partial, path);
   } catch (...) {
     std::filesystem::remove(partial, error);
     throw;

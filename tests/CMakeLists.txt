@@ -40,8 +40,8 @@ braid_test_program(unit_tests
   parallel/layout_test.cpp parallel/verifier_test.cpp
   planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
   runtime/dataset_test.cpp runtime/deepspeed_cases_test.cpp runtime/deepspeed_test.cpp runtime/job_test.cpp
-  runtime/placement_test.cpp runtime/trainer_test.cpp
-  support/support_test.cpp)
+  runtime/journal_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
+  support/crash_test.cpp support/support_test.cpp)
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE kernel_suite)
 add_test(NAME unit COMMAND unit_tests)

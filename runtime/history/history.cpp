@@ -39,8 +39,8 @@ class Reader {
     const std::string kind = event.kind();
     const int64_t step = event.step();
     if (kind == "step") {
-      history_.steps[step] = {event.number("loss"),   event.number("seconds"), event.number("samples"),
-                              event.number("tokens"), event.number("world"),   event.number("peak_bytes")};
+      history_.steps[step] = {event.number("loss"), event.number("seconds"), event.number("samples"),
+                              event.number("tokens"), event.number("peak_bytes")};
     } else if (kind == "eval") {
       history_.validation_losses[step] = event.number("loss");
     } else if (kind == "checkpoint") {

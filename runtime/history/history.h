@@ -14,7 +14,6 @@ struct RunHistory {
     double seconds = 0;
     double samples = 0;
     double tokens = 0;
-    double ranks = 0;
     double peak_bytes = 0;
   };
 

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <utility>
 
 #include "planner/json.h"
 #include "runtime/history/tensorboard.h"
@@ -58,6 +59,23 @@ std::optional<SavedStep> saved_step_in(std::string_view line) {
   return std::nullopt;
 }
 
+SavedStep last_saved_in(const fs::path& path, bool is_in_order) {
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return {};
+  const MappedFile file(path);
+  std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
+  SavedStep last;
+  for (int64_t lines = 1; !text.empty(); ++lines) {
+    const size_t start = text.rfind('\n') + 1;  // Zero for the first line.
+    if (const auto saved = saved_step_in(text.substr(start))) {
+      if (is_in_order) return *saved;
+      if (saved->time > last.time) last = *saved;
+    }
+    text = text.substr(0, std::max<size_t>(1, start) - 1);
+    if (lines % 4096 == 0) file.drop_pages();
+  }
+  return last;
+}
+
 }  // namespace
 
 Journal::Journal(const fs::path& output_dir, Source source)
@@ -66,20 +84,29 @@ Journal::Journal(const fs::path& output_dir, Source source)
 }
 
 std::optional<std::string> Journal::add(std::string_view lines) {
-  std::optional<std::string> reason = lines_.append(lines);
-  std::string records = event_records(lines);
-  if (records.empty() || lacks_events_) return reason;
-  try {
-    if (!events_) {
-      events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name());
-      records.insert(0, event_file_header());
-    }
-  } catch (const Error& error) {
-    lacks_events_ = true;
-    return fmt::format("nothing is written for TensorBoard: {}", error.what());
-  }
-  const std::optional<std::string> other_reason = events_->append(records);
+  const std::optional<std::string> reason = lines_.append(lines);
+  const std::optional<std::string> other_reason = add_events(event_records(lines));
   return reason ? reason : other_reason;
+}
+
+std::optional<std::string> Journal::add_events(const std::string& records) {
+  if (records.empty()) return std::nullopt;
+  if (events_) return events_->append(records);
+  const bool has_failed_before = !early_events_.empty();
+  early_events_ += records;
+  try {
+    std::optional<std::string> reason = start_events(early_events_);
+    early_events_.clear();
+    return reason;
+  } catch (const Error& error) {
+    if (has_failed_before) return std::nullopt;
+    return fmt::format("nothing can be written for TensorBoard: {}", error.what());
+  }
+}
+
+std::optional<std::string> Journal::start_events(const std::string& records) {
+  return events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name())
+      .append(event_file_header() + records);
 }
 
 void Journal::catch_up(const std::string& all_lines) {
@@ -97,8 +124,8 @@ void Journal::catch_up(const std::string& all_lines) {
   copies.flush();
   // A new file that starts from the first plan takes the place of all before it.
   const bool only_adds = known.empty() || *known.rbegin() < *news.begin();
-  events_.emplace(made(folder / "tensorboard") / new_event_file_name());
-  events_->append(event_file_header() + event_records(only_adds ? text_of(news) : all_lines));
+  const std::string early = std::exchange(early_events_, {});
+  start_events(only_adds ? early + event_records(text_of(news)) : event_records(all_lines));
 }
 
 std::string read_journal(const fs::path& output_dir) {
@@ -114,16 +141,9 @@ std::string merge_lines(const std::vector<std::string>& texts) {
 }
 
 SavedStep last_saved_step(const fs::path& output_dir) {
-  if (std::error_code ignored; !fs::is_regular_file(metrics_in(output_dir), ignored)) return {};
-  const MappedFile file(metrics_in(output_dir));
-  std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
-  for (int64_t lines = 1; !text.empty(); ++lines) {
-    const size_t start = text.rfind('\n') + 1;  // Zero for the first line.
-    if (const auto saved = saved_step_in(text.substr(start))) return *saved;
-    text = text.substr(0, std::max<size_t>(1, start) - 1);
-    if (lines % 4096 == 0) file.drop_pages();
-  }
-  return {};
+  // Copies may come in late, after newer lines.
+  return std::ranges::max(last_saved_in(metrics_in(output_dir), /*is_in_order=*/true),
+                          last_saved_in(copies_in(output_dir), /*is_in_order=*/false), {}, &SavedStep::time);
 }
 
 }  // namespace braid

@@ -22,9 +22,12 @@ class Journal {
   void catch_up(const std::string& all_lines);
 
  private:
+  std::optional<std::string> add_events(const std::string& records);
+  std::optional<std::string> start_events(const std::string& records);
+
   PatientFile lines_;
   std::optional<PatientFile> events_;  // Opened late, so that a run that is refused leaves none.
-  bool lacks_events_ = false;
+  std::string early_events_;           // Those from before it could be opened.
 };
 
 /// The lines of both files, or of any texts, each once and in the order of their times.
@@ -36,7 +39,7 @@ struct SavedStep {
   double time = 0;  ///< Of the event, in Unix seconds.
 };
 
-/// The checkpoint that the metrics in a folder last tell of, as saved or resumed. Step 0 if there is none, or
+/// The checkpoint that the lines of a folder last tell of, as saved or resumed. Step 0 if there is none, or
 /// the job has been restarted since.
 SavedStep last_saved_step(const std::filesystem::path& output_dir);
 

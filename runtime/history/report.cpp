@@ -205,10 +205,11 @@ void write_report(const std::filesystem::path& output_dir) {
         output_dir.string());
   }
   const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
+  std::optional<TracedStep> traced = read_traced_step(output_dir);
+  if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
   const std::filesystem::path file = output_dir / "report.html";
   write_text(file, head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary(history) +
-                       charts(history) + plans(history) + memberships(history) +
-                       timelines(read_traced_step(output_dir)));
+                       charts(history) + plans(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }
 

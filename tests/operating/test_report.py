@@ -83,6 +83,13 @@ def test_a_report_of_100000_steps_stays_small_and_keeps_a_spike(job):
     assert sum(style == "switch" for style, _ in shown["figures"]["Loss"]["marks"]) == 3
 
 
+def test_a_step_traced_before_a_restart_is_left_out(job):
+    job.run(checkpoint__every=4, output__trace_step=7)
+    assert "Step 7 by rank" in shown_report(job.folder / "out")["text"]
+    job.run("train --restart", checkpoint__every=4, train__steps=1)
+    assert "has no traced step" in shown_report(job.folder / "out")["text"]
+
+
 def test_a_folder_without_a_run_is_refused(job):
     assert "is no folder" in run([BRAID, "report", job.file], status=2).stderr
     assert "has no metrics.jsonl with a step" in run([BRAID, "report", job.folder], status=2).stderr

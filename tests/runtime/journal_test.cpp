@@ -1,0 +1,36 @@
+#include "runtime/history/journal.h"
+
+#include "helpers.h"
+#include "runtime/history/tensorboard.h"
+
+namespace braid {
+namespace {
+
+std::string line(const std::string& event, int time, int step) {
+  return fmt::format(R"({{"event":"{}","time":{},"step":{},"loss":1.5}})", event, time, step) + "\n";
+}
+
+TEST(Journal, GivesTensorBoardAllTheStepsOnceItsFolderCanBeMade) {
+  const Scratch scratch;
+  const std::filesystem::path folder = scratch.write("tensorboard", "in the way");
+  Journal journal(folder.parent_path(), Journal::Source::here);
+  EXPECT_NE(journal.add(line("step", 1, 1)).value_or("").find("TensorBoard"), std::string::npos);
+  EXPECT_FALSE(journal.add(line("step", 2, 2)));
+  std::filesystem::remove(folder);
+  EXPECT_FALSE(journal.add(line("step", 3, 3)));
+  EXPECT_TRUE(read_text(folder / names_in(folder).at(0)).ends_with(event_records(read_text(journal.path()))));
+}
+
+TEST(Journal, TellsOfTheLatestSaveOnAnyNode) {
+  const Scratch scratch;
+  const std::filesystem::path folder =
+      scratch.write("metrics.jsonl", line("checkpoint", 2, 10)).parent_path();
+  EXPECT_EQ(last_saved_step(folder).step, 10);
+  scratch.write("history.jsonl", line("checkpoint", 3, 20) + line("checkpoint", 1, 5));
+  EXPECT_EQ(last_saved_step(folder).step, 20);
+  scratch.write("history.jsonl", line("restart", 4, 0) + line("checkpoint", 3, 20));
+  EXPECT_EQ(last_saved_step(folder).step, 0);
+}
+
+}  // namespace
+}  // namespace braid
