@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoints/shards.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/threads.h"
 #include "parallel/comm/agreement.h"
 
 namespace braid {

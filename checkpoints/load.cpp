@@ -6,7 +6,7 @@
 
 #include "checkpoints/safetensors.h"
 #include "checkpoints/shards.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/threads.h"
 #include "kernels/kernels.h"
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"

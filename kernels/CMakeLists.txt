@@ -1,7 +1,7 @@
 braid_library(kernels
   SOURCES heads.cpp plain.cpp plain_image.cpp cpu/activation.cpp cpu/attention.cpp cpu/batch_norm.cpp cpu/convolution.cpp
           cpu/copy.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp
-          cpu/matmul.cpp cpu/memory_pool.cpp cpu/norm.cpp cpu/update.cpp cuda/footprint.cpp
+          cpu/matmul.cpp cpu/memory_pool.cpp cpu/norm.cpp cpu/threads.cpp cpu/update.cpp cuda/footprint.cpp
   PUBLIC braid_support torch
   PRIVATE OpenMP::OpenMP_CXX)
 # These let loops with square roots and comparisons vectorise. None of them reorders arithmetic.

@@ -23,6 +23,11 @@ inline at::ScalarType wide_type(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+/// The tensor in that type, if it is defined.
+inline at::Tensor wide(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.to(wide_type(tensor)) : tensor;
+}
+
 struct MatmulOptions {
   at::Tensor bias;          ///< Added to each row, if defined. It has the operands' type.
   bool accumulate = false;  ///< Add to the output instead of replacing it.

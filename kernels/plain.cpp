@@ -18,8 +18,6 @@ namespace {
 
 using at::Tensor;
 
-Tensor wide(const Tensor& x) { return x.defined() ? x.to(wide_type(x)) : x; }
-
 Tensor rows_of(const Tensor& x) { return x.reshape({-1, x.size(-1)}); }
 
 Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }

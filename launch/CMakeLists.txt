@@ -2,9 +2,9 @@
 set(etcd_source $<IF:$<BOOL:${CURL_FOUND}>,rendezvous/etcd.cpp,rendezvous/etcd_absent.cpp>)
 braid_library(agent
   SOURCES agent/agent.cpp agent/assignment.cpp agent/crew.cpp agent/output.cpp agent/pipe.cpp agent/process.cpp
-          agent/service.cpp agent/signal_watch.cpp agent/watchdog.cpp agent/worker.cpp
+          agent/service.cpp agent/signal_watch.cpp agent/variables.cpp agent/watchdog.cpp agent/worker.cpp
           console/console.cpp console/outpost.cpp
-          hosts/hostfile.cpp hosts/slurm.cpp hosts/variables.cpp
+          hosts/hostfile.cpp hosts/slurm.cpp
           net/address.cpp net/link.cpp net/loop.cpp net/seal.cpp net/token.cpp
           rendezvous/coordinator.cpp rendezvous/directory.cpp rendezvous/hang.cpp
           rendezvous/members.cpp rendezvous/office.cpp

@@ -9,10 +9,10 @@
 
 #include "launch/agent/output.h"
 #include "launch/agent/service.h"
+#include "launch/agent/variables.h"
 #include "launch/console/console.h"
 #include "launch/early_start.h"
 #include "launch/hosts/slurm.h"
-#include "launch/hosts/variables.h"
 #include "launch/net/token.h"
 #include "launch/rendezvous/directory.h"
 #include "launch/version.h"

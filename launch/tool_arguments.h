@@ -19,6 +19,9 @@ class ToolArguments {
 
     doctor_command_ = app.add_subcommand("doctor", "Check that machines are set up for training");
     add_host_flags(*doctor_command_, hosts_);
+    for (const char* flag : {"--ssh-command", "--ssh-port", "--master-port"}) {
+      doctor_command_->get_option(flag)->needs("--hostfile");
+    }
     doctor_command_->add_option("--dir", folder_, "A folder on the disk that jobs will write to")
         ->type_name("DIR");
     doctor_command_->footer("Example: braid doctor --hostfile hosts");

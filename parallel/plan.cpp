@@ -68,12 +68,6 @@ std::vector<int> Plan::tensor_group(Place place) const {
   return group;
 }
 
-std::vector<int> Plan::data_group(Place place) const {
-  std::vector<int> group;
-  for (place.replica = 0; place.replica < data; ++place.replica) group.push_back(rank_at(place));
-  return group;
-}
-
 std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) const {
   std::vector<int> group;
   for (const int stage : stages) {
@@ -84,9 +78,12 @@ std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) 
 }
 
 std::vector<int> Plan::shard_group(Place place) const {
-  const std::vector<int> all = data_group(place);
-  const auto first = all.begin() + (place.replica - place.replica % sharers());
-  return {first, first + sharers()};
+  const int first = place.replica - place.replica % sharers();
+  std::vector<int> group;
+  for (place.replica = first; place.replica < first + sharers(); ++place.replica) {
+    group.push_back(rank_at(place));
+  }
+  return group;
 }
 
 std::vector<int> Plan::copy_group(Place place) const {

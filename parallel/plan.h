@@ -63,7 +63,6 @@ struct Plan {
 
   /// The ranks that differ from `place` only along one axis.
   std::vector<int> tensor_group(Place place) const;
-  std::vector<int> data_group(Place place) const;
   std::vector<int> stage_group(Place place, const std::vector<int>& stages) const;
 
   /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank

@@ -39,7 +39,7 @@ inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchan
 
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
 /// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
-/// next block.
+/// next block. Under sequence parallelism, `stream_value` crosses in the parts that the ranks have.
 struct Hop {
   bool outgoing = false;
   int peer_stage = 0;

@@ -1,6 +1,7 @@
 #include "parallel/schedule.h"
 
 #include <algorithm>
+#include "support/error.h"
 
 namespace braid {
 namespace {
@@ -74,7 +75,7 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
   for (bool backward = false;; backward = !backward) {
     Tick tick(stages);
     for (int stage = 0; stage < stages; ++stage) tick[stage] = next_pass(stage);
-    if (is_idle(tick)) return ticks;
+    if (is_idle(tick)) break;
     for (std::optional<Pass>& pass : tick) {
       if (rounds > 1 && pass && pass->backward != backward) pass.reset();
     }
@@ -88,6 +89,12 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
     }
     ticks.push_back(std::move(tick));
   }
+  for (const Made& made : by_stage) {
+    if ((training ? made.backward : made.forward) < std::ssize(turns)) {
+      throw failure("the schedule of {} stalls, which is a fault in Braid", to_string(plan));
+    }
+  }
+  return ticks;
 }
 
 }  // namespace braid

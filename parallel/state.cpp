@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/threads.h"
 #include "kernels/kernels.h"
 #include "support/random.h"
 

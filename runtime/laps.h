@@ -25,7 +25,7 @@ class Laps {
   void stop();
 
   /// Collective. Gives rank 0 every working rank's laps, with their names. A transfer is taken to last from
-  /// when it reached the front of the queue until the rank knew that it had ended.
+  /// when it was started until the rank knew that it had ended.
   std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
 
   /// Collective. The mean of the working ranks.

@@ -1,6 +1,5 @@
 #include "support/signals.h"
 
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <array>
@@ -16,7 +15,6 @@ namespace {
 std::atomic<int> first_signal = 0;
 std::atomic<double> first_time = 0;
 std::atomic<int> keyboard_interrupts = 0;
-std::atomic<int> descriptor = -1;
 std::atomic<pid_t> catcher = 0;
 
 // A handler may call this, unlike the standard library's clocks.
@@ -27,10 +25,7 @@ double now() {
 }
 
 void record(int signal) {
-  if (double never = 0; first_time.compare_exchange_strong(never, now())) {
-    first_signal = signal;
-    ::eventfd_write(descriptor, 1);
-  }
+  if (double never = 0; first_time.compare_exchange_strong(never, now())) first_signal = signal;
 }
 
 // A launcher passes on the Ctrl-C that its workers have had too, so only those from the kernel are counted.
@@ -60,7 +55,6 @@ void exit_on_stop_signals() {
 void catch_stop_signals() {
   // Ctrl-C also ends a `tee` that the output goes to. Unlike ignoring the signal, this is not inherited.
   std::signal(SIGPIPE, [](int /*signal*/) {});
-  if (descriptor < 0) descriptor = ::eventfd(0, EFD_CLOEXEC);
   catcher = ::getpid();
   struct sigaction action{};
   action.sa_sigaction = &note;
@@ -77,8 +71,6 @@ std::optional<StopRequest> stop_request() {
   if (first_signal == 0) return std::nullopt;
   return StopRequest{first_signal, now() - first_time};
 }
-
-int stop_descriptor() { return descriptor; }
 
 std::string stop_signal_name(int signal) {
   return signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGUSR1";

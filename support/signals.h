@@ -35,9 +35,6 @@ struct StopRequest {
 /// The first that has come.
 std::optional<StopRequest> stop_request();
 
-/// Becomes readable with the first request, for `poll`.
-int stop_descriptor();
-
 /// "SIGTERM"
 std::string stop_signal_name(int signal);
 

@@ -30,12 +30,16 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
+std::string trimmed(std::string_view text) {
+  text = text.substr(0, text.find_last_not_of(" \t") + 1);
+  return std::string(text.substr(std::min(text.find_first_not_of(" \t"), text.size())));
+}
+
 std::vector<std::string> split_at(std::string_view text, std::string_view separators) {
   std::vector<std::string> pieces;
   for (size_t begin = 0; begin <= text.size();) {
     const size_t end = std::min(text.find_first_of(separators, begin), text.size());
-    std::string& piece = pieces.emplace_back(text.substr(begin, end - begin));
-    piece.erase(piece.find_last_not_of(" \t") + 1).erase(0, piece.find_first_not_of(" \t"));
+    pieces.push_back(trimmed(text.substr(begin, end - begin)));
     begin = end + 1;
   }
   return pieces;

@@ -14,6 +14,9 @@ int64_t edit_distance(std::string_view a, std::string_view b);
 /// The integer that is the whole of `text`, if it is one.
 std::optional<int64_t> parse_integer(std::string_view text);
 
+/// Without the spaces and tabs at its ends.
+std::string trimmed(std::string_view text);
+
 /// The pieces between any of the `separators`, without the spaces around them. There is always at least one.
 std::vector<std::string> split_at(std::string_view text, std::string_view separators);
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/cpu/multipliers.h"
+#include "kernels/cpu/threads.h"
 #include "support/range.h"
 
 namespace braid::cpu {
@@ -39,12 +39,6 @@ inline bool has_own_products(const at::Tensor& like) {
   return like.scalar_type() == at::kFloat ? vector_lanes() >= 8
                                           : like.scalar_type() == at::kBFloat16 && multiplies_pairs();
 }
-
-/// The number of threads among which `count` items of about `cost` elements each are worth dividing.
-int threads_for(int64_t count, int64_t cost);
-
-/// Calls `body` once for each of `threads` shares, in parallel.
-void on_threads(int threads, c10::function_ref<void(Share)> body);
 
 namespace detail {
 

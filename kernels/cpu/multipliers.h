@@ -4,7 +4,6 @@
 // elements that are neighbours in the product's depth. Either kind is stored and moved as a float.
 #pragma once
 
-#include <bit>
 #include <cstring>
 
 #if defined(__x86_64__)

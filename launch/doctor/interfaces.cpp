@@ -1,15 +1,11 @@
 #include "launch/doctor/interfaces.h"
 
 #include <fmt/ranges.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
-#include <map>
 
+#include "launch/net/address.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -17,23 +13,6 @@ namespace braid {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Each one's first address, by name.
-std::map<std::string, std::string> addresses() {
-  std::map<std::string, std::string> found;
-  ifaddrs* all = nullptr;
-  if (::getifaddrs(&all) != 0) return found;
-  for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
-    std::array<char, NI_MAXHOST> host{};
-    if (each->ifa_addr == nullptr || (each->ifa_flags & IFF_UP) == 0) continue;
-    if (::getnameinfo(each->ifa_addr, sizeof(sockaddr_storage), host.data(), host.size(), nullptr, 0,
-                      NI_NUMERICHOST) == 0) {
-      found.emplace(each->ifa_name, host.data());
-    }
-  }
-  ::freeifaddrs(all);
-  return found;
-}
 
 std::string describe(const std::string& name, const std::string& address) {
   const auto number = [&](const char* file) {
@@ -54,7 +33,8 @@ std::string describe(const std::string& name, const std::string& address) {
 std::vector<Diagnosis> check_interfaces() {
   std::vector<std::string> names;
   std::vector<std::string> descriptions;
-  for (const auto& [name, address] : addresses()) {
+  for (const auto& [address, name, is_up] : own_interfaces()) {
+    if (!is_up || std::ranges::count(names, name) > 0) continue;
     names.push_back(name);
     if (name != "lo") descriptions.push_back(describe(name, address));
   }
@@ -70,9 +50,11 @@ std::vector<Diagnosis> check_interfaces() {
   for (const char* variable : {"NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"}) {
     const std::string value = environment_variable(variable).value_or("all");
     if (value == "all" || value.starts_with('^')) continue;
+    const bool has_prefixes = std::string_view(variable).starts_with("NCCL") && !value.starts_with('=');
     const auto is_here = [&](const std::string& wanted) {
-      return !wanted.empty() &&
-             std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(wanted); });
+      return !wanted.empty() && std::ranges::any_of(names, [&](const std::string& name) {
+        return has_prefixes ? name.starts_with(wanted) : name == wanted;
+      });
     };
     if (std::ranges::any_of(split_at(value, ",=:"), is_here)) continue;
     found.push_back({variable, value + " names no interface that is up here", Diagnosis::Level::warning,

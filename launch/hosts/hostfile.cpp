@@ -43,7 +43,7 @@ std::string take_surplus(std::vector<std::string>& words) {
   const std::string surplus = fmt::format("{} {}", words[1].substr(end), fmt::join(rest, words.end(), " "));
   words.erase(rest, words.end());
   words[1].erase(end);
-  return split_at(surplus, "").front();
+  return trimmed(surplus);
 }
 
 // Without a count, Open MPI takes the most that is allowed.

@@ -1,6 +1,7 @@
 #include "launch/net/address.h"
 
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <unistd.h>
 
@@ -45,13 +46,8 @@ bool is_loopback(const std::string& address) { return address.starts_with("127."
 
 std::optional<Interface> interface_with(const std::string& address) {
   if (is_loopback(address)) return Interface{address, "lo"};
-  ifaddrs* list = nullptr;
-  if (::getifaddrs(&list) != 0) throw failure("cannot list the network interfaces: {}", system_reason());
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, &::freeifaddrs);
-  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
-    if (each->ifa_addr != nullptr && text_of(each->ifa_addr) == address) {
-      return Interface{address, each->ifa_name};
-    }
+  for (const Interface& each : own_interfaces()) {
+    if (each.address == address) return each;
   }
   return std::nullopt;
 }
@@ -61,6 +57,20 @@ std::optional<Interface> interface_with(const std::string& address) {
 std::string Endpoint::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
                                              : fmt::format("[{}]:{}", host, port);
+}
+
+std::vector<Interface> own_interfaces() {
+  ifaddrs* list = nullptr;
+  if (::getifaddrs(&list) != 0) throw failure("cannot list the network interfaces: {}", system_reason());
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, &::freeifaddrs);
+  std::vector<Interface> found;
+  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr == nullptr) continue;
+    std::string address = text_of(each->ifa_addr);
+    if (!address.empty())
+      found.push_back({std::move(address), each->ifa_name, (each->ifa_flags & IFF_UP) != 0});
+  }
+  return found;
 }
 
 Interface interface_of(const std::string& host, const std::string& peer) {

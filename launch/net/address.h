@@ -3,6 +3,7 @@
 #include <compare>
 #include <string>
 #include <tuple>
+#include <vector>
 
 namespace braid {
 
@@ -19,7 +20,10 @@ struct Endpoint {
 struct Interface {
   std::string address;
   std::string name;  ///< "eth0"
+  bool is_up = true;
 };
+
+std::vector<Interface> own_interfaces();
 
 /// Where this machine is `host`. It is bad input if it is not. Many systems map their own name to a loopback
 /// address, which is of no use to `peer`; then it is the address that leads there.

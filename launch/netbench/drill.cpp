@@ -6,7 +6,6 @@
 #include <random>
 
 #include "parallel/comm/agreement.h"
-#include "support/range.h"
 #include "support/units.h"
 
 namespace braid {
@@ -72,10 +71,11 @@ int64_t Drill::wrong(bool in_place) {
   return static_cast<int64_t>(sum_of(group_, {mine}).front());
 }
 
-Tensor Drill::spread(const Tensor& tile) const {
+Tensor Drill::spread(const Tensor& tile, Range elements) const {
+  const int64_t first = elements.begin % tile_elements;
   return device_.upload(tile.to(terms_.type))
-      .repeat({ceil_div(data_.numel(), tile_elements)})
-      .slice(0, 0, data_.numel());
+      .repeat({ceil_div(first + elements.size(), tile_elements)})
+      .slice(0, first, first + elements.size());
 }
 
 Tensor Drill::part(const Tensor& whole, int rank) const {
@@ -89,7 +89,9 @@ Tensor Drill::expected() const {
   if (terms_.pattern == Pattern::sendrecv) return spread(values_of((group_.rank() + ranks - 1) % ranks));
   if (terms_.pattern != Pattern::all_gather) return spread(values_of({0, ranks}));
   Tensor gathered = data_.new_empty(data_.sizes());
-  for (int rank = 0; rank < ranks; ++rank) part(gathered, rank).copy_(part(spread(values_of(rank)), rank));
+  for (int rank = 0; rank < ranks; ++rank) {
+    part(gathered, rank).copy_(spread(values_of(rank), split(data_.numel(), {rank, ranks})));
+  }
   return gathered;
 }
 

@@ -5,6 +5,7 @@
 
 #include "kernels/device.h"
 #include "parallel/comm/communicator.h"
+#include "support/range.h"
 
 namespace braid {
 
@@ -36,7 +37,8 @@ class Drill {
   int64_t wrong(bool in_place);
 
  private:
-  at::Tensor spread(const at::Tensor& tile) const;
+  at::Tensor spread(const at::Tensor& tile) const { return spread(tile, {0, data_.numel()}); }
+  at::Tensor spread(const at::Tensor& tile, Range elements) const;
   at::Tensor part(const at::Tensor& whole, int rank) const;
   at::Tensor expected() const;
   void run(bool in_place);

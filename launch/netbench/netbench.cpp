@@ -35,6 +35,9 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
     if (options.root >= ranks) {
       throw bad_input("-r is {}, but the ranks are 0 to {}", options.root, ranks - 1);
     }
+    if (options.by_pairs && options.most_bytes < 8) {
+      throw bad_input("-e is {}, but --pairs needs at least 8 bytes to time", options.most_bytes);
+    }
     if (options.by_pairs && ranks < 2) throw bad_input("--pairs needs two ranks; start it with a launcher");
     const Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
@@ -123,7 +126,9 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
   }
   int64_t wrong = 0;
   if (options.by_pairs) {
-    const PairSurvey survey = survey_pairs(terms, options.rounds, options.checks, placement);
+    const PairSurvey survey = survey_pairs(
+        terms, {.checked = options.checks, .warmup = options.warmup_rounds, .timed = options.rounds},
+        placement);
     say(to_string(survey));
     for (const PairSurvey::Route& route : survey.routes) wrong += route.wrong;
   } else {

@@ -13,12 +13,13 @@ namespace {
 using Route = PairSurvey::Route;
 
 // Both ends call this, in a group of the two.
-Route time_route(Drill::Terms terms, int rounds, int checks, const Device& device, Communicator& pair) {
+Route time_route(Drill::Terms terms, PairSurvey::Rounds rounds, const Device& device, Communicator& pair) {
   Route route;
   Drill large(terms, device, pair);
-  for (int check = 0; check < checks; ++check) route.wrong += large.wrong(/*in_place=*/true);
-  large.seconds(/*in_place=*/true, 1);
-  route.bytes_per_second = static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds);
+  for (int check = 0; check < rounds.checked; ++check) route.wrong += large.wrong(/*in_place=*/true);
+  large.seconds(/*in_place=*/true, rounds.warmup);
+  route.bytes_per_second =
+      static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds.timed);
   terms.bytes = 8;
   route.latency_seconds = Drill(terms, device, pair).seconds(/*in_place=*/true, 20);
   return route;
@@ -56,7 +57,7 @@ std::string findings(const PairSurvey& survey) {
 
 }  // namespace
 
-PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placement& placement) {
+PairSurvey survey_pairs(Drill::Terms terms, PairSurvey::Rounds rounds, const Placement& placement) {
   Communicator& world = *placement.world;
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();
@@ -79,7 +80,7 @@ PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placem
       const auto pair =
           world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
       for (terms.root = 0; terms.root < 2; ++terms.root) {
-        const Route route = time_route(terms, rounds, checks, *placement.device, *pair);
+        const Route route = time_route(terms, rounds, *placement.device, *pair);
         if (terms.root == pair->rank()) outgoing = route;
       }
     }

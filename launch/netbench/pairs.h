@@ -16,13 +16,19 @@ struct PairSurvey {
     int64_t wrong = 0;
   };
 
+  struct Rounds {
+    int checked = 0;
+    int warmup = 0;
+    int timed = 0;
+  };
+
   std::vector<std::string> ends;  ///< The nodes, or on a single node its ranks.
   std::vector<Route> routes;
 };
 
 /// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are
 /// ends.
-PairSurvey survey_pairs(Drill::Terms terms, int rounds, int checks, const Placement& placement);
+PairSurvey survey_pairs(Drill::Terms terms, PairSurvey::Rounds rounds, const Placement& placement);
 
 /// Its table, and what is to blame: a link with less than half the best one's rate, or an end that has only
 /// such links.

@@ -14,8 +14,6 @@ namespace {
 
 using at::Tensor;
 
-Tensor wide(const Tensor& x) { return x.to(wide_type(x)); }
-
 void require_images(const Tensor& x, int64_t channels) {
   if (x.dim() != 4 || x.size(1) != channels) {
     throw bad_input("a layer needs [samples, {}, height, width]", channels);

@@ -40,8 +40,8 @@ TransformerLayer::TransformerLayer(const Scope& scope, const TransformerConfig& 
 }
 
 std::vector<std::string> TransformerLayer::inputs() const {
-  if (cross_) return {"hidden", "memory"};
-  return {"hidden"};
+  if (cross_) return {stream_value, "memory"};
+  return {stream_value};
 }
 
 Values TransformerLayer::forward(const Values& inputs, const Context& context) const {
@@ -49,14 +49,14 @@ Values TransformerLayer::forward(const Values& inputs, const Context& context) c
   const auto mlp = [&](const Tensor& x) {
     return down_(mlp_dropout_(activate(activation_, up_(x, context), context), context), context);
   };
-  Tensor hidden = around_attention_(inputs.at("hidden"), attend, context);
+  Tensor hidden = around_attention_(inputs.at(stream_value), attend, context);
   if (cross_) {
     const auto recall = [&, &cross = cross_->attention](const Tensor& x) {
       return cross(x, inputs.at("memory"), context);
     };
     hidden = cross_->residual(hidden, recall, context);
   }
-  return {{"hidden", around_mlp_(hidden, mlp, context)}};
+  return {{stream_value, around_mlp_(hidden, mlp, context)}};
 }
 
 }  // namespace braid

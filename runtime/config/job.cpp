@@ -215,17 +215,6 @@ bool is_path(const std::string& key, const Setting& setting, const Job& job) {
 
 }  // namespace
 
-Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments, JobUse use) {
-  return parse_job(read_text(file), file, assignments, use);
-}
-
-Job parse_job(const std::string& text, const std::filesystem::path& file,
-              const std::vector<std::string>& assignments, JobUse use) {
-  Settings settings = parse_toml(text, file);
-  apply_assignments(settings, assignments);
-  return job_from(settings, file, use);
-}
-
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments) {
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);

@@ -179,14 +179,7 @@ inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"}
 /// To be planned for, a job needs neither data nor a length.
 enum class JobUse { train, plan };
 
-/// Reads a job file, and applies `--set` assignments to it.
-Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments = {},
-             JobUse use = JobUse::train);
-/// The same, for a file whose text has been read already.
-Job parse_job(const std::string& text, const std::filesystem::path& file,
-              const std::vector<std::string>& assignments, JobUse use = JobUse::train);
-
-/// The two halves of that.
+/// Those of `--set`.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
 Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use = JobUse::train);
 

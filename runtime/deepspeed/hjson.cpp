@@ -19,8 +19,6 @@ constexpr std::array spaces = {" ", "\t", "\u00A0", "\u200B", "\u202F", "\u3000"
 constexpr std::array<std::pair<const char*, const char*>, 5> quotes = {
     {{"'''", "'''"}, {"\"", "\""}, {"'", "'"}, {"\u201C", "\u201D"}, {"\u2018", "\u2019"}}};
 
-std::string trimmed(std::string_view text) { return split_at(text, "").front(); }
-
 std::optional<Setting::Value> literal(const std::string& word) {
   if (word == "true" || word == "false") return word == "true";
   if (word == "null") return Setting::Other{};

@@ -18,7 +18,7 @@ const Setting* find(const Settings& settings, const std::string& key) {
 std::optional<std::string> word_of(const Setting* setting) {
   const auto* text = setting != nullptr ? std::get_if<std::string>(&setting->value) : nullptr;
   if (text == nullptr) return std::nullopt;
-  return split_at(lower_case(text->substr(0, text->size() - (text->ends_with(',') ? 1 : 0))), "").front();
+  return trimmed(lower_case(text->substr(0, text->size() - (text->ends_with(',') ? 1 : 0))));
 }
 
 std::optional<double> number_of(const Setting& setting) {

@@ -23,7 +23,7 @@ std::vector<std::string> cells_of(const std::string& line, const std::string& or
     }
   }
   if (is_quoted) throw bad_input("{}: a quotation mark is never closed", origin);
-  for (std::string& cell : cells) cell = split_at(cell, "").front();
+  for (std::string& cell : cells) cell = trimmed(cell);
   return cells;
 }
 

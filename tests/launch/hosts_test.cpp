@@ -1,6 +1,6 @@
 #include "helpers.h"
+#include "launch/agent/variables.h"
 #include "launch/hosts/slurm.h"
-#include "launch/hosts/variables.h"
 #include "launch/rendezvous/directory.h"
 
 namespace braid {

@@ -39,6 +39,7 @@ def test_netbench_prints_the_columns_of_nccl_tests(job, name, via):
         ("alreduce", "did you mean all_reduce?"),
         ("broadcast -r 1", "-r is 1, but the ranks are 0 to 0"),
         ("--pairs", "--pairs needs two ranks"),
+        ("--pairs -e 3", "--pairs needs at least 8 bytes"),
         ("-o max", "max not in {sum}"),
     ],
 )
@@ -78,6 +79,19 @@ def test_the_doctor_says_how_to_mend_each_finding_and_warnings_are_no_failure(jo
         assert remedy in warnings[subject]
     assert "ok       all-reduce: a sum over 2 ranks on CPUs is right" in output
     assert output.endswith(f"0 problems and {len(warnings)} warnings.\n")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "is_found"),
+    [("NCCL_SOCKET_IFNAME", "l", True), ("NCCL_SOCKET_IFNAME", "=l", False), ("UCX_NET_DEVICES", "l", False)],
+)
+def test_the_doctor_takes_only_nccls_plain_names_as_prefixes(job, variable, value, is_found):
+    output = run([BRAID, "doctor"], env={variable: value}).stdout
+    assert (f"{value} names no interface" not in output) == is_found
+
+
+def test_the_doctor_refuses_flags_for_hosts_without_any(job):
+    assert "requires --hostfile" in run([BRAID, "doctor", "--ssh-port", "2222"], status=2).stderr
 
 
 def test_the_quick_checks_warn_once_before_training(job):

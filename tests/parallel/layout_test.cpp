@@ -116,7 +116,7 @@ TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
                   .packing = Packing::pipeline_first,
                   .rank_order = parse_ranks("5-6, 0,3").value_or(std::vector<Range>())};
   EXPECT_EQ(plan.stage_group({.replica = 0}, {0, 1}), (std::vector{5, 6}));
-  EXPECT_EQ(plan.data_group({.stage = 1}), (std::vector{6, 3}));
+  EXPECT_EQ(plan.stage_group({.replica = 1}, {0, 1}), (std::vector{0, 3}));
   for (const int rank : plan.working_ranks()) EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
   for (const int rank : {1, 2, 4, 7}) EXPECT_FALSE(plan.uses(rank));
   EXPECT_EQ(format_ranks(plan.rank_order), "5-6,0,3");

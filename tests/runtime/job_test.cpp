@@ -3,6 +3,7 @@
 #include "runtime/config/keys.h"
 #include "runtime/config/model_table.h"
 #include "runtime/config/resolved.h"
+#include "runtime/deepspeed/translate.h"
 #include "runtime/offline/models.h"
 #include "runtime/optimizer.h"
 #include "support/files.h"
@@ -24,6 +25,11 @@ train = "corpus.txt"
 steps = 3
 batch = 2
 )";
+
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments,
+             JobUse use = JobUse::train) {
+  return deepspeed::job_of({.job_file = file, .job_text = read_text(file), .assignments = assignments}, use);
+}
 
 class JobFile : public testing::Test {
  protected:

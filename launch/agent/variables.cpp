@@ -1,4 +1,4 @@
-#include "launch/hosts/variables.h"
+#include "launch/agent/variables.h"
 
 #include <fmt/ranges.h>
 
@@ -20,8 +20,6 @@ bool is_variable_name(const std::string& name) {
   const auto is_allowed = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
   return !name.empty() && std::ranges::all_of(name, is_allowed);
 }
-
-std::string trimmed(std::string_view text) { return split_at(text, "").front(); }
 
 // DeepSpeed's lines pass through a shell, which takes their quotes off.
 std::string unquoted(const std::string& value) {
