@@ -60,6 +60,30 @@ def test_a_crash_is_told_once_with_what_the_rank_was_doing(job, via):
     assert re.search(rf"It ran on {HOST}, and was last seen at (planning after )?step \d+", rest)
 
 
+@pytest.mark.parametrize("kernel_kills", [0, 1])
+def test_a_kill_is_put_down_to_memory_only_if_the_cgroup_has_counted_it(job, kernel_kills):
+    # Plain files stand in for the cgroup, in the places of both versions, so no memory has to run out.
+    folders = [job.folder / "cgroup", job.folder / "cgroup/memory"]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "memory.max").write_text(str(2**30))
+        (folder / "memory.events").write_text("oom 5\noom_kill 5\n")
+    mount = 'mount --bind "$0" /sys/fs/cgroup && exec "$@"'
+    inside = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, folders[0]]
+    with job.start(via="launch", ranks=2, before=inside, **ENDLESS) as process:
+        read_until(process, "step 1/")
+        for folder in folders:
+            (folder / "next").write_text(f"oom 6\noom_kill {5 + kernel_kills}\n")
+            (folder / "next").replace(folder / "memory.events")
+        os.kill(job.ranks()[1], signal.SIGKILL)
+        rest = process.stdout.read()
+        assert process.wait() == 1
+    cause = "the kernel, as memory ran out. The ranks there have 1.00 GiB" if kernel_kills else "signal 9"
+    assert rest.count("braid: ") == 1
+    assert f"rank 1 was killed by {cause}" in rest
+    assert f"It ran on {HOST}" in rest
+
+
 @pytest.fixture
 def small_cgroup():
     """The file that admits a process to a new cgroup of 1 GiB, within the test's own."""
