@@ -67,8 +67,8 @@ std::vector<Interface> own_interfaces() {
   for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
     if (each->ifa_addr == nullptr) continue;
     std::string address = text_of(each->ifa_addr);
-    if (!address.empty())
-      found.push_back({std::move(address), each->ifa_name, (each->ifa_flags & IFF_UP) != 0});
+    if (address.empty()) continue;
+    found.push_back({std::move(address), each->ifa_name, (each->ifa_flags & IFF_UP) != 0});
   }
   return found;
 }
