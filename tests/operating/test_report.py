@@ -86,7 +86,7 @@ def test_a_report_of_100000_steps_stays_small_and_keeps_a_spike(job):
 def test_a_step_traced_before_a_restart_is_left_out(job):
     job.run(checkpoint__every=4, output__trace_step=7)
     assert "Step 7 by rank" in shown_report(job.folder / "out")["text"]
-    job.run("train --restart", checkpoint__every=4, train__steps=1)
+    job.run("train --restart", checkpoint__every=4, output__trace_step=7, train__steps=3)
     assert "has no traced step" in shown_report(job.folder / "out")["text"]
 
 
