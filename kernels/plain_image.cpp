@@ -14,7 +14,7 @@ namespace {
 using at::Tensor;
 
 // Most CPUs convolve narrow types many times slower than they widen them.
-Tensor for_convolving(const Tensor& x) { return x.is_cpu() ? x.to(wide_type(x)) : x; }
+Tensor for_convolving(const Tensor& x) { return x.is_cpu() ? wide(x) : x; }
 
 Tensor joined(const std::vector<Tensor>& groups) { return groups.size() == 1 ? groups[0] : at::cat(groups); }
 

@@ -1,6 +1,7 @@
 #include "parallel/schedule.h"
 
 #include <algorithm>
+
 #include "support/error.h"
 
 namespace braid {

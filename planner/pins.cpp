@@ -69,12 +69,15 @@ void check_shares(int64_t batch, const Pins& pins) {
   }
 }
 
+bool zero_group_suits(const Pins& pins, int replicas) {
+  const int group = pins.zero == 0 ? 0 : pins.zero_group.value_or(0);
+  return group == 0 || group >= replicas || replicas % group == 0;
+}
+
 void check_zero_group(const Pins& pins) {
-  if (!pins.data || pins.zero == 0) return;
-  const int group = pins.zero_group.value_or(0);
-  if (group == 0 || group >= *pins.data || *pins.data % group == 0) return;
+  if (!pins.data || zero_group_suits(pins, *pins.data)) return;
   throw bad_input("{} is {}, but the plan has {}; give a number that divides them, or 0 for all",
-                  pins.subject("zero_group"), group, counted(*pins.data, "replica"));
+                  pins.subject("zero_group"), pins.zero_group.value_or(0), counted(*pins.data, "replica"));
 }
 
 void check_groups(int64_t group, int64_t batch, const Pins& pins) {
@@ -189,9 +192,8 @@ bool Pins::constrains() const {
 }
 
 bool Pins::allows(const Plan& degrees) const {
-  const int group = zero == 0 ? 0 : zero_group.value_or(0);
-  return (group == 0 || group >= degrees.data || degrees.data % group == 0) &&
-         data.value_or(degrees.data) == degrees.data && tensor.value_or(degrees.tensor) == degrees.tensor &&
+  return zero_group_suits(*this, degrees.data) && data.value_or(degrees.data) == degrees.data &&
+         tensor.value_or(degrees.tensor) == degrees.tensor &&
          pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
          (!stage_blocks || std::ssize(*stage_blocks) == degrees.pipeline) &&
          (!replica_batches || std::ssize(*replica_batches) == degrees.data);

@@ -58,20 +58,21 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
   return totals;
 }
 
-// Less than the fullest rank needs for tensors under any plan of these degrees.
-int64_t least_bytes(const Workload& workload, const Pins& pins, const Choices::Degrees& degrees) {
+// False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
+bool might_fit(const Workload& workload, const Pins& pins, const Choices::Degrees& degrees, int64_t room) {
   const Plan plan{
       .data = degrees.data, .zero = pins.zero.value_or(3), .offload = pins.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  int64_t running = 0;
+  if (lasting_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) return false;
   const Thrift thriftiest{.sequence_parallel = degrees.tensor > 1 && pins.sequence_parallel.value_or(true),
                           .selective_recompute = pins.selective_recompute.value_or(true)};
-  const std::vector<BlockDescription>& plain = workload.describe(1, degrees.tensor);
-  const std::vector<BlockDescription>& thrifty = workload.describe(1, degrees.tensor, thriftiest);
-  for (size_t block = 0; block < plain.size(); ++block) {
-    running = std::max(running, std::min(plain[block].scratch_bytes, thrifty[block].scratch_bytes));
+  const auto overflows = [&](int kind, Thrift thrift) {
+    return workload.describe(1, degrees.tensor, thrift)[kind].scratch_bytes > room;
+  };
+  for (int kind = 0; kind < workload.kind_count(); ++kind) {
+    if (overflows(kind, {}) && overflows(kind, thriftiest)) return false;
   }
-  return std::max(running, lasting_memory(workload, plan, elements / degrees.pipeline, 0).total());
+  return true;
 }
 
 }  // namespace
@@ -94,7 +95,7 @@ std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choi
   SampleSeconds sample_seconds(problem.workload, profile);
   std::vector<Prospect> prospects;
   for (const Choices::Degrees& degrees : choices.degrees()) {
-    if (least_bytes(problem.workload, problem.pins, degrees) > room) continue;
+    if (!might_fit(problem.workload, problem.pins, degrees, room)) continue;
     const int64_t batch = problem.workload.batch();
     const int64_t share = ceil_div(batch, degrees.data);
     const double samples =

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -71,10 +72,15 @@ def read_until(process, words):
     raise AssertionError(f"the job ended without saying {words!r}:\n{text}")
 
 
+def after_mounting(*words):
+    """What to put before a command, so that it alone sees the mount that these words make."""
+    script = shlex.join(["mount", *map(str, words)]) + ' && exec "$@"'
+    return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+
+
 def with_shared_memory(size, command):
     """The command, with a /dev/shm of its own."""
-    mount = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
-    return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, "sh", *command]
+    return [*after_mounting("-t", "tmpfs", "-o", f"size={size}", "tmpfs", "/dev/shm"), *command]
 
 
 def netbench_rows(output):

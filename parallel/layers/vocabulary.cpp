@@ -39,7 +39,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   const bool has_frozen = mine.contains(options_.frozen_row);
   if (has_frozen) elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
   return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
-    Tensor terms = dy.flatten(0, -2).to(wide_type(dy));
+    Tensor terms = wide(dy.flatten(0, -2));
     if (is_split || has_frozen) terms = terms.masked_fill(elsewhere, 0);
     const Tensor gradient = context.parameters->gradient(weight_);
     // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a whole table would drift

@@ -95,18 +95,16 @@ std::optional<std::string> Journal::add_events(const std::string& records) {
   const bool has_failed_before = !early_events_.empty();
   early_events_ += records;
   try {
-    std::optional<std::string> reason = start_events(early_events_);
-    early_events_.clear();
-    return reason;
+    return start_events();
   } catch (const Error& error) {
     if (has_failed_before) return std::nullopt;
     return fmt::format("nothing can be written for TensorBoard: {}", error.what());
   }
 }
 
-std::optional<std::string> Journal::start_events(const std::string& records) {
-  return events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name())
-      .append(event_file_header() + records);
+std::optional<std::string> Journal::start_events() {
+  events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name());
+  return events_->append(event_file_header() + std::exchange(early_events_, {}));
 }
 
 void Journal::catch_up(const std::string& all_lines) {
@@ -124,8 +122,8 @@ void Journal::catch_up(const std::string& all_lines) {
   copies.flush();
   // A new file that starts from the first plan takes the place of all before it.
   const bool only_adds = known.empty() || *known.rbegin() < *news.begin();
-  const std::string early = std::exchange(early_events_, {});
-  start_events(only_adds ? early + event_records(text_of(news)) : event_records(all_lines));
+  early_events_ = only_adds ? early_events_ + event_records(text_of(news)) : event_records(all_lines);
+  start_events();
 }
 
 std::string read_journal(const fs::path& output_dir) {

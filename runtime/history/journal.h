@@ -23,7 +23,7 @@ class Journal {
 
  private:
   std::optional<std::string> add_events(const std::string& records);
-  std::optional<std::string> start_events(const std::string& records);
+  std::optional<std::string> start_events();
 
   PatientFile lines_;
   std::optional<PatientFile> events_;  // Opened late, so that a run that is refused leaves none.

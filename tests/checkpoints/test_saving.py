@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import BRAID, read_until, run
+from conftest import BRAID, after_mounting, read_until, run
 
 ENDLESS = dict(train__steps=10**9)
 
@@ -33,8 +33,8 @@ class SmallDisk:
 def disk(job):
     folder = job.folder / "disk"
     folder.mkdir()
-    script = f"mount -t tmpfs -o size=16m tmpfs '{folder}' && echo mounted && cat"
-    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script]
+    mounting = after_mounting("-t", "tmpfs", "-o", "size=16m", "tmpfs", folder)
+    command = [*mounting, "sh", "-c", "echo mounted && cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline() and not os.environ.get("CI"):
             pytest.skip("needs user namespaces")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import ENDLESS, wait_until
-from conftest import LAUNCHERS, read_until, run, with_shared_memory
+from conftest import LAUNCHERS, after_mounting, read_until, run, with_shared_memory
 
 HOST = socket.gethostname()
 # It takes memory until the process that it is given has ended, but never more than 2 GiB.
@@ -68,8 +68,7 @@ def test_a_kill_is_put_down_to_memory_only_if_the_cgroup_has_counted_it(job, ker
         folder.mkdir()
         (folder / "memory.max").write_text(str(2**30))
         (folder / "memory.events").write_text("oom 5\noom_kill 5\n")
-    mount = 'mount --bind "$0" /sys/fs/cgroup && exec "$@"'
-    inside = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, folders[0]]
+    inside = after_mounting("--bind", folders[0], "/sys/fs/cgroup")
     with job.start(via="launch", ranks=2, before=inside, **ENDLESS) as process:
         read_until(process, "step 1/")
         for folder in folders:
