@@ -5,6 +5,7 @@ option(BRAID_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_CUDA "Build the GPU path, which needs nvcc, NCCL and a LibTorch with CUDA" OFF)
 set(BRAID_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES; by default, from V100 or Turing on")
 set(BRAID_CARRIED "" CACHE PATH "A folder from scripts/carry, to take the small dependencies from")
+set(BRAID_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize lists them")
 option(BRAID_WARNINGS_AS_ERRORS "Treat compiler warnings in Braid's source as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +21,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/library.cmake)
 
 # From the bottom up: a folder depends only on those listed before it.

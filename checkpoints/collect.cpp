@@ -29,6 +29,7 @@ void collect(const Found& found, const Storage& storage, const fs::path& target)
           storage.group());
   on_first_rank(storage.group(), [&] {
     folder->add(draft, manifest_name, to_json(found.manifest));
+    if (found.is_kept_for_good) folder->add(draft, keep_mark, "");
     folder->seal(draft);
     folder->publish(draft, name);
   });

@@ -157,8 +157,8 @@ int run_command(int argc, char** argv) {
   app.footer("Example: braid launch -n 2 train job.toml");
 
   JobArguments job;
-  CLI::App* train_command =
-      app.add_subcommand("train", "Train a job: alone, or as one rank under mpirun or braid launch");
+  CLI::App* train_command = app.add_subcommand(
+      "train", "Train a job: alone, or as one rank under mpirun, srun, torchrun or braid launch");
   job.add_to(*train_command);
   StartOptions start;
   add_start_flags(*train_command, start);

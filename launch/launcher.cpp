@@ -1,6 +1,5 @@
 #include "launch/launcher.h"
 
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,6 +15,7 @@
 #include "launch/net/token.h"
 #include "launch/rendezvous/directory.h"
 #include "launch/version.h"
+#include "support/health.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
@@ -31,11 +31,7 @@ void prepare_process() {
   if (environment_variable(early_start_variable)) ::unsetenv(memory_hooks_variable);
   ::unsetenv(early_start_variable);
   std::signal(SIGHUP, SIG_IGN);  // A job outlives its terminal. The workers inherit this.
-  // A coordinator has a socket for each node, and an agent several descriptors for each rank.
-  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
-    ::setrlimit(RLIMIT_NOFILE, &limit);
-  }
+  raise_open_file_limit();
 }
 
 bool is_one_of_many_tasks() {

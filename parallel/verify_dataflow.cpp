@@ -16,7 +16,6 @@ class Dataflow {
         spec_(layout.spec()),
         zero_(layout.plan().effective_zero()),
         stage_(stage),
-
         training_(program.purpose == Purpose::train),
         batches_(program.micro_batches),
         buckets_(spec_.buckets.size()) {

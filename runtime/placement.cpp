@@ -10,7 +10,7 @@
 
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/device_groups.h"
-#include "support/error.h"
+#include "runtime/gpu_trouble.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -42,9 +42,25 @@ void require_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
       std::ranges::all_of(seats, lacks_gpu)
           ? "there is no GPU to use"
           : fmt::format("rank {} on {} has no GPU to use", seat - seats.begin(), seat->node);
-  throw bad_input(R"({}, but {}: {}. Mend that, or set train.device = "cpu")",
-                  choice == DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs", who,
-                  seat->gpus.why_none);
+  throw GpuTrouble(
+      bad_input(R"({}, but {}: {}. Mend that, or set train.device = "cpu")",
+                choice == DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs", who,
+                seat->gpus.why_none),
+      seat->node);
+}
+
+// As `together`, but the error names the node of the rank that had it.
+void together_on_gpus(Communicator& host, const std::function<void()>& work) {
+  std::string own_fault = node_name();
+  try {
+    together(host, [&] {
+      work();
+      own_fault.clear();
+    });
+  } catch (const AgreedError& error) {
+    const std::vector<std::string> faults = gather_text(host, own_fault);
+    throw GpuTrouble(error, *std::ranges::find_if_not(faults, &std::string::empty));
+  }
 }
 
 }  // namespace
@@ -64,11 +80,14 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
     const auto index = static_cast<int>(place % std::ssize(gpus.uuids));
     const size_t first = first_ranks_by_uuid.emplace(gpus.uuids[index], indices.size()).first->second;
     if (seats[first].process != process) {
-      throw bad_input(
-          "ranks {} and {} would share {} on {}, where rank {} sees {}. Each rank needs a GPU of its own: "
-          R"(start fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
-          first, indices.size(), gpus.uuids[index], node, indices.size(),
-          counted(std::ssize(gpus.uuids), "GPU"));
+      throw GpuTrouble(
+          bad_input(
+              "ranks {} and {} would share {} on {}, where rank {} sees {}. Each rank needs a GPU of its "
+              "own: "
+              R"(start fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
+              first, indices.size(), gpus.uuids[index], node, indices.size(),
+              counted(std::ssize(gpus.uuids), "GPU")),
+          node);
     }
     indices.push_back(index);
   }
@@ -77,15 +96,14 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
 
 Placement place_ranks(DeviceChoice choice, Communicator& host) {
   VisibleGpus visible;
-  together(host, [&] {
+  together_on_gpus(host, [&] {
     if (choice != DeviceChoice::cpu) visible = visible_gpus();
   });
   const std::vector<Seat> seats = gather_seats(visible, host);
   Placement placement{.device = {&cpu_device(), [](const Device* /*static*/) {}},
                       .world = first_ranks(host, host.size())};
-  std::vector<int> indices;
-  together(host, [&] {
-    indices = assign_gpus(seats, choice);
+  const std::vector<int> indices = assign_gpus(seats, choice);
+  together_on_gpus(host, [&] {
     if (!indices.empty()) placement.device = open_gpu(indices[host.rank()]);
   });
 

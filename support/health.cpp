@@ -76,7 +76,7 @@ Diagnosis check_locked_memory() {
 Diagnosis check_open_files(const Demands& demands) {
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
-  const rlim_t needed = 256 + rlim_t{4} * demands.ranks;
+  const rlim_t needed = 256 + rlim_t{7} * demands.ranks;
   return judged({"open files", fmt::format("at most {}", format_count(static_cast<int64_t>(limit.rlim_cur))),
                  Level::warning,
                  fmt::format("A rank may need {}. Raise the limit: ulimit -n 65536, or docker run --ulimit "
@@ -146,6 +146,13 @@ std::optional<std::string> shared_memory_shortage(int ranks) {
   if (!room || room->free >= ranks * shared_bytes_per_rank) return std::nullopt;
   return fmt::format("/dev/shm has only {}, and the ranks of a machine talk through it. {}", room->text(),
                      shared_memory_remedy);
+}
+
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace braid

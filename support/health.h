@@ -34,4 +34,7 @@ std::vector<Diagnosis> check_health(const Demands& demands);
 /// If /dev/shm is too full for so many more ranks, says so, and how to mend that.
 std::optional<std::string> shared_memory_shortage(int ranks = 1);
 
+/// As far as is allowed. Coordinators, agents and the socket transport hold several for each node or rank.
+void raise_open_file_limit();
+
 }  // namespace braid

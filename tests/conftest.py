@@ -187,6 +187,13 @@ def job(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def own_crashes(monkeypatch):
+    """For a test that crashes a rank on purpose, which a sanitizer would otherwise report."""
+    for name in ("ASAN_OPTIONS", "TSAN_OPTIONS"):
+        monkeypatch.setenv(name, os.environ.get(name, "") + ":handle_segv=0:handle_sigbus=0")
+
+
+@pytest.fixture
 def cluster(job, monkeypatch, request):
     """Its parameter, if it has one, is the kind of rendezvous."""
     from cluster import Cluster  # It imports this file.

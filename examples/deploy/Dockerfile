@@ -14,4 +14,6 @@ RUN /source/scripts/build $FLAGS --install /usr/local && mkdir /keep && mv /opt/
 FROM debian:12-slim
 COPY --from=build /keep /opt/braid
 COPY --from=build /usr/local /usr/local
+# Enroot, under Slurm's Pyxis, brings the driver in only if these ask for it.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["braid", "--help"]

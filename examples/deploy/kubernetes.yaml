@@ -1,7 +1,9 @@
-# An elastic job on up to four pods, of eight GPUs each. It needs the Dockerfile's image, a volume called
-# braid-work with job.toml and the data, and a secret:
+# An elastic job on up to four pods, of eight GPUs each. It needs the Dockerfile's image in your registry, a
+# ReadWriteMany volume called braid-work with the data and a job.toml that has a [checkpoint] table, and a secret:
 #
 #   kubectl create secret generic braid --from-literal=token="$(openssl rand -hex 32)"
+#
+# It needs Kubernetes 1.31 or later.
 apiVersion: v1
 kind: Service
 metadata:
@@ -20,6 +22,9 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
+  # Once one pod has finished, the training has. A pod that came later would wait for it in vain.
+  successPolicy:
+    rules: [{ succeededCount: 1 }]
   backoffLimit: 100
   podFailurePolicy:
     rules:
@@ -34,7 +39,7 @@ spec:
       terminationGracePeriodSeconds: 120
       containers:
         - name: braid
-          image: braid
+          image: YOUR-REGISTRY/braid
           workingDir: /work
           command: [braid, launch, -n, "8", --master-addr, braid-0.braid, --node-rank, $(INDEX)]
           args: [--min-nodes, "1", --max-nodes, "4", train, job.toml]

@@ -16,14 +16,21 @@
 set -uo pipefail
 
 container=(${IMAGE:+"--container-image=$IMAGE" --container-mount-home "--container-mounts=$PWD" "--container-workdir=$PWD"})
+# srun gives the highest of its tasks' statuses, which may be a lost node's. So each leaves its own here.
+statuses=$PWD/.statuses-$SLURM_JOB_ID
+mkdir -p "$statuses"
+noting_status=(sh -c 'trap : USR1 TERM; "$@"; status=$?; touch "$0/$status"; exit $status' "$statuses")
+
 # One task on each node is its agent, which starts a rank for each GPU. The count is given here, as
 # sbatch would take it as a reason to grant the fewest nodes.
-srun --ntasks-per-node=1 --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" \
+srun --ntasks-per-node=1 --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" "${noting_status[@]}" \
   braid launch --min-nodes 1 --max-nodes "$SLURM_JOB_NUM_NODES" train "$@"
 status=$?
+saved=$((128 + $(kill -l USR1)))
+for good in "$saved" 0; do
+  if [ -e "$statuses/$good" ]; then status=$good; fi
+done
+rm -r "$statuses"
 
-# Braid has saved, and stopped on SIGUSR1.
-if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
-  exec scontrol requeue "$SLURM_JOB_ID"
-fi
+if [ "$status" -eq "$saved" ]; then exec scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$status"

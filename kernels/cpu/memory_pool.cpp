@@ -25,6 +25,14 @@ constexpr int64_t alignment = 256;
 constexpr int64_t page = 2 * mebibyte;
 constexpr int64_t segment = gibibyte;
 
+// A sanitizer knows nothing of the blocks within a reservation. Under one, the arena only keeps the books,
+// and each tensor comes from the heap, with guards around it and a quarantine after it.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool is_sanitized = true;
+#else
+constexpr bool is_sanitized = false;
+#endif
+
 void* pointer_to(Address address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): this is an allocator.
 }
@@ -32,9 +40,9 @@ void* pointer_to(Address address) {
 // Best-fit allocation from large reservations of address space, which take memory only once touched.
 class Arena {
  public:
-  void* allocate(int64_t bytes) {
+  void* allocate(int64_t wanted) {
     const std::scoped_lock lock(mutex_);
-    bytes = round_up(bytes, alignment);
+    const int64_t bytes = round_up(wanted, alignment);
     if (const int64_t most = strict_ ? std::min(cap_, capacity_) : capacity_;
         usage_.used_bytes + bytes > most) {
       throw out_of_memory(bytes, "the allocator is capped at " + format_bytes(most));
@@ -43,7 +51,8 @@ class Arena {
     const auto [size, address] = *gaps_by_size_.lower_bound({bytes, 0});
     remove_gap(address);
     if (size > bytes) add_gap(address + bytes, size - bytes);
-    used_.emplace(address, bytes);
+    void* pointer = is_sanitized ? ::operator new(wanted, std::align_val_t{alignment}) : pointer_to(address);
+    used_.emplace(pointer, Range{address, address + bytes});
     usage_.used_bytes += bytes;
     usage_.peak_used_bytes = std::max(usage_.peak_used_bytes, usage_.used_bytes);
 
@@ -52,15 +61,14 @@ class Arena {
       resident_pages_.insert(number);
     }
     if (resident_pages_.size() > known && resident_bytes() > cap_) release_gaps();
-    return pointer_to(address);
+    return pointer;
   }
 
   void free(void* pointer) {
     const std::scoped_lock lock(mutex_);
-    const auto block = used_.extract(reinterpret_cast<Address>(pointer));
-    Address begin = block.key();
-    Address end = begin + block.mapped();
-    usage_.used_bytes -= block.mapped();
+    auto [begin, end] = used_.extract(pointer).mapped();
+    if (is_sanitized) ::operator delete(pointer, std::align_val_t{alignment});
+    usage_.used_bytes -= end - begin;
     if (gaps_.contains(end)) end += remove_gap(end);
     if (auto before = gaps_.lower_bound(begin); before != gaps_.begin()) {
       --before;
@@ -134,7 +142,7 @@ class Arena {
   }
 
   std::mutex mutex_;
-  std::unordered_map<Address, int64_t> used_;
+  std::unordered_map<void*, Range> used_;
   std::map<Address, int64_t> gaps_;
   std::set<std::pair<int64_t, Address>> gaps_by_size_;
   std::unordered_set<int64_t> resident_pages_;

@@ -50,7 +50,8 @@ std::optional<std::string> Watchdog::look(const Rules& rules, double now) {
   const double stride = now - std::exchange(last_look_, now);
   stopped_seconds_ = now > last_pulse_ + 0.25 && state_in(process) == 'T' ? stopped_seconds_ + stride : 0;
   if (stopped_seconds_ + 0.25 > rules.heartbeat_seconds) {
-    return fmt::format("has been frozen for {} s, as if by SIGSTOP", rules.heartbeat_seconds);
+    return fmt::format("has been frozen for {} s (--heartbeat-timeout), as if by SIGSTOP",
+                       rules.heartbeat_seconds);
   }
   const bool is_excused = vitals_.is_waiting && now < last_pulse_ + rules.heartbeat_seconds;
   if (seconds_without_progress(now) > 0.5 && !is_excused && !is_at_work(process)) idle_seconds_ += stride;

@@ -48,6 +48,7 @@ class Console {
     bool has_served = false;
     bool is_leaving = false;
     bool has_reported = false;  // Its agent has got as far as the rendezvous.
+    bool has_ever_reported = false;
     std::optional<Ending> ending;
     double due = 0;
     double pause = 0;
@@ -135,7 +136,7 @@ class Console {
 
   void hear(Station& station, const Bulletin& bulletin) {
     const auto take_history = [&](const History& history) {
-      station.has_reported = true;
+      station.has_reported = station.has_ever_reported = true;
       if (history.last.number < pattern_.history.last.number) return;
       pattern_.history = history;
       station.has_served |= history.last.is_veteran(station.node.name);
@@ -178,7 +179,7 @@ class Console {
 
   void close(Station& station, std::string account) {
     // An agent outlives its ssh, and then has the port that its successor needs.
-    if (station.has_served && !station.has_reported && station.ending) {
+    if (station.has_ever_reported && !station.has_reported && station.ending) {
       account = station.ending->message;
       station.ending.reset();
     }

@@ -150,6 +150,7 @@ struct Link::State : std::enable_shared_from_this<State> {
     std::error_code ignored;
     has_ended = true;
     deadline.reset();
+    resolver.cancel();  // Lookups share one thread, so abandoned ones would hold up the rest.
     socket.close(ignored);
   }
 

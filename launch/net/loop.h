@@ -27,7 +27,7 @@ class Loop {
   void post(Callback callback);
 
   Subscription every(double seconds, Callback callback);
-  /// The callback must read until there is nothing left. The descriptor stays the caller's.
+  /// Calls back for as long as there is something to read. The descriptor stays the caller's.
   Subscription when_readable(int descriptor, Callback callback);
 
   /// Seconds for which this loop has been running. The clock stands while the process is stopped or starved,

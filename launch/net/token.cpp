@@ -29,11 +29,11 @@ UserSecret user_secret() {
   if (is_absent(file)) {
     make_folder(file.parent_path());
     std::string draft = file.string() + ".XXXXXX";
-    const int descriptor = ::mkstemp(draft.data());
     const std::string secret = new_secret();
-    const bool is_written = ::write(descriptor, secret.data(), secret.size()) == std::ssize(secret) &&
-                            ::fsync(descriptor) == 0 &&
-                            (::link(draft.c_str(), file.c_str()) == 0 || errno == EEXIST);
+    const int descriptor = ::mkstemp(draft.data());
+    const bool is_written =
+        descriptor >= 0 && ::write(descriptor, secret.data(), secret.size()) == std::ssize(secret) &&
+        ::fsync(descriptor) == 0 && (::link(draft.c_str(), file.c_str()) == 0 || errno == EEXIST);
     const std::string reason = system_reason();
     ::close(descriptor);
     ::unlink(draft.c_str());

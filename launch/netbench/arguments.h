@@ -1,6 +1,8 @@
 // The flags of `braid netbench`. Those of nccl-tests that have no meaning here take only their defaults.
 #pragma once
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 
 #include "launch/netbench/netbench.h"
@@ -14,11 +16,12 @@ struct NetbenchArguments {
   int ranks = 1;
 
   void add_to(CLI::App& command) {
-    command
-        .add_option_function<std::string>(
-            "collective", [this](const std::string& name) { choose(name); },
-            "all_reduce (the default), all_gather, reduce_scatter, broadcast or sendrecv")
-        ->type_name("NAME");
+    CLI::Option* collective =
+        command
+            .add_option_function<std::string>(
+                "collective", [this](const std::string& name) { choose(name); },
+                "all_reduce (the default), all_gather, reduce_scatter, broadcast or sendrecv")
+            ->type_name("NAME");
     add_size(command, "-b,--minbytes", options.least_bytes, 0, "The first size (default: 32M)");
     add_size(command, "-e,--maxbytes", options.most_bytes, 1, "The largest size (default: 32M)");
     add_size(command, "-i,--stepbytes", options.step_bytes, 1,
@@ -43,8 +46,11 @@ struct NetbenchArguments {
     };
     command.add_option_function<std::string>("--device", set_device, "Where the tensors are (default: auto)")
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-    command.add_flag("--pairs", options.by_pairs,
-                     "Time each link alone, at the size -e, and name the slow ones");
+    command
+        .add_flag("--pairs", options.by_pairs, "Time each link alone, at the size -e, and name the slow ones")
+        ->excludes(collective);
+    add_hidden(command, "--hostfile", {},
+               "it belongs to the launcher: braid launch --hostfile FILE netbench");
     for (const auto& [name, value] : {std::pair{"-t,--nthreads", "1"},
                                       {"-o,--op", "sum"},
                                       {"-m,--agg-iters", "1"},
@@ -52,10 +58,10 @@ struct NetbenchArguments {
                                       {"-p,--parallel-init", "0"},
                                       {"-G,--cudagraph", "0"},
                                       {"-N,--run-cycles", "1"}}) {
-      command.add_option(name)->check(CLI::IsMember({value}, CLI::ignore_case))->group("");
+      add_hidden(command, name, {value}, fmt::format("netbench takes only nccl-tests' default, {}", value));
     }
     // Each round is waited for anyway.
-    command.add_option("-z,--blocking")->check(CLI::IsMember({"0", "1"}))->group("");
+    add_hidden(command, "-z,--blocking", {"0", "1"}, "it must be 0 or 1");
   }
 
  private:
@@ -67,8 +73,17 @@ struct NetbenchArguments {
       options.pattern = static_cast<Pattern>(index);
       if (wanted == known || wanted == known + "perf") return;
     }
-    throw CLI::ValidationError(fmt::format("there is no collective called {}; did you mean {}?", name,
-                                           nearest_name(name, {pattern_names.begin(), pattern_names.end()})));
+    throw CLI::ValidationError(fmt::format("there is no collective called {}; choose from {}", name,
+                                           fmt::join(pattern_names, ", ")));
+  }
+
+  static void add_hidden(CLI::App& command, const char* name, const std::vector<std::string>& allowed,
+                         const std::string& rule) {
+    const auto check = [=](const std::string& text) {
+      if (std::ranges::count(allowed, lower_case(text)) > 0) return;
+      throw CLI::ValidationError(fmt::format("{} is {}, but {}", split_at(name, ",").front(), text, rule));
+    };
+    command.add_option_function<std::string>(name, check)->group("");
   }
 
   static void add_size(CLI::App& command, const char* name, int64_t& bytes, int64_t least, const char* help) {

@@ -114,12 +114,17 @@ int64_t sweep(const NetbenchOptions& options, Drill::Terms terms, const Placemen
 }  // namespace
 
 void netbench(const NetbenchOptions& options, Communicator& host) {
+  together(host, [&] {
+    if (options.device != DeviceChoice::cuda || !visible_gpus().uuids.empty()) return;
+    throw bad_input("--device is cuda, but there is no GPU to use: {}", visible_gpus().why_none);
+  });
   const Placement placement = place_ranks(options.device, host);
   check_options(options, placement);
   const auto say = [&](const std::string& text) {
     if (host.rank() == 0) print(text);
   };
   say(heading(options, placement));
+  if (host.size() == 1) say("# One rank transfers nothing. To time a link, add -g 2 or use a launcher.\n#\n");
   Drill::Terms terms{.pattern = options.pattern, .bytes = options.most_bytes, .root = options.root};
   for (const auto& [name, type] : netbench_types) {
     if (name == options.type) terms.type = type;

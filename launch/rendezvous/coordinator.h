@@ -53,16 +53,16 @@ class Coordinator {
 
   Members all();
   Members available();
-  Members last_started();
   Members choose(Members candidates) const;
   bool is_holder(const Member& member) const;
-  bool is_set_aside(const Member& member) const;
   bool is_awaiting() const { return !awaited_.empty() && now_ < await_until_; }
   bool is_slow(const Members& members) const;
   void absorb(const History& theirs);
   void vet();
 
   // In supervision.cpp.
+  Members last_started();
+  bool is_set_aside(const Member& member) const;
   void supervise(Round& round);
   void halt(int signal, const std::string& reason);
   void conclude(const Round::Verdict& verdict, bool had_begun);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <list>
-
 #include "launch/net/link.h"
 #include "launch/rendezvous/coordinator.h"
 #include "launch/rendezvous/protocol.h"

@@ -71,7 +71,7 @@ class Rendezvous {
   std::list<std::unique_ptr<Link>> callers_;
   std::unique_ptr<Directory> directory_;
   Scout scout_;
-  std::unique_ptr<Office> office_;  // It has either this, or the next three.
+  std::unique_ptr<Office> office_;  // It has either this or `uplink_`.
   std::unique_ptr<Link> uplink_;
   Node coordinator_;
   Roster roster_;

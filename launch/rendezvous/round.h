@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "launch/rendezvous/members.h"
 
 namespace braid {

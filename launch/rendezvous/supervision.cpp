@@ -95,6 +95,8 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
   Outcome outcome = verdict.outcome;
   const int halt = std::exchange(halt_, 0);
   if (!history_.last.leavers.empty()) conclude_handover(verdict);
+  // The time that a generation took to start was no wait.
+  if (waiting_since_ && round_) *waiting_since_ += now_ - round_->start_time();
   round_.reset();
   idle_since_ = now_;
   if (!history_.last.leavers.empty()) return;

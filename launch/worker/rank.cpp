@@ -1,6 +1,5 @@
 #include "launch/rank.h"
 
-#include <c10/util/Exception.h>
 #include <unistd.h>
 
 #include <array>
@@ -15,7 +14,9 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
 #include "parallel/comm/transports.h"
+#include "parallel/error_text.h"
 #include "runtime/engine.h"
+#include "runtime/gpu_trouble.h"
 #include "support/crash.h"
 #include "support/health.h"
 #include "support/machine.h"
@@ -35,11 +36,6 @@ std::optional<int> integer_variable(const char* name) {
     throw bad_input("the environment variable {} is \"{}\", but it must be a whole number", name, *text);
   }
   return static_cast<int>(*value);
-}
-
-std::string message_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }
 
 // The error as the user should read it: with its rank, unless all ranks have it.
@@ -70,6 +66,16 @@ Outcome::Kind kind_of(const std::exception& error) {
   return Outcome::Kind::failure;
 }
 
+Outcome outcome_of(const std::exception& error, const Generation& generation) {
+  // GPUs that have served the job and fail now are a fault of their node, and not of the input.
+  if (const auto* trouble = dynamic_cast<const GpuTrouble*>(&error);
+      trouble != nullptr && generation.is_veteran(trouble->node())) {
+    return {trouble->node() == node_name() ? Outcome::Kind::failure : Outcome::Kind::consequence,
+            static_cast<int>(ExitStatus::failed), error.what()};
+  }
+  return {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)};
+}
+
 // Without unwinding, as peers may still be reading this rank's buffers.
 [[noreturn]] void quit(const std::exception& error) {
   std::fflush(nullptr);
@@ -80,12 +86,14 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
   Liaison liaison(integer_variable(channel_variable).value_or(-1));
   std::signal(SIGPIPE, [](int /*signal*/) {});
   std::unique_ptr<Communicator> world;
+  Generation generation;
   try {
     const Briefing briefing = liaison.await_briefing();
     const Findings findings = preflight.check(briefing);
     const auto exchange = [&](const std::string& address) {
       Seating seating = liaison.await_seat({findings, address});
-      preflight.adopt(seating.generation);
+      generation = seating.generation;
+      preflight.adopt(generation);
       return Roll{seating.rank, std::move(seating.addresses)};
     };
     const auto wire = connect_processes({briefing.interface.address, briefing.interface.name, exchange});
@@ -95,8 +103,7 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
     liaison.say_last_words({});
     return 0;
   } catch (const std::exception& error) {
-    liaison.say_last_words(
-        {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)});
+    liaison.say_last_words(outcome_of(error, generation));
     quit(error);
   }
 }
@@ -151,7 +158,6 @@ int run_under_mpi(const Launch& launch, const Body& body) {
   } catch (const AgreedError& error) {
     status = wire->rank() == 0 ? report(error) : static_cast<int>(error.status());
   } catch (const std::exception& error) {
-    world.reset();
     // mpirun itself names a rank that has died, and is about to stop the others.
     if (dynamic_cast<const PeerFailure*>(&error) != nullptr) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
@@ -205,6 +211,7 @@ Launch detect_launch() {
 }
 
 int run_as_rank(const Body& body, const Preflight& preflight) {
+  raise_open_file_limit();
   try {
     const Launch launch = detect_launch();
     if (launch.kind == Launch::Kind::braid) return run_under_braid(body, preflight);

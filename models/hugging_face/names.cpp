@@ -153,8 +153,13 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
   for (int index = 0; index < std::ssize(spec.parameters); ++index) {
     const ParameterSpec& parameter = spec.parameters[index];
     const size_t dot = parameter.name.rfind('.');
-    const std::string name =
-        is_renamed ? names.at(parameter.name.substr(0, dot)) + parameter.name.substr(dot) : parameter.name;
+    const std::string layer = parameter.name.substr(0, dot);
+    if (is_renamed && !names.contains(layer)) {
+      throw bad_input(
+          "the model has {}, but transformers' {} has no such layer; check the keys beside model.from", layer,
+          config.family);
+    }
+    const std::string name = is_renamed ? names.at(layer) + parameter.name.substr(dot) : parameter.name;
     // GPT-2's layers store their matrices as [inputs, outputs].
     const bool is_transposed =
         config.family == "gpt2" && parameter.name.starts_with("layer.") && parameter.shape.size() == 2;

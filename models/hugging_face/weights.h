@@ -18,7 +18,7 @@ class HuggingFaceWeights {
 
   /// The tensors of real numbers that the model has no use for, apart from masks and other constants.
   const std::vector<std::string>& unused() const { return unused_; }
-  /// Tells these weights from others, by the start of each.
+  /// Tells these weights from others, by a few values of each.
   std::string fingerprint() const;
 
   /// Reads only what `rank` holds.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "parallel/error_text.h"
 #include "support/error.h"
 
 namespace braid {
@@ -76,7 +77,7 @@ void together(Communicator& group, const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& error) {
-    outcome = static_cast<char>(status_of(error)) + std::string(error.what());
+    outcome = static_cast<char>(status_of(error)) + message_of(error);
   }
   const std::vector<std::string> outcomes = gather_text(group, outcome);
   const auto failed = std::ranges::find_if_not(outcomes, &std::string::empty);
@@ -94,8 +95,15 @@ std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {
 }
 
 void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work) {
-  if (group.rank() < count) work(*first_ranks(group, count));
-  barrier(group);
+  std::exception_ptr error;
+  try {
+    if (group.rank() < count) work(*first_ranks(group, count));
+  } catch (const AgreedError&) {
+    error = std::current_exception();  // Those that wait have not agreed to it yet.
+  }
+  together(group, [&] {
+    if (error) std::rethrow_exception(error);
+  });
 }
 
 void on_first_rank(Communicator& group, const std::function<void()>& work) {

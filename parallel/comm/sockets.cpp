@@ -130,14 +130,16 @@ class Sockets final : public ProcessWire {
     const WaitingForPeers waiting;
     outgoing_.resize(addresses.size());
     incoming_.resize(addresses.size());
-    for (int peer = 0; peer < std::ssize(addresses); ++peer) {
-      for (int lane = 0; lane < lane_count && peer != rank; ++lane) {
-        connect({rank, lane}, peer, addresses[peer]);
-      }
-    }
+    // All call on the ranks in one order, so a rank whose backlog is full never waits for those who wait for
+    // it.
+    const auto call_on = [&](int peer) {
+      for (int lane = 0; lane < lane_count; ++lane) connect({rank, lane}, peer, addresses[peer]);
+    };
+    for (int peer = 0; peer < rank; ++peer) call_on(peer);
     for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);) {
       accepted += accept(listener, door) ? 1 : 0;
     }
+    for (int peer = rank + 1; peer < size(); ++peer) call_on(peer);
     ::close(listener);
   }
 

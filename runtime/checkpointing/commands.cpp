@@ -74,6 +74,13 @@ Json json_of(const Found& found, const Storage& storage) {
   return entry;
 }
 
+// A job's output folder is easily taken for that of its checkpoints.
+std::string no_checkpoint_in(const fs::path& path) {
+  const fs::path below = path / "checkpoints";
+  return fmt::format("no checkpoint in {}{}", path.string(),
+                     is_absent(below) ? "" : "; try " + below.string());
+}
+
 }  // namespace
 
 void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
@@ -92,7 +99,7 @@ void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
                                                                            Json::error_handler_t::replace) +
                  "\n");
   }
-  print(rows.empty() ? fmt::format("There is no checkpoint in {}\n", path.string())
+  print(rows.empty() ? fmt::format("There is {}\n", no_checkpoint_in(path))
                      : fmt::format("{:<15}{:<19} {:>12}{:>14}{:>8}  state\n{}", "checkpoint", "saved (UTC)",
                                    "size", "shards", "copies", rows));
   for (const std::string& name : aside) {
@@ -121,7 +128,7 @@ void verify_checkpoints(const fs::path& path, Communicator& world) {
     for (const std::string& line : troubles) print("  " + line + "\n");
   });
   if (seen == 0) {
-    throw AgreedError(ExitStatus::bad_input, fmt::format("there is no checkpoint in {}", path.string()));
+    throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
   }
   if (faulty == 0) return;
   throw AgreedError(

@@ -156,6 +156,13 @@ Config read_folder(const Section& section, const std::filesystem::path& folder) 
   return model;
 }
 
+void drop_keys_foreign_to(const Family& family, Config& model) {
+  for (const Key& key : keys()) {
+    if (key.takers != Takers::some || takes(family, key.name)) continue;
+    std::visit([&](const auto& type) { model.*type.field = Config().*type.field; }, key.type);
+  }
+}
+
 // What the other keys override. It has only a family if the job names neither a preset nor a folder.
 Config read_base(const Section& section) {
   const auto preset = section.text("preset");
@@ -169,6 +176,7 @@ Config read_base(const Section& section) {
     throw section.reject("family",
                          fmt::format("the model in {} is {}; remove it", folder->string(), model.family));
   }
+  if (preset && family && family != model.family) drop_keys_foreign_to(family_named(*family), model);
   if (family || model.family.empty()) model.family = section.required("family", family);
   return model;
 }

@@ -75,8 +75,7 @@ std::string summary(const RunHistory& history) {
     text += fmt::format(" The last validation loss is {:.4f}.", history.validation_losses.rbegin()->second);
   }
   if (history.replayed_steps > 0) {
-    text +=
-        fmt::format(" Lost to failures, and not shown twice: {}.", counted(history.replayed_steps, "step"));
+    text += fmt::format(" Trained again, and shown once: {}.", counted(history.replayed_steps, "step"));
   }
   if (history.damaged_lines > 0) {
     text += fmt::format(" Left out: {}.", counted(history.damaged_lines, "damaged line"));
@@ -205,6 +204,10 @@ void write_report(const std::filesystem::path& output_dir) {
         output_dir.string());
   }
   const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
+  if (history.damaged_lines > 0) {
+    fmt::print(stderr, "Warning: the report leaves out {} of the metrics\n",
+               counted(history.damaged_lines, "damaged line"));
+  }
   std::optional<TracedStep> traced = read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
   const std::filesystem::path file = output_dir / "report.html";

@@ -52,7 +52,8 @@ std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_d
     return TracedStep{all.at("step"), timelines_from(all.at("measured")),
                       timelines_from(all.at("predicted"))};
   } catch (const Json::exception&) {
-    throw bad_input("{} is damaged; delete it to have a report without a timeline", file.string());
+    fmt::print(stderr, "Warning: {} is damaged, so the report has no timeline\n", file.string());
+    return std::nullopt;
   }
 }
 

@@ -65,13 +65,18 @@ Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const 
   Cluster cluster =
       read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
   std::vector<std::string> notes;
-  for (const auto& [crosses_nodes, rate] : measured) {
+  for (const auto& [crosses_nodes, rate, doubts] : measured) {
+    if (std::ranges::count(measured, crosses_nodes, &MeasuredNetwork::crosses_nodes) > 1) {
+      throw bad_input("--netbench names two tables measured {}; give one",
+                      crosses_nodes ? "between nodes" : "within a node");
+    }
     for (NodeGroup& group : cluster) {
       (crosses_nodes ? group.network.emplace() : group.device.link_bandwidth) = rate;
       (crosses_nodes ? group.constants.network_efficiency : group.constants.link_efficiency) = 1;
     }
     notes.push_back(fmt::format("transfers {} run at the measured {:.3g} GB/s",
                                 crosses_nodes ? "between nodes" : "within a node", rate / 1e9));
+    notes.insert(notes.end(), doubts.begin(), doubts.end());
   }
   Scene scene = scene_of(cluster, job, options.goal);
   scene.notes.insert(scene.notes.end(), notes.begin(), notes.end());

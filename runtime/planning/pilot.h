@@ -22,8 +22,8 @@ struct Decision {
 /// measures the alternatives and chooses. From then on it watches: it goes back from a plan that proves
 /// slower, and moves work off a rank that lags. Given a history of switches, it replays that instead.
 ///
-/// Rank 0 searches and tells the others, so all come to the same decisions. Every call but `observe` is
-/// collective.
+/// Rank 0 searches and tells the others, so all come to the same decisions. The constructor, `decide` and
+/// `retreat` are collective.
 class Pilot {
  public:
   /// Plans the job's `steps`, counted from 0, and throws now if any pin on the way cannot hold.

@@ -1,6 +1,7 @@
 #include <ATen/ops/cat.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "kernels/kernels.h"
@@ -70,6 +71,22 @@ std::vector<std::vector<ForeignTensor>> in_shards(const SavedModel& saved, const
   return shards;
 }
 
+// In transformers 4, a T5 that scales its output is tied. An untied one has the scale folded into its head.
+bool folds_scale(const ModelConfig& config) {
+  return config.tie_embeddings == false && config.scale_output == true;
+}
+
+// transformers prefers this file's end token to the one in config.json.
+void copy_generation_config(const fs::path& from, const fs::path& to, std::optional<int64_t> end_token) {
+  if (is_absent(from)) return;
+  if (!end_token) return write_text(to, read_text(from));
+  nlohmann::json config = nlohmann::json::parse(read_text(from), nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object()) throw bad_input("{} is not a JSON object; mend or remove it", from.string());
+  nlohmann::json& ends = config["eos_token_id"];
+  if (!ends.is_array() || std::ranges::count(ends, nlohmann::json(*end_token)) == 0) ends = *end_token;
+  write_text(to, config.dump(2) + "\n");
+}
+
 void write_description(const SavedModel& saved, Precision precision, const fs::path& folder) {
   constexpr std::array dtypes = {"float64", "float32", "bfloat16", "float16"};
   ExportDetails details{dtypes.at(static_cast<size_t>(precision))};
@@ -78,16 +95,18 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
     details.begin_token = tokenizer->specials().begin;
     details.end_token = tokenizer->specials().end;
   }
-  if (const auto end = saved.setting("data.end_token")) details.end_token = parse_integer(*end);
+  const auto own_end = parse_integer(saved.setting("data.end_token").value_or(""));
+  if (own_end) details.end_token = own_end;
   if (const auto chat = saved.setting("data.chat_template")) {
     write_text(folder / "chat_template.jinja", jinja_source(*chat));
   }
   if (has_hugging_face_form(saved.config())) {
-    write_text(folder / "config.json", hugging_face_config(completed(saved.config()), details));
+    ModelConfig config = completed(saved.config());
+    if (folds_scale(config)) config.scale_output = false;
+    write_text(folder / "config.json", hugging_face_config(config, details));
   }
-  if (const auto origin = saved.setting("model.from");
-      origin && !is_absent(*origin + "/generation_config.json")) {
-    write_text(folder / "generation_config.json", read_text(*origin + "/generation_config.json"));
+  if (const auto origin = saved.setting("model.from")) {
+    copy_generation_config(*origin + "/generation_config.json", folder / "generation_config.json", own_end);
   }
 }
 
@@ -117,7 +136,12 @@ void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tens
   });
   for (const ForeignTensor& tensor : tensors) {
     const std::vector<at::Tensor> parts = saved.read(tensor.parameters);
-    on_first_rank(world, [&] { write_tensor(*file, tensor, parts, precision); });
+    on_first_rank(world, [&] {
+      if (tensor.name == "lm_head.weight" && folds_scale(saved.config())) {
+        parts[0].div_(std::sqrt(static_cast<double>(saved.config().hidden)));
+      }
+      write_tensor(*file, tensor, parts, precision);
+    });
   }
   on_first_rank(world, [&] { file->sync(); });
 }

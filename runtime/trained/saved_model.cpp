@@ -64,8 +64,11 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
   }
   const auto path = setting("data.tokenizer");
   if (!path) {
-    const auto format = setting("data.format").value_or(setting("data.mix.1.format").value_or(""));
-    return format == "text" || format == "jsonl" ? byte_tokenizer() : nullptr;
+    const bool has_text = std::ranges::any_of(found_.manifest.job, [](const auto& entry) {
+      const auto& [key, value] = entry;
+      return key.starts_with("data.") && key.ends_with(".format") && (value == "text" || value == "jsonl");
+    });
+    return has_text ? byte_tokenizer() : nullptr;
   }
   if (is_absent(*path)) {
     throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);

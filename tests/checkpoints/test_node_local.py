@@ -51,7 +51,9 @@ def test_a_damaged_shard_is_taken_from_its_replica_and_collect_gathers_the_rest(
     shard.write_bytes(shard.read_bytes()[:-8] + b"damaged!")
     assert f"on b, {shard} is damaged" in checkpoint_command(job, "abc", "verify", status=1).stdout
     assert "launch this on all" in run([BRAID, "checkpoint", "verify", job.folder / "a"], status=1).stderr
+    (job.folder / "c/step-00000004/keep").touch()
     checkpoint_command(job, "bca", "collect", str(job.folder / "whole"))
+    assert (job.folder / "whole/step-00000004/keep").exists()
     assert (
         "exists already"
         in checkpoint_command(job, "ac", "collect", str(job.folder / "whole"), status=2).stderr

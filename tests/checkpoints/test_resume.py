@@ -121,6 +121,9 @@ def test_any_kept_step_can_be_resumed_and_every_nth_is_kept_for_good(job):
     )
     job.run("train --resume-from 0003", checkpoint__keep=1, train__steps=9)
     assert (job.steps("resume"), job.kept()) == ([3], [3, 9])
+    assert run([BRAID, "checkpoint", "list", job.folder / "out"]).stdout.endswith(
+        f"try {job.folder}/out/checkpoints\n"
+    )
     table = run([BRAID, "checkpoint", "list", job.folder / "out/checkpoints"]).stdout.splitlines()
     assert table[1].startswith("step-00000003") and table[1].endswith("complete, kept for good")
     assert sum("is set aside" in line for line in table) == 2

@@ -2,7 +2,6 @@
 // real.
 #include <fcntl.h>
 #include <gtest/gtest.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -10,6 +9,7 @@
 #include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/simulated_agent.h"
+#include "support/health.h"
 #include "support/stopwatch.h"
 
 namespace braid {
@@ -22,10 +22,7 @@ std::string name_of(int index) { return fmt::format("127.1.{}.{}", index / 200, 
 class Rendezvouses : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    rlimit files{};
-    ::getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    ::setrlimit(RLIMIT_NOFILE, &files);
+    raise_open_file_limit();
     if (GetParam() == "etcd") start_etcd();
   }
 
@@ -195,6 +192,21 @@ TEST_P(Rendezvouses, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
   EXPECT_FALSE(agents_.at(0).is_training());
   add(3);
   EXPECT_TRUE(settles_on(3));
+}
+
+TEST_P(Rendezvouses, ASlowStartDoesNotUseUpTheWaitForALostNode) {
+  list_hosts(2, {.min_nodes = 2, .max_nodes = 3, .wait_seconds = 5});
+  add(0);
+  ASSERT_TRUE(comes_true([&] { return !agents_.at(0).notices().empty(); }));
+  add(1);
+  agents_.at(1).never_finish_starting();
+  const Stopwatch starting;
+  ASSERT_TRUE(settles_on(2));
+  ASSERT_TRUE(comes_true([&] { return starting.seconds() > rules_.wait_seconds; }));
+  agents_.erase(1);
+  ASSERT_TRUE(comes_true([&] { return !agents_.at(0).is_training(); }));
+  add(1);
+  EXPECT_TRUE(settles_on(2));
 }
 
 TEST_P(Rendezvouses, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {

@@ -27,6 +27,8 @@ class SimulatedAgent {
 
   void fail_every_start(const Outcome& outcome) { start_failure_ = outcome; }
 
+  void never_finish_starting() { is_slow_ = true; }
+
   void leave() {
     report_.is_leaving = true;
     rendezvous_.report(report_);
@@ -53,7 +55,7 @@ class SimulatedAgent {
       report_.outcomes.clear();
       if (start_failure_) report_.outcomes = {*start_failure_};
       report_.is_working = report_.history.last.job_has_begun = true;
-      report_.has_begun = !start_failure_;
+      report_.has_begun = !start_failure_ && !is_slow_;
       stand_by();
     }
     rendezvous_.report(report_);
@@ -65,6 +67,7 @@ class SimulatedAgent {
   std::string notices_;
   std::optional<Ending> ending_;
   std::optional<Outcome> start_failure_;
+  bool is_slow_ = false;
 };
 
 }  // namespace braid

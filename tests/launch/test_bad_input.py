@@ -43,6 +43,13 @@ def test_a_missing_or_short_data_file(job, via):
 
 
 @launchers
+def test_an_error_in_verifys_first_trial_reaches_the_ranks_that_sit_it_out(job, via):
+    errors = job.run("verify", via=via, ranks=2, status=2, data__train="absent.txt").stderr
+    assert errors.count("braid: ") == 1
+    assert "absent.txt: No such file" in errors
+
+
+@launchers
 def test_a_token_outside_the_vocabulary(job, via):
     job.corpus.write_bytes(struct.pack("<1000H", *[5] * 900, 256, *[5] * 99))
     message = refusal(job, via, data__format="tokens", data__dtype="uint16")

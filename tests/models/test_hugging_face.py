@@ -202,6 +202,31 @@ def test_ranks_that_each_read_their_part_export_the_same_weights(job, name, plan
     assert transformers.AutoTokenizer.from_pretrained(narrow)("aé").input_ids == list("aé".encode())
 
 
+def test_an_untied_t5_that_scales_its_output_exports_with_its_loss(job):
+    settings = settings_for(job, make_small(job, "t5"), 140, (111, 60, 9)) | dict(model__tie_embeddings=False)
+    job.run(**settings, optimizer="{type='sgd', lr=0.1}")
+    exported = export(job)
+    assert not json.loads((exported / "config.json").read_text())["tie_word_embeddings"]
+    loss = loss_of(load(exported)[0], first_samples(job, 3, **settings))
+    job.run(**settings, optimizer="{type='sgd', lr=0.1}", train__steps=2)
+    assert job.events("step")[-1]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_an_export_of_a_mix_has_its_tokenizer_and_the_jobs_end_token(job):
+    settings = settings_for(job, make_small(job, "gpt2"), 140, (111, 60, 9))
+    settings["data"] = "{format='jsonl', end_token=7, mix=[{train='records.jsonl'}, {train='records.jsonl'}]}"
+    job.run(**settings)
+    exported = export(job)
+    assert transformers.AutoTokenizer.from_pretrained(exported)("aé").input_ids == list("aé".encode())
+    assert load(exported)[0].generation_config.eos_token_id == 7
+
+
+def test_a_layer_that_the_folders_family_lacks_is_named(job):
+    settings = settings_for(job, make_small(job, "gpt2"), 140, (111, 60, 9))
+    errors = job.run(**settings, model__activation="swiglu", status=2).stderr
+    assert "mlp.gate, but transformers' gpt2 has no such layer" in errors
+
+
 def test_an_export_takes_any_kept_step_from_private_disks_and_replaces_nothing(job):
     job.run(
         nodes="ab",

@@ -36,15 +36,22 @@ def test_netbench_prints_the_columns_of_nccl_tests(job, name, via):
         ("-b 1G -e 1M", "-b is 1.00 GiB, which is more than -e"),
         ("-e lots", "lots is not a size"),
         ("-e 1000G", "a rank's memory allows at most"),
-        ("alreduce", "did you mean all_reduce?"),
+        ("alreduce", "no collective called alreduce; choose from all_reduce, "),
         ("broadcast -r 1", "-r is 1, but the ranks are 0 to 0"),
         ("--pairs", "--pairs needs two ranks"),
         ("--pairs -e 3", "--pairs needs at least 8 bytes"),
-        ("-o max", "max not in {sum}"),
+        ("--pairs all_gather", "excludes"),
+        ("-o max", "-o is max, but netbench takes only nccl-tests' default, sum"),
+        ("--hostfile hosts", "braid launch --hostfile FILE netbench"),
+        ("--device cuda", "--device is cuda, but there is no GPU"),
     ],
 )
 def test_netbench_refuses_what_it_cannot_measure(job, flags, cause):
     assert cause in run([BRAID, "netbench", *flags.split()], status=2).stderr
+
+
+def test_netbench_says_that_one_rank_measures_no_link(job):
+    assert "# One rank transfers nothing" in run([BRAID, "netbench", "-b", "8", "-e", "8"]).stdout
 
 
 def test_the_planner_takes_a_measured_rate(job):
@@ -55,6 +62,13 @@ def test_the_planner_takes_a_measured_rate(job):
     measured.write_text(text)
     within = json.loads(run(plan).stdout)
     assert any("within a node run at the measured" in note for note in within["notes"])
+    for doubt in ("too little to fill a link", "measured between CPUs"):
+        assert any(doubt in note for note in within["notes"])
+    assert "two tables measured within a node" in run([*plan, "--netbench", measured], status=2).stderr
+    measured.write_text(text.replace(" OK", " FAILED"))
+    assert "has wrong values" in run(plan).stdout
+    measured.write_text(text * 2)
+    assert "more than one table" in run(plan, status=2).stderr
 
     seconds = []
     for rate in ("0.01", "50.00"):
@@ -74,6 +88,7 @@ def test_the_doctor_says_how_to_mend_each_finding_and_warnings_are_no_failure(jo
         "shared memory": "--shm-size",
         "open files": "ulimit -n",
         "disk": "output.dir",
+        "folder": "mount",
         "NCCL_SOCKET_IFNAME": "choose from",
     }.items():
         assert remedy in warnings[subject]
@@ -92,6 +107,10 @@ def test_the_doctor_takes_only_nccls_plain_names_as_prefixes(job, variable, valu
 
 def test_the_doctor_refuses_flags_for_hosts_without_any(job):
     assert "requires --hostfile" in run([BRAID, "doctor", "--ssh-port", "2222"], status=2).stderr
+
+
+def test_a_rank_raises_its_own_limit_on_open_files(job):
+    assert "ok       open files" in run(["prlimit", "--nofile=100:", BRAID, "doctor"]).stdout
 
 
 def test_the_quick_checks_warn_once_before_training(job):

@@ -21,7 +21,7 @@ while os.path.exists(sys.argv[1] + "/exe") and len(held) < 512:
 """
 
 
-def test_too_little_shared_memory_is_named(job):
+def test_too_little_shared_memory_is_named(job, own_crashes):
     result = subprocess.run(
         with_shared_memory("4k", job.command(via="launch", ranks=2)),
         capture_output=True,
@@ -42,14 +42,14 @@ def test_ranks_that_would_fill_shared_memory_as_they_start_still_connect(job, si
     assert "a sum over 6 ranks on CPUs is right" in output
 
 
-def test_too_little_shared_memory_is_named_before_open_mpi_trips_over_it(job):
+def test_too_little_shared_memory_is_named_before_open_mpi_trips_over_it(job, own_crashes):
     command = with_shared_memory("4m", job.command(via="mpirun", ranks=2))
     errors = subprocess.run(command, capture_output=True, text=True, timeout=600).stderr
     assert errors.count(f"rank 0 on {HOST} may fail to reach its neighbours: /dev/shm has only") == 1
 
 
 @pytest.mark.parametrize("via", ["launch", "mpirun"])
-def test_a_crash_is_told_once_with_what_the_rank_was_doing(job, via):
+def test_a_crash_is_told_once_with_what_the_rank_was_doing(job, via, own_crashes):
     with job.start(via=via, ranks=3, output__print_every=100, **ENDLESS) as process:
         read_until(process, "step 100/")
         os.kill(job.ranks()[1], signal.SIGSEGV)

@@ -51,6 +51,11 @@ def test_the_report_marks_switches_and_saves_and_shows_markup_as_text(job):
         assert {"rank 0", "rank 1"} < set(shown["figures"][side]["labels"])
         assert any(span.startswith("backward") for span in shown["figures"][side]["spans"])
 
+    (folder / "timeline.json").write_text("{")
+    warnings = run([BRAID, "report", folder]).stderr
+    assert "leaves out 1 damaged line" in warnings
+    assert "timeline.json is damaged" in warnings
+
 
 def test_a_report_of_100000_steps_stays_small_and_keeps_a_spike(job):
     folder = job.folder / "long"

@@ -211,6 +211,9 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
   EXPECT_EQ(parameters({"model.preset=gpt2", "model.layers=11"}), 124'439'808 - 7'087'872);
   EXPECT_EQ(parameters({"model.preset=Llama2-7B"}), 6'738'415'616);
   EXPECT_EQ(parameters({"model.preset=llama-3-8b"}), 8'030'261'248);
+  EXPECT_EQ(parameters({"model.preset=llama-3-8b", "model.family=opt"}),
+            parameters({"model.preset=llama-3-8b", "model.family=opt", "model.heads=16"}))
+      << "OPT has no grouped heads, so their count changes no size";
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {R"(did you mean "llama-3-8b")"},
                          [&] { parameters({"model.preset=lama-3-8b"}); }));
 }

@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 
 #include <chrono>
+#include <filesystem>
 
 #include "kernels/cuda/libtorch.h"
 #include "simulated_gpu/machine.h"
@@ -47,7 +48,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = static_cast<int>(shown_gpus().size());
+  // A test takes a node's GPUs away by making this file in its folder.
+  *count = std::filesystem::exists("gpus-are-lost") ? 0 : static_cast<int>(shown_gpus().size());
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 

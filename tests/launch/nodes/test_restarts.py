@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 from cluster import ELASTIC, signal_all, wait_until
+from conftest import BRAID
 
 
 def test_restarts_are_bounded_and_the_first_cause_is_given(cluster):
@@ -32,13 +33,29 @@ def test_lost_nodes_do_not_count_against_the_bound(cluster):
     cluster.stop()
 
 
-def test_a_node_that_keeps_failing_is_set_aside(cluster):
+def test_a_node_that_keeps_failing_is_set_aside(cluster, own_crashes):
     first, second = cluster.start([1, 1])
     for failures in (1, 2, 3):
         cluster.await_saved(world=2)
         signal_all(second.workers(), signal.SIGSEGV)
         first.await_words("was killed by signal 11", failures)
     first.await_words(f"node {cluster.address(1)} has failed 3 times, so it is set aside")
+    cluster.await_event("step", world=1)
+    cluster.stop()
+
+
+def test_a_node_that_loses_its_gpu_is_set_aside(cluster):
+    cluster.list_hosts([1, 1])
+    cluster.flags = ELASTIC
+    first, second = (
+        cluster.start_node(index, program=f"{BRAID}_simulated", env={"CUDA_VISIBLE_DEVICES": str(index)})
+        for index in (0, 1)
+    )
+    cluster.await_saved(world=2)
+    (second.folder / "gpus-are-lost").touch()
+    signal_all(second.workers(), signal.SIGKILL)
+    first.await_words(f"node {cluster.address(1)} has failed 3 times, so it is set aside")
+    assert f"rank 1 on {cluster.address(1)} has no GPU to use" in first.output
     cluster.await_event("step", world=1)
     cluster.stop()
 

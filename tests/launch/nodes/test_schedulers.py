@@ -107,17 +107,22 @@ def test_the_sbatch_examples_test_the_network_and_train_through_a_requeue(cluste
     await_idle_nodes(cluster)
     number = submit("--output=train.log", examples / "train.sbatch", job.file)
     wait_until(lambda: cluster.of_kind("step"), "a step")
+    # A node that is preempted exits with a higher status than the one that asks for the requeue.
+    signal_all(
+        [max(id for id, name in braid_processes(job.folder).items() if name == "braid")], signal.SIGTERM
+    )
+    cluster.await_event("step", world=1)
     # As at the time limit, which Slurm looks at only twice a minute.
     slurm("scancel", "--signal=USR1", number).await_end()
     await_state(number, "PENDING")
-    (saved,) = job.steps("checkpoint")
+    handed_over, saved = job.steps("checkpoint")
     job.file.write_text(text.replace("steps = 8", f"steps = {saved + 3}"))
     # Slurm would wait two minutes, and refuses a start in the very second of the last end.
     slurm("scontrol", "update", f"JobId={number}", "StartTime=now+5seconds").await_end()
     await_state(number, "COMPLETED")
-    assert job.steps("resume") == [saved]
+    assert job.steps("resume") == [handed_over, saved]
     assert [(step["step"], step["world"]) for step in job.events("step")] == [
-        (n + 1, 2) for n in range(saved + 3)
+        (n + 1, 1 if handed_over <= n < saved else 2) for n in range(saved + 3)
     ]
 
 

@@ -158,6 +158,21 @@ def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
     cluster.assert_equals_unbroken()
 
 
+def test_a_spare_whose_agent_outlives_its_ssh_is_started_again_later(cluster, hosts):
+    hosts.bring_up(0)
+    cluster.list_hosts([1, 1])
+    console = hosts.launch("--min-nodes", "1", "--max-nodes", "1", "--stuck-timeout", "5s")
+    cluster.await_saved(world=1)
+    hosts.bring_up(1)
+    spare = cluster.address(1)
+    console.await_words(f"{spare} waits as a spare")
+    agent = hosts.agent_on(1)
+    run(["pkill", "-KILL", "--parent", str(console.process.pid), "--full", f" {spare} "])
+    console.await_words("in use")
+    signal_all([agent], signal.SIGKILL)
+    console.await_words(f"{spare} waits as a spare", times=2)
+
+
 @pytest.mark.parametrize("most", ["1", "2"])
 def test_every_host_can_be_replaced_at_once(cluster, hosts, most):
     hosts.bring_up(0, 1)

@@ -1,0 +1,12 @@
+// The sanitizers' settings. They are compiled into each program, so that they reach ranks on other nodes.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the runtimes ask for these names.
+extern "C" {
+
+// At 2, the report of a wild pointer cannot be replaced by Braid's message for a crash.
+const char* __asan_default_options() { return "handle_segv=2:handle_sigbus=2:handle_sigfpe=2"; }
+
+const char* __ubsan_default_options() { return "halt_on_error=1:print_stacktrace=1"; }
+
+const char* __tsan_default_options() { return "halt_on_error=1:second_deadlock_stack=1"; }
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
