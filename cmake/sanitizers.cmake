@@ -9,5 +9,5 @@ add_compile_options(-fsanitize=${BRAID_SANITIZE} -fno-omit-frame-pointer)
 add_compile_options(-fclang-abi-compat=17)
 add_link_options(-fsanitize=${BRAID_SANITIZE})
 
-add_library(sanitizer_defaults OBJECT ${PROJECT_SOURCE_DIR}/tests/sanitizers/defaults.cpp)
-link_libraries($<BUILD_INTERFACE:sanitizer_defaults> $<BUILD_INTERFACE:$<TARGET_OBJECTS:sanitizer_defaults>>)
+add_library(sanitizer_defaults STATIC ${PROJECT_SOURCE_DIR}/tests/sanitizers/defaults.cpp)
+link_libraries("$<BUILD_INTERFACE:$<LINK_LIBRARY:WHOLE_ARCHIVE,sanitizer_defaults>>")

@@ -31,3 +31,6 @@ if(BRAID_CUDA)
 else()
   target_sources(braid_parallel PRIVATE comm/nccl_absent.cpp)
 endif()
+
+# at::RecordFunction has more fields without this, and LibTorch is built with it.
+set_source_files_properties(meter.cpp PROPERTIES COMPILE_DEFINITIONS NDEBUG)

@@ -2,6 +2,12 @@ if(NOT BRAID_CARRIED)
   find_package(GTest REQUIRED)
 endif()
 
+# The limit only turns a hang into a failure.
+set(test_seconds 1800)
+if(BRAID_SANITIZE)
+  set(test_seconds 10800)
+endif()
+
 function(braid_test_code name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE braid_launch GTest::gtest)
@@ -108,7 +114,7 @@ add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WOR
 set_tests_properties(end_to_end nodes references PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
-set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1800)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT ${test_seconds})
 # Suites run side by side, so a thread that spun between parallel loops would take another's core.
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
 

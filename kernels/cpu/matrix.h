@@ -29,7 +29,8 @@ struct Extent {
 /// Transposes a square of four by four words, which are floats or pairs of narrower elements.
 template <class T>
 void transpose_four(Matrix to, MatrixOf<T> from) {
-  using Four = float __attribute__((vector_size(16), aligned(2), may_alias));
+  // NOLINTNEXTLINE(modernize-use-using): Clang ignores the alignment of an alias.
+  typedef float Four __attribute__((vector_size(16), aligned(2), may_alias));
   const auto row = [&](int i) -> Four { return *reinterpret_cast<const Four*>(from.row(i)); };
   const Four a = __builtin_shufflevector(row(0), row(1), 0, 4, 1, 5);
   const Four b = __builtin_shufflevector(row(2), row(3), 0, 4, 1, 5);

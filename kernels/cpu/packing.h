@@ -78,7 +78,8 @@ class Packer {
     if constexpr (per_word == 1) {
       std::memcpy(to, from, Width * sizeof(float));
     } else if constexpr (Width == 6) {
-      using Four = uint16_t __attribute__((vector_size(8), aligned(2), may_alias));
+      // NOLINTNEXTLINE(modernize-use-using): Clang ignores the alignment of an alias.
+      typedef uint16_t Four __attribute__((vector_size(8), aligned(2), may_alias));
       for (const int first : {0, 2}) {
         const auto words = __builtin_shufflevector(
             *reinterpret_cast<const Four*>(from + first),

@@ -34,11 +34,6 @@ Diagnosis check_processor() {
   found.remedy =
       "Without AVX2, training on CPUs is slow. Unset ATEN_CPU_CAPABILITY, or in a virtual machine "
       "pass the host's processor through";
-  for (const std::filesystem::path& folder : demands.folders) {
-    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) continue;
-    found.push_back({"folder", folder.string() + " is not there", Level::warning,
-                     "If it should be a disk of its own, mount that first"});
-  }
   return found;
 }
 
@@ -71,6 +66,11 @@ Diagnoses examine_node(Demands demands) {
                   check_gpus(gpus)};
   for (const Diagnoses& more : {check_health(demands), check_interfaces()}) {
     found.insert(found.end(), more.begin(), more.end());
+  }
+  for (const std::filesystem::path& folder : demands.folders) {
+    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) continue;
+    found.push_back({"folder", folder.string() + " is not there", Level::warning,
+                     "If it should be a disk of its own, mount that first"});
   }
   return found;
 }

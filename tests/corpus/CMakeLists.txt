@@ -3,7 +3,7 @@ target_link_libraries(corpus_tests PRIVATE braid_corpus GTest::gtest_main)
 target_compile_options(corpus_tests PRIVATE -O0)
 braid_warnings(corpus_tests)
 add_test(NAME corpus COMMAND corpus_tests)
-set_tests_properties(corpus PROPERTIES TIMEOUT 300)
+set_tests_properties(corpus PROPERTIES TIMEOUT ${test_seconds})
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
 add_library(corpus_fuzz_targets OBJECT ../fuzz/cifar.cpp ../fuzz/jsonl.cpp ../fuzz/megatron.cpp

@@ -28,7 +28,7 @@ FAMILIES = {
 
 
 def read_checkpoint(job, step, field):
-    """Assembles whole tensors as docs/checkpoints.md describes."""
+    """Assembles whole tensors as docs/checkpoint-format.md describes."""
     folder = job.folder / f"out/checkpoints/step-{step:08}"
     manifest = json.loads((folder / "manifest.json").read_text())
     (shard,) = manifest["shards"]

@@ -3,10 +3,18 @@
 extern "C" {
 
 // At 2, the report of a wild pointer cannot be replaced by Braid's message for a crash.
-const char* __asan_default_options() { return "handle_segv=2:handle_sigbus=2:handle_sigfpe=2"; }
+const char* __asan_default_options() {
+  return "handle_segv=2:handle_sigbus=2:handle_sigfpe=2:allow_addr2line=1:malloc_context_size=12:"
+         "quarantine_size_mb=64";
+}
+
+const char* __lsan_default_options() { return "print_suppressions=0"; }
+
+// Open MPI keeps some memory past MPI_Finalize. One of its plug-ins is unloaded by then, and so has no name.
+const char* __lsan_default_suppressions() { return "leak:libmpi.so\nleak:libpmix.so\nleak:vasprintf\n"; }
 
 const char* __ubsan_default_options() { return "halt_on_error=1:print_stacktrace=1"; }
 
-const char* __tsan_default_options() { return "halt_on_error=1:second_deadlock_stack=1"; }
+const char* __tsan_default_options() { return "halt_on_error=1:second_deadlock_stack=1:allow_addr2line=1"; }
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

@@ -11,6 +11,10 @@ braid_warnings(simulated_gpu)
 # A wide load from an unaligned address works on a CPU, and would stop a GPU.
 set_source_files_properties(${braid_cuda_kernel_sources} PROPERTIES LANGUAGE CXX
                             COMPILE_OPTIONS "-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+if(BRAID_SANITIZE STREQUAL thread)
+  # ThreadSanitizer would lose count of the calls on fibers, which all run on one thread anyway.
+  set_property(SOURCE grid.cpp ${braid_cuda_kernel_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+endif()
 
 add_executable(braid_simulated ../../launch/main.cpp)
 target_link_libraries(braid_simulated PRIVATE braid_main simulated_gpu)
@@ -20,4 +24,4 @@ target_link_libraries(simulated_tests PRIVATE simulated_gpu kernel_suite rank_su
 add_test(NAME simulated_nccl COMMAND simulated_tests)
 add_test(NAME simulated_one_gpu COMMAND simulated_tests --one-gpu
          --gtest_filter=Transport.*:Equality.EveryZero*:Equality.HoldsInSizes*)
-set_tests_properties(simulated_nccl simulated_one_gpu PROPERTIES ENVIRONMENT BRAID_TEST_DEVICE=cuda TIMEOUT 1200)
+set_tests_properties(simulated_nccl simulated_one_gpu PROPERTIES ENVIRONMENT BRAID_TEST_DEVICE=cuda TIMEOUT ${test_seconds})

@@ -44,19 +44,20 @@ def test_a_node_that_keeps_failing_is_set_aside(cluster, own_crashes):
     cluster.stop()
 
 
-def test_a_node_that_loses_its_gpu_is_set_aside(cluster):
+def test_a_node_that_loses_its_gpu_gives_way_to_a_spare(cluster):
+    """One trains at a time, as the simulated NCCL joins only threads."""
     cluster.list_hosts([1, 1])
-    cluster.flags = ELASTIC
-    first, second = (
-        cluster.start_node(index, program=f"{BRAID}_simulated", env={"CUDA_VISIBLE_DEVICES": str(index)})
-        for index in (0, 1)
+    cluster.flags = ["--min-nodes", "1", "--max-nodes", "1"]
+    cluster.settings |= dict(
+        train__device="cuda", checkpoint__storage="shared", checkpoint__dir=cluster.job.folder / "saves"
     )
-    cluster.await_saved(world=2)
-    (second.folder / "gpus-are-lost").touch()
-    signal_all(second.workers(), signal.SIGKILL)
-    first.await_words(f"node {cluster.address(1)} has failed 3 times, so it is set aside")
-    assert f"rank 1 on {cluster.address(1)} has no GPU to use" in first.output
-    cluster.await_event("step", world=1)
+    first, _ = (cluster.start_node(index, program=f"{BRAID}_simulated") for index in (0, 1))
+    cluster.await_saved(world=1)
+    (first.folder / "gpus-are-lost").touch()
+    signal_all(first.workers(), signal.SIGKILL)
+    first.await_words(f"node {cluster.address(0)} has failed 3 times, so it is set aside")
+    assert "there is no GPU to use" in first.output
+    cluster.await_event("checkpoint")
     cluster.stop()
 
 

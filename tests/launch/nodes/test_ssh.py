@@ -159,14 +159,14 @@ def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
 
 
 def test_a_spare_whose_agent_outlives_its_ssh_is_started_again_later(cluster, hosts):
-    hosts.bring_up(0)
-    cluster.list_hosts([1, 1])
-    console = hosts.launch("--min-nodes", "1", "--max-nodes", "1", "--stuck-timeout", "5s")
-    cluster.await_saved(world=1)
-    hosts.bring_up(1)
-    spare = cluster.address(1)
+    hosts.bring_up(0, 1)
+    cluster.list_hosts([1, 1, 1])
+    console = hosts.launch("--min-nodes", "1", "--max-nodes", "2")
+    cluster.await_saved(world=2)
+    hosts.bring_up(2)
+    spare = cluster.address(2)
     console.await_words(f"{spare} waits as a spare")
-    agent = hosts.agent_on(1)
+    agent = hosts.agent_on(2)
     run(["pkill", "-KILL", "--parent", str(console.process.pid), "--full", f" {spare} "])
     console.await_words("in use")
     signal_all([agent], signal.SIGKILL)
