@@ -6,6 +6,10 @@ braid_library(kernels
   PRIVATE OpenMP::OpenMP_CXX)
 # These let loops with square roots and comparisons vectorise. None of them reorders arithmetic.
 target_compile_options(braid_kernels PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast)
+if(BRAID_SANITIZE MATCHES undefined)
+  set_source_files_properties(cpu/attention.cpp cpu/convolution.cpp cpu/matmul.cpp PROPERTIES
+    COMPILE_OPTIONS -fsanitize-ignorelist=${PROJECT_SOURCE_DIR}/tests/sanitizers/products.txt)
+endif()
 
 # LibTorch embeds a oneDNN that shares symbols with this one, so `torch` must be linked first.
 if(dnnl_FOUND)

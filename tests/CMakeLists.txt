@@ -72,6 +72,8 @@ add_test(NAME rendezvous COMMAND rendezvous_tests)
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
 add_library(fuzz_targets OBJECT fuzz/hjson.cpp fuzz/hugging_face.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
 target_link_libraries(fuzz_targets PRIVATE braid_runtime)
+# So are the settings of the sanitizers' presets.
+add_library(sanitizer_settings OBJECT sanitizers/defaults.cpp)
 
 # One suite, on each transport. Its traffic stays in shared memory and on loopback.
 add_test(NAME ranks_in_process COMMAND rank_tests)
@@ -112,6 +114,13 @@ add_test(NAME references COMMAND Python::Interpreter ${pytest} tests/models test
 add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 # The longest, so they start first.
 set_tests_properties(end_to_end nodes references PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
+if(BRAID_SANITIZE)
+  set_property(TEST end_to_end APPEND PROPERTY ENVIRONMENT BRAID_SANITIZE=${BRAID_SANITIZE})
+  # A program that is built on the installed library needs the same sanitizers.
+  list(JOIN sanitizer_flags " " flags)
+  set_property(TEST end_to_end APPEND PROPERTY ENVIRONMENT
+               "CXX=${CMAKE_CXX_COMPILER} --target=${CMAKE_CXX_COMPILER_TARGET}" "CXXFLAGS=${flags}")
+endif()
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT ${test_seconds})

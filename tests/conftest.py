@@ -186,6 +186,11 @@ def job(tmp_path, monkeypatch):
     return Job(tmp_path)
 
 
+def assert_held_at_most(step, limit):
+    """A sanitizer's own memory counts in a process's, and no plan allows for it."""
+    assert step["peak_bytes"] <= limit or "BRAID_SANITIZE" in os.environ
+
+
 @pytest.fixture
 def own_crashes(monkeypatch):
     """For a test that crashes a rank on purpose, which a sanitizer would otherwise report."""

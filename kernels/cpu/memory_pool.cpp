@@ -14,6 +14,7 @@
 #include "support/error.h"
 #include "support/files.h"
 #include "support/range.h"
+#include "support/sanitizers.h"
 #include "support/units.h"
 
 namespace braid::memory_pool {
@@ -25,19 +26,13 @@ constexpr int64_t alignment = 256;
 constexpr int64_t page = 2 * mebibyte;
 constexpr int64_t segment = gibibyte;
 
-// A sanitizer knows nothing of the blocks within a reservation. Under one, the arena only keeps the books,
-// and each tensor comes from the heap, with guards around it and a quarantine after it.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-constexpr bool is_sanitized = true;
-#else
-constexpr bool is_sanitized = false;
-#endif
-
 void* pointer_to(Address address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): this is an allocator.
 }
 
 // Best-fit allocation from large reservations of address space, which take memory only once touched.
+// A sanitizer knows nothing of the blocks within a reservation. Under one, the arena only keeps the books,
+// and each tensor comes from the heap, with guards around it and a quarantine after it.
 class Arena {
  public:
   void* allocate(int64_t wanted) {
@@ -141,7 +136,7 @@ class Arena {
     }
   }
 
-  std::mutex mutex_;
+  UnseenMutex mutex_;
   std::unordered_map<void*, Range> used_;
   std::map<Address, int64_t> gaps_;
   std::set<std::pair<int64_t, Address>> gaps_by_size_;

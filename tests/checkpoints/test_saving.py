@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import BRAID, after_mounting, read_until, run
+from conftest import BRAID, after_mounting, assert_held_at_most, read_until, run
 
 ENDLESS = dict(train__steps=10**9)
 
@@ -118,13 +118,13 @@ def test_a_snapshot_is_planned_for_or_forgone_and_the_saves_are_the_same(job):
     job.run(**settings)
     (plan,) = job.events("plan")
     assert plan["snapshot_bytes"] == pytest.approx(job.events("checkpoint")[0]["bytes"], rel=0.01)
-    assert job.events("step")[-1]["peak_bytes"] <= plan["predicted_peak_bytes"]
+    assert_held_at_most(job.events("step")[-1], plan["predicted_peak_bytes"])
 
     limit = plan["predicted_peak_bytes"] - plan["snapshot_bytes"] // 2
     assert (
         "in the foreground" in job.run(output__dir="tight", parallel__memory_limit=limit, **settings).stdout
     )
-    assert job.events("step", "tight")[-1]["peak_bytes"] <= limit
+    assert_held_at_most(job.events("step", "tight")[-1], limit)
     for step in (1, 2):
         shard = f"checkpoints/step-{step:08}/shard-00000.safetensors"
         background, foreground = ((job.folder / output / shard).read_bytes() for output in ("out", "tight"))

@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, assert_held_at_most
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
 OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
@@ -93,7 +93,7 @@ def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(jo
     limit = 450 * MEBIBYTE
     job.run(**settings, parallel__data=3, parallel__zero=0, parallel__memory_limit=limit, status=3)
     job.run(**settings, parallel__memory_limit=limit)
-    assert job.events("step")[-1]["peak_bytes"] <= limit
+    assert_held_at_most(job.events("step")[-1], limit)
 
 
 def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data):

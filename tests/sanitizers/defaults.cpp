@@ -11,10 +11,15 @@ const char* __asan_default_options() {
 const char* __lsan_default_options() { return "print_suppressions=0"; }
 
 // Open MPI keeps some memory past MPI_Finalize. One of its plug-ins is unloaded by then, and so has no name.
-const char* __lsan_default_suppressions() { return "leak:libmpi.so\nleak:libpmix.so\nleak:vasprintf\n"; }
+const char* __lsan_default_suppressions() {
+  return "leak:libmpi.so\nleak:libopen-pal.so\nleak:libpmix.so\nleak:vasprintf\n";
+}
 
 const char* __ubsan_default_options() { return "halt_on_error=1:print_stacktrace=1"; }
 
-const char* __tsan_default_options() { return "halt_on_error=1:second_deadlock_stack=1:allow_addr2line=1"; }
+// LibTorch, UCX and MPI are not built with the sanitizer, which so cannot see how their threads take turns.
+const char* __tsan_default_options() {
+  return "halt_on_error=1:second_deadlock_stack=1:allow_addr2line=1:ignore_noninstrumented_modules=1";
+}
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

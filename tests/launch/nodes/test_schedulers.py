@@ -111,7 +111,7 @@ def test_the_sbatch_examples_test_the_network_and_train_through_a_requeue(cluste
     signal_all(
         [max(id for id, name in braid_processes(job.folder).items() if name == "braid")], signal.SIGTERM
     )
-    cluster.await_event("step", world=1)
+    wait_until(lambda: cluster.of_kind("step")[-1]["world"] == 1, "a step on the other node")
     # As at the time limit, which Slurm looks at only twice a minute.
     slurm("scancel", "--signal=USR1", number).await_end()
     await_state(number, "PENDING")
