@@ -115,7 +115,7 @@ add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WOR
 # The longest, so they start first.
 set_tests_properties(end_to_end nodes references PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
 if(BRAID_SANITIZE)
-  set_property(TEST end_to_end APPEND PROPERTY ENVIRONMENT BRAID_SANITIZE=${BRAID_SANITIZE})
+  set_property(TEST end_to_end nodes references APPEND PROPERTY ENVIRONMENT BRAID_SANITIZE=${BRAID_SANITIZE})
   # A program that is built on the installed library needs the same sanitizers.
   list(JOIN sanitizer_flags " " flags)
   set_property(TEST end_to_end APPEND PROPERTY ENVIRONMENT

@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("cluster", "switch", "viewers")
 
 ROOT = Path(__file__).resolve().parent.parent
 BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))
+IS_SANITIZED = "BRAID_SANITIZE" in os.environ
 LAUNCHERS = {
     "alone": lambda ranks: [BRAID],
     "launch": lambda ranks: [BRAID, "launch", "-n", str(ranks)],
@@ -55,8 +56,9 @@ def on_nodes(nodes, words_for):
 
 
 def run(command, status=0, env=None):
+    seconds = 3600 if IS_SANITIZED else 600
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=600, env=os.environ | (env or {})
+        command, capture_output=True, text=True, timeout=seconds, env=os.environ | (env or {})
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result
@@ -188,7 +190,7 @@ def job(tmp_path, monkeypatch):
 
 def assert_held_at_most(step, limit):
     """A sanitizer's own memory counts in a process's, and no plan allows for it."""
-    assert step["peak_bytes"] <= limit or "BRAID_SANITIZE" in os.environ
+    assert step["peak_bytes"] <= limit or IS_SANITIZED
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@
 #include "launch/agent/process.h"
 #include "launch/simulated_agent.h"
 #include "support/health.h"
+#include "support/sanitizers.h"
 #include "support/stopwatch.h"
 
 namespace braid {
@@ -231,13 +232,15 @@ TEST_P(Rendezvouses, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
 
 // benchmarks/elastic.py reads the times.
 TEST_P(Rendezvouses, HundredsOfNodesSettleAndLoseTheirFirst) {
+  // All share one thread, which under a sanitizer cannot keep so many within their timers.
+  constexpr int nodes = is_sanitized ? 32 : 256;
   const Stopwatch starting;
-  start(256, {.min_nodes = 200, .max_nodes = 256});
-  ASSERT_TRUE(settles_on(256));
+  start(nodes, {.min_nodes = nodes * 25 / 32, .max_nodes = nodes});
+  ASSERT_TRUE(settles_on(nodes));
   RecordProperty("start_seconds", std::to_string(starting.seconds()));
   const Stopwatch recovering;
   agents_.erase(0);
-  ASSERT_TRUE(settles_on(255));
+  ASSERT_TRUE(settles_on(nodes - 1));
   RecordProperty("recovery_seconds", std::to_string(recovering.seconds()));
 }
 

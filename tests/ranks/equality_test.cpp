@@ -7,6 +7,7 @@
 #include "parallel/model.h"
 #include "ranks/ranks.h"
 #include "runtime/verify/comparison.h"
+#include "support/sanitizers.h"
 
 namespace braid {
 namespace {
@@ -96,8 +97,9 @@ Trial trial_for(const Job& job, int ranks, int seed) {
 }
 
 auto seeds(int most) {
-  return std::views::iota(setting().first_seed,
-                          std::min(most, setting().first_seed + setting().plans_to_try));
+  // A sanitizer makes each trial several times as slow.
+  const int count = is_sanitized ? (setting().plans_to_try + 3) / 4 : setting().plans_to_try;
+  return std::views::iota(setting().first_seed, std::min(most, setting().first_seed + count));
 }
 
 class OnRanks : public testing::TestWithParam<int> {};

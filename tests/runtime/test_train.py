@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from conftest import ROOT, assert_held_at_most
+from conftest import IS_SANITIZED, ROOT, assert_held_at_most
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
 OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
@@ -90,7 +90,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(job
 def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(job):
     settings = dict(via="launch", ranks=3, model__hidden=600, model__layers=6, train__precision="fp32")
     settings |= dict(train__steps=6, train__eval_samples=1)
-    limit = 450 * MEBIBYTE
+    limit = (600 if IS_SANITIZED else 450) * MEBIBYTE  # A sanitized process starts larger.
     job.run(**settings, parallel__data=3, parallel__zero=0, parallel__memory_limit=limit, status=3)
     job.run(**settings, parallel__memory_limit=limit)
     assert_held_at_most(job.events("step")[-1], limit)
