@@ -4,6 +4,7 @@
 #include "kernels/cpu/memory_pool.h"
 #include "kernels/cpu/product.h"
 #include "support/machine.h"
+#include "support/sanitizers.h"
 #include "support/stopwatch.h"
 
 namespace braid {
@@ -36,7 +37,13 @@ class Cpu final : public Device {
   std::unique_ptr<Timer> start_timer() const override { return std::make_unique<HostTimer>(); }
 
   int64_t memory_bytes() const override { return usable_memory_bytes(); }
-  int64_t overhead_bytes() const override { return resident_bytes() - memory_pool::usage().resident_bytes; }
+  int64_t overhead_bytes() const override {
+    const int64_t now = resident_bytes() - memory_pool::usage().resident_bytes;
+    // A sanitizer's own memory comes and goes by tens of MiB, which no plan should follow.
+    static const int64_t first = now;
+    return is_sanitized ? first : now;
+  }
+
   int64_t peak_bytes() const override { return peak_resident_bytes(); }
   void cap_memory(int64_t bytes, bool strict) const override { memory_pool::set_cap(bytes, strict); }
   void trim_memory() const override { memory_pool::trim(); }

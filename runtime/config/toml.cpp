@@ -33,13 +33,23 @@ Setting::Value value_of(const toml::node& node) {
   return numbers;
 }
 
+// As toml++ prints it. That library measures a list first, which is undefined for a number below 0.1.
+std::string printed(const toml::node& node) {
+  if (const toml::array* list = node.as_array()) {
+    std::vector<std::string> items;
+    for (const toml::node& item : *list) items.push_back(printed(item));
+    return items.empty() ? "[]" : fmt::format("[ {} ]", fmt::join(items, ", "));
+  }
+  std::ostringstream text;
+  node.visit([&](const auto& value) { text << value; });
+  return text.str();
+}
+
 std::string text_of(const toml::node& node) {
   if (node.is_table() || node.is_array_of_tables()) return "a table";
   if (const auto* text = node.as_string()) return '"' + text->get() + '"';
   if (const auto* real = node.as_floating_point()) return fmt::format("{}", real->get());
-  std::ostringstream text;
-  node.visit([&](const auto& value) { text << value; });
-  return text.str();
+  return printed(node);
 }
 
 // `source` is a file's name if `numbered`, and otherwise the whole origin.

@@ -8,6 +8,7 @@
 #include "parallel/comm/agreement.h"
 #include "ranks/ranks.h"
 #include "runtime/trainer.h"
+#include "support/sanitizers.h"
 #include "support/units.h"
 
 namespace braid {
@@ -44,7 +45,8 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
   placement.device->trim_memory();
   const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
   const MemoryUse predicted = pilot.first_decision().choice.memory;
-  const int64_t limit = predicted.total() / 10 * 13;
+  // Under a sanitizer a process is not seen to grow, and so seems smaller than predicted once it has run.
+  const int64_t limit = predicted.total() / 10 * (is_sanitized ? 11 : 13);
   job.parallel.memory_limit = limit + resources.memory_bytes.front() - predicted.limit;  // With the reserve.
   return limit - predicted.process;
 }
