@@ -92,6 +92,7 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses_set("model.heads=3", {"must divide model.hidden"}));
   EXPECT_TRUE(refuses_set("model.dropout=1", {"below 1"}));
   EXPECT_TRUE(refuses_set("optimizer.lr=nan", {"optimizer.lr"}));
+  EXPECT_TRUE(refuses_set("train.batch=[0.0625, ['a'], []]", {"[ 0.0625, [ 'a' ], [] ]"}));
   EXPECT_TRUE(refuses_set("train.batch=2.5", {"whole number"}));
   EXPECT_TRUE(refuses_set("parallel.zero=4", {"from 0 to 3"}));
   EXPECT_TRUE(refuses_set("parallel.schedule=gpipe", {"zero-bubble"}));

@@ -18,6 +18,7 @@ const char* __lsan_default_suppressions() {
 const char* __ubsan_default_options() { return "halt_on_error=1:print_stacktrace=1"; }
 
 // LibTorch, UCX and MPI are not built with the sanitizer, which so cannot see how their threads take turns.
+// The preset repeats the last option, as Archer looks for it in the environment and otherwise warns.
 const char* __tsan_default_options() {
   return "halt_on_error=1:second_deadlock_stack=1:allow_addr2line=1:ignore_noninstrumented_modules=1";
 }
