@@ -112,7 +112,7 @@ TEST(Search, EqualsBruteForceInSmallCases) {
 
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   int planned = 0;
-  constexpr int cases = is_sanitized ? 24 : 120;  // A sanitizer makes a search ten times as slow.
+  constexpr int cases = is_sanitized ? 24 : 120;  // A sanitizer makes a search far slower.
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);
