@@ -6,6 +6,7 @@ option(BRAID_CUDA "Build the GPU path, which needs nvcc, NCCL and a LibTorch wit
 set(BRAID_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES; by default, from V100 or Turing on")
 set(BRAID_CARRIED "" CACHE PATH "A folder from scripts/carry, to take the small dependencies from")
 set(BRAID_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize lists them")
+option(BRAID_UNITY_BUILD "Compile the sources in batches, which is three times as fast from scratch" ON)
 option(BRAID_WARNINGS_AS_ERRORS "Treat compiler warnings in Braid's source as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

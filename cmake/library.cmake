@@ -13,6 +13,21 @@ function(braid_library name)
   target_include_directories(braid_${name} PUBLIC ${include_root})
   target_link_libraries(braid_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
   braid_warnings(braid_${name})
+  braid_join_sources(braid_${name})
+endfunction()
+
+# A unity build. Most of a source's compile time, and of clang-tidy's, goes to the headers of LibTorch and of the
+# standard library, which are then read once for each batch. Names in a target's anonymous namespaces must differ.
+function(braid_join_sources target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${BRAID_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 16)
+endfunction()
+
+# braid_separate_sources(TARGET source...)
+#
+# Adds sources that are each compiled alone: a back end that a test program replaces at link time, or a slow one.
+function(braid_separate_sources target)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 # Designated initialisers leave fields at their defaults on purpose, hence the one exception.

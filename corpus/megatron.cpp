@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 // An index has these fields, then an int32 length for each sequence, an int64 offset for each, and an int64
 // for each document.
-constexpr std::string_view magic("MMIDIDX\0\0", 9);
+constexpr std::string_view index_magic("MMIDIDX\0\0", 9);
 constexpr int64_t version_at = 9;
 constexpr int64_t type_at = 17;
 constexpr int64_t sequences_at = 18;
@@ -32,7 +32,7 @@ Error damaged(const File& index, const std::string& finding) {
 }
 
 void check_header(const File& index) {
-  if (!magic.starts_with(bytes_at(index, 0, std::ssize(magic)))) {
+  if (!index_magic.starts_with(bytes_at(index, 0, std::ssize(index_magic)))) {
     refuse_if_suspect(index, DataFormat::megatron);
     throw bad_input(
         "{} does not start with MMIDIDX, as a Megatron index does; make it with Megatron's "

@@ -1,9 +1,10 @@
 braid_library(kernels
-  SOURCES heads.cpp plain.cpp plain_image.cpp cpu/activation.cpp cpu/attention.cpp cpu/batch_norm.cpp cpu/convolution.cpp
-          cpu/copy.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp
-          cpu/matmul.cpp cpu/memory_pool.cpp cpu/norm.cpp cpu/threads.cpp cpu/update.cpp cuda/footprint.cpp
+  SOURCES heads.cpp plain.cpp plain_image.cpp cuda/footprint.cpp
+          cpu/activation.cpp cpu/batch_norm.cpp cpu/copy.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp
+          cpu/memory_pool.cpp cpu/norm.cpp cpu/threads.cpp cpu/update.cpp
   PUBLIC braid_support torch
   PRIVATE OpenMP::OpenMP_CXX)
+braid_separate_sources(braid_kernels cpu/attention.cpp cpu/convolution.cpp cpu/matmul.cpp)
 # These let loops with square roots and comparisons vectorise. None of them reorders arithmetic.
 target_compile_options(braid_kernels PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast)
 if(BRAID_SANITIZE MATCHES undefined)
@@ -26,5 +27,5 @@ if(BRAID_CUDA)
   target_include_directories(braid_cuda_kernels PRIVATE ${PROJECT_BINARY_DIR}/include/kernels ${PROJECT_BINARY_DIR}/include/support)
   braid_cuda_options(braid_cuda_kernels)
 else()
-  target_sources(braid_kernels PRIVATE cuda_absent.cpp)
+  braid_separate_sources(braid_kernels cuda_absent.cpp)
 endif()

@@ -123,7 +123,7 @@ void refuse_flags(std::initializer_list<std::pair<const char*, bool>> flags, con
 int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
   std::optional<int64_t> seat = options.node_rank;
   if (!seat && is_slurm_task()) seat = parse_integer(environment_variable("SLURM_NODEID").value_or(""));
-  if (seat >= std::ssize(hosts)) {
+  if (seat.value_or(0) >= std::ssize(hosts)) {
     throw bad_input("--node-rank is {}, but with {} it must be from 0 to {}", seat.value_or(0),
                     counted(std::ssize(hosts), "host"), hosts.size() - 1);
   }

@@ -6,9 +6,9 @@ namespace {
 
 using at::Tensor;
 
-class EmbeddingBlock final : public Block {
+class BertEmbedding final : public Block {
  public:
-  EmbeddingBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table)
+  BertEmbedding(const Scope& scope, const ModelConfig& config, const TokenTable& table)
       : pad_(config.family == "roberta" ? config.pad_token : -1),
         tokens_(table.embedding(scope)),
         positions_(scope / "positions", config.positions + pad_ + 1, config.hidden,
@@ -38,9 +38,9 @@ class EmbeddingBlock final : public Block {
   Dropout dropout_;
 };
 
-class HeadBlock final : public Block {
+class BertHead final : public Block {
  public:
-  HeadBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table)
+  BertHead(const Scope& scope, const ModelConfig& config, const TokenTable& table)
       : vocab_(config.vocab),
         activation_(config.family == "roberta" ? Activation::gelu : usual_layer(config).activation),
         dense_(scope / "dense", config.hidden, config.hidden),
@@ -62,7 +62,7 @@ class HeadBlock final : public Block {
   ColumnLinear output_;
 };
 
-void complete(ModelConfig& config) {
+void complete_bert(ModelConfig& config) {
   const bool is_roberta = config.family == "roberta";
   if (config.activation.empty()) config.activation = "gelu";
   if (config.token_types == 0) config.token_types = is_roberta ? 1 : 2;
@@ -71,7 +71,7 @@ void complete(ModelConfig& config) {
   config.post_norm = true;
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_bert(Model& model, const ModelConfig& config) {
   model.add_field("tokens", {{config.sequence}});
   model.add_field("targets", {{config.sequence}});
   model.add_field("length", {});
@@ -80,17 +80,19 @@ void build(Model& model, const ModelConfig& config) {
   layer.attention.length_field = "length";
 
   const TokenTable table(model, config, /*is_shared=*/false);
-  model.add<EmbeddingBlock>("embedding", "embedding", config, table);
+  model.add<BertEmbedding>("embedding", "embedding", config, table);
   for (int64_t index = 0; index < config.layers; ++index) {
     model.add<TransformerLayer>("layer." + std::to_string(index), "layer", layer);
   }
-  model.add<HeadBlock>("head", "head", config, table);
+  model.add<BertHead>("head", "head", config, table);
 }
 
 }  // namespace
 
-Family bert() { return {"bert", Task::masked_tokens, {"token_types", "pad_token"}, complete, build}; }
+Family bert() {
+  return {"bert", Task::masked_tokens, {"token_types", "pad_token"}, complete_bert, build_bert};
+}
 
-Family roberta() { return {"roberta", Task::masked_tokens, bert().keys, complete, build}; }
+Family roberta() { return {"roberta", Task::masked_tokens, bert().keys, complete_bert, build_bert}; }
 
 }  // namespace braid

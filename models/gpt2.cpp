@@ -6,7 +6,7 @@
 namespace braid {
 namespace {
 
-void build(Model& model, const ModelConfig& config) {
+void build_gpt2(Model& model, const ModelConfig& config) {
   TransformerConfig layer = usual_layer(config);
   // Each layer writes to the residual stream twice. Starting those weights smaller keeps its size steady.
   layer.down.deviation /= std::sqrt(2.0F * static_cast<float>(config.layers));
@@ -16,6 +16,8 @@ void build(Model& model, const ModelConfig& config) {
 
 }  // namespace
 
-Family gpt2() { return {.name = "gpt2", .task = Task::next_token, .keys = {"kv_heads"}, .build = build}; }
+Family gpt2() {
+  return {.name = "gpt2", .task = Task::next_token, .keys = {"kv_heads"}, .build = build_gpt2};
+}
 
 }  // namespace braid

@@ -5,11 +5,11 @@
 namespace braid {
 namespace {
 
-void complete(ModelConfig& config) {
+void complete_gpt_neo(ModelConfig& config) {
   if (config.window == 0) config.window = 256;
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_gpt_neo(Model& model, const ModelConfig& config) {
   TransformerConfig global = usual_layer(config);
   global.attention.scales = false;
   global.attention.input.bias = false;
@@ -20,6 +20,6 @@ void build(Model& model, const ModelConfig& config) {
 
 }  // namespace
 
-Family gpt_neo() { return {"gpt_neo", Task::next_token, {"window"}, complete, build}; }
+Family gpt_neo() { return {"gpt_neo", Task::next_token, {"window"}, complete_gpt_neo, build_gpt_neo}; }
 
 }  // namespace braid

@@ -6,14 +6,14 @@
 namespace braid {
 namespace {
 
-void complete(ModelConfig& config) {
+void complete_llama(ModelConfig& config) {
   // Three matrices of 8/3 the width hold as many weights as GPT-2's two of four times the width.
   if (config.mlp == 0) config.mlp = round_up(config.hidden * 8 / 3, 64);
   if (config.activation.empty()) config.activation = "swiglu";
   config.tie_embeddings = config.tie_embeddings.value_or(false);
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_llama(Model& model, const ModelConfig& config) {
   if (config.rope_high_turns <= config.rope_low_turns) {
     throw bad_input("model.rope_high_turns is {}, but it must exceed model.rope_low_turns",
                     config.rope_high_turns);
@@ -33,8 +33,8 @@ Family variant(const char* name) {
           Task::next_token,
           {"kv_heads", "head_size", "pad_token", "rope_theta", "rope_factor", "rope_original_positions",
            "rope_low_turns", "rope_high_turns"},
-          complete,
-          build};
+          complete_llama,
+          build_llama};
 }
 
 }  // namespace

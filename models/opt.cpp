@@ -4,19 +4,19 @@
 namespace braid {
 namespace {
 
-void complete(ModelConfig& config) {
+void complete_opt(ModelConfig& config) {
   if (config.activation.empty()) config.activation = "relu";
   if (config.embedding_dropout < 0) config.embedding_dropout = 0;
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_opt(Model& model, const ModelConfig& config) {
   build_decoder(model, config, {.layers = {{"layer", usual_layer(config)}}, .unused_positions = 2});
 }
 
 }  // namespace
 
 Family opt() {
-  return {"opt", Task::next_token, {"post_norm", "embedding_size", "pad_token"}, complete, build};
+  return {"opt", Task::next_token, {"post_norm", "embedding_size", "pad_token"}, complete_opt, build_opt};
 }
 
 }  // namespace braid

@@ -30,9 +30,9 @@ class FinalNorm {
 };
 
 // The start of a stack. The decoder's also ends the encoder.
-class EmbeddingBlock final : public Block {
+class T5Embedding final : public Block {
  public:
-  EmbeddingBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table, bool is_decoder)
+  T5Embedding(const Scope& scope, const ModelConfig& config, const TokenTable& table, bool is_decoder)
       : tokens_(table.embedding(scope)), dropout_(scope / "dropout", config.embedding_dropout) {
     if (is_decoder) encoder_end_.emplace(scope, config);
   }
@@ -54,9 +54,9 @@ class EmbeddingBlock final : public Block {
   std::optional<FinalNorm> encoder_end_;
 };
 
-class HeadBlock final : public Block {
+class T5Head final : public Block {
  public:
-  HeadBlock(const Scope& scope, const ModelConfig& config, const TokenTable& table)
+  T5Head(const Scope& scope, const ModelConfig& config, const TokenTable& table)
       : vocab_(config.vocab),
         is_scaled_(config.scale_output == true),
         end_(scope, config),
@@ -102,7 +102,7 @@ void add_stack(Model& model, const ModelConfig& config, bool is_decoder) {
   }
 }
 
-void complete(ModelConfig& config) {
+void complete_t5(ModelConfig& config) {
   if (config.activation.empty()) config.activation = "relu";
   if (config.norm_eps == 0) config.norm_eps = 1e-6;
   if (config.decoder_layers == 0) config.decoder_layers = config.layers;
@@ -111,7 +111,7 @@ void complete(ModelConfig& config) {
   config.scale_output = config.scale_output.value_or(config.tie_embeddings.value_or(true));
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_t5(Model& model, const ModelConfig& config) {
   if (config.max_distance <= config.position_buckets / 2) {
     throw bad_input("model.max_distance is {}, but it must exceed half of model.position_buckets",
                     config.max_distance);
@@ -122,11 +122,11 @@ void build(Model& model, const ModelConfig& config) {
   model.add_field("targets", {{config.target_sequence}});
   const TokenTable table(model, config, /*is_shared=*/true,
                          config.scale_output == false && config.tie_embeddings == true ? 0.02F : 1);
-  model.add<EmbeddingBlock>("embedding", "embedding", config, table, /*is_decoder=*/false);
+  model.add<T5Embedding>("embedding", "embedding", config, table, /*is_decoder=*/false);
   add_stack(model, config, /*is_decoder=*/false);
-  model.add<EmbeddingBlock>("bridge", "bridge", config, table, /*is_decoder=*/true);
+  model.add<T5Embedding>("bridge", "bridge", config, table, /*is_decoder=*/true);
   add_stack(model, config, /*is_decoder=*/true);
-  model.add<HeadBlock>("head", "head", config, table);
+  model.add<T5Head>("head", "head", config, table);
 }
 
 }  // namespace
@@ -136,8 +136,8 @@ Family t5() {
       "t5",
       Task::source_to_target,
       {"decoder_layers", "target_sequence", "head_size", "position_buckets", "max_distance", "scale_output"},
-      complete,
-      build};
+      complete_t5,
+      build_t5};
 }
 
 }  // namespace braid

@@ -141,11 +141,11 @@ class Head final : public Block {
   Linear output_;
 };
 
-void complete(ModelConfig& config) {
+void complete_wideresnet(ModelConfig& config) {
   if (config.image_size == 0) config.image_size = config.depth > 0 ? 32 : 224;
 }
 
-void build(Model& model, const ModelConfig& config) {
+void build_wideresnet(Model& model, const ModelConfig& config) {
   model.add_field("images", {{3, config.image_size, config.image_size}, /*is_real=*/true});
   model.add_field("labels", {});
   model.keep_samples_in_groups_of(config.norm_group);
@@ -172,6 +172,6 @@ void build(Model& model, const ModelConfig& config) {
 
 }  // namespace
 
-Family wideresnet() { return {"wideresnet", Task::images, {}, complete, build}; }
+Family wideresnet() { return {"wideresnet", Task::images, {}, complete_wideresnet, build_wideresnet}; }
 
 }  // namespace braid

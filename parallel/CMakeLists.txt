@@ -19,17 +19,17 @@ else()
 endif()
 
 if(ucx_FOUND)
-  target_sources(braid_parallel PRIVATE comm/ucx.cpp)
+  braid_separate_sources(braid_parallel comm/ucx.cpp)
   target_link_libraries(braid_parallel PRIVATE ucx::ucp ucx::ucs)
 else()
-  target_sources(braid_parallel PRIVATE comm/ucx_absent.cpp)
+  braid_separate_sources(braid_parallel comm/ucx_absent.cpp)
 endif()
 
 if(BRAID_CUDA)
   target_sources(braid_parallel PRIVATE ${braid_nccl_sources})
   target_link_libraries(braid_parallel PRIVATE NCCL::nccl CUDA::cudart CUDA::cublas)
 else()
-  target_sources(braid_parallel PRIVATE comm/nccl_absent.cpp)
+  braid_separate_sources(braid_parallel comm/nccl_absent.cpp)
 endif()
 
 # at::RecordFunction has more fields without this, and LibTorch is built with it.

@@ -12,7 +12,7 @@ using Option = std::function<bool(Plan&)>;
 constexpr double least_gain = 0.01;
 
 // Of the first search's, for each option.
-constexpr double effort = 0.2;
+constexpr double option_effort = 0.2;
 
 bool is_one_plan(const Problem& problem) {
   return Choices(problem.workload, problem.profile, problem.pins, problem.ranks).is_one_plan();
@@ -97,7 +97,7 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
   std::vector<Option> adopted;
   for (const Option& option : open_options(problem, is_short_of_memory)) {
     Problem varied = problem;
-    varied.effort *= effort;
+    varied.effort *= option_effort;
     varied.vary = [&](Plan& plan) {
       for (const Option& earlier : adopted) earlier(plan);
       return option(plan);

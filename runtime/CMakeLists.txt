@@ -20,7 +20,6 @@ braid_library(runtime
   PUBLIC braid_checkpoints braid_corpus braid_models braid_planner
   PRIVATE tomlplusplus::tomlplusplus)
 
-# Most of it runs once, or waits for a disk, and builds a quarter faster so.
-get_target_property(cold_sources braid_runtime SOURCES)
-list(FILTER cold_sources EXCLUDE REGEX "^(buffers|engine|executor|updater|data/.*)\\.cpp$")
-set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)
+# It runs once, waits for a disk or calls kernels, and builds a quarter faster so. Only images have a loop of their own.
+target_compile_options(braid_runtime PRIVATE -O1)
+set_source_files_properties(data/images.cpp PROPERTIES COMPILE_OPTIONS -O3)

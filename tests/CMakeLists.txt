@@ -13,6 +13,7 @@ function(braid_test_code name)
   target_link_libraries(${name} PRIVATE braid_launch GTest::gtest)
   # The work is in the libraries, and optimising the tests' macros would double the build's time.
   target_compile_options(${name} PRIVATE -O0)
+  braid_join_sources(${name})
 endfunction()
 
 function(braid_test_program name)

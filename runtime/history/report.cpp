@@ -16,7 +16,7 @@ namespace {
 
 using Step = RunHistory::Step;
 using Choice = RunHistory::Choice;
-using Row = std::vector<std::string>;
+using TableRow = std::vector<std::string>;
 
 constexpr const char* head = R"(<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -48,9 +48,9 @@ std::string key(std::initializer_list<std::pair<const char*, const char*>> entri
 
 std::string paragraph(const std::string& text) { return "<p>" + escaped(text) + "</p>\n"; }
 
-std::string table(const Row& titles, const std::vector<Row>& rows) {
+std::string table(const TableRow& titles, const std::vector<TableRow>& rows) {
   constexpr size_t most_rows = 100;
-  const auto line = [](const char* tag, const Row& cells) {
+  const auto line = [](const char* tag, const TableRow& cells) {
     std::string text = "<tr>";
     for (const std::string& cell : cells) text += fmt::format("<{0}>{1}</{0}>", tag, escaped(cell));
     return text + "</tr>\n";
@@ -64,7 +64,7 @@ std::string table(const Row& titles, const std::vector<Row>& rows) {
   return text + "</table>\n";
 }
 
-std::string summary(const RunHistory& history) {
+std::string summary_of(const RunHistory& history) {
   double seconds = 0;
   for (const auto& [number, step] : history.steps) seconds += step.seconds >= 0 ? step.seconds : 0;
   const auto& [last, step] = *history.steps.rbegin();
@@ -140,7 +140,7 @@ std::string charts(const RunHistory& history) {
 
 std::string plans(const RunHistory& history) {
   const auto size = [](double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); };
-  std::vector<Row> rows;
+  std::vector<TableRow> rows;
   for (auto plan = history.plans.begin(); plan != history.plans.end(); ++plan) {
     const auto& [after, choice] = *plan;
     const auto next = std::next(plan);
@@ -161,7 +161,7 @@ std::string plans(const RunHistory& history) {
 }
 
 std::string memberships(const RunHistory& history) {
-  std::vector<Row> rows;
+  std::vector<TableRow> rows;
   rows.reserve(history.memberships.size());
   for (const auto& [step, text] : history.memberships) rows.push_back({format_count(step), text});
   return rows.empty() ? ""
@@ -211,7 +211,7 @@ void write_report(const std::filesystem::path& output_dir) {
   std::optional<TracedStep> traced = read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
   const std::filesystem::path file = output_dir / "report.html";
-  write_text(file, head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary(history) +
+  write_text(file, head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
                        charts(history) + plans(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }

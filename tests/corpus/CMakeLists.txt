@@ -2,6 +2,7 @@ add_executable(corpus_tests binary_test.cpp cache_test.cpp fixture.cpp jsonl_tes
 target_link_libraries(corpus_tests PRIVATE braid_corpus GTest::gtest_main)
 target_compile_options(corpus_tests PRIVATE -O0)
 braid_warnings(corpus_tests)
+braid_join_sources(corpus_tests)
 add_test(NAME corpus COMMAND corpus_tests)
 set_tests_properties(corpus PROPERTIES TIMEOUT ${test_seconds})
 

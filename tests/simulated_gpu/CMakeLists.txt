@@ -7,6 +7,7 @@ target_include_directories(simulated_gpu SYSTEM PUBLIC include)
 target_link_libraries(simulated_gpu PUBLIC braid_parallel)
 target_compile_options(simulated_gpu PRIVATE -O1)
 braid_warnings(simulated_gpu)
+braid_join_sources(simulated_gpu)
 
 # A wide load from an unaligned address works on a CPU, and would stop a GPU.
 set_source_files_properties(${braid_cuda_kernel_sources} PROPERTIES LANGUAGE CXX

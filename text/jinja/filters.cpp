@@ -9,8 +9,6 @@
 namespace braid::text::jinja {
 namespace {
 
-using Kind = Value::Kind;
-
 // `path` is as "function.name".
 Value attribute_of(Value subject, const Value& path) {
   if (!path.is_string()) return item_of(subject, path);
@@ -115,13 +113,13 @@ Value plain_filter(const std::string& name, const Value& subject) {
 
 bool plain_test(const std::string& name, const Value& subject) {
   if (name == "defined" || name == "undefined") return subject.is_defined() == (name == "defined");
-  if (name == "none") return subject.kind() == Kind::none;
-  if (name == "boolean") return subject.kind() == Kind::boolean;
+  if (name == "none") return subject.kind() == Value::Kind::none;
+  if (name == "boolean") return subject.kind() == Value::Kind::boolean;
   if (name == "true" || name == "false") {
-    return subject.kind() == Kind::boolean && subject.is_true() == (name == "true");
+    return subject.kind() == Value::Kind::boolean && subject.is_true() == (name == "true");
   }
-  if (name == "integer") return subject.kind() == Kind::integer;
-  if (name == "float") return subject.kind() == Kind::real;
+  if (name == "integer") return subject.kind() == Value::Kind::integer;
+  if (name == "float") return subject.kind() == Value::Kind::real;
   if (name == "number") return subject.is_number();
   if (name == "string") return subject.is_string();
   if (name == "mapping") return subject.is_dict();

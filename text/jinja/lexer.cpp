@@ -9,8 +9,6 @@
 namespace braid::text::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
-
 constexpr int most_nesting = 64;
 
 bool is_digit(char32_t c) { return c >= '0' && c <= '9'; }
@@ -39,12 +37,12 @@ class Scanner {
         scan_tag();
       }
     }
-    add(Kind::end, "");
+    add(Lexeme::Kind::end, "");
     return std::move(lexemes_);
   }
 
  private:
-  void add(Kind kind, std::string_view text) { lexemes_.push_back({kind, std::string(text), line_}); }
+  void add(Lexeme::Kind kind, std::string_view text) { lexemes_.push_back({kind, std::string(text), line_}); }
 
   std::string_view take(size_t size) {
     const std::string_view taken = rest_.substr(0, size);
@@ -76,7 +74,7 @@ class Scanner {
       const bool is_indent = trim_start(text.substr(last_line), is_python_space).empty();
       if (is_indent && (last_line > 0 || starts_line)) text = text.substr(0, last_line);
     }
-    if (!text.empty()) add(Kind::text, text);
+    if (!text.empty()) add(Lexeme::Kind::text, text);
   }
 
   // `sign` is what stands before the closing bracket.
@@ -97,7 +95,7 @@ class Scanner {
   void scan_tag() {
     const bool is_block = at(1) == '%';
     const std::string_view closer = is_block ? "%}" : "}}";
-    add(Kind::symbol, take(2));
+    add(Lexeme::Kind::symbol, take(2));
     if (at(0) == '-' || at(0) == '+') take(1);
     const int first_line = line_;
     for (int braces = 0;;) {
@@ -106,7 +104,7 @@ class Scanner {
       const char sign = at(0);
       const size_t signs = sign == '-' || (sign == '+' && is_block) ? 1 : 0;
       if (braces == 0 && rest_.substr(signs).starts_with(closer)) {
-        add(Kind::symbol, take(signs + 2).substr(signs));
+        add(Lexeme::Kind::symbol, take(signs + 2).substr(signs));
         return strip_after_tag(sign, is_block);
       }
       braces += sign == '{' ? 1 : sign == '}' ? -1 : 0;
@@ -118,15 +116,15 @@ class Scanner {
     if (at(0) == '"' || at(0) == '\'') return scan_string();
     if (is_digit(at(0))) {
       size_t size = size_of_run(is_digit);
-      const bool is_index = lexemes_.back().kind == Kind::symbol && lexemes_.back().text == ".";
+      const bool is_index = lexemes_.back().kind == Lexeme::Kind::symbol && lexemes_.back().text == ".";
       if (at(size) == '.' && is_digit(at(size + 1)) && !is_index) size = size_of_run(is_digit, size + 1);
-      return add(Kind::number, take(size));
+      return add(Lexeme::Kind::number, take(size));
     }
-    if (const size_t size = size_of_run(is_in_name); size > 0) return add(Kind::name, take(size));
+    if (const size_t size = size_of_run(is_in_name); size > 0) return add(Lexeme::Kind::name, take(size));
     for (const std::string_view symbol : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest_.starts_with(symbol)) return add(Kind::symbol, take(2));
+      if (rest_.starts_with(symbol)) return add(Lexeme::Kind::symbol, take(2));
     }
-    add(Kind::symbol, take(character_size(at(0))));
+    add(Lexeme::Kind::symbol, take(character_size(at(0))));
   }
 
   void scan_string() {
@@ -142,7 +140,7 @@ class Scanner {
       }
     }
     take(1);
-    add(Kind::string, text);
+    add(Lexeme::Kind::string, text);
   }
 
   void scan_escape(std::string& text) {
@@ -200,7 +198,7 @@ const Lexeme& Lexer::take() { return lexemes_[std::min(next_++, lexemes_.size() 
 
 bool Lexer::sees(std::string_view word, size_t ahead) const {
   const Lexeme& lexeme = peek(ahead);
-  return (lexeme.kind == Kind::name || lexeme.kind == Kind::symbol) && lexeme.text == word;
+  return (lexeme.kind == Lexeme::Kind::name || lexeme.kind == Lexeme::Kind::symbol) && lexeme.text == word;
 }
 
 bool Lexer::accept(std::string_view word) {
@@ -214,12 +212,12 @@ void Lexer::expect(std::string_view word) {
 }
 
 std::string Lexer::expect_name() {
-  if (peek().kind != Kind::name) throw unexpected("a name");
+  if (peek().kind != Lexeme::Kind::name) throw unexpected("a name");
   return take().text;
 }
 
 Error Lexer::unexpected(std::string_view wanted) const {
-  const std::string found = peek().kind == Kind::end ? "the end" : excerpt(peek().text);
+  const std::string found = peek().kind == Lexeme::Kind::end ? "the end" : excerpt(peek().text);
   return template_error(peek().line, fmt::format("found {} where {} should be", found, wanted));
 }
 

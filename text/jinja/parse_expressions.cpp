@@ -8,8 +8,6 @@
 namespace braid::text::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 /// A chain such as a + b + c grows the tree without nesting in the source.
 constexpr int most_height = 200;
 
@@ -25,7 +23,7 @@ void attach(const Lexer& lexer, Expression& parent, Expression operand) {
 }
 
 template <class... Operands>
-Expression node(const Lexer& lexer, Kind kind, std::string_view name, Operands... operands) {
+Expression node(const Lexer& lexer, Expression::Kind kind, std::string_view name, Operands... operands) {
   Expression result{.kind = kind, .name = std::string(name)};
   (attach(lexer, result, std::move(operands)), ...);
   return result;
@@ -45,7 +43,7 @@ void parse_arguments(Lexer& lexer, Expression& call) {
     if (!lexer.sees("=", 1)) return attach(lexer, call, parse_expression(lexer));
     const std::string name = lexer.expect_name();
     lexer.take();
-    attach(lexer, call, node(lexer, Kind::named, name, parse_expression(lexer)));
+    attach(lexer, call, node(lexer, Expression::Kind::named, name, parse_expression(lexer)));
   });
 }
 
@@ -66,7 +64,8 @@ Expression parse_name(Lexer& lexer) {
   if (name == "true" || name == "True") return literal(Value::boolean(true));
   if (name == "false" || name == "False") return literal(Value::boolean(false));
   if (name == "none" || name == "None") return literal(Value::none());
-  Expression result = node(lexer, lexer.sees("(") ? Kind::function : Kind::variable, name);
+  Expression result =
+      node(lexer, lexer.sees("(") ? Expression::Kind::function : Expression::Kind::variable, name);
   parse_arguments(lexer, result);
   return result;
 }
@@ -79,14 +78,14 @@ Expression parse_primary(Lexer& lexer) {
     while (lexer.peek().kind == Lexeme::Kind::string) text += lexer.take().text;
     return literal(Value::string(text));
   }
-  Expression result{.kind = Kind::list};
+  Expression result{.kind = Expression::Kind::list};
   if (lexer.accept("(")) {
     if (!lexer.sees(")")) result = parse_expressions(lexer);
     lexer.expect(")");
   } else if (lexer.accept("[")) {
     parse_until(lexer, "]", [&] { attach(lexer, result, parse_expression(lexer)); });
   } else if (lexer.accept("{")) {
-    result.kind = Kind::dict;
+    result.kind = Expression::Kind::dict;
     parse_until(lexer, "}", [&] {
       attach(lexer, result, parse_expression(lexer));
       lexer.expect(":");
@@ -102,9 +101,9 @@ Expression parse_subscript(Lexer& lexer, Expression subject) {
   const auto parse_bound = [&] {
     return lexer.sees(":") || lexer.sees("]") ? Expression{} : parse_expression(lexer);
   };
-  Expression result = node(lexer, Kind::item, "", std::move(subject), parse_bound());
+  Expression result = node(lexer, Expression::Kind::item, "", std::move(subject), parse_bound());
   if (lexer.accept(":")) {
-    result.kind = Kind::slice;
+    result.kind = Expression::Kind::slice;
     attach(lexer, result, parse_bound());
     attach(lexer, result, lexer.accept(":") ? parse_bound() : Expression{});
   }
@@ -118,12 +117,13 @@ Expression parse_postfixed(Lexer& lexer) {
     if (lexer.take().text == "[") {
       result = parse_subscript(lexer, std::move(result));
     } else if (lexer.peek().kind == Lexeme::Kind::number) {
-      result = node(lexer, Kind::item, "", std::move(result), parse_number(lexer));
+      result = node(lexer, Expression::Kind::item, "", std::move(result), parse_number(lexer));
     } else if (lexer.sees("(", 1)) {
-      result = node(lexer, Kind::method, lexer.expect_name(), std::move(result));
+      result = node(lexer, Expression::Kind::method, lexer.expect_name(), std::move(result));
       parse_arguments(lexer, result);
     } else {
-      result = node(lexer, Kind::item, "", std::move(result), literal(Value::string(lexer.expect_name())));
+      result = node(lexer, Expression::Kind::item, "", std::move(result),
+                    literal(Value::string(lexer.expect_name())));
     }
   }
   return result;
@@ -133,7 +133,7 @@ Expression parse_signed(Lexer& lexer) {
   if (!lexer.sees("-") && !lexer.sees("+")) return parse_postfixed(lexer);
   const Lexer::Level level(lexer);
   const std::string sign = lexer.take().text;
-  return node(lexer, Kind::binary, sign, literal(Value::integer(0)), parse_signed(lexer));
+  return node(lexer, Expression::Kind::binary, sign, literal(Value::integer(0)), parse_signed(lexer));
 }
 
 // As in `x is divisibleby 3`.
@@ -147,13 +147,14 @@ Expression parse_filtered(Lexer& lexer) {
   while (lexer.sees("|") || lexer.sees("is")) {
     const bool is_test = lexer.take().text == "is";
     const bool is_negated = is_test && lexer.accept("not");
-    result = node(lexer, is_test ? Kind::test : Kind::filter, lexer.expect_name(), std::move(result));
+    result = node(lexer, is_test ? Expression::Kind::test : Expression::Kind::filter, lexer.expect_name(),
+                  std::move(result));
     if (is_test && sees_bare_argument(lexer)) {
       attach(lexer, result, parse_postfixed(lexer));
     } else {
       parse_arguments(lexer, result);
     }
-    if (is_negated) result = node(lexer, Kind::negation, "", std::move(result));
+    if (is_negated) result = node(lexer, Expression::Kind::negation, "", std::move(result));
   }
   return result;
 }
@@ -163,7 +164,7 @@ Expression parse_chain(Lexer& lexer, std::initializer_list<std::string_view> sym
   Expression result = parse_operand(lexer);
   while (std::ranges::any_of(symbols, [&](std::string_view symbol) { return lexer.sees(symbol); })) {
     const std::string symbol = lexer.take().text;
-    result = node(lexer, Kind::binary, symbol, std::move(result), parse_operand(lexer));
+    result = node(lexer, Expression::Kind::binary, symbol, std::move(result), parse_operand(lexer));
   }
   return result;
 }
@@ -185,14 +186,14 @@ Expression parse_comparison(Lexer& lexer) {
   Expression left = parse_sum(lexer);
   const std::string_view symbol = take_comparison(lexer);
   if (symbol.empty()) return left;
-  Expression result = node(lexer, Kind::binary, symbol, std::move(left), parse_sum(lexer));
+  Expression result = node(lexer, Expression::Kind::binary, symbol, std::move(left), parse_sum(lexer));
   if (take_comparison(lexer).empty()) return result;
   throw template_error(lexer.peek().line, "a chain of comparisons is not supported");
 }
 
 Expression parse_negation(Lexer& lexer) {
   const Lexer::Level level(lexer);
-  return lexer.accept("not") ? node(lexer, Kind::negation, "", parse_negation(lexer))
+  return lexer.accept("not") ? node(lexer, Expression::Kind::negation, "", parse_negation(lexer))
                              : parse_comparison(lexer);
 }
 
@@ -206,7 +207,7 @@ Expression parse_expression(Lexer& lexer) {
   Expression result = parse_unconditional(lexer);
   while (lexer.accept("if")) {
     const Lexer::Level level(lexer);
-    result = node(lexer, Kind::conditional, "", parse_unconditional(lexer), std::move(result));
+    result = node(lexer, Expression::Kind::conditional, "", parse_unconditional(lexer), std::move(result));
     attach(lexer, result, lexer.accept("else") ? parse_expression(lexer) : Expression{});
   }
   return result;
@@ -215,7 +216,7 @@ Expression parse_expression(Lexer& lexer) {
 Expression parse_expressions(Lexer& lexer) {
   Expression first = parse_expression(lexer);
   if (!lexer.sees(",")) return first;
-  Expression list = node(lexer, Kind::list, "", std::move(first));
+  Expression list = node(lexer, Expression::Kind::list, "", std::move(first));
   while (lexer.accept(",") && !lexer.sees(")")) attach(lexer, list, parse_expression(lexer));
   return list;
 }

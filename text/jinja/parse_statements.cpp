@@ -5,8 +5,6 @@
 namespace braid::text::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 class Parser {
  public:
   explicit Parser(std::string_view source) : lexer_(source) {}
@@ -64,18 +62,18 @@ class Parser {
     if (tag == "set") return parse_assignment(statement);
     if (tag == "macro") return parse_macro(statement);
     if (tag == "generation") {
-      statement.kind = Kind::generation;
+      statement.kind = Statement::Kind::generation;
       return parse_enclosed_body(statement, "endgeneration");
     }
     if (tag != "break" && tag != "continue") {
       throw template_error(statement.line, fmt::format("the tag {} is not supported", tag));
     }
     if (loops_ == 0) throw template_error(statement.line, fmt::format("{} is outside a loop", tag));
-    statement.kind = tag == "break" ? Kind::loop_break : Kind::loop_continue;
+    statement.kind = tag == "break" ? Statement::Kind::loop_break : Statement::Kind::loop_continue;
   }
 
   void parse_condition(Statement& statement) {
-    statement.kind = Kind::condition;
+    statement.kind = Statement::Kind::condition;
     do {
       statement.expressions.push_back(parse_expressions(lexer_));
       parse_body(statement);
@@ -96,7 +94,7 @@ class Parser {
   }
 
   void parse_loop(Statement& statement) {
-    statement.kind = Kind::loop;
+    statement.kind = Statement::Kind::loop;
     parse_targets(statement);
     lexer_.expect("in");
     statement.expressions.push_back(parse_unconditional(lexer_));
@@ -109,7 +107,7 @@ class Parser {
   }
 
   void parse_assignment(Statement& statement) {
-    statement.kind = Kind::assignment;
+    statement.kind = Statement::Kind::assignment;
     if (lexer_.sees(".", 1)) {
       statement.name = lexer_.expect_name();
       lexer_.take();
@@ -122,7 +120,7 @@ class Parser {
   }
 
   void parse_macro(Statement& statement) {
-    statement.kind = Kind::macro;
+    statement.kind = Statement::Kind::macro;
     statement.name = lexer_.expect_name();
     lexer_.expect("(");
     while (!lexer_.accept(")")) {

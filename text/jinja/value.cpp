@@ -16,8 +16,6 @@ struct Value::Content {
 
 namespace {
 
-using Kind = Value::Kind;
-
 constexpr int most_depth = 32;
 constexpr size_t most_members = 256;
 
@@ -88,11 +86,11 @@ struct Writer {
   }
 
   std::string scalar(const Value& value) const {
-    if (value.kind() == Kind::none) return is_json ? "null" : "None";
-    if (value.kind() == Kind::boolean && is_json) return value.is_true() ? "true" : "false";
-    if (value.kind() == Kind::boolean) return value.is_true() ? "True" : "False";
-    if (value.kind() == Kind::integer) return std::to_string(value.as_integer());
-    if (value.kind() != Kind::real) throw value.mismatch("something that can be written");
+    if (value.kind() == Value::Kind::none) return is_json ? "null" : "None";
+    if (value.kind() == Value::Kind::boolean && is_json) return value.is_true() ? "true" : "false";
+    if (value.kind() == Value::Kind::boolean) return value.is_true() ? "True" : "False";
+    if (value.kind() == Value::Kind::integer) return std::to_string(value.as_integer());
+    if (value.kind() != Value::Kind::real) throw value.mismatch("something that can be written");
     const std::string digits = fmt::format("{}", value.as_real());
     return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
   }
@@ -104,54 +102,55 @@ void limit_weight(size_t weight) {
   if (weight > most_weight) throw bad_input("it makes more than {} MiB of text or items", most_weight >> 20);
 }
 
-Value::Value(Kind kind, Content content)
+Value::Value(Value::Kind kind, Content content)
     : kind_(kind), content_(std::make_shared<Content>(std::move(content))) {}
 
 void Value::admit(Content& content, const Value& item) {
-  if (item.kind_ == Kind::name_space) throw bad_input("a namespace inside another value is not supported");
+  if (item.kind_ == Value::Kind::name_space)
+    throw bad_input("a namespace inside another value is not supported");
   content.weight += item_weight + item.weight();
   content.depth = std::max(content.depth, 1 + (item.content_ ? item.content_->depth : 0));
   limit_weight(content.weight);
   if (content.depth > most_depth) throw bad_input("a value nests more than {} deep", most_depth);
 }
 
-Value Value::undefined(std::string name) { return Value(Kind::undefined, {.text = std::move(name)}); }
+Value Value::undefined(std::string name) { return Value(Value::Kind::undefined, {.text = std::move(name)}); }
 
 Value Value::none() {
   Value value;
-  value.kind_ = Kind::none;
+  value.kind_ = Value::Kind::none;
   return value;
 }
 
 Value Value::boolean(bool truth) {
   Value value = integer(truth ? 1 : 0);
-  value.kind_ = Kind::boolean;
+  value.kind_ = Value::Kind::boolean;
   return value;
 }
 
 Value Value::integer(int64_t number) {
   Value value = real(static_cast<double>(number));
-  value.kind_ = Kind::integer;
+  value.kind_ = Value::Kind::integer;
   value.integer_ = number;
   return value;
 }
 
 Value Value::real(double number) {
   Value value;
-  value.kind_ = Kind::real;
+  value.kind_ = Value::Kind::real;
   value.real_ = number;
   return value;
 }
 
 Value Value::string(std::string_view text) {
   limit_weight(text.size());
-  return Value(Kind::string, {.text = std::string(text), .weight = text.size()});
+  return Value(Value::Kind::string, {.text = std::string(text), .weight = text.size()});
 }
 
 Value Value::list(List items) {
   Content content{.items = std::move(items)};
   for (const Value& item : content.items) admit(content, item);
-  return Value(Kind::list, std::move(content));
+  return Value(Value::Kind::list, std::move(content));
 }
 
 Value Value::dict(const Members& members) {
@@ -162,16 +161,18 @@ Value Value::dict(const Members& members) {
     admit(content, value);
     put(content.members, key, value);
   }
-  return Value(Kind::dict, std::move(content));
+  return Value(Value::Kind::dict, std::move(content));
 }
 
 Value Value::name_space(const Members& members) {
   Value value = dict(members);
-  value.kind_ = Kind::name_space;
+  value.kind_ = Value::Kind::name_space;
   return value;
 }
 
-bool Value::is_true() const { return is_number() ? real_ != 0 : kind_ == Kind::name_space || weight() > 0; }
+bool Value::is_true() const {
+  return is_number() ? real_ != 0 : kind_ == Value::Kind::name_space || weight() > 0;
+}
 size_t Value::weight() const { return content_ ? content_->weight : 0; }
 
 int64_t Value::as_integer() const { return is_whole() ? integer_ : throw mismatch("an integer"); }
@@ -193,7 +194,7 @@ Value Value::member(std::string_view key) const {
 }
 
 void Value::set_member(const std::string& key, const Value& value) const {
-  if (kind_ != Kind::name_space) throw mismatch("a namespace");
+  if (kind_ != Value::Kind::name_space) throw mismatch("a namespace");
   Content unused;
   admit(unused, value);
   put(content_->members, key, value);
@@ -230,7 +231,7 @@ bool Value::operator==(const Value& other) const {
   if (kind_ != other.kind_) return false;
   if (is_string()) return as_string() == other.as_string();
   if (is_list()) return as_list() == other.as_list();
-  if (!is_dict()) return kind_ != Kind::name_space || content_ == other.content_;
+  if (!is_dict()) return kind_ != Value::Kind::name_space || content_ == other.content_;
   return as_members().size() == other.as_members().size() &&
          std::ranges::all_of(as_members(),
                              [&](const auto& pair) { return other.member(pair.first) == pair.second; });
