@@ -69,7 +69,7 @@ Normalizer unicode_step(const Json& entry, const std::string& type) {
       "Precompiled");
 }
 
-Normalizer step_from(const Json& entry) {
+Normalizer normalizer_step(const Json& entry) {
   const std::string type = entry["type"].text();
   if (type == "Replace") {
     return [pattern = pattern_from(entry["pattern"]), content = entry["content"].text()](
@@ -96,7 +96,7 @@ Normalizer step_from(const Json& entry) {
 
 Normalizer normalizer_from(const Json& entry) {
   std::vector<Normalizer> steps;
-  for (const Json& step : steps_of(entry, "normalizers")) steps.push_back(step_from(step));
+  for (const Json& step : steps_of(entry, "normalizers")) steps.push_back(normalizer_step(step));
   return [steps = std::move(steps)](std::string_view text) {
     std::string result(text);
     for (const Normalizer& step : steps) {

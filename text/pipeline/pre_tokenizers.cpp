@@ -127,7 +127,7 @@ PreTokenizer byte_level(const Json& entry) {
   return entry["add_prefix_space"].flag_or(true) ? chain(start_with_space, result) : result;
 }
 
-PreTokenizer metaspace(const Metaspace& rules) {
+PreTokenizer metaspace_split(const Metaspace& rules) {
   PreTokenizer mark_spaces = [rules](Piece piece, const PieceSink& sink) {
     const bool is_due = rules.prepend == Metaspace::Prepend::always ||
                         (rules.prepend == Metaspace::Prepend::first && piece.is_first);
@@ -146,7 +146,7 @@ PreTokenizer metaspace(const Metaspace& rules) {
   return chain(mark_spaces, split_by_pattern(literal_pattern(rules.replacement), Behavior::merged_with_next));
 }
 
-PreTokenizer unicode_step(const Json& entry, const std::string& type) {
+PreTokenizer unicode_split(const Json& entry, const std::string& type) {
   if (type == "Whitespace") {
     return chain(split_by_character<is_space>(Behavior::removed),
                  split_by_character<is_word_character>(Behavior::contiguous));
@@ -164,16 +164,16 @@ PreTokenizer unicode_step(const Json& entry, const std::string& type) {
       "ByteLevel, Split, Metaspace, Whitespace, WhitespaceSplit, BertPreTokenizer, Digits and Punctuation");
 }
 
-PreTokenizer step_from(const Json& entry) {
+PreTokenizer pre_tokenizer_step(const Json& entry) {
   const std::string type = entry["type"].text();
   if (type == "ByteLevel") return byte_level(entry);
-  if (type == "Metaspace") return metaspace(Metaspace(entry));
+  if (type == "Metaspace") return metaspace_split(Metaspace(entry));
   if (type == "WhitespaceSplit") return split_by_character<is_space>(Behavior::removed);
   if (type == "Split") {
     return split_by_pattern(pattern_from(entry["pattern"]), behavior_from(entry["behavior"]),
                             entry["invert"].flag_or(false));
   }
-  PreTokenizer step = unicode_step(entry, type);
+  PreTokenizer step = unicode_split(entry, type);
   require_unicode_tables();
   return step;
 }
@@ -217,7 +217,7 @@ PreTokenizer pre_tokenizer_from(const Json& entry) {
     if ((type == "ByteLevel" || type == "Metaspace") && ++rewriters > 4) {
       throw step["type"].wrong("only four steps may be ByteLevel or Metaspace");
     }
-    result = result ? chain(std::move(result), step_from(step)) : step_from(step);
+    result = result ? chain(std::move(result), pre_tokenizer_step(step)) : step_from(step);
   }
   return result ? result : keep_whole;
 }
