@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 using Digest = std::array<char, Checksum::digits>;
 
 constexpr int64_t end_bytes = sizeof(int64_t);
-constexpr int64_t piece_bytes = 256 * kibibyte;
+constexpr int64_t copy_bytes = 256 * kibibyte;
 constexpr const char* make_again = "delete the file, and it will be made again";
 
 Digest digest_from(const std::string& text) {
@@ -112,8 +112,8 @@ bool is_untouched(const File& file, const Footer& footer) {
 
 Digest digest_of(const File& file, int64_t bytes) {
   Checksum checksum;
-  for (int64_t offset = 0; offset < bytes; offset += piece_bytes) {
-    const std::string piece = bytes_at(file, offset, std::min(piece_bytes, bytes - offset));
+  for (int64_t offset = 0; offset < bytes; offset += copy_bytes) {
+    const std::string piece = bytes_at(file, offset, std::min(copy_bytes, bytes - offset));
     checksum.add(std::as_bytes(std::span(piece)));
   }
   return digest_from(checksum.text());
@@ -185,8 +185,8 @@ void EntryWriter::add(const TokenBatch& batch) try {
 
 void EntryWriter::finish(const std::string& key) try {
   Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, tally_};
-  for (int64_t offset = 0; offset < examples_ * end_bytes; offset += piece_bytes) {
-    append(bytes_at(ends_in_, offset, piece_bytes));
+  for (int64_t offset = 0; offset < examples_ * end_bytes; offset += copy_bytes) {
+    append(bytes_at(ends_in_, offset, copy_bytes));
   }
   footer.body_digest = digest_from(checksum_.text());
   footer.seal = footer.seal_for(key);

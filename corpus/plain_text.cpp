@@ -9,14 +9,14 @@
 namespace braid {
 namespace {
 
-void tokenize(const Paths& files, const Recipe& recipe, std::span<const Token> separator, int64_t bytes_in_piece,
+void tokenize(const Paths& files, const Recipe& recipe, std::span<const Token> separator, int64_t piece_bytes,
               const BatchSink& sink) {
   const Tokenizer& tokenizer = *recipe.tokenizer;
   auto unread = files.begin();
   std::optional<Cutter> cutter;
   const auto next = [&]() -> std::optional<Passage> {
     if (!cutter && unread == files.end()) return std::nullopt;
-    if (!cutter) cutter.emplace(*unread++, tokenizer, bytes_in_piece);
+    if (!cutter) cutter.emplace(*unread++, tokenizer, piece_bytes);
     Passage piece = cutter->next();
     if (piece.is_last) cutter.reset();
     return piece;
@@ -46,7 +46,7 @@ void tokenize(const Paths& files, const Recipe& recipe, std::span<const Token> s
 
 }  // namespace
 
-Corpus open_plain_text(const Paths& files, const Recipe& recipe, int64_t bytes_in_piece) {
+Corpus open_plain_text(const Paths& files, const Recipe& recipe, int64_t piece_bytes) {
   for (const std::filesystem::path& file : files) {
     refuse_if_suspect(File(file, File::Mode::read), DataFormat::text);
   }
@@ -55,7 +55,7 @@ Corpus open_plain_text(const Paths& files, const Recipe& recipe, int64_t bytes_i
   const Preparation preparation{
       .files = files,
       .options = {"text", separator.empty() ? "" : std::to_string(separator.front())},
-      .run = [&](const BatchSink& sink) { tokenize(files, recipe, separator, bytes_in_piece, sink); }};
+      .run = [&](const BatchSink& sink) { tokenize(files, recipe, separator, piece_bytes, sink); }};
   Corpus corpus;
   corpus.tokens = cached(preparation, recipe, corpus.notes).tokens;
   return corpus;

@@ -69,7 +69,7 @@ void flatten(Settings& settings, const std::string& key, const toml::node& node,
   }
 }
 
-std::string in_quotes(const std::string& text) {
+std::string as_toml_string(const std::string& text) {
   std::ostringstream quoted;
   quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
   return quoted.str();
@@ -109,9 +109,9 @@ std::string toml_text(const Setting::Value& value) {
   return std::visit(
       []<class Value>(const Value& each) -> std::string {
         if constexpr (std::is_same_v<Value, std::string>) {
-          return in_quotes(each);
+          return as_toml_string(each);
         } else if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
-          return fmt::format("[{}]", fmt::join(each | std::views::transform(in_quotes), ", "));
+          return fmt::format("[{}]", fmt::join(each | std::views::transform(as_toml_string), ", "));
         } else if constexpr (std::is_empty_v<Value>) {
           return "{}";
         } else {

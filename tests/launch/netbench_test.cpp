@@ -63,13 +63,13 @@ void expect_in(const std::string& text, const std::string& words) {
   EXPECT_NE(text.find(words), std::string::npos) << text;
 }
 
-constexpr int64_t bytes = 12 * kibibyte;
+constexpr int64_t message_bytes = 12 * kibibyte;
 
 TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
   for (size_t pattern = 0; pattern < pattern_names.size(); ++pattern) {
     const std::string text = with_a_fault([&](Communicator& world) {
       netbench(
-          {.pattern = static_cast<Pattern>(pattern), .least_bytes = bytes, .most_bytes = bytes, .rounds = 1},
+          {.pattern = static_cast<Pattern>(pattern), .least_bytes = message_bytes, .most_bytes = message_bytes, .rounds = 1},
           world);
     });
     expect_in(text, "# Out of bounds values : 2 FAILED");
@@ -79,7 +79,7 @@ TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
 
 TEST(Netbench, NamesTheFaultyLinksAndNoOthers) {
   const std::string text = with_a_fault(
-      [](Communicator& world) { netbench({.most_bytes = bytes, .rounds = 1, .by_pairs = true}, world); });
+      [](Communicator& world) { netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world); });
   expect_in(text, "# Faulty link: rank-0 to rank-2\n# Faulty link: rank-1 to rank-2\n");
   expect_in(text, "2 values came out wrong");
 }

@@ -23,7 +23,7 @@ struct CUevent_st {
 
 namespace {
 
-cudaError_t verdict() { return machine().fault.empty() ? cudaSuccess : cudaErrorLaunchFailure; }
+cudaError_t cuda_verdict() { return machine().fault.empty() ? cudaSuccess : cudaErrorLaunchFailure; }
 
 bool exists(int index) { return index >= 0 && index < std::ssize(shown_gpus()); }
 
@@ -78,7 +78,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const std::scoped_lock lock(machine().mutex);
   *total = current_gpu().memory_bytes;
   *free = *total - current_gpu().used_bytes;
-  return verdict();
+  return cuda_verdict();
 }
 
 cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
@@ -110,7 +110,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   Machine::Lock lock(machine().mutex);
   machine().wait_for(lock, current_gpu(), clock_of(stream));
-  return verdict();
+  return cuda_verdict();
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
@@ -118,7 +118,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   const bool ignored =
       stream == nullptr ? machine().compute_ignores_events : machine().transfers_ignore_events;
   if (!ignored) clock_of(stream).advance_to(event->clock);
-  return verdict();
+  return cuda_verdict();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -138,13 +138,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     machine().run_until(lock, [&] { return current_gpu().transfers_ended >= event->clock.transfers; });
   }
   event->time = std::chrono::steady_clock::now();
-  return verdict();
+  return cuda_verdict();
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   Machine::Lock lock(machine().mutex);
   machine().wait_for(lock, current_gpu(), event->clock);
-  return verdict();
+  return cuda_verdict();
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
