@@ -1,5 +1,5 @@
 # Everything that building and running Braid on NVIDIA GPUs needs. `scripts/env --cuda` installs it on first
-# use. CUDA 12 serves V100s and drivers from 525 on, which CUDA 13 does not.
+# use. CUDA 12 serves V100s and drivers from 525 on. For newer ones, that script puts 13.0 in its place.
 name: braid-cuda
 channels:
   - conda-forge

@@ -33,7 +33,7 @@ std::map<int, Turn> turns_of(int rank, const std::vector<Delivery>& deliveries) 
   return turns;
 }
 
-std::span<std::byte> bytes_of(const at::Tensor& chunk) {
+std::span<std::byte> chunk_bytes_of(const at::Tensor& chunk) {
   return {static_cast<std::byte*>(chunk.data_ptr()), chunk.nbytes()};
 }
 
@@ -61,7 +61,7 @@ class Courier {
       std::vector<Message> receives;
       if (start < to_send) {
         sends = {{outgoing->to, outbox_.slice(0, 0, to_send - start)}};
-        reading_.attempt([&] { source->read(start, bytes_of(sends[0].data)); });
+        reading_.attempt([&] { source->read(start, chunk_bytes_of(sends[0].data)); });
       }
       if (start < to_receive) receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
       if (outgoing == incoming) {
@@ -69,7 +69,7 @@ class Courier {
       } else {
         group_.exchange(sends, receives).wait();
       }
-      if (start < to_receive) writing_.attempt([&] { target->write(bytes_of(receives[0].data)); });
+      if (start < to_receive) writing_.attempt([&] { target->write(chunk_bytes_of(receives[0].data)); });
     }
 
     if (to_receive == 0) return;

@@ -1,4 +1,4 @@
-# The small dependencies, from the sources that scripts/carry has put in BRAID_CARRIED.
+# The small dependencies, from what scripts/carry has put in BRAID_CARRIED.
 if(NOT EXISTS ${BRAID_CARRIED}/include/fmt/format.h)
   message(FATAL_ERROR "${BRAID_CARRIED} is not what scripts/carry makes; run that where there is a network")
 endif()
@@ -8,6 +8,11 @@ foreach(name fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus CL
   target_include_directories(${name} INTERFACE ${BRAID_CARRIED}/include)
 endforeach()
 target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+
+# The tokenizers' libraries, which may need a newer C++ library than the compiler's. That lies beside them.
+list(PREPEND CMAKE_INCLUDE_PATH ${BRAID_CARRIED}/include)
+list(PREPEND CMAKE_LIBRARY_PATH ${BRAID_CARRIED}/lib)
+add_link_options(LINKER:--allow-shlib-undefined)
 
 # Every system has OpenSSL 3's library, but few have its headers.
 find_library(CRYPTO_LIBRARY NAMES libcrypto.so.3 REQUIRED)

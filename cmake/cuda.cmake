@@ -1,6 +1,6 @@
 # The GPU path's sources, which the tests also compile against a simulated GPU, and how nvcc builds them.
 set(braid_cuda_sources attention.cpp cuda_kernels.cpp device.cpp matmul.cpp streams.cpp)
-set(braid_cuda_kernel_sources activation.cu loss.cu norm.cu update.cu)
+set(braid_cuda_kernel_sources activation.cu columns.cu loss.cu norm.cu update.cu)
 set(braid_nccl_sources group.cpp session.cpp watchdog.cpp)
 list(TRANSFORM braid_cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 list(TRANSFORM braid_cuda_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
@@ -23,21 +23,40 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
 endif()
 
 # Code for one architecture also runs on its later minor versions, and the driver compiles the PTX of the last
-# for all that are newer. CUDA 13 has dropped sm_70.
+# for all that are newer, if it is as new as nvcc. CUDA 13 has dropped sm_70, and 12.8 brought Blackwell.
 if(NOT BRAID_CUDA_ARCHITECTURES)
   set(oldest 70-real)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
     set(oldest 75-real)
   endif()
-  set(BRAID_CUDA_ARCHITECTURES ${oldest} 80-real 90)
+  set(newest 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(newest 90-real 100-real 120)
+  endif()
+  set(BRAID_CUDA_ARCHITECTURES ${oldest} 80-real ${newest})
 endif()
 message(STATUS "Braid's kernels: CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${BRAID_CUDA_ARCHITECTURES}")
 
+# Where warnings are errors, as in CI, a kernel that spills registers does not build.
 function(braid_cuda_options target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${BRAID_CUDA_ARCHITECTURES}"
                                              POSITION_INDEPENDENT_CODE ON)
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Wno-deprecated-gpu-targets
-                         -Xcompiler=-Wall,-Wextra $<$<BOOL:${BRAID_WARNINGS_AS_ERRORS}>:-Werror=all-warnings>)
+                         -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+                         "$<$<BOOL:${BRAID_WARNINGS_AS_ERRORS}>:-Werror=all-warnings;-Xptxas=--warning-as-error>")
+endfunction()
+
+# braid_gpu_sources(LIBRARY NAME SOURCES file... LINKS target...)
+#
+# Adds host code for GPUs to braid_LIBRARY, as a target braid_NAME that builds without any other.
+function(braid_gpu_sources library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
+  add_library(braid_${name} OBJECT ${ARG_SOURCES})
+  target_include_directories(braid_${name} PRIVATE $<TARGET_PROPERTY:braid_${library},INCLUDE_DIRECTORIES>)
+  target_link_libraries(braid_${name} PUBLIC ${ARG_LINKS} PRIVATE torch fmt::fmt)
+  braid_warnings(braid_${name})
+  braid_join_sources(braid_${name})
+  target_link_libraries(braid_${library} PRIVATE braid_${name})
 endfunction()
 
 # A process can load only one NCCL, so prefer the one that LibTorch brings. Its wheel has no libnccl.so.

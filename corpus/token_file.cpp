@@ -21,14 +21,14 @@ void widen(std::span<const std::byte> from, std::span<int64_t> to) {
 }
 
 template <class Id>
-constexpr IdType type_of(std::string_view name) {
+constexpr IdType id_type_named(std::string_view name) {
   return {name, sizeof(Id), &widen<Id>};
 }
 
-constexpr std::array id_types = {type_of<uint8_t>("uint8"),   type_of<int8_t>("int8"),
-                                 type_of<uint16_t>("uint16"), type_of<int16_t>("int16"),
-                                 type_of<uint32_t>("uint32"), type_of<int32_t>("int32"),
-                                 type_of<uint64_t>("uint64"), type_of<int64_t>("int64")};
+constexpr std::array id_types = {id_type_named<uint8_t>("uint8"),   id_type_named<int8_t>("int8"),
+                                 id_type_named<uint16_t>("uint16"), id_type_named<int16_t>("int16"),
+                                 id_type_named<uint32_t>("uint32"), id_type_named<int32_t>("int32"),
+                                 id_type_named<uint64_t>("uint64"), id_type_named<int64_t>("int64")};
 
 class MappedIds final : public TokenSource {
  public:

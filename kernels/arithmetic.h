@@ -1,5 +1,5 @@
 // The arithmetic of the CPU and CUDA kernels, one element at a time. It has no branches and no library
-// calls, so that loops over it vectorise, and it is constexpr, which lets GPU code call it.
+// calls, so that loops over it vectorise, and GPU code can call it too.
 #pragma once
 
 #include <bit>
@@ -10,6 +10,14 @@
 #include "kernels/norm_options.h"
 
 namespace braid {
+
+#ifdef __CUDACC__
+// A GPU has instructions for both, which are exact to a few units in the last place.
+__device__ inline float fast_exp(float x) { return __expf(x); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
+#define BRAID_ELEMENTWISE __device__ inline
+#else
+#define BRAID_ELEMENTWISE constexpr
 
 /// e^x to about one part in ten million. It gives 0 below -87, so that no subnormal slows the caller.
 constexpr float fast_exp(float x) {
@@ -25,20 +33,21 @@ constexpr float fast_exp(float x) {
 }
 
 constexpr float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+#endif
 
 /// GELU in its tanh form, written with (1 + tanh u) / 2 = sigmoid(2u).
-constexpr float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
+BRAID_ELEMENTWISE float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
 
-constexpr float gelu_value(float x) { return x * gelu_gate(x); }
+BRAID_ELEMENTWISE float gelu_value(float x) { return x * gelu_gate(x); }
 
-constexpr float gelu_slope(float x) {
+BRAID_ELEMENTWISE float gelu_slope(float x) {
   const float gate = gelu_gate(x);
   return gate + x * gate * (1 - gate) * 1.59576912F * (1 + 3 * 0.044715F * x * x);
 }
 
-constexpr float silu_value(float x) { return x * sigmoid(x); }
+BRAID_ELEMENTWISE float silu_value(float x) { return x * sigmoid(x); }
 
-constexpr float silu_slope(float x) {
+BRAID_ELEMENTWISE float silu_slope(float x) {
   const float gate = sigmoid(x);
   return gate * (1 + x * (1 - gate));
 }
@@ -65,7 +74,7 @@ constexpr Real inverse_deviation(Real variance, Real epsilon) {
 }
 
 /// The cross-entropy's gradient for one logit, given its row's log-sum-exp.
-constexpr float logit_gradient(float logit, float log_sum, bool is_target) {
+BRAID_ELEMENTWISE float logit_gradient(float logit, float log_sum, bool is_target) {
   return fast_exp(logit - log_sum) - (is_target ? 1.0F : 0.0F);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "support/gpu_properties.h"
 
 namespace braid {
 
@@ -26,6 +27,7 @@ class Device {
   virtual at::Device id() const = 0;
   virtual std::string name() const = 0;
   bool is_gpu() const { return !id().is_cpu(); }
+  virtual GpuProperties gpu_properties() const { return {}; }
 
   virtual bool supports(Precision precision) const = 0;
   virtual Precision fastest_precision() const = 0;
@@ -35,6 +37,13 @@ class Device {
   virtual at::Tensor upload(const at::Tensor& tensor) const = 0;
   /// A tensor's values in host memory that this device copies to and from at full speed, and without waiting.
   virtual at::Tensor page_locked(const at::Tensor& tensor) const { return tensor; }
+  /// Starts to copy contiguous tensors into page-locked ones, beside the work that follows. Calling the
+  /// result queues all later work behind the copies. It holds `from` until it is destroyed.
+  virtual std::function<void()> start_download(const std::vector<at::Tensor>& from,
+                                               const std::vector<at::Tensor>& to) const {
+    for (size_t i = 0; i < from.size(); ++i) to[i].copy_(from[i]);
+    return [] {};
+  }
   virtual std::unique_ptr<Timer> start_timer() const = 0;
 
   /// The memory that all the ranks on this device have between them.
@@ -42,6 +51,8 @@ class Device {
   /// What this process takes of it outside tensors, and the most that it has taken in all.
   virtual int64_t overhead_bytes() const = 0;
   virtual int64_t peak_bytes() const = 0;
+  /// How often the allocator has had to empty its cache before it found memory.
+  virtual int64_t allocator_retries() const { return 0; }
   /// Keeps this process's tensors within `bytes`. A CPU refuses to exceed that only if `strict`.
   virtual void cap_memory(int64_t bytes, bool strict) const = 0;
   /// Returns unused memory to the system.

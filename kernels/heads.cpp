@@ -11,18 +11,19 @@ namespace {
 
 using at::Tensor;
 
-Tensor positions(const Tensor& qkv, int64_t count) {
-  return at::arange(count, qkv.options().dtype(at::kLong));
+Tensor positions(const Tensor& beside, int64_t count) {
+  return at::arange(count, beside.options().dtype(at::kLong));
 }
 
 // Each key's position, less each query's.
-Tensor distances(const Tensor& qkv) {
-  const Tensor all = positions(qkv, qkv.size(1));
+Tensor distances(const Tensor& beside, int64_t length) {
+  const Tensor all = positions(beside, length);
   return all.sub(all.unsqueeze(1));
 }
 
-bool has_window(const Tensor& qkv, const AttentionOptions& options) {
-  return options.window > 0 && options.window < qkv.size(1);
+// For each query and key of a sequence, row by row, its column of the bias.
+Tensor bias_columns(const Tensor& beside, int64_t length) {
+  return distances(beside, length).add_(length - 1).flatten();
 }
 
 }  // namespace
@@ -50,22 +51,32 @@ AttentionGradients join_gradients(const std::vector<Tensor>& parts, const Attent
   return {at::cat({q, k, v}, 2)};
 }
 
+bool has_window(const Tensor& qkv, const AttentionOptions& options) {
+  return options.window > 0 && options.window < qkv.size(1);
+}
+
 bool has_offsets(const Tensor& qkv, const AttentionOptions& options) {
   return has_window(qkv, options) || options.key_counts.defined() || options.bias.defined();
 }
 
-Tensor bias_columns(const Tensor& qkv) { return distances(qkv).add(qkv.size(1) - 1).flatten(); }
-
 Tensor score_offsets(const Tensor& qkv, const AttentionOptions& options, at::ScalarType type) {
   constexpr double hidden = -std::numeric_limits<double>::infinity();
   const int64_t keys = options.keys(qkv);
-  Tensor offsets = options.bias.defined()
-                       ? options.bias.index_select(1, bias_columns(qkv)).view({1, -1, keys, keys}).to(type)
-                       : at::zeros({1, 1, 1, keys}, qkv.options().dtype(type));
-  if (options.causal) offsets = offsets.masked_fill(distances(qkv).gt(0), hidden);
-  if (has_window(qkv, options)) offsets = offsets.masked_fill(distances(qkv).le(-options.window), hidden);
+  Tensor offsets =
+      options.bias.defined()
+          ? options.bias.index_select(1, bias_columns(qkv, keys)).view({1, -1, keys, keys}).to(type)
+          : at::zeros({1, 1, 1, keys}, qkv.options().dtype(type));
+  if (options.causal) offsets = offsets.masked_fill(distances(qkv, keys).gt(0), hidden);
+  if (has_window(qkv, options))
+    offsets = offsets.masked_fill(distances(qkv, keys).le(-options.window), hidden);
   if (!options.key_counts.defined()) return offsets;
   return offsets.masked_fill(positions(qkv, keys).ge(options.key_counts.view({-1, 1, 1, 1})), hidden);
+}
+
+Tensor score_bias_gradient(const Tensor& dscores, const AttentionOptions& options) {
+  const Tensor summed = dscores.sum(0, /*keepdim=*/false, options.bias.scalar_type());
+  return options.bias.new_zeros(options.bias.sizes())
+      .index_add_(1, bias_columns(dscores, dscores.size(-1)), summed.flatten(1));
 }
 
 }  // namespace braid

@@ -14,11 +14,13 @@ std::vector<at::Tensor> attention_parts(const at::Tensor& qkv, const AttentionOp
 /// Lays the gradients of those out as the inputs were.
 AttentionGradients join_gradients(const std::vector<at::Tensor>& parts, const AttentionOptions& options);
 
+/// Whether a window hides any key that the causal mask does not.
+bool has_window(const at::Tensor& qkv, const AttentionOptions& options);
 /// Whether anything but the causal mask is added to the scores.
 bool has_offsets(const at::Tensor& qkv, const AttentionOptions& options);
 /// What is added to them, in a shape that broadcasts: the bias, and minus infinity where a key is hidden.
 at::Tensor score_offsets(const at::Tensor& qkv, const AttentionOptions& options, at::ScalarType type);
-/// For each query and key of a sequence, row by row, its column of the bias.
-at::Tensor bias_columns(const at::Tensor& qkv);
+/// The bias's gradient, from that of the scores.
+at::Tensor score_bias_gradient(const at::Tensor& dscores, const AttentionOptions& options);
 
 }  // namespace braid

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "kernels/arithmetic.h"
@@ -27,6 +28,9 @@ inline at::ScalarType wide_type(const at::Tensor& tensor) {
 inline at::Tensor wide(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.to(wide_type(tensor)) : tensor;
 }
+
+/// As a row's log-sum-exp, it makes every probability zero, and so the gradient of a row without a target.
+inline constexpr double ignored_log_sum = 1e30;
 
 struct MatmulOptions {
   at::Tensor bias;          ///< Added to each row, if defined. It has the operands' type.
@@ -70,6 +74,12 @@ struct AttentionBytes {
   int64_t scratch = 0;  ///< Working memory.
 };
 
+/// A residual sum, and its norm.
+struct NormedSum {
+  at::Tensor sum;
+  at::Tensor normed;
+};
+
 struct ConvolutionGradients {
   at::Tensor x;        ///< Undefined unless it was asked for.
   at::Tensor filters;  ///< Of the wide type, or of the operands'.
@@ -98,7 +108,8 @@ struct UpdateTarget {
 /// The operations that training is made of, outside autograd. This class does each with LibTorch's plain
 /// operations, which serves fp64 and is the reference for the back ends that override it.
 ///
-/// Tensors are contiguous unless a comment says otherwise. "Rows" are all dimensions but the last.
+/// Tensors are contiguous unless a comment says otherwise. "Rows" are all dimensions but the last. Logits and
+/// their gradient may have their rows `logits_stride` apart, in the products, the column sums and the loss.
 /// Parameter gradients are of the wide type, and are added to.
 class Kernels {
  public:
@@ -112,12 +123,19 @@ class Kernels {
   /// Normalises each row. `bias` and `bias_gradient` may be undefined.
   virtual at::Tensor norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                           const NormOptions& options) const;
+  /// `dropout`, and then `norm` of its result.
+  virtual NormedSum add_and_norm(const at::Tensor& x, const DropoutMask& mask, const at::Tensor& residual,
+                                 const at::Tensor& weight, const at::Tensor& bias,
+                                 const NormOptions& options) const;
+  /// Gives the gradient of `x`, plus `residual` if that is defined.
   virtual at::Tensor norm_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& weight,
                                    const at::Tensor& weight_gradient, const at::Tensor& bias_gradient,
-                                   const NormOptions& options) const;
+                                   const at::Tensor& residual, const NormOptions& options) const;
 
   virtual at::Tensor gelu(const at::Tensor& x) const;
-  virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x) const;
+  /// Also adds the result's column sums to `bias_gradient`, if that is defined.
+  virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x,
+                                   const at::Tensor& bias_gradient) const;
 
   /// silu(gate) × up, where each row of `x` is the gate followed by up.
   virtual at::Tensor swiglu(const at::Tensor& x) const;
@@ -131,6 +149,8 @@ class Kernels {
   virtual void rotate(const at::Tensor& qkv, const at::Tensor& cosines, const at::Tensor& sines,
                       const AttentionOptions& options) const;
   virtual Attention attention(const at::Tensor& qkv, const AttentionOptions& options) const;
+  /// The names of the back ends that attention has run on so far, if there is a choice of them.
+  virtual std::vector<std::string> attention_back_ends() const { return {}; }
 
   /// Over [samples, channels, height, width], with square filters and padding of half their size.
   virtual at::Tensor convolve(const at::Tensor& x, const at::Tensor& filters, int64_t stride) const;
@@ -146,6 +166,8 @@ class Kernels {
                                          const at::Tensor& bias_gradient,
                                          const BatchNormOptions& options) const;
 
+  /// How many elements apart the rows of logits are best kept.
+  virtual int64_t logits_stride(int64_t classes) const { return classes; }
   /// For `logits` [rows, classes] that may be one part of a vocabulary, gives [2, rows] of the wide type:
   /// each row's log-sum-exp, and its target's logit, or 0 where the target is not among these classes.
   virtual at::Tensor loss_terms(const at::Tensor& logits, const at::Tensor& targets) const;
@@ -153,6 +175,10 @@ class Kernels {
   /// `scale` is an fp64 scalar, on the same device so that nobody has to wait for its value.
   virtual void loss_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& log_sums,
                              const at::Tensor& scale) const;
+  /// Both of those, for a whole vocabulary. Gives each row's loss. A row with a negative target has no loss
+  /// and no gradient.
+  virtual at::Tensor loss_and_gradient(const at::Tensor& logits, const at::Tensor& targets,
+                                       const at::Tensor& scale) const;
 
   /// `sum` is an fp64 scalar, and `x` is of the wide type.
   virtual void add_squares(const at::Tensor& sum, const at::Tensor& x) const;

@@ -70,29 +70,40 @@ Tensor Kernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
   return (bias.defined() ? y.add_(bias) : y).to(x.scalar_type());
 }
 
+NormedSum Kernels::add_and_norm(const Tensor& x, const DropoutMask& mask, const Tensor& residual,
+                                const Tensor& weight, const Tensor& bias, const NormOptions& options) const {
+  const Tensor sum = dropout(x, mask, residual);
+  return {sum, norm(sum, weight, bias, options)};
+}
+
 Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                               const Tensor& weight_gradient, const Tensor& bias_gradient,
-                              const NormOptions& options) const {
+                              const Tensor& residual, const NormOptions& options) const {
   const Tensor input = wide(x);
+  const auto finished = [&](const Tensor& dx) {
+    return (residual.defined() ? dx.add_(residual) : dx).to(x.scalar_type());
+  };
   if (bias_gradient.defined()) Kernels::add_column_sums(bias_gradient, dy);
   if (options.centered) {
     const auto [y, mean, inverse] = at::native_layer_norm(input, x.size(-1), {}, {}, options.epsilon);
     const auto [dx, dweight, dbias] = at::native_layer_norm_backward(
         wide(dy), input, x.size(-1), mean, inverse, wide(weight), {}, {true, true, false});
     weight_gradient.add_(dweight);
-    return dx.to(x.scalar_type());
+    return finished(dx);
   }
   const Tensor inverse = inverse_rms(input, options.epsilon);
   const Tensor unit = input * inverse;
   Kernels::add_column_sums(weight_gradient, wide(dy) * unit);
   const Tensor dunit = wide(dy) * wide(weight);
-  return ((dunit - unit * (dunit * unit).mean(-1, true)) * inverse).to(x.scalar_type());
+  return finished((dunit - unit * (dunit * unit).mean(-1, true)) * inverse);
 }
 
 Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
 
-Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x) const {
-  return at::gelu_backward(dy, x, "tanh");
+Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
+  Tensor dx = at::gelu_backward(dy, x, "tanh");
+  if (bias_gradient.defined()) Kernels::add_column_sums(bias_gradient, dx);
+  return dx;
 }
 
 Tensor Kernels::swiglu(const Tensor& x) const {
@@ -152,8 +163,7 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
                         for_keys((a.weights * kept).mT().matmul(dout))},
                        options);
     if (options.bias.defined()) {
-      gradients.bias = options.bias.new_zeros(options.bias.sizes())
-                           .index_add_(1, bias_columns(qkv), dscores.sum(0).flatten(1));
+      gradients.bias = score_bias_gradient(dscores, options);
     }
     return gradients;
   };
@@ -172,6 +182,13 @@ void Kernels::loss_backward(const Tensor& logits, const Tensor& targets, const T
   const auto [columns, present] = locate(targets, logits.size(1));
   const Tensor gradient = (wide(logits) - log_sums.unsqueeze(1)).exp_();
   logits.copy_(gradient.scatter_add_(1, columns, -present.to(gradient.scalar_type())).mul_(scale));
+}
+
+Tensor Kernels::loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale) const {
+  const Tensor terms = loss_terms(logits, targets);
+  const Tensor is_ignored = targets.lt(0);
+  loss_backward(logits, targets, terms[0].masked_fill(is_ignored, ignored_log_sum), scale);
+  return terms[0].sub(terms[1]).masked_fill_(is_ignored, 0);
 }
 
 void Kernels::add_squares(const Tensor& sum, const Tensor& x) const {

@@ -51,7 +51,7 @@ ModelConfig like_gpt(const char* family, int64_t vocab, int64_t layers, int64_t 
   return model;
 }
 
-ModelConfig t5(int64_t layers, int64_t hidden, int64_t heads, int64_t head_size, int64_t mlp) {
+ModelConfig t5_shape(int64_t layers, int64_t hidden, int64_t heads, int64_t head_size, int64_t mlp) {
   return {.family = "t5",
           .layers = layers,
           .hidden = hidden,
@@ -94,8 +94,8 @@ const std::vector<std::pair<std::string, ModelConfig>>& presets() {
       {"bert-xlarge", encoder("bert", 24, 2048, 16, 4096)},
       {"roberta-base", encoder("roberta", 12, 768, 12, 3072)},
       {"roberta-xlarge", encoder("roberta", 24, 2048, 16, 8192)},
-      {"t5-small", t5(6, 512, 8, 64, 2048)},
-      {"t5-3b", t5(24, 1024, 32, 128, 16384)},
+      {"t5-small", t5_shape(6, 512, 8, 64, 2048)},
+      {"t5-3b", t5_shape(24, 1024, 32, 128, 16384)},
       {"wideresnet-28-10", {.family = "wideresnet", .depth = 28, .width = 10, .classes = 100}},
       {"wideresnet-2.4b",
        {.family = "wideresnet", .stages = {6, 8, 46, 6}, .width = 448, .classes = 1000, .norm_group = 8}}};

@@ -8,14 +8,14 @@ braid_library(parallel
           comm/agreement.cpp comm/collectives.cpp comm/in_process.cpp comm/sockets.cpp comm/staged.cpp
           comm/transfer_queue.cpp
           layers/attention.cpp layers/image.cpp layers/linear.cpp layers/loss.cpp layers/pointwise.cpp
-          layers/positions.cpp layers/transformer.cpp layers/vocabulary.cpp
+          layers/positions.cpp layers/projection.cpp layers/transformer.cpp layers/vocabulary.cpp
   PUBLIC braid_plans braid_kernels)
 
 if(MPI_CXX_FOUND)
-  target_sources(braid_parallel PRIVATE comm/mpi.cpp)
+  braid_separate_sources(braid_parallel comm/mpi.cpp)
   target_link_libraries(braid_parallel PRIVATE MPI::MPI_CXX)
 else()
-  target_sources(braid_parallel PRIVATE comm/mpi_absent.cpp)
+  braid_separate_sources(braid_parallel comm/mpi_absent.cpp)
 endif()
 
 if(ucx_FOUND)
@@ -26,8 +26,7 @@ else()
 endif()
 
 if(BRAID_CUDA)
-  target_sources(braid_parallel PRIVATE ${braid_nccl_sources})
-  target_link_libraries(braid_parallel PRIVATE NCCL::nccl CUDA::cudart CUDA::cublas)
+  braid_gpu_sources(parallel nccl SOURCES ${braid_nccl_sources} LINKS NCCL::nccl CUDA::cudart CUDA::cublas)
 else()
   braid_separate_sources(braid_parallel comm/nccl_absent.cpp)
 endif()

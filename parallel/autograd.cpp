@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <algorithm>
+
 namespace braid {
 namespace {
 
@@ -14,7 +16,8 @@ using torch::autograd::variable_list;
 
 class BackwardNode final : public torch::autograd::Node {
  public:
-  BackwardNode(Backward backward, Kept remake) : backward_(std::move(backward)), remake_(std::move(remake)) {}
+  BackwardNode(GeneralBackward backward, Kept remake)
+      : backward_(std::move(backward)), remake_(std::move(remake)) {}
 
   const Kept& remake() const { return remake_; }
 
@@ -22,17 +25,17 @@ class BackwardNode final : public torch::autograd::Node {
   // The function is moved out, so that what it saved is freed as soon as it has run.
   variable_list apply(variable_list&& gradients) override {
     remake_ = nullptr;
-    if (!gradients.front().defined()) return variable_list(num_outputs());
-    return std::exchange(backward_, nullptr)(gradients.front().contiguous());
+    if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(num_outputs());
+    return std::exchange(backward_, nullptr)(gradients);
   }
 
-  Backward backward_;
+  GeneralBackward backward_;
   Kept remake_;
 };
 
 // Older releases of LibTorch hold nodes by shared_ptr, and newer ones by intrusive_ptr.
 template <class Node>
-auto make_node(Backward backward, Kept remake) {
+auto make_node(GeneralBackward backward, Kept remake) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
     return c10::make_intrusive<Node>(std::move(backward), std::move(remake));
   } else {
@@ -51,17 +54,27 @@ Tensor handle_on(const Tensor& output) {
 
 Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward,
                      Kept remake) {
-  if (!at::GradMode::is_enabled()) return output;
+  GeneralBackward general = [backward = std::move(backward)](const variable_list& gradients) {
+    return backward(gradients.front().contiguous());
+  };
+  return with_general_backward(inputs, {output}, std::move(general), std::move(remake)).front();
+}
+
+std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs,
+                                          GeneralBackward backward, Kept remake) {
+  if (!at::GradMode::is_enabled()) return outputs;
   const auto node = make_node<BackwardNode>(std::move(backward), std::move(remake));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
-  Tensor tracked = untracked(output);
-  torch::autograd::set_history(tracked, node);
-  return tracked;
+  for (Tensor& output : outputs) {
+    output = untracked(output);
+    torch::autograd::set_history(output, node);
+  }
+  return outputs;
 }
 
 Kept keep(const Tensor& x) {
   const auto* maker = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
-  if (maker != nullptr && maker->remake()) return maker->remake();
+  if (maker != nullptr && maker->remake() && x.output_nr() == 0) return maker->remake();
   return [held = untracked(x).contiguous()] { return held; };
 }
 

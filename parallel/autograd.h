@@ -19,6 +19,15 @@ using Kept = std::function<at::Tensor()>;
 at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
                          Kept remake = {});
 
+/// Maps the gradients of an operation's outputs to those of its inputs. They come with any strides, and that
+/// of an output which nothing has used is undefined. It runs at most once, and not if all are undefined.
+using GeneralBackward = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+/// The same for any number of outputs. `remake` is for the first.
+std::vector<at::Tensor> with_general_backward(const std::vector<at::Tensor>& inputs,
+                                              std::vector<at::Tensor> outputs, GeneralBackward backward,
+                                              Kept remake = {});
+
 /// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
 Kept keep(const at::Tensor& x);
 

@@ -41,6 +41,8 @@ struct Context {
   bool selective_recompute = false;
   /// If set, a linear layer's backward hands it the work on its weight's gradient.
   Postponed* postponed = nullptr;
+  /// If set, layers keep here what depends on no input and no weight, such as rotary tables.
+  Values* constants = nullptr;
 
   /// The micro-batch's data, such as "tokens". Any block on any stage can read it.
   const at::Tensor& field(const std::string& name) const;

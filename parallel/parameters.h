@@ -26,15 +26,31 @@ class Parameters {
   /// Views of the buffers as they are now, or undefined for an empty reference. Under ZeRO the buffers
   /// come and go, so a backward pass asks again instead of keeping a view.
   at::Tensor weight(ParameterRef parameter) const { return view(parameter, &FlatBuffers::weights); }
-  at::Tensor gradient(ParameterRef parameter) const { return view(parameter, &FlatBuffers::gradients); }
+  at::Tensor gradient(ParameterRef parameter) const;
+
+  /// Makes a bucket's gradients count as zero. Those of matrices are not written yet, as a product will
+  /// usually replace them, so call `finish_gradients` before reading the flat buffer.
+  void clear_gradients(int bucket);
+  void finish_gradients(int bucket) const;
+
+  struct Writable {
+    at::Tensor gradient;
+    bool has_value = true;  ///< Otherwise the caller must replace all of it, instead of adding to it.
+  };
+
+  Writable gradient_to_write(ParameterRef parameter) const;
 
  private:
   at::Tensor view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const;
+  void zero_if_unwritten(Range parameters) const;
 
   const ModelSpec* spec_;
   Share tensor_;
   std::vector<int64_t> offsets_;
   std::vector<FlatBuffers> buffers_;
+  std::vector<std::vector<Range>>
+      outside_matrices_;                    // By bucket. The last run has no end, to take in any padding.
+  mutable std::vector<bool> is_unwritten_;  // By parameter.
 };
 
 }  // namespace braid

@@ -114,7 +114,7 @@ struct Plan {
   std::vector<Range> micro_batches(int replica, int64_t samples, int count) const;
 };
 
-/// How many elements of each offloaded moment are on a GPU at a time.
+/// How many elements of each offloaded moment are on a GPU at a time: half coming, and half going.
 inline constexpr int64_t offload_run = 1 << 22;
 
 /// The layers among `blocks`, out of a model's `block_count`: all blocks but the model's first and last. Only

@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/threads.h"
 #include "kernels/kernels.h"
+#include "parallel/comm/agreement.h"
 #include "support/random.h"
 
 namespace braid {
@@ -160,8 +161,11 @@ void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, 
              at::Device device) {
   const bool stays = same_layout(from.plan(), to.plan());
   if (stays && from.plan().offload == to.plan().offload) return;
+  // NCCL keeps buffers for every peer that a group has met, until that group ends.
+  const std::unique_ptr<Communicator> temporary =
+      stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
-    const BucketMove move(from, to, bucket, world, device);
+    const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
     for (size_t field = 0; field < fields.size(); ++field) {
       Tensor& shard = fields[field][bucket];
       shard = moved_to(stays ? shard : move(moved_to(shard, device)), home_of(field, to.plan(), device));

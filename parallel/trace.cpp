@@ -40,10 +40,11 @@ at::Tensor Trace::note(const Operation& operation) {
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
   // The gradients of the operands exist together, beside whatever the kernel makes on the way.
+  const int64_t gradient_bytes = operation.has_gradient_in_output ? input_bytes : operand_bytes;
   const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
   description_.scratch_bytes =
       std::max(description_.scratch_bytes,
-               operand_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
+               gradient_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
 
   for (const ParameterRef parameter : {operation.weight, operation.bias}) {
     if (parameter) buckets_.insert(parameters_.bucket_of(parameter));

@@ -14,6 +14,7 @@ struct Operation {
   Shape output;
   bool saves_inputs = false;
   bool saves_output = false;
+  bool has_gradient_in_output = false;  ///< Its output is overwritten by its gradient, as logits are.
   ParameterRef weight;
   ParameterRef bias;
   double flops = 0;

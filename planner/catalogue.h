@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "support/gpu_properties.h"
+
 namespace braid {
 
 /// A GPU as its data sheet has it. Rates are for a second, and for dense products that sum in fp32.
@@ -22,5 +24,8 @@ const std::vector<DeviceFigures>& catalogue();
 /// The entry of a name, however it is spaced and capitalised, or of the name that its driver gives. Null if
 /// none.
 const DeviceFigures* find_device(const std::string& name);
+
+/// The rates of a card that has no entry, from its multiprocessors and clocks. It is taken to be on PCIe.
+DeviceFigures estimate_device(const std::string& name, const GpuProperties& properties);
 
 }  // namespace braid

@@ -11,8 +11,12 @@ int NodeGroup::usable_devices() const {
                      : devices;
 }
 
+int64_t nccl_allowance(int64_t memory_bytes, int ranks) {
+  return ranks > 1 ? std::min(3 * gibibyte, memory_bytes / 20) : 0;
+}
+
 int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks) {
-  return 512 * mebibyte + (ranks > 1 ? std::min(3 * gibibyte, memory_bytes / 20) : 0);
+  return 512 * mebibyte + nccl_allowance(memory_bytes, ranks);
 }
 
 Rates rates_of(const DeviceFigures& device, const Constants& constants, Precision precision) {

@@ -65,6 +65,8 @@ using Cluster = std::vector<NodeGroup>;
 /// What a rank on a GPU takes of its host's memory, for CUDA's libraries and its own code.
 inline constexpr int64_t host_bytes_per_rank = int64_t{3} << 30;
 
+/// What is set aside on a GPU for the buffers of one plan's groups, or of a switch.
+int64_t nccl_allowance(int64_t memory_bytes, int ranks);
 /// What CUDA and NCCL take of a GPU's memory once a plan runs, beyond a fresh context.
 int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks);
 

@@ -1,6 +1,6 @@
 braid_library(runtime
-  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp optimizer.cpp placement.cpp reporter.cpp
-          resources.cpp schedule.cpp trainer.cpp updater.cpp
+  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp optimizer.cpp placement.cpp plan_groups.cpp
+          reporter.cpp resources.cpp schedule.cpp trainer.cpp updater.cpp
           checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
           checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
           config/cluster_file.cpp config/data_table.cpp config/job.cpp config/keys.cpp config/model_table.cpp

@@ -64,7 +64,21 @@ void Buffers::begin_step() { has_gradient_.assign(layouts_.size(), false); }
 void Buffers::open_gradient(int bucket) {
   Tensor& whole = parameters_.buffers(bucket).gradients;
   if (zero_ >= 2) whole = at::empty({layouts_[bucket].size}, master_[bucket].options());
-  whole.zero_();
+  parameters_.clear_gradients(bucket);
+}
+
+const Tensor& Buffers::whole_gradient(int bucket) const {
+  parameters_.finish_gradients(bucket);
+  return parameters_.buffers(bucket).gradients;
+}
+
+const Tensor& Buffers::held_gradient(int bucket) const {
+  parameters_.finish_gradients(bucket);
+  return gradients_[bucket];
+}
+
+void Buffers::end_step() const {
+  for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) parameters_.finish_gradients(bucket);
 }
 
 void Buffers::close_gradient(int bucket) {

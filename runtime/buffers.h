@@ -22,10 +22,12 @@ class Buffers {
 
   void begin_step();
   void open_gradient(int bucket);
-  const at::Tensor& whole_gradient(int bucket) const { return parameters_.buffers(bucket).gradients; }
+  const at::Tensor& whole_gradient(int bucket) const;
   void close_gradient(int bucket);
+  const at::Tensor& held_gradient(int bucket) const;
+  void end_step() const;
 
-  /// The step's gradient, laid out like the master weights.
+  /// The gradient of a step that has ended, laid out like the master weights.
   const Shards& gradients() const { return gradients_; }
   /// Where an update must copy the new master weights to. Undefined if nowhere.
   at::Tensor working_copy(int bucket) const;

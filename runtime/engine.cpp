@@ -33,7 +33,8 @@ TrainState with_moments_in_place(TrainState state, const Plan& plan, const Devic
 
 }  // namespace
 
-Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world)
+Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
+               Communicator& world)
     : job_(job),
       world_(world),
       device_(model.device()),
@@ -41,7 +42,7 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       layout_(std::move(layout)),
       state_(with_moments_in_place(std::move(state), layout_.plan(), device_)),
       buffers_(layout_, world.rank(), state_.weights()),
-      executor_(model, layout_, buffers_, world),
+      executor_(model, layout_, buffers_, std::move(groups)),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
       feed_(layout_, world.rank()),
@@ -49,6 +50,7 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
 
 StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   const Stopwatch whole_step;
+  const int64_t retries_before = device_.allocator_retries();
   Progress& progress = state_.progress;
   mark_phase(fmt::format("step {}", progress.step + 1));
   mark_action("reading data");
@@ -88,9 +90,11 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   progress.cursors = cursors;
 
   const std::vector<double> largest =
-      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes())});
+      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes()),
+                          static_cast<double>(device_.allocator_retries() - retries_before)});
   result.seconds = largest[0];
   result.peak_bytes = static_cast<int64_t>(largest[1]);
+  result.allocator_retries = static_cast<int64_t>(largest[2]);
   return result;
 }
 

@@ -18,7 +18,8 @@ struct StepResult {
   bool skipped = false;  ///< The scaled gradient overflowed, so the batch is used up without an update.
   int64_t samples = 0;
   int64_t targets = 0;
-  int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
+  int64_t peak_bytes = 0;         ///< The largest rank's memory on its device, at its largest so far.
+  int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
   std::optional<Breakdown> breakdown;
 };
 
@@ -37,8 +38,10 @@ class Diverged : public AgreedError {
 /// start, a resume and a switch all run this one constructor. Every call is collective.
 class Engine {
  public:
-  /// `state` must be laid out for `layout`. The model, the job and the world must outlive the engine.
-  Engine(const Model& model, const Job& job, Layout layout, TrainState state, Communicator& world);
+  /// `state` and `groups` must be those of `layout`. The model, the job and the world must outlive the
+  /// engine.
+  Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
+         Communicator& world);
 
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
   /// unchanged. It changes only with a pass of the gate. The data must outlive the engine.

@@ -10,27 +10,17 @@
 
 namespace braid {
 
-Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, Communicator& world)
+Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups)
     : model_(model),
       plan_(layout.plan()),
       buffers_(buffers),
-      world_(world),
-      place_(plan_.place_of(world.rank())),
-      chunks_(plan_.chunks()) {
-  if (!plan_.uses(world.rank())) return;
-  tensor_group_ = world.subgroup(plan_.tensor_group(place_));
-  shard_group_ = world.subgroup(plan_.shard_group(place_));
-  if (plan_.copies() > 1) copy_group_ = world.subgroup(plan_.copy_group(place_));
-  for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
-    if (layout.is_tied_on(place_.stage, bucket)) {
-      tied_groups_[bucket] = world.subgroup(plan_.stage_group(place_, layout.stages_of(bucket)));
-    }
-  }
-}
+      groups_(std::move(groups)),
+      place_(groups_.place),
+      chunks_(plan_.chunks()) {}
 
 void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
                    const Options& options) {
-  if (!plan_.uses(world_.rank())) return;
+  if (groups_.is_idle()) return;
   const StageProgram& mine = program.stages[place_.stage];
   batch_ = &batch;
   training_ = program.purpose == Purpose::train;
@@ -47,6 +37,7 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
     perform(action);
     mark_progress();
   }
+  if (training_) buffers_.end_step();
 
   // A head may have left its loss to its backward pass.
   for (const MicroBatch& micro : std::exchange(micro_batches_, {})) {
@@ -75,14 +66,14 @@ void Executor::perform(const Action& action) {
     case Op::release:
       return buffers_.release_weights(action.bucket);
     case Op::gather:
-      return start(shard_group_->all_gather(buffers_.weights_to_gather(action.bucket)));
+      return start(groups_.shard->all_gather(buffers_.weights_to_gather(action.bucket)));
     case Op::reduce:
-      return start(plan_.zero == 0 ? shard_group_->all_reduce(buffers_.whole_gradient(action.bucket))
-                                   : shard_group_->reduce_scatter(buffers_.whole_gradient(action.bucket)));
+      return start(plan_.zero == 0 ? groups_.shard->all_reduce(buffers_.whole_gradient(action.bucket))
+                                   : groups_.shard->reduce_scatter(buffers_.whole_gradient(action.bucket)));
     case Op::merge:
-      return start(copy_group_->all_reduce(buffers_.gradients()[action.bucket]));
+      return start(groups_.copy->all_reduce(buffers_.held_gradient(action.bucket)));
     case Op::tie:
-      return start(tied_groups_.at(action.bucket)->all_reduce(buffers_.gradients()[action.bucket]));
+      return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
     case Op::exchange:
       return start(exchange(action.hops));
     case Op::await:
@@ -92,7 +83,8 @@ void Executor::perform(const Action& action) {
 
 void Executor::run_block(const Action& action, MicroBatch& micro) {
   if (micro.samples.empty()) return;
-  for (const at::Tensor& value : std::exchange(micro.incomplete, {})) tensor_group_->all_gather(value).wait();
+  for (const at::Tensor& value : std::exchange(micro.incomplete, {}))
+    groups_.tensor->all_gather(value).wait();
   const Context context = context_for(action.block, micro);
 
   // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.
@@ -149,7 +141,7 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     MicroBatch& micro = micro_batches_[hop.micro_batch];
     if (micro.samples.empty()) continue;
     Values& values = hop.gradient ? micro.gradients : micro.values;
-    const int peer = plan_.rank_at({hop.peer_stage, place_.replica, place_.tensor});
+    const int peer = hop.peer_stage;
     std::vector<Message>& messages = hop.outgoing ? sends : receives;
     const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
@@ -174,7 +166,7 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     values.clear();
     micro.incomplete.clear();
   }
-  return world_.exchange(sends, receives);
+  return groups_.pipeline->exchange(sends, receives);
 }
 
 Context Executor::context_for(int block, MicroBatch& micro) {
@@ -193,13 +185,14 @@ Context Executor::context_for(int block, MicroBatch& micro) {
           .parameters = &buffers_.parameters(),
           .fields = &micro.fields,
           .tensor = {place_.tensor, plan_.tensor},
-          .tensor_group = plan_.tensor > 1 ? tensor_group_.get() : nullptr,
+          .tensor_group = plan_.tensor > 1 ? groups_.tensor.get() : nullptr,
           .training = training_,
           .step_key = options_.key,
           .first_sample = micro.samples.begin,
           .divided_positions = divides ? spec.outputs.front().sample_shape.front() : 0,
           .selective_recompute = plan_.selective_recompute && !is_plain,
-          .postponed = may_postpone ? &postponed_ : nullptr};
+          .postponed = may_postpone ? &postponed_ : nullptr,
+          .constants = &constants_};
 }
 
 }  // namespace braid

@@ -7,14 +7,15 @@
 #include "runtime/buffers.h"
 #include "runtime/data/feed.h"
 #include "runtime/laps.h"
+#include "runtime/plan_groups.h"
 
 namespace braid {
 
 /// Runs this rank's list of actions. It knows what each action does, and nothing of their order.
 class Executor {
  public:
-  /// Collective over `world`. All the arguments must outlive it.
-  Executor(const Model& model, const Layout& layout, Buffers& buffers, Communicator& world);
+  /// The model, the layout and the buffers must outlive it.
+  Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups);
 
   struct Options {
     RandomKey key;  ///< For dropout.
@@ -56,13 +57,10 @@ class Executor {
   const Model& model_;
   const Plan& plan_;
   Buffers& buffers_;
-  Communicator& world_;
+  PlanGroups groups_;
   Place place_;
   std::vector<Range> chunks_;
-  std::unique_ptr<Communicator> tensor_group_;
-  std::unique_ptr<Communicator> shard_group_;
-  std::unique_ptr<Communicator> copy_group_;
-  std::map<int, std::unique_ptr<Communicator>> tied_groups_;  // By bucket.
+  Values constants_;
 
   // These last for one run.
   const Batch* batch_ = nullptr;

@@ -117,7 +117,8 @@ Placement place_ranks(DeviceChoice choice, Communicator& host) {
   for (int rank = 0; rank < host.size(); ++rank) taken.insert(seats[rank].gpus.uuids[indices[rank]]);
   placement.sharers = static_cast<int>(taken.count(visible.uuids[indices[host.rank()]]));
   const bool any_shared = std::ranges::adjacent_find(taken) != taken.end();
-  placement.world = (any_shared ? staged_group : nccl_group)(std::move(placement.world));
+  placement.world = any_shared ? staged_group(std::move(placement.world))
+                               : nccl_group(std::move(placement.world), placement.device->id());
   return placement;
 }
 

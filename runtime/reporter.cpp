@@ -1,6 +1,6 @@
 #include "runtime/reporter.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -190,6 +190,10 @@ void Reporter::traces(const TracedStep& traced, bool is_asked_for) {
                   folder.string()));
 }
 
+void Reporter::attention(const std::vector<std::string>& back_ends) {
+  if (!back_ends.empty()) say(fmt::format("Attention runs on {}", fmt::join(back_ends, " and ")));
+}
+
 void Reporter::step(const StepResult& result, const Plan& plan) {
   if (!metrics_) return;
   Json fields{{"step", result.step},           {"loss", result.loss},
@@ -198,7 +202,9 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
               {"tokens", result.targets},      {"world", world_},
               {"plan", to_json(plan)},         {"peak_bytes", result.peak_bytes}};
   if (result.loss_scale) fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
+  if (result.allocator_retries > 0) fields["allocator_retries"] = result.allocator_retries;
   record("step", fields);
+  watch_allocator(result);
   if (result.skipped) {
     say(fmt::format("Step {} overflowed fp16 at a loss scale of {}, so it changes no weights{}", result.step,
                     result.loss_scale.value_or(1), has_fixed_scale_ ? "" : ", and the scale is halved"));
@@ -211,6 +217,16 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
       (on_terminal_ ? since_progress_->seconds() > 0.1 : print_every_ == 0 && since_progress_->seconds() > 5);
   if (is_asked_for || is_time || result.step == steps_) show_progress(result, is_asked_for);
   if (result.breakdown) show_breakdown(result.step, *result.breakdown);
+}
+
+// A new plan's first step may well need one.
+void Reporter::watch_allocator(const StepResult& result) {
+  constexpr int steps_to_be_sure = 5;
+  if (result.allocator_retries == 0 || ++steps_with_retries_ != steps_to_be_sure) return;
+  warn(fmt::format(
+      "in {} a GPU's allocator has had to empty its cache to find memory, which stalls the GPU.\n  Lower "
+      "parallel.micro_batch, or raise parallel.recompute.",
+      counted(steps_to_be_sure, "step")));
 }
 
 void Reporter::show_breakdown(int64_t step, const Breakdown& parts) {

@@ -45,6 +45,8 @@ class Reporter {
   void profile(const Navigator& navigator);
   /// Kept for the report, and if the user asked for it, for Perfetto too.
   void traces(const TracedStep& traced, bool is_asked_for);
+  /// The back ends that attention has run on, if the device has a choice of them.
+  void attention(const std::vector<std::string>& back_ends);
   void step(const StepResult& result, const Plan& plan);
   void evaluation(int64_t step, const Evaluation& result);
 
@@ -71,6 +73,7 @@ class Reporter {
   void complain(const std::string& line);
   void say(const std::string& line);
   void show_progress(const StepResult& result, bool is_kept);
+  void watch_allocator(const StepResult& result);
   void show_breakdown(int64_t step, const Breakdown& parts);
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
@@ -85,6 +88,7 @@ class Reporter {
   int world_ = 1;
   int64_t steps_ = 0;
   int64_t print_every_ = 0;
+  int steps_with_retries_ = 0;
   double predicted_seconds_ = 0;
   double step_seconds_ = 0;  // A moving mean.
   std::optional<Stopwatch> since_progress_;

@@ -96,6 +96,14 @@ Resources claim_resources(const Placement& placement) {
     resources.cores.push_back(theirs[1]);
   }
 
+  const GpuProperties gpu = device.gpu_properties();
+  for (const std::vector<double>& theirs :
+       gather_numbers(world, {static_cast<double>(gpu.capability), static_cast<double>(gpu.multiprocessors),
+                              gpu.clock_hertz, gpu.memory_bandwidth})) {
+    resources.gpus.push_back(
+        {static_cast<int>(theirs[0]), static_cast<int>(theirs[1]), theirs[2], theirs[3]});
+  }
+
   // Ranks with equal numbers of threads sum in the same order, so replicated weights stay bit for bit alike.
   const std::vector<double> negated = largest_of(world, {-threads, -age, -spare_host});
   resources.spare_host_bytes = static_cast<int64_t>(-negated[2]);

@@ -10,9 +10,10 @@ namespace braid {
 
 /// What the ranks have to work with.
 struct Resources {
-  std::vector<std::string> nodes;  ///< This and the next four are by rank.
+  std::vector<std::string> nodes;  ///< This and the next five are by rank.
   std::vector<std::string> machines;
   std::vector<std::string> devices;
+  std::vector<GpuProperties> gpus;
   std::vector<int64_t> memory_bytes;  ///< Its share of its device's.
   std::vector<double> cores;          ///< Its share of its machine's, which may be less than one.
 

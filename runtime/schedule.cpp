@@ -13,7 +13,7 @@ struct Point {
   double steps_past_end = 0;
 };
 
-double part_of(int64_t done, int64_t length, int64_t stairs) {
+double fraction_done(int64_t done, int64_t length, int64_t stairs) {
   if (stairs == 0) return static_cast<double>(done) / static_cast<double>(length);
   const int64_t climbed = done * stairs / length;
   return static_cast<double>(climbed) / static_cast<double>(stairs);
@@ -24,14 +24,14 @@ Point point_at(const ScheduleConfig& schedule, int64_t step, int64_t steps) {
   const int64_t warmup = schedule.warmup_steps;
   if (at < warmup) {
     return {schedule.start_lr, schedule.warmup_shape == WarmupShape::linear
-                                   ? part_of(at, warmup, schedule.stairs[0])
+                                   ? fraction_done(at, warmup, schedule.stairs[0])
                                    : std::log1p(at) / std::log(std::max<int64_t>(2, warmup))};
   }
   const int64_t start = schedule.decay_start.value_or(warmup);
   if (schedule.type == ScheduleType::constant || at <= start) return {};
   const int64_t end = std::max(start + 1, schedule.decay_steps.value_or(steps));
   if (at >= end) return {schedule.min_lr, 0, static_cast<double>(at - end)};
-  const double left = part_of(end - at, end - start, schedule.stairs[1]);
+  const double left = fraction_done(end - at, end - start, schedule.stairs[1]);
   return {schedule.min_lr,
           schedule.type == ScheduleType::linear ? left : (1 - std::cos(std::numbers::pi * left)) / 2};
 }

@@ -77,6 +77,8 @@ StepResult Trainer::train_step() {
     StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
                                       is_traced || is_broken_down ? &laps : nullptr, &gate_);
     if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
+    if (!std::exchange(has_named_back_ends_, true))
+      reporter_.attention(model_->kernels().attention_back_ends());
     reporter_.step(result, engine_->layout().plan());
     if (is_traced) trace(laps);
     return result;
@@ -152,8 +154,9 @@ void Trainer::replan() {
   const Stopwatch switching;
   {
     const Gate::Pass pass(&gate_);
-    decision = mover().settle(decision, &resting_->state, before);
-    adopt(decision, std::move(resting_->state));
+    Settled settled = mover().settle(decision, &resting_->state, before);
+    decision = settled.decision;
+    adopt(decision, std::move(settled.groups), std::move(resting_->state));
   }
   reporter_.plan(step(), decision,
                  {planning.seconds(), decision.choice.plan == before ? 0 : switching.seconds()});
@@ -211,7 +214,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
 
   const Stopwatch planning;
   pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
-  const Decision decision = mover().settle(pilot_->first_decision(), nullptr, {});
+  auto [decision, groups] = mover().settle(pilot_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   for (const std::string& note : data_.notes) reporter_.note(note);
@@ -223,7 +226,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     saver_ =
         std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), std::move(vault), world_, reporter_);
   }
-  adopt(decision, std::move(state));
+  adopt(decision, std::move(groups), std::move(state));
   reporter_.plan(step(), decision, pause);
   if (job_.checkpoint && job_.checkpoint->grace_seconds) {
     lookout_ = std::make_unique<Lookout>(
@@ -268,10 +271,10 @@ void Trainer::require_ranks_agree(const std::string& mine, const char* subject) 
                                 resources_.nodes[rank], subject));
 }
 
-void Trainer::adopt(const Decision& decision, TrainState state) {
+void Trainer::adopt(const Decision& decision, PlanGroups groups, TrainState state) {
   mover().cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
-                                     std::move(state), world_);
+                                     std::move(state), std::move(groups), world_);
   size_t actions = 0;
   for (const StageProgram& stage : engine_->program().stages) {
     actions = std::max(actions, stage.actions.size());

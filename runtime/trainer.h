@@ -37,7 +37,7 @@ class Trainer {
   Precision choose_precision(const Manifest* saved) const;
   void require_ranks_agree(const std::string& mine, const char* subject);
   Mover mover() const { return {*model_, job_, placement_, *pilot_}; }
-  void adopt(const Decision& decision, TrainState state);
+  void adopt(const Decision& decision, PlanGroups groups, TrainState state);
   StepResult train_step();
   void trace(const Laps& laps);
   std::optional<Evaluation> close_step(bool has_trained);
@@ -55,6 +55,7 @@ class Trainer {
   JobData data_;
   int64_t steps_ = 0;
   int64_t evaluated_step_ = 0;
+  bool has_named_back_ends_ = false;
   bool traces_for_report_ = false;
   int64_t report_step_ = 0;
   std::unique_ptr<Pilot> pilot_;

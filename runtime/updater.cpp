@@ -75,12 +75,13 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
 
 void Updater::apply(const Update& update) {
   timer_ = device_.start_timer();
+  std::function<void()> finish_download = [] {};
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
       const ParameterSpec& parameter = layout_.spec().parameters[piece.parameter];
       const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter,
                                                   update.trust.empty() ? 1 : update.trust[piece.parameter]);
-      for (const Range run : runs_in(piece, is_offloaded_ ? offload_run : piece.area.size())) {
+      for (const Range run : runs_in(piece, is_offloaded_ ? offload_run / 2 : piece.area.size())) {
         const UpdateTarget kept = target_of(bucket, run);
         if (parameter.is_statistic) {
           update_statistic(kept);
@@ -88,12 +89,13 @@ void Updater::apply(const Update& update) {
         }
         const UpdateTarget target = on_device(kept);
         kernels_.update(target, rule);
-        for (size_t moment = 0; is_offloaded_ && moment < kept.moments.size(); ++moment) {
-          kept.moments[moment].copy_(target.moments[moment], /*non_blocking=*/true);
-        }
+        if (!is_offloaded_) continue;
+        // The last run's moments have gone back while this one's came.
+        std::exchange(finish_download, device_.start_download(target.moments, kept.moments))();
       }
     }
   }
+  finish_download();
   timer_->stop();
   if (is_offloaded_) timer_->seconds();  // A save may read the moments as soon as this returns.
 }

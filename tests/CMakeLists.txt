@@ -22,7 +22,7 @@ function(braid_test_program name)
 endfunction()
 
 # These two suites run on any device: the CPU, a simulated GPU, and under scripts/gpu-check a real one.
-add_library(kernel_suite OBJECT kernels/tuned_test.cpp)
+add_library(kernel_suite OBJECT kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
 add_library(rank_suite OBJECT ranks/equality_test.cpp ranks/loss_scale_test.cpp ranks/rehearsal_test.cpp
             ranks/transport_test.cpp)
 braid_test_code(kernel_suite)
@@ -32,6 +32,11 @@ braid_test_program(kernel_tests main.cpp)
 target_link_libraries(kernel_tests PRIVATE kernel_suite)
 braid_test_program(rank_tests ranks/main.cpp)
 target_link_libraries(rank_tests PRIVATE rank_suite)
+
+add_executable(kernel_times ../benchmarks/kernel_times.cpp)
+target_link_libraries(kernel_times PRIVATE braid_launch)
+target_compile_options(kernel_times PRIVATE -O0)
+braid_warnings(kernel_times)
 
 # The rest is the same in every build, so one with CUDA leaves it out.
 if(BRAID_CUDA)
@@ -90,7 +95,7 @@ endif()
 add_executable(socket_tests ../parallel/comm/ucx_absent.cpp ranks/main.cpp)
 braid_test_code(socket_tests)
 target_link_libraries(socket_tests PRIVATE rank_suite)
-add_test(NAME ranks_sockets COMMAND socket_tests launch 8 --gtest_filter=-OneToEight*)
+add_test(NAME ranks_sockets COMMAND socket_tests launch 8)
 
 add_subdirectory(simulated_gpu)
 
@@ -107,21 +112,38 @@ braid_test_code(custom_model)
 braid_warnings(custom_model)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
-set(pytest -m pytest -q -ra -p no:cacheprovider --durations=5)
-add_test(NAME end_to_end COMMAND Python::Interpreter ${pytest} --ignore=tests/launch/nodes
-         --ignore=tests/models --ignore=tests/text WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-add_test(NAME references COMMAND Python::Interpreter ${pytest} tests/models tests/text
-         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-add_test(NAME nodes COMMAND Python::Interpreter ${pytest} tests/launch/nodes WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-# The longest, so they start first.
-set_tests_properties(end_to_end nodes references PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>" COST 1000)
+# Each file is a test of its own, named after its suite, so that those which mostly wait run beside the others.
+file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} test_*.py)
+foreach(file ${python_tests})
+  set(suite end_to_end)
+  if(file MATCHES "^tests/launch/nodes/")
+    set(suite nodes)
+  elseif(file MATCHES "^tests/(models|text)/")
+    set(suite references)
+  endif()
+  string(REGEX REPLACE ".*/test_(.*)\\.py" "${suite}.\\1" name ${file})
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider --durations=5 ${file}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>")
+  if(BRAID_SANITIZE)
+    set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT BRAID_SANITIZE=${BRAID_SANITIZE})
+  endif()
+endforeach()
 if(BRAID_SANITIZE)
-  set_property(TEST end_to_end nodes references APPEND PROPERTY ENVIRONMENT BRAID_SANITIZE=${BRAID_SANITIZE})
   # A program that is built on the installed library needs the same sanitizers.
   list(JOIN sanitizer_flags " " flags)
-  set_property(TEST end_to_end APPEND PROPERTY ENVIRONMENT
+  set_property(TEST end_to_end.examples APPEND PROPERTY ENVIRONMENT
                "CXX=${CMAKE_CXX_COMPILER} --target=${CMAKE_CXX_COMPILER_TARGET}" "CXXFLAGS=${flags}")
 endif()
+
+# The longest start first, and those that mostly wait are spread among those that compute.
+set(longest nodes.ssh ranks_in_process nodes.membership references.hugging_face references.deepspeed nodes.schedulers
+    references.readme nodes.stalls end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak)
+set(cost 1000)
+foreach(name ${longest})
+  math(EXPR cost "${cost} - 1")
+  set_tests_properties(${name} PROPERTIES COST ${cost})
+endforeach()
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT ${test_seconds})

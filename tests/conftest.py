@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("cluster", "switch", "viewers")
+pytest.register_assert_rewrite("cluster", "schedulers", "switch", "viewers")
 
 ROOT = Path(__file__).resolve().parent.parent
 BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))
 IS_SANITIZED = "BRAID_SANITIZE" in os.environ
+IS_LONG = "BRAID_LONG_TESTS" in os.environ
+long_test = pytest.mark.skipif(not IS_LONG, reason="it is one of BRAID_LONG_TESTS")
 LAUNCHERS = {
     "alone": lambda ranks: [BRAID],
     "launch": lambda ranks: [BRAID, "launch", "-n", str(ranks)],
@@ -48,6 +50,16 @@ dir = "out"
 """
 
 
+def long_case(*values):
+    """A case that repeats its test on another transport, rendezvous or rank."""
+    return pytest.param(*values, marks=long_test)
+
+
+def fail_or_skip_download(what, error):
+    """CI must make every comparison."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"cannot download {what}: {error!r}")
+
+
 def on_nodes(nodes, words_for):
     command = [str(ROOT / "tests/launch/local-mpirun")]
     for node in nodes:
@@ -72,6 +84,14 @@ def read_until(process, words):
         if words in line:
             return text
     raise AssertionError(f"the job ended without saying {words!r}:\n{text}")
+
+
+def put_stand_ins(folder, commands):
+    """Makes a program of each name that runs that line of shell."""
+    for name, command in commands.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"#!/bin/sh\n{command}\n")
+        (folder / name).chmod(0o755)
 
 
 def after_mounting(*words):
@@ -219,6 +239,25 @@ def switch(cluster):
 
     with contextlib.closing(Switch(cluster.job.folder)) as cluster.network:
         yield cluster.network
+
+
+@pytest.fixture
+def slurm(cluster, switch, monkeypatch):
+    """Starts a command on the controller's node."""
+    from schedulers import begin, start_slurm
+
+    start_slurm(cluster, monkeypatch)
+    return lambda *command: begin(cluster, command)
+
+
+@pytest.fixture
+def gpu_network(job, monkeypatch):
+    """The folder through which simulated GPUs in different processes reach each other."""
+    network = job.folder / "network"
+    network.mkdir()
+    monkeypatch.setenv("BRAID_SIMULATED_NETWORK", str(network))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    return network
 
 
 @pytest.fixture

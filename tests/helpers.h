@@ -120,4 +120,23 @@ inline Job aligned_job(const std::string& family, Precision precision) {
   return job;
 }
 
+/// Most of its memory goes to activations, which the planner has ways to shrink.
+inline Job activation_heavy_job(int ranks, int64_t scale = 1) {
+  Job job = awkward_job("gpt2");
+  job.model = {.family = "gpt2",
+               .layers = 8,
+               .hidden = 16,
+               .heads = 2,
+               .kv_heads = 2,
+               .vocab = 64,
+               .sequence = 16 * scale,
+               .mlp = 1024};
+  job.data.sources[0].validation_fraction = 0;
+  job.train.precision = Precision::fp32;
+  job.train.steps = 2;
+  job.train.batch = int64_t{32} * ranks;
+  job.parallel = {.data = ranks, .micro_batch = 32};
+  return job;
+}
+
 }  // namespace braid

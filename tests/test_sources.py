@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
-from conftest import ROOT
+from conftest import BRAID, ROOT
 
 
 def test_no_two_headers_define_a_type_of_one_name():
@@ -19,3 +20,32 @@ def test_no_two_headers_define_a_type_of_one_name():
                 names.update(f"{namespace[1]}::{name}" for name in types)
     assert names["braid::Plan"] == 1
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def private_functions(text):
+    private = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.MULTILINE | re.DOTALL))
+    return set(re.findall(r"^\w[^=(\n]*[ &*](\w+)\(", private, re.MULTILINE))
+
+
+def free_calls(text):
+    """The names that are called with no object or scope, less the source's own members and lambdas."""
+    code = re.sub(r'//.*|"(?:\\.|[^"\\\n])*"', "", text)
+    members = re.findall(r"^\w.*\w::(\w+)\(", code, re.MULTILINE)
+    inner = re.findall(r"^ +(?!return|throw|else)[\w:<>, ]+[\w>][&*]? (\w+)(?:\(| = \[)", code, re.MULTILINE)
+    return set(re.findall(r"(?<![\w.:>])(\w+)\(", code)) - {*members, *inner}
+
+
+def test_no_source_calls_a_name_that_is_private_to_another_of_its_target():
+    """Sources are compiled in batches, where the other's function could silently be the better overload."""
+    clashes, names = [], 0
+    for folder in Path(BRAID).parent.parent.rglob("Unity"):
+        batches = "".join(batch.read_text() for batch in folder.glob("*.cxx"))
+        texts = {source: source.read_text() for source in map(Path, re.findall(r'#include "(.*)"', batches))}
+        calls = {source: free_calls(text) for source, text in texts.items()}
+        for source, text in texts.items():
+            for name in private_functions(text):
+                names += 1
+                users = [other.name for other in calls if other != source and name in calls[other]]
+                clashes += [f"{source.name} {name}: {users}"] if users else []
+    assert names > 500
+    assert not clashes, "\n".join(sorted(clashes))

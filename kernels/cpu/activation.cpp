@@ -20,7 +20,7 @@ Tensor CpuKernels::gelu(const Tensor& x) const {
   return y;
 }
 
-Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x) const {
+Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
   Tensor dx = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
     const auto* in = target.data(x);
@@ -29,6 +29,7 @@ Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x) const {
 #pragma omp simd
     for (int64_t i = range.begin; i < range.end; ++i) out[i] = above[i] * gelu_slope(in[i]);
   });
+  if (bias_gradient.defined()) add_column_sums(bias_gradient, dx);
   return dx;
 }
 

@@ -16,9 +16,10 @@ class CpuKernels final : public Kernels {
   Tensor norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const NormOptions& options) const override;
   Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
-                       const Tensor& bias_gradient, const NormOptions& options) const override;
+                       const Tensor& bias_gradient, const Tensor& residual,
+                       const NormOptions& options) const override;
   Tensor gelu(const Tensor& x) const override;
-  Tensor gelu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const override;
   Tensor swiglu(const Tensor& x) const override;
   Tensor swiglu_backward(const Tensor& dy, const Tensor& x) const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;

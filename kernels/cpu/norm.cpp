@@ -58,11 +58,14 @@ Tensor CpuKernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bia
 
 Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                                  const Tensor& weight_gradient, const Tensor& bias_gradient,
-                                 const NormOptions& options) const {
+                                 const Tensor& residual, const NormOptions& options) const {
   const int64_t width = x.size(-1);
   const auto count = static_cast<float>(width);
   const int threads = cpu::threads_for(cpu::row_count(x), width);
   const Tensor by_thread = at::zeros({2, threads, width}, at::kFloat);
+  // Without a residual, every row adds the same zeros.
+  const Tensor addends = residual.defined() ? residual : at::zeros({width}, x.options());
+  const int64_t addend_stride = residual.defined() ? width : 0;
   Tensor dx = at::empty_like(x);
   cpu::run(x, threads, [&](auto target, Share share) {
     const auto* gain = target.data(weight);
@@ -72,6 +75,7 @@ Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const auto* in = target.data(x) + row * width;
       const auto* above = target.data(dy) + row * width;
+      const auto* addend = target.data(addends) + row * addend_stride;
       auto* out = target.data(dx) + row * width;
       const RowStatistics statistics = statistics_of(in, width, options);
       const auto scaled = [=](int64_t i) -> float { return above[i] * gain[i]; };
@@ -83,7 +87,7 @@ Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor
         const float value = in[i];
         dgain[i] += above[i] * statistics.normalised(value);
         doffset[i] += above[i];
-        out[i] = statistics.input_gradient(value, scaled(i), common, along);
+        out[i] = statistics.input_gradient(value, scaled(i), common, along) + addend[i];
       }
     }
   });

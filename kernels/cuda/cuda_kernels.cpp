@@ -13,54 +13,71 @@ namespace {
 using at::Tensor;
 using cuda::compute_stream;
 
+// The rows of a matrix may be padded, as those of logits are.
+cuda::Matrix padded_rows_of(const Tensor& x) {
+  const at::ScalarType type = x.scalar_type();
+  TORCH_CHECK(!x.is_cpu() && (type == at::kFloat || type == at::kBFloat16 || type == at::kHalf),
+              "the CUDA kernels take fp32, bf16 or fp16 on the GPU");
+  const int64_t width = x.size(-1);
+  const int64_t rows = x.numel() / width;
+  const int64_t stride = x.is_contiguous() ? width : x.stride(0);
+  TORCH_CHECK(
+      x.is_contiguous() || (x.dim() == 2 && x.stride(1) == 1 &&
+                            (x.storage_offset() + rows * stride) * x.itemsize() <= x.storage().nbytes()),
+      "the CUDA kernels take rows that are evenly spaced, and padded alike");
+  const Precision precision = type == at::kFloat  ? Precision::fp32
+                              : type == at::kHalf ? Precision::fp16
+                                                  : Precision::bf16;
+  return {x.data_ptr(), precision, rows, width, stride};
+}
+
 cuda::Matrix rows_of(const Tensor& x) {
   if (!x.defined()) return {};
-  const at::ScalarType type = x.scalar_type();
-  TORCH_CHECK(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
-              "the CUDA kernels take fp32, bf16 or fp16");
-  TORCH_CHECK(x.is_contiguous() && !x.is_cpu(), "the CUDA kernels take contiguous tensors on the GPU");
-  return {x.data_ptr(),
-          type == at::kFloat  ? Precision::fp32
-          : type == at::kHalf ? Precision::fp16
-                              : Precision::bf16,
-          x.numel() / x.size(-1), x.size(-1)};
+  TORCH_CHECK(x.is_contiguous(), "this CUDA kernel takes contiguous tensors");
+  return padded_rows_of(x);
 }
 
 Tensor floats_beside(const Tensor& x, at::IntArrayRef shape) {
   return at::empty(shape, x.options().dtype(at::kFloat));
 }
 
-// Atomic additions would come in any order, and the copies of a weight on tensor ranks would drift apart.
-void add_in_order(const Tensor& sums, const Tensor& terms, const Tensor& x, const RowStatistics* statistics) {
-  const int64_t parts = cuda::column_parts(rows_of(terms));
-  const Tensor partial = parts == 1 ? sums : floats_beside(sums, {parts, terms.size(-1)});
-  cuda::sum_columns(rows_of(partial), parts == 1, rows_of(terms), rows_of(x), statistics, compute_stream());
-  if (parts > 1) cuda::sum_columns(rows_of(sums), true, rows_of(partial), {}, nullptr, compute_stream());
+Tensor parts_for_columns_of(const Tensor& x) {
+  return floats_beside(x, {cuda::column_parts(padded_rows_of(x)), x.size(-1)});
 }
 
 }  // namespace
 
 void CudaKernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
-  add_in_order(sums, x, {}, nullptr);
+  const Tensor parts = parts_for_columns_of(x);
+  cuda::sum_columns(rows_of(parts), padded_rows_of(x), compute_stream());
+  cuda::add_parts(rows_of(sums), {}, rows_of(parts), compute_stream());
 }
 
 Tensor CudaKernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                          const NormOptions& options) const {
   Tensor y = at::empty_like(x);
-  cuda::norm(rows_of(y), rows_of(x), rows_of(weight), rows_of(bias), options, compute_stream());
+  cuda::norm(rows_of(y), {.x = rows_of(x)}, rows_of(weight), rows_of(bias), options, compute_stream());
   return y;
+}
+
+NormedSum CudaKernels::add_and_norm(const Tensor& x, const DropoutMask& mask, const Tensor& residual,
+                                    const Tensor& weight, const Tensor& bias,
+                                    const NormOptions& options) const {
+  NormedSum made{at::empty_like(x), at::empty_like(x)};
+  const cuda::NormInput input{
+      .x = rows_of(x), .residual = rows_of(residual), .sum = rows_of(made.sum), .rows = {mask, 1, x.size(1)}};
+  cuda::norm(rows_of(made.normed), input, rows_of(weight), rows_of(bias), options, compute_stream());
+  return made;
 }
 
 Tensor CudaKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                                   const Tensor& weight_gradient, const Tensor& bias_gradient,
-                                  const NormOptions& options) const {
+                                  const Tensor& residual, const NormOptions& options) const {
   Tensor dx = at::empty_like(x);
-  const Tensor by_row = floats_beside(x, {rows_of(x).rows, sizeof(RowStatistics) / sizeof(float)});
-  auto* statistics = static_cast<RowStatistics*>(by_row.data_ptr());
-  cuda::norm_backward(rows_of(dx), statistics, rows_of(dy), rows_of(x), rows_of(weight), options,
-                      compute_stream());
-  add_in_order(weight_gradient, dy, x, statistics);
-  if (bias_gradient.defined()) add_column_sums(bias_gradient, dy);
+  const Tensor parts = floats_beside(x, {cuda::norm_parts(rows_of(x)), 2 * x.size(-1)});
+  cuda::norm_backward(rows_of(dx), rows_of(parts), rows_of(dy), rows_of(x), rows_of(weight),
+                      rows_of(residual), options, compute_stream());
+  cuda::add_parts(rows_of(weight_gradient), rows_of(bias_gradient), rows_of(parts), compute_stream());
   return dx;
 }
 
@@ -70,9 +87,15 @@ Tensor CudaKernels::gelu(const Tensor& x) const {
   return y;
 }
 
-Tensor CudaKernels::gelu_backward(const Tensor& dy, const Tensor& x) const {
+Tensor CudaKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
   Tensor dx = at::empty_like(x);
-  cuda::gelu_backward(rows_of(dx.view(-1)), rows_of(dy.view(-1)), rows_of(x.view(-1)), compute_stream());
+  if (!bias_gradient.defined()) {
+    cuda::gelu_backward(rows_of(dx.view(-1)), rows_of(dy.view(-1)), rows_of(x.view(-1)), compute_stream());
+    return dx;
+  }
+  const Tensor parts = parts_for_columns_of(x);
+  cuda::gelu_backward_with_sums(rows_of(dx), rows_of(parts), rows_of(dy), rows_of(x), compute_stream());
+  cuda::add_parts(rows_of(bias_gradient), {}, rows_of(parts), compute_stream());
   return dx;
 }
 
@@ -112,15 +135,23 @@ void CudaKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor&
 
 Tensor CudaKernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
   Tensor terms = floats_beside(logits, {2, logits.size(0)});
-  cuda::loss_terms(terms.data_ptr<float>(), rows_of(logits), targets.const_data_ptr<int64_t>(),
+  cuda::loss_terms(terms.data_ptr<float>(), padded_rows_of(logits), targets.const_data_ptr<int64_t>(),
                    compute_stream());
   return terms;
 }
 
 void CudaKernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
                                 const Tensor& scale) const {
-  cuda::loss_backward(rows_of(logits), targets.const_data_ptr<int64_t>(), log_sums.const_data_ptr<float>(),
-                      scale.const_data_ptr<double>(), compute_stream());
+  cuda::loss_backward(padded_rows_of(logits), targets.const_data_ptr<int64_t>(),
+                      log_sums.const_data_ptr<float>(), scale.const_data_ptr<double>(), compute_stream());
+}
+
+Tensor CudaKernels::loss_and_gradient(const Tensor& logits, const Tensor& targets,
+                                      const Tensor& scale) const {
+  Tensor losses = floats_beside(logits, {logits.size(0)});
+  cuda::loss_and_gradient(losses.data_ptr<float>(), padded_rows_of(logits), targets.const_data_ptr<int64_t>(),
+                          scale.const_data_ptr<double>(), compute_stream());
+  return losses;
 }
 
 void CudaKernels::add_squares(const Tensor& sum, const Tensor& x) const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <mutex>
+#include <set>
+
 #include "kernels/cuda/footprint.h"
 
 namespace braid {
@@ -17,24 +20,33 @@ class CudaKernels final : public GpuFootprint {
   void add_column_sums(const Tensor& sums, const Tensor& x) const override;
   Tensor norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const NormOptions& options) const override;
+  NormedSum add_and_norm(const Tensor& x, const DropoutMask& mask, const Tensor& residual,
+                         const Tensor& weight, const Tensor& bias, const NormOptions& options) const override;
   Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
-                       const Tensor& bias_gradient, const NormOptions& options) const override;
+                       const Tensor& bias_gradient, const Tensor& residual,
+                       const NormOptions& options) const override;
   Tensor gelu(const Tensor& x) const override;
-  Tensor gelu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const override;
   Tensor swiglu(const Tensor& x) const override;
   Tensor swiglu_backward(const Tensor& dy, const Tensor& x) const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
   void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
               const AttentionOptions& options) const override;
   Attention attention(const Tensor& qkv, const AttentionOptions& options) const override;
+  std::vector<std::string> attention_back_ends() const override;
   Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
   void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
                      const Tensor& scale) const override;
+  Tensor loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale) const override;
   void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
 
  private:
   Tensor dropout_factors(const DropoutMask& mask, const Tensor& like) const override;
+  void note_back_end(const char* name) const;
+
+  mutable std::mutex mutex_;
+  mutable std::set<std::string_view> back_ends_;
 };
 
 }  // namespace braid

@@ -63,6 +63,20 @@ int64_t free_bytes() {
   return static_cast<int64_t>(free);
 }
 
+GpuProperties read_properties(int index, const cudaDeviceProp& properties) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, index), "describe a GPU");
+    return static_cast<double>(value);
+  };
+  // The clocks are in kilohertz, and memory moves its bus's width twice in each of its cycles.
+  return {.capability = properties.major * 10 + properties.minor,
+          .multiprocessors = properties.multiProcessorCount,
+          .clock_hertz = 1e3 * attribute(cudaDevAttrClockRate),
+          .memory_bandwidth =
+              2e3 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8};
+}
+
 class EventTimer final : public Timer {
  public:
   void stop() override { end_.emplace(cuda::compute_stream(), cuda::Event::Kind::timed); }
@@ -78,13 +92,15 @@ class Gpu final : public Device {
   Gpu(int index, const cudaDeviceProp& properties)
       : id_(cuda::select_device(index)),
         name_(properties.name),
-        has_bf16_(properties.major * 10 >= bf16_capability),
+        properties_(read_properties(index, properties)),
+        has_bf16_(properties_.capability >= bf16_capability),
         total_bytes_(static_cast<int64_t>(properties.totalGlobalMem)),
         memory_bytes_(std::min(total_bytes_, free_bytes() + cuda::reserved_memory().bytes + context_bytes)),
         tuned_(/*has_flash_attention=*/has_bf16_) {}
 
   at::Device id() const override { return id_; }
   std::string name() const override { return name_; }
+  GpuProperties gpu_properties() const override { return properties_; }
 
   bool supports(Precision precision) const override { return precision != Precision::bf16 || has_bf16_; }
   Precision fastest_precision() const override { return has_bf16_ ? Precision::bf16 : Precision::fp16; }
@@ -109,6 +125,19 @@ class Gpu final : public Device {
         .copy_(tensor);
   }
 
+  std::function<void()> start_download(const std::vector<at::Tensor>& from,
+                                       const std::vector<at::Tensor>& to) const override {
+    cuda::Event(cuda::compute_stream()).hold_back(downloads_.get());
+    for (size_t i = 0; i < from.size(); ++i) {
+      check(cudaMemcpyAsync(to[i].data_ptr(), from[i].const_data_ptr(), from[i].nbytes(),
+                            cudaMemcpyDeviceToHost, downloads_.get()),
+            "copy to the host");
+    }
+    return [held = from, ended = std::make_shared<cuda::Event>(downloads_.get())] {
+      ended->hold_back(cuda::compute_stream());
+    };
+  }
+
   std::unique_ptr<Timer> start_timer() const override { return std::make_unique<EventTimer>(); }
 
   int64_t memory_bytes() const override { return memory_bytes_; }
@@ -120,6 +149,8 @@ class Gpu final : public Device {
 
   int64_t peak_bytes() const override { return overhead_bytes_ + cuda::reserved_memory().peak_bytes; }
 
+  int64_t allocator_retries() const override { return cuda::reserved_memory().retries; }
+
   void cap_memory(int64_t bytes, bool /*strict*/) const override {
     cuda::cap_reserved_memory(
         std::clamp(static_cast<double>(bytes) / static_cast<double>(total_bytes_), 0.0, 1.0));
@@ -130,10 +161,12 @@ class Gpu final : public Device {
  private:
   at::Device id_;
   std::string name_;
+  GpuProperties properties_;
   bool has_bf16_;
   int64_t total_bytes_;
   int64_t memory_bytes_;
   mutable int64_t overhead_bytes_ = 0;  // As last measured: asking the driver is too slow for every step.
+  cuda::Stream downloads_;
   Kernels plain_;
   CudaKernels tuned_;
 };

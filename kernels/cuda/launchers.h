@@ -10,12 +10,14 @@
 
 namespace braid::cuda {
 
-/// Contiguous rows on the GPU. `data` is null for an operand that is left out.
+/// Rows on the GPU. `data` is null for an operand that is left out.
 struct Matrix {
   void* data = nullptr;
   Precision type = Precision::fp32;
   int64_t rows = 0;
   int64_t width = 0;
+  int64_t stride =
+      0;  ///< Only the loss and `sum_columns` take more than `width`. They may overwrite the padding.
 };
 
 void gelu(Matrix y, Matrix x, cudaStream_t stream);
@@ -36,21 +38,40 @@ void dropout(Matrix y, Matrix x, Matrix residual, const MaskedRows& rows, cudaSt
 /// Turns the first `heads` heads of each row. `cosines` and `sines` have a row for each position.
 void rotate(Matrix qkv, int64_t heads, Matrix cosines, Matrix sines, cudaStream_t stream);
 
-void norm(Matrix y, Matrix x, Matrix weight, Matrix bias, const NormOptions& options, cudaStream_t stream);
-/// Also leaves each row's statistics, for the weight's gradient.
-void norm_backward(Matrix dx, RowStatistics* statistics, Matrix dy, Matrix x, Matrix weight,
+/// Given `sum`, it first makes that as `dropout` would, and normalises it in place of `x`.
+struct NormInput {
+  Matrix x;
+  Matrix residual;
+  Matrix sum;
+  MaskedRows rows;
+};
+
+void norm(Matrix y, const NormInput& input, Matrix weight, Matrix bias, const NormOptions& options,
+          cudaStream_t stream);
+
+// Column sums take two steps. A kernel sums one part of the rows into each row of the fp32 `parts`, and
+// `add_parts` adds those up. Atomic additions would come in any order, and the copies of a weight on tensor
+// ranks would drift apart.
+
+/// How many parts it takes to keep the GPU busy.
+int64_t column_parts(Matrix terms);
+void sum_columns(Matrix parts, Matrix terms, cudaStream_t stream);
+/// Sums the columns of `dx` as it makes that.
+void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, cudaStream_t stream);
+
+int64_t norm_parts(Matrix x);
+/// A row of `parts` has the weight's sums, and then the bias's.
+void norm_backward(Matrix dx, Matrix parts, Matrix dy, Matrix x, Matrix weight, Matrix residual,
                    const NormOptions& options, cudaStream_t stream);
 
-/// How many rows of partial sums it takes to keep the GPU busy while it sums the columns of `terms`.
-int64_t column_parts(Matrix terms);
-/// Sums one run of the rows of `terms` into each row of the fp32 `sums`, always in the same order. Given `x`,
-/// each term is first multiplied by its normalised value there.
-void sum_columns(Matrix sums, bool accumulate, Matrix terms, Matrix x, const RowStatistics* statistics,
-                 cudaStream_t stream);
+/// Adds the first columns of `parts` to `sums`, and the next to `more_sums`.
+void add_parts(Matrix sums, Matrix more_sums, Matrix parts, cudaStream_t stream);
 
 void loss_terms(float* terms, Matrix logits, const int64_t* targets, cudaStream_t stream);
 void loss_backward(Matrix logits, const int64_t* targets, const float* log_sums, const double* scale,
                    cudaStream_t stream);
+void loss_and_gradient(float* losses, Matrix logits, const int64_t* targets, const double* scale,
+                       cudaStream_t stream);
 
 struct UpdateBuffers {
   Matrix master;

@@ -2,18 +2,38 @@
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <mutex>
+
+#include "support/machine.h"
+
 namespace braid::cuda {
+namespace {
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
+
+// The planner allows 2% for gaps between tensors. That holds only if segments can grow. Each call replaces
+// all the settings, so the user's are given again, and last, so that they win.
+void use_expandable_segments() {
+  std::string settings = "expandable_segments:True";
+  const std::string theirs = environment_variable("PYTORCH_CUDA_ALLOC_CONF")
+                                 .value_or(environment_variable("PYTORCH_ALLOC_CONF").value_or(""));
+  if (!theirs.empty()) settings += "," + theirs;
+  c10::CachingAllocator::setAllocatorSettings(settings);
+}
+
+}  // namespace
 
 c10::Device select_device(int index) {
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
   c10::cuda::set_device(device.index());
   at::globalContext().lazyInitDevice(c10::kCUDA);
+  static std::once_flag configured;
+  std::call_once(configured, use_expandable_segments);
   // Sums stay in fp32, whatever the environment asks of LibTorch.
   at::globalContext().setAllowTF32CuBLAS(false);
   at::globalContext().setAllowTF32CuDNN(false);
@@ -36,7 +56,7 @@ Reserved reserved_memory() {
   const auto statistics = allocator::getDeviceStats(c10::cuda::current_device());
   const auto& reserved =
       statistics.reserved_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
-  return {reserved.current, reserved.peak};
+  return {reserved.current, reserved.peak, statistics.num_alloc_retries};
 }
 
 void cap_reserved_memory(double fraction_of_gpu) {

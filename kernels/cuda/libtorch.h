@@ -19,6 +19,7 @@ cublasHandle_t blas_handle();
 struct Reserved {
   int64_t bytes = 0;
   int64_t peak_bytes = 0;
+  int64_t retries = 0;  ///< How often it has had to give its cache back first.
 };
 
 Reserved reserved_memory();

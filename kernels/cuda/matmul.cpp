@@ -12,17 +12,28 @@ namespace {
 
 using at::Tensor;
 
-// cuBLAS reads matrices by column, so it sees a contiguous one as its transpose.
+// LibTorch leaves the stride of a dimension of size one arbitrary.
+bool is_by_rows(const Tensor& matrix) {
+  return matrix.size(1) == 1 ||
+         (matrix.stride(1) == 1 && (matrix.size(0) == 1 || matrix.stride(0) >= matrix.size(1)));
+}
+
+// From one stored row or column to the next.
+int64_t step_of(const Tensor& matrix) {
+  if (is_by_rows(matrix)) return matrix.size(0) == 1 ? matrix.size(1) : matrix.stride(0);
+  TORCH_CHECK(matrix.size(0) == 1 || matrix.stride(0) == 1, "a matrix has gaps within its rows and columns");
+  return matrix.stride(1);
+}
+
+// cuBLAS reads matrices by column, so it sees one that is stored by rows as its transpose.
 struct Operand {
   explicit Operand(const Tensor& matrix)
       : data(matrix.data_ptr()),
         type(matrix.scalar_type() == at::kFloat  ? CUDA_R_32F
              : matrix.scalar_type() == at::kHalf ? CUDA_R_16F
                                                  : CUDA_R_16BF),
-        operation(matrix.is_contiguous() ? CUBLAS_OP_N : CUBLAS_OP_T),
-        step(c10::checked_convert<int>(matrix.size(matrix.is_contiguous() ? 1 : 0), "int")) {
-    TORCH_CHECK(matrix.is_contiguous() || matrix.t().is_contiguous(), "a matrix has gaps between its rows");
-  }
+        operation(is_by_rows(matrix) ? CUBLAS_OP_N : CUBLAS_OP_T),
+        step(c10::checked_convert<int>(step_of(matrix), "int")) {}
 
   void* data;
   cudaDataType_t type;
@@ -34,6 +45,8 @@ void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulO
   if (options.bias.defined()) {
     TORCH_CHECK(!options.accumulate, "a product with a bias replaces its output");
     // Given a vector, LibTorch has cuBLASLt add it in the product's last pass, and chooses the algorithm.
+    // That takes a contiguous output.
+    if (!out.is_contiguous()) return multiply(out.copy_(options.bias), a, b, {.accumulate = true});
     // That pass may assume that the vector is aligned, which a parameter after one of odd size is not.
     const bool aligned = reinterpret_cast<uintptr_t>(options.bias.data_ptr()) % 16 == 0;
     Tensor result = out;
@@ -58,19 +71,40 @@ void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulO
   }
 }
 
+// Every stored row starts on a granule. If some end within one, as those of logits do, the product is cut in
+// two: all the whole granules, and the few elements that are left.
+void multiply_in_place(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  constexpr int64_t granule = GpuFootprint::granule;
+  const auto cut = [](const Tensor& x, int axis) {
+    return x.split_with_sizes({x.size(axis) / granule * granule, x.size(axis) % granule}, axis);
+  };
+  if (out.size(1) % granule != 0) {
+    for (const int part : {0, 1}) {
+      multiply(cut(out, 1)[part], a, cut(b, 1)[part],
+               {options.bias.defined() ? cut(options.bias, 0)[part] : Tensor(), options.accumulate});
+    }
+  } else if (!is_by_rows(a) && a.size(0) % granule != 0) {
+    for (const int part : {0, 1}) multiply(cut(out, 0)[part], cut(a, 0)[part], b, options);
+  } else if (is_by_rows(a) && a.size(1) % granule != 0) {
+    // The small part comes first, so that a narrow output rounds the large one only once.
+    multiply(out, cut(a, 1)[1], cut(b, 0)[1], options);
+    multiply(out, cut(a, 1)[0], cut(b, 0)[0], {.accumulate = true});
+  } else {
+    multiply(out, a, b, options);
+  }
+}
+
 Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
   if (matrix.size(0) == rows && matrix.size(1) == columns) return matrix;
-  if (!matrix.is_contiguous()) return padded(matrix.t(), columns, rows).t();
+  if (!is_by_rows(matrix)) return padded(matrix.t(), columns, rows).t();
   return at::constant_pad_nd(matrix, {0, columns - matrix.size(1), 0, rows - matrix.size(0)});
 }
 
-}  // namespace
-
-void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
-                         const MatmulOptions& options) const {
-  if (!repays_padding(a, a.size(0), a.size(1), b.size(1))) return multiply(out, a, b, options);
-  const int64_t m = round_up(a.size(0), a.is_contiguous() ? 1 : granule);
-  const int64_t k = round_up(a.size(1), a.is_contiguous() || !b.is_contiguous() ? granule : 1);
+void multiply_padded_copies(const Tensor& out, const Tensor& a, const Tensor& b,
+                            const MatmulOptions& options) {
+  constexpr int64_t granule = GpuFootprint::granule;
+  const int64_t m = round_up(a.size(0), is_by_rows(a) ? 1 : granule);
+  const int64_t k = round_up(a.size(1), is_by_rows(a) || !is_by_rows(b) ? granule : 1);
   const int64_t n = round_up(b.size(1), granule);
   if (m == out.size(0) && n == out.size(1)) return multiply(out, padded(a, m, k), padded(b, k, n), options);
 
@@ -81,5 +115,14 @@ void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
   options.accumulate ? out.add_(wanted) : out.copy_(wanted);
 }
 
-// The weight's gradient takes the most: copies of the input and of the output's gradient, and itself in fp32.
+}  // namespace
+
+void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
+                         const MatmulOptions& options) const {
+  if (!repays_alignment(a, a.size(0), a.size(1), b.size(1))) return multiply(out, a, b, options);
+  const bool is_aligned =
+      step_of(out) % granule == 0 && step_of(a) % granule == 0 && step_of(b) % granule == 0;
+  (is_aligned ? multiply_in_place : multiply_padded_copies)(out, a, b, options);
+}
+
 }  // namespace braid

@@ -1,4 +1,4 @@
-// LayerNorm and RMSNorm, with a warp for each row, and the column sums that their weights' gradients are.
+// LayerNorm and RMSNorm, each fused with the residual sum beside it.
 #include "kernels/cuda/threads.cuh"
 
 namespace braid::cuda {
@@ -10,10 +10,6 @@ struct NormShape {
   bool centered;
   float epsilon;
 };
-
-__device__ int lane() { return static_cast<int>(threadIdx.x % warp_size); }
-__device__ int warp() { return static_cast<int>(threadIdx.x / warp_size); }
-__device__ int64_t row_of_warp() { return static_cast<int64_t>(blockIdx.x) * warps_in_block + warp(); }
 
 // Each pass after the first finds the row in the cache.
 template <int N, class T>
@@ -31,13 +27,26 @@ __device__ RowStatistics statistics_of(const T* row, const NormShape& shape) {
   return {mean, inverse_deviation(over_warp<Sum>(squares) / count, shape.epsilon)};
 }
 
+// A warp takes a row. Each lane reads back only the part of the sum that it has written.
 template <class T, int N>
-__global__ void norm_kernel(T* y, const T* x, const T* weight, const T* bias, NormShape shape) {
-  if (row_of_warp() >= shape.rows) return;
-  const int64_t row = row_of_warp() * shape.width;
-  const RowStatistics statistics = statistics_of<N>(x + row, shape);
+__global__ void norm_kernel(T* y, T* sum, const T* x, const T* residual, const T* weight, const T* bias,
+                            NormShape shape, MaskedRows rows) {
+  const int64_t index = static_cast<int64_t>(blockIdx.x) * warps_in_block + warp();
+  if (index >= shape.rows) return;
+  const int64_t row = index * shape.width;
+  if (sum != nullptr) {
+    const auto kept = rows.mask.row<float>(index / rows.positions, 0, index % rows.positions);
+    for (int column = lane() * N; column < shape.width; column += warp_size * N) {
+      const Floats<N> values = load<N>(x + row + column);
+      Floats<N> sums = load<N>(residual + row + column);
+      for (int i = 0; i < N; ++i) sums[i] += values[i] * (kept.threshold > 0 ? kept[column + i] : 1.0F);
+      store<N>(sum + row + column, sums);
+    }
+  }
+  const T* input = (sum != nullptr ? sum : x) + row;
+  const RowStatistics statistics = statistics_of<N>(input, shape);
   for (int column = lane() * N; column < shape.width; column += warp_size * N) {
-    const Floats<N> values = load<N>(x + row + column);
+    const Floats<N> values = load<N>(input + column);
     const Floats<N> gain = load<N>(weight + column);
     Floats<N> out = bias != nullptr ? load<N>(bias + column) : Floats<N>();
     for (int i = 0; i < N; ++i) out[i] += statistics.normalised(values[i]) * gain[i];
@@ -45,68 +54,101 @@ __global__ void norm_kernel(T* y, const T* x, const T* weight, const T* bias, No
   }
 }
 
+constexpr int backward_block = 512;
+
+// One pack of a row's operands. They are widened only for use, which halves their registers.
 template <class T, int N>
-__global__ void norm_backward_kernel(T* dx, RowStatistics* by_row, const T* dy, const T* x, const T* weight,
-                                     NormShape shape) {
-  if (row_of_warp() >= shape.rows) return;
-  const int64_t row = row_of_warp() * shape.width;
-  const RowStatistics statistics = statistics_of<N>(x + row, shape);
-  if (lane() == 0) by_row[row_of_warp()] = statistics;
+struct NormOperands {
+  Pack<T, N> x, dy, gain, residual;
+};
 
-  float common = 0;
-  float along = 0;
-  for (int column = lane() * N; column < shape.width; column += warp_size * N) {
-    const Floats<N> values = load<N>(x + row + column);
-    const Floats<N> above = load<N>(dy + row + column);
-    const Floats<N> gain = load<N>(weight + column);
-    for (int i = 0; i < N; ++i) {
-      common += above[i] * gain[i];
-      along += above[i] * gain[i] * statistics.normalised(values[i]);
-    }
-  }
-  common = shape.centered ? over_warp<Sum>(common) / static_cast<float>(shape.width) : 0;
-  along = over_warp<Sum>(along) / static_cast<float>(shape.width);
+template <int N>
+struct NormSums {
+  Floats<N> weight, bias;
+};
 
-  for (int column = lane() * N; column < shape.width; column += warp_size * N) {
-    const Floats<N> values = load<N>(x + row + column);
-    const Floats<N> gain = load<N>(weight + column);
-    Floats<N> out = load<N>(dy + row + column);
-    for (int i = 0; i < N; ++i) {
-      out[i] = statistics.input_gradient(values[i], out[i] * gain[i], common, along);
-    }
-    store<N>(dx + row + column, out);
+// The block calls this on one row. `for_each_pack` calls a function on each of this thread's packs of
+// operands. `for_each_summed` also passes it the pack's column, and its sums to add to.
+template <int N, class T, class Reading, class Summing>
+__device__ void row_backward(T* dx, const NormShape& shape, const Reading& for_each_pack,
+                             const Summing& for_each_summed) {
+  const auto count = static_cast<float>(shape.width);
+  float mean = 0;
+  if (shape.centered) {
+    for_each_pack([&](const NormOperands<T, N>& pack) {
+      for (const float value : widened(pack.x)) mean += value;
+    });
+    mean = over_block<Sum>(mean) / count;
   }
+  Floats<3> totals{};
+  for_each_pack([&](const NormOperands<T, N>& pack) {
+    const Floats<N> x = widened(pack.x);
+    const Floats<N> dy = widened(pack.dy);
+    const Floats<N> gain = widened(pack.gain);
+    for (int i = 0; i < N; ++i) {
+      totals[0] += (x[i] - mean) * (x[i] - mean);
+      totals[1] += dy[i] * gain[i];
+      totals[2] += dy[i] * gain[i] * (x[i] - mean);
+    }
+  });
+  totals = over_block<Sum>(totals);
+  const RowStatistics statistics{mean, inverse_deviation(totals[0] / count, shape.epsilon)};
+  const float common = shape.centered ? totals[1] / count : 0;
+  const float along = totals[2] * statistics.inverse / count;
+
+  for_each_summed([&](int column, const NormOperands<T, N>& pack, NormSums<N>& sums) {
+    const Floats<N> x = widened(pack.x);
+    const Floats<N> dy = widened(pack.dy);
+    const Floats<N> gain = widened(pack.gain);
+    Floats<N> out = widened(pack.residual);
+    for (int i = 0; i < N; ++i) {
+      sums.weight[i] += dy[i] * statistics.normalised(x[i]);
+      sums.bias[i] += dy[i];
+      out[i] += statistics.input_gradient(x[i], dy[i] * gain[i], common, along);
+    }
+    store<N>(dx + column, out);
+  });
 }
 
-// A block takes a pack of columns for each lane, and one layer's run of the rows. Its warps take those in
-// turn.
+// A block takes a row at a time, so each thread always has the same columns, and can sum them. It keeps its
+// first pack and that pack's sums in registers. A row so wide that a thread has more goes through the cache.
 template <class T, int N>
-__global__ void column_kernel(float* sums, bool accumulate, const T* terms, const T* x,
-                              const RowStatistics* by_row, int64_t rows, int64_t width) {
-  __shared__ std::array<Floats<warp_size * N>, warps_in_block> by_warp;
-  const int64_t first_column = static_cast<int64_t>(blockIdx.x) * warp_size * N;
-  const int64_t column = first_column + int64_t{N} * lane();
-  const int64_t run = ceil_div(rows, gridDim.y);
-  const int64_t end = column < width ? std::min(rows, (blockIdx.y + 1) * run) : 0;
-  Floats<N> mine{};
-  for (int64_t row = blockIdx.y * run + warp(); row < end; row += warps_in_block) {
-    Floats<N> term = load<N>(terms + row * width + column);
-    if (x != nullptr) {
-      const RowStatistics statistics = by_row[row];
-      const Floats<N> values = load<N>(x + row * width + column);
-      for (int i = 0; i < N; ++i) term[i] *= statistics.normalised(values[i]);
-    }
-    for (int i = 0; i < N; ++i) mine[i] += term[i];
-  }
-  for (int i = 0; i < N; ++i) by_warp[warp()][lane() * N + i] = mine[i];
-  __syncthreads();
+__global__ void __launch_bounds__(backward_block)
+    norm_backward_kernel(T* dx, float* parts, const T* dy, const T* x, const T* weight, const T* residual,
+                         NormShape shape) {
+  const int width = shape.width;
+  const int first = static_cast<int>(threadIdx.x) * N;
+  const int step = static_cast<int>(blockDim.x) * N;
+  float* part = parts + int64_t{2} * blockIdx.x * width;
+  const auto put = [&](int column, const NormSums<N>& sums) {
+    store<N>(part + column, sums.weight);
+    store<N>(part + width + column, sums.bias);
+  };
+  NormSums<N> held_sums{};
+  for (int column = first + step; column < width; column += step) put(column, held_sums);
 
-  static_assert(warp_size * N <= block_size, "each column needs a thread");
-  if (threadIdx.x >= warp_size * N || first_column + threadIdx.x >= width) return;
-  float* out = sums + blockIdx.y * width + first_column + threadIdx.x;
-  float total = 0;
-  for (const auto& partial : by_warp) total += partial[threadIdx.x];
-  *out = accumulate ? *out + total : total;
+  for (int64_t index = blockIdx.x; index < shape.rows; index += gridDim.x) {
+    const int64_t row = index * width;
+    const auto read = [&](int column) -> NormOperands<T, N> {
+      return {load_pack<N>(x + row + column), load_pack<N>(dy + row + column), load_pack<N>(weight + column),
+              residual != nullptr ? load_pack<N>(residual + row + column) : Pack<T, N>{}};
+    };
+    const NormOperands<T, N> held = read(first < width ? first : 0);
+    const auto for_each_pack = [&](const auto& body) {
+      if (first < width) body(held);
+      for (int column = first + step; column < width; column += step) body(read(column));
+    };
+    const auto for_each_summed = [&](const auto& body) {
+      if (first < width) body(first, held, held_sums);
+      for (int column = first + step; column < width; column += step) {
+        NormSums<N> sums{load<N>(part + column), load<N>(part + width + column)};
+        body(column, read(column), sums);
+        put(column, sums);
+      }
+    };
+    row_backward<N>(dx + row, shape, for_each_pack, for_each_summed);
+  }
+  if (first < width) put(first, held_sums);
 }
 
 NormShape shape_of(const Matrix& x, const NormOptions& options) {
@@ -115,33 +157,31 @@ NormShape shape_of(const Matrix& x, const NormOptions& options) {
 
 }  // namespace
 
-void norm(Matrix y, Matrix x, Matrix weight, Matrix bias, const NormOptions& options, cudaStream_t stream) {
-  with_target(x.type, {y, x, weight, bias}, [&]<class T, int N>(Target<T, N> on) {
-    launch(norm_kernel<T, N>, {ceil_div(x.rows, warps_in_block)}, stream, on.data(y), on.data(x),
-           on.data(weight), on.data(bias), shape_of(x, options));
+void norm(Matrix y, const NormInput& input, Matrix weight, Matrix bias, const NormOptions& options,
+          cudaStream_t stream) {
+  const Matrix& x = input.x;
+  with_target(x.type, {y, x, input.residual, input.sum, weight, bias}, [&]<class T, int N>(Target<T, N> on) {
+    launch(norm_kernel<T, N>, {ceil_div(x.rows, warps_in_block)}, stream, on.data(y), on.data(input.sum),
+           on.data(x), on.data(input.residual), on.data(weight), on.data(bias), shape_of(x, options),
+           input.rows);
   });
 }
 
-void norm_backward(Matrix dx, RowStatistics* statistics, Matrix dy, Matrix x, Matrix weight,
+// It must not depend on the GPU, as the order of the sums follows from it.
+int64_t norm_parts(Matrix x) {
+  // As many blocks as an H100 runs at once, given this kernel's registers.
+  constexpr int64_t multiprocessors = 132;
+  constexpr int64_t threads_on_each = 640;
+  constexpr int64_t rows_worth_a_block = 16;
+  const int64_t threads = row_grid(1, ceil_div(x.width, 8), backward_block).threads;
+  return std::clamp<int64_t>(x.rows / rows_worth_a_block, 1, multiprocessors * (threads_on_each / threads));
+}
+
+void norm_backward(Matrix dx, Matrix parts, Matrix dy, Matrix x, Matrix weight, Matrix residual,
                    const NormOptions& options, cudaStream_t stream) {
-  with_target(x.type, {dx, dy, x, weight}, [&]<class T, int N>(Target<T, N> on) {
-    launch(norm_backward_kernel<T, N>, {ceil_div(x.rows, warps_in_block)}, stream, on.data(dx), statistics,
-           on.data(dy), on.data(x), on.data(weight), shape_of(x, options));
-  });
-}
-
-int64_t column_parts(Matrix terms) {
-  constexpr int64_t enough_blocks = 512;
-  constexpr int64_t rows_worth_a_block = 64;
-  return std::clamp<int64_t>(terms.rows / rows_worth_a_block, 1,
-                             ceil_div(enough_blocks, ceil_div(terms.width, block_size)));
-}
-
-void sum_columns(Matrix sums, bool accumulate, Matrix terms, Matrix x, const RowStatistics* statistics,
-                 cudaStream_t stream) {
-  with_target(terms.type, {terms, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(column_kernel<T, N>, {ceil_div(terms.width / N, warp_size), block_size, sums.rows}, stream,
-           floats(sums), accumulate, on.data(terms), on.data(x), statistics, terms.rows, terms.width);
+  with_target(x.type, {dx, parts, dy, x, weight, residual}, [&]<class T, int N>(Target<T, N> on) {
+    launch(norm_backward_kernel<T, N>, row_grid(parts.rows, x.width / N, backward_block), stream, on.data(dx),
+           floats(parts), on.data(dy), on.data(x), on.data(weight), on.data(residual), shape_of(x, options));
   });
 }
 

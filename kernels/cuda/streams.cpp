@@ -40,6 +40,8 @@ void Event::hold_back(cudaStream_t stream) const {
   check(cudaStreamWaitEvent(stream, event_.get(), 0), "order two streams");
 }
 
+bool Event::is_reached() const { return cudaEventQuery(event_.get()) != cudaErrorNotReady; }
+
 double Event::seconds_since(const Event& earlier) const {
   check(cudaEventSynchronize(event_.get()), "finish the work that was timed");
   float milliseconds = 0;

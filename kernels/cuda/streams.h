@@ -30,6 +30,8 @@ class Event {
 
   /// Makes later work on `stream` wait for this point, and returns at once.
   void hold_back(cudaStream_t stream) const;
+  /// Whether the GPU has passed this point, or has failed. Any thread may ask, and none waits.
+  bool is_reached() const;
   /// Waits for this point. Both events must be timed.
   double seconds_since(const Event& earlier) const;
 

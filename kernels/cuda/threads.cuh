@@ -18,6 +18,7 @@ namespace braid::cuda {
 inline constexpr int warp_size = 32;
 inline constexpr int block_size = 256;
 inline constexpr int warps_in_block = block_size / warp_size;
+inline constexpr int largest_block = 1024;
 
 /// A pack is the `N` neighbouring elements that a thread moves at once.
 template <int N>
@@ -29,11 +30,20 @@ struct alignas(N == 1 ? sizeof(T) : 16) Pack {
 };
 
 template <int N, class T>
-__device__ Floats<N> load(const T* from) {
-  const Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(from);
+__device__ Pack<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <class T, int N>
+__device__ Floats<N> widened(const Pack<T, N> pack) {
   Floats<N> floats;
   for (int i = 0; i < N; ++i) floats[i] = static_cast<float>(pack.values[i]);
   return floats;
+}
+
+template <int N, class T>
+__device__ Floats<N> load(const T* from) {
+  return widened(load_pack<N>(from));
 }
 
 template <int N, class T>
@@ -56,7 +66,7 @@ inline float* floats(const Matrix& matrix) { return static_cast<float*>(matrix.d
 template <class Body>
 void with_target(Precision type, std::initializer_list<Matrix> matrices, const Body& body) {
   const bool aligned = std::all_of(matrices.begin(), matrices.end(), [](const Matrix& matrix) {
-    return matrix.width % 8 == 0 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+    return matrix.stride % 8 == 0 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
   });
   if (type == Precision::bf16) {
     return aligned ? body(Target<__nv_bfloat16, 8>()) : body(Target<__nv_bfloat16, 1>());
@@ -87,9 +97,12 @@ __device__ int64_t element_stride() {
 }
 
 /// A block of whole warps for each row.
-inline Grid row_grid(int64_t rows, int64_t packs) {
-  return {rows, std::min<int64_t>(round_up(packs, warp_size), block_size)};
+inline Grid row_grid(int64_t rows, int64_t packs, int64_t most_threads = block_size) {
+  return {rows, std::min(round_up(packs, warp_size), most_threads)};
 }
+
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_size); }
+__device__ inline int warp() { return static_cast<int>(threadIdx.x / warp_size); }
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream, Arguments... arguments) {
@@ -119,17 +132,31 @@ __device__ float over_warp(float value) {
   return value;
 }
 
-/// Likewise for the block.
+/// Likewise for the block, and for several values at once.
+template <class Combine, size_t Count>
+__device__ std::array<float, Count> over_block(std::array<float, Count> values) {
+  __shared__ std::array<std::array<float, Count>, largest_block / warp_size> by_warp;
+  for (float& value : values) value = over_warp<Combine>(value);
+  __syncthreads();  // An earlier call's readers must have finished.
+  if (lane() == 0) by_warp[warp()] = values;
+  __syncthreads();
+  const int warps = static_cast<int>(blockDim.x) / warp_size;
+  if (warps > warps_in_block) {
+    for (size_t i = 0; i < Count; ++i) {
+      values[i] = over_warp<Combine>(lane() < warps ? by_warp[lane()][i] : Combine::identity);
+    }
+    return values;
+  }
+  values = by_warp[0];
+  for (int other = 1; other < warps; ++other) {
+    for (size_t i = 0; i < Count; ++i) values[i] = Combine()(values[i], by_warp[other][i]);
+  }
+  return values;
+}
+
 template <class Combine>
 __device__ float over_block(float value) {
-  __shared__ Floats<warps_in_block> by_warp;
-  value = over_warp<Combine>(value);
-  __syncthreads();  // An earlier call's readers must have finished.
-  if (threadIdx.x % warp_size == 0) by_warp[threadIdx.x / warp_size] = value;
-  __syncthreads();
-  float result = Combine::identity;
-  for (unsigned warp = 0; warp < blockDim.x / warp_size; ++warp) result = Combine()(result, by_warp[warp]);
-  return result;
+  return over_block<Combine>(Floats<1>{value})[0];
 }
 
 }  // namespace braid::cuda

@@ -10,6 +10,7 @@
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 #include "support/machine.h"
+#include "support/nccl_settings.h"
 #include "support/text.h"
 
 namespace braid {
@@ -65,7 +66,11 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
     if (!is_set(name)) variables[name] = value;
   };
   // Left to itself, NCCL chooses an interface. With the sign, it does not take the name for a prefix.
-  suggest("NCCL_SOCKET_IFNAME", assignment.is_local() ? "lo" : "=" + interface.name);
+  const auto conf_file = variables.contains("NCCL_CONF_FILE") ? variables["NCCL_CONF_FILE"]
+                                                              : environment_variable("NCCL_CONF_FILE");
+  if (!nccl_file_setting("NCCL_SOCKET_IFNAME", conf_file)) {
+    suggest("NCCL_SOCKET_IFNAME", assignment.is_local() ? "lo" : "=" + interface.name);
+  }
   suggest("UCX_LOG_FILE", "stderr");
   suggest("UCX_DEBUG_SIGNO", "0");  // Or a closed terminal's SIGHUP turns on its debugging output.
   if (!is_set("UCX_TLS")) suggest(memory_hooks_variable, "no");

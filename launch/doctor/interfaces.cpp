@@ -7,6 +7,7 @@
 
 #include "launch/net/address.h"
 #include "support/machine.h"
+#include "support/nccl_settings.h"
 #include "support/text.h"
 
 namespace braid {
@@ -48,9 +49,11 @@ std::vector<Diagnosis> check_interfaces() {
 
   // Both take a list. NCCL's has prefixes, or after = whole names; UCX's may add a port after a colon.
   for (const char* variable : {"NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"}) {
-    const std::string value = environment_variable(variable).value_or("all");
+    const bool is_nccls = std::string_view(variable).starts_with("NCCL");
+    const std::string value =
+        (is_nccls ? nccl_setting(variable) : environment_variable(variable)).value_or("all");
     if (value == "all" || value.starts_with('^')) continue;
-    const bool has_prefixes = std::string_view(variable).starts_with("NCCL") && !value.starts_with('=');
+    const bool has_prefixes = is_nccls && !value.starts_with('=');
     const auto is_here = [&](const std::string& wanted) {
       return !wanted.empty() && std::ranges::any_of(names, [&](const std::string& name) {
         return has_prefixes ? name.starts_with(wanted) : name == wanted;

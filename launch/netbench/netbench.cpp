@@ -17,7 +17,7 @@ namespace {
 constexpr const char* row_format = "{:>12} {:>13} {:>9} {:>7} {:>7}";
 constexpr const char* result_format = " {:>9} {:>7} {:>7} {:>6}";
 
-std::string name_of(Pattern pattern) { return pattern_names.at(static_cast<size_t>(pattern)); }
+std::string pattern_name(Pattern pattern) { return pattern_names.at(static_cast<size_t>(pattern)); }
 
 // So many decimals that a slow link still shows three digits.
 std::string figure(double value) {
@@ -56,7 +56,7 @@ std::string heading(const NetbenchOptions& options, const Placement& placement) 
       "# braid {} netbench {}\n"
       "# nThread 1 nGpus 1 minBytes {} maxBytes {} step: {}({}) warmup iters: {} iters: {} validation: {}\n"
       "#\n# Using devices\n",
-      version(), options.by_pairs ? "--pairs" : name_of(options.pattern),
+      version(), options.by_pairs ? "--pairs" : pattern_name(options.pattern),
       options.by_pairs ? options.most_bytes : options.least_bytes, options.most_bytes,
       multiplies ? options.step_factor : options.step_bytes, multiplies ? "factor" : "bytes",
       options.warmup_rounds, options.rounds, options.checks);
@@ -118,7 +118,9 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
     if (options.device != DeviceChoice::cuda || !visible_gpus().uuids.empty()) return;
     throw bad_input("--device is cuda, but there is no GPU to use: {}", visible_gpus().why_none);
   });
-  const Placement placement = place_ranks(options.device, host);
+  Placement placement = place_ranks(options.device, host);
+  // A subgroup is connected from the start, which a broadcast's exchanges among only some ranks need.
+  if (!options.by_pairs) placement.world = first_ranks(*placement.world, host.size());
   check_options(options, placement);
   const auto say = [&](const std::string& text) {
     if (host.rank() == 0) print(text);

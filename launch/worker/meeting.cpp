@@ -5,6 +5,7 @@
 #include "launch/agent/output.h"
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
+#include "support/nccl_settings.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
 
@@ -41,7 +42,9 @@ Meeting::Meeting(Launch launch, Arrangement arrangement)
 
 Venue Meeting::venue() {
   const Interface outward = arrangement_.is_on_one_machine ? Interface() : arrangement_.interface;
-  ::setenv("NCCL_SOCKET_IFNAME", outward.name.empty() ? "lo" : ("=" + outward.name).c_str(), /*replace=*/0);
+  if (!nccl_setting("NCCL_SOCKET_IFNAME")) {
+    ::setenv("NCCL_SOCKET_IFNAME", outward.name.empty() ? "lo" : ("=" + outward.name).c_str(), /*replace=*/1);
+  }
   return {outward.address, outward.name, [this](const std::string& address) { return exchange(address); }};
 }
 

@@ -1,5 +1,6 @@
 #include "parallel/comm/transfer_queue.h"
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <set>
@@ -31,6 +32,16 @@ std::vector<int> peers_of(const TransferRound& round) {
   for (const Message& message : round.sends) peers.insert(message.peer);
   for (const Message& message : round.receives) peers.insert(message.peer);
   return {peers.begin(), peers.end()};
+}
+
+// A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk. A large
+// message still needs frequent turns to keep moving. A small one needs one, so its pauses grow with the wait.
+std::chrono::duration<double> pause_for(const TransferRound& round, Lane lane, double waited_seconds) {
+  const auto is_small = [](const Message& message) { return message.data.nbytes() <= 64 * kibibyte; };
+  if (std::ranges::all_of(round.sends, is_small) && std::ranges::all_of(round.receives, is_small)) {
+    return std::clamp<std::chrono::duration<double>>(waited_seconds / 16 * 1s, 50us, 2ms);
+  }
+  return lane != Lane::training && waited_seconds > 0.05 ? 1000us : 50us;
 }
 
 }  // namespace
@@ -79,8 +90,7 @@ void TransferQueue::wait(int64_t ticket) {
       std::this_thread::yield();
     } else {
       if (waiting && stalled.seconds() > 0.1) WaitingForPeers::name(peers_of(rounds_.front()));
-      // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk.
-      std::this_thread::sleep_for(lane_ != Lane::training && stalled.seconds() > 0.05 ? 1000us : 50us);
+      std::this_thread::sleep_for(pause_for(rounds_.front(), lane_, stalled.seconds()));
     }
   }
 }

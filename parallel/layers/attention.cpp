@@ -1,6 +1,7 @@
 #include "parallel/layers/attention.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
 #include <cmath>
@@ -41,20 +42,27 @@ Features key_features(const AttentionConfig& config) {
   return {config.kv_heads, config.head_size, query_features(config).unit};
 }
 
-// Applies rotary positions in place, or undoes them if `direction` is -1.
-void turn(const Tensor& qkv, const Rotary& rotary, int direction, const AttentionOptions& options,
-          const Kernels& kernels) {
+// [3, positions, head_size / 2]: the cosines, the sines, and the sines that undo the rotation.
+Tensor make_rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size) {
   const auto exact = qkv.options().dtype(at::kDouble);
-  const double decay = -2 * std::log(rotary.base) / static_cast<double>(options.head_size);
-  const Tensor frequencies = at::arange(options.head_size / 2, exact).mul_(decay).exp_();
+  const double decay = -2 * std::log(rotary.base) / static_cast<double>(head_size);
+  const Tensor frequencies = at::arange(head_size / 2, exact).mul_(decay).exp_();
   if (rotary.original_positions > 0) {
     const Tensor turns =
         frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
     const Tensor kept = turns.sub_(rotary.low_turns).div_(rotary.high_turns - rotary.low_turns).clamp_(0, 1);
     frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
   }
-  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(direction / rotary.factor));
-  kernels.rotate(qkv, angles.cos().to(wide_type(qkv)), angles.sin().to(wide_type(qkv)), options);
+  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(1 / rotary.factor));
+  const Tensor sines = angles.sin().to(wide_type(qkv));
+  return at::stack({angles.cos().to(wide_type(qkv)), sines, sines.neg()});
+}
+
+Tensor rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size, const Context& context) {
+  const auto& [base, factor, original_positions, low_turns, high_turns] = rotary;
+  const std::string name = fmt::format("rotary {} {} {} {} {} {} {}", qkv.size(1), head_size, base, factor,
+                                       original_positions, low_turns, high_turns);
+  return constant(name, [&] { return make_rotary_table(qkv, rotary, head_size); }, context);
 }
 
 Operation cost_of(const Tensor& qkv, const AttentionOptions& options, const Kernels& kernels) {
@@ -99,14 +107,15 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   }
 
   if (options.key_counts.defined()) options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
-  const std::optional<Rotary> rotary = config.rotary;
   const Tensor input = operand(qkv);
-  if (rotary) turn(input, *rotary, 1, options, *kernels);
+  const Tensor table =
+      config.rotary ? rotary_table(input, *config.rotary, config.head_size, context) : Tensor();
+  if (table.defined()) kernels->rotate(input, table[0], table[1], options);
   const Attention attention = kernels->attention(input, options);
   return with_backward({qkv, memory, bias}, attention.output,
                        [=, backward = attention.backward](const Tensor& dy) {
                          const AttentionGradients gradients = backward(dy);
-                         if (rotary) turn(gradients.qkv, *rotary, -1, options, *kernels);
+                         if (table.defined()) kernels->rotate(gradients.qkv, table[0], table[2], options);
                          return std::vector{gradients.qkv, gradients.memory, gradients.bias};
                        });
 }

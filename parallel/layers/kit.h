@@ -18,6 +18,15 @@ inline DropoutMask dropout_mask(double rate, const std::string& site, const Cont
           .first_sample = context.first_sample};
 }
 
+/// What `make` gives, which is kept under `name` if the context keeps constants.
+inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& make,
+                           const Context& context) {
+  if (context.constants == nullptr) return make();
+  at::Tensor& kept = (*context.constants)[name];
+  if (!kept.defined()) kept = make();
+  return kept;
+}
+
 /// Starts to sum `partial` over the tensor group.
 inline Pending sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
   return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Pending();

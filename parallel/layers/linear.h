@@ -11,12 +11,19 @@ struct Features {
   int64_t count = 0;
   int64_t granule = 1;
   std::string unit = "feature";
+  int64_t alignment = 1;  ///< Ranks take the units in multiples of this, except for the last few.
 
   int64_t size() const { return count * granule; }
   /// The features that one tensor rank has.
-  Range share(Share tensor) const { return split(size(), tensor, granule); }
-  TensorSplit split_along(int axis) const { return {axis, granule, unit}; }
+  Range share(Share tensor) const { return split(size(), tensor, alignment * granule); }
+  TensorSplit split_along(int axis) const { return {axis, alignment * granule, unit}; }
 };
+
+/// Single features, which ranks take eight at a time where there are many, as a GPU's products want.
+inline Features aligned_features(int64_t count, const std::string& unit) {
+  if (count < 512) return {.count = count, .unit = unit};
+  return {.count = count, .unit = unit + " block", .alignment = 8};
+}
 
 struct LinearOptions {
   bool bias = true;
@@ -49,6 +56,10 @@ class ColumnLinear {
   explicit ColumnLinear(ParameterRef weight, ParameterRef bias = {}) : weight_(weight), bias_(bias) {}
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+
+  /// For layers that do a part of this one's work.
+  ParameterRef weight() const { return weight_; }
+  ParameterRef bias() const { return bias_; }
 
  private:
   ParameterRef weight_;

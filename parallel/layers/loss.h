@@ -12,8 +12,9 @@ inline constexpr int64_t no_target = -1;
 at::Tensor vocabulary_loss(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
                            int64_t vocab, const Context& context);
 
-/// The same, as all that a model's last block returns. Under selective recompute it works through the tokens
-/// in parts, within backward, so that only one part's logits exist at a time. Until then the loss reads zero.
+/// The same, as all that a model's last block returns. It may compute the loss within backward, in the pass
+/// that makes the gradient, and until then the loss reads zero. Under selective recompute it works through
+/// the tokens in parts, so that only one part's logits exist at a time.
 Values predict_tokens(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
                       int64_t vocab, const Context& context);
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/gelu_backward.h>
 
 #include "parallel/layers/kit.h"
+#include "parallel/layers/projection.h"
 #include "support/error.h"
 
 namespace braid {
@@ -15,6 +16,15 @@ namespace {
 // The output of `make`, which selective recompute calls again instead of keeping that.
 Tensor cheaply_made(const Tensor& x, const Kept& make, Backward backward, const Context& context) {
   return with_backward({x}, make(), std::move(backward), context.selective_recompute ? make : Kept());
+}
+
+// Adds to the gradient of `bias`, if there is one, which `x` has had added.
+Tensor gelu_new(const Tensor& x, ParameterRef bias, const Context& context) {
+  const Tensor input = operand(x);
+  const auto backward = [=](const Tensor& dy) {
+    return std::vector{context.kernels->gelu_backward(dy, input, context.parameters->gradient(bias))};
+  };
+  return cheaply_made(x, [=] { return context.kernels->gelu(input); }, backward, context);
 }
 
 }  // namespace
@@ -40,29 +50,67 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
     }
     return trace->note(operation);
   }
-  const Parameters* parameters = context.parameters;
-  const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
-  const auto make = [=, *this] {
-    return kernels->norm(input, parameters->weight(weight_), parameters->weight(bias_), options_);
-  };
-  const auto backward = [=, *this](const Tensor& dy) {
-    const Tensor weight = parameters->weight(weight_);
-    const Tensor dweight = parameters->gradient(weight_);
-    const Tensor dbias = parameters->gradient(bias_);
-    if (context.divided_positions == 0) {
-      return std::vector{kernels->norm_backward(dy, input, weight, dweight, dbias, options_)};
-    }
-    // Each tensor rank has seen only some positions, and their copies of the gradient must stay alike.
-    const Tensor sums = dweight.new_zeros({2, dweight.numel()});
-    const Tensor dx =
-        kernels->norm_backward(dy, input, weight, sums[0], bias_ ? sums[1] : Tensor(), options_);
-    sum_over_tensor_group(sums, context).wait();
-    dweight.add_(sums[0]);
-    if (bias_) dbias.add_(sums[1]);
-    return std::vector{dx};
-  };
-  return cheaply_made(x, make, backward, context);
+  return cheaply_made(
+      x, [=, *this] { return normed(input, context); },
+      [=, *this](const Tensor& dy) { return std::vector{backward(input, {dy, {}}, context)}; }, context);
+}
+
+NormedStream Norm::branch_from(const Tensor& x, const Context& context) const {
+  if (context.trace != nullptr) return {(*this)(x, context), x};
+  const Tensor input = operand(x);
+  const Kept make = [=, *this] { return normed(input, context); };
+  const std::vector<Tensor> outputs = with_general_backward(
+      {x}, {make(), input},
+      [=, *this](const std::vector<Tensor>& gradients) {
+        return std::vector{backward(input, gradients, context)};
+      },
+      context.selective_recompute ? make : Kept());
+  return {outputs[0], outputs[1]};
+}
+
+NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, const Dropout& dropout,
+                                   const Context& context) const {
+  if (context.trace != nullptr || x.dim() != 3)
+    return branch_from(dropout.add_to(residual, x, context), context);
+  const DropoutMask mask = dropout.mask_for(x.sizes().vec(), context);
+  const NormedSum made =
+      context.kernels->add_and_norm(operand(x), mask, operand(residual), context.parameters->weight(weight_),
+                                    context.parameters->weight(bias_), options_);
+  const std::vector<Tensor> outputs = with_general_backward(
+      {x, residual}, {made.normed, made.sum},
+      [=, *this, sum = made.sum](const std::vector<Tensor>& gradients) {
+        const Tensor dsum = backward(sum, gradients, context);
+        return std::vector{mask.rate > 0 ? context.kernels->dropout(dsum, mask, {}) : dsum, dsum};
+      },
+      context.selective_recompute ? [=, *this, sum = made.sum] { return normed(sum, context); } : Kept());
+  return {outputs[0], outputs[1]};
+}
+
+Tensor Norm::normed(const Tensor& x, const Context& context) const {
+  return context.kernels->norm(x, context.parameters->weight(weight_), context.parameters->weight(bias_),
+                               options_);
+}
+
+// From the gradients of the two parts of a `NormedStream`.
+Tensor Norm::backward(const Tensor& x, const std::vector<Tensor>& gradients, const Context& context) const {
+  const Tensor dy = operand(gradients[0]);
+  Tensor dstream = operand(gradients[1]);
+  if (!dy.defined()) return dstream;
+  const Tensor weight = context.parameters->weight(weight_);
+  const Tensor dweight = context.parameters->gradient(weight_);
+  const Tensor dbias = context.parameters->gradient(bias_);
+  if (context.divided_positions == 0) {
+    return context.kernels->norm_backward(dy, x, weight, dweight, dbias, dstream, options_);
+  }
+  // Each tensor rank has seen only some positions, and their copies of the gradient must stay alike.
+  const Tensor sums = dweight.new_zeros({2, dweight.numel()});
+  Tensor dx =
+      context.kernels->norm_backward(dy, x, weight, sums[0], bias_ ? sums[1] : Tensor(), dstream, options_);
+  sum_over_tensor_group(sums, context).wait();
+  dweight.add_(sums[0]);
+  if (bias_) dbias.add_(sums[1]);
+  return dx;
 }
 
 Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
@@ -83,13 +131,7 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
   }
   // An image, or any other sample that is not a sequence of rows, is masked as one long row.
   const Shape rows = x.dim() == 3 ? x.sizes().vec() : Shape{x.size(0), 1, x.numel() / x.size(0)};
-  DropoutMask mask = dropout_mask(rate_, site_, context);
-  if (divided_) {
-    const Range mine = divided_->share(context.tensor);
-    mask.first_column = rows[2] / mine.size() * mine.begin;
-  } else if (context.divided_positions > 0) {
-    mask.first_position = context.tensor.index * rows[1];
-  }
+  const DropoutMask mask = mask_for(rows, context);
   const bool has_residual = residual.defined();
   const Tensor y = context.kernels->dropout(operand(x).view(rows), mask,
                                             has_residual ? operand(residual).view(rows) : residual);
@@ -98,6 +140,17 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
         mask.rate > 0 ? context.kernels->dropout(dy.view(rows), mask, {}).view(dy.sizes()) : dy,
         has_residual ? dy : Tensor()};
   });
+}
+
+DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
+  DropoutMask mask = dropout_mask(rate_, site_, context);
+  if (divided_) {
+    const Range mine = divided_->share(context.tensor);
+    mask.first_column = rows[2] / mine.size() * mine.begin;
+  } else if (context.divided_positions > 0) {
+    mask.first_position = context.tensor.index * rows[1];
+  }
+  return mask;
 }
 
 Tensor activate(Activation activation, const Tensor& x, const Context& context) {
@@ -119,18 +172,24 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
     const std::vector<Tensor> halves = x.chunk(2, -1);
     return at::gelu(halves[0], "tanh").mul(halves[1]);
   }
+  if (activation == Activation::gelu_new) return gelu_new(x, {}, context);
   const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
-  const auto make = [=] {
-    if (activation == Activation::gelu) return at::gelu(input);
-    return activation == Activation::gelu_new ? kernels->gelu(input) : kernels->swiglu(input);
-  };
+  const bool is_gelu = activation == Activation::gelu;
+  const auto make = [=] { return is_gelu ? at::gelu(input) : kernels->swiglu(input); };
   const auto backward = [=](const Tensor& dy) {
-    if (activation == Activation::gelu) return std::vector{at::gelu_backward(dy, input)};
-    return std::vector{activation == Activation::gelu_new ? kernels->gelu_backward(dy, input)
-                                                          : kernels->swiglu_backward(dy, input)};
+    return std::vector{is_gelu ? at::gelu_backward(dy, input) : kernels->swiglu_backward(dy, input)};
   };
   return cheaply_made(x, make, backward, context);
+}
+
+Tensor activate(Activation activation, const ColumnLinear& linear, const Tensor& x, const Context& context) {
+  if (context.trace != nullptr || activation != Activation::gelu_new) {
+    return activate(activation, linear(x, context), context);
+  }
+  const Projection projection{
+      .weight = linear.weight(), .bias = linear.bias(), .split = ProjectionSplit::column, .sums_bias = false};
+  return gelu_new(project(x, projection, context), linear.bias(), context);
 }
 
 Tensor add(const Tensor& a, const Tensor& b, const Context& context) {

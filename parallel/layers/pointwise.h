@@ -6,13 +6,33 @@
 
 namespace braid {
 
+class Dropout;
+struct DropoutMask;
+
+/// The residual stream, and its norm for the branch that leaves it there.
+struct NormedStream {
+  at::Tensor normed;
+  at::Tensor stream;
+};
+
 /// LayerNorm, with a bias, or RMSNorm, without.
 class Norm {
  public:
   Norm(const Scope& scope, int64_t features, NormOptions options = {});
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
+  /// Use the result's `stream` from here on in place of `x`. Backward then adds its gradient to the norm's in
+  /// the same pass.
+  NormedStream branch_from(const at::Tensor& x, const Context& context) const;
+  /// The same from `residual` + dropout(`x`), which it makes in the same pass.
+  NormedStream branch_from_sum(const at::Tensor& residual, const at::Tensor& x, const Dropout& dropout,
+                               const Context& context) const;
+
  private:
+  at::Tensor normed(const at::Tensor& x, const Context& context) const;
+  at::Tensor backward(const at::Tensor& x, const std::vector<at::Tensor>& gradients,
+                      const Context& context) const;
+
   NormOptions options_;
   ParameterRef weight_;
   ParameterRef bias_;
@@ -30,6 +50,10 @@ class Dropout {
   at::Tensor add_to(const at::Tensor& residual, const at::Tensor& x, const Context& context) const;
 
  private:
+  friend class Norm;
+
+  DropoutMask mask_for(const Shape& rows, const Context& context) const;
+
   std::string site_;
   double rate_;
   std::optional<Features> divided_;
@@ -41,6 +65,9 @@ enum class Activation { gelu_new, gelu, relu, swiglu, geglu };
 inline bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
 
 at::Tensor activate(Activation activation, const at::Tensor& x, const Context& context);
+/// Of what `linear` makes of `x`. GELU's backward then also sums the gradient of that layer's bias.
+at::Tensor activate(Activation activation, const ColumnLinear& linear, const at::Tensor& x,
+                    const Context& context);
 
 /// Of two tensors of one shape.
 at::Tensor add(const at::Tensor& a, const at::Tensor& b, const Context& context);

@@ -28,17 +28,17 @@ class TransformerLayer final : public Block {
   bool divides_positions() const override { return true; }
 
  private:
-  // The norm, the dropout and the sum around one branch.
-  class Residual {
-   public:
+  // The norm and the dropout of one branch.
+  struct Residual {
     Residual(const Scope& scope, const std::string& branch, const TransformerConfig& config);
-    at::Tensor operator()(const at::Tensor& x, const std::function<at::Tensor(const at::Tensor&)>& branch,
-                          const Context& context) const;
 
-   private:
-    bool post_norm_;
-    Norm norm_;
-    Dropout dropout_;
+    Norm norm;
+    Dropout dropout;
+  };
+
+  struct Branch {
+    const Residual* around;
+    std::function<at::Tensor(const at::Tensor&)> run;
   };
 
   struct Cross {
@@ -46,6 +46,12 @@ class TransformerLayer final : public Block {
     CrossAttention attention;
   };
 
+  static at::Tensor with_norms_before(const std::vector<Branch>& branches, const at::Tensor& x,
+                                      const Context& context);
+  static at::Tensor with_norms_after(const std::vector<Branch>& branches, at::Tensor x,
+                                     const Context& context);
+
+  bool post_norm_;
   Activation activation_;
   Residual around_attention_;
   SelfAttention attention_;

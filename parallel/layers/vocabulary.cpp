@@ -29,7 +29,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   }
 
   // A token of another rank's range reads any row here, and is then zeroed.
-  const Range mine = is_split ? split(vocab_, context.tensor) : Range{0, vocab_};
+  const Range mine = is_split ? vocabulary_features(vocab_).share(context.tensor) : Range{0, vocab_};
   const Tensor shifted = tokens.flatten().sub(mine.begin);
   const Tensor rows = shifted.clamp(0, mine.size() - 1);
   const Tensor elsewhere = rows.ne(shifted).unsqueeze(1);

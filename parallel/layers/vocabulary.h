@@ -5,7 +5,7 @@
 
 namespace braid {
 
-inline Features vocabulary_features(int64_t vocab) { return {vocab, 1, "vocabulary token"}; }
+inline Features vocabulary_features(int64_t vocab) { return aligned_features(vocab, "vocabulary token"); }
 
 struct EmbeddingOptions {
   float deviation = 0.02F;

@@ -11,14 +11,14 @@
 namespace braid {
 namespace {
 
-std::string value_of(const Manifest& manifest, const std::string& key) {
+std::string saved_value(const Manifest& manifest, const std::string& key) {
   const auto entry = manifest.job.find(key);
   return entry != manifest.job.end() ? entry->second : "not set";
 }
 
 bool differ(const Manifest& saved, const Manifest& now, std::initializer_list<const char*> keys) {
-  return std::ranges::any_of(keys,
-                             [&](const char* key) { return value_of(saved, key) != value_of(now, key); });
+  return std::ranges::any_of(
+      keys, [&](const char* key) { return saved_value(saved, key) != saved_value(now, key); });
 }
 
 // A checkpoint may spell out what the job leaves to a default.
@@ -89,7 +89,7 @@ std::vector<std::string> differences_between(const Manifest& saved, const Manife
   };
   std::map<std::string, std::string> keys = old.job;
   keys.insert(now.job.begin(), now.job.end());
-  for (const auto& [key, either] : keys) compare(key, value_of(old, key), value_of(now, key));
+  for (const auto& [key, either] : keys) compare(key, saved_value(old, key), saved_value(now, key));
   compare("the model", describe_weights(old), describe_weights(now));
   compare("the content of data.train", describe_data(old), describe_data(now));
   compare("the optimizer's state", fmt::to_string(old.fields), fmt::to_string(now.fields));

@@ -100,27 +100,27 @@ bool takes(const Family& family, const std::string& name) {
   return key->takers == Takers::all || (key->takers == Takers::transformers) == family.is_transformer();
 }
 
-auto value_of(const Section& section, const std::string& key, const Count& type) {
+auto read_model_value(const Section& section, const std::string& key, const Count& type) {
   return section.integer(key, type.least, type.most);
 }
-auto value_of(const Section& section, const std::string& key, const Real& type) {
+auto read_model_value(const Section& section, const std::string& key, const Real& type) {
   return section.number(key, type.bounds);
 }
-auto value_of(const Section& section, const std::string& key, const Flag& /*type*/) {
+auto read_model_value(const Section& section, const std::string& key, const Flag& /*type*/) {
   return section.flag(key);
 }
-auto value_of(const Section& section, const std::string& key, const Counts& /*type*/) {
+auto read_model_value(const Section& section, const std::string& key, const Counts& /*type*/) {
   return section.whole_numbers<int64_t>(key, 1);
 }
-auto value_of(const Section& section, const std::string& key, const ActivationName& /*type*/) {
+auto read_model_value(const Section& section, const std::string& key, const ActivationName& /*type*/) {
   return section.choice(key, {activation_names.begin(), activation_names.end()});
 }
 
 template <class Value>
-std::string text_of(const Value& value) {
+std::string model_value_text(const Value& value) {
   return fmt::to_string(value);
 }
-std::string text_of(const std::optional<bool>& flag) { return fmt::to_string(flag == true); }
+std::string model_value_text(const std::optional<bool>& flag) { return fmt::to_string(flag == true); }
 
 Config read_preset(const Section& section, const std::string& name) {
   std::vector<std::string> names;
@@ -267,7 +267,7 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
   for (const Key& key : keys()) {
     std::visit(
         [&](const auto& type) {
-          const auto value = value_of(section, key.name, type);
+          const auto value = read_model_value(section, key.name, type);
           const bool is_lacking =
               key.is_required && takes(family, key.name) && model.*type.field == Config().*type.field;
           if (value || is_lacking) model.*type.field = section.required(key.name, value);
@@ -292,7 +292,7 @@ std::map<std::string, std::string> model_settings(const Config& model) {
           const bool is_telling =
               key.name == "dropout" || (key.name == "head_size" && whole.hidden % whole.heads != 0);
           if (key.is_required || is_telling || completed(without).*type.field != whole.*type.field) {
-            all["model." + key.name] = text_of(whole.*type.field);
+            all["model." + key.name] = model_value_text(whole.*type.field);
           }
         },
         key.type);

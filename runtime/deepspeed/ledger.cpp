@@ -21,13 +21,15 @@ std::optional<std::string> word_of(const Setting* setting) {
   return trimmed(lower_case(text->substr(0, text->size() - (text->ends_with(',') ? 1 : 0))));
 }
 
-std::optional<double> number_of(const Setting& setting) {
+std::optional<double> numeric_value(const Setting& setting) {
   if (const auto* whole = std::get_if<int64_t>(&setting.value)) return static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&setting.value)) return *real;
   return number_in(word_of(&setting).value_or(""));
 }
 
-bool within(double value, const Bounds& bounds) { return bounds.least <= value && value <= bounds.most; }
+bool is_in_bounds(double value, const Bounds& bounds) {
+  return bounds.least <= value && value <= bounds.most;
+}
 
 }  // namespace
 
@@ -59,8 +61,9 @@ std::optional<bool> Ledger::flag(const std::string& key) {
 std::optional<int64_t> Ledger::integer(const std::string& key, int64_t least, int64_t most) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
-  const double value = number_of(*setting).value_or(NAN);
-  if (value == std::floor(value) && within(value, {static_cast<double>(least), static_cast<double>(most)})) {
+  const double value = numeric_value(*setting).value_or(NAN);
+  if (value == std::floor(value) &&
+      is_in_bounds(value, {static_cast<double>(least), static_cast<double>(most)})) {
     return static_cast<int64_t>(value);
   }
   throw reject(key, most < INT32_MAX || value > INT32_MAX
@@ -71,7 +74,7 @@ std::optional<int64_t> Ledger::integer(const std::string& key, int64_t least, in
 std::optional<double> Ledger::number(const std::string& key, const Bounds& bounds) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
-  double value = number_of(*setting).value_or(NAN);
+  double value = numeric_value(*setting).value_or(NAN);
   if (const auto* list = std::get_if<std::vector<double>>(&setting->value);
       list != nullptr && !list->empty()) {
     value = list->front();
@@ -79,7 +82,7 @@ std::optional<double> Ledger::number(const std::string& key, const Bounds& bound
       throw reject(key, "Braid has one group of parameters; give one number");
     }
   }
-  if (!within(value, bounds)) throw reject(key, fmt::format("it must be a number {}", bounds.wording));
+  if (!is_in_bounds(value, bounds)) throw reject(key, fmt::format("it must be a number {}", bounds.wording));
   return value;
 }
 
@@ -88,7 +91,7 @@ std::optional<std::vector<double>> Ledger::numbers(const std::string& key, const
   if (setting == nullptr) return std::nullopt;
   const auto* list = std::get_if<std::vector<double>>(&setting->value);
   if (list == nullptr || list->empty() ||
-      !std::ranges::all_of(*list, [&](double value) { return within(value, bounds); })) {
+      !std::ranges::all_of(*list, [&](double value) { return is_in_bounds(value, bounds); })) {
     throw reject(key, fmt::format("it must be a list of numbers {}", bounds.wording));
   }
   return *list;
@@ -127,13 +130,13 @@ const Setting* Ledger::in_job(const std::string& job_key) const {
 
 std::optional<double> Ledger::job_number(const std::string& job_key) const {
   const Setting* setting = in_job(job_key);
-  return setting != nullptr ? number_of(*setting) : std::nullopt;
+  return setting != nullptr ? numeric_value(*setting) : std::nullopt;
 }
 
 // What is wrong with any other value is for the job's reader to say.
 std::optional<int64_t> Ledger::job_count(const std::string& job_key) const {
   const double value = job_number(job_key).value_or(0);
-  return within(value, {1, INT32_MAX}) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
+  return is_in_bounds(value, {1, INT32_MAX}) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
 }
 
 std::string Ledger::job_word(const std::string& job_key) const {

@@ -54,7 +54,7 @@ struct Axis {
 
 bool is_drawable(const std::pair<double, double>& point) { return std::abs(point.second) < 1e100; }
 
-std::string label(double x, double y, const char* anchor, const std::string& text) {
+std::string svg_label(double x, double y, const char* anchor, const std::string& text) {
   return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
                      escaped(text));
 }
@@ -135,12 +135,12 @@ std::string draw(const Chart& chart) {
   std::string content;
   for (const double value : up.ticks()) {
     content += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", left, up(value), right) +
-               label(left - 8, up(value) + 4, "end", figure_of(value));
+               svg_label(left - 8, up(value) + 4, "end", figure_of(value));
   }
   for (const double step : across.ticks(1)) {
-    content += label(across(step), bottom + 24, "middle", figure_of(step));
+    content += svg_label(across(step), bottom + 24, "middle", figure_of(step));
   }
-  content += label(left - 24, bottom + 24, "end", "step");
+  content += svg_label(left - 24, bottom + 24, "end", "step");
   std::set<std::pair<std::string, int64_t>> taken;
   for (const Chart::Mark& mark : chart.marks) {
     const double x = std::clamp(across(mark.step), left, right);
@@ -158,9 +158,9 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
   std::string content;
   double y = top;
   for (const auto& [ranks, spans] : timelines) {
-    content += label(left - 8, y + 14, "end",
-                     fmt::format("rank {}{}", ranks.front(),
-                                 ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
+    content += svg_label(left - 8, y + 14, "end",
+                         fmt::format("rank {}{}", ranks.front(),
+                                     ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
     for (const Span& span : spans) {
       const double length = across(span.seconds) - left;
       if (length < 0.05) continue;
@@ -173,7 +173,7 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
     y += row;
   }
   for (const double time : across.ticks()) {
-    content += label(across(time), y + 12, "middle", time > 0 ? format_seconds(time) : "0");
+    content += svg_label(across(time), y + 12, "middle", time > 0 ? format_seconds(time) : "0");
   }
   return framed(title, y + 20, content);
 }

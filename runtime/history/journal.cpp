@@ -37,7 +37,7 @@ void add_lines(TimedLines& lines, std::string_view text) {
   }
 }
 
-std::string text_of(const TimedLines& lines) {
+std::string joined_lines(const TimedLines& lines) {
   std::string text;
   for (const auto& [time, line] : lines) text.append(line) += '\n';
   return text;
@@ -118,11 +118,11 @@ void Journal::catch_up(const std::string& all_lines) {
   if (news.empty()) return;
   PatientFile copies(copies_in(folder));
   copies.end_line();
-  copies.append(text_of(news));
+  copies.append(joined_lines(news));
   copies.flush();
   // A new file that starts from the first plan takes the place of all before it.
   const bool only_adds = known.empty() || *known.rbegin() < *news.begin();
-  early_events_ = only_adds ? early_events_ + event_records(text_of(news)) : event_records(all_lines);
+  early_events_ = only_adds ? early_events_ + event_records(joined_lines(news)) : event_records(all_lines);
   start_events();
 }
 
@@ -135,7 +135,7 @@ std::string read_journal(const fs::path& output_dir) {
 std::string merge_lines(const std::vector<std::string>& texts) {
   TimedLines lines;
   for (const std::string& text : texts) add_lines(lines, text);
-  return text_of(lines);
+  return joined_lines(lines);
 }
 
 SavedStep last_saved_step(const fs::path& output_dir) {

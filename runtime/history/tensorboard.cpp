@@ -21,7 +21,7 @@ constexpr int session_status = 1;
 constexpr uint64_t session_start = 1;
 
 template <class Number>
-std::string bytes_of(Number number) {
+std::string raw_bytes(Number number) {
   return {reinterpret_cast<const char*>(&number), sizeof(number)};
 }
 
@@ -33,11 +33,11 @@ std::string varint(uint64_t number) {
 
 std::string key(int field, int wire_type) { return varint(field * 8 + wire_type); }
 std::string encoded(int field, uint64_t number) { return key(field, 0) + varint(number); }
-std::string encoded(int field, double number) { return key(field, 1) + bytes_of(number); }
+std::string encoded(int field, double number) { return key(field, 1) + raw_bytes(number); }
 std::string encoded(int field, const std::string& bytes) {
   return key(field, 2) + varint(bytes.size()) + bytes;
 }
-std::string encoded(int field, float number) { return key(field, 5) + bytes_of(number); }
+std::string encoded(int field, float number) { return key(field, 5) + raw_bytes(number); }
 
 // CRC-32C, masked as TFRecord does.
 std::string with_check(const std::string& bytes) {
@@ -46,13 +46,13 @@ std::string with_check(const std::string& bytes) {
     sum ^= static_cast<unsigned char>(byte);
     for (int bit = 0; bit < 8; ++bit) sum = (sum >> 1) ^ (sum % 2 * 0x82F63B78U);
   }
-  return bytes + bytes_of<uint32_t>(std::rotr(~sum, 15) + 0xA282EAD8U);
+  return bytes + raw_bytes<uint32_t>(std::rotr(~sum, 15) + 0xA282EAD8U);
 }
 
 std::string record(double time, int64_t step, const std::string& content) {
   const std::string event =
       encoded(wall_time, time) + encoded(step_number, static_cast<uint64_t>(step)) + content;
-  return with_check(bytes_of<uint64_t>(event.size())) + with_check(event);
+  return with_check(raw_bytes<uint64_t>(event.size())) + with_check(event);
 }
 
 std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {

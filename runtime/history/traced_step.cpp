@@ -10,7 +10,7 @@ namespace {
 
 constexpr const char* file_name = "timeline.json";
 
-Json json_of(const std::vector<Timeline>& timelines) {
+Json timelines_json(const std::vector<Timeline>& timelines) {
   Json all = Json::array();
   for (const auto& [ranks, spans] : timelines) {
     Json rows = Json::array();
@@ -39,8 +39,8 @@ std::vector<Timeline> timelines_from(const Json& all) {
 
 void write_traced_step(const std::filesystem::path& output_dir, const TracedStep& traced) {
   const Json all{{"step", traced.step},
-                 {"measured", json_of(traced.measured)},
-                 {"predicted", json_of(traced.predicted)}};
+                 {"measured", timelines_json(traced.measured)},
+                 {"predicted", timelines_json(traced.predicted)}};
   write_text(output_dir / file_name, all.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 

@@ -21,7 +21,7 @@ std::optional<std::string> why_left_out(const Row& row) {
   return std::nullopt;
 }
 
-void read_schedule(const Row& row, Plan& plan) {
+void read_pipeline_schedule(const Row& row, Plan& plan) {
   const bool has_rounds = row.has("virtual_stages");
   if (has_rounds) plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
   if (row.has("schedule")) {
@@ -101,7 +101,7 @@ Plan plan_of(const Row& row, const ModelSpec& spec) {
                              : row.number("recompute").value_or(-1),
             .sequence_parallel = row.has("sequence_parallel") && row.integer("sequence_parallel", 0, 1) == 1,
             .selective_recompute = recompute == "selective"};
-  read_schedule(row, plan);
+  read_pipeline_schedule(row, plan);
   if (plan.recompute < 0 || plan.recompute > 1) {
     throw row.reject("recompute", "it must be full, selective, none, or a fraction");
   }

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "parallel/comm/agreement.h"
+#include "planner/cluster.h"
 #include "runtime/planning/rehearsal.h"
 
 namespace braid {
 
-Decision Mover::settle(Decision decision, TrainState* state, Plan current) const {
+Settled Mover::settle(Decision decision, TrainState* state, Plan current) const {
   const ModelSpec& spec = model.spec();
   while (true) {
     const Plan& plan = decision.choice.plan;
@@ -15,11 +16,34 @@ Decision Mover::settle(Decision decision, TrainState* state, Plan current) const
       reshard(state->fields, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement.world,
               placement.device->id());
     }
+    // A retreat compares plans as the planner prices them, so it is given the decision as it was made.
+    Decision connected = decision;
+    PlanGroups groups = connect(connected);
     const std::optional<int> rank =
-        pilot.doubts(decision) ? first_out_of_memory(decision, state) : std::nullopt;
-    if (!rank) return decision;
+        pilot.doubts(connected) ? first_out_of_memory(connected, state) : std::nullopt;
+    if (!rank) return {std::move(connected), std::move(groups)};
     decision = pilot.retreat(decision, *rank, state != nullptr);
   }
+}
+
+// If the groups take more of a GPU than the planner has allowed them, the decision leaves less for tensors.
+PlanGroups Mover::connect(Decision& decision) const {
+  const Layout layout(model.spec(), decision.choice.plan);
+  const Device& device = *placement.device;
+  Communicator& world = *placement.world;
+  if (!device.is_gpu()) return {layout, world};
+
+  const int64_t before = device.overhead_bytes();
+  PlanGroups groups(layout, world);
+  groups.warm_up(layout, device);
+  const int64_t taken = placement.sharers == 1 ? device.overhead_bytes() - before : 0;
+  const int64_t allowed = nccl_allowance(device.memory_bytes(), world.size());
+  const auto excess =
+      static_cast<int64_t>(largest_of(world, {std::max<double>(0, static_cast<double>(taken - allowed))})[0]);
+  decision.tensor_bytes -= excess;
+  decision.choice.memory.process += excess;
+  decision.choice.fullest.process += excess;
+  return groups;
 }
 
 std::optional<int> Mover::first_out_of_memory(const Decision& decision, TrainState* state) const {

@@ -1,15 +1,23 @@
 #pragma once
 
 #include "parallel/state.h"
+#include "runtime/plan_groups.h"
 #include "runtime/planning/pilot.h"
 
 namespace braid {
 
+/// A decision whose plan is known to fit, with its groups connected.
+struct Settled {
+  Decision decision;
+  PlanGroups groups;
+};
+
 /// Carries out the pilot's decisions.
 struct Mover {
-  /// Moves the state, if there is one yet, from its `current` plan to the decision's, and rehearses that if
-  /// it is in doubt. For as long as any rank runs out of memory, all retreat to a leaner plan. Collective.
-  Decision settle(Decision decision, TrainState* state, Plan current) const;
+  /// Moves the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
+  /// groups, and rehearses it if it is in doubt. For as long as any rank runs out of memory, all retreat to a
+  /// leaner plan. Collective.
+  Settled settle(Decision decision, TrainState* state, Plan current) const;
 
   /// Holds this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const Decision& decision, bool strict) const;
@@ -20,6 +28,7 @@ struct Mover {
   Pilot& pilot;
 
  private:
+  PlanGroups connect(Decision& decision) const;
   std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state) const;
 };
 

@@ -36,7 +36,7 @@ int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
   return bytes;
 }
 
-PassSeconds time_block(const Model& model, int block, BlockShape shape) {
+PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& constants) {
   const ModelSpec& spec = model.spec();
   const Device& device = model.device();
   const auto type = at::device(device.id()).dtype(scalar_type(spec.precision));
@@ -51,7 +51,8 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape) {
                         .parameters = &parameters,
                         .fields = &fields,
                         .tensor = shape.tensor,
-                        .training = true};
+                        .training = true,
+                        .constants = &constants};
 
   Values values;
   for (const auto& [name, sample_shape] : spec.live_values(block)) {
@@ -180,7 +181,8 @@ class BlockProfiler {
   }
 
   PassSeconds run(const Probe& probe) const {
-    return turns_[world_.rank()] == 0 ? time_block(model_, probe.block, probe.shape) : PassSeconds();
+    return turns_[world_.rank()] == 0 ? time_block(model_, probe.block, probe.shape, constants_)
+                                      : PassSeconds();
   }
 
   PassSeconds time(Probe& probe) const {
@@ -199,6 +201,7 @@ class BlockProfiler {
   Communicator& world_;
   std::vector<int> turns_;
   std::vector<Probe> probes_;
+  mutable Values constants_;
 };
 
 // By rank, its mean time for a block over what its device's measurements say. It is the mean that shows a
@@ -210,10 +213,13 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
   for (int turn = 0; turn < turn_count; ++turn) {
     barrier(world);
     if (turns[world.rank()] != turn) continue;
-    time_block(model, block, shape);
+    Values constants;
+    time_block(model, block, shape, constants);
     const Stopwatch running;
     int runs = 0;
-    for (; runs == 0 || running.seconds() < seconds / turn_count; ++runs) time_block(model, block, shape);
+    for (; runs == 0 || running.seconds() < seconds / turn_count; ++runs) {
+      time_block(model, block, shape, constants);
+    }
     DeviceProfile device = profile.device_of(world.rank());
     device.slowdown = 1;
     const PassSeconds usual =

@@ -82,7 +82,7 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   SilentGroup world({rank, plan.ranks()}, held);
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
-  Executor(model, layout, buffers, world)
+  Executor(model, layout, buffers, PlanGroups(layout, world))
       .run(compile(layout, micro_batches, Purpose::train),
            {samples, 1, mine, model.blank_fields(mine.size(), at::kCPU)}, loss, {});
 }

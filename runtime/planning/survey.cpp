@@ -15,9 +15,9 @@ int number_of(std::map<Key, int>& numbers, const Key& key) {
   return numbers.try_emplace(key, static_cast<int>(numbers.size())).first->second;
 }
 
-const DeviceFigures& figures_of(const std::string& gpu) {
-  const DeviceFigures* known = find_device(gpu);
-  return known != nullptr ? *known : *find_device("A10");
+DeviceFigures figures_of(const Resources& resources, size_t rank) {
+  const DeviceFigures* known = find_device(resources.devices[rank]);
+  return known != nullptr ? *known : estimate_device(resources.devices[rank], resources.gpus[rank]);
 }
 
 Rates cpu_rates(const Resources& resources, Precision precision) {
@@ -45,18 +45,19 @@ Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
     const int machine = number_of(machines, resources.machines[rank]);
     profile.ranks.push_back({device, node});
     if (device == std::ssize(profile.devices)) {
-      profile.devices.push_back(
-          {.name = name,
-           .rates = on_gpus ? rates_of(figures_of(name), {}, precision) : cpu_rates(resources, precision),
-           .memory_bytes = memory,
-           .threads = on_gpus ? 0 : resources.threads});
+      profile.devices.push_back({.name = name,
+                                 .rates = on_gpus ? rates_of(figures_of(resources, rank), {}, precision)
+                                                  : cpu_rates(resources, precision),
+                                 .memory_bytes = memory,
+                                 .threads = on_gpus ? 0 : resources.threads});
       if (on_gpus) profile.devices.back().spare_host_bytes = std::max<int64_t>(0, resources.spare_host_bytes);
     }
     profile.devices[device].memory_bytes = std::min(profile.devices[device].memory_bytes, memory);
     if (node == std::ssize(profile.nodes)) {
       NodeProfile& added =
           profile.nodes.emplace_back(NodeProfile{.network = {5e-5, 1e9}, .machine = machine});
-      if (on_gpus) added.inside = {5e-6, figures_of(name).link_bandwidth * Constants().link_efficiency};
+      if (on_gpus)
+        added.inside = {5e-6, figures_of(resources, rank).link_bandwidth * Constants().link_efficiency};
       if (on_gpus) added.network.bytes_per_second = 10e9;
     }
     if (on_gpus) continue;

@@ -1,6 +1,7 @@
 // A fault at each file operation of a job that resumes step 1, saves step 2 and prunes.
 #include "checkpoints/cluster.h"
 #include "checkpoints/faulty_disk.h"
+#include "long_run.h"
 #include "support/random.h"
 
 namespace braid {
@@ -125,7 +126,9 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
 
 TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
   int failed_saves = 0;
-  for (int victim = 0; !HasFailure(); ++victim) {
+  // Three nodes make much the same operations, so a stride still reaches each kind.
+  const int stride = is_long_run() || GetParam().nodes.size() < 3 ? 1 : 4;
+  for (int victim = 0; !HasFailure(); victim += stride) {
     const Scratch scratch;
     std::string operation;
     int count = 0;

@@ -1,12 +1,11 @@
 """DeepSpeed's users' files and command lines, as they are."""
 
 import json
-import os
 import re
 import subprocess
 
 import pytest
-from conftest import BRAID, ROOT, run
+from conftest import BRAID, ROOT, long_test, run
 
 REFUSED = {
     "dlrover_nanogpt": "start ranks for 16 replicas",
@@ -101,7 +100,7 @@ def test_each_public_hostfile_is_read_or_refused_with_its_line(job, shared_data)
         assert (f"{hostfile}:1:" if "placeholder" in hostfile.name else f"only {hosts} host") in errors
 
 
-@pytest.mark.skipif("BRAID_LONG_TESTS" not in os.environ, reason="takes minutes; set BRAID_LONG_TESTS")
+@long_test
 def test_wrn_10_2_reaches_the_reference_accuracy(job, shared_data):
     images = shared_data / "cifar-100-sample"
     job.file.write_text((ROOT / "examples/cifar100_elastic/job.toml").read_text())

@@ -1,55 +1,18 @@
 // Each tuned kernel of the device under test, against LibTorch's plain operation run in fp64 on the CPU. Each
 // has an odd size, and one that suits wide loads.
-#include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/AutogradState.h>
 
-#include <tuple>
-
-#include "device.h"
-#include "kernels/reference.h"
+#include "kernels/tuned.h"
 
 namespace braid {
 namespace {
 
 using at::Tensor;
-
-const Device& device() {
-  static const std::unique_ptr<Device> gpu = testing_gpu() ? open_gpu(0) : nullptr;
-  return gpu ? *gpu : cpu_device();
-}
-
-Tensor placed(const Tensor& x) { return x.to(device().id()); }
-
-class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
- protected:
-  void SetUp() override {
-    if (!device().supports(precision())) GTEST_SKIP() << "the device lacks this precision";
-    at::set_num_threads(std::get<1>(GetParam()));
-    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);  // As in training.
-  }
-  void TearDown() override { at::set_num_threads(1); }
-
-  static Precision precision() { return std::get<0>(GetParam()); }
-  static const Kernels& tuned() { return device().kernels(precision()); }
-  static Tensor random(at::IntArrayRef shape) {
-    return placed(at::randn(shape).to(scalar_type(precision())));
-  }
-
-  // A result is as good as its own type allows: one rounding in a narrow type, and a few in fp32.
-  static double tolerance(at::ScalarType type) {
-    return type == at::kBFloat16 ? 4e-3 : type == at::kHalf ? 5e-4 : 3e-6;
-  }
-
-  static void expect_close(const Tensor& actual, const Tensor& expected, double roundings = 1) {
-    EXPECT_LE(error_of(actual, expected), roundings * tolerance(actual.scalar_type()));
-  }
-};
 
 INSTANTIATE_TEST_SUITE_P(ByTypeAndThreads, TunedKernels,
                          testing::Combine(testing::Values(Precision::fp32, Precision::bf16, Precision::fp16),
@@ -81,12 +44,10 @@ TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
     tuned().matmul(dx, y, weight, {});
     expect_close(dx, exact(y).mm(exact(weight)));
 
-    // Tensor cores cut their sums off instead of rounding them.
     const Tensor dweight = placed(at::randn({out, in}));
     const Tensor before = exact(dweight);
     tuned().matmul(dweight, y.t(), x, {.accumulate = true});
-    expect_close(dweight, before.add(exact(y).t().mm(exact(x))),
-                 device().is_gpu() && precision() != Precision::fp32 ? 10 : 1);
+    expect_close(dweight, before.add(exact(y).t().mm(exact(x))), gradient_roundings());
   }
 }
 
@@ -101,27 +62,47 @@ TEST_P(TunedKernels, SumColumns) {
 
 TEST_P(TunedKernels, Normalise) {
   for (const bool centered : {true, false}) {
-    for (const auto& [width, offset] : {std::pair(5, 0), {64, 0}, {64, 1}, {389, 0}, {520, 0}}) {
+    for (const auto& [width, offset] :
+         {std::pair(5, 0), {64, 0}, {64, 1}, {389, 0}, {520, 0}, {1001, 0}, {4104, 0}}) {
       const NormOptions options{centered, 1e-3};
-      const Tensor x = random({3, 70, width}).add(2);
+      const Tensor x = random({3, width > 1000 ? 11 : 70, width}).add(2);
       const Tensor dy = random(x.sizes());
       const Tensor weight = random({offset + width}).narrow(0, offset, width);
       const Tensor bias = centered ? random({width}) : Tensor();
       expect_close(tuned().norm(x, weight, bias, options),
                    plain.norm(exact(x), exact(weight), exact(bias), options));
 
-      const Tensor sums = placed(at::ones({2, width}));
-      const Tensor exact_sums = exact(sums);
-      expect_close(tuned().norm_backward(dy, x, weight, sums[0], centered ? sums[1] : Tensor(), options),
-                   plain.norm_backward(exact(dy), exact(x), exact(weight), exact_sums[0],
-                                       centered ? exact_sums[1] : Tensor(), options));
-      expect_close(sums, exact_sums);
+      for (const Tensor& residual : {Tensor(), random(x.sizes())}) {
+        const Tensor sums = placed(at::ones({2, width}));
+        const Tensor exact_sums = exact(sums);
+        expect_close(
+            tuned().norm_backward(dy, x, weight, sums[0], centered ? sums[1] : Tensor(), residual, options),
+            plain.norm_backward(exact(dy), exact(x), exact(weight), exact_sums[0],
+                                centered ? exact_sums[1] : Tensor(), exact(residual), options));
+        expect_close(sums, exact_sums);
+      }
+    }
+  }
+}
+
+// Selective recompute makes the norm again from the sum, and must get the same bits.
+TEST_P(TunedKernels, AddAResidualAndNormaliseTheSum) {
+  for (const int64_t width : {37, 264}) {
+    for (const double rate : {0.0, 0.3}) {
+      const DropoutMask mask{.rate = rate, .key = RandomKey(1), .first_sample = 4, .first_position = 9};
+      const Tensor x = random({3, 13, width});
+      const Tensor residual = random(x.sizes());
+      const Tensor weight = random({width});
+      const Tensor bias = random({width});
+      const NormedSum made = tuned().add_and_norm(x, mask, residual, weight, bias, {});
+      expect_close(made.sum, plain.dropout(exact(x), mask, exact(residual)));
+      EXPECT_TRUE(made.normed.equal(tuned().norm(made.sum, weight, bias, {})));
     }
   }
 }
 
 TEST_P(TunedKernels, Convolve) {
-  if (device().is_gpu()) GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
+  if (tested_device().is_gpu()) GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
   // The last three have enough images for Winograd's method, in groups and blocks that they do not fill.
   const std::vector<std::array<int, 7>> cases{{7, 1, 1, 1, 1, 1, 1},      {7, 3, 17, 29, 23, 7, 2},
                                               {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},
@@ -171,7 +152,12 @@ TEST_P(TunedKernels, Activate) {
       const Tensor dy = random(x.sizes());
       const Tensor half_dy = random({3, rows, half});
       expect_close(tuned().gelu(x), plain.gelu(exact(x)));
-      expect_close(tuned().gelu_backward(dy, x), plain.gelu_backward(exact(dy), exact(x)));
+      const Tensor dx = plain.gelu_backward(exact(dy), exact(x), {});
+      expect_close(tuned().gelu_backward(dy, x, {}), dx);
+      // A back end may sum the gradient before or after it rounds it.
+      const Tensor sums = placed(at::ones({2 * half}));
+      expect_close(tuned().gelu_backward(dy, x, sums), dx);
+      EXPECT_LE(error_of(sums, dx.flatten(0, 1).sum(0).add(1)), tolerance(x.scalar_type()));
       expect_close(tuned().swiglu(x), plain.swiglu(exact(x)));
       expect_close(tuned().swiglu_backward(half_dy, x), plain.swiglu_backward(exact(half_dy), exact(x)));
     }
@@ -206,7 +192,7 @@ TEST_P(TunedKernels, Attend) {
        {std::tuple(1, 1, 1, 1), {31, 3, 3, 7}, {64, 2, 1, 64}, {131, 6, 2, 40}, {33, 2, 2, 16}}) {
     for (const double rate : {0.0, 0.2}) {
       // A GPU's fused attention rounds its weights and their gradients too, and draws a mask of its own.
-      const bool fused = device().is_gpu() && size % 8 == 0;
+      const bool fused = tested_device().is_gpu() && size % 8 == 0;
       if (fused && rate > 0 && precision() != Precision::fp32) continue;
       const AttentionOptions options{heads, kv_heads, size, {rate, RandomKey(2), 3, 5}};
       const Tensor qkv = random({2, sequence, static_cast<int64_t>(heads + 2 * kv_heads) * size});
@@ -230,12 +216,13 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
   for (const Form form : {Form{true, 35, false, 0},
                           {true, 1, true, 0},
                           {false, 0, true, 0},
+                          {false, 0, false, 0},
                           {false, 0, false, 101},
                           {false, 0, false, 9}}) {
     for (const int64_t size : {7, 16}) {
       SCOPED_TRACE(fmt::format("causal {}, window {}, memory {}, size {}", form.causal, form.window,
                                form.memory, size));
-      const bool fused = device().is_gpu() && size % 8 == 0;
+      const bool fused = tested_device().is_gpu() && size % 8 == 0;
       AttentionOptions options{
           4, 2, size, {fused ? 0 : 0.2, RandomKey(2), 3, 5}, form.causal, form.window, /*scales=*/size > 7};
       AttentionOptions reference = options;
@@ -293,6 +280,44 @@ TEST_P(TunedKernels, TakeTheLossOfAPartOfTheVocabulary) {
     tuned().loss_backward(logits, placed(targets), log_sums, placed(scale));
     plain.loss_backward(expected, targets, exact(log_sums), scale);
     expect_close(logits, expected);
+  }
+}
+
+TEST_P(TunedKernels, TakeAWholeLossAndItsGradientAtOnce) {
+  for (const int classes : {1003, 8209, 8}) {
+    const Tensor logits = empty_logits(21, classes).copy_(random({21, classes}).mul(8));
+    const Tensor targets = at::randint(classes, {21}, at::kLong);
+    targets[0] = classes - 1;
+    targets[5] = -1;
+    const Tensor expected = exact(logits);
+    const Tensor scale = at::full({}, 0.01, at::kDouble);
+    expect_close(tuned().loss_terms(logits, placed(targets)), plain.loss_terms(expected, targets));
+    expect_close(tuned().loss_and_gradient(logits, placed(targets), placed(scale)),
+                 plain.loss_and_gradient(expected, targets, scale));
+    expect_close(logits, expected);
+    EXPECT_FALSE(exact(logits)[5].any().item<bool>());
+  }
+}
+
+TEST_P(TunedKernels, MultiplyAndSumLogitsWhereTheyLie) {
+  for (const auto& [rows, in, classes] :
+       {std::tuple(259, 256, 257), {256, 264, 271}, {256, 259, 261}, {5, 8, 3}}) {
+    const Tensor x = random({rows, in});
+    const Tensor weight = random({classes, in});
+    const Tensor bias = random({classes});
+    const Tensor y = empty_logits(rows, classes);
+    tuned().matmul(y, x, weight.t(), {.bias = bias});
+    expect_close(y, exact(x).mm(exact(weight).t()).add(exact(bias)));
+
+    const Tensor dx = random({rows, in}).fill_(NAN);
+    tuned().matmul(dx, y, weight, {});
+    expect_close(dx, exact(y).mm(exact(weight)));
+    const Tensor dweight = placed(at::full({classes, in}, NAN));
+    tuned().matmul(dweight, y.t(), x, {});
+    expect_close(dweight, exact(y).t().mm(exact(x)), gradient_roundings());
+    const Tensor dbias = placed(at::zeros({classes}));
+    tuned().add_column_sums(dbias, y);
+    expect_close(dbias, exact(y).sum(0));
   }
 }
 

@@ -68,9 +68,11 @@ constexpr int64_t message_bytes = 12 * kibibyte;
 TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
   for (size_t pattern = 0; pattern < pattern_names.size(); ++pattern) {
     const std::string text = with_a_fault([&](Communicator& world) {
-      netbench(
-          {.pattern = static_cast<Pattern>(pattern), .least_bytes = message_bytes, .most_bytes = message_bytes, .rounds = 1},
-          world);
+      netbench({.pattern = static_cast<Pattern>(pattern),
+                .least_bytes = message_bytes,
+                .most_bytes = message_bytes,
+                .rounds = 1},
+               world);
     });
     expect_in(text, "# Out of bounds values : 2 FAILED");
     expect_in(text, "2 values came out wrong");
@@ -78,8 +80,9 @@ TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
 }
 
 TEST(Netbench, NamesTheFaultyLinksAndNoOthers) {
-  const std::string text = with_a_fault(
-      [](Communicator& world) { netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world); });
+  const std::string text = with_a_fault([](Communicator& world) {
+    netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
+  });
   expect_in(text, "# Faulty link: rank-0 to rank-2\n# Faulty link: rank-1 to rank-2\n");
   expect_in(text, "2 values came out wrong");
 }

@@ -9,7 +9,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import BRAID
+from conftest import BRAID, long_case
 
 
 @contextlib.contextmanager
@@ -38,8 +38,9 @@ def assert_all_end(handles):
         os.close(handle)
 
 
-@pytest.mark.parametrize("via", ["launch", "mpirun"])
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(
+    ("via", "victim"), [("launch", 0), ("mpirun", 2), long_case("launch", 2), long_case("mpirun", 0)]
+)
 def test_when_a_rank_is_killed_all_stop_and_it_is_named(job, via, victim):
     with running(job, via) as launcher:
         handles = watch(job)
@@ -127,7 +128,7 @@ def test_the_program_runs_with_nothing_activated(job):
     assert len(job.events("step")) == 8
 
 
-@pytest.mark.parametrize(("verb", "via"), [("verify -n 3", "alone"), ("verify", "launch")])
+@pytest.mark.parametrize(("verb", "via"), [("verify -n 3", "alone"), long_case("verify", "launch")])
 def test_verify_passes_and_leaves_nothing_behind(job, verb, via):
     output = job.run(verb, via=via, ranks=3).stdout
     assert output.count("ok: ") == 7

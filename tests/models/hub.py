@@ -2,10 +2,9 @@
 
 import json
 
-import pytest
 import torch
 import transformers
-from conftest import BRAID, run
+from conftest import BRAID, fail_or_skip_download, run
 from huggingface_hub import snapshot_download
 
 transformers.logging.disable_progress_bar()
@@ -18,7 +17,7 @@ def download(name):
     try:
         return snapshot_download(name, allow_patterns=FILES, ignore_patterns=["*/*"])
     except Exception as error:
-        pytest.skip(f"the real weights of {name} cannot be downloaded here: {type(error).__name__}")
+        fail_or_skip_download(f"the weights of {name}", error)
 
 
 def load(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import BRAID, on_nodes, run
+from conftest import BRAID, IS_LONG, on_nodes, run
 from hub import ONE_RANK, assert_close, download, export, first_samples, load, loss_of
 from safetensors.torch import load_file, save_file
 
@@ -48,16 +48,16 @@ SMALL = {
     "roberta": ("RobertaForMaskedLM", WIDE),
     "t5": ("T5ForConditionalGeneration", T5 | dict(decoder_start_token_id=0)),
 }
-REAL = [
-    "distilbert/distilgpt2",
-    "EleutherAI/gpt-neo-125m",
-    "facebook/opt-125m",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "google-bert/bert-base-uncased",
-    "FacebookAI/roberta-base",
-    "google-t5/t5-small",
-    "google/flan-t5-small",
-]
+# Every family is also compared with random weights. These add what only real folders show.
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+if IS_LONG:
+    REAL += [
+        "distilbert/distilgpt2",
+        "EleutherAI/gpt-neo-125m",
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "google/flan-t5-small",
+    ]
 
 
 def make_small(job, name, **options):

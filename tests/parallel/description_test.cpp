@@ -84,8 +84,10 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
                   true};
   context.selective_recompute = shape.thrift.selective_recompute;
   context.postponed = &postponed;
+  Values constants;
+  context.constants = &constants;
 
-  const int64_t before = memory_pool::usage().used_bytes;
+  int64_t before = memory_pool::usage().used_bytes;
   memory_pool::reset_peak();
   Values values;
   for (const auto& [name, sizes] : spec.live_values(block)) {
@@ -99,6 +101,8 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
   Observed observed{.forward_collectives = group.take()};
 
+  // A plan has these once, and not for each block and micro-batch.
+  for (const auto& [name, constant] : constants) before += static_cast<int64_t>(constant.nbytes());
   observed.saved_bytes = memory_pool::usage().used_bytes - before;
   for (const ValueSpec& output : spec.blocks[block].outputs) {
     observed.saved_bytes -= static_cast<int64_t>(values.at(output.name).nbytes());

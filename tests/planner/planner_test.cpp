@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "parallel/verifier.h"
+#include "planner/catalogue.h"
 #include "planner/cuts.h"
 #include "planner/planning.h"
 #include "planner/snapshot.h"
@@ -11,6 +12,35 @@ namespace braid {
 namespace {
 
 Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
+
+TEST(Catalogue, KnowsEachCardByItsDriversName) {
+  for (const auto& [driver, entry] : {std::pair("NVIDIA H100 80GB HBM3", "H100"),
+                                      {"NVIDIA H100 PCIe", "H100-PCIe"},
+                                      {"NVIDIA H100 NVL", "H100-NVL"},
+                                      {"NVIDIA H200 NVL", "H200-NVL"},
+                                      {"NVIDIA A100-SXM4-80GB", "A100-80"},
+                                      {"NVIDIA A100-PCIE-40GB", "A100-PCIe-40"},
+                                      {"NVIDIA A100 80GB PCIe", "A100-PCIe-80"},
+                                      {"NVIDIA L40S", "L40S"},
+                                      {"NVIDIA A40", "A40"},
+                                      {"NVIDIA A10G", "A10G"},
+                                      {"NVIDIA B200", "B200"}}) {
+    const DeviceFigures* found = find_device(driver);
+    EXPECT_EQ(found != nullptr ? found->name : "", entry);
+  }
+}
+
+TEST(Catalogue, EstimatesCardsAsTheirDataSheetsHaveThem) {
+  for (const auto& [name, properties] : {std::pair("NVIDIA A100-SXM4-80GB", GpuProperties{80, 108, 1410e6}),
+                                         {"Tesla T4", {75, 40, 1590e6}},
+                                         {"NVIDIA L40S", {89, 142, 2520e6}},
+                                         {"NVIDIA GeForce RTX 4090", {89, 128, 2520e6}},
+                                         {"NVIDIA H100 80GB HBM3", {90, 132, 1980e6}}}) {
+    const DeviceFigures estimate = estimate_device(name, properties);
+    EXPECT_NEAR(estimate.narrow_flops / find_device(name)->narrow_flops, 1, 0.1) << name;
+    EXPECT_NEAR(estimate.fp32_flops / find_device(name)->fp32_flops, 1, 0.1) << name;
+  }
+}
 
 TEST_F(Planning, ASlowLinkChangesThePick) {
   EXPECT_EQ(best({workload_, ideal(2), {.tensor = 1}}).data, 2);

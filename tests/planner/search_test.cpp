@@ -2,6 +2,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "long_run.h"
 #include "planner/alternatives.h"
 #include "planner/cluster.h"
 #include "planner/cuts.h"
@@ -112,7 +113,7 @@ TEST(Search, EqualsBruteForceInSmallCases) {
 
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   int planned = 0;
-  constexpr int cases = is_sanitized ? 24 : 120;  // A sanitizer makes a search far slower.
+  const int cases = is_long_run() && !is_sanitized ? 120 : 24;  // A sanitizer makes a search far slower.
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);

@@ -99,7 +99,7 @@ Trial trial_for(const Job& job, int ranks, int seed) {
 auto seeds(int most) {
   // A sanitizer makes each trial several times as slow.
   const int count = is_sanitized ? (setting().plans_to_try + 3) / 4 : setting().plans_to_try;
-  return std::views::iota(setting().first_seed, std::min(most, setting().first_seed + count));
+  return std::views::iota(setting().first_seed, setting().first_seed + std::min(most, count));
 }
 
 class OnRanks : public testing::TestWithParam<int> {};
@@ -113,7 +113,7 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
-  for (const int seed : seeds(4)) {
+  for (const int seed : seeds(is_long_run() ? 4 : 2)) {
     Job job = varied_job(seed + 4 * GetParam() + 1);
     job.train.precision = Precision::fp32;
     compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
@@ -128,7 +128,7 @@ TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
 Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precision::fp16; }
 
 TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
-  for (const int seed : seeds(3)) {
+  for (const int seed : seeds(is_long_run() ? 3 : 1)) {
     Job job = varied_job(seed + 3 * GetParam());
     job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
     job.train.loss_scale = 1024;
@@ -262,6 +262,16 @@ TEST(Equality, HoldsWithTheHeadInParts) {
                         .schedule = Schedule::zero_bubble,
                         .selective_recompute = true};
   expect_equal(job, {{sharded, 2}, {postponing, 4}});
+}
+
+TEST(Equality, HoldsWhereRanksTakeFeaturesInBlocksOfEight) {
+  for (const char* family : {"gpt2", "bert"}) {
+    Job job = awkward_job(family);
+    job.model.layers = 1;
+    job.model.vocab = 523;
+    job.model.mlp = 517;
+    expect_equal(job, {{{1, 3, 1, 0, 4, 0, {3}}, 1}, {{1, 2, 1, 0, 4, 0, {3}}, 2, true}});
+  }
 }
 
 TEST(Equality, HoldsForEachOptimizer) {

@@ -18,14 +18,19 @@ Communicator* processes = nullptr;
 SuiteSetting this_run;
 
 int run_suite(Communicator& world) {
-  // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX share half of those between
-  // them. NCCL takes a second to make each group.
+  // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX try different ones. NCCL
+  // takes a second to make each group.
+  if (testing_gpu()) this_run.plans_to_try = 2;
   if (world.size() > 1) {
     processes = &world;
     this_run = {.most_ranks = std::min(8, world.size()),
-                .plans_to_try = testing_gpu() ? 1 : 2,
+                .plans_to_try = is_long_run() && !testing_gpu() ? 2 : 1,
                 .first_seed = detect_launch().kind == Launch::Kind::mpi ? 2 : 0,
                 .ranks_have_own_allocators = true};
+  }
+  // Threads run every case. By default, processes repeat those in which the transport matters most.
+  if (world.size() > 1 && !testing_gpu() && !is_long_run() && GTEST_FLAG_GET(filter) == "*") {
+    GTEST_FLAG_SET(filter, "*-OneToEight*:Equality.Holds*:Equality.AResume*");
   }
   this_run.repeats_every_bit = !testing_gpu();
   this_run.memory_scale = testing_gpu() ? 64 : 1;

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "long_run.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {
@@ -9,7 +10,7 @@ namespace braid {
 /// What the program that runs the suite can offer it.
 struct SuiteSetting {
   int most_ranks = 8;
-  int plans_to_try = 11;  ///< On each number of ranks.
+  int plans_to_try = is_long_run() ? 11 : 3;  ///< On each number of ranks.
   int first_seed = 0;
   bool ranks_have_own_allocators = false;
   bool has_bf16 = true;
@@ -20,8 +21,8 @@ struct SuiteSetting {
 
 const SuiteSetting& setting();
 
-/// Runs `body` on a group of so many ranks, or skips the test if there are too few. Under a launcher they are
-/// its first processes, and otherwise they are threads.
+/// Runs `body` on a group of that many ranks, or skips the test if there are too few. Under a launcher they
+/// are its first processes, and otherwise they are threads.
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body);
 
 }  // namespace braid

@@ -14,25 +14,6 @@
 namespace braid {
 namespace {
 
-// Most of its memory goes to activations, which the planner has ways to shrink.
-Job hungry_job(int ranks) {
-  Job job = awkward_job("gpt2");
-  job.model = {.family = "gpt2",
-               .layers = 8,
-               .hidden = 16,
-               .heads = 2,
-               .kv_heads = 2,
-               .vocab = 64,
-               .sequence = 16 * setting().memory_scale,
-               .mlp = 1024};
-  job.data.sources[0].validation_fraction = 0;
-  job.train.precision = Precision::fp32;
-  job.train.steps = 2;
-  job.train.batch = int64_t{32} * ranks;
-  job.parallel = {.data = ranks, .micro_batch = 32};
-  return job;
-}
-
 // Sets a limit a little above what the job's plan is predicted to need, and gives the part of it left for
 // tensors.
 int64_t bring_near_limit(Job& job, Communicator& host) {
@@ -92,7 +73,7 @@ void expect_same_training(const Training& actual, const Training& expected) {
 
 TEST(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
   on_ranks(ranks(), [](Communicator& world) {
-    Job job = hungry_job(world.size());
+    Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
     const Training roomy = run_with(job, {}, world);
     EXPECT_EQ(roomy.plans.front().recompute, 0);
@@ -121,7 +102,7 @@ TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
 
 TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
   on_ranks(ranks(), [](Communicator& world) {
-    Job job = hungry_job(world.size());
+    Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
     const Training roomy = run_with(job, {}, world);
     job.parallel.micro_batch = 8;
@@ -137,7 +118,7 @@ TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
 
 TEST(Rehearsal, OfAPinnedPlanEndsEveryRankWithTheCause) {
   on_ranks(ranks(), [](Communicator& world) {
-    Job job = hungry_job(world.size());
+    Job job = activation_heavy_job(world.size(), setting().memory_scale);
     job.parallel.zero = 3;
     job.parallel.recompute = 0;
     const int64_t room = bring_near_limit(job, world);

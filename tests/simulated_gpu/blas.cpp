@@ -12,6 +12,7 @@ struct Stored {
     constexpr std::array types = {at::kFloat, at::kHalf, at::kBFloat16};
     if (operation == CUBLAS_OP_T) std::swap(rows, columns);
     valid = step >= rows;
+    is_aligned = rows % 8 == 0 && step % 8 == 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0;
     matrix = at::from_blob(const_cast<void*>(data), {rows, columns}, {1, step}, types.at(type));
     bytes = {static_cast<std::byte*>(matrix.data_ptr()),
              ((columns - 1) * step + rows) * c10::elementSize(types.at(type))};
@@ -19,6 +20,7 @@ struct Stored {
   }
 
   bool valid;
+  bool is_aligned;
   at::Tensor matrix;
   braid::simulated::Bytes bytes;
 };
@@ -41,6 +43,10 @@ cublasStatus_t cublasGemmEx(cublasHandle_t /*handle*/, cublasOperation_t a_opera
   const Stored out(c, c_type, m, n, c_step, CUBLAS_OP_N);
   if (!left.valid || !right.valid || !out.valid) return CUBLAS_STATUS_INVALID_VALUE;
   braid::simulated::compute_on({left.bytes, right.bytes, out.bytes});
+  const bool is_slow = a_type != CUDA_R_32F && std::min({m, n, k}) >= 256 &&
+                       !(left.is_aligned && right.is_aligned && out.is_aligned);
+  if (auto& traffic = braid::simulated::current_gpu().traffic; traffic && is_slow)
+    ++traffic->unaligned_products;
   out.matrix.copy_(out.matrix.to(at::kFloat)
                        .addmm(left.matrix.to(at::kFloat), right.matrix.to(at::kFloat),
                               *static_cast<const float*>(beta), *static_cast<const float*>(alpha)));

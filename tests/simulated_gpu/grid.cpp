@@ -23,7 +23,7 @@ switch_stack:
 namespace {
 
 constexpr unsigned warp_size = 32;
-constexpr unsigned most_threads = 256;
+constexpr unsigned most_threads = 1024;
 
 struct Fiber {
   enum class State { shuffling, at_barrier, done };
@@ -113,6 +113,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, std::initializer_list<con
     starts.emplace_back(static_cast<std::byte*>(const_cast<void*>(pointer)), pointer != nullptr ? 1 : 0);
   }
   braid::simulated::compute_on(starts);
+  braid::simulated::count_traffic("kernel", braid::simulated::rest_of_allocations(starts));
 
   if (!block) block = std::make_unique_for_overwrite<Block>();
   block->body = &thread;

@@ -60,7 +60,12 @@ void Machine::run_until(Lock& lock, const std::function<bool()>& done) {
     if (move_transfers(*this)) {
       changed.notify_all();
     } else if (fault.empty()) {
-      changed.wait(lock);
+      // Another process cannot notify.
+      if (network_folder()) {
+        changed.wait_for(lock, std::chrono::milliseconds(1));
+      } else {
+        changed.wait(lock);
+      }
     }
   }
 }
@@ -73,10 +78,13 @@ void Machine::wait_for(Lock& lock, Gpu& gpu, Clock point) {
 
 void Machine::start(Gpu& gpu, Clock& stream, Transfer transfer) {
   stream.advance_to(gpu.host);
-  if (stream.transfers < gpu.transfers_started()) fail("two NCCL kernels could run on one GPU at once");
+  const bool is_download = transfer.front().kind == Call::Kind::download;
+  if (!is_download && stream.transfers < gpu.transfers_started()) {
+    fail("two NCCL kernels could run on one GPU at once");
+  }
   stream.transfers = gpu.transfers_started() + 1;
   for (const Call& call : transfer) {
-    for (const Bytes buffer : {call.from, call.to}) {
+    for (const Bytes buffer : {call.from, is_download ? Bytes() : call.to}) {
       const Gpu::Allocation* allocation = buffer.empty() ? nullptr : allocation_of(gpu, buffer);
       if (allocation == nullptr) continue;
       if (allocation->last_computation > stream.computations) {
@@ -100,7 +108,8 @@ void Machine::reset() {
   cliques.clear();
   fault.clear();
   open_communicators = 0;
-  compute_ignores_events = transfers_ignore_events = false;
+  connection_bytes = 0;
+  compute_ignores_events = transfers_ignore_events = corrupts_sums = false;
 }
 
 std::vector<int>& shown_gpus() {
@@ -127,14 +136,18 @@ void* allocate(size_t bytes) {
   const std::scoped_lock lock(machine().mutex);
   Gpu& gpu = current_gpu();
   const int64_t wanted = gpu.used_bytes + static_cast<int64_t>(bytes);
-  TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.memory_bytes),
+  TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.memory_bytes - gpu.nccl_bytes),
                    "CUDA out of memory");
+  if (gpu.retries_each_allocation) ++gpu.allocator_retries;
   free_unused(gpu);
   auto* data = static_cast<std::byte*>(
       std::aligned_alloc(256, round_up(static_cast<int64_t>(bytes + guard_bytes), 256)));
   std::fill_n(data, bytes + guard_bytes, poison);
   // The real allocator may hand out memory that queued compute is still using for something else.
-  gpu.allocations[data] = {bytes, gpu.compute.computations};
+  gpu.allocations[data] = {bytes, gpu.compute.computations, gpu.traffic.has_value()};
+  if (gpu.traffic) {
+    gpu.traffic->largest_allocation = std::max(gpu.traffic->largest_allocation, static_cast<int64_t>(bytes));
+  }
   gpu.used_bytes = wanted;
   gpu.peak_bytes = std::max(gpu.peak_bytes, wanted);
   return data;
@@ -169,6 +182,27 @@ void compute_on(const std::vector<Bytes>& buffers) {
     }
   }
   if (!machine().fault.empty()) throw failure("{}", machine().fault);
+}
+
+void count_traffic(const std::string& operation, const std::vector<Bytes>& buffers) {
+  const std::scoped_lock lock(machine().mutex);
+  Gpu& gpu = current_gpu();
+  if (!gpu.traffic) return;
+  ++gpu.traffic->launches;
+  for (const Bytes buffer : buffers) {
+    const Gpu::Allocation* allocation = buffer.empty() ? nullptr : allocation_of(gpu, buffer);
+    if (allocation != nullptr && allocation->is_counted) gpu.traffic->bytes[operation] += std::ssize(buffer);
+  }
+}
+
+std::vector<Bytes> rest_of_allocations(std::vector<Bytes> starts) {
+  const std::scoped_lock lock(machine().mutex);
+  for (Bytes& buffer : starts) {
+    if (buffer.empty()) continue;
+    const auto& [start, allocation] = *std::prev(current_gpu().allocations.upper_bound(buffer.data()));
+    buffer = {buffer.data(), start + allocation.bytes};
+  }
+  return starts;
 }
 
 void wait_for_compute() {

@@ -10,7 +10,7 @@
 namespace braid {
 namespace {
 
-SuiteSetting this_run{.plans_to_try = 2, .ranks_have_own_allocators = true};
+SuiteSetting this_run{.plans_to_try = is_long_run() ? 2 : 1, .ranks_have_own_allocators = true};
 
 // A test that provokes a fault resets the machine itself.
 class Inspector final : public testing::EmptyTestEventListener {

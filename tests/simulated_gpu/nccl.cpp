@@ -1,6 +1,8 @@
 // NCCL's calls, at the least forgiving that its documentation allows: making a communicator, its first
-// transfer to a peer and destroying it each wait for the other ranks.
+// transfer to a peer or by an algorithm, and destroying it each wait for the other ranks. Those first
+// transfers also take memory, which stays taken until the communicator ends.
 #include <nccl.h>
+#include <unistd.h>
 
 #include <set>
 
@@ -12,16 +14,23 @@ using braid::simulated::Clique;
 using braid::simulated::Gpu;
 using braid::simulated::Machine;
 using braid::simulated::machine;
+using braid::simulated::network_folder;
 
 struct ncclComm {
   Clique* clique;
   Gpu* gpu;
   int rank;
   bool open = true;
-  std::set<int> connected;  // Peers, and -1 for the collectives' ring.
+  std::set<int> connected;  // Peers, and the two algorithms.
+  int64_t bytes = 0;
+  std::map<std::pair<bool, int>, int64_t> calls;  // By whether they receive, and by peer.
 };
 
 namespace {
+
+constexpr int by_ring = -1;
+constexpr int by_tree = -2;
+constexpr size_t most_bytes_by_tree = 1024;
 
 // The calls that this thread has made since `ncclGroupStart`.
 struct Group {
@@ -29,6 +38,7 @@ struct Group {
   braid::simulated::Transfer calls;
   cudaStream_t stream = nullptr;
   bool connects = false;
+  bool is_out_of_memory = false;
   std::vector<ncclComm_t> aborts;
 };
 
@@ -43,6 +53,7 @@ bool is_usable(ncclComm_t comm) {
 
 void close(ncclComm_t comm) {
   comm->open = false;
+  comm->gpu->nccl_bytes -= comm->bytes;
   --machine().open_communicators;
   machine().changed.notify_all();
 }
@@ -62,6 +73,18 @@ void abort_together(const std::vector<ncclComm_t>& comms) {
     }
     comm->gpu->in_flight.clear();
   }
+}
+
+void connect(ncclComm_t comm, int way) {
+  if (!comm->connected.insert(way).second) return;
+  group.connects = true;
+  ++comm->gpu->connections_made;
+  if (machine().connection_bytes > comm->gpu->free_bytes()) {
+    group.is_out_of_memory = true;
+    return;
+  }
+  comm->bytes += machine().connection_bytes;
+  comm->gpu->nccl_bytes += machine().connection_bytes;
 }
 
 ncclResult_t submit(Call::Kind kind, ncclComm_t comm, int peer, size_t count, ncclDataType_t type,
@@ -88,11 +111,14 @@ ncclResult_t submit(Call::Kind kind, ncclComm_t comm, int peer, size_t count, nc
       machine().fail("a collective's buffers overlap, but not as one in place");
     }
     if (is_usable(comm)) {
-      group.calls.push_back({kind, comm->clique, comm->rank, peer, count, types.at(type), source, target});
+      group.calls.push_back({kind, comm->clique, comm->rank, peer, count, types.at(type), source, target,
+                             comm->calls[{kind == Call::Kind::receive, peer}]++});
     }
     if (stream != nullptr && stream->gpu != comm->gpu) machine().fail("a stream belongs to another GPU");
     group.stream = stream;
-    group.connects = comm->connected.insert(peer).second || group.connects;
+    connect(comm, peer >= 0                                                      ? peer
+                  : kind == Call::Kind::all_reduce && part <= most_bytes_by_tree ? by_tree
+                                                                                 : by_ring);
   }
   return ncclGroupEnd();
 }
@@ -100,8 +126,12 @@ ncclResult_t submit(Call::Kind kind, ncclComm_t comm, int peer, size_t count, nc
 }  // namespace
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  constexpr std::array texts = {"no error", "unhandled system error", "invalid usage",
-                                "remote process exited or there was a network error", "in progress"};
+  constexpr std::array texts = {"no error",
+                                "unhandled cuda error",
+                                "unhandled system error",
+                                "invalid usage",
+                                "remote process exited or there was a network error",
+                                "in progress"};
   return texts.at(result);
 }
 
@@ -113,8 +143,8 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const std::scoped_lock lock(machine().mutex);
-  id->number = static_cast<int>(machine().cliques.size());
-  machine().cliques.emplace_back();
+  static int64_t made = 0;
+  id->number = (int64_t{::getpid()} << 32) + made++;
   return verdict();
 }
 
@@ -122,7 +152,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   // They are never freed, so that a late use is a fault and not a crash.
   static auto* const comms = new std::deque<ncclComm>;
   Machine::Lock lock(machine().mutex);
-  Clique& clique = machine().cliques.at(id.number);
+  Clique& clique = machine().cliques[id.number];
+  clique.id = id.number;
   Gpu* gpu = &braid::simulated::current_gpu();
   if (std::ranges::any_of(clique.members, [&](const auto& member) { return member.second == gpu; })) {
     machine().fail("duplicate GPU");
@@ -135,7 +166,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   }
   clique.size = size;
   machine().changed.notify_all();
-  machine().run_until(lock, [&] { return std::ssize(clique.members) == size; });
+  machine().run_until(lock, [&] {
+    return network_folder() ? have_all_joined(clique, rank) : std::ssize(clique.members) == size;
+  });
   if (!machine().fault.empty()) return verdict();
   *comm = &comms->emplace_back(&clique, gpu, rank);
   ++machine().open_communicators;
@@ -157,8 +190,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   }
   ++comm->clique->leavers;
   close(comm);
-  machine().run_until(lock,
-                      [&] { return comm->clique->leavers == comm->clique->size || comm->clique->aborted; });
+  machine().run_until(lock, [&] {
+    return comm->clique->leavers == std::ssize(comm->clique->members) || comm->clique->aborted;
+  });
   return verdict();
 }
 
@@ -178,6 +212,7 @@ ncclResult_t ncclGroupEnd() {
   Group ended = std::exchange(group, {});
   Machine::Lock lock(machine().mutex);
   abort_together(ended.aborts);
+  if (ended.is_out_of_memory) return ncclUnhandledCudaError;
   if (ended.calls.empty()) return verdict();
   const Clique& clique = *ended.calls.front().clique;
   Gpu& gpu = *clique.members.at(ended.calls.front().rank);

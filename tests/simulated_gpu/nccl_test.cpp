@@ -1,5 +1,6 @@
 // That the simulated GPU catches each kind of misuse, and how the NCCL transport fails.
 #include <ATen/ops/ones.h>
+#include <c10/util/ScopeExit.h>
 
 #include "helpers.h"
 #include "parallel/comm/agreement.h"
@@ -35,9 +36,9 @@ void expect_fault(const std::string& words, const std::function<void()>& action)
   machine().reset();
 }
 
-void take_link_down() {
+void set_on_own_gpu(bool simulated::Gpu::* trouble) {
   const std::scoped_lock lock(machine().mutex);
-  simulated::current_gpu().link_is_down = true;
+  simulated::current_gpu().*trouble = true;
 }
 
 void train_two_steps(const Plan& plan) {
@@ -129,7 +130,7 @@ TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
       Trainer trainer(job, world, silent);
       trainer.advance();
       barrier(world);
-      if (world.rank() == 2) take_link_down();
+      if (world.rank() == 2) set_on_own_gpu(&simulated::Gpu::link_is_down);
       trainer.advance();
     });
   }));
@@ -142,11 +143,121 @@ TEST(Nccl, WhatAnAbortedTransferLeftIsNeverAgreedOn) {
     const Tensor data = ones(1);
     group.all_reduce(data).wait();
     barrier(group);
-    take_link_down();
+    set_on_own_gpu(&simulated::Gpu::link_is_down);
     const auto unsummed = data.item<double>();
     EXPECT_EQ(unsummed, 1);
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"NCCL could not"}, [&] { sum_of(group, {unsummed}); }));
   }));
+}
+
+struct Stepped {
+  double grad_norm;
+  Plan plan;
+  int64_t nccl_bytes;
+};
+
+// Rank 0's steps. No step may make NCCL allocate, as it would do so at the peak of its memory.
+std::vector<Stepped> train_without_new_connections(const Job& job, int ranks) {
+  std::vector<Stepped> steps;
+  on_ranks(ranks, [&](Communicator& world) {
+    const simulated::Gpu& gpu = simulated::current_gpu();
+    Reporter silent;
+    Trainer trainer(job, world, silent);
+    while (!trainer.finished()) {
+      trainer.replan();
+      const int64_t connections = gpu.connections_made;
+      const double grad_norm = trainer.advance().step.grad_norm;
+      EXPECT_EQ(gpu.connections_made, connections) << to_string(trainer.engine().layout().plan());
+      if (world.rank() == 0) steps.push_back({grad_norm, trainer.engine().layout().plan(), gpu.nccl_bytes});
+    }
+  });
+  return steps;
+}
+
+TEST(Nccl, EveryGroupIsConnectedBeforeAPlansFirstStep) {
+  const Plan interleaved{.pipeline = 3,
+                         .micro_batch = 2,
+                         .stage_blocks = {2, 3, 2},
+                         .schedule = Schedule::interleaved,
+                         .virtual_stages = 2};
+  const Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = {7}, .zero_group = 2};
+  const Plan divided{.data = 2,
+                     .tensor = 2,
+                     .pipeline = 2,
+                     .micro_batch = 2,
+                     .stage_blocks = {3, 4},
+                     .sequence_parallel = true};
+  for (const Plan& plan : {interleaved, grouped, divided}) {
+    Job job = awkward_job("gpt2");
+    job.train.steps = 1;
+    job.parallel = Pins::exactly(plan);
+    EXPECT_EQ(train_without_new_connections(job, plan.ranks()).size(), 1);
+  }
+}
+
+// The move takes 9 GiB for three peers, and the new plan as much for its groups. There is room for only one.
+TEST(Nccl, ASwitchNearTheMemoryLimitSurvives) {
+  Job job = awkward_job("gpt2");
+  job.train.steps = 2;
+  job.parallel = Pins::exactly({4, 1, 1, 3, 3, 0, {7}});
+  const std::vector<Stepped> expected = train_without_new_connections(job, 4);
+
+  machine().connection_bytes = 3 * gibibyte;
+  for (simulated::Gpu& gpu : machine().gpus) gpu.memory_bytes = 10 * gibibyte;
+  job.switches = {{1, Pins::exactly({2, 2, 1, 1, 3, 0, {7}})}};
+  const std::vector<Stepped> steps = train_without_new_connections(job, 4);
+  ASSERT_EQ(steps.size(), 2);
+  EXPECT_EQ(steps[0].nccl_bytes, 3 * gibibyte);
+  EXPECT_EQ(steps[1].nccl_bytes, 9 * gibibyte);
+  EXPECT_EQ(steps[1].plan.tensor, 2);
+  EXPECT_NEAR(steps[1].grad_norm / expected[1].grad_norm, 1, 1e-9);
+}
+
+TEST(Nccl, GroupsThatTakeMoreThanWasPlannedLeadToAPlanThatNeedsLess) {
+  Job job = activation_heavy_job(2);
+  job.parallel.zero = 0;
+  job.parallel.micro_batch = 8;
+  job.switches = {{1, {.micro_batch = 32}}};
+  // All-reduce's two algorithms leave 26 MiB beyond the 640 that the planner sets aside for CUDA. Without
+  // recompute, the second step's activations alone take 32.
+  machine().connection_bytes = (machine().gpus[0].memory_bytes - (640 + 26) * mebibyte) / 2;
+  const std::vector<Stepped> steps = train_without_new_connections(job, 2);
+  ASSERT_EQ(steps.size(), 2);
+  EXPECT_EQ(steps[0].plan.recompute, 0);
+  EXPECT_EQ(steps[1].plan.micro_batch, 32);
+  EXPECT_GT(steps[1].plan.recompute, 0);
+}
+
+TEST(Nccl, AWrongSumAtTheStartStopsEveryRank) {
+  machine().corrupts_sums = true;
+  EXPECT_TRUE(fails_with(ExitStatus::failed, {"wrong sum", "NCCL_P2P_DISABLE=1"},
+                         [] { train_two_steps({2, 1, 1, 0, 3, 0, {7}}); }));
+}
+
+TEST(Nccl, AStalledTransferEndsAndNamesItsRanks) {
+  ::setenv("BRAID_NCCL_TIMEOUT", "2s", 1);
+  const auto restore = c10::make_scope_exit([] { ::unsetenv("BRAID_NCCL_TIMEOUT"); });
+  std::array<std::string, 3> errors;
+  on_ranks(3, [&](Communicator& host) {
+    try {
+      const Placement placement = place_ranks(DeviceChoice::cuda, host);
+      if (host.rank() == 1) return;
+      const auto pair = placement.world->subgroup({2, 0});
+      pair->all_reduce(ones(1)).wait();
+      barrier(*pair);
+      if (host.rank() == 2) set_on_own_gpu(&simulated::Gpu::is_stalled);
+      barrier(*pair);
+      pair->all_reduce(ones(1)).wait();
+      ones(1).item();
+      barrier(*pair);
+    } catch (const Error& error) {
+      errors.at(host.rank()) = error.what();
+    }
+  });
+  EXPECT_TRUE(!errors[0].empty() && !errors[2].empty());
+  EXPECT_NE((errors[0] + errors[2]).find("could not finish an all-reduce among ranks 0, 2 within 2s"),
+            std::string::npos)
+      << errors[0] << errors[2];
 }
 
 TEST(Nccl, ARankThatFailsAloneLeavesWithoutItsPeer) {

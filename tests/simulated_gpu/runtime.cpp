@@ -19,6 +19,7 @@ struct CUevent_st {
   bool timed;
   Clock clock;
   std::chrono::steady_clock::time_point time;
+  const Gpu* gpu;
 };
 
 namespace {
@@ -57,10 +58,16 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   if (!exists(index)) return cudaErrorInvalidDevice;
   const int number = shown_gpus()[index];
   const Gpu& gpu = machine().gpus.at(number);
-  *properties = {
-      "simulated GPU", {}, static_cast<size_t>(gpu.memory_bytes), gpu.capability / 10, gpu.capability % 10};
+  *properties = {"simulated GPU",     {}, static_cast<size_t>(gpu.memory_bytes), gpu.capability / 10,
+                 gpu.capability % 10, 72};
   properties->uuid.bytes[0] = static_cast<char>(0xF0 + number);
   return cudaSuccess;
+}
+
+// An A10's, as are its multiprocessors.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int index) {
+  *value = name == cudaDevAttrClockRate ? 1'695'000 : name == cudaDevAttrMemoryClockRate ? 6'251'000 : 384;
+  return exists(index) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaGetDevice(int* index) {
@@ -77,7 +84,7 @@ cudaError_t cudaSetDevice(int index) {
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const std::scoped_lock lock(machine().mutex);
   *total = current_gpu().memory_bytes;
-  *free = *total - current_gpu().used_bytes;
+  *free = current_gpu().free_bytes();
   return cuda_verdict();
 }
 
@@ -89,6 +96,16 @@ cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
 cudaError_t cudaFreeHost(void* data) {
   ::operator delete(data);
   return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  const std::scoped_lock lock(machine().mutex);
+  machine().start(current_gpu(), clock_of(stream),
+                  {{.kind = braid::simulated::Call::Kind::download,
+                    .from = {static_cast<std::byte*>(const_cast<void*>(from)), bytes},
+                    .to = {static_cast<std::byte*>(to), bytes}}});
+  return cuda_verdict();
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
@@ -122,7 +139,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  *event = new CUevent_st{flags != cudaEventDisableTiming, {}, {}};
+  *event = new CUevent_st{flags != cudaEventDisableTiming, {}, {}, &current_gpu()};
   return cudaSuccess;
 }
 
@@ -139,6 +156,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   }
   event->time = std::chrono::steady_clock::now();
   return cuda_verdict();
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::scoped_lock lock(machine().mutex);
+  // Other processes may be waiting for what this one has queued.
+  while (braid::simulated::network_folder() && braid::simulated::move_transfers(machine())) {
+  }
+  return event->gpu->transfers_ended >= event->clock.transfers ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
@@ -167,7 +192,7 @@ cublasHandle_t blas_handle() { return nullptr; }
 
 Reserved reserved_memory() {
   const std::scoped_lock lock(machine().mutex);
-  return {current_gpu().used_bytes, current_gpu().peak_bytes};
+  return {current_gpu().used_bytes, current_gpu().peak_bytes, current_gpu().allocator_retries};
 }
 
 void cap_reserved_memory(double fraction_of_gpu) {

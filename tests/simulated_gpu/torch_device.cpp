@@ -89,16 +89,6 @@ const bool registered = [] {
 // The copies by which an operation runs on the CPU are not the program's own.
 thread_local bool inside_operation = false;
 
-Bytes bytes_of(const Tensor& x) {
-  if (x.is_cpu() || x.numel() == 0) return {};
-  return {static_cast<std::byte*>(x.data_ptr()),
-          at::detail::computeStorageNbytes(x.sizes(), x.strides(), x.itemsize())};
-}
-
-Tensor as_host_memory(const Tensor& x) {
-  return x.is_cpu() ? x : at::from_blob(x.data_ptr(), x.sizes(), x.strides(), x.scalar_type());
-}
-
 Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type, std::optional<at::Layout> /*layout*/,
              std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/,
              std::optional<at::MemoryFormat> format) {
@@ -125,9 +115,19 @@ const Tensor& resize(const Tensor& x, c10::IntArrayRef sizes, std::optional<at::
   return x;  // NOLINT(bugprone-return-const-ref-from-parameter): LibTorch fixes the signature.
 }
 
+void note_upload() {
+  const std::scoped_lock lock(machine().mutex);
+  Gpu& gpu = current_gpu();
+  const bool is_downloading = !gpu.queue.empty() && !gpu.queue.back().empty() &&
+                              gpu.queue.back().front().kind == Call::Kind::download;
+  if (is_downloading && gpu.compute.transfers < gpu.transfers_started()) ++gpu.uploads_beside_downloads;
+}
+
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   if (!inside_operation) {
     compute_on({bytes_of(from), bytes_of(to)});
+    count_traffic("copy", {bytes_of(from), bytes_of(to)});
+    if (from.is_cpu()) note_upload();
     const bool is_pinned = from.storage().data_ptr().get_deleter() == &PinnedAllocator::unpin;
     if (to.is_cpu() || (from.is_cpu() && !(non_blocking && is_pinned))) wait_for_compute();
   }
@@ -139,28 +139,51 @@ Tensor copy_and_resize(const Tensor& from, const Tensor& to) {
   return copy(from, resize(to, from.sizes(), {}), false);
 }
 
+std::vector<Tensor> tensors_in(const c10::IValue& value) {
+  if (value.isTensorList()) return value.toTensorVector();
+  return value.isTensor() && value.toTensor().defined() ? std::vector{value.toTensor()}
+                                                        : std::vector<Tensor>();
+}
+
 void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = operation.schema();
+  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
   std::vector<Bytes> buffers;
-  for (const c10::IValue& argument : torch::jit::last(*stack, operation.schema().arguments().size())) {
-    std::vector<Tensor> tensors = argument.isTensorList() ? argument.toTensorVector() : std::vector<Tensor>();
-    if (argument.isTensor() && argument.toTensor().defined()) tensors.push_back(argument.toTensor());
-    for (const Tensor& x : tensors) {
-      TORCH_CHECK(!x.is_cpu() || x.dim() == 0, operation.schema().name(),
+  std::vector<Bytes> moved;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    for (const Tensor& x : tensors_in(arguments[index])) {
+      TORCH_CHECK(!x.is_cpu() || x.dim() == 0, schema.name(),
                   " was given tensors on both the host and the GPU");
       buffers.push_back(bytes_of(x));
+      if (!schema.arguments()[index].is_out()) moved.push_back(bytes_of(x));
     }
   }
   compute_on(buffers);
   static const std::set<std::string> reading_back = {"aten::_local_scalar_dense", "aten::equal",
                                                      "aten::masked_select", "aten::nonzero",
                                                      "aten::repeat_interleave"};
-  if (reading_back.contains(operation.schema().name())) wait_for_compute();
+  if (reading_back.contains(schema.name())) wait_for_compute();
+  const torch::jit::Stack held(arguments.begin(), arguments.end());
   const auto restore =
       c10::make_scope_exit([before = std::exchange(inside_operation, true)] { inside_operation = before; });
   at::native::cpu_fallback(operation, stack, /*error_on_views=*/true);
+  for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
+    for (const Tensor& x : tensors_in(result)) moved.push_back(bytes_of(x));
+  }
+  if (schema.name() != "aten::addmm") count_traffic(schema.name(), moved);
 }
 
 }  // namespace
+
+Bytes bytes_of(const Tensor& x) {
+  if (x.is_cpu() || x.numel() == 0) return {};
+  return {static_cast<std::byte*>(x.data_ptr()),
+          at::detail::computeStorageNbytes(x.sizes(), x.strides(), x.itemsize())};
+}
+
+Tensor as_host_memory(const Tensor& x) {
+  return x.is_cpu() ? x : at::from_blob(x.data_ptr(), x.sizes(), x.strides(), x.scalar_type());
+}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", &empty);
@@ -172,7 +195,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", &at::native::unfold);
   library.impl("view", &at::native::view);
   library.impl("_reshape_alias", &at::native::_reshape_alias);
-  for (const char* name : {"convolution", "convolution_backward"}) {
+  for (const char* name : {"constant_pad_nd", "convolution", "convolution_backward"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
 }

@@ -1,8 +1,11 @@
 // What training does only on GPUs.
 #include "helpers.h"
+#include "planner/cluster.h"
 #include "ranks/ranks.h"
+#include "runtime/planning/survey.h"
 #include "runtime/trainer.h"
 #include "simulated_gpu/machine.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -52,7 +55,7 @@ TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
   });
 }
 
-TEST(GpuTraining, PredictsThePeakOfAnOddVocabularysPaddedCopies) {
+TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
   on_ranks(1, [](Communicator& world) {
     Job job = aligned_job("gpt2", Precision::bf16);
     job.model = {.family = "gpt2",
@@ -96,10 +99,72 @@ TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
       Trainer trainer(job, world, silent);
       while (!trainer.finished()) outcomes[offloads].first = trainer.advance().step.loss;
       outcomes[offloads].second = simulated::current_gpu().used_bytes;
+      EXPECT_EQ(simulated::current_gpu().uploads_beside_downloads > 0, offloads);
       if (!offloads) outcomes[offloads].second -= 2 * trainer.engine().layout().held_elements(0) * 4;
     });
   }
   EXPECT_EQ(outcomes[true], outcomes[false]);
+}
+
+TEST(GpuTraining, AttentionTakesTheFastestBackEndThatIsSafeForEachCall) {
+  const auto back_ends_of = [](const ModelConfig& model) {
+    std::vector<std::string> names;
+    on_ranks(1, [&](Communicator& world) {
+      Job job = aligned_job("gpt2", Precision::fp16);
+      job.model = model;
+      const Scratch scratch;
+      Reporter reporter(job.output_dir = scratch / "out");
+      testing::internal::CaptureStdout();
+      Trainer(job, world, reporter).advance();
+      names = split_at(testing::internal::GetCapturedStdout(), "\n");
+    });
+    std::erase_if(names, [](const std::string& line) { return !line.starts_with("Attention runs on "); });
+    return names.size() == 1 ? names.front().substr(std::strlen("Attention runs on ")) : "";
+  };
+  const ModelConfig plain = aligned_job("gpt2", Precision::fp16).model;
+  ModelConfig dropping = plain;
+  dropping.dropout = 0.1;
+  ModelConfig alternating = aligned_job("gpt_neo", Precision::fp16).model;
+  alternating.window = 4;
+  EXPECT_EQ(back_ends_of(dropping), "flash attention");
+  EXPECT_EQ(back_ends_of(plain), "cuDNN");
+  EXPECT_EQ(back_ends_of(alternating), "cuDNN and flash attention");
+  machine().gpus[0].has_new_cudnn = false;
+  EXPECT_EQ(back_ends_of(plain), "flash attention");
+  machine().gpus[0].capability = 75;
+  EXPECT_EQ(back_ends_of(plain), "the memory-efficient kernel");
+}
+
+TEST(GpuTraining, WarnsOnceOfAnAllocatorThatKeepsRetrying) {
+  const Scratch scratch;
+  Reporter reporter(scratch / "out");
+  testing::internal::CaptureStderr();
+  on_ranks(1, [&](Communicator& world) {
+    Job job = aligned_job("gpt2", Precision::bf16);
+    job.train.steps = 7;
+    job.output_dir = scratch / "out";
+    Trainer trainer(job, world, reporter);
+    simulated::current_gpu().retries_each_allocation = true;
+    while (!trainer.finished()) EXPECT_GT(trainer.advance().step.allocator_retries, 0);
+  });
+  const std::string printed = testing::internal::GetCapturedStderr();
+  EXPECT_NE(printed.find("empty its cache"), std::string::npos);
+  EXPECT_EQ(printed.find("empty its cache"), printed.rfind("empty its cache"));
+}
+
+TEST(GpuTraining, PricesAnUnknownCardByItsProperties) {
+  machine().gpus[0].capability = 86;
+  on_ranks(1, [](Communicator& host) {
+    const Profile profile =
+        survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);
+    const Rates& rates = profile.devices.front().rates;
+    EXPECT_NEAR(rates.flops / Constants().matmul_efficiency, 125e12, 1e12);
+    EXPECT_NEAR(rates.memory_bytes / Constants().memory_efficiency, 600e9, 1e9);
+    machine().gpus[0].capability = 90;
+    const Profile hopper =
+        survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);
+    EXPECT_EQ(hopper.devices.front().rates.flops, 4 * rates.flops);
+  });
 }
 
 TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {

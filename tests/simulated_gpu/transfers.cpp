@@ -17,7 +17,7 @@ at::Tensor tensor_on(Bytes bytes, at::ScalarType type) {
 }
 
 std::string to_string(const Call& call) {
-  constexpr std::array names = {"all-reduce", "reduce-scatter", "all-gather", "send", "receive"};
+  constexpr std::array names = {"all-reduce", "reduce-scatter", "all-gather", "send", "receive", "download"};
   return fmt::format("rank {}'s {} of {} {}", call.rank, names.at(static_cast<size_t>(call.kind)), call.count,
                      c10::toString(call.type));
 }
@@ -32,7 +32,7 @@ std::vector<int> partners_of(const Call& call) {
 // The first call at the front of `rank`'s queue that NCCL would pair with `call`, knowing nothing of sizes.
 Call* counterpart(const Call& call, int rank) {
   Gpu& gpu = *call.clique->members.at(rank);
-  if (gpu.queue.empty() || gpu.link_is_down) return nullptr;
+  if (gpu.queue.empty() || gpu.is_cut_off()) return nullptr;
   const auto found = std::ranges::find_if(gpu.queue.front(), [&](const Call& other) {
     if (other.clique != call.clique) return false;
     if (call.is_collective() || other.is_collective()) return call.is_collective() == other.is_collective();
@@ -41,14 +41,19 @@ Call* counterpart(const Call& call, int rank) {
   return found != gpu.queue.front().end() ? &*found : nullptr;
 }
 
-void perform(const std::vector<Call*>& calls) {
-  const Call& first = *calls.front();
+std::vector<at::Tensor> inputs_of(const std::vector<Call*>& calls) {
   std::vector<at::Tensor> inputs;
   for (const Call* call : calls) {
     if (!call->from.empty()) inputs.push_back(tensor_on(call->from, call->type));
   }
+  return inputs;
+}
+
+void perform(const std::vector<Call*>& calls, const std::vector<at::Tensor>& inputs) {
+  const Call& first = *calls.front();
   const bool sums = first.kind == Call::Kind::all_reduce || first.kind == Call::Kind::reduce_scatter;
   const at::Tensor result = sums ? at::stack(inputs).sum(0, false, first.type) : at::cat(inputs);
+  if (sums && machine().corrupts_sums) result[-1].add_(1);
   const auto count = static_cast<int64_t>(first.count);
   for (const Call* call : calls) {
     if (call->to.empty()) continue;
@@ -56,6 +61,19 @@ void perform(const std::vector<Call*>& calls) {
         .copy_(first.kind == Call::Kind::reduce_scatter ? result.narrow(0, call->rank * count, count)
                                                         : result);
   }
+}
+
+// For a call whose partners, if it has any, are in other processes.
+bool try_to_end_alone(Transfer& transfer, Call& call) {
+  if (call.kind == Call::Kind::download) {
+    std::ranges::copy(call.from, call.to.begin());
+  } else if (const auto inputs = trade_through_files(call)) {
+    perform({&call}, *inputs);
+  } else {
+    return false;
+  }
+  transfer.erase(transfer.begin() + (&call - transfer.data()));
+  return true;
 }
 
 bool try_to_end(Machine& machine, Call& call) {
@@ -71,7 +89,7 @@ bool try_to_end(Machine& machine, Call& call) {
     }
     calls.push_back(other);
   }
-  perform(calls);
+  perform(calls, inputs_of(calls));
   for (const Call* ended : calls) {
     Transfer& transfer = ended->clique->members.at(ended->rank)->queue.front();
     transfer.erase(transfer.begin() + (ended - transfer.data()));
@@ -81,7 +99,7 @@ bool try_to_end(Machine& machine, Call& call) {
 
 // Whether, from `gpu`, following who waits for whom leads to `target`.
 bool waits_on(const Gpu& gpu, const Gpu& target, std::set<const Gpu*>& seen) {
-  if (gpu.queue.empty() || gpu.link_is_down || !seen.insert(&gpu).second) return false;
+  if (gpu.queue.empty() || gpu.is_cut_off() || !seen.insert(&gpu).second) return false;
   for (const Call& call : gpu.queue.front()) {
     for (const int rank : partners_of(call)) {
       const Gpu& partner = *call.clique->members.at(rank);
@@ -103,11 +121,13 @@ bool move_transfers(Machine& machine) {
       ++gpu.transfers_ended;
       return true;
     }
-    if (gpu.link_is_down) continue;
+    if (gpu.is_cut_off()) continue;
     for (Call& call : gpu.queue.front()) {
-      if (try_to_end(machine, call)) return true;
+      const bool is_alone = network_folder() || call.kind == Call::Kind::download;
+      if (is_alone ? try_to_end_alone(gpu.queue.front(), call) : try_to_end(machine, call)) return true;
     }
   }
+  if (network_folder()) return false;
   for (const Gpu& gpu : machine.gpus) {
     if (std::set<const Gpu*> seen; waits_on(gpu, gpu, seen)) {
       machine.fail("deadlock: the ranks' transfers are in different orders, at " +

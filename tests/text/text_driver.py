@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import BRAID, ROOT
+from conftest import BRAID, ROOT, fail_or_skip_download
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
@@ -100,7 +100,7 @@ def download(name, file="tokenizer.json"):
     try:
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
     except Exception as error:
-        pytest.skip(f"cannot download {file} of {name}: {type(error).__name__}")
+        fail_or_skip_download(f"{file} of {name}", error)
 
 
 def published(name, folder, *files):

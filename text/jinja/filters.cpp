@@ -60,7 +60,7 @@ Value map(const Value& subject, const Arguments& arguments) {
   return Value::list(std::move(items));
 }
 
-Value join(const Value& subject, const Arguments& arguments) {
+Value join_filter(const Value& subject, const Arguments& arguments) {
   const auto [separator, path] = arguments.take("d", "attribute");
   List items = subject.elements();
   for (Value& item : items) item = Value::string(to_text(path.is_given() ? attribute_of(item, path) : item));
@@ -141,7 +141,7 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
     return select(name, subject, arguments);
   }
   if (name == "map") return map(subject, arguments);
-  if (name == "join") return join(subject, arguments);
+  if (name == "join") return join_filter(subject, arguments);
   if (name == "default" || name == "d") {
     const auto [otherwise, is_for_false_too] = arguments.take("default_value", "boolean");
     if (is_for_false_too.is_true() ? subject.is_true() : subject.is_defined()) return subject;

@@ -41,7 +41,7 @@ std::string bytes_of(const std::string& token) {
   return result;
 }
 
-void byte_level(Tokens& tokens) {
+void decode_byte_level(Tokens& tokens) {
   for (std::string& token : tokens) token = bytes_of(token);
   fuse(tokens);
   tokens[0] = repair_utf8(tokens[0]);
@@ -129,13 +129,13 @@ Step word_ends(const Json& entry) {
   };
 }
 
-Step replace(const Json& entry) {
+Step replace_step(const Json& entry) {
   return [pattern = pattern_from(entry["pattern"]), content = entry["content"].text()](Tokens& tokens) {
     for (std::string& token : tokens) token = replace_matches(token, pattern, content);
   };
 }
 
-Step strip(const Json& entry) {
+Step strip_step(const Json& entry) {
   const std::string content = entry["content"].text();
   if (count_characters(content) != 1) throw entry["content"].wrong("it must be one character");
   return [content, start = entry["start"].count(), stop = entry["stop"].count()](Tokens& tokens) {
@@ -150,14 +150,14 @@ Step strip(const Json& entry) {
 
 Step step_from(const Json& entry) {
   const std::string type = entry["type"].text();
-  if (type == "ByteLevel") return byte_level;
+  if (type == "ByteLevel") return decode_byte_level;
   if (type == "ByteFallback") return byte_fallback;
   if (type == "Fuse") return fuse;
   if (type == "WordPiece") return word_piece(entry);
   if (type == "Metaspace") return metaspace(Metaspace(entry));
   if (type == "BPEDecoder") return word_ends(entry);
-  if (type == "Replace") return replace(entry);
-  if (type == "Strip") return strip(entry);
+  if (type == "Replace") return replace_step(entry);
+  if (type == "Strip") return strip_step(entry);
   throw entry["type"].unsupported(
       "ByteLevel, ByteFallback, Fuse, WordPiece, Metaspace, BPEDecoder, Replace and Strip");
 }

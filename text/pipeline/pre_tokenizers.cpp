@@ -217,7 +217,7 @@ PreTokenizer pre_tokenizer_from(const Json& entry) {
     if ((type == "ByteLevel" || type == "Metaspace") && ++rewriters > 4) {
       throw step["type"].wrong("only four steps may be ByteLevel or Metaspace");
     }
-    result = result ? chain(std::move(result), pre_tokenizer_step(step)) : step_from(step);
+    result = result ? chain(std::move(result), pre_tokenizer_step(step)) : pre_tokenizer_step(step);
   }
   return result ? result : keep_whole;
 }

@@ -1,11 +1,16 @@
 // The collectives and exchanges, as NCCL's calls.
+#include <ATen/ops/full.h>
+
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/device_groups.h"
 #include "parallel/comm/nccl/session.h"
 #include "support/error.h"
+#include "support/machine.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -39,42 +44,40 @@ Tensor checked(const Tensor& data) {
   return data;
 }
 
-// The first rank makes the identifier by which the others find it.
-ncclUniqueId agree_on_id(Communicator& host, NcclSession& session) {
-  ncclUniqueId id{};
-  const std::string bytes = ask_first_rank(host, [&] {
-    session.call("find a network interface", [&] { return ncclGetUniqueId(&id); });
-    return std::string(reinterpret_cast<const char*>(&id), sizeof(id));
-  });
-  std::memcpy(&id, bytes.data(), sizeof(id));
-  return id;
+double timeout_seconds() {
+  const std::string text = environment_variable("BRAID_NCCL_TIMEOUT").value_or("10m");
+  if (const auto seconds = parse_duration(text)) return *seconds;
+  throw bad_input(R"(BRAID_NCCL_TIMEOUT is "{}", but must be a time with its unit, such as 90s or 30m)",
+                  text);
 }
 
 class NcclGroup final : public Communicator {
  public:
-  // A group of the same ranks may lend its `communicator`. A group of one seldom needs any.
+  // `members` are the job's numbers for the ranks of `host`.
   NcclGroup(std::unique_ptr<Communicator> host, std::shared_ptr<NcclSession> session,
-            NcclSession::Handle communicator)
-      : host_(std::move(host)), session_(std::move(session)), communicator_(std::move(communicator)) {
-    if (host_->size() > 1) connect();
-  }
+            std::vector<int> members, double timeout_seconds)
+      : host_(std::move(host)),
+        session_(std::move(session)),
+        members_(std::move(members)),
+        timeout_seconds_(timeout_seconds) {}
 
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
 
   Pending all_reduce(const Tensor& data) override {
     if (data.is_cpu()) return host().all_reduce(data);
-    return start({checked(data)}, [&](ncclComm_t communicator, cudaStream_t stream) {
-      return ncclAllReduce(data.data_ptr(), data.data_ptr(), data.numel(), type_of(data), ncclSum,
-                           communicator, stream);
-    });
+    return start(task("finish an all-reduce"), {checked(data)},
+                 [&](ncclComm_t communicator, cudaStream_t stream) {
+                   return ncclAllReduce(data.data_ptr(), data.data_ptr(), data.numel(), type_of(data),
+                                        ncclSum, communicator, stream);
+                 });
   }
 
   // These two are in place exactly when the part lies at the rank's offset in the whole.
   Pending reduce_scatter(const Tensor& data) override {
     if (data.is_cpu()) return host().reduce_scatter(data);
     const Tensor mine = own_part(data);
-    return start({data}, [&](ncclComm_t communicator, cudaStream_t stream) {
+    return start(task("finish a reduce-scatter"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
       return ncclReduceScatter(data.data_ptr(), mine.data_ptr(), mine.numel(), type_of(data), ncclSum,
                                communicator, stream);
     });
@@ -83,7 +86,7 @@ class NcclGroup final : public Communicator {
   Pending all_gather(const Tensor& data) override {
     if (data.is_cpu()) return host().all_gather(data);
     const Tensor mine = own_part(data);
-    return start({data}, [&](ncclComm_t communicator, cudaStream_t stream) {
+    return start(task("finish an all-gather"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
       return ncclAllGather(mine.data_ptr(), data.data_ptr(), mine.numel(), type_of(data), communicator,
                            stream);
     });
@@ -96,23 +99,30 @@ class NcclGroup final : public Communicator {
     }
     std::vector<Tensor> buffers;
     std::vector<Post> posts;
+    NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
         if (peer == rank()) throw failure("rank {} named itself as its peer", rank());
         if (data.numel() == 0) continue;
         buffers.push_back(checked(data));
+        exchanging.ranks.push_back(members_.at(peer));
         posts.push_back(
             {messages == &sends, peer, data.data_ptr(), static_cast<size_t>(data.numel()), type_of(data)});
       }
     }
-    return start(std::move(buffers), [&](ncclComm_t communicator, cudaStream_t stream) {
-      return post_together(posts, communicator, stream);
-    });
+    return start(std::move(exchanging), std::move(buffers),
+                 [&](ncclComm_t communicator, cudaStream_t stream) {
+                   return post_together(posts, communicator, stream);
+                 });
   }
 
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
-    const bool is_whole = std::ssize(ranks) == size() && std::ranges::is_sorted(ranks);
-    return std::make_unique<NcclGroup>(host().subgroup(ranks), session_, is_whole ? communicator_ : nullptr);
+    std::vector<int> members(ranks.size());
+    std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
+    auto group = std::make_unique<NcclGroup>(host().subgroup(ranks), session_, members, timeout_seconds_);
+    // An exchange involves only some of the ranks, and so could not connect them.
+    if (ranks.size() > 1) group->connect();
+    return group;
   }
 
   std::unique_ptr<Communicator> in_lane(Lane lane) override { return host_->in_lane(lane); }
@@ -146,10 +156,18 @@ class NcclGroup final : public Communicator {
     return *host_;
   }
 
+  NcclTask task(const char* action) const { return {action, members_, timeout_seconds_}; }
+
+  // The first rank makes the identifier by which the others find it.
   void connect() {
-    if (!communicator_) {
-      communicator_ = session_->join(agree_on_id(host(), *session_), {host_->rank(), host_->size()});
-    }
+    if (communicator_) return;
+    ncclUniqueId id{};
+    const std::string bytes = ask_first_rank(host(), [&] {
+      session_->call(task("find a network interface"), [&] { return ncclGetUniqueId(&id); });
+      return std::string(reinterpret_cast<const char*>(&id), sizeof(id));
+    });
+    std::memcpy(&id, bytes.data(), sizeof(id));
+    communicator_ = session_->join(id, {host_->rank(), host_->size()}, task("connect the GPUs"));
   }
 
   Tensor own_part(const Tensor& data) const {
@@ -161,23 +179,56 @@ class NcclGroup final : public Communicator {
   }
 
   template <class Calls>
-  Pending start(std::vector<Tensor> buffers, const Calls& calls) {
+  Pending start(NcclTask task, std::vector<Tensor> buffers, const Calls& calls) {
     if (buffers.empty() || buffers.front().numel() == 0) return {};
     connect();
-    const int64_t ticket = session_->start(
-        std::move(buffers), [&](cudaStream_t stream) { return calls(communicator_.get(), stream); });
+    const int64_t ticket = session_->start(std::move(task), std::move(buffers), [&](cudaStream_t stream) {
+      return calls(communicator_.get(), stream);
+    });
     return Pending([session = session_, ticket] { session->wait(ticket); });
   }
 
   std::unique_ptr<Communicator> host_;
   std::shared_ptr<NcclSession> session_;
+  std::vector<int> members_;
+  double timeout_seconds_;
   NcclSession::Handle communicator_;
 };
 
+// Where peer-to-peer transfers are broken, as PCIe's access control can leave them, NCCL hangs or sums
+// wrongly.
+void check_known_sums(Communicator& group, at::Device device) {
+  constexpr int period = 7;  // Keeps the sums of any number of ranks exact.
+  int expected = 0;
+  for (int rank = 0; rank < group.size(); ++rank) expected += 1 + rank % period;
+  bool is_right = true;
+  for (const int64_t count : {int64_t{1}, 64 * kibibyte}) {
+    const Tensor data = at::full({count}, 1 + group.rank() % period, at::device(device).dtype(at::kFloat));
+    group.all_reduce(data).wait();
+    is_right = data.cpu().eq(expected).all().item<bool>() && is_right;
+  }
+  together(group, [&] {
+    if (is_right) return;
+    throw failure(
+        "NCCL gave a wrong sum in a test of the links between the GPUs. If they share a machine, its "
+        "peer-to-peer "
+        "transfers may be broken: try NCCL_P2P_DISABLE=1");
+  });
+}
+
 }  // namespace
 
-std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host) {
-  return std::make_unique<NcclGroup>(std::move(host), std::make_shared<NcclSession>(), nullptr);
+std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host, at::Device device) {
+  double timeout = 0;
+  together(*host, [&] { timeout = timeout_seconds(); });
+  const auto session = std::make_shared<NcclSession>();
+  std::vector<int> everyone(host->size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  if (host->size() > 1) {
+    NcclGroup temporary(host->subgroup(everyone), session, everyone, timeout);
+    check_known_sums(temporary, device);
+  }
+  return std::make_unique<NcclGroup>(std::move(host), session, everyone, timeout);
 }
 
 }  // namespace braid

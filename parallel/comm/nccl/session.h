@@ -21,23 +21,24 @@ class NcclSession {
 
   /// Collective over those who have `id`, as is dropping the last copy of the result. The session must
   /// outlive that.
-  Handle join(const ncclUniqueId& id, Share member);
+  Handle join(const ncclUniqueId& id, Share member, const NcclTask& task);
 
   /// Queues `calls` behind the compute so far and behind all earlier transfers. Gives a ticket to wait with.
-  int64_t start(std::vector<at::Tensor> buffers, c10::function_ref<ncclResult_t(cudaStream_t)> calls);
+  int64_t start(NcclTask task, std::vector<at::Tensor> buffers,
+                c10::function_ref<ncclResult_t(cudaStream_t)> calls);
   /// Queues all later compute behind that transfer.
   void wait(int64_t ticket);
 
-  void call(const char* action, c10::function_ref<ncclResult_t()> calls) { watchdog_.call(action, calls); }
+  void call(const NcclTask& task, c10::function_ref<ncclResult_t()> calls) { watchdog_.call(task, calls); }
   void throw_if_failed() const { watchdog_.throw_if_failed(); }
 
  private:
   struct Transfer {
-    cuda::Event ended;
+    std::shared_ptr<const cuda::Event> ended;
     std::vector<at::Tensor> buffers;
   };
 
-  void leave(ncclComm_t communicator) noexcept;
+  void leave(ncclComm_t communicator, const NcclTask& task) noexcept;
 
   cuda::Stream stream_;
   std::deque<Transfer> unawaited_;

@@ -1,10 +1,15 @@
 #include "parallel/comm/nccl/watchdog.h"
 
-#include <condition_variable>
-#include <mutex>
-#include <vector>
+#include <fmt/ranges.h>
 
-#include "kernels/cuda/streams.h"
+#include <algorithm>
+#include <condition_variable>
+#include <cstdio>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "support/units.h"
 
 namespace braid {
 namespace {
@@ -25,11 +30,42 @@ std::exception_ptr error_for(ncclResult_t result, const char* action) {
   return std::make_exception_ptr(failure("{}", message));
 }
 
+// "ranks 0 to 3, 8"
+std::string named_ranks(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(
+        last == first ? fmt::to_string(ranks[first])
+                      : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));
+  }
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
+}
+
 }  // namespace
 
 // What the thread needs, which may outlive the watchdog.
 class NcclWatchdog::Shared {
  public:
+  // It counts the watchdog's own periods, so that a job which is suspended as a whole blames nobody.
+  struct Timed {
+    NcclTask task;
+    std::chrono::duration<double> waited{};
+
+    bool expires_in_this_period() { return (waited += poll_period).count() > task.timeout_seconds; }
+
+    std::string complaint() const {
+      return fmt::format(
+          "NCCL could not {} among {} within {}. One of them has stopped, or their GPUs cannot reach each "
+          "other: on "
+          "one machine, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows more, and BRAID_NCCL_TIMEOUT sets the "
+          "limit",
+          task.action, named_ranks(task.ranks), format_clock(task.timeout_seconds));
+    }
+  };
+
   void run() {
     std::unique_lock lock(mutex);
     while (!wake.wait_for(lock, poll_period, [this] { return stopping || error; })) poll();
@@ -37,6 +73,7 @@ class NcclWatchdog::Shared {
     const std::vector<ncclComm_t> doomed = std::exchange(communicators, {});
     lock.unlock();
 
+    const std::jthread last_resort([this] { exit_unless_noticed(); });
     // NCCL wants no call in progress during an abort. But one that is stuck is ended by nothing else.
     const std::unique_lock between_calls(calling, patience);
     // One at a time, the first abort would wait for a kernel that only the second can end.
@@ -48,14 +85,27 @@ class NcclWatchdog::Shared {
   void fail(const std::exception_ptr& cause) {
     const std::scoped_lock lock(mutex);
     if (!error) error = cause;
-    wake.notify_one();
+    wake.notify_all();
+  }
+
+  ncclResult_t timed(const NcclTask& task, c10::function_ref<ncclResult_t()> calls) {
+    std::unique_lock lock(mutex);
+    call = Timed{task};
+    lock.unlock();
+    const ncclResult_t result = calls();
+    lock.lock();
+    call.reset();
+    return result;
   }
 
   std::timed_mutex calling;
   std::mutex mutex;  // For all that follows.
   std::condition_variable wake;
   std::vector<ncclComm_t> communicators;
+  std::deque<std::pair<Timed, std::shared_ptr<const cuda::Event>>> transfers;
+  std::optional<Timed> call;
   std::exception_ptr error;
+  bool is_noticed = false;
   bool stopping = false;
 
  private:
@@ -68,7 +118,25 @@ class NcclWatchdog::Shared {
         error = error_for(state, "finish a transfer");
       }
     }
+    while (!transfers.empty() && transfers.front().second->is_reached()) transfers.pop_front();
+    // A call may only be waiting behind a transfer, so that comes first.
+    for (Timed* oldest : {transfers.empty() ? nullptr : &transfers.front().first, call ? &*call : nullptr}) {
+      if (error || oldest == nullptr || !oldest->expires_in_this_period()) continue;
+      timeout_ = oldest->complaint();
+      error = std::make_exception_ptr(failure("{}", timeout_));
+    }
   }
+
+  // No abort ends the making of a communicator, and an abort can itself be stuck.
+  void exit_unless_noticed() {
+    std::unique_lock lock(mutex);
+    if (timeout_.empty() || wake.wait_for(lock, 2 * patience, [this] { return is_noticed || stopping; }))
+      return;
+    std::fputs(("braid: " + timeout_ + "\n").c_str(), stderr);
+    std::_Exit(static_cast<int>(ExitStatus::failed));
+  }
+
+  std::string timeout_;
 };
 
 NcclWatchdog::NcclWatchdog() : shared_(std::make_shared<Shared>()) {
@@ -87,7 +155,7 @@ NcclWatchdog::~NcclWatchdog() {
     const std::scoped_lock lock(shared_->mutex);
     shared_->stopping = true;
   }
-  shared_->wake.notify_one();
+  shared_->wake.notify_all();
   // An abort can itself wait for peers, and they are stopped only once this rank has told why it failed.
   ended_.wait_for(2 * patience) == std::future_status::ready ? thread_.join() : thread_.detach();
 }
@@ -97,30 +165,38 @@ void NcclWatchdog::watch(ncclComm_t communicator) {
   shared_->communicators.push_back(communicator);
 }
 
-void NcclWatchdog::destroy(ncclComm_t communicator) {
+void NcclWatchdog::destroy(ncclComm_t communicator, const NcclTask& task) {
   {
     const std::scoped_lock lock(shared_->mutex);
     if (shared_->error) return;
     std::erase(shared_->communicators, communicator);
   }
-  if (const ncclResult_t result = ncclCommDestroy(communicator); result != ncclSuccess) {
-    shared_->fail(error_for(result, "disconnect"));
-  }
+  const ncclResult_t result = shared_->timed(task, [&] { return ncclCommDestroy(communicator); });
+  if (result != ncclSuccess) shared_->fail(error_for(result, task.action));
 }
 
-void NcclWatchdog::call(const char* action, c10::function_ref<ncclResult_t()> calls) {
+void NcclWatchdog::call(const NcclTask& task, c10::function_ref<ncclResult_t()> calls) {
   // Only an abort ever holds this lock against the rank, and it starts after the error is set.
   const std::unique_lock calling(shared_->calling, std::try_to_lock);
   throw_if_failed();
-  if (const ncclResult_t result = calls(); result != ncclSuccess) shared_->fail(error_for(result, action));
+  const ncclResult_t result = shared_->timed(task, calls);
+  if (result != ncclSuccess) shared_->fail(error_for(result, task.action));
   throw_if_failed();
+}
+
+void NcclWatchdog::expect(NcclTask task, std::shared_ptr<const cuda::Event> ended) {
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->transfers.emplace_back(Shared::Timed{std::move(task)}, std::move(ended));
 }
 
 void NcclWatchdog::fail(const Error& error) { shared_->fail(std::make_exception_ptr(error)); }
 
 void NcclWatchdog::throw_if_failed() const {
   const std::scoped_lock lock(shared_->mutex);
-  if (shared_->error) std::rethrow_exception(shared_->error);
+  if (!shared_->error) return;
+  shared_->is_noticed = true;
+  shared_->wake.notify_all();
+  std::rethrow_exception(shared_->error);
 }
 
 }  // namespace braid

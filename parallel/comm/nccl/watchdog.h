@@ -6,14 +6,25 @@
 #include <future>
 #include <memory>
 #include <thread>
+#include <vector>
 
+#include "kernels/cuda/streams.h"
 #include "support/error.h"
 
 namespace braid {
 
+/// Something that NCCL is asked to do, as an error would name it.
+struct NcclTask {
+  const char* action = "";  ///< "finish an all-reduce"
+  std::vector<int> ranks;   ///< Those that take part, as the job numbers them.
+  double timeout_seconds = 0;
+};
+
 /// Watches a rank's communicators from a thread of its own. A transfer that fails on the network never ends,
-/// and the rank may be waiting for it inside any CUDA call. So on the first error, the watchdog aborts them
-/// all, which lets the GPU run on, and the rank's next call throws that error.
+/// one that is stalled does not even report an error, and the rank may be waiting for either inside any CUDA
+/// call. So on the first error or timeout, the watchdog aborts them all, which lets the GPU run on, and the
+/// rank's next call throws. If a timeout has not reached the rank some seconds later, the watchdog ends the
+/// process.
 class NcclWatchdog {
  public:
   NcclWatchdog();
@@ -23,10 +34,13 @@ class NcclWatchdog {
 
   void watch(ncclComm_t communicator);
   /// Destroys an idle communicator, unless a failure has made it the watchdog's to abort.
-  void destroy(ncclComm_t communicator);
+  void destroy(ncclComm_t communicator, const NcclTask& task);
 
-  /// Makes NCCL calls, which no abort interrupts unless they are stuck. Their error fails the rank.
-  void call(const char* action, c10::function_ref<ncclResult_t()> calls);
+  /// Makes NCCL calls, which no abort interrupts unless they are stuck. Their error, or timeout, fails the
+  /// rank.
+  void call(const NcclTask& task, c10::function_ref<ncclResult_t()> calls);
+  /// Fails the rank unless the GPU reaches `ended` in time, counted from the end of the transfer before.
+  void expect(NcclTask task, std::shared_ptr<const cuda::Event> ended);
 
   void fail(const Error& error);
   void throw_if_failed() const;

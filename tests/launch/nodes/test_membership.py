@@ -4,14 +4,14 @@ import signal
 
 import pytest
 from cluster import ELASTIC, PRIVATE_DISKS, signal_all
-from conftest import BRAID, run
+from conftest import BRAID, long_case, run
 
 LEFT = 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize(
     ("cluster", "victim"),
-    [("embedded", 0), ("embedded", 1), ("embedded", 2), ("etcd", 0)],
+    [("embedded", 0), long_case("embedded", 1), long_case("embedded", 2), ("etcd", 0)],
     indirect=["cluster"],
 )
 def test_any_node_can_die_with_its_disk_and_an_empty_one_can_join(cluster, victim):
@@ -29,7 +29,7 @@ def test_any_node_can_die_with_its_disk_and_an_empty_one_can_join(cluster, victi
     cluster.assert_equals_unbroken()
 
 
-@pytest.mark.parametrize("cluster", ["embedded", "etcd"], indirect=True)
+@pytest.mark.parametrize("cluster", ["embedded", long_case("etcd")], indirect=True)
 def test_a_frozen_node_is_left_behind_and_comes_back_when_it_thaws(cluster):
     first, second, _ = cluster.start([1, 1, 1])
     cluster.await_saved(world=3)

@@ -21,7 +21,7 @@ from cluster import (
     signal_all,
     wait_until,
 )
-from conftest import BRAID, ROOT, run
+from conftest import BRAID, ROOT, long_test, run
 
 
 class Hosts:
@@ -253,6 +253,7 @@ def test_an_elastic_job_outlives_its_launcher(cluster, hosts):
     cluster.assert_no_step_was_lost()
 
 
+@long_test
 def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts, shared_data):
     """Each sshd has a folder of its own mounted on the working folder."""
     if subprocess.run(["unshare", "--mount", "true"]).returncode != 0:

@@ -9,6 +9,7 @@
 
 #define __global__
 #define __device__
+#define __launch_bounds__(threads)
 // A host thread runs one block at a time.
 #define __shared__ static thread_local
 

@@ -6,10 +6,17 @@
 using ncclComm_t = struct ncclComm*;
 
 struct ncclUniqueId {
-  int number;
+  int64_t number;
 };
 
-enum ncclResult_t { ncclSuccess, ncclSystemError, ncclInvalidUsage, ncclRemoteError, ncclInProgress };
+enum ncclResult_t {
+  ncclSuccess,
+  ncclUnhandledCudaError,
+  ncclSystemError,
+  ncclInvalidUsage,
+  ncclRemoteError,
+  ncclInProgress
+};
 enum ncclDataType_t { ncclUint8, ncclInt32, ncclInt64, ncclFloat16, ncclFloat32, ncclFloat64, ncclBfloat16 };
 enum ncclRedOp_t { ncclSum };
 

@@ -1,0 +1,13 @@
+#pragma once
+
+namespace braid {
+
+/// What a GPU's driver says of it. All are zero for a CPU.
+struct GpuProperties {
+  int capability = 0;  ///< The compute capability, times ten.
+  int multiprocessors = 0;
+  double clock_hertz = 0;
+  double memory_bandwidth = 0;  ///< In bytes a second.
+};
+
+}  // namespace braid
