@@ -41,7 +41,7 @@ message(STATUS "Braid's kernels: CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${BRAI
 function(braid_cuda_options target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${BRAID_CUDA_ARCHITECTURES}"
                                              POSITION_INDEPENDENT_CODE ON)
-  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Wno-deprecated-gpu-targets
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Wno-deprecated-gpu-targets -Xfatbin=-compress-all
                          -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
                          "$<$<BOOL:${BRAID_WARNINGS_AS_ERRORS}>:-Werror=all-warnings;-Xptxas=--warning-as-error>")
 endfunction()

@@ -15,7 +15,8 @@ class GpuFootprint : public Kernels {
 
   explicit GpuFootprint(bool has_flash_attention) : has_flash_attention_(has_flash_attention) {}
 
-  int64_t logits_stride(int64_t classes) const override { return round_up(classes, granule); }
+  /// Rows of 16-bit logits then start on lines of the cache, which the largest products of a step read.
+  int64_t logits_stride(int64_t classes) const override { return round_up(classes, 8 * granule); }
   int64_t temporaries() const override { return 0; }
   int64_t linear_scratch_bytes(const at::Tensor& x, int64_t outputs) const override;
   AttentionBytes attention_bytes(const at::Tensor& qkv, const AttentionOptions& options) const override;

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include <span>
+
 #include "kernels/kernels.h"
 #include "support/error.h"
 

@@ -10,7 +10,7 @@ namespace {
 
 // DeepSpeed's keys, by section. One that is known and is not read is a hint. What lies inside a key that is
 // not itself a section here shares that key's fate.
-constexpr std::initializer_list<std::pair<std::string_view, const char*>> sections = {
+const std::initializer_list<std::pair<std::string_view, const char*>> sections = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
      "steps_per_print wall_clock_breakdown sequence_parallel_size data_parallel_size "

@@ -15,6 +15,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_THIS_MACHINE = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "UCX_TLS": "sm,self"}
+# A stall must be named before its part's time runs out.
+ON_THIS_MACHINE["BRAID_NCCL_TIMEOUT"] = "45s"
 
 Event = dict[str, Any]
 Settings = Mapping[str, object]

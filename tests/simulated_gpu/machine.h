@@ -173,7 +173,7 @@ bool move_transfers(Machine& machine);
 
 /// Ranks that are processes meet in the folder `BRAID_SIMULATED_NETWORK`, and each transfer's data is a file
 /// there. A test stalls a communicator's rank N by making the file `stall-N`, and keeps it from connecting by
-/// making `absent-N`.
+/// making `absent-N`. While `driver-locked` exists, every query of an event blocks.
 const std::optional<std::filesystem::path>& network_folder();
 bool have_all_joined(const Clique& clique, int rank);
 /// Offers the call's data, and gives what its partners have offered once all of them have.

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <thread>
 
 #include "kernels/cuda/libtorch.h"
 #include "simulated_gpu/machine.h"
@@ -159,6 +160,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto& network = braid::simulated::network_folder();
+  while (network && std::filesystem::exists(*network / "driver-locked")) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
   const std::scoped_lock lock(machine().mutex);
   // Other processes may be waiting for what this one has queued.
   while (braid::simulated::network_folder() && braid::simulated::move_transfers(machine())) {

@@ -46,7 +46,7 @@ std::string named_ranks(std::vector<int> ranks) {
 
 }  // namespace
 
-// What the thread needs, which may outlive the watchdog.
+// What the threads need, which may outlive the watchdog.
 class NcclWatchdog::Shared {
  public:
   // It counts the watchdog's own periods, so that a job which is suspended as a whole blames nobody.
@@ -59,27 +59,41 @@ class NcclWatchdog::Shared {
     std::string complaint() const {
       return fmt::format(
           "NCCL could not {} among {} within {}. One of them has stopped, or their GPUs cannot reach each "
-          "other: on "
-          "one machine, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows more, and BRAID_NCCL_TIMEOUT sets the "
-          "limit",
+          "other: on one machine, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows more, and "
+          "BRAID_NCCL_TIMEOUT sets the limit",
           task.action, named_ranks(task.ranks), format_clock(task.timeout_seconds));
     }
   };
 
-  void run() {
-    std::unique_lock lock(mutex);
-    while (!wake.wait_for(lock, poll_period, [this] { return stopping || error; })) poll();
-    if (!error) return;
-    const std::vector<ncclComm_t> doomed = std::exchange(communicators, {});
-    lock.unlock();
+  // Makes the calls to the GPU, any of which may block for as long as a transfer is stalled.
+  void follow_gpu() {
+    for (bool is_last = false; !is_last;) {
+      std::unique_lock lock(mutex);
+      wake.wait_for(lock, poll_period, [this] { return stopping || (error && !communicators.empty()); });
+      is_last = stopping;
+      std::vector<ncclComm_t> doomed;
+      if (error) doomed.swap(communicators);
+      lock.unlock();
+      if (!doomed.empty()) abort_all(doomed);
+      while (!is_last && retire_oldest()) continue;
+    }
+  }
 
-    const std::jthread last_resort([this] { exit_unless_noticed(); });
-    // NCCL wants no call in progress during an abort. But one that is stuck is ended by nothing else.
-    const std::unique_lock between_calls(calling, patience);
-    // One at a time, the first abort would wait for a kernel that only the second can end.
-    ncclGroupStart();
-    for (ncclComm_t communicator : doomed) ncclCommAbort(communicator);
-    ncclGroupEnd();
+  // Never blocks. No abort ends the making of a communicator, and an abort can itself be stuck, so the
+  // deadlines hold until the rank has seen its error.
+  void keep_time() {
+    std::unique_lock lock(mutex);
+    const auto is_over = [this] { return stopping || is_noticed; };
+    while (!wake.wait_for(lock, poll_period, is_over)) {
+      look_for_errors();
+      const std::optional<std::string> complaint = count_period();
+      if (complaint && !error) error = std::make_exception_ptr(failure("{}", *complaint));
+      if (error) wake.notify_all();
+      if (!complaint) continue;
+      if (wake.wait_for(lock, 2 * patience, is_over)) return;
+      std::fputs(("braid: " + *complaint + "\n").c_str(), stderr);
+      std::_Exit(static_cast<int>(ExitStatus::failed));
+    }
   }
 
   void fail(const std::exception_ptr& cause) {
@@ -109,7 +123,7 @@ class NcclWatchdog::Shared {
   bool stopping = false;
 
  private:
-  void poll() {
+  void look_for_errors() {
     for (ncclComm_t communicator : communicators) {
       ncclResult_t state = ncclSuccess;
       const ncclResult_t asked = ncclCommGetAsyncError(communicator, &state);
@@ -118,25 +132,37 @@ class NcclWatchdog::Shared {
         error = error_for(state, "finish a transfer");
       }
     }
-    while (!transfers.empty() && transfers.front().second->is_reached()) transfers.pop_front();
-    // A call may only be waiting behind a transfer, so that comes first.
+  }
+
+  // Gives the complaint of what has now taken too long. A call may only be waiting behind a transfer, so that
+  // comes first.
+  std::optional<std::string> count_period() {
     for (Timed* oldest : {transfers.empty() ? nullptr : &transfers.front().first, call ? &*call : nullptr}) {
-      if (error || oldest == nullptr || !oldest->expires_in_this_period()) continue;
-      timeout_ = oldest->complaint();
-      error = std::make_exception_ptr(failure("{}", timeout_));
+      if (oldest != nullptr && oldest->expires_in_this_period()) return oldest->complaint();
     }
+    return std::nullopt;
   }
 
-  // No abort ends the making of a communicator, and an abort can itself be stuck.
-  void exit_unless_noticed() {
+  // The event is queried, and destroyed, outside the lock.
+  bool retire_oldest() {
     std::unique_lock lock(mutex);
-    if (timeout_.empty() || wake.wait_for(lock, 2 * patience, [this] { return is_noticed || stopping; }))
-      return;
-    std::fputs(("braid: " + timeout_ + "\n").c_str(), stderr);
-    std::_Exit(static_cast<int>(ExitStatus::failed));
+    if (transfers.empty()) return false;
+    const std::shared_ptr<const cuda::Event> ended = transfers.front().second;
+    lock.unlock();
+    if (!ended->is_reached()) return false;
+    const std::scoped_lock again(mutex);
+    transfers.pop_front();
+    return true;
   }
 
-  std::string timeout_;
+  void abort_all(const std::vector<ncclComm_t>& doomed) {
+    // NCCL wants no call in progress during an abort. But one that is stuck is ended by nothing else.
+    const std::unique_lock between_calls(calling, patience);
+    // One at a time, the first abort would wait for a kernel that only the second can end.
+    ncclGroupStart();
+    for (ncclComm_t communicator : doomed) ncclCommAbort(communicator);
+    ncclGroupEnd();
+  }
 };
 
 NcclWatchdog::NcclWatchdog() : shared_(std::make_shared<Shared>()) {
@@ -144,10 +170,11 @@ NcclWatchdog::NcclWatchdog() : shared_(std::make_shared<Shared>()) {
   cuda::check(cudaGetDevice(&device), "find the current GPU");
   std::packaged_task<void()> task([shared = shared_, device] {
     cudaSetDevice(device);  // A new thread starts on the first GPU, and would open a context there.
-    shared->run();
+    shared->follow_gpu();
   });
   ended_ = task.get_future();
   thread_ = std::thread(std::move(task));
+  timekeeper_ = std::jthread([shared = shared_] { shared->keep_time(); });
 }
 
 NcclWatchdog::~NcclWatchdog() {

@@ -20,7 +20,7 @@ struct NcclTask {
   double timeout_seconds = 0;
 };
 
-/// Watches a rank's communicators from a thread of its own. A transfer that fails on the network never ends,
+/// Watches a rank's communicators from threads of its own. A transfer that fails on the network never ends,
 /// one that is stalled does not even report an error, and the rank may be waiting for either inside any CUDA
 /// call. So on the first error or timeout, the watchdog aborts them all, which lets the GPU run on, and the
 /// rank's next call throws. If a timeout has not reached the rank some seconds later, the watchdog ends the
@@ -51,6 +51,7 @@ class NcclWatchdog {
   std::shared_ptr<Shared> shared_;
   std::future<void> ended_;
   std::thread thread_;
+  std::jthread timekeeper_;
 };
 
 }  // namespace braid

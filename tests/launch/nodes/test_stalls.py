@@ -58,6 +58,15 @@ def test_links_that_never_work_are_found_before_training(start, job, gpu_network
 
 
 @pytest.mark.parametrize("start", ["mpirun"], indirect=True)
+def test_a_stall_that_blocks_the_watchdogs_own_calls_ends_the_job(start, gpu_network):
+    launcher = start()
+    launcher.await_words("step 1/")
+    for fault in ("stall-1", "driver-locked"):
+        (gpu_network / fault).touch()
+    assert_ends_with(launcher, STALLED)
+
+
+@pytest.mark.parametrize("start", ["mpirun"], indirect=True)
 def test_a_rank_that_never_connects_ends_the_job(start, gpu_network):
     (gpu_network / "absent-1").touch()
     assert_ends_with(start(), "NCCL could not connect the GPUs among ranks 0 and 1 within 4s")
