@@ -1,3 +1,19 @@
-#include "launch/program.h"
+#include <cstdio>
+#include <cstdlib>
 
-int main(int argc, char** argv) { return braid::run(argc, argv); }
+#include "launch/program.h"
+#include "support/sanitizers.h"
+
+int main(int argc, char** argv) {
+  // LibTorch takes a tenth of a second to unregister its operators at exit. This handler runs after all that
+  // are registered later, and ends the process before LibTorch's. LeakSanitizer's comes after those too.
+  if (!braid::is_sanitized) {
+    ::on_exit(
+        [](int status, void* /*argument*/) {
+          std::fflush(nullptr);
+          std::_Exit(status);
+        },
+        nullptr);
+  }
+  return braid::run(argc, argv);
+}

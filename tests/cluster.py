@@ -86,7 +86,8 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                # Linux would give a new session as much of the cores as all the other suites together.
+                process_group=0,
             )
 
     @property

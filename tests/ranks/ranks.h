@@ -10,7 +10,7 @@ namespace braid {
 /// What the program that runs the suite can offer it.
 struct SuiteSetting {
   int most_ranks = 8;
-  int plans_to_try = is_long_run() ? 11 : 3;  ///< On each number of ranks.
+  int plans_to_try = is_long_run() ? 11 : 2;  ///< On each number of ranks.
   int first_seed = 0;
   bool ranks_have_own_allocators = false;
   bool has_bf16 = true;

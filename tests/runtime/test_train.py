@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from conftest import IS_SANITIZED, ROOT, assert_held_at_most
+from conftest import IS_SANITIZED, ROOT, assert_held_at_most, long_test
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
 OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
@@ -96,6 +96,7 @@ def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(jo
     assert_held_at_most(job.events("step")[-1], limit)
 
 
+@long_test
 def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data):
     job.file.write_text((ROOT / "benchmarks/jobs/shakespeare.toml").read_text())
     job.run(via="mpirun", ranks=2, data__train=shared_data / "shakespeare.txt", output__dir="out")

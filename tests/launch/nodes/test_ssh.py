@@ -158,6 +158,7 @@ def test_hosts_are_tried_again_and_the_hostfile_is_read_again(cluster, hosts):
     cluster.assert_equals_unbroken()
 
 
+@long_test
 def test_a_spare_whose_agent_outlives_its_ssh_is_started_again_later(cluster, hosts):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1, 1, 1])
