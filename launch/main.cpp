@@ -10,7 +10,7 @@ int main(int argc, char** argv) {
   if (!braid::is_sanitized) {
     ::on_exit(
         [](int status, void* /*argument*/) {
-          std::fflush(nullptr);
+          std::fflush(stdout);
           std::_Exit(status);
         },
         nullptr);

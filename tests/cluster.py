@@ -261,7 +261,11 @@ class Cluster:
         self.assert_nothing_is_left()
 
     def assert_nothing_is_left(self):
-        wait_until(lambda: not braid_processes(self.job.folder), "all processes to end", 30)
+        try:
+            wait_until(lambda: not braid_processes(self.job.folder), "all processes to end", 30)
+        finally:
+            for process in braid_processes(self.job.folder):
+                subprocess.run(["ps", "-L", "-o", "pid,ppid,stat,wchan:30,args", str(process)])
 
     def assert_no_step_was_lost(self):
         steps = [event["step"] for event in self.of_kind("step")]

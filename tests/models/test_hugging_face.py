@@ -49,9 +49,10 @@ SMALL = {
     "t5": ("T5ForConditionalGeneration", T5 | dict(decoder_start_token_id=0)),
 }
 # Every family is also compared with random weights. These add what only real folders show.
-REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
 if IS_LONG:
     REAL += [
+        "google-t5/t5-small",
         "distilbert/distilgpt2",
         "EleutherAI/gpt-neo-125m",
         "google-bert/bert-base-uncased",

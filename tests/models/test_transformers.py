@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from conftest import long_case
 from hub import assert_close
 from safetensors.torch import load_file
 
@@ -108,8 +109,10 @@ def loss_at(model, job, step):
     return loss_on(model, job.corpus.read_bytes(), range((step - 1) * BATCH, step * BATCH))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp64"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("tied", "precision"),
+    [(True, "fp32"), (False, "fp64"), long_case(True, "fp64"), long_case(False, "fp32")],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_every_gradient_equal_transformers(job, family, tied, precision):
     settings = SETTINGS | FAMILIES[family] | dict(model__tie_embeddings=tied, train__precision=precision)

@@ -11,7 +11,7 @@ LEFT = 128 + signal.SIGTERM
 
 @pytest.mark.parametrize(
     ("cluster", "victim"),
-    [("embedded", 0), long_case("embedded", 1), long_case("embedded", 2), ("etcd", 0)],
+    [("embedded", 0), long_case("embedded", 1), long_case("embedded", 2), long_case("etcd", 0)],
     indirect=["cluster"],
 )
 def test_any_node_can_die_with_its_disk_and_an_empty_one_can_join(cluster, victim):
