@@ -67,8 +67,9 @@ Tensor score_offsets(const Tensor& qkv, const AttentionOptions& options, at::Sca
           ? options.bias.index_select(1, bias_columns(qkv, keys)).view({1, -1, keys, keys}).to(type)
           : at::zeros({1, 1, 1, keys}, qkv.options().dtype(type));
   if (options.causal) offsets = offsets.masked_fill(distances(qkv, keys).gt(0), hidden);
-  if (has_window(qkv, options))
+  if (has_window(qkv, options)) {
     offsets = offsets.masked_fill(distances(qkv, keys).le(-options.window), hidden);
+  }
   if (!options.key_counts.defined()) return offsets;
   return offsets.masked_fill(positions(qkv, keys).ge(options.key_counts.view({-1, 1, 1, 1})), hidden);
 }

@@ -83,8 +83,9 @@ void Executor::perform(const Action& action) {
 
 void Executor::run_block(const Action& action, MicroBatch& micro) {
   if (micro.samples.empty()) return;
-  for (const at::Tensor& value : std::exchange(micro.incomplete, {}))
+  for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
     groups_.tensor->all_gather(value).wait();
+  }
   const Context context = context_for(action.block, micro);
 
   // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.

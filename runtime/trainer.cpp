@@ -77,8 +77,9 @@ StepResult Trainer::train_step() {
     StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
                                       is_traced || is_broken_down ? &laps : nullptr, &gate_);
     if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
-    if (!std::exchange(has_named_back_ends_, true))
+    if (!std::exchange(has_named_back_ends_, true)) {
       reporter_.attention(model_->kernels().attention_back_ends());
+    }
     reporter_.step(result, engine_->layout().plan());
     if (is_traced) trace(laps);
     return result;

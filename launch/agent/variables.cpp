@@ -67,8 +67,9 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
   const Variables present = current_variables();
   std::map<std::string, std::string> chosen;
   for (const auto& [name, value] : present) {
-    if (name.starts_with("NCCL_") || name.starts_with("UCX_") || name == "BRAID_NCCL_TIMEOUT")
+    if (name.starts_with("NCCL_") || name.starts_with("UCX_") || name == "BRAID_NCCL_TIMEOUT") {
       chosen[name] = value.value_or("");
+    }
   }
   for (const std::filesystem::path& file : variable_files()) {
     const auto listed = parse_variables(read_text(file), file.string());

@@ -28,7 +28,7 @@ Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& cla
   }
   trace.limit(targets, {FieldSpec().allowed.begin, classes.count});
   const int64_t bytes =
-      classes.share.parts * 2 * targets.numel() * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
+      2 * targets.numel() * classes.share.parts * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
   Operation operation{.saved_bytes = trace.bytes(logits.sizes().vec()), .scratch_bytes = 4 * bytes};
   if (classes.share.parts > 1) operation.forward_collective = {CollectiveKind::all_gather, bytes};
   return trace.note(operation);

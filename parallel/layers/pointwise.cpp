@@ -71,8 +71,9 @@ NormedStream Norm::branch_from(const Tensor& x, const Context& context) const {
 
 NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, const Dropout& dropout,
                                    const Context& context) const {
-  if (context.trace != nullptr || x.dim() != 3)
+  if (context.trace != nullptr || x.dim() != 3) {
     return branch_from(dropout.add_to(residual, x, context), context);
+  }
   const DropoutMask mask = dropout.mask_for(x.sizes().vec(), context);
   const NormedSum made =
       context.kernels->add_and_norm(operand(x), mask, operand(residual), context.parameters->weight(weight_),

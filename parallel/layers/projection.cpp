@@ -91,8 +91,9 @@ struct RunningProjection : Projection {
     const auto task = [*this, dy, whole = input ? input() : x] {
       const auto [dweight, has_value] = context.parameters->gradient_to_write(weight);
       context.kernels->matmul(dweight, rows_of(dy).t(), rows_of(whole), {.accumulate = has_value});
-      if (bias && sums_bias)
+      if (bias && sums_bias) {
         context.kernels->add_column_sums(context.parameters->gradient(bias), rows_of(dy));
+      }
     };
     context.postponed != nullptr ? context.postponed->offer(task) : task();
     return sum ? sum() : dx;

@@ -18,7 +18,7 @@ using Step = RunHistory::Step;
 using Choice = RunHistory::Choice;
 using TableRow = std::vector<std::string>;
 
-constexpr const char* head = R"(<!DOCTYPE html>
+constexpr const char* page_head = R"(<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
@@ -211,7 +211,7 @@ void write_report(const std::filesystem::path& output_dir) {
   std::optional<TracedStep> traced = read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
   const std::filesystem::path file = output_dir / "report.html";
-  write_text(file, head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
+  write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
                        charts(history) + plans(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }

@@ -56,8 +56,9 @@ Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
     if (node == std::ssize(profile.nodes)) {
       NodeProfile& added =
           profile.nodes.emplace_back(NodeProfile{.network = {5e-5, 1e9}, .machine = machine});
-      if (on_gpus)
+      if (on_gpus) {
         added.inside = {5e-6, figures_of(resources, rank).link_bandwidth * Constants().link_efficiency};
+      }
       if (on_gpus) added.network.bytes_per_second = 10e9;
     }
     if (on_gpus) continue;

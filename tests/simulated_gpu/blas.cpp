@@ -45,8 +45,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t /*handle*/, cublasOperation_t a_opera
   braid::simulated::compute_on({left.bytes, right.bytes, out.bytes});
   const bool is_slow = a_type != CUDA_R_32F && std::min({m, n, k}) >= 256 &&
                        !(left.is_aligned && right.is_aligned && out.is_aligned);
-  if (auto& traffic = braid::simulated::current_gpu().traffic; traffic && is_slow)
+  if (auto& traffic = braid::simulated::current_gpu().traffic; traffic && is_slow) {
     ++traffic->unaligned_products;
+  }
   out.matrix.copy_(out.matrix.to(at::kFloat)
                        .addmm(left.matrix.to(at::kFloat), right.matrix.to(at::kFloat),
                               *static_cast<const float*>(beta), *static_cast<const float*>(alpha)));

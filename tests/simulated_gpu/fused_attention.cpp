@@ -96,8 +96,9 @@ void solve_each(const Problem& all, const Tensor& query_starts, const Tensor& ke
   for (int64_t sequence = 0; sequence + 1 < query_starts.numel(); ++sequence) {
     const auto take = [&](const Tensor& starts, std::initializer_list<Tensor*> tensors) {
       const int* edges = starts.const_data_ptr<int>() + sequence;
-      for (Tensor* x : tensors)
+      for (Tensor* x : tensors) {
         *x = x->defined() ? x->narrow(0, edges[0], edges[1] - edges[0]).unsqueeze(0) : *x;
+      }
     };
     Problem one = all;
     take(query_starts, {&one.q, &one.dy, &one.y, &one.dq});
@@ -110,7 +111,7 @@ void solve_each(const Problem& all, const Tensor& query_starts, const Tensor& ke
 Problem problem_of(const Arguments& arguments, bool is_by_head) {
   const auto operand = [&](const std::string& name) {
     const Tensor x = arguments.tensor(name);
-    if (!x.defined()) return x;
+    if (!x.defined()) return Tensor();
     TORCH_CHECK(
         x.stride(-1) == 1 && x.size(-1) % 8 == 0 && x.stride(-2) % 8 == 0 && x.storage_offset() % 8 == 0,
         name, " is not aligned");

@@ -59,8 +59,9 @@ std::optional<std::vector<at::Tensor>> trade_through_files(const Call& call) {
   for (int rank = 0; call.is_collective() && rank < call.clique->size; ++rank) {
     wanted.push_back(file_of(rank, call.peer));
   }
-  if (!std::ranges::all_of(wanted, [](const fs::path& path) { return fs::exists(path); }))
+  if (!std::ranges::all_of(wanted, [](const fs::path& path) { return fs::exists(path); })) {
     return std::nullopt;
+  }
   std::vector<at::Tensor> inputs(wanted.size());
   std::ranges::transform(wanted, inputs.begin(),
                          [&](const fs::path& path) { return taken(path, call.type); });

@@ -106,8 +106,9 @@ Value::Value(Value::Kind kind, Content content)
     : kind_(kind), content_(std::make_shared<Content>(std::move(content))) {}
 
 void Value::admit(Content& content, const Value& item) {
-  if (item.kind_ == Value::Kind::name_space)
+  if (item.kind_ == Value::Kind::name_space) {
     throw bad_input("a namespace inside another value is not supported");
+  }
   content.weight += item_weight + item.weight();
   content.depth = std::max(content.depth, 1 + (item.content_ ? item.content_->depth : 0));
   limit_weight(content.weight);
