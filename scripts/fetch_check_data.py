@@ -40,6 +40,8 @@ def main() -> None:
         text = "\n".join(page.read_text(encoding="utf-8-sig") for page in pages)
     except (OSError, UnicodeDecodeError) as error:
         parser.exit(2, f"cannot read {options.text} as UTF-8 text: {error}\n")
+    if "\0" in text:
+        parser.exit(2, f"{options.text} has null characters, as UTF-16 does; save it as UTF-8\n")
     if (size := len(text.encode())) not in TEXT_BYTES:
         parser.exit(2, f"the text has {size:,} bytes, but needs {TEXT_BYTES[0]:,} to {TEXT_BYTES[-1]:,}\n")
     expected = {}

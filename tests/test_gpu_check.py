@@ -114,3 +114,10 @@ def test_a_signal_ends_every_process_and_leaves_a_report(hanging_check, tmp_path
     assert check.returncode == 128 + signal.SIGTERM
     assert_nothing_is_left(tmp_path)
     assert json.loads((tmp_path / "out/report.json").read_text())["parts"][0]["status"] == "not run"
+
+
+def test_a_run_that_stops_early_leaves_no_earlier_report(tmp_path):
+    (tmp_path / "report.json").write_text('{"parts": [{"status": "passed"}]}')
+    command = [sys.executable, "-m", "gpu_check", "--output", tmp_path, "--minutes", "0.0001"]
+    assert "the time ran out" in run(command, status=1, env={"PYTHONPATH": str(ROOT / "scripts")}).stderr
+    assert not (tmp_path / "report.json").exists()

@@ -62,7 +62,10 @@ def read_options() -> argparse.Namespace:
         parser.error(f"--minutes is {options.minutes:g}, but must be a number above 0")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "check.log").touch()
+        # However early this run stops, an earlier one's results must not pass for its own.
+        for name in ("report.json", "kernel-times.txt"):
+            (options.output / name).unlink(missing_ok=True)
+        (options.output / "check.log").write_text("")
     except OSError as error:
         parser.error(f"cannot write to the output folder: {error}")
     return options

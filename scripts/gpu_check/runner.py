@@ -41,7 +41,7 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
 
 def assignments(settings: Settings) -> list[str]:
     return [
-        f"{key}={json.dumps(str(value)) if isinstance(value, Path) else value}"
+        f"{key}={json.dumps(str(value), ensure_ascii=False) if isinstance(value, Path) else value}"
         for key, value in settings.items()
     ]
 
@@ -96,7 +96,7 @@ class Runner:
                 process.wait(min(self.deadline - time.monotonic(), 1e6))
             except subprocess.TimeoutExpired:
                 raise CheckFailed(
-                    f"{Path(command[0]).name} was still running when its time ran out"
+                    f"{Path(command[0]).name} was still running when its time ran out; see --minutes"
                 ) from None
             finally:
                 with contextlib.suppress(ProcessLookupError):

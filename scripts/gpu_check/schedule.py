@@ -75,8 +75,6 @@ def write_report(runner: Runner, verdicts: list[Verdict]) -> None:
 def run_parts(parts: list[Part], runner: Runner, end: float, clean_up: Callable[[], None]) -> list[Verdict]:
     """`end` is on the monotonic clock. The report is complete after each part, in case this is killed."""
     verdicts = [Verdict(part.name, "not run", "the check was stopped") for part in parts]
-    runner.log.write_text("")
-    (runner.output / "kernel-times.txt").unlink(missing_ok=True)
     write_report(runner, verdicts)
     for index, part in enumerate(parts):
         start = time.monotonic()
