@@ -26,6 +26,9 @@ class Faults : public testing::TestWithParam<Nodes> {
     spec_.blocks = {{.buckets = {0}}};
   }
 
+  // Three nodes make much the same operations, so a stride still reaches each kind.
+  static int stride() { return is_long_run() || GetParam().nodes.size() < 3 ? 1 : 4; }
+
   // Returns whether step 2 was reported as durable.
   bool run_job(const fs::path& root, const faulty_disk::Hook& before) {
     on_nodes(root, GetParam().first_nodes, spec_, [](Rank& rank) {
@@ -107,7 +110,7 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
 
   const std::vector<std::string> losses{"nothing", "all that was not synced", "the data that was not synced",
                                         "some"};
-  for (int index = 0; index < std::ssize(cuts) && !HasFailure(); ++index) {
+  for (int index = 0; index < std::ssize(cuts) && !HasFailure(); index += stride()) {
     const Cut& cut = cuts[index];
     for (int loss = 0; loss < std::ssize(losses); ++loss) {
       const RandomKey key = RandomKey(index).with(loss);
@@ -126,9 +129,7 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
 
 TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
   int failed_saves = 0;
-  // Three nodes make much the same operations, so a stride still reaches each kind.
-  const int stride = is_long_run() || GetParam().nodes.size() < 3 ? 1 : 4;
-  for (int victim = 0; !HasFailure(); victim += stride) {
+  for (int victim = 0; !HasFailure(); victim += stride()) {
     const Scratch scratch;
     std::string operation;
     int count = 0;

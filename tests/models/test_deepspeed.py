@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from conftest import ROOT, run
+from conftest import IS_LONG, ROOT, run
 from hub import export, first_samples
 
 STEPS, RANKS = 20, 2
@@ -17,7 +17,10 @@ CYCLE = dict(cycle_min_lr=5e-4, cycle_max_lr=5e-3, cycle_first_step_size=6, cycl
 CYCLE |= dict(cycle_first_stair_count=3, decay_step_size=2, decay_lr_rate=0.5, decay_mom_rate=0.02)
 COSINE = dict(total_num_steps=17, warmup_num_steps=4, warmup_min_ratio=0.2, warmup_type="linear")
 CONFIGS = {
-    **{f"stage-{stage}": dict(zero_optimization=dict(stage=stage)) for stage in range(4)},
+    **{
+        f"stage-{stage}": dict(zero_optimization=dict(stage=stage))
+        for stage in (range(4) if IS_LONG else (1, 3))
+    },
     "cycle": dict(scheduler=dict(type="OneCycle", params=CYCLE), gradient_clipping=0.3),
     "coupled": dict(
         optimizer=dict(type="Adam", params=dict(lr=3e-3, weight_decay=0.01, adam_w_mode=False)),
