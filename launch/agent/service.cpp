@@ -113,7 +113,10 @@ int serve_console() {
     if (!piece.empty()) return;
     // An elastic job can lose any machine, the console's too. Any other job ends with its launcher.
     if (!agent) return loop.stop();
-    if (!agent->history().rules.is_elastic()) agent->stop_job(SIGTERM);
+    if (!agent->history().rules.is_elastic()) return agent->stop_job(SIGTERM);
+    // ssh may keep the streams open and never read them, and the agent could then not end.
+    const Descriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(nowhere.number(), stream);
   });
   loop.run();
   return status;
