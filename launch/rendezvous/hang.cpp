@@ -5,24 +5,9 @@
 #include <algorithm>
 
 #include "support/machine.h"
+#include "support/rank_names.h"
 
 namespace braid {
-namespace {
-
-// "ranks 0 to 3, 7"
-std::string name_ranks(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    runs.push_back(
-        first == last ? std::to_string(ranks[first])
-                      : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));
-  }
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
-}
-
-}  // namespace
 
 std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>& by_node) {
   constexpr size_t most_lines = 32;

@@ -1,14 +1,14 @@
 #include "parallel/comm/nccl/watchdog.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
-#include <algorithm>
 #include <condition_variable>
 #include <cstdio>
 #include <deque>
 #include <mutex>
 #include <optional>
 
+#include "support/rank_names.h"
 #include "support/units.h"
 
 namespace braid {
@@ -30,20 +30,6 @@ std::exception_ptr error_for(ncclResult_t result, const char* action) {
   return std::make_exception_ptr(failure("{}", message));
 }
 
-// "ranks 0 to 3, 8"
-std::string named_ranks(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    runs.push_back(
-        last == first ? fmt::to_string(ranks[first])
-                      : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));
-  }
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
-}
-
 }  // namespace
 
 // What the threads need, which may outlive the watchdog.
@@ -61,7 +47,7 @@ class NcclWatchdog::Shared {
           "NCCL could not {} among {} within {}. One of them has stopped, or their GPUs cannot reach each "
           "other: on one machine, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows more, and "
           "BRAID_NCCL_TIMEOUT sets the limit",
-          task.action, named_ranks(task.ranks), format_clock(task.timeout_seconds));
+          task.action, name_ranks(task.ranks), format_clock(task.timeout_seconds));
     }
   };
 
