@@ -55,7 +55,7 @@ def use_memory(size: int) -> None:
 
 def time_braid(folder: Path, times: Times) -> dict[str, list[int]]:
     """Returns the shape of each tensor of the state. The last save is left out: it is in the foreground."""
-    settings = {**PINS, "train.steps": STEPS, "checkpoint.every": 1, "checkpoint.keep": STEPS}
+    settings = {**PINS, **runs.SAVING, "train.steps": STEPS, "checkpoint.every": 1, "checkpoint.keep": STEPS}
     saves = runs.of_kind(runs.train("gpt2", RANKS, folder, settings | SAVED_PLAN), "checkpoint")
     for event in saves[:-1]:
         times["braid pause"].append(event["pause_seconds"])

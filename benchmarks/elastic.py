@@ -34,6 +34,7 @@ def braid(folder: Path, port: int, node: int) -> list[str]:
     settings = {
         "train.steps": 10**9,
         "output.dir": folder,
+        **runs.SAVING,
         "checkpoint.every": SAVE_EVERY,
         "checkpoint.storage": "node-local",
         "checkpoint.dir": folder / f"disk-{node}",

@@ -26,7 +26,7 @@ def run_and_resume(ranks: int, settings: Mapping[str, object], first_steps: int)
     events = []
     with tempfile.TemporaryDirectory() as folder:
         for steps in (first_steps, first_steps + 2):
-            saving = {"train.steps": steps, "checkpoint.every": 1, "checkpoint.keep": 1}
+            saving = {"train.steps": steps, **runs.SAVING, "checkpoint.every": 1, "checkpoint.keep": 1}
             events += runs.train("100m", ranks, Path(folder), {**settings, **saving})
     return events
 

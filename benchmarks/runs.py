@@ -11,6 +11,9 @@ HERE = Path(__file__).resolve().parent
 BRAID = HERE.parent / "build" / "bin" / "braid"
 TWO_HOSTS = HERE.parent / "tests" / "launch" / "two-host-mpirun"
 
+# The job files turn checkpoints off, as the peers save none.
+SAVING = {"checkpoint.enabled": "true"}
+
 Event = dict[str, Any]
 
 

@@ -11,6 +11,7 @@ namespace fs = std::filesystem;
 
 void collect(const Found& found, const Storage& storage, const fs::path& target) {
   const std::string name = step_name(found.manifest.progress.step);
+  inherit_privacy(found, storage, target);
   std::unique_ptr<Folder> folder;
   fs::path draft;
   on_first_rank(storage.group(), [&] {
@@ -25,11 +26,11 @@ void collect(const Found& found, const Storage& storage, const fs::path& target)
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
     deliveries.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
   }
-  deliver(deliveries, found.manifest.shards, {storage.folder_of(found.name), target / draft},
-          storage.group());
+  deliver(deliveries, found.manifest.shards, {found.folder_in(storage), target / draft}, storage.group());
   on_first_rank(storage.group(), [&] {
     folder->add(draft, manifest_name, to_json(found.manifest));
     if (found.is_kept_for_good) folder->add(draft, keep_mark, "");
+    if (found.validation) folder->add(draft, validation_name, to_json(*found.validation));
     folder->seal(draft);
     folder->publish(draft, name);
   });

@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "checkpoints/shards.h"
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 
@@ -48,7 +47,7 @@ class Courier {
     const int64_t to_receive = incoming != nullptr ? shards_[incoming->shard].bytes : 0;
     std::optional<File> source;
     std::optional<ShardWriter> target;
-    if (to_send > 0) {
+    if (to_send > 0 && depots_.own_shard == nullptr) {
       reading_.attempt(
           [&] { source.emplace(depots_.source / shards_[outgoing->shard].file, File::Mode::read); });
     }
@@ -61,7 +60,9 @@ class Courier {
       std::vector<Message> receives;
       if (start < to_send) {
         sends = {{outgoing->to, outbox_.slice(0, 0, to_send - start)}};
-        reading_.attempt([&] { source->read(start, chunk_bytes_of(sends[0].data)); });
+        const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
+        reading_.attempt(
+            [&] { source ? source->read(start, bytes) : depots_.own_shard->read(start, bytes); });
       }
       if (start < to_receive) receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
       if (outgoing == incoming) {
@@ -73,16 +74,23 @@ class Courier {
     }
 
     if (to_receive == 0) return;
-    writing_.attempt([&] {
-      const Manifest::Shard& shard = shards_[incoming->shard];
-      if (target->finish() == shard.checksum) return;
+    const Manifest::Shard& shard = shards_[incoming->shard];
+    bool is_wrong = false;
+    writing_.attempt([&] { is_wrong = target->finish() != shard.checksum; });
+    checking_.attempt([&] {
+      if (!is_wrong) return;
       throw failure("rank {}'s copy of {} has the wrong checksum", incoming->from, shard.file);
     });
   }
 
   // A failure to read also spoils a checksum, so it comes first.
   void agree() const {
-    together(group_, [&] { reading_.rethrow(); });
+    try {
+      together(group_, [&] { reading_.rethrow(); });
+      together(group_, [&] { checking_.rethrow(); });
+    } catch (const RankError& error) {
+      throw AgreedError(error.status(), error.what());
+    }
     together(group_, [&] { writing_.rethrow(); });
   }
 
@@ -93,6 +101,7 @@ class Courier {
   at::Tensor outbox_ = at::empty({chunk_bytes}, at::kByte);
   at::Tensor inbox_ = at::empty({chunk_bytes}, at::kByte);
   FirstError reading_;
+  FirstError checking_;
   FirstError writing_;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoints/manifest.h"
+#include "checkpoints/shards.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {
@@ -15,10 +15,12 @@ struct Delivery {
 struct Depots {
   std::filesystem::path source;  ///< This rank's folder to read from, and the one to write to.
   std::filesystem::path target;
+  const ShardImage* own_shard = nullptr;  ///< If given, it is all that this rank sends, in place of a file.
 };
 
 /// Copies files over the network. On return they are durable, and have their checksums. Collective, with the
-/// same deliveries on each rank. An error on any rank is thrown on all.
+/// same deliveries on each rank. An error on any rank is thrown on all, and as a `RankError` only if the
+/// receivers could not write.
 void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
              const Depots& depots, Communicator& group);
 

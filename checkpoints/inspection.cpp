@@ -3,11 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "checkpoints/gather.h"
 #include "checkpoints/shards.h"
 #include "kernels/cpu/threads.h"
-#include "parallel/comm/agreement.h"
+#include "support/privacy.h"
 
 namespace braid {
 namespace {
@@ -15,30 +15,24 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-// A binary form, as the messages hold paths, which need not be UTF-8.
-std::vector<json> gather_values(Communicator& group, const json& mine) {
-  std::string bytes;
-  json::to_msgpack(mine, bytes);
-  std::vector<json> all;
-  for (const std::string& theirs : gather_text(group, bytes)) all.push_back(json::from_msgpack(theirs));
-  return all;
-}
-
 json fault_of(const Error& error) {
   return {{"message", error.what()}, {"is_unreadable", dynamic_cast<const Unreadable*>(&error) != nullptr}};
 }
 
 // What a site's leader makes of its manifest.
-json look_at_manifest(const fs::path& folder, std::string& text) {
-  if (is_absent(folder)) return json::object();
-  json look{{"is_kept", !is_absent(folder / keep_mark)}};
+json look_at_manifest(const Storage& storage, const std::string& name, std::string& text) {
+  const std::optional<StoredEntry> entry = storage.entry_of(name);
+  if (!entry) return json::object();
+  const fs::path folder = storage.path() / entry->name;
+  json look{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
+  if (const auto validation = read_validation(folder))
+    look["validation"] = json::array({validation->loss, validation->data});
   const fs::path file = folder / manifest_name;
   try {
     if (is_absent(file)) throw bad_input("{} is missing", file.string());
     text = read_manifest_text(file);
     const Manifest manifest = parse_manifest(text, file);
-    if (const int64_t step = manifest.progress.step;
-        step_named(folder.filename().string()).value_or(step) != step) {
+    if (const int64_t step = manifest.progress.step; step_named(name).value_or(step) != step) {
       throw bad_input("{} is of step {}, so its folder must be called {}", file.string(), step,
                       step_name(step));
     }
@@ -56,7 +50,7 @@ using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
 // the work.
 void check_copies(Found& found, const Storage& storage, const Copies& copies, bool reads) {
   const int site = storage.own_site();
-  const fs::path folder = storage.folder_of(found.name);
+  const fs::path folder = found.folder_in(storage);
   std::vector<int> mine;
   int count = 0;
   for (int shard = 0; shard < std::ssize(copies); ++shard) {
@@ -92,8 +86,9 @@ void check_copies(Found& found, const Storage& storage, const Copies& copies, bo
 
 void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
   const size_t shards = found.manifest.shards.size();
-  const std::vector<int> here =
-      found.rival_sites.contains(storage.own_site()) ? std::vector<int>() : std::vector{storage.own_site()};
+  const int site = storage.own_site();
+  const bool may_be_here = !found.entries[site].empty() && !found.rival_sites.contains(site);
+  const std::vector<int> here = may_be_here ? std::vector{site} : std::vector<int>();
   found.holders.resize(shards);
   check_copies(found, storage, Copies(shards, here), /*reads=*/false);
   if (scrutiny == Scrutiny::sizes) return;
@@ -114,6 +109,17 @@ void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
 
 }  // namespace
 
+fs::path Found::folder_in(const Storage& storage) const {
+  const std::string& entry = entries[storage.own_site()];
+  return storage.path() / (entry.empty() ? name : entry);
+}
+
+bool Found::may_be_elsewhere() const {
+  const auto storage = manifest.job.find("checkpoint.storage");
+  return !is_whole() && faults.empty() &&
+         (manifest.is_node_local || (storage != manifest.job.end() && storage->second == "node-local"));
+}
+
 int Found::copies() const {
   return holders.empty() ? 0
                          : static_cast<int>(std::ranges::min(holders, {}, &std::vector<int>::size).size());
@@ -121,12 +127,13 @@ int Found::copies() const {
 
 std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny) {
   std::string text;
-  const std::vector<json> looks = gather_values(
-      storage.group(), storage.is_leader() ? look_at_manifest(storage.folder_of(name), text) : json());
+  const std::vector<json> looks =
+      gather_values(storage.group(), storage.is_leader() ? look_at_manifest(storage, name, text) : json());
   Found common{.name = name};
   std::map<std::string, std::set<int>> sites_by_id;
   for (int site = 0; site < storage.site_count(); ++site) {
     const json& look = looks[storage.leader_of(site)];
+    common.entries.push_back(look.value("entry", ""));
     if (look.contains("id")) sites_by_id[look["id"]].insert(site);
     if (look.contains("fault")) {
       common.faults.push_back(
@@ -144,6 +151,10 @@ std::vector<Found> inspect(const Storage& storage, const std::string& name, Scru
     found.manifest =
         parse_manifest(broadcast_text(storage.group(), storage.leader_of(*sites.begin()), text), name);
     found.manifest_sites = sites;
+    for (const int site : sites) {
+      const json validation = looks[storage.leader_of(site)].value("validation", json());
+      if (!validation.is_null()) found.validation = {validation[0], validation[1]};
+    }
     for (const auto& [other, theirs] : sites_by_id) {
       if (other != id) found.rival_sites.insert(theirs.begin(), theirs.end());
     }
@@ -153,6 +164,13 @@ std::vector<Found> inspect(const Storage& storage, const std::string& name, Scru
     return std::pair(found.is_whole(), found.manifest.time);
   });
   return saves;
+}
+
+// Of two ranks' sets of permissions, the larger holds the other.
+void inherit_privacy(const Found& found, const Storage& storage, const fs::path& destination) {
+  const fs::perms withheld = withheld_permissions({found.folder_in(storage) / manifest_name}, destination);
+  const auto most = static_cast<unsigned>(largest_of(storage.group(), {static_cast<double>(withheld)})[0]);
+  withhold_from_new_files(static_cast<fs::perms>(most));
 }
 
 std::vector<std::string> troubles_of(const Found& found, const Storage& storage) {
@@ -168,7 +186,7 @@ std::vector<std::string> troubles_of(const Found& found, const Storage& storage)
       lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),
                                   is_damaged ? "a sound " : "", found.name, file));
     } else if (!is_damaged) {
-      lines.push_back((storage.path() / found.name / file).string() + " is missing");
+      lines.push_back((found.folder_in(storage) / file).string() + " is missing");
     }
   }
   if (lines.empty() && !found.has_manifest()) {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "checkpoints/manifest.h"
-#include "checkpoints/storage.h"
+#include "checkpoints/validation.h"
 
 namespace braid {
 
@@ -20,14 +20,21 @@ struct Found {
     bool is_unreadable = false;  ///< So the file may well be sound.
   };
 
-  std::string name;   ///< Of its folder, on each site.
-  Manifest manifest;  ///< Without shards, if no site has a sound one.
+  std::string name;
+  std::vector<std::string> entries;  ///< The name of its folder on each site. Empty where it has none.
+  Manifest manifest;                 ///< Without shards, if no site has a sound one.
   std::set<int> manifest_sites;
   std::set<int> rival_sites;              ///< There, that folder holds another save of the same step.
   std::vector<std::vector<int>> holders;  ///< For each shard, the sites that have a sound copy.
   std::vector<Fault> faults;              ///< The files that are there but unfit, and manifests that are not.
   std::optional<std::string> newer_format;  ///< The message, if that is why there is no manifest.
   bool is_kept_for_good = false;
+  std::optional<ValidationLoss> validation;
+
+  /// On this rank's site.
+  std::filesystem::path folder_in(const Storage& storage) const;
+  /// Whether what it lacks may merely be on nodes that are not in the group.
+  bool may_be_elsewhere() const;
 
   bool has_manifest() const { return !manifest.shards.empty(); }
   /// Of the shard that has fewest.
@@ -44,6 +51,10 @@ enum class Scrutiny {
 /// There is one result for each save that has this name on some site, with the whole ones first, and always
 /// at least one. Collective.
 std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny);
+
+/// Makes the files that this process will write in `destination` no more readable than the checkpoint.
+/// Collective.
+void inherit_privacy(const Found& found, const Storage& storage, const std::filesystem::path& destination);
 
 /// What is damaged and what is missing, a line each, and no more than a screen holds.
 std::vector<std::string> troubles_of(const Found& found, const Storage& storage);

@@ -138,7 +138,7 @@ class Loader {
 
   const SafetensorsReader& open(int shard) {
     if (std::exchange(open_shard_, shard) == shard) return *file_;
-    const std::filesystem::path path = storage_.folder_of(found_.name) / found_.manifest.shards[shard].file;
+    const std::filesystem::path path = found_.folder_in(storage_) / found_.manifest.shards[shard].file;
     file_ = std::make_unique<SafetensorsReader>(path);
     const auto id = file_->metadata().find("checkpoint");
     if (id == file_->metadata().end() || id->second != found_.manifest.id) {
@@ -175,7 +175,7 @@ class Loader {
     int64_t held = 0;
     for (const auto& [parameter, entry] : held_by(group_.rank())) held += entry.second.area.size();
     if (elements_ == held * std::ssize(fields_)) return;
-    throw bad_input("{} does not hold all of this model", (storage_.path() / found_.name).string());
+    throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());
   }
 
   std::span<Shards> fields_;

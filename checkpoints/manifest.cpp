@@ -1,6 +1,7 @@
 #include "checkpoints/manifest.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "checkpoints/untrusted_json.h"
@@ -111,19 +112,54 @@ Progress progress_from(const json& document) {
   return progress;
 }
 
+Run run_from(const json& document) {
+  Run run{document.value("run", ""), document.value("adopted", std::set<std::string>())};
+  require(!document.contains("run") || is_run_id(run.id), "its run is not 16 hexadecimal digits");
+  return run;
+}
+
+LossTrend trend_from(const json& document) {
+  const auto trend = document.find("loss_trend");
+  if (trend == document.end()) return {};
+  return {.steps = count_from(trend->at("steps")),
+          .first = trend->at("first"),
+          .mean = trend->at("mean"),
+          .noise = trend->at("noise"),
+          .lowest = trend->at("lowest"),
+          .noise_at_lowest = trend->at("noise_at_lowest"),
+          .last_good_step = count_from(trend->at("last_good_step")),
+          .high_steps = count_from(trend->at("high_steps"))};
+}
+
+json trend_json(const LossTrend& trend) {
+  return {{"steps", trend.steps},
+          {"first", trend.first},
+          {"mean", trend.mean},
+          {"noise", trend.noise},
+          {"lowest", trend.lowest},
+          {"noise_at_lowest", trend.noise_at_lowest},
+          {"last_good_step", trend.last_good_step},
+          {"high_steps", trend.high_steps}};
+}
+
 Manifest manifest_from(const json& document) {
   Manifest manifest{.id = document.at("id"),
+                    .run = run_from(document),
                     .number = count_from(document.at("number")),
                     .time = count_from(document.at("time"), latest_time),
                     .progress = progress_from(document),
+                    .loss_trend = trend_from(document),
                     .owes_evaluation = document.at("owes_evaluation"),
+                    .is_node_local = document.value("node_local", false),
+                    .base_weights = document.value("base_weights", ""),
+                    .data_files = document.value("data_files", FileLists()),
                     .precision = document.at("precision"),
                     .job = document.at("job"),
                     .fields = document.at("fields")};
   require(!manifest.fields.empty() && manifest.fields.size() <= most_fields, "it has no fields, or too many");
   for (const json& source : document.at("sources")) {
-    manifest.sources.push_back(
-        {source.at("name"), count_from(source.at("samples")), source.at("fingerprint")});
+    manifest.sources.push_back({source.at("name"), count_from(source.at("samples")), source.at("fingerprint"),
+                                source.value("checksum", "")});
   }
   for (const auto& [name, sizes] : object_from(document.at("shapes")).items()) {
     manifest.shapes[name] = shape_from(sizes);
@@ -162,6 +198,20 @@ int64_t Manifest::bytes() const {
   return total;
 }
 
+bool is_run_id(std::string_view text) {
+  return text.size() == run_id_digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_training_setting(std::string_view key) {
+  const auto starts = [&](const char* prefix) { return key.starts_with(prefix); };
+  const auto ends = [&](const char* suffix) { return key.ends_with(suffix); };
+  constexpr std::array others = {"checkpoint.", "output.", "parallel.", "switch.", "train.eval_"};
+  constexpr std::array lengths_and_places = {"train.steps",    "train.epochs", "train.device", "model.from",
+                                             "model.weights",  ".train",       ".validation",  ".tokenizer",
+                                             ".chat_template", ".cache"};
+  return std::ranges::none_of(others, starts) && std::ranges::none_of(lengths_and_places, ends);
+}
+
 std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
 
 std::string to_json(const Manifest& manifest) {
@@ -175,12 +225,19 @@ std::string to_json(const Manifest& manifest) {
   if (const auto& scale = progress.loss_scale) {
     document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
   }
+  if (!manifest.run.id.empty()) document["run"] = manifest.run.id;
+  if (!manifest.run.adopted.empty()) document["adopted"] = manifest.run.adopted;
+  if (manifest.loss_trend.steps > 0) document["loss_trend"] = trend_json(manifest.loss_trend);
+  if (manifest.is_node_local) document["node_local"] = true;
+  if (!manifest.base_weights.empty()) document["base_weights"] = manifest.base_weights;
+  if (!manifest.data_files.empty()) document["data_files"] = manifest.data_files;
   for (size_t index = 0; index < progress.cursors.size(); ++index) {
-    const auto& [name, samples, fingerprint] = manifest.sources.at(index);
+    const auto& [name, samples, fingerprint, checksum] = manifest.sources.at(index);
     document["sources"].push_back({{"name", name},
                                    {"samples", samples},
                                    {"fingerprint", fingerprint},
                                    {"cursor", progress.cursors[index]}});
+    if (!checksum.empty()) document["sources"].back()["checksum"] = checksum;
   }
   for (const Manifest::Shard& shard : manifest.shards) document["shards"].push_back(shard_json(shard));
   // A path in the job need not be UTF-8.

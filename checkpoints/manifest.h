@@ -2,17 +2,25 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "parallel/layout.h"
 #include "parallel/progress.h"
 #include "support/error.h"
+#include "support/generation.h"
 
 namespace braid {
 
 inline constexpr int checkpoint_format = 1;
 inline constexpr const char* manifest_name = "manifest.json";
+
+/// One training run, from its first start through all its resumes.
+struct Run {
+  std::string id;
+  std::set<std::string> adopted;  ///< The ids of those of its saves whose manifests name no run.
+};
 
 /// What a checkpoint holds, and where. It describes tensors by global coordinates, and knows no plan.
 struct Manifest {
@@ -35,15 +43,19 @@ struct Manifest {
     std::string name;
     int64_t samples = 0;
     std::string fingerprint;
-
-    bool operator==(const Source&) const = default;
+    std::string checksum;  ///< Of its files, if the fingerprint covers only a part of them.
   };
 
   std::string id;      ///< Random, and repeated in each shard, so that shards of two saves never mix.
+  Run run;             ///< Its id is empty if the manifest names none.
   int64_t number = 1;  ///< Which of the job's saves this is.
   int64_t time = 0;    ///< In Unix seconds.
   Progress progress;
-  bool owes_evaluation = false;  ///< A signal came before the validation that was due after this step.
+  LossTrend loss_trend;
+  bool owes_evaluation = false;  ///< It was saved before the validation that was due after this step.
+  bool is_node_local = false;    ///< Its shards were spread over several folders.
+  std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
+  FileLists data_files;
   std::string precision;
   std::map<std::string, std::string> job;  ///< Every key, with its default if it was left out.
   std::vector<Source> sources;             ///< One for each of `Progress::cursors`.
@@ -53,6 +65,12 @@ struct Manifest {
 
   int64_t bytes() const;
 };
+
+inline constexpr size_t run_id_digits = 16;
+bool is_run_id(std::string_view text);
+
+/// Whether a key of `Manifest::job` decides what a step computes. Paths and the run's length do not.
+bool is_training_setting(std::string_view key);
 
 std::string shard_name(int rank);
 

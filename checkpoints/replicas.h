@@ -6,13 +6,14 @@
 
 namespace braid {
 
-/// For a new checkpoint, with one shard from each of the ranks `writers`. Each also goes to the sites that
-/// follow its own.
-std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage);
+/// For a new checkpoint, with one shard from each of the ranks `writers`. Each is kept on its own site and
+/// those that follow it, passing over the `excluded` ones.
+std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage,
+                                  const std::set<int>& excluded);
 
 /// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
-/// copies on `leaving` sites do not count, and those get none.
+/// copies on `excluded` sites do not count, and those get none.
 std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage,
-                                  const std::set<int>& leaving = {});
+                                  const std::set<int>& excluded);
 
 }  // namespace braid

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "checkpoints/safetensors.h"
-
 namespace braid {
 namespace {
 
@@ -64,32 +62,60 @@ std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank) 
   return pieces;
 }
 
-WrittenShard write_shard(const fs::path& folder, const Manifest& manifest, const Layout& layout, int rank,
-                         const Runs& runs) {
-  Entries entries;
+ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs)
+    : runs_(std::move(runs)) {
   for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
     for (const std::string& field : manifest.fields) {
-      entries.emplace_back(piece.tensor_name(field),
-                           TensorEntry{master_of(layout.spec().precision),
-                                       {piece.area.rows.size(), piece.area.columns.size()}});
+      tensors_.emplace_back(piece.tensor_name(field),
+                            TensorEntry{master_of(layout.spec().precision),
+                                        {piece.area.rows.size(), piece.area.columns.size()}});
     }
   }
-  const std::string header = safetensors_header(entries, {{"checkpoint", manifest.id}});
-  ShardWriter writer(folder / shard_name(rank));
-  writer.write(std::as_bytes(std::span(header)));
+  header_ = safetensors_header(tensors_, {{"checkpoint", manifest.id}});
+  offsets_ = {std::ssize(header_)};
+  for (const at::Tensor& run : runs_)
+    offsets_.push_back(offsets_.back() + static_cast<int64_t>(run.nbytes()));
+}
+
+WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
+  std::optional<ShardWriter> writer;
+  if (path) writer.emplace(*path);
+  Checksum unwritten;
+  const auto put = [&](std::span<const std::byte> bytes) {
+    writer ? writer->write(bytes) : unwritten.add(bytes);
+  };
+  put(std::as_bytes(std::span(header_)));
 
   int64_t elements = 0;
-  for (const at::Tensor& run : runs) {
+  for (const at::Tensor& run : runs_) {
     // Each copy from a GPU is waited for, so there are fewer.
     const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
     for (int64_t start = 0; start < run.numel(); start += at_once) {
       const at::Tensor chunk = run.slice(0, start, start + at_once).cpu();
-      if (const auto index = first_ruined(chunk)) return {.ruined = name_at(entries, elements + *index)};
-      writer.write({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
+      if (const auto index = first_ruined(chunk)) return {.ruined = name_at(tensors_, elements + *index)};
+      put({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
       elements += chunk.numel();
     }
   }
-  return {std::ssize(header) + elements * element_bytes(master_of(layout.spec().precision)), writer.finish()};
+  return {offsets_.back(), writer ? writer->finish() : unwritten.text()};
+}
+
+void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
+  const auto fill = [&](const void* source, int64_t skipped, int64_t available) {
+    const int64_t count = std::min(available, std::ssize(bytes));
+    std::copy_n(static_cast<const std::byte*>(source) + skipped, count, bytes.begin());
+    bytes = bytes.subspan(count);
+    offset += count;
+  };
+  if (offset < offsets_.front()) fill(header_.data(), offset, offsets_.front() - offset);
+  while (!bytes.empty()) {
+    const auto next = std::ranges::upper_bound(offsets_, offset);
+    const at::Tensor& run = runs_.at(next - offsets_.begin() - 1);
+    const int64_t start = offset - *std::prev(next);
+    const int64_t size = run.element_size();
+    const at::Tensor part = run.slice(0, start / size, ceil_div(start + std::ssize(bytes), size)).cpu();
+    fill(part.const_data_ptr(), start % size, *next - offset);
+  }
 }
 
 void check_size(const fs::path& folder, const Manifest::Shard& shard) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoints/manifest.h"
+#include "checkpoints/safetensors.h"
 #include "checkpoints/snapshot.h"
 #include "support/checksum.h"
 #include "support/files.h"
@@ -37,9 +38,22 @@ struct WrittenShard {
       ruined;  ///< The tensor, if there is one, whose values were not fit to save. Writing stopped there.
 };
 
-/// Writes and syncs `rank`'s file. Of the manifest, it needs the id and the fields.
-WrittenShard write_shard(const std::filesystem::path& folder, const Manifest& manifest, const Layout& layout,
-                         int rank, const Runs& runs);
+/// The bytes of one rank's shard file, as they lie in memory.
+class ShardImage {
+ public:
+  /// Of the manifest, it needs the id and the fields.
+  ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs);
+
+  /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.
+  WrittenShard write(const std::optional<std::filesystem::path>& path) const;
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  std::vector<std::pair<std::string, TensorEntry>> tensors_;
+  std::string header_;
+  Runs runs_;
+  std::vector<int64_t> offsets_;  // Of each run in the file, and then of the end.
+};
 
 /// Each throws unless the file in `folder` is as the manifest has it.
 void check_size(const std::filesystem::path& folder, const Manifest::Shard& shard);

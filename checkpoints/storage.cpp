@@ -4,15 +4,21 @@
 #include <map>
 #include <set>
 
-#include "parallel/comm/agreement.h"
+#include "checkpoints/gather.h"
 #include "support/error.h"
 #include "support/files.h"
-#include "support/text.h"
+#include "support/first_error.h"
+#include "support/machine.h"
 
 namespace braid {
 namespace {
 
-constexpr std::string_view step_prefix = "step-";
+template <class Item>
+std::vector<Item> pooled(const std::vector<Item>& mine, Communicator& group) {
+  std::set<Item> all;
+  for (const nlohmann::json& theirs : gather_values(group, mine)) all.merge(theirs.get<std::set<Item>>());
+  return {all.begin(), all.end()};
+}
 
 }  // namespace
 
@@ -25,6 +31,7 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
   Storage storage;
   storage.path_ = std::move(path);
   storage.group_ = &group;
+  storage.reader_ = std::make_shared<EntryReader>(storage.path_);
   std::map<std::string, int> numbers;
   for (int rank = 0; rank < group.size(); ++rank) {
     const auto [site, is_new] = numbers.try_emplace(nodes[rank], storage.site_count());
@@ -38,45 +45,104 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
   return storage;
 }
 
-std::filesystem::path Storage::folder_of(const std::string& name) const {
-  return path_ / (is_absent(path_ / name) && !is_absent(path_ / ready_name(name)) ? ready_name(name) : name);
+Storage Storage::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group) {
+  if (std::ranges::count(nodes, nodes.front()) == group.size()) return shared(std::move(path), group);
+  std::vector<std::string> sites;
+  for (const int first : first_sharers(path, group)) sites.push_back(nodes[first]);
+  return on_nodes(std::move(path), sites, group);
+}
+
+Storage Storage::of_run(Run run, std::optional<bool> owns_damaged) const {
+  Storage narrowed = *this;
+  narrowed.owns_damaged_ = owns_damaged.value_or(true);
+  if (is_leader() && !owns_damaged) {
+    FirstError().attempt([&] {
+      narrowed.owns_damaged_ = std::ranges::none_of(reader_->read_all(), [&](const StoredEntry& entry) {
+        return entry.has_known_owner() && !entry.belongs_to(run);
+      });
+    });
+  }
+  narrowed.run_ = std::move(run);
+  return narrowed;
+}
+
+// One that the system would not read may be the run's newest, and so must not be overlooked.
+bool Storage::owns(const StoredEntry& entry) const {
+  if (!run_) return true;
+  if (entry.has_known_owner()) return entry.belongs_to(*run_);
+  return owns_damaged_ || entry.state == StoredEntry::State::unreadable;
+}
+
+std::vector<StoredEntry> Storage::entries() const {
+  std::vector<StoredEntry> all = reader_->read_all();
+  std::erase_if(all, [&](const StoredEntry& entry) { return !owns(entry); });
+  return all;
+}
+
+std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
+  if (!step_named(name))
+    return is_absent(path_ / name) ? std::nullopt : std::optional(StoredEntry{.name = name});
+  const std::string longer = run_ ? name_with_run(name, run_->id) : name;
+  for (const std::string& candidate : {longer, name, ready_name(longer), ready_name(name)}) {
+    if (auto entry = reader_->read(candidate); entry && owns(*entry)) return entry;
+  }
+  return std::nullopt;
 }
 
 std::string Storage::placed(int site, const std::string& message) const {
   return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
 }
 
-std::vector<std::string> Storage::names(std::string_view prefix) const {
-  std::string mine;
-  together(*group_, [&] {
-    if (!is_leader()) return;
-    for (const std::string& name : names_in(path_)) {
-      if (name.starts_with(prefix)) mine += name + "/";
-    }
-  });
-  std::set<std::string> all;
-  for (const std::string& theirs : gather_text(*group_, mine)) {
-    for (std::string& name : split_at(theirs, "/")) all.insert(std::move(name));
+void Storage::look_on_leaders(const std::function<void()>& look) const {
+  try {
+    together(*group_, [&] {
+      if (is_leader()) look();
+    });
+  } catch (const RankError& error) {
+    if (error.status() != ExitStatus::failed || std::ssize(error.causes()) == site_count()) throw;
   }
-  all.erase("");
-  return {all.begin(), all.end()};
+}
+
+std::vector<std::string> Storage::names(std::string_view prefix) const {
+  std::vector<std::string> mine;
+  look_on_leaders([&] { mine = names_in(path_); });
+  std::erase_if(mine, [&](const std::string& name) { return !name.starts_with(prefix); });
+  return pooled(mine, *group_);
 }
 
 std::vector<int64_t> Storage::steps() const {
-  std::vector<int64_t> found;
-  for (const std::string& name : names(step_prefix)) {
-    if (const auto step = step_named(name)) found.push_back(*step);
-  }
-  std::ranges::sort(found);
-  return found;
+  std::vector<int64_t> mine;
+  look_on_leaders([&] {
+    for (const StoredEntry& entry : entries()) {
+      if (!entry.is_ready) mine.push_back(entry.step);
+    }
+  });
+  return pooled(mine, *group_);
 }
 
-std::string step_name(int64_t step) { return fmt::format("{}{:08}", step_prefix, step); }
+// Of the ranks that share a folder, only one can make an entry of a given name in it. It leaves its rank
+// there.
+std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group) {
+  const std::filesystem::path probe = path / (".probe-" + broadcast_text(group, 0, random_id()));
+  bool is_maker = false;
+  FirstError().attempt([&] {
+    make_folder(path);
+    make_new_folder(probe);
+    is_maker = true;
+    make_new_folder(probe / std::to_string(group.rank()));
+  });
+  barrier(group);
+  std::string maker = std::to_string(group.rank());
+  FirstError().attempt([&] { maker = names_in(probe).at(0); });
+  const std::vector<std::string> makers = gather_text(group, maker);
+  if (is_maker) remove_tree(probe);
 
-std::optional<int64_t> step_named(std::string_view name) {
-  const auto step =
-      name.starts_with(step_prefix) ? parse_integer(name.substr(step_prefix.size())) : std::nullopt;
-  return step >= 0 && step_name(step.value_or(0)) == name ? step : std::nullopt;
+  std::map<std::string, int> firsts;
+  std::vector<int> sharers(makers.size());
+  for (int rank = 0; rank < group.size(); ++rank)
+    sharers[rank] = firsts.try_emplace(makers[rank], rank).first->second;
+  return sharers;
 }
 
 }  // namespace braid

@@ -5,12 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "checkpoints/entries.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {
 
 /// Where a group of ranks has checkpoints. A *site* is a folder, with the ranks that see it. Shared storage
 /// is one site, and node-local storage has one for each node. The first rank of a site leads it.
+///
+/// A storage shows all runs' checkpoints under their plain names, until `of_run` narrows it to one.
 class Storage {
  public:
   /// `path` is this rank's name for its folder. The group must outlive the storage.
@@ -19,9 +22,16 @@ class Storage {
   static Storage on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
                           Communicator& group);
 
+  /// Nodes that prove to see the same folder are one site. Collective.
+  static Storage detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group);
+
+  /// The same folders, with only that run's checkpoints. By default, one whose manifest is damaged counts as
+  /// the run's unless its site holds another run's too.
+  Storage of_run(Run run, std::optional<bool> owns_damaged = std::nullopt) const;
+
   const std::filesystem::path& path() const { return path_; }
-  /// This site's part of a checkpoint, which a kill may have left under its `ready_name`.
-  std::filesystem::path folder_of(const std::string& name) const;
+  const std::optional<Run>& run() const { return run_; }
   Communicator& group() const { return *group_; }
 
   int site_count() const { return static_cast<int>(names_.size()); }
@@ -38,24 +48,33 @@ class Storage {
 
   /// The names in all the sites' folders that start with `prefix`, sorted, and each once. Collective.
   std::vector<std::string> names(std::string_view prefix) const;
-  /// Those that are a `step_name`, as steps, oldest first. Collective.
+  /// The steps of the checkpoints on any site, oldest first. Collective.
   std::vector<int64_t> steps() const;
 
+  /// Has each site's leader run `look`. Of several sites, one whose disk fails is passed over, as the others'
+  /// manifests show what it should hold. Collective.
+  void look_on_leaders(const std::function<void()>& look) const;
+
+  /// The checkpoints in this site's folder.
+  std::vector<StoredEntry> entries() const;
+  /// This site's part of a checkpoint, which a kill may have left under its `ready_name`.
+  std::optional<StoredEntry> entry_of(const std::string& name) const;
+
  private:
+  bool owns(const StoredEntry& entry) const;
+
   std::filesystem::path path_;
   Communicator* group_ = nullptr;
   std::vector<int> sites_;  // By rank.
   std::vector<std::vector<int>> ranks_;
   std::vector<std::string> names_;
+  std::optional<Run> run_;
+  bool owns_damaged_ = true;
+  std::shared_ptr<EntryReader> reader_;
 };
 
-/// In front of the name of a checkpoint that is durable on one site, while the other sites are waited for.
-inline constexpr std::string_view ready_prefix = ".ready-";
-
-inline std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
-
-/// "step-00000200"
-std::string step_name(int64_t step);
-std::optional<int64_t> step_named(std::string_view name);
+/// For each rank, the first rank that sees the same folder at its own `path`, which is made if need be. A
+/// rank that cannot write there counts as alone. Collective.
+std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group);
 
 }  // namespace braid

@@ -1,21 +1,18 @@
 #include "checkpoints/store.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "checkpoints/replicas.h"
 #include "checkpoints/shards.h"
-#include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
-#include "support/text.h"
 
 namespace braid {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view rewind_prefix = ".rewound-";
 
 std::string aside_name(const std::string& name) {
   return fmt::format("{}{}-{}", aside_prefix, name, random_id());
@@ -57,45 +54,127 @@ std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::
 }  // namespace
 
 Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
-    : storage_(std::move(storage)),
-      group_(storage_.group()),
-      replicas_(std::min(replicas, storage_.site_count())) {
+    : storage_(std::move(storage)), group_(storage_.group()), replicas_(replicas) {
+  FirstError disk_error;
   together(group_, [&] {
-    if (storage_.is_leader()) folder_ = std::make_unique<Folder>(storage_.path(), terms);
+    try {
+      if (storage_.is_leader()) folder_ = std::make_unique<Folder>(storage_.path(), terms);
+    } catch (const Error& error) {
+      if (error.status() != ExitStatus::failed) throw;
+      disk_error.attempt([] { throw; });
+    }
   });
+  try {
+    together(group_, [&] { disk_error.rethrow(); });
+  } catch (const RankError& error) {
+    if (!exclude(error)) throw;
+  }
   with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
-  settle_unfinished_commits();
+}
+
+// If any site got as far as the name, all had their part ready, and so the checkpoint counts.
+void Store::open_run(const Run& run) {
+  storage_ = storage_.of_run(run);
+  const std::vector<int64_t> committed = storage_.steps();
+  wherever_possible([&](Folder& folder) {
+    for (const StoredEntry& entry : storage_.entries()) {
+      if (!entry.is_ready || !entry.has_known_owner()) continue;
+      const std::string name = entry.name.substr(ready_prefix.size());
+      if (std::ranges::binary_search(committed, entry.step) && !folder.has(name))
+        folder.publish(entry.name, name);
+      folder.discard(entry.name);
+    }
+  });
+}
+
+std::set<int> Store::excluded_sites() const {
+  const auto sites = std::views::keys(excluded_);
+  return {sites.begin(), sites.end()};
+}
+
+// A job that has been taken over must stop, and not go on in the folders that it still holds.
+bool Store::exclude(const RankError& error) {
+  std::map<int, std::string> excluded = excluded_;
+  for (const auto& [rank, cause] : error.causes()) excluded.try_emplace(storage_.site_of(rank), cause);
+  if (std::ssize(excluded) == storage_.site_count() || on_any_rank(group_, is_taken_over())) return false;
+  excluded_ = std::move(excluded);
+  return true;
+}
+
+void Store::exclude_leavers(const std::set<int>& sites) {
+  for (const int site : sites) excluded_[site] = "it is leaving";
+}
+
+// Without room, each save would first be written in vain.
+void Store::readmit_sites_with_room(const Runs& runs) {
+  if (excluded_.empty()) return;
+  double bytes = 0;
+  for (const at::Tensor& run : runs) bytes += static_cast<double>(run.nbytes());
+  const double share = sum_of(group_, {bytes})[0] * std::min(1.0, 1.0 * replicas_ / storage_.site_count());
+  std::error_code ignored;
+  const bool has_room = folder_ && static_cast<double>(fs::space(storage_.path(), ignored).available) > share;
+  const auto answers = gather_numbers(group_, {has_room ? 1.0 : 0.0});
+  std::erase_if(excluded_, [&](const auto& site) { return answers[storage_.leader_of(site.first)][0] > 0; });
+}
+
+void Store::avoiding_failed_sites(const std::function<void()>& work) {
+  while (true) {
+    try {
+      return work();
+    } catch (const RankError& error) {
+      const size_t before = excluded_.size();
+      if (!exclude(error) || excluded_.size() == before) throw;
+    }
+  }
+}
+
+Folder& Store::leased_folder() {
+  if (!folder_) throw failure("{}", excluded_.at(storage_.own_site()));
+  return *folder_;
 }
 
 void Store::on_leaders(const std::function<void(Folder&)>& work) {
   together(group_, [&] {
-    if (folder_) work(*folder_);
+    if (folder_ && !is_excluded()) work(*folder_);
   });
+}
+
+// On excluded sites too, as a full disk can still rename and delete.
+void Store::wherever_possible(const std::function<void(Folder&)>& work) {
+  try {
+    together(group_, [&] {
+      if (folder_) work(*folder_);
+    });
+  } catch (const RankError& error) {
+    if (!exclude(error)) throw;
+  }
 }
 
 // Whatever is left of the draft afterwards is deleted, so that a failure gives back its room on the disk.
 void Store::with_draft(const std::function<void(const fs::path&)>& work) {
-  fs::path draft;
-  const auto drop = [&] {
-    if (folder_ && !draft.empty()) folder_->drop_draft(draft);
-  };
-  try {
-    on_leaders([&](Folder& folder) {
-      // A folder that has been deleted and made again must not seem to have been away.
-      for (const std::string& rewind : followed_rewinds_) folder.mark(rewind);
-      draft = folder.begin_draft();
-    });
-    work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
-  } catch (const AgreedError&) {
+  avoiding_failed_sites([&] {
+    fs::path draft;
+    const auto drop = [&] {
+      if (folder_ && !draft.empty()) folder_->drop_draft(draft);
+    };
+    try {
+      on_leaders([&](Folder& folder) {
+        // A folder that has been deleted and made again must not seem to have been away.
+        for (const std::string& mark : rewind_marks_) folder.mark(mark);
+        draft = folder.begin_draft();
+      });
+      work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
+    } catch (const AgreedError&) {
+      drop();
+      throw;
+    }
     drop();
-    throw;
-  }
-  drop();
+  });
 }
 
-void Store::check_ranks_share(const fs::path& draft) {
+void Store::check_ranks_share(const fs::path& draft) try {
   together(group_, [&] {
-    if (appears(storage_.path(), draft)) return;
+    if (is_excluded() || appears(storage_.path(), draft)) return;
     const bool is_shared = storage_.name_of(storage_.own_site()).empty();
     throw bad_input(
         "{} on {} is not the folder that rank {} sees. {}", storage_.path().string(), node_name(),
@@ -104,36 +183,32 @@ void Store::check_ranks_share(const fs::path& draft) {
             ? R"(It must be shared by all ranks; without such a folder, set checkpoint.storage = "node-local")"
             : "The ranks of a node must share one; if they are on different nodes, set BRAID_NODE");
   });
-}
-
-// If any site got as far as the name, all had their part ready, and so the checkpoint counts.
-void Store::settle_unfinished_commits() {
-  const std::vector<int64_t> committed = storage_.steps();
-  for (const std::string& ready : storage_.names(ready_prefix)) {
-    const std::string name = ready.substr(ready_prefix.size());
-    const bool counts = std::ranges::count(committed, step_named(name)) > 0;
-    on_leaders([&](Folder& folder) {
-      if (counts && folder.has(ready) && !folder.has(name)) folder.publish(ready, name);
-      folder.discard(ready);
-    });
-  }
+} catch (const RankError& error) {
+  throw AgreedError(error.status(), error.what());  // No disk is at fault.
 }
 
 int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good) {
   manifest.id = broadcast_text(group_, 0, random_id());
+  manifest.run = storage_.run().value_or(Run());
+  manifest.is_node_local = storage_.site_count() > 1;
+  for (const ParameterSpec& parameter : layout.spec().parameters)
+    manifest.shapes[parameter.name] = parameter.shape;
   const std::vector<int> writers = layout.plan().working_ranks();
+  std::optional<ShardImage> image;
+  if (layout.plan().uses(group_.rank())) image.emplace(manifest, layout, group_.rank(), runs);
+
+  readmit_sites_with_room(runs);
   with_draft([&](const fs::path& draft) {
     const fs::path here = storage_.path() / draft;
     WrittenShard mine;
     together(group_, [&] {
-      if (layout.plan().uses(group_.rank())) mine = write_shard(here, manifest, layout, group_.rank(), runs);
+      if (image)
+        mine = image->write(is_excluded() ? std::nullopt : std::optional(here / shard_name(group_.rank())));
     });
     manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
-    deliver(replication(writers, replicas_, storage_), manifest.shards, {here, here}, group_);
+    deliver(replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
+            {.target = here, .own_shard = image ? &*image : nullptr}, group_);
     on_leaders([&](Folder& folder) {
-      for (const ParameterSpec& parameter : layout.spec().parameters) {
-        manifest.shapes[parameter.name] = parameter.shape;
-      }
       for (size_t shard = 0; shard < writers.size(); ++shard) {
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
       }
@@ -146,95 +221,135 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
   return manifest.bytes();
 }
 
+std::string Store::free_name(const Folder& folder, const std::string& name) const {
+  const bool is_taken = folder.has(name) || folder.has(ready_name(name));
+  return is_taken ? name_with_run(name, storage_.run().value_or(Run()).id) : name;
+}
+
 // Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
 // seen.
 void Store::commit(const fs::path& draft, const std::string& name) {
   const bool is_alone = storage_.site_count() == 1;
+  std::string own_name;
   try {
     on_leaders([&](Folder& folder) {
-      // Only a save that was reported as failed can have left these.
-      folder.set_aside(name, aside_name(name));
-      folder.discard(ready_name(name));
-      folder.publish(draft, is_alone ? name : ready_name(name));
+      // Only a save that was reported as failed can have left one.
+      if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
+        old->is_ready ? folder.discard(old->name) : folder.set_aside(old->name, aside_name(name));
+      }
+      own_name = free_name(folder, name);
+      folder.publish(draft, is_alone ? own_name : ready_name(own_name));
     });
   } catch (const AgreedError&) {
-    if (folder_) FirstError().attempt([&] { folder_->discard(ready_name(name)); });
+    if (!own_name.empty()) FirstError().attempt([&] { folder_->discard(ready_name(own_name)); });
     throw;
   }
-  if (!is_alone) on_leaders([&](Folder& folder) { folder.publish(ready_name(name), name); });
+  if (is_alone) return;
+  // It counts once any site has taken this step.
+  wherever_possible([&](Folder& folder) {
+    if (!own_name.empty()) folder.publish(ready_name(own_name), own_name);
+  });
 }
 
-int Store::mend(const Found& found, const std::set<int>& leaving) {
-  const std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, leaving);
-  if (deliveries.empty() && found.faults.empty() &&
-      std::ssize(found.manifest_sites) == storage_.site_count()) {
+void Store::annotate(int64_t step, const std::string& file, const std::string& text) {
+  with_draft([&](const fs::path& draft) {
+    on_leaders([&](Folder& folder) {
+      const std::optional<StoredEntry> entry = storage_.entry_of(step_name(step));
+      if (!entry || !entry->has_known_owner()) return;
+      folder.add(draft, file, text);
+      folder.merge(draft, entry->name);
+    });
+  });
+}
+
+int Store::mend(const Found& found) {
+  const auto is_in_order = [&](int each) {
+    return excluded_.contains(each) || (found.manifest_sites.contains(each) &&
+                                        std::ranges::count(found.faults, each, &Found::Fault::site) == 0);
+  };
+  std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
+  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order))
     return 0;
-  }
+
   const int site = storage_.own_site();
   with_draft([&](const fs::path& draft) {
-    deliver(deliveries, found.manifest.shards, {storage_.path() / found.name, storage_.path() / draft},
-            group_);
+    deliveries = restoration(found, replicas_, storage_, excluded_sites());
+    deliver(deliveries, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft}, group_);
     on_leaders([&](Folder& folder) {
       if (!found.manifest_sites.contains(site)) folder.add(draft, manifest_name, to_json(found.manifest));
       if (found.is_kept_for_good) folder.add(draft, keep_mark, "");
+      if (found.validation) folder.add(draft, validation_name, to_json(*found.validation));
       folder.seal(draft);
+    });
+    // The copies are all durable by now, so a site that fails from here on is no reason to start again.
+    wherever_possible([&](Folder& folder) {
+      if (is_excluded()) return;
+      const std::string name =
+          found.entries[site].empty() ? free_name(folder, found.name) : found.entries[site];
       const std::string aside = aside_name(found.name);
-      if (found.rival_sites.contains(site)) folder.set_aside(found.name, aside);
+      if (found.rival_sites.contains(site)) folder.set_aside(name, aside);
       for (const Found::Fault& fault : found.faults) {
-        if (fault.site == site) folder.set_aside(found.name, fault.file, aside);
+        if (fault.site == site) folder.set_aside(name, fault.file, aside);
       }
-      folder.merge(draft, found.name);
+      folder.merge(draft, name);
     });
   });
   return static_cast<int>(deliveries.size());
 }
 
-void Store::prune(int64_t newest, Retention retention) {
+void Store::prune(int64_t newest, const Retention& retention) {
   std::vector<int64_t> steps = storage_.steps();
+  std::set<int64_t> spared = retention.steps;
+  const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
+  if (after_good != steps.begin()) spared.insert(*std::prev(after_good));
   std::erase_if(steps, [&](int64_t step) { return step >= newest; });
   steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
-  std::erase_if(steps, [&](int64_t step) { return retention.every > 0 && step % retention.every == 0; });
+  std::erase_if(steps, [&](int64_t step) {
+    return spared.contains(step) || (retention.every > 0 && step % retention.every == 0);
+  });
   if (steps.empty()) return;
+
   std::vector<double> marks;
   marks.reserve(steps.size());
   for (const int64_t step : steps) {
-    marks.push_back(folder_ && folder_->has(fs::path(step_name(step)) / keep_mark) ? 1 : 0);
+    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
+    marks.push_back(entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0);
   }
   marks = largest_of(group_, marks);
-  on_leaders([&](Folder& folder) {
-    for (size_t index = 0; index < steps.size(); ++index) {
-      if (marks[index] > 0) continue;
-      folder.discard(ready_name(step_name(steps[index])));
-      folder.discard(step_name(steps[index]));
+  wherever_possible([&](Folder& folder) {
+    for (const StoredEntry& entry : storage_.entries()) {
+      const auto place = std::ranges::lower_bound(steps, entry.step);
+      const bool is_doomed =
+          place != steps.end() && *place == entry.step && marks[place - steps.begin()] == 0;
+      if (is_doomed && entry.has_known_owner()) folder.discard(entry.name);
     }
   });
 }
 
 std::string Store::set_aside(int64_t step) {
   std::string aside = broadcast_text(group_, 0, aside_name(step_name(step)));
-  on_leaders([&](Folder& folder) { folder.set_aside(step_name(step), aside); });
+  together(group_, [&] {
+    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
+    if (entry) leased_folder().set_aside(entry->name, aside);
+  });
   return aside;
 }
 
-std::vector<std::string> Store::rewinds() { return storage_.names(rewind_prefix); }
-
-std::string Store::new_rewind(int64_t step) {
-  return broadcast_text(group_, 0, fmt::format("{}{}-{}", rewind_prefix, step, random_id()));
-}
-
-int Store::follow_rewind(const std::string& rewind, bool sets_aside) {
-  const int64_t last_kept = parse_integer(split_at(rewind, "-").at(1)).value_or(INT64_MAX);
+int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) {
+  const fs::path& path = storage_.path();
+  const bool has_missed_it =
+      storage_.is_leader() && is_absent(path / rewind.name) && is_absent(path / rewind.mark());
   int count = 0;
-  on_leaders([&](Folder& folder) {
-    if (folder.has(rewind)) return;
-    for (const std::string& name : sets_aside ? names_in(storage_.path()) : std::vector<std::string>()) {
-      if (step_named(name) <= last_kept) continue;
-      folder.set_aside(name, aside_name(name));
+  together(group_, [&] {
+    if (!has_missed_it || !sets_aside) return;
+    for (const StoredEntry& entry : storage_.of_run(run, /*owns_damaged=*/false).entries()) {
+      if (entry.step <= rewind.last_kept_step() || !entry.has_known_owner()) continue;
+      leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
       ++count;
     }
-    folder.mark(rewind);
   });
-  followed_rewinds_.push_back(rewind);
+  wherever_possible([&](Folder& folder) { folder.mark(rewind.mark()); });
+  rewind_marks_.push_back(rewind.mark());
   return static_cast<int>(largest_of(group_, {static_cast<double>(count)})[0]);
 }
 

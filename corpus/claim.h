@@ -10,7 +10,11 @@ namespace braid {
 class Claim {
  public:
   /// Creates the file if need be. Null if another holds it.
-  static std::unique_ptr<Claim> attempt(const std::filesystem::path& path);
+  static std::unique_ptr<Claim> attempt(const std::filesystem::path& path,
+                                        std::filesystem::perms withheld = {});
+  /// Makes the folder if need be, and waits for the claim. A long wait is announced, unless `task` is empty.
+  static std::unique_ptr<Claim> await(const std::filesystem::path& path, std::filesystem::perms withheld,
+                                      std::string task);
 
   /// Takes over the descriptor.
   Claim(std::filesystem::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}

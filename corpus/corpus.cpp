@@ -1,23 +1,51 @@
 #include "corpus/corpus.h"
 
+#include <fmt/ranges.h>
+
 #include "corpus/cifar.h"
+#include "corpus/content.h"
 #include "corpus/jsonl.h"
 #include "corpus/megatron.h"
 #include "corpus/paths.h"
 #include "corpus/plain_text.h"
 #include "corpus/shards.h"
 #include "corpus/token_file.h"
+#include "support/checksum.h"
 #include "support/error.h"
 
 namespace braid {
 namespace {
 
+std::string joint_checksum(const std::vector<std::string>& checksums) {
+  return checksum_of(fmt::to_string(fmt::join(checksums, " ")));
+}
+
+Corpus with_checksum(Corpus tokenized, const Paths& files, const Recipe& recipe) {
+  tokenized.checksum = joint_checksum(file_checksums(InputFiles(files), recipe));
+  return tokenized;
+}
+
 template <class Open>
-auto open_shards(const Paths& files, const Open& open) {
-  std::vector<decltype(open(files.front()))> shards;
-  shards.reserve(files.size());
-  for (const std::filesystem::path& file : files) shards.push_back(open(file));
-  return join(std::move(shards));
+Corpus open_mapped(const Paths& names, DataFormat format, const Recipe& recipe, const Open& open) {
+  std::vector<decltype(open(names.front()))> shards;
+  Paths paths;
+  for (const std::filesystem::path& name : names) {
+    shards.push_back(open(name));
+    paths.push_back(content_file(name, format));
+  }
+  const InputFiles files(paths);
+  const std::vector<std::string> checksums = file_checksums(files, recipe);
+  for (size_t index = 0; index < shards.size(); ++index) {
+    shards[index] = guarded(shards[index], {paths[index], files.stamp(index), checksums[index]});
+  }
+  Corpus corpus{.checksum = joint_checksum(checksums)};
+  if constexpr (std::is_same_v<decltype(join(shards)), decltype(corpus.images)>) {
+    corpus.images = join(std::move(shards));
+  } else {
+    corpus.tokens = join(std::move(shards));
+    corpus.may_have_strays = true;
+  }
+  return corpus;
 }
 
 }  // namespace
@@ -33,17 +61,20 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
   const auto cifar = [&](const auto& file) { return open_cifar(file, config); };
 
   switch (config.format) {
-    case DataFormat::text:
-      if (recipe.tokenizer) return open_plain_text(files, recipe);
-      return {.tokens = open_shards(files, bytes), .may_have_strays = recipe.vocab < 256};
+    case DataFormat::text: {
+      if (recipe.tokenizer) return with_checksum(open_plain_text(files, recipe), files, recipe);
+      Corpus corpus = open_mapped(files, config.format, recipe, bytes);
+      corpus.may_have_strays = recipe.vocab < 256;
+      return corpus;
+    }
     case DataFormat::jsonl:
-      return open_jsonl(files, config, recipe);
+      return with_checksum(open_jsonl(files, config, recipe), files, recipe);
     case DataFormat::tokens:
-      return {.tokens = open_shards(files, tokens), .may_have_strays = true};
+      return open_mapped(files, config.format, recipe, tokens);
     case DataFormat::megatron:
-      return {.tokens = open_shards(files, megatron), .may_have_strays = true};
+      return open_mapped(files, config.format, recipe, megatron);
     default:
-      return {.images = open_shards(files, cifar)};
+      return open_mapped(files, config.format, recipe, cifar);
   }
 }
 

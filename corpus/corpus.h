@@ -68,6 +68,7 @@ struct Corpus {
   std::shared_ptr<const Examples> examples;
   std::shared_ptr<const Images> images;
   bool may_have_strays = false;    ///< Nothing has yet checked its token ids against the vocabulary.
+  std::string checksum;            ///< Of all of its files.
   std::vector<std::string> notes;  ///< For the user, such as how many examples were cut.
 };
 

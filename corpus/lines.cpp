@@ -10,7 +10,7 @@ namespace braid {
 namespace {
 
 constexpr int64_t block_bytes = 256 * kibibyte;
-constexpr int64_t most_line_bytes = 256 * mebibyte;
+constexpr int64_t most_line_bytes = 32 * mebibyte;
 constexpr std::string_view blanks = " \t\r\n";
 
 // Any line may have one, as files are often joined with `cat`.
@@ -66,8 +66,10 @@ std::optional<LineBlock> BlockReader::next() {
     offset_ += static_cast<int64_t>(taken);
     if (newline != std::string::npos) break;
     if (std::ssize(block.text) > most_line_bytes) {
-      throw bad_input("{}:{}: the line is over {}; put each record on a line of its own, and split long ones",
-                      file.path().string(), line_, format_bytes(most_line_bytes));
+      throw bad_input(
+          "{}:{}: the line is over the limit of {}; put each record on a line of its own, and split long "
+          "ones",
+          file.path().string(), line_, format_bytes(most_line_bytes));
     }
   }
   line_ += std::ranges::count(block.text, '\n');

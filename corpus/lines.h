@@ -30,7 +30,7 @@ class BlockReader {
  public:
   explicit BlockReader(Paths files) : files_(std::move(files)) {}
 
-  /// Empty after the last. A file that is one JSON array, or has a line of over 256 MiB, is bad input.
+  /// Empty after the last. A file that is one JSON array, or has a line of over 32 MiB, is bad input.
   std::optional<LineBlock> next();
 
  private:

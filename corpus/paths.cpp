@@ -101,6 +101,19 @@ Paths find_files(const Paths& paths, DataFormat format) {
   return files;
 }
 
+std::optional<fs::path> pattern_folder(const fs::path& path) {
+  fs::path folder;
+  for (const fs::path& part : path) {
+    if (has_wildcards(part) && is_absent(folder / part)) return folder;
+    folder /= part;
+  }
+  return std::nullopt;
+}
+
+fs::path content_file(const fs::path& found, DataFormat format) {
+  return format == DataFormat::megatron ? fs::path(found.string() + ".bin") : found;
+}
+
 std::string name_of(const Paths& files) {
   if (files.size() == 1) return files.front().string();
   return fmt::format("{} and {}", files.front().string(), counted(std::ssize(files) - 1, "other file"));

@@ -9,6 +9,12 @@ namespace braid {
 /// their prefixes. A folder, or a pattern that matches nothing, is bad input.
 Paths find_files(const Paths& paths, DataFormat format);
 
+/// The folder in which a pattern's wildcards start. Empty if `path` is no pattern.
+std::optional<std::filesystem::path> pattern_folder(const std::filesystem::path& path);
+
+/// The file that holds the content of one that `find_files` gives.
+std::filesystem::path content_file(const std::filesystem::path& found, DataFormat format);
+
 /// "a.txt", or "a.txt and 2 other files"
 std::string name_of(const Paths& files);
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "support/terminal.h"
 #include "support/units.h"
 #include "support/vitals.h"
 
@@ -19,8 +20,6 @@ size_t terminal_columns() {
   winsize size{};
   return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
-
-void say(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
 }  // namespace
 
@@ -43,18 +42,19 @@ void ProgressBar::advance(int64_t bytes) {
   const double fraction = static_cast<double>(done_) / static_cast<double>(std::max(total_, done_));
   const std::string state = fmt::format("{:.0f}% of {}, {} left", 100 * fraction, format_bytes(total_),
                                         format_clock(seconds / fraction - seconds));
-  if (!is_terminal_) return say(fmt::format("{}: {}\n", title_, state));
+  if (!is_terminal_) return print_error(fmt::format("{}: {}\n", title_, state));
   constexpr int width = 20;
   const std::string filled(static_cast<size_t>(fraction * width), '#');
   // A line that wraps cannot be erased.
-  say(erase_line +
-      fmt::format("[{:{}}] {}: {}", filled, width, state, title_).substr(0, terminal_columns() - 1));
+  erase_bar();
+  print_error(fmt::format("[{:{}}] {}: {}", filled, width, state, title_).substr(0, terminal_columns() - 1));
 }
 
 void ProgressBar::finish() {
   if (!has_spoken_) return;
   erase_bar();
-  say(fmt::format("{}: {} done in {}\n", title_, format_bytes(total_), format_clock(stopwatch_.seconds())));
+  print_error(
+      fmt::format("{}: {} done in {}\n", title_, format_bytes(total_), format_clock(stopwatch_.seconds())));
   has_spoken_ = false;
 }
 

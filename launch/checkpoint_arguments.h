@@ -22,10 +22,16 @@ inline CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<
   });
 }
 
+inline CLI::Option* add_run(CLI::App& command, std::optional<std::string>& run) {
+  return command.add_option("--run", run, "Which run, if the folder holds checkpoints of several")
+      ->type_name("ID");
+}
+
 inline void add_model_choice(CLI::App& command, ModelChoice& choice) {
   command.add_option("dir", choice.checkpoints, "A folder of checkpoints, or one of them")
       ->required()
       ->type_name("DIR");
+  add_run(command, choice.run);
   add_step(command, "--step", choice.step, "Take this step instead of the newest");
   command.add_option("--tokenizer", choice.tokenizer, "The tokenizer, if the job's has moved or it had none")
       ->type_name("PATH");
@@ -85,11 +91,12 @@ inline void add_start_flags(CLI::App& command, StartOptions& options) {
           ->check(CLI::IsMember({"data", "seed", "batch"}))
           ->delimiter(',')
           ->allow_extra_args(false);
+  add_run(command, options.run);
   restart->excludes(step, changes);
 }
 
 struct CheckpointArguments {
-  std::filesystem::path folder;
+  CheckpointPath where;
   std::filesystem::path target;
   bool as_json = false;
   CLI::App* list = nullptr;
@@ -103,7 +110,8 @@ struct CheckpointArguments {
     CLI::App* collect =
         command.add_subcommand("collect", "Gather the newest checkpoint into one folder, on the first node");
     for (CLI::App* each : {list, verify, collect}) {
-      each->add_option("dir", folder, "A folder of checkpoints, or one of them")
+      add_run(*each, where.run);
+      each->add_option("dir", where.folder, "A folder of checkpoints, or one of them")
           ->required()
           ->type_name("DIR");
     }
@@ -119,10 +127,10 @@ struct CheckpointArguments {
   }
 
   void run(Communicator& world) const {
-    if (list->parsed()) return list_checkpoints(folder, as_json, world);
-    if (verify->parsed()) return verify_checkpoints(folder, world);
+    if (list->parsed()) return list_checkpoints(where, as_json, world);
+    if (verify->parsed()) return verify_checkpoints(where, world);
     if (export_command->parsed()) return export_model(exporting.model, exporting.options, world);
-    collect_checkpoint(folder, target, world);
+    collect_checkpoint(where, target, world);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "checkpoints/search.h"
 #include "generated/build_options.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/checkpoint_arguments.h"
@@ -19,19 +20,34 @@
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
+#include "runtime/data/file_lists.h"
 #include "runtime/data/formats.h"
 #include "runtime/data/prepare.h"
 #include "runtime/elasticity.h"
 #include "runtime/trainer.h"
 #include "runtime/verify/verify.h"
 #include "support/files.h"
+#include "support/terminal.h"
 
 namespace braid {
 namespace {
 
+// What a command prints is its result, unless it is training.
+int with_output_checked(int status) {
+  if (status == 0) require_output_written();
+  return status;
+}
+
+int run_printing(const std::function<void(Communicator&)>& command) {
+  return run_as_rank([&](Communicator& world) {
+    command(world);
+    together(world, require_output_written);
+  });
+}
+
 // For commands that need one process. Under a launcher, the first rank runs them.
 int run_alone(const std::function<void()>& command) {
-  return run_as_rank([&](Communicator& world) { on_first_rank(world, command); });
+  return run_printing([&](Communicator& world) { on_first_rank(world, command); });
 }
 
 // Web pages and word processors turn -- into one longer dash.
@@ -88,18 +104,23 @@ int run_train(const JobArguments& arguments, StartOptions start) {
         briefing.job_texts.empty() ? arguments.read_texts() : briefing.job_texts;
     Job& job = early.emplace(deepspeed::job_of(arguments.sources(texts)));
     start.is_elastic = !briefing.rank_counts.empty();
+    job.start.data_files = briefing.data_files;
+    start.data_files = data_files_of(job);
     job.start = start;
     if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
-    return Findings{{briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
-                     job.checkpoint.has_value(), job.checkpoint && job.checkpoint->is_node_local},
-                    job.output_dir / "logs",
-                    texts};
+    const Traits traits{
+        .identity = briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
+        .can_resume = job.checkpoint.has_value(),
+        .is_node_local = job.checkpoint && job.checkpoint->storage != CheckpointStorage::shared,
+        .data_files = start.data_files};
+    return Findings{traits, job.output_dir / "logs", texts, withheld_from_output(job)};
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;
     if (!generation.job_has_begun) return;
     start.restarts = false;
     start.step.reset();
+    start.run.reset();
   };
   const auto body = [&](Communicator& world) {
     Job job = early ? *early : arguments.read(world);
@@ -109,9 +130,26 @@ int run_train(const JobArguments& arguments, StartOptions start) {
   return run_as_rank(body, {check, adopt});
 }
 
+// For the commands that read a checkpoint. `words` are the command line's.
+int run_on_checkpoint(const std::vector<std::string>& words,
+                      const std::function<void(Communicator&)>& command) {
+  return run_printing([&](Communicator& world) {
+    try {
+      command(world);
+    } catch (const OnOtherNodes& error) {
+      std::string line = "braid launch --hostfile HOSTFILE";
+      for (const std::string& word : words) line += " " + quoted_for_shell(word);
+      throw AgreedError(
+          error.status(),
+          fmt::format("{}\n  The storage is node-local, so launch this on all of the job's nodes:\n    {}",
+                      error.what(), line));
+    }
+  });
+}
+
 // Under a launcher, each node fills its own cache.
 int run_prepare(const JobArguments& arguments, std::optional<int64_t> shown) {
-  return run_as_rank([&](Communicator& world) {
+  return run_printing([&](Communicator& world) {
     const Job job = arguments.read_fitted(world);
     together(world, [&] { world.rank() == 0 ? prepare(job, shown) : void(open_data(job, {1, INT32_MAX})); });
   });
@@ -120,7 +158,7 @@ int run_prepare(const JobArguments& arguments, std::optional<int64_t> shown) {
 // Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
 int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
   const auto body = [&](Communicator& world) { verify(job.read_fitted(world), options, world); };
-  return run_as_rank([&](Communicator& world) {
+  return run_printing([&](Communicator& world) {
     if (world.size() == 1) return run_in_process(ranks.value_or(2), body);
     if (ranks.value_or(world.size()) != world.size()) {
       throw AgreedError(ExitStatus::bad_input,
@@ -257,21 +295,24 @@ int run_command(int argc, char** argv) {
   }
 
   if (prints_job) {
-    return run_as_rank([&](Communicator& world) {
+    return run_printing([&](Communicator& world) {
       on_first_rank(world, [&] { print(job.equivalent_text(world.size())); });
     });
   }
   if (train_command->parsed()) return run_train(job, start);
   if (agent_command->parsed()) return serve_as_agent(wanted_version);
-  if (checkpoint_command->parsed()) return run_as_rank([&](Communicator& world) { checkpoint.run(world); });
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (checkpoint_command->parsed())
+    return run_on_checkpoint(words, [&](Communicator& world) { checkpoint.run(world); });
   if (prepare_command->parsed()) return run_prepare(job, shown);
   if (sample_command->parsed()) {
-    return run_as_rank([&](Communicator& world) { sample(sampling.model, sampling.options, world); });
+    return run_on_checkpoint(words,
+                             [&](Communicator& world) { sample(sampling.model, sampling.options, world); });
   }
   if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
   if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
   if (verify_command->parsed()) return run_verify(job, options, ranks);
-  if (const auto status = tools.run({argv + 1, argv + argc})) return *status;
+  if (const auto status = tools.run(words)) return with_output_checked(*status);
   complete(launching, *launch_command);
   if (const Launch outer = detect_launch();
       outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {
@@ -279,13 +320,15 @@ int run_command(int argc, char** argv) {
         "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
         outer.name, outer.world));
   }
-  return launch(launching);
+  const int status = launch(launching);
+  return launch_command->remaining().front() == "train" ? status : with_output_checked(status);
 }
 
 }  // namespace
 
 int run(int argc, char** argv, const Additions& additions) {
   try {
+    reserve_standard_streams();
     memory_pool::install();
     std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files then makes an error like any other.
     adopt(additions);

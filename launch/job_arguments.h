@@ -3,11 +3,11 @@
 
 #include <CLI/CLI.hpp>
 
-#include "launch/agent/output.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/config/toml.h"
 #include "runtime/deepspeed/translate.h"
 #include "support/files.h"
+#include "support/terminal.h"
 
 namespace braid {
 
@@ -37,8 +37,8 @@ struct JobArguments {
 
   /// The job file's, and the config's if there is one.
   std::vector<std::string> read_texts() const {
-    std::vector<std::string> texts{read_text(file)};
-    if (const auto path = config_file()) texts.push_back(read_text(*path));
+    std::vector<std::string> texts{read_config(file)};
+    if (const auto path = config_file()) texts.push_back(read_config(*path));
     return texts;
   }
 

@@ -6,7 +6,6 @@
 #include <csignal>
 #include <set>
 
-#include "launch/agent/output.h"
 #include "launch/agent/service.h"
 #include "launch/agent/variables.h"
 #include "launch/console/console.h"
@@ -18,6 +17,7 @@
 #include "support/health.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -122,7 +122,11 @@ void refuse_flags(std::initializer_list<std::pair<const char*, bool>> flags, con
 
 int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
   std::optional<int64_t> seat = options.node_rank;
-  if (!seat && is_slurm_task()) seat = parse_integer(environment_variable("SLURM_NODEID").value_or(""));
+  if (!seat && is_slurm_task()) {
+    std::vector<std::string> names(hosts.size());
+    std::ranges::transform(hosts, names.begin(), &Host::name);
+    seat = own_slurm_node(names);
+  }
   if (seat.value_or(0) >= std::ssize(hosts)) {
     throw bad_input("--node-rank is {}, but with {} it must be from 0 to {}", seat.value_or(0),
                     counted(std::ssize(hosts), "host"), hosts.size() - 1);
@@ -177,6 +181,9 @@ int launch_on_hosts(const LaunchOptions& options) {
   Courier courier{.uses_srun = !options.hostfile};
   if (!options.ssh_command.empty()) courier.ssh = split_at(options.ssh_command, " ");
   std::erase(courier.ssh, "");
+  for (const Host& host : hosts) {
+    if (host.component) courier.components[host.name] = *host.component;
+  }
   if (options.ssh_port && !courier.ssh.empty()) {
     courier.ssh.insert(courier.ssh.end(), {"-p", std::to_string(*options.ssh_port)});
   }

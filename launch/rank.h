@@ -18,6 +18,7 @@ struct Launch {
   int world = 1;
   /// Otherwise the launcher does not say, and `world` is the least that it can be.
   bool world_is_exact = true;
+  std::string evidence;  ///< A sentence that names the variables, for a user who did not expect a launcher.
 };
 
 Launch detect_launch();

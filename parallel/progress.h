@@ -14,6 +14,18 @@ struct LossScale {
   bool operator==(const LossScale&) const = default;
 };
 
+/// A summary of the training loss so far, from which a divergence shows.
+struct LossTrend {
+  int64_t steps = 0;  ///< That it covers.
+  double first = 0;
+  double mean = 0;  ///< A moving mean, and the moving mean of the distance from it.
+  double noise = 0;
+  double lowest = 0;  ///< Of the mean, and the noise at that time.
+  double noise_at_lowest = 0;
+  int64_t last_good_step = 0;  ///< The last whose loss was near the lowest.
+  int64_t high_steps = 0;      ///< The latest in a row whose loss was far above it.
+};
+
 /// How far training has come.
 struct Progress {
   int64_t step = 0;

@@ -1,12 +1,13 @@
 braid_library(runtime
-  SOURCES buffers.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp optimizer.cpp placement.cpp plan_groups.cpp
-          reporter.cpp resources.cpp schedule.cpp trainer.cpp updater.cpp
-          checkpointing/commands.cpp checkpointing/differences.cpp checkpointing/gate.cpp checkpointing/lookout.cpp
-          checkpointing/origin.cpp checkpointing/saver.cpp checkpointing/vault.cpp
+  SOURCES buffers.cpp divergence.cpp elasticity.cpp engine.cpp executor.cpp laps.cpp optimizer.cpp placement.cpp
+          plan_groups.cpp reporter.cpp resources.cpp schedule.cpp trainer.cpp updater.cpp
+          checkpointing/base_weights.cpp checkpointing/commands.cpp checkpointing/differences.cpp
+          checkpointing/gate.cpp checkpointing/lookout.cpp checkpointing/origin.cpp checkpointing/run_choice.cpp
+          checkpointing/saver.cpp checkpointing/vault.cpp
           config/cluster_file.cpp config/data_table.cpp config/job.cpp config/keys.cpp config/model_table.cpp
-          config/options_table.cpp config/resolved.cpp config/settings.cpp config/toml.cpp
-          data/dataset.cpp data/feed.cpp data/images.cpp data/mix.cpp data/objectives.cpp data/prepare.cpp data/sources.cpp
-          data/text.cpp
+          config/options_table.cpp config/resolved.cpp config/settings.cpp config/toml.cpp config/toml_limits.cpp
+          data/dataset.cpp data/feed.cpp data/file_lists.cpp data/images.cpp data/mix.cpp data/objectives.cpp
+          data/prepare.cpp data/sources.cpp data/text.cpp
           deepspeed/accounting.cpp deepspeed/batch.cpp deepspeed/elastic.cpp deepspeed/engine_keys.cpp deepspeed/hjson.cpp
           deepspeed/ledger.cpp deepspeed/optimizer.cpp deepspeed/scheduler.cpp deepspeed/translate.cpp
           history/copies.cpp history/drawings.cpp history/history.cpp history/journal.cpp history/patient_file.cpp

@@ -7,6 +7,7 @@
 #include "parallel/model.h"
 #include "runtime/checkpointing/vault.h"
 #include "runtime/data/sources.h"
+#include "support/checksum.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -31,11 +32,8 @@ void require_pins_hold(const ModelSpec& spec, const Pins& pins, const std::vecto
 void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
   if (!job.checkpoint) {
     throw bad_input(
-        "a job whose nodes come and go carries on from its checkpoints, but this one has no [checkpoint] "
-        "table. Add these lines to it:\n\n"
-        "  [checkpoint]\n"
-        "  every = \"5m\"\n"
-        "  storage = \"node-local\"  # or \"shared\", if all nodes see one folder\n");
+        "a job whose nodes come and go carries on from its checkpoints, but checkpoint.enabled is false; "
+        "leave it out");
   }
   const auto model = build_model(job.model, Precision::fp32);
   Pins pins = job.parallel;
@@ -55,6 +53,9 @@ std::map<std::string, std::string> identity_of(const Job& job) {
   for (const Mix::Source& source : data.train.sources) {
     content += (content.empty() ? "" : " and ") + describe(*source.data);
   }
+  if (const std::string sums = fmt::to_string(fmt::join(data.checksums, "")); !sums.empty()) {
+    identity["the checksum of data.train"] = checksum_of(sums);
+  }
   if (!data.validation.empty()) identity["the validation data"] = data.describe_validation();
   identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
   return identity;
@@ -64,8 +65,7 @@ void hand_over(const Job& job, Communicator& world) {
   if (!job.checkpoint) return;
   Reporter silent;
   const Generation& generation = job.start.generation;
-  Vault(*job.checkpoint, generation, gather_text(world, node_name()), world, silent)
-      .evacuate(generation.leavers);
+  Vault(job, *job.checkpoint, gather_text(world, node_name()), world, silent).evacuate(generation.leavers);
 }
 
 }  // namespace braid

@@ -55,7 +55,7 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   mark_phase(fmt::format("step {}", progress.step + 1));
   mark_action("reading data");
   std::vector<int64_t> cursors = progress.cursors;
-  const Batch batch = feed_.take(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
+  const Batch batch = take_batch(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
   feed_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
 
@@ -98,6 +98,23 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   return result;
 }
 
+// All ranks learn of bad data together, and before the step, so that the state can still be saved.
+Batch Engine::take_batch(const std::vector<Draw>& draws) {
+  Batch batch;
+  std::exception_ptr refusal;
+  try {
+    batch = feed_.take(draws);
+  } catch (const Error& error) {
+    if (error.status() != ExitStatus::bad_input) throw;
+    refusal = std::current_exception();
+  }
+  if (!on_any_rank(world_, refusal != nullptr)) return batch;
+  together(world_, [&] {
+    if (refusal) std::rethrow_exception(refusal);
+  });
+  return batch;
+}
+
 std::optional<double> Engine::update_seconds_per_element() const {
   const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
   const std::optional<double> seconds = updater_.seconds();
@@ -136,7 +153,7 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   int64_t targets = 0;
   std::vector<Draw> draws = batch_from(0);
   for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
-    const Batch batch = feed_.take(std::exchange(draws, batch_from(next)));
+    const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
     if (!draws.empty()) feed_.read_ahead(draws);
     executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
     targets += batch.targets;

@@ -43,8 +43,9 @@ class Engine {
   Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
          Communicator& world);
 
-  /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, the state is
-  /// unchanged. It changes only with a pass of the gate. The data must outlive the engine.
+  /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, or a `RankError`
+  /// for bad data, the state is unchanged. It changes only with a pass of the gate. The data must outlive the
+  /// engine.
   StepResult step(const Mix& data, Pace pace, Laps* laps = nullptr, Gate* gate = nullptr);
 
   /// The means over all targets, with each sample counted once.
@@ -63,6 +64,7 @@ class Engine {
   static TrainState retire(std::unique_ptr<Engine> engine);
 
  private:
+  Batch take_batch(const std::vector<Draw>& draws);
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <cstdio>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -12,6 +11,7 @@
 #include "planner/json.h"
 #include "support/machine.h"
 #include "support/signals.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -25,12 +25,14 @@ Reporter::Reporter(const std::filesystem::path& output_dir)
       on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
 
 Reporter::~Reporter() {
-  if (progress_is_showing_) std::puts("");
+  if (progress_is_showing_) print("\n");
 }
 
-void Reporter::keep_copies(const std::filesystem::path& output_dir, Communicator& world) {
+void Reporter::begin_run(const RunFilter& run, Communicator& world) {
   const std::scoped_lock lock(mutex_);
-  copies_.emplace(output_dir, metrics_ ? &*metrics_ : nullptr, world);
+  run_ = run.run;
+  if (!copies_dir_) return;
+  copies_.emplace(*copies_dir_, run, metrics_ ? &*metrics_ : nullptr, world);
   if (!copies_->has_any()) copies_.reset();
 }
 
@@ -48,6 +50,7 @@ void Reporter::record(const char* event, const Json& fields) {
   const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
   Json all{{"event", event}, {"time", time.count()}};
   all.update(fields);
+  all["run"] = run_;
   const std::string line = all.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
   if (copies_) uncopied_ += line;
   if (const auto reason = metrics_->add(line)) {
@@ -59,7 +62,7 @@ void Reporter::complain(const std::string& line) {
   const std::scoped_lock lock(mutex_);
   if (!metrics_) return;
   if (std::exchange(progress_is_showing_, false)) print("\n");
-  std::fputs((line + "\n").c_str(), stderr);
+  print_error(line + "\n");
 }
 
 void Reporter::note(const std::string& sentence) { say("Note: " + sentence + "."); }
@@ -118,11 +121,19 @@ void Reporter::remarks(const Job& job) {
 
 void Reporter::restart() { record("restart", Json::object()); }
 
-void Reporter::resume(int64_t step, const std::filesystem::path& checkpoint, double seconds,
-                      const std::vector<std::string>& differences) {
-  record("resume", {{"step", step}, {"world", world_}, {"seconds", seconds}});
-  say(fmt::format("Resuming after step {} from {}", step, checkpoint.string()));
-  for (const std::string& difference : differences) say("  " + difference);
+void Reporter::resume(const Resumed& resumed) {
+  record("resume", {{"step", resumed.step},
+                    {"world", world_},
+                    {"seconds", resumed.seconds},
+                    {"lost_steps", resumed.lost_steps}});
+  say(resumed.step > 0
+          ? fmt::format("Resuming after step {} from {}", resumed.step, resumed.checkpoint.string())
+          : "Starting again from step 0, as nothing had been saved");
+  if (resumed.lost_steps > 0) {
+    say(fmt::format("  {} lost, and will be trained again",
+                    counted(resumed.lost_steps, "step") + (resumed.lost_steps == 1 ? " is" : " are")));
+  }
+  for (const std::string& difference : resumed.differences) say("  " + difference);
 }
 
 void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
@@ -249,7 +260,12 @@ void Reporter::show_progress(const StepResult& result, bool is_kept) {
                   format_clock(static_cast<double>(steps_ - result.step) * step_seconds_));
   const std::scoped_lock lock(mutex_);
   progress_is_showing_ = on_terminal_ && !is_kept;
-  print((on_terminal_ ? "\r" + line + "\033[K" : line) + (progress_is_showing_ ? "" : "\n"));
+  if (on_terminal_) {
+    print_over_line(line);
+  } else {
+    print(line);
+  }
+  if (!progress_is_showing_) print("\n");
   since_progress_.emplace();
 }
 
@@ -259,6 +275,21 @@ void Reporter::evaluation(int64_t step, const Evaluation& result) {
   record("eval", fields);
   say(fmt::format("Validation loss after step {}: {:.4f}{}", step, result.loss,
                   result.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *result.accuracy) : ""));
+}
+
+void Reporter::divergence(const StepResult& result, const LossTrend& trend,
+                          std::optional<int64_t> kept_step) {
+  Json fields{{"step", result.step}, {"loss", result.loss}, {"lowest_loss", trend.lowest}};
+  if (kept_step) fields["kept_step"] = *kept_step;
+  record("divergence", fields);
+  warn(fmt::format(
+      "the loss has diverged: it is {:.4g} at step {}, and was about {:.4g} until step {}.\n  {}",
+      result.loss, result.step, trend.lowest, trend.last_good_step,
+      kept_step ? fmt::format("Training goes on, and the checkpoint of step {0} is kept for good. To go back "
+                              "to it, lower optimizer.lr and add --resume-from {0}.",
+                              *kept_step)
+                : "Training goes on. There is no checkpoint from before that; lower optimizer.lr, and add "
+                  "--restart."));
 }
 
 void Reporter::checkpoint(const Saved& saved) {
@@ -285,7 +316,12 @@ void Reporter::stop(int64_t step, int signal, bool abandons_work) {
 
 void Reporter::finish(int64_t step) {
   if (!metrics_) return;
-  metrics_->flush();
+  try {
+    metrics_->flush();
+  } catch (const Error& error) {
+    if (!copies_) throw;
+    warn(fmt::format("{}\n  The other nodes have the metrics, in history.jsonl.", error.what()));
+  }
   if (since_progress_) {
     say(fmt::format("Done in {}. Metrics are in {}", format_clock(since_start_.seconds()),
                     metrics_->path().string()));

@@ -22,8 +22,11 @@ class Reporter {
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter();
 
-  /// These two are collective. After the first, the second gives other nodes' folders what has been recorded.
-  void keep_copies(const std::filesystem::path& output_dir, Communicator& world);
+  /// Has `begin_run` keep the run's history in this folder on every node.
+  void keep_copies(const std::filesystem::path& output_dir) { copies_dir_ = output_dir; }
+  /// Names the run in all later events. Collective.
+  void begin_run(const RunFilter& run, Communicator& world);
+  /// Gives other nodes' folders what has been recorded. Collective.
   void update_copies();
 
   void start(const Job& job, const ModelSpec& spec, const Placement& placement, const Resources& resources,
@@ -31,8 +34,16 @@ class Reporter {
   /// What was noticed as the job was read.
   void remarks(const Job& job);
   void restart();
-  void resume(int64_t step, const std::filesystem::path& checkpoint, double seconds,
-              const std::vector<std::string>& differences);
+
+  struct Resumed {
+    int64_t step = 0;
+    std::filesystem::path checkpoint;  ///< Empty at step 0.
+    double seconds = 0;
+    int64_t lost_steps = 0;  ///< They were trained after `step`, and not saved.
+    std::vector<std::string> differences;
+  };
+
+  void resume(const Resumed& resumed);
 
   struct Pause {
     double planning_seconds = 0;  ///< All of it, the switch included.
@@ -49,6 +60,8 @@ class Reporter {
   void attention(const std::vector<std::string>& back_ends);
   void step(const StepResult& result, const Plan& plan);
   void evaluation(int64_t step, const Evaluation& result);
+  /// `kept_step` is that of the last checkpoint from before it.
+  void divergence(const StepResult& result, const LossTrend& trend, std::optional<int64_t> kept_step);
 
   struct Saved {
     int64_t step = 0;
@@ -78,6 +91,8 @@ class Reporter {
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
   std::optional<Journal> metrics_;
+  std::string run_;
+  std::optional<std::filesystem::path> copies_dir_;
   std::optional<JournalCopies> copies_;
   std::string uncopied_;
   bool counts_tokens_ = true;  // As its speed, instead of samples.

@@ -1,4 +1,4 @@
-// How the learning rate, and with it Adam's first beta, move from step to step.
+// How long a job is, and how the learning rate, and with it Adam's first beta, move from step to step.
 #pragma once
 
 #include "parallel/progress.h"
@@ -10,6 +10,9 @@ struct Pace {
   double lr = 0;
   double beta1 = 0;
 };
+
+/// The length of a job whose data has `samples` samples, and that has come as far as `progress`.
+int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress);
 
 /// The rate for `step`, counted from 1, of a job of `steps` steps.
 double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);

@@ -3,15 +3,17 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
 #include "runtime/checkpointing/origin.h"
+#include "runtime/checkpointing/run_choice.h"
+#include "runtime/data/file_lists.h"
+#include "runtime/divergence.h"
 #include "runtime/elasticity.h"
 #include "support/checksum.h"
+#include "support/privacy.h"
 #include "support/signals.h"
 #include "support/text.h"
 #include "support/vitals.h"
@@ -22,25 +24,27 @@ namespace {
 // More would take time to gather, and make the report slow to open.
 constexpr size_t most_traced_actions = 20000;
 
-// Earlier steps may have had another batch, so the epochs are counted from the cursor.
-int64_t step_count(const TrainConfig& train, const Mix& data, const Progress& progress) {
-  if (train.steps) return *train.steps;
-  const double samples = std::round(train.epochs.value_or(1) * static_cast<double>(data.size()));
-  const int64_t taken = std::accumulate(progress.cursors.begin(), progress.cursors.end(), int64_t{0});
-  const int64_t left = std::max<int64_t>(0, static_cast<int64_t>(std::min(samples, 1e18)) - taken);
-  return std::max<int64_t>(1, progress.step + ceil_div(left, train.batch));
+// A loss scale that halves comes down from its highest in fewer.
+constexpr int64_t most_skipped_in_a_row = 100;
+
+Diverged all_skipped(const std::string& steps) {
+  return Diverged(
+      fmt::format("{} overflowed fp16, and changed no weights. Lower train.loss_scale, leave "
+                  "train.loss_scale_window at its default, or train in bf16",
+                  steps));
 }
 
 }  // namespace
 
 void train(const Job& job, Communicator& world) {
+  withhold_from_new_files(withheld_from_output(job));
   if (!job.start.generation.leavers.empty()) return hand_over(job, world);
   if (job.checkpoint) exit_on_stop_signals();
   std::unique_ptr<Reporter> reporter;
   together(world, [&] {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
   });
-  reporter->keep_copies(job.output_dir, world);  // While the memory that this takes is still free.
+  reporter->keep_copies(job.output_dir);
   Trainer trainer(job, world, *reporter);
   trainer.trace_for_report();
   if (job.checkpoint) catch_stop_signals();
@@ -54,11 +58,16 @@ void train(const Job& job, Communicator& world) {
     throw;
   }
   reporter->update_copies();
+  if (trainer.engine().state().progress.updates == 0) {
+    throw all_skipped(fmt::format("all {} steps", trainer.step()));
+  }
   on_first_rank(world, [&] { reporter->finish(trainer.step()); });
 }
 
 Trainer::Outcome Trainer::advance() {
-  Outcome outcome{train_step(), {}};
+  Outcome outcome;
+  saving_on_error([&] { outcome.step = train_step(); });
+  check_health(outcome.step);
   reporter_.update_copies();  // Before any save, or the step might never be recorded again.
   const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
@@ -66,53 +75,79 @@ Trainer::Outcome Trainer::advance() {
   return outcome;
 }
 
-StepResult Trainer::train_step() {
+// Weights that give no finite loss are not to be resumed. Bad data says nothing against them.
+void Trainer::saving_on_error(const std::function<void()>& work) {
+  if (!saver_) return work();
   try {
-    const bool is_traced =
-        job_.trace_step == step() + 1 || (traces_for_report_ && report_step_ == step() + 1);
-    const bool is_broken_down =
-        job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
-    Laps laps(device_);
-    if (is_traced) barrier(world_);
-    StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
-                                      is_traced || is_broken_down ? &laps : nullptr, &gate_);
-    if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
-    if (!std::exchange(has_named_back_ends_, true)) {
-      reporter_.attention(model_->kernels().attention_back_ends());
-    }
-    reporter_.step(result, engine_->layout().plan());
-    if (is_traced) trace(laps);
-    return result;
+    work();
   } catch (const Diverged& error) {
-    if (!saver_) throw;
     throw Diverged(error.what() + saver_->disown(step()));
+  } catch (const RankError&) {
+    const Gate::Pass pass(&gate_);
+    saver_->try_to_save(moment());
+    throw;
   }
 }
 
-// Evaluates and saves, as far as either is due. A signal is not kept waiting for the evaluation.
-std::optional<Evaluation> Trainer::close_step(bool has_trained) {
-  if (saver_ && has_trained) {
-    const Gate::Pass pass(&gate_);
-    saver_->confirm();
+StepResult Trainer::train_step() {
+  const bool is_traced = job_.trace_step == step() + 1 || (traces_for_report_ && report_step_ == step() + 1);
+  const bool is_broken_down =
+      job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
+  Laps laps(device_);
+  if (is_traced) barrier(world_);
+  StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
+                                    is_traced || is_broken_down ? &laps : nullptr, &gate_);
+  if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
+  if (!std::exchange(has_named_back_ends_, true)) {
+    reporter_.attention(model_->kernels().attention_back_ends());
   }
-  std::optional<Evaluation> result;
-  if (moment().owes_evaluation) {
-    heed_signals();
-    result = engine_->evaluate(data_.validation);
-    const Gate::Pass pass(&gate_);
-    reporter_.evaluation(step(), *result);
-    evaluated_step_ = step();
-  }
-  if (!saver_) return result;
-  mark_phase(fmt::format("checkpointing after step {}", step()));
+  reporter_.step(result, engine_->layout().plan());
+  if (is_traced) trace(laps);
+  return result;
+}
+
+void Trainer::check_health(const StepResult& result) {
   const Gate::Pass pass(&gate_);
+  skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
+  if (skipped_in_a_row_ == most_skipped_in_a_row) {
+    if (saver_) saver_->try_to_save(moment());
+    throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
+  }
+  if (observe_loss(loss_trend_, result.step, result.loss)) {
+    reporter_.divergence(result, loss_trend_,
+                         saver_ ? saver_->keep_for_good(last_good_weights(loss_trend_)) : std::nullopt);
+  }
+}
+
+// Saves and evaluates, as far as either is due. The save comes first, as an evaluation can be long.
+std::optional<Evaluation> Trainer::close_step(bool has_trained) {
+  if (saver_) {
+    mark_phase(fmt::format("checkpointing after step {}", step()));
+    const Gate::Pass pass(&gate_);
+    if (has_trained) saver_->confirm(loss_trend_);
+    if (finished() && moment().owes_evaluation) saver_->try_to_save(moment());
+    if (!finished() || moment().owes_evaluation)
+      saver_->pass_boundary(moment(), /*may_save=*/has_trained && !finished());
+  }
+  const auto result = moment().owes_evaluation ? std::optional(evaluate()) : std::nullopt;
+  if (!saver_) return result;
+  if (saver_->is_busy()) pilot_->excuse_next_step();
   if (finished()) {
+    mark_phase(fmt::format("checkpointing after step {}", step()));
+    const Gate::Pass pass(&gate_);
     gate_.close();
     saver_->finish(moment());
-  } else {
-    saver_->pass_boundary(moment(), /*may_save=*/has_trained);
-    if (saver_->is_busy()) pilot_->excuse_next_step();
   }
+  return result;
+}
+
+Evaluation Trainer::evaluate() {
+  Evaluation result;
+  saving_on_error([&] { result = engine_->evaluate(data_.validation); });
+  const Gate::Pass pass(&gate_);
+  reporter_.evaluation(step(), result);
+  evaluated_step_ = step();
+  if (saver_) saver_->record_validation(moment(), result.loss);
   return result;
 }
 
@@ -126,8 +161,8 @@ Moment Trainer::moment() const {
   const int64_t done = state.progress.step;
   const int64_t every = job_.train.eval_every;
   const bool is_due = done >= steps_ || (every > 0 && done % every == 0);
-  return {state, engine_ ? engine_->layout() : resting_->layout,
-          !data_.validation.empty() && is_due && evaluated_step_ != done};
+  return {state, engine_ ? engine_->layout() : resting_->layout, loss_trend_,
+          !data_.validation.empty() && is_due && evaluated_step_ != done, done >= steps_};
 }
 
 void Trainer::trace(const Laps& laps) {
@@ -173,13 +208,16 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
       reporter_(reporter),
       resources_(claim_resources(placement_)) {
   const StartOptions& start = job_.start;
-  require_ranks_agree(fmt::format("{} {} {} {}", job_.settings, start.step.value_or(-1), start.restarts,
-                                  start.allowed_changes),
+  require_ranks_agree(fmt::format("{} {} {} {} {}", job_.settings, start.step.value_or(-1), start.restarts,
+                                  start.run.value_or(""), start.allowed_changes),
                       "another job file or other flags");
-  auto vault = job_.checkpoint ? std::make_unique<Vault>(*job_.checkpoint, start.generation, resources_.nodes,
-                                                         world_, reporter_)
-                               : nullptr;
-  Origin origin(job_, vault.get(), resources_.nodes, world_, reporter_);
+  auto vault = job_.checkpoint
+                   ? std::make_unique<Vault>(job_, *job_.checkpoint, resources_.nodes, world_, reporter_)
+                   : nullptr;
+  const Run run = vault ? vault->run() : new_run(start.generation, world_);
+  reporter_.begin_run({run.id, !run.adopted.empty()},
+                      host);  // While the memory that this takes is still free.
+  Origin origin(job_, run, vault.get(), resources_.nodes, world_, reporter_);
   const Manifest* saved = origin.saved();
   together(world_, [&] { job_.fit_to(outset(saved)); });
   if (!start.generation.job_has_begun) {
@@ -190,28 +228,20 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
       reporter_.warn(warning);
     }
   }
-  Manifest pattern;
-  Progress progress;
+  Manifest pattern = open_model_and_data(saved);
+  Origin::Admission admission;
+  std::string validation_data;
   together(world_, [&] {
-    model_ = build_model(job_.model, choose_precision(saved));
-    model_->place_on(device_);
-    data_ = open_data(job_, {world_.rank(), world_.size()});
-    pattern = describe_job(job_, model_->spec(), data_);
-    load_sample({data_.train.sources.front().data.get()}, model_->spec());
+    admission = origin.admit(pattern, model_->spec(), data_.train.size());
+    if (vault) validation_data = checksum_of(data_.describe_validation());
   });
-  // Only now, as one rank may have had to tokenize for all.
-  if (!resources_.own_cores.empty()) pin_.emplace(resources_.own_cores);
-  std::string identity;
-  for (const Manifest::Source& source : pattern.sources) {
-    identity += fmt::format("{} {} ", source.samples, source.fingerprint);
-  }
-  for (const auto& part : data_.validation) identity += fmt::format("{} ", part->size());
-  require_ranks_agree(identity, "another job file or other data");
-  together(world_, [&] { progress = origin.admit(pattern, model_->spec()); });
   if (job_.model_folder) require_ranks_agree(origin.pretrained_fingerprint(), "other weights in model.from");
-  steps_ = step_count(job_.train, data_.train, progress);
-  evaluated_step_ = saved != nullptr && saved->owes_evaluation ? -1 : progress.step;
+  pattern.base_weights = origin.base_weights(model_->spec());
   pattern.number = saved != nullptr ? saved->number : 0;
+  const Progress& progress = admission.progress;
+  steps_ = admission.steps;
+  loss_trend_ = admission.loss_trend;
+  evaluated_step_ = origin.is_evaluated(validation_data) ? progress.step : -1;
 
   const Stopwatch planning;
   pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
@@ -219,13 +249,10 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   for (const std::string& note : data_.notes) reporter_.note(note);
-  if (job_.model_folder && !job_.checkpoint) {
-    reporter_.note("the job has no [checkpoint] table, so its weights will not be kept");
-  }
   TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
-    saver_ =
-        std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), std::move(vault), world_, reporter_);
+    saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data, std::move(vault),
+                                     world_, reporter_);
   }
   adopt(decision, std::move(groups), std::move(state));
   reporter_.plan(step(), decision, pause);
@@ -236,13 +263,34 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   close_step(/*has_trained=*/false);
 }
 
+Manifest Trainer::open_model_and_data(const Manifest* saved) {
+  if (saved != nullptr && !saved->data_files.empty() && !job_.start.allows("data"))
+    job_.start.data_files = saved->data_files;
+  Manifest description;
+  together(world_, [&] {
+    model_ = build_model(job_.model, choose_precision(saved));
+    model_->place_on(device_);
+    data_ = open_data(job_, {world_.rank(), world_.size()});
+    description = describe_job(job_, model_->spec(), data_);
+    load_sample({data_.train.sources.front().data.get()}, model_->spec());
+  });
+  // Only now, as one rank may have had to tokenize for all.
+  if (!resources_.own_cores.empty()) pin_.emplace(resources_.own_cores);
+  std::string identity;
+  for (const Manifest::Source& source : description.sources) {
+    identity += fmt::format("{} {} {} ", source.samples, source.fingerprint, source.checksum);
+  }
+  for (const auto& part : data_.validation) identity += fmt::format("{} ", part->size());
+  require_ranks_agree(identity, "another job file or other data");
+  return description;
+}
+
 Outset Trainer::outset(const Manifest* saved) const {
   const Generation& generation = job_.start.generation;
   Outset known{.ranks = world_.size(),
                .first_ranks = generation.first_ranks > 0 ? generation.first_ranks : world_.size(),
                .may_change = saved != nullptr || job_.start.is_elastic};
-  if (saved != nullptr && saved->job.contains("train.batch") &&
-      std::ranges::count(job_.start.allowed_changes, "batch") == 0) {
+  if (saved != nullptr && saved->job.contains("train.batch") && !job_.start.allows("batch")) {
     known.saved_batch = parse_integer(saved->job.at("train.batch"));
   }
   return known;

@@ -33,6 +33,7 @@ class Trainer {
   Outcome advance();
 
  private:
+  Manifest open_model_and_data(const Manifest* saved);
   Outset outset(const Manifest* saved) const;
   Precision choose_precision(const Manifest* saved) const;
   void require_ranks_agree(const std::string& mine, const char* subject);
@@ -40,7 +41,10 @@ class Trainer {
   void adopt(const Decision& decision, PlanGroups groups, TrainState state);
   StepResult train_step();
   void trace(const Laps& laps);
+  void check_health(const StepResult& result);
   std::optional<Evaluation> close_step(bool has_trained);
+  Evaluation evaluate();
+  void saving_on_error(const std::function<void()>& work);
   void heed_signals();
   Moment moment() const;
 
@@ -55,6 +59,8 @@ class Trainer {
   JobData data_;
   int64_t steps_ = 0;
   int64_t evaluated_step_ = 0;
+  LossTrend loss_trend_;
+  int64_t skipped_in_a_row_ = 0;
   bool has_named_back_ends_ = false;
   bool traces_for_report_ = false;
   int64_t report_step_ = 0;

@@ -8,24 +8,37 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <ctime>
 #include <fstream>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "support/error.h"
 #include "support/machine.h"
+#include "support/units.h"
 #include "support/vitals.h"
 
 namespace braid {
 
 namespace fs = std::filesystem;
 
-std::string system_reason() { return std::generic_category().message(errno); }
+namespace {
 
-void print(const std::string& text) {
-  std::fputs(text.c_str(), stdout);
-  std::fflush(stdout);
+std::chrono::nanoseconds since_epoch(const timespec& time) {
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
+
+// A full or failing disk is not the user's mistake.
+Error folder_error(const char* verb, const fs::path& folder, std::error_code error) {
+  const bool is_disks = error.value() == ENOSPC || error.value() == EDQUOT || error.value() == EIO;
+  return {is_disks ? ExitStatus::failed : ExitStatus::bad_input,
+          fmt::format("cannot {} the folder {}: {}", verb, folder.string(), error.message())};
+}
+
+}  // namespace
+
+std::string system_reason() { return std::generic_category().message(errno); }
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)) {
   std::error_code ignored;
@@ -112,6 +125,29 @@ std::string read_text(const fs::path& path) {
   return text;
 }
 
+std::string read_config(const fs::path& path, int64_t most_bytes) {
+  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > most_bytes) {
+    throw bad_input("{} has {} bytes, but the limit for such a file is {}; check that it is the right one",
+                    path.string(), format_count(bytes), format_bytes(most_bytes));
+  }
+  return read_text(path);
+}
+
+void FileStamp::wait_for_next_tick() const {
+  constexpr std::chrono::milliseconds longest_tick(10);
+  timespec now{};
+  ::clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  if (const auto ahead = changed - since_epoch(now); ahead.count() >= 0 && ahead < longest_tick) {
+    std::this_thread::sleep_for(longest_tick);
+  }
+}
+
+std::optional<FileStamp> stamp_of(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return FileStamp{status.st_ino, status.st_size, since_epoch(status.st_mtim), since_epoch(status.st_ctim)};
+}
+
 void write_text(const std::filesystem::path& path, std::string_view text) {
   std::error_code error;
   const std::filesystem::file_status status = std::filesystem::symlink_status(path, error);
@@ -147,7 +183,7 @@ void make_folder(const fs::path& path) {
     parents.push_back(at.parent_path());
   }
   fs::create_directories(path, error);
-  if (error) throw bad_input("cannot make the folder {}: {}", path.string(), error.message());
+  if (error) throw folder_error("make", path, error);
   for (const fs::path& parent : parents) {
     if (::access(parent.c_str(), R_OK) == 0) sync_folder(parent);
   }
@@ -171,7 +207,7 @@ std::vector<std::string> names_in(const fs::path& folder) {
     names.push_back(entry->path().filename());
   }
   if (error && error != std::errc::no_such_file_or_directory) {
-    throw bad_input("cannot read the folder {}: {}", folder.string(), error.message());
+    throw folder_error("read", folder, error);
   }
   std::ranges::sort(names);
   return names;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -68,6 +70,29 @@ class MappedFile {
 
 std::string read_text(const std::filesystem::path& path);
 
+/// The limit of a file that people type, such as a job file.
+inline constexpr int64_t most_config_bytes = int64_t{4} << 20;
+
+/// Reads such a file. One that is over the limit is bad input, and is not read.
+std::string read_config(const std::filesystem::path& path, int64_t most_bytes = most_config_bytes);
+
+/// What tells one state of a file from another.
+struct FileStamp {
+  uint64_t inode = 0;
+  int64_t bytes = 0;
+  std::chrono::nanoseconds modified{};
+  std::chrono::nanoseconds changed{};
+
+  bool operator==(const FileStamp&) const = default;
+
+  /// Files' times move in ticks, so a write in the same tick as the last one would not show. After this
+  /// call, any write does.
+  void wait_for_next_tick() const;
+};
+
+/// Empty if the file cannot be looked at. `errno` then says why.
+std::optional<FileStamp> stamp_of(const std::filesystem::path& path);
+
 /// Replaces a file all at once, so that no reader sees a part of the text. A device or a pipe is just written
 /// to.
 void write_text(const std::filesystem::path& path, std::string_view text);
@@ -96,9 +121,6 @@ void remove_tree(const std::filesystem::path& path);
 
 /// Makes the creation and renaming of a folder's entries durable.
 void sync_folder(const std::filesystem::path& path);
-
-/// Writes to standard output at once, whether or not that is a terminal.
-void print(const std::string& text);
 
 /// The system's words for the current `errno`.
 std::string system_reason();

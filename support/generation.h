@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -9,6 +10,10 @@
 #include "support/error.h"
 
 namespace braid {
+
+/// For each pattern among a job's data files, the files that it matched when the run began. The keys and the
+/// names leave out the folder that the pattern starts in, as that may differ between nodes.
+using FileLists = std::map<std::string, std::vector<std::string>>;
 
 /// One set of workers in a job's life under `braid launch`. Each change of nodes, and each restart, makes a
 /// new one.
@@ -19,20 +24,22 @@ struct Generation {
   std::string family;  ///< The same in both halves of a cut cluster. A local job has none.
   /// The ids of the last few, whose workers have no more right to write.
   std::vector<std::string> ancestors;
-  bool job_has_begun = false;  ///< These two gather the `Vitals` of all earlier workers.
+  bool job_has_begun = false;  ///< These three gather the `Vitals` of all earlier workers.
   int64_t saved_step = 0;
+  std::string run;
   std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
   std::vector<std::string> leavers;
   int first_ranks = 0;  ///< Of the first generation that has begun, or until then of this one.
 
-  void learn(bool has_begun, int64_t step) {
+  void learn(bool has_begun, int64_t step, const std::string& run_id) {
     job_has_begun |= has_begun;
     saved_step = std::max(saved_step, step);
+    if (run.empty()) run = run_id;
   }
   bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
   auto fields() {
-    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, veterans, leavers,
+    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, run, veterans, leavers,
                     first_ranks);
   }
 };

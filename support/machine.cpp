@@ -46,6 +46,12 @@ std::vector<int> cores_of(pid_t process) {
   return cores;
 }
 
+std::optional<fs::path> user_path(const char* variable, const char* in_home, const std::string& name) {
+  if (const auto base = environment_variable(variable)) return fs::path(*base) / "braid" / name;
+  if (const auto home = environment_variable("HOME")) return fs::path(*home) / in_home / "braid" / name;
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<std::string> environment_variable(const std::string& name) {
@@ -129,10 +135,12 @@ int64_t resident_bytes() { return status_bytes("VmRSS:"); }
 // Not getrusage, whose maximum starts from that of the process that launched this one.
 int64_t peak_resident_bytes() { return status_bytes("VmHWM:"); }
 
-std::optional<std::filesystem::path> user_cache(const std::string& name) {
-  if (const auto cache = environment_variable("XDG_CACHE_HOME")) return *cache + "/braid/" + name;
-  if (const auto home = environment_variable("HOME")) return *home + "/.cache/braid/" + name;
-  return std::nullopt;
+std::optional<fs::path> user_cache(const std::string& name) {
+  return user_path("XDG_CACHE_HOME", ".cache", name);
+}
+
+std::optional<fs::path> user_config(const std::string& name) {
+  return user_path("XDG_CONFIG_HOME", ".config", name);
 }
 
 }  // namespace braid

@@ -45,5 +45,7 @@ int64_t peak_resident_bytes();
 
 /// A folder of that name among Braid's in the user's cache, unless the user has no home.
 std::optional<std::filesystem::path> user_cache(const std::string& name);
+/// Likewise, a file among the user's settings.
+std::optional<std::filesystem::path> user_config(const std::string& name);
 
 }  // namespace braid

@@ -28,6 +28,9 @@ std::string plain_name(std::string_view name);
 /// The one of `known` that is nearest to `name`. There must be some.
 std::string nearest_name(std::string_view name, const std::vector<std::string>& known);
 
+/// As one word of a shell's command line.
+std::string quoted_for_shell(const std::string& word);
+
 /// "1 rank", "3 ranks"
 std::string counted(int64_t count, std::string_view noun);
 

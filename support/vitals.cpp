@@ -9,13 +9,14 @@ namespace {
 
 std::atomic<int64_t> marks = 0;
 std::atomic<int> waiters = 0;
-std::atomic<bool> has_begun = false;
 std::atomic<int64_t> saved_step = 0;
 
 std::mutex guard;  // For the rest.
 std::array<char, 200> activity{"starting"};
 size_t phase_length = std::string_view("starting").size();
 std::vector<int> awaited;
+bool has_begun = false;
+std::string run_id;
 
 // Returns where it ends.
 size_t put(size_t place, std::string_view text) {
@@ -28,12 +29,16 @@ size_t put(size_t place, std::string_view text) {
 
 Vitals vitals() {
   const std::scoped_lock lock(guard);
-  return {marks, waiters > 0, has_begun, saved_step, activity.data(), awaited};
+  return {marks, waiters > 0, has_begun, saved_step, run_id, activity.data(), awaited};
 }
 
 void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
 
-void mark_begun() { has_begun = true; }
+void mark_begun(const std::string& run) {
+  const std::scoped_lock lock(guard);
+  has_begun = true;
+  run_id = run;
+}
 
 void mark_saved(int64_t step) { saved_step = step; }
 

@@ -14,16 +14,17 @@ struct Vitals {
   bool is_waiting = false;  ///< For another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
   int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
+  std::string run;          ///< The run's id, once it has begun.
   std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
   std::vector<int> awaited;  ///< The ranks at the other ends of the transfers that it has long waited for.
 
-  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, activity, awaited); }
+  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, run, activity, awaited); }
 };
 
 /// Any thread may call any of these, and they cost next to nothing.
 Vitals vitals();
 void mark_progress();
-void mark_begun();
+void mark_begun(const std::string& run);
 void mark_saved(int64_t step);
 /// What the rank is about, and then which part of that.
 void mark_phase(std::string_view phase);

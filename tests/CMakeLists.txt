@@ -45,14 +45,14 @@ endif()
 
 braid_test_program(unit_tests
   main.cpp
-  checkpoints/readers_test.cpp checkpoints/store_test.cpp
+  checkpoints/readers_test.cpp checkpoints/runs_test.cpp checkpoints/store_test.cpp
   kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
   launch/hosts_test.cpp launch/link_test.cpp launch/netbench_test.cpp
   parallel/custom_block_test.cpp parallel/description_test.cpp parallel/in_process_test.cpp
   parallel/layout_test.cpp parallel/verifier_test.cpp
   planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
   runtime/dataset_test.cpp runtime/deepspeed_cases_test.cpp runtime/deepspeed_test.cpp runtime/job_test.cpp
-  runtime/journal_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
+  runtime/divergence_test.cpp runtime/journal_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
   support/crash_test.cpp support/support_test.cpp)
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE kernel_suite)
@@ -76,8 +76,9 @@ target_link_libraries(rendezvous_tests PRIVATE braid_agent GTest::gtest_main)
 add_test(NAME rendezvous COMMAND rendezvous_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
-add_library(fuzz_targets OBJECT fuzz/hjson.cpp fuzz/hugging_face.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
-target_link_libraries(fuzz_targets PRIVATE braid_runtime)
+add_library(fuzz_targets OBJECT fuzz/cluster_file.cpp fuzz/hjson.cpp fuzz/hostfile.cpp fuzz/hugging_face.cpp
+            fuzz/job_file.cpp fuzz/manifest.cpp fuzz/safetensors.cpp)
+target_link_libraries(fuzz_targets PRIVATE braid_agent braid_runtime)
 # So are the settings of the sanitizers' presets.
 add_library(sanitizer_settings OBJECT sanitizers/defaults.cpp)
 

@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import BRAID, Job
+from conftest import BRAID, Job, checkpoint_files
+from disks import SmallDisk
 
 TOKEN = "a-token-that-must-never-be-shown"
 SERVER = 7  # The node that has etcd or Slurm's controller.
@@ -126,6 +127,10 @@ class Loopback:
         """The words before a command that is to run on that node."""
         return []
 
+    def as_root(self):
+        """The words that enter the network's user namespace, if it has one."""
+        return None
+
 
 class Cluster:
     """Each node has a copy of the job in a folder that is its disk."""
@@ -143,6 +148,7 @@ class Cluster:
         self.read_up_to = {}
         self.rendezvous = "embedded"
         self.servers = []
+        self.small_disks = {}
 
     def address(self, index):
         return self.network.address(index)
@@ -174,6 +180,12 @@ class Cluster:
             Job(folder).file.write_text(self.job.file.read_text())
         return folder
 
+    def shrink_disk(self, index):
+        """Gives the node a disk for its checkpoints that can be filled, until it is wiped."""
+        folder = self.disk(index) / "out/checkpoints"
+        self.small_disks[index] = SmallDisk(folder, "32m", self.network.as_root())
+        return self.small_disks[index]
+
     def launch(self, flags, folder, before=(), env=None, program=BRAID, **settings):
         train = Job.words("train", "job.toml", self.settings | settings)
         command = [*before, program, "launch", "--master-port", str(self.port), *flags]
@@ -186,7 +198,10 @@ class Cluster:
     def start_node(self, index, flags=None, **options):
         """One of the hostfile's, unless it has flags of its own."""
         flags = flags or ["--hostfile", self.hostfile, "--no-ssh", "--node-rank", str(index), *self.flags]
-        self.nodes[index] = self.launch(flags, self.disk(index), self.network.enter(index), **options)
+        before = self.network.enter(index)
+        if index in self.small_disks:
+            before = [*self.small_disks[index].enter, "env", "--chdir", self.disk(index), *before]
+        self.nodes[index] = self.launch(flags, self.disk(index), before, **options)
         return self.nodes[index]
 
     def start_guest(self, index, host=0, **options):
@@ -199,8 +214,16 @@ class Cluster:
         self.settings |= settings
         return [self.start_node(index) for index in range(len(slots))]
 
+    def train_another_run(self, index, verb="train", **settings):
+        """Leaves the output of an unrelated job on a node's disk, and returns its checkpoints' files."""
+        Job(self.disk(index)).run(verb, **self.settings | settings)
+        self.forget_metrics(index)
+        return checkpoint_files(self.disk(index) / "out/checkpoints")
+
     def wipe(self, index):
         self.gather()
+        if index in self.small_disks:
+            self.small_disks.pop(index).close()
         folder = self.disk(index)
         shutil.rmtree(folder)
         self.read_up_to.pop(folder / "out/metrics.jsonl", None)
@@ -228,6 +251,11 @@ class Cluster:
             self.read_up_to[path] = start + len(text)
             self.events += map(json.loads, text.splitlines())
         return self.events
+
+    def forget_metrics(self, index):
+        """Those that are on a node's disk so far are not this job's."""
+        path = self.disk(index) / "out/metrics.jsonl"
+        self.read_up_to[path] = path.stat().st_size
 
     def of_kind(self, kind):
         return sorted(
@@ -288,6 +316,8 @@ class Cluster:
             launcher.signal_machine(signal.SIGKILL)
             launcher.process.wait()
         signal_all(braid_processes(self.job.folder), signal.SIGKILL)
+        for disk in self.small_disks.values():
+            disk.close()
         for launcher in self.launchers + self.servers:
             print(f"--- {launcher.log.name}\n{launcher.output[-6000:]}")
         assert not any(TOKEN in launcher.output for launcher in self.launchers)

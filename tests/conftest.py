@@ -105,6 +105,16 @@ def with_shared_memory(size, command):
     return [*after_mounting("-t", "tmpfs", "-o", f"size={size}", "tmpfs", "/dev/shm"), *command]
 
 
+def checkpoint_files(folder):
+    """The content of every checkpoint's files in a folder, by path."""
+    return {path: path.read_bytes() for path in folder.glob("step-*/*")}
+
+
+def assert_intact(files):
+    assert files
+    assert {path: path.read_bytes() for path in files if path.exists()} == files
+
+
 def netbench_rows(output):
     """Of each row, the size and the figures of the half that is in place."""
     columns = dict(size=0, count=1, wrong_apart=8, time=9, algbw=10, busbw=11, wrong=12)
@@ -182,7 +192,7 @@ class Job:
         return [event["step"] for event in self.events(kind)]
 
     def kept(self, folder="out/checkpoints"):
-        return sorted(int(path.name[5:]) for path in (self.folder / folder).glob("step-*"))
+        return sorted(int(path.name[5:]) for path in (self.folder / folder).glob("step-????????"))
 
     def assert_equals_unbroken(self, tolerance=1e-9, **settings):
         """Every step has been trained, some perhaps twice, and each time with the loss of a plain run."""

@@ -21,7 +21,8 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=n[0-1] CPUs=2
+GresTypes=gpu
+NodeName=n[0-1] CPUs=2 Gres=gpu:volta:3,gpu:kepler:1
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -47,6 +48,11 @@ def start_slurm(cluster, monkeypatch):
     (folder / "slurm.conf").write_text(SLURM.format(folder=folder, server=SERVER))
     # Naming a plug-in, which nothing here uses, keeps the daemons from looking for the machine's cgroups.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    # Slurm counts only GPUs that have a file.
+    for index in range(4):
+        (folder / f"gpu{index}").touch()
+    gres = f"Name=gpu Type=volta File={folder}/gpu[0-2]\nName=gpu Type=kepler File={folder}/gpu3\n"
+    (folder / "gres.conf").write_text(gres)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     cluster.serve([controller, "-D"]).await_words("Running as primary controller")
     for index in (0, 1):

@@ -45,6 +45,9 @@ class Switch:
         user = ["--user", "--preserve-credentials"] if self.needs_user else []
         return ["nsenter", "--target", str(holder), *user, "--net"]
 
+    def as_root(self):
+        return self.inside(self.hub)
+
     def configure(self, holder, lines):
         for line in lines:
             run([*self.inside(holder), self.ip, *line.split()])

@@ -1,5 +1,5 @@
 # An elastic job on up to four pods, of eight GPUs each. It needs the Dockerfile's image in your registry, a
-# ReadWriteMany volume called braid-work with the data and a job.toml that has a [checkpoint] table, and a secret:
+# ReadWriteMany volume called braid-work with the data and a job.toml, and a secret:
 #
 #   kubectl create secret generic braid --from-literal=token="$(openssl rand -hex 32)"
 #

@@ -3,7 +3,7 @@
 #
 #   sbatch --gpus-per-node=8 train.sbatch job.toml
 #
-# The job needs a [checkpoint] table, with a folder that the next allocation's nodes can read too.
+# The next allocation's nodes must be able to read the job's checkpoints too.
 # IMAGE names a container for Pyxis to run it in, such as one made from the Dockerfile here.
 #SBATCH --job-name=train
 #SBATCH --nodes=1-4

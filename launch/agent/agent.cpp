@@ -125,7 +125,7 @@ void Agent::adopt(const View& view) {
   const Generation known = report_.history.last;
   if (view.history.last.number >= known.number || !view.running.empty()) report_.history = view.history;
   if (report_.history.last.family == known.family) {
-    report_.history.last.learn(known.job_has_begun, known.saved_step);
+    report_.history.last.learn(known.job_has_begun, known.saved_step, known.run);
   }
   if (working_ && view.running != report_.generation) retire(working_);
   if (working_) working_->halt(view.halt);
@@ -182,15 +182,17 @@ void Agent::tend_working_crew(Crew& crew) {
   report_.held_up = crew.held_up();
   report_.has_begun = vitals.has_begun;
   report_.is_still = crew.is_still(history().rules, loop_.now());
-  report_.history.last.learn(vitals.has_begun, vitals.saved_step);
+  report_.history.last.learn(vitals.has_begun, vitals.saved_step, vitals.run);
   if (vitals.has_begun) standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
 }
 
 void Agent::tend_standby() {
+  if (report_.standby && report_.standby->is_outdated(history().traits)) retire(standby_);
   if (!standby_ && wants_standby()) {
-    standby_ = std::make_unique<Crew>(surroundings_, recipe_for(assignment_, interface_),
-                                      Briefing{interface_, false, assignment_.rank_counts, job_texts_},
-                                      assignment_.slots);
+    standby_ = std::make_unique<Crew>(
+        surroundings_, recipe_for(assignment_, interface_),
+        Briefing{interface_, false, assignment_.rank_counts, job_texts_, history().traits.data_files},
+        assignment_.slots);
   }
   if (standby_) standby_->check(history().rules);
   if (const auto end = standby_ ? standby_->early_end() : std::nullopt) {

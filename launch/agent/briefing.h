@@ -1,6 +1,8 @@
 // What an agent and its workers say to each other, over a socket that they inherit.
 #pragma once
 
+#include <filesystem>
+
 #include "launch/rendezvous/messages.h"
 #include "support/vitals.h"
 
@@ -15,20 +17,22 @@ struct Briefing {
   bool speaks_for_node = false;  ///< It is to find the job's identity.
   std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
   std::vector<std::string>
-      job_texts;  ///< As the node's first workers found them, so that the user may edit the files.
+      job_texts;         ///< As the node's first workers found them, so that the user may edit the files.
+  FileLists data_files;  ///< As the job's first workers found them. Empty until then.
 
   auto fields() {
-    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_texts);
+    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_texts, data_files);
   }
 };
 
 /// What it has found out about its command by then.
 struct Findings {
   Traits traits;
-  std::string log_folder;  ///< Only training has these two.
+  std::string log_folder;  ///< Only training has these three.
   std::vector<std::string> job_texts;
+  std::filesystem::perms withheld{};  ///< From the logs.
 
-  auto fields() { return std::tie(traits, log_folder, job_texts); }
+  auto fields() { return std::tie(traits, log_folder, job_texts, withheld); }
 };
 
 struct Readiness {

@@ -5,6 +5,8 @@
 
 #include <optional>
 
+#include "support/privacy.h"
+#include "support/terminal.h"
 #include "support/units.h"
 
 namespace braid {
@@ -17,7 +19,10 @@ Spool::Sink stream(int descriptor) {
   return [descriptor](std::string_view text) {
     while (!text.empty()) {
       const ssize_t count = ::write(descriptor, text.data(), text.size());
-      if (count < 0 && errno != EINTR && errno != EAGAIN) return;
+      if (count < 0 && errno != EINTR && errno != EAGAIN) {
+        if (descriptor == STDOUT_FILENO && errno != EPIPE) record_output_error(errno);
+        return;
+      }
       if (pollfd room{descriptor, POLLOUT, 0}; count < 0) ::poll(&room, 1, -1);
       text.remove_prefix(std::max<ssize_t>(0, count));
     }
@@ -63,15 +68,19 @@ void Output::print_error(std::string_view text) { streams_.add(stream(STDERR_FIL
 
 void Output::say(const std::string& sentence) { print_error(line_for_user(sentence)); }
 
-Spool::Sink Output::log_file(const std::filesystem::path& path) {
+Spool::Sink Output::log_file(const std::filesystem::path& path, std::filesystem::perms withheld) {
   struct Log {
     std::optional<File> file;
     bool has_complained = false;
   };
-  return [this, path, log = std::make_shared<Log>()](const std::string& text) {
+  return [this, path, withheld, log = std::make_shared<Log>()](const std::string& text) {
     try {
-      if (!log->file) make_folder(path.parent_path());
-      (log->file ? *log->file : log->file.emplace(path, File::Mode::append)).write(text);
+      if (!log->file) {
+        withhold_from_new_files(withheld);
+        make_folder(path.parent_path());
+        log->file.emplace(path, File::Mode::append);
+      }
+      log->file->write(text);
     } catch (const Error& error) {
       if (!std::exchange(log->has_complained, true)) {
         say(fmt::format("{}; training goes on without that log", error.what()));
@@ -79,11 +88,5 @@ Spool::Sink Output::log_file(const std::filesystem::path& path) {
     }
   };
 }
-
-std::string line_for_user(const std::string& sentence) {
-  return fmt::format("{}braid: {}\n", ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "", sentence);
-}
-
-void tell_user(const std::string& sentence) { std::fputs(line_for_user(sentence).c_str(), stderr); }
 
 }  // namespace braid

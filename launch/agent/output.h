@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "support/files.h"
+#include "support/terminal.h"
 
 namespace braid {
 
@@ -43,17 +44,12 @@ class Output {
   void say(const std::string& sentence);
 
   /// Appends to a file, and makes its folder if need be. It says once if that fails.
-  Spool::Sink log_file(const std::filesystem::path& path);
+  Spool::Sink log_file(const std::filesystem::path& path, std::filesystem::perms withheld);
   void log(const Spool::Sink& file, std::string_view text) { logs_.add(file, std::string(text)); }
 
  private:
   Spool streams_;
   Spool logs_;
 };
-
-/// "braid: ...", on a line of its own even if a rank has left its progress line unfinished.
-std::string line_for_user(const std::string& sentence);
-/// Writes that line to standard error, and waits for it.
-void tell_user(const std::string& sentence);
 
 }  // namespace braid

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "launch/agent/output.h"
 #include "launch/agent/process.h"
 #include "launch/net/token.h"
 #include "support/encoding.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
@@ -72,7 +72,7 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
     }
   }
   for (const std::filesystem::path& file : variable_files()) {
-    const auto listed = parse_variables(read_text(file), file.string());
+    const auto listed = parse_variables(read_config(file), file.string());
     for (const auto& [name, value] : listed) chosen[name] = value;
     if (listed.empty()) continue;
     tell_user(

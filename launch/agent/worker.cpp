@@ -101,7 +101,7 @@ void Worker::take_output(std::string_view text, bool is_error) {
 
 void Worker::open_log() {
   if (log_ || log_path_.empty()) return;
-  log_ = surroundings_.output.log_file(log_path_);
+  log_ = surroundings_.output.log_file(log_path_, readiness_.value_or(Readiness()).findings.withheld);
   surroundings_.output.log(log_, std::exchange(unlogged_, {}));
 }
 

@@ -7,6 +7,7 @@
 #include "launch/agent/signal_watch.h"
 #include "launch/net/codec.h"
 #include "support/signals.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -268,6 +269,11 @@ class Console {
     if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) return end(last);
     if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) return end(last);
     if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) return end(last);
+    if (now > manned_time_ + WaitNotice::quiet_seconds && !last_ending_) {
+      say(fmt::format("waiting for {} to start an agent on any of the hosts",
+                      courier_.uses_srun ? "srun" : "ssh"),
+          rules().wait_seconds);
+    }
     if (now > manned_time_ + rules().wait_seconds) {
       end({.status = 1,
            .message = fmt::format("gave up after waiting for {} (--wait-timeout): {}",

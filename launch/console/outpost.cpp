@@ -8,35 +8,20 @@
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 #include "launch/version.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
-namespace {
-
-std::string quoted_for_shell(const std::string& word) {
-  std::string text = "'";
-  for (const char letter : word) text += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return text + "'";
-}
-
-}  // namespace
 
 std::vector<std::string> Courier::agent_command(const std::string& host) const {
   const std::string wanted = protocol_version();
   if (uses_srun) {
-    return {"srun",
-            "--nodes=1",
-            "--ntasks=1",
-            "--ntasks-per-node=1",
-            "--nodelist=" + host,
-            "--overlap",
-            "--whole",
-            "--cpu-bind=none",
-            "--mpi=none",
-            "--quiet",
-            own_program(),
-            "agent",
-            wanted};
+    std::vector<std::string> command{"srun",      "--nodes=1", "--ntasks=1",      "--ntasks-per-node=1",
+                                     "--overlap", "--whole",   "--cpu-bind=none", "--mpi=none",
+                                     "--quiet"};
+    if (components.contains(host)) command.push_back(fmt::format("--het-group={}", components.at(host)));
+    command.insert(command.end(), {"--nodelist=" + host, own_program(), "agent", wanted});
+    return command;
   }
   if (names_this_machine(host)) return {own_program(), "agent", wanted};
   // The first value of an option counts, so the user's own come first.
@@ -82,8 +67,10 @@ Outpost::Outpost(Loop& loop, Output& output, const std::vector<std::string>& com
     : output_(output),
       program_(std::filesystem::path(command.front()).filename()),
       process_({.command = command,
-                // srun would read the last three as flags, and give the node's one agent a task's share.
+                // srun would read these as flags, which are meant for the job's tasks and not for its agents.
                 .variables = {{token_variable, std::nullopt},
+                              {"SLURM_DISTRIBUTION", std::nullopt},
+                              {"SLURM_HOSTFILE", std::nullopt},
                               {"SLURM_GPUS", std::nullopt},
                               {"SLURM_GPUS_PER_TASK", std::nullopt},
                               {"SLURM_NTASKS_PER_GPU", std::nullopt}},
@@ -110,7 +97,7 @@ void Outpost::flush() {
 
 // Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
 void Outpost::take_text(const std::string& line) {
-  if (has_answered_) return output_.print_error(line + "\n");
+  if (has_answered_) return output_.print_error(escape_controls(line + "\n"));
   const std::string words = split_at(line, "\r").front();
   if (!words.empty() && couriers_words_.size() < 2000) {
     couriers_words_ += (couriers_words_.empty() ? "" : "\n  ") + words;

@@ -11,6 +11,7 @@ namespace braid {
 struct Courier {
   bool uses_srun = false;
   std::vector<std::string> ssh = {"ssh"};
+  std::map<std::string, int> components;  ///< Of a heterogeneous Slurm job, by host.
 
   std::vector<std::string> agent_command(const std::string& host) const;
   /// Where other nodes reach a host. A name that only ssh knows is looked up in its configuration.

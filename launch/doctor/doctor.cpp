@@ -15,6 +15,7 @@
 #include "runtime/placement.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 

@@ -14,6 +14,8 @@
 namespace braid {
 namespace {
 
+constexpr size_t most_line_bytes = 4096;
+
 // A name goes on ssh's command line, where one that starts with a dash would be an option.
 bool is_host_name(std::string_view name) {
   const auto is_allowed = [](unsigned char letter) {
@@ -100,11 +102,18 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
 std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
                                  std::vector<std::string>* warnings) {
   std::vector<Host> hosts;
+  std::map<std::string, size_t> places;
   std::set<std::string> counted_hosts;
   std::string last_line = source;
   int number = 0;
   for (const std::string& line : split_at(plain_text(text, source), "\n")) {
-    const std::string where = fmt::format("{}:{}", source, ++number);
+    ++number;
+    if (line.empty() || line.starts_with('#')) continue;
+    const std::string where = fmt::format("{}:{}", source, number);
+    if (line.size() > most_line_bytes) {
+      throw bad_input("{}: the line is over the limit of {} bytes; give each host a line of its own", where,
+                      most_line_bytes);
+    }
     std::vector<std::string> words = words_of(line);
     if (words.empty()) continue;
     if (!is_host_name(words[0])) {
@@ -118,15 +127,18 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
     }
     last_line = where;
     const std::optional<int> slots = slots_in(words, where);
-    const auto known = std::ranges::find(hosts, words[0], &Host::name);
-    if (known != hosts.end() && (slots || counted_hosts.contains(words[0]))) {
+    const auto [place, is_new] = places.try_emplace(words[0], hosts.size());
+    if (std::ssize(places) > most_hosts) {
+      throw bad_input("{}: there are more hosts than the limit of {}", where, most_hosts);
+    }
+    if (!is_new && (slots || counted_hosts.contains(words[0]))) {
       throw bad_input("{}: {} is listed again; give each host one line", where, words[0]);
     }
     if (slots) counted_hosts.insert(words[0]);
     // To Open MPI, each bare mention of a host is one slot.
-    if (known == hosts.end()) {
+    if (is_new) {
       hosts.push_back({words[0], slots.value_or(1)});
-    } else if (++known->slots > most_slots) {
+    } else if (++hosts[place->second].slots > most_slots) {
       throw bad_input("{}: {} has more than {} slots", where, words[0], most_slots);
     }
   }
@@ -148,11 +160,13 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
   std::vector<Host> kept;
   for (const Host& host : hosts) {
     std::vector<int> devices;
+    const std::set<int>& chosen = named[host.name];
     for (int slot = 0; slot < host.slots; ++slot) {
-      if (named[host.name].contains(slot) == includes) devices.push_back(slot);
+      if (chosen.contains(slot) == includes) devices.push_back(slot);
     }
     const auto slots = static_cast<int>(devices.size());
-    if (slots > 0) kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>()});
+    if (slots == 0) continue;
+    kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>(), host.component});
   }
   if (kept.empty()) throw bad_input("{} leaves no host", includes ? "--include" : "--exclude");
   if (host_count > std::ssize(kept)) {
@@ -166,7 +180,7 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
 
 std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter,
                                 std::vector<std::string>* warnings) {
-  return filter.apply(parse_hostfile(read_text(file), file.string(), warnings));
+  return filter.apply(parse_hostfile(read_config(file, most_hostfile_bytes), file.string(), warnings));
 }
 
 HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts)

@@ -9,11 +9,14 @@
 namespace braid {
 
 inline constexpr int most_slots = 1024;
+inline constexpr int most_hosts = 16384;
+inline constexpr int64_t most_hostfile_bytes = int64_t{1} << 20;
 
 struct Host {
   std::string name;
   int slots = 1;
-  std::vector<int> devices;  ///< The slots that a filter has left, if it has named any.
+  std::vector<int> devices;      ///< The slots that a filter has left, if it has named any.
+  std::optional<int> component;  ///< Of a heterogeneous Slurm job.
 
   bool operator==(const Host&) const = default;
 };

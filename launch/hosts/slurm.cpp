@@ -1,6 +1,10 @@
 #include "launch/hosts/slurm.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <fstream>
 
 #include "launch/net/token.h"
 #include "support/error.h"
@@ -51,9 +55,53 @@ std::vector<int> expand_counts(const std::string& text) {
   return counts;
 }
 
-// The last part, as a request may be "a100:4".
-int64_t number_in(const char* variable) {
-  return parse_integer(split_at(environment_variable(variable).value_or(""), ":").back()).value_or(0);
+int64_t number_in(const std::string& variable) {
+  return parse_integer(environment_variable(variable).value_or("")).value_or(0);
+}
+
+// A request is "4", "a100:4" or "volta:3,kepler:1".
+int64_t gpus_in(const std::string& variable) {
+  int64_t gpus = 0;
+  for (const std::string& request : split_at(environment_variable(variable).value_or(""), ",")) {
+    gpus += std::clamp<int64_t>(parse_integer(split_at(request, ":").back()).value_or(0), 0, most_slots);
+  }
+  return gpus;
+}
+
+// Each component of a heterogeneous job has its own variables, whose names end in `suffix`.
+void add_hosts(std::vector<Host>& hosts, const char* list, const std::string& suffix,
+               std::optional<int> component) {
+  const std::vector<int> tasks =
+      expand_counts(environment_variable("SLURM_TASKS_PER_NODE" + suffix).value_or("1"));
+  const auto gpus = static_cast<int>(
+      std::max(gpus_in("SLURM_GPUS_PER_NODE" + suffix), gpus_in("SLURM_GPUS_ON_NODE" + suffix)));
+  size_t index = 0;
+  for (const std::string& name : expand_node_list(environment_variable(list + suffix).value_or(""))) {
+    const int slots = gpus > 0 ? gpus : tasks[std::min(index++, tasks.size() - 1)];
+    // A node can have only one agent.
+    if (component && std::ranges::count(hosts, name, &Host::name) > 0) continue;
+    hosts.push_back({.name = name, .slots = slots, .component = component});
+  }
+}
+
+// How many generations up Slurm's step daemon is: 1 for the parent. Zero if it is not among the ancestors.
+int distance_to_step_daemon() {
+  int64_t process = ::getppid();
+  for (int distance = 1; process > 0; ++distance) {
+    std::ifstream status(fmt::format("/proc/{}/status", process));
+    process = 0;
+    for (std::string line; std::getline(status, line);) {
+      if (line == "Name:\tslurmstepd") return distance;
+      if (line.starts_with("PPid:")) process = parse_integer(split_at(line, ":").back()).value_or(0);
+    }
+  }
+  return 0;
+}
+
+bool has_controlling_terminal() {
+  const int terminal = ::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC);
+  if (terminal >= 0) ::close(terminal);
+  return terminal >= 0;
 }
 
 }  // namespace
@@ -74,27 +122,41 @@ std::vector<std::string> expand_node_list(const std::string& list) {
   return names;
 }
 
-bool is_in_slurm_allocation() { return environment_variable("SLURM_JOB_NODELIST").has_value(); }
+bool is_in_slurm_allocation() {
+  return environment_variable("SLURM_JOB_NODELIST") || environment_variable("SLURM_JOB_NODELIST_HET_GROUP_0");
+}
 
 // The shell that salloc opens on a node is a step too, with one of the numbers that Slurm reserves.
 bool is_slurm_task() {
   return environment_variable("SLURM_STEP_NODELIST") && environment_variable("SLURM_NODEID") &&
-         number_in("SLURM_STEP_ID") < 0xfffffff0 && number_in("SLURM_STEP_ID") >= 0 &&
-         !environment_variable("SLURM_PTY_PORT");
+         number_in("SLURM_STEP_ID") < 0xfffffff0 && number_in("SLURM_STEP_ID") >= 0 && !is_in_slurm_shell();
 }
 
+// The tasks of an srun that is typed in such a shell inherit the variable, but not the terminal.
+bool is_in_slurm_shell() {
+  if (!environment_variable("SLURM_PTY_PORT")) return false;
+  const int distance = distance_to_step_daemon();
+  return distance == 0 || (distance > 1 && has_controlling_terminal());
+}
+
+bool is_started_by_slurm() { return distance_to_step_daemon() == 1; }
+
 std::vector<Host> slurm_hosts() {
-  const std::vector<std::string> names = expand_node_list(
-      environment_variable(is_slurm_task() ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST").value_or(""));
-  const std::vector<int> tasks = expand_counts(environment_variable("SLURM_TASKS_PER_NODE").value_or("1"));
-  const int64_t gpus = std::max(number_in("SLURM_GPUS_PER_NODE"), number_in("SLURM_GPUS_ON_NODE"));
   std::vector<Host> hosts;
-  hosts.reserve(names.size());
-  for (const std::string& name : names) {
-    hosts.push_back(
-        {name, gpus > 0 ? static_cast<int>(gpus) : tasks[std::min(hosts.size(), tasks.size() - 1)]});
+  for (int component = 0; !is_slurm_task(); ++component) {
+    const std::string suffix = fmt::format("_HET_GROUP_{}", component);
+    if (!environment_variable("SLURM_JOB_NODELIST" + suffix)) break;
+    add_hosts(hosts, "SLURM_JOB_NODELIST", suffix, component);
   }
+  if (hosts.empty()) add_hosts(hosts, is_slurm_task() ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST", "", {});
   return hosts;
+}
+
+// A heterogeneous step numbers its nodes by component, but lists them by name.
+std::optional<int64_t> own_slurm_node(const std::vector<std::string>& names) {
+  const auto own = std::ranges::find(names, environment_variable("SLURMD_NODENAME").value_or(""));
+  if (own != names.end()) return own - names.begin();
+  return parse_integer(environment_variable("SLURM_NODEID").value_or(""));
 }
 
 // Below the range that the system hands out to outgoing connections.

@@ -14,12 +14,21 @@ std::vector<std::string> expand_node_list(const std::string& list);
 
 bool is_in_slurm_allocation();
 
-/// Whether srun has started this process, as opposed to sbatch or salloc.
+/// Whether srun has started this process, as opposed to sbatch, salloc or a user's shell.
 bool is_slurm_task();
 
-/// The step's hosts in a task, and otherwise the allocation's. Each has a slot for each GPU, or else for each
-/// task.
+/// Whether it was started from the shell of `srun --pty`, and so has a task's variables without being one.
+bool is_in_slurm_shell();
+
+/// Whether no script or launcher lies between srun and this process.
+bool is_started_by_slurm();
+
+/// The step's hosts in a task, and otherwise the allocation's, with all components of a heterogeneous job.
+/// Each has a slot for each GPU, or else for each task.
 std::vector<Host> slurm_hosts();
+
+/// The place of a task's own node among `names`, which are the step's. Empty if Slurm does not say.
+std::optional<int64_t> own_slurm_node(const std::vector<std::string>& names);
 
 /// Jobs and steps may share a node, so the port depends on their numbers.
 int slurm_port();

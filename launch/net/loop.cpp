@@ -24,7 +24,7 @@ void keep_calling(const std::shared_ptr<Source>& source) {
   });
 }
 
-struct Ticker {
+struct RepeatingTimer {
   asio::steady_timer timer;
   std::chrono::microseconds period;
   Loop::Callback callback;
@@ -69,9 +69,9 @@ void Loop::stop() { state_->context.stop(); }
 void Loop::post(Callback callback) { asio::post(state_->context, std::move(callback)); }
 
 Subscription Loop::every(double seconds, Callback callback) {
-  const auto ticker = std::make_shared<Ticker>(
-      Ticker{asio::steady_timer(state_->context),
-             std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6)), std::move(callback)});
+  const auto ticker = std::make_shared<RepeatingTimer>(
+      RepeatingTimer{asio::steady_timer(state_->context),
+                     std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6)), std::move(callback)});
   keep_calling(ticker);
   return ticker;
 }

@@ -23,9 +23,9 @@ std::string new_secret() {
 
 // Ranks on many nodes may all try at once. A link, unlike a rename, lets only the first succeed.
 UserSecret user_secret() {
-  const auto home = environment_variable("HOME");
-  if (!home) throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
-  const auto file = std::filesystem::path(*home) / ".config/braid/token";
+  const auto place = user_config("token");
+  if (!place) throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
+  const std::filesystem::path& file = *place;
   if (is_absent(file)) {
     make_folder(file.parent_path());
     std::string draft = file.string() + ".XXXXXX";
@@ -41,7 +41,16 @@ UserSecret user_secret() {
       throw bad_input("cannot keep a token in {}: {}; set {}", file.string(), reason, token_variable);
     }
   }
-  const std::string text = split_at(read_text(file), "\n").front();
+  const std::string text = split_at(read_config(file), "\n\r").front();
+  using std::filesystem::perms;
+  if (const perms mode = std::filesystem::status(file).permissions();
+      (mode & (perms::group_all | perms::others_all)) != perms::none) {
+    throw bad_input(
+        "{} has the permissions {:04o}, but a token must be accessible to its owner alone. Run `chmod 600 "
+        "{}`, or "
+        "delete it if others may have read it",
+        file.string(), static_cast<unsigned>(mode), quoted_for_shell(file));
+  }
   if (text.empty()) throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);
   return {file, text};
 }

@@ -12,7 +12,8 @@ inline constexpr const char* token_variable = "BRAID_JOB_TOKEN";
 /// 64 hexadecimal digits from the system's secure source.
 std::string new_secret();
 
-/// A secret of this user's, in a file that only they can read. The first call makes it.
+/// A secret of this user's, in a file that only they can read. The first call makes it. One that others
+/// can read is bad input.
 struct UserSecret {
   std::filesystem::path file;
   std::string text;

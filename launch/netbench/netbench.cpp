@@ -9,6 +9,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {

@@ -7,6 +7,7 @@
 #include "launch/net/codec.h"
 #include "support/machine.h"
 #include "support/signals.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -43,9 +44,12 @@ void Coordinator::hear(const Report& report, double now) {
     if (!namesakes.empty()) lose(std::string(namesakes[0]->report.node.id), "its agent was started again");
     post_.to_one(node.id, View{history_, round_ ? history_.last.id : "", halt_});
   }
-  members_[node.id].report = report;
   awaited_.erase(node.name);
+  Report& known = members_[node.id].report = report;
   absorb(report.history);
+  if (history_.last.number > 0 && known.standby && known.standby->is_outdated(history_.traits)) {
+    known.standby.reset();
+  }
   if (round_ && round_->has(members_[node.id]) && report.generation == history_.last.id) {
     round_->hear(report, now);
   }
@@ -60,7 +64,7 @@ void Coordinator::absorb(const History& theirs) {
     history_ = theirs;
   }
   if (theirs.last.family != history_.last.family) return;
-  history_.last.learn(theirs.last.job_has_begun, theirs.last.saved_step);
+  history_.last.learn(theirs.last.job_has_begun, theirs.last.saved_step, theirs.last.run);
 }
 
 void Coordinator::lose(const std::string& id, const std::string& how) {
@@ -170,7 +174,13 @@ void Coordinator::prepare() {
       })) {
     return wait(impasse_->outcome.message, impasse_->outcome.status);
   }
-  if (is_awaiting() || now_ < rest_until_ || is_slow(present)) return;
+  if (now_ < rest_until_) return;
+  if (is_awaiting()) return report_delay("a word from " + list_names({awaited_.begin(), awaited_.end()}));
+  if (is_slow(present)) {
+    const Members slow = those_of(present, [](const Member& member) { return !member.is_ready(); });
+    return report_delay(
+        fmt::format("the workers on {} to start and read the data", list_names(names_of(slow))));
+  }
   if (std::ssize(ready) < rules.min_nodes) return wait("some nodes' workers are not ready");
   if (history_.last.number == 0) {
     history_.traits = commonest_traits(ready);
@@ -220,12 +230,30 @@ bool Coordinator::see_leavers_off() {
     end({Ending::Kind::left, status, "stopped by SIGTERM; run the same command to go on"});
     return false;
   }
-  if (!givers.empty()) {
-    tell(list_names(names_of(givers)) + " could not hand over, and the checkpoints there stay there");
-  }
   tell(list_names(names_of(leavers)) + " left");
-  for (const Member* leaver : leavers) dismiss(*leaver, {Ending::Kind::left, status, ""});
+  const Members others =
+      those_of(leavers, [&](const Member& each) { return std::ranges::count(givers, &each) == 0; });
+  for (const Member* leaver : others) dismiss(*leaver, {Ending::Kind::left, status, ""});
+  dismiss_with_state(givers, "no workers were ready to move them");
   return !has_retired_;
+}
+
+// Scripts release a machine on the status of a clean handover, so these get another.
+void Coordinator::dismiss_with_state(const Members& leavers, const std::string& cause) {
+  for (const Member* leaver : leavers) {
+    const std::string message = fmt::format(
+        "node {} has left without handing over its checkpoints, so its disk is still needed: {}\n  Keep that "
+        "disk, and start the node again to let the job read it.",
+        leaver->name(), cause);
+    tell_others(*leaver, message);
+    dismiss(*leaver, {Ending::Kind::left, static_cast<int>(ExitStatus::failed), message});
+  }
+}
+
+void Coordinator::tell_others(const Member& member, const std::string& text) const {
+  for (const auto& [id, other] : members_) {
+    if (id != member.report.node.id) post_.to_one(id, Notice{text});
+  }
 }
 
 // Most waits are over too soon to be worth a word.
@@ -240,6 +268,11 @@ void Coordinator::wait(const std::string& why, int status) {
   if (now_ >= since + quiet_wait_seconds && std::exchange(told_wait_, why) != why) {
     tell(fmt::format("waiting for up to {}: {}", format_clock(since + limit - now_), why));
   }
+}
+
+void Coordinator::report_delay(const std::string& subject) {
+  if (now_ < idle_since_ + WaitNotice::quiet_seconds || std::exchange(told_wait_, subject) == subject) return;
+  tell("waiting for " + subject);
 }
 
 void Coordinator::start(Members members, const std::vector<std::string>& leavers) {
@@ -310,9 +343,7 @@ void Coordinator::refuse(const Member& member, Ending ending) {
   if (history_.last.number == 0 && host_count_ > 0 && std::cmp_less(others, history_.rules.min_nodes)) {
     return end({Ending::Kind::job, ending.status, ending.message});
   }
-  for (const auto& [id, other] : members_) {
-    if (id != member.report.node.id) post_.to_one(id, Notice{ending.message});
-  }
+  tell_others(member, ending.message);
   dismiss(member, ending);
 }
 

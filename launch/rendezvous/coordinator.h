@@ -75,9 +75,12 @@ class Coordinator {
   void prepare();
   bool see_leavers_off();
   void wait(const std::string& why, int status = 1);
+  void report_delay(const std::string& subject);
   void start(Members members, const std::vector<std::string>& leavers);
   void tell(const std::string& text) const { post_.to_all(Notice{text}); }
+  void tell_others(const Member& member, const std::string& text) const;
   void dismiss(const Member& member, const Ending& ending);
+  void dismiss_with_state(const Members& leavers, const std::string& cause);
   void refuse(const Member& member, Ending ending);
   void end(const Ending& ending);
   void publish();

@@ -45,10 +45,11 @@ struct Rules {
 struct Traits {
   std::map<std::string, std::string> identity;  ///< What all nodes must have alike.
   bool can_resume = false;
-  bool is_node_local = false;
+  bool is_node_local = false;  ///< It may be, at least.
+  FileLists data_files;
 
   bool operator==(const Traits&) const = default;
-  auto fields() { return std::tie(identity, can_resume, is_node_local); }
+  auto fields() { return std::tie(identity, can_resume, is_node_local, data_files); }
 };
 
 /// All that must outlive a coordinator. Every agent keeps a copy.
@@ -117,8 +118,13 @@ struct Standby {
   std::string id;
   Traits traits;
   std::vector<std::string> addresses;  ///< On the wire, one for each.
+  bool has_jobs_files = false;  ///< They were told the job's data files, and did not look for their own.
 
-  auto fields() { return std::tie(id, traits, addresses); }
+  /// They have looked, and found other files. Their agent then replaces them.
+  bool is_outdated(const Traits& jobs) const {
+    return !has_jobs_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
+  }
+  auto fields() { return std::tie(id, traits, addresses, has_jobs_files); }
 };
 
 /// The whole of an agent's state, sent whenever it changes.

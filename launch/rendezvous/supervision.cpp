@@ -119,6 +119,8 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
   if (outcome.kind == Kind::done || outcome.kind == Kind::stopped || history_.stop_signal != 0) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
   }
+  // Every node is leaving, and the last save has failed.
+  if (is_stop && available().empty()) return end({Ending::Kind::left, outcome.status, outcome.message});
   reason_ = outcome.message;
   if (!had_begun && blames_newcomers(verdict)) return;
   if (outcome.kind == Kind::hopeless || !history_.traits.can_resume) {
@@ -131,11 +133,16 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
 // After a loss it is tried again. After a failure the leavers go all the same, as they have little time.
 void Coordinator::conclude_handover(const Round::Verdict& verdict) {
   if (verdict.is_loss || !round_) return;
-  if (verdict.outcome.kind != Kind::done) tell("could not move the checkpoints: " + verdict.outcome.message);
   const std::vector<std::string>& leavers = history_.last.leavers;
   history_.holders = names_of(those_of(all(), [&](const Member& member) {
     return round_->has(member) && std::ranges::count(leavers, member.name()) == 0;
   }));
+  if (verdict.outcome.kind == Kind::done) return;
+  const Members stranded = those_of(all(), [&](const Member& member) {
+    return member.report.is_leaving && std::ranges::count(leavers, member.name()) > 0;
+  });
+  if (stranded.empty()) tell("could not move the checkpoints: " + verdict.outcome.message);
+  dismiss_with_state(stranded, verdict.outcome.message);
 }
 
 // A job that has trained, and cannot start again with new nodes, is not to die of them.

@@ -6,6 +6,7 @@
 #include "launch/net/token.h"
 #include "launch/worker/meeting.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
@@ -18,9 +19,11 @@ std::string required(const char* variable, const Launch& launch) {
       launch.name, counted(launch.world, "rank"), variable);
 }
 
-Meeting::Arrangement at_fixed_door(const Meeting::Door& door, Interface interface, bool is_on_one_machine) {
+Meeting::Arrangement at_fixed_door(const Meeting::Door& door, Interface interface, bool is_on_one_machine,
+                                   bool is_host) {
   return {.interface = std::move(interface),
           .is_on_one_machine = is_on_one_machine,
+          .is_host = is_host,
           .door = door,
           .look_up = [door] { return door; }};
 }
@@ -33,10 +36,12 @@ Meeting::Arrangement arrangement_under_srun(const Launch& launch) {
   const bool is_alone = nodes.size() == 1;
   const Meeting::Door door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
                            token ? *token : slurm_token()};
-  const bool is_there = is_alone || required("SLURM_NODEID", launch) == "0";
+  const bool is_there = is_alone || own_slurm_node(nodes) == 0;
+  // Rank 0 may be on any node, so the first task of the first node is the host.
+  const bool is_host = is_alone ? launch.rank == 0 : is_there && required("SLURM_LOCALID", launch) == "0";
   return at_fixed_door(
       door, is_there ? interface_of(door.endpoint.host, nodes.back()) : interface_towards(door.endpoint.host),
-      is_alone);
+      is_alone, is_host);
 }
 
 // torchrun's own store has the port, if it has one. Rank 0 then takes a free port, and tells of it there.
@@ -51,15 +56,17 @@ Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
     const Meeting::Door door{{place, static_cast<int>(port)}, token ? *token : user_secret().text};
     return at_fixed_door(
         door, launch.rank == 0 ? interface_of(door.endpoint.host) : interface_towards(door.endpoint.host),
-        is_alone);
+        is_alone, launch.rank == 0);
   }
   const Interface interface = interface_towards(place);
+  const WaitNotice notice([&] { return fmt::format("torchrun's store at {}:{}", master, port); });
   const auto store = std::make_shared<c10d::TCPStore>(
       master, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port), .waitWorkers = false});
   const std::string key = "braid/door";
   using Entry = std::pair<Endpoint, std::string>;
   return {.interface = interface,
           .is_on_one_machine = is_alone,
+          .is_host = launch.rank == 0,
           .door = {{interface.address, 0}, token.value_or(new_secret())},
           .publish =
               [=](const Meeting::Door& door) {

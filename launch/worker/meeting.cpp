@@ -2,11 +2,12 @@
 
 #include <cstdio>
 
-#include "launch/agent/output.h"
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 #include "support/nccl_settings.h"
+#include "support/rank_names.h"
 #include "support/stopwatch.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
@@ -18,12 +19,14 @@ constexpr double refusal_seconds = 10;
 
 using Introduction = std::pair<int, std::string>;
 using Addresses = std::vector<std::string>;
+using Answer = std::pair<int, Addresses>;  // With the host's rank.
 
 }  // namespace
 
 Meeting::Meeting(Launch launch, Arrangement arrangement)
     : launch_(std::move(launch)), arrangement_(std::move(arrangement)) {
-  if (launch_.rank == 0) {
+  if (arrangement_.is_host) {
+    host_rank_ = launch_.rank;
     Door door = arrangement_.door;
     const auto turn_away = [](const std::string& address, const Break& why) {
       tell_user(fmt::format("turned away a connection from {}, as {}", address, why.reason));
@@ -50,14 +53,24 @@ Venue Meeting::venue() {
 
 Roll Meeting::exchange(const std::string& address) {
   std::future<Addresses> roll = roll_.get_future();
-  if (launch_.rank == 0) {
-    loop_.post([this, address] { enter(0, address); });
+  if (arrangement_.is_host) {
+    const WaitNotice notice([this] {
+      return fmt::format("{} of {}, for up to {} s. {}", missing_ranks(), launch_.world, patience_seconds,
+                         launch_.evidence);
+    });
+    loop_.post([this, address] { enter(launch_.rank, address); });
     if (roll.wait_for(std::chrono::seconds(patience_seconds)) == std::future_status::ready) {
-      return {0, roll.get()};
+      return {launch_.rank, roll.get()};
     }
-    throw failure("{} started {}, but not all have called rank 0 within {} s", launch_.name,
-                  counted(launch_.world, "rank"), patience_seconds);
+    throw failure("{} started {}, but {} did not come within {} s", launch_.name,
+                  counted(launch_.world, "rank"), missing_ranks(), patience_seconds);
   }
+  const WaitNotice notice([this] {
+    const Endpoint& door = arrangement_.door.endpoint;
+    return fmt::format("the other ranks{}, as rank {} of {}, for up to {} s. {}",
+                       door.port != 0 ? " at " + door.text() : "", launch_.rank, launch_.world,
+                       patience_seconds, launch_.evidence);
+  });
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     const Door door = arrangement_.look_up();
     const std::optional<Break> setback = call(door, address);
@@ -65,7 +78,7 @@ Roll Meeting::exchange(const std::string& address) {
     const bool is_refusal = setback->kind != Break::Kind::unreachable;
     if (waited.seconds() < (is_refusal ? refusal_seconds : patience_seconds)) continue;
     throw Error(is_refusal ? ExitStatus::bad_input : ExitStatus::failed,
-                fmt::format("rank {} cannot meet rank 0 at {}: {}", launch_.rank, door.endpoint.text(),
+                fmt::format("rank {} cannot meet the others at {}: {}", launch_.rank, door.endpoint.text(),
                             setback->reason));
   }
 }
@@ -73,19 +86,23 @@ Roll Meeting::exchange(const std::string& address) {
 void Meeting::admit(std::unique_ptr<Link> link) {
   Link& caller = *links_.emplace_back(std::move(link));
   caller.on_message([this, &caller](const std::string& bytes) {
-    const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction());
-    if (rank < 1 || rank >= launch_.world || addresses_.contains(rank)) return;
+    const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction(-1, ""));
+    if (rank < 0 || rank >= launch_.world) return;
+    if (rank == launch_.rank || addresses_.contains(rank)) {
+      return tell_user(fmt::format("two processes say that they are rank {}. {}", rank, launch_.evidence));
+    }
     caller.on_break([this, gone = rank](const Break& /*why*/) { abandon(gone); });
     enter(rank, address);
   });
 }
 
 void Meeting::enter(int rank, const std::string& address) {
+  const std::scoped_lock lock(addresses_mutex_);
   addresses_[rank] = address;
   if (std::ssize(addresses_) < launch_.world) return;
   Addresses all;
   for (const auto& [each, its_address] : addresses_) all.push_back(its_address);
-  for (const auto& link : links_) link->send(encode(all));
+  for (const auto& link : links_) link->send(encode(Answer(launch_.rank, all)));
   listener_.reset();
   roll_.set_value(all);
 }
@@ -100,19 +117,30 @@ std::optional<Break> Meeting::call(const Door& door, const std::string& address)
     link.on_break([result](const Break& why) { result->set_value(why); });
     link.on_message([this, &link, result](const std::string& bytes) {
       link.on_message({});
-      link.on_break([this](const Break& /*why*/) { abandon(0); });
-      roll_.set_value(decode<Addresses>(bytes).value_or(Addresses()));
+      link.on_break([this](const Break& /*why*/) { abandon(host_rank_); });
+      const Answer answer = decode<Answer>(bytes).value_or(Answer());
+      host_rank_ = answer.first;
+      roll_.set_value(answer.second);
       result->set_value(std::nullopt);
     });
   });
   return result->get_future().get();
 }
 
-// The others go when rank 0 does, and leave the talking to it.
+std::string Meeting::missing_ranks() {
+  const std::scoped_lock lock(addresses_mutex_);
+  std::vector<int> missing;
+  for (int rank = 0; rank < launch_.world; ++rank) {
+    if (!addresses_.contains(rank)) missing.push_back(rank);
+  }
+  return name_ranks(missing);
+}
+
+// The others go when the host does, and one of them speaks for all.
 void Meeting::abandon(int rank) const {
   if (is_adjourned_) return;
   std::fflush(stdout);
-  if (launch_.rank == 0 || launch_.rank == 1) {
+  if (arrangement_.is_host || launch_.rank == (host_rank_ + 1) % launch_.world) {
     tell_user(fmt::format("rank {} has gone, so the others stop", rank));
   }
   std::_Exit(static_cast<int>(ExitStatus::failed));

@@ -10,11 +10,11 @@
 
 namespace braid {
 
-/// How ranks find each other under a launcher that only starts them: all call rank 0. They stay connected, so
-/// that when one dies the others end too, which srun does not see to.
+/// How ranks find each other under a launcher that only starts them: all call one of them, the host. They
+/// stay connected, so that when one dies the others end too, which srun does not see to.
 class Meeting {
  public:
-  /// Where rank 0 listens, and what admits a caller.
+  /// Where the host listens, and what admits a caller.
   struct Door {
     Endpoint endpoint;
     std::string token;
@@ -24,7 +24,8 @@ class Meeting {
   struct Arrangement {
     Interface interface;  ///< This rank's own.
     bool is_on_one_machine = false;
-    Door door;  ///< For rank 0 to open. Port 0 takes a free one.
+    bool is_host = false;
+    Door door;  ///< For the host to open. Port 0 takes a free one.
     std::function<void(const Door&)> publish = [](const Door& /*known already*/) {};
     std::function<Door()> look_up;  ///< Asked again after each failure.
   };
@@ -40,6 +41,7 @@ class Meeting {
   void admit(std::unique_ptr<Link> link);
   void enter(int rank, const std::string& address);
   std::optional<Break> call(const Door& door, const std::string& address);
+  std::string missing_ranks();
   void abandon(int rank) const;
 
   Launch launch_;
@@ -48,7 +50,9 @@ class Meeting {
   Loop loop_;
   std::optional<Listener> listener_;
   std::list<std::unique_ptr<Link>> links_;
+  std::mutex addresses_mutex_;
   std::map<int, std::string> addresses_;
+  int host_rank_ = 0;
   std::promise<std::vector<std::string>> roll_;
   std::optional<LoopThread> thread_;
 };

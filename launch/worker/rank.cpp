@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "checkpoints/store.h"
-#include "launch/agent/output.h"
+#include "launch/hosts/slurm.h"
 #include "launch/worker/liaison.h"
 #include "launch/worker/meeting.h"
 #include "parallel/comm/agreement.h"
@@ -21,6 +21,7 @@
 #include "support/health.h"
 #include "support/machine.h"
 #include "support/signals.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
@@ -143,7 +144,10 @@ void warn_of_shared_memory(const Launch& launch) {
 int run_under_mpi(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
   warn_of_shared_memory(launch);
+  std::optional<WaitNotice> notice(
+      [&] { return fmt::format("the other ranks in MPI_Init. {}", launch.evidence); });
   const auto wire = connect_mpi();
+  notice.reset();
   if (launch.world_is_exact ? wire->size() != launch.world : wire->size() < launch.world) {
     wire->close();
     throw bad_input(
@@ -166,6 +170,25 @@ int run_under_mpi(const Launch& launch, const Body& body) {
   }
   leave(std::move(world), *wire);
   return status;
+}
+
+// Batch scripts export RANK=$SLURM_PROCID for PyTorch's sake, and every task that they then start inherits 0.
+bool is_rank_inherited() {
+  // torchrun and DeepSpeed's launcher set it for each process.
+  if (environment_variable("TORCHELASTIC_RUN_ID") || environment_variable("CROSS_RANK")) return false;
+  for (const char* count : {"SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    const bool is_stale = is_in_slurm_shell() && std::string_view(count) == "SLURM_STEP_NUM_TASKS";
+    if (!is_stale && environment_variable(count) == environment_variable("WORLD_SIZE")) return true;
+  }
+  if (!is_slurm_task()) return false;
+  if (is_started_by_slurm()) return true;
+  if (integer_variable("RANK") == 0 && integer_variable("SLURM_PROCID") > 0) {
+    throw bad_input(
+        "RANK is 0, but this is Slurm's task {}. A batch script that exports RANK gives all tasks the same; "
+        "leave it out, as Braid takes its ranks from Slurm",
+        integer_variable("SLURM_PROCID").value_or(0));
+  }
+  return false;
 }
 
 }  // namespace
@@ -197,15 +220,19 @@ Launch detect_launch() {
       environment_variable("PMI_SIZE") == environment_variable("SLURM_STEP_NUM_TASKS") &&
       !environment_variable("MPI_LOCALNRANKS");
   for (const Family& family : families) {
-    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") continue;
     if (!environment_variable(family.rank) || !environment_variable(family.world)) continue;
+    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") continue;
+    if (family.kind == Launch::Kind::torchrun && is_rank_inherited()) continue;
+    if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) continue;
     Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
                   integer_variable(family.world).value_or(1)};
+    launch.evidence =
+        fmt::format("{} is {} and {} is {}", family.rank, launch.rank, family.world, launch.world);
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
     if (launch.kind == Launch::Kind::mpi || launch.world > 1) return launch;
   }
-  if (const auto rank = integer_variable("PMIX_RANK")) {
-    return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false};
+  if (const auto rank = integer_variable("PMIX_RANK"); rank && !is_in_slurm_shell()) {
+    return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false, "PMIX_RANK is set"};
   }
   return {};
 }

@@ -16,6 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int64_t most_at_once = 1 << 20;  // Elements that are read.
+
 std::set<std::string> files_in_index(const fs::path& index) {
   std::set<std::string> names;
   try {
@@ -152,8 +154,20 @@ std::string HuggingFaceWeights::fingerprint() const {
   return checksum_of(samples);
 }
 
+std::string HuggingFaceWeights::checksum(int parameter) const {
+  const Shape& shape = spec_.parameters[parameter].shape;
+  const int64_t width = element_count(shape) / shape[0];
+  const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / width);
+  Checksum sum;
+  for (int64_t row = 0; row < shape[0]; row += rows_at_once) {
+    const Rectangle area{{row, std::min(shape[0], row + rows_at_once)}, {0, width}};
+    const at::Tensor values = read(parameter, area).to(at::kFloat).contiguous();
+    sum.add({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
+  }
+  return sum.text();
+}
+
 void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) const {
-  constexpr int64_t most_at_once = 1 << 20;
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
     for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];

@@ -20,6 +20,8 @@ class HuggingFaceWeights {
   const std::vector<std::string>& unused() const { return unused_; }
   /// Tells these weights from others, by a few values of each.
   std::string fingerprint() const;
+  /// Of all of one parameter's values, whatever their file, name and type.
+  std::string checksum(int parameter) const;
 
   /// Reads only what `rank` holds.
   void load(Shards& weights, const Layout& layout, int rank) const;

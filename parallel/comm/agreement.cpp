@@ -36,6 +36,8 @@ std::vector<double> sum_of(Communicator& group, const std::vector<double>& numbe
   return sums;
 }
 
+bool on_any_rank(Communicator& group, bool value) { return largest_of(group, {value ? 1.0 : 0.0})[0] > 0; }
+
 void barrier(Communicator& group) { gather_numbers(group, {0}); }
 
 std::vector<std::string> gather_text(Communicator& group, const std::string& text) {
@@ -82,10 +84,14 @@ void together(Communicator& group, const std::function<void()>& work) {
   const std::vector<std::string> outcomes = gather_text(group, outcome);
   const auto failed = std::ranges::find_if_not(outcomes, &std::string::empty);
   if (failed == outcomes.end()) return;
-  const std::string where =
-      failed == outcomes.begin() ? "" : fmt::format("on rank {}: ", failed - outcomes.begin());
-  throw AgreedError(static_cast<ExitStatus>(static_cast<unsigned char>(failed->front())),
-                    where + failed->substr(1));
+  const auto rank = static_cast<int>(failed - outcomes.begin());
+  const std::string where = rank == 0 ? "" : fmt::format("on rank {}: ", rank);
+  RankError::Causes causes;
+  for (int each = rank; each < group.size(); ++each) {
+    if (!outcomes[each].empty()) causes[each] = outcomes[each].substr(1);
+  }
+  throw RankError(static_cast<ExitStatus>(static_cast<unsigned char>(failed->front())),
+                  where + failed->substr(1), std::move(causes));
 }
 
 std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {

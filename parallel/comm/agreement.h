@@ -2,10 +2,12 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "parallel/comm/communicator.h"
+#include "support/error.h"
 
 namespace braid {
 
@@ -24,13 +26,29 @@ std::vector<double> largest_of(Communicator& group, std::vector<double> numbers)
 /// The sum of each, in rank order, so that every rank gets the same bits.
 std::vector<double> sum_of(Communicator& group, const std::vector<double>& numbers);
 
+/// Whether `value` is true on any rank.
+bool on_any_rank(Communicator& group, bool value);
+
 void barrier(Communicator& group);
 
 /// A group of the first `count` ranks, to be called by those alone.
 std::unique_ptr<Communicator> first_ranks(Communicator& group, int count);
 
-/// Runs `work`, which must not communicate. If it throws on any rank, all throw the lowest such rank's
-/// error as an `AgreedError`.
+/// The errors of some ranks, which all ranks throw. Its status and message are the lowest rank's.
+class RankError : public AgreedError {
+ public:
+  using Causes = std::map<int, std::string>;
+
+  RankError(ExitStatus status, const std::string& message, Causes causes)
+      : AgreedError(status, message), causes_(std::make_shared<Causes>(std::move(causes))) {}
+  /// By rank.
+  const Causes& causes() const { return *causes_; }
+
+ private:
+  std::shared_ptr<const Causes> causes_;
+};
+
+/// Runs `work`, which must not communicate. If it throws on any rank, all throw a `RankError`.
 void together(Communicator& group, const std::function<void()>& work);
 
 /// Runs `work` on the group of the first `count` ranks, while the others wait.

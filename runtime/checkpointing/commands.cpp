@@ -9,6 +9,7 @@
 #include "checkpoints/store.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -18,8 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-Location locate(const fs::path& path, Communicator& world) {
-  return {path, gather_text(world, node_name()), world};
+Location locate(const CheckpointPath& path, Communicator& world) {
+  return {path.folder, path.run, gather_text(world, node_name()), world};
 }
 
 // A job that is running may prune a checkpoint while it is looked at. That one is left out.
@@ -32,11 +33,12 @@ void for_each_checkpoint(const Location& location, Scrutiny scrutiny,
   }
 }
 
-// Whether what it lacks may merely be on nodes that this command was not launched on.
-bool may_be_elsewhere(const Found& found) {
-  const auto storage = found.manifest.job.find("checkpoint.storage");
-  return !found.is_whole() && found.faults.empty() && storage != found.manifest.job.end() &&
-         storage->second == "node-local";
+std::string run_of(const Location& location) {
+  return location.runs.empty() ? "" : location.runs.front().run.id;
+}
+
+std::string heading_of(const Location& location) {
+  return location.runs.empty() ? "Of an unknown run:\n" : fmt::format("Run {}:\n", run_of(location));
 }
 
 std::string state_of(const Found& found) {
@@ -46,9 +48,10 @@ std::string state_of(const Found& found) {
 
 std::string row_of(const Found& found) {
   const std::string remarks =
-      fmt::format("{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
+      fmt::format("{}{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
                   found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
-                  may_be_elsewhere(found) ? " on these nodes" : "");
+                  found.may_be_elsewhere() ? " on these nodes" : "",
+                  found.validation ? fmt::format(", validation loss {:.4f}", found.validation->loss) : "");
   if (!found.has_manifest()) {
     return fmt::format("{:<15}{:56}{}{}\n", found.name, "", state_of(found), remarks);
   }
@@ -59,12 +62,14 @@ std::string row_of(const Found& found) {
                      found.copies(), state_of(found), remarks);
 }
 
-Json json_of(const Found& found, const Storage& storage) {
+Json json_of(const Found& found, const Location& location) {
   Json entry{{"name", found.name},
              {"state", state_of(found)},
              {"copies", found.copies()},
              {"kept_for_good", found.is_kept_for_good},
-             {"problems", troubles_of(found, storage)}};
+             {"problems", troubles_of(found, location.storage)}};
+  if (!location.runs.empty()) entry["run"] = run_of(location);
+  if (found.validation) entry["validation_loss"] = found.validation->loss;
   if (const Manifest& manifest = found.manifest; found.has_manifest()) {
     entry.update({{"step", manifest.progress.step},
                   {"time", manifest.time},
@@ -83,14 +88,18 @@ std::string no_checkpoint_in(const fs::path& path) {
 
 }  // namespace
 
-void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
-  const Location location = locate(path, world);
+void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& world) {
+  const fs::path& path = where.folder;
+  const Location location = locate(where, world);
   std::string rows;
   Json entries = Json::array();
-  for_each_checkpoint(location, Scrutiny::sizes, [&](const Found& found) {
-    rows += row_of(found);
-    entries.push_back(json_of(found, location.storage));
-  });
+  for (const Location& one : location.by_run()) {
+    std::string heading = location.runs.size() > 1 ? heading_of(one) : "";
+    for_each_checkpoint(one, Scrutiny::sizes, [&](const Found& found) {
+      rows += std::exchange(heading, "") + row_of(found);
+      entries.push_back(json_of(found, one));
+    });
+  }
   const std::vector<std::string> aside =
       location.name ? std::vector<std::string>() : location.storage.names(aside_prefix);
   if (world.rank() != 0) return;
@@ -107,26 +116,32 @@ void list_checkpoints(const fs::path& path, bool as_json, Communicator& world) {
   }
 }
 
-void verify_checkpoints(const fs::path& path, Communicator& world) {
-  const Location location = locate(path, world);
+void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
+  const fs::path& path = where.folder;
+  const Location location = locate(where, world);
+  std::string heading;
   int seen = 0;
   int faulty = 0;
   bool is_elsewhere = false;
-  for_each_checkpoint(location, Scrutiny::every_copy, [&](const Found& found) {
+  const auto report = [&](const Found& found) {
     const std::vector<std::string> troubles = troubles_of(found, location.storage);
     ++seen;
     faulty += troubles.empty() ? 0 : 1;
-    is_elsewhere = is_elsewhere || may_be_elsewhere(found);
+    is_elsewhere = is_elsewhere || found.may_be_elsewhere();
     if (world.rank() != 0) return;
     print(fmt::format(
-        "{}: {}\n", found.name,
+        "{}{}: {}\n", std::exchange(heading, ""), found.name,
         !found.is_whole() ? state_of(found)
         : troubles.empty()
             ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
                           found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
             : "usable, but a copy is damaged"));
     for (const std::string& line : troubles) print("  " + line + "\n");
-  });
+  };
+  for (const Location& one : location.by_run()) {
+    if (location.runs.size() > 1) heading = heading_of(one);
+    for_each_checkpoint(one, Scrutiny::every_copy, report);
+  }
   if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
   }
@@ -138,8 +153,8 @@ void verify_checkpoints(const fs::path& path, Communicator& world) {
           is_elsewhere ? ". The storage is node-local, so launch this on all of the job's nodes" : ""));
 }
 
-void collect_checkpoint(const fs::path& path, const fs::path& target, Communicator& world) {
-  const Location location = locate(path, world);
+void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Communicator& world) {
+  const Location location = locate(where, world);
   const Found found = require_whole(location);
   collect(found, location.storage, target);
   if (world.rank() != 0) return;

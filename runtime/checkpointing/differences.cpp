@@ -3,10 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/config/model_table.h"
 #include "runtime/config/resolved.h"
+#include "runtime/config/toml.h"
 #include "runtime/optimizer.h"
+#include "runtime/schedule.h"
+#include "support/first_error.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -45,6 +50,22 @@ bool is_another_model(const Manifest& saved, const Manifest& now) {
                  "model.scale_output"});
 }
 
+// A checkpoint need not have a checksum, and a small corpus has none.
+bool checksums_differ(const Manifest& saved, const Manifest& now) {
+  return !std::ranges::equal(saved.sources, now.sources,
+                             [](const Manifest::Source& a, const Manifest::Source& b) {
+                               return a.checksum.empty() || b.checksum.empty() || a.checksum == b.checksum;
+                             });
+}
+
+std::string describe_checksums(const Manifest& manifest) {
+  std::vector<std::string> sums;
+  for (const Manifest::Source& source : manifest.sources) {
+    if (!source.checksum.empty()) sums.push_back(fmt::format("{:.12}", source.checksum));
+  }
+  return fmt::to_string(fmt::join(sums, " and "));
+}
+
 std::string describe_data(const Manifest& manifest) {
   std::vector<std::string> sources;
   sources.reserve(manifest.sources.size());
@@ -60,28 +81,12 @@ std::string describe_weights(const Manifest& manifest) {
   return fmt::format("{:.0f} parameters", count);
 }
 
-std::string listed(const std::vector<std::string>& lines) {
-  return fmt::format("\n  {}", fmt::join(lines, "\n  "));
+double saved_number(const Manifest& manifest, const std::string& key) {
+  return std::strtod(saved_value(manifest, key).c_str(), nullptr);
 }
 
-}  // namespace
-
-Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
-  Manifest manifest{.precision = std::string(name_of(spec.precision)),
-                    .job = resolved_settings(job, spec.precision),
-
-                    .fields = field_names(job.optimizer)};
-  for (const Mix::Source& source : data.train.sources) {
-    const std::string name =
-        data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
-    manifest.sources.push_back({name, source.data->size(), source.data->fingerprint()});
-  }
-  if (data.tokenizer_fingerprint) manifest.job["data.tokenizer_checksum"] = *data.tokenizer_fingerprint;
-  for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
-  return manifest;
-}
-
-std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+std::vector<std::string> differences_in(const Manifest& saved, const Manifest& now,
+                                        bool (*is_compared)(std::string_view key)) {
   const Manifest old = respelt(saved);
   std::vector<std::string> lines;
   const auto compare = [&](const std::string& subject, const std::string& before, const std::string& after) {
@@ -89,22 +94,60 @@ std::vector<std::string> differences_between(const Manifest& saved, const Manife
   };
   std::map<std::string, std::string> keys = old.job;
   keys.insert(now.job.begin(), now.job.end());
-  for (const auto& [key, either] : keys) compare(key, saved_value(old, key), saved_value(now, key));
+  for (const auto& [key, either] : keys) {
+    if (is_compared(key)) compare(key, saved_value(old, key), saved_value(now, key));
+  }
   compare("the model", describe_weights(old), describe_weights(now));
   compare("the content of data.train", describe_data(old), describe_data(now));
+  if (describe_data(old) == describe_data(now) && checksums_differ(old, now)) {
+    compare("the checksum of data.train", describe_checksums(old), describe_checksums(now));
+  }
   compare("the optimizer's state", fmt::to_string(old.fields), fmt::to_string(now.fields));
   return lines;
 }
 
+std::string listed(const std::vector<std::string>& lines) {
+  return fmt::format("\n  {}", fmt::join(lines, "\n  "));
+}
+
+}  // namespace
+
+Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
+  Manifest manifest{.data_files = data.file_lists,
+                    .precision = std::string(name_of(spec.precision)),
+                    .job = resolved_settings(job, spec.precision),
+                    .fields = field_names(job.optimizer)};
+  for (const Mix::Source& source : data.train.sources) {
+    const std::string name =
+        data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
+    manifest.sources.push_back(
+        {name, source.data->size(), source.data->fingerprint(), data.checksums.at(manifest.sources.size())});
+  }
+  if (data.tokenizer_fingerprint) manifest.job["data.tokenizer_checksum"] = *data.tokenizer_fingerprint;
+  for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
+  return manifest;
+}
+
+std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+  return differences_in(saved, now, [](std::string_view /*key*/) { return true; });
+}
+
+std::vector<std::string> training_differences(const Manifest& saved, const Manifest& now) {
+  return differences_in(saved, now, is_training_setting);
+}
+
 Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
                     const std::filesystem::path& path) {
-  const bool is_other_data =
-      saved.sources != now.sources || differ(saved, now, {"data.shuffle", "model.sequence"});
+  const auto samples_of = [](const Manifest::Source& source) {
+    return std::tie(source.samples, source.fingerprint);
+  };
+  const bool is_other_data = !std::ranges::equal(saved.sources, now.sources, {}, samples_of, samples_of) ||
+                             differ(saved, now, {"data.shuffle", "model.sequence"});
   std::vector<std::string> unasked;
-  for (const auto& [change, is_made] : {std::pair("data", is_other_data),
+  for (const auto& [change, is_made] : {std::pair("data", is_other_data || checksums_differ(saved, now)),
                                         {"seed", differ(saved, now, {"train.seed"})},
                                         {"batch", differ(saved, now, {"train.batch"})}}) {
-    if (is_made && std::ranges::count(job.start.allowed_changes, change) == 0) unasked.emplace_back(change);
+    if (is_made && !job.start.allows(change)) unasked.emplace_back(change);
   }
   const char* afresh = "To train from step 0, add --restart, which sets the old checkpoints aside";
   const auto refusal = [&](const std::string& subject, const std::string& ways) {
@@ -126,6 +169,54 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
   progress.seed = job.train.seed;
   if (is_other_data) progress.cursors.assign(now.sources.size(), 0);
   return progress;
+}
+
+int64_t saved_length(const Manifest& saved) {
+  TrainConfig train{
+      .steps = parse_integer(saved_value(saved, "train.steps")),
+      .epochs = saved_number(saved, "train.epochs"),
+      .batch = std::max<int64_t>(1, parse_integer(saved_value(saved, "train.batch")).value_or(1))};
+  int64_t samples = 0;
+  for (const Manifest::Source& source : saved.sources) samples += source.samples;
+  return step_count(train, samples, saved.progress);
+}
+
+std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps) {
+  constexpr double least_jump = 0.01;  // Of the peak.
+  Job old{.optimizer = {.lr = saved_number(saved, "optimizer.lr")}, .lr_schedule = job.lr_schedule};
+  FirstError().attempt([&] {
+    Settings settings;
+    for (const auto& [key, value] : saved.job) {
+      if (key.starts_with("lr_schedule.")) apply_assignment(settings, fmt::format("{}={}", key, value));
+    }
+    old.lr_schedule = read_schedule(Section(settings, "lr_schedule", manifest_name), old.optimizer.lr);
+  });
+  const double before = next_pace(old, saved.progress, saved_length(saved)).lr;
+  const double after = next_pace(job, saved.progress, steps).lr;
+  if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) return std::nullopt;
+  return fmt::format("the learning rate jumps from {:.3g} to {:.3g}, which is {:.0f}% of its peak", before,
+                     after, 100 * after / job.optimizer.lr);
+}
+
+void require_same_result(const Manifest& saved, const Manifest& now, int64_t steps,
+                         const std::filesystem::path& path) {
+  const int64_t step = saved.progress.step;
+  std::vector<std::string> lines = training_differences(saved, now);
+  const bool has_fewer_epochs = now.job.contains("train.epochs") && saved_length(saved) == step &&
+                                saved_number(now, "train.epochs") < saved_number(saved, "train.epochs");
+  if (steps < step || has_fewer_epochs) {
+    const char* key = has_fewer_epochs ? "train.epochs" : "train.steps";
+    lines.push_back(
+        fmt::format("{} was {}, and is now {}", key, saved_value(saved, key), saved_value(now, key)));
+  }
+  if (lines.empty()) return;
+  throw bad_input(
+      "the run in {} has already reached step {}, but with other settings:{}\n  To train with these, set "
+      "another "
+      "output.dir, or add --restart, which sets the old checkpoints aside. To go on from step {}, raise "
+      "train.steps or "
+      "train.epochs.",
+      path.parent_path().string(), step, listed(lines), step);
 }
 
 void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path) {

@@ -17,6 +17,21 @@ std::vector<std::string> differences_between(const Manifest& saved, const Manife
 Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
                     const std::filesystem::path& path);
 
+/// Only those that change what a step computes.
+std::vector<std::string> training_differences(const Manifest& saved, const Manifest& now);
+
+/// The length of the job that wrote a checkpoint, in steps.
+int64_t saved_length(const Manifest& saved);
+
+/// A sentence, if the next step's learning rate is not what the checkpoint's job would have used. The job now
+/// has `steps` steps.
+std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps);
+
+/// Throws bad input if a job that has nothing left to train is not the one that wrote the checkpoint at
+/// `path`.
+void require_same_result(const Manifest& saved, const Manifest& now, int64_t steps,
+                         const std::filesystem::path& path);
+
 /// Throws bad input unless the weights at `path` are for this model.
 void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path);
 

@@ -1,12 +1,12 @@
 #include "runtime/checkpointing/lookout.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 #include "support/signals.h"
+#include "support/terminal.h"
 
 namespace braid {
 
@@ -54,7 +54,7 @@ bool Lookout::look(bool is_leaving) {
 
 // The others may be waiting for this rank in any lane, until its launcher stops them.
 void Lookout::fail_alone(const std::exception& error) const {
-  std::fputs(fmt::format("braid: on rank {}: {}\n", lane_->rank(), error.what()).c_str(), stderr);
+  tell_user(fmt::format("on rank {}: {}", lane_->rank(), error.what()));
   std::_Exit(static_cast<int>(status_of(error)));
 }
 

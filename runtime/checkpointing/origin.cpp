@@ -8,7 +8,9 @@
 #include "checkpoints/load.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
+#include "runtime/checkpointing/run_choice.h"
 #include "runtime/optimizer.h"
+#include "runtime/schedule.h"
 #include "support/vitals.h"
 
 namespace braid {
@@ -25,56 +27,55 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 
 }  // namespace
 
-Origin::Origin(const Job& job, Vault* vault, const std::vector<std::string>& nodes, Communicator& world,
-               Reporter& reporter)
-    : job_(job), vault_(vault), world_(world), reporter_(reporter), progress_{.seed = job.train.seed} {
+Origin::Origin(const Job& job, const Run& run, Vault* vault, const std::vector<std::string>& nodes,
+               Communicator& world, Reporter& reporter)
+    : job_(job),
+      own_lines_{run.id, !run.adopted.empty() || !job.start.generation.job_has_begun},
+      vault_(vault),
+      nodes_(nodes),
+      world_(world),
+      reporter_(reporter) {
   const Stopwatch searching;
-  if (vault == nullptr && job.start.step) {
+  if (vault == nullptr && (job.start.step || job.start.run)) {
     throw AgreedError(ExitStatus::bad_input,
-                      "--resume-from needs checkpoints, but the job has no [checkpoint] table");
+                      fmt::format("{} needs checkpoints, but checkpoint.enabled is false",
+                                  job.start.step ? "--resume-from" : "--run"));
   }
-  if (vault != nullptr && !job.start.restarts) find_checkpoint(nodes);
+  if (vault != nullptr && !job.start.restarts) find_checkpoint();
   search_seconds_ = searching.seconds();
-  if (search_.found || !job.initial_weights) return;
-  try {
-    weights_ = require_whole(donor_.emplace(*job.initial_weights, nodes, world));
-  } catch (const AgreedError& error) {
-    throw AgreedError(error.status(),
-                      fmt::format("model.weights must name a checkpoint, but {}", error.what()));
-  }
+  if (!search_.found && job.initial_weights) donor_.emplace(*job.initial_weights, nodes, world);
 }
 
-void Origin::find_checkpoint(const std::vector<std::string>& nodes) {
+void Origin::find_checkpoint() {
   const std::optional<int64_t> asked = job_.start.step;
   search_ = newest_whole(vault_->storages(), asked ? std::optional(step_name(*asked)) : std::nullopt,
                          Scrutiny::every_copy);
-  const std::optional<int64_t> reported = last_step_in_metrics(nodes);
+  // Another node may have been the first before, and have the metrics on its own disk.
+  const auto last_save = [&] { return last_saved_step(job_.output_dir, own_lines_); };
+  const int64_t logged = logged_on_nodes(last_save, nodes_, world_).front().step;
+  const auto reported = logged > 0 ? std::optional(logged) : std::nullopt;
   if (!search_.found) {
     if (!asked && !reported && job_.start.generation.saved_step == 0 && search_.passed_over.empty()) return;
     throw StateMissing(nothing_to_resume(reported));
   }
   const int64_t step = search_.found->manifest.progress.step;
+  resumed_folder_ = search_.found->folder_in(*search_.storage);
   if (!search_.passed_over.empty()) {
     warning_ = fmt::format("falling back on {}, as the newest checkpoint cannot be used:{}",
-                           (search_.storage->path() / search_.found->name).string(), search_.passed_over);
-  } else if (!asked && reported > step) {
+                           resumed_folder_.string(), search_.passed_over);
+  } else if (!asked && logged > step) {
     warning_ = fmt::format(
         "the metrics say that step {} was saved, but the newest checkpoint that is left is of step {}",
-        reported.value_or(0), step);
+        logged, step);
   }
 }
 
-// Another node may have been the first in an earlier run, and have the metrics on its own disk.
-std::optional<int64_t> Origin::last_step_in_metrics(const std::vector<std::string>& nodes) const {
-  SavedStep mine;
-  together(world_, [&] {
-    if (std::ranges::find(nodes, nodes[world_.rank()]) - nodes.begin() == world_.rank()) {
-      mine = last_saved_step(job_.output_dir);
-    }
-  });
-  const auto step = static_cast<int64_t>(
-      std::ranges::max(gather_numbers(world_, {mine.time, static_cast<double>(mine.step)}))[1]);
-  return step > 0 ? std::optional(step) : std::nullopt;
+// Steps that the user has given up are not lost.
+int64_t Origin::lost_steps() const {
+  if (job_.start.step || !(search_.found || job_.start.generation.job_has_begun)) return 0;
+  const auto last_step = [&] { return last_trained_step(job_.output_dir, own_lines_); };
+  return std::max<int64_t>(
+      0, logged_on_nodes(last_step, nodes_, world_).front().step - admission_.progress.step);
 }
 
 std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
@@ -94,7 +95,8 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
     return fmt::format("--resume-from is {}, but there is no such checkpoint in {}{}{}", *job_.start.step,
                        where, steps.empty() ? "" : "; the steps kept are ", fmt::join(steps, ", "));
   }
-  const char* remedy = job_.checkpoint && job_.checkpoint->is_node_local
+  const char* remedy = search_.may_be_elsewhere || storages.front()->site_count() > 1 ||
+                               (job_.checkpoint && job_.checkpoint->storage == CheckpointStorage::node_local)
                            ? "Bring back the nodes that have what is missing"
                            : "Put back what is missing";
   if (!search_.passed_over.empty()) {
@@ -112,30 +114,69 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
       job_.output_dir.string(), reported.value_or(0), where, remedy);
 }
 
-const Progress& Origin::admit(const Manifest& now, const ModelSpec& spec) {
-  progress_.cursors.assign(now.sources.size(), 0);
+bool Origin::is_evaluated(const std::string& validation_data) const {
+  if (!search_.found) return true;
+  const std::optional<ValidationLoss>& validation = search_.found->validation;
+  return validation ? validation->data == validation_data : !search_.found->manifest.owes_evaluation;
+}
+
+Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, int64_t samples) {
   if (search_.found) {
-    progress_ = carry_over(search_.found->manifest, now, job_, search_.storage->path() / search_.found->name);
-    differences_ = differences_between(search_.found->manifest, now);
+    admit_resume(*search_.found, now, samples);
+    return admission_;
   }
-  if (donor_) require_same_model(weights_.manifest, now, donor_->storage.path() / weights_.name);
-  if (!search_.found && !donor_ && job_.model_folder) {
+  admission_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
+  admission_.steps = step_count(job_.train, samples, admission_.progress);
+  if (donor_) {
+    require_same_model(donor_->found.manifest, now, donor_->found.folder_in(donor_->location.storage));
+  } else if (job_.model_folder) {
     pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
   }
-  return progress_;
+  return admission_;
+}
+
+void Origin::admit_resume(const Found& found, const Manifest& now, int64_t samples) {
+  const Manifest& saved = found.manifest;
+  const Generation& generation = job_.start.generation;
+  // A copy of the run's checkpoint may have been trained on elsewhere.
+  if (const auto lines = training_differences(saved, now);
+      generation.job_has_begun && saved.progress.step > generation.saved_step && !lines.empty()) {
+    throw bad_input(
+        "a node holds step {} of this run, which this job did not train:\n  {}\n  Move {} out of the way "
+        "there.",
+        saved.progress.step, fmt::join(lines, "\n  "), resumed_folder_.parent_path().string());
+  }
+  Progress& progress = admission_.progress;
+  progress = carry_over(saved, now, job_, resumed_folder_);
+  admission_.steps = step_count(job_.train, samples, progress);
+  if (progress.cursors == saved.progress.cursors) admission_.loss_trend = saved.loss_trend;
+  differences_ = differences_between(saved, now);
+  if (progress.step >= admission_.steps)
+    return require_same_result(saved, now, admission_.steps, resumed_folder_);
+  if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) differences_.push_back(std::move(*jump));
+}
+
+std::string Origin::base_weights(const ModelSpec& spec) const {
+  if (vault_ == nullptr) return "";
+  if (search_.found)
+    return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
+  if (donor_) return donor_->identity();
+  return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
 }
 
 TrainState Origin::state(const Layout& layout, at::Device device) {
   const Stopwatch loading;
   const int moments = moment_count(job_.optimizer);
+  const Progress& progress = admission_.progress;
   TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
                      : donor_ || pretrained_
                          ? blank_state(layout, world_.rank(), moments, device)
-                         : initial_state(layout, world_.rank(), moments, progress_.seed, device);
-  state.progress = progress_;
+                         : initial_state(layout, world_.rank(), moments, progress.seed, device);
+  state.progress = progress;
   if (donor_) {
-    load_fields(std::span(state.fields).first(1), layout, weights_, donor_->storage);
-    reporter_.note("starting from the weights of " + (donor_->storage.path() / weights_.name).string());
+    load_fields(std::span(state.fields).first(1), layout, donor_->found, donor_->location.storage);
+    reporter_.note("starting from the weights of " +
+                   donor_->found.folder_in(donor_->location.storage).string());
   }
   if (pretrained_) {
     together(world_, [&, &source = *pretrained_] { source.load(state.weights(), layout, world_.rank()); });
@@ -148,11 +189,20 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (!warning_.empty()) reporter_.warn(warning_);
   if (vault_ != nullptr) vault_->go_back_to(search_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
-  if (search_.found) {
-    reporter_.resume(progress_.step, search_.storage->path() / search_.found->name, seconds, differences_);
-    mark_saved(progress_.step);
+  if (const int64_t lost = lost_steps(); search_.found || lost > 0) {
+    reporter_.resume({.step = progress.step,
+                      .checkpoint = resumed_folder_,
+                      .seconds = seconds,
+                      .lost_steps = lost,
+                      .differences = differences_});
   }
-  mark_begun();
+  if (search_.found) {
+    // Only a manifest that names no run can be the end of a run without saying so.
+    const Manifest& saved = search_.found->manifest;
+    if (saved.run.id.empty() && saved_length(saved) == progress.step) vault_->keep_for_good(progress.step);
+    mark_saved(progress.step);
+  }
+  mark_begun(own_lines_.run);
   return state;
 }
 

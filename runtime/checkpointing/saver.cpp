@@ -5,18 +5,24 @@
 #include <ctime>
 
 #include "parallel/comm/agreement.h"
+#include "runtime/divergence.h"
 #include "support/signals.h"
 #include "support/vitals.h"
 
 namespace braid {
 namespace {
 
+// With `every = "auto"`, saving takes at most about a twentieth of the time.
+constexpr double interval_per_save = 20;
+constexpr double shortest_interval = 10;
+constexpr double longest_interval = 30 * 60;
+
 // Until a save has been timed: all its copies, in fp32, through one slow disk.
-double guess_seconds(const Manifest& pattern, const CheckpointConfig& config) {
+double guess_seconds(const Manifest& pattern, const CheckpointConfig& config, const Storage& storage) {
   constexpr double bytes_per_second = 100e6;
   double elements = 0;
   for (const auto& [name, shape] : pattern.shapes) elements += static_cast<double>(element_count(shape));
-  const int copies = (config.is_node_local ? config.replicas : 1) + (config.shared_dir ? 1 : 0);
+  const int copies = std::min(config.replicas, storage.site_count()) + (config.shared_dir ? 1 : 0);
   return elements * static_cast<double>(pattern.fields.size() * sizeof(float) * copies) / bytes_per_second;
 }
 
@@ -24,17 +30,20 @@ bool is_multiple(int64_t number, int64_t period) { return period > 0 && number %
 
 }  // namespace
 
-Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::unique_ptr<Vault> vault,
-             Communicator& world, Reporter& reporter)
+Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
+             std::unique_ptr<Vault> vault, Communicator& world, Reporter& reporter)
     : config_(config),
       pattern_(std::move(pattern)),
+      validation_data_(std::move(validation_data)),
       vault_(std::move(vault)),
       world_(world),
       lane_(world.in_lane(Lane::saving)),
       reporter_(reporter),
       unmended_steps_(vault_->older_steps()),
+      lowest_validation_loss_(vault_->lowest_validation_loss(validation_data_)),
       owes_pruning_(pattern_.number > 0),
-      expected_seconds_(guess_seconds(pattern_, config)) {}
+      expected_seconds_(guess_seconds(pattern_, config, *vault_->storages().front())),
+      automatic_interval_(shortest_interval) {}
 
 Saver::~Saver() {
   if (background_.valid()) background_.wait();
@@ -81,11 +90,15 @@ void Saver::release_snapshot() {
   snapshot_.reset();
 }
 
-void Saver::confirm() {
+Store::Retention Saver::retention(std::optional<int64_t> last_good_step) const {
+  return {.count = config_.keep, .every = config_.keep_every, .last_good_step = last_good_step};
+}
+
+void Saver::confirm(const LossTrend& trend) {
   has_trained_ = true;
   step_on_probation_.reset();
   if (std::exchange(owes_pruning_, false)) {
-    in_background([this] { vault_->prune({config_.keep, config_.keep_every}); });
+    in_background([this, kept = retention(last_good_weights(trend))] { vault_->prune(kept); });
   }
 }
 
@@ -103,14 +116,28 @@ std::string Saver::disown(int64_t step) {
                      step, aside->string());
 }
 
+std::optional<int64_t> Saver::keep_for_good(int64_t step) {
+  wait();
+  return vault_->keep_for_good(step);
+}
+
+void Saver::record_validation(const Moment& moment, double loss) {
+  const int64_t step = moment.state.progress.step;
+  if (loss < lowest_validation_loss_) {
+    lowest_validation_loss_ = loss;
+    const bool is_saved = !has_trained_ || step_on_probation_ == step;
+    if (config_.keep_best && !is_saved) save_in_passing(moment);
+  }
+  in_background([this, step, loss] { vault_->record_validation(step, {loss, validation_data_}); });
+}
+
 void Saver::pass_boundary(const Moment& moment, bool may_save) {
   const bool is_at_work =
       background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
-  const std::vector<double> news =
-      largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal),
-                          flag(is_at_work), flag(has_failed_), flag(vault_->is_taken_over()),
-                          flag(config_.every_seconds && since_save_.seconds() >= *config_.every_seconds)});
+  const std::vector<double> news = largest_of(
+      world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_at_work),
+               flag(has_failed_), flag(vault_->is_taken_over()), flag(is_time())});
   const auto signal = static_cast<int>(news[0]);
   is_busy_ = news[1] > 0;
   if (news[2] > 0) wait();
@@ -120,8 +147,8 @@ void Saver::pass_boundary(const Moment& moment, bool may_save) {
                                                       config_.dir.string()));
   }
   if (signal != 0) throw AgreedError(status_after(signal), stop(moment, signal, /*abandons_work=*/false));
-  const bool is_time = news[4] > 0 && !is_busy_;
-  const bool saves = may_save && (is_time || is_due(moment.state.progress.step));
+  const bool is_wanted = news[4] > 0 || (config_.is_automatic && moment.owes_evaluation);
+  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(moment.state.progress.step));
   if (saves) save_in_passing(moment);
   if (saves || (may_save && !is_busy_)) mend_one_older();
 }
@@ -138,13 +165,19 @@ bool Saver::is_due(int64_t step) const {
   return is_multiple(step, config_.every) || is_multiple(step, config_.keep_every);
 }
 
+bool Saver::is_time() const {
+  const auto interval = config_.is_automatic ? automatic_interval_.load() : config_.every_seconds;
+  return interval && since_save_.seconds() >= *interval;
+}
+
 Vault::Request Saver::request_for(const Moment& moment) {
   ++pattern_.number;
   Vault::Request request{pattern_, moment.layout, owned_runs(moment.state, moment.layout, world_.rank())};
   request.manifest.time = std::time(nullptr);
   request.manifest.progress = moment.state.progress;
   request.manifest.owes_evaluation = moment.owes_evaluation;
-  request.keeps_for_good = is_multiple(moment.state.progress.step, config_.keep_every);
+  request.manifest.loss_trend = moment.loss_trend;
+  request.keeps_for_good = moment.is_final || is_multiple(moment.state.progress.step, config_.keep_every);
   request.to_shared_dir = request.keeps_for_good || is_multiple(pattern_.number, config_.shared_every);
   return request;
 }
@@ -181,33 +214,49 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
   mark_saved(step);
   // A last save also goes to the shared folder, so one that did not tells too little.
   if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) expected_seconds_ = seconds[2];
+  // The quicker of the last two, as one stall of a disk should not put the next save far off.
+  const double before = std::exchange(last_save_seconds_, seconds[2]);
+  const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
+  automatic_interval_ = std::clamp(interval_per_save * typical, shortest_interval, longest_interval);
   reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir});
   return receipt.failures;
 }
 
-void Saver::save_for_the_last_time(const Moment& moment) {
+std::vector<std::string> Saver::save_in_foreground(const Moment& moment) {
   const Stopwatch began;
   wait();
   const int64_t step = moment.state.progress.step;
-  if (step > 0 && !vault_->has(step)) {
-    Vault::Request request = request_for(moment);
-    request.to_shared_dir = true;
-    // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
-    // step.
-    if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu()) {
-      request.runs = snapshot_->take(request.runs);
-    }
-    if (const auto failures = write(request, began, std::nullopt); !failures.empty()) {
-      throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are whole. Mend that, and "
-                                                        "run the job again to go on from the newest.",
-                                                        fmt::join(failures, "\n  ")));
-    }
+  if (step == 0 || vault_->has(step)) return {};
+  Vault::Request request = request_for(moment);
+  request.to_shared_dir = true;
+  // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
+  // step.
+  if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu()) {
+    request.runs = snapshot_->take(request.runs);
   }
+  return write(request, began, std::nullopt);
+}
+
+void Saver::try_to_save(const Moment& moment) {
+  if (has_trained_) step_on_probation_ = moment.state.progress.step;
+  save_in_foreground(moment);
+}
+
+void Saver::save_for_the_last_time(const Moment& moment) {
+  const std::vector<std::string> failures = save_in_foreground(moment);
+  if (failures.empty()) return;
+  throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are intact. Fix that, and "
+                                                    "run the job again to go on from the newest.",
+                                                    fmt::join(failures, "\n  ")));
 }
 
 void Saver::finish(const Moment& moment) {
   save_for_the_last_time(moment);
-  if (has_trained_) vault_->prune({config_.keep, config_.keep_every});
+  // The step may have been saved before it became the last.
+  if (!has_trained_) vault_->keep_for_good(moment.state.progress.step);
+  const LossTrend& trend = moment.loss_trend;
+  if (has_trained_)
+    vault_->prune(retention(trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt));
   for (const int64_t step : unmended_steps_) vault_->mend_older(step);
   vault_.reset();
 }
@@ -216,7 +265,9 @@ void Saver::finish(const Moment& moment) {
 std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
   const int64_t step = moment.state.progress.step;
   save_for_the_last_time(moment);
-  if (has_trained_) vault_->prune({std::max<int64_t>(2, config_.keep), config_.keep_every});
+  Store::Retention kept = retention(last_good_weights(moment.loss_trend));
+  kept.count = std::max<int64_t>(2, kept.count);
+  if (has_trained_) vault_->prune(kept);
   vault_.reset();
   if (signal != regroup_signal) reporter_.stop(step, signal, abandons_work);
   // A launcher may kill the other ranks as soon as one has left.

@@ -11,7 +11,9 @@ namespace braid {
 struct Moment {
   const TrainState& state;
   const Layout& layout;
+  LossTrend loss_trend;
   bool owes_evaluation = false;
+  bool is_final = false;
 };
 
 /// Decides when a run saves, and keeps the writing out of training's way. Every call that is not const is
@@ -19,8 +21,9 @@ struct Moment {
 class Saver {
  public:
   /// `pattern` is what all the run's manifests have in common, with the number of the last save.
-  Saver(const CheckpointConfig& config, Manifest pattern, std::unique_ptr<Vault> vault, Communicator& world,
-        Reporter& reporter);
+  /// `validation_data` identifies what it is evaluated on.
+  Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
+        std::unique_ptr<Vault> vault, Communicator& world, Reporter& reporter);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
   /// Lets a save that is under way end.
@@ -34,14 +37,22 @@ class Saver {
   /// Weights can be finite and still ruined, which only the next step shows. Until that is `confirm`ed, a new
   /// checkpoint is on probation, and the older ones stay. If it diverges, `disown` sets the checkpoint aside,
   /// and returns what to add to the error.
-  void confirm();
+  void confirm(const LossTrend& trend);
   std::string disown(int64_t step);
+
+  /// Keeps the newest checkpoint that is no later than `step` for good, and returns its step.
+  std::optional<int64_t> keep_for_good(int64_t step);
+  /// Adds the loss to the moment's checkpoint. If it is the best so far and has none, it starts a save.
+  void record_validation(const Moment& moment, double loss);
 
   /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
   /// `may_save` and a save is due, it starts one.
   void pass_boundary(const Moment& moment, bool may_save);
   /// Whether the background may have been at work since then. All ranks say the same.
   bool is_busy() const { return is_busy_; }
+
+  /// Makes the moment durable, if it can. A failure is only recorded.
+  void try_to_save(const Moment& moment);
 
   /// These make the moment durable, or throw, and give up the job's folders. `stop` returns what to tell the
   /// user, if anything.
@@ -53,9 +64,12 @@ class Saver {
 
  private:
   bool is_due(int64_t step) const;
+  bool is_time() const;
+  Store::Retention retention(std::optional<int64_t> last_good_step) const;
   Vault::Request request_for(const Moment& moment);
   void save_in_passing(const Moment& moment);
   void mend_one_older();
+  std::vector<std::string> save_in_foreground(const Moment& moment);
   void save_for_the_last_time(const Moment& moment);
   std::vector<std::string> write(const Vault::Request& request, const Stopwatch& began,
                                  std::optional<double> pause_seconds);
@@ -64,6 +78,7 @@ class Saver {
 
   const CheckpointConfig& config_;
   Manifest pattern_;
+  std::string validation_data_;
   std::unique_ptr<Vault> vault_;
   Communicator& world_;
   std::unique_ptr<Communicator> lane_;
@@ -72,10 +87,13 @@ class Saver {
   std::optional<Snapshot> snapshot_;
   Stopwatch since_save_;
   std::optional<int64_t> step_on_probation_;
+  double lowest_validation_loss_;
   bool owes_pruning_ = false;
   bool has_trained_ = false;
   bool is_busy_ = false;
   std::atomic<double> expected_seconds_;
+  double last_save_seconds_ = 0;
+  std::atomic<double> automatic_interval_;
   std::atomic<bool> has_failed_ = false;  // In a way that ends the job.
   std::future<void> background_;          // The last task, which has first waited for those before it.
 };

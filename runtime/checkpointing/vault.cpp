@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "parallel/comm/agreement.h"
+#include "runtime/checkpointing/run_choice.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -19,47 +20,72 @@ Lease::Terms terms_for(const Generation& generation, Communicator& group) {
   return terms;
 }
 
+Storage storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
+                    Communicator& group) {
+  if (config.storage == CheckpointStorage::shared) return Storage::shared(config.dir, group);
+  if (config.storage == CheckpointStorage::node_local) return Storage::on_nodes(config.dir, nodes, group);
+  return Storage::detected(config.dir, nodes, group);
+}
+
 }  // namespace
 
-Vault::Vault(const CheckpointConfig& config, const Generation& generation,
-             const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter)
-    : group_(world.in_lane(Lane::saving)), reporter_(reporter) {
+Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
+             Communicator& world, Reporter& reporter)
+    : group_(world.in_lane(Lane::saving)), reporter_(reporter), nodes_(nodes), keeps_best_(config.keep_best) {
+  const Generation& generation = job.start.generation;
   Lease::Terms terms = terms_for(generation, *group_);
   terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
-  const Storage storage = config.is_node_local ? Storage::on_nodes(config.dir, nodes, *group_)
-                                               : Storage::shared(config.dir, *group_);
+  const Storage storage = storage_for(config, nodes, *group_);
   places_.push_back({Store(storage, config.replicas, terms)});
   if (config.shared_dir) {
     places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
   }
 
-  catch_up_on_rewinds(config.is_node_local && !generation.is_veteran(nodes[group_->rank()]));
+  Catalog catalog = Catalog::of(storages());
+  const bool may_have_been_away =
+      config.storage != CheckpointStorage::shared && !generation.is_veteran(nodes[group_->rank()]);
+  if (catch_up_on_rewinds(catalog, may_have_been_away)) catalog = Catalog::of(storages());
+  const auto last_save = [&] {
+    return generation.run.empty() ? last_saved_step(job.output_dir) : LoggedStep();
+  };
+  const std::optional<Run> earlier = earlier_run(job, catalog, logged_on_nodes(last_save, nodes, *group_));
+  run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
+  // After --restart, `go_back_to` moves the stores on to the new run.
+  for (Place& place : places_) place.store.open_run(earlier.value_or(run_));
 
-  if (const int replicas = places_.front().store.replicas();
-      config.is_node_local && replicas < config.replicas) {
+  const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
+  if (const int replicas = storage.site_count(); is_node_local && replicas < config.replicas) {
     reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
-                               counted(storage.site_count(), "node"), counted(replicas, "replica"),
-                               config.replicas,
+                               counted(replicas, "node"), counted(replicas, "replica"), config.replicas,
                                replicas == 1 && !config.shared_dir
                                    ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
                                    : ""));
   }
+  report_excluded_sites();
 }
 
 // A shared folder is never away, nor has a node been that has just trained, so they only pass the news on.
-void Vault::catch_up_on_rewinds(bool may_have_been_away) {
-  std::set<std::string> rewinds;
-  for (Place& place : places_) {
-    for (std::string& rewind : place.store.rewinds()) rewinds.insert(std::move(rewind));
-  }
-  for (const std::string& rewind : rewinds) {
+bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
+  bool has_set_aside = false;
+  for (const Rewind& rewind : catalog.rewinds) {
     for (Place& place : places_) {
-      if (const int count = place.store.follow_rewind(rewind, may_have_been_away && !place.is_shared_dir);
-          count > 0) {
-        reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
-                                   counted(count, "checkpoint")));
-      }
+      const int count = place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
+                                                  may_have_been_away && !place.is_shared_dir);
+      if (count == 0) continue;
+      has_set_aside = true;
+      reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
+                                 counted(count, "checkpoint")));
     }
+  }
+  return has_set_aside;
+}
+
+void Vault::report_excluded_sites() {
+  const Store& store = places_.front().store;
+  for (const auto& [site, cause] : store.excluded()) {
+    if (!reported_sites_.insert(site).second) continue;
+    reporter_.warn(fmt::format("node {} cannot store checkpoints: {}\n  The other nodes keep them, with {}.",
+                               store.storage().name_of(site), cause, counted(store.replicas(), "replica")));
   }
 }
 
@@ -88,16 +114,34 @@ void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
         place.newest = step;
         place.is_vouched_for = is_source;
       } else {
-        reporter_.note(fmt::format("step {} is set aside, as {}", step,
-                                   (storage.path() / place.store.set_aside(step)).string()));
+        set_aside_later(place.store, step, is_asked_for);
       }
     }
     was_searched = was_searched && !is_source;
   }
-  const std::string rewind = places_.front().store.new_rewind(std::max<int64_t>(0, start));
+  const Run earlier = places_.front().store.storage().run().value_or(run_);
+  // A run that --restart has only just begun has nothing to give up.
+  if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
+    const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, *group_);
+    for (Place& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+  }
   for (Place& place : places_) {
-    if (is_asked_for) place.store.follow_rewind(rewind, /*sets_aside=*/false);
+    if (earlier.id != run_.id) place.store.open_run(run_);
     if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
+    for (const auto& [step, validation] : validation_losses(place.store.storage()))
+      rank_by_validation(step, validation);
+  }
+}
+
+// Unless the user has given it up, a later step that stays behind does no harm: the run comes to the same
+// state.
+void Vault::set_aside_later(Store& store, int64_t step, bool must_succeed) {
+  try {
+    reporter_.note(fmt::format("step {} is set aside, as {}", step,
+                               (store.storage().path() / store.set_aside(step)).string()));
+  } catch (const AgreedError& error) {
+    if (must_succeed || store.storage().site_count() == 1) throw;
+    reporter_.warn(fmt::format("step {} could not be set aside: {}", step, error.what()));
   }
 }
 
@@ -119,14 +163,34 @@ void Vault::evacuate(const std::vector<std::string>& leavers) {
   Store& store = places_.front().store;
   const Storage& storage = store.storage();
   std::set<int> leaving;
-  for (int site = 0; site < storage.site_count(); ++site) {
-    if (std::ranges::count(leavers, storage.name_of(site)) > 0) leaving.insert(site);
+  for (int site = 0; site < storage.site_count(); ++site) leaving.insert(site);
+  for (int rank = 0; rank < group_->size(); ++rank) {
+    if (std::ranges::count(leavers, nodes_[rank]) == 0) leaving.erase(storage.site_of(rank));
   }
+  store.exclude_leavers(leaving);
+  const auto has_stayer = [&](const std::vector<int>& holders) {
+    return std::ranges::any_of(holders, [&](int site) { return !leaving.contains(site); });
+  };
+
+  std::string failure;
   const std::vector<int64_t> steps = storage.steps();
   for (const int64_t step : std::views::reverse(steps)) {
-    const Found found = inspect(storage, step_name(step), Scrutiny::sizes).front();
-    if (found.is_whole()) store.mend(found, leaving);
+    const auto look = [&] { return inspect(storage, step_name(step), Scrutiny::sizes).front(); };
+    const Found found = look();
+    if (!found.is_whole()) continue;
+    std::string cause;
+    for (const auto& [site, why] : store.excluded()) {
+      if (!leaving.contains(site)) cause = storage.placed(site, why);
+    }
+    try {
+      store.mend(found);
+    } catch (const AgreedError& error) {
+      cause = error.what();
+    }
+    if (!failure.empty() || std::ranges::all_of(look().holders, has_stayer)) continue;
+    failure = fmt::format("the other nodes lack a part of step {}: {}", step, cause);
   }
+  if (!failure.empty()) throw AgreedError(ExitStatus::failed, failure);
 }
 
 void Vault::mend(Store& store, const Found& found) {
@@ -144,6 +208,7 @@ void Vault::mend(Store& store, const Found& found) {
     reporter_.warn(fmt::format("step {} could not be given its {} back: {}", step,
                                counted(store.replicas(), "replica"), error.what()));
   }
+  report_excluded_sites();
 }
 
 bool Vault::has(int64_t step) const {
@@ -170,10 +235,55 @@ Vault::Receipt Vault::save(const Request& request) {
     }
     if (place.is_shared_dir) shared_dir_is_behind_ = place.newest != step;
   }
+  if (receipt.failures.empty()) {
+    std::erase_if(reported_sites_,
+                  [&](int site) { return !places_.front().store.excluded().contains(site); });
+    report_excluded_sites();
+  }
   return receipt;
 }
 
+void Vault::rank_by_validation(int64_t step, const ValidationLoss& validation) {
+  auto& best = best_.try_emplace(validation.data, validation.loss, step).first->second;
+  best = std::min(best, {validation.loss, step});
+}
+
+double Vault::lowest_validation_loss(const std::string& data) const {
+  return best_.contains(data) ? best_.at(data).first : std::numeric_limits<double>::infinity();
+}
+
+void Vault::annotate(Store& store, int64_t step, const char* file, const std::string& text) {
+  try {
+    store.annotate(step, file, text);
+  } catch (const AgreedError& error) {
+    reporter_.warn(fmt::format("the file {} could not be added to step {}: {}", file, step, error.what()));
+  }
+}
+
+void Vault::record_validation(int64_t step, const ValidationLoss& validation) {
+  for (Place& place : places_) {
+    if (place.newest != step) continue;
+    annotate(place.store, step, validation_name, to_json(validation));
+    rank_by_validation(step, validation);
+  }
+}
+
+std::optional<int64_t> Vault::keep_for_good(int64_t step) {
+  std::optional<int64_t> newest;
+  for (Place& place : places_) {
+    const std::vector<int64_t> steps = place.store.storage().steps();
+    const auto after = std::ranges::upper_bound(steps, step);
+    if (after == steps.begin()) continue;
+    annotate(place.store, *std::prev(after), keep_mark, "");
+    newest = std::max(newest.value_or(0), *std::prev(after));
+  }
+  return newest;
+}
+
 void Vault::prune(Store::Retention retention) {
+  for (const auto& [data, best] : best_) {
+    if (keeps_best_) retention.steps.insert(best.second);
+  }
   for (Place& place : places_) {
     try {
       if (place.newest && place.is_vouched_for) place.store.prune(*place.newest, retention);

@@ -10,10 +10,11 @@ namespace braid {
 /// that is not const is collective over the saving lane, which one thread at a time may use.
 class Vault {
  public:
-  /// `nodes` is by rank.
-  Vault(const CheckpointConfig& config, const Generation& generation, const std::vector<std::string>& nodes,
+  /// Takes the leases, and finds out which run the job is. `nodes` is by rank.
+  Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
         Communicator& world, Reporter& reporter);
 
+  const Run& run() const { return run_; }
   Communicator& group() const { return *group_; }
   std::vector<const Storage*> storages() const;
   /// As far as this rank knows. Any thread may ask.
@@ -25,7 +26,8 @@ class Vault {
   /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
   std::vector<int64_t> older_steps();
   void mend_older(int64_t step);
-  /// Gives each whole checkpoint its replicas on the other nodes, newest first.
+  /// Gives each whole checkpoint its replicas on the other nodes, newest first. It throws if they lack any of
+  /// it.
   void evacuate(const std::vector<std::string>& leavers);
 
   /// Whether that step is complete in every place.
@@ -48,8 +50,17 @@ class Vault {
   /// A failure in one place does not keep the save from the other. It throws only `Ruined`.
   Receipt save(const Request& request);
 
-  /// A failure is only warned of.
+  /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
+  double lowest_validation_loss(const std::string& data) const;
+
+  // These three only warn of a failure.
+
+  /// With `keep_best`, pruning also spares the checkpoint that has the lowest loss on each validation data.
   void prune(Store::Retention retention);
+  void record_validation(int64_t step, const ValidationLoss& validation);
+  /// Marks the newest checkpoint that is no later than `step`, in each place, and returns the newest of
+  /// those.
+  std::optional<int64_t> keep_for_good(int64_t step);
 
   /// Returns where the checkpoint now is, if it was saved.
   std::optional<std::filesystem::path> set_aside(int64_t step);
@@ -62,12 +73,21 @@ class Vault {
     bool is_vouched_for = false;    // This run has written it, or read all of it.
   };
 
-  void catch_up_on_rewinds(bool may_have_been_away);
+  bool catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away);
+  void set_aside_later(Store& store, int64_t step, bool must_succeed);
+  void annotate(Store& store, int64_t step, const char* file, const std::string& text);
+  void rank_by_validation(int64_t step, const ValidationLoss& validation);
+  void report_excluded_sites();
   void mend(Store& store, const Found& found);
 
   std::unique_ptr<Communicator> group_;
   Reporter& reporter_;
+  std::vector<std::string> nodes_;
   std::vector<Place> places_;
+  Run run_;
+  std::set<int> reported_sites_;                            // As excluded.
+  std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.
+  bool keeps_best_;
   bool shared_dir_is_behind_ = false;
 };
 

@@ -52,7 +52,7 @@ Error unknown_device(const Section& section, const std::string& name) {
 }
 
 DeviceFigures read_device(const Section& section) {
-  constexpr Bounds speeds{1e-3, 1e6, "from 0.001 to a million"};
+  constexpr Bounds speeds{1e-3, 1e6};
   const bool has_figures = section.has("memory") && section.has("tflops") && section.has("memory_bandwidth");
   const std::string name = has_figures ? section.text("device").value_or("device")
                                        : section.required("device", section.text("device"));
@@ -78,11 +78,10 @@ NodeGroup read_group(const Section& section) {
       .devices = static_cast<int>(section.required("devices", section.integer("devices", 1, 1024))),
       .network = section.rate("network"),
       .host_memory = section.bytes("host_memory"),
-      .price_per_hour = section.number("price_per_hour", {0, 1e12, "of at least 0"})};
+      .price_per_hour = section.number("price_per_hour", {0, 1e12})};
   for (const auto& [name, constant] : constant_keys) {
     const bool divides = std::string_view(name).ends_with("efficiency");
-    const Bounds bounds =
-        divides ? Bounds{1e-6, 1e3, "from 1e-6 to 1000"} : Bounds{0, 1e6, "from 0 to a million"};
+    const Bounds bounds = divides ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
     group.constants.*constant = section.number(name, bounds).value_or(group.constants.*constant);
   }
   return group;
@@ -98,7 +97,10 @@ std::string rate_text(double bytes_per_second) { return fmt::format("\"{}GB/s\""
 }  // namespace
 
 Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured) {
-  const Settings settings = read_toml(file);
+  return cluster_from(read_toml(file), file, is_network_measured);
+}
+
+Cluster cluster_from(const Settings& settings, const std::filesystem::path& file, bool is_network_measured) {
   check_cluster_keys(settings);
   Cluster cluster;
   const auto section = [&](size_t index) {

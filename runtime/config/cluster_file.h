@@ -4,10 +4,13 @@
 #include <filesystem>
 
 #include "planner/cluster.h"
+#include "runtime/config/settings.h"
 
 namespace braid {
 
 Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured = false);
+Cluster cluster_from(const Settings& settings, const std::filesystem::path& file,
+                     bool is_network_measured = false);
 
 /// A file that reads back as this cluster.
 std::string cluster_text(const Cluster& cluster);

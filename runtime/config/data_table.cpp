@@ -69,7 +69,7 @@ void refuse_strays(const Section& own, const SourceConfig& source) {
 
 SourceConfig read_source(const Section& section, const ModelConfig& model) {
   SourceConfig source{.samples = section.integer("samples", 1),
-                      .weight = section.number("weight", {1e-12, 1e18, "above 0"}).value_or(1)};
+                      .weight = section.number("weight", {1e-12, 1e18}).value_or(1)};
   read_format(section, model, source);
   CorpusConfig& corpus = source.corpus;
   corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
@@ -80,7 +80,7 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
     if (is_absent(file)) {
       throw section.reject("chat_template", R"(there is no such file; name a Jinja file, or "chatml")");
     }
-    corpus.chat_template = read_text(file);
+    corpus.chat_template = read_config(file);
   }
   corpus.pack = section.flag("pack").value_or(corpus.pack);
   corpus.overlong = section.choice_of<Overlong>("overlong", overlong_names).value_or(corpus.overlong);
@@ -109,9 +109,11 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
   while (true) {
     const std::string name = fmt::format("data.mix.{}", sources.size() + 1);
     if (!settings.contains(name)) break;
-    Settings merged = settings;
+    Settings merged{{name, settings.at(name)}};
     for (const std::string& key : source_keys()) {
-      if (shared.has(key)) merged.try_emplace(fmt::format("{}.{}", name, key), settings.at("data." + key));
+      const std::string own = fmt::format("{}.{}", name, key);
+      const auto setting = settings.find(settings.contains(own) ? own : "data." + key);
+      if (setting != settings.end()) merged.emplace(own, setting->second);
     }
     refuse_strays({settings, name, file}, sources.emplace_back(read_source({merged, name, file}, model)));
   }
@@ -164,9 +166,8 @@ DataConfig read_data(const Settings& settings, const fs::path& file, const Job& 
   data.tokenizer = tokenizer_of(settings, file);
   data.end_token = section.integer("end_token", 0, last_id);
   data.mask_token = section.integer("mask_token", 0, last_id);
-  data.mask_rate =
-      section.number("mask_rate", {1e-6, 0.9, "above 0 and at most 0.9"}).value_or(data.mask_rate);
-  data.span_length = section.number("span_length", {1, 1e6, "of at least 1"}).value_or(data.span_length);
+  data.mask_rate = section.number("mask_rate", {1e-6, 0.9}).value_or(data.mask_rate);
+  data.span_length = section.number("span_length", {1, 1e6}).value_or(data.span_length);
   data.augment = section.flag("augment").value_or(data.augment);
   data.cache = section.path("cache").value_or(user_cache("data").value_or(job.output_dir / "cache"));
   section.refuse_unless(task == Task::masked_tokens, "mask_token", "BERT and RoBERTa");

@@ -12,11 +12,12 @@
 #include "support/files.h"
 #include "support/machine.h"
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
 
-constexpr Bounds fraction{0, 1, "from 0 to 1"};
+constexpr Bounds fraction{0, 1};
 
 std::optional<std::array<double, 2>> read_pair(const Section& section, const std::string& key,
                                                const Bounds& bounds, const char* example) {
@@ -30,7 +31,7 @@ std::optional<std::array<double, 2>> read_pair(const Section& section, const std
 
 TrainConfig read_train(const Section& section, JobUse use) {
   TrainConfig train{.steps = section.integer("steps", 1),
-                    .epochs = section.number("epochs", {1e-9, 1e9, "above 0 and at most 1e9"}),
+                    .epochs = section.number("epochs", {1e-9, 1e9}),
                     .batch = section.required("batch", section.integer("batch", 1, 1 << 24)),
                     .seed = static_cast<uint64_t>(section.integer("seed", 0, INT64_MAX).value_or(0)),
                     .eval_every = section.integer("eval_every", 0).value_or(0),
@@ -45,8 +46,7 @@ TrainConfig read_train(const Section& section, JobUse use) {
     train.precision = section.choice_of<Precision>("precision", precisions);
   }
   train.device = section.choice_of<DeviceChoice>("device", device_names).value_or(train.device);
-  train.loss_scale =
-      section.number("loss_scale", {1, largest_loss_scale, "from 1 to 1e18"}).value_or(train.loss_scale);
+  train.loss_scale = section.number("loss_scale", {1, largest_loss_scale}).value_or(train.loss_scale);
   train.loss_scale_window = section.integer("loss_scale_window", 0).value_or(train.loss_scale_window);
   return train;
 }
@@ -71,40 +71,6 @@ OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
   section.refuse_unless(optimizer.type == OptimizerType::sgd, "momentum", "type = \"sgd\"");
   section.refuse_unless(optimizer.momentum > 0 || !optimizer.nesterov, "nesterov", "SGD with momentum");
   return optimizer;
-}
-
-ScheduleConfig read_schedule(const Section& section, double lr) {
-  ScheduleConfig schedule{
-      .type = section.choice_of<ScheduleType>("type", lr_schedule_names).value_or(ScheduleType::constant),
-      .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
-      .decay_steps = section.integer("decay_steps", 1),
-      .min_lr = section.number("min_lr", non_negative).value_or(0),
-      .warmup_shape =
-          section.choice_of<WarmupShape>("warmup_shape", warmup_shape_names).value_or(WarmupShape::linear),
-      .start_lr = section.number("start_lr", non_negative).value_or(0),
-      .first_lr = section.number("first_lr", non_negative),
-      .delay_steps = section.integer("delay_steps", 0).value_or(0),
-      .decay_start = section.integer("decay_start", 0),
-      .tail_rate = section.number("tail_rate", non_negative).value_or(0),
-      .beta1 = read_pair(section, "beta1", below_one, "[0.95, 0.85]"),
-      .beta1_tail_rate = section.number("beta1_tail_rate", non_negative).value_or(0),
-      .counts_updates = section.choice("counts", {"steps", "updates"}) == "updates"};
-  if (const auto stairs = section.whole_numbers<int64_t>("stairs", 0)) {
-    if (stairs->size() != 2) {
-      throw section.reject("stairs", "it must be two numbers, for the ways up and down");
-    }
-    schedule.stairs = {stairs->front(), stairs->back()};
-  }
-  if (schedule.min_lr > lr) {
-    throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
-  }
-  const int64_t start = schedule.decay_start.value_or(schedule.warmup_steps);
-  if (schedule.decay_steps && *schedule.decay_steps <= start) {
-    throw section.reject("decay_steps",
-                         fmt::format("it counts from the first step, so it must exceed the {} of {}", start,
-                                     schedule.decay_start ? "decay_start" : "warm-up"));
-  }
-  return schedule;
 }
 
 std::optional<std::vector<Range>> read_ranks(const Section& section) {
@@ -169,27 +135,33 @@ std::vector<Switch> read_switches(const Settings& settings, const std::filesyste
 
 std::optional<CheckpointConfig> read_checkpoint(const Section& section,
                                                 const std::filesystem::path& output_dir) {
-  if (!section.exists()) return std::nullopt;
   CheckpointConfig checkpoint{.dir = section.path("dir").value_or(output_dir / "checkpoints")};
-  if (section.has_string("every")) {
-    checkpoint.every_seconds = section.duration("every");
-  } else {
+  if (!section.has_string("every")) {
     checkpoint.every = section.integer("every", 0).value_or(checkpoint.every);
+    checkpoint.is_automatic = !section.has("every");
+  } else if (const std::string every = section.text("every").value_or(""); lower_case(every) == "auto") {
+    checkpoint.is_automatic = true;
+  } else if (checkpoint.every_seconds = parse_duration(every); !checkpoint.every_seconds) {
+    throw section.reject(
+        "every",
+        R"(it must be "auto", a number of steps without quotes, or a time above 0 with its unit, such as "10m")");
   }
   checkpoint.keep = section.integer("keep", 1).value_or(checkpoint.keep);
   checkpoint.keep_every = section.integer("keep_every", 0).value_or(checkpoint.keep_every);
-  checkpoint.is_node_local = section.choice("storage", {"shared", "node-local"}) == "node-local";
+  checkpoint.keep_best = section.flag("keep_best").value_or(checkpoint.keep_best);
+  // If a folder that the user has chosen is not shared, a mount is probably missing.
+  checkpoint.storage =
+      section.choice_of<CheckpointStorage>("storage", storage_names)
+          .value_or(section.has("dir") ? CheckpointStorage::shared : CheckpointStorage::automatic);
   checkpoint.replicas = static_cast<int>(section.integer("replicas", 1).value_or(checkpoint.replicas));
   checkpoint.shared_dir = section.path("shared_dir");
   checkpoint.shared_every = section.integer("shared_every", 1).value_or(checkpoint.shared_every);
   checkpoint.grace_seconds =
-      section.has_string("grace")
-          ? section.duration("grace")
-          : section.number("grace", {0, 1e9, R"(of seconds, or a time such as "30s")"});
+      section.has_string("grace") ? section.duration("grace") : section.number("grace", {0, 1e9});
   checkpoint.in_background = section.flag("background").value_or(checkpoint.in_background);
   section.refuse_unless(checkpoint.shared_dir.has_value(), "shared_every",
                         "a job with checkpoint.shared_dir");
-  return checkpoint;
+  return section.flag("enabled") != false ? std::optional(checkpoint) : std::nullopt;
 }
 
 std::optional<std::filesystem::path> profile_cache() {
@@ -214,6 +186,40 @@ bool is_path(const std::string& key, const Setting& setting, const Job& job) {
 }
 
 }  // namespace
+
+ScheduleConfig read_schedule(const Section& section, double lr) {
+  ScheduleConfig schedule{
+      .type = section.choice_of<ScheduleType>("type", lr_schedule_names).value_or(ScheduleType::constant),
+      .warmup_steps = section.integer("warmup_steps", 0).value_or(0),
+      .decay_steps = section.integer("decay_steps", 1),
+      .min_lr = section.number("min_lr", non_negative).value_or(0),
+      .warmup_shape =
+          section.choice_of<WarmupShape>("warmup_shape", warmup_shape_names).value_or(WarmupShape::linear),
+      .start_lr = section.number("start_lr", non_negative).value_or(0),
+      .first_lr = section.number("first_lr", non_negative),
+      .delay_steps = section.integer("delay_steps", 0).value_or(0),
+      .decay_start = section.integer("decay_start", 0),
+      .tail_rate = section.number("tail_rate", non_negative).value_or(0),
+      .beta1 = read_pair(section, "beta1", below_one, "[0.95, 0.85]"),
+      .beta1_tail_rate = section.number("beta1_tail_rate", non_negative).value_or(0),
+      .counts_updates = section.choice("counts", {"steps", "updates"}) == "updates"};
+  if (const auto stairs = section.whole_numbers<int64_t>("stairs", 0)) {
+    if (stairs->size() != 2) {
+      throw section.reject("stairs", "it must be two numbers, for the ways up and down");
+    }
+    schedule.stairs = {stairs->front(), stairs->back()};
+  }
+  if (schedule.min_lr > lr) {
+    throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
+  }
+  const int64_t start = schedule.decay_start.value_or(schedule.warmup_steps);
+  if (schedule.decay_steps && *schedule.decay_steps <= start) {
+    throw section.reject("decay_steps",
+                         fmt::format("it counts from the first step, so it must exceed the {} of {}", start,
+                                     schedule.decay_start ? "decay_start" : "warm-up"));
+  }
+  return schedule;
+}
 
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments) {
   for (const std::string& assignment : assignments) {

@@ -102,13 +102,17 @@ struct Switch {
   Pins pins;
 };
 
+enum class CheckpointStorage { automatic, shared, node_local };
+
 struct CheckpointConfig {
   std::filesystem::path dir;
-  int64_t every = 0;  ///< In steps. With neither this nor `every_seconds`, there is a save only at the end.
-  int64_t keep = 3;
+  int64_t every = 0;  ///< In steps. With none of these three, there is a save only at the end.
   std::optional<double> every_seconds;
+  bool is_automatic = false;  ///< The time between saves follows from the time that they take.
+  int64_t keep = 3;
   int64_t keep_every = 0;  ///< In steps.
-  bool is_node_local = false;
+  bool keep_best = true;
+  CheckpointStorage storage = CheckpointStorage::shared;
   int replicas = 2;
   std::optional<std::filesystem::path> shared_dir;
   int64_t shared_every = 10;  ///< In saves.
@@ -117,7 +121,8 @@ struct CheckpointConfig {
 
   /// A GPU also needs one to leave a step quickly.
   bool wants_snapshot(bool on_gpu) const {
-    return in_background && (every > 0 || every_seconds || keep_every > 0 || (on_gpu && grace_seconds));
+    return in_background &&
+           (every > 0 || every_seconds || is_automatic || keep_every > 0 || (on_gpu && grace_seconds));
   }
 };
 
@@ -126,9 +131,13 @@ struct CheckpointConfig {
 struct StartOptions {
   std::optional<int64_t> step;
   bool restarts = false;
+  std::optional<std::string> run;            ///< Which one to resume.
   std::vector<std::string> allowed_changes;  ///< Some of "data", "seed" and "batch".
   Generation generation;
   bool is_elastic = false;
+  FileLists data_files;
+
+  bool allows(const char* change) const { return std::ranges::count(allowed_changes, change) > 0; }
 };
 
 /// What is known of a run only once its ranks have met.
@@ -175,6 +184,7 @@ inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
 inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd", "lamb"};
 inline constexpr std::array warmup_shape_names = {"linear", "log"};
 inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};
+inline constexpr std::array storage_names = {"auto", "shared", "node-local"};
 
 /// To be planned for, a job needs neither data nor a length.
 enum class JobUse { train, plan };
@@ -182,5 +192,7 @@ enum class JobUse { train, plan };
 /// Those of `--set`.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
 Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use = JobUse::train);
+/// The [lr_schedule] table alone, for a peak rate of `lr`.
+ScheduleConfig read_schedule(const Section& section, double lr);
 
 }  // namespace braid

@@ -49,8 +49,8 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
           "stage_recompute", "replica_batches", "placement", "ranks", "offload", "virtual_stages",
           "zero_group", "sequence_parallel", "selective_recompute", "memory_limit"}},
         {"checkpoint",
-         {"dir", "every", "keep", "keep_every", "background", "grace", "storage", "replicas", "shared_dir",
-          "shared_every"}},
+         {"enabled", "dir", "every", "keep", "keep_every", "keep_best", "background", "grace", "storage",
+          "replicas", "shared_dir", "shared_every"}},
         {"output", {"dir", "trace_step", "print_every", "breakdown"}},
     };
     for (const std::string& key : shared_data_keys()) tables["data"].push_back(key);

@@ -10,7 +10,7 @@ Options read_options(const Section& section, Options declared) {
       *whole = section.required(key, section.integer(key, INT32_MIN, INT64_MAX));
     }
     if (auto* real = std::get_if<double>(&value)) {
-      *real = section.required(key, section.number(key, {-largest_number, largest_number, "that is finite"}));
+      *real = section.required(key, section.number(key, {-largest_number, largest_number}));
     }
     if (auto* text = std::get_if<std::string>(&value)) *text = section.required(key, section.text(key));
     if (auto* path = std::get_if<std::filesystem::path>(&value)) {

@@ -113,11 +113,13 @@ void add(const Table& table, const CheckpointConfig& checkpoint) {
   table.put("dir", checkpoint.dir);
   table.put("every", checkpoint.every);
   if (checkpoint.every_seconds) table.put("every", fmt::format("{}s", *checkpoint.every_seconds));
+  table.put_if(checkpoint.is_automatic, "every", "auto");
   table.put("keep", checkpoint.keep);
   table.put("keep_every", checkpoint.keep_every);
+  table.put_if(!checkpoint.keep_best, "keep_best", false);
   table.put("background", checkpoint.in_background);
   if (checkpoint.grace_seconds) table.put("grace", fmt::format("{}s", *checkpoint.grace_seconds));
-  table.put("storage", checkpoint.is_node_local ? "node-local" : "shared");
+  table.put("storage", storage_names.at(static_cast<size_t>(checkpoint.storage)));
   table.put("replicas", checkpoint.replicas);
   table.put("shared_dir", checkpoint.shared_dir);
   table.put("shared_every", checkpoint.shared_every);

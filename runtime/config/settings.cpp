@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
 #include "support/text.h"
@@ -11,9 +12,23 @@
 namespace braid {
 namespace {
 
-bool within(double value, const Bounds& bounds) { return bounds.least <= value && value <= bounds.most; }
+constexpr size_t most_quoted_bytes = 200;
 
 }  // namespace
+
+bool has_bare_point(std::string_view number) {
+  const size_t point = number.find('.');
+  const auto is_digit = [&](size_t at) {
+    return at < number.size() && number[at] >= '0' && number[at] <= '9';
+  };
+  return point != std::string_view::npos && is_digit(point - 1) != is_digit(point + 1);
+}
+
+std::string Bounds::wording() const {
+  if (least == -largest_number) return "that is finite";
+  if (most < largest_number) return fmt::format("from {} to {}", least, most);
+  return (least == smallest_positive ? "above 0" : fmt::format("of at least {}", least)) + ", and finite";
+}
 
 const Setting* Section::find(const std::string& key) const {
   const auto found = settings_->find(name_ + "." + key);
@@ -27,7 +42,25 @@ std::string Section::subject(const std::string& key) const {
 
 Error Section::reject(const std::string& key, const std::string& but) const {
   const Setting* setting = find(key);
-  return bad_input("{} is {}, but {}", subject(key), setting != nullptr ? setting->text : "not set", but);
+  const std::string text = setting != nullptr ? setting->text : "not set";
+  return bad_input("{} is {:.{}}{}, but {}", subject(key), text, most_quoted_bytes,
+                   text.size() > most_quoted_bytes ? "..." : "", but);
+}
+
+// --set makes a string of whatever is not TOML, such as .02 or 007.
+std::string Section::spelling_advice(const std::string& key) const {
+  if (!has_string(key)) return "";
+  const auto& text = std::get<std::string>(find(key)->value);
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return ", without quotes";
+  const size_t digits = text.find_first_not_of('-');
+  const bool has_leading_zero =
+      text.size() > digits + 1 && text[digits] == '0' && std::isdigit(text[digits + 1]) != 0;
+  const char* rule = has_leading_zero       ? " and leading zeros"
+                     : has_bare_point(text) ? " and with a digit on each side of its point"
+                                            : "";
+  return fmt::format(", without quotes{}; write {}", rule, value);
 }
 
 Error Section::missing(const std::string& key) const {
@@ -68,31 +101,34 @@ std::optional<int64_t> Section::integer(const std::string& key, int64_t least, i
   std::optional<int64_t> value;
   if (const auto* whole = std::get_if<int64_t>(&given)) value = *whole;
   // People write 1e5 for a count.
-  if (const auto* real = std::get_if<double>(&given);
-      real != nullptr && std::abs(*real) < 1e15 && *real == std::floor(*real)) {
+  const auto* real = std::get_if<double>(&given);
+  if (real != nullptr && std::abs(*real) < 1e15 && *real == std::floor(*real)) {
     value = static_cast<int64_t>(*real);
   }
   if (value && least <= *value && *value <= most) return value;
-  const std::string range = most < INT32_MAX || value > most ? fmt::format("from {} to {}", least, most)
+  if (real != nullptr && *real >= 1e15 && *real <= static_cast<double>(most)) {
+    throw reject(key, "so large a whole number must be written in digits alone");
+  }
+  const bool is_too_large = value > most || (real != nullptr && *real > static_cast<double>(most));
+  const std::string range = most < INT32_MAX || is_too_large ? fmt::format("from {} to {}", least, most)
                                                              : fmt::format("of at least {}", least);
-  throw reject(key, "it must be a whole number " + range + (has_string(key) ? ", without quotes" : ""));
+  throw reject(key, "it must be a whole number " + range + spelling_advice(key));
 }
 
 std::optional<double> Section::number(const std::string& key, const Bounds& bounds) const {
   if (!has(key)) return std::nullopt;
-  const std::string rule =
-      fmt::format("it must be a number {}{}", bounds.wording, has_string(key) ? ", without quotes" : "");
+  const std::string rule = fmt::format("it must be a number {}{}", bounds.wording(), spelling_advice(key));
   const auto* whole = std::get_if<int64_t>(&find(key)->value);
   const double value =
       whole != nullptr ? static_cast<double>(*whole) : exactly<double>(key, rule).value_or(0);
-  if (!within(value, bounds)) throw reject(key, rule);
+  if (!bounds.contains(value)) throw reject(key, rule);
   return value;
 }
 
 std::optional<std::vector<double>> Section::numbers(const std::string& key, const Bounds& bounds) const {
-  const std::string rule = fmt::format("it must be a list of numbers {}", bounds.wording);
+  const std::string rule = fmt::format("it must be a list of numbers {}", bounds.wording());
   auto values = exactly<std::vector<double>>(key, rule);
-  if (values && !std::ranges::all_of(*values, [&](double value) { return within(value, bounds); })) {
+  if (values && !std::ranges::all_of(*values, [&](double value) { return bounds.contains(value); })) {
     throw reject(key, rule);
   }
   return values;

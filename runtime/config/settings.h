@@ -28,17 +28,25 @@ struct Setting {
 /// A job's values by dotted key, from whatever sources. The tables of an array count from 1: "switch.1.zero".
 using Settings = std::map<std::string, Setting>;
 
-/// The numbers that a key accepts, and how to say so.
+inline constexpr double largest_number = std::numeric_limits<double>::max();
+inline constexpr double smallest_positive = std::numeric_limits<double>::min();
+
+/// The numbers that a key accepts.
 struct Bounds {
   double least = 0;
   double most = 0;
-  const char* wording = "";
+
+  bool contains(double value) const { return least <= value && value <= most; }
+  /// "from 0 to 1". It is made from the bounds, so no value that is refused can meet it.
+  std::string wording() const;
 };
 
-inline constexpr double largest_number = std::numeric_limits<double>::max();
-inline constexpr Bounds non_negative{0, largest_number, "of at least 0"};
-inline constexpr Bounds positive{std::numeric_limits<double>::min(), largest_number, "above 0"};
-inline constexpr Bounds below_one{0, 1 - 1e-12, "of at least 0 and below 1"};
+inline constexpr Bounds non_negative{0, largest_number};
+inline constexpr Bounds positive{smallest_positive, largest_number};
+inline constexpr Bounds below_one{0, 0.999999999999};
+
+/// As in .02 and 2., which Python reads and TOML does not.
+bool has_bare_point(std::string_view number);
 
 /// Reads the keys of one table. A value of the wrong type or out of range is bad input.
 class Section {
@@ -78,8 +86,7 @@ class Section {
 
   template <class Number>
   std::optional<std::vector<Number>> whole_numbers(const std::string& key, int least) const {
-    const auto given =
-        numbers(key, {static_cast<double>(least), 1 << 24, least > 0 ? "of at least 1" : "of at least 0"});
+    const auto given = numbers(key, {static_cast<double>(least), 1 << 24});
     if (!given) return std::nullopt;
     std::vector<Number> whole(given->begin(), given->end());
     if (!std::ranges::equal(whole, *given)) throw reject(key, "it must be whole numbers");
@@ -102,6 +109,7 @@ class Section {
   Error reject(const std::string& key, const std::string& but) const;
 
  private:
+  std::string spelling_advice(const std::string& key) const;
   Error missing(const std::string& key) const;
   const Setting* find(const std::string& key) const;
   std::string label() const { return name_.substr(0, name_.rfind('.')); }

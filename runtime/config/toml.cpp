@@ -6,6 +6,7 @@
 #include <ranges>
 #include <sstream>
 
+#include "runtime/config/toml_limits.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -55,8 +56,12 @@ std::string text_of(const toml::node& node) {
 // `source` is a file's name if `numbered`, and otherwise the whole origin.
 void flatten(Settings& settings, const std::string& key, const toml::node& node, const std::string& source,
              bool numbered) {
-  settings[key] = {value_of(node), text_of(node),
-                   numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source};
+  const std::string origin = numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source;
+  if (key.size() > most_toml_key_bytes) {
+    throw bad_input("{}: the key {:.40}... is longer than the limit of {} bytes", origin, key,
+                    most_toml_key_bytes);
+  }
+  settings[key] = {value_of(node), text_of(node), origin};
   if (const toml::table* table = node.as_table()) {
     for (const auto& [name, child] : *table) {
       flatten(settings, fmt::format("{}.{}", key, name.str()), child, source, numbered);
@@ -76,6 +81,7 @@ std::string as_toml_string(const std::string& text) {
 }
 
 toml::table parse_value(const std::string& text) {
+  check_toml_limits(text, "--set");
   try {
     toml::table parsed = toml::parse("value = " + text);
     const toml::node_view value = parsed["value"];
@@ -85,14 +91,30 @@ toml::table parse_value(const std::string& text) {
   return toml::table{{"value", text}};
 }
 
+// toml++ names only the character that it did not expect.
+std::string cause_of(const toml::parse_error& error, const std::string& text) {
+  std::istringstream lines(text);
+  std::string line;
+  for (auto number = error.source().begin.line; number > 0; --number) std::getline(lines, line);
+  const std::string values = line.substr(0, line.find_first_of("#\"'")).erase(0, line.find('='));
+  for (const std::string& word : split_at(values, "=[],")) {
+    if (word.find_first_not_of("0123456789+-.eE") != std::string::npos || !has_bare_point(word)) continue;
+    return fmt::format(
+        "a number needs a digit on each side of its point, which {:.40} lacks; write it like 0.02 or 2.0",
+        word);
+  }
+  return std::string(error.description());
+}
+
 }  // namespace
 
-Settings read_toml(const std::filesystem::path& file) { return parse_toml(read_text(file), file); }
+Settings read_toml(const std::filesystem::path& file) { return parse_toml(read_config(file), file); }
 
 Settings parse_toml(const std::string& text, const std::filesystem::path& file) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
   }
+  check_toml_limits(text, file.string());
   try {
     Settings settings;
     for (const auto& [name, node] : toml::parse(text)) {
@@ -101,7 +123,7 @@ Settings parse_toml(const std::string& text, const std::filesystem::path& file) 
     return settings;
   } catch (const toml::parse_error& error) {
     throw bad_input("{}:{}: this is not valid TOML: {}", file.string(), error.source().begin.line,
-                    error.description());
+                    cause_of(error, text));
   }
 }
 

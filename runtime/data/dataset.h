@@ -22,4 +22,7 @@ class Dataset {
   virtual std::string fingerprint() const;
 };
 
+/// Whether `Dataset::fingerprint` reads all of it.
+bool fingerprint_covers(const Dataset& data);
+
 }  // namespace braid

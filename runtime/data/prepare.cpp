@@ -7,6 +7,7 @@
 #include "runtime/data/feed.h"
 #include "runtime/data/sources.h"
 #include "support/files.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {

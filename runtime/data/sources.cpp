@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "models/families.h"
+#include "runtime/data/file_lists.h"
 #include "runtime/data/formats.h"
 #include "runtime/data/images.h"
 #include "runtime/data/text.h"
@@ -71,7 +72,8 @@ bool needs_tokenizer(const SourceConfig& source, Task task) {
 
 class Opener {
  public:
-  Opener(const Job& job, Share share) : job_(job), share_(share), task_(family_named(job.model.family).task) {
+  Opener(const Job& job, Share share)
+      : job_(job), share_(share), task_(family_named(job.model.family).task), lister_(job) {
     const bool is_needed = std::ranges::any_of(
         job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
     if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
@@ -89,6 +91,7 @@ class Opener {
       opened_.clear();
       data_.train.sources.push_back(
           {open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
+      data_.checksums.push_back(checksum_beyond_fingerprint(source, *data_.train.sources.back().data));
       if (!validates(source)) continue;
       std::optional<int64_t> most = job_.train.eval_samples;
       if (most) most = std::max<int64_t>(1, split(*most, turn).size());
@@ -96,10 +99,21 @@ class Opener {
       data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation,
                                                false, source.validation_fraction, most}));
     }
+    data_.file_lists = lister_.lists();
     return std::move(data_);
   }
 
  private:
+  // A fingerprint is of the samples, and so outlasts a change of line ends or of sharding. It is enough where
+  // it covers them all.
+  std::string checksum_beyond_fingerprint(const SourceConfig& source, const Dataset& data) const {
+    if (opened_.empty()) return "";
+    const Corpus& corpus = opened_.at(&source.train);
+    const bool is_covered =
+        corpus.tokens ? corpus.tokens->size() <= fingerprint_tokens : fingerprint_covers(data);
+    return is_covered ? "" : corpus.checksum;
+  }
+
   // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
   void question_bytes() {
     const bool has_text = std::ranges::any_of(job_.data.sources, [](const SourceConfig& source) {
@@ -161,7 +175,7 @@ class Opener {
     const auto [entry, is_new] = opened_.try_emplace(&paths);
     if (!is_new) return entry->second;
     const Corpus& corpus = entry->second = open_corpus(
-        paths, source.corpus,
+        lister_.expand(source, paths, data_.notes), source.corpus,
         {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence,
          tokenizer_, job_.data.end_token, job_.data.cache, share_.index == 0});
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
@@ -214,6 +228,7 @@ class Opener {
   const Job& job_;
   Share share_;
   Task task_;
+  FileLister lister_;
   std::shared_ptr<const Tokenizer> tokenizer_;
   std::map<const Paths*, Corpus> opened_;  // Of the source at hand.
   JobData data_;

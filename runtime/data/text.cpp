@@ -88,7 +88,7 @@ class Windows final : public TextSamples {
 
   std::string fingerprint() const override {
     constexpr int parts = 256;
-    constexpr int64_t most_of_each = 1 << 16;
+    constexpr int64_t most_of_each = fingerprint_tokens / parts;
     Checksum checksum;
     std::vector<int64_t> tokens;
     for (int part = 0; part < parts; ++part) {

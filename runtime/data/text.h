@@ -18,6 +18,9 @@ struct TextRules {
   double span_length = 0;
 };
 
+/// The fingerprint of windows covers all of up to this many tokens.
+inline constexpr int64_t fingerprint_tokens = 1 << 24;
+
 /// Cuts the range `tokens` of a source into samples, end to end. It is bad input, which names `subject` and
 /// offers `remedy`, if there is not one.
 std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,

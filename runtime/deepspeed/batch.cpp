@@ -41,8 +41,7 @@ void put_derived_micro_batch(Ledger& ledger, int64_t size, const char* cause) {
 
 std::vector<int64_t> read_micro_batches(Ledger& ledger) {
   const std::string key = "elasticity.micro_batch_sizes";
-  const std::vector<double> given =
-      ledger.numbers(key, {1, most_samples, "of at least 1"}).value_or(std::vector<double>());
+  const std::vector<double> given = ledger.numbers(key, {1, most_samples}).value_or(std::vector<double>());
   std::vector<int64_t> sizes(given.begin(), given.end());
   if (sizes.empty() || !std::ranges::equal(sizes, given)) {
     throw ledger.reject(key, "elasticity needs a list of whole numbers there");

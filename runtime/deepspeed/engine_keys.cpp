@@ -7,8 +7,7 @@ namespace {
 using namespace std::string_literals;
 
 void translate_loss_scale(Ledger& ledger) {
-  const auto fixed =
-      ledger.number("fp16.loss_scale", {0, largest_loss_scale, "from 0, which is dynamic, to 1e18"});
+  const auto fixed = ledger.number("fp16.loss_scale", {0, largest_loss_scale});
   if (fixed > 0) {
     ledger.put("train.loss_scale", fixed, "fp16.loss_scale");
     ledger.put("train.loss_scale_window", int64_t{0}, "fp16.loss_scale");
@@ -126,11 +125,6 @@ void translate_parallelism(Ledger& ledger) {
 }
 
 void translate_checkpoints(Ledger& ledger) {
-  const bool is_elastic = ledger.flag("elasticity.enabled") == true;
-  if (!is_elastic && !ledger.has_section("checkpoint")) return;
-  if (!ledger.job().contains("checkpoint")) {
-    ledger.put("checkpoint.every", "5m"s, is_elastic ? "elasticity.enabled" : "checkpoint");
-  }
   if (const auto is_local = ledger.flag("checkpoint.use_node_local_storage")) {
     ledger.put("checkpoint.storage", *is_local ? "node-local"s : "shared"s,
                "checkpoint.use_node_local_storage");
@@ -139,8 +133,7 @@ void translate_checkpoints(Ledger& ledger) {
 
 void translate_printing(Ledger& ledger) {
   // Hugging Face's trainer writes Infinity for "never".
-  if (const auto steps =
-          ledger.number("steps_per_print", {0, std::numeric_limits<double>::infinity(), "of at least 0"})) {
+  if (const auto steps = ledger.number("steps_per_print", {0, std::numeric_limits<double>::infinity()})) {
     ledger.put("output.print_every", static_cast<int64_t>(std::min<double>(*steps, INT32_MAX)),
                "steps_per_print");
   }

@@ -27,10 +27,6 @@ std::optional<double> numeric_value(const Setting& setting) {
   return number_in(word_of(&setting).value_or(""));
 }
 
-bool is_in_bounds(double value, const Bounds& bounds) {
-  return bounds.least <= value && value <= bounds.most;
-}
-
 }  // namespace
 
 bool Ledger::has(const std::string& key) const {
@@ -63,7 +59,7 @@ std::optional<int64_t> Ledger::integer(const std::string& key, int64_t least, in
   if (setting == nullptr) return std::nullopt;
   const double value = numeric_value(*setting).value_or(NAN);
   if (value == std::floor(value) &&
-      is_in_bounds(value, {static_cast<double>(least), static_cast<double>(most)})) {
+      Bounds{static_cast<double>(least), static_cast<double>(most)}.contains(value)) {
     return static_cast<int64_t>(value);
   }
   throw reject(key, most < INT32_MAX || value > INT32_MAX
@@ -82,7 +78,7 @@ std::optional<double> Ledger::number(const std::string& key, const Bounds& bound
       throw reject(key, "Braid has one group of parameters; give one number");
     }
   }
-  if (!is_in_bounds(value, bounds)) throw reject(key, fmt::format("it must be a number {}", bounds.wording));
+  if (!bounds.contains(value)) throw reject(key, fmt::format("it must be a number {}", bounds.wording()));
   return value;
 }
 
@@ -91,8 +87,8 @@ std::optional<std::vector<double>> Ledger::numbers(const std::string& key, const
   if (setting == nullptr) return std::nullopt;
   const auto* list = std::get_if<std::vector<double>>(&setting->value);
   if (list == nullptr || list->empty() ||
-      !std::ranges::all_of(*list, [&](double value) { return is_in_bounds(value, bounds); })) {
-    throw reject(key, fmt::format("it must be a list of numbers {}", bounds.wording));
+      !std::ranges::all_of(*list, [&](double value) { return bounds.contains(value); })) {
+    throw reject(key, fmt::format("it must be a list of numbers {}", bounds.wording()));
   }
   return *list;
 }
@@ -136,7 +132,7 @@ std::optional<double> Ledger::job_number(const std::string& job_key) const {
 // What is wrong with any other value is for the job's reader to say.
 std::optional<int64_t> Ledger::job_count(const std::string& job_key) const {
   const double value = job_number(job_key).value_or(0);
-  return is_in_bounds(value, {1, INT32_MAX}) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
+  return Bounds{1, INT32_MAX}.contains(value) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
 }
 
 std::string Ledger::job_word(const std::string& job_key) const {

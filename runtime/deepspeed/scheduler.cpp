@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::string_literals;
 
-constexpr Bounds ratio{0, 1, "from 0 to 1"};
+constexpr Bounds ratio{0, 1};
 
 std::string parameter(const std::string& name) { return "scheduler.params." + name; }
 
@@ -111,9 +111,15 @@ class Curve {
 
   void put_peak(const char* name, std::optional<double> otherwise) {
     const std::optional<double> peak = ledger_.number(parameter(name), non_negative);
-    if (!ledger_.is_auto(parameter(name))) {
-      ledger_.put("optimizer.lr", peak ? peak : otherwise, parameter(name));
+    if (ledger_.is_auto(parameter(name))) return;
+    const std::optional<double> rate = ledger_.job_number("optimizer.lr");
+    if (!peak && otherwise && rate && rate != otherwise && !ledger_.is_given("optimizer.lr")) {
+      ledger_.warnings.push_back(
+          fmt::format("{} is not set, so the peak learning rate is {:g}, as in DeepSpeed, and not the "
+                      "optimizer's lr of {:g}; set {} to the rate that you mean",
+                      ledger_.subject(parameter(name)), *otherwise, *rate, name));
     }
+    ledger_.put("optimizer.lr", peak ? peak : otherwise, parameter(name));
   }
 
   // Gives its length, which is 0 only if that is left to a job file that has no warm-up.

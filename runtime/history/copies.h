@@ -9,16 +9,16 @@ namespace braid {
 /// them. A folder that fails gets a warning, and training goes on. Every call is collective.
 class JournalCopies {
  public:
-  /// Gives each folder all that any other has. `own` is rank 0's journal.
-  JournalCopies(const std::filesystem::path& output_dir, Journal* own, Communicator& world);
+  /// Gives each folder all that any other has of the run. `own` is rank 0's journal.
+  JournalCopies(const std::filesystem::path& output_dir, const RunFilter& run, Journal* own,
+                Communicator& world);
 
   bool has_any() const { return has_any_; }
   /// Takes rank 0's `lines`.
   void add(const std::string& lines);
 
  private:
-  bool claim(const std::filesystem::path& output_dir);
-  void pool(const std::filesystem::path& output_dir, Journal* journal);
+  void pool(const std::filesystem::path& output_dir, const RunFilter& run, Journal* journal);
 
   Communicator& world_;
   bool has_any_ = false;

@@ -79,8 +79,17 @@ class Reader {
 
 RunHistory read_history(const std::filesystem::path& output_dir) {
   Reader reader;
-  for (const std::string& line : split_at(read_journal(output_dir), "\n")) {
-    if (!line.empty()) reader.take(Event(line));
+  const std::vector<std::string> lines = split_at(read_journal(output_dir), "\n");
+  // A folder may have served other runs too, even at the same time as this one.
+  RunFilter last_run{.takes_untagged = true};
+  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
+    const Event event(*line);
+    if (event.kind() != "step") continue;
+    last_run.run = event.text("run");
+    break;
+  }
+  for (const std::string& line : lines) {
+    if (!line.empty() && last_run.takes(line)) reader.take(Event(line));
   }
   return std::move(reader.history());
 }

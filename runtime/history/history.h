@@ -7,7 +7,8 @@
 
 namespace braid {
 
-/// The course that a run has taken to its last step. What was lost in a failure and done again appears once.
+/// The course that a folder's latest run has taken to its last step. What was lost in a failure and done
+/// again appears once.
 struct RunHistory {
   struct Step {
     double loss = 0;

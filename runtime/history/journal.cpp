@@ -24,16 +24,21 @@ fs::path made(const fs::path& folder) {
 
 using TimedLines = std::set<std::pair<double, std::string_view>>;
 
-void add_lines(TimedLines& lines, std::string_view text) {
+// Zero if it has none.
+double time_of(std::string_view line) {
   constexpr std::string_view key = "\"time\":";
+  double time = 0;
+  if (const size_t place = line.find(key); place != std::string_view::npos) {
+    std::from_chars(line.data() + place + key.size(), line.data() + line.size(), time);
+  }
+  return time;
+}
+
+void add_lines(TimedLines& lines, std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(text.size(), line.size() + 1));
-    const size_t place = line.find(key);
-    if (place == std::string_view::npos) continue;
-    double time = 0;
-    std::from_chars(line.data() + place + key.size(), line.data() + line.size(), time);
-    if (time > 0) lines.emplace(time, line);
+    if (const double time = time_of(line); time > 0) lines.emplace(time, line);
   }
 }
 
@@ -43,14 +48,15 @@ std::string joined_lines(const TimedLines& lines) {
   return text;
 }
 
-std::optional<SavedStep> saved_step_in(std::string_view line) {
-  for (const std::string_view event : {"checkpoint", "resume", "restart"}) {
+// `kind` is the event that counts, besides resumes and restarts.
+std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view kind) {
+  for (const std::string_view event : {kind, std::string_view("resume"), std::string_view("restart")}) {
     if (line.find(event) == std::string_view::npos) continue;
     try {
       const Json fields = Json::parse(line);
       const double step = fields.value("step", 0.0);
       if (fields.at("event") == event && step >= 0 && step < 1e18) {
-        return SavedStep{static_cast<int64_t>(step), fields.value("time", 1.0)};
+        return LoggedStep{static_cast<int64_t>(step), fields.value("time", 1.0), fields.value("run", "")};
       }
     } catch (const Json::exception&) {
       return std::nullopt;
@@ -59,21 +65,32 @@ std::optional<SavedStep> saved_step_in(std::string_view line) {
   return std::nullopt;
 }
 
-SavedStep last_saved_in(const fs::path& path, bool is_in_order) {
+LoggedStep last_logged_in(const fs::path& path, std::string_view kind, const std::optional<RunFilter>& filter,
+                          bool is_in_order) {
   if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return {};
   const MappedFile file(path);
   std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
-  SavedStep last;
+  LoggedStep last;
   for (int64_t lines = 1; !text.empty(); ++lines) {
     const size_t start = text.rfind('\n') + 1;  // Zero for the first line.
-    if (const auto saved = saved_step_in(text.substr(start))) {
-      if (is_in_order) return *saved;
-      if (saved->time > last.time) last = *saved;
+    const std::string_view line = text.substr(start);
+    const bool may_count = time_of(line) > last.time && (!filter || filter->takes(line));
+    if (const auto logged = may_count ? logged_step_in(line, kind) : std::nullopt) {
+      if (is_in_order) return *logged;
+      last = *logged;
     }
     text = text.substr(0, std::max<size_t>(1, start) - 1);
     if (lines % 4096 == 0) file.drop_pages();
   }
   return last;
+}
+
+// Copies may come in late, after newer lines.
+LoggedStep last_logged(const fs::path& output_dir, std::string_view kind,
+                       const std::optional<RunFilter>& filter) {
+  return std::ranges::max(last_logged_in(metrics_in(output_dir), kind, filter, /*is_in_order=*/true),
+                          last_logged_in(copies_in(output_dir), kind, filter, /*is_in_order=*/false), {},
+                          &LoggedStep::time);
 }
 
 }  // namespace
@@ -138,10 +155,25 @@ std::string merge_lines(const std::vector<std::string>& texts) {
   return joined_lines(lines);
 }
 
-SavedStep last_saved_step(const fs::path& output_dir) {
-  // Copies may come in late, after newer lines.
-  return std::ranges::max(last_saved_in(metrics_in(output_dir), /*is_in_order=*/true),
-                          last_saved_in(copies_in(output_dir), /*is_in_order=*/false), {}, &SavedStep::time);
+bool RunFilter::takes(std::string_view line) const {
+  constexpr std::string_view key = R"("run":")";
+  const size_t place = line.find(key);
+  return place == std::string_view::npos ? takes_untagged : line.substr(place + key.size()).starts_with(run);
+}
+
+std::string RunFilter::apply(std::string_view lines) const {
+  TimedLines taken;
+  add_lines(taken, lines);
+  std::erase_if(taken, [&](const auto& line) { return !takes(line.second); });
+  return joined_lines(taken);
+}
+
+LoggedStep last_saved_step(const fs::path& output_dir, const std::optional<RunFilter>& filter) {
+  return last_logged(output_dir, "checkpoint", filter);
+}
+
+LoggedStep last_trained_step(const fs::path& output_dir, const RunFilter& filter) {
+  return last_logged(output_dir, "step", filter);
 }
 
 }  // namespace braid

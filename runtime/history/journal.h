@@ -34,13 +34,25 @@ class Journal {
 std::string read_journal(const std::filesystem::path& output_dir);
 std::string merge_lines(const std::vector<std::string>& texts);
 
-struct SavedStep {
-  int64_t step = 0;
-  double time = 0;  ///< Of the event, in Unix seconds.
+/// Picks one run's lines.
+struct RunFilter {
+  std::string run;
+  bool takes_untagged = false;  ///< The lines that name no run.
+
+  bool takes(std::string_view line) const;
+  std::string apply(std::string_view lines) const;
 };
 
-/// The checkpoint that the lines of a folder last tell of, as saved or resumed. Step 0 if there is none, or
-/// the job has been restarted since.
-SavedStep last_saved_step(const std::filesystem::path& output_dir);
+struct LoggedStep {
+  int64_t step = 0;
+  double time = 0;  ///< Of the event, in Unix seconds.
+  std::string run;
+};
+
+/// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that
+/// was trained or resumed. It is step 0 if there is none, or the job has been restarted since.
+LoggedStep last_saved_step(const std::filesystem::path& output_dir,
+                           const std::optional<RunFilter>& filter = {});
+LoggedStep last_trained_step(const std::filesystem::path& output_dir, const RunFilter& filter);
 
 }  // namespace braid

@@ -8,6 +8,7 @@
 #include "runtime/history/traced_step.h"
 #include "support/files.h"
 #include "support/statistics.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -205,8 +206,8 @@ void write_report(const std::filesystem::path& output_dir) {
   }
   const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
   if (history.damaged_lines > 0) {
-    fmt::print(stderr, "Warning: the report leaves out {} of the metrics\n",
-               counted(history.damaged_lines, "damaged line"));
+    print_error(fmt::format("Warning: the report leaves out {} of the metrics\n",
+                            counted(history.damaged_lines, "damaged line")));
   }
   std::optional<TracedStep> traced = read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.

@@ -4,6 +4,7 @@
 
 #include "planner/json.h"
 #include "support/files.h"
+#include "support/terminal.h"
 
 namespace braid {
 namespace {
@@ -52,7 +53,7 @@ std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_d
     return TracedStep{all.at("step"), timelines_from(all.at("measured")),
                       timelines_from(all.at("predicted"))};
   } catch (const Json::exception&) {
-    fmt::print(stderr, "Warning: {} is damaged, so the report has no timeline\n", file.string());
+    print_error(fmt::format("Warning: {} is damaged, so the report has no timeline\n", file.string()));
     return std::nullopt;
   }
 }

@@ -9,6 +9,7 @@
 #include "runtime/planning/profile_store.h"
 #include "support/files.h"
 #include "support/stopwatch.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 

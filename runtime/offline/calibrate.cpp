@@ -7,6 +7,7 @@
 #include "runtime/offline/measured_runs.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {

@@ -18,7 +18,7 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
   bool is_on_cpus = false;
   bool has_failed = false;
   double best = 0;
-  for (const std::string& line : split_at(read_text(file), "\n")) {
+  for (const std::string& line : split_at(read_config(file), "\n")) {
     std::istringstream stream(line);
     const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
     const auto on = std::ranges::find(words, "on");

@@ -8,6 +8,7 @@
 #include "runtime/offline/models.h"
 #include "runtime/offline/table.h"
 #include "support/files.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {
@@ -152,7 +153,7 @@ MeasuredRun run_of(const Row& row, const Cluster& cluster) {
 
 std::vector<MeasuredRun> read_runs(const std::filesystem::path& file, const Cluster& cluster) {
   std::vector<MeasuredRun> runs;
-  for (const Row& row : read_csv(file)) {
+  for (const Row& row : read_csv(file, {"iter_time_s", "num_gpus", "global_batch"})) {
     if (const auto reason = why_left_out(row)) {
       print(fmt::format("Note: {} is left out, as {}.\n", row.origin, *reason));
     } else {

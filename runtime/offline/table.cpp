@@ -1,37 +1,76 @@
 #include "runtime/offline/table.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"
 
 namespace braid {
 namespace {
 
-std::vector<std::string> cells_of(const std::string& line, const std::string& origin) {
-  std::vector<std::string> cells(1);
+struct CsvRecord {
+  int line = 1;
+  std::vector<std::string> cells = {""};
+  bool is_cut_short = false;  // Within quotation marks.
+};
+
+std::vector<CsvRecord> records_of(const std::string& text, char separator) {
+  std::vector<CsvRecord> records(1);
   bool is_quoted = false;
-  for (const char letter : line) {
-    if (letter == '"') {
+  int line = 1;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    std::string& cell = records.back().cells.back();
+    line += letter == '\n' ? 1 : 0;
+    if (letter == '"' && is_quoted && text[at + 1] == '"') {
+      cell += text[++at];
+    } else if (letter == '"' && (is_quoted || cell.find_last_not_of(' ') == std::string::npos)) {
       is_quoted = !is_quoted;
-    } else if (letter == ',' && !is_quoted) {
-      cells.emplace_back();
-    } else if (letter != '\r') {
-      cells.back() += letter;
+    } else if (letter == separator && !is_quoted) {
+      records.back().cells.emplace_back();
+    } else if (letter == '\n' && !is_quoted) {
+      records.push_back({line});
+    } else {
+      cell += letter == '\n' ? ' ' : letter;
     }
   }
-  if (is_quoted) throw bad_input("{}: a quotation mark is never closed", origin);
-  for (std::string& cell : cells) cell = trimmed(cell);
-  return cells;
+  records.back().is_cut_short = is_quoted;
+  for (CsvRecord& record : records) {
+    for (std::string& cell : record.cells) cell = trimmed(cell);
+  }
+  std::erase_if(records, [](const CsvRecord& record) {
+    return std::ranges::all_of(record.cells, &std::string::empty);
+  });
+  return records;
+}
+
+// From the header on.
+std::vector<CsvRecord> table_in(const std::filesystem::path& file, const std::vector<std::string>& columns) {
+  const std::string text = plain_text(read_config(file), file.string());
+  const auto is_header = [&](const CsvRecord& record) {
+    return record.cells.size() > 1 && std::ranges::any_of(record.cells, [&](const std::string& cell) {
+             return std::ranges::count(columns, lower_case(cell)) > 0;
+           });
+  };
+  for (const char separator : {',', ';', '\t'}) {
+    std::vector<CsvRecord> records = records_of(text, separator);
+    records.erase(records.begin(), std::ranges::find_if(records, is_header));
+    if (!records.empty()) return records;
+  }
+  throw bad_input("{} has no line of column names, such as {}, with commas, semicolons or tabs between them",
+                  file.string(), fmt::join(columns, ", "));
 }
 
 }  // namespace
 
 const std::string& Row::text(const std::string& column) const {
   if (!cells.contains(column)) {
-    throw bad_input("{}: there is no column named {}; add it, with commas between columns", origin, column);
+    throw bad_input("{}: there is no column named {}; add it", origin, column);
   }
   if (!has(column)) throw bad_input("{}: {} is empty", origin, column);
   return cells.at(column);
@@ -39,6 +78,11 @@ const std::string& Row::text(const std::string& column) const {
 
 std::optional<double> Row::number(const std::string& column) const {
   const std::string& cell = text(column);
+  // 1,024 means one thing in English and another in German.
+  if (cell.find(',') != std::string::npos && cell.find_first_not_of("0123456789,.") == std::string::npos) {
+    throw reject(column,
+                 "a comma in a number is ambiguous; write a decimal point, and no separator of thousands");
+  }
   double value = 0;
   const auto [end, error] = std::from_chars(cell.data(), cell.data() + cell.size(), value);
   return error == std::errc() && end == cell.data() + cell.size() && std::isfinite(value)
@@ -59,26 +103,19 @@ Error Row::reject(const std::string& column, const std::string& but) const {
   return bad_input("{}: {} is {}, but {}", origin, column, text(column), but);
 }
 
-std::vector<Row> read_csv(const std::filesystem::path& file) {
-  std::string text = read_text(file);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<std::string>& columns) {
   std::vector<std::string> names;
   std::vector<Row> rows;
-  int number = 0;
-  for (const std::string& line : split_at(text, text.find('\n') != std::string::npos ? "\n" : "\r")) {
-    Row row{fmt::format("{}:{}", file.string(), ++number)};
-    std::vector<std::string> cells = cells_of(line, row.origin);
-    if (std::ranges::all_of(cells, &std::string::empty)) continue;
+  for (auto& [line, cells, is_cut_short] : table_in(file, columns)) {
+    Row row{fmt::format("{}:{}", file.string(), line)};
+    if (is_cut_short) throw bad_input("{}: a quotation mark is never closed", row.origin);
     if (names.empty()) {
       names = std::move(cells);
       for (std::string& name : names) name = lower_case(name);
       continue;
     }
     if (cells.size() != names.size()) {
-      throw bad_input("{}: this line has {}, but the first names {}", row.origin,
+      throw bad_input("{}: this line has {}, but the header names {}", row.origin,
                       counted(std::ssize(cells), "cell"), counted(std::ssize(names), "column"));
     }
     for (size_t column = 0; column < cells.size(); ++column) {

@@ -9,7 +9,7 @@
 
 namespace braid {
 
-/// One line of a CSV file, by the names in its first. A value that is missing or malformed is bad input.
+/// One line of a CSV file, by the names in its header. A value that is missing or malformed is bad input.
 struct Row {
   std::string origin;  ///< "runs.csv:14"
   std::map<std::string, std::string> cells;
@@ -24,7 +24,9 @@ struct Row {
   Error reject(const std::string& column, const std::string& but) const;
 };
 
-/// Cells may be quoted. Blank lines are skipped, and the columns' names are put in lower case.
-std::vector<Row> read_csv(const std::filesystem::path& file);
+/// The header is the first row that names one of `columns` beside other cells, and any title above it is
+/// skipped, as are blank rows. Commas, semicolons or tabs part the cells, whichever the header has. Cells may
+/// be quoted, and may then span lines. The columns' names are put in lower case.
+std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<std::string>& columns);
 
 }  // namespace braid

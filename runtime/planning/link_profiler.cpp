@@ -17,7 +17,7 @@ namespace {
 using Groups = std::vector<std::vector<int>>;
 
 // A transfer that takes this long is past its latency, and past any burst that a limited link allows.
-constexpr double long_enough = 0.02;
+constexpr double long_enough_transfer = 0.02;
 
 // Links that differ by less than this are taken to be alike, which keeps replicas in few lanes.
 constexpr double least_difference = 1.3;
@@ -38,7 +38,8 @@ class TransferTimer {
   std::vector<LinkSpeed> measure(CollectiveKind kind) const {
     const double latency = seconds_for(kind, kibibyte, 5);
     int64_t bytes = most_bytes_ / 64;
-    while (bytes * 4 <= most_bytes_ && largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough) {
+    while (bytes * 4 <= most_bytes_ &&
+           largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough_transfer) {
       bytes *= 4;
     }
     const double seconds = seconds_for(kind, bytes, 3);

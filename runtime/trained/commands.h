@@ -15,6 +15,7 @@ class Communicator;
 /// Which trained model a command is for.
 struct ModelChoice {
   std::filesystem::path checkpoints;               ///< A folder of them, or one.
+  std::optional<std::string> run;                  ///< Needed only if the folder holds several.
   std::optional<int64_t> step;                     ///< By default, the newest.
   std::optional<std::filesystem::path> tokenizer;  ///< By default, the one that the job had.
 };

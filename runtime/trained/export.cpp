@@ -11,6 +11,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/trained/saved_model.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
 #include "text/chat.h"
@@ -150,6 +151,7 @@ void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tens
 
 void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world) {
   const SavedModel saved(choice, world);
+  saved.protect(options.folder);
   std::unique_ptr<Draft> draft;
   on_first_rank(world, [&] {
     draft = std::make_unique<Draft>(options.folder);

@@ -8,6 +8,7 @@
 #include "parallel/parameters.h"
 #include "runtime/trained/saved_model.h"
 #include "support/files.h"
+#include "support/terminal.h"
 #include "support/text.h"
 #include "support/vitals.h"
 #include "text/characters/utf8.h"
@@ -104,7 +105,7 @@ class Sampler {
         tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
       }
     }
-    print(text::repair_utf8(tokenizer_->decode(tokens)) + "\n");
+    print_generated(text::repair_utf8(tokenizer_->decode(tokens)) + "\n");
   }
 
  private:
@@ -157,7 +158,7 @@ class Sampler {
     const auto show = [&](bool is_last) {
       const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first)));
       if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) return;
-      print(text.substr(std::exchange(printed, text.size())));
+      print_generated(text.substr(std::exchange(printed, text.size())));
     };
     for (int64_t made = 0; made < options_.tokens; ++made) {
       show(/*is_last=*/false);

@@ -8,6 +8,7 @@
 #include "runtime/config/model_table.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "support/terminal.h"
 
 namespace braid {
 namespace {
@@ -21,7 +22,9 @@ std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
 }  // namespace
 
 SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
-    : choice_(choice), location_(checkpoints_in(choice.checkpoints), gather_text(world, node_name()), world) {
+    : choice_(choice),
+      location_(checkpoints_in(choice.checkpoints), choice.run, gather_text(world, node_name()), world) {
+  location_.require_one_run();
   if (choice.step) {
     const std::vector<std::string> kept = location_.names();
     if (std::ranges::count(kept, step_name(*choice.step)) == 0) {
@@ -34,7 +37,7 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
   }
   found_ = require_whole(location_);
   together(world, [&] {
-    const std::filesystem::path path = location_.storage.path() / found_.name / manifest_name;
+    const std::filesystem::path path = found_.folder_in(location_.storage) / manifest_name;
     config_ = model_from_settings(found_.manifest.job, path);
     model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
     std::map<std::string, Shape> shapes;
@@ -57,8 +60,8 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
   if (choice_.tokenizer) {
     auto named = open_tokenizer(*choice_.tokenizer);
     if (is_another(*named)) {
-      fmt::print(stderr, "Warning: {} differs from the tokenizer that the job had\n",
-                 choice_.tokenizer->string());
+      print_error(fmt::format("Warning: {} differs from the tokenizer that the job had\n",
+                              choice_.tokenizer->string()));
     }
     return named;
   }

@@ -21,6 +21,11 @@ class SavedModel {
   /// One of the job's keys.
   std::optional<std::string> setting(const std::string& key) const;
 
+  /// Makes what this process writes there no more readable than the checkpoint. Collective.
+  void protect(const std::filesystem::path& destination) const {
+    inherit_privacy(found_, location_.storage, destination);
+  }
+
   /// Null if the job had no text. It is bad input if the job's has gone or changed.
   std::shared_ptr<const Tokenizer> tokenizer() const;
 

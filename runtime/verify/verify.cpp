@@ -10,6 +10,7 @@
 #include "runtime/verify/comparison.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid {

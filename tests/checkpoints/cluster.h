@@ -11,6 +11,8 @@
 
 namespace braid {
 
+inline constexpr const char* own_run = "0123456789abcdef";
+
 /// A state whose every element depends on the step, its field and its place in the whole model.
 inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
   TrainState state = initial_state(layout, rank, 0, step);
@@ -32,7 +34,8 @@ struct Rank {
        Communicator& world)
       : number(world.rank()),
         layout(spec, {.data = world.size(), .zero = 1, .stage_blocks = {spec.block_count()}}),
-        storage(Storage::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)) {}
+        all_runs(Storage::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)),
+        storage(all_runs.of_run({own_run})) {}
 
   static std::vector<std::string> names_of(const std::string& nodes) {
     std::vector<std::string> names;
@@ -40,8 +43,10 @@ struct Rank {
     return names;
   }
 
-  Store open(int replicas = 2) const {
-    return {storage, replicas, {.job = random_id(), .patience_seconds = 0}};
+  Store open(int replicas = 2, const Run& run = {own_run}) const {
+    Store store(all_runs, replicas, {.job = random_id(), .patience_seconds = 0});
+    store.open_run(run);
+    return store;
   }
 
   void save(Store& store, int64_t step, bool keeps_for_good = false) const {
@@ -68,6 +73,7 @@ struct Rank {
 
   int number;
   Layout layout;
+  Storage all_runs;
   Storage storage;
 };
 

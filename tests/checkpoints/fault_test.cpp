@@ -150,7 +150,8 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
       expect_resumable(scratch / folder, GetParam().nodes, durable_, "after failing " + operation);
     }
   }
-  EXPECT_GT(failed_saves, 20);
+  // Among several nodes, the one with the error is passed over.
+  EXPECT_TRUE(GetParam().nodes == "aa" ? failed_saves > 20 : failed_saves == 0) << failed_saves;
 }
 
 TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {

@@ -2,6 +2,7 @@
 #include <ATen/ops/cat.h>
 
 #include "checkpoints/cluster.h"
+#include "checkpoints/shards.h"
 #include "parallel/comm/agreement.h"
 
 namespace braid {
@@ -150,6 +151,8 @@ TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) 
     for (const int64_t step : {1, 2, 3, 4, 5, 6}) rank.save(store, step, step == 2);
     store.prune(5, {.count = 2, .every = 3});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
+    store.prune(6, {.count = 2, .steps = {3}, .last_good_step = 4});
+    EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
     store.prune(5, {2});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 4, 5, 6}));
   });
@@ -225,12 +228,27 @@ TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
 TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
   on("a", [](Rank& rank) {
     Store store = rank.open();
-    const std::string rewind = store.new_rewind(0);
-    store.follow_rewind(rewind, /*sets_aside=*/true);
+    const Rewind rewind = Rewind::to(0, own_run, rank.storage.group());
+    store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true);
     fs::remove_all(rank.storage.path());
     rank.save(store, 1);
-    EXPECT_EQ(store.follow_rewind(rewind, /*sets_aside=*/true), 0);
+    EXPECT_EQ(store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true), 0);
     EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
+  });
+}
+
+TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
+  on("a", [&](Rank& rank) {
+    const TrainState state = state_at(1, rank.layout, 0);
+    const ShardImage image(manifest_of(state), rank.layout, 0, owned_runs(state, rank.layout, 0));
+    EXPECT_EQ(image.write(scratch_ / "shard").checksum, image.write(std::nullopt).checksum);
+    const std::string file = read_text(scratch_ / "shard");
+    for (int trial = 0; trial < 200; ++trial) {
+      const auto start = static_cast<int64_t>(RandomKey(trial).below(std::ssize(file)));
+      std::string part(RandomKey(trial).with(1).below(std::ssize(file) - start + 1), '?');
+      image.read(start, std::as_writable_bytes(std::span(part)));
+      ASSERT_TRUE(part == file.substr(start, part.size())) << start;
+    }
   });
 }
 

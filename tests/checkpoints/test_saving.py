@@ -1,44 +1,19 @@
 """When a job saves, and what it does if the disk, or another job, gets in the way."""
 
 import contextlib
-import os
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
-from conftest import BRAID, after_mounting, assert_held_at_most, read_until, run
+from conftest import BRAID, assert_held_at_most, read_until, run
+from disks import SmallDisk
 
 ENDLESS = dict(train__steps=10**9)
 
 
-class SmallDisk:
-    """A tmpfs on the job's output folder, in namespaces of its own."""
-
-    def __init__(self, holder, folder):
-        self.enter = ["nsenter", "--target", str(holder), "--user", "--mount", "--preserve-credentials"]
-        self.folder = folder
-        self.outside = Path(f"/proc/{holder}/root{folder}")
-
-    def mount(self, *options):
-        run([*self.enter, "mount", *options, self.folder])
-
-    def fill(self):
-        with contextlib.suppress(OSError), (self.outside / "filler").open("ab", buffering=0) as filler:
-            while True:
-                filler.write(bytes(4096))
-
-
 @pytest.fixture
 def disk(job):
-    folder = job.folder / "disk"
-    folder.mkdir()
-    mounting = after_mounting("-t", "tmpfs", "-o", "size=16m", "tmpfs", folder)
-    command = [*mounting, "sh", "-c", "echo mounted && cat"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline() and not os.environ.get("CI"):
-            pytest.skip("needs user namespaces")
-        yield SmallDisk(holder.pid, folder)
+    with contextlib.closing(SmallDisk(job.folder / "disk")) as small:
+        yield small
 
 
 def test_training_outlasts_a_full_disk_but_a_last_save_that_fails_exits_1(job, disk):
@@ -56,7 +31,7 @@ def test_training_outlasts_a_full_disk_but_a_last_save_that_fails_exits_1(job, d
 
     with job.start(before=disk.enter, **settings, **ENDLESS) as process:
         read_until(process, "the metrics are written once they can be")
-        (disk.outside / "filler").unlink()
+        disk.free()
         read_until(process, "Saved step")
         process.terminate()
         assert process.wait() == 143
@@ -69,11 +44,7 @@ def test_a_read_only_folder_is_named_at_the_start_and_outlasted_later(job, disk)
     settings = dict(checkpoint__dir="disk", checkpoint__every=5, checkpoint__keep=1, **ENDLESS)
     with job.start(before=disk.enter, **settings) as process:
         read_until(process, "Saved step")
-        # It is refused while a file is open for writing.
-        while subprocess.run(
-            [*disk.enter, "mount", "-o", "remount,ro,bind", disk.folder], capture_output=True
-        ).returncode:
-            assert process.poll() is None
+        disk.make_read_only()
         for _ in range(2):
             assert "Read-only file system" in read_until(process, "Training goes on")
         process.terminate()

@@ -109,3 +109,10 @@ def test_wrn_10_2_reaches_the_reference_accuracy(job, shared_data):
     data = dict(data__train=images / "train.bin", data__validation=images / "test.bin", data__augment=False)
     train(job, config, **data, train__steps=60, output__dir="out")
     assert job.events("eval")[-1]["accuracy"] >= 0.11
+
+
+def test_a_peak_that_falls_back_on_deepspeeds_default_gets_a_warning(job):
+    scheduler = dict(type="WarmupDecayLR", params=dict(warmup_num_steps=2, total_num_steps=8))
+    errors = train(job, dict(optimizer=dict(type="AdamW", params=dict(lr=2e-6)), scheduler=scheduler)).stderr
+    assert all(words in errors for words in ("Warning", "warmup_max_lr", "0.001", "2e-06"))
+    assert max(step["lr"] for step in job.events("step")) == pytest.approx(1e-3)

@@ -285,3 +285,20 @@ def test_what_braid_would_not_follow_is_refused_by_name(job):
     assert "pytorch_model.bin is a pickle" in refusal()
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../job.toml"}}')
     assert "must lie in its own folder" in refusal()
+
+
+def test_a_resume_refuses_other_base_weights_and_takes_the_same_from_another_path(job):
+    model = make_small(job, "gpt2")
+    job.file.write_text('[data]\nformat = "synthetic"\n[train]\nbatch = 2\n[output]\ndir = "out"\n')
+    settings = dict(model__sequence=8, train__steps=2)
+    job.run(model__from=model, **settings | dict(train__steps=1))
+
+    other = shutil.copytree(model, job.folder / "other")
+    tensors = load_file(other / "model.safetensors")
+    tensors["transformer.wte.weight"][100, 7] += 1
+    save_file(tensors, other / "model.safetensors")
+    errors = job.run(model__from=other, status=2, **settings).stderr
+    assert all(words in errors for words in ("other weights", "--restart", "output.dir"))
+
+    job.run(via="launch", ranks=2, model__from=model.rename(job.folder / "moved"), **settings)
+    assert job.steps("resume") == [1]

@@ -157,3 +157,18 @@ def test_each_large_preset_has_a_plan_on_three_a10s(braid, preset, billions):
     assert int(text.split("(")[1].split()[0].replace(",", "")) / 1e9 == pytest.approx(billions, abs=0.01)
     (best, *_) = plans(braid, job, nodes("A10", 1, 3))
     assert 16 * billions * 1e9 / 3 < best["peak_bytes"] < 24 * GIBIBYTE
+
+
+def test_a_table_of_runs_reads_alike_as_spreadsheets_save_it(braid):
+    header = "gpu gpus_per_node layers heads seq_len vocab precision pp micro_batch global_batch recompute"
+    header += " hidden dp tp zero num_gpus schedule iter_time_s notes"
+    row = "A100-80GB 4 8 16 1024 8192 bf16 2 4 64 full 1024 1 1 0 2 1f1b 1.5 none"
+    clean = f"{header}\n{row}\n".replace(" ", ",")
+
+    def fit(text):
+        return braid("calibrate", "runs", "--cluster", "cluster", runs=text, cluster=nodes("A100-80GB", 1))
+
+    expected = fit(clean)
+    assert fit(clean.replace(",", ";")) == expected
+    assert fit(clean.replace("none", '"two\nlines"')) == expected
+    assert fit("Runs of March\n" + clean).replace("runs:3", "runs:2") == expected

@@ -54,8 +54,8 @@ TEST_F(JobFile, HasDefaultsAndPathsRelativeToItself) {
   EXPECT_EQ(job.data.sources.at(0).train, Paths{scratch_ / "corpus.txt"});
   EXPECT_EQ(job.output_dir, scratch_ / "runs/job");
   EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
-  EXPECT_FALSE(job.checkpoint);
-  EXPECT_TRUE(read("[checkpoint]\n").checkpoint);
+  EXPECT_TRUE(job.checkpoint.value_or(CheckpointConfig()).is_automatic);
+  EXPECT_FALSE(read("[checkpoint]\nenabled = false\n").checkpoint);
 }
 
 TEST_F(JobFile, SetTakesTomlValuesAndBareWords) {
@@ -90,7 +90,7 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(
       refuses("[[switch]]\nafter_step = 2\n[[switch]]\nafter_step = 2\n", {"job.toml:17", "come after"}));
   EXPECT_TRUE(refuses_set("model.heads=3", {"must divide model.hidden"}));
-  EXPECT_TRUE(refuses_set("model.dropout=1", {"below 1"}));
+  EXPECT_TRUE(refuses_set("model.dropout=1", {"from 0 to 0.999999999999"}));
   EXPECT_TRUE(refuses_set("optimizer.lr=nan", {"optimizer.lr"}));
   EXPECT_TRUE(refuses_set("train.batch=[0.0625, ['a'], []]", {"[ 0.0625, [ 'a' ], [] ]"}));
   EXPECT_TRUE(refuses_set("train.batch=2.5", {"whole number"}));
@@ -112,7 +112,7 @@ TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
   EXPECT_EQ(table("grace = 25").grace_seconds, 25);
   EXPECT_EQ(table(R"(grace = "2 min")").grace_seconds, 120);
   EXPECT_TRUE(refuses_set("checkpoint.every=often", {"checkpoint.every", "unit"}));
-  EXPECT_TRUE(refuses_set("checkpoint.grace=-1", {"seconds"}));
+  EXPECT_TRUE(refuses_set("checkpoint.grace=-1", {"from 0"}));
   EXPECT_TRUE(refuses_set("checkpoint.replicas=0", {"checkpoint.replicas"}));
   EXPECT_TRUE(refuses_set("checkpoint.storage=local", {"node-local"}));
   EXPECT_TRUE(refuses_set("checkpoint.shared_every=2", {"checkpoint.shared_dir"}));
@@ -128,7 +128,7 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
        "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9", "checkpoint.grace=1",
        "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2", "switch=[{after_step=2}]"},
       {"optimizer={type='sgd', momentum=0.5, nesterov=true, decay='all'}", "output.print_every=2",
-       "output.breakdown=true"},
+       "output.breakdown=true", "checkpoint.keep_best=false"},
       {"optimizer={type='lamb', bias_correction=false}",
        "lr_schedule={warmup_shape='log', start_lr=1, first_lr=0, delay_steps=1, decay_start=2, stairs=[0, "
        "1], tail_rate=1, beta1=[0.9, 0.8], beta1_tail_rate=1, counts='updates'}"},
@@ -164,8 +164,8 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
   for (const auto& assignments : jobs) {
     resolved.merge(resolved_settings(read("", assignments), Precision::bf16));
   }
-  const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache", "data.mix",
-                                                "data.weight"};
+  const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
+                                                "data.mix",     "data.weight",  "checkpoint.enabled"};
   for (const auto& [table, keys] : job_keys()) {
     for (const std::string& key : keys) {
       const std::string name = fmt::format("{}.{}", table, key);

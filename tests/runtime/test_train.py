@@ -106,7 +106,7 @@ def test_shakespeare_is_learnt_under_mpirun_with_nothing_pinned(job, shared_data
 def test_an_fp16_overflow_is_skipped_and_a_resume_keeps_the_scale(job):
     fp16 = dict(train__loss_scale=2**25, train__loss_scale_window=3, train__precision="fp16")
     job.run(via="launch", ranks=2, train__steps=14, output__dir="unbroken", **fp16)
-    printed = job.run(via="launch", ranks=2, train__steps=2, checkpoint__every=0, **fp16).stdout
+    printed = job.run(via="launch", ranks=2, train__steps=2, checkpoint__every=0, status=1, **fp16).stdout
     assert "Step 2 overflowed fp16 at a loss scale of 16777216" in printed
     job.run(
         via="mpirun", ranks=3, train__steps=14, checkpoint__every=0, **fp16 | {"train__precision": "auto"}

@@ -7,6 +7,7 @@
 #include "support/error.h"
 #include "support/files.h"
 #include "support/stopwatch.h"
+#include "support/terminal.h"
 #include "text/chat.h"
 
 namespace braid {

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "support/rank_names.h"
+#include "support/terminal.h"
 #include "support/units.h"
 
 namespace braid {
@@ -77,7 +78,7 @@ class NcclWatchdog::Shared {
       if (error) wake.notify_all();
       if (!complaint) continue;
       if (wake.wait_for(lock, 2 * patience, is_over)) return;
-      std::fputs(("braid: " + *complaint + "\n").c_str(), stderr);
+      tell_user(*complaint);
       std::_Exit(static_cast<int>(ExitStatus::failed));
     }
   }

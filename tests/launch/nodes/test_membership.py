@@ -3,8 +3,8 @@
 import signal
 
 import pytest
-from cluster import ELASTIC, PRIVATE_DISKS, signal_all
-from conftest import BRAID, long_case, run
+from cluster import ELASTIC, signal_all
+from conftest import long_case
 
 LEFT = 128 + signal.SIGTERM
 
@@ -53,18 +53,6 @@ def test_nodes_in_no_hostfile_join_and_no_step_is_lost_though_the_job_file_is_ed
     cluster.stop()
     cluster.assert_no_step_was_lost()
     cluster.assert_equals_unbroken()
-
-
-def test_a_joiner_whose_disk_was_once_restarted_costs_the_job_no_checkpoint(cluster):
-    words = cluster.job.words("train", cluster.disk(5) / "job.toml", PRIVATE_DISKS)
-    run([BRAID, *words, "--restart", "--set", "output.dir=solo", "--set", "checkpoint.dir=out/checkpoints"])
-    first, _ = cluster.start([1, 1])
-    cluster.await_saved(world=2)
-    cluster.start_guest(5)
-    cluster.await_event("step", world=3)
-    cluster.stop()
-    assert "set aside" not in first.output
-    cluster.assert_no_step_was_lost()
 
 
 def test_a_spare_that_cannot_work_is_refused_and_the_job_goes_on(cluster):
@@ -184,7 +172,7 @@ def test_on_a_shared_disk_the_survivors_take_over_the_folder(cluster):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({}, ["no [checkpoint] table", "  [checkpoint]\n  every ="]),
+        (dict(checkpoint__enabled=False), ["checkpoint.enabled is false"]),
         (dict(checkpoint__every=5, parallel__tensor=3), ["parallel.tensor", "--min-nodes"]),
     ],
 )

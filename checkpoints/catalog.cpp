@@ -1,0 +1,155 @@
+#include "checkpoints/catalog.h"
+
+#include <fmt/chrono.h>
+#include <fmt/ranges.h>
+
+#include <span>
+
+#include "checkpoints/gather.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, id, adopted)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run, save, time, settings,
+                                   derived_run, lineage)
+
+namespace {
+
+constexpr std::string_view rewind_prefix = ".rewound-";
+
+struct SiteListing {
+  std::string name;
+  std::vector<StoredEntry> entries;  // Those whose owner can be told.
+  std::vector<std::string> marks;
+};
+
+void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
+  SiteListing mine;
+  storage.look_on_leaders([&] {
+    mine.entries = storage.entries();
+    mine.marks = names_in(storage.path().empty() ? "." : storage.path());
+  });
+  std::erase_if(mine.entries, [](const StoredEntry& entry) { return !entry.has_known_owner(); });
+  std::erase_if(mine.marks, [](const std::string& name) { return !name.starts_with(rewind_prefix); });
+  const auto all = gather_values(storage.group(), {{"entries", mine.entries}, {"marks", mine.marks}});
+  for (int site = 0; site < storage.site_count(); ++site) {
+    const nlohmann::json& theirs = all[storage.leader_of(site)];
+    listings.push_back(
+        {storage.site_count() > 1 ? storage.name_of(site) : "", theirs["entries"], theirs["marks"]});
+  }
+}
+
+void keep_newer(const StoredEntry*& newest, const StoredEntry& entry) {
+  if (newest == nullptr || std::tie(entry.time, entry.step) > std::tie(newest->time, newest->step)) {
+    newest = &entry;
+  }
+}
+
+// By the id of each save whose manifest names no run. It belongs to the run that has adopted it. Until one
+// has, the saves of one lineage in one folder are a run, whose id is derived from the newest.
+std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<SiteListing>& listings) {
+  std::map<std::string, const StoredEntry*> heads;
+  std::map<std::string, std::string> owners;
+  for (const SiteListing& site : listings) {
+    std::map<std::string, const StoredEntry*> newest_of_lineage;
+    for (const StoredEntry& entry : site.entries) {
+      for (const std::string& save : entry.run.adopted) owners.try_emplace(save, entry.run.id);
+      if (entry.run.id.empty()) keep_newer(newest_of_lineage[entry.lineage], entry);
+    }
+    for (const StoredEntry& entry : site.entries) {
+      if (entry.run.id.empty()) keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
+    }
+  }
+  for (const auto& [save, head] : heads) {
+    owners.try_emplace(save, owners.contains(head->save) ? owners[head->save] : head->derived_run);
+  }
+  return owners;
+}
+
+}  // namespace
+
+Rewind Rewind::to(int64_t step, const std::string& run, Communicator& group) {
+  return {broadcast_text(group, 0, fmt::format("{}{}-{}", rewind_prefix, step, random_id())), run};
+}
+
+int64_t Rewind::last_kept_step() const {
+  return parse_integer(split_at(name, "-").at(1)).value_or(INT64_MAX);
+}
+
+Catalog Catalog::of(const std::vector<const Storage*>& storages) {
+  std::vector<SiteListing> listings;
+  for (const Storage* storage : storages) add_listings(listings, *storage);
+  const std::map<std::string, std::string> owners = owners_of_unnamed_saves(listings);
+  const auto run_of = [&](const StoredEntry& entry) {
+    return entry.run.id.empty() ? owners.at(entry.save) : entry.run.id;
+  };
+
+  std::map<std::string, StoredRun> runs;
+  std::set<std::pair<std::string, std::string>> rewinds;
+  for (const SiteListing& site : listings) {
+    const StoredEntry* newest_unnamed = nullptr;
+    for (const StoredEntry& entry : site.entries) {
+      if (entry.is_ready) continue;
+      if (entry.run.id.empty()) keep_newer(newest_unnamed, entry);
+      StoredRun& stored = runs[run_of(entry)];
+      stored.entries.insert(entry.name);
+      if (!site.name.empty()) stored.sites.insert(site.name);
+      if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) continue;
+      stored.step = entry.step;
+      stored.time = entry.time;
+      stored.settings = entry.settings;
+    }
+    for (const std::string& mark : site.marks) {
+      auto [name, run] = split_off_run(mark);
+      if (run.empty() && newest_unnamed != nullptr) run = run_of(*newest_unnamed);
+      if (!run.empty()) rewinds.emplace(name, run);
+    }
+  }
+  for (const auto& [save, run] : owners) {
+    if (runs.contains(run)) runs[run].run.adopted.insert(save);
+  }
+
+  Catalog catalog;
+  for (auto& [id, stored] : runs) {
+    stored.run.id = id;
+    catalog.runs.push_back(std::move(stored));
+  }
+  std::ranges::stable_sort(catalog.runs, std::greater(), &StoredRun::time);
+  for (const auto& [name, run] : rewinds) catalog.rewinds.push_back({name, run});
+  return catalog;
+}
+
+Run Catalog::run_called(const std::string& id) const {
+  const auto found = std::ranges::find(runs, id, [](const StoredRun& stored) { return stored.run.id; });
+  return found != runs.end() ? found->run : Run{id};
+}
+
+std::string describe_runs(const std::vector<StoredRun>& runs) {
+  constexpr size_t most_sites_named = 4;
+  std::string text;
+  for (const StoredRun& stored : runs) {
+    text += fmt::format("\n  run {}: step {}, saved {:%F %T} UTC", stored.run.id, stored.step,
+                        fmt::gmtime(stored.time));
+    if (stored.entries.empty()) {
+      text += " according to the metrics, but not found";
+    } else if (stored.sites.size() > most_sites_named) {
+      text += fmt::format(", on {} nodes", stored.sites.size());
+    } else if (!stored.sites.empty()) {
+      text += fmt::format(", on {}", fmt::join(stored.sites, ", "));
+    }
+  }
+  return text;
+}
+
+const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& id,
+                           const std::string& folder) {
+  const auto found = std::ranges::find(runs, id, [](const StoredRun& stored) { return stored.run.id; });
+  if (found != runs.end()) return *found;
+  throw AgreedError(ExitStatus::bad_input,
+                    fmt::format("--run is {}, but {} holds {}{}", id, folder,
+                                runs.empty() ? "no checkpoint" : "only:", describe_runs(runs)));
+}
+
+}  // namespace braid

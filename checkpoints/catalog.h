@@ -1,0 +1,48 @@
+// Which runs have checkpoints in some folders.
+#pragma once
+
+#include "checkpoints/storage.h"
+
+namespace braid {
+
+struct StoredRun {
+  Run run;
+  int64_t step = 0;  ///< These three are of its newest checkpoint.
+  int64_t time = 0;
+  std::string settings;
+  std::set<std::string> entries;  ///< The names of its checkpoints' folders.
+  std::set<std::string> sites;    ///< Those that have any, if the storage has several.
+};
+
+/// A user's going back to a step, which gives up all of the run that came after. Each site has a mark for
+/// those that it knows of, so that a node that was away cannot bring back what was given up.
+struct Rewind {
+  std::string name;  ///< Of the mark, without the run.
+  std::string run;
+
+  /// Collective.
+  static Rewind to(int64_t step, const std::string& run, Communicator& group);
+  int64_t last_kept_step() const;
+  std::string mark() const { return name_with_run(name, run); }
+};
+
+/// Every rank has the same.
+struct Catalog {
+  /// Reads all the manifests. The storages have one group, and are not narrowed to a run. Collective.
+  static Catalog of(const std::vector<const Storage*>& storages);
+
+  /// It need not have any checkpoints.
+  Run run_called(const std::string& id) const;
+
+  std::vector<StoredRun> runs;  ///< The one that saved last comes first.
+  std::vector<Rewind> rewinds;
+};
+
+/// An indented line for each.
+std::string describe_runs(const std::vector<StoredRun>& runs);
+
+/// The run that `--run` names. It is bad input if none of those in `folder` has that id.
+const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& id,
+                           const std::string& folder);
+
+}  // namespace braid

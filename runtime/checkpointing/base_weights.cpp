@@ -1,0 +1,94 @@
+#include "runtime/checkpointing/base_weights.h"
+
+#include <fmt/ranges.h>
+
+#include "parallel/comm/agreement.h"
+#include "support/checksum.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+struct BaseWeights {
+  std::string key;
+  std::string path;
+
+  bool operator==(const BaseWeights&) const = default;
+};
+
+std::optional<BaseWeights> base_named_in(const Job& job) {
+  const auto path = job.initial_weights ? job.initial_weights : job.model_folder;
+  if (!path) return std::nullopt;
+  return BaseWeights{job.initial_weights ? "model.weights" : "model.from",
+                     std::filesystem::absolute(*path).lexically_normal()};
+}
+
+std::optional<BaseWeights> base_named_in(const Manifest& saved) {
+  for (const char* key : {"model.weights", "model.from"}) {
+    if (saved.job.contains(key)) return BaseWeights{key, saved.job.at(key)};
+  }
+  return std::nullopt;
+}
+
+// Empty if they are not there. A resume has no need of them.
+std::string identity_if_present(const BaseWeights& base, const Job& job, const ModelSpec& spec,
+                                const std::vector<std::string>& nodes, Communicator& world) try {
+  if (base.key == "model.weights") return Donor(base.path, nodes, world).identity();
+  std::optional<HuggingFaceWeights> weights;
+  together(world, [&] { weights.emplace(base.path, job.model, spec); });
+  return weights ? identity_of(*weights, spec, world) : "";
+} catch (const AgreedError&) {
+  return "";
+}
+
+}  // namespace
+
+Donor::Donor(const std::filesystem::path& path, const std::vector<std::string>& nodes,
+             Communicator& world) try
+    : location(path, std::nullopt, nodes, world) {
+  location.require_one_run("Name one step-… folder in it.");
+  found = require_whole(location);
+} catch (const AgreedError& error) {
+  throw AgreedError(error.status(),
+                    fmt::format("model.weights must name a checkpoint, but {}", error.what()));
+}
+
+std::string identity_of(const HuggingFaceWeights& weights, const ModelSpec& spec, Communicator& world) {
+  std::string mine;
+  together(world, [&] {
+    for (int parameter = world.rank(); parameter < std::ssize(spec.parameters); parameter += world.size()) {
+      mine += fmt::format("{} {}\n", spec.parameters[parameter].name, weights.checksum(parameter));
+    }
+  });
+  std::vector<std::string> lines = split_at(fmt::to_string(fmt::join(gather_text(world, mine), "")), "\n");
+  std::ranges::sort(lines);
+  return checksum_of(fmt::to_string(fmt::join(lines, "\n")));
+}
+
+std::string require_same_base(const Job& job, const Manifest& saved, const std::filesystem::path& path,
+                              const ModelSpec& spec, const std::vector<std::string>& nodes,
+                              Communicator& world) {
+  const std::optional<BaseWeights> named = base_named_in(job);
+  const std::optional<BaseWeights> original = base_named_in(saved);
+  if (!named || job.start.generation.job_has_begun) return saved.base_weights;
+  // The job that `model.weights` names may well have trained on since.
+  const bool has_moved = broadcast_text(world, 0, named == original ? "" : "moved") == "moved";
+  if (!has_moved && (job.initial_weights || saved.base_weights.empty())) return saved.base_weights;
+
+  std::string now = identity_if_present(*named, job, spec, nodes, world);
+  std::string before = saved.base_weights;
+  if (before.empty() && original) before = identity_if_present(*original, job, spec, nodes, world);
+  if (now.empty()) return before;
+  if (now == before || (before.empty() && original)) return now;
+  throw AgreedError(ExitStatus::bad_input,
+                    fmt::format("{} names other weights than the checkpoint {} was trained from:\n  it began "
+                                "with {}, and {} is now {}\n"
+                                "  A resume would not use them. Undo the change to resume. To train from "
+                                "them, set another output.dir, or "
+                                "add --restart, which sets the old checkpoints aside.",
+                                named->key, path.string(),
+                                original ? "what was then in " + original->path : "other weights", named->key,
+                                named->path));
+}
+
+}  // namespace braid

@@ -1,0 +1,29 @@
+// The weights that a run starts from, which `model.weights` or `model.from` names.
+#pragma once
+
+#include "checkpoints/search.h"
+#include "models/hugging_face/weights.h"
+#include "runtime/config/job.h"
+
+namespace braid {
+
+/// The checkpoint that `model.weights` names. Collective.
+struct Donor {
+  Donor(const std::filesystem::path& path, const std::vector<std::string>& nodes, Communicator& world);
+
+  std::string identity() const { return found.manifest.id; }
+
+  Location location;
+  Found found;
+};
+
+/// A checksum of all the weights, which the ranks read between them. Collective.
+std::string identity_of(const HuggingFaceWeights& weights, const ModelSpec& spec, Communicator& world);
+
+/// The identity of the weights that the run of `saved` started from, as far as it can be told. It is bad
+/// input if the job now names others, as they would not be used. `path` is for messages. Collective.
+std::string require_same_base(const Job& job, const Manifest& saved, const std::filesystem::path& path,
+                              const ModelSpec& spec, const std::vector<std::string>& nodes,
+                              Communicator& world);
+
+}  // namespace braid

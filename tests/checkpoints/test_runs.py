@@ -1,0 +1,50 @@
+"""Which run a start belongs to."""
+
+import json
+import shutil
+
+from conftest import BRAID, assert_intact, checkpoint_files, on_nodes, run
+
+
+def run_of(job, output="out"):
+    return job.events("step", output)[-1]["run"]
+
+
+def test_a_start_that_finds_two_runs_takes_the_one_that_is_meant_or_names_both(job):
+    folder = job.folder / "out/checkpoints"
+    job.run(train__steps=2)
+    job.run(train__steps=4, output__dir="other", optimizer__lr=0.01)
+    shutil.copytree(job.folder / "other/checkpoints/step-00000004", folder / "step-00000004")
+    ours, theirs = run_of(job), run_of(job, "other")
+    foreign = checkpoint_files(folder)
+
+    errors = job.run(checkpoint__dir=folder, output__dir="third", optimizer__lr=0.5, status=2).stderr
+    assert all(words in errors for words in (f"run {ours}: step 2", f"run {theirs}: step 4", "--run ID"))
+    job.run(checkpoint__every=1, checkpoint__keep=9, train__steps=5)
+    assert job.steps("resume") == [2]
+    assert_intact(foreign)
+    job.assert_equals_unbroken()
+
+    listed = json.loads(run([BRAID, "checkpoint", "list", folder, "--json"]).stdout)["checkpoints"]
+    assert {(each["run"], each["step"]) for each in listed} == {(theirs, 4)} | {
+        (ours, n) for n in range(2, 6)
+    }
+    export = [BRAID, "checkpoint", "export", folder, job.folder / "exported"]
+    assert "Choose one with --run ID" in run(export, status=2).stderr
+    assert "Exported step 4" in run([*export, "--run", theirs]).stdout
+    job.run(f"train --run {theirs}", checkpoint__dir=folder, output__dir="other", optimizer__lr=0.01)
+    assert (job.events("resume", "other")[0]["step"], run_of(job, "other")) == (4, theirs)
+
+
+def test_another_runs_checkpoint_does_not_stand_in_for_the_jobs_own_that_are_away(job):
+    job.run(nodes="c", output__dir="other", train__steps=2)
+    job.run(nodes="a", train__steps=4)
+    assert "according to the metrics, but not found" in job.run(nodes="c", status=2).stderr
+
+
+def test_an_export_on_one_node_of_several_gives_the_command_that_works(job):
+    job.run(nodes="ab", checkpoint__replicas=1, train__steps=1)
+    words = ["checkpoint", "export", str(job.folder / "a"), str(job.folder / "exported")]
+    errors = run([BRAID, *words], status=2).stderr
+    assert f"braid launch --hostfile HOSTFILE {' '.join(words)}" in errors
+    run(on_nodes("ab", lambda node: [*words[:2], str(job.folder / node), words[3]]))
