@@ -44,6 +44,8 @@ struct Manifest {
     int64_t samples = 0;
     std::string fingerprint;
     std::string checksum;  ///< Of its files, if the fingerprint covers only a part of them.
+
+    bool operator==(const Source&) const = default;
   };
 
   std::string id;      ///< Random, and repeated in each shard, so that shards of two saves never mix.
