@@ -13,7 +13,7 @@ namespace braid {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, id, adopted)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run, save, time, settings,
-                                   derived_run, lineage)
+                                   output_dir, derived_run, lineage)
 
 namespace {
 
@@ -47,19 +47,31 @@ void keep_newer(const StoredEntry*& newest, const StoredEntry& entry) {
   }
 }
 
-// By the id of each save whose manifest names no run. It belongs to the run that has adopted it. Until one
-// has, the saves of one lineage in one folder are a run, whose id is derived from the newest.
+// By the id of each save whose manifest names no run. It belongs to the run that has adopted it, or has made
+// a replica of it. Until one has, the saves of one lineage in one folder are a run, whose id is derived from
+// the newest.
 std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<SiteListing>& listings) {
-  std::map<std::string, const StoredEntry*> heads;
+  std::map<std::string, std::string> adopters;
   std::map<std::string, std::string> owners;
+  for (const SiteListing& site : listings) {
+    for (const StoredEntry& entry : site.entries) {
+      for (const std::string& save : entry.run.adopted) adopters.try_emplace(save, entry.run.id);
+      if (!entry.derived_run.empty() && !entry.run.id.empty()) owners.try_emplace(entry.save, entry.run.id);
+    }
+  }
+  owners.insert(adopters.begin(), adopters.end());
+
+  const auto is_unclaimed = [&](const StoredEntry& entry) {
+    return entry.run.id.empty() && !adopters.contains(entry.save);
+  };
+  std::map<std::string, const StoredEntry*> heads;
   for (const SiteListing& site : listings) {
     std::map<std::string, const StoredEntry*> newest_of_lineage;
     for (const StoredEntry& entry : site.entries) {
-      for (const std::string& save : entry.run.adopted) owners.try_emplace(save, entry.run.id);
-      if (entry.run.id.empty()) keep_newer(newest_of_lineage[entry.lineage], entry);
+      if (is_unclaimed(entry)) keep_newer(newest_of_lineage[entry.lineage], entry);
     }
     for (const StoredEntry& entry : site.entries) {
-      if (entry.run.id.empty()) keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
+      if (is_unclaimed(entry)) keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
     }
   }
   for (const auto& [save, head] : heads) {
@@ -95,6 +107,7 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
       if (entry.run.id.empty()) keep_newer(newest_unnamed, entry);
       StoredRun& stored = runs[run_of(entry)];
       stored.entries.insert(entry.name);
+      stored.output_dirs.insert(entry.output_dir);
       if (!site.name.empty()) stored.sites.insert(site.name);
       if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) continue;
       stored.step = entry.step;

@@ -10,8 +10,9 @@ struct StoredRun {
   int64_t step = 0;  ///< These three are of its newest checkpoint.
   int64_t time = 0;
   std::string settings;
-  std::set<std::string> entries;  ///< The names of its checkpoints' folders.
-  std::set<std::string> sites;    ///< Those that have any, if the storage has several.
+  std::set<std::string> output_dirs;  ///< Of the jobs that saved it.
+  std::set<std::string> entries;      ///< The names of its checkpoints' folders.
+  std::set<std::string> sites;        ///< Those that have any, if the storage has several.
 };
 
 /// A user's going back to a step, which gives up all of the run that came after. Each site has a mark for

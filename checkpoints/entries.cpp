@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "support/checksum.h"
+#include "support/privacy.h"
 #include "support/text.h"
 #include "support/vitals.h"
 
@@ -19,6 +20,7 @@ void fill_in(StoredEntry& entry, Manifest manifest) {
   entry.save = manifest.id;
   entry.time = manifest.time;
   entry.settings = settings_digest(manifest.job);
+  entry.output_dir = manifest.job["output.dir"];
   if (!manifest.run.id.empty()) {
     entry.run = std::move(manifest.run);
     return;
@@ -27,7 +29,7 @@ void fill_in(StoredEntry& entry, Manifest manifest) {
   for (const Manifest::Source& source : manifest.sources) trained += " " + source.fingerprint;
   entry.derived_run = short_checksum(trained);
   entry.lineage = short_checksum(
-      fmt::format("{} {} {}", manifest.shapes, manifest.job["checkpoint.dir"], manifest.job["output.dir"]));
+      fmt::format("{} {} {}", manifest.shapes, manifest.job["checkpoint.dir"], entry.output_dir));
 }
 
 }  // namespace
@@ -75,7 +77,8 @@ std::optional<StoredEntry> EntryReader::read(const std::string& name) {
   try {
     if (!is_absent(file)) fill_in(entry, parse_manifest(read_manifest_text(file), file));
   } catch (const Unreadable&) {
-    entry.state = StoredEntry::State::unreadable;
+    entry.state = is_private_to_another_user(file) ? StoredEntry::State::private_to_another_user
+                                                   : StoredEntry::State::unreadable;
   } catch (const Error&) {
     entry.state = StoredEntry::State::damaged;
   }

@@ -27,7 +27,7 @@ std::string settings_digest(const std::map<std::string, std::string>& job);
 
 /// One site's part of one checkpoint.
 struct StoredEntry {
-  enum class State { sound, damaged, unreadable };
+  enum class State { sound, damaged, unreadable, private_to_another_user };
 
   std::string name;
   int64_t step = 0;
@@ -37,6 +37,7 @@ struct StoredEntry {
   std::string save;
   int64_t time = 0;
   std::string settings;  ///< The `settings_digest`.
+  std::string output_dir;
 
   /// For a manifest that names no run: an id that is derived from what it trains, and one from its model and
   /// its folders, which stays the same when a resume changes a setting.

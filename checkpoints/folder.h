@@ -12,6 +12,7 @@ class Folder {
   Folder(std::filesystem::path path, Lease::Terms terms)
       : path_(path), lease_(std::move(path), std::move(terms)) {}
 
+  const std::filesystem::path& path() const { return path_; }
   bool is_taken_over() const { return lease_.is_lost(); }
   /// An entry that cannot be looked at counts as there.
   bool has(const std::filesystem::path& entry) const;

@@ -12,8 +12,9 @@ inline std::vector<nlohmann::json> gather_values(Communicator& group, const nloh
   std::string bytes;
   nlohmann::json::to_msgpack(mine, bytes);
   std::vector<nlohmann::json> all;
-  for (const std::string& theirs : gather_text(group, bytes))
+  for (const std::string& theirs : gather_text(group, bytes)) {
     all.push_back(nlohmann::json::from_msgpack(theirs));
+  }
   return all;
 }
 

@@ -25,8 +25,9 @@ json look_at_manifest(const Storage& storage, const std::string& name, std::stri
   if (!entry) return json::object();
   const fs::path folder = storage.path() / entry->name;
   json look{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
-  if (const auto validation = read_validation(folder))
+  if (const auto validation = read_validation(folder)) {
     look["validation"] = json::array({validation->loss, validation->data});
+  }
   const fs::path file = folder / manifest_name;
   try {
     if (is_absent(file)) throw bad_input("{} is missing", file.string());

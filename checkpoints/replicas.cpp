@@ -16,8 +16,9 @@ std::vector<Delivery> replication(const std::vector<int>& writers, int replicas,
     for (int shard = 0; shard < std::ssize(writers); ++shard) {
       const int own = storage.site_of(writers[shard]);
       const int site = sites[(std::ranges::lower_bound(sites, own) - sites.begin() + hop) % sites.size()];
-      if (site != own)
+      if (site != own) {
         deliveries.push_back({shard, writers[shard], storage.rank_for(site, received[site]++)});
+      }
     }
   }
   return deliveries;

@@ -54,11 +54,11 @@ std::vector<Location> Location::by_run() const {
   std::vector<Location> all;
   for (const StoredRun& each : runs) {
     one.runs = {each};
-    one.storage = storage.of_run(each.run, /*owns_damaged=*/false);
+    one.storage = storage.of_run(each.run, /*owns_unknown=*/false);
     all.push_back(one);
   }
   one.runs.clear();
-  one.storage = storage.of_run({}, /*owns_damaged=*/true);
+  one.storage = storage.of_run({}, /*owns_unknown=*/true);
   if (!name) all.push_back(one);
   return all;
 }

@@ -73,8 +73,9 @@ ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank,
   }
   header_ = safetensors_header(tensors_, {{"checkpoint", manifest.id}});
   offsets_ = {std::ssize(header_)};
-  for (const at::Tensor& run : runs_)
+  for (const at::Tensor& run : runs_) {
     offsets_.push_back(offsets_.back() + static_cast<int64_t>(run.nbytes()));
+  }
 }
 
 WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {

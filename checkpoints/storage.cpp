@@ -53,25 +53,35 @@ Storage Storage::detected(std::filesystem::path path, const std::vector<std::str
   return on_nodes(std::move(path), sites, group);
 }
 
-Storage Storage::of_run(Run run, std::optional<bool> owns_damaged) const {
+Storage Storage::of_run(Run run, bool owns_unknown) const {
   Storage narrowed = *this;
-  narrowed.owns_damaged_ = owns_damaged.value_or(true);
-  if (is_leader() && !owns_damaged) {
-    FirstError().attempt([&] {
-      narrowed.owns_damaged_ = std::ranges::none_of(reader_->read_all(), [&](const StoredEntry& entry) {
-        return entry.has_known_owner() && !entry.belongs_to(run);
-      });
-    });
-  }
   narrowed.run_ = std::move(run);
+  narrowed.owns_unknown_ = [owns_unknown](const StoredEntry& /*entry*/) { return owns_unknown; };
   return narrowed;
 }
 
-// One that the system would not read may be the run's newest, and so must not be overlooked.
+// One that the system would not read may be the run's newest, so it counts even beside another run's.
+Storage Storage::of_run(Run run) const {
+  bool has_own = false;
+  bool has_others = false;
+  look_on_leaders([&] {
+    for (const StoredEntry& entry : reader_->read_all()) {
+      has_own |= entry.belongs_to(run);
+      has_others |= entry.has_known_owner() && !entry.belongs_to(run);
+    }
+  });
+  Storage narrowed = of_run(std::move(run), /*owns_unknown=*/false);
+  narrowed.owns_unknown_ = [has_own, has_others, steps = narrowed.steps()](const StoredEntry& entry) {
+    if (!has_own && !steps.empty() && !std::ranges::binary_search(steps, entry.step)) return false;
+    return entry.state == StoredEntry::State::unreadable ||
+           (entry.state == StoredEntry::State::damaged && !has_others);
+  };
+  return narrowed;
+}
+
 bool Storage::owns(const StoredEntry& entry) const {
   if (!run_) return true;
-  if (entry.has_known_owner()) return entry.belongs_to(*run_);
-  return owns_damaged_ || entry.state == StoredEntry::State::unreadable;
+  return entry.has_known_owner() ? entry.belongs_to(*run_) : owns_unknown_(entry);
 }
 
 std::vector<StoredEntry> Storage::entries() const {
@@ -81,8 +91,9 @@ std::vector<StoredEntry> Storage::entries() const {
 }
 
 std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
-  if (!step_named(name))
+  if (!step_named(name)) {
     return is_absent(path_ / name) ? std::nullopt : std::optional(StoredEntry{.name = name});
+  }
   const std::string longer = run_ ? name_with_run(name, run_->id) : name;
   for (const std::string& candidate : {longer, name, ready_name(longer), ready_name(name)}) {
     if (auto entry = reader_->read(candidate); entry && owns(*entry)) return entry;
@@ -140,8 +151,9 @@ std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& 
 
   std::map<std::string, int> firsts;
   std::vector<int> sharers(makers.size());
-  for (int rank = 0; rank < group.size(); ++rank)
+  for (int rank = 0; rank < group.size(); ++rank) {
     sharers[rank] = firsts.try_emplace(makers[rank], rank).first->second;
+  }
   return sharers;
 }
 

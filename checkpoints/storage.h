@@ -26,9 +26,11 @@ class Storage {
   static Storage detected(std::filesystem::path path, const std::vector<std::string>& nodes,
                           Communicator& group);
 
-  /// The same folders, with only that run's checkpoints. By default, one whose manifest is damaged counts as
-  /// the run's unless its site holds another run's too.
-  Storage of_run(Run run, std::optional<bool> owns_damaged = std::nullopt) const;
+  /// The same folders, with only that run's checkpoints. One whose manifest cannot be read counts as the
+  /// run's only where that is likely. Collective.
+  Storage of_run(Run run) const;
+  /// The same, with all or none of those. It does not communicate.
+  Storage of_run(Run run, bool owns_unknown) const;
 
   const std::filesystem::path& path() const { return path_; }
   const std::optional<Run>& run() const { return run_; }
@@ -69,7 +71,7 @@ class Storage {
   std::vector<std::vector<int>> ranks_;
   std::vector<std::string> names_;
   std::optional<Run> run_;
-  bool owns_damaged_ = true;
+  std::function<bool(const StoredEntry&)> owns_unknown_;
   std::shared_ptr<EntryReader> reader_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "checkpoints/collect.h"
 #include "checkpoints/replicas.h"
 #include "checkpoints/shards.h"
 #include "support/first_error.h"
@@ -80,8 +81,9 @@ void Store::open_run(const Run& run) {
     for (const StoredEntry& entry : storage_.entries()) {
       if (!entry.is_ready || !entry.has_known_owner()) continue;
       const std::string name = entry.name.substr(ready_prefix.size());
-      if (std::ranges::binary_search(committed, entry.step) && !folder.has(name))
+      if (std::ranges::binary_search(committed, entry.step) && !folder.has(name)) {
         folder.publish(entry.name, name);
+      }
       folder.discard(entry.name);
     }
   });
@@ -191,8 +193,9 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
   manifest.id = broadcast_text(group_, 0, random_id());
   manifest.run = storage_.run().value_or(Run());
   manifest.is_node_local = storage_.site_count() > 1;
-  for (const ParameterSpec& parameter : layout.spec().parameters)
+  for (const ParameterSpec& parameter : layout.spec().parameters) {
     manifest.shapes[parameter.name] = parameter.shape;
+  }
   const std::vector<int> writers = layout.plan().working_ranks();
   std::optional<ShardImage> image;
   if (layout.plan().uses(group_.rank())) image.emplace(manifest, layout, group_.rank(), runs);
@@ -202,8 +205,9 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
     const fs::path here = storage_.path() / draft;
     WrittenShard mine;
     together(group_, [&] {
-      if (image)
+      if (image) {
         mine = image->write(is_excluded() ? std::nullopt : std::optional(here / shard_name(group_.rank())));
+      }
     });
     manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
     deliver(replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
@@ -224,6 +228,12 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
 std::string Store::free_name(const Folder& folder, const std::string& name) const {
   const bool is_taken = folder.has(name) || folder.has(ready_name(name));
   return is_taken ? name_with_run(name, storage_.run().value_or(Run()).id) : name;
+}
+
+// If its manifest names no run, it would otherwise be taken for one of the checkpoints that it is put beside.
+std::string Store::replica_name(const Folder& folder, const Found& found) const {
+  if (!found.manifest.run.id.empty()) return free_name(folder, found.name);
+  return name_with_run(found.name, storage_.run().value_or(Run()).id);
 }
 
 // Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
@@ -251,6 +261,13 @@ void Store::commit(const fs::path& draft, const std::string& name) {
   });
 }
 
+void Store::copy_from(const Storage& source, const Found& found) {
+  with_draft([&](const fs::path& draft) {
+    copy_to_draft(found, source, folder_.get(), draft);
+    on_leaders([&](Folder& folder) { folder.publish(draft, replica_name(folder, found)); });
+  });
+}
+
 void Store::annotate(int64_t step, const std::string& file, const std::string& text) {
   with_draft([&](const fs::path& draft) {
     on_leaders([&](Folder& folder) {
@@ -268,8 +285,9 @@ int Store::mend(const Found& found) {
                                         std::ranges::count(found.faults, each, &Found::Fault::site) == 0);
   };
   std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
-  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order))
+  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
     return 0;
+  }
 
   const int site = storage_.own_site();
   with_draft([&](const fs::path& draft) {
@@ -285,7 +303,7 @@ int Store::mend(const Found& found) {
     wherever_possible([&](Folder& folder) {
       if (is_excluded()) return;
       const std::string name =
-          found.entries[site].empty() ? free_name(folder, found.name) : found.entries[site];
+          found.entries[site].empty() ? replica_name(folder, found) : found.entries[site];
       const std::string aside = aside_name(found.name);
       if (found.rival_sites.contains(site)) folder.set_aside(name, aside);
       for (const Found::Fault& fault : found.faults) {
@@ -299,7 +317,7 @@ int Store::mend(const Found& found) {
 
 void Store::prune(int64_t newest, const Retention& retention) {
   std::vector<int64_t> steps = storage_.steps();
-  std::set<int64_t> spared = retention.steps;
+  std::set<int64_t> spared = retention.spared_steps;
   const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
   if (after_good != steps.begin()) spared.insert(*std::prev(after_good));
   std::erase_if(steps, [&](int64_t step) { return step >= newest; });
@@ -342,7 +360,7 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
   int count = 0;
   together(group_, [&] {
     if (!has_missed_it || !sets_aside) return;
-    for (const StoredEntry& entry : storage_.of_run(run, /*owns_damaged=*/false).entries()) {
+    for (const StoredEntry& entry : storage_.of_run(run, /*owns_unknown=*/false).entries()) {
       if (entry.step <= rewind.last_kept_step() || !entry.has_known_owner()) continue;
       leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
       ++count;

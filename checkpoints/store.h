@@ -45,6 +45,9 @@ class Store {
   /// are filled in here. Excluded sites that have room are tried again.
   int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
 
+  /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
+  void copy_from(const Storage& source, const Found& found);
+
   /// Adds a small file, such as the `keep_mark`, to a checkpoint on each site that has it.
   void annotate(int64_t step, const std::string& file, const std::string& text);
 
@@ -55,10 +58,10 @@ class Store {
   void exclude_leavers(const std::set<int>& sites);
 
   struct Retention {
-    int64_t count = 1;        ///< Of the newest.
-    int64_t every = 0;        ///< Multiples of this stay too, as do those that have the `keep_mark`.
-    std::set<int64_t> steps;  ///< These stay too.
-    std::optional<int64_t> last_good_step;  ///< So does the newest that is no later than this.
+    int64_t count = 1;  ///< Of the newest.
+    int64_t every = 0;  ///< Multiples of this stay too, as do those that have the `keep_mark`.
+    std::set<int64_t> spared_steps;
+    std::optional<int64_t> last_good_step;  ///< The newest that is no later than this stays too.
   };
 
   /// Deletes checkpoints from before `newest`, which must be complete.
@@ -84,6 +87,7 @@ class Store {
   void with_draft(const std::function<void(const std::filesystem::path&)>& work);
   void check_ranks_share(const std::filesystem::path& draft);
   std::string free_name(const Folder& folder, const std::string& name) const;
+  std::string replica_name(const Folder& folder, const Found& found) const;
   void commit(const std::filesystem::path& draft, const std::string& name);
 
   Storage storage_;

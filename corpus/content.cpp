@@ -52,8 +52,9 @@ std::string checksum_of_file(const std::filesystem::path& path, ProgressBar& pro
 std::vector<std::string> compute_checksums(const InputFiles& files, const Recipe& recipe) {
   ProgressBar progress("Checksumming " + name_of(files.paths()), files.bytes(), recipe.shows_progress);
   std::vector<std::string> checksums;
-  for (const std::filesystem::path& path : files.paths())
+  for (const std::filesystem::path& path : files.paths()) {
     checksums.push_back(checksum_of_file(path, progress));
+  }
   files.refuse_if_changed("read");
   progress.finish();
   return checksums;
@@ -91,9 +92,8 @@ class ChangeGuard {
     ProgressBar unseen("", now->bytes, /*is_shown=*/false);
     if (now->bytes != file_.stamp.bytes || checksum_of_file(file_.path, unseen) != file_.checksum) {
       throw bad_input(
-          "{} has changed since the run began, and no step has used the new content. Restore the file and "
-          "run the "
-          "job again, or add --allow-change data to go on with it",
+          "{} has changed since the run began, and no step has used the new content. "
+          "Restore the file and run the job again, or add --allow-change data to go on with it",
           file_.path.string());
     }
     file_.stamp = *now;

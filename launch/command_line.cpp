@@ -302,8 +302,9 @@ int run_command(int argc, char** argv) {
   if (train_command->parsed()) return run_train(job, start);
   if (agent_command->parsed()) return serve_as_agent(wanted_version);
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (checkpoint_command->parsed())
+  if (checkpoint_command->parsed()) {
     return run_on_checkpoint(words, [&](Communicator& world) { checkpoint.run(world); });
+  }
   if (prepare_command->parsed()) return run_prepare(job, shown);
   if (sample_command->parsed()) {
     return run_on_checkpoint(words,

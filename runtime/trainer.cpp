@@ -126,8 +126,9 @@ std::optional<Evaluation> Trainer::close_step(bool has_trained) {
     const Gate::Pass pass(&gate_);
     if (has_trained) saver_->confirm(loss_trend_);
     if (finished() && moment().owes_evaluation) saver_->try_to_save(moment());
-    if (!finished() || moment().owes_evaluation)
+    if (!finished() || moment().owes_evaluation) {
       saver_->pass_boundary(moment(), /*may_save=*/has_trained && !finished());
+    }
   }
   const auto result = moment().owes_evaluation ? std::optional(evaluate()) : std::nullopt;
   if (!saver_) return result;
@@ -264,8 +265,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
 }
 
 Manifest Trainer::open_model_and_data(const Manifest* saved) {
-  if (saved != nullptr && !saved->data_files.empty() && !job_.start.allows("data"))
+  if (saved != nullptr && !saved->data_files.empty() && !job_.start.allows("data")) {
     job_.start.data_files = saved->data_files;
+  }
   Manifest description;
   together(world_, [&] {
     model_ = build_model(job_.model, choose_precision(saved));

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <ctime>
@@ -31,8 +32,9 @@ std::chrono::nanoseconds since_epoch(const timespec& time) {
 
 // A full or failing disk is not the user's mistake.
 Error folder_error(const char* verb, const fs::path& folder, std::error_code error) {
-  const bool is_disks = error.value() == ENOSPC || error.value() == EDQUOT || error.value() == EIO;
-  return {is_disks ? ExitStatus::failed : ExitStatus::bad_input,
+  constexpr std::array disk_faults{ENOSPC, EDQUOT, EIO, EROFS, ESTALE, ENOTCONN};
+  const bool is_disk_fault = std::ranges::count(disk_faults, error.value()) > 0;
+  return {is_disk_fault ? ExitStatus::failed : ExitStatus::bad_input,
           fmt::format("cannot {} the folder {}: {}", verb, folder.string(), error.message())};
 }
 

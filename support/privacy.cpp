@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <mutex>
 #include <set>
 
@@ -61,6 +62,12 @@ void withhold_from_new_files(fs::perms permissions) {
   const std::scoped_lock lock(mask_mutex);
   const auto mask = static_cast<mode_t>(permissions);
   ::umask(::umask(mask) | mask);
+}
+
+bool is_private_to_another_user(const fs::path& file) {
+  struct stat folder{};
+  return ::stat(file.parent_path().c_str(), &folder) == 0 && folder.st_uid != ::geteuid() &&
+         ::access(file.c_str(), R_OK) != 0 && errno == EACCES;
 }
 
 }  // namespace braid

@@ -15,4 +15,7 @@ std::filesystem::perms withheld_permissions(const std::vector<std::filesystem::p
 /// Adds them to the process's umask.
 void withhold_from_new_files(std::filesystem::perms permissions);
 
+/// Whether its folder is another user's, and permissions keep this process from reading it.
+bool is_private_to_another_user(const std::filesystem::path& file);
+
 }  // namespace braid

@@ -7,7 +7,7 @@
 namespace braid {
 
 Crew::Crew(const Worker::Surroundings& surroundings, Process::Recipe recipe, Briefing briefing, int slots)
-    : id_(random_id()), has_jobs_files_(!briefing.data_files.empty()) {
+    : id_(random_id()), was_given_files_(!briefing.data_files.empty()) {
   const bool is_local = briefing.interface.address.empty();
   for (int slot = 0; slot < slots; ++slot) {
     // Only there is a rank known before its process starts.
@@ -19,7 +19,7 @@ Crew::Crew(const Worker::Surroundings& surroundings, Process::Recipe recipe, Bri
 }
 
 std::optional<Standby> Crew::standby() const {
-  Standby standby{.id = id_, .has_jobs_files = has_jobs_files_};
+  Standby standby{.id = id_, .was_given_files = was_given_files_};
   for (const Worker& worker : workers_) {
     const std::optional<Readiness>& readiness = worker.readiness();
     if (!readiness || worker.outcome()) return std::nullopt;

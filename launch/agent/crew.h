@@ -37,7 +37,7 @@ class Crew {
 
  private:
   std::string id_;
-  bool has_jobs_files_;
+  bool was_given_files_;
   std::deque<Worker> workers_;
   std::vector<Outcome> outcomes_;
   int halt_ = 0;

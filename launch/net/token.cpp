@@ -46,9 +46,8 @@ UserSecret user_secret() {
   if (const perms mode = std::filesystem::status(file).permissions();
       (mode & (perms::group_all | perms::others_all)) != perms::none) {
     throw bad_input(
-        "{} has the permissions {:04o}, but a token must be accessible to its owner alone. Run `chmod 600 "
-        "{}`, or "
-        "delete it if others may have read it",
+        "{} has the permissions {:04o}, but a token must be accessible to its owner alone. "
+        "Run `chmod 600 {}`, or delete it if others may have read it",
         file.string(), static_cast<unsigned>(mode), quoted_for_shell(file));
   }
   if (text.empty()) throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);

@@ -118,13 +118,13 @@ struct Standby {
   std::string id;
   Traits traits;
   std::vector<std::string> addresses;  ///< On the wire, one for each.
-  bool has_jobs_files = false;  ///< They were told the job's data files, and did not look for their own.
+  bool was_given_files = false;  ///< They were told the job's data files, and did not look for their own.
 
   /// They have looked, and found other files. Their agent then replaces them.
   bool is_outdated(const Traits& jobs) const {
-    return !has_jobs_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
+    return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
-  auto fields() { return std::tie(id, traits, addresses, has_jobs_files); }
+  auto fields() { return std::tie(id, traits, addresses, was_given_files); }
 };
 
 /// The whole of an agent's state, sent whenever it changes.

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "parallel/comm/agreement.h"
+#include "runtime/checkpointing/differences.h"
 #include "support/checksum.h"
 #include "support/text.h"
 
@@ -30,15 +31,19 @@ std::optional<BaseWeights> base_named_in(const Manifest& saved) {
   return std::nullopt;
 }
 
-// Empty if they are not there. A resume has no need of them.
-std::string identity_if_present(const BaseWeights& base, const Job& job, const ModelSpec& spec,
-                                const std::vector<std::string>& nodes, Communicator& world) try {
+std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec& spec,
+                        const std::vector<std::string>& nodes, Communicator& world) {
   if (base.key == "model.weights") return Donor(base.path, nodes, world).identity();
   std::optional<HuggingFaceWeights> weights;
   together(world, [&] { weights.emplace(base.path, job.model, spec); });
   return weights ? identity_of(*weights, spec, world) : "";
-} catch (const AgreedError&) {
-  return "";
+}
+
+// A job that `model.weights` names by its whole folder may well have trained on since.
+bool is_expected_to_change(const BaseWeights& base) {
+  const std::filesystem::path path = base.path;
+  const std::string name = (path.has_filename() ? path : path.parent_path()).filename();
+  return base.key == "model.weights" && !step_named(split_off_run(name).first);
 }
 
 }  // namespace
@@ -71,24 +76,33 @@ std::string require_same_base(const Job& job, const Manifest& saved, const std::
   const std::optional<BaseWeights> named = base_named_in(job);
   const std::optional<BaseWeights> original = base_named_in(saved);
   if (!named || job.start.generation.job_has_begun) return saved.base_weights;
-  // The job that `model.weights` names may well have trained on since.
   const bool has_moved = broadcast_text(world, 0, named == original ? "" : "moved") == "moved";
-  if (!has_moved && (job.initial_weights || saved.base_weights.empty())) return saved.base_weights;
+  if (!has_moved && (on_any_rank(world, is_expected_to_change(*named)) || saved.base_weights.empty())) {
+    return saved.base_weights;
+  }
 
-  std::string now = identity_if_present(*named, job, spec, nodes, world);
+  // A resume has no need of the weights, so they may have been deleted.
+  const auto identity_if_usable = [&](const BaseWeights& base) {
+    try {
+      return identity_at(base, job, spec, nodes, world);
+    } catch (const AgreedError&) {
+      return std::string();
+    }
+  };
+  const bool must_be_usable = has_moved && on_any_rank(world, !is_absent(named->path));
+  std::string now =
+      must_be_usable ? identity_at(*named, job, spec, nodes, world) : identity_if_usable(*named);
   std::string before = saved.base_weights;
-  if (before.empty() && original) before = identity_if_present(*original, job, spec, nodes, world);
+  if (before.empty() && original) before = identity_if_usable(*original);
   if (now.empty()) return before;
   if (now == before || (before.empty() && original)) return now;
-  throw AgreedError(ExitStatus::bad_input,
-                    fmt::format("{} names other weights than the checkpoint {} was trained from:\n  it began "
-                                "with {}, and {} is now {}\n"
-                                "  A resume would not use them. Undo the change to resume. To train from "
-                                "them, set another output.dir, or "
-                                "add --restart, which sets the old checkpoints aside.",
-                                named->key, path.string(),
-                                original ? "what was then in " + original->path : "other weights", named->key,
-                                named->path));
+  const std::string then = original ? "what was then in " + original->path : "other weights";
+  throw AgreedError(
+      ExitStatus::bad_input,
+      fmt::format("{} names other weights than the checkpoint {} was trained from:\n"
+                  "  it began with {}, and {} is now {}\n"
+                  "  A resume would not use them. Undo the change to resume. To train from them, {}.",
+                  named->key, path.string(), then, named->key, named->path, ways_to_start_afresh));
 }
 
 }  // namespace braid

@@ -211,12 +211,9 @@ void require_same_result(const Manifest& saved, const Manifest& now, int64_t ste
   }
   if (lines.empty()) return;
   throw bad_input(
-      "the run in {} has already reached step {}, but with other settings:{}\n  To train with these, set "
-      "another "
-      "output.dir, or add --restart, which sets the old checkpoints aside. To go on from step {}, raise "
-      "train.steps or "
-      "train.epochs.",
-      path.parent_path().string(), step, listed(lines), step);
+      "the run in {} has already reached step {}, but with other settings:{}\n"
+      "  To train with these, {}. To go on from step {}, raise train.steps or train.epochs.",
+      path.parent_path().string(), step, listed(lines), ways_to_start_afresh, step);
 }
 
 void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path) {

@@ -6,6 +6,11 @@
 
 namespace braid {
 
+/// For messages.
+inline constexpr const char* ways_to_start_afresh =
+    "set another output.dir (and checkpoint.dir, if the job has one), or add --restart, which sets the old "
+    "checkpoints aside";
+
 /// The part of a manifest that is the same in all of a run's saves.
 Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data);
 

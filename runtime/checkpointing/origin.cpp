@@ -43,7 +43,13 @@ Origin::Origin(const Job& job, const Run& run, Vault* vault, const std::vector<s
   }
   if (vault != nullptr && !job.start.restarts) find_checkpoint();
   search_seconds_ = searching.seconds();
-  if (!search_.found && job.initial_weights) donor_.emplace(*job.initial_weights, nodes, world);
+  if (search_.found) {
+    inherit_privacy(*search_.found, *search_.storage, search_.storage->path());
+  } else if (job.initial_weights) {
+    const Donor& donor = donor_.emplace(*job.initial_weights, nodes, world);
+    inherit_privacy(donor.found, donor.location.storage,
+                    job.checkpoint ? job.checkpoint->dir : job.output_dir);
+  }
 }
 
 void Origin::find_checkpoint() {
@@ -142,8 +148,8 @@ void Origin::admit_resume(const Found& found, const Manifest& now, int64_t sampl
   if (const auto lines = training_differences(saved, now);
       generation.job_has_begun && saved.progress.step > generation.saved_step && !lines.empty()) {
     throw bad_input(
-        "a node holds step {} of this run, which this job did not train:\n  {}\n  Move {} out of the way "
-        "there.",
+        "a node holds step {} of this run, which this job did not train:\n  {}\n"
+        "  Move {} out of the way there.",
         saved.progress.step, fmt::join(lines, "\n  "), resumed_folder_.parent_path().string());
   }
   Progress& progress = admission_.progress;
@@ -151,15 +157,17 @@ void Origin::admit_resume(const Found& found, const Manifest& now, int64_t sampl
   admission_.steps = step_count(job_.train, samples, progress);
   if (progress.cursors == saved.progress.cursors) admission_.loss_trend = saved.loss_trend;
   differences_ = differences_between(saved, now);
-  if (progress.step >= admission_.steps)
+  if (progress.step >= admission_.steps) {
     return require_same_result(saved, now, admission_.steps, resumed_folder_);
+  }
   if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) differences_.push_back(std::move(*jump));
 }
 
 std::string Origin::base_weights(const ModelSpec& spec) const {
   if (vault_ == nullptr) return "";
-  if (search_.found)
+  if (search_.found) {
     return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
+  }
   if (donor_) return donor_->identity();
   return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
 }

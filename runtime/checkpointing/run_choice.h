@@ -12,9 +12,10 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
                                         const std::vector<std::string>& nodes, Communicator& group);
 
 /// The run that the job goes on with, or that `--restart` gives up. Empty if there is none. It is bad input
-/// if there are several, and neither the metrics nor the settings tell which is meant. `saves` are the nodes'
-/// `last_saved_step`s, the latest first.
-std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<LoggedStep>& saves);
+/// if there are some, and the metrics, the settings and the output folder do not point to just one.
+/// Collective.
+std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<std::string>& nodes,
+                               Communicator& group);
 
 /// Both halves of a cut cluster get the same. Collective.
 Run new_run(const Generation& generation, Communicator& group);

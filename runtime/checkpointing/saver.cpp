@@ -98,7 +98,10 @@ void Saver::confirm(const LossTrend& trend) {
   has_trained_ = true;
   step_on_probation_.reset();
   if (std::exchange(owes_pruning_, false)) {
-    in_background([this, kept = retention(last_good_weights(trend))] { vault_->prune(kept); });
+    in_background([this, kept = retention(last_good_weights(trend))] {
+      vault_->copy_best_to_shared_dir();
+      vault_->prune(kept);
+    });
   }
 }
 
@@ -254,9 +257,10 @@ void Saver::finish(const Moment& moment) {
   save_for_the_last_time(moment);
   // The step may have been saved before it became the last.
   if (!has_trained_) vault_->keep_for_good(moment.state.progress.step);
+  vault_->copy_best_to_shared_dir();
   const LossTrend& trend = moment.loss_trend;
-  if (has_trained_)
-    vault_->prune(retention(trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt));
+  const auto last_good_step = trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt;
+  if (has_trained_) vault_->prune(retention(last_good_step));
   for (const int64_t step : unmended_steps_) vault_->mend_older(step);
   vault_.reset();
 }
@@ -267,16 +271,18 @@ std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
   save_for_the_last_time(moment);
   Store::Retention kept = retention(last_good_weights(moment.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
+  if (!config_.grace_seconds) vault_->copy_best_to_shared_dir();
   if (has_trained_) vault_->prune(kept);
+  const char* where = vault_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
   vault_.reset();
   if (signal != regroup_signal) reporter_.stop(step, signal, abandons_work);
   // A launcher may kill the other ranks as soon as one has left.
   barrier(*lane_);
   if (signal == regroup_signal) return "";
-  return fmt::format("stopped by {} {}", stop_signal_name(signal),
-                     step > 0
-                         ? fmt::format("after step {}, which is saved; run the same command to go on", step)
-                         : "before the first step had ended, so there was nothing to save");
+  return fmt::format(
+      "stopped by {} {}", stop_signal_name(signal),
+      step > 0 ? fmt::format("after step {}, which is saved{}; run the same command to go on", step, where)
+               : "before the first step had ended, so there was nothing to save");
 }
 
 }  // namespace braid

@@ -45,15 +45,13 @@ Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<s
   const bool may_have_been_away =
       config.storage != CheckpointStorage::shared && !generation.is_veteran(nodes[group_->rank()]);
   if (catch_up_on_rewinds(catalog, may_have_been_away)) catalog = Catalog::of(storages());
-  const auto last_save = [&] {
-    return generation.run.empty() ? last_saved_step(job.output_dir) : LoggedStep();
-  };
-  const std::optional<Run> earlier = earlier_run(job, catalog, logged_on_nodes(last_save, nodes, *group_));
+  const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
   run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
   // After --restart, `go_back_to` moves the stores on to the new run.
   for (Place& place : places_) place.store.open_run(earlier.value_or(run_));
 
   const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
+  is_only_on_nodes_ = is_node_local && !config.shared_dir;
   if (const int replicas = storage.site_count(); is_node_local && replicas < config.replicas) {
     reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
                                counted(replicas, "node"), counted(replicas, "replica"), config.replicas,
@@ -128,8 +126,9 @@ void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
   for (Place& place : places_) {
     if (earlier.id != run_.id) place.store.open_run(run_);
     if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
-    for (const auto& [step, validation] : validation_losses(place.store.storage()))
+    for (const auto& [step, validation] : validation_losses(place.store.storage())) {
       rank_by_validation(step, validation);
+    }
   }
 }
 
@@ -137,8 +136,9 @@ void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
 // state.
 void Vault::set_aside_later(Store& store, int64_t step, bool must_succeed) {
   try {
-    reporter_.note(fmt::format("step {} is set aside, as {}", step,
-                               (store.storage().path() / store.set_aside(step)).string()));
+    const std::filesystem::path folder = store.storage().site_count() == 1 ? store.storage().path() : "";
+    reporter_.note(
+        fmt::format("step {} is set aside, as {}", step, (folder / store.set_aside(step)).string()));
   } catch (const AgreedError& error) {
     if (must_succeed || store.storage().site_count() == 1) throw;
     reporter_.warn(fmt::format("step {} could not be set aside: {}", step, error.what()));
@@ -277,12 +277,33 @@ std::optional<int64_t> Vault::keep_for_good(int64_t step) {
     annotate(place.store, *std::prev(after), keep_mark, "");
     newest = std::max(newest.value_or(0), *std::prev(after));
   }
+  if (newest) copy_to_shared_dir(*newest);
   return newest;
+}
+
+void Vault::copy_best_to_shared_dir() {
+  for (const auto& [data, best] : best_) {
+    if (keeps_best_) copy_to_shared_dir(best.second);
+  }
+}
+
+void Vault::copy_to_shared_dir(int64_t step) try {
+  Place& shared = places_.back();
+  if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) return;
+  const Storage& source = places_.front().store.storage();
+  const Found found = inspect(source, step_name(step), Scrutiny::sizes).front();
+  if (!found.is_whole()) return;
+  shared.store.copy_from(source, found);
+  if (step < shared.newest) return;
+  shared.newest = step;
+  shared.is_vouched_for = true;
+} catch (const AgreedError& error) {
+  reporter_.warn(fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what()));
 }
 
 void Vault::prune(Store::Retention retention) {
   for (const auto& [data, best] : best_) {
-    if (keeps_best_) retention.steps.insert(best.second);
+    if (keeps_best_) retention.spared_steps.insert(best.second);
   }
   for (Place& place : places_) {
     try {

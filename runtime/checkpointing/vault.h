@@ -17,6 +17,7 @@ class Vault {
   const Run& run() const { return run_; }
   Communicator& group() const { return *group_; }
   std::vector<const Storage*> storages() const;
+  bool is_only_on_nodes() const { return is_only_on_nodes_; }
   /// As far as this rank knows. Any thread may ask.
   bool is_taken_over() const;
 
@@ -53,13 +54,15 @@ class Vault {
   /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
   double lowest_validation_loss(const std::string& data) const;
 
-  // These three only warn of a failure.
+  // These four only warn of a failure.
 
+  /// So that it outlasts the nodes.
+  void copy_best_to_shared_dir();
   /// With `keep_best`, pruning also spares the checkpoint that has the lowest loss on each validation data.
   void prune(Store::Retention retention);
   void record_validation(int64_t step, const ValidationLoss& validation);
-  /// Marks the newest checkpoint that is no later than `step`, in each place, and returns the newest of
-  /// those.
+  /// Marks the newest checkpoint that is no later than `step`, in each place. It returns the newest of those,
+  /// which the shared folder gets too.
   std::optional<int64_t> keep_for_good(int64_t step);
 
   /// Returns where the checkpoint now is, if it was saved.
@@ -77,6 +80,7 @@ class Vault {
   void set_aside_later(Store& store, int64_t step, bool must_succeed);
   void annotate(Store& store, int64_t step, const char* file, const std::string& text);
   void rank_by_validation(int64_t step, const ValidationLoss& validation);
+  void copy_to_shared_dir(int64_t step);
   void report_excluded_sites();
   void mend(Store& store, const Found& found);
 
@@ -88,6 +92,7 @@ class Vault {
   std::set<int> reported_sites_;                            // As excluded.
   std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.
   bool keeps_best_;
+  bool is_only_on_nodes_ = false;
   bool shared_dir_is_behind_ = false;
 };
 

@@ -14,8 +14,9 @@ constexpr int64_t fingerprint_bytes = 32 * mebibyte;
 
 bool fingerprint_covers(const Dataset& data) {
   int64_t sample_bytes = 0;
-  for (const auto& [name, field] : data.load(0, RandomKey(0)))
+  for (const auto& [name, field] : data.load(0, RandomKey(0))) {
     sample_bytes += static_cast<int64_t>(field.nbytes());
+  }
   return data.size() <= fingerprint_samples && data.size() * sample_bytes <= fingerprint_bytes;
 }
 

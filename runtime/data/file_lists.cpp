@@ -75,8 +75,14 @@ std::filesystem::perms withheld_from_output(const Job& job) {
       for (const auto& file : files_if_any(*paths, format)) sources.push_back(content_file(file, format));
     }
   }
-  if (job.model_folder) sources.push_back(*job.model_folder);
-  if (job.initial_weights) sources.push_back(*job.initial_weights);
+  if (job.model_folder) {
+    const std::filesystem::path& folder = *job.model_folder;
+    FirstError().attempt([&] {
+      for (const std::string& name : names_in(folder)) {
+        if (name.ends_with(".safetensors")) sources.push_back(folder / name);
+      }
+    });
+  }
   std::filesystem::perms withheld = withheld_permissions(sources, job.output_dir);
   if (!job.checkpoint) return withheld;
   withheld |= withheld_permissions(sources, job.checkpoint->dir);

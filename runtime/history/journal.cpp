@@ -172,7 +172,7 @@ LoggedStep last_saved_step(const fs::path& output_dir, const std::optional<RunFi
   return last_logged(output_dir, "checkpoint", filter);
 }
 
-LoggedStep last_trained_step(const fs::path& output_dir, const RunFilter& filter) {
+LoggedStep last_trained_step(const fs::path& output_dir, const std::optional<RunFilter>& filter) {
   return last_logged(output_dir, "step", filter);
 }
 

@@ -53,6 +53,7 @@ struct LoggedStep {
 /// was trained or resumed. It is step 0 if there is none, or the job has been restarted since.
 LoggedStep last_saved_step(const std::filesystem::path& output_dir,
                            const std::optional<RunFilter>& filter = {});
-LoggedStep last_trained_step(const std::filesystem::path& output_dir, const RunFilter& filter);
+LoggedStep last_trained_step(const std::filesystem::path& output_dir,
+                             const std::optional<RunFilter>& filter = {});
 
 }  // namespace braid

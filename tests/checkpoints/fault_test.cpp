@@ -100,8 +100,9 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
   ASSERT_TRUE(run_job(scratch / "live", [&](const std::string& next) {
     const std::string kind = next.substr(0, next.find(' '));
     kinds.insert(kind);
-    if (kind != "open" && kind != "look")
+    if (kind != "open" && kind != "look") {
       cuts.push_back({next, faulty_disk::image(), durable_, has_replicas_});
+    }
     return 0;
   }));
   cuts.push_back({"the end", last_image_, 2, true});

@@ -83,6 +83,32 @@ TEST_F(SeveralRuns, ADamagedCheckpointBesideAnotherRunsIsLeftAlone) {
   EXPECT_TRUE(std::ranges::includes(checkpoint_files(), theirs));
 }
 
+TEST_F(SeveralRuns, ADamagedCheckpointOnANodeThatHasNoneOfTheRunsIsLeftAlone) {
+  on("b", [](Rank& rank) {
+    Store store = rank.open(1, {other_run});
+    rank.save(store, 9);
+  });
+  flip_a_bit(scratch_ / "b" / step_name(9) / manifest_name);
+  on("a", [](Rank& rank) {
+    Store store = rank.open();
+    rank.save(store, 1);
+  });
+  on("ab", [](Rank& rank) { EXPECT_EQ(rank.open().storage().steps(), std::vector<int64_t>{1}); });
+}
+
+TEST_F(SeveralRuns, AReplicaThatNamesNoRunDoesNotJoinTheCheckpointsBesideIt) {
+  save_unnamed("a", 5, "0.1");
+  save_unnamed("b", 2, "0.2");
+  on("ab", [&](Rank& rank) {
+    const Run run = Catalog::of({&rank.all_runs}).runs.front().run;
+    Store store = rank.open(2, run);
+    EXPECT_EQ(store.mend(inspect(store.storage(), step_name(5), Scrutiny::sizes).front()), 1);
+    const Catalog later = Catalog::of({&rank.all_runs});
+    EXPECT_EQ(later.runs.size(), 2);
+    EXPECT_EQ(later.run_called(run.id).adopted, run.adopted);
+  });
+}
+
 TEST_F(SeveralRuns, CheckpointsThatNameNoRunAreOneRunInOneFolderAndStaySo) {
   save_unnamed("ab", 1, "0.1");
   save_unnamed("a", 2, "0.2");
@@ -93,7 +119,7 @@ TEST_F(SeveralRuns, CheckpointsThatNameNoRunAreOneRunInOneFolderAndStaySo) {
     EXPECT_EQ(runs[1].sites, (std::set<std::string>{"a", "b"}));
     Store store = rank.open(2, runs[1].run);
     rank.save(store, 3);
-    store.prune(3, {.count = 1, .steps = {1}});
+    store.prune(3, {.count = 1, .spared_steps = {1}});
     EXPECT_EQ(store.storage().steps(), (std::vector<int64_t>{1, 3}));
     const Catalog later = Catalog::of({&rank.all_runs});
     EXPECT_EQ(later.runs.size(), 2);

@@ -151,7 +151,7 @@ TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) 
     for (const int64_t step : {1, 2, 3, 4, 5, 6}) rank.save(store, step, step == 2);
     store.prune(5, {.count = 2, .every = 3});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
-    store.prune(6, {.count = 2, .steps = {3}, .last_good_step = 4});
+    store.prune(6, {.count = 2, .spared_steps = {3}, .last_good_step = 4});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
     store.prune(5, {2});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 4, 5, 6}));

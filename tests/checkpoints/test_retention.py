@@ -15,10 +15,12 @@ def test_a_job_with_no_checkpoint_table_keeps_its_weights_unless_it_opts_out(job
 
 def test_the_best_checkpoint_outlasts_pruning_and_a_resume(job):
     overfitting = dict(data__samples=7, optimizer__lr=0.01, train__eval_every=5, checkpoint__keep=1)
+    overfitting |= dict(checkpoint__shared_dir="shared", checkpoint__shared_every=100)
     job.run(train__steps=40, checkpoint__every=4, **overfitting)
     best = min(job.events("eval"), key=lambda event: event["loss"])
     assert best["step"] < 30
-    assert job.kept() == [best["step"], 40]
+    assert job.kept() == job.kept("shared") == [best["step"], 40]
+    run([BRAID, "checkpoint", "verify", job.folder / "shared"])
     job.run(train__steps=50, checkpoint__every=4, **overfitting)
     assert job.kept() == [best["step"], 40, 50]
     listed = run([BRAID, "checkpoint", "list", job.folder / "out/checkpoints", "--json"]).stdout
@@ -31,10 +33,11 @@ def test_the_best_checkpoint_outlasts_pruning_and_a_resume(job):
 def test_a_divergence_is_reported_and_the_checkpoint_before_it_is_kept(job):
     settings = dict(data__validation=0, checkpoint__every=1, checkpoint__keep=1, train__steps=40)
     ramp = dict(optimizer__lr=20, lr_schedule__start_lr=1e-3, lr_schedule__delay_steps=20)
+    settings |= dict(checkpoint__shared_dir="shared", checkpoint__shared_every=100)
     errors = job.run(**settings, **ramp, lr_schedule__warmup_steps=2).stderr
     losses = job.losses()
     assert losses[-1] > 20 * losses[19]
-    assert job.kept() == [20, 40]
+    assert job.kept() == job.kept("shared") == [20, 40]
     (event,) = job.events("divergence")
     assert event["kept_step"] == 20
     assert "--resume-from 20" in errors

@@ -36,6 +36,16 @@ def test_a_start_that_finds_two_runs_takes_the_one_that_is_meant_or_names_both(j
     assert (job.events("resume", "other")[0]["step"], run_of(job, "other")) == (4, theirs)
 
 
+def test_a_new_job_does_not_take_over_the_only_run_that_it_finds(job):
+    folder = job.folder / "other/checkpoints"
+    job.run(train__steps=2, output__dir="other", optimizer__lr=0.01)
+    foreign = checkpoint_files(folder)
+    assert f"run {run_of(job, 'other')}: step 2" in job.run(checkpoint__dir=folder, status=2).stderr
+    job.run("train --restart", checkpoint__dir=folder)
+    assert job.steps("step") == list(range(1, 9))
+    assert_intact(foreign)
+
+
 def test_another_runs_checkpoint_does_not_stand_in_for_the_jobs_own_that_are_away(job):
     job.run(nodes="c", output__dir="other", train__steps=2)
     job.run(nodes="a", train__steps=4)

@@ -291,7 +291,9 @@ def test_a_resume_refuses_other_base_weights_and_takes_the_same_from_another_pat
     model = make_small(job, "gpt2")
     job.file.write_text('[data]\nformat = "synthetic"\n[train]\nbatch = 2\n[output]\ndir = "out"\n')
     settings = dict(model__sequence=8, train__steps=2)
+    (model / "model.safetensors").chmod(0o600)
     job.run(model__from=model, **settings | dict(train__steps=1))
+    assert {path.stat().st_mode & 0o777 for path in job.folder.glob("out/checkpoints/step-*/*")} == {0o600}
 
     other = shutil.copytree(model, job.folder / "other")
     tensors = load_file(other / "model.safetensors")
@@ -299,6 +301,8 @@ def test_a_resume_refuses_other_base_weights_and_takes_the_same_from_another_pat
     save_file(tensors, other / "model.safetensors")
     errors = job.run(model__from=other, status=2, **settings).stderr
     assert all(words in errors for words in ("other weights", "--restart", "output.dir"))
+    (other / "model.safetensors").write_text("cut short")
+    assert "model.safetensors" in job.run(model__from=other, status=2, **settings).stderr
 
     job.run(via="launch", ranks=2, model__from=model.rename(job.folder / "moved"), **settings)
     assert job.steps("resume") == [1]

@@ -39,7 +39,7 @@ TEST(Journal, KeepsTheLinesOfRunsApart) {
   const Scratch scratch;
   const std::string ours = of_run("aa", line("step", 2, 7));
   const std::string all = line("step", 1, 3) + ours + of_run("bb", line("step", 3, 500));
-  EXPECT_EQ(last_trained_step(scratch.write("metrics.jsonl", all).parent_path(), {"aa"}).step, 7);
+  EXPECT_EQ(last_trained_step(scratch.write("metrics.jsonl", all).parent_path(), RunFilter{"aa"}).step, 7);
   EXPECT_EQ(RunFilter{"aa"}.apply(all), ours);
   EXPECT_EQ((RunFilter{"aa", true}.apply(all)), line("step", 1, 3) + ours);
 }

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from cluster import ELASTIC, ENDLESS, wait_until
-from conftest import ROOT, assert_intact
+from conftest import ROOT, assert_intact, checkpoint_files
 
 
 def test_joiners_with_newer_and_older_checkpoints_of_other_runs_change_nothing_and_lose_nothing(cluster):
@@ -99,3 +99,15 @@ def test_node_local_checkpoints_of_format_1_resume_elastically(cluster):
         node.await_end()
     losses = [event["loss"] for kind in ("step", "eval") for event in cluster.of_kind(kind)]
     assert losses == pytest.approx(json.loads((stored / "losses.json").read_text())[3:], rel=1e-9)
+
+
+def test_a_joiner_that_has_trained_a_copy_of_the_run_with_other_settings_does_not_replace_its_state(cluster):
+    (first,) = cluster.start([1], train__batch=2000, checkpoint__every=1, checkpoint__keep_every=1)
+    step = f"out/checkpoints/step-{cluster.await_event('checkpoint')['step']:08}"
+    shutil.copytree(cluster.disk(0) / step, cluster.disk(5) / step)
+    forked = dict(train__batch=1, train__steps=500, checkpoint__every=0, checkpoint__keep_every=500)
+    copy = cluster.train_another_run(5, "train --allow-change batch", **forked)
+    own = checkpoint_files(cluster.disk(0) / "out/checkpoints")
+    cluster.start_guest(5)
+    assert "a node holds step 500 of this run, which this job did not train" in first.await_end(2)
+    assert_intact(own | copy)
