@@ -15,7 +15,7 @@ CredType=cred/none
 MpiDefault=none
 ProctrackType=proctrack/pgid
 SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n

@@ -100,7 +100,7 @@ TEST_F(SeveralRuns, AReplicaThatNamesNoRunDoesNotJoinTheCheckpointsBesideIt) {
   save_unnamed("a", 5, "0.1");
   save_unnamed("b", 2, "0.2");
   on("ab", [&](Rank& rank) {
-    const Run run = Catalog::of({&rank.all_runs}).runs.front().run;
+    const auto run = Catalog::of({&rank.all_runs}).runs.front().run;
     Store store = rank.open(2, run);
     EXPECT_EQ(store.mend(inspect(store.storage(), step_name(5), Scrutiny::sizes).front()), 1);
     const Catalog later = Catalog::of({&rank.all_runs});

@@ -102,12 +102,13 @@ def test_node_local_checkpoints_of_format_1_resume_elastically(cluster):
 
 
 def test_a_joiner_that_has_trained_a_copy_of_the_run_with_other_settings_does_not_replace_its_state(cluster):
-    (first,) = cluster.start([1], train__batch=2000, checkpoint__every=1, checkpoint__keep_every=1)
-    step = f"out/checkpoints/step-{cluster.await_event('checkpoint')['step']:08}"
+    cluster.start([1], train__batch=1000, checkpoint__every=1, checkpoint__keep_every=1)
+    saved = cluster.await_event("checkpoint")
+    step = f"out/checkpoints/step-{saved['step']:08}"
     shutil.copytree(cluster.disk(0) / step, cluster.disk(5) / step)
     forked = dict(train__batch=1, train__steps=500, checkpoint__every=0, checkpoint__keep_every=500)
-    copy = cluster.train_another_run(5, "train --allow-change batch", **forked)
+    copy = cluster.train_another_run(5, f"train --run {saved['run']} --allow-change batch", **forked)
     own = checkpoint_files(cluster.disk(0) / "out/checkpoints")
-    cluster.start_guest(5)
-    assert "a node holds step 500 of this run, which this job did not train" in first.await_end(2)
+    assert "step 500 of this run, which this job did not train" in cluster.start_guest(5).await_end(2)
+    assert cluster.await_event("step", world=1)["step"] < 500
     assert_intact(own | copy)

@@ -16,7 +16,8 @@ def world_of(job, output):
 def test_a_command_in_an_interactive_shell_is_one_process(cluster, slurm):
     job = cluster.job
     lines = f"{shlex.join(train(job, 'shell'))}; srun --overlap -n2 {shlex.join(train(job, 'step'))}"
-    shell = shlex.join(["srun", "-N2", "-n4", "--pty", "bash", "-c", lines + "; exit"])
+    # Only the first task has the terminal. The other tasks' shells get no input, and end.
+    shell = shlex.join(["srun", "-N2", "-n4", "--pty", "bash", "-c", f"[ -t 0 ] || exit 0; {lines}; exit"])
     slurm("script", "--quiet", "--return", "--command", shell, "/dev/null").await_end()
     assert (world_of(job, "shell"), world_of(job, "step")) == (1, 2)
 
