@@ -11,7 +11,7 @@
 
 namespace braid {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, id, adopted)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, id, adopted, branches)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run, save, time, settings,
                                    output_dir, derived_run, lineage)
 
@@ -80,6 +80,46 @@ std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<Sit
   return owners;
 }
 
+// A run for each branch that has a checkpoint which no longer branch shares.
+std::vector<StoredRun> branches_among(const std::vector<SiteListing>& listings) {
+  std::vector<const StoredEntry*> entries;
+  for (const SiteListing& site : listings) {
+    for (const StoredEntry& entry : site.entries) {
+      if (!entry.is_ready) entries.push_back(&entry);
+    }
+  }
+  std::ranges::stable_sort(entries, std::greater(), [](const StoredEntry* entry) {
+    return std::pair(entry->run.branches.size(), entry->step);
+  });
+  std::vector<StoredRun> runs;
+  for (const StoredEntry* entry : entries) {
+    if (std::ranges::any_of(runs, [&](const StoredRun& each) { return entry->belongs_to(each.run); })) {
+      continue;
+    }
+    runs.push_back({.run = {.id = entry->run.id, .branches = entry->run.branches}});
+  }
+  for (StoredRun& each : runs) {
+    const auto siblings =
+        std::ranges::count(runs, each.run.id, [](const StoredRun& other) { return other.run.id; });
+    each.name = siblings > 1 ? each.run.branch() : each.run.id;
+  }
+  return runs;
+}
+
+void add_entries(StoredRun& stored, const SiteListing& site) {
+  for (const StoredEntry& entry : site.entries) {
+    if (entry.is_ready || !entry.belongs_to(stored.run)) continue;
+    stored.entries.insert(entry.name);
+    stored.output_dirs.insert(entry.output_dir);
+    if (!site.name.empty()) stored.sites.insert(site.name);
+    if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) continue;
+    stored.step = entry.step;
+    stored.time = entry.time;
+    stored.settings = entry.settings;
+    stored.output_dir = entry.output_dir;
+  }
+}
+
 }  // namespace
 
 Rewind Rewind::to(int64_t step, const std::string& run, Communicator& group) {
@@ -94,40 +134,28 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
   std::vector<SiteListing> listings;
   for (const Storage* storage : storages) add_listings(listings, *storage);
   const std::map<std::string, std::string> owners = owners_of_unnamed_saves(listings);
-  const auto run_of = [&](const StoredEntry& entry) {
-    return entry.run.id.empty() ? owners.at(entry.save) : entry.run.id;
-  };
 
-  std::map<std::string, StoredRun> runs;
   std::set<std::pair<std::string, std::string>> rewinds;
-  for (const SiteListing& site : listings) {
+  for (SiteListing& site : listings) {
     const StoredEntry* newest_unnamed = nullptr;
-    for (const StoredEntry& entry : site.entries) {
-      if (entry.is_ready) continue;
-      if (entry.run.id.empty()) keep_newer(newest_unnamed, entry);
-      StoredRun& stored = runs[run_of(entry)];
-      stored.entries.insert(entry.name);
-      stored.output_dirs.insert(entry.output_dir);
-      if (!site.name.empty()) stored.sites.insert(site.name);
-      if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) continue;
-      stored.step = entry.step;
-      stored.time = entry.time;
-      stored.settings = entry.settings;
+    for (StoredEntry& entry : site.entries) {
+      if (!entry.run.id.empty()) continue;
+      entry.run.id = owners.at(entry.save);
+      if (!entry.is_ready) keep_newer(newest_unnamed, entry);
     }
     for (const std::string& mark : site.marks) {
       auto [name, run] = split_off_run(mark);
-      if (run.empty() && newest_unnamed != nullptr) run = run_of(*newest_unnamed);
+      if (run.empty() && newest_unnamed != nullptr) run = newest_unnamed->run.id;
       if (!run.empty()) rewinds.emplace(name, run);
     }
   }
-  for (const auto& [save, run] : owners) {
-    if (runs.contains(run)) runs[run].run.adopted.insert(save);
-  }
 
-  Catalog catalog;
-  for (auto& [id, stored] : runs) {
-    stored.run.id = id;
-    catalog.runs.push_back(std::move(stored));
+  Catalog catalog{.runs = branches_among(listings)};
+  for (StoredRun& stored : catalog.runs) {
+    for (const SiteListing& site : listings) add_entries(stored, site);
+    for (const auto& [save, run] : owners) {
+      if (run == stored.run.id) stored.run.adopted.insert(save);
+    }
   }
   std::ranges::stable_sort(catalog.runs, std::greater(), &StoredRun::time);
   for (const auto& [name, run] : rewinds) catalog.rewinds.push_back({name, run});
@@ -139,11 +167,21 @@ Run Catalog::run_called(const std::string& id) const {
   return found != runs.end() ? found->run : Run{id};
 }
 
+std::string serialized(const Run& run) {
+  return nlohmann::json(Run{.id = run.id, .branches = run.branches}).dump();
+}
+
+Run Catalog::deserialize(const std::string& text) const {
+  Run run = nlohmann::json::parse(text);
+  run.adopted = run_called(run.id).adopted;
+  return run;
+}
+
 std::string describe_runs(const std::vector<StoredRun>& runs) {
   constexpr size_t most_sites_named = 4;
   std::string text;
   for (const StoredRun& stored : runs) {
-    text += fmt::format("\n  run {}: step {}, saved {:%F %T} UTC", stored.run.id, stored.step,
+    text += fmt::format("\n  run {}: step {}, saved {:%F %T} UTC", stored.name, stored.step,
                         fmt::gmtime(stored.time));
     if (stored.entries.empty()) {
       text += " according to the metrics, but not found";
@@ -152,13 +190,14 @@ std::string describe_runs(const std::vector<StoredRun>& runs) {
     } else if (!stored.sites.empty()) {
       text += fmt::format(", on {}", fmt::join(stored.sites, ", "));
     }
+    if (!stored.output_dir.empty()) text += ", with output.dir " + stored.output_dir;
   }
   return text;
 }
 
 const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& id,
                            const std::string& folder) {
-  const auto found = std::ranges::find(runs, id, [](const StoredRun& stored) { return stored.run.id; });
+  const auto found = std::ranges::find(runs, id, &StoredRun::name);
   if (found != runs.end()) return *found;
   throw AgreedError(ExitStatus::bad_input,
                     fmt::format("--run is {}, but {} holds {}{}", id, folder,

@@ -5,12 +5,15 @@
 
 namespace braid {
 
+/// A run, or one of its branches if there are several.
 struct StoredRun {
   Run run;
-  int64_t step = 0;  ///< These three are of its newest checkpoint.
+  std::string name;  ///< For users: the run's id, or else the branch's.
+  int64_t step = 0;  ///< These four are of its newest checkpoint.
   int64_t time = 0;
   std::string settings;
-  std::set<std::string> output_dirs;  ///< Of the jobs that saved it.
+  std::string output_dir;
+  std::set<std::string> output_dirs;  ///< Of all its checkpoints.
   std::set<std::string> entries;      ///< The names of its checkpoints' folders.
   std::set<std::string> sites;        ///< Those that have any, if the storage has several.
 };
@@ -34,10 +37,15 @@ struct Catalog {
 
   /// It need not have any checkpoints.
   Run run_called(const std::string& id) const;
+  /// Likewise, from its `serialized` form.
+  Run deserialize(const std::string& text) const;
 
   std::vector<StoredRun> runs;  ///< The one that saved last comes first.
   std::vector<Rewind> rewinds;
 };
+
+/// How a run's workers pass it on to their successors.
+std::string serialized(const Run& run);
 
 /// An indented line for each.
 std::string describe_runs(const std::vector<StoredRun>& runs);

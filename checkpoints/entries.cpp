@@ -54,9 +54,14 @@ std::pair<std::string, std::string> split_off_run(const std::string& name) {
 }
 
 std::string settings_digest(const std::map<std::string, std::string>& job) {
+  // A manifest may spell out the model's other keys, or leave them to the family.
+  static const std::set<std::string> model_keys{"model.family", "model.layers", "model.hidden",
+                                                "model.heads",  "model.vocab",  "model.sequence",
+                                                "model.dropout"};
   std::map<std::string, std::string> settings = job;
   std::erase_if(settings, [](const auto& setting) {
     const std::string& key = setting.first;
+    if (key.starts_with("model.")) return !model_keys.contains(key);
     return !is_training_setting(key) || key == "train.precision" || key == "data.tokenizer_checksum";
   });
   return short_checksum(fmt::to_string(settings));

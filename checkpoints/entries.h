@@ -12,7 +12,8 @@ namespace braid {
 std::string step_name(int64_t step);
 std::optional<int64_t> step_named(std::string_view name);
 
-/// A name with its run's id at the end. A checkpoint has one where another run's has taken its `step_name`.
+/// A name with the id of its run's branch at the end. A checkpoint has one where another has taken its
+/// `step_name`.
 std::string name_with_run(const std::string& name, const std::string& run);
 /// The two parts again. The second is empty if the name has no run.
 std::pair<std::string, std::string> split_off_run(const std::string& name);
@@ -22,7 +23,7 @@ inline constexpr std::string_view ready_prefix = ".ready-";
 
 inline std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
 
-/// Sums up the training settings among a job's keys, less those that are known only once it has started.
+/// Sums up the main training settings among a job's keys, less those that are known only once it has started.
 std::string settings_digest(const std::map<std::string, std::string>& job);
 
 /// One site's part of one checkpoint.
@@ -46,7 +47,8 @@ struct StoredEntry {
 
   bool has_known_owner() const { return state == State::sound || !run.id.empty(); }
   bool belongs_to(const Run& owner) const {
-    return run.id.empty() ? state == State::sound && owner.adopted.contains(save) : run.id == owner.id;
+    if (!run.id.empty()) return run.branch_at(step) == owner.branch_at(step);
+    return state == State::sound && owner.adopted.contains(save) && owner.branch_at(step) == owner.id;
   }
 };
 

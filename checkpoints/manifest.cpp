@@ -115,6 +115,11 @@ Progress progress_from(const json& document) {
 Run run_from(const json& document) {
   Run run{document.value("run", ""), document.value("adopted", std::set<std::string>())};
   require(!document.contains("run") || is_run_id(run.id), "its run is not 16 hexadecimal digits");
+  for (const json& branch : document.value("branches", json::array())) {
+    const std::string id = branch.at("id");
+    require(is_run_id(id) && !run.id.empty(), "a branch's id is not 16 hexadecimal digits, or it has no run");
+    run.branches[count_from(branch.at("after_step"))] = id;
+  }
   return run;
 }
 
@@ -128,7 +133,8 @@ LossTrend trend_from(const json& document) {
           .lowest = trend->at("lowest"),
           .noise_at_lowest = trend->at("noise_at_lowest"),
           .last_good_step = count_from(trend->at("last_good_step")),
-          .high_steps = count_from(trend->at("high_steps"))};
+          .high_steps = count_from(trend->at("high_steps")),
+          .steps_to_recover = count_from(trend->at("steps_to_recover"))};
 }
 
 json trend_json(const LossTrend& trend) {
@@ -139,7 +145,8 @@ json trend_json(const LossTrend& trend) {
           {"lowest", trend.lowest},
           {"noise_at_lowest", trend.noise_at_lowest},
           {"last_good_step", trend.last_good_step},
-          {"high_steps", trend.high_steps}};
+          {"high_steps", trend.high_steps},
+          {"steps_to_recover", trend.steps_to_recover}};
 }
 
 Manifest manifest_from(const json& document) {
@@ -198,6 +205,17 @@ int64_t Manifest::bytes() const {
   return total;
 }
 
+const std::string& Run::branch_at(int64_t step) const {
+  const auto later = branches.lower_bound(step);
+  return later == branches.begin() ? id : std::prev(later)->second;
+}
+
+// The same change gives the same id, so a start that is repeated stays on one branch.
+void Run::branch_off(int64_t step, const std::string& change) {
+  const std::string sum = checksum_of(fmt::format("{} {} {}", branch(), step, change));
+  branches[step] = sum.substr(0, run_id_digits);
+}
+
 bool is_run_id(std::string_view text) {
   return text.size() == run_id_digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
@@ -227,6 +245,9 @@ std::string to_json(const Manifest& manifest) {
   }
   if (!manifest.run.id.empty()) document["run"] = manifest.run.id;
   if (!manifest.run.adopted.empty()) document["adopted"] = manifest.run.adopted;
+  for (const auto& [step, id] : manifest.run.branches) {
+    document["branches"].push_back({{"after_step", step}, {"id", id}});
+  }
   if (manifest.loss_trend.steps > 0) document["loss_trend"] = trend_json(manifest.loss_trend);
   if (manifest.is_node_local) document["node_local"] = true;
   if (!manifest.base_weights.empty()) document["base_weights"] = manifest.base_weights;

@@ -17,9 +17,20 @@ inline constexpr int checkpoint_format = 1;
 inline constexpr const char* manifest_name = "manifest.json";
 
 /// One training run, from its first start through all its resumes.
+///
+/// Copies of a run that are trained on with different settings keep its id, and are *branches* of it. They
+/// share only the checkpoints from before they parted.
 struct Run {
   std::string id;
   std::set<std::string> adopted;  ///< The ids of those of its saves whose manifests name no run.
+  /// The id of each branch that it has taken, by the step after which a resume changed the settings.
+  std::map<int64_t, std::string> branches;
+
+  /// The id of the branch that trained a step. The first branch has the run's.
+  const std::string& branch_at(int64_t step) const;
+  const std::string& branch() const { return branch_at(INT64_MAX); }
+  /// `change` describes what differs from the next step on.
+  void branch_off(int64_t step, const std::string& change);
 };
 
 /// What a checkpoint holds, and where. It describes tensors by global coordinates, and knows no plan.

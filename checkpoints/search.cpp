@@ -41,8 +41,19 @@ Location::Location(const fs::path& path, const std::optional<std::string>& run,
       storage(Storage::on_nodes(name ? tidied(path).parent_path() : path, nodes, group)) {
   if (name && !step_named(split_off_run(*name).first)) return;
   runs = Catalog::of({&storage}).runs;
-  if (name) std::erase_if(runs, [&](const StoredRun& each) { return !each.entries.contains(*name); });
-  if (run) runs = {named_run(runs, *run, path)};
+  if (run) runs = {named_run(runs, *run, storage.path())};
+  if (name) {
+    std::erase_if(runs, [&](const StoredRun& each) { return !each.entries.contains(*name); });
+    if (run && runs.empty()) {
+      throw AgreedError(ExitStatus::bad_input,
+                        fmt::format("--run is {}, but {} is not of that run", *run, path.string()));
+    }
+    const int64_t step = step_named(split_off_run(*name).first).value_or(0);
+    // Branches may share it.
+    const auto repeats =
+        std::ranges::unique(runs, {}, [&](const StoredRun& each) { return each.run.branch_at(step); });
+    runs.erase(repeats.begin(), repeats.end());
+  }
   if (runs.empty()) return;
   if (name) name = split_off_run(*name).first;
   if (runs.size() == 1) storage = storage.of_run(runs.front().run);

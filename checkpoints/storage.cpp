@@ -91,10 +91,11 @@ std::vector<StoredEntry> Storage::entries() const {
 }
 
 std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
-  if (!step_named(name)) {
+  const std::optional<int64_t> step = step_named(name);
+  if (!step) {
     return is_absent(path_ / name) ? std::nullopt : std::optional(StoredEntry{.name = name});
   }
-  const std::string longer = run_ ? name_with_run(name, run_->id) : name;
+  const std::string longer = run_ ? name_with_run(name, run_->branch_at(*step)) : name;
   for (const std::string& candidate : {longer, name, ready_name(longer), ready_name(name)}) {
     if (auto entry = reader_->read(candidate); entry && owns(*entry)) return entry;
   }

@@ -220,25 +220,30 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
       if (keeps_for_good) folder.add(draft, keep_mark, "");
       folder.seal(draft);
     });
-    commit(draft, step_name(manifest.progress.step));
+    commit(draft, manifest.progress.step);
   });
   return manifest.bytes();
 }
 
-std::string Store::free_name(const Folder& folder, const std::string& name) const {
-  const bool is_taken = folder.has(name) || folder.has(ready_name(name));
-  return is_taken ? name_with_run(name, storage_.run().value_or(Run()).id) : name;
+std::string Store::long_name(int64_t step) const {
+  return name_with_run(step_name(step), storage_.run().value_or(Run()).branch_at(step));
+}
+
+std::string Store::free_name(const Folder& folder, int64_t step) const {
+  const std::string name = step_name(step);
+  return folder.has(name) || folder.has(ready_name(name)) ? long_name(step) : name;
 }
 
 // If its manifest names no run, it would otherwise be taken for one of the checkpoints that it is put beside.
 std::string Store::replica_name(const Folder& folder, const Found& found) const {
-  if (!found.manifest.run.id.empty()) return free_name(folder, found.name);
-  return name_with_run(found.name, storage_.run().value_or(Run()).id);
+  const int64_t step = found.manifest.progress.step;
+  return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
 }
 
 // Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
 // seen.
-void Store::commit(const fs::path& draft, const std::string& name) {
+void Store::commit(const fs::path& draft, int64_t step) {
+  const std::string name = step_name(step);
   const bool is_alone = storage_.site_count() == 1;
   std::string own_name;
   try {
@@ -247,7 +252,7 @@ void Store::commit(const fs::path& draft, const std::string& name) {
       if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
         old->is_ready ? folder.discard(old->name) : folder.set_aside(old->name, aside_name(name));
       }
-      own_name = free_name(folder, name);
+      own_name = free_name(folder, step);
       folder.publish(draft, is_alone ? own_name : ready_name(own_name));
     });
   } catch (const AgreedError&) {
@@ -360,8 +365,9 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
   int count = 0;
   together(group_, [&] {
     if (!has_missed_it || !sets_aside) return;
-    for (const StoredEntry& entry : storage_.of_run(run, /*owns_unknown=*/false).entries()) {
-      if (entry.step <= rewind.last_kept_step() || !entry.has_known_owner()) continue;
+    for (const StoredEntry& entry : storage_.entries()) {
+      const bool is_of_run = entry.run.id == run.id || entry.belongs_to(run);
+      if (!is_of_run || entry.step <= rewind.last_kept_step()) continue;
       leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
       ++count;
     }

@@ -86,9 +86,10 @@ class Store {
   void wherever_possible(const std::function<void(Folder&)>& work);
   void with_draft(const std::function<void(const std::filesystem::path&)>& work);
   void check_ranks_share(const std::filesystem::path& draft);
-  std::string free_name(const Folder& folder, const std::string& name) const;
+  std::string long_name(int64_t step) const;
+  std::string free_name(const Folder& folder, int64_t step) const;
   std::string replica_name(const Folder& folder, const Found& found) const;
-  void commit(const std::filesystem::path& draft, const std::string& name);
+  void commit(const std::filesystem::path& draft, int64_t step);
 
   Storage storage_;
   Communicator& group_;

@@ -22,8 +22,9 @@ struct LossTrend {
   double noise = 0;
   double lowest = 0;  ///< Of the mean, and the noise at that time.
   double noise_at_lowest = 0;
-  int64_t last_good_step = 0;  ///< The last whose loss was near the lowest.
-  int64_t high_steps = 0;      ///< The latest in a row whose loss was far above it.
+  int64_t last_good_step = 0;    ///< The last whose loss was near the lowest.
+  int64_t high_steps = 0;        ///< The latest in a row whose loss was far above it.
+  int64_t steps_to_recover = 0;  ///< The good steps that it still takes to end a divergence.
 };
 
 /// How far training has come.

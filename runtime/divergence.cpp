@@ -9,6 +9,7 @@ namespace {
 constexpr double trend_smoothing = 0.1;
 constexpr int64_t steps_to_know_noise = 10;
 constexpr int64_t high_steps_to_diverge = 3;
+constexpr int64_t good_steps_to_recover = 10;
 constexpr double largest_tracked_loss = 1e100;
 
 // How far above its lowest a loss must be to count as high. The second term is for a loss near zero.
@@ -26,11 +27,18 @@ double good_margin(const LossTrend& trend) {
 bool observe_loss(LossTrend& trend, int64_t step, double loss) {
   loss = std::clamp(loss, -largest_tracked_loss, largest_tracked_loss);
   if (trend.steps == 0) trend = {.first = loss, .mean = loss, .lowest = loss};
-  if (loss > trend.lowest + high_margin(trend)) return ++trend.high_steps == high_steps_to_diverge;
+  if (loss > trend.lowest + high_margin(trend)) {
+    const bool had_diverged = trend.steps_to_recover > 0;
+    const bool has_diverged = ++trend.high_steps >= high_steps_to_diverge || had_diverged;
+    if (has_diverged) trend.steps_to_recover = good_steps_to_recover;
+    return has_diverged && !had_diverged;
+  }
 
-  const bool is_good = loss <= trend.lowest + good_margin(trend);
-  if (is_good) trend.last_good_step = step;
-  if (is_good || trend.high_steps < high_steps_to_diverge) trend.high_steps = 0;
+  trend.high_steps = 0;
+  if (loss <= trend.lowest + good_margin(trend)) {
+    trend.steps_to_recover = std::max<int64_t>(0, trend.steps_to_recover - 1);
+    if (trend.steps_to_recover == 0) trend.last_good_step = step;
+  }
   // Until there are enough steps, these are plain means.
   const double weight = std::max(trend_smoothing, 1 / static_cast<double>(++trend.steps));
   trend.noise = std::lerp(trend.noise, std::abs(loss - trend.mean), weight);

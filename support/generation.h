@@ -26,7 +26,7 @@ struct Generation {
   std::vector<std::string> ancestors;
   bool job_has_begun = false;  ///< These three gather the `Vitals` of all earlier workers.
   int64_t saved_step = 0;
-  std::string run;
+  std::string run;                    ///< Serialized.
   std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
   std::vector<std::string> leavers;

@@ -139,7 +139,7 @@ endif()
 
 # The longest start first, and those that mostly wait are spread among those that compute.
 set(longest nodes.membership nodes.ssh ranks_in_process references.hugging_face references.deepspeed nodes.schedulers
-    references.readme nodes.stalls end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak faults
+    references.readme nodes.stalls nodes.disks end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak faults
     end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples references.transformers)
 set(cost 1000)
 foreach(name ${longest})

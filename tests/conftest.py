@@ -112,7 +112,8 @@ def checkpoint_files(folder):
 
 def assert_intact(files):
     assert files
-    assert {path: path.read_bytes() for path in files if path.exists()} == files
+    harmed = [path for path, content in files.items() if not path.exists() or path.read_bytes() != content]
+    assert not harmed
 
 
 def netbench_rows(output):

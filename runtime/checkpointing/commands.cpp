@@ -33,12 +33,21 @@ void for_each_checkpoint(const Location& location, Scrutiny scrutiny,
   }
 }
 
-std::string run_of(const Location& location) {
-  return location.runs.empty() ? "" : location.runs.front().run.id;
+std::string run_name_in(const Location& location) {
+  return location.runs.empty() ? "" : location.runs.front().name;
 }
 
-std::string heading_of(const Location& location) {
-  return location.runs.empty() ? "Of an unknown run:\n" : fmt::format("Run {}:\n", run_of(location));
+std::string run_heading(const Location& location) {
+  return location.runs.empty() ? "Of an unknown run:\n" : fmt::format("Run {}:\n", run_name_in(location));
+}
+
+// Where another run has the step's plain name on some node, that name would lead to the wrong checkpoint.
+std::string folder_name_of(const Found& found) {
+  std::string name = found.name;
+  for (const std::string& entry : found.entries) {
+    if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) name = entry;
+  }
+  return name;
 }
 
 std::string state_of(const Found& found) {
@@ -53,22 +62,23 @@ std::string row_of(const Found& found) {
                   found.may_be_elsewhere() ? " on these nodes" : "",
                   found.validation ? fmt::format(", validation loss {:.4f}", found.validation->loss) : "");
   if (!found.has_manifest()) {
-    return fmt::format("{:<15}{:56}{}{}\n", found.name, "", state_of(found), remarks);
+    return fmt::format("{:<14} {:56}{}{}\n", folder_name_of(found), "", state_of(found), remarks);
   }
   const Manifest& manifest = found.manifest;
   const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
-  return fmt::format("{:<15}{:%F %T} {:>12}{:>14}{:>8}  {}{}\n", found.name, fmt::gmtime(manifest.time),
-                     format_bytes(manifest.bytes()), fmt::format("{} of {}", present, manifest.shards.size()),
-                     found.copies(), state_of(found), remarks);
+  return fmt::format("{:<14} {:%F %T} {:>12}{:>14}{:>8}  {}{}\n", folder_name_of(found),
+                     fmt::gmtime(manifest.time), format_bytes(manifest.bytes()),
+                     fmt::format("{} of {}", present, manifest.shards.size()), found.copies(),
+                     state_of(found), remarks);
 }
 
 Json json_of(const Found& found, const Location& location) {
-  Json entry{{"name", found.name},
+  Json entry{{"name", folder_name_of(found)},
              {"state", state_of(found)},
              {"copies", found.copies()},
              {"kept_for_good", found.is_kept_for_good},
              {"problems", troubles_of(found, location.storage)}};
-  if (!location.runs.empty()) entry["run"] = run_of(location);
+  if (!location.runs.empty()) entry["run"] = run_name_in(location);
   if (found.validation) entry["validation_loss"] = found.validation->loss;
   if (const Manifest& manifest = found.manifest; found.has_manifest()) {
     entry.update({{"step", manifest.progress.step},
@@ -94,7 +104,7 @@ void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& w
   std::string rows;
   Json entries = Json::array();
   for (const Location& one : location.by_run()) {
-    std::string heading = location.runs.size() > 1 ? heading_of(one) : "";
+    std::string heading = location.runs.size() > 1 ? run_heading(one) : "";
     for_each_checkpoint(one, Scrutiny::sizes, [&](const Found& found) {
       rows += std::exchange(heading, "") + row_of(found);
       entries.push_back(json_of(found, one));
@@ -130,7 +140,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
     is_elsewhere = is_elsewhere || found.may_be_elsewhere();
     if (world.rank() != 0) return;
     print(fmt::format(
-        "{}{}: {}\n", std::exchange(heading, ""), found.name,
+        "{}{}: {}\n", std::exchange(heading, ""), folder_name_of(found),
         !found.is_whole() ? state_of(found)
         : troubles.empty()
             ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
@@ -139,7 +149,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
     for (const std::string& line : troubles) print("  " + line + "\n");
   };
   for (const Location& one : location.by_run()) {
-    if (location.runs.size() > 1) heading = heading_of(one);
+    if (location.runs.size() > 1) heading = run_heading(one);
     for_each_checkpoint(one, Scrutiny::every_copy, report);
   }
   if (seen == 0) {

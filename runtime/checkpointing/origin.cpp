@@ -30,6 +30,7 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 Origin::Origin(const Job& job, const Run& run, Vault* vault, const std::vector<std::string>& nodes,
                Communicator& world, Reporter& reporter)
     : job_(job),
+      run_(run),
       own_lines_{run.id, !run.adopted.empty() || !job.start.generation.job_has_begun},
       vault_(vault),
       nodes_(nodes),
@@ -82,6 +83,17 @@ int64_t Origin::lost_steps() const {
   const auto last_step = [&] { return last_trained_step(job_.output_dir, own_lines_); };
   return std::max<int64_t>(
       0, logged_on_nodes(last_step, nodes_, world_).front().step - admission_.progress.step);
+}
+
+void Origin::report_unsaved_run() const {
+  if (vault_ == nullptr || search_.found || job_.start.restarts || job_.start.generation.job_has_begun) {
+    return;
+  }
+  const auto last_step = [&] { return last_trained_step(job_.output_dir); };
+  if (const int64_t step = logged_on_nodes(last_step, nodes_, world_).front().step; step > 0) {
+    reporter_.note(fmt::format(
+        "an earlier run reached step {} but left no checkpoint, so training starts from step 0", step));
+  }
 }
 
 std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
@@ -143,20 +155,19 @@ Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, int6
 
 void Origin::admit_resume(const Found& found, const Manifest& now, int64_t samples) {
   const Manifest& saved = found.manifest;
-  const Generation& generation = job_.start.generation;
-  // A copy of the run's checkpoint may have been trained on elsewhere.
-  if (const auto lines = training_differences(saved, now);
-      generation.job_has_begun && saved.progress.step > generation.saved_step && !lines.empty()) {
-    throw bad_input(
-        "a node holds step {} of this run, which this job did not train:\n  {}\n"
-        "  Move {} out of the way there.",
-        saved.progress.step, fmt::join(lines, "\n  "), resumed_folder_.parent_path().string());
-  }
   Progress& progress = admission_.progress;
   progress = carry_over(saved, now, job_, resumed_folder_);
   admission_.steps = step_count(job_.train, samples, progress);
   if (progress.cursors == saved.progress.cursors) admission_.loss_trend = saved.loss_trend;
   differences_ = differences_between(saved, now);
+  // Later generations stay on the branch that the first has taken.
+  if (job_.start.generation.run.empty()) {
+    run_.branches = saved.run.branches;
+    const std::vector<std::string> changes = training_differences(saved, now);
+    if (!changes.empty() || admission_.steps != saved_length(saved)) {
+      run_.branch_off(progress.step, fmt::format("{} {}", admission_.steps, changes));
+    }
+  }
   if (progress.step >= admission_.steps) {
     return require_same_result(saved, now, admission_.steps, resumed_folder_);
   }
@@ -195,8 +206,9 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   const double seconds = search_seconds_ + loading.seconds();
 
   if (!warning_.empty()) reporter_.warn(warning_);
-  if (vault_ != nullptr) vault_->go_back_to(search_, job_.start.restarts || job_.start.step);
+  if (vault_ != nullptr) vault_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
+  report_unsaved_run();
   if (const int64_t lost = lost_steps(); search_.found || lost > 0) {
     reporter_.resume({.step = progress.step,
                       .checkpoint = resumed_folder_,
@@ -210,7 +222,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
     if (saved.run.id.empty() && saved_length(saved) == progress.step) vault_->keep_for_good(progress.step);
     mark_saved(progress.step);
   }
-  mark_begun(own_lines_.run);
+  mark_begun(serialized(run_));
   return state;
 }
 

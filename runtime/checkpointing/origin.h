@@ -39,9 +39,11 @@ class Origin {
   void find_checkpoint();
   void admit_resume(const Found& found, const Manifest& now, int64_t samples);
   int64_t lost_steps() const;
+  void report_unsaved_run() const;
   std::string nothing_to_resume(std::optional<int64_t> reported) const;
 
   const Job& job_;
+  Run run_;
   RunFilter own_lines_;
   Vault* vault_;
   const std::vector<std::string>& nodes_;

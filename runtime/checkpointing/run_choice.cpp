@@ -9,14 +9,14 @@
 namespace braid {
 namespace {
 
-// The ids of those that pass a test.
+// The names of those that pass a test.
 std::set<std::string> runs_where(const std::vector<StoredRun>& runs,
                                  const std::function<bool(const StoredRun&)>& test) {
-  std::set<std::string> ids;
+  std::set<std::string> names;
   for (const StoredRun& each : runs) {
-    if (test(each)) ids.insert(each.run.id);
+    if (test(each)) names.insert(each.name);
   }
-  return ids;
+  return names;
 }
 
 // The runs that the job may well be. `logs` has each node's `last_trained_step`.
@@ -36,7 +36,8 @@ std::set<std::string> likely_runs(const Job& job, const std::vector<StoredRun>& 
   const bool has_alike = std::ranges::any_of(runs, is_alike);
 
   if (logs.front().time == 0) {
-    return has_alike ? runs_where(runs, is_alike) : runs_where(runs, has_same_output);
+    // Equal settings are no reason to give up the work of a job that has another output folder.
+    return has_alike && !job.start.restarts ? runs_where(runs, is_alike) : runs_where(runs, has_same_output);
   }
   if (std::ranges::none_of(runs, nodes_that_logged)) {
     return runs_where(runs, [&](const StoredRun& each) { return is_alike(each) && has_same_output(each); });
@@ -75,7 +76,7 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
 std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<std::string>& nodes,
                                Communicator& group) {
   const StartOptions& start = job.start;
-  if (!start.generation.run.empty()) return catalog.run_called(start.generation.run);
+  if (!start.generation.run.empty()) return catalog.deserialize(start.generation.run);
   const std::string folder = job.checkpoint.value_or(CheckpointConfig()).dir;
   std::vector<StoredRun> runs = catalog.runs;
 
@@ -88,6 +89,7 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
   if (is_missing) {
     constexpr double latest_time = 1e11;
     runs.push_back({.run = {save.run},
+                    .name = save.run,
                     .step = save.step,
                     .time = static_cast<int64_t>(std::min(save.time, latest_time))});
   }
@@ -98,7 +100,7 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
   const std::set<std::string> likely = likely_runs(job, runs, logs);
   // Each rank may have its own path to the output folder.
   const std::string meant = broadcast_text(group, 0, likely.size() == 1 ? *likely.begin() : "");
-  if (!meant.empty() && !(is_missing && meant == save.run)) return catalog.run_called(meant);
+  if (!meant.empty() && !(is_missing && meant == save.run)) return named_run(runs, meant, folder).run;
   if (start.restarts) return std::nullopt;
   throw AgreedError(
       ExitStatus::bad_input,

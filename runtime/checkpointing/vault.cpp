@@ -98,7 +98,8 @@ bool Vault::is_taken_over() const {
   return std::ranges::any_of(places_, [](const Place& place) { return place.store.is_taken_over(); });
 }
 
-void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
+void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for) {
+  run_ = run;
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
   bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
   for (Place& place : places_) {
@@ -124,7 +125,7 @@ void Vault::go_back_to(const Search& resumed, bool is_asked_for) {
     for (Place& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
   }
   for (Place& place : places_) {
-    if (earlier.id != run_.id) place.store.open_run(run_);
+    if (earlier.branch() != run_.branch()) place.store.open_run(run_);
     if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
     for (const auto& [step, validation] : validation_losses(place.store.storage())) {
       rank_by_validation(step, validation);

@@ -22,8 +22,8 @@ class Vault {
   bool is_taken_over() const;
 
   /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
-  /// one, it sets aside all.
-  void go_back_to(const Search& resumed, bool is_asked_for);
+  /// one, it sets aside all. `run` is `run()`, on the branch that the job takes from there.
+  void go_back_to(const Search& resumed, const Run& run, bool is_asked_for);
   /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
   std::vector<int64_t> older_steps();
   void mend_older(int64_t step);

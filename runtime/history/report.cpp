@@ -7,6 +7,7 @@
 #include "runtime/history/history.h"
 #include "runtime/history/traced_step.h"
 #include "support/files.h"
+#include "support/privacy.h"
 #include "support/statistics.h"
 #include "support/terminal.h"
 #include "support/text.h"
@@ -212,6 +213,8 @@ void write_report(const std::filesystem::path& output_dir) {
   std::optional<TracedStep> traced = read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
   const std::filesystem::path file = output_dir / "report.html";
+  withhold_from_new_files(
+      withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
   write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
                        charts(history) + plans(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));

@@ -36,6 +36,41 @@ def test_a_start_that_finds_two_runs_takes_the_one_that_is_meant_or_names_both(j
     assert (job.events("resume", "other")[0]["step"], run_of(job, "other")) == (4, theirs)
 
 
+def test_copies_of_a_run_that_went_different_ways_keep_their_own_checkpoints(job):
+    folder = job.folder / "out/checkpoints"
+    job.run(train__steps=2)
+    shutil.copytree(job.folder / "out", job.folder / "copy")
+    job.run(output__dir="copy", optimizer__lr=0.01, train__steps=6, checkpoint__every=1, checkpoint__keep=9)
+    job.run(train__steps=3)
+    for step in (4, 5, 6):
+        shutil.copytree(job.folder / f"copy/checkpoints/step-{step:08}", folder / f"step-{step:08}")
+    theirs = checkpoint_files(folder)
+
+    job.run(train__steps=6, checkpoint__every=1, checkpoint__keep=1)
+    assert job.steps("resume") == [2, 3]
+    assert run_of(job) == run_of(job, "copy")
+    assert_intact(theirs)
+    job.assert_equals_unbroken()
+
+    listed = json.loads(run([BRAID, "checkpoint", "list", folder, "--json"]).stdout)["checkpoints"]
+    names = {each["name"]: each["run"] for each in listed}
+    assert set(names) == {path.name for path in folder.glob("step-*")}
+    verb = f"train --run {names['step-00000006']}"
+    assert "lr was 0.01," in job.run(verb, output__dir="more", checkpoint__dir=folder).stdout
+
+
+def test_a_restart_leaves_the_run_of_a_job_with_another_output_folder_alone(job):
+    job.run(train__steps=2, checkpoint__dir="both")
+    theirs = checkpoint_files(job.folder / "both")
+    job.run("train --restart", train__steps=2, checkpoint__dir="both", output__dir="other")
+    assert_intact(theirs)
+
+
+def test_a_start_after_a_run_that_never_saved_says_so(job):
+    job.run(train__steps=2, checkpoint__enabled=False)
+    assert "reached step 2 but left no checkpoint" in job.run(train__steps=2).stdout
+
+
 def test_a_new_job_does_not_take_over_the_only_run_that_it_finds(job):
     folder = job.folder / "other/checkpoints"
     job.run(train__steps=2, output__dir="other", optimizer__lr=0.01)

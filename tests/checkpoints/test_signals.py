@@ -49,7 +49,7 @@ def test_a_job_whose_output_is_closed_with_the_signal_still_saves(job):
 
 
 def test_a_job_that_keeps_no_checkpoints_dies_of_the_signal(job):
-    with job.start(via="launch", ranks=2, **ENDLESS) as process:
+    with job.start(via="launch", ranks=2, checkpoint__enabled=False, **ENDLESS) as process:
         read_until(process, "step 1/")
         process.terminate()
         assert process.wait() == -signal.SIGTERM

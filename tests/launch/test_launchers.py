@@ -65,7 +65,7 @@ def test_an_error_that_strikes_ranks_in_mid_step_is_printed_once(job, via):
         assert_all_end(handles)
     assert launcher.returncode == 2
     assert errors.count("braid: ") == 1, errors
-    assert "token 255" in errors
+    assert "corpus.txt has changed since the run began" in errors
 
 
 def test_no_rank_outlives_its_launcher(job):

@@ -57,7 +57,9 @@ def test_a_crash_is_told_once_with_what_the_rank_was_doing(job, via, own_crashes
         assert process.wait() != 0
     assert rest.count("braid: ") == 1
     assert "braid: rank 1 was killed by signal 11 (Segmentation fault); that is a fault in" in rest
-    assert re.search(rf"It ran on {HOST}, and was last seen at (planning after )?step \d+", rest)
+    assert re.search(
+        rf"It ran on {HOST}, and was last seen at ((planning|checkpointing) after )?step \d+", rest
+    )
 
 
 @pytest.mark.parametrize("kernel_kills", [0, 1])

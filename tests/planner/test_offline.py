@@ -166,7 +166,8 @@ def test_a_table_of_runs_reads_alike_as_spreadsheets_save_it(braid):
     clean = f"{header}\n{row}\n".replace(" ", ",")
 
     def fit(text):
-        return braid("calibrate", "runs", "--cluster", "cluster", runs=text, cluster=nodes("A100-80GB", 1))
+        words = ["calibrate", "runs", "--cluster", "cluster", "--output", "fitted"]
+        return braid(*words, runs=text, cluster=nodes("A100-80GB", 1))
 
     expected = fit(clean)
     assert fit(clean.replace(",", ";")) == expected

@@ -39,6 +39,11 @@ TEST(Divergence, IsReportedOnceForEachJump) {
   EXPECT_EQ(divergences_of(loss_at), (std::vector<std::pair<int64_t, int64_t>>{{103, 99}, {1003, 999}}));
 }
 
+TEST(Divergence, DoesNotEndWithOneGoodStep) {
+  const auto loss_at = [](int64_t step) { return step > 100 && step % 5 != 0 ? 400.0 : 4.0; };
+  EXPECT_EQ(divergences_of(loss_at), (std::vector<std::pair<int64_t, int64_t>>{{103, 99}}));
+}
+
 TEST(Divergence, OfASlowClimbGoesBackToItsFoot) {
   const auto found =
       divergences_of([](int64_t step) { return 4 + 0.01 * std::max(0.0, static_cast<double>(step) - 500); });

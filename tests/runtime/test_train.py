@@ -34,7 +34,7 @@ def test_the_planner_profiles_real_steps_then_prints_its_choice(job):
     assert all(step["world"] == 3 and step["samples"] == 7 and step["seconds"] > 0 for step in steps)
     assert steps[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
     assert [event["step"] for event in job.events("eval")] == [5, 8]
-    assert [event["step"] for event in job.events("checkpoint")] == [6, 8]
+    assert [event["step"] for event in job.events("checkpoint")] == [5, 6, 8], "the best is saved too"
     assert all(words in output for words in ("The best plans", "Plan from step 4", "tokens/s", "left"))
     assert_equals_one_rank(job, train__eval_every=5)
 
@@ -84,7 +84,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(job
     assert "set aside" in job.run(**settings, optimizer__lr=1e14, checkpoint__every=1, status=1).stderr
     job.run(**settings)
     assert [event["step"] for event in job.events("resume")] == [3, 3, 3, 3]
-    assert len(list((job.folder / "out/checkpoints").glob("step-*"))) == 1
+    assert job.kept() == [3, 8]
 
 
 def test_the_planner_keeps_a_memory_limit_that_plain_data_parallelism_exceeds(job):

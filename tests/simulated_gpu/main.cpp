@@ -41,9 +41,9 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "--one-gpu") braid::this_run.ranks_have_own_allocators = false;
   // These repeat, on other numbers of ranks or with other settings, what the rest ask of a GPU.
   if (!braid::is_long_run() && GTEST_FLAG_GET(filter) == "*") {
-    GTEST_FLAG_SET(
-        filter,
-        "*-OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/0:Equality.AResume*:*ForEachOptimizer");
+    GTEST_FLAG_SET(filter,
+                   "*-OneToEight*/0:OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/"
+                   "7:Equality.AResume*:*ForEachOptimizer");
   }
   testing::UnitTest::GetInstance()->listeners().Append(new braid::Inspector);
   return RUN_ALL_TESTS();

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from cluster import ELASTIC, ENDLESS, wait_until
-from conftest import ROOT, assert_intact, checkpoint_files
+from conftest import ROOT, assert_intact
 
 
 def test_joiners_with_newer_and_older_checkpoints_of_other_runs_change_nothing_and_lose_nothing(cluster):
@@ -18,12 +18,18 @@ def test_joiners_with_newer_and_older_checkpoints_of_other_runs_change_nothing_a
     )
     first, _ = cluster.start([1, 1], checkpoint__every=2, checkpoint__keep_every=2)
     cluster.await_saved(world=2)
-    for index in (5, 6):
+    # This one has gone on from the job's own checkpoint, with another rate.
+    for index in (0, 1):
+        step = "out/checkpoints/step-00000002"
+        shutil.copytree(cluster.disk(index) / step, cluster.disk(4) / step, dirs_exist_ok=True)
+    verb = f"train --run {cluster.of_kind('step')[0]['run']}"
+    branch = cluster.train_another_run(4, verb, optimizer__lr=0.01, train__steps=5, checkpoint__every=1)
+    for index in (4, 5, 6):
         cluster.start_guest(index)
-    cluster.await_saved(world=4)
+    cluster.await_saved(world=5)
     cluster.stop()
     assert "set aside" not in first.output
-    assert_intact(newer | older)
+    assert_intact(newer | older | branch)
     assert len({step["run"] for step in cluster.of_kind("step")}) == 1
     cluster.assert_no_step_was_lost()
     cluster.assert_equals_unbroken()
@@ -99,16 +105,3 @@ def test_node_local_checkpoints_of_format_1_resume_elastically(cluster):
         node.await_end()
     losses = [event["loss"] for kind in ("step", "eval") for event in cluster.of_kind(kind)]
     assert losses == pytest.approx(json.loads((stored / "losses.json").read_text())[3:], rel=1e-9)
-
-
-def test_a_joiner_that_has_trained_a_copy_of_the_run_with_other_settings_does_not_replace_its_state(cluster):
-    cluster.start([1], train__batch=1000, checkpoint__every=1, checkpoint__keep_every=1)
-    saved = cluster.await_event("checkpoint")
-    step = f"out/checkpoints/step-{saved['step']:08}"
-    shutil.copytree(cluster.disk(0) / step, cluster.disk(5) / step)
-    forked = dict(train__batch=1, train__steps=500, checkpoint__every=0, checkpoint__keep_every=500)
-    copy = cluster.train_another_run(5, f"train --run {saved['run']} --allow-change batch", **forked)
-    own = checkpoint_files(cluster.disk(0) / "out/checkpoints")
-    assert "step 500 of this run, which this job did not train" in cluster.start_guest(5).await_end(2)
-    assert cluster.await_event("step", world=1)["step"] < 500
-    assert_intact(own | copy)

@@ -205,7 +205,7 @@ def test_a_mistake_that_all_nodes_make_is_told_once(cluster, hosts):
 def test_a_host_that_is_added_does_not_disturb_a_job_without_checkpoints(cluster, hosts):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1])
-    cluster.settings = ENDLESS
+    cluster.settings = ENDLESS | dict(checkpoint__enabled=False)
     console = hosts.launch()
     cluster.await_event("step")
     cluster.list_hosts([1, 1])

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from cluster import braid_processes, require, wait_until
-from conftest import BRAID, LAUNCHERS, Job
+from conftest import BRAID, LAUNCHERS, Job, long_case
 from schedulers import begin
 
 SIMULATED = f"{BRAID}_simulated"
@@ -40,7 +40,9 @@ def assert_ends_with(launcher, pattern):
     wait_until(lambda: not braid_processes(launcher.folder), "the ranks to end")
 
 
-@pytest.mark.parametrize("start", ["launch", "mpirun", "torchrun", "srun"], indirect=True)
+@pytest.mark.parametrize(
+    "start", ["launch", "mpirun", long_case("torchrun"), long_case("srun")], indirect=True
+)
 def test_a_stall_in_mid_run_ends_the_job_and_names_the_ranks(start, job, gpu_network):
     launcher = start()
     launcher.await_words("step 1/")
