@@ -237,6 +237,7 @@ def cluster(job, monkeypatch, request):
     from cluster import Cluster  # It imports this file.
 
     monkeypatch.setenv("HOME", str(job.folder))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     with contextlib.closing(Cluster(job)) as nodes:
         if getattr(request, "param", "") == "etcd":
             nodes.use_etcd()

@@ -13,8 +13,8 @@ namespace braid {
 namespace {
 
 constexpr double width = 960;
-constexpr double left = 72;
-constexpr double right = width - 24;
+constexpr double left_edge = 72;
+constexpr double right_edge = width - 24;
 constexpr double top = 10;
 
 // From values to pixels.
@@ -119,7 +119,7 @@ std::string escaped(std::string_view text) {
 
 std::string draw(const Chart& chart) {
   constexpr double bottom = 210;
-  Axis across{left, right};
+  Axis across{left_edge, right_edge};
   Axis up{bottom, top};
   if (chart.starts_at_zero) up.include(0);
   for (const Chart::Line& line : chart.lines) {
@@ -134,16 +134,16 @@ std::string draw(const Chart& chart) {
 
   std::string content;
   for (const double value : up.ticks()) {
-    content += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", left, up(value), right) +
-               svg_label(left - 8, up(value) + 4, "end", figure_of(value));
+    content += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", left_edge, up(value), right_edge) +
+               svg_label(left_edge - 8, up(value) + 4, "end", figure_of(value));
   }
   for (const double step : across.ticks(1)) {
     content += svg_label(across(step), bottom + 24, "middle", figure_of(step));
   }
-  content += svg_label(left - 24, bottom + 24, "end", "step");
+  content += svg_label(left_edge - 24, bottom + 24, "end", "step");
   std::set<std::pair<std::string, int64_t>> taken;
   for (const Chart::Mark& mark : chart.marks) {
-    const double x = std::clamp(across(mark.step), left, right);
+    const double x = std::clamp(across(mark.step), left_edge, right_edge);
     if (!taken.emplace(mark.style, std::lround(x / 4)).second) continue;
     content += fmt::format(R"(<path class="{}" d="M{:.1f},{}V{}"><title>{}</title></path>)", mark.style, x,
                            bottom + 8, mark.style == "save" ? bottom : top, escaped(mark.text));
@@ -154,15 +154,15 @@ std::string draw(const Chart& chart) {
 
 std::string draw(const std::string& title, const std::vector<Timeline>& timelines, double seconds) {
   constexpr double row = 34;
-  const Axis across{left, right, 0, std::max(seconds, 1e-9)};
+  const Axis across{left_edge, right_edge, 0, std::max(seconds, 1e-9)};
   std::string content;
   double y = top;
   for (const auto& [ranks, spans] : timelines) {
-    content += svg_label(left - 8, y + 14, "end",
+    content += svg_label(left_edge - 8, y + 14, "end",
                          fmt::format("rank {}{}", ranks.front(),
                                      ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
     for (const Span& span : spans) {
-      const double length = across(span.seconds) - left;
+      const double length = across(span.seconds) - left_edge;
       if (length < 0.05) continue;
       const bool is_transfer = span.stream == Stream::transfers;
       content += fmt::format(

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <ranges>
+
 #include "runtime/history/event.h"
 #include "runtime/history/journal.h"
 #include "support/text.h"
@@ -82,8 +84,8 @@ RunHistory read_history(const std::filesystem::path& output_dir) {
   const std::vector<std::string> lines = split_at(read_journal(output_dir), "\n");
   // A folder may have served other runs too, even at the same time as this one.
   RunFilter last_run{.takes_untagged = true};
-  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
-    const Event event(*line);
+  for (const std::string& line : std::views::reverse(lines)) {
+    const Event event(line);
     if (event.kind() != "step") continue;
     last_run.run = event.text("run");
     break;

@@ -9,7 +9,7 @@ from conftest import BRAID, read_until, run
 def test_a_file_that_is_overwritten_in_place_stops_the_run_before_any_step_uses_it(job):
     original = job.corpus.read_bytes()
     settings = dict(optimizer__lr=1e-5, checkpoint__every=0)
-    with job.start(via="launch", ranks=2, train__steps=10**9, **settings) as process:
+    with job.start(via="launch", ranks=2, train__steps=5000, **settings) as process:
         read_until(process, "step 1/")
         with job.corpus.open("r+b") as file:
             file.write(original.upper())

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from cluster import ELASTIC, TOKEN, braid_processes, free_port, wait_until
+from cluster import TOKEN, braid_processes, wait_until
 from conftest import BRAID, run
 
 
@@ -116,19 +116,3 @@ def test_a_master_whose_name_is_not_known_yet_is_waited_for(cluster, switch):
     flags = ["--master-addr", "pod-0", "--min-nodes", "2", "--max-nodes", "2", "--node-rank", "0"]
     cluster.start_node(0, flags, train__steps=2).await_end()
     guest.await_end()
-
-
-def test_the_token_file_follows_xdg_and_must_be_private(job, monkeypatch):
-    monkeypatch.setenv("HOME", str(job.folder))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(job.folder / "config"))
-    token = job.folder / "config/braid/token"
-    token.parent.mkdir(parents=True)
-    token.write_text("a-secret\n")
-    token.chmod(0o644)
-    (job.folder / "hosts").write_text("127.0.0.1\n")
-    flags = ["--hostfile", job.folder / "hosts", *ELASTIC, "--master-port", str(free_port())]
-    command = [BRAID, "launch", *flags, "train", job.file]
-    assert f"chmod 600 {token}" in run(command, status=2).stderr
-    token.chmod(0o600)
-    run(command, env=dict(UCX_TLS="tcp,self"))
-    assert not (job.folder / ".config").exists()

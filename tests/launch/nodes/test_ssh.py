@@ -254,6 +254,20 @@ def test_an_elastic_job_outlives_its_launcher(cluster, hosts):
     cluster.assert_no_step_was_lost()
 
 
+def test_the_token_file_follows_xdg_and_must_be_private(cluster, hosts):
+    hosts.bring_up(0)
+    cluster.list_hosts([1])
+    token = cluster.job.folder / "config/braid/token"
+    token.parent.mkdir(parents=True)
+    token.write_text("a-secret\n")
+    token.chmod(0o644)
+    options = dict(env=dict(BRAID_JOB_TOKEN=None, XDG_CONFIG_HOME=str(token.parents[1])), train__steps=1)
+    assert f"chmod 600 {token}" in hosts.launch(*ELASTIC, **options).await_end(2)
+    token.chmod(0o600)
+    hosts.launch(*ELASTIC, **options).await_end()
+    assert not (cluster.job.folder / ".config/braid").exists()
+
+
 @long_test
 def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts, shared_data):
     """Each sshd has a folder of its own mounted on the working folder."""
