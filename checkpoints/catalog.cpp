@@ -80,30 +80,30 @@ std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<Sit
   return owners;
 }
 
-// A run for each branch that has a checkpoint which no longer branch shares.
-std::vector<StoredRun> branches_among(const std::vector<SiteListing>& listings) {
+// Each branch that has a checkpoint, with nothing but its `run` filled in.
+Catalog branches_among(const std::vector<SiteListing>& listings) {
   std::vector<const StoredEntry*> entries;
   for (const SiteListing& site : listings) {
     for (const StoredEntry& entry : site.entries) {
       if (!entry.is_ready) entries.push_back(&entry);
     }
   }
+  // A branch comes before those that it continues, unless they have gone further. Only a sound manifest has
+  // the run's id.
   std::ranges::stable_sort(entries, std::greater(), [](const StoredEntry* entry) {
-    return std::pair(entry->run.branches.size(), entry->step);
+    return std::pair(entry->state == StoredEntry::State::sound, entry->step);
   });
-  std::vector<StoredRun> runs;
+  Catalog catalog;
+  std::set<std::string> seen;
   for (const StoredEntry* entry : entries) {
-    if (std::ranges::any_of(runs, [&](const StoredRun& each) { return entry->belongs_to(each.run); })) {
-      continue;
-    }
-    runs.push_back({.run = {.id = entry->run.id, .branches = entry->run.branches}});
+    Run run{.id = entry->run.id, .branches = entry->run.branches};
+    std::erase_if(run.branches, [&](const auto& branch) { return branch.first >= entry->step; });
+    if (!seen.insert(run.branch()).second) continue;
+    const bool is_shared =
+        std::ranges::any_of(catalog.runs, [&](const StoredRun& each) { return entry->belongs_to(each.run); });
+    (is_shared ? catalog.continued_branches : catalog.runs).push_back({.run = std::move(run)});
   }
-  for (StoredRun& each : runs) {
-    const auto siblings =
-        std::ranges::count(runs, each.run.id, [](const StoredRun& other) { return other.run.id; });
-    each.name = siblings > 1 ? each.run.branch() : each.run.id;
-  }
-  return runs;
+  return catalog;
 }
 
 void add_entries(StoredRun& stored, const SiteListing& site) {
@@ -122,8 +122,14 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
 
 }  // namespace
 
-Rewind Rewind::to(int64_t step, const std::string& run, Communicator& group) {
-  return {broadcast_text(group, 0, fmt::format("{}{}-{}", rewind_prefix, step, random_id())), run};
+Rewind Rewind::to(int64_t step, const std::string& run, const std::string& settings, Communicator& group) {
+  return {broadcast_text(group, 0, fmt::format("{}{}-{}-{}", rewind_prefix, step, random_id(), settings)),
+          run};
+}
+
+std::string Rewind::settings() const {
+  const std::vector<std::string> parts = split_at(name, "-");
+  return parts.size() > 3 ? parts[3] : "";
 }
 
 int64_t Rewind::last_kept_step() const {
@@ -150,13 +156,16 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
     }
   }
 
-  Catalog catalog{.runs = branches_among(listings)};
-  for (StoredRun& stored : catalog.runs) {
+  Catalog catalog = branches_among(listings);
+  const auto describe = [&](StoredRun& stored) {
     for (const SiteListing& site : listings) add_entries(stored, site);
     for (const auto& [save, run] : owners) {
       if (run == stored.run.id) stored.run.adopted.insert(save);
     }
-  }
+  };
+  std::ranges::for_each(catalog.runs, describe);
+  std::ranges::for_each(catalog.continued_branches, describe);
+  name_runs(catalog.runs);
   std::ranges::stable_sort(catalog.runs, std::greater(), &StoredRun::time);
   for (const auto& [name, run] : rewinds) catalog.rewinds.push_back({name, run});
   return catalog;
@@ -164,7 +173,15 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
 
 Run Catalog::run_called(const std::string& id) const {
   const auto found = std::ranges::find(runs, id, [](const StoredRun& stored) { return stored.run.id; });
-  return found != runs.end() ? found->run : Run{id};
+  return found != runs.end() ? Run{id, found->run.adopted} : Run{id};
+}
+
+void name_runs(std::vector<StoredRun>& runs) {
+  for (StoredRun& each : runs) {
+    const auto siblings =
+        std::ranges::count(runs, each.run.id, [](const StoredRun& other) { return other.run.id; });
+    each.name = siblings > 1 ? each.run.branch() : each.run.id;
+  }
 }
 
 std::string serialized(const Run& run) {
@@ -195,12 +212,12 @@ std::string describe_runs(const std::vector<StoredRun>& runs) {
   return text;
 }
 
-const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& id,
+const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& name,
                            const std::string& folder) {
-  const auto found = std::ranges::find(runs, id, &StoredRun::name);
+  const auto found = std::ranges::find(runs, name, &StoredRun::name);
   if (found != runs.end()) return *found;
   throw AgreedError(ExitStatus::bad_input,
-                    fmt::format("--run is {}, but {} holds {}{}", id, folder,
+                    fmt::format("--run is {}, but {} holds {}{}", name, folder,
                                 runs.empty() ? "no checkpoint" : "only:", describe_runs(runs)));
 }
 

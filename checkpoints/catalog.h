@@ -24,9 +24,11 @@ struct Rewind {
   std::string name;  ///< Of the mark, without the run.
   std::string run;
 
-  /// Collective.
-  static Rewind to(int64_t step, const std::string& run, Communicator& group);
+  /// `settings` is the `settings_digest` of the job that goes back. Collective.
+  static Rewind to(int64_t step, const std::string& run, const std::string& settings, Communicator& group);
   int64_t last_kept_step() const;
+  /// Empty if the mark does not say.
+  std::string settings() const;
   std::string mark() const { return name_with_run(name, run); }
 };
 
@@ -35,14 +37,18 @@ struct Catalog {
   /// Reads all the manifests. The storages have one group, and are not narrowed to a run. Collective.
   static Catalog of(const std::vector<const Storage*>& storages);
 
-  /// It need not have any checkpoints.
+  /// Without its branches. It need not have any checkpoints.
   Run run_called(const std::string& id) const;
-  /// Likewise, from its `serialized` form.
+  /// With them, from its `serialized` form.
   Run deserialize(const std::string& text) const;
 
-  std::vector<StoredRun> runs;  ///< The one that saved last comes first.
+  std::vector<StoredRun> runs;                ///< The one that saved last comes first.
+  std::vector<StoredRun> continued_branches;  ///< One of `runs` shares all the checkpoints of each.
   std::vector<Rewind> rewinds;
 };
+
+/// Gives each its `name`.
+void name_runs(std::vector<StoredRun>& runs);
 
 /// How a run's workers pass it on to their successors.
 std::string serialized(const Run& run);
@@ -50,8 +56,8 @@ std::string serialized(const Run& run);
 /// An indented line for each.
 std::string describe_runs(const std::vector<StoredRun>& runs);
 
-/// The run that `--run` names. It is bad input if none of those in `folder` has that id.
-const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& id,
+/// The run that `--run` names. It is bad input if none of those in `folder` has that name.
+const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& name,
                            const std::string& folder);
 
 }  // namespace braid

@@ -42,8 +42,8 @@ std::optional<int64_t> step_named(std::string_view name) {
   return step >= 0 && step_name(step.value_or(0)) == name ? step : std::nullopt;
 }
 
-std::string name_with_run(const std::string& name, const std::string& run) {
-  return fmt::format("{}{}{}", name, run_infix, run);
+std::string name_with_run(const std::string& name, const std::string& branch_id) {
+  return fmt::format("{}{}{}", name, run_infix, branch_id);
 }
 
 std::pair<std::string, std::string> split_off_run(const std::string& name) {

@@ -14,7 +14,7 @@ std::optional<int64_t> step_named(std::string_view name);
 
 /// A name with the id of its run's branch at the end. A checkpoint has one where another has taken its
 /// `step_name`.
-std::string name_with_run(const std::string& name, const std::string& run);
+std::string name_with_run(const std::string& name, const std::string& branch_id);
 /// The two parts again. The second is empty if the name has no run.
 std::pair<std::string, std::string> split_off_run(const std::string& name);
 
@@ -33,7 +33,8 @@ struct StoredEntry {
   std::string name;
   int64_t step = 0;
   bool is_ready = false;
-  State state = State::damaged;  ///< Of its manifest. The rest is from there, but for a run in its name.
+  State state = State::damaged;  ///< Of its manifest. The rest is from there, but for a branch id in its
+                                 ///< name, which stands as the run's.
   Run run;
   std::string save;
   int64_t time = 0;

@@ -210,6 +210,11 @@ const std::string& Run::branch_at(int64_t step) const {
   return later == branches.begin() ? id : std::prev(later)->second;
 }
 
+bool Run::has_taken(const std::string& branch_id) const {
+  return id == branch_id ||
+         std::ranges::any_of(branches, [&](const auto& each) { return each.second == branch_id; });
+}
+
 // The same change gives the same id, so a start that is repeated stays on one branch.
 void Run::branch_off(int64_t step, const std::string& change) {
   const std::string sum = checksum_of(fmt::format("{} {} {}", branch(), step, change));

@@ -29,6 +29,7 @@ struct Run {
   /// The id of the branch that trained a step. The first branch has the run's.
   const std::string& branch_at(int64_t step) const;
   const std::string& branch() const { return branch_at(INT64_MAX); }
+  bool has_taken(const std::string& branch_id) const;
   /// `change` describes what differs from the next step on.
   void branch_off(int64_t step, const std::string& change);
 };

@@ -82,8 +82,8 @@ struct ExportArguments {
 };
 
 inline void add_start_flags(CLI::App& command, StartOptions& options) {
-  CLI::Option* restart =
-      command.add_flag("--restart", options.restarts, "Train from step 0, and set any checkpoints aside");
+  CLI::Option* restart = command.add_flag("--restart", options.restarts,
+                                          "Train from step 0, and set the job's checkpoints aside");
   CLI::Option* step =
       add_step(command, "--resume-from", options.step, "Resume from this step, and set later ones aside");
   CLI::Option* changes =

@@ -125,7 +125,8 @@ void Reporter::resume(const Resumed& resumed) {
   record("resume", {{"step", resumed.step},
                     {"world", world_},
                     {"seconds", resumed.seconds},
-                    {"lost_steps", resumed.lost_steps}});
+                    {"lost_steps", resumed.lost_steps},
+                    {"branch", resumed.branch}});
   say(resumed.step > 0
           ? fmt::format("Resuming after step {} from {}", resumed.step, resumed.checkpoint.string())
           : "Starting again from step 0, as nothing had been saved");
@@ -297,7 +298,8 @@ void Reporter::checkpoint(const Saved& saved) {
                         {"pause_seconds", saved.pause_seconds},
                         {"bytes", saved.bytes},
                         {"seconds", saved.seconds},
-                        {"shared_dir", saved.is_in_shared_dir}});
+                        {"shared_dir", saved.is_in_shared_dir},
+                        {"branch", saved.branch}});
   say(fmt::format(
       "Saved step {} ({} in {}{}){}", saved.step, format_bytes(saved.bytes), format_seconds(saved.seconds),
       saved.pause_seconds < 0.99 * saved.seconds ? ", pausing for " + format_seconds(saved.pause_seconds)

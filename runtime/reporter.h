@@ -41,6 +41,7 @@ class Reporter {
     double seconds = 0;
     int64_t lost_steps = 0;  ///< They were trained after `step`, and not saved.
     std::vector<std::string> differences;
+    std::string branch;  ///< Of the run, at that step.
   };
 
   void resume(const Resumed& resumed);
@@ -69,6 +70,7 @@ class Reporter {
     double pause_seconds = 0;
     double seconds = 0;  ///< From the step boundary until it was durable.
     bool is_in_shared_dir = false;
+    std::string branch;
   };
 
   void checkpoint(const Saved& saved);

@@ -32,10 +32,10 @@ struct Generation {
   std::vector<std::string> leavers;
   int first_ranks = 0;  ///< Of the first generation that has begun, or until then of this one.
 
-  void learn(bool has_begun, int64_t step, const std::string& run_id) {
+  void learn(bool has_begun, int64_t step, const std::string& their_run) {
     job_has_begun |= has_begun;
     saved_step = std::max(saved_step, step);
-    if (run.empty()) run = run_id;
+    if (run.empty()) run = their_run;
   }
   bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
   auto fields() {

@@ -16,7 +16,7 @@ std::array<char, 200> activity{"starting"};
 size_t phase_length = std::string_view("starting").size();
 std::vector<int> awaited;
 bool has_begun = false;
-std::string run_id;
+std::string serialized_run;
 
 // Returns where it ends.
 size_t put(size_t place, std::string_view text) {
@@ -29,7 +29,7 @@ size_t put(size_t place, std::string_view text) {
 
 Vitals vitals() {
   const std::scoped_lock lock(guard);
-  return {marks, waiters > 0, has_begun, saved_step, run_id, activity.data(), awaited};
+  return {marks, waiters > 0, has_begun, saved_step, serialized_run, activity.data(), awaited};
 }
 
 void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
@@ -37,7 +37,7 @@ void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
 void mark_begun(const std::string& run) {
   const std::scoped_lock lock(guard);
   has_begun = true;
-  run_id = run;
+  serialized_run = run;
 }
 
 void mark_saved(int64_t step) { saved_step = step; }

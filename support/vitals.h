@@ -14,7 +14,7 @@ struct Vitals {
   bool is_waiting = false;  ///< For another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
   int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
-  std::string run;          ///< The run's id, once it has begun.
+  std::string run;          ///< Serialized, once it has begun.
   std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
   std::vector<int> awaited;  ///< The ranks at the other ends of the transfers that it has long waited for.
 

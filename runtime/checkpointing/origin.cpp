@@ -214,7 +214,8 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
                       .checkpoint = resumed_folder_,
                       .seconds = seconds,
                       .lost_steps = lost,
-                      .differences = differences_});
+                      .differences = differences_,
+                      .branch = run_.branch_at(progress.step)});
   }
   if (search_.found) {
     // Only a manifest that names no run can be the end of a run without saying so.

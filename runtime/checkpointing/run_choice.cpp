@@ -1,6 +1,7 @@
 #include "runtime/checkpointing/run_choice.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "parallel/comm/agreement.h"
 #include "runtime/config/resolved.h"
@@ -9,47 +10,91 @@
 namespace braid {
 namespace {
 
-// The names of those that pass a test.
-std::set<std::string> runs_where(const std::vector<StoredRun>& runs,
-                                 const std::function<bool(const StoredRun&)>& test) {
-  std::set<std::string> names;
-  for (const StoredRun& each : runs) {
-    if (test(each)) names.insert(each.name);
+// What tells which run a job is.
+struct Evidence {
+  bool is_alike(const StoredRun& stored) const { return stored.settings == settings; }
+  bool has_same_output(const StoredRun& stored) const { return stored.output_dirs.contains(output_dir); }
+  int64_t nodes_that_logged(const StoredRun& stored) const {
+    return std::ranges::count_if(steps, [&](const LoggedStep& log) {
+      return log.step > 0 && (log.run.empty() ? !stored.run.adopted.empty() : log.run == stored.run.id);
+    });
   }
-  return names;
+
+  std::string settings;
+  std::string output_dir;
+  std::vector<LoggedStep> steps;  // Each node's last, the latest first.
+  std::vector<LoggedStep> saves;
+};
+
+template <class Test>
+std::vector<StoredRun> runs_where(std::vector<StoredRun> runs, const Test& test) {
+  std::erase_if(runs, std::not_fn(test));
+  return runs;
 }
 
-// The runs that the job may well be. `logs` has each node's `last_trained_step`.
-std::set<std::string> likely_runs(const Job& job, const std::vector<StoredRun>& runs,
-                                  const std::vector<LoggedStep>& logs) {
-  const std::map<std::string, std::string> settings = resolved_settings(job, Precision::fp32);
-  const std::string digest = settings_digest(settings);
-  const auto is_alike = [&](const StoredRun& each) { return each.settings == digest; };
-  const auto has_same_output = [&](const StoredRun& each) {
-    return each.output_dirs.contains(settings.at("output.dir"));
-  };
-  const auto nodes_that_logged = [&](const StoredRun& each) {
-    return std::ranges::count_if(logs, [&](const LoggedStep& log) {
-      return log.step > 0 && (log.run.empty() ? !each.run.adopted.empty() : log.run == each.run.id);
-    });
-  };
-  const bool has_alike = std::ranges::any_of(runs, is_alike);
+// A branch that another has continued is still the job's, if the metrics name it and the other is unlike the
+// job.
+std::vector<StoredRun> candidate_runs(const Catalog& catalog, const Evidence& evidence) {
+  std::vector<StoredRun> runs = catalog.runs;
+  for (const StoredRun& earlier : catalog.continued_branches) {
+    const std::string& branch = earlier.run.branch();
+    const auto may_be_the_job = [&](const StoredRun& each) {
+      return each.run.has_taken(branch) && evidence.is_alike(each);
+    };
+    if (std::ranges::count(evidence.saves, branch, &LoggedStep::branch) > 0 &&
+        std::ranges::none_of(catalog.runs, may_be_the_job)) {
+      runs.push_back(earlier);
+    }
+  }
+  name_runs(runs);
+  return runs;
+}
 
-  if (logs.front().time == 0) {
+std::vector<StoredRun> likely_runs(const std::vector<StoredRun>& runs, const Evidence& evidence,
+                                   bool restarts) {
+  const auto has_same_output = [&](const StoredRun& each) { return evidence.has_same_output(each); };
+  const auto is_logged = [&](const StoredRun& each) { return evidence.nodes_that_logged(each) > 0; };
+  std::vector<StoredRun> alike =
+      runs_where(runs, [&](const StoredRun& each) { return evidence.is_alike(each); });
+  const auto nodes_with_metrics =
+      std::ranges::count_if(evidence.steps, [](const LoggedStep& log) { return log.time > 0; });
+
+  if (nodes_with_metrics == 0) {
     // Equal settings are no reason to give up the work of a job that has another output folder.
-    return has_alike && !job.start.restarts ? runs_where(runs, is_alike) : runs_where(runs, has_same_output);
+    return alike.empty() || restarts ? runs_where(runs, has_same_output) : alike;
   }
-  if (std::ranges::none_of(runs, nodes_that_logged)) {
-    return runs_where(runs, [&](const StoredRun& each) { return is_alike(each) && has_same_output(each); });
-  }
-  // What only some nodes have logged, with other settings, may be left over from another job.
+  if (std::ranges::none_of(runs, is_logged)) return runs_where(alike, has_same_output);
+  if (!alike.empty()) return runs_where(alike, is_logged);
+  // The settings have changed. What only some nodes have logged may be left over from another job.
   return runs_where(runs, [&](const StoredRun& each) {
-    return has_alike ? is_alike(each) && nodes_that_logged(each) > 0
-                     : nodes_that_logged(each) == std::ssize(logs);
+    const int64_t nodes = evidence.nodes_that_logged(each);
+    return nodes == nodes_with_metrics && (nodes == std::ssize(evidence.steps) || has_same_output(each));
   });
 }
 
+// Of each run, it keeps the branch that the metrics name last, or else those that continue it.
+void drop_other_branches(std::vector<StoredRun>& likely, const std::vector<StoredRun>& runs,
+                         const Evidence& evidence) {
+  const auto is_on = [](const std::vector<StoredRun>& some, const std::string& branch) {
+    return std::ranges::any_of(some, [&](const StoredRun& each) { return each.run.has_taken(branch); });
+  };
+  std::set<std::string> settled;
+  for (const LoggedStep& save : evidence.saves) {
+    if (!is_on(runs, save.branch) || !settled.insert(save.run).second) continue;
+    const auto is_that_branch = [&](const StoredRun& each) { return each.run.branch() == save.branch; };
+    const bool has_that_branch = std::ranges::any_of(likely, is_that_branch);
+    std::erase_if(likely, [&](const StoredRun& each) {
+      return each.run.id == save.run &&
+             !(has_that_branch ? is_that_branch(each) : each.run.has_taken(save.branch));
+    });
+  }
+}
+
 }  // namespace
+
+std::string settings_digest(const Job& job) {
+  return settings_digest(resolved_settings(job, Precision::fp32));
+}
 
 std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
                                         const std::vector<std::string>& nodes, Communicator& group) {
@@ -63,10 +108,11 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
   }
   const auto numbers = gather_numbers(group, {static_cast<double>(mine.step), mine.time});
   const std::vector<std::string> runs = gather_text(group, is_run_id(mine.run) ? mine.run : "");
+  const std::vector<std::string> branches = gather_text(group, is_run_id(mine.branch) ? mine.branch : "");
   std::vector<LoggedStep> all;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (is_first_of_node(rank)) {
-      all.push_back({static_cast<int64_t>(numbers[rank][0]), numbers[rank][1], runs[rank]});
+      all.push_back({static_cast<int64_t>(numbers[rank][0]), numbers[rank][1], runs[rank], branches[rank]});
     }
   }
   std::ranges::stable_sort(all, std::greater(), &LoggedStep::time);
@@ -78,11 +124,15 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
   const StartOptions& start = job.start;
   if (!start.generation.run.empty()) return catalog.deserialize(start.generation.run);
   const std::string folder = job.checkpoint.value_or(CheckpointConfig()).dir;
-  std::vector<StoredRun> runs = catalog.runs;
+  const Evidence evidence{
+      .settings = settings_digest(job),
+      .output_dir = resolved_settings(job, Precision::fp32).at("output.dir"),
+      .steps = logged_on_nodes([&] { return last_trained_step(job.output_dir); }, nodes, group),
+      .saves = logged_on_nodes([&] { return last_saved_step(job.output_dir); }, nodes, group)};
+  std::vector<StoredRun> runs = candidate_runs(catalog, evidence);
 
   // The nodes that have the job's own checkpoints may be away.
-  const LoggedStep save =
-      logged_on_nodes([&] { return last_saved_step(job.output_dir); }, nodes, group).front();
+  const LoggedStep& save = evidence.saves.front();
   const bool is_missing =
       save.step > 0 && !save.run.empty() &&
       std::ranges::none_of(runs, [&](const StoredRun& each) { return each.run.id == save.run; });
@@ -96,10 +146,10 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
   if (start.run) return named_run(runs, *start.run, folder).run;
   if (catalog.runs.empty()) return is_missing ? std::optional(Run{save.run}) : std::nullopt;
 
-  const auto logs = logged_on_nodes([&] { return last_trained_step(job.output_dir); }, nodes, group);
-  const std::set<std::string> likely = likely_runs(job, runs, logs);
+  std::vector<StoredRun> likely = likely_runs(runs, evidence, start.restarts);
+  drop_other_branches(likely, runs, evidence);
   // Each rank may have its own path to the output folder.
-  const std::string meant = broadcast_text(group, 0, likely.size() == 1 ? *likely.begin() : "");
+  const std::string meant = broadcast_text(group, 0, likely.size() == 1 ? likely.front().name : "");
   if (!meant.empty() && !(is_missing && meant == save.run)) return named_run(runs, meant, folder).run;
   if (start.restarts) return std::nullopt;
   throw AgreedError(

@@ -7,6 +7,8 @@
 
 namespace braid {
 
+std::string settings_digest(const Job& job);
+
 /// What `read` makes of each node's output folder, the latest first. Collective. `nodes` is by rank.
 std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
                                         const std::vector<std::string>& nodes, Communicator& group);

@@ -221,7 +221,8 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
   const double before = std::exchange(last_save_seconds_, seconds[2]);
   const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
   automatic_interval_ = std::clamp(interval_per_save * typical, shortest_interval, longest_interval);
-  reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir});
+  reporter_.checkpoint(
+      {step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir, vault_->run().branch_at(step)});
   return receipt.failures;
 }
 

@@ -31,7 +31,11 @@ Storage storage_for(const CheckpointConfig& config, const std::vector<std::strin
 
 Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
              Communicator& world, Reporter& reporter)
-    : group_(world.in_lane(Lane::saving)), reporter_(reporter), nodes_(nodes), keeps_best_(config.keep_best) {
+    : group_(world.in_lane(Lane::saving)),
+      reporter_(reporter),
+      nodes_(nodes),
+      settings_(settings_digest(job)),
+      keeps_best_(config.keep_best) {
   const Generation& generation = job.start.generation;
   Lease::Terms terms = terms_for(generation, *group_);
   terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
@@ -66,9 +70,15 @@ Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<s
 bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
   bool has_set_aside = false;
   for (const Rewind& rewind : catalog.rewinds) {
+    // A job with other settings has given up that state in its own copy of the run, and not in this one.
+    const bool is_of_a_copy = !rewind.settings().empty() && rewind.settings() != settings_ &&
+                              std::ranges::any_of(catalog.runs, [&](const StoredRun& each) {
+                                return each.run.id == rewind.run && each.settings == settings_;
+                              });
     for (Place& place : places_) {
-      const int count = place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
-                                                  may_have_been_away && !place.is_shared_dir);
+      const int count =
+          place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
+                                    may_have_been_away && !place.is_shared_dir && !is_of_a_copy);
       if (count == 0) continue;
       has_set_aside = true;
       reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
@@ -121,7 +131,7 @@ void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for)
   const Run earlier = places_.front().store.storage().run().value_or(run_);
   // A run that --restart has only just begun has nothing to give up.
   if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
-    const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, *group_);
+    const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, settings_, *group_);
     for (Place& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
   }
   for (Place& place : places_) {

@@ -88,6 +88,7 @@ class Vault {
   Reporter& reporter_;
   std::vector<std::string> nodes_;
   std::vector<Place> places_;
+  std::string settings_;  // The job's `settings_digest`.
   Run run_;
   std::set<int> reported_sites_;                            // As excluded.
   std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.

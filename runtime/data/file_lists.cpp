@@ -1,5 +1,6 @@
 #include "runtime/data/file_lists.h"
 
+#include "checkpoints/manifest.h"
 #include "corpus/paths.h"
 #include "support/files.h"
 #include "support/first_error.h"
@@ -81,6 +82,13 @@ std::filesystem::perms withheld_from_output(const Job& job) {
       for (const std::string& name : names_in(folder)) {
         if (name.ends_with(".safetensors")) sources.push_back(folder / name);
       }
+    });
+  }
+  if (job.initial_weights) {
+    const std::filesystem::path& folder = *job.initial_weights;
+    sources.push_back(folder / manifest_name);
+    FirstError().attempt([&] {
+      for (const std::string& name : names_in(folder)) sources.push_back(folder / name / manifest_name);
     });
   }
   std::filesystem::perms withheld = withheld_permissions(sources, job.output_dir);

@@ -56,7 +56,8 @@ std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view
       const Json fields = Json::parse(line);
       const double step = fields.value("step", 0.0);
       if (fields.at("event") == event && step >= 0 && step < 1e18) {
-        return LoggedStep{static_cast<int64_t>(step), fields.value("time", 1.0), fields.value("run", "")};
+        return LoggedStep{static_cast<int64_t>(step), fields.value("time", 1.0), fields.value("run", ""),
+                          fields.value("branch", "")};
       }
     } catch (const Json::exception&) {
       return std::nullopt;

@@ -47,6 +47,7 @@ struct LoggedStep {
   int64_t step = 0;
   double time = 0;  ///< Of the event, in Unix seconds.
   std::string run;
+  std::string branch;  ///< Only saves and resumes name it.
 };
 
 /// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that

@@ -56,7 +56,7 @@ TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
     store.annotate(3, keep_mark, "");
     store.prune(4, {1});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{3, 4}));
-    store.follow_rewind(Rewind::to(3, own_run, rank.storage.group()), {own_run}, /*sets_aside=*/true);
+    store.follow_rewind(Rewind::to(3, own_run, "", rank.storage.group()), {own_run}, /*sets_aside=*/true);
     EXPECT_EQ(Catalog::of({&rank.all_runs}).runs.size(), 2);
   });
   on("b", [](Rank& rank) {

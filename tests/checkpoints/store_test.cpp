@@ -228,7 +228,7 @@ TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
 TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
   on("a", [](Rank& rank) {
     Store store = rank.open();
-    const Rewind rewind = Rewind::to(0, own_run, rank.storage.group());
+    const Rewind rewind = Rewind::to(0, own_run, "", rank.storage.group());
     store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true);
     fs::remove_all(rank.storage.path());
     rank.save(store, 1);

@@ -59,6 +59,37 @@ def test_copies_of_a_run_that_went_different_ways_keep_their_own_checkpoints(job
     assert "lr was 0.01," in job.run(verb, output__dir="more", checkpoint__dir=folder).stdout
 
 
+def test_a_run_does_not_go_on_from_what_a_copy_has_added_to_its_folder(job):
+    job.run(train__steps=2, checkpoint__dir="both")
+    shutil.copytree(job.folder / "out", job.folder / "copy")
+    every_step = dict(checkpoint__dir="both", checkpoint__every=1)
+    job.run(output__dir="copy", optimizer__lr=0.01, train__steps=5, **every_step)
+    theirs = checkpoint_files(job.folder / "both")
+    job.run(checkpoint__keep=1, **every_step)
+    assert_intact(theirs)
+    job.assert_equals_unbroken()
+
+
+def test_going_back_in_a_copy_gives_up_nothing_of_the_original(job):
+    job.run(nodes="a", checkpoint__every=2, checkpoint__keep=9)
+    shutil.copytree(job.folder / "a", job.folder / "c")
+    shutil.copytree(job.folder / "out", job.folder / "copy")
+    job.run("train --resume-from 2", nodes="c", output__dir="copy", optimizer__lr=0.01, train__steps=6)
+    both = checkpoint_files(job.folder / "a") | checkpoint_files(job.folder / "c")
+    job.run(nodes="ac", train__steps=9, checkpoint__keep=9)
+    assert job.steps("resume") == [8]
+    assert_intact(both)
+
+
+def test_a_run_that_was_extended_twice_from_one_step_goes_on_with_the_branch_that_saved_last(job):
+    shared = dict(checkpoint__shared_dir="shared")
+    job.run(nodes="a", train__steps=2, **shared)
+    job.run(nodes="a", train__steps=5)
+    job.run(nodes="b", train__steps=4, **shared)
+    job.run(nodes="ab", **shared)
+    assert job.steps("resume") == [2, 2, 4]
+
+
 def test_a_restart_leaves_the_run_of_a_job_with_another_output_folder_alone(job):
     job.run(train__steps=2, checkpoint__dir="both")
     theirs = checkpoint_files(job.folder / "both")

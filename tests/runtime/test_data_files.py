@@ -42,6 +42,7 @@ def test_nothing_that_comes_from_a_private_corpus_is_readable_by_others(job):
     records.chmod(0o600)
     job.run(via="launch", ranks=2, data__format="jsonl", data__train=records, data__cache="tokens")
     run([BRAID, "checkpoint", "export", job.folder / "out", job.folder / "exported"])
-    for folder in ("tokens", "out", "exported"):
+    job.run(model__weights="out/checkpoints", output__dir="tuned", train__steps=1)
+    for folder in ("tokens", "out", "exported", "tuned"):
         files = [path for path in (job.folder / folder).rglob("*") if path.is_file()]
         assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}, folder
