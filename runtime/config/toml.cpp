@@ -1,11 +1,11 @@
 #include "runtime/config/toml.h"
 
 #include <fmt/ranges.h>
-#include <toml++/toml.h>
 
 #include <ranges>
 #include <sstream>
 
+#include "runtime/config/toml_library.h"
 #include "runtime/config/toml_limits.h"
 #include "support/files.h"
 #include "support/text.h"
