@@ -20,6 +20,7 @@ import runs
 NODES = 3
 PERIOD_SECONDS = 60
 ABSENCE_SECONDS = 20
+WARM_UP_STEPS = 10
 
 
 class SpotNodes:
@@ -101,25 +102,33 @@ def goodput(workload: str, minutes: int, seed: int) -> None:
     print(f"  {kept:.1%} on kept steps, {redone:.1%} on lost ones, {1 - kept - redone:.1%} on the rest")
 
 
-def seconds_per_step(workload: str, steps: int, saves: bool) -> tuple[float, int]:
-    """By the clock, so that pauses count, from the tenth step on. Also the saves before the last."""
+def saving_cost(workload: str, steps: int) -> float:
+    """The share of a run's time that saves add to the steps that they overlap, beyond those steps' neighbours.
+
+    Two runs of one job differ by far more than that. Times are by the clock, so that pauses count.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        events = runs.train(
-            workload, 2, Path(folder), {"train.steps": steps, **(runs.SAVING if saves else {})}
-        )
-    times = [step["time"] for step in runs.of_kind(events, "step")][9:]
-    return (times[-1] - times[0]) / (len(times) - 1), len(runs.of_kind(events, "checkpoint")[:-1])
+        events = runs.train(workload, 2, Path(folder), {"train.steps": steps, **runs.SAVING})
+    ends = {step["step"]: step["time"] for step in runs.of_kind(events, "step")}
+    seconds = {step: ends[step] - ends[step - 1] for step in range(WARM_UP_STEPS, steps + 1)}
+    saves = [save for save in runs.of_kind(events, "checkpoint") if WARM_UP_STEPS < save["step"] < steps - 9]
+    extra = 0.0
+    for save in saves:
+        # The step after the last that it overlaps has the pruning.
+        first = save["step"] + 1
+        last = min(step for step in seconds if ends[step] >= save["time"]) + 1
+        neighbours = [*range(first - 2, first), *range(last + 1, last + 3)]
+        usual = statistics.mean(seconds[step] for step in neighbours)
+        extra += sum(seconds[step] - usual for step in range(first, last + 1))
+    period = (saves[-1]["time"] - saves[0]["time"]) / (len(saves) - 1)
+    print(f"  {len(saves)} saves, {period:.1f} s apart, added {extra / len(saves):.3f} s each")
+    return float(extra / len(saves) / period)
 
 
 def overhead(workload: str, steps: int, rounds: int) -> None:
-    ratios = []
-    for number in range(rounds):
-        order = (False, True) if number % 2 else (True, False)
-        results = {saves: seconds_per_step(workload, steps, saves) for saves in order}
-        ratios.append(results[False][0] / results[True][0])
-        print(f"  {results[False][0]:.4f} s without saves, {results[True][0]:.4f} s with {results[True][1]}")
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-    print(f"{workload} with default saving: {statistics.median(ratios):.3f} ({spread}) of the speed without")
+    costs = [saving_cost(workload, steps) for _ in range(rounds)]
+    spread = f"{min(costs):.1%} to {max(costs):.1%}"
+    print(f"{workload}: default saving takes {statistics.mean(costs):.1%} ({spread}) of the time")
 
 
 def main() -> None:
@@ -128,7 +137,7 @@ def main() -> None:
     parser.add_argument("--workload", default="small")
     parser.add_argument("--minutes", type=int, default=10)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.part == "goodput":

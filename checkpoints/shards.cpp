@@ -1,8 +1,12 @@
 #include "checkpoints/shards.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include "support/vitals.h"
 
 namespace braid {
 namespace {
@@ -36,18 +40,39 @@ const std::string& name_at(const Entries& entries, int64_t element) {
   return entry->first;
 }
 
+bool set_direct(const File& file, bool is_direct) {
+  return ::fcntl(file.descriptor(), F_SETFL, is_direct ? O_DIRECT : 0) == 0;
+}
+
 }  // namespace
 
 void ShardWriter::write(std::span<const std::byte> bytes) {
   checksum_.add(bytes);
-  file_.write(bytes);
-  unsent_bytes_ += std::ssize(bytes);
-  if (unsent_bytes_ < 16 * mebibyte) return;
+  while (!bytes.empty()) {
+    const size_t count = std::min(bytes.size(), block_->bytes.size() - filled_);
+    std::copy_n(bytes.begin(), count, block_->bytes.begin() + filled_);
+    bytes = bytes.subspan(count);
+    filled_ += count;
+    if (filled_ == block_->bytes.size()) write_block();
+  }
+}
+
+// Whatever the direct write leaves is written in the usual way, which also reports any error.
+void ShardWriter::write_block() {
+  const std::span<const std::byte> bytes(block_->bytes.data(), std::exchange(filled_, 0));
+  ssize_t written = 0;
+  if (set_direct(file_, true)) {
+    written = std::max<ssize_t>(0, ::write(file_.descriptor(), bytes.data(), bytes.size()));
+    set_direct(file_, false);
+    mark_progress();
+  }
+  if (written == std::ssize(bytes)) return;
+  file_.write(bytes.subspan(written));
   file_.start_sync();
-  unsent_bytes_ = 0;
 }
 
 std::string ShardWriter::finish() {
+  file_.write(std::span(block_->bytes).first(filled_));
   file_.sync();
   return checksum_.text();
 }

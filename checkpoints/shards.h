@@ -1,6 +1,9 @@
 // One shard file: writing it, and checking it. Nothing here communicates.
 #pragma once
 
+#include <array>
+#include <memory>
+
 #include "checkpoints/manifest.h"
 #include "checkpoints/safetensors.h"
 #include "checkpoints/snapshot.h"
@@ -13,7 +16,8 @@ namespace braid {
 /// Shards are written, read and sent in parts of this size, which stay in the cache and need no planning.
 inline constexpr int64_t chunk_bytes = mebibyte;
 
-/// Writes a new file, and works out its checksum on the way.
+/// Writes a new file, and works out its checksum on the way. It bypasses the page cache where the file system
+/// allows, as filling the cache can take ten times the processor time, which training would lose.
 class ShardWriter {
  public:
   explicit ShardWriter(const std::filesystem::path& path) : file_(path, File::Mode::create) {}
@@ -23,9 +27,17 @@ class ShardWriter {
   std::string finish();
 
  private:
+  /// Direct writes must be aligned in memory and in the file.
+  struct alignas(4096) Block {
+    std::array<std::byte, 4 * mebibyte> bytes;
+  };
+
+  void write_block();
+
   File file_;
   Checksum checksum_;
-  int64_t unsent_bytes_ = 0;
+  std::unique_ptr<Block> block_ = std::make_unique_for_overwrite<Block>();
+  size_t filled_ = 0;
 };
 
 /// The pieces that a rank owns, in the order of its runs.

@@ -315,5 +315,19 @@ TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
   EXPECT_TRUE(at::cat(copy).equal(expected));
 }
 
+TEST(ShardWriter, WritesPiecesOfAnySizeAcrossItsBlocks) {
+  const Scratch scratch;
+  std::string text(9 * mebibyte + 77, ' ');
+  for (size_t at = 0; at < text.size(); at += 61) text[at] = static_cast<char>(RandomKey(1).word(at));
+  ShardWriter writer(scratch / "shard");
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view piece = rest.substr(0, 1 + RandomKey(rest.size()).below(5 * mebibyte));
+    writer.write(std::as_bytes(std::span(piece)));
+    rest.remove_prefix(piece.size());
+  }
+  EXPECT_EQ(writer.finish(), checksum_of(text));
+  EXPECT_TRUE(read_text(scratch / "shard") == text);
+}
+
 }  // namespace
 }  // namespace braid
