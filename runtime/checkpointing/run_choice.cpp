@@ -126,7 +126,7 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
   const std::string folder = job.checkpoint.value_or(CheckpointConfig()).dir;
   const Evidence evidence{
       .settings = settings_digest(job),
-      .output_dir = resolved_settings(job, Precision::fp32).at("output.dir"),
+      .output_dir = resolved_settings(job, Precision::fp32)["output.dir"],
       .steps = logged_on_nodes([&] { return last_trained_step(job.output_dir); }, nodes, group),
       .saves = logged_on_nodes([&] { return last_saved_step(job.output_dir); }, nodes, group)};
   std::vector<StoredRun> runs = candidate_runs(catalog, evidence);
