@@ -103,7 +103,7 @@ def goodput(workload: str, minutes: int, seed: int) -> None:
 
 
 def saving_cost(workload: str, steps: int) -> float:
-    """The share of a run's time that saves add to the steps that they overlap, beyond those steps' neighbours.
+    """The share of the time that saves add to the steps that they overlap, beyond those steps' neighbours.
 
     Two runs of one job differ by far more than that. Times are by the clock, so that pauses count.
     """

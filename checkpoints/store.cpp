@@ -61,7 +61,7 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
     try {
       if (storage_.is_leader()) folder_ = std::make_unique<Folder>(storage_.path(), terms);
     } catch (const Error& error) {
-      if (error.status() != ExitStatus::failed) throw;
+      if (error.status() != ExitStatus::failed && dynamic_cast<const Unreadable*>(&error) == nullptr) throw;
       disk_error.attempt([] { throw; });
     }
   });

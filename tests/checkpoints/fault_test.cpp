@@ -142,6 +142,8 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
     });
     if (operation.empty()) break;
     failed_saves += saved ? 0 : 1;
+    // Among several nodes, the one with the error is passed over.
+    EXPECT_TRUE(saved || GetParam().nodes == "aa") << operation << ": " << testing::PrintToString(errors_);
     for (const std::string& error : errors_) {
       EXPECT_TRUE(error.find("Input/output error") != std::string::npos) << operation << ": " << error;
     }
@@ -151,8 +153,7 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
       expect_resumable(scratch / folder, GetParam().nodes, durable_, "after failing " + operation);
     }
   }
-  // Among several nodes, the one with the error is passed over.
-  EXPECT_TRUE(GetParam().nodes == "aa" ? failed_saves > 20 : failed_saves == 0) << failed_saves;
+  EXPECT_TRUE(GetParam().nodes != "aa" || failed_saves > 20) << failed_saves;
 }
 
 TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
