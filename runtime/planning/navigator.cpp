@@ -62,15 +62,19 @@ Allowance Navigator::allow(const Plan& current, double seconds) const {
 }
 
 void Navigator::measure(const Plan& current, double step_seconds, std::optional<double> update_seconds) {
-  measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
-                 world_);
+  // A job that recovers often must not pause each time to extend a profile that it already has.
+  const bool extends_profile = !is_measured() || !job_.start.generation.job_has_begun;
+  if (extends_profile) {
+    measure_blocks(profile_, model_, planner(job_.parallel),
+                   allow(current, part_of_budget(step_seconds, 0.35)), world_);
+  }
   measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
   if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
     lags_ = measure_lags(profile_, model_, planner(job_.parallel),
                          allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
   }
-  update(current, step_seconds);
+  update(current, step_seconds, extends_profile);
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
 
@@ -113,9 +117,9 @@ std::optional<std::string> Navigator::check_ranks(const Plan& current, double st
   return news.empty() ? std::nullopt : std::optional(fmt::to_string(fmt::join(news, ", ")));
 }
 
-void Navigator::update(const Plan& current, double step_seconds) {
-  if (world_.size() > 1) {
-    measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
+void Navigator::update(const Plan& current, double step_seconds, bool times_collectives) {
+  if (world_.size() > 1) measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
+  if (world_.size() > 1 && times_collectives) {
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();

@@ -27,7 +27,7 @@ class Navigator {
   bool has_stragglers() const { return std::ranges::max(lags_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
-  void update(const Plan& current, double step_seconds);
+  void update(const Plan& current, double step_seconds, bool times_collectives = true);
 
   /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
   std::string save(const std::filesystem::path& file) const;
