@@ -13,7 +13,7 @@ dependencies:
   - onednn 3.13.* omp*
   - openmpi 5.0.*
   - ucx 1.22.*
-  # The agents' connections, their proof of the token, and etcd's client
+  # The agents' connections, their proof of the token, etcd's client, and downloads
   - asio 1.36.*
   - openssl 3.*
   - libcurl 8.*
@@ -23,6 +23,10 @@ dependencies:
   - nlohmann_json 3.*
   - fmt 12.*
   - xxhash 0.8.*
+  - simdutf 8.*
+  # Parquet, Arrow, CSV and compressed data
+  - libarrow >=24
+  - libparquet >=24
   # Tokenizers
   - pcre2 10.*
   - libutf8proc 2.*

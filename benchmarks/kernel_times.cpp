@@ -90,7 +90,7 @@ int main(int argc, char** argv) try {
   using namespace braid;
   if (argc < 2) throw bad_input("usage: kernel_times JOB.toml [KEY=VALUE...]");
   memory_pool::install();
-  const std::string text = read_text(argv[1]);
+  const std::string text = read_bytes(argv[1]);
   const Job job = deepspeed::job_of({argv[1], text, {}, text, {argv + 2, argv + argc}}, JobUse::train);
   return run_as_rank([&](Communicator& world) { time_kernels(job, world); });
 } catch (const std::exception& error) {

@@ -61,7 +61,7 @@ struct Lease::Writer {
   explicit Writer(const fs::path& folder) {
     for (const std::string& name : names_in(folder)) number = std::max(number, writer_number(name));
     path = folder / writer_name(number);
-    FirstError().attempt([&] { signature = read_text(path / pulse_name); });
+    FirstError().attempt([&] { signature = read_bytes(path / pulse_name); });
     if (const std::vector<std::string> lines = split_at(signature, "\n"); lines.size() == 3) {
       job = lines[0];
       machine = lines[1];

@@ -160,6 +160,7 @@ Manifest manifest_from(const json& document) {
                     .is_node_local = document.value("node_local", false),
                     .base_weights = document.value("base_weights", ""),
                     .data_files = document.value("data_files", FileLists()),
+                    .readers = count_from(document.value("readers", json(1U))),
                     .precision = document.at("precision"),
                     .job = document.at("job"),
                     .fields = document.at("fields")};
@@ -256,6 +257,7 @@ std::string to_json(const Manifest& manifest) {
   if (manifest.loss_trend.steps > 0) document["loss_trend"] = trend_json(manifest.loss_trend);
   if (manifest.is_node_local) document["node_local"] = true;
   if (!manifest.base_weights.empty()) document["base_weights"] = manifest.base_weights;
+  if (manifest.readers > 1) document["readers"] = manifest.readers;
   if (!manifest.data_files.empty()) document["data_files"] = manifest.data_files;
   for (size_t index = 0; index < progress.cursors.size(); ++index) {
     const auto& [name, samples, fingerprint, checksum] = manifest.sources.at(index);
@@ -304,7 +306,7 @@ std::string read_manifest_text(const std::filesystem::path& path) {
     throw bad_input("{} is damaged: it has {} bytes, but a manifest has at most {}", path.string(), bytes,
                     most_json_bytes);
   }
-  return read_text(path);
+  return read_bytes(path);
 }
 
 }  // namespace braid

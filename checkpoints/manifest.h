@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -9,11 +10,14 @@
 #include "parallel/layout.h"
 #include "parallel/progress.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/generation.h"
 
 namespace braid {
 
 inline constexpr int checkpoint_format = 1;
+/// Raise it when a release makes other samples of the same files.
+inline constexpr int64_t readers_version = 2;
 inline constexpr const char* manifest_name = "manifest.json";
 
 /// One training run, from its first start through all its resumes.
@@ -70,12 +74,15 @@ struct Manifest {
   bool is_node_local = false;    ///< Its shards were spread over several folders.
   std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
   FileLists data_files;
+  int64_t readers = 1;  ///< The `readers_version` that made its samples.
   std::string precision;
   std::map<std::string, std::string> job;  ///< Every key, with its default if it was left out.
   std::vector<Source> sources;             ///< One for each of `Progress::cursors`.
   std::vector<std::string> fields;         ///< The names of `TrainState::fields`.
   std::map<std::string, Shape> shapes;     ///< By parameter.
   std::vector<Shard> shards;
+  /// To be saved in the first shard, from which `load_files` reads them. A parsed manifest has none.
+  std::shared_ptr<const FileSet> files;
 
   int64_t bytes() const;
 };

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+
+#include "checkpoints/stored_files.h"
 #include "support/vitals.h"
 
 namespace braid {
@@ -96,7 +98,10 @@ ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank,
                                         {piece.area.rows.size(), piece.area.columns.size()}});
     }
   }
-  header_ = safetensors_header(tensors_, {{"checkpoint", manifest.id}});
+  Metadata metadata{{"checkpoint", manifest.id}};
+  if (manifest.files && rank == layout.plan().working_ranks().front())
+    add_to_metadata(*manifest.files, metadata);
+  header_ = safetensors_header(tensors_, metadata);
   offsets_ = {std::ssize(header_)};
   for (const at::Tensor& run : runs_) {
     offsets_.push_back(offsets_.back() + static_cast<int64_t>(run.nbytes()));

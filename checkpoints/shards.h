@@ -53,7 +53,7 @@ struct WrittenShard {
 /// The bytes of one rank's shard file, as they lie in memory.
 class ShardImage {
  public:
-  /// Of the manifest, it needs the id and the fields.
+  /// Of the manifest, it needs the id, the fields and the files.
   ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs);
 
   /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.

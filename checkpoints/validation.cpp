@@ -2,6 +2,7 @@
 
 #include "checkpoints/gather.h"
 #include "checkpoints/untrusted_json.h"
+#include "support/encoding.h"
 #include "support/first_error.h"
 
 namespace braid {
@@ -14,7 +15,7 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
   std::optional<ValidationLoss> validation;
   if (is_absent(folder / validation_name)) return validation;
   FirstError().attempt([&] {
-    const nlohmann::json document = parse_object(read_config(folder / validation_name));
+    const nlohmann::json document = parse_object(read_text_file(folder / validation_name));
     const double loss = document.at("loss");
     validation = {loss, document.at("data")};
   });

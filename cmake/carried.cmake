@@ -9,7 +9,7 @@ foreach(name fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus CL
 endforeach()
 target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
 
-# The tokenizers' libraries, which may need a newer C++ library than the compiler's. That lies beside them.
+# The libraries for text, which may need a newer C++ library than the compiler's. That lies beside them.
 list(PREPEND CMAKE_INCLUDE_PATH ${BRAID_CARRIED}/include)
 list(PREPEND CMAKE_LIBRARY_PATH ${BRAID_CARRIED}/lib)
 add_link_options(LINKER:--allow-shlib-undefined)

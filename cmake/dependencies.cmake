@@ -34,9 +34,14 @@ find_package(MPI QUIET COMPONENTS CXX)
 find_package(ucx CONFIG QUIET)
 find_package(dnnl CONFIG QUIET)
 find_package(CURL QUIET)
+if(NOT BRAID_CARRIED)
+  find_package(Arrow CONFIG QUIET)
+  find_package(Parquet CONFIG QUIET)
+endif()
+message(STATUS "Braid data: Arrow and Parquet ${Parquet_FOUND}, downloads ${CURL_FOUND}")
 message(STATUS "Braid back ends: MPI ${MPI_CXX_FOUND}, UCX ${ucx_FOUND}, oneDNN ${dnnl_FOUND}, etcd ${CURL_FOUND}")
 
-# And so is each of these. braid_find_plain makes the target NAME::NAME if both the header and the library exist.
+# braid_find_plain makes the target NAME::NAME if both the header and the library exist.
 function(braid_find_plain name header library)
   find_path(${name}_INCLUDE_DIR ${header})
   find_library(${name}_LIBRARY ${library})
@@ -48,6 +53,12 @@ function(braid_find_plain name header library)
     set(${name}_FOUND TRUE PARENT_SCOPE)
   endif()
 endfunction()
+braid_find_plain(simdutf simdutf.h simdutf)
+if(NOT simdutf_FOUND)
+  message(FATAL_ERROR "Braid needs simdutf; install it, or add its prefix to CMAKE_PREFIX_PATH")
+endif()
+
+# Each of these is optional too.
 braid_find_plain(pcre2 pcre2.h pcre2-8)
 braid_find_plain(utf8proc utf8proc.h utf8proc)
 braid_find_plain(sentencepiece sentencepiece_processor.h sentencepiece)

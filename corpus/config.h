@@ -8,16 +8,42 @@
 
 namespace braid {
 
-enum class DataFormat { text, tokens, synthetic, jsonl, megatron, cifar10, cifar100, custom };
-inline constexpr std::array data_format_names = {"text",     "tokens",  "synthetic", "jsonl",
-                                                 "megatron", "cifar10", "cifar100"};
+enum class DataFormat {
+  text,
+  tokens,
+  synthetic,
+  jsonl,
+  json,
+  csv,
+  tsv,
+  parquet,
+  arrow,
+  megatron,
+  cifar10,
+  cifar100,
+  custom
+};
+inline constexpr std::array data_format_names = {"text",  "tokens",   "synthetic", "jsonl",
+                                                 "json",  "csv",      "tsv",       "parquet",
+                                                 "arrow", "megatron", "cifar10",   "cifar100"};
+
+inline const char* format_name(DataFormat format) {
+  return data_format_names.at(static_cast<size_t>(format));
+}
+
+/// Whether its files hold documents, pairs or chats.
+inline bool has_records(DataFormat format) {
+  using enum DataFormat;
+  return format == jsonl || format == json || format == csv || format == tsv || format == parquet ||
+         format == arrow;
+}
 
 /// What becomes of an example that is longer than the model's sequence.
 enum class Overlong { cut, drop };
 inline constexpr std::array overlong_names = {"cut", "drop"};
 
-/// The names of a JSONL record's fields, where the job gives them. Each is the key `data.NAME_field`, and is
-/// NAME by default.
+/// The names of a record's fields, where the job gives them. Each is the key `data.NAME_field`, and is
+/// found from the records by default.
 struct FieldNames {
   std::optional<std::string> text;
   std::optional<std::string> prompt;
@@ -36,7 +62,7 @@ struct CorpusConfig {
   std::optional<std::string> dtype;  ///< Of a token file without a header.
   FieldNames fields;
   std::optional<std::string> chat_template;  ///< Its source, or "chatml". By default, the tokenizer's.
-  bool pack = true;                          ///< Otherwise each JSONL document is an example of its own.
+  bool pack = true;                          ///< Otherwise each document is an example of its own.
   Overlong overlong = Overlong::cut;
   bool coarse_labels = false;  ///< CIFAR-100's 20 groups, instead of its 100 classes.
 };

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include "corpus/claim.h"
-#include "corpus/mistyped.h"
 #include "corpus/paths.h"
 #include "corpus/progress.h"
 #include "corpus/workers.h"
@@ -63,7 +62,7 @@ std::vector<std::string> compute_checksums(const InputFiles& files, const Recipe
 // The file has a line for each, and then a checksum of those lines. Empty if it is missing or damaged.
 std::vector<std::string> stored_checksums(const std::filesystem::path& path) {
   std::string text;
-  FirstError().attempt([&] { text = read_text(path); });
+  FirstError().attempt([&] { text = read_bytes(path); });
   std::vector<std::string> lines = split_at(text, "\n");
   const std::string seal = lines.back();
   lines.pop_back();

@@ -4,11 +4,12 @@
 
 #include "corpus/cifar.h"
 #include "corpus/content.h"
-#include "corpus/jsonl.h"
 #include "corpus/megatron.h"
 #include "corpus/paths.h"
 #include "corpus/plain_text.h"
+#include "corpus/records/open.h"
 #include "corpus/shards.h"
+#include "corpus/text_stream.h"
 #include "corpus/token_file.h"
 #include "support/checksum.h"
 #include "support/error.h"
@@ -21,7 +22,9 @@ std::string joint_checksum(const std::vector<std::string>& checksums) {
 }
 
 Corpus with_checksum(Corpus tokenized, const Paths& files, const Recipe& recipe) {
-  tokenized.checksum = joint_checksum(file_checksums(InputFiles(files), recipe));
+  const InputFiles inputs(files);
+  tokenized.checksum = joint_checksum(file_checksums(inputs, recipe));
+  tokenized.modified = inputs.last_modified();
   return tokenized;
 }
 
@@ -38,7 +41,7 @@ Corpus open_mapped(const Paths& names, DataFormat format, const Recipe& recipe, 
   for (size_t index = 0; index < shards.size(); ++index) {
     shards[index] = guarded(shards[index], {paths[index], files.stamp(index), checksums[index]});
   }
-  Corpus corpus{.checksum = joint_checksum(checksums)};
+  Corpus corpus{.checksum = joint_checksum(checksums), .modified = files.last_modified()};
   if constexpr (std::is_same_v<decltype(join(shards)), decltype(corpus.images)>) {
     corpus.images = join(std::move(shards));
   } else {
@@ -55,6 +58,7 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
     throw failure("synthetic and custom data have no files to open");
   }
   const Paths files = find_files(paths, config.format);
+  if (has_records(config.format)) return with_checksum(open_records(files, config, recipe), files, recipe);
   const auto bytes = [&](const auto& file) { return open_bytes(file, recipe.vocab); };
   const auto tokens = [&](const auto& file) { return open_token_file(file, config.dtype, recipe.vocab); };
   const auto megatron = [&](const auto& prefix) { return open_megatron(prefix, config.dtype, recipe.vocab); };
@@ -62,13 +66,13 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
 
   switch (config.format) {
     case DataFormat::text: {
-      if (recipe.tokenizer) return with_checksum(open_plain_text(files, recipe), files, recipe);
+      const auto is_plain = [](const auto& file) { return is_plain_utf8(File(file, File::Mode::read)); };
+      if (recipe.tokenizer || !std::ranges::all_of(files, is_plain))
+        return with_checksum(open_plain_text(files, recipe), files, recipe);
       Corpus corpus = open_mapped(files, config.format, recipe, bytes);
       corpus.may_have_strays = recipe.vocab < 256;
       return corpus;
     }
-    case DataFormat::jsonl:
-      return with_checksum(open_jsonl(files, config, recipe), files, recipe);
     case DataFormat::tokens:
       return open_mapped(files, config.format, recipe, tokens);
     case DataFormat::megatron:

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "corpus/config.h"
-#include "text/chat.h"
+#include "corpus/tally.h"
+#include "text/chat/chat.h"
 
 namespace braid {
 
@@ -60,6 +61,7 @@ struct Recipe {
   std::optional<Token> end_token;              ///< Instead of the tokenizer's.
   std::filesystem::path cache;                 ///< A folder, which is made when it is first needed.
   bool shows_progress = false;                 ///< On standard error.
+  std::string date = todays_date();            ///< For chat templates.
 };
 
 /// One of the three is set.
@@ -69,10 +71,16 @@ struct Corpus {
   std::shared_ptr<const Images> images;
   bool may_have_strays = false;    ///< Nothing has yet checked its token ids against the vocabulary.
   std::string checksum;            ///< Of all of its files.
+  int64_t modified = 0;            ///< The latest time of any, in Unix seconds.
   std::vector<std::string> notes;  ///< For the user, such as how many examples were cut.
+  std::vector<std::string> warnings;
+
+  std::string schema;  ///< Only records have these three. This is such as "chats in \"messages\"".
+  std::optional<std::string> chat_template;  ///< The source of the one that is used.
+  Tally tally;
 };
 
-/// Text with a tokenizer, and JSONL, are tokenized into the cache unless they are there already. Processes
+/// Text with a tokenizer, and records, are tokenized into the cache unless they are there already. Processes
 /// that ask for the same at once wait for one of them to do it. Whatever is wrong with a file is bad input
 /// that names the file, the place and the way out.
 Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe& recipe);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "corpus/mistyped.h"
 #include "corpus/utf8.h"
+#include "support/encoding.h"
 #include "support/units.h"
 
 namespace braid {
@@ -15,7 +15,7 @@ constexpr int64_t search_bytes = 64;
 constexpr int64_t most_piece_bytes = 16 * mebibyte;
 
 int64_t start_of_text(const File& file) {
-  return bytes_at(file, 0, std::ssize(byte_order_mark)) == byte_order_mark ? std::ssize(byte_order_mark) : 0;
+  return Encoding(bytes_at(file, 0, most_character_bytes)).mark_bytes;
 }
 
 // Lines are counted only now, so that the pieces need not be read in order.

@@ -8,7 +8,6 @@
 #include <cstring>
 #include <ctime>
 
-#include "corpus/mistyped.h"
 #include "corpus/token_file.h"
 #include "support/units.h"
 
@@ -39,14 +38,14 @@ struct Footer {
   int64_t data_bytes = 0;
   int64_t examples = 0;
   int64_t modified_seconds = 0;  ///< The file is given this time, so that any later write shows.
-  Tally tally;
+  int64_t tally_bytes = 0;
   Digest body_digest{};
   Digest seal{};
 
   Digest seal_for(const std::string& key) const {
     return digest_from(checksum_of(key + std::string(bytes_of(*this).substr(0, offsetof(Footer, seal)))));
   }
-  int64_t body_bytes() const { return data_bytes + examples * end_bytes; }
+  int64_t body_bytes() const { return data_bytes + examples * end_bytes + tally_bytes; }
 };
 
 // An example is its length, its ids, and a bit for each that says whether it is of an answer.
@@ -132,15 +131,6 @@ std::optional<Footer> sound_footer(const File& file, const std::string& key) {
 
 }  // namespace
 
-void Tally::add(const Tally& other) {
-  records += other.records;
-  cut += other.cut;
-  dropped += other.dropped;
-  lost_target += other.lost_target;
-  had_no_target += other.had_no_target;
-  largest_id = std::max(largest_id, other.largest_id);
-}
-
 void TokenBatch::add_tokens(std::span<const Token> tokens) {
   size_t at = bytes.size();
   bytes.resize(at + tokens.size() * id_bytes);
@@ -184,10 +174,12 @@ void EntryWriter::add(const TokenBatch& batch) try {
 }
 
 void EntryWriter::finish(const std::string& key) try {
-  Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, tally_};
+  const std::string tally = serialized(tally_);
+  Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, std::ssize(tally)};
   for (int64_t offset = 0; offset < examples_ * end_bytes; offset += copy_bytes) {
     append(bytes_at(ends_in_, offset, copy_bytes));
   }
+  append(tally);
   footer.body_digest = digest_from(checksum_.text());
   footer.seal = footer.seal_for(key);
   file_.write(bytes_of(footer));
@@ -208,14 +200,17 @@ void EntryWriter::append(std::string_view bytes) {
 }
 
 std::optional<Entry> open_entry(const fs::path& path, const std::string& key, int64_t vocab) try {
-  const auto footer = sound_footer(File(path, File::Mode::read), key);
+  const File file(path, File::Mode::read);
+  const auto footer = sound_footer(file, key);
   if (!footer) return std::nullopt;
+  const Tally tally =
+      tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
   if (footer->examples > 0) {
-    return Entry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = footer->tally};
+    return Entry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
   }
   const IdArray ids{id_type(footer->id_bytes == 2 ? "uint16" : "int32"), 0,
                     footer->data_bytes / footer->id_bytes};
-  return Entry{.tokens = map_ids(path, ids, vocab, make_again), .tally = footer->tally};
+  return Entry{.tokens = map_ids(path, ids, vocab, make_again), .tally = tally};
 } catch (const Error& error) {
   throw cache_error(error);
 }

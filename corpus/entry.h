@@ -1,5 +1,5 @@
-// The file that holds a tokenized corpus: its ids or its examples, then the end of each example, then a
-// footer.
+// The file that holds a tokenized corpus: its ids or its examples, then the end of each example, then its
+// tally and a footer.
 #pragma once
 
 #include "corpus/corpus.h"
@@ -9,19 +9,7 @@
 namespace braid {
 
 /// Raise it whenever the same inputs would give another file.
-inline constexpr int entry_version = 1;
-
-/// What became of the records.
-struct Tally {
-  int64_t records = 0;
-  int64_t cut = 0;            ///< And kept.
-  int64_t dropped = 0;        ///< For their length.
-  int64_t lost_target = 0;    ///< Kept out, as the cut left them nothing to predict.
-  int64_t had_no_target = 0;  ///< Kept out, as they were so to begin with.
-  int64_t largest_id = -1;
-
-  void add(const Tally& other);
-};
+inline constexpr int entry_version = 2;
 
 /// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
 struct TokenBatch {

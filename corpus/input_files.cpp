@@ -20,6 +20,12 @@ int64_t InputFiles::bytes() const {
   return total;
 }
 
+int64_t InputFiles::last_modified() const {
+  std::chrono::nanoseconds latest{};
+  for (const FileStamp& stamp : stamps_) latest = std::max(latest, stamp.modified);
+  return std::chrono::duration_cast<std::chrono::seconds>(latest).count();
+}
+
 std::string InputFiles::description() const {
   std::string text;
   for (size_t index = 0; index < paths_.size(); ++index) {

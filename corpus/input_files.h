@@ -14,6 +14,8 @@ class InputFiles {
   const Paths& paths() const { return paths_; }
   const FileStamp& stamp(size_t index) const { return stamps_[index]; }
   int64_t bytes() const;
+  /// In Unix seconds.
+  int64_t last_modified() const;
   /// A line for each, with its path, size and times.
   std::string description() const;
 

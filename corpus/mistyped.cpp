@@ -4,6 +4,7 @@
 #include <set>
 
 #include "corpus/utf8.h"
+#include "support/encoding.h"
 
 namespace braid {
 namespace {
@@ -46,28 +47,14 @@ bool looks_like_text(std::string_view head) {
          valid_utf8_length(head) + most_character_bytes > head.size();
 }
 
-// Most text has ASCII in it, each letter of which UTF-16 pairs with a NUL.
-bool looks_like_utf16(const Sample& sample) {
-  const bool is_big_endian = sample.starts("\xFE\xFF") || sample.starts("\0"sv);
-  const bool has_mark = sample.starts("\xFF\xFE") || sample.starts("\xFE\xFF");
-  const size_t units = sample.head.size() / 2;
-  size_t letters = 0;
-  for (size_t unit = 0; unit < units; ++unit) {
-    const char low = sample.head[2 * unit + (is_big_endian ? 1 : 0)];
-    const char high = sample.head[2 * unit + (is_big_endian ? 0 : 1)];
-    if (high == 0 && is_printable(low)) ++letters;
-  }
-  return has_mark ? letters * 50 >= units : units >= 8 && letters == units;
-}
-
 // The way out of a container that only Python's libraries read.
 std::string export_advice(DataFormat format) {
   if (is_cifar(format)) {
     return fmt::format(R"(get the "binary version", cifar-{}-binary.tar.gz, and unpack it)",
                        format == DataFormat::cifar10 ? 10 : 100);
   }
-  if (format == DataFormat::text || format == DataFormat::jsonl) {
-    return R"(write its text out as JSON Lines, as `Dataset.to_json` does, and set data.format = "jsonl")";
+  if (format == DataFormat::text || has_records(format)) {
+    return "write its text out as JSON Lines, Parquet or CSV";
   }
   return R"(write its ids out bare, as `array.tofile` does, and set data.format = "tokens" and data.dtype)";
 }
@@ -98,17 +85,19 @@ std::optional<Likeness> container_likeness(const Sample& sample, const std::stri
     return Likeness{"a NumPy .npy file", advice, sample.head.find("'descr'") != std::string::npos};
   }
   if (sample.starts("PK\3\4")) {
-    return Likeness{"a zip archive, such as torch.save and numpy.savez write", "unzip it, or " + advice,
-                    sample.tail.find("PK\5\6") != std::string::npos};
+    return Likeness{"a zip archive, such as Excel, torch.save and numpy.savez write",
+                    "unzip it, or " + advice, sample.tail.find("PK\5\6") != std::string::npos};
   }
   if (sample.starts("PAR1") && (sample.has_at(4, "\x15") || sample.tail.ends_with("PAR1"))) {
-    return Likeness{"a Parquet file", advice, sample.tail.ends_with("PAR1")};
+    return Likeness{"a Parquet file", R"(for its text, set data.format = "parquet")",
+                    sample.tail.ends_with("PAR1")};
   }
   if (sample.starts("ARROW1\0\0"sv)) {
-    return Likeness{"an Arrow file", advice, sample.tail.ends_with("ARROW1")};
+    return Likeness{"an Arrow file", R"(for its text, set data.format = "arrow")",
+                    sample.tail.ends_with("ARROW1")};
   }
   if (sample.starts("\xFF\xFF\xFF\xFF") && sample.is_named({".arrow"})) {
-    return Likeness{"an Arrow file", advice, true};
+    return Likeness{"an Arrow file", R"(for its text, set data.format = "arrow")", true};
   }
   return std::nullopt;
 }
@@ -122,27 +111,23 @@ std::optional<Likeness> likeness_of(const Sample& sample, DataFormat format) {
   }
   if (auto likeness = compressed_likeness(sample)) return likeness;
   if (auto likeness = container_likeness(sample, export_advice(format))) return likeness;
-  // Small ids of 16 bits look the same, so only a mark tells against a file of tokens.
-  const bool is_text = format == DataFormat::text || format == DataFormat::jsonl;
-  if (looks_like_utf16(sample) && (is_text || sample.has_at(0, "\xFE\xFF"))) {
-    return Likeness{"UTF-16 text", "convert it with `iconv -f utf-16 -t utf-8`"};
+  if (Encoding(sample.head).is_utf16 && format != DataFormat::text && !has_records(format)) {
+    return Likeness{"UTF-16 text", R"(set data.format = "text")"};
+  }
+  if (format == DataFormat::text && sample.head.size() >= 16 &&
+      2 * std::ranges::count(sample.head, '\0') == std::ssize(sample.head)) {
+    return Likeness{"made of 16-bit units, as tokens and UTF-16 are",
+                    R"(save it as UTF-8, or set data.format = "tokens")"};
   }
   return std::nullopt;
 }
 
 Error mistyped(const File& file, DataFormat format, const Likeness& likeness) {
   return bad_input(R"({} is {}, to judge by its first bytes, but data.format is "{}"; {})",
-                   file.path().string(), likeness.kind, data_format_names.at(static_cast<size_t>(format)),
-                   likeness.way_out);
+                   file.path().string(), likeness.kind, format_name(format), likeness.way_out);
 }
 
 }  // namespace
-
-std::string bytes_at(const File& file, int64_t offset, int64_t count) {
-  std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, count), '\0');
-  file.read(offset, std::as_writable_bytes(std::span(bytes)));
-  return bytes;
-}
 
 void refuse_if_mistyped(const File& file, DataFormat format) {
   if (file.size() == 0) {

@@ -8,9 +8,6 @@
 
 namespace braid {
 
-/// Up to `count` bytes from `offset` on.
-std::string bytes_at(const File& file, int64_t offset, int64_t count);
-
 /// Refuses a file that is empty, or is of another kind beyond doubt.
 void refuse_if_mistyped(const File& file, DataFormat format);
 

@@ -45,11 +45,15 @@ Paths matches_of(const fs::path& pattern) {
 
 std::string usual_pattern(DataFormat format) {
   if (format == DataFormat::text) return "*.txt";
-  if (format == DataFormat::jsonl) return "*.jsonl";
+  if (has_records(format)) return fmt::format("*.{}", format_name(format));
   return "*.bin";
 }
 
 Error folder_error(const fs::path& folder, DataFormat format) {
+  if (!is_absent(folder / "dataset_dict.json")) {
+    return bad_input(R"({} holds several splits; name one, such as "{}")", folder.string(),
+                     (folder / "train").string());
+  }
   if (format == DataFormat::cifar10 || format == DataFormat::cifar100) {
     const bool is_ten = format == DataFormat::cifar10;
     return bad_input(
@@ -63,6 +67,8 @@ Error folder_error(const fs::path& folder, DataFormat format) {
 }
 
 Paths files_at(const fs::path& path, DataFormat format) {
+  // As `Dataset.save_to_disk` writes it.
+  if (has_records(format) && !is_absent(path / "state.json")) return files_at(path / "data-*.arrow", format);
   // The reader of a plain name says why it cannot be read.
   Paths files = has_wildcards(path) ? matches_of(path) : Paths{path};
   if (files.empty()) throw bad_input("no file matches {}; check the folder and the pattern", path.string());

@@ -70,12 +70,31 @@ struct Header {
 
   static constexpr int64_t bytes = 1024;
 
+  bool has_magic() const { return magic == 20240520 || magic == 20240801; }
+
   std::optional<std::string> dtype() const {
     if (magic == 20240520 && version == 1) return "uint16";
     if (magic == 20240801 && version == 7) return "uint32";
     return std::nullopt;
   }
 };
+
+Header header_of(const File& file) {
+  Header header;
+  if (file.size() >= int64_t{sizeof(header)}) file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  return header;
+}
+
+Error unknown_version(const Header& header, const File& file) {
+  const bool is_narrow =
+      file.size() - Header::bytes == int64_t{2} * header.count ||
+      (file.size() - Header::bytes != int64_t{4} * header.count && header.magic == 20240520);
+  return bad_input(
+      "{} has llm.c's header, but of version {}, which Braid does not know. Its tokens are most likely {}; "
+      "if so, remove "
+      "its first {} bytes, and set data.dtype",
+      file.path().string(), header.version, is_narrow ? "uint16" : "uint32", Header::bytes);
+}
 
 IdArray ids_from(const File& file, int64_t offset, const IdType& type) {
   const int64_t bytes = file.size() - offset;
@@ -114,6 +133,28 @@ bool starts_soundly(const File& file, const IdType& type, int64_t vocab) {
          std::ranges::all_of(ids, [&](int64_t id) { return id >= 0 && id < vocab; });
 }
 
+// Read as a narrower type, each id is followed by its upper part, which is zero or next to it.
+bool has_wider_ids(const File& file, int64_t id_bytes) {
+  constexpr size_t least_pairs = 16;
+  const std::string head = bytes_at(file, 0, 64 * kibibyte);
+  std::vector<int64_t> ids(head.size() / id_bytes);
+  id_type(fmt::format("uint{}", 8 * id_bytes)).widen(std::as_bytes(std::span(head)), ids);
+  std::array<int64_t, 2> largest{};
+  for (size_t index = 0; index < ids.size(); ++index)
+    largest.at(index % 2) = std::max(largest.at(index % 2), ids[index]);
+  return ids.size() >= 2 * least_pairs && file.size() % (2 * id_bytes) == 0 &&
+         largest[1] <= (id_bytes == 2 ? 3 : 0) && largest[0] > 8 * largest[1];
+}
+
+void refuse_if_wider(const File& file, const IdType& type) {
+  int64_t bytes = type.bytes;
+  while (bytes < 8 && has_wider_ids(file, bytes)) bytes *= 2;
+  if (bytes == type.bytes) return;
+  throw bad_input(
+      R"(data.dtype is {}, but every second token of {} is then zero or nearly so; its type is most likely "{}")",
+      type.name, file.path().string(), bytes == 8 ? "int64" : fmt::format("uint{}", 8 * bytes));
+}
+
 IdArray bare_ids(const File& file, const std::optional<std::string>& dtype, int64_t vocab) {
   refuse_if_mistyped(file, DataFormat::tokens);
   const fs::path index = fs::path(file.path()).replace_extension(".idx");
@@ -127,6 +168,7 @@ IdArray bare_ids(const File& file, const std::optional<std::string>& dtype, int6
     throw bad_input(R"({} has no header to say what its tokens are; set data.dtype, such as "uint16")",
                     file.path().string());
   }
+  refuse_if_wider(file, id_type(*dtype));
   return ids_from(file, 0, id_type(*dtype));
 }
 
@@ -152,12 +194,14 @@ std::shared_ptr<const TokenSource> open_bytes(const fs::path& path, int64_t voca
   return map_ids(path, ids_from(file, 0, id_type("uint8")), vocab, bytes_need_more);
 }
 
+bool has_token_header(const File& file) { return header_of(file).has_magic(); }
+
 std::shared_ptr<const TokenSource> open_token_file(const fs::path& path,
                                                    const std::optional<std::string>& dtype, int64_t vocab) {
   const File file(path, File::Mode::read);
-  Header header;
-  if (file.size() >= int64_t{sizeof(header)}) file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  const Header header = header_of(file);
   const auto stated = header.dtype();
+  if (!stated && header.has_magic()) throw unknown_version(header, file);
   const IdArray array = stated ? ids_after(header, *stated, file, dtype) : bare_ids(file, dtype, vocab);
   return map_ids(path, array, vocab,
                  array.type.bytes == 1 ? bytes_need_more : "raise it, or check data.dtype");

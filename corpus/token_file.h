@@ -29,6 +29,9 @@ std::shared_ptr<const TokenSource> map_ids(const std::filesystem::path& path, co
 /// Each byte is a token.
 std::shared_ptr<const TokenSource> open_bytes(const std::filesystem::path& path, int64_t vocab);
 
+/// Whether it starts with llm.c's magic number.
+bool has_token_header(const File& file);
+
 /// A file that has llm.c's header, or else is bare integers of type `dtype`.
 std::shared_ptr<const TokenSource> open_token_file(const std::filesystem::path& path,
                                                    const std::optional<std::string>& dtype, int64_t vocab);

@@ -9,10 +9,8 @@
 
 namespace braid {
 
+using text::most_character_bytes;
 using text::valid_utf8_length;
-
-inline constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-inline constexpr int64_t most_character_bytes = 4;
 
 /// A place in a text file. Both count from 1, and columns are characters.
 struct TextPlace {

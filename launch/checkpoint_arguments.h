@@ -33,8 +33,14 @@ inline void add_model_choice(CLI::App& command, ModelChoice& choice) {
       ->type_name("DIR");
   add_run(command, choice.run);
   add_step(command, "--step", choice.step, "Take this step instead of the newest");
-  command.add_option("--tokenizer", choice.tokenizer, "The tokenizer, if the job's has moved or it had none")
+  command
+      .add_option("--tokenizer", choice.tokenizer,
+                  "The tokenizer, if the checkpoint has none, or one that adds tokens")
       ->type_name("PATH");
+  command
+      .add_option("--chat-template", choice.chat_template,
+                  "A Jinja file, \"chatml\", or the number of a corpus of the job's mix")
+      ->type_name("TEMPLATE");
 }
 
 struct SampleArguments {

@@ -102,7 +102,11 @@ int run_train(const JobArguments& arguments, StartOptions start) {
   const auto check = [&](const Briefing& briefing) {
     const std::vector<std::string> texts =
         briefing.job_texts.empty() ? arguments.read_texts() : briefing.job_texts;
-    Job& job = early.emplace(deepspeed::job_of(arguments.sources(texts)));
+    deepspeed::JobSources sources = arguments.sources(texts);
+    if (const auto pin = briefing.data_files.find(pinned_model); pin != briefing.data_files.end()) {
+      sources.assignments.push_back(fmt::format("model.from={:?}", pin->second.at(0)));
+    }
+    Job& job = early.emplace(deepspeed::job_of(sources));
     start.is_elastic = !briefing.rank_counts.empty();
     job.start.data_files = briefing.data_files;
     start.data_files = data_files_of(job);
@@ -148,10 +152,12 @@ int run_on_checkpoint(const std::vector<std::string>& words,
 }
 
 // Under a launcher, each node fills its own cache.
-int run_prepare(const JobArguments& arguments, std::optional<int64_t> shown) {
+int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
   return run_printing([&](Communicator& world) {
     const Job job = arguments.read_fitted(world);
-    together(world, [&] { world.rank() == 0 ? prepare(job, shown) : void(open_data(job, {1, INT32_MAX})); });
+    together(world,
+             [&] { world.rank() == 0 ? prepare(job, options) : void(open_data(job, {1, INT32_MAX})); });
+    if (job.hub_model && !options.shown) together(world, [&] { fetch_hub_weights(*job.hub_model); });
   });
 }
 
@@ -179,10 +185,8 @@ void adopt(const Additions& additions) {
   }
   for (CustomData format : additions.data) {
     format.name = lower_case(format.name);
-    if (std::ranges::count(data_format_names, format.name) +
-            std::ranges::count(custom_formats(), format.name, &CustomData::name) >
-        0) {
-      throw failure("the program adds a data format \"{}\", but there is one of that name", format.name);
+    if (std::ranges::count(custom_formats(), format.name, &CustomData::name) > 0) {
+      throw failure("the program adds the data format \"{}\" twice", format.name);
     }
     custom_formats().push_back(std::move(format));
   }
@@ -205,13 +209,17 @@ int run_command(int argc, char** argv) {
                           "Print the job file that says the same as all of this, and stop");
   train_command->footer("Example: braid train job.toml --set train.steps=100");
 
-  std::optional<int64_t> shown;
+  PrepareOptions preparing;
   CLI::App* prepare_command = app.add_subcommand("prepare", "Check and tokenize a job's data ahead of time");
   job.add_to(*prepare_command);
-  prepare_command->add_option("--show", shown, "Print so many of the run's first samples, as JSON lines")
-      ->check(CLI::Range(1, INT32_MAX))
-      ->type_name("N");
-  prepare_command->footer("Example: braid prepare job.toml");
+  CLI::Option* show =
+      prepare_command->add_option("--show", preparing.shown, "Print the run's first N samples, as JSON lines")
+          ->check(CLI::Range(1, INT32_MAX))
+          ->type_name("N");
+  prepare_command
+      ->add_flag("--decode", preparing.decodes, "Print them as text, with what is trained in brackets")
+      ->needs(show);
+  prepare_command->footer("Example: braid prepare job.toml --show 3 --decode");
 
   SampleArguments sampling;
   CLI::App* sample_command = app.add_subcommand("sample", "Print what a trained model makes of a prompt");
@@ -305,7 +313,7 @@ int run_command(int argc, char** argv) {
   if (checkpoint_command->parsed()) {
     return run_on_checkpoint(words, [&](Communicator& world) { checkpoint.run(world); });
   }
-  if (prepare_command->parsed()) return run_prepare(job, shown);
+  if (prepare_command->parsed()) return run_prepare(job, preparing);
   if (sample_command->parsed()) {
     return run_on_checkpoint(words,
                              [&](Communicator& world) { sample(sampling.model, sampling.options, world); });

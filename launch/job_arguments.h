@@ -6,6 +6,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/config/toml.h"
 #include "runtime/deepspeed/translate.h"
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/terminal.h"
 
@@ -37,8 +38,8 @@ struct JobArguments {
 
   /// The job file's, and the config's if there is one.
   std::vector<std::string> read_texts() const {
-    std::vector<std::string> texts{read_config(file)};
-    if (const auto path = config_file()) texts.push_back(read_config(*path));
+    std::vector<std::string> texts{read_text_file(file)};
+    if (const auto path = config_file()) texts.push_back(read_text_file(*path));
     return texts;
   }
 

@@ -11,7 +11,7 @@ source:
 build:
   script:
     - cmake -G Ninja -B build ${CMAKE_ARGS} -DCMAKE_BUILD_TYPE=Release -DBRAID_BUILD_TESTS=OFF
-      -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl}=ON
+      -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl,Parquet}=ON
     - cmake --build build --parallel ${CPU_COUNT}
     - cmake --install build
 
@@ -34,6 +34,9 @@ requirements:
     - nlohmann_json 3.*
     - fmt 12.*
     - xxhash 0.8.*
+    - simdutf 8.*
+    - libarrow
+    - libparquet
     - pcre2 10.*
     - libutf8proc 2.*
     - libsentencepiece 0.2.*

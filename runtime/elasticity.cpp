@@ -53,9 +53,9 @@ std::map<std::string, std::string> identity_of(const Job& job) {
   for (const Mix::Source& source : data.train.sources) {
     content += (content.empty() ? "" : " and ") + describe(*source.data);
   }
-  if (const std::string sums = fmt::to_string(fmt::join(data.checksums, "")); !sums.empty()) {
-    identity["the checksum of data.train"] = checksum_of(sums);
-  }
+  std::string sums;
+  for (const SourceSummary& summary : data.summaries) sums += summary.checksum;
+  if (!sums.empty()) identity["the checksum of data.train"] = checksum_of(sums);
   if (!data.validation.empty()) identity["the validation data"] = data.describe_validation();
   identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
   return identity;

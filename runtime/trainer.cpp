@@ -17,6 +17,7 @@
 #include "support/signals.h"
 #include "support/text.h"
 #include "support/vitals.h"
+#include "text/chat/chat.h"
 
 namespace braid {
 namespace {
@@ -233,7 +234,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   Origin::Admission admission;
   std::string validation_data;
   together(world_, [&] {
-    admission = origin.admit(pattern, model_->spec(), data_.train.size());
+    admission = origin.admit(pattern, model_->spec(), data_);
+    if (vault)
+      pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, origin.inherited_files()).all());
     if (vault) validation_data = checksum_of(data_.describe_validation());
   });
   if (job_.model_folder) require_ranks_agree(origin.pretrained_fingerprint(), "other weights in model.from");
@@ -250,6 +253,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   for (const std::string& note : data_.notes) reporter_.note(note);
+  for (const std::string& warning : data_.warnings) reporter_.warn(warning);
   TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
     saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data, std::move(vault),
@@ -268,6 +272,7 @@ Manifest Trainer::open_model_and_data(const Manifest* saved) {
   if (saved != nullptr && !saved->data_files.empty() && !job_.start.allows("data")) {
     job_.start.data_files = saved->data_files;
   }
+  job_.start.data_files.try_emplace(pinned_date, 1, broadcast_text(world_, 0, todays_date()));
   Manifest description;
   together(world_, [&] {
     model_ = build_model(job_.model, choose_precision(saved));

@@ -1,36 +1,51 @@
 #include "support/encoding.h"
 
-#include <algorithm>
-#include <filesystem>
+#include <simdutf.h>
 
-#include "support/error.h"
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "support/files.h"
+#include "support/units.h"
 
 namespace braid {
-namespace {
 
-// A path is the standard library's one converter that needs no locale.
-std::string from_utf16(const std::string& text, const std::string& source) {
-  const size_t high = text.starts_with('\xFF') ? 1 : 0;
-  const auto byte = [&](size_t at) { return static_cast<unsigned char>(text[at]); };
-  std::u16string units;
-  for (size_t at = 2; at + 1 < text.size(); at += 2) {
-    units += static_cast<char16_t>(byte(at + high) << 8 | byte(at + 1 - high));
-  }
-  try {
-    return std::filesystem::path(units).string();
-  } catch (const std::filesystem::filesystem_error&) {
-    throw bad_input("{} is not the UTF-16 that it claims to be; save it as UTF-8", source);
-  }
+Encoding::Encoding(std::string_view head) {
+  const simdutf::encoding_type type = simdutf::BOM::check_bom(head.data(), head.size());
+  mark_bytes = static_cast<int64_t>(simdutf::BOM::bom_byte_size(type));
+  is_big_endian = type == simdutf::encoding_type::UTF16_BE;
+  is_utf16 = is_big_endian || type == simdutf::encoding_type::UTF16_LE;
 }
 
-}  // namespace
+std::string decode(const Encoding& encoding, std::string& bytes, bool are_last,
+                   const std::filesystem::path& path) {
+  if (!encoding.is_utf16) return std::exchange(bytes, {});
+  std::u16string units(bytes.size() / sizeof(char16_t), u'\0');
+  std::memcpy(units.data(), bytes.data(), units.size() * sizeof(char16_t));
+  if (encoding.is_big_endian) simdutf::change_endianness_utf16(units.data(), units.size(), units.data());
+  units.resize(simdutf::trim_partial_utf16le(units.data(), units.size()));
+  bytes.erase(0, units.size() * sizeof(char16_t));
 
-std::string plain_text(std::string text, const std::string& source) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    text = from_utf16(text, source);
+  std::string text(3 * units.size(), '\0');
+  text.resize(simdutf::convert_utf16le_to_utf8(units.data(), units.size(), text.data()));
+  if (text.empty() != units.empty() || (are_last && !bytes.empty())) {
+    throw bad_input("{} is not the UTF-16 that it claims to be; save it as UTF-8", path.string());
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (text.find('\0') != std::string::npos) throw bad_input("{} is not plain text; save it as UTF-8", source);
+  return text;
+}
+
+std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes) {
+  if (const int64_t size = File(path, File::Mode::read).size(); size > most_bytes) {
+    throw bad_input("{} has {} bytes, but the limit for such a file is {}; check that it is the right one",
+                    path.string(), format_count(size), format_bytes(most_bytes));
+  }
+  std::string bytes = read_bytes(path);
+  const Encoding encoding(bytes);
+  std::string text = decode(encoding, bytes.erase(0, encoding.mark_bytes), /*are_last=*/true, path);
+  if (text.find('\0') != std::string::npos) {
+    throw bad_input("{} is not plain text; save it as UTF-8", path.string());
+  }
   if (text.find('\n') != std::string::npos) std::erase(text, '\r');
   std::ranges::replace(text, '\r', '\n');
   return text;

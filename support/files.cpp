@@ -17,7 +17,6 @@
 
 #include "support/error.h"
 #include "support/machine.h"
-#include "support/units.h"
 #include "support/vitals.h"
 
 namespace braid {
@@ -120,19 +119,17 @@ void MappedFile::drop_pages() const {
   if (!bytes_.empty()) ::madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
 }
 
-std::string read_text(const fs::path& path) {
+std::string read_bytes(const fs::path& path) {
   const File file(path, File::Mode::read);
   std::string text(file.size(), '\0');
   file.read(0, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
-std::string read_config(const fs::path& path, int64_t most_bytes) {
-  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > most_bytes) {
-    throw bad_input("{} has {} bytes, but the limit for such a file is {}; check that it is the right one",
-                    path.string(), format_count(bytes), format_bytes(most_bytes));
-  }
-  return read_text(path);
+std::string bytes_at(const File& file, int64_t offset, int64_t count) {
+  std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, count), '\0');
+  file.read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
 }
 
 void FileStamp::wait_for_next_tick() const {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -68,13 +69,13 @@ class MappedFile {
   std::span<std::byte> bytes_;
 };
 
-std::string read_text(const std::filesystem::path& path);
+std::string read_bytes(const std::filesystem::path& path);
 
-/// The limit of a file that people type, such as a job file.
-inline constexpr int64_t most_config_bytes = int64_t{4} << 20;
+/// Up to `count` bytes from `offset` on.
+std::string bytes_at(const File& file, int64_t offset, int64_t count);
 
-/// Reads such a file. One that is over the limit is bad input, and is not read.
-std::string read_config(const std::filesystem::path& path, int64_t most_bytes = most_config_bytes);
+/// The content of some files, by name.
+using FileSet = std::map<std::string, std::string>;
 
 /// What tells one state of a file from another.
 struct FileStamp {

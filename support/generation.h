@@ -15,6 +15,11 @@ namespace braid {
 /// names leave out the folder that the pattern starts in, as that may differ between nodes.
 using FileLists = std::map<std::string, std::vector<std::string>>;
 
+/// Two more things are fixed in the same way, each as a list of one: the date that chat templates see, and
+/// the commit of a model from the Hub.
+inline constexpr const char* pinned_date = "date";
+inline constexpr const char* pinned_model = "model.from";
+
 /// One set of workers in a job's life under `braid launch`. Each change of nodes, and each restart, makes a
 /// new one.
 struct Generation {

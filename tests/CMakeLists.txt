@@ -102,8 +102,8 @@ add_subdirectory(simulated_gpu)
 
 # The sources that stand in for a missing back end must compile too.
 add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rendezvous/etcd_absent.cpp
-            ../parallel/comm/mpi_absent.cpp)
-target_link_libraries(stand_ins PRIVATE braid_agent braid_parallel)
+            ../parallel/comm/mpi_absent.cpp ../corpus/records/arrow_absent.cpp ../runtime/hub/http_absent.cpp)
+target_link_libraries(stand_ins PRIVATE braid_agent braid_runtime)
 braid_warnings(stand_ins)
 
 # The example is a project of its own. Here it is only checked, with the rest of the source.

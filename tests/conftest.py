@@ -1,11 +1,13 @@
 """The end-to-end tests run the built program as a user would."""
 
 import contextlib
+import functools
 import json
 import os
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -182,6 +184,11 @@ class Job:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
 
+    def samples(self, count, **settings):
+        """The first, as `braid prepare` shows them."""
+        lines = run([*self.command("prepare", **settings), "--show", str(count)]).stdout.splitlines()
+        return [json.loads(line) for line in lines]
+
     def events(self, kind, output="out"):
         lines = (self.folder / output / "metrics.jsonl").read_text().splitlines()
         return [event for event in map(json.loads, lines) if event["event"] == kind]
@@ -277,6 +284,18 @@ def shared_data():
     if not os.environ.get("BRAID_TEST_DATA"):
         pytest.skip("needs scripts/test --data DIR, with shakespeare.txt in DIR")
     return Path(os.environ["BRAID_TEST_DATA"])
+
+
+@functools.cache
+def references():
+    """Makes the packages of scripts/with-references importable, and gives their folder."""
+    command = [ROOT / "scripts/with-references", "printenv", "PYTHONPATH"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        fail_or_skip_download("the reference packages", result.stderr)
+    folder = result.stdout.strip().split(":")[0]
+    sys.path.append(folder)
+    return Path(folder)
 
 
 REAL_WEIGHTS = []

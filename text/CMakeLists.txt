@@ -1,13 +1,14 @@
 braid_library(text
-  SOURCES added_tokens.cpp assembly.cpp bytes.cpp chat.cpp json.cpp open.cpp settings.cpp vocabulary_files.cpp
+  SOURCES added_tokens.cpp assembly.cpp bytes.cpp json.cpp open.cpp settings.cpp vocabulary_files.cpp
           characters/character_map.cpp characters/utf8.cpp
-          jinja/filters.cpp jinja/interpreter.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp
-          jinja/parse_expressions.cpp jinja/parse_statements.cpp jinja/value.cpp
+          chat/answers.cpp chat/chat.cpp chat/renderer.cpp chat/token_places.cpp
+          jinja/filters.cpp jinja/from_json.cpp jinja/interpreter.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp
+          jinja/parse_expressions.cpp jinja/parse_statements.cpp jinja/value.cpp jinja/writer.cpp
           pipeline/bpe.cpp pipeline/decoders.cpp pipeline/matcher.cpp pipeline/normalizers.cpp
           pipeline/pipeline.cpp pipeline/pre_tokenizers.cpp pipeline/precompiled.cpp pipeline/trie.cpp
           pipeline/unigram.cpp pipeline/vocabulary.cpp pipeline/word_piece.cpp
   PUBLIC braid_support
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json simdutf::simdutf)
 target_compile_options(braid_text PRIVATE $<$<CONFIG:Release>:-O2>)
 
 function(braid_text_back_end library source)

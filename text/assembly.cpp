@@ -27,6 +27,7 @@ class AssembledTokenizer final : public Tokenizer {
       : recipe_(std::move(recipe)),
         subject_(std::move(subject)),
         chat_template_(settings.chat_template),
+        original_config_(settings.config),
         size_(recipe_.core->size()) {
     for (const AddedToken& token : recipe_.added) add(token);
     for (const AddedToken& token : settings.added) add(token);
@@ -51,15 +52,16 @@ class AssembledTokenizer final : public Tokenizer {
     });
   }
 
-  std::string decode(std::span<const Token> tokens) const override {
+  std::string decode(std::span<const Token> tokens, bool keeps_specials) const override {
     std::vector<std::string> texts;
     for (const Token id : tokens) {
-      if (std::ranges::binary_search(specials_.all, id)) continue;
+      if (!keeps_specials && std::ranges::binary_search(specials_.all, id)) continue;
       if (const std::string_view text = text_of(id); !text.empty()) texts.emplace_back(text);
     }
     return about(subject_, [&] { return recipe_.core->decode(std::move(texts)); });
   }
 
+  std::string spelling(Token id) const override { return std::string(text_of(id)); }
   int64_t size() const override { return size_; }
   const SpecialTokens& specials() const override { return specials_; }
   std::optional<std::string> chat_template() const override { return chat_template_; }
@@ -77,10 +79,11 @@ class AssembledTokenizer final : public Tokenizer {
     return checksum_of(facts);
   }
 
-  void save(const std::filesystem::path& folder) const override {
-    make_folder(folder);
-    write_text(folder / recipe_.file_name, recipe_.file);
-    write_settings(folder, config(), chat_template_, recipe_.file_name);
+  FileSet files() const override {
+    FileSet all{{recipe_.file_name, recipe_.file},
+                {"tokenizer_config.json", config_text(config(), original_config_)}};
+    if (chat_template_) all["chat_template.jinja"] = *chat_template_;
+    return all;
   }
 
  private:
@@ -184,6 +187,7 @@ class AssembledTokenizer final : public Tokenizer {
   Recipe recipe_;
   std::string subject_;
   std::optional<std::string> chat_template_;
+  Json original_config_;
   Token size_;
   std::map<Token, AddedToken> added_;
   std::map<std::string, Token> added_ids_;

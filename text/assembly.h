@@ -28,7 +28,8 @@ struct Recipe {
   std::vector<AddedToken> added;
   std::vector<Token> prefix;
   std::vector<Token> suffix;
-  /// What `save` writes: the file, and the keys of tokenizer_config.json that make transformers read it.
+  /// What `Tokenizer::files` gives: the file, and the keys of tokenizer_config.json that make transformers
+  /// read it.
   std::string file_name;
   std::string file;
   std::map<std::string, std::string> config;

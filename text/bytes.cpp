@@ -38,12 +38,16 @@ class ByteTokenizer final : public Tokenizer {
     return ids;
   }
 
-  std::string decode(std::span<const Token> tokens) const override {
+  std::string decode(std::span<const Token> tokens, bool keeps_specials) const override {
     std::string text;
     for (const Token id : tokens) {
-      if (id > nul && id < byte_count && id != etx && id != sub) text += static_cast<char>(id);
+      if (keeps_specials || (id != nul && id != etx && id != sub)) text += spelling(id);
     }
     return text;
+  }
+
+  std::string spelling(Token id) const override {
+    return id >= 0 && id < byte_count ? std::string(1, static_cast<char>(id)) : "";
   }
 
   int64_t size() const override { return byte_count; }
@@ -59,10 +63,10 @@ class ByteTokenizer final : public Tokenizer {
 
   std::string fingerprint() const override { return "bytes"; }
 
-  void save(const std::filesystem::path& folder) const override {
+  FileSet files() const override {
     text::Settings settings;
     for (const char* name : text::special_names) settings.assume(name, special_text(name).value_or(""));
-    text::assemble(text::pipeline_recipe(tokenizer_json()), settings, "bytes")->save(folder);
+    return text::assemble(text::pipeline_recipe(tokenizer_json()), settings, "bytes")->files();
   }
 
  private:

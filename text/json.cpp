@@ -107,6 +107,8 @@ void Json::each_member(const std::function<void(const std::string&, const Json&)
   for (auto member = value_->begin(); member != value_->end(); ++member) visit(member.key(), child(&*member));
 }
 
+std::string Json::dump() const { return *this ? value_->dump() : "null"; }
+
 const std::string& Json::text() const {
   if (!is_text()) throw wrong("it must be a string");
   return value_->get_ref<const std::string&>();

@@ -34,6 +34,8 @@ class Json {
   std::vector<Json> items() const;
   void each_member(const std::function<void(const std::string& key, const Json& value)>& visit) const;
 
+  /// As JSON, on one line.
+  std::string dump() const;
   const std::string& text() const;
   std::string text_or(std::string_view otherwise) const;
   bool flag_or(bool otherwise) const;

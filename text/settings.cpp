@@ -10,12 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void read_if_present(const fs::path& path, const std::function<void(const Json&)>& read) {
-  if (is_absent(path)) return;
-  const std::string text = read_text(path);
-  about(path.string(), [&] { read(Json::parse(text)); });
-}
-
 void read_special_tokens(const Json& file, Settings& settings) {
   for (const char* name : special_names) {
     if (file.has(name)) settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
@@ -85,19 +79,22 @@ std::string to_json(const AddedToken& token) {
       token.strips_left, token.strips_right);
 }
 
-Settings read_settings(const fs::path& folder) {
+Settings read_settings(const FileSet& files, const fs::path& folder) {
+  const auto read_if_present = [&](const char* name, const std::function<void(const Json&)>& read) {
+    if (files.contains(name)) about((folder / name).string(), [&] { read(Json::parse(files.at(name))); });
+  };
   Settings settings;
-  read_if_present(folder / "tokenizer_config.json", [&](const Json& file) { read_config(file, settings); });
+  read_if_present("tokenizer_config.json", [&](const Json& file) { read_config(file, settings); });
   // A config that lists the added tokens supersedes the two older files.
   const bool is_complete = settings.config.has("added_tokens_decoder");
-  read_if_present(folder / "special_tokens_map.json", [&](const Json& file) {
+  read_if_present("special_tokens_map.json", [&](const Json& file) {
     const auto from_config = settings.named;
     read_special_tokens(file, settings);
     if (!is_complete) return;
     for (const auto& [name, token] : from_config) settings.named[name] = token;
   });
   if (!is_complete) {
-    read_if_present(folder / "added_tokens.json", [&](const Json& file) {
+    read_if_present("added_tokens.json", [&](const Json& file) {
       file.each_member([&](const std::string& content, const Json& id) {
         settings.added.push_back({.content = content, .id = id.count(), .is_normalized = true});
       });
@@ -107,27 +104,27 @@ Settings read_settings(const fs::path& folder) {
                            [](const auto& token) { return token.id.value_or(INT32_MAX); });
 
   if (settings.family.empty()) {
-    read_if_present(folder / "config.json",
+    read_if_present("config.json",
                     [&](const Json& file) { settings.family = file["model_type"].text_or(""); });
   }
-  if (const fs::path path = folder / "chat_template.jinja"; !is_absent(path)) {
-    settings.chat_template = read_text(path);
-  }
+  if (files.contains("chat_template.jinja")) settings.chat_template = files.at("chat_template.jinja");
   return settings;
 }
 
-void write_settings(const fs::path& folder, const std::map<std::string, std::string>& config,
-                    const std::optional<std::string>& chat_template, std::string_view tokenizer_file) {
+std::string config_text(std::map<std::string, std::string> keys, const Json& original) {
+  // transformers would apply these to the tokenizer's file, which already says what it does.
+  constexpr std::array superseded = {"add_bos_token",  "add_eos_token",        "add_prefix_space",
+                                     "auto_map",       "chat_template",        "from_slow",
+                                     "tokenizer_file", "vocab_file",           "merges_file",
+                                     "backend",        "split_special_tokens", "fix_mistral_regex"};
+  original.each_member([&](const std::string& key, const Json& value) {
+    if (std::ranges::count(superseded, key) == 0) keys.try_emplace(key, value.dump());
+  });
   std::string text;
-  for (const auto& [key, value] : config) {
+  for (const auto& [key, value] : keys) {
     text += fmt::format("{}\n  {}: {}", text.empty() ? '{' : ',', in_quotes(key), value);
   }
-  write_text(folder / "tokenizer_config.json", text + "\n}\n");
-  for (const std::string_view stale :
-       {"tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}) {
-    if (stale != tokenizer_file) remove_tree(folder / stale);
-  }
-  if (chat_template) write_text(folder / "chat_template.jinja", *chat_template);
+  return text + "\n}\n";
 }
 
 }  // namespace braid::text

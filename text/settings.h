@@ -29,8 +29,8 @@ struct Settings {
   void assume(const std::string& name, const std::string& content);
 };
 
-/// From those of the files that are in `folder`.
-Settings read_settings(const std::filesystem::path& folder);
+/// From those of `files` that hold settings. `folder` is for messages.
+Settings read_settings(const FileSet& files, const std::filesystem::path& folder);
 
 /// An entry of a list of added tokens, or a string for a special one.
 AddedToken added_token_from(const Json& entry);
@@ -38,10 +38,8 @@ AddedToken added_token_from(const Json& entry);
 /// `token` as tokenizer_config.json has it.
 std::string to_json(const AddedToken& token);
 
-/// Writes tokenizer_config.json from keys and their values in JSON, and the chat template. Removes whatever
-/// an earlier tokenizer left in `folder` that would be read in place of this one's, other than
-/// `tokenizer_file`.
-void write_settings(const std::filesystem::path& folder, const std::map<std::string, std::string>& config,
-                    const std::optional<std::string>& chat_template, std::string_view tokenizer_file);
+/// A tokenizer_config.json with these keys, whose values are JSON, and with those of `original` that do not
+/// say how to tokenize.
+std::string config_text(std::map<std::string, std::string> keys, const Json& original);
 
 }  // namespace braid::text

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -8,6 +9,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "support/files.h"
 
 namespace braid {
 
@@ -32,8 +35,10 @@ class Tokenizer {
 
   /// The ids of valid UTF-8, without the prefix and the suffix. Special tokens in the text are recognised.
   virtual std::vector<Token> encode(std::string_view text) const = 0;
-  /// Leaves out special tokens and unknown ids.
-  virtual std::string decode(std::span<const Token> tokens) const = 0;
+  /// Leaves out unknown ids, and special tokens unless it `keeps_specials`.
+  virtual std::string decode(std::span<const Token> tokens, bool keeps_specials) const = 0;
+  /// A token as its vocabulary spells it. Empty for an unknown id.
+  virtual std::string spelling(Token id) const = 0;
 
   /// One more than the largest id.
   virtual int64_t size() const = 0;
@@ -45,13 +50,29 @@ class Tokenizer {
 
   /// Differs if the ids could. It does not depend on where the files lie.
   virtual std::string fingerprint() const = 0;
-  /// Writes the files from which transformers' `AutoTokenizer` makes the same tokenizer.
-  virtual void save(const std::filesystem::path& folder) const = 0;
+  /// The files from which transformers' `AutoTokenizer` makes the same tokenizer.
+  virtual FileSet files() const = 0;
 };
 
 /// Opens a `tokenizer.json`, a SentencePiece model, or a Hugging Face folder that has one. Whatever is
 /// damaged or not supported is bad input, by name.
 std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& path);
+/// The same for a folder's files that are in memory. `folder` is for messages.
+std::shared_ptr<const Tokenizer> open_tokenizer(const FileSet& files, const std::filesystem::path& folder);
+
+/// The files that can hold a tokenizer, of which a folder's first counts.
+inline constexpr std::array tokenizer_file_names = {"tokenizer.json", "tokenizer.model", "spiece.model",
+                                                    "vocab.json", "vocab.txt"};
+/// And those that are read beside it.
+inline constexpr std::array tokenizer_companion_names = {"tokenizer_config.json",
+                                                         "special_tokens_map.json",
+                                                         "added_tokens.json",
+                                                         "chat_template.jinja",
+                                                         "merges.txt",
+                                                         "config.json"};
+
+/// Says how `other` differs from `base`, unless it is the same or only adds tokens.
+std::optional<std::string> difference_between(const Tokenizer& base, const Tokenizer& other);
 
 /// Each byte is its own token, and need not be valid UTF-8. The specials are ASCII's control codes: NUL pads,
 /// ETX ends and SUB masks.

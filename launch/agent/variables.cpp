@@ -45,7 +45,7 @@ std::vector<std::filesystem::path> variable_files() {
 std::map<std::string, std::string> parse_variables(const std::string& text, const std::string& source) {
   std::map<std::string, std::string> variables;
   int number = 0;
-  for (const std::string& line : split_at(plain_text(text, source), "\n")) {
+  for (const std::string& line : split_at(text, "\n")) {
     ++number;
     if (line.empty() || line.starts_with('#')) continue;
     const std::string setting = line.substr(line.starts_with("export ") ? 7 : 0);
@@ -72,7 +72,7 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
     }
   }
   for (const std::filesystem::path& file : variable_files()) {
-    const auto listed = parse_variables(read_config(file), file.string());
+    const auto listed = parse_variables(read_text_file(file), file.string());
     for (const auto& [name, value] : listed) chosen[name] = value;
     if (listed.empty()) continue;
     tell_user(

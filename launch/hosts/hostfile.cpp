@@ -106,7 +106,7 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
   std::set<std::string> counted_hosts;
   std::string last_line = source;
   int number = 0;
-  for (const std::string& line : split_at(plain_text(text, source), "\n")) {
+  for (const std::string& line : split_at(text, "\n")) {
     ++number;
     if (line.empty() || line.starts_with('#')) continue;
     const std::string where = fmt::format("{}:{}", source, number);
@@ -180,7 +180,7 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
 
 std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter,
                                 std::vector<std::string>* warnings) {
-  return filter.apply(parse_hostfile(read_config(file, most_hostfile_bytes), file.string(), warnings));
+  return filter.apply(parse_hostfile(read_text_file(file, most_hostfile_bytes), file.string(), warnings));
 }
 
 HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts)

@@ -7,6 +7,7 @@
 
 #include <charconv>
 
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/machine.h"
 #include "support/text.h"
@@ -41,7 +42,7 @@ UserSecret user_secret() {
       throw bad_input("cannot keep a token in {}: {}; set {}", file.string(), reason, token_variable);
     }
   }
-  const std::string text = split_at(read_config(file), "\n\r").front();
+  const std::string text = split_at(read_text_file(file), "\n\r").front();
   using std::filesystem::perms;
   if (const perms mode = std::filesystem::status(file).permissions();
       (mode & (perms::group_all | perms::others_all)) != perms::none) {

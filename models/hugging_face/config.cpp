@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoints/untrusted_json.h"
-
+#include "models/families.h"
 #include "models/hugging_face/keys.h"
 #include "support/files.h"
 
@@ -106,7 +106,7 @@ void opt_keys(ConfigKeys& keys, ModelConfig& model) {
 void rope_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.number("rope_theta", model.rope_theta, 10000);
   ConfigKeys rope = keys.is_reading()
-                        ? keys.inside(keys.get("rope_scaling").is_null() ? "rope_parameters" : "rope_scaling")
+                        ? keys.inside(keys.get("rope_scaling").empty() ? "rope_parameters" : "rope_scaling")
                         : ConfigKeys();
   const char* ours = model.rope_original_positions > 0 ? "llama3"
                      : model.rope_factor != 1          ? "linear"
@@ -124,7 +124,9 @@ void rope_keys(ConfigKeys& keys, ModelConfig& model) {
   if (type == "default") return;
   rope.number("factor", model.rope_factor, nullptr);
   if (type == "llama3") {
-    rope.size("original_max_position_embeddings", model.rope_original_positions, model.positions);
+    const char* original = "original_max_position_embeddings";
+    (keys.get(original).is_null() ? rope : keys)
+        .size(original, model.rope_original_positions, model.positions);
     rope.number("low_freq_factor", model.rope_low_turns, nullptr);
     rope.number("high_freq_factor", model.rope_high_turns, nullptr);
   }
@@ -219,26 +221,105 @@ void t5_keys(ConfigKeys& keys, ModelConfig& model) {
 struct Architecture {
   const char* model_type;  // It is the family's name too.
   void (*keys)(ConfigKeys&, ModelConfig&);
-  std::vector<std::string> classes;  // That hold all of its weights. An export has the first.
+  std::vector<std::string> classes;            // That hold all of its weights. An export has the first.
+  std::map<std::string, std::string> aliases;  // The class's `attribute_map`.
 };
 
 const std::vector<Architecture>& architectures() {
   static const std::vector<Architecture> all = {
-      {"gpt2", gpt2_keys, {"GPT2LMHeadModel", "GPT2Model"}},
-      {"gpt_neo", gpt_neo_keys, {"GPTNeoForCausalLM", "GPTNeoModel"}},
+      {"gpt2",
+       gpt2_keys,
+       {"GPT2LMHeadModel", "GPT2Model"},
+       {{"hidden_size", "n_embd"},
+        {"max_position_embeddings", "n_positions"},
+        {"num_attention_heads", "n_head"},
+        {"num_hidden_layers", "n_layer"}}},
+      {"gpt_neo",
+       gpt_neo_keys,
+       {"GPTNeoForCausalLM", "GPTNeoModel"},
+       {{"num_attention_heads", "num_heads"}, {"num_hidden_layers", "num_layers"}}},
       {"opt", opt_keys, {"OPTForCausalLM", "OPTModel"}},
       {"llama", llama_keys, {"LlamaForCausalLM", "LLaMAForCausalLM"}},
       {"qwen2", llama_keys, {"Qwen2ForCausalLM"}},
       {"mistral", llama_keys, {"MistralForCausalLM"}},
       {"bert", bert_keys, {"BertForMaskedLM", "BertForPreTraining"}},
       {"roberta", bert_keys, {"RobertaForMaskedLM"}},
-      {"t5", t5_keys, {"T5ForConditionalGeneration", "T5WithLMHeadModel"}}};
+      {"t5",
+       t5_keys,
+       {"T5ForConditionalGeneration", "T5WithLMHeadModel"},
+       {{"hidden_size", "d_model"},
+        {"num_attention_heads", "num_heads"},
+        {"num_hidden_layers", "num_layers"},
+        {"head_dim", "d_kv"}}}};
   return all;
 }
 
 const Architecture* architecture_of(const std::string& model_type) {
   const auto found = std::ranges::find(architectures(), model_type, &Architecture::model_type);
   return found != architectures().end() ? &*found : nullptr;
+}
+
+// transformers applies an alias last, so it overrides the key, but not a default that comes from the key.
+void apply_aliases(const Architecture& architecture, Json& config) {
+  if (config["model_type"] == "t5" && config.contains("num_hidden_layers") &&
+      config["num_decoder_layers"].is_null()) {
+    config["num_decoder_layers"] = config.value("num_layers", Json(6));
+  }
+  for (const auto& [alias, key] : architecture.aliases) {
+    if (config.contains(alias)) config[key] = config[alias];
+  }
+}
+
+Json written_keys(ModelConfig model) {
+  ConfigKeys keys;
+  architecture_of(model.family)->keys(keys, model);
+  return keys.json();
+}
+
+// `source`, but with the keys whose values `model` has changed.
+Json changed_in(Json source, const ModelConfig& model) {
+  const Architecture& architecture = *architecture_of(model.family);
+  const Json before = written_keys(completed(parse_hugging_face_config(source.dump(), "config.json")));
+  const Json after = written_keys(model);
+  const auto has_changed = [&](const std::string& key) {
+    return before.value(key, Json()) != after.value(key, Json());
+  };
+  const bool has_other_rope = has_changed("rope_theta") || has_changed("rope_scaling");
+  if (has_other_rope) {
+    for (const char* key : {"rope_parameters", "rope_scaling", "original_max_position_embeddings"})
+      source.erase(key);
+  }
+  // These follow from other keys.
+  if (has_changed("num_hidden_layers")) source.erase("layer_types");
+  if (has_changed("attention_types")) source.erase("attention_layers");
+  if (has_changed("feed_forward_proj")) {
+    for (const char* key : {"dense_act_fn", "is_gated_act"}) source.erase(key);
+  }
+  for (const auto& [key, value] : after.items()) {
+    // T5's two keys say which tensors there are, in ways that differ between releases.
+    const bool is_t5_tie =
+        model.family == "t5" && (key == "tie_word_embeddings" || key == "scale_decoder_outputs");
+    const bool is_depth = key == "num_decoder_layers" && has_changed("num_layers");
+    if (has_changed(key) || is_t5_tie || is_depth || (has_other_rope && key.starts_with("rope")))
+      source[key] = value;
+  }
+  for (const auto& [alias, key] : architecture.aliases) {
+    if (source.contains(alias) && has_changed(key)) source[alias] = source[key];
+  }
+  return source;
+}
+
+Json end_tokens_json(const std::vector<int64_t>& tokens) {
+  if (tokens.size() == 1) return tokens.front();
+  return tokens.empty() ? Json() : Json(tokens);
+}
+
+Json config_from(std::string_view text) {
+  try {
+    return parse_object(text);
+  } catch (const Malformed& error) {
+    throw bad_input("a config of the model that the job started from is damaged: {}", error.what());
+  }
 }
 
 ModelConfig read_keys(ConfigKeys keys) {
@@ -259,6 +340,7 @@ ModelConfig read_keys(ConfigKeys keys) {
   keys.only("pruned_heads", Json::object());
   keys.only("add_cross_attention", false);
 
+  apply_aliases(*architecture, keys.json());
   ModelConfig model{.family = type};
   architecture->keys(keys, model);
   model.sequence = model.positions;
@@ -278,23 +360,41 @@ ModelConfig parse_hugging_face_config(std::string_view text, const std::filesyst
 }
 
 ModelConfig read_hugging_face_config(const std::filesystem::path& folder) {
-  return parse_hugging_face_config(read_text(folder / "config.json"), folder / "config.json");
+  return parse_hugging_face_config(read_bytes(folder / "config.json"), folder / "config.json");
+}
+
+bool ties_embeddings(const std::filesystem::path& folder) {
+  const ModelConfig model = completed(read_hugging_face_config(folder));
+  if (model.family != "t5") return model.tie_embeddings == true;
+  return config_from(read_bytes(folder / "config.json")).value("tie_word_embeddings", true);
 }
 
 bool has_hugging_face_form(const ModelConfig& config) { return architecture_of(config.family) != nullptr; }
 
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details) {
-  const Architecture& architecture = *architecture_of(config.family);
-  ModelConfig model = config;
-  ConfigKeys keys;
-  architecture.keys(keys, model);
-  keys.put("model_type", config.family);
-  keys.put("architectures", Json::array({architecture.classes.front()}));
-  keys.put("dtype", details.dtype);
-  keys.put("torch_dtype", details.dtype);
-  keys.put("bos_token_id", details.begin_token ? Json(*details.begin_token) : Json());
-  keys.put("eos_token_id", details.end_token ? Json(*details.end_token) : Json());
-  return keys.json().dump(2) + "\n";
+  Json keys = details.source ? changed_in(config_from(*details.source), config) : written_keys(config);
+  keys["model_type"] = config.family;
+  keys["architectures"] = Json::array({architecture_of(config.family)->classes.front()});
+  keys["dtype"] = keys["torch_dtype"] = details.dtype;
+  if (!details.source) keys["bos_token_id"] = details.begin_token ? Json(*details.begin_token) : Json();
+  if (!details.source || end_tokens_in(*details.source) != details.end_tokens) {
+    keys["eos_token_id"] = end_tokens_json(details.end_tokens);
+  }
+  return keys.dump(2) + "\n";
+}
+
+std::vector<int64_t> end_tokens_in(std::string_view config) {
+  std::vector<int64_t> tokens;
+  for (const Json& token : config_from(config).value("eos_token_id", Json())) {
+    if (token.is_number_integer()) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+std::string with_end_tokens(std::string_view config, const std::vector<int64_t>& tokens) {
+  Json keys = config_from(config);
+  keys["eos_token_id"] = end_tokens_json(tokens);
+  return keys.dump(2) + "\n";
 }
 
 }  // namespace braid

@@ -13,6 +13,9 @@ ModelConfig read_hugging_face_config(const std::filesystem::path& folder);
 /// The same for the text of its `config.json`, which lies at `file`.
 ModelConfig parse_hugging_face_config(std::string_view text, const std::filesystem::path& file);
 
+/// Whether that folder's files may leave out the output layer, as it is the embedding.
+bool ties_embeddings(const std::filesystem::path& folder);
+
 /// Whether transformers has this family.
 bool has_hugging_face_form(const ModelConfig& config);
 
@@ -20,10 +23,15 @@ bool has_hugging_face_form(const ModelConfig& config);
 struct ExportDetails {
   std::string dtype;
   std::optional<int64_t> begin_token;
-  std::optional<int64_t> end_token;
+  std::vector<int64_t> end_tokens;
+  std::optional<std::string> source;  ///< The one that the model came with. All of it stays that still holds.
 };
 
 /// It is bad input if transformers' class cannot be such a model.
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details);
+
+/// The `eos_token_id` of a `config.json` or a `generation_config.json`, which is one id or a list.
+std::vector<int64_t> end_tokens_in(std::string_view config);
+std::string with_end_tokens(std::string_view config, const std::vector<int64_t>& tokens);
 
 }  // namespace braid

@@ -176,16 +176,17 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
   return tensors;
 }
 
-std::vector<std::string> spellings_of(const std::string& name, const ModelConfig& config) {
-  std::vector<std::string> names{name};
-  // A file may keep either name of a tied tensor. A head that was tied starts as a copy of the embedding.
-  const Names layers = names_of(completed(config));
+std::vector<std::string> spellings_of(const std::string& name, const ModelConfig& config, bool tied) {
+  std::vector<std::string> embedding{names_of(completed(config)).at("embedding.tokens") + ".weight"};
+  if (config.family == "t5")
+    embedding.insert(embedding.end(), {"encoder.embed_tokens.weight", "decoder.embed_tokens.weight"});
   const std::string head = is_bert(config) ? bert_head(config) + ".decoder" : "lm_head";
-  for (const auto& [one, other] : {std::pair(layers.at("embedding.tokens") + ".weight", head + ".weight"),
-                                   {bert_head(config) + ".bias", head + ".bias"}}) {
-    if (name == one || name == other) names.push_back(name == one ? other : one);
-  }
-  if (name == "shared.weight") names.insert(names.begin() + 1, "encoder.embed_tokens.weight");
+  std::vector<std::string> names{name};
+  if (name == embedding.front()) names = embedding;
+  if (tied && name == embedding.front()) names.push_back(head + ".weight");
+  if (tied && name == head + ".weight") names.insert(names.end(), embedding.begin(), embedding.end());
+  const std::string bias = bert_head(config) + ".bias";
+  if (name == bias || name == head + ".bias") names.push_back(name == bias ? head + ".bias" : bias);
   for (const auto& [usual, old] :
        {std::pair("LayerNorm.weight", "LayerNorm.gamma"), {"LayerNorm.bias", "LayerNorm.beta"}}) {
     if (name.ends_with(usual)) names.push_back(name.substr(0, name.rfind(usual)) + old);

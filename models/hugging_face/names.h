@@ -18,7 +18,8 @@ struct ForeignTensor {
 /// Each parameter is in one that is not a copy. A family that transformers lacks keeps Braid's names.
 std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const ModelSpec& spec);
 
-/// The names that files have for a tensor, the usual one first.
-std::vector<std::string> spellings_of(const std::string& name, const ModelConfig& config);
+/// The names that files have for a tensor, the usual one first. Where the embedding and the output layer are
+/// `tied`, a file may keep either.
+std::vector<std::string> spellings_of(const std::string& name, const ModelConfig& config, bool tied);
 
 }  // namespace braid

@@ -8,6 +8,7 @@
 #include "checkpoints/untrusted_json.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
+#include "models/hugging_face/config.h"
 #include "support/checksum.h"
 #include "support/vitals.h"
 
@@ -17,24 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t most_at_once = 1 << 20;  // Elements that are read.
-
-std::set<std::string> files_in_index(const fs::path& index) {
-  std::set<std::string> names;
-  try {
-    const nlohmann::json document = parse_object(read_text(index));
-    for (const auto& name : object_from(document.at("weight_map"))) names.insert(name.get<std::string>());
-  } catch (const Malformed& error) {
-    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
-  } catch (const nlohmann::json::exception& error) {
-    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
-  }
-  for (const std::string& name : names) {
-    if (fs::path(name).filename() == name && name != "..") continue;
-    throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(),
-                    name);
-  }
-  return names;
-}
 
 std::set<std::string> weight_files(const fs::path& folder) {
   if (!is_absent(folder / single_weights_file)) return {single_weights_file};
@@ -55,7 +38,7 @@ std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
     return std::make_unique<SafetensorsReader>(path);
   } catch (const Error& error) {
     const bool is_pointer = !is_absent(path) && fs::is_regular_file(path) && fs::file_size(path) < 1024 &&
-                            read_text(path).starts_with("version https://git-lfs");
+                            read_bytes(path).starts_with("version https://git-lfs");
     if (is_pointer) throw bad_input("{} is only a Git LFS pointer; run `git lfs pull` there", path.string());
     throw Error(error.status(), fmt::format("{}; download it again", error.what()));
   }
@@ -78,7 +61,43 @@ bool is_constant(const std::string& name) {
          name.ends_with(".attention.bias") || name.ends_with(".inv_freq");
 }
 
+at::Tensor rows_of(const SafetensorsReader& file, const TensorEntry& matrix, Range rows) {
+  const at::Tensor values = at::empty({rows.size(), matrix.shape[1]}, scalar_type(matrix.type));
+  file.read(matrix, {rows, {0, matrix.shape[1]}}, static_cast<std::byte*>(values.data_ptr()),
+            matrix.shape[1]);
+  return values.to(at::kDouble);
+}
+
+bool are_equal(const SafetensorsReader& file, const TensorEntry& matrix, const SafetensorsReader& other_file,
+               const TensorEntry& other) {
+  if (matrix.shape != other.shape) return false;
+  const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / matrix.shape[1]);
+  for (int64_t row = 0; row < matrix.shape[0]; row += rows_at_once) {
+    const Range rows{row, std::min(matrix.shape[0], row + rows_at_once)};
+    if (!rows_of(file, matrix, rows).equal(rows_of(other_file, other, rows))) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+std::set<std::string> files_in_index(const fs::path& index) {
+  std::set<std::string> names;
+  try {
+    const nlohmann::json document = parse_object(read_bytes(index));
+    for (const auto& name : object_from(document.at("weight_map"))) names.insert(name.get<std::string>());
+  } catch (const Malformed& error) {
+    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
+  } catch (const nlohmann::json::exception& error) {
+    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
+  }
+  for (const std::string& name : names) {
+    if (fs::path(name).filename() == name && name != "..") continue;
+    throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(),
+                    name);
+  }
+  return names;
+}
 
 HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config,
                                        const ModelSpec& spec)
@@ -92,10 +111,13 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
   }
 
   const bool is_tied = completed(config).tie_embeddings == true;
+  const bool was_tied = ties_embeddings(folder);
   std::set<std::string> known;
   for (const ForeignTensor& tensor : foreign_tensors(config, spec)) {
-    const std::vector<std::string> names = spellings_of(tensor.name, config);
-    known.insert(names.begin(), names.end());
+    const std::vector<std::string> names = spellings_of(tensor.name, config, was_tied);
+    // These must all be equal.
+    const std::vector<std::string> twins = spellings_of(tensor.name, config, is_tied);
+    known.insert(twins.begin(), twins.end());
     if (tensor.is_copy) continue;
     if (other_types.contains(tensor.name)) {
       throw bad_input(
@@ -114,15 +136,12 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
       throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
     }
-    for (const std::string& twin : is_tied&& matrix.shape.size() == 2 ? names : std::vector<std::string>()) {
-      if (!stored.contains(twin)) continue;
-      const TensorEntry& other = stored.at(twin)->entries().at(twin);
-      if (other.shape == matrix.shape && sample_of(*stored.at(twin), other) == sample_of(*file, matrix)) {
-        continue;
-      }
+    for (const std::string& twin : twins) {
+      if (twin == *name || matrix.shape.size() != 2 || !stored.contains(twin)) continue;
+      if (are_equal(*file, matrix, *stored.at(twin), stored.at(twin)->entries().at(twin))) continue;
       throw bad_input(
-          "{} has both {} and {}, which differ, but the model ties them; set model.tie_embeddings = false",
-          folder.string(), *name, twin);
+          "{} has both {} and {}, which differ, but the model ties them{}", folder.string(), *name, twin,
+          twin.ends_with("coder.embed_tokens.weight") ? "" : "; set model.tie_embeddings = false");
     }
     matrix.shape.resize(2, 1);
     int64_t row = 0;

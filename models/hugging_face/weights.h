@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoints/safetensors.h"
 #include "models/hugging_face/names.h"
 #include "parallel/state.h"
@@ -8,6 +10,9 @@ namespace braid {
 
 inline constexpr const char* single_weights_file = "model.safetensors";
 inline constexpr const char* weights_index_file = "model.safetensors.index.json";
+
+/// The files that an index names. They lie in its folder.
+std::set<std::string> files_in_index(const std::filesystem::path& index);
 
 /// The weights in a Hugging Face folder, as one safetensors file or several.
 class HuggingFaceWeights {

@@ -35,7 +35,10 @@ std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec
                         const std::vector<std::string>& nodes, Communicator& world) {
   if (base.key == "model.weights") return Donor(base.path, nodes, world).identity();
   std::optional<HuggingFaceWeights> weights;
-  together(world, [&] { weights.emplace(base.path, job.model, spec); });
+  together(world, [&] {
+    if (job.hub_model && base == base_named_in(job)) fetch_hub_weights(*job.hub_model);
+    weights.emplace(base.path, job.model, spec);
+  });
   return weights ? identity_of(*weights, spec, world) : "";
 }
 

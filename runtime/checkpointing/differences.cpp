@@ -114,18 +114,44 @@ std::string listed(const std::vector<std::string>& lines) {
 
 Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
   Manifest manifest{.data_files = data.file_lists,
+                    .readers = readers_version,
                     .precision = std::string(name_of(spec.precision)),
                     .job = resolved_settings(job, spec.precision),
                     .fields = field_names(job.optimizer)};
   for (const Mix::Source& source : data.train.sources) {
     const std::string name =
         data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
-    manifest.sources.push_back(
-        {name, source.data->size(), source.data->fingerprint(), data.checksums.at(manifest.sources.size())});
+    manifest.sources.push_back({name, source.data->size(), source.data->fingerprint(),
+                                data.summaries.at(manifest.sources.size()).checksum});
   }
-  if (data.tokenizer_fingerprint) manifest.job["data.tokenizer_checksum"] = *data.tokenizer_fingerprint;
+  if (data.tokenizer) manifest.job["data.tokenizer_checksum"] = data.tokenizer->fingerprint();
   for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
   return manifest;
+}
+
+// A manifest has no checksum of small files, so either their times or the number of their samples must do.
+bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data) {
+  if (saved.readers >= now.readers || saved.sources.size() != now.sources.size() ||
+      checksums_differ(saved, now))
+    return false;
+  const auto shapes_samples = [](std::string_view key) {
+    return key == "model.sequence" || key == "data.chat_template" ||
+           (key.starts_with("data.") && is_training_setting(key) && !key.ends_with(".weight"));
+  };
+  Manifest same_data = saved;
+  same_data.sources = now.sources;
+  if (!differences_in(same_data, now, shapes_samples).empty()) return false;
+  bool differs = false;
+  for (size_t index = 0; index < now.sources.size(); ++index) {
+    const Manifest::Source& before = saved.sources[index];
+    const Manifest::Source& after = now.sources[index];
+    if (before.samples == after.samples && before.fingerprint == after.fingerprint) continue;
+    const SourceSummary& summary = data.summaries[index];
+    if (!summary.depends_on_readers || (summary.modified > saved.time && before.samples != after.samples))
+      return false;
+    differs = true;
+  }
+  return differs;
 }
 
 std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {

@@ -14,6 +14,9 @@ inline constexpr const char* ways_to_start_afresh =
 /// The part of a manifest that is the same in all of a run's saves.
 Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data);
 
+/// Whether the job's samples differ only because an earlier release made those of the checkpoint.
+bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data);
+
 /// "optimizer.lr was 0.001, and is now 0.002", for each difference.
 std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now);
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "checkpoints/load.h"
+#include "checkpoints/stored_files.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
 #include "runtime/checkpointing/run_choice.h"
@@ -46,10 +47,12 @@ Origin::Origin(const Job& job, const Run& run, Vault* vault, const std::vector<s
   search_seconds_ = searching.seconds();
   if (search_.found) {
     inherit_privacy(*search_.found, *search_.storage, search_.storage->path());
+    if (job.initial_weights) inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
   } else if (job.initial_weights) {
     const Donor& donor = donor_.emplace(*job.initial_weights, nodes, world);
     inherit_privacy(donor.found, donor.location.storage,
                     job.checkpoint ? job.checkpoint->dir : job.output_dir);
+    inherited_ = ModelFiles(load_files(donor.found, donor.location.storage));
   }
 }
 
@@ -68,12 +71,12 @@ void Origin::find_checkpoint() {
   const int64_t step = search_.found->manifest.progress.step;
   resumed_folder_ = search_.found->folder_in(*search_.storage);
   if (!search_.passed_over.empty()) {
-    warning_ = fmt::format("falling back on {}, as the newest checkpoint cannot be used:{}",
-                           resumed_folder_.string(), search_.passed_over);
+    warnings_.push_back(fmt::format("falling back on {}, as the newest checkpoint cannot be used:{}",
+                                    resumed_folder_.string(), search_.passed_over));
   } else if (!asked && logged > step) {
-    warning_ = fmt::format(
+    warnings_.push_back(fmt::format(
         "the metrics say that step {} was saved, but the newest checkpoint that is left is of step {}",
-        logged, step);
+        logged, step));
   }
 }
 
@@ -138,26 +141,36 @@ bool Origin::is_evaluated(const std::string& validation_data) const {
   return validation ? validation->data == validation_data : !search_.found->manifest.owes_evaluation;
 }
 
-Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, int64_t samples) {
+Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, const JobData& data) {
   if (search_.found) {
-    admit_resume(*search_.found, now, samples);
+    admit_resume(*search_.found, now, data);
     return admission_;
   }
   admission_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
-  admission_.steps = step_count(job_.train, samples, admission_.progress);
+  admission_.steps = step_count(job_.train, data.train.size(), admission_.progress);
   if (donor_) {
     require_same_model(donor_->found.manifest, now, donor_->found.folder_in(donor_->location.storage));
+    if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or("")))
+      require_models_tokenizer(job_, *own, "model.weights");
   } else if (job_.model_folder) {
+    if (job_.hub_model) fetch_hub_weights(*job_.hub_model);
     pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
   }
   return admission_;
 }
 
-void Origin::admit_resume(const Found& found, const Manifest& now, int64_t samples) {
-  const Manifest& saved = found.manifest;
+void Origin::admit_resume(const Found& found, const Manifest& now, const JobData& data) {
+  Manifest saved = found.manifest;
+  if (is_read_differently(saved, now, data)) {
+    saved.sources = now.sources;
+    warnings_.emplace_back(
+        "the samples are now read differently than by the release that saved this checkpoint; see the "
+        "changelog. "
+        "Training goes on from the same place in the data, which `braid prepare --show 3 --decode` prints");
+  }
   Progress& progress = admission_.progress;
   progress = carry_over(saved, now, job_, resumed_folder_);
-  admission_.steps = step_count(job_.train, samples, progress);
+  admission_.steps = step_count(job_.train, data.train.size(), progress);
   if (progress.cursors == saved.progress.cursors) admission_.loss_trend = saved.loss_trend;
   differences_ = differences_between(saved, now);
   // Later generations stay on the branch that the first has taken.
@@ -205,7 +218,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (search_.found) load_fields(state.fields, layout, *search_.found, *search_.storage);
   const double seconds = search_seconds_ + loading.seconds();
 
-  if (!warning_.empty()) reporter_.warn(warning_);
+  for (const std::string& warning : warnings_) reporter_.warn(warning);
   if (vault_ != nullptr) vault_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
   report_unsaved_run();

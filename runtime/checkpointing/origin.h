@@ -2,6 +2,7 @@
 
 #include "runtime/checkpointing/base_weights.h"
 #include "runtime/checkpointing/vault.h"
+#include "runtime/trained/model_files.h"
 
 namespace braid {
 
@@ -26,7 +27,9 @@ class Origin {
   };
 
   /// Checks that the job, as `now` describes it, may start from here, and says how far it has then come.
-  Admission admit(const Manifest& now, const ModelSpec& spec, int64_t samples);
+  Admission admit(const Manifest& now, const ModelSpec& spec, const JobData& data);
+  /// What came with the weights in `model.weights`.
+  const ModelFiles& inherited_files() const { return inherited_; }
   /// Of the Hugging Face weights that `admit` has opened, if any.
   std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
   /// For `Manifest::base_weights`. It is bad input if a resumed run began with others. Collective.
@@ -37,7 +40,7 @@ class Origin {
 
  private:
   void find_checkpoint();
-  void admit_resume(const Found& found, const Manifest& now, int64_t samples);
+  void admit_resume(const Found& found, const Manifest& now, const JobData& data);
   int64_t lost_steps() const;
   void report_unsaved_run() const;
   std::string nothing_to_resume(std::optional<int64_t> reported) const;
@@ -56,7 +59,8 @@ class Origin {
   std::string pretrained_fingerprint_;
   Admission admission_;
   std::vector<std::string> differences_;
-  std::string warning_;
+  std::vector<std::string> warnings_;
+  ModelFiles inherited_;
   double search_seconds_ = 0;
 };
 

@@ -1,10 +1,13 @@
 #include "runtime/config/data_table.h"
 
+#include "corpus/formats.h"
 #include "models/families.h"
 #include "runtime/config/options_table.h"
 #include "runtime/data/formats.h"
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "text/tokenizer.h"
 
 namespace braid {
 namespace {
@@ -18,20 +21,28 @@ constexpr std::array field_keys = {std::pair("text_field", &FieldNames::text),
                                    std::pair("role_field", &FieldNames::role),
                                    std::pair("content_field", &FieldNames::content)};
 
+constexpr const char* formats_with_records =
+    R"(format = "jsonl", "json", "csv", "tsv", "parquet" or "arrow")";
+
 bool has_images(DataFormat format) { return format == DataFormat::cifar10 || format == DataFormat::cifar100; }
 
+// A program's own format takes the place of Braid's of that name.
 void read_format(const Section& section, const ModelConfig& model, SourceConfig& source) {
   std::vector<std::string> names(data_format_names.begin(), data_format_names.end());
   for (const CustomData& format : custom_formats()) names.push_back(format.name);
-  const auto index = section.required("format", section.choice_of<size_t>("format", names));
-  if (index >= data_format_names.size()) {
-    const CustomData& format = custom_formats()[index - data_format_names.size()];
+  const std::optional<std::string> name = section.choice("format", names);
+  if (const auto custom = std::ranges::find(custom_formats(), name, &CustomData::name);
+      custom != custom_formats().end()) {
     source.corpus.format = DataFormat::custom;
-    source.custom_format = format.name;
-    source.options = read_options(section, format.options);
+    source.custom_format = custom->name;
+    source.options = read_options(section, custom->options);
     return;
   }
-  const DataFormat format = source.corpus.format = static_cast<DataFormat>(index);
+  const bool can_be_detected = section.has("train") && is_text(family_named(model.family).task);
+  const DataFormat format = source.corpus.format =
+      !name && can_be_detected
+          ? detect_format(section.paths("train"), section.has("dtype"))
+          : section.required("format", section.choice_of<DataFormat>("format", data_format_names));
   const Task task = family_named(model.family).task;
   if (task == Task::custom) {
     throw section.reject("format",
@@ -59,17 +70,17 @@ void refuse_strays(const Section& own, const SourceConfig& source) {
     }
   }
   for (const auto& [key, field] : field_keys) {
-    own.refuse_unless(format == DataFormat::jsonl, key, R"(format = "jsonl")");
+    own.refuse_unless(has_records(format), key, formats_with_records);
   }
   for (const char* key : {"chat_template", "pack", "overlong"}) {
-    own.refuse_unless(format == DataFormat::jsonl, key, R"(format = "jsonl")");
+    own.refuse_unless(has_records(format), key, formats_with_records);
   }
   own.refuse_unless(format == DataFormat::cifar100, "labels", R"(format = "cifar100")");
 }
 
 SourceConfig read_source(const Section& section, const ModelConfig& model) {
   SourceConfig source{.samples = section.integer("samples", 1),
-                      .weight = section.number("weight", {1e-12, 1e18}).value_or(1)};
+                      .weight = section.number("weight", {1e-12, 1e18})};
   read_format(section, model, source);
   CorpusConfig& corpus = source.corpus;
   corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
@@ -80,7 +91,7 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
     if (is_absent(file)) {
       throw section.reject("chat_template", R"(there is no such file; name a Jinja file, or "chatml")");
     }
-    corpus.chat_template = read_config(file);
+    corpus.chat_template = read_text_file(file);
   }
   corpus.pack = section.flag("pack").value_or(corpus.pack);
   corpus.overlong = section.choice_of<Overlong>("overlong", overlong_names).value_or(corpus.overlong);
@@ -117,6 +128,9 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
     }
     refuse_strays({settings, name, file}, sources.emplace_back(read_source({merged, name, file}, model)));
   }
+  if (std::ranges::any_of(sources, [](const SourceConfig& source) { return source.weight.has_value(); })) {
+    for (SourceConfig& source : sources) source.weight = source.weight.value_or(1);
+  }
   if (sources.empty()) {
     throw shared.reject("mix", "it must be a list of tables; write [[data.mix]] above each corpus");
   }
@@ -145,16 +159,16 @@ std::optional<fs::path> tokenizer_of(const Settings& settings, const fs::path& f
   if (auto path = data.path("tokenizer")) {
     if (data.text("tokenizer") == "bytes") return std::nullopt;
     if (!is_absent(*path)) return path;
-    throw data.reject("tokenizer", fmt::format("{} is not there. Braid downloads nothing: name a Hugging "
-                                               "Face folder, a tokenizer.json or a SentencePiece model",
-                                               path->string()));
+    throw data.reject(
+        "tokenizer",
+        fmt::format("{} is not there. Name a Hugging Face folder, a tokenizer.json or a SentencePiece model",
+                    path->string()));
   }
   auto folder = Section(settings, "model", file).path("from");
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt",
-                           "tokenizer_config.json"}) {
-    if (folder && !is_absent(*folder / name)) return folder;
-  }
-  return std::nullopt;
+  const auto is_there = [&](const char* name) { return folder && !is_absent(*folder / name); };
+  return std::ranges::any_of(tokenizer_file_names, is_there) || is_there("tokenizer_config.json")
+             ? folder
+             : std::nullopt;
 }
 
 DataConfig read_data(const Settings& settings, const fs::path& file, const Job& job) {

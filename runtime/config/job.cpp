@@ -171,6 +171,19 @@ std::optional<std::filesystem::path> profile_cache() {
   return user_cache("profiles");
 }
 
+// A folder of that name comes first.
+std::optional<HubModel> hub_model_of(const Section& section) {
+  const auto folder = section.path("from");
+  const std::string name = section.text("from").value_or("");
+  if (!folder || !is_absent(*folder) || !is_hub_name(name)) return std::nullopt;
+  try {
+    return fetch_hub_model(name);
+  } catch (const Error& error) {
+    if (error.status() != ExitStatus::bad_input) throw;
+    throw section.reject("from", fmt::format("{} is not a folder, and {}", folder->string(), error.what()));
+  }
+}
+
 // Nodes may keep their files in different places.
 bool is_path(const std::string& key, const Setting& setting, const Job& job) {
   const std::string name = key.substr(key.rfind('.') + 1);
@@ -230,11 +243,15 @@ void apply_assignments(Settings& settings, const std::vector<std::string>& assig
   }
 }
 
-Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use) {
-  check_keys(settings);
+Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use) {
+  check_keys(given);
+  Settings settings = given;
 
   const auto section = [&](const char* name) { return Section(settings, name, file); };
   Job job;
+  job.hub_model = hub_model_of(section("model"));
+  if (job.hub_model) settings["model.from"].value = job.hub_model->folder.string();
+  if (job.hub_model && !job.hub_model->note.empty()) job.notes.push_back(job.hub_model->note);
   job.model = read_model(section("model"),
                          section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt);
   job.model_folder = section("model").path("from");

@@ -13,6 +13,7 @@
 #include "models/config.h"
 #include "planner/pins.h"
 #include "runtime/config/settings.h"
+#include "runtime/hub/hub.h"
 #include "support/generation.h"
 #include "support/precision.h"
 
@@ -25,7 +26,7 @@ struct SourceConfig {
   Paths validation;
   double validation_fraction = 0;
   std::optional<int64_t> samples;  ///< Train on only so many.
-  double weight = 1;               ///< Its share of a mix's samples.
+  std::optional<double> weight;    ///< Its share of a mix's samples.
   std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
   Options options;
 };
@@ -151,6 +152,7 @@ struct Outset {
 struct Job {
   ModelConfig model;
   std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder.
+  std::optional<HubModel> hub_model;                  ///< If that folder is a download.
   std::optional<std::filesystem::path> initial_weights;
   DataConfig data;
   TrainConfig train;
@@ -191,7 +193,8 @@ enum class JobUse { train, plan };
 
 /// Those of `--set`.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
-Job job_from(const Settings& settings, const std::filesystem::path& file, JobUse use = JobUse::train);
+/// A `model.from` that is a name on the Hub has its config and tokenizer downloaded.
+Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use = JobUse::train);
 /// The [lr_schedule] table alone, for a peak rate of `lr`.
 ScheduleConfig read_schedule(const Section& section, double lr);
 

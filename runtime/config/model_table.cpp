@@ -137,9 +137,9 @@ Config read_folder(const Section& section, const std::filesystem::path& folder) 
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
     throw section.reject(
-        "from", fmt::format("{} is not a folder. Braid downloads nothing: fetch the model with `hf download "
-                            "NAME --local-dir FOLDER`, and name that folder",
-                            folder.string()));
+        "from",
+        fmt::format("{} is not a folder; name one, or a model on the Hub, such as \"openai-community/gpt2\"",
+                    folder.string()));
   }
   if (is_absent(folder / "config.json")) {
     throw section.reject(

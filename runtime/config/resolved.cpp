@@ -42,8 +42,7 @@ struct Table {
 void add(const Table& table, const SourceConfig& source) {
   const CorpusConfig& corpus = source.corpus;
   const bool is_custom = corpus.format == DataFormat::custom;
-  table.put("format",
-            is_custom ? source.custom_format : data_format_names.at(static_cast<size_t>(corpus.format)));
+  table.put("format", is_custom ? source.custom_format : format_name(corpus.format));
   table.put("train", source.train);
   table.put("validation", source.validation_fraction);
   table.put("validation", source.validation);

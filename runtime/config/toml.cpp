@@ -7,6 +7,7 @@
 
 #include "runtime/config/toml_library.h"
 #include "runtime/config/toml_limits.h"
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -108,12 +109,9 @@ std::string cause_of(const toml::parse_error& error, const std::string& text) {
 
 }  // namespace
 
-Settings read_toml(const std::filesystem::path& file) { return parse_toml(read_config(file), file); }
+Settings read_toml(const std::filesystem::path& file) { return parse_toml(read_text_file(file), file); }
 
 Settings parse_toml(const std::string& text, const std::filesystem::path& file) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw bad_input("{} is UTF-16; save it as UTF-8", file.string());
-  }
   check_toml_limits(text, file.string());
   try {
     Settings settings;

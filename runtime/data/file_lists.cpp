@@ -1,11 +1,14 @@
 #include "runtime/data/file_lists.h"
 
+#include <set>
+
 #include "checkpoints/manifest.h"
 #include "corpus/paths.h"
 #include "support/files.h"
 #include "support/first_error.h"
 #include "support/privacy.h"
 #include "support/text.h"
+#include "text/chat/chat.h"
 
 namespace braid {
 namespace {
@@ -22,6 +25,30 @@ std::string name_within(const std::filesystem::path& folder, const std::filesyst
 }
 
 }  // namespace
+
+// Returns what it has removed.
+Paths FileLister::remove_validation(Paths& files) const {
+  std::error_code ignored;
+  std::set<std::filesystem::path> validation;
+  for (const SourceConfig& source : job_.data.sources) {
+    for (const auto& file : files_if_any(source.validation, source.corpus.format)) {
+      validation.insert(std::filesystem::weakly_canonical(file, ignored));
+    }
+  }
+  Paths removed;
+  std::erase_if(files, [&](const std::filesystem::path& file) {
+    if (validation.empty() || !validation.contains(std::filesystem::weakly_canonical(file, ignored)))
+      return false;
+    removed.push_back(file);
+    return true;
+  });
+  return removed;
+}
+
+std::string FileLister::date() {
+  if (known_[pinned_date].empty()) known_[pinned_date] = {todays_date()};
+  return (lists_[pinned_date] = known_[pinned_date]).front();
+}
 
 Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::vector<std::string>& notes) {
   const DataFormat format = source.corpus.format;
@@ -41,13 +68,22 @@ Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::ve
     const auto is_gone = [&](const std::filesystem::path& file) {
       return is_absent(content_file(file, format));
     };
-    if (files.empty() || std::ranges::any_of(files, is_gone)) {
-      files = find_files({path}, format);
-    } else if (const auto more = std::ssize(files_if_any({path}, format)) - std::ssize(files); more > 0) {
+    const bool is_known = !files.empty() && std::ranges::none_of(files, is_gone);
+    Paths matches = is_known ? files_if_any({path}, format) : find_files({path}, format);
+    const Paths held_out = &paths == &source.train ? remove_validation(matches) : Paths();
+    if (!is_known) files = matches;
+    if (files.empty())
+      throw bad_input("{} matches only validation files; name others to train on", path.string());
+    if (const auto more = std::ssize(matches) - std::ssize(files); more > 0) {
       notes.push_back(
           fmt::format("{} matches {} that the run did not begin with, and the run keeps its own list; "
                       "--allow-change data takes all",
                       path.string(), counted(more, "file")));
+    }
+    if (!held_out.empty() && std::ranges::count(files, held_out.front()) == 0) {
+      has_left_out_ = true;
+      notes.push_back(fmt::format("{} also matches the validation data in {}, which is left out of training",
+                                  path.string(), name_of(held_out)));
     }
     std::vector<std::string>& names = lists_[key];
     for (const std::filesystem::path& file : files) names.push_back(name_within(*folder, file));
@@ -63,8 +99,11 @@ FileLists data_files_of(const Job& job) {
     if (source.corpus.format == DataFormat::custom) continue;
     lister.expand(source, source.train, ignored);
     lister.expand(source, source.validation, ignored);
+    if (has_records(source.corpus.format)) lister.date();
   }
-  return lister.lists();
+  FileLists lists = lister.lists();
+  if (job.hub_model) lists[pinned_model] = {job.hub_model->pinned_name()};
+  return lists;
 }
 
 std::filesystem::perms withheld_from_output(const Job& job) {

@@ -9,18 +9,39 @@ namespace {
 // other sequence. Each source's share of any run of samples is then within a few samples of its weight.
 size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
   double total = 0;
-  for (const Mix::Source& source : sources) total += source.weight;
+  for (const Mix::Source& source : sources) total += source.weight.value_or(1);
   double point =
       total *
       std::ldexp(static_cast<double>(static_cast<uint64_t>(position) * 0x9E3779B97F4A7C15U >> 11U), -53);
   size_t source = 0;
-  for (; source + 1 < sources.size() && point >= sources[source].weight; ++source) {
-    point -= sources[source].weight;
+  for (; source + 1 < sources.size() && point >= sources[source].weight.value_or(1); ++source) {
+    point -= sources[source].weight.value_or(1);
   }
   return source;
 }
 
+// All then end their epochs together.
+size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::vector<Mix::Source>& sources) {
+  const auto progress = [&](size_t source) {
+    const int64_t size = sources[source].data->size();
+    const auto [epoch, place] = std::div(cursors.at(source), size);
+    return std::pair(epoch, (static_cast<double>(place) + 0.5) / static_cast<double>(size));
+  };
+  size_t furthest = 0;
+  for (size_t source = 1; source < sources.size(); ++source) {
+    if (progress(source) < progress(furthest)) furthest = source;
+  }
+  return furthest;
+}
+
 }  // namespace
+
+double Mix::share_of(size_t source) const {
+  const auto weight = [](const Source& each) { return each.weight.value_or(each.data->size()); };
+  double total = 0;
+  for (const Source& each : sources) total += weight(each);
+  return weight(sources[source]) / total;
+}
 
 int64_t Mix::size() const {
   int64_t samples = 0;
@@ -35,7 +56,8 @@ std::vector<Draw> Mix::draw(std::vector<int64_t>& cursors, int64_t count, bool s
   std::vector<Draw> draws;
   draws.reserve(count);
   for (int64_t position = start; position < start + count; ++position) {
-    const size_t source = source_at(position, sources);
+    const size_t source =
+        sources.front().weight ? source_at(position, sources) : source_furthest_behind(cursors, sources);
     const RandomKey order =
         source == 0 ? first_order : first_order.with("source").with(static_cast<int64_t>(source));
     const Dataset& data = *sources[source].data;

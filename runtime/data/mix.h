@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "runtime/data/dataset.h"
 
@@ -22,13 +23,15 @@ struct Draw {
 struct Mix {
   struct Source {
     std::unique_ptr<Dataset> data;
-    double weight = 1;
+    std::optional<double> weight;  ///< Of all the sources or of none. Without, an epoch has each sample once.
   };
 
   std::vector<Source> sources;
 
   /// The samples of all of them, which count as an epoch.
   int64_t size() const;
+  /// The share of the samples that are drawn from a source.
+  double share_of(size_t source) const;
   /// The next `count` samples. It moves the cursors past them.
   std::vector<Draw> draw(std::vector<int64_t>& cursors, int64_t count, bool shuffle, uint64_t seed) const;
 };

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "corpus/formats.h"
 #include "models/families.h"
 #include "runtime/data/file_lists.h"
 #include "runtime/data/formats.h"
@@ -11,6 +12,7 @@
 #include "runtime/data/text.h"
 #include "support/checksum.h"
 #include "support/error.h"
+#include "support/first_error.h"
 #include "support/text.h"
 #include "support/vitals.h"
 
@@ -67,7 +69,7 @@ struct Part {
 bool needs_tokenizer(const SourceConfig& source, Task task) {
   const DataFormat format = source.corpus.format;
   if (format == DataFormat::tokens || format == DataFormat::megatron) return task != Task::next_token;
-  return format == DataFormat::text || format == DataFormat::jsonl;
+  return format == DataFormat::text || has_records(format);
 }
 
 class Opener {
@@ -77,7 +79,13 @@ class Opener {
     const bool is_needed = std::ranges::any_of(
         job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
     if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
-    if (tokenizer_) data_.tokenizer_fingerprint = tokenizer_->fingerprint();
+    data_.tokenizer = tokenizer_;
+    if (job.model_folder && job.data.tokenizer && job.data.tokenizer != job.model_folder) {
+      // The folder may have none, or one that is not supported.
+      std::shared_ptr<const Tokenizer> own;
+      FirstError().attempt([&] { own = open_tokenizer(*job.model_folder); });
+      if (own) require_models_tokenizer(job, *own, "model.from");
+    }
     if (is_needed && !tokenizer_ && !job.settings.contains("data.tokenizer")) question_bytes();
   }
 
@@ -91,7 +99,7 @@ class Opener {
       opened_.clear();
       data_.train.sources.push_back(
           {open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
-      data_.checksums.push_back(checksum_beyond_fingerprint(source, *data_.train.sources.back().data));
+      data_.summaries.push_back(summary_of(source, *data_.train.sources.back().data));
       if (!validates(source)) continue;
       std::optional<int64_t> most = job_.train.eval_samples;
       if (most) most = std::max<int64_t>(1, split(*most, turn).size());
@@ -106,12 +114,19 @@ class Opener {
  private:
   // A fingerprint is of the samples, and so outlasts a change of line ends or of sharding. It is enough where
   // it covers them all.
-  std::string checksum_beyond_fingerprint(const SourceConfig& source, const Dataset& data) const {
-    if (opened_.empty()) return "";
+  SourceSummary summary_of(const SourceConfig& source, const Dataset& data) const {
+    if (opened_.empty()) return {};
     const Corpus& corpus = opened_.at(&source.train);
     const bool is_covered =
         corpus.tokens ? corpus.tokens->size() <= fingerprint_tokens : fingerprint_covers(data);
-    return is_covered ? "" : corpus.checksum;
+    const bool has_answers = corpus.examples && corpus.tally.answer_tokens < corpus.tally.tokens;
+    return {.checksum = is_covered ? "" : corpus.checksum,
+            .modified = corpus.modified,
+            .depends_on_readers =
+                has_answers || corpus.tally.had_own_frame > 0 || lister_.has_left_out_validation(),
+            .schema = corpus.schema,
+            .chat_template = corpus.chat_template,
+            .tally = corpus.tally};
   }
 
   // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
@@ -174,15 +189,18 @@ class Opener {
   const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
     const auto [entry, is_new] = opened_.try_emplace(&paths);
     if (!is_new) return entry->second;
-    const Corpus& corpus = entry->second = open_corpus(
-        lister_.expand(source, paths, data_.notes), source.corpus,
-        {objective(), job_.model.vocab, job_.model.sequence, completed(job_.model).target_sequence,
-         tokenizer_, job_.data.end_token, job_.data.cache, share_.index == 0});
+    const Corpus& corpus = entry->second =
+        open_corpus(lister_.expand(source, paths, data_.notes), source.corpus,
+                    {objective(), job_.model.vocab, job_.model.sequence,
+                     completed(job_.model).target_sequence, tokenizer_, job_.data.end_token, job_.data.cache,
+                     share_.index == 0, has_records(source.corpus.format) ? lister_.date() : ""});
+    data_.warnings.insert(data_.warnings.end(), corpus.warnings.begin(), corpus.warnings.end());
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
-    if (source.corpus.format == DataFormat::text && paths.front().extension() == ".jsonl") {
+    const DataFormat named = format_by_name(paths.front()).value_or(DataFormat::text);
+    if (source.corpus.format == DataFormat::text && has_records(named)) {
       data_.notes.push_back(
-          paths.front().string() +
-          R"( is read as plain text, braces and all; for its records, set format = "jsonl")");
+          fmt::format(R"({} is read as plain text, braces and all; for its records, set format = "{}")",
+                      paths.front().string(), format_name(named)));
     }
     if (!corpus.may_have_strays) return corpus;
     std::vector<int64_t> tokens(1 << 16);
@@ -207,7 +225,7 @@ class Opener {
     rules.span_length = job_.data.span_length;
     SpecialTokens& specials = rules.specials;
     const DataFormat format = source.corpus.format;
-    const bool is_bytes = !tokenizer_ && (format == DataFormat::text || format == DataFormat::jsonl);
+    const bool is_bytes = !tokenizer_ && (format == DataFormat::text || has_records(format));
     if (const auto tokenizer = is_bytes ? byte_tokenizer() : tokenizer_;
         tokenizer && format != DataFormat::synthetic) {
       specials = tokenizer->specials();
@@ -237,6 +255,16 @@ class Opener {
 }  // namespace
 
 JobData open_data(const Job& job, Share share) { return Opener(job, share).open_all(); }
+
+void require_models_tokenizer(const Job& job, const Tokenizer& own, const char* key) {
+  if (!job.data.tokenizer) return;
+  const auto difference = difference_between(own, *open_tokenizer(*job.data.tokenizer));
+  if (!difference) return;
+  throw bad_input(
+      "data.tokenizer is {}, which is not the tokenizer of {}: {}. Use the model's own, to which tokens may "
+      "be added",
+      job.data.tokenizer->string(), key, *difference);
+}
 
 std::string describe(const Dataset& data) {
   return fmt::format("{} with fingerprint {:.12}", counted(data.size(), "sample"), data.fingerprint());

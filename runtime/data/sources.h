@@ -1,19 +1,31 @@
 // A job's data, opened.
 #pragma once
 
+#include "corpus/tally.h"
 #include "runtime/config/job.h"
 #include "runtime/data/mix.h"
 
 namespace braid {
 
+/// What is known of a training corpus's files.
+struct SourceSummary {
+  std::string checksum;  ///< If its fingerprint covers only a part of them.
+  int64_t modified = 0;  ///< The latest, in Unix seconds.
+  /// They have something that version 1 of the readers made other samples of.
+  bool depends_on_readers = false;
+  std::string schema;  ///< These three are as in `Corpus`.
+  std::optional<std::string> chat_template;
+  Tally tally;
+};
+
 struct JobData {
   Mix train;
   std::vector<std::unique_ptr<Dataset>> validation;  ///< One for each corpus that has any.
-  std::optional<std::string> tokenizer_fingerprint;  ///< If one was needed.
-  std::vector<std::string>
-      checksums;  ///< Of each training corpus's files, if its fingerprint covers only a part.
+  std::shared_ptr<const Tokenizer> tokenizer;        ///< If the job has one, and its data needs it.
+  std::vector<SourceSummary> summaries;
   FileLists file_lists;
   std::vector<std::string> notes;  ///< For the user.
+  std::vector<std::string> warnings;
 
   /// Tells the validation data from other data: "" if there is none.
   std::string describe_validation() const;
@@ -23,6 +35,10 @@ struct JobData {
 /// token files, so that a stray id is found before training starts; one beyond that is found when its sample
 /// is loaded. The first share shows its progress. Patterns keep to `job.start.data_files`.
 JobData open_data(const Job& job, Share share);
+
+/// Throws bad input unless the job's tokenizer is `own`, or only adds tokens to it. `own` came with the
+/// weights that `key` names.
+void require_models_tokenizer(const Job& job, const Tokenizer& own, const char* key);
 
 /// "1,024 samples with fingerprint 0123456789ab"
 std::string describe(const Dataset& data);

@@ -6,7 +6,6 @@
 #include <charconv>
 #include <cmath>
 
-#include "support/encoding.h"
 #include "support/text.h"
 
 namespace braid::deepspeed {
@@ -238,8 +237,7 @@ std::optional<double> number_in(std::string_view text) {
 }
 
 Settings parse_hjson(const std::string& text, const std::string& source) {
-  const std::string plain = plain_text(text, source);
-  return Parser(plain, source).parse();
+  return Parser(text, source).parse();
 }
 
 }  // namespace braid::deepspeed

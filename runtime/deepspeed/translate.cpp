@@ -57,7 +57,7 @@ void adopt_batch_sizes(Job& job, const Translation& translation, const std::file
     job.settings.erase(key);
     if (translation.settings.contains(key)) job.settings[key] = translation.settings.at(key).text;
   }
-  job.notes = translation.notes;
+  job.notes.insert(job.notes.end(), translation.notes.begin(), translation.notes.end());
   job.warnings = translation.warnings;
 }
 

@@ -145,7 +145,7 @@ void Journal::catch_up(const std::string& all_lines) {
 }
 
 std::string read_journal(const fs::path& output_dir) {
-  const auto read = [](const fs::path& path) { return is_absent(path) ? "" : read_text(path); };
+  const auto read = [](const fs::path& path) { return is_absent(path) ? "" : read_bytes(path); };
   if (is_absent(copies_in(output_dir))) return read(metrics_in(output_dir));
   return merge_lines({read(metrics_in(output_dir)), read(copies_in(output_dir))});
 }

@@ -49,7 +49,7 @@ std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_d
   const std::filesystem::path file = output_dir / file_name;
   if (is_absent(file)) return std::nullopt;
   try {
-    const Json all = Json::parse(read_text(file));
+    const Json all = Json::parse(read_bytes(file));
     return TracedStep{all.at("step"), timelines_from(all.at("measured")),
                       timelines_from(all.at("predicted"))};
   } catch (const Json::exception&) {

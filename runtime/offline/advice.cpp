@@ -90,7 +90,7 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
   if (!options.profile) return scene;
 
   const std::string source = options.profile->string();
-  const StoredProfile stored = parse_profile(read_text(*options.profile), source);
+  const StoredProfile stored = parse_profile(read_bytes(*options.profile), source);
   if (!options.cluster) {
     if (options.goal.least_cost || options.goal.budget) {
       throw bad_input("a profile has no prices; give --cluster too");

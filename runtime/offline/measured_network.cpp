@@ -5,6 +5,7 @@
 #include <set>
 #include <sstream>
 
+#include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -18,7 +19,7 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
   bool is_on_cpus = false;
   bool has_failed = false;
   double best = 0;
-  for (const std::string& line : split_at(read_config(file), "\n")) {
+  for (const std::string& line : split_at(read_text_file(file), "\n")) {
     std::istringstream stream(line);
     const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
     const auto on = std::ranges::find(words, "on");

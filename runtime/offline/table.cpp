@@ -51,7 +51,7 @@ std::vector<CsvRecord> records_of(const std::string& text, char separator) {
 
 // From the header on.
 std::vector<CsvRecord> table_in(const std::filesystem::path& file, const std::vector<std::string>& columns) {
-  const std::string text = plain_text(read_config(file), file.string());
+  const std::string text = read_text_file(file);
   const auto is_header = [&](const CsvRecord& record) {
     return record.cells.size() > 1 && std::ranges::any_of(record.cells, [&](const std::string& cell) {
              return std::ranges::count(columns, lower_case(cell)) > 0;

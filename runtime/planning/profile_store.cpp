@@ -72,7 +72,7 @@ CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::s
 
 std::string CachedProfile::read() const {
   try {
-    return path_.empty() ? "" : to_text(parse_profile(read_text(path_), path_.string()));
+    return path_.empty() ? "" : to_text(parse_profile(read_bytes(path_), path_.string()));
   } catch (const Error&) {
     return "";
   }

@@ -18,6 +18,7 @@ struct ModelChoice {
   std::optional<std::string> run;                  ///< Needed only if the folder holds several.
   std::optional<int64_t> step;                     ///< By default, the newest.
   std::optional<std::filesystem::path> tokenizer;  ///< By default, the one that the job had.
+  std::optional<std::string> chat_template;        ///< A file, "chatml", or the number of a corpus.
 };
 
 struct ExportOptions {

@@ -14,7 +14,6 @@
 #include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
-#include "text/chat.h"
 
 namespace braid {
 namespace {
@@ -77,38 +76,36 @@ bool folds_scale(const ModelConfig& config) {
   return config.tie_embeddings == false && config.scale_output == true;
 }
 
-// transformers prefers this file's end token to the one in config.json.
-void copy_generation_config(const fs::path& from, const fs::path& to, std::optional<int64_t> end_token) {
-  if (is_absent(from)) return;
-  if (!end_token) return write_text(to, read_text(from));
-  nlohmann::json config = nlohmann::json::parse(read_text(from), nullptr, /*allow_exceptions=*/false);
-  if (!config.is_object()) throw bad_input("{} is not a JSON object; mend or remove it", from.string());
-  nlohmann::json& ends = config["eos_token_id"];
-  if (!ends.is_array() || std::ranges::count(ends, nlohmann::json(*end_token)) == 0) ends = *end_token;
-  write_text(to, config.dump(2) + "\n");
+// transformers prefers this file's end tokens to those in config.json.
+void write_generation_config(const SavedModel& saved, const std::shared_ptr<const Tokenizer>& tokenizer,
+                             const std::vector<int64_t>& configs_ends, const fs::path& folder) {
+  const std::optional<std::string> source = saved.files().generation_config();
+  if (!source) return;
+  const std::vector<int64_t> own = end_tokens_in(*source);
+  const std::vector<int64_t> ends = saved.stop_tokens(own.empty() ? configs_ends : own, tokenizer);
+  write_text(folder / "generation_config.json", ends == own ? *source : with_end_tokens(*source, ends));
 }
 
 void write_description(const SavedModel& saved, Precision precision, const fs::path& folder) {
   constexpr std::array dtypes = {"float64", "float32", "bfloat16", "float16"};
-  ExportDetails details{dtypes.at(static_cast<size_t>(precision))};
-  if (const auto tokenizer = saved.tokenizer()) {
-    tokenizer->save(folder);
+  ExportDetails details{.dtype = dtypes.at(static_cast<size_t>(precision)), .source = saved.files().config()};
+  const auto tokenizer = saved.tokenizer();
+  if (tokenizer) {
+    FileSet files = tokenizer->files();
+    if (const auto source = saved.chat_template(*tokenizer)) files["chat_template.jinja"] = *source;
+    for (const auto& [name, content] : files) write_text(folder / name, content);
     details.begin_token = tokenizer->specials().begin;
-    details.end_token = tokenizer->specials().end;
   }
-  const auto own_end = parse_integer(saved.setting("data.end_token").value_or(""));
-  if (own_end) details.end_token = own_end;
-  if (const auto chat = saved.setting("data.chat_template")) {
-    write_text(folder / "chat_template.jinja", jinja_source(*chat));
-  }
+  const std::vector<int64_t> usual_ends = end_tokens_in(details.source.value_or("{}"));
+  // An encoder generates nothing, so its config is left without an end token.
+  const bool generates = family_named(saved.config().family).task != Task::masked_tokens;
+  details.end_tokens = generates || !details.source ? saved.stop_tokens(usual_ends, tokenizer) : usual_ends;
   if (has_hugging_face_form(saved.config())) {
     ModelConfig config = completed(saved.config());
     if (folds_scale(config)) config.scale_output = false;
     write_text(folder / "config.json", hugging_face_config(config, details));
   }
-  if (const auto origin = saved.setting("model.from")) {
-    copy_generation_config(*origin + "/generation_config.json", folder / "generation_config.json", own_end);
-  }
+  write_generation_config(saved, tokenizer, details.end_tokens, folder);
 }
 
 void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at::Tensor>& parts,

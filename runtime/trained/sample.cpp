@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "models/families.h"
+#include "models/hugging_face/config.h"
 #include "parallel/autograd.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/parameters.h"
@@ -12,7 +13,7 @@
 #include "support/text.h"
 #include "support/vitals.h"
 #include "text/characters/utf8.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 namespace braid {
 namespace {
@@ -36,8 +37,10 @@ class Sampler {
     if (!tokenizer_) {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
-    const auto end = saved.setting("data.end_token");
-    end_ = end ? parse_integer(*end) : std::optional<int64_t>(specials().end);
+    const std::vector<int64_t> usual =
+        end_tokens_in(saved.files().generation_config().value_or(saved.files().config().value_or("{}")));
+    ends_ = saved.stop_tokens(usual, tokenizer_);
+    if (specials().end && !saved.setting("data.end_token")) ends_.push_back(specials().end.value_or(0));
     const auto mask = saved.setting("data.mask_token");
     mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
     const ModelSpec& spec = model_.spec();
@@ -48,19 +51,19 @@ class Sampler {
       }
     }
     if (!options.is_chat) return;
-    const auto source = saved.setting("data.chat_template") ? saved.setting("data.chat_template")
-                                                            : tokenizer_->chat_template();
+    const auto source = saved.chat_template(*tokenizer_);
     if (!source) {
       throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
     }
-    const std::array messages{ChatMessage{"user", options.prompt}};
-    options_.prompt =
-        ChatTemplate(*source, "the chat template", tokenizer_).render(messages, /*invites_answer=*/true);
+    text::require_utf8(options.prompt, "the prompt");
+    const ChatTemplate chat_template(*source, "the chat template", tokenizer_, saved.date());
+    options_.prompt = chat_template.render({{{"user", options.prompt}}}, /*invites_answer=*/true);
   }
 
   void continue_text() const {
     Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
-    if (tokens.empty()) tokens = {specials().begin.value_or(static_cast<Token>(end_.value_or(0)))};
+    if (tokens.empty())
+      tokens = {specials().begin.value_or(static_cast<Token>(ends_.empty() ? 0 : ends_.front()))};
     const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
     write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},
@@ -105,7 +108,7 @@ class Sampler {
         tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
       }
     }
-    print_generated(text::repair_utf8(tokenizer_->decode(tokens)) + "\n");
+    print_generated(text::repair_utf8(tokenizer_->decode(tokens, false)) + "\n");
   }
 
  private:
@@ -156,14 +159,14 @@ class Sampler {
              const std::function<Tensor(std::span<const Token>)>& next_logits) const {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
-      const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first)));
+      const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
       if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) return;
       print_generated(text.substr(std::exchange(printed, text.size())));
     };
     for (int64_t made = 0; made < options_.tokens; ++made) {
       show(/*is_last=*/false);
       const Token token = choose(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(made));
-      if (token == end_) break;
+      if (std::ranges::count(ends_, token) > 0) break;
       tokens.push_back(token);
     }
     show(/*is_last=*/true);
@@ -174,7 +177,7 @@ class Sampler {
   ModelConfig config_;
   SampleOptions options_;
   std::shared_ptr<const Tokenizer> tokenizer_;
-  std::optional<int64_t> end_;
+  std::vector<int64_t> ends_;
   std::optional<int64_t> mask_;
   Parameters parameters_;
 };

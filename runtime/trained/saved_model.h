@@ -4,7 +4,7 @@
 #include "models/config.h"
 #include "parallel/model.h"
 #include "runtime/trained/commands.h"
-#include "text/tokenizer.h"
+#include "runtime/trained/model_files.h"
 
 namespace braid {
 
@@ -26,16 +26,30 @@ class SavedModel {
     inherit_privacy(found_, location_.storage, destination);
   }
 
-  /// Null if the job had no text. It is bad input if the job's has gone or changed.
+  /// With the configs of the model that the job started from.
+  const ModelFiles& files() const { return files_; }
+  /// Null if the job had no text. It is bad input if the checkpoint has none and the job's has gone or
+  /// changed, or if the one that is chosen is not the model's.
   std::shared_ptr<const Tokenizer> tokenizer() const;
+  /// Its source. It is bad input if the job had several, and none is chosen.
+  std::optional<std::string> chat_template(const Tokenizer& tokenizer) const;
+  /// `usual`, which a config gives, and after them any other token that the model has learnt to stop with.
+  std::vector<int64_t> stop_tokens(std::vector<int64_t> usual,
+                                   const std::shared_ptr<const Tokenizer>& tokenizer) const;
+  /// That chat templates saw.
+  std::string date() const;
 
   /// Collective. Rank 0 gets these parameters whole, and no rank holds any others.
   std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
 
  private:
+  bool has_format(const std::function<bool(DataFormat)>& test) const;
+  std::shared_ptr<const Tokenizer> own_tokenizer() const;
+
   ModelChoice choice_;
   Location location_;
   Found found_;
+  ModelFiles files_;
   ModelConfig config_;
   std::unique_ptr<Model> model_;
 };

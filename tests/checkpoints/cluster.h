@@ -86,7 +86,7 @@ inline void on_nodes(const std::filesystem::path& root, const std::string& nodes
 }
 
 inline void flip_a_bit(const std::filesystem::path& path, int64_t from_end = 5) {
-  std::string text = read_text(path);
+  std::string text = read_bytes(path);
   text[text.size() - from_end] ^= 1;
   std::ofstream(path, std::ios::binary) << text;
 }

@@ -50,7 +50,7 @@ int64_t scan(const fs::path& path) {
   if (node.is_folder) {
     for (const std::string& name : names_in(path)) node.entries[name] = scan(path / name);
   } else {
-    node.content = read_text(path);
+    node.content = read_bytes(path);
   }
   state().image.seen[inode] = std::move(node);
   return inode;

@@ -16,7 +16,7 @@ class SeveralRuns : public testing::Test {
     std::map<std::string, std::string> files;
     for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch_ / "")) {
       const std::string path = entry.path();
-      if (entry.is_regular_file() && path.find("step-") != std::string::npos) files[path] = read_text(path);
+      if (entry.is_regular_file() && path.find("step-") != std::string::npos) files[path] = read_bytes(path);
     }
     return files;
   }

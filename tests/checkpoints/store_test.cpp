@@ -242,7 +242,7 @@ TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
     const TrainState state = state_at(1, rank.layout, 0);
     const ShardImage image(manifest_of(state), rank.layout, 0, owned_runs(state, rank.layout, 0));
     EXPECT_EQ(image.write(scratch_ / "shard").checksum, image.write(std::nullopt).checksum);
-    const std::string file = read_text(scratch_ / "shard");
+    const std::string file = read_bytes(scratch_ / "shard");
     for (int trial = 0; trial < 200; ++trial) {
       const auto start = static_cast<int64_t>(RandomKey(trial).below(std::ssize(file)));
       std::string part(RandomKey(trial).with(1).below(std::ssize(file) - start + 1), '?');
@@ -326,7 +326,7 @@ TEST(ShardWriter, WritesPiecesOfAnySizeAcrossItsBlocks) {
     rest.remove_prefix(piece.size());
   }
   EXPECT_EQ(writer.finish(), checksum_of(text));
-  EXPECT_TRUE(read_text(scratch / "shard") == text);
+  EXPECT_TRUE(read_bytes(scratch / "shard") == text);
 }
 
 }  // namespace

@@ -66,7 +66,17 @@ TEST_F(Files, OtherKindsOfFileAreNamedInEveryFormat) {
   for (const DataFormat format :
        {DataFormat::text, DataFormat::jsonl, DataFormat::tokens, DataFormat::cifar10, DataFormat::cifar100}) {
     config_.format = format;
-    for (const auto& [content, word] : cases) EXPECT_TRUE(refuses(content, {"/data is", word}));
+    for (const auto& [content, word] : cases) {
+      // Those that the format reads are damaged.
+      const bool is_decoded = word == "gunzip" || word == "unzstd" || word == "UTF-16";
+      const bool is_read = (is_decoded && (format == DataFormat::text || has_records(format))) ||
+                           (has_records(format) && (word == "Parquet" || word == "Arrow"));
+      if (!is_read) {
+        EXPECT_TRUE(refuses(content, {"/data is", word}));
+      } else if (word != "UTF-16") {
+        EXPECT_TRUE(refuses(content, {"/data: ", "damaged"}));
+      }
+    }
   }
   EXPECT_TRUE(refuses(cases[2][0], {"cifar-100-binary.tar.gz"}));
 }
@@ -92,6 +102,14 @@ class TokenFiles : public CorpusTest {
     return bytes_of({magic, version, count}) + std::string(1012, '\0');
   }
 };
+
+TEST_F(TokenFiles, ANarrowerTypeThanTheFilesIsRefusedWithTheLikelyOne) {
+  config_.dtype = "uint16";
+  EXPECT_TRUE(refuses(repeated(bytes_of<uint32_t>({7, 900, 70'000, 0}), 10), {R"(most likely "uint32")"}));
+  EXPECT_TRUE(refuses(repeated(bytes_of<int64_t>({7, 900, 1, 0}), 10), {R"(most likely "int64")"}));
+  EXPECT_EQ(open_with(repeated(bytes_of<uint16_t>({3, 0, 2, 1}), 20)).tokens->size(), 80);
+  EXPECT_TRUE(refuses(header(20240520, 2, 2) + bytes_of<uint32_t>({1, 2}), {"version 2", "most likely uint32"}));
+}
 
 TEST_F(TokenFiles, AHeaderGivesTheTypeAndTheCount) {
   const std::string tokens = bytes_of<uint16_t>({1, 999, 3});

@@ -68,7 +68,7 @@ TEST_F(Cache, ADamagedEntryIsMadeAgain) {
   config_.pack = false;
   const std::vector<Token> tokens = open("data").examples->read(0).tokens;
   const fs::path path = only_file();
-  const std::string sound = read_text(path);
+  const std::string sound = read_bytes(path);
   std::vector<std::string> damaged = {"", sound.substr(0, sound.size() - 1), sound + "x"};
   for (size_t at = 0; at < sound.size(); at += 8) damaged.emplace_back(sound)[at] ^= 1;
   for (const std::string& content : damaged) {

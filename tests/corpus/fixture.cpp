@@ -63,6 +63,21 @@ std::string text_of(const Corpus& corpus) {
   return {ids.begin(), ids.end()};
 }
 
+Texts examples_of(const Corpus& corpus) {
+  Texts texts;
+  for (int64_t index = 0; index < corpus.examples->size(); ++index) {
+    const MarkedTokens example = corpus.examples->read(index);
+    std::string& text = texts.emplace_back();
+    bool is_open = false;
+    for (size_t at = 0; at < example.tokens.size(); ++at) {
+      if (is_open != (example.is_answer[at] != 0)) text += (is_open = !is_open) ? '[' : ']';
+      text += static_cast<char>(example.tokens[at]);
+    }
+    if (is_open) text += ']';
+  }
+  return texts;
+}
+
 std::string repeated(std::string_view text, int times) {
   std::string all;
   for (int time = 0; time < times; ++time) all += text;

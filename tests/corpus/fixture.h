@@ -11,6 +11,7 @@
 namespace braid {
 
 using Ids = std::vector<int64_t>;
+using Texts = std::vector<std::string>;
 
 /// Each byte is a token, as in `byte_tokenizer`, but `<` is the prefix, `>` the suffix and `$` the end token.
 struct FakeTokenizer : Tokenizer {
@@ -20,13 +21,14 @@ struct FakeTokenizer : Tokenizer {
   mutable std::atomic<int> calls = 0;
 
   std::vector<Token> encode(std::string_view text) const override;
-  std::string decode(std::span<const Token> tokens) const override { return {tokens.begin(), tokens.end()}; }
+  std::string decode(std::span<const Token> tokens, bool) const override { return {tokens.begin(), tokens.end()}; }
+  std::string spelling(Token id) const override { return {static_cast<char>(id)}; }
   int64_t size() const override { return first_id + 256; }
   const SpecialTokens& specials() const override { return special_tokens; }
   std::optional<std::string> chat_template() const override { return std::nullopt; }
   std::optional<std::string> special_text(const std::string&) const override { return std::nullopt; }
   std::string fingerprint() const override { return std::to_string(first_id); }
-  void save(const std::filesystem::path&) const override {}
+  FileSet files() const override { return {}; }
 };
 
 /// A folder of its own, and the settings that `open` uses.
@@ -54,6 +56,8 @@ testing::AssertionResult fails(std::initializer_list<std::string> words, const s
 Ids ids_of(const Corpus& corpus);
 /// Its tokens, as bytes.
 std::string text_of(const Corpus& corpus);
+/// Each as text, with its answers in brackets.
+Texts examples_of(const Corpus& corpus);
 std::string repeated(std::string_view text, int times);
 
 template <class Number>

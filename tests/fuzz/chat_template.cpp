@@ -3,7 +3,7 @@
 
 #include "support/error.h"
 #include "text/characters/utf8.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 namespace {
 
@@ -18,16 +18,16 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace braid;
   const std::string input(reinterpret_cast<const char*>(data), size);
   const size_t end = std::min(input.find('\0'), size);
-  const std::vector<ChatMessage> messages = {{"system", "Be brief."},
+  const Chat messages = {{{"system", "Be brief."},
                                              {"user", " Où? "},
-                                             {"assistant", input.substr(std::min(end + 1, size))},
+                                             {"assistant", text::repair_utf8(input.substr(std::min(end + 1, size)))},
                                              {"user", "中文"},
-                                             {"assistant", "\nThere. "}};
+                                             {"assistant", "\nThere. "}}};
   try {
-    const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer());
+    const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer(), "2025-12-31");
     const std::string rendered = chat.render(messages, true);
     require(text::repair_utf8(rendered) == rendered);
-    const MarkedTokens marked = chat.encode(messages);
+    const MarkedTokens marked = chat.encode(messages, std::nullopt);
     require(marked.is_answer.size() == marked.tokens.size());
     require(marked.tokens == byte_tokenizer()->encode(chat.render(messages, false)));
   } catch (const Error& error) {

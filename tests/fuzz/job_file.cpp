@@ -7,7 +7,8 @@
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     braid::Settings settings = braid::parse_toml({reinterpret_cast<const char*>(data), size}, "job.toml");
-    // These name files that would be read.
+    // These name files that would be read, as does data that has no format.
+    settings.try_emplace("data.format", braid::Setting{std::string("text")});
     std::erase_if(settings, [](const auto& setting) {
       return setting.first == "model.from" || setting.first.ends_with(".chat_template");
     });

@@ -21,7 +21,7 @@ void check(const Tokenizer& tokenizer, std::string_view text) {
 
   std::vector<Token> any_ids(64);
   std::iota(any_ids.begin(), any_ids.end(), -2);
-  for (const std::string& decoded : {tokenizer.decode(ids), tokenizer.decode(any_ids)}) {
+  for (const std::string& decoded : {tokenizer.decode(ids, false), tokenizer.decode(any_ids, true)}) {
     require(text::repair_utf8(decoded) == decoded);
   }
 }

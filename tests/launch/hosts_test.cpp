@@ -10,7 +10,7 @@ using Hosts = std::vector<Host>;
 
 TEST(Hostfile, TakesDeepSpeedsAndOpenMpisForms) {
   const std::string text =
-      "\xEF\xBB\xBF# Our machines\r\nworker-1 slots=4\r\n\r\n  10.0.0.2\tslots = 2 max_slots=8  # old\n"
+      "# Our machines\nworker-1 slots=4\n\n  10.0.0.2\tslots = 2 max_slots=8  # old\n"
       "bare\nbare\nfd00::1 max-slots=3";
   EXPECT_EQ(parse_hostfile(text, "hosts"),
             (Hosts{{"worker-1", 4}, {"10.0.0.2", 2}, {"bare", 2}, {"fd00::1", 3}}));
@@ -48,7 +48,7 @@ TEST(HostFilter, CountsTakeTheFirstHostsAndSetTheirSlots) {
 }
 
 TEST(DeepSpeedEnv, IsReadAsAShellWouldAndNeverEchoed) {
-  EXPECT_EQ(parse_variables("\xEF\xBB\xBF# Ours\r\nA=1=2\r\n\r\nexport B = \"x y\"\r\nC=", "env"),
+  EXPECT_EQ(parse_variables("# Ours\nA=1=2\n\nexport B = \"x y\"\nC=", "env"),
             (std::map<std::string, std::string>{{"A", "1=2"}, {"B", "x y"}, {"C", ""}}));
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"env:2: a line must be"},
                          [] { parse_variables("A=1\nsecret", "env"); }));

@@ -37,8 +37,7 @@ def export(job, name="export", *flags):
 
 
 def first_samples(job, count, **settings):
-    lines = run([*job.command("prepare", **settings), "--show", str(count)]).stdout.splitlines()
-    samples = [json.loads(line) for line in lines]
+    samples = job.samples(count, **settings)
     return {name: torch.tensor([sample[name] for sample in samples]) for name in samples[0]}
 
 

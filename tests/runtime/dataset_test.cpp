@@ -219,6 +219,19 @@ std::vector<int64_t> samples_at(Range positions, int64_t size, bool shuffle, uin
   return samples;
 }
 
+TEST(Order, AMixWithoutWeightsHasEachSampleOnceInEachEpoch) {
+  const Mix mix = mix_of({{.samples = 980}, {.samples = 20}, {.samples = 7}});
+  std::vector<int64_t> cursors(3);
+  for (int epoch = 0; epoch < 3; ++epoch) {
+    std::set<std::pair<const Dataset*, int64_t>> seen;
+    for (const int64_t count : {500, 507}) {
+      for (const Draw& draw : mix.draw(cursors, count, true, 1)) seen.emplace(draw.data, draw.index);
+      EXPECT_EQ(cursors[1] % 10, 0);
+    }
+    EXPECT_EQ(seen.size(), 1007);
+  }
+}
+
 TEST(Order, AMixKeepsItsWeightsHoweverItIsCutIntoBatches) {
   const Mix mix =
       mix_of({{.samples = 7, .weight = 6}, {.samples = 500, .weight = 3}, {.samples = 40, .weight = 1}});

@@ -26,7 +26,7 @@ class DeepSpeedCases : public testing::Test {
   }
 
   Cases cases(const std::string& file, const std::string& list) const {
-    Cases all = Cases::parse(read_text(folder_ / (file + "_cases.json"))).at(list);
+    Cases all = Cases::parse(read_bytes(folder_ / (file + "_cases.json"))).at(list);
     EXPECT_GT(all.size(), 10);
     return all;
   }

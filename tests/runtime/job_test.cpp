@@ -28,7 +28,7 @@ batch = 2
 
 Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments,
              JobUse use = JobUse::train) {
-  return deepspeed::job_of({.job_file = file, .job_text = read_text(file), .assignments = assignments}, use);
+  return deepspeed::job_of({.job_file = file, .job_text = read_bytes(file), .assignments = assignments}, use);
 }
 
 class JobFile : public testing::Test {
@@ -222,7 +222,7 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
 TEST(JobKeys, AreAllInTheManual) {
   std::string manual;
   for (const char* page : {"job-file.md", "models.md", "data.md"}) {
-    manual += read_text(std::filesystem::path(BRAID_SOURCE_DIR) / "docs" / page);
+    manual += read_bytes(std::filesystem::path(BRAID_SOURCE_DIR) / "docs" / page);
   }
   for (const auto& [table, keys] : job_keys()) {
     for (const std::string& key : keys) {

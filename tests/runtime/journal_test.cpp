@@ -18,7 +18,8 @@ TEST(Journal, GivesTensorBoardAllTheStepsOnceItsFolderCanBeMade) {
   EXPECT_FALSE(journal.add(line("step", 2, 2)));
   std::filesystem::remove(folder);
   EXPECT_FALSE(journal.add(line("step", 3, 3)));
-  EXPECT_TRUE(read_text(folder / names_in(folder).at(0)).ends_with(event_records(read_text(journal.path()))));
+  EXPECT_TRUE(
+      read_bytes(folder / names_in(folder).at(0)).ends_with(event_records(read_bytes(journal.path()))));
 }
 
 TEST(Journal, TellsOfTheLatestSaveOnAnyNode) {

@@ -46,3 +46,13 @@ def test_nothing_that_comes_from_a_private_corpus_is_readable_by_others(job):
     for folder in ("tokens", "out", "exported", "tuned"):
         files = [path for path in (job.folder / folder).rglob("*") if path.is_file()]
         assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}, folder
+
+
+def test_a_validation_file_that_the_training_pattern_matches_is_left_out(job):
+    alone = job.run("prepare", data__validation=0).stdout.split()[1]
+    (job.folder / "corpus-test.txt").write_text("Held out. " * 99)
+    settings = dict(data__train="corpus*.txt", data__validation="./corpus-test.txt")
+    output = job.run("prepare", **settings).stdout
+    assert output.split()[1] == alone
+    assert "corpus-test.txt, which is left out of training" in output
+    assert "only validation files" in job.run(**settings | dict(data__train="corpus-*.txt"), status=2).stderr

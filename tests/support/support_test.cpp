@@ -3,7 +3,10 @@
 #include <fstream>
 #include <set>
 
+#include "helpers.h"
 #include "support/affinity.h"
+#include "support/encoding.h"
+#include "support/files.h"
 #include "support/machine.h"
 #include "support/random.h"
 #include "support/range.h"
@@ -18,6 +21,22 @@ TEST(Split, GivesTheRemainderToTheFirstParts) {
   EXPECT_EQ(split(16, {1, 3}), (Range{6, 11}));
   EXPECT_EQ(split(16, {2, 3}), (Range{11, 16}));
   EXPECT_TRUE(split(2, {2, 3}).empty());
+}
+
+TEST(TextFile, IsTheSameFromAnyEditor) {
+  using namespace std::string_literals;
+  const Scratch scratch;
+  const auto read = [&](const std::string& bytes) {
+    write_text(scratch / "file", bytes);
+    return read_text_file(scratch / "file");
+  };
+  for (const std::string& bytes : {"é\n😀\n"s, "\xEF\xBB\xBFé\r\n😀\r\n"s, "é\r😀\r"s,
+                                   "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE\n\0"s, "\xFE\xFF\0\xE9\0\n\xD8\x3D\xDE\0\0\n"s}) {
+    EXPECT_EQ(read(bytes), "é\n😀\n");
+  }
+  for (const std::string& bytes : {"a\0b\0"s, "\xFF\xFE\x3D\xD8"s, "\xFF\xFE\0\xDE\n\0"s, "\xFF\xFEz"s}) {
+    EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"save it as UTF-8"}, [&] { read(bytes); }));
+  }
 }
 
 TEST(Split, CutsOnlyAtGranules) {

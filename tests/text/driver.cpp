@@ -8,12 +8,13 @@
 #include "support/files.h"
 #include "support/stopwatch.h"
 #include "support/terminal.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
+#include "text/jinja/from_json.h"
 
 namespace braid {
 namespace {
 
-using nlohmann::json;
+using json = nlohmann::ordered_json;
 
 template <class T>
 json or_null(const std::optional<T>& value) {
@@ -35,15 +36,28 @@ json describe(const Tokenizer& tokenizer) {
           {"fingerprint", tokenizer.fingerprint()}};
 }
 
+text::jinja::Members members_of(const json& object) {
+  return text::jinja::from_json(object.dump()).as_members();
+}
+
 json chat(const std::string& verb, const json& request, const std::shared_ptr<const Tokenizer>& tokenizer) {
-  std::vector<ChatMessage> messages;
-  for (const json& message : request.at("messages")) {
-    messages.push_back({message.at("role"), message.at("content")});
+  Chat chat{.variables = members_of(request.value("variables", json::object()))};
+  for (json message : request.at("messages")) {
+    ChatMessage& added = chat.messages.emplace_back(ChatMessage{message.at("role")});
+    if (message["content"].is_string()) added.content = message["content"];
+    message.erase("role");
+    message.erase("content");
+    added.fields = members_of(message);
   }
-  const ChatTemplate chat_template(request.at("source"), "the template", tokenizer);
-  if (verb == "render") return chat_template.render(messages, request.at("invites_answer"));
-  const MarkedTokens marked = chat_template.encode(messages);
-  return json::array({marked.tokens, marked.is_answer});
+  const ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
+                                   request.value("date", todays_date()));
+  if (verb == "render") return chat_template.render(chat, request.at("invites_answer"));
+  const EncodedChat marked = chat_template.encode(chat, std::nullopt);
+  if (verb == "mark") return json::array({marked.tokens, marked.is_answer});
+  return {{"stops", marked.stop_tokens},
+          {"shortened", marked.shortened_answers},
+          {"emptied", marked.emptied_answers},
+          {"loses_context", marked.loses_context}};
 }
 
 json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
@@ -64,18 +78,20 @@ json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
     return describe(*tokenizer);
   }
   if (verb == "encode") return tokenizer->encode(request.at("text").get<std::string>());
-  if (verb == "encode_file") return tokenizer->encode(read_text(request.at("path").get<std::string>()));
+  if (verb == "encode_file") return tokenizer->encode(read_bytes(request.at("path").get<std::string>()));
   if (verb == "encode_on_threads") return encode_on_threads(*tokenizer, request.at("text"));
-  if (verb == "decode") return tokenizer->decode(request.at("ids").get<std::vector<Token>>());
-  if (verb == "render" || verb == "mark") return chat(verb, request, tokenizer);
+  if (verb == "decode") return tokenizer->decode(request.at("ids").get<std::vector<Token>>(), false);
+  if (verb == "render" || verb == "mark" || verb == "count") return chat(verb, request, tokenizer);
   if (verb == "time") {
-    const std::string text = read_text(request.at("path").get<std::string>());
+    const std::string text = read_bytes(request.at("path").get<std::string>());
     const Stopwatch stopwatch;
     tokenizer->encode(text);
     return stopwatch.seconds();
   }
   if (verb != "save") throw failure("there is no verb {}", verb);
-  tokenizer->save(request.at("path").get<std::string>());
+  const std::filesystem::path folder = request.at("path").get<std::string>();
+  make_folder(folder);
+  for (const auto& [name, content] : tokenizer->files()) write_text(folder / name, content);
   return nullptr;
 }
 

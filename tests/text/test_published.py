@@ -142,8 +142,6 @@ def assert_saves(driver, folder, texts=TEXTS):
 )
 def test_transformers_loads_what_is_saved(driver, tmp_path, name, files):
     facts = driver.open(published(name, tmp_path / "published", *files))
-    (tmp_path / "saved").mkdir()
-    write_json(tmp_path / "saved/tokenizer.json", {"from": "an earlier run"})
     assert assert_saves(driver, tmp_path / "saved") == facts
 
 

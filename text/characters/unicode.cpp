@@ -91,6 +91,19 @@ std::string to_lower_case(std::string_view text) {
   return result;
 }
 
+std::string to_upper_case(std::string_view text) {
+  std::string result;
+  for (size_t at = 0; at < text.size();) {
+    const char32_t character = next_character(text, at);
+    if (character == U'ß') {
+      result += "SS";
+    } else {
+      append_character(result, utf8proc_toupper(static_cast<Code>(character)));
+    }
+  }
+  return result;
+}
+
 std::vector<std::string_view> graphemes_of(std::string_view text) {
   std::vector<std::string_view> graphemes;
   if (text.empty()) return graphemes;

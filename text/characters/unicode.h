@@ -33,6 +33,7 @@ bool is_word_character(char32_t character);
 std::string to_normal_form(std::string_view text, NormalForm form);
 /// Character by character, so a final sigma is like any other.
 std::string to_lower_case(std::string_view text);
+std::string to_upper_case(std::string_view text);
 /// The extended grapheme clusters.
 std::vector<std::string_view> graphemes_of(std::string_view text);
 

@@ -1,58 +1,34 @@
 #include "text/characters/utf8.h"
 
-#include <algorithm>
+#include <simdutf.h>
+
+#include <array>
 #include <cstring>
+#include <nlohmann/json.hpp>
 
 #include "support/error.h"
 
 namespace braid::text {
-namespace {
 
-struct Sequence {
-  size_t size;
-  bool is_valid;
-};
-
-// The character that `bytes` starts with, or the longest start of one.
-Sequence first_sequence(std::string_view bytes) {
-  const auto lead = static_cast<unsigned char>(bytes[0]);
-  if (lead < 0xC2 || lead > 0xF4) return {1, lead < 0x80};
-  // These bounds on the second byte rule out long forms, surrogates and what lies beyond U+10FFFF.
-  const int least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  const int most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  const int second = bytes.size() > 1 ? static_cast<unsigned char>(bytes[1]) : 0;
-  if (second < least || second > most) return {1, false};
-  const size_t wanted = character_size(bytes[0]);
-  size_t size = 2;
-  while (size < wanted && size < bytes.size() && is_continuation(bytes[size])) ++size;
-  return {size, size == wanted};
+char32_t decode_character(std::string_view bytes) {
+  std::array<char32_t, most_character_bytes> characters{};
+  return simdutf::convert_valid_utf8_to_utf32(bytes.data(), bytes.size(), characters.data()) > 0
+             ? characters[0]
+             : 0;
 }
-
-}  // namespace
 
 void append_character(std::string& text, char32_t character) {
   if (character < 0x80) return text.push_back(static_cast<char>(character));
-  const int more = character < 0x800 ? 1 : character < 0x10000 ? 2 : 3;
-  text += static_cast<char>(0xFF80U >> more | character >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (character >> (6 * i) & 0x3F));
+  std::array<char, most_character_bytes> bytes{};
+  text.append(bytes.data(), simdutf::convert_valid_utf32_to_utf8(&character, 1, bytes.data()));
 }
 
-size_t count_characters(std::string_view text) {
-  return text.size() - std::ranges::count_if(text, is_continuation);
-}
+size_t count_characters(std::string_view text) { return simdutf::count_utf8(text.data(), text.size()); }
 
-bool is_ascii(std::string_view bytes) {
-  return std::ranges::all_of(bytes, [](unsigned char byte) { return byte < 0x80; });
-}
+bool is_ascii(std::string_view bytes) { return simdutf::validate_ascii(bytes.data(), bytes.size()); }
 
 size_t valid_utf8_length(std::string_view bytes) {
-  size_t at = 0;
-  while (at < bytes.size()) {
-    const Sequence sequence = first_sequence(bytes.substr(at));
-    if (!sequence.is_valid) break;
-    at += sequence.size;
-  }
-  return at;
+  return simdutf::validate_utf8_with_errors(bytes.data(), bytes.size()).count;
 }
 
 void require_utf8(std::string_view bytes, std::string_view subject) {
@@ -63,13 +39,9 @@ void require_utf8(std::string_view bytes, std::string_view subject) {
 }
 
 std::string repair_utf8(std::string_view bytes) {
-  std::string text;
-  while (!bytes.empty()) {
-    const Sequence sequence = first_sequence(bytes);
-    text += sequence.is_valid ? bytes.substr(0, sequence.size) : replacement_character;
-    bytes.remove_prefix(sequence.size);
-  }
-  return text;
+  using nlohmann::json;
+  if (valid_utf8_length(bytes) == bytes.size()) return std::string(bytes);
+  return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
 size_t find_text(std::string_view text, std::string_view wanted, size_t from) {

@@ -1,19 +1,23 @@
 // UTF-8, and the little of Unicode that needs no tables. Text must be valid unless a function says otherwise.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
 namespace braid::text {
 
 inline constexpr std::string_view replacement_character = "\uFFFD";
+inline constexpr int64_t most_character_bytes = 4;
 
 /// The bytes from `begin` up to `end` of some text.
 struct Extent {
   size_t begin = 0;
   size_t end = 0;
 
+  size_t size() const { return end - begin; }
   std::string_view of(std::string_view text) const { return text.substr(begin, end - begin); }
 };
 
@@ -25,13 +29,25 @@ inline size_t character_size(char lead) {
   return byte < 0x80 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
 }
 
+/// `at`, or the start of the character that it lies in.
+inline size_t character_start(std::string_view text, size_t at) {
+  while (at > 0 && at < text.size() && is_continuation(text[at])) --at;
+  return at;
+}
+
+/// How many of their first bytes, or tokens, are the same.
+size_t shared_start(const auto& a, const auto& b) {
+  return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
+}
+
+/// The one character that `bytes` hold.
+char32_t decode_character(std::string_view bytes);
+
 /// The character at `at`, which moves past it.
 inline char32_t next_character(std::string_view text, size_t& at) {
   const size_t size = character_size(text[at]);
-  char32_t character = static_cast<unsigned char>(text[at++]);
-  if (size > 1) character &= 0x7FU >> size;
-  for (size_t i = 1; i < size; ++i) character = character << 6 | (text[at++] & 0x3F);
-  return character;
+  at += size;
+  return size == 1 ? static_cast<char32_t>(text[at - 1]) : decode_character(text.substr(at - size, size));
 }
 
 /// The character before `at`, which moves to its start.

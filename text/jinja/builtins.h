@@ -20,6 +20,9 @@ Value call_method(const std::string& name, const Value& subject, const Arguments
 /// `namespace`, `dict`, `range` or `raise_exception`.
 Value call_function(const std::string& name, const Arguments& arguments);
 
+/// As C's `strftime`, for the start of a day such as "2025-12-31".
+Value format_date(const std::string& date, const std::string& format);
+
 /// The template has called `raise_exception`.
 class Refusal : public Error {
  public:

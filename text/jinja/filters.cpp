@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "support/text.h"
 #include "text/characters/utf8.h"
@@ -53,7 +54,7 @@ Value map(const Value& subject, const Arguments& arguments) {
     } else {
       const std::string& filter = arguments.positional[0].as_string();
       if (filter == "map") throw bad_input("a map of maps is not supported");
-      item = apply_filter(filter, item, rest);
+      item = apply_filter(filter, item, rest).part_of(item);
     }
     limit_weight(weight += item.weight());
   }
@@ -63,8 +64,69 @@ Value map(const Value& subject, const Arguments& arguments) {
 Value join_filter(const Value& subject, const Arguments& arguments) {
   const auto [separator, path] = arguments.take("d", "attribute");
   List items = subject.elements();
-  for (Value& item : items) item = Value::string(to_text(path.is_given() ? attribute_of(item, path) : item));
+  for (Value& item : items)
+    item = apply_operator("~", Value(), path.is_given() ? attribute_of(item, path) : item);
   return call_method("join", Value::string(to_text(separator)), {{Value::list(std::move(items))}});
+}
+
+// What `sort`, `dictsort` and `unique` compare.
+Value sort_key(const Value& item, const Value& path, const Value& is_case_sensitive) {
+  const Value key = path.is_given() ? attribute_of(item, path) : item;
+  return key.is_string() && !is_case_sensitive.is_true() ? call_method("lower", key, {}) : key;
+}
+
+bool precedes(const Value& left, const Value& right) { return apply_operator("<", left, right).is_true(); }
+
+Value sorted(const Value& subject, const Value& path, const Value& is_case_sensitive,
+             const Value& is_reversed) {
+  std::vector<std::pair<Value, Value>> keyed;
+  for (const Value& item : subject.elements())
+    keyed.emplace_back(sort_key(item, path, is_case_sensitive), item);
+  std::ranges::stable_sort(keyed, [&](const auto& a, const auto& b) {
+    return is_reversed.is_true() ? precedes(b.first, a.first) : precedes(a.first, b.first);
+  });
+  List items;
+  for (const auto& [key, item] : keyed) items.push_back(item);
+  return Value::list(std::move(items));
+}
+
+Value unique(const Value& subject, const Arguments& arguments) {
+  const auto [is_case_sensitive, path] = arguments.take("case_sensitive", "attribute");
+  std::set<std::string> seen;
+  List items;
+  for (const Value& item : subject.elements()) {
+    if (seen.insert(to_json(sort_key(item, path, is_case_sensitive))).second) items.push_back(item);
+  }
+  return Value::list(std::move(items));
+}
+
+Value json_filter(const Value& subject, const Arguments& arguments) {
+  const auto [is_ascii_only, indent, separators, sorts_keys] =
+      arguments.take("ensure_ascii", "indent", "separators", "sort_keys");
+  JsonStyle style{.sorts_keys = sorts_keys.is_true(), .is_ascii_only = is_ascii_only.is_true()};
+  if (indent.is_given()) {
+    style.indent = indent.as_integer();
+    style.item_separator = ",";
+  }
+  if (separators.is_given()) {
+    style.item_separator = item_of(separators, Value::integer(0)).as_string();
+    style.key_separator = item_of(separators, Value::integer(1)).as_string();
+  }
+  return Value::string(to_json(subject, style));
+}
+
+Value indented(const Value& subject, const Arguments& arguments) {
+  const auto [width, includes_first] = arguments.take("width", "first");
+  const Value spaces =
+      apply_operator("*", Value::string(" "), width.is_defined() ? width : Value::integer(4));
+  const std::string text = to_text(subject);
+  std::string result = includes_first.is_true() ? spaces.as_string() : "";
+  for (size_t at = 0; at < text.size(); ++at) {
+    result += text[at];
+    if (text[at] == '\n' && at + 1 < text.size() && text[at + 1] != '\n') result += spaces.as_string();
+    limit_weight(result.size());
+  }
+  return Value::string(result);
 }
 
 // Unlike the method, the filter starts a word only after a space, a hyphen or an opening bracket.
@@ -99,6 +161,7 @@ Value plain_filter(const std::string& name, const Value& subject) {
   if (name == "string" || name == "safe") return Value::string(to_text(subject));
   if (name == "list") return Value::list(subject.elements());
   if (name == "int") return to_integer(subject);
+  if (name == "float") return Value::real(subject.as_real());
   if (name == "title") return title(subject);
   if (name == "items") return subject.is_defined() ? call_method(name, subject, {}) : Value::list({});
   if (name == "first" || name == "last") {
@@ -147,10 +210,18 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
     if (is_for_false_too.is_true() ? subject.is_true() : subject.is_defined()) return subject;
     return otherwise.is_defined() ? otherwise : Value::string("");
   }
-  if (name == "tojson") {
-    const auto [is_ascii_only, indent] = arguments.take("ensure_ascii", "indent");
-    if (is_ascii_only.is_true()) throw bad_input("tojson with ensure_ascii is not supported");
-    return Value::string(to_json(subject, indent.is_given() ? indent.as_integer() : -1));
+  if (name == "tojson") return json_filter(subject, arguments);
+  if (name == "unique") return unique(subject, arguments);
+  if (name == "indent") return indented(subject, arguments);
+  if (name == "sort") {
+    const auto [is_reversed, is_case_sensitive, path] =
+        arguments.take("reverse", "case_sensitive", "attribute");
+    return sorted(subject, path, is_case_sensitive, is_reversed);
+  }
+  if (name == "dictsort") {
+    const auto [is_case_sensitive, by, is_reversed] = arguments.take("case_sensitive", "by", "reverse");
+    const Value column = Value::integer(by == Value::string("value") ? 1 : 0);
+    return sorted(call_method("items", subject, {}), column, is_case_sensitive, is_reversed);
   }
   Value result = plain_filter(name, subject);
   arguments.take();
@@ -163,6 +234,10 @@ bool passes_test(const std::string& name, const Value& subject, const Arguments&
       {"le", "<="}, {"<=", "<="},      {"gt", ">"},  {">", ">"},   {"ge", ">="}, {">=", ">="}, {"in", "in"}};
   if (const auto found = comparisons.find(name); found != comparisons.end()) {
     return apply_operator(found->second, subject, arguments.take("other")[0]).is_true();
+  }
+  if (name == "sameas") {
+    const Value other = arguments.take("other")[0];
+    return subject.kind() == other.kind() && subject == other;
   }
   if (name == "divisibleby") return !apply_operator("%", subject, arguments.take("num")[0]).is_true();
   const bool passes = plain_test(name, subject);

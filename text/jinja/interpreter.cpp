@@ -1,5 +1,6 @@
 #include "text/jinja/interpreter.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -37,6 +38,13 @@ Value loop_variable(const List& items, int64_t index) {
                       {"revindex0", Value::integer(size - index - 1)},
                       {"previtem", index > 0 ? items[index - 1] : Value()},
                       {"nextitem", index < size - 1 ? items[index + 1] : Value()}});
+}
+
+// From keys and values in turn.
+Value dict_of(const List& values) {
+  Members members;
+  for (size_t i = 0; i < values.size(); i += 2) members.emplace_back(values[i].as_string(), values[i + 1]);
+  return Value::dict(members);
 }
 
 class Interpreter {
@@ -118,10 +126,8 @@ class Interpreter {
   }
 
   void write(const Value& value) {
-    const std::string text = to_text(value);
-    spend(text.size());
-    output_.text += text;
-    limit_weight(output_.text.size());
+    spend(value.weight());
+    output_.append(value);
   }
 
   Flow run_condition(const Statement& statement, Scope& scope) {
@@ -188,7 +194,7 @@ class Interpreter {
     if (!output_.generated.empty()) {
       throw bad_input("a generation block inside a macro or a set is not supported");
     }
-    return Value::string(std::exchange(output_, std::move(outer)).text);
+    return std::exchange(output_, std::move(outer)).value();
   }
 
   Value call_macro(const Statement& macro, const Arguments& arguments) {
@@ -211,7 +217,10 @@ class Interpreter {
     Arguments arguments;
     for (const Expression& expression : expressions) {
       Value value = paid(evaluate(expression, scope));
-      if (expression.kind == Expression::Kind::named) {
+      if (expression.kind == Expression::Kind::named && expression.name == "**") {
+        for (const auto& [name, member] : value.as_members())
+          arguments.named.emplace_back(name, member.part_of(value));
+      } else if (expression.kind == Expression::Kind::named) {
         arguments.named.emplace_back(expression.name, std::move(value));
       } else {
         arguments.positional.push_back(std::move(value));
@@ -245,6 +254,16 @@ class Interpreter {
         if (expression.name == "or") return left.is_true() ? left : operand(1);
         return paid(apply_operator(expression.name, paid(left), paid(operand(1))));
       }
+      case comparison: {
+        Value left = paid(operand(0));
+        for (size_t i = 1; i < expression.operands.size(); ++i) {
+          const Value right = paid(operand(i));
+          if (!apply_operator(expression.operands[i].name, left, right).is_true())
+            return Value::boolean(false);
+          left = right;
+        }
+        return Value::boolean(true);
+      }
       case item: {
         const Value subject = operand(0);
         return item_of(subject.is_string() ? paid(subject) : subject, paid(operand(1)));
@@ -267,7 +286,15 @@ class Interpreter {
       return Value::boolean(passes_test(name, subject, arguments));
     }
     const bool is_filter = expression.kind == Expression::Kind::filter;
-    return paid(is_filter ? apply_filter(name, subject, arguments) : call_method(name, subject, arguments));
+    Value result =
+        paid(is_filter ? apply_filter(name, subject, arguments) : call_method(name, subject, arguments));
+    // These give an item of the subject, or keep track of its parts themselves.
+    constexpr std::array selectors = {"get", "first", "last", "default", "d", "join"};
+    const bool is_new_text = result.is_string() && std::ranges::count(selectors, name) == 0;
+    if (!is_new_text && !subject.is_string()) return result.part_of(subject);
+    result = result.made_from(subject);
+    for (const Value& argument : arguments.positional) result = result.made_from(argument);
+    return result;
   }
 
   Value build(const Expression& expression, const Arguments& arguments) {
@@ -275,12 +302,10 @@ class Interpreter {
     const List& values = arguments.positional;
     if (expression.kind == list) return Value::list(values);
     if (expression.kind == slice) return slice_of(values[0], values[1], values[2], values[3]);
-    if (expression.kind == dict) {
-      Members members;
-      for (size_t i = 0; i < values.size(); i += 2) {
-        members.emplace_back(values[i].as_string(), values[i + 1]);
-      }
-      return Value::dict(members);
+    if (expression.kind == dict) return dict_of(values);
+    if (expression.name == "strftime_now") {
+      return format_date(globals_.look_up(expression.name).as_string(),
+                         arguments.take("format")[0].as_string());
     }
     const auto macro = macros_.find(expression.name);
     return macro != macros_.end() ? call_macro(*macro->second, arguments)
@@ -296,7 +321,24 @@ class Interpreter {
   size_t most_steps_ = free_steps;
 };
 
+Value literal_value(const Expression& expression) {
+  using enum Expression::Kind;
+  if (expression.kind == literal) return expression.value;
+  List parts;
+  for (const Expression& operand : expression.operands) parts.push_back(literal_value(operand));
+  if (expression.kind == list) return Value::list(std::move(parts));
+  if (expression.kind == dict) return dict_of(parts);
+  if (expression.kind == binary && expression.name == "-") return apply_operator("-", parts[0], parts[1]);
+  throw bad_input("it has {}, which is not a literal", excerpt(expression.name));
+}
+
 }  // namespace
+
+Value evaluate_literal(std::string_view source) {
+  const Block program = parse_template(fmt::format("{{{{ {} }}}}", source));
+  if (program.size() != 1) throw bad_input("it is not one literal");
+  return literal_value(program.front().expressions.front());
+}
 
 Rendering render(const Block& program, const Members& variables) {
   return Interpreter(variables).render(program);

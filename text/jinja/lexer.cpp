@@ -118,6 +118,8 @@ class Scanner {
       size_t size = size_of_run(is_digit);
       const bool is_index = lexemes_.back().kind == Lexeme::Kind::symbol && lexemes_.back().text == ".";
       if (at(size) == '.' && is_digit(at(size + 1)) && !is_index) size = size_of_run(is_digit, size + 1);
+      const size_t exponent = size + (at(size + 1) == '-' || at(size + 1) == '+' ? 2 : 1);
+      if (at(size) == 'e' && is_digit(at(exponent))) size = size_of_run(is_digit, exponent);
       return add(Lexeme::Kind::number, take(size));
     }
     if (const size_t size = size_of_run(is_in_name); size > 0) return add(Lexeme::Kind::name, take(size));

@@ -1,7 +1,8 @@
 #include <algorithm>
+#include <ctime>
 #include <functional>
 
-#include "text/characters/utf8.h"
+#include "text/characters/unicode.h"
 #include "text/jinja/builtins.h"
 
 namespace braid::text::jinja {
@@ -56,29 +57,34 @@ Value replace(std::string_view text, const Arguments& arguments) {
   return Value::string(result.append(text));
 }
 
-Value join(const std::string& separator, const Arguments& arguments) {
-  std::string result;
+Value join(const Value& separator, const Arguments& arguments) {
+  TracedText result;
   const List items = arguments.take("iterable")[0].elements();
   for (const Value& item : items) {
-    if (&item != items.data()) result += separator;
-    result += item.as_string();
-    limit_weight(result.size());
+    if (!item.is_string()) throw item.mismatch("a string");
+    if (&item != items.data()) result.append(separator);
+    result.append(item);
   }
-  return Value::string(result);
+  return std::move(result).value();
 }
 
-Value change_case(std::string_view name, std::string text) {
-  if (!is_ascii(text)) {
-    throw bad_input("{} is supported only for ASCII, but is given {}", name, excerpt(text));
-  }
+Value change_case(std::string_view name, std::string_view text) {
+  std::string result;
   bool follows_letter = false;
-  for (char& c : text) {
-    const bool is_upper = name == "upper" || (name == "title" && !follows_letter) ||
-                          (name == "capitalize" && &c == text.data());
-    follows_letter = (c | 0x20) >= 'a' && (c | 0x20) <= 'z';
-    if (follows_letter) c = static_cast<char>(is_upper ? c & ~0x20 : c | 0x20);
+  for (size_t at = 0; at < text.size();) {
+    const bool is_upper =
+        name == "upper" || (name == "title" && !follows_letter) || (name == "capitalize" && at == 0);
+    const std::string_view character = text.substr(at, character_size(text[at]));
+    at += character.size();
+    const bool needs_tables = character.size() > 1;
+    const std::string upper = needs_tables ? to_upper_case(character)
+                                           : std::string(1, static_cast<char>(std::toupper(character[0])));
+    const std::string lower = needs_tables ? to_lower_case(character)
+                                           : std::string(1, static_cast<char>(std::tolower(character[0])));
+    follows_letter = upper != lower;
+    result += is_upper ? upper : lower;
   }
-  return Value::string(text);
+  return Value::string(result);
 }
 
 Value has_affix(bool is_at_start, std::string_view text, const Arguments& arguments) {
@@ -89,12 +95,18 @@ Value has_affix(bool is_at_start, std::string_view text, const Arguments& argume
       }));
 }
 
-Value string_method(const std::string& name, const std::string& text, const Arguments& arguments) {
+Value string_method(const std::string& name, const Value& subject, const Arguments& arguments) {
+  const std::string& text = subject.as_string();
   if (name == "strip" || name == "lstrip" || name == "rstrip") return strip(name, text, arguments);
   if (name == "startswith" || name == "endswith") return has_affix(name == "startswith", text, arguments);
   if (name == "split") return split(text, arguments);
   if (name == "replace") return replace(text, arguments);
-  if (name == "join") return join(text, arguments);
+  if (name == "join") return join(subject, arguments);
+  if (name == "find") {
+    const size_t found = find_text(text, arguments.take("sub")[0].as_string());
+    return Value::integer(
+        found == std::string::npos ? -1 : static_cast<int64_t>(count_characters(text.substr(0, found))));
+  }
   if (name == "upper" || name == "lower" || name == "title" || name == "capitalize") {
     arguments.take();
     return change_case(name, text);
@@ -115,7 +127,8 @@ Value dict_method(const std::string& name, const Value& dict, const Arguments& a
   if (name == "keys") return Value::list(dict.elements());
   List items;
   for (const auto& [key, value] : dict.as_members()) {
-    items.push_back(name == "values" ? value : Value::list({Value::string(key), value}));
+    const Value item = value.part_of(dict);
+    items.push_back(name == "values" ? item : Value::list({Value::string(key).part_of(dict), item}));
   }
   return Value::list(std::move(items));
 }
@@ -138,17 +151,29 @@ Value range(const Arguments& arguments) {
 }  // namespace
 
 Value call_method(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (subject.is_string()) return string_method(name, subject.as_string(), arguments);
+  if (subject.is_string()) return string_method(name, subject, arguments);
   if (subject.is_dict()) return dict_method(name, subject, arguments);
   throw subject.mismatch(fmt::format("a string or a dict with the method {}", name));
+}
+
+Value format_date(const std::string& date, const std::string& format) {
+  std::tm day{};
+  ::strptime(date.c_str(), "%Y-%m-%d", &day);
+  std::array<char, 256> text{};
+  const size_t size = std::strftime(text.data(), text.size(), format.c_str(), &day);
+  return Value::string(repair_utf8({text.data(), size}));
 }
 
 Value call_function(const std::string& name, const Arguments& arguments) {
   if (name == "raise_exception") throw Refusal(to_text(arguments.take("message")[0]));
   if (name == "range") return range(arguments);
   if (name != "namespace" && name != "dict") throw bad_input("the function {} is not supported", name);
-  if (!arguments.positional.empty()) throw bad_input("{} is supported only with named arguments", name);
-  return name == "dict" ? Value::dict(arguments.named) : Value::name_space(arguments.named);
+  Members members;
+  for (const Value& dict : arguments.positional) {
+    for (const auto& [key, value] : dict.as_members()) members.emplace_back(key, value.part_of(dict));
+  }
+  members.insert(members.end(), arguments.named.begin(), arguments.named.end());
+  return name == "dict" ? Value::dict(members) : Value::name_space(members);
 }
 
 }  // namespace braid::text::jinja

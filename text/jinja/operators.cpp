@@ -9,6 +9,7 @@ namespace {
 
 bool contains(const Value& container, const Value& wanted) {
   if (container.is_string()) return find_text(container.as_string(), wanted.as_string()) != std::string::npos;
+  if (container.is_dict()) return wanted.is_string() && container.member(wanted.as_string()).is_defined();
   const List elements = container.elements();
   return std::ranges::find(elements, wanted) != elements.end();
 }
@@ -105,11 +106,16 @@ Value apply_operator(std::string_view symbol, const Value& left, const Value& ri
   if (symbol == ">=") return Value::boolean(std::is_gteq(compare(left, right)));
   if (symbol == "in") return Value::boolean(contains(right, left));
   if (symbol == "not in") return Value::boolean(!contains(right, left));
-  if (symbol == "~") return Value::string(to_text(left) + to_text(right));
-  if (symbol == "+" && left.is_string()) return Value::string(left.as_string() + right.as_string());
+  if (symbol == "+" && left.is_string() && !right.is_string()) throw right.mismatch("a string");
+  if (symbol == "~" || (symbol == "+" && left.is_string())) {
+    TracedText both;
+    both.append(left);
+    both.append(right);
+    return std::move(both).value();
+  }
   if (symbol == "+" && left.is_list()) {
-    List items = left.as_list();
-    items.insert(items.end(), right.as_list().begin(), right.as_list().end());
+    List items = left.elements();
+    for (const Value& item : right.as_list()) items.push_back(item.part_of(right));
     return Value::list(std::move(items));
   }
   if (symbol == "*" && (left.is_string() || left.is_list())) return repeat(left, right.as_integer());
@@ -125,7 +131,7 @@ Value item_of(const Value& subject, const Value& key) {
                                          : static_cast<int64_t>(count_characters(subject.as_string()));
   const int64_t index = key.as_integer() + (key.as_integer() < 0 ? size : 0);
   if (index < 0 || index >= size) return Value::undefined(fmt::format("item {}", key.as_integer()));
-  if (subject.is_list()) return subject.as_list()[index];
+  if (subject.is_list()) return subject.as_list()[index].part_of(subject);
   return slice_of(subject, Value::integer(index), Value::integer(index + 1), {});
 }
 
@@ -136,11 +142,12 @@ Value slice_of(const Value& subject, const Value& start, const Value& stop, cons
     each_in_slice(std::ssize(boundaries) - 1, start, stop, step, [&](int64_t i) {
       text += Extent{boundaries[i], boundaries[i + 1]}.of(subject.as_string());
     });
-    return Value::string(text);
+    return Value::string(text).made_from(subject);
   }
   const List& all = subject.as_list();
   List items;
-  each_in_slice(std::ssize(all), start, stop, step, [&](int64_t i) { items.push_back(all[i]); });
+  each_in_slice(std::ssize(all), start, stop, step,
+                [&](int64_t i) { items.push_back(all[i].part_of(subject)); });
   return Value::list(std::move(items));
 }
 

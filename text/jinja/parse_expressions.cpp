@@ -40,6 +40,8 @@ void parse_until(Lexer& lexer, std::string_view closer, ParseItem parse_item) {
 void parse_arguments(Lexer& lexer, Expression& call) {
   if (!lexer.accept("(")) return;
   parse_until(lexer, ")", [&] {
+    if (lexer.accept("**"))
+      return attach(lexer, call, node(lexer, Expression::Kind::named, "**", parse_expression(lexer)));
     if (!lexer.sees("=", 1)) return attach(lexer, call, parse_expression(lexer));
     const std::string name = lexer.expect_name();
     lexer.take();
@@ -51,7 +53,7 @@ Expression parse_number(Lexer& lexer) {
   const std::string& digits = lexer.peek().text;
   const std::optional<int64_t> whole = parse_integer(digits);
   double real = 0;
-  if (!whole && (digits.find('.') == std::string::npos ||
+  if (!whole && (digits.find_first_of(".e") == std::string::npos ||
                  std::from_chars(digits.data(), digits.data() + digits.size(), real).ec != std::errc{})) {
     throw lexer.unexpected("a number that fits in 64 bits");
   }
@@ -184,11 +186,13 @@ std::string_view take_comparison(Lexer& lexer) {
 
 Expression parse_comparison(Lexer& lexer) {
   Expression left = parse_sum(lexer);
-  const std::string_view symbol = take_comparison(lexer);
+  std::string_view symbol = take_comparison(lexer);
   if (symbol.empty()) return left;
-  Expression result = node(lexer, Expression::Kind::binary, symbol, std::move(left), parse_sum(lexer));
-  if (take_comparison(lexer).empty()) return result;
-  throw template_error(lexer.peek().line, "a chain of comparisons is not supported");
+  Expression result = node(lexer, Expression::Kind::comparison, "", std::move(left));
+  for (; !symbol.empty(); symbol = take_comparison(lexer)) {
+    attach(lexer, result, node(lexer, Expression::Kind::named, symbol, parse_sum(lexer)));
+  }
+  return result;
 }
 
 Expression parse_negation(Lexer& lexer) {

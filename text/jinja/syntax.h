@@ -16,12 +16,13 @@ struct Expression {
     slice,        ///< The subject, start, stop and step.
     negation,     ///< What follows `not`.
     binary,       ///< Left and right.
+    comparison,   ///< The first of a chain, then each of the others, named by its operator.
     conditional,  ///< The condition, then each branch.
     function,     ///< The arguments.
     method,       ///< The subject, then the arguments. So too for the two below.
     filter,
     test,
-    named,  ///< The value of a named argument.
+    named,  ///< The value of a named argument, or under the name `**` a dict of them.
   };
 
   Kind kind = Kind::literal;

@@ -2,22 +2,19 @@
 
 #include <algorithm>
 
-#include "text/characters/utf8.h"
-
 namespace braid::text::jinja {
 
 struct Value::Content {
   std::string text;
   List items;
   Members members;
+  std::vector<Trace> traces;        // Of a string that is from several inputs, or only partly from one.
+  Origin first_origin = no_origin;  // Among those, or among the items.
   size_t weight = 0;
   int depth = 0;
 };
 
 namespace {
-
-constexpr int most_depth = 32;
-constexpr size_t most_members = 256;
 
 void put(Members& members, const std::string& key, const Value& value) {
   if (const auto found = std::ranges::find(members, key, &Members::value_type::first);
@@ -28,73 +25,6 @@ void put(Members& members, const std::string& key, const Value& value) {
   if (members.size() == most_members) throw bad_input("a dict has more than {} keys", most_members);
   members.emplace_back(key, value);
 }
-
-std::string python_quoted(std::string_view text) {
-  const auto has = [&](char mark) { return text.find(mark) != std::string_view::npos; };
-  const char quote = has('\'') && !has('"') ? '"' : '\'';
-  std::string result(1, quote);
-  for (size_t at = 0; at < text.size();) {
-    const char32_t c = next_character(text, at);
-    if (c == '\n' || c == '\r' || c == '\t') {
-      result += c == '\n' ? "\\n" : c == '\r' ? "\\r" : "\\t";
-    } else if (c < ' ' || (c >= 0x7F && c <= 0xA0)) {
-      result += fmt::format("\\x{:02x}", static_cast<int>(c));
-    } else {
-      if (c == '\\' || c == static_cast<char32_t>(quote)) result += '\\';
-      append_character(result, c);
-    }
-  }
-  return result + quote;
-}
-
-// Writes values as Python's source, or as JSON.
-struct Writer {
-  bool is_json;
-  int64_t indent = -1;
-  std::string text;
-
-  void write(const Value& value, int64_t depth) {
-    limit_weight(text.size());
-    if (value.is_string()) {
-      text += is_json ? in_quotes(value.as_string()) : python_quoted(value.as_string());
-    } else if (value.is_list()) {
-      write_each("[]", value.as_list(), depth, [&](const Value& item) { write(item, depth + 1); });
-    } else if (value.is_dict()) {
-      write_each("{}", value.as_members(), depth, [&](const auto& member) {
-        write(Value::string(member.first), depth);
-        text += ": ";
-        write(member.second, depth + 1);
-      });
-    } else {
-      text += scalar(value);
-    }
-  }
-
-  void write_each(std::string_view brackets, const auto& items, int64_t depth, const auto& write_item) {
-    text += brackets[0];
-    for (const auto& item : items) {
-      if (&item != items.data()) text += indent < 0 ? ", " : ",";
-      break_line(depth + 1);
-      write_item(item);
-    }
-    if (!items.empty()) break_line(depth);
-    text += brackets[1];
-  }
-
-  void break_line(int64_t depth) {
-    if (indent >= 0) text.append("\n").append(indent * depth, ' ');
-  }
-
-  std::string scalar(const Value& value) const {
-    if (value.kind() == Value::Kind::none) return is_json ? "null" : "None";
-    if (value.kind() == Value::Kind::boolean && is_json) return value.is_true() ? "true" : "false";
-    if (value.kind() == Value::Kind::boolean) return value.is_true() ? "True" : "False";
-    if (value.kind() == Value::Kind::integer) return std::to_string(value.as_integer());
-    if (value.kind() != Value::Kind::real) throw value.mismatch("something that can be written");
-    const std::string digits = fmt::format("{}", value.as_real());
-    return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
-  }
-};
 
 }  // namespace
 
@@ -112,7 +42,8 @@ void Value::admit(Content& content, const Value& item) {
   content.weight += item_weight + item.weight();
   content.depth = std::max(content.depth, 1 + (item.content_ ? item.content_->depth : 0));
   limit_weight(content.weight);
-  if (content.depth > most_depth) throw bad_input("a value nests more than {} deep", most_depth);
+  if (content.depth > most_value_depth) throw bad_input("a value nests more than {} deep", most_value_depth);
+  if (content.first_origin == no_origin) content.first_origin = item.first_origin();
 }
 
 Value Value::undefined(std::string name) { return Value(Value::Kind::undefined, {.text = std::move(name)}); }
@@ -172,6 +103,7 @@ Value Value::name_space(const Members& members) {
 }
 
 bool Value::is_true() const {
+  if (is_string()) return !as_string().empty();
   return is_number() ? real_ != 0 : kind_ == Value::Kind::name_space || weight() > 0;
 }
 size_t Value::weight() const { return content_ ? content_->weight : 0; }
@@ -188,7 +120,7 @@ Value Value::member(std::string_view key) const {
   if (!is_defined()) throw mismatch(fmt::format("something with {}", excerpt(key)));
   if (content_) {
     for (const auto& [name, value] : content_->members) {
-      if (name == key) return value;
+      if (name == key) return value.part_of(*this);
     }
   }
   return undefined(std::string(key));
@@ -214,7 +146,69 @@ List Value::elements() const {
   } else if (is_defined()) {
     result = as_list();
   }
+  for (Value& element : result) element = element.part_of(*this);
   return result;
+}
+
+Origin Value::first_origin() const {
+  return origin_ == no_origin && content_ ? content_->first_origin : origin_;
+}
+
+Value Value::from(Origin origin) const {
+  Value value = *this;
+  value.origin_ = origin;
+  return value;
+}
+
+Value Value::part_of(const Value& whole) const {
+  return first_origin() == no_origin ? from(whole.origin_) : *this;
+}
+
+Value Value::made_from(const Value& source) const {
+  if (first_origin() != no_origin || source.first_origin() == no_origin) return *this;
+  const bool is_mixed = is_string() && source.is_string() && source.origin_ == no_origin;
+  const size_t start = is_mixed ? find_text(source.as_string(), as_string()) : std::string::npos;
+  if (start == std::string::npos) return from(source.first_origin());
+  // As after `trim`, or a slice.
+  TracedText part{.text = as_string()};
+  const size_t end = start + part.text.size();
+  for (const auto& [extent, origin] : source.content_->traces) {
+    if (extent.end < start || extent.begin > end) continue;
+    part.traces.push_back(
+        {{std::max(extent.begin, start) - start, std::min(extent.end, end) - start}, origin});
+  }
+  return std::move(part).value();
+}
+
+void TracedText::append(const Value& value) {
+  const size_t start = text.size();
+  text += value.is_string() ? std::string_view(value.as_string()) : std::string_view(to_text(value));
+  const auto add = [&](Extent extent, Origin origin) {
+    if (!traces.empty() && traces.back().origin == origin && traces.back().extent.end == extent.begin) {
+      traces.back().extent.end = extent.end;
+    } else {
+      traces.push_back({extent, origin});
+    }
+  };
+  if (value.is_string() && value.origin_ == no_origin) {
+    for (const auto& [extent, origin] : value.content_->traces) {
+      add({start + extent.begin, start + extent.end}, origin);
+    }
+  } else if (value.first_origin() != no_origin) {
+    add({start, text.size()}, value.first_origin());
+  }
+  limit_weight(text.size() + traces.size() * item_weight);
+}
+
+Value TracedText::value() && {
+  const Origin first = traces.empty() ? no_origin : traces.front().origin;
+  const bool is_from_one = traces.size() == 1 && traces.front().extent.size() == text.size();
+  if (is_from_one) traces.clear();
+  const size_t weight = text.size() + traces.size() * item_weight;
+  const Value string(
+      Value::Kind::string,
+      {.text = std::move(text), .traces = std::move(traces), .first_origin = first, .weight = weight});
+  return is_from_one ? string.from(first) : string;
 }
 
 Error Value::mismatch(std::string_view needed) const {
@@ -236,20 +230,6 @@ bool Value::operator==(const Value& other) const {
   return as_members().size() == other.as_members().size() &&
          std::ranges::all_of(as_members(),
                              [&](const auto& pair) { return other.member(pair.first) == pair.second; });
-}
-
-std::string to_text(const Value& value) {
-  if (value.is_string()) return value.as_string();
-  Writer writer{.is_json = false};
-  if (value.is_defined()) writer.write(value, 0);
-  return writer.text;
-}
-
-std::string to_json(const Value& value, int64_t indent) {
-  if (indent > 64) throw bad_input("the indent is {}, but may be at most 64", indent);
-  Writer writer{.is_json = true, .indent = indent};
-  writer.write(value, 0);
-  return writer.text;
 }
 
 bool is_python_space(char32_t character) {

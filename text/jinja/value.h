@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "text/characters/utf8.h"
 
 namespace braid::text::jinja {
 
@@ -17,8 +18,21 @@ inline constexpr size_t most_weight = size_t{1} << 26;
 /// What an item weighs beside its content. A string weighs its bytes.
 inline constexpr size_t item_weight = 32;
 
+inline constexpr int most_value_depth = 64;
+inline constexpr size_t most_members = 1024;
+
 /// Throws if `weight` is over the limit. Call it before making something so large.
 void limit_weight(size_t weight);
+
+/// Which input a value was made from, by a number that the caller gives it.
+using Origin = int;
+inline constexpr Origin no_origin = -1;
+
+/// A stretch of text that was made from one input.
+struct Trace {
+  Extent extent;
+  Origin origin = no_origin;
+};
 
 class Value;
 using List = std::vector<Value>;
@@ -66,6 +80,13 @@ class Value {
   /// What a loop goes over: characters, items or keys.
   List elements() const;
 
+  /// The same value, of which all is from `origin`.
+  Value from(Origin origin) const;
+  /// The same value, as a part of `whole`: it is from the same input.
+  Value part_of(const Value& whole) const;
+  /// The same value, as the result of an operation on `source`: new text is from the same inputs.
+  Value made_from(const Value& source) const;
+
   size_t weight() const;
   /// "found a list where a string is needed"
   Error mismatch(std::string_view needed) const;
@@ -73,20 +94,41 @@ class Value {
   bool operator==(const Value& other) const;
 
  private:
+  friend struct TracedText;
   struct Content;
   explicit Value(Kind kind, Content content);
   static void admit(Content& content, const Value& item);
+  Origin first_origin() const;
 
   Kind kind_ = Kind::undefined;
+  Origin origin_ = no_origin;
   int64_t integer_ = 0;
   double real_ = 0;
   std::shared_ptr<Content> content_;
 };
 
+/// Text that knows which input each stretch is from.
+struct TracedText {
+  std::string text;
+  std::vector<Trace> traces;  ///< In order. An empty input leaves an empty one.
+
+  /// Writes the value as `to_text` does.
+  void append(const Value& value);
+  Value value() &&;
+};
+
+struct JsonStyle {
+  int64_t indent = -1;  ///< A negative one gives one line.
+  std::string item_separator = ", ";
+  std::string key_separator = ": ";
+  bool sorts_keys = false;
+  bool is_ascii_only = false;
+};
+
 /// As Python's `str`, except that what is undefined is empty.
 std::string to_text(const Value& value);
-/// As Python's `json.dumps`, with other scripts left as they are. A negative `indent` gives one line.
-std::string to_json(const Value& value, int64_t indent);
+/// As Python's `json.dumps`.
+std::string to_json(const Value& value, const JsonStyle& style = {});
 
 /// What Python's `strip` takes away.
 bool is_python_space(char32_t character);

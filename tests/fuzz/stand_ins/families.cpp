@@ -1,8 +1,9 @@
-// The real families need LibTorch, and tokenizers have a target of their own.
+// The real families need LibTorch, and tokenizers have a target of their own. Nothing is downloaded.
 #include "models/families.h"
 
 #include <algorithm>
 
+#include "runtime/hub/hub.h"
 #include "support/error.h"
 #include "text/tokenizer.h"
 
@@ -26,6 +27,9 @@ ModelConfig completed(ModelConfig config) {
   if (config.kv_heads == 0) config.kv_heads = config.heads;
   return config;
 }
+
+bool is_hub_name(std::string_view /*text*/) { return false; }
+HubModel fetch_hub_model(std::string_view /*text*/) { return {}; }
 
 std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& /*path*/) {
   throw bad_input("there is no such tokenizer");

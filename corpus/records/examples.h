@@ -1,7 +1,7 @@
 #pragma once
 
 #include "corpus/entry.h"
-#include "corpus/records.h"
+#include "corpus/records/schemas.h"
 
 namespace braid {
 
@@ -14,23 +14,30 @@ class RecordEncoder {
   RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
 
   /// Adds the record to the batch, or only to its tally if it is kept out.
-  void add(const JsonRecord& record, TokenBatch& batch) const;
+  void add(const Record& record, TokenBatch& batch) const;
 
   /// All that decides what `add` does, other than the tokenizer's fingerprint.
   std::vector<std::string> options() const;
 
-  /// What the user should know of an entry. One in which no example is left is bad input that says why.
-  std::vector<std::string> notes_on(const Entry& entry) const;
+  /// Of the chat template, if the records are chats.
+  const std::optional<std::string>& template_source() const { return template_source_; }
+
+  /// Adds what the user should know of its tally. If no example is left, that is bad input that says why.
+  void report_on(Corpus& corpus) const;
 
  private:
   struct Draft;
 
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
-  Draft for_next_token(const JsonRecord& record) const;
-  Draft for_masked_tokens(const JsonRecord& record) const;
-  Draft for_source_to_target(const JsonRecord& record) const;
-  Draft framed(const std::string& text, bool is_answer) const;
+  std::vector<Token> without_frame(std::vector<Token> tokens, Tally& tally) const;
+  MarkedTokens encode_text(const Record& record, Tally& tally) const;
+  MarkedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
+  Draft for_next_token(const Record& record, Tally& tally) const;
+  Draft for_masked_tokens(const Record& record, Tally& tally) const;
+  Draft for_source_to_target(const Record& record, Tally& tally) const;
+  Draft framed(const std::string& text, bool is_answer, Tally& tally) const;
+  std::vector<std::string> template_warnings(const Tally& tally) const;
 
   RecordKind kind_;
   bool is_packed_;
@@ -40,7 +47,7 @@ class RecordEncoder {
   std::vector<Token> prefix_;  // Each of these three is empty where it is not used.
   std::vector<Token> suffix_;
   std::vector<Token> end_;
-  std::string template_source_;
+  std::optional<std::string> template_source_;
   std::optional<ChatTemplate> template_;
 };
 

@@ -1,27 +1,9 @@
-#include <algorithm>
+#include <random>
 
 #include "fixture.h"
 
 namespace braid {
 namespace {
-
-using Texts = std::vector<std::string>;
-
-/// Each as text, with its answers in brackets.
-Texts examples_of(const Corpus& corpus) {
-  Texts texts;
-  for (int64_t index = 0; index < corpus.examples->size(); ++index) {
-    const MarkedTokens example = corpus.examples->read(index);
-    std::string& text = texts.emplace_back();
-    bool is_open = false;
-    for (size_t at = 0; at < example.tokens.size(); ++at) {
-      if (is_open != (example.is_answer[at] != 0)) text += (is_open = !is_open) ? '[' : ']';
-      text += static_cast<char>(example.tokens[at]);
-    }
-    if (is_open) text += ']';
-  }
-  return texts;
-}
 
 std::string document(const std::string& text) { return R"({"text": ")" + text + "\"}\n"; }
 
@@ -132,25 +114,16 @@ TEST_F(Jsonl, TheKindComesFromTheJobOrElseFromTheFirstRecord) {
   config_.fields.role = "from";
   EXPECT_TRUE(fails({"data.text_field and data.role_field"}, [&] { open("data"); }));
   config_.fields = {};
-  EXPECT_TRUE(refuses(R"({"q": 1, "a": 2})", {"data:1:", R"(it has "a", "q")", "data.prompt_field"}));
-  EXPECT_TRUE(refuses(R"({"conversations": []})", {"ShareGPT", R"(data.role_field = "from")"}));
+  EXPECT_TRUE(refuses(R"({"q": 1, "a": 2})", {"data:1:", R"(it has "q", "a")", "data.prompt_field"}));
 }
 
 TEST_F(Jsonl, ChatsAreWhatTheTemplateMakesOfThem) {
   recipe_.tokenizer = byte_tokenizer();
   EXPECT_TRUE(refuses(chat, {R"(data.chat_template = "chatml")"}));
   config_.chat_template = "chatml";
-  const std::vector<ChatMessage> messages = {{"user", "Hi"}, {"assistant", "Hello"}};
-  MarkedTokens expected = ChatTemplate("chatml", "a template", recipe_.tokenizer).encode(messages);
   // Bytes have no special token for <|im_end|>, so the answer also gets an ETX.
-  const auto after =
-      expected.is_answer.rend() - std::find(expected.is_answer.rbegin(), expected.is_answer.rend(), 1);
-  expected.tokens.insert(expected.tokens.begin() + after, 3);
-  expected.is_answer.insert(expected.is_answer.begin() + after, 1);
   const Corpus corpus = open_with(chat + "\n" + R"({"messages": [{"role": "user", "content": "Alone"}]})");
-  ASSERT_EQ(corpus.examples->size(), 1);
-  EXPECT_EQ(corpus.examples->read(0).tokens, expected.tokens);
-  EXPECT_EQ(corpus.examples->read(0).is_answer, expected.is_answer);
+  EXPECT_EQ(examples_of(corpus), Texts{"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n[Hello<|im_end|>\3]\n"});
   EXPECT_NE(corpus.notes.at(0).find("no message whose role"), std::string::npos);
 
   config_.fields = {.messages = "turns", .role = "from", .content = "value"};
@@ -174,10 +147,52 @@ TEST_F(Jsonl, ABadLineIsNamedByItsPlace) {
   EXPECT_TRUE(refuses(good + R"({"text": 1e999})", {"data:3:", "too large"}));
   EXPECT_TRUE(refuses(good + R"({"text": 5})", {"data:3:", "is a number, but must be a string"}));
   EXPECT_TRUE(refuses(good + R"({"body": "a"})", {"data:3:", R"(no field "text" (it has "body"))"}));
-  EXPECT_TRUE(refuses(good + R"("a")", {"data:3:1:", "is a string"}));
-  EXPECT_TRUE(refuses(good + repeated("[", 100'000) + repeated("]", 100'000), {"data:3:1:", "is an array"}));
-  EXPECT_TRUE(refuses("\n [\n" + good + "]", {"data:2:2:", "JSON array", "jq"}));
+  EXPECT_TRUE(refuses(good + R"("a")", {"data:3:", "is a string"}));
+  EXPECT_TRUE(refuses(good + repeated("[", 100'000) + repeated("]", 100'000), {"data:3:", "nests more than 64 deep"}));
+  EXPECT_TRUE(refuses(good + R"({"text": "a", "text": "b"})", {"data:3:", R"(the key "text" twice)"}));
+  EXPECT_TRUE(refuses(good + document(std::string(33 << 20, 'x')), {"data:3:", "limit of 32"}));
+  EXPECT_TRUE(refuses(R"({"text": {"0": "a", "1": "b"}})", {"data:1:", R"(orient="records")"}));
   EXPECT_TRUE(refuses("\n\n", {"no records"}));
+}
+
+TEST_F(Jsonl, ArraysAndIndentedObjectsHaveTheSameRecords) {
+  const std::string a = R"({"text": "a]},\"\\", "n": [1, {}]})";
+  const std::string expected = text_of(open_with(a + "\n" + document("b")));
+  for (const std::string& content :
+       {"[" + a + "," + document("b") + "]", "\r\n[\r\n" + a + ",\r\n" + document("b") + "]\r\n",
+        "[" + a + "]\n\xEF\xBB\xBF[]\n[" + document("b") + "]", "{\n" + a.substr(1) + "{\n\"text\": \"b\"\n}", a + "\r" + document("b")}) {
+    EXPECT_EQ(text_of(open_with(content)), expected) << content;
+  }
+  EXPECT_TRUE(refuses("[" + a + ",\n" + document("b"), {"data:3:1:", "never closed"}));
+  EXPECT_TRUE(refuses("[" + a + "\n " + a + "]", {"data:2:2:", "a comma"}));
+  EXPECT_TRUE(refuses("[" + a + ",\n" + R"({"text": "b)", {"data:2:12:", "cut short"}));
+  EXPECT_TRUE(refuses("[" + a + ",\n 5]", {"data:2:2:", "is a number"}));
+}
+
+TEST_F(Jsonl, RandomRecordsOfAnArraySurviveEveryBlockBoundary) {
+  std::mt19937 random(1);
+  const Texts pieces = {"\\\"", "\\\\", "{", "}", "[", "]", ",", "é", " ", std::string(5000, 'x')};
+  std::string lines;
+  std::string array = "[";
+  for (int record = 0; record < 400; ++record) {
+    std::string text;
+    for (auto count = random() % 12; count > 0; --count) text += pieces[random() % pieces.size()];
+    lines += document(text);
+    array += (record > 0 ? "," : "") + document(text) + std::string(random() % 3, ' ');
+  }
+  const std::string expected = text_of(open_with(lines));
+  EXPECT_GT(expected.size(), 1'000'000);
+  EXPECT_TRUE(text_of(open_with(array + "]")) == expected);
+}
+
+TEST_F(Jsonl, ATextThatHasItsStartOrEndTokenGetsNoSecond) {
+  EXPECT_EQ(text_of(open_with(document("a$") + document("<b") + document("c"))), "<a$<b$<c$");
+  EXPECT_EQ(examples_of(open_with(pair("<a", "b$"))), Texts{"<a[b$]"});
+  config_.format = DataFormat::text;
+  write("1.txt", "a$");
+  write("2.txt", "b");
+  write("3.txt", "c");
+  EXPECT_EQ(text_of(open("*.txt")), "a$b$c");
 }
 
 TEST_F(Jsonl, TheEndTokenAndTheIdsMustFitTheModel) {

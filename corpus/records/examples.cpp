@@ -1,11 +1,13 @@
-#include "corpus/examples.h"
+#include "corpus/records/examples.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
 #include "corpus/cache.h"
+#include "support/text.h"
 #include "support/units.h"
+#include "text/chat/token_places.h"
 
 namespace braid {
 namespace {
@@ -29,30 +31,12 @@ bool has_next_token_target(const MarkedTokens& example) {
          std::any_of(marks.begin() + 1, marks.end(), [](uint8_t mark) { return mark != 0; });
 }
 
-// A model stops only at a special token. Where the tokenizer knows none of a template's, an end is added.
-MarkedTokens with_ends(const MarkedTokens& chat, const std::vector<Token>& specials,
-                       const std::vector<Token>& end) {
-  MarkedTokens ended;
-  for (size_t at = 0; at < chat.tokens.size(); ++at) {
-    const bool is_answer = chat.is_answer[at] != 0;
-    append(ended, {&chat.tokens[at], 1}, is_answer);
-    const bool is_last = is_answer && (at + 1 == chat.tokens.size() || chat.is_answer[at + 1] == 0);
-    const auto stops = [&](Token token) {
-      return std::ranges::binary_search(specials, token) || std::ranges::count(end, token) > 0;
-    };
-    // A `generation` block may take in the line end after the token.
-    const bool has_stopped =
-        stops(chat.tokens[at]) || (at > 0 && chat.is_answer[at - 1] != 0 && stops(chat.tokens[at - 1]));
-    if (is_last && !has_stopped) append(ended, end, true);
-  }
-  return ended;
-}
-
 }  // namespace
 
 // An example that fits the model.
 struct RecordEncoder::Draft {
   MarkedTokens example;
+  int64_t length = 0;  // Before any cut.
   bool was_cut = false;
   bool had_target = false;
   bool lost_target = false;
@@ -123,21 +107,26 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
   }
   template_source_ = *chosen;
   template_.emplace(*chosen, source ? "data.chat_template" : "the tokenizer's chat template",
-                    recipe_.tokenizer);
+                    recipe_.tokenizer, recipe_.date);
 }
 
-void RecordEncoder::add(const JsonRecord& record, TokenBatch& batch) const {
+void RecordEncoder::add(const Record& record, TokenBatch& batch) const {
   Tally& tally = batch.tally;
   ++tally.records;
+  if (!template_ && recipe_.objective != Objective::masked_tokens) tally.stop_tokens.insert(end_.front());
+  for (const std::string& name : record.unused_fields) tally.add_unused_field(name);
   if (is_packed_) {
+    const std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(record.text), tally);
     batch.add_tokens(prefix_);
-    batch.add_tokens(recipe_.tokenizer->encode(record.text));
+    batch.add_tokens(tokens);
     batch.add_tokens(end_);
+    ++tally.lengths[std::ssize(prefix_) + std::ssize(tokens) + std::ssize(end_)];
     return;
   }
-  const Draft draft = recipe_.objective == Objective::next_token      ? for_next_token(record)
-                      : recipe_.objective == Objective::masked_tokens ? for_masked_tokens(record)
-                                                                      : for_source_to_target(record);
+  const Draft draft = recipe_.objective == Objective::next_token      ? for_next_token(record, tally)
+                      : recipe_.objective == Objective::masked_tokens ? for_masked_tokens(record, tally)
+                                                                      : for_source_to_target(record, tally);
+  ++tally.lengths[draft.length];
   if (!draft.had_target) {
     ++tally.had_no_target;
   } else if (draft.was_cut && overlong_ == Overlong::drop) {
@@ -147,48 +136,101 @@ void RecordEncoder::add(const JsonRecord& record, TokenBatch& batch) const {
   } else {
     if (draft.was_cut) ++tally.cut;
     batch.add_example(draft.example);
+    tally.tokens += std::ssize(draft.example.tokens);
+    tally.answer_tokens += std::ranges::count(draft.example.is_answer, 1);
   }
 }
 
-RecordEncoder::Draft RecordEncoder::for_next_token(const JsonRecord& record) const {
+// A text may already have the tokens that are put around it.
+std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally& tally) const {
+  const size_t size = tokens.size();
+  const std::vector<Token>& end = end_.empty() ? suffix_ : end_;
+  if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin()))
+    tokens.resize(size - end.size());
+  if (text::shared_start(tokens, prefix_) == prefix_.size())
+    tokens.erase(tokens.begin(), tokens.begin() + std::ssize(prefix_));
+  if (tokens.size() < size) ++tally.had_own_frame;
+  return tokens;
+}
+
+// A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
+MarkedTokens RecordEncoder::encode_text(const Record& record, Tally& tally) const {
+  const bool is_pair = kind_ == RecordKind::pair;
+  const std::string text = is_pair ? record.prompt + record.completion : record.text;
+  const std::vector<Token> all = recipe_.tokenizer->encode(text);
+  size_t answer_start = 0;
+  if (is_pair) {
+    answer_start =
+        text::TokenPlaces(*recipe_.tokenizer, text, all).covering({record.prompt.size(), text.size()}).begin;
+    if (text::shared_start(all, prefix_) < prefix_.size()) answer_start += prefix_.size();
+  }
+  MarkedTokens example;
+  append(example, prefix_, true);
+  append(example, without_frame(all, tally), true);
+  std::fill_n(example.is_answer.begin(), std::min(answer_start, example.is_answer.size()), 0);
+  append(example, end_, true);
+  return example;
+}
+
+MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
+  if (chat.messages.empty() || !template_) return {};
+  const EncodedChat encoded = template_->encode(
+      chat, end_.empty() ? std::nullopt : std::optional(end_.front()), recipe_.sequence + 1);
+  has_answer = encoded.answers > encoded.emptied_answers;
+  tally.answers += encoded.answers;
+  tally.shortened_answers += encoded.shortened_answers;
+  tally.emptied_answers += encoded.emptied_answers;
+  tally.lost_context += encoded.loses_context ? 1 : 0;
+  tally.stop_tokens.insert(encoded.stop_tokens.begin(), encoded.stop_tokens.end());
+
+  // Reasoning and calls that the template leaves out have been counted.
+  constexpr std::array counted_fields = {"tool_calls", "reasoning_content", "reasoning", "thinking", "tools"};
+  const auto note_unused = [&](const text::jinja::Members& fields, const char* place) {
+    for (const auto& [name, value] : fields) {
+      const bool is_known =
+          std::ranges::count(counted_fields, name) > 0 || tally.unused_fields.contains(place + name);
+      if (!is_known && !template_->mentions(name)) tally.add_unused_field(place + name);
+    }
+  };
+  note_unused(chat.variables, "");
+  for (const ChatMessage& message : chat.messages) note_unused(message.fields, "messages.");
+  return {encoded.tokens, encoded.is_answer};
+}
+
+RecordEncoder::Draft RecordEncoder::for_next_token(const Record& record, Tally& tally) const {
   Draft draft;
   MarkedTokens& example = draft.example;
-  if (!template_) {
-    const bool is_pair = kind_ == RecordKind::pair;
-    append(example, prefix_, !is_pair);
-    if (is_pair) append(example, recipe_.tokenizer->encode(record.prompt), false);
-    append(example, recipe_.tokenizer->encode(is_pair ? record.completion : record.text), true);
-    append(example, end_, true);
-  } else if (!record.messages.empty()) {
-    example = with_ends(template_->encode(record.messages), recipe_.tokenizer->specials().all, end_);
-  }
-  draft.had_target = has_next_token_target(example);
+  example = template_ ? encode_chat(record.chat, tally, draft.had_target) : encode_text(record, tally);
+  draft.length = std::ssize(example.tokens);
+  draft.had_target = has_next_token_target(example) || (draft.had_target && draft.length > recipe_.sequence);
   draft.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
   cut_to(example.is_answer, recipe_.sequence + 1);
   draft.lost_target = !has_next_token_target(example);
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_masked_tokens(const JsonRecord& record) const {
-  Draft draft = framed(record.text, true);
+RecordEncoder::Draft RecordEncoder::for_masked_tokens(const Record& record, Tally& tally) const {
+  Draft draft = framed(record.text, true, tally);
   draft.had_target = draft.example.tokens.size() > prefix_.size() + suffix_.size();
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_source_to_target(const JsonRecord& record) const {
-  Draft draft = framed(record.prompt, false);
+RecordEncoder::Draft RecordEncoder::for_source_to_target(const Record& record, Tally& tally) const {
+  Draft draft = framed(record.prompt, false, tally);
   draft.had_target = !draft.example.tokens.empty();  // A decoder cannot attend to nothing.
-  std::vector<Token> answer = recipe_.tokenizer->encode(record.completion);
+  std::vector<Token> answer = without_frame(recipe_.tokenizer->encode(record.completion), tally);
   answer.push_back(end_.front());
+  draft.length += std::ssize(answer);
   if (cut_to(answer, recipe_.target_sequence)) draft.was_cut = true;
   draft.lost_target = answer.empty();
   append(draft.example, answer, true);
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::framed(const std::string& text, bool is_answer) const {
+RecordEncoder::Draft RecordEncoder::framed(const std::string& text, bool is_answer, Tally& tally) const {
   Draft draft;
-  std::vector<Token> tokens = recipe_.tokenizer->encode(text);
+  std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(text), tally);
+  draft.length = std::ssize(prefix_) + std::ssize(tokens) + std::ssize(suffix_);
   draft.was_cut = cut_to(tokens, recipe_.sequence - std::ssize(prefix_) - std::ssize(suffix_));
   append(draft.example, prefix_, false);
   append(draft.example, tokens, is_answer);
@@ -204,15 +246,31 @@ std::vector<std::string> RecordEncoder::options() const {
   options.push_back(fmt::format("examples {} {} {} {}", static_cast<int>(recipe_.objective), recipe_.sequence,
                                 has_own_target ? recipe_.target_sequence : 0, static_cast<int>(overlong_)));
   if (!template_) return options;
-  options.push_back(template_source_);
+  options.push_back(std::string(jinja_source(template_source_.value_or(""))));
+  if (template_->mentions("strftime_now")) options.push_back(recipe_.date);
   for (const char* name : {"bos", "eos", "pad", "unk", "sep", "cls", "mask"}) {
     options.push_back(recipe_.tokenizer->special_text(std::string(name) + "_token").value_or(""));
   }
   return options;
 }
 
-std::vector<std::string> RecordEncoder::notes_on(const Entry& entry) const {
-  const Tally& tally = entry.tally;
+std::vector<std::string> RecordEncoder::template_warnings(const Tally& tally) const {
+  std::vector<std::string> warnings;
+  const auto warn = [&](int64_t count, const char* what, int64_t total, const char* noun,
+                        const char* outcome) {
+    if (count == 0) return;
+    warnings.push_back(fmt::format("the chat template leaves out {} {} of {}{}", what, format_count(count),
+                                   counted(total, noun), outcome));
+  };
+  warn(tally.shortened_answers, "some of the text, reasoning or tool calls of", tally.answers, "answer", "");
+  warn(tally.emptied_answers, "all of the text, reasoning and tool calls of", tally.answers, "answer",
+       ", which are not trained on");
+  warn(tally.lost_context, "the tools, or a message that is not an answer, in", tally.records, "chat", "");
+  return warnings;
+}
+
+void RecordEncoder::report_on(Corpus& corpus) const {
+  const Tally& tally = corpus.tally;
   std::string limit = fmt::format("model.sequence = {}", recipe_.sequence);
   if (recipe_.objective == Objective::source_to_target) {
     limit +=
@@ -228,17 +286,26 @@ std::vector<std::string> RecordEncoder::notes_on(const Entry& entry) const {
   report(tally.cut, "cut to fit " + limit);
   report(tally.dropped, "dropped as too long for " + limit);
   report(tally.lost_target, "left out, as no answer begins within " + limit);
-  report(tally.had_no_target, is_chat ? R"(left out for having no message whose role is "assistant")"
-                                      : "left out for being empty");
+  report(tally.had_no_target, is_chat
+                                  ? R"(left out for having no message whose role is "assistant" to train on)"
+                                  : "left out for being empty");
 
-  if (!is_packed_ && !entry.examples) {
+  const std::vector<std::string> warnings = template_warnings(tally);
+  if (!is_packed_ && !corpus.examples) {
+    findings.insert(findings.end(), warnings.begin(), warnings.end());
     const char* way_out = tally.dropped > 0       ? R"(raise the limit, or set data.overlong = "cut")"
                           : tally.lost_target > 0 ? "raise the limit"
                                                   : "check the records, and the names of their fields";
     throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), way_out);
   }
-  for (std::string& finding : findings) finding = fmt::format("{}: {}", subject_, finding);
-  return findings;
+  if (!tally.unused_fields.empty()) {
+    findings.push_back(fmt::format("these fields are unused: {:?}", fmt::join(tally.unused_fields, ", ")));
+  }
+  for (const std::string& finding : findings)
+    corpus.notes.push_back(fmt::format("{}: {}", subject_, finding));
+  for (const std::string& warning : warnings) {
+    corpus.warnings.push_back(fmt::format("{}: {}; data.chat_template can name another", subject_, warning));
+  }
 }
 
 }  // namespace braid

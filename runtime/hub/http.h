@@ -1,0 +1,37 @@
+// The two requests that a download needs. In a build without libcurl, each is an `Unreachable`.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "support/error.h"
+
+namespace braid::http {
+
+/// No complete answer came. Another try may get one.
+class Unreachable : public Error {
+ public:
+  explicit Unreachable(const std::string& message) : Error(ExitStatus::failed, message) {}
+};
+
+struct Request {
+  std::string url;
+  std::optional<std::string> token;  ///< It is not sent on to another host.
+};
+
+struct Response {
+  long status = 0;
+  std::map<std::string, std::string> headers;  ///< By name, in lower case.
+
+  std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
+};
+
+/// It follows no redirect.
+Response head(const Request& request);
+
+/// Hands the body, from `offset` on, to `take`, if the status is one of success.
+Response get(const Request& request, int64_t offset, const std::function<void(std::string_view)>& take);
+
+}  // namespace braid::http

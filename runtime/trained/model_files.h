@@ -1,0 +1,34 @@
+// What a checkpoint needs beside its weights, so that it can be sampled and exported on any machine.
+#pragma once
+
+#include "runtime/data/sources.h"
+
+namespace braid {
+
+/// A view of the files that a checkpoint carries.
+class ModelFiles {
+ public:
+  explicit ModelFiles(FileSet files = {}) : files_(std::move(files)) {}
+
+  /// Those of a job. `inherited` came with the weights in its `model.weights`.
+  static ModelFiles of(const Job& job, const JobData& data, const ModelFiles& inherited);
+  /// The configs in a Hugging Face folder.
+  static ModelFiles configs_in(const std::filesystem::path& folder);
+
+  const FileSet& all() const { return files_; }
+  std::optional<std::string> config() const { return find("config.json"); }
+  std::optional<std::string> generation_config() const { return find("generation_config.json"); }
+  /// Null if there is none. `place` is for messages.
+  std::shared_ptr<const Tokenizer> tokenizer(const std::filesystem::path& place) const;
+  /// That chats were trained with, by the number of their corpus, from 1.
+  std::map<int64_t, std::string> chat_templates() const;
+  /// That ended the trained answers and documents. Empty if they are not recorded.
+  std::optional<std::set<Token>> stop_tokens() const;
+
+ private:
+  std::optional<std::string> find(const std::string& name) const;
+
+  FileSet files_;
+};
+
+}  // namespace braid
