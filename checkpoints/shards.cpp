@@ -99,8 +99,9 @@ ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank,
     }
   }
   Metadata metadata{{"checkpoint", manifest.id}};
-  if (manifest.files && rank == layout.plan().working_ranks().front())
+  if (manifest.files && rank == layout.plan().working_ranks().front()) {
     add_to_metadata(*manifest.files, metadata);
+  }
   header_ = safetensors_header(tensors_, metadata);
   offsets_ = {std::ssize(header_)};
   for (const at::Tensor& run : runs_) {

@@ -27,8 +27,9 @@ FileSet load_files(const Found& found, const Storage& storage) {
   const std::string& shard = found.manifest.shards.front().file;
   std::string text;
   together(group, [&] {
-    if (group.rank() == reader)
+    if (group.rank() == reader) {
       text = nlohmann::json(SafetensorsReader(found.folder_in(storage) / shard).metadata()).dump();
+    }
   });
   FileSet files;
   for (const auto& [key, coded] :

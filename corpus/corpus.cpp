@@ -67,8 +67,9 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
   switch (config.format) {
     case DataFormat::text: {
       const auto is_plain = [](const auto& file) { return is_plain_utf8(File(file, File::Mode::read)); };
-      if (recipe.tokenizer || !std::ranges::all_of(files, is_plain))
+      if (recipe.tokenizer || !std::ranges::all_of(files, is_plain)) {
         return with_checksum(open_plain_text(files, recipe), files, recipe);
+      }
       Corpus corpus = open_mapped(files, config.format, recipe, bytes);
       corpus.may_have_strays = recipe.vocab < 256;
       return corpus;

@@ -35,8 +35,9 @@ class PlainCopies {
   Error about_originals(const Error& error) const {
     std::string message = error.what();
     for (const Copy& copy : copies_) {
-      if (message.starts_with(copy.path.native()))
+      if (message.starts_with(copy.path.native())) {
         message.replace(0, copy.path.native().size(), copy.original);
+      }
     }
     return {error.status(), message};
   }
@@ -96,8 +97,9 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
 
 Corpus open_plain_text(const Paths& files, Recipe recipe, int64_t piece_bytes) {
   for (const std::filesystem::path& path : files) {
-    if (const File file(path, File::Mode::read); is_plain_utf8(file))
+    if (const File file(path, File::Mode::read); is_plain_utf8(file)) {
       refuse_if_suspect(file, DataFormat::text);
+    }
   }
   std::optional<Token> separator;
   if (files.size() > 1 && recipe.tokenizer) separator = end_token_of(recipe, "between two files of text");

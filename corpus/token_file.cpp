@@ -140,8 +140,9 @@ bool has_wider_ids(const File& file, int64_t id_bytes) {
   std::vector<int64_t> ids(head.size() / id_bytes);
   id_type(fmt::format("uint{}", 8 * id_bytes)).widen(std::as_bytes(std::span(head)), ids);
   std::array<int64_t, 2> largest{};
-  for (size_t index = 0; index < ids.size(); ++index)
+  for (size_t index = 0; index < ids.size(); ++index) {
     largest.at(index % 2) = std::max(largest.at(index % 2), ids[index]);
+  }
   return ids.size() >= 2 * least_pairs && file.size() % (2 * id_bytes) == 0 &&
          largest[1] <= (id_bytes == 2 ? 3 : 0) && largest[0] > 8 * largest[1];
 }

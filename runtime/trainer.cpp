@@ -235,8 +235,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   std::string validation_data;
   together(world_, [&] {
     admission = origin.admit(pattern, model_->spec(), data_);
-    if (vault)
+    if (vault) {
       pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, origin.inherited_files()).all());
+    }
     if (vault) validation_data = checksum_of(data_.describe_validation());
   });
   if (job_.model_folder) require_ranks_agree(origin.pretrained_fingerprint(), "other weights in model.from");

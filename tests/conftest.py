@@ -283,7 +283,7 @@ def gpu_network(job, monkeypatch):
 def shared_data():
     if not os.environ.get("BRAID_TEST_DATA"):
         pytest.skip("needs scripts/test --data DIR, with shakespeare.txt in DIR")
-    return Path(os.environ["BRAID_TEST_DATA"])
+    return Path(os.environ["BRAID_TEST_DATA"]).resolve()
 
 
 @functools.cache

@@ -71,8 +71,9 @@ class CsvReader final : public RecordReader {
       for (const CsvRow& row : rows) {
         text::jinja::Members members;
         for (size_t column = 0; column < names.size(); ++column) {
-          if (!names[column].empty())
+          if (!names[column].empty()) {
             members.emplace_back(names[column], RecordValue::string(row.cells[column]));
+          }
         }
         try {
           if (!visitor(RecordValue::dict(members))) return;

@@ -110,7 +110,7 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
                     recipe_.tokenizer, recipe_.date);
 }
 
-void RecordEncoder::add(const Record& record, TokenBatch& batch) const {
+void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
   Tally& tally = batch.tally;
   ++tally.records;
   if (!template_ && recipe_.objective != Objective::masked_tokens) tally.stop_tokens.insert(end_.front());
@@ -145,16 +145,18 @@ void RecordEncoder::add(const Record& record, TokenBatch& batch) const {
 std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally& tally) const {
   const size_t size = tokens.size();
   const std::vector<Token>& end = end_.empty() ? suffix_ : end_;
-  if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin()))
+  if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin())) {
     tokens.resize(size - end.size());
-  if (text::shared_start(tokens, prefix_) == prefix_.size())
+  }
+  if (text::shared_start(tokens, prefix_) == prefix_.size()) {
     tokens.erase(tokens.begin(), tokens.begin() + std::ssize(prefix_));
+  }
   if (tokens.size() < size) ++tally.had_own_frame;
   return tokens;
 }
 
 // A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
-MarkedTokens RecordEncoder::encode_text(const Record& record, Tally& tally) const {
+MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
   const std::string text = is_pair ? record.prompt + record.completion : record.text;
   const std::vector<Token> all = recipe_.tokenizer->encode(text);
@@ -197,7 +199,7 @@ MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
   return {encoded.tokens, encoded.is_answer};
 }
 
-RecordEncoder::Draft RecordEncoder::for_next_token(const Record& record, Tally& tally) const {
+RecordEncoder::Draft RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
   Draft draft;
   MarkedTokens& example = draft.example;
   example = template_ ? encode_chat(record.chat, tally, draft.had_target) : encode_text(record, tally);
@@ -209,13 +211,13 @@ RecordEncoder::Draft RecordEncoder::for_next_token(const Record& record, Tally& 
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_masked_tokens(const Record& record, Tally& tally) const {
+RecordEncoder::Draft RecordEncoder::for_masked_tokens(const DataRecord& record, Tally& tally) const {
   Draft draft = framed(record.text, true, tally);
   draft.had_target = draft.example.tokens.size() > prefix_.size() + suffix_.size();
   return draft;
 }
 
-RecordEncoder::Draft RecordEncoder::for_source_to_target(const Record& record, Tally& tally) const {
+RecordEncoder::Draft RecordEncoder::for_source_to_target(const DataRecord& record, Tally& tally) const {
   Draft draft = framed(record.prompt, false, tally);
   draft.had_target = !draft.example.tokens.empty();  // A decoder cannot attend to nothing.
   std::vector<Token> answer = without_frame(recipe_.tokenizer->encode(record.completion), tally);
@@ -301,8 +303,9 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   if (!tally.unused_fields.empty()) {
     findings.push_back(fmt::format("these fields are unused: {:?}", fmt::join(tally.unused_fields, ", ")));
   }
-  for (const std::string& finding : findings)
+  for (const std::string& finding : findings) {
     corpus.notes.push_back(fmt::format("{}: {}", subject_, finding));
+  }
   for (const std::string& warning : warnings) {
     corpus.warnings.push_back(fmt::format("{}: {}; data.chat_template can name another", subject_, warning));
   }

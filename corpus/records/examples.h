@@ -14,7 +14,7 @@ class RecordEncoder {
   RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
 
   /// Adds the record to the batch, or only to its tally if it is kept out.
-  void add(const Record& record, TokenBatch& batch) const;
+  void add(const DataRecord& record, TokenBatch& batch) const;
 
   /// All that decides what `add` does, other than the tokenizer's fingerprint.
   std::vector<std::string> options() const;
@@ -31,11 +31,11 @@ class RecordEncoder {
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
   std::vector<Token> without_frame(std::vector<Token> tokens, Tally& tally) const;
-  MarkedTokens encode_text(const Record& record, Tally& tally) const;
+  MarkedTokens encode_text(const DataRecord& record, Tally& tally) const;
   MarkedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
-  Draft for_next_token(const Record& record, Tally& tally) const;
-  Draft for_masked_tokens(const Record& record, Tally& tally) const;
-  Draft for_source_to_target(const Record& record, Tally& tally) const;
+  Draft for_next_token(const DataRecord& record, Tally& tally) const;
+  Draft for_masked_tokens(const DataRecord& record, Tally& tally) const;
+  Draft for_source_to_target(const DataRecord& record, Tally& tally) const;
   Draft framed(const std::string& text, bool is_answer, Tally& tally) const;
   std::vector<std::string> template_warnings(const Tally& tally) const;
 

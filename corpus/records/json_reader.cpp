@@ -45,12 +45,15 @@ Error syntax_error(const fs::path& path, const JsonText& record, const text::jin
   if (rest.starts_with("NaN") || rest.starts_with("Infinity")) {
     return not_json(path, place, "JSON has no NaN or Infinity", "write null instead");
   }
-  if (rest.starts_with('\0'))
+  if (rest.starts_with('\0')) {
     return not_json(path, place, *error.reason, "save the file as UTF-8, or copy it again");
-  if (rest.starts_with('/') || rest.starts_with('#'))
+  }
+  if (rest.starts_with('/') || rest.starts_with('#')) {
     return not_json(path, place, "JSON has no comments", "remove it");
-  if (rest.starts_with('\''))
+  }
+  if (rest.starts_with('\'')) {
     return not_json(path, place, "JSON has no single quotes", "write it with json.dumps");
+  }
   return not_json(path, place, *error.reason,
                   R"(correct or remove it, or set data.format = "text" if this is plain text)");
 }

@@ -15,8 +15,9 @@ List dicts_in(const RecordValue& value, std::string_view subject) {
   List items = parsed.is_list() ? parsed.as_list() : List{parsed};
   for (RecordValue& item : items) {
     item = structured(item, subject);
-    if (!item.is_dict())
+    if (!item.is_dict()) {
       throw bad_input("{} has {}, where an object must be; correct the record", subject, type_of(item));
+    }
   }
   return items;
 }
@@ -31,8 +32,9 @@ RecordValue calls_from(const RecordValue& value, bool wraps, const std::string& 
   List calls = dicts_in(value, subject);
   for (RecordValue& call : calls) {
     const RecordValue function = as_function(call).member("function");
-    if (!function.member("name").is_string())
+    if (!function.member("name").is_string()) {
       throw bad_input(R"({} has no "name"; correct the record)", subject);
+    }
     if (wraps) call = as_function(call);
   }
   return RecordValue::list(std::move(calls));

@@ -142,8 +142,9 @@ std::optional<RecordConverter::Schema> RecordConverter::schema_of(const Fields& 
   for (const char* name : {"messages", "conversations", "conversation"}) {
     const RecordValue value = fields.peek(name);
     const bool is_list = value.is_list() || (value.is_string() && value.as_string().starts_with('['));
-    if (is_list || (name == std::string_view("messages") && has_content(value)))
+    if (is_list || (name == std::string_view("messages") && has_content(value))) {
       return Schema{Form::messages, name};
+    }
   }
   if (names_.role || names_.content) return Schema{Form::messages, "messages"};
   const auto has = [&](std::string_view name) { return fields.peek(name).is_given(); };
@@ -221,12 +222,13 @@ void RecordConverter::refuse_preferences(const Fields& fields, const Schema* sch
   }
 }
 
-Record RecordConverter::convert_instruction(Fields& fields, const Schema& schema) const {
+DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& schema) const {
   std::string prompt = fields.require_text(schema.field, "prompt_field");
   const std::string answer = take_answer(fields, schema.answer);
   for (const char* name : {"input", "context"}) {
-    if (name == schema.field || name == schema.answer || (!fields.peek(name).is_string() && name[0] == 'c'))
+    if (name == schema.field || name == schema.answer || (!fields.peek(name).is_string() && name[0] == 'c')) {
       continue;
+    }
     const std::string input = fields.optional_text(name);
     // A prompt may have been made from the other fields.
     if (input.empty() || (schema.field != "instruction" && prompt.find(input) != std::string::npos)) continue;
@@ -234,7 +236,7 @@ Record RecordConverter::convert_instruction(Fields& fields, const Schema& schema
   }
   if (schema.form == Form::pair) return {.prompt = prompt, .completion = answer};
 
-  Record record;
+  DataRecord record;
   add_history(fields, record.chat);
   add_system(take_system(fields), record.chat);
   record.chat.messages.push_back({"user", prompt});
@@ -243,8 +245,9 @@ Record RecordConverter::convert_instruction(Fields& fields, const Schema& schema
     add_variables(fields, /*has_bare_functions=*/true, record.chat);
     return record;
   }
-  for (const ChatMessage& message : std::exchange(record.chat.messages, {}))
+  for (const ChatMessage& message : std::exchange(record.chat.messages, {})) {
     record.prompt += message.content.value_or("") + "\n";
+  }
   if (instructions_ == InstructionForm::source_and_target) record.prompt.pop_back();
   record.completion = answer;
   return record;
@@ -254,8 +257,9 @@ Chat RecordConverter::convert_chat(Fields& fields, const Schema& schema) const {
   Chat chat;
   const bool is_pair = schema.form == Form::message_pair;
   const RecordValue list = fields.require(schema.field, is_pair ? "prompt_field" : "messages_field");
-  if (!list.is_list() && !list.is_string())
+  if (!list.is_list() && !list.is_string()) {
     throw fields.wrong_type(schema.field, "an array", "messages_field");
+  }
   add_messages(list, schema.field, names_, chat);
   if (is_pair) {
     for (ChatMessage& message : chat.messages) message.is_trained = false;
@@ -271,7 +275,7 @@ Chat RecordConverter::convert_chat(Fields& fields, const Schema& schema) const {
   return chat;
 }
 
-Record RecordConverter::convert(const RecordValue& value) const {
+DataRecord RecordConverter::convert(const RecordValue& value) const {
   Fields fields(value, "the record");
   const Schema schema = schema_of(fields).value_or(first_);
   refuse_preferences(fields, &schema);
@@ -281,7 +285,7 @@ Record RecordConverter::convert(const RecordValue& value) const {
         kind_names.at(static_cast<size_t>(kind_of(schema))), fields.names(),
         kind_names.at(static_cast<size_t>(kind())));
   }
-  Record record;
+  DataRecord record;
   if (schema.form == Form::document) {
     record.text = fields.require_text(schema.field, "text_field");
   } else if (schema.form == Form::pair || schema.form == Form::instruction) {

@@ -12,7 +12,7 @@ namespace braid {
 enum class RecordKind { document, pair, chat };
 
 /// Only the fields of its kind are set.
-struct Record {
+struct DataRecord {
   std::string text;
   std::string prompt;
   std::string completion;
@@ -38,7 +38,7 @@ class RecordConverter {
   /// All that decides what `convert` does.
   std::string options() const;
 
-  Record convert(const RecordValue& value) const;
+  DataRecord convert(const RecordValue& value) const;
 
  private:
   enum class Form { document, pair, instruction, messages, message_pair };
@@ -53,7 +53,7 @@ class RecordConverter {
   Schema pair_schema(const Fields& fields, const std::string& prompt, const std::string& completion) const;
   RecordKind kind_of(const Schema& schema) const;
   void refuse_preferences(const Fields& fields, const Schema* schema) const;
-  Record convert_instruction(Fields& fields, const Schema& schema) const;
+  DataRecord convert_instruction(Fields& fields, const Schema& schema) const;
   Chat convert_chat(Fields& fields, const Schema& schema) const;
 
   FieldNames names_;

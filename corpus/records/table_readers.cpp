@@ -151,17 +151,19 @@ class ArrowReader final : public TableReader {
     }
     stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(input, options),
                        path.string() + ": in its header");
-    has_end_marker_ = bytes_at(file, file.size() - 4, 4) == std::string(4, '\0');
+    has_end_marker_ = bytes_at(file, file.size() - 8, 8) == std::string_view("\xFF\xFF\xFF\xFF\0\0\0\0", 8);
   }
 
  private:
   Batch next_batch() override {
-    if (file_)
+    if (file_) {
       return index_ < file_->num_record_batches() ? value_of(file_->ReadRecordBatch(index_++), place())
                                                   : nullptr;
+    }
     Batch batch = value_of(stream_->Next(), place());
-    if (!batch && !has_end_marker_)
+    if (!batch && !has_end_marker_) {
       require_ok(arrow::Status::Invalid("the stream has no end marker"), place());
+    }
     return batch;
   }
 

@@ -286,8 +286,9 @@ Json changed_in(Json source, const ModelConfig& model) {
   };
   const bool has_other_rope = has_changed("rope_theta") || has_changed("rope_scaling");
   if (has_other_rope) {
-    for (const char* key : {"rope_parameters", "rope_scaling", "original_max_position_embeddings"})
+    for (const char* key : {"rope_parameters", "rope_scaling", "original_max_position_embeddings"}) {
       source.erase(key);
+    }
   }
   // These follow from other keys.
   if (has_changed("num_hidden_layers")) source.erase("layer_types");
@@ -300,8 +301,9 @@ Json changed_in(Json source, const ModelConfig& model) {
     const bool is_t5_tie =
         model.family == "t5" && (key == "tie_word_embeddings" || key == "scale_decoder_outputs");
     const bool is_depth = key == "num_decoder_layers" && has_changed("num_layers");
-    if (has_changed(key) || is_t5_tie || is_depth || (has_other_rope && key.starts_with("rope")))
+    if (has_changed(key) || is_t5_tie || is_depth || (has_other_rope && key.starts_with("rope"))) {
       source[key] = value;
+    }
   }
   for (const auto& [alias, key] : architecture.aliases) {
     if (source.contains(alias) && has_changed(key)) source[alias] = source[key];

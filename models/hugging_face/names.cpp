@@ -178,8 +178,9 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
 
 std::vector<std::string> spellings_of(const std::string& name, const ModelConfig& config, bool tied) {
   std::vector<std::string> embedding{names_of(completed(config)).at("embedding.tokens") + ".weight"};
-  if (config.family == "t5")
+  if (config.family == "t5") {
     embedding.insert(embedding.end(), {"encoder.embed_tokens.weight", "decoder.embed_tokens.weight"});
+  }
   const std::string head = is_bert(config) ? bert_head(config) + ".decoder" : "lm_head";
   std::vector<std::string> names{name};
   if (name == embedding.front()) names = embedding;

@@ -132,8 +132,9 @@ Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data
 // A manifest has no checksum of small files, so either their times or the number of their samples must do.
 bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data) {
   if (saved.readers >= now.readers || saved.sources.size() != now.sources.size() ||
-      checksums_differ(saved, now))
+      checksums_differ(saved, now)) {
     return false;
+  }
   const auto shapes_samples = [](std::string_view key) {
     return key == "model.sequence" || key == "data.chat_template" ||
            (key.starts_with("data.") && is_training_setting(key) && !key.ends_with(".weight"));
@@ -147,8 +148,9 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
     const Manifest::Source& after = now.sources[index];
     if (before.samples == after.samples && before.fingerprint == after.fingerprint) continue;
     const SourceSummary& summary = data.summaries[index];
-    if (!summary.depends_on_readers || (summary.modified > saved.time && before.samples != after.samples))
+    if (!summary.depends_on_readers || (summary.modified > saved.time && before.samples != after.samples)) {
       return false;
+    }
     differs = true;
   }
   return differs;

@@ -150,8 +150,9 @@ Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, cons
   admission_.steps = step_count(job_.train, data.train.size(), admission_.progress);
   if (donor_) {
     require_same_model(donor_->found.manifest, now, donor_->found.folder_in(donor_->location.storage));
-    if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or("")))
+    if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or(""))) {
       require_models_tokenizer(job_, *own, "model.weights");
+    }
   } else if (job_.model_folder) {
     if (job_.hub_model) fetch_hub_weights(*job_.hub_model);
     pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();

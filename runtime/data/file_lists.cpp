@@ -37,8 +37,9 @@ Paths FileLister::remove_validation(Paths& files) const {
   }
   Paths removed;
   std::erase_if(files, [&](const std::filesystem::path& file) {
-    if (validation.empty() || !validation.contains(std::filesystem::weakly_canonical(file, ignored)))
+    if (validation.empty() || !validation.contains(std::filesystem::weakly_canonical(file, ignored))) {
       return false;
+    }
     removed.push_back(file);
     return true;
   });
@@ -72,8 +73,9 @@ Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::ve
     Paths matches = is_known ? files_if_any({path}, format) : find_files({path}, format);
     const Paths held_out = &paths == &source.train ? remove_validation(matches) : Paths();
     if (!is_known) files = matches;
-    if (files.empty())
+    if (files.empty()) {
       throw bad_input("{} matches only validation files; name others to train on", path.string());
+    }
     if (const auto more = std::ssize(matches) - std::ssize(files); more > 0) {
       notes.push_back(
           fmt::format("{} matches {} that the run did not begin with, and the run keeps its own list; "

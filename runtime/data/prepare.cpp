@@ -46,8 +46,9 @@ MarkedTokens joined(const Values& sample, Task task) {
   std::vector<Token> targets = ids_in(sample.at("targets"));
   MarkedTokens text;
   if (task == Task::next_token) text.tokens = {inputs.front()};
-  if (task == Task::source_to_target)
+  if (task == Task::source_to_target) {
     text.tokens.assign(inputs.begin(), inputs.begin() + sample.at("length").item<int64_t>());
+  }
   text.is_answer.resize(text.tokens.size());
   if (task == Task::masked_tokens) {
     targets.resize(sample.at("length").item<int64_t>());

@@ -24,8 +24,9 @@ bool is_plain_part(std::string_view part) {
 void fetch_small_files(const HubRepository& repository, const std::string& commit) {
   const auto fetch = [&](const char* file) { return repository.fetch(commit, file); };
   const auto* const tokenizer = std::ranges::find_if(tokenizer_file_names, fetch);
-  if (tokenizer != tokenizer_file_names.end() && *tokenizer == std::string_view("vocab.json"))
+  if (tokenizer != tokenizer_file_names.end() && *tokenizer == std::string_view("vocab.json")) {
     fetch("merges.txt");
+  }
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
                            "chat_template.jinja", "generation_config.json"}) {
     fetch(file);
@@ -57,8 +58,9 @@ HubModel fetch_hub_model(std::string_view text) {
       fetch_small_files(repository, model.commit);
       repository.record(revision, model.commit);
     } catch (const http::Unreachable& error) {
-      if (!cached)
+      if (!cached) {
         throw bad_input("the Hub cannot be reached ({}), and the cache has no such model", error.what());
+      }
       model.commit = *cached;
       model.note = fmt::format("the Hub cannot be reached ({}), so model.from is the cache's {}",
                                error.what(), model.pinned_name());

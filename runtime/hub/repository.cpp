@@ -187,8 +187,9 @@ void HubRepository::download(const std::string& file, const FileInfo& info, cons
     if (partial.size() >= info.bytes) return;
     const http::Response response =
         http::get(request_for(info.commit, file), partial.size(), [&](std::string_view bytes) {
-          if (partial.size() + std::ssize(bytes) > info.bytes)
+          if (partial.size() + std::ssize(bytes) > info.bytes) {
             throw failure("{} of {} is longer than the Hub says", file, name_);
+          }
           partial.write(bytes);
           progress.advance(std::ssize(bytes));
           if (!bytes.empty()) failures = 0;

@@ -20,8 +20,9 @@ FileSet tokenizer_files_of(const Job& job, const JobData& data) {
   // Token files can be trained on with a tokenizer that is not supported.
   FileSet files;
   FirstError().attempt([&] {
-    if (job.data.tokenizer)
+    if (job.data.tokenizer) {
       files = (data.tokenizer ? data.tokenizer : open_tokenizer(*job.data.tokenizer))->files();
+    }
   });
   size_t bytes = 0;
   for (const auto& [name, content] : files) bytes += content.size();
@@ -49,8 +50,9 @@ ModelFiles ModelFiles::of(const Job& job, const JobData& data, const ModelFiles&
   for (size_t index = 0; index < data.summaries.size(); ++index) {
     const SourceSummary& summary = data.summaries[index];
     stops.insert(summary.tally.stop_tokens.begin(), summary.tally.stop_tokens.end());
-    if (summary.chat_template)
+    if (summary.chat_template) {
       templates[static_cast<int64_t>(index) + 1] = jinja_source(*summary.chat_template);
+    }
   }
   for (const auto& [number, source] : templates.empty() ? inherited.chat_templates() : templates) {
     files[fmt::format("{}{}", template_prefix, number)] = source;
@@ -72,8 +74,9 @@ std::shared_ptr<const Tokenizer> ModelFiles::tokenizer(const std::filesystem::pa
 std::map<int64_t, std::string> ModelFiles::chat_templates() const {
   std::map<int64_t, std::string> templates;
   for (const auto& [name, source] : files_) {
-    if (name.starts_with(template_prefix))
+    if (name.starts_with(template_prefix)) {
       templates[parse_integer(name.substr(template_prefix.size())).value_or(0)] = source;
+    }
   }
   return templates;
 }

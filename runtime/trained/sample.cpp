@@ -62,8 +62,9 @@ class Sampler {
 
   void continue_text() const {
     Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
-    if (tokens.empty())
+    if (tokens.empty()) {
       tokens = {specials().begin.value_or(static_cast<Token>(ends_.empty() ? 0 : ends_.front()))};
+    }
     const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
     write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},

@@ -43,8 +43,9 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
   files_ = ModelFiles(load_files(found_, location_.storage));
   together(world, [&] {
     // Carrying files is optional in format 1.
-    if (const auto origin = setting("model.from"); origin && files_.all().empty())
+    if (const auto origin = setting("model.from"); origin && files_.all().empty()) {
       files_ = ModelFiles::configs_in(*origin);
+    }
     const std::filesystem::path path = found_.folder_in(location_.storage) / manifest_name;
     config_ = model_from_settings(found_.manifest.job, path);
     model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
@@ -94,8 +95,9 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
   std::shared_ptr<const Tokenizer> own;
   FirstError().attempt([&] { own = own_tokenizer(); });
   if (own == nullptr) {
-    if (setting("data.tokenizer_checksum").value_or(named->fingerprint()) == named->fingerprint())
+    if (setting("data.tokenizer_checksum").value_or(named->fingerprint()) == named->fingerprint()) {
       return named;
+    }
     print_error(fmt::format(
         "Warning: {} differs from the tokenizer that the job had, which the checkpoint lacks\n", path));
     return named;
@@ -137,10 +139,12 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
 std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> usual,
                                              const std::shared_ptr<const Tokenizer>& tokenizer) const {
   const auto lacks = [&](int64_t token) { return std::ranges::count(usual, token) == 0; };
-  if (const auto own = parse_integer(setting("data.end_token").value_or("")); own && lacks(*own))
+  if (const auto own = parse_integer(setting("data.end_token").value_or("")); own && lacks(*own)) {
     usual = {*own};
-  if (usual.empty() && tokenizer != nullptr && tokenizer->specials().end)
+  }
+  if (usual.empty() && tokenizer != nullptr && tokenizer->specials().end) {
     usual = {tokenizer->specials().end.value_or(0)};
+  }
   std::set<Token> trained = files_.stop_tokens().value_or(std::set<Token>());
   // Without a record of them, any chats are taken to have had plain answers.
   if (!files_.stop_tokens() && tokenizer != nullptr && has_format(has_records)) {

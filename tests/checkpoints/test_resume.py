@@ -173,3 +173,19 @@ def test_the_committed_checkpoint_of_format_1_resumes(job):
     job.run(via="launch", ranks=3)
     assert job.steps("step") == [4, 5, 6]
     assert job.losses() == pytest.approx(json.loads((stored / "losses.json").read_text())[3:], rel=1e-9)
+
+
+def test_a_chat_job_of_format_1_resumes_and_says_that_its_samples_differ(job):
+    stored = ROOT / "tests/checkpoints/format-1/chats"
+    shutil.copytree(stored / "step-00000002", job.folder / "out/checkpoints/step-00000002")
+    shutil.copy(stored / "job.toml", job.file)
+    chats = (stored / "chats.jsonl").read_text()
+    (job.folder / "chats.jsonl").write_text(2 * chats)
+    assert "--allow-change data" in job.run(status=2).stderr
+
+    (job.folder / "chats.jsonl").write_text(chats)
+    assert "now read differently" in job.run(train__steps=3).stderr
+    assert "differently" not in job.run().stderr
+    assert job.steps("step") == [3, 4]
+    (job.folder / "chats.jsonl").write_text(chats.replace("Nine", "Five"))
+    assert "--allow-change data" in job.run(train__steps=5, status=2).stderr

@@ -108,7 +108,8 @@ TEST_F(TokenFiles, ANarrowerTypeThanTheFilesIsRefusedWithTheLikelyOne) {
   EXPECT_TRUE(refuses(repeated(bytes_of<uint32_t>({7, 900, 70'000, 0}), 10), {R"(most likely "uint32")"}));
   EXPECT_TRUE(refuses(repeated(bytes_of<int64_t>({7, 900, 1, 0}), 10), {R"(most likely "int64")"}));
   EXPECT_EQ(open_with(repeated(bytes_of<uint16_t>({3, 0, 2, 1}), 20)).tokens->size(), 80);
-  EXPECT_TRUE(refuses(header(20240520, 2, 2) + bytes_of<uint32_t>({1, 2}), {"version 2", "most likely uint32"}));
+  EXPECT_TRUE(
+      refuses(header(20240520, 2, 2) + bytes_of<uint32_t>({1, 2}), {"version 2", "most likely uint32"}));
 }
 
 TEST_F(TokenFiles, AHeaderGivesTheTypeAndTheCount) {

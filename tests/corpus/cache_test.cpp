@@ -36,7 +36,6 @@ TEST_F(Cache, OnlyWhatMattersMakesAnotherEntry) {
   recipe_.sequence = 7;
   recipe_.vocab = 500;
   config_.overlong = Overlong::drop;
-  config_.fields.text = "text";
   EXPECT_EQ(text_of(open("link")), "<abc$");
   EXPECT_EQ(fake_->calls, 1);
   EXPECT_EQ(only_file().extension(), ".tokens");

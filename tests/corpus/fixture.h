@@ -21,7 +21,9 @@ struct FakeTokenizer : Tokenizer {
   mutable std::atomic<int> calls = 0;
 
   std::vector<Token> encode(std::string_view text) const override;
-  std::string decode(std::span<const Token> tokens, bool) const override { return {tokens.begin(), tokens.end()}; }
+  std::string decode(std::span<const Token> tokens, bool) const override {
+    return {tokens.begin(), tokens.end()};
+  }
   std::string spelling(Token id) const override { return {static_cast<char>(id)}; }
   int64_t size() const override { return first_id + 256; }
   const SpecialTokens& specials() const override { return special_tokens; }

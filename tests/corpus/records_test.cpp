@@ -123,7 +123,8 @@ TEST_F(Jsonl, ChatsAreWhatTheTemplateMakesOfThem) {
   config_.chat_template = "chatml";
   // Bytes have no special token for <|im_end|>, so the answer also gets an ETX.
   const Corpus corpus = open_with(chat + "\n" + R"({"messages": [{"role": "user", "content": "Alone"}]})");
-  EXPECT_EQ(examples_of(corpus), Texts{"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n[Hello<|im_end|>\3]\n"});
+  EXPECT_EQ(examples_of(corpus),
+            Texts{"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n[Hello<|im_end|>\3]\n"});
   EXPECT_NE(corpus.notes.at(0).find("no message whose role"), std::string::npos);
 
   config_.fields = {.messages = "turns", .role = "from", .content = "value"};
@@ -148,7 +149,8 @@ TEST_F(Jsonl, ABadLineIsNamedByItsPlace) {
   EXPECT_TRUE(refuses(good + R"({"text": 5})", {"data:3:", "is a number, but must be a string"}));
   EXPECT_TRUE(refuses(good + R"({"body": "a"})", {"data:3:", R"(no field "text" (it has "body"))"}));
   EXPECT_TRUE(refuses(good + R"("a")", {"data:3:", "is a string"}));
-  EXPECT_TRUE(refuses(good + repeated("[", 100'000) + repeated("]", 100'000), {"data:3:", "nests more than 64 deep"}));
+  EXPECT_TRUE(refuses(good + repeated("[", 100'000) + repeated("]", 100'000),
+                      {"data:3:", "nests more than 64 deep"}));
   EXPECT_TRUE(refuses(good + R"({"text": "a", "text": "b"})", {"data:3:", R"(the key "text" twice)"}));
   EXPECT_TRUE(refuses(good + document(std::string(33 << 20, 'x')), {"data:3:", "limit of 32"}));
   EXPECT_TRUE(refuses(R"({"text": {"0": "a", "1": "b"}})", {"data:1:", R"(orient="records")"}));
@@ -160,7 +162,8 @@ TEST_F(Jsonl, ArraysAndIndentedObjectsHaveTheSameRecords) {
   const std::string expected = text_of(open_with(a + "\n" + document("b")));
   for (const std::string& content :
        {"[" + a + "," + document("b") + "]", "\r\n[\r\n" + a + ",\r\n" + document("b") + "]\r\n",
-        "[" + a + "]\n\xEF\xBB\xBF[]\n[" + document("b") + "]", "{\n" + a.substr(1) + "{\n\"text\": \"b\"\n}", a + "\r" + document("b")}) {
+        "[" + a + "]\n\xEF\xBB\xBF[]\n[" + document("b") + "]", "{\n" + a.substr(1) + "{\n\"text\": \"b\"\n}",
+        a + "\r" + document("b")}) {
     EXPECT_EQ(text_of(open_with(content)), expected) << content;
   }
   EXPECT_TRUE(refuses("[" + a + ",\n" + document("b"), {"data:3:1:", "never closed"}));

@@ -5,7 +5,9 @@
 namespace braid {
 namespace {
 
-std::string case_file(const std::string& name) { return read_bytes(BRAID_SOURCE_DIR "/tests/corpus/cases/" + name + ".jsonl"); }
+std::string case_file(const std::string& name) {
+  return read_bytes(BRAID_SOURCE_DIR "/tests/corpus/cases/" + name + ".jsonl");
+}
 
 std::string chat_of(const std::string& messages) { return R"({"messages": [)" + messages + "]}"; }
 
@@ -19,7 +21,8 @@ class Schemas : public CorpusTest {
     config_.chat_template =
         "{% if tools %}tools: {{ tools | tojson }};{% endif %}"
         "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}"
-        "{% for call in m.tool_calls %}call {{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
+        "{% for call in m.tool_calls %}call {{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor "
+        "%}"
         "{% if add_generation_prompt %}assistant: {% endif %}";
     recipe_.tokenizer = byte_tokenizer();
     recipe_.sequence = 1000;
@@ -35,44 +38,56 @@ class Schemas : public CorpusTest {
 
 TEST_F(Schemas, AllFormsOfAChatGiveTheSameExample) {
   const std::string system = R"({"role": "system", "content": "S"})";
-  for (const std::string& record :
-       {chat_of(system + "," + question + "," + answer),
-        R"({"system": "S", "messages": [)" + question + "," + answer + "]}",
-        R"({"prompt": [)" + system + "," + question + R"(], "completion": [)" + answer + "]}",
-        std::string(R"({"system": "S", "tools": "", "conversations": [{"from": "human", "value": "Q", "weight": null}, {"from": "gpt", "value": "A"}]})"),
-        std::string(R"({"system": "S", "instruction": "Q", "input": "", "output": "A", "history": []})"),
-        std::string(R"({"System": "S", "Instruction ": "Q", "Output": "A"})"),
-        std::string(R"({"system": "S", "messages": "[{'role': 'user', 'content': 'Q'}, {'role': 'assistant', 'content': 'A', 'name': None}]"})")}) {
+  for (
+      const std::string& record :
+      {chat_of(system + "," + question + "," + answer),
+       R"({"system": "S", "messages": [)" + question + "," + answer + "]}",
+       R"({"prompt": [)" + system + "," + question + R"(], "completion": [)" + answer + "]}",
+       std::string(
+           R"({"system": "S", "tools": "", "conversations": [{"from": "human", "value": "Q", "weight": null}, {"from": "gpt", "value": "A"}]})"),
+       std::string(R"({"system": "S", "instruction": "Q", "input": "", "output": "A", "history": []})"),
+       std::string(R"({"System": "S", "Instruction ": "Q", "Output": "A"})"),
+       std::string(
+           R"({"system": "S", "messages": "[{'role': 'user', 'content': 'Q'}, {'role': 'assistant', 'content': 'A', 'name': None}]"})")}) {
     EXPECT_EQ(first(record), "system: S$user: Q$assistant: [A$]") << record;
   }
 }
 
 TEST_F(Schemas, OnlyTheCompletionOfAPairOfMessagesIsTrained) {
-  EXPECT_EQ(first(R"({"prompt": [)" + question + "," + answer + "," + question + R"(], "completion": [)" + answer + "]}"),
+  EXPECT_EQ(first(R"({"prompt": [)" + question + "," + answer + "," + question + R"(], "completion": [)" +
+                  answer + "]}"),
             "user: Q$assistant: A$user: Q$assistant: [A$]");
 }
 
 TEST_F(Schemas, AnAnswerOfWeightZeroIsNotTrained) {
   EXPECT_EQ(first(case_file("weight")), "user: 3 x 3?$assistant: Six.$user: Try again.$assistant: [Nine.$]");
-  config_.chat_template = "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content + eos_token }}{% endgeneration %}{% endif %}{% endfor %}";
+  config_.chat_template =
+      "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content "
+      "+ eos_token }}{% endgeneration %}{% endif %}{% endfor %}";
   EXPECT_EQ(first(case_file("weight")), "3 x 3?Six.$Try again.[Nine.$]");
-  EXPECT_TRUE(refuses(chat_of(R"({"role": "assistant", "content": "A", "weight": 0.5})"), {"data:1:", "0.5", "0 or 1"}));
+  EXPECT_TRUE(refuses(chat_of(R"({"role": "assistant", "content": "A", "weight": 0.5})"),
+                      {"data:1:", "0.5", "0 or 1"}));
 }
 
 TEST_F(Schemas, ShareGptHasItsSystemToolsAndCalls) {
-  EXPECT_EQ(first(case_file("sharegpt")),
-            R"(tools: [{"type": "function", "function": {"name": "tide", "description": "Next high tide", "parameters": )"
-            R"({"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}}}];)"
-            R"(system: Answer in one word.$user: When is high tide?$assistant: [call {"name": "tide", "arguments": )"
-            R"({"port": "Northhaven"}}$]tool: 06:40$assistant: [Dawn.$]user: And low?$assistant: [Noon.$])");
+  EXPECT_EQ(
+      first(case_file("sharegpt")),
+      R"(tools: [{"type": "function", "function": {"name": "tide", "description": "Next high tide", "parameters": )"
+      R"({"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}}}];)"
+      R"(system: Answer in one word.$user: When is high tide?$assistant: [call {"name": "tide", "arguments": )"
+      R"({"port": "Northhaven"}}$]tool: 06:40$assistant: [Dawn.$]user: And low?$assistant: [Noon.$])");
 }
 
 TEST_F(Schemas, ArgumentsAreGivenInTheFormThatTheTemplateTakes) {
   const auto with_arguments = [&](const std::string& arguments) {
-    return first(chat_of(question + R"(, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": )" + arguments + "}}]}"));
+    return first(chat_of(
+        question + R"(, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": )" +
+        arguments + "}}]}"));
   };
   EXPECT_EQ(with_arguments(R"("{\"a\":1}")"), with_arguments(R"({"a": 1})"));
-  config_.chat_template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}{{ eos_token }}{% endfor %}";
+  config_.chat_template =
+      "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name + "
+      "c.function.arguments }}{% endfor %}{{ eos_token }}{% endfor %}";
   EXPECT_EQ(with_arguments(R"({"a": 1})"), R"(Q$[f{"a": 1}$])");
 }
 
@@ -82,12 +97,14 @@ TEST_F(Schemas, ACallThatTheTemplateLeavesOutIsNotTrainedAsAnEmptyAnswer) {
   const Texts warnings = open("data").warnings;
   ASSERT_EQ(warnings.size(), 2);
   EXPECT_NE(warnings[0].find("tool calls of 2 of 4 answers, which are not trained"), std::string::npos);
-  EXPECT_NE(warnings[1].find("the tools, or a message that is not an answer, in 2 of 2 chats"), std::string::npos);
+  EXPECT_NE(warnings[1].find("the tools, or a message that is not an answer, in 2 of 2 chats"),
+            std::string::npos);
 }
 
 TEST_F(Schemas, PartsOfTextAreJoinedAndAnyOtherIsRefused) {
   EXPECT_EQ(first(case_file("content_parts")), "user: Name a knot.$assistant: [The bowline.$]");
-  EXPECT_TRUE(refuses(chat_of(R"({"role": "user", "content": [{"type": "image_url", "image_url": {}}]})"), {"data:1:", "message 1", "image_url"}));
+  EXPECT_TRUE(refuses(chat_of(R"({"role": "user", "content": [{"type": "image_url", "image_url": {}}]})"),
+                      {"data:1:", "message 1", "image_url"}));
   EXPECT_TRUE(refuses(R"({"images": ["a.png"], "messages": [)" + answer + "]}", {R"("images")"}));
 }
 
@@ -95,7 +112,8 @@ TEST_F(Schemas, AlpacaKeepsItsInputAndHistory) {
   const std::string expected = "user: Add these.\n4, 1, 6$assistant: [11$]";
   EXPECT_EQ(first(case_file("alpaca")), expected);
   EXPECT_EQ(first(R"({"instruction": "Add these.", "context": "4, 1, 6", "response": 11})"), expected);
-  EXPECT_EQ(first(R"({"instruction": "c", "output": "d", "history": [["a", "b"]]})"), "user: a$assistant: [b$]user: c$assistant: [d$]");
+  EXPECT_EQ(first(R"({"instruction": "c", "output": "d", "history": [["a", "b"]]})"),
+            "user: a$assistant: [b$]user: c$assistant: [d$]");
   config_.fields = {.prompt = "instruction", .completion = "output"};
   EXPECT_EQ(first(case_file("alpaca")), expected);
   config_.chat_template.reset();
@@ -115,7 +133,8 @@ TEST_F(Schemas, PreferencesAreRefusedUnlessTheChosenAreNamed) {
 }
 
 TEST_F(Schemas, ARoleIsRefusedUnlessTheTemplateKnowsIt) {
-  EXPECT_TRUE(refuses("\n" + case_file("misspelt_role"), {"data:2:", "message 4", R"("assistent")", R"(mean "assistant")"}));
+  EXPECT_TRUE(refuses("\n" + case_file("misspelt_role"),
+                      {"data:2:", "message 4", R"("assistent")", R"(mean "assistant")"}));
   const std::string record = chat_of(R"({"role": "ipython", "content": "R"}, )" + answer);
   EXPECT_TRUE(refuses(record, {"ipython"}));
   config_.chat_template = "{# 'ipython' #}" + config_.chat_template.value_or("");
@@ -123,10 +142,13 @@ TEST_F(Schemas, ARoleIsRefusedUnlessTheTemplateKnowsIt) {
 }
 
 TEST_F(Schemas, AFieldIsUsedOrListedOnceOrRefused) {
-  const std::string record = R"({"id": 1, "url": null, "messages": [{"role": "assistant", "content": "A", "mood": "x"}]})";
+  const std::string record =
+      R"({"id": 1, "url": null, "messages": [{"role": "assistant", "content": "A", "mood": "x"}]})";
   write("data", record + "\n" + record + "\n" + R"({"source": "s", "messages": [)" + answer + "]}");
   for (int time = 0; time < 2; ++time) {
-    EXPECT_EQ(open("data").notes, Texts{(folder_ / R"(data: these fields are unused: "id", "messages.mood", "source")").string()});
+    EXPECT_EQ(
+        open("data").notes,
+        Texts{(folder_ / R"(data: these fields are unused: "id", "messages.mood", "source")").string()});
   }
   EXPECT_TRUE(refuses(R"({"history": [["a", "b"]], "messages": [)" + answer + "]}", {R"("history")"}));
   config_.chat_template.reset();
@@ -138,7 +160,8 @@ TEST_F(Schemas, AFieldIsUsedOrListedOnceOrRefused) {
 TEST_F(Schemas, TheDateIsTheRecipes) {
   config_.chat_template = "{{ strftime_now('%d %B %Y %H') }}{{ messages[0].content }}";
   write("data", chat_of(answer));
-  for (const auto& [date, text] : {std::pair("2024-02-29", "29 February 2024 00"), {"2031-12-01", "01 December 2031 00"}}) {
+  for (const auto& [date, text] :
+       {std::pair("2024-02-29", "29 February 2024 00"), {"2031-12-01", "01 December 2031 00"}}) {
     recipe_.date = date;
     EXPECT_EQ(examples_of(open("data")), Texts{text + std::string("[A\3]")});
   }

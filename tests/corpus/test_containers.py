@@ -8,7 +8,25 @@ import pytest
 from conftest import ROOT, references, run
 
 CASES = ROOT / "tests/corpus/cases"
-AWKWARD = ['"', "'", ",", ";", "\t", "\n", "\r\n", "\\", " ", "é", "😀", "NA", "null", "007", "{", "]", "words"]
+AWKWARD = [
+    '"',
+    "'",
+    ",",
+    ";",
+    "\t",
+    "\n",
+    "\r\n",
+    "\\",
+    " ",
+    "é",
+    "😀",
+    "NA",
+    "null",
+    "007",
+    "{",
+    "]",
+    "words",
+]
 
 
 @pytest.fixture
@@ -65,9 +83,16 @@ def write_everywhere(pa, folder, records):
 
 def test_instructions_are_the_same_in_every_container_and_as_chats(job, data, pa):
     words = texts(1)
-    records = [dict(instruction=next(words), input=next(words) * (n % 2), output=next(words)) for n in range(30)]
+    records = [
+        dict(instruction=next(words), input=next(words) * (n % 2), output=next(words)) for n in range(30)
+    ]
     chats = [
-        dict(messages=[dict(role="user", content="\n".join(filter(None, [a, b]))), dict(role="assistant", content=c)])
+        dict(
+            messages=[
+                dict(role="user", content="\n".join(filter(None, [a, b]))),
+                dict(role="assistant", content=c),
+            ]
+        )
         for a, b, c in map(dict.values, records)
     ]
     expected = data(write_lines(job.folder / "chats.jsonl", chats), data__chat_template="chatml")
@@ -81,7 +106,11 @@ def test_chats_with_tools_are_the_same_in_every_container(job, data, pa):
     words = texts(2)
     records = [json.loads(line) for line in (CASES / "tool_call.jsonl").read_text().splitlines() * 5]
     for number, record in enumerate(records):
-        record["messages"][1]["tool_calls"][0]["function"]["arguments"] = [{"port": next(words)}, {"days": -2}, {"at": 1e-05}][number % 3]
+        record["messages"][1]["tool_calls"][0]["function"]["arguments"] = [
+            {"port": next(words)},
+            {"days": -2},
+            {"at": 1e-05},
+        ][number % 3]
         record["messages"][3]["content"] = next(words)
     records.append(dict(messages=[dict(role="user", content="a"), dict(role="assistant", content="b")]))
     expected = data(write_lines(job.folder / "chats.jsonl", records), 11, data__chat_template="chatml")
@@ -93,7 +122,9 @@ def test_chats_with_tools_are_the_same_in_every_container(job, data, pa):
 def test_compressed_and_utf16_text_is_the_same_text(job, data):
     text = job.corpus.read_text() * 40 + "😀" * 200_000
     job.corpus.write_text(text)
-    (job.folder / "text.txt.gz").write_bytes(gzip.compress(text[:99].encode()) + gzip.compress(text[99:].encode()))
+    (job.folder / "text.txt.gz").write_bytes(
+        gzip.compress(text[:99].encode()) + gzip.compress(text[99:].encode())
+    )
     (job.folder / "wide.txt").write_text(text, encoding="utf-16")
     expected = data(job.corpus, data__shuffle=True)
     assert data("text.txt.gz", data__shuffle=True) == expected
@@ -103,14 +134,18 @@ def test_compressed_and_utf16_text_is_the_same_text(job, data):
 
 def test_a_spreadsheets_title_and_empty_rows_are_not_records(job, data):
     expected = data(write_lines(job.folder / "pairs.jsonl", [dict(prompt="a,b", completion="c")] * 2), 3)
-    (job.folder / "sheet.csv").write_text("Our pairs;;\n\nPrompt;Completion;\na,b;c;\n;;\nPrompt;Completion;\na,b;c;")
+    (job.folder / "sheet.csv").write_text(
+        "Our pairs;;\n\nPrompt;Completion;\na,b;c;\n;;\nPrompt;Completion;\na,b;c;"
+    )
     assert data("sheet.csv", 3) == expected
 
 
 def test_a_damaged_file_is_named_with_the_place(job, data, pa):
     words = texts(3)
     table = pa.table({"text": [next(words) for _ in range(3000)]})
-    pa.parquet.write_table(table, job.folder / "p", row_group_size=1000, use_dictionary=False, write_page_checksum=True)
+    pa.parquet.write_table(
+        table, job.folder / "p", row_group_size=1000, use_dictionary=False, write_page_checksum=True
+    )
     with pa.ipc.new_stream(job.folder / "s", table.schema) as stream:
         stream.write_table(table, max_chunksize=1000)
     pa.feather.write_feather(table, job.folder / "f")
@@ -154,7 +189,9 @@ def test_a_run_keeps_its_date_across_a_resume(job, data):
     (job.folder / "dated.jinja").write_text("{{ strftime_now('%F') }}{{ messages[-1].content }}")
     settings = dict(data__train=CASES / "alpaca.jsonl", data__chat_template="dated.jinja")
     east, west = {"TZ": "EAST-13"}, {"TZ": "WEST+12"}
-    shown = [run([*job.command("prepare", **settings), "--show", "1"], env=zone).stdout for zone in (east, west)]
+    shown = [
+        run([*job.command("prepare", **settings), "--show", "1"], env=zone).stdout for zone in (east, west)
+    ]
     assert shown[0] != shown[1]
     job.run(**settings, env=east)
     job.run(**settings, train__steps=3, env=west)
@@ -164,7 +201,9 @@ def test_a_run_keeps_its_date_across_a_resume(job, data):
 def test_public_files_train_as_they_are_shipped(job, data, shared_data):
     chats = shared_data / "chats"
     settings = dict(data__chat_template="chatml", model__sequence=4000)
-    assert data(chats / "alpaca_en_demo.json", 200, **settings) == data(chats / "alpaca_chats.jsonl", 200, **settings)
+    assert data(chats / "alpaca_en_demo.json", 200, **settings) == data(
+        chats / "alpaca_chats.jsonl", 200, **settings
+    )
     result = job.run(data__train=chats / "glaive_toolcall_en_demo.json", **settings)
     assert "leaves out" not in result.stderr
     assert "preference data" in job.run(data__train=chats / "dpo_en_demo.json", status=2, **settings).stderr

@@ -19,10 +19,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string input(reinterpret_cast<const char*>(data), size);
   const size_t end = std::min(input.find('\0'), size);
   const Chat messages = {{{"system", "Be brief."},
-                                             {"user", " Où? "},
-                                             {"assistant", text::repair_utf8(input.substr(std::min(end + 1, size)))},
-                                             {"user", "中文"},
-                                             {"assistant", "\nThere. "}}};
+                          {"user", " Où? "},
+                          {"assistant", text::repair_utf8(input.substr(std::min(end + 1, size)))},
+                          {"user", "中文"},
+                          {"assistant", "\nThere. "}}};
   try {
     const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer(), "2025-12-31");
     const std::string rendered = chat.render(messages, true);

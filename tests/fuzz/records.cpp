@@ -6,12 +6,15 @@ namespace {
 
 // The cache is left out, as its syncs would take nearly all of the time.
 bool try_to_encode(const RecordValue& value) {
-  for (const Objective objective : {Objective::next_token, Objective::masked_tokens, Objective::source_to_target}) {
+  for (const Objective objective :
+       {Objective::next_token, Objective::masked_tokens, Objective::source_to_target}) {
     allow_bad_input([&] {
-      const RecordConverter converter(value, {}, objective == Objective::next_token ? InstructionForm::chat : InstructionForm::one_text);
+      const RecordConverter converter(
+          value, {}, objective == Objective::next_token ? InstructionForm::chat : InstructionForm::one_text);
       const bool is_chat = converter.kind() == RecordKind::chat;
       const Recipe recipe{objective, 256, is_chat ? 80 : 8, 4, byte_tokenizer()};
-      const CorpusConfig config{.chat_template = is_chat ? std::optional("chatml") : std::nullopt, .pack = false};
+      const CorpusConfig config{.chat_template = is_chat ? std::optional("chatml") : std::nullopt,
+                                .pack = false};
       TokenBatch batch{.id_bytes = 2};
       RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
       const Tally tally = tally_from(serialized(batch.tally));

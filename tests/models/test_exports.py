@@ -45,8 +45,15 @@ def base(job):
     folder = make_small(job, "mistral")
     save_tokenizer(job, folder, chat_template=CHATML, padding_side="left")
     edit(folder / "config.json", eos_token_id=[0, 2], bos_token_id=9, a_key_of_its_own=5)
-    edit(folder / "generation_config.json", eos_token_id=[0, 2], repetition_penalty=1.0, _from_model_config=False)
-    (job.folder / "chat.jsonl").write_text(json.dumps(dict(messages=[*QUESTION, dict(role="assistant", content="the mate")])))
+    edit(
+        folder / "generation_config.json",
+        eos_token_id=[0, 2],
+        repetition_penalty=1.0,
+        _from_model_config=False,
+    )
+    (job.folder / "chat.jsonl").write_text(
+        json.dumps(dict(messages=[*QUESTION, dict(role="assistant", content="the mate")]))
+    )
     job.file.write_text(
         '[model]\nfrom = "model"\nsequence = 40\n[data]\ntrain = "chat.jsonl"\n[train]\nsteps = 1\nbatch = 1\n'
         '[optimizer]\nlr = 0.01\n[output]\ndir = "out"\n'
@@ -61,7 +68,9 @@ def sample(job, *flags, status=0, folder="out"):
 
 def test_a_checkpoint_alone_samples_and_exports_a_model_that_stops(job, base):
     job.run(via="launch", ranks=2, train__steps=40)
-    source = {name: json.loads((base / name).read_text()) for name in ("config.json", "generation_config.json")}
+    source = {
+        name: json.loads((base / name).read_text()) for name in ("config.json", "generation_config.json")
+    }
     shutil.rmtree(base)
     assert sample(job).stdout.strip() == "the mate"
 
@@ -72,14 +81,20 @@ def test_a_checkpoint_alone_samples_and_exports_a_model_that_stops(job, base):
     assert tokenizer.decode(answer).strip() == "the mate<|im_end|>"
     assert tokenizer.padding_side == "left"
     for name, config in source.items():
-        assert json.loads((exported / name).read_text()).items() >= (config | dict(eos_token_id=[0, 2, 4])).items()
+        assert (
+            json.loads((exported / name).read_text()).items()
+            >= (config | dict(eos_token_id=[0, 2, 4])).items()
+        )
 
 
 def test_an_export_changes_only_what_the_job_changed(job, base):
     job.run(data__train=job.corpus, model__layers=1, model__rope_theta=77)
     source = json.loads((base / "config.json").read_text())
     config = json.loads((export(job) / "config.json").read_text())
-    assert {key for key in source if config.get(key) != source[key]} == {"num_hidden_layers", "rope_parameters"}
+    assert {key for key in source if config.get(key) != source[key]} == {
+        "num_hidden_layers",
+        "rope_parameters",
+    }
     assert load(job.folder / "export")[0].config.rope_parameters["rope_theta"] == 77
 
 
@@ -100,7 +115,12 @@ def test_a_tokenizer_must_be_the_models_or_only_add_tokens(job, base):
     assert "its token 150 is missing" in sample(job, "--tokenizer", job.folder / "smaller", status=2).stderr
     sample(job, "--tokenizer", job.folder / "larger")
     (base / "tokenizer.json").unlink()
-    again = dict(model__weights="out/checkpoints", data__tokenizer="smaller", data__train=job.corpus, output__dir="again")
+    again = dict(
+        model__weights="out/checkpoints",
+        data__tokenizer="smaller",
+        data__train=job.corpus,
+        output__dir="again",
+    )
     assert "not the tokenizer of model.weights" in job.run(**again, status=2).stderr
 
 

@@ -50,7 +50,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if verb == "resolve" and file.endswith(".safetensors"):
             place = f"http://localhost:{hub.server_port}/our/model/storage/{commit}/{file}"
             etag = f'"{hashlib.sha256(content).hexdigest()}"'
-            return self.answer(302, Location=place, X_Repo_Commit=commit, X_Linked_Etag=etag, X_Linked_Size=len(content))
+            return self.answer(
+                302, Location=place, X_Repo_Commit=commit, X_Linked_Etag=etag, X_Linked_Size=len(content)
+            )
         if verb == "resolve":
             return self.answer(307, Location=f"/our/model/cache/{commit}/{file}")
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -80,7 +82,11 @@ def hub(job, monkeypatch):
 
 
 def downloads(hub):
-    return [(path, headers["Range"]) for verb, path, headers in hub.requests if verb == "GET" and "/storage/" in path]
+    return [
+        (path, headers["Range"])
+        for verb, path, headers in hub.requests
+        if verb == "GET" and "/storage/" in path
+    ]
 
 
 def test_a_name_trains_as_its_folder_does_from_hugging_faces_own_cache(job, hub):
@@ -104,7 +110,9 @@ def test_a_name_trains_as_its_folder_does_from_hugging_faces_own_cache(job, hub)
 
 def test_what_hugging_faces_client_has_downloaded_is_used(job, hub):
     for name in hub.commits[FIRST]:
-        hf_hub_download("our/model", name, cache_dir=job.folder / "hf/hub", endpoint=f"http://127.0.0.1:{hub.server_port}")
+        hf_hub_download(
+            "our/model", name, cache_dir=job.folder / "hf/hub", endpoint=f"http://127.0.0.1:{hub.server_port}"
+        )
     hub.requests.clear()
     job.run()
     assert not downloads(hub)
@@ -119,7 +127,9 @@ def test_a_download_goes_on_where_it_stopped_and_is_checked(job, hub):
 
 
 def test_the_token_goes_to_the_hub_alone_and_a_refusal_says_why(job, hub):
-    assert "is not a folder, and the Hub has no such model" in job.run(model__from="our/modle", status=2).stderr
+    assert (
+        "is not a folder, and the Hub has no such model" in job.run(model__from="our/modle", status=2).stderr
+    )
     assert "HF_HUB_OFFLINE" in job.run(status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
     hub.token = "hf_secret"
     assert "set HF_TOKEN" in job.run(status=2).stderr
@@ -131,12 +141,10 @@ def test_the_token_goes_to_the_hub_alone_and_a_refusal_says_why(job, hub):
 def test_an_elastic_job_keeps_its_revision_when_main_moves(job, hub, cluster):
     config = json.loads(hub.commits[FIRST]["config.json"]) | dict(layer_norm_epsilon=0.1)
     hub.commits[SECOND] = hub.commits[FIRST] | {"config.json": json.dumps(config).encode()}
-    cluster.list_hosts([1, 1])
-    flags = "--min-nodes 1 --max-nodes 2"
-    cluster.start_node(0, flags, train__steps=10**6)
-    cluster.await_event("step")
+    cluster.start([1])
+    cluster.await_saved(1)
     hub.main = SECOND
-    cluster.start_node(1, flags, train__steps=10**6, env={"HF_HOME": str(job.folder / "other-hf")})
-    cluster.await_event("generation", world=2)
-    cluster.await_event("resume")
+    cluster.start_guest(1, env={"HF_HOME": str(job.folder / "other-hf")})
+    cluster.await_saved(2)
+    assert (job.folder / "other-hf/hub/models--our--model/snapshots" / FIRST).is_dir()
     assert not [path for path, _ in downloads(hub) if SECOND in path]

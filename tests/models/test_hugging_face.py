@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from conftest import BRAID, IS_LONG, on_nodes, run
-from hub import ONE_RANK, assert_close, download, export, first_samples, load, loss_of
+from hub import assert_close, download, export, first_samples, load, loss_of
 from safetensors.torch import load_file, save_file
 from small_models import SMALL, compare_with_transformers, make_small, settings_for
 

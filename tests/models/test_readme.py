@@ -34,9 +34,7 @@ def make_chat_model(folder):
 
 def lay_out_checkout(folder):
     """With all that the README leaves to its reader. The suite's own run stands for building and testing."""
-    shutil.copytree(
-        ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("runs", "distilgpt2")
-    )
+    shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("runs"))
     (folder / "build").symlink_to(Path(BRAID).parent.parent)
     (folder / "scripts").mkdir()
     shutil.copy(ROOT / "scripts/demo", folder / "scripts")

@@ -30,8 +30,9 @@ TEST(TextFile, IsTheSameFromAnyEditor) {
     write_text(scratch / "file", bytes);
     return read_text_file(scratch / "file");
   };
-  for (const std::string& bytes : {"é\n😀\n"s, "\xEF\xBB\xBFé\r\n😀\r\n"s, "é\r😀\r"s,
-                                   "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE\n\0"s, "\xFE\xFF\0\xE9\0\n\xD8\x3D\xDE\0\0\n"s}) {
+  for (const std::string& bytes :
+       {"é\n😀\n"s, "\xEF\xBB\xBFé\r\n😀\r\n"s, "é\r😀\r"s, "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE\n\0"s,
+        "\xFE\xFF\0\xE9\0\n\xD8\x3D\xDE\0\0\n"s}) {
     EXPECT_EQ(read(bytes), "é\n😀\n");
   }
   for (const std::string& bytes : {"a\0b\0"s, "\xFF\xFE\x3D\xD8"s, "\xFF\xFE\0\xDE\n\0"s, "\xFF\xFEz"s}) {

@@ -66,8 +66,8 @@ def test_the_language_equals_jinja(driver, source):
     [
         ("chatml", [" oui\n<|im_end|>", "Là\x1a 中文<|im_end|>"]),
         (TEMPLATES["headers"], [f"oui{END}", f"Là\x1a 中文{END}"]),
-        (TEMPLATES["brackets"], [f"oui {END}", f"Là\x1a 中文 {END}"]),
-        (TEMPLATES["lines"], [f"oui{END}", f"Là\x1a 中文{END}"]),
+        (TEMPLATES["brackets"], [f" oui {END}", f" Là\x1a 中文 {END}"]),
+        (TEMPLATES["lines"], [f"oui{END}", f"Là\x1a 中文{END}\n{END}"]),
         (TEMPLATES["generation"], [" oui (end)", " Là\x1a 中文 (end)"]),
         (
             "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}",

@@ -70,7 +70,7 @@ def test_a_wrong_part_is_named(driver, tmp_path, parts, words):
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("tokenizer.model", "IQ== 0\nIg== 1\n", "neither JSON nor a SentencePiece model"),
         ("tokenizer.model", "", "neither JSON nor a SentencePiece model"),
-        ("vocab.json", "{}", "merges.txt: No such file"),
+        ("vocab.json", "{}", "no merges.txt beside it"),
         ("vocab.txt", "a\nb\n", "lacks the cls_token"),
     ],
 )

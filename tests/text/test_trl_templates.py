@@ -47,7 +47,12 @@ def call(*numbers, content=""):
 
 
 def result(number):
-    return {"role": "tool", "name": "tide", "tool_call_id": f"call0000{number}", "content": f"RESULT {number}"}
+    return {
+        "role": "tool",
+        "name": "tide",
+        "tool_call_id": f"call0000{number}",
+        "content": f"RESULT {number}",
+    }
 
 
 def reasoned(number):
@@ -60,7 +65,17 @@ CHATS = {
     "turns": [SYSTEM, user(1), assistant(1), user(2), assistant(2), user(3), assistant(3)],
     "tool": [user(1), call(1), result(1), assistant(1)],
     "tool last": [SYSTEM, user(1), assistant(1), user(2), call(1)],
-    "tools": [user(1), call(1, 2), result(1), result(2), call(3), result(3), assistant(1), user(2), assistant(2)],
+    "tools": [
+        user(1),
+        call(1, 2),
+        result(1),
+        result(2),
+        call(3),
+        result(3),
+        assistant(1),
+        user(2),
+        assistant(2),
+    ],
     "tool with words": [user(1), call(1, content="Looking."), result(1), assistant(1)],
     "reasoning": [user(1), reasoned(1)],
     "reasoning turns": [user(1), reasoned(1), user(2), reasoned(2)],
@@ -204,12 +219,19 @@ def test_a_call_is_trained_whether_its_content_is_empty_or_null(both, templates)
 )
 def test_the_tokens_that_end_answers_are_found(both, templates, name, stops):
     driver, tokenizer = both
-    assert set(tokenizer.convert_ids_to_tokens(marked(driver, templates[name], "tools", "count")["stops"])) == stops
+    assert (
+        set(tokenizer.convert_ids_to_tokens(marked(driver, templates[name], "tools", "count")["stops"]))
+        == stops
+    )
 
 
 def test_no_template_refuses_a_long_chat(both, templates):
     driver, tokenizer = both
     messages = [message for number in range(150) for message in (user(number), assistant(number))]
     for name, source in templates.items():
-        if not name.endswith("_training") and not re.search(r"_v\d", name) and rendered(tokenizer, source, "plain"):
+        if (
+            not name.endswith("_training")
+            and not re.search(r"_v\d", name)
+            and rendered(tokenizer, source, "plain")
+        ):
             assert len(trained(both, source, messages)) == 150, name

@@ -70,13 +70,15 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
   const std::string_view closing = tail_of(answered);
   const size_t common = shared_units(closing, after);
   const std::string_view rest = closing.substr(common);
-  if (!is_blank(closing.substr(0, common)) && trim_end(trim_start(rest, is_space), is_space) != end_text)
+  if (!is_blank(closing.substr(0, common)) && trim_end(trim_start(rest, is_space), is_space) != end_text) {
     trailer = rest;
+  }
   // Some templates always end with the generation prompt.
   const std::string_view prompt = tail_of(asked).substr(leading_tag(tail_of(asked)).size());
   if (!has_generation_prompt && !is_blank(prompt) && closing.ends_with(prompt) &&
-      prompt.size() < closing.size())
+      prompt.size() < closing.size()) {
     trailer = prompt;
+  }
   is_ended_by_next_turn = is_blank(closing) && !turn_end.empty() && tokenizer.encode(turn_end).size() == 1;
 }
 
@@ -124,8 +126,9 @@ std::vector<Extent> AnswerFinder::find(size_t message, std::span<const MessageRu
   const size_t begin = start_of(run, prompt_after(run, message));
   const size_t end = end_of(run, closing_of(message, jinja::Value::dict(members)));
   std::vector<Extent> extents{{begin, std::max(begin, end)}};
-  if (later != runs.end())
+  if (later != runs.end()) {
     extents.push_back({later->traces.front().extent.begin, end_of(*later, format_.turn_end)});
+  }
   return extents;
 }
 
@@ -187,7 +190,7 @@ size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) co
 
   // The turn before may end differently when it is not the last.
   const std::string_view header = format_.header;
-  const std::string_view opening = leading_tag(header).empty() ? header : leading_tag(header);
+  const std::string_view opening = format_.header_start();
   const size_t found = Extent{start, first_text}.of(whole_.text).rfind(opening);
   if (matched < prompt.size() && !opening.empty() && found != std::string_view::npos && found >= matched) {
     start += found;
@@ -207,7 +210,8 @@ size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) co
 
   if (matched < prompt.size()) {
     // The prompt opens a reasoning block, but this answer has none, or opens it in another way.
-    if (prompt.substr(matched).starts_with(reasoning_start) && text_from(start + matched).starts_with(reasoning_end)) {
+    if (prompt.substr(matched).starts_with(reasoning_start) &&
+        text_from(start + matched).starts_with(reasoning_end)) {
       return start + matched + reasoning_end.size();
     }
     if (prompt.substr(0, matched).ends_with(reasoning_start)) matched -= reasoning_start.size();
@@ -255,16 +259,18 @@ size_t AnswerFinder::end_of(const MessageRun& run, std::string_view closing) con
     const size_t tag = leading_tag(after.substr(next)).size();
     return last->extent.end + (tag > 0 ? next + tag : length);
   }
-  if (length < closing.size() && !has_ended && after.substr(next).starts_with(turn_end))
+  if (length < closing.size() && !has_ended && after.substr(next).starts_with(turn_end)) {
     length = next + turn_end.size();
+  }
 
   // What follows the last tag or end token only separates the turns.
   size_t end = 0;
   for (size_t at = 0; at < length; ++at) {
     const std::string_view rest = after.substr(at, length - at);
     const bool is_end = !format_.end_text.empty() && rest.starts_with(format_.end_text);
-    if (const size_t size = is_end ? format_.end_text.size() : leading_tag(rest).size(); size > 0)
+    if (const size_t size = is_end ? format_.end_text.size() : leading_tag(rest).size(); size > 0) {
       end = at + size;
+    }
   }
   if (end == 0) end = trim_end(after.substr(0, length), is_space).size();
   return last->extent.end + (end > 0 ? end : length);

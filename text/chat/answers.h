@@ -18,6 +18,9 @@ std::string_view leading_tag(std::string_view text);
 struct TurnFormat {
   TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer);
 
+  /// The header's first tag, or else all of it.
+  std::string_view header_start() const { return leading_tag(header).empty() ? header : leading_tag(header); }
+
   std::string end_text;  ///< Of the tokenizer's end token.
   std::string header;    ///< The generation prompt, or without one, what comes before an answer.
   bool has_generation_prompt = false;

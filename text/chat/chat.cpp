@@ -46,11 +46,12 @@ struct FoundAnswer {
 
 // What a template's own `generation` blocks write counts instead, less any header that they take in. Each
 // goes with the answer that it overlaps, or else the one before it.
-std::vector<std::vector<Extent>> by_generation_blocks(const std::vector<Extent>& blocks,
-                                                      const std::vector<FoundAnswer>& answers) {
+std::vector<std::vector<Extent>> by_generation_blocks(const text::jinja::Rendering& whole,
+                                                      const std::vector<FoundAnswer>& answers,
+                                                      std::string_view header) {
   std::vector<std::vector<Extent>> targets(std::max<size_t>(1, answers.size()));
   size_t index = 0;
-  for (Extent block : blocks) {
+  for (Extent block : whole.generated) {
     while (index + 1 < answers.size() && answers[index].extents.back().end <= block.begin &&
            answers[index + 1].room_begin <= block.begin &&
            answers[index + 1].extents.front().begin < block.end) {
@@ -59,8 +60,10 @@ std::vector<std::vector<Extent>> by_generation_blocks(const std::vector<Extent>&
     if (index < answers.size()) {
       const FoundAnswer& answer = answers[index];
       if (!answer.is_marked) continue;
-      if (block.begin >= answer.room_begin)
-        block.begin = std::clamp(answer.extents.front().begin, block.begin, block.end);
+      const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
+      if (block.begin >= answer.room_begin && before.of(whole.text).find(header) != std::string_view::npos) {
+        block.begin = before.end;
+      }
     }
     std::vector<Extent>& extents = targets[index];
     if (!extents.empty() && extents.back().end == block.begin) {
@@ -123,8 +126,9 @@ struct ChatTemplate::Parts {
                                         const text::jinja::Rendering& whole, size_t most_bytes,
                                         EncodedChat& result) const {
     std::vector<size_t> written(input.parts.size());
-    for (const auto& [extent, origin] : whole.traces)
+    for (const auto& [extent, origin] : whole.traces) {
       written[origin] += text::solid_bytes_in(extent.of(whole.text));
+    }
     std::vector<bool> is_shortened(chat.messages.size());
     std::vector<bool> has_text(chat.messages.size());
     for (size_t origin = 0; origin < input.parts.size(); ++origin) {
@@ -160,7 +164,7 @@ struct ChatTemplate::Parts {
   // Each answer's stretches of the text.
   std::vector<std::vector<Extent>> targets_of(const text::jinja::Rendering& whole,
                                               const std::vector<FoundAnswer>& answers) const {
-    if (!whole.generated.empty()) return by_generation_blocks(whole.generated, answers);
+    if (!whole.generated.empty()) return by_generation_blocks(whole, answers, format.header_start());
     std::vector<std::vector<Extent>> targets;
     for (const FoundAnswer& answer : answers) {
       if (answer.is_marked && answer.extents.front().size() > 0) targets.push_back(answer.extents);
@@ -192,8 +196,9 @@ struct ChatTemplate::Parts {
         copy_up_to(copied, marked.end, true);
         // A `generation` block may take in the line end after the token that stops it.
         size_t solid = marked.end;
-        while (solid > marked.begin + 1 && !can_stop(tokens[solid - 1], end) && is_space(tokens[solid - 1]))
+        while (solid > marked.begin + 1 && !can_stop(tokens[solid - 1], end) && is_space(tokens[solid - 1])) {
           --solid;
+        }
         if (solid == marked.begin) continue;
         is_marked = true;
         const Token last = tokens[solid - 1];

@@ -32,8 +32,9 @@ Chat chat_with_call(std::optional<std::string> content, const char* arguments) {
 size_t solid_bytes_in(std::string_view text) {
   size_t count = std::ranges::count_if(text, [](unsigned char byte) { return byte > ' '; });
   for (const std::string_view tag : {"<think>", "</think>"}) {
-    for (size_t at = text.find(tag); at != std::string_view::npos; at = text.find(tag, at + 1))
+    for (size_t at = text.find(tag); at != std::string_view::npos; at = text.find(tag, at + 1)) {
       count -= tag.size();
+    }
   }
   return count;
 }
@@ -43,8 +44,9 @@ ChatRenderer::ChatRenderer(std::string_view source, const Tokenizer& tokenizer, 
       program_(jinja::parse_template(source)),
       constants_{{"tools", Value::none()}, {"documents", Value::none()}} {
   for (const char* name : special_names) {
-    if (const auto content = tokenizer.special_text(name))
+    if (const auto content = tokenizer.special_text(name)) {
       constants_.emplace_back(name, Value::string(*content));
+    }
   }
   constants_.emplace_back("strftime_now", Value::string(date));
   find_needs();
@@ -128,8 +130,9 @@ ChatInput ChatRenderer::input_for(const Chat& chat) const {
     for (const auto& [name, value] : message.fields) {
       if (name == "tool_calls") {
         jinja::List calls;
-        for (const Value& call : value.as_list())
+        for (const Value& call : value.as_list()) {
           calls.push_back(in_needed_form(call).from(new_part(index, 1)));
+        }
         members.emplace_back(name, Value::list(std::move(calls)));
       } else if (std::ranges::count(reasoning_fields, name) > 0 && value.is_string()) {
         input.parts[reasoning].solid_bytes = solid_bytes_in(value.as_string());

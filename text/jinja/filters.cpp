@@ -42,7 +42,7 @@ Value select(const std::string& name, const Value& subject, const Arguments& arg
   return Value::list(std::move(items));
 }
 
-Value map(const Value& subject, const Arguments& arguments) {
+Value map_filter(const Value& subject, const Arguments& arguments) {
   List items = subject.is_true() ? subject.elements() : List{};
   const Arguments rest = arguments_from(arguments, 1, items.size());
   size_t weight = 0;
@@ -64,8 +64,9 @@ Value map(const Value& subject, const Arguments& arguments) {
 Value join_filter(const Value& subject, const Arguments& arguments) {
   const auto [separator, path] = arguments.take("d", "attribute");
   List items = subject.elements();
-  for (Value& item : items)
+  for (Value& item : items) {
     item = apply_operator("~", Value(), path.is_given() ? attribute_of(item, path) : item);
+  }
   return call_method("join", Value::string(to_text(separator)), {{Value::list(std::move(items))}});
 }
 
@@ -80,8 +81,9 @@ bool precedes(const Value& left, const Value& right) { return apply_operator("<"
 Value sorted(const Value& subject, const Value& path, const Value& is_case_sensitive,
              const Value& is_reversed) {
   std::vector<std::pair<Value, Value>> keyed;
-  for (const Value& item : subject.elements())
+  for (const Value& item : subject.elements()) {
     keyed.emplace_back(sort_key(item, path, is_case_sensitive), item);
+  }
   std::ranges::stable_sort(keyed, [&](const auto& a, const auto& b) {
     return is_reversed.is_true() ? precedes(b.first, a.first) : precedes(a.first, b.first);
   });
@@ -203,7 +205,7 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
   if (name == "select" || name == "reject" || name == "selectattr" || name == "rejectattr") {
     return select(name, subject, arguments);
   }
-  if (name == "map") return map(subject, arguments);
+  if (name == "map") return map_filter(subject, arguments);
   if (name == "join") return join_filter(subject, arguments);
   if (name == "default" || name == "d") {
     const auto [otherwise, is_for_false_too] = arguments.take("default_value", "boolean");

@@ -45,8 +45,9 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
   bool end_object() override {
     auto& [keys, items] = open_.back();
     Members members;
-    for (size_t index = 0; index < keys.size(); ++index)
+    for (size_t index = 0; index < keys.size(); ++index) {
       members.emplace_back(std::move(keys[index]), items[index]);
+    }
     return close(Value::dict(members));
   }
 
@@ -68,8 +69,9 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool open() {
-    if (std::ssize(open_) > most_value_depth)
+    if (std::ssize(open_) > most_value_depth) {
       throw bad_input("a value nests more than {} deep", most_value_depth);
+    }
     open_.emplace_back();
     return true;
   }
@@ -87,8 +89,9 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
 Value from_json(std::string_view text) {
   // The library takes one for the end of its input.
-  if (const size_t nul = text.find('\0'); nul != std::string_view::npos)
+  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {
     throw NotJson(nul, "it has a NUL byte");
+  }
   ValueBuilder builder;
   nlohmann::json::sax_parse(text, &builder);
   return builder.result();

@@ -218,8 +218,9 @@ class Interpreter {
     for (const Expression& expression : expressions) {
       Value value = paid(evaluate(expression, scope));
       if (expression.kind == Expression::Kind::named && expression.name == "**") {
-        for (const auto& [name, member] : value.as_members())
+        for (const auto& [name, member] : value.as_members()) {
           arguments.named.emplace_back(name, member.part_of(value));
+        }
       } else if (expression.kind == Expression::Kind::named) {
         arguments.named.emplace_back(expression.name, std::move(value));
       } else {
@@ -258,8 +259,9 @@ class Interpreter {
         Value left = paid(operand(0));
         for (size_t i = 1; i < expression.operands.size(); ++i) {
           const Value right = paid(operand(i));
-          if (!apply_operator(expression.operands[i].name, left, right).is_true())
+          if (!apply_operator(expression.operands[i].name, left, right).is_true()) {
             return Value::boolean(false);
+          }
           left = right;
         }
         return Value::boolean(true);

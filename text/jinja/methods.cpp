@@ -57,7 +57,7 @@ Value replace(std::string_view text, const Arguments& arguments) {
   return Value::string(result.append(text));
 }
 
-Value join(const Value& separator, const Arguments& arguments) {
+Value join_method(const Value& separator, const Arguments& arguments) {
   TracedText result;
   const List items = arguments.take("iterable")[0].elements();
   for (const Value& item : items) {
@@ -101,7 +101,7 @@ Value string_method(const std::string& name, const Value& subject, const Argumen
   if (name == "startswith" || name == "endswith") return has_affix(name == "startswith", text, arguments);
   if (name == "split") return split(text, arguments);
   if (name == "replace") return replace(text, arguments);
-  if (name == "join") return join(subject, arguments);
+  if (name == "join") return join_method(subject, arguments);
   if (name == "find") {
     const size_t found = find_text(text, arguments.take("sub")[0].as_string());
     return Value::integer(

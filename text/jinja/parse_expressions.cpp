@@ -40,8 +40,9 @@ void parse_until(Lexer& lexer, std::string_view closer, ParseItem parse_item) {
 void parse_arguments(Lexer& lexer, Expression& call) {
   if (!lexer.accept("(")) return;
   parse_until(lexer, ")", [&] {
-    if (lexer.accept("**"))
+    if (lexer.accept("**")) {
       return attach(lexer, call, node(lexer, Expression::Kind::named, "**", parse_expression(lexer)));
+    }
     if (!lexer.sees("=", 1)) return attach(lexer, call, parse_expression(lexer));
     const std::string name = lexer.expect_name();
     lexer.take();
