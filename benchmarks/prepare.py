@@ -91,14 +91,10 @@ def compare(text: Path, megabytes: float) -> None:
         tenth, tenth_memory = prepare(path)
         in_child("write", text, "--megabytes", megabytes, "--path", path)
         ours, memory = prepare(path)
-        print(
-            f"A tenth of the rows: {tenth:.1f} s in {tenth_memory:.0f} MiB; all take {ours / tenth:.1f} times that"
-        )
+        print(f"A tenth of the rows: {tenth:.1f} s in {tenth_memory:.0f} MiB, or 1/{ours / tenth:.1f}")
         print(f"Braid, {path.stat().st_size / 1e6:,.0f} MB of Parquet: {ours:.1f} s in {memory:.0f} MiB")
         theirs, their_memory = in_child("peer", text, "--path", path)
-        print(
-            f"pyarrow with tokenizers: {theirs:.1f} s in {their_memory:.0f} MiB, or {theirs / ours:.1f} times as long"
-        )
+        print(f"The peer: {theirs:.1f} s in {their_memory:.0f} MiB, or {theirs / ours:.1f} times as long")
 
 
 def main() -> None:

@@ -61,7 +61,7 @@ struct CorpusConfig {
   DataFormat format = DataFormat::synthetic;
   std::optional<std::string> dtype;  ///< Of a token file without a header.
   FieldNames fields;
-  std::optional<std::string> chat_template;  ///< Its source, or "chatml". By default, the tokenizer's.
+  std::optional<std::string> chat_template;  ///< Its source, "chatml" or "tokenizer".
   bool pack = true;                          ///< Otherwise each document is an example of its own.
   Overlong overlong = Overlong::cut;
   bool coarse_labels = false;  ///< CIFAR-100's 20 groups, instead of its 100 classes.

@@ -9,7 +9,7 @@
 namespace braid {
 
 /// Raise it whenever the same inputs would give another file.
-inline constexpr int entry_version = 2;
+inline constexpr int entry_version = 3;
 
 /// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
 struct TokenBatch {

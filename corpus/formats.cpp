@@ -1,5 +1,6 @@
 #include "corpus/formats.h"
 
+#include <algorithm>
 #include <map>
 
 #include "corpus/paths.h"
@@ -53,7 +54,8 @@ std::optional<DataFormat> format_by_name(const fs::path& path) {
       {".tsv", DataFormat::tsv},      {".parquet", DataFormat::parquet}, {".pq", DataFormat::parquet},
       {".arrow", DataFormat::arrow},  {".arrows", DataFormat::arrow},    {".feather", DataFormat::arrow}};
   const std::string extension = lower_case(path.extension());
-  if (extension == ".gz" || extension == ".zst" || extension == ".zstd") return format_by_name(path.stem());
+  constexpr std::array packed = {".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip"};
+  if (std::ranges::count(packed, extension) > 0) return format_by_name(path.stem());
   const auto found = formats.find(extension);
   return found != formats.end() ? std::optional(found->second) : std::nullopt;
 }

@@ -9,7 +9,7 @@ namespace braid {
 /// Parquet, Arrow, Megatron's index or llm.c's tokens.
 std::optional<DataFormat> format_by_magic(const File& file);
 
-/// By its extension, after any of gzip or zstd.
+/// By its extension, before any that says it is compressed.
 std::optional<DataFormat> format_by_name(const std::filesystem::path& path);
 
 /// The format of the files that `paths` stand for. It is bad input if they do not settle it, or disagree.

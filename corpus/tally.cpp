@@ -7,14 +7,16 @@
 namespace braid {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, records, cut, dropped, lost_target, had_no_target, had_own_frame,
-                                   answers, shortened_answers, emptied_answers, lost_context, tokens,
-                                   answer_tokens, largest_id, lengths, stop_tokens, unused_fields)
+                                   empty_answers, answers, added_ends, shortened_answers, emptied_answers,
+                                   lost_context, tokens, answer_tokens, largest_id, lengths, stop_tokens,
+                                   unused_fields)
 
 void Tally::add(const Tally& other) {
   for (const auto count :
        {&Tally::records, &Tally::cut, &Tally::dropped, &Tally::lost_target, &Tally::had_no_target,
-        &Tally::had_own_frame, &Tally::answers, &Tally::shortened_answers, &Tally::emptied_answers,
-        &Tally::lost_context, &Tally::tokens, &Tally::answer_tokens}) {
+        &Tally::had_own_frame, &Tally::empty_answers, &Tally::answers, &Tally::added_ends,
+        &Tally::shortened_answers, &Tally::emptied_answers, &Tally::lost_context, &Tally::tokens,
+        &Tally::answer_tokens}) {
     this->*count += other.*count;
   }
   largest_id = std::max(largest_id, other.largest_id);

@@ -17,7 +17,9 @@ struct Tally {
   int64_t had_no_target = 0;  ///< Kept out, as they were so to begin with.
   int64_t had_own_frame = 0;  ///< Their text had the start or the end token that would have been added.
 
-  int64_t answers = 0;  ///< These four are as in `EncodedChat`.
+  int64_t empty_answers = 0;
+  int64_t answers = 0;  ///< These five are as in `EncodedChat`.
+  int64_t added_ends = 0;
   int64_t shortened_answers = 0;
   int64_t emptied_answers = 0;
   int64_t lost_context = 0;

@@ -27,18 +27,32 @@ void read_special_tokens(const Json& file, Settings& settings) {
   }
 }
 
-std::optional<std::string> chat_template_from(const Json& entry) {
-  if (!entry) return std::nullopt;
-  if (!entry.is_list()) return entry.text();
+std::optional<std::string> chat_template_named(const Json& entry, std::string_view name) {
+  if (!entry.is_list()) return entry && name == "default" ? std::optional(entry.text()) : std::nullopt;
   for (const Json& choice : entry.items()) {
-    if (choice["name"].text() == "default") return choice["template"].text();
+    if (choice["name"].text() == name) return choice["template"].text();
   }
   return std::nullopt;
 }
 
+// transformers takes a model's "tool_use" template for chats that have tools. One template can do the same.
+std::optional<std::string> chat_template_in(const FileSet& files, const Json& config) {
+  const auto find = [&](const char* file, const char* name) {
+    if (files.contains(file)) return std::optional(files.at(file));
+    return about("tokenizer_config.json", [&] { return chat_template_named(config["chat_template"], name); });
+  };
+  std::optional<std::string> usual = find("chat_template.jinja", "default");
+  std::optional<std::string> for_tools = find(tool_template_name, "tool_use");
+  if (!usual || !for_tools) return usual;
+  for (std::string* source : {&*usual, &*for_tools}) {
+    if (source->ends_with('\n')) source->pop_back();
+  }
+  return "{% if tools is none +%}" + *usual + "{%+ else +%}" + *for_tools + "{%+ endif %}";
+}
+
 void read_config(const Json& config, Settings& settings) {
   settings.config = config;
-  settings.chat_template = chat_template_from(config["chat_template"]);
+
   const std::string name = lower_case(config["tokenizer_class"].text_or(""));
   settings.family = name.substr(0, name.find("tokenizer"));
   config["added_tokens_decoder"].each_member([&](const std::string& key, const Json& entry) {
@@ -107,7 +121,7 @@ Settings read_settings(const FileSet& files, const fs::path& folder) {
     read_if_present("config.json",
                     [&](const Json& file) { settings.family = file["model_type"].text_or(""); });
   }
-  if (files.contains("chat_template.jinja")) settings.chat_template = files.at("chat_template.jinja");
+  settings.chat_template = chat_template_in(files, settings.config);
   return settings;
 }
 

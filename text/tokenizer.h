@@ -63,11 +63,13 @@ std::shared_ptr<const Tokenizer> open_tokenizer(const FileSet& files, const std:
 /// The files that can hold a tokenizer, of which a folder's first counts.
 inline constexpr std::array tokenizer_file_names = {"tokenizer.json", "tokenizer.model", "spiece.model",
                                                     "vocab.json", "vocab.txt"};
+inline constexpr const char* tool_template_name = "additional_chat_templates/tool_use.jinja";
 /// And those that are read beside it.
 inline constexpr std::array tokenizer_companion_names = {"tokenizer_config.json",
                                                          "special_tokens_map.json",
                                                          "added_tokens.json",
                                                          "chat_template.jinja",
+                                                         tool_template_name,
                                                          "merges.txt",
                                                          "config.json"};
 

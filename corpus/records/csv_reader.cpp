@@ -19,11 +19,18 @@ struct CsvRow {
   std::vector<std::string> cells;
   size_t bytes = 0;
   int64_t line = 0;
+  bool has_stray_quote = false;
 
   int64_t filled_cells() const {
     return std::ranges::count_if(cells, [](const std::string& cell) { return !trimmed(cell).empty(); });
   }
 };
+
+std::string in_csv_quotes(std::string_view cell) {
+  std::string text = "\"";
+  for (const char byte : cell) text.append(byte == '"' ? 2 : 1, byte);
+  return text + '"';
+}
 
 // Without cells if `text` does not hold all of it.
 CsvRow first_row_in(std::string_view text, char separator, const fs::path& path) {
@@ -33,14 +40,21 @@ CsvRow first_row_in(std::string_view text, char separator, const fs::path& path)
   arrow::csv::BlockParser parser(arrow_pool(), options, /*num_cols=*/-1, /*first_row=*/-1,
                                  /*max_num_rows=*/1);
   uint32_t bytes = 0;
-  require_ok(parser.Parse(text, &bytes), path.string());
+  const arrow::Status status = parser.Parse(text, &bytes);
+  if (status.IsInvalid()) return {};
+  require_ok(status, path.string());
   CsvRow row{.bytes = bytes};
   if (parser.num_rows() == 0) return row;
-  const auto add = [&](const uint8_t* data, uint32_t size, bool /*is_quoted*/) {
-    row.cells.emplace_back(reinterpret_cast<const char*>(data), size);
+  std::string rewritten;
+  const auto add = [&](const uint8_t* data, uint32_t size, bool is_quoted) {
+    const std::string& cell = row.cells.emplace_back(reinterpret_cast<const char*>(data), size);
+    if (row.cells.size() > 1) rewritten += separator;
+    rewritten += is_quoted ? in_csv_quotes(cell) : cell;
     return arrow::Status::OK();
   };
   require_ok(parser.VisitLastRow(add), path.string());
+  // The parser lets text follow a closing quotation mark.
+  row.has_stray_quote = !text.starts_with(rewritten);
   return row;
 }
 
@@ -61,7 +75,7 @@ class CsvReader final : public RecordReader {
       skip(row);
       // Spreadsheets write empty rows, and files that are joined repeat their header.
       if (row.cells == header_ || (header_.size() > 1 && row.filled_cells() == 0)) continue;
-      require_width(row);
+      require_sound(row);
       bytes += row.bytes + row.cells.size() * sizeof(std::string);
       rows.push_back(std::move(row));
     }
@@ -144,7 +158,14 @@ class CsvReader final : public RecordReader {
     taken_ += row.bytes;
   }
 
-  void require_width(CsvRow& row) const {
+  void require_sound(CsvRow& row) const {
+    if (row.has_stray_quote) {
+      throw bad_input(
+          "{}:{}: a cell starts with a quotation mark, but has text after the one that closes it; put all of "
+          "the cell in "
+          "quotation marks, and double those within it",
+          stream_.path().string(), row.line);
+    }
     while (row.cells.size() > header_.size() && row.cells.back().empty()) row.cells.pop_back();
     if (row.cells.size() == header_.size()) return;
     throw bad_input(

@@ -58,7 +58,8 @@ RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe
   }
   if (config.chat_template && kind == RecordKind::pair) {
     throw bad_input(
-        R"(data.chat_template is set, but the records of {} are pairs; remove it, or write them as "messages")",
+        "data.chat_template is set, but an encoder-decoder model learns from the pairs of {} as they are; "
+        "remove it",
         subject_);
   }
   const SpecialTokens& specials = recipe_.tokenizer->specials();
@@ -98,7 +99,8 @@ void RecordEncoder::check_objective() const {
 }
 
 void RecordEncoder::open_template(const std::optional<std::string>& source) {
-  const auto chosen = source ? source : recipe_.tokenizer->chat_template();
+  const bool is_own = source && source != "tokenizer";
+  const auto chosen = is_own ? source : recipe_.tokenizer->chat_template();
   if (!chosen) {
     throw bad_input(
         R"(the records of {} are chats, but no chat template came with the tokenizer; set data.chat_template = )"
@@ -106,7 +108,7 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
         subject_);
   }
   template_source_ = *chosen;
-  template_.emplace(*chosen, source ? "data.chat_template" : "the tokenizer's chat template",
+  template_.emplace(*chosen, is_own ? "data.chat_template" : "the tokenizer's chat template",
                     recipe_.tokenizer, recipe_.date);
 }
 
@@ -158,6 +160,7 @@ std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally
 // A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
 MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
+  if (is_pair && record.completion.empty()) ++tally.empty_answers;
   const std::string text = is_pair ? record.prompt + record.completion : record.text;
   const std::vector<Token> all = recipe_.tokenizer->encode(text);
   size_t answer_start = 0;
@@ -182,6 +185,13 @@ MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
   tally.answers += encoded.answers;
   tally.shortened_answers += encoded.shortened_answers;
   tally.emptied_answers += encoded.emptied_answers;
+  tally.added_ends += encoded.added_ends;
+  for (const ChatMessage& message : chat.messages) {
+    if (message.role == "assistant" && message.is_trained && message.content == "" &&
+        message.fields.empty()) {
+      ++tally.empty_answers;
+    }
+  }
   tally.lost_context += encoded.loses_context ? 1 : 0;
   tally.stop_tokens.insert(encoded.stop_tokens.begin(), encoded.stop_tokens.end());
 
@@ -282,8 +292,8 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   std::vector<std::string> findings;
   const auto report = [&](int64_t count, const std::string& fate) {
     if (count == 0) return;
-    findings.push_back(fmt::format("{} of {} examples {} {}", format_count(count),
-                                   format_count(tally.records), count == 1 ? "was" : "were", fate));
+    findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, "example"),
+                                   count == 1 ? "was" : "were", fate));
   };
   report(tally.cut, "cut to fit " + limit);
   report(tally.dropped, "dropped as too long for " + limit);
@@ -299,6 +309,21 @@ void RecordEncoder::report_on(Corpus& corpus) const {
                           : tally.lost_target > 0 ? "raise the limit"
                                                   : "check the records, and the names of their fields";
     throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), way_out);
+  }
+  if (tally.empty_answers > 0) {
+    findings.push_back(
+        fmt::format("{} empty, and trained as such",
+                    counted(tally.empty_answers, "answer") + (tally.empty_answers == 1 ? " is" : " are")));
+  }
+  if (tally.added_ends > 0) {
+    findings.push_back(
+        fmt::format("the end token was added to {}, which the chat template ends with no special token",
+                    counted(tally.added_ends, "answer")));
+  }
+  if (kind_ == RecordKind::pair && recipe_.objective == Objective::next_token &&
+      recipe_.tokenizer->chat_template()) {
+    findings.emplace_back(
+        R"(pairs are trained without the model's chat template; data.chat_template = "tokenizer" makes them chats)");
   }
   if (!tally.unused_fields.empty()) {
     findings.push_back(fmt::format("these fields are unused: {:?}", fmt::join(tally.unused_fields, ", ")));

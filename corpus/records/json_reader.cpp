@@ -55,7 +55,9 @@ Error syntax_error(const fs::path& path, const JsonText& record, const text::jin
     return not_json(path, place, "JSON has no single quotes", "write it with json.dumps");
   }
   return not_json(path, place, *error.reason,
-                  R"(correct or remove it, or set data.format = "text" if this is plain text)");
+                  record.text.starts_with('{')
+                      ? "correct or remove it"
+                      : R"(correct or remove it, or set data.format = "text" if this is plain text)");
 }
 
 bool visit_json(const fs::path& path, const JsonText& record, const RecordVisitor& visitor) {
@@ -170,8 +172,9 @@ class JsonReader final : public RecordReader {
   bool may_take(size_t size) {
     if (static_cast<int64_t>(size) <= most_record_bytes) return has(size);
     throw bad_input(
-        "{}:{}: the record is over the limit of {}; split long ones, and check its brackets and quotes",
-        stream_.path().string(), place_.line, format_bytes(most_record_bytes));
+        "{}:{}: the {} is over the limit of {}; split long ones, and check its brackets and quotes",
+        stream_.path().string(), place_.line, layout_ == Layout::values ? "record" : "line",
+        format_bytes(most_record_bytes));
   }
 
   size_t line_size() {

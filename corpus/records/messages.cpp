@@ -1,5 +1,6 @@
 #include "corpus/records/messages.h"
 
+#include <algorithm>
 #include <map>
 
 #include "support/text.h"
@@ -14,7 +15,7 @@ List dicts_in(const RecordValue& value, std::string_view subject) {
   const RecordValue parsed = structured(value, subject);
   List items = parsed.is_list() ? parsed.as_list() : List{parsed};
   for (RecordValue& item : items) {
-    item = structured(item, subject);
+    if (item.is_string() && item.as_string().starts_with('{')) item = structured(item, subject);
     if (!item.is_dict()) {
       throw bad_input("{} has {}, where an object must be; correct the record", subject, type_of(item));
     }
@@ -35,18 +36,28 @@ RecordValue calls_from(const RecordValue& value, bool wraps, const std::string& 
     if (!function.member("name").is_string()) {
       throw bad_input(R"({} has no "name"; correct the record)", subject);
     }
-    if (wraps) call = as_function(call);
+    if (!function.member("arguments").is_given() && function.member("parameters").is_given()) {
+      // As Llama's own output has it.
+      call = RecordValue::dict(
+          {{"name", function.member("name")}, {"arguments", function.member("parameters")}});
+    }
+    if (wraps || function.member("parameters").is_given()) call = as_function(call);
   }
   return RecordValue::list(std::move(calls));
 }
 
 std::string usual_role(const std::string& role) {
-  static const std::map<std::string, std::string> roles = {
-      {"system", "system"}, {"user", "user"},
-      {"human", "user"},    {"assistant", "assistant"},
-      {"gpt", "assistant"}, {"model", "assistant"},
-      {"tool", "tool"},     {"observation", "tool"},
-      {"function", "tool"}, {"functioncall", "function_call"}};
+  static const std::map<std::string, std::string> roles = {{"system", "system"},
+                                                           {"user", "user"},
+                                                           {"human", "user"},
+                                                           {"assistant", "assistant"},
+                                                           {"gpt", "assistant"},
+                                                           {"model", "assistant"},
+                                                           {"chatgpt", "assistant"},
+                                                           {"tool", "tool"},
+                                                           {"observation", "tool"},
+                                                           {"function", "tool"},
+                                                           {"functioncall", "function_call"}};
   const auto found = roles.find(plain_name(role));
   return found != roles.end() ? found->second : role;
 }
@@ -64,6 +75,14 @@ std::string text_of_parts(const List& parts, const std::string& message) {
     text += words.as_string();
   }
   return text;
+}
+
+// As a tool's result can be, instead of parts of a message.
+bool is_data(const RecordValue& content) {
+  const auto is_part = [](const RecordValue& item) {
+    return item.member("type").is_string() && item.as_members().size() <= 2;
+  };
+  return content.is_dict() || (content.is_list() && !std::ranges::all_of(content.as_list(), is_part));
 }
 
 // OpenAI's field, and those of Axolotl, ms-swift and torchtune.
@@ -103,7 +122,7 @@ ChatMessage message_from(Fields fields, const FieldNames& names) {
   const bool is_all_call = usual_role(fields.peek(role_name).as_string()) == "function_call";
   const RecordValue content =
       has_calls ? fields.take(content_name) : fields.require(content_name, "content_field");
-  if (message.role == "tool" && content.is_dict()) {
+  if (message.role == "tool" && is_data(content)) {
     message.content = to_json(content);
   } else if (content.is_list() && !is_all_call) {
     message.content = text_of_parts(content.as_list(), fields.subject());
@@ -125,7 +144,15 @@ ChatMessage message_from(Fields fields, const FieldNames& names) {
 
 void add_messages(const RecordValue& list, const std::string& field, const FieldNames& names, Chat& chat) {
   for (const RecordValue& item : dicts_in(list, text::in_quotes(field))) {
-    chat.messages.push_back(message_from({item, fmt::format("message {}", chat.messages.size() + 1)}, names));
+    const RecordValue question = item.member("input");
+    const RecordValue answer = item.member("output");
+    if (question.is_string() && answer.is_string() && item.as_members().size() == 2) {
+      chat.messages.insert(chat.messages.end(),
+                           {{"user", question.as_string()}, {"assistant", answer.as_string()}});
+    } else {
+      chat.messages.push_back(
+          message_from({item, fmt::format("message {}", chat.messages.size() + 1)}, names));
+    }
   }
 }
 

@@ -12,8 +12,8 @@ RecordConverter converter_for(const Paths& files, const CorpusConfig& config, co
   check_field_names(config.fields);
   InstructionForm instructions = InstructionForm::source_and_target;
   if (recipe.objective == Objective::next_token) {
-    instructions = config.chat_template || recipe.tokenizer->chat_template() ? InstructionForm::chat
-                                                                             : InstructionForm::one_text;
+    instructions = recipe.tokenizer->chat_template() ? InstructionForm::chat : InstructionForm::one_text;
+    if (config.chat_template) instructions = InstructionForm::chat_even_of_pairs;
   }
   std::optional<RecordConverter> converter;
   if (const auto block = read_records(files, config)->next()) {

@@ -12,10 +12,11 @@ namespace {
 
 constexpr std::array kind_names = {"a document", "a pair", "a chat"};
 
-// As KTO has it. A table's cells are text.
-bool is_verdict(const RecordValue& label) {
-  const std::string text = lower_case(to_text(label));
-  return text == "true" || text == "false" || text == "0" || text == "1";
+// A table's cells are text, and pandas writes a column that has a gap as floats.
+std::optional<bool> truth_of(const RecordValue& value) {
+  const std::string text = value.is_number() || value.is_string() ? lower_case(to_text(value)) : "";
+  if (text == "true" || text == "1" || text == "1.0") return true;
+  return text == "false" || text == "0" || text == "0.0" ? std::optional(false) : std::nullopt;
 }
 
 // An answer to a sum is often stored as a number.
@@ -69,26 +70,58 @@ void add_variables(Fields& fields, bool has_bare_functions, Chat& chat) {
   for (const auto& option : options.as_members()) chat.variables.push_back(option);
 }
 
-void refuse_if_meaningful(const std::string& field, const RecordValue& value, RecordKind kind) {
-  const std::string name = lower_case(trimmed(field));
+// Whether a record is about something that its example lacks, if it has this field as well.
+bool changes_meaning(const std::string& name, const RecordValue& value, const DataRecord& record,
+                     RecordKind kind) {
   const auto is_among = [&](std::initializer_list<std::string_view> names) {
     return std::ranges::count(names, name) > 0;
   };
+  if (is_among({"system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs", "input",
+                "context"})) {
+    // A prompt may have been made from the other fields, and a chat often keeps those that it was made from.
+    if (kind == RecordKind::chat) return !is_among({"input", "context"});
+    return !value.is_string() || record.prompt.find(value.as_string()) == std::string::npos;
+  }
+  const std::vector<ChatMessage>& messages = record.chat.messages;
+  if (kind != RecordKind::chat || messages.empty()) return false;
+  if (is_among({"prompt", "conversations", "messages", "instruction", "question"})) {
+    return std::ranges::count(messages, "user", &ChatMessage::role) == 0;
+  }
+  return is_among({"completion", "output", "response", "answer"}) && messages.back().role != "assistant";
+}
+
+void refuse_if_meaningful(const std::string& field, const RecordValue& value, const DataRecord& record,
+                          RecordKind kind) {
+  const std::string name = lower_case(trimmed(field));
   if (!has_content(value) || value == RecordValue::string("[]")) return;
-  if (is_among({"image", "images", "audio", "audios", "video", "videos"})) {
+  constexpr std::array media = {"image", "images", "audio", "audios", "video", "videos"};
+  if (std::ranges::count(media, name) > 0) {
     throw bad_input(R"(the record has "{}", but Braid trains on text alone; remove that field{})", field,
                     kind == RecordKind::document ? ", or set data.text_field" : "");
   }
   if (kind == RecordKind::document) return;
-  if (name == "weight" && value != RecordValue::integer(1) && value != RecordValue::string("1")) {
+  if (name == "weight" && truth_of(value) != true) {
     throw bad_input(
         R"(the record has a "weight" of its own, but only a message can, of 0 or 1; remove that field)");
   }
-  if (is_among({"system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"})) {
-    throw bad_input(
-        R"(the record has "{}", which {} has no place for; write it as "messages", or remove that field)",
-        field, kind_names.at(static_cast<size_t>(kind)));
+  if (!changes_meaning(name, value, record, kind)) return;
+  throw bad_input(
+      R"(the record has "{}", which {} would leave out; {}, or remove that field)", field,
+      kind == RecordKind::pair ? "the pair" : "its messages",
+      kind == RecordKind::pair
+          ? R"(set data.chat_template = "tokenizer" to make it a chat)"
+          : "put it among them, or name both halves in data.prompt_field and data.completion_field");
+}
+
+// The keys that train on only the chosen answers of such a record.
+std::string keys_for_chosen(const Fields& fields) {
+  const RecordValue chosen = fields.peek("chosen");
+  if (chosen.is_list() && chosen.as_list().size() > 1) return R"(data.messages_field = "chosen")";
+  const auto prompt = fields.first_of({"prompt", "conversations", "messages", "instruction", "question"});
+  if (!prompt) {
+    return holds_messages(chosen) ? R"(data.messages_field = "chosen")" : R"(data.text_field = "chosen")";
   }
+  return fmt::format(R"(data.prompt_field = "{}" and data.completion_field = "chosen")", *prompt);
 }
 
 }  // namespace
@@ -126,6 +159,10 @@ RecordConverter::RecordConverter(const RecordValue& first, FieldNames names, Ins
     return;
   }
   refuse_preferences(fields, nullptr);
+  for (const char* name :
+       {"messages", "conversations", "prompt", "completion", "instruction", "output", "text"}) {
+    if (fields.peek(name).kind() == RecordValue::Kind::none) throw fields.wrong_type(name, "given");
+  }
   throw bad_input(
       R"(the record has no "text", "messages", "conversations", "prompt" and "completion", or "instruction" and )"
       R"("output" (it has {}); set data.text_field for documents, data.prompt_field and data.completion_field for )"
@@ -162,18 +199,20 @@ RecordConverter::Schema RecordConverter::pair_schema(const Fields& fields, const
       (fields.peek(prompt).is_list() || holds_messages(fields.peek(completion)))) {
     return {Form::message_pair, prompt, completion};
   }
-  // Such a field may be in only some of the records.
-  const auto has = [&](std::string_view name) { return fields.peek(name).is_defined(); };
-  const bool is_instruction = has("system") || has("system_prompt") || has("history") ||
-                              (prompt == "instruction" && (has("input") || has("context"))) ||
-                              first_.form == Form::instruction;
+  // An input may be in only some of the records.
+  const bool has_input = fields.peek("input").is_defined() || fields.peek("context").is_defined();
+  const bool is_first = first_.field.empty();
+  const bool is_instruction = instructions_ == InstructionForm::chat_even_of_pairs ||
+                              (is_first ? prompt == "instruction" && has_input
+                                        : prompt == first_.field && first_.form == Form::instruction);
   return {is_instruction ? Form::instruction : Form::pair, prompt, completion};
 }
 
 RecordKind RecordConverter::kind_of(const Schema& schema) const {
   if (schema.form == Form::document) return RecordKind::document;
   const bool is_pair = schema.form == Form::pair ||
-                       (schema.form == Form::instruction && instructions_ != InstructionForm::chat);
+                       (schema.form == Form::instruction && instructions_ != InstructionForm::chat &&
+                        instructions_ != InstructionForm::chat_even_of_pairs);
   return is_pair ? RecordKind::pair : RecordKind::chat;
 }
 
@@ -186,8 +225,8 @@ std::string RecordConverter::description() const {
     case Form::pair:
       return "pairs in " + both;
     case Form::instruction:
-      return fmt::format("Alpaca instructions in {}, as {}", both,
-                         kind() == RecordKind::chat ? "chats" : "pairs");
+      return fmt::format("{} in {}, as {}", first_.field == "instruction" ? "Alpaca instructions" : "pairs",
+                         both, kind() == RecordKind::chat ? "chats" : "pairs");
     case Form::message_pair:
       return "pairs of messages in " + both;
     default:
@@ -206,15 +245,17 @@ std::string RecordConverter::options() const {
 
 void RecordConverter::refuse_preferences(const Fields& fields, const Schema* schema) const {
   const bool is_chosen =
-      schema != nullptr && (names_.text || schema->field == "chosen" || schema->answer == "chosen");
+      schema != nullptr && (names_.text || schema->field == "chosen" || schema->answer == "chosen" ||
+                            (names_.messages && fields.peek(schema->field) == fields.peek("chosen")));
   if (!is_chosen && has_content(fields.peek("rejected")) && has_content(fields.peek("chosen"))) {
     throw bad_input(
         R"(the record has "chosen" and "rejected", so it is preference data, which this objective does not use; )"
-        R"(to train on the chosen answers alone, name that field in data.completion_field or data.messages_field)");
+        "to train on the chosen answers alone, set {}",
+        keys_for_chosen(fields));
   }
   if (schema == nullptr || schema->form == Form::document || schema->answer == "label") return;
   for (const char* name : {"label", "kto_tag"}) {
-    if (!is_verdict(fields.peek(name))) continue;
+    if (!truth_of(fields.peek(name)).has_value()) continue;
     throw bad_input(
         R"(the record has "{}": {}, which accepts or rejects its answer, so it is preference data, which this )"
         "objective does not use; keep only the accepted records, without that field",
@@ -225,30 +266,28 @@ void RecordConverter::refuse_preferences(const Fields& fields, const Schema* sch
 DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& schema) const {
   std::string prompt = fields.require_text(schema.field, "prompt_field");
   const std::string answer = take_answer(fields, schema.answer);
+  const bool is_chat = kind_of(schema) == RecordKind::chat;
+  if (schema.field != "instruction" && !is_chat) return {.prompt = prompt, .completion = answer};
   for (const char* name : {"input", "context"}) {
-    if (name == schema.field || name == schema.answer || (!fields.peek(name).is_string() && name[0] == 'c')) {
-      continue;
-    }
-    const std::string input = fields.optional_text(name);
-    // A prompt may have been made from the other fields.
-    if (input.empty() || (schema.field != "instruction" && prompt.find(input) != std::string::npos)) continue;
-    prompt += (prompt.empty() ? "" : "\n") + input;
+    const std::string input = name == schema.field || name == schema.answer ? "" : fields.optional_text(name);
+    if (!input.empty()) prompt += (prompt.empty() ? "" : "\n") + input;
   }
-  if (schema.form == Form::pair) return {.prompt = prompt, .completion = answer};
 
   DataRecord record;
   add_history(fields, record.chat);
   add_system(take_system(fields), record.chat);
   record.chat.messages.push_back({"user", prompt});
-  if (kind_of(schema) == RecordKind::chat) {
-    record.chat.messages.push_back({"assistant", answer});
+  if (is_chat) {
+    ChatMessage& message = record.chat.messages.emplace_back(ChatMessage{"assistant", answer});
+    const std::string reasoning = fields.optional_text(fields.first_of({"reasoning_content", "reasoning"}));
+    if (!reasoning.empty()) message.fields = {{"reasoning_content", RecordValue::string(reasoning)}};
     add_variables(fields, /*has_bare_functions=*/true, record.chat);
     return record;
   }
   for (const ChatMessage& message : std::exchange(record.chat.messages, {})) {
     record.prompt += message.content.value_or("") + "\n";
   }
-  if (instructions_ == InstructionForm::source_and_target) record.prompt.pop_back();
+  if (instructions_ == InstructionForm::source_and_target || names_.prompt) record.prompt.pop_back();
   record.completion = answer;
   return record;
 }
@@ -265,7 +304,16 @@ Chat RecordConverter::convert_chat(Fields& fields, const Schema& schema) const {
     for (ChatMessage& message : chat.messages) message.is_trained = false;
     const RecordValue completion = fields.require(schema.answer, "completion_field");
     if (holds_messages(completion) || completion.is_dict()) {
-      add_messages(completion, schema.answer, names_, chat);
+      // It may be the whole conversation.
+      Chat rest;
+      add_messages(completion, schema.answer, names_, rest);
+      const auto is_same = [](const ChatMessage& a, const ChatMessage& b) {
+        return a.role == b.role && a.content == b.content;
+      };
+      const auto [unmatched, first_new] = std::ranges::mismatch(chat.messages, rest.messages, is_same);
+      chat.messages.insert(chat.messages.end(),
+                           unmatched == chat.messages.end() ? first_new : rest.messages.begin(),
+                           rest.messages.end());
     } else {
       chat.messages.push_back({"assistant", take_answer(fields, schema.answer)});
     }
@@ -294,7 +342,7 @@ DataRecord RecordConverter::convert(const RecordValue& value) const {
     record.chat = convert_chat(fields, schema);
   }
   for (const auto& [name, field] : fields.left()) {
-    if (!names_.text) refuse_if_meaningful(name, field, kind());
+    if (!names_.text) refuse_if_meaningful(name, field, record, kind());
     record.unused_fields.push_back(name);
   }
   return record;

@@ -24,7 +24,7 @@ struct DataRecord {
 bool is_main_field(std::string_view name, const FieldNames& fields);
 
 /// What the model can take, which decides what an instruction and its answer become.
-enum class InstructionForm { chat, one_text, source_and_target };
+enum class InstructionForm { chat, chat_even_of_pairs, one_text, source_and_target };
 
 /// Any number of threads may use one at once.
 class RecordConverter {

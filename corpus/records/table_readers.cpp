@@ -102,13 +102,16 @@ class ParquetReader final : public TableReader {
     while (true) {
       if (Batch batch = batches_ ? value_of(batches_->Next(), place()) : nullptr) {
         rows_left_ -= batch->num_rows();
+        // What a dictionary's values expand to shows only once they are read.
+        file_->set_batch_size(std::min(
+            2 * batch->num_rows(), rows_in_block(batch->num_rows(), arrow::util::TotalBufferSize(*batch))));
         return batch;
       }
       if (rows_left_ != 0) require_ok(arrow::Status::Invalid("a row group lacks rows"), place());
       if (group_ == file_->num_row_groups()) return nullptr;
       const auto group = file_->parquet_reader()->metadata()->RowGroup(group_);
       rows_left_ = group->num_rows();
-      file_->set_batch_size(rows_in_block(group->num_rows(), group->total_byte_size()));
+      file_->set_batch_size(1);
       batches_ = value_of(file_->GetRecordBatchReader({group_++}), place());
     }
   } catch (const parquet::ParquetException& error) {
@@ -140,31 +143,35 @@ class MappedBuffer final : public arrow::Buffer {
 class ArrowReader final : public TableReader {
  public:
   explicit ArrowReader(const fs::path& path)
-      : TableReader(path), mapping_(std::make_shared<MappedFile>(path)) {
-    const auto input = std::make_shared<arrow::io::BufferReader>(std::make_shared<MappedBuffer>(mapping_));
-    const arrow::ipc::IpcReadOptions options{.memory_pool = arrow_pool(), .use_threads = false};
-    const File file(path, File::Mode::read);
-    if (bytes_at(file, 0, 6) == "ARROW1") {
-      file_ = value_of(arrow::ipc::RecordBatchFileReader::Open(input, options),
-                       path.string() + ": in its footer");
-      return;
-    }
-    stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(input, options),
-                       path.string() + ": in its header");
-    has_end_marker_ = bytes_at(file, file.size() - 8, 8) == std::string_view("\xFF\xFF\xFF\xFF\0\0\0\0", 8);
+      : TableReader(path),
+        mapping_(std::make_shared<MappedFile>(path)),
+        input_(std::make_shared<arrow::io::BufferReader>(std::make_shared<MappedBuffer>(mapping_))) {
+    if (!content().starts_with("ARROW1")) return;
+    file_ = value_of(arrow::ipc::RecordBatchFileReader::Open(input_, options_),
+                     path.string() + ": in its footer");
   }
 
  private:
+  std::string_view content() const {
+    return {reinterpret_cast<const char*>(mapping_->bytes().data()), mapping_->bytes().size()};
+  }
+
   Batch next_batch() override {
     if (file_) {
       return index_ < file_->num_record_batches() ? value_of(file_->ReadRecordBatch(index_++), place())
                                                   : nullptr;
     }
-    Batch batch = value_of(stream_->Next(), place());
-    if (!batch && !has_end_marker_) {
+    // Streams may have been joined.
+    while (stream_ || value_of(input_->Tell(), place()) < std::ssize(content())) {
+      if (!stream_) stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(input_, options_), place());
+      if (Batch batch = value_of(stream_->Next(), place())) return batch;
+      stream_.reset();
+    }
+    constexpr std::string_view end_marker("\xFF\xFF\xFF\xFF\0\0\0\0", 8);
+    if (!content().ends_with(end_marker)) {
       require_ok(arrow::Status::Invalid("the stream has no end marker"), place());
     }
-    return batch;
+    return nullptr;
   }
 
   int64_t input_bytes(int64_t rows, const Batch& batch) override {
@@ -172,11 +179,12 @@ class ArrowReader final : public TableReader {
     return arrow::util::TotalBufferSize(*batch) / batch->num_rows() * rows;
   }
 
+  arrow::ipc::IpcReadOptions options_{.memory_pool = arrow_pool(), .use_threads = false};
   std::shared_ptr<MappedFile> mapping_;
+  std::shared_ptr<arrow::io::BufferReader> input_;
   std::shared_ptr<arrow::ipc::RecordBatchFileReader> file_;
   std::shared_ptr<arrow::RecordBatchReader> stream_;
   int index_ = 0;
-  bool has_end_marker_ = false;
 };
 
 }  // namespace

@@ -320,7 +320,7 @@ Json config_from(std::string_view text) {
   try {
     return parse_object(text);
   } catch (const Malformed& error) {
-    throw bad_input("a config of the model that the job started from is damaged: {}", error.what());
+    throw bad_input("the base model's config is damaged: {}; correct or remove it", error.what());
   }
 }
 

@@ -129,7 +129,8 @@ Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data
   return manifest;
 }
 
-// A manifest has no checksum of small files, so either their times or the number of their samples must do.
+// A manifest has no checksum of small files. So they must be no newer than it, or if they have moved, give as
+// many samples.
 bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data) {
   if (saved.readers >= now.readers || saved.sources.size() != now.sources.size() ||
       checksums_differ(saved, now)) {
@@ -148,7 +149,10 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
     const Manifest::Source& after = now.sources[index];
     if (before.samples == after.samples && before.fingerprint == after.fingerprint) continue;
     const SourceSummary& summary = data.summaries[index];
-    if (!summary.depends_on_readers || (summary.modified > saved.time && before.samples != after.samples)) {
+    const std::string key = before.name == "train" ? "data.train" : fmt::format("data.{}.train", before.name);
+    const bool has_moved = saved_value(saved, key) != saved_value(now, key);
+    if (!summary.depends_on_readers ||
+        (has_moved ? before.samples != after.samples : summary.modified > saved.time)) {
       return false;
     }
     differs = true;
@@ -177,7 +181,7 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
                                         {"batch", differ(saved, now, {"train.batch"})}}) {
     if (is_made && !job.start.allows(change)) unasked.emplace_back(change);
   }
-  const char* afresh = "To train from step 0, add --restart, which sets the old checkpoints aside";
+  std::string afresh = "To train from step 0, add --restart, which sets the old checkpoints aside";
   const auto refusal = [&](const std::string& subject, const std::string& ways) {
     return bad_input("the checkpoint {} belongs to another job, with {}:{}\n  Undo the change to resume. {}.",
                      path.string(), subject, listed(differences_between(saved, now)), ways);
@@ -187,6 +191,9 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
     throw refusal(
         "another optimizer",
         "To start a new job from its weights, set model.weights to it, and give the job folders of its own");
+  }
+  if (!unasked.empty() && unasked.front() == "data" && saved.readers < now.readers) {
+    afresh += ". This release also reads some data differently than the one that saved it; see the changelog";
   }
   if (!unasked.empty()) {
     throw refusal(

@@ -86,10 +86,11 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
   corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
   for (const auto& [key, field] : field_keys) corpus.fields.*field = section.text(key);
   corpus.chat_template = section.text("chat_template");
-  if (corpus.chat_template && corpus.chat_template != "chatml") {
+  if (corpus.chat_template && corpus.chat_template != "chatml" && corpus.chat_template != "tokenizer") {
     const fs::path file = section.required("chat_template", section.path("chat_template"));
     if (is_absent(file)) {
-      throw section.reject("chat_template", R"(there is no such file; name a Jinja file, or "chatml")");
+      throw section.reject("chat_template",
+                           R"(there is no such file; name a Jinja file, "chatml" or "tokenizer")");
     }
     corpus.chat_template = read_text_file(file);
   }

@@ -28,7 +28,7 @@ void fetch_small_files(const HubRepository& repository, const std::string& commi
     fetch("merges.txt");
   }
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "chat_template.jinja", "generation_config.json"}) {
+                           "chat_template.jinja", tool_template_name, "generation_config.json"}) {
     fetch(file);
   }
   if (!fetch("config.json")) throw bad_input("the Hub has no such model with a config.json at that revision");
@@ -54,7 +54,9 @@ HubModel fetch_hub_model(std::string_view text) {
     model.commit = *cached;
   } else {
     try {
-      model.commit = HubRepository::is_commit(revision) ? revision : repository.commit_of(revision);
+      // Asking also shows that this user may read the model, so that a file which is not found does not
+      // exist.
+      model.commit = cached == revision ? revision : repository.commit_of(revision);
       fetch_small_files(repository, model.commit);
       repository.record(revision, model.commit);
     } catch (const http::Unreachable& error) {

@@ -111,8 +111,9 @@ std::optional<HubRepository::FileInfo> HubRepository::look_up(const std::string&
     response = with_retries(ask);
     if (commit.empty()) commit = response.header("x-repo-commit");
   }
-  if (response.status == 404) return std::nullopt;
-  if (response.status == 401 || response.status == 403) {
+  const std::string code = response.header("x-error-code");
+  if (response.status == 404 && code != "RepoNotFound") return std::nullopt;
+  if (response.status == 401 || response.status == 403 || response.status == 404) {
     throw bad_input(
         "the Hub has no such model, or will not give it (status {}). If it is gated or private, accept its "
         "terms, and set HF_TOKEN",
@@ -173,7 +174,7 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   if (is_absent(blob)) download(file, *info, blob);
   make_folder(link.parent_path());
   std::error_code error;
-  fs::create_symlink(fs::path("../../blobs") / info->etag, link, error);
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
   if (is_absent(link)) throw failure("cannot make the link {}: {}", link.string(), error.message());
   return true;
 }

@@ -5,9 +5,11 @@
 #include <algorithm>
 
 #include "checkpoints/stored_files.h"
+#include "models/hugging_face/config.h"
 #include "support/first_error.h"
 #include "support/text.h"
 #include "text/chat/chat.h"
+#include "text/json.h"
 
 namespace braid {
 namespace {
@@ -41,7 +43,13 @@ ModelFiles ModelFiles::configs_in(const std::filesystem::path& folder) {
 
 ModelFiles ModelFiles::of(const Job& job, const JobData& data, const ModelFiles& inherited) {
   FileSet files = tokenizer_files_of(job, data);
-  if (job.model_folder) files.merge(configs_in(*job.model_folder).files_);
+  if (job.model_folder) {
+    // An export must be able to read them, and a checkpoint's copy cannot be corrected.
+    for (const auto& [name, content] : configs_in(*job.model_folder).files_) {
+      text::about((*job.model_folder / name).string(), [&] { end_tokens_in(content); });
+      files[name] = content;
+    }
+  }
   for (const char* name : config_names) {
     if (const auto content = inherited.find(name)) files.try_emplace(name, *content);
   }

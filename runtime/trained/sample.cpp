@@ -37,8 +37,8 @@ class Sampler {
     if (!tokenizer_) {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
-    const std::vector<int64_t> usual =
-        end_tokens_in(saved.files().generation_config().value_or(saved.files().config().value_or("{}")));
+    std::vector<int64_t> usual = end_tokens_in(saved.files().generation_config().value_or("{}"));
+    if (usual.empty()) usual = end_tokens_in(saved.files().config().value_or("{}"));
     ends_ = saved.stop_tokens(usual, tokenizer_);
     if (specials().end && !saved.setting("data.end_token")) ends_.push_back(specials().end.value_or(0));
     const auto mask = saved.setting("data.mask_token");

@@ -123,7 +123,8 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
   }
   if (trained.empty()) {
     const std::optional<std::string> named = setting("data.chat_template");
-    return named ? std::optional<std::string>(jinja_source(*named)) : tokenizer.chat_template();
+    return named && named != "tokenizer" ? std::optional<std::string>(jinja_source(*named))
+                                         : tokenizer.chat_template();
   }
   const auto& [first, source] = *trained.begin();
   for (const auto& [number, other] : trained) {

@@ -181,7 +181,7 @@ def test_a_chat_job_of_format_1_resumes_and_says_that_its_samples_differ(job):
     shutil.copy(stored / "job.toml", job.file)
     chats = (stored / "chats.jsonl").read_text()
     (job.folder / "chats.jsonl").write_text(2 * chats)
-    assert "--allow-change data" in job.run(status=2).stderr
+    assert "also reads some data differently" in job.run(status=2).stderr
 
     (job.folder / "chats.jsonl").write_text(chats)
     assert "now read differently" in job.run(train__steps=3).stderr

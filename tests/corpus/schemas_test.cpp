@@ -117,6 +117,8 @@ TEST_F(Schemas, AlpacaKeepsItsInputAndHistory) {
   config_.fields = {.prompt = "instruction", .completion = "output"};
   EXPECT_EQ(first(case_file("alpaca")), expected);
   config_.chat_template.reset();
+  EXPECT_EQ(first(case_file("alpaca")), "Add these.\n4, 1, 6[11$]");
+  config_.fields = {};
   EXPECT_EQ(first(case_file("alpaca")), "Add these.\n4, 1, 6\n[11$]");
 }
 
@@ -129,6 +131,7 @@ TEST_F(Schemas, PreferencesAreRefusedUnlessTheChosenAreNamed) {
   EXPECT_EQ(first(case_file("preference")), "user: Hello$assistant: Hello.$user: 3 x 3?$assistant: [Nine.$]");
   config_ = {.format = DataFormat::jsonl};
   EXPECT_TRUE(refuses(case_file("rejected_label"), {"data:1:", R"("label": false)", "preference data"}));
+  EXPECT_TRUE(refuses(R"({"prompt": "a", "completion": "b", "label": 0.0})", {"preference data"}));
   EXPECT_NE(open_with(R"({"text": "A review.", "label": 0})").tokens, nullptr);
 }
 
@@ -155,6 +158,51 @@ TEST_F(Schemas, AFieldIsUsedOrListedOnceOrRefused) {
   const std::string pair = R"({"prompt": "a", "completion": "b")";
   EXPECT_TRUE(refuses(pair + "}\n" + pair + R"(, "tools": [{}]})", {"data:2:", R"("tools")"}));
   EXPECT_TRUE(refuses(pair + "}\n" + chat_of(answer), {"data:2:", "is a chat", "first is a pair"}));
+}
+
+TEST_F(Schemas, HalfOfAChatIsNotTrainedWithoutTheOther) {
+  const std::string record =
+      R"({"prompt": [)" + question + R"(], "chosen": [)" + answer + R"(], "rejected": [)" + answer + "]}";
+  EXPECT_TRUE(refuses(record, {R"(data.prompt_field = "prompt" and data.completion_field = "chosen")"}));
+  EXPECT_TRUE(refuses(R"({"completion": "A", "messages": [)" + question + "]}",
+                      {R"("completion", which its messages)"}));
+  config_.fields = {.messages = "chosen"};
+  EXPECT_TRUE(refuses(record, {R"("prompt", which its messages)"}));
+  config_.fields = {.completion = "chosen"};
+  EXPECT_EQ(first(R"({"prompt": [)" + question + R"(], "chosen": [)" + question + "," + answer + "]}"),
+            "user: Q$assistant: [A$]");
+}
+
+TEST_F(Schemas, PairsAreChatsOnlyIfTheJobNamesATemplate) {
+  const std::string record = R"({"prompt": "Q", "completion": "A", "system": "S", "context": "C"})";
+  EXPECT_EQ(first(record), "system: S$user: Q\nC$assistant: [A$]");
+  config_.chat_template.reset();
+  EXPECT_TRUE(refuses(record, {R"("system", which the pair would leave out)", "data.chat_template"}));
+  EXPECT_EQ(first(R"({"prompt": "S: Q", "completion": "A", "system": "S", "input": null})"), "S: Q[A$]");
+}
+
+TEST_F(Schemas, NoDataOfAToolIsLost) {
+  EXPECT_EQ(
+      first(chat_of(
+          R"({"role": "assistant", "tool_calls": [{"name": "f", "parameters": {"n": 12345678901234567890123}}]}, )"
+          R"({"role": "tool", "content": [{"id": 1, "text": "t"}]})")),
+      R"(assistant: [call {"name": "f", "arguments": {"n": 12345678901234567890123}}$]tool: [{"id": 1, "text": "t"}]$)");
+}
+
+TEST_F(Schemas, MessagesThatATemplateJoinsMustHaveOneWeight) {
+  config_.chat_template =
+      "{% generation %}{{ messages | map(attribute='content') | join(' ') + eos_token }}{% endgeneration %}";
+  EXPECT_EQ(first(chat_of(answer + "," + answer)), "[A A$]");
+  EXPECT_TRUE(refuses(chat_of(answer + R"(, {"role": "assistant", "content": "B", "weight": 0})"),
+                      {"data:1:", "only some"}));
+}
+
+TEST_F(Schemas, AChatThatIsTooLongForAQuadraticTemplateKeepsItsStart) {
+  config_.chat_template = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}" +
+                          config_.chat_template.value_or("");
+  recipe_.sequence = 41;
+  EXPECT_EQ(first(chat_of(repeated(question + "," + answer + ",", 1000) + question)),
+            "user: Q$assistant: [A$]user: Q$assistant: [A$]");
 }
 
 TEST_F(Schemas, TheDateIsTheRecipes) {

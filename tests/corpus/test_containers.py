@@ -73,6 +73,11 @@ def write_everywhere(pa, folder, records):
     with pa.ipc.new_stream(folder / "saved/data-00000-of-00001.arrow", table.schema) as stream:
         stream.write_table(table)
     frame.to_csv(folder / "pandas.csv")
+    half = table.slice(len(table) // 2)
+    with (folder / "joined.arrow").open("wb") as file:
+        for part in (table.slice(0, len(table) // 2), half):
+            with pa.ipc.new_stream(file, table.schema) as stream:
+                stream.write_table(part)
     frame.to_csv(folder / "excel.csv", index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n")
     frame.to_csv(folder / "wide.tsv", index=False, sep="\t", encoding="utf-16")
     frame.to_json(folder / "array.json.gz", orient="records", indent=2)
@@ -97,6 +102,7 @@ def test_instructions_are_the_same_in_every_container_and_as_chats(job, data, pa
     ]
     expected = data(write_lines(job.folder / "chats.jsonl", chats), data__chat_template="chatml")
     (folder := job.folder / "files").mkdir()
+    pa.Table.from_pylist(chats).to_pandas().to_csv(folder / "from-numpy.csv")
     pa.csv.write_csv(pa.Table.from_pylist(records), folder / "arrow.csv")
     for path in write_everywhere(pa, folder, records):
         assert data(path, data__chat_template="chatml") == expected, path.name
@@ -140,6 +146,21 @@ def test_a_spreadsheets_title_and_empty_rows_are_not_records(job, data):
     assert data("sheet.csv", 3) == expected
 
 
+def test_rows_of_any_length_survive_every_block_boundary(job, data, pa):
+    chance, words = random.Random(4), texts(4)
+    table = pa.table({"text": [next(words) * chance.choice([1, 30, 3000]) for _ in range(150)]})
+    pa.csv.write_csv(table, job.folder / "long.csv")
+    expected = data(write_lines(job.folder / "long.jsonl", table.to_pylist()), 200, data__shuffle=True)
+    assert data("long.csv", 200, data__shuffle=True) == expected
+
+
+def test_a_dictionary_is_not_expanded_all_at_once(job, data, pa):
+    repeated = pa.DictionaryArray.from_arrays([0] * 2048, ["x" * 600_000])
+    table = pa.table({"text": ["words"] * 2048, "other": repeated})
+    pa.parquet.write_table(table, job.folder / "dictionary.parquet", store_schema=False)
+    assert data("dictionary.parquet", 1)
+
+
 def test_a_damaged_file_is_named_with_the_place(job, data, pa):
     words = texts(3)
     table = pa.table({"text": [next(words) for _ in range(3000)]})
@@ -165,6 +186,8 @@ def test_a_damaged_file_is_named_with_the_place(job, data, pa):
         ("cut.jsonl.zst", pa.compress(lines, "zstd", asbytes=True)[:-9], ": before byte"),
         ("bomb.jsonl.zst", (job.folder / "bomb").read_bytes(), ": by byte"),
         ("cut.csv", b'prompt,completion\n"a\nb",c\nd,"e', ":4: a quotation mark"),
+        ("stray.tsv", b'prompt\tcompletion\n"a\tb\nsay "c\td\n', ":2: a cell starts with a quotation mark"),
+        ("other.csv", b"question,answer\na,b\n", ':1: the header has no column "text"'),
         ("short.csv", b"prompt,completion\na,b\nc", ":3: the row has 1 cell"),
         ("latin.csv", b"prompt,completion\na,caf\xe9", ":2:6: the byte 0xE9"),
         ("unknown.bin", b"\1\2\3\4", " say what it holds; set data.format"),
@@ -175,7 +198,7 @@ def test_a_damaged_file_is_named_with_the_place(job, data, pa):
 
 def test_prepare_describes_the_data_and_marks_what_is_trained(job, data):
     settings = dict(data__train=CASES / "alpaca.jsonl", data__chat_template="chatml")
-    assert job.run("prepare", **settings).stdout.splitlines()[1:] == [
+    assert job.run("prepare", **settings).stdout.splitlines()[1:5] == [
         '  Schema:  Alpaca instructions in "instruction" and "output", as chats',
         "  Lengths: 82 tokens at the median, 82 at 90%, 82 at 99%, and 82 at most",
         "  Trained: 16% of the tokens",

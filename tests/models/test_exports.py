@@ -55,8 +55,8 @@ def base(job):
         json.dumps(dict(messages=[*QUESTION, dict(role="assistant", content="the mate")]))
     )
     job.file.write_text(
-        '[model]\nfrom = "model"\nsequence = 40\n[data]\ntrain = "chat.jsonl"\n[train]\nsteps = 1\nbatch = 1\n'
-        '[optimizer]\nlr = 0.01\n[output]\ndir = "out"\n'
+        '[model]\nfrom = "model"\nsequence = 40\n[data]\ntrain = "chat.jsonl"\n'
+        '[train]\nsteps = 1\nbatch = 1\n[optimizer]\nlr = 0.01\n[output]\ndir = "out"\n'
     )
     return folder
 
@@ -180,3 +180,28 @@ def test_no_tensor_takes_the_place_of_another(job):
     for kept, lacking in (("lm_head.weight", "shared.weight"), ("shared.weight", "lm_head.weight")):
         save_file(tensors | {kept: head}, weights)
         assert f"has no tensor {lacking}" in job.run(**settings, output__dir="new", status=2).stderr
+
+
+def test_the_end_token_is_added_where_an_answer_ends_with_no_special_token(job, base):
+    vocabulary = ["</s>", "<0x0A>", "a", "<", ">", "><"]
+    model = tokenizers.models.BPE(
+        {text: id for id, text in enumerate(vocabulary)}, [(">", "<")], byte_fallback=True
+    )
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(base)
+    messages = [dict(role=role, content="a") for role in ("user", "assistant", "user")]
+    (job.folder / "chat.jsonl").write_text(json.dumps(dict(messages=messages)))
+    for turn, expected in (
+        ("{{ m.content }}{{ '\\n' }}", "a\n⟦a\n</s>⟧"),
+        ("<a>{{ m.content }}<aa>", "⟦a<aa></s>⟧"),
+    ):
+        (base / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
+        assert expected in run([*job.command("prepare"), "--show", "1", "--decode"]).stdout
+
+
+def test_a_config_that_could_not_be_exported_is_refused_before_training(job, base):
+    edit(base / "generation_config.json", max_time=float("inf"))
+    assert "generation_config.json: " in job.run(status=2).stderr

@@ -40,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append((self.command, self.path, self.headers))
-        _, owner, name, verb, revision, file = self.path.split("/")
+        _, owner, name, verb, revision, file = self.path.split("/", 5)
         commit = hub.main if revision == "main" else revision
         if verb != "storage" and hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401)
@@ -133,6 +133,8 @@ def test_the_token_goes_to_the_hub_alone_and_a_refusal_says_why(job, hub):
     assert "HF_HUB_OFFLINE" in job.run(status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
     hub.token = "hf_secret"
     assert "set HF_TOKEN" in job.run(status=2).stderr
+    job.run(model__from=f"our/model@{SECOND}", status=2, env={"HF_TOKEN": hub.token})
+    assert not list(job.folder.rglob(".no_exist"))
     result = job.run(env={"HF_TOKEN": hub.token})
     assert hub.token not in result.stdout + result.stderr
     assert {headers["Authorization"] for _, path, headers in hub.requests if "/storage/" in path} == {None}

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from text_driver import BadInput, driver_fixture, published  # noqa: F401
+from text_driver import BadInput, driver_fixture, published, write_json  # noqa: F401
 
 TEMPLATES = {path.stem: path.read_text() for path in Path(__file__).with_name("templates").iterdir()}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -135,3 +135,18 @@ GROW = "{% set n = namespace(x=START) %}{% for i in range(99) %}{% set n.x = STE
 def test_a_wrong_template_is_named(driver, source, words):
     with pytest.raises(BadInput, match=re.escape(words)):
         driver.render(source, TALK)
+
+
+def test_a_models_template_for_tools_is_taken_for_chats_that_have_them(driver, tmp_path):
+    import transformers
+
+    folder = published(SMOL, tmp_path, "tokenizer.json")
+    named = [dict(name="default", template="plain  \n"), dict(name="tool_use", template="\n{{ tools }}\n\n")]
+    write_json(folder / "tokenizer_config.json", dict(chat_template=named))
+    source = driver.open(folder)["chat_template"]
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    for tools in (None, [{"name": "f"}]):
+        ours = driver.ask(
+            "render", source=source, messages=TALK, invites_answer=False, variables=dict(tools=tools)
+        )
+        assert ours == reference.apply_chat_template(TALK, tools, tokenize=False)

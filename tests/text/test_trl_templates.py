@@ -11,7 +11,7 @@ from text_driver import BadInput, Driver, published
 
 CASES = ROOT / "tests/corpus/cases"
 SPECIALS = {"bos_token": "<|begin|>", "eos_token": "<|stop|>"}
-TAG = re.compile(r"<[^<>\s'\"{}+~]{1,40}>|<｜[^<>\n]{1,40}>|\[/?[A-Z_]{3,20}\]")
+TAG = re.compile(r"<[^<>\s'\"{}+~]{1,40}>|<\uff5c[^<>\n]{1,40}>|\[/?[A-Z_]{3,20}\]")
 
 TOOLS = [
     {
@@ -226,7 +226,7 @@ def test_the_tokens_that_end_answers_are_found(both, templates, name, stops):
 
 
 def test_no_template_refuses_a_long_chat(both, templates):
-    driver, tokenizer = both
+    _, tokenizer = both
     messages = [message for number in range(150) for message in (user(number), assistant(number))]
     for name, source in templates.items():
         if (

@@ -82,6 +82,11 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
   is_ended_by_next_turn = is_blank(closing) && !turn_end.empty() && tokenizer.encode(turn_end).size() == 1;
 }
 
+bool TurnFormat::has_part_of_header(std::string_view text) const {
+  if (text.find(header_start()) != std::string_view::npos) return true;
+  return !is_blank(text) && trim_end(header, is_space).ends_with(trim_end(text, is_space));
+}
+
 std::vector<std::vector<MessageRun>> runs_in(const jinja::Rendering& rendering, const ChatInput& input) {
   std::vector<std::vector<MessageRun>> runs(input.messages.size());
   const std::span traces(rendering.traces);

@@ -21,6 +21,9 @@ struct TurnFormat {
   /// The header's first tag, or else all of it.
   std::string_view header_start() const { return leading_tag(header).empty() ? header : leading_tag(header); }
 
+  /// Whether the text has the header's start, or is its end.
+  bool has_part_of_header(std::string_view text) const;
+
   std::string end_text;  ///< Of the tokenizer's end token.
   std::string header;    ///< The generation prompt, or without one, what comes before an answer.
   bool has_generation_prompt = false;

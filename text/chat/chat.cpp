@@ -42,14 +42,21 @@ struct FoundAnswer {
   std::vector<Extent> extents;
   size_t room_begin = 0;  // Where the text of the messages before it ends.
   bool is_marked = false;
+  bool is_continued = false;  // The next message is the assistant's too.
+};
+
+// What is trained of an answer.
+struct Target {
+  std::vector<Extent> extents;
+  bool needs_end = true;
 };
 
 // What a template's own `generation` blocks write counts instead, less any header that they take in. Each
 // goes with the answer that it overlaps, or else the one before it.
-std::vector<std::vector<Extent>> by_generation_blocks(const text::jinja::Rendering& whole,
-                                                      const std::vector<FoundAnswer>& answers,
-                                                      std::string_view header) {
-  std::vector<std::vector<Extent>> targets(std::max<size_t>(1, answers.size()));
+std::vector<Target> by_generation_blocks(const text::jinja::Rendering& whole,
+                                         const std::vector<FoundAnswer>& answers,
+                                         const text::TurnFormat& format) {
+  std::vector<Target> targets(std::max<size_t>(1, answers.size()));
   size_t index = 0;
   for (Extent block : whole.generated) {
     while (index + 1 < answers.size() && answers[index].extents.back().end <= block.begin &&
@@ -59,13 +66,20 @@ std::vector<std::vector<Extent>> by_generation_blocks(const text::jinja::Renderi
     }
     if (index < answers.size()) {
       const FoundAnswer& answer = answers[index];
+      for (size_t next = index + 1; next < answers.size() && answers[next].extents.front().begin < block.end;
+           ++next) {
+        if (answers[next].is_marked == answer.is_marked) continue;
+        throw bad_input(
+            "it joins messages of the assistant, of which only some are to be trained; put another role's "
+            "between them");
+      }
       if (!answer.is_marked) continue;
       const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
-      if (block.begin >= answer.room_begin && before.of(whole.text).find(header) != std::string_view::npos) {
+      if (block.begin >= answer.room_begin && format.has_part_of_header(before.of(whole.text))) {
         block.begin = before.end;
       }
     }
-    std::vector<Extent>& extents = targets[index];
+    std::vector<Extent>& extents = targets[index].extents;
     if (!extents.empty() && extents.back().end == block.begin) {
       extents.back().end = block.end;
     } else if (block.size() > 0) {
@@ -115,8 +129,8 @@ struct ChatTemplate::Parts {
 
   bool can_stop(Token token, std::optional<Token> end) const {
     if (token == end || std::ranges::binary_search(tokenizer->specials().all, token)) return true;
-    const std::string spelling = tokenizer->spelling(token);
-    return !format.is_ended_by_next_turn && !spelling.empty() && text::leading_tag(spelling) == spelling;
+    const std::string text = tokenizer->decode({&token, 1}, true);
+    return !format.is_ended_by_next_turn && !text.empty() && text::leading_tag(text) == text;
   }
 
   bool is_space(Token token) const { return text::solid_bytes_in(tokenizer->decode({&token, 1}, true)) == 0; }
@@ -154,22 +168,65 @@ struct ChatTemplate::Parts {
         result.emptied_answers += is_emptied ? 1 : 0;
       }
       if (runs[index].empty() || runs[index].front().room.begin >= most_bytes) continue;
+      const bool is_continued =
+          index + 1 < chat.messages.size() && chat.messages[index + 1].role == "assistant";
       answers.push_back({finder.find(index, runs[index]), runs[index].front().room.begin,
-                         message.is_trained && !is_emptied});
+                         message.is_trained && !is_emptied, is_continued});
     }
     std::ranges::sort(answers, {}, &FoundAnswer::room_begin);
     return answers;
   }
 
-  // Each answer's stretches of the text.
-  std::vector<std::vector<Extent>> targets_of(const text::jinja::Rendering& whole,
-                                              const std::vector<FoundAnswer>& answers) const {
-    if (!whole.generated.empty()) return by_generation_blocks(whole, answers, format.header_start());
-    std::vector<std::vector<Extent>> targets;
+  std::vector<Target> targets_of(const text::jinja::Rendering& whole,
+                                 const std::vector<FoundAnswer>& answers) const {
+    if (!whole.generated.empty()) return by_generation_blocks(whole, answers, format);
+    std::vector<Target> targets;
     for (const FoundAnswer& answer : answers) {
-      if (answer.is_marked && answer.extents.front().size() > 0) targets.push_back(answer.extents);
+      if (answer.is_marked && answer.extents.front().size() > 0) {
+        targets.push_back({answer.extents, !answer.is_continued});
+      }
     }
     return targets;
+  }
+
+  // `offset` is where the answer ends in the text. Its last token may reach beyond, as >< does between two
+  // tags.
+  void add_end(Token end, std::string_view whole, size_t offset, EncodedChat& result) const {
+    const auto append = [&](const std::vector<Token>& tokens, bool is_answer) {
+      result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
+      result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
+    };
+    const std::string last = tokenizer->decode({&result.tokens.back(), 1}, true);
+    size_t inside = std::min(last.size(), offset);
+    while (inside > 0 && !whole.substr(offset - inside).starts_with(last)) --inside;
+    const bool is_split = inside > 0 && inside < last.size();
+    if (is_split) {
+      result.tokens.pop_back();
+      append(tokenizer->encode(last.substr(0, inside)), true);
+    }
+    append({end}, true);
+    if (is_split) append(tokenizer->encode(last.substr(inside)), false);
+    result.stop_tokens.insert(end);
+    ++result.added_ends;
+  }
+
+  // Some templates take time with the square of the turns. Of such a chat, only the start that is kept is
+  // rendered, and its last exchange, as a template may write earlier turns unlike that.
+  EncodedChat encode_any_length(const Chat& chat, std::optional<Token> end, size_t most_tokens) const {
+    try {
+      return encode(chat, end, most_tokens);
+    } catch (const text::jinja::TooManySteps&) {
+      const auto is_user = [](const ChatMessage& message) { return message.role == "user"; };
+      const auto last = std::find_if(chat.messages.rbegin(), chat.messages.rend(), is_user).base();
+      for (ptrdiff_t count = 16; count < last - chat.messages.begin(); count *= 2) {
+        Chat start{{chat.messages.begin(), std::find_if(chat.messages.begin() + count, last, is_user)},
+                   chat.variables};
+        if (encode(start, end, 0).tokens.size() <= most_tokens) continue;
+        start.messages.insert(start.messages.end(), std::prev(last), chat.messages.end());
+        return encode(start, end, most_tokens);
+      }
+      throw;
+    }
   }
 
   EncodedChat encode(const Chat& chat, std::optional<Token> end, size_t most_tokens) const {
@@ -185,7 +242,7 @@ struct ChatTemplate::Parts {
     };
     text::TokenPlaces places(*tokenizer, whole.text, tokens);
     size_t copied = 0;
-    for (const std::vector<Extent>& stretches :
+    for (const auto& [stretches, needs_end] :
          targets_of(whole, find_answers(chat, input, whole, most_bytes, result))) {
       bool is_marked = false;
       bool has_stopped = false;
@@ -206,10 +263,8 @@ struct ChatTemplate::Parts {
         has_stopped = true;
         if (std::ranges::count(inner_tokens, last) == 0) result.stop_tokens.insert(last);
       }
-      if (is_marked && !has_stopped && end) {
-        result.tokens.push_back(*end);
-        result.is_answer.push_back(1);
-        result.stop_tokens.insert(*end);
+      if (is_marked && needs_end && !has_stopped && end) {
+        add_end(*end, whole.text, stretches.back().end, result);
       }
     }
     copy_up_to(copied, tokens.size(), false);
@@ -245,7 +300,7 @@ std::string ChatTemplate::render(const Chat& chat, bool invites_answer) const {
 }
 
 EncodedChat ChatTemplate::encode(const Chat& chat, std::optional<Token> end, int64_t most_tokens) const {
-  return text::about(parts_->subject, [&] { return parts_->encode(chat, end, most_tokens); });
+  return text::about(parts_->subject, [&] { return parts_->encode_any_length(chat, end, most_tokens); });
 }
 
 std::set<Token> ChatTemplate::usual_stop_tokens() const {

@@ -30,6 +30,7 @@ struct EncodedChat : MarkedTokens {
   int64_t answers = 0;            ///< That are to be trained on.
   int64_t shortened_answers = 0;  ///< The template leaves out some of their text, reasoning or calls.
   int64_t emptied_answers = 0;    ///< It leaves out all of them, so they are not marked.
+  int64_t added_ends = 0;         ///< They had no token to stop with.
   bool loses_context = false;     ///< It leaves out the tools, or a message that is not an answer.
   std::set<Token> stop_tokens;    ///< That end the marked answers.
 };

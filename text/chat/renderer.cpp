@@ -105,9 +105,12 @@ void ChatRenderer::require_known_role(const std::string& role, size_t index) con
   const std::vector<std::string> usual = {"system", "user", "assistant", "tool"};
   const auto is_quoted = [&](char mark) { return source_.find(mark + role + mark) != std::string::npos; };
   if (std::ranges::count(usual, role) > 0 || (!role.empty() && (is_quoted('"') || is_quoted('\'')))) return;
-  throw bad_input(R"(message {} has the role {}, which the template does not know; did you mean "{}"?)",
-                  index + 1, excerpt(role),
-                  role == "developer" ? "system" : nearest_name(role.substr(0, 40), usual));
+  const std::string nearest = nearest_name(role.substr(0, 40), usual);
+  const bool is_slip = edit_distance(role.substr(0, 40), nearest) <= 2;
+  throw bad_input("message {} has the role {}, which the template does not know; {}", index + 1,
+                  excerpt(role),
+                  is_slip ? fmt::format(R"(did you mean "{}"?)", nearest)
+                          : R"(make it "system", "user", "assistant" or "tool")");
 }
 
 ChatInput ChatRenderer::input_for(const Chat& chat) const {

@@ -23,9 +23,12 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
   bool number_integer(int64_t value) override { return add(Value::integer(value)); }
   bool number_unsigned(uint64_t value) override {
     return add(value <= INT64_MAX ? Value::integer(static_cast<int64_t>(value))
-                                  : Value::real(static_cast<double>(value)));
+                                  : Value::long_integer(static_cast<double>(value), std::to_string(value)));
   }
-  bool number_float(double value, const std::string& /*text*/) override { return add(Value::real(value)); }
+  bool number_float(double value, const std::string& text) override {
+    return add(text.find_first_of(".eE") == std::string::npos ? Value::long_integer(value, text)
+                                                              : Value::real(value));
+  }
   bool string(std::string& value) override { return add(Value::string(value)); }
   bool binary(binary_t& /*value*/) override { return false; }
 

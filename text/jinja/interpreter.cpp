@@ -63,6 +63,7 @@ class Interpreter {
       throw bad_input("it refuses the conversation, saying {}; change the conversation",
                       in_quotes(refusal.what()));
     } catch (const Error& error) {
+      if (steps_ > most_steps_) throw TooManySteps(template_error(line_, error.what()));
       throw template_error(line_, error.what());
     }
     return std::move(output_);
@@ -326,6 +327,9 @@ class Interpreter {
 Value literal_value(const Expression& expression) {
   using enum Expression::Kind;
   if (expression.kind == literal) return expression.value;
+  if (expression.kind == function && expression.name == "array" && !expression.operands.empty()) {
+    return literal_value(expression.operands.front());
+  }
   List parts;
   for (const Expression& operand : expression.operands) parts.push_back(literal_value(operand));
   if (expression.kind == list) return Value::list(std::move(parts));

@@ -33,7 +33,9 @@ template <class ParseItem>
 void parse_until(Lexer& lexer, std::string_view closer, ParseItem parse_item) {
   while (!lexer.accept(closer)) {
     parse_item();
-    if (!lexer.sees(closer) && !lexer.accept(",")) throw lexer.unexpected(closer);
+    // NumPy writes an array of dicts without commas.
+    const bool is_numpys = closer == "]" && lexer.sees("{");
+    if (!is_numpys && !lexer.sees(closer) && !lexer.accept(",")) throw lexer.unexpected(closer);
   }
 }
 

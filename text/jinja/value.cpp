@@ -74,6 +74,14 @@ Value Value::real(double number) {
   return value;
 }
 
+Value Value::long_integer(double number, std::string digits) {
+  Value value(Value::Kind::real, {.text = std::move(digits)});
+  value.real_ = number;
+  return value;
+}
+
+std::string_view Value::digits() const { return content_ ? std::string_view(content_->text) : ""; }
+
 Value Value::string(std::string_view text) {
   limit_weight(text.size());
   return Value(Value::Kind::string, {.text = std::string(text), .weight = text.size()});

@@ -50,6 +50,8 @@ class Value {
   static Value boolean(bool truth);
   static Value integer(int64_t number);
   static Value real(double number);
+  /// One beyond 64 bits is a real, but is written with its own digits.
+  static Value long_integer(double number, std::string digits);
   static Value string(std::string_view text);
   static Value list(List items);
   static Value dict(const Members& members);
@@ -87,6 +89,8 @@ class Value {
   /// The same value, as the result of an operation on `source`: new text is from the same inputs.
   Value made_from(const Value& source) const;
 
+  /// Of a `long_integer`. Empty for any other number.
+  std::string_view digits() const;
   size_t weight() const;
   /// "found a list where a string is needed"
   Error mismatch(std::string_view needed) const;

@@ -75,6 +75,7 @@ struct Writer {
     if (value.kind() == Value::Kind::boolean) return value.is_true() ? "True" : "False";
     if (value.kind() == Value::Kind::integer) return std::to_string(value.as_integer());
     if (value.kind() != Value::Kind::real) throw value.mismatch("something that can be written");
+    if (!value.digits().empty()) return std::string(value.digits());
     const std::string digits = fmt::format("{}", value.as_real());
     return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
   }
