@@ -10,6 +10,7 @@
 #include "corpus/progress.h"
 #include "support/encoding.h"
 #include "support/files.h"
+#include "support/first_error.h"
 #include "support/machine.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -57,6 +58,14 @@ std::string sha256_of(const fs::path& path) {
   std::array<unsigned char, sha256_digits / 2> digest{};
   ::EVP_DigestFinal_ex(context.get(), digest.data(), nullptr);
   return fmt::format("{:02x}", fmt::join(digest, ""));
+}
+
+// It only saves a later request, and a shared cache may be read-only.
+void remember(const fs::path& path, const std::string& text) {
+  FirstError().attempt([&] {
+    make_folder(path.parent_path());
+    write_text(path, text);
+  });
 }
 
 // `work` may set the count of failures back, when it has made progress.
@@ -151,10 +160,7 @@ std::optional<std::string> HubRepository::cached_commit_of(const std::string& re
 }
 
 void HubRepository::record(const std::string& revision, const std::string& commit) const {
-  if (cached_commit_of(revision) == commit) return;
-  const fs::path reference = folder_ / "refs" / revision;
-  make_folder(reference.parent_path());
-  write_text(reference, commit);
+  if (cached_commit_of(revision) != commit) remember(folder_ / "refs" / revision, commit);
 }
 
 bool HubRepository::fetch(const std::string& commit, const std::string& file) const {
@@ -164,8 +170,7 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   if (!is_absent(missing) || is_offline()) return false;
   const std::optional<FileInfo> info = look_up(commit, file);
   if (!info) {
-    make_folder(missing.parent_path());
-    write_text(missing, "");
+    remember(missing, "");
     return false;
   }
   const fs::path blob = folder_ / "blobs" / info->etag;

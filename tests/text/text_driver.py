@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -104,10 +105,10 @@ def download(name, file="tokenizer.json"):
 
 
 def published(name, folder, *files):
-    """Fills `folder` with a model's two configs and these files, and no others."""
+    """Fills `folder` with copies of a model's two configs and these files, and no others."""
     folder.mkdir(exist_ok=True)
     for file in ("config.json", "tokenizer_config.json", *files):
-        (folder / file).symlink_to(download(name, file))
+        shutil.copyfile(download(name, file), folder / file)
     return folder
 
 
