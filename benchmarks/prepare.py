@@ -83,7 +83,7 @@ def compare(text: Path, megabytes: float) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path = folder / "documents.parquet"
-        chat_seconds(folder, 2)  # Which downloads the tokenizer.
+        chat_seconds(folder, 20)  # Which downloads the tokenizer.
         few, many = chat_seconds(folder, 400), chat_seconds(folder, 4000)
         print(f"Chats of 400 and 4,000 turns: {few:.1f} s and {many:.1f} s, or {many / few:.1f} times")
 
