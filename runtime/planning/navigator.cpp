@@ -18,7 +18,7 @@ namespace {
 // The plans whose collectives are timed.
 constexpr size_t contenders = 8;
 
-// A lag must change by this much to count as changed.
+// A lag or a step must change by this much to count as changed.
 constexpr double least_change = 1.2;
 
 // Planning may take ten steps' time, or three seconds if that is more. Each measurement gets a part of it.
@@ -61,20 +61,27 @@ Allowance Navigator::allow(const Plan& current, double seconds) const {
   return {model_.device().is_gpu() ? spare / 4 * 3 : spare, seconds, current.working_ranks()};
 }
 
+// A job that recovers often must not pause each time to measure what it already knows. A slow node or link
+// among those that have joined shows in the step.
+bool Navigator::knows_cluster(const Plan& current, double step_seconds) const {
+  if (!job_.start.generation.job_has_begun || !is_measured()) return false;
+  return !on_any_rank(world_, step_seconds > least_change * planner(job_.parallel).price(current).seconds());
+}
+
 void Navigator::measure(const Plan& current, double step_seconds, std::optional<double> update_seconds) {
-  // A job that recovers often must not pause each time to extend a profile that it already has.
-  const bool extends_profile = !is_measured() || !job_.start.generation.job_has_begun;
-  if (extends_profile) {
-    measure_blocks(profile_, model_, planner(job_.parallel),
-                   allow(current, part_of_budget(step_seconds, 0.35)), world_);
+  if (knows_cluster(current, step_seconds)) {
+    match_real_step(profile_, lags_, workload_, current, step_seconds);
+    return measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
   }
+  measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
+                 world_);
   measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
   if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
     lags_ = measure_lags(profile_, model_, planner(job_.parallel),
                          allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
   }
-  update(current, step_seconds, extends_profile);
+  update(current, step_seconds);
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
 
@@ -117,9 +124,9 @@ std::optional<std::string> Navigator::check_ranks(const Plan& current, double st
   return news.empty() ? std::nullopt : std::optional(fmt::to_string(fmt::join(news, ", ")));
 }
 
-void Navigator::update(const Plan& current, double step_seconds, bool times_collectives) {
-  if (world_.size() > 1) measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
-  if (world_.size() > 1 && times_collectives) {
+void Navigator::update(const Plan& current, double step_seconds) {
+  if (world_.size() > 1) {
+    measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();

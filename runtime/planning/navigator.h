@@ -19,7 +19,7 @@ class Navigator {
   bool is_measured() const { return !profile_.devices.front().blocks.empty(); }
 
   /// Measures everything, given the running plan's real step and this rank's update for each element, if
-  /// known.
+  /// known. After a recovery, a cached profile that predicts the step is kept instead.
   void measure(const Plan& current, double step_seconds, std::optional<double> update_seconds);
 
   /// Times each rank, and says what has changed, if any has become slower or faster.
@@ -27,7 +27,7 @@ class Navigator {
   bool has_stragglers() const { return std::ranges::max(lags_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
-  void update(const Plan& current, double step_seconds, bool times_collectives = true);
+  void update(const Plan& current, double step_seconds);
 
   /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
   std::string save(const std::filesystem::path& file) const;
@@ -35,6 +35,7 @@ class Navigator {
   void distrust() { cache_.forget(); }
 
  private:
+  bool knows_cluster(const Plan& current, double step_seconds) const;
   Allowance allow(const Plan& current, double seconds) const;
   void measure_updates(const Plan& current, std::optional<double> seconds);
 

@@ -72,6 +72,33 @@ TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
 }
 
+TEST(Navigator, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts) {
+  const Scratch folder;
+  run_in_process(2, [&](Communicator& host) {
+    Job job = awkward_job("gpt2");
+    job.profile_cache = folder / "cache";
+    const Placement placement = place_ranks(DeviceChoice::cpu, host);
+    const Resources resources = claim_resources(placement);
+    const auto model = build_model(job.model, Precision::fp64);
+    Navigator first(*model, job, resources, *placement.world);
+    const Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
+    first.measure(plan, 0.1, {});
+    if (host.rank() == 0) first.save(folder / "profile.json");
+    const auto latency = [](const Navigator& navigator) {
+      const Profile profile = navigator.planner({}).profile();
+      return profile.collectives.empty() ? 0 : profile.collectives.begin()->second.latency;
+    };
+    EXPECT_GT(latency(first), 0);
+
+    job.start.generation.job_has_begun = true;
+    for (const double slowdown : {1.0, 2.0}) {
+      Navigator recovered(*model, job, resources, *placement.world);
+      recovered.measure(plan, slowdown * recovered.planner({}).price(plan).seconds(), {});
+      EXPECT_EQ(latency(recovered) == latency(first), slowdown == 1);
+    }
+  });
+}
+
 TEST(Gate, LetsThroughThePassesThatAnotherRankHasBegunAndNoMore) {
   Gate gate;
   int changes = 0;
