@@ -258,7 +258,7 @@ std::vector<std::string> RecordEncoder::options() const {
   options.push_back(fmt::format("examples {} {} {} {}", static_cast<int>(recipe_.objective), recipe_.sequence,
                                 has_own_target ? recipe_.target_sequence : 0, static_cast<int>(overlong_)));
   if (!template_) return options;
-  options.push_back(std::string(jinja_source(template_source_.value_or(""))));
+  options.emplace_back(jinja_source(template_source_.value_or("")));
   if (template_->mentions("strftime_now")) options.push_back(recipe_.date);
   for (const char* name : {"bos", "eos", "pad", "unk", "sep", "cls", "mask"}) {
     options.push_back(recipe_.tokenizer->special_text(std::string(name) + "_token").value_or(""));

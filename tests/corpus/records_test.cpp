@@ -173,7 +173,7 @@ TEST_F(Jsonl, ArraysAndIndentedObjectsHaveTheSameRecords) {
 }
 
 TEST_F(Jsonl, RandomRecordsOfAnArraySurviveEveryBlockBoundary) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const Texts pieces = {"\\\"", "\\\\", "{", "}", "[", "]", ",", "é", " ", std::string(5000, 'x')};
   std::string lines;
   std::string array = "[";

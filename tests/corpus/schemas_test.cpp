@@ -38,17 +38,15 @@ class Schemas : public CorpusTest {
 
 TEST_F(Schemas, AllFormsOfAChatGiveTheSameExample) {
   const std::string system = R"({"role": "system", "content": "S"})";
-  for (
-      const std::string& record :
-      {chat_of(system + "," + question + "," + answer),
-       R"({"system": "S", "messages": [)" + question + "," + answer + "]}",
-       R"({"prompt": [)" + system + "," + question + R"(], "completion": [)" + answer + "]}",
-       std::string(
-           R"({"system": "S", "tools": "", "conversations": [{"from": "human", "value": "Q", "weight": null}, {"from": "gpt", "value": "A"}]})"),
-       std::string(R"({"system": "S", "instruction": "Q", "input": "", "output": "A", "history": []})"),
-       std::string(R"({"System": "S", "Instruction ": "Q", "Output": "A"})"),
-       std::string(
-           R"({"system": "S", "messages": "[{'role': 'user', 'content': 'Q'}, {'role': 'assistant', 'content': 'A', 'name': None}]"})")}) {
+  const std::vector<std::string> records = {
+      chat_of(system + "," + question + "," + answer),
+      R"({"system": "S", "messages": [)" + question + "," + answer + "]}",
+      R"({"prompt": [)" + system + "," + question + R"(], "completion": [)" + answer + "]}",
+      R"({"system": "S", "tools": "", "conversations": [{"from": "human", "value": "Q", "weight": null}, {"from": "gpt", "value": "A"}]})",
+      R"({"system": "S", "instruction": "Q", "input": "", "output": "A", "history": []})",
+      R"({"System": "S", "Instruction ": "Q", "Output": "A"})",
+      R"({"system": "S", "messages": "[{'role': 'user', 'content': 'Q'}, {'role': 'assistant', 'content': 'A', 'name': None}]"})"};
+  for (const std::string& record : records) {
     EXPECT_EQ(first(record), "system: S$user: Q$assistant: [A$]") << record;
   }
 }
