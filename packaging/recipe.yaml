@@ -35,8 +35,8 @@ requirements:
     - fmt 12.*
     - xxhash 0.8.*
     - simdutf 8.*
-    - libarrow
-    - libparquet
+    - libarrow >=24
+    - libparquet >=24
     - pcre2 10.*
     - libutf8proc 2.*
     - libsentencepiece 0.2.*
