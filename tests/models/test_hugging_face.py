@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import BRAID, IS_LONG, on_nodes, run
+from conftest import BRAID, IS_LONG, long_test, on_nodes, run
 from hub import assert_close, download, export, first_samples, load, loss_of
 from safetensors.torch import load_file, save_file
 from small_models import SMALL, compare_with_transformers, make_small, settings_for
@@ -38,6 +38,7 @@ def test_so_do_those_of_real_pretrained_models(job, name, real_weights):
     real_weights(f"{name}: gradients within {worst:.0e} of transformers'")
 
 
+@long_test
 def test_a_real_model_fine_tuned_on_four_ranks_exports_with_its_validation_loss(
     job, shared_data, real_weights
 ):

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 from cluster import ELASTIC, signal_all, wait_until
-from conftest import BRAID
+from conftest import BRAID, long_test
 
 
 def test_restarts_are_bounded_and_the_first_cause_is_given(cluster):
@@ -85,6 +85,7 @@ def test_a_rank_that_is_alive_but_stuck_is_named_and_not_those_that_wait_for_it(
     cluster.assert_nothing_is_left()
 
 
+@long_test
 def test_long_steps_on_an_overloaded_core_cause_no_restart(cluster, monkeypatch):
     """Each step takes several times the limits, and six other processes want the one core too."""
     pinned = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
