@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "launch/program.h"
+#include "support/machine.h"
 #include "support/sanitizers.h"
 
 int main(int argc, char** argv) {
@@ -11,6 +12,7 @@ int main(int argc, char** argv) {
     ::on_exit(
         [](int status, void* /*argument*/) {
           std::fflush(stdout);
+          braid::remove_openmp_marker();
           std::_Exit(status);
         },
         nullptr);

@@ -120,6 +120,7 @@ Resources claim_resources(const Placement& placement) {
   static std::mutex ranks_may_be_threads;
   const std::scoped_lock lock(ranks_may_be_threads);
   if (at::get_num_threads() != resources.threads) at::set_num_threads(resources.threads);
+  remove_openmp_marker();
   return resources;
 }
 

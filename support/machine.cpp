@@ -1,6 +1,7 @@
 #include "support/machine.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -134,6 +135,10 @@ int64_t resident_bytes() { return status_bytes("VmRSS:"); }
 
 // Not getrusage, whose maximum starts from that of the process that launched this one.
 int64_t peak_resident_bytes() { return status_bytes("VmHWM:"); }
+
+void remove_openmp_marker() {
+  ::shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
+}
 
 std::optional<fs::path> user_cache(const std::string& name) {
   return user_path("XDG_CACHE_HOME", ".cache", name);

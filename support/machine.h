@@ -43,6 +43,10 @@ int64_t usable_memory_bytes();
 int64_t resident_bytes();
 int64_t peak_resident_bytes();
 
+/// When LLVM's OpenMP starts, it creates a file in /dev/shm to detect a second copy of itself, and only its
+/// teardown deletes it. Call this once it has started, so that a process that skips that leaves nothing.
+void remove_openmp_marker();
+
 /// A folder of that name among Braid's in the user's cache, unless the user has no home.
 std::optional<std::filesystem::path> user_cache(const std::string& name);
 /// Likewise, a file among the user's settings.

@@ -33,11 +33,16 @@ def wait_until(condition, what, seconds=120):
 
 
 def free_port():
-    """Below those that the system hands out, so that no outgoing connection takes it."""
+    """Below those that the system hands out, so that no outgoing connection takes it.
+
+    A test listens on it only later, so an abstract socket reserves it among all suites until this one exits.
+    """
     while True:
         port = random.SystemRandom().randrange(10000, 20000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with socket.socket() as probe, socket.socket(socket.AF_UNIX) as lock, contextlib.suppress(OSError):
+            lock.bind(f"\0braid-test-port-{port}")
             probe.bind(("127.0.0.1", port))
+            lock.detach()
             return port
 
 

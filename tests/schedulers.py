@@ -60,5 +60,7 @@ def start_slurm(cluster, monkeypatch):
         # Its steps leave the process group, but not the namespace.
         # The shell is there to reap orphans, without which a batch job never ends.
         alone = ["unshare", "--pid", "--kill-child", "--mount-proc"]
-        cluster.serve([*alone, "bash", "-c", '"$0" -D; exit', daemon], index)
+        # OpenMP names a file in /dev/shm by process id, and the nodes' ids are the same.
+        script = 'mount -t tmpfs tmpfs /dev/shm && "$0" -D; exit'
+        cluster.serve([*alone, "bash", "-c", script, daemon], index)
     await_idle_nodes(cluster)

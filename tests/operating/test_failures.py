@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import ENDLESS, wait_until
-from conftest import LAUNCHERS, after_mounting, read_until, run, with_shared_memory
+from conftest import BRAID, LAUNCHERS, after_mounting, read_until, run, with_shared_memory
 
 HOST = socket.gethostname()
 # It takes memory until the process that it is given has ended, but never more than 2 GiB.
@@ -40,6 +40,19 @@ def test_too_little_shared_memory_is_named(job, own_crashes):
 def test_ranks_that_would_fill_shared_memory_as_they_start_still_connect(job, size):
     output = run(with_shared_memory(size, [*LAUNCHERS["launch"](6), "doctor"])).stdout
     assert "a sum over 6 ranks on CPUs is right" in output
+
+
+def test_no_file_is_left_in_shared_memory_after_an_exit_or_a_kill(job):
+    """The shell lists what is there when the command has ended."""
+    listing = with_shared_memory("64m", ["sh", "-c", '"$@"; echo left: $(ls -A /dev/shm).', "sh"])
+    with job.start(via="launch", ranks=2, before=listing, **ENDLESS, checkpoint__every=2) as process:
+        wait_until(job.kept, "a checkpoint")
+        job.kill_ranks()
+        assert process.stdout.read().endswith("left: .\n")
+    sample = [BRAID, "sample", job.folder / "out/checkpoints", "--tokens", "2"]
+    result = run([*listing, *sample])
+    assert result.stdout.endswith("left: .\n")
+    assert "braid:" not in result.stderr
 
 
 def test_too_little_shared_memory_is_named_before_open_mpi_trips_over_it(job, own_crashes):
