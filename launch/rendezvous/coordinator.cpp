@@ -178,8 +178,9 @@ void Coordinator::prepare() {
   if (is_awaiting()) return report_delay("a word from " + list_names({awaited_.begin(), awaited_.end()}));
   if (is_slow(present)) {
     const Members slow = those_of(present, [](const Member& member) { return !member.is_ready(); });
+    const std::string nodes = list_names(names_of(slow));  // A job on one machine names none.
     return report_delay(
-        fmt::format("the workers on {} to start and read the data", list_names(names_of(slow))));
+        fmt::format("the workers{} to start and read the data", nodes.empty() ? "" : " on " + nodes));
   }
   if (std::ssize(ready) < rules.min_nodes) return wait("some nodes' workers are not ready");
   if (history_.last.number == 0) {

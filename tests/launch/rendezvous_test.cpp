@@ -8,6 +8,7 @@
 
 #include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
+#include "launch/rendezvous/coordinator.h"
 #include "launch/simulated_agent.h"
 #include "support/health.h"
 #include "support/sanitizers.h"
@@ -242,6 +243,22 @@ TEST_P(Rendezvouses, HundredsOfNodesSettleAndLoseTheirFirst) {
   agents_.erase(0);
   ASSERT_TRUE(settles_on(nodes - 1));
   RecordProperty("recovery_seconds", std::to_string(recovering.seconds()));
+}
+
+TEST(Coordinator, NamesTheNodeWhoseWorkersAreSlowUnlessTheJobIsOnOneMachine) {
+  const auto notices_about = [](const std::string& name) {
+    std::vector<std::string> notices;
+    const auto record = [&](const Order& order) {
+      if (const auto* notice = std::get_if<Notice>(&order)) notices.push_back(notice->text);
+    };
+    Coordinator coordinator({.own_id = "id"}, {[](const std::string&, const Order&) {}, record}, 0);
+    coordinator.hear({.node = {.name = name, .id = "id"}}, 0);
+    coordinator.decide(10);
+    return notices;
+  };
+  using Lines = std::vector<std::string>;
+  EXPECT_EQ(notices_about("n0"), Lines{"waiting for the workers on n0 to start and read the data"});
+  EXPECT_EQ(notices_about(""), Lines{"waiting for the workers to start and read the data"});
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Rendezvouses, testing::Values("embedded", "etcd"),
