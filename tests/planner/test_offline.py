@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import tomllib
-from conftest import BRAID
+from conftest import BRAID, long_case
 
 GIBIBYTE = 2**30
 LLAMA = '[model]\npreset = "llama-3-8b"\n[train]\nbatch = 2048\nsteps = 1000\n'
@@ -40,8 +40,8 @@ def plans(braid, job, cluster, *words):
     ("job", "cluster", "devices", "gibibytes"),
     [
         (LLAMA, nodes("A100-40", 8), 32, 40),
-        (LLAMA, nodes("A100-40", 20), 80, 40),
-        (LLAMA, nodes("A100-40", 32), 128, 40),
+        long_case(LLAMA, nodes("A100-40", 20), 80, 40),
+        long_case(LLAMA, nodes("A100-40", 32), 128, 40),
         (LLAMA, nodes("A100-40", 8) + nodes("V100-16", 12), 80, 40),
         (GPT3, nodes("V100-16", 4, 8), 32, 16),
         (GPT3.replace("[train]", "sequence = 512\n[train]"), nodes("A10", 1, 3), 3, 22.5),
