@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -76,6 +77,15 @@ def run(command, status=0, env=None):
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def without_waits(printed):
+    """Whether Braid says that it is waiting depends on how busy the machine is."""
+    return re.sub(r"(?m)^braid: waiting for .*\n", "", printed)
+
+
+def count_errors(printed):
+    return without_waits(printed).count("braid: ")
 
 
 def read_until(process, words):

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from conftest import read_until
+from conftest import count_errors, read_until
 
 ENDLESS = dict(train__steps=10**9)
 
@@ -17,7 +17,7 @@ def stop(job, number, rank=None, after="tokens/s", **settings):
         os.kill(process.pid if rank is None else job.ranks()[rank], number)
         printed = process.stdout.read()
         assert process.wait() == 128 + number, printed
-    assert printed.count("braid: ") == 1, printed
+    assert count_errors(printed) == 1, printed
     event = job.events("stop")[-1]
     assert f"braid: stopped by {number.name} after step {event['step']}, which is saved" in printed
     assert event["step"] == job.steps("step")[-1] == job.steps("checkpoint")[-1]

@@ -4,14 +4,14 @@ import struct
 import subprocess
 
 import pytest
-from conftest import BRAID
+from conftest import BRAID, count_errors
 
 launchers = pytest.mark.parametrize("via", ["alone", "launch", "mpirun"])
 
 
 def refusal(job, via, status=2, **settings):
     errors = job.run(via=via, ranks=2, status=status, **settings).stderr
-    assert errors.count("braid: ") == 1, errors
+    assert count_errors(errors) == 1, errors
     return errors
 
 
@@ -45,7 +45,7 @@ def test_a_missing_or_short_data_file(job, via):
 @launchers
 def test_an_error_in_verifys_first_trial_reaches_the_ranks_that_sit_it_out(job, via):
     errors = job.run("verify", via=via, ranks=2, status=2, data__train="absent.txt").stderr
-    assert errors.count("braid: ") == 1
+    assert count_errors(errors) == 1
     assert "absent.txt: No such file" in errors
 
 
@@ -96,5 +96,5 @@ def test_a_bad_command_line(job, words, cause):
         [BRAID, *words.split()], capture_output=True, text=True, cwd=job.folder, timeout=60
     )
     assert result.returncode == 2
-    assert result.stderr.count("braid: ") == 1
+    assert count_errors(result.stderr) == 1
     assert cause in result.stderr

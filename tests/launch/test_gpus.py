@@ -6,13 +6,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, put_stand_ins, read_until
+from conftest import ROOT, count_errors, put_stand_ins, read_until
 
 
 @pytest.mark.parametrize("via", ["alone", "launch", "mpirun"])
 def test_cuda_without_a_gpu_is_refused_with_the_cause(job, via):
     errors = job.run(via=via, ranks=2, status=2, train__device="cuda").stderr
-    assert errors.count("braid: ") == 1
+    assert count_errors(errors) == 1
     assert 'train.device is "cuda", but there is no GPU to use: this braid was built without CUDA' in errors
 
 
@@ -32,7 +32,7 @@ def test_with_no_gpu_visible_auto_takes_the_cpu_and_cuda_is_refused(job):
 
 def test_two_ranks_on_one_gpu_are_refused(job):
     errors = job.run(via="simulated", ranks=3, status=2, env={"CUDA_VISIBLE_DEVICES": "4,2"}).stderr
-    assert errors.count("braid: ") == 1
+    assert count_errors(errors) == 1
     assert "ranks 0 and 2 would share GPU-f4000000-0000-0000-0000-000000000000" in errors
 
 

@@ -9,7 +9,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import BRAID, long_case
+from conftest import BRAID, count_errors, long_case
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def test_when_a_rank_is_killed_all_stop_and_it_is_named(job, via, victim):
     assert launcher.returncode != 0
     assert f"rank {victim} " in errors
     assert "signal 9" in errors
-    assert errors.count("braid: ") == (1 if via == "launch" else 0), errors
+    assert count_errors(errors) == (1 if via == "launch" else 0), errors
 
 
 @pytest.mark.parametrize("via", ["launch", "mpirun"])
@@ -64,7 +64,7 @@ def test_an_error_that_strikes_ranks_in_mid_step_is_printed_once(job, via):
         errors = launcher.communicate(timeout=30)[1]
         assert_all_end(handles)
     assert launcher.returncode == 2
-    assert errors.count("braid: ") == 1, errors
+    assert count_errors(errors) == 1, errors
     assert "corpus.txt has changed since the run began" in errors
 
 

@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pytest
 from cluster import ENDLESS, wait_until
-from conftest import BRAID, LAUNCHERS, after_mounting, read_until, run, with_shared_memory
+from conftest import (
+    BRAID,
+    LAUNCHERS,
+    after_mounting,
+    count_errors,
+    read_until,
+    run,
+    with_shared_memory,
+    without_waits,
+)
 
 HOST = socket.gethostname()
 # It takes memory until the process that it is given has ended, but never more than 2 GiB.
@@ -32,7 +41,7 @@ def test_too_little_shared_memory_is_named(job, own_crashes):
     assert re.fullmatch(
         rf"braid: rank \d was killed by signal 7 \(Bus error\); /dev/shm has only .* --shm-size=.*\n"
         rf"  It ran on {HOST}, .*\n  Its log is .*\n",
-        result.stderr,
+        without_waits(result.stderr),
     )
 
 
@@ -68,7 +77,7 @@ def test_a_crash_is_told_once_with_what_the_rank_was_doing(job, via, own_crashes
         os.kill(job.ranks()[1], signal.SIGSEGV)
         rest = process.stdout.read()
         assert process.wait() != 0
-    assert rest.count("braid: ") == 1
+    assert count_errors(rest) == 1
     assert "braid: rank 1 was killed by signal 11 (Segmentation fault); that is a fault in" in rest
     assert re.search(
         rf"It ran on {HOST}, and was last seen at ((planning|checkpointing) after )?step \d+", rest
@@ -93,7 +102,7 @@ def test_a_kill_is_put_down_to_memory_only_if_the_cgroup_has_counted_it(job, ker
         rest = process.stdout.read()
         assert process.wait() == 1
     cause = "the kernel, as memory ran out. The ranks there have 1.00 GiB" if kernel_kills else "signal 9"
-    assert rest.count("braid: ") == 1
+    assert count_errors(rest) == 1
     assert f"rank 1 was killed by {cause}" in rest
     assert f"It ran on {HOST}" in rest
 
@@ -129,7 +138,7 @@ def test_the_kernels_kill_for_memory_is_told_apart_from_a_persons(job, small_cgr
         subprocess.run([*inside, sys.executable, "-c", HOG, victim], timeout=600)
         rest = process.stdout.read()
         assert process.wait() == 1
-    assert rest.count("braid: ") == 1
+    assert count_errors(rest) == 1
     assert "rank 1 was killed by the kernel, as memory ran out. The ranks there have 1.00 GiB" in rest
     assert f"It ran on {HOST}" in rest
 

@@ -21,7 +21,7 @@ from cluster import (
     signal_all,
     wait_until,
 )
-from conftest import BRAID, ROOT, long_test, run
+from conftest import BRAID, ROOT, count_errors, long_test, run
 
 
 class Hosts:
@@ -199,7 +199,7 @@ def test_a_job_of_a_fixed_size_fails_at_once_without_one_of_its_hosts(cluster, h
 def test_a_mistake_that_all_nodes_make_is_told_once(cluster, hosts):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1, 1])
-    assert hosts.launch(*ELASTIC, train__stepz=3).await_end(2).count("braid: ") == 1
+    assert count_errors(hosts.launch(*ELASTIC, train__stepz=3).await_end(2)) == 1
 
 
 def test_a_host_that_is_added_does_not_disturb_a_job_without_checkpoints(cluster, hosts):
