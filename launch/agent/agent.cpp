@@ -139,7 +139,7 @@ void Agent::start(const Start& order) {
   report_.held_up.clear();
   retire(working_);
   if (!standby_ || standby_->id() != order.standby) {
-    const std::string node = assignment_.is_local() ? node_name() : report_.node.name;
+    const std::string node = display_name(report_.node.name);
     report_.outcomes = {
         {Outcome::Kind::failure, 1, fmt::format("a new worker on {} died as it was needed", node)}};
     return;

@@ -5,7 +5,6 @@
 
 #include "launch/net/codec.h"
 #include "support/crash.h"
-#include "support/machine.h"
 #include "support/signals.h"
 #include "support/text.h"
 
@@ -144,10 +143,9 @@ Outcome Worker::outcome_of(int status) const {
   if (WIFSIGNALED(status)) {
     const int signal = WTERMSIG(status);
     const bool lacked_memory = signal == SIGKILL && watchdog_.has_memory_run_out();
-    const std::string& node = surroundings_.node;
     return {Outcome::Kind::failure, 1,
             fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
-                        last_seen(node.empty() ? node_name() : node, watchdog_.vitals().activity))};
+                        last_seen(display_name(surroundings_.node), watchdog_.vitals().activity))};
   }
   const int code = WEXITSTATUS(status);
   if (code == 0) return {};

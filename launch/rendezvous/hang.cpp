@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "support/machine.h"
 #include "support/rank_names.h"
 
 namespace braid {
@@ -15,7 +14,7 @@ std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>&
   std::map<std::string, std::vector<int>> by_activity;
   std::vector<int> awaited;  // Those that do not wait themselves.
   for (const auto& [name, places] : by_node) {
-    const std::string node = name.empty() ? node_name() : name;  // A job on one machine names none.
+    const std::string node = display_name(name);
     for (const Whereabouts& place : places) {
       const std::string state = place.activity + (place.is_waiting ? ", waiting" : "");
       by_activity[state].push_back(place.rank);

@@ -9,6 +9,7 @@
 
 #include "launch/net/address.h"
 #include "support/generation.h"
+#include "support/machine.h"
 
 namespace braid {
 
@@ -25,6 +26,9 @@ struct Node {
 
   auto fields() { return std::tie(name, id, endpoint, seat); }
 };
+
+/// A node's name for a message. In a job on one machine, `Node::name` is empty.
+inline std::string display_name(const std::string& node) { return node.empty() ? node_name() : node; }
 
 /// The flags of `braid launch` that hold for the whole job.
 struct Rules {
