@@ -27,17 +27,14 @@ include(cmake/cuda.cmake)
 include(cmake/sanitizers.cmake)
 include(cmake/library.cmake)
 
-# From the bottom up: a folder depends only on those listed before it.
-add_subdirectory(support)
-add_subdirectory(text)
-add_subdirectory(corpus)
-add_subdirectory(kernels)
-add_subdirectory(parallel)
-add_subdirectory(planner)
-add_subdirectory(checkpoints)
-add_subdirectory(models)
-add_subdirectory(runtime)
-add_subdirectory(launch)
+foreach(folder support kernels parallel planner checkpoints data models config runtime launch cli)
+  add_subdirectory(${folder})
+endforeach()
+
+# Every build checks that includes point one way between the folders.
+add_custom_target(check_layers ALL COMMAND ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/layers.cmake)
+add_dependencies(braid check_layers)
+
 include(cmake/install.cmake)
 
 if(BRAID_BUILD_TESTS)

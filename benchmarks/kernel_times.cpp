@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <map>
 
+#include "config/deepspeed/translate.h"
 #include "kernels/cpu/memory_pool.h"
-#include "launch/rank.h"
-#include "runtime/deepspeed/translate.h"
+#include "launch/worker/rank.h"
 #include "runtime/trainer.h"
 #include "support/files.h"
 #include "support/units.h"

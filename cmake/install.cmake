@@ -3,16 +3,16 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(api_headers
-  kernels/norm_options.h launch/braid.h launch/program.h models/options.h models/task.h
-  parallel/block.h parallel/model.h parallel/spec.h
-  parallel/layers/attention.h parallel/layers/image.h parallel/layers/linear.h parallel/layers/loss.h
-  parallel/layers/pointwise.h parallel/layers/transformer.h parallel/layers/vocabulary.h
-  runtime/data/custom_data.h runtime/data/dataset.h support/precision.h support/random.h support/range.h)
+  kernels/norm_options.h cli/braid.h cli/program.h support/options.h models/task.h
+  parallel/nn/block.h parallel/nn/model.h parallel/plan/spec.h
+  parallel/nn/layers/attention.h parallel/nn/layers/image.h parallel/nn/layers/linear.h parallel/nn/layers/loss.h
+  parallel/nn/layers/pointwise.h parallel/nn/layers/transformer.h parallel/nn/layers/vocabulary.h
+  data/datasets/custom_data.h data/datasets/dataset.h support/precision.h support/random.h support/range.h)
 set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/braid)
 # The build folder has links to the same headers, so a program that compiles there compiles when installed.
 set(api_folder ${PROJECT_BINARY_DIR}/api)
 foreach(header ${api_headers})
-  string(REPLACE launch/braid.h braid.h place ${header})
+  string(REPLACE cli/braid.h braid.h place ${header})
   cmake_path(GET place PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${include_folder}/${folder})
   file(MAKE_DIRECTORY ${api_folder}/braid/${folder})

@@ -1,19 +1,32 @@
-# braid_library(NAME SOURCES file... [PUBLIC target...] [PRIVATE target...])
+# braid_library(NAME FOLDERS folder... [EXCEPT pattern...] [PUBLIC target...] [PRIVATE target...])
 #
-# Makes the static library braid_NAME from the current folder. Its include path holds a link to
-# this folder alone, so an #include that points up the layers does not compile.
+# Builds the static library braid_NAME from every .cpp file in the folders, so a new file needs no entry here.
+# Left out are optional back ends, whose paths match a pattern, and the stand-ins for them, named *absent.cpp.
 function(braid_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
-  set(include_root ${PROJECT_BINARY_DIR}/include/${folder})
-  file(MAKE_DIRECTORY ${include_root})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${include_root}/${folder} SYMBOLIC)
+  cmake_parse_arguments(ARG "" "" "FOLDERS;EXCEPT;PUBLIC;PRIVATE" ${ARGN})
+  list(TRANSFORM ARG_FOLDERS APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${ARG_FOLDERS})
+  foreach(pattern absent\\.cpp ${ARG_EXCEPT})
+    list(FILTER sources EXCLUDE REGEX ${pattern})
+  endforeach()
 
-  add_library(braid_${name} STATIC ${ARG_SOURCES})
-  target_include_directories(braid_${name} PUBLIC ${include_root})
+  add_library(braid_${name} STATIC ${sources})
+  target_include_directories(braid_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(braid_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
   braid_warnings(braid_${name})
   braid_join_sources(braid_${name})
+endfunction()
+
+# braid_back_end(TARGET SOURCE CONDITION [library...])
+#
+# Adds SOURCE.cpp and its libraries if the variable CONDITION is true, and SOURCE_absent.cpp otherwise.
+function(braid_back_end target source condition)
+  if(${condition})
+    braid_separate_sources(${target} ${source}.cpp)
+    target_link_libraries(${target} PRIVATE ${ARGN})
+  else()
+    braid_separate_sources(${target} ${source}_absent.cpp)
+  endif()
 endfunction()
 
 # A unity build. Most of a source's compile time, and of clang-tidy's, goes to the headers of LibTorch and of the

@@ -1,9 +1,9 @@
 braid_library(kernels
-  SOURCES heads.cpp plain.cpp plain_image.cpp cuda/footprint.cpp
-          cpu/activation.cpp cpu/batch_norm.cpp cpu/copy.cpp cpu/device.cpp cpu/dispatch.cpp cpu/loss.cpp
-          cpu/memory_pool.cpp cpu/norm.cpp cpu/threads.cpp cpu/update.cpp
+  FOLDERS . reference cpu
+  EXCEPT cpu/product_
   PUBLIC braid_support torch
   PRIVATE OpenMP::OpenMP_CXX)
+target_sources(braid_kernels PRIVATE cuda/footprint.cpp)
 braid_separate_sources(braid_kernels cpu/attention.cpp cpu/convolution.cpp cpu/matmul.cpp)
 # These let loops with square roots and comparisons vectorise. None of them reorders arithmetic.
 target_compile_options(braid_kernels PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast)
@@ -28,8 +28,8 @@ if(BRAID_CUDA)
   braid_gpu_sources(kernels cuda_host SOURCES ${braid_cuda_sources} cuda/libtorch.cpp LINKS CUDA::cudart CUDA::cublas)
   target_link_libraries(braid_kernels PRIVATE braid_cuda_kernels)
   add_library(braid_cuda_kernels OBJECT ${braid_cuda_kernel_sources})
-  target_include_directories(braid_cuda_kernels PRIVATE ${PROJECT_BINARY_DIR}/include/kernels ${PROJECT_BINARY_DIR}/include/support)
+  target_include_directories(braid_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
   braid_cuda_options(braid_cuda_kernels)
 else()
-  braid_separate_sources(braid_kernels cuda_absent.cpp)
+  braid_separate_sources(braid_kernels cuda/absent.cpp)
 endif()

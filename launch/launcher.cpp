@@ -6,20 +6,20 @@
 #include <csignal>
 #include <set>
 
+#include "launch/agent/early_start.h"
 #include "launch/agent/service.h"
 #include "launch/agent/variables.h"
 #include "launch/console/console.h"
-#include "launch/early_start.h"
 #include "launch/hosts/slurm.h"
 #include "launch/net/token.h"
 #include "launch/rendezvous/directory.h"
-#include "launch/version.h"
 #include "support/health.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
 #include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
+#include "support/version.h"
 
 namespace braid {
 namespace {

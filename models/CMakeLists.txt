@@ -1,7 +1,8 @@
 braid_library(models
-  SOURCES bert.cpp decoder.cpp families.cpp gpt2.cpp gpt_neo.cpp llama.cpp opt.cpp options.cpp presets.cpp t5.cpp text.cpp
-          wideresnet.cpp hugging_face/config.cpp hugging_face/names.cpp hugging_face/weights.cpp
+  FOLDERS . hugging_face hugging_face/hub
+  EXCEPT hub/http
   PUBLIC braid_checkpoints
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE braid_corpus nlohmann_json::nlohmann_json OpenSSL::Crypto)
+braid_back_end(braid_models hugging_face/hub/http CURL_FOUND CURL::libcurl)
 # The work is in the layers.
 target_compile_options(braid_models PRIVATE -O1)

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "models/options.h"
+#include "support/options.h"
 
 namespace braid {
 

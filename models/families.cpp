@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "parallel/model.h"
+#include "parallel/nn/model.h"
 #include "support/error.h"
 
 namespace braid {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "models/families.h"
-#include "parallel/layers/loss.h"
-#include "parallel/layers/transformer.h"
-#include "parallel/layers/vocabulary.h"
+#include "parallel/nn/layers/loss.h"
+#include "parallel/nn/layers/transformer.h"
+#include "parallel/nn/layers/vocabulary.h"
 
 namespace braid {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "models/families.h"
-#include "parallel/layers/image.h"
-#include "parallel/layers/loss.h"
-#include "parallel/layers/pointwise.h"
+#include "parallel/nn/layers/image.h"
+#include "parallel/nn/layers/loss.h"
+#include "parallel/nn/layers/pointwise.h"
 #include "support/error.h"
 
 namespace braid {

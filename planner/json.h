@@ -3,7 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "planner/candidate.h"
+#include "planner/search/candidate.h"
 
 namespace braid {
 

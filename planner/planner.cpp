@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/options.h"
+#include "planner/search/options.h"
 #include "support/text.h"
 #include "support/units.h"
 

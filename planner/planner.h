@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/search.h"
+#include "planner/search/search.h"
 
 namespace braid {
 

@@ -4,8 +4,8 @@
 
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
-#include "parallel/model.h"
-#include "runtime/checkpointing/vault.h"
+#include "parallel/nn/model.h"
+#include "runtime/checkpointing/manager.h"
 #include "runtime/data/sources.h"
 #include "support/checksum.h"
 #include "support/machine.h"

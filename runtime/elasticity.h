@@ -1,8 +1,8 @@
 // What a job does for `braid launch`, besides training.
 #pragma once
 
+#include "config/job.h"
 #include "parallel/comm/communicator.h"
-#include "runtime/config/job.h"
 
 namespace braid {
 

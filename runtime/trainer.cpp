@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
+#include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/checkpointing/differences.h"
-#include "runtime/checkpointing/origin.h"
 #include "runtime/checkpointing/run_choice.h"
+#include "runtime/checkpointing/state_loader.h"
 #include "runtime/data/file_lists.h"
-#include "runtime/divergence.h"
 #include "runtime/elasticity.h"
+#include "runtime/optimizer/divergence.h"
 #include "support/checksum.h"
+#include "support/heartbeat.h"
 #include "support/privacy.h"
 #include "support/signals.h"
 #include "support/text.h"
-#include "support/vitals.h"
-#include "text/chat/chat.h"
 
 namespace braid {
 namespace {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "runtime/checkpointing/lookout.h"
+#include "runtime/autotune/plan_switcher.h"
+#include "runtime/checkpointing/preemption.h"
 #include "runtime/data/sources.h"
-#include "runtime/planning/mover.h"
-#include "runtime/reporter.h"
+#include "runtime/metrics/reporter.h"
 #include "support/affinity.h"
 
 namespace braid {

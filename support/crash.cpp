@@ -11,10 +11,10 @@
 #include <ranges>
 
 #include "support/health.h"
+#include "support/heartbeat.h"
 #include "support/machine.h"
 #include "support/signals.h"
 #include "support/units.h"
-#include "support/vitals.h"
 
 namespace braid {
 namespace {

@@ -16,8 +16,8 @@
 #include <utility>
 
 #include "support/error.h"
+#include "support/heartbeat.h"
 #include "support/machine.h"
-#include "support/vitals.h"
 
 namespace braid {
 

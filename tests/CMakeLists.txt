@@ -10,7 +10,7 @@ endif()
 
 function(braid_test_code name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(${name} PRIVATE braid_launch GTest::gtest)
+  target_link_libraries(${name} PRIVATE braid_commands GTest::gtest)
   # The work is in the libraries, and optimising the tests' macros would double the build's time.
   target_compile_options(${name} PRIVATE -O0)
   braid_join_sources(${name})
@@ -21,10 +21,14 @@ function(braid_test_program name)
   braid_test_code(${name})
 endfunction()
 
+set(kernel_sources kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
+set(rank_sources parallel/transport_test.cpp runtime/equality_test.cpp runtime/loss_scale_test.cpp
+    runtime/memory_dry_run_test.cpp)
+set(fault_sources checkpoints/fault_test.cpp checkpoints/stalled_disk_test.cpp)
+
 # These two suites run on any device: the CPU, a simulated GPU, and under scripts/gpu-check a real one.
-add_library(kernel_suite OBJECT kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
-add_library(rank_suite OBJECT ranks/equality_test.cpp ranks/loss_scale_test.cpp ranks/rehearsal_test.cpp
-            ranks/transport_test.cpp)
+add_library(kernel_suite OBJECT ${kernel_sources})
+add_library(rank_suite OBJECT ${rank_sources})
 braid_test_code(kernel_suite)
 braid_test_code(rank_suite)
 
@@ -43,17 +47,12 @@ if(BRAID_CUDA)
   return()
 endif()
 
-braid_test_program(unit_tests
-  main.cpp
-  checkpoints/readers_test.cpp checkpoints/runs_test.cpp checkpoints/store_test.cpp
-  kernels/cpu_test.cpp kernels/memory_pool_test.cpp kernels/plain_test.cpp
-  launch/hosts_test.cpp launch/link_test.cpp launch/netbench_test.cpp
-  parallel/custom_block_test.cpp parallel/description_test.cpp parallel/in_process_test.cpp
-  parallel/layout_test.cpp parallel/verifier_test.cpp
-  planner/planner_test.cpp planner/search_test.cpp planner/simulator_test.cpp
-  runtime/dataset_test.cpp runtime/deepspeed_cases_test.cpp runtime/deepspeed_test.cpp runtime/job_test.cpp
-  runtime/divergence_test.cpp runtime/journal_test.cpp runtime/placement_test.cpp runtime/trainer_test.cpp
-  support/crash_test.cpp support/support_test.cpp)
+# Every other test of these folders runs in one process.
+set(unit_folders checkpoints cli config data/datasets kernels launch models parallel planner runtime support)
+list(TRANSFORM unit_folders APPEND /*_test.cpp)
+file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${unit_folders})
+list(REMOVE_ITEM unit_sources ${kernel_sources} ${rank_sources} ${fault_sources} launch/rendezvous_test.cpp)
+braid_test_program(unit_tests main.cpp ${unit_sources})
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE kernel_suite)
 add_test(NAME unit COMMAND unit_tests)
@@ -65,8 +64,7 @@ foreach(capability default avx2)
 endforeach()
 
 # A program of its own, as it replaces the C library's file operations.
-braid_test_program(fault_tests main.cpp checkpoints/fault_test.cpp checkpoints/faulty_disk.cpp
-                   checkpoints/stalled_disk_test.cpp)
+braid_test_program(fault_tests main.cpp checkpoints/faulty_disk.cpp ${fault_sources})
 add_test(NAME faults COMMAND fault_tests)
 
 # One suite, on the embedded rendezvous and on etcd.
@@ -102,7 +100,7 @@ add_subdirectory(simulated_gpu)
 
 # The sources that stand in for a missing back end must compile too.
 add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rendezvous/etcd_absent.cpp
-            ../parallel/comm/mpi_absent.cpp ../corpus/records/arrow_absent.cpp ../runtime/hub/http_absent.cpp)
+            ../parallel/comm/mpi_absent.cpp ../data/readers/records/arrow_absent.cpp ../models/hugging_face/hub/http_absent.cpp)
 target_link_libraries(stand_ins PRIVATE braid_agent braid_runtime)
 braid_warnings(stand_ins)
 
@@ -119,7 +117,7 @@ foreach(file ${python_tests})
   set(suite end_to_end)
   if(file MATCHES "^tests/launch/nodes/")
     set(suite nodes)
-  elseif(file MATCHES "^tests/(models|text)/")
+  elseif(file MATCHES "^tests/(models|data/chat|data/tokenizers)/")
     set(suite references)
   endif()
   string(REGEX REPLACE ".*/test_(.*)\\.py" "${suite}.\\1" name ${file})
@@ -152,5 +150,5 @@ set_tests_properties(${all_tests} PROPERTIES TIMEOUT ${test_seconds})
 # Suites run side by side, so a thread that spun between parallel loops would take another's core.
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
 
-add_subdirectory(text)
-add_subdirectory(corpus)
+add_subdirectory(data)
+add_subdirectory(data/readers)

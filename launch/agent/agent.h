@@ -3,7 +3,7 @@
 #include <list>
 
 #include "launch/agent/assignment.h"
-#include "launch/agent/crew.h"
+#include "launch/agent/worker_group.h"
 #include "launch/rendezvous/rendezvous.h"
 
 namespace braid {

@@ -1,7 +1,7 @@
 // What an agent is started with, and what it says to a console that has started it from afar.
 #pragma once
 
-#include "launch/agent/briefing.h"
+#include "launch/agent/worker_protocol.h"
 #include "launch/hosts/hostfile.h"
 #include "launch/rendezvous/protocol.h"
 

@@ -6,7 +6,7 @@
 
 #include "launch/rendezvous/messages.h"
 #include "support/crash.h"
-#include "support/vitals.h"
+#include "support/heartbeat.h"
 
 namespace braid {
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "launch/agent/briefing.h"
 #include "launch/agent/output.h"
 #include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/agent/watchdog.h"
-#include "launch/net/link.h"
+#include "launch/agent/worker_protocol.h"
+#include "launch/net/connection.h"
 
 namespace braid {
 

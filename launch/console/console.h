@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launch/console/outpost.h"
+#include "launch/console/remote_agent.h"
 
 namespace braid {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "launch/net/token.h"
-#include "launch/version.h"
 #include "support/text.h"
+#include "support/version.h"
 
 namespace braid {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "launch/rendezvous/round.h"
+#include "launch/rendezvous/generation_monitor.h"
 
 namespace braid {
 

@@ -3,9 +3,9 @@
 #include <list>
 #include <set>
 
+#include "launch/rendezvous/coordinator_server.h"
 #include "launch/rendezvous/directory.h"
-#include "launch/rendezvous/office.h"
-#include "launch/rendezvous/scout.h"
+#include "launch/rendezvous/peer_discovery.h"
 
 namespace braid {
 

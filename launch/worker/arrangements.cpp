@@ -4,7 +4,7 @@
 #include "launch/hosts/slurm.h"
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
-#include "launch/worker/meeting.h"
+#include "launch/worker/static_rendezvous.h"
 #include "support/machine.h"
 #include "support/terminal.h"
 #include "support/text.h"

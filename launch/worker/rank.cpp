@@ -1,4 +1,4 @@
-#include "launch/rank.h"
+#include "launch/worker/rank.h"
 
 #include <unistd.h>
 
@@ -7,16 +7,16 @@
 #include <cstdlib>
 #include <thread>
 
-#include "checkpoints/store.h"
+#include "checkpoints/storage/store.h"
 #include "launch/hosts/slurm.h"
-#include "launch/worker/liaison.h"
-#include "launch/worker/meeting.h"
+#include "launch/worker/agent_client.h"
+#include "launch/worker/static_rendezvous.h"
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/error_text.h"
 #include "parallel/comm/in_process.h"
 #include "parallel/comm/transports.h"
-#include "parallel/error_text.h"
-#include "runtime/engine.h"
-#include "runtime/gpu_trouble.h"
+#include "runtime/engine/engine.h"
+#include "runtime/engine/gpu_error.h"
 #include "support/crash.h"
 #include "support/health.h"
 #include "support/machine.h"

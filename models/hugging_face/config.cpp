@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoints/untrusted_json.h"
+#include "checkpoints/format/untrusted_json.h"
 #include "models/families.h"
 #include "models/hugging_face/keys.h"
 #include "support/files.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "models/config.h"
-#include "parallel/spec.h"
+#include "parallel/plan/spec.h"
 
 namespace braid {
 

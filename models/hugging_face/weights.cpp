@@ -5,12 +5,12 @@
 
 #include <set>
 
-#include "checkpoints/untrusted_json.h"
+#include "checkpoints/format/untrusted_json.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
 #include "support/checksum.h"
-#include "support/vitals.h"
+#include "support/heartbeat.h"
 
 namespace braid {
 namespace {

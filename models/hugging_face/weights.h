@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "checkpoints/safetensors.h"
+#include "checkpoints/format/safetensors.h"
 #include "models/hugging_face/names.h"
-#include "parallel/state.h"
+#include "parallel/train_state.h"
 
 namespace braid {
 

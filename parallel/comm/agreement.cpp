@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "parallel/error_text.h"
+#include "parallel/comm/error_text.h"
 #include "support/error.h"
 
 namespace braid {

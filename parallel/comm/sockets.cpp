@@ -11,9 +11,9 @@
 
 #include "parallel/comm/transports.h"
 #include "support/files.h"
+#include "support/heartbeat.h"
 #include "support/machine.h"
 #include "support/range.h"
-#include "support/vitals.h"
 
 namespace braid {
 namespace {

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "support/error.h"
+#include "support/heartbeat.h"
 #include "support/stopwatch.h"
 #include "support/units.h"
-#include "support/vitals.h"
 
 namespace braid {
 namespace {

@@ -1,9 +1,9 @@
 // The weights that a run starts from, which `model.weights` or `model.from` names.
 #pragma once
 
-#include "checkpoints/search.h"
+#include "checkpoints/storage/search.h"
+#include "config/job.h"
 #include "models/hugging_face/weights.h"
-#include "runtime/config/job.h"
 
 namespace braid {
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/config/model_table.h"
-#include "runtime/config/resolved.h"
-#include "runtime/config/toml.h"
-#include "runtime/optimizer.h"
-#include "runtime/schedule.h"
+#include "config/model_table.h"
+#include "config/resolved.h"
+#include "config/toml.h"
+#include "runtime/optimizer/lr_schedule.h"
+#include "runtime/optimizer/optimizer.h"
 #include "support/first_error.h"
 #include "support/text.h"
 

@@ -1,7 +1,7 @@
 // How a job differs from the one that wrote a checkpoint, and which differences a resume accepts.
 #pragma once
 
-#include "checkpoints/manifest.h"
+#include "checkpoints/format/manifest.h"
 #include "runtime/data/sources.h"
 
 namespace braid {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "config/resolved.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/config/resolved.h"
 #include "support/machine.h"
 
 namespace braid {

@@ -1,9 +1,9 @@
 // Which run a start belongs to.
 #pragma once
 
-#include "checkpoints/catalog.h"
-#include "runtime/config/job.h"
-#include "runtime/history/journal.h"
+#include "checkpoints/storage/catalog.h"
+#include "config/job.h"
+#include "runtime/metrics/metrics_log.h"
 
 namespace braid {
 

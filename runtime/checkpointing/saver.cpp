@@ -5,9 +5,9 @@
 #include <ctime>
 
 #include "parallel/comm/agreement.h"
-#include "runtime/divergence.h"
+#include "runtime/optimizer/divergence.h"
+#include "support/heartbeat.h"
 #include "support/signals.h"
-#include "support/vitals.h"
 
 namespace braid {
 namespace {

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <future>
 
-#include "runtime/checkpointing/vault.h"
+#include "runtime/checkpointing/manager.h"
 
 namespace braid {
 

@@ -2,13 +2,13 @@
 
 #include <set>
 
-#include "checkpoints/manifest.h"
-#include "corpus/paths.h"
+#include "checkpoints/format/manifest.h"
+#include "data/chat/chat.h"
+#include "data/corpus/paths.h"
 #include "support/files.h"
 #include "support/first_error.h"
 #include "support/privacy.h"
 #include "support/text.h"
-#include "text/chat/chat.h"
 
 namespace braid {
 namespace {

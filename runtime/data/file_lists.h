@@ -1,7 +1,7 @@
 // Which files a job's data is read from.
 #pragma once
 
-#include "runtime/config/job.h"
+#include "config/job.h"
 
 namespace braid {
 

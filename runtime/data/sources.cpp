@@ -4,17 +4,18 @@
 
 #include <cmath>
 
-#include "corpus/formats.h"
+#include "data/corpus/formats.h"
+#include "data/datasets/formats.h"
+#include "data/datasets/images.h"
+#include "data/datasets/text.h"
+#include "data/readers/open.h"
 #include "models/families.h"
 #include "runtime/data/file_lists.h"
-#include "runtime/data/formats.h"
-#include "runtime/data/images.h"
-#include "runtime/data/text.h"
 #include "support/checksum.h"
 #include "support/error.h"
 #include "support/first_error.h"
+#include "support/heartbeat.h"
 #include "support/text.h"
-#include "support/vitals.h"
 
 namespace braid {
 namespace {

@@ -1,9 +1,9 @@
 // A job's data, opened.
 #pragma once
 
-#include "corpus/tally.h"
-#include "runtime/config/job.h"
-#include "runtime/data/mix.h"
+#include "config/job.h"
+#include "data/corpus/tally.h"
+#include "data/datasets/mix.h"
 
 namespace braid {
 

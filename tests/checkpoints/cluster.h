@@ -1,12 +1,12 @@
 #pragma once
 
-#include "checkpoints/load.h"
-#include "checkpoints/search.h"
-#include "checkpoints/store.h"
+#include "checkpoints/storage/load.h"
+#include "checkpoints/storage/search.h"
+#include "checkpoints/storage/store.h"
 #include "helpers.h"
 #include "models/families.h"
 #include "parallel/comm/in_process.h"
-#include "parallel/model.h"
+#include "parallel/nn/model.h"
 #include "support/machine.h"
 
 namespace braid {

@@ -1,5 +1,5 @@
-#include "checkpoints/manifest.h"
-#include "checkpoints/safetensors.h"
+#include "checkpoints/format/manifest.h"
+#include "checkpoints/format/safetensors.h"
 #include "helpers.h"
 #include "support/checksum.h"
 

@@ -2,7 +2,7 @@
 #include <ATen/ops/cat.h>
 
 #include "checkpoints/cluster.h"
-#include "checkpoints/shards.h"
+#include "checkpoints/format/shards.h"
 #include "parallel/comm/agreement.h"
 
 namespace braid {

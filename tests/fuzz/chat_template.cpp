@@ -1,9 +1,9 @@
 // An input is a template, and after a NUL perhaps what the assistant says.
 #include <cstdlib>
 
+#include "data/chat/chat.h"
+#include "data/tokenizers/characters/utf8.h"
 #include "support/error.h"
-#include "text/characters/utf8.h"
-#include "text/chat/chat.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "corpus/cifar.h"
+#include "data/readers/cifar.h"
 
 #include "../corpus/fuzzing.h"
 

@@ -1,8 +1,8 @@
-#include "runtime/config/cluster_file.h"
+#include "config/cluster_file.h"
 
 #include <cstdlib>
 
-#include "runtime/config/toml.h"
+#include "config/toml.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "runtime/deepspeed/hjson.h"
+#include "config/deepspeed/hjson.h"
 #include "support/error.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include "runtime/config/job.h"
-#include "runtime/config/toml.h"
+#include "config/job.h"
+#include "config/toml.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -1,4 +1,4 @@
-#include "checkpoints/manifest.h"
+#include "checkpoints/format/manifest.h"
 
 #include <cstdlib>
 

@@ -1,4 +1,4 @@
-#include "corpus/megatron.h"
+#include "data/readers/megatron.h"
 
 #include "../corpus/fuzzing.h"
 

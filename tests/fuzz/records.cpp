@@ -1,5 +1,5 @@
 #include "../corpus/fuzzing.h"
-#include "corpus/records/examples.h"
+#include "data/readers/records/examples.h"
 
 namespace braid {
 namespace {

@@ -1,4 +1,4 @@
-#include "checkpoints/safetensors.h"
+#include "checkpoints/format/safetensors.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "corpus/token_file.h"
+#include "data/corpus/token_file.h"
 
 #include "../corpus/fuzzing.h"
 

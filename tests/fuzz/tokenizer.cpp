@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "text/assembly.h"
+#include "data/tokenizers/assembly.h"
 
 namespace braid {
 namespace {

@@ -126,7 +126,7 @@ def test_a_tokenizer_must_be_the_models_or_only_add_tokens(job, base):
 
 def test_a_pair_has_the_ids_of_its_joined_text(job, base):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(base)
-    file = ROOT / "tests/corpus/cases/pair_boundary.jsonl"
+    file = ROOT / "tests/data/readers/cases/pair_boundary.jsonl"
     samples = job.samples(2, data__train=file, data__shuffle=False)
     for line, found in zip(file.read_text().splitlines(), samples, strict=True):
         pair = json.loads(line)

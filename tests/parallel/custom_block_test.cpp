@@ -1,10 +1,10 @@
 // What users' own blocks may do, and the mistakes that are refused before training.
 #include <ATen/ops/full.h>
 
+#include "cli/braid.h"
+#include "data/data_loader.h"
 #include "helpers.h"
-#include "launch/braid.h"
-#include "parallel/layers/kit.h"
-#include "runtime/data/feed.h"
+#include "parallel/nn/layer_support.h"
 
 namespace braid {
 namespace {

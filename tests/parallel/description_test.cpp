@@ -5,12 +5,12 @@
 #include "helpers.h"
 #include "kernels/cpu/memory_pool.h"
 #include "models/families.h"
-#include "parallel/autograd.h"
-#include "parallel/layers/kit.h"
-#include "parallel/layers/linear.h"
-#include "parallel/layers/positions.h"
-#include "parallel/model.h"
-#include "planner/memory.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/linear.h"
+#include "parallel/nn/model.h"
+#include "parallel/nn/sequence_parallel.h"
+#include "planner/cost/memory.h"
 
 namespace braid {
 namespace {

@@ -1,7 +1,7 @@
+#include "cli/verify/trial.h"
 #include "helpers.h"
 #include "models/families.h"
-#include "parallel/model.h"
-#include "runtime/verify/trial.h"
+#include "parallel/nn/model.h"
 
 namespace braid {
 namespace {

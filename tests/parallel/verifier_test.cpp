@@ -1,12 +1,12 @@
-#include "parallel/verifier.h"
+#include "parallel/plan/verifier.h"
 #include "long_run.h"
 
 #include <algorithm>
 
+#include "cli/verify/trial.h"
 #include "helpers.h"
 #include "models/families.h"
-#include "parallel/model.h"
-#include "runtime/verify/trial.h"
+#include "parallel/nn/model.h"
 
 namespace braid {
 namespace {

@@ -1,12 +1,12 @@
 #include <numeric>
 
-#include "parallel/verifier.h"
-#include "planner/catalogue.h"
-#include "planner/cuts.h"
+#include "parallel/plan/verifier.h"
+#include "planner/cost/device_catalog.h"
 #include "planner/planning.h"
+#include "planner/search/cuts.h"
 #include "planner/snapshot.h"
+#include "planner/step_time_monitor.h"
 #include "planner/switching.h"
-#include "planner/watch.h"
 
 namespace braid {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "cli/plan/models.h"
 #include "helpers.h"
 #include "planner/planner.h"
-#include "runtime/offline/models.h"
 #include "support/units.h"
 
 namespace braid {

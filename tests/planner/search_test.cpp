@@ -4,10 +4,10 @@
 
 #include "long_run.h"
 #include "planner/alternatives.h"
-#include "planner/cluster.h"
-#include "planner/cuts.h"
+#include "planner/cost/cluster.h"
 #include "planner/json.h"
 #include "planner/planning.h"
+#include "planner/search/cuts.h"
 #include "support/random.h"
 #include "support/sanitizers.h"
 

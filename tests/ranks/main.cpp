@@ -4,11 +4,11 @@
 #include "device.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/launcher.h"
-#include "launch/rank.h"
+#include "launch/worker/rank.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
 #include "ranks/ranks.h"
-#include "runtime/resources.h"
+#include "runtime/engine/resources.h"
 #include "support/error.h"
 
 namespace braid {

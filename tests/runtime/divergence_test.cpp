@@ -1,4 +1,4 @@
-#include "runtime/divergence.h"
+#include "runtime/optimizer/divergence.h"
 
 #include <gtest/gtest.h>
 

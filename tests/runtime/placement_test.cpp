@@ -1,4 +1,4 @@
-#include "runtime/placement.h"
+#include "runtime/engine/placement.h"
 
 #include "helpers.h"
 

@@ -1,9 +1,9 @@
 #include "runtime/trainer.h"
 
+#include "cli/verify/comparison.h"
 #include "helpers.h"
 #include "models/families.h"
 #include "parallel/comm/in_process.h"
-#include "runtime/verify/comparison.h"
 
 namespace braid {
 namespace {

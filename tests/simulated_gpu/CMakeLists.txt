@@ -17,7 +17,7 @@ if(BRAID_SANITIZE STREQUAL thread)
   set_property(SOURCE grid.cpp ${braid_cuda_kernel_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
 endif()
 
-add_executable(braid_simulated ../../launch/main.cpp)
+add_executable(braid_simulated ../../cli/main.cpp)
 target_link_libraries(braid_simulated PRIVATE braid_main simulated_gpu)
 
 braid_test_program(simulated_tests main.cpp nccl_test.cpp traffic_test.cpp training_test.cpp)

@@ -7,8 +7,8 @@
 #include "helpers.h"
 #include "kernels/device.h"
 #include "models/families.h"
-#include "parallel/autograd.h"
-#include "parallel/parameters.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/parameters.h"
 #include "simulated_gpu/machine.h"
 
 namespace braid {

@@ -1,8 +1,8 @@
 // What training does only on GPUs.
 #include "helpers.h"
-#include "planner/cluster.h"
+#include "planner/cost/cluster.h"
 #include "ranks/ranks.h"
-#include "runtime/planning/survey.h"
+#include "runtime/autotune/survey.h"
 #include "runtime/trainer.h"
 #include "simulated_gpu/machine.h"
 #include "support/text.h"

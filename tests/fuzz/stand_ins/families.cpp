@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "runtime/hub/hub.h"
+#include "data/tokenizers/tokenizer.h"
+#include "models/hugging_face/hub/hub.h"
 #include "support/error.h"
-#include "text/tokenizer.h"
 
 namespace braid {
 

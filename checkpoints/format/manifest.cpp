@@ -1,0 +1,312 @@
+#include "checkpoints/format/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "checkpoints/format/untrusted_json.h"
+#include "support/checksum.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view checksum_opening = R"({"checksum":")";
+constexpr std::string_view checksum_closing = R"(",)";
+constexpr size_t most_fields = 8;
+constexpr int64_t latest_time = 250'000'000'000;
+
+void require(bool condition, const std::string& why) {
+  if (!condition) throw Malformed(why);
+}
+
+bool has_right_checksum(std::string_view text) {
+  constexpr size_t start = checksum_opening.size() + Checksum::digits + checksum_closing.size();
+  return text.size() > start && text == with_checksum(fmt::format("{{{}", text.substr(start)));
+}
+
+bool is_shard_name(const std::string& name) {
+  const std::vector<std::string> parts = split_at(name, "-.");
+  const int64_t rank = parts.size() == 3 ? parse_integer(parts[1]).value_or(-1) : -1;
+  return rank >= 0 && rank <= INT32_MAX && name == shard_name(static_cast<int>(rank));
+}
+
+// Rectangles fill a matrix exactly if their areas add up to its own, and if its corners are the only points
+// that are a corner of an odd number of them.
+class Tiling {
+ public:
+  void add(const Rectangle& area) {
+    is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= most_elements / area.rows.end &&
+               elements_ <= most_elements;
+    if (!is_sane_) return;
+    elements_ += area.size();
+    for (const int64_t row : {area.rows.begin, area.rows.end}) {
+      for (const int64_t column : {area.columns.begin, area.columns.end}) {
+        if (!odd_corners_.emplace(row, column).second) odd_corners_.erase({row, column});
+      }
+    }
+  }
+
+  bool fills(int64_t elements) const {
+    if (!is_sane_ || elements_ != elements || odd_corners_.size() != 4) return false;
+    const auto [rows, columns] = *odd_corners_.rbegin();
+    return rows * columns == elements &&
+           odd_corners_ == Corners{{0, 0}, {0, columns}, {rows, 0}, {rows, columns}};
+  }
+
+ private:
+  using Corners = std::set<std::pair<int64_t, int64_t>>;
+
+  bool is_sane_ = true;
+  int64_t elements_ = 0;
+  Corners odd_corners_;
+};
+
+void check_pieces(const Manifest& manifest) {
+  std::map<std::string, Tiling> tilings;
+  std::set<std::string> files;
+  for (const Manifest::Shard& shard : manifest.shards) {
+    require(files.insert(shard.file).second, "it lists " + shard.file + " twice");
+    for (const auto& [parameter, area] : shard.pieces) {
+      require(!area.rows.empty() && !area.columns.empty(), "it has an empty piece");
+      tilings[parameter].add(area);
+    }
+  }
+  for (const auto& [parameter, shape] : manifest.shapes) {
+    require(tilings[parameter].fills(element_count(shape)),
+            fmt::format("its pieces do not hold each element of {:?} exactly once", parameter));
+  }
+  require(!tilings.empty() && tilings.size() == manifest.shapes.size(),
+          "its pieces and its shapes do not match");
+}
+
+Manifest::Shard shard_from(const json& entry) {
+  Manifest::Shard shard{entry.at("file"), count_from(entry.at("bytes"), most_elements), entry.at("checksum")};
+  require(is_shard_name(shard.file),
+          fmt::format("{:?} is not a shard's name, and might lead out of the folder", shard.file));
+  for (const json& piece : array_from(entry.at("pieces"))) {
+    shard.pieces.push_back(
+        {piece.at("parameter"),
+         {range_from(piece.at("rows"), most_elements), range_from(piece.at("columns"), most_elements)}});
+  }
+  return shard;
+}
+
+Progress progress_from(const json& document) {
+  Progress progress{count_from(document.at("step")),
+                    count_from(document.at("updates")),
+                    {},
+                    static_cast<uint64_t>(count_from(document.at("seed"), INT64_MAX))};
+  for (const json& source : array_from(document.at("sources"))) {
+    progress.cursors.push_back(count_from(source.at("cursor")));
+  }
+  require(!progress.cursors.empty(), "it has no data source");
+  if (const auto scale = document.find("loss_scale"); scale != document.end()) {
+    const double value = scale->at("value");
+    require(value >= 1, "its loss scale is below 1");
+    progress.loss_scale = LossScale{value, count_from(scale->at("clean_steps"))};
+  }
+  return progress;
+}
+
+Run run_from(const json& document) {
+  Run run{document.value("run", ""), document.value("adopted", std::set<std::string>())};
+  require(!document.contains("run") || is_run_id(run.id), "its run is not 16 hexadecimal digits");
+  for (const json& branch : document.value("branches", json::array())) {
+    const std::string id = branch.at("id");
+    require(is_run_id(id) && !run.id.empty(), "a branch's id is not 16 hexadecimal digits, or it has no run");
+    run.branches[count_from(branch.at("after_step"))] = id;
+  }
+  return run;
+}
+
+LossTrend trend_from(const json& document) {
+  const auto trend = document.find("loss_trend");
+  if (trend == document.end()) return {};
+  return {.steps = count_from(trend->at("steps")),
+          .first = trend->at("first"),
+          .mean = trend->at("mean"),
+          .noise = trend->at("noise"),
+          .lowest = trend->at("lowest"),
+          .noise_at_lowest = trend->at("noise_at_lowest"),
+          .last_good_step = count_from(trend->at("last_good_step")),
+          .high_steps = count_from(trend->at("high_steps")),
+          .steps_to_recover = count_from(trend->at("steps_to_recover"))};
+}
+
+json trend_json(const LossTrend& trend) {
+  return {{"steps", trend.steps},
+          {"first", trend.first},
+          {"mean", trend.mean},
+          {"noise", trend.noise},
+          {"lowest", trend.lowest},
+          {"noise_at_lowest", trend.noise_at_lowest},
+          {"last_good_step", trend.last_good_step},
+          {"high_steps", trend.high_steps},
+          {"steps_to_recover", trend.steps_to_recover}};
+}
+
+Manifest manifest_from(const json& document) {
+  Manifest manifest{.id = document.at("id"),
+                    .run = run_from(document),
+                    .number = count_from(document.at("number")),
+                    .time = count_from(document.at("time"), latest_time),
+                    .progress = progress_from(document),
+                    .loss_trend = trend_from(document),
+                    .owes_evaluation = document.at("owes_evaluation"),
+                    .is_node_local = document.value("node_local", false),
+                    .base_weights = document.value("base_weights", ""),
+                    .data_files = document.value("data_files", FileLists()),
+                    .readers = count_from(document.value("readers", json(1U))),
+                    .precision = document.at("precision"),
+                    .job = document.at("job"),
+                    .fields = document.at("fields")};
+  require(!manifest.fields.empty() && manifest.fields.size() <= most_fields, "it has no fields, or too many");
+  for (const json& source : document.at("sources")) {
+    manifest.sources.push_back({source.at("name"), count_from(source.at("samples")), source.at("fingerprint"),
+                                source.value("checksum", "")});
+  }
+  for (const auto& [name, sizes] : object_from(document.at("shapes")).items()) {
+    manifest.shapes[name] = shape_from(sizes);
+  }
+  int64_t bytes = 0;
+  for (const json& entry : array_from(document.at("shards"))) {
+    bytes += manifest.shards.emplace_back(shard_from(entry)).bytes;
+    require(bytes <= INT64_MAX / 2, "its shards are larger than any disk");
+  }
+  check_pieces(manifest);
+  return manifest;
+}
+
+json shard_json(const Manifest::Shard& shard) {
+  json pieces = json::array();
+  for (const auto& [parameter, area] : shard.pieces) {
+    pieces.push_back({{"parameter", parameter},
+                      {"rows", {area.rows.begin, area.rows.end}},
+                      {"columns", {area.columns.begin, area.columns.end}}});
+  }
+  return {{"file", shard.file},
+          {"bytes", shard.bytes},
+          {"checksum", shard.checksum},
+          {"pieces", std::move(pieces)}};
+}
+
+}  // namespace
+
+std::string Manifest::StoredPiece::tensor_name(const std::string& field) const {
+  return fmt::format("{}/{}@{},{}", field, parameter, area.rows.begin, area.columns.begin);
+}
+
+int64_t Manifest::bytes() const {
+  int64_t total = 0;
+  for (const Shard& shard : shards) total += shard.bytes;
+  return total;
+}
+
+const std::string& Run::branch_at(int64_t step) const {
+  const auto later = branches.lower_bound(step);
+  return later == branches.begin() ? id : std::prev(later)->second;
+}
+
+bool Run::has_taken(const std::string& branch_id) const {
+  return id == branch_id ||
+         std::ranges::any_of(branches, [&](const auto& each) { return each.second == branch_id; });
+}
+
+// The same change gives the same id, so a start that is repeated stays on one branch.
+void Run::branch_off(int64_t step, const std::string& change) {
+  const std::string sum = checksum_of(fmt::format("{} {} {}", branch(), step, change));
+  branches[step] = sum.substr(0, run_id_digits);
+}
+
+bool is_run_id(std::string_view text) {
+  return text.size() == run_id_digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_training_setting(std::string_view key) {
+  const auto starts = [&](const char* prefix) { return key.starts_with(prefix); };
+  const auto ends = [&](const char* suffix) { return key.ends_with(suffix); };
+  constexpr std::array others = {"checkpoint.", "output.", "parallel.", "switch.", "train.eval_"};
+  constexpr std::array lengths_and_places = {"train.steps",    "train.epochs", "train.device", "model.from",
+                                             "model.weights",  ".train",       ".validation",  ".tokenizer",
+                                             ".chat_template", ".cache"};
+  return std::ranges::none_of(others, starts) && std::ranges::none_of(lengths_and_places, ends);
+}
+
+std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
+
+std::string to_json(const Manifest& manifest) {
+  const Progress& progress = manifest.progress;
+  json document{{"format", checkpoint_format},     {"id", manifest.id},
+                {"number", manifest.number},       {"time", manifest.time},
+                {"step", progress.step},           {"updates", progress.updates},
+                {"seed", progress.seed},           {"owes_evaluation", manifest.owes_evaluation},
+                {"precision", manifest.precision}, {"job", manifest.job},
+                {"fields", manifest.fields},       {"shapes", manifest.shapes}};
+  if (const auto& scale = progress.loss_scale) {
+    document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
+  }
+  if (!manifest.run.id.empty()) document["run"] = manifest.run.id;
+  if (!manifest.run.adopted.empty()) document["adopted"] = manifest.run.adopted;
+  for (const auto& [step, id] : manifest.run.branches) {
+    document["branches"].push_back({{"after_step", step}, {"id", id}});
+  }
+  if (manifest.loss_trend.steps > 0) document["loss_trend"] = trend_json(manifest.loss_trend);
+  if (manifest.is_node_local) document["node_local"] = true;
+  if (!manifest.base_weights.empty()) document["base_weights"] = manifest.base_weights;
+  if (manifest.readers > 1) document["readers"] = manifest.readers;
+  if (!manifest.data_files.empty()) document["data_files"] = manifest.data_files;
+  for (size_t index = 0; index < progress.cursors.size(); ++index) {
+    const auto& [name, samples, fingerprint, checksum] = manifest.sources.at(index);
+    document["sources"].push_back({{"name", name},
+                                   {"samples", samples},
+                                   {"fingerprint", fingerprint},
+                                   {"cursor", progress.cursors[index]}});
+    if (!checksum.empty()) document["sources"].back()["checksum"] = checksum;
+  }
+  for (const Manifest::Shard& shard : manifest.shards) document["shards"].push_back(shard_json(shard));
+  // A path in the job need not be UTF-8.
+  std::string text = with_checksum(document.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
+  if (std::ssize(text) > most_json_bytes) {
+    throw failure("the manifest would have {} bytes, but its format allows {}", text.size(), most_json_bytes);
+  }
+  return text;
+}
+
+std::string with_checksum(std::string_view object) {
+  const std::string_view members = object.substr(1);
+  return fmt::format("{}{}{}{}", checksum_opening, checksum_of(members), checksum_closing, members);
+}
+
+Manifest parse_manifest(std::string_view text, const std::filesystem::path& path) {
+  try {
+    const json document = parse_object(text);
+    // Before the checksum, which a later format may work out in another way.
+    const int64_t format = count_from(document.at("format"));
+    if (format > checkpoint_format) {
+      throw NewerFormat(
+          fmt::format("{} has checkpoint format {}, but this braid reads format {}; use a newer braid",
+                      path.string(), format, checkpoint_format));
+    }
+    require(has_right_checksum(text), "its checksum is wrong");
+    require(format > 0, "there is no format 0");
+    return manifest_from(document);
+  } catch (const json::exception& error) {
+    throw bad_input("{} is damaged: {}", path.string(), error.what());
+  } catch (const Malformed& error) {
+    throw bad_input("{} is damaged: {}", path.string(), error.what());
+  }
+}
+
+std::string read_manifest_text(const std::filesystem::path& path) {
+  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > most_json_bytes) {
+    throw bad_input("{} is damaged: it has {} bytes, but a manifest has at most {}", path.string(), bytes,
+                    most_json_bytes);
+  }
+  return read_bytes(path);
+}
+
+}  // namespace braid

@@ -1,0 +1,175 @@
+#include "checkpoints/format/shards.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "checkpoints/format/embedded_files.h"
+#include "support/heartbeat.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Entries = std::vector<std::pair<std::string, TensorEntry>>;
+
+// A number whose square overflows is as ruinous as one that is not finite.
+template <class T>
+std::optional<int64_t> first_ruined(std::span<const T> values) {
+  const T limit = std::sqrt(std::numeric_limits<T>::max());
+  const auto is_sound = [&](T value) { return std::abs(value) < limit; };
+  int ruined = 0;  // A loop with no way out vectorises.
+  for (const T value : values) ruined |= is_sound(value) ? 0 : 1;
+  if (ruined == 0) return std::nullopt;
+  return std::ranges::find_if_not(values, is_sound) - values.begin();
+}
+
+std::optional<int64_t> first_ruined(const at::Tensor& flat) {
+  return flat.scalar_type() == at::kDouble
+             ? first_ruined(std::span(flat.const_data_ptr<double>(), flat.numel()))
+             : first_ruined(std::span(flat.const_data_ptr<float>(), flat.numel()));
+}
+
+const std::string& name_at(const Entries& entries, int64_t element) {
+  auto entry = entries.begin();
+  for (; element >= element_count(entry->second.shape); ++entry) {
+    element -= element_count(entry->second.shape);
+  }
+  return entry->first;
+}
+
+bool set_direct(const File& file, bool is_direct) {
+  return ::fcntl(file.descriptor(), F_SETFL, is_direct ? O_DIRECT : 0) == 0;
+}
+
+}  // namespace
+
+void ShardWriter::write(std::span<const std::byte> bytes) {
+  checksum_.add(bytes);
+  while (!bytes.empty()) {
+    const size_t count = std::min(bytes.size(), block_->bytes.size() - filled_);
+    std::copy_n(bytes.begin(), count, block_->bytes.begin() + filled_);
+    bytes = bytes.subspan(count);
+    filled_ += count;
+    if (filled_ == block_->bytes.size()) write_block();
+  }
+}
+
+// Whatever the direct write leaves is written in the usual way, which also reports any error.
+void ShardWriter::write_block() {
+  const std::span<const std::byte> bytes(block_->bytes.data(), std::exchange(filled_, 0));
+  ssize_t written = 0;
+  if (set_direct(file_, true)) {
+    written = std::max<ssize_t>(0, ::write(file_.descriptor(), bytes.data(), bytes.size()));
+    set_direct(file_, false);
+    mark_progress();
+  }
+  if (written == std::ssize(bytes)) return;
+  file_.write(bytes.subspan(written));
+  file_.start_sync();
+}
+
+std::string ShardWriter::finish() {
+  file_.write(std::span(block_->bytes).first(filled_));
+  file_.sync();
+  return checksum_.text();
+}
+
+std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank) {
+  std::vector<Manifest::StoredPiece> pieces;
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
+      pieces.push_back({layout.spec().parameters[piece.parameter].name, piece.area});
+    }
+  }
+  return pieces;
+}
+
+ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs)
+    : runs_(std::move(runs)) {
+  for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
+    for (const std::string& field : manifest.fields) {
+      tensors_.emplace_back(piece.tensor_name(field),
+                            TensorEntry{master_of(layout.spec().precision),
+                                        {piece.area.rows.size(), piece.area.columns.size()}});
+    }
+  }
+  Metadata metadata{{"checkpoint", manifest.id}};
+  if (manifest.files && rank == layout.plan().working_ranks().front()) {
+    add_to_metadata(*manifest.files, metadata);
+  }
+  header_ = safetensors_header(tensors_, metadata);
+  offsets_ = {std::ssize(header_)};
+  for (const at::Tensor& run : runs_) {
+    offsets_.push_back(offsets_.back() + static_cast<int64_t>(run.nbytes()));
+  }
+}
+
+WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
+  std::optional<ShardWriter> writer;
+  if (path) writer.emplace(*path);
+  Checksum unwritten;
+  const auto put = [&](std::span<const std::byte> bytes) {
+    writer ? writer->write(bytes) : unwritten.add(bytes);
+  };
+  put(std::as_bytes(std::span(header_)));
+
+  int64_t elements = 0;
+  for (const at::Tensor& run : runs_) {
+    // Each copy from a GPU is waited for, so there are fewer.
+    const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
+    for (int64_t start = 0; start < run.numel(); start += at_once) {
+      const at::Tensor chunk = run.slice(0, start, start + at_once).cpu();
+      if (const auto index = first_ruined(chunk)) return {.ruined = name_at(tensors_, elements + *index)};
+      put({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
+      elements += chunk.numel();
+    }
+  }
+  return {offsets_.back(), writer ? writer->finish() : unwritten.text()};
+}
+
+void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
+  const auto fill = [&](const void* source, int64_t skipped, int64_t available) {
+    const int64_t count = std::min(available, std::ssize(bytes));
+    std::copy_n(static_cast<const std::byte*>(source) + skipped, count, bytes.begin());
+    bytes = bytes.subspan(count);
+    offset += count;
+  };
+  if (offset < offsets_.front()) fill(header_.data(), offset, offsets_.front() - offset);
+  while (!bytes.empty()) {
+    const auto next = std::ranges::upper_bound(offsets_, offset);
+    const at::Tensor& run = runs_.at(next - offsets_.begin() - 1);
+    const int64_t start = offset - *std::prev(next);
+    const int64_t size = run.element_size();
+    const at::Tensor part = run.slice(0, start / size, ceil_div(start + std::ssize(bytes), size)).cpu();
+    fill(part.const_data_ptr(), start % size, *next - offset);
+  }
+}
+
+void check_size(const fs::path& folder, const Manifest::Shard& shard) {
+  const File file(folder / shard.file, File::Mode::read);
+  if (file.size() == shard.bytes) return;
+  throw bad_input("{} is {}: it has {} bytes, but was saved with {}", file.path().string(),
+                  file.size() < shard.bytes ? "cut short" : "damaged", format_count(file.size()),
+                  format_count(shard.bytes));
+}
+
+void check_content(const fs::path& folder, const Manifest::Shard& shard) {
+  const File file(folder / shard.file, File::Mode::read);
+  std::vector<std::byte> buffer(std::min(chunk_bytes, shard.bytes));
+  Checksum checksum;
+  for (int64_t start = 0; start < shard.bytes; start += chunk_bytes) {
+    const auto chunk = std::span(buffer).first(std::min(chunk_bytes, shard.bytes - start));
+    file.read(start, chunk);
+    checksum.add(chunk);
+  }
+  if (checksum.text() != shard.checksum) {
+    throw bad_input("{} is damaged: its checksum is wrong", file.path().string());
+  }
+}
+
+}  // namespace braid

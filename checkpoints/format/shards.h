@@ -1,0 +1,74 @@
+// One shard file: writing it, and checking it. Nothing here communicates.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "checkpoints/format/manifest.h"
+#include "checkpoints/format/safetensors.h"
+#include "checkpoints/format/snapshot.h"
+#include "support/checksum.h"
+#include "support/files.h"
+#include "support/units.h"
+
+namespace braid {
+
+/// Shards are written, read and sent in parts of this size, which stay in the cache and need no planning.
+inline constexpr int64_t chunk_bytes = mebibyte;
+
+/// Writes a new file, and works out its checksum on the way. It bypasses the page cache where the file system
+/// allows, as filling the cache can take ten times the processor time, which training would lose.
+class ShardWriter {
+ public:
+  explicit ShardWriter(const std::filesystem::path& path) : file_(path, File::Mode::create) {}
+
+  void write(std::span<const std::byte> bytes);
+  /// Makes the file durable, and gives its checksum.
+  std::string finish();
+
+ private:
+  /// Direct writes must be aligned in memory and in the file.
+  struct alignas(4096) Block {
+    std::array<std::byte, 4 * mebibyte> bytes;
+  };
+
+  void write_block();
+
+  File file_;
+  Checksum checksum_;
+  std::unique_ptr<Block> block_ = std::make_unique_for_overwrite<Block>();
+  size_t filled_ = 0;
+};
+
+/// The pieces that a rank owns, in the order of its runs.
+std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank);
+
+struct WrittenShard {
+  int64_t bytes = 0;
+  std::string checksum;
+  std::string
+      ruined;  ///< The tensor, if there is one, whose values were not fit to save. Writing stopped there.
+};
+
+/// The bytes of one rank's shard file, as they lie in memory.
+class ShardImage {
+ public:
+  /// Of the manifest, it needs the id, the fields and the files.
+  ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs);
+
+  /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.
+  WrittenShard write(const std::optional<std::filesystem::path>& path) const;
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  std::vector<std::pair<std::string, TensorEntry>> tensors_;
+  std::string header_;
+  Runs runs_;
+  std::vector<int64_t> offsets_;  // Of each run in the file, and then of the end.
+};
+
+/// Each throws unless the file in `folder` is as the manifest has it.
+void check_size(const std::filesystem::path& folder, const Manifest::Shard& shard);
+void check_content(const std::filesystem::path& folder, const Manifest::Shard& shard);
+
+}  // namespace braid

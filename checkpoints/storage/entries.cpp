@@ -1,0 +1,105 @@
+#include "checkpoints/storage/entries.h"
+
+#include <fmt/ranges.h>
+
+#include "support/checksum.h"
+#include "support/heartbeat.h"
+#include "support/privacy.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+constexpr std::string_view step_prefix = "step-";
+constexpr std::string_view run_infix = ".run-";
+
+std::string short_checksum(const std::string& text) { return checksum_of(text).substr(0, run_id_digits); }
+
+void fill_in(StoredEntry& entry, Manifest manifest) {
+  entry.state = StoredEntry::State::sound;
+  entry.save = manifest.id;
+  entry.time = manifest.time;
+  entry.settings = settings_digest(manifest.job);
+  entry.output_dir = manifest.job["output.dir"];
+  if (!manifest.run.id.empty()) {
+    entry.run = std::move(manifest.run);
+    return;
+  }
+  std::string trained = fmt::format("{} {} {}", entry.settings, manifest.shapes, manifest.fields);
+  for (const Manifest::Source& source : manifest.sources) trained += " " + source.fingerprint;
+  entry.derived_run = short_checksum(trained);
+  entry.lineage = short_checksum(
+      fmt::format("{} {} {}", manifest.shapes, manifest.job["checkpoint.dir"], entry.output_dir));
+}
+
+}  // namespace
+
+std::string step_name(int64_t step) { return fmt::format("{}{:08}", step_prefix, step); }
+
+std::optional<int64_t> step_named(std::string_view name) {
+  const auto step =
+      name.starts_with(step_prefix) ? parse_integer(name.substr(step_prefix.size())) : std::nullopt;
+  return step >= 0 && step_name(step.value_or(0)) == name ? step : std::nullopt;
+}
+
+std::string name_with_run(const std::string& name, const std::string& branch_id) {
+  return fmt::format("{}{}{}", name, run_infix, branch_id);
+}
+
+std::pair<std::string, std::string> split_off_run(const std::string& name) {
+  const size_t place = name.rfind(run_infix);
+  const std::string run = place == std::string::npos ? "" : name.substr(place + run_infix.size());
+  if (!is_run_id(run)) return {name, ""};
+  return {name.substr(0, place), run};
+}
+
+std::string settings_digest(const std::map<std::string, std::string>& job) {
+  // A manifest may spell out the model's other keys, or leave them to the family.
+  static const std::set<std::string> model_keys{"model.family", "model.layers", "model.hidden",
+                                                "model.heads",  "model.vocab",  "model.sequence",
+                                                "model.dropout"};
+  std::map<std::string, std::string> settings = job;
+  std::erase_if(settings, [](const auto& setting) {
+    const std::string& key = setting.first;
+    if (key.starts_with("model.")) return !model_keys.contains(key);
+    return !is_training_setting(key) || key == "train.precision" || key == "data.tokenizer_checksum";
+  });
+  return short_checksum(fmt::to_string(settings));
+}
+
+std::optional<StoredEntry> EntryReader::read(const std::string& name) {
+  const bool is_ready = name.starts_with(ready_prefix);
+  const auto [plain, run] = split_off_run(name.substr(is_ready ? ready_prefix.size() : 0));
+  const std::optional<int64_t> step = step_named(plain);
+  if (!step || is_absent(folder_ / name)) return std::nullopt;
+
+  const std::filesystem::path file = folder_ / name / manifest_name;
+  const std::optional<FileStamp> stamp = stamp_of(file);
+  if (const auto known = known_.find(name); known != known_.end() && known->second.first == stamp) {
+    return known->second.second;
+  }
+  StoredEntry entry{.name = name, .step = *step, .is_ready = is_ready, .run = {run}};
+  try {
+    if (!is_absent(file)) fill_in(entry, parse_manifest(read_manifest_text(file), file));
+  } catch (const Unreadable&) {
+    entry.state = is_private_to_another_user(file) ? StoredEntry::State::private_to_another_user
+                                                   : StoredEntry::State::unreadable;
+  } catch (const Error&) {
+    entry.state = StoredEntry::State::damaged;
+  }
+  if (stamp && entry.state == StoredEntry::State::sound) known_[name] = {*stamp, entry};
+  mark_progress();
+  return entry;
+}
+
+std::vector<StoredEntry> EntryReader::read_all() {
+  const std::vector<std::string> names = names_in(folder_.empty() ? "." : folder_);
+  std::erase_if(known_, [&](const auto& known) { return !std::ranges::binary_search(names, known.first); });
+  std::vector<StoredEntry> entries;
+  for (const std::string& name : names) {
+    if (auto entry = read(name)) entries.push_back(std::move(*entry));
+  }
+  return entries;
+}
+
+}  // namespace braid

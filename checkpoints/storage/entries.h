@@ -1,0 +1,70 @@
+// The names in one folder of checkpoints, and whose checkpoints they are. Nothing here communicates.
+#pragma once
+
+#include <optional>
+
+#include "checkpoints/format/manifest.h"
+#include "support/files.h"
+
+namespace braid {
+
+/// "step-00000200"
+std::string step_name(int64_t step);
+std::optional<int64_t> step_named(std::string_view name);
+
+/// A name with the id of its run's branch at the end. A checkpoint has one where another has taken its
+/// `step_name`.
+std::string name_with_run(const std::string& name, const std::string& branch_id);
+/// The two parts again. The second is empty if the name has no run.
+std::pair<std::string, std::string> split_off_run(const std::string& name);
+
+/// In front of the name of a checkpoint that is durable on one site, while the other sites are waited for.
+inline constexpr std::string_view ready_prefix = ".ready-";
+
+inline std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
+
+/// Sums up the main training settings among a job's keys, less those that are known only once it has started.
+std::string settings_digest(const std::map<std::string, std::string>& job);
+
+/// One site's part of one checkpoint.
+struct StoredEntry {
+  enum class State { sound, damaged, unreadable, private_to_another_user };
+
+  std::string name;
+  int64_t step = 0;
+  bool is_ready = false;
+  State state = State::damaged;  ///< Of its manifest. The rest is from there, but for a branch id in its
+                                 ///< name, which stands as the run's.
+  Run run;
+  std::string save;
+  int64_t time = 0;
+  std::string settings;  ///< The `settings_digest`.
+  std::string output_dir;
+
+  /// For a manifest that names no run: an id that is derived from what it trains, and one from its model and
+  /// its folders, which stays the same when a resume changes a setting.
+  std::string derived_run;
+  std::string lineage;
+
+  bool has_known_owner() const { return state == State::sound || !run.id.empty(); }
+  bool belongs_to(const Run& owner) const {
+    if (!run.id.empty()) return run.branch_at(step) == owner.branch_at(step);
+    return state == State::sound && owner.adopted.contains(save) && owner.branch_at(step) == owner.id;
+  }
+};
+
+/// Reads a manifest again only once it has changed.
+class EntryReader {
+ public:
+  explicit EntryReader(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  /// Empty if it is absent, or that is no checkpoint's name.
+  std::optional<StoredEntry> read(const std::string& name);
+  std::vector<StoredEntry> read_all();
+
+ private:
+  std::filesystem::path folder_;
+  std::map<std::string, std::pair<FileStamp, StoredEntry>> known_;
+};
+
+}  // namespace braid

@@ -1,0 +1,203 @@
+#include "checkpoints/storage/inspection.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "checkpoints/format/shards.h"
+#include "checkpoints/storage/gather.h"
+#include "kernels/cpu/threads.h"
+#include "support/privacy.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+json fault_of(const Error& error) {
+  return {{"message", error.what()}, {"is_unreadable", dynamic_cast<const Unreadable*>(&error) != nullptr}};
+}
+
+// What a site's leader makes of its manifest.
+json look_at_manifest(const Storage& storage, const std::string& name, std::string& text) {
+  const std::optional<StoredEntry> entry = storage.entry_of(name);
+  if (!entry) return json::object();
+  const fs::path folder = storage.path() / entry->name;
+  json look{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
+  if (const auto validation = read_validation(folder)) {
+    look["validation"] = json::array({validation->loss, validation->data});
+  }
+  const fs::path file = folder / manifest_name;
+  try {
+    if (is_absent(file)) throw bad_input("{} is missing", file.string());
+    text = read_manifest_text(file);
+    const Manifest manifest = parse_manifest(text, file);
+    if (const int64_t step = manifest.progress.step; step_named(name).value_or(step) != step) {
+      throw bad_input("{} is of step {}, so its folder must be called {}", file.string(), step,
+                      step_name(step));
+    }
+    look["id"] = manifest.id;
+  } catch (const Error& error) {
+    look["fault"] = fault_of(error);
+    look["is_newer"] = dynamic_cast<const NewerFormat*>(&error) != nullptr;
+  }
+  return look;
+}
+
+using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
+
+// Adds each of the `copies` to the holders or the faults, unless it is not there at all. A site's ranks share
+// the work.
+void check_copies(Found& found, const Storage& storage, const Copies& copies, bool reads) {
+  const int site = storage.own_site();
+  const fs::path folder = found.folder_in(storage);
+  std::vector<int> mine;
+  int count = 0;
+  for (int shard = 0; shard < std::ssize(copies); ++shard) {
+    if (std::ranges::count(copies[shard], site) == 0) continue;
+    const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
+    if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) mine.push_back(shard);
+  }
+  std::vector<json> faults(mine.size());
+  cpu::on_threads(reads ? cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
+    for (size_t index = share.index; index < mine.size(); index += share.parts) {
+      try {
+        (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
+      } catch (const Error& error) {
+        faults[index] = fault_of(error);
+      }
+    }
+  });
+
+  const std::vector<json> verdicts = gather_values(storage.group(), {{"shards", mine}, {"faults", faults}});
+  for (int rank = 0; rank < std::ssize(verdicts); ++rank) {
+    for (size_t index = 0; index < verdicts[rank]["shards"].size(); ++index) {
+      const int shard = verdicts[rank]["shards"][index];
+      const json& fault = verdicts[rank]["faults"][index];
+      if (fault.is_null()) {
+        found.holders[shard].push_back(storage.site_of(rank));
+      } else {
+        found.faults.push_back({storage.site_of(rank), found.manifest.shards[shard].file, fault["message"],
+                                fault["is_unreadable"]});
+      }
+    }
+  }
+}
+
+void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
+  const size_t shards = found.manifest.shards.size();
+  const int site = storage.own_site();
+  const bool may_be_here = !found.entries[site].empty() && !found.rival_sites.contains(site);
+  const std::vector<int> here = may_be_here ? std::vector{site} : std::vector<int>();
+  found.holders.resize(shards);
+  check_copies(found, storage, Copies(shards, here), /*reads=*/false);
+  if (scrutiny == Scrutiny::sizes) return;
+
+  Copies unread = std::exchange(found.holders, Copies(shards));
+  if (scrutiny == Scrutiny::every_copy) return check_copies(found, storage, unread, /*reads=*/true);
+  while (true) {
+    Copies next(shards);
+    for (size_t shard = 0; shard < shards; ++shard) {
+      if (!found.holders[shard].empty() || unread[shard].empty()) continue;
+      next[shard] = {unread[shard][shard % unread[shard].size()]};
+      std::erase(unread[shard], next[shard].front());
+    }
+    if (next == Copies(shards)) return;
+    check_copies(found, storage, next, /*reads=*/true);
+  }
+}
+
+}  // namespace
+
+fs::path Found::folder_in(const Storage& storage) const {
+  const std::string& entry = entries[storage.own_site()];
+  return storage.path() / (entry.empty() ? name : entry);
+}
+
+bool Found::may_be_elsewhere() const {
+  const auto storage = manifest.job.find("checkpoint.storage");
+  return !is_whole() && faults.empty() &&
+         (manifest.is_node_local || (storage != manifest.job.end() && storage->second == "node-local"));
+}
+
+int Found::copies() const {
+  return holders.empty() ? 0
+                         : static_cast<int>(std::ranges::min(holders, {}, &std::vector<int>::size).size());
+}
+
+std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny) {
+  std::string text;
+  const std::vector<json> looks =
+      gather_values(storage.group(), storage.is_leader() ? look_at_manifest(storage, name, text) : json());
+  Found common{.name = name};
+  std::map<std::string, std::set<int>> sites_by_id;
+  for (int site = 0; site < storage.site_count(); ++site) {
+    const json& look = looks[storage.leader_of(site)];
+    common.entries.push_back(look.value("entry", ""));
+    if (look.contains("id")) sites_by_id[look["id"]].insert(site);
+    if (look.contains("fault")) {
+      common.faults.push_back(
+          {site, manifest_name, look["fault"]["message"], look["fault"]["is_unreadable"]});
+    }
+    common.is_kept_for_good |= look.value("is_kept", false);
+    if (look.value("is_newer", false)) common.newer_format = common.faults.back().message;
+  }
+  if (sites_by_id.empty()) return {common};
+
+  common.newer_format.reset();  // Beside a sound manifest, one that says so is damaged.
+  std::vector<Found> saves;
+  for (const auto& [id, sites] : sites_by_id) {
+    Found& found = saves.emplace_back(common);
+    found.manifest =
+        parse_manifest(broadcast_text(storage.group(), storage.leader_of(*sites.begin()), text), name);
+    found.manifest_sites = sites;
+    for (const int site : sites) {
+      const json validation = looks[storage.leader_of(site)].value("validation", json());
+      if (!validation.is_null()) found.validation = {validation[0], validation[1]};
+    }
+    for (const auto& [other, theirs] : sites_by_id) {
+      if (other != id) found.rival_sites.insert(theirs.begin(), theirs.end());
+    }
+    find_shards(found, storage, scrutiny);
+  }
+  std::ranges::stable_sort(saves, std::greater(), [](const Found& found) {
+    return std::pair(found.is_whole(), found.manifest.time);
+  });
+  return saves;
+}
+
+// Of two ranks' sets of permissions, the larger holds the other.
+void inherit_privacy(const Found& found, const Storage& storage, const fs::path& destination) {
+  const fs::perms withheld = withheld_permissions({found.folder_in(storage) / manifest_name}, destination);
+  const auto most = static_cast<unsigned>(largest_of(storage.group(), {static_cast<double>(withheld)})[0]);
+  withhold_from_new_files(static_cast<fs::perms>(most));
+}
+
+std::vector<std::string> troubles_of(const Found& found, const Storage& storage) {
+  constexpr size_t most_lines = 6;
+  std::vector<std::string> lines;
+  lines.reserve(found.faults.size());
+  for (const Found::Fault& fault : found.faults) lines.push_back(storage.placed(fault.site, fault.message));
+  for (size_t shard = 0; shard < found.holders.size(); ++shard) {
+    const std::string& file = found.manifest.shards[shard].file;
+    if (!found.holders[shard].empty()) continue;
+    const bool is_damaged = std::ranges::count(found.faults, file, &Found::Fault::file) > 0;
+    if (storage.site_count() > 1) {
+      lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),
+                                  is_damaged ? "a sound " : "", found.name, file));
+    } else if (!is_damaged) {
+      lines.push_back((found.folder_in(storage) / file).string() + " is missing");
+    }
+  }
+  if (lines.empty() && !found.has_manifest()) {
+    lines.push_back((storage.path() / found.name).string() + " is missing");
+  }
+  if (lines.size() > most_lines) {
+    lines[most_lines - 1] = fmt::format("and {} more like that", lines.size() - most_lines + 1);
+    lines.resize(most_lines);
+  }
+  return lines;
+}
+
+}  // namespace braid

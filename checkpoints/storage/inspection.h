@@ -1,0 +1,62 @@
+// Finds out what the sites hold of a checkpoint between them. It changes nothing, and needs no lease.
+#pragma once
+
+#include <set>
+
+#include "checkpoints/format/manifest.h"
+#include "checkpoints/storage/validation.h"
+
+namespace braid {
+
+/// A checkpoint whose folder has a file of this name is never pruned.
+inline constexpr const char* keep_mark = "keep";
+
+/// One save, as it was found. Every rank has the same.
+struct Found {
+  struct Fault {
+    int site = 0;
+    std::string file;
+    std::string message;
+    bool is_unreadable = false;  ///< So the file may well be sound.
+  };
+
+  std::string name;
+  std::vector<std::string> entries;  ///< The name of its folder on each site. Empty where it has none.
+  Manifest manifest;                 ///< Without shards, if no site has a sound one.
+  std::set<int> manifest_sites;
+  std::set<int> rival_sites;              ///< There, that folder holds another save of the same step.
+  std::vector<std::vector<int>> holders;  ///< For each shard, the sites that have a sound copy.
+  std::vector<Fault> faults;              ///< The files that are there but unfit, and manifests that are not.
+  std::optional<std::string> newer_format;  ///< The message, if that is why there is no manifest.
+  bool is_kept_for_good = false;
+  std::optional<ValidationLoss> validation;
+
+  /// On this rank's site.
+  std::filesystem::path folder_in(const Storage& storage) const;
+  /// Whether what it lacks may merely be on nodes that are not in the group.
+  bool may_be_elsewhere() const;
+
+  bool has_manifest() const { return !manifest.shards.empty(); }
+  /// Of the shard that has fewest.
+  int copies() const;
+  bool is_whole() const { return copies() > 0; }
+};
+
+enum class Scrutiny {
+  sizes,
+  one_copy,  ///< Reads copies of each shard until one has the right checksum, which is then its only holder.
+  every_copy,
+};
+
+/// There is one result for each save that has this name on some site, with the whole ones first, and always
+/// at least one. Collective.
+std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny);
+
+/// Makes the files that this process will write in `destination` no more readable than the checkpoint.
+/// Collective.
+void inherit_privacy(const Found& found, const Storage& storage, const std::filesystem::path& destination);
+
+/// What is damaged and what is missing, a line each, and no more than a screen holds.
+std::vector<std::string> troubles_of(const Found& found, const Storage& storage);
+
+}  // namespace braid

@@ -1,0 +1,229 @@
+#include "checkpoints/storage/lease.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/first_error.h"
+#include "support/heartbeat.h"
+#include "support/machine.h"
+#include "support/stopwatch.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view writer_prefix = ".writer-";
+constexpr std::string_view claim_prefix = ".claim-";
+constexpr std::string_view workspace_prefix = "work-";
+constexpr const char* pulse_name = "pulse";
+constexpr double beat_seconds = 0.25;
+
+std::string writer_name(int64_t number) { return fmt::format("{}{}", writer_prefix, number); }
+
+int64_t writer_number(const std::string& name) {
+  const auto number =
+      name.starts_with(writer_prefix) ? parse_integer(name.substr(writer_prefix.size())) : std::nullopt;
+  return number < INT64_MAX && name == writer_name(number.value_or(0)) ? number.value_or(0) : 0;
+}
+
+struct Pulse {
+  std::pair<int64_t, int64_t> time;
+  bool is_locked = false;
+};
+
+// The file is opened anew each time, which makes NFS ask the server.
+std::optional<Pulse> feel(const fs::path& path) {
+  try {
+    const File file(path, File::Mode::read);
+    struct stat status{};
+    if (::fstat(file.descriptor(), &status) != 0) {
+      throw failure("cannot read {}: {}", path.string(), system_reason());
+    }
+    struct flock lock{.l_type = F_WRLCK};
+    ::fcntl(file.descriptor(), F_OFD_GETLK, &lock);
+    return Pulse{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
+  } catch (const Error&) {
+    if (!is_absent(path)) throw;
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+// The newest writer of a folder, whether or not it still runs. Its number is 0 if there has been none.
+struct Lease::Writer {
+  explicit Writer(const fs::path& folder) {
+    for (const std::string& name : names_in(folder)) number = std::max(number, writer_number(name));
+    path = folder / writer_name(number);
+    FirstError().attempt([&] { signature = read_bytes(path / pulse_name); });
+    if (const std::vector<std::string> lines = split_at(signature, "\n"); lines.size() == 3) {
+      job = lines[0];
+      machine = lines[1];
+      description = lines[2];
+    }
+  }
+
+  std::optional<fs::path> workspace() const {
+    for (const std::string& name : names_in(path)) {
+      if (name.starts_with(workspace_prefix)) return path / name;
+    }
+    return std::nullopt;
+  }
+
+  // The rename ends its rights here at once. Other NFS clients find out once the folder is deleted.
+  void evict() const {
+    const fs::path evicted = path / "evicted";
+    FirstError error;
+    if (const auto theirs = workspace()) error.attempt([&] { rename_entry(*theirs, evicted); });
+    remove_tree(evicted);
+    if (workspace()) error.rethrow();
+  }
+
+  int64_t number = 0;
+  fs::path path;
+  std::string signature;
+  std::string job;
+  std::string machine;
+  std::string description = "an unknown process";
+};
+
+Lease::Lease(fs::path folder, Terms terms) : folder_(std::move(folder)), terms_(std::move(terms)) {
+  claim();
+  heart_ = std::make_unique<Ticker>(beat_seconds, [this](bool is_last) {
+    if (!is_last) FirstError().attempt([&] { beat(); });
+    return true;
+  });
+}
+
+// The writer's folder stays, so that a holder that was taken for gone can still see that it has been
+// followed.
+Lease::~Lease() {
+  heart_.reset();
+  remove_tree(folder_ / workspace_);
+}
+
+fs::path Lease::workspace() {
+  const std::scoped_lock lock(mutex_);
+  if (!has_workspace()) claim();
+  return workspace_;
+}
+
+void Lease::claim() {
+  make_folder(folder_);
+  while (true) {
+    const Writer newest(folder_);
+    if (pulse_ && is_another(newest)) {
+      is_lost_ = true;
+      throw failure("another job ({}) has taken over {}", newest.description, folder_.string());
+    }
+    wait_until_gone(newest);
+    if (Writer(folder_).number != newest.number) continue;
+    // First, as what it left unfinished may have filled the disk.
+    newest.evict();
+    if (try_to_follow(newest)) break;
+  }
+  for (const std::string& name : names_in(folder_)) {
+    const int64_t number = writer_number(name);
+    if (name.starts_with(claim_prefix) || (number > 0 && number < number_)) remove_tree(folder_ / name);
+  }
+}
+
+// Of several jobs that try at once, one rename succeeds.
+bool Lease::try_to_follow(const Writer& predecessor) {
+  const std::string id = random_id();
+  const fs::path draft = folder_ / fmt::format("{}{}", claim_prefix, id);
+  const std::string name = writer_name(predecessor.number + 1);
+  const fs::path workspace = fs::path(name) / fmt::format("{}{}", workspace_prefix, id);
+  std::unique_ptr<File> pulse;
+  FirstError error;
+  error.attempt([&] {
+    make_new_folder(draft);
+    make_new_folder(draft / workspace.filename());
+    File text(draft / pulse_name, File::Mode::create);
+    pulse = std::make_unique<File>(text.path(), File::Mode::read);
+    // Neither the lock nor the text is needed for safety, so a full disk does not keep the job from starting.
+    struct flock lock{.l_type = F_RDLCK};
+    const bool is_locked = ::fcntl(pulse->descriptor(), F_OFD_SETLK, &lock) == 0;
+    FirstError().attempt([&] {
+      text.write(fmt::format("{}\n{}\nprocess {} on {}", terms_.job, is_locked ? machine_id() : "",
+                             ::getpid(), node_name()));
+      text.sync();
+    });
+    rename_entry(draft, folder_ / name);
+  });
+  remove_tree(draft);
+
+  // NFS may report as failed a rename that it has done, so the outcome is looked at.
+  const Writer newest(folder_);
+  if (newest.workspace() != folder_ / workspace) {
+    remove_tree(folder_ / workspace);
+    if (newest.number == predecessor.number) error.rethrow();
+    return false;
+  }
+  number_ = newest.number;
+  signature_ = newest.signature;
+  workspace_ = workspace;
+  pulse_ = std::move(pulse);
+  return true;
+}
+
+void Lease::wait_until_gone(const Writer& holder) const {
+  if (std::ranges::count(terms_.predecessors, holder.job) > 0) return;
+  const bool is_kin = !terms_.family.empty() && holder.job.starts_with(terms_.family);
+  std::optional<Pulse> first = feel(holder.path / pulse_name);
+  bool has_told = false;
+  for (Stopwatch waited; waited.seconds() < terms_.patience_seconds && holder.workspace();
+       std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+    if (holder.job == terms_.job) {
+      throw bad_input(
+          R"(this job ({}) already writes to {}. No two nodes may see the same checkpoint.dir unless checkpoint.storage = "shared", )"
+          "and checkpoint.shared_dir must be another folder",
+          holder.description, folder_.string());
+    }
+    const std::optional<Pulse> now = feel(holder.path / pulse_name);
+    // One kernel's own locks can be trusted, and a process loses its lock when it dies.
+    if (!first || !now || (holder.machine == machine_id() && !now->is_locked)) return;
+    mark_progress();
+    if (now->time != first->time && is_kin) {
+      if (!std::exchange(has_told, true)) {
+        terms_.tell(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
+                                holder.description, folder_.string()));
+      }
+      first = now;
+      waited = {};
+    } else if (now->time != first->time) {
+      throw bad_input("another job ({}) is using {}; stop it first, or give this job another folder",
+                      holder.description, folder_.string());
+    }
+    if (waited.seconds() > 8 * beat_seconds && !std::exchange(has_told, true)) {
+      terms_.tell(fmt::format("waiting up to {} s, to be sure that the last job in {} ({}) has gone",
+                              terms_.patience_seconds, folder_.string(), holder.description));
+    }
+  }
+}
+
+bool Lease::is_another(const Writer& writer) const {
+  std::error_code ignored;
+  return fs::exists(writer.path / pulse_name, ignored) &&
+         (writer.number != number_ || writer.signature != signature_);
+}
+
+// Touching it reaches an NFS server, where merely looking might not.
+bool Lease::has_workspace() const {
+  return ::utimensat(AT_FDCWD, (folder_ / workspace_).c_str(), nullptr, 0) == 0 ||
+         (errno != ENOENT && errno != ENOTDIR && errno != ESTALE);
+}
+
+void Lease::beat() {
+  const std::scoped_lock lock(mutex_);
+  ::futimens(pulse_->descriptor(), nullptr);
+  if (!has_workspace() && is_another(Writer(folder_))) is_lost_ = true;
+}
+
+}  // namespace braid

@@ -1,0 +1,214 @@
+#include "checkpoints/storage/load.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "checkpoints/format/embedded_files.h"
+#include "checkpoints/format/safetensors.h"
+#include "checkpoints/format/shards.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/kernels.h"
+#include "parallel/comm/agreement.h"
+#include "support/first_error.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// A part of one field of a stored piece, which one rank holds.
+struct Parcel {
+  int shard = 0;
+  const Manifest::StoredPiece* stored = nullptr;
+  int field = 0;
+  int bucket = 0;
+  Piece held;
+  Rectangle area;
+};
+
+std::vector<Rectangle> in_chunks(const Rectangle& area) {
+  constexpr int64_t most = chunk_bytes / sizeof(float);
+  const int64_t rows = std::max<int64_t>(1, most / area.columns.size());
+  std::vector<Rectangle> chunks;
+  for (int64_t row = area.rows.begin; row < area.rows.end; row += rows) {
+    for (int64_t column = area.columns.begin; column < area.columns.end; column += most) {
+      chunks.push_back(intersect(area, {{row, row + rows}, {column, column + most}}));
+    }
+  }
+  return chunks;
+}
+
+Range shifted(Range range, int64_t origin) { return {range.begin - origin, range.end - origin}; }
+
+class Loader {
+ public:
+  Loader(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage)
+      : fields_(fields), layout_(layout), found_(found), storage_(storage), group_(storage.group()) {}
+
+  // In round k each rank serves the rank k places after it.
+  void run() {
+    const int me = group_.rank();
+    read_own(parcels(me, me));
+    for (int shift = 1; shift < group_.size(); ++shift) {
+      const int client = (me + shift) % group_.size();
+      const int server = (me - shift + group_.size()) % group_.size();
+      trade(client, parcels(me, client), server, parcels(server, me));
+    }
+    together(group_, [&] {
+      error_.rethrow();
+      check_count();
+    });
+  }
+
+ private:
+  int server_of(int shard, int client) const {
+    const std::vector<int>& sites = found_.holders[shard];
+    if (std::ranges::count(sites, storage_.site_of(client)) > 0) return client;
+    return storage_.rank_for(sites[client % sites.size()], shard + client / std::ssize(sites));
+  }
+
+  // In order of shard.
+  std::vector<Parcel> parcels(int server, int client) const {
+    std::vector<Parcel> list;
+    std::multimap<std::string_view, std::pair<int, Piece>> wanted;
+    for (int shard = 0; shard < std::ssize(found_.holders); ++shard) {
+      if (server_of(shard, client) != server) continue;
+      if (wanted.empty()) wanted = held_by(client);
+      for (const Manifest::StoredPiece& stored : found_.manifest.shards[shard].pieces) {
+        for (auto [entry, end] = wanted.equal_range(stored.parameter); entry != end; ++entry) {
+          const auto& [bucket, held] = entry->second;
+          const Rectangle common = intersect(stored.area, held.area);
+          for (int field = 0; field < std::ssize(fields_) && common.size() > 0; ++field) {
+            for (const Rectangle& area : in_chunks(common)) {
+              list.push_back({shard, &stored, field, bucket, held, area});
+            }
+          }
+        }
+      }
+    }
+    return list;
+  }
+
+  std::multimap<std::string_view, std::pair<int, Piece>> held_by(int rank) const {
+    std::multimap<std::string_view, std::pair<int, Piece>> pieces;
+    for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+      for (const Piece& piece : layout_.bucket(rank, bucket).held_pieces) {
+        pieces.emplace(layout_.spec().parameters[piece.parameter].name, std::pair(bucket, piece));
+      }
+    }
+    return pieces;
+  }
+
+  void read_own(const std::vector<Parcel>& list) {
+    for (auto first = list.begin(); first != list.end();) {
+      const std::span of_one_shard(first, std::ranges::upper_bound(list, first->shard, {}, &Parcel::shard));
+      first += std::ssize(of_one_shard);
+      error_.attempt([&] {
+        const SafetensorsReader& file = open(of_one_shard.front().shard);
+        const bool on_host = std::ranges::all_of(of_one_shard, [&](const Parcel& parcel) {
+          return fields_[parcel.field][parcel.bucket].is_cpu();
+        });
+        cpu::on_threads(
+            on_host ? cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
+              for (size_t index = share.index; index < of_one_shard.size(); index += share.parts) {
+                read(file, of_one_shard[index], place_of(of_one_shard[index]));
+              }
+            });
+      });
+    }
+    for (const Parcel& parcel : list) elements_ += parcel.area.size();
+  }
+
+  void trade(int client, const std::vector<Parcel>& outgoing, int server,
+             const std::vector<Parcel>& incoming) {
+    for (size_t index = 0; index < std::max(outgoing.size(), incoming.size()); ++index) {
+      std::vector<Message> sends;
+      std::vector<Message> receives;
+      if (index < outgoing.size()) {
+        sends = {{client, box_for(outgoing[index])}};
+        error_.attempt([&] { read(open(outgoing[index].shard), outgoing[index], sends[0].data); });
+      }
+      if (index < incoming.size()) receives = {{server, box_for(incoming[index])}};
+      group_.exchange(sends, receives).wait();
+      if (receives.empty()) continue;
+      place_of(incoming[index]).copy_(receives[0].data);
+      elements_ += incoming[index].area.size();
+    }
+  }
+
+  const SafetensorsReader& open(int shard) {
+    if (std::exchange(open_shard_, shard) == shard) return *file_;
+    const std::filesystem::path path = found_.folder_in(storage_) / found_.manifest.shards[shard].file;
+    file_ = std::make_unique<SafetensorsReader>(path);
+    const auto id = file_->metadata().find("checkpoint");
+    if (id == file_->metadata().end() || id->second != found_.manifest.id) {
+      throw bad_input("{} belongs to another checkpoint", path.string());
+    }
+    return *file_;
+  }
+
+  void read(const SafetensorsReader& file, const Parcel& parcel, const Tensor& out) const {
+    const Rectangle& whole = parcel.stored->area;
+    const TensorEntry& matrix =
+        file.entry(parcel.stored->tensor_name(found_.manifest.fields.at(parcel.field)),
+                   {whole.rows.size(), whole.columns.size()});
+    const bool is_direct = out.is_cpu() && out.scalar_type() == scalar_type(matrix.type);
+    const Tensor landing = is_direct ? out : at::empty(out.sizes(), scalar_type(matrix.type));
+    file.read(
+        matrix,
+        {shifted(parcel.area.rows, whole.rows.begin), shifted(parcel.area.columns, whole.columns.begin)},
+        static_cast<std::byte*>(landing.data_ptr()), landing.stride(0));
+    if (!is_direct) out.copy_(landing);
+  }
+
+  Tensor place_of(const Parcel& parcel) const {
+    return view_of(fields_[parcel.field][parcel.bucket], parcel.held, parcel.area);
+  }
+
+  Tensor box_for(const Parcel& parcel) const {
+    return at::empty({parcel.area.rows.size(), parcel.area.columns.size()},
+                     scalar_type(master_of(layout_.spec().precision)));
+  }
+
+  // No two stored pieces overlap, so a count shows that none is lacking.
+  void check_count() const {
+    int64_t held = 0;
+    for (const auto& [parameter, entry] : held_by(group_.rank())) held += entry.second.area.size();
+    if (elements_ == held * std::ssize(fields_)) return;
+    throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());
+  }
+
+  std::span<Shards> fields_;
+  const Layout& layout_;
+  const Found& found_;
+  const Storage& storage_;
+  Communicator& group_;
+  int open_shard_ = -1;
+  std::unique_ptr<SafetensorsReader> file_;
+  int64_t elements_ = 0;
+  FirstError error_;
+};
+
+}  // namespace
+
+void load_fields(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage) {
+  Loader(fields, layout, found, storage).run();
+}
+
+FileSet load_files(const Found& found, const Storage& storage) {
+  Communicator& group = storage.group();
+  const int reader = storage.rank_for(found.holders.front().front(), 0);
+  const std::string& shard = found.manifest.shards.front().file;
+  std::string text;
+  together(group, [&] {
+    if (group.rank() == reader) {
+      text = nlohmann::json(SafetensorsReader(found.folder_in(storage) / shard).metadata()).dump();
+    }
+  });
+  const auto metadata = nlohmann::json::parse(broadcast_text(group, reader, text)).get<Metadata>();
+  return files_in_metadata(metadata, fmt::format("{} of {}", shard, found.name));
+}
+
+}  // namespace braid

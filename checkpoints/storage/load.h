@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+
+#include "checkpoints/storage/inspection.h"
+#include "parallel/train_state.h"
+
+namespace braid {
+
+/// Fills `fields`, which are laid out for this rank, with as many of a whole checkpoint's, whatever plan
+/// wrote it. What its own site lacks, a rank is sent by one that has it, and nothing is written to any disk.
+/// Collective. An error on any rank is thrown on all.
+void load_fields(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage);
+
+/// The files that an intact checkpoint embeds. It may have none. Collective.
+FileSet load_files(const Found& found, const Storage& storage);
+
+}  // namespace braid

@@ -1,0 +1,145 @@
+#include "checkpoints/storage/search.h"
+
+#include <algorithm>
+
+#include "parallel/comm/agreement.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Those of older checkpoints are mostly the same again.
+constexpr int most_described = 3;
+
+bool exists_anywhere(const fs::path& path, Communicator& group) {
+  std::error_code ignored;
+  return on_any_rank(group, fs::exists(path, ignored));
+}
+
+// With a file name at its end.
+fs::path tidied(const fs::path& path) {
+  const fs::path normal = path.lexically_normal();
+  if (normal.filename() == "." || normal.filename() == "..") return tidied(fs::absolute(normal));
+  return normal.has_filename() || !normal.has_relative_path() ? normal : tidied(normal.parent_path());
+}
+
+std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& group) {
+  if (!exists_anywhere(path, group)) {
+    throw AgreedError(ExitStatus::bad_input, fmt::format("there is no folder {}", path.string()));
+  }
+  std::string name = broadcast_text(group, 0, path.filename());
+  if (step_named(split_off_run(name).first) || exists_anywhere(path / manifest_name, group)) return name;
+  return std::nullopt;
+}
+
+}  // namespace
+
+Location::Location(const fs::path& path, const std::optional<std::string>& run,
+                   const std::vector<std::string>& nodes, Communicator& group)
+    : name(checkpoint_named(tidied(path), group)),
+      storage(Storage::on_nodes(name ? tidied(path).parent_path() : path, nodes, group)) {
+  if (name && !step_named(split_off_run(*name).first)) return;
+  runs = Catalog::of({&storage}).runs;
+  if (run) runs = {named_run(runs, *run, storage.path())};
+  if (name) {
+    std::erase_if(runs, [&](const StoredRun& each) { return !each.entries.contains(*name); });
+    if (run && runs.empty()) {
+      throw AgreedError(ExitStatus::bad_input,
+                        fmt::format("--run is {}, but {} is not of that run", *run, path.string()));
+    }
+    const int64_t step = step_named(split_off_run(*name).first).value_or(0);
+    // Branches may share it.
+    const auto repeats =
+        std::ranges::unique(runs, {}, [&](const StoredRun& each) { return each.run.branch_at(step); });
+    runs.erase(repeats.begin(), repeats.end());
+  }
+  if (runs.empty()) return;
+  if (name) name = split_off_run(*name).first;
+  if (runs.size() == 1) storage = storage.of_run(runs.front().run);
+}
+
+std::vector<Location> Location::by_run() const {
+  if (runs.size() < 2) return {*this};
+  Location one = *this;
+  std::vector<Location> all;
+  for (const StoredRun& each : runs) {
+    one.runs = {each};
+    one.storage = storage.of_run(each.run, /*owns_unknown=*/false);
+    all.push_back(one);
+  }
+  one.runs.clear();
+  one.storage = storage.of_run({}, /*owns_unknown=*/true);
+  if (!name) all.push_back(one);
+  return all;
+}
+
+void Location::require_one_run(const std::string& remedy) const {
+  if (runs.size() < 2) return;
+  throw AgreedError(ExitStatus::bad_input,
+                    fmt::format("{} holds checkpoints of {} runs:{}\n  {}", storage.path().string(),
+                                runs.size(), describe_runs(runs), remedy));
+}
+
+std::vector<std::string> Location::names() const {
+  if (name) return {*name};
+  std::vector<std::string> all;
+  for (const int64_t step : storage.steps()) all.push_back(step_name(step));
+  return all;
+}
+
+Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+                    Scrutiny scrutiny) {
+  std::vector<std::pair<std::string, const Storage*>> places;
+  for (const Storage* storage : storages) {
+    if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
+      places.emplace_back(*name, storage);
+    }
+    if (name) continue;
+    for (const int64_t step : storage->steps()) places.emplace_back(step_name(step), storage);
+  }
+  std::ranges::stable_sort(places, std::greater(), [](const auto& place) { return step_named(place.first); });
+
+  Search search;
+  int passed = 0;
+  for (const auto& [place, storage] : places) {
+    Found found = inspect(*storage, place, scrutiny).front();
+    if (found.is_whole()) return {std::move(found), storage, search.passed_over, search.may_be_elsewhere};
+    if (found.newer_format) throw AgreedError(ExitStatus::bad_input, *found.newer_format);
+    if (const auto fault = std::ranges::find(found.faults, true, &Found::Fault::is_unreadable);
+        fault != found.faults.end()) {
+      throw AgreedError(
+          ExitStatus::failed,
+          fmt::format(
+              "{}\n  That may pass, so {} is not given up. Try again, or choose an earlier checkpoint.",
+              storage->placed(fault->site, fault->message), place));
+    }
+    for (const std::string& line : troubles_of(found, *storage)) {
+      if (passed < most_described) search.passed_over += "\n  " + line;
+    }
+    if (passed == most_described) search.passed_over += "\n  and older checkpoints are no better";
+    search.may_be_elsewhere |= found.may_be_elsewhere();
+    ++passed;
+  }
+  return search;
+}
+
+Found require_whole(const Location& location) {
+  location.require_one_run();
+  Search search = newest_whole({&location.storage}, location.name, Scrutiny::one_copy);
+  if (search.found && search.passed_over.empty()) return std::move(*search.found);
+  const std::string folder =
+      location.name ? location.storage.path() / *location.name : location.storage.path();
+  std::string message = fmt::format("no checkpoint in {} can be used:{}", folder, search.passed_over);
+  if (search.passed_over.empty()) message = fmt::format("there is no checkpoint in {}", folder);
+  if (search.found) {
+    message = fmt::format(
+        "the newest checkpoint in {} cannot be used:{}\n  The newest that can is {}; name that folder to "
+        "take it.",
+        folder, search.passed_over, search.found->folder_in(location.storage).filename().string());
+  }
+  if (search.may_be_elsewhere) throw OnOtherNodes(message);
+  throw AgreedError(ExitStatus::bad_input, message);
+}
+
+}  // namespace braid

@@ -1,0 +1,51 @@
+// Picks the checkpoint to read.
+#pragma once
+
+#include "checkpoints/storage/catalog.h"
+#include "checkpoints/storage/inspection.h"
+
+namespace braid {
+
+/// What a path that a user gave names: a folder of checkpoints, or one checkpoint in its folder. Each node is
+/// a site, which is right for shared storage too, as long as nothing is written.
+struct Location {
+  /// Collective. It is bad input if no node has the folder, or if `run` has no checkpoint there.
+  Location(const std::filesystem::path& path, const std::optional<std::string>& run,
+           const std::vector<std::string>& nodes, Communicator& group);
+
+  /// That one checkpoint, or all of them, oldest first. Collective.
+  std::vector<std::string> names() const;
+
+  /// The same place for each of its runs, and then for the checkpoints whose run cannot be told.
+  std::vector<Location> by_run() const;
+  /// Throws bad input if it holds several runs' checkpoints. `remedy` says how to choose.
+  void require_one_run(const std::string& remedy = "Choose one with --run ID.") const;
+
+  std::optional<std::string> name;
+  Storage storage;  ///< Narrowed to the run, if there is just one.
+  std::vector<StoredRun> runs;
+};
+
+/// A checkpoint on node-local storage lacks shards, which nodes outside the group may have.
+class OnOtherNodes : public AgreedError {
+ public:
+  explicit OnOtherNodes(const std::string& message) : AgreedError(ExitStatus::bad_input, message) {}
+};
+
+struct Search {
+  std::optional<Found> found;
+  const Storage* storage = nullptr;  ///< The one that has it.
+  std::string passed_over;           ///< What is wrong with newer ones, on indented lines.
+  bool may_be_elsewhere = false;     ///< What one of those lacks.
+};
+
+/// The newest whole checkpoint, or else the one called `name`, from the first of the storages that has it.
+/// One that is of a newer format, or that the system would not read, is an error, and is never passed over.
+/// Collective.
+Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+                    Scrutiny scrutiny);
+
+/// The same for a location with one run, where it is bad input if the newest is not whole.
+Found require_whole(const Location& location);
+
+}  // namespace braid

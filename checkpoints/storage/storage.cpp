@@ -1,0 +1,161 @@
+#include "checkpoints/storage/storage.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "checkpoints/storage/gather.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/first_error.h"
+#include "support/machine.h"
+
+namespace braid {
+namespace {
+
+template <class Item>
+std::vector<Item> pooled(const std::vector<Item>& mine, Communicator& group) {
+  std::set<Item> all;
+  for (const nlohmann::json& theirs : gather_values(group, mine)) all.merge(theirs.get<std::set<Item>>());
+  return {all.begin(), all.end()};
+}
+
+}  // namespace
+
+Storage Storage::shared(std::filesystem::path path, Communicator& group) {
+  return on_nodes(std::move(path), std::vector<std::string>(group.size()), group);
+}
+
+Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group) {
+  Storage storage;
+  storage.path_ = std::move(path);
+  storage.group_ = &group;
+  storage.reader_ = std::make_shared<EntryReader>(storage.path_);
+  std::map<std::string, int> numbers;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const auto [site, is_new] = numbers.try_emplace(nodes[rank], storage.site_count());
+    if (is_new) {
+      storage.names_.push_back(nodes[rank]);
+      storage.ranks_.emplace_back();
+    }
+    storage.sites_.push_back(site->second);
+    storage.ranks_[site->second].push_back(rank);
+  }
+  return storage;
+}
+
+Storage Storage::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group) {
+  if (std::ranges::count(nodes, nodes.front()) == group.size()) return shared(std::move(path), group);
+  std::vector<std::string> sites;
+  for (const int first : first_sharers(path, group)) sites.push_back(nodes[first]);
+  return on_nodes(std::move(path), sites, group);
+}
+
+Storage Storage::of_run(Run run, bool owns_unknown) const {
+  Storage narrowed = *this;
+  narrowed.run_ = std::move(run);
+  narrowed.owns_unknown_ = [owns_unknown](const StoredEntry& /*entry*/) { return owns_unknown; };
+  return narrowed;
+}
+
+// One that the system would not read may be the run's newest, so it counts even beside another run's.
+Storage Storage::of_run(Run run) const {
+  bool has_own = false;
+  bool has_others = false;
+  look_on_leaders([&] {
+    for (const StoredEntry& entry : reader_->read_all()) {
+      has_own |= entry.belongs_to(run);
+      has_others |= entry.has_known_owner() && !entry.belongs_to(run);
+    }
+  });
+  Storage narrowed = of_run(std::move(run), /*owns_unknown=*/false);
+  narrowed.owns_unknown_ = [has_own, has_others, steps = narrowed.steps()](const StoredEntry& entry) {
+    if (!has_own && !steps.empty() && !std::ranges::binary_search(steps, entry.step)) return false;
+    return entry.state == StoredEntry::State::unreadable ||
+           (entry.state == StoredEntry::State::damaged && !has_others);
+  };
+  return narrowed;
+}
+
+bool Storage::owns(const StoredEntry& entry) const {
+  if (!run_) return true;
+  return entry.has_known_owner() ? entry.belongs_to(*run_) : owns_unknown_(entry);
+}
+
+std::vector<StoredEntry> Storage::entries() const {
+  std::vector<StoredEntry> all = reader_->read_all();
+  std::erase_if(all, [&](const StoredEntry& entry) { return !owns(entry); });
+  return all;
+}
+
+std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
+  const std::optional<int64_t> step = step_named(name);
+  if (!step) {
+    return is_absent(path_ / name) ? std::nullopt : std::optional(StoredEntry{.name = name});
+  }
+  const std::string longer = run_ ? name_with_run(name, run_->branch_at(*step)) : name;
+  for (const std::string& candidate : {longer, name, ready_name(longer), ready_name(name)}) {
+    if (auto entry = reader_->read(candidate); entry && owns(*entry)) return entry;
+  }
+  return std::nullopt;
+}
+
+std::string Storage::placed(int site, const std::string& message) const {
+  return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
+}
+
+void Storage::look_on_leaders(const std::function<void()>& look) const {
+  try {
+    together(*group_, [&] {
+      if (is_leader()) look();
+    });
+  } catch (const RankError& error) {
+    if (error.status() != ExitStatus::failed || std::ssize(error.causes()) == site_count()) throw;
+  }
+}
+
+std::vector<std::string> Storage::names(std::string_view prefix) const {
+  std::vector<std::string> mine;
+  look_on_leaders([&] { mine = names_in(path_); });
+  std::erase_if(mine, [&](const std::string& name) { return !name.starts_with(prefix); });
+  return pooled(mine, *group_);
+}
+
+std::vector<int64_t> Storage::steps() const {
+  std::vector<int64_t> mine;
+  look_on_leaders([&] {
+    for (const StoredEntry& entry : entries()) {
+      if (!entry.is_ready) mine.push_back(entry.step);
+    }
+  });
+  return pooled(mine, *group_);
+}
+
+// Of the ranks that share a folder, only one can make an entry of a given name in it. It leaves its rank
+// there.
+std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group) {
+  const std::filesystem::path probe = path / (".probe-" + broadcast_text(group, 0, random_id()));
+  bool is_maker = false;
+  FirstError().attempt([&] {
+    make_folder(path);
+    make_new_folder(probe);
+    is_maker = true;
+    make_new_folder(probe / std::to_string(group.rank()));
+  });
+  barrier(group);
+  std::string maker = std::to_string(group.rank());
+  FirstError().attempt([&] { maker = names_in(probe).at(0); });
+  const std::vector<std::string> makers = gather_text(group, maker);
+  if (is_maker) remove_tree(probe);
+
+  std::map<std::string, int> firsts;
+  std::vector<int> sharers(makers.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    sharers[rank] = firsts.try_emplace(makers[rank], rank).first->second;
+  }
+  return sharers;
+}
+
+}  // namespace braid

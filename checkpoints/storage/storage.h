@@ -1,0 +1,82 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoints/storage/entries.h"
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// Where a group of ranks has checkpoints. A *site* is a folder, with the ranks that see it. Shared storage
+/// is one site, and node-local storage has one for each node. The first rank of a site leads it.
+///
+/// A storage shows all runs' checkpoints under their plain names, until `of_run` narrows it to one.
+class Storage {
+ public:
+  /// `path` is this rank's name for its folder. The group must outlive the storage.
+  static Storage shared(std::filesystem::path path, Communicator& group);
+  /// `nodes` is by rank.
+  static Storage on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group);
+
+  /// Nodes that prove to see the same folder are one site. Collective.
+  static Storage detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                          Communicator& group);
+
+  /// The same folders, with only that run's checkpoints. One whose manifest cannot be read counts as the
+  /// run's only where that is likely. Collective.
+  Storage of_run(Run run) const;
+  /// The same, with all or none of those. It does not communicate.
+  Storage of_run(Run run, bool owns_unknown) const;
+
+  const std::filesystem::path& path() const { return path_; }
+  const std::optional<Run>& run() const { return run_; }
+  Communicator& group() const { return *group_; }
+
+  int site_count() const { return static_cast<int>(names_.size()); }
+  int site_of(int rank) const { return sites_[rank]; }
+  int own_site() const { return site_of(group_->rank()); }
+  int leader_of(int site) const { return ranks_[site].front(); }
+  bool is_leader() const { return leader_of(own_site()) == group_->rank(); }
+  /// The rank of a site that sees to item `index` of some work, so that all get a like amount.
+  int rank_for(int site, int64_t index) const { return ranks_[site][index % std::ssize(ranks_[site])]; }
+
+  const std::string& name_of(int site) const { return names_[site]; }
+  /// Says whose folder a message is about, if there are several.
+  std::string placed(int site, const std::string& message) const;
+
+  /// The names in all the sites' folders that start with `prefix`, sorted, and each once. Collective.
+  std::vector<std::string> names(std::string_view prefix) const;
+  /// The steps of the checkpoints on any site, oldest first. Collective.
+  std::vector<int64_t> steps() const;
+
+  /// Has each site's leader run `look`. Of several sites, one whose disk fails is passed over, as the others'
+  /// manifests show what it should hold. Collective.
+  void look_on_leaders(const std::function<void()>& look) const;
+
+  /// The checkpoints in this site's folder.
+  std::vector<StoredEntry> entries() const;
+  /// This site's part of a checkpoint, which a kill may have left under its `ready_name`.
+  std::optional<StoredEntry> entry_of(const std::string& name) const;
+
+ private:
+  bool owns(const StoredEntry& entry) const;
+
+  std::filesystem::path path_;
+  Communicator* group_ = nullptr;
+  std::vector<int> sites_;  // By rank.
+  std::vector<std::vector<int>> ranks_;
+  std::vector<std::string> names_;
+  std::optional<Run> run_;
+  std::function<bool(const StoredEntry&)> owns_unknown_;
+  std::shared_ptr<EntryReader> reader_;
+};
+
+/// For each rank, the first rank that sees the same folder at its own `path`, which is made if need be. A
+/// rank that cannot write there counts as alone. Collective.
+std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group);
+
+}  // namespace braid

@@ -1,0 +1,380 @@
+#include "checkpoints/storage/store.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "checkpoints/format/shards.h"
+#include "checkpoints/storage/prune.h"
+#include "checkpoints/storage/replicas.h"
+#include "support/first_error.h"
+#include "support/machine.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string aside_name(const std::string& name) {
+  return fmt::format("{}{}-{}", aside_prefix, name, random_id());
+}
+
+// Listing each folder on the way makes an NFS client forget what it had cached of them.
+bool appears(const fs::path& root, const fs::path& entry) {
+  for (const Stopwatch waited; waited.seconds() < 2;
+       std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+    if (std::error_code ignored; fs::exists(root / entry, ignored)) return true;
+    fs::path folder = root;
+    for (const fs::path& part : entry) {
+      FirstError().attempt([&] { names_in(std::exchange(folder, folder / part)); });
+    }
+  }
+  return false;
+}
+
+// Tells every rank what each has written.
+std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
+                                           int64_t step, Communicator& group) {
+  for (const std::string& tensor : gather_text(group, mine.ruined)) {
+    if (tensor.empty()) continue;
+    throw Ruined(
+        fmt::format("step {} left non-finite or overflowing values in {}, so it is not saved; earlier "
+                    "checkpoints are untouched. Lower optimizer.lr",
+                    step, tensor.substr(0, tensor.rfind('@'))));
+  }
+  const std::vector<std::string> checksums = gather_text(group, mine.checksum);
+  const auto sizes = gather_numbers(group, {static_cast<double>(mine.bytes)});
+  std::vector<Manifest::Shard> shards;
+  shards.reserve(writers.size());
+  for (const int rank : writers) {
+    shards.push_back({shard_name(rank), static_cast<int64_t>(sizes[rank][0]), checksums[rank]});
+  }
+  return shards;
+}
+
+}  // namespace
+
+Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
+    : storage_(std::move(storage)), group_(storage_.group()), replicas_(replicas) {
+  FirstError disk_error;
+  together(group_, [&] {
+    try {
+      if (storage_.is_leader()) folder_ = std::make_unique<Folder>(storage_.path(), terms);
+    } catch (const Error& error) {
+      if (error.status() != ExitStatus::failed && dynamic_cast<const Unreadable*>(&error) == nullptr) throw;
+      disk_error.attempt([] { throw; });
+    }
+  });
+  try {
+    together(group_, [&] { disk_error.rethrow(); });
+  } catch (const RankError& error) {
+    if (!exclude(error)) throw;
+  }
+  with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
+}
+
+// If any site got as far as the name, all had their part ready, and so the checkpoint counts.
+void Store::open_run(const Run& run) {
+  storage_ = storage_.of_run(run);
+  const std::vector<int64_t> committed = storage_.steps();
+  wherever_possible([&](Folder& folder) {
+    for (const StoredEntry& entry : storage_.entries()) {
+      if (!entry.is_ready || !entry.has_known_owner()) continue;
+      const std::string name = entry.name.substr(ready_prefix.size());
+      if (std::ranges::binary_search(committed, entry.step) && !folder.has(name)) {
+        folder.publish(entry.name, name);
+      }
+      folder.discard(entry.name);
+    }
+  });
+}
+
+std::set<int> Store::excluded_sites() const {
+  const auto sites = std::views::keys(excluded_);
+  return {sites.begin(), sites.end()};
+}
+
+// A job that has been taken over must stop, and not go on in the folders that it still holds.
+bool Store::exclude(const RankError& error) {
+  std::map<int, std::string> excluded = excluded_;
+  for (const auto& [rank, cause] : error.causes()) excluded.try_emplace(storage_.site_of(rank), cause);
+  if (std::ssize(excluded) == storage_.site_count() || on_any_rank(group_, is_taken_over())) return false;
+  excluded_ = std::move(excluded);
+  return true;
+}
+
+void Store::exclude_leavers(const std::set<int>& sites) {
+  for (const int site : sites) excluded_[site] = "it is leaving";
+}
+
+// Without room, each save would first be written in vain.
+void Store::readmit_sites_with_room(const Runs& runs) {
+  if (excluded_.empty()) return;
+  double bytes = 0;
+  for (const at::Tensor& run : runs) bytes += static_cast<double>(run.nbytes());
+  const double share = sum_of(group_, {bytes})[0] * std::min(1.0, 1.0 * replicas_ / storage_.site_count());
+  std::error_code ignored;
+  const bool has_room = folder_ && static_cast<double>(fs::space(storage_.path(), ignored).available) > share;
+  const auto answers = gather_numbers(group_, {has_room ? 1.0 : 0.0});
+  std::erase_if(excluded_, [&](const auto& site) { return answers[storage_.leader_of(site.first)][0] > 0; });
+}
+
+void Store::avoiding_failed_sites(const std::function<void()>& work) {
+  while (true) {
+    try {
+      return work();
+    } catch (const RankError& error) {
+      const size_t before = excluded_.size();
+      if (!exclude(error) || excluded_.size() == before) throw;
+    }
+  }
+}
+
+Folder& Store::leased_folder() {
+  if (!folder_) throw failure("{}", excluded_.at(storage_.own_site()));
+  return *folder_;
+}
+
+void Store::on_leaders(const std::function<void(Folder&)>& work) {
+  together(group_, [&] {
+    if (folder_ && !is_excluded()) work(*folder_);
+  });
+}
+
+// On excluded sites too, as a full disk can still rename and delete.
+void Store::wherever_possible(const std::function<void(Folder&)>& work) {
+  try {
+    together(group_, [&] {
+      if (folder_) work(*folder_);
+    });
+  } catch (const RankError& error) {
+    if (!exclude(error)) throw;
+  }
+}
+
+// Whatever is left of the draft afterwards is deleted, so that a failure gives back its room on the disk.
+void Store::with_draft(const std::function<void(const fs::path&)>& work) {
+  avoiding_failed_sites([&] {
+    fs::path draft;
+    const auto drop = [&] {
+      if (folder_ && !draft.empty()) folder_->drop_draft(draft);
+    };
+    try {
+      on_leaders([&](Folder& folder) {
+        // A folder that has been deleted and made again must not seem to have been away.
+        for (const std::string& mark : rewind_marks_) folder.mark(mark);
+        draft = folder.begin_draft();
+      });
+      work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
+    } catch (const AgreedError&) {
+      drop();
+      throw;
+    }
+    drop();
+  });
+}
+
+void Store::check_ranks_share(const fs::path& draft) try {
+  together(group_, [&] {
+    if (is_excluded() || appears(storage_.path(), draft)) return;
+    const bool is_shared = storage_.name_of(storage_.own_site()).empty();
+    throw bad_input(
+        "{} on {} is not the folder that rank {} sees. {}", storage_.path().string(), node_name(),
+        storage_.leader_of(storage_.own_site()),
+        is_shared
+            ? R"(It must be shared by all ranks; without such a folder, set checkpoint.storage = "node-local")"
+            : "The ranks of a node must share one; if they are on different nodes, set BRAID_NODE");
+  });
+} catch (const RankError& error) {
+  throw AgreedError(error.status(), error.what());  // No disk is at fault.
+}
+
+int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good) {
+  manifest.id = broadcast_text(group_, 0, random_id());
+  manifest.run = storage_.run().value_or(Run());
+  manifest.is_node_local = storage_.site_count() > 1;
+  for (const ParameterSpec& parameter : layout.spec().parameters) {
+    manifest.shapes[parameter.name] = parameter.shape;
+  }
+  const std::vector<int> writers = layout.plan().working_ranks();
+  std::optional<ShardImage> image;
+  if (layout.plan().uses(group_.rank())) image.emplace(manifest, layout, group_.rank(), runs);
+
+  readmit_sites_with_room(runs);
+  with_draft([&](const fs::path& draft) {
+    const fs::path here = storage_.path() / draft;
+    WrittenShard mine;
+    together(group_, [&] {
+      if (image) {
+        mine = image->write(is_excluded() ? std::nullopt : std::optional(here / shard_name(group_.rank())));
+      }
+    });
+    manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
+    deliver(replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
+            {.target = here, .own_shard = image ? &*image : nullptr}, group_);
+    on_leaders([&](Folder& folder) {
+      for (size_t shard = 0; shard < writers.size(); ++shard) {
+        manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
+      }
+      folder.add(draft, manifest_name, to_json(manifest));
+      if (keeps_for_good) folder.add(draft, keep_mark, "");
+      folder.seal(draft);
+    });
+    commit(draft, manifest.progress.step);
+  });
+  return manifest.bytes();
+}
+
+std::string Store::long_name(int64_t step) const {
+  return name_with_run(step_name(step), storage_.run().value_or(Run()).branch_at(step));
+}
+
+std::string Store::free_name(const Folder& folder, int64_t step) const {
+  const std::string name = step_name(step);
+  return folder.has(name) || folder.has(ready_name(name)) ? long_name(step) : name;
+}
+
+// If its manifest names no run, it would otherwise be taken for one of the checkpoints that it is put beside.
+std::string Store::replica_name(const Folder& folder, const Found& found) const {
+  const int64_t step = found.manifest.progress.step;
+  return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
+}
+
+// Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
+// seen.
+void Store::commit(const fs::path& draft, int64_t step) {
+  const std::string name = step_name(step);
+  const bool is_alone = storage_.site_count() == 1;
+  std::string own_name;
+  try {
+    on_leaders([&](Folder& folder) {
+      // Only a save that was reported as failed can have left one.
+      if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
+        old->is_ready ? folder.discard(old->name) : folder.set_aside(old->name, aside_name(name));
+      }
+      own_name = free_name(folder, step);
+      folder.publish(draft, is_alone ? own_name : ready_name(own_name));
+    });
+  } catch (const AgreedError&) {
+    if (!own_name.empty()) FirstError().attempt([&] { folder_->discard(ready_name(own_name)); });
+    throw;
+  }
+  if (is_alone) return;
+  // It counts once any site has taken this step.
+  wherever_possible([&](Folder& folder) {
+    if (!own_name.empty()) folder.publish(ready_name(own_name), own_name);
+  });
+}
+
+void Store::copy_from(const Storage& source, const Found& found) {
+  with_draft([&](const fs::path& draft) {
+    copy_to_draft(found, source, folder_.get(), draft);
+    on_leaders([&](Folder& folder) { folder.publish(draft, replica_name(folder, found)); });
+  });
+}
+
+void Store::annotate(int64_t step, const std::string& file, const std::string& text) {
+  with_draft([&](const fs::path& draft) {
+    on_leaders([&](Folder& folder) {
+      const std::optional<StoredEntry> entry = storage_.entry_of(step_name(step));
+      if (!entry || !entry->has_known_owner()) return;
+      folder.add(draft, file, text);
+      folder.merge(draft, entry->name);
+    });
+  });
+}
+
+int Store::mend(const Found& found) {
+  const auto is_in_order = [&](int each) {
+    return excluded_.contains(each) || (found.manifest_sites.contains(each) &&
+                                        std::ranges::count(found.faults, each, &Found::Fault::site) == 0);
+  };
+  std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
+  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
+    return 0;
+  }
+
+  const int site = storage_.own_site();
+  with_draft([&](const fs::path& draft) {
+    deliveries = restoration(found, replicas_, storage_, excluded_sites());
+    deliver(deliveries, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft}, group_);
+    on_leaders([&](Folder& folder) {
+      if (!found.manifest_sites.contains(site)) folder.add(draft, manifest_name, to_json(found.manifest));
+      if (found.is_kept_for_good) folder.add(draft, keep_mark, "");
+      if (found.validation) folder.add(draft, validation_name, to_json(*found.validation));
+      folder.seal(draft);
+    });
+    // The copies are all durable by now, so a site that fails from here on is no reason to start again.
+    wherever_possible([&](Folder& folder) {
+      if (is_excluded()) return;
+      const std::string name =
+          found.entries[site].empty() ? replica_name(folder, found) : found.entries[site];
+      const std::string aside = aside_name(found.name);
+      if (found.rival_sites.contains(site)) folder.set_aside(name, aside);
+      for (const Found::Fault& fault : found.faults) {
+        if (fault.site == site) folder.set_aside(name, fault.file, aside);
+      }
+      folder.merge(draft, name);
+    });
+  });
+  return static_cast<int>(deliveries.size());
+}
+
+void Store::prune(int64_t newest, const Retention& retention) {
+  std::vector<int64_t> steps = storage_.steps();
+  std::set<int64_t> spared = retention.spared_steps;
+  const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
+  if (after_good != steps.begin()) spared.insert(*std::prev(after_good));
+  std::erase_if(steps, [&](int64_t step) { return step >= newest; });
+  steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
+  std::erase_if(steps, [&](int64_t step) {
+    return spared.contains(step) || (retention.every > 0 && step % retention.every == 0);
+  });
+  if (steps.empty()) return;
+
+  std::vector<double> marks;
+  marks.reserve(steps.size());
+  for (const int64_t step : steps) {
+    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
+    marks.push_back(entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0);
+  }
+  marks = largest_of(group_, marks);
+  wherever_possible([&](Folder& folder) {
+    for (const StoredEntry& entry : storage_.entries()) {
+      const auto place = std::ranges::lower_bound(steps, entry.step);
+      const bool is_doomed =
+          place != steps.end() && *place == entry.step && marks[place - steps.begin()] == 0;
+      if (is_doomed && entry.has_known_owner()) folder.discard(entry.name);
+    }
+  });
+}
+
+std::string Store::set_aside(int64_t step) {
+  std::string aside = broadcast_text(group_, 0, aside_name(step_name(step)));
+  together(group_, [&] {
+    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
+    if (entry) leased_folder().set_aside(entry->name, aside);
+  });
+  return aside;
+}
+
+int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) {
+  const fs::path& path = storage_.path();
+  const bool has_missed_it =
+      storage_.is_leader() && is_absent(path / rewind.name) && is_absent(path / rewind.mark());
+  int count = 0;
+  together(group_, [&] {
+    if (!has_missed_it || !sets_aside) return;
+    for (const StoredEntry& entry : storage_.entries()) {
+      const bool is_of_run = entry.run.id == run.id || entry.belongs_to(run);
+      if (!is_of_run || entry.step <= rewind.last_kept_step()) continue;
+      leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
+      ++count;
+    }
+  });
+  wherever_possible([&](Folder& folder) { folder.mark(rewind.mark()); });
+  rewind_marks_.push_back(rewind.mark());
+  return static_cast<int>(largest_of(group_, {static_cast<double>(count)})[0]);
+}
+
+}  // namespace braid

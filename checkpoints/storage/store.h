@@ -1,0 +1,102 @@
+#pragma once
+
+#include "checkpoints/format/snapshot.h"
+#include "checkpoints/storage/catalog.h"
+#include "checkpoints/storage/folder.h"
+#include "checkpoints/storage/inspection.h"
+#include "parallel/comm/agreement.h"
+
+namespace braid {
+
+/// The start of the name of a folder that has been set aside.
+inline constexpr std::string_view aside_prefix = "set-aside-";
+
+/// A state has values that are not finite, so it is not saved.
+class Ruined : public AgreedError {
+ public:
+  explicit Ruined(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
+};
+
+/// A job's hold on a storage, and all that it writes there. Every call that is not const is collective, and
+/// an error on any rank is thrown on all, as an `AgreedError`. None harms a checkpoint that was complete, or
+/// touches another run's.
+///
+/// A site whose disk fails is *excluded*, and the work is done again without it. That is an error only if no
+/// site would be left.
+class Store {
+ public:
+  /// Takes each site's lease, and checks that its ranks do see one folder. Each shard is to be on `replicas`
+  /// sites, or on all if there are fewer.
+  Store(Storage storage, int replicas, const Lease::Terms& terms);
+
+  /// Narrows the storage to a run, which all later calls are about, and settles its unfinished commits.
+  void open_run(const Run& run);
+
+  const Storage& storage() const { return storage_; }
+  int replicas() const {
+    return std::min(replicas_, storage_.site_count() - static_cast<int>(excluded_.size()));
+  }
+  /// The cause for each site.
+  const std::map<int, std::string>& excluded() const { return excluded_; }
+  /// As far as this rank knows. Any thread may ask.
+  bool is_taken_over() const { return folder_ && folder_->is_taken_over(); }
+
+  /// Returns once all the replicas are durable, with the size of one. The manifest's id, shapes and shards
+  /// are filled in here. Excluded sites that have room are tried again.
+  int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
+
+  /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
+  void copy_from(const Storage& source, const Found& found);
+
+  /// Adds a small file, such as the `keep_mark`, to a checkpoint on each site that has it.
+  void annotate(int64_t step, const std::string& file, const std::string& text);
+
+  /// Brings a whole checkpoint back to its number of replicas, with a manifest on each site, and sets aside
+  /// what is damaged. Returns how many shards it has copied.
+  int mend(const Found& found);
+  /// Excludes sites that are about to go, so that `mend` moves their shards.
+  void exclude_leavers(const std::set<int>& sites);
+
+  struct Retention {
+    int64_t count = 1;  ///< Of the newest.
+    int64_t every = 0;  ///< Multiples of this stay too, as do those that have the `keep_mark`.
+    std::set<int64_t> spared_steps;
+    std::optional<int64_t> last_good_step;  ///< The newest that is no later than this stays too.
+  };
+
+  /// Deletes checkpoints from before `newest`, which must be complete.
+  void prune(int64_t newest, const Retention& retention);
+
+  /// Returns the name that the checkpoint now has. It throws if any site keeps it under the old one.
+  std::string set_aside(int64_t step);
+
+  /// Marks each site that has missed a rewind of `run`, perhaps after setting aside what it gave up. Returns
+  /// the most checkpoints that any set aside.
+  int follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside);
+
+ private:
+  bool is_excluded() const { return excluded_.contains(storage_.own_site()); }
+  std::set<int> excluded_sites() const;
+  bool exclude(const RankError& error);
+  void readmit_sites_with_room(const Runs& runs);
+  void avoiding_failed_sites(const std::function<void()>& work);
+
+  Folder& leased_folder();
+  void on_leaders(const std::function<void(Folder&)>& work);
+  void wherever_possible(const std::function<void(Folder&)>& work);
+  void with_draft(const std::function<void(const std::filesystem::path&)>& work);
+  void check_ranks_share(const std::filesystem::path& draft);
+  std::string long_name(int64_t step) const;
+  std::string free_name(const Folder& folder, int64_t step) const;
+  std::string replica_name(const Folder& folder, const Found& found) const;
+  void commit(const std::filesystem::path& draft, int64_t step);
+
+  Storage storage_;
+  Communicator& group_;
+  int replicas_;
+  std::unique_ptr<Folder> folder_;  // On leaders that have their lease.
+  std::map<int, std::string> excluded_;
+  std::vector<std::string> rewind_marks_;
+};
+
+}  // namespace braid

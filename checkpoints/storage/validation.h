@@ -1,0 +1,23 @@
+// A checkpoint is saved before it is evaluated, so the result is added to its folder afterwards.
+#pragma once
+
+#include "checkpoints/storage/storage.h"
+
+namespace braid {
+
+inline constexpr const char* validation_name = "validation.json";
+
+struct ValidationLoss {
+  double loss = 0;
+  std::string data;  ///< Identifies the validation data, as only losses on the same data can be compared.
+};
+
+std::string to_json(const ValidationLoss& validation);
+
+/// Of one checkpoint's folder. Empty if it has none that can be read.
+std::optional<ValidationLoss> read_validation(const std::filesystem::path& folder);
+
+/// By step. Collective.
+std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage);
+
+}  // namespace braid

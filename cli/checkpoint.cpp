@@ -1,0 +1,175 @@
+#include "cli/checkpoint.h"
+
+#include <fmt/chrono.h>
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoints/storage/prune.h"
+#include "checkpoints/storage/search.h"
+#include "checkpoints/storage/store.h"
+#include "parallel/comm/agreement.h"
+#include "support/machine.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+Location locate(const CheckpointPath& path, Communicator& world) {
+  return {path.folder, path.run, gather_text(world, node_name()), world};
+}
+
+// A job that is running may prune a checkpoint while it is looked at. That one is left out.
+void for_each_checkpoint(const Location& location, Scrutiny scrutiny,
+                         const std::function<void(const Found&)>& visit) {
+  for (const std::string& name : location.names()) {
+    for (const Found& found : inspect(location.storage, name, scrutiny)) {
+      if (found.is_whole() || std::ranges::count(location.names(), name) > 0) visit(found);
+    }
+  }
+}
+
+std::string run_name_in(const Location& location) {
+  return location.runs.empty() ? "" : location.runs.front().name;
+}
+
+std::string run_heading(const Location& location) {
+  return location.runs.empty() ? "Of an unknown run:\n" : fmt::format("Run {}:\n", run_name_in(location));
+}
+
+// Where another run has the step's plain name on some node, that name would lead to the wrong checkpoint.
+std::string folder_name_of(const Found& found) {
+  std::string name = found.name;
+  for (const std::string& entry : found.entries) {
+    if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) name = entry;
+  }
+  return name;
+}
+
+std::string state_of(const Found& found) {
+  if (found.newer_format) return "newer format";
+  return found.is_whole() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
+}
+
+std::string row_of(const Found& found) {
+  const std::string remarks =
+      fmt::format("{}{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
+                  found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
+                  found.may_be_elsewhere() ? " on these nodes" : "",
+                  found.validation ? fmt::format(", validation loss {:.4f}", found.validation->loss) : "");
+  if (!found.has_manifest()) {
+    return fmt::format("{:<14} {:56}{}{}\n", folder_name_of(found), "", state_of(found), remarks);
+  }
+  const Manifest& manifest = found.manifest;
+  const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
+  return fmt::format("{:<14} {:%F %T} {:>12}{:>14}{:>8}  {}{}\n", folder_name_of(found),
+                     fmt::gmtime(manifest.time), format_bytes(manifest.bytes()),
+                     fmt::format("{} of {}", present, manifest.shards.size()), found.copies(),
+                     state_of(found), remarks);
+}
+
+Json json_of(const Found& found, const Location& location) {
+  Json entry{{"name", folder_name_of(found)},
+             {"state", state_of(found)},
+             {"copies", found.copies()},
+             {"kept_for_good", found.is_kept_for_good},
+             {"problems", troubles_of(found, location.storage)}};
+  if (!location.runs.empty()) entry["run"] = run_name_in(location);
+  if (found.validation) entry["validation_loss"] = found.validation->loss;
+  if (const Manifest& manifest = found.manifest; found.has_manifest()) {
+    entry.update({{"step", manifest.progress.step},
+                  {"time", manifest.time},
+                  {"bytes", manifest.bytes()},
+                  {"shards", manifest.shards.size()}});
+  }
+  return entry;
+}
+
+// A job's output folder is easily taken for that of its checkpoints.
+std::string no_checkpoint_in(const fs::path& path) {
+  const fs::path below = path / "checkpoints";
+  return fmt::format("no checkpoint in {}{}", path.string(),
+                     is_absent(below) ? "" : "; try " + below.string());
+}
+
+}  // namespace
+
+void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& world) {
+  const fs::path& path = where.folder;
+  const Location location = locate(where, world);
+  std::string rows;
+  Json entries = Json::array();
+  for (const Location& one : location.by_run()) {
+    std::string heading = location.runs.size() > 1 ? run_heading(one) : "";
+    for_each_checkpoint(one, Scrutiny::sizes, [&](const Found& found) {
+      rows += std::exchange(heading, "") + row_of(found);
+      entries.push_back(json_of(found, one));
+    });
+  }
+  const std::vector<std::string> aside =
+      location.name ? std::vector<std::string>() : location.storage.names(aside_prefix);
+  if (world.rank() != 0) return;
+  if (as_json) {
+    return print(Json{{"checkpoints", entries}, {"set_aside", aside}}.dump(2, ' ', false,
+                                                                           Json::error_handler_t::replace) +
+                 "\n");
+  }
+  print(rows.empty() ? fmt::format("There is {}\n", no_checkpoint_in(path))
+                     : fmt::format("{:<15}{:<19} {:>12}{:>14}{:>8}  state\n{}", "checkpoint", "saved (UTC)",
+                                   "size", "shards", "copies", rows));
+  for (const std::string& name : aside) {
+    print(fmt::format("{} is set aside, and stays until you delete it\n", name));
+  }
+}
+
+void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
+  const fs::path& path = where.folder;
+  const Location location = locate(where, world);
+  std::string heading;
+  int seen = 0;
+  int faulty = 0;
+  bool is_elsewhere = false;
+  const auto report = [&](const Found& found) {
+    const std::vector<std::string> troubles = troubles_of(found, location.storage);
+    ++seen;
+    faulty += troubles.empty() ? 0 : 1;
+    is_elsewhere = is_elsewhere || found.may_be_elsewhere();
+    if (world.rank() != 0) return;
+    print(fmt::format(
+        "{}{}: {}\n", std::exchange(heading, ""), folder_name_of(found),
+        !found.is_whole() ? state_of(found)
+        : troubles.empty()
+            ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
+                          found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
+            : "usable, but a copy is damaged"));
+    for (const std::string& line : troubles) print("  " + line + "\n");
+  };
+  for (const Location& one : location.by_run()) {
+    if (location.runs.size() > 1) heading = run_heading(one);
+    for_each_checkpoint(one, Scrutiny::every_copy, report);
+  }
+  if (seen == 0) {
+    throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
+  }
+  if (faulty == 0) return;
+  throw AgreedError(
+      ExitStatus::failed,
+      fmt::format(
+          "{} of {} in {} failed the check{}", faulty, counted(seen, "checkpoint"), path.string(),
+          is_elsewhere ? ". The storage is node-local, so launch this on all of the job's nodes" : ""));
+}
+
+void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Communicator& world) {
+  const Location location = locate(where, world);
+  const Found found = require_whole(location);
+  collect(found, location.storage, target);
+  if (world.rank() != 0) return;
+  print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),
+                    (target / step_name(found.manifest.progress.step)).string(), node_name()));
+}
+
+}  // namespace braid

@@ -1,0 +1,144 @@
+#include "cli/doctor/doctor.h"
+
+#include <ATen/Version.h>
+#include <fmt/ranges.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "cli/doctor/interfaces.h"
+#include "cli/netbench/collective_benchmark.h"
+#include "launch/net/codec.h"
+#include "parallel/comm/agreement.h"
+#include "runtime/engine/placement.h"
+#include "support/files.h"
+#include "support/machine.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+#include "support/version.h"
+
+namespace braid {
+namespace {
+
+using Level = Diagnosis::Level;
+using Diagnoses = std::vector<Diagnosis>;
+
+Diagnosis check_processor() {
+  const std::string instructions = at::get_cpu_capability();
+  Diagnosis found{"processor", fmt::format("{}, {} for this rank, with {}; fastest in {}", processor_name(),
+                                           counted(std::ssize(allowed_cores()), "core"), instructions,
+                                           name_of(cpu_device().fastest_precision()))};
+  if (instructions.starts_with("AVX")) return found;
+  found.level = Level::warning;
+  found.remedy =
+      "Without AVX2, training on CPUs is slow. Unset ATEN_CPU_CAPABILITY, or in a virtual machine "
+      "pass the host's processor through";
+  return found;
+}
+
+// The first word of the driver's own line that is like 550.54.15.
+std::string driver_version() {
+  std::ifstream file("/proc/driver/nvidia/version");
+  for (std::string word; file >> word;) {
+    if (word.find('.') != std::string::npos && parse_integer(split_at(word, ".").front())) return word;
+  }
+  return "";
+}
+
+Diagnosis check_gpus(const VisibleGpus& gpus) {
+  if (!gpus.uuids.empty()) return {"GPUs", counted(std::ssize(gpus.uuids), "GPU")};
+  if (driver_version().empty()) return {"GPUs", "none, as " + gpus.why_none};
+  return {"GPUs", "the machine has NVIDIA's driver, but " + gpus.why_none, Level::warning,
+          "Use a build with CUDA that the driver is new enough for, and ask for GPUs: docker run --gpus all, "
+          "or Slurm's --gpus-per-node"};
+}
+
+Diagnoses examine_node(Demands demands) {
+  const VisibleGpus gpus = visible_gpus();
+  demands.uses_gpus = !gpus.uuids.empty();
+  // Run alone, it answers for a job that has all the GPUs.
+  demands.local_ranks = std::max(demands.local_ranks, static_cast<int>(gpus.uuids.size()));
+  const std::string driver = driver_version();
+  Diagnoses found{{"versions", fmt::format("Braid {}, LibTorch {}, {}", version(), TORCH_VERSION,
+                                           driver.empty() ? "no GPU driver" : "driver " + driver)},
+                  check_processor(),
+                  check_gpus(gpus)};
+  for (const Diagnoses& more : {check_health(demands), check_interfaces()}) {
+    found.insert(found.end(), more.begin(), more.end());
+  }
+  for (const std::filesystem::path& folder : demands.folders) {
+    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) continue;
+    found.push_back({"folder", folder.string() + " is not there", Level::warning,
+                     "If it should be a disk of its own, mount that first"});
+  }
+  return found;
+}
+
+// Collective.
+Diagnosis check_collective(Communicator& world) {
+  try {
+    const Placement placement = place_ranks(DeviceChoice::automatic, world);
+    const int64_t wrong =
+        Drill({.bytes = 4 * mebibyte}, *placement.device, *placement.world).wrong(/*in_place=*/true);
+    const std::string sum = fmt::format("a sum over {} on {}", counted(world.size(), "rank"),
+                                        placement.device->is_gpu() ? placement.device->name() : "CPUs");
+    if (wrong == 0) return {"all-reduce", sum + " is right"};
+    return {"all-reduce", fmt::format("{} has {}", sum, counted(wrong, "wrong value")), Level::problem,
+            "Do not train here. `braid netbench --pairs` may find the faulty link"};
+  } catch (const AgreedError& error) {
+    return {"all-reduce", "the ranks cannot be given devices", Level::problem, error.what()};
+  }
+}
+
+std::string section(const std::string& title, const Diagnoses& diagnoses) {
+  constexpr std::array levels = {"ok", "warning", "problem"};
+  std::string text = title + "\n";
+  for (const auto& [subject, found, level, remedy] : diagnoses) {
+    text += fmt::format("  {:8} {}: {}\n", levels.at(static_cast<size_t>(level)), subject, found);
+    if (!remedy.empty()) text += fmt::format("  {:8} {}.\n", "", remedy);
+  }
+  return text;
+}
+
+}  // namespace
+
+void doctor(const std::filesystem::path& folder, Communicator& world) {
+  const std::vector<std::string> nodes = gather_text(world, node_name());
+  const auto ranks_on = [&](const std::string& node) {
+    return static_cast<int>(std::ranges::count(nodes, node));
+  };
+  const bool speaks_for_node = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
+  const std::vector<std::string> reports = gather_text(
+      world, speaks_for_node ? encode(examine_node({{folder}, world.size(), ranks_on(node_name())})) : "");
+
+  std::map<Level, int64_t> counts;
+  const auto show = [&](const std::string& title, const Diagnoses& diagnoses) {
+    for (const Diagnosis& diagnosis : diagnoses) ++counts[diagnosis.level];
+    if (world.rank() == 0) print(section(title, diagnoses));
+  };
+  std::map<std::string, std::string> nodes_by_versions;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const std::optional<Diagnoses> diagnoses = decode<Diagnoses>(reports[rank]);
+    if (!diagnoses) continue;
+    show(fmt::format("{} ({})", nodes[rank], counted(ranks_on(nodes[rank]), "rank")), *diagnoses);
+    nodes_by_versions.emplace(diagnoses->front().found, nodes[rank]);
+  }
+  // The nodes' findings are out by now, in case this never ends.
+  Diagnoses shared{check_collective(world)};
+  if (nodes_by_versions.size() > 1) {
+    shared.push_back({"versions",
+                      fmt::format("{} and {} differ", nodes_by_versions.begin()->second,
+                                  nodes_by_versions.rbegin()->second),
+                      Level::warning, "Give all the nodes the same image and driver"});
+  }
+  show("All ranks", shared);
+  const std::string summary =
+      counted(counts[Level::problem], "problem") + " and " + counted(counts[Level::warning], "warning");
+  barrier(world);  // No rank may fail before the findings are out.
+  if (counts[Level::problem] > 0) throw AgreedError(ExitStatus::failed, "the doctor found " + summary);
+  if (world.rank() == 0) print(summary + ".\n");
+}
+
+}  // namespace braid

@@ -1,0 +1,139 @@
+#include "cli/netbench/collective_benchmark.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <random>
+
+#include "parallel/comm/agreement.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// Prime, so that a piece that lands in the wrong place does not match.
+constexpr int64_t tile_elements = 65521;
+
+Tensor level(int rank) {
+  Tensor tile = at::empty({tile_elements}, at::kFloat);
+  std::mt19937 random(rank);
+  std::generate_n(tile.data_ptr<float>(), tile_elements, [&] { return static_cast<float>(random() % 32); });
+  return tile;
+}
+
+// The sum of some ranks' values. It stays small however many they are, so even bf16 adds them exactly.
+Tensor values_of(Range ranks) {
+  return level(static_cast<int>(ranks.end)).sub(level(static_cast<int>(ranks.begin)));
+}
+
+Tensor values_of(int rank) { return values_of({rank, rank + 1}); }
+
+bool is_in_parts(Pattern pattern) {
+  return pattern == Pattern::all_gather || pattern == Pattern::reduce_scatter;
+}
+
+}  // namespace
+
+Drill::Drill(const Terms& terms, const Device& device, Communicator& group)
+    : terms_(terms), device_(device), group_(group) {
+  const int64_t parts = is_in_parts(terms.pattern) ? group.size() : 1;
+  const int64_t elements = terms.bytes / static_cast<int64_t>(c10::elementSize(terms.type)) / parts * parts;
+  data_ = at::empty({elements}, at::TensorOptions(terms.type).device(device.id()));
+  input_ = spread(values_of(group.rank()));
+  data_.copy_(input_);
+}
+
+int64_t Drill::count() const { return data_.numel() / (is_in_parts(terms_.pattern) ? group_.size() : 1); }
+
+double Drill::bus_factor() const {
+  const double others = 1 - 1.0 / group_.size();
+  if (terms_.pattern == Pattern::all_reduce) return 2 * others;
+  return is_in_parts(terms_.pattern) ? others : 1;
+}
+
+double Drill::seconds(bool in_place, int rounds) {
+  barrier(group_);
+  const std::unique_ptr<Timer> timer = device_.start_timer();
+  for (int round = 0; round < rounds; ++round) run(in_place);
+  timer->stop();
+  return sum_of(group_, {timer->seconds()}).front() / group_.size() / std::max(1, rounds);
+}
+
+int64_t Drill::wrong(bool in_place) {
+  // No right value is so large.
+  in_place ? data_.copy_(input_) : data_.fill_(100);
+  run(in_place);
+  Tensor differs = data_.ne(expected());
+  if (terms_.pattern == Pattern::reduce_scatter) differs = part(differs, group_.rank());
+  const auto mine = static_cast<double>(differs.count_nonzero().item<int64_t>());
+  return static_cast<int64_t>(sum_of(group_, {mine}).front());
+}
+
+Tensor Drill::spread(const Tensor& tile, Range elements) const {
+  const int64_t first = elements.begin % tile_elements;
+  return device_.upload(tile.to(terms_.type))
+      .repeat({ceil_div(first + elements.size(), tile_elements)})
+      .slice(0, first, first + elements.size());
+}
+
+Tensor Drill::part(const Tensor& whole, int rank) const {
+  const Range range = split(whole.numel(), {rank, group_.size()});
+  return whole.slice(0, range.begin, range.end);
+}
+
+Tensor Drill::expected() const {
+  const int ranks = group_.size();
+  if (terms_.pattern == Pattern::broadcast) return spread(values_of(terms_.root));
+  if (terms_.pattern == Pattern::sendrecv) return spread(values_of((group_.rank() + ranks - 1) % ranks));
+  if (terms_.pattern != Pattern::all_gather) return spread(values_of({0, ranks}));
+  Tensor gathered = data_.new_empty(data_.sizes());
+  for (int rank = 0; rank < ranks; ++rank) {
+    part(gathered, rank).copy_(spread(values_of(rank), split(data_.numel(), {rank, ranks})));
+  }
+  return gathered;
+}
+
+// Braid's collectives all work in place, so one that must keep its input starts with a copy.
+void Drill::run(bool in_place) {
+  const int rank = group_.rank();
+  const int ranks = group_.size();
+  if (data_.numel() == 0) return;
+  switch (terms_.pattern) {
+    case Pattern::all_reduce:
+      if (!in_place) data_.copy_(input_);
+      return group_.all_reduce(data_).wait();
+    case Pattern::reduce_scatter:
+      if (!in_place) data_.copy_(input_);
+      return group_.reduce_scatter(data_).wait();
+    case Pattern::all_gather:
+      if (!in_place) part(data_, rank).copy_(part(input_, rank));
+      return group_.all_gather(data_).wait();
+    case Pattern::broadcast:
+      if (!in_place && rank == terms_.root) data_.copy_(input_);
+      return broadcast();
+    case Pattern::sendrecv:
+      if (ranks == 1) return void(data_.copy_(input_));
+      return group_.exchange({{(rank + 1) % ranks, input_}}, {{(rank + ranks - 1) % ranks, data_}}).wait();
+  }
+}
+
+// Along a chain, in which a rank passes one piece on while it takes the next.
+void Drill::broadcast() {
+  const int rank = group_.rank();
+  const int ranks = group_.size();
+  const int place = (rank - terms_.root + ranks) % ranks;
+  const std::vector<Tensor> pieces = data_.split(std::max(256 * kibibyte, data_.numel() / 64));
+  std::vector<Pending> transfers;
+  for (size_t piece = 0; piece <= pieces.size(); ++piece) {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    if (piece > 0 && place + 1 < ranks) sends.push_back({(rank + 1) % ranks, pieces[piece - 1]});
+    if (piece < pieces.size() && place > 0) receives.push_back({(rank + ranks - 1) % ranks, pieces[piece]});
+    if (!sends.empty() || !receives.empty()) transfers.push_back(group_.exchange(sends, receives));
+  }
+  for (const Pending& transfer : transfers) transfer.wait();
+}
+
+}  // namespace braid

@@ -1,0 +1,110 @@
+#include "cli/netbench/pairs.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "parallel/comm/agreement.h"
+#include "support/machine.h"
+
+namespace braid {
+namespace {
+
+using Route = PairSurvey::Route;
+
+// Both ends call this, in a group of the two.
+Route time_route(Drill::Terms terms, PairSurvey::Rounds rounds, const Device& device, Communicator& pair) {
+  Route route;
+  Drill large(terms, device, pair);
+  for (int check = 0; check < rounds.checked; ++check) route.wrong += large.wrong(/*in_place=*/true);
+  large.seconds(/*in_place=*/true, rounds.warmup);
+  route.bytes_per_second =
+      static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds.timed);
+  terms.bytes = 8;
+  route.latency_seconds = Drill(terms, device, pair).seconds(/*in_place=*/true, 20);
+  return route;
+}
+
+std::string findings(const PairSurvey& survey) {
+  const std::vector<std::string>& ends = survey.ends;
+  const double best = std::ranges::max(survey.routes, {}, &Route::bytes_per_second).bytes_per_second;
+  // By link, with the lower end first: its slower direction's share of the best rate.
+  std::map<std::pair<int, int>, double> slow;
+  std::string text;
+  for (const Route& route : survey.routes) {
+    if (route.wrong > 0) text += fmt::format("# Faulty link: {} to {}\n", ends[route.from], ends[route.to]);
+    if (const double share = route.bytes_per_second / best; share < 0.5) {
+      double& least = slow.emplace(std::minmax(route.from, route.to), share).first->second;
+      least = std::min(least, share);
+    }
+  }
+  std::vector<size_t> slow_links(ends.size());
+  for (const auto& [link, share] : slow) {
+    ++slow_links[link.first];
+    ++slow_links[link.second];
+  }
+  const auto is_slow = [&](size_t end) { return ends.size() > 2 && slow_links[end] + 1 == ends.size(); };
+  for (size_t end = 0; end < ends.size(); ++end) {
+    if (is_slow(end)) text += fmt::format("# Slow node: {}, on all its links\n", ends[end]);
+  }
+  for (const auto& [link, share] : slow) {
+    if (is_slow(link.first) || is_slow(link.second)) continue;
+    text += fmt::format("# Slow link: between {} and {}, at {:.2g}% of the best rate\n", ends[link.first],
+                        ends[link.second], 100 * share);
+  }
+  return slow.empty() ? text + "# Every link has at least half the best one's rate\n" : text;
+}
+
+}  // namespace
+
+PairSurvey survey_pairs(Drill::Terms terms, PairSurvey::Rounds rounds, const Placement& placement) {
+  Communicator& world = *placement.world;
+  const std::vector<std::string> nodes = gather_text(world, node_name());
+  const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();
+  PairSurvey survey;
+  std::vector<int> ranks;  // By end.
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const std::string end = is_one_node ? fmt::format("rank-{}", rank) : nodes[rank];
+    if (std::ranges::count(survey.ends, end) > 0) continue;
+    survey.ends.push_back(end);
+    ranks.push_back(rank);
+  }
+
+  const auto ends = static_cast<int>(ranks.size());
+  const auto mine = static_cast<int>(std::ranges::find(ranks, world.rank()) - ranks.begin());
+  terms.pattern = Pattern::broadcast;
+  for (int turn = 0; turn < ends; ++turn) {
+    const auto partner_of = [&](int end) { return (turn - end + ends) % ends; };
+    Route outgoing;
+    if (mine < ends && partner_of(mine) != mine) {
+      const auto pair =
+          world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
+      for (terms.root = 0; terms.root < 2; ++terms.root) {
+        const Route route = time_route(terms, rounds, *placement.device, *pair);
+        if (terms.root == pair->rank()) outgoing = route;
+      }
+    }
+    const auto all = gather_numbers(
+        world, {outgoing.bytes_per_second, outgoing.latency_seconds, static_cast<double>(outgoing.wrong)});
+    for (int end = 0; end < ends; ++end) {
+      const std::vector<double>& theirs = all[ranks[end]];
+      if (partner_of(end) == end) continue;
+      survey.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
+    }
+  }
+  std::ranges::sort(survey.routes, {}, [](const Route& route) { return std::pair(route.from, route.to); });
+  return survey;
+}
+
+std::string to_string(const PairSurvey& survey) {
+  std::string text =
+      fmt::format("# {:>18} {:>20} {:>10} {:>12} {:>6}\n", "from", "to", "GB/s", "latency (us)", "#wrong");
+  for (const Route& route : survey.routes) {
+    text += fmt::format("{:>20} {:>20} {:>10.4g} {:>12.1f} {:>6}\n", survey.ends[route.from],
+                        survey.ends[route.to], route.bytes_per_second / 1e9, route.latency_seconds * 1e6,
+                        route.wrong);
+  }
+  return text + findings(survey);
+}
+
+}  // namespace braid

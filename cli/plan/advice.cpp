@@ -1,0 +1,200 @@
+#include "cli/plan/advice.h"
+
+#include <fmt/ranges.h>
+
+#include "cli/plan/measured_network.h"
+#include "cli/plan/models.h"
+#include "config/cluster_file.h"
+#include "runtime/autotune/profile_store.h"
+#include "runtime/optimizer/optimizer.h"
+#include "support/files.h"
+#include "support/stopwatch.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// What is planned for.
+struct Scene {
+  Profile profile;
+  Precision precision = Precision::bf16;
+  Hardware hardware = Hardware::gpu;
+  std::vector<std::string> notes;
+};
+
+Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
+  Scene scene{.precision = job.train.precision.value_or(Precision::bf16)};
+  for (const NodeGroup& group : cluster) {
+    const std::string& name = group.device.name;
+    if ((goal.least_cost || goal.budget) && !group.price_per_hour) {
+      throw bad_input(
+          "the cluster's {} nodes have no price_per_hour, which --objective cost and --budget need; add it",
+          name);
+    }
+    if (group.usable_devices() < group.devices) {
+      scene.notes.push_back(
+          fmt::format("host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
+                      group.usable_devices(), group.devices, name, format_bytes(host_bytes_per_rank)));
+    }
+    if (job.parallel.memory_limit > group.device.memory_bytes) {
+      scene.notes.push_back(
+          fmt::format("parallel.memory_limit is more than the {}'s {}, so these plans may not fit on it",
+                      name, format_bytes(group.device.memory_bytes)));
+    }
+    if (group.device.has_bf16) continue;
+    scene.hardware = Hardware::older_gpu;
+    if (scene.precision != Precision::bf16) continue;
+    scene.precision = Precision::fp16;
+    if (job.train.precision) {
+      scene.notes.push_back(
+          fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
+    }
+  }
+  std::erase_if(cluster, [](const NodeGroup& group) { return group.usable_devices() == 0; });
+  if (cluster.empty()) {
+    throw Error(ExitStatus::no_plan_fits, "no plan fits: " + scene.notes.front() + "; add host memory");
+  }
+  scene.profile = profile_of(cluster, scene.precision);
+  return scene;
+}
+
+Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const AdviceOptions& options) {
+  std::vector<MeasuredNetwork> measured(options.netbench.size());
+  std::ranges::transform(options.netbench, measured.begin(), read_netbench);
+  Cluster cluster =
+      read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
+  std::vector<std::string> notes;
+  for (const auto& [crosses_nodes, rate, doubts] : measured) {
+    if (std::ranges::count(measured, crosses_nodes, &MeasuredNetwork::crosses_nodes) > 1) {
+      throw bad_input("--netbench names two tables measured {}; give one",
+                      crosses_nodes ? "between nodes" : "within a node");
+    }
+    for (NodeGroup& group : cluster) {
+      (crosses_nodes ? group.network.emplace() : group.device.link_bandwidth) = rate;
+      (crosses_nodes ? group.constants.network_efficiency : group.constants.link_efficiency) = 1;
+    }
+    notes.push_back(fmt::format("transfers {} run at the measured {:.3g} GB/s",
+                                crosses_nodes ? "between nodes" : "within a node", rate / 1e9));
+    notes.insert(notes.end(), doubts.begin(), doubts.end());
+  }
+  Scene scene = scene_of(cluster, job, options.goal);
+  scene.notes.insert(scene.notes.end(), notes.begin(), notes.end());
+  return scene;
+}
+
+Scene scene_of(const Job& job, const AdviceOptions& options) {
+  Scene scene;
+  if (options.cluster) scene = scene_of(*options.cluster, job, options);
+  if (!options.profile) return scene;
+
+  const std::string source = options.profile->string();
+  const StoredProfile stored = parse_profile(read_bytes(*options.profile), source);
+  if (!options.cluster) {
+    if (options.goal.least_cost || options.goal.budget) {
+      throw bad_input("a profile has no prices; give --cluster too");
+    }
+    scene = {stored.profile, job.train.precision.value_or(Precision::fp32),
+             stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
+    for (const Precision precision : all_precisions) {
+      if (!job.train.precision && profile_subject(job.model, precision) == stored.subject) {
+        scene.precision = precision;
+      }
+    }
+  }
+  if (const std::string subject = profile_subject(job.model, scene.precision); subject != stored.subject) {
+    throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
+                    stored.subject, subject);
+  }
+  if (!options.cluster) return scene;
+  const int adopted = adopt_device_times(scene.profile, stored.profile);
+  if (adopted == 0) {
+    throw bad_input(
+        "{} was measured on {}, which the cluster does not have; leave out --profile or --cluster", source,
+        stored.profile.devices.front().name);
+  }
+  if (adopted < std::ssize(scene.profile.devices)) {
+    scene.notes.emplace_back("the profile covers only some of the cluster's devices");
+  }
+  return scene;
+}
+
+std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& profile) {
+  std::map<std::string, int> counts;
+  for (int rank = 0; rank < profile.rank_count(); ++rank) ++counts[profile.device_of(rank).name];
+  std::vector<std::string> devices;
+  devices.reserve(counts.size());
+  for (const auto& [name, count] : counts) {
+    devices.push_back(fmt::format("{} x {}", format_count(count), name));
+  }
+  return fmt::format(
+      "{} ({}) in {}, batch {}{}, on {} in {}", job.model.family,
+      counted(spec.parameter_count(), "parameter"), name_of(spec.precision), format_count(job.train.batch),
+      job.model.sequence > 0 ? fmt::format(" x {} tokens", format_count(job.model.sequence)) : "",
+      fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
+}
+
+void require_goal_met(const Goal& goal, const Candidate& nearest) {
+  const double overrun = goal.overrun(nearest.seconds(), nearest.price_per_hour);
+  if (overrun <= 1) return;
+  const std::string cost =
+      goal.budget ? fmt::format(" and costs {:.2f}", goal.cost_of(nearest.seconds(), nearest.price_per_hour))
+                  : "";
+  throw Error(ExitStatus::no_plan_fits,
+              fmt::format("no plan keeps {}: the nearest takes {}{}, which is {:.0f}% over.\n  That plan is "
+                          "{}.\n  What would help: allowing that much more; or at most {}; or {} devices.",
+                          goal.budget && goal.deadline_seconds ? "both the budget and the deadline"
+                          : goal.budget                        ? "the budget"
+                                                               : "the deadline",
+                          format_clock(goal.seconds_of(nearest.seconds())), cost,
+                          std::ceil(100 * (overrun - 1)), to_string(nearest.plan),
+                          counted(static_cast<int64_t>(static_cast<double>(goal.steps) / overrun), "step"),
+                          goal.budget ? "cheaper" : "more or faster"));
+}
+
+}  // namespace
+
+void advise(Job job, const AdviceOptions& options) {
+  Goal goal = options.goal;
+  if ((goal.budget || goal.deadline_seconds) && !job.train.steps) {
+    throw bad_input(
+        "--budget and --deadline are for the whole job, whose length is not known; set train.steps");
+  }
+  goal.steps = job.train.steps.value_or(1);
+  Scene scene = scene_of(job, options);
+  job.fit_to({scene.profile.rank_count(), scene.profile.rank_count(), /*may_change=*/true});
+  for (const auto* remarks : {&job.warnings, &job.notes}) {
+    scene.notes.insert(scene.notes.end(), remarks->begin(), remarks->end());
+  }
+  const Stopwatch searching;
+  const auto spec = spec_for(job.model, scene.precision, scene.hardware);
+  const Workload workload(*spec, job.train.batch, moment_count(job.optimizer));
+  const Planner planner(workload, scene.profile, job.parallel,
+                        options.cluster ? Planner::Mode::advise : Planner::Mode::run, goal);
+
+  Advice advice{.heading = heading_of(job, *spec, scene.profile),
+                .notes = scene.notes,
+                .plans = planner.candidates(options.count),
+                .goal = goal,
+                .has_steps = job.train.steps.has_value(),
+                .tokens = job.train.batch * job.model.sequence,
+                .samples = job.train.batch,
+                .devices = scene.profile.rank_count()};
+  const Candidate best = advice.plans.front();
+  require_goal_met(goal, best);
+  std::erase_if(advice.plans, [&](const Candidate& other) {
+    return goal.overrun(other.seconds(), other.price_per_hour) > 1;
+  });
+  for (const Candidate& other : advice.plans) {
+    advice.switch_bytes.push_back(switch_memory(workload, planner.profile(), best.plan, other.plan).total());
+  }
+  if (planner.has_choice()) advice.alternatives = usual_alternatives(planner, best);
+  advice.search_seconds = searching.seconds();
+  if (options.trace) {
+    write_text(*options.trace, trace_text(step_timelines(workload, planner.profile(), best.plan)));
+  }
+  print(options.as_json ? advice_json(advice) : advice_text(advice));
+}
+
+}  // namespace braid

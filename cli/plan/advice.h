@@ -1,0 +1,41 @@
+// `braid plan`: plans for machines that are not at hand.
+#pragma once
+
+#include "config/job.h"
+#include "planner/alternatives.h"
+
+namespace braid {
+
+struct AdviceOptions {
+  std::optional<std::filesystem::path> cluster;
+  std::optional<std::filesystem::path>
+      profile;  ///< From a run. Without a cluster, its machines are planned for.
+  std::optional<std::filesystem::path> trace;   ///< Where to write the best plan's predicted step.
+  std::vector<std::filesystem::path> netbench;  ///< Its outputs, whose rates replace the cluster's.
+  Goal goal;
+  int count = 5;
+  bool as_json = false;
+};
+
+/// What there is to say. Plans are best first.
+struct Advice {
+  std::string heading;
+  std::vector<std::string> notes;
+  std::vector<Candidate> plans;
+  std::vector<int64_t> switch_bytes;  ///< For each plan, the peak of a switch to it from the best.
+  std::vector<Alternative> alternatives;
+  Goal goal;
+  bool has_steps = false;
+  int64_t tokens = 0;  ///< In a step. Zero for a model that has none.
+  int64_t samples = 0;
+  int devices = 0;
+  double search_seconds = 0;
+};
+
+/// Prints advice. Throws if nothing fits in memory, in the budget or before the deadline.
+void advise(Job job, const AdviceOptions& options);
+
+std::string advice_text(const Advice& advice);
+std::string advice_json(const Advice& advice);
+
+}  // namespace braid

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <filesystem>
+
+#include "planner/calibration/calibration.h"
+
+namespace braid {
+
+/// Reads a CSV file of runs on devices that the cluster has. It prints a note for each that Braid could not
+/// have run, and leaves that one out. There is always at least one.
+std::vector<MeasuredRun> read_runs(const std::filesystem::path& file, const Cluster& cluster);
+
+}  // namespace braid

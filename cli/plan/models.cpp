@@ -1,0 +1,20 @@
+#include "cli/plan/models.h"
+
+#include "kernels/cuda/footprint.h"
+#include "models/families.h"
+#include "parallel/nn/model.h"
+
+namespace braid {
+
+std::shared_ptr<const ModelSpec> spec_for(const ModelConfig& config, Precision precision, Hardware hardware) {
+  static const GpuFootprint with_flash_attention(true);
+  static const GpuFootprint without(false);
+  const std::shared_ptr<Model> model = build_model(config, precision);
+  // In fp64, GPUs run the same plain kernels as CPUs.
+  if (hardware != Hardware::cpu && precision != Precision::fp64) {
+    model->describe_with(hardware == Hardware::gpu ? with_flash_attention : without);
+  }
+  return {model, &model->spec()};
+}
+
+}  // namespace braid

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "models/config.h"
+#include "parallel/plan/spec.h"
+
+namespace braid {
+
+/// Whose kernels a model is described for.
+enum class Hardware { cpu, older_gpu, gpu };
+
+/// The spec of a model that will never run. It allocates no weights.
+std::shared_ptr<const ModelSpec> spec_for(const ModelConfig& config, Precision precision, Hardware hardware);
+
+}  // namespace braid

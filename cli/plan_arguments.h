@@ -1,0 +1,79 @@
+// The flags of `plan` and `calibrate`.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <cmath>
+
+#include "cli/job_arguments.h"
+#include "cli/plan/advice.h"
+#include "cli/plan/calibrate.h"
+#include "support/files.h"
+#include "support/units.h"
+
+namespace braid {
+
+struct PlanArguments {
+  AdviceOptions options;
+  std::string objective = "time";
+  std::optional<std::string> deadline;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--cluster", options.cluster, "The machines to plan for")->type_name("CLUSTER.toml");
+    command.add_option("--profile", options.profile, "A run's profile.json, to take measured times from")
+        ->type_name("FILE");
+    command
+        .add_option("--netbench", options.netbench, "What braid netbench printed, to take a link's rate from")
+        ->needs("--cluster")
+        ->allow_extra_args(false)
+        ->type_name("FILE");
+    command.add_option("--objective", objective, "What to have least of")
+        ->check(CLI::IsMember({"time", "cost"}))
+        ->capture_default_str();
+    command.add_option("--budget", options.goal.budget, "The most that the job may cost")
+        ->check(CLI::Range(1e-9, 1e18));
+    command.add_option("--deadline", deadline, "The longest that the job may take, such as 90m, 12h or 3d")
+        ->type_name("TIME");
+    command.add_option("--top", options.count, "How many plans to list")
+        ->check(CLI::Range(1, 1000))
+        ->capture_default_str();
+    command.add_flag("--json", options.as_json, "Print JSON");
+    command.add_option("--trace", options.trace, "Write the best plan's predicted step, for Perfetto")
+        ->type_name("FILE");
+  }
+
+  void run(const JobArguments& job) {
+    if (!options.cluster && !options.profile) {
+      throw bad_input("plan needs --cluster, or a run's --profile; see --help");
+    }
+    if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
+    if (options.trace) {
+      refuse_to_overwrite(*options.trace, "--trace",
+                          {job.file, options.cluster.value_or(""), options.profile.value_or(""),
+                           job.config_file().value_or("")});
+    }
+    for (const std::filesystem::path& file : options.netbench) {
+      if (options.trace) refuse_to_overwrite(*options.trace, "--trace", {file});
+    }
+    options.goal.least_cost = objective == "cost";
+    if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
+    if (deadline && !options.goal.deadline_seconds) {
+      throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
+                      *deadline);
+    }
+    advise(job.read(JobUse::plan), options);
+  }
+};
+
+inline void add_calibrate_flags(CLI::App& command, CalibrateOptions& options) {
+  command.add_option("runs", options.runs, "Measured runs, one to a line")->required()->type_name("RUNS.csv");
+  command.add_option("--cluster", options.cluster, "The machines that they ran on")
+      ->required()
+      ->type_name("CLUSTER.toml");
+  command.add_option("--output", options.output, "Where to write the fitted cluster file")
+      ->required()
+      ->type_name("FITTED.toml");
+  command.add_option("--check", options.check, "Other runs, to score the fit on")->type_name("RUNS.csv");
+  command.add_flag("--list", options.lists_runs, "Print each run's measured and predicted time");
+}
+
+}  // namespace braid

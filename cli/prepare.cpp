@@ -1,0 +1,154 @@
+#include "cli/prepare.h"
+
+#include <fmt/ranges.h>
+
+#include "data/chat/chat.h"
+#include "data/data_loader.h"
+#include "models/families.h"
+#include "parallel/nn/model.h"
+#include "runtime/data/sources.h"
+#include "runtime/optimizer/lr_schedule.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+template <class Number>
+std::string as_json(const at::Tensor& field) {
+  if (field.dim() == 0) return fmt::to_string(field.item<Number>());
+  if (field.dim() == 1) return fmt::to_string(std::span(field.const_data_ptr<Number>(), field.numel()));
+  std::vector<std::string> rows;
+  for (const at::Tensor& row : field.unbind()) rows.push_back(as_json<Number>(row));
+  return fmt::format("[{}]", fmt::join(rows, ", "));
+}
+
+void show(const Draw& draw, const ModelSpec& spec) {
+  const Values sample = load_sample(draw, spec);
+  std::vector<std::string> members;
+  for (const auto& [name, field] : spec.fields) {
+    const at::Tensor values = sample.at(name).to(field.is_real ? at::kDouble : at::kLong).contiguous();
+    members.push_back(
+        fmt::format("{:?}: {}", name, field.is_real ? as_json<double>(values) : as_json<int64_t>(values)));
+  }
+  print(fmt::format("{{{}}}\n", fmt::join(members, ", ")));
+}
+
+std::vector<Token> ids_in(const at::Tensor& field) {
+  const std::span ids(field.const_data_ptr<int64_t>(), field.numel());
+  return {ids.begin(), ids.end()};
+}
+
+// The inputs and the targets as one text. Padding has no targets, so it ends at the last.
+MarkedTokens joined(const Values& sample, Task task) {
+  const std::vector<Token> inputs = ids_in(sample.at("tokens"));
+  std::vector<Token> targets = ids_in(sample.at("targets"));
+  MarkedTokens text;
+  if (task == Task::next_token) text.tokens = {inputs.front()};
+  if (task == Task::source_to_target) {
+    text.tokens.assign(inputs.begin(), inputs.begin() + sample.at("length").item<int64_t>());
+  }
+  text.is_answer.resize(text.tokens.size());
+  if (task == Task::masked_tokens) {
+    targets.resize(sample.at("length").item<int64_t>());
+  } else {
+    while (!targets.empty() && targets.back() < 0) targets.pop_back();
+  }
+  for (size_t at = 0; at < targets.size(); ++at) {
+    text.tokens.push_back(targets[at] >= 0 ? targets[at] : inputs.at(task == Task::next_token ? at + 1 : at));
+    text.is_answer.push_back(targets[at] >= 0 ? 1 : 0);
+  }
+  return text;
+}
+
+// A decoder may drop the space that a text starts with, so each span is decoded after the token before it.
+std::string with_brackets(const MarkedTokens& text, const Tokenizer& tokenizer) {
+  const auto decode = [&](size_t begin, size_t end) {
+    return text::repair_utf8(tokenizer.decode(std::span(text.tokens).subspan(begin, end - begin), true));
+  };
+  std::string shown;
+  for (size_t begin = 0, end = 0; begin < text.tokens.size(); begin = end) {
+    while (end < text.tokens.size() && text.is_answer[end] == text.is_answer[begin]) ++end;
+    const size_t before = begin > 0 ? begin - 1 : 0;
+    std::string span = decode(before, end);
+    span.erase(0, text::character_start(span, text::shared_start(span, decode(before, begin))));
+    shown += text.is_answer[begin] != 0 ? "\u27E6" + span + "\u27E7" : span;
+  }
+  return shown;
+}
+
+std::shared_ptr<const Tokenizer> decoder_for(const Job& job, const JobData& data) {
+  if (data.tokenizer) return data.tokenizer;
+  if (job.data.tokenizer) return open_tokenizer(*job.data.tokenizer);
+  const auto has_text = [](const SourceConfig& source) {
+    return source.corpus.format == DataFormat::text || has_records(source.corpus.format);
+  };
+  if (std::ranges::all_of(job.data.sources, has_text)) return byte_tokenizer();
+  throw bad_input("--decode needs text, or tokens with a data.tokenizer; leave it out");
+}
+
+void show_samples(const Job& job, const JobData& data, const ModelSpec& spec, const PrepareOptions& options) {
+  for (const std::string& warning : data.warnings) tell_user("warning: " + warning);
+  for (const std::string& note : data.notes) tell_user(note);
+  const auto tokenizer = options.decodes ? decoder_for(job, data) : nullptr;
+  std::vector<int64_t> cursors(data.train.sources.size());
+  for (int64_t sample = 1; sample <= options.shown; ++sample) {
+    const Draw draw = data.train.draw(cursors, 1, job.data.shuffle, job.train.seed).front();
+    if (!tokenizer) {
+      show(draw, spec);
+      continue;
+    }
+    const MarkedTokens text = joined(load_sample(draw, spec), family_named(job.model.family).task);
+    print(fmt::format("--- Sample {}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
+                      counted(std::ssize(text.tokens), "token"),
+                      format_count(std::ranges::count(text.is_answer, 1)), with_brackets(text, *tokenizer)));
+  }
+}
+
+void describe_source(const Job& job, const JobData& data, size_t index) {
+  const Paths& paths = job.data.sources[index].train;
+  const int64_t samples = data.train.sources[index].data->size();
+  print(fmt::format(
+      "Training: {}{}\n", counted(samples, "sample"),
+      paths.empty() ? "" : " from " + paths.front().string() + (paths.size() > 1 ? " and the rest" : "")));
+  const SourceSummary& summary = data.summaries[index];
+  const Tally& tally = summary.tally;
+  if (!summary.schema.empty()) {
+    print(fmt::format("  Schema:  {}\n", summary.schema));
+    print(fmt::format("  Lengths: {} tokens at the median, {} at 90%, {} at 99%, and {} at most\n",
+                      format_count(tally.length_at(0.5)), format_count(tally.length_at(0.9)),
+                      format_count(tally.length_at(0.99)), format_count(tally.length_at(1))));
+  }
+  const Task task = family_named(job.model.family).task;
+  if (task == Task::next_token || (task == Task::source_to_target && tally.tokens > 0)) {
+    const double share =
+        tally.tokens > 0 ? static_cast<double>(tally.answer_tokens) / static_cast<double>(tally.tokens) : 1;
+    print(fmt::format("  Trained: {:.0f}% of the tokens\n", 100 * share));
+  }
+  const int64_t steps =
+      step_count(job.train, data.train.size(), {.cursors = std::vector<int64_t>(data.summaries.size())});
+  const double drawn =
+      static_cast<double>(steps) * static_cast<double>(job.train.batch) * data.train.share_of(index);
+  print(
+      fmt::format("  Passes:  {:.2f} in {}\n", drawn / static_cast<double>(samples), counted(steps, "step")));
+}
+
+}  // namespace
+
+void prepare(const Job& job, const PrepareOptions& options) {
+  const auto model = build_model(job.model, Precision::fp32);
+  const JobData data = open_data(job, {});
+  if (options.shown) return show_samples(job, data, model->spec(), options);
+  for (size_t index = 0; index < job.data.sources.size(); ++index) {
+    load_sample({data.train.sources[index].data.get()}, model->spec());
+    describe_source(job, data, index);
+  }
+  for (const auto& part : data.validation) {
+    print(fmt::format("Validation: {}\n", counted(part->size(), "sample")));
+  }
+  for (const std::string& note : data.notes) print(fmt::format("Note: {}.\n", note));
+  for (const std::string& warning : data.warnings) print_error(fmt::format("Warning: {}\n", warning));
+}
+
+}  // namespace braid

@@ -1,0 +1,99 @@
+#include "cli/report/history.h"
+
+#include <fmt/ranges.h>
+
+#include <ranges>
+
+#include "runtime/metrics/event.h"
+#include "runtime/metrics/metrics_log.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+std::string plain(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+
+// With the keys of [parallel], less those that say nothing here.
+std::string describe_plan(const Json& plan) {
+  if (!plan.is_object()) return "";
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : plan.items()) {
+    const bool is_for_stages = key == "schedule" || key == "stage_blocks";
+    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0)) {
+      continue;
+    }
+    parts.push_back(value == true ? key : key + " " + plain(value));
+  }
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+std::string describe_generation(const Event& event) {
+  std::vector<std::string> nodes;
+  for (const Json& node : event.field("nodes")) nodes.push_back(plain(node));
+  return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"),
+                     fmt::join(nodes, ", "));
+}
+
+class Reader {
+ public:
+  void take(const Event& event) {
+    const std::string kind = event.kind();
+    const int64_t step = event.step();
+    if (kind == "step") {
+      history_.steps[step] = {event.number("loss"), event.number("seconds"), event.number("samples"),
+                              event.number("tokens"), event.number("peak_bytes")};
+    } else if (kind == "eval") {
+      history_.validation_losses[step] = event.number("loss");
+    } else if (kind == "checkpoint") {
+      history_.saves[step] =
+          fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
+    } else if (kind == "generation") {
+      membership_ = event.number("number") > 1 ? describe_generation(event) : "";
+    } else if (kind == "plan") {
+      go_on_after(step);
+      history_.plans[step] = {describe_plan(event.field("plan")), event.text("reason"),
+                              event.number("predicted_seconds"), event.number("predicted_peak_bytes")};
+    } else if (kind.empty()) {
+      ++history_.damaged_lines;
+    }
+  }
+
+  RunHistory& history() { return history_; }
+
+ private:
+  // Every start has a plan, so this is where a step back shows.
+  void go_on_after(int64_t step) {
+    if (step == 0 && membership_.empty()) history_ = {.damaged_lines = history_.damaged_lines};
+    const auto is_later = [&](const auto& entry) { return entry.first > step; };
+    history_.replayed_steps += static_cast<int64_t>(std::erase_if(history_.steps, is_later));
+    std::erase_if(history_.validation_losses, is_later);
+    std::erase_if(history_.plans, is_later);
+    std::erase_if(history_.saves, is_later);
+    if (!membership_.empty()) history_.memberships.emplace(step, std::exchange(membership_, {}));
+  }
+
+  RunHistory history_;
+  std::string membership_;  // A change, until the plan after it says at which step.
+};
+
+}  // namespace
+
+RunHistory read_history(const std::filesystem::path& output_dir) {
+  Reader reader;
+  const std::vector<std::string> lines = split_at(read_journal(output_dir), "\n");
+  // A folder may have served other runs too, even at the same time as this one.
+  RunFilter last_run{.takes_untagged = true};
+  for (const std::string& line : std::views::reverse(lines)) {
+    const Event event(line);
+    if (event.kind() != "step") continue;
+    last_run.run = event.text("run");
+    break;
+  }
+  for (const std::string& line : lines) {
+    if (!line.empty() && last_run.takes(line)) reader.take(Event(line));
+  }
+  return std::move(reader.history());
+}
+
+}  // namespace braid

@@ -1,0 +1,223 @@
+#include "cli/report/report.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cli/report/drawings.h"
+#include "cli/report/history.h"
+#include "runtime/metrics/traced_step.h"
+#include "support/files.h"
+#include "support/privacy.h"
+#include "support/statistics.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using Step = RunHistory::Step;
+using Choice = RunHistory::Choice;
+using TableRow = std::vector<std::string>;
+
+constexpr const char* page_head = R"(<!DOCTYPE html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white; max-width: 960px; margin: 2em auto; padding: 0 1em }
+h1, td { overflow-wrap: break-word } h2 { margin: 1.6em 0 .3em } h3 { font-size: 15px; margin: 1em 0 0 }
+table { border-collapse: collapse; width: 100%; font-size: 14px }
+th, td { text-align: left; vertical-align: top; padding: .3em .6em .3em 0; border-bottom: 1px solid #ddd }
+text { font-size: 12px; fill: #555 }
+path, polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round }
+rect { fill: currentColor; stroke: white; stroke-width: .3 }
+i { display: inline-block; width: 1.2em; height: .6em; margin-right: .3em; background: currentColor }
+.key span { margin-right: 1.2em; white-space: nowrap }
+.grid { color: #e6e6e6; stroke-width: 1 } .band { opacity: .2 }
+.measured, .forward { color: #0072b2 } .validation, .backward { color: #e69f00 } .validation { stroke-width: 3 }
+.predicted, .other { color: #777 } .predicted, .switch { stroke-dasharray: 4 4 } .wait { color: #ddd }
+.switch, .transfer { color: #cc79a7 } .save { color: #009e73 } .membership { color: #d55e00 }
+</style>
+)";
+
+std::string key(std::initializer_list<std::pair<const char*, const char*>> entries) {
+  std::string text = R"(<p class="key">)";
+  for (const auto& [style, name] : entries) {
+    text += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
+  }
+  return text + "</p>\n";
+}
+
+std::string paragraph(const std::string& text) { return "<p>" + escaped(text) + "</p>\n"; }
+
+std::string table(const TableRow& titles, const std::vector<TableRow>& rows) {
+  constexpr size_t most_rows = 100;
+  const auto line = [](const char* tag, const TableRow& cells) {
+    std::string text = "<tr>";
+    for (const std::string& cell : cells) text += fmt::format("<{0}>{1}</{0}>", tag, escaped(cell));
+    return text + "</tr>\n";
+  };
+  std::string text =
+      rows.size() > most_rows ? paragraph(fmt::format("The last {} of {}.", most_rows, rows.size())) : "";
+  text += "<table>" + line("th", titles);
+  for (size_t row = rows.size() - std::min(rows.size(), most_rows); row < rows.size(); ++row) {
+    text += line("td", rows[row]);
+  }
+  return text + "</table>\n";
+}
+
+std::string summary_of(const RunHistory& history) {
+  double seconds = 0;
+  for (const auto& [number, step] : history.steps) seconds += step.seconds >= 0 ? step.seconds : 0;
+  const auto& [last, step] = *history.steps.rbegin();
+  std::string text = fmt::format("{} in {}, up to step {} with a loss of {:.4f}.",
+                                 counted(std::ssize(history.steps), "step"), format_clock(seconds),
+                                 format_count(last), step.loss);
+  if (!history.validation_losses.empty()) {
+    text += fmt::format(" The last validation loss is {:.4f}.", history.validation_losses.rbegin()->second);
+  }
+  if (history.replayed_steps > 0) {
+    text += fmt::format(" Trained again, and shown once: {}.", counted(history.replayed_steps, "step"));
+  }
+  if (history.damaged_lines > 0) {
+    text += fmt::format(" Left out: {}.", counted(history.damaged_lines, "damaged line"));
+  }
+  return paragraph(text);
+}
+
+std::vector<Chart::Mark> marks_of(const RunHistory& history) {
+  std::vector<Chart::Mark> marks;
+  const auto add = [&](const char* style, int64_t step, const std::string& text) {
+    marks.push_back({style, static_cast<double>(step), fmt::format("After step {}: {}", step, text)});
+  };
+  for (const auto& [step, text] : history.saves) add("save", step, text);
+  for (const auto& [step, text] : history.memberships) add("membership", step, text);
+  const Choice* last = nullptr;
+  for (const auto& [step, choice] : history.plans) {
+    if (last != nullptr && last->plan != choice.plan) add("switch", step, choice.plan);
+    last = &choice;
+  }
+  return marks;
+}
+
+std::string charts(const RunHistory& history) {
+  // Of each step, and the plan that it ran under.
+  const auto line = [&](const char* style, const auto& value) {
+    Chart::Line made{style};
+    const Choice unknown{.predicted_seconds = NAN, .predicted_peak_bytes = NAN};
+    for (const auto& [number, step] : history.steps) {
+      const auto after = history.plans.lower_bound(number);
+      made.points.emplace_back(
+          number, value(step, after == history.plans.begin() ? unknown : std::prev(after)->second));
+    }
+    return made;
+  };
+  const std::vector<Chart::Mark> marks = marks_of(history);
+  const Step& any = history.steps.begin()->second;
+  const Chart loss{"Loss",
+                   {line("measured", [](const Step& step, const Choice&) { return step.loss; }),
+                    {"validation", {history.validation_losses.begin(), history.validation_losses.end()}}},
+                   marks,
+                   /*starts_at_zero=*/false};
+  const Chart speed{
+      any.tokens == any.samples ? "Samples a second" : "Tokens a second",
+      {line("measured", [](const Step& step, const Choice&) { return step.tokens / step.seconds; }),
+       line("predicted",
+            [](const Step& step, const Choice& plan) { return step.tokens / plan.predicted_seconds; })},
+      marks};
+  const Chart memory{
+      "The largest rank's peak memory since it started, in MiB",
+      {line("measured", [](const Step& step, const Choice&) { return step.peak_bytes / mebibyte; }),
+       line("predicted",
+            [](const Step&, const Choice& plan) { return plan.predicted_peak_bytes / mebibyte; })},
+      marks};
+  return key({{"measured", "measured"},
+              {"validation", "validation"},
+              {"predicted", "predicted"},
+              {"switch", "switch of plan"},
+              {"save", "save"},
+              {"membership", "change of nodes, or restart"}}) +
+         draw(loss) + draw(speed) + draw(memory);
+}
+
+std::string plans(const RunHistory& history) {
+  const auto size = [](double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); };
+  std::vector<TableRow> rows;
+  for (auto plan = history.plans.begin(); plan != history.plans.end(); ++plan) {
+    const auto& [after, choice] = *plan;
+    const auto next = std::next(plan);
+    const auto end =
+        next == history.plans.end() ? history.steps.end() : history.steps.upper_bound(next->first);
+    std::vector<double> seconds;
+    for (auto step = history.steps.upper_bound(after); step != end; ++step) {
+      if (step->second.seconds >= 0) seconds.push_back(step->second.seconds);
+    }
+    if (seconds.empty()) continue;
+    const Step& last = std::prev(end)->second;
+    rows.push_back({format_count(after + 1), fmt::format("{} ({})", choice.plan, choice.reason),
+                    format_seconds(choice.predicted_seconds), format_seconds(median(seconds)),
+                    size(choice.predicted_peak_bytes), size(last.peak_bytes)});
+  }
+  return "<h2>Plans</h2>\n" +
+         table({"From step", "Plan", "Predicted step", "Median step", "Predicted peak", "Peak so far"}, rows);
+}
+
+std::string memberships(const RunHistory& history) {
+  std::vector<TableRow> rows;
+  rows.reserve(history.memberships.size());
+  for (const auto& [step, text] : history.memberships) rows.push_back({format_count(step), text});
+  return rows.empty() ? ""
+                      : "<h2>Changes of nodes, and restarts</h2>\n" + table({"After step", "Cause"}, rows);
+}
+
+std::string timelines(const std::optional<TracedStep>& traced) {
+  if (!traced) {
+    return "<h2>A step by rank</h2>\n" +
+           paragraph(
+               "This folder has no traced step. Rank 0's has one, unless the job is very large and does "
+               "not set output.trace_step.");
+  }
+  double seconds = 0;
+  for (const auto* side : {&traced->measured, &traced->predicted}) {
+    for (const Timeline& timeline : *side) {
+      for (const Span& span : timeline.spans) seconds = std::max(seconds, span.start + span.seconds);
+    }
+  }
+  return fmt::format("<h2>Step {} by rank</h2>\n", format_count(traced->step)) +
+         key({{"forward", "forward"},
+              {"backward", "backward"},
+              {"other", "update and the rest"},
+              {"wait", "waiting"},
+              {"transfer", "transfer under way"}}) +
+         draw("Measured", traced->measured, seconds) + draw("Predicted", traced->predicted, seconds);
+}
+
+}  // namespace
+
+void write_report(const std::filesystem::path& output_dir) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(output_dir, ignored)) {
+    throw bad_input("{} is no folder; give the job's output.dir, such as runs/job", output_dir.string());
+  }
+  const RunHistory history = read_history(output_dir);
+  if (history.steps.empty()) {
+    throw bad_input(
+        "{} has no metrics.jsonl with a step in it; give the output.dir of a job that has trained",
+        output_dir.string());
+  }
+  const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
+  if (history.damaged_lines > 0) {
+    print_error(fmt::format("Warning: the report leaves out {} of the metrics\n",
+                            counted(history.damaged_lines, "damaged line")));
+  }
+  std::optional<TracedStep> traced = read_traced_step(output_dir);
+  if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
+  const std::filesystem::path file = output_dir / "report.html";
+  withhold_from_new_files(
+      withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
+  write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
+                       charts(history) + plans(history) + memberships(history) + timelines(traced));
+  print(fmt::format("The report is in {}\n", file.string()));
+}
+
+}  // namespace braid

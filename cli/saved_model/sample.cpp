@@ -1,0 +1,207 @@
+#include <ATen/ops/tensor.h>
+
+#include <numeric>
+
+#include "cli/saved_model/saved_model.h"
+#include "data/chat/chat.h"
+#include "data/tokenizers/characters/utf8.h"
+#include "models/families.h"
+#include "models/hugging_face/config.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/parameters.h"
+#include "support/files.h"
+#include "support/heartbeat.h"
+#include "support/terminal.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+using Tokens = std::vector<Token>;
+
+Tensor as_row(std::span<const Token> tokens) {
+  return at::tensor(at::IntArrayRef(std::vector<int64_t>(tokens.begin(), tokens.end()))).unsqueeze(0);
+}
+
+// Runs a whole model on the CPU. It keeps no keys or values, so each token costs a pass over all before it.
+class Sampler {
+ public:
+  Sampler(const SavedModel& saved, std::vector<Tensor> weights, const SampleOptions& options)
+      : model_(saved.model()),
+        config_(completed(saved.config())),
+        options_(options),
+        tokenizer_(saved.tokenizer()),
+        parameters_(model_.spec(), {}) {
+    if (!tokenizer_) {
+      throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
+    }
+    std::vector<int64_t> usual = end_tokens_in(saved.files().generation_config().value_or("{}"));
+    if (usual.empty()) usual = end_tokens_in(saved.files().config().value_or("{}"));
+    ends_ = saved.stop_tokens(usual, tokenizer_);
+    if (specials().end && !saved.setting("data.end_token")) ends_.push_back(specials().end.value_or(0));
+    const auto mask = saved.setting("data.mask_token");
+    mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
+    const ModelSpec& spec = model_.spec();
+    for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+      parameters_.buffers(bucket).weights = weights.back().new_empty({bucket_elements(spec, bucket, {})});
+      for (const Piece& piece : bucket_pieces(spec, bucket, {})) {
+        parameters_.weight({piece.parameter}).copy_(std::exchange(weights[piece.parameter], {}));
+      }
+    }
+    if (!options.is_chat) return;
+    const auto source = saved.chat_template(*tokenizer_);
+    if (!source) {
+      throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
+    }
+    text::require_utf8(options.prompt, "the prompt");
+    const ChatTemplate chat_template(*source, "the chat template", tokenizer_, saved.date());
+    options_.prompt = chat_template.render({{{"user", options.prompt}}}, /*invites_answer=*/true);
+  }
+
+  void continue_text() const {
+    Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
+    if (tokens.empty()) {
+      tokens = {specials().begin.value_or(static_cast<Token>(ends_.empty() ? 0 : ends_.front()))};
+    }
+    const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
+    write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
+      return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},
+                    /*only_last=*/true);
+    });
+  }
+
+  void answer() const {
+    const Tokens source = encode(specials().prefix, options_.prompt, specials().suffix);
+    if (source.empty()) throw bad_input("this model answers a source text; give one with --prompt");
+    write({0}, 1, [&](std::span<const Token> so_far) {
+      return logits({{"tokens", as_row(source)},
+                     {"length", at::tensor({std::ssize(source)})},
+                     {"target_tokens", as_row(so_far)}},
+                    /*only_last=*/true);
+    });
+  }
+
+  void fill_masks() const {
+    // [MASK] serves for any model, as some mask tokens cannot be typed.
+    constexpr std::string_view blank = "[MASK]";
+    const auto mask = static_cast<Token>(mask_.value_or(-1));
+    Tokens tokens = specials().prefix;
+    std::string_view rest = options_.prompt;
+    for (size_t at = rest.find(blank); at != std::string::npos && mask_; at = rest.find(blank)) {
+      tokens = encode(tokens, rest.substr(0, at), {mask});
+      rest.remove_prefix(at + blank.size());
+    }
+    tokens = encode(tokens, rest, specials().suffix);
+    std::ranges::replace(tokens, specials().mask.value_or(mask), mask);
+    if (std::ranges::count(tokens, mask) == 0) {
+      throw bad_input("this model guesses masked tokens; put {} in the --prompt", blank);
+    }
+    if (std::ssize(tokens) > std::max(config_.positions, config_.sequence)) {
+      throw bad_input("the prompt has {} tokens, but the model takes {}; shorten it", tokens.size(),
+                      std::max(config_.positions, config_.sequence));
+    }
+    const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}},
+                              /*only_last=*/false);
+    for (int64_t place = 0; place < std::ssize(tokens); ++place) {
+      if (tokens[place] == mask_) {
+        tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
+      }
+    }
+    print_generated(text::repair_utf8(tokenizer_->decode(tokens, false)) + "\n");
+  }
+
+ private:
+  const SpecialTokens& specials() const { return tokenizer_->specials(); }
+
+  Tokens encode(Tokens tokens, std::string_view text, const Tokens& suffix) const {
+    std::ranges::copy(tokenizer_->encode(text), std::back_inserter(tokens));
+    tokens.insert(tokens.end(), suffix.begin(), suffix.end());
+    if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) return tokens;
+    throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer",
+                    config_.vocab);
+  }
+
+  // [positions, tokens]
+  Tensor logits(Values fields, bool only_last) const {
+    Tensor result;
+    const Context context{
+        .kernels = &model_.kernels(), .parameters = &parameters_, .fields = &fields, .logits = &result};
+    Values values;
+    const int head = model_.spec().block_count() - 1;
+    for (int block = 0; block < head; ++block) BlockGraph::run(model_.block(block), values, context);
+    Tensor targets = fields.contains("target_tokens") ? fields.at("target_tokens") : fields.at("tokens");
+    if (only_last && family_named(config_.family).is_transformer()) {
+      values["hidden"] = values["hidden"].slice(1, -1);
+      targets = targets.slice(1, -1);
+    }
+    fields["targets"] = targets.contiguous();
+    BlockGraph::run(model_.block(head), values, context);
+    if (!result.defined()) {
+      throw bad_input("the model does not end in one of Braid's losses, so it gives no logits");
+    }
+    mark_progress();
+    return result[0].slice(1, 0, tokenizer_->size());
+  }
+
+  Token choose(const Tensor& scores, RandomKey key) const {
+    const int64_t count = options_.temperature == 0 ? 1
+                          : options_.top_k > 0      ? std::min(options_.top_k, scores.numel())
+                                                    : scores.numel();
+    const auto [best, tokens] = scores.to(at::kDouble).topk(count);
+    const Tensor ends = best.sub(best[0]).div(std::max(options_.temperature, 1e-9)).softmax(0).cumsum(0);
+    const auto place = ends.le(std::ldexp(static_cast<double>(key.bits() >> 11U), -53)).sum().item<int64_t>();
+    return static_cast<Token>(tokens[std::min(place, count - 1)].item<int64_t>());
+  }
+
+  // Prints the text from token `first` on as it grows. A character may take several tokens.
+  void write(Tokens tokens, size_t first,
+             const std::function<Tensor(std::span<const Token>)>& next_logits) const {
+    size_t printed = 0;
+    const auto show = [&](bool is_last) {
+      const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
+      if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) return;
+      print_generated(text.substr(std::exchange(printed, text.size())));
+    };
+    for (int64_t made = 0; made < options_.tokens; ++made) {
+      show(/*is_last=*/false);
+      const Token token = choose(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(made));
+      if (std::ranges::count(ends_, token) > 0) break;
+      tokens.push_back(token);
+    }
+    show(/*is_last=*/true);
+    print("\n");
+  }
+
+  const Model& model_;
+  ModelConfig config_;
+  SampleOptions options_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::vector<int64_t> ends_;
+  std::optional<int64_t> mask_;
+  Parameters parameters_;
+};
+
+}  // namespace
+
+void sample(const ModelChoice& choice, const SampleOptions& options, Communicator& world) {
+  const SavedModel saved(choice, world);
+  const Task task = family_named(saved.config().family).task;
+  if (!is_text(task) || (options.is_chat && task != Task::next_token)) {
+    throw AgreedError(ExitStatus::bad_input,
+                      fmt::format("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
+                                  saved.config().family, is_text(task) ? "chat" : "write text"));
+  }
+  std::vector<int> parameters(saved.model().spec().parameters.size());
+  std::iota(parameters.begin(), parameters.end(), 0);
+  std::vector<Tensor> weights = saved.read(parameters);
+  on_first_rank(world, [&] {
+    const Sampler sampler(saved, std::move(weights), options);
+    task == Task::next_token      ? sampler.continue_text()
+    : task == Task::masked_tokens ? sampler.fill_masks()
+                                  : sampler.answer();
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,187 @@
+#include "cli/saved_model/saved_model.h"
+
+#include <fmt/ranges.h>
+
+#include "checkpoints/storage/load.h"
+#include "config/model_table.h"
+#include "data/chat/chat.h"
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "support/encoding.h"
+#include "support/first_error.h"
+#include "support/machine.h"
+#include "support/terminal.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+// A job's output folder stands for the checkpoints in it.
+std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path / "checkpoints", ignored) ? path / "checkpoints" : path;
+}
+
+}  // namespace
+
+SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
+    : choice_(choice),
+      location_(checkpoints_in(choice.checkpoints), choice.run, gather_text(world, node_name()), world) {
+  location_.require_one_run();
+  if (choice.step) {
+    const std::vector<std::string> kept = location_.names();
+    if (std::ranges::count(kept, step_name(*choice.step)) == 0) {
+      throw AgreedError(
+          ExitStatus::bad_input,
+          fmt::format("--step is {}, but {} holds {}", *choice.step, choice.checkpoints.string(),
+                      kept.empty() ? "no checkpoint" : fmt::format("only {}", fmt::join(kept, ", "))));
+    }
+    location_.name = step_name(*choice.step);
+  }
+  found_ = require_whole(location_);
+  files_ = ModelFiles(load_files(found_, location_.storage));
+  together(world, [&] {
+    // Carrying files is optional in format 1.
+    if (const auto origin = setting("model.from"); origin && files_.all().empty()) {
+      files_ = ModelFiles::configs_in(*origin);
+    }
+    const std::filesystem::path path = found_.folder_in(location_.storage) / manifest_name;
+    config_ = model_from_settings(found_.manifest.job, path);
+    model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
+    std::map<std::string, Shape> shapes;
+    for (const ParameterSpec& parameter : model_->spec().parameters) shapes[parameter.name] = parameter.shape;
+    if (shapes != found_.manifest.shapes) {
+      throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
+    }
+  });
+}
+
+std::optional<std::string> SavedModel::setting(const std::string& key) const {
+  const auto found = found_.manifest.job.find(key);
+  return found != found_.manifest.job.end() ? std::optional(found->second) : std::nullopt;
+}
+
+bool SavedModel::has_format(const std::function<bool(DataFormat)>& test) const {
+  return std::ranges::any_of(found_.manifest.job, [&](const auto& entry) {
+    const auto* const name = std::ranges::find(data_format_names, entry.second);
+    return entry.first.starts_with("data.") && entry.first.ends_with(".format") &&
+           name != data_format_names.end() && test(static_cast<DataFormat>(name - data_format_names.begin()));
+  });
+}
+
+std::shared_ptr<const Tokenizer> SavedModel::own_tokenizer() const {
+  if (auto stored = files_.tokenizer(choice_.checkpoints)) return stored;
+  const auto path = setting("data.tokenizer");
+  if (!path) {
+    return has_format([](DataFormat format) { return format == DataFormat::text || has_records(format); })
+               ? byte_tokenizer()
+               : nullptr;
+  }
+  if (is_absent(*path)) {
+    throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);
+  }
+  auto tokenizer = open_tokenizer(*path);
+  if (setting("data.tokenizer_checksum").value_or(tokenizer->fingerprint()) != tokenizer->fingerprint()) {
+    throw bad_input("the job's tokenizer, {}, has changed since; name the right one with --tokenizer", *path);
+  }
+  return tokenizer;
+}
+
+std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
+  if (!choice_.tokenizer) return own_tokenizer();
+  const std::string path = *choice_.tokenizer;
+  auto named = open_tokenizer(path);
+  std::shared_ptr<const Tokenizer> own;
+  FirstError().attempt([&] { own = own_tokenizer(); });
+  if (own == nullptr) {
+    if (setting("data.tokenizer_checksum").value_or(named->fingerprint()) == named->fingerprint()) {
+      return named;
+    }
+    print_error(fmt::format(
+        "Warning: {} differs from the tokenizer that the job had, which the checkpoint lacks\n", path));
+    return named;
+  }
+  // As files, since bytes are exported under other spellings.
+  if (const auto difference =
+          difference_between(*open_tokenizer(own->files(), choice_.checkpoints), *named)) {
+    throw bad_input(
+        "--tokenizer is {}, which is not the one that the model was trained with: {}; leave it out", path,
+        *difference);
+  }
+  return named;
+}
+
+std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer) const {
+  const std::map<int64_t, std::string> trained = files_.chat_templates();
+  if (const std::optional<std::string>& choice = choice_.chat_template) {
+    const std::optional<int64_t> number = parse_integer(*choice);
+    if (!number) return choice == "chatml" ? std::string(jinja_source(*choice)) : read_text_file(*choice);
+    if (trained.contains(*number)) return trained.at(*number);
+    throw bad_input("--chat-template is {0}, but the checkpoint has no template of a corpus {0}; name a file",
+                    *number);
+  }
+  if (trained.empty()) {
+    const std::optional<std::string> named = setting("data.chat_template");
+    return named && named != "tokenizer" ? std::optional<std::string>(jinja_source(*named))
+                                         : tokenizer.chat_template();
+  }
+  const auto& [first, source] = *trained.begin();
+  for (const auto& [number, other] : trained) {
+    if (other == source) continue;
+    throw bad_input(
+        "corpora {0} and {1} of the job's mix have different chat templates; choose one with --chat-template "
+        "{0} or {1}",
+        first, number);
+  }
+  return source;
+}
+
+std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> usual,
+                                             const std::shared_ptr<const Tokenizer>& tokenizer) const {
+  const auto lacks = [&](int64_t token) { return std::ranges::count(usual, token) == 0; };
+  if (const auto own = parse_integer(setting("data.end_token").value_or("")); own && lacks(*own)) {
+    usual = {*own};
+  }
+  if (usual.empty() && tokenizer != nullptr && tokenizer->specials().end) {
+    usual = {tokenizer->specials().end.value_or(0)};
+  }
+  std::set<Token> trained = files_.stop_tokens().value_or(std::set<Token>());
+  // Without a record of them, any chats are taken to have had plain answers.
+  if (!files_.stop_tokens() && tokenizer != nullptr && has_format(has_records)) {
+    FirstError().attempt([&] {
+      const auto source = chat_template(*tokenizer);
+      if (source) trained = ChatTemplate(*source, "", tokenizer, date()).usual_stop_tokens();
+    });
+  }
+  std::ranges::copy_if(trained, std::back_inserter(usual), lacks);
+  return usual;
+}
+
+std::string SavedModel::date() const {
+  const auto pinned = found_.manifest.data_files.find(pinned_date);
+  return pinned != found_.manifest.data_files.end() && !pinned->second.empty() ? pinned->second.front()
+                                                                               : todays_date();
+}
+
+// They are loaded as a model of their own, under a plan that leaves all other ranks idle.
+std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) const {
+  ModelSpec part{.precision = model_->spec().precision, .blocks = {{}}};
+  for (const int parameter : parameters) {
+    const int bucket = part.bucket_count();
+    part.parameters.emplace_back(model_->spec().parameters[parameter]).bucket = bucket;
+    part.buckets.push_back({"", {bucket, bucket + 1}});
+    part.blocks[0].buckets.push_back(bucket);
+  }
+  const Layout layout(part, {.stage_blocks = {1}});
+  const int rank = location_.storage.group().rank();
+  TrainState state = unwritten_state(layout, rank, 0);
+  load_fields(state.fields, layout, found_, location_.storage);
+  std::vector<at::Tensor> tensors;
+  for (const ParameterSpec& parameter : rank == 0 ? part.parameters : std::vector<ParameterSpec>()) {
+    tensors.push_back(
+        state.weights()[parameter.bucket].narrow(0, 0, element_count(parameter.shape)).view(parameter.shape));
+  }
+  return tensors;
+}
+
+}  // namespace braid

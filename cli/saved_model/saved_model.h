@@ -1,0 +1,57 @@
+#pragma once
+
+#include "checkpoints/storage/search.h"
+#include "cli/saved_model/commands.h"
+#include "models/config.h"
+#include "parallel/nn/model.h"
+#include "runtime/checkpointing/model_files.h"
+
+namespace braid {
+
+/// A checkpoint's model, without its job file.
+class SavedModel {
+ public:
+  /// Collective. It sees the folders of all the nodes that it was launched on.
+  SavedModel(const ModelChoice& choice, Communicator& world);
+
+  const ModelConfig& config() const { return config_; }
+  /// In fp32, or in fp64 if it was trained so.
+  const Model& model() const { return *model_; }
+  int64_t step() const { return found_.manifest.progress.step; }
+  /// One of the job's keys.
+  std::optional<std::string> setting(const std::string& key) const;
+
+  /// Makes what this process writes there no more readable than the checkpoint. Collective.
+  void protect(const std::filesystem::path& destination) const {
+    inherit_privacy(found_, location_.storage, destination);
+  }
+
+  /// With the configs of the model that the job started from.
+  const ModelFiles& files() const { return files_; }
+  /// Null if the job had no text. It is bad input if the checkpoint has none and the job's has gone or
+  /// changed, or if the one that is chosen is not the model's.
+  std::shared_ptr<const Tokenizer> tokenizer() const;
+  /// Its source. It is bad input if the job had several, and none is chosen.
+  std::optional<std::string> chat_template(const Tokenizer& tokenizer) const;
+  /// `usual`, which a config gives, and after them any other token that the model has learnt to stop with.
+  std::vector<int64_t> stop_tokens(std::vector<int64_t> usual,
+                                   const std::shared_ptr<const Tokenizer>& tokenizer) const;
+  /// That chat templates saw.
+  std::string date() const;
+
+  /// Collective. Rank 0 gets these parameters whole, and no rank holds any others.
+  std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
+
+ private:
+  bool has_format(const std::function<bool(DataFormat)>& test) const;
+  std::shared_ptr<const Tokenizer> own_tokenizer() const;
+
+  ModelChoice choice_;
+  Location location_;
+  Found found_;
+  ModelFiles files_;
+  ModelConfig config_;
+  std::unique_ptr<Model> model_;
+};
+
+}  // namespace braid

@@ -1,0 +1,185 @@
+#include "cli/verify/trial.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "parallel/comm/agreement.h"
+#include "runtime/trainer.h"
+
+namespace braid {
+namespace {
+
+std::vector<Shards> gather_whole(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
+  const Layout whole(layout.spec(), Plan{.stage_blocks = {layout.spec().block_count()}});
+  for (Shards& field : fields) {
+    for (at::Tensor& shard : field) {
+      shard = shard.defined() ? shard.to(at::kCPU, shard.scalar_type(), false, /*copy=*/true) : shard;
+    }
+  }
+  reshard(fields, layout, whole, group);
+  return fields;
+}
+
+TrainState whole_state(const Engine& engine, Communicator& group) {
+  return {engine.state().progress, gather_whole(engine.state().fields, engine.layout(), group)};
+}
+
+bool same_bits(const TrainState& a, const TrainState& b) {
+  const auto same_shard = [](const at::Tensor& x, const at::Tensor& y) {
+    return x.defined() && y.defined() && x.nbytes() == y.nbytes() &&
+           std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
+  };
+  return a.progress == b.progress &&
+         std::ranges::equal(a.fields, b.fields, [&](const Shards& x, const Shards& y) {
+           return std::ranges::equal(x, y, same_shard);
+         });
+}
+
+// Uneven recompute and shares, the other packing, the ranks in any order, and offloading.
+void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
+  std::vector<int> counts(plan.pipeline);
+  for (int stage = 0; stage < plan.pipeline; ++stage) {
+    counts[stage] = static_cast<int>(
+        key.with(stage).below(layers_among(plan.blocks_of(stage), spec.block_count()).size() + 1));
+  }
+  plan.recompute_by_stage(counts);
+  plan.replica_batches.assign(plan.data, 0);
+  for (int64_t sample = 0; sample < batch; ++sample) {
+    ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
+  }
+  plan.keep_groups_whole();
+  plan.packing = static_cast<Packing>(key.with("packing").below(2));
+  std::vector<int> ranks = plan.working_ranks();
+  std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
+  plan.rank_order = runs_of(ranks);
+  plan.offload = key.with("offload").below(2) == 0;
+}
+
+// Each is drawn by itself, so that they meet in every combination.
+void add_savings(Plan& plan, RandomKey key) {
+  plan.schedule = static_cast<Schedule>(key.with("schedule").below(std::ssize(schedule_names)));
+  if (plan.schedule == Schedule::interleaved) {
+    plan.virtual_stages = 2 + static_cast<int>(key.with("rounds").below(2));
+  }
+  plan.sequence_parallel = key.with("sequence").below(2) == 0;
+  plan.selective_recompute = key.with("selective").below(2) == 0;
+  const int group = 2 + static_cast<int>(key.with("group").below(2));
+  if (plan.data % group == 0) plan.zero_group = group;
+}
+
+// Follows one trial through its starts, carrying the record and the last state from each to the next.
+class Recorder {
+ public:
+  void follow(const Job& job, int ranks, int64_t last_step, Communicator& world) {
+    on_first_ranks(world, ranks, [&](Communicator& group) { train_until(job, last_step, group); });
+  }
+
+  Record finish() && {
+    if (!state_.fields.empty()) record_.weights = state_.weights();
+    return std::move(record_);
+  }
+
+ private:
+  void train_until(const Job& job, int64_t last_step, Communicator& group) {
+    Reporter silent;
+    Trainer trainer(job, group, silent);
+    if (trainer.step() > 0) check_handover(trainer.engine(), group);
+    while (trainer.step() < last_step) {
+      if (std::ranges::count(job.switches, trainer.step(), &Switch::after_step) > 0) {
+        state_ = whole_state(trainer.engine(), group);
+        trainer.replan();
+        check_handover(trainer.engine(), group);
+      }
+      const Trainer::Outcome outcome = trainer.advance();
+      record_.losses.push_back(outcome.step.loss);
+      record_.grad_norms.push_back(outcome.step.grad_norm);
+      if (const auto& validation = outcome.validation) {
+        record_.validation_losses.push_back(validation->loss);
+        if (validation->accuracy) record_.validation_losses.push_back(*validation->accuracy);
+      }
+      record_.gradients.push_back(
+          gather_whole({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
+    }
+    state_ = whole_state(trainer.engine(), group);
+  }
+
+  void check_handover(const Engine& engine, Communicator& group) {
+    ++record_.handovers;
+    if (same_bits(state_, whole_state(engine, group))) ++record_.exact_handovers;
+  }
+
+  Record record_;
+  TrainState state_;
+};
+
+}  // namespace
+
+std::string to_string(const Trial& trial) {
+  std::string text;
+  for (const Leg& leg : trial) {
+    const char* verb = text.empty() ? "start on" : leg.resumes ? "resume on" : "switch to";
+    text += fmt::format("  {:<9} {}, until step {}\n", verb, to_string(leg.plan), leg.last_step);
+  }
+  return text;
+}
+
+Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
+  const std::vector<Plan> degrees = possible_degrees(spec, {}, ranks);
+  Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
+  plan.zero = static_cast<int>(key.with("zero").below(4));
+  plan.micro_batch = plan.sample_group + key.with("micro-batch").below(ceil_div(batch, plan.data));
+  plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;
+  plan.stage_blocks.assign(plan.pipeline, 1);
+  for (int block = plan.pipeline; block < spec.block_count(); ++block) {
+    ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
+  }
+  if (key.with("options").below(2) == 0) add_options(plan, spec, batch, key.with("options"));
+  add_savings(plan, key.with("savings"));
+  return plan;
+}
+
+Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t batch, int64_t steps,
+                   RandomKey key) {
+  const int64_t first_end = 1 + key.with("switch").below(steps - 2);
+  const int64_t second_end = first_end + 1 + key.with("resume").below(steps - 1 - first_end);
+  const auto other_ranks =
+      static_cast<int>(1 + (ranks + key.with("ranks").below(std::max(1, most_ranks - 1))) % most_ranks);
+  return {{random_plan(spec, ranks, batch, key.with(1)), first_end, false},
+          {random_plan(spec, ranks, batch, key.with(2)), second_end, false},
+          {random_plan(spec, other_ranks, batch, key.with(3)), steps, true}};
+}
+
+Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scratch, Communicator& world) {
+  job.train.steps = trial.back().last_step;
+  job.train.epochs.reset();
+  job.checkpoint.reset();
+  job.output_dir = scratch;  // The real run's metrics tell of other checkpoints.
+  const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
+  Recorder recorder;
+  for (auto leg = trial.begin(); leg != trial.end();) {
+    job.parallel = Pins::exactly(leg->plan);
+    job.switches.clear();
+    const int ranks = leg->plan.working_ranks().back() + 1;
+    int64_t last_step = leg->last_step;
+    for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
+      job.switches.push_back({std::exchange(last_step, leg->last_step), Pins::exactly(leg->plan)});
+    }
+    if (resumes) job.checkpoint = {.dir = scratch, .every = last_step};
+    recorder.follow(job, ranks, last_step, world);
+  }
+  if (resumes && world.rank() == 0) std::filesystem::remove_all(scratch);
+  return std::move(recorder).finish();
+}
+
+Record run_on_one_rank(Job job, int64_t steps, Communicator& world) {
+  job.train.steps = steps;
+  job.train.epochs.reset();
+  job.checkpoint.reset();
+  job.parallel = {};
+  job.switches.clear();
+  Recorder recorder;
+  recorder.follow(job, 1, steps, world);
+  return std::move(recorder).finish();
+}
+
+}  // namespace braid

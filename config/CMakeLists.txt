@@ -1,0 +1,6 @@
+braid_library(config
+  FOLDERS . deepspeed
+  PUBLIC braid_data braid_models braid_planner
+  PRIVATE tomlplusplus::tomlplusplus)
+# It runs once, and builds faster at this level.
+target_compile_options(braid_config PRIVATE -O1)

@@ -1,0 +1,158 @@
+#include "config/cluster_file.h"
+
+#include <fmt/ranges.h>
+
+#include "config/keys.h"
+#include "config/toml.h"
+#include "parallel/plan/plan.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+constexpr int most_ranks = 1 << 16;
+constexpr double tera = 1e12;
+
+void check_cluster_keys(const Settings& settings) {
+  std::set<std::string> known{"nodes"};
+  for (const char* key : {"device", "count", "devices", "network", "link", "host_memory", "price_per_hour",
+                          "memory", "tflops", "fp32_tflops", "memory_bandwidth", "bf16"}) {
+    known.insert(std::string("nodes.") + key);
+  }
+  for (const ConstantKey& key : constant_keys) known.insert(std::string("nodes.") + key.name);
+  for (const auto& [full_key, setting] : settings) {
+    std::vector<std::string> parts = split_at(full_key, ".");
+    if (parts.front() == "nodes" && parts.size() > 1) {
+      if (!parse_integer(parts[1])) {
+        throw bad_input("{}: nodes are a list; write [[nodes]], with two brackets",
+                        settings.at("nodes").origin);
+      }
+      parts.erase(parts.begin() + 1);
+    }
+    const std::string key = fmt::to_string(fmt::join(parts, "."));
+    if (!known.contains(key)) {
+      throw bad_input("{}: unknown key {} in a cluster file; did you mean {}?", setting.origin, key,
+                      nearest_key(key, known));
+    }
+  }
+}
+
+Error unknown_device(const Section& section, const std::string& name) {
+  std::vector<std::string> names;
+  std::vector<std::string> variants;
+  for (const DeviceFigures& device : catalogue()) {
+    names.push_back(device.name);
+    if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) variants.push_back(device.name);
+  }
+  if (variants.empty()) variants = {nearest_name(name, names)};
+  return section.reject("device",
+                        fmt::format("the catalogue has none of that name; did you mean \"{}\"? It has {}. "
+                                    "For another, give its memory, tflops and memory_bandwidth",
+                                    fmt::join(variants, "\" or \""), fmt::join(names, ", ")));
+}
+
+DeviceFigures read_device(const Section& section) {
+  constexpr Bounds speeds{1e-3, 1e6};
+  const bool has_figures = section.has("memory") && section.has("tflops") && section.has("memory_bandwidth");
+  const std::string name = has_figures ? section.text("device").value_or("device")
+                                       : section.required("device", section.text("device"));
+  const DeviceFigures* known = find_device(name);
+  if (known == nullptr && !has_figures) throw unknown_device(section, name);
+  constexpr double pcie_bytes_per_second = 24e9;
+  DeviceFigures device =
+      known != nullptr ? *known : DeviceFigures{.name = name, .link_bandwidth = pcie_bytes_per_second};
+  device.memory_bytes = section.bytes("memory").value_or(device.memory_bytes);
+  if (const auto tflops = section.number("tflops", speeds)) device.narrow_flops = *tflops * tera;
+  if (known == nullptr) device.fp32_flops = device.narrow_flops / 4;
+  if (const auto tflops = section.number("fp32_tflops", speeds)) device.fp32_flops = *tflops * tera;
+  device.memory_bandwidth = section.rate("memory_bandwidth").value_or(device.memory_bandwidth);
+  device.link_bandwidth = section.rate("link").value_or(device.link_bandwidth);
+  device.has_bf16 = section.flag("bf16").value_or(device.has_bf16);
+  return device;
+}
+
+NodeGroup read_group(const Section& section) {
+  NodeGroup group{
+      .device = read_device(section),
+      .count = static_cast<int>(section.integer("count", 1, most_ranks).value_or(1)),
+      .devices = static_cast<int>(section.required("devices", section.integer("devices", 1, 1024))),
+      .network = section.rate("network"),
+      .host_memory = section.bytes("host_memory"),
+      .price_per_hour = section.number("price_per_hour", {0, 1e12})};
+  for (const auto& [name, constant] : constant_keys) {
+    const bool divides = std::string_view(name).ends_with("efficiency");
+    const Bounds bounds = divides ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
+    group.constants.*constant = section.number(name, bounds).value_or(group.constants.*constant);
+  }
+  return group;
+}
+
+std::string in_quotes(std::string name) {
+  std::erase_if(name, [](unsigned char letter) { return letter < ' ' || letter == '"' || letter == '\\'; });
+  return '"' + name + '"';
+}
+
+std::string rate_text(double bytes_per_second) { return fmt::format("\"{}GB/s\"", bytes_per_second / 1e9); }
+
+}  // namespace
+
+Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured) {
+  return cluster_from(read_toml(file), file, is_network_measured);
+}
+
+Cluster cluster_from(const Settings& settings, const std::filesystem::path& file, bool is_network_measured) {
+  check_cluster_keys(settings);
+  Cluster cluster;
+  const auto section = [&](size_t index) {
+    return Section(settings, fmt::format("nodes.{}", index + 1), file);
+  };
+  int64_t nodes = 0;
+  int64_t ranks = 0;
+  while (section(cluster.size()).exists()) {
+    const NodeGroup& group = cluster.emplace_back(read_group(section(cluster.size())));
+    nodes += group.count;
+    ranks += int64_t{group.count} * group.devices;
+  }
+  if (cluster.empty()) {
+    throw bad_input("{} has no nodes; add [[nodes]], with device, count, devices and network under it",
+                    file.string());
+  }
+  if (ranks > most_ranks) {
+    throw bad_input("{} has {} devices, but the planner takes at most {}", file.string(), ranks, most_ranks);
+  }
+  for (size_t index = 0; index < cluster.size() && nodes > 1 && !is_network_measured; ++index) {
+    section(index).required("network", cluster[index].network);
+  }
+  return cluster;
+}
+
+std::string cluster_text(const Cluster& cluster) {
+  std::string text;
+  const auto put = [&](const char* key, const auto& value) { text += fmt::format("{} = {}\n", key, value); };
+  for (const NodeGroup& group : cluster) {
+    const DeviceFigures& device = group.device;
+    const DeviceFigures* known = find_device(device.name);
+    const auto differs = [&](auto figure) { return known == nullptr || known->*figure != device.*figure; };
+    text += "\n[[nodes]]\n";
+    put("device", in_quotes(device.name));
+    put("count", group.count);
+    put("devices", group.devices);
+    if (group.network) put("network", rate_text(*group.network));
+    if (group.host_memory) put("host_memory", fmt::format("\"{}B\"", *group.host_memory));
+    if (group.price_per_hour) put("price_per_hour", *group.price_per_hour);
+    if (differs(&DeviceFigures::link_bandwidth)) put("link", rate_text(device.link_bandwidth));
+    if (differs(&DeviceFigures::memory_bytes)) put("memory", fmt::format("\"{}B\"", device.memory_bytes));
+    if (differs(&DeviceFigures::narrow_flops)) put("tflops", device.narrow_flops / tera);
+    if (differs(&DeviceFigures::fp32_flops)) put("fp32_tflops", device.fp32_flops / tera);
+    if (differs(&DeviceFigures::memory_bandwidth)) {
+      put("memory_bandwidth", rate_text(device.memory_bandwidth));
+    }
+    if (differs(&DeviceFigures::has_bf16)) put("bf16", device.has_bf16);
+    for (const auto& [name, constant] : constant_keys) {
+      put(name, fmt::format("{:.4g}", group.constants.*constant));
+    }
+  }
+  return text;
+}
+
+}  // namespace braid

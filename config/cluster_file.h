@@ -1,0 +1,18 @@
+// A cluster file, read and written. docs/planner.md explains each key.
+#pragma once
+
+#include <filesystem>
+
+#include "config/settings.h"
+#include "planner/cost/cluster.h"
+
+namespace braid {
+
+Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured = false);
+Cluster cluster_from(const Settings& settings, const std::filesystem::path& file,
+                     bool is_network_measured = false);
+
+/// A file that reads back as this cluster.
+std::string cluster_text(const Cluster& cluster);
+
+}  // namespace braid

@@ -1,0 +1,57 @@
+#include "config/deepspeed/elastic.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <set>
+
+namespace braid::deepspeed {
+namespace {
+
+// Each has more divisors than any smaller number. DeepSpeed goes no further.
+constexpr std::array<int64_t, 38> highly_composite = {
+    1,     2,     4,     6,      12,     24,     36,     48,     60,     120,    180,    240,   360,
+    720,   840,   1260,  1680,   2520,   5040,   7560,   10080,  15120,  20160,  25200,  27720, 45360,
+    50400, 55440, 83160, 110880, 166320, 221760, 277200, 332640, 498960, 554400, 665280, 720720};
+
+std::set<int64_t> node_counts(int64_t samples, const Elasticity& rules) {
+  const int64_t least = rules.least_devices / rules.node_devices;
+  const int64_t most =
+      rules.most_devices >= rules.node_devices ? rules.most_devices / rules.node_devices : samples;
+  std::set<int64_t> counts;
+  for (const int64_t micro_batch : rules.micro_batches) {
+    const int64_t parts = samples % micro_batch == 0 ? samples / micro_batch : 0;
+    for (int64_t divisor = 1; divisor * divisor <= parts; ++divisor) {
+      if (parts % divisor == 0) counts.insert({divisor, parts / divisor});
+    }
+  }
+  std::erase_if(counts, [&](int64_t count) { return count < least || count > most; });
+  return counts;
+}
+
+}  // namespace
+
+ElasticBatch elastic_batch(const Elasticity& rules) {
+  const int64_t most = rules.most_samples / rules.node_replicas;
+  std::vector<int64_t> bases = rules.micro_batches;
+  int64_t common = 1;
+  for (const int64_t base : bases) common = common > most ? common : std::lcm(common, base);
+  if (common <= most) bases.push_back(common);
+
+  std::vector<int64_t> candidates;
+  candidates.reserve(bases.size());
+  for (const int64_t base : bases) {
+    candidates.push_back(base * *(std::ranges::upper_bound(highly_composite, most / base) - 1));
+  }
+  const int64_t best = std::ranges::max(candidates, {}, [&](int64_t samples) {
+    return std::pair(node_counts(samples, rules).size(), rules.prefers_larger ? samples : -samples);
+  });
+
+  ElasticBatch batch{best * rules.node_replicas, {}};
+  for (const int64_t nodes : node_counts(best, rules)) {
+    batch.replica_counts.push_back(nodes * rules.node_replicas);
+  }
+  return batch;
+}
+
+}  // namespace braid::deepspeed

@@ -1,0 +1,97 @@
+#include "config/deepspeed/translate.h"
+
+#include "config/deepspeed/hjson.h"
+#include "config/deepspeed/sections.h"
+#include "config/keys.h"
+#include "config/toml.h"
+
+namespace braid::deepspeed {
+namespace {
+
+// `remover` is what has taken away the keys that `after` lacks.
+void note_overrides(std::vector<std::string>& notes, const Settings& before, const Settings& after,
+                    const std::string& remover) {
+  for (const auto& [key, old] : before) {
+    if (std::holds_alternative<Setting::Table>(old.value)) continue;
+    const auto now = after.find(key);
+    if (now == after.end()) {
+      notes.push_back(
+          fmt::format("{} overrides {}: {} is unset, not {}", remover, old.origin, key, old.text));
+    } else if (toml_text(now->second.value) != toml_text(old.value)) {
+      notes.push_back(fmt::format("{} overrides {}: {} is {}, not {}", now->second.origin, old.origin, key,
+                                  now->second.text, old.text));
+    }
+  }
+}
+
+void translate_all(Ledger& ledger, const Outset& outset) {
+  warn_of_unknown_keys(ledger);
+  try {
+    refuse_unsupported(ledger);
+    translate_precision(ledger);
+    translate_parallelism(ledger);
+    translate_optimizer(ledger);
+    translate_scheduler(ledger);
+    translate_batch(ledger, outset);
+    translate_checkpoints(ledger);
+    translate_printing(ledger);
+    account_for_the_rest(ledger);
+  } catch (const Error& error) {
+    // A misspelt key may be the cause.
+    std::string message = error.what();
+    for (const std::string& warning : ledger.warnings) message += "\n  " + warning;
+    throw Error(error.status(), message);
+  }
+}
+
+// Ranks that have not met yet are taken to be one, and are not held to it.
+constexpr Outset unknown_outset{.may_change = true};
+
+void adopt_batch_sizes(Job& job, const Translation& translation, const std::filesystem::path& file) {
+  const Section parallel(translation.settings, "parallel", file);
+  job.train.batch =
+      Section(translation.settings, "train", file).integer("batch", 1, 1 << 24).value_or(job.train.batch);
+  job.parallel.micro_batch = parallel.integer("micro_batch", 1);
+  job.parallel.subjects["micro_batch"] = parallel.subject("micro_batch");
+  for (const char* key : {"train.batch", "parallel.micro_batch"}) {
+    job.settings.erase(key);
+    if (translation.settings.contains(key)) job.settings[key] = translation.settings.at(key).text;
+  }
+  job.notes.insert(job.notes.end(), translation.notes.begin(), translation.notes.end());
+  job.warnings = translation.warnings;
+}
+
+}  // namespace
+
+Translation translate(const JobSources& sources, const Outset& outset) {
+  const Settings written = parse_toml(sources.job_text, sources.job_file);
+  Translation translation{.settings = written};
+  if (!sources.config_file) {
+    apply_assignments(translation.settings, sources.assignments);
+    return translation;
+  }
+  const std::string source = sources.config_file->string();
+  Settings given;
+  apply_assignments(given, sources.assignments);
+  Ledger ledger(parse_hjson(sources.config_text, source), source, written, given);
+  translate_all(ledger, outset);
+
+  translation.settings = ledger.job();
+  apply_assignments(translation.settings, sources.assignments);
+  note_overrides(translation.notes, written, ledger.job(), source);
+  note_overrides(translation.notes, ledger.job(), translation.settings, "--set");
+  translation.notes.insert(translation.notes.end(), ledger.notes.begin(), ledger.notes.end());
+  translation.warnings = ledger.warnings;
+  return translation;
+}
+
+Job job_of(const JobSources& sources, JobUse use) {
+  Job job = job_from(translate(sources, unknown_outset).settings, sources.job_file, use);
+  if (!sources.config_file) return job;
+  job.fitting = [sources](Job& fitted, const Outset& outset) {
+    adopt_batch_sizes(fitted, translate(sources, outset), sources.job_file);
+  };
+  return job;
+}
+
+}  // namespace braid::deepspeed

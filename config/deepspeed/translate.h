@@ -1,0 +1,28 @@
+// Makes a Braid job of a job file and a DeepSpeed config. Nothing outside this folder knows DeepSpeed's keys.
+#pragma once
+
+#include "config/job.h"
+
+namespace braid::deepspeed {
+
+/// In rising precedence.
+struct JobSources {
+  std::filesystem::path job_file;
+  std::string job_text;
+  std::optional<std::filesystem::path> config_file;
+  std::string config_text;
+  std::vector<std::string> assignments;
+};
+
+struct Translation {
+  Settings settings;  ///< Those of the equivalent job file.
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+Translation translate(const JobSources& sources, const Outset& outset);
+
+/// With a config, the job's batch sizes are settled only by `Job::fit_to`.
+Job job_of(const JobSources& sources, JobUse use = JobUse::train);
+
+}  // namespace braid::deepspeed

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "config/settings.h"
+
+namespace braid {
+
+Settings read_toml(const std::filesystem::path& file);
+Settings parse_toml(const std::string& text, const std::filesystem::path& file);
+
+/// As a job file would have them.
+std::string toml_text(const Setting::Value& value);
+std::string toml_text(const Settings& settings);
+
+/// Applies one `--set KEY=VALUE`, and returns the key. A value that is not TOML is a string.
+std::string apply_assignment(Settings& settings, const std::string& assignment);
+
+}  // namespace braid

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <set>
+
+#include "data/chat/jinja/value.h"
+#include "data/tokenizers/tokenizer.h"
+
+namespace braid {
+
+struct ChatMessage {
+  std::string role;
+  std::optional<std::string> content;  ///< A message that calls tools may have none.
+  text::jinja::Members fields;         ///< The rest, such as `tool_calls`, `reasoning_content` and `name`.
+  bool is_trained = true;              ///< If it is the assistant's.
+};
+
+/// All of its text must be valid UTF-8.
+struct Chat {
+  std::vector<ChatMessage> messages;
+  text::jinja::Members variables;  ///< What else the template sees, such as `tools`.
+};
+
+/// Token ids, and for each whether it belongs to an answer.
+struct MarkedTokens {
+  std::vector<Token> tokens;
+  std::vector<uint8_t> is_answer;
+};
+
+struct EncodedChat : MarkedTokens {
+  int64_t answers = 0;            ///< That are to be trained on.
+  int64_t shortened_answers = 0;  ///< The template leaves out some of their text, reasoning or calls.
+  int64_t emptied_answers = 0;    ///< It leaves out all of them, so they are not marked.
+  int64_t added_ends = 0;         ///< They had no token to stop with.
+  bool loses_context = false;     ///< It leaves out the tools, or a message that is not an answer.
+  std::set<Token> stop_tokens;    ///< That end the marked answers.
+};
+
+/// Writes a conversation out as a model expects it. Any number of threads may use one at once.
+class ChatTemplate {
+ public:
+  /// `source` is a Jinja template as transformers has them, or "chatml". `subject` names it in messages. A
+  /// construct that is not supported is bad input, by name. To the template, it is always the start of
+  /// `date`.
+  ChatTemplate(const std::string& source, std::string subject, std::shared_ptr<const Tokenizer> tokenizer,
+               const std::string& date);
+  ~ChatTemplate();
+
+  /// The text of the conversation, followed by the generation prompt if `invites_answer`. One that the
+  /// template refuses is bad input, and so is a role that it does not know.
+  std::string render(const Chat& chat, bool invites_answer) const;
+
+  /// The ids of that whole text. An answer runs from the end of the generation prompt through the token that
+  /// ends its turn. If it has no such token, `end` is added. Marks are right for the first `most_tokens`.
+  EncodedChat encode(const Chat& chat, std::optional<Token> end, int64_t most_tokens = INT32_MAX) const;
+
+  /// The token that ends a plain answer, if there is one.
+  std::set<Token> usual_stop_tokens() const;
+
+  /// Whether its source has that word, and so may use a field or a function of that name.
+  bool mentions(std::string_view name) const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+/// The template that `source` is, or that it names.
+std::string_view jinja_source(std::string_view source);
+
+/// In the local time zone, such as "2025-12-31".
+std::string todays_date();
+
+}  // namespace braid

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "data/tokenizers/characters/utf8.h"
+#include "data/tokenizers/tokenizer.h"
+
+namespace braid::text {
+
+/// Finds which of a text's tokens cover a stretch of it. Stretches that are asked for in order take time in
+/// proportion to the text.
+class TokenPlaces {
+ public:
+  /// `tokens` are those of the text. All three must outlive it.
+  TokenPlaces(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens)
+      : tokenizer_(tokenizer), text_(text), tokens_(tokens) {}
+
+  /// The indices of the tokens that lie in it, wholly or in part.
+  Extent covering(Extent bytes);
+
+ private:
+  // A place in the text, among the tokens of the margins on both sides of it.
+  struct Place {
+    size_t offset = 0;
+    Extent margins;
+    size_t tokens_before = 0;
+    size_t other_tokens = 0;
+    size_t tokens_across = 0;  // The first of those others, if they begin before the place.
+    size_t index = 0;          // Of the first of those others among the whole text's tokens.
+  };
+
+  std::vector<Token> encode(size_t begin, size_t end) const {
+    return tokenizer_.encode(Extent{begin, end}.of(text_));
+  }
+  Place within_margins(size_t offset) const;
+  Place find(size_t offset);
+
+  const Tokenizer& tokenizer_;
+  std::string_view text_;
+  std::span<const Token> tokens_;
+  Place last_;
+};
+
+}  // namespace braid::text

@@ -1,0 +1,122 @@
+#include "data/corpus/cache.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "data/corpus/claim.h"
+#include "data/corpus/input_files.h"
+#include "data/corpus/paths.h"
+#include "data/corpus/progress.h"
+#include "support/privacy.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string key_of(const InputFiles& inputs, const Preparation& preparation, const Recipe& recipe) {
+  std::string text = fmt::format("{} {}\n", entry_version, recipe.tokenizer->fingerprint());
+  for (const std::string& option : preparation.options) text += fmt::format("{} {}\n", option.size(), option);
+  return checksum_of(text + inputs.description());
+}
+
+void check_ids(const Tally& tally, const Paths& files, const Recipe& recipe) {
+  if (tally.largest_id < recipe.vocab) return;
+  throw bad_input(
+      "{}: token {} is outside the vocabulary, as model.vocab is {}; raise it to the tokenizer's {}, or use "
+      "the model's own tokenizer",
+      name_of(files), tally.largest_id, recipe.vocab, recipe.tokenizer->size());
+}
+
+// Another user's entry for the same files may be private to them.
+std::string readable_key(const std::string& key, const fs::path& cache) {
+  const bool is_anothers = ::access((cache / (key + ".tokens")).c_str(), R_OK) != 0 && errno == EACCES;
+  return is_anothers ? checksum_of(fmt::format("{} {}", key, ::geteuid())) : key;
+}
+
+std::unique_ptr<Claim> wait_for_claim(const fs::path& partial, fs::perms withheld, const Paths& files,
+                                      const Recipe& recipe) try {
+  return Claim::await(partial, withheld, recipe.shows_progress ? "tokenize " + name_of(files) : "");
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+void write_entry(const fs::path& path, const std::string& key, const InputFiles& inputs,
+                 const Preparation& preparation, const Recipe& recipe) {
+  ProgressBar progress("Tokenizing " + name_of(preparation.files), inputs.bytes(), recipe.shows_progress);
+  EntryWriter writer(path, empty_batch(recipe).id_bytes);
+  try {
+    preparation.run([&](const TokenBatch& batch, int64_t input_bytes) {
+      check_ids(batch.tally, preparation.files, recipe);
+      writer.add(batch);
+      progress.advance(input_bytes);
+    });
+  } catch (const Error&) {
+    inputs.refuse_if_changed("tokenized");  // Which would be the real cause.
+    throw;
+  }
+  inputs.refuse_if_changed("tokenized");
+  writer.finish(key);
+  progress.finish();
+}
+
+void publish(const fs::path& partial, const fs::path& path) try {
+  rename_entry(partial, path);
+  sync_folder(path.parent_path());
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+Entry find_or_make(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes) {
+  const InputFiles inputs(preparation.files);
+  const std::string key = readable_key(key_of(inputs, preparation, recipe), recipe.cache);
+  const fs::path path = recipe.cache / (key + ".tokens");
+  const fs::path partial = recipe.cache / (key + ".partial");
+  const auto find = [&] { return is_absent(path) ? std::nullopt : open_entry(path, key, recipe.vocab); };
+
+  // The entry may be there already, and the way to its sources have been closed since.
+  const fs::perms withheld = withheld_permissions(preparation.files, recipe.cache);
+  std::error_code ignored;
+  if (withheld != fs::perms::none) fs::permissions(path, withheld, fs::perm_options::remove, ignored);
+
+  if (auto entry = find()) return *entry;
+  const auto claim = wait_for_claim(partial, withheld, preparation.files, recipe);
+  if (auto entry = find()) return *entry;
+  if (!is_absent(path)) {
+    notes.push_back(
+        fmt::format("{} was damaged, so {} was tokenized again", path.string(), name_of(preparation.files)));
+  }
+  write_entry(partial, key, inputs, preparation, recipe);
+  publish(partial, path);
+  if (auto entry = find()) return *entry;
+  throw cache_error(failure("{} does not hold what was just written to it", path.string()));
+}
+
+}  // namespace
+
+Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes) {
+  if (recipe.cache.empty()) throw cache_error(bad_input("there is no folder for the cache"));
+  Entry entry = find_or_make(preparation, recipe, notes);
+  check_ids(entry.tally, preparation.files, recipe);
+  return entry;
+}
+
+TokenBatch empty_batch(const Recipe& recipe) {
+  const int64_t largest = std::max<int64_t>(recipe.tokenizer->size() - 1, recipe.end_token.value_or(0));
+  return {.id_bytes = largest <= UINT16_MAX ? 2 : 4};
+}
+
+Token end_token_of(const Recipe& recipe, std::string_view purpose) {
+  if (recipe.end_token && (*recipe.end_token < 0 || *recipe.end_token >= recipe.vocab)) {
+    throw bad_input(
+        "data.end_token is {}, which is outside the vocabulary, as model.vocab is {}; choose another",
+        *recipe.end_token, recipe.vocab);
+  }
+  if (const auto token = recipe.end_token ? recipe.end_token : recipe.tokenizer->specials().end) {
+    return *token;
+  }
+  throw bad_input("the tokenizer has no end token, but one is needed {}; set data.end_token", purpose);
+}
+
+}  // namespace braid

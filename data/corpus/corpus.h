@@ -1,0 +1,83 @@
+// Data files of every format, as things that can be read at any place. None of them holds memory that grows
+// with its files, and any number of threads may read one at once.
+#pragma once
+
+#include "data/chat/chat.h"
+#include "data/corpus/config.h"
+#include "data/corpus/tally.h"
+
+namespace braid {
+
+/// A long run of token ids.
+class TokenSource {
+ public:
+  virtual ~TokenSource() = default;
+
+  virtual int64_t size() const = 0;
+  /// Fills `tokens` from `start` on. An id outside the vocabulary is bad input.
+  virtual void read(int64_t start, std::span<int64_t> tokens) const = 0;
+};
+
+/// Pairs, conversations or single documents, each of which fits the model.
+class Examples {
+ public:
+  virtual ~Examples() = default;
+
+  virtual int64_t size() const = 0;
+  virtual MarkedTokens read(int64_t index) const = 0;
+};
+
+/// Pictures of 32 × 32 pixels.
+class Images {
+ public:
+  static constexpr int64_t side = 32;
+  static constexpr int64_t bytes = 3 * side * side;
+
+  virtual ~Images() = default;
+
+  virtual int64_t size() const = 0;
+  virtual int64_t classes() const = 0;
+  /// Fills `pixels` with the red, green and blue planes, and gives the label. One that is not among the
+  /// classes is bad input.
+  virtual int64_t read(int64_t index, std::span<uint8_t, bytes> pixels) const = 0;
+};
+
+/// What a text model learns to predict, which decides the form of its examples.
+enum class Objective {
+  next_token,     ///< Up to `sequence` + 1 tokens. The first is never a target.
+  masked_tokens,  ///< Documents alone: up to `sequence` tokens, with the tokenizer's prefix and suffix.
+  /// A source of up to `sequence` tokens, with the prefix and the suffix, and then an answer of up to
+  /// `target_sequence`. Documents must be packed.
+  source_to_target,
+};
+
+/// What the model needs of a corpus, and where to prepare it.
+struct Recipe {
+  Objective objective = Objective::next_token;
+  int64_t vocab = 0;
+  int64_t sequence = 0;
+  int64_t target_sequence = 0;
+  std::shared_ptr<const Tokenizer> tokenizer;  ///< Null for bytes.
+  std::optional<Token> end_token;              ///< Instead of the tokenizer's.
+  std::filesystem::path cache;                 ///< A folder, which is made when it is first needed.
+  bool shows_progress = false;                 ///< On standard error.
+  std::string date = todays_date();            ///< For chat templates.
+};
+
+/// One of the three is set.
+struct Corpus {
+  std::shared_ptr<const TokenSource> tokens;
+  std::shared_ptr<const Examples> examples;
+  std::shared_ptr<const Images> images;
+  bool may_have_strays = false;    ///< Nothing has yet checked its token ids against the vocabulary.
+  std::string checksum;            ///< Of all of its files.
+  int64_t modified = 0;            ///< The latest time of any, in Unix seconds.
+  std::vector<std::string> notes;  ///< For the user, such as how many examples were cut.
+  std::vector<std::string> warnings;
+
+  std::string schema;  ///< Only records have these three. This is such as "chats in \"messages\"".
+  std::optional<std::string> chat_template;  ///< The source of the one that is used.
+  Tally tally;
+};
+
+}  // namespace braid

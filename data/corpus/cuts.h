@@ -1,0 +1,55 @@
+// Encodes a long text in pieces, with the ids that encoding it whole would give.
+//
+// A piece is encoded with a margin of its neighbours' text on each side, whose ids are then taken off. So a
+// marker that the tokenizer puts before each input lands in the margin. A cut is made only where the margins
+// alone show a boundary between tokens, and it stands only if both pieces then agree with them.
+#pragma once
+
+#include "data/tokenizers/tokenizer.h"
+#include "support/files.h"
+
+namespace braid {
+
+/// One end of a piece.
+struct Edge {
+  int64_t offset = 0;
+  int64_t margin_offset = 0;  ///< Where the text beyond it that is encoded along with the piece stops.
+  std::vector<Token> margin_ids;
+};
+
+struct Passage {
+  std::filesystem::path path;
+  Edge begin;
+  Edge end;
+  bool is_last = false;  ///< Of its file.
+};
+
+/// Cuts a file of UTF-8, without its byte order mark, into pieces of about `piece_bytes`.
+class Cutter {
+ public:
+  Cutter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes);
+
+  /// Must not be called after the last.
+  Passage next();
+
+ private:
+  File file_;
+  const Tokenizer& tokenizer_;
+  int64_t piece_bytes_;
+  Edge begin_;
+};
+
+struct EncodedPiece {
+  Passage piece;
+  std::vector<Token> ids;  ///< Without the margins'. They hold only if both ends agree.
+  bool begin_agrees = false;
+  bool end_agrees = false;
+};
+
+/// Invalid UTF-8 is bad input, by line and column.
+EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer);
+
+/// For two neighbours between which the cut did not stand.
+EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer);
+
+}  // namespace braid

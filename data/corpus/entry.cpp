@@ -1,0 +1,224 @@
+#include "data/corpus/entry.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <ctime>
+
+#include "data/corpus/token_file.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Digest = std::array<char, Checksum::digits>;
+
+constexpr int64_t end_bytes = sizeof(int64_t);
+constexpr int64_t copy_bytes = 256 * kibibyte;
+constexpr const char* make_again = "delete the file, and it will be made again";
+
+Digest digest_from(const std::string& text) {
+  Digest digest{};
+  text.copy(digest.data(), digest.size());
+  return digest;
+}
+
+template <class Value>
+std::string_view bytes_of(const Value& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+struct Footer {
+  int64_t id_bytes = 0;
+  int64_t data_bytes = 0;
+  int64_t examples = 0;
+  int64_t modified_seconds = 0;  ///< The file is given this time, so that any later write shows.
+  int64_t tally_bytes = 0;
+  Digest body_digest{};
+  Digest seal{};
+
+  Digest seal_for(const std::string& key) const {
+    return digest_from(checksum_of(key + std::string(bytes_of(*this).substr(0, offsetof(Footer, seal)))));
+  }
+  int64_t body_bytes() const { return data_bytes + examples * end_bytes + tally_bytes; }
+};
+
+// An example is its length, its ids, and a bit for each that says whether it is of an answer.
+using Length = int32_t;
+
+int64_t mark_bytes(int64_t length) { return (length + 7) / 8; }
+
+class StoredExamples final : public Examples {
+ public:
+  StoredExamples(const fs::path& path, const Footer& footer, int64_t vocab)
+      : path_(path), file_(path), footer_(footer), vocab_(vocab) {
+    if (std::ssize(file_.bytes()) < footer.body_bytes()) throw damaged(0);
+  }
+
+  int64_t size() const override { return footer_.examples; }
+
+  MarkedTokens read(int64_t index) const override {
+    if (index < 0 || index >= size()) throw failure("{} has no example {}", path_, index);
+    const int64_t begin = index == 0 ? 0 : end_of(index - 1);
+    const int64_t end = end_of(index);
+    if (begin < 0 || end > footer_.data_bytes || end <= begin) throw damaged(index);
+    const int64_t length = value_at<Length>(begin);
+    const int64_t ids_at = begin + int64_t{sizeof(Length)};
+    const int64_t marks_at = ids_at + length * footer_.id_bytes;
+    if (length < 0 || marks_at + mark_bytes(length) != end) throw damaged(index);
+
+    MarkedTokens example{std::vector<Token>(length), std::vector<uint8_t>(length)};
+    for (int64_t place = 0; place < length; ++place) {
+      const int64_t at = ids_at + place * footer_.id_bytes;
+      example.tokens[place] = footer_.id_bytes == 2 ? value_at<uint16_t>(at) : value_at<Token>(at);
+      example.is_answer[place] = value_at<uint8_t>(marks_at + place / 8) >> (place % 8) & 1;
+      if (example.tokens[place] < 0 || example.tokens[place] >= vocab_) throw damaged(index);
+    }
+    file_.drop_pages();
+    return example;
+  }
+
+ private:
+  template <class Value>
+  Value value_at(int64_t offset) const {
+    Value value = 0;
+    std::memcpy(&value, &file_.bytes()[offset], sizeof(value));
+    return value;
+  }
+
+  int64_t end_of(int64_t index) const { return value_at<int64_t>(footer_.data_bytes + index * end_bytes); }
+
+  Error damaged(int64_t index) const {
+    return bad_input("{} is damaged at example {}; {}", path_, index, make_again);
+  }
+
+  std::string path_;
+  MappedFile file_;
+  Footer footer_;
+  int64_t vocab_;
+};
+
+bool is_untouched(const File& file, const Footer& footer) {
+  struct stat status{};
+  return ::fstat(file.descriptor(), &status) == 0 && status.st_mtim.tv_sec == footer.modified_seconds &&
+         status.st_mtim.tv_nsec == 0;
+}
+
+Digest digest_of(const File& file, int64_t bytes) {
+  Checksum checksum;
+  for (int64_t offset = 0; offset < bytes; offset += copy_bytes) {
+    const std::string piece = bytes_at(file, offset, std::min(copy_bytes, bytes - offset));
+    checksum.add(std::as_bytes(std::span(piece)));
+  }
+  return digest_from(checksum.text());
+}
+
+std::optional<Footer> sound_footer(const File& file, const std::string& key) {
+  Footer footer;
+  const int64_t body_bytes = file.size() - int64_t{sizeof(footer)};
+  if (body_bytes < 0) return std::nullopt;
+  file.read(body_bytes, std::as_writable_bytes(std::span(&footer, 1)));
+  if (footer.seal != footer.seal_for(key) || footer.body_bytes() != body_bytes) return std::nullopt;
+  if (body_bytes > gibibyte && is_untouched(file, footer)) return footer;
+  if (digest_of(file, body_bytes) != footer.body_digest) return std::nullopt;
+  return footer;
+}
+
+}  // namespace
+
+void TokenBatch::add_tokens(std::span<const Token> tokens) {
+  size_t at = bytes.size();
+  bytes.resize(at + tokens.size() * id_bytes);
+  for (const Token token : tokens) {
+    tally.largest_id = std::max<int64_t>(tally.largest_id, token);
+    for (int64_t byte = 0; byte < id_bytes; ++byte) bytes[at++] = static_cast<char>(token >> (8 * byte));
+  }
+}
+
+void TokenBatch::add_example(const MarkedTokens& example) {
+  const auto length = static_cast<Length>(example.tokens.size());
+  bytes += bytes_of(length);
+  add_tokens(example.tokens);
+  std::vector<uint8_t> marks(mark_bytes(length));
+  for (Length place = 0; place < length; ++place) {
+    if (example.is_answer[place] != 0) marks[place / 8] |= 1U << (place % 8);
+  }
+  bytes.append(marks.begin(), marks.end());
+  example_ends.push_back(std::ssize(bytes));
+}
+
+EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
+    : file_(path, File::Mode::create),
+      ends_out_(path.string() + "-ends", File::Mode::create),
+      ends_in_(ends_out_.path(), File::Mode::read),
+      id_bytes_(id_bytes) {
+  ::unlink(ends_out_.path().c_str());
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+void EntryWriter::add(const TokenBatch& batch) try {
+  std::vector<int64_t> ends = batch.example_ends;
+  for (int64_t& end : ends) end += written_;
+  ends_out_.write(std::as_bytes(std::span(ends)));
+  append(batch.bytes);
+  examples_ += std::ssize(ends);
+  tally_.add(batch.tally);
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+void EntryWriter::finish(const std::string& key) try {
+  const std::string tally = serialized(tally_);
+  Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, std::ssize(tally)};
+  for (int64_t offset = 0; offset < examples_ * end_bytes; offset += copy_bytes) {
+    append(bytes_at(ends_in_, offset, copy_bytes));
+  }
+  append(tally);
+  footer.body_digest = digest_from(checksum_.text());
+  footer.seal = footer.seal_for(key);
+  file_.write(bytes_of(footer));
+  file_.sync();
+  // If this fails, the entry is merely checked in full each time.
+  const std::array<timespec, 2> times = {{{0, UTIME_OMIT}, {footer.modified_seconds, 0}}};
+  ::futimens(file_.descriptor(), times.data());
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+void EntryWriter::append(std::string_view bytes) {
+  constexpr int64_t sync_bytes = 64 * mebibyte;
+  file_.write(bytes);
+  checksum_.add(std::as_bytes(std::span(bytes)));
+  if (written_ % sync_bytes + std::ssize(bytes) >= sync_bytes) file_.start_sync();
+  written_ += std::ssize(bytes);
+}
+
+std::optional<Entry> open_entry(const fs::path& path, const std::string& key, int64_t vocab) try {
+  const File file(path, File::Mode::read);
+  const auto footer = sound_footer(file, key);
+  if (!footer) return std::nullopt;
+  const Tally tally =
+      tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
+  if (footer->examples > 0) {
+    return Entry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
+  }
+  const IdArray ids{id_type(footer->id_bytes == 2 ? "uint16" : "int32"), 0,
+                    footer->data_bytes / footer->id_bytes};
+  return Entry{.tokens = map_ids(path, ids, vocab, make_again), .tally = tally};
+} catch (const Error& error) {
+  throw cache_error(error);
+}
+
+Error cache_error(const Error& error) {
+  return {error.status(),
+          fmt::format("{}; set data.cache to a folder that can be written, with room for the tokenized data",
+                      error.what())};
+}
+
+}  // namespace braid

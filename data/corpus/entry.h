@@ -1,0 +1,61 @@
+// The file that holds a tokenized corpus: its ids or its examples, then the end of each example, then its
+// tally and a footer.
+#pragma once
+
+#include "data/corpus/corpus.h"
+#include "support/checksum.h"
+#include "support/files.h"
+
+namespace braid {
+
+/// Raise it whenever the same inputs would give another file.
+inline constexpr int entry_version = 3;
+
+/// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
+struct TokenBatch {
+  int64_t id_bytes = 0;  ///< 2 or 4.
+  std::string bytes;
+  std::vector<int64_t> example_ends;  ///< Within `bytes`.
+  Tally tally;
+
+  void add_tokens(std::span<const Token> tokens);
+  void add_example(const MarkedTokens& example);
+};
+
+/// Its errors name data.cache as the way out.
+class EntryWriter {
+ public:
+  EntryWriter(const std::filesystem::path& path, int64_t id_bytes);
+
+  void add(const TokenBatch& batch);
+  /// Completes the file, and returns once it is on the disk.
+  void finish(const std::string& key);
+
+ private:
+  void append(std::string_view bytes);
+
+  File file_;
+  File ends_out_;  // The ends wait in a file without a name, so that they take no memory.
+  File ends_in_;
+  Checksum checksum_;
+  int64_t id_bytes_;
+  int64_t written_ = 0;
+  int64_t examples_ = 0;
+  Tally tally_;
+};
+
+/// It has examples if any were written, and otherwise tokens, of which there may be none.
+struct Entry {
+  std::shared_ptr<const TokenSource> tokens;
+  std::shared_ptr<const Examples> examples;
+  Tally tally;
+};
+
+/// Empty if the file is damaged, or was not made for `key`. All of it is checked, unless it is over a
+/// gibibyte and nothing has written to it since it was made.
+std::optional<Entry> open_entry(const std::filesystem::path& path, const std::string& key, int64_t vocab);
+
+/// `error`, with data.cache as the way out.
+Error cache_error(const Error& error);
+
+}  // namespace braid

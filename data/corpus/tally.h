@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "data/tokenizers/tokenizer.h"
+
+namespace braid {
+
+/// What became of a corpus's records.
+struct Tally {
+  int64_t records = 0;
+  int64_t cut = 0;            ///< And kept.
+  int64_t dropped = 0;        ///< For their length.
+  int64_t lost_target = 0;    ///< Kept out, as the cut left them nothing to predict.
+  int64_t had_no_target = 0;  ///< Kept out, as they were so to begin with.
+  int64_t had_own_frame = 0;  ///< Their text had the start or the end token that would have been added.
+
+  int64_t empty_answers = 0;
+  int64_t answers = 0;  ///< These five are as in `EncodedChat`.
+  int64_t added_ends = 0;
+  int64_t shortened_answers = 0;
+  int64_t emptied_answers = 0;
+  int64_t lost_context = 0;
+
+  int64_t tokens = 0;  ///< Of the examples that are kept.
+  int64_t answer_tokens = 0;
+  int64_t largest_id = -1;
+  std::map<int64_t, int64_t> lengths;   ///< How many records have each number of tokens, before any cut.
+  std::set<Token> stop_tokens;          ///< That end an answer.
+  std::set<std::string> unused_fields;  ///< Up to a few dozen.
+
+  void add(const Tally& other);
+  void add_unused_field(const std::string& name);
+  /// The length that this share of the records do not exceed.
+  int64_t length_at(double share) const;
+};
+
+std::string serialized(const Tally& tally);
+/// Of text that `serialized` gave.
+Tally tally_from(std::string_view text);
+
+}  // namespace braid

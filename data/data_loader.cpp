@@ -1,0 +1,71 @@
+#include "data/data_loader.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include <span>
+
+#include "kernels/kernels.h"
+#include "support/error.h"
+
+namespace braid {
+
+namespace {
+
+void require_within(Range allowed, const at::Tensor& field, const std::string& name, int64_t sample) {
+  const at::Tensor dense = field.to(at::kLong).contiguous();
+  for (const int64_t value : std::span(dense.const_data_ptr<int64_t>(), dense.numel())) {
+    if (allowed.contains(value)) continue;
+    throw bad_input("sample {} has {} in the field \"{}\", but the model's ids there go from 0 to {}", sample,
+                    value, name, allowed.end - 1);
+  }
+}
+
+}  // namespace
+
+Values load_sample(const Draw& draw, const ModelSpec& spec) {
+  Values sample = draw.data->load(draw.index, draw.key);
+  for (const auto& [name, field] : spec.fields) {
+    const at::Tensor& given = sample[name];
+    if (!given.defined()) {
+      throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
+    }
+    if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) {
+      if (!field.is_real) require_within(field.allowed, given, name, draw.index);
+      continue;
+    }
+    const auto kind = [](bool is_real) { return is_real ? "real numbers" : "integers"; };
+    throw bad_input("the model reads the field \"{}\" as {} of shape {}, but sample {} has {} of shape {}",
+                    name, kind(field.is_real), field.shape, draw.index, kind(given.is_floating_point()),
+                    given.sizes().vec());
+  }
+  return sample;
+}
+
+Batch Feed::load(const std::vector<Draw>& draws) const {
+  const Plan& plan = layout_.plan();
+  const ModelSpec& spec = layout_.spec();
+  Batch batch{.samples = std::ssize(draws)};
+  for (const Draw& draw : draws) batch.targets += draw.data->target_count(draw.index, draw.key);
+  if (plan.uses(rank_)) batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
+  for (const auto& [name, field] : spec.fields) {
+    batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape),
+                                   field.is_real ? scalar_type(spec.precision) : at::kLong);
+  }
+  for (int64_t row = 0; row < batch.loaded.size(); ++row) {
+    const Values sample = load_sample(draws[batch.loaded.begin + row], spec);
+    for (const auto& [name, rows] : batch.fields) rows[row].copy_(sample.at(name));
+  }
+  return batch;
+}
+
+Batch Feed::take(const std::vector<Draw>& draws) {
+  return next_.valid() && draws == next_draws_ ? next_.get() : load(draws);
+}
+
+void Feed::read_ahead(const std::vector<Draw>& draws) {
+  next_draws_ = draws;
+  next_ = std::async(std::launch::async, &Feed::load, this, draws);
+}
+
+}  // namespace braid

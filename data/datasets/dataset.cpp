@@ -1,0 +1,38 @@
+#include "data/datasets/dataset.h"
+
+#include "support/checksum.h"
+#include "support/units.h"
+
+namespace braid {
+
+namespace {
+
+constexpr int64_t fingerprint_samples = 8192;
+constexpr int64_t fingerprint_bytes = 32 * mebibyte;
+
+}  // namespace
+
+bool fingerprint_covers(const Dataset& data) {
+  int64_t sample_bytes = 0;
+  for (const auto& [name, field] : data.load(0, RandomKey(0))) {
+    sample_bytes += static_cast<int64_t>(field.nbytes());
+  }
+  return data.size() <= fingerprint_samples && data.size() * sample_bytes <= fingerprint_bytes;
+}
+
+std::string Dataset::fingerprint() const {
+  const RandomKey key = RandomKey(0).with("fingerprint");
+  Checksum checksum;
+  int64_t bytes = 0;
+  for (int64_t place = 0; place < std::min(size(), fingerprint_samples) && bytes < fingerprint_bytes;
+       ++place) {
+    for (const auto& [name, field] : load(key.permute(place, size()), key.with(place))) {
+      const at::Tensor dense = field.contiguous();
+      checksum.add({static_cast<const std::byte*>(dense.const_data_ptr()), dense.nbytes()});
+      bytes += static_cast<int64_t>(dense.nbytes());
+    }
+  }
+  return checksum.text();
+}
+
+}  // namespace braid

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "parallel/nn/block.h"
+
+namespace braid {
+
+/// Samples that any rank can load by number, from two threads at once.
+///
+/// Whatever is random in a sample, such as a crop, must come from `key`. It depends on the seed and on the
+/// sample's place in the run, and never on the rank that loads it.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+  /// One sample's fields, on the host, in the shapes that the model declares.
+  virtual Values load(int64_t index, RandomKey key) const = 0;
+  /// How many losses the model sums over that sample. A step's loss is divided by its total of these, so
+  /// every rank asks for all of a batch.
+  virtual int64_t target_count(int64_t /*index*/, RandomKey /*key*/) const { return 1; }
+  /// Tells this data from other data. It covers all of a small set, and parts from end to end of a large one.
+  virtual std::string fingerprint() const;
+};
+
+/// Whether `Dataset::fingerprint` reads all of it.
+bool fingerprint_covers(const Dataset& data);
+
+}  // namespace braid

@@ -1,0 +1,86 @@
+#include "data/datasets/mix.h"
+
+#include <numeric>
+
+namespace braid {
+namespace {
+
+// Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 more evenly than any
+// other sequence. Each source's share of any run of samples is then within a few samples of its weight.
+size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
+  double total = 0;
+  for (const Mix::Source& source : sources) total += source.weight.value_or(1);
+  double point =
+      total *
+      std::ldexp(static_cast<double>(static_cast<uint64_t>(position) * 0x9E3779B97F4A7C15U >> 11U), -53);
+  size_t source = 0;
+  for (; source + 1 < sources.size() && point >= sources[source].weight.value_or(1); ++source) {
+    point -= sources[source].weight.value_or(1);
+  }
+  return source;
+}
+
+// All then end their epochs together.
+size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::vector<Mix::Source>& sources) {
+  const auto progress = [&](size_t source) {
+    const int64_t size = sources[source].data->size();
+    const auto [epoch, place] = std::div(cursors.at(source), size);
+    return std::pair(epoch, (static_cast<double>(place) + 0.5) / static_cast<double>(size));
+  };
+  size_t furthest = 0;
+  for (size_t source = 1; source < sources.size(); ++source) {
+    if (progress(source) < progress(furthest)) furthest = source;
+  }
+  return furthest;
+}
+
+}  // namespace
+
+double Mix::share_of(size_t source) const {
+  const auto weight = [](const Source& each) { return each.weight.value_or(each.data->size()); };
+  double total = 0;
+  for (const Source& each : sources) total += weight(each);
+  return weight(sources[source]) / total;
+}
+
+int64_t Mix::size() const {
+  int64_t samples = 0;
+  for (const Source& source : sources) samples += source.data->size();
+  return samples;
+}
+
+std::vector<Draw> Mix::draw(std::vector<int64_t>& cursors, int64_t count, bool shuffle, uint64_t seed) const {
+  const RandomKey first_order = RandomKey(seed).with("order");
+  const RandomKey keys = RandomKey(seed).with("samples");
+  const int64_t start = std::accumulate(cursors.begin(), cursors.end(), int64_t{0});
+  std::vector<Draw> draws;
+  draws.reserve(count);
+  for (int64_t position = start; position < start + count; ++position) {
+    const size_t source =
+        sources.front().weight ? source_at(position, sources) : source_furthest_behind(cursors, sources);
+    const RandomKey order =
+        source == 0 ? first_order : first_order.with("source").with(static_cast<int64_t>(source));
+    const Dataset& data = *sources[source].data;
+    const auto [epoch, place] = std::div(cursors.at(source)++, data.size());
+    draws.push_back(
+        {&data, shuffle ? order.with(epoch).permute(place, data.size()) : place, keys.with(position)});
+  }
+  return draws;
+}
+
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+                                uint64_t seed) {
+  const RandomKey keys = RandomKey(seed).with("validation");
+  std::vector<Draw> draws;
+  int64_t first = 0;
+  for (const auto& data : sets) {
+    const Range common = intersect(places, {first, first + data->size()});
+    for (int64_t place = common.begin; place < common.end; ++place) {
+      draws.push_back({data.get(), place - first, keys.with(place)});
+    }
+    first += data->size();
+  }
+  return draws;
+}
+
+}  // namespace braid

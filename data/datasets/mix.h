@@ -1,0 +1,43 @@
+// Which samples a step takes. It depends on the seed and the cursors alone.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "data/datasets/dataset.h"
+
+namespace braid {
+
+/// One use of a sample.
+struct Draw {
+  const Dataset* data = nullptr;
+  int64_t index = 0;
+  RandomKey key;
+
+  bool operator==(const Draw& other) const {
+    return data == other.data && index == other.index && key.bits() == other.key.bits();
+  }
+};
+
+/// Corpora that are trained on together. Each is an endless sequence of epochs, with a cursor of its own.
+struct Mix {
+  struct Source {
+    std::unique_ptr<Dataset> data;
+    std::optional<double> weight;  ///< Of all the sources or of none. Without, an epoch has each sample once.
+  };
+
+  std::vector<Source> sources;
+
+  /// The samples of all of them, which count as an epoch.
+  int64_t size() const;
+  /// The share of the samples that are drawn from a source.
+  double share_of(size_t source) const;
+  /// The next `count` samples. It moves the cursors past them.
+  std::vector<Draw> draw(std::vector<int64_t>& cursors, int64_t count, bool shuffle, uint64_t seed) const;
+};
+
+/// Those at `places` of the sets laid end to end. Each sample has the same key whenever it is drawn.
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+                                uint64_t seed);
+
+}  // namespace braid

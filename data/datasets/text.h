@@ -1,0 +1,36 @@
+// Samples for the text models.
+#pragma once
+
+#include "data/corpus/corpus.h"
+#include "data/datasets/dataset.h"
+
+namespace braid {
+
+/// How a job makes samples of tokens. Every id is within the vocabulary.
+struct TextRules {
+  Objective objective = Objective::next_token;
+  int64_t vocab = 0;
+  int64_t sequence = 0;
+  int64_t target_sequence = 0;
+  SpecialTokens specials;
+  int64_t ordinary_tokens = 0;  ///< So many ids may occur in the text. Sentinels must lie elsewhere.
+  double mask_rate = 0;
+  double span_length = 0;
+};
+
+/// The fingerprint of windows covers all of up to this many tokens.
+inline constexpr int64_t fingerprint_tokens = 1 << 24;
+
+/// Cuts the range `tokens` of a source into samples, end to end. It is bad input, which names `subject` and
+/// offers `remedy`, if there is not one.
+std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
+                                        const TextRules& rules, std::optional<int64_t> most,
+                                        const std::string& subject, const std::string& remedy);
+
+/// Pads each example.
+std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules);
+
+/// Windows of uniform random tokens, which are worked out instead of stored.
+std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key);
+
+}  // namespace braid

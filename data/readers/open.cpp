@@ -1,0 +1,86 @@
+#include "data/readers/open.h"
+
+#include <fmt/ranges.h>
+
+#include "data/corpus/content.h"
+#include "data/corpus/paths.h"
+#include "data/corpus/shards.h"
+#include "data/corpus/text_stream.h"
+#include "data/corpus/token_file.h"
+#include "data/readers/cifar.h"
+#include "data/readers/megatron.h"
+#include "data/readers/plain_text.h"
+#include "data/readers/records/open.h"
+#include "support/checksum.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+std::string joint_checksum(const std::vector<std::string>& checksums) {
+  return checksum_of(fmt::to_string(fmt::join(checksums, " ")));
+}
+
+Corpus with_checksum(Corpus tokenized, const Paths& files, const Recipe& recipe) {
+  const InputFiles inputs(files);
+  tokenized.checksum = joint_checksum(file_checksums(inputs, recipe));
+  tokenized.modified = inputs.last_modified();
+  return tokenized;
+}
+
+template <class Open>
+Corpus open_mapped(const Paths& names, DataFormat format, const Recipe& recipe, const Open& open) {
+  std::vector<decltype(open(names.front()))> shards;
+  Paths paths;
+  for (const std::filesystem::path& name : names) {
+    shards.push_back(open(name));
+    paths.push_back(content_file(name, format));
+  }
+  const InputFiles files(paths);
+  const std::vector<std::string> checksums = file_checksums(files, recipe);
+  for (size_t index = 0; index < shards.size(); ++index) {
+    shards[index] = guarded(shards[index], {paths[index], files.stamp(index), checksums[index]});
+  }
+  Corpus corpus{.checksum = joint_checksum(checksums), .modified = files.last_modified()};
+  if constexpr (std::is_same_v<decltype(join(shards)), decltype(corpus.images)>) {
+    corpus.images = join(std::move(shards));
+  } else {
+    corpus.tokens = join(std::move(shards));
+    corpus.may_have_strays = true;
+  }
+  return corpus;
+}
+
+}  // namespace
+
+Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe& recipe) {
+  if (config.format == DataFormat::synthetic || config.format == DataFormat::custom) {
+    throw failure("synthetic and custom data have no files to open");
+  }
+  const Paths files = find_files(paths, config.format);
+  if (has_records(config.format)) return with_checksum(open_records(files, config, recipe), files, recipe);
+  const auto bytes = [&](const auto& file) { return open_bytes(file, recipe.vocab); };
+  const auto tokens = [&](const auto& file) { return open_token_file(file, config.dtype, recipe.vocab); };
+  const auto megatron = [&](const auto& prefix) { return open_megatron(prefix, config.dtype, recipe.vocab); };
+  const auto cifar = [&](const auto& file) { return open_cifar(file, config); };
+
+  switch (config.format) {
+    case DataFormat::text: {
+      const auto is_plain = [](const auto& file) { return is_plain_utf8(File(file, File::Mode::read)); };
+      if (recipe.tokenizer || !std::ranges::all_of(files, is_plain)) {
+        return with_checksum(open_plain_text(files, recipe), files, recipe);
+      }
+      Corpus corpus = open_mapped(files, config.format, recipe, bytes);
+      corpus.may_have_strays = recipe.vocab < 256;
+      return corpus;
+    }
+    case DataFormat::tokens:
+      return open_mapped(files, config.format, recipe, tokens);
+    case DataFormat::megatron:
+      return open_mapped(files, config.format, recipe, megatron);
+    default:
+      return open_mapped(files, config.format, recipe, cifar);
+  }
+}
+
+}  // namespace braid

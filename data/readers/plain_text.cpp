@@ -1,0 +1,123 @@
+#include "data/readers/plain_text.h"
+
+#include "data/corpus/cache.h"
+#include "data/corpus/claim.h"
+#include "data/corpus/cuts.h"
+#include "data/corpus/mistyped.h"
+#include "data/corpus/paths.h"
+#include "data/corpus/text_stream.h"
+#include "data/corpus/workers.h"
+#include "support/machine.h"
+
+namespace braid {
+namespace {
+
+// Text is cut into pieces by offset, so that of a compressed or UTF-16 file is first copied to the cache.
+class PlainCopies {
+ public:
+  explicit PlainCopies(std::filesystem::path cache) : cache_(std::move(cache)) {}
+
+  std::filesystem::path of(const std::filesystem::path& file) {
+    Copy& copy = copies_.emplace_back(Copy{.original = file, .path = file});
+    if (is_plain_utf8(File(file, File::Mode::read))) return file;
+    copy.path = cache_ / (checksum_of(random_id()) + ".partial");
+    copy.claim =
+        Claim::await(copy.path, std::filesystem::perms::group_all | std::filesystem::perms::others_all, "");
+    File plain(copy.path, File::Mode::create);
+    TextStream stream(file);
+    for (std::string text = stream.read(); !text.empty(); text = stream.read()) plain.write(text);
+    refuse_if_suspect(File(copy.path, File::Mode::read), DataFormat::text);
+    return copy.path;
+  }
+
+  void release_oldest() { copies_.pop_front(); }
+
+  Error about_originals(const Error& error) const {
+    std::string message = error.what();
+    for (const Copy& copy : copies_) {
+      if (message.starts_with(copy.path.native())) {
+        message.replace(0, copy.path.native().size(), copy.original);
+      }
+    }
+    return {error.status(), message};
+  }
+
+ private:
+  struct Copy {
+    std::filesystem::path original;
+    std::filesystem::path path;
+    std::unique_ptr<Claim> claim;
+  };
+
+  std::filesystem::path cache_;
+  std::deque<Copy> copies_;
+};
+
+void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std::optional<Token> separator,
+              int64_t piece_bytes, const BatchSink& sink) {
+  const Tokenizer& tokenizer = *recipe.tokenizer;
+  auto unread = files.begin();
+  std::optional<Cutter> cutter;
+  const auto next = [&]() -> std::optional<Passage> {
+    if (!cutter && unread == files.end()) return std::nullopt;
+    if (!cutter) cutter.emplace(copies.of(*unread++), tokenizer, piece_bytes);
+    Passage piece = cutter->next();
+    if (piece.is_last) cutter.reset();
+    return piece;
+  };
+
+  size_t files_left = files.size();
+  const auto write = [&](const EncodedPiece& encoded) {
+    TokenBatch batch = empty_batch(recipe);
+    batch.add_tokens(encoded.ids);
+    if (encoded.piece.is_last) copies.release_oldest();
+    if (encoded.piece.is_last && --files_left > 0 && separator) {
+      const bool has_separator = !encoded.ids.empty() && encoded.ids.back() == separator;
+      batch.tally.had_own_frame = has_separator ? 1 : 0;
+      if (!has_separator) batch.add_tokens({&*separator, 1});
+    }
+    sink(batch, encoded.piece.end.offset - encoded.piece.begin.offset);
+  };
+
+  // A piece is held back until the next one has confirmed the cut between them.
+  std::optional<EncodedPiece> held;
+  const auto confirm = [&](EncodedPiece encoded) {
+    if (held && held->end_agrees && encoded.begin_agrees) {
+      write(*held);
+    } else if (held) {
+      encoded = encode_together(held->piece, encoded.piece, tokenizer);
+    }
+    held = std::move(encoded);
+  };
+  map_in_order(next, [&](const Passage& piece) { return encode_piece(piece, tokenizer); }, confirm);
+  if (held) write(*held);
+}
+
+}  // namespace
+
+Corpus open_plain_text(const Paths& files, Recipe recipe, int64_t piece_bytes) {
+  for (const std::filesystem::path& path : files) {
+    if (const File file(path, File::Mode::read); is_plain_utf8(file)) {
+      refuse_if_suspect(file, DataFormat::text);
+    }
+  }
+  std::optional<Token> separator;
+  if (files.size() > 1 && recipe.tokenizer) separator = end_token_of(recipe, "between two files of text");
+  if (!recipe.tokenizer) recipe.tokenizer = byte_tokenizer();
+  const auto run = [&](const BatchSink& sink) {
+    PlainCopies copies(recipe.cache);
+    try {
+      tokenize(files, copies, recipe, separator, piece_bytes, sink);
+    } catch (const Error& error) {
+      throw copies.about_originals(error);
+    }
+  };
+  Corpus corpus;
+  const Entry entry =
+      cached({files, {"text", std::to_string(separator.value_or(-1))}, run}, recipe, corpus.notes);
+  corpus.tokens = entry.tokens;
+  corpus.tally = entry.tally;
+  return corpus;
+}
+
+}  // namespace braid

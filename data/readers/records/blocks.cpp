@@ -1,0 +1,56 @@
+#include "data/readers/records/blocks.h"
+
+#include "data/corpus/formats.h"
+#include "data/corpus/mistyped.h"
+#include "data/corpus/text_stream.h"
+
+namespace braid {
+namespace {
+
+std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, const CorpusConfig& config) {
+  const File file(path, File::Mode::read);
+  std::optional<DataFormat> format = format_by_magic(file);
+  if (!format || !has_records(*format)) {
+    if (!compression_of(file)) refuse_if_suspect(file, config.format);
+    format = format_by_name(path);
+  }
+  switch (format && has_records(*format) ? *format : config.format) {
+    case DataFormat::parquet:
+      return read_parquet_records(path);
+    case DataFormat::arrow:
+      return read_arrow_records(path);
+    case DataFormat::csv:
+      return read_csv_records(path, config.fields, config.format == DataFormat::tsv ? '\t' : ',');
+    case DataFormat::tsv:
+      return read_csv_records(path, config.fields, '\t');
+    default:
+      return read_json_records(path);
+  }
+}
+
+class FileAfterFile final : public RecordReader {
+ public:
+  FileAfterFile(Paths files, CorpusConfig config) : files_(std::move(files)), config_(std::move(config)) {}
+
+  std::optional<RecordBlock> next() override {
+    while (true) {
+      if (auto block = reader_ ? reader_->next() : std::nullopt) return block;
+      if (opened_ == files_.size()) return std::nullopt;
+      reader_ = reader_for(files_[opened_++], config_);
+    }
+  }
+
+ private:
+  Paths files_;
+  CorpusConfig config_;
+  size_t opened_ = 0;
+  std::unique_ptr<RecordReader> reader_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& config) {
+  return std::make_unique<FileAfterFile>(std::move(files), config);
+}
+
+}  // namespace braid

@@ -1,0 +1,339 @@
+#include "data/readers/records/examples.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "data/chat/token_places.h"
+#include "data/corpus/cache.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+void append(MarkedTokens& example, std::span<const Token> tokens, bool is_answer) {
+  example.tokens.insert(example.tokens.end(), tokens.begin(), tokens.end());
+  example.is_answer.resize(example.tokens.size(), is_answer ? 1 : 0);
+}
+
+// Whether that took anything off.
+template <class Value>
+bool cut_to(std::vector<Value>& values, int64_t most) {
+  if (std::ssize(values) <= most) return false;
+  values.resize(most);
+  return true;
+}
+
+bool has_next_token_target(const MarkedTokens& example) {
+  const std::vector<uint8_t>& marks = example.is_answer;
+  return marks.size() > 1 &&
+         std::any_of(marks.begin() + 1, marks.end(), [](uint8_t mark) { return mark != 0; });
+}
+
+}  // namespace
+
+// An example that fits the model.
+struct RecordEncoder::Draft {
+  MarkedTokens example;
+  int64_t length = 0;  // Before any cut.
+  bool was_cut = false;
+  bool had_target = false;
+  bool lost_target = false;
+};
+
+RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject)
+    : kind_(kind),
+      is_packed_(kind == RecordKind::document && config.pack),
+      overlong_(config.overlong),
+      recipe_(std::move(recipe)),
+      subject_(std::move(subject)) {
+  check_objective();
+  if (kind == RecordKind::chat) {
+    open_template(config.chat_template);
+    if (const auto end = recipe_.end_token ? recipe_.end_token : recipe_.tokenizer->specials().end) {
+      end_ = {*end};
+    }
+    return;
+  }
+  if (config.chat_template && kind == RecordKind::pair) {
+    throw bad_input(
+        "data.chat_template is set, but an encoder-decoder model learns from the pairs of {} as they are; "
+        "remove it",
+        subject_);
+  }
+  const SpecialTokens& specials = recipe_.tokenizer->specials();
+  const bool is_framed = !is_packed_ && recipe_.objective != Objective::next_token;
+  if (is_framed || recipe_.objective == Objective::next_token) prefix_ = specials.prefix;
+  if (is_framed) suffix_ = specials.suffix;
+  if (is_packed_ || recipe_.objective != Objective::masked_tokens) {
+    end_ = {
+        end_token_of(recipe_, kind == RecordKind::pair ? "after each completion" : "after each document")};
+  }
+  if (const int64_t frame = std::ssize(prefix_) + std::ssize(suffix_);
+      is_framed && recipe_.sequence <= frame) {
+    throw bad_input("model.sequence is {}, but the tokenizer puts {} tokens around each input; raise it",
+                    recipe_.sequence, frame);
+  }
+}
+
+void RecordEncoder::check_objective() const {
+  if (recipe_.objective == Objective::masked_tokens && kind_ != RecordKind::document) {
+    throw bad_input(
+        "the records of {} are {}, but a model that predicts masked tokens learns from documents alone; set "
+        "data.text_field to a field that holds text",
+        subject_, kind_ == RecordKind::pair ? "pairs" : "chats");
+  }
+  if (recipe_.objective != Objective::source_to_target) return;
+  if (kind_ == RecordKind::chat) {
+    throw bad_input(
+        "the records of {} are chats, but an encoder-decoder model learns from pairs or documents; set "
+        "data.prompt_field and data.completion_field, or data.text_field",
+        subject_);
+  }
+  if (kind_ == RecordKind::document && !is_packed_) {
+    throw bad_input(
+        "data.pack is false, but an encoder-decoder model needs the documents of {} packed; remove it",
+        subject_);
+  }
+}
+
+void RecordEncoder::open_template(const std::optional<std::string>& source) {
+  const bool is_own = source && source != "tokenizer";
+  const auto chosen = is_own ? source : recipe_.tokenizer->chat_template();
+  if (!chosen) {
+    throw bad_input(
+        R"(the records of {} are chats, but no chat template came with the tokenizer; set data.chat_template = )"
+        R"("chatml", or to a file that holds one)",
+        subject_);
+  }
+  template_source_ = *chosen;
+  template_.emplace(*chosen, is_own ? "data.chat_template" : "the tokenizer's chat template",
+                    recipe_.tokenizer, recipe_.date);
+}
+
+void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
+  Tally& tally = batch.tally;
+  ++tally.records;
+  if (!template_ && recipe_.objective != Objective::masked_tokens) tally.stop_tokens.insert(end_.front());
+  for (const std::string& name : record.unused_fields) tally.add_unused_field(name);
+  if (is_packed_) {
+    const std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(record.text), tally);
+    batch.add_tokens(prefix_);
+    batch.add_tokens(tokens);
+    batch.add_tokens(end_);
+    ++tally.lengths[std::ssize(prefix_) + std::ssize(tokens) + std::ssize(end_)];
+    return;
+  }
+  const Draft draft = recipe_.objective == Objective::next_token      ? for_next_token(record, tally)
+                      : recipe_.objective == Objective::masked_tokens ? for_masked_tokens(record, tally)
+                                                                      : for_source_to_target(record, tally);
+  ++tally.lengths[draft.length];
+  if (!draft.had_target) {
+    ++tally.had_no_target;
+  } else if (draft.was_cut && overlong_ == Overlong::drop) {
+    ++tally.dropped;
+  } else if (draft.lost_target) {
+    ++tally.lost_target;
+  } else {
+    if (draft.was_cut) ++tally.cut;
+    batch.add_example(draft.example);
+    tally.tokens += std::ssize(draft.example.tokens);
+    tally.answer_tokens += std::ranges::count(draft.example.is_answer, 1);
+  }
+}
+
+// A text may already have the tokens that are put around it.
+std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally& tally) const {
+  const size_t size = tokens.size();
+  const std::vector<Token>& end = end_.empty() ? suffix_ : end_;
+  if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin())) {
+    tokens.resize(size - end.size());
+  }
+  if (text::shared_start(tokens, prefix_) == prefix_.size()) {
+    tokens.erase(tokens.begin(), tokens.begin() + std::ssize(prefix_));
+  }
+  if (tokens.size() < size) ++tally.had_own_frame;
+  return tokens;
+}
+
+// A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
+MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
+  const bool is_pair = kind_ == RecordKind::pair;
+  if (is_pair && record.completion.empty()) ++tally.empty_answers;
+  const std::string text = is_pair ? record.prompt + record.completion : record.text;
+  const std::vector<Token> all = recipe_.tokenizer->encode(text);
+  size_t answer_start = 0;
+  if (is_pair) {
+    answer_start =
+        text::TokenPlaces(*recipe_.tokenizer, text, all).covering({record.prompt.size(), text.size()}).begin;
+    if (text::shared_start(all, prefix_) < prefix_.size()) answer_start += prefix_.size();
+  }
+  MarkedTokens example;
+  append(example, prefix_, true);
+  append(example, without_frame(all, tally), true);
+  std::fill_n(example.is_answer.begin(), std::min(answer_start, example.is_answer.size()), 0);
+  append(example, end_, true);
+  return example;
+}
+
+MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
+  if (chat.messages.empty() || !template_) return {};
+  const EncodedChat encoded = template_->encode(
+      chat, end_.empty() ? std::nullopt : std::optional(end_.front()), recipe_.sequence + 1);
+  has_answer = encoded.answers > encoded.emptied_answers;
+  tally.answers += encoded.answers;
+  tally.shortened_answers += encoded.shortened_answers;
+  tally.emptied_answers += encoded.emptied_answers;
+  tally.added_ends += encoded.added_ends;
+  for (const ChatMessage& message : chat.messages) {
+    if (message.role == "assistant" && message.is_trained && message.content == "" &&
+        message.fields.empty()) {
+      ++tally.empty_answers;
+    }
+  }
+  tally.lost_context += encoded.loses_context ? 1 : 0;
+  tally.stop_tokens.insert(encoded.stop_tokens.begin(), encoded.stop_tokens.end());
+
+  // Reasoning and calls that the template leaves out have been counted.
+  constexpr std::array counted_fields = {"tool_calls", "reasoning_content", "reasoning", "thinking", "tools"};
+  const auto note_unused = [&](const text::jinja::Members& fields, const char* place) {
+    for (const auto& [name, value] : fields) {
+      const bool is_known =
+          std::ranges::count(counted_fields, name) > 0 || tally.unused_fields.contains(place + name);
+      if (!is_known && !template_->mentions(name)) tally.add_unused_field(place + name);
+    }
+  };
+  note_unused(chat.variables, "");
+  for (const ChatMessage& message : chat.messages) note_unused(message.fields, "messages.");
+  return {encoded.tokens, encoded.is_answer};
+}
+
+RecordEncoder::Draft RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
+  Draft draft;
+  MarkedTokens& example = draft.example;
+  example = template_ ? encode_chat(record.chat, tally, draft.had_target) : encode_text(record, tally);
+  draft.length = std::ssize(example.tokens);
+  draft.had_target = has_next_token_target(example) || (draft.had_target && draft.length > recipe_.sequence);
+  draft.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
+  cut_to(example.is_answer, recipe_.sequence + 1);
+  draft.lost_target = !has_next_token_target(example);
+  return draft;
+}
+
+RecordEncoder::Draft RecordEncoder::for_masked_tokens(const DataRecord& record, Tally& tally) const {
+  Draft draft = framed(record.text, true, tally);
+  draft.had_target = draft.example.tokens.size() > prefix_.size() + suffix_.size();
+  return draft;
+}
+
+RecordEncoder::Draft RecordEncoder::for_source_to_target(const DataRecord& record, Tally& tally) const {
+  Draft draft = framed(record.prompt, false, tally);
+  draft.had_target = !draft.example.tokens.empty();  // A decoder cannot attend to nothing.
+  std::vector<Token> answer = without_frame(recipe_.tokenizer->encode(record.completion), tally);
+  answer.push_back(end_.front());
+  draft.length += std::ssize(answer);
+  if (cut_to(answer, recipe_.target_sequence)) draft.was_cut = true;
+  draft.lost_target = answer.empty();
+  append(draft.example, answer, true);
+  return draft;
+}
+
+RecordEncoder::Draft RecordEncoder::framed(const std::string& text, bool is_answer, Tally& tally) const {
+  Draft draft;
+  std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(text), tally);
+  draft.length = std::ssize(prefix_) + std::ssize(tokens) + std::ssize(suffix_);
+  draft.was_cut = cut_to(tokens, recipe_.sequence - std::ssize(prefix_) - std::ssize(suffix_));
+  append(draft.example, prefix_, false);
+  append(draft.example, tokens, is_answer);
+  append(draft.example, suffix_, false);
+  return draft;
+}
+
+std::vector<std::string> RecordEncoder::options() const {
+  std::vector<std::string> options = {
+      fmt::format("records {} {} {} {}", static_cast<int>(kind_), prefix_, suffix_, end_)};
+  if (is_packed_) return options;
+  const bool has_own_target = recipe_.objective == Objective::source_to_target;
+  options.push_back(fmt::format("examples {} {} {} {}", static_cast<int>(recipe_.objective), recipe_.sequence,
+                                has_own_target ? recipe_.target_sequence : 0, static_cast<int>(overlong_)));
+  if (!template_) return options;
+  options.emplace_back(jinja_source(template_source_.value_or("")));
+  if (template_->mentions("strftime_now")) options.push_back(recipe_.date);
+  for (const char* name : {"bos", "eos", "pad", "unk", "sep", "cls", "mask"}) {
+    options.push_back(recipe_.tokenizer->special_text(std::string(name) + "_token").value_or(""));
+  }
+  return options;
+}
+
+std::vector<std::string> RecordEncoder::template_warnings(const Tally& tally) const {
+  std::vector<std::string> warnings;
+  const auto warn = [&](int64_t count, const char* what, int64_t total, const char* noun,
+                        const char* outcome) {
+    if (count == 0) return;
+    warnings.push_back(fmt::format("the chat template leaves out {} {} of {}{}", what, format_count(count),
+                                   counted(total, noun), outcome));
+  };
+  warn(tally.shortened_answers, "some of the text, reasoning or tool calls of", tally.answers, "answer", "");
+  warn(tally.emptied_answers, "all of the text, reasoning and tool calls of", tally.answers, "answer",
+       ", which are not trained on");
+  warn(tally.lost_context, "the tools, or a message that is not an answer, in", tally.records, "chat", "");
+  return warnings;
+}
+
+void RecordEncoder::report_on(Corpus& corpus) const {
+  const Tally& tally = corpus.tally;
+  std::string limit = fmt::format("model.sequence = {}", recipe_.sequence);
+  if (recipe_.objective == Objective::source_to_target) {
+    limit +=
+        fmt::format(" for the source and model.target_sequence = {} for the target", recipe_.target_sequence);
+  }
+  const bool is_chat = kind_ == RecordKind::chat;
+  std::vector<std::string> findings;
+  const auto report = [&](int64_t count, const std::string& fate) {
+    if (count == 0) return;
+    findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, "example"),
+                                   count == 1 ? "was" : "were", fate));
+  };
+  report(tally.cut, "cut to fit " + limit);
+  report(tally.dropped, "dropped as too long for " + limit);
+  report(tally.lost_target, "left out, as no answer begins within " + limit);
+  report(tally.had_no_target, is_chat
+                                  ? R"(left out for having no message whose role is "assistant" to train on)"
+                                  : "left out for being empty");
+
+  const std::vector<std::string> warnings = template_warnings(tally);
+  if (!is_packed_ && !corpus.examples) {
+    findings.insert(findings.end(), warnings.begin(), warnings.end());
+    const char* way_out = tally.dropped > 0       ? R"(raise the limit, or set data.overlong = "cut")"
+                          : tally.lost_target > 0 ? "raise the limit"
+                                                  : "check the records, and the names of their fields";
+    throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), way_out);
+  }
+  if (tally.empty_answers > 0) {
+    findings.push_back(
+        fmt::format("{} empty, and trained as such",
+                    counted(tally.empty_answers, "answer") + (tally.empty_answers == 1 ? " is" : " are")));
+  }
+  if (tally.added_ends > 0) {
+    findings.push_back(
+        fmt::format("the end token was added to {}, which the chat template ends with no special token",
+                    counted(tally.added_ends, "answer")));
+  }
+  if (kind_ == RecordKind::pair && recipe_.objective == Objective::next_token &&
+      recipe_.tokenizer->chat_template()) {
+    findings.emplace_back(
+        R"(pairs are trained without the model's chat template; data.chat_template = "tokenizer" makes them chats)");
+  }
+  if (!tally.unused_fields.empty()) {
+    findings.push_back(fmt::format("these fields are unused: {:?}", fmt::join(tally.unused_fields, ", ")));
+  }
+  for (const std::string& finding : findings) {
+    corpus.notes.push_back(fmt::format("{}: {}", subject_, finding));
+  }
+  for (const std::string& warning : warnings) {
+    corpus.warnings.push_back(fmt::format("{}: {}; data.chat_template can name another", subject_, warning));
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "data/corpus/entry.h"
+#include "data/readers/records/schemas.h"
+
+namespace braid {
+
+/// Turns records into packed tokens or into examples, as the objective has them. Any number of threads may
+/// use one at once.
+class RecordEncoder {
+ public:
+  /// The recipe must have a tokenizer. Records that the objective cannot use, and a missing end token or chat
+  /// template, are bad input. `subject` names the files in messages.
+  RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
+
+  /// Adds the record to the batch, or only to its tally if it is kept out.
+  void add(const DataRecord& record, TokenBatch& batch) const;
+
+  /// All that decides what `add` does, other than the tokenizer's fingerprint.
+  std::vector<std::string> options() const;
+
+  /// Of the chat template, if the records are chats.
+  const std::optional<std::string>& template_source() const { return template_source_; }
+
+  /// Adds what the user should know of its tally. If no example is left, that is bad input that says why.
+  void report_on(Corpus& corpus) const;
+
+ private:
+  struct Draft;
+
+  void check_objective() const;
+  void open_template(const std::optional<std::string>& source);
+  std::vector<Token> without_frame(std::vector<Token> tokens, Tally& tally) const;
+  MarkedTokens encode_text(const DataRecord& record, Tally& tally) const;
+  MarkedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
+  Draft for_next_token(const DataRecord& record, Tally& tally) const;
+  Draft for_masked_tokens(const DataRecord& record, Tally& tally) const;
+  Draft for_source_to_target(const DataRecord& record, Tally& tally) const;
+  Draft framed(const std::string& text, bool is_answer, Tally& tally) const;
+  std::vector<std::string> template_warnings(const Tally& tally) const;
+
+  RecordKind kind_;
+  bool is_packed_;
+  Overlong overlong_;
+  Recipe recipe_;
+  std::string subject_;
+  std::vector<Token> prefix_;  // Each of these three is empty where it is not used.
+  std::vector<Token> suffix_;
+  std::vector<Token> end_;
+  std::optional<std::string> template_source_;
+  std::optional<ChatTemplate> template_;
+};
+
+}  // namespace braid

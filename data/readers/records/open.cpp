@@ -1,0 +1,67 @@
+#include "data/readers/records/open.h"
+
+#include "data/corpus/cache.h"
+#include "data/corpus/paths.h"
+#include "data/corpus/workers.h"
+#include "data/readers/records/examples.h"
+
+namespace braid {
+namespace {
+
+RecordConverter converter_for(const Paths& files, const CorpusConfig& config, const Recipe& recipe) {
+  check_field_names(config.fields);
+  InstructionForm instructions = InstructionForm::source_and_target;
+  if (recipe.objective == Objective::next_token) {
+    instructions = recipe.tokenizer->chat_template() ? InstructionForm::chat : InstructionForm::one_text;
+    if (config.chat_template) instructions = InstructionForm::chat_even_of_pairs;
+  }
+  std::optional<RecordConverter> converter;
+  if (const auto block = read_records(files, config)->next()) {
+    block->visit([&](const RecordValue& first) {
+      converter.emplace(first, config.fields, instructions);
+      return false;
+    });
+  }
+  if (!converter) throw bad_input("{}: there are no records; copy or make it again", name_of(files));
+  return *converter;
+}
+
+struct EncodedBlock {
+  TokenBatch batch;
+  int64_t input_bytes = 0;
+};
+
+}  // namespace
+
+Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recipe) {
+  if (!recipe.tokenizer) recipe.tokenizer = byte_tokenizer();
+  const RecordConverter converter = converter_for(files, config, recipe);
+  const RecordEncoder encoder(converter.kind(), config, recipe, name_of(files));
+
+  const auto encode = [&](const RecordBlock& block) {
+    TokenBatch batch = empty_batch(recipe);
+    block.visit([&](const RecordValue& value) {
+      encoder.add(converter.convert(value), batch);
+      return true;
+    });
+    return EncodedBlock{std::move(batch), block.input_bytes};
+  };
+  const auto run = [&](const BatchSink& sink) {
+    const auto reader = read_records(files, config);
+    map_in_order([&] { return reader->next(); }, encode,
+                 [&](const EncodedBlock& block) { sink(block.batch, block.input_bytes); });
+  };
+  Preparation preparation{files, encoder.options(), run};
+  preparation.options.push_back(converter.options());
+  preparation.options.emplace_back(format_name(config.format));
+
+  Corpus corpus{.schema = converter.description(), .chat_template = encoder.template_source()};
+  const Entry entry = cached(preparation, recipe, corpus.notes);
+  corpus.tokens = entry.tokens;
+  corpus.examples = entry.examples;
+  corpus.tally = entry.tally;
+  encoder.report_on(corpus);
+  return corpus;
+}
+
+}  // namespace braid

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "data/corpus/corpus.h"
+
+namespace braid {
+
+/// Tokens for packed documents, and otherwise examples. A recipe without a tokenizer gets that of bytes.
+Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recipe);
+
+}  // namespace braid

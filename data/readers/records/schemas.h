@@ -1,0 +1,67 @@
+// Converts a record of any schema to one form. A field that affects what it means is used, or refused by
+// name.
+#pragma once
+
+#include <set>
+
+#include "data/chat/chat.h"
+#include "data/readers/records/fields.h"
+
+namespace braid {
+
+enum class RecordKind { document, pair, chat };
+
+/// Only the fields of its kind are set.
+struct DataRecord {
+  std::string text;
+  std::string prompt;
+  std::string completion;
+  Chat chat;
+  std::vector<std::string> unused_fields;
+};
+
+/// Whether a table with a column of this name could be read.
+bool is_main_field(std::string_view name, const FieldNames& fields);
+
+/// What the model can take, which decides what an instruction and its answer become.
+enum class InstructionForm { chat, chat_even_of_pairs, one_text, source_and_target };
+
+/// Any number of threads may use one at once.
+class RecordConverter {
+ public:
+  /// A corpus's first record sets the kind of all. Naming the fields of two kinds is bad input.
+  RecordConverter(const RecordValue& first, FieldNames names, InstructionForm instructions);
+
+  RecordKind kind() const { return kind_of(first_); }
+  /// Of the first record, such as "Alpaca instructions, as chats".
+  std::string description() const;
+  /// All that decides what `convert` does.
+  std::string options() const;
+
+  DataRecord convert(const RecordValue& value) const;
+
+ private:
+  enum class Form { document, pair, instruction, messages, message_pair };
+
+  struct Schema {
+    Form form = Form::document;
+    std::string field;   // That holds the text, the messages or the prompt.
+    std::string answer;  // That holds the completion.
+  };
+
+  std::optional<Schema> schema_of(const Fields& fields) const;
+  Schema pair_schema(const Fields& fields, const std::string& prompt, const std::string& completion) const;
+  RecordKind kind_of(const Schema& schema) const;
+  void refuse_preferences(const Fields& fields, const Schema* schema) const;
+  DataRecord convert_instruction(Fields& fields, const Schema& schema) const;
+  Chat convert_chat(Fields& fields, const Schema& schema) const;
+
+  FieldNames names_;
+  InstructionForm instructions_;
+  Schema first_;
+};
+
+/// Throws bad input if the job names the fields of two kinds of record.
+void check_field_names(const FieldNames& names);
+
+}  // namespace braid

@@ -1,0 +1,53 @@
+// Every tokenizer from a file is a core, which a format provides, inside one layer of added and special
+// tokens.
+#pragma once
+
+#include "data/tokenizers/settings.h"
+
+namespace braid::text {
+
+/// Encodes the text between added tokens.
+class Core {
+ public:
+  virtual ~Core() = default;
+
+  virtual std::string normalize(std::string_view text) const = 0;
+  /// Appends the ids of normalized text.
+  virtual void encode(Piece piece, std::vector<Token>& ids) const = 0;
+  /// Joins the texts of tokens, added ones among them.
+  virtual std::string decode(std::vector<std::string> tokens) const = 0;
+
+  virtual Token size() const = 0;
+  virtual std::optional<Token> find(std::string_view token) const = 0;
+  /// Of an id below `size`. Empty if none has it.
+  virtual std::string_view text_of(Token id) const = 0;
+};
+
+struct Recipe {
+  std::unique_ptr<const Core> core;
+  std::vector<AddedToken> added;
+  std::vector<Token> prefix;
+  std::vector<Token> suffix;
+  /// What `Tokenizer::files` gives: the file, and the keys of tokenizer_config.json that make transformers
+  /// read it.
+  std::string file_name;
+  std::string file;
+  std::map<std::string, std::string> config;
+};
+
+/// `subject` starts the messages of errors that the tokenizer throws later.
+std::shared_ptr<const Tokenizer> assemble(Recipe recipe, const Settings& settings, std::string subject);
+
+/// From the content of a tokenizer.json.
+Recipe pipeline_recipe(std::string file);
+
+/// From the content of a SentencePiece model, whose special tokens it names in `settings`. It is bad input in
+/// a build without the library.
+Recipe sentence_piece_recipe(std::string file, Settings& settings);
+
+/// The tokenizer.json that equals GPT-2's pair of files, or BERT's one. They name the special tokens that
+/// transformers' classes would in `settings`.
+std::string convert_merges(std::string_view vocab_json, std::string_view merges_txt, Settings& settings);
+std::string convert_word_list(std::string_view vocab_txt, Settings& settings);
+
+}  // namespace braid::text

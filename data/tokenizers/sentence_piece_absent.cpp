@@ -1,0 +1,12 @@
+#include "data/tokenizers/assembly.h"
+
+namespace braid::text {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+Recipe sentence_piece_recipe(std::string /*file*/, Settings& /*settings*/) {
+  throw bad_input(
+      "it is taken for a SentencePiece model, and this braid was built without SentencePiece; use the "
+      "model's tokenizer.json, or build braid with libsentencepiece");
+}
+
+}  // namespace braid::text

@@ -1,0 +1,63 @@
+// What an agent and its workers say to each other, over a socket that they inherit.
+#pragma once
+
+#include <filesystem>
+
+#include "launch/rendezvous/messages.h"
+#include "support/heartbeat.h"
+
+namespace braid {
+
+/// The socket's descriptor.
+inline constexpr const char* channel_variable = "BRAID_CHANNEL";
+
+/// What a worker is told as it starts, which may be long before it has a rank.
+struct Briefing {
+  Interface interface;           ///< Empty if the job has no other node.
+  bool speaks_for_node = false;  ///< It is to find the job's identity.
+  std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
+  std::vector<std::string>
+      job_texts;         ///< As the node's first workers found them, so that the user may edit the files.
+  FileLists data_files;  ///< As the job's first workers found them. Empty until then.
+
+  auto fields() {
+    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_texts, data_files);
+  }
+};
+
+/// What it has found out about its command by then.
+struct Findings {
+  Traits traits;
+  std::string log_folder;  ///< Only training has these three.
+  std::vector<std::string> job_texts;
+  std::filesystem::perms withheld{};  ///< From the logs.
+
+  auto fields() { return std::tie(traits, log_folder, job_texts, withheld); }
+};
+
+struct Readiness {
+  Findings findings;
+  std::string address;
+
+  auto fields() { return std::tie(findings, address); }
+};
+
+struct Seating {
+  Generation generation;
+  int rank = 0;
+  std::vector<std::string> addresses;
+
+  auto fields() { return std::tie(generation, rank, addresses); }
+};
+
+/// A worker passes its signals on, and stops only on those that its agent gives it.
+struct Signal {
+  int number = 0;
+
+  auto fields() { return std::tie(number); }
+};
+
+using ToWorker = std::variant<Briefing, Seating, Signal>;
+using FromWorker = std::variant<Readiness, Vitals, Signal, Outcome>;
+
+}  // namespace braid

@@ -1,0 +1,118 @@
+#include "launch/console/remote_agent.h"
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "launch/net/codec.h"
+#include "launch/net/token.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/version.h"
+
+namespace braid {
+
+std::vector<std::string> Courier::agent_command(const std::string& host) const {
+  const std::string wanted = protocol_version();
+  if (uses_srun) {
+    std::vector<std::string> command{"srun",      "--nodes=1", "--ntasks=1",      "--ntasks-per-node=1",
+                                     "--overlap", "--whole",   "--cpu-bind=none", "--mpi=none",
+                                     "--quiet"};
+    if (components.contains(host)) command.push_back(fmt::format("--het-group={}", components.at(host)));
+    command.insert(command.end(), {"--nodelist=" + host, own_program(), "agent", wanted});
+    return command;
+  }
+  if (names_this_machine(host)) return {own_program(), "agent", wanted};
+  // The first value of an option counts, so the user's own come first.
+  std::vector<std::string> command = ssh;
+  command.insert(command.end(), {"-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o",
+                                 "ServerAliveInterval=10", "-o", "RequestTTY=no", host,
+                                 fmt::format("exec {} agent {}", quoted_for_shell(own_program()),
+                                             quoted_for_shell(wanted))});
+  return command;
+}
+
+std::string Courier::address_of(const std::string& host) const {
+  if (uses_srun || is_numeric_address(host) || names_this_machine(host)) return host;
+  std::vector<std::string> command = ssh;
+  command.insert(command.end(), {"-G", host});
+  for (const std::string& line : split_at(output_of(command), "\n")) {
+    const std::vector<std::string> words = split_at(line, " ");
+    if (words.size() > 1 && words[0] == "hostname" && words[1] != lower_case(host)) return words[1];
+  }
+  return host;
+}
+
+struct Outpost::Plumbing {
+  Ends input = make_pipe();
+  Ends output = make_pipe();
+  Ends error = make_pipe();
+};
+
+Outpost::Outpost(Loop& loop, Output& output, const Courier& courier, const Assignment& assignment,
+                 std::function<void(const Bulletin&)> hear)
+    : Outpost(loop, output, courier.agent_command(assignment.node.name), Plumbing()) {
+  lines_.take_text = [this](const std::string& line) { take_text(line); };
+  lines_.take_message = [this, hear = std::move(hear)](const std::string& bytes) {
+    const auto bulletin = decode<Bulletin>(bytes);
+    if (!bulletin) return;
+    has_answered_ = true;
+    hear(*bulletin);
+  };
+  instruct(assignment);
+}
+
+Outpost::Outpost(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing)
+    : output_(output),
+      program_(std::filesystem::path(command.front()).filename()),
+      process_({.command = command,
+                // srun would read these as flags, which are meant for the job's tasks and not for its agents.
+                .variables = {{token_variable, std::nullopt},
+                              {"SLURM_DISTRIBUTION", std::nullopt},
+                              {"SLURM_HOSTFILE", std::nullopt},
+                              {"SLURM_GPUS", std::nullopt},
+                              {"SLURM_GPUS_PER_TASK", std::nullopt},
+                              {"SLURM_NTASKS_PER_GPU", std::nullopt}},
+                .streams = {plumbing.input.reader.number(), plumbing.output.writer.number(),
+                            plumbing.error.writer.number()}}),
+      input_(std::move(plumbing.input.writer)),
+      standard_output_(loop, std::move(plumbing.output.reader),
+                       [this](std::string_view text) { output_.print(text); }),
+      standard_error_(loop, std::move(plumbing.error.reader),
+                      [this](std::string_view text) { lines_.add(text); }) {
+  ::fcntl(input_.number(), F_SETFL, O_NONBLOCK);
+}
+
+void Outpost::instruct(const Instruction& instruction) {
+  unsent_ += as_marked_line(encode(instruction));
+  flush();
+}
+
+void Outpost::flush() {
+  if (!unsent_.empty()) {
+    unsent_.erase(0, std::max<ssize_t>(0, ::write(input_.number(), unsent_.data(), unsent_.size())));
+  }
+}
+
+// Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
+void Outpost::take_text(const std::string& line) {
+  if (has_answered_) return output_.print_error(escape_controls(line + "\n"));
+  const std::string words = split_at(line, "\r").front();
+  if (!words.empty() && couriers_words_.size() < 2000) {
+    couriers_words_ += (couriers_words_.empty() ? "" : "\n  ") + words;
+  }
+}
+
+std::optional<std::string> Outpost::check() {
+  flush();
+  const auto status = process_.poll();
+  if (!status) return std::nullopt;
+  standard_output_.drain();
+  standard_error_.drain();
+  if (!has_answered_ && !couriers_words_.empty()) return couriers_words_;
+  return WIFSIGNALED(*status) ? fmt::format("{} was killed by signal {}", program_, WTERMSIG(*status))
+                              : fmt::format("{} exited with status {}", program_, WEXITSTATUS(*status));
+}
+
+}  // namespace braid

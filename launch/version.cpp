@@ -1,9 +1,0 @@
-#include "launch/version.h"
-
-namespace braid {
-
-std::string version() { return BRAID_VERSION; }
-
-std::string protocol_version() { return BRAID_VERSION " (protocol 4)"; }
-
-}  // namespace braid

@@ -1,0 +1,78 @@
+#include "launch/worker/agent_client.h"
+
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "launch/net/codec.h"
+#include "support/signals.h"
+
+namespace braid {
+namespace {
+
+int checked_channel(int descriptor) {
+  struct stat status{};
+  if (::fstat(descriptor, &status) != 0 || !S_ISSOCK(status.st_mode)) {
+    throw bad_input("there is no launcher to talk to; {} is set only by `braid launch`", channel_variable);
+  }
+  return descriptor;
+}
+
+// The agent has had them blocked in every thread from the start.
+int open_signals() {
+  const sigset_t set = stop_signal_set();
+  return ::signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+}
+
+}  // namespace
+
+Liaison::Liaison(int descriptor)
+    : link_(Link::adopt(loop_, checked_channel(descriptor))),
+      signals_(open_signals()),
+      pulses_(loop_.every(0.1, [this] { send(vitals()); })),
+      signal_watch_(loop_.when_readable(signals_, [this] { forward_signals(); })) {
+  ::prctl(PR_SET_NAME, "braid standby");
+  link_->on_message([this](const std::string& bytes) { hear(bytes); });
+  link_->on_break(
+      [](const Break& /*the agent has gone*/) { std::_Exit(static_cast<int>(ExitStatus::failed)); });
+  thread_.emplace(loop_);
+}
+
+Liaison::~Liaison() {
+  thread_.reset();
+  ::close(signals_);
+}
+
+Seating Liaison::await_seat(const Readiness& readiness) {
+  const WaitingForPeers waiting;
+  loop_.post([this, readiness] { send(readiness); });
+  Seating seating = seating_.get_future().get();
+  ::prctl(PR_SET_NAME, fmt::format("braid rank {}", seating.rank).c_str());
+  return seating;
+}
+
+void Liaison::say_last_words(const Outcome& outcome) {
+  thread_.reset();
+  Outcome brief = outcome;
+  brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // So that one write takes it all.
+  send(vitals());
+  send(brief);
+}
+
+void Liaison::send(const FromWorker& message) { link_->send(encode(message)); }
+
+void Liaison::hear(const std::string& bytes) {
+  dispatch<ToWorker>(
+      bytes, [&](const Briefing& briefing) { briefing_.set_value(briefing); },
+      [&](const Seating& seating) { seating_.set_value(seating); },
+      [](const Signal& signal) { request_stop(signal.number); });
+}
+
+void Liaison::forward_signals() {
+  for (signalfd_siginfo signal{}; ::read(signals_, &signal, sizeof(signal)) > 0;) {
+    send(Signal{static_cast<int>(signal.ssi_signo)});
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,12 @@
+#include "models/hugging_face/hub/http.h"
+
+namespace braid::http {
+
+Response head(const Request& /*request*/) { throw Unreachable("this braid was built without libcurl"); }
+
+Response get(const Request& request, int64_t /*offset*/,
+             const std::function<void(std::string_view)>& /*take*/) {
+  return head(request);
+}
+
+}  // namespace braid::http

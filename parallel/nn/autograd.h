@@ -1,0 +1,69 @@
+// All that Braid asks of LibTorch's autograd. The graph is cut at each block, and driven a block at a time.
+#pragma once
+
+#include <functional>
+
+#include "parallel/nn/block.h"
+
+namespace braid {
+
+/// Maps the gradient of an operation's output to those of its inputs. It runs at most once.
+using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
+
+/// Gives a tensor that a backward pass needs.
+using Kept = std::function<at::Tensor()>;
+
+/// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
+/// and all that it holds are dropped at once. `remake`, if given, makes the output again from what `backward`
+/// holds.
+at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
+                         Kept remake = {});
+
+/// Maps the gradients of an operation's outputs to those of its inputs. They come with any strides, and that
+/// of an output which nothing has used is undefined. It runs at most once, and not if all are undefined.
+using GeneralBackward = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+/// The same for any number of outputs. `remake` is for the first.
+std::vector<at::Tensor> with_general_backward(const std::vector<at::Tensor>& inputs,
+                                              std::vector<at::Tensor> outputs, GeneralBackward backward,
+                                              Kept remake = {});
+
+/// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
+Kept keep(const at::Tensor& x);
+
+/// Work that a backward pass may leave for later.
+class Postponed {
+ public:
+  using Work = std::vector<std::function<void()>>;
+
+  /// Runs `task` at once, unless called from within `collect`.
+  void offer(std::function<void()> task) { work_ != nullptr ? work_->push_back(std::move(task)) : task(); }
+  /// Runs `pass`, and gives the tasks that it has offered.
+  Work collect(const std::function<void()>& pass);
+
+ private:
+  Work* work_ = nullptr;
+};
+
+/// The same data, outside the graph.
+inline at::Tensor untracked(const at::Tensor& x) { return x.variable_data(); }
+
+/// One block's forward pass on one micro-batch, kept for its backward pass.
+class BlockGraph {
+ public:
+  BlockGraph() = default;
+
+  /// Runs the block on its inputs among `values`, and puts its outputs there.
+  static BlockGraph record(const Block& block, Values& values, const Context& context);
+  /// The same, without keeping anything.
+  static void run(const Block& block, Values& values, const Context& context);
+
+  /// Takes the outputs' gradients out of `gradients`, and adds the inputs' to it.
+  void backward(Values& gradients) &&;
+
+ private:
+  Values inputs_;
+  Values outputs_;  // Undefined where one takes no gradient.
+};
+
+}  // namespace braid

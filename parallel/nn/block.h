@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "parallel/plan/spec.h"
+#include "support/random.h"
+
+namespace braid {
+
+/// Tensors by name. The first dimension of each counts samples.
+using Values = std::map<std::string, at::Tensor>;
+
+class Communicator;
+class Kernels;
+class Parameters;
+class Postponed;
+class Trace;
+
+/// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
+/// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
+/// rest is for the layer kit.
+struct Context {
+  const Kernels* kernels = nullptr;
+  const Parameters* parameters = nullptr;
+  const Values* fields = nullptr;
+
+  Share tensor;
+  Communicator* tensor_group = nullptr;  ///< Without one, collectives are skipped, as when timing a block.
+
+  bool training = false;
+  RandomKey step_key;
+  int64_t first_sample = 0;  ///< Where the micro-batch starts in the global batch.
+
+  /// If set, layers note their costs here and return tensors without data, instead of computing.
+  Trace* trace = nullptr;
+  /// If set, the loss leaves its logits here.
+  at::Tensor* logits = nullptr;
+
+  /// If over 0, the sequence is so long, and the block has only this tensor rank's part of its positions.
+  int64_t divided_positions = 0;
+  bool selective_recompute = false;
+  /// If set, a linear layer's backward hands it the work on its weight's gradient.
+  Postponed* postponed = nullptr;
+  /// If set, layers keep here what depends on no input and no weight, such as rotary tables.
+  Values* constants = nullptr;
+
+  /// The micro-batch's data, such as "tokens". Any block on any stage can read it.
+  const at::Tensor& field(const std::string& name) const;
+  /// A parameter for a `PlainBlock` to use in LibTorch's operations. Autograd adds to its gradient.
+  at::Tensor weight(ParameterRef parameter) const;
+};
+
+/// A step of a model, and the unit of pipeline cuts, recompute, ZeRO gathers and profiling. It holds no
+/// tensors and never mentions a rank. It treats each sample by itself, and gives the same each time that it
+/// runs.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  /// The names of the values that it reads.
+  virtual std::vector<std::string> inputs() const = 0;
+  /// Gives new values, which replace any of the same names. The last block gives `loss_value`.
+  virtual Values forward(const Values& inputs, const Context& context) const = 0;
+  /// Whether it heeds `Context::divided_positions`. Only the kit's own blocks do.
+  virtual bool divides_positions() const { return false; }
+};
+
+/// A block that uses any of LibTorch's operations, beside the layer kit's. Every rank of a tensor group runs
+/// them whole. They cannot say what they cost, so the block is run on zeros to measure it.
+class PlainBlock : public Block {};
+
+}  // namespace braid

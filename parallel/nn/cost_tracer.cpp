@@ -1,0 +1,154 @@
+#include "parallel/nn/cost_tracer.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "kernels/kernels.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/parameters.h"
+#include "support/error.h"
+
+namespace braid {
+
+Trace::Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+             bool is_plain)
+    : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
+  if (is_plain) meter_.emplace();
+}
+
+at::Tensor Trace::note(const Operation& operation) {
+  int64_t input_bytes = 0;
+  for (const at::Tensor& input : operation.inputs) {
+    if (!input.defined()) continue;
+    check_type(input);
+    input_bytes += static_cast<int64_t>(input.nbytes());
+    if (operation.saves_inputs) operation.postponed_bytes > 0 ? save_or_remake(input) : save(input);
+  }
+  const int64_t operand_bytes = input_bytes + bytes(operation.output);
+  description_.flops += operation.flops;
+  description_.scores += operation.scores;
+  if (operation.scores > 0) description_.attention_flops += operation.flops;
+  if (operation.backward_collective) description_.hiding_flops += operation.flops;
+  if (operation.flops > 0 && operation.weight) {
+    description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
+  }
+  if (operation.postponed_bytes > 0) description_.weight_flops += operation.flops;
+  description_.postponed_bytes += operation.postponed_bytes;
+  ++description_.operations;
+  description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
+  description_.saved_bytes += operation.saved_bytes;
+  // The gradients of the operands exist together, beside whatever the kernel makes on the way.
+  const int64_t gradient_bytes = operation.has_gradient_in_output ? input_bytes : operand_bytes;
+  const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
+  description_.scratch_bytes =
+      std::max(description_.scratch_bytes,
+               gradient_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
+
+  for (const ParameterRef parameter : {operation.weight, operation.bias}) {
+    if (parameter) buckets_.insert(parameters_.bucket_of(parameter));
+  }
+  if (tensor_.parts > 1) {
+    std::vector<Collective>& backward = description_.backward_collectives;
+    if (operation.forward_collective) {
+      description_.forward_collectives.push_back(*operation.forward_collective);
+    }
+    for (const auto& collective : {operation.backward_collective, operation.backward_gather}) {
+      if (collective) backward.insert(backward.begin(), *collective);
+    }
+  }
+  at::Tensor output = activation(operation.output);
+  if (operation.saves_output) save(output);
+  if (operation.can_be_remade) remakeable_.emplace_back(output, operand_bytes);
+  return output;
+}
+
+void Trace::within_backward(const std::function<void()>& operations, int64_t extra_bytes) {
+  const BlockDescription before = description_;
+  const std::vector<at::Tensor> saved = std::exchange(saved_, {});
+  BlockDescription& now = description_;
+  now.saved_bytes = now.scratch_bytes = 0;
+  now.forward_collectives.clear();
+  operations();
+
+  int64_t scratch = now.saved_bytes + now.scratch_bytes + extra_bytes;
+  for (const at::Tensor& own : std::exchange(saved_, saved)) scratch += static_cast<int64_t>(own.nbytes());
+  now.scratch_bytes = std::max(before.scratch_bytes, scratch);
+  const std::vector<Collective> moved = std::exchange(now.forward_collectives, before.forward_collectives);
+  now.backward_collectives.insert(now.backward_collectives.begin(), moved.begin(), moved.end());
+  now.saved_bytes = before.saved_bytes;
+  now.weight_flops = before.weight_flops;
+  now.postponed_bytes = before.postponed_bytes;
+}
+
+void Trace::check_type(const at::Tensor& input) const {
+  if (input.scalar_type() == scalar_type(precision_)) return;
+  throw bad_input(
+      "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
+      "inputs",
+      c10::toString(input.scalar_type()), name_of(precision_));
+}
+
+void Trace::overlook(const at::Tensor& tensor) {
+  std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(tensor); });
+  if (meter_) meter_->overlook(tensor);
+}
+
+at::Tensor Trace::input(const Shape& shape) {
+  description_.input_bytes += bytes(shape);
+  return saved_.emplace_back(activation(shape));
+}
+
+at::Tensor Trace::weight(ParameterRef parameter) {
+  if (!meter_) throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
+  buckets_.insert(parameters_.bucket_of(parameter));
+  const Shape shape = parameters_.shape(parameter);
+  description_.streamed_bytes += bytes(shape);
+  overlook(weights_.emplace_back(activation(shape)));
+  return weights_.back();
+}
+
+// An output that is saved counts as the next block's input.
+BlockDescription Trace::finish(const Values& outputs) {
+  if (required_loss_.defined() &&
+      !(outputs.contains(loss_value) && outputs.at(loss_value).is_same(required_loss_))) {
+    throw bad_input("it must return what predict_tokens gives; to work with the loss, use vocabulary_loss");
+  }
+  for (const auto& [name, output] : outputs) {
+    overlook(output);
+    for (const at::Tensor& weight : weights_) {
+      if (output.is_alias_of(weight)) {
+        throw bad_input("its output \"{}\" is a view of a weight, which may be freed; clone it", name);
+      }
+    }
+  }
+  if (meter_) {
+    meter_->add_to(description_);
+  } else {
+    for (const at::Tensor& saved : saved_) description_.saved_bytes += static_cast<int64_t>(saved.nbytes());
+  }
+  // A residual connection keeps a gradient of the inputs' size waiting while its branch runs.
+  description_.scratch_bytes += 2 * description_.input_bytes;
+  return description_;
+}
+
+at::Tensor Trace::activation(const Shape& shape) const {
+  if (meter_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
+  return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
+}
+
+void Trace::save_or_remake(const at::Tensor& tensor) {
+  const auto found =
+      std::ranges::find_if(remakeable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
+  if (found == remakeable_.end()) return save(tensor);
+  description_.remade_bytes += found->second;
+}
+
+void Trace::save(const at::Tensor& tensor) {
+  if (std::ranges::none_of(saved_, [&](const at::Tensor& other) { return other.is_same(tensor); })) {
+    saved_.push_back(tensor);
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "parallel/nn/block.h"
+#include "parallel/nn/operator_profiler.h"
+
+namespace braid {
+
+/// What one layer's operation costs.
+struct Operation {
+  std::vector<at::Tensor> inputs;
+  Shape output;
+  bool saves_inputs = false;
+  bool saves_output = false;
+  bool has_gradient_in_output = false;  ///< Its output is overwritten by its gradient, as logits are.
+  ParameterRef weight;
+  ParameterRef bias;
+  double flops = 0;
+  double scores = 0;                             ///< If it is attention.
+  int64_t saved_bytes = 0;                       ///< Beyond the inputs.
+  int64_t scratch_bytes = 0;                     ///< Beyond the inputs, the output and their gradients.
+  std::optional<Collective> forward_collective;  ///< These apply only if there is a tensor group.
+  std::optional<Collective> backward_collective;
+  std::optional<Collective> backward_gather;  ///< It comes first, and no arithmetic hides it.
+  int64_t unstreamed_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
+  bool can_be_remade = false;    ///< Its output, from the inputs that it saves.
+  int64_t postponed_bytes = 0;   ///< If over 0, it is a linear layer, which can use a remade input.
+};
+
+/// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model
+/// is therefore written once, and what the planner believes cannot drift from what runs.
+class Trace {
+ public:
+  /// For a plain block the tensors are zeros, and a meter counts what LibTorch does with them.
+  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+        bool is_plain);
+
+  /// Counts an operation, and gives a tensor that stands for its output.
+  at::Tensor note(const Operation& operation);
+
+  /// Counts operations whose forward is put off until just before their backward, so that what they save is
+  /// only scratch, as are `extra_bytes`.
+  void within_backward(const std::function<void()>& operations, int64_t extra_bytes);
+
+  /// Throws bad input unless the kernels could take it.
+  void check_type(const at::Tensor& input) const;
+
+  /// Stand-ins for one of the block's inputs, and for a parameter.
+  at::Tensor input(const Shape& shape);
+  at::Tensor weight(ParameterRef parameter);
+  /// Notes that a layer can take only such values in `ids`, and something that may be used only once in a
+  /// model.
+  void limit(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
+  void use_once(const std::string& name) { used_once_.push_back(name); }
+  /// Notes a value that the block must return as its loss, unchanged.
+  void require_as_loss(const at::Tensor& loss) { required_loss_ = loss; }
+  /// Memory that is counted elsewhere.
+  void overlook(const at::Tensor& tensor);
+  /// The size of an activation.
+  int64_t bytes(const Shape& shape) const { return element_count(shape) * element_bytes(precision_); }
+
+  BlockDescription finish(const Values& outputs);
+  const std::set<int>& buckets() const { return buckets_; }
+  const std::vector<std::pair<at::Tensor, Range>>& limits() const { return limits_; }
+  const std::vector<std::string>& used_once() const { return used_once_; }
+
+ private:
+  at::Tensor activation(const Shape& shape) const;
+  void save(const at::Tensor& tensor);
+  void save_or_remake(const at::Tensor& tensor);
+
+  const Kernels& kernels_;
+  const Parameters& parameters_;
+  Precision precision_;
+  Share tensor_;
+  BlockDescription description_;
+  std::set<int> buckets_;
+  std::vector<at::Tensor> saved_;                           // Kept until backward. Each is here once.
+  std::vector<std::pair<at::Tensor, int64_t>> remakeable_;  // With the bytes that remaking one streams.
+  std::vector<at::Tensor> weights_;
+  std::vector<std::pair<at::Tensor, Range>> limits_;
+  std::vector<std::string> used_once_;
+  at::Tensor required_loss_;
+  std::optional<Meter> meter_;
+};
+
+}  // namespace braid

@@ -1,0 +1,35 @@
+// What the layers are written with. A model needs none of it.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "parallel/comm/communicator.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/cost_tracer.h"
+#include "parallel/nn/parameters.h"
+
+namespace braid {
+
+/// An input as the kernels take it: outside the graph, and contiguous.
+inline at::Tensor operand(const at::Tensor& x) { return x.defined() ? untracked(x).contiguous() : x; }
+
+inline DropoutMask dropout_mask(double rate, const std::string& site, const Context& context) {
+  return {.rate = context.training ? rate : 0,
+          .key = context.step_key.with(site),
+          .first_sample = context.first_sample};
+}
+
+/// What `make` gives, which is kept under `name` if the context keeps constants.
+inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& make,
+                           const Context& context) {
+  if (context.constants == nullptr) return make();
+  at::Tensor& kept = (*context.constants)[name];
+  if (!kept.defined()) kept = make();
+  return kept;
+}
+
+/// Starts to sum `partial` over the tensor group.
+inline Pending sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
+  return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Pending();
+}
+
+}  // namespace braid

@@ -1,0 +1,185 @@
+#include "parallel/nn/layers/attention.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include <cmath>
+
+#include "parallel/nn/layer_support.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+AttentionConfig filled_in(AttentionConfig config, bool has_memory) {
+  if (config.kv_heads == 0) config.kv_heads = config.heads;
+  if (config.heads < 1 || config.heads % config.kv_heads != 0) {
+    throw bad_input("attention has {} heads, which {} key/value heads do not divide", config.heads,
+                    config.kv_heads);
+  }
+  if (config.head_size == 0) config.head_size = config.hidden / config.heads;
+  if (config.rotary && config.head_size % 2 != 0) {
+    throw bad_input(
+        "model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
+        config.head_size);
+  }
+  if (!has_memory) return config;
+  config.causal = false;
+  config.rotary.reset();
+  config.bias.reset();
+  return config;
+}
+
+Features query_features(const AttentionConfig& config) {
+  return {config.kv_heads, config.heads / config.kv_heads * config.head_size,
+          config.kv_heads == config.heads ? "head" : "key/value head"};
+}
+
+Features key_features(const AttentionConfig& config) {
+  return {config.kv_heads, config.head_size, query_features(config).unit};
+}
+
+// [3, positions, head_size / 2]: the cosines, the sines, and the sines that undo the rotation.
+Tensor make_rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size) {
+  const auto exact = qkv.options().dtype(at::kDouble);
+  const double decay = -2 * std::log(rotary.base) / static_cast<double>(head_size);
+  const Tensor frequencies = at::arange(head_size / 2, exact).mul_(decay).exp_();
+  if (rotary.original_positions > 0) {
+    const Tensor turns =
+        frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
+    const Tensor kept = turns.sub_(rotary.low_turns).div_(rotary.high_turns - rotary.low_turns).clamp_(0, 1);
+    frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
+  }
+  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(1 / rotary.factor));
+  const Tensor sines = angles.sin().to(wide_type(qkv));
+  return at::stack({angles.cos().to(wide_type(qkv)), sines, sines.neg()});
+}
+
+Tensor rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size, const Context& context) {
+  const auto& [base, factor, original_positions, low_turns, high_turns] = rotary;
+  const std::string name = fmt::format("rotary {} {} {} {} {} {} {}", qkv.size(1), head_size, base, factor,
+                                       original_positions, low_turns, high_turns);
+  return constant(name, [&] { return make_rotary_table(qkv, rotary, head_size); }, context);
+}
+
+Operation cost_of(const Tensor& qkv, const AttentionOptions& options, const Kernels& kernels) {
+  const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
+  const auto keys = static_cast<double>(options.keys(qkv));
+  const double window = options.window > 0 ? std::min(static_cast<double>(options.window), keys) : keys;
+  const double seen = options.causal ? window - window * window / (2 * keys) : keys;
+  const AttentionBytes bytes = kernels.attention_bytes(qkv, options);
+  return {.inputs = {qkv, options.memory},
+          .output = shape,
+          .saves_inputs = true,
+          .flops = 4 * static_cast<double>(element_count(shape)) * seen,
+          .scores = static_cast<double>(qkv.size(0) * options.heads * qkv.size(1)) * keys,
+          .saved_bytes = bytes.saved,
+          .scratch_bytes = bytes.scratch};
+}
+
+// `memory` may be undefined.
+Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& config, const std::string& site,
+              const Context& context) {
+  const Range kv_heads = split(config.kv_heads, context.tensor);
+  const int64_t group = config.heads / config.kv_heads;
+  const Tensor bias = config.bias ? (*config.bias)(qkv, config.causal, context) : Tensor();
+  AttentionOptions options{.heads = kv_heads.size() * group,
+                           .kv_heads = kv_heads.size(),
+                           .head_size = config.head_size,
+                           .dropout = dropout_mask(config.dropout, site, context),
+                           .causal = config.causal,
+                           .window = config.causal ? config.window : 0,
+                           .scales = config.scales,
+                           .memory = context.trace != nullptr ? memory : operand(memory),
+                           .bias = operand(bias)};
+  options.dropout.first_head = kv_heads.begin * group;
+  if (!config.causal && !config.length_field.empty()) {
+    options.key_counts = context.field(config.length_field);
+  }
+  const Kernels* kernels = context.kernels;
+  if (Trace* trace = context.trace) {
+    if (qkv.dim() != 3) throw bad_input("{} needs a sequence of rows for each sample", site);
+    if (config.dropout > 0) trace->use_once(site);
+    return trace->note(cost_of(qkv, options, *kernels));
+  }
+
+  if (options.key_counts.defined()) options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
+  const Tensor input = operand(qkv);
+  const Tensor table =
+      config.rotary ? rotary_table(input, *config.rotary, config.head_size, context) : Tensor();
+  if (table.defined()) kernels->rotate(input, table[0], table[1], options);
+  const Attention attention = kernels->attention(input, options);
+  return with_backward({qkv, memory, bias}, attention.output,
+                       [=, backward = attention.backward](const Tensor& dy) {
+                         const AttentionGradients gradients = backward(dy);
+                         if (table.defined()) kernels->rotate(gradients.qkv, table[0], table[2], options);
+                         return std::vector{gradients.qkv, gradients.memory, gradients.bias};
+                       });
+}
+
+}  // namespace
+
+RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance,
+                           float deviation)
+    : buckets_(buckets),
+      max_distance_(max_distance),
+      weight_(
+          scope.parameter("weight", {buckets, heads}, {.deviation = deviation}, TensorSplit{1, 1, "head"})) {}
+
+Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
+  const int64_t length = x.size(1);
+  if (Trace* trace = context.trace) {
+    return trace->note(
+        {.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
+  }
+  // Without the causal mask, keys that come later have the second half of the buckets.
+  const auto count = static_cast<double>(causal ? buckets_ : buckets_ / 2);
+  const double near = std::floor(count / 2);
+  const Tensor ahead = at::arange(1 - length, length, x.options().dtype(at::kDouble));
+  const Tensor distances = ahead.abs();
+  const double steps = (count - near) / std::log(static_cast<double>(max_distance_) / near);
+  constexpr double past_rounding = 1e-9;  // Powers of two lie exactly on borders.
+  const Tensor far =
+      distances.div(near).log_().mul_(steps).add_(near + past_rounding).floor_().clamp_max_(count - 1);
+  const Tensor rows =
+      at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
+
+  const Tensor values = context.parameters->weight(weight_).index_select(0, rows).t();
+  return with_backward({}, values.to(wide_type(x)).contiguous(), [=, *this](const Tensor& dy) {
+    context.parameters->gradient(weight_).index_add_(0, rows, dy.t());
+    return std::vector<Tensor>();
+  });
+}
+
+SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config)
+    : config_(filled_in(config, /*has_memory=*/false)),
+      site_(scope.name()),
+      qkv_(scope, config.hidden,
+           {{"q", query_features(config_), config.query_gain},
+            {"k", key_features(config_)},
+            {"v", key_features(config_)}},
+           config.input),
+      out_(scope / "out", query_features(config_), config.hidden, config.output) {}
+
+Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const {
+  return out_(attend(qkv_(x, context), {}, config_, site_, context), context);
+}
+
+CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config)
+    : config_(filled_in(config, /*has_memory=*/true)),
+      site_(scope.name()),
+      q_(scope, config.hidden, {{"q", query_features(config_), config.query_gain}}, config.input),
+      kv_(scope, config.hidden, {{"k", key_features(config_)}, {"v", key_features(config_)}}, config.input),
+      out_(scope / "out", query_features(config_), config.hidden, config.output) {}
+
+Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
+  const Tensor queries = q_(x, context);
+  Context whole = context;
+  whole.divided_positions = 0;
+  return out_(attend(queries, kv_(memory, whole), config_, site_, context), context);
+}
+
+}  // namespace braid

@@ -1,0 +1,77 @@
+#pragma once
+
+#include "parallel/nn/layers/linear.h"
+
+namespace braid {
+
+/// Turns queries and keys by their positions.
+struct Rotary {
+  double base = 10000;
+  double factor = 1;  ///< Slows the turning, to stretch over a longer sequence.
+  /// As Llama 3.1 has it: pairs that turn fewer than `low_turns` times within `original_positions` are
+  /// slowed, those above `high_turns` are not, and those between are blended. Without this, all are slowed.
+  int64_t original_positions = 0;
+  double low_turns = 1;
+  double high_turns = 4;
+};
+
+/// T5's table of what each head adds to a score, by the distance from query to key. Near distances have a
+/// bucket each, and far ones share.
+class RelativeBias {
+ public:
+  RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance, float deviation);
+  /// This rank's heads' values, for each distance within a sequence like `x`.
+  at::Tensor operator()(const at::Tensor& x, bool causal, const Context& context) const;
+
+ private:
+  int64_t buckets_;
+  int64_t max_distance_;
+  ParameterRef weight_;
+};
+
+struct AttentionConfig {
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;   ///< Fewer than `heads` for grouped-query attention. Zero for as many.
+  int64_t head_size = 0;  ///< Zero for `hidden` / `heads`.
+  double dropout = 0;
+  bool causal = true;
+  int64_t window = 0;        ///< If causal, a position may see only so many: itself and those just before it.
+  std::string length_field;  ///< If not, the field that says how many keys come before a sample's padding.
+  bool scales = true;        ///< Divides the scores by the root of the head size.
+  std::optional<Rotary> rotary;
+  std::optional<RelativeBias> bias;
+  LinearOptions input;  ///< For q, k and v.
+  float query_gain = 1;
+  LinearOptions output;
+};
+
+/// Attention with its four projections. A tensor rank takes whole key/value heads, with the query heads that
+/// use them.
+class SelfAttention {
+ public:
+  SelfAttention(const Scope& scope, const AttentionConfig& config);
+  at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+
+ private:
+  AttentionConfig config_;
+  std::string site_;
+  ColumnLinear qkv_;
+  RowLinear out_;
+};
+
+/// The same, with keys and values from another sequence. It is not causal, and knows no positions.
+class CrossAttention {
+ public:
+  CrossAttention(const Scope& scope, const AttentionConfig& config);
+  at::Tensor operator()(const at::Tensor& x, const at::Tensor& memory, const Context& context) const;
+
+ private:
+  AttentionConfig config_;
+  std::string site_;
+  ColumnLinear q_;
+  ColumnLinear kv_;
+  RowLinear out_;
+};
+
+}  // namespace braid

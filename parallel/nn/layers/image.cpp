@@ -1,0 +1,160 @@
+#include "parallel/nn/layers/image.h"
+
+#include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/native_batch_norm.h>
+
+#include <cmath>
+
+#include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/pointwise.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+void require_images(const Tensor& x, int64_t channels) {
+  if (x.dim() != 4 || x.size(1) != channels) {
+    throw bad_input("a layer needs [samples, {}, height, width]", channels);
+  }
+}
+
+std::optional<TensorSplit> split_of(Channels channels, int axis) {
+  return channels.is_divided ? std::optional(channels.features().split_along(axis)) : std::nullopt;
+}
+
+}  // namespace
+
+Convolution::Convolution(const Scope& scope, Channels inputs, Channels outputs, int64_t size, int64_t stride)
+    : inputs_(inputs),
+      outputs_(outputs),
+      size_(size),
+      stride_(stride),
+      weight_(scope.parameter("weight", {outputs.count, inputs.count, size, size},
+                              {.deviation = std::sqrt(2 / static_cast<float>(outputs.count * size * size))},
+                              inputs.is_divided ? split_of(inputs, 1) : split_of(outputs, 0))) {}
+
+Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
+  const Shape filters = context.parameters->shape(weight_);
+  require_images(x, filters[1]);
+  const auto side = [&](int axis) { return (x.size(axis) + size_ / 2 * 2 - size_) / stride_ + 1; };
+  const Shape made{x.size(0), filters[0], side(2), side(3)};
+  const bool sums_output = inputs_.is_divided && context.tensor.parts > 1;
+  const bool keeps_share = sums_output && outputs_.is_divided;
+  const bool sums_gradient = !inputs_.is_divided && outputs_.is_divided;
+  const Range kept = keeps_share ? outputs_.features().share(context.tensor) : Range{0, made[1]};
+  if (Trace* trace = context.trace) {
+    // The libraries copy the operands into layouts of their own, or unfold the input.
+    const int64_t copies = 2 * (x.numel() + element_count(made) + element_count(filters));
+    const int64_t unfolded =
+        x.scalar_type() == at::kDouble ? element_count(made) / made[1] * filters[1] * size_ * size_ : 0;
+    Operation operation{
+        .inputs = {x},
+        .output = {made[0], kept.size(), made[2], made[3]},
+        .saves_inputs = true,
+        .weight = weight_,
+        .flops =
+            2 * static_cast<double>(element_count(made)) * static_cast<double>(filters[1] * size_ * size_),
+        .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
+    if (sums_output) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(made)};
+    if (keeps_share) operation.backward_collective = operation.forward_collective;
+    if (sums_gradient) {
+      operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
+    }
+    return trace->note(operation);
+  }
+
+  const Tensor input = operand(x);
+  const Tensor y = context.kernels->convolve(input, context.parameters->weight(weight_), stride_);
+  if (sums_output) sum_over_tensor_group(y, context).wait();
+
+  const bool needs_dx = x.requires_grad() || sums_gradient;
+  return with_backward(
+      {x}, keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
+      [=, *this](Tensor dy) {
+        if (keeps_share) {
+          const Tensor whole = dy.new_zeros(made);
+          whole.slice(1, kept.begin, kept.end).copy_(dy);
+          sum_over_tensor_group(whole, context).wait();
+          dy = whole;
+        }
+        const auto [dx, dweight] = context.kernels->convolve_backward(
+            dy, input, context.parameters->weight(weight_), stride_, needs_dx);
+        const Pending summed = sums_gradient ? sum_over_tensor_group(dx, context) : Pending();
+        context.parameters->gradient(weight_).add_(dweight);
+        summed.wait();
+        return std::vector{dx};
+      });
+}
+
+BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
+    : epsilon_(epsilon),
+      weight_(scope.parameter("weight", {channels.count}, {.mean = 1}, split_of(channels, 0))),
+      bias_(scope.parameter("bias", {channels.count}, {}, split_of(channels, 0))),
+      mean_(scope.statistic("running_mean", {channels.count}, 0, split_of(channels, 0))),
+      variance_(scope.statistic("running_var", {channels.count}, 1, split_of(channels, 0))) {}
+
+Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
+  return normalise(x, /*rectifies=*/false, context);
+}
+
+Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
+  if (context.trace == nullptr && context.training) return normalise(x, /*rectifies=*/true, context);
+  return activate(Activation::relu, (*this)(x, context), context);
+}
+
+Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& context) const {
+  if (Trace* trace = context.trace) {
+    const ModelSpec& spec = context.parameters->spec();
+    require_images(x, context.parameters->shape(weight_)[0]);
+    trace->use_once(spec.parameters[mean_.first].name);
+    const int64_t statistics = 2 * x.size(1) * ceil_div(x.size(0), spec.sample_group);
+    return trace->note({.inputs = {x},
+                        .output = x.sizes().vec(),
+                        .saves_inputs = true,
+                        .weight = weight_,
+                        .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
+                        .scratch_bytes = trace->bytes(x.sizes().vec())});
+  }
+  const Parameters* parameters = context.parameters;
+  const auto value = [=](ParameterRef parameter) { return wide(parameters->weight(parameter)); };
+  if (!context.training) {
+    return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_),
+                                             false, 0, epsilon_));
+  }
+
+  const BatchNormOptions options{parameters->spec().sample_group, epsilon_, rectifies};
+  const Tensor input = operand(x);
+  const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
+  // The statistics are added in backward, which runs once however often forward does.
+  return with_backward(
+      {x}, y, [=, *this, made = Normalised{rectifies ? y : Tensor(), statistics}](const Tensor& dy) {
+        for (int64_t group = 0; group < made.statistics.size(0); ++group) {
+          const int64_t samples = std::min(options.group, dy.size(0) - group * options.group);
+          const auto count = static_cast<double>(samples * dy.size(2) * dy.size(3));
+          parameters->gradient(mean_).add_(made.statistics[group][0]);
+          parameters->gradient(variance_).add_(made.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
+                                               count / std::max(1.0, count - 1));
+        }
+        return std::vector{context.kernels->batch_norm_backward(dy, input, made, value(weight_),
+                                                                parameters->gradient(weight_),
+                                                                parameters->gradient(bias_), options)};
+      });
+}
+
+Tensor max_pool(const Tensor& x, const Context& context) {
+  if (context.trace == nullptr) return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
+  const Shape shape{x.size(0), x.size(1), ceil_div(x.size(2), 2), ceil_div(x.size(3), 2)};
+  return context.trace->note({.inputs = {x},
+                              .output = shape,
+                              .saves_inputs = true,
+                              .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
+}
+
+Tensor mean_pool(const Tensor& x, const Context& context) {
+  if (context.trace == nullptr) return x.mean({2, 3});
+  return context.trace->note({.inputs = {x}, .output = {x.size(0), x.size(1)}});
+}
+
+}  // namespace braid

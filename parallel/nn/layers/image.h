@@ -1,0 +1,55 @@
+// The layers of image models, over [samples, channels, height, width]. Tensor ranks divide the channels.
+#pragma once
+
+#include "parallel/nn/layers/linear.h"
+
+namespace braid {
+
+/// How many channels an image has, and whether each tensor rank has only its share of them.
+struct Channels {
+  int64_t count = 0;
+  bool is_divided = false;
+
+  Features features() const { return {count, 1, "channel"}; }
+};
+
+/// A square convolution without a bias, padded by half its size. From whole channels to divided ones, and
+/// back, is like a column layer and a row layer. Between divided ones it sums in both directions.
+class Convolution {
+ public:
+  Convolution(const Scope& scope, Channels inputs, Channels outputs, int64_t size, int64_t stride = 1);
+  at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+
+ private:
+  Channels inputs_;
+  Channels outputs_;
+  int64_t size_;
+  int64_t stride_;
+  ParameterRef weight_;
+};
+
+/// In training it normalises each of the model's groups of samples by itself, so that no split of the batch
+/// changes the result. Once a step, the running statistics move a tenth of the way to the groups' mean.
+class BatchNorm {
+ public:
+  BatchNorm(const Scope& scope, Channels channels, double epsilon = 1e-5);
+  at::Tensor operator()(const at::Tensor& x, const Context& context) const;
+  /// With a ReLU after it, in the same pass. Backward reads the result, so do not change that in place.
+  at::Tensor rectified(const at::Tensor& x, const Context& context) const;
+
+ private:
+  at::Tensor normalise(const at::Tensor& x, bool rectifies, const Context& context) const;
+
+  double epsilon_;
+  ParameterRef weight_;
+  ParameterRef bias_;
+  ParameterRef mean_;
+  ParameterRef variance_;
+};
+
+/// Halves each side, taking the largest of each 3 × 3 pixels.
+at::Tensor max_pool(const at::Tensor& x, const Context& context);
+/// Each channel's mean, as [samples, channels].
+at::Tensor mean_pool(const at::Tensor& x, const Context& context);
+
+}  // namespace braid

@@ -1,0 +1,73 @@
+#include "parallel/nn/layers/vocabulary.h"
+
+#include <ATen/core/List.h>
+
+#include "parallel/nn/layer_support.h"
+
+namespace braid {
+
+using at::Tensor;
+
+TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options)
+    : vocab_(vocab),
+      options_(options),
+      weight_(scope.parameter(
+          "weight", {vocab, hidden}, {.deviation = options.deviation},
+          options.is_divided ? std::optional(vocabulary_features(vocab).split_along(0)) : std::nullopt)) {}
+
+Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) const {
+  Shape shape = tokens.sizes().vec();
+  shape.push_back(context.parameters->shape(weight_).back());
+  const bool is_split = options_.is_divided && context.tensor.parts > 1;
+  if (Trace* trace = context.trace) {
+    trace->limit(tokens, {0, vocab_});
+    const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
+    Operation operation{
+        .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
+    if (is_split) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
+    return trace->note(operation);
+  }
+
+  // A token of another rank's range reads any row here, and is then zeroed.
+  const Range mine = is_split ? vocabulary_features(vocab_).share(context.tensor) : Range{0, vocab_};
+  const Tensor shifted = tokens.flatten().sub(mine.begin);
+  const Tensor rows = shifted.clamp(0, mine.size() - 1);
+  const Tensor elsewhere = rows.ne(shifted).unsqueeze(1);
+  const Tensor y = context.parameters->weight(weight_).index_select(0, rows);
+  if (is_split) sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
+
+  const bool has_frozen = mine.contains(options_.frozen_row);
+  if (has_frozen) elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
+  return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
+    Tensor terms = wide(dy.flatten(0, -2));
+    if (is_split || has_frozen) terms = terms.masked_fill(elsewhere, 0);
+    const Tensor gradient = context.parameters->gradient(weight_);
+    // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a whole table would drift
+    // apart.
+    if (is_split || context.tensor.parts == 1 || terms.is_cpu()) {
+      gradient.index_add_(0, rows, terms);
+    } else {
+      gradient.index_put_(c10::List<std::optional<Tensor>>({rows}), terms, /*accumulate=*/true);
+    }
+    return std::vector<Tensor>();
+  });
+}
+
+PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int64_t hidden, float deviation,
+                                     int64_t unused)
+    : unused_(unused),
+      weight_(scope.parameter("weight", {unused + positions, hidden}, {.deviation = deviation})) {}
+
+Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
+  if (Trace* trace = context.trace) {
+    return trace->note({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
+  }
+  const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
+  return with_backward({x}, y, [=, *this](const Tensor& dy) {
+    context.kernels->add_column_sums(
+        context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(), dy.flatten(1));
+    return std::vector{dy};
+  });
+}
+
+}  // namespace braid

@@ -1,0 +1,237 @@
+#include "parallel/nn/model.h"
+
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+
+#include "kernels/device.h"
+#include "parallel/nn/cost_tracer.h"
+#include "parallel/nn/parameters.h"
+#include "parallel/nn/sequence_parallel.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+// A pipeline sends values as rows of the model's type, so nothing else could cross a cut.
+void check_output(const std::string& name, const at::Tensor& output, int64_t samples, Precision precision) {
+  if (!output.defined()) throw bad_input("its output \"{}\" is undefined", name);
+  if (name == loss_value || name == hits_value) {
+    if (output.dim() != 0) throw bad_input("\"{}\" must be one number, the sum over the samples", name);
+  } else if (output.dim() == 0 || output.size(0) != samples ||
+             output.scalar_type() != scalar_type(precision)) {
+    throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
+  }
+}
+
+// A block's costs at `samples`, on the line through those at one sample and at two.
+BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, int64_t samples) {
+  const auto extend = [&]<class Number>(Number& first, Number second) {
+    first += std::max<Number>(0, second - first) * static_cast<Number>(samples - 1);
+  };
+  using Costs = BlockDescription;
+  for (const auto cost :
+       {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores, &Costs::weight_flops}) {
+    extend(one.*cost, two.*cost);
+  }
+  for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes,
+                          &Costs::scratch_bytes, &Costs::postponed_bytes, &Costs::remade_bytes}) {
+    extend(one.*cost, two.*cost);
+  }
+  for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {
+    for (Collective& collective : one.*list) collective.bytes *= samples;
+  }
+  return one;
+}
+
+}  // namespace
+
+ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer initializer,
+                              std::optional<TensorSplit> split) const {
+  if (std::ranges::any_of(shape, [](int64_t size) { return size < 1; })) {
+    throw bad_input("the parameter {}.{} has no elements", name_, name);
+  }
+  spec_->parameters.push_back(
+      {(*this / name).name(), std::move(shape), initializer, std::move(split), spec_->bucket_count() - 1});
+  return {static_cast<int>(spec_->buckets.back().parameters.end++)};
+}
+
+ParameterRef Scope::statistic(const std::string& name, Shape shape, float initial,
+                              std::optional<TensorSplit> split) const {
+  const ParameterRef declared = parameter(name, std::move(shape), {.mean = initial}, std::move(split));
+  spec_->parameters.back().is_statistic = true;
+  return declared;
+}
+
+Model::Model(Precision precision) : device_(&cpu_device()), kernels_(&device_->kernels(precision)) {
+  spec_.precision = precision;
+  spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
+}
+
+void Model::add_field(const std::string& name, const FieldSpec& field) {
+  spec_.fields[name] = field;
+  spec_.sample_bytes +=
+      element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
+}
+
+void Model::keep_samples_in_groups_of(int64_t samples) {
+  if (samples < 1) throw bad_input("the model's groups have {} samples, but need at least 1", samples);
+  spec_.sample_group = samples;
+  has_groups_ = true;
+}
+
+void Model::check() const {
+  if (!has_groups_ && std::ranges::any_of(spec_.parameters, &ParameterSpec::is_statistic)) {
+    throw bad_input("the model has BatchNorm, so it must call keep_samples_in_groups_of");
+  }
+  for (const BlockSpec& block : spec_.blocks) {
+    if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) !=
+        (&block == &spec_.blocks.back())) {
+      throw bad_input("the model's last block must give \"{}\", and no other may, but {} {}", loss_value,
+                      block.name, &block == &spec_.blocks.back() ? "does not" : "does");
+    }
+  }
+  if (spec_.parameters.empty()) throw bad_input("the model has no parameters");
+  std::set<int> used;
+  for (const BlockSpec& block : spec_.blocks) used.insert(block.buckets.begin(), block.buckets.end());
+  for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
+    if (!used.contains(bucket)) throw bad_input("no block of the model uses {}", spec_.buckets[bucket].name);
+  }
+  std::set<std::string> names;
+  for (const ParameterSpec& parameter : spec_.parameters) {
+    if (!names.insert(parameter.name).second) {
+      throw bad_input("the model has two parameters named {}", parameter.name);
+    }
+  }
+}
+
+void Model::place_on(const Device& device) {
+  device_ = &device;
+  describe_with(device.kernels(spec_.precision));
+}
+
+void Model::describe_with(const Kernels& kernels) {
+  kernels_ = &kernels;
+  descriptions_.clear();
+}
+
+Values Model::blank_fields(int64_t samples, at::Device device) const {
+  Values blank;
+  for (const auto& [name, field] : spec_.fields) {
+    const auto type = at::device(device).dtype(field.is_real ? scalar_type(spec_.precision) : at::kLong);
+    blank[name] = at::full(batched(samples, field.shape), field.shape.empty() ? 1 : 0, type);
+  }
+  return blank;
+}
+
+Scope Model::open_bucket(const std::string& name) {
+  const int64_t next = std::ssize(spec_.parameters);
+  spec_.buckets.push_back({name, {next, next}});
+  return {spec_, name};
+}
+
+void Model::append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block) {
+  if (spec_.buckets.back().parameters.empty()) spec_.buckets.pop_back();
+  spec_.blocks.push_back({.name = name,
+                          .kind = kind,
+                          .inputs = block->inputs(),
+                          .divides_positions = block->divides_positions()});
+  blocks_.push_back(std::move(block));
+  Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
+  spec_.blocks.back().outputs = std::move(traced.outputs);
+  spec_.blocks.back().buckets = std::move(traced.buckets);
+  for (const auto& [field, limit] : traced.limits) {
+    spec_.fields[field].allowed = intersect(spec_.fields[field].allowed, limit);
+  }
+  for (const std::string& layer : traced.used_once) {
+    if (used_once_.insert(layer).second) continue;
+    throw bad_input(
+        "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use",
+        name, layer);
+  }
+}
+
+bool Model::is_plain(int block) const {
+  return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr;
+}
+
+Model::Traced Model::trace(int block, BlockShape shape) const {
+  const auto refusal = [&](const char* cause) {
+    return bad_input("the model's block {} does not run{}: {}", spec_.blocks[block].name,
+                     shape.tensor.parts > 1 ? " on a tensor rank's part" : "", cause);
+  };
+  try {
+    return run_traced(block, shape);
+  } catch (const c10::Error& error) {
+    throw refusal(error.what_without_backtrace());
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw refusal(error.what());
+  }
+}
+
+Model::Traced Model::run_traced(int block, BlockShape shape) const {
+  const Parameters parameters(spec_, shape.tensor);
+  const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
+  Trace trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
+  const std::vector<ValueSpec> live = spec_.live_values(block);
+  const bool divides = shape.thrift.sequence_parallel && spec_.blocks[block].divides_positions;
+  Shape stream;  // Whole, if it is divided.
+  Values inputs;
+  for (const std::string& name : spec_.blocks[block].inputs) {
+    const auto value = std::ranges::find(live, name, &ValueSpec::name);
+    if (value == live.end()) throw bad_input("it reads \"{}\", which no earlier block makes", name);
+    const Shape whole = batched(shape.samples, value->sample_shape);
+    const bool is_part = divides && name == stream_value;
+    if (is_part) stream = whole;
+    inputs[name] = trace.input(is_part ? part_of(whole, shape.tensor) : whole);
+  }
+
+  const Context context{.kernels = &kernels(),
+                        .parameters = &parameters,
+                        .fields = &fields,
+                        .tensor = shape.tensor,
+                        .training = true,
+                        .trace = &trace,
+                        .divided_positions = divides ? stream[1] : 0,
+                        .selective_recompute = shape.thrift.selective_recompute && !is_plain(block)};
+  const Values outputs = blocks_[block]->forward(inputs, context);
+  Traced traced;
+  for (const auto& [name, output] : outputs) {
+    check_output(name, output, shape.samples, spec_.precision);
+    traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
+  }
+  for (const ValueSpec& whole : spec_.blocks[block].outputs) {
+    if (!divides && std::ranges::count(traced.outputs, whole) == 0) {
+      throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
+                      whole.name);
+    }
+  }
+  for (const auto& [name, field] : fields) {
+    trace.overlook(field);
+    for (const auto& [ids, allowed] : trace.limits()) {
+      if (!ids.is_alias_of(field) || ids.numel() != field.numel()) continue;
+      Range& limit = traced.limits.try_emplace(name, allowed).first->second;
+      limit = intersect(limit, allowed);
+    }
+  }
+  traced.used_once = trace.used_once();
+  traced.description = trace.finish(outputs);
+  traced.buckets.assign(trace.buckets().begin(), trace.buckets().end());
+  return traced;
+}
+
+BlockDescription Model::describe(int block, BlockShape shape) const {
+  if (is_plain(block) && shape.samples > 2) {
+    return extrapolate(describe(block, {1, shape.tensor, shape.thrift}),
+                       describe(block, {2, shape.tensor, shape.thrift}), shape.samples);
+  }
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, is_new] = descriptions_.try_emplace(
+      {spec_.blocks[block].kind, shape.samples, shape.tensor.index, shape.tensor.parts, shape.thrift});
+  if (is_new) entry->second = trace(block, shape).description;
+  return entry->second;
+}
+
+}  // namespace braid

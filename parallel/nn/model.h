@@ -1,0 +1,98 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <tuple>
+
+#include "parallel/nn/block.h"
+
+namespace braid {
+
+class Device;
+
+/// Where a layer declares its parameters. Names nest: `scope / "attention" / "q"`.
+class Scope {
+ public:
+  Scope(ModelSpec& spec, std::string name) : spec_(&spec), name_(std::move(name)) {}
+
+  Scope operator/(const std::string& part) const { return {*spec_, name_ + "." + part}; }
+  const std::string& name() const { return name_; }
+
+  ParameterRef parameter(const std::string& name, Shape shape, Initializer initializer,
+                         std::optional<TensorSplit> split = {}) const;
+  /// A running mean that starts at `initial`. See `ParameterSpec::is_statistic`.
+  ParameterRef statistic(const std::string& name, Shape shape, float initial,
+                         std::optional<TensorSplit> split = {}) const;
+
+ private:
+  ModelSpec* spec_;
+  std::string name_;
+};
+
+/// A model's blocks, in order, with the spec that is derived from them.
+class Model {
+ public:
+  explicit Model(Precision precision);
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  /// Declares a field that the data must supply, before any block that reads it.
+  void add_field(const std::string& name, const FieldSpec& field);
+  /// For a model with `BatchNorm`: the size of its groups.
+  void keep_samples_in_groups_of(int64_t samples);
+
+  /// Appends a block, made from a scope of its own and `arguments`. Blocks of one `kind` must have the same
+  /// shapes, as only one of them is measured.
+  template <class BlockType, class... Arguments>
+  void add(const std::string& name, const std::string& kind, const Arguments&... arguments) {
+    append(name, kind, std::make_unique<BlockType>(open_bucket(name), arguments...));
+  }
+
+  /// Where to declare a layer that several blocks will use, before adding any more of them.
+  Scope shared_scope(const std::string& name) { return open_bucket(name); }
+
+  /// Throws bad input unless the blocks end in a loss, and use all that was declared.
+  void check() const;
+
+  /// Has the blocks run on `device`, which must outlive the model, and described as its kernels cost.
+  void place_on(const Device& device);
+  /// Only describes them as `kernels` cost, to plan for a device that is not at hand.
+  void describe_with(const Kernels& kernels);
+  const Device& device() const { return *device_; }
+  const Kernels& kernels() const { return *kernels_; }
+
+  const ModelSpec& spec() const { return spec_; }
+  const Block& block(int index) const { return *blocks_[index]; }
+
+  /// Fields for so many samples, to time a block with: zeros, but ones for a single number such as a length.
+  Values blank_fields(int64_t samples, at::Device device) const;
+
+ private:
+  struct Traced {
+    BlockDescription description;
+    std::vector<ValueSpec> outputs;
+    std::vector<int> buckets;
+    std::map<std::string, Range> limits;  // By field.
+    std::vector<std::string> used_once;
+  };
+
+  Scope open_bucket(const std::string& name);
+  void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
+  bool is_plain(int block) const;
+  Traced trace(int block, BlockShape shape) const;
+  Traced run_traced(int block, BlockShape shape) const;
+  BlockDescription describe(int block, BlockShape shape) const;
+
+  ModelSpec spec_;
+  const Device* device_;
+  const Kernels* kernels_;
+
+  std::vector<std::unique_ptr<Block>> blocks_;
+  bool has_groups_ = false;
+  std::set<std::string> used_once_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::tuple<std::string, int64_t, int, int, Thrift>, BlockDescription> descriptions_;
+};
+
+}  // namespace braid

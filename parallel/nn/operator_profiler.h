@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "parallel/nn/block.h"
+
+namespace braid {
+
+/// Watches the LibTorch operations that this thread runs while it exists, with autograd recording.
+class Meter {
+ public:
+  Meter();
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter();
+
+  /// Does not count this tensor's memory as saved, as it is counted elsewhere.
+  void overlook(const at::Tensor& tensor);
+  /// Adds the arithmetic so far, and as saved, the memory that was made and is still held.
+  void add_to(BlockDescription& description) const;
+
+  struct Readings;
+
+ private:
+  std::unique_ptr<Readings> readings_;
+};
+
+}  // namespace braid

@@ -1,0 +1,78 @@
+#include "parallel/nn/parameters.h"
+
+#include <algorithm>
+
+namespace braid {
+namespace {
+
+bool is_matrix(const ParameterSpec& parameter) { return parameter.shape.size() == 2; }
+
+}  // namespace
+
+Parameters::Parameters(const ModelSpec& spec, Share tensor)
+    : spec_(&spec),
+      tensor_(tensor),
+      offsets_(spec.parameters.size()),
+      buffers_(spec.buckets.size()),
+      is_unwritten_(spec.parameters.size()) {
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    std::vector<Range>& runs = outside_matrices_.emplace_back();
+    int64_t start = 0;
+    for (const Piece& piece : bucket_pieces(spec, bucket, tensor)) {
+      offsets_[piece.parameter] = piece.offset;
+      if (!is_matrix(spec.parameters[piece.parameter])) continue;
+      if (start < piece.offset) runs.push_back({start, piece.offset});
+      start = piece.offset + piece.area.size();
+    }
+    runs.push_back({start, INT64_MAX});
+  }
+}
+
+Shape Parameters::shape(ParameterRef parameter) const {
+  Shape stacked = shard_shape(spec_->parameters[parameter.first], tensor_);
+  for (int i = 1; i < parameter.count; ++i) {
+    stacked[0] += shard_shape(spec_->parameters[parameter.first + i], tensor_)[0];
+  }
+  return stacked;
+}
+
+at::Tensor Parameters::gradient(ParameterRef parameter) const {
+  if (parameter) zero_if_unwritten({parameter.first, parameter.first + parameter.count});
+  return view(parameter, &FlatBuffers::gradients);
+}
+
+Parameters::Writable Parameters::gradient_to_write(ParameterRef parameter) const {
+  const auto first = is_unwritten_.begin() + parameter.first;
+  if (std::count(first, first + parameter.count, true) < parameter.count) return {gradient(parameter)};
+  std::fill_n(first, parameter.count, false);
+  return {.gradient = gradient(parameter), .has_value = false};
+}
+
+void Parameters::clear_gradients(int bucket) {
+  for (const Range run : outside_matrices_[bucket]) {
+    buffers_[bucket].gradients.slice(0, run.begin, run.end).zero_();
+  }
+  const Range members = spec_->buckets[bucket].parameters;
+  for (int64_t index = members.begin; index < members.end; ++index) {
+    is_unwritten_[index] = is_matrix(spec_->parameters[index]);
+  }
+}
+
+void Parameters::finish_gradients(int bucket) const { zero_if_unwritten(spec_->buckets[bucket].parameters); }
+
+void Parameters::zero_if_unwritten(Range parameters) const {
+  for (auto index = static_cast<int>(parameters.begin); index < parameters.end; ++index) {
+    if (is_unwritten_[index]) view({index}, &FlatBuffers::gradients).zero_();
+    is_unwritten_[index] = false;
+  }
+}
+
+at::Tensor Parameters::view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const {
+  if (!parameter) return {};
+  const Shape sizes = shape(parameter);
+  return (buffers_[bucket_of(parameter)].*buffer)
+      .narrow(0, offsets_[parameter.first], element_count(sizes))
+      .view(sizes);
+}
+
+}  // namespace braid

@@ -1,0 +1,47 @@
+#include "parallel/nn/sequence_parallel.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+// Some positions of each sample, with zeros for those past the end.
+Tensor padded_copy(const Tensor& whole, Range positions) {
+  const Tensor present = whole.slice(1, positions.begin, positions.end);
+  if (present.size(1) == positions.size()) return present.clone(at::MemoryFormat::Contiguous);
+  Tensor padded = whole.new_zeros({whole.size(0), positions.size(), whole.size(2)});
+  padded.slice(1, 0, present.size(1)).copy_(present);
+  return padded;
+}
+
+}  // namespace
+
+Tensor own_positions(const Tensor& whole, Share tensor) {
+  const int64_t length = ceil_div(whole.size(1), tensor.parts);
+  return padded_copy(whole, {tensor.index * length, (tensor.index + 1) * length});
+}
+
+// Collectives want each rank's part in one piece. With one sample, that is how the whole lies anyway.
+Arriving gather_positions(const Tensor& part, const Context& context) {
+  const Tensor by_rank = part.new_empty(batched(context.tensor.parts, part.sizes().vec()));
+  by_rank[context.tensor.index].copy_(part);
+  return [by_rank, positions = context.divided_positions,
+          transfer = context.tensor_group->all_gather(by_rank.view(-1))] {
+    transfer.wait();
+    return by_rank.transpose(0, 1).flatten(1, 2).slice(1, 0, positions).contiguous();
+  };
+}
+
+Arriving sum_positions(const Tensor& whole, const Context& context) {
+  const int64_t parts = context.tensor.parts;
+  const int64_t length = round_up(whole.size(1), parts);
+  const Tensor padded = length == whole.size(1) ? whole : padded_copy(whole, {0, length});
+  const Tensor by_rank = padded.view({whole.size(0), parts, -1, whole.size(2)}).transpose(0, 1).contiguous();
+  return [mine = by_rank[context.tensor.index],
+          transfer = context.tensor_group->reduce_scatter(by_rank.view(-1))] {
+    transfer.wait();
+    return mine.clone();
+  };
+}
+
+}  // namespace braid

@@ -1,0 +1,27 @@
+// Sequence parallelism's transfers. A whole value is [samples, positions, features]. Each tensor rank's part
+// of it is equally long, and any rows past the sequence's end are padding, whose gradient is always zero.
+#pragma once
+
+#include "parallel/comm/communicator.h"
+#include "parallel/nn/block.h"
+
+namespace braid {
+
+/// The shape of a part.
+inline Shape part_of(Shape whole, Share tensor) {
+  whole[1] = ceil_div(whole[1], tensor.parts);
+  return whole;
+}
+
+/// A copy of this rank's part of a value that every rank has whole.
+at::Tensor own_positions(const at::Tensor& whole, Share tensor);
+
+/// A transfer over the tensor group that has been started. Calling it waits, and gives the result.
+using Arriving = std::function<at::Tensor()>;
+
+/// Joins the ranks' parts, of a sequence of `context.divided_positions`.
+Arriving gather_positions(const at::Tensor& part, const Context& context);
+/// Gives this rank's part of the sum of the ranks' wholes, which it may overwrite.
+Arriving sum_positions(const at::Tensor& whole, const Context& context);
+
+}  // namespace braid

@@ -1,0 +1,139 @@
+#include "parallel/plan/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace braid {
+namespace {
+
+// Each replica's range starts on a cache line.
+constexpr int64_t shard_alignment = 32;
+
+Range shard_along_axis(const ParameterSpec& parameter, const TensorSplit& rule, Share tensor) {
+  return split(parameter.shape[rule.axis], tensor, rule.granule);
+}
+
+// Appends the part of `whole` that lies within `range` of its buffer: the end of a row, whole rows, and
+// the start of a row. Offsets count from `origin`.
+void append_clipped(std::vector<Piece>& pieces, const Piece& whole, Range range, int64_t origin) {
+  const Range part = intersect(range, {whole.offset, whole.offset + whole.area.size()});
+  const int64_t width = whole.area.columns.size();
+  for (int64_t at = part.begin; at < part.end;) {
+    const int64_t row = (at - whole.offset) / width;
+    const int64_t column = (at - whole.offset) % width;
+    const int64_t columns = std::min(width - column, part.end - at);
+    const int64_t rows = columns == width ? (part.end - at) / width : 1;
+    const int64_t first_column = whole.area.columns.begin + column;
+    pieces.push_back(
+        {whole.parameter, {{row, row + rows}, {first_column, first_column + columns}}, at - origin});
+    at += rows * columns;
+  }
+}
+
+}  // namespace
+
+Rectangle matrix_of(const ParameterSpec& parameter) {
+  const auto axis = parameter.shape.begin() + (parameter.split ? parameter.split->axis : 0);
+  const int64_t rows = element_count({parameter.shape.begin(), axis});
+  return {{0, rows}, {0, element_count(parameter.shape) / rows}};
+}
+
+Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
+  Shape shape = parameter.shape;
+  if (parameter.split) {
+    shape[parameter.split->axis] = shard_along_axis(parameter, *parameter.split, tensor).size();
+  }
+  return shape;
+}
+
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor) {
+  std::vector<Piece> pieces;
+  const Range members = spec.buckets[bucket].parameters;
+  for (auto index = static_cast<int>(members.begin); index < members.end; ++index) {
+    const ParameterSpec& parameter = spec.parameters[index];
+    Rectangle area = matrix_of(parameter);
+    if (parameter.split) {
+      const Range along = shard_along_axis(parameter, *parameter.split, tensor);
+      const int64_t inner = area.columns.size() / parameter.shape[parameter.split->axis];
+      area.columns = {along.begin * inner, along.end * inner};
+    }
+    pieces.push_back({index, area});
+  }
+  std::ranges::stable_partition(pieces,
+                                [&](const Piece& piece) { return !spec.parameters[piece.parameter].split; });
+  int64_t offset = 0;
+  for (Piece& piece : pieces) piece.offset = std::exchange(offset, offset + piece.area.size());
+  return pieces;
+}
+
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
+  int64_t elements = 0;
+  const Range members = spec.buckets[bucket].parameters;
+  for (int64_t index = members.begin; index < members.end; ++index) {
+    const ParameterSpec& parameter = spec.parameters[index];
+    const int64_t whole = element_count(parameter.shape);
+    const auto& rule = parameter.split;
+    elements += rule ? whole / parameter.shape[rule->axis] * shard_along_axis(parameter, *rule, tensor).size()
+                     : whole;
+  }
+  return elements;
+}
+
+int64_t padded_size(int64_t elements, int replicas) { return round_up(elements, replicas * shard_alignment); }
+
+Layout::Layout(const ModelSpec& spec, Plan plan)
+    : spec_(&spec), plan_(std::move(plan)), stages_(spec.buckets.size()) {
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    sizes_.push_back(padded_size(bucket_elements(spec, bucket, {0, plan_.tensor}), plan_.data));
+  }
+  const std::vector<Range> chunks = plan_.chunks();
+  for (int stage = 0; stage < plan_.pipeline; ++stage) {
+    for (size_t chunk = stage; chunk < chunks.size(); chunk += plan_.pipeline) {
+      for (int64_t block = chunks[chunk].begin; block < chunks[chunk].end; ++block) {
+        for (const int bucket : spec.blocks[block].buckets) {
+          if (stages_[bucket].empty() || stages_[bucket].back() != stage) stages_[bucket].push_back(stage);
+        }
+      }
+    }
+  }
+}
+
+bool Layout::is_tied_on(int stage, int bucket) const {
+  return stages_[bucket].size() > 1 && std::ranges::binary_search(stages_[bucket], stage);
+}
+
+BucketLayout Layout::bucket(int rank, int bucket) const {
+  const Place place = plan_.place_of(rank);
+  if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};
+
+  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
+  BucketLayout layout{.size = sizes_[bucket]};
+  // Replicas that hold the same shard each own a part of it.
+  const int held = place.replica % plan_.shards();
+  const int owned = held * (plan_.data / plan_.shards()) + place.replica / plan_.shards();
+  const Range share = split(layout.size, {owned, plan_.data});
+  layout.held = split(layout.size, {held, plan_.shards()});
+  for (const Piece& shard : shards) {
+    append_clipped(layout.held_pieces, shard, layout.held, layout.held.begin);
+    const bool first_copy = place.stage == stages_[bucket].front() &&
+                            (place.tensor == 0 || spec_->parameters[shard.parameter].split);
+    if (first_copy) append_clipped(layout.owned_pieces, shard, share, layout.held.begin);
+  }
+  return layout;
+}
+
+int64_t Layout::held_elements(int stage) const {
+  int64_t elements = 0;
+  for (int index = 0; index < spec_->bucket_count(); ++index) {
+    if (std::ranges::binary_search(stages_[index], stage)) elements += held_size_of(index);
+  }
+  return elements;
+}
+
+bool same_layout(const Plan& a, const Plan& b) {
+  return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
+         a.packing == b.packing && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
+         a.shards() == b.shards();
+}
+
+}  // namespace braid

@@ -1,0 +1,95 @@
+// Which parts of each parameter a rank has under a plan.
+//
+// A parameter is viewed as a matrix: the dimensions before its split axis are the rows, and the rest are
+// the columns. A tensor-parallel shard is then one rectangle, and a ZeRO range of it is at most three.
+#pragma once
+
+#include <vector>
+
+#include "parallel/plan/plan.h"
+
+namespace braid {
+
+struct Rectangle {
+  Range rows;
+  Range columns;
+
+  int64_t size() const { return rows.size() * columns.size(); }
+  bool operator==(const Rectangle&) const = default;
+};
+
+inline Rectangle intersect(const Rectangle& a, const Rectangle& b) {
+  return {intersect(a.rows, b.rows), intersect(a.columns, b.columns)};
+}
+
+/// A rectangle of one parameter, stored row by row from `offset` in some flat buffer.
+struct Piece {
+  int parameter = 0;
+  Rectangle area;
+  int64_t offset = 0;
+};
+
+/// The whole of a parameter, as a matrix.
+Rectangle matrix_of(const ParameterSpec& parameter);
+
+/// The shape of one tensor rank's shard of a parameter.
+Shape shard_shape(const ParameterSpec& parameter, Share tensor);
+
+/// A tensor rank's shards of a bucket's parameters, back to back as they lie in its flat buffer.
+///
+/// Parameters that are not split come first, and the buffer is equally long on every tensor rank. The order
+/// in which replicas sum an element depends on where it lies, and this keeps all copies of it bit for bit
+/// alike.
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor);
+
+/// How many elements those shards have together.
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor);
+
+/// The length of a flat buffer for so many elements, padded to divide among `replicas`.
+int64_t padded_size(int64_t elements, int replicas);
+
+/// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
+struct BucketLayout {
+  int64_t size =
+      0;       ///< Of the flat buffers of working weights and gradients, padded to divide among replicas.
+  Range held;  ///< The part of those for which this rank has master weights and moments.
+  std::vector<Piece> held_pieces;  ///< What lies there, with offsets from `held.begin`.
+  std::vector<Piece>
+      owned_pieces;  ///< The part of that which no other rank owns. Every element has one owner.
+};
+
+/// A pure function of a spec and a plan. The spec must outlive it.
+class Layout {
+ public:
+  Layout(const ModelSpec& spec, Plan plan);
+
+  const ModelSpec& spec() const { return *spec_; }
+  const Plan& plan() const { return plan_; }
+
+  /// The stages with a block that uses the bucket. There are several if it holds a tied weight.
+  const std::vector<int>& stages_of(int bucket) const { return stages_[bucket]; }
+
+  /// Whether `stage` uses the bucket, and another stage does too.
+  bool is_tied_on(int stage, int bucket) const;
+
+  /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.
+  int64_t size_of(int bucket) const { return sizes_[bucket]; }
+  int64_t held_size_of(int bucket) const { return sizes_[bucket] / plan_.shards(); }
+
+  /// Idle ranks have nothing.
+  BucketLayout bucket(int rank, int bucket) const;
+
+  /// The length of one field of the state on each rank of a stage, over all buckets.
+  int64_t held_elements(int stage) const;
+
+ private:
+  const ModelSpec* spec_;
+  Plan plan_;
+  std::vector<std::vector<int>> stages_;
+  std::vector<int64_t> sizes_;
+};
+
+/// Whether two plans put every element of the state in the same place.
+bool same_layout(const Plan& a, const Plan& b);
+
+}  // namespace braid

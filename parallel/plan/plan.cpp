@@ -1,0 +1,254 @@
+#include "parallel/plan/plan.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+int block_total(const Plan& plan) {
+  return std::accumulate(plan.stage_blocks.begin(), plan.stage_blocks.end(), 0);
+}
+
+// "3+3", or for long runs "4x16+2x8".
+template <class Number>
+std::string as_sum(const std::vector<Number>& numbers) {
+  std::vector<std::string> terms;
+  for (auto first = numbers.begin(); first != numbers.end();) {
+    const auto run =
+        std::find_if(first, numbers.end(), [&](Number number) { return number != *first; }) - first;
+    terms.push_back(run > 3 ? fmt::format("{}x{}", run, *first) : fmt::to_string(*first));
+    first += run > 3 ? run : 1;
+  }
+  return fmt::to_string(fmt::join(terms, "+"));
+}
+
+}  // namespace
+
+Place Plan::place_of(int rank) const {
+  int64_t position = rank_order.empty() ? rank : 0;
+  for (const Range run : rank_order) {
+    position += run.contains(rank) ? rank - run.begin : run.size();
+    if (run.contains(rank)) break;
+  }
+  if (position >= ranks()) return {.stage = pipeline};
+  const auto group = static_cast<int>(position / tensor);
+  const auto member = static_cast<int>(position % tensor);
+  return packing == Packing::data_first ? Place{group / data, group % data, member}
+                                        : Place{group % pipeline, group / pipeline, member};
+}
+
+int Plan::rank_at(Place place) const {
+  const int group = packing == Packing::data_first ? place.stage * data + place.replica
+                                                   : place.replica * pipeline + place.stage;
+  int64_t position = group * tensor + place.tensor;
+  for (const Range run : rank_order) {
+    if (position < run.size()) return static_cast<int>(run.begin + position);
+    position -= run.size();
+  }
+  return static_cast<int>(position);
+}
+
+std::vector<int> Plan::working_ranks() const {
+  std::vector<int> working;
+  for (const Range run : rank_order.empty() ? std::vector<Range>{{0, ranks()}} : rank_order) {
+    for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) working.push_back(rank);
+  }
+  if (!std::ranges::is_sorted(working)) std::ranges::sort(working);
+  return working;
+}
+
+std::vector<int> Plan::tensor_group(Place place) const {
+  std::vector<int> group;
+  for (place.tensor = 0; place.tensor < tensor; ++place.tensor) group.push_back(rank_at(place));
+  return group;
+}
+
+std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) const {
+  std::vector<int> group;
+  for (const int stage : stages) {
+    place.stage = stage;
+    group.push_back(rank_at(place));
+  }
+  return group;
+}
+
+std::vector<int> Plan::shard_group(Place place) const {
+  const int first = place.replica - place.replica % sharers();
+  std::vector<int> group;
+  for (place.replica = first; place.replica < first + sharers(); ++place.replica) {
+    group.push_back(rank_at(place));
+  }
+  return group;
+}
+
+std::vector<int> Plan::copy_group(Place place) const {
+  std::vector<int> group;
+  for (place.replica %= sharers(); place.replica < data; place.replica += sharers()) {
+    group.push_back(rank_at(place));
+  }
+  return group;
+}
+
+// A stage's larger chunks come first, and the last stage's last. So if the stages have equal layers, and the
+// model's ends on top of those, the chunks have too.
+std::vector<Range> Plan::chunks() const {
+  std::vector<Range> runs;
+  Range run;
+  for (int round = 0; round < rounds(); ++round) {
+    for (int stage = 0; stage < pipeline; ++stage) {
+      const int part = stage + 1 < pipeline ? round : rounds() - 1 - round;
+      run = {run.end, run.end + split(stage_blocks[stage], {part, rounds()}).size()};
+      runs.push_back(run);
+    }
+  }
+  return runs;
+}
+
+Range Plan::blocks_of(int stage) const {
+  const int first = std::accumulate(stage_blocks.begin(), stage_blocks.begin() + stage, 0);
+  return {first, first + stage_blocks[stage]};
+}
+
+int64_t Plan::recomputed_layers(int stage) const {
+  if (!stage_recompute.empty()) return stage_recompute[stage];
+  return recomputed_count(layers_among(blocks_of(stage), block_total(*this)), recompute);
+}
+
+void Plan::recompute_by_stage(const std::vector<int>& counts) {
+  const double layers = std::max(1, block_total(*this) - 2);
+  recompute = std::round(std::accumulate(counts.begin(), counts.end(), 0) / layers * 1e4) / 1e4;
+  stage_recompute.clear();
+  for (int stage = 0; stage < pipeline && stage_recompute.empty(); ++stage) {
+    if (recomputed_layers(stage) != counts[stage]) stage_recompute = counts;
+  }
+}
+
+Range Plan::samples_of(int replica, int64_t samples) const {
+  if (replica_batches.empty()) return split(samples, {replica, data}, sample_group);
+  const auto middle = replica_batches.begin() + replica;
+  const int64_t before = std::accumulate(replica_batches.begin(), middle, int64_t{0});
+  const int64_t batch = std::accumulate(middle, replica_batches.end(), before);
+  const auto border = [&](int64_t count) {
+    return std::min(samples, round_up(count * samples / batch, sample_group));
+  };
+  return {border(before), border(before + *middle)};
+}
+
+void Plan::keep_groups_whole() {
+  const int64_t batch = std::accumulate(replica_batches.begin(), replica_batches.end(), int64_t{0});
+  std::vector<int64_t> shares(replica_batches.size());
+  for (int replica = 0; replica < std::ssize(shares); ++replica) {
+    shares[replica] = samples_of(replica, batch).size();
+  }
+  replica_batches = shares;
+}
+
+int64_t Plan::largest_share(int64_t batch) const {
+  return replica_batches.empty() ? samples_of(0, batch).size() : std::ranges::max(replica_batches);
+}
+
+int Plan::micro_batches_to_peak(int64_t batch) const {
+  const int count = micro_batch_count(batch);
+  return std::min(count, rounds() > 1 ? 3 * pipeline + count % pipeline : pipeline + 2);
+}
+
+std::vector<Range> Plan::micro_batches(int replica, int64_t samples, int count) const {
+  const Range share = samples_of(replica, samples);
+  std::vector<Range> parts;
+  for (int index = 0; index < count; ++index) {
+    const Range part = split(share.size(), {index, count}, sample_group);
+    parts.push_back({share.begin + part.begin, share.begin + part.end});
+  }
+  return parts;
+}
+
+int64_t recomputed_count(Range layers, double fraction) {
+  const auto before = [&](int64_t block) { return std::llround(static_cast<double>(block - 1) * fraction); };
+  return before(layers.end) - before(layers.begin);
+}
+
+std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline) {
+  const int ends = pipeline <= spec.block_count() - 2 ? 1 : 0;
+  std::vector<int> counts(pipeline);
+  for (int stage = 0; stage < pipeline; ++stage) {
+    counts[stage] = static_cast<int>(split(spec.block_count() - 2 * ends, {stage, pipeline}).size());
+  }
+  counts.front() += ends;
+  counts.back() += ends;
+  return counts;
+}
+
+std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor) {
+  std::optional<std::string> obstacle;
+  int64_t fewest = tensor;
+  for (const ParameterSpec& parameter : spec.parameters) {
+    if (!parameter.split) continue;
+    const int64_t units = parameter.shape[parameter.split->axis] / parameter.split->granule;
+    if (units >= fewest) continue;
+    fewest = units;
+    obstacle = fmt::format("the model has {}; use {} or fewer", counted(units, parameter.split->unit), units);
+  }
+  return obstacle;
+}
+
+std::vector<Range> runs_of(const std::vector<int>& ranks) {
+  std::vector<Range> runs;
+  for (const int rank : ranks) {
+    if (runs.empty() || runs.back().end != rank) runs.push_back({rank, rank});
+    ++runs.back().end;
+  }
+  if (runs.size() == 1 && runs.front().begin == 0) runs.clear();
+  return runs;
+}
+
+std::string format_ranks(const std::vector<Range>& runs) {
+  std::string text;
+  for (const Range run : runs) {
+    text += fmt::format("{}{}", text.empty() ? "" : ",", run.begin);
+    if (run.size() > 1) text += fmt::format("-{}", run.end - 1);
+  }
+  return text;
+}
+
+std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
+  std::vector<Range> runs;
+  for (const std::string& part : split_at(text, ",")) {
+    const std::vector<std::string> ends = split_at(part, "-");
+    const auto first = parse_integer(ends.front());
+    const auto last = parse_integer(ends.back());
+    if (ends.size() > 2 || !first || !last || *last < *first || *last >= rank_limit) return std::nullopt;
+    const Range run{*first, *last + 1};
+    if (std::ranges::any_of(runs, [&](Range other) { return !intersect(run, other).empty(); })) {
+      return std::nullopt;
+    }
+    runs.push_back(run);
+  }
+  return runs;
+}
+
+std::string to_string(const Plan& plan) {
+  std::string text = fmt::format("data {}", plan.data);
+  if (!plan.replica_batches.empty()) text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
+  text += fmt::format(" x tensor {} x pipeline {}", plan.tensor, plan.pipeline);
+  if (plan.pipeline > 1) text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
+  if (plan.rounds() > 1) text += fmt::format(", interleaved x{}", plan.rounds());
+  if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) text += ", zero-bubble";
+  if (plan.thrift().sequence_parallel) text += ", sequence parallel";
+  if (plan.data > 1) text += fmt::format(", ZeRO-{}", plan.zero);
+  if (plan.copies() > 1) text += fmt::format(" in groups of {}", plan.sharers());
+  text += fmt::format(", micro-batch {}", plan.micro_batch);
+  if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
+  if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
+  if (plan.selective_recompute) text += ", selective recompute";
+  if (plan.offload) text += ", optimizer offloaded";
+  if (plan.packing == Packing::pipeline_first) text += ", stages side by side";
+  if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);
+  return text;
+}
+
+}  // namespace braid

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "parallel/plan/spec.h"
+
+namespace braid {
+
+inline constexpr int rank_limit = 1 << 20;
+
+/// Where a rank sits along each of a plan's three axes.
+struct Place {
+  int stage = 0;
+  int replica = 0;
+  int tensor = 0;
+};
+
+/// Which ranks are neighbours, after those of a tensor group: a stage's replicas, or a replica's stages.
+enum class Packing { data_first, pipeline_first };
+inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
+
+/// The order of a pipeline's passes. docs/planner.md compares them.
+enum class Schedule { one_f_one_b, interleaved, zero_bubble };
+inline constexpr std::array schedule_names = {"1f1b", "interleaved", "zero-bubble"};
+
+/// How a step's work is divided. Each field but `sample_group` is a key of a job's [parallel] table, and
+/// those after the first set are off by default.
+struct Plan {
+  int data = 1;
+  int tensor = 1;
+  int pipeline = 1;
+  int zero = 0;
+  int64_t micro_batch = 1;        ///< An upper bound on the samples in a micro-batch.
+  double recompute = 0;           ///< The fraction of layers that run forward again for backward.
+  std::vector<int> stage_blocks;  ///< How many blocks each pipeline stage has.
+
+  std::vector<int> stage_recompute;      ///< How many layers each stage recomputes, if not that fraction.
+  std::vector<int64_t> replica_batches;  ///< Each replica's samples of a batch, if not an equal share.
+  Packing packing = Packing::data_first;
+  std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
+
+  int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.
+  bool offload = false;      ///< The optimizer's moments are kept in the host's memory, and not the GPU's.
+
+  Schedule schedule = Schedule::one_f_one_b;
+  int virtual_stages = 1;  ///< How many chunks each stage's blocks are in. Over 1 only if interleaved.
+  int zero_group = 0;      ///< How many replicas share one copy of what ZeRO shards, if not all.
+  bool sequence_parallel = false;
+  bool selective_recompute = false;
+
+  bool operator==(const Plan&) const = default;
+
+  /// How many ranks work. Any others of the job idle, and their place is past the last stage.
+  int ranks() const { return data * tensor * pipeline; }
+  bool uses(int rank) const { return place_of(rank).stage < pipeline; }
+  Place place_of(int rank) const;
+  int rank_at(Place place) const;
+  /// Those that work, from the lowest to the highest.
+  std::vector<int> working_ranks() const;
+
+  /// The ranks that differ from `place` only along one axis.
+  std::vector<int> tensor_group(Place place) const;
+  std::vector<int> stage_group(Place place, const std::vector<int>& stages) const;
+
+  /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank
+  /// of each such group that holds the same shards.
+  std::vector<int> shard_group(Place place) const;
+  std::vector<int> copy_group(Place place) const;
+
+  /// How often a micro-batch passes through the stages.
+  int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
+  /// The model's blocks, cut into runs that go to the stages in turn. Any but the first and last may be
+  /// empty.
+  std::vector<Range> chunks() const;
+  /// A stage's blocks if there is one round. With more it has as many, and the model's ends as here.
+  Range blocks_of(int stage) const;
+  /// A stage recomputes its first layers, as all the later ones have been freed by the time it does.
+  int64_t recomputed_layers(int stage) const;
+  /// Sets `stage_recompute`, or only `recompute` if that says the same.
+  void recompute_by_stage(const std::vector<int>& counts);
+  /// The ZeRO stage that has any effect: a single replica has nothing to shard.
+  int effective_zero() const { return data > 1 ? zero : 0; }
+  /// The sizes of a `shard_group` and a `copy_group`.
+  int sharers() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
+  int copies() const { return data / sharers(); }
+  /// Into how many parts the master weights and moments are divided.
+  int shards() const { return zero > 0 ? sharers() : 1; }
+  Thrift thrift() const { return {sequence_parallel && tensor > 1, selective_recompute}; }
+
+  /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
+  Range samples_of(int replica, int64_t samples) const;
+  int64_t largest_share(int64_t batch) const;
+  /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
+  void keep_groups_whole();
+  /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
+  int micro_batch_count(int64_t batch) const {
+    return static_cast<int>(
+        ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
+  }
+  /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
+  int micro_batches_to_peak(int64_t batch) const;
+  /// The size of the largest micro-batch of a replica that has `share` samples of each batch.
+  int64_t largest_micro_batch(int64_t batch, int64_t share) const {
+    return split(share, {0, micro_batch_count(batch)}, sample_group).size();
+  }
+  int64_t largest_micro_batch(int64_t batch) const {
+    return largest_micro_batch(batch, largest_share(batch));
+  }
+  /// The samples, out of a batch's `samples`, in each of a replica's `count` micro-batches. Some may be
+  /// empty.
+  std::vector<Range> micro_batches(int replica, int64_t samples, int count) const;
+};
+
+/// How many elements of each offloaded moment are on a GPU at a time: half coming, and half going.
+inline constexpr int64_t offload_run = 1 << 22;
+
+/// The layers among `blocks`, out of a model's `block_count`: all blocks but the model's first and last. Only
+/// they are recomputed, as the first block keeps next to nothing, and the last goes backward at once.
+inline Range layers_among(Range blocks, int block_count) { return intersect(blocks, {1, block_count - 1}); }
+
+/// How many of those layers a fraction comes to. It is rounded so that the stages' counts add up.
+int64_t recomputed_count(Range layers, double fraction);
+
+/// The same number of layers on each stage, with the first and last blocks added at the ends.
+std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline);
+
+/// Why the model cannot be split so many ways, if it cannot: "the model has 4 key/value heads; use 4 or
+/// fewer".
+std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor);
+
+/// Runs of ranks for a plan's `rank_order`. Empty if `ranks` are 0, 1, 2…
+std::vector<Range> runs_of(const std::vector<int>& ranks);
+
+/// "4-7,0-3", and back. Parsing gives nothing unless the text names some ranks, and none twice.
+std::string format_ranks(const std::vector<Range>& runs);
+std::optional<std::vector<Range>> parse_ranks(std::string_view text);
+
+/// "data 2 x tensor 1 x pipeline 2 (blocks 3+3), ZeRO-1, micro-batch 4"
+std::string to_string(const Plan& plan);
+
+}  // namespace braid

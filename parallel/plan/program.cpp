@@ -1,0 +1,297 @@
+// Compiles a stage's program in passes. Each pass reads the list of actions and writes a longer one.
+#include "parallel/plan/program.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "parallel/plan/schedule.h"
+
+namespace braid {
+namespace {
+
+class StageCompiler {
+ public:
+  StageCompiler(const Layout& layout, int stage, Purpose purpose)
+      : layout_(layout), plan_(layout.plan()), stage_(stage), chunks_(plan_.chunks()), purpose_(purpose) {}
+
+  StageProgram compile(const std::vector<Tick>& ticks) && {
+    expand_schedule(ticks);
+    if (purpose_ == Purpose::train) {
+      if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) postpone_weight_gradients(take());
+      add_recompute(take());
+      add_reductions(take());
+      add_ties();
+    }
+    if (plan_.effective_zero() > 0) add_gathers(take());
+    await_the_rest();
+    return std::move(program_);
+  }
+
+ private:
+  std::vector<Action> take() { return std::exchange(program_.actions, {}); }
+  void emit(Action action) { program_.actions.push_back(std::move(action)); }
+  void await(int transfer) { emit({.op = Op::await, .transfer = transfer}); }
+
+  int start(Action action) {
+    action.transfer = program_.transfers;
+    emit(std::move(action));
+    return program_.transfers++;
+  }
+
+  const std::vector<int>& buckets_of(const Action& action) const {
+    return layout_.spec().blocks[action.block].buckets;
+  }
+
+  bool uses(const Action& action, int bucket) const {
+    return std::ranges::count(buckets_of(action), bucket) > 0;
+  }
+
+  // Everything that a tick makes travels at the end of that tick, in one exchange for each stage. All
+  // ranks then start their transfers in the order of the ticks, which is why none can deadlock.
+  void expand_schedule(const std::vector<Tick>& ticks) {
+    std::map<std::pair<int, bool>, int> arrivals;
+    // One exchange may bring what two passes wait for.
+    auto await_once = [&, awaited = std::set<int>()](int transfer) mutable {
+      if (awaited.insert(transfer).second) await(transfer);
+    };
+    for (const Tick& tick : ticks) {
+      if (const auto& pass = tick[stage_]) {
+        if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward})) {
+          await_once(arrival.mapped());
+        }
+        const Range blocks = chunks_[pass->chunk];
+        for (int64_t i = 0; i < blocks.size(); ++i) {
+          const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_lightly;
+          emit({.op = pass->backward ? Op::backward : forward,
+                .block = static_cast<int>(pass->backward ? blocks.end - 1 - i : blocks.begin + i),
+                .micro_batch = pass->micro_batch});
+        }
+      }
+      const std::vector<Hop> hops = hops_after(tick);
+      if (hops.empty()) continue;
+      // With no backward to pace it, the first stage would run ahead and hold every output at once.
+      if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
+        await_once(program_.transfers - 1);
+      }
+      const int transfer = start({.op = Op::exchange, .hops = hops});
+      for (const Hop& hop : hops) {
+        if (!hop.outgoing) arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+      }
+    }
+  }
+
+  std::vector<Hop> hops_after(const Tick& tick) const {
+    std::vector<Hop> hops;
+    const int stages = plan_.pipeline;
+    const auto add_from = [&](int sender) {
+      const std::optional<Pass>& pass = tick[sender];
+      const int next_chunk = !pass ? -1 : pass->chunk + (pass->backward ? -1 : 1);
+      if (!pass || next_chunk < 0 || next_chunk == std::ssize(chunks_)) return;
+      const int receiver = next_chunk % stages;
+      if (sender != stage_ && receiver != stage_) return;
+      const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
+      hops.push_back(
+          {sender == stage_, sender == stage_ ? receiver : sender, cut, pass->micro_batch, pass->backward});
+    };
+    add_from(stage_);
+    if (stages > 1) add_from((stage_ + stages - 1) % stages);
+    if (stages > 2) add_from((stage_ + 1) % stages);
+    return hops;
+  }
+
+  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Each stage lags with
+  // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
+  // for the time in which the last one goes back.
+  void postpone_weight_gradients(std::vector<Action> actions) {
+    std::deque<Action> postponed;
+    const auto catch_up_to = [&](int64_t count) {
+      for (; std::ssize(postponed) > count; postponed.pop_front()) emit(postponed.front());
+    };
+    for (Action& action : actions) {
+      action.postpones = action.op == Op::backward;
+      if (action.postpones) {
+        postponed.push_back(
+            {.op = Op::weight_gradient, .block = action.block, .micro_batch = action.micro_batch});
+      }
+      const bool ends_tick = action.op == Op::exchange;
+      emit(std::move(action));
+      if (ends_tick) catch_up_to(int64_t{stage_} * plan_.stage_blocks[stage_]);
+    }
+    catch_up_to(0);
+  }
+
+  std::set<int64_t> recomputed_blocks() const {
+    const int64_t count = plan_.recomputed_layers(stage_);
+    std::set<int64_t> blocks;
+    for (size_t chunk = stage_; chunk < chunks_.size(); chunk += plan_.pipeline) {
+      const Range layers = layers_among(chunks_[chunk], layout_.spec().block_count());
+      for (int64_t block = layers.begin; block < layers.end && std::ssize(blocks) < count; ++block) {
+        blocks.insert(block);
+      }
+    }
+    return blocks;
+  }
+
+  void add_recompute(std::vector<Action> actions) {
+    const std::set<int64_t> recomputed = recomputed_blocks();
+    for (Action& action : actions) {
+      if (runs_block(action.op) && recomputed.contains(action.block)) {
+        if (action.op == Op::forward) action.op = Op::forward_lightly;
+        if (action.op == Op::backward) {
+          emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
+        }
+      }
+      emit(std::move(action));
+    }
+  }
+
+  // Under ZeRO-0 and 1 a gradient is reduced once, after its last addition. Under ZeRO-2 and 3 it is
+  // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
+  void add_reductions(const std::vector<Action>& actions) {
+    const bool transient = plan_.effective_zero() >= 2;
+    const bool merges = plan_.copies() > 1;
+    std::map<int, int> additions_left;
+    for (const Action& action : actions) {
+      if (!adds_gradient(action.op)) continue;
+      for (const int bucket : buckets_of(action)) ++additions_left[bucket];
+    }
+    std::set<int> opened;
+    std::map<int, int> reducing;
+    std::vector<int> merging;
+    const auto finish_reductions = [&] {
+      for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
+        await(transfer);
+        if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
+        if (merges && additions_left[bucket] == 0) {
+          merging.push_back(start({.op = Op::merge, .bucket = bucket}));
+        }
+      }
+    };
+    for (const Action& action : actions) {
+      if (adds_gradient(action.op)) {
+        for (const int bucket : buckets_of(action)) {
+          if (reducing.contains(bucket)) finish_reductions();
+          if (opened.insert(bucket).second || transient) emit({.op = Op::open_gradient, .bucket = bucket});
+        }
+      }
+      emit(action);
+      const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
+      if ((transient || merges) && hides_them) finish_reductions();
+      if (!adds_gradient(action.op) || plan_.data == 1) continue;
+      for (const int bucket : buckets_of(action)) {
+        if (--additions_left[bucket] == 0 || transient) {
+          reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
+        }
+      }
+    }
+    finish_reductions();
+    for (const int transfer : merging) await(transfer);
+  }
+
+  void add_ties() {
+    for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+      if (layout_.is_tied_on(stage_, bucket)) start({.op = Op::tie, .bucket = bucket});
+    }
+  }
+
+  // Weights are gathered one block ahead of their use. Under ZeRO-1 and 2 they then stay for the step.
+  // Under ZeRO-3 they are released unless the next block needs them too.
+  void add_gathers(std::vector<Action> actions) {
+    std::set<int> present;
+    std::map<int, int> arriving;
+    const auto request = [&](const Action& action) {
+      for (const int bucket : buckets_of(action)) {
+        if (present.insert(bucket).second) arriving[bucket] = start({.op = Op::gather, .bucket = bucket});
+      }
+    };
+    for (auto action = actions.begin(); action != actions.end(); ++action) {
+      if (!runs_block(action->op)) {
+        emit(*action);
+        continue;
+      }
+      const auto next =
+          std::find_if(action + 1, actions.end(), [](const Action& a) { return runs_block(a.op); });
+      request(*action);
+      if (next != actions.end()) request(*next);
+      for (const int bucket : buckets_of(*action)) {
+        if (const auto arrival = arriving.extract(bucket)) await(arrival.mapped());
+      }
+      emit(*action);
+      for (const int bucket : buckets_of(*action)) {
+        if (plan_.zero < 3 || (next != actions.end() && uses(*next, bucket))) continue;
+        emit({.op = Op::release, .bucket = bucket});
+        present.erase(bucket);
+      }
+    }
+  }
+
+  void await_the_rest() {
+    std::vector<bool> awaited(program_.transfers, false);
+    for (const Action& action : program_.actions) {
+      if (action.op == Op::await) awaited[action.transfer] = true;
+    }
+    for (int transfer = 0; transfer < program_.transfers; ++transfer) {
+      if (!awaited[transfer]) await(transfer);
+    }
+  }
+
+  const Layout& layout_;
+  const Plan& plan_;
+  int stage_;
+  std::vector<Range> chunks_;
+  Purpose purpose_;
+  StageProgram program_;
+};
+
+}  // namespace
+
+Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
+  const std::vector<Tick> ticks = schedule(layout.plan(), micro_batches, purpose);
+  Program program{purpose, micro_batches, {}};
+  for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
+    program.stages.push_back(StageCompiler(layout, stage, purpose).compile(ticks));
+  }
+  return program;
+}
+
+Collective bucket_collective(const Layout& layout, const Action& action) {
+  const int64_t size = layout.size_of(action.bucket);
+  const Precision precision = layout.spec().precision;
+  if (action.op == Op::gather) return {CollectiveKind::all_gather, size * element_bytes(precision)};
+  const bool scatters = action.op == Op::reduce && layout.plan().zero > 0;
+  return {scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
+          (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
+}
+
+std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place) {
+  const Plan& plan = layout.plan();
+  if (action.op == Op::tie) return plan.stage_group(place, layout.stages_of(action.bucket));
+  return action.op == Op::merge ? plan.copy_group(place) : plan.shard_group(place);
+}
+
+std::string to_string(const Action& action, const ModelSpec& spec) {
+  static constexpr std::array names = {"forward",         "forward",       "recompute",      "backward",
+                                       "weight gradient", "open gradient", "close gradient", "release",
+                                       "gather",          "reduce",        "merge",          "tie",
+                                       "exchange",        "await"};
+  const char* name = names.at(static_cast<size_t>(action.op));
+  if (action.block >= 0) {
+    return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
+  }
+  if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
+  if (action.hops.empty()) return fmt::format("{} transfer {}", name, action.transfer);
+  std::string text;
+  for (const Hop& hop : action.hops) {
+    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",
+                        hop.gradient ? "gradients" : "activations", hop.micro_batch);
+  }
+  return text;
+}
+
+}  // namespace braid

@@ -1,0 +1,92 @@
+// A plan compiled into lists of actions. The executor runs them, the simulator prices them and the
+// verifier proves them, so none of the three holds any schedule logic.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel/plan/layout.h"
+
+namespace braid {
+
+enum class Op {
+  // These run a block on a micro-batch.
+  forward,          ///< Keeps what backward needs.
+  forward_lightly,  ///< Keeps only the block's inputs, and in evaluation nothing.
+  recompute,        ///< Makes from those inputs what `forward` would have kept.
+  backward,
+
+  weight_gradient,  ///< Does what a backward pass has postponed. It needs no weights, and no other rank.
+
+  // These manage a bucket's flat buffers.
+  open_gradient,   ///< Provides a zeroed gradient buffer.
+  close_gradient,  ///< Adds this rank's range of it to the step's sum, and frees it.
+  release,         ///< Frees the working weights.
+
+  // These start a transfer, and return at once.
+  gather,    ///< Fills the working weights from all replicas' ranges.
+  reduce,    ///< Sums the gradient buffer over the replicas of a shard group.
+  merge,     ///< Sums this rank's range of the step's gradient over the shard groups, if there are several.
+  tie,       ///< Sums a tied weight's gradient over the stages that use it.
+  exchange,  ///< Sends to and receives from other stages, as one transfer.
+
+  await,  ///< Waits for a transfer to end.
+};
+
+inline bool runs_block(Op op) { return op <= Op::backward; }
+inline bool adds_gradient(Op op) { return op == Op::backward || op == Op::weight_gradient; }
+inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchange; }
+
+/// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
+/// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
+/// next block. Under sequence parallelism, `stream_value` crosses in the parts that the ranks have.
+struct Hop {
+  bool outgoing = false;
+  int peer_stage = 0;
+  int cut = 0;  ///< The first block after the cut.
+  int micro_batch = 0;
+  bool gradient = false;
+};
+
+/// That part of a value's `elements`. All but the last are equally long.
+inline Range hop_part(int64_t elements, Share tensor) {
+  const int64_t length = ceil_div(elements, tensor.parts);
+  return intersect(Range{tensor.index * length, (tensor.index + 1) * length}, {0, elements});
+}
+
+struct Action {
+  Op op = Op::await;
+  int block = -1;
+  int micro_batch = -1;
+  int bucket = -1;
+  int transfer = -1;  ///< Names the transfer that the action starts or awaits.
+  std::vector<Hop> hops;
+  bool postpones = false;  ///< A backward pass leaves its linear weights' gradients to a later action.
+};
+
+/// One step, as the ranks of one stage run it. They differ only in their shards and their samples.
+struct StageProgram {
+  std::vector<Action> actions;
+  int transfers = 0;
+};
+
+enum class Purpose { train, evaluate };
+
+struct Program {
+  Purpose purpose = Purpose::train;
+  int micro_batches = 0;
+  std::vector<StageProgram> stages;
+};
+
+Program compile(const Layout& layout, int micro_batches, Purpose purpose);
+
+/// The collective that a gather, a reduce, a merge or a tie is.
+Collective bucket_collective(const Layout& layout, const Action& action);
+
+/// The ranks that take part in one.
+std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place);
+
+/// "forward layer.3 micro-batch 2"
+std::string to_string(const Action& action, const ModelSpec& spec);
+
+}  // namespace braid

@@ -1,0 +1,51 @@
+#include "parallel/plan/spec.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace braid {
+
+int64_t element_count(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+Shape batched(int64_t samples, Shape sample_shape) {
+  sample_shape.insert(sample_shape.begin(), samples);
+  return sample_shape;
+}
+
+int64_t ModelSpec::parameter_count() const {
+  int64_t count = 0;
+  for (const ParameterSpec& parameter : parameters) {
+    if (!parameter.is_statistic) count += element_count(parameter.shape);
+  }
+  return count;
+}
+
+bool ModelSpec::counts_hits() const {
+  return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0;
+}
+
+std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
+  std::set<std::string> wanted;
+  for (int block = block_count() - 1; block >= cut; --block) {
+    for (const ValueSpec& output : blocks[block].outputs) wanted.erase(output.name);
+    wanted.insert(blocks[block].inputs.begin(), blocks[block].inputs.end());
+  }
+  std::vector<ValueSpec> live;
+  for (int block = cut - 1; block >= 0 && !wanted.empty(); --block) {
+    for (const ValueSpec& output : blocks[block].outputs) {
+      if (wanted.erase(output.name) != 0) live.push_back(output);
+    }
+  }
+  return live;
+}
+
+int64_t ModelSpec::live_bytes(int cut) const {
+  int64_t elements = 0;
+  for (const ValueSpec& value : live_values(cut)) elements += element_count(value.sample_shape);
+  return elements * element_bytes(precision);
+}
+
+}  // namespace braid

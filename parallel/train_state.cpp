@@ -1,0 +1,176 @@
+#include "parallel/train_state.h"
+
+#include <ATen/ops/empty.h>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/kernels.h"
+#include "parallel/comm/agreement.h"
+#include "support/random.h"
+
+namespace braid {
+namespace {
+
+using at::Tensor;
+
+Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
+  if (bucket.size == 0) return {};
+  Tensor flat =
+      at::empty({bucket.held.size()}, at::device(device).dtype(scalar_type(master_of(spec.precision))));
+  int64_t used = 0;
+  for (const Piece& piece : bucket.held_pieces) used += piece.area.size();
+  flat.slice(0, used).zero_();
+  return flat;
+}
+
+at::Device home_of(size_t field, const Plan& plan, at::Device device) {
+  return field > 0 && plan.offload ? at::kCPU : device;
+}
+
+Tensor moved_to(const Tensor& shard, at::Device device) { return shard.defined() ? shard.to(device) : shard; }
+
+// Always on the host, as a GPU's logarithm and cosine round differently.
+Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, RandomKey key) {
+  Tensor weights = at::empty({area.size()}, at::kFloat);
+  auto* values = weights.data_ptr<float>();
+  const int64_t row_length = matrix_of(parameter).columns.size();
+  const int64_t width = area.columns.size();
+  const Initializer rule = parameter.initializer;
+  cpu::on_threads(cpu::threads_for(area.size(), 1), [&](Share share) {
+    const Range mine = split(area.size(), share);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      const int64_t index = (area.rows.begin + i / width) * row_length + area.columns.begin + i % width;
+      values[i] = rule.mean + rule.deviation * key.with(index).normal();
+    }
+  });
+  return weights;
+}
+
+enum class Side { owner, holder };
+
+// The areas that an owner's pieces share with a holder's, in an order that both can work out, as views of
+// one side's buffer.
+std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLayout& owner,
+                                 const BucketLayout& holder) {
+  std::vector<Tensor> views;
+  for (const Piece& source : owner.owned_pieces) {
+    for (const Piece& target : holder.held_pieces) {
+      const Rectangle area = intersect(source.area, target.area);
+      if (source.parameter != target.parameter || area.size() == 0) continue;
+      views.push_back(view_of(buffer, side == Side::owner ? source : target, area));
+    }
+  }
+  return views;
+}
+
+// One bucket's part in a reshard. In round k each rank sends to the rank k places after it, so that it
+// never packs more than one peer's data at a time.
+class BucketMove {
+ public:
+  BucketMove(const Layout& from, const Layout& to, int bucket, Communicator& world, at::Device device)
+      : spec_(from.spec()), world_(world), device_(device) {
+    for (int rank = 0; rank < world.size(); ++rank) {
+      before_.push_back(from.bucket(rank, bucket));
+      after_.push_back(to.bucket(rank, bucket));
+    }
+  }
+
+  Tensor operator()(const Tensor& source) const {
+    const int me = world_.rank();
+    Tensor target = unwritten_for(spec_, after_[me], device_);
+    for (int shift = 0; shift < world_.size(); ++shift) {
+      const int receiver = (me + shift) % world_.size();
+      const int sender = (me - shift + world_.size()) % world_.size();
+      const std::vector<Tensor> outgoing = shared_views(source, Side::owner, before_[me], after_[receiver]);
+      const std::vector<Tensor> incoming = shared_views(target, Side::holder, before_[sender], after_[me]);
+      const std::vector<Tensor> arrived = shift == 0 ? outgoing : swap(receiver, outgoing, sender, incoming);
+      for (size_t i = 0; i < incoming.size(); ++i) incoming[i].copy_(arrived[i]);
+    }
+    return target;
+  }
+
+ private:
+  // Contiguous views are sent and filled where they lie; the others go through packed copies.
+  std::vector<Tensor> swap(int receiver, const std::vector<Tensor>& outgoing, int sender,
+                           std::vector<Tensor> incoming) const {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    sends.reserve(outgoing.size());
+    for (const Tensor& view : outgoing) sends.push_back({receiver, view.contiguous()});
+    for (Tensor& view : incoming) {
+      if (!view.is_contiguous()) view = at::empty(view.sizes(), view.options());
+      receives.push_back({sender, view});
+    }
+    world_.exchange(sends, receives).wait();
+    return incoming;
+  }
+
+  const ModelSpec& spec_;
+  Communicator& world_;
+  at::Device device_;
+  std::vector<BucketLayout> before_;
+  std::vector<BucketLayout> after_;
+};
+
+}  // namespace
+
+Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) {
+  return buffer.narrow(0, piece.offset, piece.area.size())
+      .view({piece.area.rows.size(), piece.area.columns.size()})
+      .narrow(0, area.rows.begin - piece.area.rows.begin, area.rows.size())
+      .narrow(1, area.columns.begin - piece.area.columns.begin, area.columns.size());
+}
+
+TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device) {
+  TrainState state{.fields = std::vector<Shards>(1 + moments)};
+  for (int index = 0; index < layout.spec().bucket_count(); ++index) {
+    const BucketLayout bucket = layout.bucket(rank, index);
+    for (size_t field = 0; field < state.fields.size(); ++field) {
+      state.fields[field].push_back(
+          unwritten_for(layout.spec(), bucket, home_of(field, layout.plan(), device)));
+    }
+  }
+  return state;
+}
+
+TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
+  TrainState state = unwritten_state(layout, rank, moments, device);
+  for (const Shards& field : state.fields) {
+    for (const Tensor& shard : field) {
+      if (shard.defined()) shard.zero_();
+    }
+  }
+  return state;
+}
+
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed, at::Device device) {
+  TrainState state = blank_state(layout, rank, moments, device);
+  state.progress.seed = seed;
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
+      const ParameterSpec& parameter = layout.spec().parameters[piece.parameter];
+      const RandomKey key = RandomKey(seed).with("weights").with(parameter.name);
+      state.weights()[bucket]
+          .narrow(0, piece.offset, piece.area.size())
+          .copy_(draw_weights(parameter, piece.area, key));
+    }
+  }
+  return state;
+}
+
+void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+             at::Device device) {
+  const bool stays = same_layout(from.plan(), to.plan());
+  if (stays && from.plan().offload == to.plan().offload) return;
+  // NCCL keeps buffers for every peer that a group has met, until that group ends.
+  const std::unique_ptr<Communicator> temporary =
+      stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
+  for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
+    const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
+    for (size_t field = 0; field < fields.size(); ++field) {
+      Tensor& shard = fields[field][bucket];
+      shard = moved_to(stays ? shard : move(moved_to(shard, device)), home_of(field, to.plan(), device));
+    }
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "parallel/comm/communicator.h"
+#include "parallel/plan/layout.h"
+#include "parallel/progress.h"
+
+namespace braid {
+
+/// One number for each parameter element that a rank holds: a flat tensor for each bucket, laid out as
+/// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages.
+using Shards = std::vector<at::Tensor>;
+
+/// All that survives a change of plan, and all that a checkpoint holds.
+struct TrainState {
+  Progress progress;
+  std::vector<Shards> fields;  ///< The master weights, then each of the optimizer's moments.
+
+  Shards& weights() { return fields.front(); }
+};
+
+/// The part `area` of a piece that lies in the flat tensor `buffer`, as a matrix view.
+at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle& area);
+
+/// A state of zeros for `rank`. Here and below, moments that a plan offloads are on the host, and not on
+/// `device`.
+TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
+
+/// A state whose every piece the caller will overwrite. Only the padding is zeroed, which spares a pass over
+/// the memory.
+TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
+
+/// The state before the first step. Each weight depends only on the seed, its name and its global index.
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
+                         at::Device device = at::kCPU);
+
+/// Moves `fields` from one layout to another, bit for bit. Collective over `world`, which may have more
+/// ranks than either plan. It goes a bucket at a time and frees each as it goes, so no rank ever holds much
+/// more than the larger of its two shares.
+void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+             at::Device device = at::kCPU);
+
+}  // namespace braid

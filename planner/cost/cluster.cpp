@@ -1,0 +1,68 @@
+#include "planner/cost/cluster.h"
+
+#include <algorithm>
+
+#include "support/units.h"
+
+namespace braid {
+
+int NodeGroup::usable_devices() const {
+  return host_memory ? static_cast<int>(std::min<int64_t>(devices, *host_memory / host_bytes_per_rank))
+                     : devices;
+}
+
+int64_t nccl_allowance(int64_t memory_bytes, int ranks) {
+  return ranks > 1 ? std::min(3 * gibibyte, memory_bytes / 20) : 0;
+}
+
+int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks) {
+  return 512 * mebibyte + nccl_allowance(memory_bytes, ranks);
+}
+
+Rates rates_of(const DeviceFigures& device, const Constants& constants, Precision precision) {
+  // Few GPUs do fp64 as fast as this, but no plan's rank depends much on it.
+  const double peak = element_bytes(precision) == 2
+                          ? device.narrow_flops
+                          : device.fp32_flops / (precision == Precision::fp64 ? 2 : 1);
+  return {.flops = peak * constants.matmul_efficiency,
+          .attention_flops = peak * constants.attention_efficiency,
+          .memory_bytes = device.memory_bandwidth * constants.memory_efficiency,
+          .update_bytes = device.memory_bandwidth * constants.update_efficiency,
+          .score_bytes = constants.score_passes * static_cast<double>(element_bytes(precision)),
+          .kernel_seconds = constants.kernel_microseconds * 1e-6,
+          .launch_seconds = constants.launch_microseconds * 1e-6,
+          .interference = constants.interference};
+}
+
+Profile profile_of(const Cluster& cluster, Precision precision) {
+  constexpr int64_t context_bytes = 600 * mebibyte;
+  int ranks = 0;
+  for (const NodeGroup& group : cluster) ranks += group.count * group.usable_devices();
+  Profile profile;
+  for (const NodeGroup& group : cluster) {
+    const Constants& constants = group.constants;
+    const LinkSpeed inside{constants.link_microseconds * 1e-6,
+                           group.device.link_bandwidth * constants.link_efficiency};
+    const LinkSpeed network{constants.network_microseconds * 1e-6,
+                            group.network.value_or(1) * constants.network_efficiency};
+    for (int node = 0; node < group.count; ++node) {
+      profile.ranks.insert(
+          profile.ranks.end(), group.usable_devices(),
+          {static_cast<int>(profile.devices.size()), static_cast<int>(profile.nodes.size())});
+      profile.nodes.push_back({inside, network, 0, group.price_per_hour.value_or(0)});
+    }
+    const int64_t usable =
+        group.device.memory_bytes - group.device.memory_bytes / 64;  // The driver keeps the rest.
+    profile.devices.push_back({.name = group.device.name,
+                               .rates = rates_of(group.device, constants, precision),
+                               .memory_bytes = usable,
+                               .process_bytes = context_bytes + gpu_growth_bytes(usable, ranks)});
+    if (const std::optional<int64_t> host_memory = group.host_memory) {
+      profile.devices.back().spare_host_bytes =
+          *host_memory / std::max(1, group.usable_devices()) - host_bytes_per_rank;
+    }
+  }
+  return profile;
+}
+
+}  // namespace braid

@@ -1,0 +1,185 @@
+#include "planner/cost/memory.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+#include <set>
+
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
+class MemoryWalk {
+ public:
+  MemoryWalk(const Workload& workload, const Layout& layout, int stage, int64_t share)
+      : workload_(workload),
+        layout_(layout),
+        zero_(layout.plan().effective_zero()),
+        samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
+        blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().thrift())),
+        now_(lasting_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
+                            share)) {}
+
+  MemoryUse peak_of(const StageProgram& program) && {
+    for (const Action& action : program.actions) {
+      if (runs_block(action.op)) {
+        run_block(action);
+      } else if (action.op == Op::weight_gradient) {
+        note_peak(0);
+        now_.activations -= blocks_[workload_.kind_of(action.block)].postponed_bytes;
+      } else {
+        manage(action);
+      }
+    }
+    peak_.buffers += allocator_slack(peak_.tensors());
+    return peak_;
+  }
+
+ private:
+  void run_block(const Action& action) {
+    const BlockDescription& block = blocks_[workload_.kind_of(action.block)];
+    if (action.op == Op::recompute) now_.activations -= block.input_bytes;
+    if (action.op != Op::backward) now_.activations += block.saved_bytes;
+    note_peak(block.scratch_bytes +
+              (action.postpones ? std::max<int64_t>(0, block.postponed_bytes - block.saved_bytes) : 0));
+    if (action.op == Op::forward_lightly) now_.activations += block.input_bytes - block.saved_bytes;
+    if (action.op == Op::backward) now_.activations -= block.saved_bytes;
+    if (action.postpones) now_.activations += block.postponed_bytes;
+  }
+
+  void note_peak(int64_t scratch_bytes) {
+    MemoryUse during = now_;
+    during.activations += scratch_bytes;
+    if (during.total() > peak_.total()) peak_ = during;
+  }
+
+  void manage(const Action& action) {
+    const int64_t size = action.bucket >= 0 ? layout_.size_of(action.bucket) : 0;
+    if (zero_ == 3 && action.op == Op::gather) now_.weights += size * workload_.working_bytes();
+    if (action.op == Op::release) now_.weights -= size * workload_.working_bytes();
+    if (zero_ >= 2 && action.op == Op::open_gradient) now_.gradients += size * workload_.master_bytes();
+    if (action.op == Op::close_gradient) now_.gradients -= size * workload_.master_bytes();
+    if (starts_transfer(action.op)) {
+      int64_t bytes = 0;
+      for (const Hop& hop : action.hops) {
+        const int64_t joined = workload_.joined_bytes(hop.cut, layout_.plan().thrift());
+        bytes += (joined + (workload_.live_bytes(hop.cut) - joined) / layout_.plan().tensor) * samples_;
+      }
+      flying_.emplace_back(action.transfer, bytes);
+      now_.buffers += bytes;
+    }
+    // Transfers end in order, so awaiting one also frees the buffers of all before it.
+    while (action.op == Op::await && std::ranges::count(flying_, action.transfer, &Flying::first) > 0) {
+      now_.buffers -= flying_.front().second;
+      flying_.pop_front();
+    }
+  }
+
+  using Flying = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
+
+  const Workload& workload_;
+  const Layout& layout_;
+  int zero_;
+  int64_t samples_;
+  const std::vector<BlockDescription>& blocks_;
+  std::deque<Flying> flying_;
+  MemoryUse now_;
+  MemoryUse peak_;
+};
+
+int resident_fields(const Workload& workload, const Plan& plan) {
+  return plan.offload ? 1 : 1 + workload.moments();
+}
+
+}  // namespace
+
+int64_t allocator_slack(int64_t tensor_bytes) { return 4 * mebibyte + tensor_bytes / 50; }
+
+std::string to_string(const MemoryUse& use) {
+  return fmt::format(
+      "weights {}, gradients {}, optimizer {}, activations {}, buffers {}, process {}{}",
+      format_bytes(use.weights), format_bytes(use.gradients), format_bytes(use.optimizer),
+      format_bytes(use.activations), format_bytes(use.buffers), format_bytes(use.process),
+      use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
+}
+
+MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
+  const int zero = plan.effective_zero();
+  const int64_t held = elements / plan.shards();
+  const int64_t master = workload.master_bytes();
+  // Working weights of the master's own type are the same memory as the master.
+  const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
+  const int64_t resident = plan.offload ? std::min(held, offload_run) : held;
+  return {.weights = held * master + working * workload.working_bytes(),
+          .gradients = (zero < 2 ? elements : held) * master,
+          .optimizer = resident * master * workload.moments(),
+          // The samples of this step, and of the next, which are read ahead.
+          .buffers = 2 * share * workload.spec().sample_bytes,
+          .offloaded = plan.offload ? held * master * workload.moments() : 0};
+}
+
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                                   const Layout& layout) {
+  const Plan& plan = layout.plan();
+  const Program program = compile(layout, plan.micro_batches_to_peak(workload.batch()), Purpose::train);
+  std::map<std::pair<int, int64_t>, MemoryUse> walked;
+  std::vector<MemoryUse> posts;
+  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+    const int64_t share = wiring.share_of(lane, plan, workload.batch());
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      const auto [entry, is_new] = walked.try_emplace({stage, share});
+      if (is_new) entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
+      const DeviceProfile& device = profile.devices[wiring.station(lane, stage).tightest];
+      MemoryUse& use = posts.emplace_back(entry->second);
+      use.process = device.process_bytes;
+      use.limit = device.memory_bytes;
+      use.host_limit = std::max<int64_t>(1, device.spare_host_bytes.value_or(INT64_MAX));
+    }
+  }
+  return posts;
+}
+
+int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
+  return layout.held_elements(layout.plan().place_of(rank).stage) * resident_fields(workload, layout.plan()) *
+         workload.master_bytes();
+}
+
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
+  MemoryUse fullest{.limit = profile.device_of(0).memory_bytes};
+  if (same_layout(from, to)) return fullest;
+  const Layout source(workload.spec(), from);
+  const Layout target(workload.spec(), to);
+  const auto held = [](const Layout& layout, int stage, int bucket) {
+    return std::ranges::binary_search(layout.stages_of(bucket), stage) ? layout.held_size_of(bucket) : 0;
+  };
+  const int fields = 1 + workload.moments();
+  std::set<std::array<int, 3>> seen;
+  for (int rank = 0; rank < profile.rank_count(); ++rank) {
+    const int old_stage = from.place_of(rank).stage;
+    const int new_stage = to.place_of(rank).stage;
+    if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) continue;
+    int64_t elements = resident_fields(workload, from) * source.held_elements(old_stage);
+    int64_t peak = 0;
+    for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
+      const int64_t before = held(source, old_stage, bucket);
+      const int64_t after = held(target, new_stage, bucket);
+      // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
+      for (int field = 0; field < fields; ++field) {
+        if (field >= resident_fields(workload, from)) elements += before;
+        peak = std::max(peak, elements + after + (before + after));
+        elements += (field < resident_fields(workload, to) ? after : 0) - before;
+      }
+    }
+    const int64_t bytes = peak * workload.master_bytes();
+    const MemoryUse use{.buffers = bytes + allocator_slack(bytes),
+                        .process = profile.device_of(rank).process_bytes,
+                        .limit = profile.device_of(rank).memory_bytes};
+    if (use.fullness() > fullest.fullness()) fullest = use;
+  }
+  return fullest;
+}
+
+}  // namespace braid

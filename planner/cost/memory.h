@@ -1,0 +1,53 @@
+#pragma once
+
+#include "parallel/plan/program.h"
+#include "planner/cost/topology.h"
+
+namespace braid {
+
+/// One rank's memory at its peak.
+struct MemoryUse {
+  int64_t weights = 0;  ///< Master and working.
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  int64_t activations = 0;
+  int64_t buffers = 0;  ///< Input, transfers in flight, kernels' working memory, and gaps between tensors.
+  int64_t process = 0;
+  int64_t limit = 0;      ///< What the rank may use.
+  int64_t snapshot = 0;   ///< The copy of its part of the state that a background save writes.
+  int64_t offloaded = 0;  ///< These two are of the host's memory, beside a GPU's.
+  int64_t host_limit = INT64_MAX;
+
+  int64_t total() const {
+    return weights + gradients + optimizer + activations + buffers + snapshot + process;
+  }
+  int64_t tensors() const { return total() - process; }
+  double fullness() const {
+    const double on_device = static_cast<double>(total()) / static_cast<double>(limit);
+    return offloaded <= host_limit
+               ? on_device
+               : std::max(on_device, static_cast<double>(offloaded) / static_cast<double>(host_limit));
+  }
+  bool fits() const { return total() <= limit && offloaded <= host_limit; }
+};
+
+/// "weights 1.20 GiB, gradients ..."
+std::string to_string(const MemoryUse& use);
+
+/// What lasts from step to step on a rank that has so many `elements` of weights and takes `share` samples.
+MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
+
+/// The peak of each of the wiring's posts, found by walking the program that the executor would run.
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                                   const Layout& layout);
+
+/// The master weights and moments on a rank's device.
+int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);
+
+/// The peak of the fullest rank while the state moves from one plan to another.
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
+
+/// What the allocator and the kernels take on top of so many bytes of tensors.
+int64_t allocator_slack(int64_t tensor_bytes);
+
+}  // namespace braid

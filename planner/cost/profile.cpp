@@ -1,0 +1,92 @@
+#include "planner/cost/profile.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace braid {
+namespace {
+
+using Measurement = DeviceProfile::Measurement;
+
+// The host and the device work side by side, so the slower sets the pace. Where the two are close, each
+// holds up some of the operations.
+double pace_of(double host, double device) { return std::sqrt(std::hypot(host * host, device * device)); }
+
+PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
+  const double bytes = static_cast<double>(block.streamed_bytes) + block.scores * rates.score_bytes;
+  const double products = (block.flops - block.attention_flops) / rates.flops;
+  const double attention = block.attention_flops / rates.attention_flops;
+  const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
+  const double host = block.operations * rates.launch_seconds;
+  // Backward makes two products for each of forward's, and fused attention also works out its scores again.
+  const double remaking = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
+  return {pace_of(host, products + attention + rest),
+          pace_of(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest + remaking),
+          block.weight_flops / rates.flops};
+}
+
+double distance(int64_t a, int64_t b) {
+  return std::abs(std::log(static_cast<double>(a) / static_cast<double>(b)));
+}
+
+// At the nearest tensor degree, the measurements on either side of a micro-batch size, or the nearest twice.
+std::pair<const Measurement*, const Measurement*> neighbours(const std::vector<Measurement>& all,
+                                                             BlockShape shape) {
+  const int degree = std::ranges::min(all, {}, [&](const Measurement& measured) {
+                       return distance(measured.shape.tensor.parts, shape.tensor.parts);
+                     }).shape.tensor.parts;
+  const Measurement* below = nullptr;
+  const Measurement* above = nullptr;
+  for (const Measurement& measured : all) {
+    const int64_t samples = measured.shape.samples;
+    if (measured.shape.tensor.parts != degree) continue;
+    if (samples <= shape.samples && (below == nullptr || samples > below->shape.samples)) below = &measured;
+    if (samples >= shape.samples && (above == nullptr || samples < above->shape.samples)) above = &measured;
+  }
+  return {below != nullptr ? below : above, above != nullptr ? above : below};
+}
+
+}  // namespace
+
+PassSeconds DeviceProfile::block_seconds(const ModelSpec& spec, int block, BlockShape shape,
+                                         const BlockDescription& description) const {
+  PassSeconds factor{1, 1};
+  if (const auto kind = blocks.find(spec.blocks[block].kind); kind != blocks.end() && !kind->second.empty()) {
+    const auto [below, above] = neighbours(kind->second, shape);
+    const double gap = distance(below->shape.samples, above->shape.samples);
+    const double along = gap > 0 ? distance(below->shape.samples, shape.samples) / gap : 0;
+    factor = {};
+    for (const auto& [measured, weight] : {std::pair(below, 1 - along), std::pair(above, along)}) {
+      const PassSeconds expected = from_rates(rates, spec.describe(block, measured->shape));
+      factor.forward += weight * measured->seconds.forward / expected.forward;
+      factor.backward += weight * measured->seconds.backward / expected.backward;
+    }
+  }
+  const PassSeconds seconds = from_rates(rates, description);
+  return {slowdown * factor.forward * seconds.forward, slowdown * factor.backward * seconds.backward,
+          slowdown * factor.backward * seconds.weights};
+}
+
+Profile Profile::lagging(const std::vector<double>& lags) const {
+  Profile slowed = *this;
+  slowed.devices.clear();
+  std::map<std::pair<int, double>, int> numbers;
+  for (int rank = 0; rank < rank_count(); ++rank) {
+    const auto [number, is_new] = numbers.try_emplace({ranks[rank].device, lags[rank]}, numbers.size());
+    if (is_new) slowed.devices.emplace_back(device_of(rank)).slowdown *= lags[rank];
+    slowed.ranks[rank].device = number->second;
+  }
+  return slowed;
+}
+
+double Profile::crowding(int rank) const {
+  if (cores.empty()) return 1;
+  const int machine = node_of(rank).machine;
+  double threads = 0;
+  for (int other = 0; other < rank_count(); ++other) {
+    if (node_of(other).machine == machine) threads += device_of(other).threads;
+  }
+  return std::max(1.0, threads / cores[machine]);
+}
+
+}  // namespace braid

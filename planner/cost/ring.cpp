@@ -1,0 +1,89 @@
+#include "planner/cost/ring.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace braid {
+namespace {
+
+// What one core moves through the kernel's network stack.
+constexpr double network_bytes_per_core = 1.5e9;
+
+void add_demand(Load& load, int resource, double share) {
+  if (load.empty() || load.back().resource != resource) load.push_back({resource, 0});
+  load.back().share += share;
+}
+
+Load totals_of(Load parts) {
+  std::ranges::sort(parts);
+  Load totals;
+  for (const auto& [resource, share] : parts) add_demand(totals, resource, share);
+  return totals;
+}
+
+void add_cores(Load& load, const Profile& profile, int rank, double cores) {
+  const int machine = profile.node_of(rank).machine;
+  add_demand(load, static_cast<int>(profile.nodes.size()) + machine, cores / profile.cores[machine]);
+}
+
+// Follows the first `hops` hops of each group.
+Ring follow(const Profile& profile, std::span<const int> ranks, int size, int hops) {
+  Ring ring{.size = size};
+  if (size == 1) return ring;
+  double rate = std::numeric_limits<double>::infinity();
+  Load exits;
+  for (size_t first = 0; first < ranks.size(); first += size) {
+    double latency = 0;
+    for (int hop = 0; hop < hops; ++hop) {
+      const int from = profile.ranks[ranks[first + hop]].node;
+      const int to = profile.ranks[ranks[first + (hop + 1 == size ? 0 : hop + 1)]].node;
+      const LinkSpeed& out = from == to ? profile.nodes[from].inside : profile.nodes[from].network;
+      const LinkSpeed& in = from == to ? out : profile.nodes[to].network;
+      latency += std::max(out.latency, in.latency);
+      rate = std::min({rate, out.bytes_per_second, in.bytes_per_second});
+      if (from != to) add_demand(exits, from, 1 / out.bytes_per_second);
+    }
+    ring.latency = std::max(ring.latency, latency);
+  }
+
+  ring.load = totals_of(std::move(exits));
+  ring.leaves_node = !ring.load.empty();
+  for (const Demand& exit : ring.load) rate = std::min(rate, 1 / exit.share);
+  for (Demand& exit : ring.load) exit.share *= rate;
+  ring.seconds_per_byte = 1 / rate;
+  if (!profile.cores.empty()) {
+    ring.uses_cores = !ring.leaves_node;
+    const double cores = ring.uses_cores ? 1 : std::min(1.0, rate / network_bytes_per_core);
+    for (const int rank : ranks) add_cores(ring.load, profile, rank, cores * hops / size);
+    ring.load = totals_of(std::move(ring.load));
+  }
+  return ring;
+}
+
+}  // namespace
+
+double Ring::seconds(const Profile& profile, Collective collective) const {
+  if (size == 1) return 0;
+  const auto measured = profile.collectives.find(route(collective.kind));
+  const Profile::Excess excess = measured != profile.collectives.end() ? measured->second : Profile::Excess();
+  const double trips = collective.kind == CollectiveKind::exchange     ? 1
+                       : collective.kind == CollectiveKind::all_reduce ? 2.0 * (size - 1) / size
+                                                                       : 1.0 * (size - 1) / size;
+  return trips * (excess.latency * latency +
+                  excess.transfer * static_cast<double>(collective.bytes) * seconds_per_byte);
+}
+
+Ring ring_of(const Profile& profile, std::span<const int> ranks, int size) {
+  return follow(profile, ranks, size, size);
+}
+
+Ring hop_of(const Profile& profile, std::span<const int> ranks) { return follow(profile, ranks, 2, 1); }
+
+Load compute_load(const Profile& profile, std::span<const int> ranks) {
+  Load load;
+  if (profile.cores.empty()) return load;
+  for (const int rank : ranks) add_cores(load, profile, rank, profile.device_of(rank).threads);
+  return totals_of(std::move(load));
+}
+
+}  // namespace braid

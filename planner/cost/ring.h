@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+
+#include "planner/cost/contention.h"
+#include "planner/cost/profile.h"
+
+namespace braid {
+
+/// The links under some groups of ranks, all of one size, that each run a collective at the same moment. The
+/// slowest link sets the pace, and groups that leave a node divide its network among them.
+struct Ring {
+  int size = 1;
+  bool leaves_node = false;
+  double latency = 0;  ///< Of one trip around it, or of the one hop of a send.
+  double seconds_per_byte = 0;
+  bool uses_cores = false;  ///< Between the CPUs of one node, the ranks' own cores do the copying.
+  Load load;                ///< Resources are numbered by node, and after those by machine.
+
+  Route route(CollectiveKind kind) const { return {kind, size, leaves_node}; }
+  double seconds(const Profile& profile, Collective collective) const;
+};
+
+/// `ranks` holds the groups one after another, each of `size` ranks.
+Ring ring_of(const Profile& profile, std::span<const int> ranks, int size);
+
+/// `ranks` holds pairs, in each of which the first sends to the second.
+Ring hop_of(const Profile& profile, std::span<const int> ranks);
+
+/// What some ranks take of their machines' cores while they compute.
+Load compute_load(const Profile& profile, std::span<const int> ranks);
+
+}  // namespace braid

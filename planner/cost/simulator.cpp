@@ -1,0 +1,381 @@
+#include "planner/cost/simulator.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+// How far into a block its first collective over the tensor group comes.
+constexpr double before_first_collective = 1.0 / 3;
+
+class Simulation {
+ public:
+  // With fewer micro-batches than the step has, each is of the step's mean size.
+  Simulation(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
+             int micro_batches, bool records)
+      : workload_(workload),
+        profile_(profile),
+        wiring_(wiring),
+        layout_(layout),
+        stages_(layout.plan().pipeline),
+        program_(compile(layout, micro_batches, Purpose::train)),
+        records_(records),
+        agenda_(wiring.resources) {
+    const int count = layout.plan().micro_batch_count(workload.batch());
+    for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+      const int64_t share = wiring.share_of(lane, layout.plan(), workload.batch());
+      const double mean = static_cast<double>(share) / count;
+      const int64_t group = layout.plan().sample_group;
+      const int64_t groups = ceil_div(share, group);
+      for (int stage = 0; stage < stages_; ++stage) {
+        Worker& worker = workers_.emplace_back(Worker{.lane = lane, .stage = stage, .samples = {mean, mean}});
+        if (micro_batches == count) {
+          worker.samples = {static_cast<double>(std::min(share, ceil_div(groups, count) * group)),
+                            static_cast<double>(std::min(share, groups / count * group))};
+        }
+        worker.large_micro_batches = groups % count;
+        for (const int size : {0, 1}) {
+          worker.blocks[size] =
+              block_seconds(workload, profile, wiring.station(lane, stage), worker.samples[size]);
+        }
+        worker.has_ended.resize(program_.stages[stage].transfers);
+      }
+    }
+  }
+
+  TimeUse run() {
+    for (int worker = 0; worker < std::ssize(workers_); ++worker) proceed(worker);
+    while (const auto task = agenda_.finish_next()) finish(tasks_[*task]);
+    if (std::ranges::any_of(workers_,
+                            [&](const Worker& worker) { return worker.next < actions_of(worker).size(); })) {
+      throw failure("the simulated program is stuck");
+    }
+
+    // All ranks meet to agree on the gradient's norm. Each then updates its own weights, and they meet again.
+    const double gradients_done = agenda_.now();
+    double longest_update = 0;
+    for (Worker& worker : workers_) {
+      worker.time.parts[stages_ > 1 ? TimeUse::pipeline : TimeUse::data] += gradients_done - worker.since;
+      const double seconds = update_seconds(worker);
+      if (records_) worker.spans.push_back({Stream::compute, "update", gradients_done, seconds});
+      longest_update = std::max(longest_update, seconds);
+    }
+    TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
+                     return worker.time.parts[TimeUse::compute] + worker.time.parts[TimeUse::recompute];
+                   })->time;
+    time.parts[TimeUse::update] = longest_update + 2 * wiring_.agreement_seconds;
+    return time;
+  }
+
+  std::vector<Span> spans_of(int lane, int stage) {
+    return std::move(workers_[lane * stages_ + stage].spans);
+  }
+
+ private:
+  // A post, as it runs its stage's program.
+  struct Worker {
+    int lane = 0;
+    int stage = 0;
+    std::array<double, 2> samples{};  // In the first `large_micro_batches`, and in the others.
+    int64_t large_micro_batches = 0;
+    std::array<std::vector<BlockSeconds>, 2> blocks;
+
+    size_t next = 0;  // Its action.
+    double since = 0;
+    double done = 0;  // The part of that action, if it is a block that has had to wait for the queue.
+    bool is_computing = false;
+
+    std::vector<const Action*> queue;
+    size_t front = 0;
+    double front_since = 0;
+    size_t hops_left = 0;
+    std::vector<bool> has_ended;  // By transfer.
+
+    TimeUse time;
+    std::vector<Span> spans;
+
+    int size_of(int micro_batch) const { return micro_batch < large_micro_batches ? 0 : 1; }
+    const Action* transfer() const { return front < queue.size() ? queue[front] : nullptr; }
+  };
+
+  struct Task {
+    enum { compute, hop, collective } kind;
+    int worker;
+    int peer;  // Of a hop.
+  };
+
+  const std::vector<Action>& actions_of(const Worker& worker) const {
+    return program_.stages[worker.stage].actions;
+  }
+
+  void start(Task task, double seconds, const Load& load) {
+    agenda_.start(static_cast<int>(tasks_.size()), seconds, load);
+    tasks_.push_back(task);
+  }
+
+  void finish(Task task) {
+    if (task.kind == Task::compute) {
+      Worker& worker = workers_[task.worker];
+      worker.is_computing = false;
+      if (worker.done == 1) end_action(worker);
+      proceed(task.worker);
+    } else if (task.kind == Task::hop) {
+      for (const int end : {task.worker, task.peer}) {
+        if (--workers_[end].hops_left == 0) end_transfers({end});
+      }
+    } else {
+      end_transfers(members_of(task.worker));
+    }
+  }
+
+  // Runs a worker's actions until one takes time, or has to wait for a transfer.
+  void proceed(int index) {
+    Worker& worker = workers_[index];
+    while (!worker.is_computing && worker.next < actions_of(worker).size()) {
+      const Action& action = actions_of(worker)[worker.next];
+      if (action.op == Op::await && !worker.has_ended[action.transfer]) return;
+      const double seconds = seconds_of(worker, action);
+      if (seconds > 0) {
+        // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
+        const bool is_held_up =
+            runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
+        if (is_held_up && worker.done > 0) return;
+        const double from = std::exchange(worker.done, is_held_up ? before_first_collective : 1);
+        worker.is_computing = true;
+        start({Task::compute, index, 0}, (worker.done - from) * seconds,
+              wiring_.post(worker.lane, worker.stage).cores);
+      } else {
+        end_action(worker);
+      }
+      if (starts_transfer(action.op)) {
+        worker.queue.push_back(&action);
+        if (worker.transfer() == &action) open_transfer(index);
+      }
+    }
+  }
+
+  double seconds_of(const Worker& worker, const Action& action) const {
+    if (runs_block(action.op)) {
+      const BlockSeconds& block = block_of(worker, action);
+      if (action.postpones) return block.backward_without_weights();
+      return action.op == Op::backward ? block.backward() : block.forward();
+    }
+    if (action.op == Op::weight_gradient) return block_of(worker, action).compute.weights;
+    // A gradient buffer is zeroed, a rank's range of it is added up, and under ZeRO-3 its weights are copied
+    // in.
+    const bool copies = action.op == Op::gather && layout_.plan().zero == 3;
+    const int64_t elements = action.op == Op::open_gradient    ? layout_.size_of(action.bucket)
+                             : action.op == Op::close_gradient ? 3 * layout_.held_size_of(action.bucket)
+                             : copies                          ? 2 * layout_.held_size_of(action.bucket)
+                                                               : 0;
+    const double seconds =
+        elements == 0 ? 0
+                      : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
+    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::merge) return seconds;
+    const DeviceProfile& device = profile_.devices[wiring_.station(worker.lane, worker.stage).tightest];
+    return seconds + device.rates.interference *
+                         ring_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
+  }
+
+  const Ring& ring_for(const Worker& worker, const Action& action) const {
+    return action.op == Op::tie ? wiring_.tie
+                                : (action.op == Op::merge ? wiring_.merges : wiring_.data)[worker.stage];
+  }
+
+  const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
+    return worker.blocks[worker.size_of(action.micro_batch)][workload_.kind_of(action.block)];
+  }
+
+  double streaming_seconds(const Worker& worker, int64_t bytes, double Rates::* rate) const {
+    double seconds = 0;
+    for (const int index : wiring_.station(worker.lane, worker.stage).devices) {
+      const DeviceProfile& device = profile_.devices[index];
+      seconds = std::max(seconds, device.slowdown * static_cast<double>(bytes) / (device.rates.*rate));
+    }
+    return seconds;
+  }
+
+  double update_seconds(const Worker& worker) const {
+    const int rank = layout_.plan().rank_at({worker.stage, wiring_.lanes[worker.lane].front(), 0});
+    const int64_t elements = layout_.held_elements(worker.stage);
+    const int64_t offloaded = layout_.plan().offload ? elements * workload_.offload_bytes() : 0;
+    return profile_.crowding(rank) *
+               streaming_seconds(worker, elements * workload_.update_bytes(), &Rates::update_bytes) +
+           streaming_seconds(worker, offloaded, &Rates::host_bytes);
+  }
+
+  void end_action(Worker& worker) {
+    const Action& action = actions_of(worker)[worker.next++];
+    const double since = std::exchange(worker.since, agenda_.now());
+    double seconds = agenda_.now() - since;
+    worker.done = 0;
+    if (seconds == 0) return;
+    TimeUse::Part part = TimeUse::data;
+    const Action* subject = &action;
+    if (action.op == Op::await) {
+      subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(),
+                              [&](const Action* other) { return other->transfer == action.transfer; });
+      if (subject->op == Op::exchange || subject->op == Op::tie) part = TimeUse::pipeline;
+    }
+    if (records_) {
+      const std::string name = (subject != &action ? "wait: " : "") + to_string(*subject, workload_.spec());
+      worker.spans.push_back({Stream::compute, name, since, seconds});
+    }
+    if (runs_block(action.op)) {
+      const BlockSeconds& block = block_of(worker, action);
+      const double waiting = action.op == Op::backward
+                                 ? block.tensor.backward + (action.postpones ? block.tensor.weights : 0)
+                                 : block.tensor.forward;
+      const double own = seconds_of(worker, action);
+      // With cores to itself, a block runs over only as far as the queue has held it up.
+      if (profile_.cores.empty()) {
+        worker.time.parts[layout_.plan().data > 1 ? TimeUse::data : TimeUse::pipeline] +=
+            std::max(0.0, seconds - own);
+        seconds = own;
+      }
+      worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
+      seconds *= 1 - waiting / own;
+      part = action.op == Op::recompute ? TimeUse::recompute : TimeUse::compute;
+    } else if (action.op == Op::open_gradient || action.op == Op::weight_gradient) {
+      part = TimeUse::compute;
+    }
+    worker.time.parts[part] += seconds;
+  }
+
+  // The workers that take part in the collective at the front of one's queue.
+  std::vector<int> members_of(int index) const {
+    const Worker& worker = workers_[index];
+    std::vector<int> members;
+    if (worker.transfer()->op == Op::tie) {
+      for (const int stage : layout_.stages_of(worker.transfer()->bucket)) {
+        members.push_back(worker.lane * stages_ + stage);
+      }
+    } else {
+      for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+        members.push_back(lane * stages_ + worker.stage);
+      }
+    }
+    return members;
+  }
+
+  // A transfer has come to the front of a queue. Each part of it starts once its peers have it there too.
+  void open_transfer(int index) {
+    Worker& worker = workers_[index];
+    const Action& action = *worker.transfer();
+    worker.front_since = agenda_.now();
+    worker.hops_left = action.hops.size();
+    for (const Hop& hop : action.hops) open_hop(index, hop);
+    if (action.op == Op::exchange) return;
+    const bool all_are_there = std::ranges::all_of(members_of(index), [&](int member) {
+      const Action* theirs = workers_[member].transfer();
+      return workers_[member].front_since >= 0 && theirs != nullptr &&
+             (action.op == Op::tie ? theirs->op == Op::tie && theirs->bucket == action.bucket
+                                   : theirs == &action);
+    });
+    if (!all_are_there) return;
+    const Ring& ring = ring_for(worker, action);
+    start({Task::collective, index, 0}, ring.seconds(profile_, bucket_collective(layout_, action)),
+          ring.load);
+  }
+
+  void open_hop(int index, const Hop& hop) {
+    const Worker& worker = workers_[index];
+    const int peer = worker.lane * stages_ + hop.peer_stage;
+    const Action* theirs = workers_[peer].transfer();
+    const auto is_other_end = [&](const Hop& other) {
+      return other.peer_stage == worker.stage && other.outgoing != hop.outgoing && other.cut == hop.cut &&
+             other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
+    };
+    if (theirs == nullptr || workers_[peer].front_since < 0 ||
+        std::ranges::none_of(theirs->hops, is_other_end)) {
+      return;
+    }
+    const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
+    const Wiring::Post& post = wiring_.post(worker.lane, sender);
+    const auto total = [&](int64_t sample_bytes) {
+      return std::llround(worker.samples[worker.size_of(hop.micro_batch)] *
+                          static_cast<double>(sample_bytes));
+    };
+    start(
+        {Task::hop, index, peer},
+        wiring_.hop_seconds(profile_, worker.lane, sender, hop.gradient, total(workload_.live_bytes(hop.cut)),
+                            total(workload_.joined_bytes(hop.cut, layout_.plan().thrift()))),
+        (hop.gradient ? post.backward : post.forward).load);
+  }
+
+  void end_transfers(const std::vector<int>& members) {
+    for (const int index : members) {
+      Worker& worker = workers_[index];
+      const Action& action = *worker.queue[worker.front++];
+      const double since = std::exchange(worker.front_since, -1);  // Its next has yet to be opened.
+      worker.has_ended[action.transfer] = true;
+      if (records_) {
+        worker.spans.push_back(
+            {Stream::transfers, to_string(action, workload_.spec()), since, agenda_.now() - since});
+      }
+    }
+    for (const int index : members) {
+      if (workers_[index].transfer() != nullptr) open_transfer(index);
+      proceed(index);
+    }
+  }
+
+  const Workload& workload_;
+  const Profile& profile_;
+  const Wiring& wiring_;
+  const Layout& layout_;
+  int stages_;
+  Program program_;
+  bool records_;
+  Agenda agenda_;
+  std::vector<Worker> workers_;
+  std::vector<Task> tasks_;
+};
+
+}  // namespace
+
+double TimeUse::total() const { return std::accumulate(parts.begin(), parts.end(), 0.0); }
+
+TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                  const Layout& layout) {
+  const auto with = [&](int micro_batches) {
+    return Simulation(workload, profile, wiring, layout, micro_batches, false).run();
+  };
+  // Once the pipeline is full, each further round of micro-batches adds the same time.
+  const int count = layout.plan().micro_batch_count(workload.batch());
+  const int stages = layout.plan().pipeline;
+  const int few = layout.plan().rounds() > 1 ? 2 * stages : stages + 1;
+  const int more = few + std::max(2, stages);
+  if (count <= few + more) return with(count);
+  TimeUse time = with(few);
+  const TimeUse longer = with(more);
+  for (size_t part = 0; part < time.parts.size(); ++part) {
+    time.parts[part] =
+        std::lerp(time.parts[part], longer.parts[part], static_cast<double>(count - few) / (more - few));
+  }
+  return time;
+}
+
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan) {
+  const Wiring wiring(profile, plan);
+  const Layout layout(workload.spec(), plan);
+  Simulation simulation(workload, profile, wiring, layout, plan.micro_batch_count(workload.batch()), true);
+  simulation.run();
+  std::vector<Timeline> timelines;
+  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(lane, stage)});
+      for (const int replica : wiring.lanes[lane]) {
+        std::ranges::copy(plan.tensor_group({stage, replica}), std::back_inserter(timeline.ranks));
+      }
+    }
+  }
+  return timelines;
+}
+
+}  // namespace braid

@@ -1,0 +1,28 @@
+// The time of a step, found by walking the program that the executor would run. Each post computes one thing
+// at a time and has one queue of transfers, so overlap, bubbles and contention come out by themselves.
+#pragma once
+
+#include <array>
+
+#include "planner/cost/memory.h"
+#include "planner/cost/timeline.h"
+
+namespace braid {
+
+/// Where a step's time goes on the rank that computes most.
+struct TimeUse {
+  enum Part { compute, recompute, tensor, data, pipeline, update };
+  static constexpr std::array names = {"compute", "recompute", "tensor", "data", "pipeline", "update"};
+
+  /// The parts named after an axis are spent waiting: for its transfers, or for other ranks along it.
+  std::array<double, names.size()> parts{};
+
+  double total() const;
+};
+
+TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+                  const Layout& layout);
+
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan);
+
+}  // namespace braid

@@ -1,0 +1,256 @@
+#include "planner/cost/topology.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "support/random.h"
+
+namespace braid {
+namespace {
+
+// So few replicas that share cores are followed one by one, as one's lighter share speeds up the others.
+constexpr int few_replicas = 16;
+
+// Lists a plan's ranks in the orders that rings take them in.
+class Seats {
+ public:
+  Seats(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
+    for (const Range run : std::exchange(plan_.rank_order, {})) {
+      for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) order_.push_back(rank);
+    }
+  }
+
+  int at(Place place) const { return order_.empty() ? plan_.rank_at(place) : order_[plan_.rank_at(place)]; }
+
+  // For each replica and tensor rank, its rank in each of the `stages`.
+  std::vector<int> of(const std::vector<int>& replicas, std::initializer_list<int> stages) const {
+    std::vector<int> ranks;
+    ranks.reserve(replicas.size() * plan_.tensor * stages.size());
+    for (const int replica : replicas) {
+      for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
+        for (const int stage : stages) ranks.push_back(at({stage, replica, tensor}));
+      }
+    }
+    return ranks;
+  }
+
+  std::vector<int> data_groups(int stage) const {
+    std::vector<int> ranks;
+    for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
+      for (int replica = 0; replica < plan_.data; ++replica) ranks.push_back(at({stage, replica, tensor}));
+    }
+    return ranks;
+  }
+
+  std::vector<int> copy_groups(int stage) const {
+    std::vector<int> ranks;
+    for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
+      for (int shard = 0; shard < plan_.sharers(); ++shard) {
+        for (int replica = shard; replica < plan_.data; replica += plan_.sharers()) {
+          ranks.push_back(at({stage, replica, tensor}));
+        }
+      }
+    }
+    return ranks;
+  }
+
+  std::vector<std::vector<int>> lanes() const {
+    const bool merges = profile_.cores.empty() || plan_.data > few_replicas;
+    std::vector<std::vector<int>> lanes;
+    std::map<uint64_t, size_t> numbers;
+    for (int replica = 0; replica < plan_.data; ++replica) {
+      const auto [number, is_new] = numbers.try_emplace(merges ? likeness(replica) : replica, lanes.size());
+      if (is_new) lanes.emplace_back();
+      lanes[number->second].push_back(replica);
+    }
+    return lanes;
+  }
+
+ private:
+  // Equal for replicas that have the same devices and networks, and leave a node between the same stages.
+  uint64_t likeness(int replica) const {
+    RandomKey key;
+    int node_before = -1;
+    for (int stage = 0; stage < plan_.pipeline; ++stage) {
+      const Profile::Rank& first = profile_.ranks[at({stage, replica, 0})];
+      const Profile::Rank& last = profile_.ranks[at({stage, replica, plan_.tensor - 1})];
+      int64_t devices = 0;
+      for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
+        devices |= int64_t{1} << (profile_.ranks[at({stage, replica, tensor})].device % 60);
+      }
+      key = key.with(4 * devices + (first.node == last.node ? 2 : 0) + (last.node == node_before ? 1 : 0))
+                .with(std::llround(profile_.nodes[first.node].network.bytes_per_second));
+      node_before = first.node;
+    }
+    return key.bits();
+  }
+
+  const Profile& profile_;
+  Plan plan_;
+  std::vector<int> order_;
+};
+
+Station station_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
+  Station station{.ring = ring_of(profile, ranks, plan.tensor), .thrift = plan.thrift()};
+  for (const int rank : ranks) {
+    const int device = profile.ranks[rank].device;
+    if (std::ranges::count(station.devices, device) == 0) station.devices.push_back(device);
+  }
+  station.tightest = std::ranges::min(station.devices, {}, [&](int device) {
+    return profile.devices[device].memory_bytes - profile.devices[device].process_bytes;
+  });
+  return station;
+}
+
+bool are_alike(const Station& a, const Station& b) {
+  return a.devices == b.devices && a.ring.latency == b.ring.latency &&
+         a.ring.seconds_per_byte == b.ring.seconds_per_byte && a.ring.leaves_node == b.ring.leaves_node;
+}
+
+// Renumbers the resources, so that those loaded alike become one, and those that cannot run short vanish.
+int merge_resources(const std::vector<Load*>& loads) {
+  std::vector<Load> users;  // By resource. Here a demand names its load instead.
+  for (int user = 0; user < std::ssize(loads); ++user) {
+    for (const auto& [resource, share] : std::exchange(*loads[user], {})) {
+      if (resource >= std::ssize(users)) users.resize(resource + 1);
+      users[resource].push_back({user, share});
+    }
+  }
+  std::erase_if(users, [](const Load& demands) {
+    return std::transform_reduce(demands.begin(), demands.end(), 0.0, std::plus<>(),
+                                 [](const Demand& demand) { return demand.share; }) <= 1 + 1e-9;
+  });
+  std::ranges::sort(users);
+  users.erase(std::ranges::unique(users).begin(), users.end());
+  for (int resource = 0; resource < std::ssize(users); ++resource) {
+    for (const auto& [user, share] : users[resource]) loads[user]->push_back({resource, share});
+  }
+  return static_cast<int>(users.size());
+}
+
+BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profile, const Station& station,
+                                 int kind, int64_t samples) {
+  BlockSeconds seconds;
+  if (samples == 0) return seconds;
+  const BlockDescription& block = workload.describe(samples, station.ring.size, station.thrift)[kind];
+  for (const int device : station.devices) {
+    const PassSeconds own = profile.devices[device].block_seconds(workload.spec(), workload.example_of(kind),
+                                                                  {samples, {0, station.ring.size}}, block);
+    seconds.compute = {std::max(seconds.compute.forward, own.forward),
+                       std::max(seconds.compute.backward, own.backward),
+                       std::max(seconds.compute.weights, own.weights)};
+  }
+  for (const Collective& collective : block.forward_collectives) {
+    seconds.tensor.forward += station.ring.seconds(profile, collective);
+  }
+  double latency = 0;
+  for (const Collective& collective : block.backward_collectives) {
+    seconds.tensor.backward += station.ring.seconds(profile, collective);
+    latency += station.ring.seconds(profile, {collective.kind, 0});
+  }
+  if (!station.ring.uses_cores && block.hiding_flops > 0) {
+    // A layer works out its weight's gradient while its input's is summed. That overlap is never perfect.
+    const double hidden = 0.5 * seconds.compute.forward * block.hiding_flops / block.flops;
+    seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
+    // Likewise, it works out its input's gradient while the positions of that input are gathered again.
+    const double gathering = station.thrift.sequence_parallel ? hidden : 0;
+    seconds.tensor.backward = std::max(latency, seconds.tensor.backward - hidden - gathering);
+  }
+  return seconds;
+}
+
+}  // namespace
+
+std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile& profile,
+                                        const Station& station, double samples) {
+  const auto fewer = static_cast<int64_t>(samples);
+  const double part = samples - static_cast<double>(fewer);
+  const auto mix = [&](const PassSeconds& a, const PassSeconds& b) {
+    return PassSeconds{std::lerp(a.forward, b.forward, part), std::lerp(a.backward, b.backward, part),
+                       std::lerp(a.weights, b.weights, part)};
+  };
+  std::vector<BlockSeconds> kinds(workload.kind_count());
+  for (int kind = 0; kind < workload.kind_count(); ++kind) {
+    kinds[kind] = whole_block_seconds(workload, profile, station, kind, fewer);
+    if (part == 0) continue;
+    const BlockSeconds more = whole_block_seconds(workload, profile, station, kind, fewer + 1);
+    kinds[kind] = {mix(kinds[kind].compute, more.compute), mix(kinds[kind].tensor, more.tensor)};
+  }
+  return kinds;
+}
+
+double model_seconds(const Workload& workload, const Profile& profile, const Station& station,
+                     int64_t samples) {
+  const auto kinds = block_seconds(workload, profile, station, static_cast<double>(samples));
+  return workload.sum({0, workload.spec().block_count()},
+                      [&](int kind) { return kinds[kind].forward() + kinds[kind].backward(); });
+}
+
+Wiring::Wiring(const Profile& profile, const Plan& plan) {
+  const Seats seats(profile, plan);
+  const int last = plan.pipeline - 1;
+  lanes = seats.lanes();
+  for (const std::vector<int>& replicas : lanes) {
+    for (int stage = 0; stage <= last; ++stage) {
+      const std::vector<int> ranks = seats.of(replicas, {stage});
+      Station station = station_of(profile, ranks, plan);
+      const auto known =
+          std::ranges::find_if(stations, [&](const Station& s) { return are_alike(s, station); });
+      Post& post =
+          posts.emplace_back(Post{static_cast<int>(known - stations.begin()), compute_load(profile, ranks)});
+      if (known == stations.end()) stations.push_back(std::move(station));
+      const auto hop_to = [&](int other) {
+        return hop_of(profile, seats.of(replicas, {stage, other % plan.pipeline}));
+      };
+      if (stage < last || plan.rounds() > 1) post.forward = hop_to(stage + 1);
+      if (stage > 0 || plan.rounds() > 1) post.backward = hop_to(stage + last);
+    }
+  }
+  for (int stage = 0; stage <= last; ++stage) {
+    data.push_back(ring_of(profile, seats.data_groups(stage), plan.sharers()));
+    if (plan.copies() > 1) merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.copies()));
+  }
+  std::vector<int> replicas(plan.data);
+  std::iota(replicas.begin(), replicas.end(), 0);
+  if (last > 0) tie = ring_of(profile, seats.of(replicas, {0, last}), 2);
+  tie.load.clear();
+
+  std::vector<Load*> loads;
+  for (Post& post : posts) loads.insert(loads.end(), {&post.cores, &post.forward.load, &post.backward.load});
+  for (Ring& ring : data) loads.push_back(&ring.load);
+  for (Ring& ring : merges) loads.push_back(&ring.load);
+  resources = merge_resources(loads);
+
+  const std::vector<int> working = plan.working_ranks();
+  agreement_seconds =
+      ring_of(profile, working, plan.ranks()).seconds(profile, {CollectiveKind::all_gather, 0});
+  std::vector<bool> is_counted(profile.nodes.size());
+  for (const int rank : working) {
+    if (is_counted[profile.ranks[rank].node]) continue;
+    is_counted[profile.ranks[rank].node] = true;
+    price_per_hour += profile.node_of(rank).price_per_hour;
+    ++nodes;
+  }
+}
+
+double Wiring::hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes,
+                           int64_t joined_bytes) const {
+  const Ring& hop = backward ? post(lane, stage).backward : post(lane, stage).forward;
+  if (bytes == 0 || hop.size == 1) return 0;
+  const auto stages = static_cast<int>(data.size());
+  const Station& receivers = station(lane, (stage + (backward ? stages - 1 : 1)) % stages);
+  const double sending = hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.ring.size});
+  if (joined_bytes == 0) return sending;
+  return sending + receivers.ring.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
+}
+
+int64_t Wiring::share_of(int lane, const Plan& plan, int64_t batch) const {
+  if (plan.replica_batches.empty()) return plan.samples_of(lanes[lane].front(), batch).size();
+  int64_t most = 0;
+  for (const int replica : lanes[lane]) most = std::max(most, plan.replica_batches[replica]);
+  return most;
+}
+
+}  // namespace braid

@@ -1,0 +1,58 @@
+#include "planner/cost/workload.h"
+
+#include "parallel/plan/layout.h"
+
+namespace braid {
+
+Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
+    : spec_(&spec), batch_(batch), moments_(moments), users_(spec.buckets.size()) {
+  divided_bytes_.resize(spec.blocks.size() + 1);
+  std::map<std::string, int> numbers;
+  for (int block = 0; block < spec.block_count(); ++block) {
+    const auto [number, is_new] = numbers.try_emplace(spec.blocks[block].kind, kind_count());
+    if (is_new) examples_.push_back(block);
+    kinds_.push_back(number->second);
+    for (const int bucket : spec.blocks[block].buckets) users_[bucket].push_back(block);
+    live_bytes_.push_back(spec.live_bytes(block));
+    if (!spec.divides_across(block)) continue;
+    const ValueSpec& stream = spec.blocks[block].outputs.front();
+    divided_bytes_[block] = element_count(stream.sample_shape) * element_bytes(spec.precision);
+  }
+  live_bytes_.push_back(0);
+  for (int kind = 0; kind < kind_count(); ++kind) {
+    std::vector<int>& counts = before_.emplace_back(1, 0);
+    for (const int other : kinds_) counts.push_back(counts.back() + (other == kind ? 1 : 0));
+  }
+}
+
+const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor, Thrift thrift) const {
+  const int ways = (thrift.sequence_parallel ? 2 : 0) + (thrift.selective_recompute ? 1 : 0);
+  std::vector<BlockDescription>& blocks = descriptions_[4 * (samples * (rank_limit + 1) + tensor) + ways];
+  for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
+    blocks.push_back(samples == 0 ? BlockDescription()
+                                  : spec_->describe(examples_[kind], {samples, {0, tensor}, thrift}));
+  }
+  return blocks;
+}
+
+int64_t Workload::elements(Range blocks, int tensor) const {
+  Elements& counts = elements_[tensor];
+  if (counts.before.empty()) {
+    counts.before.push_back(0);
+    for (const BlockSpec& block : spec_->blocks) {
+      counts.before.push_back(counts.before.back());
+      for (const int bucket : block.buckets) {
+        const int64_t size = bucket_elements(*spec_, bucket, {0, tensor});
+        if (users_[bucket].size() > 1) counts.tied[bucket] = size;
+        if (users_[bucket].size() == 1) counts.before.back() += size;
+      }
+    }
+  }
+  int64_t total = counts.before[blocks.end] - counts.before[blocks.begin];
+  for (const auto& [bucket, size] : counts.tied) {
+    if (std::ranges::any_of(users_[bucket], [&](int block) { return blocks.contains(block); })) total += size;
+  }
+  return total;
+}
+
+}  // namespace braid

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "parallel/plan/spec.h"
+
+namespace braid {
+
+/// A job as the planner sees it. It remembers its answers about the model, as a search asks for them again
+/// and again, and so only one thread may use it. The spec must outlive it.
+class Workload {
+ public:
+  /// The optimizer keeps `moments` numbers for each weight.
+  Workload(const ModelSpec& spec, int64_t batch, int moments);
+
+  const ModelSpec& spec() const { return *spec_; }
+  int64_t batch() const { return batch_; }
+  int moments() const { return moments_; }
+  int64_t working_bytes() const { return element_bytes(spec_->precision); }
+  int64_t master_bytes() const { return element_bytes(master_of(spec_->precision)); }
+  /// What the gradient's norm and the update read and write for each weight.
+  int64_t update_bytes() const { return (4 + 2 * moments_) * master_bytes() + working_bytes(); }
+
+  /// What an update moves to a GPU and back for each weight, if the moments are offloaded.
+  int64_t offload_bytes() const { return 2 * master_bytes() * moments_; }
+
+  /// Kinds of block are numbered in the order in which they first appear.
+  int kind_count() const { return static_cast<int>(examples_.size()); }
+  int kind_of(int64_t block) const { return kinds_[block]; }
+  int example_of(int kind) const { return examples_[kind]; }
+
+  /// The sum of `value(kind)` over some blocks.
+  template <class Value>
+  auto sum(Range blocks, const Value& value) const {
+    decltype(value(0)) total = 0;
+    for (int kind = 0; kind < kind_count(); ++kind) {
+      total += (before_[kind][blocks.end] - before_[kind][blocks.begin]) * value(kind);
+    }
+    return total;
+  }
+
+  /// Each kind of block on the first rank of a tensor group, which has the largest shards.
+  const std::vector<BlockDescription>& describe(int64_t samples, int tensor, Thrift thrift = {}) const;
+  /// The weights that such a rank has for some blocks. A tied weight counts once.
+  int64_t elements(Range blocks, int tensor) const;
+  /// What crosses a pipeline cut for each sample.
+  int64_t live_bytes(int64_t cut) const { return live_bytes_[cut]; }
+  /// How much of that the receiving tensor group joins again. The rest stays divided by position.
+  int64_t joined_bytes(int64_t cut, Thrift thrift) const {
+    return live_bytes_[cut] - (thrift.sequence_parallel ? divided_bytes_[cut] : 0);
+  }
+
+ private:
+  struct Elements {
+    std::vector<int64_t> before;  // By block, in the buckets that one block has to itself.
+    std::map<int, int64_t> tied;  // By bucket.
+  };
+
+  const ModelSpec* spec_;
+  int64_t batch_;
+  int moments_;
+  std::vector<int> kinds_;
+  std::vector<int> examples_;
+  std::vector<std::vector<int>> before_;  // By kind and block: how many of the kind come before it.
+  std::vector<std::vector<int>> users_;   // By bucket: its blocks.
+  std::vector<int64_t> live_bytes_;
+  std::vector<int64_t> divided_bytes_;
+  mutable std::unordered_map<int64_t, std::vector<BlockDescription>> descriptions_;
+  mutable std::unordered_map<int, Elements> elements_;
+};
+
+}  // namespace braid

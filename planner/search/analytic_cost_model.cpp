@@ -1,0 +1,269 @@
+#include "planner/search/analytic_cost_model.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "planner/search/cuts.h"
+
+namespace braid {
+
+Outline::Outline(const Workload& workload, const Profile& profile, const Wiring& wiring, const Pins& pins,
+                 Plan plan, int64_t reserve)
+    : workload_(workload),
+      profile_(profile),
+      wiring_(wiring),
+      pins_(pins),
+      plan_(std::move(plan)),
+      reserve_(reserve),
+      count_(plan_.micro_batch_count(workload.batch())) {
+  for (int index = 0; index < wiring.lane_count(); ++index) {
+    const int64_t share = wiring.share_of(index, plan_, workload.batch());
+    Lane& lane = lanes_.emplace_back(Lane{
+        share,
+        &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor, plan_.thrift()),
+        {}});
+    lane.seconds.resize(wiring.stations.size());
+    for (int stage = 0; stage < plan_.pipeline; ++stage) {
+      std::vector<BlockSeconds>& seconds = lane.seconds[wiring.post(index, stage).station];
+      if (!seconds.empty()) continue;
+      seconds =
+          block_seconds(workload, profile, wiring.station(index, stage), static_cast<double>(share) / count_);
+    }
+  }
+}
+
+std::pair<int64_t, int64_t> Outline::recompute_bounds(int stage, Range blocks) const {
+  const Range layers = layers_among(blocks, workload_.spec().block_count());
+  if (!pins_.stage_recompute && !pins_.recompute) return {0, layers.size()};
+  const int64_t pinned = pins_.stage_recompute ? pins_.stage_recompute->at(stage)
+                                               : recomputed_count(layers, pins_.recompute.value_or(0));
+  return {pinned, pinned};
+}
+
+// The peak comes in a backward pass, with all the stage's other micro-batches still in flight.
+int64_t Outline::bytes(const Lane& lane, int stage, Range blocks, int64_t recomputed) const {
+  const std::vector<BlockDescription>& kinds = *lane.blocks;
+  const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
+  const auto kept_before = [&](int64_t end) {
+    return workload_.sum({blocks.begin, end}, [&](int kind) { return kinds[kind].saved_bytes; }) -
+           workload_.sum(intersect(Range{first_layer, first_layer + recomputed}, {0, end}),
+                         [&](int kind) { return kinds[kind].saved_bytes - kinds[kind].input_bytes; });
+  };
+  const int zero = plan_.effective_zero();
+  const int64_t passing_bytes =
+      (zero >= 2 ? workload_.master_bytes() : 0) + (zero == 3 ? workload_.working_bytes() : 0);
+  int64_t running = 0;
+  for (const int64_t block : {blocks.begin, std::max(blocks.begin, blocks.end - 2), blocks.end - 1}) {
+    const BlockDescription& own = kinds[workload_.kind_of(block)];
+    const int64_t passing =
+        passing_bytes > 0 ? passing_bytes * workload_.elements({block, block + 1}, plan_.tensor) : 0;
+    running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + passing);
+  }
+  int64_t waiting = (std::min(count_, plan_.pipeline - stage) - 1) * kept_before(blocks.end);
+  if (const int rounds = plan_.rounds(); rounds > 1) {
+    const int chunks = std::min(count_ * rounds, (rounds + 1) * plan_.pipeline - 2 * stage - 1);
+    const int64_t layers_end = std::min<int64_t>(blocks.end, workload_.spec().block_count() - 1);
+    waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
+  }
+  const int64_t tensors =
+      lasting_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), lane.share).total() +
+      waiting + running;
+  return tensors + allocator_slack(tensors) + reserve_;
+}
+
+double Outline::fullness(int stage, Range blocks, int64_t recomputed) const {
+  double most = 0;
+  int64_t tensors = 0;
+  for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+    if (lane == 0 || lanes_[lane].share != lanes_[lane - 1].share) {
+      tensors = bytes(lanes_[lane], stage, blocks, recomputed);
+    }
+    const DeviceProfile& device = profile_.devices[wiring_.station(lane, stage).tightest];
+    most = std::max(
+        most, static_cast<double>(tensors + device.process_bytes) / static_cast<double>(device.memory_bytes));
+  }
+  return most;
+}
+
+std::optional<int64_t> Outline::least_recompute(int stage, Range blocks) const {
+  auto [fails, fits] = recompute_bounds(stage, blocks);
+  if (fullness(stage, blocks, fails) <= 1) return fails;
+  if (fails == fits || fullness(stage, blocks, fits) > 1) return std::nullopt;
+  while (fits - fails > 1) {
+    const int64_t middle = (fits + fails) / 2;
+    (fullness(stage, blocks, middle) <= 1 ? fits : fails) = middle;
+  }
+  return fits;
+}
+
+// For only a `part` of the blocks, if that is below 1.
+Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recomputed, double part) const {
+  const Wiring::Post& post = wiring_.post(lane, stage);
+  const std::vector<BlockSeconds>& kinds = lanes_[lane].seconds[post.station];
+  const auto forward_of = [&](int kind) { return kinds[kind].forward(); };
+  const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
+  const double forward = part * workload_.sum(blocks, forward_of);
+  const double backward = part * (workload_.sum(blocks, [&](int kind) { return kinds[kind].backward(); }) +
+                                  workload_.sum({first_layer, first_layer + recomputed}, forward_of));
+
+  const int zero = plan_.effective_zero();
+  const double elements = part * static_cast<double>(workload_.elements(blocks, plan_.tensor));
+  const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
+  const auto all_buckets = [&](CollectiveKind kind, int64_t width) {
+    const auto each = static_cast<int64_t>(elements * static_cast<double>(width) / buckets);
+    return buckets * wiring_.data[stage].seconds(profile_, {kind, each});
+  };
+  const double reduce = all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
+                                    workload_.master_bytes());
+  const double gather = zero > 0 ? all_buckets(CollectiveKind::all_gather, workload_.working_bytes()) : 0;
+
+  const DeviceProfile& device = profile_.devices[wiring_.stations[post.station].tightest];
+  const auto exposed = [&](double transfer, double compute) {
+    return std::max(device.rates.interference * transfer, transfer - compute);
+  };
+  Pace pace{.pass = forward + backward};
+  if (zero == 3) {
+    // The block at which a pass turns round keeps its weights.
+    const double again = gather * (1 - 1 / buckets);
+    pace.pass += exposed(again, forward) + exposed(again + reduce, backward);
+  } else {
+    pace.once = exposed(gather, forward);
+    (zero == 2 ? pace.pass : pace.once) += exposed(reduce, backward);
+  }
+  if (plan_.copies() > 1) {
+    const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
+    pace.once +=
+        exposed(wiring_.merges[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
+  }
+  const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
+  const int64_t crossing = workload_.live_bytes(cut) * lanes_[lane].share / count_;
+  const int64_t joined = workload_.joined_bytes(cut, plan_.thrift()) * lanes_[lane].share / count_;
+  pace.hop = wiring_.hop_seconds(profile_, lane, stage, false, crossing, joined);
+  const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
+  pace.update = elements / plan_.shards() * device.slowdown *
+                (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
+                 offloaded / device.rates.host_bytes);
+  return pace;
+}
+
+// A stage waits for the first micro-batch to reach it, runs them all, and sends the last one back. It may
+// have only so many on their way to the last stage and back, which holds it up if those trips are long.
+double Outline::step_seconds(const std::vector<Pace>& stages) const {
+  // The other schedules leave at least so much of each of 1F1B's waits.
+  const double left = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
+  double trip = 0;
+  for (const Pace& stage : stages) trip += stage.pass + 2 * stage.hop;
+  double longest = 0;
+  double lead = 0;
+  double update = 0;
+  for (int index = 0; index < plan_.pipeline; ++index) {
+    const Pace& stage = stages[index];
+    const int64_t trips = ceil_div(count_, plan_.pipeline - index);
+    const int64_t after_trips = (count_ - 1) % (plan_.pipeline - index);
+    const double own =
+        std::max(count_ * stage.pass, static_cast<double>(trips) * (trip - lead) +
+                                          static_cast<double>(after_trips) * stage.pass * 2 / 3);
+    longest = std::max({longest, std::lerp(count_ * stage.pass, lead + own, left) + stages.front().once,
+                        count_ * stage.pass + stage.once});
+    lead += stage.pass + 2 * stage.hop;
+    update = std::max(update, stage.update);
+  }
+  return longest + update + 2 * wiring_.agreement_seconds;
+}
+
+std::optional<double> Outline::ideal_seconds() const {
+  const Range all{0, workload_.spec().block_count()};
+  const int last = plan_.pipeline - 1;
+  if (fullness(last, {all.end - 1, all.end}, 0) > 1) return std::nullopt;
+  // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
+  // once.
+  const std::vector<BlockDescription>& kinds = *lanes_.front().blocks;
+  const Range layers = layers_among(all, workload_.spec().block_count());
+  auto room = static_cast<double>(
+      -lasting_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
+  for (int stage = 0; stage <= last; ++stage) {
+    const DeviceProfile& device = profile_.devices[wiring_.station(0, stage).tightest];
+    room += static_cast<double>(device.memory_bytes - device.process_bytes);
+  }
+  const auto inputs =
+      static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].input_bytes; }));
+  if (room < inputs) return std::nullopt;
+  // Stages that are equally fast keep about half the pipeline's micro-batches in flight.
+  const double in_flight = std::max(1.0, 0.45 * std::min(count_, plan_.pipeline));
+  const auto saved =
+      static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].saved_bytes; }));
+  const double needed = std::clamp((saved - room / in_flight) / std::max(1.0, saved - inputs), 0.0, 1.0);
+  const auto recomputed =
+      static_cast<int64_t>(pins_.recompute.value_or(needed) * static_cast<double>(layers.size()));
+
+  double longest = 0;
+  std::vector<Pace> stages(plan_.pipeline);
+  for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+    std::vector<double> speeds;
+    double total = 0;
+    for (int stage = 0; stage <= last; ++stage) {
+      const std::vector<BlockSeconds>& seconds = lanes_[lane].seconds[wiring_.post(lane, stage).station];
+      total += speeds.emplace_back(
+          1 / (1e-30 + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
+    }
+    for (int stage = 0; stage <= last; ++stage) {
+      stages[stage] = pace(lane, stage, all, recomputed, speeds[stage] / total);
+    }
+    longest = std::max(longest, step_seconds(stages));
+  }
+  return longest;
+}
+
+std::optional<std::vector<int>> Outline::fastest_cuts() const {
+  Cuts cuts = balanced_cuts(workload_.spec().block_count(), plan_.pipeline, [&](int stage, Range blocks) {
+    const auto recomputed = least_recompute(stage, blocks);
+    if (!recomputed) return std::numeric_limits<double>::infinity();
+    double longest = 0;
+    for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+      const Pace own = pace(lane, stage, blocks, *recomputed);
+      longest = std::max(longest, count_ * own.pass + own.once);
+    }
+    return longest;
+  });
+  return cuts.counts.empty() ? std::nullopt : std::optional(std::move(cuts.counts));
+}
+
+std::vector<int> Outline::leanest_cuts() const {
+  return balanced_cuts(workload_.spec().block_count(), plan_.pipeline,
+                       [&](int stage, Range blocks) {
+                         return fullness(stage, blocks, recompute_bounds(stage, blocks).second);
+                       })
+      .counts;
+}
+
+double Outline::least_fullness(const std::vector<int>& cuts) const {
+  double most = 0;
+  Range blocks;
+  for (int stage = 0; stage < plan_.pipeline; ++stage) {
+    blocks = {blocks.end, blocks.end + cuts[stage]};
+    most = std::max(most, fullness(stage, blocks, recompute_bounds(stage, blocks).second));
+  }
+  return most;
+}
+
+std::optional<Outline::Draft> Outline::draft(const std::vector<int>& cuts) const {
+  std::vector<int> counts;
+  std::vector<std::vector<Pace>> paces(lanes_.size());
+  Range blocks;
+  for (int stage = 0; stage < plan_.pipeline; ++stage) {
+    blocks = {blocks.end, blocks.end + cuts[stage]};
+    const auto recomputed = least_recompute(stage, blocks);
+    if (!recomputed) return std::nullopt;
+    counts.push_back(static_cast<int>(*recomputed));
+    for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+      paces[lane].push_back(pace(lane, stage, blocks, *recomputed));
+    }
+  }
+  Draft draft{plan_};
+  draft.plan.stage_blocks = cuts;
+  pins_.set_recompute(draft.plan, counts);
+  for (const std::vector<Pace>& lane : paces) draft.seconds = std::max(draft.seconds, step_seconds(lane));
+  return draft;
+}
+
+}  // namespace braid

@@ -1,0 +1,36 @@
+#include "planner/search/candidate.h"
+
+#include <algorithm>
+
+namespace braid {
+
+Candidate price(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
+                const std::vector<MemoryUse>& posts) {
+  return {layout.plan(),
+          step_time(workload, profile, wiring, layout),
+          std::ranges::max(posts, {}, &MemoryUse::total),
+          std::ranges::max(posts, {}, &MemoryUse::fullness),
+          wiring.nodes,
+          wiring.price_per_hour};
+}
+
+Candidate price(const Workload& workload, const Profile& profile, const Plan& plan) {
+  const Wiring wiring(profile, plan);
+  const Layout layout(workload.spec(), plan);
+  return price(workload, profile, wiring, layout, step_memory(workload, profile, wiring, layout));
+}
+
+double Goal::overrun(double step_seconds, double price_per_hour) const {
+  return std::max(budget ? cost_of(step_seconds, price_per_hour) / *budget : 0,
+                  deadline_seconds ? seconds_of(step_seconds) / *deadline_seconds : 0);
+}
+
+double Goal::score(double step_seconds, double price_per_hour) const {
+  constexpr double beyond_any_score = 1e100;
+  const double over = overrun(step_seconds, price_per_hour);
+  if (over > 1) return beyond_any_score * over;
+  constexpr double next_to_nothing = 1e-9;  // Among plans that are free, the fastest wins.
+  return least_cost ? step_seconds * std::max(price_per_hour, next_to_nothing) : step_seconds;
+}
+
+}  // namespace braid

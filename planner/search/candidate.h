@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "planner/cost/simulator.h"
+
+namespace braid {
+
+/// A plan, with what the planner expects of it.
+struct Candidate {
+  Plan plan;
+  TimeUse time;
+  MemoryUse memory;   ///< Of the rank that takes most.
+  MemoryUse fullest;  ///< Of the rank that is nearest its limit, which on mixed devices may be another.
+  int nodes = 1;
+  double price_per_hour = 0;
+
+  double seconds() const { return time.total(); }
+  bool fits() const { return fullest.fits(); }
+};
+
+/// `posts` is the plan's memory, from `step_memory`.
+Candidate price(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
+                const std::vector<MemoryUse>& posts);
+Candidate price(const Workload& workload, const Profile& profile, const Plan& plan);
+
+/// What makes one plan better than another. The budget and the deadline are for all the `steps`.
+struct Goal {
+  bool least_cost = false;  ///< Otherwise, least time.
+  std::optional<double> budget;
+  std::optional<double> deadline_seconds;
+  int64_t steps = 1;
+
+  double seconds_of(double step_seconds) const { return step_seconds * static_cast<double>(steps); }
+  double cost_of(double step_seconds, double price_per_hour) const {
+    return seconds_of(step_seconds) / 3600 * price_per_hour;
+  }
+
+  /// How many times over the budget or the deadline a plan goes. At most 1 if it keeps both.
+  double overrun(double step_seconds, double price_per_hour) const;
+  /// Lower is better. Any plan that overruns is worse than all that do not.
+  double score(double step_seconds, double price_per_hour) const;
+  double score(const Candidate& candidate) const {
+    return score(candidate.seconds(), candidate.price_per_hour);
+  }
+};
+
+}  // namespace braid

@@ -1,0 +1,215 @@
+#include "planner/search/choices.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <utility>
+
+namespace braid {
+namespace {
+
+// Up to these, every number is tried.
+constexpr int few_replicas = 32;
+constexpr int64_t few_samples = 64;
+constexpr size_t few_devices = 3;
+
+// Large enough to hide a GPU's overheads.
+constexpr int64_t typical_micro_batch = 4;
+
+}  // namespace
+
+std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& speeds) {
+  const double total = std::accumulate(speeds.begin(), speeds.end(), 0.0);
+  std::vector<int64_t> shares;
+  std::set<std::pair<double, size_t>> next_ends;
+  int64_t left = batch;
+  for (const double speed : speeds) {
+    left -= shares.emplace_back(static_cast<int64_t>(static_cast<double>(batch) * speed / total));
+    next_ends.emplace(static_cast<double>(shares.back() + 1) / speed, shares.size() - 1);
+  }
+  for (; left > 0; --left) {
+    const size_t replica = next_ends.extract(next_ends.begin()).value().second;
+    next_ends.emplace(static_cast<double>(++shares[replica] + 1) / speeds[replica], replica);
+  }
+  return shares;
+}
+
+Choices::Choices(const Workload& workload, const Profile& profile, const Pins& pins, std::optional<int> ranks)
+    : workload_(workload), profile_(profile), pins_(pins) {
+  for (int device = 0; device < std::ssize(profile.devices); ++device) {
+    speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
+  }
+  const double fastest = std::ranges::max(speeds_);
+  for (double& speed : speeds_) speed /= fastest;
+
+  list_orders();
+  if (ranks) {
+    for (const Plan& plan : possible_degrees(workload.spec(), pins, *ranks)) {
+      degrees_.push_back({plan.data, plan.tensor, plan.pipeline});
+    }
+  } else {
+    list_all_degrees();
+  }
+  is_one_plan_ = degrees_.size() == 1 && pins.zero && pins.micro_batch && pins.recompute;
+}
+
+// Each order keeps like devices together, and within those, a node's.
+void Choices::list_orders() {
+  std::vector<int> by_node(profile_.ranks.size());
+  std::iota(by_node.begin(), by_node.end(), 0);
+  std::ranges::stable_sort(by_node, {}, [&](int rank) { return profile_.ranks[rank].node; });
+  orders_ = {by_node};
+  std::vector<int> devices(profile_.devices.size());
+  std::iota(devices.begin(), devices.end(), 0);
+  const auto add_order = [&] {
+    std::vector<int> order;
+    for (const int device : devices) {
+      std::ranges::copy_if(by_node, std::back_inserter(order),
+                           [&](int rank) { return profile_.ranks[rank].device == device; });
+    }
+    if (std::ranges::count(orders_, order) == 0) orders_.push_back(std::move(order));
+  };
+  if (devices.size() <= few_devices) {
+    do {
+      add_order();
+    } while (std::ranges::next_permutation(devices).found);
+    return;
+  }
+  std::ranges::stable_sort(devices, std::greater<>(), [&](int device) { return speeds_[device]; });
+  add_order();
+  std::ranges::stable_sort(devices, std::greater<>(),
+                           [&](int device) { return profile_.devices[device].memory_bytes; });
+  add_order();
+  std::ranges::reverse(devices);
+  add_order();
+}
+
+void Choices::list_all_degrees() {
+  const int ranks = profile_.rank_count();
+  for (int tensor = 1, most = largest_tensor_degree(workload_.spec(), ranks); tensor <= most; ++tensor) {
+    for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
+      bool is_widest = true;
+      for (const int data : replica_counts(tensor * pipeline)) {
+        if (!pins_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) continue;
+        degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});
+      }
+    }
+  }
+}
+
+// From the most down. Among many, a number is worth trying if it fills the devices of a kind, or if no
+// smaller one gives the busiest replica the same share; of the latter, one in every tenth or so is enough.
+std::vector<int> Choices::replica_counts(int group) const {
+  const int most = profile_.rank_count() / group;
+  const int pinned =
+      pins_.replica_batches ? static_cast<int>(pins_.replica_batches->size()) : pins_.data.value_or(0);
+  if (pinned > 0) return pinned <= most ? std::vector{pinned} : std::vector<int>();
+  std::vector<int> counts{most};
+  for (int data = most; data > 0; --data) {
+    if (data > few_replicas) {
+      data = std::max(few_replicas,
+                      static_cast<int>(ceil_div(workload_.batch(), ceil_div(workload_.batch(), data))));
+      if (data > few_replicas && counts.size() > 2 && workload_.batch() % data != 0 &&
+          data > 0.9 * counts.back()) {
+        continue;
+      }
+    }
+    if (data < most) counts.push_back(data);
+  }
+  for (size_t device = 0; device < profile_.devices.size() && most > few_replicas && orders_.size() > 1;
+       ++device) {
+    const auto data = static_cast<int>(
+        std::ranges::count(profile_.ranks, static_cast<int>(device), &Profile::Rank::device) / group);
+    if (data > 0 && std::ranges::count(counts, data) == 0) counts.push_back(data);
+  }
+  return counts;
+}
+
+std::vector<Plan> Choices::placements(const Degrees& degrees) const {
+  std::vector<std::vector<Range>> orders;
+  if (pins_.rank_order || is_one_plan_) {
+    orders = {pins_.rank_order.value_or(std::vector<Range>())};
+  } else {
+    for (const std::vector<int>& order : orders_) {
+      std::vector<Range> runs = runs_of({order.begin(), order.begin() + degrees.ranks()});
+      if (std::ranges::count(orders, runs) == 0) orders.push_back(std::move(runs));
+      // Among replicas alone, order makes no difference.
+      if (degrees.data == profile_.rank_count()) break;
+    }
+  }
+  const bool packing_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
+                               (profile_.nodes.size() > 1 || profile_.devices.size() > 1);
+  std::vector<Plan> plans;
+  for (const std::vector<Range>& order : orders) {
+    plans.push_back({.data = degrees.data,
+                     .tensor = degrees.tensor,
+                     .pipeline = degrees.pipeline,
+                     .packing = pins_.packing.value_or(Packing::data_first),
+                     .rank_order = order,
+                     .sample_group = workload_.spec().sample_group});
+    pins_.set_options(plans.back());
+    if (pins_.packing || !packing_matters) continue;
+    plans.push_back(plans.back());
+    plans.back().packing = Packing::pipeline_first;
+  }
+  return plans;
+}
+
+std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring& wiring) const {
+  if (pins_.replica_batches) return {*pins_.replica_batches};
+  if (is_one_plan_ || wiring.lane_count() == 1 || wiring.stations.size() == 1) return {{}};
+  const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
+  std::vector<double> seconds;
+  seconds.reserve(wiring.stations.size());
+  for (const Station& station : wiring.stations) {
+    seconds.push_back(model_seconds(workload_, profile_, station, samples));
+  }
+  // All replicas have the same cuts, so each is as slow as the stage in which it lags the others most.
+  std::vector<double> speeds(plan.data, 1);
+  for (int stage = 0; stage < plan.pipeline; ++stage) {
+    const auto seconds_of = [&](int lane) { return seconds[wiring.post(lane, stage).station]; };
+    double least = seconds_of(0);
+    for (int lane = 1; lane < wiring.lane_count(); ++lane) least = std::min(least, seconds_of(lane));
+    for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+      for (const int replica : wiring.lanes[lane]) {
+        speeds[replica] = std::min(speeds[replica], least / seconds_of(lane));
+      }
+    }
+  }
+  Plan uneven = plan;
+  uneven.replica_batches = shares_by_speed(workload_.batch(), speeds);
+  uneven.keep_groups_whole();
+  for (int replica = 0; replica < plan.data; ++replica) {
+    if (uneven.replica_batches[replica] != plan.samples_of(replica, workload_.batch()).size()) {
+      return {{}, uneven.replica_batches};
+    }
+  }
+  return {{}};
+}
+
+std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
+  if (pins_.micro_batch) return {*pins_.micro_batch};
+  const int64_t share = ceil_div(plan.largest_share(workload_.batch()), plan.sample_group);
+  std::vector<int64_t> sizes{1};
+  for (int64_t size = 1; size < share;) {
+    size = ceil_div(share, ceil_div(share, size) - 1);  // The least that makes fewer micro-batches.
+    if (share <= few_samples || size <= 8 || share % size == 0 || 2 * size >= 3 * sizes.back()) {
+      sizes.push_back(size);
+    }
+  }
+  for (int64_t& size : sizes) size *= plan.sample_group;
+  return sizes;
+}
+
+std::vector<int> Choices::zero_stages(const Plan& plan) const {
+  if (pins_.zero) return {*pins_.zero};
+  if (plan.zero_group > 0 && plan.zero_group < plan.data) return {1, 2, 3};
+  return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
+}
+
+std::optional<std::vector<int>> Choices::fixed_cuts(const Plan& plan) const {
+  if (pins_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) return pins_.stage_blocks;
+  return even_stage_blocks(workload_.spec(), plan.pipeline);
+}
+
+}  // namespace braid

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "planner/cost/topology.h"
+#include "planner/search/constraints.h"
+
+namespace braid {
+
+/// What the pins leave open to a search, one part of a plan at a time. The arguments must outlive it.
+class Choices {
+ public:
+  /// Plans use just `ranks` of the profile's ranks, or without that number, any of them.
+  Choices(const Workload& workload, const Profile& profile, const Pins& pins, std::optional<int> ranks);
+
+  struct Degrees {
+    int data = 1;
+    int tensor = 1;
+    int pipeline = 1;
+    bool is_widest = true;  ///< No choice has more replicas with the same other degrees.
+
+    int ranks() const { return data * tensor * pipeline; }
+  };
+
+  const std::vector<Degrees>& degrees() const { return degrees_; }
+
+  /// With the degrees, ZeRO stage, micro-batch and recompute all pinned there is one plan: what else is not
+  /// pinned is even, or off.
+  bool is_one_plan() const { return is_one_plan_; }
+
+  /// Plans of these degrees that differ in which ranks they put where.
+  std::vector<Plan> placements(const Degrees& degrees) const;
+  /// For `Plan::replica_batches`: equal shares, and if some replicas are faster, shares in proportion.
+  std::vector<std::vector<int64_t>> shares(const Plan& plan, const Wiring& wiring) const;
+  /// From the smallest up.
+  std::vector<int64_t> micro_batches(const Plan& plan) const;
+  std::vector<int> zero_stages(const Plan& plan) const;
+  /// The cuts, if there is no choice of them.
+  std::optional<std::vector<int>> fixed_cuts(const Plan& plan) const;
+
+  /// Each device's speed on this model, where the fastest has 1.
+  const std::vector<double>& speeds() const { return speeds_; }
+
+ private:
+  void list_orders();
+  void list_all_degrees();
+  std::vector<int> replica_counts(int group) const;
+
+  const Workload& workload_;
+  const Profile& profile_;
+  const Pins& pins_;
+  std::vector<double> speeds_;
+  std::vector<std::vector<int>> orders_;  // Of all the ranks. A plan takes the first so many.
+  std::vector<Degrees> degrees_;
+  bool is_one_plan_ = false;
+};
+
+/// Divides `batch` samples so that the replica to finish last, at these speeds, finishes as early as it can.
+std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& speeds);
+
+}  // namespace braid

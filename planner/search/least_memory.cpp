@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "planner/search/analytic_cost_model.h"
+#include "planner/search/search.h"
+
+namespace braid {
+namespace {
+
+constexpr size_t degrees_tried = 64;
+constexpr size_t plans_walked = 8;
+
+using Guess = std::pair<double, Plan>;  // With its fullness by the closed form.
+
+void guess_leanest(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices, Plan plan) {
+  plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
+  const Wiring wiring(problem.profile, plan);
+  plan.replica_batches = choices.shares(plan, wiring).front();
+  plan.micro_batch = choices.micro_batches(plan).front();
+  for (const int zero : choices.zero_stages(plan)) {
+    plan.zero = zero;
+    const Outline outline(problem.workload, problem.profile, wiring, problem.pins, plan);
+    const auto fixed = choices.fixed_cuts(plan);
+    plan.stage_blocks = fixed ? *fixed : outline.leanest_cuts();
+    std::vector<int> counts(plan.pipeline);
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      counts[stage] = static_cast<int>(outline.recompute_bounds(stage, plan.blocks_of(stage)).second);
+    }
+    problem.pins.set_recompute(plan, counts);
+    guesses.emplace_back(outline.least_fullness(plan.stage_blocks), plan);
+  }
+}
+
+// Roughly what a rank needs at the least: its share of the state, and one block with its gradient.
+int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
+  const Workload& workload = problem.workload;
+  const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  const Plan plan{.data = degrees.data,
+                  .zero = problem.pins.zero.value_or(3),
+                  .offload = problem.pins.offload.value_or(false)};
+  int64_t running = 0;
+  for (int kind = 0; kind < workload.kind_count(); ++kind) {
+    const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];
+    const int64_t own =
+        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, degrees.tensor);
+    running = std::max(running, block.saved_bytes + block.scratch_bytes + own * workload.master_bytes());
+  }
+  return running + lasting_memory(workload, plan, elements / degrees.pipeline, 0).total();
+}
+
+}  // namespace
+
+std::optional<Candidate> leanest_plan(const Problem& problem) {
+  const Choices choices(problem.workload, problem.profile, problem.pins, problem.ranks);
+  // More replicas never need more memory each, unless they bring in smaller devices.
+  const bool is_mixed = problem.profile.devices.size() > 1;
+  std::vector<int64_t> rooms;
+  rooms.reserve(problem.profile.ranks.size());
+  for (int rank = 0; rank < problem.profile.rank_count(); ++rank) {
+    rooms.push_back(problem.profile.device_of(rank).memory_bytes);
+  }
+  std::ranges::sort(rooms, std::greater<>());
+  std::vector<std::pair<double, Choices::Degrees>> degrees;
+  for (const Choices::Degrees& choice : choices.degrees()) {
+    if (!choice.is_widest && !is_mixed) continue;
+    degrees.emplace_back(
+        static_cast<double>(likely_bytes(problem, choice)) / static_cast<double>(rooms[choice.ranks() - 1]),
+        choice);
+  }
+  std::ranges::stable_sort(degrees, {}, [](const auto& entry) { return entry.first; });
+  degrees.resize(std::min(degrees.size(), degrees_tried));
+
+  std::vector<Guess> guesses;
+  for (const auto& [fullness, choice] : degrees) {
+    for (Plan& plan : choices.placements(choice)) {
+      if (!problem.vary || problem.vary(plan)) guess_leanest(guesses, problem, choices, plan);
+    }
+  }
+  std::ranges::stable_sort(guesses, {}, &Guess::first);
+  guesses.resize(std::min(guesses.size(), plans_walked));
+  for (auto& [fullness, plan] : guesses) {
+    const auto posts = step_memory(problem.workload, problem.profile, Wiring(problem.profile, plan),
+                                   Layout(problem.workload.spec(), plan));
+    fullness = std::ranges::max(posts, {}, &MemoryUse::fullness).fullness();
+  }
+  if (guesses.empty()) return std::nullopt;
+  return price(problem.workload, problem.profile, std::ranges::min(guesses, {}, &Guess::first).second);
+}
+
+}  // namespace braid

@@ -1,0 +1,128 @@
+#include "planner/search/options.h"
+
+#include <algorithm>
+
+namespace braid {
+namespace {
+
+// Turns itself on in a plan, if it makes a difference there.
+using Option = std::function<bool(Plan&)>;
+
+// A plainer plan is kept unless an option gains this much.
+constexpr double least_gain = 0.01;
+
+// Of the first search's, for each option.
+constexpr double option_effort = 0.2;
+
+bool is_one_plan(const Problem& problem) {
+  return Choices(problem.workload, problem.profile, problem.pins, problem.ranks).is_one_plan();
+}
+
+bool has_layers(const ModelSpec& spec) {
+  return std::ranges::any_of(spec.blocks, &BlockSpec::divides_positions);
+}
+
+bool divide_positions(Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
+bool recompute_selectively(Plan& plan) { return plan.selective_recompute = true; }
+
+// The group is those of a stage's replicas that are on the first one's node.
+bool shard_within_nodes(Plan& plan, const Profile& profile) {
+  const auto node_of = [&](int replica) { return profile.ranks[plan.rank_at({0, replica, 0})].node; };
+  int group = 1;
+  while (group < plan.data && node_of(group) == node_of(0)) ++group;
+  if (group == 1 || group == plan.data || plan.data % group != 0) return false;
+  plan.zero_group = group;
+  return true;
+}
+
+Option on_schedule(Schedule schedule, int virtual_stages, int layers) {
+  return [=](Plan& plan) {
+    if (plan.pipeline == 1 || (virtual_stages > 1 && plan.pipeline * virtual_stages > layers)) return false;
+    plan.schedule = schedule;
+    plan.virtual_stages = virtual_stages;
+    return true;
+  };
+}
+
+std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory) {
+  const Pins& pins = problem.pins;
+  const ModelSpec& spec = problem.workload.spec();
+  std::vector<Option> options;
+  if (!pins.sequence_parallel && has_layers(spec)) options.emplace_back(divide_positions);
+  if (!pins.selective_recompute && is_short_of_memory) options.emplace_back(recompute_selectively);
+  if (!pins.zero_group && pins.zero != 0 && problem.profile.nodes.size() > 1) {
+    options.emplace_back(
+        [&profile = problem.profile](Plan& plan) { return shard_within_nodes(plan, profile); });
+  }
+  const int layers = spec.block_count() - 2;
+  if (!pins.schedule) options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
+  if (pins.schedule.value_or(Schedule::interleaved) == Schedule::interleaved && !pins.virtual_stages) {
+    for (int rounds = pins.schedule ? 3 : 2; rounds <= 4; ++rounds) {
+      options.push_back(on_schedule(Schedule::interleaved, rounds, layers));
+    }
+  }
+  return options;
+}
+
+// Keeps the best of each set of degrees and ZeRO stage. Gives whether the best of all is a new one.
+bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
+  const auto family = [](const Candidate& candidate) {
+    const Plan& plan = candidate.plan;
+    return std::array{plan.data, plan.tensor, plan.pipeline, plan.zero};
+  };
+  const auto score = [&](const Candidate& candidate) { return goal.score(candidate); };
+  const Plan best = found.empty() ? Plan() : found.front().plan;
+  const double best_score = found.empty() ? 0 : score(found.front());
+  for (Candidate& candidate : more) {
+    if (score(candidate) < best_score && score(candidate) >= (1 - least_gain) * best_score) continue;
+    const auto rival = std::ranges::find(found, family(candidate), family);
+    if (rival == found.end()) {
+      found.push_back(std::move(candidate));
+    } else if (score(candidate) < (1 - least_gain) * score(*rival)) {
+      *rival = std::move(candidate);
+    }
+  }
+  std::ranges::stable_sort(found, {}, score);
+  found.resize(std::min(found.size(), count));
+  return !found.empty() && found.front().plan != best;
+}
+
+}  // namespace
+
+std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count) {
+  if (is_one_plan(problem)) return found;
+  const bool is_short_of_memory = found.empty() || std::ranges::any_of(found, [](const Candidate& candidate) {
+                                    return candidate.plan.recompute > 0 || candidate.fullest.fullness() > 0.5;
+                                  });
+  std::vector<Option> adopted;
+  for (const Option& option : open_options(problem, is_short_of_memory)) {
+    Problem varied = problem;
+    varied.effort *= option_effort;
+    varied.vary = [&](Plan& plan) {
+      for (const Option& earlier : adopted) earlier(plan);
+      return option(plan);
+    };
+    if (found.size() == count) varied.score_to_beat = problem.goal.score(found.back());
+    std::vector<Candidate> more = best_plans(varied, count);
+    std::erase_if(more, [&](const Candidate& candidate) {
+      return problem.goal.score(candidate) > (1 - least_gain) * varied.score_to_beat;
+    });
+    if (merge(found, std::move(more), problem.goal, count) || found.empty()) adopted.push_back(option);
+  }
+  return found;
+}
+
+std::optional<Candidate> leanest_with_options(const Problem& problem) {
+  std::optional<Candidate> plain = leanest_plan(problem);
+  if (!plain || plain->fits() || is_one_plan(problem)) return plain;
+  Problem varied = problem;
+  varied.vary = [&](Plan& plan) {
+    if (!problem.pins.sequence_parallel && has_layers(problem.workload.spec())) divide_positions(plan);
+    if (!problem.pins.selective_recompute) recompute_selectively(plan);
+    return true;
+  };
+  const std::optional<Candidate> thrifty = leanest_plan(varied);
+  return thrifty && thrifty->fullest.fullness() < plain->fullest.fullness() ? thrifty : plain;
+}
+
+}  // namespace braid

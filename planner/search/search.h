@@ -1,0 +1,34 @@
+// A best-first search. Degrees, then outlines, then drafts are each priced by a closed form that errs low,
+// and the most promising is taken a step further. Only drafts that might beat the plans in hand are walked.
+//
+// Its effort is counted, not timed, so the same arguments always give the same answer. In a small case it
+// runs out of plans to try before it runs out of effort.
+#pragma once
+
+#include <functional>
+#include <limits>
+
+#include "planner/search/candidate.h"
+#include "planner/search/choices.h"
+
+namespace braid {
+
+struct Problem {
+  const Workload& workload;
+  const Profile& profile;
+  const Pins& pins;
+  Goal goal;
+  std::optional<int> ranks;  ///< How many to use. Any number, if empty.
+  double effort = 1;         ///< Against the usual, which grows with the cluster.
+  /// If set, it turns on options in each placement that is tried, or says that they make no difference there.
+  std::function<bool(Plan&)> vary;
+  double score_to_beat = std::numeric_limits<double>::infinity();
+};
+
+/// Up to `count` plans that fit in memory, best first. Each is the best of its degrees and ZeRO stage.
+std::vector<Candidate> best_plans(const Problem& problem, size_t count);
+
+/// The plan whose fullest rank has the most room, or is the least short. Empty if the pins leave no degrees.
+std::optional<Candidate> leanest_plan(const Problem& problem);
+
+}  // namespace braid

@@ -1,0 +1,276 @@
+#include "runtime/autotune/block_profiler.h"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include "kernels/device.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/parameters.h"
+#include "support/statistics.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+namespace {
+
+// A block that takes this long is past its overheads, so larger micro-batches are scaled from it.
+constexpr double long_enough = 0.1;
+
+constexpr size_t most_sweeps = 9;
+
+// Healthy ranks differ by less than this.
+constexpr double least_lag = 1.25;
+
+int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
+  const BlockDescription description = spec.describe(block, shape);
+  int64_t bytes = description.saved_bytes + description.scratch_bytes;
+  for (const int bucket : spec.blocks[block].buckets) {
+    bytes += bucket_elements(spec, bucket, shape.tensor) *
+             (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
+  }
+  return bytes;
+}
+
+PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& constants) {
+  const ModelSpec& spec = model.spec();
+  const Device& device = model.device();
+  const auto type = at::device(device.id()).dtype(scalar_type(spec.precision));
+  Parameters parameters(spec, shape.tensor);
+  for (const int bucket : spec.blocks[block].buckets) {
+    const int64_t elements = bucket_elements(spec, bucket, shape.tensor);
+    parameters.buffers(bucket) = {at::full({elements}, 0.01, type),
+                                  at::zeros({elements}, type.dtype(scalar_type(master_of(spec.precision))))};
+  }
+  const Values fields = model.blank_fields(shape.samples, device.id());
+  const Context context{.kernels = &model.kernels(),
+                        .parameters = &parameters,
+                        .fields = &fields,
+                        .tensor = shape.tensor,
+                        .training = true,
+                        .constants = &constants};
+
+  Values values;
+  for (const auto& [name, sample_shape] : spec.live_values(block)) {
+    values[name] = at::full(batched(shape.samples, sample_shape), 1, type);
+  }
+
+  const auto forward = device.start_timer();
+  BlockGraph graph = BlockGraph::record(model.block(block), values, context);
+  forward->stop();
+  const auto backward = device.start_timer();
+  std::move(graph).backward(values);  // The outputs serve as their own gradients.
+  backward->stop();
+  return {forward->seconds(), backward->seconds()};
+}
+
+// By rank, the turn in which it has cores to itself. All but the `ranks` get -1, which never comes.
+std::vector<int> turns_of(const Profile& profile, const std::vector<int>& ranks) {
+  std::vector<int> turns(profile.rank_count(), -1);
+  std::vector<int> seen(profile.cores.size());
+  for (const int rank : ranks) {
+    turns[rank] = 0;
+    if (profile.cores.empty()) continue;
+    const int machine = profile.node_of(rank).machine;
+    const int at_once =
+        std::max(1, static_cast<int>(profile.cores[machine] / profile.device_of(rank).threads));
+    turns[rank] = seen[machine]++ / at_once;
+  }
+  return turns;
+}
+
+// By tensor degree, the micro-batch sizes that span those that plans may have.
+std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
+  const int64_t batch = planner.workload().batch();
+  std::map<int, std::set<int64_t>> shapes;
+  for (const Choices::Degrees& degrees : planner.degrees()) {
+    const int64_t group = planner.workload().spec().sample_group;
+    const int64_t most =
+        std::min(split(batch, {0, degrees.data}, group).size(), planner.pins().micro_batch.value_or(batch));
+    std::set<int64_t>& sizes = shapes[degrees.tensor];
+    for (int64_t size = planner.pins().micro_batch ? most : group; size < most; size *= 2) sizes.insert(size);
+    if (sizes.empty() || most > *sizes.rbegin()) sizes.insert(most);
+  }
+  return shapes;
+}
+
+// The usual time of a tensor group of such `ranks`, from each rank's time in each sweep. Its members meet
+// within every pass, so it goes at the pace of whichever is the slowest just then.
+double group_seconds(const std::vector<std::vector<double>>& sweeps, const std::vector<int>& ranks,
+                     int degree) {
+  std::vector<double> times;
+  for (size_t first = 0; first < ranks.size(); ++first) {
+    for (size_t sweep = 0; sweep < sweeps.front().size(); ++sweep) {
+      double& slowest = times.emplace_back(0);
+      for (int member = 0; member < degree; ++member) {
+        slowest = std::max(slowest, sweeps[ranks[(first + member) % ranks.size()]][sweep]);
+      }
+    }
+  }
+  return median(times);
+}
+
+class BlockProfiler {
+ public:
+  BlockProfiler(Profile& profile, const Model& model, const std::vector<int>& ranks, Communicator& world)
+      : profile_(profile), model_(model), world_(world), turns_(turns_of(profile, ranks)) {}
+
+  // Runs each shape once, from small to large, until one is too large or takes long enough. That first run
+  // also generates code, and does not count.
+  void try_shapes(int block, int degree, const std::set<int64_t>& sizes, int64_t spare_bytes) {
+    for (const int64_t samples : sizes) {
+      const BlockShape shape{samples, {0, degree}};
+      if (bytes_to_time(model_.spec(), block, shape) > spare_bytes) return;
+      if (const auto cached = cached_seconds(block, shape)) {
+        if (*cached > long_enough) return;
+        continue;
+      }
+      Probe& probe = probes_.emplace_back(Probe{block, shape});
+      if (!takes_long(run(probe))) continue;
+      // It may have gone on preparing kernels, which takes cuDNN half a second.
+      if (takes_long(time(probe))) return;
+    }
+  }
+
+  // Whole sweeps are repeated, so that a slow moment on the machine does not count against one shape.
+  void sweep(size_t times) {
+    for (Probe& probe : probes_) {
+      if (probe.forward.size() < times) time(probe);
+    }
+  }
+
+  void record() {
+    for (const Probe& probe : probes_) {
+      const auto forward = gather_numbers(world_, probe.forward);
+      const auto backward = gather_numbers(world_, probe.backward);
+      for (DeviceProfile& device : profile_.devices) {
+        std::vector<int> ranks;
+        for (int rank = 0; rank < world_.size(); ++rank) {
+          if (turns_[rank] == 0 && profile_.device_of(rank).name == device.name) ranks.push_back(rank);
+        }
+        if (ranks.empty()) continue;
+        const int degree = probe.shape.tensor.parts;
+        device.blocks[model_.spec().blocks[probe.block].kind].push_back(
+            {probe.shape, {group_seconds(forward, ranks, degree), group_seconds(backward, ranks, degree)}});
+      }
+    }
+  }
+
+ private:
+  struct Probe {
+    int block;
+    BlockShape shape;
+    std::vector<double> forward;
+    std::vector<double> backward;
+  };
+
+  std::optional<double> cached_seconds(int block, BlockShape shape) const {
+    const auto& blocks = profile_.devices.front().blocks;
+    const auto kind = blocks.find(model_.spec().blocks[block].kind);
+    if (kind == blocks.end()) return std::nullopt;
+    for (const auto& [measured, seconds] : kind->second) {
+      if (measured.samples == shape.samples && measured.tensor.parts == shape.tensor.parts) {
+        return seconds.forward + seconds.backward;
+      }
+    }
+    return std::nullopt;
+  }
+
+  PassSeconds run(const Probe& probe) const {
+    return turns_[world_.rank()] == 0 ? time_block(model_, probe.block, probe.shape, constants_)
+                                      : PassSeconds();
+  }
+
+  PassSeconds time(Probe& probe) const {
+    const PassSeconds seconds = run(probe);
+    probe.forward.push_back(seconds.forward);
+    probe.backward.push_back(seconds.backward);
+    return seconds;
+  }
+
+  bool takes_long(const PassSeconds& seconds) const {
+    return largest_of(world_, {seconds.forward + seconds.backward})[0] > long_enough;
+  }
+
+  Profile& profile_;
+  const Model& model_;
+  Communicator& world_;
+  std::vector<int> turns_;
+  std::vector<Probe> probes_;
+  mutable Values constants_;
+};
+
+// By rank, its mean time for a block over what its device's measurements say. It is the mean that shows a
+// rank that is stopped now and then.
+std::vector<double> paces(const Profile& profile, const Model& model, int block, BlockShape shape,
+                          const std::vector<int>& turns, double seconds, Communicator& world) {
+  const int turn_count = std::ranges::max(turns) + 1;
+  double pace = std::numeric_limits<double>::infinity();
+  for (int turn = 0; turn < turn_count; ++turn) {
+    barrier(world);
+    if (turns[world.rank()] != turn) continue;
+    Values constants;
+    time_block(model, block, shape, constants);
+    const Stopwatch running;
+    int runs = 0;
+    for (; runs == 0 || running.seconds() < seconds / turn_count; ++runs) {
+      time_block(model, block, shape, constants);
+    }
+    DeviceProfile device = profile.device_of(world.rank());
+    device.slowdown = 1;
+    const PassSeconds usual =
+        device.block_seconds(model.spec(), block, shape, model.spec().describe(block, shape));
+    pace = running.seconds() / runs / (usual.forward + usual.backward);
+  }
+  std::vector<double> all;
+  for (const std::vector<double>& theirs : gather_numbers(world, {pace})) all.push_back(theirs[0]);
+  const double best = std::ranges::min(all);
+  for (double& each : all) each = std::isinf(each) ? 1 : each / best;
+  return all;
+}
+
+}  // namespace
+
+void measure_blocks(Profile& profile, const Model& model, const Planner& planner, const Allowance& allowance,
+                    Communicator& world) {
+  const Stopwatch whole;
+  BlockProfiler profiler(profile, model, allowance.ranks, world);
+  for (const auto& [degree, sizes] : shapes_open_to(planner)) {
+    for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
+      profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, allowance.bytes);
+    }
+  }
+  for (size_t times = 1; times <= most_sweeps; ++times) {
+    const Stopwatch sweeping;
+    profiler.sweep(times);
+    if (largest_of(world, {whole.seconds() + sweeping.seconds()})[0] > allowance.seconds) break;
+  }
+  profiler.record();
+}
+
+std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
+                                 const Allowance& allowance, Communicator& world) {
+  std::vector<double> lags(world.size(), 1);
+  const int block = model.spec().block_count() / 2;
+  std::optional<BlockShape> shape;
+  for (const auto& [degree, sizes] : shapes_open_to(planner)) {
+    const BlockShape smallest{*sizes.begin(), {0, degree}};
+    if (!shape && bytes_to_time(model.spec(), block, smallest) <= allowance.bytes) shape = smallest;
+  }
+  if (!shape || world.size() == 1) return lags;
+  const std::vector<int> turns = turns_of(profile, allowance.ranks);
+  const std::vector<double> first = paces(profile, model, block, *shape, turns, allowance.seconds, world);
+  if (std::ranges::max(first) < least_lag) return lags;
+  const std::vector<double> second =
+      paces(profile, model, block, *shape, turns, 2 * allowance.seconds, world);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (std::min(first[rank], second[rank]) >= least_lag) lags[rank] = (first[rank] + 2 * second[rank]) / 3;
+  }
+  return lags;
+}
+
+}  // namespace braid

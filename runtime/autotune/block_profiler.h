@@ -1,0 +1,30 @@
+// Measures what the running plan cannot reveal: blocks at other plans' shapes, and each rank's own speed. All
+// calls are collective, and all ranks end with the same profile.
+//
+// Ranks work at the same moment, so that they compete for caches and memory as they do in a step. But where
+// they outnumber the cores they take turns, as the simulator shares out cores by itself.
+#pragma once
+
+#include "parallel/nn/model.h"
+#include "planner/planner.h"
+
+namespace braid {
+
+struct Allowance {
+  int64_t bytes = 0;
+  double seconds = 0;
+  std::vector<int> ranks;  ///< Those that have so much memory to spare, and so may run blocks. In order.
+};
+
+/// Times one block of each kind at the shapes that the planner may choose, but for any that the profile has
+/// or that are too large. Each is timed once, and then again for as long as the allowance lasts.
+void measure_blocks(Profile& profile, const Model& model, const Planner& planner, const Allowance& allowance,
+                    Communicator& world);
+
+/// By rank: how many times slower it now is than its device should be, against the best of them. It is
+/// exactly 1 for those within noise of that. Each runs a block for about `allowance.seconds`, and again if
+/// any lags.
+std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
+                                 const Allowance& allowance, Communicator& world);
+
+}  // namespace braid

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "runtime/autotune/block_profiler.h"
+#include "runtime/autotune/profile_store.h"
+#include "runtime/engine/resources.h"
+
+namespace braid {
+
+/// Keeps a running job's profile: what is known of its machines, from the cache and from measuring. Calls
+/// that measure are collective, need the engine retired, and are told the plan that the state is laid out
+/// for.
+class Navigator {
+ public:
+  /// Collective.
+  Navigator(const Model& model, const Job& job, const Resources& resources, Communicator& world);
+
+  Planner planner(const Pins& pins) const { return {workload_, profile_.lagging(lags_), pins}; }
+  /// Whether its times are measured, in this run or an earlier one.
+  bool is_measured() const { return !profile_.devices.front().blocks.empty(); }
+
+  /// Measures everything, given the running plan's real step and this rank's update for each element, if
+  /// known. After a recovery, a cached profile that predicts the step is kept instead.
+  void measure(const Plan& current, double step_seconds, std::optional<double> update_seconds);
+
+  /// Times each rank, and says what has changed, if any has become slower or faster.
+  std::optional<std::string> check_ranks(const Plan& current, double step_seconds);
+  bool has_stragglers() const { return std::ranges::max(lags_) > 1; }
+
+  /// Times the links again, and scales the devices' times to match the running plan's real step.
+  void update(const Plan& current, double step_seconds);
+
+  /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
+  std::string save(const std::filesystem::path& file) const;
+  /// Takes it out of the cache, and keeps it out, as it has misled.
+  void distrust() { cache_.forget(); }
+
+ private:
+  bool knows_cluster(const Plan& current, double step_seconds) const;
+  Allowance allow(const Plan& current, double seconds) const;
+  void measure_updates(const Plan& current, std::optional<double> seconds);
+
+  const Model& model_;
+  const Job& job_;
+  Communicator& world_;
+  Workload workload_;
+  Profile profile_;  // As if no rank lagged.
+  std::vector<double> lags_;
+  std::string subject_;
+  CachedProfile cache_;
+};
+
+}  // namespace braid

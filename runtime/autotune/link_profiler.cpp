@@ -1,0 +1,215 @@
+#include "runtime/autotune/link_profiler.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <set>
+
+#include "kernels/device.h"
+#include "parallel/comm/agreement.h"
+#include "support/statistics.h"
+#include "support/stopwatch.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+using Groups = std::vector<std::vector<int>>;
+
+// A transfer that takes this long is past its latency, and past any burst that a limited link allows.
+constexpr double long_enough_transfer = 0.02;
+
+// Links that differ by less than this are taken to be alike, which keeps replicas in few lanes.
+constexpr double least_difference = 1.3;
+
+// Runs transfers in all of some groups at once. A rank that is in none only keeps in step.
+class TransferTimer {
+ public:
+  TransferTimer(const Groups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
+      : device_(device),
+        world_(world),
+        most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
+    for (const std::vector<int>& members : groups) {
+      if (std::ranges::count(members, world.rank()) > 0) group_ = world.subgroup(members);
+    }
+  }
+
+  // By rank, what its group's transfers came to. The rate is of the whole buffer.
+  std::vector<LinkSpeed> measure(CollectiveKind kind) const {
+    const double latency = seconds_for(kind, kibibyte, 5);
+    int64_t bytes = most_bytes_ / 64;
+    while (bytes * 4 <= most_bytes_ &&
+           largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough_transfer) {
+      bytes *= 4;
+    }
+    const double seconds = seconds_for(kind, bytes, 3);
+    std::vector<LinkSpeed> links;
+    for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
+      links.push_back({theirs[0], static_cast<double>(bytes) / theirs[1]});
+    }
+    return links;
+  }
+
+ private:
+  // The median of some transfers, back to back, after one that lines the ranks up.
+  double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) const {
+    if (!group_) return 0;
+    const at::Tensor data =
+        at::zeros({round_up(bytes / 4, group_->size())}, at::device(device_.id()).dtype(at::kFloat));
+    const at::Tensor inbox = kind == CollectiveKind::exchange ? data.clone() : data;
+    std::vector<double> times;
+    for (int repeat = 0; repeat <= repeats; ++repeat) {
+      const auto timer = device_.start_timer();
+      start(kind, data, inbox).wait();
+      timer->stop();
+      if (repeat > 0) times.push_back(std::max(1e-7, timer->seconds()));
+    }
+    return median(times);
+  }
+
+  Pending start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
+    if (kind == CollectiveKind::all_reduce) return group_->all_reduce(data);
+    if (kind == CollectiveKind::reduce_scatter) return group_->reduce_scatter(data);
+    if (kind == CollectiveKind::all_gather) return group_->all_gather(data);
+    const int size = group_->size();
+    return group_->exchange({{(group_->rank() + 1) % size, data}},
+                            {{(group_->rank() + size - 1) % size, inbox}});
+  }
+
+  const Device& device_;
+  Communicator& world_;
+  int64_t most_bytes_;
+  std::unique_ptr<Communicator> group_;
+};
+
+LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks) {
+  std::vector<double> latencies;
+  std::vector<double> rates;
+  for (const int rank : ranks) {
+    latencies.push_back(links[rank].latency);
+    rates.push_back(links[rank].bytes_per_second);
+  }
+  return {median(latencies), median(rates)};
+}
+
+// A measurement includes the wait for shared cores, which the simulator will add by itself.
+double crowding_of(const Ring& ring) {
+  double most = 1;
+  for (const Demand& demand : ring.load) most = std::max(most, demand.share);
+  return most;
+}
+
+void even_out(Profile& profile, LinkSpeed NodeProfile::* link) {
+  std::vector<NodeProfile> nodes = profile.nodes;
+  std::ranges::sort(nodes, {}, [&](const NodeProfile& node) { return (node.*link).bytes_per_second; });
+  const LinkSpeed usual = nodes[(nodes.size() - 1) / 2].*link;
+  for (NodeProfile& node : profile.nodes) {
+    const double ratio = (node.*link).bytes_per_second / usual.bytes_per_second;
+    if (std::max(ratio, 1 / ratio) < least_difference) node.*link = usual;
+  }
+}
+
+// Each node meets its two neighbours, and the first meets the last. A slow node slows its partners too, so a
+// node's link is the best that it has shown.
+void measure_networks(Profile& profile, const Groups& nodes, const Device& device, int64_t spare_bytes,
+                      Communicator& world) {
+  const auto count = static_cast<int>(nodes.size());
+  std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
+  for (int node = 0; node + 1 < count; ++node) rounds[node % 2].emplace_back(node, node + 1);
+  if (count > 2) rounds[2].emplace_back(0, count - 1);
+  for (NodeProfile& node : profile.nodes) node.network.bytes_per_second = 0;
+  for (const auto& meetings : rounds) {
+    Groups pairs;
+    for (const auto& [a, b] : meetings) {
+      for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
+        pairs.push_back({nodes[a][i], nodes[b][i]});
+      }
+    }
+    const std::vector<LinkSpeed> links =
+        TransferTimer(pairs, device, spare_bytes, world).measure(CollectiveKind::exchange);
+    for (const auto& [a, b] : meetings) {
+      const int64_t width = std::min(std::ssize(nodes[a]), std::ssize(nodes[b]));
+      LinkSpeed link = median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
+      link.bytes_per_second *= static_cast<double>(width);
+      for (const int node : {a, b}) {
+        if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second) {
+          profile.nodes[node].network = link;
+        }
+      }
+    }
+  }
+  even_out(profile, &NodeProfile::network);
+}
+
+// A plan's tensor groups, its shard groups and its copy groups.
+std::array<Groups, 3> groups_of(const Plan& plan) {
+  std::array<Groups, 3> groups;
+  for (int stage = 0; stage < plan.pipeline; ++stage) {
+    for (int replica = 0; replica < plan.data; ++replica) {
+      groups[0].push_back(plan.tensor_group({stage, replica}));
+    }
+    for (int tensor = 0; tensor < plan.tensor; ++tensor) {
+      for (int replica = 0; replica < plan.data; ++replica) {
+        if (replica % plan.sharers() == 0) groups[1].push_back(plan.shard_group({stage, replica, tensor}));
+        if (replica < plan.sharers()) groups[2].push_back(plan.copy_group({stage, replica, tensor}));
+      }
+    }
+  }
+  return groups;
+}
+
+}  // namespace
+
+void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world) {
+  Groups nodes(profile.nodes.size());
+  for (int rank = 0; rank < profile.rank_count(); ++rank) nodes[profile.ranks[rank].node].push_back(rank);
+  Groups rings = nodes;
+  std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
+  if (!rings.empty()) {
+    const std::vector<LinkSpeed> links =
+        TransferTimer(rings, device, spare_bytes, world).measure(CollectiveKind::exchange);
+    for (const std::vector<int>& ranks : rings) {
+      const LinkSpeed link = median_link(links, ranks);
+      const double crowding = profile.crowding(ranks.front());
+      profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / crowding,
+                                                                 link.bytes_per_second * crowding};
+    }
+    even_out(profile, &NodeProfile::inside);
+  }
+  if (nodes.size() > 1) measure_networks(profile, nodes, device, spare_bytes, world);
+  profile.collectives.clear();
+}
+
+void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
+                         const Allowance& allowance, Communicator& world) {
+  const Stopwatch whole;
+  const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
+    std::vector<int> ranks;
+    for (const std::vector<int>& group : groups) ranks.insert(ranks.end(), group.begin(), group.end());
+    const Ring ring = ring_of(profile, ranks, static_cast<int>(groups.front().size()));
+    std::erase_if(kinds, [&](CollectiveKind kind) { return profile.collectives.contains(ring.route(kind)); });
+    if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds) {
+      return;
+    }
+    const TransferTimer timer(groups, device, allowance.bytes, world);
+    for (const CollectiveKind kind : kinds) {
+      const LinkSpeed link = median_link(timer.measure(kind), ranks);
+      const double latency = ring.seconds(profile, {kind, 0});
+      const double seconds = ring.seconds(profile, {kind, gibibyte}) - latency;
+      profile.collectives[ring.route(kind)] = {
+          link.latency / latency / crowding_of(ring),
+          gibibyte / link.bytes_per_second / seconds / crowding_of(ring)};
+    }
+  };
+  for (const Plan& plan : plans) {
+    const auto [tensor_groups, shard_groups, copy_groups] = groups_of(plan);
+    const std::vector summed{CollectiveKind::all_reduce};
+    const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
+    measure(tensor_groups, summed);
+    if (plan.sequence_parallel) measure(tensor_groups, halves);
+    measure(shard_groups, plan.zero == 0 ? summed : halves);
+    measure(copy_groups, summed);
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "config/job.h"
+#include "parallel/nn/model.h"
+#include "parallel/train_state.h"
+
+namespace braid {
+
+/// Whether this rank can reach the peak of a step under `layout` without running out of memory.
+///
+/// Running out in a real step would leave the other ranks waiting in a transfer. A rehearsal runs the same
+/// program with all transfers skipped, so it involves no other rank. It leaves the values of `state` as they
+/// were; given none, it makes one of the same size.
+bool rehearse(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state);
+
+}  // namespace braid

@@ -1,0 +1,98 @@
+#include "runtime/autotune/profile_store.h"
+
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "config/model_table.h"
+#include "planner/cost/device_catalog.h"
+#include "support/files.h"
+#include "support/random.h"
+
+namespace braid {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool are_one_make(const std::string& a, const std::string& b) {
+  return a == b || (find_device(a) != nullptr && find_device(a) == find_device(b));
+}
+
+}  // namespace
+
+std::string profile_subject(const ModelConfig& model, Precision precision) {
+  // A block's time depends on neither the number of blocks nor any rate.
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : model_settings(model)) {
+    const std::string name = key.substr(key.find('.') + 1);
+    if (name == "family" || name.ends_with("layers") || name.starts_with("rope") || name == "norm_eps" ||
+        name == "tie_embeddings" || name == "positions" || value.starts_with("\"/")) {
+      continue;
+    }
+    parts.push_back(name.ends_with("dropout") ? (value == "0" ? "no " : "some ") + name
+                                              : fmt::format("{} {}", name, value));
+  }
+  return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
+}
+
+int adopt_device_times(Profile& profile, const Profile& measured) {
+  int adopted = 0;
+  for (DeviceProfile& device : profile.devices) {
+    const DeviceProfile* fastest = nullptr;  // Any others were stragglers.
+    for (const DeviceProfile& other : measured.devices) {
+      if (are_one_make(device.name, other.name) &&
+          (fastest == nullptr || other.slowdown < fastest->slowdown)) {
+        fastest = &other;
+      }
+    }
+    if (fastest == nullptr) continue;
+    device.rates = fastest->rates;
+    device.blocks = fastest->blocks;
+    device.slowdown = fastest->slowdown;
+    ++adopted;
+  }
+  return adopted;
+}
+
+CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::string& subject,
+                             const Profile& hardware) {
+  if (!folder) return;
+  std::error_code ignored;
+  const fs::path program = "/proc/self/exe";
+  RandomKey key = RandomKey(fs::file_size(program, ignored))
+                      .with(fs::last_write_time(program, ignored).time_since_epoch().count())
+                      .with(subject);
+  for (int rank = 0; rank < hardware.rank_count(); ++rank) {
+    key = key.with(hardware.device_of(rank).name)
+              .with(hardware.device_of(rank).threads)
+              .with(hardware.ranks[rank].node);
+  }
+  path_ = *folder / fmt::format("{:016x}.json", key.bits());
+}
+
+std::string CachedProfile::read() const {
+  try {
+    return path_.empty() ? "" : to_text(parse_profile(read_bytes(path_), path_.string()));
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+std::string CachedProfile::write(const std::string& text) const {
+  if (path_.empty()) return "";
+  try {
+    make_folder(path_.parent_path());
+    write_text(path_, text);
+    return "";
+  } catch (const std::exception& error) {
+    return fmt::format("the profile is not cached ({}); set BRAID_PROFILE_CACHE to another folder, or to off",
+                       error.what());
+  }
+}
+
+void CachedProfile::forget() {
+  std::error_code ignored;
+  fs::remove(std::exchange(path_, {}), ignored);
+}
+
+}  // namespace braid

@@ -1,0 +1,34 @@
+// Profiles on disk: in a run's output folder, and in the user's cache.
+#pragma once
+
+#include "config/job.h"
+#include "planner/json.h"
+
+namespace braid {
+
+/// For `StoredProfile::subject`.
+std::string profile_subject(const ModelConfig& model, Precision precision);
+
+/// Gives each device the times of a measured one of its make, and returns how many got any.
+int adopt_device_times(Profile& profile, const Profile& measured);
+
+/// One file of the cache: that for this build of Braid, these devices on these nodes, and this shape of
+/// block.
+class CachedProfile {
+ public:
+  /// Without a folder there is no cache.
+  CachedProfile(const std::optional<std::filesystem::path>& folder, const std::string& subject,
+                const Profile& hardware);
+
+  /// Its text. That is empty if there is no such file, or if it is damaged, and it is then measured afresh.
+  std::string read() const;
+  /// Returns a note for the user if it could not be written.
+  std::string write(const std::string& text) const;
+  /// Removes the file, and writes no more.
+  void forget();
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace braid

@@ -1,0 +1,338 @@
+#include "runtime/checkpointing/manager.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "parallel/comm/agreement.h"
+#include "runtime/checkpointing/run_choice.h"
+#include "support/machine.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+Lease::Terms terms_for(const Generation& generation, Communicator& group) {
+  if (generation.family.empty()) return {.job = broadcast_text(group, 0, random_id())};
+  Lease::Terms terms{.job = generation.family + generation.id, .family = generation.family};
+  for (const std::string& id : generation.ancestors) terms.predecessors.push_back(generation.family + id);
+  return terms;
+}
+
+Storage storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
+                    Communicator& group) {
+  if (config.storage == CheckpointStorage::shared) return Storage::shared(config.dir, group);
+  if (config.storage == CheckpointStorage::node_local) return Storage::on_nodes(config.dir, nodes, group);
+  return Storage::detected(config.dir, nodes, group);
+}
+
+}  // namespace
+
+Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
+             Communicator& world, Reporter& reporter)
+    : group_(world.in_lane(Lane::saving)),
+      reporter_(reporter),
+      nodes_(nodes),
+      settings_(settings_digest(job)),
+      keeps_best_(config.keep_best) {
+  const Generation& generation = job.start.generation;
+  Lease::Terms terms = terms_for(generation, *group_);
+  terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
+  const Storage storage = storage_for(config, nodes, *group_);
+  places_.push_back({Store(storage, config.replicas, terms)});
+  if (config.shared_dir) {
+    places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
+  }
+
+  Catalog catalog = Catalog::of(storages());
+  const bool may_have_been_away =
+      config.storage != CheckpointStorage::shared && !generation.is_veteran(nodes[group_->rank()]);
+  if (catch_up_on_rewinds(catalog, may_have_been_away)) catalog = Catalog::of(storages());
+  const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
+  run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
+  // After --restart, `go_back_to` moves the stores on to the new run.
+  for (Place& place : places_) place.store.open_run(earlier.value_or(run_));
+
+  const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
+  is_only_on_nodes_ = is_node_local && !config.shared_dir;
+  if (const int replicas = storage.site_count(); is_node_local && replicas < config.replicas) {
+    reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
+                               counted(replicas, "node"), counted(replicas, "replica"), config.replicas,
+                               replicas == 1 && !config.shared_dir
+                                   ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
+                                   : ""));
+  }
+  report_excluded_sites();
+}
+
+// A shared folder is never away, nor has a node been that has just trained, so they only pass the news on.
+bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
+  bool has_set_aside = false;
+  for (const Rewind& rewind : catalog.rewinds) {
+    // A job with other settings has given up that state in its own copy of the run, and not in this one.
+    const bool is_of_a_copy = !rewind.settings().empty() && rewind.settings() != settings_ &&
+                              std::ranges::any_of(catalog.runs, [&](const StoredRun& each) {
+                                return each.run.id == rewind.run && each.settings == settings_;
+                              });
+    for (Place& place : places_) {
+      const int count =
+          place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
+                                    may_have_been_away && !place.is_shared_dir && !is_of_a_copy);
+      if (count == 0) continue;
+      has_set_aside = true;
+      reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
+                                 counted(count, "checkpoint")));
+    }
+  }
+  return has_set_aside;
+}
+
+void Vault::report_excluded_sites() {
+  const Store& store = places_.front().store;
+  for (const auto& [site, cause] : store.excluded()) {
+    if (!reported_sites_.insert(site).second) continue;
+    reporter_.warn(fmt::format("node {} cannot store checkpoints: {}\n  The other nodes keep them, with {}.",
+                               store.storage().name_of(site), cause, counted(store.replicas(), "replica")));
+  }
+}
+
+std::vector<const Storage*> Vault::storages() const {
+  std::vector<const Storage*> all;
+  all.reserve(places_.size());
+  for (const Place& place : places_) all.push_back(&place.store.storage());
+  return all;
+}
+
+bool Vault::is_taken_over() const {
+  return std::ranges::any_of(places_, [](const Place& place) { return place.store.is_taken_over(); });
+}
+
+void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for) {
+  run_ = run;
+  const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
+  bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
+  for (Place& place : places_) {
+    const Storage& storage = place.store.storage();
+    const bool is_source = &storage == resumed.storage;
+    for (const int64_t step : storage.steps()) {
+      if (step < start) continue;
+      if (step == start &&
+          (is_source ||
+           (!was_searched && inspect(storage, step_name(step), Scrutiny::sizes).front().is_whole()))) {
+        place.newest = step;
+        place.is_vouched_for = is_source;
+      } else {
+        set_aside_later(place.store, step, is_asked_for);
+      }
+    }
+    was_searched = was_searched && !is_source;
+  }
+  const Run earlier = places_.front().store.storage().run().value_or(run_);
+  // A run that --restart has only just begun has nothing to give up.
+  if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
+    const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, settings_, *group_);
+    for (Place& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+  }
+  for (Place& place : places_) {
+    if (earlier.branch() != run_.branch()) place.store.open_run(run_);
+    if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
+    for (const auto& [step, validation] : validation_losses(place.store.storage())) {
+      rank_by_validation(step, validation);
+    }
+  }
+}
+
+// Unless the user has given it up, a later step that stays behind does no harm: the run comes to the same
+// state.
+void Vault::set_aside_later(Store& store, int64_t step, bool must_succeed) {
+  try {
+    const std::filesystem::path folder = store.storage().site_count() == 1 ? store.storage().path() : "";
+    reporter_.note(
+        fmt::format("step {} is set aside, as {}", step, (folder / store.set_aside(step)).string()));
+  } catch (const AgreedError& error) {
+    if (must_succeed || store.storage().site_count() == 1) throw;
+    reporter_.warn(fmt::format("step {} could not be set aside: {}", step, error.what()));
+  }
+}
+
+std::vector<int64_t> Vault::older_steps() {
+  const Place& place = places_.front();
+  if (place.store.storage().site_count() == 1) return {};
+  std::vector<int64_t> steps = place.store.storage().steps();
+  std::erase(steps, place.newest);
+  return steps;
+}
+
+void Vault::mend_older(int64_t step) {
+  Store& store = places_.front().store;
+  const Found found = inspect(store.storage(), step_name(step), Scrutiny::sizes).front();
+  if (found.is_whole()) mend(store, found);
+}
+
+void Vault::evacuate(const std::vector<std::string>& leavers) {
+  Store& store = places_.front().store;
+  const Storage& storage = store.storage();
+  std::set<int> leaving;
+  for (int site = 0; site < storage.site_count(); ++site) leaving.insert(site);
+  for (int rank = 0; rank < group_->size(); ++rank) {
+    if (std::ranges::count(leavers, nodes_[rank]) == 0) leaving.erase(storage.site_of(rank));
+  }
+  store.exclude_leavers(leaving);
+  const auto has_stayer = [&](const std::vector<int>& holders) {
+    return std::ranges::any_of(holders, [&](int site) { return !leaving.contains(site); });
+  };
+
+  std::string failure;
+  const std::vector<int64_t> steps = storage.steps();
+  for (const int64_t step : std::views::reverse(steps)) {
+    const auto look = [&] { return inspect(storage, step_name(step), Scrutiny::sizes).front(); };
+    const Found found = look();
+    if (!found.is_whole()) continue;
+    std::string cause;
+    for (const auto& [site, why] : store.excluded()) {
+      if (!leaving.contains(site)) cause = storage.placed(site, why);
+    }
+    try {
+      store.mend(found);
+    } catch (const AgreedError& error) {
+      cause = error.what();
+    }
+    if (!failure.empty() || std::ranges::all_of(look().holders, has_stayer)) continue;
+    failure = fmt::format("the other nodes lack a part of step {}: {}", step, cause);
+  }
+  if (!failure.empty()) throw AgreedError(ExitStatus::failed, failure);
+}
+
+void Vault::mend(Store& store, const Found& found) {
+  const int64_t step = found.manifest.progress.step;
+  if (!found.faults.empty()) {
+    reporter_.warn(fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
+                               step, fmt::join(troubles_of(found, store.storage()), "\n  ")));
+  }
+  try {
+    if (const int copied = store.mend(found); copied > 0) {
+      reporter_.note(fmt::format("step {} has its {} again, after copying {}", step,
+                                 counted(store.replicas(), "replica"), counted(copied, "shard")));
+    }
+  } catch (const AgreedError& error) {
+    reporter_.warn(fmt::format("step {} could not be given its {} back: {}", step,
+                               counted(store.replicas(), "replica"), error.what()));
+  }
+  report_excluded_sites();
+}
+
+bool Vault::has(int64_t step) const {
+  return std::ranges::all_of(places_, [&](const Place& place) { return place.newest == step; });
+}
+
+Vault::Receipt Vault::save(const Request& request) {
+  const int64_t step = request.manifest.progress.step;
+  Receipt receipt;
+  for (Place& place : places_) {
+    const bool is_asked = !place.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
+    if (!is_asked || place.newest == step) continue;
+    try {
+      receipt.bytes =
+          place.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
+      receipt.is_in_shared_dir = place.is_shared_dir;
+      place.newest = step;
+      place.is_vouched_for = true;
+    } catch (const Ruined&) {
+      throw;
+    } catch (const AgreedError& error) {
+      receipt.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
+                                             place.store.storage().path().string(), error.what()));
+    }
+    if (place.is_shared_dir) shared_dir_is_behind_ = place.newest != step;
+  }
+  if (receipt.failures.empty()) {
+    std::erase_if(reported_sites_,
+                  [&](int site) { return !places_.front().store.excluded().contains(site); });
+    report_excluded_sites();
+  }
+  return receipt;
+}
+
+void Vault::rank_by_validation(int64_t step, const ValidationLoss& validation) {
+  auto& best = best_.try_emplace(validation.data, validation.loss, step).first->second;
+  best = std::min(best, {validation.loss, step});
+}
+
+double Vault::lowest_validation_loss(const std::string& data) const {
+  return best_.contains(data) ? best_.at(data).first : std::numeric_limits<double>::infinity();
+}
+
+void Vault::annotate(Store& store, int64_t step, const char* file, const std::string& text) {
+  try {
+    store.annotate(step, file, text);
+  } catch (const AgreedError& error) {
+    reporter_.warn(fmt::format("the file {} could not be added to step {}: {}", file, step, error.what()));
+  }
+}
+
+void Vault::record_validation(int64_t step, const ValidationLoss& validation) {
+  for (Place& place : places_) {
+    if (place.newest != step) continue;
+    annotate(place.store, step, validation_name, to_json(validation));
+    rank_by_validation(step, validation);
+  }
+}
+
+std::optional<int64_t> Vault::keep_for_good(int64_t step) {
+  std::optional<int64_t> newest;
+  for (Place& place : places_) {
+    const std::vector<int64_t> steps = place.store.storage().steps();
+    const auto after = std::ranges::upper_bound(steps, step);
+    if (after == steps.begin()) continue;
+    annotate(place.store, *std::prev(after), keep_mark, "");
+    newest = std::max(newest.value_or(0), *std::prev(after));
+  }
+  if (newest) copy_to_shared_dir(*newest);
+  return newest;
+}
+
+void Vault::copy_best_to_shared_dir() {
+  for (const auto& [data, best] : best_) {
+    if (keeps_best_) copy_to_shared_dir(best.second);
+  }
+}
+
+void Vault::copy_to_shared_dir(int64_t step) try {
+  Place& shared = places_.back();
+  if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) return;
+  const Storage& source = places_.front().store.storage();
+  const Found found = inspect(source, step_name(step), Scrutiny::sizes).front();
+  if (!found.is_whole()) return;
+  shared.store.copy_from(source, found);
+  if (step < shared.newest) return;
+  shared.newest = step;
+  shared.is_vouched_for = true;
+} catch (const AgreedError& error) {
+  reporter_.warn(fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what()));
+}
+
+void Vault::prune(Store::Retention retention) {
+  for (const auto& [data, best] : best_) {
+    if (keeps_best_) retention.spared_steps.insert(best.second);
+  }
+  for (Place& place : places_) {
+    try {
+      if (place.newest && place.is_vouched_for) place.store.prune(*place.newest, retention);
+    } catch (const AgreedError& error) {
+      reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
+    }
+  }
+}
+
+std::optional<std::filesystem::path> Vault::set_aside(int64_t step) {
+  std::optional<std::filesystem::path> aside;
+  for (Place& place : places_) {
+    if (place.newest != step) continue;
+    place.newest.reset();
+    aside = place.store.storage().path() / place.store.set_aside(step);
+  }
+  return aside;
+}
+
+}  // namespace braid

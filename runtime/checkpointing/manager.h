@@ -1,0 +1,100 @@
+#pragma once
+
+#include "checkpoints/storage/search.h"
+#include "checkpoints/storage/store.h"
+#include "runtime/metrics/reporter.h"
+
+namespace braid {
+
+/// The places that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every call
+/// that is not const is collective over the saving lane, which one thread at a time may use.
+class Vault {
+ public:
+  /// Takes the leases, and finds out which run the job is. `nodes` is by rank.
+  Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
+        Communicator& world, Reporter& reporter);
+
+  const Run& run() const { return run_; }
+  Communicator& group() const { return *group_; }
+  std::vector<const Storage*> storages() const;
+  bool is_only_on_nodes() const { return is_only_on_nodes_; }
+  /// As far as this rank knows. Any thread may ask.
+  bool is_taken_over() const;
+
+  /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
+  /// one, it sets aside all. `run` is `run()`, on the branch that the job takes from there.
+  void go_back_to(const Search& resumed, const Run& run, bool is_asked_for);
+  /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
+  std::vector<int64_t> older_steps();
+  void mend_older(int64_t step);
+  /// Gives each whole checkpoint its replicas on the other nodes, newest first. It throws if they lack any of
+  /// it.
+  void evacuate(const std::vector<std::string>& leavers);
+
+  /// Whether that step is complete in every place.
+  bool has(int64_t step) const;
+
+  struct Request {
+    Manifest manifest;
+    Layout layout;
+    Runs runs;
+    bool to_shared_dir = false;
+    bool keeps_for_good = false;
+  };
+
+  struct Receipt {
+    int64_t bytes = 0;  ///< Zero if it is durable nowhere new.
+    bool is_in_shared_dir = false;
+    std::vector<std::string> failures;
+  };
+
+  /// A failure in one place does not keep the save from the other. It throws only `Ruined`.
+  Receipt save(const Request& request);
+
+  /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
+  double lowest_validation_loss(const std::string& data) const;
+
+  // These four only warn of a failure.
+
+  /// So that it outlasts the nodes.
+  void copy_best_to_shared_dir();
+  /// With `keep_best`, pruning also spares the checkpoint that has the lowest loss on each validation data.
+  void prune(Store::Retention retention);
+  void record_validation(int64_t step, const ValidationLoss& validation);
+  /// Marks the newest checkpoint that is no later than `step`, in each place. It returns the newest of those,
+  /// which the shared folder gets too.
+  std::optional<int64_t> keep_for_good(int64_t step);
+
+  /// Returns where the checkpoint now is, if it was saved.
+  std::optional<std::filesystem::path> set_aside(int64_t step);
+
+ private:
+  struct Place {
+    Store store;
+    bool is_shared_dir = false;
+    std::optional<int64_t> newest;  // The last step that is known to be complete here.
+    bool is_vouched_for = false;    // This run has written it, or read all of it.
+  };
+
+  bool catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away);
+  void set_aside_later(Store& store, int64_t step, bool must_succeed);
+  void annotate(Store& store, int64_t step, const char* file, const std::string& text);
+  void rank_by_validation(int64_t step, const ValidationLoss& validation);
+  void copy_to_shared_dir(int64_t step);
+  void report_excluded_sites();
+  void mend(Store& store, const Found& found);
+
+  std::unique_ptr<Communicator> group_;
+  Reporter& reporter_;
+  std::vector<std::string> nodes_;
+  std::vector<Place> places_;
+  std::string settings_;  // The job's `settings_digest`.
+  Run run_;
+  std::set<int> reported_sites_;                            // As excluded.
+  std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.
+  bool keeps_best_;
+  bool is_only_on_nodes_ = false;
+  bool shared_dir_is_behind_ = false;
+};
+
+}  // namespace braid

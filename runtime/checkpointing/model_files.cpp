@@ -1,0 +1,102 @@
+#include "runtime/checkpointing/model_files.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "checkpoints/format/embedded_files.h"
+#include "data/chat/chat.h"
+#include "data/tokenizers/json.h"
+#include "models/hugging_face/config.h"
+#include "support/first_error.h"
+#include "support/text.h"
+
+namespace braid {
+namespace {
+
+constexpr std::array config_names = {"config.json", "generation_config.json"};
+constexpr std::string_view template_prefix = "chat_templates/";
+constexpr const char* stop_tokens_name = "stop_tokens";
+
+FileSet tokenizer_files_of(const Job& job, const JobData& data) {
+  // Token files can be trained on with a tokenizer that is not supported.
+  FileSet files;
+  FirstError().attempt([&] {
+    if (job.data.tokenizer) {
+      files = (data.tokenizer ? data.tokenizer : open_tokenizer(*job.data.tokenizer))->files();
+    }
+  });
+  size_t bytes = 0;
+  for (const auto& [name, content] : files) bytes += content.size();
+  return bytes <= most_stored_bytes ? files : FileSet();
+}
+
+}  // namespace
+
+ModelFiles ModelFiles::configs_in(const std::filesystem::path& folder) {
+  FileSet files;
+  for (const char* name : config_names) {
+    if (!is_absent(folder / name)) files[name] = read_bytes(folder / name);
+  }
+  return ModelFiles(std::move(files));
+}
+
+ModelFiles ModelFiles::of(const Job& job, const JobData& data, const ModelFiles& inherited) {
+  FileSet files = tokenizer_files_of(job, data);
+  if (job.model_folder) {
+    // An export must be able to read them, and a checkpoint's copy cannot be corrected.
+    for (const auto& [name, content] : configs_in(*job.model_folder).files_) {
+      text::about((*job.model_folder / name).string(), [&] { end_tokens_in(content); });
+      files[name] = content;
+    }
+  }
+  for (const char* name : config_names) {
+    if (const auto content = inherited.find(name)) files.try_emplace(name, *content);
+  }
+  std::set<Token> stops = inherited.stop_tokens().value_or(std::set<Token>());
+  std::map<int64_t, std::string> templates;
+  for (size_t index = 0; index < data.summaries.size(); ++index) {
+    const SourceSummary& summary = data.summaries[index];
+    stops.insert(summary.tally.stop_tokens.begin(), summary.tally.stop_tokens.end());
+    if (summary.chat_template) {
+      templates[static_cast<int64_t>(index) + 1] = jinja_source(*summary.chat_template);
+    }
+  }
+  for (const auto& [number, source] : templates.empty() ? inherited.chat_templates() : templates) {
+    files[fmt::format("{}{}", template_prefix, number)] = source;
+  }
+  files[stop_tokens_name] = fmt::to_string(fmt::join(stops, " "));
+  return ModelFiles(std::move(files));
+}
+
+std::optional<std::string> ModelFiles::find(const std::string& name) const {
+  return files_.contains(name) ? std::optional(files_.at(name)) : std::nullopt;
+}
+
+std::shared_ptr<const Tokenizer> ModelFiles::tokenizer(const std::filesystem::path& place) const {
+  const bool has_one =
+      std::ranges::any_of(tokenizer_file_names, [&](const char* name) { return files_.contains(name); });
+  return has_one ? open_tokenizer(files_, place) : nullptr;
+}
+
+std::map<int64_t, std::string> ModelFiles::chat_templates() const {
+  std::map<int64_t, std::string> templates;
+  for (const auto& [name, source] : files_) {
+    if (name.starts_with(template_prefix)) {
+      templates[parse_integer(name.substr(template_prefix.size())).value_or(0)] = source;
+    }
+  }
+  return templates;
+}
+
+std::optional<std::set<Token>> ModelFiles::stop_tokens() const {
+  const std::optional<std::string> text = find(stop_tokens_name);
+  if (!text) return std::nullopt;
+  std::set<Token> tokens;
+  for (const std::string& word : split_at(*text, " ")) {
+    if (const auto id = parse_integer(word)) tokens.insert(static_cast<Token>(*id));
+  }
+  return tokens;
+}
+
+}  // namespace braid

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "checkpoints/state_lock.h"
+#include "runtime/checkpointing/saver.h"
+#include "support/ticker.h"
+
+namespace braid {
+
+/// Keeps a job within `checkpoint.grace`. From a thread and a lane of its own, it asks the other ranks
+/// whether a signal has waited too long for a step boundary. If so, it saves the last finished step and ends
+/// the process.
+///
+/// A step changes the state only in its update. So the work in progress need not be unwound, only kept from
+/// that.
+class Lookout {
+ public:
+  /// Collective, as is destroying it. `moment` is called with the gate barred. All the arguments must outlive
+  /// it.
+  Lookout(double grace_seconds, Gate& gate, Saver& saver, std::function<Moment()> moment, Communicator& world,
+          Reporter& reporter);
+  Lookout(const Lookout&) = delete;
+  Lookout& operator=(const Lookout&) = delete;
+  ~Lookout() { gate_.close(); }
+
+ private:
+  bool look(bool is_leaving);
+  [[noreturn]] void save_and_leave(int signal);
+  [[noreturn]] void fail_alone(const std::exception& error) const;
+
+  double grace_seconds_;
+  Gate& gate_;
+  Saver& saver_;
+  std::function<Moment()> moment_;
+  std::unique_ptr<Communicator> lane_;
+  Reporter& reporter_;
+  Ticker ticker_;
+};
+
+/// How long after a signal a step boundary is waited for: half the notice, or less if a save needs more.
+double patience_seconds(double grace_seconds, double save_seconds);
+
+}  // namespace braid

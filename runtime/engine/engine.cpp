@@ -1,0 +1,195 @@
+#include "runtime/engine/engine.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "parallel/comm/agreement.h"
+#include "support/error.h"
+#include "support/heartbeat.h"
+#include "support/stopwatch.h"
+
+namespace braid {
+namespace {
+
+void require_finite(double value, const char* subject, int64_t step) {
+  if (std::isfinite(value)) return;
+  throw Diverged(
+      fmt::format("the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. "
+                  "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps",
+                  subject, std::isnan(value) ? "NaN" : "infinite", step));
+}
+
+TrainState with_moments_in_place(TrainState state, const Plan& plan, const Device& device) {
+  for (size_t field = 1; plan.offload && device.is_gpu() && field < state.fields.size(); ++field) {
+    for (at::Tensor& shard : state.fields[field]) {
+      if (!shard.defined()) continue;
+      shard = device.page_locked(shard);
+      cpu_device().trim_memory();
+    }
+  }
+  return state;
+}
+
+}  // namespace
+
+Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
+               Communicator& world)
+    : job_(job),
+      world_(world),
+      device_(model.device()),
+      kernels_(model.kernels()),
+      layout_(std::move(layout)),
+      state_(with_moments_in_place(std::move(state), layout_.plan(), device_)),
+      buffers_(layout_, world.rank(), state_.weights()),
+      executor_(model, layout_, buffers_, std::move(groups)),
+      training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
+      evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
+      feed_(layout_, world.rank()),
+      updater_(job, layout_, state_, buffers_, device_) {}
+
+StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
+  const Stopwatch whole_step;
+  const int64_t retries_before = device_.allocator_retries();
+  Progress& progress = state_.progress;
+  mark_phase(fmt::format("step {}", progress.step + 1));
+  mark_action("reading data");
+  std::vector<int64_t> cursors = progress.cursors;
+  const Batch batch = take_batch(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
+  std::vector<int64_t> ahead = cursors;
+  feed_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
+
+  StepResult result{
+      .step = progress.step + 1, .lr = pace.lr, .samples = batch.samples, .targets = batch.targets};
+  if (layout_.spec().precision == Precision::fp16) {
+    result.loss_scale = progress.loss_scale ? progress.loss_scale->value : job_.train.loss_scale;
+  }
+  const double scale = result.loss_scale.value_or(1);
+  const at::Tensor totals = zeros_on_device(2);
+  executor_.run(training_, batch, totals[0],
+                {RandomKey(progress.seed).with("dropout").with(result.step), scale, laps});
+  if (laps != nullptr) laps->start_next();
+  mark_action("gradient norm");
+  add_owned_squares(totals[1]);
+  const std::vector<double> sums = sum_over_ranks(totals);
+  result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
+  result.grad_norm = std::sqrt(sums[1]) / scale;
+
+  const Update update = update_for(result, pace);
+
+  const Gate::Pass pass(gate);
+  judge(result);
+  if (laps != nullptr) laps->start_next();
+  mark_action("update");
+  if (!result.skipped) {
+    updater_.apply(update);
+    progress.updates = update.number;
+  }
+  if (laps != nullptr) laps->stop();
+  progress.step = result.step;
+  progress.cursors = cursors;
+
+  const std::vector<double> largest =
+      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes()),
+                          static_cast<double>(device_.allocator_retries() - retries_before)});
+  result.seconds = largest[0];
+  result.peak_bytes = static_cast<int64_t>(largest[1]);
+  result.allocator_retries = static_cast<int64_t>(largest[2]);
+  return result;
+}
+
+// All ranks learn of bad data together, and before the step, so that the state can still be saved.
+Batch Engine::take_batch(const std::vector<Draw>& draws) {
+  Batch batch;
+  std::exception_ptr refusal;
+  try {
+    batch = feed_.take(draws);
+  } catch (const Error& error) {
+    if (error.status() != ExitStatus::bad_input) throw;
+    refusal = std::current_exception();
+  }
+  if (!on_any_rank(world_, refusal != nullptr)) return batch;
+  together(world_, [&] {
+    if (refusal) std::rethrow_exception(refusal);
+  });
+  return batch;
+}
+
+std::optional<double> Engine::update_seconds_per_element() const {
+  const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
+  const std::optional<double> seconds = updater_.seconds();
+  if (!seconds || elements == 0) return std::nullopt;
+  return *seconds / static_cast<double>(elements);
+}
+
+Update Engine::update_for(const StepResult& result, Pace pace) {
+  Update update{pace, clip_factor(result.grad_norm, job_.train.clip) / result.loss_scale.value_or(1),
+                state_.progress.updates + 1};
+  if (job_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
+    update.trust = trust_ratios(job_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
+  }
+  return update;
+}
+
+// Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward
+// pass, so lowering it cannot mend a loss that is not finite.
+void Engine::judge(StepResult& result) {
+  require_finite(result.loss, "loss", result.step);
+  result.skipped = !std::isfinite(result.grad_norm) && result.loss_scale > 1;
+  if (!result.skipped) require_finite(result.grad_norm, "gradient's norm", result.step);
+  if (!result.loss_scale) return;
+  std::optional<LossScale>& scale = state_.progress.loss_scale;
+  scale = next_loss_scale(scale.value_or(LossScale{*result.loss_scale}), result.skipped,
+                          job_.train.loss_scale_window);
+}
+
+Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
+  const auto batch_from = [&](int64_t first) {
+    return draw_in_order(data, {first, first + job_.train.batch}, state_.progress.seed);
+  };
+  mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
+  const bool counts_hits = layout_.spec().counts_hits();
+  const at::Tensor totals = zeros_on_device(2);
+  int64_t targets = 0;
+  std::vector<Draw> draws = batch_from(0);
+  for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
+    const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
+    if (!draws.empty()) feed_.read_ahead(draws);
+    executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
+    targets += batch.targets;
+  }
+  const std::vector<double> sums = sum_over_ranks(totals);
+  const auto count = static_cast<double>(std::max<int64_t>(1, targets));
+  require_finite(sums[0], "validation loss", state_.progress.step);
+  return {sums[0] / count, counts_hits ? std::optional(sums[1] / count) : std::nullopt};
+}
+
+at::Tensor Engine::zeros_on_device(int64_t count) const {
+  return at::zeros({count}, at::device(device_.id()).dtype(at::kDouble));
+}
+
+std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
+  const at::Tensor on_host = numbers.cpu();
+  const auto* first = on_host.const_data_ptr<double>();
+  return sum_of(world_, {first, first + on_host.numel()});
+}
+
+void Engine::add_owned_squares(const at::Tensor& sum) const {
+  for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+      if (layout_.spec().parameters[piece.parameter].is_statistic) continue;
+      kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
+    }
+  }
+}
+
+TrainState Engine::retire(std::unique_ptr<Engine> engine) {
+  const Device& device = engine->device_;
+  TrainState state = std::move(engine->state_);
+  engine.reset();
+  detach_from_working_weights(state.weights());
+  device.trim_memory();
+  return state;
+}
+
+}  // namespace braid

@@ -1,0 +1,199 @@
+#include "runtime/engine/executor.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+
+#include "parallel/nn/sequence_parallel.h"
+#include "support/heartbeat.h"
+
+namespace braid {
+
+Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups)
+    : model_(model),
+      plan_(layout.plan()),
+      buffers_(buffers),
+      groups_(std::move(groups)),
+      place_(groups_.place),
+      chunks_(plan_.chunks()) {}
+
+void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
+                   const Options& options) {
+  if (groups_.is_idle()) return;
+  const StageProgram& mine = program.stages[place_.stage];
+  batch_ = &batch;
+  training_ = program.purpose == Purpose::train;
+  options_ = options;
+  loss_ = loss;
+  transfers_.assign(mine.transfers, {});
+  for (const Range samples : plan_.micro_batches(place_.replica, batch.samples, program.micro_batches)) {
+    micro_batches_.push_back({.samples = samples});
+  }
+  if (training_) buffers_.begin_step();
+
+  for (const Action& action : mine.actions) {
+    if (options.laps != nullptr) options.laps->start_next();
+    perform(action);
+    mark_progress();
+  }
+  if (training_) buffers_.end_step();
+
+  // A head may have left its loss to its backward pass.
+  for (const MicroBatch& micro : std::exchange(micro_batches_, {})) {
+    if (micro.loss.defined()) loss_.add_(micro.loss);
+  }
+}
+
+void Executor::perform(const Action& action) {
+  mark_action(to_string(action.op == Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
+  const auto start = [&](Pending transfer) { transfers_[action.transfer] = {&action, std::move(transfer)}; };
+  switch (action.op) {
+    case Op::forward:
+    case Op::forward_lightly:
+    case Op::recompute:
+    case Op::backward:
+      return run_block(action, micro_batches_[action.micro_batch]);
+    case Op::weight_gradient:
+      for (auto& task : micro_batches_[action.micro_batch].postponed[action.block]) {
+        std::exchange(task, nullptr)();
+      }
+      return;
+    case Op::open_gradient:
+      return buffers_.open_gradient(action.bucket);
+    case Op::close_gradient:
+      return buffers_.close_gradient(action.bucket);
+    case Op::release:
+      return buffers_.release_weights(action.bucket);
+    case Op::gather:
+      return start(groups_.shard->all_gather(buffers_.weights_to_gather(action.bucket)));
+    case Op::reduce:
+      return start(plan_.zero == 0 ? groups_.shard->all_reduce(buffers_.whole_gradient(action.bucket))
+                                   : groups_.shard->reduce_scatter(buffers_.whole_gradient(action.bucket)));
+    case Op::merge:
+      return start(groups_.copy->all_reduce(buffers_.held_gradient(action.bucket)));
+    case Op::tie:
+      return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
+    case Op::exchange:
+      return start(exchange(action.hops));
+    case Op::await:
+      return transfers_[action.transfer].pending.wait();
+  }
+}
+
+void Executor::run_block(const Action& action, MicroBatch& micro) {
+  if (micro.samples.empty()) return;
+  for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
+    groups_.tensor->all_gather(value).wait();
+  }
+  const Context context = context_for(action.block, micro);
+
+  // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.
+  const bool backward = action.op == Op::backward;
+  const auto is_edge = [&](bool after) {
+    return context.divided_positions > 0 && action.op != Op::recompute &&
+           !model_.spec().divides_across(action.block + (after != backward ? 1 : 0));
+  };
+  Values& moving = backward ? micro.gradients : micro.values;
+  if (is_edge(/*after=*/false) && moving.contains(stream_value)) {
+    moving[stream_value] = own_positions(moving[stream_value], context.tensor);
+  }
+  run_pass(action, micro, context);
+  if (is_edge(/*after=*/true)) moving[stream_value] = gather_positions(moving[stream_value], context)();
+
+  if (micro.values.contains(loss_value)) take_loss(micro);
+  const bool ends_chunk = std::ranges::count(chunks_, action.block + 1, &Range::end) > 0;
+  if (micro.graphs.empty() && micro.kept_inputs.empty() && (training_ || ends_chunk)) micro.fields.clear();
+}
+
+void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& context) {
+  const Block& block = model_.block(action.block);
+  if (action.op == Op::backward) {
+    const auto pass = [&] {
+      std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
+    };
+    if (!action.postpones) return pass();
+    micro.postponed[action.block] = postponed_.collect(pass);
+  } else if (action.op == Op::recompute) {
+    Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
+    micro.graphs[action.block] = BlockGraph::record(block, inputs, context);
+  } else if (action.op == Op::forward) {
+    micro.graphs[action.block] = BlockGraph::record(block, micro.values, context);
+  } else {
+    if (training_) micro.kept_inputs[action.block] = micro.values;
+    BlockGraph::run(block, micro.values, context);
+  }
+}
+
+void Executor::take_loss(MicroBatch& micro) {
+  const Values results = std::exchange(micro.values, {});
+  const at::Tensor& loss = results.at(loss_value);
+  // Every rank of a tensor group has worked out the same loss.
+  if (place_.tensor == 0) micro.loss = loss;
+  if (place_.tensor == 0 && options_.hits.defined()) options_.hits.add_(results.at(hits_value));
+  const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
+  if (training_) micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
+}
+
+Pending Executor::exchange(const std::vector<Hop>& hops) {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (const Hop& hop : hops) {
+    MicroBatch& micro = micro_batches_[hop.micro_batch];
+    if (micro.samples.empty()) continue;
+    Values& values = hop.gradient ? micro.gradients : micro.values;
+    const int peer = hop.peer_stage;
+    std::vector<Message>& messages = hop.outgoing ? sends : receives;
+    const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
+    for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
+      const Shape shape = batched(micro.samples.size(), sample_shape);
+      if (name == stream_value && plan_.thrift().sequence_parallel && model_.spec().divides_across(hop.cut)) {
+        if (!hop.outgoing) values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
+        messages.push_back({peer, values.at(name).contiguous().view(-1)});
+        continue;
+      }
+      const int64_t size = element_count(shape);
+      if (!hop.outgoing) {
+        const at::Tensor padded = at::empty({round_up(size, plan_.tensor)}, type);
+        values[name] = padded.narrow(0, 0, size).view(shape);
+        if (plan_.tensor > 1) micro.incomplete.push_back(padded);
+      }
+      const Range mine = hop_part(size, {place_.tensor, plan_.tensor});
+      if (mine.empty()) continue;
+      const at::Tensor whole = values.at(name).contiguous().view(-1);
+      messages.push_back({peer, whole.slice(0, mine.begin, mine.end)});
+    }
+    if (!hop.outgoing) continue;
+    values.clear();
+    micro.incomplete.clear();
+  }
+  return groups_.pipeline->exchange(sends, receives);
+}
+
+Context Executor::context_for(int block, MicroBatch& micro) {
+  if (micro.fields.empty()) {
+    for (const auto& [name, field] : batch_->fields) {
+      micro.fields[name] = model_.device().upload(
+          field.narrow(0, micro.samples.begin - batch_->loaded.begin, micro.samples.size()));
+    }
+  }
+  const BlockSpec& spec = model_.spec().blocks[block];
+  const bool divides = plan_.thrift().sequence_parallel && spec.divides_positions;
+  const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
+  // A plain block may give a linear layer a weight as its input, and ZeRO-3 frees that after backward.
+  const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
+  return {.kernels = &model_.kernels(),
+          .parameters = &buffers_.parameters(),
+          .fields = &micro.fields,
+          .tensor = {place_.tensor, plan_.tensor},
+          .tensor_group = plan_.tensor > 1 ? groups_.tensor.get() : nullptr,
+          .training = training_,
+          .step_key = options_.key,
+          .first_sample = micro.samples.begin,
+          .divided_positions = divides ? spec.outputs.front().sample_shape.front() : 0,
+          .selective_recompute = plan_.selective_recompute && !is_plain,
+          .postponed = may_postpone ? &postponed_ : nullptr,
+          .constants = &constants_};
+}
+
+}  // namespace braid

@@ -1,0 +1,75 @@
+#pragma once
+
+#include "data/data_loader.h"
+#include "kernels/device.h"
+#include "parallel/nn/autograd.h"
+#include "parallel/nn/model.h"
+#include "parallel/plan/program.h"
+#include "runtime/engine/buffers.h"
+#include "runtime/engine/plan_groups.h"
+#include "runtime/engine/step_timer.h"
+
+namespace braid {
+
+/// Runs this rank's list of actions. It knows what each action does, and nothing of their order.
+class Executor {
+ public:
+  /// The model, the layout and the buffers must outlive it.
+  Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups);
+
+  struct Options {
+    RandomKey key;  ///< For dropout.
+    double loss_scale = 1;
+    Laps* laps = nullptr;  ///< If set, each action starts a lap.
+    at::Tensor hits;       ///< If defined, a classifier's right guesses are added to it, as to the loss.
+  };
+
+  /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
+  /// training program also leaves the gradient of the scaled mean loss in the buffers. It never waits for a
+  /// GPU.
+  void run(const Program& program, const Batch& batch, const at::Tensor& loss, const Options& options);
+
+ private:
+  struct MicroBatch {
+    Range samples;  // Within the global batch.
+    Values fields;
+    Values values;
+    Values gradients;
+    std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
+    std::map<int, Values> kept_inputs;   // By block.
+    std::map<int, BlockGraph> graphs;
+    std::map<int, Postponed::Work> postponed;
+    at::Tensor loss;
+  };
+
+  struct Underway {
+    const Action* start = nullptr;
+    Pending pending;
+  };
+
+  void perform(const Action& action);
+  void run_block(const Action& action, MicroBatch& micro);
+  void run_pass(const Action& action, MicroBatch& micro, const Context& context);
+  void take_loss(MicroBatch& micro);
+  Pending exchange(const std::vector<Hop>& hops);
+  Context context_for(int block, MicroBatch& micro);
+
+  const Model& model_;
+  const Plan& plan_;
+  Buffers& buffers_;
+  PlanGroups groups_;
+  Place place_;
+  std::vector<Range> chunks_;
+  Values constants_;
+
+  // These last for one run.
+  const Batch* batch_ = nullptr;
+  bool training_ = false;
+  Options options_;
+  at::Tensor loss_;
+  std::vector<MicroBatch> micro_batches_;
+  std::vector<Underway> transfers_;
+  Postponed postponed_;
+};
+
+}  // namespace braid

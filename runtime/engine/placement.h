@@ -1,0 +1,35 @@
+// Which device each rank computes on.
+#pragma once
+
+#include "config/job.h"
+#include "kernels/device.h"
+#include "parallel/comm/communicator.h"
+
+namespace braid {
+
+/// What one rank has to choose from.
+struct Seat {
+  std::string node;
+  std::string process;
+  VisibleGpus gpus;
+};
+
+/// For each rank, which of its visible GPUs it takes, or nothing at all if the job runs on CPUs.
+///
+/// Processes that see the same GPUs take them in order of rank, so one that sees a single GPU uses it.
+/// Threads of one process share a GPU. Two processes on one GPU are bad input, as are GPUs for only some
+/// ranks.
+std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice);
+
+struct Placement {
+  std::shared_ptr<const Device> device;
+  /// The ranks of `host` again, as a group that also takes tensors on the device.
+  std::unique_ptr<Communicator> world;
+  int sharers = 1;  ///< The ranks, as threads of this process, that share the device and its allocator.
+  std::string why_no_gpu;  ///< Set if the machine seems to have a GPU, and "auto" could not use it.
+};
+
+/// Opens each rank's device and connects them. Collective.
+Placement place_ranks(DeviceChoice choice, Communicator& host);
+
+}  // namespace braid

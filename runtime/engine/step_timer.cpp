@@ -1,0 +1,85 @@
+#include "runtime/engine/step_timer.h"
+
+#include <algorithm>
+
+#include "parallel/comm/agreement.h"
+
+namespace braid {
+namespace {
+
+constexpr std::array closing_laps = {"gradient norm", "update"};
+
+double& part_for(Op op, Breakdown& parts) {
+  if (op == Op::forward || op == Op::forward_lightly) return parts.forward;
+  return op == Op::await || starts_transfer(op) ? parts.waiting : parts.backward;
+}
+
+std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
+                           const std::vector<double>& laps) {
+  std::vector<Span> spans;
+  std::vector<Span> queue;
+  std::vector<size_t> places(program.transfers);
+  size_t ended = 0;
+  double now = 0;
+  auto lap = laps.begin();
+  for (const Action& action : program.actions) {
+    const double start = std::exchange(now, now + *lap++);
+    if (action.op == Op::await) {
+      spans.push_back({Stream::compute, "wait: " + queue[places[action.transfer]].name, start, now - start});
+      for (; ended <= places[action.transfer]; ++ended) queue[ended].seconds = now - queue[ended].start;
+    } else if (starts_transfer(action.op)) {
+      places[action.transfer] = queue.size();
+      queue.push_back({Stream::transfers, to_string(action, spec), start});
+    } else {
+      spans.push_back({Stream::compute, to_string(action, spec), start, now - start});
+    }
+  }
+  for (const char* name : closing_laps) {
+    spans.push_back({Stream::compute, name, now, *lap});
+    now += *lap++;
+  }
+  spans.insert(spans.end(), queue.begin(), queue.end());
+  return spans;
+}
+
+}  // namespace
+
+void Laps::start_next() {
+  stop();
+  timers_.push_back(device_.start_timer());
+}
+
+void Laps::stop() {
+  if (!timers_.empty()) timers_.back()->stop();
+}
+
+Breakdown Laps::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
+  const Plan& plan = layout.plan();
+  Breakdown mine;
+  if (plan.uses(world.rank())) {
+    const std::vector<Action>& actions = program.stages[plan.place_of(world.rank()).stage].actions;
+    for (size_t lap = 0; lap < timers_.size(); ++lap) {
+      double& part = lap >= actions.size() ? mine.update : part_for(actions[lap].op, mine);
+      part += timers_[lap]->seconds() / plan.ranks();
+    }
+  }
+  const std::vector<double> sums = sum_of(world, {mine.forward, mine.backward, mine.waiting, mine.update});
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+std::vector<Timeline> Laps::gather(const Layout& layout, const Program& program, Communicator& world) const {
+  size_t most = 0;
+  for (const StageProgram& stage : program.stages) most = std::max(most, stage.actions.size());
+  std::vector<double> mine(most + closing_laps.size());
+  std::ranges::transform(timers_, mine.begin(), &Timer::seconds);
+  const std::vector<std::vector<double>> all = gather_numbers(world, mine);
+  std::vector<Timeline> timelines;
+  if (world.rank() != 0) return timelines;
+  for (const int rank : layout.plan().working_ranks()) {
+    timelines.push_back(
+        {{rank}, spans_of(program.stages[layout.plan().place_of(rank).stage], layout.spec(), all[rank])});
+  }
+  return timelines;
+}
+
+}  // namespace braid

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kernels/device.h"
+#include "parallel/comm/communicator.h"
+#include "parallel/plan/program.h"
+#include "planner/cost/timeline.h"
+
+namespace braid {
+
+/// Where a step's time has gone, in seconds.
+struct Breakdown {
+  double forward = 0;
+  double backward = 0;  ///< With what it recomputes.
+  double waiting = 0;   ///< For other stages and replicas.
+  double update = 0;
+};
+
+/// Times a rank's way through one step, on its device's own clock: a lap for each action of its program, one
+/// for the gradient's norm, and one for the update.
+class Laps {
+ public:
+  explicit Laps(const Device& device) : device_(device) {}
+
+  void start_next();
+  void stop();
+
+  /// Collective. Gives rank 0 every working rank's laps, with their names. A transfer is taken to last from
+  /// when it was started until the rank knew that it had ended.
+  std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
+
+  /// Collective. The mean of the working ranks.
+  Breakdown breakdown(const Layout& layout, const Program& program, Communicator& world) const;
+
+ private:
+  const Device& device_;
+  std::vector<std::unique_ptr<Timer>> timers_;
+};
+
+}  // namespace braid

@@ -1,0 +1,110 @@
+#include "runtime/engine/updater.h"
+
+#include <ATen/ops/zeros.h>
+
+namespace braid {
+namespace {
+
+// A piece's elements in its bucket's shards, at most `longest` at a time.
+std::vector<Range> runs_in(const Piece& piece, int64_t longest) {
+  std::vector<Range> runs;
+  const int64_t end = piece.offset + piece.area.size();
+  for (int64_t at = piece.offset; at < end; at = runs.back().end) {
+    runs.push_back({at, at + std::min(longest, end - at)});
+  }
+  return runs;
+}
+
+}  // namespace
+
+Updater::Updater(const Job& job, const Layout& layout, TrainState& state, const Buffers& buffers,
+                 const Device& device)
+    : job_(job),
+      layout_(layout),
+      state_(state),
+      buffers_(buffers),
+      device_(device),
+      kernels_(device.kernels(layout.spec().precision)),
+      is_offloaded_(layout.plan().offload && device.is_gpu()) {}
+
+UpdateTarget Updater::target_of(int bucket, Range run) const {
+  const auto part = [&](const at::Tensor& flat) {
+    return flat.defined() ? flat.slice(0, run.begin, run.end) : flat;
+  };
+  UpdateTarget target{.master = part(state_.weights()[bucket]),
+                      .gradient = part(buffers_.gradients()[bucket]),
+                      .working = part(buffers_.working_copy(bucket))};
+  for (size_t field = 1; field < state_.fields.size(); ++field) {
+    target.moments.push_back(part(state_.fields[field][bucket]));
+  }
+  return target;
+}
+
+UpdateTarget Updater::on_device(UpdateTarget target) const {
+  for (at::Tensor& moment : target.moments) {
+    moment = moment.to(device_.id(), moment.scalar_type(), /*non_blocking=*/true);
+  }
+  return target;
+}
+
+at::Tensor Updater::owned_trust_squares(const Update& update) const {
+  constexpr int64_t cached_run = 1 << 16;
+  const ModelSpec& spec = layout_.spec();
+  at::Tensor sums = at::zeros({2 * std::ssize(spec.parameters)}, at::device(device_.id()).dtype(at::kDouble));
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+      const ParameterSpec& parameter = spec.parameters[piece.parameter];
+      if (parameter.is_statistic) continue;
+      const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter);
+      for (const Range run : runs_in(piece, device_.is_gpu() ? offload_run : cached_run)) {
+        const UpdateTarget now = on_device(target_of(bucket, run));
+        const at::Tensor gradient = now.gradient.mul(rule.gradient_scale);
+        const at::Tensor second =
+            now.moments[1].mul(rule.keep_second).addcmul_(gradient, gradient, rule.add_second);
+        const at::Tensor direction = gradient.mul_(rule.add_first)
+                                         .add_(now.moments[0], rule.keep_first)
+                                         .div_(second.sqrt_().add_(rule.epsilon))
+                                         .add_(now.master, weight_decay_of(job_.optimizer, parameter));
+        kernels_.add_squares(sums[2 * int64_t{piece.parameter}], now.master);
+        kernels_.add_squares(sums[2 * int64_t{piece.parameter} + 1], direction);
+      }
+    }
+  }
+  return sums;
+}
+
+void Updater::apply(const Update& update) {
+  timer_ = device_.start_timer();
+  std::function<void()> finish_download = [] {};
+  for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+    for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
+      const ParameterSpec& parameter = layout_.spec().parameters[piece.parameter];
+      const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter,
+                                                  update.trust.empty() ? 1 : update.trust[piece.parameter]);
+      for (const Range run : runs_in(piece, is_offloaded_ ? offload_run / 2 : piece.area.size())) {
+        const UpdateTarget kept = target_of(bucket, run);
+        if (parameter.is_statistic) {
+          update_statistic(kept);
+          continue;
+        }
+        const UpdateTarget target = on_device(kept);
+        kernels_.update(target, rule);
+        if (!is_offloaded_) continue;
+        // The last run's moments have gone back while this one's came.
+        std::exchange(finish_download, device_.start_download(target.moments, kept.moments))();
+      }
+    }
+  }
+  finish_download();
+  timer_->stop();
+  if (is_offloaded_) timer_->seconds();  // A save may read the moments as soon as this returns.
+}
+
+void Updater::update_statistic(const UpdateTarget& target) const {
+  constexpr double momentum = 0.1;
+  const auto groups = static_cast<double>(ceil_div(job_.train.batch, layout_.spec().sample_group));
+  target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
+  if (target.working.defined()) target.working.copy_(target.master);
+}
+
+}  // namespace braid

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "parallel/comm/communicator.h"
+#include "runtime/metrics/metrics_log.h"
+
+namespace braid {
+
+/// Keeps the run's history in every output folder that the nodes do not share, so that it outlives any of
+/// them. A folder that fails gets a warning, and training goes on. Every call is collective.
+class JournalCopies {
+ public:
+  /// Gives each folder all that any other has of the run. `own` is rank 0's journal.
+  JournalCopies(const std::filesystem::path& output_dir, const RunFilter& run, Journal* own,
+                Communicator& world);
+
+  bool has_any() const { return has_any_; }
+  /// Takes rank 0's `lines`.
+  void add(const std::string& lines);
+
+ private:
+  void pool(const std::filesystem::path& output_dir, const RunFilter& run, Journal* journal);
+
+  Communicator& world_;
+  bool has_any_ = false;
+  std::optional<Journal> copy_;
+};
+
+}  // namespace braid

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "runtime/metrics/retrying_appender.h"
+
+namespace braid {
+
+/// What an output folder holds of a run: metrics.jsonl, with the lines that were recorded there;
+/// history.jsonl, with those that were recorded on other nodes; and both again for TensorBoard.
+class Journal {
+ public:
+  enum class Source { here, elsewhere };
+
+  Journal(const std::filesystem::path& output_dir, Source source);
+
+  const std::filesystem::path& path() const { return lines_.path(); }
+
+  /// Gives the reason, if these are the first of some lines that have to wait for room on the disk.
+  std::optional<std::string> add(std::string_view lines);
+  /// Writes the lines that are waiting, or throws.
+  void flush() { lines_.flush(); }
+  /// Takes in those of the whole run's lines that the folder lacks.
+  void catch_up(const std::string& all_lines);
+
+ private:
+  std::optional<std::string> add_events(const std::string& records);
+  std::optional<std::string> start_events();
+
+  PatientFile lines_;
+  std::optional<PatientFile> events_;  // Opened late, so that a run that is refused leaves none.
+  std::string early_events_;           // Those from before it could be opened.
+};
+
+/// The lines of both files, or of any texts, each once and in the order of their times.
+std::string read_journal(const std::filesystem::path& output_dir);
+std::string merge_lines(const std::vector<std::string>& texts);
+
+/// Picks one run's lines.
+struct RunFilter {
+  std::string run;
+  bool takes_untagged = false;  ///< The lines that name no run.
+
+  bool takes(std::string_view line) const;
+  std::string apply(std::string_view lines) const;
+};
+
+struct LoggedStep {
+  int64_t step = 0;
+  double time = 0;  ///< Of the event, in Unix seconds.
+  std::string run;
+  std::string branch;  ///< Only saves and resumes name it.
+};
+
+/// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that
+/// was trained or resumed. It is step 0 if there is none, or the job has been restarted since.
+LoggedStep last_saved_step(const std::filesystem::path& output_dir,
+                           const std::optional<RunFilter>& filter = {});
+LoggedStep last_trained_step(const std::filesystem::path& output_dir,
+                             const std::optional<RunFilter>& filter = {});
+
+}  // namespace braid

@@ -1,0 +1,23 @@
+// How long a job is, and how the learning rate, and with it Adam's first beta, move from step to step.
+#pragma once
+
+#include "config/job.h"
+#include "parallel/progress.h"
+
+namespace braid {
+
+struct Pace {
+  double lr = 0;
+  double beta1 = 0;
+};
+
+/// The length of a job whose data has `samples` samples, and that has come as far as `progress`.
+int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress);
+
+/// The rate for `step`, counted from 1, of a job of `steps` steps.
+double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
+
+/// For the step that follows `progress`.
+Pace next_pace(const Job& job, const Progress& progress, int64_t steps);
+
+}  // namespace braid

@@ -1,0 +1,39 @@
+// What the job's optimizer comes to at one step. The kernels do the arithmetic.
+#pragma once
+
+#include "kernels/arithmetic.h"
+#include "parallel/train_state.h"
+#include "runtime/optimizer/lr_schedule.h"
+
+namespace braid {
+
+/// The names of the state's fields: the weights, then the moments that this optimizer keeps.
+std::vector<std::string> field_names(const OptimizerConfig& optimizer);
+
+inline int moment_count(const OptimizerConfig& optimizer) {
+  return static_cast<int>(field_names(optimizer).size()) - 1;
+}
+
+/// The factor that brings a gradient of this norm within `clip`, as PyTorch's clip_grad_norm_ does.
+double clip_factor(double norm, double clip);
+
+/// The scale after a step: halved by an overflow, and doubled by `window` steps in a row without one. A
+/// window of 0 fixes it.
+LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window);
+
+struct Update {
+  Pace pace;
+  double gradient_scale = 1;
+  int64_t number = 1;         ///< Counted from 1, for Adam's bias correction.
+  std::vector<double> trust;  ///< Lamb's ratios, by parameter.
+};
+
+double weight_decay_of(const OptimizerConfig& optimizer, const ParameterSpec& parameter);
+
+/// From the sums of squares of each whole parameter's weights and direction, in pairs.
+std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::vector<double>& squares);
+
+UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update,
+                               const ParameterSpec& parameter, double trust = 1);
+
+}  // namespace braid

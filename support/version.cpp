@@ -1,0 +1,9 @@
+#include "support/version.h"
+
+namespace braid {
+
+std::string version() { return BRAID_VERSION; }
+
+std::string protocol_version() { return BRAID_VERSION " (protocol 4)"; }
+
+}  // namespace braid

@@ -1,0 +1,109 @@
+#include "cli/netbench/netbench.h"
+
+#include <gtest/gtest.h>
+
+#include "cli/doctor/doctor.h"
+#include "launch/rendezvous/hang.h"
+#include "parallel/comm/in_process.h"
+#include "support/error.h"
+
+namespace braid {
+namespace {
+
+// Flips a bit of each large array of floats that this rank receives.
+class Faulty : public Communicator {
+ public:
+  explicit Faulty(std::unique_ptr<Communicator> sound) : sound_(std::move(sound)) {}
+
+  int rank() const override { return sound_->rank(); }
+  int size() const override { return sound_->size(); }
+  Pending all_reduce(const at::Tensor& data) override { return spoil(sound_->all_reduce(data), data); }
+  Pending reduce_scatter(const at::Tensor& data) override {
+    return spoil(sound_->reduce_scatter(data), data.chunk(size())[rank()]);
+  }
+  Pending all_gather(const at::Tensor& data) override { return spoil(sound_->all_gather(data), data); }
+  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    return spoil(sound_->exchange(sends, receives), receives.empty() ? at::Tensor() : receives.front().data);
+  }
+  std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
+    return std::make_unique<Faulty>(sound_->subgroup(ranks));
+  }
+  std::unique_ptr<Communicator> in_lane(Lane lane) override { return sound_->in_lane(lane); }
+
+ private:
+  static Pending spoil(const Pending& transfer, const at::Tensor& data) {
+    transfer.wait();
+    if (data.defined() && data.scalar_type() == at::kFloat && data.numel() > 100) {
+      static_cast<uint32_t*>(data.data_ptr())[77] ^= 1U;
+    }
+    return {};
+  }
+
+  std::unique_ptr<Communicator> sound_;
+};
+
+// What three ranks print, of which the last is faulty, and then their error.
+std::string with_a_fault(const std::function<void(Communicator&)>& command) {
+  testing::internal::CaptureStdout();
+  std::string error;
+  try {
+    run_in_process(3, [&](Communicator& world) {
+      if (world.rank() < 2) return command(world);
+      Faulty faulty(world.subgroup({0, 1, 2}));
+      command(faulty);
+    });
+  } catch (const Error& thrown) {
+    EXPECT_EQ(thrown.status(), ExitStatus::failed);
+    error = thrown.what();
+  }
+  return testing::internal::GetCapturedStdout() + error;
+}
+
+void expect_in(const std::string& text, const std::string& words) {
+  EXPECT_NE(text.find(words), std::string::npos) << text;
+}
+
+constexpr int64_t message_bytes = 12 * kibibyte;
+
+TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
+  for (size_t pattern = 0; pattern < pattern_names.size(); ++pattern) {
+    const std::string text = with_a_fault([&](Communicator& world) {
+      netbench({.pattern = static_cast<Pattern>(pattern),
+                .least_bytes = message_bytes,
+                .most_bytes = message_bytes,
+                .rounds = 1},
+               world);
+    });
+    expect_in(text, "# Out of bounds values : 2 FAILED");
+    expect_in(text, "2 values came out wrong");
+  }
+}
+
+TEST(Netbench, NamesTheFaultyLinksAndNoOthers) {
+  const std::string text = with_a_fault([](Communicator& world) {
+    netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
+  });
+  expect_in(text, "# Faulty link: rank-0 to rank-2\n# Faulty link: rank-1 to rank-2\n");
+  expect_in(text, "2 values came out wrong");
+}
+
+TEST(Doctor, FailsOnAWrongSum) {
+  const std::string text = with_a_fault([](Communicator& world) { doctor(".", world); });
+  expect_in(text, "problem  all-reduce: a sum over 3 ranks on CPUs has 1 wrong value");
+  expect_in(text, "the doctor found 1 problem");
+}
+
+TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
+  std::map<std::string, std::vector<Whereabouts>> places;
+  for (int rank = 0; rank < 64; ++rank) {
+    places[std::to_string(rank / 8)].push_back(
+        {rank, rank == 9 ? "step 3: reading data" : "step 3: gather", rank != 9});
+  }
+  EXPECT_EQ(describe_hang(places),
+            "\n  The others wait for rank 9:"
+            "\n    ranks 0 to 8, 10 to 63: step 3: gather, waiting"
+            "\n    rank 9: step 3: reading data");
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,250 @@
+#include "cli/plan/models.h"
+#include "config/deepspeed/translate.h"
+#include "config/keys.h"
+#include "config/model_table.h"
+#include "config/resolved.h"
+#include "helpers.h"
+#include "models/presets.h"
+#include "runtime/optimizer/optimizer.h"
+#include "support/files.h"
+
+namespace braid {
+namespace {
+
+constexpr const char* least_job = R"([model]
+family = "gpt2"
+layers = 2
+hidden = 8
+heads = 2
+vocab = 256
+sequence = 4
+[data]
+format = "text"
+train = "corpus.txt"
+[train]
+steps = 3
+batch = 2
+)";
+
+Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments,
+             JobUse use = JobUse::train) {
+  return deepspeed::job_of({.job_file = file, .job_text = read_bytes(file), .assignments = assignments}, use);
+}
+
+class JobFile : public testing::Test {
+ protected:
+  Job read(const std::string& extra, const std::vector<std::string>& assignments = {}) const {
+    return read_job(scratch_.write("job.toml", least_job + extra), assignments);
+  }
+
+  testing::AssertionResult refuses(const std::string& extra, std::initializer_list<std::string> words) const {
+    return fails_with(ExitStatus::bad_input, words, [&] { read(extra); });
+  }
+
+  testing::AssertionResult refuses_set(const std::string& assignment,
+                                       std::initializer_list<std::string> words) const {
+    return fails_with(ExitStatus::bad_input, words, [&] { read("", {assignment}); });
+  }
+
+  Scratch scratch_;
+};
+
+TEST_F(JobFile, HasDefaultsAndPathsRelativeToItself) {
+  const Job job = read("");
+  EXPECT_EQ(job.data.sources.at(0).train, Paths{scratch_ / "corpus.txt"});
+  EXPECT_EQ(job.output_dir, scratch_ / "runs/job");
+  EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
+  EXPECT_TRUE(job.checkpoint.value_or(CheckpointConfig()).is_automatic);
+  EXPECT_FALSE(read("[checkpoint]\nenabled = false\n").checkpoint);
+}
+
+TEST_F(JobFile, SetTakesTomlValuesAndBareWords) {
+  const Job job = read("", {"train.precision=bf16", "optimizer.betas=[0.5, 0.6]", "train.epochs=1.5",
+                            "parallel.memory_limit=2GiB", "output.dir=2026-01-02", "checkpoint.every=1e2",
+                            "switch=[{after_step=2, zero=3}]"});
+  EXPECT_EQ(job.train.precision, Precision::bf16);
+  EXPECT_EQ(job.optimizer.betas[1], 0.6);
+  EXPECT_FALSE(job.train.steps);
+  EXPECT_EQ(job.parallel.memory_limit, int64_t{2} << 30);
+  EXPECT_EQ(job.output_dir, scratch_ / "2026-01-02");
+  EXPECT_EQ(job.checkpoint.value_or(CheckpointConfig()).every, 100);
+  EXPECT_EQ(job.switches.at(0).pins.zero, 3);
+}
+
+TEST_F(JobFile, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
+  EXPECT_TRUE(refuses("sede = 1\n", {"job.toml:14", "train.sede", "did you mean train.seed?"}));
+  EXPECT_TRUE(refuses("batch_size = 1\n", {"did you mean train.batch?"}));
+  EXPECT_TRUE(refuses("lr = 1\n", {"did you mean optimizer.lr?"}));
+  EXPECT_TRUE(refuses("[optimiser]\nlr = 1\n", {"unknown table optimiser", "did you mean optimizer?"}));
+  EXPECT_TRUE(
+      refuses("[[switch]]\nafter_step = 1\ntenser = 2\n", {"job.toml:16", "did you mean switch.tensor?"}));
+  EXPECT_TRUE(refuses_set("model.layer=3", {"--set", "did you mean model.layers?"}));
+  EXPECT_TRUE(refuses_set("steps=3", {"did you mean train.steps?"}));
+}
+
+TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
+  EXPECT_TRUE(refuses("clip = \"1\"\n", {"job.toml:14", "train.clip is \"1\"", "without quotes"}));
+  EXPECT_TRUE(refuses("epochs = 1\n", {"only one"}));
+  EXPECT_TRUE(refuses("steps = 4\n", {"job.toml:14", "not valid TOML"}));
+  EXPECT_TRUE(refuses("[switch]\nafter_step = 1\n", {"[[switch]]"}));
+  EXPECT_TRUE(
+      refuses("[[switch]]\nafter_step = 2\n[[switch]]\nafter_step = 2\n", {"job.toml:17", "come after"}));
+  EXPECT_TRUE(refuses_set("model.heads=3", {"must divide model.hidden"}));
+  EXPECT_TRUE(refuses_set("model.dropout=1", {"from 0 to 0.999999999999"}));
+  EXPECT_TRUE(refuses_set("optimizer.lr=nan", {"optimizer.lr"}));
+  EXPECT_TRUE(refuses_set("train.batch=[0.0625, ['a'], []]", {"[ 0.0625, [ 'a' ], [] ]"}));
+  EXPECT_TRUE(refuses_set("train.batch=2.5", {"whole number"}));
+  EXPECT_TRUE(refuses_set("parallel.zero=4", {"from 0 to 3"}));
+  EXPECT_TRUE(refuses_set("parallel.schedule=gpipe", {"zero-bubble"}));
+  EXPECT_TRUE(refuses_set("parallel={schedule='1f1b', virtual_stages=2}", {"virtual_stages", "interleaved"}));
+  EXPECT_TRUE(refuses_set("parallel.zero_group=1", {"zero = 0"}));
+  EXPECT_TRUE(refuses_set("parallel.memory_limit=8", {"unit"}));
+  EXPECT_TRUE(refuses_set("train.precision=fp8", {"\"bf16\""}));
+  EXPECT_TRUE(refuses_set("train.steps", {"no value"}));
+  EXPECT_TRUE(refuses_set("train=3", {"must be a table"}));
+}
+
+TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
+  const auto table = [&](const std::string& keys) {
+    return read("[checkpoint]\n" + keys).checkpoint.value_or(CheckpointConfig());
+  };
+  EXPECT_EQ(table(R"(every = "10m")").every_seconds, 600);
+  EXPECT_EQ(table("grace = 25").grace_seconds, 25);
+  EXPECT_EQ(table(R"(grace = "2 min")").grace_seconds, 120);
+  EXPECT_TRUE(refuses_set("checkpoint.every=often", {"checkpoint.every", "unit"}));
+  EXPECT_TRUE(refuses_set("checkpoint.grace=-1", {"from 0"}));
+  EXPECT_TRUE(refuses_set("checkpoint.replicas=0", {"checkpoint.replicas"}));
+  EXPECT_TRUE(refuses_set("checkpoint.storage=local", {"node-local"}));
+  EXPECT_TRUE(refuses_set("checkpoint.shared_every=2", {"checkpoint.shared_dir"}));
+}
+
+// Or a resume would not show that it has changed.
+TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
+  scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
+  const std::vector<std::vector<std::string>> jobs = {
+      {"model.mlp=8", "model.tie_embeddings=false", "model.weights=a", "model.kv_heads=1",
+       "model.positions=9", "model.activation=relu", "model.attention_dropout=0.1",
+       "model.embedding_dropout=0.2", "model.norm_eps=0.1", "data.format=tokens", "data.dtype=uint8",
+       "data.samples=1", "train.eval_samples=1", "lr_schedule.decay_steps=9", "checkpoint.grace=1",
+       "checkpoint.shared_dir=b", "output.trace_step=1", "parallel.zero=2", "switch=[{after_step=2}]"},
+      {"optimizer={type='sgd', momentum=0.5, nesterov=true, decay='all'}", "output.print_every=2",
+       "output.breakdown=true", "checkpoint.keep_best=false"},
+      {"optimizer={type='lamb', bias_correction=false}",
+       "lr_schedule={warmup_shape='log', start_lr=1, first_lr=0, delay_steps=1, decay_start=2, stairs=[0, "
+       "1], tail_rate=1, beta1=[0.9, 0.8], beta1_tail_rate=1, counts='updates'}"},
+      {"model.family=mistral",
+       "model.head_size=2",
+       "model.pad_token=1",
+       "model.window=2",
+       "model.rope_theta=9",
+       "model.rope_factor=2",
+       "model.rope_original_positions=2",
+       "model.rope_low_turns=2",
+       "model.rope_high_turns=3",
+       "data.format=jsonl",
+       "data.pack=false",
+       "data.overlong=drop",
+       "data.chat_template=chatml",
+       "data.text_field=a",
+       "data.prompt_field=b",
+       "data.completion_field=c",
+       "data.messages_field=d",
+       "data.role_field=e",
+       "data.content_field=f",
+       "data.tokenizer=.",
+       "data.end_token=1"},
+      {"model.family=opt", "model.from=.", "model.post_norm=true", "model.embedding_size=4"},
+      {"model.family=bert", "model.token_types=3", "data.mask_token=1", "data.mask_rate=0.2"},
+      {"model.family=t5", "model.decoder_layers=1", "model.target_sequence=9", "model.position_buckets=4",
+       "model.max_distance=9", "model.scale_output=false", "data.span_length=2"},
+      {"model={family='wideresnet', depth=10, width=1, classes=20, image_size=9, norm_group=2}",
+       "data.format=cifar100", "data.labels=coarse", "data.augment=false"},
+      {"model={preset='wideresnet-2.4b'}", "data={format='synthetic', mix=[{}, {weight=2}]}"}};
+  std::map<std::string, std::string> resolved;
+  for (const auto& assignments : jobs) {
+    resolved.merge(resolved_settings(read("", assignments), Precision::bf16));
+  }
+  const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
+                                                "data.mix",     "data.weight",  "checkpoint.enabled"};
+  for (const auto& [table, keys] : job_keys()) {
+    for (const std::string& key : keys) {
+      const std::string name = fmt::format("{}.{}", table, key);
+      if (table == "parallel" || table == "switch" || table == "data.mix" || without_effect.contains(name)) {
+        continue;
+      }
+      EXPECT_TRUE(resolved.contains(name)) << name;
+    }
+  }
+  EXPECT_EQ(resolved.at("data.mix.2.weight"), "2");
+  EXPECT_EQ(resolved.at("parallel.zero"), "2");
+  EXPECT_EQ(resolved.at("train.precision"), "bf16");
+  EXPECT_EQ(resolved.at("switch.1.after_step"), "2");
+}
+
+TEST_F(JobFile, AKeyOfAnotherFamilyOrFormatIsRefused) {
+  EXPECT_TRUE(refuses_set("model.window=3", {"gpt_neo, mistral"}));
+  EXPECT_TRUE(refuses_set("model.depth=16", {"wideresnet"}));
+  EXPECT_TRUE(refuses_set("data.pack=false", {"jsonl"}));
+  EXPECT_TRUE(refuses_set("data.format=cifar10", {"needs text or tokens"}));
+  EXPECT_TRUE(refuses_set("data.mask_rate=0.2", {"BERT"}));
+  EXPECT_TRUE(refuses_set("model={family='wideresnet', depth=17, width=1, classes=2}",
+                          {"4 more than a multiple of 6"}));
+  EXPECT_TRUE(refuses("[[data.mix]]\ntrain = 'a'\n", {"data.train", "[[data.mix]]"}));
+  EXPECT_TRUE(refuses("[[data.mix]]\nwieght = 1\n", {"job.toml:15", "did you mean data.mix.weight?"}));
+}
+
+TEST_F(JobFile, EveryPresetComesBackFromItsSettings) {
+  for (const auto& [name, preset] : presets()) {
+    const auto settings = model_settings(preset);
+    EXPECT_EQ(model_settings(model_from_settings(settings, name)), settings) << name;
+  }
+}
+
+TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
+  const Scratch scratch;
+  const auto file = scratch.write("job.toml", "[train]\nbatch = 1\n");
+  const auto parameters = [&](const std::vector<std::string>& assignments) {
+    return spec_for(read_job(file, assignments, JobUse::plan).model, Precision::bf16, Hardware::gpu)
+        ->parameter_count();
+  };
+  EXPECT_EQ(parameters({"model.preset=gpt2"}), 124'439'808);
+  EXPECT_EQ(parameters({"model.preset=gpt2", "model.sequence=64"}), 124'439'808);
+  EXPECT_EQ(parameters({"model.preset=gpt2", "model.layers=11"}), 124'439'808 - 7'087'872);
+  EXPECT_EQ(parameters({"model.preset=Llama2-7B"}), 6'738'415'616);
+  EXPECT_EQ(parameters({"model.preset=llama-3-8b"}), 8'030'261'248);
+  EXPECT_EQ(parameters({"model.preset=llama-3-8b", "model.family=opt"}),
+            parameters({"model.preset=llama-3-8b", "model.family=opt", "model.heads=16"}))
+      << "OPT has no grouped heads, so their count changes no size";
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {R"(did you mean "llama-3-8b")"},
+                         [&] { parameters({"model.preset=lama-3-8b"}); }));
+}
+
+TEST(JobKeys, AreAllInTheManual) {
+  std::string manual;
+  for (const char* page : {"job-file.md", "models.md", "data.md"}) {
+    manual += read_bytes(std::filesystem::path(BRAID_SOURCE_DIR) / "docs" / page);
+  }
+  for (const auto& [table, keys] : job_keys()) {
+    for (const std::string& key : keys) {
+      EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << table << "." << key;
+    }
+  }
+}
+
+TEST(LearningRate, WarmsUpAndThenDecaysToItsFloor) {
+  ScheduleConfig schedule{.type = ScheduleType::linear, .warmup_steps = 4, .decay_steps = 12, .min_lr = 0.2};
+  const auto rate = [&](int64_t step) { return learning_rate(1, schedule, step, 100); };
+  EXPECT_DOUBLE_EQ(rate(1), 0.25);
+  EXPECT_DOUBLE_EQ(rate(4), 1);
+  EXPECT_DOUBLE_EQ(rate(6), 0.8);
+  EXPECT_DOUBLE_EQ(rate(50), 0.2);
+  schedule.type = ScheduleType::cosine;
+  EXPECT_DOUBLE_EQ(rate(6), 0.6 + 0.4 * std::sqrt(0.5));
+  schedule.decay_steps.reset();
+  EXPECT_DOUBLE_EQ(rate(52), 0.6);
+  schedule.type = ScheduleType::constant;
+  EXPECT_DOUBLE_EQ(rate(100), 1);
+}
+
+}  // namespace
+}  // namespace braid

@@ -1,0 +1,119 @@
+// Answers each line of JSON on standard input with one on standard output. Only bad input counts as an
+// answer: any other error ends the program.
+#include <future>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "data/chat/chat.h"
+#include "data/chat/jinja/from_json.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/stopwatch.h"
+#include "support/terminal.h"
+
+namespace braid {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+template <class T>
+json or_null(const std::optional<T>& value) {
+  return value ? json(*value) : json();
+}
+
+json describe(const Tokenizer& tokenizer) {
+  const SpecialTokens& specials = tokenizer.specials();
+  return {{"size", tokenizer.size()},
+          {"begin", or_null(specials.begin)},
+          {"end", or_null(specials.end)},
+          {"pad", or_null(specials.pad)},
+          {"mask", or_null(specials.mask)},
+          {"first_sentinel", or_null(specials.first_sentinel)},
+          {"prefix", specials.prefix},
+          {"suffix", specials.suffix},
+          {"all", specials.all},
+          {"chat_template", or_null(tokenizer.chat_template())},
+          {"fingerprint", tokenizer.fingerprint()}};
+}
+
+text::jinja::Members members_of(const json& object) {
+  return text::jinja::from_json(object.dump()).as_members();
+}
+
+json chat(const std::string& verb, const json& request, const std::shared_ptr<const Tokenizer>& tokenizer) {
+  Chat chat{.variables = members_of(request.value("variables", json::object()))};
+  for (json message : request.at("messages")) {
+    ChatMessage& added = chat.messages.emplace_back(ChatMessage{message.at("role")});
+    if (message["content"].is_string()) added.content = message["content"];
+    message.erase("role");
+    message.erase("content");
+    added.fields = members_of(message);
+  }
+  const ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
+                                   request.value("date", todays_date()));
+  if (verb == "render") return chat_template.render(chat, request.at("invites_answer"));
+  const EncodedChat marked = chat_template.encode(chat, std::nullopt);
+  if (verb == "mark") return json::array({marked.tokens, marked.is_answer});
+  return {{"stops", marked.stop_tokens},
+          {"shortened", marked.shortened_answers},
+          {"emptied", marked.emptied_answers},
+          {"loses_context", marked.loses_context}};
+}
+
+json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
+  std::array<std::future<std::vector<Token>>, 4> threads;
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] { return tokenizer.encode(text); });
+  }
+  json results;
+  for (auto& thread : threads) results.push_back(thread.get());
+  return results;
+}
+
+json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
+  const std::string verb = request.at("verb");
+  if (verb == "open") {
+    const std::string path = request.at("path");
+    tokenizer = path == "bytes" ? byte_tokenizer() : open_tokenizer(path);
+    return describe(*tokenizer);
+  }
+  if (verb == "encode") return tokenizer->encode(request.at("text").get<std::string>());
+  if (verb == "encode_file") return tokenizer->encode(read_bytes(request.at("path").get<std::string>()));
+  if (verb == "encode_on_threads") return encode_on_threads(*tokenizer, request.at("text"));
+  if (verb == "decode") return tokenizer->decode(request.at("ids").get<std::vector<Token>>(), false);
+  if (verb == "render" || verb == "mark" || verb == "count") return chat(verb, request, tokenizer);
+  if (verb == "time") {
+    const std::string text = read_bytes(request.at("path").get<std::string>());
+    const Stopwatch stopwatch;
+    tokenizer->encode(text);
+    return stopwatch.seconds();
+  }
+  if (verb != "save") throw failure("there is no verb {}", verb);
+  const std::filesystem::path folder = request.at("path").get<std::string>();
+  make_folder(folder);
+  for (const auto& [name, content] : tokenizer->files()) write_text(folder / name, content);
+  return nullptr;
+}
+
+void serve() {
+  std::shared_ptr<const Tokenizer> tokenizer = byte_tokenizer();
+  for (std::string line; std::getline(std::cin, line);) {
+    json reply;
+    try {
+      reply["result"] = answer(json::parse(line), tokenizer);
+    } catch (const Error& error) {
+      if (error.status() != ExitStatus::bad_input) throw;
+      reply = {{"error", error.what()}};
+    }
+    print(reply.dump() + '\n');
+  }
+}
+
+}  // namespace
+}  // namespace braid
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+int main() {
+  std::ios::sync_with_stdio(false);
+  braid::serve();
+}

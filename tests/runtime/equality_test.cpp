@@ -1,0 +1,290 @@
+// The law: the result does not depend on the plan.
+#include <ranges>
+
+#include "cli/verify/comparison.h"
+#include "helpers.h"
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "parallel/nn/model.h"
+#include "ranks/ranks.h"
+#include "support/sanitizers.h"
+
+namespace braid {
+namespace {
+
+// Runs a trial, and hands `check` its differences from one CPU's run, on rank 0.
+template <class Check>
+void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
+  int ranks = 1;
+  for (const Leg& leg : trial) ranks = std::max(ranks, leg.plan.working_ranks().back() + 1);
+  on_ranks(ranks, [&](Communicator& world) {
+    SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
+    const Scratch scratch;
+    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
+    Job on_cpu = job;
+    on_cpu.train.device = DeviceChoice::cpu;
+    const Record expected = run_on_one_rank(on_cpu, trial.back().last_step, world);
+    const Record actual = run_trial(job, trial, shared_folder, world);
+    if (world.rank() != 0) return;
+    EXPECT_GT(expected.grad_norms.at(0), job.train.clip) << "clipping must bite";
+    EXPECT_FALSE(expected.validation_losses.empty());
+    EXPECT_EQ(actual.exact_handovers, std::ssize(trial) - 1);
+    check(compare(build_model(job.model, Precision::fp64)->spec(), expected, actual));
+  });
+}
+
+void expect_equal(const Job& job, const Trial& trial) {
+  compare_with_one_rank(
+      job, trial, [](const Differences& found) { EXPECT_LE(found.largest(), 1e-9) << to_string(found); });
+}
+
+// Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
+Job with_records(Job job, const std::string& name, const std::vector<std::string>& fields) {
+  static const Scratch scratch;
+  std::string lines;
+  for (int record = 0; record < 43; ++record) {
+    for (const std::string& field : fields) {
+      const RandomKey key = RandomKey(record).with(field);
+      std::string text(1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
+      for (size_t at = 0; at < text.size(); ++at) text[at] = static_cast<char>('a' + key.word(at) % 26);
+      lines += fmt::format(R"({}"{}": "{}")", field == fields.front() ? "{" : ", ", field, text);
+    }
+    lines += "}\n";
+  }
+  job.model.vocab = 257;
+  job.data.cache = scratch / "cache";
+  const auto path = std::filesystem::exists(scratch / name) ? scratch / name : scratch.write(name, lines);
+  job.data.sources[0] = {
+      .corpus = {.format = DataFormat::jsonl, .pack = false}, .train = {path}, .validation_fraction = 0.32};
+  return job;
+}
+
+// Every family, tied and untied, and every kind of data.
+const std::vector<Job>& varied_jobs() {
+  static const std::vector<Job> jobs = [] {
+    const std::vector<std::string> pair{"prompt", "completion"};
+    Job mix = with_records(awkward_job("llama", /*tied=*/true), "pairs", pair);
+    mix.data.sources.push_back({.validation_fraction = 0.5, .samples = 5, .weight = 0.7});
+    mix.data.sources.push_back({.samples = 17, .weight = 0.4});
+    Job basic = awkward_job("wideresnet");
+    basic.model = {.family = "wideresnet",
+                   .dropout = 0.15,
+                   .depth = 10,
+                   .width = 1,
+                   .classes = 5,
+                   .image_size = 5,
+                   .norm_group = 2};
+    return std::vector{awkward_job("gpt2"),
+                       awkward_job("mistral", /*tied=*/false),
+                       with_records(awkward_job("gpt_neo"), "pairs", pair),
+                       awkward_job("opt", /*tied=*/false),
+                       with_records(awkward_job("bert"), "texts", {"text"}),
+                       awkward_job("wideresnet"),
+                       awkward_job("t5"),
+                       mix,
+                       awkward_job("roberta", /*tied=*/false),
+                       with_records(awkward_job("t5", /*tied=*/false), "pairs", pair),
+                       basic};
+  }();
+  return jobs;
+}
+
+Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
+
+Trial trial_for(const Job& job, int ranks, int seed) {
+  return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, setting().most_ranks,
+                      job.train.batch, 5, RandomKey(seed).with(ranks));
+}
+
+auto seeds(int most) {
+  // A sanitizer makes each trial several times as slow.
+  const int count = is_sanitized ? (setting().plans_to_try + 3) / 4 : setting().plans_to_try;
+  return std::views::iota(setting().first_seed, setting().first_seed + std::min(most, count));
+}
+
+class OnRanks : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
+
+TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
+  for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
+    const Job job = varied_job(seed + 4 * GetParam());
+    expect_equal(job, trial_for(job, GetParam(), seed));
+  }
+}
+
+TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
+  for (const int seed : seeds(is_long_run() ? 4 : 2)) {
+    Job job = varied_job(seed + 4 * GetParam() + 1);
+    job.train.precision = Precision::fp32;
+    compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
+                          [](const Differences& found) {
+                            EXPECT_LE(found.gradient, 1e-4);
+                            EXPECT_LE(found.loss, 1e-6);
+                          });
+  }
+}
+
+// In fp16 on a GPU that lacks bf16.
+Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precision::fp16; }
+
+TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
+  for (const int seed : seeds(is_long_run() ? 3 : 1)) {
+    Job job = varied_job(seed + 3 * GetParam());
+    job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
+    job.train.loss_scale = 1024;
+    job.train.loss_scale_window = 2;
+    compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
+                          [](const Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+  }
+}
+
+TEST(Equality, HoldsInSizesThatSuitAGpu) {
+  for (const char* family : {"gpt2", "llama"}) {
+    for (const auto& [precision, tolerance] :
+         {std::pair(Precision::fp32, 1e-4), {Precision::fp16, 1e-2}, {narrow(Precision::bf16), 1e-1}}) {
+      for (const Plan& plan : {Plan{1, 2, 1, 0, 4, 0.5, {4}}, Plan{2, 1, 1, 3, 3, 0, {4}}}) {
+        compare_with_one_rank(
+            aligned_job(family, precision), {{plan, 1}},
+            [most = tolerance](const Differences& found) { EXPECT_LE(found.gradient, most); });
+      }
+    }
+  }
+}
+
+TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
+  for (const char* family : {"gpt2", "t5"}) {
+    Trial trial;
+    for (int zero = 0; zero <= 3; ++zero) {
+      trial.push_back({{2, 2, 2, zero, 2, 0.5, {zero + 2, 5 - zero}}, zero + 1});
+    }
+    expect_equal(awkward_job(family), trial);
+  }
+}
+
+TEST(Equality, HoldsWithIdleRanksThroughASwitchAndASave) {
+  const Plan without_the_first{1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, Packing::data_first, {{3, 5}, {1, 3}}};
+  const Plan on_two{2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, Packing::data_first, {{4, 5}, {1, 2}}};
+  expect_equal(awkward_job("gpt2"),
+               {{without_the_first, 1}, {on_two, 3}, {{1, 1, 1, 0, 11, 0, {7}}, 4, true}});
+}
+
+TEST(Equality, ReplicasWithNoSamplesStillJoinEveryCollective) {
+  Job job = awkward_job("gpt2");
+  job.train.batch = 3;
+  job.train.eval_samples = 2;
+  expect_equal(job,
+               {{{8, 1, 1, 3, 1, 0, {7}}, 1}, {{4, 1, 2, 2, 1, 1, {1, 6}}, 2}, {{4, 2, 1, 0, 1, 0, {7}}, 3}});
+}
+
+TEST(Equality, APipelineMayHaveFewerMicroBatchesThanStages) {
+  expect_equal(awkward_job("llama"),
+               {{{1, 1, 7, 0, 11, 0, std::vector(7, 1)}, 2}, {{1, 1, 7, 0, 4, 1, std::vector(7, 1)}, 4}});
+}
+
+TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
+  Job job = awkward_job("gpt2");
+  job.data.sources[0].samples = 22;
+  expect_equal(job, {{{3, 1, 1, 1, 2, 0, {7}}, 2},
+                     {{1, 2, 1, 0, 3, 0, {7}}, 3, true},
+                     {{2, 1, 2, 3, 4, 0, {2, 5}}, 7, true}});
+}
+
+TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
+  if (!setting().repeats_every_bit) GTEST_SKIP() << "two runs on this device differ by rounding";
+  Job job = awkward_job("gpt2");
+  job.train.precision = Precision::fp32;
+  // Attention is 40% of a layer on one tensor rank and 25% on the other. In their order of declaration, the
+  // norm and the bias that follow it would lie in different replicas' thirds, and be summed differently.
+  job.model.heads = job.model.kv_heads = 3;
+  job.model.mlp = 4 * job.model.hidden;
+  const Plan plan{3, 2, 1, 1, 2, 0, {7}};
+  on_ranks(6, [&](Communicator& world) {
+    const Scratch scratch;
+    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
+    const Record unbroken = run_trial(job, {{plan, 8}}, shared_folder, world);
+    const Record resumed = run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
+    if (world.rank() == 0) {
+      EXPECT_EQ(compare(build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(), 0);
+    }
+  });
+}
+
+TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
+  Job job = awkward_job("gpt2");
+  job.optimizer.type = OptimizerType::lamb;
+  const Plan resident{2, 1, 1, 1, 3, 0, {7}};
+  Plan offloaded = resident;
+  Plan moved{1, 1, 2, 0, 3, 0, {3, 4}};
+  offloaded.offload = moved.offload = true;
+  expect_equal(job, {{resident, 1, false},
+                     {offloaded, 2, false},
+                     {moved, 3, false},
+                     {offloaded, 4, true},
+                     {resident, 5, false}});
+}
+
+TEST(Equality, HoldsUnderEachScheduleAndWayToSaveMemory) {
+  for (const char* family : {"gpt2", "t5"}) {
+    const Job job = awkward_job(family);
+    const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
+    const std::vector<int> whole{cuts[0] + cuts[1]};
+    const Plan divided{
+        .tensor = 2, .pipeline = 2, .micro_batch = 2, .stage_blocks = cuts, .sequence_parallel = true};
+    Plan interleaved = divided;
+    interleaved.schedule = Schedule::interleaved;
+    interleaved.virtual_stages = 3;
+    interleaved.recompute = 0.5;
+    Plan postponing = divided;
+    postponing.schedule = Schedule::zero_bubble;
+    postponing.selective_recompute = true;
+    const Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = whole, .zero_group = 2};
+    Plan lean = grouped;
+    lean.zero = 3;
+    lean.selective_recompute = true;
+    expect_equal(job, {{interleaved, 1}, {grouped, 2}, {postponing, 3, true}, {lean, 4}, {divided, 5}});
+  }
+}
+
+TEST(Equality, HoldsWithTheHeadInParts) {
+  Job job = awkward_job("gpt2");
+  job.model.sequence = 131;
+  const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
+  const Plan sharded{.data = 2,
+                     .tensor = 2,
+                     .zero = 3,
+                     .micro_batch = 5,
+                     .stage_blocks = {cuts[0] + cuts[1]},
+                     .selective_recompute = true};
+  const Plan postponing{.tensor = 2,
+                        .pipeline = 2,
+                        .micro_batch = 5,
+                        .stage_blocks = cuts,
+                        .schedule = Schedule::zero_bubble,
+                        .selective_recompute = true};
+  expect_equal(job, {{sharded, 2}, {postponing, 4}});
+}
+
+TEST(Equality, HoldsWhereRanksTakeFeaturesInBlocksOfEight) {
+  for (const char* family : {"gpt2", "bert"}) {
+    Job job = awkward_job(family);
+    job.model.layers = 1;
+    job.model.vocab = 523;
+    job.model.mlp = 517;
+    expect_equal(job, {{{1, 3, 1, 0, 4, 0, {3}}, 1}, {{1, 2, 1, 0, 4, 0, {3}}, 2, true}});
+  }
+}
+
+TEST(Equality, HoldsForEachOptimizer) {
+  for (const OptimizerConfig& optimizer :
+       {OptimizerConfig{.type = OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},
+        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5},
+        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5, .momentum = 0.9, .nesterov = true},
+        OptimizerConfig{.type = OptimizerType::lamb, .lr = 5e-2, .weight_decay = 0.1, .decays_all = true}}) {
+    Job job = awkward_job("gpt2");
+    job.optimizer = optimizer;
+    expect_equal(job, trial_for(job, 4, 300));
+  }
+}
+
+}  // namespace
+}  // namespace braid
