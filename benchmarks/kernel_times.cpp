@@ -67,7 +67,7 @@ void time_kernels(Job job, Communicator& world) {
   const auto train = [&](int steps) {
     for (int step = 0; step < steps; ++step) trainer.advance();
     // Reading a weight waits for the last update.
-    const at::Tensor& weights = trainer.engine().state().fields.front().front();
+    const at::Tensor& weights = trainer.engine().state().slots.front().front();
     weights[0].item();
     return weights.device().type();
   };

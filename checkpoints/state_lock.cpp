@@ -3,42 +3,42 @@
 namespace braid {
 
 template <class Change>
-void Gate::announce(const Change& change) {
+void StateLock::announce(const Change& change) {
   const std::scoped_lock lock(mutex_);
   change();
   changed_.notify_all();
 }
 
-Gate::Pass::Pass(Gate* gate) : gate_(gate) {
-  if (gate == nullptr) return;
-  std::unique_lock lock(gate->mutex_);
-  gate->changed_.wait(lock, [&] { return gate->begun_ < gate->limit_; });
-  ++gate->begun_;
+StateLock::Guard::Guard(StateLock* state_lock) : state_lock_(state_lock) {
+  if (state_lock == nullptr) return;
+  std::unique_lock lock(state_lock->mutex_);
+  state_lock->changed_.wait(lock, [&] { return state_lock->begun_ < state_lock->limit_; });
+  ++state_lock->begun_;
 }
 
-Gate::Pass::~Pass() {
-  if (gate_ == nullptr) return;
-  if (std::uncaught_exceptions() > exceptions_) gate_->close();
-  gate_->announce([&] { ++gate_->ended_; });
+StateLock::Guard::~Guard() {
+  if (state_lock_ == nullptr) return;
+  if (std::uncaught_exceptions() > exceptions_) state_lock_->close();
+  state_lock_->announce([&] { ++state_lock_->ended_; });
 }
 
-int64_t Gate::bar() {
+int64_t StateLock::bar() {
   const std::scoped_lock lock(mutex_);
   return limit_ = begun_;
 }
 
-bool Gate::admit(int64_t count) {
+bool StateLock::admit(int64_t count) {
   announce([&] { limit_ = count; });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return ended_ == count || is_closed_; });
   return !is_closed_;
 }
 
-void Gate::unbar() {
+void StateLock::unbar() {
   announce([&] { limit_ = INT64_MAX; });
 }
 
-void Gate::close() {
+void StateLock::close() {
   announce([&] { is_closed_ = true; });
 }
 

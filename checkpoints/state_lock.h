@@ -10,21 +10,21 @@ namespace braid {
 /// Lets another thread keep the training thread from changing the state, and so read it in the middle of a
 /// step.
 ///
-/// Each change is made with a `Pass`, and all ranks take the same passes in the same order. So ranks that
+/// Each change is made with a `Guard`, and all ranks take the same passes in the same order. So ranks that
 /// have ended equally many hold the same step.
-class Gate {
+class StateLock {
  public:
-  class Pass {
+  class Guard {
    public:
     /// Waits while the gate is barred. A null gate never is.
-    explicit Pass(Gate* gate);
-    Pass(const Pass&) = delete;
-    Pass& operator=(const Pass&) = delete;
+    explicit Guard(StateLock* state_lock);
+    Guard(const Guard&) = delete;
+    Guard& operator=(const Guard&) = delete;
     /// An exception closes the gate, as the change may be half made.
-    ~Pass();
+    ~Guard();
 
    private:
-    Gate* gate_;
+    StateLock* state_lock_;
     int exceptions_ = std::uncaught_exceptions();
   };
 

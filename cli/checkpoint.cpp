@@ -24,10 +24,10 @@ Location locate(const CheckpointPath& path, Communicator& world) {
 }
 
 // A job that is running may prune a checkpoint while it is looked at. That one is left out.
-void for_each_checkpoint(const Location& location, Scrutiny scrutiny,
-                         const std::function<void(const Found&)>& visit) {
+void for_each_checkpoint(const Location& location, VerifyLevel verify_level,
+                         const std::function<void(const CheckpointInfo&)>& visit) {
   for (const std::string& name : location.names()) {
-    for (const Found& found : inspect(location.storage, name, scrutiny)) {
+    for (const CheckpointInfo& found : inspect(location.storage, name, verify_level)) {
       if (found.is_whole() || std::ranges::count(location.names(), name) > 0) visit(found);
     }
   }
@@ -42,7 +42,7 @@ std::string run_heading(const Location& location) {
 }
 
 // Where another run has the step's plain name on some node, that name would lead to the wrong checkpoint.
-std::string folder_name_of(const Found& found) {
+std::string folder_name_of(const CheckpointInfo& found) {
   std::string name = found.name;
   for (const std::string& entry : found.entries) {
     if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) name = entry;
@@ -50,12 +50,12 @@ std::string folder_name_of(const Found& found) {
   return name;
 }
 
-std::string state_of(const Found& found) {
+std::string state_of(const CheckpointInfo& found) {
   if (found.newer_format) return "newer format";
   return found.is_whole() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
 }
 
-std::string row_of(const Found& found) {
+std::string row_of(const CheckpointInfo& found) {
   const std::string remarks =
       fmt::format("{}{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
                   found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
@@ -68,14 +68,14 @@ std::string row_of(const Found& found) {
   const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
   return fmt::format("{:<14} {:%F %T} {:>12}{:>14}{:>8}  {}{}\n", folder_name_of(found),
                      fmt::gmtime(manifest.time), format_bytes(manifest.bytes()),
-                     fmt::format("{} of {}", present, manifest.shards.size()), found.copies(),
+                     fmt::format("{} of {}", present, manifest.shards.size()), found.replicate_degree(),
                      state_of(found), remarks);
 }
 
-Json json_of(const Found& found, const Location& location) {
+Json json_of(const CheckpointInfo& found, const Location& location) {
   Json entry{{"name", folder_name_of(found)},
              {"state", state_of(found)},
-             {"copies", found.copies()},
+             {"copies", found.replicate_degree()},
              {"kept_for_good", found.is_kept_for_good},
              {"problems", troubles_of(found, location.storage)}};
   if (!location.runs.empty()) entry["run"] = run_name_in(location);
@@ -105,7 +105,7 @@ void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& w
   Json entries = Json::array();
   for (const Location& one : location.by_run()) {
     std::string heading = location.runs.size() > 1 ? run_heading(one) : "";
-    for_each_checkpoint(one, Scrutiny::sizes, [&](const Found& found) {
+    for_each_checkpoint(one, VerifyLevel::sizes, [&](const CheckpointInfo& found) {
       rows += std::exchange(heading, "") + row_of(found);
       entries.push_back(json_of(found, one));
     });
@@ -133,7 +133,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
   int seen = 0;
   int faulty = 0;
   bool is_elsewhere = false;
-  const auto report = [&](const Found& found) {
+  const auto report = [&](const CheckpointInfo& found) {
     const std::vector<std::string> troubles = troubles_of(found, location.storage);
     ++seen;
     faulty += troubles.empty() ? 0 : 1;
@@ -144,13 +144,14 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
         !found.is_whole() ? state_of(found)
         : troubles.empty()
             ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
-                          found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
+                          found.replicate_degree() == 1 ? "1 copy"
+                                                        : fmt::format("{} copies", found.replicate_degree()))
             : "usable, but a copy is damaged"));
     for (const std::string& line : troubles) print("  " + line + "\n");
   };
   for (const Location& one : location.by_run()) {
     if (location.runs.size() > 1) heading = run_heading(one);
-    for_each_checkpoint(one, Scrutiny::every_copy, report);
+    for_each_checkpoint(one, VerifyLevel::every_copy, report);
   }
   if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
@@ -165,7 +166,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
 
 void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Communicator& world) {
   const Location location = locate(where, world);
-  const Found found = require_whole(location);
+  const CheckpointInfo found = require_whole(location);
   collect(found, location.storage, target);
   if (world.rank() != 0) return;
   print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),

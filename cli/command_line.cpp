@@ -99,21 +99,22 @@ int refuse(const std::string& message) {
 // Under an agent the job is read before the ranks meet, so that a node with another one never disturbs them.
 int run_train(const JobArguments& arguments, StartOptions start) {
   std::optional<Job> early;
-  const auto check = [&](const Briefing& briefing) {
+  const auto check = [&](const WorkerConfig& worker_config) {
     const std::vector<std::string> texts =
-        briefing.job_texts.empty() ? arguments.read_texts() : briefing.job_texts;
+        worker_config.job_texts.empty() ? arguments.read_texts() : worker_config.job_texts;
     deepspeed::JobSources sources = arguments.sources(texts);
-    if (const auto pin = briefing.data_files.find(pinned_model); pin != briefing.data_files.end()) {
+    if (const auto pin = worker_config.data_files.find(pinned_model); pin != worker_config.data_files.end()) {
       sources.assignments.push_back(fmt::format("model.from={:?}", pin->second.at(0)));
     }
     Job& job = early.emplace(deepspeed::job_of(sources));
-    start.is_elastic = !briefing.rank_counts.empty();
-    job.start.data_files = briefing.data_files;
+    start.is_elastic = !worker_config.rank_counts.empty();
+    job.start.data_files = worker_config.data_files;
     start.data_files = data_files_of(job);
     job.start = start;
-    if (briefing.speaks_for_node && !briefing.rank_counts.empty()) require_elastic(job, briefing.rank_counts);
+    if (worker_config.speaks_for_node && !worker_config.rank_counts.empty())
+      require_elastic(job, worker_config.rank_counts);
     const Traits traits{
-        .identity = briefing.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
+        .identity = worker_config.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
         .can_resume = job.checkpoint.has_value(),
         .is_node_local = job.checkpoint && job.checkpoint->storage != CheckpointStorage::shared,
         .data_files = start.data_files};

@@ -80,43 +80,43 @@ std::optional<std::vector<Range>> read_ranks(const Section& section) {
   return runs;
 }
 
-Pins read_pins(const Section& section) {
+PlanConstraints read_pins(const Section& section) {
   const auto small = [&](const std::string& key, int least, int most) -> std::optional<int> {
     const auto value = section.integer(key, least, most);
     return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
   };
-  Pins pins{.data = small("data", 1, rank_limit),
-            .tensor = small("tensor", 1, rank_limit),
-            .pipeline = small("pipeline", 1, rank_limit),
-            .zero = small("zero", 0, 3),
-            .micro_batch = section.integer("micro_batch", 1),
-            .recompute = section.number("recompute", fraction),
-            .stage_blocks = section.whole_numbers<int>("stage_blocks", 1),
-            .stage_recompute = section.whole_numbers<int>("stage_recompute", 0),
-            .replica_batches = section.whole_numbers<int64_t>("replica_batches", 0),
-            .packing = section.choice_of<Packing>("placement", packing_names),
-            .rank_order = read_ranks(section),
-            .memory_limit = section.bytes("memory_limit"),
-            .offload = section.flag("offload"),
-            .schedule = section.choice_of<Schedule>("schedule", schedule_names),
-            .virtual_stages = small("virtual_stages", 2, 64),
-            .zero_group = small("zero_group", 0, rank_limit),
-            .sequence_parallel = section.flag("sequence_parallel"),
-            .selective_recompute = section.flag("selective_recompute")};
-  if (pins.virtual_stages) {
-    if (pins.schedule.value_or(Schedule::interleaved) != Schedule::interleaved) {
+  PlanConstraints constraints{.data = small("data", 1, rank_limit),
+                              .tensor = small("tensor", 1, rank_limit),
+                              .pipeline = small("pipeline", 1, rank_limit),
+                              .zero = small("zero", 0, 3),
+                              .micro_batch = section.integer("micro_batch", 1),
+                              .recompute = section.number("recompute", fraction),
+                              .stage_blocks = section.whole_numbers<int>("stage_blocks", 1),
+                              .stage_recompute = section.whole_numbers<int>("stage_recompute", 0),
+                              .replica_batches = section.whole_numbers<int64_t>("replica_batches", 0),
+                              .rank_order = section.choice_of<RankOrder>("placement", packing_names),
+                              .rank_order = read_ranks(section),
+                              .memory_limit = section.bytes("memory_limit"),
+                              .offload = section.flag("offload"),
+                              .schedule = section.choice_of<Schedule>("schedule", schedule_names),
+                              .virtual_stages = small("virtual_stages", 2, 64),
+                              .zero_group = small("zero_group", 0, rank_limit),
+                              .sequence_parallel = section.flag("sequence_parallel"),
+                              .selective_recompute = section.flag("selective_recompute")};
+  if (constraints.virtual_stages) {
+    if (constraints.schedule.value_or(Schedule::interleaved) != Schedule::interleaved) {
       throw section.reject("virtual_stages",
                            R"(only schedule = "interleaved" has them; remove one of the two)");
     }
-    pins.schedule = Schedule::interleaved;
+    constraints.schedule = Schedule::interleaved;
   }
-  if (pins.zero_group == 1) {
+  if (constraints.zero_group == 1) {
     throw section.reject("zero_group", "one replica has nothing to shard; use zero = 0");
   }
   for (const std::string& key : job_keys().at("parallel")) {
-    if (section.has(key)) pins.subjects[key] = section.subject(key);
+    if (section.has(key)) constraints.subjects[key] = section.subject(key);
   }
-  return pins;
+  return constraints;
 }
 
 std::vector<Switch> read_switches(const Settings& settings, const std::filesystem::path& file) {

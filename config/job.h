@@ -100,7 +100,7 @@ struct ScheduleConfig {
 
 struct Switch {
   int64_t after_step = 0;
-  Pins pins;
+  PlanConstraints constraints;
 };
 
 enum class CheckpointStorage { automatic, shared, node_local };
@@ -142,7 +142,7 @@ struct StartOptions {
 };
 
 /// What is known of a run only once its ranks have met.
-struct Outset {
+struct StartupInfo {
   int ranks = 1;
   int first_ranks = 1;                 ///< Those that the job had when it first started.
   bool may_change = false;             ///< The job has run before, or its nodes may come and go.
@@ -158,7 +158,7 @@ struct Job {
   TrainConfig train;
   OptimizerConfig optimizer;
   ScheduleConfig lr_schedule;
-  Pins parallel;
+  PlanConstraints parallel;
   std::vector<Switch> switches;  ///< In order of their steps.
   std::optional<CheckpointConfig> checkpoint;
   StartOptions start;
@@ -173,10 +173,10 @@ struct Job {
   std::vector<std::string> notes;  ///< What its reader has to tell the user.
   std::vector<std::string> warnings;
   /// Set by a reader whose batch sizes depend on the ranks. Until `fit_to`, they are those of one rank.
-  std::function<void(Job&, const Outset&)> fitting;
+  std::function<void(Job&, const StartupInfo&)> fitting;
 
-  void fit_to(const Outset& outset) {
-    if (fitting) std::exchange(fitting, nullptr)(*this, outset);
+  void fit_to(const StartupInfo& startup_info) {
+    if (fitting) std::exchange(fitting, nullptr)(*this, startup_info);
   }
 };
 

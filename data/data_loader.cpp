@@ -42,7 +42,7 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
   return sample;
 }
 
-Batch Feed::load(const std::vector<Draw>& draws) const {
+Batch DataLoader::load(const std::vector<Draw>& draws) const {
   const Plan& plan = layout_.plan();
   const ModelSpec& spec = layout_.spec();
   Batch batch{.samples = std::ssize(draws)};
@@ -59,13 +59,13 @@ Batch Feed::load(const std::vector<Draw>& draws) const {
   return batch;
 }
 
-Batch Feed::take(const std::vector<Draw>& draws) {
+Batch DataLoader::take(const std::vector<Draw>& draws) {
   return next_.valid() && draws == next_draws_ ? next_.get() : load(draws);
 }
 
-void Feed::read_ahead(const std::vector<Draw>& draws) {
+void DataLoader::read_ahead(const std::vector<Draw>& draws) {
   next_draws_ = draws;
-  next_ = std::async(std::launch::async, &Feed::load, this, draws);
+  next_ = std::async(std::launch::async, &DataLoader::load, this, draws);
 }
 
 }  // namespace braid

@@ -20,10 +20,10 @@ struct Batch {
 Values load_sample(const Draw& draw, const ModelSpec& spec);
 
 /// Loads a replica's batches. While one is being used, it reads the next on another thread.
-class Feed {
+class DataLoader {
  public:
   /// The layout, and the data that is drawn, must outlive the feed.
-  Feed(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
+  DataLoader(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
 
   /// An error in reading ahead is thrown only if that batch is then asked for.
   Batch take(const std::vector<Draw>& draws);

@@ -178,27 +178,27 @@ int launch_on_hosts(const LaunchOptions& options) {
     return serve_user(assignment, std::move(edits));
   }
   refuse_flags({{"--node-rank", options.node_rank.has_value()}}, "needs --no-ssh");
-  Courier courier{.uses_srun = !options.hostfile};
-  if (!options.ssh_command.empty()) courier.ssh = split_at(options.ssh_command, " ");
-  std::erase(courier.ssh, "");
+  RemoteShell remote_shell{.uses_srun = !options.hostfile};
+  if (!options.ssh_command.empty()) remote_shell.ssh = split_at(options.ssh_command, " ");
+  std::erase(remote_shell.ssh, "");
   for (const Host& host : hosts) {
-    if (host.component) courier.components[host.name] = *host.component;
+    if (host.component) remote_shell.components[host.name] = *host.component;
   }
-  if (options.ssh_port && !courier.ssh.empty()) {
-    courier.ssh.insert(courier.ssh.end(), {"-p", std::to_string(*options.ssh_port)});
+  if (options.ssh_port && !remote_shell.ssh.empty()) {
+    remote_shell.ssh.insert(remote_shell.ssh.end(), {"-p", std::to_string(*options.ssh_port)});
   }
-  if (!courier.uses_srun && !std::ranges::all_of(hosts, names_this_machine, &Host::name) &&
-      (courier.ssh.empty() || !is_runnable(courier.ssh.front()))) {
+  if (!remote_shell.uses_srun && !std::ranges::all_of(hosts, names_this_machine, &Host::name) &&
+      (remote_shell.ssh.empty() || !is_runnable(remote_shell.ssh.front()))) {
     throw bad_input("cannot run {:?} to reach the hosts; install it, or give --ssh-command or --no-ssh",
-                    courier.ssh.empty() ? "" : courier.ssh.front());
+                    remote_shell.ssh.empty() ? "" : remote_shell.ssh.front());
   }
   assignment.directory = std::filesystem::current_path();
   // Others can join an elastic job only if they can learn its token.
-  const bool needs_known_token = environment_variable(token_variable) || courier.uses_srun;
+  const bool needs_known_token = environment_variable(token_variable) || remote_shell.uses_srun;
   assignment.token = needs_known_token                       ? required_token()
                      : assignment.history.rules.is_elastic() ? user_secret().text
                                                              : new_secret();
-  return run_console(assignment, hosts, courier, std::move(edits));
+  return run_console(assignment, hosts, remote_shell, std::move(edits));
 }
 
 // Without a hostfile, DeepSpeed's filters know this machine as localhost.

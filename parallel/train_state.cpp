@@ -121,11 +121,11 @@ Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) 
 }
 
 TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device) {
-  TrainState state{.fields = std::vector<Shards>(1 + moments)};
+  TrainState state{.slots = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
-    for (size_t field = 0; field < state.fields.size(); ++field) {
-      state.fields[field].push_back(
+    for (size_t field = 0; field < state.slots.size(); ++field) {
+      state.slots[field].push_back(
           unwritten_for(layout.spec(), bucket, home_of(field, layout.plan(), device)));
     }
   }
@@ -134,7 +134,7 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
 
 TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
   TrainState state = unwritten_state(layout, rank, moments, device);
-  for (const Shards& field : state.fields) {
+  for (const Shards& field : state.slots) {
     for (const Tensor& shard : field) {
       if (shard.defined()) shard.zero_();
     }
@@ -157,7 +157,7 @@ TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t s
   return state;
 }
 
-void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device) {
   const bool stays = same_layout(from.plan(), to.plan());
   if (stays && from.plan().offload == to.plan().offload) return;
@@ -166,8 +166,8 @@ void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, 
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
     const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
-    for (size_t field = 0; field < fields.size(); ++field) {
-      Tensor& shard = fields[field][bucket];
+    for (size_t field = 0; field < slots.size(); ++field) {
+      Tensor& shard = slots[field][bucket];
       shard = moved_to(stays ? shard : move(moved_to(shard, device)), home_of(field, to.plan(), device));
     }
   }

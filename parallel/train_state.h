@@ -15,9 +15,9 @@ using Shards = std::vector<at::Tensor>;
 /// All that survives a change of plan, and all that a checkpoint holds.
 struct TrainState {
   Progress progress;
-  std::vector<Shards> fields;  ///< The master weights, then each of the optimizer's moments.
+  std::vector<Shards> slots;  ///< The master weights, then each of the optimizer's moments.
 
-  Shards& weights() { return fields.front(); }
+  Shards& weights() { return slots.front(); }
 };
 
 /// The part `area` of a piece that lies in the flat tensor `buffer`, as a matrix view.
@@ -35,10 +35,10 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
 TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
                          at::Device device = at::kCPU);
 
-/// Moves `fields` from one layout to another, bit for bit. Collective over `world`, which may have more
+/// Moves `slots` from one layout to another, bit for bit. Collective over `world`, which may have more
 /// ranks than either plan. It goes a bucket at a time and frees each as it goes, so no rank ever holds much
 /// more than the larger of its two shares.
-void reshard(std::vector<Shards>& fields, const Layout& from, const Layout& to, Communicator& world,
+void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device = at::kCPU);
 
 }  // namespace braid

@@ -48,7 +48,7 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   const int tensor = largest_tensor_degree(spec, node);
   const int nodes = static_cast<int>(profile.nodes.size());
   const int stages = std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / 4), 16});
-  std::vector<std::pair<std::string, Pins>> usual = {
+  std::vector<std::pair<std::string, PlanConstraints>> usual = {
       {"Plain data parallelism", {.data = ranks, .zero = 0}},
       {"ZeRO-3", {.data = ranks, .zero = 3}},
       {fmt::format("A pipeline of {}", stages), {.data = ranks / stages, .tensor = 1, .pipeline = stages}}};
@@ -59,17 +59,17 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
 
   constexpr double effort = 0.1;
   std::vector<Alternative> alternatives;
-  for (auto& [name, pins] : usual) {
-    pins.schedule = Schedule::one_f_one_b;
-    pins.zero_group = 0;
-    pins.sequence_parallel = pins.selective_recompute = false;
-    const std::optional<Planner> pinned = planner.repinned(pins);
+  for (auto& [name, constraints] : usual) {
+    constraints.schedule = Schedule::one_f_one_b;
+    constraints.zero_group = 0;
+    constraints.sequence_parallel = constraints.selective_recompute = false;
+    const std::optional<Planner> pinned = planner.repinned(constraints);
     if (!pinned) continue;
     const std::vector<Candidate> found = pinned->search(1, effort);
     const Candidate other = found.empty() ? pinned->leanest() : found.front();
     const bool is_better = other.fits() && planner.goal().score(other) < 0.995 * planner.goal().score(best);
     alternatives.push_back({name, other,
-                            is_better && planner.pins().constrains()
+                            is_better && planner.constraints().constrains()
                                 ? fmt::format("would be better, at {} a step, but [parallel] rules it out",
                                               format_seconds(other.seconds()))
                                 : verdict_on(other, best, planner.goal())});

@@ -30,41 +30,45 @@ void name_ranks(Plan& plan) {
   if (plan.rank_order.empty()) plan.rank_order = {{0, plan.ranks()}};
 }
 
-bool could_fit(const Workload& workload, const Profile& profile, const Pins& pins) {
-  const std::optional<Candidate> leanest = leanest_with_options({workload, profile, pins, {}, {}});
+bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
+  const std::optional<Candidate> leanest = leanest_with_options({workload, profile, constraints, {}, {}});
   return leanest && leanest->fits();
 }
 
 }  // namespace
 
-Planner::Planner(const Workload& workload, Profile profile, Pins pins, Mode mode, Goal goal)
-    : workload_(&workload), profile_(std::move(profile)), pins_(std::move(pins)), mode_(mode), goal_(goal) {
-  check_pins(workload.spec(), workload.batch(), pins_);
+Planner::Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode, Goal goal)
+    : workload_(&workload),
+      profile_(std::move(profile)),
+      constraints_(std::move(constraints)),
+      mode_(mode),
+      goal_(goal) {
+  check_pins(workload.spec(), workload.batch(), constraints_);
   for (DeviceProfile& device : profile_.devices) {
-    const int64_t limit = pins_.memory_limit.value_or(device.memory_bytes);
+    const int64_t limit = constraints_.memory_limit.value_or(device.memory_bytes);
     device.memory_bytes =
         (mode == Mode::advise ? limit : std::min(limit, device.memory_bytes)) - device.reserve_bytes;
     device.memory_bytes = std::max<int64_t>(1, device.memory_bytes);
   }
-  if (!profile_.is_of_gpus() || workload.moments() == 0) pins_.offload = false;
+  if (!profile_.is_of_gpus() || workload.moments() == 0) constraints_.offload = false;
   settle_ranks();
 }
 
 void Planner::settle_ranks() {
   const int all = profile_.rank_count();
   const std::string holder = mode_ == Mode::run ? "the job" : "the cluster";
-  if (!pins_.rank_order) {
+  if (!constraints_.rank_order) {
     if (mode_ == Mode::run) ranks_ = all;
-    if (degrees().empty()) throw no_degrees(workload_->spec(), pins_, all, holder);
+    if (degrees().empty()) throw no_degrees(workload_->spec(), constraints_, all, holder);
     return;
   }
-  std::vector<Range>& order = *pins_.rank_order;
+  std::vector<Range>& order = *constraints_.rank_order;
   const std::vector<int> named = Plan{.rank_order = order}.working_ranks();
   ranks_ = static_cast<int>(named.size());
   if (named.back() >= all && ranks_ != all) {
     throw bad_input("{} names rank {}, but {} has {}; start {} or just the {} that it names",
-                    pins_.subject("ranks"), named.back(), holder, counted(all, "rank"), named.back() + 1,
-                    named.size());
+                    constraints_.subject("ranks"), named.back(), holder, counted(all, "rank"),
+                    named.back() + 1, named.size());
   }
   // A job that has just the ranks that a plan advised numbers them afresh.
   std::vector<int> ranks;
@@ -74,13 +78,13 @@ void Planner::settle_ranks() {
     }
   }
   if (ranks_ == all) order = runs_of(ranks);
-  if (possible_degrees(workload_->spec(), pins_, *ranks_).empty()) {
-    throw no_degrees(workload_->spec(), pins_, *ranks_, pins_.subject("ranks"));
+  if (possible_degrees(workload_->spec(), constraints_, *ranks_).empty()) {
+    throw no_degrees(workload_->spec(), constraints_, *ranks_, constraints_.subject("ranks"));
   }
 }
 
 bool Planner::has_choice() const {
-  const Choices choices(*workload_, profile_, pins_, ranks_);
+  const Choices choices(*workload_, profile_, constraints_, ranks_);
   if (choices.is_one_plan()) return false;
   // One rank with a pinned micro-batch has only to recompute as little as it can.
   return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
@@ -89,20 +93,21 @@ bool Planner::has_choice() const {
 // This planner with the optimizer offloaded, if that is open, and the hosts are known to have some room.
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
-  if (pins_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
-      (mode_ == Mode::advise && Choices(*workload_, profile_, pins_, ranks_).is_one_plan())) {
+  if (constraints_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
+      (mode_ == Mode::advise && Choices(*workload_, profile_, constraints_, ranks_).is_one_plan())) {
     return std::nullopt;
   }
   Planner other = *this;
-  other.pins_.offload = true;
+  other.constraints_.offload = true;
   return other;
 }
 
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
   std::vector<Candidate> found = search_as_pinned(ranks, count, effort);
-  const bool is_roomy = !found.empty() && found.front().plan.recompute <= pins_.recompute.value_or(0) &&
-                        found.front().plan.effective_zero() <= pins_.zero.value_or(2);
+  const bool is_roomy = !found.empty() &&
+                        found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
+                        found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
   const std::optional<Planner> other = is_roomy ? std::nullopt : offloading();
   if (!other) return found;
   std::ranges::move(other->search_as_pinned(ranks, count, effort), std::back_inserter(found));
@@ -122,7 +127,7 @@ std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_
 
 std::vector<Candidate> Planner::search(size_t count, double effort) const {
   std::vector<Candidate> found = search_on(ranks_, count, effort);
-  if (!found.empty() || mode_ == Mode::advise || pins_.rank_order) return found;
+  if (!found.empty() || mode_ == Mode::advise || constraints_.rank_order) return found;
   // Nothing fits on all the ranks, so as few idle as will do.
   const Candidate nearest = leanest();
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
@@ -145,7 +150,7 @@ Candidate Planner::leanest() const {
     Candidate offloaded = other->leanest();
     if (offloaded.fits()) return offloaded;
   }
-  if (leanest->fits() || !ranks_ || pins_.rank_order || !has_choice()) return *leanest;
+  if (leanest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) return *leanest;
   std::optional<Candidate> on_fewer = leanest_with_options(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) return *leanest;
   name_ranks(on_fewer->plan);
@@ -161,10 +166,10 @@ Planner Planner::squeezed(double fraction) const {
   return tighter;
 }
 
-std::optional<Planner> Planner::repinned(const Pins& pins) const {
+std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) const {
   Planner other = *this;
-  other.pins_ = pins;
-  other.pins_.offload = pins_.offload;
+  other.constraints_ = constraints;
+  other.constraints_.offload = constraints_.offload;
   if (mode_ == Mode::advise) other.ranks_.reset();
   if (other.degrees().empty()) return std::nullopt;
   return other;
@@ -178,15 +183,16 @@ Error Planner::nothing_fits() const {
             fmt::format("no plan fits in the hosts' memory: {} is on, so a rank must keep {} there, but has "
                         "{} to spare.\n"
                         "  What would help: more host memory; or more ranks; or not offloading.",
-                        pins_.subject("offload"), format_bytes(use.offloaded), format_bytes(use.host_limit))};
+                        constraints_.subject("offload"), format_bytes(use.offloaded),
+                        format_bytes(use.host_limit))};
   }
   use.process += profile_.devices.front().reserve_bytes;
   use.limit += profile_.devices.front().reserve_bytes;
   // A little more, so that the rounded figure is enough. On a larger GPU, the driver and NCCL also take more.
   const int64_t wanted =
-      use.total() + use.total() / (mode_ == Mode::advise && !pins_.memory_limit ? 12 : 200);
+      use.total() + use.total() / (mode_ == Mode::advise && !constraints_.memory_limit ? 12 : 200);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
-  if (pins_.constrains() && could_fit(*workload_, profile_, {})) {
+  if (constraints_.constrains() && could_fit(*workload_, profile_, {})) {
     helps.emplace_back("leaving [parallel] to the planner");
   }
   constexpr int most_ranks_to_suggest = 8192;
@@ -194,19 +200,19 @@ Error Planner::nothing_fits() const {
     if (!could_fit(*workload_, multiplied(profile_, times), {})) continue;
     if (helps.size() == 1) {
       helps.push_back(fmt::format("{} like these{}", counted(int64_t{times} * profile_.rank_count(), "rank"),
-                                  pins_.constrains() ? ", with [parallel] left to the planner" : ""));
+                                  constraints_.constrains() ? ", with [parallel] left to the planner" : ""));
     }
     break;
   }
-  if (!pins_.offload && !offloading() && could_fit(*workload_, profile_, {.offload = true})) {
+  if (!constraints_.offload && !offloading() && could_fit(*workload_, profile_, {.offload = true})) {
     helps.emplace_back("parallel.offload = true, if the hosts have the memory");
   }
   if (use.process < use.limit) {
     helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"
                                                                  : "a smaller model");
   }
-  const std::string source = pins_.memory_limit.value_or(INT64_MAX) <= use.limit
-                                 ? pins_.subject("memory_limit")
+  const std::string source = constraints_.memory_limit.value_or(INT64_MAX) <= use.limit
+                                 ? constraints_.subject("memory_limit")
                              : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
                                                   : "all that its device has";
   return {ExitStatus::no_plan_fits,

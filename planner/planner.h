@@ -13,16 +13,17 @@ class Planner {
   };
 
   /// Throws bad input if no plan could keep the pins, whatever the memory.
-  Planner(const Workload& workload, Profile profile, Pins pins, Mode mode = Mode::run, Goal goal = {});
+  Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode = Mode::run,
+          Goal goal = {});
 
   const Workload& workload() const { return *workload_; }
   /// Its devices have the memory that the limit and their reserves leave.
   const Profile& profile() const { return profile_; }
-  const Pins& pins() const { return pins_; }
+  const PlanConstraints& constraints() const { return constraints_; }
   const Goal& goal() const { return goal_; }
 
   std::vector<Choices::Degrees> degrees() const {
-    return Choices(*workload_, profile_, pins_, ranks_).degrees();
+    return Choices(*workload_, profile_, constraints_, ranks_).degrees();
   }
   /// Whether the pins leave anything to choose.
   bool has_choice() const;
@@ -38,12 +39,12 @@ class Planner {
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
   Planner squeezed(double fraction) const;
   /// And with other pins but the same limit. Empty if no plan could keep them.
-  std::optional<Planner> repinned(const Pins& pins) const;
+  std::optional<Planner> repinned(const PlanConstraints& constraints) const;
 
  private:
   void settle_ranks();
   Problem problem(std::optional<int> ranks, double effort = 1) const {
-    return {*workload_, profile_, pins_, goal_, ranks, effort};
+    return {*workload_, profile_, constraints_, goal_, ranks, effort};
   }
   std::optional<Planner> offloading() const;
   std::vector<Candidate> search_as_pinned(std::optional<int> ranks, size_t count, double effort) const;
@@ -52,7 +53,7 @@ class Planner {
 
   const Workload* workload_;
   Profile profile_;
-  Pins pins_;
+  PlanConstraints constraints_;
   Mode mode_;
   Goal goal_;
   std::optional<int> ranks_;  // How many a plan should use, unless that is open.

@@ -24,11 +24,11 @@ int64_t largest_snapshot(const Workload& workload, const Plan& plan) {
 Candidate with_snapshot(const Planner& planner, Candidate candidate) {
   const Layout layout(planner.workload().spec(), candidate.plan);
   const std::vector<int64_t> bytes = snapshot_bytes(planner.workload(), layout);
-  std::vector<MemoryUse> posts =
-      step_memory(planner.workload(), planner.profile(), Wiring(planner.profile(), candidate.plan), layout);
-  for (size_t post = 0; post < posts.size(); ++post) posts[post].snapshot = bytes[post % bytes.size()];
-  candidate.memory = std::ranges::max(posts, {}, &MemoryUse::total);
-  candidate.fullest = std::ranges::max(posts, {}, &MemoryUse::fullness);
+  std::vector<MemoryUse> slots = step_memory(planner.workload(), planner.profile(),
+                                             PlanTopology(planner.profile(), candidate.plan), layout);
+  for (size_t slot = 0; slot < slots.size(); ++slot) slots[slot].snapshot = bytes[slot % bytes.size()];
+  candidate.memory = std::ranges::max(slots, {}, &MemoryUse::total);
+  candidate.fullest = std::ranges::max(slots, {}, &MemoryUse::fullness);
   return candidate;
 }
 

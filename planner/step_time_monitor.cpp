@@ -19,20 +19,20 @@ constexpr double part_spent_looking = 0.02;
 
 }  // namespace
 
-void Watch::restart(const Start& start) {
+void StepTimeMonitor::restart(const Start& start) {
   const double patience = patience_;
   *this = {};
   start_ = start;
   patience_ = patience;
 }
 
-bool Watch::has_evidence(double steps, double seconds) const {
+bool StepTimeMonitor::has_evidence(double steps, double seconds) const {
   return static_cast<double>(recent_.size()) >= steps && recent_total_ >= seconds;
 }
 
-double Watch::recent_seconds() const { return median({recent_.begin(), recent_.end()}); }
+double StepTimeMonitor::recent_seconds() const { return median({recent_.begin(), recent_.end()}); }
 
-Watch::Advice Watch::observe(double step_seconds) {
+StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
   // A plan's first step also prepares its kernels and touches its memory.
   if (!std::exchange(is_warm_, true)) return Advice::carry_on;
   recent_.push_back(step_seconds);

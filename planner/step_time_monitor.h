@@ -7,7 +7,7 @@ namespace braid {
 
 /// Follows the times of a job's steps, and says when its plan is due another look. It reads no clock, so
 /// ranks that give it the same times get the same advice.
-class Watch {
+class StepTimeMonitor {
  public:
   enum class Advice {
     carry_on,

@@ -89,7 +89,7 @@ void match_real_step(Profile& profile, const std::vector<double>& lags, const Wo
   const Layout layout(workload.spec(), plan);
   const auto predicted = [&](double compute_factor) {
     const Profile trial = slowed(profile, compute_factor, 1).lagging(lags);
-    return step_time(workload, trial, Wiring(trial, plan), layout).total();
+    return step_time(workload, trial, PlanTopology(trial, plan), layout).total();
   };
   for (int round = 0; round < 3; ++round) {
     constexpr double nudge = 1.1;

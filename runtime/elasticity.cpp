@@ -14,16 +14,17 @@
 namespace braid {
 namespace {
 
-void require_pins_hold(const ModelSpec& spec, const Pins& pins, const std::vector<int>& rank_counts) {
+void require_pins_hold(const ModelSpec& spec, const PlanConstraints& constraints,
+                       const std::vector<int>& rank_counts) {
   for (const int ranks : rank_counts) {
-    if (pins.rank_order ? std::ranges::max(*pins.rank_order, {}, &Range::end).end <= ranks
-                        : !possible_degrees(spec, pins, ranks).empty()) {
+    if (constraints.rank_order ? std::ranges::max(*constraints.rank_order, {}, &Range::end).end <= ranks
+                               : !possible_degrees(spec, constraints, ranks).empty()) {
       continue;
     }
     const std::string holder = "between --min-nodes and --max-nodes, the job sometimes";
-    if (!pins.rank_order) throw no_degrees(spec, pins, ranks, holder);
-    throw bad_input("{} names ranks that are not there, as {} has {}; leave it out", pins.subject("ranks"),
-                    holder, counted(ranks, "rank"));
+    if (!constraints.rank_order) throw no_degrees(spec, constraints, ranks, holder);
+    throw bad_input("{} names ranks that are not there, as {} has {}; leave it out",
+                    constraints.subject("ranks"), holder, counted(ranks, "rank"));
   }
 }
 
@@ -36,12 +37,12 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
         "leave it out");
   }
   const auto model = build_model(job.model, Precision::fp32);
-  Pins pins = job.parallel;
-  check_pins(model->spec(), job.train.batch, pins);
-  require_pins_hold(model->spec(), pins, rank_counts);
+  PlanConstraints constraints = job.parallel;
+  check_pins(model->spec(), job.train.batch, constraints);
+  require_pins_hold(model->spec(), constraints, rank_counts);
   for (const Switch& later : job.switches) {
-    pins = later.pins.over(pins);
-    require_pins_hold(model->spec(), pins, rank_counts);
+    constraints = later.constraints.over(constraints);
+    require_pins_hold(model->spec(), constraints, rank_counts);
   }
 }
 
@@ -65,7 +66,8 @@ void hand_over(const Job& job, Communicator& world) {
   if (!job.checkpoint) return;
   Reporter silent;
   const Generation& generation = job.start.generation;
-  Vault(job, *job.checkpoint, gather_text(world, node_name()), world, silent).evacuate(generation.leavers);
+  CheckpointManager(job, *job.checkpoint, gather_text(world, node_name()), world, silent)
+      .evacuate(generation.leavers);
 }
 
 }  // namespace braid

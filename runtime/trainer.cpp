@@ -70,8 +70,9 @@ Trainer::Outcome Trainer::advance() {
   saving_on_error([&] { outcome.step = train_step(); });
   check_health(outcome.step);
   reporter_.update_copies();  // Before any save, or the step might never be recorded again.
-  const auto update = pilot_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
-  if (const auto seconds = pilot_->observe(outcome.step.seconds, update)) reporter_.check(step(), *seconds);
+  const auto update = controller_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
+  if (const auto seconds = controller_->observe(outcome.step.seconds, update))
+    reporter_.check(step(), *seconds);
   outcome.validation = close_step(/*has_trained=*/true);
   return outcome;
 }
@@ -82,10 +83,10 @@ void Trainer::saving_on_error(const std::function<void()>& work) {
   try {
     work();
   } catch (const Diverged& error) {
-    throw Diverged(error.what() + saver_->disown(step()));
+    throw Diverged(error.what() + saver_->quarantine(step()));
   } catch (const RankError&) {
-    const Gate::Pass pass(&gate_);
-    saver_->try_to_save(moment());
+    const StateLock::Guard guard(&state_lock_);
+    saver_->try_to_save(view());
     throw;
   }
 }
@@ -94,24 +95,25 @@ StepResult Trainer::train_step() {
   const bool is_traced = job_.trace_step == step() + 1 || (traces_for_report_ && report_step_ == step() + 1);
   const bool is_broken_down =
       job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
-  Laps laps(device_);
+  StepTimer timer(device_);
   if (is_traced) barrier(world_);
-  StepResult result = engine_->step(data_.train, next_pace(job_, engine_->state().progress, steps_),
-                                    is_traced || is_broken_down ? &laps : nullptr, &gate_);
-  if (is_broken_down) result.breakdown = laps.breakdown(engine_->layout(), engine_->program(), world_);
+  StepResult result =
+      engine_->step(data_.train, next_hyperparameters(job_, engine_->state().progress, steps_),
+                    is_traced || is_broken_down ? &timer : nullptr, &state_lock_);
+  if (is_broken_down) result.breakdown = timer.breakdown(engine_->layout(), engine_->program(), world_);
   if (!std::exchange(has_named_back_ends_, true)) {
     reporter_.attention(model_->kernels().attention_back_ends());
   }
   reporter_.step(result, engine_->layout().plan());
-  if (is_traced) trace(laps);
+  if (is_traced) trace(timer);
   return result;
 }
 
 void Trainer::check_health(const StepResult& result) {
-  const Gate::Pass pass(&gate_);
+  const StateLock::Guard guard(&state_lock_);
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ == most_skipped_in_a_row) {
-    if (saver_) saver_->try_to_save(moment());
+    if (saver_) saver_->try_to_save(view());
     throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
   }
   if (observe_loss(loss_trend_, result.step, result.loss)) {
@@ -124,21 +126,21 @@ void Trainer::check_health(const StepResult& result) {
 std::optional<Evaluation> Trainer::close_step(bool has_trained) {
   if (saver_) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
-    const Gate::Pass pass(&gate_);
+    const StateLock::Guard guard(&state_lock_);
     if (has_trained) saver_->confirm(loss_trend_);
-    if (finished() && moment().owes_evaluation) saver_->try_to_save(moment());
-    if (!finished() || moment().owes_evaluation) {
-      saver_->pass_boundary(moment(), /*may_save=*/has_trained && !finished());
+    if (finished() && view().evaluation_is_pending) saver_->try_to_save(view());
+    if (!finished() || view().evaluation_is_pending) {
+      saver_->pass_boundary(view(), /*may_save=*/has_trained && !finished());
     }
   }
-  const auto result = moment().owes_evaluation ? std::optional(evaluate()) : std::nullopt;
+  const auto result = view().evaluation_is_pending ? std::optional(evaluate()) : std::nullopt;
   if (!saver_) return result;
-  if (saver_->is_busy()) pilot_->excuse_next_step();
+  if (saver_->is_busy()) controller_->excuse_next_step();
   if (finished()) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
-    const Gate::Pass pass(&gate_);
-    gate_.close();
-    saver_->finish(moment());
+    const StateLock::Guard guard(&state_lock_);
+    state_lock_.close();
+    saver_->finish(view());
   }
   return result;
 }
@@ -146,19 +148,19 @@ std::optional<Evaluation> Trainer::close_step(bool has_trained) {
 Evaluation Trainer::evaluate() {
   Evaluation result;
   saving_on_error([&] { result = engine_->evaluate(data_.validation); });
-  const Gate::Pass pass(&gate_);
+  const StateLock::Guard guard(&state_lock_);
   reporter_.evaluation(step(), result);
   evaluated_step_ = step();
-  if (saver_) saver_->record_validation(moment(), result.loss);
+  if (saver_) saver_->record_validation(view(), result.loss);
   return result;
 }
 
-void Trainer::heed_signals() {
-  const Gate::Pass pass(&gate_);
-  if (saver_) saver_->pass_boundary(moment(), /*may_save=*/false);
+void Trainer::handle_signals() {
+  const StateLock::Guard guard(&state_lock_);
+  if (saver_) saver_->pass_boundary(view(), /*may_save=*/false);
 }
 
-Moment Trainer::moment() const {
+StateView Trainer::view() const {
   const TrainState& state = engine_ ? engine_->state() : resting_->state;
   const int64_t done = state.progress.step;
   const int64_t every = job_.train.eval_every;
@@ -167,10 +169,10 @@ Moment Trainer::moment() const {
           !data_.validation.empty() && is_due && evaluated_step_ != done, done >= steps_};
 }
 
-void Trainer::trace(const Laps& laps) {
-  const std::vector<Timeline> measured = laps.gather(engine_->layout(), engine_->program(), world_);
+void Trainer::trace(const StepTimer& timer) {
+  const std::vector<Timeline> measured = timer.gather(engine_->layout(), engine_->program(), world_);
   on_first_rank(world_, [&] {
-    const Planner planner = pilot_->navigator().planner({});
+    const Planner planner = controller_->profiler().planner({});
     reporter_.traces(
         {step(), measured, step_timelines(planner.workload(), planner.profile(), engine_->layout().plan())},
         job_.trace_step == step());
@@ -178,28 +180,28 @@ void Trainer::trace(const Laps& laps) {
 }
 
 void Trainer::replan() {
-  if (!pilot_->has_decision_after(step())) return;
+  if (!controller_->has_decision_after(step())) return;
   mark_phase(fmt::format("planning after step {}", step()));
   const Stopwatch planning;
   const Plan before = engine_->layout().plan();
   {
-    const Gate::Pass pass(&gate_);
+    const StateLock::Guard guard(&state_lock_);
     if (saver_) saver_->release_snapshot();
     resting_ = std::make_unique<Resting>(Resting{engine_->layout()});
     resting_->state = Engine::retire(std::move(engine_));
   }
-  Decision decision = pilot_->decide(resting_->state.progress.step, before);
+  Decision decision = controller_->decide(resting_->state.progress.step, before);
   const Stopwatch switching;
   {
-    const Gate::Pass pass(&gate_);
-    Settled settled = mover().settle(decision, &resting_->state, before);
+    const StateLock::Guard guard(&state_lock_);
+    AppliedDecision settled = switcher().settle(decision, &resting_->state, before);
     decision = settled.decision;
     adopt(decision, std::move(settled.groups), std::move(resting_->state));
   }
   reporter_.plan(step(), decision,
                  {planning.seconds(), decision.choice.plan == before ? 0 : switching.seconds()});
-  if (job_.switches.empty()) on_first_rank(world_, [&] { reporter_.profile(pilot_->navigator()); });
-  heed_signals();
+  if (job_.switches.empty()) on_first_rank(world_, [&] { reporter_.profile(controller_->profiler()); });
+  handle_signals();
 }
 
 Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
@@ -213,15 +215,15 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   require_ranks_agree(fmt::format("{} {} {} {} {}", job_.settings, start.step.value_or(-1), start.restarts,
                                   start.run.value_or(""), start.allowed_changes),
                       "another job file or other flags");
-  auto vault = job_.checkpoint
-                   ? std::make_unique<Vault>(job_, *job_.checkpoint, resources_.nodes, world_, reporter_)
-                   : nullptr;
-  const Run run = vault ? vault->run() : new_run(start.generation, world_);
+  auto manager = job_.checkpoint ? std::make_unique<CheckpointManager>(job_, *job_.checkpoint,
+                                                                       resources_.nodes, world_, reporter_)
+                                 : nullptr;
+  const Run run = manager ? manager->run() : new_run(start.generation, world_);
   reporter_.begin_run({run.id, !run.adopted.empty()},
                       host);  // While the memory that this takes is still free.
-  Origin origin(job_, run, vault.get(), resources_.nodes, world_, reporter_);
-  const Manifest* saved = origin.saved();
-  together(world_, [&] { job_.fit_to(outset(saved)); });
+  StateLoader loader(job_, run, manager.get(), resources_.nodes, world_, reporter_);
+  const Manifest* saved = loader.saved();
+  together(world_, [&] { job_.fit_to(startup_info(saved)); });
   if (!start.generation.job_has_begun) {
     reporter_.remarks(job_);
     std::vector folders{job_.output_dir};
@@ -231,40 +233,41 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     }
   }
   Manifest pattern = open_model_and_data(saved);
-  Origin::Admission admission;
+  StateLoader::Admission admission;
   std::string validation_data;
   together(world_, [&] {
-    admission = origin.admit(pattern, model_->spec(), data_);
-    if (vault) {
-      pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, origin.inherited_files()).all());
+    admission = loader.admit(pattern, model_->spec(), data_);
+    if (manager) {
+      pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, loader.inherited_files()).all());
     }
-    if (vault) validation_data = checksum_of(data_.describe_validation());
+    if (manager) validation_data = checksum_of(data_.describe_validation());
   });
-  if (job_.model_folder) require_ranks_agree(origin.pretrained_fingerprint(), "other weights in model.from");
-  pattern.base_weights = origin.base_weights(model_->spec());
+  if (job_.model_folder) require_ranks_agree(loader.pretrained_fingerprint(), "other weights in model.from");
+  pattern.base_weights = loader.base_weights(model_->spec());
   pattern.number = saved != nullptr ? saved->number : 0;
   const Progress& progress = admission.progress;
   steps_ = admission.steps;
   loss_trend_ = admission.loss_trend;
-  evaluated_step_ = origin.is_evaluated(validation_data) ? progress.step : -1;
+  evaluated_step_ = loader.is_evaluated(validation_data) ? progress.step : -1;
 
   const Stopwatch planning;
-  pilot_ = std::make_unique<Pilot>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
-  auto [decision, groups] = mover().settle(pilot_->first_decision(), nullptr, {});
+  controller_ =
+      std::make_unique<PlanController>(*model_, job_, resources_, Range{progress.step, steps_}, world_);
+  auto [decision, groups] = switcher().settle(controller_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
   for (const std::string& note : data_.notes) reporter_.note(note);
   for (const std::string& warning : data_.warnings) reporter_.warn(warning);
-  TrainState state = origin.state(Layout(model_->spec(), decision.choice.plan), device_.id());
+  TrainState state = loader.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
-    saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data, std::move(vault),
-                                     world_, reporter_);
+    saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data,
+                                     std::move(manager), world_, reporter_);
   }
   adopt(decision, std::move(groups), std::move(state));
   reporter_.plan(step(), decision, pause);
   if (job_.checkpoint && job_.checkpoint->grace_seconds) {
-    lookout_ = std::make_unique<Lookout>(
-        *job_.checkpoint->grace_seconds, gate_, *saver_, [this] { return moment(); }, world_, reporter_);
+    preemption_handler_ = std::make_unique<PreemptionHandler>(
+        *job_.checkpoint->grace_seconds, state_lock_, *saver_, [this] { return view(); }, world_, reporter_);
   }
   close_step(/*has_trained=*/false);
 }
@@ -293,11 +296,11 @@ Manifest Trainer::open_model_and_data(const Manifest* saved) {
   return description;
 }
 
-Outset Trainer::outset(const Manifest* saved) const {
+StartupInfo Trainer::startup_info(const Manifest* saved) const {
   const Generation& generation = job_.start.generation;
-  Outset known{.ranks = world_.size(),
-               .first_ranks = generation.first_ranks > 0 ? generation.first_ranks : world_.size(),
-               .may_change = saved != nullptr || job_.start.is_elastic};
+  StartupInfo known{.ranks = world_.size(),
+                    .first_ranks = generation.first_ranks > 0 ? generation.first_ranks : world_.size(),
+                    .may_change = saved != nullptr || job_.start.is_elastic};
   if (saved != nullptr && saved->job.contains("train.batch") && !job_.start.allows("batch")) {
     known.saved_batch = parse_integer(saved->job.at("train.batch"));
   }
@@ -329,7 +332,7 @@ void Trainer::require_ranks_agree(const std::string& mine, const char* subject) 
 }
 
 void Trainer::adopt(const Decision& decision, PlanGroups groups, TrainState state) {
-  mover().cap_memory(decision, /*strict=*/false);
+  switcher().cap_memory(decision, /*strict=*/false);
   engine_ = std::make_unique<Engine>(*model_, job_, Layout(model_->spec(), decision.choice.plan),
                                      std::move(state), std::move(groups), world_);
   size_t actions = 0;
@@ -338,7 +341,7 @@ void Trainer::adopt(const Decision& decision, PlanGroups groups, TrainState stat
   }
   const bool is_worth_tracing = !job_.trace_step && actions * world_.size() <= most_traced_actions;
   report_step_ = is_worth_tracing ? std::min(step() + 2, steps_) : 0;
-  if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(moment());
+  if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(view());
 }
 
 }  // namespace braid

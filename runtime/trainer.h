@@ -34,19 +34,19 @@ class Trainer {
 
  private:
   Manifest open_model_and_data(const Manifest* saved);
-  Outset outset(const Manifest* saved) const;
+  StartupInfo startup_info(const Manifest* saved) const;
   Precision choose_precision(const Manifest* saved) const;
   void require_ranks_agree(const std::string& mine, const char* subject);
-  Mover mover() const { return {*model_, job_, placement_, *pilot_}; }
+  PlanSwitcher switcher() const { return {*model_, job_, placement_, *controller_}; }
   void adopt(const Decision& decision, PlanGroups groups, TrainState state);
   StepResult train_step();
-  void trace(const Laps& laps);
+  void trace(const StepTimer& timer);
   void check_health(const StepResult& result);
   std::optional<Evaluation> close_step(bool has_trained);
   Evaluation evaluate();
   void saving_on_error(const std::function<void()>& work);
-  void heed_signals();
-  Moment moment() const;
+  void handle_signals();
+  StateView view() const;
 
   Job job_;
   Placement placement_;
@@ -64,7 +64,7 @@ class Trainer {
   bool has_named_back_ends_ = false;
   bool traces_for_report_ = false;
   int64_t report_step_ = 0;
-  std::unique_ptr<Pilot> pilot_;
+  std::unique_ptr<PlanController> controller_;
   std::unique_ptr<Engine> engine_;
 
   struct Resting {
@@ -73,9 +73,9 @@ class Trainer {
   };
 
   std::unique_ptr<Resting> resting_;  // Between one engine and the next.
-  Gate gate_;                         // Passed to change either of the two, or to use the saver.
+  StateLock state_lock_;              // Passed to change either of the two, or to use the saver.
   std::unique_ptr<Saver> saver_;      // Null if the job keeps no checkpoints.
-  std::unique_ptr<Lookout> lookout_;  // Null without checkpoint.grace.
+  std::unique_ptr<PreemptionHandler> preemption_handler_;  // Null without checkpoint.grace.
 };
 
 /// Trains a job to its end, unless its generation is only there to hand over.

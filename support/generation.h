@@ -29,7 +29,7 @@ struct Generation {
   std::string family;  ///< The same in both halves of a cut cluster. A local job has none.
   /// The ids of the last few, whose workers have no more right to write.
   std::vector<std::string> ancestors;
-  bool job_has_begun = false;  ///< These three gather the `Vitals` of all earlier workers.
+  bool job_has_begun = false;  ///< These three gather the `Heartbeat` of all earlier workers.
   int64_t saved_step = 0;
   std::string run;                    ///< Serialized.
   std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.

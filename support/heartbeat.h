@@ -9,7 +9,7 @@
 
 namespace braid {
 
-struct Vitals {
+struct Heartbeat {
   int64_t marks = 0;        ///< Counts the pieces of work that have ended.
   bool is_waiting = false;  ///< For another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
@@ -22,7 +22,7 @@ struct Vitals {
 };
 
 /// Any thread may call any of these, and they cost next to nothing.
-Vitals vitals();
+Heartbeat vitals();
 void mark_progress();
 void mark_begun(const std::string& run);
 void mark_saved(int64_t step);

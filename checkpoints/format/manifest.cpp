@@ -156,7 +156,7 @@ Manifest manifest_from(const json& document) {
                     .time = count_from(document.at("time"), latest_time),
                     .progress = progress_from(document),
                     .loss_trend = trend_from(document),
-                    .owes_evaluation = document.at("owes_evaluation"),
+                    .evaluation_is_pending = document.at("owes_evaluation"),
                     .is_node_local = document.value("node_local", false),
                     .base_weights = document.value("base_weights", ""),
                     .data_files = document.value("data_files", FileLists()),
@@ -243,7 +243,7 @@ std::string to_json(const Manifest& manifest) {
   json document{{"format", checkpoint_format},     {"id", manifest.id},
                 {"number", manifest.number},       {"time", manifest.time},
                 {"step", progress.step},           {"updates", progress.updates},
-                {"seed", progress.seed},           {"owes_evaluation", manifest.owes_evaluation},
+                {"seed", progress.seed},           {"owes_evaluation", manifest.evaluation_is_pending},
                 {"precision", manifest.precision}, {"job", manifest.job},
                 {"fields", manifest.fields},       {"shapes", manifest.shapes}};
   if (const auto& scale = progress.loss_scale) {

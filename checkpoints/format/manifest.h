@@ -70,8 +70,8 @@ struct Manifest {
   int64_t time = 0;    ///< In Unix seconds.
   Progress progress;
   LossTrend loss_trend;
-  bool owes_evaluation = false;  ///< It was saved before the validation that was due after this step.
-  bool is_node_local = false;    ///< Its shards were spread over several folders.
+  bool evaluation_is_pending = false;  ///< It was saved before the validation that was due after this step.
+  bool is_node_local = false;          ///< Its shards were spread over several folders.
   std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
   FileLists data_files;
   int64_t readers = 1;  ///< The `readers_version` that made its samples.

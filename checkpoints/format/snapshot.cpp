@@ -21,7 +21,7 @@ Runs owned_runs(const TrainState& state, const Layout& layout, int rank) {
   Runs runs;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
-      for (const Shards& field : state.fields) {
+      for (const Shards& field : state.slots) {
         runs.push_back(field[bucket].narrow(0, piece.offset, piece.area.size()));
       }
     }

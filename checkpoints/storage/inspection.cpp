@@ -49,7 +49,7 @@ using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
 
 // Adds each of the `copies` to the holders or the faults, unless it is not there at all. A site's ranks share
 // the work.
-void check_copies(Found& found, const Storage& storage, const Copies& copies, bool reads) {
+void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& copies, bool reads) {
   const int site = storage.own_site();
   const fs::path folder = found.folder_in(storage);
   std::vector<int> mine;
@@ -85,17 +85,17 @@ void check_copies(Found& found, const Storage& storage, const Copies& copies, bo
   }
 }
 
-void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
+void find_shards(CheckpointInfo& found, const Storage& storage, VerifyLevel verify_level) {
   const size_t shards = found.manifest.shards.size();
   const int site = storage.own_site();
   const bool may_be_here = !found.entries[site].empty() && !found.rival_sites.contains(site);
   const std::vector<int> here = may_be_here ? std::vector{site} : std::vector<int>();
   found.holders.resize(shards);
   check_copies(found, storage, Copies(shards, here), /*reads=*/false);
-  if (scrutiny == Scrutiny::sizes) return;
+  if (verify_level == VerifyLevel::sizes) return;
 
   Copies unread = std::exchange(found.holders, Copies(shards));
-  if (scrutiny == Scrutiny::every_copy) return check_copies(found, storage, unread, /*reads=*/true);
+  if (verify_level == VerifyLevel::every_copy) return check_copies(found, storage, unread, /*reads=*/true);
   while (true) {
     Copies next(shards);
     for (size_t shard = 0; shard < shards; ++shard) {
@@ -110,27 +110,28 @@ void find_shards(Found& found, const Storage& storage, Scrutiny scrutiny) {
 
 }  // namespace
 
-fs::path Found::folder_in(const Storage& storage) const {
+fs::path CheckpointInfo::folder_in(const Storage& storage) const {
   const std::string& entry = entries[storage.own_site()];
   return storage.path() / (entry.empty() ? name : entry);
 }
 
-bool Found::may_be_elsewhere() const {
+bool CheckpointInfo::may_be_elsewhere() const {
   const auto storage = manifest.job.find("checkpoint.storage");
   return !is_whole() && faults.empty() &&
          (manifest.is_node_local || (storage != manifest.job.end() && storage->second == "node-local"));
 }
 
-int Found::copies() const {
+int CheckpointInfo::copies() const {
   return holders.empty() ? 0
                          : static_cast<int>(std::ranges::min(holders, {}, &std::vector<int>::size).size());
 }
 
-std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny) {
+std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
+                                    VerifyLevel verify_level) {
   std::string text;
   const std::vector<json> looks =
       gather_values(storage.group(), storage.is_leader() ? look_at_manifest(storage, name, text) : json());
-  Found common{.name = name};
+  CheckpointInfo common{.name = name};
   std::map<std::string, std::set<int>> sites_by_id;
   for (int site = 0; site < storage.site_count(); ++site) {
     const json& look = looks[storage.leader_of(site)];
@@ -146,9 +147,9 @@ std::vector<Found> inspect(const Storage& storage, const std::string& name, Scru
   if (sites_by_id.empty()) return {common};
 
   common.newer_format.reset();  // Beside a sound manifest, one that says so is damaged.
-  std::vector<Found> saves;
+  std::vector<CheckpointInfo> saves;
   for (const auto& [id, sites] : sites_by_id) {
-    Found& found = saves.emplace_back(common);
+    CheckpointInfo& found = saves.emplace_back(common);
     found.manifest =
         parse_manifest(broadcast_text(storage.group(), storage.leader_of(*sites.begin()), text), name);
     found.manifest_sites = sites;
@@ -159,30 +160,31 @@ std::vector<Found> inspect(const Storage& storage, const std::string& name, Scru
     for (const auto& [other, theirs] : sites_by_id) {
       if (other != id) found.rival_sites.insert(theirs.begin(), theirs.end());
     }
-    find_shards(found, storage, scrutiny);
+    find_shards(found, storage, verify_level);
   }
-  std::ranges::stable_sort(saves, std::greater(), [](const Found& found) {
+  std::ranges::stable_sort(saves, std::greater(), [](const CheckpointInfo& found) {
     return std::pair(found.is_whole(), found.manifest.time);
   });
   return saves;
 }
 
 // Of two ranks' sets of permissions, the larger holds the other.
-void inherit_privacy(const Found& found, const Storage& storage, const fs::path& destination) {
+void inherit_privacy(const CheckpointInfo& found, const Storage& storage, const fs::path& destination) {
   const fs::perms withheld = withheld_permissions({found.folder_in(storage) / manifest_name}, destination);
   const auto most = static_cast<unsigned>(largest_of(storage.group(), {static_cast<double>(withheld)})[0]);
   withhold_from_new_files(static_cast<fs::perms>(most));
 }
 
-std::vector<std::string> troubles_of(const Found& found, const Storage& storage) {
+std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage) {
   constexpr size_t most_lines = 6;
   std::vector<std::string> lines;
   lines.reserve(found.faults.size());
-  for (const Found::Fault& fault : found.faults) lines.push_back(storage.placed(fault.site, fault.message));
+  for (const CheckpointInfo::Fault& fault : found.faults)
+    lines.push_back(storage.placed(fault.site, fault.message));
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
     const std::string& file = found.manifest.shards[shard].file;
     if (!found.holders[shard].empty()) continue;
-    const bool is_damaged = std::ranges::count(found.faults, file, &Found::Fault::file) > 0;
+    const bool is_damaged = std::ranges::count(found.faults, file, &CheckpointInfo::Fault::file) > 0;
     if (storage.site_count() > 1) {
       lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),
                                   is_damaged ? "a sound " : "", found.name, file));

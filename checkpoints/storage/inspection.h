@@ -12,7 +12,7 @@ namespace braid {
 inline constexpr const char* keep_mark = "keep";
 
 /// One save, as it was found. Every rank has the same.
-struct Found {
+struct CheckpointInfo {
   struct Fault {
     int site = 0;
     std::string file;
@@ -42,7 +42,7 @@ struct Found {
   bool is_whole() const { return copies() > 0; }
 };
 
-enum class Scrutiny {
+enum class VerifyLevel {
   sizes,
   one_copy,  ///< Reads copies of each shard until one has the right checksum, which is then its only holder.
   every_copy,
@@ -50,13 +50,15 @@ enum class Scrutiny {
 
 /// There is one result for each save that has this name on some site, with the whole ones first, and always
 /// at least one. Collective.
-std::vector<Found> inspect(const Storage& storage, const std::string& name, Scrutiny scrutiny);
+std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
+                                    VerifyLevel verify_level);
 
 /// Makes the files that this process will write in `destination` no more readable than the checkpoint.
 /// Collective.
-void inherit_privacy(const Found& found, const Storage& storage, const std::filesystem::path& destination);
+void inherit_privacy(const CheckpointInfo& found, const Storage& storage,
+                     const std::filesystem::path& destination);
 
 /// What is damaged and what is missing, a line each, and no more than a screen holds.
-std::vector<std::string> troubles_of(const Found& found, const Storage& storage);
+std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage);
 
 }  // namespace braid

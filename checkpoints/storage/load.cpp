@@ -44,8 +44,8 @@ Range shifted(Range range, int64_t origin) { return {range.begin - origin, range
 
 class Loader {
  public:
-  Loader(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage)
-      : fields_(fields), layout_(layout), found_(found), storage_(storage), group_(storage.group()) {}
+  Loader(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found, const Storage& storage)
+      : slots_(slots), layout_(layout), found_(found), storage_(storage), group_(storage.group()) {}
 
   // In round k each rank serves the rank k places after it.
   void run() {
@@ -80,7 +80,7 @@ class Loader {
         for (auto [entry, end] = wanted.equal_range(stored.parameter); entry != end; ++entry) {
           const auto& [bucket, held] = entry->second;
           const Rectangle common = intersect(stored.area, held.area);
-          for (int field = 0; field < std::ssize(fields_) && common.size() > 0; ++field) {
+          for (int field = 0; field < std::ssize(slots_) && common.size() > 0; ++field) {
             for (const Rectangle& area : in_chunks(common)) {
               list.push_back({shard, &stored, field, bucket, held, area});
             }
@@ -107,9 +107,8 @@ class Loader {
       first += std::ssize(of_one_shard);
       error_.attempt([&] {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
-        const bool on_host = std::ranges::all_of(of_one_shard, [&](const Parcel& parcel) {
-          return fields_[parcel.field][parcel.bucket].is_cpu();
-        });
+        const bool on_host = std::ranges::all_of(
+            of_one_shard, [&](const Parcel& parcel) { return slots_[parcel.field][parcel.bucket].is_cpu(); });
         cpu::on_threads(
             on_host ? cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
               for (size_t index = share.index; index < of_one_shard.size(); index += share.parts) {
@@ -164,7 +163,7 @@ class Loader {
   }
 
   Tensor place_of(const Parcel& parcel) const {
-    return view_of(fields_[parcel.field][parcel.bucket], parcel.held, parcel.area);
+    return view_of(slots_[parcel.field][parcel.bucket], parcel.held, parcel.area);
   }
 
   Tensor box_for(const Parcel& parcel) const {
@@ -176,13 +175,13 @@ class Loader {
   void check_count() const {
     int64_t held = 0;
     for (const auto& [parameter, entry] : held_by(group_.rank())) held += entry.second.area.size();
-    if (elements_ == held * std::ssize(fields_)) return;
+    if (elements_ == held * std::ssize(slots_)) return;
     throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());
   }
 
-  std::span<Shards> fields_;
+  std::span<Shards> slots_;
   const Layout& layout_;
-  const Found& found_;
+  const CheckpointInfo& found_;
   const Storage& storage_;
   Communicator& group_;
   int open_shard_ = -1;
@@ -193,11 +192,12 @@ class Loader {
 
 }  // namespace
 
-void load_fields(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage) {
-  Loader(fields, layout, found, storage).run();
+void load_slots(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found,
+                const Storage& storage) {
+  Loader(slots, layout, found, storage).run();
 }
 
-FileSet load_files(const Found& found, const Storage& storage) {
+FileSet load_files(const CheckpointInfo& found, const Storage& storage) {
   Communicator& group = storage.group();
   const int reader = storage.rank_for(found.holders.front().front(), 0);
   const std::string& shard = found.manifest.shards.front().file;

@@ -7,12 +7,13 @@
 
 namespace braid {
 
-/// Fills `fields`, which are laid out for this rank, with as many of a whole checkpoint's, whatever plan
+/// Fills `slots`, which are laid out for this rank, with as many of a whole checkpoint's, whatever plan
 /// wrote it. What its own site lacks, a rank is sent by one that has it, and nothing is written to any disk.
 /// Collective. An error on any rank is thrown on all.
-void load_fields(std::span<Shards> fields, const Layout& layout, const Found& found, const Storage& storage);
+void load_slots(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found,
+                const Storage& storage);
 
 /// The files that an intact checkpoint embeds. It may have none. Collective.
-FileSet load_files(const Found& found, const Storage& storage);
+FileSet load_files(const CheckpointInfo& found, const Storage& storage);
 
 }  // namespace braid

@@ -8,7 +8,7 @@ namespace braid {
 
 namespace fs = std::filesystem;
 
-void collect(const Found& found, const Storage& storage, const fs::path& target) {
+void collect(const CheckpointInfo& found, const Storage& storage, const fs::path& target) {
   const std::string name = step_name(found.manifest.progress.step);
   inherit_privacy(found, storage, target);
   std::unique_ptr<Folder> folder;
@@ -24,7 +24,8 @@ void collect(const Found& found, const Storage& storage, const fs::path& target)
   on_first_rank(storage.group(), [&] { folder->publish(draft, name); });
 }
 
-void copy_to_draft(const Found& found, const Storage& storage, const Folder* folder, const fs::path& draft) {
+void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Folder* folder,
+                   const fs::path& draft) {
   std::vector<Delivery> deliveries;
   deliveries.reserve(found.holders.size());
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {

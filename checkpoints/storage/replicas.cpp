@@ -24,7 +24,7 @@ std::vector<Delivery> replication(const std::vector<int>& writers, int replicas,
   return deliveries;
 }
 
-std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage,
+std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, const Storage& storage,
                                   const std::set<int>& excluded) {
   replicas = std::min(replicas, storage.site_count() - static_cast<int>(excluded.size()));
   std::vector<int64_t> load(storage.site_count());

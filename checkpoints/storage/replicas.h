@@ -13,7 +13,7 @@ std::vector<Delivery> replication(const std::vector<int>& writers, int replicas,
 
 /// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
 /// copies on `excluded` sites do not count, and those get none.
-std::vector<Delivery> restoration(const Found& found, int replicas, const Storage& storage,
+std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, const Storage& storage,
                                   const std::set<int>& excluded);
 
 }  // namespace braid

@@ -89,7 +89,7 @@ std::vector<std::string> Location::names() const {
 }
 
 Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
-                    Scrutiny scrutiny) {
+                    VerifyLevel verify_level) {
   std::vector<std::pair<std::string, const Storage*>> places;
   for (const Storage* storage : storages) {
     if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
@@ -103,10 +103,10 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   Search search;
   int passed = 0;
   for (const auto& [place, storage] : places) {
-    Found found = inspect(*storage, place, scrutiny).front();
+    CheckpointInfo found = inspect(*storage, place, verify_level).front();
     if (found.is_whole()) return {std::move(found), storage, search.passed_over, search.may_be_elsewhere};
     if (found.newer_format) throw AgreedError(ExitStatus::bad_input, *found.newer_format);
-    if (const auto fault = std::ranges::find(found.faults, true, &Found::Fault::is_unreadable);
+    if (const auto fault = std::ranges::find(found.faults, true, &CheckpointInfo::Fault::is_unreadable);
         fault != found.faults.end()) {
       throw AgreedError(
           ExitStatus::failed,
@@ -124,9 +124,9 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   return search;
 }
 
-Found require_whole(const Location& location) {
+CheckpointInfo require_whole(const Location& location) {
   location.require_one_run();
-  Search search = newest_whole({&location.storage}, location.name, Scrutiny::one_copy);
+  Search search = newest_whole({&location.storage}, location.name, VerifyLevel::one_copy);
   if (search.found && search.passed_over.empty()) return std::move(*search.found);
   const std::string folder =
       location.name ? location.storage.path() / *location.name : location.storage.path();

@@ -33,7 +33,7 @@ class OnOtherNodes : public AgreedError {
 };
 
 struct Search {
-  std::optional<Found> found;
+  std::optional<CheckpointInfo> found;
   const Storage* storage = nullptr;  ///< The one that has it.
   std::string passed_over;           ///< What is wrong with newer ones, on indented lines.
   bool may_be_elsewhere = false;     ///< What one of those lacks.
@@ -43,9 +43,9 @@ struct Search {
 /// One that is of a newer format, or that the system would not read, is an error, and is never passed over.
 /// Collective.
 Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
-                    Scrutiny scrutiny);
+                    VerifyLevel verify_level);
 
 /// The same for a location with one run, where it is bad input if the newest is not whole.
-Found require_whole(const Location& location);
+CheckpointInfo require_whole(const Location& location);
 
 }  // namespace braid

@@ -36,10 +36,11 @@ std::span<std::byte> chunk_bytes_of(const at::Tensor& chunk) {
   return {static_cast<std::byte*>(chunk.data_ptr()), chunk.nbytes()};
 }
 
-class Courier {
+class ShardReplicator {
  public:
-  Courier(const std::vector<Manifest::Shard>& shards, const Depots& depots, Communicator& group)
-      : shards_(shards), depots_(depots), group_(group) {}
+  ShardReplicator(const std::vector<Manifest::Shard>& shards, const ReplicationFolders& folders,
+                  Communicator& group)
+      : shards_(shards), folders_(folders), group_(group) {}
 
   void take(const Turn& turn) {
     const auto [outgoing, incoming] = turn;
@@ -47,12 +48,12 @@ class Courier {
     const int64_t to_receive = incoming != nullptr ? shards_[incoming->shard].bytes : 0;
     std::optional<File> source;
     std::optional<ShardWriter> target;
-    if (to_send > 0 && depots_.own_shard == nullptr) {
+    if (to_send > 0 && folders_.own_shard == nullptr) {
       reading_.attempt(
-          [&] { source.emplace(depots_.source / shards_[outgoing->shard].file, File::Mode::read); });
+          [&] { source.emplace(folders_.source / shards_[outgoing->shard].file, File::Mode::read); });
     }
     if (to_receive > 0) {
-      writing_.attempt([&] { target.emplace(depots_.target / shards_[incoming->shard].file); });
+      writing_.attempt([&] { target.emplace(folders_.target / shards_[incoming->shard].file); });
     }
 
     for (int64_t start = 0; start < std::max(to_send, to_receive); start += chunk_bytes) {
@@ -62,7 +63,7 @@ class Courier {
         sends = {{outgoing->to, outbox_.slice(0, 0, to_send - start)}};
         const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
         reading_.attempt(
-            [&] { source ? source->read(start, bytes) : depots_.own_shard->read(start, bytes); });
+            [&] { source ? source->read(start, bytes) : folders_.own_shard->read(start, bytes); });
       }
       if (start < to_receive) receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
       if (outgoing == incoming) {
@@ -96,7 +97,7 @@ class Courier {
 
  private:
   const std::vector<Manifest::Shard>& shards_;
-  const Depots& depots_;
+  const ReplicationFolders& folders_;
   Communicator& group_;
   at::Tensor outbox_ = at::empty({chunk_bytes}, at::kByte);
   at::Tensor inbox_ = at::empty({chunk_bytes}, at::kByte);
@@ -108,11 +109,11 @@ class Courier {
 }  // namespace
 
 void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
-             const Depots& depots, Communicator& group) {
+             const ReplicationFolders& folders, Communicator& group) {
   if (deliveries.empty()) return;
-  Courier courier(shards, depots, group);
-  for (const auto& [round, turn] : turns_of(group.rank(), deliveries)) courier.take(turn);
-  courier.agree();
+  ShardReplicator replicator(shards, folders, group);
+  for (const auto& [round, turn] : turns_of(group.rank(), deliveries)) replicator.take(turn);
+  replicator.agree();
 }
 
 }  // namespace braid

@@ -12,7 +12,7 @@ struct Delivery {
   int to = 0;
 };
 
-struct Depots {
+struct ReplicationFolders {
   std::filesystem::path source;  ///< This rank's folder to read from, and the one to write to.
   std::filesystem::path target;
   const ShardImage* own_shard = nullptr;  ///< If given, it is all that this rank sends, in place of a file.
@@ -22,6 +22,6 @@ struct Depots {
 /// same deliveries on each rank. An error on any rank is thrown on all, and as a `RankError` only if the
 /// receivers could not write.
 void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
-             const Depots& depots, Communicator& group);
+             const ReplicationFolders& folders, Communicator& group);
 
 }  // namespace braid

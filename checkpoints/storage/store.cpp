@@ -37,7 +37,7 @@ std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::
                                            int64_t step, Communicator& group) {
   for (const std::string& tensor : gather_text(group, mine.ruined)) {
     if (tensor.empty()) continue;
-    throw Ruined(
+    throw NonFiniteState(
         fmt::format("step {} left non-finite or overflowing values in {}, so it is not saved; earlier "
                     "checkpoints are untouched. Lower optimizer.lr",
                     step, tensor.substr(0, tensor.rfind('@'))));
@@ -235,7 +235,7 @@ std::string Store::free_name(const Folder& folder, int64_t step) const {
 }
 
 // If its manifest names no run, it would otherwise be taken for one of the checkpoints that it is put beside.
-std::string Store::replica_name(const Folder& folder, const Found& found) const {
+std::string Store::replica_name(const Folder& folder, const CheckpointInfo& found) const {
   const int64_t step = found.manifest.progress.step;
   return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
 }
@@ -266,7 +266,7 @@ void Store::commit(const fs::path& draft, int64_t step) {
   });
 }
 
-void Store::copy_from(const Storage& source, const Found& found) {
+void Store::copy_from(const Storage& source, const CheckpointInfo& found) {
   with_draft([&](const fs::path& draft) {
     copy_to_draft(found, source, folder_.get(), draft);
     on_leaders([&](Folder& folder) { folder.publish(draft, replica_name(folder, found)); });
@@ -284,10 +284,11 @@ void Store::annotate(int64_t step, const std::string& file, const std::string& t
   });
 }
 
-int Store::mend(const Found& found) {
+int Store::repair(const CheckpointInfo& found) {
   const auto is_in_order = [&](int each) {
-    return excluded_.contains(each) || (found.manifest_sites.contains(each) &&
-                                        std::ranges::count(found.faults, each, &Found::Fault::site) == 0);
+    return excluded_.contains(each) ||
+           (found.manifest_sites.contains(each) &&
+            std::ranges::count(found.faults, each, &CheckpointInfo::Fault::site) == 0);
   };
   std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
   if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
@@ -311,7 +312,7 @@ int Store::mend(const Found& found) {
           found.entries[site].empty() ? replica_name(folder, found) : found.entries[site];
       const std::string aside = aside_name(found.name);
       if (found.rival_sites.contains(site)) folder.set_aside(name, aside);
-      for (const Found::Fault& fault : found.faults) {
+      for (const CheckpointInfo::Fault& fault : found.faults) {
         if (fault.site == site) folder.set_aside(name, fault.file, aside);
       }
       folder.merge(draft, name);

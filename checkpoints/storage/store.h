@@ -12,9 +12,9 @@ namespace braid {
 inline constexpr std::string_view aside_prefix = "set-aside-";
 
 /// A state has values that are not finite, so it is not saved.
-class Ruined : public AgreedError {
+class NonFiniteState : public AgreedError {
  public:
-  explicit Ruined(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
+  explicit NonFiniteState(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
 };
 
 /// A job's hold on a storage, and all that it writes there. Every call that is not const is collective, and
@@ -46,15 +46,15 @@ class Store {
   int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
 
   /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
-  void copy_from(const Storage& source, const Found& found);
+  void copy_from(const Storage& source, const CheckpointInfo& found);
 
   /// Adds a small file, such as the `keep_mark`, to a checkpoint on each site that has it.
   void annotate(int64_t step, const std::string& file, const std::string& text);
 
   /// Brings a whole checkpoint back to its number of replicas, with a manifest on each site, and sets aside
   /// what is damaged. Returns how many shards it has copied.
-  int mend(const Found& found);
-  /// Excludes sites that are about to go, so that `mend` moves their shards.
+  int repair(const CheckpointInfo& found);
+  /// Excludes sites that are about to go, so that `repair` moves their shards.
   void exclude_leavers(const std::set<int>& sites);
 
   struct Retention {
@@ -88,7 +88,7 @@ class Store {
   void check_ranks_share(const std::filesystem::path& draft);
   std::string long_name(int64_t step) const;
   std::string free_name(const Folder& folder, int64_t step) const;
-  std::string replica_name(const Folder& folder, const Found& found) const;
+  std::string replica_name(const Folder& folder, const CheckpointInfo& found) const;
   void commit(const std::filesystem::path& draft, int64_t step);
 
   Storage storage_;

@@ -80,8 +80,8 @@ Diagnoses examine_node(Demands demands) {
 Diagnosis check_collective(Communicator& world) {
   try {
     const Placement placement = place_ranks(DeviceChoice::automatic, world);
-    const int64_t wrong =
-        Drill({.bytes = 4 * mebibyte}, *placement.device, *placement.world).wrong(/*in_place=*/true);
+    const int64_t wrong = CollectiveBenchmark({.bytes = 4 * mebibyte}, *placement.device, *placement.world)
+                              .wrong(/*in_place=*/true);
     const std::string sum = fmt::format("a sum over {} on {}", counted(world.size(), "rank"),
                                         placement.device->is_gpu() ? placement.device->name() : "CPUs");
     if (wrong == 0) return {"all-reduce", sum + " is right"};

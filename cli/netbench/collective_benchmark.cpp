@@ -36,7 +36,7 @@ bool is_in_parts(Pattern pattern) {
 
 }  // namespace
 
-Drill::Drill(const Terms& terms, const Device& device, Communicator& group)
+CollectiveBenchmark::CollectiveBenchmark(const Terms& terms, const Device& device, Communicator& group)
     : terms_(terms), device_(device), group_(group) {
   const int64_t parts = is_in_parts(terms.pattern) ? group.size() : 1;
   const int64_t elements = terms.bytes / static_cast<int64_t>(c10::elementSize(terms.type)) / parts * parts;
@@ -45,15 +45,17 @@ Drill::Drill(const Terms& terms, const Device& device, Communicator& group)
   data_.copy_(input_);
 }
 
-int64_t Drill::count() const { return data_.numel() / (is_in_parts(terms_.pattern) ? group_.size() : 1); }
+int64_t CollectiveBenchmark::count() const {
+  return data_.numel() / (is_in_parts(terms_.pattern) ? group_.size() : 1);
+}
 
-double Drill::bus_factor() const {
+double CollectiveBenchmark::bus_factor() const {
   const double others = 1 - 1.0 / group_.size();
   if (terms_.pattern == Pattern::all_reduce) return 2 * others;
   return is_in_parts(terms_.pattern) ? others : 1;
 }
 
-double Drill::seconds(bool in_place, int rounds) {
+double CollectiveBenchmark::seconds(bool in_place, int rounds) {
   barrier(group_);
   const std::unique_ptr<Timer> timer = device_.start_timer();
   for (int round = 0; round < rounds; ++round) run(in_place);
@@ -61,7 +63,7 @@ double Drill::seconds(bool in_place, int rounds) {
   return sum_of(group_, {timer->seconds()}).front() / group_.size() / std::max(1, rounds);
 }
 
-int64_t Drill::wrong(bool in_place) {
+int64_t CollectiveBenchmark::wrong(bool in_place) {
   // No right value is so large.
   in_place ? data_.copy_(input_) : data_.fill_(100);
   run(in_place);
@@ -71,19 +73,19 @@ int64_t Drill::wrong(bool in_place) {
   return static_cast<int64_t>(sum_of(group_, {mine}).front());
 }
 
-Tensor Drill::spread(const Tensor& tile, Range elements) const {
+Tensor CollectiveBenchmark::spread(const Tensor& tile, Range elements) const {
   const int64_t first = elements.begin % tile_elements;
   return device_.upload(tile.to(terms_.type))
       .repeat({ceil_div(first + elements.size(), tile_elements)})
       .slice(0, first, first + elements.size());
 }
 
-Tensor Drill::part(const Tensor& whole, int rank) const {
+Tensor CollectiveBenchmark::part(const Tensor& whole, int rank) const {
   const Range range = split(whole.numel(), {rank, group_.size()});
   return whole.slice(0, range.begin, range.end);
 }
 
-Tensor Drill::expected() const {
+Tensor CollectiveBenchmark::expected() const {
   const int ranks = group_.size();
   if (terms_.pattern == Pattern::broadcast) return spread(values_of(terms_.root));
   if (terms_.pattern == Pattern::sendrecv) return spread(values_of((group_.rank() + ranks - 1) % ranks));
@@ -96,7 +98,7 @@ Tensor Drill::expected() const {
 }
 
 // Braid's collectives all work in place, so one that must keep its input starts with a copy.
-void Drill::run(bool in_place) {
+void CollectiveBenchmark::run(bool in_place) {
   const int rank = group_.rank();
   const int ranks = group_.size();
   if (data_.numel() == 0) return;
@@ -120,12 +122,12 @@ void Drill::run(bool in_place) {
 }
 
 // Along a chain, in which a rank passes one piece on while it takes the next.
-void Drill::broadcast() {
+void CollectiveBenchmark::broadcast() {
   const int rank = group_.rank();
   const int ranks = group_.size();
   const int place = (rank - terms_.root + ranks) % ranks;
   const std::vector<Tensor> pieces = data_.split(std::max(256 * kibibyte, data_.numel() / 64));
-  std::vector<Pending> transfers;
+  std::vector<Work> transfers;
   for (size_t piece = 0; piece <= pieces.size(); ++piece) {
     std::vector<Message> sends;
     std::vector<Message> receives;
@@ -133,7 +135,7 @@ void Drill::broadcast() {
     if (piece < pieces.size() && place > 0) receives.push_back({(rank + ranks - 1) % ranks, pieces[piece]});
     if (!sends.empty() || !receives.empty()) transfers.push_back(group_.exchange(sends, receives));
   }
-  for (const Pending& transfer : transfers) transfer.wait();
+  for (const Work& transfer : transfers) transfer.wait();
 }
 
 }  // namespace braid

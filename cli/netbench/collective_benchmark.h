@@ -14,7 +14,7 @@ inline constexpr std::array pattern_names = {"all_reduce", "all_gather", "reduce
                                              "sendrecv"};
 
 /// Every call is collective.
-class Drill {
+class CollectiveBenchmark {
  public:
   struct Terms {
     Pattern pattern = Pattern::all_reduce;
@@ -23,7 +23,7 @@ class Drill {
     int root = 0;
   };
 
-  Drill(const Terms& terms, const Device& device, Communicator& group);
+  CollectiveBenchmark(const Terms& terms, const Device& device, Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
   /// The elements, or those of one rank's part.

@@ -78,7 +78,7 @@ std::string column_titles() {
 }
 
 // Returns the number of wrong values.
-int64_t sweep(const NetbenchOptions& options, Drill::Terms terms, const Placement& placement,
+int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Terms terms, const Placement& placement,
               const std::function<void(const std::string&)>& say) {
   const bool sums = terms.pattern == Pattern::all_reduce || terms.pattern == Pattern::reduce_scatter;
   int64_t all_wrong = 0;
@@ -86,21 +86,21 @@ int64_t sweep(const NetbenchOptions& options, Drill::Terms terms, const Placemen
   int results = 0;
   say(column_titles());
   for (terms.bytes = options.least_bytes; terms.bytes <= options.most_bytes;) {
-    Drill drill(terms, *placement.device, *placement.world);
+    CollectiveBenchmark benchmark(terms, *placement.device, *placement.world);
     std::string row =
-        fmt::format(row_format, drill.bytes(), drill.count(), options.type, sums ? "sum" : "none",
+        fmt::format(row_format, benchmark.bytes(), benchmark.count(), options.type, sums ? "sum" : "none",
                     terms.pattern == Pattern::broadcast ? terms.root : -1);
-    drill.seconds(/*in_place=*/false, options.warmup_rounds);
+    benchmark.seconds(/*in_place=*/false, options.warmup_rounds);
     for (const bool in_place : {false, true}) {
-      const double seconds = drill.seconds(in_place, options.rounds);
+      const double seconds = benchmark.seconds(in_place, options.rounds);
       int64_t wrong = 0;
-      for (int check = 0; check < options.checks; ++check) wrong += drill.wrong(in_place);
-      const double rate = static_cast<double>(drill.bytes()) / std::max(seconds, 1e-9) / 1e9;
-      row +=
-          fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
-                      figure(rate * drill.bus_factor()), options.checks > 0 ? std::to_string(wrong) : "N/A");
+      for (int check = 0; check < options.checks; ++check) wrong += benchmark.wrong(in_place);
+      const double rate = static_cast<double>(benchmark.bytes()) / std::max(seconds, 1e-9) / 1e9;
+      row += fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
+                         figure(rate * benchmark.bus_factor()),
+                         options.checks > 0 ? std::to_string(wrong) : "N/A");
       all_wrong += wrong;
-      bandwidths += rate * drill.bus_factor();
+      bandwidths += rate * benchmark.bus_factor();
       ++results;
     }
     say(row + "\n");
@@ -128,7 +128,8 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
   };
   say(heading(options, placement));
   if (host.size() == 1) say("# One rank transfers nothing. To time a link, add -g 2 or use a launcher.\n#\n");
-  Drill::Terms terms{.pattern = options.pattern, .bytes = options.most_bytes, .root = options.root};
+  CollectiveBenchmark::Terms terms{
+      .pattern = options.pattern, .bytes = options.most_bytes, .root = options.root};
   for (const auto& [name, type] : netbench_types) {
     if (name == options.type) terms.type = type;
   }

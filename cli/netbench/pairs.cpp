@@ -13,15 +13,16 @@ namespace {
 using Route = PairSurvey::Route;
 
 // Both ends call this, in a group of the two.
-Route time_route(Drill::Terms terms, PairSurvey::Rounds rounds, const Device& device, Communicator& pair) {
+Route time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, const Device& device,
+                 Communicator& pair) {
   Route route;
-  Drill large(terms, device, pair);
+  CollectiveBenchmark large(terms, device, pair);
   for (int check = 0; check < rounds.checked; ++check) route.wrong += large.wrong(/*in_place=*/true);
   large.seconds(/*in_place=*/true, rounds.warmup);
   route.bytes_per_second =
       static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds.timed);
   terms.bytes = 8;
-  route.latency_seconds = Drill(terms, device, pair).seconds(/*in_place=*/true, 20);
+  route.latency_seconds = CollectiveBenchmark(terms, device, pair).seconds(/*in_place=*/true, 20);
   return route;
 }
 
@@ -57,7 +58,8 @@ std::string findings(const PairSurvey& survey) {
 
 }  // namespace
 
-PairSurvey survey_pairs(Drill::Terms terms, PairSurvey::Rounds rounds, const Placement& placement) {
+PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds,
+                        const Placement& placement) {
   Communicator& world = *placement.world;
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();

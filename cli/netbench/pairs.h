@@ -28,7 +28,8 @@ struct PairSurvey {
 
 /// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are
 /// ends.
-PairSurvey survey_pairs(Drill::Terms terms, PairSurvey::Rounds rounds, const Placement& placement);
+PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds,
+                        const Placement& placement);
 
 /// Its table, and what is to blame: a link with less than half the best one's rate, or an end that has only
 /// such links.

@@ -175,7 +175,7 @@ std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) con
   const Layout layout(part, {.stage_blocks = {1}});
   const int rank = location_.storage.group().rank();
   TrainState state = unwritten_state(layout, rank, 0);
-  load_fields(state.fields, layout, found_, location_.storage);
+  load_slots(state.slots, layout, found_, location_.storage);
   std::vector<at::Tensor> tensors;
   for (const ParameterSpec& parameter : rank == 0 ? part.parameters : std::vector<ParameterSpec>()) {
     tensors.push_back(

@@ -48,7 +48,7 @@ class SavedModel {
 
   ModelChoice choice_;
   Location location_;
-  Found found_;
+  CheckpointInfo found_;
   ModelFiles files_;
   ModelConfig config_;
   std::unique_ptr<Model> model_;

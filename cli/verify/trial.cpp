@@ -21,7 +21,7 @@ std::vector<Shards> gather_whole(std::vector<Shards> fields, const Layout& layou
 }
 
 TrainState whole_state(const Engine& engine, Communicator& group) {
-  return {engine.state().progress, gather_whole(engine.state().fields, engine.layout(), group)};
+  return {engine.state().progress, gather_whole(engine.state().slots, engine.layout(), group)};
 }
 
 bool same_bits(const TrainState& a, const TrainState& b) {
@@ -30,7 +30,7 @@ bool same_bits(const TrainState& a, const TrainState& b) {
            std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
   };
   return a.progress == b.progress &&
-         std::ranges::equal(a.fields, b.fields, [&](const Shards& x, const Shards& y) {
+         std::ranges::equal(a.slots, b.slots, [&](const Shards& x, const Shards& y) {
            return std::ranges::equal(x, y, same_shard);
          });
 }
@@ -48,7 +48,7 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
   }
   plan.keep_groups_whole();
-  plan.packing = static_cast<Packing>(key.with("packing").below(2));
+  plan.rank_order = static_cast<RankOrder>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
   plan.rank_order = runs_of(ranks);
@@ -75,7 +75,7 @@ class Recorder {
   }
 
   Record finish() && {
-    if (!state_.fields.empty()) record_.weights = state_.weights();
+    if (!state_.slots.empty()) record_.weights = state_.weights();
     return std::move(record_);
   }
 
@@ -157,12 +157,12 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
   Recorder recorder;
   for (auto leg = trial.begin(); leg != trial.end();) {
-    job.parallel = Pins::exactly(leg->plan);
+    job.parallel = PlanConstraints::exactly(leg->plan);
     job.switches.clear();
     const int ranks = leg->plan.working_ranks().back() + 1;
     int64_t last_step = leg->last_step;
     for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
-      job.switches.push_back({std::exchange(last_step, leg->last_step), Pins::exactly(leg->plan)});
+      job.switches.push_back({std::exchange(last_step, leg->last_step), PlanConstraints::exactly(leg->plan)});
     }
     if (resumes) job.checkpoint = {.dir = scratch, .every = last_step};
     recorder.follow(job, ranks, last_step, world);

@@ -109,16 +109,16 @@ constexpr Features not_applied = {{"tensorboard", writes_metrics},
 
 // A section is on if any `enabled` in it is. One with none is on by being there, except for those that
 // DeepSpeed leaves off.
-bool is_on(Ledger& ledger, const std::string& key) {
-  if (!ledger.has_section(key)) return ledger.flag(key) == true;
-  for (const auto& [inner, setting] : ledger.config()) {
-    if (inner.starts_with(key + ".") && inner.ends_with(".enabled") && ledger.flag(inner) == true) {
+bool is_on(ConfigTranslator& translator, const std::string& key) {
+  if (!translator.has_section(key)) return translator.flag(key) == true;
+  for (const auto& [inner, setting] : translator.config()) {
+    if (inner.starts_with(key + ".") && inner.ends_with(".enabled") && translator.flag(inner) == true) {
       return true;
     }
   }
   const bool needs_no_flag =
       key == "sparse_attention" || key == "weight_quantization" || key.ends_with("zenflow");
-  return needs_no_flag && !ledger.has(key + ".enabled");
+  return needs_no_flag && !translator.has(key + ".enabled");
 }
 
 bool is_section(const std::string& key) {
@@ -145,53 +145,55 @@ std::string nearest_known(const std::string& key, const std::set<std::string>& k
 
 }  // namespace
 
-void refuse_unsupported(Ledger& ledger) {
+void refuse_unsupported(ConfigTranslator& translator) {
   for (const auto& [name, keys] : sections) {
     const std::string section(name);
-    if (!ledger.has(section) || ledger.has_section(section) || section == "zero_optimization") continue;
-    throw ledger.reject(section, "it must be a section, in braces");
+    if (!translator.has(section) || translator.has_section(section) || section == "zero_optimization")
+      continue;
+    throw translator.reject(section, "it must be a section, in braces");
   }
   for (const auto& [key, feature] : refused) {
-    if (!is_on(ledger, key)) continue;
+    if (!is_on(translator, key)) continue;
     throw bad_input(
         "{} is turned on, but Braid does not have {}, and ignoring it would change the result; remove it",
-        ledger.subject(key), feature);
+        translator.subject(key), feature);
   }
-  if (ledger.word("gradient_allreduce_op") == "sum") {
-    throw ledger.reject("gradient_allreduce_op",
-                        "a sum makes the result depend on the number of ranks; remove it");
+  if (translator.word("gradient_allreduce_op") == "sum") {
+    throw translator.reject("gradient_allreduce_op",
+                            "a sum makes the result depend on the number of ranks; remove it");
   }
 }
 
-void warn_of_unknown_keys(Ledger& ledger) {
+void warn_of_unknown_keys(ConfigTranslator& translator) {
   constexpr size_t most_warnings = 50;
   constexpr size_t longest_key = 200;
   const std::set<std::string> known = known_keys();
   size_t unknown = 0;
-  for (const auto& [key, setting] : ledger.config()) {
+  for (const auto& [key, setting] : translator.config()) {
     const size_t dot = key.rfind('.', key.find('"'));
     const bool is_listed = is_section(dot == std::string::npos ? "" : key.substr(0, dot));
     if (!is_listed || known.contains(key) || ++unknown > most_warnings) continue;
-    ledger.warnings.push_back(fmt::format("{}: unknown key {} is ignored; did you mean {}?", setting.origin,
-                                          key, nearest_known(key.substr(0, longest_key), known)));
+    translator.warnings.push_back(fmt::format("{}: unknown key {} is ignored; did you mean {}?",
+                                              setting.origin, key,
+                                              nearest_known(key.substr(0, longest_key), known)));
   }
   if (unknown > most_warnings) {
-    ledger.warnings.push_back(fmt::format("{} more are unknown", unknown - most_warnings));
+    translator.warnings.push_back(fmt::format("{} more are unknown", unknown - most_warnings));
   }
 }
 
-void account_for_the_rest(Ledger& ledger) {
+void account_for_the_rest(ConfigTranslator& translator) {
   std::set<std::string> hints = known_keys();
   for (const auto& [key, reason] : not_applied) {
-    if (!is_on(ledger, key)) continue;
-    ledger.notes.push_back(fmt::format("{} is not applied; {}", ledger.subject(key), reason));
+    if (!is_on(translator, key)) continue;
+    translator.notes.push_back(fmt::format("{} is not applied; {}", translator.subject(key), reason));
     hints.erase(key);
   }
   std::erase_if(hints, [&](const std::string& key) {
-    return !ledger.config().contains(key) || is_section(key) || ledger.was_read(key);
+    return !translator.config().contains(key) || is_section(key) || translator.was_read(key);
   });
   if (!hints.empty()) {
-    ledger.notes.push_back(
+    translator.notes.push_back(
         fmt::format("Braid has no need of these hints to DeepSpeed: {}", fmt::join(hints, ", ")));
   }
 }

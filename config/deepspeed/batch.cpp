@@ -16,99 +16,103 @@ constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
 
 // A degree may be pinned by a number, or by a list with an entry for each part.
-std::optional<int64_t> pinned_degree(const Ledger& ledger, const char* key, const char* list_key) {
-  const Setting* list = ledger.in_job(list_key);
+std::optional<int64_t> pinned_degree(const ConfigTranslator& translator, const char* key,
+                                     const char* list_key) {
+  const Setting* list = translator.in_job(list_key);
   const auto* parts = list != nullptr ? std::get_if<std::vector<double>>(&list->value) : nullptr;
-  return parts != nullptr && !parts->empty() ? std::ssize(*parts) : ledger.job_count(key);
+  return parts != nullptr && !parts->empty() ? std::ssize(*parts) : translator.job_count(key);
 }
 
-int64_t replicas_on(int ranks, Ledger& ledger) {
-  const int64_t replicas = ranks / ledger.job_count("parallel.tensor").value_or(1) /
-                           pinned_degree(ledger, "parallel.pipeline", "parallel.stage_blocks").value_or(1) /
-                           ledger.integer("sequence_parallel_size", 1).value_or(1);
-  return pinned_degree(ledger, "parallel.data", "parallel.replica_batches")
+int64_t replicas_on(int ranks, ConfigTranslator& translator) {
+  const int64_t replicas =
+      ranks / translator.job_count("parallel.tensor").value_or(1) /
+      pinned_degree(translator, "parallel.pipeline", "parallel.stage_blocks").value_or(1) /
+      translator.integer("sequence_parallel_size", 1).value_or(1);
+  return pinned_degree(translator, "parallel.data", "parallel.replica_batches")
       .value_or(std::max<int64_t>(1, replicas));
 }
 
 // One that shrinks as ranks join must not come to split BatchNorm's groups.
-void put_derived_micro_batch(Ledger& ledger, int64_t size, const char* cause) {
-  const bool has_groups = ledger.job_word("model.family") == "wideresnet" ||
-                          ledger.job_word("model.preset").starts_with("wideresnet");
+void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const char* cause) {
+  const bool has_groups = translator.job_word("model.family") == "wideresnet" ||
+                          translator.job_word("model.preset").starts_with("wideresnet");
   const int64_t group =
-      ledger.job_count("model.norm_group").value_or(has_groups ? ModelConfig().norm_group : 1);
-  ledger.put("parallel.micro_batch", std::max(size, group), cause);
+      translator.job_count("model.norm_group").value_or(has_groups ? ModelConfig().norm_group : 1);
+  translator.put("parallel.micro_batch", std::max(size, group), cause);
 }
 
-std::vector<int64_t> read_micro_batches(Ledger& ledger) {
+std::vector<int64_t> read_micro_batches(ConfigTranslator& translator) {
   const std::string key = "elasticity.micro_batch_sizes";
-  const std::vector<double> given = ledger.numbers(key, {1, most_samples}).value_or(std::vector<double>());
+  const std::vector<double> given =
+      translator.numbers(key, {1, most_samples}).value_or(std::vector<double>());
   std::vector<int64_t> sizes(given.begin(), given.end());
   if (sizes.empty() || !std::ranges::equal(sizes, given)) {
-    throw ledger.reject(key, "elasticity needs a list of whole numbers there");
+    throw translator.reject(key, "elasticity needs a list of whole numbers there");
   }
   return sizes;
 }
 
-Elasticity read_elasticity(Ledger& ledger) {
-  Elasticity rules{.micro_batches = read_micro_batches(ledger)};
+Elasticity read_elasticity(ConfigTranslator& translator) {
+  Elasticity rules{.micro_batches = read_micro_batches(translator)};
   const std::string limit_key = "elasticity.max_train_batch_size";
-  rules.most_samples = ledger.integer(limit_key, 1, most_samples).value_or(0);
-  if (rules.most_samples == 0) throw ledger.reject(limit_key, "elasticity needs a number there");
-  rules.least_devices = ledger.integer("elasticity.min_gpus", 1).value_or(rules.least_devices);
-  rules.most_devices = ledger.integer("elasticity.max_gpus", 1).value_or(rules.most_devices);
+  rules.most_samples = translator.integer(limit_key, 1, most_samples).value_or(0);
+  if (rules.most_samples == 0) throw translator.reject(limit_key, "elasticity needs a number there");
+  rules.least_devices = translator.integer("elasticity.min_gpus", 1).value_or(rules.least_devices);
+  rules.most_devices = translator.integer("elasticity.max_gpus", 1).value_or(rules.most_devices);
   if (rules.least_devices > rules.most_devices) {
-    throw ledger.reject("elasticity.min_gpus",
-                        fmt::format("it must not exceed max_gpus, which is {}", rules.most_devices));
+    throw translator.reject("elasticity.min_gpus",
+                            fmt::format("it must not exceed max_gpus, which is {}", rules.most_devices));
   }
-  rules.prefers_larger = ledger.flag("elasticity.prefer_larger_batch").value_or(true);
-  if (ledger.number("elasticity.min_time", non_negative) > 0) {
-    ledger.notes.push_back(ledger.subject("elasticity.min_time") +
-                           " is not applied, as a node joins at the next step");
+  rules.prefers_larger = translator.flag("elasticity.prefer_larger_batch").value_or(true);
+  if (translator.number("elasticity.min_time", non_negative) > 0) {
+    translator.notes.push_back(translator.subject("elasticity.min_time") +
+                               " is not applied, as a node joins at the next step");
   }
 
-  const double version = ledger.number("elasticity.version", non_negative).value_or(0.2);
-  if (version != 0.1 && version != 0.2) throw ledger.reject("elasticity.version", "it must be 0.1 or 0.2");
+  const double version = translator.number("elasticity.version", non_negative).value_or(0.2);
+  if (version != 0.1 && version != 0.2)
+    throw translator.reject("elasticity.version", "it must be 0.1 or 0.2");
   const std::string group_key = "elasticity.model_parallel_size";
-  const int64_t group = ledger.integer(group_key, 1).value_or(1);
-  if (version == 0.1 && group > 1) throw ledger.reject(group_key, "that needs version 0.2");
-  if (version == 0.2) rules.node_devices = ledger.integer("elasticity.num_gpus_per_node", 1).value_or(1);
+  const int64_t group = translator.integer(group_key, 1).value_or(1);
+  if (version == 0.1 && group > 1) throw translator.reject(group_key, "that needs version 0.2");
+  if (version == 0.2) rules.node_devices = translator.integer("elasticity.num_gpus_per_node", 1).value_or(1);
   if (rules.node_devices % group != 0) {
-    throw ledger.reject(group_key,
-                        fmt::format("it must divide num_gpus_per_node, which is {}", rules.node_devices));
+    throw translator.reject(group_key,
+                            fmt::format("it must divide num_gpus_per_node, which is {}", rules.node_devices));
   }
   rules.node_replicas = rules.node_devices / group;
   if (const int64_t largest = std::ranges::max(rules.micro_batches);
       largest * rules.node_replicas > rules.most_samples) {
-    throw ledger.reject(limit_key, fmt::format("a micro-batch of {} on {} needs more", largest,
-                                               counted(rules.node_replicas, "replica")));
+    throw translator.reject(limit_key, fmt::format("a micro-batch of {} on {} needs more", largest,
+                                                   counted(rules.node_replicas, "replica")));
   }
   return rules;
 }
 
-void translate_elasticity(Ledger& ledger, const Outset& outset) {
-  const bool ignores_others = ledger.flag("elasticity.ignore_non_elastic_batch_info") == true;
+void translate_elasticity(ConfigTranslator& translator, const StartupInfo& startup_info) {
+  const bool ignores_others = translator.flag("elasticity.ignore_non_elastic_batch_info") == true;
   for (const char* key : {total_key, micro_key, accumulation_key}) {
-    if (!ledger.has(key) || ignores_others) continue;
-    throw ledger.reject(
+    if (!translator.has(key) || ignores_others) continue;
+    throw translator.reject(
         key,
         "elasticity chooses the batch sizes; remove it, or set elasticity.ignore_non_elastic_batch_info");
   }
-  const Elasticity rules = read_elasticity(ledger);
+  const Elasticity rules = read_elasticity(translator);
   const ElasticBatch batch = elastic_batch(rules);
-  ledger.put("train.batch", batch.samples, "elasticity.max_train_batch_size");
-  if (ledger.is_given("train.batch")) return;
-  ledger.notes.push_back(fmt::format(
+  translator.put("train.batch", batch.samples, "elasticity.max_train_batch_size");
+  if (translator.is_given("train.batch")) return;
+  translator.notes.push_back(fmt::format(
       "elasticity makes the global batch {}, on any number of ranks{}", batch.samples,
       batch.replica_counts.empty()
           ? ""
           : fmt::format(". It is whole micro-batches on {}", fmt::join(batch.replica_counts, ", "))));
 
-  const int64_t replicas = replicas_on(outset.ranks, ledger);
+  const int64_t replicas = replicas_on(startup_info.ranks, translator);
   int64_t micro = 0;
   for (const int64_t size : rules.micro_batches) {
     if (batch.samples % (size * replicas) == 0) micro = std::max(micro, size);
   }
-  if (micro > 0) put_derived_micro_batch(ledger, micro, "elasticity.micro_batch_sizes");
+  if (micro > 0) put_derived_micro_batch(translator, micro, "elasticity.micro_batch_sizes");
 }
 
 struct Sizes {
@@ -128,11 +132,11 @@ struct Sizes {
 
 // DeepSpeed's own rule holds at a first start on replicas that divide the total. On any others, Braid's
 // shares are uneven, and a micro-batch is an upper bound.
-void check_sizes(const Ledger& ledger, const Sizes& sizes, int64_t replicas, bool may_change) {
+void check_sizes(const ConfigTranslator& translator, const Sizes& sizes, int64_t replicas, bool may_change) {
   const int64_t total = sizes.total.value_or(0);
   const bool has_all = sizes.micro && sizes.accumulation;
   if (has_all && total % sizes.per_replica() != 0) {
-    throw ledger.reject(
+    throw translator.reject(
         total_key,
         fmt::format("that contradicts {}, which is {} for each replica; change or remove one of the three",
                     sizes.factors(), sizes.per_replica()));
@@ -142,7 +146,7 @@ void check_sizes(const Ledger& ledger, const Sizes& sizes, int64_t replicas, boo
       (has_all ? share == sizes.per_replica() : share % sizes.per_replica() == 0)) {
     return;
   }
-  throw ledger.reject(
+  throw translator.reject(
       total_key,
       fmt::format(
           "that contradicts {} x {}, which is {}; {}remove {}, which leaves the result as it is",
@@ -152,14 +156,14 @@ void check_sizes(const Ledger& ledger, const Sizes& sizes, int64_t replicas, boo
           sizes.accumulation ? accumulation_key : micro_key));
 }
 
-void fix_total(Ledger& ledger, const Sizes& sizes, const Outset& outset) {
-  const int64_t replicas = replicas_on(outset.first_ranks, ledger);
+void fix_total(ConfigTranslator& translator, const Sizes& sizes, const StartupInfo& startup_info) {
+  const int64_t replicas = replicas_on(startup_info.first_ranks, translator);
   const int64_t total =
-      outset.saved_batch.value_or(std::min(sizes.per_replica(), most_samples + 1) * replicas);
-  ledger.put("train.batch", total, micro_key);
-  if (ledger.is_given("train.batch")) return;
-  ledger.notes.push_back(
-      outset.saved_batch
+      startup_info.saved_batch.value_or(std::min(sizes.per_replica(), most_samples + 1) * replicas);
+  translator.put("train.batch", total, micro_key);
+  if (translator.is_given("train.batch")) return;
+  translator.notes.push_back(
+      startup_info.saved_batch
           ? fmt::format("the global batch stays {}, as in the checkpoint", total)
           : fmt::format(
                 "the global batch is {}: {} x {} at the first start. It stays so on any number of ranks",
@@ -168,36 +172,36 @@ void fix_total(Ledger& ledger, const Sizes& sizes, const Outset& outset) {
 
 }  // namespace
 
-void translate_batch(Ledger& ledger, const Outset& outset) {
-  if (ledger.integer("sequence_parallel_size", 1) > 1) {
-    ledger.notes.push_back(ledger.subject("sequence_parallel_size") +
-                           " counts towards the batch size, but splits no sequence");
+void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_info) {
+  if (translator.integer("sequence_parallel_size", 1) > 1) {
+    translator.notes.push_back(translator.subject("sequence_parallel_size") +
+                               " counts towards the batch size, but splits no sequence");
   }
-  if (ledger.flag("elasticity.enabled") == true) return translate_elasticity(ledger, outset);
+  if (translator.flag("elasticity.enabled") == true) return translate_elasticity(translator, startup_info);
   Sizes sizes;
-  sizes.total = ledger.integer(total_key, 1, most_samples);
-  sizes.micro = ledger.integer(micro_key, 1, most_samples);
-  sizes.accumulation = ledger.integer(accumulation_key, 1, most_samples);
-  const int64_t replicas = replicas_on(outset.ranks, ledger);
+  sizes.total = translator.integer(total_key, 1, most_samples);
+  sizes.micro = translator.integer(micro_key, 1, most_samples);
+  sizes.accumulation = translator.integer(accumulation_key, 1, most_samples);
+  const int64_t replicas = replicas_on(startup_info.ranks, translator);
   const bool has_auto =
-      !sizes.accumulation && (ledger.is_auto(total_key) || ledger.is_auto(accumulation_key));
-  if (!sizes.total && !sizes.micro && sizes.accumulation && ledger.in_job("train.batch") == nullptr) {
-    sizes.micro = ledger.job_count("parallel.micro_batch");
+      !sizes.accumulation && (translator.is_auto(total_key) || translator.is_auto(accumulation_key));
+  if (!sizes.total && !sizes.micro && sizes.accumulation && translator.in_job("train.batch") == nullptr) {
+    sizes.micro = translator.job_count("parallel.micro_batch");
   }
   if (sizes.total) {
-    check_sizes(ledger, sizes, replicas, outset.may_change || ledger.is_given("train.batch"));
-    ledger.put("train.batch", sizes.total, total_key);
-  } else if (sizes.micro && (!has_auto || ledger.in_job("train.batch") == nullptr)) {
-    fix_total(ledger, sizes, outset);
-  } else if (ledger.in_job("train.batch") == nullptr) {
-    throw ledger.reject(total_key,
-                        fmt::format("the job has no train.batch either; give one of them, or {}", micro_key));
+    check_sizes(translator, sizes, replicas, startup_info.may_change || translator.is_given("train.batch"));
+    translator.put("train.batch", sizes.total, total_key);
+  } else if (sizes.micro && (!has_auto || translator.in_job("train.batch") == nullptr)) {
+    fix_total(translator, sizes, startup_info);
+  } else if (translator.in_job("train.batch") == nullptr) {
+    throw translator.reject(
+        total_key, fmt::format("the job has no train.batch either; give one of them, or {}", micro_key));
   }
 
-  ledger.put("parallel.micro_batch", sizes.micro, micro_key);
-  const std::optional<int64_t> total = ledger.job_count("train.batch");
+  translator.put("parallel.micro_batch", sizes.micro, micro_key);
+  const std::optional<int64_t> total = translator.job_count("train.batch");
   if (!sizes.micro && sizes.accumulation && total) {
-    put_derived_micro_batch(ledger, ceil_div(*total, *sizes.accumulation * replicas), accumulation_key);
+    put_derived_micro_batch(translator, ceil_div(*total, *sizes.accumulation * replicas), accumulation_key);
   }
 }
 

@@ -17,7 +17,7 @@ std::string parameter(const std::string& name) { return "scheduler.params." + na
 // The keys of [lr_schedule] that a scheduler comes to. They replace all of the job file's.
 class Curve {
  public:
-  explicit Curve(Ledger& ledger) : ledger_(ledger) {}
+  explicit Curve(ConfigTranslator& translator) : translator_(translator) {}
 
   void warmup() {
     const double floor = rate("warmup_min_lr", "start_lr", 0);
@@ -37,12 +37,13 @@ class Curve {
 
   // Its decay begins a step before its warm-up ends, and its very first rate is 0.
   void warmup_cosine() {
-    const double peak =
-        ledger_.job_number("optimizer.lr").value_or(default_lr(ledger_.in_job("model.from") != nullptr));
+    const double peak = translator_.job_number("optimizer.lr")
+                            .value_or(default_lr(translator_.in_job("model.from") != nullptr));
     const auto part = [&](const char* name, const char* jobs, double otherwise) {
-      const double given = ledger_.number(parameter(name), ratio).value_or(otherwise) * peak;
-      return ledger_.is_auto(parameter(name)) ? ledger_.job_number("lr_schedule."s + jobs).value_or(given)
-                                              : given;
+      const double given = translator_.number(parameter(name), ratio).value_or(otherwise) * peak;
+      return translator_.is_auto(parameter(name))
+                 ? translator_.job_number("lr_schedule."s + jobs).value_or(given)
+                 : given;
     };
     const double floor = part("warmup_min_ratio", "start_lr", 0);
     put("type", "cosine"s, "");
@@ -72,20 +73,21 @@ class Curve {
           "cycle_first_stair_count");
     }
     put_tail("tail_rate", "decay_lr_rate");
-    if (ledger_.flag(parameter("cycle_momentum")) == false || ledger_.job_word("optimizer.type") == "sgd") {
+    if (translator_.flag(parameter("cycle_momentum")) == false ||
+        translator_.job_word("optimizer.type") == "sgd") {
       return;
     }
-    const double low = ledger_.number(parameter("cycle_min_mom"), below_one).value_or(0.8);
-    const double high = ledger_.number(parameter("cycle_max_mom"), below_one).value_or(0.9);
-    ledger_.put("optimizer.betas", std::vector{low, 0.99}, parameter("cycle_min_mom"));
+    const double low = translator_.number(parameter("cycle_min_mom"), below_one).value_or(0.8);
+    const double high = translator_.number(parameter("cycle_max_mom"), below_one).value_or(0.9);
+    translator_.put("optimizer.betas", std::vector{low, 0.99}, parameter("cycle_min_mom"));
     put("beta1", std::vector{high, low}, "cycle_min_mom");
     put_tail("beta1_tail_rate", "decay_mom_rate");
   }
 
   void commit() {
     put("counts", "updates"s, "");
-    for (const std::string& key : job_keys().at("lr_schedule")) ledger_.remove("lr_schedule." + key);
-    for (const auto& [key, entry] : keys_) ledger_.put("lr_schedule." + key, entry.first, entry.second);
+    for (const std::string& key : job_keys().at("lr_schedule")) translator_.remove("lr_schedule." + key);
+    for (const auto& [key, entry] : keys_) translator_.put("lr_schedule." + key, entry.first, entry.second);
   }
 
  private:
@@ -94,46 +96,48 @@ class Curve {
   }
 
   void require(const char* name) const {
-    if (ledger_.has(parameter(name)) || ledger_.is_auto(parameter(name))) return;
-    throw ledger_.reject(parameter(name), "this scheduler needs it");
+    if (translator_.has(parameter(name)) || translator_.is_auto(parameter(name))) return;
+    throw translator_.reject(parameter(name), "this scheduler needs it");
   }
 
   int64_t count(const char* name, int64_t least, int64_t otherwise) {
-    return ledger_.integer(parameter(name), least).value_or(otherwise);
+    return translator_.integer(parameter(name), least).value_or(otherwise);
   }
 
   // With "auto", it is the job file's key `jobs`.
   double rate(const char* name, const char* jobs, double otherwise) {
-    const double given = ledger_.number(parameter(name), non_negative).value_or(otherwise);
-    return ledger_.is_auto(parameter(name)) ? ledger_.job_number("lr_schedule."s + jobs).value_or(given)
-                                            : given;
+    const double given = translator_.number(parameter(name), non_negative).value_or(otherwise);
+    return translator_.is_auto(parameter(name))
+               ? translator_.job_number("lr_schedule."s + jobs).value_or(given)
+               : given;
   }
 
   void put_peak(const char* name, std::optional<double> otherwise) {
-    const std::optional<double> peak = ledger_.number(parameter(name), non_negative);
-    if (ledger_.is_auto(parameter(name))) return;
-    const std::optional<double> rate = ledger_.job_number("optimizer.lr");
-    if (!peak && otherwise && rate && rate != otherwise && !ledger_.is_given("optimizer.lr")) {
-      ledger_.warnings.push_back(
+    const std::optional<double> peak = translator_.number(parameter(name), non_negative);
+    if (translator_.is_auto(parameter(name))) return;
+    const std::optional<double> rate = translator_.job_number("optimizer.lr");
+    if (!peak && otherwise && rate && rate != otherwise && !translator_.is_given("optimizer.lr")) {
+      translator_.warnings.push_back(
           fmt::format("{} is not set, so the peak learning rate is {:g}, as in DeepSpeed, and not the "
                       "optimizer's lr of {:g}; set {} to the rate that you mean",
-                      ledger_.subject(parameter(name)), *otherwise, *rate, name));
+                      translator_.subject(parameter(name)), *otherwise, *rate, name));
     }
-    ledger_.put("optimizer.lr", peak ? peak : otherwise, parameter(name));
+    translator_.put("optimizer.lr", peak ? peak : otherwise, parameter(name));
   }
 
   // Gives its length, which is 0 only if that is left to a job file that has no warm-up.
   int64_t put_warmup(double floor) {
     const int64_t given = count("warmup_num_steps", 1, 1000);
-    const bool is_linear =
-        ledger_.word(parameter("warmup_type")) == "linear" ||
-        (ledger_.is_auto(parameter("warmup_type")) && ledger_.job_word("lr_schedule.warmup_shape") != "log");
-    const bool is_jobs =
-        ledger_.is_auto(parameter("warmup_num_steps")) || ledger_.is_given("lr_schedule.warmup_steps");
-    const int64_t wanted = is_jobs ? ledger_.job_count("lr_schedule.warmup_steps").value_or(0) : given;
+    const bool is_linear = translator_.word(parameter("warmup_type")) == "linear" ||
+                           (translator_.is_auto(parameter("warmup_type")) &&
+                            translator_.job_word("lr_schedule.warmup_shape") != "log");
+    const bool is_jobs = translator_.is_auto(parameter("warmup_num_steps")) ||
+                         translator_.is_given("lr_schedule.warmup_steps");
+    const int64_t wanted = is_jobs ? translator_.job_count("lr_schedule.warmup_steps").value_or(0) : given;
     if (wanted == 0) return 0;
     const int64_t length = std::max<int64_t>(2, wanted);
-    put("warmup_steps", ledger_.is_auto(parameter("warmup_num_steps")) ? length : std::max<int64_t>(2, given),
+    put("warmup_steps",
+        translator_.is_auto(parameter("warmup_num_steps")) ? length : std::max<int64_t>(2, given),
         "warmup_num_steps");
     put("warmup_shape", is_linear ? "linear"s : "log"s, "warmup_type");
     put("delay_steps", int64_t{2}, "");
@@ -143,9 +147,9 @@ class Curve {
 
   std::optional<int64_t> total_steps() {
     require("total_num_steps");
-    if (const auto total = ledger_.integer(parameter("total_num_steps"), 1)) return total;
-    const auto jobs = ledger_.job_count("lr_schedule.decay_steps");
-    return jobs || ledger_.is_given("train.epochs") ? jobs : ledger_.job_count("train.steps");
+    if (const auto total = translator_.integer(parameter("total_num_steps"), 1)) return total;
+    const auto jobs = translator_.job_count("lr_schedule.decay_steps");
+    return jobs || translator_.is_given("train.epochs") ? jobs : translator_.job_count("train.steps");
   }
 
   // A decay with no room is a drop, at the end of the warm-up.
@@ -159,43 +163,43 @@ class Curve {
   }
 
   void put_tail(const char* key, const char* name) {
-    const double period = ledger_.number(parameter("decay_step_size"), non_negative).value_or(0);
-    const double each_period = ledger_.number(parameter(name), non_negative).value_or(0);
+    const double period = translator_.number(parameter("decay_step_size"), non_negative).value_or(0);
+    const double each_period = translator_.number(parameter(name), non_negative).value_or(0);
     if (period > 0 && each_period > 0) put(key, each_period / period, name);
   }
 
-  Ledger& ledger_;
+  ConfigTranslator& translator_;
   std::map<std::string, std::pair<Setting::Value, std::string>> keys_;  // With the config's key for each.
 };
 
 }  // namespace
 
-void translate_scheduler(Ledger& ledger) {
-  if (!ledger.has("scheduler.type") && !ledger.has_section("scheduler.params")) return;
+void translate_scheduler(ConfigTranslator& translator) {
+  if (!translator.has("scheduler.type") && !translator.has_section("scheduler.params")) return;
   const std::map<std::string, void (Curve::*)()> known = {{"warmuplr", &Curve::warmup},
                                                           {"warmupdecaylr", &Curve::warmup_decay},
                                                           {"warmupcosinelr", &Curve::warmup_cosine},
                                                           {"onecycle", &Curve::one_cycle}};
-  const auto type = known.find(ledger.word("scheduler.type").value_or(""));
+  const auto type = known.find(translator.word("scheduler.type").value_or(""));
   if (type == known.end()) {
-    throw ledger.reject("scheduler.type",
-                        R"(Braid has "WarmupLR", "WarmupDecayLR", "WarmupCosineLR" and "OneCycle")");
+    throw translator.reject("scheduler.type",
+                            R"(Braid has "WarmupLR", "WarmupDecayLR", "WarmupCosineLR" and "OneCycle")");
   }
-  if (ledger.integer(parameter("last_batch_iteration"), -1) >= 0) {
-    throw ledger.reject(parameter("last_batch_iteration"),
-                        "a Braid schedule goes on from where its checkpoint says; use -1");
+  if (translator.integer(parameter("last_batch_iteration"), -1) >= 0) {
+    throw translator.reject(parameter("last_batch_iteration"),
+                            "a Braid schedule goes on from where its checkpoint says; use -1");
   }
-  Curve curve(ledger);
+  Curve curve(translator);
   (curve.*type->second)();
   curve.commit();
 
   for (const char* name :
        {"warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type", "warmup_min_ratio",
         "cos_min_ratio", "total_num_steps", "cycle_min_lr", "cycle_max_lr"}) {
-    if (!ledger.has(parameter(name)) || ledger.was_read(parameter(name))) continue;
-    throw ledger.reject(parameter(name),
-                        fmt::format("{} does not take it; remove it, or choose another scheduler",
-                                    ledger.config().at("scheduler.type").text));
+    if (!translator.has(parameter(name)) || translator.was_read(parameter(name))) continue;
+    throw translator.reject(parameter(name),
+                            fmt::format("{} does not take it; remove it, or choose another scheduler",
+                                        translator.config().at("scheduler.type").text));
   }
 }
 

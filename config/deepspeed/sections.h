@@ -6,19 +6,19 @@
 
 namespace braid::deepspeed {
 
-void warn_of_unknown_keys(Ledger& ledger);
+void warn_of_unknown_keys(ConfigTranslator& translator);
 /// Throws for a feature that Braid lacks, and that would change the result.
-void refuse_unsupported(Ledger& ledger);
+void refuse_unsupported(ConfigTranslator& translator);
 
-void translate_precision(Ledger& ledger);
-void translate_parallelism(Ledger& ledger);
-void translate_optimizer(Ledger& ledger);
-void translate_scheduler(Ledger& ledger);
-void translate_batch(Ledger& ledger, const Outset& outset);
-void translate_checkpoints(Ledger& ledger);
-void translate_printing(Ledger& ledger);
+void translate_precision(ConfigTranslator& translator);
+void translate_parallelism(ConfigTranslator& translator);
+void translate_optimizer(ConfigTranslator& translator);
+void translate_scheduler(ConfigTranslator& translator);
+void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_info);
+void translate_checkpoints(ConfigTranslator& translator);
+void translate_printing(ConfigTranslator& translator);
 
 /// Says what has become of every known key that none of those has read.
-void account_for_the_rest(Ledger& ledger);
+void account_for_the_rest(ConfigTranslator& translator);
 
 }  // namespace braid::deepspeed

@@ -24,28 +24,28 @@ void note_overrides(std::vector<std::string>& notes, const Settings& before, con
   }
 }
 
-void translate_all(Ledger& ledger, const Outset& outset) {
-  warn_of_unknown_keys(ledger);
+void translate_all(ConfigTranslator& translator, const StartupInfo& startup_info) {
+  warn_of_unknown_keys(translator);
   try {
-    refuse_unsupported(ledger);
-    translate_precision(ledger);
-    translate_parallelism(ledger);
-    translate_optimizer(ledger);
-    translate_scheduler(ledger);
-    translate_batch(ledger, outset);
-    translate_checkpoints(ledger);
-    translate_printing(ledger);
-    account_for_the_rest(ledger);
+    refuse_unsupported(translator);
+    translate_precision(translator);
+    translate_parallelism(translator);
+    translate_optimizer(translator);
+    translate_scheduler(translator);
+    translate_batch(translator, startup_info);
+    translate_checkpoints(translator);
+    translate_printing(translator);
+    account_for_the_rest(translator);
   } catch (const Error& error) {
     // A misspelt key may be the cause.
     std::string message = error.what();
-    for (const std::string& warning : ledger.warnings) message += "\n  " + warning;
+    for (const std::string& warning : translator.warnings) message += "\n  " + warning;
     throw Error(error.status(), message);
   }
 }
 
 // Ranks that have not met yet are taken to be one, and are not held to it.
-constexpr Outset unknown_outset{.may_change = true};
+constexpr StartupInfo unknown_outset{.may_change = true};
 
 void adopt_batch_sizes(Job& job, const Translation& translation, const std::filesystem::path& file) {
   const Section parallel(translation.settings, "parallel", file);
@@ -63,7 +63,7 @@ void adopt_batch_sizes(Job& job, const Translation& translation, const std::file
 
 }  // namespace
 
-Translation translate(const JobSources& sources, const Outset& outset) {
+Translation translate(const JobSources& sources, const StartupInfo& startup_info) {
   const Settings written = parse_toml(sources.job_text, sources.job_file);
   Translation translation{.settings = written};
   if (!sources.config_file) {
@@ -73,23 +73,23 @@ Translation translate(const JobSources& sources, const Outset& outset) {
   const std::string source = sources.config_file->string();
   Settings given;
   apply_assignments(given, sources.assignments);
-  Ledger ledger(parse_hjson(sources.config_text, source), source, written, given);
-  translate_all(ledger, outset);
+  ConfigTranslator translator(parse_hjson(sources.config_text, source), source, written, given);
+  translate_all(translator, startup_info);
 
-  translation.settings = ledger.job();
+  translation.settings = translator.job();
   apply_assignments(translation.settings, sources.assignments);
-  note_overrides(translation.notes, written, ledger.job(), source);
-  note_overrides(translation.notes, ledger.job(), translation.settings, "--set");
-  translation.notes.insert(translation.notes.end(), ledger.notes.begin(), ledger.notes.end());
-  translation.warnings = ledger.warnings;
+  note_overrides(translation.notes, written, translator.job(), source);
+  note_overrides(translation.notes, translator.job(), translation.settings, "--set");
+  translation.notes.insert(translation.notes.end(), translator.notes.begin(), translator.notes.end());
+  translation.warnings = translator.warnings;
   return translation;
 }
 
 Job job_of(const JobSources& sources, JobUse use) {
   Job job = job_from(translate(sources, unknown_outset).settings, sources.job_file, use);
   if (!sources.config_file) return job;
-  job.fitting = [sources](Job& fitted, const Outset& outset) {
-    adopt_batch_sizes(fitted, translate(sources, outset), sources.job_file);
+  job.fitting = [sources](Job& fitted, const StartupInfo& startup_info) {
+    adopt_batch_sizes(fitted, translate(sources, startup_info), sources.job_file);
   };
   return job;
 }

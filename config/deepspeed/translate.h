@@ -20,7 +20,7 @@ struct Translation {
   std::vector<std::string> warnings;
 };
 
-Translation translate(const JobSources& sources, const Outset& outset);
+Translation translate(const JobSources& sources, const StartupInfo& startup_info);
 
 /// With a config, the job's batch sizes are settled only by `Job::fit_to`.
 Job job_of(const JobSources& sources, JobUse use = JobUse::train);

@@ -29,23 +29,23 @@ std::optional<double> numeric_value(const Setting& setting) {
 
 }  // namespace
 
-bool Ledger::has(const std::string& key) const {
+bool ConfigTranslator::has(const std::string& key) const {
   const Setting* setting = find(config_, key);
   return setting != nullptr && !std::holds_alternative<Setting::Other>(setting->value) && !is_auto(key);
 }
 
-bool Ledger::has_section(const std::string& key) const {
+bool ConfigTranslator::has_section(const std::string& key) const {
   return has(key) && std::holds_alternative<Setting::Table>(config_.at(key).value);
 }
 
-bool Ledger::is_auto(const std::string& key) const { return word_of(find(config_, key)) == "auto"; }
+bool ConfigTranslator::is_auto(const std::string& key) const { return word_of(find(config_, key)) == "auto"; }
 
-const Setting* Ledger::read(const std::string& key) {
+const Setting* ConfigTranslator::read(const std::string& key) {
   read_.insert(key);
   return has(key) ? &config_.at(key) : nullptr;
 }
 
-std::optional<bool> Ledger::flag(const std::string& key) {
+std::optional<bool> ConfigTranslator::flag(const std::string& key) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
   const std::string text = word_of(setting).value_or(setting->text);
@@ -54,7 +54,7 @@ std::optional<bool> Ledger::flag(const std::string& key) {
   throw reject(key, "it must be true or false");
 }
 
-std::optional<int64_t> Ledger::integer(const std::string& key, int64_t least, int64_t most) {
+std::optional<int64_t> ConfigTranslator::integer(const std::string& key, int64_t least, int64_t most) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
   const double value = numeric_value(*setting).value_or(NAN);
@@ -67,7 +67,7 @@ std::optional<int64_t> Ledger::integer(const std::string& key, int64_t least, in
                         : fmt::format("it must be a whole number of at least {}", least));
 }
 
-std::optional<double> Ledger::number(const std::string& key, const Bounds& bounds) {
+std::optional<double> ConfigTranslator::number(const std::string& key, const Bounds& bounds) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
   double value = numeric_value(*setting).value_or(NAN);
@@ -82,7 +82,7 @@ std::optional<double> Ledger::number(const std::string& key, const Bounds& bound
   return value;
 }
 
-std::optional<std::vector<double>> Ledger::numbers(const std::string& key, const Bounds& bounds) {
+std::optional<std::vector<double>> ConfigTranslator::numbers(const std::string& key, const Bounds& bounds) {
   const Setting* setting = read(key);
   if (setting == nullptr) return std::nullopt;
   const auto* list = std::get_if<std::vector<double>>(&setting->value);
@@ -93,49 +93,50 @@ std::optional<std::vector<double>> Ledger::numbers(const std::string& key, const
   return *list;
 }
 
-std::optional<std::string> Ledger::word(const std::string& key) {
+std::optional<std::string> ConfigTranslator::word(const std::string& key) {
   const Setting* setting = read(key);
   if (setting != nullptr && !word_of(setting)) throw reject(key, "it must be a name, in quotes");
   return word_of(setting);
 }
 
 // A key that is absent has its section's line.
-std::string Ledger::origin_of(std::string key) const {
+std::string ConfigTranslator::origin_of(std::string key) const {
   while (!config_.contains(key) && key.find('.') != std::string::npos) key.erase(key.rfind('.'));
   return config_.contains(key) ? config_.at(key).origin : source_;
 }
 
-std::string Ledger::subject(const std::string& key) const {
+std::string ConfigTranslator::subject(const std::string& key) const {
   return fmt::format("{}: {}", origin_of(key), key);
 }
 
-Error Ledger::reject(const std::string& key, const std::string& but) const {
+Error ConfigTranslator::reject(const std::string& key, const std::string& but) const {
   const Setting* setting = find(config_, key);
   return bad_input("{} is {}, but {}", subject(key), setting != nullptr ? setting->text : "missing", but);
 }
 
-void Ledger::put(const std::string& job_key, const Setting::Value& value, const std::string& cause) {
+void ConfigTranslator::put(const std::string& job_key, const Setting::Value& value,
+                           const std::string& cause) {
   job_.try_emplace(job_key.substr(0, job_key.find('.')),
                    Setting{Setting::Table{}, "a table", origin_of(cause)});
   job_[job_key] = {value, toml_text(value), origin_of(cause)};
 }
 
-const Setting* Ledger::in_job(const std::string& job_key) const {
+const Setting* ConfigTranslator::in_job(const std::string& job_key) const {
   return find(is_given(job_key) ? given_ : job_, job_key);
 }
 
-std::optional<double> Ledger::job_number(const std::string& job_key) const {
+std::optional<double> ConfigTranslator::job_number(const std::string& job_key) const {
   const Setting* setting = in_job(job_key);
   return setting != nullptr ? numeric_value(*setting) : std::nullopt;
 }
 
 // What is wrong with any other value is for the job's reader to say.
-std::optional<int64_t> Ledger::job_count(const std::string& job_key) const {
+std::optional<int64_t> ConfigTranslator::job_count(const std::string& job_key) const {
   const double value = job_number(job_key).value_or(0);
   return Bounds{1, INT32_MAX}.contains(value) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
 }
 
-std::string Ledger::job_word(const std::string& job_key) const {
+std::string ConfigTranslator::job_word(const std::string& job_key) const {
   return word_of(in_job(job_key)).value_or("");
 }
 

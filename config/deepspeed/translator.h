@@ -8,10 +8,10 @@ namespace braid::deepspeed {
 
 /// A DeepSpeed config as it is translated: which of its keys have been read, and what they have made of the
 /// job. Keys are dotted on both sides.
-class Ledger {
+class ConfigTranslator {
  public:
   /// `given` are the keys that --set will put over the result.
-  Ledger(Settings config, std::string source, Settings job, Settings given)
+  ConfigTranslator(Settings config, std::string source, Settings job, Settings given)
       : config_(std::move(config)),
         source_(std::move(source)),
         job_(std::move(job)),

@@ -164,7 +164,7 @@ void Agent::update() {
   } else {
     tend_standby();
   }
-  dying_.remove_if([](const auto& crew) { return !crew->is_alive(); });
+  dying_.remove_if([](const auto& worker_group) { return !worker_group->is_alive(); });
   report_.is_working = working_ || !dying_.empty();
   rendezvous_.report(report_);
   if (const std::string bytes = encode(history()); std::exchange(announced_history_, bytes) != bytes) {
@@ -176,13 +176,13 @@ void Agent::update() {
   }
 }
 
-void Agent::tend_working_crew(Crew& crew) {
-  crew.check(history().rules);
-  const Vitals vitals = crew.vitals();
-  report_.outcomes = crew.outcomes();
-  report_.held_up = crew.held_up();
+void Agent::tend_working_crew(WorkerGroup& worker_group) {
+  worker_group.check(history().rules);
+  const Heartbeat vitals = worker_group.vitals();
+  report_.outcomes = worker_group.outcomes();
+  report_.held_up = worker_group.held_up();
   report_.has_begun = vitals.has_begun;
-  report_.is_still = crew.is_still(history().rules, loop_.now());
+  report_.is_still = worker_group.is_still(history().rules, loop_.now());
   report_.history.last.learn(vitals.has_begun, vitals.saved_step, vitals.run);
   if (vitals.has_begun) standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
 }
@@ -190,9 +190,9 @@ void Agent::tend_working_crew(Crew& crew) {
 void Agent::tend_standby() {
   if (report_.standby && report_.standby->is_outdated(history().traits)) retire(standby_);
   if (!standby_ && wants_standby()) {
-    standby_ = std::make_unique<Crew>(
+    standby_ = std::make_unique<WorkerGroup>(
         surroundings_, recipe_for(assignment_, interface_),
-        Briefing{interface_, false, assignment_.rank_counts, job_texts_, history().traits.data_files},
+        WorkerConfig{interface_, false, assignment_.rank_counts, job_texts_, history().traits.data_files},
         assignment_.slots);
   }
   if (standby_) standby_->check(history().rules);
@@ -214,10 +214,10 @@ bool Agent::wants_standby() const {
   return !report_.unfitness && loop_.now() >= standby_due_ && (may_start_again || !has_started_work());
 }
 
-void Agent::retire(std::unique_ptr<Crew>& crew) {
-  if (!crew) return;
-  crew->kill();
-  dying_.push_back(std::move(crew));
+void Agent::retire(std::unique_ptr<WorkerGroup>& worker_group) {
+  if (!worker_group) return;
+  worker_group->kill();
+  dying_.push_back(std::move(worker_group));
 }
 
 }  // namespace braid

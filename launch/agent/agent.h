@@ -29,10 +29,10 @@ class Agent {
   void start(const Start& order);
   void update_soon();
   void update();
-  void tend_working_crew(Crew& crew);
+  void tend_working_crew(WorkerGroup& worker_group);
   void tend_standby();
   bool wants_standby() const;
-  void retire(std::unique_ptr<Crew>& crew);
+  void retire(std::unique_ptr<WorkerGroup>& worker_group);
 
   Loop& loop_;
   Assignment assignment_;
@@ -44,9 +44,9 @@ class Agent {
   std::string announced_history_;
   std::vector<std::string> job_texts_;
 
-  std::unique_ptr<Crew> standby_;
-  std::unique_ptr<Crew> working_;
-  std::list<std::unique_ptr<Crew>> dying_;
+  std::unique_ptr<WorkerGroup> standby_;
+  std::unique_ptr<WorkerGroup> working_;
+  std::list<std::unique_ptr<WorkerGroup>> dying_;
   int standby_failures_ = 0;
   double standby_due_ = 0;
   std::optional<Ending> ending_;

@@ -12,7 +12,7 @@ struct Assignment {
   std::map<std::string, std::string> variables;
   int slots = 1;
   std::vector<int> devices;
-  std::vector<int> rank_counts;  ///< As in `Briefing`.
+  std::vector<int> rank_counts;  ///< As in `WorkerConfig`.
   bool is_on_terminal = false;
   History history;  ///< It has at least the rules.
 

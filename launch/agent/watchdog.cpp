@@ -31,7 +31,7 @@ bool is_at_work(const fs::path& process) {
 
 }  // namespace
 
-void Watchdog::feel(const Vitals& pulse, double now) {
+void Watchdog::feel(const Heartbeat& pulse, double now) {
   if (pulse.marks != vitals_.marks) {
     last_progress_ = now;
     idle_seconds_ = 0;

@@ -17,8 +17,8 @@ class Watchdog {
   Watchdog(pid_t process, double now)
       : process_(process), last_pulse_(now), last_progress_(now), last_look_(now) {}
 
-  void feel(const Vitals& pulse, double now);
-  const Vitals& vitals() const { return vitals_; }
+  void feel(const Heartbeat& pulse, double now);
+  const Heartbeat& vitals() const { return vitals_; }
   double seconds_without_progress(double now) const { return now - last_progress_; }
   /// For another rank, as it has said just now.
   bool is_waiting(double now) const { return vitals_.is_waiting && now < last_pulse_ + 0.5; }
@@ -30,7 +30,7 @@ class Watchdog {
 
  private:
   pid_t process_;
-  Vitals vitals_;
+  Heartbeat vitals_;
   double last_pulse_;
   double last_progress_;
   double last_look_;

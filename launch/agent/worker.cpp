@@ -34,10 +34,11 @@ struct Worker::Plumbing {
   }
 };
 
-Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, const Briefing& briefing, int slot)
+Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, const WorkerConfig& worker_config,
+               int slot)
     : Worker(surroundings, std::move(recipe), Plumbing(), slot) {
   link_->on_message([this](const std::string& bytes) { hear(bytes); });
-  link_->send(encode(ToWorker(briefing)));
+  link_->send(encode(ToWorker(worker_config)));
 }
 
 Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbing plumbing, int slot)
@@ -45,26 +46,26 @@ Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbin
       slot_(slot),
       process_(plumbing.connect(std::move(recipe))),
       watchdog_(process_.id(), surroundings.loop.now()),
-      link_(Link::adopt(surroundings.loop, plumbing.channel.reader.release())),
+      link_(Connection::adopt(surroundings.loop, plumbing.channel.reader.release())),
       standard_output_(surroundings.loop, std::move(plumbing.output.reader),
                        [this](std::string_view text) { take_output(text, false); }),
       standard_error_(surroundings.loop, std::move(plumbing.error.reader),
                       [this](std::string_view text) { take_output(text, true); }) {}
 
-void Worker::seat(const Seating& seating) {
-  rank_ = seating.rank;
-  link_->send(encode(ToWorker(seating)));
+void Worker::seat(const RankAssignment& rank_assignment) {
+  rank_ = rank_assignment.rank;
+  link_->send(encode(ToWorker(rank_assignment)));
   watchdog_ = Watchdog(process_.id(), surroundings_.loop.now());
   if (readiness_ && !readiness_->findings.log_folder.empty()) {
-    log_path_ =
-        std::filesystem::path(readiness_->findings.log_folder) / fmt::format("rank-{}.log", seating.rank);
+    log_path_ = std::filesystem::path(readiness_->findings.log_folder) /
+                fmt::format("rank-{}.log", rank_assignment.rank);
   }
-  if (seating.rank == 0 || log_path_.empty()) {
+  if (rank_assignment.rank == 0 || log_path_.empty()) {
     surroundings_.output.print_error(std::exchange(unseen_errors_, {}));
   }
   unlogged_.insert(0, fmt::format("--- {:%F %T} UTC, generation {}: {} of {}, process {}\n",
-                                  fmt::gmtime(std::time(nullptr)), seating.generation.number, title(),
-                                  counted(std::ssize(seating.addresses), "rank"), process_.id()));
+                                  fmt::gmtime(std::time(nullptr)), rank_assignment.generation.number, title(),
+                                  counted(std::ssize(rank_assignment.addresses), "rank"), process_.id()));
 }
 
 void Worker::signal(int number) { link_->send(encode(ToWorker(Signal{number}))); }
@@ -76,7 +77,7 @@ void Worker::hear(const std::string& bytes) {
         readiness_ = readiness;
         surroundings_.take_news();
       },
-      [&](const Vitals& pulse) {
+      [&](const Heartbeat& pulse) {
         watchdog_.feel(pulse, surroundings_.loop.now());
         if (pulse.has_begun) open_log();
       },
@@ -118,11 +119,11 @@ void Worker::check(const Rules& rules) {
   }
 }
 
-std::optional<Whereabouts> Worker::whereabouts() const {
+std::optional<StallLocation> Worker::stall_location() const {
   const double now = surroundings_.loop.now();
   if (!rank_ || watchdog_.seconds_without_progress(now) < 0.5) return std::nullopt;
-  const Vitals& vitals = watchdog_.vitals();
-  return Whereabouts{*rank_, vitals.activity, watchdog_.is_waiting(now), vitals.awaited};
+  const Heartbeat& vitals = watchdog_.vitals();
+  return StallLocation{*rank_, vitals.activity, watchdog_.is_waiting(now), vitals.awaited};
 }
 
 void Worker::end(Outcome outcome) {

@@ -21,17 +21,18 @@ class Worker {
     std::function<void(int)> take_signal;
   };
 
-  Worker(const Surroundings& surroundings, Process::Recipe recipe, const Briefing& briefing, int slot);
+  Worker(const Surroundings& surroundings, Process::Recipe recipe, const WorkerConfig& worker_config,
+         int slot);
 
   const std::optional<Readiness>& readiness() const { return readiness_; }
   const Watchdog& watchdog() const { return watchdog_; }
   /// It may have one while it is still being killed.
   const std::optional<Outcome>& outcome() const { return outcome_; }
   /// Only while it is held up, so that a healthy node has no news.
-  std::optional<Whereabouts> whereabouts() const;
+  std::optional<StallLocation> stall_location() const;
   bool is_alive() { return !process_.poll(); }
 
-  void seat(const Seating& seating);
+  void seat(const RankAssignment& rank_assignment);
   void signal(int number);
   void kill() { process_.kill(); }
   /// Sees whether it has ended, or is stuck.
@@ -52,7 +53,7 @@ class Worker {
   int slot_;
   Process process_;
   Watchdog watchdog_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Connection> link_;
   Tap standard_output_;
   Tap standard_error_;
   std::optional<Readiness> readiness_;

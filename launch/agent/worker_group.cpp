@@ -6,19 +6,20 @@
 
 namespace braid {
 
-Crew::Crew(const Worker::Surroundings& surroundings, Process::Recipe recipe, Briefing briefing, int slots)
-    : id_(random_id()), was_given_files_(!briefing.data_files.empty()) {
-  const bool is_local = briefing.interface.address.empty();
+WorkerGroup::WorkerGroup(const Worker::Surroundings& surroundings, Process::Recipe recipe,
+                         WorkerConfig worker_config, int slots)
+    : id_(random_id()), was_given_files_(!worker_config.data_files.empty()) {
+  const bool is_local = worker_config.interface.address.empty();
   for (int slot = 0; slot < slots; ++slot) {
     // Only there is a rank known before its process starts.
     recipe.variables["BRAID_RANK"] = is_local ? std::optional(std::to_string(slot)) : std::nullopt;
     recipe.variables["BRAID_WORLD"] = is_local ? std::optional(std::to_string(slots)) : std::nullopt;
-    briefing.speaks_for_node = !is_local && slot == 0;
-    workers_.emplace_back(surroundings, recipe, briefing, slot);
+    worker_config.speaks_for_node = !is_local && slot == 0;
+    workers_.emplace_back(surroundings, recipe, worker_config, slot);
   }
 }
 
-std::optional<Standby> Crew::standby() const {
+std::optional<Standby> WorkerGroup::standby() const {
   Standby standby{.id = id_, .was_given_files = was_given_files_};
   for (const Worker& worker : workers_) {
     const std::optional<Readiness>& readiness = worker.readiness();
@@ -29,31 +30,31 @@ std::optional<Standby> Crew::standby() const {
   return standby;
 }
 
-std::optional<Outcome> Crew::early_end() const {
+std::optional<Outcome> WorkerGroup::early_end() const {
   const auto failure =
       std::ranges::find_if(outcomes_, [](const Outcome& outcome) { return outcome.status != 0; });
   return failure != outcomes_.end() ? *failure : workers_.front().outcome();
 }
 
-void Crew::start(const Start& order) {
-  Seating seating{order.generation, order.first_rank, order.addresses};
+void WorkerGroup::start(const Start& order) {
+  RankAssignment rank_assignment{order.generation, order.first_rank, order.addresses};
   for (Worker& worker : workers_) {
-    worker.seat(seating);
-    ++seating.rank;
+    worker.seat(rank_assignment);
+    ++rank_assignment.rank;
   }
 }
 
-void Crew::halt(int signal) {
+void WorkerGroup::halt(int signal) {
   if (signal == 0 || std::exchange(halt_, signal) == signal) return;
   for (Worker& worker : workers_) worker.signal(signal);
 }
 
-void Crew::kill() {
+void WorkerGroup::kill() {
   is_killed_ = true;
   for (Worker& worker : workers_) worker.kill();
 }
 
-void Crew::check(const Rules& rules) {
+void WorkerGroup::check(const Rules& rules) {
   for (Worker& worker : workers_) {
     if (is_killed_ || worker.outcome()) continue;
     worker.check(rules);
@@ -61,10 +62,10 @@ void Crew::check(const Rules& rules) {
   }
 }
 
-bool Crew::is_alive() { return std::ranges::any_of(workers_, &Worker::is_alive); }
+bool WorkerGroup::is_alive() { return std::ranges::any_of(workers_, &Worker::is_alive); }
 
-Vitals Crew::vitals() const {
-  Vitals all;
+Heartbeat WorkerGroup::vitals() const {
+  Heartbeat all;
   for (const Worker& worker : workers_) {
     all.has_begun |= worker.watchdog().vitals().has_begun;
     if (all.run.empty()) all.run = worker.watchdog().vitals().run;
@@ -73,16 +74,16 @@ Vitals Crew::vitals() const {
   return all;
 }
 
-std::vector<Whereabouts> Crew::held_up() const {
-  std::vector<Whereabouts> all;
+std::vector<StallLocation> WorkerGroup::held_up() const {
+  std::vector<StallLocation> all;
   for (const Worker& worker : workers_) {
-    if (const auto place = worker.whereabouts()) all.push_back(*place);
+    if (const auto place = worker.stall_location()) all.push_back(*place);
   }
   return all;
 }
 
 // Only training marks its progress throughout.
-bool Crew::is_still(const Rules& rules, double now) const {
+bool WorkerGroup::is_still(const Rules& rules, double now) const {
   return std::ranges::all_of(workers_, [&](const Worker& worker) {
     const std::optional<Readiness>& readiness = worker.readiness();
     return readiness && !readiness->findings.log_folder.empty() &&

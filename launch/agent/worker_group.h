@@ -8,9 +8,10 @@ namespace braid {
 
 /// A node's workers for one generation. They are started before it, and stand by with the job read and the
 /// libraries loaded, so that a recovery need not wait for that.
-class Crew {
+class WorkerGroup {
  public:
-  Crew(const Worker::Surroundings& surroundings, Process::Recipe recipe, Briefing briefing, int slots);
+  WorkerGroup(const Worker::Surroundings& surroundings, Process::Recipe recipe, WorkerConfig worker_config,
+              int slots);
 
   const std::string& id() const { return id_; }
   /// Once all are ready.
@@ -31,8 +32,8 @@ class Crew {
   /// In the order of their coming. Those of killed workers are left out.
   const std::vector<Outcome>& outcomes() const { return outcomes_; }
   /// Whether any worker has begun, and what it has saved.
-  Vitals vitals() const;
-  std::vector<Whereabouts> held_up() const;
+  Heartbeat vitals() const;
+  std::vector<StallLocation> held_up() const;
   bool is_still(const Rules& rules, double now) const;
 
  private:

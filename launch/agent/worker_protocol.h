@@ -12,7 +12,7 @@ namespace braid {
 inline constexpr const char* channel_variable = "BRAID_CHANNEL";
 
 /// What a worker is told as it starts, which may be long before it has a rank.
-struct Briefing {
+struct WorkerConfig {
   Interface interface;           ///< Empty if the job has no other node.
   bool speaks_for_node = false;  ///< It is to find the job's identity.
   std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
@@ -42,7 +42,7 @@ struct Readiness {
   auto fields() { return std::tie(findings, address); }
 };
 
-struct Seating {
+struct RankAssignment {
   Generation generation;
   int rank = 0;
   std::vector<std::string> addresses;
@@ -57,7 +57,7 @@ struct Signal {
   auto fields() { return std::tie(number); }
 };
 
-using ToWorker = std::variant<Briefing, Seating, Signal>;
-using FromWorker = std::variant<Readiness, Vitals, Signal, Outcome>;
+using ToWorker = std::variant<WorkerConfig, RankAssignment, Signal>;
+using FromWorker = std::variant<Readiness, Heartbeat, Signal, Outcome>;
 
 }  // namespace braid

@@ -23,9 +23,9 @@ constexpr double shutdown_seconds = 0.3;
 
 class Console {
  public:
-  Console(Assignment pattern, const std::vector<Host>& hosts, Courier courier,
+  Console(Assignment pattern, const std::vector<Host>& hosts, RemoteShell remote_shell,
           std::optional<HostfileWatch> hostfile)
-      : pattern_(std::move(pattern)), courier_(std::move(courier)), hostfile_(std::move(hostfile)) {
+      : pattern_(std::move(pattern)), remote_shell_(std::move(remote_shell)), hostfile_(std::move(hostfile)) {
     set_hosts(hosts);
   }
 
@@ -40,10 +40,10 @@ class Console {
   }
 
  private:
-  struct Station {
+  struct HostState {
     Host host;
     Node node;
-    std::unique_ptr<Outpost> outpost;
+    std::unique_ptr<RemoteAgent> remote_agent;
     bool is_listed = true;
     bool is_barred = false;
     bool has_served = false;
@@ -56,15 +56,15 @@ class Console {
   };
 
   const Rules& rules() const { return pattern_.history.rules; }
-  bool is_holder(const Station& station) const {
+  bool is_holder(const HostState& station) const {
     return std::ranges::count(pattern_.history.holders, station.node.name) > 0;
   }
-  int64_t count(bool (*test)(const Station&)) const {
+  int64_t count(bool (*test)(const HostState&)) const {
     return std::ranges::count_if(stations_, [&](const auto& entry) { return test(entry.second); });
   }
   void instruct_all(const Instruction& instruction) {
     for (auto& [name, station] : stations_) {
-      if (station.outpost) station.outpost->instruct(instruction);
+      if (station.remote_agent) station.remote_agent->instruct(instruction);
     }
   }
 
@@ -80,9 +80,9 @@ class Console {
       station.is_listed = std::ranges::count(hosts, name, &Host::name) > 0;
     }
     for (Node& node : pattern_.hosts) {
-      Station& station = stations_[node.name];
+      HostState& station = stations_[node.name];
       node.endpoint.host =
-          station.node.name.empty() ? courier_.address_of(node.name) : station.node.endpoint.host;
+          station.node.name.empty() ? remote_shell_.address_of(node.name) : station.node.endpoint.host;
       station.host = hosts[node.seat];
       station.node = node;
     }
@@ -93,13 +93,13 @@ class Console {
   void send_off_unlisted() {
     const History& history = pattern_.history;
     const bool has_heir = std::ranges::any_of(stations_, [&](const auto& entry) {
-      return entry.second.is_listed && entry.second.outpost &&
+      return entry.second.is_listed && entry.second.remote_agent &&
              (history.last.is_veteran(entry.first) || std::ranges::count(history.spares, entry.first) > 0);
     });
     for (auto& [name, station] : stations_) {
-      if (station.is_listed || !station.outpost || station.is_leaving || !has_heir) continue;
+      if (station.is_listed || !station.remote_agent || station.is_leaving || !has_heir) continue;
       station.is_leaving = true;
-      station.outpost->instruct(Leave());
+      station.remote_agent->instruct(Leave());
     }
   }
 
@@ -135,7 +135,7 @@ class Console {
     instruct_all(Signal{signal});
   }
 
-  void hear(Station& station, const Bulletin& bulletin) {
+  void hear(HostState& station, const Bulletin& bulletin) {
     const auto take_history = [&](const History& history) {
       station.has_reported = station.has_ever_reported = true;
       if (history.last.number < pattern_.history.last.number) return;
@@ -163,28 +163,28 @@ class Console {
     instruct_all(Signal{SIGTERM});
   }
 
-  void open(Station& station) {
+  void open(HostState& station) {
     Assignment assignment = pattern_;
     for (const auto& [name, other] : stations_) {
-      if (!other.is_listed && other.outpost) assignment.hosts.push_back(other.node);
+      if (!other.is_listed && other.remote_agent) assignment.hosts.push_back(other.node);
     }
     assignment.node = station.node;
     assignment.slots = station.host.slots;
     assignment.devices = station.host.devices;
     station.is_leaving = station.has_reported = false;
     station.ending.reset();
-    station.outpost =
-        std::make_unique<Outpost>(loop_, output_, courier_, assignment,
-                                  [this, &station](const Bulletin& bulletin) { hear(station, bulletin); });
+    station.remote_agent = std::make_unique<RemoteAgent>(
+        loop_, output_, remote_shell_, assignment,
+        [this, &station](const Bulletin& bulletin) { hear(station, bulletin); });
   }
 
-  void close(Station& station, std::string account) {
+  void close(HostState& station, std::string account) {
     // An agent outlives its ssh, and then has the port that its successor needs.
     if (station.has_ever_reported && !station.has_reported && station.ending) {
       account = station.ending->message;
       station.ending.reset();
     }
-    station.outpost.reset();
+    station.remote_agent.reset();
     station.pause = std::clamp(loop_.now() > station.due + longest_pause_seconds ? 0 : 2 * station.pause, 1.0,
                                longest_pause_seconds);
     station.due = loop_.now() + station.pause;
@@ -203,7 +203,7 @@ class Console {
     }
     // A job of a fixed size, or one with bad input, should fail now and not after a long wait.
     const bool is_short =
-        count([](const Station& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
+        count([](const HostState& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
     if (pattern_.history.last.number == 0 && (is_short || !rules().is_elastic())) return end(ending);
     if (!station.ending) {
       say(ending.message + "\n  It will be tried again now and then.", rules().wait_seconds);
@@ -220,18 +220,19 @@ class Console {
     const double now = loop_.now();
     if (term_time_ && now > *term_time_ + shutdown_seconds) {
       term_time_.reset();
-      if (count([](const Station& each) {
-            return each.outpost && each.is_leaving && names_this_machine(each.node.name);
+      if (count([](const HostState& each) {
+            return each.remote_agent && each.is_leaving && names_this_machine(each.node.name);
           }) == 0) {
         stop(SIGTERM);
       }
     }
     for (auto& [name, station] : stations_) {
-      if (const auto account = station.outpost ? station.outpost->check() : std::nullopt) {
+      if (const auto account = station.remote_agent ? station.remote_agent->check() : std::nullopt) {
         close(station, *account);
       }
     }
-    const bool is_manned = count([](const Station& each) { return each.outpost && each.has_reported; }) > 0;
+    const bool is_manned =
+        count([](const HostState& each) { return each.remote_agent && each.has_reported; }) > 0;
     if (is_manned) manned_time_ = now;
     if (!is_manned) consider_giving_up(now);
     // Bad input that every host refuses is told once, as the end. But a host that is down may never answer.
@@ -242,13 +243,13 @@ class Console {
     }
     if (ending_) {
       // An agent that is only starting must hear of the end too, or it would go on alone.
-      const bool is_any_open = count([](const Station& each) { return each.outpost != nullptr; }) > 0;
+      const bool is_any_open = count([](const HostState& each) { return each.remote_agent != nullptr; }) > 0;
       if (!is_any_open || now > end_time_ + parting_seconds) loop_.stop();
       return;
     }
     send_off_unlisted();
     for (auto& [name, station] : stations_) {
-      if (!station.outpost && station.is_listed && !station.is_barred && stop_signal_ == 0 &&
+      if (!station.remote_agent && station.is_listed && !station.is_barred && stop_signal_ == 0 &&
           now >= station.due) {
         open(station);
       }
@@ -259,8 +260,9 @@ class Console {
   void consider_giving_up(double now) {
     const Ending last = last_ending_.value_or(Ending{.status = 1, .message = "no host has answered"});
     if (stop_signal_ != 0) {
-      const bool may_live_on = rules().is_elastic() &&
-                               count([](const Station& each) { return each.has_served && !each.ending; }) > 0;
+      const bool may_live_on = rules().is_elastic() && count([](const HostState& each) {
+                                                         return each.has_served && !each.ending;
+                                                       }) > 0;
       const char* advice =
           "no agent is in touch. If any is still training, SIGUSR1 to it saves and stops the job";
       return end(
@@ -271,7 +273,7 @@ class Console {
     if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) return end(last);
     if (now > manned_time_ + WaitNotice::quiet_seconds && !last_ending_) {
       say(fmt::format("waiting for {} to start an agent on any of the hosts",
-                      courier_.uses_srun ? "srun" : "ssh"),
+                      remote_shell_.uses_srun ? "srun" : "ssh"),
           rules().wait_seconds);
     }
     if (now > manned_time_ + rules().wait_seconds) {
@@ -284,9 +286,9 @@ class Console {
   Loop loop_;
   Output output_;
   Assignment pattern_;
-  Courier courier_;
+  RemoteShell remote_shell_;
   std::optional<HostfileWatch> hostfile_;
-  std::map<std::string, Station> stations_;
+  std::map<std::string, HostState> stations_;
   std::map<std::string, double> said_until_;
   std::set<std::string> early_refusals_;  // If all nodes make one mistake, it is told once, at the end.
   std::optional<double> term_time_;
@@ -300,9 +302,9 @@ class Console {
 
 }  // namespace
 
-int run_console(const Assignment& pattern, const std::vector<Host>& hosts, const Courier& courier,
+int run_console(const Assignment& pattern, const std::vector<Host>& hosts, const RemoteShell& remote_shell,
                 std::optional<HostfileWatch> hostfile) {
-  const Ending ending = Console(pattern, hosts, courier, std::move(hostfile)).run();
+  const Ending ending = Console(pattern, hosts, remote_shell, std::move(hostfile)).run();
   if (!ending.message.empty()) throw Error(static_cast<ExitStatus>(ending.status), ending.message);
   return ending.status;
 }

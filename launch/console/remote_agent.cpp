@@ -13,7 +13,7 @@
 
 namespace braid {
 
-std::vector<std::string> Courier::agent_command(const std::string& host) const {
+std::vector<std::string> RemoteShell::agent_command(const std::string& host) const {
   const std::string wanted = protocol_version();
   if (uses_srun) {
     std::vector<std::string> command{"srun",      "--nodes=1", "--ntasks=1",      "--ntasks-per-node=1",
@@ -33,7 +33,7 @@ std::vector<std::string> Courier::agent_command(const std::string& host) const {
   return command;
 }
 
-std::string Courier::address_of(const std::string& host) const {
+std::string RemoteShell::address_of(const std::string& host) const {
   if (uses_srun || is_numeric_address(host) || names_this_machine(host)) return host;
   std::vector<std::string> command = ssh;
   command.insert(command.end(), {"-G", host});
@@ -44,15 +44,15 @@ std::string Courier::address_of(const std::string& host) const {
   return host;
 }
 
-struct Outpost::Plumbing {
+struct RemoteAgent::Plumbing {
   Ends input = make_pipe();
   Ends output = make_pipe();
   Ends error = make_pipe();
 };
 
-Outpost::Outpost(Loop& loop, Output& output, const Courier& courier, const Assignment& assignment,
-                 std::function<void(const Bulletin&)> hear)
-    : Outpost(loop, output, courier.agent_command(assignment.node.name), Plumbing()) {
+RemoteAgent::RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_shell,
+                         const Assignment& assignment, std::function<void(const Bulletin&)> hear)
+    : RemoteAgent(loop, output, remote_shell.agent_command(assignment.node.name), Plumbing()) {
   lines_.take_text = [this](const std::string& line) { take_text(line); };
   lines_.take_message = [this, hear = std::move(hear)](const std::string& bytes) {
     const auto bulletin = decode<Bulletin>(bytes);
@@ -63,7 +63,8 @@ Outpost::Outpost(Loop& loop, Output& output, const Courier& courier, const Assig
   instruct(assignment);
 }
 
-Outpost::Outpost(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing)
+RemoteAgent::RemoteAgent(Loop& loop, Output& output, const std::vector<std::string>& command,
+                         Plumbing plumbing)
     : output_(output),
       program_(std::filesystem::path(command.front()).filename()),
       process_({.command = command,
@@ -84,19 +85,19 @@ Outpost::Outpost(Loop& loop, Output& output, const std::vector<std::string>& com
   ::fcntl(input_.number(), F_SETFL, O_NONBLOCK);
 }
 
-void Outpost::instruct(const Instruction& instruction) {
+void RemoteAgent::instruct(const Instruction& instruction) {
   unsent_ += as_marked_line(encode(instruction));
   flush();
 }
 
-void Outpost::flush() {
+void RemoteAgent::flush() {
   if (!unsent_.empty()) {
     unsent_.erase(0, std::max<ssize_t>(0, ::write(input_.number(), unsent_.data(), unsent_.size())));
   }
 }
 
 // Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
-void Outpost::take_text(const std::string& line) {
+void RemoteAgent::take_text(const std::string& line) {
   if (has_answered_) return output_.print_error(escape_controls(line + "\n"));
   const std::string words = split_at(line, "\r").front();
   if (!words.empty() && couriers_words_.size() < 2000) {
@@ -104,7 +105,7 @@ void Outpost::take_text(const std::string& line) {
   }
 }
 
-std::optional<std::string> Outpost::check() {
+std::optional<std::string> RemoteAgent::check() {
   flush();
   const auto status = process_.poll();
   if (!status) return std::nullopt;

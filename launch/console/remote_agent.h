@@ -8,7 +8,7 @@
 namespace braid {
 
 /// How a console starts a program on a host.
-struct Courier {
+struct RemoteShell {
   bool uses_srun = false;
   std::vector<std::string> ssh = {"ssh"};
   std::map<std::string, int> components;  ///< Of a heterogeneous Slurm job, by host.
@@ -19,10 +19,10 @@ struct Courier {
 };
 
 /// One agent that a console has started, by way of ssh or srun.
-class Outpost {
+class RemoteAgent {
  public:
-  Outpost(Loop& loop, Output& output, const Courier& courier, const Assignment& assignment,
-          std::function<void(const Bulletin&)> hear);
+  RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_shell, const Assignment& assignment,
+              std::function<void(const Bulletin&)> hear);
 
   void instruct(const Instruction& instruction);
   /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
@@ -30,7 +30,7 @@ class Outpost {
 
  private:
   struct Plumbing;
-  Outpost(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing);
+  RemoteAgent(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing);
   void flush();
   void take_text(const std::string& line);
 

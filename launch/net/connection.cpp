@@ -23,7 +23,7 @@ void close_on_exec(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
 }  // namespace
 
-struct Link::State : std::enable_shared_from_this<State> {
+struct Connection::State : std::enable_shared_from_this<State> {
   explicit State(Loop& its_loop) : loop(its_loop), socket(loop.context()), resolver(loop.context()) {}
 
   // Wraps a step of the work as a handler, which does nothing once the link has ended.
@@ -177,15 +177,15 @@ struct Link::State : std::enable_shared_from_this<State> {
   std::function<void(const Break&)> on_break;
 };
 
-std::unique_ptr<Link> Link::dial(Loop& loop, const Endpoint& target, const std::string& source,
-                                 const Credentials& credentials) {
+std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target, const std::string& source,
+                                             const Credentials& credentials) {
   const auto state = std::make_shared<State>(loop);
   state->demand_proof(credentials, /*dials=*/true);
   std::error_code is_a_name;
   const asio::ip::address address = asio::ip::make_address(target.host, is_a_name);
   if (!is_a_name) {
     state->connect({address, static_cast<uint16_t>(target.port)}, source);
-    return std::make_unique<Link>(state);
+    return std::make_unique<Connection>(state);
   }
   const auto connect = [self = state.get(), source](const std::error_code& error,
                                                     const tcp::resolver::results_type& found) {
@@ -196,32 +196,34 @@ std::unique_ptr<Link> Link::dial(Loop& loop, const Endpoint& target, const std::
   };
   state->resolver.async_resolve(target.host, std::to_string(target.port), tcp::resolver::numeric_service,
                                 state->later(connect));
-  return std::make_unique<Link>(state);
+  return std::make_unique<Connection>(state);
 }
 
-std::unique_ptr<Link> Link::adopt(Loop& loop, int descriptor) {
+std::unique_ptr<Connection> Connection::adopt(Loop& loop, int descriptor) {
   const auto state = std::make_shared<State>(loop);
   state->socket.assign(tcp::v4(), descriptor);  // Only reads and writes follow, which any stream takes.
   state->is_proved = true;
   state->begin();
-  return std::make_unique<Link>(state);
+  return std::make_unique<Connection>(state);
 }
 
-Link::Link(std::shared_ptr<State> state) : state_(std::move(state)) {}
+Connection::Connection(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Link::~Link() { state_->close(); }
+Connection::~Connection() { state_->close(); }
 
-void Link::on_message(std::function<void(const std::string&)> callback) {
+void Connection::on_message(std::function<void(const std::string&)> callback) {
   state_->on_message = std::move(callback);
 }
 
-void Link::on_break(std::function<void(const Break&)> callback) { state_->on_break = std::move(callback); }
+void Connection::on_break(std::function<void(const Break&)> callback) {
+  state_->on_break = std::move(callback);
+}
 
-void Link::send(const std::string& message) { state_->send(message); }
+void Connection::send(const std::string& message) { state_->send(message); }
 
-void Link::catch_up() { std::shared_ptr(state_)->read(); }
+void Connection::catch_up() { std::shared_ptr(state_)->read(); }
 
-double Link::silence() const { return state_->loop.now() - state_->last_heard; }
+double Connection::silence() const { return state_->loop.now() - state_->last_heard; }
 
 struct Listener::State : std::enable_shared_from_this<State> {
   State(Loop& its_loop, Callbacks its_callbacks)
@@ -251,16 +253,16 @@ struct Listener::State : std::enable_shared_from_this<State> {
   void examine(tcp::socket socket) {
     std::error_code has_gone;
     const std::string address = socket.remote_endpoint(has_gone).address().to_string();
-    const auto state = std::make_shared<Link::State>(loop);
+    const auto state = std::make_shared<Connection::State>(loop);
     state->socket = std::move(socket);
     state->demand_proof(callbacks.credentials(), /*dials=*/false);
-    const auto place = unproved.insert(unproved.end(), std::make_unique<Link>(state));
+    const auto place = unproved.insert(unproved.end(), std::make_unique<Connection>(state));
     state->on_break = [this, place, address](const Break& why) {
       unproved.erase(place);
       if (why.kind != Break::Kind::closed) callbacks.turn_away(address, why);
     };
     state->on_proof = [this, place] {
-      std::unique_ptr<Link> link = std::move(*place);
+      std::unique_ptr<Connection> link = std::move(*place);
       unproved.erase(place);
       link->on_break({});
       callbacks.admit(std::move(link));
@@ -271,7 +273,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
   Loop& loop;
   tcp::acceptor acceptor;
   Callbacks callbacks;
-  std::list<std::unique_ptr<Link>> unproved;
+  std::list<std::unique_ptr<Connection>> unproved;
 };
 
 Listener::Listener(Loop& loop, const Endpoint& place, Callbacks callbacks)

@@ -13,20 +13,20 @@ namespace braid {
 /// A connection that carries whole messages and never blocks. Over a network, the ends first prove that they
 /// have one token and one version, within five seconds. Callbacks come from the loop, and may destroy the
 /// link.
-class Link {
+class Connection {
  public:
   struct State;
 
   /// From the address `source`, if there is one that leads there.
-  static std::unique_ptr<Link> dial(Loop& loop, const Endpoint& target, const std::string& source,
-                                    const Credentials& credentials);
+  static std::unique_ptr<Connection> dial(Loop& loop, const Endpoint& target, const std::string& source,
+                                          const Credentials& credentials);
   /// Takes over one end of a socket pair, which needs no proof.
-  static std::unique_ptr<Link> adopt(Loop& loop, int descriptor);
+  static std::unique_ptr<Connection> adopt(Loop& loop, int descriptor);
 
-  explicit Link(std::shared_ptr<State> state);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link();
+  explicit Connection(std::shared_ptr<State> state);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
 
   void on_message(std::function<void(const std::string&)> callback);
   /// It comes once, after the last message.
@@ -48,7 +48,7 @@ class Listener {
  public:
   struct Callbacks {
     std::function<Credentials()> credentials;
-    std::function<void(std::unique_ptr<Link>)> admit;
+    std::function<void(std::unique_ptr<Connection>)> admit;
     std::function<void(const std::string& address, const Break&)> turn_away;
   };
 

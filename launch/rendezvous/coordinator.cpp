@@ -291,7 +291,7 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   const std::vector<std::string> names = names_of(members);
   old_holders_ = history_.holders;
   if (leavers.empty()) history_.holders = names;
-  const Round& round = round_.emplace(members, now_);
+  const GenerationMonitor& round = round_.emplace(members, now_);
   history_.spares = names_of(
       those_of(all(), [&](const Member& member) { return member.is_ready() && !round.has(member); }));
   impasse_.reset();
@@ -301,8 +301,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   Start order{generation};
   std::vector<Standby> crews;
   for (const Member* member : members) {
-    const Standby& crew = crews.emplace_back(member->report.standby.value_or(Standby()));
-    order.addresses.insert(order.addresses.end(), crew.addresses.begin(), crew.addresses.end());
+    const Standby& worker_group = crews.emplace_back(member->report.standby.value_or(Standby()));
+    order.addresses.insert(order.addresses.end(), worker_group.addresses.begin(),
+                           worker_group.addresses.end());
   }
   if (!generation.job_has_begun) {
     order.generation.first_ranks = generation.first_ranks = static_cast<int>(order.addresses.size());

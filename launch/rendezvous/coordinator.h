@@ -63,13 +63,13 @@ class Coordinator {
   // In supervision.cpp.
   Members last_started();
   bool is_set_aside(const Member& member) const;
-  void supervise(Round& round);
+  void supervise(GenerationMonitor& round);
   void halt(int signal, const std::string& reason);
-  void conclude(const Round::Verdict& verdict, bool had_begun);
-  void conclude_handover(const Round::Verdict& verdict);
-  bool blames_newcomers(const Round::Verdict& verdict);
+  void conclude(const GenerationMonitor::Verdict& verdict, bool had_begun);
+  void conclude_handover(const GenerationMonitor::Verdict& verdict);
+  bool blames_newcomers(const GenerationMonitor::Verdict& verdict);
   bool count_failure(const std::string& node);
-  void restart_after(const Round::Verdict& verdict);
+  void restart_after(const GenerationMonitor::Verdict& verdict);
   void meet_impasse(const Outcome& outcome);
 
   void prepare();
@@ -101,7 +101,7 @@ class Coordinator {
   std::string told_wait_;
   std::string obstacle_;
   std::string reason_;  // For the next generation.
-  std::optional<Round> round_;
+  std::optional<GenerationMonitor> round_;
   std::vector<std::string> old_holders_;  // Those of the round before.
   std::optional<Impasse> impasse_;
   int halt_ = 0;

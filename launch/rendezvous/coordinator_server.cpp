@@ -10,7 +10,8 @@ constexpr double roster_seconds_per_node = 0.005;
 
 }  // namespace
 
-Office::Office(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey)
+CoordinatorServer::CoordinatorServer(Loop& loop, Coordinator::Beginning beginning,
+                                     std::function<void(const Order&)> obey)
     : loop_(loop),
       own_id_(beginning.own_id),
       obey_(std::move(obey)),
@@ -19,13 +20,13 @@ Office::Office(Loop& loop, Coordinator::Beginning beginning, std::function<void(
                     [this](const Order& order) { broadcast(order); }},
                    loop.now()) {}
 
-void Office::hear(const Report& report) {
+void CoordinatorServer::hear(const Report& report) {
   if (report.node.id == own_id_) own_node_ = report.node;
   coordinator_.hear(report, loop_.now());
   decide_soon();
 }
 
-void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
+void CoordinatorServer::enrol(std::unique_ptr<Connection> link, const Report& report) {
   const std::string id = report.node.id;
   // One that comes again has lost touch, and has killed its workers.
   coordinator_.lose(id, "it lost touch");
@@ -41,14 +42,14 @@ void Office::enrol(std::unique_ptr<Link> link, const Report& report) {
   link->on_message([this, id](const std::string& bytes) {
     dispatch<Upward>(
         bytes, [&](const Report& next) { hear(followers_.at(id).report = next); },
-        [](const Standing& /*out of turn*/) {});
+        [](const ElectionPriority& /*out of turn*/) {});
   });
   followers_[id] = {std::move(link), report};
   has_new_roster_ = true;
   hear(report);
 }
 
-void Office::tick() {
+void CoordinatorServer::tick() {
   const double limit = coordinator_.history().rules.heartbeat_seconds;
   for (auto& [id, follower] : followers_) {
     const bool is_silent = follower.link->silence() > limit;
@@ -64,7 +65,7 @@ void Office::tick() {
   coordinator_.decide(loop_.now());
 }
 
-void Office::share_roster() {
+void CoordinatorServer::share_roster() {
   if (!std::exchange(has_new_roster_, false)) return;
   Roster roster = followers();
   roster_due_ = loop_.now() + roster_seconds_per_node * static_cast<double>(roster.size());
@@ -75,17 +76,17 @@ void Office::share_roster() {
   }
 }
 
-void Office::send_heartbeats() {
+void CoordinatorServer::send_heartbeats() {
   for (const auto& [id, follower] : followers_) {
     if (!follower.is_silent) follower.link->send("");
   }
 }
 
-void Office::refer(const Referral& referral) {
+void CoordinatorServer::refer(const Referral& referral) {
   for (const auto& [id, follower] : followers_) follower.link->send(encode(Downward(referral)));
 }
 
-Roster Office::followers() const {
+Roster CoordinatorServer::followers() const {
   Roster roster;
   for (const auto& [id, follower] : followers_) {
     if (!follower.is_silent) roster.push_back(follower.report.node);
@@ -93,14 +94,14 @@ Roster Office::followers() const {
   return roster;
 }
 
-void Office::send(const std::string& id, const Order& order) {
+void CoordinatorServer::send(const std::string& id, const Order& order) {
   // Those that train together must know where to find each other, however soon this node dies.
   if (std::holds_alternative<Start>(order)) share_roster();
   if (id == own_id_) return obey_(order);
   if (followers_.contains(id)) followers_.at(id).link->send(encode(Downward(order)));
 }
 
-void Office::broadcast(const Order& order) {
+void CoordinatorServer::broadcast(const Order& order) {
   obey_(order);
   const std::string bytes = encode(Downward(order));
   for (const auto& [id, follower] : followers_) {
@@ -109,7 +110,7 @@ void Office::broadcast(const Order& order) {
 }
 
 // Once for all the reports that have come together.
-void Office::decide_soon() {
+void CoordinatorServer::decide_soon() {
   if (decision_) return;
   decision_ = loop_.every(0.002, [this] {
     decision_.reset();

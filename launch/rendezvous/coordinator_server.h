@@ -7,15 +7,15 @@
 namespace braid {
 
 /// A coordinator, with its links to the nodes that follow it.
-class Office {
+class CoordinatorServer {
  public:
   /// `obey` takes the orders for this node's own agent.
-  Office(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey);
+  CoordinatorServer(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey);
 
   Coordinator& coordinator() { return coordinator_; }
   void hear(const Report& report);
   /// Takes over the link of a node that has sent its first report.
-  void enrol(std::unique_ptr<Link> link, const Report& report);
+  void enrol(std::unique_ptr<Connection> link, const Report& report);
   /// Finds those that have fallen silent, and acts on the passing of time.
   void tick();
   void send_heartbeats();
@@ -28,7 +28,7 @@ class Office {
  private:
   // The link of a silent one stays open, so that it hears of the job's end if it wakes.
   struct Follower {
-    std::unique_ptr<Link> link;
+    std::unique_ptr<Connection> link;
     Report report;
     bool is_silent = false;
   };

@@ -20,17 +20,17 @@ double patience_for(Kind kind, const Rules& rules, int nodes) {
 
 }  // namespace
 
-Round::Round(const Members& members, double now) : start_time_(now) {
+GenerationMonitor::GenerationMonitor(const Members& members, double now) : start_time_(now) {
   for (const Member* member : members) {
     seats_[member->report.node.id].ranks = member->report.standby.value_or(Standby()).addresses.size();
   }
 }
 
-bool Round::has_begun() const {
+bool GenerationMonitor::has_begun() const {
   return std::ranges::all_of(seats_, [](const auto& entry) { return entry.second.has_begun; });
 }
 
-void Round::hear(const Report& report, double now) {
+void GenerationMonitor::hear(const Report& report, double now) {
   Seat& seat = seats_.at(report.node.id);
   seat.has_begun = report.has_begun;
   seat.is_still = report.is_still;
@@ -47,7 +47,7 @@ void Round::hear(const Report& report, double now) {
   }
 }
 
-void Round::lose(const std::string& id, const std::string& how) {
+void GenerationMonitor::lose(const std::string& id, const std::string& how) {
   const auto seat = seats_.find(id);
   if (seat == seats_.end()) return;
   seat->second.is_lost = true;
@@ -55,7 +55,7 @@ void Round::lose(const std::string& id, const std::string& how) {
   if (loss_.empty() && best_.outcome.kind == Kind::failure) loss_ = how;
 }
 
-std::optional<Round::Verdict> Round::judge(const Rules& rules, double now) const {
+std::optional<GenerationMonitor::Verdict> GenerationMonitor::judge(const Rules& rules, double now) const {
   const auto all = [&](auto test) {
     return std::ranges::all_of(seats_, [&](const auto& entry) { return test(entry.second); });
   };

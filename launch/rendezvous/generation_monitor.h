@@ -5,7 +5,7 @@
 namespace braid {
 
 /// A generation in progress, as its coordinator follows it. It finds the first cause of its end.
-class Round {
+class GenerationMonitor {
  public:
   struct Verdict {
     Outcome outcome;
@@ -13,7 +13,7 @@ class Round {
     bool is_loss = false;  ///< A node has gone, which explains whatever else has happened.
   };
 
-  Round(const Members& members, double now);
+  GenerationMonitor(const Members& members, double now);
 
   bool has(const Member& member) const { return seats_.contains(member.report.node.id); }
   int size() const { return static_cast<int>(seats_.size()); }
@@ -37,8 +37,8 @@ class Round {
     bool is_lost = false;
   };
 
-  std::map<std::string, Seat> seats_;                        // By node id.
-  std::map<std::string, std::vector<Whereabouts>> held_up_;  // By node name.
+  std::map<std::string, Seat> seats_;                          // By node id.
+  std::map<std::string, std::vector<StallLocation>> held_up_;  // By node name.
   double start_time_;
   std::optional<double> first_end_;  // Of any but a worker that was done.
   Verdict best_;

@@ -8,14 +8,14 @@
 
 namespace braid {
 
-std::string describe_hang(const std::map<std::string, std::vector<Whereabouts>>& by_node) {
+std::string describe_hang(const std::map<std::string, std::vector<StallLocation>>& by_node) {
   constexpr size_t most_lines = 32;
   std::map<int, std::string> lines;
   std::map<std::string, std::vector<int>> by_activity;
   std::vector<int> awaited;  // Those that do not wait themselves.
   for (const auto& [name, places] : by_node) {
     const std::string node = display_name(name);
-    for (const Whereabouts& place : places) {
+    for (const StallLocation& place : places) {
       const std::string state = place.activity + (place.is_waiting ? ", waiting" : "");
       by_activity[state].push_back(place.rank);
       lines[place.rank] =

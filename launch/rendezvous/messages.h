@@ -92,7 +92,7 @@ struct Outcome {
 };
 
 /// Where a rank has come to a halt.
-struct Whereabouts {
+struct StallLocation {
   int rank = 0;
   std::string activity;
   bool is_waiting = false;
@@ -145,7 +145,7 @@ struct Report {
   bool has_begun = false;
   bool is_still = false;  ///< No worker has made any progress for very long.
   std::vector<Outcome> outcomes;
-  std::vector<Whereabouts> held_up;
+  std::vector<StallLocation> held_up;
 
   auto fields() {
     return std::tie(node, history, standby, unfitness, is_leaving, stop_signal, generation, is_working,

@@ -15,10 +15,10 @@ constexpr double answer_seconds = 6;
 
 }  // namespace
 
-Scout::Scout(Loop& loop, std::string source_address, Callbacks callbacks)
+PeerDiscovery::PeerDiscovery(Loop& loop, std::string source_address, Callbacks callbacks)
     : loop_(loop), source_address_(std::move(source_address)), callbacks_(std::move(callbacks)) {}
 
-void Scout::visit(const std::vector<Endpoint>& leads) {
+void PeerDiscovery::visit(const std::vector<Endpoint>& leads) {
   const double now = loop_.now();
   for (auto& [place, call] : calls_) {
     if (call.link && call.link->silence() > answer_seconds) {
@@ -39,18 +39,18 @@ void Scout::visit(const std::vector<Endpoint>& leads) {
   }
 }
 
-void Scout::hint(const Endpoint& place) { calls_[place].is_hinted = true; }
+void PeerDiscovery::hint(const Endpoint& place) { calls_[place].is_hinted = true; }
 
-void Scout::dial(const Endpoint& place, Call& call) {
+void PeerDiscovery::dial(const Endpoint& place, Call& call) {
   call.is_hinted = false;
-  call.link = Link::dial(loop_, place, source_address_, callbacks_.credentials());
-  call.link->send(encode(Upward(callbacks_.standing())));
+  call.link = Connection::dial(loop_, place, source_address_, callbacks_.credentials());
+  call.link->send(encode(Upward(callbacks_.priority())));
   call.link->on_break([this, place](const Break& why) { hang_up(place, why); });
   call.link->on_message([this, place](const std::string& bytes) {
-    std::unique_ptr<Link> link = std::move(calls_[place].link);
+    std::unique_ptr<Connection> link = std::move(calls_[place].link);
     hang_up(place, std::nullopt);
     dispatch<Downward>(
-        bytes, [&](const Standing& theirs) { callbacks_.meet(theirs, link); },
+        bytes, [&](const ElectionPriority& theirs) { callbacks_.meet(theirs, link); },
         [&](const Referral& referral) {
           if (referral.coordinator) hint(*referral.coordinator);
         },
@@ -58,7 +58,7 @@ void Scout::dial(const Endpoint& place, Call& call) {
   });
 }
 
-void Scout::hang_up(const Endpoint& place, const std::optional<Break>& why) {
+void PeerDiscovery::hang_up(const Endpoint& place, const std::optional<Break>& why) {
   Call& call = calls_[place];
   call.link.reset();
   // Long enough for every other lead to have its turn, though none of them answers.
@@ -74,7 +74,7 @@ void Scout::hang_up(const Endpoint& place, const std::optional<Break>& why) {
   }
 }
 
-std::map<Endpoint, Scout::Setback> Scout::setbacks() const {
+std::map<Endpoint, PeerDiscovery::Setback> PeerDiscovery::setbacks() const {
   std::map<Endpoint, Setback> all;
   for (const auto& [place, call] : calls_) {
     if (call.setback) all.emplace(place, *call.setback);

@@ -8,13 +8,13 @@
 namespace braid {
 
 /// Calls on other nodes, a few at a time and ever less often, to find a coordinator of higher standing.
-class Scout {
+class PeerDiscovery {
  public:
   struct Callbacks {
     std::function<Credentials()> credentials;
-    std::function<Standing()> standing;
+    std::function<ElectionPriority()> priority;
     /// It may take the link.
-    std::function<void(const Standing&, std::unique_ptr<Link>&)> meet;
+    std::function<void(const ElectionPriority&, std::unique_ptr<Connection>&)> meet;
   };
 
   /// What has come of every call since some time.
@@ -23,7 +23,7 @@ class Scout {
     double since = 0;
   };
 
-  Scout(Loop& loop, std::string source_address, Callbacks callbacks);
+  PeerDiscovery(Loop& loop, std::string source_address, Callbacks callbacks);
 
   void visit(const std::vector<Endpoint>& leads);
   /// This one is called first and soon, whether or not it is a lead.
@@ -35,7 +35,7 @@ class Scout {
 
  private:
   struct Call {
-    std::unique_ptr<Link> link;
+    std::unique_ptr<Connection> link;
     double due = 0;
     double pause = 0;
     bool is_hinted = false;

@@ -6,7 +6,7 @@
 namespace braid {
 
 /// A coordinator's claim to lead, when two meet.
-struct Standing {
+struct ElectionPriority {
   bool is_appointed = false;
   bool is_training = false;
   int64_t saved_step = 0;
@@ -14,12 +14,12 @@ struct Standing {
   Node node;
   std::string job;  ///< A digest of its traits, once they are settled.
 
-  bool outranks(const Standing& other) const {
+  bool outranks(const ElectionPriority& other) const {
     return std::tie(is_appointed, is_training, saved_step, generation, other.node.seat, other.node.id) >
            std::tie(other.is_appointed, other.is_training, other.saved_step, other.generation, node.seat,
                     node.id);
   }
-  bool is_of_another_job(const Standing& other) const {
+  bool is_of_another_job(const ElectionPriority& other) const {
     return !job.empty() && !other.job.empty() && job != other.job;
   }
   auto fields() { return std::tie(is_appointed, is_training, saved_step, generation, node, job); }
@@ -37,7 +37,7 @@ using Roster = std::vector<Node>;
 
 /// A caller first gives its standing, and is answered with a standing or a referral. If it then reports, it
 /// follows.
-using Upward = std::variant<Standing, Report>;
-using Downward = std::variant<Standing, Referral, Roster, Order>;
+using Upward = std::variant<ElectionPriority, Report>;
+using Downward = std::variant<ElectionPriority, Referral, Roster, Order>;
 
 }  // namespace braid

@@ -26,20 +26,22 @@ Rendezvous::Rendezvous(Loop& loop, Setup setup, std::function<void(const Order&)
     : loop_(loop),
       setup_(std::move(setup)),
       obey_(std::move(obey)),
-      scout_(loop, setup_.address,
-             {[this] { return credentials(); }, [this] { return standing(); },
-              [this](const Standing& theirs, std::unique_ptr<Link>& link) { meet(theirs, link); }}) {
+      discovery_(loop, setup_.address,
+                 {[this] { return credentials(); }, [this] { return priority(); },
+                  [this](const ElectionPriority& theirs, std::unique_ptr<Connection>& link) {
+                    meet(theirs, link);
+                  }}) {
   if (!setup_.address.empty()) listen();
   directory_ = setup_.url.empty() ? embedded_directory() : etcd_directory(setup_.url, node());
   report_ = {node(), setup_.history};
   take_office(names_but(setup_.hosts, node().name), gathering_seconds, "the job's nodes were started again");
   ticks_ = loop.every(0.1, [this] { tick(); });
-  heartbeats_ = loop.every(0.25, [this] { office_ ? office_->send_heartbeats() : uplink_->send(""); });
+  heartbeats_ = loop.every(0.25, [this] { server_ ? server_->send_heartbeats() : uplink_->send(""); });
 }
 
 void Rendezvous::listen() {
   const Listener::Callbacks callbacks{[this] { return credentials(); },
-                                      [this](std::unique_ptr<Link> link) { answer(std::move(link)); },
+                                      [this](std::unique_ptr<Connection> link) { answer(std::move(link)); },
                                       [this](const std::string& address, const Break& why) {
                                         remark_once(fmt::format("{} turned away a connection from {}, as {}",
                                                                 node().name, address, why.reason));
@@ -57,58 +59,58 @@ void Rendezvous::report(const Report& report) {
   const std::string bytes = encode(Upward(report));
   if (end_time_ || std::exchange(sent_report_, bytes) == bytes) return;
   report_ = report;
-  office_ ? office_->hear(report) : uplink_->send(bytes);
+  server_ ? server_->hear(report) : uplink_->send(bytes);
 }
 
 bool Rendezvous::may_close() {
   return end_time_ &&
-         (!office_ || office_->followers().empty() || loop_.now() > *end_time_ + parting_seconds);
+         (!server_ || server_->followers().empty() || loop_.now() > *end_time_ + parting_seconds);
 }
 
 void Rendezvous::take_office(std::set<std::string> awaited, double patience_seconds,
                              const std::string& reason) {
-  office_ = std::make_unique<Office>(
+  server_ = std::make_unique<CoordinatorServer>(
       loop_, Coordinator::Beginning{node().id, report_.history, std::move(awaited), patience_seconds, reason},
       [this](const Order& order) { pass_on(order); });
-  look_around(*office_);
-  office_->hear(report_);
+  look_around(*server_);
+  server_->hear(report_);
 }
 
 void Rendezvous::tick() {
   std::erase_if(callers_, [](const auto& link) { return link->silence() > gathering_seconds; });
-  if (office_) {
-    for (const Node& follower : office_->followers()) acquaintances_[follower.name] = follower;
+  if (server_) {
+    for (const Node& follower : server_->followers()) acquaintances_[follower.name] = follower;
   }
   const double limit = report_.history.rules.heartbeat_seconds;
   if (uplink_ && uplink_->silence() > limit) {
     lose_coordinator(fmt::format("nothing has come from it for {} s", limit));
   }
-  if (!office_ || end_time_) return;
-  look_around(*office_);
-  office_->tick();
+  if (!server_ || end_time_) return;
+  look_around(*server_);
+  server_->tick();
 }
 
-void Rendezvous::look_around(Office& office) {
+void Rendezvous::look_around(CoordinatorServer& server) {
   if (!listener_) return;
   const Directory::Advice advice = directory_->advise(known_places());
   is_appointed_ = advice.is_appointed;
-  scout_.visit(advice.leads);
-  std::string obstacle = heed_setbacks(office);
+  discovery_.visit(advice.leads);
+  std::string obstacle = heed_setbacks(server);
   if (obstacle.empty()) obstacle = advice.obstacle;
   if (obstacle.empty() && !setup_.may_found && report_.history.last.number == 0) {
     obstacle = "no job has admitted this node yet";
   }
-  office.coordinator().set_obstacle(obstacle);
+  server.coordinator().set_obstacle(obstacle);
   // After a freeze, the others have probably gone on, and there must be time to find them.
-  office.coordinator().set_holding_back(loop_.has_stalled_within(1.5));
-  office.coordinator().set_standing_down(loop_.now() < stand_down_until_);
+  server.coordinator().set_holding_back(loop_.has_stalled_within(1.5));
+  server.coordinator().set_standing_down(loop_.now() < stand_down_until_);
 }
 
 // A node that is alone, new, and refused by those it calls is the one at fault. It must not train a copy of
 // its own.
-std::string Rendezvous::heed_setbacks(Office& office) {
+std::string Rendezvous::heed_setbacks(CoordinatorServer& server) {
   std::string obstacle;
-  for (const auto& [place, setback] : scout_.setbacks()) {
+  for (const auto& [place, setback] : discovery_.setbacks()) {
     const auto& [why, since] = setback;
     const double age = loop_.now() - since;
     const std::string text =
@@ -116,7 +118,7 @@ std::string Rendezvous::heed_setbacks(Office& office) {
                     why.kind == Break::Kind::unreachable ? "reach" : "join", place.text(), why.reason);
     const bool is_refusal = why.kind == Break::Kind::token || why.kind == Break::Kind::version;
     if (!has_taken_part_ && age > 2) remark_once(text);
-    if (is_refusal && !has_taken_part_ && office.coordinator().size() <= 1) {
+    if (is_refusal && !has_taken_part_ && server.coordinator().size() <= 1) {
       obstacle = text;
       const bool would_go_alone = report_.history.rules.min_nodes == 1 && age > gathering_seconds;
       if ((why.peer_is_established && age > 1) || would_go_alone) {
@@ -126,30 +128,30 @@ std::string Rendezvous::heed_setbacks(Office& office) {
     // One that was here a moment ago, and has now shut its door, is dead.
     for (const auto& [name, known] : acquaintances_) {
       if (known.endpoint == place && why.kind == Break::Kind::unreachable) {
-        office.coordinator().stop_awaiting(name);
+        server.coordinator().stop_awaiting(name);
       }
     }
   }
   return obstacle;
 }
 
-void Rendezvous::meet(const Standing& theirs, std::unique_ptr<Link>& link) {
+void Rendezvous::meet(const ElectionPriority& theirs, std::unique_ptr<Connection>& link) {
   // --master-addr may name this very node.
-  if (!office_ || end_time_ || theirs.node.id == node().id) return;
-  if (theirs.is_of_another_job(standing())) {
+  if (!server_ || end_time_ || theirs.node.id == node().id) return;
+  if (theirs.is_of_another_job(priority())) {
     return remark_once(
         fmt::format("{} is running another job with this job's token, and is left alone", theirs.node.name));
   }
-  if (!theirs.outranks(standing())) return;
-  if (!office_->coordinator().is_training()) return follow(theirs.node, std::move(link));
+  if (!theirs.outranks(priority())) return;
+  if (!server_->coordinator().is_training()) return follow(theirs.node, std::move(link));
   stand_down_until_ = loop_.now() + 2;
-  scout_.hint(theirs.node.endpoint);
+  discovery_.hint(theirs.node.endpoint);
 }
 
-void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Link> link) {
-  office_->refer({coordinator.endpoint});
-  office_.reset();
-  scout_.forget();
+void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> link) {
+  server_->refer({coordinator.endpoint});
+  server_.reset();
+  discovery_.forget();
   directory_->stand_by();
   is_appointed_ = false;
   stand_down_until_ = 0;
@@ -172,13 +174,13 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Link> link) {
           for (const Node& each : roster) acquaintances_[each.name] = each;
         },
         [&](const Referral& referral) {
-          if (referral.coordinator) scout_.hint(*referral.coordinator);
+          if (referral.coordinator) discovery_.hint(*referral.coordinator);
           if (!referral.coordinator) directory_->note_gone(coordinator_.endpoint);
           // With a successor, the old coordinator is still there to wait for.
           if (referral.coordinator) coordinator_.name.clear();
           lose_coordinator("");
         },
-        [](const Standing& /*out of turn*/) {});
+        [](const ElectionPriority& /*out of turn*/) {});
   });
   uplink_->send(encode(Upward(report_)));
 }
@@ -197,22 +199,22 @@ void Rendezvous::lose_coordinator(const std::string& how) {
   take_office(std::move(awaited), report_.history.rules.heartbeat_seconds, how.empty() ? farewell : loss);
 }
 
-void Rendezvous::answer(std::unique_ptr<Link> link) {
+void Rendezvous::answer(std::unique_ptr<Connection> link) {
   const auto place = callers_.insert(callers_.end(), std::move(link));
   (*place)->on_break([this, place](const Break& /*why*/) { callers_.erase(place); });
   (*place)->on_message([this, place](const std::string& bytes) {
-    if (!office_) return (*place)->send(encode(Downward(Referral{coordinator_.endpoint})));
-    if (end_time_ && !office_->coordinator().has_ended()) return (*place)->send(encode(Downward(Referral())));
+    if (!server_) return (*place)->send(encode(Downward(Referral{coordinator_.endpoint})));
+    if (end_time_ && !server_->coordinator().has_ended()) return (*place)->send(encode(Downward(Referral())));
     dispatch<Upward>(
         bytes,
-        [&](const Standing& theirs) {
-          if (theirs.outranks(standing()) && !theirs.is_of_another_job(standing())) {
-            scout_.hint(theirs.node.endpoint);
+        [&](const ElectionPriority& theirs) {
+          if (theirs.outranks(priority()) && !theirs.is_of_another_job(priority())) {
+            discovery_.hint(theirs.node.endpoint);
           }
-          (*place)->send(encode(Downward(standing())));
+          (*place)->send(encode(Downward(priority())));
         },
         [&](const Report& report) {
-          office_->enrol(std::move(*place), report);
+          server_->enrol(std::move(*place), report);
           callers_.erase(place);
         });
   });
@@ -225,8 +227,8 @@ void Rendezvous::pass_on(const Order& order) {
   if (std::holds_alternative<Ending>(order)) end_time_ = loop_.now();
   loop_.post([this, order, alive = std::weak_ptr(lifetime_)] {
     if (alive.expired()) return;
-    if (std::holds_alternative<Ending>(order) && office_ && !office_->coordinator().has_ended()) {
-      office_->refer({});
+    if (std::holds_alternative<Ending>(order) && server_ && !server_->coordinator().has_ended()) {
+      server_->refer({});
     }
     obey_(order);
   });
@@ -238,10 +240,10 @@ void Rendezvous::remark_once(const std::string& text) {
 
 Credentials Rendezvous::credentials() const { return {setup_.token, report_.history.last.number > 0}; }
 
-Standing Rendezvous::standing() const {
-  const History& history = office_ ? office_->coordinator().history() : report_.history;
+ElectionPriority Rendezvous::priority() const {
+  const History& history = server_ ? server_->coordinator().history() : report_.history;
   return {is_appointed_,
-          office_ && office_->coordinator().is_training(),
+          server_ && server_->coordinator().is_training(),
           history.last.saved_step,
           history.last.number,
           node(),
@@ -252,7 +254,7 @@ std::vector<Endpoint> Rendezvous::known_places() const {
   std::map<std::string, Node> nodes = acquaintances_;
   for (const Node& host : setup_.hosts) nodes.emplace(host.name, host);
   nodes.erase(node().name);
-  for (const Node& follower : office_ ? office_->followers() : Roster()) nodes.erase(follower.name);
+  for (const Node& follower : server_ ? server_->followers() : Roster()) nodes.erase(follower.name);
   // Those that were there a moment ago come first, as a hostfile may have many that are long gone.
   const std::set<std::string> recent = names_but(roster_, node().name);
   std::vector<std::tuple<bool, int, Endpoint>> ranked;

@@ -40,17 +40,17 @@ class Rendezvous {
   void listen();
   void take_office(std::set<std::string> awaited, double patience_seconds, const std::string& reason);
   void tick();
-  void look_around(Office& office);
-  std::string heed_setbacks(Office& office);
-  void meet(const Standing& theirs, std::unique_ptr<Link>& link);
-  void follow(const Node& coordinator, std::unique_ptr<Link> link);
+  void look_around(CoordinatorServer& server);
+  std::string heed_setbacks(CoordinatorServer& server);
+  void meet(const ElectionPriority& theirs, std::unique_ptr<Connection>& link);
+  void follow(const Node& coordinator, std::unique_ptr<Connection> link);
   void lose_coordinator(const std::string& how);
-  void answer(std::unique_ptr<Link> link);
+  void answer(std::unique_ptr<Connection> link);
   void pass_on(const Order& order);
   void remark_once(const std::string& text);
 
   Credentials credentials() const;
-  Standing standing() const;
+  ElectionPriority priority() const;
   std::vector<Endpoint> known_places() const;
 
   Loop& loop_;
@@ -68,11 +68,11 @@ class Rendezvous {
   std::optional<double> end_time_;
 
   std::optional<Listener> listener_;
-  std::list<std::unique_ptr<Link>> callers_;
+  std::list<std::unique_ptr<Connection>> callers_;
   std::unique_ptr<Directory> directory_;
-  Scout scout_;
-  std::unique_ptr<Office> office_;  // It has either this or `uplink_`.
-  std::unique_ptr<Link> uplink_;
+  PeerDiscovery discovery_;
+  std::unique_ptr<CoordinatorServer> server_;  // It has either this or `uplink_`.
+  std::unique_ptr<Connection> uplink_;
   Node coordinator_;
   Roster roster_;
   Subscription ticks_;

@@ -35,7 +35,7 @@ Members Coordinator::last_started() {
   return those_of(all(), [&](const Member& member) { return member.started == history_.last.id; });
 }
 
-void Coordinator::supervise(Round& round) {
+void Coordinator::supervise(GenerationMonitor& round) {
   if (round.has_begun()) history_.last.veterans = history_.holders;
   if (const auto verdict = round.judge(history_.rules, now_)) return conclude(*verdict, round.has_begun());
   if (round.has_begun() && history_.last.leavers.empty()) {
@@ -91,7 +91,7 @@ void Coordinator::halt(int signal, const std::string& reason) {
   if (!reason.empty()) tell(reason + ", so the job saves and regroups");
 }
 
-void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
+void Coordinator::conclude(const GenerationMonitor::Verdict& verdict, bool had_begun) {
   Outcome outcome = verdict.outcome;
   const int halt = std::exchange(halt_, 0);
   if (!history_.last.leavers.empty()) conclude_handover(verdict);
@@ -131,7 +131,7 @@ void Coordinator::conclude(const Round::Verdict& verdict, bool had_begun) {
 }
 
 // After a loss it is tried again. After a failure the leavers go all the same, as they have little time.
-void Coordinator::conclude_handover(const Round::Verdict& verdict) {
+void Coordinator::conclude_handover(const GenerationMonitor::Verdict& verdict) {
   if (verdict.is_loss || !round_) return;
   const std::vector<std::string>& leavers = history_.last.leavers;
   history_.holders = names_of(those_of(all(), [&](const Member& member) {
@@ -146,7 +146,7 @@ void Coordinator::conclude_handover(const Round::Verdict& verdict) {
 }
 
 // A job that has trained, and cannot start again with new nodes, is not to die of them.
-bool Coordinator::blames_newcomers(const Round::Verdict& verdict) {
+bool Coordinator::blames_newcomers(const GenerationMonitor::Verdict& verdict) {
   const Outcome& outcome = verdict.outcome;
   const Generation& generation = history_.last;
   if (verdict.is_loss || outcome.kind == Kind::wanting || generation.is_veteran(verdict.node)) return false;
@@ -177,7 +177,7 @@ bool Coordinator::count_failure(const std::string& node) {
   return true;
 }
 
-void Coordinator::restart_after(const Round::Verdict& verdict) {
+void Coordinator::restart_after(const GenerationMonitor::Verdict& verdict) {
   const Outcome& outcome = verdict.outcome;
   const int limit = history_.rules.max_restarts;
   if (history_.restarts >= limit) {

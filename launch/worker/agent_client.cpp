@@ -27,8 +27,8 @@ int open_signals() {
 
 }  // namespace
 
-Liaison::Liaison(int descriptor)
-    : link_(Link::adopt(loop_, checked_channel(descriptor))),
+AgentClient::AgentClient(int descriptor)
+    : link_(Connection::adopt(loop_, checked_channel(descriptor))),
       signals_(open_signals()),
       pulses_(loop_.every(0.1, [this] { send(vitals()); })),
       signal_watch_(loop_.when_readable(signals_, [this] { forward_signals(); })) {
@@ -39,20 +39,20 @@ Liaison::Liaison(int descriptor)
   thread_.emplace(loop_);
 }
 
-Liaison::~Liaison() {
+AgentClient::~AgentClient() {
   thread_.reset();
   ::close(signals_);
 }
 
-Seating Liaison::await_seat(const Readiness& readiness) {
+RankAssignment AgentClient::await_seat(const Readiness& readiness) {
   const WaitingForPeers waiting;
   loop_.post([this, readiness] { send(readiness); });
-  Seating seating = seating_.get_future().get();
-  ::prctl(PR_SET_NAME, fmt::format("braid rank {}", seating.rank).c_str());
-  return seating;
+  RankAssignment rank_assignment = rank_assignment_.get_future().get();
+  ::prctl(PR_SET_NAME, fmt::format("braid rank {}", rank_assignment.rank).c_str());
+  return rank_assignment;
 }
 
-void Liaison::say_last_words(const Outcome& outcome) {
+void AgentClient::say_last_words(const Outcome& outcome) {
   thread_.reset();
   Outcome brief = outcome;
   brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // So that one write takes it all.
@@ -60,16 +60,16 @@ void Liaison::say_last_words(const Outcome& outcome) {
   send(brief);
 }
 
-void Liaison::send(const FromWorker& message) { link_->send(encode(message)); }
+void AgentClient::send(const FromWorker& message) { link_->send(encode(message)); }
 
-void Liaison::hear(const std::string& bytes) {
+void AgentClient::hear(const std::string& bytes) {
   dispatch<ToWorker>(
-      bytes, [&](const Briefing& briefing) { briefing_.set_value(briefing); },
-      [&](const Seating& seating) { seating_.set_value(seating); },
+      bytes, [&](const WorkerConfig& worker_config) { worker_config_.set_value(worker_config); },
+      [&](const RankAssignment& rank_assignment) { rank_assignment_.set_value(rank_assignment); },
       [](const Signal& signal) { request_stop(signal.number); });
 }
 
-void Liaison::forward_signals() {
+void AgentClient::forward_signals() {
   for (signalfd_siginfo signal{}; ::read(signals_, &signal, sizeof(signal)) > 0;) {
     send(Signal{static_cast<int>(signal.ssi_signo)});
   }

@@ -9,14 +9,14 @@ namespace braid {
 
 /// A worker's line to its agent. A thread of its own sends the vitals and passes signals on, whatever the
 /// worker does.
-class Liaison {
+class AgentClient {
  public:
-  explicit Liaison(int descriptor);
-  ~Liaison();
+  explicit AgentClient(int descriptor);
+  ~AgentClient();
 
   /// Each waits for the agent, and may be called once.
-  Briefing await_briefing() { return briefing_.get_future().get(); }
-  Seating await_seat(const Readiness& readiness);
+  WorkerConfig await_briefing() { return worker_config_.get_future().get(); }
+  RankAssignment await_seat(const Readiness& readiness);
 
   /// Returns once it has been sent, with the last vitals.
   void say_last_words(const Outcome& outcome);
@@ -27,10 +27,10 @@ class Liaison {
   void forward_signals();
 
   Loop loop_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Connection> link_;
   int signals_;
-  std::promise<Briefing> briefing_;
-  std::promise<Seating> seating_;
+  std::promise<WorkerConfig> worker_config_;
+  std::promise<RankAssignment> rank_assignment_;
   Subscription pulses_;
   Subscription signal_watch_;
   std::optional<LoopThread> thread_;

@@ -19,8 +19,8 @@ std::string required(const char* variable, const Launch& launch) {
       launch.name, counted(launch.world, "rank"), variable);
 }
 
-Meeting::Arrangement at_fixed_door(const Meeting::Door& door, Interface interface, bool is_on_one_machine,
-                                   bool is_host) {
+StaticRendezvous::Arrangement at_fixed_door(const StaticRendezvous::Invitation& door, Interface interface,
+                                            bool is_on_one_machine, bool is_host) {
   return {.interface = std::move(interface),
           .is_on_one_machine = is_on_one_machine,
           .is_host = is_host,
@@ -30,12 +30,12 @@ Meeting::Arrangement at_fixed_door(const Meeting::Door& door, Interface interfac
 
 }  // namespace
 
-Meeting::Arrangement arrangement_under_srun(const Launch& launch) {
+StaticRendezvous::Arrangement arrangement_under_srun(const Launch& launch) {
   const std::vector<std::string> nodes = expand_node_list(required("SLURM_STEP_NODELIST", launch));
   const auto token = environment_variable(token_variable);
   const bool is_alone = nodes.size() == 1;
-  const Meeting::Door door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
-                           token ? *token : slurm_token()};
+  const StaticRendezvous::Invitation door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
+                                          token ? *token : slurm_token()};
   const bool is_there = is_alone || own_slurm_node(nodes) == 0;
   // Rank 0 may be on any node, so the first task of the first node is the host.
   const bool is_host = is_alone ? launch.rank == 0 : is_there && required("SLURM_LOCALID", launch) == "0";
@@ -45,7 +45,7 @@ Meeting::Arrangement arrangement_under_srun(const Launch& launch) {
 }
 
 // torchrun's own store has the port, if it has one. Rank 0 then takes a free port, and tells of it there.
-Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
+StaticRendezvous::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const std::string master = required("MASTER_ADDR", launch);
   const int64_t port = parse_integer(required("MASTER_PORT", launch)).value_or(0);
   if (port < 1 || port > 65535) throw bad_input("MASTER_PORT must be a number from 1 to 65535");
@@ -53,7 +53,8 @@ Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const std::string place = is_alone ? "127.0.0.1" : as_others_know(master);
   const auto token = environment_variable(token_variable);
   if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True") {
-    const Meeting::Door door{{place, static_cast<int>(port)}, token ? *token : user_secret().text};
+    const StaticRendezvous::Invitation door{{place, static_cast<int>(port)},
+                                            token ? *token : user_secret().text};
     return at_fixed_door(
         door, launch.rank == 0 ? interface_of(door.endpoint.host) : interface_towards(door.endpoint.host),
         is_alone, launch.rank == 0);
@@ -69,7 +70,7 @@ Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
           .is_host = launch.rank == 0,
           .door = {{interface.address, 0}, token.value_or(new_secret())},
           .publish =
-              [=](const Meeting::Door& door) {
+              [=](const StaticRendezvous::Invitation& door) {
                 // Anyone can read the store, so the user's own token stays out of it.
                 const std::string bytes = encode(Entry(door.endpoint, token ? "" : door.token));
                 store->set(key, std::vector<uint8_t>(bytes.begin(), bytes.end()));
@@ -78,7 +79,7 @@ Meeting::Arrangement arrangement_under_torchrun(const Launch& launch) {
               [=] {
                 const std::vector<uint8_t> bytes = store->get(key);
                 const Entry entry = decode<Entry>(std::string(bytes.begin(), bytes.end())).value_or(Entry());
-                return Meeting::Door{entry.first, token.value_or(entry.second)};
+                return StaticRendezvous::Invitation{entry.first, token.value_or(entry.second)};
               }};
 }
 

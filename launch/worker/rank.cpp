@@ -61,7 +61,7 @@ Outcome::Kind kind_of(const std::exception& error) {
   if (is_a<PeerFailure>(error)) return Outcome::Kind::consequence;
   if (status > status_after(0)) return Outcome::Kind::stopped;
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) return Outcome::Kind::wanting;
-  if (is_a<Diverged>(error) || is_a<Ruined>(error) || status == ExitStatus::bad_input) {
+  if (is_a<Diverged>(error) || is_a<NonFiniteState>(error) || status == ExitStatus::bad_input) {
     return Outcome::Kind::hopeless;
   }
   return Outcome::Kind::failure;
@@ -69,7 +69,7 @@ Outcome::Kind kind_of(const std::exception& error) {
 
 Outcome outcome_of(const std::exception& error, const Generation& generation) {
   // GPUs that have served the job and fail now are a fault of their node, and not of the input.
-  if (const auto* trouble = dynamic_cast<const GpuTrouble*>(&error);
+  if (const auto* trouble = dynamic_cast<const GpuError*>(&error);
       trouble != nullptr && generation.is_veteran(trouble->node())) {
     return {trouble->node() == node_name() ? Outcome::Kind::failure : Outcome::Kind::consequence,
             static_cast<int>(ExitStatus::failed), error.what()};
@@ -84,36 +84,37 @@ Outcome outcome_of(const std::exception& error, const Generation& generation) {
 }
 
 int run_under_braid(const Body& body, const Preflight& preflight) {
-  Liaison liaison(integer_variable(channel_variable).value_or(-1));
+  AgentClient agent_client(integer_variable(channel_variable).value_or(-1));
   std::signal(SIGPIPE, [](int /*signal*/) {});
   std::unique_ptr<Communicator> world;
   Generation generation;
   try {
-    const Briefing briefing = liaison.await_briefing();
-    const Findings findings = preflight.check(briefing);
+    const WorkerConfig worker_config = agent_client.await_briefing();
+    const Findings findings = preflight.check(worker_config);
     const auto exchange = [&](const std::string& address) {
-      Seating seating = liaison.await_seat({findings, address});
-      generation = seating.generation;
+      RankAssignment rank_assignment = agent_client.await_seat({findings, address});
+      generation = rank_assignment.generation;
       preflight.adopt(generation);
-      return Roll{seating.rank, std::move(seating.addresses)};
+      return RankAddresses{rank_assignment.rank, std::move(rank_assignment.addresses)};
     };
-    const auto wire = connect_processes({briefing.interface.address, briefing.interface.name, exchange});
+    const auto wire =
+        connect_processes({worker_config.interface.address, worker_config.interface.name, exchange});
     world = communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);
-    liaison.say_last_words({});
+    agent_client.say_last_words({});
     return 0;
   } catch (const std::exception& error) {
-    liaison.say_last_words(outcome_of(error, generation));
+    agent_client.say_last_words(outcome_of(error, generation));
     quit(error);
   }
 }
 
 int run_at_meeting(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
-  Meeting meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
-                                                            : arrangement_under_torchrun(launch));
-  const auto wire = connect_processes(meeting.venue());
+  StaticRendezvous meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
+                                                                     : arrangement_under_torchrun(launch));
+  const auto wire = connect_processes(meeting.bootstrap());
   std::unique_ptr<Communicator> world = communicator_over(wire);
   int status = 0;
   try {

@@ -25,7 +25,9 @@ Launch detect_launch();
 
 /// What a command does under an agent, before it has a rank and as it gets one.
 struct Preflight {
-  std::function<Findings(const Briefing&)> check = [](const Briefing& /*briefing*/) { return Findings(); };
+  std::function<Findings(const WorkerConfig&)> check = [](const WorkerConfig& /*worker_config*/) {
+    return Findings();
+  };
   std::function<void(const Generation&)> adopt = [](const Generation& /*generation*/) {};
 };
 

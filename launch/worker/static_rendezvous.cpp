@@ -23,11 +23,11 @@ using Answer = std::pair<int, Addresses>;  // With the host's rank.
 
 }  // namespace
 
-Meeting::Meeting(Launch launch, Arrangement arrangement)
+StaticRendezvous::StaticRendezvous(Launch launch, Arrangement arrangement)
     : launch_(std::move(launch)), arrangement_(std::move(arrangement)) {
   if (arrangement_.is_host) {
     host_rank_ = launch_.rank;
-    Door door = arrangement_.door;
+    Invitation door = arrangement_.door;
     const auto turn_away = [](const std::string& address, const Break& why) {
       tell_user(fmt::format("turned away a connection from {}, as {}", address, why.reason));
     };
@@ -35,7 +35,7 @@ Meeting::Meeting(Launch launch, Arrangement arrangement)
         listener_
             .emplace(loop_, Endpoint{arrangement_.interface.address, door.endpoint.port},
                      Listener::Callbacks{[door] { return Credentials{door.token}; },
-                                         [this](std::unique_ptr<Link> link) { admit(std::move(link)); },
+                                         [this](std::unique_ptr<Connection> link) { admit(std::move(link)); },
                                          turn_away})
             .port();
     arrangement_.publish(door);
@@ -43,7 +43,7 @@ Meeting::Meeting(Launch launch, Arrangement arrangement)
   thread_.emplace(loop_);
 }
 
-Venue Meeting::venue() {
+Bootstrap StaticRendezvous::bootstrap() {
   const Interface outward = arrangement_.is_on_one_machine ? Interface() : arrangement_.interface;
   if (!nccl_setting("NCCL_SOCKET_IFNAME")) {
     ::setenv("NCCL_SOCKET_IFNAME", outward.name.empty() ? "lo" : ("=" + outward.name).c_str(), /*replace=*/1);
@@ -51,7 +51,7 @@ Venue Meeting::venue() {
   return {outward.address, outward.name, [this](const std::string& address) { return exchange(address); }};
 }
 
-Roll Meeting::exchange(const std::string& address) {
+RankAddresses StaticRendezvous::exchange(const std::string& address) {
   std::future<Addresses> roll = roll_.get_future();
   if (arrangement_.is_host) {
     const WaitNotice notice([this] {
@@ -72,7 +72,7 @@ Roll Meeting::exchange(const std::string& address) {
                        patience_seconds, launch_.evidence);
   });
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
-    const Door door = arrangement_.look_up();
+    const Invitation door = arrangement_.look_up();
     const std::optional<Break> setback = call(door, address);
     if (!setback) return {launch_.rank, roll.get()};
     const bool is_refusal = setback->kind != Break::Kind::unreachable;
@@ -83,8 +83,8 @@ Roll Meeting::exchange(const std::string& address) {
   }
 }
 
-void Meeting::admit(std::unique_ptr<Link> link) {
-  Link& caller = *links_.emplace_back(std::move(link));
+void StaticRendezvous::admit(std::unique_ptr<Connection> link) {
+  Connection& caller = *links_.emplace_back(std::move(link));
   caller.on_message([this, &caller](const std::string& bytes) {
     const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction(-1, ""));
     if (rank < 0 || rank >= launch_.world) return;
@@ -96,7 +96,7 @@ void Meeting::admit(std::unique_ptr<Link> link) {
   });
 }
 
-void Meeting::enter(int rank, const std::string& address) {
+void StaticRendezvous::enter(int rank, const std::string& address) {
   const std::scoped_lock lock(addresses_mutex_);
   addresses_[rank] = address;
   if (std::ssize(addresses_) < launch_.world) return;
@@ -108,11 +108,11 @@ void Meeting::enter(int rank, const std::string& address) {
 }
 
 // Waits for the roll, or for the call to fail.
-std::optional<Break> Meeting::call(const Door& door, const std::string& address) {
+std::optional<Break> StaticRendezvous::call(const Invitation& door, const std::string& address) {
   const auto result = std::make_shared<std::promise<std::optional<Break>>>();
   loop_.post([this, door, address, result] {
     links_.clear();
-    Link& link = *links_.emplace_back(Link::dial(loop_, door.endpoint, "", {door.token}));
+    Connection& link = *links_.emplace_back(Connection::dial(loop_, door.endpoint, "", {door.token}));
     link.send(encode(Introduction(launch_.rank, address)));
     link.on_break([result](const Break& why) { result->set_value(why); });
     link.on_message([this, &link, result](const std::string& bytes) {
@@ -127,7 +127,7 @@ std::optional<Break> Meeting::call(const Door& door, const std::string& address)
   return result->get_future().get();
 }
 
-std::string Meeting::missing_ranks() {
+std::string StaticRendezvous::missing_ranks() {
   const std::scoped_lock lock(addresses_mutex_);
   std::vector<int> missing;
   for (int rank = 0; rank < launch_.world; ++rank) {
@@ -137,7 +137,7 @@ std::string Meeting::missing_ranks() {
 }
 
 // The others go when the host does, and one of them speaks for all.
-void Meeting::abandon(int rank) const {
+void StaticRendezvous::abandon(int rank) const {
   if (is_adjourned_) return;
   std::fflush(stdout);
   if (arrangement_.is_host || launch_.rank == (host_rank_ + 1) % launch_.world) {

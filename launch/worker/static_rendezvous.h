@@ -12,10 +12,10 @@ namespace braid {
 
 /// How ranks find each other under a launcher that only starts them: all call one of them, the host. They
 /// stay connected, so that when one dies the others end too, which srun does not see to.
-class Meeting {
+class StaticRendezvous {
  public:
   /// Where the host listens, and what admits a caller.
-  struct Door {
+  struct Invitation {
     Endpoint endpoint;
     std::string token;
   };
@@ -25,22 +25,22 @@ class Meeting {
     Interface interface;  ///< This rank's own.
     bool is_on_one_machine = false;
     bool is_host = false;
-    Door door;  ///< For the host to open. Port 0 takes a free one.
-    std::function<void(const Door&)> publish = [](const Door& /*known already*/) {};
-    std::function<Door()> look_up;  ///< Asked again after each failure.
+    Invitation door;  ///< For the host to open. Port 0 takes a free one.
+    std::function<void(const Invitation&)> publish = [](const Invitation& /*known already*/) {};
+    std::function<Invitation()> look_up;  ///< Asked again after each failure.
   };
 
-  Meeting(Launch launch, Arrangement arrangement);
+  StaticRendezvous(Launch launch, Arrangement arrangement);
 
-  Venue venue();
+  Bootstrap bootstrap();
   /// From now on, a rank that leaves is not a failure.
   void adjourn() { is_adjourned_ = true; }
 
  private:
-  Roll exchange(const std::string& address);
-  void admit(std::unique_ptr<Link> link);
+  RankAddresses exchange(const std::string& address);
+  void admit(std::unique_ptr<Connection> link);
   void enter(int rank, const std::string& address);
-  std::optional<Break> call(const Door& door, const std::string& address);
+  std::optional<Break> call(const Invitation& door, const std::string& address);
   std::string missing_ranks();
   void abandon(int rank) const;
 
@@ -49,7 +49,7 @@ class Meeting {
   std::atomic<bool> is_adjourned_ = false;
   Loop loop_;
   std::optional<Listener> listener_;
-  std::list<std::unique_ptr<Link>> links_;
+  std::list<std::unique_ptr<Connection>> links_;
   std::mutex addresses_mutex_;
   std::map<int, std::string> addresses_;
   int host_rank_ = 0;
@@ -58,7 +58,7 @@ class Meeting {
 };
 
 /// These throw bad input if the launcher's variables do not say where to meet.
-Meeting::Arrangement arrangement_under_srun(const Launch& launch);
-Meeting::Arrangement arrangement_under_torchrun(const Launch& launch);
+StaticRendezvous::Arrangement arrangement_under_srun(const Launch& launch);
+StaticRendezvous::Arrangement arrangement_under_torchrun(const Launch& launch);
 
 }  // namespace braid

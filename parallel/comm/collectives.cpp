@@ -40,51 +40,51 @@ struct Lanes {
     Tensor inbox;  // Where each piece that is to be added lands.
   };
 
-  const Open& open(Lane lane) {
+  const Open& open(Channel channel) {
     const std::scoped_lock turn(wire->turn);
-    if (!opened[lane].queue) {
-      opened[lane] = {std::make_shared<TransferQueue>(wire, lane),
-                      at::empty({lane == Lane::training ? piece_bytes : 64 * kibibyte}, at::kByte)};
+    if (!opened[channel].queue) {
+      opened[channel] = {std::make_shared<TransferQueue>(wire, channel),
+                         at::empty({channel == Channel::training ? piece_bytes : 64 * kibibyte}, at::kByte)};
     }
-    return opened[lane];
+    return opened[channel];
   }
 
   std::shared_ptr<Wire> wire;
-  ByLane<Open> opened;
+  ByChannel<Open> opened;
 };
 
 class WireCommunicator final : public Communicator {
  public:
-  WireCommunicator(std::shared_ptr<Lanes> lanes, Lane lane, std::vector<int> members, int rank)
-      : lanes_(std::move(lanes)),
-        lane_(lane),
-        open_(lanes_->open(lane)),
+  WireCommunicator(std::shared_ptr<Lanes> channels, Channel channel, std::vector<int> members, int rank)
+      : channels_(std::move(channels)),
+        channel_(channel),
+        open_(channels_->open(channel)),
         members_(std::move(members)),
         rank_(rank) {}
 
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(members_.size()); }
 
-  Pending all_reduce(const Tensor& data) override {
+  Work all_reduce(const Tensor& data) override {
     std::vector<TransferRound> rounds;
     add_reduce_scatter(rounds, flat(data));
     add_all_gather(rounds, flat(data));
     return start(std::move(rounds));
   }
 
-  Pending reduce_scatter(const Tensor& data) override {
+  Work reduce_scatter(const Tensor& data) override {
     std::vector<TransferRound> rounds;
     add_reduce_scatter(rounds, in_equal_parts(data));
     return start(std::move(rounds));
   }
 
-  Pending all_gather(const Tensor& data) override {
+  Work all_gather(const Tensor& data) override {
     std::vector<TransferRound> rounds;
     add_all_gather(rounds, in_equal_parts(data));
     return start(std::move(rounds));
   }
 
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     return start({TransferRound{on_wire(sends), on_wire(receives), {}}});
   }
 
@@ -93,11 +93,12 @@ class WireCommunicator final : public Communicator {
     if (mine == ranks.end()) throw failure("rank {} made a group that it is not in", rank_);
     std::vector<int> members(ranks.size());
     std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
-    return std::make_unique<WireCommunicator>(lanes_, lane_, members, static_cast<int>(mine - ranks.begin()));
+    return std::make_unique<WireCommunicator>(channels_, channel_, members,
+                                              static_cast<int>(mine - ranks.begin()));
   }
 
-  std::unique_ptr<Communicator> in_lane(Lane lane) override {
-    return std::make_unique<WireCommunicator>(lanes_, lane, members_, rank_);
+  std::unique_ptr<Communicator> in_lane(Channel channel) override {
+    return std::make_unique<WireCommunicator>(channels_, channel, members_, rank_);
   }
 
  private:
@@ -154,14 +155,14 @@ class WireCommunicator final : public Communicator {
     }
   }
 
-  Pending start(std::vector<TransferRound> rounds) {
+  Work start(std::vector<TransferRound> rounds) {
     if (rounds.empty()) return {};
-    return Pending(
+    return Work(
         [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });
   }
 
-  std::shared_ptr<Lanes> lanes_;
-  Lane lane_;
+  std::shared_ptr<Lanes> channels_;
+  Channel channel_;
   const Lanes::Open& open_;
   std::vector<int> members_;
   int rank_;
@@ -173,8 +174,8 @@ std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
   std::vector<int> members(wire->size());
   std::iota(members.begin(), members.end(), 0);
   const int rank = wire->rank();
-  return std::make_unique<WireCommunicator>(std::make_shared<Lanes>(Lanes{std::move(wire)}), Lane::training,
-                                            members, rank);
+  return std::make_unique<WireCommunicator>(std::make_shared<Lanes>(Lanes{std::move(wire)}),
+                                            Channel::training, members, rank);
 }
 
 }  // namespace braid

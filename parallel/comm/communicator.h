@@ -10,10 +10,10 @@
 namespace braid {
 
 /// A transfer that has been started. Its buffers must not be touched until `wait` has returned.
-class [[nodiscard]] Pending {
+class [[nodiscard]] Work {
  public:
-  Pending() = default;
-  explicit Pending(std::function<void()> wait) : wait_(std::move(wait)) {}
+  Work() = default;
+  explicit Work(std::function<void()> wait) : wait_(std::move(wait)) {}
 
   /// Returns when the transfer has ended, or throws if it never will. A second call does nothing.
   void wait() const {
@@ -31,8 +31,8 @@ struct Message {
 
 /// A rank's transfers keep their order within a lane. Lanes do not wait for each other, so each may have a
 /// thread of its own.
-enum class Lane { training, saving, notices };
-inline constexpr int lane_count = 3;
+enum class Channel { training, saving, notices };
+inline constexpr int channel_count = 3;
 
 /// A group of ranks. Every call is asynchronous, works in place on contiguous tensors, and keeps them
 /// alive until the transfer ends.
@@ -47,23 +47,23 @@ class Communicator {
   virtual int size() const = 0;
 
   /// Sums `data` over the group. Every rank gets the same bits.
-  virtual Pending all_reduce(const at::Tensor& data) = 0;
+  virtual Work all_reduce(const at::Tensor& data) = 0;
 
   /// `data` is `size()` equal parts. Afterwards part `rank()` holds its sum, and the others are undefined.
-  virtual Pending reduce_scatter(const at::Tensor& data) = 0;
+  virtual Work reduce_scatter(const at::Tensor& data) = 0;
 
   /// `data` is `size()` equal parts. Fills each from the rank of that number.
-  virtual Pending all_gather(const at::Tensor& data) = 0;
+  virtual Work all_gather(const at::Tensor& data) = 0;
 
   /// Sends and receives as one transfer, which involves only the peers named. Messages between two ranks
   /// match in order, and must be of the same size.
-  virtual Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) = 0;
+  virtual Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) = 0;
 
   /// The group of `ranks`, numbered in that order. Its members call this, and no others.
   virtual std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) = 0;
 
   /// These ranks in another lane, for tensors on the host. It involves no other rank.
-  virtual std::unique_ptr<Communicator> in_lane(Lane lane) = 0;
+  virtual std::unique_ptr<Communicator> in_lane(Channel channel) = 0;
 };
 
 }  // namespace braid

@@ -16,17 +16,17 @@ namespace braid {
 namespace {
 
 // The sends that one rank has posted to another. The receiver copies straight from the sender's buffer.
-struct Channel {
+struct Mailbox {
   std::mutex mutex;
   std::deque<std::span<const std::byte>> offered;
 };
 
 struct Hub {
   explicit Hub(int ranks) : size(ranks), channels(static_cast<size_t>(ranks) * ranks), left(ranks) {}
-  Channel& channel(Lane lane, int from, int to) { return channels[from * size + to][lane]; }
+  Mailbox& channel(Channel channel, int from, int to) { return channels[from * size + to][channel]; }
 
   int size;
-  std::vector<ByLane<Channel>> channels;
+  std::vector<ByChannel<Mailbox>> channels;
   std::vector<std::atomic<bool>> left;
   std::atomic<bool> aborted = false;
 };
@@ -38,42 +38,42 @@ class ThreadWire final : public Wire {
   int rank() const override { return rank_; }
   int size() const override { return hub_->size; }
 
-  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
-    Channel& channel = hub_->channel(lane, rank_, peer);
+  void send(Channel channel, int peer, std::span<const std::byte> bytes) override {
+    Mailbox& channel = hub_->channel(channel, rank_, peer);
     const std::scoped_lock lock(channel.mutex);
     channel.offered.push_back(bytes);
-    sending_[lane].push_back(peer);
+    sending_[channel].push_back(peer);
   }
 
-  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
-    receiving_[lane][peer].push_back(bytes);
+  void receive(Channel channel, int peer, std::span<std::byte> bytes) override {
+    receiving_[channel][peer].push_back(bytes);
   }
 
-  bool progress(Lane lane) override {
+  bool progress(Channel channel) override {
     if (hub_->aborted) throw PeerFailure("another rank has failed");
-    for (auto& [peer, buffers] : receiving_[lane]) {
+    for (auto& [peer, buffers] : receiving_[channel]) {
       const bool had_left = hub_->left[peer];
-      take_offers(lane, peer, buffers);
+      take_offers(channel, peer, buffers);
       if (had_left && !buffers.empty()) {
         throw failure("rank {} ended without sending to rank {}", peer, rank_);
       }
     }
-    std::erase_if(receiving_[lane], [](const auto& entry) { return entry.second.empty(); });
-    std::erase_if(sending_[lane], [&](int peer) {
+    std::erase_if(receiving_[channel], [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(sending_[channel], [&](int peer) {
       const bool had_left = hub_->left[peer];
-      Channel& channel = hub_->channel(lane, rank_, peer);
+      Mailbox& channel = hub_->channel(channel, rank_, peer);
       const std::scoped_lock lock(channel.mutex);
       if (had_left && !channel.offered.empty()) {
         throw failure("rank {} ended without receiving from rank {}", peer, rank_);
       }
       return channel.offered.empty();
     });
-    return receiving_[lane].empty() && sending_[lane].empty();
+    return receiving_[channel].empty() && sending_[channel].empty();
   }
 
  private:
-  void take_offers(Lane lane, int peer, std::deque<std::span<std::byte>>& buffers) {
-    Channel& channel = hub_->channel(lane, peer, rank_);
+  void take_offers(Channel channel, int peer, std::deque<std::span<std::byte>>& buffers) {
+    Mailbox& channel = hub_->channel(channel, peer, rank_);
     const std::scoped_lock lock(channel.mutex);
     for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
       if (channel.offered.front().size() != buffers.front().size()) {
@@ -85,8 +85,8 @@ class ThreadWire final : public Wire {
 
   std::shared_ptr<Hub> hub_;
   int rank_;
-  ByLane<std::vector<int>> sending_;
-  ByLane<std::map<int, std::deque<std::span<std::byte>>>> receiving_;
+  ByChannel<std::vector<int>> sending_;
+  ByChannel<std::map<int, std::deque<std::span<std::byte>>>> receiving_;
 };
 
 }  // namespace

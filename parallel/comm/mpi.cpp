@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int failure_tag = lane_count;  // The tags before it are the lanes'.
+constexpr int failure_tag = channel_count;  // The tags before it are the lanes'.
 
 std::string describe(int code) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -43,23 +43,23 @@ class Mpi final : public MpiWire {
   int size() const override { return size_; }
 
   // A synchronous send, so that a program that relies on MPI's buffering hangs here as it would on NCCL.
-  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
-    Posted& message = posted_[lane].emplace_back(Posted{.peer = peer});
-    check(MPI_Issend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, static_cast<int>(lane),
+  void send(Channel channel, int peer, std::span<const std::byte> bytes) override {
+    Posted& message = posted_[channel].emplace_back(Posted{.peer = peer});
+    check(MPI_Issend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, static_cast<int>(channel),
                      MPI_COMM_WORLD, &message.request),
           "send");
   }
 
-  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
+  void receive(Channel channel, int peer, std::span<std::byte> bytes) override {
     Posted& message =
-        posted_[lane].emplace_back(Posted{.peer = peer, .expected_bytes = static_cast<int>(bytes.size())});
-    check(MPI_Irecv(bytes.data(), message.expected_bytes, MPI_BYTE, peer, static_cast<int>(lane),
+        posted_[channel].emplace_back(Posted{.peer = peer, .expected_bytes = static_cast<int>(bytes.size())});
+    check(MPI_Irecv(bytes.data(), message.expected_bytes, MPI_BYTE, peer, static_cast<int>(channel),
                     MPI_COMM_WORLD, &message.request),
           "receive");
   }
 
-  bool progress(Lane lane) override {
-    std::vector<Posted>& posted = posted_[lane];
+  bool progress(Channel channel) override {
+    std::vector<Posted>& posted = posted_[channel];
     while (!posted.empty() && has_ended(posted.back())) posted.pop_back();
     return posted.empty();
   }
@@ -111,7 +111,7 @@ class Mpi final : public MpiWire {
 
   int rank_ = 0;
   int size_ = 1;
-  ByLane<std::vector<Posted>> posted_;
+  ByChannel<std::vector<Posted>> posted_;
 };
 
 }  // namespace

@@ -24,7 +24,7 @@ int checked(int result, const char* action) {
 }
 
 // Anyone may connect to a socket, so a caller must know the password, which only the job's ranks are told.
-struct Door {
+struct ListenAddress {
   sockaddr_storage address{};
   socklen_t length = 0;
   std::array<char, 16> password{};
@@ -33,8 +33,8 @@ struct Door {
 };
 
 // Bound to an empty name, a Unix socket is given a free one that is in no file system.
-Door door_at(const std::string& host) {
-  Door door{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
+ListenAddress door_at(const std::string& host) {
+  ListenAddress door{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
   random_id().copy(door.password.data(), door.password.size());
   if (host.empty()) return door;
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
@@ -47,7 +47,7 @@ Door door_at(const std::string& host) {
 }
 
 // An accepted socket inherits the option.
-int new_socket(const Door& door) {
+int new_socket(const ListenAddress& door) {
   const int descriptor =
       checked(::socket(door.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket");
   const int on = 1;
@@ -117,15 +117,15 @@ class Line {
 
 class Sockets final : public ProcessWire {
  public:
-  explicit Sockets(const Venue& venue) {
-    Door door = door_at(venue.host);
+  explicit Sockets(const Bootstrap& bootstrap) {
+    ListenAddress door = door_at(bootstrap.host);
     const int listener = new_socket(door);
     checked(::bind(listener, door.generic(), door.length), "bind a socket");
     checked(::listen(listener, SOMAXCONN), "listen");
     door.length = sizeof(door.address);
     checked(::getsockname(listener, door.generic(), &door.length), "name a socket");
 
-    const auto [rank, addresses] = venue.exchange({reinterpret_cast<const char*>(&door), sizeof(door)});
+    const auto [rank, addresses] = bootstrap.exchange({reinterpret_cast<const char*>(&door), sizeof(door)});
     rank_ = rank;
     const WaitingForPeers waiting;
     outgoing_.resize(addresses.size());
@@ -133,10 +133,11 @@ class Sockets final : public ProcessWire {
     // All call on the ranks in one order, so a rank whose backlog is full never waits for those who wait for
     // it.
     const auto call_on = [&](int peer) {
-      for (int lane = 0; lane < lane_count; ++lane) connect({rank, lane}, peer, addresses[peer]);
+      for (int channel = 0; channel < channel_count; ++channel)
+        connect({rank, channel}, peer, addresses[peer]);
     };
     for (int peer = 0; peer < rank; ++peer) call_on(peer);
-    for (size_t accepted = 0; accepted < lane_count * (addresses.size() - 1);) {
+    for (size_t accepted = 0; accepted < channel_count * (addresses.size() - 1);) {
       accepted += accept(listener, door) ? 1 : 0;
     }
     for (int peer = rank + 1; peer < size(); ++peer) call_on(peer);
@@ -146,22 +147,22 @@ class Sockets final : public ProcessWire {
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(outgoing_.size()); }
 
-  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
-    outgoing_[peer][lane].post({const_cast<std::byte*>(bytes.data()), bytes.size()});
+  void send(Channel channel, int peer, std::span<const std::byte> bytes) override {
+    outgoing_[peer][channel].post({const_cast<std::byte*>(bytes.data()), bytes.size()});
   }
 
-  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
-    incoming_[peer][lane].post(bytes);
+  void receive(Channel channel, int peer, std::span<std::byte> bytes) override {
+    incoming_[peer][channel].post(bytes);
   }
 
-  bool progress(Lane lane) override {
+  bool progress(Channel channel) override {
     bool idle = true;
     for (int peer = 0; peer < size(); ++peer) {
-      incoming_[peer][lane].receive();
-      if (const auto asked = outgoing_[peer][lane].send()) {
+      incoming_[peer][channel].receive();
+      if (const auto asked = outgoing_[peer][channel].send()) {
         size_mismatch(rank_, peer, *asked);
       }
-      idle = idle && incoming_[peer][lane].idle() && outgoing_[peer][lane].idle();
+      idle = idle && incoming_[peer][channel].idle() && outgoing_[peer][channel].idle();
     }
     return idle;
   }
@@ -177,12 +178,12 @@ class Sockets final : public ProcessWire {
  private:
   struct Greeting {
     int rank = -1;
-    int lane = -1;
-    decltype(Door::password) password{};
+    int channel = -1;
+    decltype(ListenAddress::password) password{};
   };
 
   void connect(Greeting greeting, int peer, const std::string& address) {
-    Door door;
+    ListenAddress door;
     address.copy(reinterpret_cast<char*>(&door), sizeof(door));
     greeting.password = door.password;
     const int descriptor = new_socket(door);
@@ -190,10 +191,10 @@ class Sockets final : public ProcessWire {
         ::send(descriptor, &greeting, sizeof(greeting), MSG_NOSIGNAL) != sizeof(greeting)) {
       throw PeerFailure(fmt::format("cannot reach rank {}: {}", peer, system_reason()));
     }
-    outgoing_[peer][static_cast<Lane>(greeting.lane)] = {descriptor, peer};
+    outgoing_[peer][static_cast<Channel>(greeting.channel)] = {descriptor, peer};
   }
 
-  bool accept(int listener, const Door& door) {
+  bool accept(int listener, const ListenAddress& door) {
     const int descriptor =
         checked(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept a connection");
     const timeval patience{.tv_sec = 5};
@@ -201,19 +202,21 @@ class Sockets final : public ProcessWire {
     Greeting peer;
     const bool is_peer = ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
                          peer.password == door.password && Range{0, size()}.contains(peer.rank) &&
-                         Range{0, lane_count}.contains(peer.lane);
-    if (is_peer) incoming_[peer.rank][static_cast<Lane>(peer.lane)] = {descriptor, peer.rank};
+                         Range{0, channel_count}.contains(peer.channel);
+    if (is_peer) incoming_[peer.rank][static_cast<Channel>(peer.channel)] = {descriptor, peer.rank};
     if (!is_peer) ::close(descriptor);
     return is_peer;
   }
 
   int rank_ = 0;
-  std::vector<ByLane<Line>> outgoing_;  // By peer.
-  std::vector<ByLane<Line>> incoming_;
+  std::vector<ByChannel<Line>> outgoing_;  // By peer.
+  std::vector<ByChannel<Line>> incoming_;
 };
 
 }  // namespace
 
-std::shared_ptr<ProcessWire> connect_sockets(const Venue& venue) { return std::make_shared<Sockets>(venue); }
+std::shared_ptr<ProcessWire> connect_sockets(const Bootstrap& bootstrap) {
+  return std::make_shared<Sockets>(bootstrap);
+}
 
 }  // namespace braid

@@ -17,13 +17,13 @@ class StagedGroup final : public Communicator {
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
 
-  Pending all_reduce(const Tensor& data) override { return staged(&Communicator::all_reduce, data); }
-  Pending reduce_scatter(const Tensor& data) override { return staged(&Communicator::reduce_scatter, data); }
-  Pending all_gather(const Tensor& data) override { return staged(&Communicator::all_gather, data); }
+  Work all_reduce(const Tensor& data) override { return staged(&Communicator::all_reduce, data); }
+  Work reduce_scatter(const Tensor& data) override { return staged(&Communicator::reduce_scatter, data); }
+  Work all_gather(const Tensor& data) override { return staged(&Communicator::all_gather, data); }
 
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     const std::vector<Message> copies = on_host(receives);
-    return Pending([=, transfer = host_->exchange(on_host(sends), copies)] {
+    return Work([=, transfer = host_->exchange(on_host(sends), copies)] {
       transfer.wait();
       for (size_t i = 0; i < copies.size(); ++i) receives[i].data.copy_(copies[i].data);
     });
@@ -33,12 +33,12 @@ class StagedGroup final : public Communicator {
     return staged_group(host_->subgroup(ranks));
   }
 
-  std::unique_ptr<Communicator> in_lane(Lane lane) override { return host_->in_lane(lane); }
+  std::unique_ptr<Communicator> in_lane(Channel channel) override { return host_->in_lane(channel); }
 
  private:
-  Pending staged(Pending (Communicator::*collective)(const Tensor&), const Tensor& data) {
+  Work staged(Work (Communicator::*collective)(const Tensor&), const Tensor& data) {
     const Tensor copy = data.cpu();
-    return Pending([=, transfer = (*host_.*collective)(copy)] {
+    return Work([=, transfer = (*host_.*collective)(copy)] {
       transfer.wait();
       data.copy_(copy);
     });

@@ -36,12 +36,12 @@ std::vector<int> peers_of(const TransferRound& round) {
 
 // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk. A large
 // message still needs frequent turns to keep moving. A small one needs one, so its pauses grow with the wait.
-std::chrono::duration<double> pause_for(const TransferRound& round, Lane lane, double waited_seconds) {
+std::chrono::duration<double> pause_for(const TransferRound& round, Channel channel, double waited_seconds) {
   const auto is_small = [](const Message& message) { return message.data.nbytes() <= 64 * kibibyte; };
   if (std::ranges::all_of(round.sends, is_small) && std::ranges::all_of(round.receives, is_small)) {
     return std::clamp<std::chrono::duration<double>>(waited_seconds / 16 * 1s, 50us, 2ms);
   }
-  return lane != Lane::training && waited_seconds > 0.05 ? 1000us : 50us;
+  return channel != Channel::training && waited_seconds > 0.05 ? 1000us : 50us;
 }
 
 }  // namespace
@@ -52,8 +52,8 @@ void Wire::size_mismatch(int sender, int receiver, size_t expected_bytes) {
       receiver, expected_bytes, sender);
 }
 
-TransferQueue::TransferQueue(std::shared_ptr<Wire> wire, Lane lane)
-    : wire_(std::move(wire)), lane_(lane), background_([this] { run_in_background(); }) {}
+TransferQueue::TransferQueue(std::shared_ptr<Wire> wire, Channel channel)
+    : wire_(std::move(wire)), channel_(channel), background_([this] { run_in_background(); }) {}
 
 TransferQueue::~TransferQueue() {
   {
@@ -78,7 +78,7 @@ void TransferQueue::wait(int64_t ticket) {
   const std::scoped_lock lock(mutex_);
   // Notices go round whether or not the job gets anywhere, so they are no sign of its life.
   std::optional<WaitingForPeers> waiting;
-  if (lane_ != Lane::notices) waiting.emplace();
+  if (channel_ != Channel::notices) waiting.emplace();
   Stopwatch stalled;
   while (rounds_ended_ < ticket) {
     if (error_) std::rethrow_exception(error_);
@@ -90,7 +90,7 @@ void TransferQueue::wait(int64_t ticket) {
       std::this_thread::yield();
     } else {
       if (waiting && stalled.seconds() > 0.1) WaitingForPeers::name(peers_of(rounds_.front()));
-      std::this_thread::sleep_for(pause_for(rounds_.front(), lane_, stalled.seconds()));
+      std::this_thread::sleep_for(pause_for(rounds_.front(), channel_, stalled.seconds()));
     }
   }
 }
@@ -104,7 +104,7 @@ void TransferQueue::advance() {
       rounds_.pop_front();
       front_is_posted_ = false;
       ++rounds_ended_;
-      if (lane_ != Lane::notices) mark_progress();
+      if (channel_ != Channel::notices) mark_progress();
     }
   } catch (...) {
     error_ = std::current_exception();
@@ -114,7 +114,7 @@ void TransferQueue::advance() {
 bool TransferQueue::has_ended(const TransferRound& round) {
   const std::scoped_lock turn(wire_->turn);
   if (!std::exchange(front_is_posted_, true)) post(round);
-  return wire_->progress(lane_);
+  return wire_->progress(channel_);
 }
 
 // A large message starts with a request, which the receiver answers. Sends go first so that this rank's
@@ -122,10 +122,11 @@ bool TransferQueue::has_ended(const TransferRound& round) {
 // directions take turns.
 void TransferQueue::post(const TransferRound& round) {
   for (const Message& message : round.sends) {
-    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(lane_, message.peer, run); });
+    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->send(channel_, message.peer, run); });
   }
   for (const Message& message : round.receives) {
-    for_each_run(message.data, [&](std::span<std::byte> run) { wire_->receive(lane_, message.peer, run); });
+    for_each_run(message.data,
+                 [&](std::span<std::byte> run) { wire_->receive(channel_, message.peer, run); });
   }
 }
 

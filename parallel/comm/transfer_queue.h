@@ -23,7 +23,7 @@ struct TransferRound {
 /// background thread looks in a few thousand times a second.
 class TransferQueue {
  public:
-  TransferQueue(std::shared_ptr<Wire> wire, Lane lane);
+  TransferQueue(std::shared_ptr<Wire> wire, Channel channel);
   TransferQueue(const TransferQueue&) = delete;
   TransferQueue& operator=(const TransferQueue&) = delete;
   ~TransferQueue();
@@ -42,7 +42,7 @@ class TransferQueue {
   std::condition_variable wake_;
   std::deque<TransferRound> rounds_;
   std::shared_ptr<Wire> wire_;
-  Lane lane_;
+  Channel channel_;
   bool front_is_posted_ = false;
   bool stopping_ = false;
   int64_t rounds_ended_ = 0;

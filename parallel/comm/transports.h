@@ -25,27 +25,27 @@ class MpiWire : public ProcessWire {
 /// Starts MPI, and joins the world that it finds.
 std::shared_ptr<MpiWire> connect_mpi();
 
-struct Roll {
+struct RankAddresses {
   int rank = 0;
   std::vector<std::string> addresses;  ///< By rank.
 };
 
 /// How a process meets the others. The launcher supplies it.
-struct Venue {
+struct Bootstrap {
   /// The address that other machines reach this one at, and the interface that has it. Without them, all the
   /// ranks are on this machine, and no port is opened.
   std::string host;
   std::string interface;
   /// Given this process's address on the wire, returns its rank and every rank's address. It may wait long.
-  std::function<Roll(const std::string&)> exchange;
+  std::function<RankAddresses(const std::string&)> exchange;
 };
 
 /// Connects through UCX's shared memory and TCP, unless `UCX_TLS` says otherwise. A build without UCX uses
 /// `connect_sockets`.
-std::shared_ptr<ProcessWire> connect_processes(const Venue& venue);
+std::shared_ptr<ProcessWire> connect_processes(const Bootstrap& bootstrap);
 
 /// Connects through Unix or TCP sockets, which need no library. That is ample for ranks whose tensors travel
 /// by NCCL.
-std::shared_ptr<ProcessWire> connect_sockets(const Venue& venue);
+std::shared_ptr<ProcessWire> connect_sockets(const Bootstrap& bootstrap);
 
 }  // namespace braid

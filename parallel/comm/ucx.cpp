@@ -41,17 +41,17 @@ void configure_shared_memory() {
 
 class Ucx final : public ProcessWire {
  public:
-  explicit Ucx(const Venue& venue) {
+  explicit Ucx(const Bootstrap& bootstrap) {
     // Left to itself UCX listens on every interface.
-    ::setenv("UCX_TLS", venue.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
-    if (!venue.host.empty()) ::setenv("UCX_NET_DEVICES", venue.interface.c_str(), /*replace=*/0);
+    ::setenv("UCX_TLS", bootstrap.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
+    if (!bootstrap.host.empty()) ::setenv("UCX_NET_DEVICES", bootstrap.interface.c_str(), /*replace=*/0);
     if (may_share_memory()) configure_shared_memory();
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     check(ucp_init(&features, nullptr, &context_), "start");
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     check(ucp_worker_create(context_, &threading, &worker_), "make a worker");
-    const Roll roll = venue.exchange(own_address());
+    const RankAddresses roll = bootstrap.exchange(own_address());
     rank_ = roll.rank;
     for (const std::string& address : roll.addresses) connect(address);
   }
@@ -60,22 +60,22 @@ class Ucx final : public ProcessWire {
   int size() const override { return static_cast<int>(endpoints_.size()); }
 
   // The send is synchronous, as NCCL's are.
-  void send(Lane lane, int peer, std::span<const std::byte> bytes) override {
+  void send(Channel channel, int peer, std::span<const std::byte> bytes) override {
     const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    track(lane,
-          {ucp_tag_send_sync_nbx(endpoints_[peer], bytes.data(), bytes.size(), tag_of(lane, rank_), &options),
-           peer, 0});
+    track(channel, {ucp_tag_send_sync_nbx(endpoints_[peer], bytes.data(), bytes.size(),
+                                          tag_of(channel, rank_), &options),
+                    peer, 0});
   }
 
-  void receive(Lane lane, int peer, std::span<std::byte> bytes) override {
+  void receive(Channel channel, int peer, std::span<std::byte> bytes) override {
     const ucp_request_param_t options{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    track(lane,
-          {ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), tag_of(lane, peer), ~ucp_tag_t{0}, &options),
-           peer, bytes.size()});
+    track(channel, {ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), tag_of(channel, peer),
+                                     ~ucp_tag_t{0}, &options),
+                    peer, bytes.size()});
   }
 
-  bool progress(Lane lane) override {
-    std::vector<Posted>& posted = posted_[lane];
+  bool progress(Channel channel) override {
+    std::vector<Posted>& posted = posted_[channel];
     while (ucp_worker_progress(worker_) != 0) {
     }
     for (; !posted.empty() && has_ended(posted.back()); posted.pop_back()) {
@@ -102,7 +102,9 @@ class Ucx final : public ProcessWire {
     size_t expected_bytes;  // Zero for a send.
   };
 
-  static ucp_tag_t tag_of(Lane lane, int sender) { return static_cast<ucp_tag_t>(lane) << 32 | sender; }
+  static ucp_tag_t tag_of(Channel channel, int sender) {
+    return static_cast<ucp_tag_t>(channel) << 32 | sender;
+  }
 
   static PeerFailure lost(int peer, ucs_status_t status) {
     return PeerFailure(fmt::format("lost contact with rank {}: {}", peer, ucs_status_string(status)));
@@ -136,9 +138,9 @@ class Ucx final : public ProcessWire {
     }
   }
 
-  void track(Lane lane, const Posted& message) {
+  void track(Channel channel, const Posted& message) {
     if (UCS_PTR_IS_ERR(message.request)) throw lost(message.peer, UCS_PTR_STATUS(message.request));
-    posted_[lane].push_back(message);
+    posted_[channel].push_back(message);
   }
 
   bool has_ended(const Posted& message) const {
@@ -159,11 +161,13 @@ class Ucx final : public ProcessWire {
   ucp_worker_h worker_ = nullptr;
   std::vector<ucp_ep_h> endpoints_;
   std::deque<ucs_status_t> verdicts_;  // By peer. UCX holds their addresses.
-  ByLane<std::vector<Posted>> posted_;
+  ByChannel<std::vector<Posted>> posted_;
 };
 
 }  // namespace
 
-std::shared_ptr<ProcessWire> connect_processes(const Venue& venue) { return std::make_shared<Ucx>(venue); }
+std::shared_ptr<ProcessWire> connect_processes(const Bootstrap& bootstrap) {
+  return std::make_shared<Ucx>(bootstrap);
+}
 
 }  // namespace braid

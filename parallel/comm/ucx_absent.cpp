@@ -2,6 +2,8 @@
 
 namespace braid {
 
-std::shared_ptr<ProcessWire> connect_processes(const Venue& venue) { return connect_sockets(venue); }
+std::shared_ptr<ProcessWire> connect_processes(const Bootstrap& bootstrap) {
+  return connect_sockets(bootstrap);
+}
 
 }  // namespace braid

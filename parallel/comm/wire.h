@@ -12,14 +12,14 @@ namespace braid {
 
 /// One of something for each lane.
 template <class T>
-class ByLane {
+class ByChannel {
  public:
-  T& operator[](Lane lane) { return items_[static_cast<size_t>(lane)]; }
+  T& operator[](Channel channel) { return items_[static_cast<size_t>(channel)]; }
   auto begin() { return items_.begin(); }
   auto end() { return items_.end(); }
 
  private:
-  std::array<T, lane_count> items_{};
+  std::array<T, channel_count> items_{};
 };
 
 /// All that a CPU transport has to supply: unbuffered messages between ranks, in order within each lane. Any
@@ -32,12 +32,12 @@ class Wire {
   virtual int size() const = 0;
 
   /// These post a message of 1 byte to 1 GiB, to or from another rank, and return at once.
-  virtual void send(Lane lane, int peer, std::span<const std::byte> bytes) = 0;
-  virtual void receive(Lane lane, int peer, std::span<std::byte> bytes) = 0;
+  virtual void send(Channel channel, int peer, std::span<const std::byte> bytes) = 0;
+  virtual void receive(Channel channel, int peer, std::span<std::byte> bytes) = 0;
 
   /// Moves a lane's posted messages along, and says whether all have ended. Throws `PeerFailure` if a peer
   /// has gone, and `size_mismatch` if the two ends of a message differ.
-  virtual bool progress(Lane lane) = 0;
+  virtual bool progress(Channel channel) = 0;
 
   std::mutex turn;
 

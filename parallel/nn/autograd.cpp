@@ -16,30 +16,30 @@ using torch::autograd::variable_list;
 
 class BackwardNode final : public torch::autograd::Node {
  public:
-  BackwardNode(GeneralBackward backward, Kept remake)
-      : backward_(std::move(backward)), remake_(std::move(remake)) {}
+  BackwardNode(GeneralBackward backward, Kept recompute)
+      : backward_(std::move(backward)), recompute_(std::move(recompute)) {}
 
-  const Kept& remake() const { return remake_; }
+  const Kept& recompute() const { return recompute_; }
 
  private:
   // The function is moved out, so that what it saved is freed as soon as it has run.
   variable_list apply(variable_list&& gradients) override {
-    remake_ = nullptr;
+    recompute_ = nullptr;
     if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(num_outputs());
     return std::exchange(backward_, nullptr)(gradients);
   }
 
   GeneralBackward backward_;
-  Kept remake_;
+  Kept recompute_;
 };
 
 // Older releases of LibTorch hold nodes by shared_ptr, and newer ones by intrusive_ptr.
 template <class Node>
-auto make_node(GeneralBackward backward, Kept remake) {
+auto make_node(GeneralBackward backward, Kept recompute) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(std::move(backward), std::move(remake));
+    return c10::make_intrusive<Node>(std::move(backward), std::move(recompute));
   } else {
-    return std::make_shared<Node>(std::move(backward), std::move(remake));
+    return std::make_shared<Node>(std::move(backward), std::move(recompute));
   }
 }
 
@@ -53,17 +53,17 @@ Tensor handle_on(const Tensor& output) {
 }  // namespace
 
 Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward,
-                     Kept remake) {
+                     Kept recompute) {
   GeneralBackward general = [backward = std::move(backward)](const variable_list& gradients) {
     return backward(gradients.front().contiguous());
   };
-  return with_general_backward(inputs, {output}, std::move(general), std::move(remake)).front();
+  return with_general_backward(inputs, {output}, std::move(general), std::move(recompute)).front();
 }
 
 std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs,
-                                          GeneralBackward backward, Kept remake) {
+                                          GeneralBackward backward, Kept recompute) {
   if (!at::GradMode::is_enabled()) return outputs;
-  const auto node = make_node<BackwardNode>(std::move(backward), std::move(remake));
+  const auto node = make_node<BackwardNode>(std::move(backward), std::move(recompute));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (Tensor& output : outputs) {
     output = untracked(output);
@@ -74,12 +74,12 @@ std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std
 
 Kept keep(const Tensor& x) {
   const auto* maker = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
-  if (maker != nullptr && maker->remake() && x.output_nr() == 0) return maker->remake();
+  if (maker != nullptr && maker->recompute() && x.output_nr() == 0) return maker->recompute();
   return [held = untracked(x).contiguous()] { return held; };
 }
 
-Postponed::Work Postponed::collect(const std::function<void()>& pass) {
-  Work work;
+DeferredWeightGradients::Tasks DeferredWeightGradients::collect(const std::function<void()>& pass) {
+  Tasks work;
   work_ = &work;
   const auto stop = c10::make_scope_exit([&] { work_ = nullptr; });
   pass();

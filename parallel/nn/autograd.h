@@ -14,35 +14,35 @@ using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 using Kept = std::function<at::Tensor()>;
 
 /// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
-/// and all that it holds are dropped at once. `remake`, if given, makes the output again from what `backward`
-/// holds.
+/// and all that it holds are dropped at once. `recompute`, if given, makes the output again from what
+/// `backward` holds.
 at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
-                         Kept remake = {});
+                         Kept recompute = {});
 
 /// Maps the gradients of an operation's outputs to those of its inputs. They come with any strides, and that
 /// of an output which nothing has used is undefined. It runs at most once, and not if all are undefined.
 using GeneralBackward = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
-/// The same for any number of outputs. `remake` is for the first.
+/// The same for any number of outputs. `recompute` is for the first.
 std::vector<at::Tensor> with_general_backward(const std::vector<at::Tensor>& inputs,
                                               std::vector<at::Tensor> outputs, GeneralBackward backward,
-                                              Kept remake = {});
+                                              Kept recompute = {});
 
 /// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
 Kept keep(const at::Tensor& x);
 
-/// Work that a backward pass may leave for later.
-class Postponed {
+/// Tasks that a backward pass may leave for later.
+class DeferredWeightGradients {
  public:
-  using Work = std::vector<std::function<void()>>;
+  using Tasks = std::vector<std::function<void()>>;
 
   /// Runs `task` at once, unless called from within `collect`.
   void offer(std::function<void()> task) { work_ != nullptr ? work_->push_back(std::move(task)) : task(); }
   /// Runs `pass`, and gives the tasks that it has offered.
-  Work collect(const std::function<void()>& pass);
+  Tasks collect(const std::function<void()>& pass);
 
  private:
-  Work* work_ = nullptr;
+  Tasks* work_ = nullptr;
 };
 
 /// The same data, outside the graph.

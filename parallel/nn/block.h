@@ -13,8 +13,8 @@ using Values = std::map<std::string, at::Tensor>;
 class Communicator;
 class Kernels;
 class Parameters;
-class Postponed;
-class Trace;
+class DeferredWeightGradients;
+class CostTracer;
 
 /// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
 /// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
@@ -32,7 +32,7 @@ struct Context {
   int64_t first_sample = 0;  ///< Where the micro-batch starts in the global batch.
 
   /// If set, layers note their costs here and return tensors without data, instead of computing.
-  Trace* trace = nullptr;
+  CostTracer* trace = nullptr;
   /// If set, the loss leaves its logits here.
   at::Tensor* logits = nullptr;
 
@@ -40,7 +40,7 @@ struct Context {
   int64_t divided_positions = 0;
   bool selective_recompute = false;
   /// If set, a linear layer's backward hands it the work on its weight's gradient.
-  Postponed* postponed = nullptr;
+  DeferredWeightGradients* deferred = nullptr;
   /// If set, layers keep here what depends on no input and no weight, such as rotary tables.
   Values* constants = nullptr;
 

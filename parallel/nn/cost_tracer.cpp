@@ -12,13 +12,13 @@
 
 namespace braid {
 
-Trace::Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
-             bool is_plain)
+CostTracer::CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision,
+                       Share tensor, bool is_plain)
     : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
-  if (is_plain) meter_.emplace();
+  if (is_plain) operator_profiler_.emplace();
 }
 
-at::Tensor Trace::note(const Operation& operation) {
+at::Tensor CostTracer::note(const Operation& operation) {
   int64_t input_bytes = 0;
   for (const at::Tensor& input : operation.inputs) {
     if (!input.defined()) continue;
@@ -64,7 +64,7 @@ at::Tensor Trace::note(const Operation& operation) {
   return output;
 }
 
-void Trace::within_backward(const std::function<void()>& operations, int64_t extra_bytes) {
+void CostTracer::within_backward(const std::function<void()>& operations, int64_t extra_bytes) {
   const BlockDescription before = description_;
   const std::vector<at::Tensor> saved = std::exchange(saved_, {});
   BlockDescription& now = description_;
@@ -82,7 +82,7 @@ void Trace::within_backward(const std::function<void()>& operations, int64_t ext
   now.postponed_bytes = before.postponed_bytes;
 }
 
-void Trace::check_type(const at::Tensor& input) const {
+void CostTracer::check_type(const at::Tensor& input) const {
   if (input.scalar_type() == scalar_type(precision_)) return;
   throw bad_input(
       "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
@@ -90,18 +90,19 @@ void Trace::check_type(const at::Tensor& input) const {
       c10::toString(input.scalar_type()), name_of(precision_));
 }
 
-void Trace::overlook(const at::Tensor& tensor) {
+void CostTracer::overlook(const at::Tensor& tensor) {
   std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(tensor); });
-  if (meter_) meter_->overlook(tensor);
+  if (operator_profiler_) operator_profiler_->overlook(tensor);
 }
 
-at::Tensor Trace::input(const Shape& shape) {
+at::Tensor CostTracer::input(const Shape& shape) {
   description_.input_bytes += bytes(shape);
   return saved_.emplace_back(activation(shape));
 }
 
-at::Tensor Trace::weight(ParameterRef parameter) {
-  if (!meter_) throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
+at::Tensor CostTracer::weight(ParameterRef parameter) {
+  if (!operator_profiler_)
+    throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
   buckets_.insert(parameters_.bucket_of(parameter));
   const Shape shape = parameters_.shape(parameter);
   description_.streamed_bytes += bytes(shape);
@@ -110,7 +111,7 @@ at::Tensor Trace::weight(ParameterRef parameter) {
 }
 
 // An output that is saved counts as the next block's input.
-BlockDescription Trace::finish(const Values& outputs) {
+BlockDescription CostTracer::finish(const Values& outputs) {
   if (required_loss_.defined() &&
       !(outputs.contains(loss_value) && outputs.at(loss_value).is_same(required_loss_))) {
     throw bad_input("it must return what predict_tokens gives; to work with the loss, use vocabulary_loss");
@@ -123,8 +124,8 @@ BlockDescription Trace::finish(const Values& outputs) {
       }
     }
   }
-  if (meter_) {
-    meter_->add_to(description_);
+  if (operator_profiler_) {
+    operator_profiler_->add_to(description_);
   } else {
     for (const at::Tensor& saved : saved_) description_.saved_bytes += static_cast<int64_t>(saved.nbytes());
   }
@@ -133,19 +134,19 @@ BlockDescription Trace::finish(const Values& outputs) {
   return description_;
 }
 
-at::Tensor Trace::activation(const Shape& shape) const {
-  if (meter_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
+at::Tensor CostTracer::activation(const Shape& shape) const {
+  if (operator_profiler_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
 }
 
-void Trace::save_or_remake(const at::Tensor& tensor) {
+void CostTracer::save_or_remake(const at::Tensor& tensor) {
   const auto found =
       std::ranges::find_if(remakeable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
   if (found == remakeable_.end()) return save(tensor);
   description_.remade_bytes += found->second;
 }
 
-void Trace::save(const at::Tensor& tensor) {
+void CostTracer::save(const at::Tensor& tensor) {
   if (std::ranges::none_of(saved_, [&](const at::Tensor& other) { return other.is_same(tensor); })) {
     saved_.push_back(tensor);
   }

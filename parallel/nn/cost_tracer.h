@@ -31,11 +31,11 @@ struct Operation {
 
 /// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model
 /// is therefore written once, and what the planner believes cannot drift from what runs.
-class Trace {
+class CostTracer {
  public:
   /// For a plain block the tensors are zeros, and a meter counts what LibTorch does with them.
-  Trace(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
-        bool is_plain);
+  CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+             bool is_plain);
 
   /// Counts an operation, and gives a tensor that stands for its output.
   at::Tensor note(const Operation& operation);
@@ -83,7 +83,7 @@ class Trace {
   std::vector<std::pair<at::Tensor, Range>> limits_;
   std::vector<std::string> used_once_;
   at::Tensor required_loss_;
-  std::optional<Meter> meter_;
+  std::optional<OperatorProfiler> operator_profiler_;
 };
 
 }  // namespace braid

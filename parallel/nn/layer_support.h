@@ -28,8 +28,8 @@ inline at::Tensor constant(const std::string& name, const std::function<at::Tens
 }
 
 /// Starts to sum `partial` over the tensor group.
-inline Pending sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
-  return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Pending();
+inline Work sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
+  return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Work();
 }
 
 }  // namespace braid

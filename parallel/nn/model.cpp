@@ -174,9 +174,9 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
 Model::Traced Model::run_traced(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);
   const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
-  Trace trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
+  CostTracer trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
-  const bool divides = shape.thrift.sequence_parallel && spec_.blocks[block].divides_positions;
+  const bool divides = shape.activation_memory.sequence_parallel && spec_.blocks[block].divides_positions;
   Shape stream;  // Whole, if it is divided.
   Values inputs;
   for (const std::string& name : spec_.blocks[block].inputs) {
@@ -188,14 +188,15 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
     inputs[name] = trace.input(is_part ? part_of(whole, shape.tensor) : whole);
   }
 
-  const Context context{.kernels = &kernels(),
-                        .parameters = &parameters,
-                        .fields = &fields,
-                        .tensor = shape.tensor,
-                        .training = true,
-                        .trace = &trace,
-                        .divided_positions = divides ? stream[1] : 0,
-                        .selective_recompute = shape.thrift.selective_recompute && !is_plain(block)};
+  const Context context{
+      .kernels = &kernels(),
+      .parameters = &parameters,
+      .fields = &fields,
+      .tensor = shape.tensor,
+      .training = true,
+      .trace = &trace,
+      .divided_positions = divides ? stream[1] : 0,
+      .selective_recompute = shape.activation_memory.selective_recompute && !is_plain(block)};
   const Values outputs = blocks_[block]->forward(inputs, context);
   Traced traced;
   for (const auto& [name, output] : outputs) {
@@ -224,12 +225,13 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
 
 BlockDescription Model::describe(int block, BlockShape shape) const {
   if (is_plain(block) && shape.samples > 2) {
-    return extrapolate(describe(block, {1, shape.tensor, shape.thrift}),
-                       describe(block, {2, shape.tensor, shape.thrift}), shape.samples);
+    return extrapolate(describe(block, {1, shape.tensor, shape.activation_memory}),
+                       describe(block, {2, shape.tensor, shape.activation_memory}), shape.samples);
   }
   const std::scoped_lock lock(mutex_);
-  const auto [entry, is_new] = descriptions_.try_emplace(
-      {spec_.blocks[block].kind, shape.samples, shape.tensor.index, shape.tensor.parts, shape.thrift});
+  const auto [entry, is_new] =
+      descriptions_.try_emplace({spec_.blocks[block].kind, shape.samples, shape.tensor.index,
+                                 shape.tensor.parts, shape.activation_memory});
   if (is_new) entry->second = trace(block, shape).description;
   return entry->second;
 }

@@ -92,7 +92,8 @@ class Model {
   bool has_groups_ = false;
   std::set<std::string> used_once_;
   mutable std::mutex mutex_;
-  mutable std::map<std::tuple<std::string, int64_t, int, int, Thrift>, BlockDescription> descriptions_;
+  mutable std::map<std::tuple<std::string, int64_t, int, int, ActivationMemoryOptions>, BlockDescription>
+      descriptions_;
 };
 
 }  // namespace braid

@@ -7,7 +7,7 @@
 
 namespace braid {
 
-struct Meter::Readings {
+struct OperatorProfiler::Readings {
   struct Memory {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It also keeps the address from being used again.
     int64_t bytes = 0;
@@ -31,7 +31,7 @@ struct Meter::Readings {
 
 namespace {
 
-thread_local Meter::Readings* current = nullptr;
+thread_local OperatorProfiler::Readings* current = nullptr;
 
 // The products that all others end in. It notes the first operand's length along the sum, for each output.
 struct Product final : at::ObserverContext {
@@ -62,7 +62,7 @@ void after(const at::RecordFunction& call, at::ObserverContext* context) {
 
 }  // namespace
 
-Meter::Meter() : readings_(std::make_unique<Readings>()) {
+OperatorProfiler::OperatorProfiler() : readings_(std::make_unique<Readings>()) {
   current = readings_.get();
   readings_->callback = at::addThreadLocalCallback(at::RecordFunctionCallback(&before, &after)
                                                        .needsInputs(true)
@@ -70,14 +70,14 @@ Meter::Meter() : readings_(std::make_unique<Readings>()) {
                                                        .scopes({at::RecordScope::FUNCTION}));
 }
 
-Meter::~Meter() { at::removeCallback(readings_->callback); }
+OperatorProfiler::~OperatorProfiler() { at::removeCallback(readings_->callback); }
 
-void Meter::overlook(const at::Tensor& tensor) {
+void OperatorProfiler::overlook(const at::Tensor& tensor) {
   readings_->see(tensor, /*is_new=*/false);
   readings_->memories.at(tensor.storage().unsafeGetStorageImpl()).counts = false;
 }
 
-void Meter::add_to(BlockDescription& description) const {
+void OperatorProfiler::add_to(BlockDescription& description) const {
   description.flops += readings_->flops;
   int64_t largest = 0;
   for (const auto& [address, memory] : readings_->memories) {

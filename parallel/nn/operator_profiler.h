@@ -7,12 +7,12 @@
 namespace braid {
 
 /// Watches the LibTorch operations that this thread runs while it exists, with autograd recording.
-class Meter {
+class OperatorProfiler {
  public:
-  Meter();
-  Meter(const Meter&) = delete;
-  Meter& operator=(const Meter&) = delete;
-  ~Meter();
+  OperatorProfiler();
+  OperatorProfiler(const OperatorProfiler&) = delete;
+  OperatorProfiler& operator=(const OperatorProfiler&) = delete;
+  ~OperatorProfiler();
 
   /// Does not count this tensor's memory as saved, as it is counted elsewhere.
   void overlook(const at::Tensor& tensor);

@@ -103,7 +103,7 @@ bool Layout::is_tied_on(int stage, int bucket) const {
 }
 
 BucketLayout Layout::bucket(int rank, int bucket) const {
-  const Place place = plan_.place_of(rank);
+  const MeshCoordinate place = plan_.place_of(rank);
   if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};
 
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
@@ -132,7 +132,7 @@ int64_t Layout::held_elements(int stage) const {
 
 bool same_layout(const Plan& a, const Plan& b) {
   return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
-         a.packing == b.packing && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
+         a.rank_order == b.rank_order && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
          a.shards() == b.shards();
 }
 

@@ -29,7 +29,7 @@ std::string as_sum(const std::vector<Number>& numbers) {
 
 }  // namespace
 
-Place Plan::place_of(int rank) const {
+MeshCoordinate Plan::place_of(int rank) const {
   int64_t position = rank_order.empty() ? rank : 0;
   for (const Range run : rank_order) {
     position += run.contains(rank) ? rank - run.begin : run.size();
@@ -38,13 +38,13 @@ Place Plan::place_of(int rank) const {
   if (position >= ranks()) return {.stage = pipeline};
   const auto group = static_cast<int>(position / tensor);
   const auto member = static_cast<int>(position % tensor);
-  return packing == Packing::data_first ? Place{group / data, group % data, member}
-                                        : Place{group % pipeline, group / pipeline, member};
+  return rank_order == RankOrder::data_first ? MeshCoordinate{group / data, group % data, member}
+                                             : MeshCoordinate{group % pipeline, group / pipeline, member};
 }
 
-int Plan::rank_at(Place place) const {
-  const int group = packing == Packing::data_first ? place.stage * data + place.replica
-                                                   : place.replica * pipeline + place.stage;
+int Plan::rank_at(MeshCoordinate place) const {
+  const int group = rank_order == RankOrder::data_first ? place.stage * data + place.replica
+                                                        : place.replica * pipeline + place.stage;
   int64_t position = group * tensor + place.tensor;
   for (const Range run : rank_order) {
     if (position < run.size()) return static_cast<int>(run.begin + position);
@@ -62,13 +62,13 @@ std::vector<int> Plan::working_ranks() const {
   return working;
 }
 
-std::vector<int> Plan::tensor_group(Place place) const {
+std::vector<int> Plan::tensor_group(MeshCoordinate place) const {
   std::vector<int> group;
   for (place.tensor = 0; place.tensor < tensor; ++place.tensor) group.push_back(rank_at(place));
   return group;
 }
 
-std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) const {
+std::vector<int> Plan::stage_group(MeshCoordinate place, const std::vector<int>& stages) const {
   std::vector<int> group;
   for (const int stage : stages) {
     place.stage = stage;
@@ -77,18 +77,18 @@ std::vector<int> Plan::stage_group(Place place, const std::vector<int>& stages) 
   return group;
 }
 
-std::vector<int> Plan::shard_group(Place place) const {
-  const int first = place.replica - place.replica % sharers();
+std::vector<int> Plan::shard_group(MeshCoordinate place) const {
+  const int first = place.replica - place.replica % shard_degree();
   std::vector<int> group;
-  for (place.replica = first; place.replica < first + sharers(); ++place.replica) {
+  for (place.replica = first; place.replica < first + shard_degree(); ++place.replica) {
     group.push_back(rank_at(place));
   }
   return group;
 }
 
-std::vector<int> Plan::copy_group(Place place) const {
+std::vector<int> Plan::copy_group(MeshCoordinate place) const {
   std::vector<int> group;
-  for (place.replica %= sharers(); place.replica < data; place.replica += sharers()) {
+  for (place.replica %= shard_degree(); place.replica < data; place.replica += shard_degree()) {
     group.push_back(rank_at(place));
   }
   return group;
@@ -238,15 +238,15 @@ std::string to_string(const Plan& plan) {
   if (plan.pipeline > 1) text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
   if (plan.rounds() > 1) text += fmt::format(", interleaved x{}", plan.rounds());
   if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) text += ", zero-bubble";
-  if (plan.thrift().sequence_parallel) text += ", sequence parallel";
+  if (plan.activation_memory().sequence_parallel) text += ", sequence parallel";
   if (plan.data > 1) text += fmt::format(", ZeRO-{}", plan.zero);
-  if (plan.copies() > 1) text += fmt::format(" in groups of {}", plan.sharers());
+  if (plan.replicate_degree() > 1) text += fmt::format(" in groups of {}", plan.shard_degree());
   text += fmt::format(", micro-batch {}", plan.micro_batch);
   if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
   if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
   if (plan.selective_recompute) text += ", selective recompute";
   if (plan.offload) text += ", optimizer offloaded";
-  if (plan.packing == Packing::pipeline_first) text += ", stages side by side";
+  if (plan.rank_order == RankOrder::pipeline_first) text += ", stages side by side";
   if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);
   return text;
 }

@@ -12,14 +12,14 @@ namespace braid {
 inline constexpr int rank_limit = 1 << 20;
 
 /// Where a rank sits along each of a plan's three axes.
-struct Place {
+struct MeshCoordinate {
   int stage = 0;
   int replica = 0;
   int tensor = 0;
 };
 
 /// Which ranks are neighbours, after those of a tensor group: a stage's replicas, or a replica's stages.
-enum class Packing { data_first, pipeline_first };
+enum class RankOrder { data_first, pipeline_first };
 inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
 /// The order of a pipeline's passes. docs/planner.md compares them.
@@ -39,7 +39,7 @@ struct Plan {
 
   std::vector<int> stage_recompute;      ///< How many layers each stage recomputes, if not that fraction.
   std::vector<int64_t> replica_batches;  ///< Each replica's samples of a batch, if not an equal share.
-  Packing packing = Packing::data_first;
+  RankOrder rank_order = RankOrder::data_first;
   std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
 
   int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.
@@ -56,19 +56,19 @@ struct Plan {
   /// How many ranks work. Any others of the job idle, and their place is past the last stage.
   int ranks() const { return data * tensor * pipeline; }
   bool uses(int rank) const { return place_of(rank).stage < pipeline; }
-  Place place_of(int rank) const;
-  int rank_at(Place place) const;
+  MeshCoordinate place_of(int rank) const;
+  int rank_at(MeshCoordinate place) const;
   /// Those that work, from the lowest to the highest.
   std::vector<int> working_ranks() const;
 
   /// The ranks that differ from `place` only along one axis.
-  std::vector<int> tensor_group(Place place) const;
-  std::vector<int> stage_group(Place place, const std::vector<int>& stages) const;
+  std::vector<int> tensor_group(MeshCoordinate place) const;
+  std::vector<int> stage_group(MeshCoordinate place, const std::vector<int>& stages) const;
 
   /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank
   /// of each such group that holds the same shards.
-  std::vector<int> shard_group(Place place) const;
-  std::vector<int> copy_group(Place place) const;
+  std::vector<int> shard_group(MeshCoordinate place) const;
+  std::vector<int> copy_group(MeshCoordinate place) const;
 
   /// How often a micro-batch passes through the stages.
   int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
@@ -84,11 +84,13 @@ struct Plan {
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
   int effective_zero() const { return data > 1 ? zero : 0; }
   /// The sizes of a `shard_group` and a `copy_group`.
-  int sharers() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
-  int copies() const { return data / sharers(); }
+  int shard_degree() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
+  int replicate_degree() const { return data / shard_degree(); }
   /// Into how many parts the master weights and moments are divided.
-  int shards() const { return zero > 0 ? sharers() : 1; }
-  Thrift thrift() const { return {sequence_parallel && tensor > 1, selective_recompute}; }
+  int shards() const { return zero > 0 ? shard_degree() : 1; }
+  ActivationMemoryOptions activation_memory() const {
+    return {sequence_parallel && tensor > 1, selective_recompute};
+  }
 
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
   Range samples_of(int replica, int64_t samples) const;

@@ -67,27 +67,27 @@ class StageCompiler {
         }
         const Range blocks = chunks_[pass->chunk];
         for (int64_t i = 0; i < blocks.size(); ++i) {
-          const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_lightly;
+          const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_no_save;
           emit({.op = pass->backward ? Op::backward : forward,
                 .block = static_cast<int>(pass->backward ? blocks.end - 1 - i : blocks.begin + i),
                 .micro_batch = pass->micro_batch});
         }
       }
-      const std::vector<Hop> hops = hops_after(tick);
+      const std::vector<PipelineTransfer> hops = hops_after(tick);
       if (hops.empty()) continue;
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
       if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
         await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .hops = hops});
-      for (const Hop& hop : hops) {
+      for (const PipelineTransfer& hop : hops) {
         if (!hop.outgoing) arrivals[{hop.micro_batch, hop.gradient}] = transfer;
       }
     }
   }
 
-  std::vector<Hop> hops_after(const Tick& tick) const {
-    std::vector<Hop> hops;
+  std::vector<PipelineTransfer> hops_after(const Tick& tick) const {
+    std::vector<PipelineTransfer> hops;
     const int stages = plan_.pipeline;
     const auto add_from = [&](int sender) {
       const std::optional<Pass>& pass = tick[sender];
@@ -109,14 +109,14 @@ class StageCompiler {
   // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
   // for the time in which the last one goes back.
   void postpone_weight_gradients(std::vector<Action> actions) {
-    std::deque<Action> postponed;
+    std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
-      for (; std::ssize(postponed) > count; postponed.pop_front()) emit(postponed.front());
+      for (; std::ssize(deferred) > count; deferred.pop_front()) emit(deferred.front());
     };
     for (Action& action : actions) {
       action.postpones = action.op == Op::backward;
       if (action.postpones) {
-        postponed.push_back(
+        deferred.push_back(
             {.op = Op::weight_gradient, .block = action.block, .micro_batch = action.micro_batch});
       }
       const bool ends_tick = action.op == Op::exchange;
@@ -142,7 +142,7 @@ class StageCompiler {
     const std::set<int64_t> recomputed = recomputed_blocks();
     for (Action& action : actions) {
       if (runs_block(action.op) && recomputed.contains(action.block)) {
-        if (action.op == Op::forward) action.op = Op::forward_lightly;
+        if (action.op == Op::forward) action.op = Op::forward_no_save;
         if (action.op == Op::backward) {
           emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
         }
@@ -155,7 +155,7 @@ class StageCompiler {
   // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
   void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
-    const bool merges = plan_.copies() > 1;
+    const bool merges = plan_.replicate_degree() > 1;
     std::map<int, int> additions_left;
     for (const Action& action : actions) {
       if (!adds_gradient(action.op)) continue;
@@ -169,7 +169,7 @@ class StageCompiler {
         await(transfer);
         if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
         if (merges && additions_left[bucket] == 0) {
-          merging.push_back(start({.op = Op::merge, .bucket = bucket}));
+          merging.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
         }
       }
     };
@@ -196,7 +196,7 @@ class StageCompiler {
 
   void add_ties() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-      if (layout_.is_tied_on(stage_, bucket)) start({.op = Op::tie, .bucket = bucket});
+      if (layout_.is_tied_on(stage_, bucket)) start({.op = Op::reduce_tied_gradients, .bucket = bucket});
     }
   }
 
@@ -269,10 +269,10 @@ Collective bucket_collective(const Layout& layout, const Action& action) {
           (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
 }
 
-std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place) {
+std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCoordinate place) {
   const Plan& plan = layout.plan();
-  if (action.op == Op::tie) return plan.stage_group(place, layout.stages_of(action.bucket));
-  return action.op == Op::merge ? plan.copy_group(place) : plan.shard_group(place);
+  if (action.op == Op::reduce_tied_gradients) return plan.stage_group(place, layout.stages_of(action.bucket));
+  return action.op == Op::reduce_across_replicas ? plan.copy_group(place) : plan.shard_group(place);
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {
@@ -287,7 +287,7 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
   if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
   if (action.hops.empty()) return fmt::format("{} transfer {}", name, action.transfer);
   std::string text;
-  for (const Hop& hop : action.hops) {
+  for (const PipelineTransfer& hop : action.hops) {
     text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",
                         hop.gradient ? "gradients" : "activations", hop.micro_batch);
   }

@@ -12,7 +12,7 @@ namespace braid {
 enum class Op {
   // These run a block on a micro-batch.
   forward,          ///< Keeps what backward needs.
-  forward_lightly,  ///< Keeps only the block's inputs, and in evaluation nothing.
+  forward_no_save,  ///< Keeps only the block's inputs, and in evaluation nothing.
   recompute,        ///< Makes from those inputs what `forward` would have kept.
   backward,
 
@@ -24,11 +24,12 @@ enum class Op {
   release,         ///< Frees the working weights.
 
   // These start a transfer, and return at once.
-  gather,    ///< Fills the working weights from all replicas' ranges.
-  reduce,    ///< Sums the gradient buffer over the replicas of a shard group.
-  merge,     ///< Sums this rank's range of the step's gradient over the shard groups, if there are several.
-  tie,       ///< Sums a tied weight's gradient over the stages that use it.
-  exchange,  ///< Sends to and receives from other stages, as one transfer.
+  gather,                  ///< Fills the working weights from all replicas' ranges.
+  reduce,                  ///< Sums the gradient buffer over the replicas of a shard group.
+  reduce_across_replicas,  ///< Sums this rank's range of the step's gradient over the shard groups, if there
+                           ///< are several.
+  reduce_tied_gradients,   ///< Sums a tied weight's gradient over the stages that use it.
+  exchange,                ///< Sends to and receives from other stages, as one transfer.
 
   await,  ///< Waits for a transfer to end.
 };
@@ -40,7 +41,7 @@ inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchan
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
 /// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
 /// next block. Under sequence parallelism, `stream_value` crosses in the parts that the ranks have.
-struct Hop {
+struct PipelineTransfer {
   bool outgoing = false;
   int peer_stage = 0;
   int cut = 0;  ///< The first block after the cut.
@@ -60,7 +61,7 @@ struct Action {
   int micro_batch = -1;
   int bucket = -1;
   int transfer = -1;  ///< Names the transfer that the action starts or awaits.
-  std::vector<Hop> hops;
+  std::vector<PipelineTransfer> hops;
   bool postpones = false;  ///< A backward pass leaves its linear weights' gradients to a later action.
 };
 
@@ -84,7 +85,7 @@ Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 Collective bucket_collective(const Layout& layout, const Action& action);
 
 /// The ranks that take part in one.
-std::vector<int> bucket_group(const Layout& layout, const Action& action, Place place);
+std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCoordinate place);
 
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);

@@ -100,18 +100,18 @@ struct Collective {
 };
 
 /// Ways for a block to keep less for its backward pass.
-struct Thrift {
+struct ActivationMemoryOptions {
   bool sequence_parallel = false;    ///< Tensor ranks divide the positions wherever they cannot the features.
   bool selective_recompute = false;  ///< Norms and activations run again, so their outputs are not kept.
 
-  auto operator<=>(const Thrift&) const = default;
+  auto operator<=>(const ActivationMemoryOptions&) const = default;
 };
 
 /// The part of a micro-batch that one rank runs, and how.
 struct BlockShape {
   int64_t samples = 1;
   Share tensor;
-  Thrift thrift;
+  ActivationMemoryOptions activation_memory;
 };
 
 /// What a block costs one rank for one micro-batch.

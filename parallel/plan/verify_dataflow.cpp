@@ -48,7 +48,7 @@ class Dataflow {
     Position gradients;
     std::set<int> recomputable;
     std::set<int> saved;
-    std::set<int> postponed;
+    std::set<int> deferred;
   };
 
   enum class Gradient { closed, open, reducing, reduced };
@@ -68,13 +68,13 @@ class Dataflow {
     throw failure("invalid program: on stage {}, at {}, {}", stage_, where, fault);
   }
 
-  Position& position_of(const Hop& hop) {
+  Position& position_of(const PipelineTransfer& hop) {
     MicroBatch& batch = batches_.at(hop.micro_batch);
     return hop.gradient ? batch.gradients : batch.values;
   }
 
   bool is_summed(const Bucket& bucket) const {
-    return is_reduced(bucket) && (layout_.plan().copies() == 1 || bucket.merge == Merge::done);
+    return is_reduced(bucket) && (layout_.plan().replicate_degree() == 1 || bucket.merge == Merge::done);
   }
 
   bool is_reduced(const Bucket& bucket) const {
@@ -97,9 +97,9 @@ class Dataflow {
     if (runs_block(action.op)) {
       run_block(action);
     } else if (action.op == Op::weight_gradient) {
-      require(batches_.at(action.micro_batch).postponed.erase(action.block) == 1, "nothing was postponed");
+      require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1, "nothing was postponed");
     } else if (action.op == Op::exchange) {
-      for (const Hop& hop : action.hops) start_hop(hop);
+      for (const PipelineTransfer& hop : action.hops) start_hop(hop);
     } else if (action.op == Op::await) {
       const auto started = flying_.extract(action.transfer);
       require(!started.empty(), "the transfer has not been started");
@@ -124,7 +124,7 @@ class Dataflow {
       require(batch.gradients.cut == action.block + 1 && !batch.gradients.arriving,
               "the gradients have not arrived");
       batch.gradients.cut = action.block;
-      if (action.postpones) batch.postponed.insert(action.block);
+      if (action.postpones) batch.deferred.insert(action.block);
     } else {
       require(batch.values.cut == action.block && !batch.values.arriving, "the inputs have not arrived");
       (action.op == Op::forward ? batch.saved : batch.recomputable).insert(action.block);
@@ -132,7 +132,7 @@ class Dataflow {
     }
   }
 
-  void start_hop(const Hop& hop) {
+  void start_hop(const PipelineTransfer& hop) {
     Position& position = position_of(hop);
     require(position.rounds < std::ssize(chunks_), "the micro-batch has left for good");
     const Range chunk = chunks_[hop.gradient ? chunks_.size() - 1 - position.rounds : position.rounds];
@@ -169,7 +169,7 @@ class Dataflow {
     } else if (op == Op::close_gradient) {
       require(zero_ >= 2 && bucket.gradient == Gradient::reduced, "the gradient has not been reduced");
       bucket.gradient = Gradient::closed;
-    } else if (op == Op::merge) {
+    } else if (op == Op::reduce_across_replicas) {
       require(is_reduced(bucket) && bucket.merge == Merge::not_started,
               "the gradient is not ready to be merged");
       bucket.merge = Merge::under_way;
@@ -185,8 +185,8 @@ class Dataflow {
       buckets_[started.bucket].has_weights = true;
     }
     if (started.op == Op::reduce) buckets_[started.bucket].gradient = Gradient::reduced;
-    if (started.op == Op::merge) buckets_[started.bucket].merge = Merge::done;
-    for (const Hop& hop : started.hops) {
+    if (started.op == Op::reduce_across_replicas) buckets_[started.bucket].merge = Merge::done;
+    for (const PipelineTransfer& hop : started.hops) {
       if (!hop.outgoing) position_of(hop).arriving = false;
     }
   }
@@ -198,7 +198,7 @@ class Dataflow {
               "a micro-batch has not gone all the way forward");
       require(!training_ || has_finished(batch.gradients, stage_ == 0, 0),
               "a micro-batch has not gone all the way backward");
-      require(batch.postponed.empty(), "a postponed gradient is never worked out");
+      require(batch.deferred.empty(), "a postponed gradient is never worked out");
     }
     for (int index = 0; index < spec_.bucket_count(); ++index) {
       const std::vector<int>& stages = layout_.stages_of(index);

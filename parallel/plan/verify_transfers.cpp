@@ -36,7 +36,7 @@ class Network {
   Network(const Layout& layout, const Program& program, int64_t samples)
       : layout_(layout), plan_(layout.plan()), ranks_(plan_.working_ranks()), queues_(ranks_.back() + 1) {
     for (const int rank : ranks_) {
-      const Place place = plan_.place_of(rank);
+      const MeshCoordinate place = plan_.place_of(rank);
       const std::vector<Range> batches = plan_.micro_batches(place.replica, samples, program.micro_batches);
       for (const Action& action : program.stages.at(place.stage).actions) enqueue(rank, action, batches);
     }
@@ -61,7 +61,7 @@ class Network {
 
  private:
   void enqueue(int rank, const Action& action, const std::vector<Range>& batches) {
-    const Place place = plan_.place_of(rank);
+    const MeshCoordinate place = plan_.place_of(rank);
     const ModelSpec& spec = layout_.spec();
     const auto push = [&](const std::vector<int>& group, Collective collective) {
       if (group.size() > 1) queues_[rank].push_back({&action, &*groups_.insert(group).first, collective, {}});
@@ -73,18 +73,18 @@ class Network {
         push(plan_.tensor_group(place), {CollectiveKind::all_gather, arrived.mapped()});
       }
       for (const Collective& collective :
-           collectives_of(action, {samples, {place.tensor, plan_.tensor}, plan_.thrift()})) {
+           collectives_of(action, {samples, {place.tensor, plan_.tensor}, plan_.activation_memory()})) {
         push(plan_.tensor_group(place), collective);
       }
     } else if (action.op == Op::exchange) {
       Transfer transfer{&action, nullptr, {}, {}};
-      for (const Hop& hop : action.hops) {
+      for (const PipelineTransfer& hop : action.hops) {
         const int64_t bytes = batches.at(hop.micro_batch).size() * spec.live_bytes(hop.cut);
         const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
         if (bytes == 0) continue;
         transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
-        const bool is_all_parts = plan_.thrift().sequence_parallel && spec.divides_across(hop.cut) &&
-                                  spec.live_values(hop.cut).size() == 1;
+        const bool is_all_parts = plan_.activation_memory().sequence_parallel &&
+                                  spec.divides_across(hop.cut) && spec.live_values(hop.cut).size() == 1;
         incomplete_.erase({rank, hop.micro_batch});
         if (!hop.outgoing && !is_all_parts) incomplete_[{rank, hop.micro_batch}] = bytes;
       }
@@ -100,7 +100,7 @@ class Network {
     const bool backward = action.op == Op::backward;
     const BlockDescription block = spec.describe(action.block, shape);
     std::vector<Collective> collectives = backward ? block.backward_collectives : block.forward_collectives;
-    if (shape.thrift.sequence_parallel && spec.blocks[action.block].divides_positions &&
+    if (shape.activation_memory.sequence_parallel && spec.blocks[action.block].divides_positions &&
         action.op != Op::recompute && !spec.divides_across(action.block + (backward ? 0 : 1))) {
       collectives.push_back({CollectiveKind::all_gather, shape.samples * spec.live_bytes(action.block)});
     }

@@ -83,7 +83,7 @@ double predicted_seconds(const Cluster& cluster, const MeasuredRun& run) {
   }
   const ModelSpec& spec = run.workload->spec();
   const Profile profile = profile_of(used, spec.precision);
-  return step_time(*run.workload, profile, Wiring(profile, run.plan), Layout(spec, run.plan)).total();
+  return step_time(*run.workload, profile, PlanTopology(profile, run.plan), Layout(spec, run.plan)).total();
 }
 
 Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {

@@ -4,14 +4,14 @@
 
 namespace braid {
 
-void Agenda::start(int task, double seconds, const Load& load) {
+void ContentionClock::start(int task, double seconds, const Load& load) {
   if (load.empty()) return alone_.emplace(now_ + seconds, task);
   catch_up();
   shared_.push_back({task, &load, seconds, 0});
   for (const auto& [resource, share] : load) asked_[resource] += share;
 }
 
-std::optional<int> Agenda::finish_next() {
+std::optional<int> ContentionClock::finish_next() {
   if (!first_shared_) share_out();
   if (first_shared_ && (alone_.empty() || first_shared_->first < alone_.top().first)) {
     const auto [end, index] = *first_shared_;
@@ -29,13 +29,13 @@ std::optional<int> Agenda::finish_next() {
   return task;
 }
 
-void Agenda::catch_up() {
+void ContentionClock::catch_up() {
   for (Shared& task : shared_) task.left = std::max(0.0, task.left - task.speed * (now_ - reckoned_));
   reckoned_ = now_;
   first_shared_.reset();
 }
 
-void Agenda::share_out() {
+void ContentionClock::share_out() {
   for (int index = 0; index < std::ssize(shared_); ++index) {
     Shared& task = shared_[index];
     double crowding = 1;

@@ -19,9 +19,9 @@ using Load = std::vector<Demand>;
 
 /// Simulated time. While more than all of a resource is asked for, each task that needs it slows in
 /// proportion.
-class Agenda {
+class ContentionClock {
  public:
-  explicit Agenda(int resources) : asked_(resources) {}
+  explicit ContentionClock(int resources) : asked_(resources) {}
 
   double now() const { return now_; }
 

@@ -19,7 +19,7 @@ class MemoryWalk {
         layout_(layout),
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
-        blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().thrift())),
+        blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().activation_memory())),
         now_(lasting_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
                             share)) {}
 
@@ -45,7 +45,7 @@ class MemoryWalk {
     if (action.op != Op::backward) now_.activations += block.saved_bytes;
     note_peak(block.scratch_bytes +
               (action.postpones ? std::max<int64_t>(0, block.postponed_bytes - block.saved_bytes) : 0));
-    if (action.op == Op::forward_lightly) now_.activations += block.input_bytes - block.saved_bytes;
+    if (action.op == Op::forward_no_save) now_.activations += block.input_bytes - block.saved_bytes;
     if (action.op == Op::backward) now_.activations -= block.saved_bytes;
     if (action.postpones) now_.activations += block.postponed_bytes;
   }
@@ -64,8 +64,8 @@ class MemoryWalk {
     if (action.op == Op::close_gradient) now_.gradients -= size * workload_.master_bytes();
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const Hop& hop : action.hops) {
-        const int64_t joined = workload_.joined_bytes(hop.cut, layout_.plan().thrift());
+      for (const PipelineTransfer& hop : action.hops) {
+        const int64_t joined = workload_.joined_bytes(hop.cut, layout_.plan().activation_memory());
         bytes += (joined + (workload_.live_bytes(hop.cut) - joined) / layout_.plan().tensor) * samples_;
       }
       flying_.emplace_back(action.transfer, bytes);
@@ -121,25 +121,25 @@ MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t ele
           .offloaded = plan.offload ? held * master * workload.moments() : 0};
 }
 
-std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
-                                   const Layout& layout) {
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
+                                   const PlanTopology& topology, const Layout& layout) {
   const Plan& plan = layout.plan();
   const Program program = compile(layout, plan.micro_batches_to_peak(workload.batch()), Purpose::train);
   std::map<std::pair<int, int64_t>, MemoryUse> walked;
-  std::vector<MemoryUse> posts;
-  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
-    const int64_t share = wiring.share_of(lane, plan, workload.batch());
+  std::vector<MemoryUse> slots;
+  for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+    const int64_t share = topology.share_of(replica_class, plan, workload.batch());
     for (int stage = 0; stage < plan.pipeline; ++stage) {
       const auto [entry, is_new] = walked.try_emplace({stage, share});
       if (is_new) entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
-      const DeviceProfile& device = profile.devices[wiring.station(lane, stage).tightest];
-      MemoryUse& use = posts.emplace_back(entry->second);
+      const DeviceProfile& device = profile.devices[topology.tensor_group(replica_class, stage).tightest];
+      MemoryUse& use = slots.emplace_back(entry->second);
       use.process = device.process_bytes;
       use.limit = device.memory_bytes;
       use.host_limit = std::max<int64_t>(1, device.spare_host_bytes.value_or(INT64_MAX));
     }
   }
-  return posts;
+  return slots;
 }
 
 int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {

@@ -38,8 +38,8 @@ std::string to_string(const MemoryUse& use);
 MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
 
 /// The peak of each of the wiring's posts, found by walking the program that the executor would run.
-std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile, const Wiring& wiring,
-                                   const Layout& layout);
+std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
+                                   const PlanTopology& topology, const Layout& layout);
 
 /// The master weights and moments on a rank's device.
 int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);

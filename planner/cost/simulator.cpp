@@ -16,32 +16,33 @@ constexpr double before_first_collective = 1.0 / 3;
 class Simulation {
  public:
   // With fewer micro-batches than the step has, each is of the step's mean size.
-  Simulation(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
-             int micro_batches, bool records)
+  Simulation(const Workload& workload, const Profile& profile, const PlanTopology& topology,
+             const Layout& layout, int micro_batches, bool records)
       : workload_(workload),
         profile_(profile),
-        wiring_(wiring),
+        topology_(topology),
         layout_(layout),
         stages_(layout.plan().pipeline),
         program_(compile(layout, micro_batches, Purpose::train)),
         records_(records),
-        agenda_(wiring.resources) {
+        agenda_(topology.resources) {
     const int count = layout.plan().micro_batch_count(workload.batch());
-    for (int lane = 0; lane < wiring.lane_count(); ++lane) {
-      const int64_t share = wiring.share_of(lane, layout.plan(), workload.batch());
+    for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+      const int64_t share = topology.share_of(replica_class, layout.plan(), workload.batch());
       const double mean = static_cast<double>(share) / count;
       const int64_t group = layout.plan().sample_group;
       const int64_t groups = ceil_div(share, group);
       for (int stage = 0; stage < stages_; ++stage) {
-        Worker& worker = workers_.emplace_back(Worker{.lane = lane, .stage = stage, .samples = {mean, mean}});
+        Worker& worker = workers_.emplace_back(
+            Worker{.replica_class = replica_class, .stage = stage, .samples = {mean, mean}});
         if (micro_batches == count) {
           worker.samples = {static_cast<double>(std::min(share, ceil_div(groups, count) * group)),
                             static_cast<double>(std::min(share, groups / count * group))};
         }
         worker.large_micro_batches = groups % count;
         for (const int size : {0, 1}) {
-          worker.blocks[size] =
-              block_seconds(workload, profile, wiring.station(lane, stage), worker.samples[size]);
+          worker.blocks[size] = block_seconds(workload, profile, topology.tensor_group(replica_class, stage),
+                                              worker.samples[size]);
         }
         worker.has_ended.resize(program_.stages[stage].transfers);
       }
@@ -68,18 +69,18 @@ class Simulation {
     TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
                      return worker.time.parts[TimeUse::compute] + worker.time.parts[TimeUse::recompute];
                    })->time;
-    time.parts[TimeUse::update] = longest_update + 2 * wiring_.agreement_seconds;
+    time.parts[TimeUse::update] = longest_update + 2 * topology_.agreement_seconds;
     return time;
   }
 
-  std::vector<Span> spans_of(int lane, int stage) {
-    return std::move(workers_[lane * stages_ + stage].spans);
+  std::vector<Span> spans_of(int replica_class, int stage) {
+    return std::move(workers_[replica_class * stages_ + stage].spans);
   }
 
  private:
   // A post, as it runs its stage's program.
   struct Worker {
-    int lane = 0;
+    int replica_class = 0;
     int stage = 0;
     std::array<double, 2> samples{};  // In the first `large_micro_batches`, and in the others.
     int64_t large_micro_batches = 0;
@@ -148,7 +149,7 @@ class Simulation {
         const double from = std::exchange(worker.done, is_held_up ? before_first_collective : 1);
         worker.is_computing = true;
         start({Task::compute, index, 0}, (worker.done - from) * seconds,
-              wiring_.post(worker.lane, worker.stage).cores);
+              topology_.slot(worker.replica_class, worker.stage).cores);
       } else {
         end_action(worker);
       }
@@ -176,15 +177,18 @@ class Simulation {
     const double seconds =
         elements == 0 ? 0
                       : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
-    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::merge) return seconds;
-    const DeviceProfile& device = profile_.devices[wiring_.station(worker.lane, worker.stage).tightest];
+    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::reduce_across_replicas)
+      return seconds;
+    const DeviceProfile& device =
+        profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).tightest];
     return seconds + device.rates.interference *
                          ring_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
   }
 
   const Ring& ring_for(const Worker& worker, const Action& action) const {
-    return action.op == Op::tie ? wiring_.tie
-                                : (action.op == Op::merge ? wiring_.merges : wiring_.data)[worker.stage];
+    return action.op == Op::reduce_tied_gradients
+               ? topology_.tie
+               : (action.op == Op::reduce_across_replicas ? topology_.merges : topology_.data)[worker.stage];
   }
 
   const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
@@ -193,7 +197,7 @@ class Simulation {
 
   double streaming_seconds(const Worker& worker, int64_t bytes, double Rates::* rate) const {
     double seconds = 0;
-    for (const int index : wiring_.station(worker.lane, worker.stage).devices) {
+    for (const int index : topology_.tensor_group(worker.replica_class, worker.stage).devices) {
       const DeviceProfile& device = profile_.devices[index];
       seconds = std::max(seconds, device.slowdown * static_cast<double>(bytes) / (device.rates.*rate));
     }
@@ -201,7 +205,8 @@ class Simulation {
   }
 
   double update_seconds(const Worker& worker) const {
-    const int rank = layout_.plan().rank_at({worker.stage, wiring_.lanes[worker.lane].front(), 0});
+    const int rank =
+        layout_.plan().rank_at({worker.stage, topology_.replica_classes[worker.replica_class].front(), 0});
     const int64_t elements = layout_.held_elements(worker.stage);
     const int64_t offloaded = layout_.plan().offload ? elements * workload_.offload_bytes() : 0;
     return profile_.crowding(rank) *
@@ -220,7 +225,7 @@ class Simulation {
     if (action.op == Op::await) {
       subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(),
                               [&](const Action* other) { return other->transfer == action.transfer; });
-      if (subject->op == Op::exchange || subject->op == Op::tie) part = TimeUse::pipeline;
+      if (subject->op == Op::exchange || subject->op == Op::reduce_tied_gradients) part = TimeUse::pipeline;
     }
     if (records_) {
       const std::string name = (subject != &action ? "wait: " : "") + to_string(*subject, workload_.spec());
@@ -251,13 +256,13 @@ class Simulation {
   std::vector<int> members_of(int index) const {
     const Worker& worker = workers_[index];
     std::vector<int> members;
-    if (worker.transfer()->op == Op::tie) {
+    if (worker.transfer()->op == Op::reduce_tied_gradients) {
       for (const int stage : layout_.stages_of(worker.transfer()->bucket)) {
-        members.push_back(worker.lane * stages_ + stage);
+        members.push_back(worker.replica_class * stages_ + stage);
       }
     } else {
-      for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
-        members.push_back(lane * stages_ + worker.stage);
+      for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+        members.push_back(replica_class * stages_ + worker.stage);
       }
     }
     return members;
@@ -269,13 +274,14 @@ class Simulation {
     const Action& action = *worker.transfer();
     worker.front_since = agenda_.now();
     worker.hops_left = action.hops.size();
-    for (const Hop& hop : action.hops) open_hop(index, hop);
+    for (const PipelineTransfer& hop : action.hops) open_hop(index, hop);
     if (action.op == Op::exchange) return;
     const bool all_are_there = std::ranges::all_of(members_of(index), [&](int member) {
       const Action* theirs = workers_[member].transfer();
       return workers_[member].front_since >= 0 && theirs != nullptr &&
-             (action.op == Op::tie ? theirs->op == Op::tie && theirs->bucket == action.bucket
-                                   : theirs == &action);
+             (action.op == Op::reduce_tied_gradients
+                  ? theirs->op == Op::reduce_tied_gradients && theirs->bucket == action.bucket
+                  : theirs == &action);
     });
     if (!all_are_there) return;
     const Ring& ring = ring_for(worker, action);
@@ -283,11 +289,11 @@ class Simulation {
           ring.load);
   }
 
-  void open_hop(int index, const Hop& hop) {
+  void open_hop(int index, const PipelineTransfer& hop) {
     const Worker& worker = workers_[index];
-    const int peer = worker.lane * stages_ + hop.peer_stage;
+    const int peer = worker.replica_class * stages_ + hop.peer_stage;
     const Action* theirs = workers_[peer].transfer();
-    const auto is_other_end = [&](const Hop& other) {
+    const auto is_other_end = [&](const PipelineTransfer& other) {
       return other.peer_stage == worker.stage && other.outgoing != hop.outgoing && other.cut == hop.cut &&
              other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
     };
@@ -296,16 +302,16 @@ class Simulation {
       return;
     }
     const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
-    const Wiring::Post& post = wiring_.post(worker.lane, sender);
+    const PlanTopology::StageSlot& slot = topology_.slot(worker.replica_class, sender);
     const auto total = [&](int64_t sample_bytes) {
       return std::llround(worker.samples[worker.size_of(hop.micro_batch)] *
                           static_cast<double>(sample_bytes));
     };
-    start(
-        {Task::hop, index, peer},
-        wiring_.hop_seconds(profile_, worker.lane, sender, hop.gradient, total(workload_.live_bytes(hop.cut)),
-                            total(workload_.joined_bytes(hop.cut, layout_.plan().thrift()))),
-        (hop.gradient ? post.backward : post.forward).load);
+    start({Task::hop, index, peer},
+          topology_.hop_seconds(profile_, worker.replica_class, sender, hop.gradient,
+                                total(workload_.live_bytes(hop.cut)),
+                                total(workload_.joined_bytes(hop.cut, layout_.plan().activation_memory()))),
+          (hop.gradient ? slot.backward : slot.forward).load);
   }
 
   void end_transfers(const std::vector<int>& members) {
@@ -327,12 +333,12 @@ class Simulation {
 
   const Workload& workload_;
   const Profile& profile_;
-  const Wiring& wiring_;
+  const PlanTopology& topology_;
   const Layout& layout_;
   int stages_;
   Program program_;
   bool records_;
-  Agenda agenda_;
+  ContentionClock agenda_;
   std::vector<Worker> workers_;
   std::vector<Task> tasks_;
 };
@@ -341,10 +347,10 @@ class Simulation {
 
 double TimeUse::total() const { return std::accumulate(parts.begin(), parts.end(), 0.0); }
 
-TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTopology& topology,
                   const Layout& layout) {
   const auto with = [&](int micro_batches) {
-    return Simulation(workload, profile, wiring, layout, micro_batches, false).run();
+    return Simulation(workload, profile, topology, layout, micro_batches, false).run();
   };
   // Once the pipeline is full, each further round of micro-batches adds the same time.
   const int count = layout.plan().micro_batch_count(workload.batch());
@@ -362,15 +368,15 @@ TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring
 }
 
 std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan) {
-  const Wiring wiring(profile, plan);
+  const PlanTopology topology(profile, plan);
   const Layout layout(workload.spec(), plan);
-  Simulation simulation(workload, profile, wiring, layout, plan.micro_batch_count(workload.batch()), true);
+  Simulation simulation(workload, profile, topology, layout, plan.micro_batch_count(workload.batch()), true);
   simulation.run();
   std::vector<Timeline> timelines;
-  for (int lane = 0; lane < wiring.lane_count(); ++lane) {
+  for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
     for (int stage = 0; stage < plan.pipeline; ++stage) {
-      Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(lane, stage)});
-      for (const int replica : wiring.lanes[lane]) {
+      Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(replica_class, stage)});
+      for (const int replica : topology.replica_classes[replica_class]) {
         std::ranges::copy(plan.tensor_group({stage, replica}), std::back_inserter(timeline.ranks));
       }
     }

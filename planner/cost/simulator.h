@@ -20,7 +20,7 @@ struct TimeUse {
   double total() const;
 };
 
-TimeUse step_time(const Workload& workload, const Profile& profile, const Wiring& wiring,
+TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTopology& topology,
                   const Layout& layout);
 
 std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan);

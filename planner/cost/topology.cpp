@@ -22,7 +22,9 @@ class Seats {
     }
   }
 
-  int at(Place place) const { return order_.empty() ? plan_.rank_at(place) : order_[plan_.rank_at(place)]; }
+  int at(MeshCoordinate place) const {
+    return order_.empty() ? plan_.rank_at(place) : order_[plan_.rank_at(place)];
+  }
 
   // For each replica and tensor rank, its rank in each of the `stages`.
   std::vector<int> of(const std::vector<int>& replicas, std::initializer_list<int> stages) const {
@@ -47,8 +49,8 @@ class Seats {
   std::vector<int> copy_groups(int stage) const {
     std::vector<int> ranks;
     for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-      for (int shard = 0; shard < plan_.sharers(); ++shard) {
-        for (int replica = shard; replica < plan_.data; replica += plan_.sharers()) {
+      for (int shard = 0; shard < plan_.shard_degree(); ++shard) {
+        for (int replica = shard; replica < plan_.data; replica += plan_.shard_degree()) {
           ranks.push_back(at({stage, replica, tensor}));
         }
       }
@@ -56,16 +58,17 @@ class Seats {
     return ranks;
   }
 
-  std::vector<std::vector<int>> lanes() const {
+  std::vector<std::vector<int>> replica_classes() const {
     const bool merges = profile_.cores.empty() || plan_.data > few_replicas;
-    std::vector<std::vector<int>> lanes;
+    std::vector<std::vector<int>> replica_classes;
     std::map<uint64_t, size_t> numbers;
     for (int replica = 0; replica < plan_.data; ++replica) {
-      const auto [number, is_new] = numbers.try_emplace(merges ? likeness(replica) : replica, lanes.size());
-      if (is_new) lanes.emplace_back();
-      lanes[number->second].push_back(replica);
+      const auto [number, is_new] =
+          numbers.try_emplace(merges ? likeness(replica) : replica, replica_classes.size());
+      if (is_new) replica_classes.emplace_back();
+      replica_classes[number->second].push_back(replica);
     }
-    return lanes;
+    return replica_classes;
   }
 
  private:
@@ -92,19 +95,20 @@ class Seats {
   std::vector<int> order_;
 };
 
-Station station_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
-  Station station{.ring = ring_of(profile, ranks, plan.tensor), .thrift = plan.thrift()};
+TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
+  TensorGroup tensor_group{.ring = ring_of(profile, ranks, plan.tensor),
+                           .activation_memory = plan.activation_memory()};
   for (const int rank : ranks) {
     const int device = profile.ranks[rank].device;
-    if (std::ranges::count(station.devices, device) == 0) station.devices.push_back(device);
+    if (std::ranges::count(tensor_group.devices, device) == 0) tensor_group.devices.push_back(device);
   }
-  station.tightest = std::ranges::min(station.devices, {}, [&](int device) {
+  tensor_group.tightest = std::ranges::min(tensor_group.devices, {}, [&](int device) {
     return profile.devices[device].memory_bytes - profile.devices[device].process_bytes;
   });
-  return station;
+  return tensor_group;
 }
 
-bool are_alike(const Station& a, const Station& b) {
+bool are_alike(const TensorGroup& a, const TensorGroup& b) {
   return a.devices == b.devices && a.ring.latency == b.ring.latency &&
          a.ring.seconds_per_byte == b.ring.seconds_per_byte && a.ring.leaves_node == b.ring.leaves_node;
 }
@@ -130,32 +134,33 @@ int merge_resources(const std::vector<Load*>& loads) {
   return static_cast<int>(users.size());
 }
 
-BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profile, const Station& station,
-                                 int kind, int64_t samples) {
+BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profile,
+                                 const TensorGroup& tensor_group, int kind, int64_t samples) {
   BlockSeconds seconds;
   if (samples == 0) return seconds;
-  const BlockDescription& block = workload.describe(samples, station.ring.size, station.thrift)[kind];
-  for (const int device : station.devices) {
-    const PassSeconds own = profile.devices[device].block_seconds(workload.spec(), workload.example_of(kind),
-                                                                  {samples, {0, station.ring.size}}, block);
+  const BlockDescription& block =
+      workload.describe(samples, tensor_group.ring.size, tensor_group.activation_memory)[kind];
+  for (const int device : tensor_group.devices) {
+    const PassSeconds own = profile.devices[device].block_seconds(
+        workload.spec(), workload.example_of(kind), {samples, {0, tensor_group.ring.size}}, block);
     seconds.compute = {std::max(seconds.compute.forward, own.forward),
                        std::max(seconds.compute.backward, own.backward),
                        std::max(seconds.compute.weights, own.weights)};
   }
   for (const Collective& collective : block.forward_collectives) {
-    seconds.tensor.forward += station.ring.seconds(profile, collective);
+    seconds.tensor.forward += tensor_group.ring.seconds(profile, collective);
   }
   double latency = 0;
   for (const Collective& collective : block.backward_collectives) {
-    seconds.tensor.backward += station.ring.seconds(profile, collective);
-    latency += station.ring.seconds(profile, {collective.kind, 0});
+    seconds.tensor.backward += tensor_group.ring.seconds(profile, collective);
+    latency += tensor_group.ring.seconds(profile, {collective.kind, 0});
   }
-  if (!station.ring.uses_cores && block.hiding_flops > 0) {
+  if (!tensor_group.ring.uses_cores && block.hiding_flops > 0) {
     // A layer works out its weight's gradient while its input's is summed. That overlap is never perfect.
     const double hidden = 0.5 * seconds.compute.forward * block.hiding_flops / block.flops;
     seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
     // Likewise, it works out its input's gradient while the positions of that input are gathered again.
-    const double gathering = station.thrift.sequence_parallel ? hidden : 0;
+    const double gathering = tensor_group.activation_memory.sequence_parallel ? hidden : 0;
     seconds.tensor.backward = std::max(latency, seconds.tensor.backward - hidden - gathering);
   }
   return seconds;
@@ -164,7 +169,7 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
 }  // namespace
 
 std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile& profile,
-                                        const Station& station, double samples) {
+                                        const TensorGroup& tensor_group, double samples) {
   const auto fewer = static_cast<int64_t>(samples);
   const double part = samples - static_cast<double>(fewer);
   const auto mix = [&](const PassSeconds& a, const PassSeconds& b) {
@@ -173,44 +178,45 @@ std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile&
   };
   std::vector<BlockSeconds> kinds(workload.kind_count());
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
-    kinds[kind] = whole_block_seconds(workload, profile, station, kind, fewer);
+    kinds[kind] = whole_block_seconds(workload, profile, tensor_group, kind, fewer);
     if (part == 0) continue;
-    const BlockSeconds more = whole_block_seconds(workload, profile, station, kind, fewer + 1);
+    const BlockSeconds more = whole_block_seconds(workload, profile, tensor_group, kind, fewer + 1);
     kinds[kind] = {mix(kinds[kind].compute, more.compute), mix(kinds[kind].tensor, more.tensor)};
   }
   return kinds;
 }
 
-double model_seconds(const Workload& workload, const Profile& profile, const Station& station,
+double model_seconds(const Workload& workload, const Profile& profile, const TensorGroup& tensor_group,
                      int64_t samples) {
-  const auto kinds = block_seconds(workload, profile, station, static_cast<double>(samples));
+  const auto kinds = block_seconds(workload, profile, tensor_group, static_cast<double>(samples));
   return workload.sum({0, workload.spec().block_count()},
                       [&](int kind) { return kinds[kind].forward() + kinds[kind].backward(); });
 }
 
-Wiring::Wiring(const Profile& profile, const Plan& plan) {
+PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
   const Seats seats(profile, plan);
   const int last = plan.pipeline - 1;
-  lanes = seats.lanes();
-  for (const std::vector<int>& replicas : lanes) {
+  replica_classes = seats.replica_classes();
+  for (const std::vector<int>& replicas : replica_classes) {
     for (int stage = 0; stage <= last; ++stage) {
       const std::vector<int> ranks = seats.of(replicas, {stage});
-      Station station = station_of(profile, ranks, plan);
-      const auto known =
-          std::ranges::find_if(stations, [&](const Station& s) { return are_alike(s, station); });
-      Post& post =
-          posts.emplace_back(Post{static_cast<int>(known - stations.begin()), compute_load(profile, ranks)});
-      if (known == stations.end()) stations.push_back(std::move(station));
+      TensorGroup tensor_group = tensor_group_of(profile, ranks, plan);
+      const auto known = std::ranges::find_if(
+          tensor_groups, [&](const TensorGroup& s) { return are_alike(s, tensor_group); });
+      StageSlot& slot = slots.emplace_back(
+          StageSlot{static_cast<int>(known - tensor_groups.begin()), compute_load(profile, ranks)});
+      if (known == tensor_groups.end()) tensor_groups.push_back(std::move(tensor_group));
       const auto hop_to = [&](int other) {
         return hop_of(profile, seats.of(replicas, {stage, other % plan.pipeline}));
       };
-      if (stage < last || plan.rounds() > 1) post.forward = hop_to(stage + 1);
-      if (stage > 0 || plan.rounds() > 1) post.backward = hop_to(stage + last);
+      if (stage < last || plan.rounds() > 1) slot.forward = hop_to(stage + 1);
+      if (stage > 0 || plan.rounds() > 1) slot.backward = hop_to(stage + last);
     }
   }
   for (int stage = 0; stage <= last; ++stage) {
-    data.push_back(ring_of(profile, seats.data_groups(stage), plan.sharers()));
-    if (plan.copies() > 1) merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.copies()));
+    data.push_back(ring_of(profile, seats.data_groups(stage), plan.shard_degree()));
+    if (plan.replicate_degree() > 1)
+      merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.replicate_degree()));
   }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
@@ -218,7 +224,8 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
   tie.load.clear();
 
   std::vector<Load*> loads;
-  for (Post& post : posts) loads.insert(loads.end(), {&post.cores, &post.forward.load, &post.backward.load});
+  for (StageSlot& slot : slots)
+    loads.insert(loads.end(), {&slot.cores, &slot.forward.load, &slot.backward.load});
   for (Ring& ring : data) loads.push_back(&ring.load);
   for (Ring& ring : merges) loads.push_back(&ring.load);
   resources = merge_resources(loads);
@@ -235,21 +242,23 @@ Wiring::Wiring(const Profile& profile, const Plan& plan) {
   }
 }
 
-double Wiring::hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes,
-                           int64_t joined_bytes) const {
-  const Ring& hop = backward ? post(lane, stage).backward : post(lane, stage).forward;
+double PlanTopology::hop_seconds(const Profile& profile, int replica_class, int stage, bool backward,
+                                 int64_t bytes, int64_t joined_bytes) const {
+  const Ring& hop = backward ? slot(replica_class, stage).backward : slot(replica_class, stage).forward;
   if (bytes == 0 || hop.size == 1) return 0;
   const auto stages = static_cast<int>(data.size());
-  const Station& receivers = station(lane, (stage + (backward ? stages - 1 : 1)) % stages);
+  const TensorGroup& receivers = tensor_group(replica_class, (stage + (backward ? stages - 1 : 1)) % stages);
   const double sending = hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.ring.size});
   if (joined_bytes == 0) return sending;
   return sending + receivers.ring.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
 }
 
-int64_t Wiring::share_of(int lane, const Plan& plan, int64_t batch) const {
-  if (plan.replica_batches.empty()) return plan.samples_of(lanes[lane].front(), batch).size();
+int64_t PlanTopology::share_of(int replica_class, const Plan& plan, int64_t batch) const {
+  if (plan.replica_batches.empty())
+    return plan.samples_of(replica_classes[replica_class].front(), batch).size();
   int64_t most = 0;
-  for (const int replica : lanes[lane]) most = std::max(most, plan.replica_batches[replica]);
+  for (const int replica : replica_classes[replica_class])
+    most = std::max(most, plan.replica_batches[replica]);
   return most;
 }
 

@@ -7,11 +7,11 @@
 namespace braid {
 
 /// What a tensor group computes with. Its slowest device sets its pace.
-struct Station {
+struct TensorGroup {
   std::vector<int> devices;
   int tightest = 0;  ///< The one with the least memory for tensors.
   Ring ring;
-  Thrift thrift;
+  ActivationMemoryOptions activation_memory;
 };
 
 /// One block for one micro-batch on a station.
@@ -27,39 +27,43 @@ struct BlockSeconds {
 
 /// By kind of block. A number of samples that is not whole stands for a mix of the sizes on either side.
 std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile& profile,
-                                        const Station& station, double samples);
+                                        const TensorGroup& tensor_group, double samples);
 
 /// All the model's blocks, forward and backward.
-double model_seconds(const Workload& workload, const Profile& profile, const Station& station,
+double model_seconds(const Workload& workload, const Profile& profile, const TensorGroup& tensor_group,
                      int64_t samples);
 
 /// How a plan's degrees and placement lie on the machines.
 ///
 /// Replicas on like devices with like links form a *lane*, and behave alike. So the planner follows one
 /// *post* for each lane and stage, however many ranks there are.
-struct Wiring {
-  struct Post {
-    int station = 0;
+struct PlanTopology {
+  struct StageSlot {
+    int tensor_group = 0;
     Load cores;
     Ring forward;   ///< To the next stage, which after the last is the first if the plan has several rounds.
     Ring backward;  ///< To the one before.
   };
 
-  Wiring(const Profile& profile, const Plan& plan);
+  PlanTopology(const Profile& profile, const Plan& plan);
 
-  int lane_count() const { return static_cast<int>(lanes.size()); }
-  const Post& post(int lane, int stage) const { return posts[lane * data.size() + stage]; }
-  const Station& station(int lane, int stage) const { return stations[post(lane, stage).station]; }
+  int channel_count() const { return static_cast<int>(replica_classes.size()); }
+  const StageSlot& slot(int replica_class, int stage) const {
+    return slots[replica_class * data.size() + stage];
+  }
+  const TensorGroup& tensor_group(int replica_class, int stage) const {
+    return tensor_groups[slot(replica_class, stage).tensor_group];
+  }
   /// For a stage to send so many bytes on or back, and for the tensor group that gets them to gather those
   /// that it needs whole.
-  double hop_seconds(const Profile& profile, int lane, int stage, bool backward, int64_t bytes,
+  double hop_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
   /// The samples of the lane's busiest replica.
-  int64_t share_of(int lane, const Plan& plan, int64_t batch) const;
+  int64_t share_of(int replica_class, const Plan& plan, int64_t batch) const;
 
-  std::vector<std::vector<int>> lanes;  ///< Each one's replicas.
-  std::vector<Station> stations;
-  std::vector<Post> posts;
+  std::vector<std::vector<int>> replica_classes;  ///< Each one's replicas.
+  std::vector<TensorGroup> tensor_groups;
+  std::vector<StageSlot> slots;
   std::vector<Ring> data;        ///< Its shard groups, by stage.
   std::vector<Ring> merges;      ///< Its copy groups, by stage, if there are any.
   Ring tie;                      ///< From the first stage to the last, which share any tied weight.

@@ -25,12 +25,15 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
   }
 }
 
-const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor, Thrift thrift) const {
-  const int ways = (thrift.sequence_parallel ? 2 : 0) + (thrift.selective_recompute ? 1 : 0);
+const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor,
+                                                        ActivationMemoryOptions activation_memory) const {
+  const int ways =
+      (activation_memory.sequence_parallel ? 2 : 0) + (activation_memory.selective_recompute ? 1 : 0);
   std::vector<BlockDescription>& blocks = descriptions_[4 * (samples * (rank_limit + 1) + tensor) + ways];
   for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
-    blocks.push_back(samples == 0 ? BlockDescription()
-                                  : spec_->describe(examples_[kind], {samples, {0, tensor}, thrift}));
+    blocks.push_back(samples == 0
+                         ? BlockDescription()
+                         : spec_->describe(examples_[kind], {samples, {0, tensor}, activation_memory}));
   }
   return blocks;
 }

@@ -41,14 +41,15 @@ class Workload {
   }
 
   /// Each kind of block on the first rank of a tensor group, which has the largest shards.
-  const std::vector<BlockDescription>& describe(int64_t samples, int tensor, Thrift thrift = {}) const;
+  const std::vector<BlockDescription>& describe(int64_t samples, int tensor,
+                                                ActivationMemoryOptions activation_memory = {}) const;
   /// The weights that such a rank has for some blocks. A tied weight counts once.
   int64_t elements(Range blocks, int tensor) const;
   /// What crosses a pipeline cut for each sample.
   int64_t live_bytes(int64_t cut) const { return live_bytes_[cut]; }
   /// How much of that the receiving tensor group joins again. The rest stays divided by position.
-  int64_t joined_bytes(int64_t cut, Thrift thrift) const {
-    return live_bytes_[cut] - (thrift.sequence_parallel ? divided_bytes_[cut] : 0);
+  int64_t joined_bytes(int64_t cut, ActivationMemoryOptions activation_memory) const {
+    return live_bytes_[cut] - (activation_memory.sequence_parallel ? divided_bytes_[cut] : 0);
   }
 
  private:

@@ -7,42 +7,46 @@
 
 namespace braid {
 
-Outline::Outline(const Workload& workload, const Profile& profile, const Wiring& wiring, const Pins& pins,
-                 Plan plan, int64_t reserve)
+AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& profile,
+                                     const PlanTopology& topology, const PlanConstraints& constraints,
+                                     Plan plan, int64_t reserve)
     : workload_(workload),
       profile_(profile),
-      wiring_(wiring),
-      pins_(pins),
+      topology_(topology),
+      constraints_(constraints),
       plan_(std::move(plan)),
       reserve_(reserve),
       count_(plan_.micro_batch_count(workload.batch())) {
-  for (int index = 0; index < wiring.lane_count(); ++index) {
-    const int64_t share = wiring.share_of(index, plan_, workload.batch());
-    Lane& lane = lanes_.emplace_back(Lane{
-        share,
-        &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor, plan_.thrift()),
-        {}});
-    lane.seconds.resize(wiring.stations.size());
+  for (int index = 0; index < topology.channel_count(); ++index) {
+    const int64_t share = topology.share_of(index, plan_, workload.batch());
+    ReplicaClass& replica_class = replica_classes_.emplace_back(
+        ReplicaClass{share,
+                     &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor,
+                                        plan_.activation_memory()),
+                     {}});
+    replica_class.seconds.resize(topology.tensor_groups.size());
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
-      std::vector<BlockSeconds>& seconds = lane.seconds[wiring.post(index, stage).station];
+      std::vector<BlockSeconds>& seconds = replica_class.seconds[topology.slot(index, stage).tensor_group];
       if (!seconds.empty()) continue;
-      seconds =
-          block_seconds(workload, profile, wiring.station(index, stage), static_cast<double>(share) / count_);
+      seconds = block_seconds(workload, profile, topology.tensor_group(index, stage),
+                              static_cast<double>(share) / count_);
     }
   }
 }
 
-std::pair<int64_t, int64_t> Outline::recompute_bounds(int stage, Range blocks) const {
+std::pair<int64_t, int64_t> AnalyticCostModel::recompute_bounds(int stage, Range blocks) const {
   const Range layers = layers_among(blocks, workload_.spec().block_count());
-  if (!pins_.stage_recompute && !pins_.recompute) return {0, layers.size()};
-  const int64_t pinned = pins_.stage_recompute ? pins_.stage_recompute->at(stage)
-                                               : recomputed_count(layers, pins_.recompute.value_or(0));
+  if (!constraints_.stage_recompute && !constraints_.recompute) return {0, layers.size()};
+  const int64_t pinned = constraints_.stage_recompute
+                             ? constraints_.stage_recompute->at(stage)
+                             : recomputed_count(layers, constraints_.recompute.value_or(0));
   return {pinned, pinned};
 }
 
 // The peak comes in a backward pass, with all the stage's other micro-batches still in flight.
-int64_t Outline::bytes(const Lane& lane, int stage, Range blocks, int64_t recomputed) const {
-  const std::vector<BlockDescription>& kinds = *lane.blocks;
+int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, Range blocks,
+                                 int64_t recomputed) const {
+  const std::vector<BlockDescription>& kinds = *replica_class.blocks;
   const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
   const auto kept_before = [&](int64_t end) {
     return workload_.sum({blocks.begin, end}, [&](int kind) { return kinds[kind].saved_bytes; }) -
@@ -66,26 +70,28 @@ int64_t Outline::bytes(const Lane& lane, int stage, Range blocks, int64_t recomp
     waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
   }
   const int64_t tensors =
-      lasting_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), lane.share).total() +
+      lasting_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), replica_class.share)
+          .total() +
       waiting + running;
   return tensors + allocator_slack(tensors) + reserve_;
 }
 
-double Outline::fullness(int stage, Range blocks, int64_t recomputed) const {
+double AnalyticCostModel::fullness(int stage, Range blocks, int64_t recomputed) const {
   double most = 0;
   int64_t tensors = 0;
-  for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
-    if (lane == 0 || lanes_[lane].share != lanes_[lane - 1].share) {
-      tensors = bytes(lanes_[lane], stage, blocks, recomputed);
+  for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+    if (replica_class == 0 ||
+        replica_classes_[replica_class].share != replica_classes_[replica_class - 1].share) {
+      tensors = bytes(replica_classes_[replica_class], stage, blocks, recomputed);
     }
-    const DeviceProfile& device = profile_.devices[wiring_.station(lane, stage).tightest];
+    const DeviceProfile& device = profile_.devices[topology_.tensor_group(replica_class, stage).tightest];
     most = std::max(
         most, static_cast<double>(tensors + device.process_bytes) / static_cast<double>(device.memory_bytes));
   }
   return most;
 }
 
-std::optional<int64_t> Outline::least_recompute(int stage, Range blocks) const {
+std::optional<int64_t> AnalyticCostModel::least_recompute(int stage, Range blocks) const {
   auto [fails, fits] = recompute_bounds(stage, blocks);
   if (fullness(stage, blocks, fails) <= 1) return fails;
   if (fails == fits || fullness(stage, blocks, fits) > 1) return std::nullopt;
@@ -97,9 +103,10 @@ std::optional<int64_t> Outline::least_recompute(int stage, Range blocks) const {
 }
 
 // For only a `part` of the blocks, if that is below 1.
-Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recomputed, double part) const {
-  const Wiring::Post& post = wiring_.post(lane, stage);
-  const std::vector<BlockSeconds>& kinds = lanes_[lane].seconds[post.station];
+AnalyticCostModel::StageSeconds AnalyticCostModel::pace(int replica_class, int stage, Range blocks,
+                                                        int64_t recomputed, double part) const {
+  const PlanTopology::StageSlot& slot = topology_.slot(replica_class, stage);
+  const std::vector<BlockSeconds>& kinds = replica_classes_[replica_class].seconds[slot.tensor_group];
   const auto forward_of = [&](int kind) { return kinds[kind].forward(); };
   const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
   const double forward = part * workload_.sum(blocks, forward_of);
@@ -111,17 +118,17 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
   const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
   const auto all_buckets = [&](CollectiveKind kind, int64_t width) {
     const auto each = static_cast<int64_t>(elements * static_cast<double>(width) / buckets);
-    return buckets * wiring_.data[stage].seconds(profile_, {kind, each});
+    return buckets * topology_.data[stage].seconds(profile_, {kind, each});
   };
   const double reduce = all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
                                     workload_.master_bytes());
   const double gather = zero > 0 ? all_buckets(CollectiveKind::all_gather, workload_.working_bytes()) : 0;
 
-  const DeviceProfile& device = profile_.devices[wiring_.stations[post.station].tightest];
+  const DeviceProfile& device = profile_.devices[topology_.tensor_groups[slot.tensor_group].tightest];
   const auto exposed = [&](double transfer, double compute) {
     return std::max(device.rates.interference * transfer, transfer - compute);
   };
-  Pace pace{.pass = forward + backward};
+  StageSeconds pace{.pass = forward + backward};
   if (zero == 3) {
     // The block at which a pass turns round keeps its weights.
     const double again = gather * (1 - 1 / buckets);
@@ -130,15 +137,16 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
     pace.once = exposed(gather, forward);
     (zero == 2 ? pace.pass : pace.once) += exposed(reduce, backward);
   }
-  if (plan_.copies() > 1) {
+  if (plan_.replicate_degree() > 1) {
     const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
     pace.once +=
-        exposed(wiring_.merges[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
+        exposed(topology_.merges[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
   }
   const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
-  const int64_t crossing = workload_.live_bytes(cut) * lanes_[lane].share / count_;
-  const int64_t joined = workload_.joined_bytes(cut, plan_.thrift()) * lanes_[lane].share / count_;
-  pace.hop = wiring_.hop_seconds(profile_, lane, stage, false, crossing, joined);
+  const int64_t crossing = workload_.live_bytes(cut) * replica_classes_[replica_class].share / count_;
+  const int64_t joined =
+      workload_.joined_bytes(cut, plan_.activation_memory()) * replica_classes_[replica_class].share / count_;
+  pace.hop = topology_.hop_seconds(profile_, replica_class, stage, false, crossing, joined);
   const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
   pace.update = elements / plan_.shards() * device.slowdown *
                 (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
@@ -148,16 +156,16 @@ Outline::Pace Outline::pace(int lane, int stage, Range blocks, int64_t recompute
 
 // A stage waits for the first micro-batch to reach it, runs them all, and sends the last one back. It may
 // have only so many on their way to the last stage and back, which holds it up if those trips are long.
-double Outline::step_seconds(const std::vector<Pace>& stages) const {
+double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) const {
   // The other schedules leave at least so much of each of 1F1B's waits.
   const double left = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
   double trip = 0;
-  for (const Pace& stage : stages) trip += stage.pass + 2 * stage.hop;
+  for (const StageSeconds& stage : stages) trip += stage.pass + 2 * stage.hop;
   double longest = 0;
   double lead = 0;
   double update = 0;
   for (int index = 0; index < plan_.pipeline; ++index) {
-    const Pace& stage = stages[index];
+    const StageSeconds& stage = stages[index];
     const int64_t trips = ceil_div(count_, plan_.pipeline - index);
     const int64_t after_trips = (count_ - 1) % (plan_.pipeline - index);
     const double own =
@@ -168,21 +176,21 @@ double Outline::step_seconds(const std::vector<Pace>& stages) const {
     lead += stage.pass + 2 * stage.hop;
     update = std::max(update, stage.update);
   }
-  return longest + update + 2 * wiring_.agreement_seconds;
+  return longest + update + 2 * topology_.agreement_seconds;
 }
 
-std::optional<double> Outline::ideal_seconds() const {
+std::optional<double> AnalyticCostModel::ideal_seconds() const {
   const Range all{0, workload_.spec().block_count()};
   const int last = plan_.pipeline - 1;
   if (fullness(last, {all.end - 1, all.end}, 0) > 1) return std::nullopt;
   // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
   // once.
-  const std::vector<BlockDescription>& kinds = *lanes_.front().blocks;
+  const std::vector<BlockDescription>& kinds = *replica_classes_.front().blocks;
   const Range layers = layers_among(all, workload_.spec().block_count());
   auto room = static_cast<double>(
       -lasting_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
   for (int stage = 0; stage <= last; ++stage) {
-    const DeviceProfile& device = profile_.devices[wiring_.station(0, stage).tightest];
+    const DeviceProfile& device = profile_.devices[topology_.tensor_group(0, stage).tightest];
     room += static_cast<double>(device.memory_bytes - device.process_bytes);
   }
   const auto inputs =
@@ -194,33 +202,34 @@ std::optional<double> Outline::ideal_seconds() const {
       static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].saved_bytes; }));
   const double needed = std::clamp((saved - room / in_flight) / std::max(1.0, saved - inputs), 0.0, 1.0);
   const auto recomputed =
-      static_cast<int64_t>(pins_.recompute.value_or(needed) * static_cast<double>(layers.size()));
+      static_cast<int64_t>(constraints_.recompute.value_or(needed) * static_cast<double>(layers.size()));
 
   double longest = 0;
-  std::vector<Pace> stages(plan_.pipeline);
-  for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
+  std::vector<StageSeconds> stages(plan_.pipeline);
+  for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
     std::vector<double> speeds;
     double total = 0;
     for (int stage = 0; stage <= last; ++stage) {
-      const std::vector<BlockSeconds>& seconds = lanes_[lane].seconds[wiring_.post(lane, stage).station];
+      const std::vector<BlockSeconds>& seconds =
+          replica_classes_[replica_class].seconds[topology_.slot(replica_class, stage).tensor_group];
       total += speeds.emplace_back(
           1 / (1e-30 + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
     }
     for (int stage = 0; stage <= last; ++stage) {
-      stages[stage] = pace(lane, stage, all, recomputed, speeds[stage] / total);
+      stages[stage] = pace(replica_class, stage, all, recomputed, speeds[stage] / total);
     }
     longest = std::max(longest, step_seconds(stages));
   }
   return longest;
 }
 
-std::optional<std::vector<int>> Outline::fastest_cuts() const {
+std::optional<std::vector<int>> AnalyticCostModel::fastest_cuts() const {
   Cuts cuts = balanced_cuts(workload_.spec().block_count(), plan_.pipeline, [&](int stage, Range blocks) {
     const auto recomputed = least_recompute(stage, blocks);
     if (!recomputed) return std::numeric_limits<double>::infinity();
     double longest = 0;
-    for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
-      const Pace own = pace(lane, stage, blocks, *recomputed);
+    for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+      const StageSeconds own = pace(replica_class, stage, blocks, *recomputed);
       longest = std::max(longest, count_ * own.pass + own.once);
     }
     return longest;
@@ -228,7 +237,7 @@ std::optional<std::vector<int>> Outline::fastest_cuts() const {
   return cuts.counts.empty() ? std::nullopt : std::optional(std::move(cuts.counts));
 }
 
-std::vector<int> Outline::leanest_cuts() const {
+std::vector<int> AnalyticCostModel::leanest_cuts() const {
   return balanced_cuts(workload_.spec().block_count(), plan_.pipeline,
                        [&](int stage, Range blocks) {
                          return fullness(stage, blocks, recompute_bounds(stage, blocks).second);
@@ -236,7 +245,7 @@ std::vector<int> Outline::leanest_cuts() const {
       .counts;
 }
 
-double Outline::least_fullness(const std::vector<int>& cuts) const {
+double AnalyticCostModel::least_fullness(const std::vector<int>& cuts) const {
   double most = 0;
   Range blocks;
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
@@ -246,23 +255,24 @@ double Outline::least_fullness(const std::vector<int>& cuts) const {
   return most;
 }
 
-std::optional<Outline::Draft> Outline::draft(const std::vector<int>& cuts) const {
+std::optional<AnalyticCostModel::Draft> AnalyticCostModel::draft(const std::vector<int>& cuts) const {
   std::vector<int> counts;
-  std::vector<std::vector<Pace>> paces(lanes_.size());
+  std::vector<std::vector<StageSeconds>> paces(replica_classes_.size());
   Range blocks;
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
     blocks = {blocks.end, blocks.end + cuts[stage]};
     const auto recomputed = least_recompute(stage, blocks);
     if (!recomputed) return std::nullopt;
     counts.push_back(static_cast<int>(*recomputed));
-    for (int lane = 0; lane < wiring_.lane_count(); ++lane) {
-      paces[lane].push_back(pace(lane, stage, blocks, *recomputed));
+    for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+      paces[replica_class].push_back(pace(replica_class, stage, blocks, *recomputed));
     }
   }
   Draft draft{plan_};
   draft.plan.stage_blocks = cuts;
-  pins_.set_recompute(draft.plan, counts);
-  for (const std::vector<Pace>& lane : paces) draft.seconds = std::max(draft.seconds, step_seconds(lane));
+  constraints_.set_recompute(draft.plan, counts);
+  for (const std::vector<StageSeconds>& replica_class : paces)
+    draft.seconds = std::max(draft.seconds, step_seconds(replica_class));
   return draft;
 }
 

@@ -10,11 +10,11 @@ namespace braid {
 /// A plan that lacks only its cuts and its recompute, with closed forms that price it far faster than a walk
 /// can. They leave out what is hard to foresee, so they err low, in time and in memory. A search uses them to
 /// decide what is worth a walk. The arguments must outlive it.
-class Outline {
+class AnalyticCostModel {
  public:
   /// Each rank is to keep `reserve` bytes free, beyond what the closed form counts.
-  Outline(const Workload& workload, const Profile& profile, const Wiring& wiring, const Pins& pins, Plan plan,
-          int64_t reserve = 0);
+  AnalyticCostModel(const Workload& workload, const Profile& profile, const PlanTopology& topology,
+                    const PlanConstraints& constraints, Plan plan, int64_t reserve = 0);
 
   /// A step's time if layers could be cut anywhere. Empty if no cut could fit in memory.
   std::optional<double> ideal_seconds() const;
@@ -38,34 +38,34 @@ class Outline {
   std::pair<int64_t, int64_t> recompute_bounds(int stage, Range blocks) const;
 
  private:
-  struct Lane {
+  struct ReplicaClass {
     int64_t share;
     const std::vector<BlockDescription>* blocks;     // Of its largest micro-batch, by kind.
     std::vector<std::vector<BlockSeconds>> seconds;  // Of its mean one, by station and kind.
   };
 
   // One post's times. Transfers count as far as they cannot hide behind its passes.
-  struct Pace {
+  struct StageSeconds {
     double pass = 0;  // One micro-batch, forward and backward.
     double once = 0;  // In each step.
     double hop = 0;
     double update = 0;
   };
 
-  int64_t bytes(const Lane& lane, int stage, Range blocks, int64_t recomputed) const;
+  int64_t bytes(const ReplicaClass& replica_class, int stage, Range blocks, int64_t recomputed) const;
   double fullness(int stage, Range blocks, int64_t recomputed) const;
   std::optional<int64_t> least_recompute(int stage, Range blocks) const;
-  Pace pace(int lane, int stage, Range blocks, int64_t recomputed, double part = 1) const;
-  double step_seconds(const std::vector<Pace>& stages) const;
+  StageSeconds pace(int replica_class, int stage, Range blocks, int64_t recomputed, double part = 1) const;
+  double step_seconds(const std::vector<StageSeconds>& stages) const;
 
   const Workload& workload_;
   const Profile& profile_;
-  const Wiring& wiring_;
-  const Pins& pins_;
+  const PlanTopology& topology_;
+  const PlanConstraints& constraints_;
   Plan plan_;
   int64_t reserve_;
   int count_;  // Of micro-batches.
-  std::vector<Lane> lanes_;
+  std::vector<ReplicaClass> replica_classes_;
 };
 
 }  // namespace braid

@@ -4,20 +4,20 @@
 
 namespace braid {
 
-Candidate price(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
-                const std::vector<MemoryUse>& posts) {
+Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
+                const Layout& layout, const std::vector<MemoryUse>& slots) {
   return {layout.plan(),
-          step_time(workload, profile, wiring, layout),
-          std::ranges::max(posts, {}, &MemoryUse::total),
-          std::ranges::max(posts, {}, &MemoryUse::fullness),
-          wiring.nodes,
-          wiring.price_per_hour};
+          step_time(workload, profile, topology, layout),
+          std::ranges::max(slots, {}, &MemoryUse::total),
+          std::ranges::max(slots, {}, &MemoryUse::fullness),
+          topology.nodes,
+          topology.price_per_hour};
 }
 
 Candidate price(const Workload& workload, const Profile& profile, const Plan& plan) {
-  const Wiring wiring(profile, plan);
+  const PlanTopology topology(profile, plan);
   const Layout layout(workload.spec(), plan);
-  return price(workload, profile, wiring, layout, step_memory(workload, profile, wiring, layout));
+  return price(workload, profile, topology, layout, step_memory(workload, profile, topology, layout));
 }
 
 double Goal::overrun(double step_seconds, double price_per_hour) const {

@@ -19,9 +19,9 @@ struct Candidate {
   bool fits() const { return fullest.fits(); }
 };
 
-/// `posts` is the plan's memory, from `step_memory`.
-Candidate price(const Workload& workload, const Profile& profile, const Wiring& wiring, const Layout& layout,
-                const std::vector<MemoryUse>& posts);
+/// `slots` is the plan's memory, from `step_memory`.
+Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
+                const Layout& layout, const std::vector<MemoryUse>& slots);
 Candidate price(const Workload& workload, const Profile& profile, const Plan& plan);
 
 /// What makes one plan better than another. The budget and the deadline are for all the `steps`.

@@ -34,8 +34,9 @@ std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& s
   return shares;
 }
 
-Choices::Choices(const Workload& workload, const Profile& profile, const Pins& pins, std::optional<int> ranks)
-    : workload_(workload), profile_(profile), pins_(pins) {
+Choices::Choices(const Workload& workload, const Profile& profile, const PlanConstraints& constraints,
+                 std::optional<int> ranks)
+    : workload_(workload), profile_(profile), constraints_(constraints) {
   for (int device = 0; device < std::ssize(profile.devices); ++device) {
     speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
   }
@@ -44,13 +45,13 @@ Choices::Choices(const Workload& workload, const Profile& profile, const Pins& p
 
   list_orders();
   if (ranks) {
-    for (const Plan& plan : possible_degrees(workload.spec(), pins, *ranks)) {
+    for (const Plan& plan : possible_degrees(workload.spec(), constraints, *ranks)) {
       degrees_.push_back({plan.data, plan.tensor, plan.pipeline});
     }
   } else {
     list_all_degrees();
   }
-  is_one_plan_ = degrees_.size() == 1 && pins.zero && pins.micro_batch && pins.recompute;
+  is_one_plan_ = degrees_.size() == 1 && constraints.zero && constraints.micro_batch && constraints.recompute;
 }
 
 // Each order keeps like devices together, and within those, a node's.
@@ -90,7 +91,7 @@ void Choices::list_all_degrees() {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        if (!pins_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) continue;
+        if (!constraints_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) continue;
         degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});
       }
     }
@@ -101,8 +102,8 @@ void Choices::list_all_degrees() {
 // smaller one gives the busiest replica the same share; of the latter, one in every tenth or so is enough.
 std::vector<int> Choices::replica_counts(int group) const {
   const int most = profile_.rank_count() / group;
-  const int pinned =
-      pins_.replica_batches ? static_cast<int>(pins_.replica_batches->size()) : pins_.data.value_or(0);
+  const int pinned = constraints_.replica_batches ? static_cast<int>(constraints_.replica_batches->size())
+                                                  : constraints_.data.value_or(0);
   if (pinned > 0) return pinned <= most ? std::vector{pinned} : std::vector<int>();
   std::vector<int> counts{most};
   for (int data = most; data > 0; --data) {
@@ -127,8 +128,8 @@ std::vector<int> Choices::replica_counts(int group) const {
 
 std::vector<Plan> Choices::placements(const Degrees& degrees) const {
   std::vector<std::vector<Range>> orders;
-  if (pins_.rank_order || is_one_plan_) {
-    orders = {pins_.rank_order.value_or(std::vector<Range>())};
+  if (constraints_.rank_order || is_one_plan_) {
+    orders = {constraints_.rank_order.value_or(std::vector<Range>())};
   } else {
     for (const std::vector<int>& order : orders_) {
       std::vector<Range> runs = runs_of({order.begin(), order.begin() + degrees.ranks()});
@@ -144,35 +145,38 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
     plans.push_back({.data = degrees.data,
                      .tensor = degrees.tensor,
                      .pipeline = degrees.pipeline,
-                     .packing = pins_.packing.value_or(Packing::data_first),
+                     .rank_order = constraints_.rank_order.value_or(RankOrder::data_first),
                      .rank_order = order,
                      .sample_group = workload_.spec().sample_group});
-    pins_.set_options(plans.back());
-    if (pins_.packing || !packing_matters) continue;
+    constraints_.set_options(plans.back());
+    if (constraints_.rank_order || !packing_matters) continue;
     plans.push_back(plans.back());
-    plans.back().packing = Packing::pipeline_first;
+    plans.back().rank_order = RankOrder::pipeline_first;
   }
   return plans;
 }
 
-std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring& wiring) const {
-  if (pins_.replica_batches) return {*pins_.replica_batches};
-  if (is_one_plan_ || wiring.lane_count() == 1 || wiring.stations.size() == 1) return {{}};
+std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTopology& topology) const {
+  if (constraints_.replica_batches) return {*constraints_.replica_batches};
+  if (is_one_plan_ || topology.channel_count() == 1 || topology.tensor_groups.size() == 1) return {{}};
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
   std::vector<double> seconds;
-  seconds.reserve(wiring.stations.size());
-  for (const Station& station : wiring.stations) {
-    seconds.push_back(model_seconds(workload_, profile_, station, samples));
+  seconds.reserve(topology.tensor_groups.size());
+  for (const TensorGroup& tensor_group : topology.tensor_groups) {
+    seconds.push_back(model_seconds(workload_, profile_, tensor_group, samples));
   }
   // All replicas have the same cuts, so each is as slow as the stage in which it lags the others most.
   std::vector<double> speeds(plan.data, 1);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
-    const auto seconds_of = [&](int lane) { return seconds[wiring.post(lane, stage).station]; };
+    const auto seconds_of = [&](int replica_class) {
+      return seconds[topology.slot(replica_class, stage).tensor_group];
+    };
     double least = seconds_of(0);
-    for (int lane = 1; lane < wiring.lane_count(); ++lane) least = std::min(least, seconds_of(lane));
-    for (int lane = 0; lane < wiring.lane_count(); ++lane) {
-      for (const int replica : wiring.lanes[lane]) {
-        speeds[replica] = std::min(speeds[replica], least / seconds_of(lane));
+    for (int replica_class = 1; replica_class < topology.channel_count(); ++replica_class)
+      least = std::min(least, seconds_of(replica_class));
+    for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+      for (const int replica : topology.replica_classes[replica_class]) {
+        speeds[replica] = std::min(speeds[replica], least / seconds_of(replica_class));
       }
     }
   }
@@ -188,7 +192,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const Wiring
 }
 
 std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
-  if (pins_.micro_batch) return {*pins_.micro_batch};
+  if (constraints_.micro_batch) return {*constraints_.micro_batch};
   const int64_t share = ceil_div(plan.largest_share(workload_.batch()), plan.sample_group);
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
@@ -202,13 +206,13 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
 }
 
 std::vector<int> Choices::zero_stages(const Plan& plan) const {
-  if (pins_.zero) return {*pins_.zero};
+  if (constraints_.zero) return {*constraints_.zero};
   if (plan.zero_group > 0 && plan.zero_group < plan.data) return {1, 2, 3};
   return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 
 std::optional<std::vector<int>> Choices::fixed_cuts(const Plan& plan) const {
-  if (pins_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) return pins_.stage_blocks;
+  if (constraints_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) return constraints_.stage_blocks;
   return even_stage_blocks(workload_.spec(), plan.pipeline);
 }
 

@@ -9,7 +9,8 @@ namespace braid {
 class Choices {
  public:
   /// Plans use just `ranks` of the profile's ranks, or without that number, any of them.
-  Choices(const Workload& workload, const Profile& profile, const Pins& pins, std::optional<int> ranks);
+  Choices(const Workload& workload, const Profile& profile, const PlanConstraints& constraints,
+          std::optional<int> ranks);
 
   struct Degrees {
     int data = 1;
@@ -29,7 +30,7 @@ class Choices {
   /// Plans of these degrees that differ in which ranks they put where.
   std::vector<Plan> placements(const Degrees& degrees) const;
   /// For `Plan::replica_batches`: equal shares, and if some replicas are faster, shares in proportion.
-  std::vector<std::vector<int64_t>> shares(const Plan& plan, const Wiring& wiring) const;
+  std::vector<std::vector<int64_t>> shares(const Plan& plan, const PlanTopology& topology) const;
   /// From the smallest up.
   std::vector<int64_t> micro_batches(const Plan& plan) const;
   std::vector<int> zero_stages(const Plan& plan) const;
@@ -46,7 +47,7 @@ class Choices {
 
   const Workload& workload_;
   const Profile& profile_;
-  const Pins& pins_;
+  const PlanConstraints& constraints_;
   std::vector<double> speeds_;
   std::vector<std::vector<int>> orders_;  // Of all the ranks. A plan takes the first so many.
   std::vector<Degrees> degrees_;

@@ -11,7 +11,7 @@
 namespace braid {
 
 /// The parts of a plan that the user has chosen. The planner chooses the rest.
-struct Pins {
+struct PlanConstraints {
   std::optional<int> data;
   std::optional<int> tensor;
   std::optional<int> pipeline;
@@ -21,7 +21,7 @@ struct Pins {
   std::optional<std::vector<int>> stage_blocks;
   std::optional<std::vector<int>> stage_recompute;
   std::optional<std::vector<int64_t>> replica_batches;
-  std::optional<Packing> packing;
+  std::optional<RankOrder> rank_order;
   std::optional<std::vector<Range>> rank_order;
   std::optional<int64_t> memory_limit;  ///< For each rank's whole process.
   std::optional<bool> offload;
@@ -35,11 +35,11 @@ struct Pins {
   std::map<std::string, std::string> subjects;
 
   /// Pins that leave only `plan`.
-  static Pins exactly(const Plan& plan);
+  static PlanConstraints exactly(const Plan& plan);
 
   /// These pins, with what they leave open taken from `earlier`. The degrees go together: naming one of
   /// them drops all the earlier ones, and the lists that depend on them.
-  Pins over(const Pins& earlier) const;
+  PlanConstraints over(const PlanConstraints& earlier) const;
 
   std::string subject(const std::string& key) const;
   /// Whether any part of the plan is pinned.
@@ -53,14 +53,15 @@ struct Pins {
 };
 
 /// Throws bad input if the pins contradict the model, the batch or each other.
-void check_pins(const ModelSpec& spec, int64_t batch, const Pins& pins);
+void check_pins(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints);
 
 /// Every data × tensor × pipeline that uses just so many ranks, suits the model and keeps the pins, as plans
 /// with only their degrees set.
-std::vector<Plan> possible_degrees(const ModelSpec& spec, const Pins& pins, int ranks);
+std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks);
 
 /// Says why there are none, on the ranks that `holder`, such as "the job", has.
-Error no_degrees(const ModelSpec& spec, const Pins& pins, int ranks, const std::string& holder);
+Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
+                 const std::string& holder);
 
 /// The largest tensor degree, up to `most`, that the model allows.
 int largest_tensor_degree(const ModelSpec& spec, int most);

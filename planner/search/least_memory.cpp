@@ -13,19 +13,19 @@ using Guess = std::pair<double, Plan>;  // With its fullness by the closed form.
 
 void guess_leanest(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices, Plan plan) {
   plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
-  const Wiring wiring(problem.profile, plan);
-  plan.replica_batches = choices.shares(plan, wiring).front();
+  const PlanTopology topology(problem.profile, plan);
+  plan.replica_batches = choices.shares(plan, topology).front();
   plan.micro_batch = choices.micro_batches(plan).front();
   for (const int zero : choices.zero_stages(plan)) {
     plan.zero = zero;
-    const Outline outline(problem.workload, problem.profile, wiring, problem.pins, plan);
+    const AnalyticCostModel outline(problem.workload, problem.profile, topology, problem.constraints, plan);
     const auto fixed = choices.fixed_cuts(plan);
     plan.stage_blocks = fixed ? *fixed : outline.leanest_cuts();
     std::vector<int> counts(plan.pipeline);
     for (int stage = 0; stage < plan.pipeline; ++stage) {
       counts[stage] = static_cast<int>(outline.recompute_bounds(stage, plan.blocks_of(stage)).second);
     }
-    problem.pins.set_recompute(plan, counts);
+    problem.constraints.set_recompute(plan, counts);
     guesses.emplace_back(outline.least_fullness(plan.stage_blocks), plan);
   }
 }
@@ -35,8 +35,8 @@ int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
   const Workload& workload = problem.workload;
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   const Plan plan{.data = degrees.data,
-                  .zero = problem.pins.zero.value_or(3),
-                  .offload = problem.pins.offload.value_or(false)};
+                  .zero = problem.constraints.zero.value_or(3),
+                  .offload = problem.constraints.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];
@@ -50,7 +50,7 @@ int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
 }  // namespace
 
 std::optional<Candidate> leanest_plan(const Problem& problem) {
-  const Choices choices(problem.workload, problem.profile, problem.pins, problem.ranks);
+  const Choices choices(problem.workload, problem.profile, problem.constraints, problem.ranks);
   // More replicas never need more memory each, unless they bring in smaller devices.
   const bool is_mixed = problem.profile.devices.size() > 1;
   std::vector<int64_t> rooms;
@@ -78,9 +78,9 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
   std::ranges::stable_sort(guesses, {}, &Guess::first);
   guesses.resize(std::min(guesses.size(), plans_walked));
   for (auto& [fullness, plan] : guesses) {
-    const auto posts = step_memory(problem.workload, problem.profile, Wiring(problem.profile, plan),
+    const auto slots = step_memory(problem.workload, problem.profile, PlanTopology(problem.profile, plan),
                                    Layout(problem.workload.spec(), plan));
-    fullness = std::ranges::max(posts, {}, &MemoryUse::fullness).fullness();
+    fullness = std::ranges::max(slots, {}, &MemoryUse::fullness).fullness();
   }
   if (guesses.empty()) return std::nullopt;
   return price(problem.workload, problem.profile, std::ranges::min(guesses, {}, &Guess::first).second);

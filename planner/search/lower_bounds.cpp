@@ -30,12 +30,12 @@ class SampleSeconds {
     if (known != known_.end()) return known->second;
     double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
     const bool leaves_node = tensor > largest_node_;
-    Station station{
+    TensorGroup tensor_group{
         .ring = {tensor, leaves_node, 0, 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
     for (int device = 0; device < std::ssize(profile_.devices); ++device) {
-      station.devices = {device};
-      least = std::min(least,
-                       model_seconds(workload_, profile_, station, samples) / static_cast<double>(samples));
+      tensor_group.devices = {device};
+      least = std::min(
+          least, model_seconds(workload_, profile_, tensor_group, samples) / static_cast<double>(samples));
     }
     return known_[{tensor, samples}] = least;
   }
@@ -59,15 +59,18 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 }
 
 // False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
-bool might_fit(const Workload& workload, const Pins& pins, const Choices::Degrees& degrees, int64_t room) {
-  const Plan plan{
-      .data = degrees.data, .zero = pins.zero.value_or(3), .offload = pins.offload.value_or(false)};
+bool might_fit(const Workload& workload, const PlanConstraints& constraints, const Choices::Degrees& degrees,
+               int64_t room) {
+  const Plan plan{.data = degrees.data,
+                  .zero = constraints.zero.value_or(3),
+                  .offload = constraints.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   if (lasting_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) return false;
-  const Thrift thriftiest{.sequence_parallel = degrees.tensor > 1 && pins.sequence_parallel.value_or(true),
-                          .selective_recompute = pins.selective_recompute.value_or(true)};
-  const auto overflows = [&](int kind, Thrift thrift) {
-    return workload.describe(1, degrees.tensor, thrift)[kind].scratch_bytes > room;
+  const ActivationMemoryOptions thriftiest{
+      .sequence_parallel = degrees.tensor > 1 && constraints.sequence_parallel.value_or(true),
+      .selective_recompute = constraints.selective_recompute.value_or(true)};
+  const auto overflows = [&](int kind, ActivationMemoryOptions activation_memory) {
+    return workload.describe(1, degrees.tensor, activation_memory)[kind].scratch_bytes > room;
   };
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     if (overflows(kind, {}) && overflows(kind, thriftiest)) return false;
@@ -77,7 +80,7 @@ bool might_fit(const Workload& workload, const Pins& pins, const Choices::Degree
 
 }  // namespace
 
-std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choices) {
+std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& choices) {
   const Profile& profile = problem.profile;
   std::vector<int> node_sizes(profile.nodes.size());
   for (const Profile::Rank& rank : profile.ranks) ++node_sizes[rank.node];
@@ -93,23 +96,23 @@ std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choi
   prices = best_totals(std::move(prices), std::less<>());
 
   SampleSeconds sample_seconds(problem.workload, profile);
-  std::vector<Prospect> prospects;
+  std::vector<LowerBound> prospects;
   for (const Choices::Degrees& degrees : choices.degrees()) {
-    if (!might_fit(problem.workload, problem.pins, degrees, room)) continue;
+    if (!might_fit(problem.workload, problem.constraints, degrees, room)) continue;
     const int64_t batch = problem.workload.batch();
     const int64_t share = ceil_div(batch, degrees.data);
     const double samples =
         std::max(static_cast<double>(share),
                  static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
     const int64_t largest = profile.devices.size() > 1 ? batch : share;
-    const bool is_1f1b =
-        !problem.vary && problem.pins.schedule.value_or(Schedule::one_f_one_b) == Schedule::one_f_one_b;
+    const bool is_1f1b = !problem.vary && problem.constraints.schedule.value_or(Schedule::one_f_one_b) ==
+                                              Schedule::one_f_one_b;
     const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
-                           sample_seconds(degrees.tensor, problem.pins.micro_batch.value_or(largest));
+                           sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
     const double price = prices[degrees.ranks()];
     prospects.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});
   }
-  std::ranges::stable_sort(prospects, {}, &Prospect::score);
+  std::ranges::stable_sort(prospects, {}, &LowerBound::score);
   return prospects;
 }
 

@@ -5,7 +5,7 @@
 namespace braid {
 
 /// The best that some degrees could do, on the fastest and cheapest of the devices and the best of the links.
-struct Prospect {
+struct LowerBound {
   Choices::Degrees degrees;
   double seconds = 0;
   double price_per_hour = 0;
@@ -13,6 +13,6 @@ struct Prospect {
 };
 
 /// Best first, without those that no choice of the rest could make fit.
-std::vector<Prospect> list_prospects(const Problem& problem, const Choices& choices);
+std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& choices);
 
 }  // namespace braid

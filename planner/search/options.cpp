@@ -15,7 +15,7 @@ constexpr double least_gain = 0.01;
 constexpr double option_effort = 0.2;
 
 bool is_one_plan(const Problem& problem) {
-  return Choices(problem.workload, problem.profile, problem.pins, problem.ranks).is_one_plan();
+  return Choices(problem.workload, problem.profile, problem.constraints, problem.ranks).is_one_plan();
 }
 
 bool has_layers(const ModelSpec& spec) {
@@ -45,19 +45,20 @@ Option on_schedule(Schedule schedule, int virtual_stages, int layers) {
 }
 
 std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory) {
-  const Pins& pins = problem.pins;
+  const PlanConstraints& constraints = problem.constraints;
   const ModelSpec& spec = problem.workload.spec();
   std::vector<Option> options;
-  if (!pins.sequence_parallel && has_layers(spec)) options.emplace_back(divide_positions);
-  if (!pins.selective_recompute && is_short_of_memory) options.emplace_back(recompute_selectively);
-  if (!pins.zero_group && pins.zero != 0 && problem.profile.nodes.size() > 1) {
+  if (!constraints.sequence_parallel && has_layers(spec)) options.emplace_back(divide_positions);
+  if (!constraints.selective_recompute && is_short_of_memory) options.emplace_back(recompute_selectively);
+  if (!constraints.zero_group && constraints.zero != 0 && problem.profile.nodes.size() > 1) {
     options.emplace_back(
         [&profile = problem.profile](Plan& plan) { return shard_within_nodes(plan, profile); });
   }
   const int layers = spec.block_count() - 2;
-  if (!pins.schedule) options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
-  if (pins.schedule.value_or(Schedule::interleaved) == Schedule::interleaved && !pins.virtual_stages) {
-    for (int rounds = pins.schedule ? 3 : 2; rounds <= 4; ++rounds) {
+  if (!constraints.schedule) options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
+  if (constraints.schedule.value_or(Schedule::interleaved) == Schedule::interleaved &&
+      !constraints.virtual_stages) {
+    for (int rounds = constraints.schedule ? 3 : 2; rounds <= 4; ++rounds) {
       options.push_back(on_schedule(Schedule::interleaved, rounds, layers));
     }
   }
@@ -117,8 +118,8 @@ std::optional<Candidate> leanest_with_options(const Problem& problem) {
   if (!plain || plain->fits() || is_one_plan(problem)) return plain;
   Problem varied = problem;
   varied.vary = [&](Plan& plan) {
-    if (!problem.pins.sequence_parallel && has_layers(problem.workload.spec())) divide_positions(plan);
-    if (!problem.pins.selective_recompute) recompute_selectively(plan);
+    if (!problem.constraints.sequence_parallel && has_layers(problem.workload.spec())) divide_positions(plan);
+    if (!problem.constraints.selective_recompute) recompute_selectively(plan);
     return true;
   };
   const std::optional<Candidate> thrifty = leanest_plan(varied);

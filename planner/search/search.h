@@ -16,7 +16,7 @@ namespace braid {
 struct Problem {
   const Workload& workload;
   const Profile& profile;
-  const Pins& pins;
+  const PlanConstraints& constraints;
   Goal goal;
   std::optional<int> ranks;  ///< How many to use. Any number, if empty.
   double effort = 1;         ///< Against the usual, which grows with the cluster.

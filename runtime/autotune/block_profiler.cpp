@@ -89,10 +89,11 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
   std::map<int, std::set<int64_t>> shapes;
   for (const Choices::Degrees& degrees : planner.degrees()) {
     const int64_t group = planner.workload().spec().sample_group;
-    const int64_t most =
-        std::min(split(batch, {0, degrees.data}, group).size(), planner.pins().micro_batch.value_or(batch));
+    const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(),
+                                  planner.constraints().micro_batch.value_or(batch));
     std::set<int64_t>& sizes = shapes[degrees.tensor];
-    for (int64_t size = planner.pins().micro_batch ? most : group; size < most; size *= 2) sizes.insert(size);
+    for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2)
+      sizes.insert(size);
     if (sizes.empty() || most > *sizes.rbegin()) sizes.insert(most);
   }
   return shapes;
@@ -209,7 +210,7 @@ class BlockProfiler {
 std::vector<double> paces(const Profile& profile, const Model& model, int block, BlockShape shape,
                           const std::vector<int>& turns, double seconds, Communicator& world) {
   const int turn_count = std::ranges::max(turns) + 1;
-  double pace = std::numeric_limits<double>::infinity();
+  double hyperparameters = std::numeric_limits<double>::infinity();
   for (int turn = 0; turn < turn_count; ++turn) {
     barrier(world);
     if (turns[world.rank()] != turn) continue;
@@ -224,10 +225,10 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
     device.slowdown = 1;
     const PassSeconds usual =
         device.block_seconds(model.spec(), block, shape, model.spec().describe(block, shape));
-    pace = running.seconds() / runs / (usual.forward + usual.backward);
+    hyperparameters = running.seconds() / runs / (usual.forward + usual.backward);
   }
   std::vector<double> all;
-  for (const std::vector<double>& theirs : gather_numbers(world, {pace})) all.push_back(theirs[0]);
+  for (const std::vector<double>& theirs : gather_numbers(world, {hyperparameters})) all.push_back(theirs[0]);
   const double best = std::ranges::min(all);
   for (double& each : all) each = std::isinf(each) ? 1 : each / best;
   return all;
@@ -235,8 +236,8 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
 
 }  // namespace
 
-void measure_blocks(Profile& profile, const Model& model, const Planner& planner, const Allowance& allowance,
-                    Communicator& world) {
+void measure_blocks(Profile& profile, const Model& model, const Planner& planner,
+                    const ProfilingBudget& allowance, Communicator& world) {
   const Stopwatch whole;
   BlockProfiler profiler(profile, model, allowance.ranks, world);
   for (const auto& [degree, sizes] : shapes_open_to(planner)) {
@@ -253,7 +254,7 @@ void measure_blocks(Profile& profile, const Model& model, const Planner& planner
 }
 
 std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
-                                 const Allowance& allowance, Communicator& world) {
+                                 const ProfilingBudget& allowance, Communicator& world) {
   std::vector<double> lags(world.size(), 1);
   const int block = model.spec().block_count() / 2;
   std::optional<BlockShape> shape;

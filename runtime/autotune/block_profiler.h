@@ -10,7 +10,7 @@
 
 namespace braid {
 
-struct Allowance {
+struct ProfilingBudget {
   int64_t bytes = 0;
   double seconds = 0;
   std::vector<int> ranks;  ///< Those that have so much memory to spare, and so may run blocks. In order.
@@ -18,13 +18,13 @@ struct Allowance {
 
 /// Times one block of each kind at the shapes that the planner may choose, but for any that the profile has
 /// or that are too large. Each is timed once, and then again for as long as the allowance lasts.
-void measure_blocks(Profile& profile, const Model& model, const Planner& planner, const Allowance& allowance,
-                    Communicator& world);
+void measure_blocks(Profile& profile, const Model& model, const Planner& planner,
+                    const ProfilingBudget& allowance, Communicator& world);
 
 /// By rank: how many times slower it now is than its device should be, against the best of them. It is
 /// exactly 1 for those within noise of that. Each runs a block for about `allowance.seconds`, and again if
 /// any lags.
 std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
-                                 const Allowance& allowance, Communicator& world);
+                                 const ProfilingBudget& allowance, Communicator& world);
 
 }  // namespace braid

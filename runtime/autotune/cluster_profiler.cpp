@@ -26,7 +26,8 @@ double part_of_budget(double step_seconds, double part) { return part * std::max
 
 }  // namespace
 
-Navigator::Navigator(const Model& model, const Job& job, const Resources& resources, Communicator& world)
+ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resources& resources,
+                                 Communicator& world)
     : model_(model),
       job_(job),
       world_(world),
@@ -48,7 +49,7 @@ Navigator::Navigator(const Model& model, const Job& job, const Resources& resour
 }
 
 // Its memory is the least that any working rank has beside its state.
-Allowance Navigator::allow(const Plan& current, double seconds) const {
+ProfilingBudget ClusterProfiler::allow(const Plan& current, double seconds) const {
   const Profile limited = planner({.memory_limit = job_.parallel.memory_limit}).profile();
   const Layout layout(model_.spec(), current);
   int64_t spare = std::numeric_limits<int64_t>::max();
@@ -63,12 +64,13 @@ Allowance Navigator::allow(const Plan& current, double seconds) const {
 
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
-bool Navigator::knows_cluster(const Plan& current, double step_seconds) const {
+bool ClusterProfiler::knows_cluster(const Plan& current, double step_seconds) const {
   if (!job_.start.generation.job_has_begun || !is_measured()) return false;
   return !on_any_rank(world_, step_seconds > least_change * planner(job_.parallel).price(current).seconds());
 }
 
-void Navigator::measure(const Plan& current, double step_seconds, std::optional<double> update_seconds) {
+void ClusterProfiler::measure(const Plan& current, double step_seconds,
+                              std::optional<double> update_seconds) {
   if (knows_cluster(current, step_seconds)) {
     match_real_step(profile_, lags_, workload_, current, step_seconds);
     return measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
@@ -85,7 +87,7 @@ void Navigator::measure(const Plan& current, double step_seconds, std::optional<
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
 
-void Navigator::measure_updates(const Plan& current, std::optional<double> seconds) {
+void ClusterProfiler::measure_updates(const Plan& current, std::optional<double> seconds) {
   const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.crowding(world_.rank())});
   for (DeviceProfile& device : profile_.devices) {
     std::vector<double> times;
@@ -104,7 +106,7 @@ void Navigator::measure_updates(const Plan& current, std::optional<double> secon
   }
 }
 
-std::optional<std::string> Navigator::check_ranks(const Plan& current, double step_seconds) {
+std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
   const std::vector<double> lags =
       measure_lags(profile_, model_, planner(job_.parallel),
                    allow(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
@@ -124,7 +126,7 @@ std::optional<std::string> Navigator::check_ranks(const Plan& current, double st
   return news.empty() ? std::nullopt : std::optional(fmt::to_string(fmt::join(news, ", ")));
 }
 
-void Navigator::update(const Plan& current, double step_seconds) {
+void ClusterProfiler::update(const Plan& current, double step_seconds) {
   if (world_.size() > 1) {
     measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
     std::vector<Plan> plans{current};
@@ -143,7 +145,7 @@ void Navigator::update(const Plan& current, double step_seconds) {
   match_real_step(profile_, lags_, workload_, current, step_seconds);
 }
 
-std::string Navigator::save(const std::filesystem::path& file) const {
+std::string ClusterProfiler::save(const std::filesystem::path& file) const {
   const std::string text = to_text({subject_, profile_.lagging(lags_)});
   write_text(file, text);
   return cache_.write(text);

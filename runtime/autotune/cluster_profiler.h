@@ -9,12 +9,14 @@ namespace braid {
 /// Keeps a running job's profile: what is known of its machines, from the cache and from measuring. Calls
 /// that measure are collective, need the engine retired, and are told the plan that the state is laid out
 /// for.
-class Navigator {
+class ClusterProfiler {
  public:
   /// Collective.
-  Navigator(const Model& model, const Job& job, const Resources& resources, Communicator& world);
+  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world);
 
-  Planner planner(const Pins& pins) const { return {workload_, profile_.lagging(lags_), pins}; }
+  Planner planner(const PlanConstraints& constraints) const {
+    return {workload_, profile_.lagging(lags_), constraints};
+  }
   /// Whether its times are measured, in this run or an earlier one.
   bool is_measured() const { return !profile_.devices.front().blocks.empty(); }
 
@@ -36,7 +38,7 @@ class Navigator {
 
  private:
   bool knows_cluster(const Plan& current, double step_seconds) const;
-  Allowance allow(const Plan& current, double seconds) const;
+  ProfilingBudget allow(const Plan& current, double seconds) const;
   void measure_updates(const Plan& current, std::optional<double> seconds);
 
   const Model& model_;

@@ -67,7 +67,7 @@ class TransferTimer {
     return median(times);
   }
 
-  Pending start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
+  Work start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
     if (kind == CollectiveKind::all_reduce) return group_->all_reduce(data);
     if (kind == CollectiveKind::reduce_scatter) return group_->reduce_scatter(data);
     if (kind == CollectiveKind::all_gather) return group_->all_gather(data);
@@ -150,8 +150,9 @@ std::array<Groups, 3> groups_of(const Plan& plan) {
     }
     for (int tensor = 0; tensor < plan.tensor; ++tensor) {
       for (int replica = 0; replica < plan.data; ++replica) {
-        if (replica % plan.sharers() == 0) groups[1].push_back(plan.shard_group({stage, replica, tensor}));
-        if (replica < plan.sharers()) groups[2].push_back(plan.copy_group({stage, replica, tensor}));
+        if (replica % plan.shard_degree() == 0)
+          groups[1].push_back(plan.shard_group({stage, replica, tensor}));
+        if (replica < plan.shard_degree()) groups[2].push_back(plan.copy_group({stage, replica, tensor}));
       }
     }
   }
@@ -181,7 +182,7 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 }
 
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const Allowance& allowance, Communicator& world) {
+                         const ProfilingBudget& allowance, Communicator& world) {
   const Stopwatch whole;
   const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;

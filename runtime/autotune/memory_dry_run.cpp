@@ -30,13 +30,13 @@ class SilentGroup final : public Communicator {
 
   int rank() const override { return member_.index; }
   int size() const override { return member_.parts; }
-  Pending all_reduce(const Tensor& data) override { return exchange({{0, data}}, {}); }
-  Pending reduce_scatter(const Tensor& data) override { return all_reduce(data); }
-  Pending all_gather(const Tensor& data) override { return all_reduce(data); }
+  Work all_reduce(const Tensor& data) override { return exchange({{0, data}}, {}); }
+  Work reduce_scatter(const Tensor& data) override { return all_reduce(data); }
+  Work all_gather(const Tensor& data) override { return all_reduce(data); }
 
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     std::ranges::copy(receives, std::back_inserter(held_.transfers.emplace_back(sends)));
-    return Pending([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
+    return Work([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
       for (; held.ended < ticket; ++held.ended) held.transfers.pop_front();
     });
   }
@@ -46,7 +46,7 @@ class SilentGroup final : public Communicator {
     return std::make_unique<SilentGroup>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
-  std::unique_ptr<Communicator> in_lane(Lane /*lane*/) override {
+  std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override {
     return std::make_unique<SilentGroup>(*this);
   }
 
@@ -89,7 +89,7 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
 
 }  // namespace
 
-bool rehearse(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
+bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
   if (!layout.plan().uses(rank)) return true;
   bool fitted = true;
   try {

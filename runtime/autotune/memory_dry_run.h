@@ -11,6 +11,6 @@ namespace braid {
 /// Running out in a real step would leave the other ranks waiting in a transfer. A rehearsal runs the same
 /// program with all transfers skipped, so it involves no other rank. It leaves the values of `state` as they
 /// were; given none, it makes one of the same size.
-bool rehearse(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state);
+bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state);
 
 }  // namespace braid

@@ -23,31 +23,32 @@ constexpr double least_later_gain = 0.08;
 
 }  // namespace
 
-Pilot::Pilot(const Model& model, const Job& job, const Resources& resources, Range steps, Communicator& world)
+PlanController::PlanController(const Model& model, const Job& job, const Resources& resources, Range steps,
+                               Communicator& world)
     : job_(job),
       steps_(steps),
       world_(world),
-      navigator_(model, job, resources, world),
+      profiler_(model, job, resources, world),
       wants_snapshot_(job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu())) {
   if (model.device().is_gpu()) spare_host_bytes_ = resources.spare_host_bytes;
   plan_ahead();
 }
 
-Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
-                      const std::function<Choice(const Planner&)>& choose) {
+Decision PlanController::agree(const PlanConstraints& constraints, const std::optional<Plan>& current,
+                               const std::function<Choice(const Planner&)>& choose) {
   Choice choice;
   const Json told = Json::parse(ask_first_rank(world_, [&] {
-    const Planner planner = navigator_.planner(pins);
+    const Planner planner = profiler_.planner(constraints);
     choice = choose(planner);
     return Json{{"plan", to_json(choice.plan)},
                 {"reason", choice.reason},
                 {"seconds", planner.price(choice.plan).time.parts}}
         .dump();
   }));
-  const Planner planner = navigator_.planner(pins);
+  const Planner planner = profiler_.planner(constraints);
   const DeviceProfile& device = planner.profile().device_of(world_.rank());
   Decision decision{planner.price(plan_from(told["plan"], planner.workload().spec())), told["reason"],
-                    std::move(choice.shortlist), pins, device.memory_bytes - device.process_bytes};
+                    std::move(choice.shortlist), constraints, device.memory_bytes - device.process_bytes};
   // Processors of different makes may round differently, and the watch must see the same on all.
   decision.choice.time.parts = told["seconds"];
   if (current) {
@@ -59,7 +60,7 @@ Decision Pilot::agree(const Pins& pins, const std::optional<Plan>& current,
 }
 
 // Once a prediction has proved too low, none is trusted with a snapshot.
-void Pilot::count_snapshot(Decision& decision, const Planner& planner) const {
+void PlanController::count_snapshot(Decision& decision, const Planner& planner) const {
   decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
   if (spare_host_bytes_) {
     decision.snapshot_fits = decision.snapshot_bytes + decision.choice.memory.offloaded <= *spare_host_bytes_;
@@ -69,35 +70,36 @@ void Pilot::count_snapshot(Decision& decision, const Planner& planner) const {
   }
 }
 
-std::vector<Candidate> Pilot::by_preference(const Planner& planner, std::vector<Candidate> candidates) const {
+std::vector<Candidate> PlanController::by_preference(const Planner& planner,
+                                                     std::vector<Candidate> candidates) const {
   if (wants_snapshot_ && !spare_host_bytes_) favour_snapshots(planner, candidates);
   return candidates;
 }
 
-void Pilot::plan_ahead() {
-  Pins pins = job_.parallel;
+void PlanController::plan_ahead() {
+  PlanConstraints constraints = job_.parallel;
   auto next = job_.switches.begin();
   for (; next != job_.switches.end() && next->after_step <= steps_.begin; ++next) {
-    pins = next->pins.over(pins);
+    constraints = next->constraints.over(constraints);
   }
 
   bool has_choice = false;
-  together(world_, [&] { has_choice = navigator_.planner(pins).has_choice(); });
+  together(world_, [&] { has_choice = profiler_.planner(constraints).has_choice(); });
   if (job_.switches.empty() && has_choice && steps_.size() > profiled_steps) {
     profile_after_ = steps_.begin + profiled_steps;
   }
-  first_ = agree(pins, {}, [&](const Planner& planner) -> Choice {
+  first_ = agree(constraints, {}, [&](const Planner& planner) -> Choice {
     if (profile_after_) return {safe_start(planner).plan, "a safe start, while the first steps are profiled"};
     return {by_preference(planner, planner.candidates(wants_snapshot_ ? fallbacks : 1)).front().plan,
-            !has_choice                ? "the only plan that keeps [parallel] and fits"
-            : navigator_.is_measured() ? "the fastest by an earlier profile"
-                                       : "the fastest by estimate"};
+            !has_choice               ? "the only plan that keeps [parallel] and fits"
+            : profiler_.is_measured() ? "the fastest by an earlier profile"
+                                      : "the fastest by estimate"};
   });
 
   for (Plan current = first_.choice.plan; next != job_.switches.end() && next->after_step < steps_.end;
        ++next) {
-    pins = next->pins.over(pins);
-    replay_[next->after_step] = agree(pins, current, [&](const Planner& planner) -> Choice {
+    constraints = next->constraints.over(constraints);
+    replay_[next->after_step] = agree(constraints, current, [&](const Planner& planner) -> Choice {
       if (const auto choice = first_reachable(planner, current, planner.candidates(fallbacks))) {
         return {choice->plan, "as [[switch]] says"};
       }
@@ -113,24 +115,24 @@ void Pilot::plan_ahead() {
   }
 }
 
-std::optional<double> Pilot::observe(double step_seconds, std::optional<double> update_seconds) {
+std::optional<double> PlanController::observe(double step_seconds, std::optional<double> update_seconds) {
   if (profile_after_) {
     first_steps_.push_back(step_seconds);
     if (update_seconds) first_updates_.push_back(*update_seconds);
   }
   if (std::exchange(is_excused_, false) || !is_watching_) return std::nullopt;
-  const bool was_checked = watch_.is_checked();
-  advice_ = watch_.observe(step_seconds);
-  return !was_checked && watch_.is_checked() ? std::optional(watch_.recent_seconds()) : std::nullopt;
+  const bool was_checked = monitor_.is_checked();
+  advice_ = monitor_.observe(step_seconds);
+  return !was_checked && monitor_.is_checked() ? std::optional(monitor_.recent_seconds()) : std::nullopt;
 }
 
-bool Pilot::has_decision_after(int64_t step) const {
+bool PlanController::has_decision_after(int64_t step) const {
   // A look costs a few steps' time, which the last few could not repay.
-  const bool is_advised = advice_ != Watch::Advice::carry_on && steps_.end - step > profiled_steps;
+  const bool is_advised = advice_ != StepTimeMonitor::Advice::carry_on && steps_.end - step > profiled_steps;
   return replay_.contains(step) || step == profile_after_ || is_advised;
 }
 
-Decision Pilot::decide(int64_t step, const Plan& current) {
+Decision PlanController::decide(int64_t step, const Plan& current) {
   if (const auto replayed = replay_.extract(step)) return replayed.mapped();
   std::erase(proven_, current);
   proven_.push_back(current);
@@ -139,28 +141,29 @@ Decision Pilot::decide(int64_t step, const Plan& current) {
   profile_after_.reset();
   // Early steps are still preparing kernels and touching memory, so the fastest is the most like later ones.
   const double seconds = std::ranges::min(first_steps_);
-  navigator_.measure(current, seconds,
-                     first_updates_.empty() ? std::nullopt : std::optional(median(first_updates_)));
+  profiler_.measure(current, seconds,
+                    first_updates_.empty() ? std::nullopt : std::optional(median(first_updates_)));
   Decision decision = choose_from_profile(step, current, "", least_first_gain);
   is_watching_ = true;
-  watch_.restart({decision.choice.plan != current ? std::optional(seconds) : std::nullopt,
-                  decision.choice.seconds(), navigator_.has_stragglers(), 1 + seconds});
+  monitor_.restart({decision.choice.plan != current ? std::optional(seconds) : std::nullopt,
+                    decision.choice.seconds(), profiler_.has_stragglers(), 1 + seconds});
   return decision;
 }
 
-Decision Pilot::look_again(int64_t step, const Plan& current) {
-  const bool proved_slower = std::exchange(advice_, Watch::Advice::carry_on) == Watch::Advice::go_back;
-  const double seconds = watch_.recent_seconds();
+Decision PlanController::look_again(int64_t step, const Plan& current) {
+  const bool proved_slower =
+      std::exchange(advice_, StepTimeMonitor::Advice::carry_on) == StepTimeMonitor::Advice::go_back;
+  const double seconds = monitor_.recent_seconds();
   const Stopwatch looking;
-  const std::optional<std::string> news = navigator_.check_ranks(current, seconds);
-  navigator_.update(current, seconds);
+  const std::optional<std::string> news = profiler_.check_ranks(current, seconds);
+  profiler_.update(current, seconds);
   const double look_seconds = largest_of(world_, {looking.seconds()})[0];
 
   Decision decision;
   const bool goes_back = proved_slower && !news && proven_.size() > 1;
   if (goes_back) {
     rejected_.push_back(current);
-    navigator_.distrust();
+    profiler_.distrust();
     decision = agree(job_.parallel, current, [&](const Planner& planner) -> Choice {
       const Plan& before = proven_[proven_.size() - 2];
       if (!first_reachable(planner, current, {planner.price(before)})) {
@@ -175,15 +178,15 @@ Decision Pilot::look_again(int64_t step, const Plan& current) {
   }
 
   const bool moves = decision.choice.plan != current && !goes_back;
-  if (moves && std::ranges::count(proven_, decision.choice.plan) > 0) watch_.grow_patient();
-  watch_.restart({moves ? std::optional(seconds) : std::nullopt,
-                  moves ? std::optional(decision.choice.seconds()) : std::nullopt,
-                  navigator_.has_stragglers(), look_seconds});
+  if (moves && std::ranges::count(proven_, decision.choice.plan) > 0) monitor_.grow_patient();
+  monitor_.restart({moves ? std::optional(seconds) : std::nullopt,
+                    moves ? std::optional(decision.choice.seconds()) : std::nullopt,
+                    profiler_.has_stragglers(), look_seconds});
   return decision;
 }
 
-Decision Pilot::choose_from_profile(int64_t step, const Plan& current, const std::string& cause,
-                                    double least_gain) {
+Decision PlanController::choose_from_profile(int64_t step, const Plan& current, const std::string& cause,
+                                             double least_gain) {
   return agree(job_.parallel, current, [&](const Planner& planner) -> Choice {
     const Candidate running = planner.price(current);
     std::vector<Candidate> candidates = planner.search(fallbacks);
@@ -209,16 +212,16 @@ Decision Pilot::choose_from_profile(int64_t step, const Plan& current, const std
   });
 }
 
-bool Pilot::doubts(const Decision& decision) const {
+bool PlanController::doubts(const Decision& decision) const {
   return std::ranges::count(proven_, decision.choice.plan) == 0 &&
          (has_retreated_ || is_near_limit(decision.choice));
 }
 
-Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) {
+Decision PlanController::retreat(const Decision& failed, int rank, bool state_has_moved) {
   has_retreated_ = true;
   const Plan& plan = failed.choice.plan;
   if (failed.choice.memory.snapshot > 0) {
-    Decision unburdened = agree(failed.pins, {}, [&](const Planner& /*planner*/) -> Choice {
+    Decision unburdened = agree(failed.constraints, {}, [&](const Planner& /*planner*/) -> Choice {
       return {plan, failed.reason, failed.shortlist};
     });
     unburdened.switch_bytes = failed.switch_bytes;
@@ -226,7 +229,7 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
   }
   rejected_.push_back(plan);
   Decision decision = agree(
-      failed.pins, state_has_moved ? std::optional(plan) : std::nullopt,
+      failed.constraints, state_has_moved ? std::optional(plan) : std::nullopt,
       [&](const Planner& planner) -> Choice {
         const std::vector<Candidate> leaner = leaner_than(planner, failed.choice);
         std::optional<Candidate> choice = leaner.empty() ? std::nullopt : std::optional(leaner.front());
@@ -248,9 +251,9 @@ Decision Pilot::retreat(const Decision& failed, int rank, bool state_has_moved) 
                         rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
                         format_bytes(failed.choice.fullest.limit)));
       });
-  watch_.restart({.predicted_seconds = decision.choice.seconds(),
-                  .spares_a_straggler = navigator_.has_stragglers(),
-                  .look_seconds = 1 + decision.choice.seconds()});
+  monitor_.restart({.predicted_seconds = decision.choice.seconds(),
+                    .spares_a_straggler = profiler_.has_stragglers(),
+                    .look_seconds = 1 + decision.choice.seconds()});
   return decision;
 }
 

@@ -11,7 +11,7 @@ struct Decision {
   Candidate choice;
   std::string reason;
   std::vector<Candidate> shortlist;  ///< On rank 0, the best few, if the choice came from a profile.
-  Pins pins;                         ///< Those in force.
+  PlanConstraints constraints;       ///< Those in force.
   int64_t tensor_bytes = 0;          ///< What this rank's limit leaves for tensors.
   int64_t switch_bytes = 0;          ///< The fullest rank's peak as the state moves to the choice.
   int64_t snapshot_bytes = 0;        ///< The largest rank's, if the job would save in the background.
@@ -24,13 +24,14 @@ struct Decision {
 ///
 /// Rank 0 searches and tells the others, so all come to the same decisions. The constructor, `decide` and
 /// `retreat` are collective.
-class Pilot {
+class PlanController {
  public:
   /// Plans the job's `steps`, counted from 0, and throws now if any pin on the way cannot hold.
-  Pilot(const Model& model, const Job& job, const Resources& resources, Range steps, Communicator& world);
+  PlanController(const Model& model, const Job& job, const Resources& resources, Range steps,
+                 Communicator& world);
 
   const Decision& first_decision() const { return first_; }
-  const Navigator& navigator() const { return navigator_; }
+  const ClusterProfiler& profiler() const { return profiler_; }
 
   /// Notes a step's time, and that of this rank's update for each element. Gives the median step since the
   /// last decision, once there have been enough to check its prediction by.
@@ -58,7 +59,7 @@ class Pilot {
     std::vector<Candidate> shortlist;
   };
 
-  Decision agree(const Pins& pins, const std::optional<Plan>& current,
+  Decision agree(const PlanConstraints& constraints, const std::optional<Plan>& current,
                  const std::function<Choice(const Planner&)>& choose);
   void count_snapshot(Decision& decision, const Planner& planner) const;
   std::vector<Candidate> by_preference(const Planner& planner, std::vector<Candidate> candidates) const;
@@ -70,7 +71,7 @@ class Pilot {
   const Job& job_;
   Range steps_;
   Communicator& world_;
-  Navigator navigator_;
+  ClusterProfiler profiler_;
   bool wants_snapshot_;
   std::optional<int64_t> spare_host_bytes_;  // If the ranks are on GPUs, whose snapshots are on the host.
   Decision first_;
@@ -80,10 +81,10 @@ class Pilot {
   std::vector<double> first_steps_;
   std::vector<double> first_updates_;  // This rank's, for each element.
 
-  Watch watch_;
+  StepTimeMonitor monitor_;
   bool is_watching_ = false;
   bool is_excused_ = false;
-  Watch::Advice advice_ = Watch::Advice::carry_on;
+  StepTimeMonitor::Advice advice_ = StepTimeMonitor::Advice::carry_on;
   std::vector<Plan> proven_;    // Those that have run, the latest last.
   std::vector<Plan> rejected_;  // Those that have proved slow or too large.
   bool has_retreated_ = false;

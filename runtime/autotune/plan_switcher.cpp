@@ -8,26 +8,26 @@
 
 namespace braid {
 
-Settled Mover::settle(Decision decision, TrainState* state, Plan current) const {
+AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan current) const {
   const ModelSpec& spec = model.spec();
   while (true) {
     const Plan& plan = decision.choice.plan;
     if (state != nullptr) {
-      reshard(state->fields, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement.world,
+      reshard(state->slots, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement.world,
               placement.device->id());
     }
     // A retreat compares plans as the planner prices them, so it is given the decision as it was made.
     Decision connected = decision;
     PlanGroups groups = connect(connected);
     const std::optional<int> rank =
-        pilot.doubts(connected) ? first_out_of_memory(connected, state) : std::nullopt;
+        controller.doubts(connected) ? first_out_of_memory(connected, state) : std::nullopt;
     if (!rank) return {std::move(connected), std::move(groups)};
-    decision = pilot.retreat(decision, *rank, state != nullptr);
+    decision = controller.retreat(decision, *rank, state != nullptr);
   }
 }
 
 // If the groups take more of a GPU than the planner has allowed them, the decision leaves less for tensors.
-PlanGroups Mover::connect(Decision& decision) const {
+PlanGroups PlanSwitcher::connect(Decision& decision) const {
   const Layout layout(model.spec(), decision.choice.plan);
   const Device& device = *placement.device;
   Communicator& world = *placement.world;
@@ -46,17 +46,17 @@ PlanGroups Mover::connect(Decision& decision) const {
   return groups;
 }
 
-std::optional<int> Mover::first_out_of_memory(const Decision& decision, TrainState* state) const {
+std::optional<int> PlanSwitcher::first_out_of_memory(const Decision& decision, TrainState* state) const {
   const Layout layout(model.spec(), decision.choice.plan);
   cap_memory(decision, /*strict=*/placement.sharers == 1);
-  const bool fitted = rehearse(model, job, layout, placement.world->rank(), state);
+  const bool fitted = memory_dry_run(model, job, layout, placement.world->rank(), state);
   cap_memory(decision, /*strict=*/false);
   const std::vector<std::string> verdicts = gather_text(*placement.world, fitted ? "" : "ran out");
   const auto first = std::ranges::find_if_not(verdicts, &std::string::empty);
   return first == verdicts.end() ? std::nullopt : std::optional<int>(first - verdicts.begin());
 }
 
-void Mover::cap_memory(const Decision& decision, bool strict) const {
+void PlanSwitcher::cap_memory(const Decision& decision, bool strict) const {
   // A cap that refuses nothing is set lower, to leave room for going over it.
   const int64_t headroom = strict || placement.device->is_gpu() ? 0 : allocator_slack(0);
   // A rehearsal has no snapshot, and so must leave room for it.

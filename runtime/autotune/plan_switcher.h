@@ -7,17 +7,17 @@
 namespace braid {
 
 /// A decision whose plan is known to fit, with its groups connected.
-struct Settled {
+struct AppliedDecision {
   Decision decision;
   PlanGroups groups;
 };
 
 /// Carries out the pilot's decisions.
-struct Mover {
+struct PlanSwitcher {
   /// Moves the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
   /// groups, and rehearses it if it is in doubt. For as long as any rank runs out of memory, all retreat to a
   /// leaner plan. Collective.
-  Settled settle(Decision decision, TrainState* state, Plan current) const;
+  AppliedDecision settle(Decision decision, TrainState* state, Plan current) const;
 
   /// Holds this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const Decision& decision, bool strict) const;
@@ -25,7 +25,7 @@ struct Mover {
   const Model& model;
   const Job& job;
   const Placement& placement;
-  Pilot& pilot;
+  PlanController& controller;
 
  private:
   PlanGroups connect(Decision& decision) const;

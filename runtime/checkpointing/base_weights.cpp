@@ -33,7 +33,7 @@ std::optional<BaseWeights> base_named_in(const Manifest& saved) {
 
 std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec& spec,
                         const std::vector<std::string>& nodes, Communicator& world) {
-  if (base.key == "model.weights") return Donor(base.path, nodes, world).identity();
+  if (base.key == "model.weights") return SourceCheckpoint(base.path, nodes, world).identity();
   std::optional<HuggingFaceWeights> weights;
   together(world, [&] {
     if (job.hub_model && base == base_named_in(job)) fetch_hub_weights(*job.hub_model);
@@ -51,8 +51,8 @@ bool is_expected_to_change(const BaseWeights& base) {
 
 }  // namespace
 
-Donor::Donor(const std::filesystem::path& path, const std::vector<std::string>& nodes,
-             Communicator& world) try
+SourceCheckpoint::SourceCheckpoint(const std::filesystem::path& path, const std::vector<std::string>& nodes,
+                                   Communicator& world) try
     : location(path, std::nullopt, nodes, world) {
   location.require_one_run("Name one step-… folder in it.");
   found = require_whole(location);

@@ -8,13 +8,14 @@
 namespace braid {
 
 /// The checkpoint that `model.weights` names. Collective.
-struct Donor {
-  Donor(const std::filesystem::path& path, const std::vector<std::string>& nodes, Communicator& world);
+struct SourceCheckpoint {
+  SourceCheckpoint(const std::filesystem::path& path, const std::vector<std::string>& nodes,
+                   Communicator& world);
 
   std::string identity() const { return found.manifest.id; }
 
   Location location;
-  Found found;
+  CheckpointInfo found;
 };
 
 /// A checksum of all the weights, which the ranks read between them. Collective.

@@ -226,8 +226,8 @@ std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& 
     }
     old.lr_schedule = read_schedule(Section(settings, "lr_schedule", manifest_name), old.optimizer.lr);
   });
-  const double before = next_pace(old, saved.progress, saved_length(saved)).lr;
-  const double after = next_pace(job, saved.progress, steps).lr;
+  const double before = next_hyperparameters(old, saved.progress, saved_length(saved)).lr;
+  const double after = next_hyperparameters(job, saved.progress, steps).lr;
   if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) return std::nullopt;
   return fmt::format("the learning rate jumps from {:.3g} to {:.3g}, which is {:.0f}% of its peak", before,
                      after, 100 * after / job.optimizer.lr);

@@ -29,9 +29,10 @@ Storage storage_for(const CheckpointConfig& config, const std::vector<std::strin
 
 }  // namespace
 
-Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
-             Communicator& world, Reporter& reporter)
-    : group_(world.in_lane(Lane::saving)),
+CheckpointManager::CheckpointManager(const Job& job, const CheckpointConfig& config,
+                                     const std::vector<std::string>& nodes, Communicator& world,
+                                     Reporter& reporter)
+    : group_(world.in_lane(Channel::saving)),
       reporter_(reporter),
       nodes_(nodes),
       settings_(settings_digest(job)),
@@ -52,7 +53,7 @@ Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<s
   const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
   run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
   // After --restart, `go_back_to` moves the stores on to the new run.
-  for (Place& place : places_) place.store.open_run(earlier.value_or(run_));
+  for (Tier& place : places_) place.store.open_run(earlier.value_or(run_));
 
   const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
   is_only_on_nodes_ = is_node_local && !config.shared_dir;
@@ -67,7 +68,7 @@ Vault::Vault(const Job& job, const CheckpointConfig& config, const std::vector<s
 }
 
 // A shared folder is never away, nor has a node been that has just trained, so they only pass the news on.
-bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
+bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
   bool has_set_aside = false;
   for (const Rewind& rewind : catalog.rewinds) {
     // A job with other settings has given up that state in its own copy of the run, and not in this one.
@@ -75,7 +76,7 @@ bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away)
                               std::ranges::any_of(catalog.runs, [&](const StoredRun& each) {
                                 return each.run.id == rewind.run && each.settings == settings_;
                               });
-    for (Place& place : places_) {
+    for (Tier& place : places_) {
       const int count =
           place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
                                     may_have_been_away && !place.is_shared_dir && !is_of_a_copy);
@@ -88,7 +89,7 @@ bool Vault::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away)
   return has_set_aside;
 }
 
-void Vault::report_excluded_sites() {
+void CheckpointManager::report_excluded_sites() {
   const Store& store = places_.front().store;
   for (const auto& [site, cause] : store.excluded()) {
     if (!reported_sites_.insert(site).second) continue;
@@ -97,29 +98,29 @@ void Vault::report_excluded_sites() {
   }
 }
 
-std::vector<const Storage*> Vault::storages() const {
+std::vector<const Storage*> CheckpointManager::storages() const {
   std::vector<const Storage*> all;
   all.reserve(places_.size());
-  for (const Place& place : places_) all.push_back(&place.store.storage());
+  for (const Tier& place : places_) all.push_back(&place.store.storage());
   return all;
 }
 
-bool Vault::is_taken_over() const {
-  return std::ranges::any_of(places_, [](const Place& place) { return place.store.is_taken_over(); });
+bool CheckpointManager::is_taken_over() const {
+  return std::ranges::any_of(places_, [](const Tier& place) { return place.store.is_taken_over(); });
 }
 
-void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for) {
+void CheckpointManager::go_back_to(const Search& resumed, const Run& run, bool is_asked_for) {
   run_ = run;
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
   bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     const Storage& storage = place.store.storage();
     const bool is_source = &storage == resumed.storage;
     for (const int64_t step : storage.steps()) {
       if (step < start) continue;
       if (step == start &&
           (is_source ||
-           (!was_searched && inspect(storage, step_name(step), Scrutiny::sizes).front().is_whole()))) {
+           (!was_searched && inspect(storage, step_name(step), VerifyLevel::sizes).front().is_whole()))) {
         place.newest = step;
         place.is_vouched_for = is_source;
       } else {
@@ -132,11 +133,11 @@ void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for)
   // A run that --restart has only just begun has nothing to give up.
   if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
     const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, settings_, *group_);
-    for (Place& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+    for (Tier& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
   }
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     if (earlier.branch() != run_.branch()) place.store.open_run(run_);
-    if (resumed.found && &place.store.storage() == resumed.storage) mend(place.store, *resumed.found);
+    if (resumed.found && &place.store.storage() == resumed.storage) repair(place.store, *resumed.found);
     for (const auto& [step, validation] : validation_losses(place.store.storage())) {
       rank_by_validation(step, validation);
     }
@@ -145,7 +146,7 @@ void Vault::go_back_to(const Search& resumed, const Run& run, bool is_asked_for)
 
 // Unless the user has given it up, a later step that stays behind does no harm: the run comes to the same
 // state.
-void Vault::set_aside_later(Store& store, int64_t step, bool must_succeed) {
+void CheckpointManager::set_aside_later(Store& store, int64_t step, bool must_succeed) {
   try {
     const std::filesystem::path folder = store.storage().site_count() == 1 ? store.storage().path() : "";
     reporter_.note(
@@ -156,21 +157,21 @@ void Vault::set_aside_later(Store& store, int64_t step, bool must_succeed) {
   }
 }
 
-std::vector<int64_t> Vault::older_steps() {
-  const Place& place = places_.front();
+std::vector<int64_t> CheckpointManager::older_steps() {
+  const Tier& place = places_.front();
   if (place.store.storage().site_count() == 1) return {};
   std::vector<int64_t> steps = place.store.storage().steps();
   std::erase(steps, place.newest);
   return steps;
 }
 
-void Vault::mend_older(int64_t step) {
+void CheckpointManager::mend_older(int64_t step) {
   Store& store = places_.front().store;
-  const Found found = inspect(store.storage(), step_name(step), Scrutiny::sizes).front();
-  if (found.is_whole()) mend(store, found);
+  const CheckpointInfo found = inspect(store.storage(), step_name(step), VerifyLevel::sizes).front();
+  if (found.is_whole()) repair(store, found);
 }
 
-void Vault::evacuate(const std::vector<std::string>& leavers) {
+void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
   Store& store = places_.front().store;
   const Storage& storage = store.storage();
   std::set<int> leaving;
@@ -186,15 +187,15 @@ void Vault::evacuate(const std::vector<std::string>& leavers) {
   std::string failure;
   const std::vector<int64_t> steps = storage.steps();
   for (const int64_t step : std::views::reverse(steps)) {
-    const auto look = [&] { return inspect(storage, step_name(step), Scrutiny::sizes).front(); };
-    const Found found = look();
+    const auto look = [&] { return inspect(storage, step_name(step), VerifyLevel::sizes).front(); };
+    const CheckpointInfo found = look();
     if (!found.is_whole()) continue;
     std::string cause;
     for (const auto& [site, why] : store.excluded()) {
       if (!leaving.contains(site)) cause = storage.placed(site, why);
     }
     try {
-      store.mend(found);
+      store.repair(found);
     } catch (const AgreedError& error) {
       cause = error.what();
     }
@@ -204,14 +205,14 @@ void Vault::evacuate(const std::vector<std::string>& leavers) {
   if (!failure.empty()) throw AgreedError(ExitStatus::failed, failure);
 }
 
-void Vault::mend(Store& store, const Found& found) {
+void CheckpointManager::repair(Store& store, const CheckpointInfo& found) {
   const int64_t step = found.manifest.progress.step;
   if (!found.faults.empty()) {
     reporter_.warn(fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
                                step, fmt::join(troubles_of(found, store.storage()), "\n  ")));
   }
   try {
-    if (const int copied = store.mend(found); copied > 0) {
+    if (const int copied = store.repair(found); copied > 0) {
       reporter_.note(fmt::format("step {} has its {} again, after copying {}", step,
                                  counted(store.replicas(), "replica"), counted(copied, "shard")));
     }
@@ -222,14 +223,14 @@ void Vault::mend(Store& store, const Found& found) {
   report_excluded_sites();
 }
 
-bool Vault::has(int64_t step) const {
-  return std::ranges::all_of(places_, [&](const Place& place) { return place.newest == step; });
+bool CheckpointManager::has(int64_t step) const {
+  return std::ranges::all_of(places_, [&](const Tier& place) { return place.newest == step; });
 }
 
-Vault::Receipt Vault::save(const Request& request) {
+CheckpointManager::Receipt CheckpointManager::save(const Request& request) {
   const int64_t step = request.manifest.progress.step;
   Receipt receipt;
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     const bool is_asked = !place.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
     if (!is_asked || place.newest == step) continue;
     try {
@@ -238,7 +239,7 @@ Vault::Receipt Vault::save(const Request& request) {
       receipt.is_in_shared_dir = place.is_shared_dir;
       place.newest = step;
       place.is_vouched_for = true;
-    } catch (const Ruined&) {
+    } catch (const NonFiniteState&) {
       throw;
     } catch (const AgreedError& error) {
       receipt.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
@@ -254,16 +255,16 @@ Vault::Receipt Vault::save(const Request& request) {
   return receipt;
 }
 
-void Vault::rank_by_validation(int64_t step, const ValidationLoss& validation) {
+void CheckpointManager::rank_by_validation(int64_t step, const ValidationLoss& validation) {
   auto& best = best_.try_emplace(validation.data, validation.loss, step).first->second;
   best = std::min(best, {validation.loss, step});
 }
 
-double Vault::lowest_validation_loss(const std::string& data) const {
+double CheckpointManager::lowest_validation_loss(const std::string& data) const {
   return best_.contains(data) ? best_.at(data).first : std::numeric_limits<double>::infinity();
 }
 
-void Vault::annotate(Store& store, int64_t step, const char* file, const std::string& text) {
+void CheckpointManager::annotate(Store& store, int64_t step, const char* file, const std::string& text) {
   try {
     store.annotate(step, file, text);
   } catch (const AgreedError& error) {
@@ -271,17 +272,17 @@ void Vault::annotate(Store& store, int64_t step, const char* file, const std::st
   }
 }
 
-void Vault::record_validation(int64_t step, const ValidationLoss& validation) {
-  for (Place& place : places_) {
+void CheckpointManager::record_validation(int64_t step, const ValidationLoss& validation) {
+  for (Tier& place : places_) {
     if (place.newest != step) continue;
     annotate(place.store, step, validation_name, to_json(validation));
     rank_by_validation(step, validation);
   }
 }
 
-std::optional<int64_t> Vault::keep_for_good(int64_t step) {
+std::optional<int64_t> CheckpointManager::keep_for_good(int64_t step) {
   std::optional<int64_t> newest;
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     const std::vector<int64_t> steps = place.store.storage().steps();
     const auto after = std::ranges::upper_bound(steps, step);
     if (after == steps.begin()) continue;
@@ -292,17 +293,17 @@ std::optional<int64_t> Vault::keep_for_good(int64_t step) {
   return newest;
 }
 
-void Vault::copy_best_to_shared_dir() {
+void CheckpointManager::copy_best_to_shared_dir() {
   for (const auto& [data, best] : best_) {
     if (keeps_best_) copy_to_shared_dir(best.second);
   }
 }
 
-void Vault::copy_to_shared_dir(int64_t step) try {
-  Place& shared = places_.back();
+void CheckpointManager::copy_to_shared_dir(int64_t step) try {
+  Tier& shared = places_.back();
   if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) return;
   const Storage& source = places_.front().store.storage();
-  const Found found = inspect(source, step_name(step), Scrutiny::sizes).front();
+  const CheckpointInfo found = inspect(source, step_name(step), VerifyLevel::sizes).front();
   if (!found.is_whole()) return;
   shared.store.copy_from(source, found);
   if (step < shared.newest) return;
@@ -312,11 +313,11 @@ void Vault::copy_to_shared_dir(int64_t step) try {
   reporter_.warn(fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what()));
 }
 
-void Vault::prune(Store::Retention retention) {
+void CheckpointManager::prune(Store::Retention retention) {
   for (const auto& [data, best] : best_) {
     if (keeps_best_) retention.spared_steps.insert(best.second);
   }
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     try {
       if (place.newest && place.is_vouched_for) place.store.prune(*place.newest, retention);
     } catch (const AgreedError& error) {
@@ -325,9 +326,9 @@ void Vault::prune(Store::Retention retention) {
   }
 }
 
-std::optional<std::filesystem::path> Vault::set_aside(int64_t step) {
+std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) {
   std::optional<std::filesystem::path> aside;
-  for (Place& place : places_) {
+  for (Tier& place : places_) {
     if (place.newest != step) continue;
     place.newest.reset();
     aside = place.store.storage().path() / place.store.set_aside(step);

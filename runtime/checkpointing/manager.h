@@ -8,11 +8,11 @@ namespace braid {
 
 /// The places that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every call
 /// that is not const is collective over the saving lane, which one thread at a time may use.
-class Vault {
+class CheckpointManager {
  public:
   /// Takes the leases, and finds out which run the job is. `nodes` is by rank.
-  Vault(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
-        Communicator& world, Reporter& reporter);
+  CheckpointManager(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
+                    Communicator& world, Reporter& reporter);
 
   const Run& run() const { return run_; }
   Communicator& group() const { return *group_; }
@@ -48,7 +48,7 @@ class Vault {
     std::vector<std::string> failures;
   };
 
-  /// A failure in one place does not keep the save from the other. It throws only `Ruined`.
+  /// A failure in one place does not keep the save from the other. It throws only `NonFiniteState`.
   Receipt save(const Request& request);
 
   /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
@@ -69,7 +69,7 @@ class Vault {
   std::optional<std::filesystem::path> set_aside(int64_t step);
 
  private:
-  struct Place {
+  struct Tier {
     Store store;
     bool is_shared_dir = false;
     std::optional<int64_t> newest;  // The last step that is known to be complete here.
@@ -82,12 +82,12 @@ class Vault {
   void rank_by_validation(int64_t step, const ValidationLoss& validation);
   void copy_to_shared_dir(int64_t step);
   void report_excluded_sites();
-  void mend(Store& store, const Found& found);
+  void repair(Store& store, const CheckpointInfo& found);
 
   std::unique_ptr<Communicator> group_;
   Reporter& reporter_;
   std::vector<std::string> nodes_;
-  std::vector<Place> places_;
+  std::vector<Tier> places_;
   std::string settings_;  // The job's `settings_digest`.
   Run run_;
   std::set<int> reported_sites_;                            // As excluded.

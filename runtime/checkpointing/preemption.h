@@ -12,15 +12,15 @@ namespace braid {
 ///
 /// A step changes the state only in its update. So the work in progress need not be unwound, only kept from
 /// that.
-class Lookout {
+class PreemptionHandler {
  public:
-  /// Collective, as is destroying it. `moment` is called with the gate barred. All the arguments must outlive
+  /// Collective, as is destroying it. `view` is called with the gate barred. All the arguments must outlive
   /// it.
-  Lookout(double grace_seconds, Gate& gate, Saver& saver, std::function<Moment()> moment, Communicator& world,
-          Reporter& reporter);
-  Lookout(const Lookout&) = delete;
-  Lookout& operator=(const Lookout&) = delete;
-  ~Lookout() { gate_.close(); }
+  PreemptionHandler(double grace_seconds, StateLock& state_lock, Saver& saver,
+                    std::function<StateView()> view, Communicator& world, Reporter& reporter);
+  PreemptionHandler(const PreemptionHandler&) = delete;
+  PreemptionHandler& operator=(const PreemptionHandler&) = delete;
+  ~PreemptionHandler() { state_lock_.close(); }
 
  private:
   bool look(bool is_leaving);
@@ -28,10 +28,10 @@ class Lookout {
   [[noreturn]] void fail_alone(const std::exception& error) const;
 
   double grace_seconds_;
-  Gate& gate_;
+  StateLock& state_lock_;
   Saver& saver_;
-  std::function<Moment()> moment_;
-  std::unique_ptr<Communicator> lane_;
+  std::function<StateView()> view_;
+  std::unique_ptr<Communicator> channel_;
   Reporter& reporter_;
   Ticker ticker_;
 };

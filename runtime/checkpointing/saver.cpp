@@ -31,18 +31,18 @@ bool is_multiple(int64_t number, int64_t period) { return period > 0 && number %
 }  // namespace
 
 Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
-             std::unique_ptr<Vault> vault, Communicator& world, Reporter& reporter)
+             std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter)
     : config_(config),
       pattern_(std::move(pattern)),
       validation_data_(std::move(validation_data)),
-      vault_(std::move(vault)),
+      manager_(std::move(manager)),
       world_(world),
-      lane_(world.in_lane(Lane::saving)),
+      channel_(world.in_lane(Channel::saving)),
       reporter_(reporter),
-      unmended_steps_(vault_->older_steps()),
-      lowest_validation_loss_(vault_->lowest_validation_loss(validation_data_)),
+      unmended_steps_(manager_->older_steps()),
+      lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
       owes_pruning_(pattern_.number > 0),
-      expected_seconds_(guess_seconds(pattern_, config, *vault_->storages().front())),
+      expected_seconds_(guess_seconds(pattern_, config, *manager_->storages().front())),
       automatic_interval_(shortest_interval) {}
 
 Saver::~Saver() {
@@ -67,10 +67,10 @@ void Saver::wait() {
   if (background_.valid()) background_.get();
 }
 
-void Saver::reserve_snapshot(const Moment& moment) {
+void Saver::reserve_snapshot(const StateView& view) {
   std::string refusal;
   try {
-    snapshot_.emplace(owned_runs(moment.state, moment.layout, world_.rank()));
+    snapshot_.emplace(owned_runs(view.state, view.layout, world_.rank()));
   } catch (const std::exception& error) {
     refusal = error.what();
   }
@@ -99,21 +99,21 @@ void Saver::confirm(const LossTrend& trend) {
   step_on_probation_.reset();
   if (std::exchange(owes_pruning_, false)) {
     in_background([this, kept = retention(last_good_weights(trend))] {
-      vault_->copy_best_to_shared_dir();
-      vault_->prune(kept);
+      manager_->copy_best_to_shared_dir();
+      manager_->prune(kept);
     });
   }
 }
 
 // A resumed checkpoint is not on probation, as a change to the job may be to blame.
-std::string Saver::disown(int64_t step) {
+std::string Saver::quarantine(int64_t step) {
   wait();
   if (step > 0 && !has_trained_) {
     return fmt::format(
         "\n  If the checkpoint of step {} is itself ruined, go back to an earlier one with --resume-from",
         step);
   }
-  const auto aside = step_on_probation_ == step ? vault_->set_aside(step) : std::nullopt;
+  const auto aside = step_on_probation_ == step ? manager_->set_aside(step) : std::nullopt;
   if (!aside) return "";
   return fmt::format("\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
                      step, aside->string());
@@ -121,26 +121,26 @@ std::string Saver::disown(int64_t step) {
 
 std::optional<int64_t> Saver::keep_for_good(int64_t step) {
   wait();
-  return vault_->keep_for_good(step);
+  return manager_->keep_for_good(step);
 }
 
-void Saver::record_validation(const Moment& moment, double loss) {
-  const int64_t step = moment.state.progress.step;
+void Saver::record_validation(const StateView& view, double loss) {
+  const int64_t step = view.state.progress.step;
   if (loss < lowest_validation_loss_) {
     lowest_validation_loss_ = loss;
     const bool is_saved = !has_trained_ || step_on_probation_ == step;
-    if (config_.keep_best && !is_saved) save_in_passing(moment);
+    if (config_.keep_best && !is_saved) save_in_passing(view);
   }
-  in_background([this, step, loss] { vault_->record_validation(step, {loss, validation_data_}); });
+  in_background([this, step, loss] { manager_->record_validation(step, {loss, validation_data_}); });
 }
 
-void Saver::pass_boundary(const Moment& moment, bool may_save) {
+void Saver::pass_boundary(const StateView& view, bool may_save) {
   const bool is_at_work =
       background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   const std::vector<double> news = largest_of(
       world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_at_work),
-               flag(has_failed_), flag(vault_->is_taken_over()), flag(is_time())});
+               flag(has_failed_), flag(manager_->is_taken_over()), flag(is_time())});
   const auto signal = static_cast<int>(news[0]);
   is_busy_ = news[1] > 0;
   if (news[2] > 0) wait();
@@ -149,17 +149,17 @@ void Saver::pass_boundary(const Moment& moment, bool may_save) {
                                                       "this one seemed to have gone; so this one stops",
                                                       config_.dir.string()));
   }
-  if (signal != 0) throw AgreedError(status_after(signal), stop(moment, signal, /*abandons_work=*/false));
-  const bool is_wanted = news[4] > 0 || (config_.is_automatic && moment.owes_evaluation);
-  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(moment.state.progress.step));
-  if (saves) save_in_passing(moment);
+  if (signal != 0) throw AgreedError(status_after(signal), stop(view, signal, /*abandons_work=*/false));
+  const bool is_wanted = news[4] > 0 || (config_.is_automatic && view.evaluation_is_pending);
+  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(view.state.progress.step));
+  if (saves) save_in_passing(view);
   if (saves || (may_save && !is_busy_)) mend_one_older();
 }
 
 // One at a time, so that no save waits long for them.
 void Saver::mend_one_older() {
   if (unmended_steps_.empty()) return;
-  in_background([this, step = unmended_steps_.back()] { vault_->mend_older(step); });
+  in_background([this, step = unmended_steps_.back()] { manager_->mend_older(step); });
   unmended_steps_.pop_back();
   is_busy_ = true;
 }
@@ -173,26 +173,28 @@ bool Saver::is_time() const {
   return interval && since_save_.seconds() >= *interval;
 }
 
-Vault::Request Saver::request_for(const Moment& moment) {
+CheckpointManager::Request Saver::request_for(const StateView& view) {
   ++pattern_.number;
-  Vault::Request request{pattern_, moment.layout, owned_runs(moment.state, moment.layout, world_.rank())};
+  CheckpointManager::Request request{pattern_, view.layout,
+                                     owned_runs(view.state, view.layout, world_.rank())};
   request.manifest.time = std::time(nullptr);
-  request.manifest.progress = moment.state.progress;
-  request.manifest.owes_evaluation = moment.owes_evaluation;
-  request.manifest.loss_trend = moment.loss_trend;
-  request.keeps_for_good = moment.is_final || is_multiple(moment.state.progress.step, config_.keep_every);
+  request.manifest.progress = view.state.progress;
+  request.manifest.evaluation_is_pending = view.evaluation_is_pending;
+  request.manifest.loss_trend = view.loss_trend;
+  request.keeps_for_good = view.is_final || is_multiple(view.state.progress.step, config_.keep_every);
   request.to_shared_dir = request.keeps_for_good || is_multiple(pattern_.number, config_.shared_every);
   return request;
 }
 
-void Saver::save_in_passing(const Moment& moment) {
+void Saver::save_in_passing(const StateView& view) {
   const Stopwatch began;
   wait();
   since_save_ = {};
-  step_on_probation_ = moment.state.progress.step;
+  step_on_probation_ = view.state.progress.step;
   owes_pruning_ = true;
-  Vault::Request request = request_for(moment);
-  const auto write_or_warn = [this, began](const Vault::Request& saved, std::optional<double> pause_seconds) {
+  CheckpointManager::Request request = request_for(view);
+  const auto write_or_warn = [this, began](const CheckpointManager::Request& saved,
+                                           std::optional<double> pause_seconds) {
     for (const std::string& cause : write(saved, began, pause_seconds)) {
       reporter_.warn(cause + "\n  Training goes on, and earlier checkpoints are whole.");
     }
@@ -205,13 +207,13 @@ void Saver::save_in_passing(const Moment& moment) {
   });
 }
 
-std::vector<std::string> Saver::write(const Vault::Request& request, const Stopwatch& began,
+std::vector<std::string> Saver::write(const CheckpointManager::Request& request, const Stopwatch& began,
                                       std::optional<double> pause_seconds) {
   const Stopwatch writing;
   const int64_t step = request.manifest.progress.step;
-  const Vault::Receipt receipt = vault_->save(request);
+  const CheckpointManager::Receipt receipt = manager_->save(request);
   const std::vector<double> seconds =
-      largest_of(*lane_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
+      largest_of(*channel_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
   for (const std::string& cause : receipt.failures) reporter_.failed_save(step, cause);
   if (receipt.bytes == 0) return receipt.failures;
   mark_saved(step);
@@ -221,17 +223,17 @@ std::vector<std::string> Saver::write(const Vault::Request& request, const Stopw
   const double before = std::exchange(last_save_seconds_, seconds[2]);
   const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
   automatic_interval_ = std::clamp(interval_per_save * typical, shortest_interval, longest_interval);
-  reporter_.checkpoint(
-      {step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir, vault_->run().branch_at(step)});
+  reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir,
+                        manager_->run().branch_at(step)});
   return receipt.failures;
 }
 
-std::vector<std::string> Saver::save_in_foreground(const Moment& moment) {
+std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
   const Stopwatch began;
   wait();
-  const int64_t step = moment.state.progress.step;
-  if (step == 0 || vault_->has(step)) return {};
-  Vault::Request request = request_for(moment);
+  const int64_t step = view.state.progress.step;
+  if (step == 0 || manager_->has(step)) return {};
+  CheckpointManager::Request request = request_for(view);
   request.to_shared_dir = true;
   // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
   // step.
@@ -241,44 +243,44 @@ std::vector<std::string> Saver::save_in_foreground(const Moment& moment) {
   return write(request, began, std::nullopt);
 }
 
-void Saver::try_to_save(const Moment& moment) {
-  if (has_trained_) step_on_probation_ = moment.state.progress.step;
-  save_in_foreground(moment);
+void Saver::try_to_save(const StateView& view) {
+  if (has_trained_) step_on_probation_ = view.state.progress.step;
+  save_in_foreground(view);
 }
 
-void Saver::save_for_the_last_time(const Moment& moment) {
-  const std::vector<std::string> failures = save_in_foreground(moment);
+void Saver::save_for_the_last_time(const StateView& view) {
+  const std::vector<std::string> failures = save_in_foreground(view);
   if (failures.empty()) return;
   throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are intact. Fix that, and "
                                                     "run the job again to go on from the newest.",
                                                     fmt::join(failures, "\n  ")));
 }
 
-void Saver::finish(const Moment& moment) {
-  save_for_the_last_time(moment);
+void Saver::finish(const StateView& view) {
+  save_for_the_last_time(view);
   // The step may have been saved before it became the last.
-  if (!has_trained_) vault_->keep_for_good(moment.state.progress.step);
-  vault_->copy_best_to_shared_dir();
-  const LossTrend& trend = moment.loss_trend;
+  if (!has_trained_) manager_->keep_for_good(view.state.progress.step);
+  manager_->copy_best_to_shared_dir();
+  const LossTrend& trend = view.loss_trend;
   const auto last_good_step = trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt;
-  if (has_trained_) vault_->prune(retention(last_good_step));
-  for (const int64_t step : unmended_steps_) vault_->mend_older(step);
-  vault_.reset();
+  if (has_trained_) manager_->prune(retention(last_good_step));
+  for (const int64_t step : unmended_steps_) manager_->mend_older(step);
+  manager_.reset();
 }
 
 // No step will show that this checkpoint is sound, so the one before it stays.
-std::string Saver::stop(const Moment& moment, int signal, bool abandons_work) {
-  const int64_t step = moment.state.progress.step;
-  save_for_the_last_time(moment);
-  Store::Retention kept = retention(last_good_weights(moment.loss_trend));
+std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
+  const int64_t step = view.state.progress.step;
+  save_for_the_last_time(view);
+  Store::Retention kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
-  if (!config_.grace_seconds) vault_->copy_best_to_shared_dir();
-  if (has_trained_) vault_->prune(kept);
-  const char* where = vault_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
-  vault_.reset();
+  if (!config_.grace_seconds) manager_->copy_best_to_shared_dir();
+  if (has_trained_) manager_->prune(kept);
+  const char* where = manager_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
+  manager_.reset();
   if (signal != regroup_signal) reporter_.stop(step, signal, abandons_work);
   // A launcher may kill the other ranks as soon as one has left.
-  barrier(*lane_);
+  barrier(*channel_);
   if (signal == regroup_signal) return "";
   return fmt::format(
       "stopped by {} {}", stop_signal_name(signal),

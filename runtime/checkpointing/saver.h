@@ -8,11 +8,11 @@
 namespace braid {
 
 /// A rank's state after a step, and before the next has changed it.
-struct Moment {
+struct StateView {
   const TrainState& state;
   const Layout& layout;
   LossTrend loss_trend;
-  bool owes_evaluation = false;
+  bool evaluation_is_pending = false;
   bool is_final = false;
 };
 
@@ -23,41 +23,41 @@ class Saver {
   /// `pattern` is what all the run's manifests have in common, with the number of the last save.
   /// `validation_data` identifies what it is evaluated on.
   Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
-        std::unique_ptr<Vault> vault, Communicator& world, Reporter& reporter);
+        std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
   /// Lets a save that is under way end.
   ~Saver();
 
   /// From now on, saves copy the state and write it in the background.
-  void reserve_snapshot(const Moment& moment);
+  void reserve_snapshot(const StateView& view);
   /// Waits for the background, and frees that memory.
   void release_snapshot();
 
   /// Weights can be finite and still ruined, which only the next step shows. Until that is `confirm`ed, a new
-  /// checkpoint is on probation, and the older ones stay. If it diverges, `disown` sets the checkpoint aside,
-  /// and returns what to add to the error.
+  /// checkpoint is on probation, and the older ones stay. If it diverges, `quarantine` sets the checkpoint
+  /// aside, and returns what to add to the error.
   void confirm(const LossTrend& trend);
-  std::string disown(int64_t step);
+  std::string quarantine(int64_t step);
 
   /// Keeps the newest checkpoint that is no later than `step` for good, and returns its step.
   std::optional<int64_t> keep_for_good(int64_t step);
   /// Adds the loss to the moment's checkpoint. If it is the best so far and has none, it starts a save.
-  void record_validation(const Moment& moment, double loss);
+  void record_validation(const StateView& view, double loss);
 
   /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
   /// `may_save` and a save is due, it starts one.
-  void pass_boundary(const Moment& moment, bool may_save);
+  void pass_boundary(const StateView& view, bool may_save);
   /// Whether the background may have been at work since then. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
   /// Makes the moment durable, if it can. A failure is only recorded.
-  void try_to_save(const Moment& moment);
+  void try_to_save(const StateView& view);
 
   /// These make the moment durable, or throw, and give up the job's folders. `stop` returns what to tell the
   /// user, if anything.
-  void finish(const Moment& moment);
-  std::string stop(const Moment& moment, int signal, bool abandons_work);
+  void finish(const StateView& view);
+  std::string stop(const StateView& view, int signal, bool abandons_work);
 
   /// How long a save may take. Any thread may ask.
   double expected_seconds() const { return expected_seconds_; }
@@ -66,12 +66,12 @@ class Saver {
   bool is_due(int64_t step) const;
   bool is_time() const;
   Store::Retention retention(std::optional<int64_t> last_good_step) const;
-  Vault::Request request_for(const Moment& moment);
-  void save_in_passing(const Moment& moment);
+  CheckpointManager::Request request_for(const StateView& view);
+  void save_in_passing(const StateView& view);
   void mend_one_older();
-  std::vector<std::string> save_in_foreground(const Moment& moment);
-  void save_for_the_last_time(const Moment& moment);
-  std::vector<std::string> write(const Vault::Request& request, const Stopwatch& began,
+  std::vector<std::string> save_in_foreground(const StateView& view);
+  void save_for_the_last_time(const StateView& view);
+  std::vector<std::string> write(const CheckpointManager::Request& request, const Stopwatch& began,
                                  std::optional<double> pause_seconds);
   void in_background(std::function<void()> task);
   void wait();
@@ -79,9 +79,9 @@ class Saver {
   const CheckpointConfig& config_;
   Manifest pattern_;
   std::string validation_data_;
-  std::unique_ptr<Vault> vault_;
+  std::unique_ptr<CheckpointManager> manager_;
   Communicator& world_;
-  std::unique_ptr<Communicator> lane_;
+  std::unique_ptr<Communicator> channel_;
   Reporter& reporter_;
   std::vector<int64_t> unmended_steps_;
   std::optional<Snapshot> snapshot_;

@@ -27,38 +27,38 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 
 }  // namespace
 
-Origin::Origin(const Job& job, const Run& run, Vault* vault, const std::vector<std::string>& nodes,
-               Communicator& world, Reporter& reporter)
+StateLoader::StateLoader(const Job& job, const Run& run, CheckpointManager* manager,
+                         const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter)
     : job_(job),
       run_(run),
       own_lines_{run.id, !run.adopted.empty() || !job.start.generation.job_has_begun},
-      vault_(vault),
+      manager_(manager),
       nodes_(nodes),
       world_(world),
       reporter_(reporter) {
   const Stopwatch searching;
-  if (vault == nullptr && (job.start.step || job.start.run)) {
+  if (manager == nullptr && (job.start.step || job.start.run)) {
     throw AgreedError(ExitStatus::bad_input,
                       fmt::format("{} needs checkpoints, but checkpoint.enabled is false",
                                   job.start.step ? "--resume-from" : "--run"));
   }
-  if (vault != nullptr && !job.start.restarts) find_checkpoint();
+  if (manager != nullptr && !job.start.restarts) find_checkpoint();
   search_seconds_ = searching.seconds();
   if (search_.found) {
     inherit_privacy(*search_.found, *search_.storage, search_.storage->path());
     if (job.initial_weights) inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
   } else if (job.initial_weights) {
-    const Donor& donor = donor_.emplace(*job.initial_weights, nodes, world);
+    const SourceCheckpoint& donor = donor_.emplace(*job.initial_weights, nodes, world);
     inherit_privacy(donor.found, donor.location.storage,
                     job.checkpoint ? job.checkpoint->dir : job.output_dir);
     inherited_ = ModelFiles(load_files(donor.found, donor.location.storage));
   }
 }
 
-void Origin::find_checkpoint() {
+void StateLoader::find_checkpoint() {
   const std::optional<int64_t> asked = job_.start.step;
-  search_ = newest_whole(vault_->storages(), asked ? std::optional(step_name(*asked)) : std::nullopt,
-                         Scrutiny::every_copy);
+  search_ = newest_whole(manager_->storages(), asked ? std::optional(step_name(*asked)) : std::nullopt,
+                         VerifyLevel::every_copy);
   // Another node may have been the first before, and have the metrics on its own disk.
   const auto last_save = [&] { return last_saved_step(job_.output_dir, own_lines_); };
   const int64_t logged = logged_on_nodes(last_save, nodes_, world_).front().step;
@@ -80,15 +80,15 @@ void Origin::find_checkpoint() {
 }
 
 // Steps that the user has given up are not lost.
-int64_t Origin::lost_steps() const {
+int64_t StateLoader::lost_steps() const {
   if (job_.start.step || !(search_.found || job_.start.generation.job_has_begun)) return 0;
   const auto last_step = [&] { return last_trained_step(job_.output_dir, own_lines_); };
   return std::max<int64_t>(
       0, logged_on_nodes(last_step, nodes_, world_).front().step - admission_.progress.step);
 }
 
-void Origin::report_unsaved_run() const {
-  if (vault_ == nullptr || search_.found || job_.start.restarts || job_.start.generation.job_has_begun) {
+void StateLoader::report_unsaved_run() const {
+  if (manager_ == nullptr || search_.found || job_.start.restarts || job_.start.generation.job_has_begun) {
     return;
   }
   const auto last_step = [&] { return last_trained_step(job_.output_dir); };
@@ -98,8 +98,8 @@ void Origin::report_unsaved_run() const {
   }
 }
 
-std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
-  const std::vector<const Storage*> storages = vault_->storages();
+std::string StateLoader::nothing_to_resume(std::optional<int64_t> reported) const {
+  const std::vector<const Storage*> storages = manager_->storages();
   std::vector<std::string> folders;
   std::set<int64_t> steps;
   for (const Storage* storage : storages) {
@@ -134,13 +134,13 @@ std::string Origin::nothing_to_resume(std::optional<int64_t> reported) const {
       job_.output_dir.string(), reported.value_or(0), where, remedy);
 }
 
-bool Origin::is_evaluated(const std::string& validation_data) const {
+bool StateLoader::is_evaluated(const std::string& validation_data) const {
   if (!search_.found) return true;
   const std::optional<ValidationLoss>& validation = search_.found->validation;
-  return validation ? validation->data == validation_data : !search_.found->manifest.owes_evaluation;
+  return validation ? validation->data == validation_data : !search_.found->manifest.evaluation_is_pending;
 }
 
-Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, const JobData& data) {
+StateLoader::Admission StateLoader::admit(const Manifest& now, const ModelSpec& spec, const JobData& data) {
   if (search_.found) {
     admit_resume(*search_.found, now, data);
     return admission_;
@@ -159,7 +159,7 @@ Origin::Admission Origin::admit(const Manifest& now, const ModelSpec& spec, cons
   return admission_;
 }
 
-void Origin::admit_resume(const Found& found, const Manifest& now, const JobData& data) {
+void StateLoader::admit_resume(const CheckpointInfo& found, const Manifest& now, const JobData& data) {
   Manifest saved = found.manifest;
   if (is_read_differently(saved, now, data)) {
     saved.sources = now.sources;
@@ -187,8 +187,8 @@ void Origin::admit_resume(const Found& found, const Manifest& now, const JobData
   if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) differences_.push_back(std::move(*jump));
 }
 
-std::string Origin::base_weights(const ModelSpec& spec) const {
-  if (vault_ == nullptr) return "";
+std::string StateLoader::base_weights(const ModelSpec& spec) const {
+  if (manager_ == nullptr) return "";
   if (search_.found) {
     return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
   }
@@ -196,7 +196,7 @@ std::string Origin::base_weights(const ModelSpec& spec) const {
   return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
 }
 
-TrainState Origin::state(const Layout& layout, at::Device device) {
+TrainState StateLoader::state(const Layout& layout, at::Device device) {
   const Stopwatch loading;
   const int moments = moment_count(job_.optimizer);
   const Progress& progress = admission_.progress;
@@ -206,7 +206,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
                          : initial_state(layout, world_.rank(), moments, progress.seed, device);
   state.progress = progress;
   if (donor_) {
-    load_fields(std::span(state.fields).first(1), layout, donor_->found, donor_->location.storage);
+    load_slots(std::span(state.slots).first(1), layout, donor_->found, donor_->location.storage);
     reporter_.note("starting from the weights of " +
                    donor_->found.folder_in(donor_->location.storage).string());
   }
@@ -215,11 +215,11 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
     reporter_.note(fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                                leaving_out(pretrained_->unused())));
   }
-  if (search_.found) load_fields(state.fields, layout, *search_.found, *search_.storage);
+  if (search_.found) load_slots(state.slots, layout, *search_.found, *search_.storage);
   const double seconds = search_seconds_ + loading.seconds();
 
   for (const std::string& warning : warnings_) reporter_.warn(warning);
-  if (vault_ != nullptr) vault_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
+  if (manager_ != nullptr) manager_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
   if (job_.start.restarts) reporter_.restart();
   report_unsaved_run();
   if (const int64_t lost = lost_steps(); search_.found || lost > 0) {
@@ -233,7 +233,7 @@ TrainState Origin::state(const Layout& layout, at::Device device) {
   if (search_.found) {
     // Only a manifest that names no run can be the end of a run without saying so.
     const Manifest& saved = search_.found->manifest;
-    if (saved.run.id.empty() && saved_length(saved) == progress.step) vault_->keep_for_good(progress.step);
+    if (saved.run.id.empty() && saved_length(saved) == progress.step) manager_->keep_for_good(progress.step);
     mark_saved(progress.step);
   }
   mark_begun(serialized(run_));

@@ -8,12 +8,12 @@ namespace braid {
 
 /// Where a run's first state comes from: the job's own checkpoint, another job's weights, a Hugging Face
 /// folder, or the seed. No checkpoint is touched until `state`, so a job that is refused changes nothing.
-class Origin {
+class StateLoader {
  public:
-  /// Collective. `vault` is null if the job keeps no checkpoints. It is bad input if there are or were some,
-  /// and none can be used. All the arguments must outlive it.
-  Origin(const Job& job, const Run& run, Vault* vault, const std::vector<std::string>& nodes,
-         Communicator& world, Reporter& reporter);
+  /// Collective. `manager` is null if the job keeps no checkpoints. It is bad input if there are or were
+  /// some, and none can be used. All the arguments must outlive it.
+  StateLoader(const Job& job, const Run& run, CheckpointManager* manager,
+              const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter);
 
   /// Of the checkpoint that is resumed, or null.
   const Manifest* saved() const { return search_.found ? &search_.found->manifest : nullptr; }
@@ -40,7 +40,7 @@ class Origin {
 
  private:
   void find_checkpoint();
-  void admit_resume(const Found& found, const Manifest& now, const JobData& data);
+  void admit_resume(const CheckpointInfo& found, const Manifest& now, const JobData& data);
   int64_t lost_steps() const;
   void report_unsaved_run() const;
   std::string nothing_to_resume(std::optional<int64_t> reported) const;
@@ -48,13 +48,13 @@ class Origin {
   const Job& job_;
   Run run_;
   RunFilter own_lines_;
-  Vault* vault_;
+  CheckpointManager* manager_;
   const std::vector<std::string>& nodes_;
   Communicator& world_;
   Reporter& reporter_;
   Search search_;
   std::filesystem::path resumed_folder_;
-  std::optional<Donor> donor_;
+  std::optional<SourceCheckpoint> donor_;
   std::optional<HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
   Admission admission_;

@@ -21,8 +21,8 @@ void require_finite(double value, const char* subject, int64_t step) {
 }
 
 TrainState with_moments_in_place(TrainState state, const Plan& plan, const Device& device) {
-  for (size_t field = 1; plan.offload && device.is_gpu() && field < state.fields.size(); ++field) {
-    for (at::Tensor& shard : state.fields[field]) {
+  for (size_t field = 1; plan.offload && device.is_gpu() && field < state.slots.size(); ++field) {
+    for (at::Tensor& shard : state.slots[field]) {
       if (!shard.defined()) continue;
       shard = device.page_locked(shard);
       cpu_device().trim_memory();
@@ -45,10 +45,11 @@ Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState sta
       executor_(model, layout_, buffers_, std::move(groups)),
       training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
-      feed_(layout_, world.rank()),
+      loader_(layout_, world.rank()),
       updater_(job, layout_, state_, buffers_, device_) {}
 
-StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
+StepResult Engine::step(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer,
+                        StateLock* state_lock) {
   const Stopwatch whole_step;
   const int64_t retries_before = device_.allocator_retries();
   Progress& progress = state_.progress;
@@ -57,35 +58,37 @@ StepResult Engine::step(const Mix& data, Pace pace, Laps* laps, Gate* gate) {
   std::vector<int64_t> cursors = progress.cursors;
   const Batch batch = take_batch(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
-  feed_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
+  loader_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
 
-  StepResult result{
-      .step = progress.step + 1, .lr = pace.lr, .samples = batch.samples, .targets = batch.targets};
+  StepResult result{.step = progress.step + 1,
+                    .lr = hyperparameters.lr,
+                    .samples = batch.samples,
+                    .targets = batch.targets};
   if (layout_.spec().precision == Precision::fp16) {
     result.loss_scale = progress.loss_scale ? progress.loss_scale->value : job_.train.loss_scale;
   }
   const double scale = result.loss_scale.value_or(1);
   const at::Tensor totals = zeros_on_device(2);
   executor_.run(training_, batch, totals[0],
-                {RandomKey(progress.seed).with("dropout").with(result.step), scale, laps});
-  if (laps != nullptr) laps->start_next();
+                {RandomKey(progress.seed).with("dropout").with(result.step), scale, timer});
+  if (timer != nullptr) timer->start_next();
   mark_action("gradient norm");
   add_owned_squares(totals[1]);
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
 
-  const Update update = update_for(result, pace);
+  const Update update = update_for(result, hyperparameters);
 
-  const Gate::Pass pass(gate);
+  const StateLock::Guard guard(state_lock);
   judge(result);
-  if (laps != nullptr) laps->start_next();
+  if (timer != nullptr) timer->start_next();
   mark_action("update");
   if (!result.skipped) {
     updater_.apply(update);
     progress.updates = update.number;
   }
-  if (laps != nullptr) laps->stop();
+  if (timer != nullptr) timer->stop();
   progress.step = result.step;
   progress.cursors = cursors;
 
@@ -103,7 +106,7 @@ Batch Engine::take_batch(const std::vector<Draw>& draws) {
   Batch batch;
   std::exception_ptr refusal;
   try {
-    batch = feed_.take(draws);
+    batch = loader_.take(draws);
   } catch (const Error& error) {
     if (error.status() != ExitStatus::bad_input) throw;
     refusal = std::current_exception();
@@ -122,8 +125,9 @@ std::optional<double> Engine::update_seconds_per_element() const {
   return *seconds / static_cast<double>(elements);
 }
 
-Update Engine::update_for(const StepResult& result, Pace pace) {
-  Update update{pace, clip_factor(result.grad_norm, job_.train.clip) / result.loss_scale.value_or(1),
+Update Engine::update_for(const StepResult& result, StepHyperparameters hyperparameters) {
+  Update update{hyperparameters,
+                clip_factor(result.grad_norm, job_.train.clip) / result.loss_scale.value_or(1),
                 state_.progress.updates + 1};
   if (job_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
     update.trust = trust_ratios(job_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
@@ -154,7 +158,7 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   std::vector<Draw> draws = batch_from(0);
   for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
     const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
-    if (!draws.empty()) feed_.read_ahead(draws);
+    if (!draws.empty()) loader_.read_ahead(draws);
     executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
     targets += batch.targets;
   }

@@ -46,7 +46,8 @@ class Engine {
   /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, or a `RankError`
   /// for bad data, the state is unchanged. It changes only with a pass of the gate. The data must outlive the
   /// engine.
-  StepResult step(const Mix& data, Pace pace, Laps* laps = nullptr, Gate* gate = nullptr);
+  StepResult step(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer = nullptr,
+                  StateLock* state_lock = nullptr);
 
   /// The means over all targets, with each sample counted once.
   Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
@@ -69,7 +70,7 @@ class Engine {
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
   void judge(StepResult& result);
-  Update update_for(const StepResult& result, Pace pace);
+  Update update_for(const StepResult& result, StepHyperparameters hyperparameters);
 
   const Job& job_;
   Communicator& world_;
@@ -81,7 +82,7 @@ class Engine {
   Executor executor_;
   Program training_;
   Program evaluation_;
-  Feed feed_;
+  DataLoader loader_;
   Updater updater_;
 };
 

@@ -33,7 +33,7 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
   if (training_) buffers_.begin_step();
 
   for (const Action& action : mine.actions) {
-    if (options.laps != nullptr) options.laps->start_next();
+    if (options.timer != nullptr) options.timer->start_next();
     perform(action);
     mark_progress();
   }
@@ -47,15 +47,15 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
 
 void Executor::perform(const Action& action) {
   mark_action(to_string(action.op == Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
-  const auto start = [&](Pending transfer) { transfers_[action.transfer] = {&action, std::move(transfer)}; };
+  const auto start = [&](Work transfer) { transfers_[action.transfer] = {&action, std::move(transfer)}; };
   switch (action.op) {
     case Op::forward:
-    case Op::forward_lightly:
+    case Op::forward_no_save:
     case Op::recompute:
     case Op::backward:
       return run_block(action, micro_batches_[action.micro_batch]);
     case Op::weight_gradient:
-      for (auto& task : micro_batches_[action.micro_batch].postponed[action.block]) {
+      for (auto& task : micro_batches_[action.micro_batch].deferred[action.block]) {
         std::exchange(task, nullptr)();
       }
       return;
@@ -70,9 +70,9 @@ void Executor::perform(const Action& action) {
     case Op::reduce:
       return start(plan_.zero == 0 ? groups_.shard->all_reduce(buffers_.whole_gradient(action.bucket))
                                    : groups_.shard->reduce_scatter(buffers_.whole_gradient(action.bucket)));
-    case Op::merge:
+    case Op::reduce_across_replicas:
       return start(groups_.copy->all_reduce(buffers_.held_gradient(action.bucket)));
-    case Op::tie:
+    case Op::reduce_tied_gradients:
       return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
     case Op::exchange:
       return start(exchange(action.hops));
@@ -113,7 +113,7 @@ void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& 
       std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
     };
     if (!action.postpones) return pass();
-    micro.postponed[action.block] = postponed_.collect(pass);
+    micro.deferred[action.block] = deferred_.collect(pass);
   } else if (action.op == Op::recompute) {
     Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
     micro.graphs[action.block] = BlockGraph::record(block, inputs, context);
@@ -135,10 +135,10 @@ void Executor::take_loss(MicroBatch& micro) {
   if (training_) micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
 }
 
-Pending Executor::exchange(const std::vector<Hop>& hops) {
+Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
   std::vector<Message> sends;
   std::vector<Message> receives;
-  for (const Hop& hop : hops) {
+  for (const PipelineTransfer& hop : hops) {
     MicroBatch& micro = micro_batches_[hop.micro_batch];
     if (micro.samples.empty()) continue;
     Values& values = hop.gradient ? micro.gradients : micro.values;
@@ -147,7 +147,8 @@ Pending Executor::exchange(const std::vector<Hop>& hops) {
     const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
       const Shape shape = batched(micro.samples.size(), sample_shape);
-      if (name == stream_value && plan_.thrift().sequence_parallel && model_.spec().divides_across(hop.cut)) {
+      if (name == stream_value && plan_.activation_memory().sequence_parallel &&
+          model_.spec().divides_across(hop.cut)) {
         if (!hop.outgoing) values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
         messages.push_back({peer, values.at(name).contiguous().view(-1)});
         continue;
@@ -178,7 +179,7 @@ Context Executor::context_for(int block, MicroBatch& micro) {
     }
   }
   const BlockSpec& spec = model_.spec().blocks[block];
-  const bool divides = plan_.thrift().sequence_parallel && spec.divides_positions;
+  const bool divides = plan_.activation_memory().sequence_parallel && spec.divides_positions;
   const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
   // A plain block may give a linear layer a weight as its input, and ZeRO-3 frees that after backward.
   const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
@@ -192,7 +193,7 @@ Context Executor::context_for(int block, MicroBatch& micro) {
           .first_sample = micro.samples.begin,
           .divided_positions = divides ? spec.outputs.front().sample_shape.front() : 0,
           .selective_recompute = plan_.selective_recompute && !is_plain,
-          .postponed = may_postpone ? &postponed_ : nullptr,
+          .deferred = may_postpone ? &deferred_ : nullptr,
           .constants = &constants_};
 }
 

@@ -20,8 +20,8 @@ class Executor {
   struct Options {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
-    Laps* laps = nullptr;  ///< If set, each action starts a lap.
-    at::Tensor hits;       ///< If defined, a classifier's right guesses are added to it, as to the loss.
+    StepTimer* timer = nullptr;  ///< If set, each action starts a lap.
+    at::Tensor hits;  ///< If defined, a classifier's right guesses are added to it, as to the loss.
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
@@ -38,27 +38,27 @@ class Executor {
     std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
     std::map<int, Values> kept_inputs;   // By block.
     std::map<int, BlockGraph> graphs;
-    std::map<int, Postponed::Work> postponed;
+    std::map<int, DeferredWeightGradients::Work> deferred;
     at::Tensor loss;
   };
 
   struct Underway {
     const Action* start = nullptr;
-    Pending pending;
+    Work pending;
   };
 
   void perform(const Action& action);
   void run_block(const Action& action, MicroBatch& micro);
   void run_pass(const Action& action, MicroBatch& micro, const Context& context);
   void take_loss(MicroBatch& micro);
-  Pending exchange(const std::vector<Hop>& hops);
+  Work exchange(const std::vector<PipelineTransfer>& hops);
   Context context_for(int block, MicroBatch& micro);
 
   const Model& model_;
   const Plan& plan_;
   Buffers& buffers_;
   PlanGroups groups_;
-  Place place_;
+  MeshCoordinate place_;
   std::vector<Range> chunks_;
   Values constants_;
 
@@ -69,7 +69,7 @@ class Executor {
   at::Tensor loss_;
   std::vector<MicroBatch> micro_batches_;
   std::vector<Underway> transfers_;
-  Postponed postponed_;
+  DeferredWeightGradients deferred_;
 };
 
 }  // namespace braid

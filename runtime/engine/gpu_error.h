@@ -5,9 +5,9 @@
 namespace braid {
 
 /// One node cannot give its ranks their GPUs. An elastic job may go on without it.
-class GpuTrouble : public AgreedError {
+class GpuError : public AgreedError {
  public:
-  GpuTrouble(const Error& error, std::string node)
+  GpuError(const Error& error, std::string node)
       : AgreedError(error.status(), error.what()), node_(std::move(node)) {}
   const std::string& node() const { return node_; }
 

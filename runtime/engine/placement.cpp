@@ -42,7 +42,7 @@ void require_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
       std::ranges::all_of(seats, lacks_gpu)
           ? "there is no GPU to use"
           : fmt::format("rank {} on {} has no GPU to use", seat - seats.begin(), seat->node);
-  throw GpuTrouble(
+  throw GpuError(
       bad_input(R"({}, but {}: {}. Mend that, or set train.device = "cpu")",
                 choice == DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs", who,
                 seat->gpus.why_none),
@@ -59,7 +59,7 @@ void together_on_gpus(Communicator& host, const std::function<void()>& work) {
     });
   } catch (const AgreedError& error) {
     const std::vector<std::string> faults = gather_text(host, own_fault);
-    throw GpuTrouble(error, *std::ranges::find_if_not(faults, &std::string::empty));
+    throw GpuError(error, *std::ranges::find_if_not(faults, &std::string::empty));
   }
 }
 
@@ -80,7 +80,7 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
     const auto index = static_cast<int>(place % std::ssize(gpus.uuids));
     const size_t first = first_ranks_by_uuid.emplace(gpus.uuids[index], indices.size()).first->second;
     if (seats[first].process != process) {
-      throw GpuTrouble(
+      throw GpuError(
           bad_input(
               "ranks {} and {} would share {} on {}, where rank {} sees {}. Each rank needs a GPU of its "
               "own: "

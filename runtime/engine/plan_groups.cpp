@@ -56,7 +56,7 @@ PlanGroups::PlanGroups(const Layout& layout, Communicator& world)
   if (!plan.uses(world.rank())) return;
   tensor = world.subgroup(plan.tensor_group(place));
   shard = world.subgroup(plan.shard_group(place));
-  if (plan.copies() > 1) copy = world.subgroup(plan.copy_group(place));
+  if (plan.replicate_degree() > 1) copy = world.subgroup(plan.copy_group(place));
   std::vector<int> stages(plan.pipeline);
   std::iota(stages.begin(), stages.end(), 0);
   pipeline = world.subgroup(plan.stage_group(place, stages));

@@ -21,7 +21,7 @@ struct PlanGroups {
   /// Collective.
   void warm_up(const Layout& layout, const Device& device) const;
 
-  Place place;
+  MeshCoordinate place;
   std::unique_ptr<Communicator> tensor;
   std::unique_ptr<Communicator> shard;
   std::unique_ptr<Communicator> copy;

@@ -10,18 +10,18 @@ namespace {
 constexpr std::array closing_laps = {"gradient norm", "update"};
 
 double& part_for(Op op, Breakdown& parts) {
-  if (op == Op::forward || op == Op::forward_lightly) return parts.forward;
+  if (op == Op::forward || op == Op::forward_no_save) return parts.forward;
   return op == Op::await || starts_transfer(op) ? parts.waiting : parts.backward;
 }
 
 std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
-                           const std::vector<double>& laps) {
+                           const std::vector<double>& timer) {
   std::vector<Span> spans;
   std::vector<Span> queue;
   std::vector<size_t> places(program.transfers);
   size_t ended = 0;
   double now = 0;
-  auto lap = laps.begin();
+  auto lap = timer.begin();
   for (const Action& action : program.actions) {
     const double start = std::exchange(now, now + *lap++);
     if (action.op == Op::await) {
@@ -44,16 +44,16 @@ std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
 
 }  // namespace
 
-void Laps::start_next() {
+void StepTimer::start_next() {
   stop();
   timers_.push_back(device_.start_timer());
 }
 
-void Laps::stop() {
+void StepTimer::stop() {
   if (!timers_.empty()) timers_.back()->stop();
 }
 
-Breakdown Laps::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
+Breakdown StepTimer::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
   const Plan& plan = layout.plan();
   Breakdown mine;
   if (plan.uses(world.rank())) {
@@ -67,7 +67,8 @@ Breakdown Laps::breakdown(const Layout& layout, const Program& program, Communic
   return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-std::vector<Timeline> Laps::gather(const Layout& layout, const Program& program, Communicator& world) const {
+std::vector<Timeline> StepTimer::gather(const Layout& layout, const Program& program,
+                                        Communicator& world) const {
   size_t most = 0;
   for (const StageProgram& stage : program.stages) most = std::max(most, stage.actions.size());
   std::vector<double> mine(most + closing_laps.size());

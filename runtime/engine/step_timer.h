@@ -17,9 +17,9 @@ struct Breakdown {
 
 /// Times a rank's way through one step, on its device's own clock: a lap for each action of its program, one
 /// for the gradient's norm, and one for the update.
-class Laps {
+class StepTimer {
  public:
-  explicit Laps(const Device& device) : device_(device) {}
+  explicit StepTimer(const Device& device) : device_(device) {}
 
   void start_next();
   void stop();

@@ -34,8 +34,8 @@ UpdateTarget Updater::target_of(int bucket, Range run) const {
   UpdateTarget target{.master = part(state_.weights()[bucket]),
                       .gradient = part(buffers_.gradients()[bucket]),
                       .working = part(buffers_.working_copy(bucket))};
-  for (size_t field = 1; field < state_.fields.size(); ++field) {
-    target.moments.push_back(part(state_.fields[field][bucket]));
+  for (size_t field = 1; field < state_.slots.size(); ++field) {
+    target.moments.push_back(part(state_.slots[field][bucket]));
   }
   return target;
 }

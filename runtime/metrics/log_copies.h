@@ -7,22 +7,22 @@ namespace braid {
 
 /// Keeps the run's history in every output folder that the nodes do not share, so that it outlives any of
 /// them. A folder that fails gets a warning, and training goes on. Every call is collective.
-class JournalCopies {
+class MetricsLogCopies {
  public:
   /// Gives each folder all that any other has of the run. `own` is rank 0's journal.
-  JournalCopies(const std::filesystem::path& output_dir, const RunFilter& run, Journal* own,
-                Communicator& world);
+  MetricsLogCopies(const std::filesystem::path& output_dir, const RunFilter& run, MetricsLog* own,
+                   Communicator& world);
 
   bool has_any() const { return has_any_; }
   /// Takes rank 0's `lines`.
   void add(const std::string& lines);
 
  private:
-  void pool(const std::filesystem::path& output_dir, const RunFilter& run, Journal* journal);
+  void pool(const std::filesystem::path& output_dir, const RunFilter& run, MetricsLog* metrics_log);
 
   Communicator& world_;
   bool has_any_ = false;
-  std::optional<Journal> copy_;
+  std::optional<MetricsLog> copy_;
 };
 
 }  // namespace braid

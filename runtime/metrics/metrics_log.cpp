@@ -96,18 +96,18 @@ LoggedStep last_logged(const fs::path& output_dir, std::string_view kind,
 
 }  // namespace
 
-Journal::Journal(const fs::path& output_dir, Source source)
+MetricsLog::MetricsLog(const fs::path& output_dir, Source source)
     : lines_(source == Source::here ? metrics_in(made(output_dir)) : copies_in(made(output_dir))) {
   lines_.end_line();
 }
 
-std::optional<std::string> Journal::add(std::string_view lines) {
+std::optional<std::string> MetricsLog::add(std::string_view lines) {
   const std::optional<std::string> reason = lines_.append(lines);
   const std::optional<std::string> other_reason = add_events(event_records(lines));
   return reason ? reason : other_reason;
 }
 
-std::optional<std::string> Journal::add_events(const std::string& records) {
+std::optional<std::string> MetricsLog::add_events(const std::string& records) {
   if (records.empty()) return std::nullopt;
   if (events_) return events_->append(records);
   const bool has_failed_before = !early_events_.empty();
@@ -120,12 +120,12 @@ std::optional<std::string> Journal::add_events(const std::string& records) {
   }
 }
 
-std::optional<std::string> Journal::start_events() {
+std::optional<std::string> MetricsLog::start_events() {
   events_.emplace(made(path().parent_path() / "tensorboard") / new_event_file_name());
   return events_->append(event_file_header() + std::exchange(early_events_, {}));
 }
 
-void Journal::catch_up(const std::string& all_lines) {
+void MetricsLog::catch_up(const std::string& all_lines) {
   const fs::path folder = path().parent_path();
   const std::string own = read_journal(folder);
   TimedLines known;
@@ -134,7 +134,7 @@ void Journal::catch_up(const std::string& all_lines) {
   add_lines(news, all_lines);
   std::erase_if(news, [&](const auto& line) { return known.contains(line); });
   if (news.empty()) return;
-  PatientFile copies(copies_in(folder));
+  RetryingAppender copies(copies_in(folder));
   copies.end_line();
   copies.append(joined_lines(news));
   copies.flush();

@@ -6,11 +6,11 @@ namespace braid {
 
 /// What an output folder holds of a run: metrics.jsonl, with the lines that were recorded there;
 /// history.jsonl, with those that were recorded on other nodes; and both again for TensorBoard.
-class Journal {
+class MetricsLog {
  public:
   enum class Source { here, elsewhere };
 
-  Journal(const std::filesystem::path& output_dir, Source source);
+  MetricsLog(const std::filesystem::path& output_dir, Source source);
 
   const std::filesystem::path& path() const { return lines_.path(); }
 
@@ -25,9 +25,9 @@ class Journal {
   std::optional<std::string> add_events(const std::string& records);
   std::optional<std::string> start_events();
 
-  PatientFile lines_;
-  std::optional<PatientFile> events_;  // Opened late, so that a run that is refused leaves none.
-  std::string early_events_;           // Those from before it could be opened.
+  RetryingAppender lines_;
+  std::optional<RetryingAppender> events_;  // Opened late, so that a run that is refused leaves none.
+  std::string early_events_;                // Those from before it could be opened.
 };
 
 /// The lines of both files, or of any texts, each once and in the order of their times.

@@ -21,7 +21,7 @@ namespace braid {
 // user's real terminal has a foreground process group for this process to ask about. An agent, which passes
 // the output on, asks for its workers.
 Reporter::Reporter(const std::filesystem::path& output_dir)
-    : metrics_(std::in_place, output_dir, Journal::Source::here),
+    : metrics_(std::in_place, output_dir, MetricsLog::Source::here),
       on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
 
 Reporter::~Reporter() {
@@ -157,7 +157,7 @@ void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
                     format_bytes(candidate.memory.total()), to_string(candidate.plan)));
   }
   say(fmt::format("Plan from step {}: {} ({})", step + 1, to_string(choice.plan), decision.reason));
-  if (const int idle = world_ - choice.plan.ranks(); idle > 0 && !decision.pins.rank_order) {
+  if (const int idle = world_ - choice.plan.ranks(); idle > 0 && !decision.constraints.rank_order) {
     note(
         fmt::format("this leaves {} idle, as no plan on more of them fits in memory", counted(idle, "rank")));
   }
@@ -177,10 +177,10 @@ void Reporter::check(int64_t step, double seconds) {
                   format_seconds(predicted_seconds_)));
 }
 
-void Reporter::profile(const Navigator& navigator) {
+void Reporter::profile(const ClusterProfiler& profiler) {
   if (!metrics_) return;
   try {
-    const std::string remark = navigator.save(metrics_->path().parent_path() / "profile.json");
+    const std::string remark = profiler.save(metrics_->path().parent_path() / "profile.json");
     if (!remark.empty()) note(remark);
   } catch (const Error& error) {
     warn(error.what());

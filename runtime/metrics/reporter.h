@@ -54,7 +54,7 @@ class Reporter {
   void plan(int64_t step, const Decision& decision, Pause pause);
   /// The steps since the last decision have taken `seconds` each.
   void check(int64_t step, double seconds);
-  void profile(const Navigator& navigator);
+  void profile(const ClusterProfiler& profiler);
   /// Kept for the report, and if the user asked for it, for Perfetto too.
   void traces(const TracedStep& traced, bool is_asked_for);
   /// The back ends that attention has run on, if the device has a choice of them.
@@ -92,10 +92,10 @@ class Reporter {
   void show_breakdown(int64_t step, const Breakdown& parts);
 
   std::recursive_mutex mutex_;  // For the metrics and the terminal.
-  std::optional<Journal> metrics_;
+  std::optional<MetricsLog> metrics_;
   std::string run_;
   std::optional<std::filesystem::path> copies_dir_;
-  std::optional<JournalCopies> copies_;
+  std::optional<MetricsLogCopies> copies_;
   std::string uncopied_;
   bool counts_tokens_ = true;  // As its speed, instead of samples.
   bool saves_pause_ = false;

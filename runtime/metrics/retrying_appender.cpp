@@ -6,7 +6,7 @@
 
 namespace braid {
 
-std::optional<std::string> PatientFile::append(std::string_view bytes) {
+std::optional<std::string> RetryingAppender::append(std::string_view bytes) {
   waiting_ += bytes;
   try {
     flush();
@@ -16,7 +16,7 @@ std::optional<std::string> PatientFile::append(std::string_view bytes) {
   return std::nullopt;
 }
 
-void PatientFile::flush() {
+void RetryingAppender::flush() {
   const int64_t size = file_.size();
   try {
     file_.write(waiting_);
@@ -28,7 +28,7 @@ void PatientFile::flush() {
   }
 }
 
-void PatientFile::end_line() {
+void RetryingAppender::end_line() {
   if (file_.size() == 0) return;
   std::byte last{};
   File(path(), File::Mode::read).read(file_.size() - 1, {&last, 1});

@@ -8,9 +8,9 @@ namespace braid {
 
 /// A file that only grows. It is often on the same disk as the checkpoints, and training must outlast that
 /// being full. So what cannot be written is kept, and tried again with the next.
-class PatientFile {
+class RetryingAppender {
  public:
-  explicit PatientFile(const std::filesystem::path& path) : file_(path, File::Mode::append) {}
+  explicit RetryingAppender(const std::filesystem::path& path) : file_(path, File::Mode::append) {}
 
   const std::filesystem::path& path() const { return file_.path(); }
 

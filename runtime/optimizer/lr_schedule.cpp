@@ -55,17 +55,18 @@ double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, 
          (1 + schedule.tail_rate * point.steps_past_end);
 }
 
-Pace next_pace(const Job& job, const Progress& progress, int64_t steps) {
+StepHyperparameters next_hyperparameters(const Job& job, const Progress& progress, int64_t steps) {
   const ScheduleConfig& schedule = job.lr_schedule;
   const int64_t step = 1 + (schedule.counts_updates ? progress.updates : progress.step);
-  Pace pace{learning_rate(job.optimizer.lr, schedule, step, steps), job.optimizer.betas[0]};
-  if (!schedule.beta1 || step == 1) return pace;
+  StepHyperparameters hyperparameters{learning_rate(job.optimizer.lr, schedule, step, steps),
+                                      job.optimizer.betas[0]};
+  if (!schedule.beta1 || step == 1) return hyperparameters;
   constexpr double highest_beta = 1 - 1e-6;  // At 1, the bias correction would divide by zero.
   const Point point = point_at(schedule, step, steps);
   const auto [at_floor, at_peak] = *schedule.beta1;
-  pace.beta1 = std::min(highest_beta, std::lerp(at_floor, at_peak, point.height) *
-                                          (1 + schedule.beta1_tail_rate * point.steps_past_end));
-  return pace;
+  hyperparameters.beta1 = std::min(highest_beta, std::lerp(at_floor, at_peak, point.height) *
+                                                     (1 + schedule.beta1_tail_rate * point.steps_past_end));
+  return hyperparameters;
 }
 
 }  // namespace braid

@@ -6,7 +6,7 @@
 
 namespace braid {
 
-struct Pace {
+struct StepHyperparameters {
   double lr = 0;
   double beta1 = 0;
 };
@@ -18,6 +18,6 @@ int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& pr
 double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
 
 /// For the step that follows `progress`.
-Pace next_pace(const Job& job, const Progress& progress, int64_t steps);
+StepHyperparameters next_hyperparameters(const Job& job, const Progress& progress, int64_t steps);
 
 }  // namespace braid

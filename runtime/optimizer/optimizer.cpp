@@ -38,7 +38,7 @@ std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::ve
 UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update,
                                const ParameterSpec& parameter, double trust) {
   const double decay = weight_decay_of(optimizer, parameter);
-  const auto [lr, beta1] = update.pace;
+  const auto [lr, beta1] = update.hyperparameters;
   UpdateRule<double> rule{.gradient_scale = update.gradient_scale, .step_size = lr};
   if (optimizer.type == OptimizerType::sgd) {
     rule.penalty = decay;

@@ -22,7 +22,7 @@ double clip_factor(double norm, double clip);
 LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window);
 
 struct Update {
-  Pace pace;
+  StepHyperparameters hyperparameters;
   double gradient_scale = 1;
   int64_t number = 1;         ///< Counted from 1, for Adam's bias correction.
   std::vector<double> trust;  ///< Lamb's ratios, by parameter.

@@ -16,7 +16,7 @@ inline constexpr const char* own_run = "0123456789abcdef";
 /// A state whose every element depends on the step, its field and its place in the whole model.
 inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
   TrainState state = initial_state(layout, rank, 0, step);
-  state.fields.push_back(initial_state(layout, rank, 0, step + 1000).weights());
+  state.slots.push_back(initial_state(layout, rank, 0, step + 1000).weights());
   state.progress = {step, step - 1, {step * 10, 7}, 99, LossScale{512, 3}};
   return state;
 }
@@ -54,21 +54,21 @@ struct Rank {
     store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_for_good);
   }
 
-  Search newest() const { return newest_whole({&storage}, std::nullopt, Scrutiny::every_copy); }
-  Found look_at(int64_t step) const {
-    return inspect(storage, step_name(step), Scrutiny::every_copy).front();
+  Search newest() const { return newest_whole({&storage}, std::nullopt, VerifyLevel::every_copy); }
+  CheckpointInfo look_at(int64_t step) const {
+    return inspect(storage, step_name(step), VerifyLevel::every_copy).front();
   }
 
   /// Whether a checkpoint gives what `state_at` does, bit for bit.
-  bool loads_exactly(const Found& found) const {
+  bool loads_exactly(const CheckpointInfo& found) const {
     if (!found.is_whole()) return false;
     TrainState state = unwritten_state(layout, number, 1);
-    load_fields(state.fields, layout, found, storage);
+    load_slots(state.slots, layout, found, storage);
     const TrainState expected = state_at(found.manifest.progress.step, layout, number);
     const auto same = [](const at::Tensor& a, const at::Tensor& b) { return !a.defined() || a.equal(b); };
     return found.manifest.progress == expected.progress &&
-           std::ranges::equal(state.fields[0], expected.fields[0], same) &&
-           std::ranges::equal(state.fields[1], expected.fields[1], same);
+           std::ranges::equal(state.slots[0], expected.slots[0], same) &&
+           std::ranges::equal(state.slots[1], expected.slots[1], same);
   }
 
   int number;

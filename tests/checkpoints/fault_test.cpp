@@ -50,7 +50,7 @@ class Faults : public testing::TestWithParam<Nodes> {
       survives([&] { store.emplace(rank.open()); });
       if (!store) return;
       survives([&] {
-        if (const Found found = rank.look_at(1); found.is_whole()) store->mend(found);
+        if (const CheckpointInfo found = rank.look_at(1); found.is_whole()) store->repair(found);
         has_replicas_ = true;
       });
       survives([&] {
@@ -68,13 +68,13 @@ class Faults : public testing::TestWithParam<Nodes> {
     on_nodes(root, nodes, spec_, [&](Rank& rank) {
       Store store = rank.open();
       const Search search = rank.newest();
-      const Found found = search.found.value_or(Found());
+      const CheckpointInfo found = search.found.value_or(CheckpointInfo());
       EXPECT_GE(found.manifest.progress.step, durable) << story << search.passed_over;
       EXPECT_TRUE(rank.loads_exactly(found)) << story;
       // A half-made checkpoint is never seen, and a half-deleted one never looks damaged.
       EXPECT_EQ(search.passed_over, "") << story;
       for (const int64_t step : rank.storage.steps()) {
-        const Found each = rank.look_at(step);
+        const CheckpointInfo each = rank.look_at(step);
         EXPECT_TRUE(each.faults.empty() && (each.is_whole() || rank.storage.site_count() > 1)) << story;
       }
     });

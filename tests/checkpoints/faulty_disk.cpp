@@ -26,7 +26,7 @@ struct Watch {
   std::string folder;
   Hook before;
   Image image;
-  std::vector<int> pins;  // While a descriptor is open, no other node gets its inode's number.
+  std::vector<int> constraints;  // While a descriptor is open, no other node gets its inode's number.
 };
 
 std::atomic<bool> is_watching = false;
@@ -45,7 +45,7 @@ int64_t inode_of(const fs::path& path) {
 
 int64_t scan(const fs::path& path) {
   const int64_t inode = inode_of(path);
-  if (!state().image.seen.contains(inode)) state().pins.push_back(::open(path.c_str(), O_PATH));
+  if (!state().image.seen.contains(inode)) state().constraints.push_back(::open(path.c_str(), O_PATH));
   Node node{.is_folder = fs::is_directory(path)};
   if (node.is_folder) {
     for (const std::string& name : names_in(path)) node.entries[name] = scan(path / name);
@@ -117,7 +117,7 @@ Image stop_watching() {
   is_watching = false;
   const std::scoped_lock lock(state().mutex);
   scan(state().folder);
-  for (const int pin : std::exchange(state().pins, {})) ::close(pin);
+  for (const int pin : std::exchange(state().constraints, {})) ::close(pin);
   return state().image;
 }
 

@@ -51,7 +51,7 @@ TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
 
   on("ab", [](Rank& rank) {
     Store store = rank.open();
-    EXPECT_EQ(store.mend(rank.newest().found.value_or(Found())), 2);
+    EXPECT_EQ(store.repair(rank.newest().found.value_or(CheckpointInfo())), 2);
     for (const int64_t step : {2, 3, 4}) rank.save(store, step);
     store.annotate(3, keep_mark, "");
     store.prune(4, {1});
@@ -60,7 +60,7 @@ TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
     EXPECT_EQ(Catalog::of({&rank.all_runs}).runs.size(), 2);
   });
   on("b", [](Rank& rank) {
-    const Found found = rank.newest().found.value_or(Found());
+    const CheckpointInfo found = rank.newest().found.value_or(CheckpointInfo());
     EXPECT_EQ(found.entries, std::vector{name_with_run(step_name(3), own_run)});
     EXPECT_TRUE(rank.loads_exactly(found));
   });
@@ -102,7 +102,7 @@ TEST_F(SeveralRuns, AReplicaThatNamesNoRunDoesNotJoinTheCheckpointsBesideIt) {
   on("ab", [&](Rank& rank) {
     const auto run = Catalog::of({&rank.all_runs}).runs.front().run;
     Store store = rank.open(2, run);
-    EXPECT_EQ(store.mend(inspect(store.storage(), step_name(5), Scrutiny::sizes).front()), 1);
+    EXPECT_EQ(store.repair(inspect(store.storage(), step_name(5), VerifyLevel::sizes).front()), 1);
     const Catalog later = Catalog::of({&rank.all_runs});
     EXPECT_EQ(later.runs.size(), 2);
     EXPECT_EQ(later.run_called(run.id).adopted, run.adopted);

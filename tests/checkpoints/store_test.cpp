@@ -36,7 +36,7 @@ TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
     rank.layout = Layout(rank.layout.spec(), {.data = 3, .stage_blocks = {7}});
     Store store = rank.open();
     rank.save(store, 1);
-    const Found found = rank.look_at(1);
+    const CheckpointInfo found = rank.look_at(1);
     const int64_t third = rank.layout.spec().parameter_count() / 3;
     int64_t elements = 0;
     for (const auto& piece : found.manifest.shards[rank.number].pieces) elements += piece.area.size();
@@ -84,7 +84,7 @@ TEST_F(Stores, LoadInAnotherPrecision) {
 
 TEST_F(Stores, MendingRestoresReplicasAndManifestsSoThatAnotherNodeMayGo) {
   save_on("abc", {1});
-  on("bcd", [](Rank& rank) { EXPECT_EQ(rank.open().mend(rank.look_at(1)), 2); });
+  on("bcd", [](Rank& rank) { EXPECT_EQ(rank.open().repair(rank.look_at(1)), 2); });
   EXPECT_TRUE(fs::exists(scratch_ / "d/step-00000001/manifest.json"));
   for (const std::string survivors : {"bc", "bd", "cd"}) {
     on(survivors, [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
@@ -97,12 +97,12 @@ TEST_F(Stores, DamagedCopiesAreTakenFromTheirReplicasAndSetAside) {
   fs::resize_file(shard("b", 1, 1), 1000);
   fs::remove(scratch_ / "a/step-00000001/manifest.json");
   on("ab", [](Rank& rank) {
-    EXPECT_TRUE(rank.loads_exactly(inspect(rank.storage, step_name(1), Scrutiny::one_copy).front()));
-    const Found found = rank.look_at(1);
+    EXPECT_TRUE(rank.loads_exactly(inspect(rank.storage, step_name(1), VerifyLevel::one_copy).front()));
+    const CheckpointInfo found = rank.look_at(1);
     EXPECT_EQ(found.faults.size(), 3);
     EXPECT_TRUE(rank.loads_exactly(found));
-    rank.open().mend(found);
-    EXPECT_EQ(rank.look_at(1).copies(), 2);
+    rank.open().repair(found);
+    EXPECT_EQ(rank.look_at(1).replicate_degree(), 2);
     EXPECT_TRUE(rank.look_at(1).faults.empty());
     EXPECT_EQ(rank.storage.names(aside_prefix).size(), 2);
   });
@@ -112,8 +112,9 @@ TEST_F(Stores, ADamagedCopyIsNeverSpread) {
   save_on("a", {1});
   flip_a_bit(shard("a", 1, 0));
   EXPECT_TRUE(fails_with(ExitStatus::failed, {"wrong checksum"}, [&] {
-    on("ab",
-       [](Rank& rank) { rank.open().mend(inspect(rank.storage, step_name(1), Scrutiny::sizes).front()); });
+    on("ab", [](Rank& rank) {
+      rank.open().repair(inspect(rank.storage, step_name(1), VerifyLevel::sizes).front());
+    });
   }));
   EXPECT_FALSE(fs::exists(scratch_ / "b/step-00000001"));
 }
@@ -123,10 +124,10 @@ TEST_F(Stores, ShardsOfTwoSavesNeverMix) {
   save_on("cd", {1}, 1);
   on("ad", [](Rank& rank) { EXPECT_FALSE(rank.newest().found); });
   on("adb", [](Rank& rank) {
-    const Found found = rank.look_at(1);
+    const CheckpointInfo found = rank.look_at(1);
     EXPECT_EQ(found.rival_sites, std::set{1});
-    rank.open().mend(found);
-    EXPECT_EQ(inspect(rank.storage, step_name(1), Scrutiny::every_copy).size(), 1);
+    rank.open().repair(found);
+    EXPECT_EQ(inspect(rank.storage, step_name(1), VerifyLevel::every_copy).size(), 1);
   });
 }
 
@@ -137,7 +138,7 @@ TEST_F(Stores, TheNewestWholeOneIsFoundAndWhatWasPassedOverIsNamed) {
   flip_a_bit(shard("a", 10, 0));
   on("a", [](Rank& rank) {
     const Search search = rank.newest();
-    EXPECT_EQ(search.found.value_or(Found()).name, step_name(9));
+    EXPECT_EQ(search.found.value_or(CheckpointInfo()).name, step_name(9));
     for (const char* words : {"12/manifest.json is missing", "11/shard-00001.safetensors is missing",
                               "10/shard-00000.safetensors is damaged"}) {
       EXPECT_TRUE(search.passed_over.find(words) != std::string::npos) << search.passed_over;
@@ -168,7 +169,7 @@ TEST_F(Stores, ACommitThatAnyNodeHadFinishedCountsAndNoOtherDoes) {
     const Store store = rank.open();
     EXPECT_EQ(rank.storage.steps(), std::vector<int64_t>{1});
     EXPECT_TRUE(rank.storage.names(ready_prefix).empty());
-    EXPECT_EQ(rank.look_at(1).copies(), 2);
+    EXPECT_EQ(rank.look_at(1).replicate_degree(), 2);
   });
 }
 
@@ -176,7 +177,7 @@ TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
     TrainState state = state_at(1, rank.layout, rank.number);
-    if (rank.number == 1) state.fields[1][3][5] = NAN;
+    if (rank.number == 1) state.slots[1][3][5] = NAN;
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"non-finite", "momentum/layer.1"}, [&] {
       store.save(manifest_of(state), rank.layout, owned_runs(state, rank.layout, rank.number), false);
     }));

@@ -17,21 +17,21 @@ class Faulty : public Communicator {
 
   int rank() const override { return sound_->rank(); }
   int size() const override { return sound_->size(); }
-  Pending all_reduce(const at::Tensor& data) override { return spoil(sound_->all_reduce(data), data); }
-  Pending reduce_scatter(const at::Tensor& data) override {
+  Work all_reduce(const at::Tensor& data) override { return spoil(sound_->all_reduce(data), data); }
+  Work reduce_scatter(const at::Tensor& data) override {
     return spoil(sound_->reduce_scatter(data), data.chunk(size())[rank()]);
   }
-  Pending all_gather(const at::Tensor& data) override { return spoil(sound_->all_gather(data), data); }
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  Work all_gather(const at::Tensor& data) override { return spoil(sound_->all_gather(data), data); }
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     return spoil(sound_->exchange(sends, receives), receives.empty() ? at::Tensor() : receives.front().data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     return std::make_unique<Faulty>(sound_->subgroup(ranks));
   }
-  std::unique_ptr<Communicator> in_lane(Lane lane) override { return sound_->in_lane(lane); }
+  std::unique_ptr<Communicator> in_lane(Channel channel) override { return sound_->in_lane(channel); }
 
  private:
-  static Pending spoil(const Pending& transfer, const at::Tensor& data) {
+  static Work spoil(const Work& transfer, const at::Tensor& data) {
     transfer.wait();
     if (data.defined() && data.scalar_type() == at::kFloat && data.numel() > 100) {
       static_cast<uint32_t*>(data.data_ptr())[77] ^= 1U;
@@ -94,7 +94,7 @@ TEST(Doctor, FailsOnAWrongSum) {
 }
 
 TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
-  std::map<std::string, std::vector<Whereabouts>> places;
+  std::map<std::string, std::vector<StallLocation>> places;
   for (int rank = 0; rank < 64; ++rank) {
     places[std::to_string(rank / 8)].push_back(
         {rank, rank == 9 ? "step 3: reading data" : "step 3: gather", rank != 9});

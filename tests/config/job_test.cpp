@@ -68,7 +68,7 @@ TEST_F(JobFile, SetTakesTomlValuesAndBareWords) {
   EXPECT_EQ(job.parallel.memory_limit, int64_t{2} << 30);
   EXPECT_EQ(job.output_dir, scratch_ / "2026-01-02");
   EXPECT_EQ(job.checkpoint.value_or(CheckpointConfig()).every, 100);
-  EXPECT_EQ(job.switches.at(0).pins.zero, 3);
+  EXPECT_EQ(job.switches.at(0).constraints.zero, 3);
 }
 
 TEST_F(JobFile, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {

@@ -21,19 +21,19 @@ class RecordingGroup final : public Communicator {
  public:
   int rank() const override { return 0; }
   int size() const override { return 3; }
-  Pending all_reduce(const Tensor& data) override { return record(CollectiveKind::all_reduce, data); }
-  Pending reduce_scatter(const Tensor& data) override { return record(CollectiveKind::reduce_scatter, data); }
-  Pending all_gather(const Tensor& data) override { return record(CollectiveKind::all_gather, data); }
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& /*receives*/) override {
+  Work all_reduce(const Tensor& data) override { return record(CollectiveKind::all_reduce, data); }
+  Work reduce_scatter(const Tensor& data) override { return record(CollectiveKind::reduce_scatter, data); }
+  Work all_gather(const Tensor& data) override { return record(CollectiveKind::all_gather, data); }
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& /*receives*/) override {
     return record(CollectiveKind::exchange, sends.at(0).data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& /*ranks*/) override { return nullptr; }
-  std::unique_ptr<Communicator> in_lane(Lane /*lane*/) override { return nullptr; }
+  std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override { return nullptr; }
 
   std::vector<Collective> take() { return std::exchange(seen_, {}); }
 
  private:
-  Pending record(CollectiveKind kind, const Tensor& data) {
+  Work record(CollectiveKind kind, const Tensor& data) {
     seen_.push_back({kind, static_cast<int64_t>(data.nbytes())});
     return {};
   }
@@ -79,11 +79,11 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   }
   RecordingGroup group;
   const Values fields = model.blank_fields(shape.samples, at::kCPU);
-  Postponed postponed;
+  DeferredWeightGradients deferred;
   Context context{&kernels, &parameters, &fields, shape.tensor, shape.tensor.parts > 1 ? &group : nullptr,
                   true};
-  context.selective_recompute = shape.thrift.selective_recompute;
-  context.postponed = &postponed;
+  context.selective_recompute = shape.activation_memory.selective_recompute;
+  context.deferred = &deferred;
   Values constants;
   context.constants = &constants;
 
@@ -93,7 +93,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   for (const auto& [name, sizes] : spec.live_values(block)) {
     values[name] = at::full(batched(shape.samples, sizes), 1, scalar_type(spec.precision));
   }
-  if (shape.thrift.sequence_parallel && spec.blocks[block].divides_positions) {
+  if (shape.activation_memory.sequence_parallel && spec.blocks[block].divides_positions) {
     context.divided_positions = values.at(stream_value).size(1);
     values[stream_value] = own_positions(values[stream_value], shape.tensor);
     memory_pool::reset_peak();
@@ -115,7 +115,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
     if (until == Until::backward) {
       pass();
     } else {
-      const Postponed::Work work = postponed.collect(pass);
+      const DeferredWeightGradients::Work work = deferred.collect(pass);
       values.clear();
       observed.postponed_bytes = memory_pool::usage().used_bytes - before;
     }
@@ -216,8 +216,9 @@ TEST(Description, ShrinksWithEachThrift) {
   ModelConfig config = described("gpt2");
   config.heads = config.kv_heads = 4;
   const auto model = build_model(config, Precision::fp32);
-  const auto rows_saved = [&](Thrift thrift) {
-    return static_cast<double>(model->spec().describe(1, {1, {0, 4}, thrift}).saved_bytes) / (128 * 160 * 4);
+  const auto rows_saved = [&](ActivationMemoryOptions activation_memory) {
+    return static_cast<double>(model->spec().describe(1, {1, {0, 4}, activation_memory}).saved_bytes) /
+           (128 * 160 * 4);
   };
   // Four values are whole on each rank, and twelve values' worth is divided by features.
   EXPECT_EQ(rows_saved({}), 4 + 12 / 4.0);

@@ -37,7 +37,7 @@ TEST(InProcess, ATransferAdvancesWhileItsRankIsBusy) {
   std::atomic<bool> peer_has_finished = false;
   run_in_process(2, [&](Communicator& world) {
     const at::Tensor data = at::zeros({4'000'000}).add_(1);
-    const Pending sum = world.all_reduce(data);
+    const Work sum = world.all_reduce(data);
     // Rank 0 does not wait, so rank 1 can only finish if rank 0's part moves in the background.
     if (world.rank() == 0) peer_has_finished.wait(false);
     sum.wait();

@@ -39,19 +39,19 @@ Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloa
 // In one lane, these orders would deadlock or cross the messages.
 TEST(Transport, LanesNeitherWaitForEachOtherNorMix) {
   on_devices(std::min(3, setting().most_ranks), [](Communicator& group) {
-    const auto other = group.in_lane(Lane::saving);
+    const auto other = group.in_lane(Channel::saving);
     const Tensor first = pattern(300'001, group.rank()).cpu();
     const Tensor second = pattern(77, group.rank()).cpu();
-    const Pending early = group.rank() == 0 ? group.all_reduce(first) : Pending();
+    const Work early = group.rank() == 0 ? group.all_reduce(first) : Work();
     other->all_reduce(second).wait();
     (group.rank() == 0 ? early : group.all_reduce(first)).wait();
     EXPECT_TRUE(first.equal(sum_of_patterns(300'001, group.size()).cpu()));
     EXPECT_TRUE(second.equal(sum_of_patterns(77, group.size()).cpu()));
 
-    const auto broadcast = [](Communicator& lane, const std::string& word) {
+    const auto broadcast = [](Communicator& channel, const std::string& word) {
       for (int round = 0; round < 30; ++round) {
-        const int root = round % lane.size();
-        EXPECT_EQ(broadcast_text(lane, root, word + std::to_string(lane.rank())),
+        const int root = round % channel.size();
+        EXPECT_EQ(broadcast_text(channel, root, word + std::to_string(channel.rank())),
                   word + std::to_string(root));
       }
     };
@@ -120,7 +120,7 @@ TEST(Transport, CrossingGroupsShareOneQueueAndMayBeAwaitedInAnyOrder) {
     const auto across = world.subgroup({3 * row, 3 * row + 1, 3 * row + 2});
     const auto down = world.subgroup({column + 3, column});
     EXPECT_EQ(down->rank(), 1 - row);
-    std::vector<std::pair<Tensor, Pending>> sums;
+    std::vector<std::pair<Tensor, Work>> sums;
     for (int index = 0; index < 20; ++index) {
       Communicator& group = index % 2 == 0 ? *across : *down;
       const Tensor data = pattern(5000 + index, group.rank());
@@ -136,7 +136,7 @@ TEST(Transport, CrossingGroupsShareOneQueueAndMayBeAwaitedInAnyOrder) {
 TEST(Transport, ABufferLivesUntilItsTransferEnds) {
   on_devices(2, [](Communicator& group) {
     const Tensor inbox = at::zeros({500'000}, at::device(device));
-    const Pending transfer =
+    const Work transfer =
         group.exchange({{1 - group.rank(), pattern(500'000, group.rank())}}, {{1 - group.rank(), inbox}});
     const Tensor would_reuse_its_memory = at::full({500'000}, -1.0F, at::device(device));
     transfer.wait();

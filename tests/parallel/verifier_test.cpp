@@ -126,8 +126,8 @@ TEST_F(BrokenProgram, DeadlocksIfPairedSendsGoBeforeTheirReceives) {
     for (Action action : stage.actions) {
       if (action.hops.size() > 1) {
         Action send{.op = Op::exchange, .transfer = stage.transfers++};
-        std::ranges::copy_if(action.hops, std::back_inserter(send.hops), &Hop::outgoing);
-        std::erase_if(action.hops, [](const Hop& hop) { return hop.outgoing; });
+        std::ranges::copy_if(action.hops, std::back_inserter(send.hops), &PipelineTransfer::outgoing);
+        std::erase_if(action.hops, [](const PipelineTransfer& hop) { return hop.outgoing; });
         unpaired.insert(unpaired.end(), {send, {.op = Op::await, .transfer = send.transfer}});
       }
       unpaired.push_back(action);
@@ -138,7 +138,7 @@ TEST_F(BrokenProgram, DeadlocksIfPairedSendsGoBeforeTheirReceives) {
 }
 
 TEST_F(BrokenProgram, DeadlocksIfTwoGroupsAreUsedInDifferentOrders) {
-  const auto tie = find(2, Op::tie);
+  const auto tie = find(2, Op::reduce_tied_gradients);
   std::rotate(actions(2).begin(), tie, tie + 1);
   EXPECT_TRUE(
       fails_with(ExitStatus::failed, {"deadlock"}, [&] { verify_transfers(layout_, program_, batch); }));
@@ -150,7 +150,7 @@ TEST_F(BrokenProgram, MismatchesIfOneStageTakesMicroBatchesInAnotherOrder) {
   };
   for (Action& action : actions(1)) {
     swap_first_two(action.micro_batch);
-    for (Hop& hop : action.hops) swap_first_two(hop.micro_batch);
+    for (PipelineTransfer& hop : action.hops) swap_first_two(hop.micro_batch);
   }
   EXPECT_TRUE(is_rejected("mismatch"));
 }

@@ -95,8 +95,9 @@ TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
 }
 
 TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
-  const Pins pins{.data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
-  const auto candidates = Planner(workload_, ideal(3).lagging({9, 1, 1}), pins).candidates(5);
+  const PlanConstraints constraints{
+      .data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
+  const auto candidates = Planner(workload_, ideal(3).lagging({9, 1, 1}), constraints).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
   EXPECT_EQ(candidates[0].plan, (Plan{1, 1, 3, 0, 2, 0, {4, 3, 3}}));
 }
@@ -108,7 +109,7 @@ TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
   // Eleven ranks can only be replicas, each with the whole state under ZeRO-0.
   const Plan on_ten = best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}});
   EXPECT_EQ(on_ten.ranks(), 10);
-  EXPECT_EQ(best({workload_, eleven, Pins::exactly(on_ten)}), on_ten);
+  EXPECT_EQ(best({workload_, eleven, PlanConstraints::exactly(on_ten)}), on_ten);
 }
 
 TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
@@ -170,14 +171,15 @@ TEST_F(Planning, DegreesThatFitOnlyWithTheLossInPartsAreSearched) {
                                .sequence = 4096},
                               Precision::fp32, Hardware::cpu);
   const Workload workload(*wordy, 2, 2);
-  const Pins pins{.memory_limit = 480 * mebibyte, .selective_recompute = true};
-  const std::vector<Candidate> candidates = Planner(workload, ideal(2), pins).candidates(10);
+  const PlanConstraints constraints{.memory_limit = 480 * mebibyte, .selective_recompute = true};
+  const std::vector<Candidate> candidates = Planner(workload, ideal(2), constraints).candidates(10);
   EXPECT_TRUE(std::ranges::any_of(candidates, [](const Candidate& each) { return each.plan.data == 2; }));
 }
 
 TEST_F(Planning, ImpossiblePinsNameTheirCause) {
-  const auto refused = [&](const Pins& pins, int ranks, std::initializer_list<std::string> words) {
-    return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), pins); });
+  const auto refused = [&](const PlanConstraints& constraints, int ranks,
+                           std::initializer_list<std::string> words) {
+    return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), constraints); });
   };
   EXPECT_TRUE(refused({.tensor = 5}, 5, {"parallel.tensor is 5", "4 key/value heads; use 4 or fewer"}));
   EXPECT_TRUE(refused({.pipeline = 11}, 11, {"parallel.pipeline is 11", "10 blocks"}));
@@ -206,58 +208,59 @@ TEST(Cuts, BalanceTheDearestStage) {
   EXPECT_EQ(balanced({0, 0, 9}, 3), (std::vector{1, 1, 1}));
 }
 
-TEST(Pins, ASwitchInheritsAllButTheDegreesThatItReplaces) {
-  const Pins earlier{.data = 2, .tensor = 2, .zero = 1, .micro_batch = 3};
-  const Pins new_degrees = Pins{.pipeline = 4}.over(earlier);
+TEST(PlanConstraints, ASwitchInheritsAllButTheDegreesThatItReplaces) {
+  const PlanConstraints earlier{.data = 2, .tensor = 2, .zero = 1, .micro_batch = 3};
+  const PlanConstraints new_degrees = PlanConstraints{.pipeline = 4}.over(earlier);
   EXPECT_FALSE(new_degrees.data);
   EXPECT_EQ(new_degrees.micro_batch, 3);
-  const Pins new_zero = Pins{.zero = 3}.over(earlier);
+  const PlanConstraints new_zero = PlanConstraints{.zero = 3}.over(earlier);
   EXPECT_EQ(new_zero.tensor, 2);
   EXPECT_EQ(new_zero.zero, 3);
 }
 
 // How many steps of these times, round and round, pass before there is any advice, and that advice.
-std::pair<int, Watch::Advice> first_advice(Watch& watch, const std::vector<double>& times) {
+std::pair<int, StepTimeMonitor::Advice> first_advice(StepTimeMonitor& monitor,
+                                                     const std::vector<double>& times) {
   for (int step = 0; step < 1000; ++step) {
-    const Watch::Advice advice = watch.observe(times[step % times.size()]);
-    if (advice != Watch::Advice::carry_on) return {step + 1, advice};
+    const StepTimeMonitor::Advice advice = monitor.observe(times[step % times.size()]);
+    if (advice != StepTimeMonitor::Advice::carry_on) return {step + 1, advice};
   }
-  return {1000, Watch::Advice::carry_on};
+  return {1000, StepTimeMonitor::Advice::carry_on};
 }
 
-TEST(Watch, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
-  Watch watch;
-  watch.restart({.predicted_seconds = 1});
-  EXPECT_EQ(first_advice(watch, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
-            Watch::Advice::carry_on);
-  first_advice(watch, {1});
-  EXPECT_EQ(first_advice(watch, {2}), std::pair(6, Watch::Advice::look_again));
+TEST(StepTimeMonitor, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
+  StepTimeMonitor monitor;
+  monitor.restart({.predicted_seconds = 1});
+  EXPECT_EQ(first_advice(monitor, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
+            StepTimeMonitor::Advice::carry_on);
+  first_advice(monitor, {1});
+  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::look_again));
 }
 
-TEST(Watch, GoesBackFromASlowerPlanAndDoubtsAWrongPrediction) {
-  Watch watch;
-  watch.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(watch, {1.1}).second, Watch::Advice::go_back);
-  watch.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(watch, {0.8}).second, Watch::Advice::look_again);
+TEST(StepTimeMonitor, GoesBackFromASlowerPlanAndDoubtsAWrongPrediction) {
+  StepTimeMonitor monitor;
+  monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
+  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::go_back);
+  monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
+  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::look_again);
 }
 
-TEST(Watch, LooksForARecoveryEverMoreRarely) {
-  Watch watch;
-  watch.restart({.spares_a_straggler = true, .look_seconds = 2});
-  EXPECT_NEAR(first_advice(watch, {1}).first, 100, 3);
-  watch.grow_patient();
-  watch.restart({.spares_a_straggler = true, .look_seconds = 2});
-  EXPECT_NEAR(first_advice(watch, {1}).first, 200, 3);
+TEST(StepTimeMonitor, LooksForARecoveryEverMoreRarely) {
+  StepTimeMonitor monitor;
+  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  EXPECT_NEAR(first_advice(monitor, {1}).first, 100, 3);
+  monitor.grow_patient();
+  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  EXPECT_NEAR(first_advice(monitor, {1}).first, 200, 3);
 }
 
 TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
   Profile profile = ideal(1);
   DeviceProfile& gpu = profile.devices.front();
   gpu.spare_host_bytes = 10 * gibibyte;
-  const auto best = [&](Pins pins = {}) {
-    pins.selective_recompute = false;  // Which costs nothing on these ideal devices.
-    return Planner(workload_, profile, pins).candidates(1).front();
+  const auto best = [&](PlanConstraints constraints = {}) {
+    constraints.selective_recompute = false;  // Which costs nothing on these ideal devices.
+    return Planner(workload_, profile, constraints).candidates(1).front();
   };
   EXPECT_FALSE(best().plan.offload);
 

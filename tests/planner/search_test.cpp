@@ -71,7 +71,7 @@ double brute_force(const Planner& planner) {
     for (Plan plan : possible_degrees(spec, {}, ranks)) {
       for (int64_t choice = 0; choice < 8 * ceil_div(planner.workload().batch(), plan.data); ++choice) {
         plan.zero = static_cast<int>(choice % 4);
-        plan.packing = static_cast<Packing>(choice / 4 % 2);
+        plan.rank_order = static_cast<RankOrder>(choice / 4 % 2);
         plan.micro_batch = 1 + choice / 8;
         if (plan.data == 1 && choice % 8 > 0) continue;
         for (const std::vector<int>& cuts : all_cuts(spec.block_count(), plan.pipeline, 1000)) {
@@ -89,21 +89,24 @@ TEST(Search, EqualsBruteForceInSmallCases) {
   for (int seed = 0; seed < 120; ++seed) {
     const Case small(seed, 5, 12, 3, 2, 1);
     // Half the cases have a limit that their fastest plan passes.
-    Pins pins{.memory_limit = 1000 * gibibyte,
-              .schedule = Schedule::one_f_one_b,
-              .zero_group = 0,
-              .sequence_parallel = false,
-              .selective_recompute = false};
-    const MemoryUse use =
-        Planner(small.workload, small.profile, pins, Planner::Mode::advise).candidates(1).front().memory;
-    if (seed % 2 == 1) pins.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
-    const Planner planner(small.workload, small.profile, pins, Planner::Mode::advise);
+    PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
+                                .schedule = Schedule::one_f_one_b,
+                                .zero_group = 0,
+                                .sequence_parallel = false,
+                                .selective_recompute = false};
+    const MemoryUse use = Planner(small.workload, small.profile, constraints, Planner::Mode::advise)
+                              .candidates(1)
+                              .front()
+                              .memory;
+    if (seed % 2 == 1)
+      constraints.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
+    const Planner planner(small.workload, small.profile, constraints, Planner::Mode::advise);
     const std::vector<Candidate> found = planner.search(1);
     const double expected = brute_force(planner);
     ASSERT_EQ(found.empty(), std::isinf(expected)) << seed;
     if (found.empty()) continue;
     EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << seed << ": " << to_string(found.front().plan);
-    const Planner free(small.workload, small.profile, {.memory_limit = pins.memory_limit},
+    const Planner free(small.workload, small.profile, {.memory_limit = constraints.memory_limit},
                        Planner::Mode::advise);
     EXPECT_LE(free.candidates(1).front().seconds(), found.front().seconds()) << seed;
     recomputing += found.front().plan.recompute > 0 ? 1 : 0;
@@ -117,8 +120,8 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);
-    const Pins limit{.memory_limit =
-                         seed % 3 == 0 ? std::optional(any.pick("limit", 6000) * mebibyte) : std::nullopt};
+    const PlanConstraints limit{
+        .memory_limit = seed % 3 == 0 ? std::optional(any.pick("limit", 6000) * mebibyte) : std::nullopt};
     const Planner planner(any.workload, any.profile, limit, static_cast<Planner::Mode>(seed % 2));
     const std::vector<Candidate> found = planner.search(3, 0.2);
     if (found.empty()) {
@@ -129,10 +132,10 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
     ++planned;
     const Candidate& best = found.front();
     EXPECT_TRUE(best.fits() && best.seconds() > 0 && std::isfinite(best.seconds()));
-    Pins pins = Pins::exactly(plan_from(to_json(best.plan), {}));
-    pins.memory_limit = limit.memory_limit;
+    PlanConstraints constraints = PlanConstraints::exactly(plan_from(to_json(best.plan), {}));
+    constraints.memory_limit = limit.memory_limit;
     const Candidate again =
-        Planner(any.workload, any.profile, pins, Planner::Mode::advise).candidates(1).front();
+        Planner(any.workload, any.profile, constraints, Planner::Mode::advise).candidates(1).front();
     EXPECT_EQ(to_json(again), to_json(best));
     if (seed % 4 > 1) continue;
     for (const Alternative& other : usual_alternatives(planner, best)) EXPECT_FALSE(other.verdict.empty());

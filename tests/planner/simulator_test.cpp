@@ -53,8 +53,8 @@ TEST_F(Planning, ShardingWithinNodesSendsTheGradientBetweenThemOnce) {
 }
 
 TEST_F(Planning, ThePlannerTakesTheOptionsThatHelp) {
-  const auto best = [&](const Profile& profile, const Pins& pins) {
-    return Planner(workload_, profile, pins).candidates(1).front();
+  const auto best = [&](const Profile& profile, const PlanConstraints& constraints) {
+    return Planner(workload_, profile, constraints).candidates(1).front();
   };
   set_batch(8);
   EXPECT_NE(best(ideal(4), {.pipeline = 4}).plan.schedule, Schedule::one_f_one_b);
@@ -65,7 +65,8 @@ TEST_F(Planning, ThePlannerTakesTheOptionsThatHelp) {
   const Plan divided{.tensor = 4, .micro_batch = 8, .sequence_parallel = true};
   Plan thrifty = divided;
   thrifty.selective_recompute = true;
-  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8}).plan.thrift(), Thrift());
+  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8}).plan.activation_memory(),
+            ActivationMemoryOptions());
   EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8, .memory_limit = memory(thrifty).total()}).plan,
             even(thrifty));
 }
@@ -89,7 +90,7 @@ TEST_F(Planning, RanksThatShareCoresFillEachOthersBubbles) {
 TEST_F(Planning, GroupsThatLeaveANodeShareItsNetwork) {
   set_batch(2);
   const LinkSpeed slow{0, 1e3};
-  const Plan side_by_side{.data = 2, .pipeline = 2, .packing = Packing::pipeline_first};
+  const Plan side_by_side{.data = 2, .pipeline = 2, .rank_order = RankOrder::pipeline_first};
   const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / slow.bytes_per_second;
   // Each stage has half the gradients, but both send through the one link, as do both tensor ranks.
   EXPECT_NEAR(seconds(side_by_side, ideal(2, slow, 2)) / whole_model, 1, 0.01);

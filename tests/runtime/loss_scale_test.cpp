@@ -13,7 +13,7 @@ Job overflowing_job(const Plan& plan) {
   job.train.steps = 10;
   job.train.loss_scale = 1 << 25;
   job.train.loss_scale_window = 2;
-  job.parallel = Pins::exactly(plan);
+  job.parallel = PlanConstraints::exactly(plan);
   return job;
 }
 
@@ -40,11 +40,11 @@ TEST(LossScale, AnOverflowSkipsTheSameStepOnEveryRank) {
       LossScale expected{1 << 25};
       int64_t updates = 0;
       while (!trainer.finished()) {
-        const std::vector<Shards> before = copy_of(trainer.engine().state().fields);
+        const std::vector<Shards> before = copy_of(trainer.engine().state().slots);
         const StepResult step = trainer.advance().step;
         const double skips = sum_of(world, {step.skipped ? 1.0 : 0.0})[0];
         EXPECT_EQ(skips, step.skipped ? world.size() : 0);
-        EXPECT_EQ(same_values(before, trainer.engine().state().fields), step.skipped);
+        EXPECT_EQ(same_values(before, trainer.engine().state().slots), step.skipped);
         EXPECT_TRUE(step.skipped || step.step > 3);
         EXPECT_EQ(step.loss_scale, expected.value);
         expected = next_loss_scale(expected, step.skipped, 2);

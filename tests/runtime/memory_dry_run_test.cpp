@@ -24,8 +24,8 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
   // What earlier tests have freed would count here, but not after a rehearsal has trimmed it. The plan would
   // then seem far from the limit.
   placement.device->trim_memory();
-  const Pilot pilot(*model, job, resources, {0, 2}, *placement.world);
-  const MemoryUse predicted = pilot.first_decision().choice.memory;
+  const PlanController controller(*model, job, resources, {0, 2}, *placement.world);
+  const MemoryUse predicted = controller.first_decision().choice.memory;
   // Under a sanitizer a process is not seen to grow, and so seems smaller than predicted once it has run.
   const int64_t limit = predicted.total() / 10 * (is_sanitized ? 11 : 13);
   job.parallel.memory_limit = limit + resources.memory_bytes.front() - predicted.limit;  // With the reserve.
@@ -91,9 +91,9 @@ TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
   on_ranks(1, [&](Communicator& host) {
     const Placement placement = place_ranks(DeviceChoice::cpu, host);
     const auto model = build_model(job.model, Precision::fp64);
-    Pilot pilot(*model, job, claim_resources(placement), {0, 2}, *placement.world);
-    const Decision first = pilot.first_decision();
-    const Decision second = pilot.retreat(first, 0, false);
+    PlanController controller(*model, job, claim_resources(placement), {0, 2}, *placement.world);
+    const Decision first = controller.first_decision();
+    const Decision second = controller.retreat(first, 0, false);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
     EXPECT_EQ(second.choice.plan, first.choice.plan);
     EXPECT_EQ(second.choice.memory.total(), first.choice.memory.total() - first.snapshot_bytes);

@@ -10,19 +10,19 @@ std::string line(const std::string& event, int time, int step) {
   return fmt::format(R"({{"event":"{}","time":{},"step":{},"loss":1.5}})", event, time, step) + "\n";
 }
 
-TEST(Journal, GivesTensorBoardAllTheStepsOnceItsFolderCanBeMade) {
+TEST(MetricsLog, GivesTensorBoardAllTheStepsOnceItsFolderCanBeMade) {
   const Scratch scratch;
   const std::filesystem::path folder = scratch.write("tensorboard", "in the way");
-  Journal journal(folder.parent_path(), Journal::Source::here);
-  EXPECT_NE(journal.add(line("step", 1, 1)).value_or("").find("TensorBoard"), std::string::npos);
-  EXPECT_FALSE(journal.add(line("step", 2, 2)));
+  MetricsLog metrics_log(folder.parent_path(), MetricsLog::Source::here);
+  EXPECT_NE(metrics_log.add(line("step", 1, 1)).value_or("").find("TensorBoard"), std::string::npos);
+  EXPECT_FALSE(metrics_log.add(line("step", 2, 2)));
   std::filesystem::remove(folder);
-  EXPECT_FALSE(journal.add(line("step", 3, 3)));
+  EXPECT_FALSE(metrics_log.add(line("step", 3, 3)));
   EXPECT_TRUE(
-      read_bytes(folder / names_in(folder).at(0)).ends_with(event_records(read_bytes(journal.path()))));
+      read_bytes(folder / names_in(folder).at(0)).ends_with(event_records(read_bytes(metrics_log.path()))));
 }
 
-TEST(Journal, TellsOfTheLatestSaveOnAnyNode) {
+TEST(MetricsLog, TellsOfTheLatestSaveOnAnyNode) {
   const Scratch scratch;
   const std::filesystem::path folder =
       scratch.write("metrics.jsonl", line("checkpoint", 2, 10)).parent_path();
@@ -33,7 +33,7 @@ TEST(Journal, TellsOfTheLatestSaveOnAnyNode) {
   EXPECT_EQ(last_saved_step(folder).step, 0);
 }
 
-TEST(Journal, KeepsTheLinesOfRunsApart) {
+TEST(MetricsLog, KeepsTheLinesOfRunsApart) {
   const auto of_run = [](const std::string& run, std::string text) {
     return text.insert(text.size() - 2, fmt::format(R"(,"run":"{}")", run));
   };

@@ -46,20 +46,20 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
 }
 
 // The pilot is told what each step took, so no real step's time matters.
-TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
+TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const Job job = awkward_job("gpt2");
   const auto host = solitary_group();
   const Placement placement = place_ranks(DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp64);
-  Pilot pilot(*model, job, resources, {0, 1000}, *placement.world);
+  PlanController controller(*model, job, resources, {0, 1000}, *placement.world);
   int64_t step = 0;
   const auto next_decision = [&](const Plan& plan, double seconds) {
     do {
-      pilot.observe(seconds, {});
+      controller.observe(seconds, {});
       ++step;
-    } while (!pilot.has_decision_after(step) && step < 100);
-    return pilot.decide(step, plan);
+    } while (!controller.has_decision_after(step) && step < 100);
+    return controller.decide(step, plan);
   };
   const Plan wasteful{.recompute = 1, .stage_blocks = {7}};
   const Plan better = next_decision(wasteful, 1).choice.plan;
@@ -68,11 +68,11 @@ TEST(Pilot, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_EQ(step, 3 + 6);
   EXPECT_EQ(back.choice.plan, wasteful);
   EXPECT_TRUE(back.reason.starts_with("going back"));
-  for (int steady = 0; steady < 20; ++steady) pilot.observe(1, {});
+  for (int steady = 0; steady < 20; ++steady) controller.observe(1, {});
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
 }
 
-TEST(Navigator, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts) {
+TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts) {
   const Scratch folder;
   run_in_process(2, [&](Communicator& host) {
     Job job = awkward_job("gpt2");
@@ -80,50 +80,50 @@ TEST(Navigator, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts)
     const Placement placement = place_ranks(DeviceChoice::cpu, host);
     const Resources resources = claim_resources(placement);
     const auto model = build_model(job.model, Precision::fp64);
-    Navigator first(*model, job, resources, *placement.world);
+    ClusterProfiler first(*model, job, resources, *placement.world);
     const Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
     first.measure(plan, 0.1, {});
     if (host.rank() == 0) first.save(folder / "profile.json");
-    const auto latency = [](const Navigator& navigator) {
-      const Profile profile = navigator.planner({}).profile();
+    const auto latency = [](const ClusterProfiler& profiler) {
+      const Profile profile = profiler.planner({}).profile();
       return profile.collectives.empty() ? 0 : profile.collectives.begin()->second.latency;
     };
     EXPECT_GT(latency(first), 0);
 
     job.start.generation.job_has_begun = true;
     for (const double slowdown : {1.0, 2.0}) {
-      Navigator recovered(*model, job, resources, *placement.world);
+      ClusterProfiler recovered(*model, job, resources, *placement.world);
       recovered.measure(plan, slowdown * recovered.planner({}).price(plan).seconds(), {});
       EXPECT_EQ(latency(recovered) == latency(first), slowdown == 1);
     }
   });
 }
 
-TEST(Gate, LetsThroughThePassesThatAnotherRankHasBegunAndNoMore) {
-  Gate gate;
+TEST(StateLock, LetsThroughThePassesThatAnotherRankHasBegunAndNoMore) {
+  StateLock state_lock;
   int changes = 0;
-  EXPECT_EQ(gate.bar(), 0);
+  EXPECT_EQ(state_lock.bar(), 0);
   std::thread training([&] {
     for (int step = 0; step < 5; ++step) {
-      const Gate::Pass pass(&gate);
+      const StateLock::Guard guard(&state_lock);
       ++changes;
     }
   });
-  EXPECT_TRUE(gate.admit(2));
+  EXPECT_TRUE(state_lock.admit(2));
   EXPECT_EQ(changes, 2);
-  EXPECT_EQ(gate.bar(), 2);
-  gate.unbar();
+  EXPECT_EQ(state_lock.bar(), 2);
+  state_lock.unbar();
   training.join();
 
   const auto half_made = [&] {
-    const Gate::Pass pass(&gate);
+    const StateLock::Guard guard(&state_lock);
     throw failure("in mid change");
   };
   EXPECT_ANY_THROW(half_made());
-  EXPECT_FALSE(gate.admit(6));
+  EXPECT_FALSE(state_lock.admit(6));
 }
 
-TEST(Lookout, LeavesTimeToSave) {
+TEST(PreemptionHandler, LeavesTimeToSave) {
   EXPECT_EQ(patience_seconds(30, 1), 15);
   EXPECT_EQ(patience_seconds(30, 10), 9);
   EXPECT_EQ(patience_seconds(30, 20), 0);

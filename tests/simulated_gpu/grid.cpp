@@ -57,16 +57,17 @@ void fiber_main() {
 
 // Runs a warp until it reaches a barrier or ends. False if only some of its lanes joined a shuffle.
 bool run_warp(unsigned first) {
-  const std::span lanes(&block->fibers[first], warp_size);
+  const std::span channels(&block->fibers[first], warp_size);
   while (true) {
-    for (unsigned lane = 0; lane < warp_size; ++lane) {
-      threadIdx.x = first + lane;
-      if (lanes[lane].state != Fiber::State::done) switch_stack(&block->scheduler, lanes[lane].top);
+    for (unsigned channel = 0; channel < warp_size; ++channel) {
+      threadIdx.x = first + channel;
+      if (channels[channel].state != Fiber::State::done)
+        switch_stack(&block->scheduler, channels[channel].top);
     }
-    const auto shuffling = std::ranges::count(lanes, Fiber::State::shuffling, &Fiber::state);
+    const auto shuffling = std::ranges::count(channels, Fiber::State::shuffling, &Fiber::state);
     if (shuffling < warp_size) return shuffling == 0;
-    for (unsigned lane = 0; lane < warp_size; ++lane) {
-      lanes[lane].taken = lanes[lane ^ lanes[lane].distance].offered;
+    for (unsigned channel = 0; channel < warp_size; ++channel) {
+      channels[channel].taken = channels[channel ^ channels[channel].distance].offered;
     }
   }
 }
@@ -92,7 +93,7 @@ bool run_block() {
 
 void __syncthreads() { pause(Fiber::State::at_barrier); }
 
-float __shfl_xor_sync(unsigned /*lanes*/, float value, int distance) {
+float __shfl_xor_sync(unsigned /*channels*/, float value, int distance) {
   Fiber& fiber = block->fibers[threadIdx.x];
   fiber.offered = value;
   fiber.distance = distance;

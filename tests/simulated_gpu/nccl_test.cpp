@@ -44,7 +44,7 @@ void set_on_own_gpu(bool simulated::Gpu::* trouble) {
 void train_two_steps(const Plan& plan) {
   on_ranks(plan.ranks(), [&](Communicator& world) {
     Job job = awkward_job("gpt2");
-    job.parallel = Pins::exactly(plan);
+    job.parallel = PlanConstraints::exactly(plan);
     Reporter silent;
     Trainer trainer(job, world, silent);
     trainer.advance();
@@ -88,13 +88,13 @@ TEST(SimulatedNccl, FailsOnAMismatchedOrder) {
   expect_fault("different orders", [] {
     on_two_gpus([](Communicator& group) {
       const auto other = group.subgroup({1, 0});
-      const Pending first = (group.rank() == 0 ? group : *other).all_reduce(ones(4));
+      const Work first = (group.rank() == 0 ? group : *other).all_reduce(ones(4));
       (group.rank() == 0 ? *other : group).all_reduce(ones(4)).wait();
     });
   });
   expect_fault("different orders", [] {
     on_two_gpus([](Communicator& group) {
-      const Pending sent = group.exchange({{1 - group.rank(), ones(4)}}, {});
+      const Work sent = group.exchange({{1 - group.rank(), ones(4)}}, {});
       group.exchange({}, {{1 - group.rank(), ones(4)}}).wait();
     });
   });
@@ -104,7 +104,7 @@ TEST(SimulatedNccl, FailsOnABufferTouchedInFlight) {
   expect_fault("touched in flight", [] {
     on_two_gpus([](Communicator& group) {
       const Tensor data = ones(4);
-      const Pending sum = group.all_reduce(data);
+      const Work sum = group.all_reduce(data);
       data.add_(1);
     });
   });
@@ -122,7 +122,7 @@ TEST(SimulatedNccl, FailsTrainingThatLacksEitherEventWait) {
 TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
   const Scratch scratch;
   Job job = awkward_job("gpt2");
-  job.parallel = Pins::exactly({2, 2, 1, 1, 3, 0, {7}});
+  job.parallel = PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}});
   job.checkpoint = {.dir = scratch / "checkpoints", .every = 1};
   EXPECT_TRUE(fails_with(ExitStatus::failed, {"NCCL could not finish a transfer", "NCCL_DEBUG"}, [&] {
     on_ranks(4, [&](Communicator& world) {
@@ -190,7 +190,7 @@ TEST(Nccl, EveryGroupIsConnectedBeforeAPlansFirstStep) {
   for (const Plan& plan : {interleaved, grouped, divided}) {
     Job job = awkward_job("gpt2");
     job.train.steps = 1;
-    job.parallel = Pins::exactly(plan);
+    job.parallel = PlanConstraints::exactly(plan);
     EXPECT_EQ(train_without_new_connections(job, plan.ranks()).size(), 1);
   }
 }
@@ -199,12 +199,12 @@ TEST(Nccl, EveryGroupIsConnectedBeforeAPlansFirstStep) {
 TEST(Nccl, ASwitchNearTheMemoryLimitSurvives) {
   Job job = awkward_job("gpt2");
   job.train.steps = 2;
-  job.parallel = Pins::exactly({4, 1, 1, 3, 3, 0, {7}});
+  job.parallel = PlanConstraints::exactly({4, 1, 1, 3, 3, 0, {7}});
   const std::vector<Stepped> expected = train_without_new_connections(job, 4);
 
   machine().connection_bytes = 3 * gibibyte;
   for (simulated::Gpu& gpu : machine().gpus) gpu.memory_bytes = 10 * gibibyte;
-  job.switches = {{1, Pins::exactly({2, 2, 1, 1, 3, 0, {7}})}};
+  job.switches = {{1, PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}})}};
   const std::vector<Stepped> steps = train_without_new_connections(job, 4);
   ASSERT_EQ(steps.size(), 2);
   EXPECT_EQ(steps[0].nccl_bytes, 3 * gibibyte);
@@ -264,8 +264,7 @@ TEST(Nccl, ARankThatFailsAloneLeavesWithoutItsPeer) {
   EXPECT_ANY_THROW(on_two_gpus([](Communicator& group) {
     const auto other = group.subgroup({1, 0});
     other->all_reduce(ones(1)).wait();
-    const Pending never_met =
-        (group.rank() == 0 ? *other : group).all_reduce(ones(group.rank() == 0 ? 4 : 0));
+    const Work never_met = (group.rank() == 0 ? *other : group).all_reduce(ones(group.rank() == 0 ? 4 : 0));
     if (group.rank() == 0) throw failure("on one rank");
     barrier(group);
   }));

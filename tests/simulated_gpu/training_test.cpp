@@ -29,7 +29,7 @@ TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
       Job job = aligned_job(precision == Precision::bf16 ? "llama" : "gpt2", precision);
       job.model.dropout = 0.1;
       job.data.sources[0].validation_fraction = 0;
-      job.parallel = Pins::exactly(plan);
+      job.parallel = PlanConstraints::exactly(plan);
       on_ranks(plan.ranks(), [&](Communicator& world) {
         Reporter silent;
         Trainer trainer(job, world, silent);
@@ -88,7 +88,7 @@ TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
   std::map<bool, std::pair<double, int64_t>> outcomes;
   for (const bool offloads : {false, true}) {
     Job job = aligned_job("gpt2", Precision::bf16);
-    job.parallel = Pins::exactly({.micro_batch = 4, .stage_blocks = {4}, .offload = offloads});
+    job.parallel = PlanConstraints::exactly({.micro_batch = 4, .stage_blocks = {4}, .offload = offloads});
     job.checkpoint = {.dir = scratch / fmt::to_string(offloads), .every = 1};
     job.train.steps = 2;
     job.lr_schedule.decay_steps = 5;

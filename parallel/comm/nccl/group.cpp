@@ -64,7 +64,7 @@ class NcclGroup final : public Communicator {
   int rank() const override { return host_->rank(); }
   int size() const override { return host_->size(); }
 
-  Pending all_reduce(const Tensor& data) override {
+  Work all_reduce(const Tensor& data) override {
     if (data.is_cpu()) return host().all_reduce(data);
     return start(task("finish an all-reduce"), {checked(data)},
                  [&](ncclComm_t communicator, cudaStream_t stream) {
@@ -74,7 +74,7 @@ class NcclGroup final : public Communicator {
   }
 
   // These two are in place exactly when the part lies at the rank's offset in the whole.
-  Pending reduce_scatter(const Tensor& data) override {
+  Work reduce_scatter(const Tensor& data) override {
     if (data.is_cpu()) return host().reduce_scatter(data);
     const Tensor mine = own_part(data);
     return start(task("finish a reduce-scatter"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
@@ -83,7 +83,7 @@ class NcclGroup final : public Communicator {
     });
   }
 
-  Pending all_gather(const Tensor& data) override {
+  Work all_gather(const Tensor& data) override {
     if (data.is_cpu()) return host().all_gather(data);
     const Tensor mine = own_part(data);
     return start(task("finish an all-gather"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
@@ -92,13 +92,13 @@ class NcclGroup final : public Communicator {
     });
   }
 
-  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     const auto on_cpu = [](const Message& message) { return message.data.is_cpu(); };
     if (std::ranges::all_of(sends, on_cpu) && std::ranges::all_of(receives, on_cpu)) {
       return host().exchange(sends, receives);
     }
     std::vector<Tensor> buffers;
-    std::vector<Post> posts;
+    std::vector<PointToPoint> posts;
     NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
@@ -125,10 +125,10 @@ class NcclGroup final : public Communicator {
     return group;
   }
 
-  std::unique_ptr<Communicator> in_lane(Lane lane) override { return host_->in_lane(lane); }
+  std::unique_ptr<Communicator> in_lane(Channel channel) override { return host_->in_lane(channel); }
 
  private:
-  struct Post {
+  struct PointToPoint {
     bool outgoing;
     int peer;
     void* data;
@@ -137,7 +137,7 @@ class NcclGroup final : public Communicator {
   };
 
   // Posted one by one, a send would wait for a receive that is queued behind the peer's own send.
-  static ncclResult_t post_together(const std::vector<Post>& posts, ncclComm_t communicator,
+  static ncclResult_t post_together(const std::vector<PointToPoint>& posts, ncclComm_t communicator,
                                     cudaStream_t stream) {
     ncclResult_t result = ncclGroupStart();
     for (const auto& [outgoing, peer, data, count, type] : posts) {
@@ -179,13 +179,13 @@ class NcclGroup final : public Communicator {
   }
 
   template <class Calls>
-  Pending start(NcclTask task, std::vector<Tensor> buffers, const Calls& calls) {
+  Work start(NcclTask task, std::vector<Tensor> buffers, const Calls& calls) {
     if (buffers.empty() || buffers.front().numel() == 0) return {};
     connect();
     const int64_t ticket = session_->start(std::move(task), std::move(buffers), [&](cudaStream_t stream) {
       return calls(communicator_.get(), stream);
     });
-    return Pending([session = session_, ticket] { session->wait(ticket); });
+    return Work([session = session_, ticket] { session->wait(ticket); });
   }
 
   std::unique_ptr<Communicator> host_;

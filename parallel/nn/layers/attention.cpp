@@ -100,7 +100,7 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
     options.key_counts = context.field(config.length_field);
   }
   const Kernels* kernels = context.kernels;
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     if (qkv.dim() != 3) throw bad_input("{} needs a sequence of rows for each sample", site);
     if (config.dropout > 0) trace->use_once(site);
     return trace->note(cost_of(qkv, options, *kernels));
@@ -131,7 +131,7 @@ RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, i
 
 Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
   const int64_t length = x.size(1);
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     return trace->note(
         {.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
   }

@@ -44,7 +44,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const bool keeps_share = sums_output && outputs_.is_divided;
   const bool sums_gradient = !inputs_.is_divided && outputs_.is_divided;
   const Range kept = keeps_share ? outputs_.features().share(context.tensor) : Range{0, made[1]};
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     // The libraries copy the operands into layouts of their own, or unfold the input.
     const int64_t copies = 2 * (x.numel() + element_count(made) + element_count(filters));
     const int64_t unfolded =
@@ -70,22 +70,22 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   if (sums_output) sum_over_tensor_group(y, context).wait();
 
   const bool needs_dx = x.requires_grad() || sums_gradient;
-  return with_backward(
-      {x}, keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
-      [=, *this](Tensor dy) {
-        if (keeps_share) {
-          const Tensor whole = dy.new_zeros(made);
-          whole.slice(1, kept.begin, kept.end).copy_(dy);
-          sum_over_tensor_group(whole, context).wait();
-          dy = whole;
-        }
-        const auto [dx, dweight] = context.kernels->convolve_backward(
-            dy, input, context.parameters->weight(weight_), stride_, needs_dx);
-        const Pending summed = sums_gradient ? sum_over_tensor_group(dx, context) : Pending();
-        context.parameters->gradient(weight_).add_(dweight);
-        summed.wait();
-        return std::vector{dx};
-      });
+  return with_backward({x},
+                       keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
+                       [=, *this](Tensor dy) {
+                         if (keeps_share) {
+                           const Tensor whole = dy.new_zeros(made);
+                           whole.slice(1, kept.begin, kept.end).copy_(dy);
+                           sum_over_tensor_group(whole, context).wait();
+                           dy = whole;
+                         }
+                         const auto [dx, dweight] = context.kernels->convolve_backward(
+                             dy, input, context.parameters->weight(weight_), stride_, needs_dx);
+                         const Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : Work();
+                         context.parameters->gradient(weight_).add_(dweight);
+                         summed.wait();
+                         return std::vector{dx};
+                       });
 }
 
 BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
@@ -105,7 +105,7 @@ Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
 }
 
 Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& context) const {
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     const ModelSpec& spec = context.parameters->spec();
     require_images(x, context.parameters->shape(weight_)[0]);
     trace->use_once(spec.parameters[mean_.first].name);

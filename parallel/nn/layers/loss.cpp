@@ -21,7 +21,7 @@ struct Classes {
   int64_t first = 0;
 };
 
-Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, Trace& trace) {
+Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, CostTracer& trace) {
   trace.check_type(logits);
   if (targets.is_floating_point() || targets.numel() * logits.size(-1) != logits.numel()) {
     throw bad_input("the loss needs one integer target for each row of logits");
@@ -37,7 +37,7 @@ Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& cla
 // Backward overwrites `logits` with their gradient.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes& classes,
                      const Context& context) {
-  if (Trace* trace = context.trace) return note_loss(logits, targets, classes, *trace);
+  if (CostTracer* trace = context.trace) return note_loss(logits, targets, classes, *trace);
   if (context.logits != nullptr) *context.logits = logits;
 
   const Share share = classes.share;
@@ -118,7 +118,7 @@ Tensor loss_in_parts(const ColumnLinear& output, const Tensor& x, const Tensor& 
   const auto head = [=](int part) {
     return HeadPart(output, rows_in(targets.flatten(), {part, parts}), vocab);
   };
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     Tensor loss = trace->note({.inputs = {x}, .saves_inputs = true});
     for (int part = parts - 1; part >= 0; --part) {
       trace->within_backward(
@@ -136,7 +136,7 @@ Tensor loss_in_parts(const ColumnLinear& output, const Tensor& x, const Tensor& 
     return loss;
   }
   Context at_once = context;
-  at_once.postponed = nullptr;
+  at_once.deferred = nullptr;
   return with_backward({x}, loss, [=, shape = x.sizes().vec()](const Tensor& scale) {
     const Tensor dx = rows.new_empty(rows.sizes());
     for (int part = 0; part < parts; ++part) {

@@ -35,7 +35,7 @@ Norm::Norm(const Scope& scope, int64_t features, NormOptions options)
       bias_(options.centered ? scope.parameter("bias", {features}, {}) : ParameterRef()) {}
 
 Tensor Norm::operator()(const Tensor& x, const Context& context) const {
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     if (const int64_t features = context.parameters->shape(weight_)[0]; x.size(-1) != features) {
       throw bad_input("a norm of {} features was given {}", features, x.size(-1));
     }
@@ -119,7 +119,7 @@ Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
 }
 
 Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& context) const {
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     if (rate_ > 0) trace->use_once(site_);
     if (rate_ < 0 || rate_ >= 1) {
       throw bad_input("{} has a rate of {}, which must be at least 0 and below 1", site_, rate_);
@@ -155,7 +155,7 @@ DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
 }
 
 Tensor activate(Activation activation, const Tensor& x, const Context& context) {
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     Shape shape = x.sizes().vec();
     if (is_gated(activation)) shape.back() /= 2;
     const bool is_relu = activation == Activation::relu;

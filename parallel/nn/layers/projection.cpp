@@ -39,7 +39,7 @@ struct RunningProjection : Projection {
   }
 
   Operation cost(const Tensor& x) const {
-    const Trace& trace = *context.trace;
+    const CostTracer& trace = *context.trace;
     const Shape weights = context.parameters->shape(weight);
     if (x.size(-1) != weights.back()) {
       throw bad_input("a linear layer of {} inputs was given {}", weights.back(), x.size(-1));
@@ -95,7 +95,7 @@ struct RunningProjection : Projection {
         context.kernels->add_column_sums(context.parameters->gradient(bias), rows_of(dy));
       }
     };
-    context.postponed != nullptr ? context.postponed->offer(task) : task();
+    context.deferred != nullptr ? context.deferred->offer(task) : task();
     return sum ? sum() : dx;
   }
 };
@@ -104,7 +104,7 @@ struct RunningProjection : Projection {
 
 Tensor project(const Tensor& x, const Projection& projection, const Context& context) {
   const RunningProjection running{projection, context};
-  if (Trace* trace = context.trace) return trace->note(running.cost(x));
+  if (CostTracer* trace = context.trace) return trace->note(running.cost(x));
   const auto backward = [running, input = keep(x)](const std::vector<Tensor>& gradients) {
     const Tensor& dy = gradients.front();
     return std::vector{running.backward(input(), running.gives_logits ? dy : dy.contiguous())};

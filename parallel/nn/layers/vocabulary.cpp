@@ -19,7 +19,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   Shape shape = tokens.sizes().vec();
   shape.push_back(context.parameters->shape(weight_).back());
   const bool is_split = options_.is_divided && context.tensor.parts > 1;
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     trace->limit(tokens, {0, vocab_});
     const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
     Operation operation{
@@ -59,7 +59,7 @@ PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int6
       weight_(scope.parameter("weight", {unused + positions, hidden}, {.deviation = deviation})) {}
 
 Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
-  if (Trace* trace = context.trace) {
+  if (CostTracer* trace = context.trace) {
     return trace->note({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));

@@ -61,7 +61,8 @@ TEST_F(DeepSpeedCases, Schedules) {
     for (size_t index = 0; job && index < each["expect"].value("lr", Cases::array()).size(); ++index) {
       const double expected = each["expect"]["lr"][index];
       const int64_t update = each["updates"][index];
-      EXPECT_NEAR(next_pace(*job, {.updates = update - 1}, 9).lr, expected, 1e-12 * expected + 1e-18)
+      EXPECT_NEAR(next_hyperparameters(*job, {.updates = update - 1}, 9).lr, expected,
+                  1e-12 * expected + 1e-18)
           << update;
     }
   }

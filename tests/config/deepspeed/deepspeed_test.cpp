@@ -13,9 +13,9 @@ JobSources sources(const std::string& config, const std::string& more = "batch =
   return {"job.toml", model + more, "ds.json", config, assignments};
 }
 
-Job fitted(const JobSources& given, const Outset& outset = {}) {
+Job fitted(const JobSources& given, const StartupInfo& startup_info = {}) {
   Job job = job_of(given);
-  job.fit_to(outset);
+  job.fit_to(startup_info);
   return job;
 }
 
@@ -74,8 +74,9 @@ TEST(DeepSpeedBatch, SizesMustAgreeOnlyAtAFirstStartOnRanksThatDivideThem) {
                       {"ds.json:2: train_batch_size is 33", "contradicts"}, 4));
   const std::string config = "{\"train_batch_size\": 32" + sizes;
   EXPECT_TRUE(refuses(config, {"contradicts", "start ranks for 4 replicas"}, 2));
-  for (const Outset& outset : {Outset{4, 4}, Outset{3, 3}, Outset{2, 2, /*may_change=*/true}}) {
-    EXPECT_EQ(fitted(sources(config), outset).train.batch, 32);
+  for (const StartupInfo& startup_info :
+       {StartupInfo{4, 4}, StartupInfo{3, 3}, StartupInfo{2, 2, /*may_change=*/true}}) {
+    EXPECT_EQ(fitted(sources(config), startup_info).train.batch, 32);
   }
 }
 
@@ -125,7 +126,7 @@ TEST(DeepSpeedPrecedence, AutoTakesTheScheduleFromTheJob) {
     "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})";
   const auto rate = [&](const std::string& more, int64_t updates) {
     const Job job = fitted(sources(config, "batch = 6\n[optimizer]\nlr = 2\n" + more));
-    return next_pace(job, {.step = 40, .updates = updates}, 50).lr;
+    return next_hyperparameters(job, {.step = 40, .updates = updates}, 50).lr;
   };
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 2), 1);
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 28), 1);
@@ -154,8 +155,9 @@ TEST(DeepSpeedKeys, EachIsAppliedOrToldOfOrRefused) {
     "tensor_parallel": {"autotp_size": 2}, "pipeline": {"stages": 3}, "aio": {"queue_depth": 4},
     "activation_checkpointing": {"partition_activations": true}, "wandb": {"enabled": true},
     "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})"));
-  const Pins& pins = job.parallel;
-  EXPECT_EQ(std::tuple(pins.zero, pins.tensor, pins.pipeline, pins.recompute, pins.offload),
+  const PlanConstraints& constraints = job.parallel;
+  EXPECT_EQ(std::tuple(constraints.zero, constraints.tensor, constraints.pipeline, constraints.recompute,
+                       constraints.offload),
             std::tuple(3, 2, 3, 1, true));
   for (const char* words :
        {"overlap_comm", "aio", "offload_param.device is not applied", "wandb", "curriculum_learning"}) {

@@ -22,7 +22,7 @@ struct dim3 {
 inline thread_local dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 void __syncthreads();
-float __shfl_xor_sync(unsigned lanes, float value, int distance);
+float __shfl_xor_sync(unsigned channels, float value, int distance);
 inline void atomicAdd(double* sum, double term) { *sum += term; }
 
 struct cudaLaunchConfig_t {
