@@ -32,20 +32,26 @@ struct KernelTime {
 std::vector<KernelTime> slowest_first(const profiler::ProfilerResult& result, c10::DeviceType device) {
   std::map<std::string, KernelTime> by_name;
   for (const profiler::KinetoEvent& event : result.events()) {
-    if (event.deviceType() != device) continue;
+    if (event.deviceType() != device) {
+      continue;
+    }
     KernelTime& time = by_name.try_emplace(event.name(), KernelTime{event.name()}).first->second;
     time.seconds += 1e-9 * static_cast<double>(event.durationNs()) / timed_steps;
     time.calls += 1.0 / timed_steps;
   }
   std::vector<KernelTime> times;
   times.reserve(by_name.size());
-  for (const auto& [name, time] : by_name) times.push_back(time);
+  for (const auto& [name, time] : by_name) {
+    times.push_back(time);
+  }
   std::ranges::sort(times, std::greater<>(), &KernelTime::seconds);
   return times;
 }
 
 void print_times(const std::vector<KernelTime>& times, double step_seconds) {
-  if (times.empty()) throw failure("the profiler has recorded no kernel; CUPTI may not work on this machine");
+  if (times.empty()) {
+    throw failure("the profiler has recorded no kernel; CUPTI may not work on this machine");
+  }
   KernelTime all;
   for (const KernelTime& time : times) {
     all.seconds += time.seconds;
@@ -65,7 +71,9 @@ void time_kernels(Job job, Communicator& world) {
   Reporter silent;
   Trainer trainer(std::move(job), world, silent);
   const auto train = [&](int steps) {
-    for (int step = 0; step < steps; ++step) trainer.advance();
+    for (int step = 0; step < steps; ++step) {
+      trainer.advance();
+    }
     // Reading a weight waits for the last update.
     const at::Tensor& weights = trainer.engine().state().slots.front().front();
     weights[0].item();
@@ -88,7 +96,9 @@ void time_kernels(Job job, Communicator& world) {
 
 int main(int argc, char** argv) try {
   using namespace braid;
-  if (argc < 2) throw bad_input("usage: kernel_times JOB.toml [KEY=VALUE...]");
+  if (argc < 2) {
+    throw bad_input("usage: kernel_times JOB.toml [KEY=VALUE...]");
+  }
   memory_pool::install();
   const std::string text = read_bytes(argv[1]);
   const Job job = deepspeed::job_of({argv[1], text, {}, text, {argv + 2, argv + argc}}, JobUse::train);

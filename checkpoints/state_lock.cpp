@@ -10,15 +10,21 @@ void StateLock::announce(const Change& change) {
 }
 
 StateLock::Guard::Guard(StateLock* state_lock) : state_lock_(state_lock) {
-  if (state_lock == nullptr) return;
+  if (state_lock == nullptr) {
+    return;
+  }
   std::unique_lock lock(state_lock->mutex_);
   state_lock->changed_.wait(lock, [&] { return state_lock->begun_ < state_lock->limit_; });
   ++state_lock->begun_;
 }
 
 StateLock::Guard::~Guard() {
-  if (state_lock_ == nullptr) return;
-  if (std::uncaught_exceptions() > exceptions_) state_lock_->close();
+  if (state_lock_ == nullptr) {
+    return;
+  }
+  if (std::uncaught_exceptions() > exceptions_) {
+    state_lock_->close();
+  }
   state_lock_->announce([&] { ++state_lock_->ended_; });
 }
 

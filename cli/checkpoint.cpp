@@ -28,7 +28,9 @@ void for_each_checkpoint(const Location& location, VerifyLevel verify_level,
                          const std::function<void(const CheckpointInfo&)>& visit) {
   for (const std::string& name : location.names()) {
     for (const CheckpointInfo& found : inspect(location.storage, name, verify_level)) {
-      if (found.is_whole() || std::ranges::count(location.names(), name) > 0) visit(found);
+      if (found.is_whole() || std::ranges::count(location.names(), name) > 0) {
+        visit(found);
+      }
     }
   }
 }
@@ -45,13 +47,17 @@ std::string run_heading(const Location& location) {
 std::string folder_name_of(const CheckpointInfo& found) {
   std::string name = found.name;
   for (const std::string& entry : found.entries) {
-    if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) name = entry;
+    if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) {
+      name = entry;
+    }
   }
   return name;
 }
 
 std::string state_of(const CheckpointInfo& found) {
-  if (found.newer_format) return "newer format";
+  if (found.newer_format) {
+    return "newer format";
+  }
   return found.is_whole() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
 }
 
@@ -78,8 +84,12 @@ Json json_of(const CheckpointInfo& found, const Location& location) {
              {"copies", found.replicate_degree()},
              {"kept_for_good", found.is_kept_for_good},
              {"problems", troubles_of(found, location.storage)}};
-  if (!location.runs.empty()) entry["run"] = run_name_in(location);
-  if (found.validation) entry["validation_loss"] = found.validation->loss;
+  if (!location.runs.empty()) {
+    entry["run"] = run_name_in(location);
+  }
+  if (found.validation) {
+    entry["validation_loss"] = found.validation->loss;
+  }
   if (const Manifest& manifest = found.manifest; found.has_manifest()) {
     entry.update({{"step", manifest.progress.step},
                   {"time", manifest.time},
@@ -112,7 +122,9 @@ void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& w
   }
   const std::vector<std::string> aside =
       location.name ? std::vector<std::string>() : location.storage.names(aside_prefix);
-  if (world.rank() != 0) return;
+  if (world.rank() != 0) {
+    return;
+  }
   if (as_json) {
     return print(Json{{"checkpoints", entries}, {"set_aside", aside}}.dump(2, ' ', false,
                                                                            Json::error_handler_t::replace) +
@@ -138,7 +150,9 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
     ++seen;
     faulty += troubles.empty() ? 0 : 1;
     is_elsewhere = is_elsewhere || found.may_be_elsewhere();
-    if (world.rank() != 0) return;
+    if (world.rank() != 0) {
+      return;
+    }
     print(fmt::format(
         "{}{}: {}\n", std::exchange(heading, ""), folder_name_of(found),
         !found.is_whole() ? state_of(found)
@@ -147,16 +161,22 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
                           found.replicate_degree() == 1 ? "1 copy"
                                                         : fmt::format("{} copies", found.replicate_degree()))
             : "usable, but a copy is damaged"));
-    for (const std::string& line : troubles) print("  " + line + "\n");
+    for (const std::string& line : troubles) {
+      print("  " + line + "\n");
+    }
   };
   for (const Location& one : location.by_run()) {
-    if (location.runs.size() > 1) heading = run_heading(one);
+    if (location.runs.size() > 1) {
+      heading = run_heading(one);
+    }
     for_each_checkpoint(one, VerifyLevel::every_copy, report);
   }
   if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
   }
-  if (faulty == 0) return;
+  if (faulty == 0) {
+    return;
+  }
   throw AgreedError(
       ExitStatus::failed,
       fmt::format(
@@ -168,7 +188,9 @@ void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Com
   const Location location = locate(where, world);
   const CheckpointInfo found = require_whole(location);
   collect(found, location.storage, target);
-  if (world.rank() != 0) return;
+  if (world.rank() != 0) {
+    return;
+  }
   print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),
                     (target / step_name(found.manifest.progress.step)).string(), node_name()));
 }

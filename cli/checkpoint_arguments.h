@@ -17,7 +17,9 @@ inline CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<
   return command.add_option(flag, step, help)->type_name("STEP")->transform([](const std::string& text) {
     // CLI11 would read the leading zeros of a folder's name as octal.
     const auto number = text.starts_with("step-") ? step_named(text) : parse_integer(text);
-    if (number.value_or(0) < 1) throw CLI::ValidationError(text + " is not a step, such as 200");
+    if (number.value_or(0) < 1) {
+      throw CLI::ValidationError(text + " is not a step, such as 200");
+    }
     return std::to_string(number.value_or(0));
   });
 }
@@ -133,9 +135,15 @@ struct CheckpointArguments {
   }
 
   void run(Communicator& world) const {
-    if (list->parsed()) return list_checkpoints(where, as_json, world);
-    if (verify->parsed()) return verify_checkpoints(where, world);
-    if (export_command->parsed()) return export_model(exporting.model, exporting.options, world);
+    if (list->parsed()) {
+      return list_checkpoints(where, as_json, world);
+    }
+    if (verify->parsed()) {
+      return verify_checkpoints(where, world);
+    }
+    if (export_command->parsed()) {
+      return export_model(exporting.model, exporting.options, world);
+    }
     collect_checkpoint(where, target, world);
   }
 };

@@ -34,7 +34,9 @@ namespace {
 
 // What a command prints is its result, unless it is training.
 int with_output_checked(int status) {
-  if (status == 0) require_output_written();
+  if (status == 0) {
+    require_output_written();
+  }
   return status;
 }
 
@@ -60,7 +62,9 @@ void refuse_long_dashes(const std::vector<std::string>& words) {
                            "\u2014", "\u2015", "\u2212", "\uFF0D"};
       const auto* dash =
           std::ranges::find_if(dashes, [&](const char* each) { return name.starts_with(each); });
-      if (dash == dashes.end()) break;
+      if (dash == dashes.end()) {
+        break;
+      }
       has_long_dash |= dash != dashes.begin();
       name.remove_prefix(std::strlen(*dash));
     }
@@ -80,9 +84,13 @@ void refuse_long_dashes(const std::vector<std::string>& words) {
 std::vector<std::string> words_of(int argc, char** argv) {
   std::vector<std::string> words(argv + 1, argv + argc);
   // A prompt is any text.
-  if (std::ranges::count(words, "--prompt") == 0) refuse_long_dashes(words);
+  if (std::ranges::count(words, "--prompt") == 0) {
+    refuse_long_dashes(words);
+  }
   for (std::string& word : words) {
-    if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+    if (word.starts_with("--")) {
+      std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+    }
   }
   std::ranges::reverse(words);
   return words;
@@ -111,8 +119,9 @@ int run_train(const JobArguments& arguments, StartOptions start) {
     job.start.data_files = worker_config.data_files;
     start.data_files = data_files_of(job);
     job.start = start;
-    if (worker_config.speaks_for_node && !worker_config.rank_counts.empty())
+    if (worker_config.speaks_for_node && !worker_config.rank_counts.empty()) {
       require_elastic(job, worker_config.rank_counts);
+    }
     const Traits traits{
         .identity = worker_config.speaks_for_node ? identity_of(job) : std::map<std::string, std::string>(),
         .can_resume = job.checkpoint.has_value(),
@@ -122,7 +131,9 @@ int run_train(const JobArguments& arguments, StartOptions start) {
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;
-    if (!generation.job_has_begun) return;
+    if (!generation.job_has_begun) {
+      return;
+    }
     start.restarts = false;
     start.step.reset();
     start.run.reset();
@@ -143,7 +154,9 @@ int run_on_checkpoint(const std::vector<std::string>& words,
       command(world);
     } catch (const OnOtherNodes& error) {
       std::string line = "braid launch --hostfile HOSTFILE";
-      for (const std::string& word : words) line += " " + quoted_for_shell(word);
+      for (const std::string& word : words) {
+        line += " " + quoted_for_shell(word);
+      }
       throw AgreedError(
           error.status(),
           fmt::format("{}\n  The storage is node-local, so launch this on all of the job's nodes:\n    {}",
@@ -158,7 +171,9 @@ int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
     const Job job = arguments.read_fitted(world);
     together(world,
              [&] { world.rank() == 0 ? prepare(job, options) : void(open_data(job, {1, INT32_MAX})); });
-    if (job.hub_model && !options.shown) together(world, [&] { fetch_hub_weights(*job.hub_model); });
+    if (job.hub_model && !options.shown) {
+      together(world, [&] { fetch_hub_weights(*job.hub_model); });
+    }
   });
 }
 
@@ -166,7 +181,9 @@ int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
 int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
   const auto body = [&](Communicator& world) { verify(job.read_fitted(world), options, world); };
   return run_printing([&](Communicator& world) {
-    if (world.size() == 1) return run_in_process(ranks.value_or(2), body);
+    if (world.size() == 1) {
+      return run_in_process(ranks.value_or(2), body);
+    }
     if (ranks.value_or(world.size()) != world.size()) {
       throw AgreedError(ExitStatus::bad_input,
                         fmt::format("-n is {}, but the launcher started {} ranks; leave it out",
@@ -308,21 +325,35 @@ int run_command(int argc, char** argv) {
       on_first_rank(world, [&] { print(job.equivalent_text(world.size())); });
     });
   }
-  if (train_command->parsed()) return run_train(job, start);
-  if (agent_command->parsed()) return serve_as_agent(wanted_version);
+  if (train_command->parsed()) {
+    return run_train(job, start);
+  }
+  if (agent_command->parsed()) {
+    return serve_as_agent(wanted_version);
+  }
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (checkpoint_command->parsed()) {
     return run_on_checkpoint(words, [&](Communicator& world) { checkpoint.run(world); });
   }
-  if (prepare_command->parsed()) return run_prepare(job, preparing);
+  if (prepare_command->parsed()) {
+    return run_prepare(job, preparing);
+  }
   if (sample_command->parsed()) {
     return run_on_checkpoint(words,
                              [&](Communicator& world) { sample(sampling.model, sampling.options, world); });
   }
-  if (plan_command->parsed()) return run_alone([&] { plan.run(job); });
-  if (calibrate_command->parsed()) return run_alone([&] { calibrate(fit); });
-  if (verify_command->parsed()) return run_verify(job, options, ranks);
-  if (const auto status = tools.run(words)) return with_output_checked(*status);
+  if (plan_command->parsed()) {
+    return run_alone([&] { plan.run(job); });
+  }
+  if (calibrate_command->parsed()) {
+    return run_alone([&] { calibrate(fit); });
+  }
+  if (verify_command->parsed()) {
+    return run_verify(job, options, ranks);
+  }
+  if (const auto status = tools.run(words)) {
+    return with_output_checked(*status);
+  }
   complete(launching, *launch_command);
   if (const Launch outer = detect_launch();
       outer.world > 1 && (outer.kind == Launch::Kind::braid || !launching.is_for_one_of_many())) {

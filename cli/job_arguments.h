@@ -31,15 +31,21 @@ struct JobArguments {
   }
 
   std::optional<std::filesystem::path> config_file() const {
-    if (config_by_other_name.empty()) return config;
-    if (config) throw bad_input("--deepspeed and --deepspeed_config each name a config; give one");
+    if (config_by_other_name.empty()) {
+      return config;
+    }
+    if (config) {
+      throw bad_input("--deepspeed and --deepspeed_config each name a config; give one");
+    }
     return config_by_other_name;
   }
 
   /// The job file's, and the config's if there is one.
   std::vector<std::string> read_texts() const {
     std::vector<std::string> texts{read_text_file(file)};
-    if (const auto path = config_file()) texts.push_back(read_text_file(*path));
+    if (const auto path = config_file()) {
+      texts.push_back(read_text_file(*path));
+    }
     return texts;
   }
 
@@ -59,9 +65,15 @@ struct JobArguments {
   Job read_fitted(Communicator& world) const {
     Job job = read(world);
     together(world, [&] { job.fit_to({world.size(), world.size(), /*may_change=*/true}); });
-    if (world.rank() != 0) return job;
-    for (const std::string& warning : job.warnings) tell_user("warning: " + warning);
-    for (const std::string& note : job.notes) tell_user(note);
+    if (world.rank() != 0) {
+      return job;
+    }
+    for (const std::string& warning : job.warnings) {
+      tell_user("warning: " + warning);
+    }
+    for (const std::string& note : job.notes) {
+      tell_user(note);
+    }
     return job;
   }
 
@@ -70,8 +82,12 @@ struct JobArguments {
     const deepspeed::Translation translation = deepspeed::translate(sources(read_texts()), {ranks, ranks});
     job_from(translation.settings, file);
     std::string text = fmt::format("# Paths are relative to the folder of {:?}.\n", file);
-    for (const std::string& warning : translation.warnings) text += fmt::format("# Warning: {}\n", warning);
-    for (const std::string& note : translation.notes) text += fmt::format("# Note: {}.\n", note);
+    for (const std::string& warning : translation.warnings) {
+      text += fmt::format("# Warning: {}\n", warning);
+    }
+    for (const std::string& note : translation.notes) {
+      text += fmt::format("# Note: {}.\n", note);
+    }
     return text + toml_text(translation.settings);
   }
 };

@@ -45,17 +45,23 @@ struct PlanArguments {
     if (!options.cluster && !options.profile) {
       throw bad_input("plan needs --cluster, or a run's --profile; see --help");
     }
-    if (std::isnan(options.goal.budget.value_or(0))) throw bad_input("--budget must be a number above 0");
+    if (std::isnan(options.goal.budget.value_or(0))) {
+      throw bad_input("--budget must be a number above 0");
+    }
     if (options.trace) {
       refuse_to_overwrite(*options.trace, "--trace",
                           {job.file, options.cluster.value_or(""), options.profile.value_or(""),
                            job.config_file().value_or("")});
     }
     for (const std::filesystem::path& file : options.netbench) {
-      if (options.trace) refuse_to_overwrite(*options.trace, "--trace", {file});
+      if (options.trace) {
+        refuse_to_overwrite(*options.trace, "--trace", {file});
+      }
     }
     options.goal.least_cost = objective == "cost";
-    if (deadline) options.goal.deadline_seconds = parse_duration(*deadline);
+    if (deadline) {
+      options.goal.deadline_seconds = parse_duration(*deadline);
+    }
     if (deadline && !options.goal.deadline_seconds) {
       throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
                       *deadline);

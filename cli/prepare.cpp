@@ -17,10 +17,16 @@ namespace {
 
 template <class Number>
 std::string as_json(const at::Tensor& field) {
-  if (field.dim() == 0) return fmt::to_string(field.item<Number>());
-  if (field.dim() == 1) return fmt::to_string(std::span(field.const_data_ptr<Number>(), field.numel()));
+  if (field.dim() == 0) {
+    return fmt::to_string(field.item<Number>());
+  }
+  if (field.dim() == 1) {
+    return fmt::to_string(std::span(field.const_data_ptr<Number>(), field.numel()));
+  }
   std::vector<std::string> rows;
-  for (const at::Tensor& row : field.unbind()) rows.push_back(as_json<Number>(row));
+  for (const at::Tensor& row : field.unbind()) {
+    rows.push_back(as_json<Number>(row));
+  }
   return fmt::format("[{}]", fmt::join(rows, ", "));
 }
 
@@ -45,7 +51,9 @@ MarkedTokens joined(const Values& sample, Task task) {
   const std::vector<Token> inputs = ids_in(sample.at("tokens"));
   std::vector<Token> targets = ids_in(sample.at("targets"));
   MarkedTokens text;
-  if (task == Task::next_token) text.tokens = {inputs.front()};
+  if (task == Task::next_token) {
+    text.tokens = {inputs.front()};
+  }
   if (task == Task::source_to_target) {
     text.tokens.assign(inputs.begin(), inputs.begin() + sample.at("length").item<int64_t>());
   }
@@ -53,7 +61,9 @@ MarkedTokens joined(const Values& sample, Task task) {
   if (task == Task::masked_tokens) {
     targets.resize(sample.at("length").item<int64_t>());
   } else {
-    while (!targets.empty() && targets.back() < 0) targets.pop_back();
+    while (!targets.empty() && targets.back() < 0) {
+      targets.pop_back();
+    }
   }
   for (size_t at = 0; at < targets.size(); ++at) {
     text.tokens.push_back(targets[at] >= 0 ? targets[at] : inputs.at(task == Task::next_token ? at + 1 : at));
@@ -69,7 +79,9 @@ std::string with_brackets(const MarkedTokens& text, const Tokenizer& tokenizer) 
   };
   std::string shown;
   for (size_t begin = 0, end = 0; begin < text.tokens.size(); begin = end) {
-    while (end < text.tokens.size() && text.is_answer[end] == text.is_answer[begin]) ++end;
+    while (end < text.tokens.size() && text.is_answer[end] == text.is_answer[begin]) {
+      ++end;
+    }
     const size_t before = begin > 0 ? begin - 1 : 0;
     std::string span = decode(before, end);
     span.erase(0, text::character_start(span, text::shared_start(span, decode(before, begin))));
@@ -79,18 +91,28 @@ std::string with_brackets(const MarkedTokens& text, const Tokenizer& tokenizer) 
 }
 
 std::shared_ptr<const Tokenizer> decoder_for(const Job& job, const JobData& data) {
-  if (data.tokenizer) return data.tokenizer;
-  if (job.data.tokenizer) return open_tokenizer(*job.data.tokenizer);
+  if (data.tokenizer) {
+    return data.tokenizer;
+  }
+  if (job.data.tokenizer) {
+    return open_tokenizer(*job.data.tokenizer);
+  }
   const auto has_text = [](const SourceConfig& source) {
     return source.corpus.format == DataFormat::text || has_records(source.corpus.format);
   };
-  if (std::ranges::all_of(job.data.sources, has_text)) return byte_tokenizer();
+  if (std::ranges::all_of(job.data.sources, has_text)) {
+    return byte_tokenizer();
+  }
   throw bad_input("--decode needs text, or tokens with a data.tokenizer; leave it out");
 }
 
 void show_samples(const Job& job, const JobData& data, const ModelSpec& spec, const PrepareOptions& options) {
-  for (const std::string& warning : data.warnings) tell_user("warning: " + warning);
-  for (const std::string& note : data.notes) tell_user(note);
+  for (const std::string& warning : data.warnings) {
+    tell_user("warning: " + warning);
+  }
+  for (const std::string& note : data.notes) {
+    tell_user(note);
+  }
   const auto tokenizer = options.decodes ? decoder_for(job, data) : nullptr;
   std::vector<int64_t> cursors(data.train.sources.size());
   for (int64_t sample = 1; sample <= options.shown; ++sample) {
@@ -139,7 +161,9 @@ void describe_source(const Job& job, const JobData& data, size_t index) {
 void prepare(const Job& job, const PrepareOptions& options) {
   const auto model = build_model(job.model, Precision::fp32);
   const JobData data = open_data(job, {});
-  if (options.shown) return show_samples(job, data, model->spec(), options);
+  if (options.shown) {
+    return show_samples(job, data, model->spec(), options);
+  }
   for (size_t index = 0; index < job.data.sources.size(); ++index) {
     load_sample({data.train.sources[index].data.get()}, model->spec());
     describe_source(job, data, index);
@@ -147,8 +171,12 @@ void prepare(const Job& job, const PrepareOptions& options) {
   for (const auto& part : data.validation) {
     print(fmt::format("Validation: {}\n", counted(part->size(), "sample")));
   }
-  for (const std::string& note : data.notes) print(fmt::format("Note: {}.\n", note));
-  for (const std::string& warning : data.warnings) print_error(fmt::format("Warning: {}\n", warning));
+  for (const std::string& note : data.notes) {
+    print(fmt::format("Note: {}.\n", note));
+  }
+  for (const std::string& warning : data.warnings) {
+    print_error(fmt::format("Warning: {}\n", warning));
+  }
 }
 
 }  // namespace braid

@@ -35,7 +35,9 @@ class ToolArguments {
   std::optional<int> run(const std::vector<std::string>& words) const {
     const bool is_launched = detect_launch().kind != Launch::Kind::none;
     if (netbench_command_->parsed()) {
-      if (netbench_.ranks > 1 && !is_launched) return launch_locally(netbench_.ranks, words);
+      if (netbench_.ranks > 1 && !is_launched) {
+        return launch_locally(netbench_.ranks, words);
+      }
       return run_as_rank([&](Communicator& world) { run_netbench(world); });
     }
     if (doctor_command_->parsed()) {
@@ -46,7 +48,9 @@ class ToolArguments {
       options.command = {"doctor", "--dir", folder_};
       return launch(options);
     }
-    if (!report_command_->parsed()) return std::nullopt;
+    if (!report_command_->parsed()) {
+      return std::nullopt;
+    }
     return run_as_rank([&](Communicator& world) { on_first_rank(world, [&] { write_report(folder_); }); });
   }
 

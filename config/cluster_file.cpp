@@ -19,7 +19,9 @@ void check_cluster_keys(const Settings& settings) {
                           "memory", "tflops", "fp32_tflops", "memory_bandwidth", "bf16"}) {
     known.insert(std::string("nodes.") + key);
   }
-  for (const ConstantKey& key : constant_keys) known.insert(std::string("nodes.") + key.name);
+  for (const ConstantKey& key : constant_keys) {
+    known.insert(std::string("nodes.") + key.name);
+  }
   for (const auto& [full_key, setting] : settings) {
     std::vector<std::string> parts = split_at(full_key, ".");
     if (parts.front() == "nodes" && parts.size() > 1) {
@@ -42,9 +44,13 @@ Error unknown_device(const Section& section, const std::string& name) {
   std::vector<std::string> variants;
   for (const DeviceFigures& device : catalogue()) {
     names.push_back(device.name);
-    if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) variants.push_back(device.name);
+    if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) {
+      variants.push_back(device.name);
+    }
   }
-  if (variants.empty()) variants = {nearest_name(name, names)};
+  if (variants.empty()) {
+    variants = {nearest_name(name, names)};
+  }
   return section.reject("device",
                         fmt::format("the catalogue has none of that name; did you mean \"{}\"? It has {}. "
                                     "For another, give its memory, tflops and memory_bandwidth",
@@ -57,14 +63,22 @@ DeviceFigures read_device(const Section& section) {
   const std::string name = has_figures ? section.text("device").value_or("device")
                                        : section.required("device", section.text("device"));
   const DeviceFigures* known = find_device(name);
-  if (known == nullptr && !has_figures) throw unknown_device(section, name);
+  if (known == nullptr && !has_figures) {
+    throw unknown_device(section, name);
+  }
   constexpr double pcie_bytes_per_second = 24e9;
   DeviceFigures device =
       known != nullptr ? *known : DeviceFigures{.name = name, .link_bandwidth = pcie_bytes_per_second};
   device.memory_bytes = section.bytes("memory").value_or(device.memory_bytes);
-  if (const auto tflops = section.number("tflops", speeds)) device.narrow_flops = *tflops * tera;
-  if (known == nullptr) device.fp32_flops = device.narrow_flops / 4;
-  if (const auto tflops = section.number("fp32_tflops", speeds)) device.fp32_flops = *tflops * tera;
+  if (const auto tflops = section.number("tflops", speeds)) {
+    device.narrow_flops = *tflops * tera;
+  }
+  if (known == nullptr) {
+    device.fp32_flops = device.narrow_flops / 4;
+  }
+  if (const auto tflops = section.number("fp32_tflops", speeds)) {
+    device.fp32_flops = *tflops * tera;
+  }
   device.memory_bandwidth = section.rate("memory_bandwidth").value_or(device.memory_bandwidth);
   device.link_bandwidth = section.rate("link").value_or(device.link_bandwidth);
   device.has_bf16 = section.flag("bf16").value_or(device.has_bf16);
@@ -137,17 +151,33 @@ std::string cluster_text(const Cluster& cluster) {
     put("device", in_quotes(device.name));
     put("count", group.count);
     put("devices", group.devices);
-    if (group.network) put("network", rate_text(*group.network));
-    if (group.host_memory) put("host_memory", fmt::format("\"{}B\"", *group.host_memory));
-    if (group.price_per_hour) put("price_per_hour", *group.price_per_hour);
-    if (differs(&DeviceFigures::link_bandwidth)) put("link", rate_text(device.link_bandwidth));
-    if (differs(&DeviceFigures::memory_bytes)) put("memory", fmt::format("\"{}B\"", device.memory_bytes));
-    if (differs(&DeviceFigures::narrow_flops)) put("tflops", device.narrow_flops / tera);
-    if (differs(&DeviceFigures::fp32_flops)) put("fp32_tflops", device.fp32_flops / tera);
+    if (group.network) {
+      put("network", rate_text(*group.network));
+    }
+    if (group.host_memory) {
+      put("host_memory", fmt::format("\"{}B\"", *group.host_memory));
+    }
+    if (group.price_per_hour) {
+      put("price_per_hour", *group.price_per_hour);
+    }
+    if (differs(&DeviceFigures::link_bandwidth)) {
+      put("link", rate_text(device.link_bandwidth));
+    }
+    if (differs(&DeviceFigures::memory_bytes)) {
+      put("memory", fmt::format("\"{}B\"", device.memory_bytes));
+    }
+    if (differs(&DeviceFigures::narrow_flops)) {
+      put("tflops", device.narrow_flops / tera);
+    }
+    if (differs(&DeviceFigures::fp32_flops)) {
+      put("fp32_tflops", device.fp32_flops / tera);
+    }
     if (differs(&DeviceFigures::memory_bandwidth)) {
       put("memory_bandwidth", rate_text(device.memory_bandwidth));
     }
-    if (differs(&DeviceFigures::has_bf16)) put("bf16", device.has_bf16);
+    if (differs(&DeviceFigures::has_bf16)) {
+      put("bf16", device.has_bf16);
+    }
     for (const auto& [name, constant] : constant_keys) {
       put(name, fmt::format("{:.4g}", group.constants.*constant));
     }

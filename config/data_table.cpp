@@ -29,7 +29,9 @@ bool has_images(DataFormat format) { return format == DataFormat::cifar10 || for
 // A program's own format takes the place of Braid's of that name.
 void read_format(const Section& section, const ModelConfig& model, SourceConfig& source) {
   std::vector<std::string> names(data_format_names.begin(), data_format_names.end());
-  for (const CustomData& format : custom_formats()) names.push_back(format.name);
+  for (const CustomData& format : custom_formats()) {
+    names.push_back(format.name);
+  }
   const std::optional<std::string> name = section.choice("format", names);
   if (const auto custom = std::ranges::find(custom_formats(), name, &CustomData::name);
       custom != custom_formats().end()) {
@@ -62,7 +64,9 @@ void refuse_strays(const Section& own, const SourceConfig& source) {
   own.refuse_unless(format == DataFormat::tokens || format == DataFormat::synthetic ||
                         source.options.values.contains("dtype"),
                     "dtype", R"(format = "tokens")");
-  if (format == DataFormat::synthetic) return;
+  if (format == DataFormat::synthetic) {
+    return;
+  }
   for (const CustomData& custom : custom_formats()) {
     for (const auto& [key, value] : custom.options.values) {
       own.refuse_unless(source.options.values.contains(key), key,
@@ -84,7 +88,9 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
   read_format(section, model, source);
   CorpusConfig& corpus = source.corpus;
   corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
-  for (const auto& [key, field] : field_keys) corpus.fields.*field = section.text(key);
+  for (const auto& [key, field] : field_keys) {
+    corpus.fields.*field = section.text(key);
+  }
   corpus.chat_template = section.text("chat_template");
   if (corpus.chat_template && corpus.chat_template != "chatml" && corpus.chat_template != "tokenizer") {
     const fs::path file = section.required("chat_template", section.path("chat_template"));
@@ -99,7 +105,9 @@ SourceConfig read_source(const Section& section, const ModelConfig& model) {
   corpus.coarse_labels = section.choice("labels", {"fine", "coarse"}) == "coarse";
 
   const bool has_files = corpus.format != DataFormat::synthetic;
-  if (has_files) source.train = section.paths("train");
+  if (has_files) {
+    source.train = section.paths("train");
+  }
   if (has_files && corpus.format != DataFormat::custom && source.train.empty()) {
     section.required("train", section.path("train"));
   }
@@ -120,17 +128,23 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
   std::vector<SourceConfig> sources;
   while (true) {
     const std::string name = fmt::format("data.mix.{}", sources.size() + 1);
-    if (!settings.contains(name)) break;
+    if (!settings.contains(name)) {
+      break;
+    }
     Settings merged{{name, settings.at(name)}};
     for (const std::string& key : source_keys()) {
       const std::string own = fmt::format("{}.{}", name, key);
       const auto setting = settings.find(settings.contains(own) ? own : "data." + key);
-      if (setting != settings.end()) merged.emplace(own, setting->second);
+      if (setting != settings.end()) {
+        merged.emplace(own, setting->second);
+      }
     }
     refuse_strays({settings, name, file}, sources.emplace_back(read_source({merged, name, file}, model)));
   }
   if (std::ranges::any_of(sources, [](const SourceConfig& source) { return source.weight.has_value(); })) {
-    for (SourceConfig& source : sources) source.weight = source.weight.value_or(1);
+    for (SourceConfig& source : sources) {
+      source.weight = source.weight.value_or(1);
+    }
   }
   if (sources.empty()) {
     throw shared.reject("mix", "it must be a list of tables; write [[data.mix]] above each corpus");
@@ -143,9 +157,13 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
 std::vector<std::string> source_keys() {
   std::vector<std::string> keys{"format", "train",         "validation", "dtype",    "samples",
                                 "weight", "chat_template", "pack",       "overlong", "labels"};
-  for (const auto& [key, field] : field_keys) keys.emplace_back(key);
+  for (const auto& [key, field] : field_keys) {
+    keys.emplace_back(key);
+  }
   for (const CustomData& format : custom_formats()) {
-    for (const auto& [key, value] : format.options.values) keys.push_back(key);
+    for (const auto& [key, value] : format.options.values) {
+      keys.push_back(key);
+    }
   }
   return keys;
 }
@@ -158,8 +176,12 @@ std::vector<std::string> shared_data_keys() {
 std::optional<fs::path> tokenizer_of(const Settings& settings, const fs::path& file) {
   const Section data(settings, "data", file);
   if (auto path = data.path("tokenizer")) {
-    if (data.text("tokenizer") == "bytes") return std::nullopt;
-    if (!is_absent(*path)) return path;
+    if (data.text("tokenizer") == "bytes") {
+      return std::nullopt;
+    }
+    if (!is_absent(*path)) {
+      return path;
+    }
     throw data.reject(
         "tokenizer",
         fmt::format("{} is not there. Name a Hugging Face folder, a tokenizer.json or a SentencePiece model",

@@ -22,7 +22,9 @@ constexpr Bounds fraction{0, 1};
 std::optional<std::array<double, 2>> read_pair(const Section& section, const std::string& key,
                                                const Bounds& bounds, const char* example) {
   const auto values = section.numbers(key, bounds);
-  if (!values) return std::nullopt;
+  if (!values) {
+    return std::nullopt;
+  }
   if (values->size() != 2) {
     throw section.reject(key, fmt::format("it must be two numbers, such as {}", example));
   }
@@ -39,7 +41,9 @@ TrainConfig read_train(const Section& section, JobUse use) {
   if (train.steps && train.epochs) {
     throw section.reject("epochs", "train.steps is set too; give only one of them");
   }
-  if (!train.epochs && use == JobUse::train) section.required("steps", train.steps);
+  if (!train.epochs && use == JobUse::train) {
+    section.required("steps", train.steps);
+  }
   train.clip = section.number("clip", non_negative).value_or(train.clip);
   const std::vector<std::string> precisions = {"fp64", "fp32", "bf16", "fp16", "auto"};
   if (section.choice("precision", precisions) != "auto") {
@@ -74,9 +78,13 @@ OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
 }
 
 std::optional<std::vector<Range>> read_ranks(const Section& section) {
-  if (!section.has("ranks")) return std::nullopt;
+  if (!section.has("ranks")) {
+    return std::nullopt;
+  }
   auto runs = parse_ranks(section.has_string("ranks") ? section.text("ranks").value_or("") : "");
-  if (!runs) throw section.reject("ranks", R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
+  if (!runs) {
+    throw section.reject("ranks", R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
+  }
   return runs;
 }
 
@@ -114,7 +122,9 @@ PlanConstraints read_pins(const Section& section) {
     throw section.reject("zero_group", "one replica has nothing to shard; use zero = 0");
   }
   for (const std::string& key : job_keys().at("parallel")) {
-    if (section.has(key)) constraints.subjects[key] = section.subject(key);
+    if (section.has(key)) {
+      constraints.subjects[key] = section.subject(key);
+    }
   }
   return constraints;
 }
@@ -123,7 +133,9 @@ std::vector<Switch> read_switches(const Settings& settings, const std::filesyste
   std::vector<Switch> switches;
   while (true) {
     const Section section(settings, fmt::format("switch.{}", switches.size() + 1), file);
-    if (!section.exists()) return switches;
+    if (!section.exists()) {
+      return switches;
+    }
     const int64_t after_step = section.required("after_step", section.integer("after_step", 1));
     if (!switches.empty() && after_step <= switches.back().after_step) {
       throw section.reject("after_step", fmt::format("it must come after the previous switch's {}",
@@ -175,11 +187,15 @@ std::optional<std::filesystem::path> profile_cache() {
 std::optional<HubModel> hub_model_of(const Section& section) {
   const auto folder = section.path("from");
   const std::string name = section.text("from").value_or("");
-  if (!folder || !is_absent(*folder) || !is_hub_name(name)) return std::nullopt;
+  if (!folder || !is_absent(*folder) || !is_hub_name(name)) {
+    return std::nullopt;
+  }
   try {
     return fetch_hub_model(name);
   } catch (const Error& error) {
-    if (error.status() != ExitStatus::bad_input) throw;
+    if (error.status() != ExitStatus::bad_input) {
+      throw;
+    }
     throw section.reject("from", fmt::format("{} is not a folder, and {}", folder->string(), error.what()));
   }
 }
@@ -191,9 +207,15 @@ bool is_path(const std::string& key, const Setting& setting, const Job& job) {
     const auto found = options.values.find(name);
     return found != options.values.end() && std::holds_alternative<std::filesystem::path>(found->second);
   };
-  if (key.starts_with("model.")) return name == "from" || name == "weights" || is_declared(job.model.options);
-  if (!key.starts_with("data.")) return key == "checkpoint.shared_dir";
-  if (name == "validation") return !std::holds_alternative<double>(setting.value) && setting.text != "0";
+  if (key.starts_with("model.")) {
+    return name == "from" || name == "weights" || is_declared(job.model.options);
+  }
+  if (!key.starts_with("data.")) {
+    return key == "checkpoint.shared_dir";
+  }
+  if (name == "validation") {
+    return !std::holds_alternative<double>(setting.value) && setting.text != "0";
+  }
   return name == "train" || name == "tokenizer" || name == "chat_template" ||
          std::ranges::any_of(job.data.sources, is_declared, &SourceConfig::options);
 }
@@ -238,8 +260,12 @@ void apply_assignments(Settings& settings, const std::vector<std::string>& assig
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);
     // The two ways to give a length override each other.
-    if (key == "train.steps") settings.erase("train.epochs");
-    if (key == "train.epochs") settings.erase("train.steps");
+    if (key == "train.steps") {
+      settings.erase("train.epochs");
+    }
+    if (key == "train.epochs") {
+      settings.erase("train.steps");
+    }
   }
 }
 
@@ -250,8 +276,12 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   const auto section = [&](const char* name) { return Section(settings, name, file); };
   Job job;
   job.hub_model = hub_model_of(section("model"));
-  if (job.hub_model) settings["model.from"].value = job.hub_model->folder.string();
-  if (job.hub_model && !job.hub_model->note.empty()) job.notes.push_back(job.hub_model->note);
+  if (job.hub_model) {
+    settings["model.from"].value = job.hub_model->folder.string();
+  }
+  if (job.hub_model && !job.hub_model->note.empty()) {
+    job.notes.push_back(job.hub_model->note);
+  }
   job.model = read_model(section("model"),
                          section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt);
   job.model_folder = section("model").path("from");
@@ -261,7 +291,9 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.parallel = read_pins(section("parallel"));
   job.switches = read_switches(settings, file);
   job.output_dir = section("output").path("dir").value_or(file.parent_path() / "runs" / file.stem());
-  if (use == JobUse::train) job.data = read_data(settings, file, job);
+  if (use == JobUse::train) {
+    job.data = read_data(settings, file, job);
+  }
   job.trace_step = section("output").integer("trace_step", 1);
   job.print_every = section("output").integer("print_every", 0).value_or(0);
   job.prints_breakdown = section("output").flag("breakdown").value_or(false);
@@ -269,10 +301,14 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.lr_schedule = read_schedule(section("lr_schedule"), job.optimizer.lr);
   job.checkpoint = read_checkpoint(section("checkpoint"), job.output_dir);
   for (const auto& [key, setting] : settings) {
-    if (key.ends_with(".dir") || key == "output" || key == "data.cache") continue;
+    if (key.ends_with(".dir") || key == "output" || key == "data.cache") {
+      continue;
+    }
     job.settings[key] = is_path(key, setting, job) ? "a path" : setting.text;
   }
-  if (job.model_folder) job.settings["the model in model.from"] = fmt::to_string(model_settings(job.model));
+  if (job.model_folder) {
+    job.settings["the model in model.from"] = fmt::to_string(model_settings(job.model));
+  }
   return job;
 }
 

@@ -176,7 +176,9 @@ struct Job {
   std::function<void(Job&, const StartupInfo&)> fitting;
 
   void fit_to(const StartupInfo& startup_info) {
-    if (fitting) std::exchange(fitting, nullptr)(*this, startup_info);
+    if (fitting) {
+      std::exchange(fitting, nullptr)(*this, startup_info);
+    }
   }
 };
 

@@ -53,7 +53,9 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
           "replicas", "shared_dir", "shared_every"}},
         {"output", {"dir", "trace_step", "print_every", "breakdown"}},
     };
-    for (const std::string& key : shared_data_keys()) tables["data"].push_back(key);
+    for (const std::string& key : shared_data_keys()) {
+      tables["data"].push_back(key);
+    }
     tables["switch"] = tables["parallel"];
     tables["switch"].emplace_back("after_step");
     return tables;
@@ -65,13 +67,17 @@ void check_keys(const Settings& settings) {
   std::set<std::string> known;
   for (const auto& [table, names] : job_keys()) {
     known.insert(table);
-    for (const std::string& name : names) known.insert(fmt::format("{}.{}", table, name));
+    for (const std::string& name : names) {
+      known.insert(fmt::format("{}.{}", table, name));
+    }
   }
   for (const auto& [full_key, setting] : settings) {
     std::string key = full_key;
     for (const auto& [list, item] :
          {std::pair<std::string, const char*>("switch", "a switch"), {"data.mix", "a corpus"}}) {
-      if (!key.starts_with(list + ".")) continue;
+      if (!key.starts_with(list + ".")) {
+        continue;
+      }
       const size_t end = std::min(key.find('.', list.size() + 1), key.size());
       const auto index = parse_integer(key.substr(list.size() + 1, end - list.size() - 1));
       if (!index || (*index != 1 && !settings.contains(fmt::format("{}.{}", list, *index - 1)))) {

@@ -93,10 +93,16 @@ const std::vector<Key>& keys() {
 }
 
 bool takes(const Family& family, const std::string& name) {
-  if (family.options) return family.options->values.contains(name);
+  if (family.options) {
+    return family.options->values.contains(name);
+  }
   const auto key = std::ranges::find(keys(), name, &Key::name);
-  if (key == keys().end()) return false;
-  if (key->takers == Takers::some) return std::ranges::count(family.keys, name) > 0;
+  if (key == keys().end()) {
+    return false;
+  }
+  if (key->takers == Takers::some) {
+    return std::ranges::count(family.keys, name) > 0;
+  }
   return key->takers == Takers::all || (key->takers == Takers::transformers) == family.is_transformer();
 }
 
@@ -125,7 +131,9 @@ std::string model_value_text(const std::optional<bool>& flag) { return fmt::to_s
 Config read_preset(const Section& section, const std::string& name) {
   std::vector<std::string> names;
   for (const auto& [known, model] : presets()) {
-    if (plain_name(known) == plain_name(name)) return model;
+    if (plain_name(known) == plain_name(name)) {
+      return model;
+    }
     names.push_back(known);
   }
   throw section.reject("preset",
@@ -152,13 +160,17 @@ Config read_folder(const Section& section, const std::filesystem::path& folder) 
     throw section.reject("heads", fmt::format("the weights in {} were trained as {} heads; remove it",
                                               folder.string(), model.heads));
   }
-  if (section.has("dropout")) model.attention_dropout = model.embedding_dropout = -1;
+  if (section.has("dropout")) {
+    model.attention_dropout = model.embedding_dropout = -1;
+  }
   return model;
 }
 
 void drop_keys_foreign_to(const Family& family, Config& model) {
   for (const Key& key : keys()) {
-    if (key.takers != Takers::some || takes(family, key.name)) continue;
+    if (key.takers != Takers::some || takes(family, key.name)) {
+      continue;
+    }
     std::visit([&](const auto& type) { model.*type.field = Config().*type.field; }, key.type);
   }
 }
@@ -167,7 +179,9 @@ void drop_keys_foreign_to(const Family& family, Config& model) {
 Config read_base(const Section& section) {
   const auto preset = section.text("preset");
   const auto folder = section.path("from");
-  if (preset && folder) throw section.reject("preset", "model.from is set too; give only one of them");
+  if (preset && folder) {
+    throw section.reject("preset", "model.from is set too; give only one of them");
+  }
   Config model = preset ? read_preset(section, *preset) : folder ? read_folder(section, *folder) : Config();
   const bool is_neo =
       section.has_string("family") && plain_name(section.text("family").value_or("")) == "gptneo";
@@ -176,8 +190,12 @@ Config read_base(const Section& section) {
     throw section.reject("family",
                          fmt::format("the model in {} is {}; remove it", folder->string(), model.family));
   }
-  if (preset && family && family != model.family) drop_keys_foreign_to(family_named(*family), model);
-  if (family || model.family.empty()) model.family = section.required("family", family);
+  if (preset && family && family != model.family) {
+    drop_keys_foreign_to(family_named(*family), model);
+  }
+  if (family || model.family.empty()) {
+    model.family = section.required("family", family);
+  }
   return model;
 }
 
@@ -204,14 +222,20 @@ void check_images(const Section& section, Config& model) {
     throw section.reject("stages",
                          "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
   }
-  if (section.has("depth")) model.stages.clear();
-  if (section.has("stages")) model.depth = 0;
+  if (section.has("depth")) {
+    model.stages.clear();
+  }
+  if (section.has("stages")) {
+    model.depth = 0;
+  }
   if (section.has("stages") &&
       (model.stages.empty() || model.stages.size() > 6 || std::ranges::max(model.stages) > 1024)) {
     throw section.reject("stages",
                          "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
   }
-  if (model.stages.empty() && model.depth == 0) section.required("depth", std::optional<int>());
+  if (model.stages.empty() && model.depth == 0) {
+    section.required("depth", std::optional<int>());
+  }
   if (model.stages.empty() && model.depth % 6 != 4) {
     throw section.reject("depth", "it must be 4 more than a multiple of 6, such as 16, 28 or 40");
   }
@@ -220,13 +244,21 @@ void check_images(const Section& section, Config& model) {
 // Braid's own data formats read these from a user's model.
 void adopt_sizes(const Section& section, Task task, Config& model) {
   std::vector<std::string> needed;
-  if (is_text(task)) needed = {"vocab", "sequence"};
-  if (task == Task::source_to_target) needed.emplace_back("target_sequence");
-  if (task == Task::images) needed = {"classes", "image_size"};
+  if (is_text(task)) {
+    needed = {"vocab", "sequence"};
+  }
+  if (task == Task::source_to_target) {
+    needed.emplace_back("target_sequence");
+  }
+  if (task == Task::images) {
+    needed = {"classes", "image_size"};
+  }
   for (const std::string& name : needed) {
     const Count& count = std::get<Count>(std::ranges::find(keys(), name, &Key::name)->type);
     model.*count.field = section.integer(name, count.least, count.most).value_or(model.options.integer(name));
-    if (model.*count.field < count.least) section.required(name, std::optional<int>());
+    if (model.*count.field < count.least) {
+      section.required(name, std::optional<int>());
+    }
   }
 }
 
@@ -234,7 +266,9 @@ void adopt_sizes(const Section& section, Task task, Config& model) {
 
 std::vector<std::string> model_keys() {
   std::vector<std::string> names{"preset", "from", "family", "weights"};
-  for (const Key& key : keys()) names.push_back(key.name);
+  for (const Key& key : keys()) {
+    names.push_back(key.name);
+  }
   for (const std::string& name : family_names()) {
     for (const auto& [key, value] : family_named(name).options.value_or(Options()).values) {
       names.push_back(key);
@@ -247,7 +281,9 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
   Config model = read_base(section);
   const Family& family = family_named(model.family);
   for (const std::string& key : model_keys()) {
-    if (!section.has(key)) continue;
+    if (!section.has(key)) {
+      continue;
+    }
     std::vector<std::string> takers = family_names();
     std::erase_if(takers, [&](const std::string& name) { return !takes(family_named(name), key); });
     section.refuse_unless(
@@ -270,7 +306,9 @@ Config read_model(const Section& section, const std::optional<std::filesystem::p
           const auto value = read_model_value(section, key.name, type);
           const bool is_lacking =
               key.is_required && takes(family, key.name) && model.*type.field == Config().*type.field;
-          if (value || is_lacking) model.*type.field = section.required(key.name, value);
+          if (value || is_lacking) {
+            model.*type.field = section.required(key.name, value);
+          }
         },
         key.type);
   }
@@ -284,7 +322,9 @@ std::map<std::string, std::string> model_settings(const Config& model) {
   const Family& family = family_named(model.family);
   const Config whole = completed(model);
   for (const Key& key : keys()) {
-    if (family.options || !takes(family, key.name)) continue;
+    if (family.options || !takes(family, key.name)) {
+      continue;
+    }
     std::visit(
         [&](const auto& type) {
           Config without = whole;
@@ -310,7 +350,9 @@ Config model_from_settings(const std::map<std::string, std::string>& saved,
       apply_assignment(settings, fmt::format("{}={}", key, text));
     }
   }
-  for (auto& [key, setting] : settings) setting.origin = path.string();
+  for (auto& [key, setting] : settings) {
+    setting.origin = path.string();
+  }
   return read_model({settings, "model", path});
 }
 

@@ -4,15 +4,21 @@ namespace braid {
 
 Options read_options(const Section& section, Options declared) {
   for (auto& [key, value] : declared.values) {
-    if (!section.has(key)) continue;
-    if (auto* flag = std::get_if<bool>(&value)) *flag = section.required(key, section.flag(key));
+    if (!section.has(key)) {
+      continue;
+    }
+    if (auto* flag = std::get_if<bool>(&value)) {
+      *flag = section.required(key, section.flag(key));
+    }
     if (auto* whole = std::get_if<int64_t>(&value)) {
       *whole = section.required(key, section.integer(key, INT32_MIN, INT64_MAX));
     }
     if (auto* real = std::get_if<double>(&value)) {
       *real = section.required(key, section.number(key, {-largest_number, largest_number}));
     }
-    if (auto* text = std::get_if<std::string>(&value)) *text = section.required(key, section.text(key));
+    if (auto* text = std::get_if<std::string>(&value)) {
+      *text = section.required(key, section.text(key));
+    }
     if (auto* path = std::get_if<std::filesystem::path>(&value)) {
       *path = section.required(key, section.path(key));
     }

@@ -15,24 +15,34 @@ struct Table {
   }
 
   void put(const char* key, const std::filesystem::path& path) const {
-    if (!path.empty()) put(key, std::filesystem::absolute(path).lexically_normal().string());
+    if (!path.empty()) {
+      put(key, std::filesystem::absolute(path).lexically_normal().string());
+    }
   }
 
   void put(const char* key, const Paths& paths) const {
     std::vector<std::string> names;
-    for (const auto& path : paths) names.push_back(std::filesystem::absolute(path).lexically_normal());
-    if (!paths.empty()) put(key, fmt::join(names, ", "));
+    for (const auto& path : paths) {
+      names.push_back(std::filesystem::absolute(path).lexically_normal());
+    }
+    if (!paths.empty()) {
+      put(key, fmt::join(names, ", "));
+    }
   }
 
   template <class Value>
   void put(const char* key, const std::optional<Value>& value) const {
-    if (value) put(key, *value);
+    if (value) {
+      put(key, *value);
+    }
   }
 
   // For keys that older checkpoints lack, which are not to seem changed.
   template <class Value>
   void put_if(bool is_used, const char* key, const Value& value) const {
-    if (is_used) put(key, value);
+    if (is_used) {
+      put(key, value);
+    }
   }
 
   std::map<std::string, std::string>& all;
@@ -55,9 +65,13 @@ void add(const Table& table, const DataConfig& data) {
   table.put("shuffle", data.shuffle);
   table.put("tokenizer", data.tokenizer);
   for (const SourceConfig& source : data.sources) {
-    if (source.corpus.chat_template) table.put("chat_template", source.corpus.chat_template);
+    if (source.corpus.chat_template) {
+      table.put("chat_template", source.corpus.chat_template);
+    }
   }
-  if (data.sources.size() == 1) return add(table, data.sources.front());
+  if (data.sources.size() == 1) {
+    return add(table, data.sources.front());
+  }
   for (size_t index = 0; index < data.sources.size(); ++index) {
     const Table part{table.all, fmt::format("data.mix.{}", index + 1)};
     add(part, data.sources[index]);
@@ -111,13 +125,17 @@ void add(const Table& table, const ScheduleConfig& schedule) {
 void add(const Table& table, const CheckpointConfig& checkpoint) {
   table.put("dir", checkpoint.dir);
   table.put("every", checkpoint.every);
-  if (checkpoint.every_seconds) table.put("every", fmt::format("{}s", *checkpoint.every_seconds));
+  if (checkpoint.every_seconds) {
+    table.put("every", fmt::format("{}s", *checkpoint.every_seconds));
+  }
   table.put_if(checkpoint.is_automatic, "every", "auto");
   table.put("keep", checkpoint.keep);
   table.put("keep_every", checkpoint.keep_every);
   table.put_if(!checkpoint.keep_best, "keep_best", false);
   table.put("background", checkpoint.in_background);
-  if (checkpoint.grace_seconds) table.put("grace", fmt::format("{}s", *checkpoint.grace_seconds));
+  if (checkpoint.grace_seconds) {
+    table.put("grace", fmt::format("{}s", *checkpoint.grace_seconds));
+  }
   table.put("storage", storage_names.at(static_cast<size_t>(checkpoint.storage)));
   table.put("replicas", checkpoint.replicas);
   table.put("shared_dir", checkpoint.shared_dir);
@@ -132,7 +150,9 @@ std::map<std::string, std::string> resolved_settings(const Job& job, Precision p
   add({all, "train"}, job.train);
   add({all, "optimizer"}, job.optimizer);
   add({all, "lr_schedule"}, job.lr_schedule);
-  if (job.checkpoint) add({all, "checkpoint"}, *job.checkpoint);
+  if (job.checkpoint) {
+    add({all, "checkpoint"}, *job.checkpoint);
+  }
   Table{all, "model"}.put("from", job.model_folder);
   Table{all, "model"}.put("weights", job.initial_weights);
   Table{all, "train"}.put("precision", name_of(precision));
@@ -142,8 +162,12 @@ std::map<std::string, std::string> resolved_settings(const Job& job, Precision p
   Table{all, "output"}.put_if(job.prints_breakdown, "breakdown", true);
   for (const auto& [key, text] : job.settings) {
     const bool is_in_switch = key.starts_with("switch.") && key.rfind('.') != key.find('.');
-    if (key.starts_with("parallel.") || is_in_switch) all[key] = text;
-    if (key.starts_with("data.") && text != "a table" && text != "a path") all.try_emplace(key, text);
+    if (key.starts_with("parallel.") || is_in_switch) {
+      all[key] = text;
+    }
+    if (key.starts_with("data.") && text != "a table" && text != "a path") {
+      all.try_emplace(key, text);
+    }
   }
   return all;
 }

@@ -25,8 +25,12 @@ bool has_bare_point(std::string_view number) {
 }
 
 std::string Bounds::wording() const {
-  if (least == -largest_number) return "that is finite";
-  if (most < largest_number) return fmt::format("from {} to {}", least, most);
+  if (least == -largest_number) {
+    return "that is finite";
+  }
+  if (most < largest_number) {
+    return fmt::format("from {} to {}", least, most);
+  }
   return (least == smallest_positive ? "above 0" : fmt::format("of at least {}", least)) + ", and finite";
 }
 
@@ -49,11 +53,15 @@ Error Section::reject(const std::string& key, const std::string& but) const {
 
 // --set makes a string of whatever is not TOML, such as .02 or 007.
 std::string Section::spelling_advice(const std::string& key) const {
-  if (!has_string(key)) return "";
+  if (!has_string(key)) {
+    return "";
+  }
   const auto& text = std::get<std::string>(find(key)->value);
   double value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) return ", without quotes";
+  if (error != std::errc() || end != text.data() + text.size()) {
+    return ", without quotes";
+  }
   const size_t digits = text.find_first_not_of('-');
   const bool has_leading_zero =
       text.size() > digits + 1 && text[digits] == '0' && std::isdigit(text[digits + 1]) != 0;
@@ -80,14 +88,20 @@ bool Section::has_strings(const std::string& key) const {
 }
 
 void Section::refuse_unless(bool applies, const std::string& key, const std::string& where) const {
-  if (!applies && has(key)) throw reject(key, "it applies only to " + where + "; remove it");
+  if (!applies && has(key)) {
+    throw reject(key, "it applies only to " + where + "; remove it");
+  }
 }
 
 template <class T>
 std::optional<T> Section::exactly(const std::string& key, const std::string& rule) const {
-  if (!has(key)) return std::nullopt;
+  if (!has(key)) {
+    return std::nullopt;
+  }
   const T* value = std::get_if<T>(&find(key)->value);
-  if (value == nullptr) throw reject(key, rule);
+  if (value == nullptr) {
+    throw reject(key, rule);
+  }
   return *value;
 }
 
@@ -96,16 +110,22 @@ std::optional<bool> Section::flag(const std::string& key) const {
 }
 
 std::optional<int64_t> Section::integer(const std::string& key, int64_t least, int64_t most) const {
-  if (!has(key)) return std::nullopt;
+  if (!has(key)) {
+    return std::nullopt;
+  }
   const Setting::Value& given = find(key)->value;
   std::optional<int64_t> value;
-  if (const auto* whole = std::get_if<int64_t>(&given)) value = *whole;
+  if (const auto* whole = std::get_if<int64_t>(&given)) {
+    value = *whole;
+  }
   // People write 1e5 for a count.
   const auto* real = std::get_if<double>(&given);
   if (real != nullptr && std::abs(*real) < 1e15 && *real == std::floor(*real)) {
     value = static_cast<int64_t>(*real);
   }
-  if (value && least <= *value && *value <= most) return value;
+  if (value && least <= *value && *value <= most) {
+    return value;
+  }
   if (real != nullptr && *real >= 1e15 && *real <= static_cast<double>(most)) {
     throw reject(key, "so large a whole number must be written in digits alone");
   }
@@ -116,12 +136,16 @@ std::optional<int64_t> Section::integer(const std::string& key, int64_t least, i
 }
 
 std::optional<double> Section::number(const std::string& key, const Bounds& bounds) const {
-  if (!has(key)) return std::nullopt;
+  if (!has(key)) {
+    return std::nullopt;
+  }
   const std::string rule = fmt::format("it must be a number {}{}", bounds.wording(), spelling_advice(key));
   const auto* whole = std::get_if<int64_t>(&find(key)->value);
   const double value =
       whole != nullptr ? static_cast<double>(*whole) : exactly<double>(key, rule).value_or(0);
-  if (!bounds.contains(value)) throw reject(key, rule);
+  if (!bounds.contains(value)) {
+    throw reject(key, rule);
+  }
   return value;
 }
 
@@ -143,15 +167,23 @@ std::optional<std::string> Section::choice(const std::string& key,
   const std::string rule =
       fmt::format("it must be {}\"{}\"", choices.size() > 1 ? "one of " : "", fmt::join(choices, "\", \""));
   auto value = exactly<std::string>(key, rule);
-  if (!value) return value;
+  if (!value) {
+    return value;
+  }
   value = lower_case(*value);
-  if (std::ranges::count(choices, *value) == 0) throw reject(key, rule);
+  if (std::ranges::count(choices, *value) == 0) {
+    throw reject(key, rule);
+  }
   return value;
 }
 
 std::filesystem::path Section::resolve(const std::string& key, const std::string& path) const {
-  if (path.empty()) throw reject(key, "it must be a path, in quotes");
-  if (path.starts_with("~/")) throw reject(key, "only a shell expands ~; write the path in full");
+  if (path.empty()) {
+    throw reject(key, "it must be a path, in quotes");
+  }
+  if (path.starts_with("~/")) {
+    throw reject(key, "only a shell expands ~; write the path in full");
+  }
   return file_.parent_path() / path;
 }
 
@@ -176,29 +208,41 @@ std::optional<int64_t> Section::bytes(const std::string& key) const {
   const std::string rule = R"(it must be a size with its unit, such as "2GiB" or "500MB")";
   if (!has_string(key)) {
     const auto count = exactly<int64_t>(key, rule);
-    if (count && *count < mebibyte) throw reject(key, rule);
+    if (count && *count < mebibyte) {
+      throw reject(key, rule);
+    }
     return count;
   }
   const auto size = parse_bytes(std::get<std::string>(find(key)->value));
-  if (!size) throw reject(key, rule);
+  if (!size) {
+    throw reject(key, rule);
+  }
   return size;
 }
 
 std::optional<double> Section::duration(const std::string& key) const {
   const std::string rule = R"(a time must be above 0 and have its unit, such as "30s", "10m" or "2h")";
   const auto given = exactly<std::string>(key, rule);
-  if (!given) return std::nullopt;
+  if (!given) {
+    return std::nullopt;
+  }
   const auto value = parse_duration(*given);
-  if (!value) throw reject(key, rule);
+  if (!value) {
+    throw reject(key, rule);
+  }
   return value;
 }
 
 std::optional<double> Section::rate(const std::string& key) const {
   const std::string rule = R"(it must be a rate with its unit, such as "100Gbit/s" or "12.5GB/s")";
   const auto given = exactly<std::string>(key, rule);
-  if (!given) return std::nullopt;
+  if (!given) {
+    return std::nullopt;
+  }
   const auto value = parse_rate(*given);
-  if (!value) throw reject(key, rule);
+  if (!value) {
+    throw reject(key, rule);
+  }
   return value;
 }
 

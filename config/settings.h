@@ -80,16 +80,22 @@ class Section {
   std::optional<Enum> choice_of(const std::string& key, const Names& names) const {
     const std::vector<std::string> choices(names.begin(), names.end());
     const auto chosen = choice(key, choices);
-    if (!chosen) return std::nullopt;
+    if (!chosen) {
+      return std::nullopt;
+    }
     return static_cast<Enum>(std::ranges::find(choices, *chosen) - choices.begin());
   }
 
   template <class Number>
   std::optional<std::vector<Number>> whole_numbers(const std::string& key, int least) const {
     const auto given = numbers(key, {static_cast<double>(least), 1 << 24});
-    if (!given) return std::nullopt;
+    if (!given) {
+      return std::nullopt;
+    }
     std::vector<Number> whole(given->begin(), given->end());
-    if (!std::ranges::equal(whole, *given)) throw reject(key, "it must be whole numbers");
+    if (!std::ranges::equal(whole, *given)) {
+      throw reject(key, "it must be whole numbers");
+    }
     return whole;
   }
 
@@ -99,7 +105,9 @@ class Section {
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {
-    if (!value) throw missing(key);
+    if (!value) {
+      throw missing(key);
+    }
     return *value;
   }
 

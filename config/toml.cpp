@@ -15,21 +15,37 @@ namespace braid {
 namespace {
 
 Setting::Value value_of(const toml::node& node) {
-  if (const auto* flag = node.as_boolean()) return flag->get();
-  if (const auto* whole = node.as_integer()) return whole->get();
-  if (const auto* real = node.as_floating_point()) return real->get();
-  if (const auto* text = node.as_string()) return text->get();
-  if (node.is_table() || node.is_array_of_tables()) return Setting::Table{};
+  if (const auto* flag = node.as_boolean()) {
+    return flag->get();
+  }
+  if (const auto* whole = node.as_integer()) {
+    return whole->get();
+  }
+  if (const auto* real = node.as_floating_point()) {
+    return real->get();
+  }
+  if (const auto* text = node.as_string()) {
+    return text->get();
+  }
+  if (node.is_table() || node.is_array_of_tables()) {
+    return Setting::Table{};
+  }
   const toml::array* list = node.as_array();
-  if (list == nullptr) return Setting::Other{};
+  if (list == nullptr) {
+    return Setting::Other{};
+  }
   if (list->is_homogeneous(toml::node_type::string)) {
     std::vector<std::string> texts;
-    for (const toml::node& item : *list) texts.push_back(item.value_or(std::string()));
+    for (const toml::node& item : *list) {
+      texts.push_back(item.value_or(std::string()));
+    }
     return texts;
   }
   std::vector<double> numbers;
   for (const toml::node& item : *list) {
-    if (!item.is_number()) return Setting::Other{};
+    if (!item.is_number()) {
+      return Setting::Other{};
+    }
     numbers.push_back(item.value_or(0.0));
   }
   return numbers;
@@ -39,7 +55,9 @@ Setting::Value value_of(const toml::node& node) {
 std::string printed(const toml::node& node) {
   if (const toml::array* list = node.as_array()) {
     std::vector<std::string> items;
-    for (const toml::node& item : *list) items.push_back(printed(item));
+    for (const toml::node& item : *list) {
+      items.push_back(printed(item));
+    }
     return items.empty() ? "[]" : fmt::format("[ {} ]", fmt::join(items, ", "));
   }
   std::ostringstream text;
@@ -48,9 +66,15 @@ std::string printed(const toml::node& node) {
 }
 
 std::string text_of(const toml::node& node) {
-  if (node.is_table() || node.is_array_of_tables()) return "a table";
-  if (const auto* text = node.as_string()) return '"' + text->get() + '"';
-  if (const auto* real = node.as_floating_point()) return fmt::format("{}", real->get());
+  if (node.is_table() || node.is_array_of_tables()) {
+    return "a table";
+  }
+  if (const auto* text = node.as_string()) {
+    return '"' + text->get() + '"';
+  }
+  if (const auto* real = node.as_floating_point()) {
+    return fmt::format("{}", real->get());
+  }
   return printed(node);
 }
 
@@ -86,7 +110,9 @@ toml::table parse_value(const std::string& text) {
   try {
     toml::table parsed = toml::parse("value = " + text);
     const toml::node_view value = parsed["value"];
-    if (!value.is_date() && !value.is_time() && !value.is_date_time()) return parsed;
+    if (!value.is_date() && !value.is_time() && !value.is_date_time()) {
+      return parsed;
+    }
   } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): a bare word is a string.
   }
   return toml::table{{"value", text}};
@@ -96,10 +122,14 @@ toml::table parse_value(const std::string& text) {
 std::string cause_of(const toml::parse_error& error, const std::string& text) {
   std::istringstream lines(text);
   std::string line;
-  for (auto number = error.source().begin.line; number > 0; --number) std::getline(lines, line);
+  for (auto number = error.source().begin.line; number > 0; --number) {
+    std::getline(lines, line);
+  }
   const std::string values = line.substr(0, line.find_first_of("#\"'")).erase(0, line.find('='));
   for (const std::string& word : split_at(values, "=[],")) {
-    if (word.find_first_not_of("0123456789+-.eE") != std::string::npos || !has_bare_point(word)) continue;
+    if (word.find_first_not_of("0123456789+-.eE") != std::string::npos || !has_bare_point(word)) {
+      continue;
+    }
     return fmt::format(
         "a number needs a digit on each side of its point, which {:.40} lacks; write it like 0.02 or 2.0",
         word);
@@ -152,7 +182,9 @@ std::string toml_text(const Settings& settings) {
   for (const auto& [key, setting] : settings) {
     const size_t dot = key.rfind('.');
     if (std::holds_alternative<Setting::Table>(setting.value)) {
-      if (!settings.contains(key + ".1")) tables[place_of(key)];
+      if (!settings.contains(key + ".1")) {
+        tables[place_of(key)];
+      }
     } else if (dot != std::string::npos) {
       tables[place_of(key.substr(0, dot))] +=
           fmt::format("{} = {}\n", key.substr(dot + 1), toml_text(setting.value));

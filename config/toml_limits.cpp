@@ -11,8 +11,12 @@ namespace {
 // The place of the last byte of the string or comment that starts at `start`, or `start` if none does.
 size_t end_of_quoted(std::string_view text, size_t start) {
   const char mark = text[start];
-  if (mark == '#') return std::min(text.find('\n', start), text.size()) - 1;
-  if (mark != '"' && mark != '\'') return start;
+  if (mark == '#') {
+    return std::min(text.find('\n', start), text.size()) - 1;
+  }
+  if (mark != '"' && mark != '\'') {
+    return start;
+  }
   const std::string triple(3, mark);
   const bool is_multiline = text.substr(start).starts_with(triple);
   for (size_t at = start + (is_multiline ? 3 : 1); at < text.size(); ++at) {
@@ -38,7 +42,9 @@ void check_toml_limits(std::string_view text, const std::string& source) {
     const auto is_one_of = [&](std::string_view marks) {
       return marks.find(text[at]) != std::string_view::npos;
     };
-    if (!is_one_of(".=,[]{}\n")) continue;
+    if (!is_one_of(".=,[]{}\n")) {
+      continue;
+    }
     parts = is_one_of(".") ? parts + 1 : 1;
     brackets += is_one_of("[{") ? 1 : is_one_of("]}") && brackets > 0 ? -1 : 0;
     items += is_one_of(".=,[{") ? 1 : 0;

@@ -15,7 +15,9 @@ namespace {
 void require_within(Range allowed, const at::Tensor& field, const std::string& name, int64_t sample) {
   const at::Tensor dense = field.to(at::kLong).contiguous();
   for (const int64_t value : std::span(dense.const_data_ptr<int64_t>(), dense.numel())) {
-    if (allowed.contains(value)) continue;
+    if (allowed.contains(value)) {
+      continue;
+    }
     throw bad_input("sample {} has {} in the field \"{}\", but the model's ids there go from 0 to {}", sample,
                     value, name, allowed.end - 1);
   }
@@ -31,7 +33,9 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
       throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
     }
     if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) {
-      if (!field.is_real) require_within(field.allowed, given, name, draw.index);
+      if (!field.is_real) {
+        require_within(field.allowed, given, name, draw.index);
+      }
       continue;
     }
     const auto kind = [](bool is_real) { return is_real ? "real numbers" : "integers"; };
@@ -46,15 +50,21 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
   const Plan& plan = layout_.plan();
   const ModelSpec& spec = layout_.spec();
   Batch batch{.samples = std::ssize(draws)};
-  for (const Draw& draw : draws) batch.targets += draw.data->target_count(draw.index, draw.key);
-  if (plan.uses(rank_)) batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
+  for (const Draw& draw : draws) {
+    batch.targets += draw.data->target_count(draw.index, draw.key);
+  }
+  if (plan.uses(rank_)) {
+    batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
+  }
   for (const auto& [name, field] : spec.fields) {
     batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape),
                                    field.is_real ? scalar_type(spec.precision) : at::kLong);
   }
   for (int64_t row = 0; row < batch.loaded.size(); ++row) {
     const Values sample = load_sample(draws[batch.loaded.begin + row], spec);
-    for (const auto& [name, rows] : batch.fields) rows[row].copy_(sample.at(name));
+    for (const auto& [name, rows] : batch.fields) {
+      rows[row].copy_(sample.at(name));
+    }
   }
   return batch;
 }

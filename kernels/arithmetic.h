@@ -107,8 +107,12 @@ constexpr float updated_weight(const UpdateRule<float>& rule, float weight, floa
                                float* second) {
   const float g = gradient * rule.gradient_scale + rule.penalty * weight;
   float direction = g;
-  if constexpr (Moments >= 1) direction = *first = rule.keep_first * *first + rule.add_first * g;
-  if constexpr (Moments == 1) direction = rule.looks_ahead ? g + rule.keep_first * direction : direction;
+  if constexpr (Moments >= 1) {
+    direction = *first = rule.keep_first * *first + rule.add_first * g;
+  }
+  if constexpr (Moments == 1) {
+    direction = rule.looks_ahead ? g + rule.keep_first * direction : direction;
+  }
   if constexpr (Moments == 2) {
     *second = rule.keep_second * *second + rule.add_second * g * g;
     direction /= std::sqrt(*second) * rule.second_scale + rule.epsilon;

@@ -41,7 +41,9 @@ class Device {
   /// result queues all later work behind the copies. It holds `from` until it is destroyed.
   virtual std::function<void()> start_download(const std::vector<at::Tensor>& from,
                                                const std::vector<at::Tensor>& to) const {
-    for (size_t i = 0; i < from.size(); ++i) to[i].copy_(from[i]);
+    for (size_t i = 0; i < from.size(); ++i) {
+      to[i].copy_(from[i]);
+    }
     return [] {};
   }
   virtual std::unique_ptr<Timer> start_timer() const = 0;

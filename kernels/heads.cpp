@@ -47,7 +47,9 @@ AttentionGradients join_gradients(const std::vector<Tensor>& parts, const Attent
   const Tensor q = join_heads(parts[0]);
   const Tensor k = join_heads(parts[1]);
   const Tensor v = join_heads(parts[2]);
-  if (options.memory.defined()) return {q.contiguous(), at::cat({k, v}, 2)};
+  if (options.memory.defined()) {
+    return {q.contiguous(), at::cat({k, v}, 2)};
+  }
   return {at::cat({q, k, v}, 2)};
 }
 
@@ -66,11 +68,15 @@ Tensor score_offsets(const Tensor& qkv, const AttentionOptions& options, at::Sca
       options.bias.defined()
           ? options.bias.index_select(1, bias_columns(qkv, keys)).view({1, -1, keys, keys}).to(type)
           : at::zeros({1, 1, 1, keys}, qkv.options().dtype(type));
-  if (options.causal) offsets = offsets.masked_fill(distances(qkv, keys).gt(0), hidden);
+  if (options.causal) {
+    offsets = offsets.masked_fill(distances(qkv, keys).gt(0), hidden);
+  }
   if (has_window(qkv, options)) {
     offsets = offsets.masked_fill(distances(qkv, keys).le(-options.window), hidden);
   }
-  if (!options.key_counts.defined()) return offsets;
+  if (!options.key_counts.defined()) {
+    return offsets;
+  }
   return offsets.masked_fill(positions(qkv, keys).ge(options.key_counts.view({-1, 1, 1, 1})), hidden);
 }
 

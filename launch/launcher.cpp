@@ -28,7 +28,9 @@ constexpr int default_port = 29500;
 constexpr int default_restarts = 5;
 
 void prepare_process() {
-  if (environment_variable(early_start_variable)) ::unsetenv(memory_hooks_variable);
+  if (environment_variable(early_start_variable)) {
+    ::unsetenv(memory_hooks_variable);
+  }
   ::unsetenv(early_start_variable);
   std::signal(SIGHUP, SIG_IGN);  // A job outlives its terminal. The workers inherit this.
   raise_open_file_limit();
@@ -69,7 +71,9 @@ Rules rules_for(const LaunchOptions& options, int host_count, bool is_local) {
 
 // The ranks that any allowed choice of these nodes has. Those still unknown are taken to be like the last.
 std::vector<int> rank_counts_for(std::vector<int> slots, const Rules& rules) {
-  if (!rules.is_elastic()) return {};
+  if (!rules.is_elastic()) {
+    return {};
+  }
   const int most = rules.max_nodes == no_limit
                        ? std::max<int>(static_cast<int>(slots.size()), rules.min_nodes)
                        : std::min(rules.max_nodes, rules.min_nodes + 1024);
@@ -78,11 +82,15 @@ std::vector<int> rank_counts_for(std::vector<int> slots, const Rules& rules) {
   sums_by_nodes[0] = {0};
   for (const int count : slots) {
     for (int nodes = most; nodes > 0; --nodes) {
-      for (const int sum : sums_by_nodes[nodes - 1]) sums_by_nodes[nodes].insert(sum + count);
+      for (const int sum : sums_by_nodes[nodes - 1]) {
+        sums_by_nodes[nodes].insert(sum + count);
+      }
     }
   }
   std::set<int> sums;
-  for (int nodes = rules.min_nodes; nodes <= most; ++nodes) sums.merge(sums_by_nodes[nodes]);
+  for (int nodes = rules.min_nodes; nodes <= most; ++nodes) {
+    sums.merge(sums_by_nodes[nodes]);
+  }
   return {sums.begin(), sums.end()};
 }
 
@@ -96,18 +104,28 @@ Assignment common_assignment(const LaunchOptions& options, const std::vector<Hos
   std::vector<int> slots(std::max<size_t>(1, hosts.size()), assignment.slots);
   std::ranges::transform(hosts, slots.begin(), &Host::slots);
   assignment.rank_counts = rank_counts_for(slots, assignment.history.rules);
-  if (!assignment.rendezvous.empty()) parse_etcd_url(assignment.rendezvous);
+  if (!assignment.rendezvous.empty()) {
+    parse_etcd_url(assignment.rendezvous);
+  }
   const int port =
       options.master_port.value_or(takes_hosts_from_slurm(options) ? slurm_port() : default_port);
-  if (!is_local) assignment.node.endpoint.port = port;
-  if (!options.master_address.empty()) assignment.seeds = {{options.master_address, port}};
+  if (!is_local) {
+    assignment.node.endpoint.port = port;
+  }
+  if (!options.master_address.empty()) {
+    assignment.seeds = {{options.master_address, port}};
+  }
   assignment.hosts = roster_of(hosts, port);
   return assignment;
 }
 
 std::string required_token() {
-  if (const auto token = environment_variable(token_variable)) return *token;
-  if (is_in_slurm_allocation()) return slurm_token();
+  if (const auto token = environment_variable(token_variable)) {
+    return *token;
+  }
+  if (is_in_slurm_allocation()) {
+    return slurm_token();
+  }
   throw bad_input(
       "{0} is not set. Give every node of the job the same secret in it; for example, make one with "
       "`openssl rand -hex 32`",
@@ -116,7 +134,9 @@ std::string required_token() {
 
 void refuse_flags(std::initializer_list<std::pair<const char*, bool>> flags, const char* why) {
   for (const auto& [flag, is_given] : flags) {
-    if (is_given) throw bad_input("{} {}; see --help", flag, why);
+    if (is_given) {
+      throw bad_input("{} {}; see --help", flag, why);
+    }
   }
 }
 
@@ -144,7 +164,9 @@ int launch_on_hosts(const LaunchOptions& options) {
   std::vector<std::string> warnings;
   std::vector<Host> hosts =
       options.hostfile ? read_hostfile(*options.hostfile, options.filter, &warnings) : slurm_hosts();
-  for (const std::string& warning : warnings) tell_user("warning: " + warning);
+  for (const std::string& warning : warnings) {
+    tell_user("warning: " + warning);
+  }
   if (!options.hostfile) {
     for (Host& host : hosts) {
       host.slots = options.ranks.value_or(options.filter.slots_per_host.value_or(host.slots));
@@ -179,10 +201,14 @@ int launch_on_hosts(const LaunchOptions& options) {
   }
   refuse_flags({{"--node-rank", options.node_rank.has_value()}}, "needs --no-ssh");
   RemoteShell remote_shell{.uses_srun = !options.hostfile};
-  if (!options.ssh_command.empty()) remote_shell.ssh = split_at(options.ssh_command, " ");
+  if (!options.ssh_command.empty()) {
+    remote_shell.ssh = split_at(options.ssh_command, " ");
+  }
   std::erase(remote_shell.ssh, "");
   for (const Host& host : hosts) {
-    if (host.component) remote_shell.components[host.name] = *host.component;
+    if (host.component) {
+      remote_shell.components[host.name] = *host.component;
+    }
   }
   if (options.ssh_port && !remote_shell.ssh.empty()) {
     remote_shell.ssh.insert(remote_shell.ssh.end(), {"-p", std::to_string(*options.ssh_port)});
@@ -245,8 +271,12 @@ std::string await_name(const std::string& host, double seconds) {
     try {
       return as_others_know(host);
     } catch (const Error& error) {
-      if (waited.seconds() > seconds) throw;
-      if (std::exchange(has_told, true)) continue;
+      if (waited.seconds() > seconds) {
+        throw;
+      }
+      if (std::exchange(has_told, true)) {
+        continue;
+      }
       tell_user(fmt::format("waiting for up to {}: {}", format_clock(seconds), error.what()));
     }
   }
@@ -265,7 +295,9 @@ int launch_by_address(const LaunchOptions& options, const Host& own) {
       await_name(!options.master_address.empty() ? options.master_address
                                                  : parse_etcd_url(assignment.rendezvous).servers.front().host,
                  assignment.history.rules.wait_seconds);
-  for (Endpoint& seed : assignment.seeds) seed.host = contact;
+  for (Endpoint& seed : assignment.seeds) {
+    seed.host = contact;
+  }
   Node& node = assignment.node;
   node.endpoint.host = !options.address.empty() ? options.address
                        : is_master              ? contact
@@ -300,14 +332,20 @@ int launch(const LaunchOptions& options) {
   if (const std::string& first = options.command.front(); first.starts_with('-')) {
     throw bad_input("launch has no flag {}; see `braid launch --help`", first);
   }
-  if (options.hostfile || takes_hosts_from_slurm(options)) return launch_on_hosts(options);
+  if (options.hostfile || takes_hosts_from_slurm(options)) {
+    return launch_on_hosts(options);
+  }
   refuse_flags(
       {{"--ssh-command", !options.ssh_command.empty()}, {"--ssh-port", options.ssh_port.has_value()}},
       "needs --hostfile");
   const bool has_etcd = !options.rendezvous.empty() && options.rendezvous != "embedded";
-  if (!has_etcd && !options.meets_by_address()) return launch_here(options);
+  if (!has_etcd && !options.meets_by_address()) {
+    return launch_here(options);
+  }
   LaunchOptions sized = options;
-  if (!options.has_range()) sized.min_nodes = sized.max_nodes = options.filter.host_count;
+  if (!options.has_range()) {
+    sized.min_nodes = sized.max_nodes = options.filter.host_count;
+  }
   return launch_by_address(sized, own_host(options));
 }
 

@@ -64,10 +64,18 @@ class BertHead final : public Block {
 
 void complete_bert(ModelConfig& config) {
   const bool is_roberta = config.family == "roberta";
-  if (config.activation.empty()) config.activation = "gelu";
-  if (config.token_types == 0) config.token_types = is_roberta ? 1 : 2;
-  if (config.norm_eps == 0 && !is_roberta) config.norm_eps = 1e-12;
-  if (config.pad_token < 0 && is_roberta) config.pad_token = 1;
+  if (config.activation.empty()) {
+    config.activation = "gelu";
+  }
+  if (config.token_types == 0) {
+    config.token_types = is_roberta ? 1 : 2;
+  }
+  if (config.norm_eps == 0 && !is_roberta) {
+    config.norm_eps = 1e-12;
+  }
+  if (config.pad_token < 0 && is_roberta) {
+    config.pad_token = 1;
+  }
   config.post_norm = true;
 }
 

@@ -22,8 +22,12 @@ class EmbeddingBlock final : public Block {
 
   Values forward(const Values& /*inputs*/, const Context& context) const override {
     at::Tensor x = tokens_(context.field("tokens"), context);
-    if (widen_) x = (*widen_)(x, context);
-    if (positions_) x = (*positions_)(x, context);
+    if (widen_) {
+      x = (*widen_)(x, context);
+    }
+    if (positions_) {
+      x = (*positions_)(x, context);
+    }
     return {{"hidden", dropout_(x, context)}};
   }
 
@@ -39,7 +43,9 @@ class HeadBlock final : public Block {
   HeadBlock(const Scope& scope, const ModelConfig& config, const TransformerConfig& layer,
             const TokenTable& table)
       : vocab_(config.vocab), output_(table.output(scope)) {
-    if (!layer.post_norm) norm_.emplace(scope / "norm", config.hidden, layer.norm);
+    if (!layer.post_norm) {
+      norm_.emplace(scope / "norm", config.hidden, layer.norm);
+    }
     if (config.embedding_size != config.hidden) {
       narrow_.emplace(scope / "projection", config.hidden, config.embedding_size,
                       LinearOptions{.bias = false});
@@ -50,8 +56,12 @@ class HeadBlock final : public Block {
 
   Values forward(const Values& inputs, const Context& context) const override {
     at::Tensor x = inputs.at("hidden");
-    if (norm_) x = (*norm_)(x, context);
-    if (narrow_) x = (*narrow_)(x, context);
+    if (norm_) {
+      x = (*norm_)(x, context);
+    }
+    if (narrow_) {
+      x = (*narrow_)(x, context);
+    }
     return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 

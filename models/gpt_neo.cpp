@@ -6,7 +6,9 @@ namespace braid {
 namespace {
 
 void complete_gpt_neo(ModelConfig& config) {
-  if (config.window == 0) config.window = 256;
+  if (config.window == 0) {
+    config.window = 256;
+  }
 }
 
 void build_gpt_neo(Model& model, const ModelConfig& config) {

@@ -8,8 +8,12 @@ namespace {
 
 void complete_llama(ModelConfig& config) {
   // Three matrices of 8/3 the width hold as many weights as GPT-2's two of four times the width.
-  if (config.mlp == 0) config.mlp = round_up(config.hidden * 8 / 3, 64);
-  if (config.activation.empty()) config.activation = "swiglu";
+  if (config.mlp == 0) {
+    config.mlp = round_up(config.hidden * 8 / 3, 64);
+  }
+  if (config.activation.empty()) {
+    config.activation = "swiglu";
+  }
   config.tie_embeddings = config.tie_embeddings.value_or(false);
 }
 

@@ -5,8 +5,12 @@ namespace braid {
 namespace {
 
 void complete_opt(ModelConfig& config) {
-  if (config.activation.empty()) config.activation = "relu";
-  if (config.embedding_dropout < 0) config.embedding_dropout = 0;
+  if (config.activation.empty()) {
+    config.activation = "relu";
+  }
+  if (config.embedding_dropout < 0) {
+    config.embedding_dropout = 0;
+  }
 }
 
 void build_opt(Model& model, const ModelConfig& config) {

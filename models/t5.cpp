@@ -34,7 +34,9 @@ class T5Embedding final : public Block {
  public:
   T5Embedding(const Scope& scope, const ModelConfig& config, const TokenTable& table, bool is_decoder)
       : tokens_(table.embedding(scope)), dropout_(scope / "dropout", config.embedding_dropout) {
-    if (is_decoder) encoder_end_.emplace(scope, config);
+    if (is_decoder) {
+      encoder_end_.emplace(scope, config);
+    }
   }
 
   std::vector<std::string> inputs() const override {
@@ -44,7 +46,9 @@ class T5Embedding final : public Block {
   Values forward(const Values& inputs, const Context& context) const override {
     const Tensor& tokens = context.field(encoder_end_ ? "target_tokens" : "tokens");
     Values outputs{{"hidden", dropout_(tokens_(tokens, context), context)}};
-    if (encoder_end_) outputs["memory"] = (*encoder_end_)(inputs.at("hidden"), context);
+    if (encoder_end_) {
+      outputs["memory"] = (*encoder_end_)(inputs.at("hidden"), context);
+    }
     return outputs;
   }
 
@@ -66,7 +70,9 @@ class T5Head final : public Block {
 
   Values forward(const Values& inputs, const Context& context) const override {
     Tensor x = end_(inputs.at("hidden"), context);
-    if (is_scaled_) x = scale(x, 1 / std::sqrt(static_cast<double>(x.size(2))), context);
+    if (is_scaled_) {
+      x = scale(x, 1 / std::sqrt(static_cast<double>(x.size(2))), context);
+    }
     return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 
@@ -103,11 +109,19 @@ void add_stack(Model& model, const ModelConfig& config, bool is_decoder) {
 }
 
 void complete_t5(ModelConfig& config) {
-  if (config.activation.empty()) config.activation = "relu";
-  if (config.norm_eps == 0) config.norm_eps = 1e-6;
-  if (config.decoder_layers == 0) config.decoder_layers = config.layers;
+  if (config.activation.empty()) {
+    config.activation = "relu";
+  }
+  if (config.norm_eps == 0) {
+    config.norm_eps = 1e-6;
+  }
+  if (config.decoder_layers == 0) {
+    config.decoder_layers = config.layers;
+  }
   // Enough for span corruption's targets.
-  if (config.target_sequence == 0) config.target_sequence = ceil_div(config.sequence, 4) + 2;
+  if (config.target_sequence == 0) {
+    config.target_sequence = ceil_div(config.sequence, 4) + 2;
+  }
   config.scale_output = config.scale_output.value_or(config.tie_embeddings.value_or(true));
 }
 

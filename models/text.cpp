@@ -34,8 +34,12 @@ TokenEmbedding TokenTable::embedding(const Scope& block) const {
 
 ColumnLinear TokenTable::output(const Scope& block, bool has_bias) const {
   const Features classes = vocabulary_features(vocab_);
-  if (!is_tied_ || !shared_) return {block, width_, {{"output", classes}}, {.bias = has_bias}};
-  if (!has_bias) return ColumnLinear(shared_->weight());
+  if (!is_tied_ || !shared_) {
+    return {block, width_, {{"output", classes}}, {.bias = has_bias}};
+  }
+  if (!has_bias) {
+    return ColumnLinear(shared_->weight());
+  }
   return ColumnLinear(shared_->weight(),
                       (block / "output").parameter("bias", {vocab_}, {}, classes.split_along(0)));
 }

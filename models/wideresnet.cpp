@@ -47,7 +47,9 @@ class Stem final : public Block {
  public:
   Stem(const Scope& scope, const ModelConfig& config, Channels outputs)
       : convolution_(scope / "conv", {3}, outputs, config.depth > 0 ? 3 : 7, config.depth > 0 ? 1 : 2) {
-    if (config.depth == 0) norm_.emplace(scope / "norm", outputs, config.norm_eps);
+    if (config.depth == 0) {
+      norm_.emplace(scope / "norm", outputs, config.norm_eps);
+    }
   }
 
   std::vector<std::string> inputs() const override { return {}; }
@@ -126,7 +128,9 @@ class Head final : public Block {
   Head(const Scope& scope, const ModelConfig& config, Channels inputs)
       : output_(scope / "output", inputs.count, config.classes,
                 {.deviation = 1 / std::sqrt(static_cast<float>(inputs.count))}) {
-    if (config.depth > 0) norm_.emplace(scope / "norm", inputs, config.norm_eps);
+    if (config.depth > 0) {
+      norm_.emplace(scope / "norm", inputs, config.norm_eps);
+    }
   }
 
   std::vector<std::string> inputs() const override { return {"hidden"}; }
@@ -142,7 +146,9 @@ class Head final : public Block {
 };
 
 void complete_wideresnet(ModelConfig& config) {
-  if (config.image_size == 0) config.image_size = config.depth > 0 ? 32 : 224;
+  if (config.image_size == 0) {
+    config.image_size = config.depth > 0 ? 32 : 224;
+  }
 }
 
 void build_wideresnet(Model& model, const ModelConfig& config) {

@@ -13,11 +13,15 @@ namespace {
 using at::Tensor;
 
 Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
-  if (bucket.size == 0) return {};
+  if (bucket.size == 0) {
+    return {};
+  }
   Tensor flat =
       at::empty({bucket.held.size()}, at::device(device).dtype(scalar_type(master_of(spec.precision))));
   int64_t used = 0;
-  for (const Piece& piece : bucket.held_pieces) used += piece.area.size();
+  for (const Piece& piece : bucket.held_pieces) {
+    used += piece.area.size();
+  }
   flat.slice(0, used).zero_();
   return flat;
 }
@@ -55,7 +59,9 @@ std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLa
   for (const Piece& source : owner.owned_pieces) {
     for (const Piece& target : holder.held_pieces) {
       const Rectangle area = intersect(source.area, target.area);
-      if (source.parameter != target.parameter || area.size() == 0) continue;
+      if (source.parameter != target.parameter || area.size() == 0) {
+        continue;
+      }
       views.push_back(view_of(buffer, side == Side::owner ? source : target, area));
     }
   }
@@ -83,7 +89,9 @@ class BucketMove {
       const std::vector<Tensor> outgoing = shared_views(source, Side::owner, before_[me], after_[receiver]);
       const std::vector<Tensor> incoming = shared_views(target, Side::holder, before_[sender], after_[me]);
       const std::vector<Tensor> arrived = shift == 0 ? outgoing : swap(receiver, outgoing, sender, incoming);
-      for (size_t i = 0; i < incoming.size(); ++i) incoming[i].copy_(arrived[i]);
+      for (size_t i = 0; i < incoming.size(); ++i) {
+        incoming[i].copy_(arrived[i]);
+      }
     }
     return target;
   }
@@ -95,9 +103,13 @@ class BucketMove {
     std::vector<Message> sends;
     std::vector<Message> receives;
     sends.reserve(outgoing.size());
-    for (const Tensor& view : outgoing) sends.push_back({receiver, view.contiguous()});
+    for (const Tensor& view : outgoing) {
+      sends.push_back({receiver, view.contiguous()});
+    }
     for (Tensor& view : incoming) {
-      if (!view.is_contiguous()) view = at::empty(view.sizes(), view.options());
+      if (!view.is_contiguous()) {
+        view = at::empty(view.sizes(), view.options());
+      }
       receives.push_back({sender, view});
     }
     world_.exchange(sends, receives).wait();
@@ -136,7 +148,9 @@ TrainState blank_state(const Layout& layout, int rank, int moments, at::Device d
   TrainState state = unwritten_state(layout, rank, moments, device);
   for (const Shards& field : state.slots) {
     for (const Tensor& shard : field) {
-      if (shard.defined()) shard.zero_();
+      if (shard.defined()) {
+        shard.zero_();
+      }
     }
   }
   return state;
@@ -160,7 +174,9 @@ TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t s
 void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device) {
   const bool stays = same_layout(from.plan(), to.plan());
-  if (stays && from.plan().offload == to.plan().offload) return;
+  if (stays && from.plan().offload == to.plan().offload) {
+    return;
+  }
   // NCCL keeps buffers for every peer that a group has met, until that group ends.
   const std::unique_ptr<Communicator> temporary =
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());

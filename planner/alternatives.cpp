@@ -19,19 +19,27 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
                        format_bytes(use.limit), format_bytes(std::max(state, use.activations)),
                        state > use.activations ? "weights, gradients and optimizer" : "activations");
   }
-  if (other.plan == best.plan) return "is the best plan";
+  if (other.plan == best.plan) {
+    return "is the best plan";
+  }
   const double overrun = goal.overrun(other.seconds(), other.price_per_hour);
-  if (overrun > 1) return fmt::format("goes {:.0f}% over the budget or the deadline", 100 * (overrun - 1));
+  if (overrun > 1) {
+    return fmt::format("goes {:.0f}% over the budget or the deadline", 100 * (overrun - 1));
+  }
   if (goal.least_cost && best.price_per_hour == 0) {
     return other.price_per_hour > 0 ? "uses nodes that are not free" : verdict_on(other, best, {});
   }
   const double excess = 100 * (goal.score(other) / goal.score(best) - 1);
-  if (excess < 0.5) return "is as good";
+  if (excess < 0.5) {
+    return "is as good";
+  }
   // Cost is time on each device, so there the parts are compared in proportion.
   const double scale = goal.least_cost ? other.price_per_hour / best.price_per_hour : 1;
   const auto loss_in = [&](size_t part) { return scale * other.time.parts[part] - best.time.parts[part]; };
   size_t worst = 0;
-  for (size_t part = 1; part < losses.size(); ++part) worst = loss_in(part) > loss_in(worst) ? part : worst;
+  for (size_t part = 1; part < losses.size(); ++part) {
+    worst = loss_in(part) > loss_in(worst) ? part : worst;
+  }
   return fmt::format("{} {:.0f}% {}: {} ({} of its {} a step)", goal.least_cost ? "costs" : "takes", excess,
                      goal.least_cost ? "more" : "longer", losses[worst],
                      format_seconds(other.time.parts[worst]), format_seconds(other.seconds()));
@@ -43,7 +51,9 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   const ModelSpec& spec = planner.workload().spec();
   const Profile& profile = planner.profile();
   const int ranks = profile.rank_count();
-  if (ranks == 1) return {};
+  if (ranks == 1) {
+    return {};
+  }
   const auto node = static_cast<int>(std::ranges::count(profile.ranks, 0, &Profile::Rank::node));
   const int tensor = largest_tensor_degree(spec, node);
   const int nodes = static_cast<int>(profile.nodes.size());
@@ -64,7 +74,9 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
     constraints.zero_group = 0;
     constraints.sequence_parallel = constraints.selective_recompute = false;
     const std::optional<Planner> pinned = planner.repinned(constraints);
-    if (!pinned) continue;
+    if (!pinned) {
+      continue;
+    }
     const std::vector<Candidate> found = pinned->search(1, effort);
     const Candidate other = found.empty() ? pinned->leanest() : found.front();
     const bool is_better = other.fits() && planner.goal().score(other) < 0.995 * planner.goal().score(best);

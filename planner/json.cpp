@@ -20,7 +20,9 @@ constexpr std::array overhead_keys = {std::pair("launch_seconds", &Rates::launch
 template <class Number = double>
 Number within(const Json& json, const char* key, double least = 1e-30, double most = 1e18) {
   const double value = json.at(key);
-  if (value < least || value > most) throw std::range_error(fmt::format("{} is {}", key, value));
+  if (value < least || value > most) {
+    throw std::range_error(fmt::format("{} is {}", key, value));
+  }
   return json.at(key);
 }
 
@@ -39,10 +41,16 @@ Json device_json(const DeviceProfile& device) {
             {"threads", device.threads},
             {"slowdown", device.slowdown},
             {"blocks", Json::array()}};
-  for (const auto& [key, rate] : rate_keys) json["rates"][key] = device.rates.*rate;
-  for (const auto& [key, rate] : overhead_keys) json["rates"][key] = device.rates.*rate;
+  for (const auto& [key, rate] : rate_keys) {
+    json["rates"][key] = device.rates.*rate;
+  }
+  for (const auto& [key, rate] : overhead_keys) {
+    json["rates"][key] = device.rates.*rate;
+  }
   json["rates"]["host_bytes"] = device.rates.host_bytes;
-  if (device.spare_host_bytes) json["spare_host_bytes"] = *device.spare_host_bytes;
+  if (device.spare_host_bytes) {
+    json["spare_host_bytes"] = *device.spare_host_bytes;
+  }
   for (const auto& [kind, measurements] : device.blocks) {
     for (const auto& [shape, seconds] : measurements) {
       json["blocks"].push_back({{"kind", kind},
@@ -62,8 +70,12 @@ DeviceProfile device_from(const Json& json) {
                        .reserve_bytes = within<int64_t>(json, "reserve_bytes", 0),
                        .threads = within<int>(json, "threads", 0, rank_limit),
                        .slowdown = within(json, "slowdown")};
-  for (const auto& [key, rate] : rate_keys) device.rates.*rate = within(json.at("rates"), key);
-  for (const auto& [key, rate] : overhead_keys) device.rates.*rate = within(json.at("rates"), key, 0);
+  for (const auto& [key, rate] : rate_keys) {
+    device.rates.*rate = within(json.at("rates"), key);
+  }
+  for (const auto& [key, rate] : overhead_keys) {
+    device.rates.*rate = within(json.at("rates"), key, 0);
+  }
   if (json.at("rates").contains("host_bytes")) {
     device.rates.host_bytes = within(json.at("rates"), "host_bytes");
   }
@@ -81,8 +93,12 @@ DeviceProfile device_from(const Json& json) {
 Profile profile_from(const Json& json) {
   Profile profile;
   const auto last = [](const auto& list) { return static_cast<double>(list.size()) - 1; };
-  for (const Json& machine : json.at("machines")) profile.cores.push_back(within(machine, "cores"));
-  for (const Json& device : json.at("devices")) profile.devices.push_back(device_from(device));
+  for (const Json& machine : json.at("machines")) {
+    profile.cores.push_back(within(machine, "cores"));
+  }
+  for (const Json& device : json.at("devices")) {
+    profile.devices.push_back(device_from(device));
+  }
   for (const Json& node : json.at("nodes")) {
     profile.nodes.push_back(
         {link_from(node.at("inside")), link_from(node.at("network")),
@@ -92,7 +108,9 @@ Profile profile_from(const Json& json) {
     profile.ranks.push_back({within<int>(rank, "device", 0, last(profile.devices)),
                              within<int>(rank, "node", 0, last(profile.nodes))});
   }
-  if (profile.ranks.empty()) throw std::range_error("it has no ranks");
+  if (profile.ranks.empty()) {
+    throw std::range_error("it has no ranks");
+  }
   for (const Json& route : json.at("collectives")) {
     const auto kind =
         std::ranges::find(collective_names, route.at("kind").get<std::string>()) - collective_names.begin();
@@ -116,17 +134,33 @@ Json to_json(const Plan& plan) {
             {"recompute", plan.recompute},
             {"schedule", schedule_names.at(static_cast<size_t>(plan.schedule))},
             {"stage_blocks", plan.stage_blocks}};
-  if (!plan.stage_recompute.empty()) json["stage_recompute"] = plan.stage_recompute;
-  if (!plan.replica_batches.empty()) json["replica_batches"] = plan.replica_batches;
+  if (!plan.stage_recompute.empty()) {
+    json["stage_recompute"] = plan.stage_recompute;
+  }
+  if (!plan.replica_batches.empty()) {
+    json["replica_batches"] = plan.replica_batches;
+  }
   if (plan.rank_order != RankOrder::data_first) {
     json["placement"] = packing_names.at(static_cast<size_t>(plan.rank_order));
   }
-  if (!plan.rank_order.empty()) json["ranks"] = format_ranks(plan.rank_order);
-  if (plan.offload) json["offload"] = true;
-  if (plan.virtual_stages > 1) json["virtual_stages"] = plan.virtual_stages;
-  if (plan.zero_group > 0) json["zero_group"] = plan.zero_group;
-  if (plan.sequence_parallel) json["sequence_parallel"] = true;
-  if (plan.selective_recompute) json["selective_recompute"] = true;
+  if (!plan.rank_order.empty()) {
+    json["ranks"] = format_ranks(plan.rank_order);
+  }
+  if (plan.offload) {
+    json["offload"] = true;
+  }
+  if (plan.virtual_stages > 1) {
+    json["virtual_stages"] = plan.virtual_stages;
+  }
+  if (plan.zero_group > 0) {
+    json["zero_group"] = plan.zero_group;
+  }
+  if (plan.sequence_parallel) {
+    json["sequence_parallel"] = true;
+  }
+  if (plan.selective_recompute) {
+    json["selective_recompute"] = true;
+  }
   return json;
 }
 
@@ -167,7 +201,9 @@ Json to_json(const Candidate& candidate) {
               {"activations", use.activations},
               {"buffers", use.buffers},
               {"process", use.process}}}};
-  if (candidate.plan.offload) json["offloaded_bytes"] = use.offloaded;
+  if (candidate.plan.offload) {
+    json["offloaded_bytes"] = use.offloaded;
+  }
   for (size_t part = 0; part < TimeUse::names.size(); ++part) {
     json["seconds"][TimeUse::names[part]] = candidate.time.parts[part];
   }
@@ -180,8 +216,12 @@ std::string to_text(const StoredProfile& stored) {
   for (const char* list : {"machines", "devices", "nodes", "ranks", "collectives"}) {
     json[list] = Json::array();
   }
-  for (const double cores : profile.cores) json["machines"].push_back({{"cores", cores}});
-  for (const DeviceProfile& device : profile.devices) json["devices"].push_back(device_json(device));
+  for (const double cores : profile.cores) {
+    json["machines"].push_back({{"cores", cores}});
+  }
+  for (const DeviceProfile& device : profile.devices) {
+    json["devices"].push_back(device_json(device));
+  }
   for (const NodeProfile& node : profile.nodes) {
     json["nodes"].push_back({{"inside", link_json(node.inside)},
                              {"network", link_json(node.network)},

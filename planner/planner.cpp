@@ -27,7 +27,9 @@ Profile multiplied(const Profile& profile, int times) {
 
 // A plan that idles some of a job's ranks must say which work, or it could not be pinned on the same job.
 void name_ranks(Plan& plan) {
-  if (plan.rank_order.empty()) plan.rank_order = {{0, plan.ranks()}};
+  if (plan.rank_order.empty()) {
+    plan.rank_order = {{0, plan.ranks()}};
+  }
 }
 
 bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
@@ -50,7 +52,9 @@ Planner::Planner(const Workload& workload, Profile profile, PlanConstraints cons
         (mode == Mode::advise ? limit : std::min(limit, device.memory_bytes)) - device.reserve_bytes;
     device.memory_bytes = std::max<int64_t>(1, device.memory_bytes);
   }
-  if (!profile_.is_of_gpus() || workload.moments() == 0) constraints_.offload = false;
+  if (!profile_.is_of_gpus() || workload.moments() == 0) {
+    constraints_.offload = false;
+  }
   settle_ranks();
 }
 
@@ -58,8 +62,12 @@ void Planner::settle_ranks() {
   const int all = profile_.rank_count();
   const std::string holder = mode_ == Mode::run ? "the job" : "the cluster";
   if (!constraints_.rank_order) {
-    if (mode_ == Mode::run) ranks_ = all;
-    if (degrees().empty()) throw no_degrees(workload_->spec(), constraints_, all, holder);
+    if (mode_ == Mode::run) {
+      ranks_ = all;
+    }
+    if (degrees().empty()) {
+      throw no_degrees(workload_->spec(), constraints_, all, holder);
+    }
     return;
   }
   std::vector<Range>& order = *constraints_.rank_order;
@@ -77,7 +85,9 @@ void Planner::settle_ranks() {
       ranks.push_back(static_cast<int>(std::ranges::lower_bound(named, rank) - named.begin()));
     }
   }
-  if (ranks_ == all) order = runs_of(ranks);
+  if (ranks_ == all) {
+    order = runs_of(ranks);
+  }
   if (possible_degrees(workload_->spec(), constraints_, *ranks_).empty()) {
     throw no_degrees(workload_->spec(), constraints_, *ranks_, constraints_.subject("ranks"));
   }
@@ -85,7 +95,9 @@ void Planner::settle_ranks() {
 
 bool Planner::has_choice() const {
   const Choices choices(*workload_, profile_, constraints_, ranks_);
-  if (choices.is_one_plan()) return false;
+  if (choices.is_one_plan()) {
+    return false;
+  }
   // One rank with a pinned micro-batch has only to recompute as little as it can.
   return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
 }
@@ -109,7 +121,9 @@ std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count
                         found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
                         found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
   const std::optional<Planner> other = is_roomy ? std::nullopt : offloading();
-  if (!other) return found;
+  if (!other) {
+    return found;
+  }
   std::ranges::move(other->search_as_pinned(ranks, count, effort), std::back_inserter(found));
   std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal_.score(candidate); });
   found.resize(std::min(found.size(), count));
@@ -120,39 +134,55 @@ std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_
                                                  double effort) const {
   const Problem whole = problem(ranks, effort);
   std::vector<Candidate> found = with_options(whole, best_plans(whole, count), count);
-  if (!found.empty()) return found;
+  if (!found.empty()) {
+    return found;
+  }
   const std::optional<Candidate> leanest = leanest_with_options(problem(ranks));
   return leanest && leanest->fits() ? std::vector{*leanest} : found;
 }
 
 std::vector<Candidate> Planner::search(size_t count, double effort) const {
   std::vector<Candidate> found = search_on(ranks_, count, effort);
-  if (!found.empty() || mode_ == Mode::advise || constraints_.rank_order) return found;
+  if (!found.empty() || mode_ == Mode::advise || constraints_.rank_order) {
+    return found;
+  }
   // Nothing fits on all the ranks, so as few idle as will do.
   const Candidate nearest = leanest();
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
     found = search_on(ranks, count, effort);
   }
-  for (Candidate& candidate : found) name_ranks(candidate.plan);
+  for (Candidate& candidate : found) {
+    name_ranks(candidate.plan);
+  }
   return found.empty() && nearest.fits() ? std::vector{nearest} : found;
 }
 
 std::vector<Candidate> Planner::candidates(size_t count) const {
   std::vector<Candidate> found = search(count);
-  if (found.empty()) throw nothing_fits();
+  if (found.empty()) {
+    throw nothing_fits();
+  }
   return found;
 }
 
 Candidate Planner::leanest() const {
   std::optional<Candidate> leanest = leanest_with_options(problem(ranks_));
-  if (!leanest) throw failure("the pins leave no degrees");
+  if (!leanest) {
+    throw failure("the pins leave no degrees");
+  }
   if (const std::optional<Planner> other = leanest->fits() ? std::nullopt : offloading()) {
     Candidate offloaded = other->leanest();
-    if (offloaded.fits()) return offloaded;
+    if (offloaded.fits()) {
+      return offloaded;
+    }
   }
-  if (leanest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) return *leanest;
+  if (leanest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
+    return *leanest;
+  }
   std::optional<Candidate> on_fewer = leanest_with_options(problem(std::nullopt));
-  if (!on_fewer || !on_fewer->fits()) return *leanest;
+  if (!on_fewer || !on_fewer->fits()) {
+    return *leanest;
+  }
   name_ranks(on_fewer->plan);
   return *on_fewer;
 }
@@ -170,8 +200,12 @@ std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) con
   Planner other = *this;
   other.constraints_ = constraints;
   other.constraints_.offload = constraints_.offload;
-  if (mode_ == Mode::advise) other.ranks_.reset();
-  if (other.degrees().empty()) return std::nullopt;
+  if (mode_ == Mode::advise) {
+    other.ranks_.reset();
+  }
+  if (other.degrees().empty()) {
+    return std::nullopt;
+  }
   return other;
 }
 
@@ -197,7 +231,9 @@ Error Planner::nothing_fits() const {
   }
   constexpr int most_ranks_to_suggest = 8192;
   for (int times = 2; times <= 64 && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
-    if (!could_fit(*workload_, multiplied(profile_, times), {})) continue;
+    if (!could_fit(*workload_, multiplied(profile_, times), {})) {
+      continue;
+    }
     if (helps.size() == 1) {
       helps.push_back(fmt::format("{} like these{}", counted(int64_t{times} * profile_.rank_count(), "rank"),
                                   constraints_.constrains() ? ", with [parallel] left to the planner" : ""));

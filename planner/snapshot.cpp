@@ -26,7 +26,9 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate) {
   const std::vector<int64_t> bytes = snapshot_bytes(planner.workload(), layout);
   std::vector<MemoryUse> slots = step_memory(planner.workload(), planner.profile(),
                                              PlanTopology(planner.profile(), candidate.plan), layout);
-  for (size_t slot = 0; slot < slots.size(); ++slot) slots[slot].snapshot = bytes[slot % bytes.size()];
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    slots[slot].snapshot = bytes[slot % bytes.size()];
+  }
   candidate.memory = std::ranges::max(slots, {}, &MemoryUse::total);
   candidate.fullest = std::ranges::max(slots, {}, &MemoryUse::fullness);
   return candidate;
@@ -35,8 +37,12 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate) {
 void favour_snapshots(const Planner& planner, std::vector<Candidate>& candidates) {
   constexpr double most_slowdown = 1.05;
   for (auto each = candidates.begin(); each != candidates.end(); ++each) {
-    if (each->seconds() > most_slowdown * candidates.front().seconds()) return;
-    if (!with_snapshot(planner, *each).fits()) continue;
+    if (each->seconds() > most_slowdown * candidates.front().seconds()) {
+      return;
+    }
+    if (!with_snapshot(planner, *each).fits()) {
+      continue;
+    }
     std::rotate(candidates.begin(), each, each + 1);
     return;
   }

@@ -34,16 +34,24 @@ double StepTimeMonitor::recent_seconds() const { return median({recent_.begin(),
 
 StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
   // A plan's first step also prepares its kernels and touches its memory.
-  if (!std::exchange(is_warm_, true)) return Advice::carry_on;
+  if (!std::exchange(is_warm_, true)) {
+    return Advice::carry_on;
+  }
   recent_.push_back(step_seconds);
   recent_total_ += step_seconds;
   since_start_ += step_seconds;
   if (!usual_seconds_) {
-    if (!has_evidence(steps_to_judge, seconds_to_judge)) return Advice::carry_on;
+    if (!has_evidence(steps_to_judge, seconds_to_judge)) {
+      return Advice::carry_on;
+    }
     usual_seconds_ = recent_seconds();
     const auto before = start_.seconds_to_beat;
-    if (before && *usual_seconds_ > slower_than_before * *before) return Advice::go_back;
-    if (!start_.predicted_seconds) return Advice::carry_on;
+    if (before && *usual_seconds_ > slower_than_before * *before) {
+      return Advice::go_back;
+    }
+    if (!start_.predicted_seconds) {
+      return Advice::carry_on;
+    }
     return *usual_seconds_ > slower_than_usual * *start_.predicted_seconds ? Advice::look_again
                                                                            : Advice::carry_on;
   }
@@ -54,11 +62,15 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
     recent_total_ -= recent_.front();
     recent_.pop_front();
   }
-  if (!has_evidence(steps, seconds)) return Advice::carry_on;
+  if (!has_evidence(steps, seconds)) {
+    return Advice::carry_on;
+  }
   // Nearly all the latest steps must be slow: a pause or a burst is not a straggler.
   const auto slow =
       std::ranges::count_if(recent_, [&](double step) { return step > slower_than_usual * *usual_seconds_; });
-  if (5 * slow >= 4 * std::ssize(recent_)) return Advice::look_again;
+  if (5 * slow >= 4 * std::ssize(recent_)) {
+    return Advice::look_again;
+  }
   // A straggler that recovers only waits longer for the others, which no step's time shows.
   const bool look_is_cheap = start_.look_seconds * patience_ < part_spent_looking * since_start_;
   return start_.spares_a_straggler && look_is_cheap ? Advice::look_again : Advice::carry_on;

@@ -15,7 +15,9 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
 
 // Roughly how long it takes to move the state from one plan to another.
 double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
-  if (same_layout(from, to)) return 0;
+  if (same_layout(from, to)) {
+    return 0;
+  }
   // At worst, each rank's whole state comes from other nodes. It is also cleared, packed and unpacked.
   const Layout layout(workload.spec(), to);
   std::vector<double> arriving(profile.nodes.size());
@@ -33,7 +35,9 @@ double switch_seconds(const Workload& workload, const Profile& profile, const Pl
 }
 
 Profile slowed(Profile profile, double compute_factor, double link_factor) {
-  for (DeviceProfile& device : profile.devices) device.slowdown *= compute_factor;
+  for (DeviceProfile& device : profile.devices) {
+    device.slowdown *= compute_factor;
+  }
   for (NodeProfile& node : profile.nodes) {
     for (LinkSpeed* link : {&node.inside, &node.network}) {
       *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
@@ -46,11 +50,15 @@ Profile slowed(Profile profile, double compute_factor, double link_factor) {
 
 Candidate safe_start(const Planner& planner) {
   Candidate fastest = planner.candidates(1).front();
-  if (!is_near_limit(fastest)) return fastest;
+  if (!is_near_limit(fastest)) {
+    return fastest;
+  }
   const MemoryUse& use = fastest.fullest;
   std::vector<Candidate> roomy =
       planner.squeezed(part_of_room(use, use.limit / 4 * 3 - use.process)).search(1);
-  if (roomy.empty()) roomy = planner.squeezed(0.75).search(1);
+  if (roomy.empty()) {
+    roomy = planner.squeezed(0.75).search(1);
+  }
   const bool idles_more = !roomy.empty() && roomy.front().plan.ranks() < fastest.plan.ranks();
   const Candidate start = roomy.empty() || idles_more ? planner.leanest() : planner.price(roomy.front().plan);
   return start.fits() && start.plan.ranks() == fastest.plan.ranks() ? start : fastest;
@@ -78,8 +86,12 @@ std::vector<Candidate> leaner_than(const Planner& planner, const Candidate& fail
   const MemoryUse& use = failed.fullest;
   std::vector<Candidate> leaner =
       planner.squeezed(part_of_room(use, use.tensors() / 10 * 9)).search(fallbacks);
-  for (Candidate& candidate : leaner) candidate = planner.price(candidate.plan);
-  if (!leaner.empty()) return leaner;
+  for (Candidate& candidate : leaner) {
+    candidate = planner.price(candidate.plan);
+  }
+  if (!leaner.empty()) {
+    return leaner;
+  }
   const Candidate leanest = planner.leanest();
   return leanest.fullest.fullness() < use.fullness() ? std::vector{leanest} : leaner;
 }

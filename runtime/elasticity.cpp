@@ -22,7 +22,9 @@ void require_pins_hold(const ModelSpec& spec, const PlanConstraints& constraints
       continue;
     }
     const std::string holder = "between --min-nodes and --max-nodes, the job sometimes";
-    if (!constraints.rank_order) throw no_degrees(spec, constraints, ranks, holder);
+    if (!constraints.rank_order) {
+      throw no_degrees(spec, constraints, ranks, holder);
+    }
     throw bad_input("{} names ranks that are not there, as {} has {}; leave it out",
                     constraints.subject("ranks"), holder, counted(ranks, "rank"));
   }
@@ -55,15 +57,23 @@ std::map<std::string, std::string> identity_of(const Job& job) {
     content += (content.empty() ? "" : " and ") + describe(*source.data);
   }
   std::string sums;
-  for (const SourceSummary& summary : data.summaries) sums += summary.checksum;
-  if (!sums.empty()) identity["the checksum of data.train"] = checksum_of(sums);
-  if (!data.validation.empty()) identity["the validation data"] = data.describe_validation();
+  for (const SourceSummary& summary : data.summaries) {
+    sums += summary.checksum;
+  }
+  if (!sums.empty()) {
+    identity["the checksum of data.train"] = checksum_of(sums);
+  }
+  if (!data.validation.empty()) {
+    identity["the validation data"] = data.describe_validation();
+  }
   identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
   return identity;
 }
 
 void hand_over(const Job& job, Communicator& world) {
-  if (!job.checkpoint) return;
+  if (!job.checkpoint) {
+    return;
+  }
   Reporter silent;
   const Generation& generation = job.start.generation;
   CheckpointManager(job, *job.checkpoint, gather_text(world, node_name()), world, silent)

@@ -39,8 +39,12 @@ Diverged all_skipped(const std::string& steps) {
 
 void train(const Job& job, Communicator& world) {
   withhold_from_new_files(withheld_from_output(job));
-  if (!job.start.generation.leavers.empty()) return hand_over(job, world);
-  if (job.checkpoint) exit_on_stop_signals();
+  if (!job.start.generation.leavers.empty()) {
+    return hand_over(job, world);
+  }
+  if (job.checkpoint) {
+    exit_on_stop_signals();
+  }
   std::unique_ptr<Reporter> reporter;
   together(world, [&] {
     reporter = world.rank() == 0 ? std::make_unique<Reporter>(job.output_dir) : std::make_unique<Reporter>();
@@ -48,7 +52,9 @@ void train(const Job& job, Communicator& world) {
   reporter->keep_copies(job.output_dir);
   Trainer trainer(job, world, *reporter);
   trainer.trace_for_report();
-  if (job.checkpoint) catch_stop_signals();
+  if (job.checkpoint) {
+    catch_stop_signals();
+  }
   try {
     while (!trainer.finished()) {
       trainer.replan();
@@ -71,15 +77,18 @@ Trainer::Outcome Trainer::advance() {
   check_health(outcome.step);
   reporter_.update_copies();  // Before any save, or the step might never be recorded again.
   const auto update = controller_->is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
-  if (const auto seconds = controller_->observe(outcome.step.seconds, update))
+  if (const auto seconds = controller_->observe(outcome.step.seconds, update)) {
     reporter_.check(step(), *seconds);
+  }
   outcome.validation = close_step(/*has_trained=*/true);
   return outcome;
 }
 
 // Weights that give no finite loss are not to be resumed. Bad data says nothing against them.
 void Trainer::saving_on_error(const std::function<void()>& work) {
-  if (!saver_) return work();
+  if (!saver_) {
+    return work();
+  }
   try {
     work();
   } catch (const Diverged& error) {
@@ -96,16 +105,22 @@ StepResult Trainer::train_step() {
   const bool is_broken_down =
       job_.prints_breakdown && (step() + 1) % std::max<int64_t>(1, job_.print_every) == 0;
   StepTimer timer(device_);
-  if (is_traced) barrier(world_);
+  if (is_traced) {
+    barrier(world_);
+  }
   StepResult result =
       engine_->step(data_.train, next_hyperparameters(job_, engine_->state().progress, steps_),
                     is_traced || is_broken_down ? &timer : nullptr, &state_lock_);
-  if (is_broken_down) result.breakdown = timer.breakdown(engine_->layout(), engine_->program(), world_);
+  if (is_broken_down) {
+    result.breakdown = timer.breakdown(engine_->layout(), engine_->program(), world_);
+  }
   if (!std::exchange(has_named_back_ends_, true)) {
     reporter_.attention(model_->kernels().attention_back_ends());
   }
   reporter_.step(result, engine_->layout().plan());
-  if (is_traced) trace(timer);
+  if (is_traced) {
+    trace(timer);
+  }
   return result;
 }
 
@@ -113,7 +128,9 @@ void Trainer::check_health(const StepResult& result) {
   const StateLock::Guard guard(&state_lock_);
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ == most_skipped_in_a_row) {
-    if (saver_) saver_->try_to_save(view());
+    if (saver_) {
+      saver_->try_to_save(view());
+    }
     throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
   }
   if (observe_loss(loss_trend_, result.step, result.loss)) {
@@ -127,15 +144,23 @@ std::optional<Evaluation> Trainer::close_step(bool has_trained) {
   if (saver_) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
     const StateLock::Guard guard(&state_lock_);
-    if (has_trained) saver_->confirm(loss_trend_);
-    if (finished() && view().evaluation_is_pending) saver_->try_to_save(view());
+    if (has_trained) {
+      saver_->confirm(loss_trend_);
+    }
+    if (finished() && view().evaluation_is_pending) {
+      saver_->try_to_save(view());
+    }
     if (!finished() || view().evaluation_is_pending) {
       saver_->pass_boundary(view(), /*may_save=*/has_trained && !finished());
     }
   }
   const auto result = view().evaluation_is_pending ? std::optional(evaluate()) : std::nullopt;
-  if (!saver_) return result;
-  if (saver_->is_busy()) controller_->excuse_next_step();
+  if (!saver_) {
+    return result;
+  }
+  if (saver_->is_busy()) {
+    controller_->excuse_next_step();
+  }
   if (finished()) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
     const StateLock::Guard guard(&state_lock_);
@@ -151,13 +176,17 @@ Evaluation Trainer::evaluate() {
   const StateLock::Guard guard(&state_lock_);
   reporter_.evaluation(step(), result);
   evaluated_step_ = step();
-  if (saver_) saver_->record_validation(view(), result.loss);
+  if (saver_) {
+    saver_->record_validation(view(), result.loss);
+  }
   return result;
 }
 
 void Trainer::handle_signals() {
   const StateLock::Guard guard(&state_lock_);
-  if (saver_) saver_->pass_boundary(view(), /*may_save=*/false);
+  if (saver_) {
+    saver_->pass_boundary(view(), /*may_save=*/false);
+  }
 }
 
 StateView Trainer::view() const {
@@ -180,13 +209,17 @@ void Trainer::trace(const StepTimer& timer) {
 }
 
 void Trainer::replan() {
-  if (!controller_->has_decision_after(step())) return;
+  if (!controller_->has_decision_after(step())) {
+    return;
+  }
   mark_phase(fmt::format("planning after step {}", step()));
   const Stopwatch planning;
   const Plan before = engine_->layout().plan();
   {
     const StateLock::Guard guard(&state_lock_);
-    if (saver_) saver_->release_snapshot();
+    if (saver_) {
+      saver_->release_snapshot();
+    }
     resting_ = std::make_unique<Resting>(Resting{engine_->layout()});
     resting_->state = Engine::retire(std::move(engine_));
   }
@@ -200,7 +233,9 @@ void Trainer::replan() {
   }
   reporter_.plan(step(), decision,
                  {planning.seconds(), decision.choice.plan == before ? 0 : switching.seconds()});
-  if (job_.switches.empty()) on_first_rank(world_, [&] { reporter_.profile(controller_->profiler()); });
+  if (job_.switches.empty()) {
+    on_first_rank(world_, [&] { reporter_.profile(controller_->profiler()); });
+  }
   handle_signals();
 }
 
@@ -227,7 +262,9 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   if (!start.generation.job_has_begun) {
     reporter_.remarks(job_);
     std::vector folders{job_.output_dir};
-    if (job_.checkpoint) folders.push_back(job_.checkpoint->dir);
+    if (job_.checkpoint) {
+      folders.push_back(job_.checkpoint->dir);
+    }
     for (const std::string& warning : health_warnings(placement_, resources_, folders)) {
       reporter_.warn(warning);
     }
@@ -240,9 +277,13 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
     if (manager) {
       pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, loader.inherited_files()).all());
     }
-    if (manager) validation_data = checksum_of(data_.describe_validation());
+    if (manager) {
+      validation_data = checksum_of(data_.describe_validation());
+    }
   });
-  if (job_.model_folder) require_ranks_agree(loader.pretrained_fingerprint(), "other weights in model.from");
+  if (job_.model_folder) {
+    require_ranks_agree(loader.pretrained_fingerprint(), "other weights in model.from");
+  }
   pattern.base_weights = loader.base_weights(model_->spec());
   pattern.number = saved != nullptr ? saved->number : 0;
   const Progress& progress = admission.progress;
@@ -256,8 +297,12 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   auto [decision, groups] = switcher().settle(controller_->first_decision(), nullptr, {});
   const Reporter::Pause pause{planning.seconds(), 0};
   reporter_.start(job_, model_->spec(), placement_, resources_, steps_);
-  for (const std::string& note : data_.notes) reporter_.note(note);
-  for (const std::string& warning : data_.warnings) reporter_.warn(warning);
+  for (const std::string& note : data_.notes) {
+    reporter_.note(note);
+  }
+  for (const std::string& warning : data_.warnings) {
+    reporter_.warn(warning);
+  }
   TrainState state = loader.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
     saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data,
@@ -286,12 +331,16 @@ Manifest Trainer::open_model_and_data(const Manifest* saved) {
     load_sample({data_.train.sources.front().data.get()}, model_->spec());
   });
   // Only now, as one rank may have had to tokenize for all.
-  if (!resources_.own_cores.empty()) pin_.emplace(resources_.own_cores);
+  if (!resources_.own_cores.empty()) {
+    pin_.emplace(resources_.own_cores);
+  }
   std::string identity;
   for (const Manifest::Source& source : description.sources) {
     identity += fmt::format("{} {} {} ", source.samples, source.fingerprint, source.checksum);
   }
-  for (const auto& part : data_.validation) identity += fmt::format("{} ", part->size());
+  for (const auto& part : data_.validation) {
+    identity += fmt::format("{} ", part->size());
+  }
   require_ranks_agree(identity, "another job file or other data");
   return description;
 }
@@ -310,10 +359,14 @@ StartupInfo Trainer::startup_info(const Manifest* saved) const {
 Precision Trainer::choose_precision(const Manifest* saved) const {
   Precision precision = resources_.fastest_precision;
   for (const Precision earlier : all_precisions) {
-    if (saved != nullptr && saved->precision == name_of(earlier)) precision = earlier;
+    if (saved != nullptr && saved->precision == name_of(earlier)) {
+      precision = earlier;
+    }
   }
   precision = job_.train.precision.value_or(precision);
-  if (device_.supports(precision)) return precision;
+  if (device_.supports(precision)) {
+    return precision;
+  }
   throw bad_input(R"({} {}, which the {} lacks; set train.precision = "{}")",
                   job_.train.precision ? "train.precision is" : "the checkpoint was trained in",
                   name_of(precision), device_.name(), name_of(resources_.fastest_precision));
@@ -324,7 +377,9 @@ void Trainer::require_ranks_agree(const std::string& mine, const char* subject) 
   const std::vector<std::string> all = gather_text(world_, checksum_of(mine));
   const auto odd =
       std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
-  if (odd == all.end()) return;
+  if (odd == all.end()) {
+    return;
+  }
   const auto rank = odd - all.begin();
   throw AgreedError(ExitStatus::bad_input,
                     fmt::format("rank {} on {} has {} than rank 0; give every node the same", rank,
@@ -341,7 +396,9 @@ void Trainer::adopt(const Decision& decision, PlanGroups groups, TrainState stat
   }
   const bool is_worth_tracing = !job_.trace_step && actions * world_.size() <= most_traced_actions;
   report_step_ = is_worth_tracing ? std::min(step() + 2, steps_) : 0;
-  if (decision.snapshot_fits && !finished()) saver_->reserve_snapshot(view());
+  if (decision.snapshot_fits && !finished()) {
+    saver_->reserve_snapshot(view());
+  }
 }
 
 }  // namespace braid

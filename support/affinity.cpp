@@ -23,7 +23,9 @@ std::tuple<int64_t, int, int> place_of(int core, const fs::path& topology) {
   std::error_code absent;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("node")) node = parse_integer(name.substr(4)).value_or(0);
+    if (name.starts_with("node")) {
+      node = parse_integer(name.substr(4)).value_or(0);
+    }
   }
   int first = 0;
   const bool is_known = static_cast<bool>(std::ifstream(folder / "topology/thread_siblings_list") >> first);
@@ -32,7 +34,9 @@ std::tuple<int64_t, int, int> place_of(int core, const fs::path& topology) {
 
 void pin_process(const std::vector<int>& cores) {
   cpu_set_t set{};
-  for (const int core : cores) CPU_SET(core, &set);
+  for (const int core : cores) {
+    CPU_SET(core, &set);
+  }
   std::error_code absent;
   for (const fs::directory_entry& task : fs::directory_iterator("/proc/self/task", absent)) {
     // A thread may have ended since it was listed.
@@ -46,7 +50,9 @@ void pin_process(const std::vector<int>& cores) {
 
 std::vector<int> by_nearness(std::vector<int> cores, const fs::path& topology) {
   std::map<int, std::tuple<int64_t, int, int>> places;
-  for (const int core : cores) places[core] = place_of(core, topology);
+  for (const int core : cores) {
+    places[core] = place_of(core, topology);
+  }
   std::ranges::sort(cores, {}, [&](int core) { return places.at(core); });
   return cores;
 }

@@ -52,11 +52,15 @@ std::string opening_for(int signal) {
 void say_and_die(int signal) {
   // The threads of a parallel loop crash together. The others must not end the process while one speaks.
   static std::atomic_flag is_speaking;
-  while (is_speaking.test_and_set()) ::pause();
+  while (is_speaking.test_and_set()) {
+    ::pause();
+  }
   auto& openings = last_words->openings;
   ::alarm(5);  // In case it cannot even do this.
   // Only now is it known whether /dev/shm is full.
-  if (signal == SIGBUS) openings[SIGBUS] = opening_for(signal);
+  if (signal == SIGBUS) {
+    openings[SIGBUS] = opening_for(signal);
+  }
   std::array<char, 2048> text{};
   const auto written =
       fmt::format_to_n(text.data(), text.size(), "{}{}\n", openings.at(signal), unguarded_activity());
@@ -90,7 +94,9 @@ int64_t memory_kills() {
     std::ifstream counters(place);
     int64_t count = 0;
     for (std::string name; counters >> name >> count;) {
-      if (name == "oom_kill") return count;
+      if (name == "oom_kill") {
+        return count;
+      }
     }
   }
   return 0;

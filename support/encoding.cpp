@@ -20,10 +20,14 @@ Encoding::Encoding(std::string_view head) {
 
 std::string decode(const Encoding& encoding, std::string& bytes, bool are_last,
                    const std::filesystem::path& path) {
-  if (!encoding.is_utf16) return std::exchange(bytes, {});
+  if (!encoding.is_utf16) {
+    return std::exchange(bytes, {});
+  }
   std::u16string units(bytes.size() / sizeof(char16_t), u'\0');
   std::memcpy(units.data(), bytes.data(), units.size() * sizeof(char16_t));
-  if (encoding.is_big_endian) simdutf::change_endianness_utf16(units.data(), units.size(), units.data());
+  if (encoding.is_big_endian) {
+    simdutf::change_endianness_utf16(units.data(), units.size(), units.data());
+  }
   units.resize(simdutf::trim_partial_utf16le(units.data(), units.size()));
   bytes.erase(0, units.size() * sizeof(char16_t));
 
@@ -46,7 +50,9 @@ std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes
   if (text.find('\0') != std::string::npos) {
     throw bad_input("{} is not plain text; save it as UTF-8", path.string());
   }
-  if (text.find('\n') != std::string::npos) std::erase(text, '\r');
+  if (text.find('\n') != std::string::npos) {
+    std::erase(text, '\r');
+  }
   std::ranges::replace(text, '\r', '\n');
   return text;
 }

@@ -49,9 +49,15 @@ File::File(fs::path path, Mode mode) : path_(std::move(path)) {
   const int flags =
       mode == Mode::read ? O_RDONLY : O_WRONLY | O_CREAT | (mode == Mode::append ? O_APPEND : O_TRUNC);
   descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
-  if (descriptor_ >= 0) return;
-  if (mode == Mode::read && errno != ENOENT && errno != ENOTDIR) throw unreadable(ExitStatus::bad_input);
-  if (mode == Mode::read) throw bad_input("cannot read {}: {}", path_.string(), system_reason());
+  if (descriptor_ >= 0) {
+    return;
+  }
+  if (mode == Mode::read && errno != ENOENT && errno != ENOTDIR) {
+    throw unreadable(ExitStatus::bad_input);
+  }
+  if (mode == Mode::read) {
+    throw bad_input("cannot read {}: {}", path_.string(), system_reason());
+  }
   throw failure("cannot write {}: {}", path_.string(), system_reason());
 }
 
@@ -63,16 +69,24 @@ File::~File() { ::close(descriptor_); }
 
 int64_t File::size() const {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) throw unreadable(ExitStatus::failed);
+  if (::fstat(descriptor_, &status) != 0) {
+    throw unreadable(ExitStatus::failed);
+  }
   return status.st_size;
 }
 
 void File::read(int64_t offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw unreadable(ExitStatus::failed);
-    if (count == 0) throw bad_input("{} is cut short: it ends at byte {}", path_.string(), size());
+    if (count < 0 && errno == EINTR) {
+      continue;
+    }
+    if (count < 0) {
+      throw unreadable(ExitStatus::failed);
+    }
+    if (count == 0) {
+      throw bad_input("{} is cut short: it ends at byte {}", path_.string(), size());
+    }
     bytes = bytes.subspan(count);
     mark_progress();
     offset += count;
@@ -82,8 +96,12 @@ void File::read(int64_t offset, std::span<std::byte> bytes) const {
 void File::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
+    if (count < 0 && errno == EINTR) {
+      continue;
+    }
+    if (count < 0) {
+      throw failure("cannot write {}: {}", path_.string(), system_reason());
+    }
     bytes = bytes.subspan(count);
     mark_progress();
   }
@@ -99,24 +117,34 @@ void File::truncate(int64_t size) {
 void File::start_sync() const { ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
 
 void File::sync() {
-  if (::fsync(descriptor_) != 0) throw failure("cannot write {}: {}", path_.string(), system_reason());
+  if (::fsync(descriptor_) != 0) {
+    throw failure("cannot write {}: {}", path_.string(), system_reason());
+  }
 }
 
 MappedFile::MappedFile(const fs::path& path) {
   const File file(path, File::Mode::read);
   const auto size = static_cast<size_t>(file.size());
-  if (size == 0) return;
+  if (size == 0) {
+    return;
+  }
   void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (address == MAP_FAILED) throw failure("cannot map {}: {}", path.string(), system_reason());
+  if (address == MAP_FAILED) {
+    throw failure("cannot map {}: {}", path.string(), system_reason());
+  }
   bytes_ = {static_cast<std::byte*>(address), size};
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+  if (!bytes_.empty()) {
+    ::munmap(bytes_.data(), bytes_.size());
+  }
 }
 
 void MappedFile::drop_pages() const {
-  if (!bytes_.empty()) ::madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
+  if (!bytes_.empty()) {
+    ::madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
+  }
 }
 
 std::string read_bytes(const fs::path& path) {
@@ -143,7 +171,9 @@ void FileStamp::wait_for_next_tick() const {
 
 std::optional<FileStamp> stamp_of(const fs::path& path) {
   struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  if (::stat(path.c_str(), &status) != 0) {
+    return std::nullopt;
+  }
   return FileStamp{status.st_ino, status.st_size, since_epoch(status.st_mtim), since_epoch(status.st_ctim)};
 }
 
@@ -152,7 +182,9 @@ void write_text(const std::filesystem::path& path, std::string_view text) {
   const std::filesystem::file_status status = std::filesystem::symlink_status(path, error);
   if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status)) {
     std::ofstream file(path);
-    if (!(file << text << std::flush)) throw failure("cannot write {}: {}", path.string(), system_reason());
+    if (!(file << text << std::flush)) {
+      throw failure("cannot write {}: {}", path.string(), system_reason());
+    }
     return;
   }
   const std::filesystem::path partial = path.string() + ".partial-" + process_id();
@@ -182,9 +214,13 @@ void make_folder(const fs::path& path) {
     parents.push_back(at.parent_path());
   }
   fs::create_directories(path, error);
-  if (error) throw folder_error("make", path, error);
+  if (error) {
+    throw folder_error("make", path, error);
+  }
   for (const fs::path& parent : parents) {
-    if (::access(parent.c_str(), R_OK) == 0) sync_folder(parent);
+    if (::access(parent.c_str(), R_OK) == 0) {
+      sync_folder(parent);
+    }
   }
 }
 
@@ -228,8 +264,12 @@ void sync_folder(const fs::path& path) {
   // Some network file systems have no such call for folders, and answer EINVAL.
   const bool synced = descriptor >= 0 && (::fsync(descriptor) == 0 || errno == EINVAL);
   const std::string reason = system_reason();
-  if (descriptor >= 0) ::close(descriptor);
-  if (!synced) throw failure("cannot sync the folder {}: {}", path.string(), reason);
+  if (descriptor >= 0) {
+    ::close(descriptor);
+  }
+  if (!synced) {
+    throw failure("cannot sync the folder {}: {}", path.string(), reason);
+  }
 }
 
 }  // namespace braid

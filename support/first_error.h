@@ -11,14 +11,18 @@ class FirstError {
   template <class Work>
   void attempt(const Work& work) {
     try {
-      if (!error_) work();
+      if (!error_) {
+        work();
+      }
     } catch (const std::exception&) {
       error_ = std::current_exception();
     }
   }
 
   void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
+    if (error_) {
+      std::rethrow_exception(error_);
+    }
   }
 
  private:

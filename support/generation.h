@@ -40,7 +40,9 @@ struct Generation {
   void learn(bool has_begun, int64_t step, const std::string& their_run) {
     job_has_begun |= has_begun;
     saved_step = std::max(saved_step, step);
-    if (run.empty()) run = their_run;
+    if (run.empty()) {
+      run = their_run;
+    }
   }
   bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
   auto fields() {

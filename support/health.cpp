@@ -33,7 +33,9 @@ struct Room {
 // Empty if the file system does not count its blocks, as one without a limit does not.
 std::optional<Room> room_in(const fs::path& folder) {
   struct statvfs status{};
-  if (::statvfs(folder.c_str(), &status) != 0 || status.f_blocks == 0) return std::nullopt;
+  if (::statvfs(folder.c_str(), &status) != 0 || status.f_blocks == 0) {
+    return std::nullopt;
+  }
   return Room{static_cast<int64_t>(status.f_bavail * status.f_frsize),
               static_cast<int64_t>(status.f_blocks * status.f_frsize)};
 }
@@ -113,7 +115,9 @@ Diagnosis check_quota(const Demands& demands) {
 Diagnosis check_disk(const fs::path& wanted) {
   std::error_code ignored;
   fs::path folder = fs::absolute(wanted, ignored).lexically_normal();
-  while (!fs::exists(folder, ignored) && folder.has_relative_path()) folder = folder.parent_path();
+  while (!fs::exists(folder, ignored) && folder.has_relative_path()) {
+    folder = folder.parent_path();
+  }
   if (::access(folder.c_str(), W_OK) != 0 || !fs::is_directory(folder, ignored)) {
     return {"disk", folder.string() + " cannot be written to", Level::warning,
             "Put output.dir and checkpoint.dir in a folder that can"};
@@ -129,7 +133,9 @@ Diagnosis check_disks(const Demands& demands) {
   Diagnosis diagnosis;
   for (const fs::path& folder : demands.folders) {
     diagnosis = check_disk(folder);
-    if (diagnosis.level != Level::ok) break;
+    if (diagnosis.level != Level::ok) {
+      break;
+    }
   }
   return diagnosis;
 }
@@ -143,14 +149,18 @@ std::vector<Diagnosis> check_health(const Demands& demands) {
 
 std::optional<std::string> shared_memory_shortage(int ranks) {
   const std::optional<Room> room = room_in(shared_folder);
-  if (!room || room->free >= ranks * shared_bytes_per_rank) return std::nullopt;
+  if (!room || room->free >= ranks * shared_bytes_per_rank) {
+    return std::nullopt;
+  }
   return fmt::format("/dev/shm has only {}, and the ranks of a machine talk through it. {}", room->text(),
                      shared_memory_remedy);
 }
 
 void raise_open_file_limit() {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) {
+    return;
+  }
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }

@@ -57,7 +57,9 @@ const char* unguarded_activity() { return activity.data(); }
 WaitingForPeers::WaitingForPeers() { ++waiters; }
 
 WaitingForPeers::~WaitingForPeers() {
-  if (--waiters == 0) name({});
+  if (--waiters == 0) {
+    name({});
+  }
 }
 
 void WaitingForPeers::name(std::vector<int> ranks) {

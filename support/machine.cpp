@@ -23,7 +23,9 @@ namespace fs = std::filesystem;
 int64_t status_bytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
   for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(field)) return std::stoll(line.substr(field.size())) * kibibyte;
+    if (line.starts_with(field)) {
+      return std::stoll(line.substr(field.size())) * kibibyte;
+    }
   }
   throw failure("/proc/self/status has no {} line", field);
 }
@@ -32,7 +34,9 @@ int64_t status_bytes(const std::string& field) {
 std::vector<double> limits_in(const fs::path& path) {
   std::vector<double> numbers;
   std::ifstream file(path);
-  for (double number = 0; file >> number && number > 0;) numbers.push_back(number);
+  for (double number = 0; file >> number && number > 0;) {
+    numbers.push_back(number);
+  }
   return numbers;
 }
 
@@ -42,14 +46,20 @@ std::vector<int> cores_of(pid_t process) {
   ::sched_getaffinity(process, sizeof(set), &set);
   std::vector<int> cores;
   for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &set)) cores.push_back(core);
+    if (CPU_ISSET(core, &set)) {
+      cores.push_back(core);
+    }
   }
   return cores;
 }
 
 std::optional<fs::path> user_path(const char* variable, const char* in_home, const std::string& name) {
-  if (const auto base = environment_variable(variable)) return fs::path(*base) / "braid" / name;
-  if (const auto home = environment_variable("HOME")) return fs::path(*home) / in_home / "braid" / name;
+  if (const auto base = environment_variable(variable)) {
+    return fs::path(*base) / "braid" / name;
+  }
+  if (const auto home = environment_variable("HOME")) {
+    return fs::path(*home) / in_home / "braid" / name;
+  }
   return std::nullopt;
 }
 
@@ -57,7 +67,9 @@ std::optional<fs::path> user_path(const char* variable, const char* in_home, con
 
 std::optional<std::string> environment_variable(const std::string& name) {
   const char* value = std::getenv(name.c_str());
-  if (value == nullptr || *value == '\0') return std::nullopt;
+  if (value == nullptr || *value == '\0') {
+    return std::nullopt;
+  }
   return value;
 }
 
@@ -76,7 +88,9 @@ std::string machine_id() {
 std::string processor_name() {
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("model name")) return split_at(line, ":").back();
+    if (line.starts_with("model name")) {
+      return split_at(line, ":").back();
+    }
   }
   return "";
 }
@@ -102,7 +116,9 @@ std::vector<fs::path> cgroup_folders() {
                                          std::getline(groups, controller, ':') &&
                                          std::getline(groups, path);) {
     folders.push_back(fs::path("/sys/fs/cgroup") / controller);
-    for (const fs::path& part : fs::path(path).relative_path()) folders.push_back(folders.back() / part);
+    for (const fs::path& part : fs::path(path).relative_path()) {
+      folders.push_back(folders.back() / part);
+    }
   }
   return folders;
 }
@@ -112,9 +128,13 @@ std::optional<double> core_quota() {
   for (const fs::path& folder : cgroup_folders()) {
     std::vector<double> time_and_period;
     for (const char* name : {"cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"}) {
-      for (const double number : limits_in(folder / name)) time_and_period.push_back(number);
+      for (const double number : limits_in(folder / name)) {
+        time_and_period.push_back(number);
+      }
     }
-    if (time_and_period.size() != 2) continue;
+    if (time_and_period.size() != 2) {
+      continue;
+    }
     const double cores = time_and_period[0] / time_and_period[1];
     quota = std::min(quota.value_or(cores), cores);
   }
@@ -125,7 +145,9 @@ int64_t usable_memory_bytes() {
   auto bytes = static_cast<double>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   for (const fs::path& folder : cgroup_folders()) {
     for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-      for (const double limit : limits_in(folder / name)) bytes = std::min(bytes, limit);
+      for (const double limit : limits_in(folder / name)) {
+        bytes = std::min(bytes, limit);
+      }
     }
   }
   return static_cast<int64_t>(bytes);

@@ -30,7 +30,9 @@ std::optional<std::string> nccl_file_setting(const std::string& name,
        {conf_file ? *conf_file : users_nccl_file(), std::string("/etc/nccl.conf")}) {
     std::ifstream file(path);
     for (std::string line; std::getline(file, line);) {
-      if (line.starts_with(name + "=")) return line.substr(name.size() + 1);
+      if (line.starts_with(name + "=")) {
+        return line.substr(name.size() + 1);
+      }
     }
   }
   return std::nullopt;

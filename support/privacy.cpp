@@ -20,17 +20,23 @@ fs::path resolved(const fs::path& path) {
 
 gid_t group_of_new_files(fs::path folder) {
   struct stat status{};
-  while (::stat(folder.c_str(), &status) != 0 && folder.has_relative_path()) folder = folder.parent_path();
+  while (::stat(folder.c_str(), &status) != 0 && folder.has_relative_path()) {
+    folder = folder.parent_path();
+  }
   return (status.st_mode & S_ISGID) != 0 ? status.st_gid : ::getegid();
 }
 
 // `right` is S_IROTH or S_IXOTH.
 mode_t withheld_by(const fs::path& path, mode_t right, gid_t new_group) {
   struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) return 0;
+  if (::stat(path.c_str(), &status) != 0) {
+    return 0;
+  }
   const bool admits_group = (status.st_mode & (right << 3U)) != 0;
   const bool admits_others = (status.st_mode & right) != 0;
-  if (admits_group && admits_others) return 0;
+  if (admits_group && admits_others) {
+    return 0;
+  }
   return admits_group && status.st_gid == new_group ? S_IRWXO : S_IRWXG | S_IRWXO;
 }
 
@@ -57,7 +63,9 @@ fs::perms withheld_permissions(const std::vector<fs::path>& sources, const fs::p
 
 // The mask can be read only by setting it, and ranks may be threads.
 void withhold_from_new_files(fs::perms permissions) {
-  if (permissions == fs::perms::none) return;
+  if (permissions == fs::perms::none) {
+    return;
+  }
   static std::mutex mask_mutex;
   const std::scoped_lock lock(mask_mutex);
   const auto mask = static_cast<mode_t>(permissions);

@@ -22,7 +22,9 @@ class RandomKey {
 
   RandomKey with(std::string_view name) const {
     RandomKey key = with(static_cast<int64_t>(name.size()));
-    for (const char letter : name) key = key.with(static_cast<unsigned char>(letter));
+    for (const char letter : name) {
+      key = key.with(static_cast<unsigned char>(letter));
+    }
     return key;
   }
 

@@ -11,7 +11,9 @@ std::string name_ranks(std::vector<int> ranks) {
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
+      ++last;
+    }
     runs.push_back(
         last == first ? fmt::to_string(ranks[first])
                       : fmt::format("{} {} {}", ranks[first], last == first + 1 ? "and" : "to", ranks[last]));

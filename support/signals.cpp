@@ -25,14 +25,20 @@ double now() {
 }
 
 void record(int signal) {
-  if (double never = 0; first_time.compare_exchange_strong(never, now())) first_signal = signal;
+  if (double never = 0; first_time.compare_exchange_strong(never, now())) {
+    first_signal = signal;
+  }
 }
 
 // A launcher passes on the Ctrl-C that its workers have had too, so only those from the kernel are counted.
 void note(int signal, siginfo_t* origin, void* /*context*/) {
   const int interrupted_errno = errno;
-  if (::getpid() != catcher) die_of(signal);  // In a child that has yet to exec.
-  if (origin->si_code == SI_KERNEL && keyboard_interrupts.fetch_add(1) > 0) die_of(signal);
+  if (::getpid() != catcher) {
+    die_of(signal);  // In a child that has yet to exec.
+  }
+  if (origin->si_code == SI_KERNEL && keyboard_interrupts.fetch_add(1) > 0) {
+    die_of(signal);
+  }
   record(signal);
   errno = interrupted_errno;
 }
@@ -42,7 +48,9 @@ void note(int signal, siginfo_t* origin, void* /*context*/) {
 sigset_t stop_signal_set() {
   sigset_t set{};
   ::sigemptyset(&set);
-  for (const int signal : stop_signals) ::sigaddset(&set, signal);
+  for (const int signal : stop_signals) {
+    ::sigaddset(&set, signal);
+  }
   return set;
 }
 
@@ -59,16 +67,22 @@ void catch_stop_signals() {
   struct sigaction action{};
   action.sa_sigaction = &note;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
+  for (const int signal : stop_signals) {
+    ::sigaction(signal, &action, nullptr);
+  }
 }
 
 void request_stop(int signal) {
-  if (catcher == 0) std::_Exit(static_cast<int>(status_after(signal)));
+  if (catcher == 0) {
+    std::_Exit(static_cast<int>(status_after(signal)));
+  }
   record(signal);
 }
 
 std::optional<StopRequest> stop_request() {
-  if (first_signal == 0) return std::nullopt;
+  if (first_signal == 0) {
+    return std::nullopt;
+  }
   return StopRequest{first_signal, now() - first_time};
 }
 

@@ -66,7 +66,9 @@ void tell_user(std::string_view sentence) { std::fputs(line_for_user(sentence).c
 // `open` takes the lowest free number.
 void reserve_standard_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
+    if (::fcntl(stream, F_GETFD) < 0) {
+      ::open("/dev/null", O_RDONLY);
+    }
   }
 }
 
@@ -76,14 +78,20 @@ void record_output_error(int error) {
 }
 
 void require_output_written() {
-  if (output_error == 0) return;
+  if (output_error == 0) {
+    return;
+  }
   throw failure("cannot write to standard output: {}", std::generic_category().message(output_error));
 }
 
 WaitNotice::WaitNotice(std::function<std::string()> subject)
     : ticker_(quiet_seconds, [subject = std::move(subject), is_first = true](bool is_last) mutable {
-        if (std::exchange(is_first, false)) return true;
-        if (!is_last) tell_user("waiting for " + subject());
+        if (std::exchange(is_first, false)) {
+          return true;
+        }
+        if (!is_last) {
+          tell_user("waiting for " + subject());
+        }
         return false;
       }) {}
 

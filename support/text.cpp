@@ -26,7 +26,9 @@ int64_t edit_distance(std::string_view a, std::string_view b) {
 std::optional<int64_t> parse_integer(std::string_view text) {
   int64_t value = 0;
   const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || rest != text.data() + text.size()) return std::nullopt;
+  if (error != std::errc() || rest != text.data() + text.size()) {
+    return std::nullopt;
+  }
   return value;
 }
 
@@ -53,7 +55,9 @@ std::string lower_case(std::string text) {
 std::string plain_name(std::string_view name) {
   std::string plain;
   for (const unsigned char letter : name) {
-    if (std::isalnum(letter) != 0 || letter == '.') plain += static_cast<char>(std::tolower(letter));
+    if (std::isalnum(letter) != 0 || letter == '.') {
+      plain += static_cast<char>(std::tolower(letter));
+    }
   }
   return plain;
 }
@@ -69,9 +73,13 @@ std::string quoted_for_shell(const std::string& word) {
     return std::isalnum(letter) != 0 ||
            std::string_view("-_./:,").find(static_cast<char>(letter)) != std::string_view::npos;
   };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
+  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
+    return word;
+  }
   std::string text = "'";
-  for (const char letter : word) text += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  for (const char letter : word) {
+    text += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  }
   return text + "'";
 }
 

@@ -24,7 +24,9 @@ std::pair<double, std::string> split_unit(std::string_view text) {
 
 std::optional<double> in_units(double number, std::string unit, const std::map<std::string, double>& units) {
   unit = lower_case(unit);
-  if (!units.contains(unit)) return std::nullopt;
+  if (!units.contains(unit)) {
+    return std::nullopt;
+  }
   const double value = number * units.at(unit);
   return value >= 1 && value < 1e18 ? std::optional(value) : std::nullopt;
 }
@@ -47,12 +49,18 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
 
 std::optional<double> parse_rate(std::string_view text) {
   auto [number, unit] = split_unit(text);
-  if (!unit.ends_with("/s") && !unit.ends_with("ps")) return std::nullopt;
+  if (!unit.ends_with("/s") && !unit.ends_with("ps")) {
+    return std::nullopt;
+  }
   unit.resize(unit.size() - 2);
   const bool spelt_out = unit.ends_with("bit") || unit.ends_with("Bit");
-  if (spelt_out) unit.resize(unit.size() - 2);
+  if (spelt_out) {
+    unit.resize(unit.size() - 2);
+  }
   // All in lower case, "gb/s" might mean either.
-  if (!spelt_out && (unit == "gb" || unit == "mb" || unit == "tb")) return std::nullopt;
+  if (!spelt_out && (unit == "gb" || unit == "mb" || unit == "tb")) {
+    return std::nullopt;
+  }
   return in_units(spelt_out || unit.ends_with('b') ? number / 8 : number, unit, byte_units());
 }
 
@@ -65,9 +73,15 @@ std::optional<double> parse_duration(std::string_view text) {
 
 std::string format_bytes(int64_t bytes) {
   const auto value = static_cast<double>(bytes);
-  if (bytes >= gibibyte) return fmt::format("{:.2f} GiB", value / gibibyte);
-  if (bytes >= mebibyte) return fmt::format("{:.1f} MiB", value / mebibyte);
-  if (bytes >= kibibyte) return fmt::format("{:.1f} KiB", value / kibibyte);
+  if (bytes >= gibibyte) {
+    return fmt::format("{:.2f} GiB", value / gibibyte);
+  }
+  if (bytes >= mebibyte) {
+    return fmt::format("{:.1f} MiB", value / mebibyte);
+  }
+  if (bytes >= kibibyte) {
+    return fmt::format("{:.1f} KiB", value / kibibyte);
+  }
   return fmt::format("{} B", bytes);
 }
 
@@ -77,9 +91,15 @@ std::string format_seconds(double seconds) {
 
 std::string format_clock(double seconds) {
   const int64_t whole = std::llround(seconds);
-  if (whole < 60) return fmt::format("{}s", whole);
-  if (whole < 3600) return fmt::format("{}m{:02}s", whole / 60, whole % 60);
-  if (whole < 2 * int64_t{86400}) return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
+  if (whole < 60) {
+    return fmt::format("{}s", whole);
+  }
+  if (whole < 3600) {
+    return fmt::format("{}m{:02}s", whole / 60, whole % 60);
+  }
+  if (whole < 2 * int64_t{86400}) {
+    return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
+  }
   return fmt::format("{}d{:02}h", whole / 86400, whole / 3600 % 24);
 }
 

@@ -47,7 +47,9 @@ inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_l
         return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
       }
     }
-    if (error.status() != status) return testing::AssertionFailure() << "wrong status for: " << message;
+    if (error.status() != status) {
+      return testing::AssertionFailure() << "wrong status for: " << message;
+    }
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure() << "nothing was thrown";
@@ -72,10 +74,18 @@ inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
                     .mlp = 37,
                     .tie_embeddings = tied,
                     .dropout = 0.15};
-  if (family == "gpt_neo" || family == "mistral") model.window = 4;
-  if (family == "opt" && !tied) model.post_norm = true;
-  if (family == "opt" && !tied) model.embedding_size = 13;
-  if (family != "t5") return model;
+  if (family == "gpt_neo" || family == "mistral") {
+    model.window = 4;
+  }
+  if (family == "opt" && !tied) {
+    model.post_norm = true;
+  }
+  if (family == "opt" && !tied) {
+    model.embedding_size = 13;
+  }
+  if (family != "t5") {
+    return model;
+  }
   model.layers = model.decoder_layers = 2;
   model.head_size = 5;
   model.target_sequence = 7;
@@ -95,7 +105,9 @@ inline Job awkward_job(const std::string& family, bool tied = true) {
   job.train.device = device_choice();
   job.optimizer = {.lr = 1e-2, .weight_decay = 0.1};
   job.lr_schedule = {.type = ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
-  if (family == "opt") job.train.clip = 0.02;  // Its narrow embeddings give small gradients.
+  if (family == "opt") {
+    job.train.clip = 0.02;  // Its narrow embeddings give small gradients.
+  }
   // Adam moves each weight by the rate, and BatchNorm's inputs so far that rounding would soon grow to
   // percents.
   if (family == "wideresnet") {

@@ -22,7 +22,9 @@ void add_to_metadata(const FileSet& files, Metadata& metadata) {
 FileSet files_in_metadata(const Metadata& metadata, const std::string& shard) {
   FileSet files;
   for (const auto& [key, coded] : metadata) {
-    if (!key.starts_with(file_key_prefix)) continue;
+    if (!key.starts_with(file_key_prefix)) {
+      continue;
+    }
     std::string& content = files[key.substr(file_key_prefix.size())];
     content.resize(simdutf::maximal_binary_length_from_base64(coded.data(), coded.size()));
     const simdutf::result result = simdutf::base64_to_binary(coded.data(), coded.size(), content.data());

@@ -20,7 +20,9 @@ constexpr size_t most_fields = 8;
 constexpr int64_t latest_time = 250'000'000'000;
 
 void require(bool condition, const std::string& why) {
-  if (!condition) throw Malformed(why);
+  if (!condition) {
+    throw Malformed(why);
+  }
 }
 
 bool has_right_checksum(std::string_view text) {
@@ -41,17 +43,23 @@ class Tiling {
   void add(const Rectangle& area) {
     is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= most_elements / area.rows.end &&
                elements_ <= most_elements;
-    if (!is_sane_) return;
+    if (!is_sane_) {
+      return;
+    }
     elements_ += area.size();
     for (const int64_t row : {area.rows.begin, area.rows.end}) {
       for (const int64_t column : {area.columns.begin, area.columns.end}) {
-        if (!odd_corners_.emplace(row, column).second) odd_corners_.erase({row, column});
+        if (!odd_corners_.emplace(row, column).second) {
+          odd_corners_.erase({row, column});
+        }
       }
     }
   }
 
   bool fills(int64_t elements) const {
-    if (!is_sane_ || elements_ != elements || odd_corners_.size() != 4) return false;
+    if (!is_sane_ || elements_ != elements || odd_corners_.size() != 4) {
+      return false;
+    }
     const auto [rows, columns] = *odd_corners_.rbegin();
     return rows * columns == elements &&
            odd_corners_ == Corners{{0, 0}, {0, columns}, {rows, 0}, {rows, columns}};
@@ -125,7 +133,9 @@ Run run_from(const json& document) {
 
 LossTrend trend_from(const json& document) {
   const auto trend = document.find("loss_trend");
-  if (trend == document.end()) return {};
+  if (trend == document.end()) {
+    return {};
+  }
   return {.steps = count_from(trend->at("steps")),
           .first = trend->at("first"),
           .mean = trend->at("mean"),
@@ -202,7 +212,9 @@ std::string Manifest::StoredPiece::tensor_name(const std::string& field) const {
 
 int64_t Manifest::bytes() const {
   int64_t total = 0;
-  for (const Shard& shard : shards) total += shard.bytes;
+  for (const Shard& shard : shards) {
+    total += shard.bytes;
+  }
   return total;
 }
 
@@ -249,25 +261,43 @@ std::string to_json(const Manifest& manifest) {
   if (const auto& scale = progress.loss_scale) {
     document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
   }
-  if (!manifest.run.id.empty()) document["run"] = manifest.run.id;
-  if (!manifest.run.adopted.empty()) document["adopted"] = manifest.run.adopted;
+  if (!manifest.run.id.empty()) {
+    document["run"] = manifest.run.id;
+  }
+  if (!manifest.run.adopted.empty()) {
+    document["adopted"] = manifest.run.adopted;
+  }
   for (const auto& [step, id] : manifest.run.branches) {
     document["branches"].push_back({{"after_step", step}, {"id", id}});
   }
-  if (manifest.loss_trend.steps > 0) document["loss_trend"] = trend_json(manifest.loss_trend);
-  if (manifest.is_node_local) document["node_local"] = true;
-  if (!manifest.base_weights.empty()) document["base_weights"] = manifest.base_weights;
-  if (manifest.readers > 1) document["readers"] = manifest.readers;
-  if (!manifest.data_files.empty()) document["data_files"] = manifest.data_files;
+  if (manifest.loss_trend.steps > 0) {
+    document["loss_trend"] = trend_json(manifest.loss_trend);
+  }
+  if (manifest.is_node_local) {
+    document["node_local"] = true;
+  }
+  if (!manifest.base_weights.empty()) {
+    document["base_weights"] = manifest.base_weights;
+  }
+  if (manifest.readers > 1) {
+    document["readers"] = manifest.readers;
+  }
+  if (!manifest.data_files.empty()) {
+    document["data_files"] = manifest.data_files;
+  }
   for (size_t index = 0; index < progress.cursors.size(); ++index) {
     const auto& [name, samples, fingerprint, checksum] = manifest.sources.at(index);
     document["sources"].push_back({{"name", name},
                                    {"samples", samples},
                                    {"fingerprint", fingerprint},
                                    {"cursor", progress.cursors[index]}});
-    if (!checksum.empty()) document["sources"].back()["checksum"] = checksum;
+    if (!checksum.empty()) {
+      document["sources"].back()["checksum"] = checksum;
+    }
   }
-  for (const Manifest::Shard& shard : manifest.shards) document["shards"].push_back(shard_json(shard));
+  for (const Manifest::Shard& shard : manifest.shards) {
+    document["shards"].push_back(shard_json(shard));
+  }
   // A path in the job need not be UTF-8.
   std::string text = with_checksum(document.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
   if (std::ssize(text) > most_json_bytes) {

@@ -23,8 +23,12 @@ std::optional<int64_t> first_ruined(std::span<const T> values) {
   const T limit = std::sqrt(std::numeric_limits<T>::max());
   const auto is_sound = [&](T value) { return std::abs(value) < limit; };
   int ruined = 0;  // A loop with no way out vectorises.
-  for (const T value : values) ruined |= is_sound(value) ? 0 : 1;
-  if (ruined == 0) return std::nullopt;
+  for (const T value : values) {
+    ruined |= is_sound(value) ? 0 : 1;
+  }
+  if (ruined == 0) {
+    return std::nullopt;
+  }
   return std::ranges::find_if_not(values, is_sound) - values.begin();
 }
 
@@ -55,7 +59,9 @@ void ShardWriter::write(std::span<const std::byte> bytes) {
     std::copy_n(bytes.begin(), count, block_->bytes.begin() + filled_);
     bytes = bytes.subspan(count);
     filled_ += count;
-    if (filled_ == block_->bytes.size()) write_block();
+    if (filled_ == block_->bytes.size()) {
+      write_block();
+    }
   }
 }
 
@@ -68,7 +74,9 @@ void ShardWriter::write_block() {
     set_direct(file_, false);
     mark_progress();
   }
-  if (written == std::ssize(bytes)) return;
+  if (written == std::ssize(bytes)) {
+    return;
+  }
   file_.write(bytes.subspan(written));
   file_.start_sync();
 }
@@ -111,7 +119,9 @@ ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank,
 
 WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
   std::optional<ShardWriter> writer;
-  if (path) writer.emplace(*path);
+  if (path) {
+    writer.emplace(*path);
+  }
   Checksum unwritten;
   const auto put = [&](std::span<const std::byte> bytes) {
     writer ? writer->write(bytes) : unwritten.add(bytes);
@@ -124,7 +134,9 @@ WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
     const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
     for (int64_t start = 0; start < run.numel(); start += at_once) {
       const at::Tensor chunk = run.slice(0, start, start + at_once).cpu();
-      if (const auto index = first_ruined(chunk)) return {.ruined = name_at(tensors_, elements + *index)};
+      if (const auto index = first_ruined(chunk)) {
+        return {.ruined = name_at(tensors_, elements + *index)};
+      }
       put({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
       elements += chunk.numel();
     }
@@ -139,7 +151,9 @@ void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
     bytes = bytes.subspan(count);
     offset += count;
   };
-  if (offset < offsets_.front()) fill(header_.data(), offset, offsets_.front() - offset);
+  if (offset < offsets_.front()) {
+    fill(header_.data(), offset, offsets_.front() - offset);
+  }
   while (!bytes.empty()) {
     const auto next = std::ranges::upper_bound(offsets_, offset);
     const at::Tensor& run = runs_.at(next - offsets_.begin() - 1);
@@ -152,7 +166,9 @@ void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
 
 void check_size(const fs::path& folder, const Manifest::Shard& shard) {
   const File file(folder / shard.file, File::Mode::read);
-  if (file.size() == shard.bytes) return;
+  if (file.size() == shard.bytes) {
+    return;
+  }
   throw bad_input("{} is {}: it has {} bytes, but was saved with {}", file.path().string(),
                   file.size() < shard.bytes ? "cut short" : "damaged", format_count(file.size()),
                   format_count(shard.bytes));

@@ -31,7 +31,9 @@ Runs owned_runs(const TrainState& state, const Layout& layout, int rank) {
 
 Snapshot::Snapshot(const Runs& like) {
   int64_t elements = 0;
-  for (const at::Tensor& run : like) elements += run.numel();
+  for (const at::Tensor& run : like) {
+    elements += run.numel();
+  }
   for (; elements > 0; elements -= slabs_.back().numel()) {
     const at::Tensor& first = like.front();
     slabs_.push_back(at::empty({std::min(elements, slab_bytes / first.element_size())},
@@ -40,7 +42,9 @@ Snapshot::Snapshot(const Runs& like) {
 }
 
 void Snapshot::touch() const {
-  for (const at::Tensor& slab : slabs_) std::memset(slab.data_ptr(), 0, slab.nbytes());
+  for (const at::Tensor& slab : slabs_) {
+    std::memset(slab.data_ptr(), 0, slab.nbytes());
+  }
 }
 
 const Runs& Snapshot::take(const Runs& runs) const {

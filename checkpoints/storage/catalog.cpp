@@ -55,8 +55,12 @@ std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<Sit
   std::map<std::string, std::string> owners;
   for (const SiteListing& site : listings) {
     for (const StoredEntry& entry : site.entries) {
-      for (const std::string& save : entry.run.adopted) adopters.try_emplace(save, entry.run.id);
-      if (!entry.derived_run.empty() && !entry.run.id.empty()) owners.try_emplace(entry.save, entry.run.id);
+      for (const std::string& save : entry.run.adopted) {
+        adopters.try_emplace(save, entry.run.id);
+      }
+      if (!entry.derived_run.empty() && !entry.run.id.empty()) {
+        owners.try_emplace(entry.save, entry.run.id);
+      }
     }
   }
   owners.insert(adopters.begin(), adopters.end());
@@ -68,10 +72,14 @@ std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<Sit
   for (const SiteListing& site : listings) {
     std::map<std::string, const StoredEntry*> newest_of_lineage;
     for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) keep_newer(newest_of_lineage[entry.lineage], entry);
+      if (is_unclaimed(entry)) {
+        keep_newer(newest_of_lineage[entry.lineage], entry);
+      }
     }
     for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
+      if (is_unclaimed(entry)) {
+        keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
+      }
     }
   }
   for (const auto& [save, head] : heads) {
@@ -85,7 +93,9 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
   std::vector<const StoredEntry*> entries;
   for (const SiteListing& site : listings) {
     for (const StoredEntry& entry : site.entries) {
-      if (!entry.is_ready) entries.push_back(&entry);
+      if (!entry.is_ready) {
+        entries.push_back(&entry);
+      }
     }
   }
   // A branch comes before those that it continues, unless they have gone further. Only a sound manifest has
@@ -98,7 +108,9 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
   for (const StoredEntry* entry : entries) {
     Run run{.id = entry->run.id, .branches = entry->run.branches};
     std::erase_if(run.branches, [&](const auto& branch) { return branch.first >= entry->step; });
-    if (!seen.insert(run.branch()).second) continue;
+    if (!seen.insert(run.branch()).second) {
+      continue;
+    }
     const bool is_shared =
         std::ranges::any_of(catalog.runs, [&](const StoredRun& each) { return entry->belongs_to(each.run); });
     (is_shared ? catalog.continued_branches : catalog.runs).push_back({.run = std::move(run)});
@@ -108,11 +120,17 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
 
 void add_entries(StoredRun& stored, const SiteListing& site) {
   for (const StoredEntry& entry : site.entries) {
-    if (entry.is_ready || !entry.belongs_to(stored.run)) continue;
+    if (entry.is_ready || !entry.belongs_to(stored.run)) {
+      continue;
+    }
     stored.entries.insert(entry.name);
     stored.output_dirs.insert(entry.output_dir);
-    if (!site.name.empty()) stored.sites.insert(site.name);
-    if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) continue;
+    if (!site.name.empty()) {
+      stored.sites.insert(site.name);
+    }
+    if (std::tie(entry.time, entry.step) < std::tie(stored.time, stored.step)) {
+      continue;
+    }
     stored.step = entry.step;
     stored.time = entry.time;
     stored.settings = entry.settings;
@@ -138,36 +156,52 @@ int64_t Rewind::last_kept_step() const {
 
 Catalog Catalog::of(const std::vector<const Storage*>& storages) {
   std::vector<SiteListing> listings;
-  for (const Storage* storage : storages) add_listings(listings, *storage);
+  for (const Storage* storage : storages) {
+    add_listings(listings, *storage);
+  }
   const std::map<std::string, std::string> owners = owners_of_unnamed_saves(listings);
 
   std::set<std::pair<std::string, std::string>> rewinds;
   for (SiteListing& site : listings) {
     const StoredEntry* newest_unnamed = nullptr;
     for (StoredEntry& entry : site.entries) {
-      if (!entry.run.id.empty()) continue;
+      if (!entry.run.id.empty()) {
+        continue;
+      }
       entry.run.id = owners.at(entry.save);
-      if (!entry.is_ready) keep_newer(newest_unnamed, entry);
+      if (!entry.is_ready) {
+        keep_newer(newest_unnamed, entry);
+      }
     }
     for (const std::string& mark : site.marks) {
       auto [name, run] = split_off_run(mark);
-      if (run.empty() && newest_unnamed != nullptr) run = newest_unnamed->run.id;
-      if (!run.empty()) rewinds.emplace(name, run);
+      if (run.empty() && newest_unnamed != nullptr) {
+        run = newest_unnamed->run.id;
+      }
+      if (!run.empty()) {
+        rewinds.emplace(name, run);
+      }
     }
   }
 
   Catalog catalog = branches_among(listings);
   const auto describe = [&](StoredRun& stored) {
-    for (const SiteListing& site : listings) add_entries(stored, site);
+    for (const SiteListing& site : listings) {
+      add_entries(stored, site);
+    }
     for (const auto& [save, run] : owners) {
-      if (run == stored.run.id) stored.run.adopted.insert(save);
+      if (run == stored.run.id) {
+        stored.run.adopted.insert(save);
+      }
     }
   };
   std::ranges::for_each(catalog.runs, describe);
   std::ranges::for_each(catalog.continued_branches, describe);
   name_runs(catalog.runs);
   std::ranges::stable_sort(catalog.runs, std::greater(), &StoredRun::time);
-  for (const auto& [name, run] : rewinds) catalog.rewinds.push_back({name, run});
+  for (const auto& [name, run] : rewinds) {
+    catalog.rewinds.push_back({name, run});
+  }
   return catalog;
 }
 
@@ -207,7 +241,9 @@ std::string describe_runs(const std::vector<StoredRun>& runs) {
     } else if (!stored.sites.empty()) {
       text += fmt::format(", on {}", fmt::join(stored.sites, ", "));
     }
-    if (!stored.output_dir.empty()) text += ", with output.dir " + stored.output_dir;
+    if (!stored.output_dir.empty()) {
+      text += ", with output.dir " + stored.output_dir;
+    }
   }
   return text;
 }
@@ -215,7 +251,9 @@ std::string describe_runs(const std::vector<StoredRun>& runs) {
 const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& name,
                            const std::string& folder) {
   const auto found = std::ranges::find(runs, name, &StoredRun::name);
-  if (found != runs.end()) return *found;
+  if (found != runs.end()) {
+    return *found;
+  }
   throw AgreedError(ExitStatus::bad_input,
                     fmt::format("--run is {}, but {} holds {}{}", name, folder,
                                 runs.empty() ? "no checkpoint" : "only:", describe_runs(runs)));

@@ -26,7 +26,9 @@ void fill_in(StoredEntry& entry, Manifest manifest) {
     return;
   }
   std::string trained = fmt::format("{} {} {}", entry.settings, manifest.shapes, manifest.fields);
-  for (const Manifest::Source& source : manifest.sources) trained += " " + source.fingerprint;
+  for (const Manifest::Source& source : manifest.sources) {
+    trained += " " + source.fingerprint;
+  }
   entry.derived_run = short_checksum(trained);
   entry.lineage = short_checksum(
       fmt::format("{} {} {}", manifest.shapes, manifest.job["checkpoint.dir"], entry.output_dir));
@@ -49,7 +51,9 @@ std::string name_with_run(const std::string& name, const std::string& branch_id)
 std::pair<std::string, std::string> split_off_run(const std::string& name) {
   const size_t place = name.rfind(run_infix);
   const std::string run = place == std::string::npos ? "" : name.substr(place + run_infix.size());
-  if (!is_run_id(run)) return {name, ""};
+  if (!is_run_id(run)) {
+    return {name, ""};
+  }
   return {name.substr(0, place), run};
 }
 
@@ -61,7 +65,9 @@ std::string settings_digest(const std::map<std::string, std::string>& job) {
   std::map<std::string, std::string> settings = job;
   std::erase_if(settings, [](const auto& setting) {
     const std::string& key = setting.first;
-    if (key.starts_with("model.")) return !model_keys.contains(key);
+    if (key.starts_with("model.")) {
+      return !model_keys.contains(key);
+    }
     return !is_training_setting(key) || key == "train.precision" || key == "data.tokenizer_checksum";
   });
   return short_checksum(fmt::to_string(settings));
@@ -71,7 +77,9 @@ std::optional<StoredEntry> EntryReader::read(const std::string& name) {
   const bool is_ready = name.starts_with(ready_prefix);
   const auto [plain, run] = split_off_run(name.substr(is_ready ? ready_prefix.size() : 0));
   const std::optional<int64_t> step = step_named(plain);
-  if (!step || is_absent(folder_ / name)) return std::nullopt;
+  if (!step || is_absent(folder_ / name)) {
+    return std::nullopt;
+  }
 
   const std::filesystem::path file = folder_ / name / manifest_name;
   const std::optional<FileStamp> stamp = stamp_of(file);
@@ -80,14 +88,18 @@ std::optional<StoredEntry> EntryReader::read(const std::string& name) {
   }
   StoredEntry entry{.name = name, .step = *step, .is_ready = is_ready, .run = {run}};
   try {
-    if (!is_absent(file)) fill_in(entry, parse_manifest(read_manifest_text(file), file));
+    if (!is_absent(file)) {
+      fill_in(entry, parse_manifest(read_manifest_text(file), file));
+    }
   } catch (const Unreadable&) {
     entry.state = is_private_to_another_user(file) ? StoredEntry::State::private_to_another_user
                                                    : StoredEntry::State::unreadable;
   } catch (const Error&) {
     entry.state = StoredEntry::State::damaged;
   }
-  if (stamp && entry.state == StoredEntry::State::sound) known_[name] = {*stamp, entry};
+  if (stamp && entry.state == StoredEntry::State::sound) {
+    known_[name] = {*stamp, entry};
+  }
   mark_progress();
   return entry;
 }
@@ -97,7 +109,9 @@ std::vector<StoredEntry> EntryReader::read_all() {
   std::erase_if(known_, [&](const auto& known) { return !std::ranges::binary_search(names, known.first); });
   std::vector<StoredEntry> entries;
   for (const std::string& name : names) {
-    if (auto entry = read(name)) entries.push_back(std::move(*entry));
+    if (auto entry = read(name)) {
+      entries.push_back(std::move(*entry));
+    }
   }
   return entries;
 }

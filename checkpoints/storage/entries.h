@@ -48,7 +48,9 @@ struct StoredEntry {
 
   bool has_known_owner() const { return state == State::sound || !run.id.empty(); }
   bool belongs_to(const Run& owner) const {
-    if (!run.id.empty()) return run.branch_at(step) == owner.branch_at(step);
+    if (!run.id.empty()) {
+      return run.branch_at(step) == owner.branch_at(step);
+    }
     return state == State::sound && owner.adopted.contains(save) && owner.branch_at(step) == owner.id;
   }
 };

@@ -30,7 +30,9 @@ void Folder::publish(const fs::path& entry, const std::string& name) {
 }
 
 void Folder::merge(const fs::path& draft, const std::string& name) {
-  if (!has(name)) return publish(draft, name);
+  if (!has(name)) {
+    return publish(draft, name);
+  }
   for (const std::string& file : names_in(path_ / draft)) {
     rename_entry(path_ / draft / file, path_ / name / file);
   }
@@ -39,11 +41,15 @@ void Folder::merge(const fs::path& draft, const std::string& name) {
 }
 
 void Folder::set_aside(const std::string& name, const std::string& aside) {
-  if (has(name)) publish(name, aside);
+  if (has(name)) {
+    publish(name, aside);
+  }
 }
 
 void Folder::set_aside(const std::string& name, const std::string& file, const std::string& aside) {
-  if (!has(fs::path(name) / file)) return;
+  if (!has(fs::path(name) / file)) {
+    return;
+  }
   const fs::path source = fenced(fs::path(name) / file);
   make_folder(path_ / aside);
   rename_entry(source, path_ / aside / file);
@@ -51,11 +57,15 @@ void Folder::set_aside(const std::string& name, const std::string& file, const s
 }
 
 void Folder::mark(const std::string& name) {
-  if (!has(name)) publish(begin_draft(), name);
+  if (!has(name)) {
+    publish(begin_draft(), name);
+  }
 }
 
 void Folder::discard(const std::string& name) {
-  if (!has(name)) return;
+  if (!has(name)) {
+    return;
+  }
   const fs::path doomed = path_ / lease_.workspace() / ("doomed-" + random_id());
   rename_entry(path_ / name, doomed);
   // Or a power cut could bring back the name without the files.

@@ -22,7 +22,9 @@ json fault_of(const Error& error) {
 // What a site's leader makes of its manifest.
 json look_at_manifest(const Storage& storage, const std::string& name, std::string& text) {
   const std::optional<StoredEntry> entry = storage.entry_of(name);
-  if (!entry) return json::object();
+  if (!entry) {
+    return json::object();
+  }
   const fs::path folder = storage.path() / entry->name;
   json look{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
   if (const auto validation = read_validation(folder)) {
@@ -30,7 +32,9 @@ json look_at_manifest(const Storage& storage, const std::string& name, std::stri
   }
   const fs::path file = folder / manifest_name;
   try {
-    if (is_absent(file)) throw bad_input("{} is missing", file.string());
+    if (is_absent(file)) {
+      throw bad_input("{} is missing", file.string());
+    }
     text = read_manifest_text(file);
     const Manifest manifest = parse_manifest(text, file);
     if (const int64_t step = manifest.progress.step; step_named(name).value_or(step) != step) {
@@ -55,9 +59,13 @@ void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& c
   std::vector<int> mine;
   int count = 0;
   for (int shard = 0; shard < std::ssize(copies); ++shard) {
-    if (std::ranges::count(copies[shard], site) == 0) continue;
+    if (std::ranges::count(copies[shard], site) == 0) {
+      continue;
+    }
     const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
-    if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) mine.push_back(shard);
+    if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) {
+      mine.push_back(shard);
+    }
   }
   std::vector<json> faults(mine.size());
   cpu::on_threads(reads ? cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
@@ -92,18 +100,26 @@ void find_shards(CheckpointInfo& found, const Storage& storage, VerifyLevel veri
   const std::vector<int> here = may_be_here ? std::vector{site} : std::vector<int>();
   found.holders.resize(shards);
   check_copies(found, storage, Copies(shards, here), /*reads=*/false);
-  if (verify_level == VerifyLevel::sizes) return;
+  if (verify_level == VerifyLevel::sizes) {
+    return;
+  }
 
   Copies unread = std::exchange(found.holders, Copies(shards));
-  if (verify_level == VerifyLevel::every_copy) return check_copies(found, storage, unread, /*reads=*/true);
+  if (verify_level == VerifyLevel::every_copy) {
+    return check_copies(found, storage, unread, /*reads=*/true);
+  }
   while (true) {
     Copies next(shards);
     for (size_t shard = 0; shard < shards; ++shard) {
-      if (!found.holders[shard].empty() || unread[shard].empty()) continue;
+      if (!found.holders[shard].empty() || unread[shard].empty()) {
+        continue;
+      }
       next[shard] = {unread[shard][shard % unread[shard].size()]};
       std::erase(unread[shard], next[shard].front());
     }
-    if (next == Copies(shards)) return;
+    if (next == Copies(shards)) {
+      return;
+    }
     check_copies(found, storage, next, /*reads=*/true);
   }
 }
@@ -136,15 +152,21 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
   for (int site = 0; site < storage.site_count(); ++site) {
     const json& look = looks[storage.leader_of(site)];
     common.entries.push_back(look.value("entry", ""));
-    if (look.contains("id")) sites_by_id[look["id"]].insert(site);
+    if (look.contains("id")) {
+      sites_by_id[look["id"]].insert(site);
+    }
     if (look.contains("fault")) {
       common.faults.push_back(
           {site, manifest_name, look["fault"]["message"], look["fault"]["is_unreadable"]});
     }
     common.is_kept_for_good |= look.value("is_kept", false);
-    if (look.value("is_newer", false)) common.newer_format = common.faults.back().message;
+    if (look.value("is_newer", false)) {
+      common.newer_format = common.faults.back().message;
+    }
   }
-  if (sites_by_id.empty()) return {common};
+  if (sites_by_id.empty()) {
+    return {common};
+  }
 
   common.newer_format.reset();  // Beside a sound manifest, one that says so is damaged.
   std::vector<CheckpointInfo> saves;
@@ -155,10 +177,14 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
     found.manifest_sites = sites;
     for (const int site : sites) {
       const json validation = looks[storage.leader_of(site)].value("validation", json());
-      if (!validation.is_null()) found.validation = {validation[0], validation[1]};
+      if (!validation.is_null()) {
+        found.validation = {validation[0], validation[1]};
+      }
     }
     for (const auto& [other, theirs] : sites_by_id) {
-      if (other != id) found.rival_sites.insert(theirs.begin(), theirs.end());
+      if (other != id) {
+        found.rival_sites.insert(theirs.begin(), theirs.end());
+      }
     }
     find_shards(found, storage, verify_level);
   }
@@ -179,11 +205,14 @@ std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage&
   constexpr size_t most_lines = 6;
   std::vector<std::string> lines;
   lines.reserve(found.faults.size());
-  for (const CheckpointInfo::Fault& fault : found.faults)
+  for (const CheckpointInfo::Fault& fault : found.faults) {
     lines.push_back(storage.placed(fault.site, fault.message));
+  }
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
     const std::string& file = found.manifest.shards[shard].file;
-    if (!found.holders[shard].empty()) continue;
+    if (!found.holders[shard].empty()) {
+      continue;
+    }
     const bool is_damaged = std::ranges::count(found.faults, file, &CheckpointInfo::Fault::file) > 0;
     if (storage.site_count() > 1) {
       lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),

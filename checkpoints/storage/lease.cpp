@@ -49,7 +49,9 @@ std::optional<Pulse> feel(const fs::path& path) {
     ::fcntl(file.descriptor(), F_OFD_GETLK, &lock);
     return Pulse{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
   } catch (const Error&) {
-    if (!is_absent(path)) throw;
+    if (!is_absent(path)) {
+      throw;
+    }
     return std::nullopt;
   }
 }
@@ -59,7 +61,9 @@ std::optional<Pulse> feel(const fs::path& path) {
 // The newest writer of a folder, whether or not it still runs. Its number is 0 if there has been none.
 struct Lease::Writer {
   explicit Writer(const fs::path& folder) {
-    for (const std::string& name : names_in(folder)) number = std::max(number, writer_number(name));
+    for (const std::string& name : names_in(folder)) {
+      number = std::max(number, writer_number(name));
+    }
     path = folder / writer_name(number);
     FirstError().attempt([&] { signature = read_bytes(path / pulse_name); });
     if (const std::vector<std::string> lines = split_at(signature, "\n"); lines.size() == 3) {
@@ -71,7 +75,9 @@ struct Lease::Writer {
 
   std::optional<fs::path> workspace() const {
     for (const std::string& name : names_in(path)) {
-      if (name.starts_with(workspace_prefix)) return path / name;
+      if (name.starts_with(workspace_prefix)) {
+        return path / name;
+      }
     }
     return std::nullopt;
   }
@@ -80,9 +86,13 @@ struct Lease::Writer {
   void evict() const {
     const fs::path evicted = path / "evicted";
     FirstError error;
-    if (const auto theirs = workspace()) error.attempt([&] { rename_entry(*theirs, evicted); });
+    if (const auto theirs = workspace()) {
+      error.attempt([&] { rename_entry(*theirs, evicted); });
+    }
     remove_tree(evicted);
-    if (workspace()) error.rethrow();
+    if (workspace()) {
+      error.rethrow();
+    }
   }
 
   int64_t number = 0;
@@ -96,7 +106,9 @@ struct Lease::Writer {
 Lease::Lease(fs::path folder, Terms terms) : folder_(std::move(folder)), terms_(std::move(terms)) {
   claim();
   heart_ = std::make_unique<Ticker>(beat_seconds, [this](bool is_last) {
-    if (!is_last) FirstError().attempt([&] { beat(); });
+    if (!is_last) {
+      FirstError().attempt([&] { beat(); });
+    }
     return true;
   });
 }
@@ -110,7 +122,9 @@ Lease::~Lease() {
 
 fs::path Lease::workspace() {
   const std::scoped_lock lock(mutex_);
-  if (!has_workspace()) claim();
+  if (!has_workspace()) {
+    claim();
+  }
   return workspace_;
 }
 
@@ -123,14 +137,20 @@ void Lease::claim() {
       throw failure("another job ({}) has taken over {}", newest.description, folder_.string());
     }
     wait_until_gone(newest);
-    if (Writer(folder_).number != newest.number) continue;
+    if (Writer(folder_).number != newest.number) {
+      continue;
+    }
     // First, as what it left unfinished may have filled the disk.
     newest.evict();
-    if (try_to_follow(newest)) break;
+    if (try_to_follow(newest)) {
+      break;
+    }
   }
   for (const std::string& name : names_in(folder_)) {
     const int64_t number = writer_number(name);
-    if (name.starts_with(claim_prefix) || (number > 0 && number < number_)) remove_tree(folder_ / name);
+    if (name.starts_with(claim_prefix) || (number > 0 && number < number_)) {
+      remove_tree(folder_ / name);
+    }
   }
 }
 
@@ -163,7 +183,9 @@ bool Lease::try_to_follow(const Writer& predecessor) {
   const Writer newest(folder_);
   if (newest.workspace() != folder_ / workspace) {
     remove_tree(folder_ / workspace);
-    if (newest.number == predecessor.number) error.rethrow();
+    if (newest.number == predecessor.number) {
+      error.rethrow();
+    }
     return false;
   }
   number_ = newest.number;
@@ -174,7 +196,9 @@ bool Lease::try_to_follow(const Writer& predecessor) {
 }
 
 void Lease::wait_until_gone(const Writer& holder) const {
-  if (std::ranges::count(terms_.predecessors, holder.job) > 0) return;
+  if (std::ranges::count(terms_.predecessors, holder.job) > 0) {
+    return;
+  }
   const bool is_kin = !terms_.family.empty() && holder.job.starts_with(terms_.family);
   std::optional<Pulse> first = feel(holder.path / pulse_name);
   bool has_told = false;
@@ -188,7 +212,9 @@ void Lease::wait_until_gone(const Writer& holder) const {
     }
     const std::optional<Pulse> now = feel(holder.path / pulse_name);
     // One kernel's own locks can be trusted, and a process loses its lock when it dies.
-    if (!first || !now || (holder.machine == machine_id() && !now->is_locked)) return;
+    if (!first || !now || (holder.machine == machine_id() && !now->is_locked)) {
+      return;
+    }
     mark_progress();
     if (now->time != first->time && is_kin) {
       if (!std::exchange(has_told, true)) {
@@ -223,7 +249,9 @@ bool Lease::has_workspace() const {
 void Lease::beat() {
   const std::scoped_lock lock(mutex_);
   ::futimens(pulse_->descriptor(), nullptr);
-  if (!has_workspace() && is_another(Writer(folder_))) is_lost_ = true;
+  if (!has_workspace() && is_another(Writer(folder_))) {
+    is_lost_ = true;
+  }
 }
 
 }  // namespace braid

@@ -65,7 +65,9 @@ class Loader {
  private:
   int server_of(int shard, int client) const {
     const std::vector<int>& sites = found_.holders[shard];
-    if (std::ranges::count(sites, storage_.site_of(client)) > 0) return client;
+    if (std::ranges::count(sites, storage_.site_of(client)) > 0) {
+      return client;
+    }
     return storage_.rank_for(sites[client % sites.size()], shard + client / std::ssize(sites));
   }
 
@@ -74,8 +76,12 @@ class Loader {
     std::vector<Parcel> list;
     std::multimap<std::string_view, std::pair<int, Piece>> wanted;
     for (int shard = 0; shard < std::ssize(found_.holders); ++shard) {
-      if (server_of(shard, client) != server) continue;
-      if (wanted.empty()) wanted = held_by(client);
+      if (server_of(shard, client) != server) {
+        continue;
+      }
+      if (wanted.empty()) {
+        wanted = held_by(client);
+      }
       for (const Manifest::StoredPiece& stored : found_.manifest.shards[shard].pieces) {
         for (auto [entry, end] = wanted.equal_range(stored.parameter); entry != end; ++entry) {
           const auto& [bucket, held] = entry->second;
@@ -117,7 +123,9 @@ class Loader {
             });
       });
     }
-    for (const Parcel& parcel : list) elements_ += parcel.area.size();
+    for (const Parcel& parcel : list) {
+      elements_ += parcel.area.size();
+    }
   }
 
   void trade(int client, const std::vector<Parcel>& outgoing, int server,
@@ -129,16 +137,22 @@ class Loader {
         sends = {{client, box_for(outgoing[index])}};
         error_.attempt([&] { read(open(outgoing[index].shard), outgoing[index], sends[0].data); });
       }
-      if (index < incoming.size()) receives = {{server, box_for(incoming[index])}};
+      if (index < incoming.size()) {
+        receives = {{server, box_for(incoming[index])}};
+      }
       group_.exchange(sends, receives).wait();
-      if (receives.empty()) continue;
+      if (receives.empty()) {
+        continue;
+      }
       place_of(incoming[index]).copy_(receives[0].data);
       elements_ += incoming[index].area.size();
     }
   }
 
   const SafetensorsReader& open(int shard) {
-    if (std::exchange(open_shard_, shard) == shard) return *file_;
+    if (std::exchange(open_shard_, shard) == shard) {
+      return *file_;
+    }
     const std::filesystem::path path = found_.folder_in(storage_) / found_.manifest.shards[shard].file;
     file_ = std::make_unique<SafetensorsReader>(path);
     const auto id = file_->metadata().find("checkpoint");
@@ -159,7 +173,9 @@ class Loader {
         matrix,
         {shifted(parcel.area.rows, whole.rows.begin), shifted(parcel.area.columns, whole.columns.begin)},
         static_cast<std::byte*>(landing.data_ptr()), landing.stride(0));
-    if (!is_direct) out.copy_(landing);
+    if (!is_direct) {
+      out.copy_(landing);
+    }
   }
 
   Tensor place_of(const Parcel& parcel) const {
@@ -174,8 +190,12 @@ class Loader {
   // No two stored pieces overlap, so a count shows that none is lacking.
   void check_count() const {
     int64_t held = 0;
-    for (const auto& [parameter, entry] : held_by(group_.rank())) held += entry.second.area.size();
-    if (elements_ == held * std::ssize(slots_)) return;
+    for (const auto& [parameter, entry] : held_by(group_.rank())) {
+      held += entry.second.area.size();
+    }
+    if (elements_ == held * std::ssize(slots_)) {
+      return;
+    }
     throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());
   }
 

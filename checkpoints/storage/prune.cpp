@@ -34,10 +34,16 @@ void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Fo
   const fs::path target = folder != nullptr ? folder->path() / draft : fs::path();
   deliver(deliveries, found.manifest.shards, {found.folder_in(storage), target}, storage.group());
   together(storage.group(), [&] {
-    if (folder == nullptr) return;
+    if (folder == nullptr) {
+      return;
+    }
     folder->add(draft, manifest_name, to_json(found.manifest));
-    if (found.is_kept_for_good) folder->add(draft, keep_mark, "");
-    if (found.validation) folder->add(draft, validation_name, to_json(*found.validation));
+    if (found.is_kept_for_good) {
+      folder->add(draft, keep_mark, "");
+    }
+    if (found.validation) {
+      folder->add(draft, validation_name, to_json(*found.validation));
+    }
     folder->seal(draft);
   });
 }

@@ -8,7 +8,9 @@ std::vector<Delivery> replication(const std::vector<int>& writers, int replicas,
                                   const std::set<int>& excluded) {
   std::vector<int> sites;
   for (int site = 0; site < storage.site_count(); ++site) {
-    if (!excluded.contains(site)) sites.push_back(site);
+    if (!excluded.contains(site)) {
+      sites.push_back(site);
+    }
   }
   std::vector<Delivery> deliveries;
   std::vector<int> received(storage.site_count());
@@ -29,14 +31,20 @@ std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, con
   replicas = std::min(replicas, storage.site_count() - static_cast<int>(excluded.size()));
   std::vector<int64_t> load(storage.site_count());
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
-    for (const int site : found.holders[shard]) load[site] += found.manifest.shards[shard].bytes;
+    for (const int site : found.holders[shard]) {
+      load[site] += found.manifest.shards[shard].bytes;
+    }
   }
   std::vector<Delivery> deliveries;
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
     const std::vector<int>& sources = found.holders[shard];
     std::vector<int64_t> open = load;
-    for (const int site : sources) open[site] = INT64_MAX;
-    for (const int site : excluded) open[site] = INT64_MAX;
+    for (const int site : sources) {
+      open[site] = INT64_MAX;
+    }
+    for (const int site : excluded) {
+      open[site] = INT64_MAX;
+    }
     auto copies = std::ranges::count_if(sources, [&](int site) { return !excluded.contains(site); });
     for (; copies < replicas; ++copies) {
       const auto site = static_cast<int>(std::ranges::min_element(open) - open.begin());

@@ -20,7 +20,9 @@ bool exists_anywhere(const fs::path& path, Communicator& group) {
 // With a file name at its end.
 fs::path tidied(const fs::path& path) {
   const fs::path normal = path.lexically_normal();
-  if (normal.filename() == "." || normal.filename() == "..") return tidied(fs::absolute(normal));
+  if (normal.filename() == "." || normal.filename() == "..") {
+    return tidied(fs::absolute(normal));
+  }
   return normal.has_filename() || !normal.has_relative_path() ? normal : tidied(normal.parent_path());
 }
 
@@ -29,7 +31,9 @@ std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& 
     throw AgreedError(ExitStatus::bad_input, fmt::format("there is no folder {}", path.string()));
   }
   std::string name = broadcast_text(group, 0, path.filename());
-  if (step_named(split_off_run(name).first) || exists_anywhere(path / manifest_name, group)) return name;
+  if (step_named(split_off_run(name).first) || exists_anywhere(path / manifest_name, group)) {
+    return name;
+  }
   return std::nullopt;
 }
 
@@ -39,9 +43,13 @@ Location::Location(const fs::path& path, const std::optional<std::string>& run,
                    const std::vector<std::string>& nodes, Communicator& group)
     : name(checkpoint_named(tidied(path), group)),
       storage(Storage::on_nodes(name ? tidied(path).parent_path() : path, nodes, group)) {
-  if (name && !step_named(split_off_run(*name).first)) return;
+  if (name && !step_named(split_off_run(*name).first)) {
+    return;
+  }
   runs = Catalog::of({&storage}).runs;
-  if (run) runs = {named_run(runs, *run, storage.path())};
+  if (run) {
+    runs = {named_run(runs, *run, storage.path())};
+  }
   if (name) {
     std::erase_if(runs, [&](const StoredRun& each) { return !each.entries.contains(*name); });
     if (run && runs.empty()) {
@@ -54,13 +62,21 @@ Location::Location(const fs::path& path, const std::optional<std::string>& run,
         std::ranges::unique(runs, {}, [&](const StoredRun& each) { return each.run.branch_at(step); });
     runs.erase(repeats.begin(), repeats.end());
   }
-  if (runs.empty()) return;
-  if (name) name = split_off_run(*name).first;
-  if (runs.size() == 1) storage = storage.of_run(runs.front().run);
+  if (runs.empty()) {
+    return;
+  }
+  if (name) {
+    name = split_off_run(*name).first;
+  }
+  if (runs.size() == 1) {
+    storage = storage.of_run(runs.front().run);
+  }
 }
 
 std::vector<Location> Location::by_run() const {
-  if (runs.size() < 2) return {*this};
+  if (runs.size() < 2) {
+    return {*this};
+  }
   Location one = *this;
   std::vector<Location> all;
   for (const StoredRun& each : runs) {
@@ -70,21 +86,29 @@ std::vector<Location> Location::by_run() const {
   }
   one.runs.clear();
   one.storage = storage.of_run({}, /*owns_unknown=*/true);
-  if (!name) all.push_back(one);
+  if (!name) {
+    all.push_back(one);
+  }
   return all;
 }
 
 void Location::require_one_run(const std::string& remedy) const {
-  if (runs.size() < 2) return;
+  if (runs.size() < 2) {
+    return;
+  }
   throw AgreedError(ExitStatus::bad_input,
                     fmt::format("{} holds checkpoints of {} runs:{}\n  {}", storage.path().string(),
                                 runs.size(), describe_runs(runs), remedy));
 }
 
 std::vector<std::string> Location::names() const {
-  if (name) return {*name};
+  if (name) {
+    return {*name};
+  }
   std::vector<std::string> all;
-  for (const int64_t step : storage.steps()) all.push_back(step_name(step));
+  for (const int64_t step : storage.steps()) {
+    all.push_back(step_name(step));
+  }
   return all;
 }
 
@@ -95,8 +119,12 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
     if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
       places.emplace_back(*name, storage);
     }
-    if (name) continue;
-    for (const int64_t step : storage->steps()) places.emplace_back(step_name(step), storage);
+    if (name) {
+      continue;
+    }
+    for (const int64_t step : storage->steps()) {
+      places.emplace_back(step_name(step), storage);
+    }
   }
   std::ranges::stable_sort(places, std::greater(), [](const auto& place) { return step_named(place.first); });
 
@@ -104,8 +132,12 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   int passed = 0;
   for (const auto& [place, storage] : places) {
     CheckpointInfo found = inspect(*storage, place, verify_level).front();
-    if (found.is_whole()) return {std::move(found), storage, search.passed_over, search.may_be_elsewhere};
-    if (found.newer_format) throw AgreedError(ExitStatus::bad_input, *found.newer_format);
+    if (found.is_whole()) {
+      return {std::move(found), storage, search.passed_over, search.may_be_elsewhere};
+    }
+    if (found.newer_format) {
+      throw AgreedError(ExitStatus::bad_input, *found.newer_format);
+    }
     if (const auto fault = std::ranges::find(found.faults, true, &CheckpointInfo::Fault::is_unreadable);
         fault != found.faults.end()) {
       throw AgreedError(
@@ -115,9 +147,13 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
               storage->placed(fault->site, fault->message), place));
     }
     for (const std::string& line : troubles_of(found, *storage)) {
-      if (passed < most_described) search.passed_over += "\n  " + line;
+      if (passed < most_described) {
+        search.passed_over += "\n  " + line;
+      }
     }
-    if (passed == most_described) search.passed_over += "\n  and older checkpoints are no better";
+    if (passed == most_described) {
+      search.passed_over += "\n  and older checkpoints are no better";
+    }
     search.may_be_elsewhere |= found.may_be_elsewhere();
     ++passed;
   }
@@ -127,18 +163,24 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
 CheckpointInfo require_whole(const Location& location) {
   location.require_one_run();
   Search search = newest_whole({&location.storage}, location.name, VerifyLevel::one_copy);
-  if (search.found && search.passed_over.empty()) return std::move(*search.found);
+  if (search.found && search.passed_over.empty()) {
+    return std::move(*search.found);
+  }
   const std::string folder =
       location.name ? location.storage.path() / *location.name : location.storage.path();
   std::string message = fmt::format("no checkpoint in {} can be used:{}", folder, search.passed_over);
-  if (search.passed_over.empty()) message = fmt::format("there is no checkpoint in {}", folder);
+  if (search.passed_over.empty()) {
+    message = fmt::format("there is no checkpoint in {}", folder);
+  }
   if (search.found) {
     message = fmt::format(
         "the newest checkpoint in {} cannot be used:{}\n  The newest that can is {}; name that folder to "
         "take it.",
         folder, search.passed_over, search.found->folder_in(location.storage).filename().string());
   }
-  if (search.may_be_elsewhere) throw OnOtherNodes(message);
+  if (search.may_be_elsewhere) {
+    throw OnOtherNodes(message);
+  }
   throw AgreedError(ExitStatus::bad_input, message);
 }
 

@@ -23,11 +23,17 @@ std::map<int, Turn> turns_of(int rank, const std::vector<Delivery>& deliveries) 
   std::map<int, Turn> turns;
   for (const Delivery& delivery : deliveries) {
     int round = 0;
-    while (sending.contains({round, delivery.from}) || receiving.contains({round, delivery.to})) ++round;
+    while (sending.contains({round, delivery.from}) || receiving.contains({round, delivery.to})) {
+      ++round;
+    }
     sending.emplace(round, delivery.from);
     receiving.emplace(round, delivery.to);
-    if (delivery.from == rank) turns[round].outgoing = &delivery;
-    if (delivery.to == rank) turns[round].incoming = &delivery;
+    if (delivery.from == rank) {
+      turns[round].outgoing = &delivery;
+    }
+    if (delivery.to == rank) {
+      turns[round].incoming = &delivery;
+    }
   }
   return turns;
 }
@@ -65,21 +71,29 @@ class ShardReplicator {
         reading_.attempt(
             [&] { source ? source->read(start, bytes) : folders_.own_shard->read(start, bytes); });
       }
-      if (start < to_receive) receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
+      if (start < to_receive) {
+        receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
+      }
       if (outgoing == incoming) {
         receives = sends;
       } else {
         group_.exchange(sends, receives).wait();
       }
-      if (start < to_receive) writing_.attempt([&] { target->write(chunk_bytes_of(receives[0].data)); });
+      if (start < to_receive) {
+        writing_.attempt([&] { target->write(chunk_bytes_of(receives[0].data)); });
+      }
     }
 
-    if (to_receive == 0) return;
+    if (to_receive == 0) {
+      return;
+    }
     const Manifest::Shard& shard = shards_[incoming->shard];
     bool is_wrong = false;
     writing_.attempt([&] { is_wrong = target->finish() != shard.checksum; });
     checking_.attempt([&] {
-      if (!is_wrong) return;
+      if (!is_wrong) {
+        return;
+      }
       throw failure("rank {}'s copy of {} has the wrong checksum", incoming->from, shard.file);
     });
   }
@@ -110,9 +124,13 @@ class ShardReplicator {
 
 void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
              const ReplicationFolders& folders, Communicator& group) {
-  if (deliveries.empty()) return;
+  if (deliveries.empty()) {
+    return;
+  }
   ShardReplicator replicator(shards, folders, group);
-  for (const auto& [round, turn] : turns_of(group.rank(), deliveries)) replicator.take(turn);
+  for (const auto& [round, turn] : turns_of(group.rank(), deliveries)) {
+    replicator.take(turn);
+  }
   replicator.agree();
 }
 

@@ -16,7 +16,9 @@ namespace {
 template <class Item>
 std::vector<Item> pooled(const std::vector<Item>& mine, Communicator& group) {
   std::set<Item> all;
-  for (const nlohmann::json& theirs : gather_values(group, mine)) all.merge(theirs.get<std::set<Item>>());
+  for (const nlohmann::json& theirs : gather_values(group, mine)) {
+    all.merge(theirs.get<std::set<Item>>());
+  }
   return {all.begin(), all.end()};
 }
 
@@ -47,9 +49,13 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
 
 Storage Storage::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
                           Communicator& group) {
-  if (std::ranges::count(nodes, nodes.front()) == group.size()) return shared(std::move(path), group);
+  if (std::ranges::count(nodes, nodes.front()) == group.size()) {
+    return shared(std::move(path), group);
+  }
   std::vector<std::string> sites;
-  for (const int first : first_sharers(path, group)) sites.push_back(nodes[first]);
+  for (const int first : first_sharers(path, group)) {
+    sites.push_back(nodes[first]);
+  }
   return on_nodes(std::move(path), sites, group);
 }
 
@@ -72,7 +78,9 @@ Storage Storage::of_run(Run run) const {
   });
   Storage narrowed = of_run(std::move(run), /*owns_unknown=*/false);
   narrowed.owns_unknown_ = [has_own, has_others, steps = narrowed.steps()](const StoredEntry& entry) {
-    if (!has_own && !steps.empty() && !std::ranges::binary_search(steps, entry.step)) return false;
+    if (!has_own && !steps.empty() && !std::ranges::binary_search(steps, entry.step)) {
+      return false;
+    }
     return entry.state == StoredEntry::State::unreadable ||
            (entry.state == StoredEntry::State::damaged && !has_others);
   };
@@ -80,7 +88,9 @@ Storage Storage::of_run(Run run) const {
 }
 
 bool Storage::owns(const StoredEntry& entry) const {
-  if (!run_) return true;
+  if (!run_) {
+    return true;
+  }
   return entry.has_known_owner() ? entry.belongs_to(*run_) : owns_unknown_(entry);
 }
 
@@ -97,7 +107,9 @@ std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
   }
   const std::string longer = run_ ? name_with_run(name, run_->branch_at(*step)) : name;
   for (const std::string& candidate : {longer, name, ready_name(longer), ready_name(name)}) {
-    if (auto entry = reader_->read(candidate); entry && owns(*entry)) return entry;
+    if (auto entry = reader_->read(candidate); entry && owns(*entry)) {
+      return entry;
+    }
   }
   return std::nullopt;
 }
@@ -109,10 +121,14 @@ std::string Storage::placed(int site, const std::string& message) const {
 void Storage::look_on_leaders(const std::function<void()>& look) const {
   try {
     together(*group_, [&] {
-      if (is_leader()) look();
+      if (is_leader()) {
+        look();
+      }
     });
   } catch (const RankError& error) {
-    if (error.status() != ExitStatus::failed || std::ssize(error.causes()) == site_count()) throw;
+    if (error.status() != ExitStatus::failed || std::ssize(error.causes()) == site_count()) {
+      throw;
+    }
   }
 }
 
@@ -127,7 +143,9 @@ std::vector<int64_t> Storage::steps() const {
   std::vector<int64_t> mine;
   look_on_leaders([&] {
     for (const StoredEntry& entry : entries()) {
-      if (!entry.is_ready) mine.push_back(entry.step);
+      if (!entry.is_ready) {
+        mine.push_back(entry.step);
+      }
     }
   });
   return pooled(mine, *group_);
@@ -148,7 +166,9 @@ std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& 
   std::string maker = std::to_string(group.rank());
   FirstError().attempt([&] { maker = names_in(probe).at(0); });
   const std::vector<std::string> makers = gather_text(group, maker);
-  if (is_maker) remove_tree(probe);
+  if (is_maker) {
+    remove_tree(probe);
+  }
 
   std::map<std::string, int> firsts;
   std::vector<int> sharers(makers.size());

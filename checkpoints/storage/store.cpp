@@ -23,7 +23,9 @@ std::string aside_name(const std::string& name) {
 bool appears(const fs::path& root, const fs::path& entry) {
   for (const Stopwatch waited; waited.seconds() < 2;
        std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
-    if (std::error_code ignored; fs::exists(root / entry, ignored)) return true;
+    if (std::error_code ignored; fs::exists(root / entry, ignored)) {
+      return true;
+    }
     fs::path folder = root;
     for (const fs::path& part : entry) {
       FirstError().attempt([&] { names_in(std::exchange(folder, folder / part)); });
@@ -36,7 +38,9 @@ bool appears(const fs::path& root, const fs::path& entry) {
 std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
                                            int64_t step, Communicator& group) {
   for (const std::string& tensor : gather_text(group, mine.ruined)) {
-    if (tensor.empty()) continue;
+    if (tensor.empty()) {
+      continue;
+    }
     throw NonFiniteState(
         fmt::format("step {} left non-finite or overflowing values in {}, so it is not saved; earlier "
                     "checkpoints are untouched. Lower optimizer.lr",
@@ -59,16 +63,22 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
   FirstError disk_error;
   together(group_, [&] {
     try {
-      if (storage_.is_leader()) folder_ = std::make_unique<Folder>(storage_.path(), terms);
+      if (storage_.is_leader()) {
+        folder_ = std::make_unique<Folder>(storage_.path(), terms);
+      }
     } catch (const Error& error) {
-      if (error.status() != ExitStatus::failed && dynamic_cast<const Unreadable*>(&error) == nullptr) throw;
+      if (error.status() != ExitStatus::failed && dynamic_cast<const Unreadable*>(&error) == nullptr) {
+        throw;
+      }
       disk_error.attempt([] { throw; });
     }
   });
   try {
     together(group_, [&] { disk_error.rethrow(); });
   } catch (const RankError& error) {
-    if (!exclude(error)) throw;
+    if (!exclude(error)) {
+      throw;
+    }
   }
   with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
 }
@@ -79,7 +89,9 @@ void Store::open_run(const Run& run) {
   const std::vector<int64_t> committed = storage_.steps();
   wherever_possible([&](Folder& folder) {
     for (const StoredEntry& entry : storage_.entries()) {
-      if (!entry.is_ready || !entry.has_known_owner()) continue;
+      if (!entry.is_ready || !entry.has_known_owner()) {
+        continue;
+      }
       const std::string name = entry.name.substr(ready_prefix.size());
       if (std::ranges::binary_search(committed, entry.step) && !folder.has(name)) {
         folder.publish(entry.name, name);
@@ -97,21 +109,31 @@ std::set<int> Store::excluded_sites() const {
 // A job that has been taken over must stop, and not go on in the folders that it still holds.
 bool Store::exclude(const RankError& error) {
   std::map<int, std::string> excluded = excluded_;
-  for (const auto& [rank, cause] : error.causes()) excluded.try_emplace(storage_.site_of(rank), cause);
-  if (std::ssize(excluded) == storage_.site_count() || on_any_rank(group_, is_taken_over())) return false;
+  for (const auto& [rank, cause] : error.causes()) {
+    excluded.try_emplace(storage_.site_of(rank), cause);
+  }
+  if (std::ssize(excluded) == storage_.site_count() || on_any_rank(group_, is_taken_over())) {
+    return false;
+  }
   excluded_ = std::move(excluded);
   return true;
 }
 
 void Store::exclude_leavers(const std::set<int>& sites) {
-  for (const int site : sites) excluded_[site] = "it is leaving";
+  for (const int site : sites) {
+    excluded_[site] = "it is leaving";
+  }
 }
 
 // Without room, each save would first be written in vain.
 void Store::readmit_sites_with_room(const Runs& runs) {
-  if (excluded_.empty()) return;
+  if (excluded_.empty()) {
+    return;
+  }
   double bytes = 0;
-  for (const at::Tensor& run : runs) bytes += static_cast<double>(run.nbytes());
+  for (const at::Tensor& run : runs) {
+    bytes += static_cast<double>(run.nbytes());
+  }
   const double share = sum_of(group_, {bytes})[0] * std::min(1.0, 1.0 * replicas_ / storage_.site_count());
   std::error_code ignored;
   const bool has_room = folder_ && static_cast<double>(fs::space(storage_.path(), ignored).available) > share;
@@ -125,19 +147,25 @@ void Store::avoiding_failed_sites(const std::function<void()>& work) {
       return work();
     } catch (const RankError& error) {
       const size_t before = excluded_.size();
-      if (!exclude(error) || excluded_.size() == before) throw;
+      if (!exclude(error) || excluded_.size() == before) {
+        throw;
+      }
     }
   }
 }
 
 Folder& Store::leased_folder() {
-  if (!folder_) throw failure("{}", excluded_.at(storage_.own_site()));
+  if (!folder_) {
+    throw failure("{}", excluded_.at(storage_.own_site()));
+  }
   return *folder_;
 }
 
 void Store::on_leaders(const std::function<void(Folder&)>& work) {
   together(group_, [&] {
-    if (folder_ && !is_excluded()) work(*folder_);
+    if (folder_ && !is_excluded()) {
+      work(*folder_);
+    }
   });
 }
 
@@ -145,10 +173,14 @@ void Store::on_leaders(const std::function<void(Folder&)>& work) {
 void Store::wherever_possible(const std::function<void(Folder&)>& work) {
   try {
     together(group_, [&] {
-      if (folder_) work(*folder_);
+      if (folder_) {
+        work(*folder_);
+      }
     });
   } catch (const RankError& error) {
-    if (!exclude(error)) throw;
+    if (!exclude(error)) {
+      throw;
+    }
   }
 }
 
@@ -157,12 +189,16 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
   avoiding_failed_sites([&] {
     fs::path draft;
     const auto drop = [&] {
-      if (folder_ && !draft.empty()) folder_->drop_draft(draft);
+      if (folder_ && !draft.empty()) {
+        folder_->drop_draft(draft);
+      }
     };
     try {
       on_leaders([&](Folder& folder) {
         // A folder that has been deleted and made again must not seem to have been away.
-        for (const std::string& mark : rewind_marks_) folder.mark(mark);
+        for (const std::string& mark : rewind_marks_) {
+          folder.mark(mark);
+        }
         draft = folder.begin_draft();
       });
       work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
@@ -176,7 +212,9 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
 
 void Store::check_ranks_share(const fs::path& draft) try {
   together(group_, [&] {
-    if (is_excluded() || appears(storage_.path(), draft)) return;
+    if (is_excluded() || appears(storage_.path(), draft)) {
+      return;
+    }
     const bool is_shared = storage_.name_of(storage_.own_site()).empty();
     throw bad_input(
         "{} on {} is not the folder that rank {} sees. {}", storage_.path().string(), node_name(),
@@ -198,7 +236,9 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
   }
   const std::vector<int> writers = layout.plan().working_ranks();
   std::optional<ShardImage> image;
-  if (layout.plan().uses(group_.rank())) image.emplace(manifest, layout, group_.rank(), runs);
+  if (layout.plan().uses(group_.rank())) {
+    image.emplace(manifest, layout, group_.rank(), runs);
+  }
 
   readmit_sites_with_room(runs);
   with_draft([&](const fs::path& draft) {
@@ -217,7 +257,9 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
       }
       folder.add(draft, manifest_name, to_json(manifest));
-      if (keeps_for_good) folder.add(draft, keep_mark, "");
+      if (keeps_for_good) {
+        folder.add(draft, keep_mark, "");
+      }
       folder.seal(draft);
     });
     commit(draft, manifest.progress.step);
@@ -256,13 +298,19 @@ void Store::commit(const fs::path& draft, int64_t step) {
       folder.publish(draft, is_alone ? own_name : ready_name(own_name));
     });
   } catch (const AgreedError&) {
-    if (!own_name.empty()) FirstError().attempt([&] { folder_->discard(ready_name(own_name)); });
+    if (!own_name.empty()) {
+      FirstError().attempt([&] { folder_->discard(ready_name(own_name)); });
+    }
     throw;
   }
-  if (is_alone) return;
+  if (is_alone) {
+    return;
+  }
   // It counts once any site has taken this step.
   wherever_possible([&](Folder& folder) {
-    if (!own_name.empty()) folder.publish(ready_name(own_name), own_name);
+    if (!own_name.empty()) {
+      folder.publish(ready_name(own_name), own_name);
+    }
   });
 }
 
@@ -277,7 +325,9 @@ void Store::annotate(int64_t step, const std::string& file, const std::string& t
   with_draft([&](const fs::path& draft) {
     on_leaders([&](Folder& folder) {
       const std::optional<StoredEntry> entry = storage_.entry_of(step_name(step));
-      if (!entry || !entry->has_known_owner()) return;
+      if (!entry || !entry->has_known_owner()) {
+        return;
+      }
       folder.add(draft, file, text);
       folder.merge(draft, entry->name);
     });
@@ -300,20 +350,32 @@ int Store::repair(const CheckpointInfo& found) {
     deliveries = restoration(found, replicas_, storage_, excluded_sites());
     deliver(deliveries, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft}, group_);
     on_leaders([&](Folder& folder) {
-      if (!found.manifest_sites.contains(site)) folder.add(draft, manifest_name, to_json(found.manifest));
-      if (found.is_kept_for_good) folder.add(draft, keep_mark, "");
-      if (found.validation) folder.add(draft, validation_name, to_json(*found.validation));
+      if (!found.manifest_sites.contains(site)) {
+        folder.add(draft, manifest_name, to_json(found.manifest));
+      }
+      if (found.is_kept_for_good) {
+        folder.add(draft, keep_mark, "");
+      }
+      if (found.validation) {
+        folder.add(draft, validation_name, to_json(*found.validation));
+      }
       folder.seal(draft);
     });
     // The copies are all durable by now, so a site that fails from here on is no reason to start again.
     wherever_possible([&](Folder& folder) {
-      if (is_excluded()) return;
+      if (is_excluded()) {
+        return;
+      }
       const std::string name =
           found.entries[site].empty() ? replica_name(folder, found) : found.entries[site];
       const std::string aside = aside_name(found.name);
-      if (found.rival_sites.contains(site)) folder.set_aside(name, aside);
+      if (found.rival_sites.contains(site)) {
+        folder.set_aside(name, aside);
+      }
       for (const CheckpointInfo::Fault& fault : found.faults) {
-        if (fault.site == site) folder.set_aside(name, fault.file, aside);
+        if (fault.site == site) {
+          folder.set_aside(name, fault.file, aside);
+        }
       }
       folder.merge(draft, name);
     });
@@ -325,13 +387,17 @@ void Store::prune(int64_t newest, const Retention& retention) {
   std::vector<int64_t> steps = storage_.steps();
   std::set<int64_t> spared = retention.spared_steps;
   const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
-  if (after_good != steps.begin()) spared.insert(*std::prev(after_good));
+  if (after_good != steps.begin()) {
+    spared.insert(*std::prev(after_good));
+  }
   std::erase_if(steps, [&](int64_t step) { return step >= newest; });
   steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
   std::erase_if(steps, [&](int64_t step) {
     return spared.contains(step) || (retention.every > 0 && step % retention.every == 0);
   });
-  if (steps.empty()) return;
+  if (steps.empty()) {
+    return;
+  }
 
   std::vector<double> marks;
   marks.reserve(steps.size());
@@ -345,7 +411,9 @@ void Store::prune(int64_t newest, const Retention& retention) {
       const auto place = std::ranges::lower_bound(steps, entry.step);
       const bool is_doomed =
           place != steps.end() && *place == entry.step && marks[place - steps.begin()] == 0;
-      if (is_doomed && entry.has_known_owner()) folder.discard(entry.name);
+      if (is_doomed && entry.has_known_owner()) {
+        folder.discard(entry.name);
+      }
     }
   });
 }
@@ -354,7 +422,9 @@ std::string Store::set_aside(int64_t step) {
   std::string aside = broadcast_text(group_, 0, aside_name(step_name(step)));
   together(group_, [&] {
     const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
-    if (entry) leased_folder().set_aside(entry->name, aside);
+    if (entry) {
+      leased_folder().set_aside(entry->name, aside);
+    }
   });
   return aside;
 }
@@ -365,10 +435,14 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
       storage_.is_leader() && is_absent(path / rewind.name) && is_absent(path / rewind.mark());
   int count = 0;
   together(group_, [&] {
-    if (!has_missed_it || !sets_aside) return;
+    if (!has_missed_it || !sets_aside) {
+      return;
+    }
     for (const StoredEntry& entry : storage_.entries()) {
       const bool is_of_run = entry.run.id == run.id || entry.belongs_to(run);
-      if (!is_of_run || entry.step <= rewind.last_kept_step()) continue;
+      if (!is_of_run || entry.step <= rewind.last_kept_step()) {
+        continue;
+      }
       leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
       ++count;
     }

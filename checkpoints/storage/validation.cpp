@@ -13,7 +13,9 @@ std::string to_json(const ValidationLoss& validation) {
 
 std::optional<ValidationLoss> read_validation(const std::filesystem::path& folder) {
   std::optional<ValidationLoss> validation;
-  if (is_absent(folder / validation_name)) return validation;
+  if (is_absent(folder / validation_name)) {
+    return validation;
+  }
   FirstError().attempt([&] {
     const nlohmann::json document = parse_object(read_text_file(folder / validation_name));
     const double loss = document.at("loss");
@@ -27,12 +29,16 @@ std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage) {
   storage.look_on_leaders([&] {
     for (const StoredEntry& entry : storage.entries()) {
       const auto validation = read_validation(storage.path() / entry.name);
-      if (validation) mine.push_back({entry.step, validation->loss, validation->data});
+      if (validation) {
+        mine.push_back({entry.step, validation->loss, validation->data});
+      }
     }
   });
   std::map<int64_t, ValidationLoss> losses;
   for (const nlohmann::json& theirs : gather_values(storage.group(), mine)) {
-    for (const nlohmann::json& each : theirs) losses[each[0]] = {each[1], each[2]};
+    for (const nlohmann::json& each : theirs) {
+      losses[each[0]] = {each[1], each[2]};
+    }
   }
   return losses;
 }

@@ -30,7 +30,9 @@ Diagnosis check_processor() {
   Diagnosis found{"processor", fmt::format("{}, {} for this rank, with {}; fastest in {}", processor_name(),
                                            counted(std::ssize(allowed_cores()), "core"), instructions,
                                            name_of(cpu_device().fastest_precision()))};
-  if (instructions.starts_with("AVX")) return found;
+  if (instructions.starts_with("AVX")) {
+    return found;
+  }
   found.level = Level::warning;
   found.remedy =
       "Without AVX2, training on CPUs is slow. Unset ATEN_CPU_CAPABILITY, or in a virtual machine "
@@ -42,14 +44,20 @@ Diagnosis check_processor() {
 std::string driver_version() {
   std::ifstream file("/proc/driver/nvidia/version");
   for (std::string word; file >> word;) {
-    if (word.find('.') != std::string::npos && parse_integer(split_at(word, ".").front())) return word;
+    if (word.find('.') != std::string::npos && parse_integer(split_at(word, ".").front())) {
+      return word;
+    }
   }
   return "";
 }
 
 Diagnosis check_gpus(const VisibleGpus& gpus) {
-  if (!gpus.uuids.empty()) return {"GPUs", counted(std::ssize(gpus.uuids), "GPU")};
-  if (driver_version().empty()) return {"GPUs", "none, as " + gpus.why_none};
+  if (!gpus.uuids.empty()) {
+    return {"GPUs", counted(std::ssize(gpus.uuids), "GPU")};
+  }
+  if (driver_version().empty()) {
+    return {"GPUs", "none, as " + gpus.why_none};
+  }
   return {"GPUs", "the machine has NVIDIA's driver, but " + gpus.why_none, Level::warning,
           "Use a build with CUDA that the driver is new enough for, and ask for GPUs: docker run --gpus all, "
           "or Slurm's --gpus-per-node"};
@@ -69,7 +77,9 @@ Diagnoses examine_node(Demands demands) {
     found.insert(found.end(), more.begin(), more.end());
   }
   for (const std::filesystem::path& folder : demands.folders) {
-    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) continue;
+    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) {
+      continue;
+    }
     found.push_back({"folder", folder.string() + " is not there", Level::warning,
                      "If it should be a disk of its own, mount that first"});
   }
@@ -84,7 +94,9 @@ Diagnosis check_collective(Communicator& world) {
                               .wrong(/*in_place=*/true);
     const std::string sum = fmt::format("a sum over {} on {}", counted(world.size(), "rank"),
                                         placement.device->is_gpu() ? placement.device->name() : "CPUs");
-    if (wrong == 0) return {"all-reduce", sum + " is right"};
+    if (wrong == 0) {
+      return {"all-reduce", sum + " is right"};
+    }
     return {"all-reduce", fmt::format("{} has {}", sum, counted(wrong, "wrong value")), Level::problem,
             "Do not train here. `braid netbench --pairs` may find the faulty link"};
   } catch (const AgreedError& error) {
@@ -97,7 +109,9 @@ std::string section(const std::string& title, const Diagnoses& diagnoses) {
   std::string text = title + "\n";
   for (const auto& [subject, found, level, remedy] : diagnoses) {
     text += fmt::format("  {:8} {}: {}\n", levels.at(static_cast<size_t>(level)), subject, found);
-    if (!remedy.empty()) text += fmt::format("  {:8} {}.\n", "", remedy);
+    if (!remedy.empty()) {
+      text += fmt::format("  {:8} {}.\n", "", remedy);
+    }
   }
   return text;
 }
@@ -115,13 +129,19 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
 
   std::map<Level, int64_t> counts;
   const auto show = [&](const std::string& title, const Diagnoses& diagnoses) {
-    for (const Diagnosis& diagnosis : diagnoses) ++counts[diagnosis.level];
-    if (world.rank() == 0) print(section(title, diagnoses));
+    for (const Diagnosis& diagnosis : diagnoses) {
+      ++counts[diagnosis.level];
+    }
+    if (world.rank() == 0) {
+      print(section(title, diagnoses));
+    }
   };
   std::map<std::string, std::string> nodes_by_versions;
   for (int rank = 0; rank < world.size(); ++rank) {
     const std::optional<Diagnoses> diagnoses = decode<Diagnoses>(reports[rank]);
-    if (!diagnoses) continue;
+    if (!diagnoses) {
+      continue;
+    }
     show(fmt::format("{} ({})", nodes[rank], counted(ranks_on(nodes[rank]), "rank")), *diagnoses);
     nodes_by_versions.emplace(diagnoses->front().found, nodes[rank]);
   }
@@ -137,8 +157,12 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   const std::string summary =
       counted(counts[Level::problem], "problem") + " and " + counted(counts[Level::warning], "warning");
   barrier(world);  // No rank may fail before the findings are out.
-  if (counts[Level::problem] > 0) throw AgreedError(ExitStatus::failed, "the doctor found " + summary);
-  if (world.rank() == 0) print(summary + ".\n");
+  if (counts[Level::problem] > 0) {
+    throw AgreedError(ExitStatus::failed, "the doctor found " + summary);
+  }
+  if (world.rank() == 0) {
+    print(summary + ".\n");
+  }
 }
 
 }  // namespace braid

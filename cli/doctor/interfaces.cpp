@@ -22,7 +22,9 @@ std::string describe(const std::string& name, const std::string& address) {
     return value;
   };
   std::string text = name + " " + address;
-  if (const int64_t bytes = number("mtu"); bytes > 0) text += fmt::format(", MTU {}", bytes);
+  if (const int64_t bytes = number("mtu"); bytes > 0) {
+    text += fmt::format(", MTU {}", bytes);
+  }
   if (const int64_t megabits = number("speed"); megabits > 0) {
     text += fmt::format(", {:g} Gbit/s", static_cast<double>(megabits) / 1000);
   }
@@ -35,9 +37,13 @@ std::vector<Diagnosis> check_interfaces() {
   std::vector<std::string> names;
   std::vector<std::string> descriptions;
   for (const auto& [address, name, is_up] : own_interfaces()) {
-    if (!is_up || std::ranges::count(names, name) > 0) continue;
+    if (!is_up || std::ranges::count(names, name) > 0) {
+      continue;
+    }
     names.push_back(name);
-    if (name != "lo") descriptions.push_back(describe(name, address));
+    if (name != "lo") {
+      descriptions.push_back(describe(name, address));
+    }
   }
   std::error_code absent;
   for (const fs::directory_entry& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
@@ -52,14 +58,18 @@ std::vector<Diagnosis> check_interfaces() {
     const bool is_nccls = std::string_view(variable).starts_with("NCCL");
     const std::string value =
         (is_nccls ? nccl_setting(variable) : environment_variable(variable)).value_or("all");
-    if (value == "all" || value.starts_with('^')) continue;
+    if (value == "all" || value.starts_with('^')) {
+      continue;
+    }
     const bool has_prefixes = is_nccls && !value.starts_with('=');
     const auto is_here = [&](const std::string& wanted) {
       return !wanted.empty() && std::ranges::any_of(names, [&](const std::string& name) {
         return has_prefixes ? name.starts_with(wanted) : name == wanted;
       });
     };
-    if (std::ranges::any_of(split_at(value, ",=:"), is_here)) continue;
+    if (std::ranges::any_of(split_at(value, ",=:"), is_here)) {
+      continue;
+    }
     found.push_back({variable, value + " names no interface that is up here", Diagnosis::Level::warning,
                      fmt::format("Unset it, or choose from {}", fmt::join(names, ", "))});
   }

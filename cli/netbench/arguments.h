@@ -37,12 +37,16 @@ struct NetbenchArguments {
     add_count("-g,--ngpus", ranks, 1, 1024, "Without a launcher, the ranks to start on this machine");
     std::vector<std::string> types;
     types.reserve(netbench_types.size());
-    for (const auto& [name, type] : netbench_types) types.emplace_back(name);
+    for (const auto& [name, type] : netbench_types) {
+      types.emplace_back(name);
+    }
     command.add_option("-d,--datatype", options.type, "The elements' type")
         ->transform(CLI::IsMember(types, CLI::ignore_case))
         ->capture_default_str();
     const auto set_device = [this](const std::string& name) {
-      if (name != "auto") options.device = name == "cpu" ? DeviceChoice::cpu : DeviceChoice::cuda;
+      if (name != "auto") {
+        options.device = name == "cpu" ? DeviceChoice::cpu : DeviceChoice::cuda;
+      }
     };
     command.add_option_function<std::string>("--device", set_device, "Where the tensors are (default: auto)")
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
@@ -71,7 +75,9 @@ struct NetbenchArguments {
     for (size_t index = 0; index < pattern_names.size(); ++index) {
       const std::string known = plain_name(pattern_names[index]);
       options.pattern = static_cast<Pattern>(index);
-      if (wanted == known || wanted == known + "perf") return;
+      if (wanted == known || wanted == known + "perf") {
+        return;
+      }
     }
     throw CLI::ValidationError(fmt::format("there is no collective called {}; choose from {}", name,
                                            fmt::join(pattern_names, ", ")));
@@ -80,7 +86,9 @@ struct NetbenchArguments {
   static void add_hidden(CLI::App& command, const char* name, const std::vector<std::string>& allowed,
                          const std::string& rule) {
     const auto check = [=](const std::string& text) {
-      if (std::ranges::count(allowed, lower_case(text)) > 0) return;
+      if (std::ranges::count(allowed, lower_case(text)) > 0) {
+        return;
+      }
       throw CLI::ValidationError(fmt::format("{} is {}, but {}", split_at(name, ",").front(), text, rule));
     };
     command.add_option_function<std::string>(name, check)->group("");

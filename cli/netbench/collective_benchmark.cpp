@@ -51,14 +51,18 @@ int64_t CollectiveBenchmark::count() const {
 
 double CollectiveBenchmark::bus_factor() const {
   const double others = 1 - 1.0 / group_.size();
-  if (terms_.pattern == Pattern::all_reduce) return 2 * others;
+  if (terms_.pattern == Pattern::all_reduce) {
+    return 2 * others;
+  }
   return is_in_parts(terms_.pattern) ? others : 1;
 }
 
 double CollectiveBenchmark::seconds(bool in_place, int rounds) {
   barrier(group_);
   const std::unique_ptr<Timer> timer = device_.start_timer();
-  for (int round = 0; round < rounds; ++round) run(in_place);
+  for (int round = 0; round < rounds; ++round) {
+    run(in_place);
+  }
   timer->stop();
   return sum_of(group_, {timer->seconds()}).front() / group_.size() / std::max(1, rounds);
 }
@@ -68,7 +72,9 @@ int64_t CollectiveBenchmark::wrong(bool in_place) {
   in_place ? data_.copy_(input_) : data_.fill_(100);
   run(in_place);
   Tensor differs = data_.ne(expected());
-  if (terms_.pattern == Pattern::reduce_scatter) differs = part(differs, group_.rank());
+  if (terms_.pattern == Pattern::reduce_scatter) {
+    differs = part(differs, group_.rank());
+  }
   const auto mine = static_cast<double>(differs.count_nonzero().item<int64_t>());
   return static_cast<int64_t>(sum_of(group_, {mine}).front());
 }
@@ -87,9 +93,15 @@ Tensor CollectiveBenchmark::part(const Tensor& whole, int rank) const {
 
 Tensor CollectiveBenchmark::expected() const {
   const int ranks = group_.size();
-  if (terms_.pattern == Pattern::broadcast) return spread(values_of(terms_.root));
-  if (terms_.pattern == Pattern::sendrecv) return spread(values_of((group_.rank() + ranks - 1) % ranks));
-  if (terms_.pattern != Pattern::all_gather) return spread(values_of({0, ranks}));
+  if (terms_.pattern == Pattern::broadcast) {
+    return spread(values_of(terms_.root));
+  }
+  if (terms_.pattern == Pattern::sendrecv) {
+    return spread(values_of((group_.rank() + ranks - 1) % ranks));
+  }
+  if (terms_.pattern != Pattern::all_gather) {
+    return spread(values_of({0, ranks}));
+  }
   Tensor gathered = data_.new_empty(data_.sizes());
   for (int rank = 0; rank < ranks; ++rank) {
     part(gathered, rank).copy_(spread(values_of(rank), split(data_.numel(), {rank, ranks})));
@@ -101,22 +113,34 @@ Tensor CollectiveBenchmark::expected() const {
 void CollectiveBenchmark::run(bool in_place) {
   const int rank = group_.rank();
   const int ranks = group_.size();
-  if (data_.numel() == 0) return;
+  if (data_.numel() == 0) {
+    return;
+  }
   switch (terms_.pattern) {
     case Pattern::all_reduce:
-      if (!in_place) data_.copy_(input_);
+      if (!in_place) {
+        data_.copy_(input_);
+      }
       return group_.all_reduce(data_).wait();
     case Pattern::reduce_scatter:
-      if (!in_place) data_.copy_(input_);
+      if (!in_place) {
+        data_.copy_(input_);
+      }
       return group_.reduce_scatter(data_).wait();
     case Pattern::all_gather:
-      if (!in_place) part(data_, rank).copy_(part(input_, rank));
+      if (!in_place) {
+        part(data_, rank).copy_(part(input_, rank));
+      }
       return group_.all_gather(data_).wait();
     case Pattern::broadcast:
-      if (!in_place && rank == terms_.root) data_.copy_(input_);
+      if (!in_place && rank == terms_.root) {
+        data_.copy_(input_);
+      }
       return broadcast();
     case Pattern::sendrecv:
-      if (ranks == 1) return void(data_.copy_(input_));
+      if (ranks == 1) {
+        return void(data_.copy_(input_));
+      }
       return group_.exchange({{(rank + 1) % ranks, input_}}, {{(rank + ranks - 1) % ranks, data_}}).wait();
   }
 }
@@ -131,11 +155,19 @@ void CollectiveBenchmark::broadcast() {
   for (size_t piece = 0; piece <= pieces.size(); ++piece) {
     std::vector<Message> sends;
     std::vector<Message> receives;
-    if (piece > 0 && place + 1 < ranks) sends.push_back({(rank + 1) % ranks, pieces[piece - 1]});
-    if (piece < pieces.size() && place > 0) receives.push_back({(rank + ranks - 1) % ranks, pieces[piece]});
-    if (!sends.empty() || !receives.empty()) transfers.push_back(group_.exchange(sends, receives));
+    if (piece > 0 && place + 1 < ranks) {
+      sends.push_back({(rank + 1) % ranks, pieces[piece - 1]});
+    }
+    if (piece < pieces.size() && place > 0) {
+      receives.push_back({(rank + ranks - 1) % ranks, pieces[piece]});
+    }
+    if (!sends.empty() || !receives.empty()) {
+      transfers.push_back(group_.exchange(sends, receives));
+    }
   }
-  for (const Work& transfer : transfers) transfer.wait();
+  for (const Work& transfer : transfers) {
+    transfer.wait();
+  }
 }
 
 }  // namespace braid

@@ -39,7 +39,9 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
     if (options.by_pairs && options.most_bytes < 8) {
       throw bad_input("-e is {}, but --pairs needs at least 8 bytes to time", options.most_bytes);
     }
-    if (options.by_pairs && ranks < 2) throw bad_input("--pairs needs two ranks; start it with a launcher");
+    if (options.by_pairs && ranks < 2) {
+      throw bad_input("--pairs needs two ranks; start it with a launcher");
+    }
     const Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
     // The input, the output, what is expected, and what goes into making and comparing that.
@@ -65,7 +67,9 @@ std::string heading(const NetbenchOptions& options, const Placement& placement) 
   const std::string mine =
       fmt::format("#  Rank {:2} Group  0 Pid {:6} on {:>10} device {:2} {}\n", placement.world->rank(),
                   ::getpid(), node_name(), std::max<int>(0, device.id().index()), device.name());
-  for (const std::string& line : gather_text(*placement.world, mine)) text += line;
+  for (const std::string& line : gather_text(*placement.world, mine)) {
+    text += line;
+  }
   return text + "#\n";
 }
 
@@ -94,7 +98,9 @@ int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Terms terms, 
     for (const bool in_place : {false, true}) {
       const double seconds = benchmark.seconds(in_place, options.rounds);
       int64_t wrong = 0;
-      for (int check = 0; check < options.checks; ++check) wrong += benchmark.wrong(in_place);
+      for (int check = 0; check < options.checks; ++check) {
+        wrong += benchmark.wrong(in_place);
+      }
       const double rate = static_cast<double>(benchmark.bytes()) / std::max(seconds, 1e-9) / 1e9;
       row += fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
                          figure(rate * benchmark.bus_factor()),
@@ -116,22 +122,32 @@ int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Terms terms, 
 
 void netbench(const NetbenchOptions& options, Communicator& host) {
   together(host, [&] {
-    if (options.device != DeviceChoice::cuda || !visible_gpus().uuids.empty()) return;
+    if (options.device != DeviceChoice::cuda || !visible_gpus().uuids.empty()) {
+      return;
+    }
     throw bad_input("--device is cuda, but there is no GPU to use: {}", visible_gpus().why_none);
   });
   Placement placement = place_ranks(options.device, host);
   // A subgroup is connected from the start, which a broadcast's exchanges among only some ranks need.
-  if (!options.by_pairs) placement.world = first_ranks(*placement.world, host.size());
+  if (!options.by_pairs) {
+    placement.world = first_ranks(*placement.world, host.size());
+  }
   check_options(options, placement);
   const auto say = [&](const std::string& text) {
-    if (host.rank() == 0) print(text);
+    if (host.rank() == 0) {
+      print(text);
+    }
   };
   say(heading(options, placement));
-  if (host.size() == 1) say("# One rank transfers nothing. To time a link, add -g 2 or use a launcher.\n#\n");
+  if (host.size() == 1) {
+    say("# One rank transfers nothing. To time a link, add -g 2 or use a launcher.\n#\n");
+  }
   CollectiveBenchmark::Terms terms{
       .pattern = options.pattern, .bytes = options.most_bytes, .root = options.root};
   for (const auto& [name, type] : netbench_types) {
-    if (name == options.type) terms.type = type;
+    if (name == options.type) {
+      terms.type = type;
+    }
   }
   int64_t wrong = 0;
   if (options.by_pairs) {
@@ -139,11 +155,15 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
         terms, {.checked = options.checks, .warmup = options.warmup_rounds, .timed = options.rounds},
         placement);
     say(to_string(survey));
-    for (const PairSurvey::Route& route : survey.routes) wrong += route.wrong;
+    for (const PairSurvey::Route& route : survey.routes) {
+      wrong += route.wrong;
+    }
   } else {
     wrong = sweep(options, terms, placement, say);
   }
-  if (wrong == 0) return;
+  if (wrong == 0) {
+    return;
+  }
   barrier(host);  // No rank may fail before the table is out.
   throw AgreedError(
       ExitStatus::failed,

@@ -17,7 +17,9 @@ Route time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, co
                  Communicator& pair) {
   Route route;
   CollectiveBenchmark large(terms, device, pair);
-  for (int check = 0; check < rounds.checked; ++check) route.wrong += large.wrong(/*in_place=*/true);
+  for (int check = 0; check < rounds.checked; ++check) {
+    route.wrong += large.wrong(/*in_place=*/true);
+  }
   large.seconds(/*in_place=*/true, rounds.warmup);
   route.bytes_per_second =
       static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds.timed);
@@ -33,7 +35,9 @@ std::string findings(const PairSurvey& survey) {
   std::map<std::pair<int, int>, double> slow;
   std::string text;
   for (const Route& route : survey.routes) {
-    if (route.wrong > 0) text += fmt::format("# Faulty link: {} to {}\n", ends[route.from], ends[route.to]);
+    if (route.wrong > 0) {
+      text += fmt::format("# Faulty link: {} to {}\n", ends[route.from], ends[route.to]);
+    }
     if (const double share = route.bytes_per_second / best; share < 0.5) {
       double& least = slow.emplace(std::minmax(route.from, route.to), share).first->second;
       least = std::min(least, share);
@@ -46,10 +50,14 @@ std::string findings(const PairSurvey& survey) {
   }
   const auto is_slow = [&](size_t end) { return ends.size() > 2 && slow_links[end] + 1 == ends.size(); };
   for (size_t end = 0; end < ends.size(); ++end) {
-    if (is_slow(end)) text += fmt::format("# Slow node: {}, on all its links\n", ends[end]);
+    if (is_slow(end)) {
+      text += fmt::format("# Slow node: {}, on all its links\n", ends[end]);
+    }
   }
   for (const auto& [link, share] : slow) {
-    if (is_slow(link.first) || is_slow(link.second)) continue;
+    if (is_slow(link.first) || is_slow(link.second)) {
+      continue;
+    }
     text += fmt::format("# Slow link: between {} and {}, at {:.2g}% of the best rate\n", ends[link.first],
                         ends[link.second], 100 * share);
   }
@@ -67,7 +75,9 @@ PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rou
   std::vector<int> ranks;  // By end.
   for (int rank = 0; rank < world.size(); ++rank) {
     const std::string end = is_one_node ? fmt::format("rank-{}", rank) : nodes[rank];
-    if (std::ranges::count(survey.ends, end) > 0) continue;
+    if (std::ranges::count(survey.ends, end) > 0) {
+      continue;
+    }
     survey.ends.push_back(end);
     ranks.push_back(rank);
   }
@@ -83,14 +93,18 @@ PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rou
           world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
       for (terms.root = 0; terms.root < 2; ++terms.root) {
         const Route route = time_route(terms, rounds, *placement.device, *pair);
-        if (terms.root == pair->rank()) outgoing = route;
+        if (terms.root == pair->rank()) {
+          outgoing = route;
+        }
       }
     }
     const auto all = gather_numbers(
         world, {outgoing.bytes_per_second, outgoing.latency_seconds, static_cast<double>(outgoing.wrong)});
     for (int end = 0; end < ends; ++end) {
       const std::vector<double>& theirs = all[ranks[end]];
-      if (partner_of(end) == end) continue;
+      if (partner_of(end) == end) {
+        continue;
+      }
       survey.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
     }
   }

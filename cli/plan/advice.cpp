@@ -43,9 +43,13 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
           fmt::format("parallel.memory_limit is more than the {}'s {}, so these plans may not fit on it",
                       name, format_bytes(group.device.memory_bytes)));
     }
-    if (group.device.has_bf16) continue;
+    if (group.device.has_bf16) {
+      continue;
+    }
     scene.hardware = Hardware::older_gpu;
-    if (scene.precision != Precision::bf16) continue;
+    if (scene.precision != Precision::bf16) {
+      continue;
+    }
     scene.precision = Precision::fp16;
     if (job.train.precision) {
       scene.notes.push_back(
@@ -86,8 +90,12 @@ Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const 
 
 Scene scene_of(const Job& job, const AdviceOptions& options) {
   Scene scene;
-  if (options.cluster) scene = scene_of(*options.cluster, job, options);
-  if (!options.profile) return scene;
+  if (options.cluster) {
+    scene = scene_of(*options.cluster, job, options);
+  }
+  if (!options.profile) {
+    return scene;
+  }
 
   const std::string source = options.profile->string();
   const StoredProfile stored = parse_profile(read_bytes(*options.profile), source);
@@ -107,7 +115,9 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
     throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
                     stored.subject, subject);
   }
-  if (!options.cluster) return scene;
+  if (!options.cluster) {
+    return scene;
+  }
   const int adopted = adopt_device_times(scene.profile, stored.profile);
   if (adopted == 0) {
     throw bad_input(
@@ -122,7 +132,9 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
 
 std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& profile) {
   std::map<std::string, int> counts;
-  for (int rank = 0; rank < profile.rank_count(); ++rank) ++counts[profile.device_of(rank).name];
+  for (int rank = 0; rank < profile.rank_count(); ++rank) {
+    ++counts[profile.device_of(rank).name];
+  }
   std::vector<std::string> devices;
   devices.reserve(counts.size());
   for (const auto& [name, count] : counts) {
@@ -137,7 +149,9 @@ std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& pro
 
 void require_goal_met(const Goal& goal, const Candidate& nearest) {
   const double overrun = goal.overrun(nearest.seconds(), nearest.price_per_hour);
-  if (overrun <= 1) return;
+  if (overrun <= 1) {
+    return;
+  }
   const std::string cost =
       goal.budget ? fmt::format(" and costs {:.2f}", goal.cost_of(nearest.seconds(), nearest.price_per_hour))
                   : "";
@@ -189,7 +203,9 @@ void advise(Job job, const AdviceOptions& options) {
   for (const Candidate& other : advice.plans) {
     advice.switch_bytes.push_back(switch_memory(workload, planner.profile(), best.plan, other.plan).total());
   }
-  if (planner.has_choice()) advice.alternatives = usual_alternatives(planner, best);
+  if (planner.has_choice()) {
+    advice.alternatives = usual_alternatives(planner, best);
+  }
   advice.search_seconds = searching.seconds();
   if (options.trace) {
     write_text(*options.trace, trace_text(step_timelines(workload, planner.profile(), best.plan)));

@@ -66,7 +66,9 @@ std::string parallel_table(const Plan& plan) {
 std::string advice_text(const Advice& advice) {
   const Candidate& best = advice.plans.front();
   std::string text = fmt::format("Plans for {}\n", advice.heading);
-  for (const std::string& note : advice.notes) text += fmt::format("Note: {}.\n", note);
+  for (const std::string& note : advice.notes) {
+    text += fmt::format("Note: {}.\n", note);
+  }
   text += "\n" + ranking(advice);
   text += fmt::format("\nThe first plan's time: {}.\nIts fullest rank takes {} of {}: {}.\n",
                       where_time_goes(best.time), format_bytes(best.fullest.total()),
@@ -95,8 +97,12 @@ std::string advice_json(const Advice& advice) {
     Json& entry = json["plans"].emplace_back(to_json(candidate));
     entry["switch_bytes"] = advice.switch_bytes[index];
     entry[advice.tokens > 0 ? "tokens_per_second" : "samples_per_second"] = rate_of(advice, candidate);
-    if (candidate.price_per_hour > 0) entry["price_per_hour"] = candidate.price_per_hour;
-    if (!advice.has_steps) continue;
+    if (candidate.price_per_hour > 0) {
+      entry["price_per_hour"] = candidate.price_per_hour;
+    }
+    if (!advice.has_steps) {
+      continue;
+    }
     entry["job_seconds"] = advice.goal.seconds_of(candidate.seconds());
     if (candidate.price_per_hour > 0) {
       entry["job_cost"] = advice.goal.cost_of(candidate.seconds(), candidate.price_per_hour);

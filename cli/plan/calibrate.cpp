@@ -63,7 +63,9 @@ void calibrate(const CalibrateOptions& options) {
   };
   std::string summary = "Fitted to " + report(runs);
   write_text(options.output, fmt::format("# {}\n{}", summary, cluster_text(fitted)));
-  if (!others.empty()) summary += "\nChecked on " + report(others);
+  if (!others.empty()) {
+    summary += "\nChecked on " + report(others);
+  }
   print(fmt::format("{}\nWrote {}\n", summary, options.output.string()));
 }
 

@@ -32,11 +32,15 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
     }
     has_failed |= line.ends_with(" FAILED");
     // Each half of a row ends with busbw and #wrong.
-    if (words.size() < 11 || !parse_integer(words[0]) || !parse_integer(words[1])) continue;
+    if (words.size() < 11 || !parse_integer(words[0]) || !parse_integer(words[1])) {
+      continue;
+    }
     largest = std::max(largest, parse_integer(words[0]).value_or(0));
     for (const size_t back : {2, 6}) {
       double rate = 0;
-      if (std::istringstream(words[words.size() - back]) >> rate) best = std::max(best, rate);
+      if (std::istringstream(words[words.size() - back]) >> rate) {
+        best = std::max(best, rate);
+      }
     }
   }
   if (ranks.size() < 2 || best <= 0) {
@@ -51,8 +55,12 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
     doubt(
         fmt::format("stops at {}, too little to fill a link; measure up to -e 128M", format_bytes(largest)));
   }
-  if (is_on_cpus) doubt("was measured between CPUs, and GPUs may have other links");
-  if (has_failed) doubt("has wrong values, so do not train on those machines");
+  if (is_on_cpus) {
+    doubt("was measured between CPUs, and GPUs may have other links");
+  }
+  if (has_failed) {
+    doubt("has wrong values, so do not train on those machines");
+  }
   return measured;
 }
 

@@ -18,13 +18,17 @@ constexpr int adam_moments = 2;
 
 // Runs of things that Braid cannot do, and so cannot price.
 std::optional<std::string> why_left_out(const Row& row) {
-  if (lower_case(row.text("precision")).ends_with("fp8")) return "Braid has no fp8";
+  if (lower_case(row.text("precision")).ends_with("fp8")) {
+    return "Braid has no fp8";
+  }
   return std::nullopt;
 }
 
 void read_pipeline_schedule(const Row& row, Plan& plan) {
   const bool has_rounds = row.has("virtual_stages");
-  if (has_rounds) plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
+  if (has_rounds) {
+    plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
+  }
   if (row.has("schedule")) {
     const auto* name = std::ranges::find(schedule_names, lower_case(row.text("schedule")));
     if (name == schedule_names.end()) {
@@ -32,17 +36,27 @@ void read_pipeline_schedule(const Row& row, Plan& plan) {
     }
     plan.schedule = static_cast<Schedule>(name - schedule_names.begin());
   }
-  if (plan.schedule == Schedule::interleaved && !has_rounds) plan.virtual_stages = 2;
-  if (plan.virtual_stages == 1) return;
-  if (plan.schedule == Schedule::zero_bubble) throw row.reject("virtual_stages", "zero-bubble has none");
+  if (plan.schedule == Schedule::interleaved && !has_rounds) {
+    plan.virtual_stages = 2;
+  }
+  if (plan.virtual_stages == 1) {
+    return;
+  }
+  if (plan.schedule == Schedule::zero_bubble) {
+    throw row.reject("virtual_stages", "zero-bubble has none");
+  }
   plan.schedule = Schedule::interleaved;
 }
 
 Precision precision_of(const Row& row) {
   const std::string name = lower_case(row.text("precision"));
-  if (name == "16bit") return Precision::fp16;
+  if (name == "16bit") {
+    return Precision::fp16;
+  }
   for (const Precision precision : all_precisions) {
-    if (name == name_of(precision) || name == fmt::format("amp_{}", name_of(precision))) return precision;
+    if (name == name_of(precision) || name == fmt::format("amp_{}", name_of(precision))) {
+      return precision;
+    }
   }
   throw row.reject("precision", "it must be 16bit, bf16, fp16, fp32 or fp64");
 }
@@ -51,7 +65,9 @@ Precision precision_of(const Row& row) {
 int group_of(const Row& row, const std::string& name, const Cluster& cluster) {
   const DeviceFigures* known = find_device(name);
   std::vector<std::string> names;
-  for (const NodeGroup& group : cluster) names.push_back(group.device.name);
+  for (const NodeGroup& group : cluster) {
+    names.push_back(group.device.name);
+  }
   auto found = std::ranges::find(names, plain_name(known != nullptr ? known->name : name), plain_name);
   if (found == names.end()) {
     found = std::ranges::find(names, plain_name(name), [](const std::string& full) {
@@ -73,14 +89,20 @@ ModelConfig model_of(const Row& row) {
                     .vocab = row.integer("vocab", 1, 1 << 24),
                     .sequence = row.integer("seq_len", 1, 1 << 21)};
   model.kv_heads = row.has("kv_heads") ? row.integer("kv_heads", 1, model.heads) : model.heads;
-  if (row.has("mlp")) model.mlp = row.integer("mlp", 1, 1 << 24);
+  if (row.has("mlp")) {
+    model.mlp = row.integer("mlp", 1, 1 << 24);
+  }
   std::vector<std::string> families = family_names();
   std::erase_if(families, [](const std::string& name) { return !family_named(name).is_transformer(); });
   if (std::ranges::count(families, model.family) == 0) {
     throw row.reject("family", fmt::format("it must be {}", fmt::join(families, " or ")));
   }
-  if (model.hidden % model.heads != 0) throw row.reject("heads", "it must divide hidden");
-  if (model.heads % model.kv_heads != 0) throw row.reject("kv_heads", "it must divide heads");
+  if (model.hidden % model.heads != 0) {
+    throw row.reject("heads", "it must divide hidden");
+  }
+  if (model.heads % model.kv_heads != 0) {
+    throw row.reject("kv_heads", "it must divide heads");
+  }
   return model;
 }
 
@@ -106,13 +128,17 @@ Plan plan_of(const Row& row, const ModelSpec& spec) {
   if (plan.recompute < 0 || plan.recompute > 1) {
     throw row.reject("recompute", "it must be full, selective, none, or a fraction");
   }
-  if (const auto obstacle = tensor_obstacle(spec, plan.tensor)) throw row.reject("tp", *obstacle);
+  if (const auto obstacle = tensor_obstacle(spec, plan.tensor)) {
+    throw row.reject("tp", *obstacle);
+  }
   const int64_t ranks = int64_t{plan.data} * plan.tensor * plan.pipeline;
   if (row.integer("num_gpus", 1, 1 << 16) != ranks) {
     throw row.reject("num_gpus", fmt::format("dp x tp x pp is {}", ranks));
   }
   plan.stage_blocks = even_stage_blocks(spec, plan.pipeline);
-  if (!row.has("stage_blocks")) return plan;
+  if (!row.has("stage_blocks")) {
+    return plan;
+  }
   plan.stage_blocks.clear();
   for (const std::string& count : split_at(row.text("stage_blocks"), ";")) {
     plan.stage_blocks.push_back(
@@ -131,14 +157,18 @@ MeasuredRun run_of(const Row& row, const Cluster& cluster) {
                   .devices = static_cast<int>(row.integer("gpus_per_node", 1, 1024)),
                   .seconds = row.number("iter_time_s").value_or(0),
                   .origin = row.origin};
-  if (run.seconds <= 0) throw row.reject("iter_time_s", "it must be a number of seconds above 0");
+  if (run.seconds <= 0) {
+    throw row.reject("iter_time_s", "it must be a number of seconds above 0");
+  }
   run.workload = std::make_shared<Workload>(*run.spec, row.integer("global_batch", 1, 1 << 24), adam_moments);
   run.plan = plan_of(row, *run.spec);
   const int64_t nodes = ceil_div(run.plan.ranks(), run.devices);
   for (const std::string& name : split_at(row.text("gpu"), ";|")) {
     run.nodes.push_back(group_of(row, name, cluster));
   }
-  if (run.nodes.size() == 1) run.nodes.resize(nodes, run.nodes.front());
+  if (run.nodes.size() == 1) {
+    run.nodes.resize(nodes, run.nodes.front());
+  }
   if (std::ssize(run.nodes) != nodes) {
     throw row.reject("gpu",
                      fmt::format("the run has {}; name one device, or one for each", counted(nodes, "node")));

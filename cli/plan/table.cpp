@@ -41,7 +41,9 @@ std::vector<CsvRecord> records_of(const std::string& text, char separator) {
   }
   records.back().is_cut_short = is_quoted;
   for (CsvRecord& record : records) {
-    for (std::string& cell : record.cells) cell = trimmed(cell);
+    for (std::string& cell : record.cells) {
+      cell = trimmed(cell);
+    }
   }
   std::erase_if(records, [](const CsvRecord& record) {
     return std::ranges::all_of(record.cells, &std::string::empty);
@@ -60,7 +62,9 @@ std::vector<CsvRecord> table_in(const std::filesystem::path& file, const std::ve
   for (const char separator : {',', ';', '\t'}) {
     std::vector<CsvRecord> records = records_of(text, separator);
     records.erase(records.begin(), std::ranges::find_if(records, is_header));
-    if (!records.empty()) return records;
+    if (!records.empty()) {
+      return records;
+    }
   }
   throw bad_input("{} has no line of column names, such as {}, with commas, semicolons or tabs between them",
                   file.string(), fmt::join(columns, ", "));
@@ -72,7 +76,9 @@ const std::string& Row::text(const std::string& column) const {
   if (!cells.contains(column)) {
     throw bad_input("{}: there is no column named {}; add it", origin, column);
   }
-  if (!has(column)) throw bad_input("{}: {} is empty", origin, column);
+  if (!has(column)) {
+    throw bad_input("{}: {} is empty", origin, column);
+  }
   return cells.at(column);
 }
 
@@ -108,10 +114,14 @@ std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<s
   std::vector<Row> rows;
   for (auto& [line, cells, is_cut_short] : table_in(file, columns)) {
     Row row{fmt::format("{}:{}", file.string(), line)};
-    if (is_cut_short) throw bad_input("{}: a quotation mark is never closed", row.origin);
+    if (is_cut_short) {
+      throw bad_input("{}: a quotation mark is never closed", row.origin);
+    }
     if (names.empty()) {
       names = std::move(cells);
-      for (std::string& name : names) name = lower_case(name);
+      for (std::string& name : names) {
+        name = lower_case(name);
+      }
       continue;
     }
     if (cells.size() != names.size()) {

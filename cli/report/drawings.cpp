@@ -30,10 +30,14 @@ struct Axis {
   }
 
   void leave_room(double fraction) {
-    if (least > most) include(0);
+    if (least > most) {
+      include(0);
+    }
     const double room = most > least ? fraction * (most - least) : std::max(1.0, std::abs(most) / 2);
     most += room;
-    if (least != 0) least -= room;
+    if (least != 0) {
+      least -= room;
+    }
   }
 
   double operator()(double value) const { return from + (value - least) / (most - least) * (to - from); }
@@ -42,11 +46,15 @@ struct Axis {
   std::vector<double> ticks(double finest = 0) const {
     const double rough = std::max(finest, (most - least) / 7);
     double stride = std::pow(10, std::floor(std::log10(rough)));
-    for (const double factor : {2.0, 2.5, 2.0}) stride *= stride < rough ? factor : 1;
+    for (const double factor : {2.0, 2.5, 2.0}) {
+      stride *= stride < rough ? factor : 1;
+    }
     std::vector<double> values;
     for (int index = 0; index < 10; ++index) {
       const double value = (std::ceil(least / stride) + index) * stride;
-      if (value <= most) values.push_back(value);
+      if (value <= most) {
+        values.push_back(value);
+      }
     }
     return values;
   }
@@ -78,7 +86,9 @@ std::string draw_line(const Chart::Line& line, const Axis& across, const Axis& u
   };
   std::map<int64_t, Column> columns;
   for (const auto& point : line.points) {
-    if (!is_drawable(point)) continue;
+    if (!is_drawable(point)) {
+      continue;
+    }
     Column& column = columns[std::lround(across(point.first))];
     column.values.include(point.second);
     column.sum += point.second;
@@ -92,15 +102,21 @@ std::string draw_line(const Chart::Line& line, const Axis& across, const Axis& u
       band += fmt::format("M{},{:.1f}V{:.1f}", x, up(column.values.least), up(column.values.most));
     }
   }
-  if (columns.size() == 1) means += means;  // So that its round ends make a dot.
+  if (columns.size() == 1) {
+    means += means;  // So that its round ends make a dot.
+  }
   return fmt::format(R"(<path class="band {0}" d="{1}"/><polyline class="{0}" points="{2}"/>)", line.style,
                      band, means);
 }
 
 std::string style_of(const Span& span) {
-  if (span.stream == Stream::transfers) return "transfer";
+  if (span.stream == Stream::transfers) {
+    return "transfer";
+  }
   for (const char* kind : {"forward", "backward", "wait"}) {
-    if (span.name.starts_with(kind)) return kind;
+    if (span.name.starts_with(kind)) {
+      return kind;
+    }
   }
   return span.name.starts_with("recompute") || span.name.starts_with("weight gradient") ? "backward"
                                                                                         : "other";
@@ -121,10 +137,14 @@ std::string draw(const Chart& chart) {
   constexpr double bottom = 210;
   Axis across{left_edge, right_edge};
   Axis up{bottom, top};
-  if (chart.starts_at_zero) up.include(0);
+  if (chart.starts_at_zero) {
+    up.include(0);
+  }
   for (const Chart::Line& line : chart.lines) {
     for (const auto& point : line.points) {
-      if (!is_drawable(point)) continue;
+      if (!is_drawable(point)) {
+        continue;
+      }
       across.include(point.first);
       up.include(point.second);
     }
@@ -144,11 +164,15 @@ std::string draw(const Chart& chart) {
   std::set<std::pair<std::string, int64_t>> taken;
   for (const Chart::Mark& mark : chart.marks) {
     const double x = std::clamp(across(mark.step), left_edge, right_edge);
-    if (!taken.emplace(mark.style, std::lround(x / 4)).second) continue;
+    if (!taken.emplace(mark.style, std::lround(x / 4)).second) {
+      continue;
+    }
     content += fmt::format(R"(<path class="{}" d="M{:.1f},{}V{}"><title>{}</title></path>)", mark.style, x,
                            bottom + 8, mark.style == "save" ? bottom : top, escaped(mark.text));
   }
-  for (const Chart::Line& line : chart.lines) content += draw_line(line, across, up);
+  for (const Chart::Line& line : chart.lines) {
+    content += draw_line(line, across, up);
+  }
   return framed(chart.title, bottom + 32, content);
 }
 
@@ -163,7 +187,9 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
                                      ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
     for (const Span& span : spans) {
       const double length = across(span.seconds) - left_edge;
-      if (length < 0.05) continue;
+      if (length < 0.05) {
+        continue;
+      }
       const bool is_transfer = span.stream == Stream::transfers;
       content += fmt::format(
           R"(<rect class="{}" x="{:.2f}" y="{}" width="{:.2f}" height="{}"><title>{}: {}</title></rect>)",

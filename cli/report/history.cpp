@@ -16,7 +16,9 @@ std::string plain(const Json& value) { return value.is_string() ? value.get<std:
 
 // With the keys of [parallel], less those that say nothing here.
 std::string describe_plan(const Json& plan) {
-  if (!plan.is_object()) return "";
+  if (!plan.is_object()) {
+    return "";
+  }
   std::vector<std::string> parts;
   for (const auto& [key, value] : plan.items()) {
     const bool is_for_stages = key == "schedule" || key == "stage_blocks";
@@ -30,7 +32,9 @@ std::string describe_plan(const Json& plan) {
 
 std::string describe_generation(const Event& event) {
   std::vector<std::string> nodes;
-  for (const Json& node : event.field("nodes")) nodes.push_back(plain(node));
+  for (const Json& node : event.field("nodes")) {
+    nodes.push_back(plain(node));
+  }
   return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"),
                      fmt::join(nodes, ", "));
 }
@@ -64,13 +68,17 @@ class Reader {
  private:
   // Every start has a plan, so this is where a step back shows.
   void go_on_after(int64_t step) {
-    if (step == 0 && membership_.empty()) history_ = {.damaged_lines = history_.damaged_lines};
+    if (step == 0 && membership_.empty()) {
+      history_ = {.damaged_lines = history_.damaged_lines};
+    }
     const auto is_later = [&](const auto& entry) { return entry.first > step; };
     history_.replayed_steps += static_cast<int64_t>(std::erase_if(history_.steps, is_later));
     std::erase_if(history_.validation_losses, is_later);
     std::erase_if(history_.plans, is_later);
     std::erase_if(history_.saves, is_later);
-    if (!membership_.empty()) history_.memberships.emplace(step, std::exchange(membership_, {}));
+    if (!membership_.empty()) {
+      history_.memberships.emplace(step, std::exchange(membership_, {}));
+    }
   }
 
   RunHistory history_;
@@ -86,12 +94,16 @@ RunHistory read_history(const std::filesystem::path& output_dir) {
   RunFilter last_run{.takes_untagged = true};
   for (const std::string& line : std::views::reverse(lines)) {
     const Event event(line);
-    if (event.kind() != "step") continue;
+    if (event.kind() != "step") {
+      continue;
+    }
     last_run.run = event.text("run");
     break;
   }
   for (const std::string& line : lines) {
-    if (!line.empty() && last_run.takes(line)) reader.take(Event(line));
+    if (!line.empty() && last_run.takes(line)) {
+      reader.take(Event(line));
+    }
   }
   return std::move(reader.history());
 }

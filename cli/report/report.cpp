@@ -54,7 +54,9 @@ std::string table(const TableRow& titles, const std::vector<TableRow>& rows) {
   constexpr size_t most_rows = 100;
   const auto line = [](const char* tag, const TableRow& cells) {
     std::string text = "<tr>";
-    for (const std::string& cell : cells) text += fmt::format("<{0}>{1}</{0}>", tag, escaped(cell));
+    for (const std::string& cell : cells) {
+      text += fmt::format("<{0}>{1}</{0}>", tag, escaped(cell));
+    }
     return text + "</tr>\n";
   };
   std::string text =
@@ -68,7 +70,9 @@ std::string table(const TableRow& titles, const std::vector<TableRow>& rows) {
 
 std::string summary_of(const RunHistory& history) {
   double seconds = 0;
-  for (const auto& [number, step] : history.steps) seconds += step.seconds >= 0 ? step.seconds : 0;
+  for (const auto& [number, step] : history.steps) {
+    seconds += step.seconds >= 0 ? step.seconds : 0;
+  }
   const auto& [last, step] = *history.steps.rbegin();
   std::string text = fmt::format("{} in {}, up to step {} with a loss of {:.4f}.",
                                  counted(std::ssize(history.steps), "step"), format_clock(seconds),
@@ -90,11 +94,17 @@ std::vector<Chart::Mark> marks_of(const RunHistory& history) {
   const auto add = [&](const char* style, int64_t step, const std::string& text) {
     marks.push_back({style, static_cast<double>(step), fmt::format("After step {}: {}", step, text)});
   };
-  for (const auto& [step, text] : history.saves) add("save", step, text);
-  for (const auto& [step, text] : history.memberships) add("membership", step, text);
+  for (const auto& [step, text] : history.saves) {
+    add("save", step, text);
+  }
+  for (const auto& [step, text] : history.memberships) {
+    add("membership", step, text);
+  }
   const Choice* last = nullptr;
   for (const auto& [step, choice] : history.plans) {
-    if (last != nullptr && last->plan != choice.plan) add("switch", step, choice.plan);
+    if (last != nullptr && last->plan != choice.plan) {
+      add("switch", step, choice.plan);
+    }
     last = &choice;
   }
   return marks;
@@ -150,9 +160,13 @@ std::string plans(const RunHistory& history) {
         next == history.plans.end() ? history.steps.end() : history.steps.upper_bound(next->first);
     std::vector<double> seconds;
     for (auto step = history.steps.upper_bound(after); step != end; ++step) {
-      if (step->second.seconds >= 0) seconds.push_back(step->second.seconds);
+      if (step->second.seconds >= 0) {
+        seconds.push_back(step->second.seconds);
+      }
     }
-    if (seconds.empty()) continue;
+    if (seconds.empty()) {
+      continue;
+    }
     const Step& last = std::prev(end)->second;
     rows.push_back({format_count(after + 1), fmt::format("{} ({})", choice.plan, choice.reason),
                     format_seconds(choice.predicted_seconds), format_seconds(median(seconds)),
@@ -165,7 +179,9 @@ std::string plans(const RunHistory& history) {
 std::string memberships(const RunHistory& history) {
   std::vector<TableRow> rows;
   rows.reserve(history.memberships.size());
-  for (const auto& [step, text] : history.memberships) rows.push_back({format_count(step), text});
+  for (const auto& [step, text] : history.memberships) {
+    rows.push_back({format_count(step), text});
+  }
   return rows.empty() ? ""
                       : "<h2>Changes of nodes, and restarts</h2>\n" + table({"After step", "Cause"}, rows);
 }
@@ -180,7 +196,9 @@ std::string timelines(const std::optional<TracedStep>& traced) {
   double seconds = 0;
   for (const auto* side : {&traced->measured, &traced->predicted}) {
     for (const Timeline& timeline : *side) {
-      for (const Span& span : timeline.spans) seconds = std::max(seconds, span.start + span.seconds);
+      for (const Span& span : timeline.spans) {
+        seconds = std::max(seconds, span.start + span.seconds);
+      }
     }
   }
   return fmt::format("<h2>Step {} by rank</h2>\n", format_count(traced->step)) +
@@ -211,7 +229,9 @@ void write_report(const std::filesystem::path& output_dir) {
                             counted(history.damaged_lines, "damaged line")));
   }
   std::optional<TracedStep> traced = read_traced_step(output_dir);
-  if (traced && !history.steps.contains(traced->step)) traced.reset();  // The job has since gone back.
+  if (traced && !history.steps.contains(traced->step)) {
+    traced.reset();  // The job has since gone back.
+  }
   const std::filesystem::path file = output_dir / "report.html";
   withhold_from_new_files(
       withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));

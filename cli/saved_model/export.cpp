@@ -80,7 +80,9 @@ bool folds_scale(const ModelConfig& config) {
 void write_generation_config(const SavedModel& saved, const std::shared_ptr<const Tokenizer>& tokenizer,
                              const std::vector<int64_t>& configs_ends, const fs::path& folder) {
   const std::optional<std::string> source = saved.files().generation_config();
-  if (!source) return;
+  if (!source) {
+    return;
+  }
   const std::vector<int64_t> own = end_tokens_in(*source);
   const std::vector<int64_t> ends = saved.stop_tokens(own.empty() ? configs_ends : own, tokenizer);
   write_text(folder / "generation_config.json", ends == own ? *source : with_end_tokens(*source, ends));
@@ -92,8 +94,12 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
   const auto tokenizer = saved.tokenizer();
   if (tokenizer) {
     FileSet files = tokenizer->files();
-    if (const auto source = saved.chat_template(*tokenizer)) files["chat_template.jinja"] = *source;
-    for (const auto& [name, content] : files) write_text(folder / name, content);
+    if (const auto source = saved.chat_template(*tokenizer)) {
+      files["chat_template.jinja"] = *source;
+    }
+    for (const auto& [name, content] : files) {
+      write_text(folder / name, content);
+    }
     details.begin_token = tokenizer->specials().begin;
   }
   const std::vector<int64_t> usual_ends = end_tokens_in(details.source.value_or("{}"));
@@ -102,7 +108,9 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
   details.end_tokens = generates || !details.source ? saved.stop_tokens(usual_ends, tokenizer) : usual_ends;
   if (has_hugging_face_form(saved.config())) {
     ModelConfig config = completed(saved.config());
-    if (folds_scale(config)) config.scale_output = false;
+    if (folds_scale(config)) {
+      config.scale_output = false;
+    }
     write_text(folder / "config.json", hugging_face_config(config, details));
   }
   write_generation_config(saved, tokenizer, details.end_tokens, folder);
@@ -170,12 +178,16 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   }
   on_first_rank(world, [&] {
     const nlohmann::json index{{"metadata", {{"total_size", bytes}}}, {"weight_map", files}};
-    if (shards.size() > 1) write_text(draft->path() / weights_index_file, index.dump(2) + "\n");
+    if (shards.size() > 1) {
+      write_text(draft->path() / weights_index_file, index.dump(2) + "\n");
+    }
     draft->finish();
     print(fmt::format("Exported step {} to {}{}: {} in {}\n", saved.step(), options.folder.string(),
                       world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
                       name_of(options.precision)));
-    if (has_hugging_face_form(saved.config())) return;
+    if (has_hugging_face_form(saved.config())) {
+      return;
+    }
     print(fmt::format(
         "Note: transformers has no {}, so the tensors keep Braid's names, and there is no config.json.\n",
         saved.config().family));

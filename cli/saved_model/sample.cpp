@@ -38,9 +38,13 @@ class Sampler {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
     std::vector<int64_t> usual = end_tokens_in(saved.files().generation_config().value_or("{}"));
-    if (usual.empty()) usual = end_tokens_in(saved.files().config().value_or("{}"));
+    if (usual.empty()) {
+      usual = end_tokens_in(saved.files().config().value_or("{}"));
+    }
     ends_ = saved.stop_tokens(usual, tokenizer_);
-    if (specials().end && !saved.setting("data.end_token")) ends_.push_back(specials().end.value_or(0));
+    if (specials().end && !saved.setting("data.end_token")) {
+      ends_.push_back(specials().end.value_or(0));
+    }
     const auto mask = saved.setting("data.mask_token");
     mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
     const ModelSpec& spec = model_.spec();
@@ -50,7 +54,9 @@ class Sampler {
         parameters_.weight({piece.parameter}).copy_(std::exchange(weights[piece.parameter], {}));
       }
     }
-    if (!options.is_chat) return;
+    if (!options.is_chat) {
+      return;
+    }
     const auto source = saved.chat_template(*tokenizer_);
     if (!source) {
       throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
@@ -74,7 +80,9 @@ class Sampler {
 
   void answer() const {
     const Tokens source = encode(specials().prefix, options_.prompt, specials().suffix);
-    if (source.empty()) throw bad_input("this model answers a source text; give one with --prompt");
+    if (source.empty()) {
+      throw bad_input("this model answers a source text; give one with --prompt");
+    }
     write({0}, 1, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(source)},
                      {"length", at::tensor({std::ssize(source)})},
@@ -118,7 +126,9 @@ class Sampler {
   Tokens encode(Tokens tokens, std::string_view text, const Tokens& suffix) const {
     std::ranges::copy(tokenizer_->encode(text), std::back_inserter(tokens));
     tokens.insert(tokens.end(), suffix.begin(), suffix.end());
-    if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) return tokens;
+    if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) {
+      return tokens;
+    }
     throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer",
                     config_.vocab);
   }
@@ -130,7 +140,9 @@ class Sampler {
         .kernels = &model_.kernels(), .parameters = &parameters_, .fields = &fields, .logits = &result};
     Values values;
     const int head = model_.spec().block_count() - 1;
-    for (int block = 0; block < head; ++block) BlockGraph::run(model_.block(block), values, context);
+    for (int block = 0; block < head; ++block) {
+      BlockGraph::run(model_.block(block), values, context);
+    }
     Tensor targets = fields.contains("target_tokens") ? fields.at("target_tokens") : fields.at("tokens");
     if (only_last && family_named(config_.family).is_transformer()) {
       values["hidden"] = values["hidden"].slice(1, -1);
@@ -161,13 +173,17 @@ class Sampler {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
       const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
-      if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) return;
+      if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) {
+        return;
+      }
       print_generated(text.substr(std::exchange(printed, text.size())));
     };
     for (int64_t made = 0; made < options_.tokens; ++made) {
       show(/*is_last=*/false);
       const Token token = choose(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(made));
-      if (std::ranges::count(ends_, token) > 0) break;
+      if (std::ranges::count(ends_, token) > 0) {
+        break;
+      }
       tokens.push_back(token);
     }
     show(/*is_last=*/true);

@@ -49,7 +49,9 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
     config_ = model_from_settings(found_.manifest.job, path);
     model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
     std::map<std::string, Shape> shapes;
-    for (const ParameterSpec& parameter : model_->spec().parameters) shapes[parameter.name] = parameter.shape;
+    for (const ParameterSpec& parameter : model_->spec().parameters) {
+      shapes[parameter.name] = parameter.shape;
+    }
     if (shapes != found_.manifest.shapes) {
       throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
     }
@@ -70,7 +72,9 @@ bool SavedModel::has_format(const std::function<bool(DataFormat)>& test) const {
 }
 
 std::shared_ptr<const Tokenizer> SavedModel::own_tokenizer() const {
-  if (auto stored = files_.tokenizer(choice_.checkpoints)) return stored;
+  if (auto stored = files_.tokenizer(choice_.checkpoints)) {
+    return stored;
+  }
   const auto path = setting("data.tokenizer");
   if (!path) {
     return has_format([](DataFormat format) { return format == DataFormat::text || has_records(format); })
@@ -88,7 +92,9 @@ std::shared_ptr<const Tokenizer> SavedModel::own_tokenizer() const {
 }
 
 std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
-  if (!choice_.tokenizer) return own_tokenizer();
+  if (!choice_.tokenizer) {
+    return own_tokenizer();
+  }
   const std::string path = *choice_.tokenizer;
   auto named = open_tokenizer(path);
   std::shared_ptr<const Tokenizer> own;
@@ -115,8 +121,12 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
   const std::map<int64_t, std::string> trained = files_.chat_templates();
   if (const std::optional<std::string>& choice = choice_.chat_template) {
     const std::optional<int64_t> number = parse_integer(*choice);
-    if (!number) return choice == "chatml" ? std::string(jinja_source(*choice)) : read_text_file(*choice);
-    if (trained.contains(*number)) return trained.at(*number);
+    if (!number) {
+      return choice == "chatml" ? std::string(jinja_source(*choice)) : read_text_file(*choice);
+    }
+    if (trained.contains(*number)) {
+      return trained.at(*number);
+    }
     throw bad_input("--chat-template is {0}, but the checkpoint has no template of a corpus {0}; name a file",
                     *number);
   }
@@ -127,7 +137,9 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
   }
   const auto& [first, source] = *trained.begin();
   for (const auto& [number, other] : trained) {
-    if (other == source) continue;
+    if (other == source) {
+      continue;
+    }
     throw bad_input(
         "corpora {0} and {1} of the job's mix have different chat templates; choose one with --chat-template "
         "{0} or {1}",
@@ -150,7 +162,9 @@ std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> usual,
   if (!files_.stop_tokens() && tokenizer != nullptr && has_format(has_records)) {
     FirstError().attempt([&] {
       const auto source = chat_template(*tokenizer);
-      if (source) trained = ChatTemplate(*source, "", tokenizer, date()).usual_stop_tokens();
+      if (source) {
+        trained = ChatTemplate(*source, "", tokenizer, date()).usual_stop_tokens();
+      }
     });
   }
   std::ranges::copy_if(trained, std::back_inserter(usual), lacks);

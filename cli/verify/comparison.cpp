@@ -12,14 +12,18 @@ namespace {
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
 double relative(double difference, double size) {
-  if (difference == 0) return 0;
+  if (difference == 0) {
+    return 0;
+  }
   return std::isnan(difference / size) ? infinity : difference / size;
 }
 
 template <class T, class Difference>
 double largest_difference(const std::vector<T>& expected, const std::vector<T>& actual,
                           const Difference& difference) {
-  if (expected.size() != actual.size()) return infinity;
+  if (expected.size() != actual.size()) {
+    return infinity;
+  }
   double largest = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
     largest = std::max(largest, difference(expected[i], actual[i]));
@@ -34,9 +38,13 @@ double number_difference(double expected, double actual) {
 double norm_of(const at::Tensor& x) { return x.to(at::kDouble).norm().item<double>(); }
 
 double tensor_difference(const ModelSpec& spec, const Shards& expected, const Shards& actual) {
-  if (std::ssize(expected) != spec.bucket_count() || actual.size() != expected.size()) return infinity;
+  if (std::ssize(expected) != spec.bucket_count() || actual.size() != expected.size()) {
+    return infinity;
+  }
   double whole = 0;
-  for (const at::Tensor& bucket : expected) whole = std::hypot(whole, norm_of(bucket));
+  for (const at::Tensor& bucket : expected) {
+    whole = std::hypot(whole, norm_of(bucket));
+  }
   double largest = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     for (const Piece& piece : bucket_pieces(spec, bucket, {})) {

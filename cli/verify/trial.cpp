@@ -64,7 +64,9 @@ void add_savings(Plan& plan, RandomKey key) {
   plan.sequence_parallel = key.with("sequence").below(2) == 0;
   plan.selective_recompute = key.with("selective").below(2) == 0;
   const int group = 2 + static_cast<int>(key.with("group").below(2));
-  if (plan.data % group == 0) plan.zero_group = group;
+  if (plan.data % group == 0) {
+    plan.zero_group = group;
+  }
 }
 
 // Follows one trial through its starts, carrying the record and the last state from each to the next.
@@ -75,7 +77,9 @@ class Recorder {
   }
 
   Record finish() && {
-    if (!state_.slots.empty()) record_.weights = state_.weights();
+    if (!state_.slots.empty()) {
+      record_.weights = state_.weights();
+    }
     return std::move(record_);
   }
 
@@ -83,7 +87,9 @@ class Recorder {
   void train_until(const Job& job, int64_t last_step, Communicator& group) {
     Reporter silent;
     Trainer trainer(job, group, silent);
-    if (trainer.step() > 0) check_handover(trainer.engine(), group);
+    if (trainer.step() > 0) {
+      check_handover(trainer.engine(), group);
+    }
     while (trainer.step() < last_step) {
       if (std::ranges::count(job.switches, trainer.step(), &Switch::after_step) > 0) {
         state_ = whole_state(trainer.engine(), group);
@@ -95,7 +101,9 @@ class Recorder {
       record_.grad_norms.push_back(outcome.step.grad_norm);
       if (const auto& validation = outcome.validation) {
         record_.validation_losses.push_back(validation->loss);
-        if (validation->accuracy) record_.validation_losses.push_back(*validation->accuracy);
+        if (validation->accuracy) {
+          record_.validation_losses.push_back(*validation->accuracy);
+        }
       }
       record_.gradients.push_back(
           gather_whole({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
@@ -105,7 +113,9 @@ class Recorder {
 
   void check_handover(const Engine& engine, Communicator& group) {
     ++record_.handovers;
-    if (same_bits(state_, whole_state(engine, group))) ++record_.exact_handovers;
+    if (same_bits(state_, whole_state(engine, group))) {
+      ++record_.exact_handovers;
+    }
   }
 
   Record record_;
@@ -133,7 +143,9 @@ Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key)
   for (int block = plan.pipeline; block < spec.block_count(); ++block) {
     ++plan.stage_blocks[key.with(block).below(plan.pipeline)];
   }
-  if (key.with("options").below(2) == 0) add_options(plan, spec, batch, key.with("options"));
+  if (key.with("options").below(2) == 0) {
+    add_options(plan, spec, batch, key.with("options"));
+  }
   add_savings(plan, key.with("savings"));
   return plan;
 }
@@ -164,10 +176,14 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
     for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
       job.switches.push_back({std::exchange(last_step, leg->last_step), PlanConstraints::exactly(leg->plan)});
     }
-    if (resumes) job.checkpoint = {.dir = scratch, .every = last_step};
+    if (resumes) {
+      job.checkpoint = {.dir = scratch, .every = last_step};
+    }
     recorder.follow(job, ranks, last_step, world);
   }
-  if (resumes && world.rank() == 0) std::filesystem::remove_all(scratch);
+  if (resumes && world.rank() == 0) {
+    std::filesystem::remove_all(scratch);
+  }
   return std::move(recorder).finish();
 }
 

@@ -38,7 +38,9 @@ class Verification {
     const Record expected = run_on_one_rank(job_, options_.steps, world_);
     for (int index = 0; index < options_.trials; ++index) {
       const Record record = run(trial("fp64", index));
-      if (world_.rank() != 0) continue;
+      if (world_.rank() != 0) {
+        continue;
+      }
       const Differences differences = compare(model_->spec(), expected, record);
       judge(differences.largest() <= 1e-9 && record.exact_handovers == record.handovers,
             to_string(differences));
@@ -51,7 +53,9 @@ class Verification {
     const Record expected = run_on_one_rank(job_, 1, world_);
     for (int index = 0; index < options_.trials; ++index) {
       const Record record = run({{trial("fp32", index).front().plan, 1, false}});
-      if (world_.rank() != 0) continue;
+      if (world_.rank() != 0) {
+        continue;
+      }
       const double difference = compare(model_->spec(), expected, record).gradient;
       judge(difference <= 1e-4, fmt::format("gradients {:.0e}", difference));
     }
@@ -100,7 +104,9 @@ class Verification {
   }
 
   void say(const std::string& text) const {
-    if (world_.rank() == 0) print(text);
+    if (world_.rank() == 0) {
+      print(text);
+    }
   }
 
   Job job_;

@@ -110,7 +110,9 @@ constexpr Features not_applied = {{"tensorboard", writes_metrics},
 // A section is on if any `enabled` in it is. One with none is on by being there, except for those that
 // DeepSpeed leaves off.
 bool is_on(ConfigTranslator& translator, const std::string& key) {
-  if (!translator.has_section(key)) return translator.flag(key) == true;
+  if (!translator.has_section(key)) {
+    return translator.flag(key) == true;
+  }
   for (const auto& [inner, setting] : translator.config()) {
     if (inner.starts_with(key + ".") && inner.ends_with(".enabled") && translator.flag(inner) == true) {
       return true;
@@ -128,7 +130,9 @@ bool is_section(const std::string& key) {
 std::set<std::string> known_keys() {
   std::set<std::string> known;
   for (const auto& [section, names] : sections) {
-    if (!section.empty()) known.emplace(section);
+    if (!section.empty()) {
+      known.emplace(section);
+    }
     for (const std::string& name : split_at(names, " ")) {
       known.insert(section.empty() ? name : fmt::format("{}.{}", section, name));
     }
@@ -139,7 +143,9 @@ std::set<std::string> known_keys() {
 // With a root in front, the outermost keys are of one table too.
 std::string nearest_known(const std::string& key, const std::set<std::string>& known) {
   std::set<std::string> rooted;
-  for (const std::string& other : known) rooted.insert("." + other);
+  for (const std::string& other : known) {
+    rooted.insert("." + other);
+  }
   return nearest_key("." + key, rooted).substr(1);
 }
 
@@ -148,12 +154,15 @@ std::string nearest_known(const std::string& key, const std::set<std::string>& k
 void refuse_unsupported(ConfigTranslator& translator) {
   for (const auto& [name, keys] : sections) {
     const std::string section(name);
-    if (!translator.has(section) || translator.has_section(section) || section == "zero_optimization")
+    if (!translator.has(section) || translator.has_section(section) || section == "zero_optimization") {
       continue;
+    }
     throw translator.reject(section, "it must be a section, in braces");
   }
   for (const auto& [key, feature] : refused) {
-    if (!is_on(translator, key)) continue;
+    if (!is_on(translator, key)) {
+      continue;
+    }
     throw bad_input(
         "{} is turned on, but Braid does not have {}, and ignoring it would change the result; remove it",
         translator.subject(key), feature);
@@ -172,7 +181,9 @@ void warn_of_unknown_keys(ConfigTranslator& translator) {
   for (const auto& [key, setting] : translator.config()) {
     const size_t dot = key.rfind('.', key.find('"'));
     const bool is_listed = is_section(dot == std::string::npos ? "" : key.substr(0, dot));
-    if (!is_listed || known.contains(key) || ++unknown > most_warnings) continue;
+    if (!is_listed || known.contains(key) || ++unknown > most_warnings) {
+      continue;
+    }
     translator.warnings.push_back(fmt::format("{}: unknown key {} is ignored; did you mean {}?",
                                               setting.origin, key,
                                               nearest_known(key.substr(0, longest_key), known)));
@@ -185,7 +196,9 @@ void warn_of_unknown_keys(ConfigTranslator& translator) {
 void account_for_the_rest(ConfigTranslator& translator) {
   std::set<std::string> hints = known_keys();
   for (const auto& [key, reason] : not_applied) {
-    if (!is_on(translator, key)) continue;
+    if (!is_on(translator, key)) {
+      continue;
+    }
     translator.notes.push_back(fmt::format("{} is not applied; {}", translator.subject(key), reason));
     hints.erase(key);
   }

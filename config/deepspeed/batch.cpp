@@ -56,7 +56,9 @@ Elasticity read_elasticity(ConfigTranslator& translator) {
   Elasticity rules{.micro_batches = read_micro_batches(translator)};
   const std::string limit_key = "elasticity.max_train_batch_size";
   rules.most_samples = translator.integer(limit_key, 1, most_samples).value_or(0);
-  if (rules.most_samples == 0) throw translator.reject(limit_key, "elasticity needs a number there");
+  if (rules.most_samples == 0) {
+    throw translator.reject(limit_key, "elasticity needs a number there");
+  }
   rules.least_devices = translator.integer("elasticity.min_gpus", 1).value_or(rules.least_devices);
   rules.most_devices = translator.integer("elasticity.max_gpus", 1).value_or(rules.most_devices);
   if (rules.least_devices > rules.most_devices) {
@@ -70,12 +72,17 @@ Elasticity read_elasticity(ConfigTranslator& translator) {
   }
 
   const double version = translator.number("elasticity.version", non_negative).value_or(0.2);
-  if (version != 0.1 && version != 0.2)
+  if (version != 0.1 && version != 0.2) {
     throw translator.reject("elasticity.version", "it must be 0.1 or 0.2");
+  }
   const std::string group_key = "elasticity.model_parallel_size";
   const int64_t group = translator.integer(group_key, 1).value_or(1);
-  if (version == 0.1 && group > 1) throw translator.reject(group_key, "that needs version 0.2");
-  if (version == 0.2) rules.node_devices = translator.integer("elasticity.num_gpus_per_node", 1).value_or(1);
+  if (version == 0.1 && group > 1) {
+    throw translator.reject(group_key, "that needs version 0.2");
+  }
+  if (version == 0.2) {
+    rules.node_devices = translator.integer("elasticity.num_gpus_per_node", 1).value_or(1);
+  }
   if (rules.node_devices % group != 0) {
     throw translator.reject(group_key,
                             fmt::format("it must divide num_gpus_per_node, which is {}", rules.node_devices));
@@ -92,7 +99,9 @@ Elasticity read_elasticity(ConfigTranslator& translator) {
 void translate_elasticity(ConfigTranslator& translator, const StartupInfo& startup_info) {
   const bool ignores_others = translator.flag("elasticity.ignore_non_elastic_batch_info") == true;
   for (const char* key : {total_key, micro_key, accumulation_key}) {
-    if (!translator.has(key) || ignores_others) continue;
+    if (!translator.has(key) || ignores_others) {
+      continue;
+    }
     throw translator.reject(
         key,
         "elasticity chooses the batch sizes; remove it, or set elasticity.ignore_non_elastic_batch_info");
@@ -100,7 +109,9 @@ void translate_elasticity(ConfigTranslator& translator, const StartupInfo& start
   const Elasticity rules = read_elasticity(translator);
   const ElasticBatch batch = elastic_batch(rules);
   translator.put("train.batch", batch.samples, "elasticity.max_train_batch_size");
-  if (translator.is_given("train.batch")) return;
+  if (translator.is_given("train.batch")) {
+    return;
+  }
   translator.notes.push_back(fmt::format(
       "elasticity makes the global batch {}, on any number of ranks{}", batch.samples,
       batch.replica_counts.empty()
@@ -110,9 +121,13 @@ void translate_elasticity(ConfigTranslator& translator, const StartupInfo& start
   const int64_t replicas = replicas_on(startup_info.ranks, translator);
   int64_t micro = 0;
   for (const int64_t size : rules.micro_batches) {
-    if (batch.samples % (size * replicas) == 0) micro = std::max(micro, size);
+    if (batch.samples % (size * replicas) == 0) {
+      micro = std::max(micro, size);
+    }
   }
-  if (micro > 0) put_derived_micro_batch(translator, micro, "elasticity.micro_batch_sizes");
+  if (micro > 0) {
+    put_derived_micro_batch(translator, micro, "elasticity.micro_batch_sizes");
+  }
 }
 
 struct Sizes {
@@ -124,8 +139,12 @@ struct Sizes {
 
   std::string factors() const {
     std::vector<std::string> named;
-    if (micro) named.push_back(fmt::format("{} {}", micro_key, *micro));
-    if (accumulation) named.push_back(fmt::format("{} {}", accumulation_key, *accumulation));
+    if (micro) {
+      named.push_back(fmt::format("{} {}", micro_key, *micro));
+    }
+    if (accumulation) {
+      named.push_back(fmt::format("{} {}", accumulation_key, *accumulation));
+    }
     return fmt::to_string(fmt::join(named, " x "));
   }
 };
@@ -161,7 +180,9 @@ void fix_total(ConfigTranslator& translator, const Sizes& sizes, const StartupIn
   const int64_t total =
       startup_info.saved_batch.value_or(std::min(sizes.per_replica(), most_samples + 1) * replicas);
   translator.put("train.batch", total, micro_key);
-  if (translator.is_given("train.batch")) return;
+  if (translator.is_given("train.batch")) {
+    return;
+  }
   translator.notes.push_back(
       startup_info.saved_batch
           ? fmt::format("the global batch stays {}, as in the checkpoint", total)
@@ -177,7 +198,9 @@ void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_in
     translator.notes.push_back(translator.subject("sequence_parallel_size") +
                                " counts towards the batch size, but splits no sequence");
   }
-  if (translator.flag("elasticity.enabled") == true) return translate_elasticity(translator, startup_info);
+  if (translator.flag("elasticity.enabled") == true) {
+    return translate_elasticity(translator, startup_info);
+  }
   Sizes sizes;
   sizes.total = translator.integer(total_key, 1, most_samples);
   sizes.micro = translator.integer(micro_key, 1, most_samples);

@@ -22,7 +22,9 @@ std::set<int64_t> node_counts(int64_t samples, const Elasticity& rules) {
   for (const int64_t micro_batch : rules.micro_batches) {
     const int64_t parts = samples % micro_batch == 0 ? samples / micro_batch : 0;
     for (int64_t divisor = 1; divisor * divisor <= parts; ++divisor) {
-      if (parts % divisor == 0) counts.insert({divisor, parts / divisor});
+      if (parts % divisor == 0) {
+        counts.insert({divisor, parts / divisor});
+      }
     }
   }
   std::erase_if(counts, [&](int64_t count) { return count < least || count > most; });
@@ -35,8 +37,12 @@ ElasticBatch elastic_batch(const Elasticity& rules) {
   const int64_t most = rules.most_samples / rules.node_replicas;
   std::vector<int64_t> bases = rules.micro_batches;
   int64_t common = 1;
-  for (const int64_t base : bases) common = common > most ? common : std::lcm(common, base);
-  if (common <= most) bases.push_back(common);
+  for (const int64_t base : bases) {
+    common = common > most ? common : std::lcm(common, base);
+  }
+  if (common <= most) {
+    bases.push_back(common);
+  }
 
   std::vector<int64_t> candidates;
   candidates.reserve(bases.size());

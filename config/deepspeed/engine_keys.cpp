@@ -39,7 +39,9 @@ std::optional<std::string> offload_device(ConfigTranslator& translator, const st
   if (device && device != "cpu" && device != "nvme" && device != "none") {
     throw translator.reject(key, R"(it must be "cpu", "nvme" or "none")");
   }
-  if (is_on && (*is_on || !device)) return *is_on ? "cpu" : "none";
+  if (is_on && (*is_on || !device)) {
+    return *is_on ? "cpu" : "none";
+  }
   return device;
 }
 
@@ -74,11 +76,15 @@ void translate_recompute(ConfigTranslator& translator) {
   for (const char* name :
        {"enabled", "partition_activations", "cpu_checkpointing", "contiguous_memory_optimization"}) {
     const std::string key = "activation_checkpointing."s + name;
-    if (translator.flag(key) == true) translator.put("parallel.recompute", 1.0, key);
+    if (translator.flag(key) == true) {
+      translator.put("parallel.recompute", 1.0, key);
+    }
   }
   for (const char* key :
        {"activation_checkpointing.number_checkpoints", "pipeline.activation_checkpoint_interval"}) {
-    if (translator.integer(key, 0) > 0) translator.put("parallel.recompute", 1.0, key);
+    if (translator.integer(key, 0) > 0) {
+      translator.put("parallel.recompute", 1.0, key);
+    }
   }
 }
 
@@ -91,8 +97,9 @@ void translate_precision(ConfigTranslator& translator) {
   const std::optional<bool> bf16 = translator.flag(bf16_key);
   const std::optional<bool> fp16 = translator.flag("fp16.enabled");
   const std::string jobs = translator.job_word("train.precision");
-  if (bf16 == true && fp16 == true)
+  if (bf16 == true && fp16 == true) {
     throw translator.reject(bf16_key, "fp16.enabled is too; choose one of them");
+  }
   if (bf16 == true) {
     translator.put("train.precision", "bf16"s, bf16_key);
   } else if (fp16 == true ||
@@ -106,7 +113,9 @@ void translate_precision(ConfigTranslator& translator) {
              (translator.in_job("train.precision") == nullptr && !translator.is_auto(bf16_key))) {
     translator.put("train.precision", "fp32"s, bf16_key);
   }
-  if (fp16 == true || translator.is_auto("fp16.enabled")) translate_loss_scale(translator);
+  if (fp16 == true || translator.is_auto("fp16.enabled")) {
+    translate_loss_scale(translator);
+  }
 }
 
 void translate_parallelism(ConfigTranslator& translator) {

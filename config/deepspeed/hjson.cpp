@@ -19,10 +19,18 @@ constexpr std::array<std::pair<const char*, const char*>, 5> quotes = {
     {{"'''", "'''"}, {"\"", "\""}, {"'", "'"}, {"\u201C", "\u201D"}, {"\u2018", "\u2019"}}};
 
 std::optional<Setting::Value> literal(const std::string& word) {
-  if (word == "true" || word == "false") return word == "true";
-  if (word == "null") return Setting::Other{};
-  if (const auto whole = parse_integer(word)) return *whole;
-  if (const auto real = number_in(word)) return *real;
+  if (word == "true" || word == "false") {
+    return word == "true";
+  }
+  if (word == "null") {
+    return Setting::Other{};
+  }
+  if (const auto whole = parse_integer(word)) {
+    return *whole;
+  }
+  if (const auto real = number_in(word)) {
+    return *real;
+  }
   return std::nullopt;
 }
 
@@ -32,12 +40,18 @@ class Parser {
 
   Settings parse() && {
     skip_blanks();
-    if (rest_.empty()) throw bad_input("{} is empty, but a DeepSpeed config is a JSON object", source_);
-    if (rest_.starts_with('[')) throw mistake("this is a list, but a DeepSpeed config is a JSON object");
+    if (rest_.empty()) {
+      throw bad_input("{} is empty, but a DeepSpeed config is a JSON object", source_);
+    }
+    if (rest_.starts_with('[')) {
+      throw mistake("this is a list, but a DeepSpeed config is a JSON object");
+    }
     const int opened = line_;
     read_members("", take("{") ? std::optional(opened) : std::nullopt, 0);
     skip_blanks();
-    if (!rest_.empty()) throw mistake(fmt::format("{} comes after the closing brace", next_words()));
+    if (!rest_.empty()) {
+      throw mistake(fmt::format("{} comes after the closing brace", next_words()));
+    }
     return std::move(settings_);
   }
 
@@ -57,7 +71,9 @@ class Parser {
   }
 
   bool take(std::string_view word) {
-    if (!rest_.starts_with(word)) return false;
+    if (!rest_.starts_with(word)) {
+      return false;
+    }
     advance(word.size());
     return true;
   }
@@ -68,7 +84,9 @@ class Parser {
         advance(rest_.find('\n'));
       } else if (rest_.starts_with("/*")) {
         const size_t end = rest_.find("*/", 2);
-        if (end == std::string_view::npos) throw mistake("this comment has no */ to close it");
+        if (end == std::string_view::npos) {
+          throw mistake("this comment has no */ to close it");
+        }
         advance(end + 2);
       } else if (!take("\n") &&
                  std::ranges::none_of(spaces, [&](const char* space) { return take(space); })) {
@@ -80,7 +98,9 @@ class Parser {
   // True at the end of a list or an object, which was opened on that line.
   bool closes(char closer, std::optional<int> opened) {
     skip_blanks();
-    if (!opened) return rest_.empty();
+    if (!opened) {
+      return rest_.empty();
+    }
     if (rest_.empty()) {
       throw bad_input("{}:{}: what opens here has no {} to close it", source_, *opened, closer);
     }
@@ -105,7 +125,9 @@ class Parser {
     std::optional<std::string> name = read_quoted();
     if (!name) {
       name = rest_.substr(0, rest_.find_first_of(" \t\n:,{}[]"));
-      if (name->empty()) throw mistake(fmt::format("a key should come here, and not {}", next_words()));
+      if (name->empty()) {
+        throw mistake(fmt::format("a key should come here, and not {}", next_words()));
+      }
       advance(name->size());
     }
     skip_blanks();
@@ -117,7 +139,9 @@ class Parser {
   }
 
   Setting read_value(const std::string& key, int depth) {
-    if (depth > deepest) throw mistake(fmt::format("the nesting is over {} deep", deepest));
+    if (depth > deepest) {
+      throw mistake(fmt::format("the nesting is over {} deep", deepest));
+    }
     skip_blanks();
     const int opened = line_;
     if (rest_.starts_with("${") || rest_.starts_with("{{")) {
@@ -128,8 +152,12 @@ class Parser {
       read_members(key + ".", opened, depth + 1);
       return {Setting::Table{}, "a section"};
     }
-    if (take("[")) return read_list(key, opened, depth + 1);
-    if (const auto text = read_quoted()) return {*text, fmt::format("{:?}", *text)};
+    if (take("[")) {
+      return read_list(key, opened, depth + 1);
+    }
+    if (const auto text = read_quoted()) {
+      return {*text, fmt::format("{:?}", *text)};
+    }
     return read_bare(key);
   }
 
@@ -184,7 +212,9 @@ class Parser {
 
   std::optional<std::string> read_quoted() {
     const auto* quote = std::ranges::find_if(quotes, [&](const auto& pair) { return take(pair.first); });
-    if (quote == quotes.end()) return std::nullopt;
+    if (quote == quotes.end()) {
+      return std::nullopt;
+    }
     const bool is_verbatim = quote == quotes.begin();
     std::string text;
     while (!take(quote->second)) {

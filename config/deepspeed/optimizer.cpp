@@ -22,12 +22,15 @@ void put_number(ConfigTranslator& translator, const char* name, const Bounds& bo
 }
 
 void refuse_flag(ConfigTranslator& translator, const char* name, const char* why) {
-  if (translator.flag(optimizer_key(name)) == true) throw translator.reject(optimizer_key(name), why);
+  if (translator.flag(optimizer_key(name)) == true) {
+    throw translator.reject(optimizer_key(name), why);
+  }
 }
 
 void refuse_number(ConfigTranslator& translator, const char* name, const char* why) {
-  if (translator.number(optimizer_key(name), non_negative) > 0)
+  if (translator.number(optimizer_key(name), non_negative) > 0) {
     throw translator.reject(optimizer_key(name), why);
+  }
 }
 
 // Gives Braid's name for it.
@@ -39,8 +42,12 @@ std::string type_of(ConfigTranslator& translator) {
   if (type == "adam" || type == "fusedadam" || type == "deepspeedcpuadam") {
     return translator.flag(optimizer_key("adam_w_mode")).value_or(true) ? "adamw" : "adam";
   }
-  if (type == "lamb" || type == "fusedlamb") return "lamb";
-  if (type == "adamw" || type == "sgd") return type.value_or("");
+  if (type == "lamb" || type == "fusedlamb") {
+    return "lamb";
+  }
+  if (type == "adamw" || type == "sgd") {
+    return type.value_or("");
+  }
   const bool is_one_bit = type == "onebitadam" || type == "onebitlamb" || type == "zerooneadam";
   throw translator.reject(
       "optimizer.type",
@@ -80,9 +87,13 @@ void translate_trust(ConfigTranslator& translator) {
 }  // namespace
 
 void translate_optimizer(ConfigTranslator& translator) {
-  if (!translator.has("optimizer.type") && !translator.has_section("optimizer.params")) return;
+  if (!translator.has("optimizer.type") && !translator.has_section("optimizer.params")) {
+    return;
+  }
   const std::string type = type_of(translator);
-  if (translator.has("optimizer.type")) translator.put("optimizer.type", type, "optimizer.type");
+  if (translator.has("optimizer.type")) {
+    translator.put("optimizer.type", type, "optimizer.type");
+  }
   put_number(translator, "lr", non_negative, 1e-3);
   const bool is_torchs_adamw = type == "adamw" && translator.flag(optimizer_key("torch_adam")) == true;
   put_number(translator, "weight_decay", non_negative, is_torchs_adamw ? 0.01 : 0);
@@ -95,7 +106,9 @@ void translate_optimizer(ConfigTranslator& translator) {
   refuse_flag(translator, "maximize", "Braid only minimises; remove it");
   refuse_number(translator, "max_grad_norm", "DeepSpeed refuses that too; use gradient_clipping");
   translator.job_word("optimizer.type") == "sgd" ? translate_sgd(translator) : translate_moments(translator);
-  if (type == "lamb") translate_trust(translator);
+  if (type == "lamb") {
+    translate_trust(translator);
+  }
 }
 
 }  // namespace braid::deepspeed

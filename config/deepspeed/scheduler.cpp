@@ -48,7 +48,9 @@ class Curve {
     const double floor = part("warmup_min_ratio", "start_lr", 0);
     put("type", "cosine"s, "");
     put("min_lr", part("cos_min_ratio", "min_lr", 1e-4), "cos_min_ratio");
-    if (floor > 0) put("first_lr", 0.0, "warmup_min_ratio");
+    if (floor > 0) {
+      put("first_lr", 0.0, "warmup_min_ratio");
+    }
     const int64_t rise = put_warmup(floor);
     const int64_t early = rise > 0 ? 1 : 0;
     const std::optional<int64_t> total = total_steps();
@@ -56,7 +58,9 @@ class Curve {
   }
 
   void one_cycle() {
-    for (const char* name : {"cycle_min_lr", "cycle_max_lr"}) require(name);
+    for (const char* name : {"cycle_min_lr", "cycle_max_lr"}) {
+      require(name);
+    }
     const double floor = rate("cycle_min_lr", "min_lr", 0);
     put_peak("cycle_max_lr", std::nullopt);
     const int64_t up = count("cycle_first_step_size", 1, 2000);
@@ -86,8 +90,12 @@ class Curve {
 
   void commit() {
     put("counts", "updates"s, "");
-    for (const std::string& key : job_keys().at("lr_schedule")) translator_.remove("lr_schedule." + key);
-    for (const auto& [key, entry] : keys_) translator_.put("lr_schedule." + key, entry.first, entry.second);
+    for (const std::string& key : job_keys().at("lr_schedule")) {
+      translator_.remove("lr_schedule." + key);
+    }
+    for (const auto& [key, entry] : keys_) {
+      translator_.put("lr_schedule." + key, entry.first, entry.second);
+    }
   }
 
  private:
@@ -96,7 +104,9 @@ class Curve {
   }
 
   void require(const char* name) const {
-    if (translator_.has(parameter(name)) || translator_.is_auto(parameter(name))) return;
+    if (translator_.has(parameter(name)) || translator_.is_auto(parameter(name))) {
+      return;
+    }
     throw translator_.reject(parameter(name), "this scheduler needs it");
   }
 
@@ -114,7 +124,9 @@ class Curve {
 
   void put_peak(const char* name, std::optional<double> otherwise) {
     const std::optional<double> peak = translator_.number(parameter(name), non_negative);
-    if (translator_.is_auto(parameter(name))) return;
+    if (translator_.is_auto(parameter(name))) {
+      return;
+    }
     const std::optional<double> rate = translator_.job_number("optimizer.lr");
     if (!peak && otherwise && rate && rate != otherwise && !translator_.is_given("optimizer.lr")) {
       translator_.warnings.push_back(
@@ -134,20 +146,26 @@ class Curve {
     const bool is_jobs = translator_.is_auto(parameter("warmup_num_steps")) ||
                          translator_.is_given("lr_schedule.warmup_steps");
     const int64_t wanted = is_jobs ? translator_.job_count("lr_schedule.warmup_steps").value_or(0) : given;
-    if (wanted == 0) return 0;
+    if (wanted == 0) {
+      return 0;
+    }
     const int64_t length = std::max<int64_t>(2, wanted);
     put("warmup_steps",
         translator_.is_auto(parameter("warmup_num_steps")) ? length : std::max<int64_t>(2, given),
         "warmup_num_steps");
     put("warmup_shape", is_linear ? "linear"s : "log"s, "warmup_type");
     put("delay_steps", int64_t{2}, "");
-    if (floor > 0) put("start_lr", floor, "warmup_min_lr");
+    if (floor > 0) {
+      put("start_lr", floor, "warmup_min_lr");
+    }
     return length;
   }
 
   std::optional<int64_t> total_steps() {
     require("total_num_steps");
-    if (const auto total = translator_.integer(parameter("total_num_steps"), 1)) return total;
+    if (const auto total = translator_.integer(parameter("total_num_steps"), 1)) {
+      return total;
+    }
     const auto jobs = translator_.job_count("lr_schedule.decay_steps");
     return jobs || translator_.is_given("train.epochs") ? jobs : translator_.job_count("train.steps");
   }
@@ -158,14 +176,20 @@ class Curve {
       start = rise - 1;
       end = rise;
     }
-    if (start != rise) put("decay_start", start, "total_num_steps");
-    if (end) put("decay_steps", *end, "total_num_steps");
+    if (start != rise) {
+      put("decay_start", start, "total_num_steps");
+    }
+    if (end) {
+      put("decay_steps", *end, "total_num_steps");
+    }
   }
 
   void put_tail(const char* key, const char* name) {
     const double period = translator_.number(parameter("decay_step_size"), non_negative).value_or(0);
     const double each_period = translator_.number(parameter(name), non_negative).value_or(0);
-    if (period > 0 && each_period > 0) put(key, each_period / period, name);
+    if (period > 0 && each_period > 0) {
+      put(key, each_period / period, name);
+    }
   }
 
   ConfigTranslator& translator_;
@@ -175,7 +199,9 @@ class Curve {
 }  // namespace
 
 void translate_scheduler(ConfigTranslator& translator) {
-  if (!translator.has("scheduler.type") && !translator.has_section("scheduler.params")) return;
+  if (!translator.has("scheduler.type") && !translator.has_section("scheduler.params")) {
+    return;
+  }
   const std::map<std::string, void (Curve::*)()> known = {{"warmuplr", &Curve::warmup},
                                                           {"warmupdecaylr", &Curve::warmup_decay},
                                                           {"warmupcosinelr", &Curve::warmup_cosine},
@@ -196,7 +222,9 @@ void translate_scheduler(ConfigTranslator& translator) {
   for (const char* name :
        {"warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type", "warmup_min_ratio",
         "cos_min_ratio", "total_num_steps", "cycle_min_lr", "cycle_max_lr"}) {
-    if (!translator.has(parameter(name)) || translator.was_read(parameter(name))) continue;
+    if (!translator.has(parameter(name)) || translator.was_read(parameter(name))) {
+      continue;
+    }
     throw translator.reject(parameter(name),
                             fmt::format("{} does not take it; remove it, or choose another scheduler",
                                         translator.config().at("scheduler.type").text));

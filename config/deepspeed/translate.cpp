@@ -12,7 +12,9 @@ namespace {
 void note_overrides(std::vector<std::string>& notes, const Settings& before, const Settings& after,
                     const std::string& remover) {
   for (const auto& [key, old] : before) {
-    if (std::holds_alternative<Setting::Table>(old.value)) continue;
+    if (std::holds_alternative<Setting::Table>(old.value)) {
+      continue;
+    }
     const auto now = after.find(key);
     if (now == after.end()) {
       notes.push_back(
@@ -39,7 +41,9 @@ void translate_all(ConfigTranslator& translator, const StartupInfo& startup_info
   } catch (const Error& error) {
     // A misspelt key may be the cause.
     std::string message = error.what();
-    for (const std::string& warning : translator.warnings) message += "\n  " + warning;
+    for (const std::string& warning : translator.warnings) {
+      message += "\n  " + warning;
+    }
     throw Error(error.status(), message);
   }
 }
@@ -55,7 +59,9 @@ void adopt_batch_sizes(Job& job, const Translation& translation, const std::file
   job.parallel.subjects["micro_batch"] = parallel.subject("micro_batch");
   for (const char* key : {"train.batch", "parallel.micro_batch"}) {
     job.settings.erase(key);
-    if (translation.settings.contains(key)) job.settings[key] = translation.settings.at(key).text;
+    if (translation.settings.contains(key)) {
+      job.settings[key] = translation.settings.at(key).text;
+    }
   }
   job.notes.insert(job.notes.end(), translation.notes.begin(), translation.notes.end());
   job.warnings = translation.warnings;
@@ -87,7 +93,9 @@ Translation translate(const JobSources& sources, const StartupInfo& startup_info
 
 Job job_of(const JobSources& sources, JobUse use) {
   Job job = job_from(translate(sources, unknown_outset).settings, sources.job_file, use);
-  if (!sources.config_file) return job;
+  if (!sources.config_file) {
+    return job;
+  }
   job.fitting = [sources](Job& fitted, const StartupInfo& startup_info) {
     adopt_batch_sizes(fitted, translate(sources, startup_info), sources.job_file);
   };

@@ -17,13 +17,19 @@ const Setting* find(const Settings& settings, const std::string& key) {
 // Hjson counts the comma after a bare word, such as Python's True, as one of its letters.
 std::optional<std::string> word_of(const Setting* setting) {
   const auto* text = setting != nullptr ? std::get_if<std::string>(&setting->value) : nullptr;
-  if (text == nullptr) return std::nullopt;
+  if (text == nullptr) {
+    return std::nullopt;
+  }
   return trimmed(lower_case(text->substr(0, text->size() - (text->ends_with(',') ? 1 : 0))));
 }
 
 std::optional<double> numeric_value(const Setting& setting) {
-  if (const auto* whole = std::get_if<int64_t>(&setting.value)) return static_cast<double>(*whole);
-  if (const auto* real = std::get_if<double>(&setting.value)) return *real;
+  if (const auto* whole = std::get_if<int64_t>(&setting.value)) {
+    return static_cast<double>(*whole);
+  }
+  if (const auto* real = std::get_if<double>(&setting.value)) {
+    return *real;
+  }
   return number_in(word_of(&setting).value_or(""));
 }
 
@@ -47,16 +53,24 @@ const Setting* ConfigTranslator::read(const std::string& key) {
 
 std::optional<bool> ConfigTranslator::flag(const std::string& key) {
   const Setting* setting = read(key);
-  if (setting == nullptr) return std::nullopt;
+  if (setting == nullptr) {
+    return std::nullopt;
+  }
   const std::string text = word_of(setting).value_or(setting->text);
-  if (text == "true" || text == "1") return true;
-  if (text == "false" || text == "0") return false;
+  if (text == "true" || text == "1") {
+    return true;
+  }
+  if (text == "false" || text == "0") {
+    return false;
+  }
   throw reject(key, "it must be true or false");
 }
 
 std::optional<int64_t> ConfigTranslator::integer(const std::string& key, int64_t least, int64_t most) {
   const Setting* setting = read(key);
-  if (setting == nullptr) return std::nullopt;
+  if (setting == nullptr) {
+    return std::nullopt;
+  }
   const double value = numeric_value(*setting).value_or(NAN);
   if (value == std::floor(value) &&
       Bounds{static_cast<double>(least), static_cast<double>(most)}.contains(value)) {
@@ -69,7 +83,9 @@ std::optional<int64_t> ConfigTranslator::integer(const std::string& key, int64_t
 
 std::optional<double> ConfigTranslator::number(const std::string& key, const Bounds& bounds) {
   const Setting* setting = read(key);
-  if (setting == nullptr) return std::nullopt;
+  if (setting == nullptr) {
+    return std::nullopt;
+  }
   double value = numeric_value(*setting).value_or(NAN);
   if (const auto* list = std::get_if<std::vector<double>>(&setting->value);
       list != nullptr && !list->empty()) {
@@ -78,13 +94,17 @@ std::optional<double> ConfigTranslator::number(const std::string& key, const Bou
       throw reject(key, "Braid has one group of parameters; give one number");
     }
   }
-  if (!bounds.contains(value)) throw reject(key, fmt::format("it must be a number {}", bounds.wording()));
+  if (!bounds.contains(value)) {
+    throw reject(key, fmt::format("it must be a number {}", bounds.wording()));
+  }
   return value;
 }
 
 std::optional<std::vector<double>> ConfigTranslator::numbers(const std::string& key, const Bounds& bounds) {
   const Setting* setting = read(key);
-  if (setting == nullptr) return std::nullopt;
+  if (setting == nullptr) {
+    return std::nullopt;
+  }
   const auto* list = std::get_if<std::vector<double>>(&setting->value);
   if (list == nullptr || list->empty() ||
       !std::ranges::all_of(*list, [&](double value) { return bounds.contains(value); })) {
@@ -95,13 +115,17 @@ std::optional<std::vector<double>> ConfigTranslator::numbers(const std::string& 
 
 std::optional<std::string> ConfigTranslator::word(const std::string& key) {
   const Setting* setting = read(key);
-  if (setting != nullptr && !word_of(setting)) throw reject(key, "it must be a name, in quotes");
+  if (setting != nullptr && !word_of(setting)) {
+    throw reject(key, "it must be a name, in quotes");
+  }
   return word_of(setting);
 }
 
 // A key that is absent has its section's line.
 std::string ConfigTranslator::origin_of(std::string key) const {
-  while (!config_.contains(key) && key.find('.') != std::string::npos) key.erase(key.rfind('.'));
+  while (!config_.contains(key) && key.find('.') != std::string::npos) {
+    key.erase(key.rfind('.'));
+  }
   return config_.contains(key) ? config_.at(key).origin : source_;
 }
 

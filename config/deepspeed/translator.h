@@ -44,7 +44,9 @@ class ConfigTranslator {
   void put(const std::string& job_key, const Setting::Value& value, const std::string& cause);
   template <class Value>
   void put(const std::string& job_key, const std::optional<Value>& value, const std::string& cause) {
-    if (value) put(job_key, Setting::Value(*value), cause);
+    if (value) {
+      put(job_key, Setting::Value(*value), cause);
+    }
   }
   void remove(const std::string& job_key) { job_.erase(job_key); }
 

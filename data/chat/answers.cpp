@@ -30,14 +30,18 @@ std::string_view tail_of(const jinja::Rendering& rendering) {
 
 // Without the empty ones at the end, which a template may write anywhere.
 std::span<const jinja::Trace> up_to_last_text(std::span<const jinja::Trace> traces) {
-  while (traces.size() > 1 && traces.back().extent.size() == 0) traces = traces.first(traces.size() - 1);
+  while (traces.size() > 1 && traces.back().extent.size() == 0) {
+    traces = traces.first(traces.size() - 1);
+  }
   return traces;
 }
 
 }  // namespace
 
 std::string_view leading_tag(std::string_view text) {
-  if (!text.starts_with('<')) return {};
+  if (!text.starts_with('<')) {
+    return {};
+  }
   const size_t end = text.substr(0, most_tag_bytes).find_first_of("<>\n", 1);
   return end != std::string_view::npos && text[end] == '>' ? text.substr(0, end + 1) : std::string_view();
 }
@@ -55,15 +59,21 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
   const jinja::Rendering answered = first(2, false);
   const jinja::Rendering continued = first(3, false);
   const std::vector<MessageRun> runs = runs_in(continued, input)[1];
-  if (runs.empty()) return;
+  if (runs.empty()) {
+    return;
+  }
   const MessageRun& run = runs.front();
   const std::string_view before = Extent{run.room.begin, run.traces.front().extent.begin}.of(continued.text);
   const std::string_view after = Extent{run.traces.back().extent.end, run.room.end}.of(continued.text);
 
   header = tail_of(invited).substr(shared_units(tail_of(invited), tail_of(asked)));
   has_generation_prompt = !header.empty();
-  if (!has_generation_prompt) header = before.substr(shared_units(before, tail_of(asked)));
-  if (is_blank(header)) header.clear();
+  if (!has_generation_prompt) {
+    header = before.substr(shared_units(before, tail_of(asked)));
+  }
+  if (is_blank(header)) {
+    header.clear();
+  }
 
   const std::string_view next = trim_start(after, is_space);
   turn_end = !end_text.empty() && next.starts_with(end_text) ? std::string_view(end_text) : leading_tag(next);
@@ -83,7 +93,9 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
 }
 
 bool TurnFormat::has_part_of_header(std::string_view text) const {
-  if (text.find(header_start()) != std::string_view::npos) return true;
+  if (text.find(header_start()) != std::string_view::npos) {
+    return true;
+  }
   return !is_blank(text) && trim_end(header, is_space).ends_with(trim_end(text, is_space));
 }
 
@@ -92,8 +104,12 @@ std::vector<std::vector<MessageRun>> runs_in(const jinja::Rendering& rendering, 
   const std::span traces(rendering.traces);
   for (size_t begin = 0, end = 0; begin < traces.size(); begin = end) {
     const size_t message = input.message_of(traces[begin]);
-    while (end < traces.size() && input.message_of(traces[end]) == message) ++end;
-    if (message == ChatInput::no_message) continue;
+    while (end < traces.size() && input.message_of(traces[end]) == message) {
+      ++end;
+    }
+    if (message == ChatInput::no_message) {
+      continue;
+    }
     runs[message].push_back(
         {.traces = traces.subspan(begin, end - begin),
          .room = {begin > 0 ? traces[begin - 1].extent.end : 0,
@@ -113,7 +129,9 @@ AnswerFinder::AnswerFinder(const ChatRenderer& renderer, const TurnFormat& forma
   size_t user = system_messages_;
   for (size_t index = 0; index < chat.messages.size(); ++index) {
     last_user_.push_back(user);
-    if (chat.messages[index].role == "user") user = index;
+    if (chat.messages[index].role == "user") {
+      user = index;
+    }
   }
 }
 
@@ -125,7 +143,9 @@ std::vector<Extent> AnswerFinder::find(size_t message, std::span<const MessageRu
   };
   const auto later = std::ranges::find_if(runs.subspan(1), has_words);
   jinja::Members members = input_.messages[message].as_members();
-  if (later != runs.end()) members.emplace_back("content", jinja::Value::string(""));
+  if (later != runs.end()) {
+    members.emplace_back("content", jinja::Value::string(""));
+  }
 
   const MessageRun& run = runs.front();
   const size_t begin = start_of(run, prompt_after(run, message));
@@ -142,18 +162,28 @@ jinja::List AnswerFinder::context_of(size_t message) const {
   jinja::List context(input_.messages.begin(),
                       input_.messages.begin() + static_cast<ptrdiff_t>(system_messages_));
   const size_t user = last_user_[message];
-  if (user == message) return context;
+  if (user == message) {
+    return context;
+  }
   size_t first = message - 1;
-  while (first > user && chat_.messages[first].role != "assistant") --first;
-  if (first > user) context.push_back(input_.messages[user]);
-  for (size_t index = first; index < message; ++index) context.push_back(input_.messages[index]);
+  while (first > user && chat_.messages[first].role != "assistant") {
+    --first;
+  }
+  if (first > user) {
+    context.push_back(input_.messages[user]);
+  }
+  for (size_t index = first; index < message; ++index) {
+    context.push_back(input_.messages[index]);
+  }
   return context;
 }
 
 // The template's text from the start of the run's room to the end of the generation prompt.
 std::string AnswerFinder::prompt_after(const MessageRun& run, size_t message) const {
   const auto is_comparable = [&](const std::optional<jinja::Rendering>& prompt) {
-    if (!prompt) return false;
+    if (!prompt) {
+      return false;
+    }
     return (prompt->traces.empty() ? ChatInput::no_message : input_.message_of(prompt->traces.back())) ==
            run.previous_message;
   };
@@ -175,15 +205,21 @@ std::string AnswerFinder::closing_of(size_t message, const jinja::Value& answer)
     jinja::List messages = context_of(message);
     messages.push_back(answer);
     answered = renderer_.attempt(input_, std::move(messages), false);
-    if (!answered) return format_.turn_end;
+    if (!answered) {
+      return format_.turn_end;
+    }
   }
   const jinja::Rendering& rendering = answered ? *answered : whole_;
   const auto is_of_answer = [&](const jinja::Trace& trace) { return input_.message_of(trace) == message; };
   const auto first = std::ranges::find_if(rendering.traces, is_of_answer);
-  if (first == rendering.traces.end()) return format_.turn_end;
+  if (first == rendering.traces.end()) {
+    return format_.turn_end;
+  }
   const auto traces = up_to_last_text({first, std::find_if_not(first, rendering.traces.end(), is_of_answer)});
   std::string_view closing = std::string_view(rendering.text).substr(traces.back().extent.end);
-  if (closing.ends_with(format_.trailer)) closing.remove_suffix(format_.trailer.size());
+  if (closing.ends_with(format_.trailer)) {
+    closing.remove_suffix(format_.trailer.size());
+  }
   return std::string(closing);
 }
 
@@ -219,7 +255,9 @@ size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) co
         text_from(start + matched).starts_with(reasoning_end)) {
       return start + matched + reasoning_end.size();
     }
-    if (prompt.substr(0, matched).ends_with(reasoning_start)) matched -= reasoning_start.size();
+    if (prompt.substr(0, matched).ends_with(reasoning_start)) {
+      matched -= reasoning_start.size();
+    }
     const size_t block = prompt.substr(0, matched).rfind("\n<");
     if (block != std::string_view::npos && prompt.ends_with(header) &&
         block >= prompt.size() - header.size() + opening.size()) {
@@ -236,7 +274,9 @@ size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) co
   const bool ends_with_space = trim_end(prompt, is_space).size() < prompt.size();
   const auto has_text = [](const jinja::Trace& trace) { return trace.extent.size() > 0; };
   const auto text = std::ranges::find_if(run.traces, has_text);
-  if (!ends_with_space || text == run.traces.end() || text->extent.begin < start) return start;
+  if (!ends_with_space || text == run.traces.end() || text->extent.begin < start) {
+    return start;
+  }
   return start + leading_space(Extent{start, text->extent.begin}.of(whole_.text));
 }
 
@@ -277,7 +317,9 @@ size_t AnswerFinder::end_of(const MessageRun& run, std::string_view closing) con
       end = at + size;
     }
   }
-  if (end == 0) end = trim_end(after.substr(0, length), is_space).size();
+  if (end == 0) {
+    end = trim_end(after.substr(0, length), is_space).size();
+  }
   return last->extent.end + (end > 0 ? end : length);
 }
 

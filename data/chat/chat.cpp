@@ -68,12 +68,16 @@ std::vector<Target> by_generation_blocks(const text::jinja::Rendering& whole,
       const FoundAnswer& answer = answers[index];
       for (size_t next = index + 1; next < answers.size() && answers[next].extents.front().begin < block.end;
            ++next) {
-        if (answers[next].is_marked == answer.is_marked) continue;
+        if (answers[next].is_marked == answer.is_marked) {
+          continue;
+        }
         throw bad_input(
             "it joins messages of the assistant, of which only some are to be trained; put another role's "
             "between them");
       }
-      if (!answer.is_marked) continue;
+      if (!answer.is_marked) {
+        continue;
+      }
       const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
       if (block.begin >= answer.room_begin && format.has_part_of_header(before.of(whole.text))) {
         block.begin = before.end;
@@ -109,7 +113,9 @@ struct ChatTemplate::Parts {
           {"assistant", "Answer", {{"reasoning_content", reasoning}, {"thinking", reasoning}}}}});
     const auto rendering = renderer.attempt(input, input.messages, false).value_or(text::jinja::Rendering());
     const std::vector<text::MessageRun> runs = text::runs_in(rendering, input)[1];
-    if (runs.empty()) return;
+    if (runs.empty()) {
+      return;
+    }
     const auto traces = runs.front().traces;
     inner_tokens =
         tokenizer->encode(Extent{traces.front().extent.begin, traces.back().extent.end}.of(rendering.text));
@@ -118,7 +124,9 @@ struct ChatTemplate::Parts {
   // The length of a start of the text that has more than `most_tokens`.
   size_t bytes_for(std::string_view whole, size_t tokens, size_t most_tokens) const {
     constexpr size_t spare_tokens = 64;
-    if (tokens <= most_tokens + spare_tokens) return whole.size();
+    if (tokens <= most_tokens + spare_tokens) {
+      return whole.size();
+    }
     size_t bytes = text::character_start(whole, whole.size() / tokens * (most_tokens + spare_tokens));
     while (bytes < whole.size() &&
            tokenizer->encode(whole.substr(0, bytes)).size() < most_tokens + spare_tokens) {
@@ -128,7 +136,9 @@ struct ChatTemplate::Parts {
   }
 
   bool can_stop(Token token, std::optional<Token> end) const {
-    if (token == end || std::ranges::binary_search(tokenizer->specials().all, token)) return true;
+    if (token == end || std::ranges::binary_search(tokenizer->specials().all, token)) {
+      return true;
+    }
     const std::string text = tokenizer->decode({&token, 1}, true);
     return !format.is_ended_by_next_turn && !text.empty() && text::leading_tag(text) == text;
   }
@@ -151,8 +161,12 @@ struct ChatTemplate::Parts {
         result.loses_context |= solid_bytes > 0 && written[origin] == 0;
         continue;
       }
-      if (written[origin] < solid_bytes) is_shortened[message] = true;
-      if (written[origin] > 0) has_text[message] = true;
+      if (written[origin] < solid_bytes) {
+        is_shortened[message] = true;
+      }
+      if (written[origin] > 0) {
+        has_text[message] = true;
+      }
     }
 
     const auto runs = text::runs_in(whole, input);
@@ -160,14 +174,18 @@ struct ChatTemplate::Parts {
     std::vector<FoundAnswer> answers;
     for (size_t index = 0; index < chat.messages.size(); ++index) {
       const ChatMessage& message = chat.messages[index];
-      if (message.role != "assistant") continue;
+      if (message.role != "assistant") {
+        continue;
+      }
       const bool is_emptied = is_shortened[index] && !has_text[index];
       if (message.is_trained) {
         ++result.answers;
         result.shortened_answers += is_shortened[index] && !is_emptied ? 1 : 0;
         result.emptied_answers += is_emptied ? 1 : 0;
       }
-      if (runs[index].empty() || runs[index].front().room.begin >= most_bytes) continue;
+      if (runs[index].empty() || runs[index].front().room.begin >= most_bytes) {
+        continue;
+      }
       const bool is_continued =
           index + 1 < chat.messages.size() && chat.messages[index + 1].role == "assistant";
       answers.push_back({finder.find(index, runs[index]), runs[index].front().room.begin,
@@ -179,7 +197,9 @@ struct ChatTemplate::Parts {
 
   std::vector<Target> targets_of(const text::jinja::Rendering& whole,
                                  const std::vector<FoundAnswer>& answers) const {
-    if (!whole.generated.empty()) return by_generation_blocks(whole, answers, format);
+    if (!whole.generated.empty()) {
+      return by_generation_blocks(whole, answers, format);
+    }
     std::vector<Target> targets;
     for (const FoundAnswer& answer : answers) {
       if (answer.is_marked && answer.extents.front().size() > 0) {
@@ -198,14 +218,18 @@ struct ChatTemplate::Parts {
     };
     const std::string last = tokenizer->decode({&result.tokens.back(), 1}, true);
     size_t inside = std::min(last.size(), offset);
-    while (inside > 0 && !whole.substr(offset - inside).starts_with(last)) --inside;
+    while (inside > 0 && !whole.substr(offset - inside).starts_with(last)) {
+      --inside;
+    }
     const bool is_split = inside > 0 && inside < last.size();
     if (is_split) {
       result.tokens.pop_back();
       append(tokenizer->encode(last.substr(0, inside)), true);
     }
     append({end}, true);
-    if (is_split) append(tokenizer->encode(last.substr(inside)), false);
+    if (is_split) {
+      append(tokenizer->encode(last.substr(inside)), false);
+    }
     result.stop_tokens.insert(end);
     ++result.added_ends;
   }
@@ -221,7 +245,9 @@ struct ChatTemplate::Parts {
       for (ptrdiff_t count = 16; count < last - chat.messages.begin(); count *= 2) {
         Chat start{{chat.messages.begin(), std::find_if(chat.messages.begin() + count, last, is_user)},
                    chat.variables};
-        if (encode(start, end, 0).tokens.size() <= most_tokens) continue;
+        if (encode(start, end, 0).tokens.size() <= most_tokens) {
+          continue;
+        }
         start.messages.insert(start.messages.end(), std::prev(last), chat.messages.end());
         return encode(start, end, most_tokens);
       }
@@ -237,7 +263,9 @@ struct ChatTemplate::Parts {
 
     EncodedChat result;
     const auto copy_up_to = [&](size_t& from, size_t to, bool is_answer) {
-      for (; from < to; ++from) result.tokens.push_back(tokens[from]);
+      for (; from < to; ++from) {
+        result.tokens.push_back(tokens[from]);
+      }
       result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
     };
     text::TokenPlaces places(*tokenizer, whole.text, tokens);
@@ -247,7 +275,9 @@ struct ChatTemplate::Parts {
       bool is_marked = false;
       bool has_stopped = false;
       for (const Extent& stretch : stretches) {
-        if (stretch.begin >= most_bytes) break;
+        if (stretch.begin >= most_bytes) {
+          break;
+        }
         const Extent marked = places.covering(stretch);
         copy_up_to(copied, marked.begin, false);
         copy_up_to(copied, marked.end, true);
@@ -256,12 +286,18 @@ struct ChatTemplate::Parts {
         while (solid > marked.begin + 1 && !can_stop(tokens[solid - 1], end) && is_space(tokens[solid - 1])) {
           --solid;
         }
-        if (solid == marked.begin) continue;
+        if (solid == marked.begin) {
+          continue;
+        }
         is_marked = true;
         const Token last = tokens[solid - 1];
-        if (!can_stop(last, end)) continue;
+        if (!can_stop(last, end)) {
+          continue;
+        }
         has_stopped = true;
-        if (std::ranges::count(inner_tokens, last) == 0) result.stop_tokens.insert(last);
+        if (std::ranges::count(inner_tokens, last) == 0) {
+          result.stop_tokens.insert(last);
+        }
       }
       if (is_marked && needs_end && !has_stopped && end) {
         add_end(*end, whole.text, stretches.back().end, result);
@@ -316,7 +352,9 @@ bool ChatTemplate::mentions(std::string_view name) const {
            (std::isalnum(static_cast<unsigned char>(source[at])) != 0 || source[at] == '_');
   };
   for (size_t at = source.find(name); at != std::string_view::npos; at = source.find(name, at + 1)) {
-    if (!is_in_word(at - 1) && !is_in_word(at + name.size())) return true;
+    if (!is_in_word(at - 1) && !is_in_word(at + name.size())) {
+      return true;
+    }
   }
   return false;
 }

@@ -80,9 +80,13 @@ void ChatRenderer::find_needs() {
 }
 
 Value ChatRenderer::content_of(const ChatMessage& message, jinja::Origin origin) const {
-  if (!message.content && needs_.null_content) return Value::none();
+  if (!message.content && needs_.null_content) {
+    return Value::none();
+  }
   Value text = Value::string(message.content.value_or("")).from(origin);
-  if (!needs_.content_parts) return text;
+  if (!needs_.content_parts) {
+    return text;
+  }
   return Value::list({Value::dict({{"type", Value::string("text")}, {"text", text}})});
 }
 
@@ -94,7 +98,9 @@ Value ChatRenderer::in_needed_form(const Value& call) const {
   if (needs_.string_arguments && arguments.is_dict()) {
     return with_member(call, "arguments", Value::string(jinja::to_json(arguments)));
   }
-  if (!needs_.object_arguments || !arguments.is_string()) return call;
+  if (!needs_.object_arguments || !arguments.is_string()) {
+    return call;
+  }
   const std::string& text = arguments.as_string();
   return with_member(call, "arguments", about("the arguments of a tool call", [&] {
                        return jinja::from_json(text.empty() ? "{}" : text);
@@ -104,7 +110,9 @@ Value ChatRenderer::in_needed_form(const Value& call) const {
 void ChatRenderer::require_known_role(const std::string& role, size_t index) const {
   const std::vector<std::string> usual = {"system", "user", "assistant", "tool"};
   const auto is_quoted = [&](char mark) { return source_.find(mark + role + mark) != std::string::npos; };
-  if (std::ranges::count(usual, role) > 0 || (!role.empty() && (is_quoted('"') || is_quoted('\'')))) return;
+  if (std::ranges::count(usual, role) > 0 || (!role.empty() && (is_quoted('"') || is_quoted('\'')))) {
+    return;
+  }
   const std::string nearest = nearest_name(role.substr(0, 40), usual);
   const bool is_slip = edit_distance(role.substr(0, 40), nearest) <= 2;
   throw bad_input("message {} has the role {}, which the template does not know; {}", index + 1,

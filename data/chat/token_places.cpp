@@ -31,7 +31,9 @@ TokenPlaces::Place TokenPlaces::within_margins(size_t offset) const {
 }
 
 TokenPlaces::Place TokenPlaces::find(size_t offset) {
-  if (offset == text_.size()) return {.index = tokens_.size()};
+  if (offset == text_.size()) {
+    return {.index = tokens_.size()};
+  }
   Place place = within_margins(offset);
   const std::vector<Token> stretch =
       offset >= last_.offset ? encode(last_.margins.begin, place.margins.end) : std::vector<Token>();

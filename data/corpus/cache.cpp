@@ -17,12 +17,16 @@ namespace fs = std::filesystem;
 
 std::string key_of(const InputFiles& inputs, const Preparation& preparation, const Recipe& recipe) {
   std::string text = fmt::format("{} {}\n", entry_version, recipe.tokenizer->fingerprint());
-  for (const std::string& option : preparation.options) text += fmt::format("{} {}\n", option.size(), option);
+  for (const std::string& option : preparation.options) {
+    text += fmt::format("{} {}\n", option.size(), option);
+  }
   return checksum_of(text + inputs.description());
 }
 
 void check_ids(const Tally& tally, const Paths& files, const Recipe& recipe) {
-  if (tally.largest_id < recipe.vocab) return;
+  if (tally.largest_id < recipe.vocab) {
+    return;
+  }
   throw bad_input(
       "{}: token {} is outside the vocabulary, as model.vocab is {}; raise it to the tokenizer's {}, or use "
       "the model's own tokenizer",
@@ -78,25 +82,35 @@ Entry find_or_make(const Preparation& preparation, const Recipe& recipe, std::ve
   // The entry may be there already, and the way to its sources have been closed since.
   const fs::perms withheld = withheld_permissions(preparation.files, recipe.cache);
   std::error_code ignored;
-  if (withheld != fs::perms::none) fs::permissions(path, withheld, fs::perm_options::remove, ignored);
+  if (withheld != fs::perms::none) {
+    fs::permissions(path, withheld, fs::perm_options::remove, ignored);
+  }
 
-  if (auto entry = find()) return *entry;
+  if (auto entry = find()) {
+    return *entry;
+  }
   const auto claim = wait_for_claim(partial, withheld, preparation.files, recipe);
-  if (auto entry = find()) return *entry;
+  if (auto entry = find()) {
+    return *entry;
+  }
   if (!is_absent(path)) {
     notes.push_back(
         fmt::format("{} was damaged, so {} was tokenized again", path.string(), name_of(preparation.files)));
   }
   write_entry(partial, key, inputs, preparation, recipe);
   publish(partial, path);
-  if (auto entry = find()) return *entry;
+  if (auto entry = find()) {
+    return *entry;
+  }
   throw cache_error(failure("{} does not hold what was just written to it", path.string()));
 }
 
 }  // namespace
 
 Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes) {
-  if (recipe.cache.empty()) throw cache_error(bad_input("there is no folder for the cache"));
+  if (recipe.cache.empty()) {
+    throw cache_error(bad_input("there is no folder for the cache"));
+  }
   Entry entry = find_or_make(preparation, recipe, notes);
   check_ids(entry.tally, preparation.files, recipe);
   return entry;

@@ -22,7 +22,9 @@ namespace {
 void remove_stale_temporaries(const std::filesystem::path& folder) {
   for (const std::string& name : names_in(folder)) {
     const size_t key_end = name.find_first_not_of("0123456789abcdef");
-    if (key_end != Checksum::digits || name.substr(key_end) != ".partial") continue;
+    if (key_end != Checksum::digits || name.substr(key_end) != ".partial") {
+      continue;
+    }
     try {
       Claim::attempt(folder / name, std::filesystem::perms::group_all | std::filesystem::perms::others_all);
     } catch (const Error&) {
@@ -38,7 +40,9 @@ std::unique_ptr<Claim> Claim::await(const std::filesystem::path& path, std::file
   make_folder(path.parent_path());
   remove_stale_temporaries(path.parent_path());
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
-    if (auto claim = attempt(path, withheld)) return claim;
+    if (auto claim = attempt(path, withheld)) {
+      return claim;
+    }
     mark_progress();
     if (!task.empty() && waited.seconds() > 1) {
       print_error(fmt::format("Waiting for another process to {}\n", std::exchange(task, "")));
@@ -49,10 +53,14 @@ std::unique_ptr<Claim> Claim::await(const std::filesystem::path& path, std::file
 std::unique_ptr<Claim> Claim::attempt(const std::filesystem::path& path, std::filesystem::perms withheld) {
   const int descriptor =
       ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666U & ~static_cast<mode_t>(withheld));
-  if (descriptor < 0) throw bad_input("cannot write {}: {}", path.string(), system_reason());
+  if (descriptor < 0) {
+    throw bad_input("cannot write {}: {}", path.string(), system_reason());
+  }
   auto claim = std::make_unique<Claim>(path, descriptor);
   if (::flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK || errno == EINTR) return nullptr;
+    if (errno == EWOULDBLOCK || errno == EINTR) {
+      return nullptr;
+    }
     throw bad_input("cannot lock {}, which needs a file system with flock: {}", path.string(),
                     system_reason());
   }
@@ -62,7 +70,9 @@ std::unique_ptr<Claim> Claim::attempt(const std::filesystem::path& path, std::fi
 }
 
 Claim::~Claim() {
-  if (is_locked_ && is_still_named()) ::unlink(path_.c_str());
+  if (is_locked_ && is_still_named()) {
+    ::unlink(path_.c_str());
+  }
   ::close(descriptor_);
 }
 

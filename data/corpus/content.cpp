@@ -78,7 +78,9 @@ class ChangeGuard {
   void around(const Read& read) const {
     check();
     read();
-    while (check()) read();
+    while (check()) {
+      read();
+    }
   }
 
  private:
@@ -86,7 +88,9 @@ class ChangeGuard {
   bool check() const {
     const std::scoped_lock lock(mutex_);
     const std::optional<FileStamp> now = stamp_of(file_.path);
-    if (!now || now->inode != file_.stamp.inode || now == file_.stamp) return false;
+    if (!now || now->inode != file_.stamp.inode || now == file_.stamp) {
+      return false;
+    }
     now->wait_for_next_tick();
     ProgressBar unseen("", now->bytes, /*is_shown=*/false);
     if (now->bytes != file_.stamp.bytes || checksum_of_file(file_.path, unseen) != file_.checksum) {
@@ -139,7 +143,9 @@ class GuardedImages final : public Images {
 }  // namespace
 
 std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& recipe) {
-  if (files.bytes() < least_cached_bytes || recipe.cache.empty()) return compute_checksums(files, recipe);
+  if (files.bytes() < least_cached_bytes || recipe.cache.empty()) {
+    return compute_checksums(files, recipe);
+  }
   const std::string key = checksum_of("checksums\n" + files.description());
   const std::filesystem::path path = recipe.cache / (key + ".checksums");
   const std::filesystem::path partial = recipe.cache / (key + ".partial");
@@ -150,9 +156,13 @@ std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& r
                            recipe.shows_progress ? "checksum " + name_of(files.paths()) : "");
     });
   }
-  if (auto stored = stored_checksums(path); stored.size() == files.paths().size()) return stored;
+  if (auto stored = stored_checksums(path); stored.size() == files.paths().size()) {
+    return stored;
+  }
   std::vector<std::string> checksums = compute_checksums(files, recipe);
-  if (!claim) return checksums;
+  if (!claim) {
+    return checksums;
+  }
   FirstError().attempt([&] {
     const std::string lines = fmt::to_string(fmt::join(checksums, "\n"));
     File(partial, File::Mode::create).write(lines + "\n" + checksum_of(lines));

@@ -24,7 +24,9 @@ Error first_invalid_utf8(const File& file) {
   for (int64_t offset = start_of_text(file); offset < file.size();) {
     const std::string text = bytes_at(file, offset, mebibyte);
     const size_t valid = valid_utf8_length(text);
-    if (valid == 0) return invalid_utf8(file.path(), place, text[0]);
+    if (valid == 0) {
+      return invalid_utf8(file.path(), place, text[0]);
+    }
     place.advance_over(std::string_view(text).substr(0, valid));
     offset += static_cast<int64_t>(valid);
   }
@@ -33,7 +35,9 @@ Error first_invalid_utf8(const File& file) {
 
 std::vector<Token> encode(const File& file, int64_t begin, int64_t end, const Tokenizer& tokenizer) {
   const std::string text = bytes_at(file, begin, end - begin);
-  if (valid_utf8_length(text) != text.size()) throw first_invalid_utf8(file);
+  if (valid_utf8_length(text) != text.size()) {
+    throw first_invalid_utf8(file);
+  }
   return tokenizer.encode(text);
 }
 
@@ -62,7 +66,9 @@ std::optional<Cut> cut_near(const File& file, int64_t offset, const Tokenizer& t
   for (int64_t at = next_character(file, offset); at < offset + search_bytes;
        at = next_character(file, at + 1)) {
     const std::vector<Token> before = encode(file, from, at, tokenizer);
-    if (!starts_with(around, before)) continue;
+    if (!starts_with(around, before)) {
+      continue;
+    }
     return Cut{{at, to, {around.begin() + std::ssize(before), around.end()}}, {at, from, before}};
   }
   return std::nullopt;
@@ -87,7 +93,9 @@ Passage Cutter::next() {
   const int64_t size = file_.size();
   for (int64_t offset = begin_.offset + piece_bytes_; offset + 2 * margin_bytes < size;
        offset += piece_bytes_ / 8) {
-    if (offset - begin_.offset > most_piece_bytes) throw uncuttable(file_.path(), begin_.offset);
+    if (offset - begin_.offset > most_piece_bytes) {
+      throw uncuttable(file_.path(), begin_.offset);
+    }
     if (auto cut = cut_near(file_, offset, tokenizer_)) {
       return {file_.path(), std::exchange(begin_, cut->begin), cut->end};
     }
@@ -99,9 +107,13 @@ EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
   const File file(piece.path, File::Mode::read);
   std::vector<Token> ids = encode(file, piece.begin.margin_offset, piece.end.margin_offset, tokenizer);
   const bool begin_agrees = starts_with(ids, piece.begin.margin_ids);
-  if (begin_agrees) ids.erase(ids.begin(), ids.begin() + std::ssize(piece.begin.margin_ids));
+  if (begin_agrees) {
+    ids.erase(ids.begin(), ids.begin() + std::ssize(piece.begin.margin_ids));
+  }
   const bool end_agrees = ends_with(ids, piece.end.margin_ids);
-  if (end_agrees) ids.resize(ids.size() - piece.end.margin_ids.size());
+  if (end_agrees) {
+    ids.resize(ids.size() - piece.end.margin_ids.size());
+  }
   return {piece, std::move(ids), begin_agrees, end_agrees};
 }
 
@@ -110,7 +122,9 @@ EncodedPiece encode_together(const Passage& first, const Passage& second, const 
     throw uncuttable(first.path, first.begin.offset);
   }
   EncodedPiece both = encode_piece({first.path, first.begin, second.end, second.is_last}, tokenizer);
-  if (!both.begin_agrees) throw uncuttable(first.path, first.begin.offset);
+  if (!both.begin_agrees) {
+    throw uncuttable(first.path, first.begin.offset);
+  }
   return both;
 }
 

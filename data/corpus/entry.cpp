@@ -57,27 +57,37 @@ class StoredExamples final : public Examples {
  public:
   StoredExamples(const fs::path& path, const Footer& footer, int64_t vocab)
       : path_(path), file_(path), footer_(footer), vocab_(vocab) {
-    if (std::ssize(file_.bytes()) < footer.body_bytes()) throw damaged(0);
+    if (std::ssize(file_.bytes()) < footer.body_bytes()) {
+      throw damaged(0);
+    }
   }
 
   int64_t size() const override { return footer_.examples; }
 
   MarkedTokens read(int64_t index) const override {
-    if (index < 0 || index >= size()) throw failure("{} has no example {}", path_, index);
+    if (index < 0 || index >= size()) {
+      throw failure("{} has no example {}", path_, index);
+    }
     const int64_t begin = index == 0 ? 0 : end_of(index - 1);
     const int64_t end = end_of(index);
-    if (begin < 0 || end > footer_.data_bytes || end <= begin) throw damaged(index);
+    if (begin < 0 || end > footer_.data_bytes || end <= begin) {
+      throw damaged(index);
+    }
     const int64_t length = value_at<Length>(begin);
     const int64_t ids_at = begin + int64_t{sizeof(Length)};
     const int64_t marks_at = ids_at + length * footer_.id_bytes;
-    if (length < 0 || marks_at + mark_bytes(length) != end) throw damaged(index);
+    if (length < 0 || marks_at + mark_bytes(length) != end) {
+      throw damaged(index);
+    }
 
     MarkedTokens example{std::vector<Token>(length), std::vector<uint8_t>(length)};
     for (int64_t place = 0; place < length; ++place) {
       const int64_t at = ids_at + place * footer_.id_bytes;
       example.tokens[place] = footer_.id_bytes == 2 ? value_at<uint16_t>(at) : value_at<Token>(at);
       example.is_answer[place] = value_at<uint8_t>(marks_at + place / 8) >> (place % 8) & 1;
-      if (example.tokens[place] < 0 || example.tokens[place] >= vocab_) throw damaged(index);
+      if (example.tokens[place] < 0 || example.tokens[place] >= vocab_) {
+        throw damaged(index);
+      }
     }
     file_.drop_pages();
     return example;
@@ -121,11 +131,19 @@ Digest digest_of(const File& file, int64_t bytes) {
 std::optional<Footer> sound_footer(const File& file, const std::string& key) {
   Footer footer;
   const int64_t body_bytes = file.size() - int64_t{sizeof(footer)};
-  if (body_bytes < 0) return std::nullopt;
+  if (body_bytes < 0) {
+    return std::nullopt;
+  }
   file.read(body_bytes, std::as_writable_bytes(std::span(&footer, 1)));
-  if (footer.seal != footer.seal_for(key) || footer.body_bytes() != body_bytes) return std::nullopt;
-  if (body_bytes > gibibyte && is_untouched(file, footer)) return footer;
-  if (digest_of(file, body_bytes) != footer.body_digest) return std::nullopt;
+  if (footer.seal != footer.seal_for(key) || footer.body_bytes() != body_bytes) {
+    return std::nullopt;
+  }
+  if (body_bytes > gibibyte && is_untouched(file, footer)) {
+    return footer;
+  }
+  if (digest_of(file, body_bytes) != footer.body_digest) {
+    return std::nullopt;
+  }
   return footer;
 }
 
@@ -136,7 +154,9 @@ void TokenBatch::add_tokens(std::span<const Token> tokens) {
   bytes.resize(at + tokens.size() * id_bytes);
   for (const Token token : tokens) {
     tally.largest_id = std::max<int64_t>(tally.largest_id, token);
-    for (int64_t byte = 0; byte < id_bytes; ++byte) bytes[at++] = static_cast<char>(token >> (8 * byte));
+    for (int64_t byte = 0; byte < id_bytes; ++byte) {
+      bytes[at++] = static_cast<char>(token >> (8 * byte));
+    }
   }
 }
 
@@ -146,7 +166,9 @@ void TokenBatch::add_example(const MarkedTokens& example) {
   add_tokens(example.tokens);
   std::vector<uint8_t> marks(mark_bytes(length));
   for (Length place = 0; place < length; ++place) {
-    if (example.is_answer[place] != 0) marks[place / 8] |= 1U << (place % 8);
+    if (example.is_answer[place] != 0) {
+      marks[place / 8] |= 1U << (place % 8);
+    }
   }
   bytes.append(marks.begin(), marks.end());
   example_ends.push_back(std::ssize(bytes));
@@ -164,7 +186,9 @@ EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
 
 void EntryWriter::add(const TokenBatch& batch) try {
   std::vector<int64_t> ends = batch.example_ends;
-  for (int64_t& end : ends) end += written_;
+  for (int64_t& end : ends) {
+    end += written_;
+  }
   ends_out_.write(std::as_bytes(std::span(ends)));
   append(batch.bytes);
   examples_ += std::ssize(ends);
@@ -195,14 +219,18 @@ void EntryWriter::append(std::string_view bytes) {
   constexpr int64_t sync_bytes = 64 * mebibyte;
   file_.write(bytes);
   checksum_.add(std::as_bytes(std::span(bytes)));
-  if (written_ % sync_bytes + std::ssize(bytes) >= sync_bytes) file_.start_sync();
+  if (written_ % sync_bytes + std::ssize(bytes) >= sync_bytes) {
+    file_.start_sync();
+  }
   written_ += std::ssize(bytes);
 }
 
 std::optional<Entry> open_entry(const fs::path& path, const std::string& key, int64_t vocab) try {
   const File file(path, File::Mode::read);
   const auto footer = sound_footer(file, key);
-  if (!footer) return std::nullopt;
+  if (!footer) {
+    return std::nullopt;
+  }
   const Tally tally =
       tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
   if (footer->examples > 0) {

@@ -7,22 +7,30 @@ namespace braid {
 InputFiles::InputFiles(Paths paths) : paths_(std::move(paths)) {
   for (const std::filesystem::path& path : paths_) {
     const auto stamp = stamp_of(path);
-    if (!stamp) throw bad_input("cannot read {}: {}", path.string(), system_reason());
+    if (!stamp) {
+      throw bad_input("cannot read {}: {}", path.string(), system_reason());
+    }
     stamps_.push_back(*stamp);
     mark_progress();
   }
-  for (const FileStamp& stamp : stamps_) stamp.wait_for_next_tick();
+  for (const FileStamp& stamp : stamps_) {
+    stamp.wait_for_next_tick();
+  }
 }
 
 int64_t InputFiles::bytes() const {
   int64_t total = 0;
-  for (const FileStamp& stamp : stamps_) total += stamp.bytes;
+  for (const FileStamp& stamp : stamps_) {
+    total += stamp.bytes;
+  }
   return total;
 }
 
 int64_t InputFiles::last_modified() const {
   std::chrono::nanoseconds latest{};
-  for (const FileStamp& stamp : stamps_) latest = std::max(latest, stamp.modified);
+  for (const FileStamp& stamp : stamps_) {
+    latest = std::max(latest, stamp.modified);
+  }
   return std::chrono::duration_cast<std::chrono::seconds>(latest).count();
 }
 
@@ -40,7 +48,9 @@ std::string InputFiles::description() const {
 
 void InputFiles::refuse_if_changed(const char* activity) const {
   for (size_t index = 0; index < paths_.size(); ++index) {
-    if (stamp_of(paths_[index]) == stamps_[index]) continue;
+    if (stamp_of(paths_[index]) == stamps_[index]) {
+      continue;
+    }
     throw bad_input("{} changed while it was being {}; start again once nothing is writing to it",
                     paths_[index].string(), activity);
   }

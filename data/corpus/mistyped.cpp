@@ -109,8 +109,12 @@ std::optional<Likeness> likeness_of(const Sample& sample, DataFormat format) {
   if (sample.starts("MMIDIDX\0\0"sv)) {
     return Likeness{"a Megatron index", R"(set data.format = "megatron")", true};
   }
-  if (auto likeness = compressed_likeness(sample)) return likeness;
-  if (auto likeness = container_likeness(sample, export_advice(format))) return likeness;
+  if (auto likeness = compressed_likeness(sample)) {
+    return likeness;
+  }
+  if (auto likeness = container_likeness(sample, export_advice(format))) {
+    return likeness;
+  }
   if (Encoding(sample.head).is_utf16 && format != DataFormat::text && !has_records(format)) {
     return Likeness{"UTF-16 text", R"(set data.format = "text")"};
   }
@@ -135,19 +139,27 @@ void refuse_if_mistyped(const File& file, DataFormat format) {
                     file.path().string(), is_cifar(format) ? "images" : "tokens");
   }
   const auto likeness = likeness_of(Sample(file), format);
-  if (likeness && likeness->is_certain) throw mistyped(file, format, *likeness);
+  if (likeness && likeness->is_certain) {
+    throw mistyped(file, format, *likeness);
+  }
 }
 
 void refuse_if_suspect(const File& file, DataFormat format) {
   refuse_if_mistyped(file, format);
-  if (const auto likeness = likeness_of(Sample(file), format)) throw mistyped(file, format, *likeness);
+  if (const auto likeness = likeness_of(Sample(file), format)) {
+    throw mistyped(file, format, *likeness);
+  }
 }
 
 void refuse_if_text(const File& file, DataFormat format) {
   const Sample sample(file);
   const std::set<char> letters(sample.head.begin(), sample.head.end());
-  if (sample.head.size() < 32 || letters.size() < 8 || !looks_like_text(sample.head)) return;
-  if (is_cifar(format)) throw mistyped(file, format, {"text", "name the download's .bin files alone"});
+  if (sample.head.size() < 32 || letters.size() < 8 || !looks_like_text(sample.head)) {
+    return;
+  }
+  if (is_cifar(format)) {
+    throw mistyped(file, format, {"text", "name the download's .bin files alone"});
+  }
   const char* fitting = sample.starts("{") ? "jsonl" : "text";
   throw mistyped(file, format, {"text", fmt::format(R"(set data.format = "{}")", fitting)});
 }

@@ -34,7 +34,9 @@ Paths matches_of(const fs::path& pattern) {
                         pattern.string());
       } else if (has_wildcards(part) && is_folder(folder)) {
         for (const std::string& name : names_in(folder)) {
-          if (::fnmatch(part.c_str(), name.c_str(), FNM_PERIOD) == 0) deeper.push_back(parent / name);
+          if (::fnmatch(part.c_str(), name.c_str(), FNM_PERIOD) == 0) {
+            deeper.push_back(parent / name);
+          }
         }
       }
     }
@@ -44,8 +46,12 @@ Paths matches_of(const fs::path& pattern) {
 }
 
 std::string usual_pattern(DataFormat format) {
-  if (format == DataFormat::text) return "*.txt";
-  if (has_records(format)) return fmt::format("*.{}", format_name(format));
+  if (format == DataFormat::text) {
+    return "*.txt";
+  }
+  if (has_records(format)) {
+    return fmt::format("*.{}", format_name(format));
+  }
   return "*.bin";
 }
 
@@ -68,12 +74,18 @@ Error folder_error(const fs::path& folder, DataFormat format) {
 
 Paths files_at(const fs::path& path, DataFormat format) {
   // As `Dataset.save_to_disk` writes it.
-  if (has_records(format) && !is_absent(path / "state.json")) return files_at(path / "data-*.arrow", format);
+  if (has_records(format) && !is_absent(path / "state.json")) {
+    return files_at(path / "data-*.arrow", format);
+  }
   // The reader of a plain name says why it cannot be read.
   Paths files = has_wildcards(path) ? matches_of(path) : Paths{path};
-  if (files.empty()) throw bad_input("no file matches {}; check the folder and the pattern", path.string());
+  if (files.empty()) {
+    throw bad_input("no file matches {}; check the folder and the pattern", path.string());
+  }
   const auto folder = std::ranges::find_if(files, is_folder);
-  if (folder != files.end()) throw folder_error(*folder, format);
+  if (folder != files.end()) {
+    throw folder_error(*folder, format);
+  }
   return files;
 }
 
@@ -87,20 +99,28 @@ Paths prefixes_at(const fs::path& path) {
     files = files_at(path, DataFormat::megatron);
   } else if (has_wildcards(path)) {
     // A shard that has lost its index must be reported, not left out.
-    for (const fs::path& file : matches_of(path.string() + ".bin")) files.push_back(file);
+    for (const fs::path& file : matches_of(path.string() + ".bin")) {
+      files.push_back(file);
+    }
   }
   std::set<fs::path> prefixes;
-  for (fs::path& file : files) prefixes.insert(is_half_of_pair(file) ? file.replace_extension() : file);
+  for (fs::path& file : files) {
+    prefixes.insert(is_half_of_pair(file) ? file.replace_extension() : file);
+  }
   return {prefixes.begin(), prefixes.end()};
 }
 
 }  // namespace
 
 Paths find_files(const Paths& paths, DataFormat format) {
-  if (paths.empty()) throw bad_input("the list of data files is empty; name a file or a pattern");
+  if (paths.empty()) {
+    throw bad_input("the list of data files is empty; name a file or a pattern");
+  }
   Paths files;
   for (const fs::path& path : paths) {
-    if (path.empty()) throw bad_input("the name of a data file is empty; name a file or a pattern");
+    if (path.empty()) {
+      throw bad_input("the name of a data file is empty; name a file or a pattern");
+    }
     const Paths found = format == DataFormat::megatron ? prefixes_at(path) : files_at(path, format);
     files.insert(files.end(), found.begin(), found.end());
   }
@@ -110,7 +130,9 @@ Paths find_files(const Paths& paths, DataFormat format) {
 std::optional<fs::path> pattern_folder(const fs::path& path) {
   fs::path folder;
   for (const fs::path& part : path) {
-    if (has_wildcards(part) && is_absent(folder / part)) return folder;
+    if (has_wildcards(part) && is_absent(folder / part)) {
+      return folder;
+    }
     folder /= part;
   }
   return std::nullopt;
@@ -121,7 +143,9 @@ fs::path content_file(const fs::path& found, DataFormat format) {
 }
 
 std::string name_of(const Paths& files) {
-  if (files.size() == 1) return files.front().string();
+  if (files.size() == 1) {
+    return files.front().string();
+  }
   return fmt::format("{} and {}", files.front().string(), counted(std::ssize(files) - 1, "other file"));
 }
 

@@ -35,14 +35,18 @@ void ProgressBar::advance(int64_t bytes) {
   mark_progress();
   done_ += bytes;
   const double seconds = stopwatch_.seconds();
-  if (!is_shown_ || seconds < next_seconds_ || done_ == 0) return;
+  if (!is_shown_ || seconds < next_seconds_ || done_ == 0) {
+    return;
+  }
   next_seconds_ = seconds + (is_terminal_ ? 0.1 : 30);
   has_spoken_ = true;
 
   const double fraction = static_cast<double>(done_) / static_cast<double>(std::max(total_, done_));
   const std::string state = fmt::format("{:.0f}% of {}, {} left", 100 * fraction, format_bytes(total_),
                                         format_clock(seconds / fraction - seconds));
-  if (!is_terminal_) return print_error(fmt::format("{}: {}\n", title_, state));
+  if (!is_terminal_) {
+    return print_error(fmt::format("{}: {}\n", title_, state));
+  }
   constexpr int width = 20;
   const std::string filled(static_cast<size_t>(fraction * width), '#');
   // A line that wraps cannot be erased.
@@ -51,7 +55,9 @@ void ProgressBar::advance(int64_t bytes) {
 }
 
 void ProgressBar::finish() {
-  if (!has_spoken_) return;
+  if (!has_spoken_) {
+    return;
+  }
   erase_bar();
   print_error(
       fmt::format("{}: {} done in {}\n", title_, format_bytes(total_), format_clock(stopwatch_.seconds())));
@@ -59,7 +65,9 @@ void ProgressBar::finish() {
 }
 
 void ProgressBar::erase_bar() {
-  if (has_spoken_ && is_terminal_) std::fputs(erase_line, stderr);
+  if (has_spoken_ && is_terminal_) {
+    std::fputs(erase_line, stderr);
+  }
 }
 
 }  // namespace braid

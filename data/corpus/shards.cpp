@@ -9,7 +9,9 @@ template <class Source>
 class Shards : public Source {
  public:
   explicit Shards(std::vector<std::shared_ptr<const Source>> shards) : shards_(std::move(shards)) {
-    for (const auto& shard : shards_) starts_.push_back(starts_.back() + shard->size());
+    for (const auto& shard : shards_) {
+      starts_.push_back(starts_.back() + shard->size());
+    }
   }
 
   int64_t size() const override { return starts_.back(); }

@@ -20,15 +20,21 @@ void Tally::add(const Tally& other) {
     this->*count += other.*count;
   }
   largest_id = std::max(largest_id, other.largest_id);
-  for (const auto& [length, count] : other.lengths) lengths[length] += count;
+  for (const auto& [length, count] : other.lengths) {
+    lengths[length] += count;
+  }
   stop_tokens.insert(other.stop_tokens.begin(), other.stop_tokens.end());
-  for (const std::string& name : other.unused_fields) add_unused_field(name);
+  for (const std::string& name : other.unused_fields) {
+    add_unused_field(name);
+  }
 }
 
 void Tally::add_unused_field(const std::string& name) {
   constexpr size_t most_fields = 40;
   constexpr size_t most_bytes = 80;
-  if (unused_fields.size() == most_fields) return;
+  if (unused_fields.size() == most_fields) {
+    return;
+  }
   unused_fields.insert(name.substr(0, text::character_start(name, most_bytes)));
 }
 
@@ -36,7 +42,9 @@ int64_t Tally::length_at(double share) const {
   double wanted = share * static_cast<double>(records);
   for (const auto& [length, count] : lengths) {
     wanted -= static_cast<double>(count);
-    if (wanted <= 0) return length;
+    if (wanted <= 0) {
+      return length;
+    }
   }
   return 0;
 }

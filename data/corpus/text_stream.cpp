@@ -21,9 +21,13 @@ ChunkReader read_as_it_is(const std::filesystem::path& path) {
 
 std::optional<Compression> compression_of(const File& file) {
   const std::string head = bytes_at(file, 0, 4);
-  if (head.starts_with("\x1F\x8B\x08")) return Compression::gzip;
+  if (head.starts_with("\x1F\x8B\x08")) {
+    return Compression::gzip;
+  }
   // The second is a skippable frame, with which pzstd starts.
-  if (head == "\x28\xB5\x2F\xFD" || head == "\x50\x2A\x4D\x18") return Compression::zstd;
+  if (head == "\x28\xB5\x2F\xFD" || head == "\x50\x2A\x4D\x18") {
+    return Compression::zstd;
+  }
   return std::nullopt;
 }
 
@@ -50,9 +54,13 @@ std::string TextStream::read() {
           path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), most_expansion);
     }
     undecoded_ += bytes;
-    if (!encoding_) undecoded_.erase(0, encoding_.emplace(undecoded_).mark_bytes);
+    if (!encoding_) {
+      undecoded_.erase(0, encoding_.emplace(undecoded_).mark_bytes);
+    }
     std::string text = decode(*encoding_, undecoded_, /*are_last=*/bytes.empty(), path_);
-    if (!text.empty() || bytes.empty()) return text;
+    if (!text.empty() || bytes.empty()) {
+      return text;
+    }
   }
 }
 

@@ -49,7 +49,9 @@ class MappedIds final : public TokenSource {
     array_.type.widen(file_.bytes().subspan(array_.offset + start * array_.type.bytes), tokens);
     file_.drop_pages();
     const auto stray = std::ranges::find_if(tokens, [&](int64_t id) { return id < 0 || id >= vocab_; });
-    if (stray == tokens.end()) return;
+    if (stray == tokens.end()) {
+      return;
+    }
     throw bad_input("{}: token {} at position {} is outside the vocabulary, as model.vocab is {}; {}", path_,
                     *stray, start + (stray - tokens.begin()), vocab_, way_out_);
   }
@@ -73,15 +75,21 @@ struct Header {
   bool has_magic() const { return magic == 20240520 || magic == 20240801; }
 
   std::optional<std::string> dtype() const {
-    if (magic == 20240520 && version == 1) return "uint16";
-    if (magic == 20240801 && version == 7) return "uint32";
+    if (magic == 20240520 && version == 1) {
+      return "uint16";
+    }
+    if (magic == 20240801 && version == 7) {
+      return "uint32";
+    }
     return std::nullopt;
   }
 };
 
 Header header_of(const File& file) {
   Header header;
-  if (file.size() >= int64_t{sizeof(header)}) file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  if (file.size() >= int64_t{sizeof(header)}) {
+    file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  }
   return header;
 }
 
@@ -149,8 +157,12 @@ bool has_wider_ids(const File& file, int64_t id_bytes) {
 
 void refuse_if_wider(const File& file, const IdType& type) {
   int64_t bytes = type.bytes;
-  while (bytes < 8 && has_wider_ids(file, bytes)) bytes *= 2;
-  if (bytes == type.bytes) return;
+  while (bytes < 8 && has_wider_ids(file, bytes)) {
+    bytes *= 2;
+  }
+  if (bytes == type.bytes) {
+    return;
+  }
   throw bad_input(
       R"(data.dtype is {}, but every second token of {} is then zero or nearly so; its type is most likely "{}")",
       type.name, file.path().string(), bytes == 8 ? "int64" : fmt::format("uint{}", 8 * bytes));
@@ -163,8 +175,12 @@ IdArray bare_ids(const File& file, const std::optional<std::string>& dtype, int6
     throw bad_input(R"({} has {} beside it, so it is in Megatron's format; set data.format = "megatron")",
                     file.path().string(), index.filename().string());
   }
-  if (!dtype || !starts_soundly(file, id_type(*dtype), vocab)) refuse_if_suspect(file, DataFormat::tokens);
-  if (!dtype || id_type(*dtype).bytes > 1) refuse_if_text(file, DataFormat::tokens);
+  if (!dtype || !starts_soundly(file, id_type(*dtype), vocab)) {
+    refuse_if_suspect(file, DataFormat::tokens);
+  }
+  if (!dtype || id_type(*dtype).bytes > 1) {
+    refuse_if_text(file, DataFormat::tokens);
+  }
   if (!dtype) {
     throw bad_input(R"({} has no header to say what its tokens are; set data.dtype, such as "uint16")",
                     file.path().string());
@@ -179,7 +195,9 @@ constexpr const char* bytes_need_more = "bytes need a vocabulary of 256";
 
 const IdType& id_type(std::string_view name) {
   const auto* const type = std::ranges::find(id_types, name, &IdType::name);
-  if (type != id_types.end()) return *type;
+  if (type != id_types.end()) {
+    return *type;
+  }
   throw bad_input(R"(data.dtype is "{}", which is no type of integer; use one such as "uint16" or "int32")",
                   name);
 }
@@ -202,7 +220,9 @@ std::shared_ptr<const TokenSource> open_token_file(const fs::path& path,
   const File file(path, File::Mode::read);
   const Header header = header_of(file);
   const auto stated = header.dtype();
-  if (!stated && header.has_magic()) throw unknown_version(header, file);
+  if (!stated && header.has_magic()) {
+    throw unknown_version(header, file);
+  }
   const IdArray array = stated ? ids_after(header, *stated, file, dtype) : bare_ids(file, dtype, vocab);
   return map_ids(path, array, vocab,
                  array.type.bytes == 1 ? bytes_need_more : "raise it, or check data.dtype");

@@ -10,7 +10,9 @@ namespace {
 
 size_t usable_cores() {
   size_t cores = allowed_cores().size();
-  if (const auto quota = core_quota()) cores = std::min(cores, static_cast<size_t>(std::ceil(*quota)));
+  if (const auto quota = core_quota()) {
+    cores = std::min(cores, static_cast<size_t>(std::ceil(*quota)));
+  }
   return std::max<size_t>(cores, 1);
 }
 
@@ -27,7 +29,9 @@ Workers::~Workers() {
 void Workers::add(std::function<void()> task) {
   if (threads_.size() < most_threads_) {
     threads_.emplace_back([this] {
-      while (const auto taken = take()) taken();
+      while (const auto taken = take()) {
+        taken();
+      }
     });
   }
   const std::scoped_lock lock(mutex_);
@@ -38,7 +42,9 @@ void Workers::add(std::function<void()> task) {
 std::function<void()> Workers::take() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return is_closing_ || !tasks_.empty(); });
-  if (is_closing_) return nullptr;
+  if (is_closing_) {
+    return nullptr;
+  }
   std::function<void()> task = std::move(tasks_.front());
   tasks_.pop_front();
   return task;

@@ -43,7 +43,9 @@ void map_in_order(const Next& next, const Work& work, const Consume& consume) {
   const auto start_another = [&] {
     try {
       auto item = next();
-      if (!item) return false;
+      if (!item) {
+        return false;
+      }
       const auto task = std::make_shared<std::packaged_task<Result()>>(
           [&work, input = std::move(*item)] { return work(input); });
       auto result = task->get_future();
@@ -58,8 +60,12 @@ void map_in_order(const Next& next, const Work& work, const Consume& consume) {
     }
   };
   for (bool has_more = true;; results.pop_front()) {
-    while (has_more && results.size() < 2 * workers.most_threads() + 1) has_more = start_another();
-    if (results.empty()) return;
+    while (has_more && results.size() < 2 * workers.most_threads() + 1) {
+      has_more = start_another();
+    }
+    if (results.empty()) {
+      return;
+    }
     consume(results.front().get());
   }
 }

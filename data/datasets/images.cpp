@@ -64,7 +64,9 @@ class SyntheticImages final : public Dataset {
     const RandomKey own = key_.with(index);
     const at::Tensor image = at::empty({3, side_, side_}, at::kFloat);
     auto* values = image.data_ptr<float>();
-    for (int64_t at = 0; at < image.numel(); ++at) values[at] = own.with(at).normal();
+    for (int64_t at = 0; at < image.numel(); ++at) {
+      values[at] = own.with(at).normal();
+    }
     return {{"images", image}, {"labels", at::full({}, own.below(classes_), at::kLong)}};
   }
 

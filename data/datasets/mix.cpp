@@ -9,7 +9,9 @@ namespace {
 // other sequence. Each source's share of any run of samples is then within a few samples of its weight.
 size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
   double total = 0;
-  for (const Mix::Source& source : sources) total += source.weight.value_or(1);
+  for (const Mix::Source& source : sources) {
+    total += source.weight.value_or(1);
+  }
   double point =
       total *
       std::ldexp(static_cast<double>(static_cast<uint64_t>(position) * 0x9E3779B97F4A7C15U >> 11U), -53);
@@ -29,7 +31,9 @@ size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::ve
   };
   size_t furthest = 0;
   for (size_t source = 1; source < sources.size(); ++source) {
-    if (progress(source) < progress(furthest)) furthest = source;
+    if (progress(source) < progress(furthest)) {
+      furthest = source;
+    }
   }
   return furthest;
 }
@@ -39,13 +43,17 @@ size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::ve
 double Mix::share_of(size_t source) const {
   const auto weight = [](const Source& each) { return each.weight.value_or(each.data->size()); };
   double total = 0;
-  for (const Source& each : sources) total += weight(each);
+  for (const Source& each : sources) {
+    total += weight(each);
+  }
   return weight(sources[source]) / total;
 }
 
 int64_t Mix::size() const {
   int64_t samples = 0;
-  for (const Source& source : sources) samples += source.data->size();
+  for (const Source& source : sources) {
+    samples += source.data->size();
+  }
   return samples;
 }
 

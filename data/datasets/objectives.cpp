@@ -20,9 +20,13 @@ int64_t rounded(int64_t count, double factor) { return std::llround(static_cast<
 // The lengths of `parts` runs, none empty, that come to `total`.
 std::vector<int64_t> random_runs(int64_t total, int64_t parts, RandomKey key) {
   std::vector<int64_t> ends(parts, total);
-  for (int64_t part = 0; part + 1 < parts; ++part) ends[part] = 1 + key.permute(part, total - 1);
+  for (int64_t part = 0; part + 1 < parts; ++part) {
+    ends[part] = 1 + key.permute(part, total - 1);
+  }
   std::ranges::sort(ends);
-  for (int64_t part = parts - 1; part > 0; --part) ends[part] -= ends[part - 1];
+  for (int64_t part = parts - 1; part > 0; --part) {
+    ends[part] -= ends[part - 1];
+  }
   return ends;
 }
 
@@ -56,7 +60,9 @@ TextSample mask(const MarkedTokens& text, const TextRules& rules, RandomKey key)
   TextSample sample{{text.tokens.begin(), text.tokens.end()}, std::vector(text.tokens.size(), no_target)};
   std::vector<size_t> places;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
-    if (text.is_answer[at] != 0 && !is_special(text.tokens[at], rules)) places.push_back(at);
+    if (text.is_answer[at] != 0 && !is_special(text.tokens[at], rules)) {
+      places.push_back(at);
+    }
   }
   const int64_t count =
       places.empty() ? 0 : std::max<int64_t>(1, rounded(std::ssize(places), rules.mask_rate));
@@ -65,8 +71,12 @@ TextSample mask(const MarkedTokens& text, const TextRules& rules, RandomKey key)
     const size_t at = places[key.with("places").permute(chosen, std::ssize(places))];
     sample.targets[at] = text.tokens[at];
     const int64_t fate = key.with("fate").with(chosen).below(10);
-    if (fate < 8) sample.tokens[at] = rules.specials.mask.value_or(0);
-    if (fate == 8) sample.tokens[at] = key.with("token").with(chosen).below(ids);
+    if (fate < 8) {
+      sample.tokens[at] = rules.specials.mask.value_or(0);
+    }
+    if (fate == 8) {
+      sample.tokens[at] = key.with("token").with(chosen).below(ids);
+    }
   }
   return sample;
 }
@@ -88,7 +98,9 @@ Spans plan_spans(const TextRules& rules) {
   if (!fits(spans)) {
     throw bad_input("model.sequence is {}, but span corruption needs at least 3", rules.sequence);
   }
-  while (fits(spans_in(spans.window + 1, rules))) spans = spans_in(spans.window + 1, rules);
+  while (fits(spans_in(spans.window + 1, rules))) {
+    spans = spans_in(spans.window + 1, rules);
+  }
   if (const int64_t needed = spans.hidden + spans.count + ending; needed > rules.target_sequence) {
     throw bad_input(
         "model.target_sequence is {}, but the hidden spans of a sample take {}; raise it, or lower "
@@ -120,12 +132,16 @@ TextSample corrupt(const std::vector<Token>& window, const Spans& spans, const T
   for (int64_t span = 0; span < spans.count; ++span) {
     sample.tokens.insert(sample.tokens.end(), next, next + kept[span]);
     next += kept[span];
-    for (auto* side : {&sample.tokens, &sample.targets}) side->push_back(first_sentinel(rules) - span);
+    for (auto* side : {&sample.tokens, &sample.targets}) {
+      side->push_back(first_sentinel(rules) - span);
+    }
     sample.targets.insert(sample.targets.end(), next, next + hidden[span]);
     next += hidden[span];
   }
   if (const auto end = rules.specials.end) {
-    for (auto* side : {&sample.tokens, &sample.targets}) side->push_back(*end);
+    for (auto* side : {&sample.tokens, &sample.targets}) {
+      side->push_back(*end);
+    }
   }
   return sample;
 }
@@ -139,7 +155,9 @@ Values padded(const TextSample& sample, const TextRules& rules) {
   if (rules.objective != Objective::next_token) {
     fields["length"] = at::full({}, std::ssize(sample.tokens), at::kLong);
   }
-  if (!has_decoder) return fields;
+  if (!has_decoder) {
+    return fields;
+  }
   std::vector<int64_t> so_far{0};  // T5's decoder starts with token 0.
   so_far.insert(so_far.end(), sample.targets.begin(), sample.targets.end());
   fields["target_tokens"] = row(so_far, rules.target_sequence, pad);

@@ -17,7 +17,9 @@ class SyntheticTokens final : public TokenSource {
   int64_t size() const override { return size_; }
 
   void read(int64_t start, std::span<int64_t> tokens) const override {
-    for (int64_t& token : tokens) token = key_.with(start++).below(vocab_);
+    for (int64_t& token : tokens) {
+      token = key_.with(start++).below(vocab_);
+    }
   }
 
  private:
@@ -29,7 +31,9 @@ class SyntheticTokens final : public TokenSource {
 class TextSamples : public Dataset {
  public:
   explicit TextSamples(TextRules rules) : rules_(std::move(rules)) {
-    if (rules_.objective != Objective::masked_tokens || rules_.specials.mask) return;
+    if (rules_.objective != Objective::masked_tokens || rules_.specials.mask) {
+      return;
+    }
     throw bad_input(
         "the model guesses masked tokens, but the data has no mask token; set data.mask_token, or a "
         "data.tokenizer that has one");
@@ -58,8 +62,12 @@ struct Window {
 };
 
 Window window_of(const TextRules& rules) {
-  if (rules.objective == Objective::next_token) return {rules.sequence, 1};
-  if (rules.objective == Objective::source_to_target) return {plan_spans(rules).window};
+  if (rules.objective == Objective::next_token) {
+    return {rules.sequence, 1};
+  }
+  if (rules.objective == Objective::source_to_target) {
+    return {plan_spans(rules).window};
+  }
   const int64_t frame = std::ssize(rules.specials.prefix) + std::ssize(rules.specials.suffix);
   if (rules.sequence <= frame) {
     throw bad_input("model.sequence is {}, but the tokenizer adds {} to each sample; raise it",
@@ -82,7 +90,9 @@ class Windows final : public TextSamples {
   int64_t size() const override { return size_; }
 
   int64_t target_count(int64_t index, RandomKey key) const override {
-    if (rules().objective == Objective::masked_tokens) return TextSamples::target_count(index, key);
+    if (rules().objective == Objective::masked_tokens) {
+      return TextSamples::target_count(index, key);
+    }
     return spans_.count > 0 ? spans_.hidden + spans_.count + (rules().specials.end ? 1 : 0) : window_.stride;
   }
 
@@ -105,8 +115,12 @@ class Windows final : public TextSamples {
     std::vector<int64_t> ids(window_.length());
     source_->read(first_ + index * window_.stride, ids);
     MarkedTokens text{{ids.begin(), ids.end()}, std::vector<uint8_t>(ids.size(), 1)};
-    if (rules().objective == Objective::next_token) return shift(text);
-    if (rules().objective == Objective::source_to_target) return corrupt(text.tokens, spans_, rules(), key);
+    if (rules().objective == Objective::next_token) {
+      return shift(text);
+    }
+    if (rules().objective == Objective::source_to_target) {
+      return corrupt(text.tokens, spans_, rules(), key);
+    }
     const SpecialTokens& specials = rules().specials;
     text.tokens.insert(text.tokens.begin(), specials.prefix.begin(), specials.prefix.end());
     text.tokens.insert(text.tokens.end(), specials.suffix.begin(), specials.suffix.end());
@@ -132,7 +146,9 @@ class PaddedExamples final : public TextSamples {
  private:
   TextSample make(int64_t index, RandomKey key) const override {
     const MarkedTokens text = examples_->read(index);
-    if (rules().objective == Objective::next_token) return shift(text);
+    if (rules().objective == Objective::next_token) {
+      return shift(text);
+    }
     return rules().objective == Objective::masked_tokens ? mask(text, rules(), key) : separate(text);
   }
 

@@ -33,12 +33,16 @@ class CifarFile final : public Images {
   int64_t classes() const override { return layout_.classes[label_]; }
 
   int64_t read(int64_t index, std::span<uint8_t, bytes> pixels) const override {
-    if (index < 0 || index >= size()) throw failure("{} has no image {}", path_, index);
+    if (index < 0 || index >= size()) {
+      throw failure("{} has no image {}", path_, index);
+    }
     const int64_t offset = index * layout_.record_bytes();
     const auto label = std::to_integer<int64_t>(file_.bytes()[offset + label_]);
     std::memcpy(pixels.data(), &file_.bytes()[offset + layout_.labels], bytes);
     file_.drop_pages();
-    if (label < classes()) return label;
+    if (label < classes()) {
+      return label;
+    }
     throw bad_input(
         "{}: image {} has the label {} at byte {}, but there are {} classes; check that it is {}, and copy "
         "it again",
@@ -55,11 +59,15 @@ class CifarFile final : public Images {
 // Whether it is whole records, the first of which have labels that can be.
 bool fits(const File& file, const Layout& layout) {
   constexpr int64_t checked = 32;
-  if (file.size() % layout.record_bytes() != 0) return false;
+  if (file.size() % layout.record_bytes() != 0) {
+    return false;
+  }
   const std::string head = bytes_at(file, 0, checked * layout.record_bytes());
   for (int64_t offset = 0; offset < std::ssize(head); offset += layout.record_bytes()) {
     for (int64_t label = 0; label < layout.labels; ++label) {
-      if (static_cast<uint8_t>(head[offset + label]) >= layout.classes[label]) return false;
+      if (static_cast<uint8_t>(head[offset + label]) >= layout.classes[label]) {
+        return false;
+      }
     }
   }
   return true;
@@ -74,7 +82,9 @@ void diagnose(const File& file, DataFormat format, const Layout& layout, const L
                     file.path().string(), other.name, format_count(other.record_bytes()), layout.format,
                     other.format);
   }
-  if (file.size() % layout.record_bytes() == 0) return;
+  if (file.size() % layout.record_bytes() == 0) {
+    return;
+  }
   throw bad_input(
       R"({} ends at byte {}, within image {}, as {}'s records are {} bytes each; copy it again from the "binary )"
       R"(version")",
@@ -92,7 +102,9 @@ std::shared_ptr<const Images> open_cifar(const fs::path& path, const CorpusConfi
   const Layout& layout = is_ten ? cifar10 : cifar100;
   const File file(path, File::Mode::read);
   refuse_if_mistyped(file, config.format);
-  if (!fits(file, layout)) diagnose(file, config.format, layout, is_ten ? cifar100 : cifar10);
+  if (!fits(file, layout)) {
+    diagnose(file, config.format, layout, is_ten ? cifar100 : cifar10);
+  }
   return std::make_shared<CifarFile>(path, layout, config.coarse_labels ? 0 : layout.labels - 1);
 }
 

@@ -52,7 +52,9 @@ const IdType& type_in(const File& index) {
   constexpr std::array<std::string_view, 11> names = {"", "uint8", "int8",   "int16",  "int32", "int64",
                                                       "", "",      "uint16", "uint32", "uint64"};
   const auto code = number_at<uint8_t>(index, type_at);
-  if (code < names.size() && !names[code].empty()) return id_type(names[code]);
+  if (code < names.size() && !names[code].empty()) {
+    return id_type(names[code]);
+  }
   throw bad_input("{} has the type code {} at byte {}, which is no integer's; make it again from token ids",
                   index.path().string(), code, type_at);
 }
@@ -81,7 +83,9 @@ int64_t bytes_listed(const File& index, const IdType& type) {
   int64_t end = 0;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const bool skips = sequence == checked_at_each_end && sequences > 2 * checked_at_each_end;
-    if (skips) sequence = sequences - checked_at_each_end;
+    if (skips) {
+      sequence = sequences - checked_at_each_end;
+    }
     const auto length = number_at<int32_t>(index, lengths_at + 4 * sequence);
     const auto offset = number_at<int64_t>(index, offsets_at + 8 * sequence);
     const bool follows =

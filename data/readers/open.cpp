@@ -58,7 +58,9 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
     throw failure("synthetic and custom data have no files to open");
   }
   const Paths files = find_files(paths, config.format);
-  if (has_records(config.format)) return with_checksum(open_records(files, config, recipe), files, recipe);
+  if (has_records(config.format)) {
+    return with_checksum(open_records(files, config, recipe), files, recipe);
+  }
   const auto bytes = [&](const auto& file) { return open_bytes(file, recipe.vocab); };
   const auto tokens = [&](const auto& file) { return open_token_file(file, config.dtype, recipe.vocab); };
   const auto megatron = [&](const auto& prefix) { return open_megatron(prefix, config.dtype, recipe.vocab); };

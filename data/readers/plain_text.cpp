@@ -19,13 +19,17 @@ class PlainCopies {
 
   std::filesystem::path of(const std::filesystem::path& file) {
     Copy& copy = copies_.emplace_back(Copy{.original = file, .path = file});
-    if (is_plain_utf8(File(file, File::Mode::read))) return file;
+    if (is_plain_utf8(File(file, File::Mode::read))) {
+      return file;
+    }
     copy.path = cache_ / (checksum_of(random_id()) + ".partial");
     copy.claim =
         Claim::await(copy.path, std::filesystem::perms::group_all | std::filesystem::perms::others_all, "");
     File plain(copy.path, File::Mode::create);
     TextStream stream(file);
-    for (std::string text = stream.read(); !text.empty(); text = stream.read()) plain.write(text);
+    for (std::string text = stream.read(); !text.empty(); text = stream.read()) {
+      plain.write(text);
+    }
     refuse_if_suspect(File(copy.path, File::Mode::read), DataFormat::text);
     return copy.path;
   }
@@ -59,10 +63,16 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
   auto unread = files.begin();
   std::optional<Cutter> cutter;
   const auto next = [&]() -> std::optional<Passage> {
-    if (!cutter && unread == files.end()) return std::nullopt;
-    if (!cutter) cutter.emplace(copies.of(*unread++), tokenizer, piece_bytes);
+    if (!cutter && unread == files.end()) {
+      return std::nullopt;
+    }
+    if (!cutter) {
+      cutter.emplace(copies.of(*unread++), tokenizer, piece_bytes);
+    }
     Passage piece = cutter->next();
-    if (piece.is_last) cutter.reset();
+    if (piece.is_last) {
+      cutter.reset();
+    }
     return piece;
   };
 
@@ -70,11 +80,15 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
   const auto write = [&](const EncodedPiece& encoded) {
     TokenBatch batch = empty_batch(recipe);
     batch.add_tokens(encoded.ids);
-    if (encoded.piece.is_last) copies.release_oldest();
+    if (encoded.piece.is_last) {
+      copies.release_oldest();
+    }
     if (encoded.piece.is_last && --files_left > 0 && separator) {
       const bool has_separator = !encoded.ids.empty() && encoded.ids.back() == separator;
       batch.tally.had_own_frame = has_separator ? 1 : 0;
-      if (!has_separator) batch.add_tokens({&*separator, 1});
+      if (!has_separator) {
+        batch.add_tokens({&*separator, 1});
+      }
     }
     sink(batch, encoded.piece.end.offset - encoded.piece.begin.offset);
   };
@@ -90,7 +104,9 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
     held = std::move(encoded);
   };
   map_in_order(next, [&](const Passage& piece) { return encode_piece(piece, tokenizer); }, confirm);
-  if (held) write(*held);
+  if (held) {
+    write(*held);
+  }
 }
 
 }  // namespace
@@ -102,8 +118,12 @@ Corpus open_plain_text(const Paths& files, Recipe recipe, int64_t piece_bytes) {
     }
   }
   std::optional<Token> separator;
-  if (files.size() > 1 && recipe.tokenizer) separator = end_token_of(recipe, "between two files of text");
-  if (!recipe.tokenizer) recipe.tokenizer = byte_tokenizer();
+  if (files.size() > 1 && recipe.tokenizer) {
+    separator = end_token_of(recipe, "between two files of text");
+  }
+  if (!recipe.tokenizer) {
+    recipe.tokenizer = byte_tokenizer();
+  }
   const auto run = [&](const BatchSink& sink) {
     PlainCopies copies(recipe.cache);
     try {

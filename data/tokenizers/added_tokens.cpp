@@ -17,7 +17,9 @@ bool touches_word(std::string_view text, Extent extent) {
 AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
   std::vector<Trie::Entry> entries;
   for (const AddedToken& token : tokens_) {
-    if (token.is_single_word) require_unicode_tables();
+    if (token.is_single_word) {
+      require_unicode_tables();
+    }
     entries.push_back({token.content, static_cast<int32_t>(entries.size())});
   }
   trie_ = Trie(std::move(entries));
@@ -35,16 +37,26 @@ void AddedTokenFinder::split(Piece piece, std::vector<Token>& ids, const PieceSi
     }
     const Extent found{at, at + token->content.size()};
     at = found.end;
-    if (token->is_single_word && touches_word(text, found)) continue;
+    if (token->is_single_word && touches_word(text, found)) {
+      continue;
+    }
 
     Extent before{done, std::max(done, found.begin)};
-    if (token->strips_left) before.end = done + trim_end(before.of(text), is_space).size();
-    if (before.end > done) between(piece.part(before));
+    if (token->strips_left) {
+      before.end = done + trim_end(before.of(text), is_space).size();
+    }
+    if (before.end > done) {
+      between(piece.part(before));
+    }
     ids.push_back(token->id.value_or(0));
     done = std::max(done, found.end);
-    if (token->strips_right) done = text.size() - trim_start(text.substr(done), is_space).size();
+    if (token->strips_right) {
+      done = text.size() - trim_start(text.substr(done), is_space).size();
+    }
   }
-  if (done < text.size()) between(piece.part({done, text.size()}));
+  if (done < text.size()) {
+    between(piece.part({done, text.size()}));
+  }
 }
 
 }  // namespace braid::text

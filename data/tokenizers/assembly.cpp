@@ -29,9 +29,15 @@ class AssembledTokenizer final : public Tokenizer {
         chat_template_(settings.chat_template),
         original_config_(settings.config),
         size_(recipe_.core->size()) {
-    for (const AddedToken& token : recipe_.added) add(token);
-    for (const AddedToken& token : settings.added) add(token);
-    for (const char* name : special_names) name_special(name, settings);
+    for (const AddedToken& token : recipe_.added) {
+      add(token);
+    }
+    for (const AddedToken& token : settings.added) {
+      add(token);
+    }
+    for (const char* name : special_names) {
+      name_special(name, settings);
+    }
     gather_specials();
     make_finders();
     if (const Json length = settings.config["model_max_length"]; length && length.number() < INT32_MAX) {
@@ -55,8 +61,12 @@ class AssembledTokenizer final : public Tokenizer {
   std::string decode(std::span<const Token> tokens, bool keeps_specials) const override {
     std::vector<std::string> texts;
     for (const Token id : tokens) {
-      if (!keeps_specials && std::ranges::binary_search(specials_.all, id)) continue;
-      if (const std::string_view text = text_of(id); !text.empty()) texts.emplace_back(text);
+      if (!keeps_specials && std::ranges::binary_search(specials_.all, id)) {
+        continue;
+      }
+      if (const std::string_view text = text_of(id); !text.empty()) {
+        texts.emplace_back(text);
+      }
     }
     return about(subject_, [&] { return recipe_.core->decode(std::move(texts)); });
   }
@@ -74,7 +84,9 @@ class AssembledTokenizer final : public Tokenizer {
   std::string fingerprint() const override {
     std::string facts = checksum_of(recipe_.file);
     for (const auto& [key, value] : config()) {
-      if (key != "model_max_length") facts += key + value;
+      if (key != "model_max_length") {
+        facts += key + value;
+      }
     }
     return checksum_of(facts);
   }
@@ -82,13 +94,17 @@ class AssembledTokenizer final : public Tokenizer {
   FileSet files() const override {
     FileSet all{{recipe_.file_name, recipe_.file},
                 {"tokenizer_config.json", config_text(config(), original_config_)}};
-    if (chat_template_) all["chat_template.jinja"] = *chat_template_;
+    if (chat_template_) {
+      all["chat_template.jinja"] = *chat_template_;
+    }
     return all;
   }
 
  private:
   std::string_view text_of(Token id) const {
-    if (const auto found = added_.find(id); found != added_.end()) return found->second.content;
+    if (const auto found = added_.find(id); found != added_.end()) {
+      return found->second.content;
+    }
     return id >= 0 && id < recipe_.core->size() ? recipe_.core->text_of(id) : "";
   }
 
@@ -104,7 +120,9 @@ class AssembledTokenizer final : public Tokenizer {
 
   // A token keeps the id that it has, or takes the next, whatever id a file states: so the two must agree.
   void add(AddedToken token) {
-    if (token.content.empty()) return;
+    if (token.content.empty()) {
+      return;
+    }
     const Token id = find(token.content).value_or(size_);
     if (token.id.value_or(id) != id) {
       throw bad_input("the added token {} has the id {}, but the vocabulary gives it {}; correct the id",
@@ -120,7 +138,9 @@ class AssembledTokenizer final : public Tokenizer {
   void name_special(const std::string& name, const Settings& settings) {
     if (const auto stated = settings.named.find(name); stated != settings.named.end()) {
       AddedToken token = stated->second;
-      if (token.content.empty()) return;
+      if (token.content.empty()) {
+        return;
+      }
       token.is_special = true;
       add(token);
       named_[name] = added_ids_.at(token.content);
@@ -128,14 +148,20 @@ class AssembledTokenizer final : public Tokenizer {
     }
     for (const std::string& content : conventions().at(name)) {
       const auto found = added_ids_.find(content);
-      if (found == added_ids_.end() || !added_.at(found->second).is_special) continue;
+      if (found == added_ids_.end() || !added_.at(found->second).is_special) {
+        continue;
+      }
       named_[name] = found->second;
       return;
     }
     // RoBERTa's are its <s> and </s>.
-    if (recipe_.prefix.size() != 1 || recipe_.suffix.size() != 1) return;
+    if (recipe_.prefix.size() != 1 || recipe_.suffix.size() != 1) {
+      return;
+    }
     const Token id = name == "cls_token" ? recipe_.prefix[0] : name == "sep_token" ? recipe_.suffix[0] : -1;
-    if (added_.contains(id) && added_.at(id).is_special) named_[name] = id;
+    if (added_.contains(id) && added_.at(id).is_special) {
+      named_[name] = id;
+    }
   }
 
   void gather_specials() {
@@ -147,11 +173,15 @@ class AssembledTokenizer final : public Tokenizer {
                  .prefix = recipe_.prefix,
                  .suffix = recipe_.suffix};
     for (const auto& [id, token] : added_) {
-      if (token.is_special) specials_.all.push_back(id);
+      if (token.is_special) {
+        specials_.all.push_back(id);
+      }
     }
     for (const auto* ids : {&recipe_.prefix, &recipe_.suffix}) {
       for (const Token id : *ids) {
-        if (id < size_) continue;
+        if (id < size_) {
+          continue;
+        }
         throw bad_input("the post-processor adds the id {}, but the ids end at {}; correct it", id,
                         size_ - 1);
       }
@@ -162,7 +192,9 @@ class AssembledTokenizer final : public Tokenizer {
     std::vector<AddedToken> raw;
     std::vector<AddedToken> normalized;
     for (auto [id, token] : added_) {
-      if (token.is_normalized) token.content = recipe_.core->normalize(token.content);
+      if (token.is_normalized) {
+        token.content = recipe_.core->normalize(token.content);
+      }
       (token.is_normalized ? normalized : raw).push_back(token);
     }
     raw_finder_ = AddedTokenFinder(std::move(raw));

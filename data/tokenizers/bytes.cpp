@@ -41,7 +41,9 @@ class ByteTokenizer final : public Tokenizer {
   std::string decode(std::span<const Token> tokens, bool keeps_specials) const override {
     std::string text;
     for (const Token id : tokens) {
-      if (keeps_specials || (id != nul && id != etx && id != sub)) text += spelling(id);
+      if (keeps_specials || (id != nul && id != etx && id != sub)) {
+        text += spelling(id);
+      }
     }
     return text;
   }
@@ -55,9 +57,15 @@ class ByteTokenizer final : public Tokenizer {
   std::optional<std::string> chat_template() const override { return std::nullopt; }
 
   std::optional<std::string> special_text(const std::string& name) const override {
-    if (name == "pad_token") return std::string(1, nul);
-    if (name == "eos_token") return std::string(1, etx);
-    if (name == "mask_token") return std::string(1, sub);
+    if (name == "pad_token") {
+      return std::string(1, nul);
+    }
+    if (name == "eos_token") {
+      return std::string(1, etx);
+    }
+    if (name == "mask_token") {
+      return std::string(1, sub);
+    }
     return std::nullopt;
   }
 
@@ -65,7 +73,9 @@ class ByteTokenizer final : public Tokenizer {
 
   FileSet files() const override {
     text::Settings settings;
-    for (const char* name : text::special_names) settings.assume(name, special_text(name).value_or(""));
+    for (const char* name : text::special_names) {
+      settings.assume(name, special_text(name).value_or(""));
+    }
     return text::assemble(text::pipeline_recipe(tokenizer_json()), settings, "bytes")->files();
   }
 

@@ -14,10 +14,18 @@ void require_shallow(std::string_view text) {
   bool is_quoted = false;
   for (size_t at = 0; at < text.size(); ++at) {
     const char byte = text[at];
-    if (byte == '\\') ++at;
-    if (byte == '"') is_quoted = !is_quoted;
-    if (is_quoted) continue;
-    if (byte == ']' || byte == '}') --depth;
+    if (byte == '\\') {
+      ++at;
+    }
+    if (byte == '"') {
+      is_quoted = !is_quoted;
+    }
+    if (is_quoted) {
+      continue;
+    }
+    if (byte == ']' || byte == '}') {
+      --depth;
+    }
     if ((byte == '[' || byte == '{') && ++depth > most_depth) {
       throw bad_input("it nests more than {} deep, as no tokenizer does; get the file again", most_depth);
     }
@@ -26,8 +34,12 @@ void require_shallow(std::string_view text) {
 
 // Searching for a value when it is wrong spares every other the cost of carrying its path.
 std::optional<std::string> path_to(const nlohmann::json* wanted, const nlohmann::json& from) {
-  if (wanted == &from) return "";
-  if (!from.is_structured()) return std::nullopt;
+  if (wanted == &from) {
+    return "";
+  }
+  if (!from.is_structured()) {
+    return std::nullopt;
+  }
   for (auto child = from.begin(); child != from.end(); ++child) {
     if (const auto rest = path_to(wanted, *child)) {
       return from.is_object() ? fmt::format(".{}{}", child.key(), *rest)
@@ -38,9 +50,15 @@ std::optional<std::string> path_to(const nlohmann::json* wanted, const nlohmann:
 }
 
 std::string describe(const nlohmann::json* value) {
-  if (value == nullptr) return "missing";
-  if (value->is_string()) return excerpt(value->get_ref<const std::string&>());
-  if (value->is_array()) return fmt::format("a list of {}", value->size());
+  if (value == nullptr) {
+    return "missing";
+  }
+  if (value->is_string()) {
+    return excerpt(value->get_ref<const std::string&>());
+  }
+  if (value->is_array()) {
+    return fmt::format("a list of {}", value->size());
+  }
   return value->is_object() ? "an object" : value->dump();
 }
 
@@ -57,7 +75,9 @@ Json Json::parse(std::string_view text) {
                     repair_utf8(reason.substr(reason.find(' ') + 1, 200)));
   }
   document.value_ = document.root_.get();
-  if (!document.value_->is_object()) throw document.wrong("it must be an object");
+  if (!document.value_->is_object()) {
+    throw document.wrong("it must be an object");
+  }
   return document;
 }
 
@@ -75,8 +95,12 @@ Json Json::child(const nlohmann::json* value) const {
 
 Json Json::operator[](std::string_view key) const {
   if (*this) {
-    if (!value_->is_object()) throw wrong("it must be an object");
-    if (const auto found = value_->find(key); found != value_->end()) return child(&*found);
+    if (!value_->is_object()) {
+      throw wrong("it must be an object");
+    }
+    if (const auto found = value_->find(key); found != value_->end()) {
+      return child(&*found);
+    }
   }
   Json missing = child(nullptr);
   missing.parent_ = value_ != nullptr ? value_ : parent_;
@@ -85,32 +109,48 @@ Json Json::operator[](std::string_view key) const {
 }
 
 Json Json::at(size_t index) const {
-  if (index >= size()) throw wrong(fmt::format("it must be a list of at least {}", index + 1));
+  if (index >= size()) {
+    throw wrong(fmt::format("it must be a list of at least {}", index + 1));
+  }
   return child(&(*value_)[index]);
 }
 
 size_t Json::size() const {
-  if (!*this) return 0;
-  if (!is_list()) throw wrong("it must be a list");
+  if (!*this) {
+    return 0;
+  }
+  if (!is_list()) {
+    throw wrong("it must be a list");
+  }
   return value_->size();
 }
 
 std::vector<Json> Json::items() const {
   std::vector<Json> result(size());
-  for (size_t i = 0; i < result.size(); ++i) result[i] = at(i);
+  for (size_t i = 0; i < result.size(); ++i) {
+    result[i] = at(i);
+  }
   return result;
 }
 
 void Json::each_member(const std::function<void(const std::string&, const Json&)>& visit) const {
-  if (!*this) return;
-  if (!value_->is_object()) throw wrong("it must be an object");
-  for (auto member = value_->begin(); member != value_->end(); ++member) visit(member.key(), child(&*member));
+  if (!*this) {
+    return;
+  }
+  if (!value_->is_object()) {
+    throw wrong("it must be an object");
+  }
+  for (auto member = value_->begin(); member != value_->end(); ++member) {
+    visit(member.key(), child(&*member));
+  }
 }
 
 std::string Json::dump() const { return *this ? value_->dump() : "null"; }
 
 const std::string& Json::text() const {
-  if (!is_text()) throw wrong("it must be a string");
+  if (!is_text()) {
+    throw wrong("it must be a string");
+  }
   return value_->get_ref<const std::string&>();
 }
 
@@ -119,13 +159,19 @@ std::string Json::text_or(std::string_view otherwise) const {
 }
 
 bool Json::flag_or(bool otherwise) const {
-  if (!*this) return otherwise;
-  if (!value_->is_boolean()) throw wrong("it must be true or false");
+  if (!*this) {
+    return otherwise;
+  }
+  if (!value_->is_boolean()) {
+    throw wrong("it must be true or false");
+  }
   return value_->get<bool>();
 }
 
 double Json::number() const {
-  if (!*this || !value_->is_number()) throw wrong("it must be a number");
+  if (!*this || !value_->is_number()) {
+    throw wrong("it must be a number");
+  }
   return value_->get<double>();
 }
 

@@ -11,7 +11,9 @@ namespace fs = std::filesystem;
 template <class Exists>
 std::string tokenizer_file_in(const fs::path& folder, const Exists& exists) {
   const auto* const name = std::ranges::find_if(tokenizer_file_names, exists);
-  if (name != tokenizer_file_names.end()) return *name;
+  if (name != tokenizer_file_names.end()) {
+    return *name;
+  }
   throw bad_input(
       "{} holds no tokenizer: it has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or "
       "vocab.txt; download the model's tokenizer into it, or name another",
@@ -24,7 +26,9 @@ text::Recipe recipe_for(const fs::path& file, const FileSet& files, text::Settin
     throw bad_input("it is a Git LFS pointer, and not the file itself; run `git lfs pull`");
   }
   if (file.filename() == "vocab.json") {
-    if (!files.contains("merges.txt")) throw bad_input("it has no merges.txt beside it; download that too");
+    if (!files.contains("merges.txt")) {
+      throw bad_input("it has no merges.txt beside it; download that too");
+    }
     content = text::convert_merges(content, files.at("merges.txt"), settings);
   } else if (file.filename() == "vocab.txt") {
     content = text::convert_word_list(content, settings);
@@ -51,7 +55,9 @@ std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path) {
   FileSet files{{file.filename(), read_bytes(file)}};
   for (const char* name : tokenizer_companion_names) {
     const fs::path companion = file.parent_path() / name;
-    if (is_absent(companion)) continue;
+    if (is_absent(companion)) {
+      continue;
+    }
     files[name] = companion.extension() == ".jinja" ? read_text_file(companion) : read_bytes(companion);
   }
   return tokenizer_from(file, files);
@@ -66,7 +72,9 @@ std::optional<std::string> difference_between(const Tokenizer& base, const Token
   for (Token id = 0; id < base.size(); ++id) {
     const std::string ours = base.spelling(id);
     const std::string theirs = other.spelling(id);
-    if (ours.empty() || ours == theirs) continue;
+    if (ours.empty() || ours == theirs) {
+      continue;
+    }
     return fmt::format("its token {} is {}, not {}", id, theirs.empty() ? "missing" : text::excerpt(theirs),
                        text::excerpt(ours));
   }

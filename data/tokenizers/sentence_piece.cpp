@@ -18,7 +18,9 @@ uint64_t take_varint(std::string_view& bytes) {
     const auto byte = static_cast<unsigned char>(bytes[0]);
     bytes.remove_prefix(1);
     value |= uint64_t{byte & 0x7FU} << shift;
-    if (byte < 0x80) break;
+    if (byte < 0x80) {
+      break;
+    }
   }
   return value;
 }
@@ -31,13 +33,19 @@ std::vector<std::string_view> fields_of(std::string_view message, uint64_t numbe
   while (!message.empty()) {
     const uint64_t tag = take_varint(message);
     const uint64_t type = tag & 7;
-    if (type == varint) take_varint(message);
+    if (type == varint) {
+      take_varint(message);
+    }
     const uint64_t size = type == counted   ? take_varint(message)
                           : type == fixed64 ? 8
                           : type == fixed32 ? 4
                                             : 0;
-    if (size > message.size()) break;
-    if (type == counted && tag >> 3 == number) fields.push_back(message.substr(0, size));
+    if (size > message.size()) {
+      break;
+    }
+    if (type == counted && tag >> 3 == number) {
+      fields.push_back(message.substr(0, size));
+    }
     message.remove_prefix(size);
   }
   return fields;
@@ -51,7 +59,9 @@ void check_character_maps(std::string_view file) {
   for (const int number : {normalizer_spec, denormalizer_spec}) {
     for (const std::string_view spec : fields_of(file, number)) {
       for (const std::string_view bytes : fields_of(spec, precompiled_charsmap)) {
-        if (!bytes.empty()) const CharacterMap checked(bytes);
+        if (!bytes.empty()) {
+          const CharacterMap checked(bytes);
+        }
       }
     }
   }
@@ -72,9 +82,13 @@ class SentencePieceCore final : public Core {
     load(processor_, file);
     for (Token id = 0; id < processor_.GetPieceSize(); ++id) {
       const std::string& piece = processor_.IdToPiece(id);
-      if (repair_utf8(piece) != piece) throw bad_input("its piece {} is not UTF-8; get the file again", id);
+      if (repair_utf8(piece) != piece) {
+        throw bad_input("its piece {} is not UTF-8; get the file again", id);
+      }
     }
-    if (!spaces_first_only) return;
+    if (!spaces_first_only) {
+      return;
+    }
     // Fields that are appended to a protocol buffer override: normalizer_spec { add_dummy_prefix: false }.
     unspaced_ = std::make_unique<Processor>();
     load(*unspaced_, file + std::string{0x1A, 0x02, 0x18, 0x00});
@@ -118,7 +132,9 @@ class SentencePieceCore final : public Core {
 std::vector<AddedToken> control_tokens(const Processor& processor) {
   std::vector<AddedToken> tokens;
   for (Token id = 0; id < processor.GetPieceSize(); ++id) {
-    if (!processor.IsControl(id) && !processor.IsUnknown(id)) continue;
+    if (!processor.IsControl(id) && !processor.IsUnknown(id)) {
+      continue;
+    }
     tokens.push_back({.content = processor.IdToPiece(id), .id = id, .is_special = true});
   }
   return tokens;
@@ -128,7 +144,9 @@ std::vector<AddedToken> control_tokens(const Processor& processor) {
 void add_sentinels(const Settings& settings, std::vector<AddedToken>& tokens) {
   const Json stated = settings.config["extra_ids"];
   const int count = stated ? stated.count() : 100;
-  if (count > most_sentinels) throw stated.wrong(fmt::format("it may be at most {}", most_sentinels));
+  if (count > most_sentinels) {
+    throw stated.wrong(fmt::format("it may be at most {}", most_sentinels));
+  }
   for (int i = count - 1; i >= 0; --i) {
     tokens.push_back({.content = fmt::format("<extra_id_{}>", i), .is_special = true});
   }
@@ -165,19 +183,27 @@ Recipe sentence_piece_recipe(std::string file, Settings& settings) {
   std::erase_if(recipe.added, [&](const AddedToken& token) {
     return std::ranges::any_of(settings.added, [&](const AddedToken& other) { return other.id == token.id; });
   });
-  if (is_t5) add_sentinels(settings, recipe.added);
+  if (is_t5) {
+    add_sentinels(settings, recipe.added);
+  }
   for (const auto& [name, id] : {std::pair{"bos_token", processor.bos_id()},
                                  {"eos_token", processor.eos_id()},
                                  {"unk_token", processor.unk_id()},
                                  {"pad_token", processor.pad_id()}}) {
-    if (id >= 0) settings.assume(name, processor.IdToPiece(id));
+    if (id >= 0) {
+      settings.assume(name, processor.IdToPiece(id));
+    }
   }
 
   const std::string pattern = settings.config["special_tokens_pattern"].text_or("");
   const bool begins = settings.flag_or("add_bos_token", is_llama || pattern.starts_with("bos"));
   const bool ends = settings.flag_or("add_eos_token", is_t5 || pattern.ends_with("eos"));
-  if (begins) recipe.prefix = {id_of_named(*core, settings, "bos_token")};
-  if (ends) recipe.suffix = {id_of_named(*core, settings, "eos_token")};
+  if (begins) {
+    recipe.prefix = {id_of_named(*core, settings, "bos_token")};
+  }
+  if (ends) {
+    recipe.suffix = {id_of_named(*core, settings, "eos_token")};
+  }
   // Of transformers' classes only this one runs the library itself. The others convert the model, inexactly.
   recipe.config = {
       {"tokenizer_class", in_quotes("SentencePieceBackend")},

@@ -12,7 +12,9 @@ namespace fs = std::filesystem;
 
 void read_special_tokens(const Json& file, Settings& settings) {
   for (const char* name : special_names) {
-    if (file.has(name)) settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
+    if (file.has(name)) {
+      settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
+    }
   }
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
     const auto add = [&](const std::string& /*name*/, const Json& entry) {
@@ -23,14 +25,20 @@ void read_special_tokens(const Json& file, Settings& settings) {
       file[key].each_member(add);
       continue;
     }
-    for (const Json& entry : file[key].items()) add("", entry);
+    for (const Json& entry : file[key].items()) {
+      add("", entry);
+    }
   }
 }
 
 std::optional<std::string> chat_template_named(const Json& entry, std::string_view name) {
-  if (!entry.is_list()) return entry && name == "default" ? std::optional(entry.text()) : std::nullopt;
+  if (!entry.is_list()) {
+    return entry && name == "default" ? std::optional(entry.text()) : std::nullopt;
+  }
   for (const Json& choice : entry.items()) {
-    if (choice["name"].text() == name) return choice["template"].text();
+    if (choice["name"].text() == name) {
+      return choice["template"].text();
+    }
   }
   return std::nullopt;
 }
@@ -38,14 +46,20 @@ std::optional<std::string> chat_template_named(const Json& entry, std::string_vi
 // transformers takes a model's "tool_use" template for chats that have tools. One template can do the same.
 std::optional<std::string> chat_template_in(const FileSet& files, const Json& config) {
   const auto find = [&](const char* file, const char* name) {
-    if (files.contains(file)) return std::optional(files.at(file));
+    if (files.contains(file)) {
+      return std::optional(files.at(file));
+    }
     return about("tokenizer_config.json", [&] { return chat_template_named(config["chat_template"], name); });
   };
   std::optional<std::string> usual = find("chat_template.jinja", "default");
   std::optional<std::string> for_tools = find(tool_template_name, "tool_use");
-  if (!usual || !for_tools) return usual;
+  if (!usual || !for_tools) {
+    return usual;
+  }
   for (std::string* source : {&*usual, &*for_tools}) {
-    if (source->ends_with('\n')) source->pop_back();
+    if (source->ends_with('\n')) {
+      source->pop_back();
+    }
   }
   return "{% if tools is none +%}" + *usual + "{%+ else +%}" + *for_tools + "{%+ endif %}";
 }
@@ -57,7 +71,9 @@ void read_config(const Json& config, Settings& settings) {
   settings.family = name.substr(0, name.find("tokenizer"));
   config["added_tokens_decoder"].each_member([&](const std::string& key, const Json& entry) {
     const std::optional<int64_t> id = parse_integer(key);
-    if (!id || *id < 0 || *id > INT32_MAX) throw entry.wrong("its key must be an id");
+    if (!id || *id < 0 || *id > INT32_MAX) {
+      throw entry.wrong("its key must be an id");
+    }
     settings.added.push_back(added_token_from(entry));
     settings.added.back().id = static_cast<Token>(*id);
   });
@@ -75,7 +91,9 @@ void Settings::assume(const std::string& name, const std::string& content) {
 }
 
 AddedToken added_token_from(const Json& entry) {
-  if (entry.is_text()) return {.content = entry.text(), .is_special = true};
+  if (entry.is_text()) {
+    return {.content = entry.text(), .is_special = true};
+  }
   const bool is_special = entry["special"].flag_or(false);
   return {.content = entry["content"].text(),
           .id = entry["id"] ? std::optional(entry["id"].count()) : std::nullopt,
@@ -95,7 +113,9 @@ std::string to_json(const AddedToken& token) {
 
 Settings read_settings(const FileSet& files, const fs::path& folder) {
   const auto read_if_present = [&](const char* name, const std::function<void(const Json&)>& read) {
-    if (files.contains(name)) about((folder / name).string(), [&] { read(Json::parse(files.at(name))); });
+    if (files.contains(name)) {
+      about((folder / name).string(), [&] { read(Json::parse(files.at(name))); });
+    }
   };
   Settings settings;
   read_if_present("tokenizer_config.json", [&](const Json& file) { read_config(file, settings); });
@@ -104,8 +124,12 @@ Settings read_settings(const FileSet& files, const fs::path& folder) {
   read_if_present("special_tokens_map.json", [&](const Json& file) {
     const auto from_config = settings.named;
     read_special_tokens(file, settings);
-    if (!is_complete) return;
-    for (const auto& [name, token] : from_config) settings.named[name] = token;
+    if (!is_complete) {
+      return;
+    }
+    for (const auto& [name, token] : from_config) {
+      settings.named[name] = token;
+    }
   });
   if (!is_complete) {
     read_if_present("added_tokens.json", [&](const Json& file) {
@@ -132,7 +156,9 @@ std::string config_text(std::map<std::string, std::string> keys, const Json& ori
                                      "tokenizer_file", "vocab_file",           "merges_file",
                                      "backend",        "split_special_tokens", "fix_mistral_regex"};
   original.each_member([&](const std::string& key, const Json& value) {
-    if (std::ranges::count(superseded, key) == 0) keys.try_emplace(key, value.dump());
+    if (std::ranges::count(superseded, key) == 0) {
+      keys.try_emplace(key, value.dump());
+    }
   });
   std::string text;
   for (const auto& [key, value] : keys) {

@@ -16,13 +16,19 @@ Trie::Trie(std::vector<Entry> entries) : nodes_(1), labels_(1) {
   groups.push({0, entries.size(), 0});
   for (size_t node = 0; node < nodes_.size(); ++node, groups.pop()) {
     auto [at, end, depth] = groups.front();
-    for (; at < end && entries[at].key.size() == depth; ++at) nodes_[node].value = entries[at].value;
+    for (; at < end && entries[at].key.size() == depth; ++at) {
+      nodes_[node].value = entries[at].value;
+    }
     nodes_[node].first_child = nodes_.size();
     while (at < end) {
       const size_t begin = at;
       const char label = entries[at].key[depth];
-      while (at < end && entries[at].key[depth] == label) ++at;
-      if (node == 0) roots_[static_cast<uint8_t>(label)] = nodes_.size();
+      while (at < end && entries[at].key[depth] == label) {
+        ++at;
+      }
+      if (node == 0) {
+        roots_[static_cast<uint8_t>(label)] = nodes_.size();
+      }
       groups.push({begin, at, depth + 1});
       labels_.push_back(label);
       nodes_.emplace_back();

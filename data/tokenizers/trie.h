@@ -25,7 +25,9 @@ class Trie {
   void each_prefix(std::string_view text, Visit visit) const {
     uint32_t node = text.empty() ? 0 : roots_[static_cast<uint8_t>(text[0])];
     for (size_t size = 1; node != 0; ++size) {
-      if (nodes_[node].value >= 0) visit(size, nodes_[node].value);
+      if (nodes_[node].value >= 0) {
+        visit(size, nodes_[node].value);
+      }
       node = size < text.size() ? child(nodes_[node], text[size]) : 0;
     }
   }

@@ -33,7 +33,9 @@ Error unknown_family(const Settings& settings) {
 
 void assume_present(Settings& settings, const Ids& ids, const std::map<std::string, std::string>& names) {
   for (const auto& [name, content] : names) {
-    if (ids.contains(content)) settings.assume(name, content);
+    if (ids.contains(content)) {
+      settings.assume(name, content);
+    }
   }
 }
 
@@ -43,7 +45,9 @@ std::string post_processor(const Settings& settings, const Ids& ids, const std::
   std::vector<std::string> parts;
   std::vector<std::string> definitions;
   const auto add = [&](const std::string& name) {
-    if (name.empty()) return;
+    if (name.empty()) {
+      return;
+    }
     const auto token = settings.named.find(name);
     if (token == settings.named.end() || !ids.contains(token->second.content)) {
       throw bad_input("it lacks the {} that goes around each text; name one in tokenizer_config.json", name);
@@ -57,7 +61,9 @@ std::string post_processor(const Settings& settings, const Ids& ids, const std::
   add(after);
   std::vector<std::string> pair = parts;
   pair.emplace_back(R"({"Sequence": {"id": "B", "type_id": 1}})");
-  if (!after.empty()) pair.push_back(parts.back());
+  if (!after.empty()) {
+    pair.push_back(parts.back());
+  }
   return fmt::format(
       R"({{"type": "TemplateProcessing", "single": [{}], "pair": [{}], "special_tokens": {{{}}}}})",
       fmt::join(parts, ", "), fmt::join(pair, ", "), fmt::join(definitions, ", "));
@@ -92,7 +98,9 @@ std::string convert_merges(std::string_view vocab_json, std::string_view merges_
   require_utf8(merges_txt, "merges.txt");
   std::vector<std::string> merges;
   for (const std::string_view line : lines_of(merges_txt)) {
-    if (!line.empty() && !line.starts_with("#version")) merges.push_back(in_quotes(line));
+    if (!line.empty() && !line.starts_with("#version")) {
+      merges.push_back(in_quotes(line));
+    }
   }
   const std::string byte_level =
       fmt::format(R"({{"type": "ByteLevel", "add_prefix_space": {}, "trim_offsets": true}})",
@@ -113,18 +121,24 @@ std::string convert_merges(std::string_view vocab_json, std::string_view merges_
 }
 
 std::string convert_word_list(std::string_view vocab_txt, Settings& settings) {
-  if (!is_among(settings.family, {"", "bert", "distilbert", "electra"})) throw unknown_family(settings);
+  if (!is_among(settings.family, {"", "bert", "distilbert", "electra"})) {
+    throw unknown_family(settings);
+  }
   require_utf8(vocab_txt, "it");
   Ids ids;
   Token next = 0;
-  for (const std::string_view line : lines_of(vocab_txt)) ids[std::string(line)] = next++;
+  for (const std::string_view line : lines_of(vocab_txt)) {
+    ids[std::string(line)] = next++;
+  }
   assume_present(
       settings, ids,
       {{"pad_token", "[PAD]"}, {"cls_token", "[CLS]"}, {"sep_token", "[SEP]"}, {"mask_token", "[MASK]"}});
   settings.assume("unk_token", "[UNK]");
 
   std::vector<std::string> entries;
-  for (const auto& [token, id] : ids) entries.push_back(fmt::format("{}: {}", in_quotes(token), id));
+  for (const auto& [token, id] : ids) {
+    entries.push_back(fmt::format("{}: {}", in_quotes(token), id));
+  }
   const bool lowers = settings.flag_or("do_lower_case", true);
   return fmt::format(R"({{
   "version": "1.0",

@@ -17,7 +17,9 @@ class Digits final : public Dataset {
 
   Values load(int64_t index, RandomKey /*key*/) const override {
     const Tensor digits = at::empty({length_}, at::kLong);
-    for (int64_t place = 0; place < length_; ++place) digits[place] = RandomKey(index).with(place).below(10);
+    for (int64_t place = 0; place < length_; ++place) {
+      digits[place] = RandomKey(index).with(place).below(10);
+    }
     return {{"digits", digits}, {"sorted", std::get<0>(digits.sort())}};
   }
 

@@ -33,12 +33,22 @@ struct Workspace {
       floats += rows * row_step;
       return matrix;
     };
-    for (Matrix* matrix : {&keys, &values, &key_gradients, &value_gradients}) *matrix = take(length, width);
-    for (Matrix* matrix : {&queries, &incoming, &result}) *matrix = take(tile, width);
+    for (Matrix* matrix : {&keys, &values, &key_gradients, &value_gradients}) {
+      *matrix = take(length, width);
+    }
+    for (Matrix* matrix : {&queries, &incoming, &result}) {
+      *matrix = take(tile, width);
+    }
     by_feature = take(width, tile);
-    for (Matrix* matrix : {&weights, &weight_gradients}) *matrix = take(length, tile);
-    if (!has_pairs) return;
-    for (float** words : {&key_words, &value_words, &words_by_key}) *words = take(length / 2, width).data;
+    for (Matrix* matrix : {&weights, &weight_gradients}) {
+      *matrix = take(length, tile);
+    }
+    if (!has_pairs) {
+      return;
+    }
+    for (float** words : {&key_words, &value_words, &words_by_key}) {
+      *words = take(length / 2, width).data;
+    }
     query_words = take(tile / 2, width).data;
     score_words = take(length / 2, tile).data;
   }
@@ -70,7 +80,9 @@ template <class Body>
 void for_each_score(int64_t rows, const Body& body) {
   for (int64_t row = 0; row < rows; ++row) {
 #pragma omp simd
-    for (int query = 0; query < tile; ++query) body(row, query);
+    for (int query = 0; query < tile; ++query) {
+      body(row, query);
+    }
   }
 }
 
@@ -91,7 +103,9 @@ class Head {
       const int64_t size = position < sequence_ ? size_ : 0;
       const T* in = data_ + std::min(position, sequence_ - 1) * step_;
 #pragma omp simd
-      for (int64_t i = 0; i < size; ++i) out[i] = in[i];
+      for (int64_t i = 0; i < size; ++i) {
+        out[i] = in[i];
+      }
       std::fill(out + size, out + to.row_step, 0.0F);
     }
   }
@@ -104,7 +118,9 @@ class Head {
       const float scale = scale_of(position - positions.begin);
       T* out = data_ + position * step_;
 #pragma omp simd
-      for (int64_t i = 0; i < size_; ++i) out[i] = in[i] * scale;
+      for (int64_t i = 0; i < size_; ++i) {
+        out[i] = in[i] * scale;
+      }
     }
   }
 
@@ -237,7 +253,9 @@ class HeadGroup {
 
   // The rows that fill the last tile are treated as the last position. Their results are never stored.
   Range seen_by(int64_t position) const {
-    if (!options_.causal) return {0, key_count_};
+    if (!options_.causal) {
+      return {0, key_count_};
+    }
     const int64_t end = std::min(position + 1, key_count_);
     return {options_.window > 0 ? std::max<int64_t>(0, end - options_.window) : 0, end};
   }
@@ -273,7 +291,9 @@ class HeadGroup {
       const int64_t index = (key - at.keys.begin) * tile;
       const int64_t offset = sequence - 1 + key - at.rows.begin;
 #pragma omp simd
-      for (int64_t query = 0; query < queries; ++query) body(index + query, offset - query);
+      for (int64_t query = 0; query < queries; ++query) {
+        body(index + query, offset - query);
+      }
     }
   }
 
@@ -309,7 +329,9 @@ class HeadGroup {
     for_each_score(keys, [&](int64_t key, int query) {
       sums[query] += scores[key * tile + query] = fast_exp(scores[key * tile + query] - largest[query]);
     });
-    for (float& sum : sums) sum = 1 / sum;
+    for (float& sum : sums) {
+      sum = 1 / sum;
+    }
     return sums;
   }
 
@@ -394,12 +416,16 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
   for_each_group(qkv, options, [&](const auto& group) { group.forward(y); });
   return {y, [=](const Tensor& dy) {
             AttentionGradients gradients{at::empty_like(qkv)};
-            if (options.memory.defined()) gradients.memory = at::empty_like(options.memory);
+            if (options.memory.defined()) {
+              gradients.memory = at::empty_like(options.memory);
+            }
             if (options.bias.defined()) {
               gradients.bias = at::zeros({qkv.size(0), options.bias.numel()}, at::kFloat);
             }
             for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, gradients); });
-            if (options.bias.defined()) gradients.bias = gradients.bias.sum(0).view(options.bias.sizes());
+            if (options.bias.defined()) {
+              gradients.bias = gradients.bias.sum(0).view(options.bias.sizes());
+            }
             return gradients;
           }};
 }

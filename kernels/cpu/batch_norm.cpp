@@ -37,7 +37,9 @@ struct Planes {
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
       const int64_t end = start(sample) + size;
 #pragma omp simd
-      for (int64_t i = end - size; i < end; ++i) out[i] = value(i);
+      for (int64_t i = end - size; i < end; ++i) {
+        out[i] = value(i);
+      }
     }
   }
 };

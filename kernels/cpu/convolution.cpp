@@ -32,7 +32,9 @@ bool suits_own(const Tensor& x, const Tensor& filters) {
 
 // [..., depth, columns] in words, padded with zeros.
 Tensor in_words(const Tensor& matrices) {
-  if (per_word(matrices) == 1) return matrices;
+  if (per_word(matrices) == 1) {
+    return matrices;
+  }
   const Tensor pairs = at::constant_pad_nd(matrices, {0, 0, 0, matrices.size(-2) % 2}).unflatten(-2, {-1, 2});
   return pairs.transpose(-1, -2).clone(at::MemoryFormat::Contiguous).view(at::kFloat).squeeze(-1);
 }
@@ -63,7 +65,9 @@ class Images {
 
   // A word has neighbouring channels.
   float* across_channels(int64_t sample) const {
-    if constexpr (std::is_same_v<T, float>) return image(sample);
+    if constexpr (std::is_same_v<T, float>) {
+      return image(sample);
+    }
     for (int64_t channel = 0; channel < channels_; channel += 2) {
       join(spare_ + channel / 2 * plane_, image(sample) + channel * plane_, plane_, channel + 1 < channels_);
     }
@@ -72,7 +76,9 @@ class Images {
 
   // A word has the first of `samples`, and the next if there is one.
   float* across_samples(Range samples) const {
-    if constexpr (std::is_same_v<T, float>) return image(samples.begin);
+    if constexpr (std::is_same_v<T, float>) {
+      return image(samples.begin);
+    }
     join(spare_, image(samples.begin), size_, samples.size() > 1);
     return spare_;
   }
@@ -81,10 +87,14 @@ class Images {
   template <class Make>
   void write(int64_t sample, const Make& make) const {
     T* out = image(sample);
-    if constexpr (std::is_same_v<T, float>) return make(out);
+    if constexpr (std::is_same_v<T, float>) {
+      return make(out);
+    }
     make(spare_);
 #pragma omp simd
-    for (int64_t i = 0; i < size_; ++i) out[i] = spare_[i];
+    for (int64_t i = 0; i < size_; ++i) {
+      out[i] = spare_[i];
+    }
   }
 
  private:
@@ -200,8 +210,12 @@ Tensor winograd_filter_gradient(const Tensor& dy, const Tensor& x, const Tensor&
 }  // namespace
 
 Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {
-  if (suits_winograd(x, filters, stride)) return winograd_convolve(x, filters);
-  if (!suits_own(x, filters)) return Kernels::convolve(x, filters, stride);
+  if (suits_winograd(x, filters, stride)) {
+    return winograd_convolve(x, filters);
+  }
+  if (!suits_own(x, filters)) {
+    return Kernels::convolve(x, filters, stride);
+  }
   const ConvolutionShape shape = shape_of(x, filters, stride);
   ConvolutionShape of_words = shape;
   of_words.inputs = ceil_div(shape.inputs, per_word(x));
@@ -227,7 +241,9 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
     return {needs_dx ? winograd_convolve(dy, filters.transpose(0, 1).flip({2, 3})) : Tensor(),
             winograd_filter_gradient(dy, x, filters)};
   }
-  if (!suits_own(x, filters)) return Kernels::convolve_backward(dy, x, filters, stride, needs_dx);
+  if (!suits_own(x, filters)) {
+    return Kernels::convolve_backward(dy, x, filters, stride, needs_dx);
+  }
   const ConvolutionShape shape = shape_of(x, filters, stride);
   ConvolutionShape of_words = shape;
   of_words.outputs = ceil_div(shape.outputs, per_word(x));

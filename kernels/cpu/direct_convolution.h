@@ -38,7 +38,9 @@ class DirectConvolution {
                     shape_.stride * shape_.inputs};
     for (int64_t first = 0; first < shape_.outputs; first += strip) {
       const int64_t outputs = std::min(strip, shape_.outputs - first);
-      if (outputs < strip) std::fill_n(rows_, pixels * strip, 0.0F);
+      if (outputs < strip) {
+        std::fill_n(rows_, pixels * strip, 0.0F);
+      }
       transpose<strip>({rows_, strip}, {dy + first * pixels, pixels}, outputs, pixels);
       float* own = sums + first * shape_.size * run;
       const auto ends = [&](int64_t tap) {
@@ -79,7 +81,9 @@ class DirectConvolution {
   }
 
   void load_image(float* x) const {
-    if (shape_.padding() > 0) std::fill_n(image_, shape_.image_floats(), 0.0F);
+    if (shape_.padding() > 0) {
+      std::fill_n(image_, shape_.image_floats(), 0.0F);
+    }
     PaddedImage<strip>{shape_, image_}.load(x);
   }
 

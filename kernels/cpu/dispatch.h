@@ -65,8 +65,12 @@ template <class Body>
 template <class T, class Body>
 void with_best(const Body& body, Share share) {
 #if defined(__x86_64__)
-  if (vector_lanes() == 16) return with_avx512<T>(body, share);
-  if (vector_lanes() == 8) return with_avx2<T>(body, share);
+  if (vector_lanes() == 16) {
+    return with_avx512<T>(body, share);
+  }
+  if (vector_lanes() == 8) {
+    return with_avx2<T>(body, share);
+  }
 #endif
   body(Target<T, 4>{}, share);
 }
@@ -80,8 +84,12 @@ void run(const at::Tensor& like, int threads, const Body& body) {
   TORCH_CHECK(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
               "the tuned CPU kernels take fp32, bf16 or fp16");
   on_threads(threads, [&](Share share) {
-    if (type == at::kBFloat16) return detail::with_best<Bf16>(body, share);
-    if (type == at::kHalf) return detail::with_best<Fp16>(body, share);
+    if (type == at::kBFloat16) {
+      return detail::with_best<Bf16>(body, share);
+    }
+    if (type == at::kHalf) {
+      return detail::with_best<Fp16>(body, share);
+    }
     detail::with_best<float>(body, share);
   });
 }

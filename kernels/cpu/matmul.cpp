@@ -21,7 +21,9 @@ cpu::MatrixOf<T> matrix_of(const Tensor& x) {
 bool has_contiguous_rows(const Tensor& x) { return x.size(1) == 1 || x.stride(1) == 1; }
 
 int64_t workspace_floats() {
-  if (cpu::vector_lanes() == 16) return cpu::PackedProduct<cpu::FloatMultiplier<16>>::workspace_floats;
+  if (cpu::vector_lanes() == 16) {
+    return cpu::PackedProduct<cpu::FloatMultiplier<16>>::workspace_floats;
+  }
   return cpu::vector_lanes() == 8 ? cpu::PackedProduct<cpu::FloatMultiplier<8>>::workspace_floats : 0;
 }
 
@@ -34,7 +36,9 @@ void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const Ma
   const bool by_rows = out.size(0) >= out.size(1);
   const Range rows = by_rows ? split(out.size(0), share, Product::height) : Range{0, out.size(0)};
   const Range columns = by_rows ? Range{0, out.size(1)} : split(out.size(1), share, Product::width);
-  if (rows.empty() || columns.empty()) return;
+  if (rows.empty() || columns.empty()) {
+    return;
+  }
   const auto band = [&](auto matrix) { return matrix.from_row(rows.begin).from_column(columns.begin); };
   const auto left = matrix_of<Element>(a).from_row(rows.begin);
   const auto right = matrix_of<Element>(b).from_column(columns.begin);
@@ -78,13 +82,17 @@ void widened_product(const Tensor& out, const Tensor& a, const Tensor& b, const 
     for (int64_t column = 0; column < out.size(1); column += panel) {
       const Tensor target = out.slice(0, row, row + panel).slice(1, column, column + panel);
       const Tensor sums = at::empty(target.sizes(), at::kFloat);
-      if (options.accumulate) sums.copy_(target);
+      if (options.accumulate) {
+        sums.copy_(target);
+      }
       for (int64_t k = 0; k < a.size(1); k += panel) {
         fastest_product(sums, a.slice(0, row, row + panel).slice(1, k, k + panel).to(at::kFloat),
                         b.slice(0, k, k + panel).slice(1, column, column + panel).to(at::kFloat),
                         {.accumulate = options.accumulate || k > 0});
       }
-      if (options.bias.defined()) sums.add_(options.bias.slice(0, column, column + panel).to(at::kFloat));
+      if (options.bias.defined()) {
+        sums.add_(options.bias.slice(0, column, column + panel).to(at::kFloat));
+      }
       target.copy_(sums);
     }
   }

@@ -42,10 +42,14 @@ class Arena {
         usage_.used_bytes + bytes > most) {
       throw out_of_memory(bytes, "the allocator is capped at " + format_bytes(most));
     }
-    if (gaps_by_size_.lower_bound({bytes, 0}) == gaps_by_size_.end()) reserve(bytes);
+    if (gaps_by_size_.lower_bound({bytes, 0}) == gaps_by_size_.end()) {
+      reserve(bytes);
+    }
     const auto [size, address] = *gaps_by_size_.lower_bound({bytes, 0});
     remove_gap(address);
-    if (size > bytes) add_gap(address + bytes, size - bytes);
+    if (size > bytes) {
+      add_gap(address + bytes, size - bytes);
+    }
     void* pointer = is_sanitized ? ::operator new(wanted, std::align_val_t{alignment}) : pointer_to(address);
     used_.emplace(pointer, Range{address, address + bytes});
     usage_.used_bytes += bytes;
@@ -55,19 +59,27 @@ class Arena {
     for (int64_t number = address / page; number * page < address + bytes; ++number) {
       resident_pages_.insert(number);
     }
-    if (resident_pages_.size() > known && resident_bytes() > cap_) release_gaps();
+    if (resident_pages_.size() > known && resident_bytes() > cap_) {
+      release_gaps();
+    }
     return pointer;
   }
 
   void free(void* pointer) {
     const std::scoped_lock lock(mutex_);
     auto [begin, end] = used_.extract(pointer).mapped();
-    if (is_sanitized) ::operator delete(pointer, std::align_val_t{alignment});
+    if (is_sanitized) {
+      ::operator delete(pointer, std::align_val_t{alignment});
+    }
     usage_.used_bytes -= end - begin;
-    if (gaps_.contains(end)) end += remove_gap(end);
+    if (gaps_.contains(end)) {
+      end += remove_gap(end);
+    }
     if (auto before = gaps_.lower_bound(begin); before != gaps_.begin()) {
       --before;
-      if (before->first + before->second == begin) begin -= remove_gap(before->first);
+      if (before->first + before->second == begin) {
+        begin -= remove_gap(before->first);
+      }
     }
     add_gap(begin, end - begin);
   }
@@ -112,7 +124,9 @@ class Arena {
     const int64_t bytes = round_up(at_least, segment);
     void* start = ::mmap(nullptr, bytes + page, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) throw out_of_memory(at_least, system_reason());
+    if (start == MAP_FAILED) {
+      throw out_of_memory(at_least, system_reason());
+    }
     ::madvise(start, bytes + page, MADV_HUGEPAGE);
     add_gap(round_up(reinterpret_cast<Address>(start), page), bytes);
   }
@@ -131,7 +145,9 @@ class Arena {
   void release_gaps() {
     for (const auto& [address, bytes] : gaps_) {
       for (int64_t number = ceil_div(address, page); number < (address + bytes) / page; ++number) {
-        if (resident_pages_.erase(number) != 0) ::madvise(pointer_to(number * page), page, MADV_DONTNEED);
+        if (resident_pages_.erase(number) != 0) {
+          ::madvise(pointer_to(number * page), page, MADV_DONTNEED);
+        }
       }
     }
   }
@@ -168,7 +184,9 @@ class PoolAllocator final : public c10::Allocator {
 
  private:
   static void release(void* data) {
-    if (data != nullptr) arena().free(data);
+    if (data != nullptr) {
+      arena().free(data);
+    }
   }
 };
 

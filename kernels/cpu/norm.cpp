@@ -32,7 +32,8 @@ void CpuKernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
     const auto* in = target.data(x);
     for (int64_t row = 0; row < rows; ++row, in += width) {
 #pragma omp simd
-      for (int64_t i = columns.begin; i < columns.end; ++i) out[i] += in[i];
+      for (int64_t i = columns.begin; i < columns.end; ++i)
+        out[i] += in[i];
     }
   });
 }
@@ -50,7 +51,8 @@ Tensor CpuKernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bia
       auto* out = target.data(y) + row * width;
       const RowStatistics statistics = statistics_of(in, width, options);
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) out[i] = statistics.normalised(in[i]) * gain[i] + offset[i];
+      for (int64_t i = 0; i < width; ++i)
+        out[i] = statistics.normalised(in[i]) * gain[i] + offset[i];
     }
   });
   return y;
@@ -92,7 +94,9 @@ Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor
     }
   });
   add_column_sums(weight_gradient, by_thread[0]);
-  if (bias_gradient.defined()) add_column_sums(bias_gradient, by_thread[1]);
+  if (bias_gradient.defined()) {
+    add_column_sums(bias_gradient, by_thread[1]);
+  }
   return dx;
 }
 

@@ -38,7 +38,9 @@ class PackedProduct {
 
   /// The same for a narrow `c`, which is rounded once. The rows of `a` are contiguous.
   void run_narrow(Operand c, Operand a, Operand b, Extent extent, const Element* bias) const {
-    if (extent.depth <= most_narrow_depth) return in_blocks(c, a, b, extent, extent.depth, {bias, false});
+    if (extent.depth <= most_narrow_depth) {
+      return in_blocks(c, a, b, extent, extent.depth, {bias, false});
+    }
     // The sums of a deeper product wait where no left operand has to be packed.
     const int64_t columns_at_once = even_part(extent.columns, int64_t{6} * width, width);
     const int64_t rows_at_once =
@@ -54,7 +56,9 @@ class PackedProduct {
           const float* in = sums.row(i);
           Element* out = c.row(row + i) + column;
 #pragma omp simd
-          for (int64_t j = 0; j < part.columns; ++j) out[j] = in[j];
+          for (int64_t j = 0; j < part.columns; ++j) {
+            out[j] = in[j];
+          }
         }
       }
     }
@@ -96,7 +100,9 @@ class PackedProduct {
       for (int64_t k = 0; k < extent.depth; k += depth_at_once) {
         const int64_t depth = std::min(depth_at_once, extent.depth - k);
         const Operand left = a.from_row(row).from_column(k);
-        if (a.column_step != 1) Packer<height, Element>(left.transposed(), depth).pack(panels_, rows);
+        if (a.column_step != 1) {
+          Packer<height, Element>(left.transposed(), depth).pack(panels_, rows);
+        }
         for (int64_t column = 0; column < extent.columns; column += columns_at_once) {
           const int64_t columns = std::min(columns_at_once, extent.columns - column);
           Packer<width, Element>(b.from_row(k).from_column(column), depth).pack(strips_, columns);
@@ -125,7 +131,9 @@ class PackedProduct {
         } else {
           const Operand next = a.from_row(row + height);
           if constexpr (!fetches_throughout) {
-            for (int i = 0; i < height; ++i) __builtin_prefetch(next.row(i) + column);
+            for (int i = 0; i < height; ++i) {
+              __builtin_prefetch(next.row(i) + column);
+            }
           }
           multiply<1>(out, a.from_row(row), strip, part, ending.from_column(column),
                       {next.row(2 * turn % height), next.row(2 * turn % height + 1)});
@@ -151,7 +159,9 @@ class PackedProduct {
       const int64_t row = std::min<int64_t>(i, extent.rows - 1);
       left[i] = Step == 1 ? a.row(row) : a.data + i * per_word;
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors * lanes; j += 64 / sizeof(Out)) __builtin_prefetch(c.row(row) + j);
+      for (int j = 0; j < Vectors * lanes; j += 64 / sizeof(Out)) {
+        __builtin_prefetch(c.row(row) + j);
+      }
     }
     Vector sums[height][Vectors] = {};
     const auto add = [&](int64_t word, const auto& left_word) {
@@ -159,14 +169,17 @@ class PackedProduct {
 #pragma GCC unroll 8
       for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) Multiplier::add(sums[i][j], left_word(i), right[j]);
+        for (int j = 0; j < Vectors; ++j)
+          Multiplier::add(sums[i][j], left_word(i), right[j]);
       }
     };
     const int64_t words = extent.depth / per_word;
 #pragma GCC unroll 2
     for (int64_t word = 0; word < words; ++word) {
       if constexpr (fetches_throughout) {
-        for (const Element* row : ahead) __builtin_prefetch(row + word * Step * per_word, 0, 2);
+        for (const Element* row : ahead) {
+          __builtin_prefetch(row + word * Step * per_word, 0, 2);
+        }
       }
       add(word, [&](int i) { return left[i] + word * Step * per_word; });
     }
@@ -188,7 +201,9 @@ class PackedProduct {
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {
         Vector bias = {};
-        if (ending.bias != nullptr) Multiplier::widen(bias, ending.bias + j * lanes);
+        if (ending.bias != nullptr) {
+          Multiplier::widen(bias, ending.bias + j * lanes);
+        }
 #pragma GCC unroll 8
         for (int i = 0; i < height; ++i) {
           const Vector sum = sums[i][j] + bias;
@@ -206,7 +221,9 @@ class PackedProduct {
 #pragma GCC unroll 8
     for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) reinterpret_cast<Vector*>(edge[i])[j] = sums[i][j];
+      for (int j = 0; j < Vectors; ++j) {
+        reinterpret_cast<Vector*>(edge[i])[j] = sums[i][j];
+      }
     }
     for (int64_t i = 0; i < extent.rows; ++i) {
       for (int64_t j = 0; j < extent.columns; ++j) {

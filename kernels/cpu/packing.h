@@ -61,7 +61,9 @@ class Packer {
   }
 
   int64_t copy_columns(float* to, int64_t columns) const {
-    if constexpr (Width % 4 != 0) return 0;
+    if constexpr (Width % 4 != 0) {
+      return 0;
+    }
     const int64_t words = depth_ / per_word / 4 * 4;
     for (int64_t column = 0; column < columns; column += 4) {
       const Matrix out{to + column / Width * Width * words_ + column % Width, Width};
@@ -92,7 +94,9 @@ class Packer {
       const auto* first = reinterpret_cast<const Half*>(from);
       const auto* second = reinterpret_cast<const Half*>(from + from_.row_step);
 #pragma omp simd
-      for (int i = 0; i < Width; ++i) reinterpret_cast<Word*>(to)[i] = first[i] | uint32_t{second[i]} << 16U;
+      for (int i = 0; i < Width; ++i) {
+        reinterpret_cast<Word*>(to)[i] = first[i] | uint32_t{second[i]} << 16U;
+      }
     }
   }
 

@@ -39,7 +39,9 @@ void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
         transpose_four({to.row(column) + row, to.row_step}, Matrix{from.row(row) + column, from.row_step});
       }
       for (; column < end; ++column) {
-        for (int64_t i = row; i < std::min(rows, row + 4); ++i) to.row(column)[i] = from.row(i)[column];
+        for (int64_t i = row; i < std::min(rows, row + 4); ++i) {
+          to.row(column)[i] = from.row(i)[column];
+        }
       }
     }
   }

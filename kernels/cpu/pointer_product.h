@@ -37,7 +37,9 @@ struct PointerProduct {
   template <class Ends>
   static Rows rows_from(int64_t first, int64_t rows, const Ends& ends) {
     Rows some{{}, std::min<int64_t>(height, rows - first)};
-    for (int i = 0; i < height; ++i) some.ends[i] = ends(std::min(first + i, rows - 1));
+    for (int i = 0; i < height; ++i) {
+      some.ends[i] = ends(std::min(first + i, rows - 1));
+    }
     return some;
   }
 
@@ -65,7 +67,9 @@ struct PointerProduct {
     }
 #pragma GCC unroll 6
     for (int i = 0; i < height; ++i) {
-      if (i >= some.count) break;
+      if (i >= some.count) {
+        break;
+      }
       Vector* out = reinterpret_cast<Vector*>(some.ends[i].out + out_offset);
       out[0] = Accumulates ? out[0] + sums[i][0] : sums[i][0];
       out[1] = Accumulates ? out[1] + sums[i][1] : sums[i][1];

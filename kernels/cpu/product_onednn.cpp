@@ -19,12 +19,18 @@ const dnnl::engine& engine() {
 }
 
 dnnl::memory::desc describe(const Tensor& matrix) {
-  if (!matrix.defined()) return {};
+  if (!matrix.defined()) {
+    return {};
+  }
   const auto type =
       matrix.scalar_type() == at::kFloat ? dnnl::memory::data_type::f32 : dnnl::memory::data_type::bf16;
-  if (matrix.dim() == 1) return {{1, matrix.size(0)}, type, dnnl::memory::format_tag::ab};
+  if (matrix.dim() == 1) {
+    return {{1, matrix.size(0)}, type, dnnl::memory::format_tag::ab};
+  }
   // LibTorch leaves the stride of a dimension of size one arbitrary; oneDNN wants it dense.
-  if (matrix.is_contiguous()) return {matrix.sizes().vec(), type, dnnl::memory::format_tag::ab};
+  if (matrix.is_contiguous()) {
+    return {matrix.sizes().vec(), type, dnnl::memory::format_tag::ab};
+  }
   return {matrix.sizes().vec(), type, matrix.strides().vec()};
 }
 
@@ -51,7 +57,9 @@ class Product {
     primitive_ = dnnl::matmul(description);
     scratch_bytes_ = static_cast<int64_t>(description.scratchpad_desc().get_size());
     const auto bind = [&](int argument, const dnnl::memory::desc& layout) {
-      if (!layout.is_zero()) arguments_.emplace(argument, dnnl::memory(layout, engine(), DNNL_MEMORY_NONE));
+      if (!layout.is_zero()) {
+        arguments_.emplace(argument, dnnl::memory(layout, engine(), DNNL_MEMORY_NONE));
+      }
     };
     bind(DNNL_ARG_SRC, description.src_desc());
     bind(DNNL_ARG_WEIGHTS, description.weights_desc());

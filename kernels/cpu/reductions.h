@@ -17,14 +17,20 @@ float fold(int64_t count, float identity, const Term& term, const Combine& combi
   int64_t start = 0;
   for (; start + width <= count; start += width) {
 #pragma omp simd
-    for (int lane = 0; lane < width; ++lane) partial[lane] = combine(partial[lane], term(start + lane));
+    for (int lane = 0; lane < width; ++lane) {
+      partial[lane] = combine(partial[lane], term(start + lane));
+    }
   }
   const auto rest = static_cast<int>(count - start);
 #pragma omp simd
-  for (int lane = 0; lane < rest; ++lane) partial[lane] = combine(partial[lane], term(start + lane));
+  for (int lane = 0; lane < rest; ++lane) {
+    partial[lane] = combine(partial[lane], term(start + lane));
+  }
 #pragma GCC unroll 5
   for (int half = width / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) partial[lane] = combine(partial[lane], partial[lane + half]);
+    for (int lane = 0; lane < half; ++lane) {
+      partial[lane] = combine(partial[lane], partial[lane + half]);
+    }
   }
   return partial[0];
 }

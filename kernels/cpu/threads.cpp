@@ -14,7 +14,9 @@ int cpu::threads_for(int64_t count, int64_t cost) {
 
 void cpu::on_threads(int threads, c10::function_ref<void(Share)> body) {
   at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) body({static_cast<int>(index), threads});
+    for (int64_t index = begin; index < end; ++index) {
+      body({static_cast<int>(index), threads});
+    }
   });
 }
 

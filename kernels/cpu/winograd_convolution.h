@@ -145,8 +145,12 @@ class WinogradConvolution {
     const int64_t count = group.size() * sizes_.tiles();
     for (int64_t begin = 0; begin < count; begin += tiles_at_once) {
       const Range tiles{begin, std::min(count, begin + tiles_at_once)};
-      for (int64_t tile = begin; tile < tiles.end; ++tile) spread_input(tile - begin, corner(tile));
-      for (int64_t first = 0; first < shape_.outputs; first += strip) body(tiles, first);
+      for (int64_t tile = begin; tile < tiles.end; ++tile) {
+        spread_input(tile - begin, corner(tile));
+      }
+      for (int64_t first = 0; first < shape_.outputs; first += strip) {
+        body(tiles, first);
+      }
     }
   }
 

@@ -8,7 +8,9 @@ template <class T, int N>
 __global__ void gelu_kernel(T* y, const T* x, int64_t count) {
   for (int64_t at = first_element<N>(); at < count; at += element_stride<N>()) {
     Floats<N> values = load<N>(x + at);
-    for (int i = 0; i < N; ++i) values[i] = gelu_value(values[i]);
+    for (int i = 0; i < N; ++i) {
+      values[i] = gelu_value(values[i]);
+    }
     store<N>(y + at, values);
   }
 }
@@ -18,7 +20,9 @@ __global__ void gelu_backward_kernel(T* dx, const T* dy, const T* x, int64_t cou
   for (int64_t at = first_element<N>(); at < count; at += element_stride<N>()) {
     const Floats<N> values = load<N>(x + at);
     Floats<N> gradients = load<N>(dy + at);
-    for (int i = 0; i < N; ++i) gradients[i] *= gelu_slope(values[i]);
+    for (int i = 0; i < N; ++i) {
+      gradients[i] *= gelu_slope(values[i]);
+    }
     store<N>(dx + at, gradients);
   }
 }
@@ -29,7 +33,9 @@ __global__ void swiglu_kernel(T* y, const T* x, int64_t width) {
   for (int64_t column = int64_t{N} * threadIdx.x; column < width; column += int64_t{N} * blockDim.x) {
     const Floats<N> gate = load<N>(x + 2 * row + column);
     Floats<N> up = load<N>(x + 2 * row + width + column);
-    for (int i = 0; i < N; ++i) up[i] *= silu_value(gate[i]);
+    for (int i = 0; i < N; ++i) {
+      up[i] *= silu_value(gate[i]);
+    }
     store<N>(y + row + column, up);
   }
 }
@@ -59,7 +65,9 @@ __global__ void dropout_kernel(T* y, const T* x, const T* residual, int64_t widt
   for (int64_t column = int64_t{N} * threadIdx.x; column < width; column += int64_t{N} * blockDim.x) {
     const Floats<N> values = x != nullptr ? load<N>(x + row + column) : Floats<N>();
     Floats<N> sums = residual != nullptr ? load<N>(residual + row + column) : Floats<N>();
-    for (int i = 0; i < N; ++i) sums[i] += (x != nullptr ? values[i] : 1.0F) * kept[column + i];
+    for (int i = 0; i < N; ++i) {
+      sums[i] += (x != nullptr ? values[i] : 1.0F) * kept[column + i];
+    }
     store<N>(y + row + column, sums);
   }
 }

@@ -25,7 +25,9 @@ using at::Tensor;
 // the same mask. Ranks that are threads share that generator.
 std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device) {
   static std::mutex generator_in_use;
-  if (mask.rate == 0) return {};
+  if (mask.rate == 0) {
+    return {};
+  }
   std::unique_lock lock(generator_in_use);
   at::Generator generator = at::globalContext().defaultGenerator(device);
   generator.set_current_seed(mask.key.with(mask.first_sample).with(mask.first_head).bits());
@@ -37,7 +39,9 @@ std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::op
 // LibTorch prefers cuDNN where it is the fastest: on Hopper and Blackwell, with a cuDNN above 9.15.0. With a
 // mask it can give NaN gradients on an H100, and some of its kernels round a dropout rate to a sixteenth.
 bool prefers_cudnn(const Tensor& qkv, const AttentionOptions& options) {
-  if (has_offsets(qkv, options) || options.dropout.rate > 0 || options.head_size > 128) return false;
+  if (has_offsets(qkv, options) || options.dropout.rate > 0 || options.head_size > 128) {
+    return false;
+  }
   const std::vector<Tensor> parts = attention_parts(qkv, options);
   return at::_fused_sdp_choice(parts[0], parts[1], parts[2], {}, 0, options.causal, options.scale(),
                                /*enable_gqa=*/options.heads != options.kv_heads) ==
@@ -63,7 +67,9 @@ Attention cudnn_attention(const Tensor& qkv, const AttentionOptions& options) {
 // queries with its real keys, and no queries with its padding, whose gradient the kernel then sets to zero.
 struct SequenceStarts {
   SequenceStarts(const Tensor& qkv, const AttentionOptions& options) {
-    if (!options.key_counts.defined()) return;
+    if (!options.key_counts.defined()) {
+      return;
+    }
     const Tensor samples = at::arange(qkv.size(0) + 1, qkv.options().dtype(at::kInt));
     const Tensor counts = at::constant_pad_nd(options.key_counts.to(at::kInt), {0, 1});
     const auto interleaved = [](const Tensor& starts, const auto& lengths) {
@@ -83,7 +89,9 @@ Attention flash_attention(const Tensor& qkv, const AttentionOptions& options) {
     return is_flat ? heads.transpose(1, 2).flatten(0, 1) : heads.transpose(1, 2);
   };
   std::vector<Tensor> parts = attention_parts(qkv, options);
-  for (Tensor& part : parts) part = by_position(part);
+  for (Tensor& part : parts) {
+    part = by_position(part);
+  }
   const int64_t queries = qkv.size(1);
   const int64_t keys = options.keys(qkv);
   const auto before = has_window(qkv, options) ? std::optional(options.window - 1) : std::nullopt;
@@ -112,7 +120,9 @@ struct EfficientMask {
     // It leaves a bias's gradient unwritten where it skips scores, so with a bias it must skip none.
     if (options.causal && !options.bias.defined()) {
       is_causal = 1;
-      if (has_window(qkv, options)) window = options.window;
+      if (has_window(qkv, options)) {
+        window = options.window;
+      }
     } else if (has_offsets(qkv, options)) {
       constexpr int64_t row_alignment = 16;
       const int64_t keys = options.keys(qkv);
@@ -133,7 +143,9 @@ Attention efficient_attention(const Tensor& qkv, const AttentionOptions& options
   std::vector<Tensor> parts = attention_parts(qkv, options);
   for (Tensor& part : parts) {
     part = part.transpose(1, 2);
-    if (part.size(2) != options.heads) part = part.repeat_interleave(group, 2);
+    if (part.size(2) != options.heads) {
+      part = part.repeat_interleave(group, 2);
+    }
   }
   const EfficientMask mask(qkv, options);
   const bool writes_in_place = group == 1 && !options.memory.defined();
@@ -155,7 +167,9 @@ Attention efficient_attention(const Tensor& qkv, const AttentionOptions& options
             AttentionGradients gradients =
                 writes_in_place ? AttentionGradients{dq.as_strided(qkv.sizes(), qkv.strides())}
                                 : join_gradients({dq.transpose(1, 2), for_keys(dk), for_keys(dv)}, options);
-            if (options.bias.defined()) gradients.bias = score_bias_gradient(doffsets, options);
+            if (options.bias.defined()) {
+              gradients.bias = score_bias_gradient(doffsets, options);
+            }
             return gradients;
           }};
 }

@@ -16,15 +16,23 @@ __device__ void sum_part(float* parts, const Matrix& shape, const Term& term) {
   Floats<N> mine{};
   for (int64_t row = blockIdx.y * run + warp(); row < end; row += warps_in_block) {
     const Floats<N> values = term(row * shape.stride + column);
-    for (int i = 0; i < N; ++i) mine[i] += values[i];
+    for (int i = 0; i < N; ++i) {
+      mine[i] += values[i];
+    }
   }
-  for (int i = 0; i < N; ++i) by_warp[warp()][lane() * N + i] = mine[i];
+  for (int i = 0; i < N; ++i) {
+    by_warp[warp()][lane() * N + i] = mine[i];
+  }
   __syncthreads();
 
   static_assert(warp_size * N <= block_size, "each column needs a thread");
-  if (threadIdx.x >= warp_size * N || first_column + threadIdx.x >= shape.width) return;
+  if (threadIdx.x >= warp_size * N || first_column + threadIdx.x >= shape.width) {
+    return;
+  }
   float total = 0;
-  for (const auto& partial : by_warp) total += partial[threadIdx.x];
+  for (const auto& partial : by_warp) {
+    total += partial[threadIdx.x];
+  }
   parts[blockIdx.y * shape.width + first_column + threadIdx.x] = total;
 }
 
@@ -38,7 +46,9 @@ __global__ void gelu_column_kernel(T* dx, float* parts, const T* dy, const T* x,
   sum_part<N>(parts, shape, [=](int64_t at) {
     const Floats<N> values = load<N>(x + at);
     Floats<N> gradients = load<N>(dy + at);
-    for (int i = 0; i < N; ++i) gradients[i] *= gelu_slope(values[i]);
+    for (int i = 0; i < N; ++i) {
+      gradients[i] *= gelu_slope(values[i]);
+    }
     store<N>(dx + at, gradients);
     return gradients;
   });
@@ -57,8 +67,12 @@ __global__ void __launch_bounds__(largest_block)
   by_warp[warp()][lane()] = total;
   __syncthreads();
 
-  if (warp() != 0 || column >= width) return;
-  for (int other = 1; other < warps; ++other) total += by_warp[other][lane()];
+  if (warp() != 0 || column >= width) {
+    return;
+  }
+  for (int other = 1; other < warps; ++other) {
+    total += by_warp[other][lane()];
+  }
   (blockIdx.y == 0 ? sums : more_sums)[column] += total;
 }
 

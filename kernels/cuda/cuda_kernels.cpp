@@ -32,7 +32,9 @@ cuda::Matrix padded_rows_of(const Tensor& x) {
 }
 
 cuda::Matrix rows_of(const Tensor& x) {
-  if (!x.defined()) return {};
+  if (!x.defined()) {
+    return {};
+  }
   TORCH_CHECK(x.is_contiguous(), "this CUDA kernel takes contiguous tensors");
   return padded_rows_of(x);
 }
@@ -114,14 +116,18 @@ Tensor CudaKernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
 }
 
 Tensor CudaKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
-  if (mask.rate == 0) return residual.defined() ? x.add(residual) : x.clone();
+  if (mask.rate == 0) {
+    return residual.defined() ? x.add(residual) : x.clone();
+  }
   Tensor y = at::empty_like(x);
   cuda::dropout(rows_of(y), rows_of(x), rows_of(residual), {mask, 1, x.size(1)}, compute_stream());
   return y;
 }
 
 Tensor CudaKernels::dropout_factors(const DropoutMask& mask, const Tensor& like) const {
-  if (mask.rate == 0) return Kernels::dropout_factors(mask, like);
+  if (mask.rate == 0) {
+    return Kernels::dropout_factors(mask, like);
+  }
   Tensor factors = at::empty(like.sizes(), like.options());
   cuda::dropout(rows_of(factors), {}, {}, {mask, like.size(1), like.size(2)}, compute_stream());
   return factors;

@@ -45,7 +45,9 @@ std::string uuid_of(int index) {
 std::string why_none(cudaError_t status) {
   int driver = 0;
   cudaDriverGetVersion(&driver);
-  if (driver == 0) return "no NVIDIA driver is loaded (a container needs --gpus or --nv to see it)";
+  if (driver == 0) {
+    return "no NVIDIA driver is loaded (a container needs --gpus or --nv to see it)";
+  }
   if (status == cudaErrorInsufficientDriver) {
     return fmt::format("the NVIDIA driver supports CUDA {}.{}, but this braid was built with CUDA {}",
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
@@ -115,7 +117,9 @@ class Gpu final : public Device {
 
   // LibTorch's own pinned memory is rounded up to a power of two, and is never given back.
   at::Tensor page_locked(const at::Tensor& tensor) const override {
-    if (tensor.is_pinned()) return tensor;
+    if (tensor.is_pinned()) {
+      return tensor;
+    }
     void* data = nullptr;
     check(cudaHostAlloc(&data, std::max<size_t>(1, tensor.nbytes()), cudaHostAllocDefault),
           "lock host memory for parallel.offload");
@@ -180,7 +184,9 @@ VisibleGpus visible_gpus() {
     return {.why_none = why_none(status)};
   }
   VisibleGpus gpus;
-  for (int index = 0; index < count; ++index) gpus.uuids.push_back(uuid_of(index));
+  for (int index = 0; index < count; ++index) {
+    gpus.uuids.push_back(uuid_of(index));
+  }
   return gpus;
 }
 

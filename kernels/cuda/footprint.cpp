@@ -23,7 +23,9 @@ bool GpuFootprint::suits_flash(const Tensor& qkv, const AttentionOptions& option
 }
 
 AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
-  if (!is_fused(qkv, options)) return Kernels::attention_bytes(qkv, options);
+  if (!is_fused(qkv, options)) {
+    return Kernels::attention_bytes(qkv, options);
+  }
   const int64_t rows = qkv.size(0) * options.heads * qkv.size(1);
   const int64_t queries = rows * options.head_size;
   const auto wide = static_cast<int64_t>(sizeof(float));
@@ -37,7 +39,9 @@ AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionO
     return bytes;
   }
   // The other kernel needs keys and values for each query head.
-  if (options.heads != options.kv_heads) bytes.saved += 2 * queries * qkv.element_size();
+  if (options.heads != options.kv_heads) {
+    bytes.saved += 2 * queries * qkv.element_size();
+  }
   if (options.bias.defined()) {
     // A bias is stored for every score, and its gradient comes for each sample.
     const int64_t scores = rows * options.keys(qkv);
@@ -56,7 +60,9 @@ int64_t GpuFootprint::linear_scratch_bytes(const Tensor& x, int64_t outputs) con
   const int64_t inputs = x.size(-1);
   const int64_t rows = x.numel() / inputs;
   const auto copied = [](int64_t width) { return width % granule == 0 ? 0 : round_up(width, granule); };
-  if (!repays_alignment(x, rows, inputs, outputs) || copied(inputs) + copied(outputs) == 0) return 0;
+  if (!repays_alignment(x, rows, inputs, outputs) || copied(inputs) + copied(outputs) == 0) {
+    return 0;
+  }
   return rows * (copied(inputs) + copied(outputs)) * x.element_size() +
          round_up(inputs, granule) * round_up(outputs, granule) * static_cast<int64_t>(sizeof(float));
 }

@@ -22,7 +22,9 @@ void use_expandable_segments() {
   std::string settings = "expandable_segments:True";
   const std::string theirs = environment_variable("PYTORCH_CUDA_ALLOC_CONF")
                                  .value_or(environment_variable("PYTORCH_ALLOC_CONF").value_or(""));
-  if (!theirs.empty()) settings += "," + theirs;
+  if (!theirs.empty()) {
+    settings += "," + theirs;
+  }
   c10::CachingAllocator::setAllocatorSettings(settings);
 }
 

@@ -14,12 +14,18 @@ __device__ float log_sum_of(const T* row, int classes) {
        column += static_cast<int>(blockDim.x) * N) {
     Floats<N> values = load<N>(row + column);
     if (column + N > classes) {
-      for (int i = 0; i < N; ++i) values[i] = column + i < classes ? values[i] : Largest::identity;
+      for (int i = 0; i < N; ++i) {
+        values[i] = column + i < classes ? values[i] : Largest::identity;
+      }
     }
     const float before = largest;
-    for (const float value : values) largest = Largest()(value, largest);
+    for (const float value : values) {
+      largest = Largest()(value, largest);
+    }
     sum *= fast_exp(before - largest);
-    for (const float value : values) sum += fast_exp(value - largest);
+    for (const float value : values) {
+      sum += fast_exp(value - largest);
+    }
   }
   const float overall = over_block<Largest>(largest);
   return overall + std::log(over_block<Sum>(sum * fast_exp(largest - overall)));
@@ -31,7 +37,9 @@ __device__ void replace_by_gradient(T* row, int classes, int64_t target, float l
   for (int column = ((classes - 1) / N - static_cast<int>(threadIdx.x)) * N; column >= 0;
        column -= static_cast<int>(blockDim.x) * N) {
     Floats<N> values = load<N>(row + column);
-    for (int i = 0; i < N; ++i) values[i] = logit_gradient(values[i], log_sum, column + i == target) * factor;
+    for (int i = 0; i < N; ++i) {
+      values[i] = logit_gradient(values[i], log_sum, column + i == target) * factor;
+    }
     store<N>(row + column, values);
   }
 }
@@ -41,7 +49,9 @@ __global__ void loss_terms_kernel(float* terms, const T* logits, const int64_t* 
                                   int64_t stride) {
   const T* row = logits + blockIdx.x * stride;
   const float log_sum = log_sum_of<N>(row, classes);
-  if (threadIdx.x != 0) return;
+  if (threadIdx.x != 0) {
+    return;
+  }
   const int64_t target = targets[blockIdx.x];
   terms[blockIdx.x] = log_sum;
   terms[gridDim.x + blockIdx.x] = target >= 0 && target < classes ? static_cast<float>(row[target]) : 0;
@@ -66,13 +76,17 @@ __global__ void __launch_bounds__(largest_block)
          column += static_cast<int>(blockDim.x) * N) {
       store<N>(row + column, Floats<N>());
     }
-    if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+    if (threadIdx.x == 0) {
+      losses[blockIdx.x] = 0;
+    }
     return;
   }
   // The barriers within the sum keep every write behind this read.
   const float picked = target < classes ? static_cast<float>(row[target]) : 0;
   const float log_sum = log_sum_of<N>(row, classes);
-  if (threadIdx.x == 0) losses[blockIdx.x] = log_sum - picked;
+  if (threadIdx.x == 0) {
+    losses[blockIdx.x] = log_sum - picked;
+  }
   replace_by_gradient<N>(row, classes, target, log_sum, static_cast<float>(*scale));
 }
 

@@ -20,7 +20,9 @@ bool is_by_rows(const Tensor& matrix) {
 
 // From one stored row or column to the next.
 int64_t step_of(const Tensor& matrix) {
-  if (is_by_rows(matrix)) return matrix.size(0) == 1 ? matrix.size(1) : matrix.stride(0);
+  if (is_by_rows(matrix)) {
+    return matrix.size(0) == 1 ? matrix.size(1) : matrix.stride(0);
+  }
   TORCH_CHECK(matrix.size(0) == 1 || matrix.stride(0) == 1, "a matrix has gaps within its rows and columns");
   return matrix.stride(1);
 }
@@ -46,7 +48,9 @@ void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulO
     TORCH_CHECK(!options.accumulate, "a product with a bias replaces its output");
     // Given a vector, LibTorch has cuBLASLt add it in the product's last pass, and chooses the algorithm.
     // That takes a contiguous output.
-    if (!out.is_contiguous()) return multiply(out.copy_(options.bias), a, b, {.accumulate = true});
+    if (!out.is_contiguous()) {
+      return multiply(out.copy_(options.bias), a, b, {.accumulate = true});
+    }
     // That pass may assume that the vector is aligned, which a parameter after one of odd size is not.
     const bool aligned = reinterpret_cast<uintptr_t>(options.bias.data_ptr()) % 16 == 0;
     Tensor result = out;
@@ -84,7 +88,9 @@ void multiply_in_place(const Tensor& out, const Tensor& a, const Tensor& b, cons
                {options.bias.defined() ? cut(options.bias, 0)[part] : Tensor(), options.accumulate});
     }
   } else if (!is_by_rows(a) && a.size(0) % granule != 0) {
-    for (const int part : {0, 1}) multiply(cut(out, 0)[part], cut(a, 0)[part], b, options);
+    for (const int part : {0, 1}) {
+      multiply(cut(out, 0)[part], cut(a, 0)[part], b, options);
+    }
   } else if (is_by_rows(a) && a.size(1) % granule != 0) {
     // The small part comes first, so that a narrow output rounds the large one only once.
     multiply(out, cut(a, 1)[1], cut(b, 0)[1], options);
@@ -95,8 +101,12 @@ void multiply_in_place(const Tensor& out, const Tensor& a, const Tensor& b, cons
 }
 
 Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
-  if (matrix.size(0) == rows && matrix.size(1) == columns) return matrix;
-  if (!is_by_rows(matrix)) return padded(matrix.t(), columns, rows).t();
+  if (matrix.size(0) == rows && matrix.size(1) == columns) {
+    return matrix;
+  }
+  if (!is_by_rows(matrix)) {
+    return padded(matrix.t(), columns, rows).t();
+  }
   return at::constant_pad_nd(matrix, {0, columns - matrix.size(1), 0, rows - matrix.size(0)});
 }
 
@@ -106,7 +116,9 @@ void multiply_padded_copies(const Tensor& out, const Tensor& a, const Tensor& b,
   const int64_t m = round_up(a.size(0), is_by_rows(a) ? 1 : granule);
   const int64_t k = round_up(a.size(1), is_by_rows(a) || !is_by_rows(b) ? granule : 1);
   const int64_t n = round_up(b.size(1), granule);
-  if (m == out.size(0) && n == out.size(1)) return multiply(out, padded(a, m, k), padded(b, k, n), options);
+  if (m == out.size(0) && n == out.size(1)) {
+    return multiply(out, padded(a, m, k), padded(b, k, n), options);
+  }
 
   const Tensor whole = at::empty({m, n}, out.options());
   const Tensor bias = options.bias.defined() ? padded(options.bias.unsqueeze(0), 1, n).squeeze(0) : Tensor();
@@ -119,7 +131,9 @@ void multiply_padded_copies(const Tensor& out, const Tensor& a, const Tensor& b,
 
 void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
                          const MatmulOptions& options) const {
-  if (!repays_alignment(a, a.size(0), a.size(1), b.size(1))) return multiply(out, a, b, options);
+  if (!repays_alignment(a, a.size(0), a.size(1), b.size(1))) {
+    return multiply(out, a, b, options);
+  }
   const bool is_aligned =
       step_of(out) % granule == 0 && step_of(a) % granule == 0 && step_of(b) % granule == 0;
   (is_aligned ? multiply_in_place : multiply_padded_copies)(out, a, b, options);

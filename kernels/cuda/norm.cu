@@ -17,12 +17,16 @@ __device__ RowStatistics statistics_of(const T* row, const NormShape& shape) {
   const auto count = static_cast<float>(shape.width);
   float sum = 0;
   for (int column = lane() * N; shape.centered && column < shape.width; column += warp_size * N) {
-    for (const float value : load<N>(row + column)) sum += value;
+    for (const float value : load<N>(row + column)) {
+      sum += value;
+    }
   }
   const float mean = over_warp<Sum>(sum) / count;
   float squares = 0;
   for (int column = lane() * N; column < shape.width; column += warp_size * N) {
-    for (const float value : load<N>(row + column)) squares += (value - mean) * (value - mean);
+    for (const float value : load<N>(row + column)) {
+      squares += (value - mean) * (value - mean);
+    }
   }
   return {mean, inverse_deviation(over_warp<Sum>(squares) / count, shape.epsilon)};
 }
@@ -32,14 +36,18 @@ template <class T, int N>
 __global__ void norm_kernel(T* y, T* sum, const T* x, const T* residual, const T* weight, const T* bias,
                             NormShape shape, MaskedRows rows) {
   const int64_t index = static_cast<int64_t>(blockIdx.x) * warps_in_block + warp();
-  if (index >= shape.rows) return;
+  if (index >= shape.rows) {
+    return;
+  }
   const int64_t row = index * shape.width;
   if (sum != nullptr) {
     const auto kept = rows.mask.row<float>(index / rows.positions, 0, index % rows.positions);
     for (int column = lane() * N; column < shape.width; column += warp_size * N) {
       const Floats<N> values = load<N>(x + row + column);
       Floats<N> sums = load<N>(residual + row + column);
-      for (int i = 0; i < N; ++i) sums[i] += values[i] * (kept.threshold > 0 ? kept[column + i] : 1.0F);
+      for (int i = 0; i < N; ++i) {
+        sums[i] += values[i] * (kept.threshold > 0 ? kept[column + i] : 1.0F);
+      }
       store<N>(sum + row + column, sums);
     }
   }
@@ -49,7 +57,9 @@ __global__ void norm_kernel(T* y, T* sum, const T* x, const T* residual, const T
     const Floats<N> values = load<N>(input + column);
     const Floats<N> gain = load<N>(weight + column);
     Floats<N> out = bias != nullptr ? load<N>(bias + column) : Floats<N>();
-    for (int i = 0; i < N; ++i) out[i] += statistics.normalised(values[i]) * gain[i];
+    for (int i = 0; i < N; ++i) {
+      out[i] += statistics.normalised(values[i]) * gain[i];
+    }
     store<N>(y + row + column, out);
   }
 }
@@ -76,7 +86,9 @@ __device__ void row_backward(T* dx, const NormShape& shape, const Reading& for_e
   float mean = 0;
   if (shape.centered) {
     for_each_pack([&](const NormOperands<T, N>& pack) {
-      for (const float value : widened(pack.x)) mean += value;
+      for (const float value : widened(pack.x)) {
+        mean += value;
+      }
     });
     mean = over_block<Sum>(mean) / count;
   }
@@ -125,7 +137,9 @@ __global__ void __launch_bounds__(backward_block)
     store<N>(part + width + column, sums.bias);
   };
   NormSums<N> held_sums{};
-  for (int column = first + step; column < width; column += step) put(column, held_sums);
+  for (int column = first + step; column < width; column += step) {
+    put(column, held_sums);
+  }
 
   for (int64_t index = blockIdx.x; index < shape.rows; index += gridDim.x) {
     const int64_t row = index * width;
@@ -135,11 +149,17 @@ __global__ void __launch_bounds__(backward_block)
     };
     const NormOperands<T, N> held = read(first < width ? first : 0);
     const auto for_each_pack = [&](const auto& body) {
-      if (first < width) body(held);
-      for (int column = first + step; column < width; column += step) body(read(column));
+      if (first < width) {
+        body(held);
+      }
+      for (int column = first + step; column < width; column += step) {
+        body(read(column));
+      }
     };
     const auto for_each_summed = [&](const auto& body) {
-      if (first < width) body(first, held, held_sums);
+      if (first < width) {
+        body(first, held, held_sums);
+      }
       for (int column = first + step; column < width; column += step) {
         NormSums<N> sums{load<N>(part + column), load<N>(part + width + column)};
         body(column, read(column), sums);
@@ -148,7 +168,9 @@ __global__ void __launch_bounds__(backward_block)
     };
     row_backward<N>(dx + row, shape, for_each_pack, for_each_summed);
   }
-  if (first < width) put(first, held_sums);
+  if (first < width) {
+    put(first, held_sums);
+  }
 }
 
 NormShape shape_of(const Matrix& x, const NormOptions& options) {

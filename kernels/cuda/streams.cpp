@@ -25,7 +25,9 @@ cudaEvent_t make_event(Event::Kind kind) {
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) throw failure("CUDA could not {}: {}", action, cudaGetErrorString(status));
+  if (status != cudaSuccess) {
+    throw failure("CUDA could not {}: {}", action, cudaGetErrorString(status));
+  }
 }
 
 Stream::Stream() : stream_(make_stream(), &cudaStreamDestroy) {}

@@ -37,7 +37,9 @@ __device__ Pack<T, N> load_pack(const T* from) {
 template <class T, int N>
 __device__ Floats<N> widened(const Pack<T, N> pack) {
   Floats<N> floats;
-  for (int i = 0; i < N; ++i) floats[i] = static_cast<float>(pack.values[i]);
+  for (int i = 0; i < N; ++i) {
+    floats[i] = static_cast<float>(pack.values[i]);
+  }
   return floats;
 }
 
@@ -49,7 +51,9 @@ __device__ Floats<N> load(const T* from) {
 template <int N, class T>
 __device__ void store(T* to, const Floats<N>& floats) {
   Pack<T, N> pack;
-  for (int i = 0; i < N; ++i) pack.values[i] = static_cast<T>(floats[i]);
+  for (int i = 0; i < N; ++i) {
+    pack.values[i] = static_cast<T>(floats[i]);
+  }
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
@@ -71,7 +75,9 @@ void with_target(Precision type, std::initializer_list<Matrix> matrices, const B
   if (type == Precision::bf16) {
     return aligned ? body(Target<__nv_bfloat16, 8>()) : body(Target<__nv_bfloat16, 1>());
   }
-  if (type == Precision::fp16) return aligned ? body(Target<__half, 8>()) : body(Target<__half, 1>());
+  if (type == Precision::fp16) {
+    return aligned ? body(Target<__half, 8>()) : body(Target<__half, 1>());
+  }
   return aligned ? body(Target<float, 8>()) : body(Target<float, 1>());
 }
 
@@ -136,9 +142,13 @@ __device__ float over_warp(float value) {
 template <class Combine, size_t Count>
 __device__ std::array<float, Count> over_block(std::array<float, Count> values) {
   __shared__ std::array<std::array<float, Count>, largest_block / warp_size> by_warp;
-  for (float& value : values) value = over_warp<Combine>(value);
+  for (float& value : values) {
+    value = over_warp<Combine>(value);
+  }
   __syncthreads();  // An earlier call's readers must have finished.
-  if (lane() == 0) by_warp[warp()] = values;
+  if (lane() == 0) {
+    by_warp[warp()] = values;
+  }
   __syncthreads();
   const int warps = static_cast<int>(blockDim.x) / warp_size;
   if (warps > warps_in_block) {
@@ -149,7 +159,9 @@ __device__ std::array<float, Count> over_block(std::array<float, Count> values) 
   }
   values = by_warp[0];
   for (int other = 1; other < warps; ++other) {
-    for (size_t i = 0; i < Count; ++i) values[i] = Combine()(values[i], by_warp[other][i]);
+    for (size_t i = 0; i < Count; ++i) {
+      values[i] = Combine()(values[i], by_warp[other][i]);
+    }
   }
   return values;
 }

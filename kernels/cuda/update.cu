@@ -8,10 +8,14 @@ template <class T, int N>
 __global__ void squares_kernel(double* sum, const T* x, int64_t count) {
   float squares = 0;
   for (int64_t at = first_element<N>(); at < count; at += element_stride<N>()) {
-    for (const float value : load<N>(x + at)) squares += value * value;
+    for (const float value : load<N>(x + at)) {
+      squares += value * value;
+    }
   }
   squares = over_block<Sum>(squares);
-  if (threadIdx.x == 0) atomicAdd(sum, static_cast<double>(squares));
+  if (threadIdx.x == 0) {
+    atomicAdd(sum, static_cast<double>(squares));
+  }
 }
 
 template <class T, int N, int Moments>
@@ -26,9 +30,15 @@ __global__ void update_kernel(float* master, const float* gradient, float* first
       weights[i] = updated_weight<Moments>(rule, weights[i], gradients[i], &firsts[i], &seconds[i]);
     }
     store<N>(master + at, weights);
-    if constexpr (Moments >= 1) store<N>(first + at, firsts);
-    if constexpr (Moments == 2) store<N>(second + at, seconds);
-    if (working != nullptr) store<N>(working + at, weights);
+    if constexpr (Moments >= 1) {
+      store<N>(first + at, firsts);
+    }
+    if constexpr (Moments == 2) {
+      store<N>(second + at, seconds);
+    }
+    if (working != nullptr) {
+      store<N>(working + at, weights);
+    }
   }
 }
 
@@ -47,8 +57,12 @@ void update(const UpdateBuffers& buffers, const UpdateRule<float>& rule, cudaStr
               {buffers.master, buffers.gradient, buffers.first, buffers.second, buffers.working},
               [&]<class T, int N>(Target<T, N> on) {
                 auto* kernel = &update_kernel<T, N, 0>;
-                if (buffers.first.data != nullptr) kernel = &update_kernel<T, N, 1>;
-                if (buffers.second.data != nullptr) kernel = &update_kernel<T, N, 2>;
+                if (buffers.first.data != nullptr) {
+                  kernel = &update_kernel<T, N, 1>;
+                }
+                if (buffers.second.data != nullptr) {
+                  kernel = &update_kernel<T, N, 2>;
+                }
                 launch(kernel, flat_grid(count / N), stream, floats(buffers.master), floats(buffers.gradient),
                        floats(buffers.first), floats(buffers.second), on.data(buffers.working), count, rule);
               });

@@ -48,7 +48,9 @@ void Kernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
                      const MatmulOptions& options) const {
   if (out.scalar_type() == wide_type(a)) {
     out.addmm_(wide(a), wide(b), options.accumulate ? 1 : 0);
-    if (options.bias.defined()) out.add_(options.bias);
+    if (options.bias.defined()) {
+      out.add_(options.bias);
+    }
     return;
   }
   const Tensor sums = wide(out);
@@ -83,7 +85,9 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& w
   const auto finished = [&](const Tensor& dx) {
     return (residual.defined() ? dx.add_(residual) : dx).to(x.scalar_type());
   };
-  if (bias_gradient.defined()) Kernels::add_column_sums(bias_gradient, dy);
+  if (bias_gradient.defined()) {
+    Kernels::add_column_sums(bias_gradient, dy);
+  }
   if (options.centered) {
     const auto [y, mean, inverse] = at::native_layer_norm(input, x.size(-1), {}, {}, options.epsilon);
     const auto [dx, dweight, dbias] = at::native_layer_norm_backward(
@@ -102,7 +106,9 @@ Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
 
 Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
   Tensor dx = at::gelu_backward(dy, x, "tanh");
-  if (bias_gradient.defined()) Kernels::add_column_sums(bias_gradient, dx);
+  if (bias_gradient.defined()) {
+    Kernels::add_column_sums(bias_gradient, dx);
+  }
   return dx;
 }
 
@@ -118,7 +124,9 @@ Tensor Kernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
 }
 
 Tensor Kernels::dropout_factors(const DropoutMask& mask, const Tensor& like) const {
-  if (mask.rate == 0) return at::ones({}, like.options());
+  if (mask.rate == 0) {
+    return at::ones({}, like.options());
+  }
   const Tensor factors = at::empty(like.sizes(), at::kDouble);
   auto* next = factors.data_ptr<double>();
   const int64_t columns = like.size(3);
@@ -126,7 +134,9 @@ Tensor Kernels::dropout_factors(const DropoutMask& mask, const Tensor& like) con
     for (int64_t head = 0; head < like.size(1); ++head) {
       for (int64_t position = 0; position < like.size(2); ++position) {
         const auto row = mask.row<double>(sample, head, position);
-        for (int64_t column = 0; column < columns; ++column) *next++ = row[column];
+        for (int64_t column = 0; column < columns; ++column) {
+          *next++ = row[column];
+        }
       }
     }
   }
@@ -206,7 +216,9 @@ void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule)
     if (!target.moments.empty()) {
       direction = run(target.moments[0]).mul_(rule.keep_first).add_(gradient, rule.add_first);
     }
-    if (rule.looks_ahead) direction = gradient.add_(direction, rule.keep_first);
+    if (rule.looks_ahead) {
+      direction = gradient.add_(direction, rule.keep_first);
+    }
     master.mul_(rule.shrink);
     if (target.moments.size() == 2) {
       const Tensor second =
@@ -217,7 +229,9 @@ void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule)
       master.sub_(direction, rule.step_size);
     }
   }
-  if (target.working.defined()) target.working.copy_(target.master);
+  if (target.working.defined()) {
+    target.working.copy_(target.master);
+  }
 }
 
 int64_t Kernels::temporaries() const { return 3; }

@@ -21,10 +21,14 @@ constexpr int most_standby_failures = 5;
 constexpr double head_start_seconds = 0.5;
 
 Interface find_interface(const Assignment& assignment) {
-  if (assignment.is_local()) return {};
+  if (assignment.is_local()) {
+    return {};
+  }
   const std::string& own = assignment.node.endpoint.host;
   for (const Node& host : assignment.hosts) {
-    if (host.endpoint.host != own) return interface_of(own, host.endpoint.host);
+    if (host.endpoint.host != own) {
+      return interface_of(own, host.endpoint.host);
+    }
   }
   return interface_of(own);
 }
@@ -49,8 +53,12 @@ std::string visible_devices(const std::vector<int>& slots) {
   const std::vector<std::string> names = split_at(allowed.value_or(""), ",");
   std::vector<std::string> chosen;
   for (const int slot : slots) {
-    if (!allowed) chosen.push_back(std::to_string(slot));
-    if (allowed && slot < std::ssize(names)) chosen.push_back(names[slot]);
+    if (!allowed) {
+      chosen.push_back(std::to_string(slot));
+    }
+    if (allowed && slot < std::ssize(names)) {
+      chosen.push_back(names[slot]);
+    }
   }
   return fmt::to_string(fmt::join(chosen, ","));
 }
@@ -63,7 +71,9 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
     return variables.contains(name) || environment_variable(name);
   };
   const auto suggest = [&](const char* name, const std::string& value) {
-    if (!is_set(name)) variables[name] = value;
+    if (!is_set(name)) {
+      variables[name] = value;
+    }
   };
   // Left to itself, NCCL chooses an interface. With the sign, it does not take the name for a prefix.
   const auto conf_file = variables.contains("NCCL_CONF_FILE") ? variables["NCCL_CONF_FILE"]
@@ -73,11 +83,17 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
   }
   suggest("UCX_LOG_FILE", "stderr");
   suggest("UCX_DEBUG_SIGNO", "0");  // Or a closed terminal's SIGHUP turns on its debugging output.
-  if (!is_set("UCX_TLS")) suggest(memory_hooks_variable, "no");
+  if (!is_set("UCX_TLS")) {
+    suggest(memory_hooks_variable, "no");
+  }
   variables[token_variable] = std::nullopt;
   variables["BRAID_TERMINAL"] = assignment.is_on_terminal ? std::optional("1") : std::nullopt;
-  if (!assignment.is_local()) variables["BRAID_NODE"] = assignment.node.name;
-  if (!assignment.devices.empty()) variables["CUDA_VISIBLE_DEVICES"] = visible_devices(assignment.devices);
+  if (!assignment.is_local()) {
+    variables["BRAID_NODE"] = assignment.node.name;
+  }
+  if (!assignment.devices.empty()) {
+    variables["CUDA_VISIBLE_DEVICES"] = visible_devices(assignment.devices);
+  }
   return recipe;
 }
 
@@ -97,17 +113,23 @@ Agent::Agent(Loop& loop, Output& output, Assignment assignment, std::function<vo
 }
 
 void Agent::take_signal(int signal) {
-  if (signal == SIGCHLD) return update_soon();
+  if (signal == SIGCHLD) {
+    return update_soon();
+  }
   signal == SIGTERM ? leave() : stop_job(signal);
 }
 
 void Agent::leave() {
-  if (!std::exchange(report_.is_leaving, true)) announce_(Leave());
+  if (!std::exchange(report_.is_leaving, true)) {
+    announce_(Leave());
+  }
   update_soon();
 }
 
 void Agent::stop_job(int signal) {
-  if (report_.stop_signal == 0) report_.stop_signal = signal;
+  if (report_.stop_signal == 0) {
+    report_.stop_signal = signal;
+  }
   update_soon();
 }
 
@@ -123,13 +145,21 @@ void Agent::obey(const Order& order) {
 // A new coordinator may know less than this node, until it has heard from it.
 void Agent::adopt(const View& view) {
   const Generation known = report_.history.last;
-  if (view.history.last.number >= known.number || !view.running.empty()) report_.history = view.history;
+  if (view.history.last.number >= known.number || !view.running.empty()) {
+    report_.history = view.history;
+  }
   if (report_.history.last.family == known.family) {
     report_.history.last.learn(known.job_has_begun, known.saved_step, known.run);
   }
-  if (working_ && view.running != report_.generation) retire(working_);
-  if (working_) working_->halt(view.halt);
-  if (!working_ || view.halt != 0) standby_due_ = std::min(standby_due_, loop_.now() + standby_failures_);
+  if (working_ && view.running != report_.generation) {
+    retire(working_);
+  }
+  if (working_) {
+    working_->halt(view.halt);
+  }
+  if (!working_ || view.halt != 0) {
+    standby_due_ = std::min(standby_due_, loop_.now() + standby_failures_);
+  }
 }
 
 void Agent::start(const Start& order) {
@@ -151,13 +181,19 @@ void Agent::start(const Start& order) {
 }
 
 void Agent::update_soon() {
-  if (!prompt_update_) prompt_update_ = loop_.every(0, [this] { update(); });
+  if (!prompt_update_) {
+    prompt_update_ = loop_.every(0, [this] { update(); });
+  }
 }
 
 void Agent::update() {
   prompt_update_.reset();
-  if (!ticks_) return;
-  if (working_) tend_working_crew(*working_);
+  if (!ticks_) {
+    return;
+  }
+  if (working_) {
+    tend_working_crew(*working_);
+  }
   if (ending_) {
     retire(working_);
     retire(standby_);
@@ -184,18 +220,24 @@ void Agent::tend_working_crew(WorkerGroup& worker_group) {
   report_.has_begun = vitals.has_begun;
   report_.is_still = worker_group.is_still(history().rules, loop_.now());
   report_.history.last.learn(vitals.has_begun, vitals.saved_step, vitals.run);
-  if (vitals.has_begun) standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
+  if (vitals.has_begun) {
+    standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
+  }
 }
 
 void Agent::tend_standby() {
-  if (report_.standby && report_.standby->is_outdated(history().traits)) retire(standby_);
+  if (report_.standby && report_.standby->is_outdated(history().traits)) {
+    retire(standby_);
+  }
   if (!standby_ && wants_standby()) {
     standby_ = std::make_unique<WorkerGroup>(
         surroundings_, recipe_for(assignment_, interface_),
         WorkerConfig{interface_, false, assignment_.rank_counts, job_texts_, history().traits.data_files},
         assignment_.slots);
   }
-  if (standby_) standby_->check(history().rules);
+  if (standby_) {
+    standby_->check(history().rules);
+  }
   if (const auto end = standby_ ? standby_->early_end() : std::nullopt) {
     retire(standby_);
     standby_due_ = loop_.now() + standby_failures_++;
@@ -205,7 +247,9 @@ void Agent::tend_standby() {
     }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;
-  if (standby_ && job_texts_.empty()) job_texts_ = standby_->job_texts();
+  if (standby_ && job_texts_.empty()) {
+    job_texts_ = standby_->job_texts();
+  }
 }
 
 bool Agent::wants_standby() const {
@@ -215,7 +259,9 @@ bool Agent::wants_standby() const {
 }
 
 void Agent::retire(std::unique_ptr<WorkerGroup>& worker_group) {
-  if (!worker_group) return;
+  if (!worker_group) {
+    return;
+  }
   worker_group->kill();
   dying_.push_back(std::move(worker_group));
 }

@@ -26,8 +26,12 @@ void LineSorter::add(std::string_view piece) {
     const std::string line = unfinished.substr(0, end);
     unfinished.erase(0, end + 1);
     const size_t start = line.rfind(mark);
-    if (start != 0) take_text(line.substr(0, start));
-    if (start != std::string::npos) take_message(from_hex(line.substr(start + 1)));
+    if (start != 0) {
+      take_text(line.substr(0, start));
+    }
+    if (start != std::string::npos) {
+      take_message(from_hex(line.substr(start + 1)));
+    }
   }
 }
 

@@ -14,7 +14,9 @@ namespace {
 void skip_memory_hooks(int argc, char** argv, char** environment) {
   const std::string_view command = argc > 1 ? argv[1] : "";
   constexpr std::array<std::string_view, 5> quiet = {"plan", "calibrate", "launch", "agent", "report"};
-  if (std::ranges::find(quiet, command) == quiet.end()) return;
+  if (std::ranges::find(quiet, command) == quiet.end()) {
+    return;
+  }
   static std::array setting = std::to_array("UCX_MEM_EVENTS=no");
   static std::array marker = std::to_array("BRAID_EARLY_START=1");
   std::array<char*, 4096> longer{setting.data(), marker.data()};

@@ -20,10 +20,14 @@ Spool::Sink stream(int descriptor) {
     while (!text.empty()) {
       const ssize_t count = ::write(descriptor, text.data(), text.size());
       if (count < 0 && errno != EINTR && errno != EAGAIN) {
-        if (descriptor == STDOUT_FILENO && errno != EPIPE) record_output_error(errno);
+        if (descriptor == STDOUT_FILENO && errno != EPIPE) {
+          record_output_error(errno);
+        }
         return;
       }
-      if (pollfd room{descriptor, POLLOUT, 0}; count < 0) ::poll(&room, 1, -1);
+      if (pollfd room{descriptor, POLLOUT, 0}; count < 0) {
+        ::poll(&room, 1, -1);
+      }
       text.remove_prefix(std::max<ssize_t>(0, count));
     }
   };
@@ -42,8 +46,12 @@ Spool::~Spool() {
 void Spool::add(Sink sink, std::string text) {
   const std::scoped_lock lock(mutex_);
   const bool was_dropping = std::exchange(is_dropping_, queued_bytes_ > most_queued_bytes);
-  if (is_dropping_ && was_dropping) return;
-  if (is_dropping_) text = "\nbraid: some output is left out here, as it could not be written in time\n";
+  if (is_dropping_ && was_dropping) {
+    return;
+  }
+  if (is_dropping_) {
+    text = "\nbraid: some output is left out here, as it could not be written in time\n";
+  }
   queued_bytes_ += text.size();
   queue_.emplace_back(std::move(sink), std::move(text));
   wake_.notify_one();
@@ -52,7 +60,9 @@ void Spool::add(Sink sink, std::string text) {
 void Spool::work() {
   for (std::unique_lock lock(mutex_);;) {
     wake_.wait(lock, [this] { return is_closing_ || !queue_.empty(); });
-    if (queue_.empty()) return;
+    if (queue_.empty()) {
+      return;
+    }
     auto [sink, text] = std::move(queue_.front());
     queue_.pop_front();
     queued_bytes_ -= text.size();

@@ -17,12 +17,16 @@ Descriptor& Descriptor::operator=(Descriptor other) noexcept {
 }
 
 Descriptor::~Descriptor() {
-  if (number_ >= 0) ::close(number_);
+  if (number_ >= 0) {
+    ::close(number_);
+  }
 }
 
 Ends make_pipe() {
   std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw failure("cannot make a pipe: {}", system_reason());
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw failure("cannot make a pipe: {}", system_reason());
+  }
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
@@ -43,11 +47,17 @@ Tap::Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> ta
 
 // One pipeful at a time, so that a torrent cannot starve the loop.
 void Tap::drain() {
-  if (!reading_) return;
+  if (!reading_) {
+    return;
+  }
   std::string piece(65536, '\0');
   const ssize_t count = ::read(source_.number(), piece.data(), piece.size());
-  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (count <= 0) reading_.reset();
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) {
+    return;
+  }
+  if (count <= 0) {
+    reading_.reset();
+  }
   take_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
 }
 

@@ -27,7 +27,9 @@ std::vector<std::string> assignments_with(Variables variables) {
   variables.merge(current_variables());
   std::vector<std::string> assignments;
   for (const auto& [name, value] : variables) {
-    if (value) assignments.push_back(name + "=" + *value);
+    if (value) {
+      assignments.push_back(name + "=" + *value);
+    }
   }
   return assignments;
 }
@@ -42,8 +44,12 @@ void prepare_child(const Process::Recipe& recipe) {
   } else {
     ::setsid();
   }
-  for (int stream = 0; stream < 3; ++stream) ::dup2(recipe.streams[stream], stream);
-  for (const int signal : stop_signals) std::signal(signal, SIG_DFL);
+  for (int stream = 0; stream < 3; ++stream) {
+    ::dup2(recipe.streams[stream], stream);
+  }
+  for (const int signal : stop_signals) {
+    std::signal(signal, SIG_DFL);
+  }
   ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
 }
 
@@ -67,7 +73,9 @@ std::string own_program() {
 }
 
 bool is_runnable(const std::string& program) {
-  if (program.find('/') != std::string::npos) return ::access(program.c_str(), X_OK) == 0;
+  if (program.find('/') != std::string::npos) {
+    return ::access(program.c_str(), X_OK) == 0;
+  }
   return std::ranges::any_of(split_at(environment_variable("PATH").value_or("/bin:/usr/bin"), ":"),
                              [&](const std::string& folder) {
                                return ::access((std::filesystem::path(folder) / program).c_str(), X_OK) == 0;
@@ -89,27 +97,37 @@ Process::Process(const Recipe& recipe) {
   id_ = ::fork();
   if (id_ == 0) {
     prepare_child(recipe);
-    if (::getppid() == parent) ::execvpe(program, argv.data(), envp.data());
+    if (::getppid() == parent) {
+      ::execvpe(program, argv.data(), envp.data());
+    }
     [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, complaint.data(), complaint.size());
     ::_exit(127);
   }
   const std::string reason = system_reason();
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (id_ < 0) throw failure("cannot start {}: {}", words[0], reason);
+  if (id_ < 0) {
+    throw failure("cannot start {}: {}", words[0], reason);
+  }
 }
 
 Process::~Process() {
   kill();
-  if (!status_) ::waitpid(id_, nullptr, 0);
+  if (!status_) {
+    ::waitpid(id_, nullptr, 0);
+  }
 }
 
 std::optional<int> Process::poll() {
-  if (int status = 0; !status_ && ::waitpid(id_, &status, WNOHANG) == id_) status_ = status;
+  if (int status = 0; !status_ && ::waitpid(id_, &status, WNOHANG) == id_) {
+    status_ = status;
+  }
   return status_;
 }
 
 void Process::kill() {
-  if (!poll()) ::kill(id_, SIGKILL);
+  if (!poll()) {
+    ::kill(id_, SIGKILL);
+  }
 }
 
 std::string output_of(const std::vector<std::string>& command) {

@@ -19,17 +19,25 @@ namespace {
 Subscription route_signals(Loop& loop, std::optional<Agent>& agent) {
   ::prctl(PR_SET_NAME, "braid");
   return watch_signals(loop, [&agent](int signal, bool is_insistent) {
-    if (is_insistent || (!agent && signal != SIGCHLD)) die_of(signal);
-    if (agent) agent->take_signal(signal);
+    if (is_insistent || (!agent && signal != SIGCHLD)) {
+      die_of(signal);
+    }
+    if (agent) {
+      agent->take_signal(signal);
+    }
   });
 }
 
 void follow_edits(HostfileWatch& hostfile, const Node& own, Agent& agent, Output& output) {
   try {
     const auto hosts = hostfile.poll();
-    if (!hosts) return;
+    if (!hosts) {
+      return;
+    }
     agent.set_hosts(roster_of(*hosts, own.endpoint.port));
-    if (std::ranges::count(*hosts, own.name, &Host::name) > 0) return;
+    if (std::ranges::count(*hosts, own.name, &Host::name) > 0) {
+      return;
+    }
     output.say(own.name + " is no longer in the hostfile, so it leaves");
     agent.leave();
   } catch (const Error& error) {
@@ -48,21 +56,33 @@ int serve_user(const Assignment& assignment, std::optional<HostfileWatch> hostfi
     std::optional<Agent> agent;
     const Subscription signals = route_signals(loop, agent);
     agent.emplace(loop, output, assignment, [&](const Bulletin& bulletin) {
-      if (const auto* notice = std::get_if<Notice>(&bulletin)) output.say(notice->text);
-      if (const auto* history = std::get_if<History>(&bulletin)) can_resume = history->traits.can_resume;
-      if (!std::holds_alternative<Ending>(bulletin)) return;
+      if (const auto* notice = std::get_if<Notice>(&bulletin)) {
+        output.say(notice->text);
+      }
+      if (const auto* history = std::get_if<History>(&bulletin)) {
+        can_resume = history->traits.can_resume;
+      }
+      if (!std::holds_alternative<Ending>(bulletin)) {
+        return;
+      }
       ending = std::get<Ending>(bulletin);
       loop.stop();
     });
     const Subscription edits = loop.every(0.5, [&] {
-      if (hostfile && agent) follow_edits(*hostfile, assignment.node, *agent, output);
+      if (hostfile && agent) {
+        follow_edits(*hostfile, assignment.node, *agent, output);
+      }
     });
     loop.run();
   }
   // A local job that keeps no checkpoints ends as any program does, which a shell's loop relies on.
   const int signal = ending.status - static_cast<int>(status_after(0));
-  if (signal > 0 && assignment.is_local() && !can_resume) die_of(signal);
-  if (!ending.message.empty()) throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  if (signal > 0 && assignment.is_local() && !can_resume) {
+    die_of(signal);
+  }
+  if (!ending.message.empty()) {
+    throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  }
   return ending.status;
 }
 
@@ -78,7 +98,9 @@ int serve_console() {
   const Subscription signals = route_signals(loop, agent);
   const auto announce = [&](const Bulletin& bulletin) {
     output.print_error(as_marked_line(encode(bulletin)));
-    if (!std::holds_alternative<Ending>(bulletin)) return;
+    if (!std::holds_alternative<Ending>(bulletin)) {
+      return;
+    }
     status = std::get<Ending>(bulletin).status;
     loop.stop();
   };
@@ -97,26 +119,42 @@ int serve_console() {
     dispatch<Instruction>(
         bytes, begin,
         [&](const Signal& signal) {
-          if (signal.number == SIGKILL) die_of(SIGINT);
-          if (agent) agent->stop_job(signal.number);
+          if (signal.number == SIGKILL) {
+            die_of(SIGINT);
+          }
+          if (agent) {
+            agent->stop_job(signal.number);
+          }
         },
         [&](const Leave& /*order*/) {
-          if (agent) agent->leave();
+          if (agent) {
+            agent->leave();
+          }
         },
         [&](const Roster& hosts) {
-          if (agent) agent->set_hosts(hosts);
+          if (agent) {
+            agent->set_hosts(hosts);
+          }
         });
   };
   LineSorter lines{follow, [](const std::string& /*text*/) {}};
   const Tap tap(loop, std::move(instructions), [&](std::string_view piece) {
     lines.add(piece);
-    if (!piece.empty()) return;
+    if (!piece.empty()) {
+      return;
+    }
     // An elastic job can lose any machine, the console's too. Any other job ends with its launcher.
-    if (!agent) return loop.stop();
-    if (!agent->history().rules.is_elastic()) return agent->stop_job(SIGTERM);
+    if (!agent) {
+      return loop.stop();
+    }
+    if (!agent->history().rules.is_elastic()) {
+      return agent->stop_job(SIGTERM);
+    }
     // ssh may keep the streams open and never read them, and the agent could then not end.
     const Descriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
-    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(nowhere.number(), stream);
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      ::dup2(nowhere.number(), stream);
+    }
   });
   loop.run();
   return status;

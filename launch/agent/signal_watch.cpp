@@ -36,10 +36,14 @@ Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& tak
   struct sigaction action{};
   action.sa_sigaction = &write_to_pipe;
   action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP;
-  for (const int signal : stop_signals) ::sigaction(signal, &action, nullptr);
+  for (const int signal : stop_signals) {
+    ::sigaction(signal, &action, nullptr);
+  }
   ::sigaction(SIGCHLD, &action, nullptr);
   return std::make_shared<Tap>(loop, std::move(ends.reader), [take](std::string_view bytes) {
-    for (const char byte : bytes) take(byte == 0 ? SIGINT : byte, byte == 0);
+    for (const char byte : bytes) {
+      take(byte == 0 ? SIGINT : byte, byte == 0);
+    }
   });
 }
 

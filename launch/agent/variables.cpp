@@ -33,10 +33,16 @@ std::vector<std::filesystem::path> variable_files() {
   const std::filesystem::path name = chosen.value_or(".deepspeed_env");
   std::vector<std::filesystem::path> files;
   std::error_code ignored;
-  if (const auto home = environment_variable("HOME")) files.push_back(*home / name);
-  if (files.empty() || !std::filesystem::equivalent(files.front(), name, ignored)) files.push_back(name);
+  if (const auto home = environment_variable("HOME")) {
+    files.push_back(*home / name);
+  }
+  if (files.empty() || !std::filesystem::equivalent(files.front(), name, ignored)) {
+    files.push_back(name);
+  }
   std::erase_if(files, [&](const auto& file) { return !std::filesystem::exists(file, ignored); });
-  if (chosen && files.empty()) throw bad_input("DS_ENV_FILE is {}, but there is no such file", *chosen);
+  if (chosen && files.empty()) {
+    throw bad_input("DS_ENV_FILE is {}, but there is no such file", *chosen);
+  }
   return files;
 }
 
@@ -47,7 +53,9 @@ std::map<std::string, std::string> parse_variables(const std::string& text, cons
   int number = 0;
   for (const std::string& line : split_at(text, "\n")) {
     ++number;
-    if (line.empty() || line.starts_with('#')) continue;
+    if (line.empty() || line.starts_with('#')) {
+      continue;
+    }
     const std::string setting = line.substr(line.starts_with("export ") ? 7 : 0);
     const size_t equals = setting.find('=');
     const std::string name = trimmed(setting.substr(0, equals));
@@ -73,8 +81,12 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
   }
   for (const std::filesystem::path& file : variable_files()) {
     const auto listed = parse_variables(read_text_file(file), file.string());
-    for (const auto& [name, value] : listed) chosen[name] = value;
-    if (listed.empty()) continue;
+    for (const auto& [name, value] : listed) {
+      chosen[name] = value;
+    }
+    if (listed.empty()) {
+      continue;
+    }
     tell_user(
         fmt::format("{} gives the workers {}", file.string(), fmt::join(std::views::keys(listed), ", ")));
   }
@@ -83,8 +95,12 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
     if (name == token_variable) {
       throw bad_input("--env must not name {}, which reaches the nodes by itself", token_variable);
     }
-    if (name.empty()) throw bad_input("--env takes NAME or NAME=VALUE, but one has no name");
-    if (name == request && !present.contains(name)) throw bad_input("--env names {}, which is not set", name);
+    if (name.empty()) {
+      throw bad_input("--env takes NAME or NAME=VALUE, but one has no name");
+    }
+    if (name == request && !present.contains(name)) {
+      throw bad_input("--env names {}, which is not set", name);
+    }
     chosen[name] = name == request ? present.at(name).value_or("") : request.substr(name.size() + 1);
   }
   return chosen;

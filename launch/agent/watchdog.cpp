@@ -24,7 +24,9 @@ bool is_at_work(const fs::path& process) {
   for (fs::directory_iterator thread(process / "task", has_gone), end; thread != end;
        thread.increment(has_gone)) {
     const char state = state_in(*thread);
-    if (state == 'R' || state == 'D' || state == 't') return true;
+    if (state == 'R' || state == 'D' || state == 't') {
+      return true;
+    }
   }
   return false;
 }
@@ -54,8 +56,12 @@ std::optional<std::string> Watchdog::look(const Rules& rules, double now) {
                        rules.heartbeat_seconds);
   }
   const bool is_excused = vitals_.is_waiting && now < last_pulse_ + rules.heartbeat_seconds;
-  if (seconds_without_progress(now) > 0.5 && !is_excused && !is_at_work(process)) idle_seconds_ += stride;
-  if (idle_seconds_ < rules.stuck_seconds) return std::nullopt;
+  if (seconds_without_progress(now) > 0.5 && !is_excused && !is_at_work(process)) {
+    idle_seconds_ += stride;
+  }
+  if (idle_seconds_ < rules.stuck_seconds) {
+    return std::nullopt;
+  }
   return fmt::format(
       "is stuck: for {} it has neither computed, used a disk nor waited for another rank. If it may "
       "block for so long, raise --stuck-timeout",

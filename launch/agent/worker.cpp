@@ -16,7 +16,9 @@ constexpr size_t most_quoted_bytes = 2000;
 
 void append_within(std::string& text, std::string_view more, size_t limit) {
   text += more;
-  if (text.size() > limit) text.erase(0, text.size() - limit);
+  if (text.size() > limit) {
+    text.erase(0, text.size() - limit);
+  }
 }
 
 }  // namespace
@@ -79,7 +81,9 @@ void Worker::hear(const std::string& bytes) {
       },
       [&](const Heartbeat& pulse) {
         watchdog_.feel(pulse, surroundings_.loop.now());
-        if (pulse.has_begun) open_log();
+        if (pulse.has_begun) {
+          open_log();
+        }
       },
       [&](const Signal& signal) { surroundings_.take_signal(signal.number); },
       [&](const Outcome& outcome) { last_words_ = outcome; });
@@ -87,11 +91,15 @@ void Worker::hear(const std::string& bytes) {
 
 // A command that never meets the others, such as --help, speaks through the first slot.
 void Worker::take_output(std::string_view text, bool is_error) {
-  if (text.empty()) return;
+  if (text.empty()) {
+    return;
+  }
   Output& output = surroundings_.output;
   log_ ? output.log(log_, text) : append_within(unlogged_, text, most_held_bytes);
   if (!is_error) {
-    if (rank_.value_or(slot_) == 0) output.print(text);
+    if (rank_.value_or(slot_) == 0) {
+      output.print(text);
+    }
   } else if (rank_ == 0 || (rank_ && log_path_.empty())) {
     output.print_error(text);
   } else {
@@ -100,13 +108,17 @@ void Worker::take_output(std::string_view text, bool is_error) {
 }
 
 void Worker::open_log() {
-  if (log_ || log_path_.empty()) return;
+  if (log_ || log_path_.empty()) {
+    return;
+  }
   log_ = surroundings_.output.log_file(log_path_, readiness_.value_or(Readiness()).findings.withheld);
   surroundings_.output.log(log_, std::exchange(unlogged_, {}));
 }
 
 void Worker::check(const Rules& rules) {
-  if (outcome_) return;
+  if (outcome_) {
+    return;
+  }
   if (const auto status = process_.poll()) {
     link_->catch_up();
     standard_output_.drain();
@@ -121,22 +133,30 @@ void Worker::check(const Rules& rules) {
 
 std::optional<StallLocation> Worker::stall_location() const {
   const double now = surroundings_.loop.now();
-  if (!rank_ || watchdog_.seconds_without_progress(now) < 0.5) return std::nullopt;
+  if (!rank_ || watchdog_.seconds_without_progress(now) < 0.5) {
+    return std::nullopt;
+  }
   const Heartbeat& vitals = watchdog_.vitals();
   return StallLocation{*rank_, vitals.activity, watchdog_.is_waiting(now), vitals.awaited};
 }
 
 void Worker::end(Outcome outcome) {
   const bool is_own_failure = outcome.kind == Outcome::Kind::failure && !outcome.is_agreed;
-  if (is_own_failure) open_log();
-  if (log_ && !outcome.message.empty()) surroundings_.output.log(log_, outcome.message + "\n");
+  if (is_own_failure) {
+    open_log();
+  }
+  if (log_ && !outcome.message.empty()) {
+    surroundings_.output.log(log_, outcome.message + "\n");
+  }
   if (is_own_failure && !unseen_errors_.empty()) {
     outcome.message += "\n  Its last output:";
     for (const std::string& line : split_at(unseen_errors_, "\n")) {
       outcome.message += line.empty() ? "" : "\n    " + line;
     }
   }
-  if (is_own_failure && log_) outcome.message += "\n  Its log is " + log_path_.string();
+  if (is_own_failure && log_) {
+    outcome.message += "\n  Its log is " + log_path_.string();
+  }
   outcome_ = std::move(outcome);
 }
 
@@ -149,19 +169,27 @@ Outcome Worker::outcome_of(int status) const {
                         last_seen(display_name(surroundings_.node), watchdog_.vitals().activity))};
   }
   const int code = WEXITSTATUS(status);
-  if (code == 0) return {};
+  if (code == 0) {
+    return {};
+  }
   if (last_words_) {
     Outcome outcome = *last_words_;
-    if (rank_ && !outcome.is_agreed) outcome.message = fmt::format("on {}: {}", title(), outcome.message);
+    if (rank_ && !outcome.is_agreed) {
+      outcome.message = fmt::format("on {}: {}", title(), outcome.message);
+    }
     return outcome;
   }
-  if (code > static_cast<int>(status_after(0))) return {Outcome::Kind::stopped, code};
+  if (code > static_cast<int>(status_after(0))) {
+    return {Outcome::Kind::stopped, code};
+  }
   return {Outcome::Kind::failure, 1, fmt::format("{} exited with status {}", title(), code)};
 }
 
 std::string Worker::title() const {
   const std::string& node = surroundings_.node;
-  if (node.empty()) return fmt::format("rank {}", rank_.value_or(slot_));
+  if (node.empty()) {
+    return fmt::format("rank {}", rank_.value_or(slot_));
+  }
   return rank_ ? fmt::format("rank {} on {}", *rank_, node) : fmt::format("a new worker on {}", node);
 }
 

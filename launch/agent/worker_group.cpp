@@ -23,8 +23,12 @@ std::optional<Standby> WorkerGroup::standby() const {
   Standby standby{.id = id_, .was_given_files = was_given_files_};
   for (const Worker& worker : workers_) {
     const std::optional<Readiness>& readiness = worker.readiness();
-    if (!readiness || worker.outcome()) return std::nullopt;
-    if (standby.addresses.empty()) standby.traits = readiness->findings.traits;
+    if (!readiness || worker.outcome()) {
+      return std::nullopt;
+    }
+    if (standby.addresses.empty()) {
+      standby.traits = readiness->findings.traits;
+    }
     standby.addresses.push_back(readiness->address);
   }
   return standby;
@@ -45,20 +49,30 @@ void WorkerGroup::start(const Start& order) {
 }
 
 void WorkerGroup::halt(int signal) {
-  if (signal == 0 || std::exchange(halt_, signal) == signal) return;
-  for (Worker& worker : workers_) worker.signal(signal);
+  if (signal == 0 || std::exchange(halt_, signal) == signal) {
+    return;
+  }
+  for (Worker& worker : workers_) {
+    worker.signal(signal);
+  }
 }
 
 void WorkerGroup::kill() {
   is_killed_ = true;
-  for (Worker& worker : workers_) worker.kill();
+  for (Worker& worker : workers_) {
+    worker.kill();
+  }
 }
 
 void WorkerGroup::check(const Rules& rules) {
   for (Worker& worker : workers_) {
-    if (is_killed_ || worker.outcome()) continue;
+    if (is_killed_ || worker.outcome()) {
+      continue;
+    }
     worker.check(rules);
-    if (const auto& outcome = worker.outcome()) outcomes_.push_back(*outcome);
+    if (const auto& outcome = worker.outcome()) {
+      outcomes_.push_back(*outcome);
+    }
   }
 }
 
@@ -68,7 +82,9 @@ Heartbeat WorkerGroup::vitals() const {
   Heartbeat all;
   for (const Worker& worker : workers_) {
     all.has_begun |= worker.watchdog().vitals().has_begun;
-    if (all.run.empty()) all.run = worker.watchdog().vitals().run;
+    if (all.run.empty()) {
+      all.run = worker.watchdog().vitals().run;
+    }
     all.saved_step = std::max(all.saved_step, worker.watchdog().vitals().saved_step);
   }
   return all;
@@ -77,7 +93,9 @@ Heartbeat WorkerGroup::vitals() const {
 std::vector<StallLocation> WorkerGroup::held_up() const {
   std::vector<StallLocation> all;
   for (const Worker& worker : workers_) {
-    if (const auto place = worker.stall_location()) all.push_back(*place);
+    if (const auto place = worker.stall_location()) {
+      all.push_back(*place);
+    }
   }
   return all;
 }

@@ -64,14 +64,18 @@ class Console {
   }
   void instruct_all(const Instruction& instruction) {
     for (auto& [name, station] : stations_) {
-      if (station.remote_agent) station.remote_agent->instruct(instruction);
+      if (station.remote_agent) {
+        station.remote_agent->instruct(instruction);
+      }
     }
   }
 
   // Several nodes often say the same.
   void say(const std::string& text, double quiet_seconds) {
     std::erase_if(said_until_, [&](const auto& entry) { return entry.second < loop_.now(); });
-    if (!text.empty() && said_until_.emplace(text, loop_.now() + quiet_seconds).second) output_.say(text);
+    if (!text.empty() && said_until_.emplace(text, loop_.now() + quiet_seconds).second) {
+      output_.say(text);
+    }
   }
 
   void set_hosts(const std::vector<Host>& hosts) {
@@ -97,7 +101,9 @@ class Console {
              (history.last.is_veteran(entry.first) || std::ranges::count(history.spares, entry.first) > 0);
     });
     for (auto& [name, station] : stations_) {
-      if (station.is_listed || !station.remote_agent || station.is_leaving || !has_heir) continue;
+      if (station.is_listed || !station.remote_agent || station.is_leaving || !has_heir) {
+        continue;
+      }
       station.is_leaving = true;
       station.remote_agent->instruct(Leave());
     }
@@ -106,11 +112,15 @@ class Console {
   void follow_edits() {
     try {
       const auto hosts = hostfile_ ? hostfile_->poll() : std::nullopt;
-      if (!hosts) return;
+      if (!hosts) {
+        return;
+      }
       say(fmt::format("the hostfile has changed, and now lists {}", counted(std::ssize(*hosts), "host")), 0);
       // One that is put back is tried at once.
       for (auto& [name, station] : stations_) {
-        if (station.is_listed) continue;
+        if (station.is_listed) {
+          continue;
+        }
         station.is_barred = false;
         station.due = 0;
       }
@@ -125,20 +135,28 @@ class Console {
       instruct_all(Signal{SIGKILL});
       die_of(signal);
     }
-    if (signal == SIGTERM) term_time_ = loop_.now();
-    if (signal == SIGINT || signal == SIGUSR1) stop(signal);
+    if (signal == SIGTERM) {
+      term_time_ = loop_.now();
+    }
+    if (signal == SIGINT || signal == SIGUSR1) {
+      stop(signal);
+    }
     tick();
   }
 
   void stop(int signal) {
-    if (stop_signal_ == 0) stop_signal_ = signal;
+    if (stop_signal_ == 0) {
+      stop_signal_ = signal;
+    }
     instruct_all(Signal{signal});
   }
 
   void hear(HostState& station, const Bulletin& bulletin) {
     const auto take_history = [&](const History& history) {
       station.has_reported = station.has_ever_reported = true;
-      if (history.last.number < pattern_.history.last.number) return;
+      if (history.last.number < pattern_.history.last.number) {
+        return;
+      }
       pattern_.history = history;
       station.has_served |= history.last.is_veteran(station.node.name);
     };
@@ -147,7 +165,9 @@ class Console {
       // An agent that is out of touch stops at once, while the rest may need long to save.
       const bool may_be_early = stop_signal_ != 0 && station.has_reported &&
                                 pattern_.history.last.number > 0 && !is_holder(station);
-      if (ending.kind == Ending::Kind::job && !may_be_early) end(ending);
+      if (ending.kind == Ending::Kind::job && !may_be_early) {
+        end(ending);
+      }
     };
     std::visit(
         codec::Overloads{take_history, take_ending, [&](const Leave& /*news*/) { station.is_leaving = true; },
@@ -157,7 +177,9 @@ class Console {
 
   // Agents that are out of touch with the rest are told too.
   void end(const Ending& ending) {
-    if (ending_) return;
+    if (ending_) {
+      return;
+    }
     ending_ = ending;
     end_time_ = loop_.now();
     instruct_all(Signal{SIGTERM});
@@ -166,7 +188,9 @@ class Console {
   void open(HostState& station) {
     Assignment assignment = pattern_;
     for (const auto& [name, other] : stations_) {
-      if (!other.is_listed && other.remote_agent) assignment.hosts.push_back(other.node);
+      if (!other.is_listed && other.remote_agent) {
+        assignment.hosts.push_back(other.node);
+      }
     }
     assignment.node = station.node;
     assignment.slots = station.host.slots;
@@ -188,12 +212,16 @@ class Console {
     station.pause = std::clamp(loop_.now() > station.due + longest_pause_seconds ? 0 : 2 * station.pause, 1.0,
                                longest_pause_seconds);
     station.due = loop_.now() + station.pause;
-    if (ending_) return;
+    if (ending_) {
+      return;
+    }
     const Ending ending = station.ending.value_or(
         Ending{Ending::Kind::job, 1,
                fmt::format("{} {}: {}", station.has_reported ? "lost touch with" : "cannot start an agent on",
                            station.node.name, account)});
-    if (ending.kind == Ending::Kind::left && station.is_listed) station.due = loop_.now() + leave_seconds;
+    if (ending.kind == Ending::Kind::left && station.is_listed) {
+      station.due = loop_.now() + leave_seconds;
+    }
     station.is_barred = ending.kind == Ending::Kind::refused && !station.has_served;
     // A node that has left the others at work has no message.
     if (!ending.message.empty() &&
@@ -204,7 +232,9 @@ class Console {
     // A job of a fixed size, or one with bad input, should fail now and not after a long wait.
     const bool is_short =
         count([](const HostState& each) { return each.is_listed && !each.is_barred; }) < rules().min_nodes;
-    if (pattern_.history.last.number == 0 && (is_short || !rules().is_elastic())) return end(ending);
+    if (pattern_.history.last.number == 0 && (is_short || !rules().is_elastic())) {
+      return end(ending);
+    }
     if (!station.ending) {
       say(ending.message + "\n  It will be tried again now and then.", rules().wait_seconds);
     }
@@ -233,8 +263,12 @@ class Console {
     }
     const bool is_manned =
         count([](const HostState& each) { return each.remote_agent && each.has_reported; }) > 0;
-    if (is_manned) manned_time_ = now;
-    if (!is_manned) consider_giving_up(now);
+    if (is_manned) {
+      manned_time_ = now;
+    }
+    if (!is_manned) {
+      consider_giving_up(now);
+    }
     // Bad input that every host refuses is told once, as the end. But a host that is down may never answer.
     if (pattern_.history.last.number > 0 || (!ending_ && now > last_ending_time_ + parting_seconds)) {
       for (const std::string& message : std::exchange(early_refusals_, {})) {
@@ -244,7 +278,9 @@ class Console {
     if (ending_) {
       // An agent that is only starting must hear of the end too, or it would go on alone.
       const bool is_any_open = count([](const HostState& each) { return each.remote_agent != nullptr; }) > 0;
-      if (!is_any_open || now > end_time_ + parting_seconds) loop_.stop();
+      if (!is_any_open || now > end_time_ + parting_seconds) {
+        loop_.stop();
+      }
       return;
     }
     send_off_unlisted();
@@ -268,9 +304,15 @@ class Console {
       return end(
           {Ending::Kind::job, static_cast<int>(status_after(stop_signal_)), may_live_on ? advice : ""});
     }
-    if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) return end(last);
-    if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) return end(last);
-    if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) return end(last);
+    if (last.kind == Ending::Kind::timeout || last.kind == Ending::Kind::left) {
+      return end(last);
+    }
+    if (last.kind == Ending::Kind::refused && pattern_.history.last.number > 0) {
+      return end(last);
+    }
+    if (pattern_.history.last.number > 0 && !pattern_.history.traits.can_resume) {
+      return end(last);
+    }
     if (now > manned_time_ + WaitNotice::quiet_seconds && !last_ending_) {
       say(fmt::format("waiting for {} to start an agent on any of the hosts",
                       remote_shell_.uses_srun ? "srun" : "ssh"),
@@ -305,7 +347,9 @@ class Console {
 int run_console(const Assignment& pattern, const std::vector<Host>& hosts, const RemoteShell& remote_shell,
                 std::optional<HostfileWatch> hostfile) {
   const Ending ending = Console(pattern, hosts, remote_shell, std::move(hostfile)).run();
-  if (!ending.message.empty()) throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  if (!ending.message.empty()) {
+    throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  }
   return ending.status;
 }
 

@@ -19,11 +19,15 @@ std::vector<std::string> RemoteShell::agent_command(const std::string& host) con
     std::vector<std::string> command{"srun",      "--nodes=1", "--ntasks=1",      "--ntasks-per-node=1",
                                      "--overlap", "--whole",   "--cpu-bind=none", "--mpi=none",
                                      "--quiet"};
-    if (components.contains(host)) command.push_back(fmt::format("--het-group={}", components.at(host)));
+    if (components.contains(host)) {
+      command.push_back(fmt::format("--het-group={}", components.at(host)));
+    }
     command.insert(command.end(), {"--nodelist=" + host, own_program(), "agent", wanted});
     return command;
   }
-  if (names_this_machine(host)) return {own_program(), "agent", wanted};
+  if (names_this_machine(host)) {
+    return {own_program(), "agent", wanted};
+  }
   // The first value of an option counts, so the user's own come first.
   std::vector<std::string> command = ssh;
   command.insert(command.end(), {"-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o",
@@ -34,12 +38,16 @@ std::vector<std::string> RemoteShell::agent_command(const std::string& host) con
 }
 
 std::string RemoteShell::address_of(const std::string& host) const {
-  if (uses_srun || is_numeric_address(host) || names_this_machine(host)) return host;
+  if (uses_srun || is_numeric_address(host) || names_this_machine(host)) {
+    return host;
+  }
   std::vector<std::string> command = ssh;
   command.insert(command.end(), {"-G", host});
   for (const std::string& line : split_at(output_of(command), "\n")) {
     const std::vector<std::string> words = split_at(line, " ");
-    if (words.size() > 1 && words[0] == "hostname" && words[1] != lower_case(host)) return words[1];
+    if (words.size() > 1 && words[0] == "hostname" && words[1] != lower_case(host)) {
+      return words[1];
+    }
   }
   return host;
 }
@@ -56,7 +64,9 @@ RemoteAgent::RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_s
   lines_.take_text = [this](const std::string& line) { take_text(line); };
   lines_.take_message = [this, hear = std::move(hear)](const std::string& bytes) {
     const auto bulletin = decode<Bulletin>(bytes);
-    if (!bulletin) return;
+    if (!bulletin) {
+      return;
+    }
     has_answered_ = true;
     hear(*bulletin);
   };
@@ -98,7 +108,9 @@ void RemoteAgent::flush() {
 
 // Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
 void RemoteAgent::take_text(const std::string& line) {
-  if (has_answered_) return output_.print_error(escape_controls(line + "\n"));
+  if (has_answered_) {
+    return output_.print_error(escape_controls(line + "\n"));
+  }
   const std::string words = split_at(line, "\r").front();
   if (!words.empty() && couriers_words_.size() < 2000) {
     couriers_words_ += (couriers_words_.empty() ? "" : "\n  ") + words;
@@ -108,10 +120,14 @@ void RemoteAgent::take_text(const std::string& line) {
 std::optional<std::string> RemoteAgent::check() {
   flush();
   const auto status = process_.poll();
-  if (!status) return std::nullopt;
+  if (!status) {
+    return std::nullopt;
+  }
   standard_output_.drain();
   standard_error_.drain();
-  if (!has_answered_ && !couriers_words_.empty()) return couriers_words_;
+  if (!has_answered_ && !couriers_words_.empty()) {
+    return couriers_words_;
+  }
   return WIFSIGNALED(*status) ? fmt::format("{} was killed by signal {}", program_, WTERMSIG(*status))
                               : fmt::format("{} exited with status {}", program_, WEXITSTATUS(*status));
 }

@@ -30,16 +30,22 @@ bool is_host_name(std::string_view name) {
 std::vector<std::string> words_of(const std::string& line) {
   std::istringstream stream(fmt::to_string(fmt::join(split_at(line.substr(0, line.find('#')), "="), "=")));
   std::vector<std::string> words;
-  for (std::string word; stream >> word;) words.push_back(word);
+  for (std::string word; stream >> word;) {
+    words.push_back(word);
+  }
   return words;
 }
 
 // Takes off what DeepSpeed would not read: all that follows the digits of a leading "slots=N".
 std::string take_surplus(std::vector<std::string>& words) {
   const std::string_view key = "slots=";
-  if (words.size() < 2 || !words[1].starts_with(key)) return "";
+  if (words.size() < 2 || !words[1].starts_with(key)) {
+    return "";
+  }
   const size_t end = std::min(words[1].find_first_not_of("0123456789", key.size()), words[1].size());
-  if (end == key.size()) return "";
+  if (end == key.size()) {
+    return "";
+  }
   const auto is_count = [](const std::string& word) { return word.find("slots=") != std::string::npos; };
   const auto rest = std::stable_partition(words.begin() + 2, words.end(), is_count);
   const std::string surplus = fmt::format("{} {}", words[1].substr(end), fmt::join(rest, words.end(), " "));
@@ -63,7 +69,9 @@ std::optional<int> slots_in(const std::vector<std::string>& words, const std::st
       throw bad_input("{}: {} is {:?}, but it must be a number from 0 to {}", where, key, sides[1],
                       most_slots);
     }
-    if (!counts.emplace(key, count).second) throw bad_input("{}: {} is given twice", where, key);
+    if (!counts.emplace(key, count).second) {
+      throw bad_input("{}: {} is given twice", where, key);
+    }
   }
   if (counts.size() == 2 && counts["slots"] > counts["max_slots"]) {
     throw bad_input("{}: slots is {}, but max_slots is {}", where, counts["slots"], counts["max_slots"]);
@@ -83,8 +91,12 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
       throw bad_input("{} names {:?}, which is not among the hosts; its form is host:0,2@other-host", flag,
                       name);
     }
-    for (int slot = 0; is_whole && slot < host->slots; ++slot) named[name].insert(slot);
-    if (is_whole) continue;
+    for (int slot = 0; is_whole && slot < host->slots; ++slot) {
+      named[name].insert(slot);
+    }
+    if (is_whole) {
+      continue;
+    }
     for (const std::string& word : split_at(part.substr(name.size() + 1), ",")) {
       const int64_t slot = parse_integer(word).value_or(-1);
       if (slot < 0 || slot >= host->slots) {
@@ -108,14 +120,18 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
   int number = 0;
   for (const std::string& line : split_at(text, "\n")) {
     ++number;
-    if (line.empty() || line.starts_with('#')) continue;
+    if (line.empty() || line.starts_with('#')) {
+      continue;
+    }
     const std::string where = fmt::format("{}:{}", source, number);
     if (line.size() > most_line_bytes) {
       throw bad_input("{}: the line is over the limit of {} bytes; give each host a line of its own", where,
                       most_line_bytes);
     }
     std::vector<std::string> words = words_of(line);
-    if (words.empty()) continue;
+    if (words.empty()) {
+      continue;
+    }
     if (!is_host_name(words[0])) {
       throw bad_input(
           "{}: {:?} is not a host name or an address. A line is like \"node-1 slots=4\"; a user or a port "
@@ -134,7 +150,9 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
     if (!is_new && (slots || counted_hosts.contains(words[0]))) {
       throw bad_input("{}: {} is listed again; give each host one line", where, words[0]);
     }
-    if (slots) counted_hosts.insert(words[0]);
+    if (slots) {
+      counted_hosts.insert(words[0]);
+    }
     // To Open MPI, each bare mention of a host is one slot.
     if (is_new) {
       hosts.push_back({words[0], slots.value_or(1)});
@@ -162,19 +180,27 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
     std::vector<int> devices;
     const std::set<int>& chosen = named[host.name];
     for (int slot = 0; slot < host.slots; ++slot) {
-      if (chosen.contains(slot) == includes) devices.push_back(slot);
+      if (chosen.contains(slot) == includes) {
+        devices.push_back(slot);
+      }
     }
     const auto slots = static_cast<int>(devices.size());
-    if (slots == 0) continue;
+    if (slots == 0) {
+      continue;
+    }
     kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>(), host.component});
   }
-  if (kept.empty()) throw bad_input("{} leaves no host", includes ? "--include" : "--exclude");
+  if (kept.empty()) {
+    throw bad_input("{} leaves no host", includes ? "--include" : "--exclude");
+  }
   if (host_count > std::ssize(kept)) {
     throw bad_input("--num-nodes is {}, but there {} only {}", host_count.value_or(0),
                     kept.size() == 1 ? "is" : "are", counted(std::ssize(kept), "host"));
   }
   kept.resize(host_count.value_or(kept.size()));
-  for (Host& host : kept) host.slots = slots_per_host.value_or(host.slots);
+  for (Host& host : kept) {
+    host.slots = slots_per_host.value_or(host.slots);
+  }
   return kept;
 }
 
@@ -201,7 +227,9 @@ std::optional<std::vector<Host>> HostfileWatch::poll() {
   if (std::exchange(last_, reading) != reading || std::exchange(known_, reading) == reading) {
     return std::nullopt;
   }
-  if (!reading.error.empty()) throw bad_input("{}. The hosts stay as they were", reading.error);
+  if (!reading.error.empty()) {
+    throw bad_input("{}. The hosts stay as they were", reading.error);
+  }
   return reading.hosts;
 }
 

@@ -24,7 +24,9 @@ void expand_name(const std::string& name, std::vector<std::string>& names) {
       std::ssize(names) > most_nodes) {
     throw bad_input("cannot read {:?} in Slurm's list of nodes", name);
   }
-  if (open == std::string::npos) return names.push_back(name);
+  if (open == std::string::npos) {
+    return names.push_back(name);
+  }
   for (const std::string& range : split_at(name.substr(open + 1, close - open - 1), ",")) {
     const std::vector<std::string> ends = split_at(range, "-");
     const int64_t first = parse_integer(ends.front()).value_or(-1);
@@ -79,7 +81,9 @@ void add_hosts(std::vector<Host>& hosts, const char* list, const std::string& su
   for (const std::string& name : expand_node_list(environment_variable(list + suffix).value_or(""))) {
     const int slots = gpus > 0 ? gpus : tasks[std::min(index++, tasks.size() - 1)];
     // A node can have only one agent.
-    if (component && std::ranges::count(hosts, name, &Host::name) > 0) continue;
+    if (component && std::ranges::count(hosts, name, &Host::name) > 0) {
+      continue;
+    }
     hosts.push_back({.name = name, .slots = slots, .component = component});
   }
 }
@@ -91,8 +95,12 @@ int distance_to_step_daemon() {
     std::ifstream status(fmt::format("/proc/{}/status", process));
     process = 0;
     for (std::string line; std::getline(status, line);) {
-      if (line == "Name:\tslurmstepd") return distance;
-      if (line.starts_with("PPid:")) process = parse_integer(split_at(line, ":").back()).value_or(0);
+      if (line == "Name:\tslurmstepd") {
+        return distance;
+      }
+      if (line.starts_with("PPid:")) {
+        process = parse_integer(split_at(line, ":").back()).value_or(0);
+      }
     }
   }
   return 0;
@@ -100,7 +108,9 @@ int distance_to_step_daemon() {
 
 bool has_controlling_terminal() {
   const int terminal = ::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC);
-  if (terminal >= 0) ::close(terminal);
+  if (terminal >= 0) {
+    ::close(terminal);
+  }
   return terminal >= 0;
 }
 
@@ -134,7 +144,9 @@ bool is_slurm_task() {
 
 // The tasks of an srun that is typed in such a shell inherit the variable, but not the terminal.
 bool is_in_slurm_shell() {
-  if (!environment_variable("SLURM_PTY_PORT")) return false;
+  if (!environment_variable("SLURM_PTY_PORT")) {
+    return false;
+  }
   const int distance = distance_to_step_daemon();
   return distance == 0 || (distance > 1 && has_controlling_terminal());
 }
@@ -145,17 +157,23 @@ std::vector<Host> slurm_hosts() {
   std::vector<Host> hosts;
   for (int component = 0; !is_slurm_task(); ++component) {
     const std::string suffix = fmt::format("_HET_GROUP_{}", component);
-    if (!environment_variable("SLURM_JOB_NODELIST" + suffix)) break;
+    if (!environment_variable("SLURM_JOB_NODELIST" + suffix)) {
+      break;
+    }
     add_hosts(hosts, "SLURM_JOB_NODELIST", suffix, component);
   }
-  if (hosts.empty()) add_hosts(hosts, is_slurm_task() ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST", "", {});
+  if (hosts.empty()) {
+    add_hosts(hosts, is_slurm_task() ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST", "", {});
+  }
   return hosts;
 }
 
 // A heterogeneous step numbers its nodes by component, but lists them by name.
 std::optional<int64_t> own_slurm_node(const std::vector<std::string>& names) {
   const auto own = std::ranges::find(names, environment_variable("SLURMD_NODENAME").value_or(""));
-  if (own != names.end()) return own - names.begin();
+  if (own != names.end()) {
+    return own - names.begin();
+  }
   return parse_integer(environment_variable("SLURM_NODEID").value_or(""));
 }
 

@@ -37,7 +37,9 @@ Addresses look_up(const std::string& host, int flags = 0) {
 // IPv4 comes first, as every transport can use it.
 std::vector<const addrinfo*> in_order(const Addresses& addresses) {
   std::vector<const addrinfo*> all;
-  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) all.push_back(each);
+  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
+    all.push_back(each);
+  }
   std::ranges::stable_sort(all, {}, [](const addrinfo* each) { return each->ai_family != AF_INET; });
   return all;
 }
@@ -45,9 +47,13 @@ std::vector<const addrinfo*> in_order(const Addresses& addresses) {
 bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
 
 std::optional<Interface> interface_with(const std::string& address) {
-  if (is_loopback(address)) return Interface{address, "lo"};
+  if (is_loopback(address)) {
+    return Interface{address, "lo"};
+  }
   for (const Interface& each : own_interfaces()) {
-    if (each.address == address) return each;
+    if (each.address == address) {
+      return each;
+    }
   }
   return std::nullopt;
 }
@@ -61,13 +67,19 @@ std::string Endpoint::text() const {
 
 std::vector<Interface> own_interfaces() {
   ifaddrs* list = nullptr;
-  if (::getifaddrs(&list) != 0) throw failure("cannot list the network interfaces: {}", system_reason());
+  if (::getifaddrs(&list) != 0) {
+    throw failure("cannot list the network interfaces: {}", system_reason());
+  }
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, &::freeifaddrs);
   std::vector<Interface> found;
   for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
-    if (each->ifa_addr == nullptr) continue;
+    if (each->ifa_addr == nullptr) {
+      continue;
+    }
     std::string address = text_of(each->ifa_addr);
-    if (address.empty()) continue;
+    if (address.empty()) {
+      continue;
+    }
     found.push_back({std::move(address), each->ifa_name, (each->ifa_flags & IFF_UP) != 0});
   }
   return found;
@@ -78,8 +90,12 @@ Interface interface_of(const std::string& host, const std::string& peer) {
   std::optional<Interface> loopback;
   for (const addrinfo* each : in_order(addresses)) {
     const std::optional<Interface> found = interface_with(text_of(each->ai_addr));
-    if (found && !is_loopback(found->address)) return *found;
-    if (!loopback) loopback = found;
+    if (found && !is_loopback(found->address)) {
+      return *found;
+    }
+    if (!loopback) {
+      loopback = found;
+    }
   }
   if (!loopback) {
     throw bad_input(
@@ -87,7 +103,9 @@ Interface interface_of(const std::string& host, const std::string& peer) {
         "and the hostfile",
         host, text_of(in_order(addresses).front()->ai_addr));
   }
-  if (peer.empty() || is_numeric_address(host)) return *loopback;
+  if (peer.empty() || is_numeric_address(host)) {
+    return *loopback;
+  }
   const Interface outward = interface_towards(peer);
   return is_loopback(outward.address) ? *loopback : outward;
 }
@@ -103,15 +121,21 @@ Interface interface_towards(const std::string& peer) {
                          ::getsockname(probe, reinterpret_cast<sockaddr*>(&own), &length) == 0;
   const std::string reason = system_reason();
   ::close(probe);
-  if (!has_route) throw failure("cannot reach {}: {}", peer, reason);
+  if (!has_route) {
+    throw failure("cannot reach {}: {}", peer, reason);
+  }
   return interface_of(text_of(reinterpret_cast<sockaddr*>(&own)));
 }
 
 std::string as_others_know(const std::string& host) {
-  if (host == "localhost" || is_numeric_address(host)) return host;
+  if (host == "localhost" || is_numeric_address(host)) {
+    return host;
+  }
   const Addresses addresses = look_up(host);
   const auto is_private = [](const addrinfo* each) { return is_loopback(text_of(each->ai_addr)); };
-  if (!std::ranges::all_of(in_order(addresses), is_private)) return host;
+  if (!std::ranges::all_of(in_order(addresses), is_private)) {
+    return host;
+  }
   try {
     return interface_towards("203.0.113.1").address;  // It is reserved, and so on no local network.
   } catch (const Error&) {

@@ -49,7 +49,9 @@ struct Writer {
   }
   void put(const Container auto& items) {
     put(items.size());
-    for (const auto& item : items) put(item);
+    for (const auto& item : items) {
+      put(item);
+    }
   }
   template <Record T>
   void put(const T& record) {
@@ -63,7 +65,9 @@ struct Writer {
   template <class T>
   void put(const std::optional<T>& value) {
     put(value.has_value());
-    if (value) put(*value);
+    if (value) {
+      put(*value);
+    }
   }
   template <class... T>
   void put(const std::variant<T...>& value) {
@@ -76,7 +80,9 @@ struct Reader {
   std::string_view bytes;
 
   std::string_view take(size_t count) {
-    if (count > bytes.size()) throw failure("a message is cut short");
+    if (count > bytes.size()) {
+      throw failure("a message is cut short");
+    }
     return std::exchange(bytes, bytes.substr(count)).substr(0, count);
   }
   template <class T>
@@ -104,12 +110,16 @@ struct Reader {
   }
   template <class T>
   void get(std::optional<T>& value) {
-    if (next<char>() != 0) value = next<T>();
+    if (next<char>() != 0) {
+      value = next<T>();
+    }
   }
   template <class... T>
   void get(std::variant<T...>& value) {
     auto index = next<size_t>();
-    if (index >= sizeof...(T)) throw failure("a message is of no known kind");
+    if (index >= sizeof...(T)) {
+      throw failure("a message is of no known kind");
+    }
     ((index-- == 0 ? void(value = next<T>()) : void()), ...);
   }
 };
@@ -138,7 +148,9 @@ std::optional<T> decode(std::string_view bytes) {
 template <class Variant, class... Cases>
 bool dispatch(std::string_view bytes, Cases... cases) {
   const std::optional<Variant> message = decode<Variant>(bytes);
-  if (message) std::visit(codec::Overloads{cases...}, *message);
+  if (message) {
+    std::visit(codec::Overloads{cases...}, *message);
+  }
   return message.has_value();
 }
 

@@ -29,7 +29,9 @@ struct Connection::State : std::enable_shared_from_this<State> {
   // Wraps a step of the work as a handler, which does nothing once the link has ended.
   auto later(auto step) {
     return [self = shared_from_this(), step = std::move(step)](const auto&... results) {
-      if (!self->has_ended) step(results...);
+      if (!self->has_ended) {
+        step(results...);
+      }
     };
   }
 
@@ -37,7 +39,9 @@ struct Connection::State : std::enable_shared_from_this<State> {
     seal.emplace(credentials, dials);
     has_dialled = dials;
     deadline = loop.every(0.25, [this, limit = loop.now() + proof_seconds] {
-      if (loop.now() < limit) return;
+      if (loop.now() < limit) {
+        return;
+      }
       end({has_dialled ? Break::Kind::unreachable : Break::Kind::idle,
            fmt::format("it did not {} within {} s", has_dialled ? "answer" : "introduce itself",
                        proof_seconds)});
@@ -53,7 +57,9 @@ struct Connection::State : std::enable_shared_from_this<State> {
       socket.bind({from, 0}, optional);
     }
     socket.async_connect(target, later([this](const std::error_code& error) {
-                           if (error) return end({Break::Kind::unreachable, error.message()});
+                           if (error) {
+                             return end({Break::Kind::unreachable, error.message()});
+                           }
                            begin();
                          }));
   }
@@ -63,14 +69,18 @@ struct Connection::State : std::enable_shared_from_this<State> {
     close_on_exec(socket.native_handle());
     socket.non_blocking(true, optional);
     socket.set_option(tcp::no_delay(true), optional);
-    if (seal) write_frame(seal->greeting());
+    if (seal) {
+      write_frame(seal->greeting());
+    }
     keep_reading();
   }
 
   void keep_reading() {
     socket.async_wait(tcp::socket::wait_read, later([this](const std::error_code& /*the read will say*/) {
                         read();
-                        if (!has_ended) keep_reading();
+                        if (!has_ended) {
+                          keep_reading();
+                        }
                       }));
   }
 
@@ -78,8 +88,12 @@ struct Connection::State : std::enable_shared_from_this<State> {
     std::array<char, 65536> chunk;  // NOLINT(*-member-init)
     for (std::error_code error; !has_ended;) {
       inbox.append(chunk.data(), socket.read_some(asio::buffer(chunk), error));
-      if (error == asio::error::would_block) return;
-      if (error) return end({Break::Kind::closed, "its connection closed"});
+      if (error == asio::error::would_block) {
+        return;
+      }
+      if (error) {
+        return end({Break::Kind::closed, "its connection closed"});
+      }
       last_heard = loop.now();
       take_frames();
     }
@@ -91,7 +105,9 @@ struct Connection::State : std::enable_shared_from_this<State> {
       if (length > (is_proved ? longest_frame : longest_unproved_frame)) {
         return end({Break::Kind::garbage, "it does not speak Braid's protocol"});
       }
-      if (inbox.size() < sizeof(length) + length) return;
+      if (inbox.size() < sizeof(length) + length) {
+        return;
+      }
       const std::string frame = inbox.substr(sizeof(length), length);
       inbox.erase(0, sizeof(length) + length);
       take(frame);
@@ -100,10 +116,16 @@ struct Connection::State : std::enable_shared_from_this<State> {
 
   // The one who dials signs first, so that a stranger who calls learns nothing that depends on the token.
   void take(const std::string& frame) {
-    if (!seal) return deliver(frame);
+    if (!seal) {
+      return deliver(frame);
+    }
     if (!seal->has_key()) {
-      if (const auto refusal = seal->accept_greeting(frame)) return end(*refusal);
-      if (has_dialled) write_frame(seal->wrap(""));
+      if (const auto refusal = seal->accept_greeting(frame)) {
+        return end(*refusal);
+      }
+      if (has_dialled) {
+        write_frame(seal->wrap(""));
+      }
       return;
     }
     const std::optional<std::string> message = seal->unwrap(frame);
@@ -112,21 +134,33 @@ struct Connection::State : std::enable_shared_from_this<State> {
       write_frame("refused");
       return end(why);
     }
-    if (is_proved) return deliver(*message);
+    if (is_proved) {
+      return deliver(*message);
+    }
     is_proved = true;
     deadline.reset();
-    if (!has_dialled) send("");
-    for (const std::string& waiting : std::exchange(unsent, {})) send(waiting);
-    if (on_proof) std::exchange(on_proof, {})();
+    if (!has_dialled) {
+      send("");
+    }
+    for (const std::string& waiting : std::exchange(unsent, {})) {
+      send(waiting);
+    }
+    if (on_proof) {
+      std::exchange(on_proof, {})();
+    }
   }
 
   // The copy lets a callback replace itself.
   void deliver(const std::string& message) const {
-    if (const auto callback = on_message; callback && !message.empty()) callback(message);
+    if (const auto callback = on_message; callback && !message.empty()) {
+      callback(message);
+    }
   }
 
   void send(const std::string& message) {
-    if (!is_proved) return unsent.push_back(message);
+    if (!is_proved) {
+      return unsent.push_back(message);
+    }
     write_frame(seal ? seal->wrap(message) : message);
   }
 
@@ -134,14 +168,20 @@ struct Connection::State : std::enable_shared_from_this<State> {
     const auto length = static_cast<uint32_t>(frame.size());
     const bool was_idle = outbox.empty();
     outbox.append(reinterpret_cast<const char*>(&length), sizeof(length)).append(frame);
-    if (was_idle) flush();
+    if (was_idle) {
+      flush();
+    }
   }
 
   // A failure to write does not end the link, as the other end's last words may be waiting to be read.
   void flush() {
     std::error_code error;
-    while (!outbox.empty() && !error) outbox.erase(0, socket.write_some(asio::buffer(outbox), error));
-    if (error != asio::error::would_block) return outbox.clear();
+    while (!outbox.empty() && !error) {
+      outbox.erase(0, socket.write_some(asio::buffer(outbox), error));
+    }
+    if (error != asio::error::would_block) {
+      return outbox.clear();
+    }
     socket.async_wait(tcp::socket::wait_write,
                       later([this](const std::error_code& /*the write will say*/) { flush(); }));
   }
@@ -157,7 +197,9 @@ struct Connection::State : std::enable_shared_from_this<State> {
   void end(const Break& why) {
     const auto keep_alive = shared_from_this();
     close();
-    if (on_break) std::exchange(on_break, {})(why);
+    if (on_break) {
+      std::exchange(on_break, {})(why);
+    }
   }
 
   Loop& loop;
@@ -189,7 +231,9 @@ std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target,
   }
   const auto connect = [self = state.get(), source](const std::error_code& error,
                                                     const tcp::resolver::results_type& found) {
-    if (error || found.empty()) return self->end({Break::Kind::unreachable, error.message()});
+    if (error || found.empty()) {
+      return self->end({Break::Kind::unreachable, error.message()});
+    }
     const auto first_v4 = std::find_if(found.begin(), found.end(),
                                        [](const auto& each) { return each.endpoint().address().is_v4(); });
     self->connect((first_v4 != found.end() ? first_v4 : found.begin())->endpoint(), source);
@@ -232,7 +276,9 @@ struct Listener::State : std::enable_shared_from_this<State> {
   void keep_accepting() {
     acceptor.async_wait(tcp::acceptor::wait_read, [weak = weak_from_this()](const std::error_code& /*none*/) {
       const auto self = weak.lock();
-      if (!self) return;
+      if (!self) {
+        return;
+      }
       self->accept_all();
       self->keep_accepting();
     });
@@ -243,10 +289,16 @@ struct Listener::State : std::enable_shared_from_this<State> {
     std::error_code error;
     for (size_t count = 0; !error && count < most_unproved_links; ++count) {
       tcp::socket socket = acceptor.accept(error);
-      if (error == asio::error::would_block) return;
-      if (!error) examine(std::move(socket));
+      if (error == asio::error::would_block) {
+        return;
+      }
+      if (!error) {
+        examine(std::move(socket));
+      }
       // A flood must use up neither the descriptors nor the room for honest callers.
-      if (!unproved.empty() && (error || unproved.size() > most_unproved_links)) unproved.pop_front();
+      if (!unproved.empty() && (error || unproved.size() > most_unproved_links)) {
+        unproved.pop_front();
+      }
     }
   }
 
@@ -259,7 +311,9 @@ struct Listener::State : std::enable_shared_from_this<State> {
     const auto place = unproved.insert(unproved.end(), std::make_unique<Connection>(state));
     state->on_break = [this, place, address](const Break& why) {
       unproved.erase(place);
-      if (why.kind != Break::Kind::closed) callbacks.turn_away(address, why);
+      if (why.kind != Break::Kind::closed) {
+        callbacks.turn_away(address, why);
+      }
     };
     state->on_proof = [this, place] {
       std::unique_ptr<Connection> link = std::move(*place);

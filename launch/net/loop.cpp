@@ -18,9 +18,13 @@ template <class Source>
 void keep_calling(const std::shared_ptr<Source>& source) {
   source->wait([weak = std::weak_ptr(source)](const std::error_code& error) {
     const std::shared_ptr<Source> held = weak.lock();
-    if (error || !held) return;
+    if (error || !held) {
+      return;
+    }
     held->callback();
-    if (held.use_count() > 1) keep_calling(held);
+    if (held.use_count() > 1) {
+      keep_calling(held);
+    }
   });
 }
 
@@ -87,7 +91,9 @@ Subscription Loop::when_readable(int descriptor, Callback callback) {
 double Loop::now() {
   const double stride = std::exchange(state_->since_reading, {}).seconds();
   state_->now += std::min(stride, longest_stride);
-  if (stride > 2 * longest_stride) state_->last_stall = state_->now;
+  if (stride > 2 * longest_stride) {
+    state_->last_stall = state_->now;
+  }
   return state_->now;
 }
 

@@ -25,7 +25,9 @@ std::string new_secret() {
 // Ranks on many nodes may all try at once. A link, unlike a rename, lets only the first succeed.
 UserSecret user_secret() {
   const auto place = user_config("token");
-  if (!place) throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
+  if (!place) {
+    throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
+  }
   const std::filesystem::path& file = *place;
   if (is_absent(file)) {
     make_folder(file.parent_path());
@@ -51,7 +53,9 @@ UserSecret user_secret() {
         "Run `chmod 600 {}`, or delete it if others may have read it",
         file.string(), static_cast<unsigned>(mode), quoted_for_shell(file));
   }
-  if (text.empty()) throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);
+  if (text.empty()) {
+    throw bad_input("{} is empty; delete it, or set {}", file.string(), token_variable);
+  }
   return {file, text};
 }
 
@@ -72,7 +76,9 @@ bool is_signature(std::string_view signature, std::string_view key, std::string_
 
 std::string to_hex(std::string_view bytes) {
   std::string digits;
-  for (const char byte : bytes) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  for (const char byte : bytes) {
+    digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  }
   return digits;
 }
 
@@ -81,7 +87,9 @@ std::string from_hex(std::string_view digits) {
   for (; digits.size() >= 2; digits.remove_prefix(2)) {
     unsigned char byte = 0;
     const std::string_view pair = digits.substr(0, 2);
-    if (std::from_chars(pair.begin(), pair.end(), byte, 16).ptr != pair.end()) break;
+    if (std::from_chars(pair.begin(), pair.end(), byte, 16).ptr != pair.end()) {
+      break;
+    }
     bytes += static_cast<char>(byte);
   }
   return bytes;

@@ -33,15 +33,21 @@ Coordinator::Coordinator(Beginning beginning, Post post, double now)
 void Coordinator::hear(const Report& report, double now) {
   now_ = now;
   const Node& node = report.node;
-  if (dismissed_.contains(node.id)) return;
-  if (ending_) return post_.to_one(node.id, *ending_);
+  if (dismissed_.contains(node.id)) {
+    return;
+  }
+  if (ending_) {
+    return post_.to_one(node.id, *ending_);
+  }
   if (!members_.contains(node.id)) {
     const Members namesakes = those_of(all(), [&](const Member& each) { return each.name() == node.name; });
     if (!namesakes.empty() && namesakes[0]->report.node.endpoint != node.endpoint) {
       return refuse({report},
                     {.status = 2, .message = "another node has that name; set BRAID_NODE to a new one"});
     }
-    if (!namesakes.empty()) lose(std::string(namesakes[0]->report.node.id), "its agent was started again");
+    if (!namesakes.empty()) {
+      lose(std::string(namesakes[0]->report.node.id), "its agent was started again");
+    }
     post_.to_one(node.id, View{history_, round_ ? history_.last.id : "", halt_});
   }
   awaited_.erase(node.name);
@@ -58,35 +64,57 @@ void Coordinator::hear(const Report& report, double now) {
 // A job that is training keeps its own history.
 void Coordinator::absorb(const History& theirs) {
   if (theirs.last.number > history_.last.number && !round_) {
-    for (const std::string& name : theirs.holders) awaited_.insert(name);
-    for (const Member* member : all()) awaited_.erase(member->name());
+    for (const std::string& name : theirs.holders) {
+      awaited_.insert(name);
+    }
+    for (const Member* member : all()) {
+      awaited_.erase(member->name());
+    }
     await_until_ = now_ + theirs.rules.heartbeat_seconds;
     history_ = theirs;
   }
-  if (theirs.last.family != history_.last.family) return;
+  if (theirs.last.family != history_.last.family) {
+    return;
+  }
   history_.last.learn(theirs.last.job_has_begun, theirs.last.saved_step, theirs.last.run);
 }
 
 void Coordinator::lose(const std::string& id, const std::string& how) {
   const auto member = members_.find(id);
-  if (member == members_.end()) return;
+  if (member == members_.end()) {
+    return;
+  }
   const std::string loss = fmt::format("lost node {}, as {}", member->second.name(), how);
-  if (round_) round_->lose(id, loss);
+  if (round_) {
+    round_->lose(id, loss);
+  }
   members_.erase(member);
-  if (history_.traits.can_resume && !ending_ && !has_retired_) tell(loss);
+  if (history_.traits.can_resume && !ending_ && !has_retired_) {
+    tell(loss);
+  }
 }
 
 void Coordinator::decide(double now) {
   now_ = now;
-  if (!ending_ && !has_retired_) vet();
-  if (!ending_ && !has_retired_ && round_) supervise(*round_);
-  if (!ending_ && !has_retired_ && !round_) prepare();
-  if (!ending_) publish();
+  if (!ending_ && !has_retired_) {
+    vet();
+  }
+  if (!ending_ && !has_retired_ && round_) {
+    supervise(*round_);
+  }
+  if (!ending_ && !has_retired_ && !round_) {
+    prepare();
+  }
+  if (!ending_) {
+    publish();
+  }
 }
 
 Members Coordinator::all() {
   Members members;
-  for (auto& [id, member] : members_) members.push_back(&member);
+  for (auto& [id, member] : members_) {
+    members.push_back(&member);
+  }
   std::ranges::sort(members, {},
                     [](const Member* member) { return std::tie(member->report.node.seat, member->name()); });
   return members;
@@ -139,7 +167,9 @@ void Coordinator::vet() {
     if (history_.stop_signal == 0 && (member->is_admitted || history_.last.number == 0)) {
       history_.stop_signal = report.stop_signal;
     }
-    if (ending_ || is_too_early || (round_ && (round_->has(*member) || report.node.id == own_id_))) continue;
+    if (ending_ || is_too_early || (round_ && (round_->has(*member) || report.node.id == own_id_))) {
+      continue;
+    }
     if (report.unfitness) {
       refuse(*member, *report.unfitness);
     } else if (differs && report.standby) {
@@ -158,9 +188,15 @@ void Coordinator::prepare() {
   if (is_spent && members_.contains(own_id_) && is_holder(members_.at(own_id_))) {
     return end({.status = 1, .message = reason_});
   }
-  if (!see_leavers_off() || is_holding_back_ || is_standing_down_) return;
-  if (is_spent) return wait("the job has begun without these nodes, and keeps no checkpoints");
-  if (!obstacle_.empty()) return wait(obstacle_);
+  if (!see_leavers_off() || is_holding_back_ || is_standing_down_) {
+    return;
+  }
+  if (is_spent) {
+    return wait("the job has begun without these nodes, and keeps no checkpoints");
+  }
+  if (!obstacle_.empty()) {
+    return wait(obstacle_);
+  }
   const Members present = available();
   if (std::ssize(present) < rules.min_nodes) {
     const std::vector<std::string> absent(awaited_.begin(), awaited_.end());
@@ -174,20 +210,28 @@ void Coordinator::prepare() {
       })) {
     return wait(impasse_->outcome.message, impasse_->outcome.status);
   }
-  if (now_ < rest_until_) return;
-  if (is_awaiting()) return report_delay("a word from " + list_names({awaited_.begin(), awaited_.end()}));
+  if (now_ < rest_until_) {
+    return;
+  }
+  if (is_awaiting()) {
+    return report_delay("a word from " + list_names({awaited_.begin(), awaited_.end()}));
+  }
   if (is_slow(present)) {
     const Members slow = those_of(present, [](const Member& member) { return !member.is_ready(); });
     const std::string nodes = list_names(names_of(slow));  // A job on one machine names none.
     return report_delay(
         fmt::format("the workers{} to start and read the data", nodes.empty() ? "" : " on " + nodes));
   }
-  if (std::ssize(ready) < rules.min_nodes) return wait("some nodes' workers are not ready");
+  if (std::ssize(ready) < rules.min_nodes) {
+    return wait("some nodes' workers are not ready");
+  }
   if (history_.last.number == 0) {
     history_.traits = commonest_traits(ready);
     for (const Member* member : ready) {
       const Traits traits = member->report.standby.value_or(Standby()).traits;
-      if (traits == history_.traits) continue;
+      if (traits == history_.traits) {
+        continue;
+      }
       return refuse(*member, difference(traits, history_.traits));
     }
     if (!awaited_.empty()) {
@@ -208,13 +252,17 @@ void Coordinator::prepare() {
 // True once there are none, and this coordinator is still in office.
 bool Coordinator::see_leavers_off() {
   const Members leavers = those_of(all(), [](const Member& member) { return member.report.is_leaving; });
-  if (leavers.empty()) return true;
+  if (leavers.empty()) {
+    return true;
+  }
   const bool has_state = history_.traits.is_node_local && history_.last.number > 0;
   const Members givers =
       those_of(leavers, [&](const Member& member) { return has_state && is_holder(member); });
   const Members stayers = available();
   if (!givers.empty()) {
-    if (is_awaiting() || is_slow(givers) || is_slow(stayers)) return false;
+    if (is_awaiting() || is_slow(givers) || is_slow(stayers)) {
+      return false;
+    }
     Members parties = choose(those_of(stayers, &Member::is_ready));
     const Members ready_givers = those_of(givers, &Member::is_ready);
     if (!parties.empty() && !ready_givers.empty()) {
@@ -234,7 +282,9 @@ bool Coordinator::see_leavers_off() {
   tell(list_names(names_of(leavers)) + " left");
   const Members others =
       those_of(leavers, [&](const Member& each) { return std::ranges::count(givers, &each) == 0; });
-  for (const Member* leaver : others) dismiss(*leaver, {Ending::Kind::left, status, ""});
+  for (const Member* leaver : others) {
+    dismiss(*leaver, {Ending::Kind::left, status, ""});
+  }
   dismiss_with_state(givers, "no workers were ready to move them");
   return !has_retired_;
 }
@@ -253,7 +303,9 @@ void Coordinator::dismiss_with_state(const Members& leavers, const std::string& 
 
 void Coordinator::tell_others(const Member& member, const std::string& text) const {
   for (const auto& [id, other] : members_) {
-    if (id != member.report.node.id) post_.to_one(id, Notice{text});
+    if (id != member.report.node.id) {
+      post_.to_one(id, Notice{text});
+    }
   }
 }
 
@@ -272,7 +324,9 @@ void Coordinator::wait(const std::string& why, int status) {
 }
 
 void Coordinator::report_delay(const std::string& subject) {
-  if (now_ < idle_since_ + WaitNotice::quiet_seconds || std::exchange(told_wait_, subject) == subject) return;
+  if (now_ < idle_since_ + WaitNotice::quiet_seconds || std::exchange(told_wait_, subject) == subject) {
+    return;
+  }
   tell("waiting for " + subject);
 }
 
@@ -282,15 +336,21 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   if (generation.number == 0 && members.front()->report.node.endpoint.port != 0) {
     generation.family = random_id();
   }
-  if (generation.number > 0) generation.ancestors.push_back(generation.id);
-  if (generation.ancestors.size() > ancestors_kept) generation.ancestors.erase(generation.ancestors.begin());
+  if (generation.number > 0) {
+    generation.ancestors.push_back(generation.id);
+  }
+  if (generation.ancestors.size() > ancestors_kept) {
+    generation.ancestors.erase(generation.ancestors.begin());
+  }
   generation.id = random_id();
   generation.reason = generation.number++ == 0 ? "the job started" : reason_;
   generation.leavers = leavers;
 
   const std::vector<std::string> names = names_of(members);
   old_holders_ = history_.holders;
-  if (leavers.empty()) history_.holders = names;
+  if (leavers.empty()) {
+    history_.holders = names;
+  }
   const GenerationMonitor& round = round_.emplace(members, now_);
   history_.spares = names_of(
       those_of(all(), [&](const Member& member) { return member.is_ready() && !round.has(member); }));
@@ -327,7 +387,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
 
 void Coordinator::dismiss(const Member& member, const Ending& ending) {
   const std::string id = member.report.node.id;
-  if (members_.contains(id)) std::erase(history_.holders, member.name());
+  if (members_.contains(id)) {
+    std::erase(history_.holders, member.name());
+  }
   has_retired_ |= id == own_id_;
   dismissed_.insert(id);
   members_.erase(id);
@@ -338,9 +400,13 @@ void Coordinator::dismiss(const Member& member, const Ending& ending) {
 // Bad input is not waited out, so a job that cannot start without the node ends with it.
 void Coordinator::refuse(const Member& member, Ending ending) {
   ending.kind = Ending::Kind::refused;
-  if (size() == 1 && member.report.node.id == own_id_ && !member.report.standby) return end(ending);
+  if (size() == 1 && member.report.node.id == own_id_ && !member.report.standby) {
+    return end(ending);
+  }
   ending.message = fmt::format("node {} cannot take part: {}", member.name(), ending.message);
-  if (size() == 1 && member.report.node.id == own_id_) return end(ending);
+  if (size() == 1 && member.report.node.id == own_id_) {
+    return end(ending);
+  }
   const size_t others = members_.size() - members_.count(member.report.node.id) + awaited_.size();
   if (history_.last.number == 0 && host_count_ > 0 && std::cmp_less(others, history_.rules.min_nodes)) {
     return end({Ending::Kind::job, ending.status, ending.message});
@@ -356,7 +422,9 @@ void Coordinator::end(const Ending& ending) {
 
 void Coordinator::publish() {
   const View view{history_, round_ ? history_.last.id : "", halt_};
-  if (const std::string bytes = encode(view); std::exchange(published_, bytes) != bytes) post_.to_all(view);
+  if (const std::string bytes = encode(view); std::exchange(published_, bytes) != bytes) {
+    post_.to_all(view);
+  }
 }
 
 }  // namespace braid

@@ -21,7 +21,9 @@ CoordinatorServer::CoordinatorServer(Loop& loop, Coordinator::Beginning beginnin
                    loop.now()) {}
 
 void CoordinatorServer::hear(const Report& report) {
-  if (report.node.id == own_id_) own_node_ = report.node;
+  if (report.node.id == own_id_) {
+    own_node_ = report.node;
+  }
   coordinator_.hear(report, loop_.now());
   decide_soon();
 }
@@ -53,7 +55,9 @@ void CoordinatorServer::tick() {
   const double limit = coordinator_.history().rules.heartbeat_seconds;
   for (auto& [id, follower] : followers_) {
     const bool is_silent = follower.link->silence() > limit;
-    if (std::exchange(follower.is_silent, is_silent) == is_silent) continue;
+    if (std::exchange(follower.is_silent, is_silent) == is_silent) {
+      continue;
+    }
     has_new_roster_ = true;
     if (is_silent) {
       coordinator_.lose(id, fmt::format("nothing has come from it for {} s", limit));
@@ -61,57 +65,81 @@ void CoordinatorServer::tick() {
       coordinator_.hear(follower.report, loop_.now());
     }
   }
-  if (loop_.now() >= roster_due_) share_roster();
+  if (loop_.now() >= roster_due_) {
+    share_roster();
+  }
   coordinator_.decide(loop_.now());
 }
 
 void CoordinatorServer::share_roster() {
-  if (!std::exchange(has_new_roster_, false)) return;
+  if (!std::exchange(has_new_roster_, false)) {
+    return;
+  }
   Roster roster = followers();
   roster_due_ = loop_.now() + roster_seconds_per_node * static_cast<double>(roster.size());
-  if (own_node_) roster.push_back(*own_node_);
+  if (own_node_) {
+    roster.push_back(*own_node_);
+  }
   const std::string bytes = encode(Downward(roster));
   for (const auto& [id, follower] : followers_) {
-    if (!follower.is_silent) follower.link->send(bytes);
+    if (!follower.is_silent) {
+      follower.link->send(bytes);
+    }
   }
 }
 
 void CoordinatorServer::send_heartbeats() {
   for (const auto& [id, follower] : followers_) {
-    if (!follower.is_silent) follower.link->send("");
+    if (!follower.is_silent) {
+      follower.link->send("");
+    }
   }
 }
 
 void CoordinatorServer::refer(const Referral& referral) {
-  for (const auto& [id, follower] : followers_) follower.link->send(encode(Downward(referral)));
+  for (const auto& [id, follower] : followers_) {
+    follower.link->send(encode(Downward(referral)));
+  }
 }
 
 Roster CoordinatorServer::followers() const {
   Roster roster;
   for (const auto& [id, follower] : followers_) {
-    if (!follower.is_silent) roster.push_back(follower.report.node);
+    if (!follower.is_silent) {
+      roster.push_back(follower.report.node);
+    }
   }
   return roster;
 }
 
 void CoordinatorServer::send(const std::string& id, const Order& order) {
   // Those that train together must know where to find each other, however soon this node dies.
-  if (std::holds_alternative<Start>(order)) share_roster();
-  if (id == own_id_) return obey_(order);
-  if (followers_.contains(id)) followers_.at(id).link->send(encode(Downward(order)));
+  if (std::holds_alternative<Start>(order)) {
+    share_roster();
+  }
+  if (id == own_id_) {
+    return obey_(order);
+  }
+  if (followers_.contains(id)) {
+    followers_.at(id).link->send(encode(Downward(order)));
+  }
 }
 
 void CoordinatorServer::broadcast(const Order& order) {
   obey_(order);
   const std::string bytes = encode(Downward(order));
   for (const auto& [id, follower] : followers_) {
-    if (!follower.is_silent || std::holds_alternative<Ending>(order)) follower.link->send(bytes);
+    if (!follower.is_silent || std::holds_alternative<Ending>(order)) {
+      follower.link->send(bytes);
+    }
   }
 }
 
 // Once for all the reports that have come together.
 void CoordinatorServer::decide_soon() {
-  if (decision_) return;
+  if (decision_) {
+    return;
+  }
   decision_ = loop_.every(0.002, [this] {
     decision_.reset();
     coordinator_.decide(loop_.now());

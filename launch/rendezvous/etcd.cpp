@@ -49,7 +49,9 @@ class Client {
     for (const auto& [option, variable] : {std::pair{CURLOPT_CAINFO, "ETCDCTL_CACERT"},
                                            {CURLOPT_SSLCERT, "ETCDCTL_CERT"},
                                            {CURLOPT_SSLKEY, "ETCDCTL_KEY"}}) {
-      if (const auto file = environment_variable(variable)) set(option, file->c_str());
+      if (const auto file = environment_variable(variable)) {
+        set(option, file->c_str());
+      }
     }
   }
 
@@ -119,7 +121,9 @@ class Etcd final : public Directory {
       try {
         advice = is_seeking ? campaign(gone) : resign();
       } catch (const std::exception& error) {
-        if (!advice.is_appointed) advice.obstacle = error.what();
+        if (!advice.is_appointed) {
+          advice.obstacle = error.what();
+        }
       }
       lock.lock();
       advice_ = advice;
@@ -137,7 +141,9 @@ class Etcd final : public Directory {
       lease_.clear();
     }
     const Json held = client_.call("kv/range", {{"key", key_}}).value("kvs", Json::array());
-    if (!held.empty() && held[0].at("value") == own_value_) return {.is_appointed = true};
+    if (!held.empty() && held[0].at("value") == own_value_) {
+      return {.is_appointed = true};
+    }
     Json condition = {{"key", key_}, {"target", "CREATE"}, {"create_revision", "0"}};
     if (!held.empty()) {
       const Json holder = Json::parse(from_base64(held[0].at("value")));
@@ -152,7 +158,9 @@ class Etcd final : public Directory {
       }
       condition = {{"key", key_}, {"target", "VALUE"}, {"value", followed_value_}};
     }
-    if (lease_.empty()) lease_ = client_.call("lease/grant", {{"TTL", lease_seconds}}).at("ID");
+    if (lease_.empty()) {
+      lease_ = client_.call("lease/grant", {{"TTL", lease_seconds}}).at("ID");
+    }
     const Json put = {{"request_put", {{"key", key_}, {"value", own_value_}, {"lease", lease_}}}};
     const Json reply =
         client_.call("kv/txn", {{"compare", Json::array({condition})}, {"success", Json::array({put})}});
@@ -160,7 +168,9 @@ class Etcd final : public Directory {
   }
 
   Advice resign() {
-    if (!lease_.empty()) client_.call("lease/revoke", {{"ID", std::exchange(lease_, {})}});
+    if (!lease_.empty()) {
+      client_.call("lease/revoke", {{"ID", std::exchange(lease_, {})}});
+    }
     return {.obstacle = "etcd has not answered yet"};
   }
 

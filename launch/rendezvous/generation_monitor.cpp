@@ -13,8 +13,12 @@ using Kind = Outcome::Kind;
 // How long an outcome waits for a better explanation. A dying node's workers may go a moment before its
 // agent, and a node that is cut off is only missed after a heartbeat's time.
 double patience_for(Kind kind, const Rules& rules, int nodes) {
-  if (kind == Kind::consequence) return rules.heartbeat_seconds + 1;
-  if (kind == Kind::stopped) return 1;
+  if (kind == Kind::consequence) {
+    return rules.heartbeat_seconds + 1;
+  }
+  if (kind == Kind::stopped) {
+    return 1;
+  }
   return kind == Kind::failure && nodes > 1 ? 0.2 : 0;
 }
 
@@ -38,21 +42,31 @@ void GenerationMonitor::hear(const Report& report, double now) {
   for (; seat.ended < report.outcomes.size(); ++seat.ended) {
     const Outcome& outcome = report.outcomes[seat.ended];
     is_any_done_ |= outcome.kind == Kind::done;
-    if (outcome.kind != Kind::done && !first_end_) first_end_ = now;
+    if (outcome.kind != Kind::done && !first_end_) {
+      first_end_ = now;
+    }
     if (outcome.kind > best_.outcome.kind ||
         (outcome.kind == best_.outcome.kind && best_.outcome.message.empty())) {
       best_ = {outcome, outcome.kind == Kind::failure && !outcome.is_agreed ? report.node.name : ""};
-      if (outcome.is_hang) best_.outcome.message += describe_hang(held_up_);
+      if (outcome.is_hang) {
+        best_.outcome.message += describe_hang(held_up_);
+      }
     }
   }
 }
 
 void GenerationMonitor::lose(const std::string& id, const std::string& how) {
   const auto seat = seats_.find(id);
-  if (seat == seats_.end()) return;
+  if (seat == seats_.end()) {
+    return;
+  }
   seat->second.is_lost = true;
-  if (loss_.empty() && seat->second.ended < seat->second.ranks) loss_ = how;
-  if (loss_.empty() && best_.outcome.kind == Kind::failure) loss_ = how;
+  if (loss_.empty() && seat->second.ended < seat->second.ranks) {
+    loss_ = how;
+  }
+  if (loss_.empty() && best_.outcome.kind == Kind::failure) {
+    loss_ = how;
+  }
 }
 
 std::optional<GenerationMonitor::Verdict> GenerationMonitor::judge(const Rules& rules, double now) const {
@@ -65,10 +79,18 @@ std::optional<GenerationMonitor::Verdict> GenerationMonitor::judge(const Rules& 
   if (is_any_done_ && kind <= Kind::consequence) {
     return have_all_ended || !loss_.empty() ? std::optional(Verdict()) : std::nullopt;
   }
-  if (!loss_.empty()) return Verdict{.outcome = {Kind::failure, 1, loss_}, .is_loss = true};
-  if (have_all_ended && kind == Kind::stopped) return best_;
-  if (first_end_ && now >= *first_end_ + patience_for(kind, rules, size())) return best_;
-  if (!all([](const Seat& seat) { return seat.is_still; })) return std::nullopt;
+  if (!loss_.empty()) {
+    return Verdict{.outcome = {Kind::failure, 1, loss_}, .is_loss = true};
+  }
+  if (have_all_ended && kind == Kind::stopped) {
+    return best_;
+  }
+  if (first_end_ && now >= *first_end_ + patience_for(kind, rules, size())) {
+    return best_;
+  }
+  if (!all([](const Seat& seat) { return seat.is_still; })) {
+    return std::nullopt;
+  }
   return Verdict{
       {Kind::failure, 1,
        fmt::format("no rank has made any progress for {}. The network between the ranks may be down; if "

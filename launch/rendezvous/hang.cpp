@@ -21,15 +21,21 @@ std::string describe_hang(const std::map<std::string, std::vector<StallLocation>
       lines[place.rank] =
           fmt::format("\n    rank {} on {}: {}{}", place.rank, node, state,
                       place.is_waiting && !place.awaited.empty() ? " for " + name_ranks(place.awaited) : "");
-      if (!place.is_waiting) awaited.push_back(place.rank);
+      if (!place.is_waiting) {
+        awaited.push_back(place.rank);
+      }
     }
   }
-  if (lines.empty()) return "";
+  if (lines.empty()) {
+    return "";
+  }
   std::string text = awaited.empty() ? "\n  Every rank that has halted is waiting for another:"
                      : awaited.size() < lines.size() ? "\n  The others wait for " + name_ranks(awaited) + ":"
                                                      : "\n  No rank is waiting for another:";
   if (lines.size() <= most_lines) {
-    for (const auto& [rank, line] : lines) text += line;
+    for (const auto& [rank, line] : lines) {
+      text += line;
+    }
   } else {
     for (const auto& [state, ranks] : by_activity) {
       text += fmt::format("\n    {}: {}", name_ranks(ranks), state);

@@ -26,7 +26,9 @@ std::vector<std::string> names_of(const Members& members) {
 
 std::string list_names(const std::vector<std::string>& names) {
   constexpr size_t most = 8;
-  if (names.size() < 2) return names.empty() ? "none" : names.front();
+  if (names.size() < 2) {
+    return names.empty() ? "none" : names.front();
+  }
   const size_t listed = std::min(most, names.size()) - 1;
   return fmt::format("{} and {}", fmt::join(std::span(names).first(listed), ", "),
                      names.size() > most ? fmt::format("{} more", names.size() - listed) : names.back());
@@ -36,9 +38,13 @@ Traits commonest_traits(const Members& members) {
   std::vector<std::pair<Traits, int>> votes;
   for (const Member* member : members) {
     const std::optional<Standby>& standby = member->report.standby;
-    if (!standby) continue;
+    if (!standby) {
+      continue;
+    }
     auto vote = std::ranges::find(votes, standby->traits, &std::pair<Traits, int>::first);
-    if (vote == votes.end()) vote = votes.emplace(vote, standby->traits, 0);
+    if (vote == votes.end()) {
+      vote = votes.emplace(vote, standby->traits, 0);
+    }
     ++vote->second;
   }
   return std::ranges::max_element(votes, {}, &std::pair<Traits, int>::second)->first;
@@ -51,14 +57,18 @@ Ending difference(const Traits& nodes, const Traits& jobs) {
   }
   std::set<std::string> keys;
   for (const Traits* traits : {&nodes, &jobs}) {
-    for (const auto& [key, value] : traits->identity) keys.insert(key);
+    for (const auto& [key, value] : traits->identity) {
+      keys.insert(key);
+    }
   }
   std::string text = "its job or its data differ from the running job's, in more than their paths";
   for (const std::string& key : keys) {
     const auto value_in = [&](const Traits& traits) {
       return traits.identity.contains(key) ? traits.identity.at(key) : "not set";
     };
-    if (value_in(nodes) == value_in(jobs)) continue;
+    if (value_in(nodes) == value_in(jobs)) {
+      continue;
+    }
     text += fmt::format("\n  {} is {}, where the job's is {}", key, value_in(nodes), value_in(jobs));
   }
   return {Ending::Kind::refused, status, text};

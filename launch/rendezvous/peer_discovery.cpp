@@ -24,16 +24,24 @@ void PeerDiscovery::visit(const std::vector<Endpoint>& leads) {
     if (call.link && call.link->silence() > answer_seconds) {
       hang_up(place, Break{Break::Kind::unreachable, "it did not answer"});
     }
-    if (call.is_hinted && !call.link) dial(place, call);
-    if (!call.link && std::ranges::count(leads, place) == 0) call.setback.reset();
+    if (call.is_hinted && !call.link) {
+      dial(place, call);
+    }
+    if (!call.link && std::ranges::count(leads, place) == 0) {
+      call.setback.reset();
+    }
   }
   auto pending = std::ranges::count_if(calls_, [](const auto& entry) {
     return entry.second.link && entry.second.link->silence() < prompt_seconds;
   });
   for (const Endpoint& place : leads) {
-    if (pending >= calls_at_once) break;
+    if (pending >= calls_at_once) {
+      break;
+    }
     Call& call = calls_[place];
-    if (call.link || now < call.due) continue;
+    if (call.link || now < call.due) {
+      continue;
+    }
     dial(place, call);
     ++pending;
   }
@@ -52,7 +60,9 @@ void PeerDiscovery::dial(const Endpoint& place, Call& call) {
     dispatch<Downward>(
         bytes, [&](const ElectionPriority& theirs) { callbacks_.meet(theirs, link); },
         [&](const Referral& referral) {
-          if (referral.coordinator) hint(*referral.coordinator);
+          if (referral.coordinator) {
+            hint(*referral.coordinator);
+          }
         },
         [](const auto& /*out of turn*/) {});
   });
@@ -77,7 +87,9 @@ void PeerDiscovery::hang_up(const Endpoint& place, const std::optional<Break>& w
 std::map<Endpoint, PeerDiscovery::Setback> PeerDiscovery::setbacks() const {
   std::map<Endpoint, Setback> all;
   for (const auto& [place, call] : calls_) {
-    if (call.setback) all.emplace(place, *call.setback);
+    if (call.setback) {
+      all.emplace(place, *call.setback);
+    }
   }
   return all;
 }

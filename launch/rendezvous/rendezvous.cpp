@@ -15,7 +15,9 @@ constexpr size_t most_remarks = 200;
 
 std::set<std::string> names_but(const Roster& nodes, const std::string& name) {
   std::set<std::string> names;
-  for (const Node& node : nodes) names.insert(node.name);
+  for (const Node& node : nodes) {
+    names.insert(node.name);
+  }
   names.erase(name);
   return names;
 }
@@ -31,7 +33,9 @@ Rendezvous::Rendezvous(Loop& loop, Setup setup, std::function<void(const Order&)
                   [this](const ElectionPriority& theirs, std::unique_ptr<Connection>& link) {
                     meet(theirs, link);
                   }}) {
-  if (!setup_.address.empty()) listen();
+  if (!setup_.address.empty()) {
+    listen();
+  }
   directory_ = setup_.url.empty() ? embedded_directory() : etcd_directory(setup_.url, node());
   report_ = {node(), setup_.history};
   take_office(names_but(setup_.hosts, node().name), gathering_seconds, "the job's nodes were started again");
@@ -50,14 +54,18 @@ void Rendezvous::listen() {
   try {
     port = listener_.emplace(loop_, Endpoint{setup_.address, port}, callbacks).port();
   } catch (const Error&) {
-    if (!setup_.may_change_port) throw;
+    if (!setup_.may_change_port) {
+      throw;
+    }
     port = listener_.emplace(loop_, Endpoint{setup_.address, 0}, callbacks).port();
   }
 }
 
 void Rendezvous::report(const Report& report) {
   const std::string bytes = encode(Upward(report));
-  if (end_time_ || std::exchange(sent_report_, bytes) == bytes) return;
+  if (end_time_ || std::exchange(sent_report_, bytes) == bytes) {
+    return;
+  }
   report_ = report;
   server_ ? server_->hear(report) : uplink_->send(bytes);
 }
@@ -79,24 +87,32 @@ void Rendezvous::take_office(std::set<std::string> awaited, double patience_seco
 void Rendezvous::tick() {
   std::erase_if(callers_, [](const auto& link) { return link->silence() > gathering_seconds; });
   if (server_) {
-    for (const Node& follower : server_->followers()) acquaintances_[follower.name] = follower;
+    for (const Node& follower : server_->followers()) {
+      acquaintances_[follower.name] = follower;
+    }
   }
   const double limit = report_.history.rules.heartbeat_seconds;
   if (uplink_ && uplink_->silence() > limit) {
     lose_coordinator(fmt::format("nothing has come from it for {} s", limit));
   }
-  if (!server_ || end_time_) return;
+  if (!server_ || end_time_) {
+    return;
+  }
   look_around(*server_);
   server_->tick();
 }
 
 void Rendezvous::look_around(CoordinatorServer& server) {
-  if (!listener_) return;
+  if (!listener_) {
+    return;
+  }
   const Directory::Advice advice = directory_->advise(known_places());
   is_appointed_ = advice.is_appointed;
   discovery_.visit(advice.leads);
   std::string obstacle = heed_setbacks(server);
-  if (obstacle.empty()) obstacle = advice.obstacle;
+  if (obstacle.empty()) {
+    obstacle = advice.obstacle;
+  }
   if (obstacle.empty() && !setup_.may_found && report_.history.last.number == 0) {
     obstacle = "no job has admitted this node yet";
   }
@@ -117,7 +133,9 @@ std::string Rendezvous::heed_setbacks(CoordinatorServer& server) {
         fmt::format("{} cannot {} {}: {}", node().name,
                     why.kind == Break::Kind::unreachable ? "reach" : "join", place.text(), why.reason);
     const bool is_refusal = why.kind == Break::Kind::token || why.kind == Break::Kind::version;
-    if (!has_taken_part_ && age > 2) remark_once(text);
+    if (!has_taken_part_ && age > 2) {
+      remark_once(text);
+    }
     if (is_refusal && !has_taken_part_ && server.coordinator().size() <= 1) {
       obstacle = text;
       const bool would_go_alone = report_.history.rules.min_nodes == 1 && age > gathering_seconds;
@@ -137,13 +155,19 @@ std::string Rendezvous::heed_setbacks(CoordinatorServer& server) {
 
 void Rendezvous::meet(const ElectionPriority& theirs, std::unique_ptr<Connection>& link) {
   // --master-addr may name this very node.
-  if (!server_ || end_time_ || theirs.node.id == node().id) return;
+  if (!server_ || end_time_ || theirs.node.id == node().id) {
+    return;
+  }
   if (theirs.is_of_another_job(priority())) {
     return remark_once(
         fmt::format("{} is running another job with this job's token, and is left alone", theirs.node.name));
   }
-  if (!theirs.outranks(priority())) return;
-  if (!server_->coordinator().is_training()) return follow(theirs.node, std::move(link));
+  if (!theirs.outranks(priority())) {
+    return;
+  }
+  if (!server_->coordinator().is_training()) {
+    return follow(theirs.node, std::move(link));
+  }
   stand_down_until_ = loop_.now() + 2;
   discovery_.hint(theirs.node.endpoint);
 }
@@ -171,13 +195,21 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> lin
         },
         [&](const Roster& roster) {
           roster_ = roster;
-          for (const Node& each : roster) acquaintances_[each.name] = each;
+          for (const Node& each : roster) {
+            acquaintances_[each.name] = each;
+          }
         },
         [&](const Referral& referral) {
-          if (referral.coordinator) discovery_.hint(*referral.coordinator);
-          if (!referral.coordinator) directory_->note_gone(coordinator_.endpoint);
+          if (referral.coordinator) {
+            discovery_.hint(*referral.coordinator);
+          }
+          if (!referral.coordinator) {
+            directory_->note_gone(coordinator_.endpoint);
+          }
           // With a successor, the old coordinator is still there to wait for.
-          if (referral.coordinator) coordinator_.name.clear();
+          if (referral.coordinator) {
+            coordinator_.name.clear();
+          }
           lose_coordinator("");
         },
         [](const ElectionPriority& /*out of turn*/) {});
@@ -187,15 +219,21 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> lin
 
 // `how` is empty if it has said goodbye.
 void Rendezvous::lose_coordinator(const std::string& how) {
-  if (end_time_) return;
+  if (end_time_) {
+    return;
+  }
   uplink_.reset();
   std::set<std::string> awaited = names_but(roster_, node().name);
-  if (report_.history.last.number == 0) awaited.merge(names_but(setup_.hosts, node().name));
+  if (report_.history.last.number == 0) {
+    awaited.merge(names_but(setup_.hosts, node().name));
+  }
   awaited.erase(coordinator_.name);
   const std::string loss = fmt::format("lost node {}, as {}", coordinator_.name, how);
   const std::string farewell =
       coordinator_.name.empty() ? "other nodes of this job are in reach again" : coordinator_.name + " left";
-  if (!how.empty() && report_.history.traits.can_resume) pass_on(Notice{loss});
+  if (!how.empty() && report_.history.traits.can_resume) {
+    pass_on(Notice{loss});
+  }
   take_office(std::move(awaited), report_.history.rules.heartbeat_seconds, how.empty() ? farewell : loss);
 }
 
@@ -203,8 +241,12 @@ void Rendezvous::answer(std::unique_ptr<Connection> link) {
   const auto place = callers_.insert(callers_.end(), std::move(link));
   (*place)->on_break([this, place](const Break& /*why*/) { callers_.erase(place); });
   (*place)->on_message([this, place](const std::string& bytes) {
-    if (!server_) return (*place)->send(encode(Downward(Referral{coordinator_.endpoint})));
-    if (end_time_ && !server_->coordinator().has_ended()) return (*place)->send(encode(Downward(Referral())));
+    if (!server_) {
+      return (*place)->send(encode(Downward(Referral{coordinator_.endpoint})));
+    }
+    if (end_time_ && !server_->coordinator().has_ended()) {
+      return (*place)->send(encode(Downward(Referral())));
+    }
     dispatch<Upward>(
         bytes,
         [&](const ElectionPriority& theirs) {
@@ -222,11 +264,17 @@ void Rendezvous::answer(std::unique_ptr<Connection> link) {
 
 // Later, so that the agent never acts in the middle of a decision.
 void Rendezvous::pass_on(const Order& order) {
-  if (end_time_) return;
+  if (end_time_) {
+    return;
+  }
   has_taken_part_ |= std::holds_alternative<Start>(order);
-  if (std::holds_alternative<Ending>(order)) end_time_ = loop_.now();
+  if (std::holds_alternative<Ending>(order)) {
+    end_time_ = loop_.now();
+  }
   loop_.post([this, order, alive = std::weak_ptr(lifetime_)] {
-    if (alive.expired()) return;
+    if (alive.expired()) {
+      return;
+    }
     if (std::holds_alternative<Ending>(order) && server_ && !server_->coordinator().has_ended()) {
       server_->refer({});
     }
@@ -235,7 +283,9 @@ void Rendezvous::pass_on(const Order& order) {
 }
 
 void Rendezvous::remark_once(const std::string& text) {
-  if (remarks_.size() < most_remarks && remarks_.insert(text).second) pass_on(Notice{text});
+  if (remarks_.size() < most_remarks && remarks_.insert(text).second) {
+    pass_on(Notice{text});
+  }
 }
 
 Credentials Rendezvous::credentials() const { return {setup_.token, report_.history.last.number > 0}; }
@@ -252,14 +302,20 @@ ElectionPriority Rendezvous::priority() const {
 
 std::vector<Endpoint> Rendezvous::known_places() const {
   std::map<std::string, Node> nodes = acquaintances_;
-  for (const Node& host : setup_.hosts) nodes.emplace(host.name, host);
+  for (const Node& host : setup_.hosts) {
+    nodes.emplace(host.name, host);
+  }
   nodes.erase(node().name);
-  for (const Node& follower : server_ ? server_->followers() : Roster()) nodes.erase(follower.name);
+  for (const Node& follower : server_ ? server_->followers() : Roster()) {
+    nodes.erase(follower.name);
+  }
   // Those that were there a moment ago come first, as a hostfile may have many that are long gone.
   const std::set<std::string> recent = names_but(roster_, node().name);
   std::vector<std::tuple<bool, int, Endpoint>> ranked;
   ranked.reserve(setup_.seeds.size() + nodes.size());
-  for (const Endpoint& seed : setup_.seeds) ranked.emplace_back(false, -1, seed);
+  for (const Endpoint& seed : setup_.seeds) {
+    ranked.emplace_back(false, -1, seed);
+  }
   for (const auto& [name, each] : nodes) {
     ranked.emplace_back(!recent.contains(name), each.seat, each.endpoint);
   }

@@ -36,8 +36,12 @@ Members Coordinator::last_started() {
 }
 
 void Coordinator::supervise(GenerationMonitor& round) {
-  if (round.has_begun()) history_.last.veterans = history_.holders;
-  if (const auto verdict = round.judge(history_.rules, now_)) return conclude(*verdict, round.has_begun());
+  if (round.has_begun()) {
+    history_.last.veterans = history_.holders;
+  }
+  if (const auto verdict = round.judge(history_.rules, now_)) {
+    return conclude(*verdict, round.has_begun());
+  }
   if (round.has_begun() && history_.last.leavers.empty()) {
     waiting_since_.reset();
     told_wait_.clear();
@@ -47,7 +51,9 @@ void Coordinator::supervise(GenerationMonitor& round) {
     history_.restarts = 0;
     std::erase_if(history_.failures, [](const auto& entry) { return entry.second < failures_to_set_aside; });
   }
-  if (halt_ != 0 || round.is_ending() || !history_.last.leavers.empty()) return;
+  if (halt_ != 0 || round.is_ending() || !history_.last.leavers.empty()) {
+    return;
+  }
 
   const Members leavers = those_of(all(), [](const Member& member) { return member.report.is_leaving; });
   const Members missed = those_of(
@@ -55,15 +61,25 @@ void Coordinator::supervise(GenerationMonitor& round) {
   if (!missed.empty() && history_.stop_signal == 0 && !history_.traits.can_resume) {
     history_.stop_signal = SIGTERM;
   }
-  if (history_.stop_signal != 0) return halt(history_.stop_signal, "");
-  if (std::ssize(leavers) == size()) return halt(SIGTERM, "");
-  if (!missed.empty()) return halt(regroup_signal, as_subject(missed) + " leaving");
+  if (history_.stop_signal != 0) {
+    return halt(history_.stop_signal, "");
+  }
+  if (std::ssize(leavers) == size()) {
+    return halt(SIGTERM, "");
+  }
+  if (!missed.empty()) {
+    return halt(regroup_signal, as_subject(missed) + " leaving");
+  }
   for (const Member* spare : leavers) {
     tell(spare->name() + " left");
     dismiss(*spare, {Ending::Kind::left, static_cast<int>(status_after(SIGTERM)), ""});
   }
-  if (!history_.traits.can_resume) return;
-  if (is_standing_down_) return halt(regroup_signal, "other nodes of this job are in reach again");
+  if (!history_.traits.can_resume) {
+    return;
+  }
+  if (is_standing_down_) {
+    return halt(regroup_signal, "other nodes of this job are in reach again");
+  }
 
   const Members outside = those_of(
       available(), [&](const Member& member) { return !round.has(member) && !is_set_aside(member); });
@@ -72,9 +88,13 @@ void Coordinator::supervise(GenerationMonitor& round) {
   const std::vector<std::string> known =
       std::exchange(history_.spares, names_of(is_full ? joiners : Members()));
   for (const std::string& spare : history_.spares) {
-    if (std::ranges::count(known, spare) == 0) tell(spare + " waits as a spare");
+    if (std::ranges::count(known, spare) == 0) {
+      tell(spare + " waits as a spare");
+    }
   }
-  if (joiners.empty() || is_full) return newcomer_since_.reset();
+  if (joiners.empty() || is_full) {
+    return newcomer_since_.reset();
+  }
   const double since = newcomer_since_.value_or(now_);
   newcomer_since_ = since;
   // The pause is short only if the next workers are waiting already.
@@ -88,60 +108,88 @@ void Coordinator::supervise(GenerationMonitor& round) {
 void Coordinator::halt(int signal, const std::string& reason) {
   halt_ = signal;
   reason_ = reason;
-  if (!reason.empty()) tell(reason + ", so the job saves and regroups");
+  if (!reason.empty()) {
+    tell(reason + ", so the job saves and regroups");
+  }
 }
 
 void Coordinator::conclude(const GenerationMonitor::Verdict& verdict, bool had_begun) {
   Outcome outcome = verdict.outcome;
   const int halt = std::exchange(halt_, 0);
-  if (!history_.last.leavers.empty()) conclude_handover(verdict);
+  if (!history_.last.leavers.empty()) {
+    conclude_handover(verdict);
+  }
   // The time that a generation took to start was no wait.
-  if (waiting_since_ && round_) *waiting_since_ += now_ - round_->start_time();
+  if (waiting_since_ && round_) {
+    *waiting_since_ += now_ - round_->start_time();
+  }
   round_.reset();
   idle_since_ = now_;
-  if (!history_.last.leavers.empty()) return;
+  if (!history_.last.leavers.empty()) {
+    return;
+  }
 
   // The state is still where it was, if it was never loaded.
   for (const std::string& name : had_begun ? std::vector<std::string>() : old_holders_) {
-    if (std::ranges::count(history_.holders, name) == 0) history_.holders.push_back(name);
+    if (std::ranges::count(history_.holders, name) == 0) {
+      history_.holders.push_back(name);
+    }
   }
   const bool is_stop = halt != 0 && halt != regroup_signal;
-  if (outcome.kind == Kind::stopped && !is_stop) return;
+  if (outcome.kind == Kind::stopped && !is_stop) {
+    return;
+  }
   if (outcome.kind == Kind::stopped && !history_.traits.can_resume && !history_.last.family.empty()) {
     outcome.message = fmt::format("stopped by {}, with nothing saved, as the job keeps no checkpoints",
                                   stop_signal_name(halt));
   }
   if (outcome.kind == Kind::stopped && history_.stop_signal == 0) {
     // Every node was leaving, though one may have come since.
-    if (!available().empty()) return;
+    if (!available().empty()) {
+      return;
+    }
     return end({Ending::Kind::left, outcome.status, outcome.message});
   }
   if (outcome.kind == Kind::done || outcome.kind == Kind::stopped || history_.stop_signal != 0) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
   }
   // Every node is leaving, and the last save has failed.
-  if (is_stop && available().empty()) return end({Ending::Kind::left, outcome.status, outcome.message});
+  if (is_stop && available().empty()) {
+    return end({Ending::Kind::left, outcome.status, outcome.message});
+  }
   reason_ = outcome.message;
-  if (!had_begun && blames_newcomers(verdict)) return;
+  if (!had_begun && blames_newcomers(verdict)) {
+    return;
+  }
   if (outcome.kind == Kind::hopeless || !history_.traits.can_resume) {
     return end({Ending::Kind::job, outcome.status, outcome.message});
   }
-  if (outcome.kind == Kind::wanting) return meet_impasse(outcome);
-  if (!verdict.is_loss) restart_after(verdict);
+  if (outcome.kind == Kind::wanting) {
+    return meet_impasse(outcome);
+  }
+  if (!verdict.is_loss) {
+    restart_after(verdict);
+  }
 }
 
 // After a loss it is tried again. After a failure the leavers go all the same, as they have little time.
 void Coordinator::conclude_handover(const GenerationMonitor::Verdict& verdict) {
-  if (verdict.is_loss || !round_) return;
+  if (verdict.is_loss || !round_) {
+    return;
+  }
   const std::vector<std::string>& leavers = history_.last.leavers;
   history_.holders = names_of(those_of(all(), [&](const Member& member) {
     return round_->has(member) && std::ranges::count(leavers, member.name()) == 0;
   }));
-  if (verdict.outcome.kind == Kind::done) return;
+  if (verdict.outcome.kind == Kind::done) {
+    return;
+  }
   const Members stranded = those_of(all(), [&](const Member& member) {
     return member.report.is_leaving && std::ranges::count(leavers, member.name()) > 0;
   });
-  if (stranded.empty()) tell("could not move the checkpoints: " + verdict.outcome.message);
+  if (stranded.empty()) {
+    tell("could not move the checkpoints: " + verdict.outcome.message);
+  }
   dismiss_with_state(stranded, verdict.outcome.message);
 }
 
@@ -149,14 +197,18 @@ void Coordinator::conclude_handover(const GenerationMonitor::Verdict& verdict) {
 bool Coordinator::blames_newcomers(const GenerationMonitor::Verdict& verdict) {
   const Outcome& outcome = verdict.outcome;
   const Generation& generation = history_.last;
-  if (verdict.is_loss || outcome.kind == Kind::wanting || generation.is_veteran(verdict.node)) return false;
+  if (verdict.is_loss || outcome.kind == Kind::wanting || generation.is_veteran(verdict.node)) {
+    return false;
+  }
   const Members members = last_started();
   const Members suspects = those_of(members, [&](const Member& member) {
     return !generation.is_veteran(member.name()) && !is_set_aside(member) &&
            (verdict.node.empty() || verdict.node == member.name());
   });
   const auto is_veteran = [&](const Member* member) { return generation.is_veteran(member->name()); };
-  if (suspects.empty() || std::ranges::none_of(members, is_veteran)) return false;
+  if (suspects.empty() || std::ranges::none_of(members, is_veteran)) {
+    return false;
+  }
   if (outcome.kind == Kind::hopeless) {
     for (const Member* member : suspects) {
       refuse(*member, {.status = outcome.status, .message = outcome.message});
@@ -164,15 +216,21 @@ bool Coordinator::blames_newcomers(const GenerationMonitor::Verdict& verdict) {
     return true;
   }
   tell(fmt::format("the job could not start with {}: {}", list_names(names_of(suspects)), outcome.message));
-  for (const Member* member : suspects) count_failure(member->name());
+  for (const Member* member : suspects) {
+    count_failure(member->name());
+  }
   return true;
 }
 
 // True if that has set the node aside.
 bool Coordinator::count_failure(const std::string& node) {
-  if (++history_.failures[node] != failures_to_set_aside) return false;
+  if (++history_.failures[node] != failures_to_set_aside) {
+    return false;
+  }
   const std::vector<std::string> usable = names_of(available());
-  if (std::ranges::count(usable, node) > 0) return false;
+  if (std::ranges::count(usable, node) > 0) {
+    return false;
+  }
   tell(fmt::format("node {} has failed {} times, so it is set aside", node, failures_to_set_aside));
   return true;
 }
@@ -192,7 +250,9 @@ void Coordinator::restart_after(const GenerationMonitor::Verdict& verdict) {
   rest_until_ = now_ + rest;
   tell(fmt::format("{}\n  Restart {} of {} follows{}.", outcome.message, history_.restarts, limit,
                    rest > 0 ? " in " + format_clock(rest) : ""));
-  if (verdict.node.empty() || !count_failure(verdict.node)) return;
+  if (verdict.node.empty() || !count_failure(verdict.node)) {
+    return;
+  }
   // The blame is found, and the other nodes have earned none.
   history_.restarts = std::max(0, history_.restarts - failures_to_set_aside);
   rest_until_ = now_;
@@ -207,14 +267,18 @@ void Coordinator::meet_impasse(const Outcome& outcome) {
     const bool is_untried =
         member->started != history_.last.id &&
         (used < history_.rules.max_nodes || (history_.traits.is_node_local && !has_pooled_));
-    if (!is_untried) impasse.tried.insert(member->report.node.id);
+    if (!is_untried) {
+      impasse.tried.insert(member->report.node.id);
+    }
   }
   const bool has_spares = std::ssize(impasse.tried) < size();
   const bool lacks_state =
       history_.traits.is_node_local && outcome.status == static_cast<int>(ExitStatus::bad_input);
   const bool has_hope =
       history_.last.job_has_begun ? lacks_state || size() < history_.rules.max_nodes : !awaited_.empty();
-  if (!has_spares && !has_hope) return end({Ending::Kind::job, outcome.status, outcome.message});
+  if (!has_spares && !has_hope) {
+    return end({Ending::Kind::job, outcome.status, outcome.message});
+  }
   impasse_ = impasse;
 }
 

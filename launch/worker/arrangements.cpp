@@ -13,7 +13,9 @@ namespace braid {
 namespace {
 
 std::string required(const char* variable, const Launch& launch) {
-  if (const auto value = environment_variable(variable)) return *value;
+  if (const auto value = environment_variable(variable)) {
+    return *value;
+  }
   throw bad_input(
       "{} started {}, it seems, but {} is not set, so they cannot meet, and each would train its own copy",
       launch.name, counted(launch.world, "rank"), variable);
@@ -48,7 +50,9 @@ StaticRendezvous::Arrangement arrangement_under_srun(const Launch& launch) {
 StaticRendezvous::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const std::string master = required("MASTER_ADDR", launch);
   const int64_t port = parse_integer(required("MASTER_PORT", launch)).value_or(0);
-  if (port < 1 || port > 65535) throw bad_input("MASTER_PORT must be a number from 1 to 65535");
+  if (port < 1 || port > 65535) {
+    throw bad_input("MASTER_PORT must be a number from 1 to 65535");
+  }
   const bool is_alone = environment_variable("LOCAL_WORLD_SIZE") == std::to_string(launch.world);
   const std::string place = is_alone ? "127.0.0.1" : as_others_know(master);
   const auto token = environment_variable(token_variable);

@@ -31,7 +31,9 @@ using Body = std::function<void(Communicator&)>;
 
 std::optional<int> integer_variable(const char* name) {
   const auto text = environment_variable(name);
-  if (!text) return std::nullopt;
+  if (!text) {
+    return std::nullopt;
+  }
   const auto value = parse_integer(*text);
   if (!value || *value < 0 || *value > INT32_MAX) {
     throw bad_input("the environment variable {} is \"{}\", but it must be a whole number", name, *text);
@@ -58,9 +60,15 @@ bool is_a(const std::exception& error) {
 
 Outcome::Kind kind_of(const std::exception& error) {
   const ExitStatus status = status_of(error);
-  if (is_a<PeerFailure>(error)) return Outcome::Kind::consequence;
-  if (status > status_after(0)) return Outcome::Kind::stopped;
-  if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) return Outcome::Kind::wanting;
+  if (is_a<PeerFailure>(error)) {
+    return Outcome::Kind::consequence;
+  }
+  if (status > status_after(0)) {
+    return Outcome::Kind::stopped;
+  }
+  if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) {
+    return Outcome::Kind::wanting;
+  }
   if (is_a<Diverged>(error) || is_a<NonFiniteState>(error) || status == ExitStatus::bad_input) {
     return Outcome::Kind::hopeless;
   }
@@ -123,7 +131,9 @@ int run_at_meeting(const Launch& launch, const Body& body) {
     status = launch.rank == 0 ? report(error) : static_cast<int>(error.status());
   } catch (const std::exception& error) {
     // The meeting is about to say which rank has gone.
-    if (is_a<PeerFailure>(error)) std::this_thread::sleep_for(std::chrono::seconds(2));
+    if (is_a<PeerFailure>(error)) {
+      std::this_thread::sleep_for(std::chrono::seconds(2));
+    }
     report(placed(error, launch.rank));
     quit(error);
   }
@@ -135,7 +145,9 @@ int run_at_meeting(const Launch& launch, const Body& body) {
 // Open MPI may end the job for that, before Braid has another chance to speak.
 void warn_of_shared_memory(const Launch& launch) {
   const int local_ranks = integer_variable("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1);
-  if (local_ranks < 2 || integer_variable("OMPI_COMM_WORLD_LOCAL_RANK") != 0) return;
+  if (local_ranks < 2 || integer_variable("OMPI_COMM_WORLD_LOCAL_RANK") != 0) {
+    return;
+  }
   if (const auto shortage = shared_memory_shortage(local_ranks)) {
     tell_user(fmt::format("rank {} on {} may fail to reach its neighbours: {}", launch.rank, node_name(),
                           *shortage));
@@ -176,13 +188,21 @@ int run_under_mpi(const Launch& launch, const Body& body) {
 // Batch scripts export RANK=$SLURM_PROCID for PyTorch's sake, and every task that they then start inherits 0.
 bool is_rank_inherited() {
   // torchrun and DeepSpeed's launcher set it for each process.
-  if (environment_variable("TORCHELASTIC_RUN_ID") || environment_variable("CROSS_RANK")) return false;
+  if (environment_variable("TORCHELASTIC_RUN_ID") || environment_variable("CROSS_RANK")) {
+    return false;
+  }
   for (const char* count : {"SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
     const bool is_stale = is_in_slurm_shell() && std::string_view(count) == "SLURM_STEP_NUM_TASKS";
-    if (!is_stale && environment_variable(count) == environment_variable("WORLD_SIZE")) return true;
+    if (!is_stale && environment_variable(count) == environment_variable("WORLD_SIZE")) {
+      return true;
+    }
   }
-  if (!is_slurm_task()) return false;
-  if (is_started_by_slurm()) return true;
+  if (!is_slurm_task()) {
+    return false;
+  }
+  if (is_started_by_slurm()) {
+    return true;
+  }
   if (integer_variable("RANK") == 0 && integer_variable("SLURM_PROCID") > 0) {
     throw bad_input(
         "RANK is 0, but this is Slurm's task {}. A batch script that exports RANK gives all tasks the same; "
@@ -221,16 +241,26 @@ Launch detect_launch() {
       environment_variable("PMI_SIZE") == environment_variable("SLURM_STEP_NUM_TASKS") &&
       !environment_variable("MPI_LOCALNRANKS");
   for (const Family& family : families) {
-    if (!environment_variable(family.rank) || !environment_variable(family.world)) continue;
-    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") continue;
-    if (family.kind == Launch::Kind::torchrun && is_rank_inherited()) continue;
-    if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) continue;
+    if (!environment_variable(family.rank) || !environment_variable(family.world)) {
+      continue;
+    }
+    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") {
+      continue;
+    }
+    if (family.kind == Launch::Kind::torchrun && is_rank_inherited()) {
+      continue;
+    }
+    if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) {
+      continue;
+    }
     Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
                   integer_variable(family.world).value_or(1)};
     launch.evidence =
         fmt::format("{} is {} and {} is {}", family.rank, launch.rank, family.world, launch.world);
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
-    if (launch.kind == Launch::Kind::mpi || launch.world > 1) return launch;
+    if (launch.kind == Launch::Kind::mpi || launch.world > 1) {
+      return launch;
+    }
   }
   if (const auto rank = integer_variable("PMIX_RANK"); rank && !is_in_slurm_shell()) {
     return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false, "PMIX_RANK is set"};
@@ -242,9 +272,15 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
   raise_open_file_limit();
   try {
     const Launch launch = detect_launch();
-    if (launch.kind == Launch::Kind::braid) return run_under_braid(body, preflight);
-    if (launch.kind == Launch::Kind::mpi) return run_under_mpi(launch, body);
-    if (launch.kind != Launch::Kind::none) return run_at_meeting(launch, body);
+    if (launch.kind == Launch::Kind::braid) {
+      return run_under_braid(body, preflight);
+    }
+    if (launch.kind == Launch::Kind::mpi) {
+      return run_under_mpi(launch, body);
+    }
+    if (launch.kind != Launch::Kind::none) {
+      return run_at_meeting(launch, body);
+    }
     explain_own_crashes(0);
     body(*solitary_group());
     return 0;

@@ -74,9 +74,13 @@ RankAddresses StaticRendezvous::exchange(const std::string& address) {
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     const Invitation door = arrangement_.look_up();
     const std::optional<Break> setback = call(door, address);
-    if (!setback) return {launch_.rank, roll.get()};
+    if (!setback) {
+      return {launch_.rank, roll.get()};
+    }
     const bool is_refusal = setback->kind != Break::Kind::unreachable;
-    if (waited.seconds() < (is_refusal ? refusal_seconds : patience_seconds)) continue;
+    if (waited.seconds() < (is_refusal ? refusal_seconds : patience_seconds)) {
+      continue;
+    }
     throw Error(is_refusal ? ExitStatus::bad_input : ExitStatus::failed,
                 fmt::format("rank {} cannot meet the others at {}: {}", launch_.rank, door.endpoint.text(),
                             setback->reason));
@@ -87,7 +91,9 @@ void StaticRendezvous::admit(std::unique_ptr<Connection> link) {
   Connection& caller = *links_.emplace_back(std::move(link));
   caller.on_message([this, &caller](const std::string& bytes) {
     const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction(-1, ""));
-    if (rank < 0 || rank >= launch_.world) return;
+    if (rank < 0 || rank >= launch_.world) {
+      return;
+    }
     if (rank == launch_.rank || addresses_.contains(rank)) {
       return tell_user(fmt::format("two processes say that they are rank {}. {}", rank, launch_.evidence));
     }
@@ -99,10 +105,16 @@ void StaticRendezvous::admit(std::unique_ptr<Connection> link) {
 void StaticRendezvous::enter(int rank, const std::string& address) {
   const std::scoped_lock lock(addresses_mutex_);
   addresses_[rank] = address;
-  if (std::ssize(addresses_) < launch_.world) return;
+  if (std::ssize(addresses_) < launch_.world) {
+    return;
+  }
   Addresses all;
-  for (const auto& [each, its_address] : addresses_) all.push_back(its_address);
-  for (const auto& link : links_) link->send(encode(Answer(launch_.rank, all)));
+  for (const auto& [each, its_address] : addresses_) {
+    all.push_back(its_address);
+  }
+  for (const auto& link : links_) {
+    link->send(encode(Answer(launch_.rank, all)));
+  }
   listener_.reset();
   roll_.set_value(all);
 }
@@ -131,14 +143,18 @@ std::string StaticRendezvous::missing_ranks() {
   const std::scoped_lock lock(addresses_mutex_);
   std::vector<int> missing;
   for (int rank = 0; rank < launch_.world; ++rank) {
-    if (!addresses_.contains(rank)) missing.push_back(rank);
+    if (!addresses_.contains(rank)) {
+      missing.push_back(rank);
+    }
   }
   return name_ranks(missing);
 }
 
 // The others go when the host does, and one of them speaks for all.
 void StaticRendezvous::abandon(int rank) const {
-  if (is_adjourned_) return;
+  if (is_adjourned_) {
+    return;
+  }
   std::fflush(stdout);
   if (arrangement_.is_host || launch_.rank == (host_rank_ + 1) % launch_.world) {
     tell_user(fmt::format("rank {} has gone, so the others stop", rank));

@@ -50,10 +50,14 @@ void require_alternation(const ConfigKeys& keys, int64_t layers) {
   bool alternates = true;
   for (const Json& run : keys.get("attention_types", Json::array())) {
     for (int64_t repeat = count_from(run.at(1), most_layers); repeat > 0; --repeat) {
-      for (const Json& kind : run.at(0)) alternates &= kind == (layer++ % 2 == 0 ? "global" : "local");
+      for (const Json& kind : run.at(0)) {
+        alternates &= kind == (layer++ % 2 == 0 ? "global" : "local");
+      }
     }
   }
-  if (alternates && (layer == 0 || layer == layers)) return;
+  if (alternates && (layer == 0 || layer == layers)) {
+    return;
+  }
   throw keys.refuse("attention_types", "a kind for each layer, global and local in turn");
 }
 
@@ -71,7 +75,9 @@ void gpt_neo_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.rate("attention_dropout", model.attention_dropout, 0);
   keys.number("layer_norm_epsilon", model.norm_eps, 1e-5);
   keys.flag("tie_word_embeddings", model.tie_embeddings, true);
-  if (keys.is_reading()) return require_alternation(keys, model.layers);
+  if (keys.is_reading()) {
+    return require_alternation(keys, model.layers);
+  }
   keys.put("attention_types", Json::array({Json::array({Json::array({"global", "local"}), model.layers / 2}),
                                            Json::array({Json::array({"global"}), model.layers % 2})}));
 }
@@ -117,11 +123,15 @@ void rope_keys(ConfigKeys& keys, ModelConfig& model) {
   if (type != "default" && type != "linear" && type != "llama3") {
     throw rope.refuse(type_key, R"("default", "linear" and "llama3")");
   }
-  if (keys.is_reading()) rope.number("rope_theta", model.rope_theta, model.rope_theta);
+  if (keys.is_reading()) {
+    rope.number("rope_theta", model.rope_theta, model.rope_theta);
+  }
   keys.only("partial_rotary_factor", 1);
   rope.only("partial_rotary_factor", 1);
   keys.only("rope_interleaved", false);
-  if (type == "default") return;
+  if (type == "default") {
+    return;
+  }
   rope.number("factor", model.rope_factor, nullptr);
   if (type == "llama3") {
     const char* original = "original_max_position_embeddings";
@@ -151,9 +161,15 @@ void llama_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.rate("attention_dropout", model.attention_dropout, 0);
   keys.number("rms_norm_eps", model.norm_eps, 1e-6);
   keys.flag("tie_word_embeddings", model.tie_embeddings, false);
-  if (is_mistral) keys.count("sliding_window", model.window, 4096);
-  if (is_qwen) keys.only("use_sliding_window", false);
-  if (!is_qwen) keys.only("attention_bias", false);
+  if (is_mistral) {
+    keys.count("sliding_window", model.window, 4096);
+  }
+  if (is_qwen) {
+    keys.only("use_sliding_window", false);
+  }
+  if (!is_qwen) {
+    keys.only("attention_bias", false);
+  }
   keys.only("mlp_bias", false);
   keys.only("layer_types", is_qwen ? Json(model.layers, "full_attention") : Json());
   rope_keys(keys, model);
@@ -168,11 +184,15 @@ void bert_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.size("intermediate_size", model.mlp, 3072);
   keys.size("type_vocab_size", model.token_types, 2);
   keys.count("pad_token_id", model.pad_token, is_roberta ? 1 : 0, -1);
-  if (is_roberta && model.pad_token < 0) throw keys.refuse("pad_token_id", "an id there");
+  if (is_roberta && model.pad_token < 0) {
+    throw keys.refuse("pad_token_id", "an id there");
+  }
   const int64_t unused = is_roberta ? model.pad_token + 1 : 0;
   int64_t rows = model.positions + unused;
   keys.size("max_position_embeddings", rows, 512);
-  if (rows <= unused) throw keys.refuse("max_position_embeddings", "more than pad_token_id + 1");
+  if (rows <= unused) {
+    throw keys.refuse("max_position_embeddings", "more than pad_token_id + 1");
+  }
   model.positions = rows - unused;
   plain_activation(keys, "hidden_act", model, "gelu");
   keys.rate("hidden_dropout_prob", model.dropout, 0.1);
@@ -193,7 +213,9 @@ void t5_keys(ConfigKeys& keys, ModelConfig& model) {
   keys.size("d_kv", model.head_size, 64);
   keys.size("d_ff", model.mlp, 2048);
   keys.size("relative_attention_num_buckets", model.position_buckets, 32);
-  if (model.position_buckets < 4) throw keys.refuse("relative_attention_num_buckets", "4 or more");
+  if (model.position_buckets < 4) {
+    throw keys.refuse("relative_attention_num_buckets", "4 or more");
+  }
   keys.size("relative_attention_max_distance", model.max_distance, 128);
   keys.activation("feed_forward_proj", model.activation,
                   {{"relu", "relu"},
@@ -266,7 +288,9 @@ void apply_aliases(const Architecture& architecture, Json& config) {
     config["num_decoder_layers"] = config.value("num_layers", Json(6));
   }
   for (const auto& [alias, key] : architecture.aliases) {
-    if (config.contains(alias)) config[key] = config[alias];
+    if (config.contains(alias)) {
+      config[key] = config[alias];
+    }
   }
 }
 
@@ -291,10 +315,16 @@ Json changed_in(Json source, const ModelConfig& model) {
     }
   }
   // These follow from other keys.
-  if (has_changed("num_hidden_layers")) source.erase("layer_types");
-  if (has_changed("attention_types")) source.erase("attention_layers");
+  if (has_changed("num_hidden_layers")) {
+    source.erase("layer_types");
+  }
+  if (has_changed("attention_types")) {
+    source.erase("attention_layers");
+  }
   if (has_changed("feed_forward_proj")) {
-    for (const char* key : {"dense_act_fn", "is_gated_act"}) source.erase(key);
+    for (const char* key : {"dense_act_fn", "is_gated_act"}) {
+      source.erase(key);
+    }
   }
   for (const auto& [key, value] : after.items()) {
     // T5's two keys say which tensors there are, in ways that differ between releases.
@@ -306,13 +336,17 @@ Json changed_in(Json source, const ModelConfig& model) {
     }
   }
   for (const auto& [alias, key] : architecture.aliases) {
-    if (source.contains(alias) && has_changed(key)) source[alias] = source[key];
+    if (source.contains(alias) && has_changed(key)) {
+      source[alias] = source[key];
+    }
   }
   return source;
 }
 
 Json end_tokens_json(const std::vector<int64_t>& tokens) {
-  if (tokens.size() == 1) return tokens.front();
+  if (tokens.size() == 1) {
+    return tokens.front();
+  }
   return tokens.empty() ? Json() : Json(tokens);
 }
 
@@ -329,7 +363,9 @@ ModelConfig read_keys(ConfigKeys keys) {
   const Architecture* architecture = type.is_string() ? architecture_of(type) : nullptr;
   if (architecture == nullptr) {
     std::vector<std::string> known;
-    for (const Architecture& each : architectures()) known.emplace_back(each.model_type);
+    for (const Architecture& each : architectures()) {
+      known.emplace_back(each.model_type);
+    }
     throw keys.refuse("model_type", fmt::to_string(fmt::join(known, ", ")));
   }
   for (const Json& name : keys.get("architectures")) {
@@ -367,7 +403,9 @@ ModelConfig read_hugging_face_config(const std::filesystem::path& folder) {
 
 bool ties_embeddings(const std::filesystem::path& folder) {
   const ModelConfig model = completed(read_hugging_face_config(folder));
-  if (model.family != "t5") return model.tie_embeddings == true;
+  if (model.family != "t5") {
+    return model.tie_embeddings == true;
+  }
   return config_from(read_bytes(folder / "config.json")).value("tie_word_embeddings", true);
 }
 
@@ -378,7 +416,9 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
   keys["model_type"] = config.family;
   keys["architectures"] = Json::array({architecture_of(config.family)->classes.front()});
   keys["dtype"] = keys["torch_dtype"] = details.dtype;
-  if (!details.source) keys["bos_token_id"] = details.begin_token ? Json(*details.begin_token) : Json();
+  if (!details.source) {
+    keys["bos_token_id"] = details.begin_token ? Json(*details.begin_token) : Json();
+  }
   if (!details.source || end_tokens_in(*details.source) != details.end_tokens) {
     keys["eos_token_id"] = end_tokens_json(details.end_tokens);
   }
@@ -388,7 +428,9 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
 std::vector<int64_t> end_tokens_in(std::string_view config) {
   std::vector<int64_t> tokens;
   for (const Json& token : config_from(config).value("eos_token_id", Json())) {
-    if (token.is_number_integer()) tokens.push_back(token);
+    if (token.is_number_integer()) {
+      tokens.push_back(token);
+    }
   }
   return tokens;
 }

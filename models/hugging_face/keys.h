@@ -28,7 +28,9 @@ class ConfigKeys {
   /// Where the key is null, the setting is `unset`.
   void count(const std::string& key, int64_t& setting, const Json& usual, int64_t unset = 0,
              int64_t most = 1 << 24) {
-    if (!is_reading()) return put(key, setting == unset ? Json() : Json(setting));
+    if (!is_reading()) {
+      return put(key, setting == unset ? Json() : Json(setting));
+    }
     const Json value = get(key, usual);
     if (!value.is_null() && (!value.is_number_integer() || value < unset || value > most)) {
       throw refuse(key, fmt::format("a whole number from {} to {}", unset + 1, most));
@@ -39,18 +41,26 @@ class ConfigKeys {
   /// One that the model cannot do without.
   void size(const std::string& key, int64_t& setting, int64_t usual, int64_t most = 1 << 24) {
     count(key, setting, usual, 0, most);
-    if (setting == 0) throw refuse(key, fmt::format("a whole number from 1 to {}", most));
+    if (setting == 0) {
+      throw refuse(key, fmt::format("a whole number from 1 to {}", most));
+    }
   }
 
   void number(const std::string& key, double& setting, const Json& usual) {
-    if (!is_reading()) return put(key, setting);
+    if (!is_reading()) {
+      return put(key, setting);
+    }
     const Json value = get(key, usual);
-    if (!value.is_number() || value <= 0) throw refuse(key, "a number above 0");
+    if (!value.is_number() || value <= 0) {
+      throw refuse(key, "a number above 0");
+    }
     setting = value;
   }
 
   void rate(const std::string& key, double& setting, double usual) {
-    if (!is_reading()) return put(key, setting);
+    if (!is_reading()) {
+      return put(key, setting);
+    }
     const Json value = get(key, usual);
     if (!value.is_number() || value < 0 || value >= 1) {
       throw refuse(key, "a number of at least 0 and below 1");
@@ -59,9 +69,13 @@ class ConfigKeys {
   }
 
   void flag(const std::string& key, std::optional<bool>& setting, bool usual) {
-    if (!is_reading()) return put(key, setting.value_or(usual));
+    if (!is_reading()) {
+      return put(key, setting.value_or(usual));
+    }
     const Json value = get(key, usual);
-    if (!value.is_boolean()) throw refuse(key, "true or false");
+    if (!value.is_boolean()) {
+      throw refuse(key, "true or false");
+    }
     setting = value.get<bool>();
   }
 
@@ -71,11 +85,15 @@ class ConfigKeys {
     std::vector<std::string> known;
     for (const auto& [theirs, ours] : names) {
       known.push_back(theirs);
-      if (is_reading() ? get(key, names.front().first) != theirs : setting != ours) continue;
+      if (is_reading() ? get(key, names.front().first) != theirs : setting != ours) {
+        continue;
+      }
       setting = ours;
       return put(key, theirs);
     }
-    if (is_reading()) throw refuse(key, fmt::format("\"{}\"", fmt::join(known, "\", \"")));
+    if (is_reading()) {
+      throw refuse(key, fmt::format("\"{}\"", fmt::join(known, "\", \"")));
+    }
     throw bad_input("transformers has no such model with model.activation = \"{}\"", setting);
   }
 
@@ -95,7 +113,9 @@ class ConfigKeys {
 
   /// The keys of an object within this one.
   ConfigKeys inside(const std::string& key) const {
-    if (!get(key).is_object() && !get(key).is_null()) throw refuse(key, "an object there");
+    if (!get(key).is_object() && !get(key).is_null()) {
+      throw refuse(key, "an object there");
+    }
     return {get(key).is_null() ? Json::object() : get(key), fmt::format("{}: {}", source_, key)};
   }
 

@@ -128,8 +128,12 @@ Names t5_names(const ModelConfig& config) {
 }
 
 Names names_of(const ModelConfig& config) {
-  if (config.family.starts_with("gpt")) return gpt_names(config);
-  if (is_bert(config)) return bert_names(config);
+  if (config.family.starts_with("gpt")) {
+    return gpt_names(config);
+  }
+  if (is_bert(config)) {
+    return bert_names(config);
+  }
   return config.family == "opt"  ? opt_names(config)
          : config.family == "t5" ? t5_names(config)
                                  : llama_names(config);
@@ -142,7 +146,9 @@ Shape ForeignTensor::shape(const ModelSpec& spec) const {
   for (size_t part = 1; part < parameters.size(); ++part) {
     stacked[0] += spec.parameters[parameters[part]].shape[0];
   }
-  if (is_transposed) std::ranges::reverse(stacked);
+  if (is_transposed) {
+    std::ranges::reverse(stacked);
+  }
   return stacked;
 }
 
@@ -163,7 +169,9 @@ std::vector<ForeignTensor> foreign_tensors(const ModelConfig& config, const Mode
     // GPT-2's layers store their matrices as [inputs, outputs].
     const bool is_transposed =
         config.family == "gpt2" && parameter.name.starts_with("layer.") && parameter.shape.size() == 2;
-    if (tensors.empty() || tensors.back().name != name) tensors.push_back({name, {}, is_transposed});
+    if (tensors.empty() || tensors.back().name != name) {
+      tensors.push_back({name, {}, is_transposed});
+    }
     tensors.back().parameters.push_back(index);
     // To transformers 4, a T5 whose output is not scaled is not tied either.
     if (name == "shared.weight" && config.tie_embeddings != false && config.scale_output == false) {
@@ -183,14 +191,24 @@ std::vector<std::string> spellings_of(const std::string& name, const ModelConfig
   }
   const std::string head = is_bert(config) ? bert_head(config) + ".decoder" : "lm_head";
   std::vector<std::string> names{name};
-  if (name == embedding.front()) names = embedding;
-  if (tied && name == embedding.front()) names.push_back(head + ".weight");
-  if (tied && name == head + ".weight") names.insert(names.end(), embedding.begin(), embedding.end());
+  if (name == embedding.front()) {
+    names = embedding;
+  }
+  if (tied && name == embedding.front()) {
+    names.push_back(head + ".weight");
+  }
+  if (tied && name == head + ".weight") {
+    names.insert(names.end(), embedding.begin(), embedding.end());
+  }
   const std::string bias = bert_head(config) + ".bias";
-  if (name == bias || name == head + ".bias") names.push_back(name == bias ? head + ".bias" : bias);
+  if (name == bias || name == head + ".bias") {
+    names.push_back(name == bias ? head + ".bias" : bias);
+  }
   for (const auto& [usual, old] :
        {std::pair("LayerNorm.weight", "LayerNorm.gamma"), {"LayerNorm.bias", "LayerNorm.beta"}}) {
-    if (name.ends_with(usual)) names.push_back(name.substr(0, name.rfind(usual)) + old);
+    if (name.ends_with(usual)) {
+      names.push_back(name.substr(0, name.rfind(usual)) + old);
+    }
   }
   // A model that was saved without its head lacks the first part of each name.
   for (const std::string& full : std::vector(names)) {

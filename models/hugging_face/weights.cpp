@@ -20,10 +20,16 @@ namespace fs = std::filesystem;
 constexpr int64_t most_at_once = 1 << 20;  // Elements that are read.
 
 std::set<std::string> weight_files(const fs::path& folder) {
-  if (!is_absent(folder / single_weights_file)) return {single_weights_file};
-  if (!is_absent(folder / weights_index_file)) return files_in_index(folder / weights_index_file);
+  if (!is_absent(folder / single_weights_file)) {
+    return {single_weights_file};
+  }
+  if (!is_absent(folder / weights_index_file)) {
+    return files_in_index(folder / weights_index_file);
+  }
   for (const std::string& name : names_in(folder)) {
-    if (!name.starts_with("pytorch_model") || !name.ends_with(".bin")) continue;
+    if (!name.starts_with("pytorch_model") || !name.ends_with(".bin")) {
+      continue;
+    }
     throw bad_input(
         "{} is a pickle, which can run code, and Braid reads only safetensors; load the model in "
         "transformers, and write it again with save_pretrained",
@@ -39,7 +45,9 @@ std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
   } catch (const Error& error) {
     const bool is_pointer = !is_absent(path) && fs::is_regular_file(path) && fs::file_size(path) < 1024 &&
                             read_bytes(path).starts_with("version https://git-lfs");
-    if (is_pointer) throw bad_input("{} is only a Git LFS pointer; run `git lfs pull` there", path.string());
+    if (is_pointer) {
+      throw bad_input("{} is only a Git LFS pointer; run `git lfs pull` there", path.string());
+    }
     throw Error(error.status(), fmt::format("{}; download it again", error.what()));
   }
 }
@@ -70,11 +78,15 @@ at::Tensor rows_of(const SafetensorsReader& file, const TensorEntry& matrix, Ran
 
 bool are_equal(const SafetensorsReader& file, const TensorEntry& matrix, const SafetensorsReader& other_file,
                const TensorEntry& other) {
-  if (matrix.shape != other.shape) return false;
+  if (matrix.shape != other.shape) {
+    return false;
+  }
   const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / matrix.shape[1]);
   for (int64_t row = 0; row < matrix.shape[0]; row += rows_at_once) {
     const Range rows{row, std::min(matrix.shape[0], row + rows_at_once)};
-    if (!rows_of(file, matrix, rows).equal(rows_of(other_file, other, rows))) return false;
+    if (!rows_of(file, matrix, rows).equal(rows_of(other_file, other, rows))) {
+      return false;
+    }
   }
   return true;
 }
@@ -85,14 +97,18 @@ std::set<std::string> files_in_index(const fs::path& index) {
   std::set<std::string> names;
   try {
     const nlohmann::json document = parse_object(read_bytes(index));
-    for (const auto& name : object_from(document.at("weight_map"))) names.insert(name.get<std::string>());
+    for (const auto& name : object_from(document.at("weight_map"))) {
+      names.insert(name.get<std::string>());
+    }
   } catch (const Malformed& error) {
     throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
   } catch (const nlohmann::json::exception& error) {
     throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
   }
   for (const std::string& name : names) {
-    if (fs::path(name).filename() == name && name != "..") continue;
+    if (fs::path(name).filename() == name && name != "..") {
+      continue;
+    }
     throw bad_input("{} names the file {:?}, but the weights must lie in its own folder", index.string(),
                     name);
   }
@@ -106,7 +122,9 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
   Metadata other_types;
   for (const std::string& name : weight_files(folder)) {
     const SafetensorsReader& file = *files_.emplace_back(open_weights(folder / name));
-    for (const auto& [tensor, entry] : file.entries()) stored[tensor] = &file;
+    for (const auto& [tensor, entry] : file.entries()) {
+      stored[tensor] = &file;
+    }
     other_types.insert(file.other_types().begin(), file.other_types().end());
   }
 
@@ -118,7 +136,9 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     // These must all be equal.
     const std::vector<std::string> twins = spellings_of(tensor.name, config, is_tied);
     known.insert(twins.begin(), twins.end());
-    if (tensor.is_copy) continue;
+    if (tensor.is_copy) {
+      continue;
+    }
     if (other_types.contains(tensor.name)) {
       throw bad_input(
           "{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; take weights that are not quantized",
@@ -137,8 +157,12 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
     }
     for (const std::string& twin : twins) {
-      if (twin == *name || matrix.shape.size() != 2 || !stored.contains(twin)) continue;
-      if (are_equal(*file, matrix, *stored.at(twin), stored.at(twin)->entries().at(twin))) continue;
+      if (twin == *name || matrix.shape.size() != 2 || !stored.contains(twin)) {
+        continue;
+      }
+      if (are_equal(*file, matrix, *stored.at(twin), stored.at(twin)->entries().at(twin))) {
+        continue;
+      }
       throw bad_input(
           "{} has both {} and {}, which differ, but the model ties them{}", folder.string(), *name, twin,
           twin.ends_with("coder.embed_tokens.weight") ? "" : "; set model.tie_embeddings = false");
@@ -151,7 +175,9 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     }
   }
   for (const auto& [name, file] : stored) {
-    if (!known.contains(name) && !is_constant(name)) unused_.push_back(name);
+    if (!known.contains(name) && !is_constant(name)) {
+      unused_.push_back(name);
+    }
   }
 }
 
@@ -159,7 +185,9 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
 at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
   const Location& location = locations_[parameter];
   area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
-  if (location.is_transposed) std::swap(area.rows, area.columns);
+  if (location.is_transposed) {
+    std::swap(area.rows, area.columns);
+  }
   const at::Tensor values =
       at::empty({area.rows.size(), area.columns.size()}, scalar_type(location.matrix.type));
   location.file->read(location.matrix, area, static_cast<std::byte*>(values.data_ptr()), area.columns.size());
@@ -169,7 +197,9 @@ at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
 
 std::string HuggingFaceWeights::fingerprint() const {
   std::string samples;
-  for (const Location& location : locations_) samples += sample_of(*location.file, location.matrix);
+  for (const Location& location : locations_) {
+    samples += sample_of(*location.file, location.matrix);
+  }
   return checksum_of(samples);
 }
 

@@ -17,13 +17,17 @@ std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::
   std::ranges::copy(numbers, row(group.rank()));
   group.all_gather(table).wait();
   std::vector<std::vector<double>> all(group.size());
-  for (int rank = 0; rank < group.size(); ++rank) all[rank].assign(row(rank), row(rank + 1));
+  for (int rank = 0; rank < group.size(); ++rank) {
+    all[rank].assign(row(rank), row(rank + 1));
+  }
   return all;
 }
 
 std::vector<double> largest_of(Communicator& group, std::vector<double> numbers) {
   for (const std::vector<double>& theirs : gather_numbers(group, numbers)) {
-    for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = std::max(numbers[i], theirs[i]);
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      numbers[i] = std::max(numbers[i], theirs[i]);
+    }
   }
   return numbers;
 }
@@ -44,7 +48,9 @@ std::vector<std::string> gather_text(Communicator& group, const std::string& tex
   const auto lengths = gather_numbers(group, {static_cast<double>(text.size())});
   const auto longest = static_cast<int64_t>(std::ranges::max(lengths)[0]);
   std::vector<std::string> all(group.size());
-  if (longest == 0) return all;
+  if (longest == 0) {
+    return all;
+  }
   const at::Tensor table = at::zeros({group.size(), longest}, at::kByte);
   const auto row = [&](int rank) { return static_cast<char*>(table.data_ptr()) + rank * longest; };
   std::ranges::copy(text, row(group.rank()));
@@ -59,10 +65,14 @@ std::vector<std::string> gather_text(Communicator& group, const std::string& tex
 std::string broadcast_text(Communicator& group, int root, const std::string& text) {
   const auto length =
       static_cast<int64_t>(gather_numbers(group, {static_cast<double>(text.size())})[root][0]);
-  if (length == 0) return "";
+  if (length == 0) {
+    return "";
+  }
   const at::Tensor bytes = at::empty({length}, at::kByte);
   auto* first = static_cast<char*>(bytes.data_ptr());
-  if (group.rank() == root) std::ranges::copy(text, first);
+  if (group.rank() == root) {
+    std::ranges::copy(text, first);
+  }
   const int place = (group.rank() - root + group.size()) % group.size();
   for (int told = 1; told < group.size(); told *= 2) {
     if (place < told && place + told < group.size()) {
@@ -83,12 +93,16 @@ void together(Communicator& group, const std::function<void()>& work) {
   }
   const std::vector<std::string> outcomes = gather_text(group, outcome);
   const auto failed = std::ranges::find_if_not(outcomes, &std::string::empty);
-  if (failed == outcomes.end()) return;
+  if (failed == outcomes.end()) {
+    return;
+  }
   const auto rank = static_cast<int>(failed - outcomes.begin());
   const std::string where = rank == 0 ? "" : fmt::format("on rank {}: ", rank);
   RankError::Causes causes;
   for (int each = rank; each < group.size(); ++each) {
-    if (!outcomes[each].empty()) causes[each] = outcomes[each].substr(1);
+    if (!outcomes[each].empty()) {
+      causes[each] = outcomes[each].substr(1);
+    }
   }
   throw RankError(static_cast<ExitStatus>(static_cast<unsigned char>(failed->front())),
                   where + failed->substr(1), std::move(causes));
@@ -103,18 +117,24 @@ std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {
 void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work) {
   std::exception_ptr error;
   try {
-    if (group.rank() < count) work(*first_ranks(group, count));
+    if (group.rank() < count) {
+      work(*first_ranks(group, count));
+    }
   } catch (const AgreedError&) {
     error = std::current_exception();  // Those that wait have not agreed to it yet.
   }
   together(group, [&] {
-    if (error) std::rethrow_exception(error);
+    if (error) {
+      std::rethrow_exception(error);
+    }
   });
 }
 
 void on_first_rank(Communicator& group, const std::function<void()>& work) {
   together(group, [&] {
-    if (group.rank() == 0) work();
+    if (group.rank() == 0) {
+      work();
+    }
   });
 }
 

@@ -26,10 +26,18 @@ void add_as(const Tensor& sums, const Tensor& terms) {
 }
 
 auto adder_for(at::ScalarType type) {
-  if (type == at::kDouble) return &add_as<double>;
-  if (type == at::kFloat) return &add_as<float>;
-  if (type == at::kBFloat16) return &add_as<at::BFloat16>;
-  if (type == at::kHalf) return &add_as<at::Half>;
+  if (type == at::kDouble) {
+    return &add_as<double>;
+  }
+  if (type == at::kFloat) {
+    return &add_as<float>;
+  }
+  if (type == at::kBFloat16) {
+    return &add_as<at::BFloat16>;
+  }
+  if (type == at::kHalf) {
+    return &add_as<at::Half>;
+  }
   throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
 }
 
@@ -90,7 +98,9 @@ class WireCommunicator final : public Communicator {
 
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     const auto mine = std::ranges::find(ranks, rank_);
-    if (mine == ranks.end()) throw failure("rank {} made a group that it is not in", rank_);
+    if (mine == ranks.end()) {
+      throw failure("rank {} made a group that it is not in", rank_);
+    }
     std::vector<int> members(ranks.size());
     std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
     return std::make_unique<WireCommunicator>(channels_, channel_, members,
@@ -103,8 +113,12 @@ class WireCommunicator final : public Communicator {
 
  private:
   static Tensor flat(const Tensor& data) {
-    if (!data.is_contiguous()) throw failure("a tensor to be transferred is not contiguous");
-    if (!data.is_cpu()) throw failure("a host transport was given a tensor on {}", data.device().str());
+    if (!data.is_contiguous()) {
+      throw failure("a tensor to be transferred is not contiguous");
+    }
+    if (!data.is_cpu()) {
+      throw failure("a host transport was given a tensor on {}", data.device().str());
+    }
     return data.view(-1);
   }
 
@@ -117,7 +131,9 @@ class WireCommunicator final : public Communicator {
 
   std::vector<Message> on_wire(std::vector<Message> messages) const {
     for (Message& message : messages) {
-      if (message.peer == rank_) throw failure("rank {} named itself as its peer", rank_);
+      if (message.peer == rank_) {
+        throw failure("rank {} named itself as its peer", rank_);
+      }
       message = {members_.at(message.peer), flat(message.data)};
     }
     return messages;
@@ -156,7 +172,9 @@ class WireCommunicator final : public Communicator {
   }
 
   Work start(std::vector<TransferRound> rounds) {
-    if (rounds.empty()) return {};
+    if (rounds.empty()) {
+      return {};
+    }
     return Work(
         [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });
   }

@@ -17,7 +17,9 @@ class [[nodiscard]] Work {
 
   /// Returns when the transfer has ended, or throws if it never will. A second call does nothing.
   void wait() const {
-    if (wait_) std::exchange(wait_, nullptr)();
+    if (wait_) {
+      std::exchange(wait_, nullptr)();
+    }
   }
 
  private:

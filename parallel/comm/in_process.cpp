@@ -50,7 +50,9 @@ class ThreadWire final : public Wire {
   }
 
   bool progress(Channel channel) override {
-    if (hub_->aborted) throw PeerFailure("another rank has failed");
+    if (hub_->aborted) {
+      throw PeerFailure("another rank has failed");
+    }
     for (auto& [peer, buffers] : receiving_[channel]) {
       const bool had_left = hub_->left[peer];
       take_offers(channel, peer, buffers);
@@ -117,7 +119,9 @@ void run_in_process(int ranks, const std::function<void(Communicator&)>& body) {
     });
   }
   threads.clear();
-  if (cause) std::rethrow_exception(cause);
+  if (cause) {
+    std::rethrow_exception(cause);
+  }
 }
 
 std::unique_ptr<Communicator> solitary_group() {

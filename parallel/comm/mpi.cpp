@@ -23,7 +23,9 @@ std::string describe(int code) {
 }
 
 void check(int code, const char* action) {
-  if (code != MPI_SUCCESS) throw failure("MPI could not {}: {}", action, describe(code));
+  if (code != MPI_SUCCESS) {
+    throw failure("MPI could not {}: {}", action, describe(code));
+  }
 }
 
 class Mpi final : public MpiWire {
@@ -60,7 +62,9 @@ class Mpi final : public MpiWire {
 
   bool progress(Channel channel) override {
     std::vector<Posted>& posted = posted_[channel];
-    while (!posted.empty() && has_ended(posted.back())) posted.pop_back();
+    while (!posted.empty() && has_ended(posted.back())) {
+      posted.pop_back();
+    }
     return posted.empty();
   }
 
@@ -97,14 +101,18 @@ class Mpi final : public MpiWire {
     const int code = MPI_Test(&message.request, &ended, &status);
     int kind = MPI_SUCCESS;
     MPI_Error_class(code, &kind);
-    if (kind == MPI_ERR_TRUNCATE) size_mismatch(message.peer, rank_, message.expected_bytes);
+    if (kind == MPI_ERR_TRUNCATE) {
+      size_mismatch(message.peer, rank_, message.expected_bytes);
+    }
     if (kind != MPI_SUCCESS) {
       throw PeerFailure(fmt::format("lost contact with rank {}: {}", message.peer, describe(code)));
     }
     if (ended != 0 && message.expected_bytes > 0) {
       int bytes = 0;
       MPI_Get_count(&status, MPI_BYTE, &bytes);
-      if (bytes != message.expected_bytes) size_mismatch(message.peer, rank_, message.expected_bytes);
+      if (bytes != message.expected_bytes) {
+        size_mismatch(message.peer, rank_, message.expected_bytes);
+      }
     }
     return ended != 0;
   }

@@ -19,7 +19,9 @@ namespace braid {
 namespace {
 
 int checked(int result, const char* action) {
-  if (result < 0) throw failure("cannot {} to the other ranks: {}", action, system_reason());
+  if (result < 0) {
+    throw failure("cannot {} to the other ranks: {}", action, system_reason());
+  }
   return result;
 }
 
@@ -36,10 +38,14 @@ struct ListenAddress {
 ListenAddress door_at(const std::string& host) {
   ListenAddress door{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
   random_id().copy(door.password.data(), door.password.size());
-  if (host.empty()) return door;
+  if (host.empty()) {
+    return door;
+  }
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (::getaddrinfo(host.c_str(), "0", &hints, &found) != 0) throw failure("{} is not an address", host);
+  if (::getaddrinfo(host.c_str(), "0", &hints, &found) != 0) {
+    throw failure("{} is not an address", host);
+  }
   door.length = found->ai_addrlen;
   std::memcpy(&door.address, found->ai_addr, door.length);
   ::freeaddrinfo(found);
@@ -75,8 +81,12 @@ class Line {
   // Gives the size that the receiver asked for, if that is wrong.
   std::optional<size_t> send() {
     for (; !idle() && move(size_field(), size_moved_, /*outgoing=*/false); next()) {
-      if (posted_.front().asked != posted_.front().bytes.size()) return posted_.front().asked;
-      if (!move(posted_.front().bytes, moved_, /*outgoing=*/true)) break;
+      if (posted_.front().asked != posted_.front().bytes.size()) {
+        return posted_.front().asked;
+      }
+      if (!move(posted_.front().bytes, moved_, /*outgoing=*/true)) {
+        break;
+      }
     }
     return std::nullopt;
   }
@@ -101,8 +111,12 @@ class Line {
       const ssize_t count = outgoing
                                 ? ::send(descriptor_, rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL)
                                 : ::recv(descriptor_, rest.data(), rest.size(), MSG_DONTWAIT);
-      if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-      if (count <= 0) throw PeerFailure(fmt::format("lost contact with rank {}", peer_));
+      if (count < 0 && (errno == EAGAIN || errno == EINTR)) {
+        return false;
+      }
+      if (count <= 0) {
+        throw PeerFailure(fmt::format("lost contact with rank {}", peer_));
+      }
       done += count;
     }
     return true;
@@ -133,14 +147,19 @@ class Sockets final : public ProcessWire {
     // All call on the ranks in one order, so a rank whose backlog is full never waits for those who wait for
     // it.
     const auto call_on = [&](int peer) {
-      for (int channel = 0; channel < channel_count; ++channel)
+      for (int channel = 0; channel < channel_count; ++channel) {
         connect({rank, channel}, peer, addresses[peer]);
+      }
     };
-    for (int peer = 0; peer < rank; ++peer) call_on(peer);
+    for (int peer = 0; peer < rank; ++peer) {
+      call_on(peer);
+    }
     for (size_t accepted = 0; accepted < channel_count * (addresses.size() - 1);) {
       accepted += accept(listener, door) ? 1 : 0;
     }
-    for (int peer = rank + 1; peer < size(); ++peer) call_on(peer);
+    for (int peer = rank + 1; peer < size(); ++peer) {
+      call_on(peer);
+    }
     ::close(listener);
   }
 
@@ -169,9 +188,15 @@ class Sockets final : public ProcessWire {
 
   void close() override {
     for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank_) continue;
-      for (const Line& line : incoming_[peer]) line.close();
-      for (const Line& line : outgoing_[peer]) line.close();
+      if (peer == rank_) {
+        continue;
+      }
+      for (const Line& line : incoming_[peer]) {
+        line.close();
+      }
+      for (const Line& line : outgoing_[peer]) {
+        line.close();
+      }
     }
   }
 
@@ -203,8 +228,12 @@ class Sockets final : public ProcessWire {
     const bool is_peer = ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
                          peer.password == door.password && Range{0, size()}.contains(peer.rank) &&
                          Range{0, channel_count}.contains(peer.channel);
-    if (is_peer) incoming_[peer.rank][static_cast<Channel>(peer.channel)] = {descriptor, peer.rank};
-    if (!is_peer) ::close(descriptor);
+    if (is_peer) {
+      incoming_[peer.rank][static_cast<Channel>(peer.channel)] = {descriptor, peer.rank};
+    }
+    if (!is_peer) {
+      ::close(descriptor);
+    }
     return is_peer;
   }
 

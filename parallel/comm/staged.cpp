@@ -6,7 +6,9 @@ namespace {
 using at::Tensor;
 
 std::vector<Message> on_host(std::vector<Message> messages) {
-  for (Message& message : messages) message.data = message.data.cpu();
+  for (Message& message : messages) {
+    message.data = message.data.cpu();
+  }
   return messages;
 }
 
@@ -25,7 +27,9 @@ class StagedGroup final : public Communicator {
     const std::vector<Message> copies = on_host(receives);
     return Work([=, transfer = host_->exchange(on_host(sends), copies)] {
       transfer.wait();
-      for (size_t i = 0; i < copies.size(); ++i) receives[i].data.copy_(copies[i].data);
+      for (size_t i = 0; i < copies.size(); ++i) {
+        receives[i].data.copy_(copies[i].data);
+      }
     });
   }
 

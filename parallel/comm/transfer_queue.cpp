@@ -29,8 +29,12 @@ void for_each_run(const at::Tensor& data, const Post& post) {
 
 std::vector<int> peers_of(const TransferRound& round) {
   std::set<int> peers;
-  for (const Message& message : round.sends) peers.insert(message.peer);
-  for (const Message& message : round.receives) peers.insert(message.peer);
+  for (const Message& message : round.sends) {
+    peers.insert(message.peer);
+  }
+  for (const Message& message : round.receives) {
+    peers.insert(message.peer);
+  }
   return {peers.begin(), peers.end()};
 }
 
@@ -69,7 +73,9 @@ int64_t TransferQueue::push(std::vector<TransferRound> rounds) {
   const bool was_idle = rounds_.empty();
   std::ranges::move(rounds, std::back_inserter(rounds_));
   advance();
-  if (was_idle && !rounds_.empty()) wake_.notify_one();
+  if (was_idle && !rounds_.empty()) {
+    wake_.notify_one();
+  }
   return rounds_ended_ + std::ssize(rounds_);
 }
 
@@ -78,10 +84,14 @@ void TransferQueue::wait(int64_t ticket) {
   const std::scoped_lock lock(mutex_);
   // Notices go round whether or not the job gets anywhere, so they are no sign of its life.
   std::optional<WaitingForPeers> waiting;
-  if (channel_ != Channel::notices) waiting.emplace();
+  if (channel_ != Channel::notices) {
+    waiting.emplace();
+  }
   Stopwatch stalled;
   while (rounds_ended_ < ticket) {
-    if (error_) std::rethrow_exception(error_);
+    if (error_) {
+      std::rethrow_exception(error_);
+    }
     const int64_t before = rounds_ended_;
     advance();
     if (rounds_ended_ > before) {
@@ -89,22 +99,32 @@ void TransferQueue::wait(int64_t ticket) {
     } else if (stalled.seconds() < 2e-3) {
       std::this_thread::yield();
     } else {
-      if (waiting && stalled.seconds() > 0.1) WaitingForPeers::name(peers_of(rounds_.front()));
+      if (waiting && stalled.seconds() > 0.1) {
+        WaitingForPeers::name(peers_of(rounds_.front()));
+      }
       std::this_thread::sleep_for(pause_for(rounds_.front(), channel_, stalled.seconds()));
     }
   }
 }
 
 void TransferQueue::advance() {
-  if (error_) return;
+  if (error_) {
+    return;
+  }
   try {
     while (!rounds_.empty()) {
-      if (!has_ended(rounds_.front())) return;
-      if (rounds_.front().then) rounds_.front().then();
+      if (!has_ended(rounds_.front())) {
+        return;
+      }
+      if (rounds_.front().then) {
+        rounds_.front().then();
+      }
       rounds_.pop_front();
       front_is_posted_ = false;
       ++rounds_ended_;
-      if (channel_ != Channel::notices) mark_progress();
+      if (channel_ != Channel::notices) {
+        mark_progress();
+      }
     }
   } catch (...) {
     error_ = std::current_exception();
@@ -113,7 +133,9 @@ void TransferQueue::advance() {
 
 bool TransferQueue::has_ended(const TransferRound& round) {
   const std::scoped_lock turn(wire_->turn);
-  if (!std::exchange(front_is_posted_, true)) post(round);
+  if (!std::exchange(front_is_posted_, true)) {
+    post(round);
+  }
   return wire_->progress(channel_);
 }
 
@@ -134,7 +156,9 @@ void TransferQueue::run_in_background() {
   std::unique_lock lock(mutex_);
   while (true) {
     wake_.wait(lock, [this] { return stopping_ || (!rounds_.empty() && !error_); });
-    if (wake_.wait_for(lock, background_period, [this] { return stopping_; })) return;
+    if (wake_.wait_for(lock, background_period, [this] { return stopping_; })) {
+      return;
+    }
     advance();
   }
 }

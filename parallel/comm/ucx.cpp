@@ -14,7 +14,9 @@ namespace braid {
 namespace {
 
 void check(ucs_status_t status, const char* action) {
-  if (status != UCS_OK) throw failure("UCX could not {}: {}", action, ucs_status_string(status));
+  if (status != UCS_OK) {
+    throw failure("UCX could not {}: {}", action, ucs_status_string(status));
+  }
 }
 
 std::string chosen_transports() { return environment_variable("UCX_TLS").value_or(""); }
@@ -44,8 +46,12 @@ class Ucx final : public ProcessWire {
   explicit Ucx(const Bootstrap& bootstrap) {
     // Left to itself UCX listens on every interface.
     ::setenv("UCX_TLS", bootstrap.host.empty() ? "sm,self" : "sm,self,tcp", /*replace=*/0);
-    if (!bootstrap.host.empty()) ::setenv("UCX_NET_DEVICES", bootstrap.interface.c_str(), /*replace=*/0);
-    if (may_share_memory()) configure_shared_memory();
+    if (!bootstrap.host.empty()) {
+      ::setenv("UCX_NET_DEVICES", bootstrap.interface.c_str(), /*replace=*/0);
+    }
+    if (may_share_memory()) {
+      configure_shared_memory();
+    }
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     check(ucp_init(&features, nullptr, &context_), "start");
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -53,7 +59,9 @@ class Ucx final : public ProcessWire {
     check(ucp_worker_create(context_, &threading, &worker_), "make a worker");
     const RankAddresses roll = bootstrap.exchange(own_address());
     rank_ = roll.rank;
-    for (const std::string& address : roll.addresses) connect(address);
+    for (const std::string& address : roll.addresses) {
+      connect(address);
+    }
   }
 
   int rank() const override { return rank_; }
@@ -122,7 +130,9 @@ class Ucx final : public ProcessWire {
     const bool is_self = size() == rank_;
     ucp_ep_h& endpoint = endpoints_.emplace_back();
     ucs_status_t& verdict = verdicts_.emplace_back(UCS_OK);
-    if (is_self) return;
+    if (is_self) {
+      return;
+    }
     const auto record = [](void* slot, ucp_ep_h /*endpoint*/, ucs_status_t status) {
       *static_cast<ucs_status_t*>(slot) = status;
     };
@@ -139,7 +149,9 @@ class Ucx final : public ProcessWire {
   }
 
   void track(Channel channel, const Posted& message) {
-    if (UCS_PTR_IS_ERR(message.request)) throw lost(message.peer, UCS_PTR_STATUS(message.request));
+    if (UCS_PTR_IS_ERR(message.request)) {
+      throw lost(message.peer, UCS_PTR_STATUS(message.request));
+    }
     posted_[channel].push_back(message);
   }
 
@@ -148,8 +160,12 @@ class Ucx final : public ProcessWire {
     const ucs_status_t status = message.expected_bytes > 0
                                     ? ucp_tag_recv_request_test(message.request, &received)
                                     : ucp_request_check_status(message.request);
-    if (status == UCS_INPROGRESS) return false;
-    if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) throw lost(message.peer, status);
+    if (status == UCS_INPROGRESS) {
+      return false;
+    }
+    if (status != UCS_OK && status != UCS_ERR_MESSAGE_TRUNCATED) {
+      throw lost(message.peer, status);
+    }
     if (status != UCS_OK || received.length != message.expected_bytes) {
       size_mismatch(message.peer, rank_, message.expected_bytes);
     }

@@ -25,7 +25,9 @@ class BackwardNode final : public torch::autograd::Node {
   // The function is moved out, so that what it saved is freed as soon as it has run.
   variable_list apply(variable_list&& gradients) override {
     recompute_ = nullptr;
-    if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(num_outputs());
+    if (std::ranges::none_of(gradients, &Tensor::defined)) {
+      return variable_list(num_outputs());
+    }
     return std::exchange(backward_, nullptr)(gradients);
   }
 
@@ -62,7 +64,9 @@ Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Ba
 
 std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs,
                                           GeneralBackward backward, Kept recompute) {
-  if (!at::GradMode::is_enabled()) return outputs;
+  if (!at::GradMode::is_enabled()) {
+    return outputs;
+  }
   const auto node = make_node<BackwardNode>(std::move(backward), std::move(recompute));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (Tensor& output : outputs) {
@@ -74,7 +78,9 @@ std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std
 
 Kept keep(const Tensor& x) {
   const auto* maker = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
-  if (maker != nullptr && maker->recompute() && x.output_nr() == 0) return maker->recompute();
+  if (maker != nullptr && maker->recompute() && x.output_nr() == 0) {
+    return maker->recompute();
+  }
   return [held = untracked(x).contiguous()] { return held; };
 }
 
@@ -101,7 +107,9 @@ BlockGraph BlockGraph::record(const Block& block, Values& values, const Context&
 
 void BlockGraph::run(const Block& block, Values& values, const Context& context) {
   const at::NoGradGuard not_recording;
-  for (const auto& [name, output] : block.forward(values, context)) values[name] = output;
+  for (const auto& [name, output] : block.forward(values, context)) {
+    values[name] = output;
+  }
 }
 
 void BlockGraph::backward(Values& gradients) && {
@@ -109,18 +117,24 @@ void BlockGraph::backward(Values& gradients) && {
   variable_list output_gradients;
   for (const auto& [name, output] : std::exchange(outputs_, {})) {
     auto gradient = gradients.extract(name);
-    if (gradient.empty() || !output.defined()) continue;
+    if (gradient.empty() || !output.defined()) {
+      continue;
+    }
     outputs.push_back(output);
     output_gradients.push_back(std::move(gradient.mapped()));
   }
   // Left to itself, autograd would run a GPU's nodes on one thread that it shares among all the ranks of a
   // process, and the first to wait for a collective would keep the others from joining it.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  if (!outputs.empty()) torch::autograd::backward(outputs, output_gradients);
+  if (!outputs.empty()) {
+    torch::autograd::backward(outputs, output_gradients);
+  }
   for (const auto& [name, input] : std::exchange(inputs_, {})) {
     const Tensor gradient = input.grad().defined() ? input.grad() : input.new_zeros(input.sizes());
     const auto [entry, is_new] = gradients.emplace(name, gradient);
-    if (!is_new) entry->second = entry->second.add(gradient);
+    if (!is_new) {
+      entry->second = entry->second.add(gradient);
+    }
   }
 }
 

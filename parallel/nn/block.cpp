@@ -7,12 +7,16 @@ namespace braid {
 
 const at::Tensor& Context::field(const std::string& name) const {
   const auto found = fields->find(name);
-  if (found == fields->end()) throw bad_input("the model has no field \"{}\"; declare it first", name);
+  if (found == fields->end()) {
+    throw bad_input("the model has no field \"{}\"; declare it first", name);
+  }
   return found->second;
 }
 
 at::Tensor Context::weight(ParameterRef parameter) const {
-  if (trace != nullptr) return trace->weight(parameter);
+  if (trace != nullptr) {
+    return trace->weight(parameter);
+  }
   return with_backward({}, untracked(parameters->weight(parameter)),
                        [parameter, all = parameters](const at::Tensor& dy) {
                          all->gradient(parameter).add_(dy);

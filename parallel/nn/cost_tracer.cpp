@@ -15,26 +15,38 @@ namespace braid {
 CostTracer::CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision,
                        Share tensor, bool is_plain)
     : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
-  if (is_plain) operator_profiler_.emplace();
+  if (is_plain) {
+    operator_profiler_.emplace();
+  }
 }
 
 at::Tensor CostTracer::note(const Operation& operation) {
   int64_t input_bytes = 0;
   for (const at::Tensor& input : operation.inputs) {
-    if (!input.defined()) continue;
+    if (!input.defined()) {
+      continue;
+    }
     check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
-    if (operation.saves_inputs) operation.postponed_bytes > 0 ? save_or_remake(input) : save(input);
+    if (operation.saves_inputs) {
+      operation.postponed_bytes > 0 ? save_or_remake(input) : save(input);
+    }
   }
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
   description_.flops += operation.flops;
   description_.scores += operation.scores;
-  if (operation.scores > 0) description_.attention_flops += operation.flops;
-  if (operation.backward_collective) description_.hiding_flops += operation.flops;
+  if (operation.scores > 0) {
+    description_.attention_flops += operation.flops;
+  }
+  if (operation.backward_collective) {
+    description_.hiding_flops += operation.flops;
+  }
   if (operation.flops > 0 && operation.weight) {
     description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
   }
-  if (operation.postponed_bytes > 0) description_.weight_flops += operation.flops;
+  if (operation.postponed_bytes > 0) {
+    description_.weight_flops += operation.flops;
+  }
   description_.postponed_bytes += operation.postponed_bytes;
   ++description_.operations;
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
@@ -47,7 +59,9 @@ at::Tensor CostTracer::note(const Operation& operation) {
                gradient_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
 
   for (const ParameterRef parameter : {operation.weight, operation.bias}) {
-    if (parameter) buckets_.insert(parameters_.bucket_of(parameter));
+    if (parameter) {
+      buckets_.insert(parameters_.bucket_of(parameter));
+    }
   }
   if (tensor_.parts > 1) {
     std::vector<Collective>& backward = description_.backward_collectives;
@@ -55,12 +69,18 @@ at::Tensor CostTracer::note(const Operation& operation) {
       description_.forward_collectives.push_back(*operation.forward_collective);
     }
     for (const auto& collective : {operation.backward_collective, operation.backward_gather}) {
-      if (collective) backward.insert(backward.begin(), *collective);
+      if (collective) {
+        backward.insert(backward.begin(), *collective);
+      }
     }
   }
   at::Tensor output = activation(operation.output);
-  if (operation.saves_output) save(output);
-  if (operation.can_be_remade) remakeable_.emplace_back(output, operand_bytes);
+  if (operation.saves_output) {
+    save(output);
+  }
+  if (operation.can_be_remade) {
+    remakeable_.emplace_back(output, operand_bytes);
+  }
   return output;
 }
 
@@ -73,7 +93,9 @@ void CostTracer::within_backward(const std::function<void()>& operations, int64_
   operations();
 
   int64_t scratch = now.saved_bytes + now.scratch_bytes + extra_bytes;
-  for (const at::Tensor& own : std::exchange(saved_, saved)) scratch += static_cast<int64_t>(own.nbytes());
+  for (const at::Tensor& own : std::exchange(saved_, saved)) {
+    scratch += static_cast<int64_t>(own.nbytes());
+  }
   now.scratch_bytes = std::max(before.scratch_bytes, scratch);
   const std::vector<Collective> moved = std::exchange(now.forward_collectives, before.forward_collectives);
   now.backward_collectives.insert(now.backward_collectives.begin(), moved.begin(), moved.end());
@@ -83,7 +105,9 @@ void CostTracer::within_backward(const std::function<void()>& operations, int64_
 }
 
 void CostTracer::check_type(const at::Tensor& input) const {
-  if (input.scalar_type() == scalar_type(precision_)) return;
+  if (input.scalar_type() == scalar_type(precision_)) {
+    return;
+  }
   throw bad_input(
       "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
       "inputs",
@@ -92,7 +116,9 @@ void CostTracer::check_type(const at::Tensor& input) const {
 
 void CostTracer::overlook(const at::Tensor& tensor) {
   std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(tensor); });
-  if (operator_profiler_) operator_profiler_->overlook(tensor);
+  if (operator_profiler_) {
+    operator_profiler_->overlook(tensor);
+  }
 }
 
 at::Tensor CostTracer::input(const Shape& shape) {
@@ -101,8 +127,9 @@ at::Tensor CostTracer::input(const Shape& shape) {
 }
 
 at::Tensor CostTracer::weight(ParameterRef parameter) {
-  if (!operator_profiler_)
+  if (!operator_profiler_) {
     throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
+  }
   buckets_.insert(parameters_.bucket_of(parameter));
   const Shape shape = parameters_.shape(parameter);
   description_.streamed_bytes += bytes(shape);
@@ -127,7 +154,9 @@ BlockDescription CostTracer::finish(const Values& outputs) {
   if (operator_profiler_) {
     operator_profiler_->add_to(description_);
   } else {
-    for (const at::Tensor& saved : saved_) description_.saved_bytes += static_cast<int64_t>(saved.nbytes());
+    for (const at::Tensor& saved : saved_) {
+      description_.saved_bytes += static_cast<int64_t>(saved.nbytes());
+    }
   }
   // A residual connection keeps a gradient of the inputs' size waiting while its branch runs.
   description_.scratch_bytes += 2 * description_.input_bytes;
@@ -135,14 +164,18 @@ BlockDescription CostTracer::finish(const Values& outputs) {
 }
 
 at::Tensor CostTracer::activation(const Shape& shape) const {
-  if (operator_profiler_) return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
+  if (operator_profiler_) {
+    return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
+  }
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
 }
 
 void CostTracer::save_or_remake(const at::Tensor& tensor) {
   const auto found =
       std::ranges::find_if(remakeable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
-  if (found == remakeable_.end()) return save(tensor);
+  if (found == remakeable_.end()) {
+    return save(tensor);
+  }
   description_.remade_bytes += found->second;
 }
 

@@ -21,9 +21,13 @@ inline DropoutMask dropout_mask(double rate, const std::string& site, const Cont
 /// What `make` gives, which is kept under `name` if the context keeps constants.
 inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& make,
                            const Context& context) {
-  if (context.constants == nullptr) return make();
+  if (context.constants == nullptr) {
+    return make();
+  }
   at::Tensor& kept = (*context.constants)[name];
-  if (!kept.defined()) kept = make();
+  if (!kept.defined()) {
+    kept = make();
+  }
   return kept;
 }
 

@@ -15,9 +15,13 @@ namespace {
 
 // A pipeline sends values as rows of the model's type, so nothing else could cross a cut.
 void check_output(const std::string& name, const at::Tensor& output, int64_t samples, Precision precision) {
-  if (!output.defined()) throw bad_input("its output \"{}\" is undefined", name);
+  if (!output.defined()) {
+    throw bad_input("its output \"{}\" is undefined", name);
+  }
   if (name == loss_value || name == hits_value) {
-    if (output.dim() != 0) throw bad_input("\"{}\" must be one number, the sum over the samples", name);
+    if (output.dim() != 0) {
+      throw bad_input("\"{}\" must be one number, the sum over the samples", name);
+    }
   } else if (output.dim() == 0 || output.size(0) != samples ||
              output.scalar_type() != scalar_type(precision)) {
     throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
@@ -39,7 +43,9 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
     extend(one.*cost, two.*cost);
   }
   for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {
-    for (Collective& collective : one.*list) collective.bytes *= samples;
+    for (Collective& collective : one.*list) {
+      collective.bytes *= samples;
+    }
   }
   return one;
 }
@@ -75,7 +81,9 @@ void Model::add_field(const std::string& name, const FieldSpec& field) {
 }
 
 void Model::keep_samples_in_groups_of(int64_t samples) {
-  if (samples < 1) throw bad_input("the model's groups have {} samples, but need at least 1", samples);
+  if (samples < 1) {
+    throw bad_input("the model's groups have {} samples, but need at least 1", samples);
+  }
   spec_.sample_group = samples;
   has_groups_ = true;
 }
@@ -91,11 +99,17 @@ void Model::check() const {
                       block.name, &block == &spec_.blocks.back() ? "does not" : "does");
     }
   }
-  if (spec_.parameters.empty()) throw bad_input("the model has no parameters");
+  if (spec_.parameters.empty()) {
+    throw bad_input("the model has no parameters");
+  }
   std::set<int> used;
-  for (const BlockSpec& block : spec_.blocks) used.insert(block.buckets.begin(), block.buckets.end());
+  for (const BlockSpec& block : spec_.blocks) {
+    used.insert(block.buckets.begin(), block.buckets.end());
+  }
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
-    if (!used.contains(bucket)) throw bad_input("no block of the model uses {}", spec_.buckets[bucket].name);
+    if (!used.contains(bucket)) {
+      throw bad_input("no block of the model uses {}", spec_.buckets[bucket].name);
+    }
   }
   std::set<std::string> names;
   for (const ParameterSpec& parameter : spec_.parameters) {
@@ -131,7 +145,9 @@ Scope Model::open_bucket(const std::string& name) {
 }
 
 void Model::append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block) {
-  if (spec_.buckets.back().parameters.empty()) spec_.buckets.pop_back();
+  if (spec_.buckets.back().parameters.empty()) {
+    spec_.buckets.pop_back();
+  }
   spec_.blocks.push_back({.name = name,
                           .kind = kind,
                           .inputs = block->inputs(),
@@ -144,7 +160,9 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
     spec_.fields[field].allowed = intersect(spec_.fields[field].allowed, limit);
   }
   for (const std::string& layer : traced.used_once) {
-    if (used_once_.insert(layer).second) continue;
+    if (used_once_.insert(layer).second) {
+      continue;
+    }
     throw bad_input(
         "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use",
         name, layer);
@@ -181,10 +199,14 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
   Values inputs;
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);
-    if (value == live.end()) throw bad_input("it reads \"{}\", which no earlier block makes", name);
+    if (value == live.end()) {
+      throw bad_input("it reads \"{}\", which no earlier block makes", name);
+    }
     const Shape whole = batched(shape.samples, value->sample_shape);
     const bool is_part = divides && name == stream_value;
-    if (is_part) stream = whole;
+    if (is_part) {
+      stream = whole;
+    }
     inputs[name] = trace.input(is_part ? part_of(whole, shape.tensor) : whole);
   }
 
@@ -212,7 +234,9 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
   for (const auto& [name, field] : fields) {
     trace.overlook(field);
     for (const auto& [ids, allowed] : trace.limits()) {
-      if (!ids.is_alias_of(field) || ids.numel() != field.numel()) continue;
+      if (!ids.is_alias_of(field) || ids.numel() != field.numel()) {
+        continue;
+      }
       Range& limit = traced.limits.try_emplace(name, allowed).first->second;
       limit = intersect(limit, allowed);
     }
@@ -232,7 +256,9 @@ BlockDescription Model::describe(int block, BlockShape shape) const {
   const auto [entry, is_new] =
       descriptions_.try_emplace({spec_.blocks[block].kind, shape.samples, shape.tensor.index,
                                  shape.tensor.parts, shape.activation_memory});
-  if (is_new) entry->second = trace(block, shape).description;
+  if (is_new) {
+    entry->second = trace(block, shape).description;
+  }
   return entry->second;
 }
 

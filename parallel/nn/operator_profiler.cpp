@@ -16,7 +16,9 @@ struct OperatorProfiler::Readings {
   };
 
   void see(const c10::IValue& value, bool is_new) {
-    if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) return;
+    if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) {
+      return;
+    }
     const c10::Storage& storage = value.toTensor().storage();
     memories.try_emplace(
         storage.unsafeGetStorageImpl(),
@@ -39,22 +41,34 @@ struct Product final : at::ObserverContext {
 };
 
 int64_t depth_of(std::string_view name, c10::ArrayRef<const c10::IValue> inputs) {
-  if (name == "aten::mm" || name == "aten::bmm") return inputs[0].toTensor().size(-1);
-  if (name == "aten::addmm" || name == "aten::baddbmm") return inputs[1].toTensor().size(-1);
-  if (name == "aten::convolution") return inputs[1].toTensor().numel() / inputs[1].toTensor().size(0);
-  if (name == "aten::_scaled_dot_product_flash_attention_for_cpu") return 2 * inputs[1].toTensor().size(-2);
+  if (name == "aten::mm" || name == "aten::bmm") {
+    return inputs[0].toTensor().size(-1);
+  }
+  if (name == "aten::addmm" || name == "aten::baddbmm") {
+    return inputs[1].toTensor().size(-1);
+  }
+  if (name == "aten::convolution") {
+    return inputs[1].toTensor().numel() / inputs[1].toTensor().size(0);
+  }
+  if (name == "aten::_scaled_dot_product_flash_attention_for_cpu") {
+    return 2 * inputs[1].toTensor().size(-2);
+  }
   return 0;
 }
 
 std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
-  for (const c10::IValue& input : call.inputs()) current->see(input, /*is_new=*/false);
+  for (const c10::IValue& input : call.inputs()) {
+    current->see(input, /*is_new=*/false);
+  }
   auto product = std::make_unique<Product>();
   product->depth = depth_of(call.name(), call.inputs());
   return product;
 }
 
 void after(const at::RecordFunction& call, at::ObserverContext* context) {
-  for (const c10::IValue& output : call.outputs()) current->see(output, /*is_new=*/true);
+  for (const c10::IValue& output : call.outputs()) {
+    current->see(output, /*is_new=*/true);
+  }
   if (const int64_t depth = static_cast<Product*>(context)->depth; depth > 0 && !call.outputs().empty()) {
     current->flops += 2 * static_cast<double>(depth * call.outputs()[0].toTensor().numel());
   }
@@ -82,10 +96,14 @@ void OperatorProfiler::add_to(BlockDescription& description) const {
   int64_t largest = 0;
   for (const auto& [address, memory] : readings_->memories) {
     largest = std::max(largest, memory.bytes);
-    if (!memory.is_new) continue;
+    if (!memory.is_new) {
+      continue;
+    }
     ++description.operations;
     description.streamed_bytes += 2 * memory.bytes;
-    if (memory.counts && !memory.storage.expired()) description.saved_bytes += memory.bytes;
+    if (memory.counts && !memory.storage.expired()) {
+      description.saved_bytes += memory.bytes;
+    }
   }
   // An operation's backward has the gradient of its output, and makes those of two inputs.
   description.scratch_bytes = std::max(description.scratch_bytes, 3 * largest);

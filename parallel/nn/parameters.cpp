@@ -20,8 +20,12 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
     int64_t start = 0;
     for (const Piece& piece : bucket_pieces(spec, bucket, tensor)) {
       offsets_[piece.parameter] = piece.offset;
-      if (!is_matrix(spec.parameters[piece.parameter])) continue;
-      if (start < piece.offset) runs.push_back({start, piece.offset});
+      if (!is_matrix(spec.parameters[piece.parameter])) {
+        continue;
+      }
+      if (start < piece.offset) {
+        runs.push_back({start, piece.offset});
+      }
       start = piece.offset + piece.area.size();
     }
     runs.push_back({start, INT64_MAX});
@@ -37,13 +41,17 @@ Shape Parameters::shape(ParameterRef parameter) const {
 }
 
 at::Tensor Parameters::gradient(ParameterRef parameter) const {
-  if (parameter) zero_if_unwritten({parameter.first, parameter.first + parameter.count});
+  if (parameter) {
+    zero_if_unwritten({parameter.first, parameter.first + parameter.count});
+  }
   return view(parameter, &FlatBuffers::gradients);
 }
 
 Parameters::Writable Parameters::gradient_to_write(ParameterRef parameter) const {
   const auto first = is_unwritten_.begin() + parameter.first;
-  if (std::count(first, first + parameter.count, true) < parameter.count) return {gradient(parameter)};
+  if (std::count(first, first + parameter.count, true) < parameter.count) {
+    return {gradient(parameter)};
+  }
   std::fill_n(first, parameter.count, false);
   return {.gradient = gradient(parameter), .has_value = false};
 }
@@ -62,13 +70,17 @@ void Parameters::finish_gradients(int bucket) const { zero_if_unwritten(spec_->b
 
 void Parameters::zero_if_unwritten(Range parameters) const {
   for (auto index = static_cast<int>(parameters.begin); index < parameters.end; ++index) {
-    if (is_unwritten_[index]) view({index}, &FlatBuffers::gradients).zero_();
+    if (is_unwritten_[index]) {
+      view({index}, &FlatBuffers::gradients).zero_();
+    }
     is_unwritten_[index] = false;
   }
 }
 
 at::Tensor Parameters::view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const {
-  if (!parameter) return {};
+  if (!parameter) {
+    return {};
+  }
   const Shape sizes = shape(parameter);
   return (buffers_[bucket_of(parameter)].*buffer)
       .narrow(0, offsets_[parameter.first], element_count(sizes))

@@ -8,7 +8,9 @@ using at::Tensor;
 // Some positions of each sample, with zeros for those past the end.
 Tensor padded_copy(const Tensor& whole, Range positions) {
   const Tensor present = whole.slice(1, positions.begin, positions.end);
-  if (present.size(1) == positions.size()) return present.clone(at::MemoryFormat::Contiguous);
+  if (present.size(1) == positions.size()) {
+    return present.clone(at::MemoryFormat::Contiguous);
+  }
   Tensor padded = whole.new_zeros({whole.size(0), positions.size(), whole.size(2)});
   padded.slice(1, 0, present.size(1)).copy_(present);
   return padded;

@@ -62,7 +62,9 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
   std::ranges::stable_partition(pieces,
                                 [&](const Piece& piece) { return !spec.parameters[piece.parameter].split; });
   int64_t offset = 0;
-  for (Piece& piece : pieces) piece.offset = std::exchange(offset, offset + piece.area.size());
+  for (Piece& piece : pieces) {
+    piece.offset = std::exchange(offset, offset + piece.area.size());
+  }
   return pieces;
 }
 
@@ -91,7 +93,9 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
     for (size_t chunk = stage; chunk < chunks.size(); chunk += plan_.pipeline) {
       for (int64_t block = chunks[chunk].begin; block < chunks[chunk].end; ++block) {
         for (const int bucket : spec.blocks[block].buckets) {
-          if (stages_[bucket].empty() || stages_[bucket].back() != stage) stages_[bucket].push_back(stage);
+          if (stages_[bucket].empty() || stages_[bucket].back() != stage) {
+            stages_[bucket].push_back(stage);
+          }
         }
       }
     }
@@ -104,7 +108,9 @@ bool Layout::is_tied_on(int stage, int bucket) const {
 
 BucketLayout Layout::bucket(int rank, int bucket) const {
   const MeshCoordinate place = plan_.place_of(rank);
-  if (!std::ranges::binary_search(stages_[bucket], place.stage)) return {};
+  if (!std::ranges::binary_search(stages_[bucket], place.stage)) {
+    return {};
+  }
 
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
   BucketLayout layout{.size = sizes_[bucket]};
@@ -117,7 +123,9 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
     append_clipped(layout.held_pieces, shard, layout.held, layout.held.begin);
     const bool first_copy = place.stage == stages_[bucket].front() &&
                             (place.tensor == 0 || spec_->parameters[shard.parameter].split);
-    if (first_copy) append_clipped(layout.owned_pieces, shard, share, layout.held.begin);
+    if (first_copy) {
+      append_clipped(layout.owned_pieces, shard, share, layout.held.begin);
+    }
   }
   return layout;
 }
@@ -125,7 +133,9 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
 int64_t Layout::held_elements(int stage) const {
   int64_t elements = 0;
   for (int index = 0; index < spec_->bucket_count(); ++index) {
-    if (std::ranges::binary_search(stages_[index], stage)) elements += held_size_of(index);
+    if (std::ranges::binary_search(stages_[index], stage)) {
+      elements += held_size_of(index);
+    }
   }
   return elements;
 }

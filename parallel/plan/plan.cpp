@@ -33,9 +33,13 @@ MeshCoordinate Plan::place_of(int rank) const {
   int64_t position = rank_order.empty() ? rank : 0;
   for (const Range run : rank_order) {
     position += run.contains(rank) ? rank - run.begin : run.size();
-    if (run.contains(rank)) break;
+    if (run.contains(rank)) {
+      break;
+    }
   }
-  if (position >= ranks()) return {.stage = pipeline};
+  if (position >= ranks()) {
+    return {.stage = pipeline};
+  }
   const auto group = static_cast<int>(position / tensor);
   const auto member = static_cast<int>(position % tensor);
   return rank_order == RankOrder::data_first ? MeshCoordinate{group / data, group % data, member}
@@ -47,7 +51,9 @@ int Plan::rank_at(MeshCoordinate place) const {
                                                         : place.replica * pipeline + place.stage;
   int64_t position = group * tensor + place.tensor;
   for (const Range run : rank_order) {
-    if (position < run.size()) return static_cast<int>(run.begin + position);
+    if (position < run.size()) {
+      return static_cast<int>(run.begin + position);
+    }
     position -= run.size();
   }
   return static_cast<int>(position);
@@ -56,15 +62,21 @@ int Plan::rank_at(MeshCoordinate place) const {
 std::vector<int> Plan::working_ranks() const {
   std::vector<int> working;
   for (const Range run : rank_order.empty() ? std::vector<Range>{{0, ranks()}} : rank_order) {
-    for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) working.push_back(rank);
+    for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) {
+      working.push_back(rank);
+    }
   }
-  if (!std::ranges::is_sorted(working)) std::ranges::sort(working);
+  if (!std::ranges::is_sorted(working)) {
+    std::ranges::sort(working);
+  }
   return working;
 }
 
 std::vector<int> Plan::tensor_group(MeshCoordinate place) const {
   std::vector<int> group;
-  for (place.tensor = 0; place.tensor < tensor; ++place.tensor) group.push_back(rank_at(place));
+  for (place.tensor = 0; place.tensor < tensor; ++place.tensor) {
+    group.push_back(rank_at(place));
+  }
   return group;
 }
 
@@ -115,7 +127,9 @@ Range Plan::blocks_of(int stage) const {
 }
 
 int64_t Plan::recomputed_layers(int stage) const {
-  if (!stage_recompute.empty()) return stage_recompute[stage];
+  if (!stage_recompute.empty()) {
+    return stage_recompute[stage];
+  }
   return recomputed_count(layers_among(blocks_of(stage), block_total(*this)), recompute);
 }
 
@@ -124,12 +138,16 @@ void Plan::recompute_by_stage(const std::vector<int>& counts) {
   recompute = std::round(std::accumulate(counts.begin(), counts.end(), 0) / layers * 1e4) / 1e4;
   stage_recompute.clear();
   for (int stage = 0; stage < pipeline && stage_recompute.empty(); ++stage) {
-    if (recomputed_layers(stage) != counts[stage]) stage_recompute = counts;
+    if (recomputed_layers(stage) != counts[stage]) {
+      stage_recompute = counts;
+    }
   }
 }
 
 Range Plan::samples_of(int replica, int64_t samples) const {
-  if (replica_batches.empty()) return split(samples, {replica, data}, sample_group);
+  if (replica_batches.empty()) {
+    return split(samples, {replica, data}, sample_group);
+  }
   const auto middle = replica_batches.begin() + replica;
   const int64_t before = std::accumulate(replica_batches.begin(), middle, int64_t{0});
   const int64_t batch = std::accumulate(middle, replica_batches.end(), before);
@@ -187,9 +205,13 @@ std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor) {
   std::optional<std::string> obstacle;
   int64_t fewest = tensor;
   for (const ParameterSpec& parameter : spec.parameters) {
-    if (!parameter.split) continue;
+    if (!parameter.split) {
+      continue;
+    }
     const int64_t units = parameter.shape[parameter.split->axis] / parameter.split->granule;
-    if (units >= fewest) continue;
+    if (units >= fewest) {
+      continue;
+    }
     fewest = units;
     obstacle = fmt::format("the model has {}; use {} or fewer", counted(units, parameter.split->unit), units);
   }
@@ -199,10 +221,14 @@ std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor) {
 std::vector<Range> runs_of(const std::vector<int>& ranks) {
   std::vector<Range> runs;
   for (const int rank : ranks) {
-    if (runs.empty() || runs.back().end != rank) runs.push_back({rank, rank});
+    if (runs.empty() || runs.back().end != rank) {
+      runs.push_back({rank, rank});
+    }
     ++runs.back().end;
   }
-  if (runs.size() == 1 && runs.front().begin == 0) runs.clear();
+  if (runs.size() == 1 && runs.front().begin == 0) {
+    runs.clear();
+  }
   return runs;
 }
 
@@ -210,7 +236,9 @@ std::string format_ranks(const std::vector<Range>& runs) {
   std::string text;
   for (const Range run : runs) {
     text += fmt::format("{}{}", text.empty() ? "" : ",", run.begin);
-    if (run.size() > 1) text += fmt::format("-{}", run.end - 1);
+    if (run.size() > 1) {
+      text += fmt::format("-{}", run.end - 1);
+    }
   }
   return text;
 }
@@ -221,7 +249,9 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
     const std::vector<std::string> ends = split_at(part, "-");
     const auto first = parse_integer(ends.front());
     const auto last = parse_integer(ends.back());
-    if (ends.size() > 2 || !first || !last || *last < *first || *last >= rank_limit) return std::nullopt;
+    if (ends.size() > 2 || !first || !last || *last < *first || *last >= rank_limit) {
+      return std::nullopt;
+    }
     const Range run{*first, *last + 1};
     if (std::ranges::any_of(runs, [&](Range other) { return !intersect(run, other).empty(); })) {
       return std::nullopt;
@@ -233,21 +263,47 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
 
 std::string to_string(const Plan& plan) {
   std::string text = fmt::format("data {}", plan.data);
-  if (!plan.replica_batches.empty()) text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
+  if (!plan.replica_batches.empty()) {
+    text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
+  }
   text += fmt::format(" x tensor {} x pipeline {}", plan.tensor, plan.pipeline);
-  if (plan.pipeline > 1) text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
-  if (plan.rounds() > 1) text += fmt::format(", interleaved x{}", plan.rounds());
-  if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) text += ", zero-bubble";
-  if (plan.activation_memory().sequence_parallel) text += ", sequence parallel";
-  if (plan.data > 1) text += fmt::format(", ZeRO-{}", plan.zero);
-  if (plan.replicate_degree() > 1) text += fmt::format(" in groups of {}", plan.shard_degree());
+  if (plan.pipeline > 1) {
+    text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
+  }
+  if (plan.rounds() > 1) {
+    text += fmt::format(", interleaved x{}", plan.rounds());
+  }
+  if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) {
+    text += ", zero-bubble";
+  }
+  if (plan.activation_memory().sequence_parallel) {
+    text += ", sequence parallel";
+  }
+  if (plan.data > 1) {
+    text += fmt::format(", ZeRO-{}", plan.zero);
+  }
+  if (plan.replicate_degree() > 1) {
+    text += fmt::format(" in groups of {}", plan.shard_degree());
+  }
   text += fmt::format(", micro-batch {}", plan.micro_batch);
-  if (plan.recompute > 0) text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
-  if (!plan.stage_recompute.empty()) text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
-  if (plan.selective_recompute) text += ", selective recompute";
-  if (plan.offload) text += ", optimizer offloaded";
-  if (plan.rank_order == RankOrder::pipeline_first) text += ", stages side by side";
-  if (!plan.rank_order.empty()) text += ", on ranks " + format_ranks(plan.rank_order);
+  if (plan.recompute > 0) {
+    text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
+  }
+  if (!plan.stage_recompute.empty()) {
+    text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
+  }
+  if (plan.selective_recompute) {
+    text += ", selective recompute";
+  }
+  if (plan.offload) {
+    text += ", optimizer offloaded";
+  }
+  if (plan.rank_order == RankOrder::pipeline_first) {
+    text += ", stages side by side";
+  }
+  if (!plan.rank_order.empty()) {
+    text += ", on ranks " + format_ranks(plan.rank_order);
+  }
   return text;
 }
 

@@ -23,12 +23,16 @@ class StageCompiler {
   StageProgram compile(const std::vector<Tick>& ticks) && {
     expand_schedule(ticks);
     if (purpose_ == Purpose::train) {
-      if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) postpone_weight_gradients(take());
+      if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) {
+        postpone_weight_gradients(take());
+      }
       add_recompute(take());
       add_reductions(take());
       add_ties();
     }
-    if (plan_.effective_zero() > 0) add_gathers(take());
+    if (plan_.effective_zero() > 0) {
+      add_gathers(take());
+    }
     await_the_rest();
     return std::move(program_);
   }
@@ -58,7 +62,9 @@ class StageCompiler {
     std::map<std::pair<int, bool>, int> arrivals;
     // One exchange may bring what two passes wait for.
     auto await_once = [&, awaited = std::set<int>()](int transfer) mutable {
-      if (awaited.insert(transfer).second) await(transfer);
+      if (awaited.insert(transfer).second) {
+        await(transfer);
+      }
     };
     for (const Tick& tick : ticks) {
       if (const auto& pass = tick[stage_]) {
@@ -74,14 +80,18 @@ class StageCompiler {
         }
       }
       const std::vector<PipelineTransfer> hops = hops_after(tick);
-      if (hops.empty()) continue;
+      if (hops.empty()) {
+        continue;
+      }
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
       if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
         await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .hops = hops});
       for (const PipelineTransfer& hop : hops) {
-        if (!hop.outgoing) arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+        if (!hop.outgoing) {
+          arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+        }
       }
     }
   }
@@ -92,16 +102,24 @@ class StageCompiler {
     const auto add_from = [&](int sender) {
       const std::optional<Pass>& pass = tick[sender];
       const int next_chunk = !pass ? -1 : pass->chunk + (pass->backward ? -1 : 1);
-      if (!pass || next_chunk < 0 || next_chunk == std::ssize(chunks_)) return;
+      if (!pass || next_chunk < 0 || next_chunk == std::ssize(chunks_)) {
+        return;
+      }
       const int receiver = next_chunk % stages;
-      if (sender != stage_ && receiver != stage_) return;
+      if (sender != stage_ && receiver != stage_) {
+        return;
+      }
       const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
       hops.push_back(
           {sender == stage_, sender == stage_ ? receiver : sender, cut, pass->micro_batch, pass->backward});
     };
     add_from(stage_);
-    if (stages > 1) add_from((stage_ + stages - 1) % stages);
-    if (stages > 2) add_from((stage_ + 1) % stages);
+    if (stages > 1) {
+      add_from((stage_ + stages - 1) % stages);
+    }
+    if (stages > 2) {
+      add_from((stage_ + 1) % stages);
+    }
     return hops;
   }
 
@@ -111,7 +129,9 @@ class StageCompiler {
   void postpone_weight_gradients(std::vector<Action> actions) {
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
-      for (; std::ssize(deferred) > count; deferred.pop_front()) emit(deferred.front());
+      for (; std::ssize(deferred) > count; deferred.pop_front()) {
+        emit(deferred.front());
+      }
     };
     for (Action& action : actions) {
       action.postpones = action.op == Op::backward;
@@ -121,7 +141,9 @@ class StageCompiler {
       }
       const bool ends_tick = action.op == Op::exchange;
       emit(std::move(action));
-      if (ends_tick) catch_up_to(int64_t{stage_} * plan_.stage_blocks[stage_]);
+      if (ends_tick) {
+        catch_up_to(int64_t{stage_} * plan_.stage_blocks[stage_]);
+      }
     }
     catch_up_to(0);
   }
@@ -142,7 +164,9 @@ class StageCompiler {
     const std::set<int64_t> recomputed = recomputed_blocks();
     for (Action& action : actions) {
       if (runs_block(action.op) && recomputed.contains(action.block)) {
-        if (action.op == Op::forward) action.op = Op::forward_no_save;
+        if (action.op == Op::forward) {
+          action.op = Op::forward_no_save;
+        }
         if (action.op == Op::backward) {
           emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
         }
@@ -158,8 +182,12 @@ class StageCompiler {
     const bool merges = plan_.replicate_degree() > 1;
     std::map<int, int> additions_left;
     for (const Action& action : actions) {
-      if (!adds_gradient(action.op)) continue;
-      for (const int bucket : buckets_of(action)) ++additions_left[bucket];
+      if (!adds_gradient(action.op)) {
+        continue;
+      }
+      for (const int bucket : buckets_of(action)) {
+        ++additions_left[bucket];
+      }
     }
     std::set<int> opened;
     std::map<int, int> reducing;
@@ -167,7 +195,9 @@ class StageCompiler {
     const auto finish_reductions = [&] {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
-        if (transient) emit({.op = Op::close_gradient, .bucket = bucket});
+        if (transient) {
+          emit({.op = Op::close_gradient, .bucket = bucket});
+        }
         if (merges && additions_left[bucket] == 0) {
           merging.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
         }
@@ -176,14 +206,22 @@ class StageCompiler {
     for (const Action& action : actions) {
       if (adds_gradient(action.op)) {
         for (const int bucket : buckets_of(action)) {
-          if (reducing.contains(bucket)) finish_reductions();
-          if (opened.insert(bucket).second || transient) emit({.op = Op::open_gradient, .bucket = bucket});
+          if (reducing.contains(bucket)) {
+            finish_reductions();
+          }
+          if (opened.insert(bucket).second || transient) {
+            emit({.op = Op::open_gradient, .bucket = bucket});
+          }
         }
       }
       emit(action);
       const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
-      if ((transient || merges) && hides_them) finish_reductions();
-      if (!adds_gradient(action.op) || plan_.data == 1) continue;
+      if ((transient || merges) && hides_them) {
+        finish_reductions();
+      }
+      if (!adds_gradient(action.op) || plan_.data == 1) {
+        continue;
+      }
       for (const int bucket : buckets_of(action)) {
         if (--additions_left[bucket] == 0 || transient) {
           reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
@@ -191,12 +229,16 @@ class StageCompiler {
       }
     }
     finish_reductions();
-    for (const int transfer : merging) await(transfer);
+    for (const int transfer : merging) {
+      await(transfer);
+    }
   }
 
   void add_ties() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-      if (layout_.is_tied_on(stage_, bucket)) start({.op = Op::reduce_tied_gradients, .bucket = bucket});
+      if (layout_.is_tied_on(stage_, bucket)) {
+        start({.op = Op::reduce_tied_gradients, .bucket = bucket});
+      }
     }
   }
 
@@ -207,7 +249,9 @@ class StageCompiler {
     std::map<int, int> arriving;
     const auto request = [&](const Action& action) {
       for (const int bucket : buckets_of(action)) {
-        if (present.insert(bucket).second) arriving[bucket] = start({.op = Op::gather, .bucket = bucket});
+        if (present.insert(bucket).second) {
+          arriving[bucket] = start({.op = Op::gather, .bucket = bucket});
+        }
       }
     };
     for (auto action = actions.begin(); action != actions.end(); ++action) {
@@ -218,13 +262,19 @@ class StageCompiler {
       const auto next =
           std::find_if(action + 1, actions.end(), [](const Action& a) { return runs_block(a.op); });
       request(*action);
-      if (next != actions.end()) request(*next);
+      if (next != actions.end()) {
+        request(*next);
+      }
       for (const int bucket : buckets_of(*action)) {
-        if (const auto arrival = arriving.extract(bucket)) await(arrival.mapped());
+        if (const auto arrival = arriving.extract(bucket)) {
+          await(arrival.mapped());
+        }
       }
       emit(*action);
       for (const int bucket : buckets_of(*action)) {
-        if (plan_.zero < 3 || (next != actions.end() && uses(*next, bucket))) continue;
+        if (plan_.zero < 3 || (next != actions.end() && uses(*next, bucket))) {
+          continue;
+        }
         emit({.op = Op::release, .bucket = bucket});
         present.erase(bucket);
       }
@@ -234,10 +284,14 @@ class StageCompiler {
   void await_the_rest() {
     std::vector<bool> awaited(program_.transfers, false);
     for (const Action& action : program_.actions) {
-      if (action.op == Op::await) awaited[action.transfer] = true;
+      if (action.op == Op::await) {
+        awaited[action.transfer] = true;
+      }
     }
     for (int transfer = 0; transfer < program_.transfers; ++transfer) {
-      if (!awaited[transfer]) await(transfer);
+      if (!awaited[transfer]) {
+        await(transfer);
+      }
     }
   }
 
@@ -263,7 +317,9 @@ Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
 Collective bucket_collective(const Layout& layout, const Action& action) {
   const int64_t size = layout.size_of(action.bucket);
   const Precision precision = layout.spec().precision;
-  if (action.op == Op::gather) return {CollectiveKind::all_gather, size * element_bytes(precision)};
+  if (action.op == Op::gather) {
+    return {CollectiveKind::all_gather, size * element_bytes(precision)};
+  }
   const bool scatters = action.op == Op::reduce && layout.plan().zero > 0;
   return {scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
           (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
@@ -271,7 +327,9 @@ Collective bucket_collective(const Layout& layout, const Action& action) {
 
 std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCoordinate place) {
   const Plan& plan = layout.plan();
-  if (action.op == Op::reduce_tied_gradients) return plan.stage_group(place, layout.stages_of(action.bucket));
+  if (action.op == Op::reduce_tied_gradients) {
+    return plan.stage_group(place, layout.stages_of(action.bucket));
+  }
   return action.op == Op::reduce_across_replicas ? plan.copy_group(place) : plan.shard_group(place);
 }
 
@@ -284,8 +342,12 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
   if (action.block >= 0) {
     return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
   }
-  if (action.bucket >= 0) return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
-  if (action.hops.empty()) return fmt::format("{} transfer {}", name, action.transfer);
+  if (action.bucket >= 0) {
+    return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
+  }
+  if (action.hops.empty()) {
+    return fmt::format("{} transfer {}", name, action.transfer);
+  }
   std::string text;
   for (const PipelineTransfer& hop : action.hops) {
     text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",

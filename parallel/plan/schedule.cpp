@@ -59,7 +59,9 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
     if (forwards < std::ssize(turns) && (!training || forwards - backwards < lead_of(stage))) {
       const auto [micro_batch, round] = turns[forwards];
       const int chunk = round * stages + stage;
-      if (chunk == 0 || by_chunk[chunk - 1].forward > micro_batch) return Pass{micro_batch, chunk, false};
+      if (chunk == 0 || by_chunk[chunk - 1].forward > micro_batch) {
+        return Pass{micro_batch, chunk, false};
+      }
     } else if (training && backwards < forwards) {
       const auto [micro_batch, round] = turns[backwards];
       const int chunk = (rounds - 1 - round) * stages + stage;
@@ -75,15 +77,25 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
   std::vector<Tick> ticks;
   for (bool backward = false;; backward = !backward) {
     Tick tick(stages);
-    for (int stage = 0; stage < stages; ++stage) tick[stage] = next_pass(stage);
-    if (is_idle(tick)) break;
-    for (std::optional<Pass>& pass : tick) {
-      if (rounds > 1 && pass && pass->backward != backward) pass.reset();
+    for (int stage = 0; stage < stages; ++stage) {
+      tick[stage] = next_pass(stage);
     }
-    if (is_idle(tick)) continue;
+    if (is_idle(tick)) {
+      break;
+    }
+    for (std::optional<Pass>& pass : tick) {
+      if (rounds > 1 && pass && pass->backward != backward) {
+        pass.reset();
+      }
+    }
+    if (is_idle(tick)) {
+      continue;
+    }
     for (int stage = 0; stage < stages; ++stage) {
       const std::optional<Pass>& pass = tick[stage];
-      if (!pass) continue;
+      if (!pass) {
+        continue;
+      }
       for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]}) {
         ++(pass->backward ? made->backward : made->forward);
       }

@@ -18,7 +18,9 @@ Shape batched(int64_t samples, Shape sample_shape) {
 int64_t ModelSpec::parameter_count() const {
   int64_t count = 0;
   for (const ParameterSpec& parameter : parameters) {
-    if (!parameter.is_statistic) count += element_count(parameter.shape);
+    if (!parameter.is_statistic) {
+      count += element_count(parameter.shape);
+    }
   }
   return count;
 }
@@ -30,13 +32,17 @@ bool ModelSpec::counts_hits() const {
 std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   std::set<std::string> wanted;
   for (int block = block_count() - 1; block >= cut; --block) {
-    for (const ValueSpec& output : blocks[block].outputs) wanted.erase(output.name);
+    for (const ValueSpec& output : blocks[block].outputs) {
+      wanted.erase(output.name);
+    }
     wanted.insert(blocks[block].inputs.begin(), blocks[block].inputs.end());
   }
   std::vector<ValueSpec> live;
   for (int block = cut - 1; block >= 0 && !wanted.empty(); --block) {
     for (const ValueSpec& output : blocks[block].outputs) {
-      if (wanted.erase(output.name) != 0) live.push_back(output);
+      if (wanted.erase(output.name) != 0) {
+        live.push_back(output);
+      }
     }
   }
   return live;
@@ -44,7 +50,9 @@ std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
 
 int64_t ModelSpec::live_bytes(int cut) const {
   int64_t elements = 0;
-  for (const ValueSpec& value : live_values(cut)) elements += element_count(value.sample_shape);
+  for (const ValueSpec& value : live_values(cut)) {
+    elements += element_count(value.sample_shape);
+  }
   return elements * element_bytes(precision);
 }
 

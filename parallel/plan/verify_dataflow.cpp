@@ -23,8 +23,12 @@ class Dataflow {
     for (size_t chunk = stage; chunk < all.size(); chunk += layout.plan().pipeline) {
       chunks_.push_back(all[chunk]);
     }
-    for (MicroBatch& batch : batches_) batch.values.cut = stage == 0 ? 0 : nowhere;
-    for (Bucket& bucket : buckets_) bucket.has_weights = zero_ == 0;
+    for (MicroBatch& batch : batches_) {
+      batch.values.cut = stage == 0 ? 0 : nowhere;
+    }
+    for (Bucket& bucket : buckets_) {
+      bucket.has_weights = zero_ == 0;
+    }
     for (const Action& action : program.stages.at(stage).actions) {
       current_ = &action;
       run(action);
@@ -63,7 +67,9 @@ class Dataflow {
   };
 
   void require(bool condition, const char* fault) const {
-    if (condition) return;
+    if (condition) {
+      return;
+    }
     const std::string where = current_ != nullptr ? to_string(*current_, spec_) : "the end";
     throw failure("invalid program: on stage {}, at {}, {}", stage_, where, fault);
   }
@@ -99,7 +105,9 @@ class Dataflow {
     } else if (action.op == Op::weight_gradient) {
       require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1, "nothing was postponed");
     } else if (action.op == Op::exchange) {
-      for (const PipelineTransfer& hop : action.hops) start_hop(hop);
+      for (const PipelineTransfer& hop : action.hops) {
+        start_hop(hop);
+      }
     } else if (action.op == Op::await) {
       const auto started = flying_.extract(action.transfer);
       require(!started.empty(), "the transfer has not been started");
@@ -124,11 +132,15 @@ class Dataflow {
       require(batch.gradients.cut == action.block + 1 && !batch.gradients.arriving,
               "the gradients have not arrived");
       batch.gradients.cut = action.block;
-      if (action.postpones) batch.deferred.insert(action.block);
+      if (action.postpones) {
+        batch.deferred.insert(action.block);
+      }
     } else {
       require(batch.values.cut == action.block && !batch.values.arriving, "the inputs have not arrived");
       (action.op == Op::forward ? batch.saved : batch.recomputable).insert(action.block);
-      if (++batch.values.cut == spec_.block_count()) batch.gradients.cut = batch.values.cut;
+      if (++batch.values.cut == spec_.block_count()) {
+        batch.gradients.cut = batch.values.cut;
+      }
     }
   }
 
@@ -184,10 +196,16 @@ class Dataflow {
       buckets_[started.bucket].gathering = false;
       buckets_[started.bucket].has_weights = true;
     }
-    if (started.op == Op::reduce) buckets_[started.bucket].gradient = Gradient::reduced;
-    if (started.op == Op::reduce_across_replicas) buckets_[started.bucket].merge = Merge::done;
+    if (started.op == Op::reduce) {
+      buckets_[started.bucket].gradient = Gradient::reduced;
+    }
+    if (started.op == Op::reduce_across_replicas) {
+      buckets_[started.bucket].merge = Merge::done;
+    }
     for (const PipelineTransfer& hop : started.hops) {
-      if (!hop.outgoing) position_of(hop).arriving = false;
+      if (!hop.outgoing) {
+        position_of(hop).arriving = false;
+      }
     }
   }
 
@@ -202,7 +220,9 @@ class Dataflow {
     }
     for (int index = 0; index < spec_.bucket_count(); ++index) {
       const std::vector<int>& stages = layout_.stages_of(index);
-      if (!std::ranges::binary_search(stages, stage_)) continue;
+      if (!std::ranges::binary_search(stages, stage_)) {
+        continue;
+      }
       require(zero_ < 3 || !buckets_[index].has_weights, "weights are never released");
       require(!training_ || is_summed(buckets_[index]), "a gradient is not summed over replicas");
       require(!training_ || buckets_[index].tied == (stages.size() > 1),
@@ -229,7 +249,9 @@ void verify_dataflow(const Layout& layout, const Program& program, int stage) {
 }
 
 void verify_program(const Layout& layout, const Program& program, int64_t samples) {
-  for (int stage = 0; stage < layout.plan().pipeline; ++stage) verify_dataflow(layout, program, stage);
+  for (int stage = 0; stage < layout.plan().pipeline; ++stage) {
+    verify_dataflow(layout, program, stage);
+  }
   verify_transfers(layout, program, samples);
 }
 

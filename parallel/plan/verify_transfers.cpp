@@ -38,7 +38,9 @@ class Network {
     for (const int rank : ranks_) {
       const MeshCoordinate place = plan_.place_of(rank);
       const std::vector<Range> batches = plan_.micro_batches(place.replica, samples, program.micro_batches);
-      for (const Action& action : program.stages.at(place.stage).actions) enqueue(rank, action, batches);
+      for (const Action& action : program.stages.at(place.stage).actions) {
+        enqueue(rank, action, batches);
+      }
     }
   }
 
@@ -64,11 +66,15 @@ class Network {
     const MeshCoordinate place = plan_.place_of(rank);
     const ModelSpec& spec = layout_.spec();
     const auto push = [&](const std::vector<int>& group, Collective collective) {
-      if (group.size() > 1) queues_[rank].push_back({&action, &*groups_.insert(group).first, collective, {}});
+      if (group.size() > 1) {
+        queues_[rank].push_back({&action, &*groups_.insert(group).first, collective, {}});
+      }
     };
     if (runs_block(action.op)) {
       const int64_t samples = batches.at(action.micro_batch).size();
-      if (samples == 0 || plan_.tensor == 1) return;
+      if (samples == 0 || plan_.tensor == 1) {
+        return;
+      }
       if (const auto arrived = incomplete_.extract({rank, action.micro_batch})) {
         push(plan_.tensor_group(place), {CollectiveKind::all_gather, arrived.mapped()});
       }
@@ -81,12 +87,16 @@ class Network {
       for (const PipelineTransfer& hop : action.hops) {
         const int64_t bytes = batches.at(hop.micro_batch).size() * spec.live_bytes(hop.cut);
         const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
-        if (bytes == 0) continue;
+        if (bytes == 0) {
+          continue;
+        }
         transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
         const bool is_all_parts = plan_.activation_memory().sequence_parallel &&
                                   spec.divides_across(hop.cut) && spec.live_values(hop.cut).size() == 1;
         incomplete_.erase({rank, hop.micro_batch});
-        if (!hop.outgoing && !is_all_parts) incomplete_[{rank, hop.micro_batch}] = bytes;
+        if (!hop.outgoing && !is_all_parts) {
+          incomplete_[{rank, hop.micro_batch}] = bytes;
+        }
       }
       queues_[rank].push_back(std::move(transfer));
     } else if (starts_transfer(action.op)) {
@@ -113,14 +123,18 @@ class Network {
     const auto is_there = [&](int member) {
       return !queues_[member].empty() && queues_[member].front().group == mine.group;
     };
-    if (!std::ranges::all_of(*mine.group, is_there)) return false;
+    if (!std::ranges::all_of(*mine.group, is_there)) {
+      return false;
+    }
     for (const int member : *mine.group) {
       const Transfer& theirs = queues_[member].front();
       if (theirs.collective != mine.collective || theirs.subject() != mine.subject()) {
         throw mismatch(rank, member);
       }
     }
-    for (const int member : *mine.group) queues_[member].pop_front();
+    for (const int member : *mine.group) {
+      queues_[member].pop_front();
+    }
     return true;
   }
 
@@ -132,12 +146,18 @@ class Network {
       return true;
     }
     for (auto mine = messages.begin(); mine != messages.end(); ++mine) {
-      if (queues_.at(mine->peer).empty()) continue;
+      if (queues_.at(mine->peer).empty()) {
+        continue;
+      }
       std::deque<Message>& others = queues_[mine->peer].front().messages;
       const auto theirs = std::ranges::find_if(
           others, [&](const Message& m) { return m.peer == rank && m.outgoing != mine->outgoing; });
-      if (mine->peer == rank || theirs == others.end()) continue;
-      if (theirs->content != mine->content) throw mismatch(rank, mine->peer);
+      if (mine->peer == rank || theirs == others.end()) {
+        continue;
+      }
+      if (theirs->content != mine->content) {
+        throw mismatch(rank, mine->peer);
+      }
       others.erase(theirs);
       messages.erase(mine);
       return true;

@@ -28,7 +28,9 @@ std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs)
                            &Constants::memory_efficiency};
   std::vector<Factor> factors{{device, {.spread = 0.5}}};
   // Other frameworks may run fp32 on tensor cores, several times as fast.
-  if (has_fp32_runs) factors.push_back({products, {.start = 1, .spread = 3}});
+  if (has_fp32_runs) {
+    factors.push_back({products, {.start = 1, .spread = 3}});
+  }
   for (const auto& [name, constant] : constant_keys) {
     Factor& factor = factors.emplace_back(
         Factor{{constant}, {.spread = std::string_view(name).ends_with("efficiency") ? 0.15 : 0.7}});
@@ -39,9 +41,13 @@ std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs)
     if (constant == &Constants::link_efficiency || constant == &Constants::network_efficiency) {
       factor.unknown.spread = 0.35;
     }
-    if (constant == &Constants::attention_efficiency) factor.unknown.spread = 0.4;
+    if (constant == &Constants::attention_efficiency) {
+      factor.unknown.spread = 0.4;
+    }
     // A host that keeps ahead of its GPU leaves no slope to follow, so the fit starts from one that does not.
-    if (constant == &Constants::launch_microseconds) factor.unknown.start = 1;
+    if (constant == &Constants::launch_microseconds) {
+      factor.unknown.start = 1;
+    }
   }
   for (const int group : groups.size() > 1 ? groups : std::set<int>()) {
     factors.push_back({products, {.spread = 0.3}, group});
@@ -88,7 +94,9 @@ double predicted_seconds(const Cluster& cluster, const MeasuredRun& run) {
 
 Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {
   std::set<int> groups;
-  for (const MeasuredRun& run : runs) groups.insert(run.nodes.begin(), run.nodes.end());
+  for (const MeasuredRun& run : runs) {
+    groups.insert(run.nodes.begin(), run.nodes.end());
+  }
   const bool has_fp32_runs = std::ranges::any_of(
       runs, [](const MeasuredRun& run) { return run.spec->precision == Precision::fp32; });
   const std::vector<Factor> factors = factors_for(groups, has_fp32_runs);
@@ -98,10 +106,16 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
     Cluster trial = cluster;
     for (int group = 0; group < std::ssize(trial); ++group) {
       Constants& constants = trial[group].constants;
-      if (constants.score_passes == 0) constants.score_passes = usual_score_passes;
+      if (constants.score_passes == 0) {
+        constants.score_passes = usual_score_passes;
+      }
       for (size_t index = 0; index < factors.size(); ++index) {
-        if (factors[index].group.value_or(group) != group) continue;
-        for (const auto constant : factors[index].constants) constants.*constant *= std::exp(values[index]);
+        if (factors[index].group.value_or(group) != group) {
+          continue;
+        }
+        for (const auto constant : factors[index].constants) {
+          constants.*constant *= std::exp(values[index]);
+        }
       }
       keep_physical(trial[group], has_fp32_runs);
     }
@@ -111,7 +125,9 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
     const Cluster trial = scaled(values);
     std::vector<double> errors;
     errors.reserve(runs.size());
-    for (const MeasuredRun& run : runs) errors.push_back(predicted_seconds(trial, run) / run.seconds - 1);
+    for (const MeasuredRun& run : runs) {
+      errors.push_back(predicted_seconds(trial, run) / run.seconds - 1);
+    }
     return errors;
   };
   std::vector<Unknown> unknowns(factors.size());

@@ -14,7 +14,9 @@ constexpr int most_rounds = 25;
 
 double loss_of(const Vector& errors, const Vector& values, const std::vector<Unknown>& unknowns) {
   double loss = 0;
-  for (const double error : errors) loss += std::hypot(error, noise);
+  for (const double error : errors) {
+    loss += std::hypot(error, noise);
+  }
   for (size_t i = 0; i < values.size(); ++i) {
     loss += pull * std::pow((values[i] - unknowns[i].expected) / unknowns[i].spread, 2);
   }
@@ -27,11 +29,15 @@ Vector solve(std::vector<Vector> rows) {
   for (size_t pivot = 0; pivot < size; ++pivot) {
     for (size_t row = 0; row < size; ++row) {
       const double factor = row == pivot ? 0 : rows[row][pivot] / rows[pivot][pivot];
-      for (size_t column = pivot; column <= size; ++column) rows[row][column] -= factor * rows[pivot][column];
+      for (size_t column = pivot; column <= size; ++column) {
+        rows[row][column] -= factor * rows[pivot][column];
+      }
     }
   }
   Vector solution(size);
-  for (size_t row = 0; row < size; ++row) solution[row] = rows[row][size] / rows[row][row];
+  for (size_t row = 0; row < size; ++row) {
+    solution[row] = rows[row][size] / rows[row][row];
+  }
   return solution;
 }
 
@@ -44,13 +50,17 @@ std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& e
     Vector nudged = values;
     nudged[i] += nudge;
     Vector& slope = slopes.emplace_back(residuals(nudged));
-    for (size_t k = 0; k < errors.size(); ++k) slope[k] = (slope[k] - errors[k]) / nudge;
+    for (size_t k = 0; k < errors.size(); ++k) {
+      slope[k] = (slope[k] - errors[k]) / nudge;
+    }
   }
   std::vector rows(size, Vector(size + 1));
   for (size_t i = 0; i < size; ++i) {
     for (size_t k = 0; k < errors.size(); ++k) {
       const double weighted = slopes[i][k] / std::hypot(errors[k], noise);
-      for (size_t j = 0; j < size; ++j) rows[i][j] += weighted * slopes[j][k];
+      for (size_t j = 0; j < size; ++j) {
+        rows[i][j] += weighted * slopes[j][k];
+      }
       rows[i][size] -= weighted * errors[k];
     }
     const double stiffness = 2 * pull / std::pow(unknowns[i].spread, 2);
@@ -64,7 +74,9 @@ std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& e
 
 Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknowns) {
   Fit fit;
-  for (const Unknown& unknown : unknowns) fit.values.push_back(unknown.start);
+  for (const Unknown& unknown : unknowns) {
+    fit.values.push_back(unknown.start);
+  }
   Vector errors = residuals(fit.values);
   fit.loss = loss_of(errors, fit.values, unknowns);
   double damping = 1;
@@ -73,9 +85,13 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
     const double loss_before = fit.loss;
     while (fit.loss == loss_before && damping < 1e4) {
       std::vector<Vector> damped = equations;
-      for (size_t i = 0; i < damped.size(); ++i) damped[i][i] += damping;
+      for (size_t i = 0; i < damped.size(); ++i) {
+        damped[i][i] += damping;
+      }
       Vector values = solve(std::move(damped));
-      for (size_t i = 0; i < values.size(); ++i) values[i] = fit.values[i] + std::clamp(values[i], -1.0, 1.0);
+      for (size_t i = 0; i < values.size(); ++i) {
+        values[i] = fit.values[i] + std::clamp(values[i], -1.0, 1.0);
+      }
       Vector next_errors = residuals(values);
       if (const double loss = loss_of(next_errors, values, unknowns); loss < fit.loss) {
         fit = {std::move(values), loss};
@@ -83,7 +99,9 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
       }
       damping *= fit.loss < loss_before ? 0.3 : 5;
     }
-    if (fit.loss > loss_before * (1 - 1e-3)) break;
+    if (fit.loss > loss_before * (1 - 1e-3)) {
+      break;
+    }
   }
   return fit;
 }

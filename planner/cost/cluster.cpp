@@ -37,7 +37,9 @@ Rates rates_of(const DeviceFigures& device, const Constants& constants, Precisio
 Profile profile_of(const Cluster& cluster, Precision precision) {
   constexpr int64_t context_bytes = 600 * mebibyte;
   int ranks = 0;
-  for (const NodeGroup& group : cluster) ranks += group.count * group.usable_devices();
+  for (const NodeGroup& group : cluster) {
+    ranks += group.count * group.usable_devices();
+  }
   Profile profile;
   for (const NodeGroup& group : cluster) {
     const Constants& constants = group.constants;

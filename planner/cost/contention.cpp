@@ -5,24 +5,34 @@
 namespace braid {
 
 void ContentionClock::start(int task, double seconds, const Load& load) {
-  if (load.empty()) return alone_.emplace(now_ + seconds, task);
+  if (load.empty()) {
+    return alone_.emplace(now_ + seconds, task);
+  }
   catch_up();
   shared_.push_back({task, &load, seconds, 0});
-  for (const auto& [resource, share] : load) asked_[resource] += share;
+  for (const auto& [resource, share] : load) {
+    asked_[resource] += share;
+  }
 }
 
 std::optional<int> ContentionClock::finish_next() {
-  if (!first_shared_) share_out();
+  if (!first_shared_) {
+    share_out();
+  }
   if (first_shared_ && (alone_.empty() || first_shared_->first < alone_.top().first)) {
     const auto [end, index] = *first_shared_;
     now_ = end;
     catch_up();
     const Shared ended = shared_[index];
     shared_.erase(shared_.begin() + index);
-    for (const auto& [resource, share] : *ended.load) asked_[resource] -= share;
+    for (const auto& [resource, share] : *ended.load) {
+      asked_[resource] -= share;
+    }
     return ended.task;
   }
-  if (alone_.empty()) return std::nullopt;
+  if (alone_.empty()) {
+    return std::nullopt;
+  }
   const auto [end, task] = alone_.top();
   alone_.pop();
   now_ = end;
@@ -30,7 +40,9 @@ std::optional<int> ContentionClock::finish_next() {
 }
 
 void ContentionClock::catch_up() {
-  for (Shared& task : shared_) task.left = std::max(0.0, task.left - task.speed * (now_ - reckoned_));
+  for (Shared& task : shared_) {
+    task.left = std::max(0.0, task.left - task.speed * (now_ - reckoned_));
+  }
   reckoned_ = now_;
   first_shared_.reset();
 }
@@ -39,10 +51,14 @@ void ContentionClock::share_out() {
   for (int index = 0; index < std::ssize(shared_); ++index) {
     Shared& task = shared_[index];
     double crowding = 1;
-    for (const Demand& demand : *task.load) crowding = std::max(crowding, asked_[demand.resource]);
+    for (const Demand& demand : *task.load) {
+      crowding = std::max(crowding, asked_[demand.resource]);
+    }
     task.speed = 1 / crowding;
     const double end = reckoned_ + task.left * crowding;
-    if (!first_shared_ || end < first_shared_->first) first_shared_ = {end, index};
+    if (!first_shared_ || end < first_shared_->first) {
+      first_shared_ = {end, index};
+    }
   }
 }
 

@@ -54,10 +54,16 @@ const DeviceFigures* find_device(const std::string& name) {
   for (const std::string& word : split_at(name, " -_")) {
     const std::string part = plain_name(word);
     const auto is_noise = [&](const char* noise) { return part.starts_with(noise); };
-    if (std::ranges::none_of(std::array{"nvidia", "geforce", "tesla", "sxm", "hbm"}, is_noise)) plain += part;
+    if (std::ranges::none_of(std::array{"nvidia", "geforce", "tesla", "sxm", "hbm"}, is_noise)) {
+      plain += part;
+    }
   }
-  if (plain.ends_with("gb")) plain.resize(plain.size() - 2);
-  if (other_names.contains(plain)) plain = other_names.at(plain);
+  if (plain.ends_with("gb")) {
+    plain.resize(plain.size() - 2);
+  }
+  if (other_names.contains(plain)) {
+    plain = other_names.at(plain);
+  }
   const auto found = std::ranges::find(catalogue(), plain,
                                        [](const DeviceFigures& device) { return plain_name(device.name); });
   return found != catalogue().end() ? &*found : nullptr;

@@ -41,27 +41,47 @@ class MemoryWalk {
  private:
   void run_block(const Action& action) {
     const BlockDescription& block = blocks_[workload_.kind_of(action.block)];
-    if (action.op == Op::recompute) now_.activations -= block.input_bytes;
-    if (action.op != Op::backward) now_.activations += block.saved_bytes;
+    if (action.op == Op::recompute) {
+      now_.activations -= block.input_bytes;
+    }
+    if (action.op != Op::backward) {
+      now_.activations += block.saved_bytes;
+    }
     note_peak(block.scratch_bytes +
               (action.postpones ? std::max<int64_t>(0, block.postponed_bytes - block.saved_bytes) : 0));
-    if (action.op == Op::forward_no_save) now_.activations += block.input_bytes - block.saved_bytes;
-    if (action.op == Op::backward) now_.activations -= block.saved_bytes;
-    if (action.postpones) now_.activations += block.postponed_bytes;
+    if (action.op == Op::forward_no_save) {
+      now_.activations += block.input_bytes - block.saved_bytes;
+    }
+    if (action.op == Op::backward) {
+      now_.activations -= block.saved_bytes;
+    }
+    if (action.postpones) {
+      now_.activations += block.postponed_bytes;
+    }
   }
 
   void note_peak(int64_t scratch_bytes) {
     MemoryUse during = now_;
     during.activations += scratch_bytes;
-    if (during.total() > peak_.total()) peak_ = during;
+    if (during.total() > peak_.total()) {
+      peak_ = during;
+    }
   }
 
   void manage(const Action& action) {
     const int64_t size = action.bucket >= 0 ? layout_.size_of(action.bucket) : 0;
-    if (zero_ == 3 && action.op == Op::gather) now_.weights += size * workload_.working_bytes();
-    if (action.op == Op::release) now_.weights -= size * workload_.working_bytes();
-    if (zero_ >= 2 && action.op == Op::open_gradient) now_.gradients += size * workload_.master_bytes();
-    if (action.op == Op::close_gradient) now_.gradients -= size * workload_.master_bytes();
+    if (zero_ == 3 && action.op == Op::gather) {
+      now_.weights += size * workload_.working_bytes();
+    }
+    if (action.op == Op::release) {
+      now_.weights -= size * workload_.working_bytes();
+    }
+    if (zero_ >= 2 && action.op == Op::open_gradient) {
+      now_.gradients += size * workload_.master_bytes();
+    }
+    if (action.op == Op::close_gradient) {
+      now_.gradients -= size * workload_.master_bytes();
+    }
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
       for (const PipelineTransfer& hop : action.hops) {
@@ -131,7 +151,9 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
     const int64_t share = topology.share_of(replica_class, plan, workload.batch());
     for (int stage = 0; stage < plan.pipeline; ++stage) {
       const auto [entry, is_new] = walked.try_emplace({stage, share});
-      if (is_new) entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
+      if (is_new) {
+        entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
+      }
       const DeviceProfile& device = profile.devices[topology.tensor_group(replica_class, stage).tightest];
       MemoryUse& use = slots.emplace_back(entry->second);
       use.process = device.process_bytes;
@@ -149,7 +171,9 @@ int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
 
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
   MemoryUse fullest{.limit = profile.device_of(0).memory_bytes};
-  if (same_layout(from, to)) return fullest;
+  if (same_layout(from, to)) {
+    return fullest;
+  }
   const Layout source(workload.spec(), from);
   const Layout target(workload.spec(), to);
   const auto held = [](const Layout& layout, int stage, int bucket) {
@@ -160,7 +184,9 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     const int old_stage = from.place_of(rank).stage;
     const int new_stage = to.place_of(rank).stage;
-    if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) continue;
+    if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) {
+      continue;
+    }
     int64_t elements = resident_fields(workload, from) * source.held_elements(old_stage);
     int64_t peak = 0;
     for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
@@ -168,7 +194,9 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
       const int64_t after = held(target, new_stage, bucket);
       // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
       for (int field = 0; field < fields; ++field) {
-        if (field >= resident_fields(workload, from)) elements += before;
+        if (field >= resident_fields(workload, from)) {
+          elements += before;
+        }
         peak = std::max(peak, elements + after + (before + after));
         elements += (field < resident_fields(workload, to) ? after : 0) - before;
       }
@@ -177,7 +205,9 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
     const MemoryUse use{.buffers = bytes + allocator_slack(bytes),
                         .process = profile.device_of(rank).process_bytes,
                         .limit = profile.device_of(rank).memory_bytes};
-    if (use.fullness() > fullest.fullness()) fullest = use;
+    if (use.fullness() > fullest.fullness()) {
+      fullest = use;
+    }
   }
   return fullest;
 }

@@ -39,9 +39,15 @@ std::pair<const Measurement*, const Measurement*> neighbours(const std::vector<M
   const Measurement* above = nullptr;
   for (const Measurement& measured : all) {
     const int64_t samples = measured.shape.samples;
-    if (measured.shape.tensor.parts != degree) continue;
-    if (samples <= shape.samples && (below == nullptr || samples > below->shape.samples)) below = &measured;
-    if (samples >= shape.samples && (above == nullptr || samples < above->shape.samples)) above = &measured;
+    if (measured.shape.tensor.parts != degree) {
+      continue;
+    }
+    if (samples <= shape.samples && (below == nullptr || samples > below->shape.samples)) {
+      below = &measured;
+    }
+    if (samples >= shape.samples && (above == nullptr || samples < above->shape.samples)) {
+      above = &measured;
+    }
   }
   return {below != nullptr ? below : above, above != nullptr ? above : below};
 }
@@ -73,18 +79,24 @@ Profile Profile::lagging(const std::vector<double>& lags) const {
   std::map<std::pair<int, double>, int> numbers;
   for (int rank = 0; rank < rank_count(); ++rank) {
     const auto [number, is_new] = numbers.try_emplace({ranks[rank].device, lags[rank]}, numbers.size());
-    if (is_new) slowed.devices.emplace_back(device_of(rank)).slowdown *= lags[rank];
+    if (is_new) {
+      slowed.devices.emplace_back(device_of(rank)).slowdown *= lags[rank];
+    }
     slowed.ranks[rank].device = number->second;
   }
   return slowed;
 }
 
 double Profile::crowding(int rank) const {
-  if (cores.empty()) return 1;
+  if (cores.empty()) {
+    return 1;
+  }
   const int machine = node_of(rank).machine;
   double threads = 0;
   for (int other = 0; other < rank_count(); ++other) {
-    if (node_of(other).machine == machine) threads += device_of(other).threads;
+    if (node_of(other).machine == machine) {
+      threads += device_of(other).threads;
+    }
   }
   return std::max(1.0, threads / cores[machine]);
 }

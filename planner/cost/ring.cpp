@@ -10,14 +10,18 @@ namespace {
 constexpr double network_bytes_per_core = 1.5e9;
 
 void add_demand(Load& load, int resource, double share) {
-  if (load.empty() || load.back().resource != resource) load.push_back({resource, 0});
+  if (load.empty() || load.back().resource != resource) {
+    load.push_back({resource, 0});
+  }
   load.back().share += share;
 }
 
 Load totals_of(Load parts) {
   std::ranges::sort(parts);
   Load totals;
-  for (const auto& [resource, share] : parts) add_demand(totals, resource, share);
+  for (const auto& [resource, share] : parts) {
+    add_demand(totals, resource, share);
+  }
   return totals;
 }
 
@@ -29,7 +33,9 @@ void add_cores(Load& load, const Profile& profile, int rank, double cores) {
 // Follows the first `hops` hops of each group.
 Ring follow(const Profile& profile, std::span<const int> ranks, int size, int hops) {
   Ring ring{.size = size};
-  if (size == 1) return ring;
+  if (size == 1) {
+    return ring;
+  }
   double rate = std::numeric_limits<double>::infinity();
   Load exits;
   for (size_t first = 0; first < ranks.size(); first += size) {
@@ -41,20 +47,28 @@ Ring follow(const Profile& profile, std::span<const int> ranks, int size, int ho
       const LinkSpeed& in = from == to ? out : profile.nodes[to].network;
       latency += std::max(out.latency, in.latency);
       rate = std::min({rate, out.bytes_per_second, in.bytes_per_second});
-      if (from != to) add_demand(exits, from, 1 / out.bytes_per_second);
+      if (from != to) {
+        add_demand(exits, from, 1 / out.bytes_per_second);
+      }
     }
     ring.latency = std::max(ring.latency, latency);
   }
 
   ring.load = totals_of(std::move(exits));
   ring.leaves_node = !ring.load.empty();
-  for (const Demand& exit : ring.load) rate = std::min(rate, 1 / exit.share);
-  for (Demand& exit : ring.load) exit.share *= rate;
+  for (const Demand& exit : ring.load) {
+    rate = std::min(rate, 1 / exit.share);
+  }
+  for (Demand& exit : ring.load) {
+    exit.share *= rate;
+  }
   ring.seconds_per_byte = 1 / rate;
   if (!profile.cores.empty()) {
     ring.uses_cores = !ring.leaves_node;
     const double cores = ring.uses_cores ? 1 : std::min(1.0, rate / network_bytes_per_core);
-    for (const int rank : ranks) add_cores(ring.load, profile, rank, cores * hops / size);
+    for (const int rank : ranks) {
+      add_cores(ring.load, profile, rank, cores * hops / size);
+    }
     ring.load = totals_of(std::move(ring.load));
   }
   return ring;
@@ -63,7 +77,9 @@ Ring follow(const Profile& profile, std::span<const int> ranks, int size, int ho
 }  // namespace
 
 double Ring::seconds(const Profile& profile, Collective collective) const {
-  if (size == 1) return 0;
+  if (size == 1) {
+    return 0;
+  }
   const auto measured = profile.collectives.find(route(collective.kind));
   const Profile::Excess excess = measured != profile.collectives.end() ? measured->second : Profile::Excess();
   const double trips = collective.kind == CollectiveKind::exchange     ? 1
@@ -81,8 +97,12 @@ Ring hop_of(const Profile& profile, std::span<const int> ranks) { return follow(
 
 Load compute_load(const Profile& profile, std::span<const int> ranks) {
   Load load;
-  if (profile.cores.empty()) return load;
-  for (const int rank : ranks) add_cores(load, profile, rank, profile.device_of(rank).threads);
+  if (profile.cores.empty()) {
+    return load;
+  }
+  for (const int rank : ranks) {
+    add_cores(load, profile, rank, profile.device_of(rank).threads);
+  }
   return totals_of(std::move(load));
 }
 

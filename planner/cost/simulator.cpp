@@ -50,8 +50,12 @@ class Simulation {
   }
 
   TimeUse run() {
-    for (int worker = 0; worker < std::ssize(workers_); ++worker) proceed(worker);
-    while (const auto task = agenda_.finish_next()) finish(tasks_[*task]);
+    for (int worker = 0; worker < std::ssize(workers_); ++worker) {
+      proceed(worker);
+    }
+    while (const auto task = agenda_.finish_next()) {
+      finish(tasks_[*task]);
+    }
     if (std::ranges::any_of(workers_,
                             [&](const Worker& worker) { return worker.next < actions_of(worker).size(); })) {
       throw failure("the simulated program is stuck");
@@ -63,7 +67,9 @@ class Simulation {
     for (Worker& worker : workers_) {
       worker.time.parts[stages_ > 1 ? TimeUse::pipeline : TimeUse::data] += gradients_done - worker.since;
       const double seconds = update_seconds(worker);
-      if (records_) worker.spans.push_back({Stream::compute, "update", gradients_done, seconds});
+      if (records_) {
+        worker.spans.push_back({Stream::compute, "update", gradients_done, seconds});
+      }
       longest_update = std::max(longest_update, seconds);
     }
     TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
@@ -123,11 +129,15 @@ class Simulation {
     if (task.kind == Task::compute) {
       Worker& worker = workers_[task.worker];
       worker.is_computing = false;
-      if (worker.done == 1) end_action(worker);
+      if (worker.done == 1) {
+        end_action(worker);
+      }
       proceed(task.worker);
     } else if (task.kind == Task::hop) {
       for (const int end : {task.worker, task.peer}) {
-        if (--workers_[end].hops_left == 0) end_transfers({end});
+        if (--workers_[end].hops_left == 0) {
+          end_transfers({end});
+        }
       }
     } else {
       end_transfers(members_of(task.worker));
@@ -139,13 +149,17 @@ class Simulation {
     Worker& worker = workers_[index];
     while (!worker.is_computing && worker.next < actions_of(worker).size()) {
       const Action& action = actions_of(worker)[worker.next];
-      if (action.op == Op::await && !worker.has_ended[action.transfer]) return;
+      if (action.op == Op::await && !worker.has_ended[action.transfer]) {
+        return;
+      }
       const double seconds = seconds_of(worker, action);
       if (seconds > 0) {
         // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
         const bool is_held_up =
             runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
-        if (is_held_up && worker.done > 0) return;
+        if (is_held_up && worker.done > 0) {
+          return;
+        }
         const double from = std::exchange(worker.done, is_held_up ? before_first_collective : 1);
         worker.is_computing = true;
         start({Task::compute, index, 0}, (worker.done - from) * seconds,
@@ -155,7 +169,9 @@ class Simulation {
       }
       if (starts_transfer(action.op)) {
         worker.queue.push_back(&action);
-        if (worker.transfer() == &action) open_transfer(index);
+        if (worker.transfer() == &action) {
+          open_transfer(index);
+        }
       }
     }
   }
@@ -163,10 +179,14 @@ class Simulation {
   double seconds_of(const Worker& worker, const Action& action) const {
     if (runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
-      if (action.postpones) return block.backward_without_weights();
+      if (action.postpones) {
+        return block.backward_without_weights();
+      }
       return action.op == Op::backward ? block.backward() : block.forward();
     }
-    if (action.op == Op::weight_gradient) return block_of(worker, action).compute.weights;
+    if (action.op == Op::weight_gradient) {
+      return block_of(worker, action).compute.weights;
+    }
     // A gradient buffer is zeroed, a rank's range of it is added up, and under ZeRO-3 its weights are copied
     // in.
     const bool copies = action.op == Op::gather && layout_.plan().zero == 3;
@@ -177,8 +197,9 @@ class Simulation {
     const double seconds =
         elements == 0 ? 0
                       : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
-    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::reduce_across_replicas)
+    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::reduce_across_replicas) {
       return seconds;
+    }
     const DeviceProfile& device =
         profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).tightest];
     return seconds + device.rates.interference *
@@ -219,13 +240,17 @@ class Simulation {
     const double since = std::exchange(worker.since, agenda_.now());
     double seconds = agenda_.now() - since;
     worker.done = 0;
-    if (seconds == 0) return;
+    if (seconds == 0) {
+      return;
+    }
     TimeUse::Part part = TimeUse::data;
     const Action* subject = &action;
     if (action.op == Op::await) {
       subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(),
                               [&](const Action* other) { return other->transfer == action.transfer; });
-      if (subject->op == Op::exchange || subject->op == Op::reduce_tied_gradients) part = TimeUse::pipeline;
+      if (subject->op == Op::exchange || subject->op == Op::reduce_tied_gradients) {
+        part = TimeUse::pipeline;
+      }
     }
     if (records_) {
       const std::string name = (subject != &action ? "wait: " : "") + to_string(*subject, workload_.spec());
@@ -274,8 +299,12 @@ class Simulation {
     const Action& action = *worker.transfer();
     worker.front_since = agenda_.now();
     worker.hops_left = action.hops.size();
-    for (const PipelineTransfer& hop : action.hops) open_hop(index, hop);
-    if (action.op == Op::exchange) return;
+    for (const PipelineTransfer& hop : action.hops) {
+      open_hop(index, hop);
+    }
+    if (action.op == Op::exchange) {
+      return;
+    }
     const bool all_are_there = std::ranges::all_of(members_of(index), [&](int member) {
       const Action* theirs = workers_[member].transfer();
       return workers_[member].front_since >= 0 && theirs != nullptr &&
@@ -283,7 +312,9 @@ class Simulation {
                   ? theirs->op == Op::reduce_tied_gradients && theirs->bucket == action.bucket
                   : theirs == &action);
     });
-    if (!all_are_there) return;
+    if (!all_are_there) {
+      return;
+    }
     const Ring& ring = ring_for(worker, action);
     start({Task::collective, index, 0}, ring.seconds(profile_, bucket_collective(layout_, action)),
           ring.load);
@@ -326,7 +357,9 @@ class Simulation {
       }
     }
     for (const int index : members) {
-      if (workers_[index].transfer() != nullptr) open_transfer(index);
+      if (workers_[index].transfer() != nullptr) {
+        open_transfer(index);
+      }
       proceed(index);
     }
   }
@@ -357,7 +390,9 @@ TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTo
   const int stages = layout.plan().pipeline;
   const int few = layout.plan().rounds() > 1 ? 2 * stages : stages + 1;
   const int more = few + std::max(2, stages);
-  if (count <= few + more) return with(count);
+  if (count <= few + more) {
+    return with(count);
+  }
   TimeUse time = with(few);
   const TimeUse longer = with(more);
   for (size_t part = 0; part < time.parts.size(); ++part) {

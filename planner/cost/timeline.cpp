@@ -45,7 +45,9 @@ void add_process(std::string& text, int rank, const std::string& name, const std
 
 std::string trace_text(const std::vector<Timeline>& timelines) {
   size_t events = 0;
-  for (const auto& [ranks, spans] : timelines) events += ranks.size() * spans.size();
+  for (const auto& [ranks, spans] : timelines) {
+    events += ranks.size() * spans.size();
+  }
   std::string text;
   for (const auto& [ranks, spans] : timelines) {
     if (events > most_events && ranks.size() > 1) {
@@ -53,7 +55,9 @@ std::string trace_text(const std::vector<Timeline>& timelines) {
                   spans);
       continue;
     }
-    for (const int rank : ranks) add_process(text, rank, fmt::format("rank {}", rank), spans);
+    for (const int rank : ranks) {
+      add_process(text, rank, fmt::format("rank {}", rank), spans);
+    }
   }
   text.erase(text.find_last_not_of(",\n") + 1);
   return "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n" + text + "\n]}\n";

@@ -18,7 +18,9 @@ class Seats {
  public:
   Seats(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
     for (const Range run : std::exchange(plan_.rank_order, {})) {
-      for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) order_.push_back(rank);
+      for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) {
+        order_.push_back(rank);
+      }
     }
   }
 
@@ -32,7 +34,9 @@ class Seats {
     ranks.reserve(replicas.size() * plan_.tensor * stages.size());
     for (const int replica : replicas) {
       for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-        for (const int stage : stages) ranks.push_back(at({stage, replica, tensor}));
+        for (const int stage : stages) {
+          ranks.push_back(at({stage, replica, tensor}));
+        }
       }
     }
     return ranks;
@@ -41,7 +45,9 @@ class Seats {
   std::vector<int> data_groups(int stage) const {
     std::vector<int> ranks;
     for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-      for (int replica = 0; replica < plan_.data; ++replica) ranks.push_back(at({stage, replica, tensor}));
+      for (int replica = 0; replica < plan_.data; ++replica) {
+        ranks.push_back(at({stage, replica, tensor}));
+      }
     }
     return ranks;
   }
@@ -65,7 +71,9 @@ class Seats {
     for (int replica = 0; replica < plan_.data; ++replica) {
       const auto [number, is_new] =
           numbers.try_emplace(merges ? likeness(replica) : replica, replica_classes.size());
-      if (is_new) replica_classes.emplace_back();
+      if (is_new) {
+        replica_classes.emplace_back();
+      }
       replica_classes[number->second].push_back(replica);
     }
     return replica_classes;
@@ -100,7 +108,9 @@ TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& rank
                            .activation_memory = plan.activation_memory()};
   for (const int rank : ranks) {
     const int device = profile.ranks[rank].device;
-    if (std::ranges::count(tensor_group.devices, device) == 0) tensor_group.devices.push_back(device);
+    if (std::ranges::count(tensor_group.devices, device) == 0) {
+      tensor_group.devices.push_back(device);
+    }
   }
   tensor_group.tightest = std::ranges::min(tensor_group.devices, {}, [&](int device) {
     return profile.devices[device].memory_bytes - profile.devices[device].process_bytes;
@@ -118,7 +128,9 @@ int merge_resources(const std::vector<Load*>& loads) {
   std::vector<Load> users;  // By resource. Here a demand names its load instead.
   for (int user = 0; user < std::ssize(loads); ++user) {
     for (const auto& [resource, share] : std::exchange(*loads[user], {})) {
-      if (resource >= std::ssize(users)) users.resize(resource + 1);
+      if (resource >= std::ssize(users)) {
+        users.resize(resource + 1);
+      }
       users[resource].push_back({user, share});
     }
   }
@@ -129,7 +141,9 @@ int merge_resources(const std::vector<Load*>& loads) {
   std::ranges::sort(users);
   users.erase(std::ranges::unique(users).begin(), users.end());
   for (int resource = 0; resource < std::ssize(users); ++resource) {
-    for (const auto& [user, share] : users[resource]) loads[user]->push_back({resource, share});
+    for (const auto& [user, share] : users[resource]) {
+      loads[user]->push_back({resource, share});
+    }
   }
   return static_cast<int>(users.size());
 }
@@ -137,7 +151,9 @@ int merge_resources(const std::vector<Load*>& loads) {
 BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profile,
                                  const TensorGroup& tensor_group, int kind, int64_t samples) {
   BlockSeconds seconds;
-  if (samples == 0) return seconds;
+  if (samples == 0) {
+    return seconds;
+  }
   const BlockDescription& block =
       workload.describe(samples, tensor_group.ring.size, tensor_group.activation_memory)[kind];
   for (const int device : tensor_group.devices) {
@@ -179,7 +195,9 @@ std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile&
   std::vector<BlockSeconds> kinds(workload.kind_count());
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     kinds[kind] = whole_block_seconds(workload, profile, tensor_group, kind, fewer);
-    if (part == 0) continue;
+    if (part == 0) {
+      continue;
+    }
     const BlockSeconds more = whole_block_seconds(workload, profile, tensor_group, kind, fewer + 1);
     kinds[kind] = {mix(kinds[kind].compute, more.compute), mix(kinds[kind].tensor, more.tensor)};
   }
@@ -205,29 +223,43 @@ PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
           tensor_groups, [&](const TensorGroup& s) { return are_alike(s, tensor_group); });
       StageSlot& slot = slots.emplace_back(
           StageSlot{static_cast<int>(known - tensor_groups.begin()), compute_load(profile, ranks)});
-      if (known == tensor_groups.end()) tensor_groups.push_back(std::move(tensor_group));
+      if (known == tensor_groups.end()) {
+        tensor_groups.push_back(std::move(tensor_group));
+      }
       const auto hop_to = [&](int other) {
         return hop_of(profile, seats.of(replicas, {stage, other % plan.pipeline}));
       };
-      if (stage < last || plan.rounds() > 1) slot.forward = hop_to(stage + 1);
-      if (stage > 0 || plan.rounds() > 1) slot.backward = hop_to(stage + last);
+      if (stage < last || plan.rounds() > 1) {
+        slot.forward = hop_to(stage + 1);
+      }
+      if (stage > 0 || plan.rounds() > 1) {
+        slot.backward = hop_to(stage + last);
+      }
     }
   }
   for (int stage = 0; stage <= last; ++stage) {
     data.push_back(ring_of(profile, seats.data_groups(stage), plan.shard_degree()));
-    if (plan.replicate_degree() > 1)
+    if (plan.replicate_degree() > 1) {
       merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.replicate_degree()));
+    }
   }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
-  if (last > 0) tie = ring_of(profile, seats.of(replicas, {0, last}), 2);
+  if (last > 0) {
+    tie = ring_of(profile, seats.of(replicas, {0, last}), 2);
+  }
   tie.load.clear();
 
   std::vector<Load*> loads;
-  for (StageSlot& slot : slots)
+  for (StageSlot& slot : slots) {
     loads.insert(loads.end(), {&slot.cores, &slot.forward.load, &slot.backward.load});
-  for (Ring& ring : data) loads.push_back(&ring.load);
-  for (Ring& ring : merges) loads.push_back(&ring.load);
+  }
+  for (Ring& ring : data) {
+    loads.push_back(&ring.load);
+  }
+  for (Ring& ring : merges) {
+    loads.push_back(&ring.load);
+  }
   resources = merge_resources(loads);
 
   const std::vector<int> working = plan.working_ranks();
@@ -235,7 +267,9 @@ PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
       ring_of(profile, working, plan.ranks()).seconds(profile, {CollectiveKind::all_gather, 0});
   std::vector<bool> is_counted(profile.nodes.size());
   for (const int rank : working) {
-    if (is_counted[profile.ranks[rank].node]) continue;
+    if (is_counted[profile.ranks[rank].node]) {
+      continue;
+    }
     is_counted[profile.ranks[rank].node] = true;
     price_per_hour += profile.node_of(rank).price_per_hour;
     ++nodes;
@@ -245,20 +279,26 @@ PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
 double PlanTopology::hop_seconds(const Profile& profile, int replica_class, int stage, bool backward,
                                  int64_t bytes, int64_t joined_bytes) const {
   const Ring& hop = backward ? slot(replica_class, stage).backward : slot(replica_class, stage).forward;
-  if (bytes == 0 || hop.size == 1) return 0;
+  if (bytes == 0 || hop.size == 1) {
+    return 0;
+  }
   const auto stages = static_cast<int>(data.size());
   const TensorGroup& receivers = tensor_group(replica_class, (stage + (backward ? stages - 1 : 1)) % stages);
   const double sending = hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.ring.size});
-  if (joined_bytes == 0) return sending;
+  if (joined_bytes == 0) {
+    return sending;
+  }
   return sending + receivers.ring.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
 }
 
 int64_t PlanTopology::share_of(int replica_class, const Plan& plan, int64_t batch) const {
-  if (plan.replica_batches.empty())
+  if (plan.replica_batches.empty()) {
     return plan.samples_of(replica_classes[replica_class].front(), batch).size();
+  }
   int64_t most = 0;
-  for (const int replica : replica_classes[replica_class])
+  for (const int replica : replica_classes[replica_class]) {
     most = std::max(most, plan.replica_batches[replica]);
+  }
   return most;
 }
 

@@ -10,18 +10,26 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
   std::map<std::string, int> numbers;
   for (int block = 0; block < spec.block_count(); ++block) {
     const auto [number, is_new] = numbers.try_emplace(spec.blocks[block].kind, kind_count());
-    if (is_new) examples_.push_back(block);
+    if (is_new) {
+      examples_.push_back(block);
+    }
     kinds_.push_back(number->second);
-    for (const int bucket : spec.blocks[block].buckets) users_[bucket].push_back(block);
+    for (const int bucket : spec.blocks[block].buckets) {
+      users_[bucket].push_back(block);
+    }
     live_bytes_.push_back(spec.live_bytes(block));
-    if (!spec.divides_across(block)) continue;
+    if (!spec.divides_across(block)) {
+      continue;
+    }
     const ValueSpec& stream = spec.blocks[block].outputs.front();
     divided_bytes_[block] = element_count(stream.sample_shape) * element_bytes(spec.precision);
   }
   live_bytes_.push_back(0);
   for (int kind = 0; kind < kind_count(); ++kind) {
     std::vector<int>& counts = before_.emplace_back(1, 0);
-    for (const int other : kinds_) counts.push_back(counts.back() + (other == kind ? 1 : 0));
+    for (const int other : kinds_) {
+      counts.push_back(counts.back() + (other == kind ? 1 : 0));
+    }
   }
 }
 
@@ -46,14 +54,20 @@ int64_t Workload::elements(Range blocks, int tensor) const {
       counts.before.push_back(counts.before.back());
       for (const int bucket : block.buckets) {
         const int64_t size = bucket_elements(*spec_, bucket, {0, tensor});
-        if (users_[bucket].size() > 1) counts.tied[bucket] = size;
-        if (users_[bucket].size() == 1) counts.before.back() += size;
+        if (users_[bucket].size() > 1) {
+          counts.tied[bucket] = size;
+        }
+        if (users_[bucket].size() == 1) {
+          counts.before.back() += size;
+        }
       }
     }
   }
   int64_t total = counts.before[blocks.end] - counts.before[blocks.begin];
   for (const auto& [bucket, size] : counts.tied) {
-    if (std::ranges::any_of(users_[bucket], [&](int block) { return blocks.contains(block); })) total += size;
+    if (std::ranges::any_of(users_[bucket], [&](int block) { return blocks.contains(block); })) {
+      total += size;
+    }
   }
   return total;
 }

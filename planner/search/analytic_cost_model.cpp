@@ -27,7 +27,9 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
     replica_class.seconds.resize(topology.tensor_groups.size());
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
       std::vector<BlockSeconds>& seconds = replica_class.seconds[topology.slot(index, stage).tensor_group];
-      if (!seconds.empty()) continue;
+      if (!seconds.empty()) {
+        continue;
+      }
       seconds = block_seconds(workload, profile, topology.tensor_group(index, stage),
                               static_cast<double>(share) / count_);
     }
@@ -36,7 +38,9 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
 
 std::pair<int64_t, int64_t> AnalyticCostModel::recompute_bounds(int stage, Range blocks) const {
   const Range layers = layers_among(blocks, workload_.spec().block_count());
-  if (!constraints_.stage_recompute && !constraints_.recompute) return {0, layers.size()};
+  if (!constraints_.stage_recompute && !constraints_.recompute) {
+    return {0, layers.size()};
+  }
   const int64_t pinned = constraints_.stage_recompute
                              ? constraints_.stage_recompute->at(stage)
                              : recomputed_count(layers, constraints_.recompute.value_or(0));
@@ -93,8 +97,12 @@ double AnalyticCostModel::fullness(int stage, Range blocks, int64_t recomputed) 
 
 std::optional<int64_t> AnalyticCostModel::least_recompute(int stage, Range blocks) const {
   auto [fails, fits] = recompute_bounds(stage, blocks);
-  if (fullness(stage, blocks, fails) <= 1) return fails;
-  if (fails == fits || fullness(stage, blocks, fits) > 1) return std::nullopt;
+  if (fullness(stage, blocks, fails) <= 1) {
+    return fails;
+  }
+  if (fails == fits || fullness(stage, blocks, fits) > 1) {
+    return std::nullopt;
+  }
   while (fits - fails > 1) {
     const int64_t middle = (fits + fails) / 2;
     (fullness(stage, blocks, middle) <= 1 ? fits : fails) = middle;
@@ -160,7 +168,9 @@ double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) 
   // The other schedules leave at least so much of each of 1F1B's waits.
   const double left = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
   double trip = 0;
-  for (const StageSeconds& stage : stages) trip += stage.pass + 2 * stage.hop;
+  for (const StageSeconds& stage : stages) {
+    trip += stage.pass + 2 * stage.hop;
+  }
   double longest = 0;
   double lead = 0;
   double update = 0;
@@ -182,7 +192,9 @@ double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) 
 std::optional<double> AnalyticCostModel::ideal_seconds() const {
   const Range all{0, workload_.spec().block_count()};
   const int last = plan_.pipeline - 1;
-  if (fullness(last, {all.end - 1, all.end}, 0) > 1) return std::nullopt;
+  if (fullness(last, {all.end - 1, all.end}, 0) > 1) {
+    return std::nullopt;
+  }
   // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
   // once.
   const std::vector<BlockDescription>& kinds = *replica_classes_.front().blocks;
@@ -195,7 +207,9 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
   }
   const auto inputs =
       static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].input_bytes; }));
-  if (room < inputs) return std::nullopt;
+  if (room < inputs) {
+    return std::nullopt;
+  }
   // Stages that are equally fast keep about half the pipeline's micro-batches in flight.
   const double in_flight = std::max(1.0, 0.45 * std::min(count_, plan_.pipeline));
   const auto saved =
@@ -226,7 +240,9 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
 std::optional<std::vector<int>> AnalyticCostModel::fastest_cuts() const {
   Cuts cuts = balanced_cuts(workload_.spec().block_count(), plan_.pipeline, [&](int stage, Range blocks) {
     const auto recomputed = least_recompute(stage, blocks);
-    if (!recomputed) return std::numeric_limits<double>::infinity();
+    if (!recomputed) {
+      return std::numeric_limits<double>::infinity();
+    }
     double longest = 0;
     for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
       const StageSeconds own = pace(replica_class, stage, blocks, *recomputed);
@@ -262,7 +278,9 @@ std::optional<AnalyticCostModel::Draft> AnalyticCostModel::draft(const std::vect
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
     blocks = {blocks.end, blocks.end + cuts[stage]};
     const auto recomputed = least_recompute(stage, blocks);
-    if (!recomputed) return std::nullopt;
+    if (!recomputed) {
+      return std::nullopt;
+    }
     counts.push_back(static_cast<int>(*recomputed));
     for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
       paces[replica_class].push_back(pace(replica_class, stage, blocks, *recomputed));
@@ -271,8 +289,9 @@ std::optional<AnalyticCostModel::Draft> AnalyticCostModel::draft(const std::vect
   Draft draft{plan_};
   draft.plan.stage_blocks = cuts;
   constraints_.set_recompute(draft.plan, counts);
-  for (const std::vector<StageSeconds>& replica_class : paces)
+  for (const std::vector<StageSeconds>& replica_class : paces) {
     draft.seconds = std::max(draft.seconds, step_seconds(replica_class));
+  }
   return draft;
 }
 

@@ -28,7 +28,9 @@ double Goal::overrun(double step_seconds, double price_per_hour) const {
 double Goal::score(double step_seconds, double price_per_hour) const {
   constexpr double beyond_any_score = 1e100;
   const double over = overrun(step_seconds, price_per_hour);
-  if (over > 1) return beyond_any_score * over;
+  if (over > 1) {
+    return beyond_any_score * over;
+  }
   constexpr double next_to_nothing = 1e-9;  // Among plans that are free, the fastest wins.
   return least_cost ? step_seconds * std::max(price_per_hour, next_to_nothing) : step_seconds;
 }

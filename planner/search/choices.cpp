@@ -41,7 +41,9 @@ Choices::Choices(const Workload& workload, const Profile& profile, const PlanCon
     speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
   }
   const double fastest = std::ranges::max(speeds_);
-  for (double& speed : speeds_) speed /= fastest;
+  for (double& speed : speeds_) {
+    speed /= fastest;
+  }
 
   list_orders();
   if (ranks) {
@@ -68,7 +70,9 @@ void Choices::list_orders() {
       std::ranges::copy_if(by_node, std::back_inserter(order),
                            [&](int rank) { return profile_.ranks[rank].device == device; });
     }
-    if (std::ranges::count(orders_, order) == 0) orders_.push_back(std::move(order));
+    if (std::ranges::count(orders_, order) == 0) {
+      orders_.push_back(std::move(order));
+    }
   };
   if (devices.size() <= few_devices) {
     do {
@@ -91,7 +95,9 @@ void Choices::list_all_degrees() {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        if (!constraints_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) continue;
+        if (!constraints_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) {
+          continue;
+        }
         degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});
       }
     }
@@ -104,7 +110,9 @@ std::vector<int> Choices::replica_counts(int group) const {
   const int most = profile_.rank_count() / group;
   const int pinned = constraints_.replica_batches ? static_cast<int>(constraints_.replica_batches->size())
                                                   : constraints_.data.value_or(0);
-  if (pinned > 0) return pinned <= most ? std::vector{pinned} : std::vector<int>();
+  if (pinned > 0) {
+    return pinned <= most ? std::vector{pinned} : std::vector<int>();
+  }
   std::vector<int> counts{most};
   for (int data = most; data > 0; --data) {
     if (data > few_replicas) {
@@ -115,13 +123,17 @@ std::vector<int> Choices::replica_counts(int group) const {
         continue;
       }
     }
-    if (data < most) counts.push_back(data);
+    if (data < most) {
+      counts.push_back(data);
+    }
   }
   for (size_t device = 0; device < profile_.devices.size() && most > few_replicas && orders_.size() > 1;
        ++device) {
     const auto data = static_cast<int>(
         std::ranges::count(profile_.ranks, static_cast<int>(device), &Profile::Rank::device) / group);
-    if (data > 0 && std::ranges::count(counts, data) == 0) counts.push_back(data);
+    if (data > 0 && std::ranges::count(counts, data) == 0) {
+      counts.push_back(data);
+    }
   }
   return counts;
 }
@@ -133,9 +145,13 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
   } else {
     for (const std::vector<int>& order : orders_) {
       std::vector<Range> runs = runs_of({order.begin(), order.begin() + degrees.ranks()});
-      if (std::ranges::count(orders, runs) == 0) orders.push_back(std::move(runs));
+      if (std::ranges::count(orders, runs) == 0) {
+        orders.push_back(std::move(runs));
+      }
       // Among replicas alone, order makes no difference.
-      if (degrees.data == profile_.rank_count()) break;
+      if (degrees.data == profile_.rank_count()) {
+        break;
+      }
     }
   }
   const bool packing_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
@@ -149,7 +165,9 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
                      .rank_order = order,
                      .sample_group = workload_.spec().sample_group});
     constraints_.set_options(plans.back());
-    if (constraints_.rank_order || !packing_matters) continue;
+    if (constraints_.rank_order || !packing_matters) {
+      continue;
+    }
     plans.push_back(plans.back());
     plans.back().rank_order = RankOrder::pipeline_first;
   }
@@ -157,8 +175,12 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
 }
 
 std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTopology& topology) const {
-  if (constraints_.replica_batches) return {*constraints_.replica_batches};
-  if (is_one_plan_ || topology.channel_count() == 1 || topology.tensor_groups.size() == 1) return {{}};
+  if (constraints_.replica_batches) {
+    return {*constraints_.replica_batches};
+  }
+  if (is_one_plan_ || topology.channel_count() == 1 || topology.tensor_groups.size() == 1) {
+    return {{}};
+  }
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
   std::vector<double> seconds;
   seconds.reserve(topology.tensor_groups.size());
@@ -172,8 +194,9 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
       return seconds[topology.slot(replica_class, stage).tensor_group];
     };
     double least = seconds_of(0);
-    for (int replica_class = 1; replica_class < topology.channel_count(); ++replica_class)
+    for (int replica_class = 1; replica_class < topology.channel_count(); ++replica_class) {
       least = std::min(least, seconds_of(replica_class));
+    }
     for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
       for (const int replica : topology.replica_classes[replica_class]) {
         speeds[replica] = std::min(speeds[replica], least / seconds_of(replica_class));
@@ -192,7 +215,9 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
 }
 
 std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
-  if (constraints_.micro_batch) return {*constraints_.micro_batch};
+  if (constraints_.micro_batch) {
+    return {*constraints_.micro_batch};
+  }
   const int64_t share = ceil_div(plan.largest_share(workload_.batch()), plan.sample_group);
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
@@ -201,18 +226,26 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
       sizes.push_back(size);
     }
   }
-  for (int64_t& size : sizes) size *= plan.sample_group;
+  for (int64_t& size : sizes) {
+    size *= plan.sample_group;
+  }
   return sizes;
 }
 
 std::vector<int> Choices::zero_stages(const Plan& plan) const {
-  if (constraints_.zero) return {*constraints_.zero};
-  if (plan.zero_group > 0 && plan.zero_group < plan.data) return {1, 2, 3};
+  if (constraints_.zero) {
+    return {*constraints_.zero};
+  }
+  if (plan.zero_group > 0 && plan.zero_group < plan.data) {
+    return {1, 2, 3};
+  }
   return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 
 std::optional<std::vector<int>> Choices::fixed_cuts(const Plan& plan) const {
-  if (constraints_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) return constraints_.stage_blocks;
+  if (constraints_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) {
+    return constraints_.stage_blocks;
+  }
   return even_stage_blocks(workload_.spec(), plan.pipeline);
 }
 

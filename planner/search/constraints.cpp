@@ -23,7 +23,9 @@ void check_against_model(const ModelSpec& spec, const PlanConstraints& constrain
     throw bad_input("{} is {}, but {}; use {} or fewer", constraints.subject("pipeline"),
                     constraints.pipeline.value_or(0), blocks, spec.block_count());
   }
-  if (!constraints.stage_blocks) return;
+  if (!constraints.stage_blocks) {
+    return;
+  }
   const std::vector<int>& counts = *constraints.stage_blocks;
   if (std::accumulate(counts.begin(), counts.end(), int64_t{0}) != spec.block_count()) {
     throw bad_input("{} is {}, but {}; make them add up to that", constraints.subject("stage_blocks"), counts,
@@ -36,7 +38,9 @@ void check_against_model(const ModelSpec& spec, const PlanConstraints& constrain
 }
 
 void check_recompute(const ModelSpec& spec, const PlanConstraints& constraints) {
-  if (!constraints.stage_recompute) return;
+  if (!constraints.stage_recompute) {
+    return;
+  }
   const std::vector<int>& counts = *constraints.stage_recompute;
   const std::string found = fmt::format("{} is {}", constraints.subject("stage_recompute"), counts);
   if (!constraints.stage_blocks || constraints.stage_blocks->size() != counts.size()) {
@@ -59,7 +63,9 @@ void check_recompute(const ModelSpec& spec, const PlanConstraints& constraints) 
 }
 
 void check_shares(int64_t batch, const PlanConstraints& constraints) {
-  if (!constraints.replica_batches) return;
+  if (!constraints.replica_batches) {
+    return;
+  }
   const std::vector<int64_t>& shares = *constraints.replica_batches;
   const std::string found = fmt::format("{} is {}", constraints.subject("replica_batches"), shares);
   if (std::accumulate(shares.begin(), shares.end(), int64_t{0}) != batch) {
@@ -77,7 +83,9 @@ bool zero_group_suits(const PlanConstraints& constraints, int replicas) {
 }
 
 void check_zero_group(const PlanConstraints& constraints) {
-  if (!constraints.data || zero_group_suits(constraints, *constraints.data)) return;
+  if (!constraints.data || zero_group_suits(constraints, *constraints.data)) {
+    return;
+  }
   throw bad_input("{} is {}, but the plan has {}; give a number that divides them, or 0 for all",
                   constraints.subject("zero_group"), constraints.zero_group.value_or(0),
                   counted(*constraints.data, "replica"));
@@ -90,10 +98,14 @@ void check_groups(int64_t group, int64_t batch, const PlanConstraints& constrain
     throw bad_input("{} is {}, but {}; raise the one, or lower the other", constraints.subject("micro_batch"),
                     *constraints.micro_batch, rule);
   }
-  if (!constraints.replica_batches) return;
+  if (!constraints.replica_batches) {
+    return;
+  }
   Plan shared{.replica_batches = *constraints.replica_batches, .sample_group = group};
   shared.keep_groups_whole();
-  if (shared.replica_batches == *constraints.replica_batches) return;
+  if (shared.replica_batches == *constraints.replica_batches) {
+    return;
+  }
   throw bad_input("{} is {}, but {}; give whole groups, such as {}", constraints.subject("replica_batches"),
                   *constraints.replica_batches, rule, shared.replica_batches);
 }
@@ -123,12 +135,18 @@ Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int 
     pinned.push_back(fmt::format("{} is {}", constraints.subject(key), value));
     product *= degree;
   };
-  if (constraints.data) note("data", *constraints.data, *constraints.data);
+  if (constraints.data) {
+    note("data", *constraints.data, *constraints.data);
+  }
   if (constraints.replica_batches && !constraints.data) {
     note("replica_batches", *constraints.replica_batches, std::ssize(*constraints.replica_batches));
   }
-  if (constraints.tensor) note("tensor", *constraints.tensor, *constraints.tensor);
-  if (constraints.pipeline) note("pipeline", *constraints.pipeline, *constraints.pipeline);
+  if (constraints.tensor) {
+    note("tensor", *constraints.tensor, *constraints.tensor);
+  }
+  if (constraints.pipeline) {
+    note("pipeline", *constraints.pipeline, *constraints.pipeline);
+  }
   if (constraints.stage_blocks && !constraints.pipeline) {
     note("stage_blocks", *constraints.stage_blocks, std::ssize(*constraints.stage_blocks));
   }
@@ -174,14 +192,20 @@ PlanConstraints PlanConstraints::over(const PlanConstraints& earlier) const {
   };
   inherit(&PlanConstraints::zero, &PlanConstraints::micro_batch, &PlanConstraints::memory_limit,
           &PlanConstraints::offload, &PlanConstraints::schedule);
-  if (merged.schedule == Schedule::interleaved) inherit(&PlanConstraints::virtual_stages);
-  if (!stage_recompute) inherit(&PlanConstraints::recompute);
+  if (merged.schedule == Schedule::interleaved) {
+    inherit(&PlanConstraints::virtual_stages);
+  }
+  if (!stage_recompute) {
+    inherit(&PlanConstraints::recompute);
+  }
   if (!data && !tensor && !pipeline && !stage_blocks) {
     inherit(&PlanConstraints::data, &PlanConstraints::tensor, &PlanConstraints::pipeline,
             &PlanConstraints::stage_blocks, &PlanConstraints::replica_batches, &PlanConstraints::rank_order,
             &PlanConstraints::rank_order, &PlanConstraints::zero_group, &PlanConstraints::sequence_parallel,
             &PlanConstraints::selective_recompute);
-    if (!recompute) inherit(&PlanConstraints::stage_recompute);
+    if (!recompute) {
+      inherit(&PlanConstraints::stage_recompute);
+    }
   }
   merged.subjects.insert(earlier.subjects.begin(), earlier.subjects.end());
   return merged;
@@ -215,7 +239,9 @@ void PlanConstraints::set_options(Plan& plan) const {
 }
 
 void PlanConstraints::set_recompute(Plan& plan, const std::vector<int>& counts) const {
-  if (!recompute) return plan.recompute_by_stage(counts);
+  if (!recompute) {
+    return plan.recompute_by_stage(counts);
+  }
   plan.recompute = *recompute;
   plan.stage_recompute = stage_recompute.value_or(std::vector<int>());
 }
@@ -237,7 +263,9 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints&
                       .tensor = tensor,
                       .pipeline = pipeline,
                       .sample_group = spec.sample_group};
-      if (plan.ranks() == ranks && constraints.allows(plan)) plans.push_back(plan);
+      if (plan.ranks() == ranks && constraints.allows(plan)) {
+        plans.push_back(plan);
+      }
     }
   }
   return plans;

@@ -20,10 +20,16 @@ Cuts fill(int blocks, int stages, const std::function<double(int, Range)>& cost,
       const int count = (fits + fails) / 2;
       const double asked = cost(stage, {end - count, end});
       (asked <= bound ? fits : fails) = count;
-      if (asked <= bound) price = asked;
-      if (asked > bound) next_bound = std::min(next_bound, asked);
+      if (asked <= bound) {
+        price = asked;
+      }
+      if (asked > bound) {
+        next_bound = std::min(next_bound, asked);
+      }
     }
-    if (fits == 0 || (stage == 0 && fits < end)) return {{}, next_bound};
+    if (fits == 0 || (stage == 0 && fits < end)) {
+      return {{}, next_bound};
+    }
     cuts.counts[stage] = fits;
     cuts.dearest = std::max(cuts.dearest, price);
   }
@@ -42,7 +48,9 @@ void extend(std::vector<std::vector<int>>& all, std::vector<int>& counts, int bl
 
 Cuts balanced_cuts(int blocks, int stages, const std::function<double(int, Range)>& cost) {
   Cuts best = fill(blocks, stages, cost, std::numeric_limits<double>::max());
-  if (best.counts.empty()) return {{}, infinity};
+  if (best.counts.empty()) {
+    return {{}, infinity};
+  }
   for (double least = 0; least < 0.999 * best.dearest;) {
     Cuts tried = fill(blocks, stages, cost, (least + best.dearest) / 2);
     if (tried.counts.empty()) {
@@ -56,10 +64,14 @@ Cuts balanced_cuts(int blocks, int stages, const std::function<double(int, Range
 
 std::vector<std::vector<int>> all_cuts(int blocks, int stages, int most) {
   double ways = 1;
-  for (int cut = 1; cut < stages; ++cut) ways = ways * (blocks - cut) / cut;
+  for (int cut = 1; cut < stages; ++cut) {
+    ways = ways * (blocks - cut) / cut;
+  }
   std::vector<std::vector<int>> all;
   std::vector<int> counts;
-  if (std::round(ways) <= most) extend(all, counts, blocks, stages);
+  if (std::round(ways) <= most) {
+    extend(all, counts, blocks, stages);
+  }
   return all;
 }
 

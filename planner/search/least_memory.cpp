@@ -61,7 +61,9 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
   std::ranges::sort(rooms, std::greater<>());
   std::vector<std::pair<double, Choices::Degrees>> degrees;
   for (const Choices::Degrees& choice : choices.degrees()) {
-    if (!choice.is_widest && !is_mixed) continue;
+    if (!choice.is_widest && !is_mixed) {
+      continue;
+    }
     degrees.emplace_back(
         static_cast<double>(likely_bytes(problem, choice)) / static_cast<double>(rooms[choice.ranks() - 1]),
         choice);
@@ -72,7 +74,9 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
   std::vector<Guess> guesses;
   for (const auto& [fullness, choice] : degrees) {
     for (Plan& plan : choices.placements(choice)) {
-      if (!problem.vary || problem.vary(plan)) guess_leanest(guesses, problem, choices, plan);
+      if (!problem.vary || problem.vary(plan)) {
+        guess_leanest(guesses, problem, choices, plan);
+      }
     }
   }
   std::ranges::stable_sort(guesses, {}, &Guess::first);
@@ -82,7 +86,9 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
                                    Layout(problem.workload.spec(), plan));
     fullness = std::ranges::max(slots, {}, &MemoryUse::fullness).fullness();
   }
-  if (guesses.empty()) return std::nullopt;
+  if (guesses.empty()) {
+    return std::nullopt;
+  }
   return price(problem.workload, problem.profile, std::ranges::min(guesses, {}, &Guess::first).second);
 }
 

@@ -27,7 +27,9 @@ class SampleSeconds {
     const auto samples =
         static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min(most, past_all_overheads))));
     const auto known = known_.find({tensor, samples});
-    if (known != known_.end()) return known->second;
+    if (known != known_.end()) {
+      return known->second;
+    }
     double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
     const bool leaves_node = tensor > largest_node_;
     TensorGroup tensor_group{
@@ -54,7 +56,9 @@ template <class Order>
 std::vector<double> best_totals(std::vector<double> values, Order order) {
   std::ranges::sort(values, order);
   std::vector<double> totals{0};
-  for (const double value : values) totals.push_back(totals.back() + value);
+  for (const double value : values) {
+    totals.push_back(totals.back() + value);
+  }
   return totals;
 }
 
@@ -65,7 +69,9 @@ bool might_fit(const Workload& workload, const PlanConstraints& constraints, con
                   .zero = constraints.zero.value_or(3),
                   .offload = constraints.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  if (lasting_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) return false;
+  if (lasting_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
+    return false;
+  }
   const ActivationMemoryOptions thriftiest{
       .sequence_parallel = degrees.tensor > 1 && constraints.sequence_parallel.value_or(true),
       .selective_recompute = constraints.selective_recompute.value_or(true)};
@@ -73,7 +79,9 @@ bool might_fit(const Workload& workload, const PlanConstraints& constraints, con
     return workload.describe(1, degrees.tensor, activation_memory)[kind].scratch_bytes > room;
   };
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
-    if (overflows(kind, {}) && overflows(kind, thriftiest)) return false;
+    if (overflows(kind, {}) && overflows(kind, thriftiest)) {
+      return false;
+    }
   }
   return true;
 }
@@ -83,7 +91,9 @@ bool might_fit(const Workload& workload, const PlanConstraints& constraints, con
 std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& choices) {
   const Profile& profile = problem.profile;
   std::vector<int> node_sizes(profile.nodes.size());
-  for (const Profile::Rank& rank : profile.ranks) ++node_sizes[rank.node];
+  for (const Profile::Rank& rank : profile.ranks) {
+    ++node_sizes[rank.node];
+  }
   std::vector<double> speeds;
   std::vector<double> prices;
   int64_t room = 0;
@@ -98,7 +108,9 @@ std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& ch
   SampleSeconds sample_seconds(problem.workload, profile);
   std::vector<LowerBound> prospects;
   for (const Choices::Degrees& degrees : choices.degrees()) {
-    if (!might_fit(problem.workload, problem.constraints, degrees, room)) continue;
+    if (!might_fit(problem.workload, problem.constraints, degrees, room)) {
+      continue;
+    }
     const int64_t batch = problem.workload.batch();
     const int64_t share = ceil_div(batch, degrees.data);
     const double samples =

@@ -29,15 +29,21 @@ bool recompute_selectively(Plan& plan) { return plan.selective_recompute = true;
 bool shard_within_nodes(Plan& plan, const Profile& profile) {
   const auto node_of = [&](int replica) { return profile.ranks[plan.rank_at({0, replica, 0})].node; };
   int group = 1;
-  while (group < plan.data && node_of(group) == node_of(0)) ++group;
-  if (group == 1 || group == plan.data || plan.data % group != 0) return false;
+  while (group < plan.data && node_of(group) == node_of(0)) {
+    ++group;
+  }
+  if (group == 1 || group == plan.data || plan.data % group != 0) {
+    return false;
+  }
   plan.zero_group = group;
   return true;
 }
 
 Option on_schedule(Schedule schedule, int virtual_stages, int layers) {
   return [=](Plan& plan) {
-    if (plan.pipeline == 1 || (virtual_stages > 1 && plan.pipeline * virtual_stages > layers)) return false;
+    if (plan.pipeline == 1 || (virtual_stages > 1 && plan.pipeline * virtual_stages > layers)) {
+      return false;
+    }
     plan.schedule = schedule;
     plan.virtual_stages = virtual_stages;
     return true;
@@ -48,14 +54,20 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   const PlanConstraints& constraints = problem.constraints;
   const ModelSpec& spec = problem.workload.spec();
   std::vector<Option> options;
-  if (!constraints.sequence_parallel && has_layers(spec)) options.emplace_back(divide_positions);
-  if (!constraints.selective_recompute && is_short_of_memory) options.emplace_back(recompute_selectively);
+  if (!constraints.sequence_parallel && has_layers(spec)) {
+    options.emplace_back(divide_positions);
+  }
+  if (!constraints.selective_recompute && is_short_of_memory) {
+    options.emplace_back(recompute_selectively);
+  }
   if (!constraints.zero_group && constraints.zero != 0 && problem.profile.nodes.size() > 1) {
     options.emplace_back(
         [&profile = problem.profile](Plan& plan) { return shard_within_nodes(plan, profile); });
   }
   const int layers = spec.block_count() - 2;
-  if (!constraints.schedule) options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
+  if (!constraints.schedule) {
+    options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
+  }
   if (constraints.schedule.value_or(Schedule::interleaved) == Schedule::interleaved &&
       !constraints.virtual_stages) {
     for (int rounds = constraints.schedule ? 3 : 2; rounds <= 4; ++rounds) {
@@ -75,7 +87,9 @@ bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goa
   const Plan best = found.empty() ? Plan() : found.front().plan;
   const double best_score = found.empty() ? 0 : score(found.front());
   for (Candidate& candidate : more) {
-    if (score(candidate) < best_score && score(candidate) >= (1 - least_gain) * best_score) continue;
+    if (score(candidate) < best_score && score(candidate) >= (1 - least_gain) * best_score) {
+      continue;
+    }
     const auto rival = std::ranges::find(found, family(candidate), family);
     if (rival == found.end()) {
       found.push_back(std::move(candidate));
@@ -91,7 +105,9 @@ bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goa
 }  // namespace
 
 std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count) {
-  if (is_one_plan(problem)) return found;
+  if (is_one_plan(problem)) {
+    return found;
+  }
   const bool is_short_of_memory = found.empty() || std::ranges::any_of(found, [](const Candidate& candidate) {
                                     return candidate.plan.recompute > 0 || candidate.fullest.fullness() > 0.5;
                                   });
@@ -100,26 +116,38 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
     Problem varied = problem;
     varied.effort *= option_effort;
     varied.vary = [&](Plan& plan) {
-      for (const Option& earlier : adopted) earlier(plan);
+      for (const Option& earlier : adopted) {
+        earlier(plan);
+      }
       return option(plan);
     };
-    if (found.size() == count) varied.score_to_beat = problem.goal.score(found.back());
+    if (found.size() == count) {
+      varied.score_to_beat = problem.goal.score(found.back());
+    }
     std::vector<Candidate> more = best_plans(varied, count);
     std::erase_if(more, [&](const Candidate& candidate) {
       return problem.goal.score(candidate) > (1 - least_gain) * varied.score_to_beat;
     });
-    if (merge(found, std::move(more), problem.goal, count) || found.empty()) adopted.push_back(option);
+    if (merge(found, std::move(more), problem.goal, count) || found.empty()) {
+      adopted.push_back(option);
+    }
   }
   return found;
 }
 
 std::optional<Candidate> leanest_with_options(const Problem& problem) {
   std::optional<Candidate> plain = leanest_plan(problem);
-  if (!plain || plain->fits() || is_one_plan(problem)) return plain;
+  if (!plain || plain->fits() || is_one_plan(problem)) {
+    return plain;
+  }
   Problem varied = problem;
   varied.vary = [&](Plan& plan) {
-    if (!problem.constraints.sequence_parallel && has_layers(problem.workload.spec())) divide_positions(plan);
-    if (!problem.constraints.selective_recompute) recompute_selectively(plan);
+    if (!problem.constraints.sequence_parallel && has_layers(problem.workload.spec())) {
+      divide_positions(plan);
+    }
+    if (!problem.constraints.selective_recompute) {
+      recompute_selectively(plan);
+    }
     return true;
   };
   const std::optional<Candidate> thrifty = leanest_plan(varied);

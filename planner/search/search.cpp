@@ -45,7 +45,9 @@ class Search {
     }
     std::vector<Candidate> best;
     best.reserve(found_.size());
-    for (auto& [family, candidate] : found_) best.push_back(std::move(candidate));
+    for (auto& [family, candidate] : found_) {
+      best.push_back(std::move(candidate));
+    }
     std::ranges::stable_sort(best, {},
                              [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
     best.resize(std::min(best.size(), count_));
@@ -99,7 +101,9 @@ class Search {
   }
 
   void add(SearchNode lead) {
-    if (!is_promising(lead)) return;
+    if (!is_promising(lead)) {
+      return;
+    }
     lead.priority = priority_of(lead);
     leads_.push_back(std::move(lead));
     std::ranges::push_heap(leads_, std::greater<>(), &SearchNode::priority);
@@ -107,8 +111,12 @@ class Search {
 
   void follow(SearchNode lead) {
     const bool is_draft = !lead.plan.stage_blocks.empty();
-    if (!may_spend(is_draft ? Phase::walk : Phase::cut) || !is_promising(lead)) return;
-    if (priority_of(lead) > lead.priority) return add(std::move(lead));
+    if (!may_spend(is_draft ? Phase::walk : Phase::cut) || !is_promising(lead)) {
+      return;
+    }
+    if (priority_of(lead) > lead.priority) {
+      return add(std::move(lead));
+    }
     is_draft ? walk(std::move(lead)) : cut(lead);
   }
 
@@ -118,7 +126,9 @@ class Search {
 
   void outline(const Choices::Degrees& degrees) {
     for (Plan& plan : choices_.placements(degrees)) {
-      if (problem_.vary && !problem_.vary(plan)) continue;
+      if (problem_.vary && !problem_.vary(plan)) {
+        continue;
+      }
       plan.zero = choices_.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
       const auto topology = std::make_shared<const PlanTopology>(problem_.profile, plan);
       spend(Phase::outline, 10 + 0.12 * plan.ranks() + static_cast<double>(topology->slots.size()));
@@ -138,15 +148,21 @@ class Search {
         const std::optional<double> seconds = outline_of(lead).ideal_seconds();
         spend(Phase::outline, 1.5 + 0.25 * static_cast<double>(lead.topology->slots.size()));
         any_fits |= seconds.has_value();
-        if (seconds) add({lead.plan, lead.topology, *seconds});
+        if (seconds) {
+          add({lead.plan, lead.topology, *seconds});
+        }
       }
-      if (!any_fits) return;
+      if (!any_fits) {
+        return;
+      }
     }
   }
 
   void cut(const SearchNode& lead) {
     const AnalyticCostModel outline = outline_of(lead);
-    if (const auto fixed = choices_.fixed_cuts(lead.plan)) return add_draft(lead, outline, *fixed);
+    if (const auto fixed = choices_.fixed_cuts(lead.plan)) {
+      return add_draft(lead, outline, *fixed);
+    }
     std::vector<std::vector<int>> cuts =
         all_cuts(workload_.spec().block_count(), lead.plan.pipeline, few_cuts);
     if (cuts.empty()) {
@@ -156,7 +172,9 @@ class Search {
         cuts.push_back(*fastest);
       }
     }
-    for (const std::vector<int>& counts : cuts) add_draft(lead, outline, counts);
+    for (const std::vector<int>& counts : cuts) {
+      add_draft(lead, outline, counts);
+    }
   }
 
   void add_draft(const SearchNode& lead, const AnalyticCostModel& outline, const std::vector<int>& cuts) {
@@ -168,13 +186,17 @@ class Search {
 
   void walk(SearchNode lead) {
     const Plan& plan = lead.plan;
-    if (!walked_.insert(to_string(plan)).second) return;
+    if (!walked_.insert(to_string(plan)).second) {
+      return;
+    }
     const double passes = workload_.spec().block_count() * (plan.effective_zero() >= 2 ? 3 : 1) +
                           4.0 * plan.pipeline * plan.rounds();
     const Layout layout(workload_.spec(), plan);
     const std::vector<MemoryUse> slots = step_memory(workload_, problem_.profile, *lead.topology, layout);
     spend(Phase::walk, 20 + 0.3 * passes * plan.micro_batches_to_peak(workload_.batch()));
-    if (!std::ranges::all_of(slots, &MemoryUse::fits)) return slim(std::move(lead), slots);
+    if (!std::ranges::all_of(slots, &MemoryUse::fits)) {
+      return slim(std::move(lead), slots);
+    }
 
     Candidate candidate = price(workload_, problem_.profile, *lead.topology, layout, slots);
     spend(Phase::walk, (0.25 + 0.2 * lead.topology->channel_count()) * passes *
@@ -182,7 +204,9 @@ class Search {
     const double disappointment = std::max(1.0, candidate.seconds() / lead.seconds);
     double& least = disappointments_.try_emplace(kin_of(plan), disappointment).first->second;
     least = std::min(least, disappointment);
-    if (keep(std::move(candidate))) add_neighbours(lead);
+    if (keep(std::move(candidate))) {
+      add_neighbours(lead);
+    }
   }
 
   // The closed form has counted too little memory. Stages that are over recompute one more layer, and if any
@@ -219,13 +243,19 @@ class Search {
     const double score = problem_.goal.score(candidate);
     const auto [entry, is_new] = found_.try_emplace(family_of(candidate.plan), candidate);
     // Of two that differ only by rounding, the earlier is the plainer.
-    if (!is_new && score > problem_.goal.score(entry->second) * (1 - 1e-9)) return false;
+    if (!is_new && score > problem_.goal.score(entry->second) * (1 - 1e-9)) {
+      return false;
+    }
     entry->second = std::move(candidate);
     std::vector<double> scores;
     scores.reserve(found_.size());
-    for (const auto& [family, other] : found_) scores.push_back(problem_.goal.score(other));
+    for (const auto& [family, other] : found_) {
+      scores.push_back(problem_.goal.score(other));
+    }
     std::ranges::sort(scores);
-    if (scores.size() >= count_) threshold_ = std::min(threshold_, scores[count_ - 1]);
+    if (scores.size() >= count_) {
+      threshold_ = std::min(threshold_, scores[count_ - 1]);
+    }
     return score == scores.front();
   }
 
@@ -239,14 +269,20 @@ class Search {
           std::vector<int> cuts = plan.stage_blocks;
           cuts[stage - 1] += moved;
           cuts[stage] -= moved;
-          if (std::ranges::count(cuts, 0) == 0) add_draft(lead, outline, cuts);
+          if (std::ranges::count(cuts, 0) == 0) {
+            add_draft(lead, outline, cuts);
+          }
         }
       }
     }
-    if (plan.replica_batches.empty() || problem_.constraints.replica_batches || plan.data > 4) return;
+    if (plan.replica_batches.empty() || problem_.constraints.replica_batches || plan.data > 4) {
+      return;
+    }
     for (int from = 0; from < plan.data; ++from) {
       for (int to = 0; to < plan.data; ++to) {
-        if (from == to || plan.replica_batches[from] < plan.sample_group) continue;
+        if (from == to || plan.replica_batches[from] < plan.sample_group) {
+          continue;
+        }
         SearchNode other{plan, lead.topology};
         other.plan.stage_blocks.clear();
         other.plan.replica_batches[from] -= plan.sample_group;

@@ -74,7 +74,9 @@ std::vector<int> turns_of(const Profile& profile, const std::vector<int>& ranks)
   std::vector<int> seen(profile.cores.size());
   for (const int rank : ranks) {
     turns[rank] = 0;
-    if (profile.cores.empty()) continue;
+    if (profile.cores.empty()) {
+      continue;
+    }
     const int machine = profile.node_of(rank).machine;
     const int at_once =
         std::max(1, static_cast<int>(profile.cores[machine] / profile.device_of(rank).threads));
@@ -92,9 +94,12 @@ std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
     const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(),
                                   planner.constraints().micro_batch.value_or(batch));
     std::set<int64_t>& sizes = shapes[degrees.tensor];
-    for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2)
+    for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2) {
       sizes.insert(size);
-    if (sizes.empty() || most > *sizes.rbegin()) sizes.insert(most);
+    }
+    if (sizes.empty() || most > *sizes.rbegin()) {
+      sizes.insert(most);
+    }
   }
   return shapes;
 }
@@ -125,22 +130,32 @@ class BlockProfiler {
   void try_shapes(int block, int degree, const std::set<int64_t>& sizes, int64_t spare_bytes) {
     for (const int64_t samples : sizes) {
       const BlockShape shape{samples, {0, degree}};
-      if (bytes_to_time(model_.spec(), block, shape) > spare_bytes) return;
+      if (bytes_to_time(model_.spec(), block, shape) > spare_bytes) {
+        return;
+      }
       if (const auto cached = cached_seconds(block, shape)) {
-        if (*cached > long_enough) return;
+        if (*cached > long_enough) {
+          return;
+        }
         continue;
       }
       Probe& probe = probes_.emplace_back(Probe{block, shape});
-      if (!takes_long(run(probe))) continue;
+      if (!takes_long(run(probe))) {
+        continue;
+      }
       // It may have gone on preparing kernels, which takes cuDNN half a second.
-      if (takes_long(time(probe))) return;
+      if (takes_long(time(probe))) {
+        return;
+      }
     }
   }
 
   // Whole sweeps are repeated, so that a slow moment on the machine does not count against one shape.
   void sweep(size_t times) {
     for (Probe& probe : probes_) {
-      if (probe.forward.size() < times) time(probe);
+      if (probe.forward.size() < times) {
+        time(probe);
+      }
     }
   }
 
@@ -151,9 +166,13 @@ class BlockProfiler {
       for (DeviceProfile& device : profile_.devices) {
         std::vector<int> ranks;
         for (int rank = 0; rank < world_.size(); ++rank) {
-          if (turns_[rank] == 0 && profile_.device_of(rank).name == device.name) ranks.push_back(rank);
+          if (turns_[rank] == 0 && profile_.device_of(rank).name == device.name) {
+            ranks.push_back(rank);
+          }
         }
-        if (ranks.empty()) continue;
+        if (ranks.empty()) {
+          continue;
+        }
         const int degree = probe.shape.tensor.parts;
         device.blocks[model_.spec().blocks[probe.block].kind].push_back(
             {probe.shape, {group_seconds(forward, ranks, degree), group_seconds(backward, ranks, degree)}});
@@ -172,7 +191,9 @@ class BlockProfiler {
   std::optional<double> cached_seconds(int block, BlockShape shape) const {
     const auto& blocks = profile_.devices.front().blocks;
     const auto kind = blocks.find(model_.spec().blocks[block].kind);
-    if (kind == blocks.end()) return std::nullopt;
+    if (kind == blocks.end()) {
+      return std::nullopt;
+    }
     for (const auto& [measured, seconds] : kind->second) {
       if (measured.samples == shape.samples && measured.tensor.parts == shape.tensor.parts) {
         return seconds.forward + seconds.backward;
@@ -213,7 +234,9 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
   double hyperparameters = std::numeric_limits<double>::infinity();
   for (int turn = 0; turn < turn_count; ++turn) {
     barrier(world);
-    if (turns[world.rank()] != turn) continue;
+    if (turns[world.rank()] != turn) {
+      continue;
+    }
     Values constants;
     time_block(model, block, shape, constants);
     const Stopwatch running;
@@ -228,9 +251,13 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
     hyperparameters = running.seconds() / runs / (usual.forward + usual.backward);
   }
   std::vector<double> all;
-  for (const std::vector<double>& theirs : gather_numbers(world, {hyperparameters})) all.push_back(theirs[0]);
+  for (const std::vector<double>& theirs : gather_numbers(world, {hyperparameters})) {
+    all.push_back(theirs[0]);
+  }
   const double best = std::ranges::min(all);
-  for (double& each : all) each = std::isinf(each) ? 1 : each / best;
+  for (double& each : all) {
+    each = std::isinf(each) ? 1 : each / best;
+  }
   return all;
 }
 
@@ -248,7 +275,9 @@ void measure_blocks(Profile& profile, const Model& model, const Planner& planner
   for (size_t times = 1; times <= most_sweeps; ++times) {
     const Stopwatch sweeping;
     profiler.sweep(times);
-    if (largest_of(world, {whole.seconds() + sweeping.seconds()})[0] > allowance.seconds) break;
+    if (largest_of(world, {whole.seconds() + sweeping.seconds()})[0] > allowance.seconds) {
+      break;
+    }
   }
   profiler.record();
 }
@@ -260,16 +289,24 @@ std::vector<double> measure_lags(const Profile& profile, const Model& model, con
   std::optional<BlockShape> shape;
   for (const auto& [degree, sizes] : shapes_open_to(planner)) {
     const BlockShape smallest{*sizes.begin(), {0, degree}};
-    if (!shape && bytes_to_time(model.spec(), block, smallest) <= allowance.bytes) shape = smallest;
+    if (!shape && bytes_to_time(model.spec(), block, smallest) <= allowance.bytes) {
+      shape = smallest;
+    }
   }
-  if (!shape || world.size() == 1) return lags;
+  if (!shape || world.size() == 1) {
+    return lags;
+  }
   const std::vector<int> turns = turns_of(profile, allowance.ranks);
   const std::vector<double> first = paces(profile, model, block, *shape, turns, allowance.seconds, world);
-  if (std::ranges::max(first) < least_lag) return lags;
+  if (std::ranges::max(first) < least_lag) {
+    return lags;
+  }
   const std::vector<double> second =
       paces(profile, model, block, *shape, turns, 2 * allowance.seconds, world);
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (std::min(first[rank], second[rank]) >= least_lag) lags[rank] = (first[rank] + 2 * second[rank]) / 3;
+    if (std::min(first[rank], second[rank]) >= least_lag) {
+      lags[rank] = (first[rank] + 2 * second[rank]) / 3;
+    }
   }
   return lags;
 }

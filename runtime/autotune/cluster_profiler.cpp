@@ -65,7 +65,9 @@ ProfilingBudget ClusterProfiler::allow(const Plan& current, double seconds) cons
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
 bool ClusterProfiler::knows_cluster(const Plan& current, double step_seconds) const {
-  if (!job_.start.generation.job_has_begun || !is_measured()) return false;
+  if (!job_.start.generation.job_has_begun || !is_measured()) {
+    return false;
+  }
   return !on_any_rank(world_, step_seconds > least_change * planner(job_.parallel).price(current).seconds());
 }
 
@@ -92,9 +94,13 @@ void ClusterProfiler::measure_updates(const Plan& current, std::optional<double>
   for (DeviceProfile& device : profile_.devices) {
     std::vector<double> times;
     for (int rank = 0; rank < world_.size(); ++rank) {
-      if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) times.push_back(all[rank][0]);
+      if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) {
+        times.push_back(all[rank][0]);
+      }
     }
-    if (times.empty()) continue;
+    if (times.empty()) {
+      continue;
+    }
     if (current.offload) {
       // Beside the copies, the arithmetic takes next to no time.
       device.rates.host_bytes = static_cast<double>(workload_.offload_bytes()) / median(times);
@@ -112,7 +118,9 @@ std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, dou
                    allow(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
   std::vector<std::string> news;
   for (int rank = 0; rank < world_.size(); ++rank) {
-    if (std::max(lags[rank] / lags_[rank], lags_[rank] / lags[rank]) < least_change) continue;
+    if (std::max(lags[rank] / lags_[rank], lags_[rank] / lags[rank]) < least_change) {
+      continue;
+    }
     lags_[rank] = lags[rank];
     news.push_back(lags[rank] > 1
                        ? fmt::format("rank {} runs at {:.0f}% of its speed", rank, 100 / lags[rank])
@@ -137,7 +145,9 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
       }
       return list.dump();
     }));
-    for (const Json& plan : others) plans.push_back(plan_from(plan, workload_.spec()));
+    for (const Json& plan : others) {
+      plans.push_back(plan_from(plan, workload_.spec()));
+    }
     measure_collectives(profile_, plans, model_.device(), allow(current, part_of_budget(step_seconds, 0.12)),
                         world_);
   }

@@ -30,7 +30,9 @@ class TransferTimer {
         world_(world),
         most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
     for (const std::vector<int>& members : groups) {
-      if (std::ranges::count(members, world.rank()) > 0) group_ = world.subgroup(members);
+      if (std::ranges::count(members, world.rank()) > 0) {
+        group_ = world.subgroup(members);
+      }
     }
   }
 
@@ -53,7 +55,9 @@ class TransferTimer {
  private:
   // The median of some transfers, back to back, after one that lines the ranks up.
   double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) const {
-    if (!group_) return 0;
+    if (!group_) {
+      return 0;
+    }
     const at::Tensor data =
         at::zeros({round_up(bytes / 4, group_->size())}, at::device(device_.id()).dtype(at::kFloat));
     const at::Tensor inbox = kind == CollectiveKind::exchange ? data.clone() : data;
@@ -62,15 +66,23 @@ class TransferTimer {
       const auto timer = device_.start_timer();
       start(kind, data, inbox).wait();
       timer->stop();
-      if (repeat > 0) times.push_back(std::max(1e-7, timer->seconds()));
+      if (repeat > 0) {
+        times.push_back(std::max(1e-7, timer->seconds()));
+      }
     }
     return median(times);
   }
 
   Work start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
-    if (kind == CollectiveKind::all_reduce) return group_->all_reduce(data);
-    if (kind == CollectiveKind::reduce_scatter) return group_->reduce_scatter(data);
-    if (kind == CollectiveKind::all_gather) return group_->all_gather(data);
+    if (kind == CollectiveKind::all_reduce) {
+      return group_->all_reduce(data);
+    }
+    if (kind == CollectiveKind::reduce_scatter) {
+      return group_->reduce_scatter(data);
+    }
+    if (kind == CollectiveKind::all_gather) {
+      return group_->all_gather(data);
+    }
     const int size = group_->size();
     return group_->exchange({{(group_->rank() + 1) % size, data}},
                             {{(group_->rank() + size - 1) % size, inbox}});
@@ -95,7 +107,9 @@ LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int
 // A measurement includes the wait for shared cores, which the simulator will add by itself.
 double crowding_of(const Ring& ring) {
   double most = 1;
-  for (const Demand& demand : ring.load) most = std::max(most, demand.share);
+  for (const Demand& demand : ring.load) {
+    most = std::max(most, demand.share);
+  }
   return most;
 }
 
@@ -105,7 +119,9 @@ void even_out(Profile& profile, LinkSpeed NodeProfile::* link) {
   const LinkSpeed usual = nodes[(nodes.size() - 1) / 2].*link;
   for (NodeProfile& node : profile.nodes) {
     const double ratio = (node.*link).bytes_per_second / usual.bytes_per_second;
-    if (std::max(ratio, 1 / ratio) < least_difference) node.*link = usual;
+    if (std::max(ratio, 1 / ratio) < least_difference) {
+      node.*link = usual;
+    }
   }
 }
 
@@ -115,9 +131,15 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
                       Communicator& world) {
   const auto count = static_cast<int>(nodes.size());
   std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
-  for (int node = 0; node + 1 < count; ++node) rounds[node % 2].emplace_back(node, node + 1);
-  if (count > 2) rounds[2].emplace_back(0, count - 1);
-  for (NodeProfile& node : profile.nodes) node.network.bytes_per_second = 0;
+  for (int node = 0; node + 1 < count; ++node) {
+    rounds[node % 2].emplace_back(node, node + 1);
+  }
+  if (count > 2) {
+    rounds[2].emplace_back(0, count - 1);
+  }
+  for (NodeProfile& node : profile.nodes) {
+    node.network.bytes_per_second = 0;
+  }
   for (const auto& meetings : rounds) {
     Groups pairs;
     for (const auto& [a, b] : meetings) {
@@ -150,9 +172,12 @@ std::array<Groups, 3> groups_of(const Plan& plan) {
     }
     for (int tensor = 0; tensor < plan.tensor; ++tensor) {
       for (int replica = 0; replica < plan.data; ++replica) {
-        if (replica % plan.shard_degree() == 0)
+        if (replica % plan.shard_degree() == 0) {
           groups[1].push_back(plan.shard_group({stage, replica, tensor}));
-        if (replica < plan.shard_degree()) groups[2].push_back(plan.copy_group({stage, replica, tensor}));
+        }
+        if (replica < plan.shard_degree()) {
+          groups[2].push_back(plan.copy_group({stage, replica, tensor}));
+        }
       }
     }
   }
@@ -163,7 +188,9 @@ std::array<Groups, 3> groups_of(const Plan& plan) {
 
 void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world) {
   Groups nodes(profile.nodes.size());
-  for (int rank = 0; rank < profile.rank_count(); ++rank) nodes[profile.ranks[rank].node].push_back(rank);
+  for (int rank = 0; rank < profile.rank_count(); ++rank) {
+    nodes[profile.ranks[rank].node].push_back(rank);
+  }
   Groups rings = nodes;
   std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
   if (!rings.empty()) {
@@ -177,7 +204,9 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
     }
     even_out(profile, &NodeProfile::inside);
   }
-  if (nodes.size() > 1) measure_networks(profile, nodes, device, spare_bytes, world);
+  if (nodes.size() > 1) {
+    measure_networks(profile, nodes, device, spare_bytes, world);
+  }
   profile.collectives.clear();
 }
 
@@ -186,7 +215,9 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
   const Stopwatch whole;
   const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;
-    for (const std::vector<int>& group : groups) ranks.insert(ranks.end(), group.begin(), group.end());
+    for (const std::vector<int>& group : groups) {
+      ranks.insert(ranks.end(), group.begin(), group.end());
+    }
     const Ring ring = ring_of(profile, ranks, static_cast<int>(groups.front().size()));
     std::erase_if(kinds, [&](CollectiveKind kind) { return profile.collectives.contains(ring.route(kind)); });
     if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds) {
@@ -207,7 +238,9 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     const std::vector summed{CollectiveKind::all_reduce};
     const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
     measure(tensor_groups, summed);
-    if (plan.sequence_parallel) measure(tensor_groups, halves);
+    if (plan.sequence_parallel) {
+      measure(tensor_groups, halves);
+    }
     measure(shard_groups, plan.zero == 0 ? summed : halves);
     measure(copy_groups, summed);
   }

@@ -37,7 +37,9 @@ class SilentGroup final : public Communicator {
   Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
     std::ranges::copy(receives, std::back_inserter(held_.transfers.emplace_back(sends)));
     return Work([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
-      for (; held.ended < ticket; ++held.ended) held.transfers.pop_front();
+      for (; held.ended < ticket; ++held.ended) {
+        held.transfers.pop_front();
+      }
     });
   }
 
@@ -90,7 +92,9 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
 }  // namespace
 
 bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
-  if (!layout.plan().uses(rank)) return true;
+  if (!layout.plan().uses(rank)) {
+    return true;
+  }
   bool fitted = true;
   try {
     TrainState blank = state != nullptr
@@ -102,7 +106,9 @@ bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, in
   } catch (const c10::OutOfMemoryError&) {
     fitted = false;
   }
-  if (state != nullptr) detach_from_working_weights(state->weights());
+  if (state != nullptr) {
+    detach_from_working_weights(state->weights());
+  }
   model.device().trim_memory();
   return fitted;
 }

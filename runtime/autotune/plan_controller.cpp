@@ -30,7 +30,9 @@ PlanController::PlanController(const Model& model, const Job& job, const Resourc
       world_(world),
       profiler_(model, job, resources, world),
       wants_snapshot_(job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu())) {
-  if (model.device().is_gpu()) spare_host_bytes_ = resources.spare_host_bytes;
+  if (model.device().is_gpu()) {
+    spare_host_bytes_ = resources.spare_host_bytes;
+  }
   plan_ahead();
 }
 
@@ -55,7 +57,9 @@ Decision PlanController::agree(const PlanConstraints& constraints, const std::op
     decision.switch_bytes =
         switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
   }
-  if (wants_snapshot_) count_snapshot(decision, planner);
+  if (wants_snapshot_) {
+    count_snapshot(decision, planner);
+  }
   return decision;
 }
 
@@ -72,7 +76,9 @@ void PlanController::count_snapshot(Decision& decision, const Planner& planner) 
 
 std::vector<Candidate> PlanController::by_preference(const Planner& planner,
                                                      std::vector<Candidate> candidates) const {
-  if (wants_snapshot_ && !spare_host_bytes_) favour_snapshots(planner, candidates);
+  if (wants_snapshot_ && !spare_host_bytes_) {
+    favour_snapshots(planner, candidates);
+  }
   return candidates;
 }
 
@@ -89,7 +95,9 @@ void PlanController::plan_ahead() {
     profile_after_ = steps_.begin + profiled_steps;
   }
   first_ = agree(constraints, {}, [&](const Planner& planner) -> Choice {
-    if (profile_after_) return {safe_start(planner).plan, "a safe start, while the first steps are profiled"};
+    if (profile_after_) {
+      return {safe_start(planner).plan, "a safe start, while the first steps are profiled"};
+    }
     return {by_preference(planner, planner.candidates(wants_snapshot_ ? fallbacks : 1)).front().plan,
             !has_choice               ? "the only plan that keeps [parallel] and fits"
             : profiler_.is_measured() ? "the fastest by an earlier profile"
@@ -118,9 +126,13 @@ void PlanController::plan_ahead() {
 std::optional<double> PlanController::observe(double step_seconds, std::optional<double> update_seconds) {
   if (profile_after_) {
     first_steps_.push_back(step_seconds);
-    if (update_seconds) first_updates_.push_back(*update_seconds);
+    if (update_seconds) {
+      first_updates_.push_back(*update_seconds);
+    }
   }
-  if (std::exchange(is_excused_, false) || !is_watching_) return std::nullopt;
+  if (std::exchange(is_excused_, false) || !is_watching_) {
+    return std::nullopt;
+  }
   const bool was_checked = monitor_.is_checked();
   advice_ = monitor_.observe(step_seconds);
   return !was_checked && monitor_.is_checked() ? std::optional(monitor_.recent_seconds()) : std::nullopt;
@@ -133,10 +145,14 @@ bool PlanController::has_decision_after(int64_t step) const {
 }
 
 Decision PlanController::decide(int64_t step, const Plan& current) {
-  if (const auto replayed = replay_.extract(step)) return replayed.mapped();
+  if (const auto replayed = replay_.extract(step)) {
+    return replayed.mapped();
+  }
   std::erase(proven_, current);
   proven_.push_back(current);
-  if (!profile_after_) return look_again(step, current);
+  if (!profile_after_) {
+    return look_again(step, current);
+  }
 
   profile_after_.reset();
   // Early steps are still preparing kernels and touching memory, so the fastest is the most like later ones.
@@ -178,7 +194,9 @@ Decision PlanController::look_again(int64_t step, const Plan& current) {
   }
 
   const bool moves = decision.choice.plan != current && !goes_back;
-  if (moves && std::ranges::count(proven_, decision.choice.plan) > 0) monitor_.grow_patient();
+  if (moves && std::ranges::count(proven_, decision.choice.plan) > 0) {
+    monitor_.grow_patient();
+  }
   monitor_.restart({moves ? std::optional(seconds) : std::nullopt,
                     moves ? std::optional(decision.choice.seconds()) : std::nullopt,
                     profiler_.has_stragglers(), look_seconds});
@@ -233,10 +251,14 @@ Decision PlanController::retreat(const Decision& failed, int rank, bool state_ha
       [&](const Planner& planner) -> Choice {
         const std::vector<Candidate> leaner = leaner_than(planner, failed.choice);
         std::optional<Candidate> choice = leaner.empty() ? std::nullopt : std::optional(leaner.front());
-        if (state_has_moved) choice = first_reachable(planner, plan, leaner);
+        if (state_has_moved) {
+          choice = first_reachable(planner, plan, leaner);
+        }
         if (!proven_.empty()) {
           const Candidate proven = planner.price(proven_.back());
-          if (!choice || choice->seconds() > proven.seconds()) choice = proven;
+          if (!choice || choice->seconds() > proven.seconds()) {
+            choice = proven;
+          }
         }
         if (choice) {
           return {choice->plan,

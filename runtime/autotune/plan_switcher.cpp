@@ -21,7 +21,9 @@ AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan 
     PlanGroups groups = connect(connected);
     const std::optional<int> rank =
         controller.doubts(connected) ? first_out_of_memory(connected, state) : std::nullopt;
-    if (!rank) return {std::move(connected), std::move(groups)};
+    if (!rank) {
+      return {std::move(connected), std::move(groups)};
+    }
     decision = controller.retreat(decision, *rank, state != nullptr);
   }
 }
@@ -31,7 +33,9 @@ PlanGroups PlanSwitcher::connect(Decision& decision) const {
   const Layout layout(model.spec(), decision.choice.plan);
   const Device& device = *placement.device;
   Communicator& world = *placement.world;
-  if (!device.is_gpu()) return {layout, world};
+  if (!device.is_gpu()) {
+    return {layout, world};
+  }
 
   const int64_t before = device.overhead_bytes();
   PlanGroups groups(layout, world);

@@ -45,7 +45,9 @@ int adopt_device_times(Profile& profile, const Profile& measured) {
         fastest = &other;
       }
     }
-    if (fastest == nullptr) continue;
+    if (fastest == nullptr) {
+      continue;
+    }
     device.rates = fastest->rates;
     device.blocks = fastest->blocks;
     device.slowdown = fastest->slowdown;
@@ -56,7 +58,9 @@ int adopt_device_times(Profile& profile, const Profile& measured) {
 
 CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::string& subject,
                              const Profile& hardware) {
-  if (!folder) return;
+  if (!folder) {
+    return;
+  }
   std::error_code ignored;
   const fs::path program = "/proc/self/exe";
   RandomKey key = RandomKey(fs::file_size(program, ignored))
@@ -79,7 +83,9 @@ std::string CachedProfile::read() const {
 }
 
 std::string CachedProfile::write(const std::string& text) const {
-  if (path_.empty()) return "";
+  if (path_.empty()) {
+    return "";
+  }
   try {
     make_folder(path_.parent_path());
     write_text(path_, text);

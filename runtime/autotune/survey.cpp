@@ -50,7 +50,9 @@ Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
                                                   : cpu_rates(resources, precision),
                                  .memory_bytes = memory,
                                  .threads = on_gpus ? 0 : resources.threads});
-      if (on_gpus) profile.devices.back().spare_host_bytes = std::max<int64_t>(0, resources.spare_host_bytes);
+      if (on_gpus) {
+        profile.devices.back().spare_host_bytes = std::max<int64_t>(0, resources.spare_host_bytes);
+      }
     }
     profile.devices[device].memory_bytes = std::min(profile.devices[device].memory_bytes, memory);
     if (node == std::ssize(profile.nodes)) {
@@ -59,9 +61,13 @@ Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
       if (on_gpus) {
         added.inside = {5e-6, figures_of(resources, rank).link_bandwidth * Constants().link_efficiency};
       }
-      if (on_gpus) added.network.bytes_per_second = 10e9;
+      if (on_gpus) {
+        added.network.bytes_per_second = 10e9;
+      }
     }
-    if (on_gpus) continue;
+    if (on_gpus) {
+      continue;
+    }
     profile.cores.resize(machines.size());
     profile.cores[machine] += resources.cores[rank];
   }

@@ -19,24 +19,32 @@ struct BaseWeights {
 
 std::optional<BaseWeights> base_named_in(const Job& job) {
   const auto path = job.initial_weights ? job.initial_weights : job.model_folder;
-  if (!path) return std::nullopt;
+  if (!path) {
+    return std::nullopt;
+  }
   return BaseWeights{job.initial_weights ? "model.weights" : "model.from",
                      std::filesystem::absolute(*path).lexically_normal()};
 }
 
 std::optional<BaseWeights> base_named_in(const Manifest& saved) {
   for (const char* key : {"model.weights", "model.from"}) {
-    if (saved.job.contains(key)) return BaseWeights{key, saved.job.at(key)};
+    if (saved.job.contains(key)) {
+      return BaseWeights{key, saved.job.at(key)};
+    }
   }
   return std::nullopt;
 }
 
 std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec& spec,
                         const std::vector<std::string>& nodes, Communicator& world) {
-  if (base.key == "model.weights") return SourceCheckpoint(base.path, nodes, world).identity();
+  if (base.key == "model.weights") {
+    return SourceCheckpoint(base.path, nodes, world).identity();
+  }
   std::optional<HuggingFaceWeights> weights;
   together(world, [&] {
-    if (job.hub_model && base == base_named_in(job)) fetch_hub_weights(*job.hub_model);
+    if (job.hub_model && base == base_named_in(job)) {
+      fetch_hub_weights(*job.hub_model);
+    }
     weights.emplace(base.path, job.model, spec);
   });
   return weights ? identity_of(*weights, spec, world) : "";
@@ -78,7 +86,9 @@ std::string require_same_base(const Job& job, const Manifest& saved, const std::
                               Communicator& world) {
   const std::optional<BaseWeights> named = base_named_in(job);
   const std::optional<BaseWeights> original = base_named_in(saved);
-  if (!named || job.start.generation.job_has_begun) return saved.base_weights;
+  if (!named || job.start.generation.job_has_begun) {
+    return saved.base_weights;
+  }
   const bool has_moved = broadcast_text(world, 0, named == original ? "" : "moved") == "moved";
   if (!has_moved && (on_any_rank(world, is_expected_to_change(*named)) || saved.base_weights.empty())) {
     return saved.base_weights;
@@ -96,9 +106,15 @@ std::string require_same_base(const Job& job, const Manifest& saved, const std::
   std::string now =
       must_be_usable ? identity_at(*named, job, spec, nodes, world) : identity_if_usable(*named);
   std::string before = saved.base_weights;
-  if (before.empty() && original) before = identity_if_usable(*original);
-  if (now.empty()) return before;
-  if (now == before || (before.empty() && original)) return now;
+  if (before.empty() && original) {
+    before = identity_if_usable(*original);
+  }
+  if (now.empty()) {
+    return before;
+  }
+  if (now == before || (before.empty() && original)) {
+    return now;
+  }
   const std::string then = original ? "what was then in " + original->path : "other weights";
   throw AgreedError(
       ExitStatus::bad_input,

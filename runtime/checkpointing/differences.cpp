@@ -61,7 +61,9 @@ bool checksums_differ(const Manifest& saved, const Manifest& now) {
 std::string describe_checksums(const Manifest& manifest) {
   std::vector<std::string> sums;
   for (const Manifest::Source& source : manifest.sources) {
-    if (!source.checksum.empty()) sums.push_back(fmt::format("{:.12}", source.checksum));
+    if (!source.checksum.empty()) {
+      sums.push_back(fmt::format("{:.12}", source.checksum));
+    }
   }
   return fmt::to_string(fmt::join(sums, " and "));
 }
@@ -77,7 +79,9 @@ std::string describe_data(const Manifest& manifest) {
 
 std::string describe_weights(const Manifest& manifest) {
   double count = 0;
-  for (const auto& [name, shape] : manifest.shapes) count += static_cast<double>(element_count(shape));
+  for (const auto& [name, shape] : manifest.shapes) {
+    count += static_cast<double>(element_count(shape));
+  }
   return fmt::format("{:.0f} parameters", count);
 }
 
@@ -90,12 +94,16 @@ std::vector<std::string> differences_in(const Manifest& saved, const Manifest& n
   const Manifest old = respelt(saved);
   std::vector<std::string> lines;
   const auto compare = [&](const std::string& subject, const std::string& before, const std::string& after) {
-    if (before != after) lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));
+    if (before != after) {
+      lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));
+    }
   };
   std::map<std::string, std::string> keys = old.job;
   keys.insert(now.job.begin(), now.job.end());
   for (const auto& [key, either] : keys) {
-    if (is_compared(key)) compare(key, saved_value(old, key), saved_value(now, key));
+    if (is_compared(key)) {
+      compare(key, saved_value(old, key), saved_value(now, key));
+    }
   }
   compare("the model", describe_weights(old), describe_weights(now));
   compare("the content of data.train", describe_data(old), describe_data(now));
@@ -124,8 +132,12 @@ Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data
     manifest.sources.push_back({name, source.data->size(), source.data->fingerprint(),
                                 data.summaries.at(manifest.sources.size()).checksum});
   }
-  if (data.tokenizer) manifest.job["data.tokenizer_checksum"] = data.tokenizer->fingerprint();
-  for (const ParameterSpec& parameter : spec.parameters) manifest.shapes[parameter.name] = parameter.shape;
+  if (data.tokenizer) {
+    manifest.job["data.tokenizer_checksum"] = data.tokenizer->fingerprint();
+  }
+  for (const ParameterSpec& parameter : spec.parameters) {
+    manifest.shapes[parameter.name] = parameter.shape;
+  }
   return manifest;
 }
 
@@ -142,12 +154,16 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
   };
   Manifest same_data = saved;
   same_data.sources = now.sources;
-  if (!differences_in(same_data, now, shapes_samples).empty()) return false;
+  if (!differences_in(same_data, now, shapes_samples).empty()) {
+    return false;
+  }
   bool differs = false;
   for (size_t index = 0; index < now.sources.size(); ++index) {
     const Manifest::Source& before = saved.sources[index];
     const Manifest::Source& after = now.sources[index];
-    if (before.samples == after.samples && before.fingerprint == after.fingerprint) continue;
+    if (before.samples == after.samples && before.fingerprint == after.fingerprint) {
+      continue;
+    }
     const SourceSummary& summary = data.summaries[index];
     const std::string key = before.name == "train" ? "data.train" : fmt::format("data.{}.train", before.name);
     const bool has_moved = saved_value(saved, key) != saved_value(now, key);
@@ -179,14 +195,18 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
   for (const auto& [change, is_made] : {std::pair("data", is_other_data || checksums_differ(saved, now)),
                                         {"seed", differ(saved, now, {"train.seed"})},
                                         {"batch", differ(saved, now, {"train.batch"})}}) {
-    if (is_made && !job.start.allows(change)) unasked.emplace_back(change);
+    if (is_made && !job.start.allows(change)) {
+      unasked.emplace_back(change);
+    }
   }
   std::string afresh = "To train from step 0, add --restart, which sets the old checkpoints aside";
   const auto refusal = [&](const std::string& subject, const std::string& ways) {
     return bad_input("the checkpoint {} belongs to another job, with {}:{}\n  Undo the change to resume. {}.",
                      path.string(), subject, listed(differences_between(saved, now)), ways);
   };
-  if (is_another_model(saved, now)) throw refusal("another model", afresh);
+  if (is_another_model(saved, now)) {
+    throw refusal("another model", afresh);
+  }
   if (saved.fields != now.fields) {
     throw refusal(
         "another optimizer",
@@ -202,7 +222,9 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
   }
   Progress progress = saved.progress;
   progress.seed = job.train.seed;
-  if (is_other_data) progress.cursors.assign(now.sources.size(), 0);
+  if (is_other_data) {
+    progress.cursors.assign(now.sources.size(), 0);
+  }
   return progress;
 }
 
@@ -212,7 +234,9 @@ int64_t saved_length(const Manifest& saved) {
       .epochs = saved_number(saved, "train.epochs"),
       .batch = std::max<int64_t>(1, parse_integer(saved_value(saved, "train.batch")).value_or(1))};
   int64_t samples = 0;
-  for (const Manifest::Source& source : saved.sources) samples += source.samples;
+  for (const Manifest::Source& source : saved.sources) {
+    samples += source.samples;
+  }
   return step_count(train, samples, saved.progress);
 }
 
@@ -222,13 +246,17 @@ std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& 
   FirstError().attempt([&] {
     Settings settings;
     for (const auto& [key, value] : saved.job) {
-      if (key.starts_with("lr_schedule.")) apply_assignment(settings, fmt::format("{}={}", key, value));
+      if (key.starts_with("lr_schedule.")) {
+        apply_assignment(settings, fmt::format("{}={}", key, value));
+      }
     }
     old.lr_schedule = read_schedule(Section(settings, "lr_schedule", manifest_name), old.optimizer.lr);
   });
   const double before = next_hyperparameters(old, saved.progress, saved_length(saved)).lr;
   const double after = next_hyperparameters(job, saved.progress, steps).lr;
-  if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) return std::nullopt;
+  if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) {
+    return std::nullopt;
+  }
   return fmt::format("the learning rate jumps from {:.3g} to {:.3g}, which is {:.0f}% of its peak", before,
                      after, 100 * after / job.optimizer.lr);
 }
@@ -244,7 +272,9 @@ void require_same_result(const Manifest& saved, const Manifest& now, int64_t ste
     lines.push_back(
         fmt::format("{} was {}, and is now {}", key, saved_value(saved, key), saved_value(now, key)));
   }
-  if (lines.empty()) return;
+  if (lines.empty()) {
+    return;
+  }
   throw bad_input(
       "the run in {} has already reached step {}, but with other settings:{}\n"
       "  To train with these, {}. To go on from step {}, raise train.steps or train.epochs.",
@@ -252,7 +282,9 @@ void require_same_result(const Manifest& saved, const Manifest& now, int64_t ste
 }
 
 void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path) {
-  if (!is_another_model(saved, now)) return;
+  if (!is_another_model(saved, now)) {
+    return;
+  }
   std::vector<std::string> lines = differences_between(saved, now);
   std::erase_if(lines, [](const std::string& line) {
     return line.starts_with("model.weights") ||

@@ -14,16 +14,24 @@ namespace braid {
 namespace {
 
 Lease::Terms terms_for(const Generation& generation, Communicator& group) {
-  if (generation.family.empty()) return {.job = broadcast_text(group, 0, random_id())};
+  if (generation.family.empty()) {
+    return {.job = broadcast_text(group, 0, random_id())};
+  }
   Lease::Terms terms{.job = generation.family + generation.id, .family = generation.family};
-  for (const std::string& id : generation.ancestors) terms.predecessors.push_back(generation.family + id);
+  for (const std::string& id : generation.ancestors) {
+    terms.predecessors.push_back(generation.family + id);
+  }
   return terms;
 }
 
 Storage storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
                     Communicator& group) {
-  if (config.storage == CheckpointStorage::shared) return Storage::shared(config.dir, group);
-  if (config.storage == CheckpointStorage::node_local) return Storage::on_nodes(config.dir, nodes, group);
+  if (config.storage == CheckpointStorage::shared) {
+    return Storage::shared(config.dir, group);
+  }
+  if (config.storage == CheckpointStorage::node_local) {
+    return Storage::on_nodes(config.dir, nodes, group);
+  }
   return Storage::detected(config.dir, nodes, group);
 }
 
@@ -49,11 +57,15 @@ CheckpointManager::CheckpointManager(const Job& job, const CheckpointConfig& con
   Catalog catalog = Catalog::of(storages());
   const bool may_have_been_away =
       config.storage != CheckpointStorage::shared && !generation.is_veteran(nodes[group_->rank()]);
-  if (catch_up_on_rewinds(catalog, may_have_been_away)) catalog = Catalog::of(storages());
+  if (catch_up_on_rewinds(catalog, may_have_been_away)) {
+    catalog = Catalog::of(storages());
+  }
   const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
   run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
   // After --restart, `go_back_to` moves the stores on to the new run.
-  for (Tier& place : places_) place.store.open_run(earlier.value_or(run_));
+  for (Tier& place : places_) {
+    place.store.open_run(earlier.value_or(run_));
+  }
 
   const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
   is_only_on_nodes_ = is_node_local && !config.shared_dir;
@@ -80,7 +92,9 @@ bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_hav
       const int count =
           place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
                                     may_have_been_away && !place.is_shared_dir && !is_of_a_copy);
-      if (count == 0) continue;
+      if (count == 0) {
+        continue;
+      }
       has_set_aside = true;
       reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
                                  counted(count, "checkpoint")));
@@ -92,7 +106,9 @@ bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_hav
 void CheckpointManager::report_excluded_sites() {
   const Store& store = places_.front().store;
   for (const auto& [site, cause] : store.excluded()) {
-    if (!reported_sites_.insert(site).second) continue;
+    if (!reported_sites_.insert(site).second) {
+      continue;
+    }
     reporter_.warn(fmt::format("node {} cannot store checkpoints: {}\n  The other nodes keep them, with {}.",
                                store.storage().name_of(site), cause, counted(store.replicas(), "replica")));
   }
@@ -101,7 +117,9 @@ void CheckpointManager::report_excluded_sites() {
 std::vector<const Storage*> CheckpointManager::storages() const {
   std::vector<const Storage*> all;
   all.reserve(places_.size());
-  for (const Tier& place : places_) all.push_back(&place.store.storage());
+  for (const Tier& place : places_) {
+    all.push_back(&place.store.storage());
+  }
   return all;
 }
 
@@ -117,7 +135,9 @@ void CheckpointManager::go_back_to(const Search& resumed, const Run& run, bool i
     const Storage& storage = place.store.storage();
     const bool is_source = &storage == resumed.storage;
     for (const int64_t step : storage.steps()) {
-      if (step < start) continue;
+      if (step < start) {
+        continue;
+      }
       if (step == start &&
           (is_source ||
            (!was_searched && inspect(storage, step_name(step), VerifyLevel::sizes).front().is_whole()))) {
@@ -133,11 +153,17 @@ void CheckpointManager::go_back_to(const Search& resumed, const Run& run, bool i
   // A run that --restart has only just begun has nothing to give up.
   if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
     const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, settings_, *group_);
-    for (Tier& place : places_) place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+    for (Tier& place : places_) {
+      place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+    }
   }
   for (Tier& place : places_) {
-    if (earlier.branch() != run_.branch()) place.store.open_run(run_);
-    if (resumed.found && &place.store.storage() == resumed.storage) repair(place.store, *resumed.found);
+    if (earlier.branch() != run_.branch()) {
+      place.store.open_run(run_);
+    }
+    if (resumed.found && &place.store.storage() == resumed.storage) {
+      repair(place.store, *resumed.found);
+    }
     for (const auto& [step, validation] : validation_losses(place.store.storage())) {
       rank_by_validation(step, validation);
     }
@@ -152,14 +178,18 @@ void CheckpointManager::set_aside_later(Store& store, int64_t step, bool must_su
     reporter_.note(
         fmt::format("step {} is set aside, as {}", step, (folder / store.set_aside(step)).string()));
   } catch (const AgreedError& error) {
-    if (must_succeed || store.storage().site_count() == 1) throw;
+    if (must_succeed || store.storage().site_count() == 1) {
+      throw;
+    }
     reporter_.warn(fmt::format("step {} could not be set aside: {}", step, error.what()));
   }
 }
 
 std::vector<int64_t> CheckpointManager::older_steps() {
   const Tier& place = places_.front();
-  if (place.store.storage().site_count() == 1) return {};
+  if (place.store.storage().site_count() == 1) {
+    return {};
+  }
   std::vector<int64_t> steps = place.store.storage().steps();
   std::erase(steps, place.newest);
   return steps;
@@ -168,16 +198,22 @@ std::vector<int64_t> CheckpointManager::older_steps() {
 void CheckpointManager::mend_older(int64_t step) {
   Store& store = places_.front().store;
   const CheckpointInfo found = inspect(store.storage(), step_name(step), VerifyLevel::sizes).front();
-  if (found.is_whole()) repair(store, found);
+  if (found.is_whole()) {
+    repair(store, found);
+  }
 }
 
 void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
   Store& store = places_.front().store;
   const Storage& storage = store.storage();
   std::set<int> leaving;
-  for (int site = 0; site < storage.site_count(); ++site) leaving.insert(site);
+  for (int site = 0; site < storage.site_count(); ++site) {
+    leaving.insert(site);
+  }
   for (int rank = 0; rank < group_->size(); ++rank) {
-    if (std::ranges::count(leavers, nodes_[rank]) == 0) leaving.erase(storage.site_of(rank));
+    if (std::ranges::count(leavers, nodes_[rank]) == 0) {
+      leaving.erase(storage.site_of(rank));
+    }
   }
   store.exclude_leavers(leaving);
   const auto has_stayer = [&](const std::vector<int>& holders) {
@@ -189,20 +225,28 @@ void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
   for (const int64_t step : std::views::reverse(steps)) {
     const auto look = [&] { return inspect(storage, step_name(step), VerifyLevel::sizes).front(); };
     const CheckpointInfo found = look();
-    if (!found.is_whole()) continue;
+    if (!found.is_whole()) {
+      continue;
+    }
     std::string cause;
     for (const auto& [site, why] : store.excluded()) {
-      if (!leaving.contains(site)) cause = storage.placed(site, why);
+      if (!leaving.contains(site)) {
+        cause = storage.placed(site, why);
+      }
     }
     try {
       store.repair(found);
     } catch (const AgreedError& error) {
       cause = error.what();
     }
-    if (!failure.empty() || std::ranges::all_of(look().holders, has_stayer)) continue;
+    if (!failure.empty() || std::ranges::all_of(look().holders, has_stayer)) {
+      continue;
+    }
     failure = fmt::format("the other nodes lack a part of step {}: {}", step, cause);
   }
-  if (!failure.empty()) throw AgreedError(ExitStatus::failed, failure);
+  if (!failure.empty()) {
+    throw AgreedError(ExitStatus::failed, failure);
+  }
 }
 
 void CheckpointManager::repair(Store& store, const CheckpointInfo& found) {
@@ -232,7 +276,9 @@ CheckpointManager::Receipt CheckpointManager::save(const Request& request) {
   Receipt receipt;
   for (Tier& place : places_) {
     const bool is_asked = !place.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
-    if (!is_asked || place.newest == step) continue;
+    if (!is_asked || place.newest == step) {
+      continue;
+    }
     try {
       receipt.bytes =
           place.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
@@ -245,7 +291,9 @@ CheckpointManager::Receipt CheckpointManager::save(const Request& request) {
       receipt.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
                                              place.store.storage().path().string(), error.what()));
     }
-    if (place.is_shared_dir) shared_dir_is_behind_ = place.newest != step;
+    if (place.is_shared_dir) {
+      shared_dir_is_behind_ = place.newest != step;
+    }
   }
   if (receipt.failures.empty()) {
     std::erase_if(reported_sites_,
@@ -274,7 +322,9 @@ void CheckpointManager::annotate(Store& store, int64_t step, const char* file, c
 
 void CheckpointManager::record_validation(int64_t step, const ValidationLoss& validation) {
   for (Tier& place : places_) {
-    if (place.newest != step) continue;
+    if (place.newest != step) {
+      continue;
+    }
     annotate(place.store, step, validation_name, to_json(validation));
     rank_by_validation(step, validation);
   }
@@ -285,28 +335,40 @@ std::optional<int64_t> CheckpointManager::keep_for_good(int64_t step) {
   for (Tier& place : places_) {
     const std::vector<int64_t> steps = place.store.storage().steps();
     const auto after = std::ranges::upper_bound(steps, step);
-    if (after == steps.begin()) continue;
+    if (after == steps.begin()) {
+      continue;
+    }
     annotate(place.store, *std::prev(after), keep_mark, "");
     newest = std::max(newest.value_or(0), *std::prev(after));
   }
-  if (newest) copy_to_shared_dir(*newest);
+  if (newest) {
+    copy_to_shared_dir(*newest);
+  }
   return newest;
 }
 
 void CheckpointManager::copy_best_to_shared_dir() {
   for (const auto& [data, best] : best_) {
-    if (keeps_best_) copy_to_shared_dir(best.second);
+    if (keeps_best_) {
+      copy_to_shared_dir(best.second);
+    }
   }
 }
 
 void CheckpointManager::copy_to_shared_dir(int64_t step) try {
   Tier& shared = places_.back();
-  if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) return;
+  if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) {
+    return;
+  }
   const Storage& source = places_.front().store.storage();
   const CheckpointInfo found = inspect(source, step_name(step), VerifyLevel::sizes).front();
-  if (!found.is_whole()) return;
+  if (!found.is_whole()) {
+    return;
+  }
   shared.store.copy_from(source, found);
-  if (step < shared.newest) return;
+  if (step < shared.newest) {
+    return;
+  }
   shared.newest = step;
   shared.is_vouched_for = true;
 } catch (const AgreedError& error) {
@@ -315,11 +377,15 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
 
 void CheckpointManager::prune(Store::Retention retention) {
   for (const auto& [data, best] : best_) {
-    if (keeps_best_) retention.spared_steps.insert(best.second);
+    if (keeps_best_) {
+      retention.spared_steps.insert(best.second);
+    }
   }
   for (Tier& place : places_) {
     try {
-      if (place.newest && place.is_vouched_for) place.store.prune(*place.newest, retention);
+      if (place.newest && place.is_vouched_for) {
+        place.store.prune(*place.newest, retention);
+      }
     } catch (const AgreedError& error) {
       reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
     }
@@ -329,7 +395,9 @@ void CheckpointManager::prune(Store::Retention retention) {
 std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) {
   std::optional<std::filesystem::path> aside;
   for (Tier& place : places_) {
-    if (place.newest != step) continue;
+    if (place.newest != step) {
+      continue;
+    }
     place.newest.reset();
     aside = place.store.storage().path() / place.store.set_aside(step);
   }

@@ -27,7 +27,9 @@ FileSet tokenizer_files_of(const Job& job, const JobData& data) {
     }
   });
   size_t bytes = 0;
-  for (const auto& [name, content] : files) bytes += content.size();
+  for (const auto& [name, content] : files) {
+    bytes += content.size();
+  }
   return bytes <= most_stored_bytes ? files : FileSet();
 }
 
@@ -36,7 +38,9 @@ FileSet tokenizer_files_of(const Job& job, const JobData& data) {
 ModelFiles ModelFiles::configs_in(const std::filesystem::path& folder) {
   FileSet files;
   for (const char* name : config_names) {
-    if (!is_absent(folder / name)) files[name] = read_bytes(folder / name);
+    if (!is_absent(folder / name)) {
+      files[name] = read_bytes(folder / name);
+    }
   }
   return ModelFiles(std::move(files));
 }
@@ -51,7 +55,9 @@ ModelFiles ModelFiles::of(const Job& job, const JobData& data, const ModelFiles&
     }
   }
   for (const char* name : config_names) {
-    if (const auto content = inherited.find(name)) files.try_emplace(name, *content);
+    if (const auto content = inherited.find(name)) {
+      files.try_emplace(name, *content);
+    }
   }
   std::set<Token> stops = inherited.stop_tokens().value_or(std::set<Token>());
   std::map<int64_t, std::string> templates;
@@ -91,10 +97,14 @@ std::map<int64_t, std::string> ModelFiles::chat_templates() const {
 
 std::optional<std::set<Token>> ModelFiles::stop_tokens() const {
   const std::optional<std::string> text = find(stop_tokens_name);
-  if (!text) return std::nullopt;
+  if (!text) {
+    return std::nullopt;
+  }
   std::set<Token> tokens;
   for (const std::string& word : split_at(*text, " ")) {
-    if (const auto id = parse_integer(word)) tokens.insert(static_cast<Token>(*id));
+    if (const auto id = parse_integer(word)) {
+      tokens.insert(static_cast<Token>(*id));
+    }
   }
   return tokens;
 }

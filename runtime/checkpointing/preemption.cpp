@@ -42,14 +42,20 @@ bool PreemptionHandler::look(bool is_leaving) {
       request && request->seconds_ago >= patience_seconds(grace_seconds_, saver_.expected_seconds());
   const std::vector<double> news = largest_of(
       *channel_, {is_leaving ? 1.0 : 0.0, is_overdue ? static_cast<double>(request->signal) : 0.0});
-  if (news[0] > 0) return false;
-  if (news[1] == 0) return true;
+  if (news[0] > 0) {
+    return false;
+  }
+  if (news[1] == 0) {
+    return true;
+  }
 
   // A change that any rank has begun is made on all.
   const auto passes =
       static_cast<int64_t>(largest_of(*channel_, {static_cast<double>(state_lock_.bar())})[0]);
   const bool is_ending_anyway = largest_of(*channel_, {state_lock_.admit(passes) ? 0.0 : 1.0})[0] > 0;
-  if (is_ending_anyway) return false;
+  if (is_ending_anyway) {
+    return false;
+  }
   save_and_leave(static_cast<int>(news[1]));
 }
 

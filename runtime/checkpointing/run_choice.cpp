@@ -63,8 +63,12 @@ std::vector<StoredRun> likely_runs(const std::vector<StoredRun>& runs, const Evi
     // Equal settings are no reason to give up the work of a job that has another output folder.
     return alike.empty() || restarts ? runs_where(runs, has_same_output) : alike;
   }
-  if (std::ranges::none_of(runs, is_logged)) return runs_where(alike, has_same_output);
-  if (!alike.empty()) return runs_where(alike, is_logged);
+  if (std::ranges::none_of(runs, is_logged)) {
+    return runs_where(alike, has_same_output);
+  }
+  if (!alike.empty()) {
+    return runs_where(alike, is_logged);
+  }
   // The settings have changed. What only some nodes have logged may be left over from another job.
   return runs_where(runs, [&](const StoredRun& each) {
     const int64_t nodes = evidence.nodes_that_logged(each);
@@ -80,7 +84,9 @@ void drop_other_branches(std::vector<StoredRun>& likely, const std::vector<Store
   };
   std::set<std::string> settled;
   for (const LoggedStep& save : evidence.saves) {
-    if (!is_on(runs, save.branch) || !settled.insert(save.run).second) continue;
+    if (!is_on(runs, save.branch) || !settled.insert(save.run).second) {
+      continue;
+    }
     const auto is_that_branch = [&](const StoredRun& each) { return each.run.branch() == save.branch; };
     const bool has_that_branch = std::ranges::any_of(likely, is_that_branch);
     std::erase_if(likely, [&](const StoredRun& each) {
@@ -103,7 +109,9 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
   };
   LoggedStep mine;
   try {
-    if (is_first_of_node(group.rank())) mine = read();
+    if (is_first_of_node(group.rank())) {
+      mine = read();
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the other nodes have copies.
   }
   const auto numbers = gather_numbers(group, {static_cast<double>(mine.step), mine.time});
@@ -122,7 +130,9 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
 std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<std::string>& nodes,
                                Communicator& group) {
   const StartOptions& start = job.start;
-  if (!start.generation.run.empty()) return catalog.deserialize(start.generation.run);
+  if (!start.generation.run.empty()) {
+    return catalog.deserialize(start.generation.run);
+  }
   const std::string folder = job.checkpoint.value_or(CheckpointConfig()).dir;
   const Evidence evidence{
       .settings = settings_digest(job),
@@ -143,15 +153,23 @@ std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std
                     .step = save.step,
                     .time = static_cast<int64_t>(std::min(save.time, latest_time))});
   }
-  if (start.run) return named_run(runs, *start.run, folder).run;
-  if (catalog.runs.empty()) return is_missing ? std::optional(Run{save.run}) : std::nullopt;
+  if (start.run) {
+    return named_run(runs, *start.run, folder).run;
+  }
+  if (catalog.runs.empty()) {
+    return is_missing ? std::optional(Run{save.run}) : std::nullopt;
+  }
 
   std::vector<StoredRun> likely = likely_runs(runs, evidence, start.restarts);
   drop_other_branches(likely, runs, evidence);
   // Each rank may have its own path to the output folder.
   const std::string meant = broadcast_text(group, 0, likely.size() == 1 ? likely.front().name : "");
-  if (!meant.empty() && !(is_missing && meant == save.run)) return named_run(runs, meant, folder).run;
-  if (start.restarts) return std::nullopt;
+  if (!meant.empty() && !(is_missing && meant == save.run)) {
+    return named_run(runs, meant, folder).run;
+  }
+  if (start.restarts) {
+    return std::nullopt;
+  }
   throw AgreedError(
       ExitStatus::bad_input,
       fmt::format("cannot tell whether this job continues a run that has saved in {}:{}\n"

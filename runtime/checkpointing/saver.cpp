@@ -21,7 +21,9 @@ constexpr double longest_interval = 30 * 60;
 double guess_seconds(const Manifest& pattern, const CheckpointConfig& config, const Storage& storage) {
   constexpr double bytes_per_second = 100e6;
   double elements = 0;
-  for (const auto& [name, shape] : pattern.shapes) elements += static_cast<double>(element_count(shape));
+  for (const auto& [name, shape] : pattern.shapes) {
+    elements += static_cast<double>(element_count(shape));
+  }
   const int copies = std::min(config.replicas, storage.site_count()) + (config.shared_dir ? 1 : 0);
   return elements * static_cast<double>(pattern.fields.size() * sizeof(float) * copies) / bytes_per_second;
 }
@@ -46,14 +48,18 @@ Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::string valid
       automatic_interval_(shortest_interval) {}
 
 Saver::~Saver() {
-  if (background_.valid()) background_.wait();
+  if (background_.valid()) {
+    background_.wait();
+  }
 }
 
 void Saver::in_background(std::function<void()> task) {
   background_ = std::async(std::launch::async,
                            [this, earlier = std::move(background_), task = std::move(task)]() mutable {
                              try {
-                               if (earlier.valid()) earlier.get();
+                               if (earlier.valid()) {
+                                 earlier.get();
+                               }
                                // It may hold the snapshot, which must not last as long as the future.
                                std::exchange(task, nullptr)();
                              } catch (...) {
@@ -64,7 +70,9 @@ void Saver::in_background(std::function<void()> task) {
 }
 
 void Saver::wait() {
-  if (background_.valid()) background_.get();
+  if (background_.valid()) {
+    background_.get();
+  }
 }
 
 void Saver::reserve_snapshot(const StateView& view) {
@@ -75,13 +83,17 @@ void Saver::reserve_snapshot(const StateView& view) {
     refusal = error.what();
   }
   for (const std::string& theirs : gather_text(world_, refusal.substr(0, refusal.find('\n')))) {
-    if (theirs.empty()) continue;
+    if (theirs.empty()) {
+      continue;
+    }
     snapshot_.reset();
     return reporter_.warn("saves will pause training, as a rank was refused the memory for a snapshot: " +
                           theirs);
   }
   in_background([this] {
-    if (snapshot_) snapshot_->touch();
+    if (snapshot_) {
+      snapshot_->touch();
+    }
   });
 }
 
@@ -114,7 +126,9 @@ std::string Saver::quarantine(int64_t step) {
         step);
   }
   const auto aside = step_on_probation_ == step ? manager_->set_aside(step) : std::nullopt;
-  if (!aside) return "";
+  if (!aside) {
+    return "";
+  }
   return fmt::format("\n  The checkpoint of step {} holds the weights that gave it, so it is set aside as {}",
                      step, aside->string());
 }
@@ -129,7 +143,9 @@ void Saver::record_validation(const StateView& view, double loss) {
   if (loss < lowest_validation_loss_) {
     lowest_validation_loss_ = loss;
     const bool is_saved = !has_trained_ || step_on_probation_ == step;
-    if (config_.keep_best && !is_saved) save_in_passing(view);
+    if (config_.keep_best && !is_saved) {
+      save_in_passing(view);
+    }
   }
   in_background([this, step, loss] { manager_->record_validation(step, {loss, validation_data_}); });
 }
@@ -143,22 +159,32 @@ void Saver::pass_boundary(const StateView& view, bool may_save) {
                flag(has_failed_), flag(manager_->is_taken_over()), flag(is_time())});
   const auto signal = static_cast<int>(news[0]);
   is_busy_ = news[1] > 0;
-  if (news[2] > 0) wait();
+  if (news[2] > 0) {
+    wait();
+  }
   if (news[3] > 0) {
     throw AgreedError(ExitStatus::failed, fmt::format("another job has taken over the checkpoints in {}, as "
                                                       "this one seemed to have gone; so this one stops",
                                                       config_.dir.string()));
   }
-  if (signal != 0) throw AgreedError(status_after(signal), stop(view, signal, /*abandons_work=*/false));
+  if (signal != 0) {
+    throw AgreedError(status_after(signal), stop(view, signal, /*abandons_work=*/false));
+  }
   const bool is_wanted = news[4] > 0 || (config_.is_automatic && view.evaluation_is_pending);
   const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(view.state.progress.step));
-  if (saves) save_in_passing(view);
-  if (saves || (may_save && !is_busy_)) mend_one_older();
+  if (saves) {
+    save_in_passing(view);
+  }
+  if (saves || (may_save && !is_busy_)) {
+    mend_one_older();
+  }
 }
 
 // One at a time, so that no save waits long for them.
 void Saver::mend_one_older() {
-  if (unmended_steps_.empty()) return;
+  if (unmended_steps_.empty()) {
+    return;
+  }
   in_background([this, step = unmended_steps_.back()] { manager_->mend_older(step); });
   unmended_steps_.pop_back();
   is_busy_ = true;
@@ -199,7 +225,9 @@ void Saver::save_in_passing(const StateView& view) {
       reporter_.warn(cause + "\n  Training goes on, and earlier checkpoints are whole.");
     }
   };
-  if (!snapshot_) return write_or_warn(request, std::nullopt);
+  if (!snapshot_) {
+    return write_or_warn(request, std::nullopt);
+  }
   request.runs = snapshot_->take(request.runs);
   is_busy_ = true;
   in_background([write_or_warn, request = std::move(request), pause = began.seconds()] {
@@ -214,11 +242,17 @@ std::vector<std::string> Saver::write(const CheckpointManager::Request& request,
   const CheckpointManager::Receipt receipt = manager_->save(request);
   const std::vector<double> seconds =
       largest_of(*channel_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
-  for (const std::string& cause : receipt.failures) reporter_.failed_save(step, cause);
-  if (receipt.bytes == 0) return receipt.failures;
+  for (const std::string& cause : receipt.failures) {
+    reporter_.failed_save(step, cause);
+  }
+  if (receipt.bytes == 0) {
+    return receipt.failures;
+  }
   mark_saved(step);
   // A last save also goes to the shared folder, so one that did not tells too little.
-  if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) expected_seconds_ = seconds[2];
+  if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) {
+    expected_seconds_ = seconds[2];
+  }
   // The quicker of the last two, as one stall of a disk should not put the next save far off.
   const double before = std::exchange(last_save_seconds_, seconds[2]);
   const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
@@ -232,7 +266,9 @@ std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
   const Stopwatch began;
   wait();
   const int64_t step = view.state.progress.step;
-  if (step == 0 || manager_->has(step)) return {};
+  if (step == 0 || manager_->has(step)) {
+    return {};
+  }
   CheckpointManager::Request request = request_for(view);
   request.to_shared_dir = true;
   // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
@@ -244,13 +280,17 @@ std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
 }
 
 void Saver::try_to_save(const StateView& view) {
-  if (has_trained_) step_on_probation_ = view.state.progress.step;
+  if (has_trained_) {
+    step_on_probation_ = view.state.progress.step;
+  }
   save_in_foreground(view);
 }
 
 void Saver::save_for_the_last_time(const StateView& view) {
   const std::vector<std::string> failures = save_in_foreground(view);
-  if (failures.empty()) return;
+  if (failures.empty()) {
+    return;
+  }
   throw AgreedError(ExitStatus::failed, fmt::format("{}\n  Earlier checkpoints are intact. Fix that, and "
                                                     "run the job again to go on from the newest.",
                                                     fmt::join(failures, "\n  ")));
@@ -259,12 +299,18 @@ void Saver::save_for_the_last_time(const StateView& view) {
 void Saver::finish(const StateView& view) {
   save_for_the_last_time(view);
   // The step may have been saved before it became the last.
-  if (!has_trained_) manager_->keep_for_good(view.state.progress.step);
+  if (!has_trained_) {
+    manager_->keep_for_good(view.state.progress.step);
+  }
   manager_->copy_best_to_shared_dir();
   const LossTrend& trend = view.loss_trend;
   const auto last_good_step = trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt;
-  if (has_trained_) manager_->prune(retention(last_good_step));
-  for (const int64_t step : unmended_steps_) manager_->mend_older(step);
+  if (has_trained_) {
+    manager_->prune(retention(last_good_step));
+  }
+  for (const int64_t step : unmended_steps_) {
+    manager_->mend_older(step);
+  }
   manager_.reset();
 }
 
@@ -274,14 +320,22 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   save_for_the_last_time(view);
   Store::Retention kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
-  if (!config_.grace_seconds) manager_->copy_best_to_shared_dir();
-  if (has_trained_) manager_->prune(kept);
+  if (!config_.grace_seconds) {
+    manager_->copy_best_to_shared_dir();
+  }
+  if (has_trained_) {
+    manager_->prune(kept);
+  }
   const char* where = manager_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
   manager_.reset();
-  if (signal != regroup_signal) reporter_.stop(step, signal, abandons_work);
+  if (signal != regroup_signal) {
+    reporter_.stop(step, signal, abandons_work);
+  }
   // A launcher may kill the other ranks as soon as one has left.
   barrier(*channel_);
-  if (signal == regroup_signal) return "";
+  if (signal == regroup_signal) {
+    return "";
+  }
   return fmt::format(
       "stopped by {} {}", stop_signal_name(signal),
       step > 0 ? fmt::format("after step {}, which is saved{}; run the same command to go on", step, where)

@@ -18,7 +18,9 @@ namespace {
 
 std::string leaving_out(const std::vector<std::string>& tensors) {
   constexpr size_t most_named = 4;
-  if (tensors.empty()) return "";
+  if (tensors.empty()) {
+    return "";
+  }
   return fmt::format(
       ", without {}{}, for which the model has no use",
       fmt::join(std::span(tensors).first(std::min(most_named, tensors.size())), ", "),
@@ -42,11 +44,15 @@ StateLoader::StateLoader(const Job& job, const Run& run, CheckpointManager* mana
                       fmt::format("{} needs checkpoints, but checkpoint.enabled is false",
                                   job.start.step ? "--resume-from" : "--run"));
   }
-  if (manager != nullptr && !job.start.restarts) find_checkpoint();
+  if (manager != nullptr && !job.start.restarts) {
+    find_checkpoint();
+  }
   search_seconds_ = searching.seconds();
   if (search_.found) {
     inherit_privacy(*search_.found, *search_.storage, search_.storage->path());
-    if (job.initial_weights) inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
+    if (job.initial_weights) {
+      inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
+    }
   } else if (job.initial_weights) {
     const SourceCheckpoint& donor = donor_.emplace(*job.initial_weights, nodes, world);
     inherit_privacy(donor.found, donor.location.storage,
@@ -64,7 +70,9 @@ void StateLoader::find_checkpoint() {
   const int64_t logged = logged_on_nodes(last_save, nodes_, world_).front().step;
   const auto reported = logged > 0 ? std::optional(logged) : std::nullopt;
   if (!search_.found) {
-    if (!asked && !reported && job_.start.generation.saved_step == 0 && search_.passed_over.empty()) return;
+    if (!asked && !reported && job_.start.generation.saved_step == 0 && search_.passed_over.empty()) {
+      return;
+    }
     throw StateMissing(nothing_to_resume(reported));
   }
   const int64_t step = search_.found->manifest.progress.step;
@@ -81,7 +89,9 @@ void StateLoader::find_checkpoint() {
 
 // Steps that the user has given up are not lost.
 int64_t StateLoader::lost_steps() const {
-  if (job_.start.step || !(search_.found || job_.start.generation.job_has_begun)) return 0;
+  if (job_.start.step || !(search_.found || job_.start.generation.job_has_begun)) {
+    return 0;
+  }
   const auto last_step = [&] { return last_trained_step(job_.output_dir, own_lines_); };
   return std::max<int64_t>(
       0, logged_on_nodes(last_step, nodes_, world_).front().step - admission_.progress.step);
@@ -104,7 +114,9 @@ std::string StateLoader::nothing_to_resume(std::optional<int64_t> reported) cons
   std::set<int64_t> steps;
   for (const Storage* storage : storages) {
     folders.push_back(storage->path().string());
-    for (const int64_t step : storage->steps()) steps.insert(step);
+    for (const int64_t step : storage->steps()) {
+      steps.insert(step);
+    }
   }
   const std::string where = fmt::to_string(fmt::join(folders, " or "));
   if (job_.start.step && !search_.passed_over.empty()) {
@@ -135,7 +147,9 @@ std::string StateLoader::nothing_to_resume(std::optional<int64_t> reported) cons
 }
 
 bool StateLoader::is_evaluated(const std::string& validation_data) const {
-  if (!search_.found) return true;
+  if (!search_.found) {
+    return true;
+  }
   const std::optional<ValidationLoss>& validation = search_.found->validation;
   return validation ? validation->data == validation_data : !search_.found->manifest.evaluation_is_pending;
 }
@@ -153,7 +167,9 @@ StateLoader::Admission StateLoader::admit(const Manifest& now, const ModelSpec& 
       require_models_tokenizer(job_, *own, "model.weights");
     }
   } else if (job_.model_folder) {
-    if (job_.hub_model) fetch_hub_weights(*job_.hub_model);
+    if (job_.hub_model) {
+      fetch_hub_weights(*job_.hub_model);
+    }
     pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
   }
   return admission_;
@@ -171,7 +187,9 @@ void StateLoader::admit_resume(const CheckpointInfo& found, const Manifest& now,
   Progress& progress = admission_.progress;
   progress = carry_over(saved, now, job_, resumed_folder_);
   admission_.steps = step_count(job_.train, data.train.size(), progress);
-  if (progress.cursors == saved.progress.cursors) admission_.loss_trend = saved.loss_trend;
+  if (progress.cursors == saved.progress.cursors) {
+    admission_.loss_trend = saved.loss_trend;
+  }
   differences_ = differences_between(saved, now);
   // Later generations stay on the branch that the first has taken.
   if (job_.start.generation.run.empty()) {
@@ -184,15 +202,21 @@ void StateLoader::admit_resume(const CheckpointInfo& found, const Manifest& now,
   if (progress.step >= admission_.steps) {
     return require_same_result(saved, now, admission_.steps, resumed_folder_);
   }
-  if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) differences_.push_back(std::move(*jump));
+  if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) {
+    differences_.push_back(std::move(*jump));
+  }
 }
 
 std::string StateLoader::base_weights(const ModelSpec& spec) const {
-  if (manager_ == nullptr) return "";
+  if (manager_ == nullptr) {
+    return "";
+  }
   if (search_.found) {
     return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
   }
-  if (donor_) return donor_->identity();
+  if (donor_) {
+    return donor_->identity();
+  }
   return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
 }
 
@@ -215,12 +239,20 @@ TrainState StateLoader::state(const Layout& layout, at::Device device) {
     reporter_.note(fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                                leaving_out(pretrained_->unused())));
   }
-  if (search_.found) load_slots(state.slots, layout, *search_.found, *search_.storage);
+  if (search_.found) {
+    load_slots(state.slots, layout, *search_.found, *search_.storage);
+  }
   const double seconds = search_seconds_ + loading.seconds();
 
-  for (const std::string& warning : warnings_) reporter_.warn(warning);
-  if (manager_ != nullptr) manager_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
-  if (job_.start.restarts) reporter_.restart();
+  for (const std::string& warning : warnings_) {
+    reporter_.warn(warning);
+  }
+  if (manager_ != nullptr) {
+    manager_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
+  }
+  if (job_.start.restarts) {
+    reporter_.restart();
+  }
   report_unsaved_run();
   if (const int64_t lost = lost_steps(); search_.found || lost > 0) {
     reporter_.resume({.step = progress.step,
@@ -233,7 +265,9 @@ TrainState StateLoader::state(const Layout& layout, at::Device device) {
   if (search_.found) {
     // Only a manifest that names no run can be the end of a run without saying so.
     const Manifest& saved = search_.found->manifest;
-    if (saved.run.id.empty() && saved_length(saved) == progress.step) manager_->keep_for_good(progress.step);
+    if (saved.run.id.empty() && saved_length(saved) == progress.step) {
+      manager_->keep_for_good(progress.step);
+    }
     mark_saved(progress.step);
   }
   mark_begun(serialized(run_));

@@ -47,7 +47,9 @@ Paths FileLister::remove_validation(Paths& files) const {
 }
 
 std::string FileLister::date() {
-  if (known_[pinned_date].empty()) known_[pinned_date] = {todays_date()};
+  if (known_[pinned_date].empty()) {
+    known_[pinned_date] = {todays_date()};
+  }
   return (lists_[pinned_date] = known_[pinned_date]).front();
 }
 
@@ -65,14 +67,18 @@ Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::ve
     }
     const std::string key = fmt::format("{}.{}: {}", role, index + 1, name_within(*folder, path));
     Paths files;
-    for (const std::string& name : known_[key]) files.push_back(*folder / name);
+    for (const std::string& name : known_[key]) {
+      files.push_back(*folder / name);
+    }
     const auto is_gone = [&](const std::filesystem::path& file) {
       return is_absent(content_file(file, format));
     };
     const bool is_known = !files.empty() && std::ranges::none_of(files, is_gone);
     Paths matches = is_known ? files_if_any({path}, format) : find_files({path}, format);
     const Paths held_out = &paths == &source.train ? remove_validation(matches) : Paths();
-    if (!is_known) files = matches;
+    if (!is_known) {
+      files = matches;
+    }
     if (files.empty()) {
       throw bad_input("{} matches only validation files; name others to train on", path.string());
     }
@@ -88,7 +94,9 @@ Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::ve
                                   path.string(), name_of(held_out)));
     }
     std::vector<std::string>& names = lists_[key];
-    for (const std::filesystem::path& file : files) names.push_back(name_within(*folder, file));
+    for (const std::filesystem::path& file : files) {
+      names.push_back(name_within(*folder, file));
+    }
     all.insert(all.end(), files.begin(), files.end());
   }
   return all;
@@ -98,13 +106,19 @@ FileLists data_files_of(const Job& job) {
   FileLister lister(job);
   std::vector<std::string> ignored;
   for (const SourceConfig& source : job.data.sources) {
-    if (source.corpus.format == DataFormat::custom) continue;
+    if (source.corpus.format == DataFormat::custom) {
+      continue;
+    }
     lister.expand(source, source.train, ignored);
     lister.expand(source, source.validation, ignored);
-    if (has_records(source.corpus.format)) lister.date();
+    if (has_records(source.corpus.format)) {
+      lister.date();
+    }
   }
   FileLists lists = lister.lists();
-  if (job.hub_model) lists[pinned_model] = {job.hub_model->pinned_name()};
+  if (job.hub_model) {
+    lists[pinned_model] = {job.hub_model->pinned_name()};
+  }
   return lists;
 }
 
@@ -113,15 +127,21 @@ std::filesystem::perms withheld_from_output(const Job& job) {
   for (const SourceConfig& source : job.data.sources) {
     const DataFormat format = source.corpus.format;
     for (const Paths* paths : {&source.train, &source.validation}) {
-      if (format == DataFormat::custom) sources.insert(sources.end(), paths->begin(), paths->end());
-      for (const auto& file : files_if_any(*paths, format)) sources.push_back(content_file(file, format));
+      if (format == DataFormat::custom) {
+        sources.insert(sources.end(), paths->begin(), paths->end());
+      }
+      for (const auto& file : files_if_any(*paths, format)) {
+        sources.push_back(content_file(file, format));
+      }
     }
   }
   if (job.model_folder) {
     const std::filesystem::path& folder = *job.model_folder;
     FirstError().attempt([&] {
       for (const std::string& name : names_in(folder)) {
-        if (name.ends_with(".safetensors")) sources.push_back(folder / name);
+        if (name.ends_with(".safetensors")) {
+          sources.push_back(folder / name);
+        }
       }
     });
   }
@@ -129,13 +149,19 @@ std::filesystem::perms withheld_from_output(const Job& job) {
     const std::filesystem::path& folder = *job.initial_weights;
     sources.push_back(folder / manifest_name);
     FirstError().attempt([&] {
-      for (const std::string& name : names_in(folder)) sources.push_back(folder / name / manifest_name);
+      for (const std::string& name : names_in(folder)) {
+        sources.push_back(folder / name / manifest_name);
+      }
     });
   }
   std::filesystem::perms withheld = withheld_permissions(sources, job.output_dir);
-  if (!job.checkpoint) return withheld;
+  if (!job.checkpoint) {
+    return withheld;
+  }
   withheld |= withheld_permissions(sources, job.checkpoint->dir);
-  if (job.checkpoint->shared_dir) withheld |= withheld_permissions(sources, *job.checkpoint->shared_dir);
+  if (job.checkpoint->shared_dir) {
+    withheld |= withheld_permissions(sources, *job.checkpoint->shared_dir);
+  }
   return withheld;
 }
 

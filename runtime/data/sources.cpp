@@ -69,7 +69,9 @@ struct Part {
 
 bool needs_tokenizer(const SourceConfig& source, Task task) {
   const DataFormat format = source.corpus.format;
-  if (format == DataFormat::tokens || format == DataFormat::megatron) return task != Task::next_token;
+  if (format == DataFormat::tokens || format == DataFormat::megatron) {
+    return task != Task::next_token;
+  }
   return format == DataFormat::text || has_records(format);
 }
 
@@ -79,15 +81,21 @@ class Opener {
       : job_(job), share_(share), task_(family_named(job.model.family).task), lister_(job) {
     const bool is_needed = std::ranges::any_of(
         job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
-    if (is_needed && job.data.tokenizer) tokenizer_ = open_tokenizer(*job.data.tokenizer);
+    if (is_needed && job.data.tokenizer) {
+      tokenizer_ = open_tokenizer(*job.data.tokenizer);
+    }
     data_.tokenizer = tokenizer_;
     if (job.model_folder && job.data.tokenizer && job.data.tokenizer != job.model_folder) {
       // The folder may have none, or one that is not supported.
       std::shared_ptr<const Tokenizer> own;
       FirstError().attempt([&] { own = open_tokenizer(*job.model_folder); });
-      if (own) require_models_tokenizer(job, *own, "model.from");
+      if (own) {
+        require_models_tokenizer(job, *own, "model.from");
+      }
     }
-    if (is_needed && !tokenizer_ && !job.settings.contains("data.tokenizer")) question_bytes();
+    if (is_needed && !tokenizer_ && !job.settings.contains("data.tokenizer")) {
+      question_bytes();
+    }
   }
 
   JobData open_all() && {
@@ -101,9 +109,13 @@ class Opener {
       data_.train.sources.push_back(
           {open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
       data_.summaries.push_back(summary_of(source, *data_.train.sources.back().data));
-      if (!validates(source)) continue;
+      if (!validates(source)) {
+        continue;
+      }
       std::optional<int64_t> most = job_.train.eval_samples;
-      if (most) most = std::max<int64_t>(1, split(*most, turn).size());
+      if (most) {
+        most = std::max<int64_t>(1, split(*most, turn).size());
+      }
       ++turn.index;
       data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation,
                                                false, source.validation_fraction, most}));
@@ -116,7 +128,9 @@ class Opener {
   // A fingerprint is of the samples, and so outlasts a change of line ends or of sharding. It is enough where
   // it covers them all.
   SourceSummary summary_of(const SourceConfig& source, const Dataset& data) const {
-    if (opened_.empty()) return {};
+    if (opened_.empty()) {
+      return {};
+    }
     const Corpus& corpus = opened_.at(&source.train);
     const bool is_covered =
         corpus.tokens ? corpus.tokens->size() <= fingerprint_tokens : fingerprint_covers(data);
@@ -135,7 +149,9 @@ class Opener {
     const bool has_text = std::ranges::any_of(job_.data.sources, [](const SourceConfig& source) {
       return needs_tokenizer(source, Task::next_token);
     });
-    if (!has_text || job_.model.vocab <= 1024) return;
+    if (!has_text || job_.model.vocab <= 1024) {
+      return;
+    }
     const char* way_out = R"(set data.tokenizer, to "bytes" if that is what you mean)";
     if (job_.model_folder || job_.initial_weights) {
       throw bad_input("the model was trained on {} tokens, but the job has no tokenizer; {}",
@@ -146,13 +162,17 @@ class Opener {
   }
 
   std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
-    if (source.corpus.format == DataFormat::synthetic) return synthetic(source, part);
+    if (source.corpus.format == DataFormat::synthetic) {
+      return synthetic(source, part);
+    }
     if (source.corpus.format == DataFormat::custom) {
       const auto format = std::ranges::find(custom_formats(), source.custom_format, &CustomData::name);
       return take(format->open({part.paths, part.is_for_training, source.options, job_.model.options}), part);
     }
     const Corpus& corpus = corpus_of(source, part.paths);
-    if (corpus.examples) return take(example_samples(corpus.examples, rules(source)), part);
+    if (corpus.examples) {
+      return take(example_samples(corpus.examples, rules(source)), part);
+    }
     if (corpus.tokens) {
       return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most,
                             part.subject(), part.remedy());
@@ -167,7 +187,9 @@ class Opener {
 
   static std::unique_ptr<Dataset> take(std::unique_ptr<Dataset> whole, const Part& part) {
     Range samples = part.of(whole ? whole->size() : 0);
-    if (samples.empty()) throw bad_input("{} has no samples; {}", part.subject(), part.remedy());
+    if (samples.empty()) {
+      throw bad_input("{} has no samples; {}", part.subject(), part.remedy());
+    }
     samples.end = samples.begin + std::min(samples.size(), part.most.value_or(INT64_MAX));
     return std::make_unique<Subset>(std::move(whole), samples);
   }
@@ -183,13 +205,17 @@ class Opener {
     if (const int64_t number = &source - job_.data.sources.data(); number > 0) {
       key = key.with("source").with(number);
     }
-    if (is_text(task_)) return synthetic_text(samples, rules(source), key);
+    if (is_text(task_)) {
+      return synthetic_text(samples, rules(source), key);
+    }
     return synthetic_images(samples, completed(job_.model).image_size, job_.model.classes, key);
   }
 
   const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
     const auto [entry, is_new] = opened_.try_emplace(&paths);
-    if (!is_new) return entry->second;
+    if (!is_new) {
+      return entry->second;
+    }
     const Corpus& corpus = entry->second =
         open_corpus(lister_.expand(source, paths, data_.notes), source.corpus,
                     {objective(), job_.model.vocab, job_.model.sequence,
@@ -203,7 +229,9 @@ class Opener {
           fmt::format(R"({} is read as plain text, braces and all; for its records, set format = "{}")",
                       paths.front().string(), format_name(named)));
     }
-    if (!corpus.may_have_strays) return corpus;
+    if (!corpus.may_have_strays) {
+      return corpus;
+    }
     std::vector<int64_t> tokens(1 << 16);
     const Range mine = split(std::min<int64_t>(corpus.tokens->size(), 1 << 30), share_);
     for (int64_t start = mine.begin; start < mine.end; start += std::ssize(tokens)) {
@@ -232,11 +260,21 @@ class Opener {
       specials = tokenizer->specials();
       rules.ordinary_tokens = tokenizer->size();
     }
-    if (format == DataFormat::synthetic) specials.mask = model.vocab - 1;
-    if (job_.data.mask_token) specials.mask = *job_.data.mask_token;
-    if (job_.data.end_token) specials.end = *job_.data.end_token;
-    if (model.pad_token >= 0) specials.pad = model.pad_token;
-    if (specials.pad >= model.vocab) specials.pad = 0;
+    if (format == DataFormat::synthetic) {
+      specials.mask = model.vocab - 1;
+    }
+    if (job_.data.mask_token) {
+      specials.mask = *job_.data.mask_token;
+    }
+    if (job_.data.end_token) {
+      specials.end = *job_.data.end_token;
+    }
+    if (model.pad_token >= 0) {
+      specials.pad = model.pad_token;
+    }
+    if (specials.pad >= model.vocab) {
+      specials.pad = 0;
+    }
     if (task_ != Task::next_token && rules.ordinary_tokens > model.vocab) {
       throw bad_input("model.vocab is {}, but the tokenizer has {} tokens; raise it", model.vocab,
                       rules.ordinary_tokens);
@@ -258,9 +296,13 @@ class Opener {
 JobData open_data(const Job& job, Share share) { return Opener(job, share).open_all(); }
 
 void require_models_tokenizer(const Job& job, const Tokenizer& own, const char* key) {
-  if (!job.data.tokenizer) return;
+  if (!job.data.tokenizer) {
+    return;
+  }
   const auto difference = difference_between(own, *open_tokenizer(*job.data.tokenizer));
-  if (!difference) return;
+  if (!difference) {
+    return;
+  }
   throw bad_input(
       "data.tokenizer is {}, which is not the tokenizer of {}: {}. Use the model's own, to which tokens may "
       "be added",
@@ -274,7 +316,9 @@ std::string describe(const Dataset& data) {
 std::string JobData::describe_validation() const {
   std::vector<std::string> parts;
   parts.reserve(validation.size());
-  for (const auto& part : validation) parts.push_back(describe(*part));
+  for (const auto& part : validation) {
+    parts.push_back(describe(*part));
+  }
   return fmt::to_string(fmt::join(parts, " and "));
 }
 

@@ -28,7 +28,9 @@ Buffers::Buffers(const Layout& layout, int rank, Shards& master)
   const at::ScalarType working = scalar_type(layout.spec().precision);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     const int64_t size = layouts_.emplace_back(layout.bucket(rank, bucket)).size;
-    if (size == 0) continue;
+    if (size == 0) {
+      continue;
+    }
     auto& [weights, gradients] = parameters_.buffers(bucket);
     const bool same_type = working == master[bucket].scalar_type();
     weights =
@@ -37,9 +39,13 @@ Buffers::Buffers(const Layout& layout, int rank, Shards& master)
       release_weights(bucket);
     } else if (!weights.is_same(master[bucket])) {
       held_part(weights, bucket).copy_(master[bucket]);
-      if (same_type) master[bucket] = held_part(weights, bucket);
+      if (same_type) {
+        master[bucket] = held_part(weights, bucket);
+      }
     }
-    if (zero_ < 2) gradients = at::empty({size}, master[bucket].options());
+    if (zero_ < 2) {
+      gradients = at::empty({size}, master[bucket].options());
+    }
     gradients_[bucket] = zero_ < 2 ? held_part(gradients, bucket) : at::empty_like(master[bucket]);
   }
 }
@@ -63,7 +69,9 @@ void Buffers::begin_step() { has_gradient_.assign(layouts_.size(), false); }
 
 void Buffers::open_gradient(int bucket) {
   Tensor& whole = parameters_.buffers(bucket).gradients;
-  if (zero_ >= 2) whole = at::empty({layouts_[bucket].size}, master_[bucket].options());
+  if (zero_ >= 2) {
+    whole = at::empty({layouts_[bucket].size}, master_[bucket].options());
+  }
   parameters_.clear_gradients(bucket);
 }
 
@@ -78,7 +86,9 @@ const Tensor& Buffers::held_gradient(int bucket) const {
 }
 
 void Buffers::end_step() const {
-  for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) parameters_.finish_gradients(bucket);
+  for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) {
+    parameters_.finish_gradients(bucket);
+  }
 }
 
 void Buffers::close_gradient(int bucket) {
@@ -95,7 +105,9 @@ Tensor Buffers::working_copy(int bucket) const {
 
 void detach_from_working_weights(Shards& master) {
   for (Tensor& shard : master) {
-    if (shard.defined() && shard.nbytes() < shard.storage().nbytes()) shard = shard.clone();
+    if (shard.defined() && shard.nbytes() < shard.storage().nbytes()) {
+      shard = shard.clone();
+    }
   }
 }
 

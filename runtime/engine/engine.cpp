@@ -13,7 +13,9 @@ namespace braid {
 namespace {
 
 void require_finite(double value, const char* subject, int64_t step) {
-  if (std::isfinite(value)) return;
+  if (std::isfinite(value)) {
+    return;
+  }
   throw Diverged(
       fmt::format("the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. "
                   "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps",
@@ -23,7 +25,9 @@ void require_finite(double value, const char* subject, int64_t step) {
 TrainState with_moments_in_place(TrainState state, const Plan& plan, const Device& device) {
   for (size_t field = 1; plan.offload && device.is_gpu() && field < state.slots.size(); ++field) {
     for (at::Tensor& shard : state.slots[field]) {
-      if (!shard.defined()) continue;
+      if (!shard.defined()) {
+        continue;
+      }
       shard = device.page_locked(shard);
       cpu_device().trim_memory();
     }
@@ -71,7 +75,9 @@ StepResult Engine::step(const Mix& data, StepHyperparameters hyperparameters, St
   const at::Tensor totals = zeros_on_device(2);
   executor_.run(training_, batch, totals[0],
                 {RandomKey(progress.seed).with("dropout").with(result.step), scale, timer});
-  if (timer != nullptr) timer->start_next();
+  if (timer != nullptr) {
+    timer->start_next();
+  }
   mark_action("gradient norm");
   add_owned_squares(totals[1]);
   const std::vector<double> sums = sum_over_ranks(totals);
@@ -82,13 +88,17 @@ StepResult Engine::step(const Mix& data, StepHyperparameters hyperparameters, St
 
   const StateLock::Guard guard(state_lock);
   judge(result);
-  if (timer != nullptr) timer->start_next();
+  if (timer != nullptr) {
+    timer->start_next();
+  }
   mark_action("update");
   if (!result.skipped) {
     updater_.apply(update);
     progress.updates = update.number;
   }
-  if (timer != nullptr) timer->stop();
+  if (timer != nullptr) {
+    timer->stop();
+  }
   progress.step = result.step;
   progress.cursors = cursors;
 
@@ -108,12 +118,18 @@ Batch Engine::take_batch(const std::vector<Draw>& draws) {
   try {
     batch = loader_.take(draws);
   } catch (const Error& error) {
-    if (error.status() != ExitStatus::bad_input) throw;
+    if (error.status() != ExitStatus::bad_input) {
+      throw;
+    }
     refusal = std::current_exception();
   }
-  if (!on_any_rank(world_, refusal != nullptr)) return batch;
+  if (!on_any_rank(world_, refusal != nullptr)) {
+    return batch;
+  }
   together(world_, [&] {
-    if (refusal) std::rethrow_exception(refusal);
+    if (refusal) {
+      std::rethrow_exception(refusal);
+    }
   });
   return batch;
 }
@@ -121,7 +137,9 @@ Batch Engine::take_batch(const std::vector<Draw>& draws) {
 std::optional<double> Engine::update_seconds_per_element() const {
   const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
   const std::optional<double> seconds = updater_.seconds();
-  if (!seconds || elements == 0) return std::nullopt;
+  if (!seconds || elements == 0) {
+    return std::nullopt;
+  }
   return *seconds / static_cast<double>(elements);
 }
 
@@ -140,8 +158,12 @@ Update Engine::update_for(const StepResult& result, StepHyperparameters hyperpar
 void Engine::judge(StepResult& result) {
   require_finite(result.loss, "loss", result.step);
   result.skipped = !std::isfinite(result.grad_norm) && result.loss_scale > 1;
-  if (!result.skipped) require_finite(result.grad_norm, "gradient's norm", result.step);
-  if (!result.loss_scale) return;
+  if (!result.skipped) {
+    require_finite(result.grad_norm, "gradient's norm", result.step);
+  }
+  if (!result.loss_scale) {
+    return;
+  }
   std::optional<LossScale>& scale = state_.progress.loss_scale;
   scale = next_loss_scale(scale.value_or(LossScale{*result.loss_scale}), result.skipped,
                           job_.train.loss_scale_window);
@@ -158,7 +180,9 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   std::vector<Draw> draws = batch_from(0);
   for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
     const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
-    if (!draws.empty()) loader_.read_ahead(draws);
+    if (!draws.empty()) {
+      loader_.read_ahead(draws);
+    }
     executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
     targets += batch.targets;
   }
@@ -181,7 +205,9 @@ std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
 void Engine::add_owned_squares(const at::Tensor& sum) const {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
-      if (layout_.spec().parameters[piece.parameter].is_statistic) continue;
+      if (layout_.spec().parameters[piece.parameter].is_statistic) {
+        continue;
+      }
       kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
     }
   }

@@ -20,7 +20,9 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, P
 
 void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
                    const Options& options) {
-  if (groups_.is_idle()) return;
+  if (groups_.is_idle()) {
+    return;
+  }
   const StageProgram& mine = program.stages[place_.stage];
   batch_ = &batch;
   training_ = program.purpose == Purpose::train;
@@ -30,18 +32,26 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
   for (const Range samples : plan_.micro_batches(place_.replica, batch.samples, program.micro_batches)) {
     micro_batches_.push_back({.samples = samples});
   }
-  if (training_) buffers_.begin_step();
+  if (training_) {
+    buffers_.begin_step();
+  }
 
   for (const Action& action : mine.actions) {
-    if (options.timer != nullptr) options.timer->start_next();
+    if (options.timer != nullptr) {
+      options.timer->start_next();
+    }
     perform(action);
     mark_progress();
   }
-  if (training_) buffers_.end_step();
+  if (training_) {
+    buffers_.end_step();
+  }
 
   // A head may have left its loss to its backward pass.
   for (const MicroBatch& micro : std::exchange(micro_batches_, {})) {
-    if (micro.loss.defined()) loss_.add_(micro.loss);
+    if (micro.loss.defined()) {
+      loss_.add_(micro.loss);
+    }
   }
 }
 
@@ -82,7 +92,9 @@ void Executor::perform(const Action& action) {
 }
 
 void Executor::run_block(const Action& action, MicroBatch& micro) {
-  if (micro.samples.empty()) return;
+  if (micro.samples.empty()) {
+    return;
+  }
   for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
     groups_.tensor->all_gather(value).wait();
   }
@@ -99,11 +111,17 @@ void Executor::run_block(const Action& action, MicroBatch& micro) {
     moving[stream_value] = own_positions(moving[stream_value], context.tensor);
   }
   run_pass(action, micro, context);
-  if (is_edge(/*after=*/true)) moving[stream_value] = gather_positions(moving[stream_value], context)();
+  if (is_edge(/*after=*/true)) {
+    moving[stream_value] = gather_positions(moving[stream_value], context)();
+  }
 
-  if (micro.values.contains(loss_value)) take_loss(micro);
+  if (micro.values.contains(loss_value)) {
+    take_loss(micro);
+  }
   const bool ends_chunk = std::ranges::count(chunks_, action.block + 1, &Range::end) > 0;
-  if (micro.graphs.empty() && micro.kept_inputs.empty() && (training_ || ends_chunk)) micro.fields.clear();
+  if (micro.graphs.empty() && micro.kept_inputs.empty() && (training_ || ends_chunk)) {
+    micro.fields.clear();
+  }
 }
 
 void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& context) {
@@ -112,7 +130,9 @@ void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& 
     const auto pass = [&] {
       std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
     };
-    if (!action.postpones) return pass();
+    if (!action.postpones) {
+      return pass();
+    }
     micro.deferred[action.block] = deferred_.collect(pass);
   } else if (action.op == Op::recompute) {
     Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
@@ -120,7 +140,9 @@ void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& 
   } else if (action.op == Op::forward) {
     micro.graphs[action.block] = BlockGraph::record(block, micro.values, context);
   } else {
-    if (training_) micro.kept_inputs[action.block] = micro.values;
+    if (training_) {
+      micro.kept_inputs[action.block] = micro.values;
+    }
     BlockGraph::run(block, micro.values, context);
   }
 }
@@ -129,10 +151,16 @@ void Executor::take_loss(MicroBatch& micro) {
   const Values results = std::exchange(micro.values, {});
   const at::Tensor& loss = results.at(loss_value);
   // Every rank of a tensor group has worked out the same loss.
-  if (place_.tensor == 0) micro.loss = loss;
-  if (place_.tensor == 0 && options_.hits.defined()) options_.hits.add_(results.at(hits_value));
+  if (place_.tensor == 0) {
+    micro.loss = loss;
+  }
+  if (place_.tensor == 0 && options_.hits.defined()) {
+    options_.hits.add_(results.at(hits_value));
+  }
   const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
-  if (training_) micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
+  if (training_) {
+    micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
+  }
 }
 
 Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
@@ -140,7 +168,9 @@ Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
   std::vector<Message> receives;
   for (const PipelineTransfer& hop : hops) {
     MicroBatch& micro = micro_batches_[hop.micro_batch];
-    if (micro.samples.empty()) continue;
+    if (micro.samples.empty()) {
+      continue;
+    }
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = hop.peer_stage;
     std::vector<Message>& messages = hop.outgoing ? sends : receives;
@@ -149,7 +179,9 @@ Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
       const Shape shape = batched(micro.samples.size(), sample_shape);
       if (name == stream_value && plan_.activation_memory().sequence_parallel &&
           model_.spec().divides_across(hop.cut)) {
-        if (!hop.outgoing) values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
+        if (!hop.outgoing) {
+          values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
+        }
         messages.push_back({peer, values.at(name).contiguous().view(-1)});
         continue;
       }
@@ -157,14 +189,20 @@ Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
       if (!hop.outgoing) {
         const at::Tensor padded = at::empty({round_up(size, plan_.tensor)}, type);
         values[name] = padded.narrow(0, 0, size).view(shape);
-        if (plan_.tensor > 1) micro.incomplete.push_back(padded);
+        if (plan_.tensor > 1) {
+          micro.incomplete.push_back(padded);
+        }
       }
       const Range mine = hop_part(size, {place_.tensor, plan_.tensor});
-      if (mine.empty()) continue;
+      if (mine.empty()) {
+        continue;
+      }
       const at::Tensor whole = values.at(name).contiguous().view(-1);
       messages.push_back({peer, whole.slice(0, mine.begin, mine.end)});
     }
-    if (!hop.outgoing) continue;
+    if (!hop.outgoing) {
+      continue;
+    }
     values.clear();
     micro.incomplete.clear();
   }

@@ -37,7 +37,9 @@ std::vector<Seat> gather_seats(const VisibleGpus& mine, Communicator& host) {
 
 void require_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
   const auto seat = std::ranges::find_if(seats, lacks_gpu);
-  if (seat == seats.end()) return;
+  if (seat == seats.end()) {
+    return;
+  }
   const std::string who =
       std::ranges::all_of(seats, lacks_gpu)
           ? "there is no GPU to use"
@@ -66,8 +68,12 @@ void together_on_gpus(Communicator& host, const std::function<void()>& work) {
 }  // namespace
 
 std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
-  if (choice == DeviceChoice::cpu) return {};
-  if (choice == DeviceChoice::automatic && std::ranges::all_of(seats, lacks_gpu)) return {};
+  if (choice == DeviceChoice::cpu) {
+    return {};
+  }
+  if (choice == DeviceChoice::automatic && std::ranges::all_of(seats, lacks_gpu)) {
+    return {};
+  }
   require_gpus(seats, choice);
 
   std::map<std::vector<std::string>, std::vector<std::string>> processes_by_view;
@@ -76,7 +82,9 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
   for (const auto& [node, process, gpus] : seats) {
     std::vector<std::string>& neighbours = processes_by_view[gpus.uuids];
     const auto place = std::ranges::find(neighbours, process) - neighbours.begin();
-    if (place == std::ssize(neighbours)) neighbours.push_back(process);
+    if (place == std::ssize(neighbours)) {
+      neighbours.push_back(process);
+    }
     const auto index = static_cast<int>(place % std::ssize(gpus.uuids));
     const size_t first = first_ranks_by_uuid.emplace(gpus.uuids[index], indices.size()).first->second;
     if (seats[first].process != process) {
@@ -97,24 +105,32 @@ std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice
 Placement place_ranks(DeviceChoice choice, Communicator& host) {
   VisibleGpus visible;
   together_on_gpus(host, [&] {
-    if (choice != DeviceChoice::cpu) visible = visible_gpus();
+    if (choice != DeviceChoice::cpu) {
+      visible = visible_gpus();
+    }
   });
   const std::vector<Seat> seats = gather_seats(visible, host);
   Placement placement{.device = {&cpu_device(), [](const Device* /*static*/) {}},
                       .world = first_ranks(host, host.size())};
   const std::vector<int> indices = assign_gpus(seats, choice);
   together_on_gpus(host, [&] {
-    if (!indices.empty()) placement.device = open_gpu(indices[host.rank()]);
+    if (!indices.empty()) {
+      placement.device = open_gpu(indices[host.rank()]);
+    }
   });
 
   if (indices.empty()) {
     placement.sharers = static_cast<int>(std::ranges::count(seats, process_id(), &Seat::process));
     std::error_code unreadable;
-    if (std::filesystem::exists("/dev/nvidiactl", unreadable)) placement.why_no_gpu = visible.why_none;
+    if (std::filesystem::exists("/dev/nvidiactl", unreadable)) {
+      placement.why_no_gpu = visible.why_none;
+    }
     return placement;
   }
   std::multiset<std::string> taken;
-  for (int rank = 0; rank < host.size(); ++rank) taken.insert(seats[rank].gpus.uuids[indices[rank]]);
+  for (int rank = 0; rank < host.size(); ++rank) {
+    taken.insert(seats[rank].gpus.uuids[indices[rank]]);
+  }
   placement.sharers = static_cast<int>(taken.count(visible.uuids[indices[host.rank()]]));
   const bool any_shared = std::ranges::adjacent_find(taken) != taken.end();
   placement.world = any_shared ? staged_group(std::move(placement.world))

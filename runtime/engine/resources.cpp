@@ -28,13 +28,17 @@ int64_t sharers_of(int core, const std::vector<std::vector<int>>& everyone) {
 
 double fair_cores(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone) {
   double cores = 1e-6;  // Three thirds must come to one.
-  for (const int core : mine) cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
+  for (const int core : mine) {
+    cores += 1.0 / static_cast<double>(sharers_of(core, everyone));
+  }
   return cores;
 }
 
 bool may_pin() {
   const std::string choice = environment_variable("BRAID_PIN").value_or("on");
-  if (choice != "on" && choice != "off") throw bad_input("BRAID_PIN is '{}', but must be on or off", choice);
+  if (choice != "on" && choice != "off") {
+    throw bad_input("BRAID_PIN is '{}', but must be on or off", choice);
+  }
   return choice == "on";
 }
 
@@ -43,7 +47,9 @@ bool may_pin() {
 std::vector<int> own_cores(const std::vector<std::vector<int>>& everyone, int index, int threads) {
   const std::vector<int>& cores = everyone[index];
   const auto ranks = static_cast<int>(everyone.size());
-  if (std::ranges::count(everyone, cores) < ranks || std::ssize(cores) < int64_t{ranks} * threads) return {};
+  if (std::ranges::count(everyone, cores) < ranks || std::ssize(cores) < int64_t{ranks} * threads) {
+    return {};
+  }
   const std::vector<int> ordered = by_nearness(cores);
   const Range mine = split(std::ssize(ordered), {index, ranks});
   return {ordered.begin() + mine.begin, ordered.begin() + mine.end};
@@ -66,12 +72,16 @@ Resources claim_resources(const Placement& placement) {
   const std::vector<std::string> core_lists = gather_text(world, fmt::to_string(fmt::join(mine, " ")));
   std::vector<std::vector<int>> neighbours;
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (resources.machines[rank] != resources.machines[world.rank()]) continue;
+    if (resources.machines[rank] != resources.machines[world.rank()]) {
+      continue;
+    }
     std::istringstream list(core_lists[rank]);
     neighbours.emplace_back(std::istream_iterator<int>(list), std::istream_iterator<int>());
   }
 
-  for (const int core : parent_cores()) resources.unbound_cores += sharers_of(core, neighbours) == 0 ? 1 : 0;
+  for (const int core : parent_cores()) {
+    resources.unbound_cores += sharers_of(core, neighbours) == 0 ? 1 : 0;
+  }
 
   const auto local_ranks = static_cast<double>(neighbours.size());
   const double granted = core_quota().value_or(std::numeric_limits<double>::infinity()) / local_ranks;
@@ -119,7 +129,9 @@ Resources claim_resources(const Placement& placement) {
 
   static std::mutex ranks_may_be_threads;
   const std::scoped_lock lock(ranks_may_be_threads);
-  if (at::get_num_threads() != resources.threads) at::set_num_threads(resources.threads);
+  if (at::get_num_threads() != resources.threads) {
+    at::set_num_threads(resources.threads);
+  }
   remove_openmp_marker();
   return resources;
 }

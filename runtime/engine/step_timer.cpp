@@ -10,7 +10,9 @@ namespace {
 constexpr std::array closing_laps = {"gradient norm", "update"};
 
 double& part_for(Op op, Breakdown& parts) {
-  if (op == Op::forward || op == Op::forward_no_save) return parts.forward;
+  if (op == Op::forward || op == Op::forward_no_save) {
+    return parts.forward;
+  }
   return op == Op::await || starts_transfer(op) ? parts.waiting : parts.backward;
 }
 
@@ -26,7 +28,9 @@ std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
     const double start = std::exchange(now, now + *lap++);
     if (action.op == Op::await) {
       spans.push_back({Stream::compute, "wait: " + queue[places[action.transfer]].name, start, now - start});
-      for (; ended <= places[action.transfer]; ++ended) queue[ended].seconds = now - queue[ended].start;
+      for (; ended <= places[action.transfer]; ++ended) {
+        queue[ended].seconds = now - queue[ended].start;
+      }
     } else if (starts_transfer(action.op)) {
       places[action.transfer] = queue.size();
       queue.push_back({Stream::transfers, to_string(action, spec), start});
@@ -50,7 +54,9 @@ void StepTimer::start_next() {
 }
 
 void StepTimer::stop() {
-  if (!timers_.empty()) timers_.back()->stop();
+  if (!timers_.empty()) {
+    timers_.back()->stop();
+  }
 }
 
 Breakdown StepTimer::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
@@ -70,12 +76,16 @@ Breakdown StepTimer::breakdown(const Layout& layout, const Program& program, Com
 std::vector<Timeline> StepTimer::gather(const Layout& layout, const Program& program,
                                         Communicator& world) const {
   size_t most = 0;
-  for (const StageProgram& stage : program.stages) most = std::max(most, stage.actions.size());
+  for (const StageProgram& stage : program.stages) {
+    most = std::max(most, stage.actions.size());
+  }
   std::vector<double> mine(most + closing_laps.size());
   std::ranges::transform(timers_, mine.begin(), &Timer::seconds);
   const std::vector<std::vector<double>> all = gather_numbers(world, mine);
   std::vector<Timeline> timelines;
-  if (world.rank() != 0) return timelines;
+  if (world.rank() != 0) {
+    return timelines;
+  }
   for (const int rank : layout.plan().working_ranks()) {
     timelines.push_back(
         {{rank}, spans_of(program.stages[layout.plan().place_of(rank).stage], layout.spec(), all[rank])});

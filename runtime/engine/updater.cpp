@@ -54,7 +54,9 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
       const ParameterSpec& parameter = spec.parameters[piece.parameter];
-      if (parameter.is_statistic) continue;
+      if (parameter.is_statistic) {
+        continue;
+      }
       const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter);
       for (const Range run : runs_in(piece, device_.is_gpu() ? offload_run : cached_run)) {
         const UpdateTarget now = on_device(target_of(bucket, run));
@@ -89,7 +91,9 @@ void Updater::apply(const Update& update) {
         }
         const UpdateTarget target = on_device(kept);
         kernels_.update(target, rule);
-        if (!is_offloaded_) continue;
+        if (!is_offloaded_) {
+          continue;
+        }
         // The last run's moments have gone back while this one's came.
         std::exchange(finish_download, device_.start_download(target.moments, kept.moments))();
       }
@@ -97,14 +101,18 @@ void Updater::apply(const Update& update) {
   }
   finish_download();
   timer_->stop();
-  if (is_offloaded_) timer_->seconds();  // A save may read the moments as soon as this returns.
+  if (is_offloaded_) {
+    timer_->seconds();  // A save may read the moments as soon as this returns.
+  }
 }
 
 void Updater::update_statistic(const UpdateTarget& target) const {
   constexpr double momentum = 0.1;
   const auto groups = static_cast<double>(ceil_div(job_.train.batch, layout_.spec().sample_group));
   target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
-  if (target.working.defined()) target.working.copy_(target.master);
+  if (target.working.defined()) {
+    target.working.copy_(target.master);
+  }
 }
 
 }  // namespace braid

@@ -38,20 +38,26 @@ void add_lines(TimedLines& lines, std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(text.size(), line.size() + 1));
-    if (const double time = time_of(line); time > 0) lines.emplace(time, line);
+    if (const double time = time_of(line); time > 0) {
+      lines.emplace(time, line);
+    }
   }
 }
 
 std::string joined_lines(const TimedLines& lines) {
   std::string text;
-  for (const auto& [time, line] : lines) text.append(line) += '\n';
+  for (const auto& [time, line] : lines) {
+    text.append(line) += '\n';
+  }
   return text;
 }
 
 // `kind` is the event that counts, besides resumes and restarts.
 std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view kind) {
   for (const std::string_view event : {kind, std::string_view("resume"), std::string_view("restart")}) {
-    if (line.find(event) == std::string_view::npos) continue;
+    if (line.find(event) == std::string_view::npos) {
+      continue;
+    }
     try {
       const Json fields = Json::parse(line);
       const double step = fields.value("step", 0.0);
@@ -68,7 +74,9 @@ std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view
 
 LoggedStep last_logged_in(const fs::path& path, std::string_view kind, const std::optional<RunFilter>& filter,
                           bool is_in_order) {
-  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return {};
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) {
+    return {};
+  }
   const MappedFile file(path);
   std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
   LoggedStep last;
@@ -77,11 +85,15 @@ LoggedStep last_logged_in(const fs::path& path, std::string_view kind, const std
     const std::string_view line = text.substr(start);
     const bool may_count = time_of(line) > last.time && (!filter || filter->takes(line));
     if (const auto logged = may_count ? logged_step_in(line, kind) : std::nullopt) {
-      if (is_in_order) return *logged;
+      if (is_in_order) {
+        return *logged;
+      }
       last = *logged;
     }
     text = text.substr(0, std::max<size_t>(1, start) - 1);
-    if (lines % 4096 == 0) file.drop_pages();
+    if (lines % 4096 == 0) {
+      file.drop_pages();
+    }
   }
   return last;
 }
@@ -108,14 +120,20 @@ std::optional<std::string> MetricsLog::add(std::string_view lines) {
 }
 
 std::optional<std::string> MetricsLog::add_events(const std::string& records) {
-  if (records.empty()) return std::nullopt;
-  if (events_) return events_->append(records);
+  if (records.empty()) {
+    return std::nullopt;
+  }
+  if (events_) {
+    return events_->append(records);
+  }
   const bool has_failed_before = !early_events_.empty();
   early_events_ += records;
   try {
     return start_events();
   } catch (const Error& error) {
-    if (has_failed_before) return std::nullopt;
+    if (has_failed_before) {
+      return std::nullopt;
+    }
     return fmt::format("nothing can be written for TensorBoard: {}", error.what());
   }
 }
@@ -133,7 +151,9 @@ void MetricsLog::catch_up(const std::string& all_lines) {
   add_lines(known, own);
   add_lines(news, all_lines);
   std::erase_if(news, [&](const auto& line) { return known.contains(line); });
-  if (news.empty()) return;
+  if (news.empty()) {
+    return;
+  }
   RetryingAppender copies(copies_in(folder));
   copies.end_line();
   copies.append(joined_lines(news));
@@ -146,13 +166,17 @@ void MetricsLog::catch_up(const std::string& all_lines) {
 
 std::string read_journal(const fs::path& output_dir) {
   const auto read = [](const fs::path& path) { return is_absent(path) ? "" : read_bytes(path); };
-  if (is_absent(copies_in(output_dir))) return read(metrics_in(output_dir));
+  if (is_absent(copies_in(output_dir))) {
+    return read(metrics_in(output_dir));
+  }
   return merge_lines({read(metrics_in(output_dir)), read(copies_in(output_dir))});
 }
 
 std::string merge_lines(const std::vector<std::string>& texts) {
   TimedLines lines;
-  for (const std::string& text : texts) add_lines(lines, text);
+  for (const std::string& text : texts) {
+    add_lines(lines, text);
+  }
   return joined_lines(lines);
 }
 

@@ -25,19 +25,27 @@ Reporter::Reporter(const std::filesystem::path& output_dir)
       on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
 
 Reporter::~Reporter() {
-  if (progress_is_showing_) print("\n");
+  if (progress_is_showing_) {
+    print("\n");
+  }
 }
 
 void Reporter::begin_run(const RunFilter& run, Communicator& world) {
   const std::scoped_lock lock(mutex_);
   run_ = run.run;
-  if (!copies_dir_) return;
+  if (!copies_dir_) {
+    return;
+  }
   copies_.emplace(*copies_dir_, run, metrics_ ? &*metrics_ : nullptr, world);
-  if (!copies_->has_any()) copies_.reset();
+  if (!copies_->has_any()) {
+    copies_.reset();
+  }
 }
 
 void Reporter::update_copies() {
-  if (!copies_) return;
+  if (!copies_) {
+    return;
+  }
   std::unique_lock lock(mutex_);
   const std::string lines = std::exchange(uncopied_, {});
   lock.unlock();
@@ -46,13 +54,17 @@ void Reporter::update_copies() {
 
 void Reporter::record(const char* event, const Json& fields) {
   const std::scoped_lock lock(mutex_);
-  if (!metrics_) return;
+  if (!metrics_) {
+    return;
+  }
   const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
   Json all{{"event", event}, {"time", time.count()}};
   all.update(fields);
   all["run"] = run_;
   const std::string line = all.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-  if (copies_) uncopied_ += line;
+  if (copies_) {
+    uncopied_ += line;
+  }
   if (const auto reason = metrics_->add(line)) {
     warn(*reason + "\n  Training goes on, and the metrics are written once they can be.");
   }
@@ -60,8 +72,12 @@ void Reporter::record(const char* event, const Json& fields) {
 
 void Reporter::complain(const std::string& line) {
   const std::scoped_lock lock(mutex_);
-  if (!metrics_) return;
-  if (std::exchange(progress_is_showing_, false)) print("\n");
+  if (!metrics_) {
+    return;
+  }
+  if (std::exchange(progress_is_showing_, false)) {
+    print("\n");
+  }
   print_error(line + "\n");
 }
 
@@ -70,12 +86,16 @@ void Reporter::note(const std::string& sentence) { say("Note: " + sentence + "."
 void Reporter::warn(const std::string& message) { complain("Warning: " + message); }
 
 void Reporter::last_words(const std::string& message) {
-  if (!message.empty()) complain("braid: " + message);
+  if (!message.empty()) {
+    complain("braid: " + message);
+  }
 }
 
 void Reporter::say(const std::string& line) {
   const std::scoped_lock lock(mutex_);
-  if (metrics_) print((std::exchange(progress_is_showing_, false) ? "\n" : "") + line + "\n");
+  if (metrics_) {
+    print((std::exchange(progress_is_showing_, false) ? "\n" : "") + line + "\n");
+  }
 }
 
 void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& placement,
@@ -98,7 +118,9 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
                   counted(steps, "step"), counted(job.train.batch, "sample"), counted(world_, "rank"),
                   nodes.size() > 1 ? " across " + counted(std::ssize(nodes), "node") : "",
                   !on_gpus ? counted(resources.threads, "thread") : "1 " + placement.device->name()));
-  if (!placement.why_no_gpu.empty()) note("training on CPUs, as " + placement.why_no_gpu);
+  if (!placement.why_no_gpu.empty()) {
+    note("training on CPUs, as " + placement.why_no_gpu);
+  }
   if (job.parallel.offload == true && !on_gpus) {
     note("on CPUs the optimizer is in host memory already, so offloading changes nothing");
   }
@@ -115,8 +137,12 @@ void Reporter::start(const Job& job, const ModelSpec& spec, const Placement& pla
 }
 
 void Reporter::remarks(const Job& job) {
-  for (const std::string& warning : job.warnings) warn(warning);
-  for (const std::string& sentence : job.notes) note(sentence);
+  for (const std::string& warning : job.warnings) {
+    warn(warning);
+  }
+  for (const std::string& sentence : job.notes) {
+    note(sentence);
+  }
 }
 
 void Reporter::restart() { record("restart", Json::object()); }
@@ -134,7 +160,9 @@ void Reporter::resume(const Resumed& resumed) {
     say(fmt::format("  {} lost, and will be trained again",
                     counted(resumed.lost_steps, "step") + (resumed.lost_steps == 1 ? " is" : " are")));
   }
-  for (const std::string& difference : resumed.differences) say("  " + difference);
+  for (const std::string& difference : resumed.differences) {
+    say("  " + difference);
+  }
 }
 
 void Reporter::plan(int64_t step, const Decision& decision, Pause pause) {
@@ -178,24 +206,32 @@ void Reporter::check(int64_t step, double seconds) {
 }
 
 void Reporter::profile(const ClusterProfiler& profiler) {
-  if (!metrics_) return;
+  if (!metrics_) {
+    return;
+  }
   try {
     const std::string remark = profiler.save(metrics_->path().parent_path() / "profile.json");
-    if (!remark.empty()) note(remark);
+    if (!remark.empty()) {
+      note(remark);
+    }
   } catch (const Error& error) {
     warn(error.what());
   }
 }
 
 void Reporter::traces(const TracedStep& traced, bool is_asked_for) {
-  if (!metrics_) return;
+  if (!metrics_) {
+    return;
+  }
   const std::filesystem::path folder = metrics_->path().parent_path();
   try {
     write_traced_step(folder, traced);
   } catch (const Error& error) {
     warn(error.what());
   }
-  if (!is_asked_for) return;
+  if (!is_asked_for) {
+    return;
+  }
   write_text(folder / "trace-measured.json", trace_text(traced.measured));
   write_text(folder / "trace-predicted.json", trace_text(traced.predicted));
   say(fmt::format("Step {} is traced in trace-measured.json and trace-predicted.json, in {}", traced.step,
@@ -203,18 +239,26 @@ void Reporter::traces(const TracedStep& traced, bool is_asked_for) {
 }
 
 void Reporter::attention(const std::vector<std::string>& back_ends) {
-  if (!back_ends.empty()) say(fmt::format("Attention runs on {}", fmt::join(back_ends, " and ")));
+  if (!back_ends.empty()) {
+    say(fmt::format("Attention runs on {}", fmt::join(back_ends, " and ")));
+  }
 }
 
 void Reporter::step(const StepResult& result, const Plan& plan) {
-  if (!metrics_) return;
+  if (!metrics_) {
+    return;
+  }
   Json fields{{"step", result.step},           {"loss", result.loss},
               {"grad_norm", result.grad_norm}, {"lr", result.lr},
               {"seconds", result.seconds},     {"samples", result.samples},
               {"tokens", result.targets},      {"world", world_},
               {"plan", to_json(plan)},         {"peak_bytes", result.peak_bytes}};
-  if (result.loss_scale) fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
-  if (result.allocator_retries > 0) fields["allocator_retries"] = result.allocator_retries;
+  if (result.loss_scale) {
+    fields.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
+  }
+  if (result.allocator_retries > 0) {
+    fields["allocator_retries"] = result.allocator_retries;
+  }
   record("step", fields);
   watch_allocator(result);
   if (result.skipped) {
@@ -227,14 +271,20 @@ void Reporter::step(const StepResult& result, const Plan& plan) {
   const bool is_time =
       !since_progress_ ||
       (on_terminal_ ? since_progress_->seconds() > 0.1 : print_every_ == 0 && since_progress_->seconds() > 5);
-  if (is_asked_for || is_time || result.step == steps_) show_progress(result, is_asked_for);
-  if (result.breakdown) show_breakdown(result.step, *result.breakdown);
+  if (is_asked_for || is_time || result.step == steps_) {
+    show_progress(result, is_asked_for);
+  }
+  if (result.breakdown) {
+    show_breakdown(result.step, *result.breakdown);
+  }
 }
 
 // A new plan's first step may well need one.
 void Reporter::watch_allocator(const StepResult& result) {
   constexpr int steps_to_be_sure = 5;
-  if (result.allocator_retries == 0 || ++steps_with_retries_ != steps_to_be_sure) return;
+  if (result.allocator_retries == 0 || ++steps_with_retries_ != steps_to_be_sure) {
+    return;
+  }
   warn(fmt::format(
       "in {} a GPU's allocator has had to empty its cache to find memory, which stalls the GPU.\n  Lower "
       "parallel.micro_batch, or raise parallel.recompute.",
@@ -266,13 +316,17 @@ void Reporter::show_progress(const StepResult& result, bool is_kept) {
   } else {
     print(line);
   }
-  if (!progress_is_showing_) print("\n");
+  if (!progress_is_showing_) {
+    print("\n");
+  }
   since_progress_.emplace();
 }
 
 void Reporter::evaluation(int64_t step, const Evaluation& result) {
   Json fields{{"step", step}, {"loss", result.loss}};
-  if (result.accuracy) fields["accuracy"] = *result.accuracy;
+  if (result.accuracy) {
+    fields["accuracy"] = *result.accuracy;
+  }
   record("eval", fields);
   say(fmt::format("Validation loss after step {}: {:.4f}{}", step, result.loss,
                   result.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *result.accuracy) : ""));
@@ -281,7 +335,9 @@ void Reporter::evaluation(int64_t step, const Evaluation& result) {
 void Reporter::divergence(const StepResult& result, const LossTrend& trend,
                           std::optional<int64_t> kept_step) {
   Json fields{{"step", result.step}, {"loss", result.loss}, {"lowest_loss", trend.lowest}};
-  if (kept_step) fields["kept_step"] = *kept_step;
+  if (kept_step) {
+    fields["kept_step"] = *kept_step;
+  }
   record("divergence", fields);
   warn(fmt::format(
       "the loss has diverged: it is {:.4g} at step {}, and was about {:.4g} until step {}.\n  {}",
@@ -313,15 +369,21 @@ void Reporter::failed_save(int64_t step, const std::string& cause) {
 
 void Reporter::stop(int64_t step, int signal, bool abandons_work) {
   record("stop", {{"step", step}, {"signal", stop_signal_name(signal)}, {"abandoned", abandons_work}});
-  if (abandons_work) note("the work in progress is abandoned, to stop within checkpoint.grace");
+  if (abandons_work) {
+    note("the work in progress is abandoned, to stop within checkpoint.grace");
+  }
 }
 
 void Reporter::finish(int64_t step) {
-  if (!metrics_) return;
+  if (!metrics_) {
+    return;
+  }
   try {
     metrics_->flush();
   } catch (const Error& error) {
-    if (!copies_) throw;
+    if (!copies_) {
+      throw;
+    }
     warn(fmt::format("{}\n  The other nodes have the metrics, in history.jsonl.", error.what()));
   }
   if (since_progress_) {

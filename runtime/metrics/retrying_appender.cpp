@@ -11,7 +11,9 @@ std::optional<std::string> RetryingAppender::append(std::string_view bytes) {
   try {
     flush();
   } catch (const Error& error) {
-    if (!std::exchange(is_behind_, true)) return error.what();
+    if (!std::exchange(is_behind_, true)) {
+      return error.what();
+    }
   }
   return std::nullopt;
 }
@@ -29,10 +31,14 @@ void RetryingAppender::flush() {
 }
 
 void RetryingAppender::end_line() {
-  if (file_.size() == 0) return;
+  if (file_.size() == 0) {
+    return;
+  }
   std::byte last{};
   File(path(), File::Mode::read).read(file_.size() - 1, {&last, 1});
-  if (last != std::byte{'\n'}) waiting_ += '\n';
+  if (last != std::byte{'\n'}) {
+    waiting_ += '\n';
+  }
 }
 
 }  // namespace braid

@@ -27,7 +27,9 @@ std::string raw_bytes(Number number) {
 
 std::string varint(uint64_t number) {
   std::string bytes;
-  for (; number >= 128; number /= 128) bytes += static_cast<char>(128 + number % 128);
+  for (; number >= 128; number /= 128) {
+    bytes += static_cast<char>(128 + number % 128);
+  }
   return bytes + static_cast<char>(number);
 }
 
@@ -44,7 +46,9 @@ std::string with_check(const std::string& bytes) {
   uint32_t sum = UINT32_MAX;
   for (const char byte : bytes) {
     sum ^= static_cast<unsigned char>(byte);
-    for (int bit = 0; bit < 8; ++bit) sum = (sum >> 1) ^ (sum % 2 * 0x82F63B78U);
+    for (int bit = 0; bit < 8; ++bit) {
+      sum = (sum >> 1) ^ (sum % 2 * 0x82F63B78U);
+    }
   }
   return bytes + raw_bytes<uint32_t>(std::rotr(~sum, 15) + 0xA282EAD8U);
 }
@@ -60,7 +64,9 @@ std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {
   if (event.kind() == "eval") {
     return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
   }
-  if (event.kind() != "step") return {};
+  if (event.kind() != "step") {
+    return {};
+  }
   return {{"train/loss", of("loss")},
           {"train/grad_norm", of("grad_norm")},
           {"train/lr", of("lr")},
@@ -94,11 +100,15 @@ std::string event_records(std::string_view lines) {
     }
     std::string values;
     for (const auto& [tag, value] : scalars_of(event)) {
-      if (!std::isfinite(value)) continue;
+      if (!std::isfinite(value)) {
+        continue;
+      }
       values += encoded(summary_value, encoded(value_tag, std::string(tag)) +
                                            encoded(value_scalar, static_cast<float>(value)));
     }
-    if (!values.empty()) records += record(event.number("time"), event.step(), encoded(summary, values));
+    if (!values.empty()) {
+      records += record(event.number("time"), event.step(), encoded(summary, values));
+    }
   }
   return records;
 }

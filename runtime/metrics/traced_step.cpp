@@ -26,7 +26,9 @@ Json timelines_json(const std::vector<Timeline>& timelines) {
 std::vector<Timeline> timelines_from(const Json& all) {
   std::vector<Timeline> timelines;
   for (const Json& each : all) {
-    if (each.at("ranks").empty()) continue;
+    if (each.at("ranks").empty()) {
+      continue;
+    }
     Timeline& timeline = timelines.emplace_back(Timeline{each.at("ranks")});
     for (const Json& row : each.at("spans")) {
       timeline.spans.push_back(
@@ -47,7 +49,9 @@ void write_traced_step(const std::filesystem::path& output_dir, const TracedStep
 
 std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_dir) {
   const std::filesystem::path file = output_dir / file_name;
-  if (is_absent(file)) return std::nullopt;
+  if (is_absent(file)) {
+    return std::nullopt;
+  }
   try {
     const Json all = Json::parse(read_bytes(file));
     return TracedStep{all.at("step"), timelines_from(all.at("measured")),

@@ -15,7 +15,9 @@ struct Point {
 };
 
 double fraction_done(int64_t done, int64_t length, int64_t stairs) {
-  if (stairs == 0) return static_cast<double>(done) / static_cast<double>(length);
+  if (stairs == 0) {
+    return static_cast<double>(done) / static_cast<double>(length);
+  }
   const int64_t climbed = done * stairs / length;
   return static_cast<double>(climbed) / static_cast<double>(stairs);
 }
@@ -29,9 +31,13 @@ Point point_at(const ScheduleConfig& schedule, int64_t step, int64_t steps) {
                                    : std::log1p(at) / std::log(std::max<int64_t>(2, warmup))};
   }
   const int64_t start = schedule.decay_start.value_or(warmup);
-  if (schedule.type == ScheduleType::constant || at <= start) return {};
+  if (schedule.type == ScheduleType::constant || at <= start) {
+    return {};
+  }
   const int64_t end = std::max(start + 1, schedule.decay_steps.value_or(steps));
-  if (at >= end) return {schedule.min_lr, 0, static_cast<double>(at - end)};
+  if (at >= end) {
+    return {schedule.min_lr, 0, static_cast<double>(at - end)};
+  }
   const double left = fraction_done(end - at, end - start, schedule.stairs[1]);
   return {schedule.min_lr,
           schedule.type == ScheduleType::linear ? left : (1 - std::cos(std::numbers::pi * left)) / 2};
@@ -41,7 +47,9 @@ Point point_at(const ScheduleConfig& schedule, int64_t step, int64_t steps) {
 
 // Earlier steps may have had another batch, so the epochs are counted from the cursor.
 int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress) {
-  if (train.steps) return *train.steps;
+  if (train.steps) {
+    return *train.steps;
+  }
   const double wanted = std::round(train.epochs.value_or(1) * static_cast<double>(samples));
   const int64_t taken = std::accumulate(progress.cursors.begin(), progress.cursors.end(), int64_t{0});
   const int64_t left = std::max<int64_t>(0, static_cast<int64_t>(std::min(wanted, 1e18)) - taken);
@@ -49,7 +57,9 @@ int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& pr
 }
 
 double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps) {
-  if (step == 1 && schedule.first_lr) return *schedule.first_lr;
+  if (step == 1 && schedule.first_lr) {
+    return *schedule.first_lr;
+  }
   const Point point = point_at(schedule, step, steps);
   return (point.floor + (peak - point.floor) * point.height) /
          (1 + schedule.tail_rate * point.steps_past_end);
@@ -60,7 +70,9 @@ StepHyperparameters next_hyperparameters(const Job& job, const Progress& progres
   const int64_t step = 1 + (schedule.counts_updates ? progress.updates : progress.step);
   StepHyperparameters hyperparameters{learning_rate(job.optimizer.lr, schedule, step, steps),
                                       job.optimizer.betas[0]};
-  if (!schedule.beta1 || step == 1) return hyperparameters;
+  if (!schedule.beta1 || step == 1) {
+    return hyperparameters;
+  }
   constexpr double highest_beta = 1 - 1e-6;  // At 1, the bias correction would divide by zero.
   const Point point = point_at(schedule, step, steps);
   const auto [at_floor, at_peak] = *schedule.beta1;

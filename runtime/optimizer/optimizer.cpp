@@ -6,17 +6,27 @@
 namespace braid {
 
 std::vector<std::string> field_names(const OptimizerConfig& optimizer) {
-  if (optimizer.type != OptimizerType::sgd) return {"weights", "first_moment", "second_moment"};
-  if (optimizer.momentum > 0) return {"weights", "momentum"};
+  if (optimizer.type != OptimizerType::sgd) {
+    return {"weights", "first_moment", "second_moment"};
+  }
+  if (optimizer.momentum > 0) {
+    return {"weights", "momentum"};
+  }
   return {"weights"};
 }
 
 double clip_factor(double norm, double clip) { return clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1; }
 
 LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window) {
-  if (window == 0) return scale;
-  if (overflowed) return {std::max(1.0, scale.value / 2), 0};
-  if (scale.clean_steps + 1 < window) return {scale.value, scale.clean_steps + 1};
+  if (window == 0) {
+    return scale;
+  }
+  if (overflowed) {
+    return {std::max(1.0, scale.value / 2), 0};
+  }
+  if (scale.clean_steps + 1 < window) {
+    return {scale.value, scale.clean_steps + 1};
+  }
   return {std::min(2 * scale.value, largest_loss_scale), 0};
 }
 
@@ -64,8 +74,12 @@ UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& u
     return rule;
   }
   rule.second_scale = 1 / std::sqrt(correction(beta2));
-  if (optimizer.type == OptimizerType::adam) rule.penalty = decay;
-  if (optimizer.type == OptimizerType::adamw) rule.shrink = 1 - lr * decay;
+  if (optimizer.type == OptimizerType::adam) {
+    rule.penalty = decay;
+  }
+  if (optimizer.type == OptimizerType::adamw) {
+    rule.shrink = 1 - lr * decay;
+  }
   return rule;
 }
 

@@ -39,7 +39,9 @@ struct Rank {
 
   static std::vector<std::string> names_of(const std::string& nodes) {
     std::vector<std::string> names;
-    for (const char letter : nodes) names.emplace_back(1, letter);
+    for (const char letter : nodes) {
+      names.emplace_back(1, letter);
+    }
     return names;
   }
 
@@ -61,7 +63,9 @@ struct Rank {
 
   /// Whether a checkpoint gives what `state_at` does, bit for bit.
   bool loads_exactly(const CheckpointInfo& found) const {
-    if (!found.is_whole()) return false;
+    if (!found.is_whole()) {
+      return false;
+    }
     TrainState state = unwritten_state(layout, number, 1);
     load_slots(state.slots, layout, found, storage);
     const TrainState expected = state_at(found.manifest.progress.step, layout, number);

@@ -44,13 +44,19 @@ class Faults : public testing::TestWithParam<Nodes> {
         try {
           work();
         } catch (const AgreedError& error) {
-          if (rank.number == 0) errors_.emplace_back(error.what());
+          if (rank.number == 0) {
+            errors_.emplace_back(error.what());
+          }
         }
       };
       survives([&] { store.emplace(rank.open()); });
-      if (!store) return;
+      if (!store) {
+        return;
+      }
       survives([&] {
-        if (const CheckpointInfo found = rank.look_at(1); found.is_whole()) store->repair(found);
+        if (const CheckpointInfo found = rank.look_at(1); found.is_whole()) {
+          store->repair(found);
+        }
         has_replicas_ = true;
       });
       survives([&] {
@@ -119,7 +125,9 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
         return loss == 0 || (loss == 2 && node.is_folder) || (loss == 3 && key.with(inode).below(2) == 0);
       });
       std::string nodes = GetParam().nodes;
-      if (cut.has_replicas) nodes.erase((index + loss) % nodes.size(), 1);
+      if (cut.has_replicas) {
+        nodes.erase((index + loss) % nodes.size(), 1);
+      }
       expect_resumable(scratch / "cut", nodes, cut.durable,
                        fmt::format("on {}, losing {} before {}", nodes, losses[loss], cut.next_operation));
       fs::remove_all(scratch / "cut");
@@ -136,11 +144,15 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
     int count = 0;
     errors_.clear();
     const bool saved = run_job(scratch / "live", [&](const std::string& next) {
-      if (next.starts_with("look") || count++ != victim) return 0;
+      if (next.starts_with("look") || count++ != victim) {
+        return 0;
+      }
       operation = next;
       return EIO;
     });
-    if (operation.empty()) break;
+    if (operation.empty()) {
+      break;
+    }
     failed_saves += saved ? 0 : 1;
     // Among several nodes, the one with the error is passed over.
     EXPECT_TRUE(saved || GetParam().nodes == "aa") << operation << ": " << testing::PrintToString(errors_);
@@ -160,7 +172,9 @@ TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
   const Scratch scratch;
   on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
     Store store = rank.open();
-    for (const int64_t step : {1, 2}) rank.save(store, step, /*keeps_for_good=*/step == 1);
+    for (const int64_t step : {1, 2}) {
+      rank.save(store, step, /*keeps_for_good=*/step == 1);
+    }
   });
   faulty_disk::watch(scratch / "", [](const std::string& operation) {
     return operation.ends_with("/keep") ||

@@ -45,10 +45,14 @@ int64_t inode_of(const fs::path& path) {
 
 int64_t scan(const fs::path& path) {
   const int64_t inode = inode_of(path);
-  if (!state().image.seen.contains(inode)) state().constraints.push_back(::open(path.c_str(), O_PATH));
+  if (!state().image.seen.contains(inode)) {
+    state().constraints.push_back(::open(path.c_str(), O_PATH));
+  }
   Node node{.is_folder = fs::is_directory(path)};
   if (node.is_folder) {
-    for (const std::string& name : names_in(path)) node.entries[name] = scan(path / name);
+    for (const std::string& name : names_in(path)) {
+      node.entries[name] = scan(path / name);
+    }
   } else {
     node.content = read_bytes(path);
   }
@@ -63,9 +67,13 @@ fs::path path_of(int descriptor) {
 
 int64_t operate(const char* operation, const std::function<fs::path()>& target,
                 const std::function<int64_t()>& call) {
-  if (!is_watching || is_own_call) return call();
+  if (!is_watching || is_own_call) {
+    return call();
+  }
   const std::string path = target();
-  if (!path.starts_with(state().folder)) return call();
+  if (!path.starts_with(state().folder)) {
+    return call();
+  }
   const std::scoped_lock lock(state().mutex);
   is_own_call = true;
   const int error = state().before(operation + (" " + path.substr(state().folder.size())));
@@ -74,7 +82,9 @@ int64_t operate(const char* operation, const std::function<fs::path()>& target,
     state().image.synced[inode] = state().image.seen[inode];
   }
   is_own_call = false;
-  if (error == 0) return call();
+  if (error == 0) {
+    return call();
+  }
   errno = error;
   return -1;
 }
@@ -90,7 +100,9 @@ void restore_node(const Image& image, int64_t inode, const fs::path& path,
     return;
   }
   fs::create_directories(path);
-  for (const auto& [name, entry] : node.entries) restore_node(image, entry, path / name, survives);
+  for (const auto& [name, entry] : node.entries) {
+    restore_node(image, entry, path / name, survives);
+  }
 }
 
 }  // namespace
@@ -117,7 +129,9 @@ Image stop_watching() {
   is_watching = false;
   const std::scoped_lock lock(state().mutex);
   scan(state().folder);
-  for (const int pin : std::exchange(state().constraints, {})) ::close(pin);
+  for (const int pin : std::exchange(state().constraints, {})) {
+    ::close(pin);
+  }
   return state().image;
 }
 

@@ -16,7 +16,9 @@ class SeveralRuns : public testing::Test {
     std::map<std::string, std::string> files;
     for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch_ / "")) {
       const std::string path = entry.path();
-      if (entry.is_regular_file() && path.find("step-") != std::string::npos) files[path] = read_bytes(path);
+      if (entry.is_regular_file() && path.find("step-") != std::string::npos) {
+        files[path] = read_bytes(path);
+      }
     }
     return files;
   }
@@ -40,7 +42,9 @@ class SeveralRuns : public testing::Test {
 TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
   on("b", [](Rank& rank) {
     Store store = rank.open(1, {other_run});
-    for (const int64_t step : {1, 2, 3, 9}) rank.save(store, step);
+    for (const int64_t step : {1, 2, 3, 9}) {
+      rank.save(store, step);
+    }
   });
   std::filesystem::rename(scratch_ / "b" / step_name(3), scratch_ / "b" / ready_name(step_name(3)));
   const auto theirs = checkpoint_files();
@@ -52,7 +56,9 @@ TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
     EXPECT_EQ(store.repair(rank.newest().found.value_or(CheckpointInfo())), 2);
-    for (const int64_t step : {2, 3, 4}) rank.save(store, step);
+    for (const int64_t step : {2, 3, 4}) {
+      rank.save(store, step);
+    }
     store.annotate(3, keep_mark, "");
     store.prune(4, {1});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{3, 4}));
@@ -70,14 +76,18 @@ TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
 TEST_F(SeveralRuns, ADamagedCheckpointBesideAnotherRunsIsLeftAlone) {
   on("a", [](Rank& rank) {
     Store store = rank.open(1, {other_run});
-    for (const int64_t step : {1, 2}) rank.save(store, step);
+    for (const int64_t step : {1, 2}) {
+      rank.save(store, step);
+    }
   });
   flip_a_bit(scratch_ / "a" / step_name(1) / manifest_name);
   const auto theirs = checkpoint_files();
   on("a", [](Rank& rank) {
     Store store = rank.open();
     EXPECT_TRUE(store.storage().steps().empty());
-    for (const int64_t step : {1, 3}) rank.save(store, step);
+    for (const int64_t step : {1, 3}) {
+      rank.save(store, step);
+    }
     store.prune(3, {1});
   });
   EXPECT_TRUE(std::ranges::includes(checkpoint_files(), theirs));

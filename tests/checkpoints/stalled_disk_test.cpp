@@ -17,13 +17,17 @@ TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
 
   std::latch step_3_has_ended(1);
   faulty_disk::watch(scratch / "", [&](const std::string& operation) {
-    if (operation.starts_with("create") && operation.ends_with(".safetensors")) step_3_has_ended.wait();
+    if (operation.starts_with("create") && operation.ends_with(".safetensors")) {
+      step_3_has_ended.wait();
+    }
     return 0;
   });
   double unbroken = 0;
   {
     Trainer trainer(job, *world, silent);
-    while (trainer.step() < 3) unbroken = trainer.advance().step.loss;
+    while (trainer.step() < 3) {
+      unbroken = trainer.advance().step.loss;
+    }
     step_3_has_ended.count_down();
   }
   faulty_disk::stop_watching();

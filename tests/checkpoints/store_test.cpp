@@ -19,7 +19,9 @@ class Stores : public testing::Test {
   void save_on(const std::string& nodes, const std::vector<int64_t>& steps, int replicas = 2) const {
     on(nodes, [&](Rank& rank) {
       Store store = rank.open(replicas);
-      for (const int64_t step : steps) rank.save(store, step);
+      for (const int64_t step : steps) {
+        rank.save(store, step);
+      }
     });
   }
 
@@ -39,7 +41,9 @@ TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
     const CheckpointInfo found = rank.look_at(1);
     const int64_t third = rank.layout.spec().parameter_count() / 3;
     int64_t elements = 0;
-    for (const auto& piece : found.manifest.shards[rank.number].pieces) elements += piece.area.size();
+    for (const auto& piece : found.manifest.shards[rank.number].pieces) {
+      elements += piece.area.size();
+    }
     EXPECT_LE(std::abs(elements - third), third / 10);
     EXPECT_TRUE(rank.loads_exactly(found));
   });
@@ -51,7 +55,9 @@ TEST_F(Stores, AnyOneNodeMayBeLostWhateverTheirSizes) {
     on(survivors, [&](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))) << survivors; });
   }
   on("abc", [](Rank& rank) {
-    for (const std::vector<int>& sites : rank.look_at(1).holders) EXPECT_EQ(sites.size(), 2);
+    for (const std::vector<int>& sites : rank.look_at(1).holders) {
+      EXPECT_EQ(sites.size(), 2);
+    }
   });
 }
 
@@ -149,7 +155,9 @@ TEST_F(Stores, TheNewestWholeOneIsFoundAndWhatWasPassedOverIsNamed) {
 TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
-    for (const int64_t step : {1, 2, 3, 4, 5, 6}) rank.save(store, step, step == 2);
+    for (const int64_t step : {1, 2, 3, 4, 5, 6}) {
+      rank.save(store, step, step == 2);
+    }
     store.prune(5, {.count = 2, .every = 3});
     EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{2, 3, 4, 5, 6}));
     store.prune(6, {.count = 2, .spared_steps = {3}, .last_good_step = 4});
@@ -177,7 +185,9 @@ TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
     TrainState state = state_at(1, rank.layout, rank.number);
-    if (rank.number == 1) state.slots[1][3][5] = NAN;
+    if (rank.number == 1) {
+      state.slots[1][3][5] = NAN;
+    }
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"non-finite", "momentum/layer.1"}, [&] {
       store.save(manifest_of(state), rank.layout, owned_runs(state, rank.layout, rank.number), false);
     }));
@@ -319,7 +329,9 @@ TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
 TEST(ShardWriter, WritesPiecesOfAnySizeAcrossItsBlocks) {
   const Scratch scratch;
   std::string text(9 * mebibyte + 77, ' ');
-  for (size_t at = 0; at < text.size(); at += 61) text[at] = static_cast<char>(RandomKey(1).word(at));
+  for (size_t at = 0; at < text.size(); at += 61) {
+    text[at] = static_cast<char>(RandomKey(1).word(at));
+  }
   ShardWriter writer(scratch / "shard");
   for (std::string_view rest = text; !rest.empty();) {
     const std::string_view piece = rest.substr(0, 1 + RandomKey(rest.size()).below(5 * mebibyte));

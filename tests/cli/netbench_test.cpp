@@ -48,7 +48,9 @@ std::string with_a_fault(const std::function<void(Communicator&)>& command) {
   std::string error;
   try {
     run_in_process(3, [&](Communicator& world) {
-      if (world.rank() < 2) return command(world);
+      if (world.rank() < 2) {
+        return command(world);
+      }
       Faulty faulty(world.subgroup({0, 1, 2}));
       command(faulty);
     });

@@ -44,16 +44,22 @@ json chat(const std::string& verb, const json& request, const std::shared_ptr<co
   Chat chat{.variables = members_of(request.value("variables", json::object()))};
   for (json message : request.at("messages")) {
     ChatMessage& added = chat.messages.emplace_back(ChatMessage{message.at("role")});
-    if (message["content"].is_string()) added.content = message["content"];
+    if (message["content"].is_string()) {
+      added.content = message["content"];
+    }
     message.erase("role");
     message.erase("content");
     added.fields = members_of(message);
   }
   const ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
                                    request.value("date", todays_date()));
-  if (verb == "render") return chat_template.render(chat, request.at("invites_answer"));
+  if (verb == "render") {
+    return chat_template.render(chat, request.at("invites_answer"));
+  }
   const EncodedChat marked = chat_template.encode(chat, std::nullopt);
-  if (verb == "mark") return json::array({marked.tokens, marked.is_answer});
+  if (verb == "mark") {
+    return json::array({marked.tokens, marked.is_answer});
+  }
   return {{"stops", marked.stop_tokens},
           {"shortened", marked.shortened_answers},
           {"emptied", marked.emptied_answers},
@@ -66,7 +72,9 @@ json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
     thread = std::async(std::launch::async, [&] { return tokenizer.encode(text); });
   }
   json results;
-  for (auto& thread : threads) results.push_back(thread.get());
+  for (auto& thread : threads) {
+    results.push_back(thread.get());
+  }
   return results;
 }
 
@@ -77,21 +85,35 @@ json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
     tokenizer = path == "bytes" ? byte_tokenizer() : open_tokenizer(path);
     return describe(*tokenizer);
   }
-  if (verb == "encode") return tokenizer->encode(request.at("text").get<std::string>());
-  if (verb == "encode_file") return tokenizer->encode(read_bytes(request.at("path").get<std::string>()));
-  if (verb == "encode_on_threads") return encode_on_threads(*tokenizer, request.at("text"));
-  if (verb == "decode") return tokenizer->decode(request.at("ids").get<std::vector<Token>>(), false);
-  if (verb == "render" || verb == "mark" || verb == "count") return chat(verb, request, tokenizer);
+  if (verb == "encode") {
+    return tokenizer->encode(request.at("text").get<std::string>());
+  }
+  if (verb == "encode_file") {
+    return tokenizer->encode(read_bytes(request.at("path").get<std::string>()));
+  }
+  if (verb == "encode_on_threads") {
+    return encode_on_threads(*tokenizer, request.at("text"));
+  }
+  if (verb == "decode") {
+    return tokenizer->decode(request.at("ids").get<std::vector<Token>>(), false);
+  }
+  if (verb == "render" || verb == "mark" || verb == "count") {
+    return chat(verb, request, tokenizer);
+  }
   if (verb == "time") {
     const std::string text = read_bytes(request.at("path").get<std::string>());
     const Stopwatch stopwatch;
     tokenizer->encode(text);
     return stopwatch.seconds();
   }
-  if (verb != "save") throw failure("there is no verb {}", verb);
+  if (verb != "save") {
+    throw failure("there is no verb {}", verb);
+  }
   const std::filesystem::path folder = request.at("path").get<std::string>();
   make_folder(folder);
-  for (const auto& [name, content] : tokenizer->files()) write_text(folder / name, content);
+  for (const auto& [name, content] : tokenizer->files()) {
+    write_text(folder / name, content);
+  }
   return nullptr;
 }
 
@@ -102,7 +124,9 @@ void serve() {
     try {
       reply["result"] = answer(json::parse(line), tokenizer);
     } catch (const Error& error) {
-      if (error.status() != ExitStatus::bad_input) throw;
+      if (error.status() != ExitStatus::bad_input) {
+        throw;
+      }
       reply = {{"error", error.what()}};
     }
     print(reply.dump() + '\n');

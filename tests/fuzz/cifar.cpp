@@ -14,7 +14,9 @@ void try_to_read(const std::string& content) {
       const auto images = open_cifar(path, config);
       std::array<uint8_t, Images::bytes> pixels{};
       for (int64_t index = 0; index < images->size(); ++index) {
-        if (images->read(index, pixels) >= images->classes()) std::abort();
+        if (images->read(index, pixels) >= images->classes()) {
+          std::abort();
+        }
       }
     });
   }

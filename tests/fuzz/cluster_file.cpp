@@ -10,10 +10,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const braid::Settings settings =
         braid::parse_toml({reinterpret_cast<const char*>(data), size}, "cluster.toml");
     for (const braid::NodeGroup& group : braid::cluster_from(settings, "cluster.toml")) {
-      if (group.count < 1 || group.devices < 1 || group.device.memory_bytes < 1) std::abort();
+      if (group.count < 1 || group.devices < 1 || group.device.memory_bytes < 1) {
+        std::abort();
+      }
     }
   } catch (const braid::Error& error) {
-    if (error.status() != braid::ExitStatus::bad_input) std::abort();
+    if (error.status() != braid::ExitStatus::bad_input) {
+      std::abort();
+    }
   }
   return 0;
 }

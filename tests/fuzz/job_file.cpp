@@ -13,9 +13,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       return setting.first == "model.from" || setting.first.ends_with(".chat_template");
     });
     const braid::Job job = braid::job_from(settings, "job.toml");
-    if (job.train.batch < 1 || job.train.steps.has_value() == job.train.epochs.has_value()) std::abort();
+    if (job.train.batch < 1 || job.train.steps.has_value() == job.train.epochs.has_value()) {
+      std::abort();
+    }
   } catch (const braid::Error& error) {
-    if (error.status() != braid::ExitStatus::bad_input) std::abort();
+    if (error.status() != braid::ExitStatus::bad_input) {
+      std::abort();
+    }
   }
   return 0;
 }

@@ -6,7 +6,9 @@ namespace braid {
 namespace {
 
 void require(bool condition) {
-  if (!condition) std::abort();
+  if (!condition) {
+    std::abort();
+  }
 }
 
 // What the rest of the engine relies on in a manifest that was accepted.
@@ -15,13 +17,17 @@ void check(const Manifest& manifest) {
   for (const Manifest::Shard& shard : manifest.shards) {
     require(shard.file.starts_with("shard-") && shard.file.find_first_of({'/', '\0'}) == std::string::npos);
     for (const auto& [parameter, area] : shard.pieces) {
-      for (const Rectangle& other : areas[parameter]) require(intersect(area, other).size() == 0);
+      for (const Rectangle& other : areas[parameter]) {
+        require(intersect(area, other).size() == 0);
+      }
       areas[parameter].push_back(area);
     }
   }
   for (const auto& [parameter, shape] : manifest.shapes) {
     int64_t elements = 0;
-    for (const Rectangle& area : areas[parameter]) elements += area.size();
+    for (const Rectangle& area : areas[parameter]) {
+      elements += area.size();
+    }
     require(elements == element_count(shape));
   }
   require(manifest.bytes() >= 0 && manifest.progress.step >= 0);

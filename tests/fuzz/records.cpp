@@ -18,7 +18,9 @@ bool try_to_encode(const RecordValue& value) {
       TokenBatch batch{.id_bytes = 2};
       RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
       const Tally tally = tally_from(serialized(batch.tally));
-      if (std::ssize(batch.example_ends) + tally.lost_target + tally.had_no_target != 1) std::abort();
+      if (std::ssize(batch.example_ends) + tally.lost_target + tally.had_no_target != 1) {
+        std::abort();
+      }
     });
   }
   return true;
@@ -34,7 +36,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (const DataFormat format : {DataFormat::jsonl, DataFormat::csv}) {
     allow_bad_input([&] {
       const auto reader = read_records({fuzzed_file("records", content)}, {.format = format});
-      while (const auto block = reader->next()) block->visit(try_to_encode);
+      while (const auto block = reader->next()) {
+        block->visit(try_to_encode);
+      }
     });
   }
   return 0;

@@ -13,7 +13,9 @@ namespace {
 // Whatever tensor a reader lists, it can read, whole and in part.
 void read_all(const SafetensorsReader& reader) {
   for (const auto& [name, entry] : reader.entries()) {
-    if (entry.shape.size() != 2 || element_count(entry.shape) == 0) continue;
+    if (entry.shape.size() != 2 || element_count(entry.shape) == 0) {
+      continue;
+    }
     const int64_t rows = entry.shape[0];
     const int64_t columns = entry.shape[1];
     std::vector<std::byte> out(rows * columns * element_bytes(entry.type));

@@ -14,7 +14,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     allow_bad_input([&] { read_all(*open_token_file(path, dtype, vocab), vocab); });
   }
   // Few inputs grow as long as llm.c's header, so each is also tried with that filled in.
-  if (size < 12) return 0;
+  if (size < 12) {
+    return 0;
+  }
   fuzzed_file("tokens.bin", std::string(content).insert(12, 1012, '\0'));
   allow_bad_input([&] { read_all(*open_token_file(path, std::nullopt, vocab), vocab); });
   return 0;

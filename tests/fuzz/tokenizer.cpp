@@ -11,12 +11,16 @@ constexpr std::string_view sample =
     " Hé said:  it's 42 \u00A0e\u0301\u0323 中文 İ ﬁ👩‍👧<s> ab[MASK] </s>\r\n\t";
 
 void require(bool condition) {
-  if (!condition) std::abort();
+  if (!condition) {
+    std::abort();
+  }
 }
 
 void check(const Tokenizer& tokenizer, std::string_view text) {
   const std::vector<Token> ids = tokenizer.encode(text);
-  for (const Token id : ids) require(id >= 0 && id < tokenizer.size());
+  for (const Token id : ids) {
+    require(id >= 0 && id < tokenizer.size());
+  }
   require(tokenizer.encode(text) == ids);
 
   std::vector<Token> any_ids(64);

@@ -89,14 +89,18 @@ TEST(Fp16, ConvertsEveryValueAndEveryTieAsLibTorchDoes) {
     const float value = c10::Half(bits, c10::Half::from_bits());
     const float widened = std::bit_cast<cpu::Fp16>(bits);
     ASSERT_TRUE(widened == value || (std::isnan(widened) && std::isnan(value))) << pattern;
-    if (!std::isfinite(value)) continue;
+    if (!std::isfinite(value)) {
+      continue;
+    }
     const float next = c10::Half(bits + 1, c10::Half::from_bits());
     const float tie = std::isinf(next) ? std::copysign(65520.0F, value) : (value + next) / 2;
     for (const float near : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)}) {
       expect_same_rounding(near);
     }
   }
-  for (const float beyond : {1e5F, -1e30F, INFINITY, NAN}) expect_same_rounding(beyond);
+  for (const float beyond : {1e5F, -1e30F, INFINITY, NAN}) {
+    expect_same_rounding(beyond);
+  }
 }
 
 }  // namespace

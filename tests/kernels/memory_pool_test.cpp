@@ -39,9 +39,13 @@ TEST(MemoryPool, KeepsLiveTensorsWholeThroughChurnAndTrims) {
   for (int round = 0; round < 400; ++round) {
     const RandomKey key = RandomKey(3).with(round);
     const int64_t slot = key.below(16);
-    if (slots[slot].defined()) ASSERT_TRUE(slots[slot].eq(slot + 1).all().item<bool>());
+    if (slots[slot].defined()) {
+      ASSERT_TRUE(slots[slot].eq(slot + 1).all().item<bool>());
+    }
     slots[slot] = at::full({1 + key.with(1).below(5 * mebibyte)}, slot + 1, at::kByte);
-    if (round % 7 == 0) memory_pool::trim();
+    if (round % 7 == 0) {
+      memory_pool::trim();
+    }
   }
   slots.clear();
   EXPECT_EQ(memory_pool::usage().used_bytes, used);

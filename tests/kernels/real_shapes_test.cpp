@@ -42,8 +42,12 @@ class RealShapes : public TunedKernels {
 
   static AttentionOptions options_of(const AttentionCase& each) {
     AttentionOptions options = each.options;
-    if (each.has_padding) options.key_counts = placed(at::tensor({each.sequence / 3, each.sequence}));
-    if (each.has_bias) options.bias = placed(at::randn({options.heads, 2 * each.sequence - 1}));
+    if (each.has_padding) {
+      options.key_counts = placed(at::tensor({each.sequence / 3, each.sequence}));
+    }
+    if (each.has_bias) {
+      options.bias = placed(at::randn({options.heads, 2 * each.sequence - 1}));
+    }
     return options;
   }
 
@@ -89,7 +93,9 @@ TEST_P(RealShapes, KeepTheirMasksUnderDropout) {
                 3 * tolerance(qkv.scalar_type()));
 
     // The last query of the first sample sees neither padding nor what lies before its window.
-    if (!each.has_padding && options.window == 0) continue;
+    if (!each.has_padding && options.window == 0) {
+      continue;
+    }
     const Tensor changed = qkv.clone();
     const Range unseen =
         each.has_padding ? Range{each.sequence / 3, each.sequence} : Range{0, each.sequence - options.window};

@@ -23,7 +23,9 @@ inline at::Tensor placed(const at::Tensor& x) { return x.to(tested_device().id()
 class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
  protected:
   void SetUp() override {
-    if (!tested_device().supports(precision())) GTEST_SKIP() << "the device lacks this precision";
+    if (!tested_device().supports(precision())) {
+      GTEST_SKIP() << "the device lacks this precision";
+    }
     at::set_num_threads(std::get<1>(GetParam()));
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);  // As in training.
   }

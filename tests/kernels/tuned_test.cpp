@@ -102,7 +102,9 @@ TEST_P(TunedKernels, AddAResidualAndNormaliseTheSum) {
 }
 
 TEST_P(TunedKernels, Convolve) {
-  if (tested_device().is_gpu()) GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
+  if (tested_device().is_gpu()) {
+    GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
+  }
   // The last three have enough images for Winograd's method, in groups and blocks that they do not fill.
   const std::vector<std::array<int, 7>> cases{{7, 1, 1, 1, 1, 1, 1},      {7, 3, 17, 29, 23, 7, 2},
                                               {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},
@@ -193,7 +195,9 @@ TEST_P(TunedKernels, Attend) {
     for (const double rate : {0.0, 0.2}) {
       // A GPU's fused attention rounds its weights and their gradients too, and draws a mask of its own.
       const bool fused = tested_device().is_gpu() && size % 8 == 0;
-      if (fused && rate > 0 && precision() != Precision::fp32) continue;
+      if (fused && rate > 0 && precision() != Precision::fp32) {
+        continue;
+      }
       const AttentionOptions options{heads, kv_heads, size, {rate, RandomKey(2), 3, 5}};
       const Tensor qkv = random({2, sequence, static_cast<int64_t>(heads + 2 * kv_heads) * size});
       const Tensor dy = random({2, sequence, static_cast<int64_t>(heads) * size});
@@ -228,8 +232,12 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
       AttentionOptions reference = options;
       const Tensor qkv = random({2, queries, (form.memory > 0 ? 4 : 8) * size});
       const Tensor dy = random({2, queries, 4 * size});
-      if (form.memory > 0) reference.memory = exact(options.memory = random({2, form.memory, 4 * size}));
-      if (form.has_bias) reference.bias = exact(options.bias = placed(at::randn({4, 2 * queries - 1})));
+      if (form.memory > 0) {
+        reference.memory = exact(options.memory = random({2, form.memory, 4 * size}));
+      }
+      if (form.has_bias) {
+        reference.bias = exact(options.bias = placed(at::randn({4, 2 * queries - 1})));
+      }
       if (!form.causal) {
         options.key_counts = placed(reference.key_counts = at::tensor({int64_t{5}, options.keys(qkv)}));
       }
@@ -239,7 +247,9 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
       const AttentionGradients found = actual.backward(dy);
       const AttentionGradients wanted = expected.backward(exact(dy));
       expect_close(found.qkv, wanted.qkv, fused ? 3 : 1);
-      if (form.memory > 0) expect_close(found.memory, wanted.memory, fused ? 3 : 1);
+      if (form.memory > 0) {
+        expect_close(found.memory, wanted.memory, fused ? 3 : 1);
+      }
       if (form.has_bias && form.window == 0) {
         expect_close(found.bias.to(qkv.scalar_type()), wanted.bias, fused ? 3 : 1);
       }

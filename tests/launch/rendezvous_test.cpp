@@ -25,7 +25,9 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     raise_open_file_limit();
-    if (GetParam() == "etcd") start_etcd();
+    if (GetParam() == "etcd") {
+      start_etcd();
+    }
   }
 
   void TearDown() override {
@@ -45,7 +47,9 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
     url_ = "etcd" + url.substr(4);
     const auto probe = etcd_directory(url_ + "/probe", {});
     ASSERT_TRUE(comes_true([&] { return etcd.poll() || probe->advise({}).is_appointed; }));
-    if (etcd.poll() && !environment_variable("CI")) GTEST_SKIP() << "needs etcd";
+    if (etcd.poll() && !environment_variable("CI")) {
+      GTEST_SKIP() << "needs etcd";
+    }
     ASSERT_FALSE(etcd.poll()) << "etcd has ended";
   }
 
@@ -73,17 +77,23 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
 
   void start(int count, const Rules& rules) {
     list_hosts(count, rules);
-    for (int index = count - 1; index >= 0; --index) add(index);
+    for (int index = count - 1; index >= 0; --index) {
+      add(index);
+    }
   }
 
   // The limit only turns a hang into a failure.
   testing::AssertionResult comes_true(const std::function<bool()>& condition) {
     const Stopwatch waited;
     const Subscription checks = loop_.every(0.01, [&] {
-      if (condition() || waited.seconds() > 60) loop_.stop();
+      if (condition() || waited.seconds() > 60) {
+        loop_.stop();
+      }
     });
     loop_.run();
-    if (condition()) return testing::AssertionSuccess();
+    if (condition()) {
+      return testing::AssertionSuccess();
+    }
     return testing::AssertionFailure() << (agents_.empty() ? "" : agents_.begin()->second.notices());
   }
 
@@ -93,7 +103,9 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
     const auto result = comes_true([&] {
       crews.clear();
       for (const auto& [index, agent] : agents_) {
-        if (!agent.is_training()) continue;
+        if (!agent.is_training()) {
+          continue;
+        }
         const Start& start = agent.start();
         const bool is_seated =
             std::ssize(start.addresses) == count && start.addresses[start.first_rank] == name_of(index);
@@ -101,7 +113,9 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
       }
       return crews.size() == 1 && crews.begin()->second == count && crews.begin()->first != settled_;
     });
-    if (result) settled_ = crews.begin()->first;
+    if (result) {
+      settled_ = crews.begin()->first;
+    }
     return result;
   }
 
@@ -127,7 +141,9 @@ TEST_P(Rendezvouses, RanksFollowTheHostfileAndAllEndTogether) {
   start(5, {.min_nodes = 2, .max_nodes = 4});
   ASSERT_TRUE(settles_on(4));
   for (auto& [index, agent] : agents_) {
-    if (!agent.is_training()) continue;
+    if (!agent.is_training()) {
+      continue;
+    }
     EXPECT_EQ(agent.start().generation.number, 1);
     EXPECT_TRUE(std::ranges::is_sorted(agent.start().addresses));
     agent.end_work({});
@@ -249,7 +265,9 @@ TEST(Coordinator, NamesTheNodeWhoseWorkersAreSlowUnlessTheJobIsOnOneMachine) {
   const auto notices_about = [](const std::string& name) {
     std::vector<std::string> notices;
     const auto record = [&](const Order& order) {
-      if (const auto* notice = std::get_if<Notice>(&order)) notices.push_back(notice->text);
+      if (const auto* notice = std::get_if<Notice>(&order)) {
+        notices.push_back(notice->text);
+      }
     };
     Coordinator coordinator({.own_id = "id"}, {[](const std::string&, const Order&) {}, record}, 0);
     coordinator.hear({.node = {.name = name, .id = "id"}}, 0);

@@ -38,8 +38,12 @@ class SimulatedAgent {
   void stand_by() { report_.standby = Standby{random_id(), {.can_resume = true}, {report_.node.name}}; }
 
   void obey(const Order& order) {
-    if (const auto* notice = std::get_if<Notice>(&order)) notices_ += notice->text + "\n";
-    if (const auto* ending = std::get_if<Ending>(&order)) ending_ = *ending;
+    if (const auto* notice = std::get_if<Notice>(&order)) {
+      notices_ += notice->text + "\n";
+    }
+    if (const auto* ending = std::get_if<Ending>(&order)) {
+      ending_ = *ending;
+    }
     if (const auto* view = std::get_if<View>(&order)) {
       if (view->history.last.number >= report_.history.last.number || !view->running.empty()) {
         report_.history = view->history;
@@ -53,7 +57,9 @@ class SimulatedAgent {
       start_ = *start;
       report_.generation = start->generation.id;
       report_.outcomes.clear();
-      if (start_failure_) report_.outcomes = {*start_failure_};
+      if (start_failure_) {
+        report_.outcomes = {*start_failure_};
+      }
       report_.is_working = report_.history.last.job_has_begun = true;
       report_.has_begun = !start_failure_ && !is_slow_;
       stand_by();

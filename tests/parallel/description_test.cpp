@@ -102,7 +102,9 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   Observed observed{.forward_collectives = group.take()};
 
   // A plan has these once, and not for each block and micro-batch.
-  for (const auto& [name, constant] : constants) before += static_cast<int64_t>(constant.nbytes());
+  for (const auto& [name, constant] : constants) {
+    before += static_cast<int64_t>(constant.nbytes());
+  }
   observed.saved_bytes = memory_pool::usage().used_bytes - before;
   for (const ValueSpec& output : spec.blocks[block].outputs) {
     observed.saved_bytes -= static_cast<int64_t>(values.at(output.name).nbytes());

@@ -13,7 +13,9 @@ namespace {
 TEST(InProcess, AFailureWakesTheOtherRanksAndIsTheCauseReported) {
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"the real cause"}, [] {
     run_in_process(4, [](Communicator& world) {
-      if (world.rank() == 2) throw bad_input("the real cause");
+      if (world.rank() == 2) {
+        throw bad_input("the real cause");
+      }
       barrier(world);
     });
   }));
@@ -22,7 +24,9 @@ TEST(InProcess, AFailureWakesTheOtherRanksAndIsTheCauseReported) {
 TEST(InProcess, ARankThatLeavesEarlyIsAnErrorNotAHang) {
   EXPECT_TRUE(fails_with(ExitStatus::failed, {"rank 1 ended without"}, [] {
     run_in_process(2, [](Communicator& world) {
-      if (world.rank() == 0) barrier(world);
+      if (world.rank() == 0) {
+        barrier(world);
+      }
     });
   }));
 }
@@ -39,7 +43,9 @@ TEST(InProcess, ATransferAdvancesWhileItsRankIsBusy) {
     const at::Tensor data = at::zeros({4'000'000}).add_(1);
     const Work sum = world.all_reduce(data);
     // Rank 0 does not wait, so rank 1 can only finish if rank 0's part moves in the background.
-    if (world.rank() == 0) peer_has_finished.wait(false);
+    if (world.rank() == 0) {
+      peer_has_finished.wait(false);
+    }
     sum.wait();
     peer_has_finished = true;
     peer_has_finished.notify_all();

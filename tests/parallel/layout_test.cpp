@@ -45,7 +45,9 @@ TEST(Layout, AnUnsplitParameterLiesInTheSamePlaceOnEveryTensorRank) {
     const BucketLayout mine = layout.bucket(rank, bucket);
     std::vector<int64_t> numbers{mine.size};
     for (const Piece& piece : mine.held_pieces) {
-      if (!model->spec().parameters[piece.parameter].split) numbers.push_back(piece.offset);
+      if (!model->spec().parameters[piece.parameter].split) {
+        numbers.push_back(piece.offset);
+      }
     }
     return numbers;
   };
@@ -73,7 +75,9 @@ TEST(Plan, RecomputesItsFractionOfTheBlocks) {
   for (const double fraction : {0.0, 0.25, 0.5, 1.0}) {
     const Plan plan{.pipeline = 4, .recompute = fraction, .stage_blocks = {2, 5, 3, 4}};
     int64_t count = 0;
-    for (int stage = 0; stage < 4; ++stage) count += plan.recomputed_layers(stage);
+    for (int stage = 0; stage < 4; ++stage) {
+      count += plan.recomputed_layers(stage);
+    }
     EXPECT_EQ(count, 12 * fraction);
   }
 }
@@ -117,8 +121,12 @@ TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
                   .rank_order = parse_ranks("5-6, 0,3").value_or(std::vector<Range>())};
   EXPECT_EQ(plan.stage_group({.replica = 0}, {0, 1}), (std::vector{5, 6}));
   EXPECT_EQ(plan.stage_group({.replica = 1}, {0, 1}), (std::vector{0, 3}));
-  for (const int rank : plan.working_ranks()) EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
-  for (const int rank : {1, 2, 4, 7}) EXPECT_FALSE(plan.uses(rank));
+  for (const int rank : plan.working_ranks()) {
+    EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
+  }
+  for (const int rank : {1, 2, 4, 7}) {
+    EXPECT_FALSE(plan.uses(rank));
+  }
   EXPECT_EQ(format_ranks(plan.rank_order), "5-6,0,3");
   for (const char* text : {"", "1,1", "0-3,2", "3-1", "-1", "1-2-3", "a"}) {
     EXPECT_FALSE(parse_ranks(text)) << text;

@@ -32,7 +32,9 @@ Tensor pattern(int64_t count, int rank, at::ScalarType type = at::kFloat) {
 
 Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloat) {
   Tensor sum = at::zeros({count}, at::device(device).dtype(type));
-  for (int rank = 0; rank < ranks; ++rank) sum.add_(pattern(count, rank, type));
+  for (int rank = 0; rank < ranks; ++rank) {
+    sum.add_(pattern(count, rank, type));
+  }
   return sum;
 }
 
@@ -154,7 +156,9 @@ TEST(Agreement, OneRanksErrorIsThrownOnAll) {
   on_devices(4, [](Communicator& group) {
     EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"on rank 2: cause 2"}, [&] {
       together(group, [&] {
-        if (group.rank() >= 2) throw bad_input("cause {}", group.rank());
+        if (group.rank() >= 2) {
+          throw bad_input("cause {}", group.rank());
+        }
       });
     }));
   });

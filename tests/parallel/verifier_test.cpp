@@ -16,7 +16,9 @@ void set_options(Plan& plan, RandomKey key) {
   plan.virtual_stages =
       plan.schedule == Schedule::interleaved ? 2 + static_cast<int>(key.with("rounds").below(3)) : 1;
   plan.zero_group = 2 + static_cast<int>(key.with("group").below(3));
-  if (plan.data % plan.zero_group != 0) plan.zero_group = 0;
+  if (plan.data % plan.zero_group != 0) {
+    plan.zero_group = 0;
+  }
   plan.sequence_parallel = key.with("sequence").below(2) == 0;
 }
 
@@ -31,7 +33,9 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
   for (int ranks = 1; ranks <= 64; ++ranks) {
     for (Plan plan : possible_degrees(spec, {}, ranks)) {
       for (plan.zero = 0; plan.zero <= 3; ++plan.zero, ++index) {
-        if (index % stride != 0) continue;
+        if (index % stride != 0) {
+          continue;
+        }
         const RandomKey key = RandomKey(index);
         const int64_t batch = 1 + key.with("batch").below(int64_t{9} * plan.data);
         plan.micro_batch = 1 + key.with("micro-batch").below(3);
@@ -150,7 +154,9 @@ TEST_F(BrokenProgram, MismatchesIfOneStageTakesMicroBatchesInAnotherOrder) {
   };
   for (Action& action : actions(1)) {
     swap_first_two(action.micro_batch);
-    for (PipelineTransfer& hop : action.hops) swap_first_two(hop.micro_batch);
+    for (PipelineTransfer& hop : action.hops) {
+      swap_first_two(hop.micro_batch);
+    }
   }
   EXPECT_TRUE(is_rejected("mismatch"));
 }
@@ -175,7 +181,9 @@ TEST(Program, OverlapsGathersAndReductionsWithCompute) {
   const std::vector<Action>& actions = program.stages[0].actions;
   int exposed = 0;
   for (auto start = actions.begin(); start != actions.end(); ++start) {
-    if (!starts_transfer(start->op)) continue;
+    if (!starts_transfer(start->op)) {
+      continue;
+    }
     const auto end = std::find_if(start + 1, actions.end(),
                                   [&](const Action& action) { return action.transfer == start->transfer; });
     exposed += std::none_of(start, end, [](const Action& action) { return runs_block(action.op); }) ? 1 : 0;

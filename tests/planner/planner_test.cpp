@@ -114,7 +114,9 @@ TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
 
 TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   Profile priced = ideal(8, {0.01, 1e30});
-  for (NodeProfile& node : priced.nodes) node.price_per_hour = 3600;
+  for (NodeProfile& node : priced.nodes) {
+    node.price_per_hour = 3600;
+  }
   const auto rented = [&](const Goal& goal) {
     return best({workload_, priced, {.tensor = 1}, Planner::Mode::advise, goal}).ranks();
   };
@@ -122,7 +124,9 @@ TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   EXPECT_EQ(rented({.least_cost = true}), 1);
   EXPECT_EQ(rented({.least_cost = true, .deadline_seconds = 32 * 24 / 4 + 5}), 4);
   EXPECT_EQ(rented({.budget = 32 * 24 + 0.5}), 2);
-  for (int node = 0; node < 4; ++node) priced.nodes[node].price_per_hour = 0;
+  for (int node = 0; node < 4; ++node) {
+    priced.nodes[node].price_per_hour = 0;
+  }
   EXPECT_EQ(rented({.least_cost = true}), 4);
 }
 
@@ -223,7 +227,9 @@ std::pair<int, StepTimeMonitor::Advice> first_advice(StepTimeMonitor& monitor,
                                                      const std::vector<double>& times) {
   for (int step = 0; step < 1000; ++step) {
     const StepTimeMonitor::Advice advice = monitor.observe(times[step % times.size()]);
-    if (advice != StepTimeMonitor::Advice::carry_on) return {step + 1, advice};
+    if (advice != StepTimeMonitor::Advice::carry_on) {
+      return {step + 1, advice};
+    }
   }
   return {1000, StepTimeMonitor::Advice::carry_on};
 }

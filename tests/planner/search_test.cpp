@@ -54,7 +54,9 @@ void try_recompute(const Planner& planner, Plan& plan, std::vector<int> counts, 
   if (std::ssize(counts) == plan.pipeline) {
     plan.recompute_by_stage(counts);
     const Candidate candidate = planner.price(plan);
-    if (candidate.fits()) best = std::min(best, candidate.seconds());
+    if (candidate.fits()) {
+      best = std::min(best, candidate.seconds());
+    }
     return;
   }
   const Range layers =
@@ -73,7 +75,9 @@ double brute_force(const Planner& planner) {
         plan.zero = static_cast<int>(choice % 4);
         plan.rank_order = static_cast<RankOrder>(choice / 4 % 2);
         plan.micro_batch = 1 + choice / 8;
-        if (plan.data == 1 && choice % 8 > 0) continue;
+        if (plan.data == 1 && choice % 8 > 0) {
+          continue;
+        }
         for (const std::vector<int>& cuts : all_cuts(spec.block_count(), plan.pipeline, 1000)) {
           plan.stage_blocks = cuts;
           try_recompute(planner, plan, {}, best);
@@ -98,13 +102,16 @@ TEST(Search, EqualsBruteForceInSmallCases) {
                               .candidates(1)
                               .front()
                               .memory;
-    if (seed % 2 == 1)
+    if (seed % 2 == 1) {
       constraints.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
+    }
     const Planner planner(small.workload, small.profile, constraints, Planner::Mode::advise);
     const std::vector<Candidate> found = planner.search(1);
     const double expected = brute_force(planner);
     ASSERT_EQ(found.empty(), std::isinf(expected)) << seed;
-    if (found.empty()) continue;
+    if (found.empty()) {
+      continue;
+    }
     EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << seed << ": " << to_string(found.front().plan);
     const Planner free(small.workload, small.profile, {.memory_limit = constraints.memory_limit},
                        Planner::Mode::advise);
@@ -137,8 +144,12 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
     const Candidate again =
         Planner(any.workload, any.profile, constraints, Planner::Mode::advise).candidates(1).front();
     EXPECT_EQ(to_json(again), to_json(best));
-    if (seed % 4 > 1) continue;
-    for (const Alternative& other : usual_alternatives(planner, best)) EXPECT_FALSE(other.verdict.empty());
+    if (seed % 4 > 1) {
+      continue;
+    }
+    for (const Alternative& other : usual_alternatives(planner, best)) {
+      EXPECT_FALSE(other.verdict.empty());
+    }
   }
   EXPECT_GT(planned, cases / 2);
   EXPECT_LT(planned, cases);

@@ -20,7 +20,9 @@ SuiteSetting this_run;
 int run_suite(Communicator& world) {
   // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX try different ones. NCCL
   // takes a second to make each group.
-  if (testing_gpu()) this_run.plans_to_try = 2;
+  if (testing_gpu()) {
+    this_run.plans_to_try = 2;
+  }
   if (world.size() > 1) {
     processes = &world;
     this_run = {.most_ranks = std::min(8, world.size()),
@@ -46,8 +48,12 @@ int run_suite(Communicator& world) {
 const SuiteSetting& setting() { return this_run; }
 
 void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
-  if (ranks > this_run.most_ranks) GTEST_SKIP() << "it needs " << ranks << " ranks";
-  if (processes == nullptr) return run_in_process(ranks, body);
+  if (ranks > this_run.most_ranks) {
+    GTEST_SKIP() << "it needs " << ranks << " ranks";
+  }
+  if (processes == nullptr) {
+    return run_in_process(ranks, body);
+  }
   on_first_ranks(*processes, ranks, body);
 }
 
@@ -61,7 +67,9 @@ int main(int argc, char** argv) try {
   }
   testing::InitGoogleTest(&argc, argv);
   return run_as_rank([](Communicator& world) {
-    if (run_suite(world) != 0) throw failure("a test failed");
+    if (run_suite(world) != 0) {
+      throw failure("a test failed");
+    }
   });
 } catch (const std::exception& error) {
   return braid::report(error);

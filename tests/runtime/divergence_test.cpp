@@ -15,7 +15,9 @@ std::vector<std::pair<int64_t, int64_t>> divergences_of(const std::function<doub
   LossTrend trend;
   std::vector<std::pair<int64_t, int64_t>> found;
   for (int64_t step = 1; step <= 2000; ++step) {
-    if (observe_loss(trend, step, loss_at(step))) found.emplace_back(step, last_good_weights(trend));
+    if (observe_loss(trend, step, loss_at(step))) {
+      found.emplace_back(step, last_good_weights(trend));
+    }
   }
   return found;
 }

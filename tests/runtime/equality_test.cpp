@@ -16,7 +16,9 @@ namespace {
 template <class Check>
 void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
   int ranks = 1;
-  for (const Leg& leg : trial) ranks = std::max(ranks, leg.plan.working_ranks().back() + 1);
+  for (const Leg& leg : trial) {
+    ranks = std::max(ranks, leg.plan.working_ranks().back() + 1);
+  }
   on_ranks(ranks, [&](Communicator& world) {
     SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
     const Scratch scratch;
@@ -25,7 +27,9 @@ void compare_with_one_rank(const Job& job, const Trial& trial, const Check& chec
     on_cpu.train.device = DeviceChoice::cpu;
     const Record expected = run_on_one_rank(on_cpu, trial.back().last_step, world);
     const Record actual = run_trial(job, trial, shared_folder, world);
-    if (world.rank() != 0) return;
+    if (world.rank() != 0) {
+      return;
+    }
     EXPECT_GT(expected.grad_norms.at(0), job.train.clip) << "clipping must bite";
     EXPECT_FALSE(expected.validation_losses.empty());
     EXPECT_EQ(actual.exact_handovers, std::ssize(trial) - 1);
@@ -46,7 +50,9 @@ Job with_records(Job job, const std::string& name, const std::vector<std::string
     for (const std::string& field : fields) {
       const RandomKey key = RandomKey(record).with(field);
       std::string text(1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
-      for (size_t at = 0; at < text.size(); ++at) text[at] = static_cast<char>('a' + key.word(at) % 26);
+      for (size_t at = 0; at < text.size(); ++at) {
+        text[at] = static_cast<char>('a' + key.word(at) % 26);
+      }
       lines += fmt::format(R"({}"{}": "{}")", field == fields.front() ? "{" : ", ", field, text);
     }
     lines += "}\n";
@@ -190,7 +196,9 @@ TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
 }
 
 TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
-  if (!setting().repeats_every_bit) GTEST_SKIP() << "two runs on this device differ by rounding";
+  if (!setting().repeats_every_bit) {
+    GTEST_SKIP() << "two runs on this device differ by rounding";
+  }
   Job job = awkward_job("gpt2");
   job.train.precision = Precision::fp32;
   // Attention is 40% of a layer on one tensor rank and 25% on the other. In their order of declaration, the

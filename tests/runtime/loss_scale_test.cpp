@@ -25,7 +25,9 @@ bool same_values(const std::vector<Shards>& a, const std::vector<Shards>& b) {
 
 std::vector<Shards> copy_of(std::vector<Shards> fields) {
   for (Shards& field : fields) {
-    for (at::Tensor& shard : field) shard = shard.defined() ? shard.clone() : shard;
+    for (at::Tensor& shard : field) {
+      shard = shard.defined() ? shard.clone() : shard;
+    }
   }
   return fields;
 }
@@ -33,7 +35,9 @@ std::vector<Shards> copy_of(std::vector<Shards> fields) {
 TEST(LossScale, AnOverflowSkipsTheSameStepOnEveryRank) {
   for (const Plan& plan :
        {Plan{2, 1, 1, 2, 3, 0, {7}}, Plan{1, 1, 2, 0, 4, 0, {3, 4}}, Plan{2, 2, 2, 3, 2, 0, {4, 3}}}) {
-    if (plan.ranks() > setting().most_ranks) continue;
+    if (plan.ranks() > setting().most_ranks) {
+      continue;
+    }
     on_ranks(plan.ranks(), [&](Communicator& world) {
       Reporter silent;
       Trainer trainer(overflowing_job(plan), world, silent);
@@ -66,7 +70,9 @@ TEST(LossScale, AResumeOnOtherRanksKeepsTheScaleAndItsCount) {
     Progress saved;
     {
       Trainer trainer(job, world, silent);
-      while (!trainer.finished()) trainer.advance();
+      while (!trainer.finished()) {
+        trainer.advance();
+      }
       saved = trainer.engine().state().progress;
     }
     const LossScale scale = saved.loss_scale.value_or(LossScale());

@@ -17,7 +17,9 @@ TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
   Reporter silent;
   const auto world = solitary_group();
   Trainer trainer(job, *world, silent);
-  while (!trainer.finished()) trainer.advance();
+  while (!trainer.finished()) {
+    trainer.advance();
+  }
   EXPECT_EQ(trainer.step(), 6) << "58 samples in batches of 11";
 }
 
@@ -68,7 +70,9 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_EQ(step, 3 + 6);
   EXPECT_EQ(back.choice.plan, wasteful);
   EXPECT_TRUE(back.reason.starts_with("going back"));
-  for (int steady = 0; steady < 20; ++steady) controller.observe(1, {});
+  for (int steady = 0; steady < 20; ++steady) {
+    controller.observe(1, {});
+  }
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
 }
 
@@ -83,7 +87,9 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
     ClusterProfiler first(*model, job, resources, *placement.world);
     const Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
     first.measure(plan, 0.1, {});
-    if (host.rank() == 0) first.save(folder / "profile.json");
+    if (host.rank() == 0) {
+      first.save(folder / "profile.json");
+    }
     const auto latency = [](const ClusterProfiler& profiler) {
       const Profile profile = profiler.planner({}).profile();
       return profile.collectives.empty() ? 0 : profile.collectives.begin()->second.latency;

@@ -26,7 +26,9 @@ class Arguments {
     std::vector<Bytes> buffers;
     for (const c10::Argument& name : std::views::reverse(names)) {
       const c10::IValue& value = values_[name.name()] = torch::jit::pop(*stack);
-      if (value.isTensor() && value.toTensor().defined()) buffers.push_back(bytes_of(value.toTensor()));
+      if (value.isTensor() && value.toTensor().defined()) {
+        buffers.push_back(bytes_of(value.toTensor()));
+      }
     }
     compute_on(buffers);
   }
@@ -69,12 +71,16 @@ void solve(const Problem& problem) {
   const Tensor hidden = ahead.gt(problem.causal ? 0 : INT32_MAX)
                             .logical_or(ahead.le(problem.window > 0 ? -problem.window : INT32_MIN));
   const Tensor scores = q.matmul(k.mT()).mul_(problem.scale).masked_fill_(hidden, -INFINITY);
-  if (problem.offsets.defined()) scores.add_(as_host_memory(problem.offsets));
+  if (problem.offsets.defined()) {
+    scores.add_(as_host_memory(problem.offsets));
+  }
   const Tensor weights = scores.softmax(-1);
   const Tensor kept = at::rand(weights.sizes(), at::detail::createCPUGenerator(problem.seed))
                           .ge(problem.rate)
                           .div(1 - problem.rate);
-  if (!problem.dy.defined()) return put_heads(problem.y, weights.mul(kept).matmul(v));
+  if (!problem.dy.defined()) {
+    return put_heads(problem.y, weights.mul(kept).matmul(v));
+  }
 
   const Tensor dy = host_heads(problem.dy);
   const Tensor dweights = dy.matmul(v.mT()).mul_(kept);
@@ -83,12 +89,16 @@ void solve(const Problem& problem) {
   put_heads(problem.dq, dscores.matmul(k).mul_(problem.scale));
   put_heads(problem.dk, for_keys(dscores.mT().matmul(q).mul_(problem.scale)));
   put_heads(problem.dv, for_keys(weights.mul(kept).mT().matmul(dy)));
-  if (problem.doffsets.defined()) as_host_memory(problem.doffsets).copy_(dscores.masked_fill(hidden, NAN));
+  if (problem.doffsets.defined()) {
+    as_host_memory(problem.doffsets).copy_(dscores.masked_fill(hidden, NAN));
+  }
 }
 
 // Sequences that lie end to end have no dimension for samples.
 void solve_each(const Problem& all, const Tensor& query_starts, const Tensor& key_starts) {
-  if (!query_starts.defined()) return solve(all);
+  if (!query_starts.defined()) {
+    return solve(all);
+  }
   TORCH_CHECK(all.q.dim() == 3 && query_starts.scalar_type() == at::kInt &&
                   key_starts.scalar_type() == at::kInt && query_starts.is_contiguous() &&
                   key_starts.is_contiguous() && query_starts.numel() == key_starts.numel(),
@@ -104,14 +114,18 @@ void solve_each(const Problem& all, const Tensor& query_starts, const Tensor& ke
     take(query_starts, {&one.q, &one.dy, &one.y, &one.dq});
     take(key_starts, {&one.k, &one.v, &one.dk, &one.dv});
     one.seed += sequence;
-    if (one.k.numel() > 0) solve(one);
+    if (one.k.numel() > 0) {
+      solve(one);
+    }
   }
 }
 
 Problem problem_of(const Arguments& arguments, bool is_by_head) {
   const auto operand = [&](const std::string& name) {
     const Tensor x = arguments.tensor(name);
-    if (!x.defined()) return Tensor();
+    if (!x.defined()) {
+      return Tensor();
+    }
     TORCH_CHECK(
         x.stride(-1) == 1 && x.size(-1) % 8 == 0 && x.stride(-2) % 8 == 0 && x.storage_offset() % 8 == 0,
         name, " is not aligned");
@@ -133,7 +147,9 @@ Problem problem_of(const Arguments& arguments, bool is_by_head) {
     problem.seed = state.item<int64_t>();
   } else {
     problem.y = like(problem.q);
-    if (problem.rate > 0) problem.seed = at::randint(INT32_MAX, {}, at::kLong).item<int64_t>();
+    if (problem.rate > 0) {
+      problem.seed = at::randint(INT32_MAX, {}, at::kLong).item<int64_t>();
+    }
   }
   return problem;
 }
@@ -152,7 +168,9 @@ void flash(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   TORCH_CHECK(has_fast_kernels(problem.q) && problem.q.size(-1) <= 256, "flash attention cannot take this");
   problem.window = arguments.integer("window_size_left", -1) + 1;
   solve_each(problem, arguments.tensor("cum_seq_q"), arguments.tensor("cum_seq_k"));
-  if (problem.dy.defined()) return torch::jit::push(*stack, problem.dq, problem.dk, problem.dv);
+  if (problem.dy.defined()) {
+    return torch::jit::push(*stack, problem.dq, problem.dk, problem.dv);
+  }
   torch::jit::push(*stack, problem.y, log_sums_for(problem), random_state_of(problem), Tensor(), Tensor());
 }
 
@@ -193,7 +211,9 @@ void efficient(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
     problem.dk = all.select(2, 1);
     problem.dv = all.select(2, 2);
   }
-  if (arguments["bias_requires_grad"].toBool()) problem.doffsets = at::empty(scores, q.options());
+  if (arguments["bias_requires_grad"].toBool()) {
+    problem.doffsets = at::empty(scores, q.options());
+  }
   solve(problem);
   torch::jit::push(*stack, problem.dq, problem.dk, problem.dv, problem.doffsets);
 }

@@ -61,11 +61,14 @@ bool run_warp(unsigned first) {
   while (true) {
     for (unsigned channel = 0; channel < warp_size; ++channel) {
       threadIdx.x = first + channel;
-      if (channels[channel].state != Fiber::State::done)
+      if (channels[channel].state != Fiber::State::done) {
         switch_stack(&block->scheduler, channels[channel].top);
+      }
     }
     const auto shuffling = std::ranges::count(channels, Fiber::State::shuffling, &Fiber::state);
-    if (shuffling < warp_size) return shuffling == 0;
+    if (shuffling < warp_size) {
+      return shuffling == 0;
+    }
     for (unsigned channel = 0; channel < warp_size; ++channel) {
       channels[channel].taken = channels[channel ^ channels[channel].distance].offered;
     }
@@ -82,10 +85,14 @@ bool run_block() {
   }
   while (true) {
     for (unsigned first = 0; first < blockDim.x; first += warp_size) {
-      if (!run_warp(first)) return false;
+      if (!run_warp(first)) {
+        return false;
+      }
     }
     const auto ended = std::ranges::count(fibers, Fiber::State::done, &Fiber::state);
-    if (ended > 0) return ended == blockDim.x;
+    if (ended > 0) {
+      return ended == blockDim.x;
+    }
   }
 }
 
@@ -116,11 +123,15 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, std::initializer_list<con
   braid::simulated::compute_on(starts);
   braid::simulated::count_traffic("kernel", braid::simulated::rest_of_allocations(starts));
 
-  if (!block) block = std::make_unique_for_overwrite<Block>();
+  if (!block) {
+    block = std::make_unique_for_overwrite<Block>();
+  }
   block->body = &thread;
   for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-      if (run_block()) continue;
+      if (run_block()) {
+        continue;
+      }
       const std::scoped_lock lock(braid::simulated::machine().mutex);
       braid::simulated::machine().fail("only some threads reached a barrier or a shuffle");
       return cudaErrorLaunchFailure;

@@ -24,7 +24,9 @@ Gpu::Allocation* allocation_of(Gpu& gpu, Bytes buffer) {
   auto after = gpu.allocations.upper_bound(buffer.data());
   if (after != gpu.allocations.begin()) {
     auto& [start, allocation] = *--after;
-    if (buffer.data() + buffer.size() <= start + allocation.bytes) return &allocation;
+    if (buffer.data() + buffer.size() <= start + allocation.bytes) {
+      return &allocation;
+    }
   }
   machine().fail("a buffer is not in this GPU's memory");
   return nullptr;
@@ -51,7 +53,9 @@ Machine& machine() {
 }
 
 void Machine::fail(const std::string& cause) {
-  if (fault.empty()) fault = "simulated GPU: " + cause;
+  if (fault.empty()) {
+    fault = "simulated GPU: " + cause;
+  }
   changed.notify_all();
 }
 
@@ -71,7 +75,9 @@ void Machine::run_until(Lock& lock, const std::function<bool()>& done) {
 }
 
 void Machine::wait_for(Lock& lock, Gpu& gpu, Clock point) {
-  if (point.computations > gpu.host.computations || point.transfers > gpu.host.transfers) ++gpu.host_waits;
+  if (point.computations > gpu.host.computations || point.transfers > gpu.host.transfers) {
+    ++gpu.host_waits;
+  }
   run_until(lock, [&] { return gpu.transfers_ended >= point.transfers; });
   gpu.host.advance_to(point);
 }
@@ -86,7 +92,9 @@ void Machine::start(Gpu& gpu, Clock& stream, Transfer transfer) {
   for (const Call& call : transfer) {
     for (const Bytes buffer : {call.from, is_download ? Bytes() : call.to}) {
       const Gpu::Allocation* allocation = buffer.empty() ? nullptr : allocation_of(gpu, buffer);
-      if (allocation == nullptr) continue;
+      if (allocation == nullptr) {
+        continue;
+      }
       if (allocation->last_computation > stream.computations) {
         fail("a transfer could start before compute is done with its buffer");
       }
@@ -103,7 +111,9 @@ void Machine::reset() {
     gpu.transfers_ended = INT64_MAX;
     free_unused(gpu);
     gpu = {.used_bytes = gpu.used_bytes, .allocations = std::move(gpu.allocations)};
-    for (auto& [start, allocation] : gpu.allocations) allocation.last_computation = 0;
+    for (auto& [start, allocation] : gpu.allocations) {
+      allocation.last_computation = 0;
+    }
   }
   cliques.clear();
   fault.clear();
@@ -117,7 +127,9 @@ std::vector<int>& shown_gpus() {
     const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
     std::istringstream list(chosen != nullptr ? chosen : "0");
     std::vector<int> found;
-    for (int number = 0; list >> number; list.ignore()) found.push_back(number);
+    for (int number = 0; list >> number; list.ignore()) {
+      found.push_back(number);
+    }
     return found;
   }();
   return numbers;
@@ -138,7 +150,9 @@ void* allocate(size_t bytes) {
   const int64_t wanted = gpu.used_bytes + static_cast<int64_t>(bytes);
   TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.memory_bytes - gpu.nccl_bytes),
                    "CUDA out of memory");
-  if (gpu.retries_each_allocation) ++gpu.allocator_retries;
+  if (gpu.retries_each_allocation) {
+    ++gpu.allocator_retries;
+  }
   free_unused(gpu);
   auto* data = static_cast<std::byte*>(
       std::aligned_alloc(256, round_up(static_cast<int64_t>(bytes + guard_bytes), 256)));
@@ -157,9 +171,13 @@ void release(void* data) {
   const std::scoped_lock lock(machine().mutex);
   for (Gpu& gpu : machine().gpus) {
     const auto entry = gpu.allocations.extract(static_cast<std::byte*>(data));
-    if (entry.empty()) continue;
+    if (entry.empty()) {
+      continue;
+    }
     const Bytes buffer(entry.key(), entry.mapped().bytes);
-    if (is_in_flight(gpu, buffer)) machine().fail("a buffer was freed in flight");
+    if (is_in_flight(gpu, buffer)) {
+      machine().fail("a buffer was freed in flight");
+    }
     if (std::count(buffer.data() + buffer.size(), buffer.data() + buffer.size() + guard_bytes, poison) !=
         guard_bytes) {
       machine().fail("something wrote past the end of a buffer");
@@ -175,30 +193,42 @@ void compute_on(const std::vector<Bytes>& buffers) {
   machine().run_until(lock, [&] { return gpu.transfers_ended >= gpu.compute.transfers; });
   ++gpu.compute.computations;
   for (const Bytes buffer : buffers) {
-    if (buffer.empty()) continue;
-    if (is_in_flight(gpu, buffer)) machine().fail("a buffer was touched in flight");
+    if (buffer.empty()) {
+      continue;
+    }
+    if (is_in_flight(gpu, buffer)) {
+      machine().fail("a buffer was touched in flight");
+    }
     if (Gpu::Allocation* allocation = allocation_of(gpu, buffer)) {
       allocation->last_computation = gpu.compute.computations;
     }
   }
-  if (!machine().fault.empty()) throw failure("{}", machine().fault);
+  if (!machine().fault.empty()) {
+    throw failure("{}", machine().fault);
+  }
 }
 
 void count_traffic(const std::string& operation, const std::vector<Bytes>& buffers) {
   const std::scoped_lock lock(machine().mutex);
   Gpu& gpu = current_gpu();
-  if (!gpu.traffic) return;
+  if (!gpu.traffic) {
+    return;
+  }
   ++gpu.traffic->launches;
   for (const Bytes buffer : buffers) {
     const Gpu::Allocation* allocation = buffer.empty() ? nullptr : allocation_of(gpu, buffer);
-    if (allocation != nullptr && allocation->is_counted) gpu.traffic->bytes[operation] += std::ssize(buffer);
+    if (allocation != nullptr && allocation->is_counted) {
+      gpu.traffic->bytes[operation] += std::ssize(buffer);
+    }
   }
 }
 
 std::vector<Bytes> rest_of_allocations(std::vector<Bytes> starts) {
   const std::scoped_lock lock(machine().mutex);
   for (Bytes& buffer : starts) {
-    if (buffer.empty()) continue;
+    if (buffer.empty()) {
+      continue;
+    }
     const auto& [start, allocation] = *std::prev(current_gpu().allocations.upper_bound(buffer.data()));
     buffer = {buffer.data(), start + allocation.bytes};
   }

@@ -17,7 +17,9 @@ class Inspector final : public testing::EmptyTestEventListener {
   void OnTestEnd(const testing::TestInfo& /*test*/) override {
     EXPECT_EQ(simulated::machine().fault, "");
     EXPECT_EQ(simulated::machine().open_communicators, 0);
-    for (const simulated::Gpu& gpu : simulated::machine().gpus) EXPECT_EQ(gpu.used_bytes, 0);
+    for (const simulated::Gpu& gpu : simulated::machine().gpus) {
+      EXPECT_EQ(gpu.used_bytes, 0);
+    }
     simulated::machine().reset();
   }
 };
@@ -38,7 +40,9 @@ void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
 int main(int argc, char** argv) {
   braid::memory_pool::install();
   testing::InitGoogleTest(&argc, argv);
-  if (argc > 1 && std::string_view(argv[1]) == "--one-gpu") braid::this_run.ranks_have_own_allocators = false;
+  if (argc > 1 && std::string_view(argv[1]) == "--one-gpu") {
+    braid::this_run.ranks_have_own_allocators = false;
+  }
   // These repeat, on other numbers of ranks or with other settings, what the rest ask of a GPU.
   if (!braid::is_long_run() && GTEST_FLAG_GET(filter) == "*") {
     GTEST_FLAG_SET(filter,

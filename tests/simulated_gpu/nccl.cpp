@@ -47,7 +47,9 @@ thread_local Group group;
 ncclResult_t verdict() { return machine().fault.empty() ? ncclSuccess : ncclInvalidUsage; }
 
 bool is_usable(ncclComm_t comm) {
-  if (!comm->open) machine().fail("a communicator was used after its end");
+  if (!comm->open) {
+    machine().fail("a communicator was used after its end");
+  }
   return comm->open;
 }
 
@@ -60,7 +62,9 @@ void close(ncclComm_t comm) {
 
 void abort_together(const std::vector<ncclComm_t>& comms) {
   for (ncclComm_t comm : comms) {
-    if (!is_usable(comm)) return;
+    if (!is_usable(comm)) {
+      return;
+    }
     comm->clique->aborted = true;
     for (auto& transfer : comm->gpu->queue) {
       std::erase_if(transfer, [&](const Call& call) { return call.clique == comm->clique; });
@@ -76,7 +80,9 @@ void abort_together(const std::vector<ncclComm_t>& comms) {
 }
 
 void connect(ncclComm_t comm, int way) {
-  if (!comm->connected.insert(way).second) return;
+  if (!comm->connected.insert(way).second) {
+    return;
+  }
   group.connects = true;
   ++comm->gpu->connections_made;
   if (machine().connection_bytes > comm->gpu->free_bytes()) {
@@ -114,7 +120,9 @@ ncclResult_t submit(Call::Kind kind, ncclComm_t comm, int peer, size_t count, nc
       group.calls.push_back({kind, comm->clique, comm->rank, peer, count, types.at(type), source, target,
                              comm->calls[{kind == Call::Kind::receive, peer}]++});
     }
-    if (stream != nullptr && stream->gpu != comm->gpu) machine().fail("a stream belongs to another GPU");
+    if (stream != nullptr && stream->gpu != comm->gpu) {
+      machine().fail("a stream belongs to another GPU");
+    }
     group.stream = stream;
     connect(comm, peer >= 0                                                      ? peer
                   : kind == Call::Kind::all_reduce && part <= most_bytes_by_tree ? by_tree
@@ -169,7 +177,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   machine().run_until(lock, [&] {
     return network_folder() ? have_all_joined(clique, rank) : std::ssize(clique.members) == size;
   });
-  if (!machine().fault.empty()) return verdict();
+  if (!machine().fault.empty()) {
+    return verdict();
+  }
   *comm = &comms->emplace_back(&clique, gpu, rank);
   ++machine().open_communicators;
   return ncclSuccess;
@@ -184,7 +194,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   Machine::Lock lock(machine().mutex);
-  if (!is_usable(comm)) return verdict();
+  if (!is_usable(comm)) {
+    return verdict();
+  }
   if (comm->gpu->host.transfers < comm->gpu->transfers_started()) {
     machine().fail("a communicator was destroyed while a transfer could be running");
   }
@@ -208,16 +220,24 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  if (--group.depth > 0) return ncclSuccess;
+  if (--group.depth > 0) {
+    return ncclSuccess;
+  }
   Group ended = std::exchange(group, {});
   Machine::Lock lock(machine().mutex);
   abort_together(ended.aborts);
-  if (ended.is_out_of_memory) return ncclUnhandledCudaError;
-  if (ended.calls.empty()) return verdict();
+  if (ended.is_out_of_memory) {
+    return ncclUnhandledCudaError;
+  }
+  if (ended.calls.empty()) {
+    return verdict();
+  }
   const Clique& clique = *ended.calls.front().clique;
   Gpu& gpu = *clique.members.at(ended.calls.front().rank);
   machine().start(gpu, ended.stream != nullptr ? ended.stream->clock : gpu.compute, std::move(ended.calls));
-  if (ended.connects) machine().run_until(lock, [&] { return gpu.queue.empty() || clique.aborted; });
+  if (ended.connects) {
+    machine().run_until(lock, [&] { return gpu.queue.empty() || clique.aborted; });
+  }
   return verdict();
 }
 

@@ -56,9 +56,13 @@ TEST(Nccl, NeitherStartingNorAwaitingATransferStopsTheHost) {
   on_two_gpus([](Communicator& group) {
     const Tensor data = ones(4);
     // Rank 1 starts its half only once rank 0 has come through both calls.
-    if (group.rank() == 1) barrier(group);
+    if (group.rank() == 1) {
+      barrier(group);
+    }
     group.all_reduce(data).wait();
-    if (group.rank() == 0) barrier(group);
+    if (group.rank() == 0) {
+      barrier(group);
+    }
     EXPECT_EQ(data.sum().item<float>(), 8);
   });
 }
@@ -130,7 +134,9 @@ TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
       Trainer trainer(job, world, silent);
       trainer.advance();
       barrier(world);
-      if (world.rank() == 2) set_on_own_gpu(&simulated::Gpu::link_is_down);
+      if (world.rank() == 2) {
+        set_on_own_gpu(&simulated::Gpu::link_is_down);
+      }
       trainer.advance();
     });
   }));
@@ -168,7 +174,9 @@ std::vector<Stepped> train_without_new_connections(const Job& job, int ranks) {
       const int64_t connections = gpu.connections_made;
       const double grad_norm = trainer.advance().step.grad_norm;
       EXPECT_EQ(gpu.connections_made, connections) << to_string(trainer.engine().layout().plan());
-      if (world.rank() == 0) steps.push_back({grad_norm, trainer.engine().layout().plan(), gpu.nccl_bytes});
+      if (world.rank() == 0) {
+        steps.push_back({grad_norm, trainer.engine().layout().plan(), gpu.nccl_bytes});
+      }
     }
   });
   return steps;
@@ -203,7 +211,9 @@ TEST(Nccl, ASwitchNearTheMemoryLimitSurvives) {
   const std::vector<Stepped> expected = train_without_new_connections(job, 4);
 
   machine().connection_bytes = 3 * gibibyte;
-  for (simulated::Gpu& gpu : machine().gpus) gpu.memory_bytes = 10 * gibibyte;
+  for (simulated::Gpu& gpu : machine().gpus) {
+    gpu.memory_bytes = 10 * gibibyte;
+  }
   job.switches = {{1, PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}})}};
   const std::vector<Stepped> steps = train_without_new_connections(job, 4);
   ASSERT_EQ(steps.size(), 2);
@@ -241,11 +251,15 @@ TEST(Nccl, AStalledTransferEndsAndNamesItsRanks) {
   on_ranks(3, [&](Communicator& host) {
     try {
       const Placement placement = place_ranks(DeviceChoice::cuda, host);
-      if (host.rank() == 1) return;
+      if (host.rank() == 1) {
+        return;
+      }
       const auto pair = placement.world->subgroup({2, 0});
       pair->all_reduce(ones(1)).wait();
       barrier(*pair);
-      if (host.rank() == 2) set_on_own_gpu(&simulated::Gpu::is_stalled);
+      if (host.rank() == 2) {
+        set_on_own_gpu(&simulated::Gpu::is_stalled);
+      }
       barrier(*pair);
       pair->all_reduce(ones(1)).wait();
       ones(1).item();
@@ -265,7 +279,9 @@ TEST(Nccl, ARankThatFailsAloneLeavesWithoutItsPeer) {
     const auto other = group.subgroup({1, 0});
     other->all_reduce(ones(1)).wait();
     const Work never_met = (group.rank() == 0 ? *other : group).all_reduce(ones(group.rank() == 0 ? 4 : 0));
-    if (group.rank() == 0) throw failure("on one rank");
+    if (group.rank() == 0) {
+      throw failure("on one rank");
+    }
     barrier(group);
   }));
 }

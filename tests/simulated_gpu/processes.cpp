@@ -16,7 +16,9 @@ fs::path in_network(const std::string& name) { return network_folder().value_or(
 
 // It appears whole, and only once.
 void offer(const fs::path& path, Bytes bytes) {
-  if (fs::exists(path)) return;
+  if (fs::exists(path)) {
+    return;
+  }
   const fs::path draft = path.string() + ".draft";
   std::ofstream(draft, std::ios::binary)
       .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
@@ -39,23 +41,35 @@ const std::optional<fs::path>& network_folder() {
 
 bool have_all_joined(const Clique& clique, int rank) {
   const auto mark_of = [&](int member) { return in_network(fmt::format("{}-joined-{}", clique.id, member)); };
-  if (fs::exists(in_network(fmt::format("absent-{}", rank)))) return false;
+  if (fs::exists(in_network(fmt::format("absent-{}", rank)))) {
+    return false;
+  }
   offer(mark_of(rank), {});
   for (int member = 0; member < clique.size; ++member) {
-    if (!fs::exists(mark_of(member))) return false;
+    if (!fs::exists(mark_of(member))) {
+      return false;
+    }
   }
   return true;
 }
 
 std::optional<std::vector<at::Tensor>> trade_through_files(const Call& call) {
-  if (fs::exists(in_network(fmt::format("stall-{}", call.rank)))) return std::nullopt;
+  if (fs::exists(in_network(fmt::format("stall-{}", call.rank)))) {
+    return std::nullopt;
+  }
   const auto file_of = [&](int sender, int receiver) {
     return in_network(fmt::format("{}-{}-from-{}-to-{}", call.clique->id, call.number, sender, receiver));
   };
-  if (call.kind != Call::Kind::receive) offer(file_of(call.rank, call.peer), call.from);
+  if (call.kind != Call::Kind::receive) {
+    offer(file_of(call.rank, call.peer), call.from);
+  }
   std::vector<fs::path> wanted;
-  if (call.kind == Call::Kind::send) wanted.push_back(file_of(call.rank, call.peer));
-  if (call.kind == Call::Kind::receive) wanted.push_back(file_of(call.peer, call.rank));
+  if (call.kind == Call::Kind::send) {
+    wanted.push_back(file_of(call.rank, call.peer));
+  }
+  if (call.kind == Call::Kind::receive) {
+    wanted.push_back(file_of(call.peer, call.rank));
+  }
   for (int rank = 0; call.is_collective() && rank < call.clique->size; ++rank) {
     wanted.push_back(file_of(rank, call.peer));
   }

@@ -56,7 +56,9 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
-  if (!exists(index)) return cudaErrorInvalidDevice;
+  if (!exists(index)) {
+    return cudaErrorInvalidDevice;
+  }
   const int number = shown_gpus()[index];
   const Gpu& gpu = machine().gpus.at(number);
   *properties = {"simulated GPU",     {}, static_cast<size_t>(gpu.memory_bytes), gpu.capability / 10,
@@ -77,7 +79,9 @@ cudaError_t cudaGetDevice(int* index) {
 }
 
 cudaError_t cudaSetDevice(int index) {
-  if (!exists(index)) return cudaErrorInvalidDevice;
+  if (!exists(index)) {
+    return cudaErrorInvalidDevice;
+  }
   current_index() = index;
   return cudaSuccess;
 }
@@ -135,7 +139,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   const std::scoped_lock lock(machine().mutex);
   const bool ignored =
       stream == nullptr ? machine().compute_ignores_events : machine().transfers_ignore_events;
-  if (!ignored) clock_of(stream).advance_to(event->clock);
+  if (!ignored) {
+    clock_of(stream).advance_to(event->clock);
+  }
   return cuda_verdict();
 }
 
@@ -178,7 +184,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
+  if (!start->timed || !end->timed) {
+    return cudaErrorInvalidResourceHandle;
+  }
   *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
   return cudaSuccess;
 }

@@ -120,18 +120,26 @@ void note_upload() {
   Gpu& gpu = current_gpu();
   const bool is_downloading = !gpu.queue.empty() && !gpu.queue.back().empty() &&
                               gpu.queue.back().front().kind == Call::Kind::download;
-  if (is_downloading && gpu.compute.transfers < gpu.transfers_started()) ++gpu.uploads_beside_downloads;
+  if (is_downloading && gpu.compute.transfers < gpu.transfers_started()) {
+    ++gpu.uploads_beside_downloads;
+  }
 }
 
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   if (!inside_operation) {
     compute_on({bytes_of(from), bytes_of(to)});
     count_traffic("copy", {bytes_of(from), bytes_of(to)});
-    if (from.is_cpu()) note_upload();
+    if (from.is_cpu()) {
+      note_upload();
+    }
     const bool is_pinned = from.storage().data_ptr().get_deleter() == &PinnedAllocator::unpin;
-    if (to.is_cpu() || (from.is_cpu() && !(non_blocking && is_pinned))) wait_for_compute();
+    if (to.is_cpu() || (from.is_cpu() && !(non_blocking && is_pinned))) {
+      wait_for_compute();
+    }
   }
-  if (to.numel() > 0) as_host_memory(to).copy_(as_host_memory(from));
+  if (to.numel() > 0) {
+    as_host_memory(to).copy_(as_host_memory(from));
+  }
   return to;
 }
 
@@ -140,7 +148,9 @@ Tensor copy_and_resize(const Tensor& from, const Tensor& to) {
 }
 
 std::vector<Tensor> tensors_in(const c10::IValue& value) {
-  if (value.isTensorList()) return value.toTensorVector();
+  if (value.isTensorList()) {
+    return value.toTensorVector();
+  }
   return value.isTensor() && value.toTensor().defined() ? std::vector{value.toTensor()}
                                                         : std::vector<Tensor>();
 }
@@ -155,28 +165,38 @@ void run_on_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) 
       TORCH_CHECK(!x.is_cpu() || x.dim() == 0, schema.name(),
                   " was given tensors on both the host and the GPU");
       buffers.push_back(bytes_of(x));
-      if (!schema.arguments()[index].is_out()) moved.push_back(bytes_of(x));
+      if (!schema.arguments()[index].is_out()) {
+        moved.push_back(bytes_of(x));
+      }
     }
   }
   compute_on(buffers);
   static const std::set<std::string> reading_back = {"aten::_local_scalar_dense", "aten::equal",
                                                      "aten::masked_select", "aten::nonzero",
                                                      "aten::repeat_interleave"};
-  if (reading_back.contains(schema.name())) wait_for_compute();
+  if (reading_back.contains(schema.name())) {
+    wait_for_compute();
+  }
   const torch::jit::Stack held(arguments.begin(), arguments.end());
   const auto restore =
       c10::make_scope_exit([before = std::exchange(inside_operation, true)] { inside_operation = before; });
   at::native::cpu_fallback(operation, stack, /*error_on_views=*/true);
   for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
-    for (const Tensor& x : tensors_in(result)) moved.push_back(bytes_of(x));
+    for (const Tensor& x : tensors_in(result)) {
+      moved.push_back(bytes_of(x));
+    }
   }
-  if (schema.name() != "aten::addmm") count_traffic(schema.name(), moved);
+  if (schema.name() != "aten::addmm") {
+    count_traffic(schema.name(), moved);
+  }
 }
 
 }  // namespace
 
 Bytes bytes_of(const Tensor& x) {
-  if (x.is_cpu() || x.numel() == 0) return {};
+  if (x.is_cpu() || x.numel() == 0) {
+    return {};
+  }
   return {static_cast<std::byte*>(x.data_ptr()),
           at::detail::computeStorageNbytes(x.sizes(), x.strides(), x.itemsize())};
 }

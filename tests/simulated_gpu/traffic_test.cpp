@@ -46,7 +46,9 @@ Traffic traffic_of(const ModelConfig& config, Which which, BlockShape shape) {
     Values values{{stream_value, at::full({shape.samples, config.sequence, config.hidden}, 1, type)}};
     traffic.emplace();
     BlockGraph graph = BlockGraph::record(model->block(block), values, context);
-    if (which == Which::head) values = {{loss_value, values.at(loss_value).add(1)}};
+    if (which == Which::head) {
+      values = {{loss_value, values.at(loss_value).add(1)}};
+    }
     std::move(graph).backward(values);  // The outputs serve as their own gradients.
   }
   return std::exchange(traffic, std::nullopt).value_or(Traffic());
@@ -85,7 +87,9 @@ TEST(Traffic, WindowsAndPaddingMakeNoTensorOfEveryScore) {
       for (const double dropout : {0.0, 0.1}) {
         ModelConfig config = one_layer(family, 16, 2, sequence);
         config.dropout = dropout;
-        if (config.family == "mistral") config.window = 100;
+        if (config.family == "mistral") {
+          config.window = 100;
+        }
         EXPECT_LT(traffic_of(config, Which::layer, {}).largest_allocation, sequence * sequence)
             << family << " on " << capability << " with dropout " << dropout;
       }

@@ -17,8 +17,12 @@ Precision train_to_the_end(const Job& job, int ranks) {
   on_ranks(ranks, [&](Communicator& world) {
     Reporter silent;
     Trainer trainer(job, world, silent);
-    while (!trainer.finished()) trainer.advance();
-    if (world.rank() == 0) precision = trainer.engine().layout().spec().precision;
+    while (!trainer.finished()) {
+      trainer.advance();
+    }
+    if (world.rank() == 0) {
+      precision = trainer.engine().layout().spec().precision;
+    }
   });
   return precision;
 }
@@ -34,7 +38,9 @@ TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
         Reporter silent;
         Trainer trainer(job, world, silent);
         const int64_t before = simulated::current_gpu().host_waits;
-        for (int step = 0; step < 3; ++step) trainer.advance();
+        for (int step = 0; step < 3; ++step) {
+          trainer.advance();
+        }
         EXPECT_EQ(simulated::current_gpu().host_waits - before, 3);
       });
     }
@@ -97,10 +103,14 @@ TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
     on_ranks(1, [&](Communicator& world) {
       Reporter silent;
       Trainer trainer(job, world, silent);
-      while (!trainer.finished()) outcomes[offloads].first = trainer.advance().step.loss;
+      while (!trainer.finished()) {
+        outcomes[offloads].first = trainer.advance().step.loss;
+      }
       outcomes[offloads].second = simulated::current_gpu().used_bytes;
       EXPECT_EQ(simulated::current_gpu().uploads_beside_downloads > 0, offloads);
-      if (!offloads) outcomes[offloads].second -= 2 * trainer.engine().layout().held_elements(0) * 4;
+      if (!offloads) {
+        outcomes[offloads].second -= 2 * trainer.engine().layout().held_elements(0) * 4;
+      }
     });
   }
   EXPECT_EQ(outcomes[true], outcomes[false]);
@@ -145,7 +155,9 @@ TEST(GpuTraining, WarnsOnceOfAnAllocatorThatKeepsRetrying) {
     job.output_dir = scratch / "out";
     Trainer trainer(job, world, reporter);
     simulated::current_gpu().retries_each_allocation = true;
-    while (!trainer.finished()) EXPECT_GT(trainer.advance().step.allocator_retries, 0);
+    while (!trainer.finished()) {
+      EXPECT_GT(trainer.advance().step.allocator_retries, 0);
+    }
   });
   const std::string printed = testing::internal::GetCapturedStderr();
   EXPECT_NE(printed.find("empty its cache"), std::string::npos);

@@ -23,7 +23,9 @@ std::string to_string(const Call& call) {
 }
 
 std::vector<int> partners_of(const Call& call) {
-  if (!call.is_collective()) return {call.peer};
+  if (!call.is_collective()) {
+    return {call.peer};
+  }
   std::vector<int> ranks(call.clique->size);
   std::iota(ranks.begin(), ranks.end(), 0);
   return ranks;
@@ -32,10 +34,16 @@ std::vector<int> partners_of(const Call& call) {
 // The first call at the front of `rank`'s queue that NCCL would pair with `call`, knowing nothing of sizes.
 Call* counterpart(const Call& call, int rank) {
   Gpu& gpu = *call.clique->members.at(rank);
-  if (gpu.queue.empty() || gpu.is_cut_off()) return nullptr;
+  if (gpu.queue.empty() || gpu.is_cut_off()) {
+    return nullptr;
+  }
   const auto found = std::ranges::find_if(gpu.queue.front(), [&](const Call& other) {
-    if (other.clique != call.clique) return false;
-    if (call.is_collective() || other.is_collective()) return call.is_collective() == other.is_collective();
+    if (other.clique != call.clique) {
+      return false;
+    }
+    if (call.is_collective() || other.is_collective()) {
+      return call.is_collective() == other.is_collective();
+    }
     return other.peer == call.rank && other.kind != call.kind;
   });
   return found != gpu.queue.front().end() ? &*found : nullptr;
@@ -44,7 +52,9 @@ Call* counterpart(const Call& call, int rank) {
 std::vector<at::Tensor> inputs_of(const std::vector<Call*>& calls) {
   std::vector<at::Tensor> inputs;
   for (const Call* call : calls) {
-    if (!call->from.empty()) inputs.push_back(tensor_on(call->from, call->type));
+    if (!call->from.empty()) {
+      inputs.push_back(tensor_on(call->from, call->type));
+    }
   }
   return inputs;
 }
@@ -53,10 +63,14 @@ void perform(const std::vector<Call*>& calls, const std::vector<at::Tensor>& inp
   const Call& first = *calls.front();
   const bool sums = first.kind == Call::Kind::all_reduce || first.kind == Call::Kind::reduce_scatter;
   const at::Tensor result = sums ? at::stack(inputs).sum(0, false, first.type) : at::cat(inputs);
-  if (sums && machine().corrupts_sums) result[-1].add_(1);
+  if (sums && machine().corrupts_sums) {
+    result[-1].add_(1);
+  }
   const auto count = static_cast<int64_t>(first.count);
   for (const Call* call : calls) {
-    if (call->to.empty()) continue;
+    if (call->to.empty()) {
+      continue;
+    }
     tensor_on(call->to, call->type)
         .copy_(first.kind == Call::Kind::reduce_scatter ? result.narrow(0, call->rank * count, count)
                                                         : result);
@@ -78,10 +92,14 @@ bool try_to_end_alone(Transfer& transfer, Call& call) {
 
 bool try_to_end(Machine& machine, Call& call) {
   std::vector<Call*> calls;
-  if (!call.is_collective()) calls.push_back(&call);
+  if (!call.is_collective()) {
+    calls.push_back(&call);
+  }
   for (const int rank : partners_of(call)) {
     Call* other = counterpart(call, rank);
-    if (other == nullptr) return false;
+    if (other == nullptr) {
+      return false;
+    }
     if (other->count != call.count || other->type != call.type ||
         (call.is_collective() && other->kind != call.kind)) {
       machine.fail(fmt::format("mismatch: {} meets {}", to_string(call), to_string(*other)));
@@ -99,7 +117,9 @@ bool try_to_end(Machine& machine, Call& call) {
 
 // Whether, from `gpu`, following who waits for whom leads to `target`.
 bool waits_on(const Gpu& gpu, const Gpu& target, std::set<const Gpu*>& seen) {
-  if (gpu.queue.empty() || gpu.is_cut_off() || !seen.insert(&gpu).second) return false;
+  if (gpu.queue.empty() || gpu.is_cut_off() || !seen.insert(&gpu).second) {
+    return false;
+  }
   for (const Call& call : gpu.queue.front()) {
     for (const int rank : partners_of(call)) {
       const Gpu& partner = *call.clique->members.at(rank);
@@ -115,19 +135,27 @@ bool waits_on(const Gpu& gpu, const Gpu& target, std::set<const Gpu*>& seen) {
 
 bool move_transfers(Machine& machine) {
   for (Gpu& gpu : machine.gpus) {
-    if (gpu.queue.empty()) continue;
+    if (gpu.queue.empty()) {
+      continue;
+    }
     if (gpu.queue.front().empty()) {
       gpu.queue.pop_front();
       ++gpu.transfers_ended;
       return true;
     }
-    if (gpu.is_cut_off()) continue;
+    if (gpu.is_cut_off()) {
+      continue;
+    }
     for (Call& call : gpu.queue.front()) {
       const bool is_alone = network_folder() || call.kind == Call::Kind::download;
-      if (is_alone ? try_to_end_alone(gpu.queue.front(), call) : try_to_end(machine, call)) return true;
+      if (is_alone ? try_to_end_alone(gpu.queue.front(), call) : try_to_end(machine, call)) {
+        return true;
+      }
     }
   }
-  if (network_folder()) return false;
+  if (network_folder()) {
+    return false;
+  }
   for (const Gpu& gpu : machine.gpus) {
     if (std::set<const Gpu*> seen; waits_on(gpu, gpu, seen)) {
       machine.fail("deadlock: the ranks' transfers are in different orders, at " +

@@ -61,7 +61,9 @@ TEST(Nearness, KeepsNodesAndThenACoresThreadsTogether) {
 TEST(RandomKey, PermutesEveryCount) {
   for (int64_t count = 1; count < 300; ++count) {
     std::set<int64_t> seen;
-    for (int64_t index = 0; index < count; ++index) seen.insert(RandomKey(count).permute(index, count));
+    for (int64_t index = 0; index < count; ++index) {
+      seen.insert(RandomKey(count).permute(index, count));
+    }
     ASSERT_EQ(std::ssize(seen), count);
     ASSERT_EQ(*seen.begin(), 0);
     ASSERT_EQ(*seen.rbegin(), count - 1);

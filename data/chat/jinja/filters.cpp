@@ -12,8 +12,12 @@ namespace {
 
 // `path` is as "function.name".
 Value attribute_of(Value subject, const Value& path) {
-  if (!path.is_string()) return item_of(subject, path);
-  for (const std::string& key : split_at(path.as_string(), ".")) subject = subject.member(key);
+  if (!path.is_string()) {
+    return item_of(subject, path);
+  }
+  for (const std::string& key : split_at(path.as_string(), ".")) {
+    subject = subject.member(key);
+  }
   return subject;
 }
 
@@ -30,7 +34,9 @@ Arguments arguments_from(const Arguments& arguments, size_t first, size_t uses) 
 Value select(const std::string& name, const Value& subject, const Arguments& arguments) {
   const List& given = arguments.positional;
   const size_t test = name.ends_with("attr") ? 1 : 0;
-  if (given.size() < test) throw bad_input("the filter {} needs an attribute", name);
+  if (given.size() < test) {
+    throw bad_input("the filter {} needs an attribute", name);
+  }
   List items = subject.is_true() ? subject.elements() : List{};
   const Arguments rest = arguments_from(arguments, test + 1, items.size());
   std::erase_if(items, [&](const Value& item) {
@@ -50,10 +56,14 @@ Value map_filter(const Value& subject, const Arguments& arguments) {
     if (arguments.positional.empty()) {
       const auto [path, otherwise] = arguments.take("attribute", "default");
       item = attribute_of(item, path);
-      if (!item.is_defined() && otherwise.is_given()) item = otherwise;
+      if (!item.is_defined() && otherwise.is_given()) {
+        item = otherwise;
+      }
     } else {
       const std::string& filter = arguments.positional[0].as_string();
-      if (filter == "map") throw bad_input("a map of maps is not supported");
+      if (filter == "map") {
+        throw bad_input("a map of maps is not supported");
+      }
       item = apply_filter(filter, item, rest).part_of(item);
     }
     limit_weight(weight += item.weight());
@@ -88,7 +98,9 @@ Value sorted(const Value& subject, const Value& path, const Value& is_case_sensi
     return is_reversed.is_true() ? precedes(b.first, a.first) : precedes(a.first, b.first);
   });
   List items;
-  for (const auto& [key, item] : keyed) items.push_back(item);
+  for (const auto& [key, item] : keyed) {
+    items.push_back(item);
+  }
   return Value::list(std::move(items));
 }
 
@@ -97,7 +109,9 @@ Value unique(const Value& subject, const Arguments& arguments) {
   std::set<std::string> seen;
   List items;
   for (const Value& item : subject.elements()) {
-    if (seen.insert(to_json(sort_key(item, path, is_case_sensitive))).second) items.push_back(item);
+    if (seen.insert(to_json(sort_key(item, path, is_case_sensitive))).second) {
+      items.push_back(item);
+    }
   }
   return Value::list(std::move(items));
 }
@@ -125,7 +139,9 @@ Value indented(const Value& subject, const Arguments& arguments) {
   std::string result = includes_first.is_true() ? spaces.as_string() : "";
   for (size_t at = 0; at < text.size(); ++at) {
     result += text[at];
-    if (text[at] == '\n' && at + 1 < text.size() && text[at + 1] != '\n') result += spaces.as_string();
+    if (text[at] == '\n' && at + 1 < text.size() && text[at + 1] != '\n') {
+      result += spaces.as_string();
+    }
     limit_weight(result.size());
   }
   return Value::string(result);
@@ -136,18 +152,24 @@ Value title(const Value& subject) {
   std::string text = call_method("lower", Value::string(to_text(subject)), {}).as_string();
   bool is_start = true;
   for (char& c : text) {
-    if (is_start && c >= 'a' && c <= 'z') c = static_cast<char>(c - 'a' + 'A');
+    if (is_start && c >= 'a' && c <= 'z') {
+      c = static_cast<char>(c - 'a' + 'A');
+    }
     is_start = is_python_space(c) || std::string_view("-({[<").find(c) != std::string_view::npos;
   }
   return Value::string(text);
 }
 
 Value to_integer(const Value& subject) {
-  if (subject.is_whole()) return Value::integer(subject.as_integer());
+  if (subject.is_whole()) {
+    return Value::integer(subject.as_integer());
+  }
   if (subject.is_number() && std::abs(subject.as_real()) < 1e18) {
     return Value::integer(static_cast<int64_t>(subject.as_real()));
   }
-  if (const auto number = parse_integer(to_text(subject))) return Value::integer(*number);
+  if (const auto number = parse_integer(to_text(subject))) {
+    return Value::integer(*number);
+  }
   throw subject.mismatch("a number or its digits");
 }
 
@@ -159,13 +181,27 @@ Value length_of(const Value& subject) {
 }
 
 Value plain_filter(const std::string& name, const Value& subject) {
-  if (name == "length" || name == "count") return length_of(subject);
-  if (name == "string" || name == "safe") return Value::string(to_text(subject));
-  if (name == "list") return Value::list(subject.elements());
-  if (name == "int") return to_integer(subject);
-  if (name == "float") return Value::real(subject.as_real());
-  if (name == "title") return title(subject);
-  if (name == "items") return subject.is_defined() ? call_method(name, subject, {}) : Value::list({});
+  if (name == "length" || name == "count") {
+    return length_of(subject);
+  }
+  if (name == "string" || name == "safe") {
+    return Value::string(to_text(subject));
+  }
+  if (name == "list") {
+    return Value::list(subject.elements());
+  }
+  if (name == "int") {
+    return to_integer(subject);
+  }
+  if (name == "float") {
+    return Value::real(subject.as_real());
+  }
+  if (name == "title") {
+    return title(subject);
+  }
+  if (name == "items") {
+    return subject.is_defined() ? call_method(name, subject, {}) : Value::list({});
+  }
   if (name == "first" || name == "last") {
     return item_of(Value::list(subject.elements()), Value::integer(name == "first" ? 0 : -1));
   }
@@ -177,44 +213,76 @@ Value plain_filter(const std::string& name, const Value& subject) {
 }
 
 bool plain_test(const std::string& name, const Value& subject) {
-  if (name == "defined" || name == "undefined") return subject.is_defined() == (name == "defined");
-  if (name == "none") return subject.kind() == Value::Kind::none;
-  if (name == "boolean") return subject.kind() == Value::Kind::boolean;
+  if (name == "defined" || name == "undefined") {
+    return subject.is_defined() == (name == "defined");
+  }
+  if (name == "none") {
+    return subject.kind() == Value::Kind::none;
+  }
+  if (name == "boolean") {
+    return subject.kind() == Value::Kind::boolean;
+  }
   if (name == "true" || name == "false") {
     return subject.kind() == Value::Kind::boolean && subject.is_true() == (name == "true");
   }
-  if (name == "integer") return subject.kind() == Value::Kind::integer;
-  if (name == "float") return subject.kind() == Value::Kind::real;
-  if (name == "number") return subject.is_number();
-  if (name == "string") return subject.is_string();
-  if (name == "mapping") return subject.is_dict();
+  if (name == "integer") {
+    return subject.kind() == Value::Kind::integer;
+  }
+  if (name == "float") {
+    return subject.kind() == Value::Kind::real;
+  }
+  if (name == "number") {
+    return subject.is_number();
+  }
+  if (name == "string") {
+    return subject.is_string();
+  }
+  if (name == "mapping") {
+    return subject.is_dict();
+  }
   if (name == "iterable" || name == "sequence") {
     return subject.is_string() || subject.is_list() || subject.is_dict() || !subject.is_defined();
   }
-  if (name == "odd" || name == "even") return (subject.as_integer() % 2 == 0) == (name == "even");
+  if (name == "odd" || name == "even") {
+    return (subject.as_integer() % 2 == 0) == (name == "even");
+  }
   throw bad_input("the test {} is not supported", excerpt(name));
 }
 
 }  // namespace
 
 Value apply_filter(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (name == "trim") return call_method("strip", Value::string(to_text(subject)), arguments);
+  if (name == "trim") {
+    return call_method("strip", Value::string(to_text(subject)), arguments);
+  }
   if (name == "upper" || name == "lower" || name == "capitalize" || name == "replace") {
     return call_method(name, Value::string(to_text(subject)), arguments);
   }
   if (name == "select" || name == "reject" || name == "selectattr" || name == "rejectattr") {
     return select(name, subject, arguments);
   }
-  if (name == "map") return map_filter(subject, arguments);
-  if (name == "join") return join_filter(subject, arguments);
+  if (name == "map") {
+    return map_filter(subject, arguments);
+  }
+  if (name == "join") {
+    return join_filter(subject, arguments);
+  }
   if (name == "default" || name == "d") {
     const auto [otherwise, is_for_false_too] = arguments.take("default_value", "boolean");
-    if (is_for_false_too.is_true() ? subject.is_true() : subject.is_defined()) return subject;
+    if (is_for_false_too.is_true() ? subject.is_true() : subject.is_defined()) {
+      return subject;
+    }
     return otherwise.is_defined() ? otherwise : Value::string("");
   }
-  if (name == "tojson") return json_filter(subject, arguments);
-  if (name == "unique") return unique(subject, arguments);
-  if (name == "indent") return indented(subject, arguments);
+  if (name == "tojson") {
+    return json_filter(subject, arguments);
+  }
+  if (name == "unique") {
+    return unique(subject, arguments);
+  }
+  if (name == "indent") {
+    return indented(subject, arguments);
+  }
   if (name == "sort") {
     const auto [is_reversed, is_case_sensitive, path] =
         arguments.take("reverse", "case_sensitive", "attribute");
@@ -241,7 +309,9 @@ bool passes_test(const std::string& name, const Value& subject, const Arguments&
     const Value other = arguments.take("other")[0];
     return subject.kind() == other.kind() && subject == other;
   }
-  if (name == "divisibleby") return !apply_operator("%", subject, arguments.take("num")[0]).is_true();
+  if (name == "divisibleby") {
+    return !apply_operator("%", subject, arguments.take("num")[0]).is_true();
+  }
   const bool passes = plain_test(name, subject);
   arguments.take();
   return passes;

@@ -9,7 +9,9 @@ namespace {
 // The library's message, without its own idea of the place and without its copy of the input.
 std::string reason_in(std::string_view message) {
   const size_t dash = message.find(" - ");
-  if (dash == std::string_view::npos) return "it has a number that is too large";
+  if (dash == std::string_view::npos) {
+    return "it has a number that is too large";
+  }
   message.remove_prefix(dash + 3);
   return repair_utf8(message.substr(0, message.find(';')));
 }
@@ -37,8 +39,12 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
   bool key(std::string& name) override {
     std::vector<std::string>& keys = open_.back().keys;
-    if (keys.size() == most_members) throw bad_input("an object has more than {} keys", most_members);
-    if (std::ranges::count(keys, name) > 0) throw bad_input("an object has the key {} twice", excerpt(name));
+    if (keys.size() == most_members) {
+      throw bad_input("an object has more than {} keys", most_members);
+    }
+    if (std::ranges::count(keys, name) > 0) {
+      throw bad_input("an object has the key {} twice", excerpt(name));
+    }
     keys.push_back(name);
     return true;
   }

@@ -20,7 +20,9 @@ struct Scope {
 
   Value look_up(const std::string& name) const {
     const auto found = variables.find(name);
-    if (found != variables.end()) return found->second;
+    if (found != variables.end()) {
+      return found->second;
+    }
     return outer != nullptr ? outer->look_up(name) : Value::undefined(name);
   }
 };
@@ -43,7 +45,9 @@ Value loop_variable(const List& items, int64_t index) {
 // From keys and values in turn.
 Value dict_of(const List& values) {
   Members members;
-  for (size_t i = 0; i < values.size(); i += 2) members.emplace_back(values[i].as_string(), values[i + 1]);
+  for (size_t i = 0; i < values.size(); i += 2) {
+    members.emplace_back(values[i].as_string(), values[i + 1]);
+  }
   return Value::dict(members);
 }
 
@@ -63,7 +67,9 @@ class Interpreter {
       throw bad_input("it refuses the conversation, saying {}; change the conversation",
                       in_quotes(refusal.what()));
     } catch (const Error& error) {
-      if (steps_ > most_steps_) throw TooManySteps(template_error(line_, error.what()));
+      if (steps_ > most_steps_) {
+        throw TooManySteps(template_error(line_, error.what()));
+      }
       throw template_error(line_, error.what());
     }
     return std::move(output_);
@@ -72,7 +78,9 @@ class Interpreter {
  private:
   void spend(size_t weight) {
     steps_ += 1 + weight / item_weight;
-    if (steps_ > most_steps_) throw bad_input("it takes more than {} steps", most_steps_);
+    if (steps_ > most_steps_) {
+      throw bad_input("it takes more than {} steps", most_steps_);
+    }
   }
 
   Value paid(Value value) {
@@ -83,7 +91,9 @@ class Interpreter {
   // An error ends the rendering, so the depth need not be restored after one.
   template <class Work>
   auto deeper(Work work) {
-    if (++depth_ > most_depth) throw bad_input("its macros recurse too deeply");
+    if (++depth_ > most_depth) {
+      throw bad_input("its macros recurse too deeply");
+    }
     auto result = work();
     --depth_;
     return result;
@@ -94,7 +104,9 @@ class Interpreter {
       line_ = statement.line;
       spend(statement.name.size());
       const Flow flow = deeper([&] { return run(statement, scope); });
-      if (flow != Flow::onward) return flow;
+      if (flow != Flow::onward) {
+        return flow;
+      }
     }
     return Flow::onward;
   }
@@ -133,7 +145,9 @@ class Interpreter {
 
   Flow run_condition(const Statement& statement, Scope& scope) {
     for (size_t i = 0; i < statement.blocks.size(); ++i) {
-      if (evaluate(statement.expressions[i], scope).is_true()) return run(statement.blocks[i], scope);
+      if (evaluate(statement.expressions[i], scope).is_true()) {
+        return run(statement.blocks[i], scope);
+      }
     }
     return Flow::onward;
   }
@@ -163,7 +177,9 @@ class Interpreter {
       Scope inner{&scope, {{"loop", loop_variable(items, i)}}};
       spend(8 * item_weight);
       assign(statement.targets, items[i], inner);
-      if (run(statement.blocks[0], inner) == Flow::loop_break) break;
+      if (run(statement.blocks[0], inner) == Flow::loop_break) {
+        break;
+      }
     }
     Scope inner{&scope};
     return items.empty() && statement.blocks.size() > 1 ? run(statement.blocks[1], inner) : Flow::onward;
@@ -172,13 +188,17 @@ class Interpreter {
   void run_assignment(const Statement& statement, Scope& scope) {
     const Value value = statement.blocks.empty() ? evaluate(statement.expressions[0], scope)
                                                  : capture(statement.blocks[0], {&scope});
-    if (statement.name.empty()) return assign(statement.targets, value, scope);
+    if (statement.name.empty()) {
+      return assign(statement.targets, value, scope);
+    }
     spend(statement.targets[0].size());
     scope.look_up(statement.name).set_member(statement.targets[0], value);
   }
 
   void define(const Statement& macro, const Scope& scope) {
-    if (&scope != &globals_) throw bad_input("a macro inside a loop or another macro is not supported");
+    if (&scope != &globals_) {
+      throw bad_input("a macro inside a loop or another macro is not supported");
+    }
     macros_[macro.name] = &macro;
   }
 
@@ -252,8 +272,12 @@ class Interpreter {
         return operand(operand(0).is_true() ? 1 : 2);
       case binary: {
         const Value left = operand(0);
-        if (expression.name == "and") return left.is_true() ? operand(1) : left;
-        if (expression.name == "or") return left.is_true() ? left : operand(1);
+        if (expression.name == "and") {
+          return left.is_true() ? operand(1) : left;
+        }
+        if (expression.name == "or") {
+          return left.is_true() ? left : operand(1);
+        }
         return paid(apply_operator(expression.name, paid(left), paid(operand(1))));
       }
       case comparison: {
@@ -284,7 +308,9 @@ class Interpreter {
     const std::string& name = expression.name;
     const Arguments arguments = evaluate_all(std::span(expression.operands).subspan(1), scope);
     // Templates ask for the length of the messages once for each of them.
-    if (name != "length" || !subject.is_list()) spend(subject.weight());
+    if (name != "length" || !subject.is_list()) {
+      spend(subject.weight());
+    }
     if (expression.kind == Expression::Kind::test) {
       return Value::boolean(passes_test(name, subject, arguments));
     }
@@ -294,18 +320,28 @@ class Interpreter {
     // These give an item of the subject, or keep track of its parts themselves.
     constexpr std::array selectors = {"get", "first", "last", "default", "d", "join"};
     const bool is_new_text = result.is_string() && std::ranges::count(selectors, name) == 0;
-    if (!is_new_text && !subject.is_string()) return result.part_of(subject);
+    if (!is_new_text && !subject.is_string()) {
+      return result.part_of(subject);
+    }
     result = result.made_from(subject);
-    for (const Value& argument : arguments.positional) result = result.made_from(argument);
+    for (const Value& argument : arguments.positional) {
+      result = result.made_from(argument);
+    }
     return result;
   }
 
   Value build(const Expression& expression, const Arguments& arguments) {
     using enum Expression::Kind;
     const List& values = arguments.positional;
-    if (expression.kind == list) return Value::list(values);
-    if (expression.kind == slice) return slice_of(values[0], values[1], values[2], values[3]);
-    if (expression.kind == dict) return dict_of(values);
+    if (expression.kind == list) {
+      return Value::list(values);
+    }
+    if (expression.kind == slice) {
+      return slice_of(values[0], values[1], values[2], values[3]);
+    }
+    if (expression.kind == dict) {
+      return dict_of(values);
+    }
     if (expression.name == "strftime_now") {
       return format_date(globals_.look_up(expression.name).as_string(),
                          arguments.take("format")[0].as_string());
@@ -326,15 +362,25 @@ class Interpreter {
 
 Value literal_value(const Expression& expression) {
   using enum Expression::Kind;
-  if (expression.kind == literal) return expression.value;
+  if (expression.kind == literal) {
+    return expression.value;
+  }
   if (expression.kind == function && expression.name == "array" && !expression.operands.empty()) {
     return literal_value(expression.operands.front());
   }
   List parts;
-  for (const Expression& operand : expression.operands) parts.push_back(literal_value(operand));
-  if (expression.kind == list) return Value::list(std::move(parts));
-  if (expression.kind == dict) return dict_of(parts);
-  if (expression.kind == binary && expression.name == "-") return apply_operator("-", parts[0], parts[1]);
+  for (const Expression& operand : expression.operands) {
+    parts.push_back(literal_value(operand));
+  }
+  if (expression.kind == list) {
+    return Value::list(std::move(parts));
+  }
+  if (expression.kind == dict) {
+    return dict_of(parts);
+  }
+  if (expression.kind == binary && expression.name == "-") {
+    return apply_operator("-", parts[0], parts[1]);
+  }
   throw bad_input("it has {}, which is not a literal", excerpt(expression.name));
 }
 
@@ -342,7 +388,9 @@ Value literal_value(const Expression& expression) {
 
 Value evaluate_literal(std::string_view source) {
   const Block program = parse_template(fmt::format("{{{{ {} }}}}", source));
-  if (program.size() != 1) throw bad_input("it is not one literal");
+  if (program.size() != 1) {
+    throw bad_input("it is not one literal");
+  }
   return literal_value(program.front().expressions.front());
 }
 

@@ -18,9 +18,13 @@ bool is_in_name(char32_t c) { return is_digit(c) || c == '_' || ((c | 0x20) >= '
 std::string with_plain_line_ends(std::string_view source) {
   std::string text;
   for (size_t at = 0; at < source.size(); ++at) {
-    if (!source.substr(at).starts_with("\r\n")) text += source[at] == '\r' ? '\n' : source[at];
+    if (!source.substr(at).starts_with("\r\n")) {
+      text += source[at] == '\r' ? '\n' : source[at];
+    }
   }
-  if (text.ends_with('\n')) text.pop_back();
+  if (text.ends_with('\n')) {
+    text.pop_back();
+  }
   return text;
 }
 
@@ -48,7 +52,9 @@ class Scanner {
     const std::string_view taken = rest_.substr(0, size);
     rest_.remove_prefix(taken.size());
     line_ += static_cast<int>(std::ranges::count(taken, '\n'));
-    if (!taken.empty()) is_at_line_start_ = taken.ends_with('\n');
+    if (!taken.empty()) {
+      is_at_line_start_ = taken.ends_with('\n');
+    }
     return taken;
   }
 
@@ -64,7 +70,9 @@ class Scanner {
 
   void scan_text() {
     size_t size = 0;
-    while (size < rest_.size() && !opens_tag(size)) ++size;
+    while (size < rest_.size() && !opens_tag(size)) {
+      ++size;
+    }
     const bool starts_line = is_at_line_start_;
     std::string_view text = take(size);
     if (at(2) == '-') {
@@ -72,21 +80,31 @@ class Scanner {
     } else if (!rest_.empty() && at(1) != '{' && at(2) != '+') {
       const size_t last_line = text.rfind('\n') + 1;
       const bool is_indent = trim_start(text.substr(last_line), is_python_space).empty();
-      if (is_indent && (last_line > 0 || starts_line)) text = text.substr(0, last_line);
+      if (is_indent && (last_line > 0 || starts_line)) {
+        text = text.substr(0, last_line);
+      }
     }
-    if (!text.empty()) add(Lexeme::Kind::text, text);
+    if (!text.empty()) {
+      add(Lexeme::Kind::text, text);
+    }
   }
 
   // `sign` is what stands before the closing bracket.
   void strip_after_tag(char sign, bool is_block) {
-    if (sign == '-') take(size_of_run(is_python_space));
-    if (sign != '-' && sign != '+' && is_block && at(0) == '\n') take(1);
+    if (sign == '-') {
+      take(size_of_run(is_python_space));
+    }
+    if (sign != '-' && sign != '+' && is_block && at(0) == '\n') {
+      take(1);
+    }
   }
 
   void skip_comment() {
     take(at(2) == '-' || at(2) == '+' ? 3 : 2);
     const size_t end = rest_.find("#}");
-    if (end == std::string_view::npos) throw template_error(line_, "a comment is not closed");
+    if (end == std::string_view::npos) {
+      throw template_error(line_, "a comment is not closed");
+    }
     const char sign = end > 0 ? rest_[end - 1] : ' ';
     take(end + 2);
     strip_after_tag(sign, true);
@@ -96,11 +114,15 @@ class Scanner {
     const bool is_block = at(1) == '%';
     const std::string_view closer = is_block ? "%}" : "}}";
     add(Lexeme::Kind::symbol, take(2));
-    if (at(0) == '-' || at(0) == '+') take(1);
+    if (at(0) == '-' || at(0) == '+') {
+      take(1);
+    }
     const int first_line = line_;
     for (int braces = 0;;) {
       take(size_of_run(is_python_space));
-      if (rest_.empty()) throw template_error(first_line, fmt::format("a tag lacks its {}", closer));
+      if (rest_.empty()) {
+        throw template_error(first_line, fmt::format("a tag lacks its {}", closer));
+      }
       const char sign = at(0);
       const size_t signs = sign == '-' || (sign == '+' && is_block) ? 1 : 0;
       if (braces == 0 && rest_.substr(signs).starts_with(closer)) {
@@ -113,18 +135,28 @@ class Scanner {
   }
 
   void scan_lexeme() {
-    if (at(0) == '"' || at(0) == '\'') return scan_string();
+    if (at(0) == '"' || at(0) == '\'') {
+      return scan_string();
+    }
     if (is_digit(at(0))) {
       size_t size = size_of_run(is_digit);
       const bool is_index = lexemes_.back().kind == Lexeme::Kind::symbol && lexemes_.back().text == ".";
-      if (at(size) == '.' && is_digit(at(size + 1)) && !is_index) size = size_of_run(is_digit, size + 1);
+      if (at(size) == '.' && is_digit(at(size + 1)) && !is_index) {
+        size = size_of_run(is_digit, size + 1);
+      }
       const size_t exponent = size + (at(size + 1) == '-' || at(size + 1) == '+' ? 2 : 1);
-      if (at(size) == 'e' && is_digit(at(exponent))) size = size_of_run(is_digit, exponent);
+      if (at(size) == 'e' && is_digit(at(exponent))) {
+        size = size_of_run(is_digit, exponent);
+      }
       return add(Lexeme::Kind::number, take(size));
     }
-    if (const size_t size = size_of_run(is_in_name); size > 0) return add(Lexeme::Kind::name, take(size));
+    if (const size_t size = size_of_run(is_in_name); size > 0) {
+      return add(Lexeme::Kind::name, take(size));
+    }
     for (const std::string_view symbol : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest_.starts_with(symbol)) return add(Lexeme::Kind::symbol, take(2));
+      if (rest_.starts_with(symbol)) {
+        return add(Lexeme::Kind::symbol, take(2));
+      }
     }
     add(Lexeme::Kind::symbol, take(character_size(at(0))));
   }
@@ -134,7 +166,9 @@ class Scanner {
     const int first_line = line_;
     std::string text;
     while (at(0) != quote) {
-      if (rest_.empty()) throw template_error(first_line, "a string is not closed");
+      if (rest_.empty()) {
+        throw template_error(first_line, "a string is not closed");
+      }
       if (at(0) == '\\') {
         scan_escape(text);
       } else {
@@ -204,17 +238,23 @@ bool Lexer::sees(std::string_view word, size_t ahead) const {
 }
 
 bool Lexer::accept(std::string_view word) {
-  if (!sees(word)) return false;
+  if (!sees(word)) {
+    return false;
+  }
   take();
   return true;
 }
 
 void Lexer::expect(std::string_view word) {
-  if (!accept(word)) throw unexpected(word);
+  if (!accept(word)) {
+    throw unexpected(word);
+  }
 }
 
 std::string Lexer::expect_name() {
-  if (peek().kind != Lexeme::Kind::name) throw unexpected("a name");
+  if (peek().kind != Lexeme::Kind::name) {
+    throw unexpected("a name");
+  }
   return take().text;
 }
 

@@ -18,7 +18,9 @@ Value strip(std::string_view name, std::string_view text, const Arguments& argum
   const auto is_stripped = [&, is_listed = given.is_given()](char32_t c) {
     return is_listed ? std::ranges::binary_search(characters, c) : is_python_space(c);
   };
-  if (name != "rstrip") text = trim_start(text, is_stripped);
+  if (name != "rstrip") {
+    text = trim_start(text, is_stripped);
+  }
   return Value::string(name != "lstrip" ? trim_end(text, is_stripped) : text);
 }
 
@@ -26,17 +28,25 @@ Value split(std::string_view text, const Arguments& arguments) {
   const auto [separator, limit] = arguments.take("sep", "maxsplit");
   const int64_t most = limit.is_given() ? limit.as_integer() : -1;
   const bool is_by_space = !separator.is_given();
-  if (!is_by_space && separator.as_string().empty()) throw bad_input("the separator of a split is empty");
+  if (!is_by_space && separator.as_string().empty()) {
+    throw bad_input("the separator of a split is empty");
+  }
   List parts;
   while (true) {
     limit_weight(parts.size() * item_weight);
-    if (is_by_space) text = trim_start(text, is_python_space);
-    if (is_by_space && text.empty()) break;
+    if (is_by_space) {
+      text = trim_start(text, is_python_space);
+    }
+    if (is_by_space && text.empty()) {
+      break;
+    }
     const size_t end = std::ssize(parts) == most ? std::string_view::npos
                        : is_by_space ? text.size() - trim_start(text, std::not_fn(is_python_space)).size()
                                      : find_text(text, separator.as_string());
     parts.push_back(Value::string(text.substr(0, end)));
-    if (end == std::string_view::npos) break;
+    if (end == std::string_view::npos) {
+      break;
+    }
     text.remove_prefix(end + (is_by_space ? 0 : separator.as_string().size()));
   }
   return Value::list(std::move(parts));
@@ -44,12 +54,16 @@ Value split(std::string_view text, const Arguments& arguments) {
 
 Value replace(std::string_view text, const Arguments& arguments) {
   const auto [old, replacement, limit] = arguments.take("old", "new", "count");
-  if (old.as_string().empty()) throw bad_input("replacing the empty string is not supported");
+  if (old.as_string().empty()) {
+    throw bad_input("replacing the empty string is not supported");
+  }
   const int64_t most = limit.is_given() ? limit.as_integer() : -1;
   std::string result;
   for (int64_t done = 0; done != most; ++done) {
     const size_t found = find_text(text, old.as_string());
-    if (found == std::string_view::npos) break;
+    if (found == std::string_view::npos) {
+      break;
+    }
     result.append(text, 0, found).append(replacement.as_string());
     limit_weight(result.size());
     text.remove_prefix(found + old.as_string().size());
@@ -61,8 +75,12 @@ Value join_method(const Value& separator, const Arguments& arguments) {
   TracedText result;
   const List items = arguments.take("iterable")[0].elements();
   for (const Value& item : items) {
-    if (!item.is_string()) throw item.mismatch("a string");
-    if (&item != items.data()) result.append(separator);
+    if (!item.is_string()) {
+      throw item.mismatch("a string");
+    }
+    if (&item != items.data()) {
+      result.append(separator);
+    }
     result.append(item);
   }
   return std::move(result).value();
@@ -97,11 +115,21 @@ Value has_affix(bool is_at_start, std::string_view text, const Arguments& argume
 
 Value string_method(const std::string& name, const Value& subject, const Arguments& arguments) {
   const std::string& text = subject.as_string();
-  if (name == "strip" || name == "lstrip" || name == "rstrip") return strip(name, text, arguments);
-  if (name == "startswith" || name == "endswith") return has_affix(name == "startswith", text, arguments);
-  if (name == "split") return split(text, arguments);
-  if (name == "replace") return replace(text, arguments);
-  if (name == "join") return join_method(subject, arguments);
+  if (name == "strip" || name == "lstrip" || name == "rstrip") {
+    return strip(name, text, arguments);
+  }
+  if (name == "startswith" || name == "endswith") {
+    return has_affix(name == "startswith", text, arguments);
+  }
+  if (name == "split") {
+    return split(text, arguments);
+  }
+  if (name == "replace") {
+    return replace(text, arguments);
+  }
+  if (name == "join") {
+    return join_method(subject, arguments);
+  }
   if (name == "find") {
     const size_t found = find_text(text, arguments.take("sub")[0].as_string());
     return Value::integer(
@@ -124,7 +152,9 @@ Value dict_method(const std::string& name, const Value& dict, const Arguments& a
     throw bad_input("the dict method {} is not supported", name);
   }
   arguments.take();
-  if (name == "keys") return Value::list(dict.elements());
+  if (name == "keys") {
+    return Value::list(dict.elements());
+  }
   List items;
   for (const auto& [key, value] : dict.as_members()) {
     const Value item = value.part_of(dict);
@@ -137,13 +167,19 @@ Value range(const Arguments& arguments) {
   const auto [first, second, third] = arguments.take("start", "stop", "step");
   const int64_t stop = (second.is_defined() ? second : first).as_integer();
   const int64_t step = third.is_defined() ? third.as_integer() : 1;
-  if (step == 0) throw bad_input("the step of a range is 0");
+  if (step == 0) {
+    throw bad_input("the step of a range is 0");
+  }
   List items;
   for (int64_t i = second.is_defined() ? first.as_integer() : 0; step > 0 ? i < stop : i > stop;) {
     constexpr size_t most = 100'000;
-    if (items.size() == most) throw bad_input("a range has more than {} items", most);
+    if (items.size() == most) {
+      throw bad_input("a range has more than {} items", most);
+    }
     items.push_back(Value::integer(i));
-    if (__builtin_add_overflow(i, step, &i)) break;
+    if (__builtin_add_overflow(i, step, &i)) {
+      break;
+    }
   }
   return Value::list(std::move(items));
 }
@@ -151,8 +187,12 @@ Value range(const Arguments& arguments) {
 }  // namespace
 
 Value call_method(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (subject.is_string()) return string_method(name, subject, arguments);
-  if (subject.is_dict()) return dict_method(name, subject, arguments);
+  if (subject.is_string()) {
+    return string_method(name, subject, arguments);
+  }
+  if (subject.is_dict()) {
+    return dict_method(name, subject, arguments);
+  }
   throw subject.mismatch(fmt::format("a string or a dict with the method {}", name));
 }
 
@@ -165,12 +205,20 @@ Value format_date(const std::string& date, const std::string& format) {
 }
 
 Value call_function(const std::string& name, const Arguments& arguments) {
-  if (name == "raise_exception") throw Refusal(to_text(arguments.take("message")[0]));
-  if (name == "range") return range(arguments);
-  if (name != "namespace" && name != "dict") throw bad_input("the function {} is not supported", name);
+  if (name == "raise_exception") {
+    throw Refusal(to_text(arguments.take("message")[0]));
+  }
+  if (name == "range") {
+    return range(arguments);
+  }
+  if (name != "namespace" && name != "dict") {
+    throw bad_input("the function {} is not supported", name);
+  }
   Members members;
   for (const Value& dict : arguments.positional) {
-    for (const auto& [key, value] : dict.as_members()) members.emplace_back(key, value.part_of(dict));
+    for (const auto& [key, value] : dict.as_members()) {
+      members.emplace_back(key, value.part_of(dict));
+    }
   }
   members.insert(members.end(), arguments.named.begin(), arguments.named.end());
   return name == "dict" ? Value::dict(members) : Value::name_space(members);

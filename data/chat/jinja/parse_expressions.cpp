@@ -35,17 +35,23 @@ void parse_until(Lexer& lexer, std::string_view closer, ParseItem parse_item) {
     parse_item();
     // NumPy writes an array of dicts without commas.
     const bool is_numpys = closer == "]" && lexer.sees("{");
-    if (!is_numpys && !lexer.sees(closer) && !lexer.accept(",")) throw lexer.unexpected(closer);
+    if (!is_numpys && !lexer.sees(closer) && !lexer.accept(",")) {
+      throw lexer.unexpected(closer);
+    }
   }
 }
 
 void parse_arguments(Lexer& lexer, Expression& call) {
-  if (!lexer.accept("(")) return;
+  if (!lexer.accept("(")) {
+    return;
+  }
   parse_until(lexer, ")", [&] {
     if (lexer.accept("**")) {
       return attach(lexer, call, node(lexer, Expression::Kind::named, "**", parse_expression(lexer)));
     }
-    if (!lexer.sees("=", 1)) return attach(lexer, call, parse_expression(lexer));
+    if (!lexer.sees("=", 1)) {
+      return attach(lexer, call, parse_expression(lexer));
+    }
     const std::string name = lexer.expect_name();
     lexer.take();
     attach(lexer, call, node(lexer, Expression::Kind::named, name, parse_expression(lexer)));
@@ -66,9 +72,15 @@ Expression parse_number(Lexer& lexer) {
 
 Expression parse_name(Lexer& lexer) {
   const std::string name = lexer.take().text;
-  if (name == "true" || name == "True") return literal(Value::boolean(true));
-  if (name == "false" || name == "False") return literal(Value::boolean(false));
-  if (name == "none" || name == "None") return literal(Value::none());
+  if (name == "true" || name == "True") {
+    return literal(Value::boolean(true));
+  }
+  if (name == "false" || name == "False") {
+    return literal(Value::boolean(false));
+  }
+  if (name == "none" || name == "None") {
+    return literal(Value::none());
+  }
   Expression result =
       node(lexer, lexer.sees("(") ? Expression::Kind::function : Expression::Kind::variable, name);
   parse_arguments(lexer, result);
@@ -76,16 +88,24 @@ Expression parse_name(Lexer& lexer) {
 }
 
 Expression parse_primary(Lexer& lexer) {
-  if (lexer.peek().kind == Lexeme::Kind::name) return parse_name(lexer);
-  if (lexer.peek().kind == Lexeme::Kind::number) return parse_number(lexer);
+  if (lexer.peek().kind == Lexeme::Kind::name) {
+    return parse_name(lexer);
+  }
+  if (lexer.peek().kind == Lexeme::Kind::number) {
+    return parse_number(lexer);
+  }
   if (lexer.peek().kind == Lexeme::Kind::string) {
     std::string text;
-    while (lexer.peek().kind == Lexeme::Kind::string) text += lexer.take().text;
+    while (lexer.peek().kind == Lexeme::Kind::string) {
+      text += lexer.take().text;
+    }
     return literal(Value::string(text));
   }
   Expression result{.kind = Expression::Kind::list};
   if (lexer.accept("(")) {
-    if (!lexer.sees(")")) result = parse_expressions(lexer);
+    if (!lexer.sees(")")) {
+      result = parse_expressions(lexer);
+    }
     lexer.expect(")");
   } else if (lexer.accept("[")) {
     parse_until(lexer, "]", [&] { attach(lexer, result, parse_expression(lexer)); });
@@ -135,7 +155,9 @@ Expression parse_postfixed(Lexer& lexer) {
 }
 
 Expression parse_signed(Lexer& lexer) {
-  if (!lexer.sees("-") && !lexer.sees("+")) return parse_postfixed(lexer);
+  if (!lexer.sees("-") && !lexer.sees("+")) {
+    return parse_postfixed(lexer);
+  }
   const Lexer::Level level(lexer);
   const std::string sign = lexer.take().text;
   return node(lexer, Expression::Kind::binary, sign, literal(Value::integer(0)), parse_signed(lexer));
@@ -143,7 +165,9 @@ Expression parse_signed(Lexer& lexer) {
 
 // As in `x is divisibleby 3`.
 bool sees_bare_argument(const Lexer& lexer) {
-  if (lexer.peek().kind == Lexeme::Kind::symbol) return lexer.sees("[") || lexer.sees("{");
+  if (lexer.peek().kind == Lexeme::Kind::symbol) {
+    return lexer.sees("[") || lexer.sees("{");
+  }
   return !lexer.sees("and") && !lexer.sees("or") && !lexer.sees("else") && !lexer.sees("if");
 }
 
@@ -159,7 +183,9 @@ Expression parse_filtered(Lexer& lexer) {
     } else {
       parse_arguments(lexer, result);
     }
-    if (is_negated) result = node(lexer, Expression::Kind::negation, "", std::move(result));
+    if (is_negated) {
+      result = node(lexer, Expression::Kind::negation, "", std::move(result));
+    }
   }
   return result;
 }
@@ -182,7 +208,9 @@ Expression parse_sum(Lexer& lexer) { return parse_chain(lexer, {"+", "-"}, parse
 
 std::string_view take_comparison(Lexer& lexer) {
   for (const std::string_view symbol : {"==", "!=", "<", "<=", ">", ">=", "in"}) {
-    if (lexer.accept(symbol)) return symbol;
+    if (lexer.accept(symbol)) {
+      return symbol;
+    }
   }
   return lexer.sees("in", 1) && lexer.accept("not") && lexer.accept("in") ? "not in" : "";
 }
@@ -190,7 +218,9 @@ std::string_view take_comparison(Lexer& lexer) {
 Expression parse_comparison(Lexer& lexer) {
   Expression left = parse_sum(lexer);
   std::string_view symbol = take_comparison(lexer);
-  if (symbol.empty()) return left;
+  if (symbol.empty()) {
+    return left;
+  }
   Expression result = node(lexer, Expression::Kind::comparison, "", std::move(left));
   for (; !symbol.empty(); symbol = take_comparison(lexer)) {
     attach(lexer, result, node(lexer, Expression::Kind::named, symbol, parse_sum(lexer)));
@@ -222,9 +252,13 @@ Expression parse_expression(Lexer& lexer) {
 
 Expression parse_expressions(Lexer& lexer) {
   Expression first = parse_expression(lexer);
-  if (!lexer.sees(",")) return first;
+  if (!lexer.sees(",")) {
+    return first;
+  }
   Expression list = node(lexer, Expression::Kind::list, "", std::move(first));
-  while (lexer.accept(",") && !lexer.sees(")")) attach(lexer, list, parse_expression(lexer));
+  while (lexer.accept(",") && !lexer.sees(")")) {
+    attach(lexer, list, parse_expression(lexer));
+  }
   return list;
 }
 

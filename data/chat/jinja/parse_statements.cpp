@@ -11,7 +11,9 @@ class Parser {
 
   Block parse() {
     Block block = parse_block();
-    if (lexer_.accept("{%")) throw lexer_.unexpected("a tag that opens a block");
+    if (lexer_.accept("{%")) {
+      throw lexer_.unexpected("a tag that opens a block");
+    }
     return block;
   }
 
@@ -57,10 +59,18 @@ class Parser {
 
   void parse_tag(Statement& statement) {
     const std::string tag = lexer_.expect_name();
-    if (tag == "if") return parse_condition(statement);
-    if (tag == "for") return parse_loop(statement);
-    if (tag == "set") return parse_assignment(statement);
-    if (tag == "macro") return parse_macro(statement);
+    if (tag == "if") {
+      return parse_condition(statement);
+    }
+    if (tag == "for") {
+      return parse_loop(statement);
+    }
+    if (tag == "set") {
+      return parse_assignment(statement);
+    }
+    if (tag == "macro") {
+      return parse_macro(statement);
+    }
     if (tag == "generation") {
       statement.kind = Statement::Kind::generation;
       return parse_enclosed_body(statement, "endgeneration");
@@ -68,7 +78,9 @@ class Parser {
     if (tag != "break" && tag != "continue") {
       throw template_error(statement.line, fmt::format("the tag {} is not supported", tag));
     }
-    if (loops_ == 0) throw template_error(statement.line, fmt::format("{} is outside a loop", tag));
+    if (loops_ == 0) {
+      throw template_error(statement.line, fmt::format("{} is outside a loop", tag));
+    }
     statement.kind = tag == "break" ? Statement::Kind::loop_break : Statement::Kind::loop_continue;
   }
 
@@ -90,7 +102,9 @@ class Parser {
     do {
       statement.targets.push_back(lexer_.expect_name());
     } while (lexer_.accept(","));
-    if (is_bracketed) lexer_.expect(")");
+    if (is_bracketed) {
+      lexer_.expect(")");
+    }
   }
 
   void parse_loop(Statement& statement) {
@@ -98,11 +112,15 @@ class Parser {
     parse_targets(statement);
     lexer_.expect("in");
     statement.expressions.push_back(parse_unconditional(lexer_));
-    if (lexer_.accept("if")) statement.expressions.push_back(parse_expression(lexer_));
+    if (lexer_.accept("if")) {
+      statement.expressions.push_back(parse_expression(lexer_));
+    }
     ++loops_;
     parse_body(statement);
     --loops_;
-    if (lexer_.accept("else")) parse_body(statement);
+    if (lexer_.accept("else")) {
+      parse_body(statement);
+    }
     lexer_.expect("endfor");
   }
 
@@ -115,7 +133,9 @@ class Parser {
     } else {
       parse_targets(statement);
     }
-    if (!lexer_.accept("=")) return parse_enclosed_body(statement, "endset");
+    if (!lexer_.accept("=")) {
+      return parse_enclosed_body(statement, "endset");
+    }
     statement.expressions.push_back(parse_expressions(lexer_));
   }
 
@@ -126,7 +146,9 @@ class Parser {
     while (!lexer_.accept(")")) {
       statement.targets.push_back(lexer_.expect_name());
       statement.expressions.push_back(lexer_.accept("=") ? parse_expression(lexer_) : Expression{});
-      if (!lexer_.sees(")")) lexer_.expect(",");
+      if (!lexer_.sees(")")) {
+        lexer_.expect(",");
+      }
     }
     parse_enclosed_body(statement, "endmacro");
   }

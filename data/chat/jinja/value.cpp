@@ -22,14 +22,18 @@ void put(Members& members, const std::string& key, const Value& value) {
     found->second = value;
     return;
   }
-  if (members.size() == most_members) throw bad_input("a dict has more than {} keys", most_members);
+  if (members.size() == most_members) {
+    throw bad_input("a dict has more than {} keys", most_members);
+  }
   members.emplace_back(key, value);
 }
 
 }  // namespace
 
 void limit_weight(size_t weight) {
-  if (weight > most_weight) throw bad_input("it makes more than {} MiB of text or items", most_weight >> 20);
+  if (weight > most_weight) {
+    throw bad_input("it makes more than {} MiB of text or items", most_weight >> 20);
+  }
 }
 
 Value::Value(Value::Kind kind, Content content)
@@ -42,8 +46,12 @@ void Value::admit(Content& content, const Value& item) {
   content.weight += item_weight + item.weight();
   content.depth = std::max(content.depth, 1 + (item.content_ ? item.content_->depth : 0));
   limit_weight(content.weight);
-  if (content.depth > most_value_depth) throw bad_input("a value nests more than {} deep", most_value_depth);
-  if (content.first_origin == no_origin) content.first_origin = item.first_origin();
+  if (content.depth > most_value_depth) {
+    throw bad_input("a value nests more than {} deep", most_value_depth);
+  }
+  if (content.first_origin == no_origin) {
+    content.first_origin = item.first_origin();
+  }
 }
 
 Value Value::undefined(std::string name) { return Value(Value::Kind::undefined, {.text = std::move(name)}); }
@@ -89,7 +97,9 @@ Value Value::string(std::string_view text) {
 
 Value Value::list(List items) {
   Content content{.items = std::move(items)};
-  for (const Value& item : content.items) admit(content, item);
+  for (const Value& item : content.items) {
+    admit(content, item);
+  }
   return Value(Value::Kind::list, std::move(content));
 }
 
@@ -111,7 +121,9 @@ Value Value::name_space(const Members& members) {
 }
 
 bool Value::is_true() const {
-  if (is_string()) return !as_string().empty();
+  if (is_string()) {
+    return !as_string().empty();
+  }
   return is_number() ? real_ != 0 : kind_ == Value::Kind::name_space || weight() > 0;
 }
 size_t Value::weight() const { return content_ ? content_->weight : 0; }
@@ -125,17 +137,23 @@ const List& Value::as_list() const { return is_list() ? content_->items : throw 
 const Members& Value::as_members() const { return is_dict() ? content_->members : throw mismatch("a dict"); }
 
 Value Value::member(std::string_view key) const {
-  if (!is_defined()) throw mismatch(fmt::format("something with {}", excerpt(key)));
+  if (!is_defined()) {
+    throw mismatch(fmt::format("something with {}", excerpt(key)));
+  }
   if (content_) {
     for (const auto& [name, value] : content_->members) {
-      if (name == key) return value.part_of(*this);
+      if (name == key) {
+        return value.part_of(*this);
+      }
     }
   }
   return undefined(std::string(key));
 }
 
 void Value::set_member(const std::string& key, const Value& value) const {
-  if (kind_ != Value::Kind::name_space) throw mismatch("a namespace");
+  if (kind_ != Value::Kind::name_space) {
+    throw mismatch("a namespace");
+  }
   Content unused;
   admit(unused, value);
   put(content_->members, key, value);
@@ -150,11 +168,15 @@ List Value::elements() const {
       result.push_back(string(text.substr(at, character_size(text[at]))));
     }
   } else if (is_dict()) {
-    for (const auto& [key, value] : as_members()) result.push_back(string(key));
+    for (const auto& [key, value] : as_members()) {
+      result.push_back(string(key));
+    }
   } else if (is_defined()) {
     result = as_list();
   }
-  for (Value& element : result) element = element.part_of(*this);
+  for (Value& element : result) {
+    element = element.part_of(*this);
+  }
   return result;
 }
 
@@ -173,15 +195,21 @@ Value Value::part_of(const Value& whole) const {
 }
 
 Value Value::made_from(const Value& source) const {
-  if (first_origin() != no_origin || source.first_origin() == no_origin) return *this;
+  if (first_origin() != no_origin || source.first_origin() == no_origin) {
+    return *this;
+  }
   const bool is_mixed = is_string() && source.is_string() && source.origin_ == no_origin;
   const size_t start = is_mixed ? find_text(source.as_string(), as_string()) : std::string::npos;
-  if (start == std::string::npos) return from(source.first_origin());
+  if (start == std::string::npos) {
+    return from(source.first_origin());
+  }
   // As after `trim`, or a slice.
   TracedText part{.text = as_string()};
   const size_t end = start + part.text.size();
   for (const auto& [extent, origin] : source.content_->traces) {
-    if (extent.end < start || extent.begin > end) continue;
+    if (extent.end < start || extent.begin > end) {
+      continue;
+    }
     part.traces.push_back(
         {{std::max(extent.begin, start) - start, std::min(extent.end, end) - start}, origin});
   }
@@ -211,7 +239,9 @@ void TracedText::append(const Value& value) {
 Value TracedText::value() && {
   const Origin first = traces.empty() ? no_origin : traces.front().origin;
   const bool is_from_one = traces.size() == 1 && traces.front().extent.size() == text.size();
-  if (is_from_one) traces.clear();
+  if (is_from_one) {
+    traces.clear();
+  }
   const size_t weight = text.size() + traces.size() * item_weight;
   const Value string(
       Value::Kind::string,
@@ -229,12 +259,24 @@ Error Value::mismatch(std::string_view needed) const {
 }
 
 bool Value::operator==(const Value& other) const {
-  if (is_whole() && other.is_whole()) return integer_ == other.integer_;
-  if (is_number() && other.is_number()) return real_ == other.real_;
-  if (kind_ != other.kind_) return false;
-  if (is_string()) return as_string() == other.as_string();
-  if (is_list()) return as_list() == other.as_list();
-  if (!is_dict()) return kind_ != Value::Kind::name_space || content_ == other.content_;
+  if (is_whole() && other.is_whole()) {
+    return integer_ == other.integer_;
+  }
+  if (is_number() && other.is_number()) {
+    return real_ == other.real_;
+  }
+  if (kind_ != other.kind_) {
+    return false;
+  }
+  if (is_string()) {
+    return as_string() == other.as_string();
+  }
+  if (is_list()) {
+    return as_list() == other.as_list();
+  }
+  if (!is_dict()) {
+    return kind_ != Value::Kind::name_space || content_ == other.content_;
+  }
   return as_members().size() == other.as_members().size() &&
          std::ranges::all_of(as_members(),
                              [&](const auto& pair) { return other.member(pair.first) == pair.second; });
@@ -251,7 +293,9 @@ void Arguments::match(std::span<const std::string_view> names, std::span<Value> 
   std::ranges::copy(positional, values.begin());
   for (const auto& [name, value] : named) {
     const auto found = std::ranges::find(names, name);
-    if (found == names.end()) throw bad_input("the argument {} is not supported there", name);
+    if (found == names.end()) {
+      throw bad_input("the argument {} is not supported there", name);
+    }
     values[found - names.begin()] = value;
   }
 }

@@ -18,7 +18,9 @@ std::string python_quoted(std::string_view text) {
     } else if (c < ' ' || (c >= 0x7F && c <= 0xA0)) {
       result += fmt::format("\\x{:02x}", static_cast<int>(c));
     } else {
-      if (c == '\\' || c == static_cast<char32_t>(quote)) result += '\\';
+      if (c == '\\' || c == static_cast<char32_t>(quote)) {
+        result += '\\';
+      }
       append_character(result, c);
     }
   }
@@ -38,7 +40,9 @@ struct Writer {
       write_each("[]", value.as_list(), depth, [&](const Value& item) { write(item, depth + 1); });
     } else if (value.is_dict()) {
       Members members = value.as_members();
-      if (style.sorts_keys) std::ranges::sort(members, {}, &Members::value_type::first);
+      if (style.sorts_keys) {
+        std::ranges::sort(members, {}, &Members::value_type::first);
+      }
       write_each("{}", members, depth, [&](const auto& member) {
         write(Value::string(member.first), depth);
         text += style.key_separator;
@@ -52,30 +56,50 @@ struct Writer {
   void write_each(std::string_view brackets, const auto& items, int64_t depth, const auto& write_item) {
     text += brackets[0];
     for (const auto& item : items) {
-      if (&item != items.data()) text += style.item_separator;
+      if (&item != items.data()) {
+        text += style.item_separator;
+      }
       break_line(depth + 1);
       write_item(item);
     }
-    if (!items.empty()) break_line(depth);
+    if (!items.empty()) {
+      break_line(depth);
+    }
     text += brackets[1];
   }
 
   void break_line(int64_t depth) {
-    if (style.indent >= 0) text.append("\n").append(style.indent * depth, ' ');
+    if (style.indent >= 0) {
+      text.append("\n").append(style.indent * depth, ' ');
+    }
   }
 
   std::string quoted(const std::string& string) const {
-    if (!is_json) return python_quoted(string);
+    if (!is_json) {
+      return python_quoted(string);
+    }
     return style.is_ascii_only ? nlohmann::json(string).dump(-1, ' ', true) : in_quotes(string);
   }
 
   std::string scalar(const Value& value) const {
-    if (value.kind() == Value::Kind::none) return is_json ? "null" : "None";
-    if (value.kind() == Value::Kind::boolean && is_json) return value.is_true() ? "true" : "false";
-    if (value.kind() == Value::Kind::boolean) return value.is_true() ? "True" : "False";
-    if (value.kind() == Value::Kind::integer) return std::to_string(value.as_integer());
-    if (value.kind() != Value::Kind::real) throw value.mismatch("something that can be written");
-    if (!value.digits().empty()) return std::string(value.digits());
+    if (value.kind() == Value::Kind::none) {
+      return is_json ? "null" : "None";
+    }
+    if (value.kind() == Value::Kind::boolean && is_json) {
+      return value.is_true() ? "true" : "false";
+    }
+    if (value.kind() == Value::Kind::boolean) {
+      return value.is_true() ? "True" : "False";
+    }
+    if (value.kind() == Value::Kind::integer) {
+      return std::to_string(value.as_integer());
+    }
+    if (value.kind() != Value::Kind::real) {
+      throw value.mismatch("something that can be written");
+    }
+    if (!value.digits().empty()) {
+      return std::string(value.digits());
+    }
     const std::string digits = fmt::format("{}", value.as_real());
     return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
   }
@@ -84,14 +108,20 @@ struct Writer {
 }  // namespace
 
 std::string to_text(const Value& value) {
-  if (value.is_string()) return value.as_string();
+  if (value.is_string()) {
+    return value.as_string();
+  }
   Writer writer{.is_json = false};
-  if (value.is_defined()) writer.write(value, 0);
+  if (value.is_defined()) {
+    writer.write(value, 0);
+  }
   return writer.text;
 }
 
 std::string to_json(const Value& value, const JsonStyle& style) {
-  if (style.indent > 64) throw bad_input("the indent is {}, but may be at most 64", style.indent);
+  if (style.indent > 64) {
+    throw bad_input("the indent is {}, but may be at most 64", style.indent);
+  }
   Writer writer{.is_json = true, .style = style};
   writer.write(value, 0);
   return writer.text;

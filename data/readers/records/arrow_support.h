@@ -21,7 +21,9 @@ inline arrow::MemoryPool* arrow_pool() {
 
 /// `place` is such as "chats.parquet: row 7".
 inline void require_ok(const arrow::Status& status, std::string_view place) {
-  if (status.ok()) return;
+  if (status.ok()) {
+    return;
+  }
   if (status.IsOutOfMemory()) {
     throw bad_input(
         "{}: it expands past the limit of {} at a time; write it in smaller batches, or copy it again if it "

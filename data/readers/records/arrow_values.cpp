@@ -18,7 +18,9 @@ class ElementConverter {
  public:
   RecordValue convert(const arrow::Array& array, int64_t index) {
     text::jinja::limit_weight(weight_ += text::jinja::item_weight);
-    if (array.IsNull(index)) return RecordValue::none();
+    if (array.IsNull(index)) {
+      return RecordValue::none();
+    }
     index_ = index;
     require_ok(arrow::VisitArrayInline(array, this), "a value");
     return value_;
@@ -71,7 +73,9 @@ class ElementConverter {
   }
 
   RecordValue from_bytes(std::string_view bytes, bool is_text) {
-    if (is_text) text::require_utf8(bytes, "a string");
+    if (is_text) {
+      text::require_utf8(bytes, "a string");
+    }
     if (!is_text && text::valid_utf8_length(bytes) < bytes.size()) {
       return RecordValue::dict({{"bytes", RecordValue::integer(std::ssize(bytes))}});
     }
@@ -86,7 +90,9 @@ class ElementConverter {
     text::jinja::Members members;
     for (int field = 0; field < array.num_fields(); ++field) {
       const RecordValue value = convert(*array.field(field), index);
-      if (value.is_given()) members.emplace_back(checked_name(array.type()->field(field)->name()), value);
+      if (value.is_given()) {
+        members.emplace_back(checked_name(array.type()->field(field)->name()), value);
+      }
     }
     return RecordValue::dict(members);
   }

@@ -11,7 +11,9 @@ std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, cons
   const File file(path, File::Mode::read);
   std::optional<DataFormat> format = format_by_magic(file);
   if (!format || !has_records(*format)) {
-    if (!compression_of(file)) refuse_if_suspect(file, config.format);
+    if (!compression_of(file)) {
+      refuse_if_suspect(file, config.format);
+    }
     format = format_by_name(path);
   }
   switch (format && has_records(*format) ? *format : config.format) {
@@ -34,8 +36,12 @@ class FileAfterFile final : public RecordReader {
 
   std::optional<RecordBlock> next() override {
     while (true) {
-      if (auto block = reader_ ? reader_->next() : std::nullopt) return block;
-      if (opened_ == files_.size()) return std::nullopt;
+      if (auto block = reader_ ? reader_->next() : std::nullopt) {
+        return block;
+      }
+      if (opened_ == files_.size()) {
+        return std::nullopt;
+      }
       reader_ = reader_for(files_[opened_++], config_);
     }
   }

@@ -28,7 +28,9 @@ struct CsvRow {
 
 std::string in_csv_quotes(std::string_view cell) {
   std::string text = "\"";
-  for (const char byte : cell) text.append(byte == '"' ? 2 : 1, byte);
+  for (const char byte : cell) {
+    text.append(byte == '"' ? 2 : 1, byte);
+  }
   return text + '"';
 }
 
@@ -41,14 +43,20 @@ CsvRow first_row_in(std::string_view text, char separator, const fs::path& path)
                                  /*max_num_rows=*/1);
   uint32_t bytes = 0;
   const arrow::Status status = parser.Parse(text, &bytes);
-  if (status.IsInvalid()) return {};
+  if (status.IsInvalid()) {
+    return {};
+  }
   require_ok(status, path.string());
   CsvRow row{.bytes = bytes};
-  if (parser.num_rows() == 0) return row;
+  if (parser.num_rows() == 0) {
+    return row;
+  }
   std::string rewritten;
   const auto add = [&](const uint8_t* data, uint32_t size, bool is_quoted) {
     const std::string& cell = row.cells.emplace_back(reinterpret_cast<const char*>(data), size);
-    if (row.cells.size() > 1) rewritten += separator;
+    if (row.cells.size() > 1) {
+      rewritten += separator;
+    }
     rewritten += is_quoted ? in_csv_quotes(cell) : cell;
     return arrow::Status::OK();
   };
@@ -71,15 +79,21 @@ class CsvReader final : public RecordReader {
     std::vector<CsvRow> rows;
     for (size_t bytes = 0; bytes < block_bytes;) {
       CsvRow row = peek(separator_);
-      if (row.cells.empty()) break;
+      if (row.cells.empty()) {
+        break;
+      }
       skip(row);
       // Spreadsheets write empty rows, and files that are joined repeat their header.
-      if (row.cells == header_ || (header_.size() > 1 && row.filled_cells() == 0)) continue;
+      if (row.cells == header_ || (header_.size() > 1 && row.filled_cells() == 0)) {
+        continue;
+      }
       require_sound(row);
       bytes += row.bytes + row.cells.size() * sizeof(std::string);
       rows.push_back(std::move(row));
     }
-    if (rows.empty()) return std::nullopt;
+    if (rows.empty()) {
+      return std::nullopt;
+    }
     const auto visit = [path = stream_.path(), names = header_,
                         rows = std::move(rows)](const RecordVisitor& visitor) {
       for (const CsvRow& row : rows) {
@@ -90,7 +104,9 @@ class CsvReader final : public RecordReader {
           }
         }
         try {
-          if (!visitor(RecordValue::dict(members))) return;
+          if (!visitor(RecordValue::dict(members))) {
+            return;
+          }
         } catch (const Error& error) {
           throw Error(error.status(), fmt::format("{}:{}: {}", path.string(), row.line, error.what()));
         }
@@ -104,7 +120,9 @@ class CsvReader final : public RecordReader {
   std::string place() const { return fmt::format("{}:{}", stream_.path().string(), line_); }
 
   bool read_more() {
-    if (has_ended_) return false;
+    if (has_ended_) {
+      return false;
+    }
     const std::string more = stream_.read();
     has_ended_ = more.empty();
     buffer_.erase(0, std::exchange(taken_, 0)).append(has_ended_ ? "\n" : more);
@@ -129,7 +147,9 @@ class CsvReader final : public RecordReader {
       }
       CsvRow row = first_row_in(rest().substr(0, size), separator, stream_.path());
       row.line = line_;
-      if (!row.cells.empty()) return row;
+      if (!row.cells.empty()) {
+        return row;
+      }
       if (std::ssize(rest()) < size) {
         throw bad_input(
             "{}: a quotation mark in this row is never closed; correct it, or copy the file again if it is "
@@ -166,8 +186,12 @@ class CsvReader final : public RecordReader {
           "quotation marks, and double those within it",
           stream_.path().string(), row.line);
     }
-    while (row.cells.size() > header_.size() && row.cells.back().empty()) row.cells.pop_back();
-    if (row.cells.size() == header_.size()) return;
+    while (row.cells.size() > header_.size() && row.cells.back().empty()) {
+      row.cells.pop_back();
+    }
+    if (row.cells.size() == header_.size()) {
+      return;
+    }
     throw bad_input(
         "{}:{}: the row has {}, but the header names {}; put each cell that has a {:?} or a line break in "
         "quotation "
@@ -183,7 +207,9 @@ class CsvReader final : public RecordReader {
     const std::string_view line = rest().substr(0, rest().find_first_of("\r\n") + 1);
     for (const char separator : {',', ';', '\t', '|'}) {
       CsvRow row = first_row_in(line, separator, stream_.path());
-      if (row.cells.size() <= widest.cells.size()) continue;
+      if (row.cells.size() <= widest.cells.size()) {
+        continue;
+      }
       widest = std::move(row);
       widest.line = line_;
       separator_ = separator;
@@ -197,13 +223,21 @@ class CsvReader final : public RecordReader {
     int64_t title_cells = 0;
     for (int above = 0; above <= most_title_rows; ++above) {
       const CsvRow row = widest_row();
-      if (row.cells.empty() && above == 0) return;
-      if (row.cells.empty()) break;
+      if (row.cells.empty() && above == 0) {
+        return;
+      }
+      if (row.cells.empty()) {
+        break;
+      }
       skip(row);
       const bool is_header = std::ranges::any_of(
           row.cells, [&](const std::string& cell) { return is_main_field(cell, fields); });
-      if (is_header && title_cells < std::max<int64_t>(2, row.filled_cells())) return adopt_header(row);
-      if (!row.cells.front().starts_with('#')) title_cells = std::max(title_cells, row.filled_cells());
+      if (is_header && title_cells < std::max<int64_t>(2, row.filled_cells())) {
+        return adopt_header(row);
+      }
+      if (!row.cells.front().starts_with('#')) {
+        title_cells = std::max(title_cells, row.filled_cells());
+      }
     }
     std::string names;
     for (size_t column = 0; column < std::min<size_t>(first.cells.size(), 12); ++column) {

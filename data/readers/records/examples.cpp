@@ -20,7 +20,9 @@ void append(MarkedTokens& example, std::span<const Token> tokens, bool is_answer
 // Whether that took anything off.
 template <class Value>
 bool cut_to(std::vector<Value>& values, int64_t most) {
-  if (std::ssize(values) <= most) return false;
+  if (std::ssize(values) <= most) {
+    return false;
+  }
   values.resize(most);
   return true;
 }
@@ -64,8 +66,12 @@ RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe
   }
   const SpecialTokens& specials = recipe_.tokenizer->specials();
   const bool is_framed = !is_packed_ && recipe_.objective != Objective::next_token;
-  if (is_framed || recipe_.objective == Objective::next_token) prefix_ = specials.prefix;
-  if (is_framed) suffix_ = specials.suffix;
+  if (is_framed || recipe_.objective == Objective::next_token) {
+    prefix_ = specials.prefix;
+  }
+  if (is_framed) {
+    suffix_ = specials.suffix;
+  }
   if (is_packed_ || recipe_.objective != Objective::masked_tokens) {
     end_ = {
         end_token_of(recipe_, kind == RecordKind::pair ? "after each completion" : "after each document")};
@@ -84,7 +90,9 @@ void RecordEncoder::check_objective() const {
         "data.text_field to a field that holds text",
         subject_, kind_ == RecordKind::pair ? "pairs" : "chats");
   }
-  if (recipe_.objective != Objective::source_to_target) return;
+  if (recipe_.objective != Objective::source_to_target) {
+    return;
+  }
   if (kind_ == RecordKind::chat) {
     throw bad_input(
         "the records of {} are chats, but an encoder-decoder model learns from pairs or documents; set "
@@ -115,8 +123,12 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
 void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
   Tally& tally = batch.tally;
   ++tally.records;
-  if (!template_ && recipe_.objective != Objective::masked_tokens) tally.stop_tokens.insert(end_.front());
-  for (const std::string& name : record.unused_fields) tally.add_unused_field(name);
+  if (!template_ && recipe_.objective != Objective::masked_tokens) {
+    tally.stop_tokens.insert(end_.front());
+  }
+  for (const std::string& name : record.unused_fields) {
+    tally.add_unused_field(name);
+  }
   if (is_packed_) {
     const std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(record.text), tally);
     batch.add_tokens(prefix_);
@@ -136,7 +148,9 @@ void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
   } else if (draft.lost_target) {
     ++tally.lost_target;
   } else {
-    if (draft.was_cut) ++tally.cut;
+    if (draft.was_cut) {
+      ++tally.cut;
+    }
     batch.add_example(draft.example);
     tally.tokens += std::ssize(draft.example.tokens);
     tally.answer_tokens += std::ranges::count(draft.example.is_answer, 1);
@@ -153,21 +167,27 @@ std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally
   if (text::shared_start(tokens, prefix_) == prefix_.size()) {
     tokens.erase(tokens.begin(), tokens.begin() + std::ssize(prefix_));
   }
-  if (tokens.size() < size) ++tally.had_own_frame;
+  if (tokens.size() < size) {
+    ++tally.had_own_frame;
+  }
   return tokens;
 }
 
 // A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
 MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
-  if (is_pair && record.completion.empty()) ++tally.empty_answers;
+  if (is_pair && record.completion.empty()) {
+    ++tally.empty_answers;
+  }
   const std::string text = is_pair ? record.prompt + record.completion : record.text;
   const std::vector<Token> all = recipe_.tokenizer->encode(text);
   size_t answer_start = 0;
   if (is_pair) {
     answer_start =
         text::TokenPlaces(*recipe_.tokenizer, text, all).covering({record.prompt.size(), text.size()}).begin;
-    if (text::shared_start(all, prefix_) < prefix_.size()) answer_start += prefix_.size();
+    if (text::shared_start(all, prefix_) < prefix_.size()) {
+      answer_start += prefix_.size();
+    }
   }
   MarkedTokens example;
   append(example, prefix_, true);
@@ -178,7 +198,9 @@ MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
 }
 
 MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
-  if (chat.messages.empty() || !template_) return {};
+  if (chat.messages.empty() || !template_) {
+    return {};
+  }
   const EncodedChat encoded = template_->encode(
       chat, end_.empty() ? std::nullopt : std::optional(end_.front()), recipe_.sequence + 1);
   has_answer = encoded.answers > encoded.emptied_answers;
@@ -201,11 +223,15 @@ MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
     for (const auto& [name, value] : fields) {
       const bool is_known =
           std::ranges::count(counted_fields, name) > 0 || tally.unused_fields.contains(place + name);
-      if (!is_known && !template_->mentions(name)) tally.add_unused_field(place + name);
+      if (!is_known && !template_->mentions(name)) {
+        tally.add_unused_field(place + name);
+      }
     }
   };
   note_unused(chat.variables, "");
-  for (const ChatMessage& message : chat.messages) note_unused(message.fields, "messages.");
+  for (const ChatMessage& message : chat.messages) {
+    note_unused(message.fields, "messages.");
+  }
   return {encoded.tokens, encoded.is_answer};
 }
 
@@ -233,7 +259,9 @@ RecordEncoder::Draft RecordEncoder::for_source_to_target(const DataRecord& recor
   std::vector<Token> answer = without_frame(recipe_.tokenizer->encode(record.completion), tally);
   answer.push_back(end_.front());
   draft.length += std::ssize(answer);
-  if (cut_to(answer, recipe_.target_sequence)) draft.was_cut = true;
+  if (cut_to(answer, recipe_.target_sequence)) {
+    draft.was_cut = true;
+  }
   draft.lost_target = answer.empty();
   append(draft.example, answer, true);
   return draft;
@@ -253,13 +281,19 @@ RecordEncoder::Draft RecordEncoder::framed(const std::string& text, bool is_answ
 std::vector<std::string> RecordEncoder::options() const {
   std::vector<std::string> options = {
       fmt::format("records {} {} {} {}", static_cast<int>(kind_), prefix_, suffix_, end_)};
-  if (is_packed_) return options;
+  if (is_packed_) {
+    return options;
+  }
   const bool has_own_target = recipe_.objective == Objective::source_to_target;
   options.push_back(fmt::format("examples {} {} {} {}", static_cast<int>(recipe_.objective), recipe_.sequence,
                                 has_own_target ? recipe_.target_sequence : 0, static_cast<int>(overlong_)));
-  if (!template_) return options;
+  if (!template_) {
+    return options;
+  }
   options.emplace_back(jinja_source(template_source_.value_or("")));
-  if (template_->mentions("strftime_now")) options.push_back(recipe_.date);
+  if (template_->mentions("strftime_now")) {
+    options.push_back(recipe_.date);
+  }
   for (const char* name : {"bos", "eos", "pad", "unk", "sep", "cls", "mask"}) {
     options.push_back(recipe_.tokenizer->special_text(std::string(name) + "_token").value_or(""));
   }
@@ -270,7 +304,9 @@ std::vector<std::string> RecordEncoder::template_warnings(const Tally& tally) co
   std::vector<std::string> warnings;
   const auto warn = [&](int64_t count, const char* what, int64_t total, const char* noun,
                         const char* outcome) {
-    if (count == 0) return;
+    if (count == 0) {
+      return;
+    }
     warnings.push_back(fmt::format("the chat template leaves out {} {} of {}{}", what, format_count(count),
                                    counted(total, noun), outcome));
   };
@@ -291,7 +327,9 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   const bool is_chat = kind_ == RecordKind::chat;
   std::vector<std::string> findings;
   const auto report = [&](int64_t count, const std::string& fate) {
-    if (count == 0) return;
+    if (count == 0) {
+      return;
+    }
     findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, "example"),
                                    count == 1 ? "was" : "were", fate));
   };

@@ -9,17 +9,27 @@
 namespace braid {
 
 std::string type_of(const RecordValue& value) {
-  if (value.is_string()) return "a string";
-  if (value.is_list()) return "an array";
-  if (value.is_dict()) return "an object";
-  if (value.kind() == RecordValue::Kind::boolean) return "a boolean";
+  if (value.is_string()) {
+    return "a string";
+  }
+  if (value.is_list()) {
+    return "an array";
+  }
+  if (value.is_dict()) {
+    return "an object";
+  }
+  if (value.kind() == RecordValue::Kind::boolean) {
+    return "a boolean";
+  }
   return value.is_number() ? "a number" : "null";
 }
 
 bool has_content(const RecordValue& value) { return value.is_number() || value.is_true(); }
 
 RecordValue structured(const RecordValue& value, std::string_view subject) {
-  if (!value.is_string()) return value;
+  if (!value.is_string()) {
+    return value;
+  }
   try {
     return text::jinja::from_json(value.as_string());
   } catch (const text::jinja::NotJson& error) {
@@ -34,14 +44,18 @@ RecordValue structured(const RecordValue& value, std::string_view subject) {
 
 Fields::Fields(RecordValue dict, std::string subject)
     : dict_(std::move(dict)), subject_(std::move(subject)), is_taken_(dict_.as_members().size()) {
-  for (const auto& [name, value] : dict_.as_members()) plain_names_.push_back(lower_case(trimmed(name)));
+  for (const auto& [name, value] : dict_.as_members()) {
+    plain_names_.push_back(lower_case(trimmed(name)));
+  }
 }
 
 size_t Fields::index_of(std::string_view name) const {
   const text::jinja::Members& members = dict_.as_members();
   const size_t exact =
       std::ranges::find(members, name, &text::jinja::Members::value_type::first) - members.begin();
-  if (exact < members.size()) return exact;
+  if (exact < members.size()) {
+    return exact;
+  }
   return std::ranges::find(plain_names_, lower_case(std::string(name))) - plain_names_.begin();
 }
 
@@ -57,26 +71,34 @@ std::optional<std::string> Fields::first_of(std::initializer_list<std::string_vi
 }
 
 RecordValue Fields::take(std::string_view name) {
-  if (const size_t index = index_of(name); index < is_taken_.size()) is_taken_[index] = true;
+  if (const size_t index = index_of(name); index < is_taken_.size()) {
+    is_taken_[index] = true;
+  }
   return peek(name);
 }
 
 RecordValue Fields::require(const std::string& name, std::string_view key) {
   RecordValue value = take(name);
-  if (value.is_defined()) return value;
+  if (value.is_defined()) {
+    return value;
+  }
   throw bad_input(R"({} has no field "{}" (it has {}); set data.{}, or correct the record)", subject_, name,
                   names(), key);
 }
 
 std::string Fields::require_text(const std::string& name, std::string_view key) {
   const RecordValue value = require(name, key);
-  if (!value.is_string()) throw wrong_type(name, "a string", key);
+  if (!value.is_string()) {
+    throw wrong_type(name, "a string", key);
+  }
   return value.as_string();
 }
 
 std::string Fields::optional_text(const std::optional<std::string>& name) {
   const RecordValue value = name ? take(*name) : RecordValue();
-  if (name && value.is_given() && !value.is_string()) throw wrong_type(*name, "a string");
+  if (name && value.is_given() && !value.is_string()) {
+    throw wrong_type(*name, "a string");
+  }
   return value.is_given() ? value.as_string() : "";
 }
 
@@ -84,7 +106,9 @@ text::jinja::Members Fields::left() const {
   text::jinja::Members members;
   for (size_t index = 0; index < is_taken_.size(); ++index) {
     const auto& member = dict_.as_members()[index];
-    if (!is_taken_[index] && member.second.is_given()) members.push_back(member);
+    if (!is_taken_[index] && member.second.is_given()) {
+      members.push_back(member);
+    }
   }
   return members;
 }
@@ -94,7 +118,9 @@ std::string Fields::names() const {
   std::string list;
   size_t count = 0;
   for (const auto& [name, value] : dict_.as_members()) {
-    if (++count > most_fields) return list + ", and more";
+    if (++count > most_fields) {
+      return list + ", and more";
+    }
     list += (count > 1 ? ", " : "") + text::excerpt(name);
   }
   return count > 0 ? list : "none";

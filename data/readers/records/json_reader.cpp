@@ -78,7 +78,9 @@ bool visit_json(const fs::path& path, const JsonText& record, const RecordVisito
     throw placed(error);
   }
   try {
-    if (value.is_dict()) return visitor(value);
+    if (value.is_dict()) {
+      return visitor(value);
+    }
     throw bad_input(R"(this is {}, but a record is an object, such as {{"text": "..."}}; make it one)",
                     type_of(value));
   } catch (const Error& error) {
@@ -105,7 +107,9 @@ class JsonReader final : public RecordReader {
     }
     const auto visit = [path = stream_.path(), records = std::move(records)](const RecordVisitor& visitor) {
       for (const JsonText& record : records) {
-        if (!visit_json(path, record, visitor)) return;
+        if (!visit_json(path, record, visitor)) {
+          return;
+        }
       }
     };
     return RecordBlock{visit, stream_.take_progress()};
@@ -121,7 +125,9 @@ class JsonReader final : public RecordReader {
   bool has(size_t ahead) {
     while (taken_ + ahead >= buffer_.size()) {
       const std::string more = stream_.read();
-      if (more.empty()) return false;
+      if (more.empty()) {
+        return false;
+      }
       buffer_.erase(0, std::exchange(taken_, 0)).append(more);
     }
     return true;
@@ -136,9 +142,13 @@ class JsonReader final : public RecordReader {
   bool skip_space() {
     while (has(0)) {
       skip(std::ranges::find_if_not(rest(), is_json_space) - rest().begin());
-      if (rest().empty()) continue;
+      if (rest().empty()) {
+        continue;
+      }
       const Encoding mark(has(2) ? rest().substr(0, 3) : "");
-      if (mark.mark_bytes == 0 || mark.is_utf16) return true;
+      if (mark.mark_bytes == 0 || mark.is_utf16) {
+        return true;
+      }
       taken_ += mark.mark_bytes;
     }
     return false;
@@ -154,7 +164,9 @@ class JsonReader final : public RecordReader {
       } else if (next == ']' && expected_ != Expected::record) {
         expected_ = Expected::record;
       } else if (expected_ != Expected::comma) {
-        if (expected_ != Expected::record) expected_ = Expected::comma;
+        if (expected_ != Expected::record) {
+          expected_ = Expected::comma;
+        }
         return true;
       } else if (next == ',') {
         expected_ = Expected::item;
@@ -164,13 +176,17 @@ class JsonReader final : public RecordReader {
       }
       skip(1);
     }
-    if (expected_ == Expected::record) return false;
+    if (expected_ == Expected::record) {
+      return false;
+    }
     throw not_json(stream_.path(), place_, "the array is never closed",
                    "copy the file again if it is cut short");
   }
 
   bool may_take(size_t size) {
-    if (static_cast<int64_t>(size) <= most_record_bytes) return has(size);
+    if (static_cast<int64_t>(size) <= most_record_bytes) {
+      return has(size);
+    }
     throw bad_input(
         "{}:{}: the {} is over the limit of {}; split long ones, and check its brackets and quotes",
         stream_.path().string(), place_.line, layout_ == Layout::values ? "record" : "line",
@@ -182,7 +198,9 @@ class JsonReader final : public RecordReader {
     while (may_take(size)) {
       const std::string_view line = rest().substr(0, rest().find('\n', size));
       size = std::min(line.find('\r', size), line.size());
-      if (size < rest().size()) break;
+      if (size < rest().size()) {
+        break;
+      }
     }
     may_take(size);
     return size;
@@ -194,13 +212,27 @@ class JsonReader final : public RecordReader {
     bool is_quoted = false;
     for (int64_t depth = 0; may_take(size);) {
       const char byte = buffer_[taken_ + size++];
-      if (is_quoted && byte == '\\' && has(size)) ++size;
-      if (byte == '"') is_quoted = !is_quoted;
-      if (byte == '\n' && (is_quoted || depth == 0)) break;
-      if (is_quoted) continue;
-      if (byte == ',' && depth == 0 && size > 1) return size - 1;
-      if (byte == '{' || byte == '[') ++depth;
-      if ((byte == '}' || byte == ']') && --depth <= 0) return depth < 0 && size > 1 ? size - 1 : size;
+      if (is_quoted && byte == '\\' && has(size)) {
+        ++size;
+      }
+      if (byte == '"') {
+        is_quoted = !is_quoted;
+      }
+      if (byte == '\n' && (is_quoted || depth == 0)) {
+        break;
+      }
+      if (is_quoted) {
+        continue;
+      }
+      if (byte == ',' && depth == 0 && size > 1) {
+        return size - 1;
+      }
+      if (byte == '{' || byte == '[') {
+        ++depth;
+      }
+      if ((byte == '}' || byte == ']') && --depth <= 0) {
+        return depth < 0 && size > 1 ? size - 1 : size;
+      }
     }
     return size;
   }

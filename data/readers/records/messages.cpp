@@ -15,7 +15,9 @@ List dicts_in(const RecordValue& value, std::string_view subject) {
   const RecordValue parsed = structured(value, subject);
   List items = parsed.is_list() ? parsed.as_list() : List{parsed};
   for (RecordValue& item : items) {
-    if (item.is_string() && item.as_string().starts_with('{')) item = structured(item, subject);
+    if (item.is_string() && item.as_string().starts_with('{')) {
+      item = structured(item, subject);
+    }
     if (!item.is_dict()) {
       throw bad_input("{} has {}, where an object must be; correct the record", subject, type_of(item));
     }
@@ -24,7 +26,9 @@ List dicts_in(const RecordValue& value, std::string_view subject) {
 }
 
 RecordValue as_function(const RecordValue& function) {
-  if (function.member("function").is_defined()) return function;
+  if (function.member("function").is_defined()) {
+    return function;
+  }
   return RecordValue::dict({{"type", RecordValue::string("function")}, {"function", function}});
 }
 
@@ -41,7 +45,9 @@ RecordValue calls_from(const RecordValue& value, bool wraps, const std::string& 
       call = RecordValue::dict(
           {{"name", function.member("name")}, {"arguments", function.member("parameters")}});
     }
-    if (wraps || function.member("parameters").is_given()) call = as_function(call);
+    if (wraps || function.member("parameters").is_given()) {
+      call = as_function(call);
+    }
   }
   return RecordValue::list(std::move(calls));
 }
@@ -71,7 +77,9 @@ std::string text_of_parts(const List& parts, const std::string& message) {
                       message, text::excerpt(type.as_string()));
     }
     const RecordValue words = part.is_string() ? part : part.member("text");
-    if (!words.is_string()) throw bad_input(R"({} has a part with no "text"; correct the record)", message);
+    if (!words.is_string()) {
+      throw bad_input(R"({} has a part with no "text"; correct the record)", message);
+    }
     text += words.as_string();
   }
   return text;
@@ -90,7 +98,9 @@ bool take_weight(Fields& fields) {
   bool is_trained = true;
   for (const std::string_view name : {"weight", "train", "training", "loss", "masked"}) {
     const RecordValue value = fields.take(name);
-    if (!value.is_given()) continue;
+    if (!value.is_given()) {
+      continue;
+    }
     if (!value.is_number() || (value.as_real() != 0 && value.as_real() != 1)) {
       throw bad_input(R"("{}" of {} is {:.40}, but must be 0 or 1; correct the record)", name,
                       fields.subject(), to_json(value));
@@ -113,9 +123,13 @@ ChatMessage message_from(Fields fields, const FieldNames& names) {
   }
   for (const char* name : {"tool_calls", "function_call"}) {
     const RecordValue calls = fields.take(name);
-    if (!has_content(calls)) continue;
+    if (!has_content(calls)) {
+      continue;
+    }
     const RecordValue list = calls_from(calls, name == std::string_view("function_call"), fields.subject());
-    if (list.is_true()) message.fields = {{"tool_calls", list}};
+    if (list.is_true()) {
+      message.fields = {{"tool_calls", list}};
+    }
   }
 
   const bool has_calls = !message.fields.empty();
@@ -132,11 +146,15 @@ ChatMessage message_from(Fields fields, const FieldNames& names) {
     throw fields.wrong_type(content_name, "a string", "content_field");
   }
   for (const char* name : {"image", "images", "audio", "video"}) {
-    if (!has_content(fields.peek(name))) continue;
+    if (!has_content(fields.peek(name))) {
+      continue;
+    }
     throw bad_input(R"({} has "{}", but Braid trains on text alone; remove the record)", fields.subject(),
                     name);
   }
-  for (auto& field : fields.left()) message.fields.push_back(std::move(field));
+  for (auto& field : fields.left()) {
+    message.fields.push_back(std::move(field));
+  }
   return message;
 }
 
@@ -157,17 +175,23 @@ void add_messages(const RecordValue& list, const std::string& field, const Field
 }
 
 bool holds_messages(const RecordValue& value) {
-  if (!value.is_string()) return value.is_list();
+  if (!value.is_string()) {
+    return value.is_list();
+  }
   constexpr std::array starts = {R"([{"role":)", R"([{"content":)", "[{'role':", "[{'content':"};
   return std::ranges::any_of(starts, [&](const char* start) { return value.as_string().starts_with(start); });
 }
 
 RecordValue tools_from(const RecordValue& value, bool wraps) {
   const RecordValue parsed = has_content(value) ? structured(value, R"("tools")") : RecordValue();
-  if (!has_content(parsed)) return {};
+  if (!has_content(parsed)) {
+    return {};
+  }
   List tools = dicts_in(parsed, R"("tools")");
   for (RecordValue& tool : tools) {
-    if (wraps) tool = as_function(tool);
+    if (wraps) {
+      tool = as_function(tool);
+    }
   }
   return RecordValue::list(std::move(tools));
 }

@@ -13,7 +13,9 @@ RecordConverter converter_for(const Paths& files, const CorpusConfig& config, co
   InstructionForm instructions = InstructionForm::source_and_target;
   if (recipe.objective == Objective::next_token) {
     instructions = recipe.tokenizer->chat_template() ? InstructionForm::chat : InstructionForm::one_text;
-    if (config.chat_template) instructions = InstructionForm::chat_even_of_pairs;
+    if (config.chat_template) {
+      instructions = InstructionForm::chat_even_of_pairs;
+    }
   }
   std::optional<RecordConverter> converter;
   if (const auto block = read_records(files, config)->next()) {
@@ -22,7 +24,9 @@ RecordConverter converter_for(const Paths& files, const CorpusConfig& config, co
       return false;
     });
   }
-  if (!converter) throw bad_input("{}: there are no records; copy or make it again", name_of(files));
+  if (!converter) {
+    throw bad_input("{}: there are no records; copy or make it again", name_of(files));
+  }
   return *converter;
 }
 
@@ -34,7 +38,9 @@ struct EncodedBlock {
 }  // namespace
 
 Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recipe) {
-  if (!recipe.tokenizer) recipe.tokenizer = byte_tokenizer();
+  if (!recipe.tokenizer) {
+    recipe.tokenizer = byte_tokenizer();
+  }
   const RecordConverter converter = converter_for(files, config, recipe);
   const RecordEncoder encoder(converter.kind(), config, recipe, name_of(files));
 

@@ -15,13 +15,17 @@ constexpr std::array kind_names = {"a document", "a pair", "a chat"};
 // A table's cells are text, and pandas writes a column that has a gap as floats.
 std::optional<bool> truth_of(const RecordValue& value) {
   const std::string text = value.is_number() || value.is_string() ? lower_case(to_text(value)) : "";
-  if (text == "true" || text == "1" || text == "1.0") return true;
+  if (text == "true" || text == "1" || text == "1.0") {
+    return true;
+  }
   return text == "false" || text == "0" || text == "0.0" ? std::optional(false) : std::nullopt;
 }
 
 // An answer to a sum is often stored as a number.
 std::string take_answer(Fields& fields, const std::string& name) {
-  if (fields.peek(name).kind() == RecordValue::Kind::integer) return to_text(fields.take(name));
+  if (fields.peek(name).kind() == RecordValue::Kind::integer) {
+    return to_text(fields.take(name));
+  }
   return fields.require_text(name, "completion_field");
 }
 
@@ -31,7 +35,9 @@ std::string take_system(Fields& fields) {
 
 void add_system(const std::string& system, Chat& chat) {
   std::vector<ChatMessage>& messages = chat.messages;
-  if (system.empty()) return;
+  if (system.empty()) {
+    return;
+  }
   if (messages.empty() || messages.front().role != "system") {
     messages.insert(messages.begin(), {"system", system});
   } else if (messages.front().content != system) {
@@ -41,7 +47,9 @@ void add_system(const std::string& system, Chat& chat) {
 
 void add_history(Fields& fields, Chat& chat) {
   const RecordValue history = fields.take("history");
-  if (!has_content(history)) return;
+  if (!has_content(history)) {
+    return;
+  }
   const RecordValue exchanges = structured(history, R"("history")");
   const auto is_exchange = [](const RecordValue& each) {
     return each.is_list() && each.as_list().size() == 2 &&
@@ -59,15 +67,23 @@ void add_history(Fields& fields, Chat& chat) {
 void add_variables(Fields& fields, bool has_bare_functions, Chat& chat) {
   const std::string name = fields.first_of({"tools", "functions"}).value_or("tools");
   const RecordValue tools = tools_from(fields.take(name), has_bare_functions || name == "functions");
-  if (tools.is_defined()) chat.variables.emplace_back("tools", tools);
+  if (tools.is_defined()) {
+    chat.variables.emplace_back("tools", tools);
+  }
   if (const RecordValue documents = fields.take("documents"); has_content(documents)) {
     chat.variables.emplace_back("documents", structured(documents, R"("documents")"));
   }
   const RecordValue given = fields.take("chat_template_kwargs");
-  if (!has_content(given)) return;
+  if (!has_content(given)) {
+    return;
+  }
   const RecordValue options = structured(given, R"("chat_template_kwargs")");
-  if (!options.is_dict()) throw fields.wrong_type("chat_template_kwargs", "an object");
-  for (const auto& option : options.as_members()) chat.variables.push_back(option);
+  if (!options.is_dict()) {
+    throw fields.wrong_type("chat_template_kwargs", "an object");
+  }
+  for (const auto& option : options.as_members()) {
+    chat.variables.push_back(option);
+  }
 }
 
 // Whether a record is about something that its example lacks, if it has this field as well.
@@ -79,11 +95,15 @@ bool changes_meaning(const std::string& name, const RecordValue& value, const Da
   if (is_among({"system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs", "input",
                 "context"})) {
     // A prompt may have been made from the other fields, and a chat often keeps those that it was made from.
-    if (kind == RecordKind::chat) return !is_among({"input", "context"});
+    if (kind == RecordKind::chat) {
+      return !is_among({"input", "context"});
+    }
     return !value.is_string() || record.prompt.find(value.as_string()) == std::string::npos;
   }
   const std::vector<ChatMessage>& messages = record.chat.messages;
-  if (kind != RecordKind::chat || messages.empty()) return false;
+  if (kind != RecordKind::chat || messages.empty()) {
+    return false;
+  }
   if (is_among({"prompt", "conversations", "messages", "instruction", "question"})) {
     return std::ranges::count(messages, "user", &ChatMessage::role) == 0;
   }
@@ -93,18 +113,24 @@ bool changes_meaning(const std::string& name, const RecordValue& value, const Da
 void refuse_if_meaningful(const std::string& field, const RecordValue& value, const DataRecord& record,
                           RecordKind kind) {
   const std::string name = lower_case(trimmed(field));
-  if (!has_content(value) || value == RecordValue::string("[]")) return;
+  if (!has_content(value) || value == RecordValue::string("[]")) {
+    return;
+  }
   constexpr std::array media = {"image", "images", "audio", "audios", "video", "videos"};
   if (std::ranges::count(media, name) > 0) {
     throw bad_input(R"(the record has "{}", but Braid trains on text alone; remove that field{})", field,
                     kind == RecordKind::document ? ", or set data.text_field" : "");
   }
-  if (kind == RecordKind::document) return;
+  if (kind == RecordKind::document) {
+    return;
+  }
   if (name == "weight" && truth_of(value) != true) {
     throw bad_input(
         R"(the record has a "weight" of its own, but only a message can, of 0 or 1; remove that field)");
   }
-  if (!changes_meaning(name, value, record, kind)) return;
+  if (!changes_meaning(name, value, record, kind)) {
+    return;
+  }
   throw bad_input(
       R"(the record has "{}", which {} would leave out; {}, or remove that field)", field,
       kind == RecordKind::pair ? "the pair" : "its messages",
@@ -116,7 +142,9 @@ void refuse_if_meaningful(const std::string& field, const RecordValue& value, co
 // The keys that train on only the chosen answers of such a record.
 std::string keys_for_chosen(const Fields& fields) {
   const RecordValue chosen = fields.peek("chosen");
-  if (chosen.is_list() && chosen.as_list().size() > 1) return R"(data.messages_field = "chosen")";
+  if (chosen.is_list() && chosen.as_list().size() > 1) {
+    return R"(data.messages_field = "chosen")";
+  }
   const auto prompt = fields.first_of({"prompt", "conversations", "messages", "instruction", "question"});
   if (!prompt) {
     return holds_messages(chosen) ? R"(data.messages_field = "chosen")" : R"(data.text_field = "chosen")";
@@ -139,12 +167,18 @@ bool is_main_field(std::string_view name, const FieldNames& fields) {
 
 void check_field_names(const FieldNames& names) {
   std::vector<std::string> keys;
-  if (names.text) keys.emplace_back("text");
-  if (names.prompt || names.completion) keys.emplace_back(names.prompt ? "prompt" : "completion");
+  if (names.text) {
+    keys.emplace_back("text");
+  }
+  if (names.prompt || names.completion) {
+    keys.emplace_back(names.prompt ? "prompt" : "completion");
+  }
   if (names.messages || names.role || names.content) {
     keys.emplace_back(names.messages ? "messages" : names.role ? "role" : "content");
   }
-  if (keys.size() < 2) return;
+  if (keys.size() < 2) {
+    return;
+  }
   throw bad_input(
       "data.{}_field and data.{}_field are both set, but records are documents, pairs or chats, and not "
       "several at once; remove one",
@@ -161,7 +195,9 @@ RecordConverter::RecordConverter(const RecordValue& first, FieldNames names, Ins
   refuse_preferences(fields, nullptr);
   for (const char* name :
        {"messages", "conversations", "prompt", "completion", "instruction", "output", "text"}) {
-    if (fields.peek(name).kind() == RecordValue::Kind::none) throw fields.wrong_type(name, "given");
+    if (fields.peek(name).kind() == RecordValue::Kind::none) {
+      throw fields.wrong_type(name, "given");
+    }
   }
   throw bad_input(
       R"(the record has no "text", "messages", "conversations", "prompt" and "completion", or "instruction" and )"
@@ -171,11 +207,15 @@ RecordConverter::RecordConverter(const RecordValue& first, FieldNames names, Ins
 }
 
 std::optional<RecordConverter::Schema> RecordConverter::schema_of(const Fields& fields) const {
-  if (names_.text) return Schema{Form::document, *names_.text};
+  if (names_.text) {
+    return Schema{Form::document, *names_.text};
+  }
   if (names_.prompt || names_.completion) {
     return pair_schema(fields, names_.prompt.value_or("prompt"), names_.completion.value_or("completion"));
   }
-  if (names_.messages) return Schema{Form::messages, *names_.messages};
+  if (names_.messages) {
+    return Schema{Form::messages, *names_.messages};
+  }
   for (const char* name : {"messages", "conversations", "conversation"}) {
     const RecordValue value = fields.peek(name);
     const bool is_list = value.is_list() || (value.is_string() && value.as_string().starts_with('['));
@@ -183,13 +223,19 @@ std::optional<RecordConverter::Schema> RecordConverter::schema_of(const Fields& 
       return Schema{Form::messages, name};
     }
   }
-  if (names_.role || names_.content) return Schema{Form::messages, "messages"};
+  if (names_.role || names_.content) {
+    return Schema{Form::messages, "messages"};
+  }
   const auto has = [&](std::string_view name) { return fields.peek(name).is_given(); };
-  if (has("prompt") && has("completion")) return pair_schema(fields, "prompt", "completion");
+  if (has("prompt") && has("completion")) {
+    return pair_schema(fields, "prompt", "completion");
+  }
   if (const auto answer = fields.first_of({"output", "response"}); answer && has("instruction")) {
     return Schema{Form::instruction, "instruction", *answer};
   }
-  if (has("text")) return Schema{Form::document, "text"};
+  if (has("text")) {
+    return Schema{Form::document, "text"};
+  }
   return std::nullopt;
 }
 
@@ -209,7 +255,9 @@ RecordConverter::Schema RecordConverter::pair_schema(const Fields& fields, const
 }
 
 RecordKind RecordConverter::kind_of(const Schema& schema) const {
-  if (schema.form == Form::document) return RecordKind::document;
+  if (schema.form == Form::document) {
+    return RecordKind::document;
+  }
   const bool is_pair = schema.form == Form::pair ||
                        (schema.form == Form::instruction && instructions_ != InstructionForm::chat &&
                         instructions_ != InstructionForm::chat_even_of_pairs);
@@ -253,9 +301,13 @@ void RecordConverter::refuse_preferences(const Fields& fields, const Schema* sch
         "to train on the chosen answers alone, set {}",
         keys_for_chosen(fields));
   }
-  if (schema == nullptr || schema->form == Form::document || schema->answer == "label") return;
+  if (schema == nullptr || schema->form == Form::document || schema->answer == "label") {
+    return;
+  }
   for (const char* name : {"label", "kto_tag"}) {
-    if (!truth_of(fields.peek(name)).has_value()) continue;
+    if (!truth_of(fields.peek(name)).has_value()) {
+      continue;
+    }
     throw bad_input(
         R"(the record has "{}": {}, which accepts or rejects its answer, so it is preference data, which this )"
         "objective does not use; keep only the accepted records, without that field",
@@ -267,10 +319,14 @@ DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& sc
   std::string prompt = fields.require_text(schema.field, "prompt_field");
   const std::string answer = take_answer(fields, schema.answer);
   const bool is_chat = kind_of(schema) == RecordKind::chat;
-  if (schema.field != "instruction" && !is_chat) return {.prompt = prompt, .completion = answer};
+  if (schema.field != "instruction" && !is_chat) {
+    return {.prompt = prompt, .completion = answer};
+  }
   for (const char* name : {"input", "context"}) {
     const std::string input = name == schema.field || name == schema.answer ? "" : fields.optional_text(name);
-    if (!input.empty()) prompt += (prompt.empty() ? "" : "\n") + input;
+    if (!input.empty()) {
+      prompt += (prompt.empty() ? "" : "\n") + input;
+    }
   }
 
   DataRecord record;
@@ -280,14 +336,18 @@ DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& sc
   if (is_chat) {
     ChatMessage& message = record.chat.messages.emplace_back(ChatMessage{"assistant", answer});
     const std::string reasoning = fields.optional_text(fields.first_of({"reasoning_content", "reasoning"}));
-    if (!reasoning.empty()) message.fields = {{"reasoning_content", RecordValue::string(reasoning)}};
+    if (!reasoning.empty()) {
+      message.fields = {{"reasoning_content", RecordValue::string(reasoning)}};
+    }
     add_variables(fields, /*has_bare_functions=*/true, record.chat);
     return record;
   }
   for (const ChatMessage& message : std::exchange(record.chat.messages, {})) {
     record.prompt += message.content.value_or("") + "\n";
   }
-  if (instructions_ == InstructionForm::source_and_target || names_.prompt) record.prompt.pop_back();
+  if (instructions_ == InstructionForm::source_and_target || names_.prompt) {
+    record.prompt.pop_back();
+  }
   record.completion = answer;
   return record;
 }
@@ -301,7 +361,9 @@ Chat RecordConverter::convert_chat(Fields& fields, const Schema& schema) const {
   }
   add_messages(list, schema.field, names_, chat);
   if (is_pair) {
-    for (ChatMessage& message : chat.messages) message.is_trained = false;
+    for (ChatMessage& message : chat.messages) {
+      message.is_trained = false;
+    }
     const RecordValue completion = fields.require(schema.answer, "completion_field");
     if (holds_messages(completion) || completion.is_dict()) {
       // It may be the whole conversation.
@@ -342,7 +404,9 @@ DataRecord RecordConverter::convert(const RecordValue& value) const {
     record.chat = convert_chat(fields, schema);
   }
   for (const auto& [name, field] : fields.left()) {
-    if (!names_.text) refuse_if_meaningful(name, field, record, kind());
+    if (!names_.text) {
+      refuse_if_meaningful(name, field, record, kind());
+    }
     record.unused_fields.push_back(name);
   }
   return record;

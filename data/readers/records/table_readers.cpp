@@ -41,7 +41,9 @@ class TableReader : public RecordReader {
     while (!batch_ || taken_ == batch_->num_rows()) {
       batch_.reset();
       batch_ = next_batch();
-      if (!batch_) return std::nullopt;
+      if (!batch_) {
+        return std::nullopt;
+      }
       require_ok(batch_->ValidateFull(), place());
       taken_ = 0;
       rows_at_once_ = rows_in_block(batch_->num_rows(), arrow::util::TotalBufferSize(*batch_));
@@ -51,7 +53,9 @@ class TableReader : public RecordReader {
                         rows_before = rows_](const RecordVisitor& visitor) {
       for (int64_t row = 0; row < rows; ++row) {
         try {
-          if (!visitor(record_in(*batch, begin + row))) return;
+          if (!visitor(record_in(*batch, begin + row))) {
+            return;
+          }
         } catch (const Error& error) {
           throw Error(error.status(),
                       fmt::format("{}: row {}: {}", path.string(), rows_before + row + 1, error.what()));
@@ -107,8 +111,12 @@ class ParquetReader final : public TableReader {
             2 * batch->num_rows(), rows_in_block(batch->num_rows(), arrow::util::TotalBufferSize(*batch))));
         return batch;
       }
-      if (rows_left_ != 0) require_ok(arrow::Status::Invalid("a row group lacks rows"), place());
-      if (group_ == file_->num_row_groups()) return nullptr;
+      if (rows_left_ != 0) {
+        require_ok(arrow::Status::Invalid("a row group lacks rows"), place());
+      }
+      if (group_ == file_->num_row_groups()) {
+        return nullptr;
+      }
       const auto group = file_->parquet_reader()->metadata()->RowGroup(group_);
       rows_left_ = group->num_rows();
       file_->set_batch_size(1);
@@ -146,7 +154,9 @@ class ArrowReader final : public TableReader {
       : TableReader(path),
         mapping_(std::make_shared<MappedFile>(path)),
         input_(std::make_shared<arrow::io::BufferReader>(std::make_shared<MappedBuffer>(mapping_))) {
-    if (!content().starts_with("ARROW1")) return;
+    if (!content().starts_with("ARROW1")) {
+      return;
+    }
     file_ = value_of(arrow::ipc::RecordBatchFileReader::Open(input_, options_),
                      path.string() + ": in its footer");
   }
@@ -163,8 +173,12 @@ class ArrowReader final : public TableReader {
     }
     // Streams may have been joined.
     while (stream_ || value_of(input_->Tell(), place()) < std::ssize(content())) {
-      if (!stream_) stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(input_, options_), place());
-      if (Batch batch = value_of(stream_->Next(), place())) return batch;
+      if (!stream_) {
+        stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(input_, options_), place());
+      }
+      if (Batch batch = value_of(stream_->Next(), place())) {
+        return batch;
+      }
       stream_.reset();
     }
     constexpr std::string_view end_marker("\xFF\xFF\xFF\xFF\0\0\0\0", 8);

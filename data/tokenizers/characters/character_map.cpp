@@ -16,7 +16,9 @@ uint32_t offset_of(uint32_t unit) { return (unit >> 10) << ((unit & 0x200) >> 6)
 bool has_value(uint32_t unit) { return (unit & 0x100) != 0; }
 
 void require(bool condition) {
-  if (!condition) throw bad_input("its precompiled_charsmap is damaged; get the file again");
+  if (!condition) {
+    throw bad_input("its precompiled_charsmap is damaged; get the file again");
+  }
 }
 
 }  // namespace
@@ -33,10 +35,14 @@ CharacterMap::CharacterMap(std::string_view bytes) {
   require(repair_utf8(replacements_) == replacements_ && (units_[0] & value_bit) == 0);
 
   for (uint32_t node = 0; node < units_.size(); ++node) {
-    if ((units_[node] & value_bit) != 0) continue;
+    if ((units_[node] & value_bit) != 0) {
+      continue;
+    }
     const uint32_t children = node ^ offset_of(units_[node]);
     require((children | 0xFF) < units_.size());
-    if (!has_value(units_[node])) continue;
+    if (!has_value(units_[node])) {
+      continue;
+    }
     const uint32_t start = units_[children] & ~value_bit;
     require(start < replacements_.size() && !is_continuation(replacements_[start]));
   }
@@ -46,9 +52,13 @@ std::optional<std::string_view> CharacterMap::look_up(std::string_view key) cons
   uint32_t children = offset_of(units_[0]);
   for (const unsigned char byte : key) {
     const uint32_t unit = units_[children ^ byte];
-    if (byte == 0 || label_of(unit) != byte) break;
+    if (byte == 0 || label_of(unit) != byte) {
+      break;
+    }
     children ^= byte ^ offset_of(unit);
-    if (has_value(unit)) return replacements_.c_str() + (units_[children] & ~value_bit);
+    if (has_value(unit)) {
+      return replacements_.c_str() + (units_[children] & ~value_bit);
+    }
   }
   return std::nullopt;
 }

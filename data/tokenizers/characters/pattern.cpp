@@ -18,13 +18,27 @@ std::string translate_escape(char letter, bool is_in_class) {
   constexpr std::string_view word = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
   // Spelled out where they can be, as PCRE2 knows White_Space only from 10.40 on.
   constexpr std::string_view space = R"(\t-\r\x85\p{Z})";
-  if (letter == 's') return is_in_class ? std::string(space) : fmt::format("[{}]", space);
-  if (letter == 'S') return is_in_class ? R"(\P{White_Space})" : fmt::format("[^{}]", space);
-  if (letter == 'h') return R"(\p{ASCII_Hex_Digit})";
-  if (letter == 'H') return R"(\P{ASCII_Hex_Digit})";
-  if (letter == 'v') return R"(\x0B)";
-  if (letter == 'w') return is_in_class ? std::string(word) : fmt::format("[{}]", word);
-  if (letter == 'W' && !is_in_class) return fmt::format("[^{}]", word);
+  if (letter == 's') {
+    return is_in_class ? std::string(space) : fmt::format("[{}]", space);
+  }
+  if (letter == 'S') {
+    return is_in_class ? R"(\P{White_Space})" : fmt::format("[^{}]", space);
+  }
+  if (letter == 'h') {
+    return R"(\p{ASCII_Hex_Digit})";
+  }
+  if (letter == 'H') {
+    return R"(\P{ASCII_Hex_Digit})";
+  }
+  if (letter == 'v') {
+    return R"(\x0B)";
+  }
+  if (letter == 'w') {
+    return is_in_class ? std::string(word) : fmt::format("[{}]", word);
+  }
+  if (letter == 'W' && !is_in_class) {
+    return fmt::format("[^{}]", word);
+  }
   return {'\\', letter};
 }
 
@@ -54,9 +68,13 @@ std::string translate(std::string_view source) {
       throw unsupported("a + after a count");
     } else if (rest[0] == '[') {
       // A class inside another adds to it.
-      if (classes++ == 0) result += '[';
+      if (classes++ == 0) {
+        result += '[';
+      }
     } else if (rest[0] == ']' && classes > 0) {
-      if (--classes == 0) result += ']';
+      if (--classes == 0) {
+        result += ']';
+      }
     } else {
       result += rest[0];
     }
@@ -108,7 +126,9 @@ Pattern compile_pattern(std::string_view source) {
     thread_local const Workspace workspace;
     const int result = match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                              PCRE2_NO_UTF_CHECK, workspace.match, workspace.context);
-    if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
+    if (result == PCRE2_ERROR_NOMATCH) {
+      return std::nullopt;
+    }
     if (result < 0) {
       throw bad_input("the pattern {} gave up on the text {}: {}; simplify it, or shorten the text", name,
                       excerpt(text.substr(from)), reason_for(result));

@@ -20,7 +20,9 @@ void order_marks(std::vector<Code>& codes) {
   for (auto end = codes.begin(); end != codes.end();) {
     const auto begin = std::find_if(end, codes.end(), is_mark);
     end = std::find_if_not(begin, codes.end(), is_mark);
-    if (end - begin > 1) std::ranges::stable_sort(begin, end, {}, combining_class);
+    if (end - begin > 1) {
+      std::ranges::stable_sort(begin, end, {}, combining_class);
+    }
   }
 }
 
@@ -35,14 +37,30 @@ void require_unicode_tables() {}
 
 Category category_of(char32_t character) {
   const utf8proc_category_t found = utf8proc_category(static_cast<Code>(character));
-  if (found >= UTF8PROC_CATEGORY_LU && found <= UTF8PROC_CATEGORY_LO) return Category::letter;
-  if (found == UTF8PROC_CATEGORY_MN) return Category::accent;
-  if (found == UTF8PROC_CATEGORY_MC || found == UTF8PROC_CATEGORY_ME) return Category::other_mark;
-  if (found == UTF8PROC_CATEGORY_ND) return Category::digit;
-  if (found == UTF8PROC_CATEGORY_NL) return Category::letter_number;
-  if (found == UTF8PROC_CATEGORY_NO) return Category::other_number;
-  if (found == UTF8PROC_CATEGORY_PC) return Category::connector;
-  if (found >= UTF8PROC_CATEGORY_PD && found <= UTF8PROC_CATEGORY_PO) return Category::punctuation;
+  if (found >= UTF8PROC_CATEGORY_LU && found <= UTF8PROC_CATEGORY_LO) {
+    return Category::letter;
+  }
+  if (found == UTF8PROC_CATEGORY_MN) {
+    return Category::accent;
+  }
+  if (found == UTF8PROC_CATEGORY_MC || found == UTF8PROC_CATEGORY_ME) {
+    return Category::other_mark;
+  }
+  if (found == UTF8PROC_CATEGORY_ND) {
+    return Category::digit;
+  }
+  if (found == UTF8PROC_CATEGORY_NL) {
+    return Category::letter_number;
+  }
+  if (found == UTF8PROC_CATEGORY_NO) {
+    return Category::other_number;
+  }
+  if (found == UTF8PROC_CATEGORY_PC) {
+    return Category::connector;
+  }
+  if (found >= UTF8PROC_CATEGORY_PD && found <= UTF8PROC_CATEGORY_PO) {
+    return Category::punctuation;
+  }
   return found >= UTF8PROC_CATEGORY_CC && found <= UTF8PROC_CATEGORY_CO ? Category::control : Category::other;
 }
 
@@ -55,7 +73,9 @@ bool is_word_character(char32_t character) {
 }
 
 std::string to_normal_form(std::string_view text, NormalForm form) {
-  if (is_ascii(text)) return std::string(text);
+  if (is_ascii(text)) {
+    return std::string(text);
+  }
   const bool is_loose = form == NormalForm::nfkc || form == NormalForm::nfkd;
   const auto options = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (is_loose ? UTF8PROC_COMPAT : 0));
   std::vector<Code> codes;
@@ -71,7 +91,9 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
     codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), compose));
   }
   std::string result;
-  for (const Code code : codes) append_character(result, code);
+  for (const Code code : codes) {
+    append_character(result, code);
+  }
   return result;
 }
 
@@ -106,7 +128,9 @@ std::string to_upper_case(std::string_view text) {
 
 std::vector<std::string_view> graphemes_of(std::string_view text) {
   std::vector<std::string_view> graphemes;
-  if (text.empty()) return graphemes;
+  if (text.empty()) {
+    return graphemes;
+  }
   size_t begin = 0;
   size_t at = 0;
   Code state = 0;

@@ -18,7 +18,9 @@ char32_t decode_character(std::string_view bytes) {
 }
 
 void append_character(std::string& text, char32_t character) {
-  if (character < 0x80) return text.push_back(static_cast<char>(character));
+  if (character < 0x80) {
+    return text.push_back(static_cast<char>(character));
+  }
   std::array<char, most_character_bytes> bytes{};
   text.append(bytes.data(), simdutf::convert_valid_utf32_to_utf8(&character, 1, bytes.data()));
 }
@@ -40,13 +42,19 @@ void require_utf8(std::string_view bytes, std::string_view subject) {
 
 std::string repair_utf8(std::string_view bytes) {
   using nlohmann::json;
-  if (valid_utf8_length(bytes) == bytes.size()) return std::string(bytes);
+  if (valid_utf8_length(bytes) == bytes.size()) {
+    return std::string(bytes);
+  }
   return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
 size_t find_text(std::string_view text, std::string_view wanted, size_t from) {
-  if (from > text.size() || wanted.size() > text.size() - from) return std::string_view::npos;
-  if (wanted.size() <= 8) return text.find(wanted, from);
+  if (from > text.size() || wanted.size() > text.size() - from) {
+    return std::string_view::npos;
+  }
+  if (wanted.size() <= 8) {
+    return text.find(wanted, from);
+  }
   const void* found = ::memmem(text.data() + from, text.size() - from, wanted.data(), wanted.size());
   return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
 }

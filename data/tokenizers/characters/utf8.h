@@ -31,7 +31,9 @@ inline size_t character_size(char lead) {
 
 /// `at`, or the start of the character that it lies in.
 inline size_t character_start(std::string_view text, size_t at) {
-  while (at > 0 && at < text.size() && is_continuation(text[at])) --at;
+  while (at > 0 && at < text.size() && is_continuation(text[at])) {
+    --at;
+  }
   return at;
 }
 
@@ -53,7 +55,9 @@ inline char32_t next_character(std::string_view text, size_t& at) {
 /// The character before `at`, which moves to its start.
 inline char32_t previous_character(std::string_view text, size_t& at) {
   --at;
-  while (is_continuation(text[at])) --at;
+  while (is_continuation(text[at])) {
+    --at;
+  }
   size_t start = at;
   return next_character(text, start);
 }
@@ -72,14 +76,18 @@ std::string repair_utf8(std::string_view bytes);
 
 /// Unicode's White_Space.
 inline bool is_space(char32_t c) {
-  if (c < 0x80) return c == ' ' || (c >= '\t' && c <= '\r');
+  if (c < 0x80) {
+    return c == ' ' || (c >= '\t' && c <= '\r');
+  }
   return c == 0x85 || c == 0xA0 || c == 0x1680 || (c >= 0x2000 && c <= 0x200A) || c == 0x2028 ||
          c == 0x2029 || c == 0x202F || c == 0x205F || c == 0x3000;
 }
 
 template <class Predicate>
 std::string_view trim_start(std::string_view text, Predicate is_trimmed) {
-  for (size_t at = 0; !text.empty() && is_trimmed(next_character(text, at)); at = 0) text.remove_prefix(at);
+  for (size_t at = 0; !text.empty() && is_trimmed(next_character(text, at)); at = 0) {
+    text.remove_prefix(at);
+  }
   return text;
 }
 

@@ -34,7 +34,9 @@ uint64_t pair_key(Token left, Token right) {
 }
 
 std::pair<std::string, std::string> halves_of(const Json& merge) {
-  if (merge.is_list() && merge.size() == 2) return {merge.at(0).text(), merge.at(1).text()};
+  if (merge.is_list() && merge.size() == 2) {
+    return {merge.at(0).text(), merge.at(1).text()};
+  }
   const std::string& text = merge.text();
   if (std::ranges::count(text, ' ') != 1) {
     throw merge.wrong("it must be two tokens with a space between them");
@@ -58,9 +60,13 @@ class Bpe {
           "BPE dropout is not supported, as a text must keep its ids; set it to null");
     }
     const Json merges = entry["merges"];
-    if (!merges) throw merges.wrong("it must be a list");
+    if (!merges) {
+      throw merges.wrong("it must be a list");
+    }
     merges_.reserve(merges.size());
-    for (uint32_t rank = 0; rank < merges.size(); ++rank) add_merge(merges.at(rank), rank);
+    for (uint32_t rank = 0; rank < merges.size(); ++rank) {
+      add_merge(merges.at(rank), rank);
+    }
   }
 
   void encode(std::string_view word, std::vector<Token>& ids) const {
@@ -68,7 +74,9 @@ class Bpe {
     if (whole >= 0 && (ignores_merges_ || is_reached_[whole].load(std::memory_order_relaxed))) {
       return ids.push_back(whole);
     }
-    if (word.size() > INT32_MAX / 2) throw bad_input("a word has {} bytes; split the text", word.size());
+    if (word.size() > INT32_MAX / 2) {
+      throw bad_input("a word has {} bytes; split the text", word.size());
+    }
     const size_t start = ids.size();
     spell(word, ids);
     merge(std::span(ids).subspan(start));
@@ -81,7 +89,9 @@ class Bpe {
  private:
   void add_merge(const Json& entry, uint32_t rank) {
     const auto id_of = [&](const std::string& token) {
-      if (const std::optional<Token> id = vocabulary_.find(token)) return *id;
+      if (const std::optional<Token> id = vocabulary_.find(token)) {
+        return *id;
+      }
       throw entry.wrong(fmt::format("the vocabulary lacks {}", excerpt(token)));
     };
     const auto [left, right] = halves_of(entry);
@@ -90,7 +100,9 @@ class Bpe {
   }
 
   Token unknown_id(std::string_view character) const {
-    if (const std::optional<Token> id = vocabulary_.find(unknown_)) return *id;
+    if (const std::optional<Token> id = vocabulary_.find(unknown_)) {
+      return *id;
+    }
     throw bad_input("the vocabulary lacks both {} and the unk_token {}; add that token", excerpt(character),
                     excerpt(unknown_));
   }
@@ -107,25 +119,37 @@ class Bpe {
         symbol = affixed;
       }
       if (const std::optional<Token> id = vocabulary_.find(symbol)) {
-        if (unknown >= 0) ids.push_back(std::exchange(unknown, -1));
+        if (unknown >= 0) {
+          ids.push_back(std::exchange(unknown, -1));
+        }
         ids.push_back(*id);
       } else if (!(falls_back_on_bytes_ && vocabulary_.spell_in_bytes(symbol, ids)) && !unknown_.empty()) {
-        if (unknown >= 0 && !fuses_unknown_) ids.push_back(unknown);
+        if (unknown >= 0 && !fuses_unknown_) {
+          ids.push_back(unknown);
+        }
         unknown = unknown_id(symbol);
       }
     }
-    if (unknown >= 0) ids.push_back(unknown);
+    if (unknown >= 0) {
+      ids.push_back(unknown);
+    }
   }
 
   // Merges the pair of the lowest rank, leftmost first, until none is left.
   void merge(std::span<Token> symbols) const {
-    if (symbols.size() < 2) return;
+    if (symbols.size() < 2) {
+      return;
+    }
     std::vector<Link> links(symbols.size());
-    for (uint32_t i = 0; i < links.size(); ++i) links[i] = {i == 0 ? no_symbol : i - 1, i + 1};
+    for (uint32_t i = 0; i < links.size(); ++i) {
+      links[i] = {i == 0 ? no_symbol : i - 1, i + 1};
+    }
     links.back().next = no_symbol;
 
     const auto merge_at = [&](uint32_t left) -> const Merge* {
-      if (left == no_symbol || symbols[left] == merged_away || links[left].next == no_symbol) return nullptr;
+      if (left == no_symbol || symbols[left] == merged_away || links[left].next == no_symbol) {
+        return nullptr;
+      }
       const auto found = merges_.find(pair_key(symbols[left], symbols[links[left].next]));
       return found == merges_.end() ? nullptr : &found->second;
     };
@@ -133,22 +157,30 @@ class Bpe {
     heap.reserve(2 * symbols.size());
     const auto consider = [&](uint32_t left) {
       const Merge* found = merge_at(left);
-      if (found == nullptr) return;
+      if (found == nullptr) {
+        return;
+      }
       heap.push_back({found->rank, left, found->result});
       std::ranges::push_heap(heap, std::greater{});
     };
 
-    for (uint32_t i = 0; i < links.size(); ++i) consider(i);
+    for (uint32_t i = 0; i < links.size(); ++i) {
+      consider(i);
+    }
     while (!heap.empty()) {
       std::ranges::pop_heap(heap, std::greater{});
       const auto [rank, left, result] = heap.back();
       heap.pop_back();
-      if (const Merge* now = merge_at(left); now == nullptr || now->result != result) continue;
+      if (const Merge* now = merge_at(left); now == nullptr || now->result != result) {
+        continue;
+      }
       const uint32_t right = links[left].next;
       symbols[left] = result;
       symbols[right] = merged_away;
       links[left].next = links[right].next;
-      if (links[left].next != no_symbol) links[links[left].next].previous = left;
+      if (links[left].next != no_symbol) {
+        links[links[left].next].previous = left;
+      }
       consider(links[left].previous);
       consider(left);
     }

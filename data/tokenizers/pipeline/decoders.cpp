@@ -11,46 +11,62 @@ using Step = std::function<void(Tokens&)>;
 
 size_t size_of(const Tokens& tokens) {
   size_t size = 0;
-  for (const std::string& token : tokens) size += token.size();
+  for (const std::string& token : tokens) {
+    size += token.size();
+  }
   return size;
 }
 
 void fuse(Tokens& tokens) {
   std::string text;
-  for (const std::string& token : tokens) text += token;
+  for (const std::string& token : tokens) {
+    text += token;
+  }
   tokens.assign(1, text);
 }
 
 void put_spaces_between(Tokens& tokens) {
-  for (size_t i = 1; i < tokens.size(); ++i) tokens[i].insert(0, 1, ' ');
+  for (size_t i = 1; i < tokens.size(); ++i) {
+    tokens[i].insert(0, 1, ' ');
+  }
 }
 
 // An added token may have characters outside the alphabet, and then stands for itself.
 std::string bytes_of(const std::string& token) {
   static const auto bytes = [] {
     std::unordered_map<char32_t, char> table;
-    for (int byte = 0; byte < 256; ++byte) table[byte_alphabet()[byte]] = static_cast<char>(byte);
+    for (int byte = 0; byte < 256; ++byte) {
+      table[byte_alphabet()[byte]] = static_cast<char>(byte);
+    }
     return table;
   }();
   std::string result;
   for (size_t at = 0; at < token.size();) {
     const auto found = bytes.find(next_character(token, at));
-    if (found == bytes.end()) return token;
+    if (found == bytes.end()) {
+      return token;
+    }
     result += found->second;
   }
   return result;
 }
 
 void decode_byte_level(Tokens& tokens) {
-  for (std::string& token : tokens) token = bytes_of(token);
+  for (std::string& token : tokens) {
+    token = bytes_of(token);
+  }
   fuse(tokens);
   tokens[0] = repair_utf8(tokens[0]);
 }
 
 std::optional<char> byte_of(const std::string& token) {
   unsigned char byte = 0;
-  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) {
+    return std::nullopt;
+  }
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) {
+    return std::nullopt;
+  }
   return static_cast<char>(byte);
 }
 
@@ -107,7 +123,9 @@ Step word_piece(const Json& entry) {
       } else if (i > 0) {
         token.insert(0, 1, ' ');
       }
-      if (cleans) clean_up(token);
+      if (cleans) {
+        clean_up(token);
+      }
     }
   };
 }
@@ -131,18 +149,26 @@ Step word_ends(const Json& entry) {
 
 Step replace_step(const Json& entry) {
   return [pattern = pattern_from(entry["pattern"]), content = entry["content"].text()](Tokens& tokens) {
-    for (std::string& token : tokens) token = replace_matches(token, pattern, content);
+    for (std::string& token : tokens) {
+      token = replace_matches(token, pattern, content);
+    }
   };
 }
 
 Step strip_step(const Json& entry) {
   const std::string content = entry["content"].text();
-  if (count_characters(content) != 1) throw entry["content"].wrong("it must be one character");
+  if (count_characters(content) != 1) {
+    throw entry["content"].wrong("it must be one character");
+  }
   return [content, start = entry["start"].count(), stop = entry["stop"].count()](Tokens& tokens) {
     for (std::string& token : tokens) {
       std::string_view kept = token;
-      for (int i = 0; i < start && kept.starts_with(content); ++i) kept.remove_prefix(content.size());
-      for (int i = 0; i < stop && kept.ends_with(content); ++i) kept.remove_suffix(content.size());
+      for (int i = 0; i < start && kept.starts_with(content); ++i) {
+        kept.remove_prefix(content.size());
+      }
+      for (int i = 0; i < stop && kept.ends_with(content); ++i) {
+        kept.remove_suffix(content.size());
+      }
       token = std::string(kept);
     }
   };
@@ -150,14 +176,30 @@ Step strip_step(const Json& entry) {
 
 Step step_from(const Json& entry) {
   const std::string type = entry["type"].text();
-  if (type == "ByteLevel") return decode_byte_level;
-  if (type == "ByteFallback") return byte_fallback;
-  if (type == "Fuse") return fuse;
-  if (type == "WordPiece") return word_piece(entry);
-  if (type == "Metaspace") return metaspace(Metaspace(entry));
-  if (type == "BPEDecoder") return word_ends(entry);
-  if (type == "Replace") return replace_step(entry);
-  if (type == "Strip") return strip_step(entry);
+  if (type == "ByteLevel") {
+    return decode_byte_level;
+  }
+  if (type == "ByteFallback") {
+    return byte_fallback;
+  }
+  if (type == "Fuse") {
+    return fuse;
+  }
+  if (type == "WordPiece") {
+    return word_piece(entry);
+  }
+  if (type == "Metaspace") {
+    return metaspace(Metaspace(entry));
+  }
+  if (type == "BPEDecoder") {
+    return word_ends(entry);
+  }
+  if (type == "Replace") {
+    return replace_step(entry);
+  }
+  if (type == "Strip") {
+    return strip_step(entry);
+  }
   throw entry["type"].unsupported(
       "ByteLevel, ByteFallback, Fuse, WordPiece, Metaspace, BPEDecoder, Replace and Strip");
 }
@@ -166,8 +208,12 @@ Step step_from(const Json& entry) {
 
 Decoder decoder_from(const Json& entry) {
   std::vector<Step> steps;
-  if (!entry) steps.emplace_back(put_spaces_between);
-  for (const Json& step : steps_of(entry, "decoders")) steps.push_back(step_from(step));
+  if (!entry) {
+    steps.emplace_back(put_spaces_between);
+  }
+  for (const Json& step : steps_of(entry, "decoders")) {
+    steps.push_back(step_from(step));
+  }
   return [steps = std::move(steps)](Tokens tokens) {
     const size_t size = size_of(tokens);
     for (const Step& step : steps) {

@@ -5,7 +5,9 @@ namespace braid::text {
 Pattern literal_pattern(std::string wanted) {
   return [wanted = std::move(wanted)](std::string_view text, size_t from) -> std::optional<Extent> {
     const size_t begin = find_text(text, wanted, from);
-    if (begin == std::string_view::npos) return std::nullopt;
+    if (begin == std::string_view::npos) {
+      return std::nullopt;
+    }
     return Extent{begin, begin + wanted.size()};
   };
 }
@@ -28,7 +30,9 @@ std::string replace_matches(std::string_view text, const Pattern& pattern, std::
 
 void limit_growth(size_t before, size_t after) {
   constexpr size_t factor = 64;
-  if (after <= factor * (before + 16)) return;
+  if (after <= factor * (before + 16)) {
+    return;
+  }
   throw bad_input("it makes {} bytes of text more than {} times as long; correct its replacements", before,
                   factor);
 }

@@ -16,11 +16,17 @@ void each_match(const Pattern& pattern, std::string_view text, Visit visit) {
   size_t last_end = std::string_view::npos;
   for (size_t from = 0; from <= text.size() && !text.empty();) {
     const std::optional<Extent> match = pattern(text, from);
-    if (!match) return;
+    if (!match) {
+      return;
+    }
     const bool is_empty = match->begin == match->end;
-    if (!is_empty || match->end != last_end) visit(*match);
+    if (!is_empty || match->end != last_end) {
+      visit(*match);
+    }
     from = last_end = match->end;
-    if (is_empty) from += from < text.size() ? character_size(text[from]) : 1;
+    if (is_empty) {
+      from += from < text.size() ? character_size(text[from]) : 1;
+    }
   }
 }
 

@@ -7,12 +7,16 @@ namespace {
 
 // Accents, and with `all_marks` the marks that take space or enclose too.
 std::string without_accents(std::string_view text, bool all_marks) {
-  if (is_ascii(text)) return std::string(text);
+  if (is_ascii(text)) {
+    return std::string(text);
+  }
   std::string result;
   for (size_t at = 0; at < text.size();) {
     const char32_t character = next_character(text, at);
     const Category category = category_of(character);
-    if (category == Category::accent || (all_marks && category == Category::other_mark)) continue;
+    if (category == Category::accent || (all_marks && category == Category::other_mark)) {
+      continue;
+    }
     append_character(result, character);
   }
   return result;
@@ -26,7 +30,9 @@ bool is_chinese(char32_t c) {
 }
 
 bool is_litter(char32_t c) {
-  if (c < 0x7F) return c < ' ' && c != '\t' && c != '\n' && c != '\r';
+  if (c < 0x7F) {
+    return c < ' ' && c != '\t' && c != '\n' && c != '\r';
+  }
   return c == 0xFFFD || category_of(c) == Category::control;
 }
 
@@ -40,13 +46,21 @@ Normalizer bert_normalizer(const Json& entry) {
     result.reserve(text.size());
     for (size_t at = 0; at < text.size();) {
       const char32_t character = next_character(text, at);
-      if (cleans && is_litter(character)) continue;
+      if (cleans && is_litter(character)) {
+        continue;
+      }
       const bool is_spaced = spaces_chinese && is_chinese(character);
-      if (is_spaced) result += ' ';
+      if (is_spaced) {
+        result += ' ';
+      }
       append_character(result, cleans && is_space(character) ? ' ' : character);
-      if (is_spaced) result += ' ';
+      if (is_spaced) {
+        result += ' ';
+      }
     }
-    if (strips_accents) result = without_accents(to_normal_form(result, NormalForm::nfd), false);
+    if (strips_accents) {
+      result = without_accents(to_normal_form(result, NormalForm::nfd), false);
+    }
     return lowers ? to_lower_case(result) : result;
   };
 }
@@ -56,14 +70,30 @@ Normalizer normal_form(NormalForm form) {
 }
 
 Normalizer unicode_step(const Json& entry, const std::string& type) {
-  if (type == "NFC") return normal_form(NormalForm::nfc);
-  if (type == "NFD") return normal_form(NormalForm::nfd);
-  if (type == "NFKC") return normal_form(NormalForm::nfkc);
-  if (type == "NFKD") return normal_form(NormalForm::nfkd);
-  if (type == "Lowercase") return to_lower_case;
-  if (type == "StripAccents") return [](std::string_view text) { return without_accents(text, true); };
-  if (type == "BertNormalizer") return bert_normalizer(entry);
-  if (type == "Precompiled") return precompiled_normalizer(entry["precompiled_charsmap"]);
+  if (type == "NFC") {
+    return normal_form(NormalForm::nfc);
+  }
+  if (type == "NFD") {
+    return normal_form(NormalForm::nfd);
+  }
+  if (type == "NFKC") {
+    return normal_form(NormalForm::nfkc);
+  }
+  if (type == "NFKD") {
+    return normal_form(NormalForm::nfkd);
+  }
+  if (type == "Lowercase") {
+    return to_lower_case;
+  }
+  if (type == "StripAccents") {
+    return [](std::string_view text) { return without_accents(text, true); };
+  }
+  if (type == "BertNormalizer") {
+    return bert_normalizer(entry);
+  }
+  if (type == "Precompiled") {
+    return precompiled_normalizer(entry["precompiled_charsmap"]);
+  }
   throw entry["type"].unsupported(
       "NFC, NFD, NFKC, NFKD, Lowercase, Strip, StripAccents, Replace, Prepend, BertNormalizer and "
       "Precompiled");
@@ -83,7 +113,9 @@ Normalizer normalizer_step(const Json& entry) {
   if (type == "Strip") {
     return [left = entry["strip_left"].flag_or(true),
             right = entry["strip_right"].flag_or(true)](std::string_view text) {
-      if (left) text = trim_start(text, is_space);
+      if (left) {
+        text = trim_start(text, is_space);
+      }
       return std::string(right ? trim_end(text, is_space) : text);
     };
   }
@@ -96,7 +128,9 @@ Normalizer normalizer_step(const Json& entry) {
 
 Normalizer normalizer_from(const Json& entry) {
   std::vector<Normalizer> steps;
-  for (const Json& step : steps_of(entry, "normalizers")) steps.push_back(normalizer_step(step));
+  for (const Json& step : steps_of(entry, "normalizers")) {
+    steps.push_back(normalizer_step(step));
+  }
   return [steps = std::move(steps)](std::string_view text) {
     std::string result(text);
     for (const Normalizer& step : steps) {

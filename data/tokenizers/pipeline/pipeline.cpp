@@ -8,17 +8,29 @@ constexpr size_t most_steps = 64;
 
 // Old files do not name the model's type.
 std::string model_type(const Json& model) {
-  if (model["type"]) return model["type"].text();
-  if (model["merges"]) return "BPE";
-  if (model["vocab"].is_list()) return "Unigram";
+  if (model["type"]) {
+    return model["type"].text();
+  }
+  if (model["merges"]) {
+    return "BPE";
+  }
+  if (model["vocab"].is_list()) {
+    return "Unigram";
+  }
   return model["continuing_subword_prefix"] ? "WordPiece" : "";
 }
 
 Model model_from(const Json& model, const Vocabulary& vocabulary) {
   const std::string type = model_type(model);
-  if (type == "BPE") return bpe_model(model, vocabulary);
-  if (type == "WordPiece") return word_piece_model(model, vocabulary);
-  if (type == "Unigram") return unigram_model(model, vocabulary);
+  if (type == "BPE") {
+    return bpe_model(model, vocabulary);
+  }
+  if (type == "WordPiece") {
+    return word_piece_model(model, vocabulary);
+  }
+  if (type == "Unigram") {
+    return unigram_model(model, vocabulary);
+  }
   throw model["type"].unsupported("BPE, WordPiece and Unigram");
 }
 
@@ -59,10 +71,16 @@ void apply_template(const Json& processor, Recipe& recipe) {
       continue;
     }
     const Json ids = processor["special_tokens"][part["SpecialToken"]["id"].text()]["ids"];
-    if (!ids) throw ids.wrong("the template uses that token");
-    for (const Json& id : ids.items()) (texts == 0 ? prefix : recipe.suffix).push_back(id.count());
+    if (!ids) {
+      throw ids.wrong("the template uses that token");
+    }
+    for (const Json& id : ids.items()) {
+      (texts == 0 ? prefix : recipe.suffix).push_back(id.count());
+    }
   }
-  if (texts != 1) throw processor["single"].wrong("it must hold the text exactly once");
+  if (texts != 1) {
+    throw processor["single"].wrong("it must hold the text exactly once");
+  }
   recipe.prefix.insert(recipe.prefix.begin(), prefix.begin(), prefix.end());
 }
 
@@ -82,12 +100,20 @@ void apply_post_processor(const Json& processor, Recipe& recipe) {
 }  // namespace
 
 std::vector<Json> steps_of(const Json& entry, std::string_view key) {
-  if (!entry) return {};
-  if (entry["type"].text() != "Sequence") return {entry};
+  if (!entry) {
+    return {};
+  }
+  if (entry["type"].text() != "Sequence") {
+    return {entry};
+  }
   std::vector<Json> steps;
   for (const Json& item : entry[key].items()) {
-    for (const Json& step : steps_of(item, key)) steps.push_back(step);
-    if (steps.size() > most_steps) throw entry[key].wrong(fmt::format("it may have {} steps", most_steps));
+    for (const Json& step : steps_of(item, key)) {
+      steps.push_back(step);
+    }
+    if (steps.size() > most_steps) {
+      throw entry[key].wrong(fmt::format("it may have {} steps", most_steps));
+    }
   }
   return steps;
 }
@@ -99,7 +125,9 @@ Recipe pipeline_recipe(std::string file) {
                 .file_name = "tokenizer.json",
                 .file = std::move(file),
                 .config = {{"tokenizer_class", in_quotes("PreTrainedTokenizerFast")}}};
-  for (const Json& entry : document["added_tokens"].items()) recipe.added.push_back(added_token_from(entry));
+  for (const Json& entry : document["added_tokens"].items()) {
+    recipe.added.push_back(added_token_from(entry));
+  }
   for (const Json& step : steps_of(document["post_processor"], "processors")) {
     apply_post_processor(step, recipe);
   }

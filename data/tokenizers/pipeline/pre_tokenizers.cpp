@@ -12,11 +12,21 @@ enum class Behavior { removed, isolated, merged_with_previous, merged_with_next,
 
 Behavior behavior_from(const Json& entry) {
   const std::string name = entry.text_or("Isolated");
-  if (name == "Removed") return Behavior::removed;
-  if (name == "Isolated") return Behavior::isolated;
-  if (name == "MergedWithPrevious") return Behavior::merged_with_previous;
-  if (name == "MergedWithNext") return Behavior::merged_with_next;
-  if (name == "Contiguous") return Behavior::contiguous;
+  if (name == "Removed") {
+    return Behavior::removed;
+  }
+  if (name == "Isolated") {
+    return Behavior::isolated;
+  }
+  if (name == "MergedWithPrevious") {
+    return Behavior::merged_with_previous;
+  }
+  if (name == "MergedWithNext") {
+    return Behavior::merged_with_next;
+  }
+  if (name == "Contiguous") {
+    return Behavior::contiguous;
+  }
   throw entry.unsupported("Removed, Isolated, MergedWithPrevious, MergedWithNext and Contiguous");
 }
 
@@ -28,12 +38,16 @@ class Cutter {
       : piece_(piece), behavior_(behavior), is_inverted_(is_inverted), sink_(sink) {}
 
   void match(Extent extent) {
-    if (extent.begin > word_.end) take(extent.begin, is_inverted_);
+    if (extent.begin > word_.end) {
+      take(extent.begin, is_inverted_);
+    }
     take(extent.end, !is_inverted_);
   }
 
   void finish() {
-    if (piece_.text.size() > word_.end) take(piece_.text.size(), is_inverted_);
+    if (piece_.text.size() > word_.end) {
+      take(piece_.text.size(), is_inverted_);
+    }
     cut();
   }
 
@@ -42,14 +56,18 @@ class Cutter {
     const bool joins = (behavior_ == Behavior::merged_with_previous && is_delimiter && !was_delimiter_) ||
                        (behavior_ == Behavior::merged_with_next && !is_delimiter && was_delimiter_) ||
                        (behavior_ == Behavior::contiguous && is_delimiter == was_delimiter_);
-    if (!joins) cut();
+    if (!joins) {
+      cut();
+    }
     word_.end = end;
     was_delimiter_ = is_delimiter;
   }
 
   void cut() {
     const bool is_removed = behavior_ == Behavior::removed && was_delimiter_;
-    if (word_.end > word_.begin && !is_removed) sink_(piece_.part(word_));
+    if (word_.end > word_.begin && !is_removed) {
+      sink_(piece_.part(word_));
+    }
     word_.begin = word_.end;
   }
 
@@ -75,7 +93,9 @@ PreTokenizer split_by_character(Behavior behavior) {
     Cutter cutter(piece, behavior, false, sink);
     for (size_t at = 0; at < piece.text.size();) {
       const size_t begin = at;
-      if (is_delimiter(next_character(piece.text, at))) cutter.match({begin, at});
+      if (is_delimiter(next_character(piece.text, at))) {
+        cutter.match({begin, at});
+      }
     }
     cutter.finish();
   };
@@ -91,7 +111,9 @@ bool is_punctuation(char32_t c) {
 }
 
 bool is_number(char32_t c) {
-  if (c < 0x80) return c >= '0' && c <= '9';
+  if (c < 0x80) {
+    return c >= '0' && c <= '9';
+  }
   const Category category = category_of(c);
   return category == Category::digit || category == Category::letter_number ||
          category == Category::other_number;
@@ -106,14 +128,18 @@ PreTokenizer chain(PreTokenizer first, PreTokenizer second) {
 void keep_whole(Piece piece, const PieceSink& sink) { sink(piece); }
 
 void start_with_space(Piece piece, const PieceSink& sink) {
-  if (piece.text.starts_with(' ')) return sink(piece);
+  if (piece.text.starts_with(' ')) {
+    return sink(piece);
+  }
   sink({std::string(" ").append(piece.text), piece.is_first});
 }
 
 void spell_bytes(Piece piece, const PieceSink& sink) {
   const auto& alphabet = byte_alphabet();
   std::string spelled;
-  for (const unsigned char byte : piece.text) append_character(spelled, alphabet[byte]);
+  for (const unsigned char byte : piece.text) {
+    append_character(spelled, alphabet[byte]);
+  }
   sink({spelled, piece.is_first});
 }
 
@@ -142,7 +168,9 @@ PreTokenizer metaspace_split(const Metaspace& rules) {
     }
     sink({marked, piece.is_first});
   };
-  if (!rules.splits) return mark_spaces;
+  if (!rules.splits) {
+    return mark_spaces;
+  }
   return chain(mark_spaces, split_by_pattern(literal_pattern(rules.replacement), Behavior::merged_with_next));
 }
 
@@ -155,7 +183,9 @@ PreTokenizer unicode_split(const Json& entry, const std::string& type) {
     return chain(split_by_character<is_space>(Behavior::removed),
                  split_by_character<is_punctuation>(Behavior::isolated));
   }
-  if (type == "Punctuation") return split_by_character<is_punctuation>(behavior_from(entry["behavior"]));
+  if (type == "Punctuation") {
+    return split_by_character<is_punctuation>(behavior_from(entry["behavior"]));
+  }
   if (type == "Digits") {
     return split_by_character<is_number>(entry["individual_digits"].flag_or(false) ? Behavior::isolated
                                                                                    : Behavior::contiguous);
@@ -166,9 +196,15 @@ PreTokenizer unicode_split(const Json& entry, const std::string& type) {
 
 PreTokenizer pre_tokenizer_step(const Json& entry) {
   const std::string type = entry["type"].text();
-  if (type == "ByteLevel") return byte_level(entry);
-  if (type == "Metaspace") return metaspace_split(Metaspace(entry));
-  if (type == "WhitespaceSplit") return split_by_character<is_space>(Behavior::removed);
+  if (type == "ByteLevel") {
+    return byte_level(entry);
+  }
+  if (type == "Metaspace") {
+    return metaspace_split(Metaspace(entry));
+  }
+  if (type == "WhitespaceSplit") {
+    return split_by_character<is_space>(Behavior::removed);
+  }
   if (type == "Split") {
     return split_by_pattern(pattern_from(entry["pattern"]), behavior_from(entry["behavior"]),
                             entry["invert"].flag_or(false));
@@ -180,9 +216,15 @@ PreTokenizer pre_tokenizer_step(const Json& entry) {
 
 Metaspace::Prepend prepend_from(const Json& entry) {
   const std::string scheme = entry["prepend_scheme"].text_or("always");
-  if (scheme == "never" || !entry["add_prefix_space"].flag_or(true)) return Metaspace::Prepend::never;
-  if (scheme == "first") return Metaspace::Prepend::first;
-  if (scheme == "always") return Metaspace::Prepend::always;
+  if (scheme == "never" || !entry["add_prefix_space"].flag_or(true)) {
+    return Metaspace::Prepend::never;
+  }
+  if (scheme == "first") {
+    return Metaspace::Prepend::first;
+  }
+  if (scheme == "always") {
+    return Metaspace::Prepend::always;
+  }
   throw entry["prepend_scheme"].unsupported("always, first and never");
 }
 
@@ -205,7 +247,9 @@ Metaspace::Metaspace(const Json& entry)
     : replacement(entry["replacement"].text()),
       prepend(prepend_from(entry)),
       splits(entry["split"].flag_or(true)) {
-  if (count_characters(replacement) != 1) throw entry["replacement"].wrong("it must be one character");
+  if (count_characters(replacement) != 1) {
+    throw entry["replacement"].wrong("it must be one character");
+  }
 }
 
 PreTokenizer pre_tokenizer_from(const Json& entry) {

@@ -13,10 +13,14 @@ std::string from_base64(const Json& entry) {
   int count = 0;
   for (const char digit : trim_end(entry.text(), [](char32_t c) { return c == '='; })) {
     const size_t value = digits.find(digit);
-    if (value == std::string_view::npos) throw entry.wrong("it must be Base64");
+    if (value == std::string_view::npos) {
+      throw entry.wrong("it must be Base64");
+    }
     bits = bits << 6 | value;
     count += 6;
-    if (count < 8) continue;
+    if (count < 8) {
+      continue;
+    }
     count -= 8;
     bytes += static_cast<char>(bits >> count);
   }

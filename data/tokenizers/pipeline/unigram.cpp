@@ -40,7 +40,9 @@ class Unigram {
     for (size_t end = word.size(); end > 0;) {
       size_t begin = end - best[end].size;
       if (best[end].id == unknown_) {
-        while (begin > 0 && best[begin].id == unknown_) begin -= best[begin].size;
+        while (begin > 0 && best[begin].id == unknown_) {
+          begin -= best[begin].size;
+        }
         const std::vector<Token> run = unknown_run(word.substr(begin, end - begin));
         ids.insert(ids.end(), run.rbegin(), run.rend());
       } else {
@@ -59,21 +61,29 @@ class Unigram {
       const auto offer = [&](size_t size, Token id, double score) {
         Arrival& arrival = best[at + size];
         const double total = best[at].score + score;
-        if (arrival.size == 0 || total > arrival.score) arrival = {total, size, id};
+        if (arrival.size == 0 || total > arrival.score) {
+          arrival = {total, size, id};
+        }
       };
       bool is_known = false;
       trie_.each_prefix(word.substr(at), [&](size_t size, Token id) {
         offer(size, id, scores_[id]);
         is_known = is_known || size == character_size(word[at]);
       });
-      if (!is_known) offer(character_size(word[at]), unknown_, unknown_score_);
+      if (!is_known) {
+        offer(character_size(word[at]), unknown_, unknown_score_);
+      }
     }
     return best;
   }
 
   std::vector<Token> unknown_run(std::string_view text) const {
-    if (const std::optional<Token> id = vocabulary_->find(text)) return {*id};
-    if (std::vector<Token> ids; falls_back_on_bytes_ && vocabulary_->spell_in_bytes(text, ids)) return ids;
+    if (const std::optional<Token> id = vocabulary_->find(text)) {
+      return {*id};
+    }
+    if (std::vector<Token> ids; falls_back_on_bytes_ && vocabulary_->spell_in_bytes(text, ids)) {
+      return ids;
+    }
     if (unknown_ < 0) {
       throw bad_input("the vocabulary lacks {}, and model.unk_id is null; set it", excerpt(text));
     }

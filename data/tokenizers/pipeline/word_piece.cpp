@@ -22,7 +22,9 @@ struct WordPiece {
         longest = size;
         token = id;
       });
-      if (longest == 0) ids.resize(start);
+      if (longest == 0) {
+        ids.resize(start);
+      }
       ids.push_back(token);
       at += longest == 0 ? word.size() : longest;
     }
@@ -33,14 +35,18 @@ struct WordPiece {
 
 Model word_piece_model(const Json& entry, const Vocabulary& vocabulary) {
   const std::optional<Token> unknown = vocabulary.find(entry["unk_token"].text());
-  if (!unknown) throw entry["unk_token"].wrong("the vocabulary lacks it");
+  if (!unknown) {
+    throw entry["unk_token"].wrong("the vocabulary lacks it");
+  }
   const std::string prefix = entry["continuing_subword_prefix"].text_or("##");
   std::vector<Trie::Entry> starts;
   std::vector<Trie::Entry> continuations;
   for (Token id = 0; id < vocabulary.size(); ++id) {
     const std::string_view text = vocabulary.text_of(id);
     starts.push_back({text, id});
-    if (text.starts_with(prefix)) continuations.push_back({text.substr(prefix.size()), id});
+    if (text.starts_with(prefix)) {
+      continuations.push_back({text.substr(prefix.size()), id});
+    }
   }
   const Json limit = entry["max_input_chars_per_word"];
   return WordPiece{Trie(std::move(starts)), Trie(std::move(continuations)), *unknown,

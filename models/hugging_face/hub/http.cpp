@@ -30,7 +30,9 @@ class Transfer {
       set(CURLOPT_XOAUTH2_BEARER, request.token->c_str());
     }
     for (const char* variable : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}) {
-      if (const auto file = environment_variable(variable)) set(CURLOPT_CAINFO, file->c_str());
+      if (const auto file = environment_variable(variable)) {
+        set(CURLOPT_CAINFO, file->c_str());
+      }
     }
   }
 
@@ -44,7 +46,9 @@ class Transfer {
     take_ = std::move(take);
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, 8L);
-    if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+    if (offset > 0) {
+      set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+    }
     set(CURLOPT_WRITEFUNCTION, &Transfer::on_body);
     set(CURLOPT_WRITEDATA, this);
     return perform();
@@ -69,7 +73,9 @@ class Transfer {
 
   // A server that ignores the range sends all of the file, with the status 200.
   static size_t on_body(char* bytes, size_t /*one*/, size_t count, Transfer* self) {
-    if (self->status() / 100 != 2) return count;
+    if (self->status() / 100 != 2) {
+      return count;
+    }
     const int64_t skipped = self->status() == 206 ? 0 : std::min(self->offset_, static_cast<int64_t>(count));
     self->offset_ -= skipped;
     size_t taken = 0;
@@ -84,7 +90,9 @@ class Transfer {
     const CURLcode result = ::curl_easy_perform(curl_.get());
     mark_progress();
     error_.rethrow();
-    if (result != CURLE_OK) throw Unreachable(::curl_easy_strerror(result));
+    if (result != CURLE_OK) {
+      throw Unreachable(::curl_easy_strerror(result));
+    }
     response_.status = status();
     if (response_.status >= 500 || response_.status == 429) {
       throw Unreachable(fmt::format("the server answered {}", response_.status));

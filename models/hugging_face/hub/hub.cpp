@@ -31,7 +31,9 @@ void fetch_small_files(const HubRepository& repository, const std::string& commi
                            "chat_template.jinja", tool_template_name, "generation_config.json"}) {
     fetch(file);
   }
-  if (!fetch("config.json")) throw bad_input("the Hub has no such model with a config.json at that revision");
+  if (!fetch("config.json")) {
+    throw bad_input("the Hub has no such model with a config.json at that revision");
+  }
 }
 
 }  // namespace
@@ -50,7 +52,9 @@ HubModel fetch_hub_model(std::string_view text) {
   const HubRepository repository(model.name);
   const std::optional<std::string> cached = repository.cached_commit_of(revision);
   if (HubRepository::is_offline()) {
-    if (!cached) throw bad_input("HF_HUB_OFFLINE is set, and the cache has no such model");
+    if (!cached) {
+      throw bad_input("HF_HUB_OFFLINE is set, and the cache has no such model");
+    }
     model.commit = *cached;
   } else {
     try {
@@ -75,14 +79,22 @@ HubModel fetch_hub_model(std::string_view text) {
 void fetch_hub_weights(const HubModel& model) try {
   const HubRepository repository(model.name);
   const auto fetch = [&](const std::string& file) { return repository.fetch(model.commit, file); };
-  if (is_absent(model.folder / weights_index_file) && fetch(single_weights_file)) return;
+  if (is_absent(model.folder / weights_index_file) && fetch(single_weights_file)) {
+    return;
+  }
   const auto lacks = [&](const std::string& what) {
-    if (HubRepository::is_offline()) return bad_input("HF_HUB_OFFLINE is set, and the cache lacks {}", what);
+    if (HubRepository::is_offline()) {
+      return bad_input("HF_HUB_OFFLINE is set, and the cache lacks {}", what);
+    }
     return bad_input("it has no {}, and Braid reads only safetensors", what);
   };
-  if (!fetch(weights_index_file)) throw lacks(single_weights_file);
+  if (!fetch(weights_index_file)) {
+    throw lacks(single_weights_file);
+  }
   for (const std::string& file : files_in_index(model.folder / weights_index_file)) {
-    if (!is_plain_part(file) || !fetch(file)) throw lacks(file);
+    if (!is_plain_part(file) || !fetch(file)) {
+      throw lacks(file);
+    }
   }
 } catch (const Error& error) {
   throw Error(error.status(), fmt::format("cannot download the weights of {}: {}", model.name, error.what()));

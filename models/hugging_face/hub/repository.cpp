@@ -24,22 +24,30 @@ constexpr int most_attempts = 3;
 constexpr size_t sha256_digits = 64;
 
 fs::path hub_home() {
-  if (const auto home = environment_variable("HF_HOME")) return *home;
-  if (const auto ours = user_cache("models")) return ours->parent_path().parent_path() / "huggingface";
+  if (const auto home = environment_variable("HF_HOME")) {
+    return *home;
+  }
+  if (const auto ours = user_cache("models")) {
+    return ours->parent_path().parent_path() / "huggingface";
+  }
   throw bad_input("there is no home folder for Hugging Face's cache; set HF_HOME");
 }
 
 std::optional<std::string> hub_token() {
   std::string token = environment_variable("HF_TOKEN").value_or("");
   const fs::path file = environment_variable("HF_TOKEN_PATH").value_or(hub_home() / "token");
-  if (token.empty() && !is_absent(file)) token = read_text_file(file);
+  if (token.empty() && !is_absent(file)) {
+    token = read_text_file(file);
+  }
   token = split_at(token, "\r\n").front();
   return token.empty() ? std::nullopt : std::optional(token);
 }
 
 std::string with_replaced(std::string_view text, char old, std::string_view replacement) {
   std::string result;
-  for (const char letter : text) result += letter == old ? replacement : std::string_view(&letter, 1);
+  for (const char letter : text) {
+    result += letter == old ? replacement : std::string_view(&letter, 1);
+  }
   return result;
 }
 
@@ -75,7 +83,9 @@ auto with_retries(const Work& work) {
     try {
       return work(failures);
     } catch (const http::Unreachable&) {
-      if (++failures == most_attempts) throw;
+      if (++failures == most_attempts) {
+        throw;
+      }
     }
   }
 }
@@ -85,7 +95,9 @@ auto with_retries(const Work& work) {
 HubRepository::HubRepository(std::string name)
     : name_(std::move(name)),
       endpoint_(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")) {
-  while (endpoint_.ends_with('/')) endpoint_.pop_back();
+  while (endpoint_.ends_with('/')) {
+    endpoint_.pop_back();
+  }
   const auto cache = environment_variable("HF_HUB_CACHE");
   folder_ = fs::absolute(cache ? fs::path(*cache) : hub_home() / "hub") /
             ("models--" + with_replaced(name_, '/', "--"));
@@ -118,10 +130,14 @@ std::optional<HubRepository::FileInfo> HubRepository::look_up(const std::string&
     request.url =
         endpoint_.substr(0, endpoint_.find('/', endpoint_.find("//") + 2)) + response.header("location");
     response = with_retries(ask);
-    if (commit.empty()) commit = response.header("x-repo-commit");
+    if (commit.empty()) {
+      commit = response.header("x-repo-commit");
+    }
   }
   const std::string code = response.header("x-error-code");
-  if (response.status == 404 && code != "RepoNotFound") return std::nullopt;
+  if (response.status == 404 && code != "RepoNotFound") {
+    return std::nullopt;
+  }
   if (response.status == 401 || response.status == 403 || response.status == 404) {
     throw bad_input(
         "the Hub has no such model, or will not give it (status {}). If it is gated or private, accept its "
@@ -132,7 +148,9 @@ std::optional<HubRepository::FileInfo> HubRepository::look_up(const std::string&
     return response.header(response.header(first).empty() ? second : first);
   };
   std::string etag = either("x-linked-etag", "etag");
-  if (etag.starts_with("W/")) etag.erase(0, 2);
+  if (etag.starts_with("W/")) {
+    etag.erase(0, 2);
+  }
   std::erase(etag, '"');
   const std::optional<int64_t> bytes =
       parse_integer(either("x-linked-size", response.status == 200 ? "content-length" : ""));
@@ -146,7 +164,9 @@ std::optional<HubRepository::FileInfo> HubRepository::look_up(const std::string&
 }
 
 std::string HubRepository::commit_of(const std::string& revision) const {
-  if (const auto info = look_up(revision, "config.json")) return info->commit;
+  if (const auto info = look_up(revision, "config.json")) {
+    return info->commit;
+  }
   throw bad_input("the Hub has no such model with a config.json{}",
                   revision == "main" ? "" : " at that revision");
 }
@@ -160,14 +180,20 @@ std::optional<std::string> HubRepository::cached_commit_of(const std::string& re
 }
 
 void HubRepository::record(const std::string& revision, const std::string& commit) const {
-  if (cached_commit_of(revision) != commit) remember(folder_ / "refs" / revision, commit);
+  if (cached_commit_of(revision) != commit) {
+    remember(folder_ / "refs" / revision, commit);
+  }
 }
 
 bool HubRepository::fetch(const std::string& commit, const std::string& file) const {
   const fs::path link = snapshot(commit) / file;
   const fs::path missing = folder_ / ".no_exist" / commit / file;
-  if (!is_absent(link)) return true;
-  if (!is_absent(missing) || is_offline()) return false;
+  if (!is_absent(link)) {
+    return true;
+  }
+  if (!is_absent(missing) || is_offline()) {
+    return false;
+  }
   const std::optional<FileInfo> info = look_up(commit, file);
   if (!info) {
     remember(missing, "");
@@ -176,11 +202,15 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   const fs::path blob = folder_ / "blobs" / info->etag;
   const fs::path lock = folder_.parent_path() / ".locks" / folder_.filename() / (info->etag + ".lock");
   const auto claim = Claim::await(lock, {}, fmt::format("download {} of {}", file, name_));
-  if (is_absent(blob)) download(file, *info, blob);
+  if (is_absent(blob)) {
+    download(file, *info, blob);
+  }
   make_folder(link.parent_path());
   std::error_code error;
   fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
-  if (is_absent(link)) throw failure("cannot make the link {}: {}", link.string(), error.message());
+  if (is_absent(link)) {
+    throw failure("cannot make the link {}: {}", link.string(), error.message());
+  }
   return true;
 }
 
@@ -190,7 +220,9 @@ void HubRepository::download(const std::string& file, const FileInfo& info, cons
   ProgressBar progress(fmt::format("Downloading {} of {}", file, name_), info.bytes - partial.size(),
                        /*is_shown=*/true);
   with_retries([&](int& failures) {
-    if (partial.size() >= info.bytes) return;
+    if (partial.size() >= info.bytes) {
+      return;
+    }
     const http::Response response =
         http::get(request_for(info.commit, file), partial.size(), [&](std::string_view bytes) {
           if (partial.size() + std::ssize(bytes) > info.bytes) {
@@ -198,9 +230,13 @@ void HubRepository::download(const std::string& file, const FileInfo& info, cons
           }
           partial.write(bytes);
           progress.advance(std::ssize(bytes));
-          if (!bytes.empty()) failures = 0;
+          if (!bytes.empty()) {
+            failures = 0;
+          }
         });
-    if (partial.size() == info.bytes) return;
+    if (partial.size() == info.bytes) {
+      return;
+    }
     throw http::Unreachable(
         fmt::format("{} ended at byte {} (status {})", file, format_count(partial.size()), response.status));
   });

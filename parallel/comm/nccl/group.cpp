@@ -39,14 +39,20 @@ ncclDataType_t type_of(const Tensor& data) {
 }
 
 Tensor checked(const Tensor& data) {
-  if (!data.is_contiguous()) throw failure("a tensor to be transferred is not contiguous");
-  if (data.is_cpu()) throw failure("one exchange holds tensors on both the CPU and the GPU");
+  if (!data.is_contiguous()) {
+    throw failure("a tensor to be transferred is not contiguous");
+  }
+  if (data.is_cpu()) {
+    throw failure("one exchange holds tensors on both the CPU and the GPU");
+  }
   return data;
 }
 
 double timeout_seconds() {
   const std::string text = environment_variable("BRAID_NCCL_TIMEOUT").value_or("10m");
-  if (const auto seconds = parse_duration(text)) return *seconds;
+  if (const auto seconds = parse_duration(text)) {
+    return *seconds;
+  }
   throw bad_input(R"(BRAID_NCCL_TIMEOUT is "{}", but must be a time with its unit, such as 90s or 30m)",
                   text);
 }
@@ -65,7 +71,9 @@ class NcclGroup final : public Communicator {
   int size() const override { return host_->size(); }
 
   Work all_reduce(const Tensor& data) override {
-    if (data.is_cpu()) return host().all_reduce(data);
+    if (data.is_cpu()) {
+      return host().all_reduce(data);
+    }
     return start(task("finish an all-reduce"), {checked(data)},
                  [&](ncclComm_t communicator, cudaStream_t stream) {
                    return ncclAllReduce(data.data_ptr(), data.data_ptr(), data.numel(), type_of(data),
@@ -75,7 +83,9 @@ class NcclGroup final : public Communicator {
 
   // These two are in place exactly when the part lies at the rank's offset in the whole.
   Work reduce_scatter(const Tensor& data) override {
-    if (data.is_cpu()) return host().reduce_scatter(data);
+    if (data.is_cpu()) {
+      return host().reduce_scatter(data);
+    }
     const Tensor mine = own_part(data);
     return start(task("finish a reduce-scatter"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
       return ncclReduceScatter(data.data_ptr(), mine.data_ptr(), mine.numel(), type_of(data), ncclSum,
@@ -84,7 +94,9 @@ class NcclGroup final : public Communicator {
   }
 
   Work all_gather(const Tensor& data) override {
-    if (data.is_cpu()) return host().all_gather(data);
+    if (data.is_cpu()) {
+      return host().all_gather(data);
+    }
     const Tensor mine = own_part(data);
     return start(task("finish an all-gather"), {data}, [&](ncclComm_t communicator, cudaStream_t stream) {
       return ncclAllGather(mine.data_ptr(), data.data_ptr(), mine.numel(), type_of(data), communicator,
@@ -102,8 +114,12 @@ class NcclGroup final : public Communicator {
     NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
-        if (peer == rank()) throw failure("rank {} named itself as its peer", rank());
-        if (data.numel() == 0) continue;
+        if (peer == rank()) {
+          throw failure("rank {} named itself as its peer", rank());
+        }
+        if (data.numel() == 0) {
+          continue;
+        }
         buffers.push_back(checked(data));
         exchanging.ranks.push_back(members_.at(peer));
         posts.push_back(
@@ -121,7 +137,9 @@ class NcclGroup final : public Communicator {
     std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
     auto group = std::make_unique<NcclGroup>(host().subgroup(ranks), session_, members, timeout_seconds_);
     // An exchange involves only some of the ranks, and so could not connect them.
-    if (ranks.size() > 1) group->connect();
+    if (ranks.size() > 1) {
+      group->connect();
+    }
     return group;
   }
 
@@ -141,7 +159,9 @@ class NcclGroup final : public Communicator {
                                     cudaStream_t stream) {
     ncclResult_t result = ncclGroupStart();
     for (const auto& [outgoing, peer, data, count, type] : posts) {
-      if (result != ncclSuccess) break;
+      if (result != ncclSuccess) {
+        break;
+      }
       result = outgoing ? ncclSend(data, count, type, peer, communicator, stream)
                         : ncclRecv(data, count, type, peer, communicator, stream);
     }
@@ -160,7 +180,9 @@ class NcclGroup final : public Communicator {
 
   // The first rank makes the identifier by which the others find it.
   void connect() {
-    if (communicator_) return;
+    if (communicator_) {
+      return;
+    }
     ncclUniqueId id{};
     const std::string bytes = ask_first_rank(host(), [&] {
       session_->call(task("find a network interface"), [&] { return ncclGetUniqueId(&id); });
@@ -180,7 +202,9 @@ class NcclGroup final : public Communicator {
 
   template <class Calls>
   Work start(NcclTask task, std::vector<Tensor> buffers, const Calls& calls) {
-    if (buffers.empty() || buffers.front().numel() == 0) return {};
+    if (buffers.empty() || buffers.front().numel() == 0) {
+      return {};
+    }
     connect();
     const int64_t ticket = session_->start(std::move(task), std::move(buffers), [&](cudaStream_t stream) {
       return calls(communicator_.get(), stream);
@@ -200,7 +224,9 @@ class NcclGroup final : public Communicator {
 void check_known_sums(Communicator& group, at::Device device) {
   constexpr int period = 7;  // Keeps the sums of any number of ranks exact.
   int expected = 0;
-  for (int rank = 0; rank < group.size(); ++rank) expected += 1 + rank % period;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    expected += 1 + rank % period;
+  }
   bool is_right = true;
   for (const int64_t count : {int64_t{1}, 64 * kibibyte}) {
     const Tensor data = at::full({count}, 1 + group.rank() % period, at::device(device).dtype(at::kFloat));
@@ -208,7 +234,9 @@ void check_known_sums(Communicator& group, at::Device device) {
     is_right = data.cpu().eq(expected).all().item<bool>() && is_right;
   }
   together(group, [&] {
-    if (is_right) return;
+    if (is_right) {
+      return;
+    }
     throw failure(
         "NCCL gave a wrong sum in a test of the links between the GPUs. If they share a machine, its "
         "peer-to-peer "

@@ -36,10 +36,14 @@ int64_t NcclSession::start(NcclTask task, std::vector<at::Tensor> buffers,
 
 void NcclSession::wait(int64_t ticket) {
   throw_if_failed();
-  if (ticket <= awaited_) return;
+  if (ticket <= awaited_) {
+    return;
+  }
   unawaited_[ticket - awaited_ - 1].ended->hold_back(cuda::compute_stream());
   // The transfers may still be running, but the allocator gives freed memory only to later compute.
-  for (; awaited_ < ticket; ++awaited_) unawaited_.pop_front();
+  for (; awaited_ < ticket; ++awaited_) {
+    unawaited_.pop_front();
+  }
 }
 
 }  // namespace braid

@@ -27,7 +27,9 @@ std::exception_ptr error_for(ncclResult_t result, const char* action) {
   const std::string message =
       fmt::format("NCCL could not {}: {}{}. NCCL_DEBUG=INFO shows more", action, ncclGetErrorString(result),
                   detail.empty() ? "" : " (" + detail + ")");
-  if (result == ncclRemoteError) return std::make_exception_ptr(PeerFailure(message));
+  if (result == ncclRemoteError) {
+    return std::make_exception_ptr(PeerFailure(message));
+  }
   return std::make_exception_ptr(failure("{}", message));
 }
 
@@ -59,10 +61,16 @@ class NcclWatchdog::Shared {
       wake.wait_for(lock, poll_period, [this] { return stopping || (error && !communicators.empty()); });
       is_last = stopping;
       std::vector<ncclComm_t> doomed;
-      if (error) doomed.swap(communicators);
+      if (error) {
+        doomed.swap(communicators);
+      }
       lock.unlock();
-      if (!doomed.empty()) abort_all(doomed);
-      while (!is_last && retire_oldest()) continue;
+      if (!doomed.empty()) {
+        abort_all(doomed);
+      }
+      while (!is_last && retire_oldest()) {
+        continue;
+      }
     }
   }
 
@@ -74,10 +82,18 @@ class NcclWatchdog::Shared {
     while (!wake.wait_for(lock, poll_period, is_over)) {
       look_for_errors();
       const std::optional<std::string> complaint = count_period();
-      if (complaint && !error) error = std::make_exception_ptr(failure("{}", *complaint));
-      if (error) wake.notify_all();
-      if (!complaint) continue;
-      if (wake.wait_for(lock, 2 * patience, is_over)) return;
+      if (complaint && !error) {
+        error = std::make_exception_ptr(failure("{}", *complaint));
+      }
+      if (error) {
+        wake.notify_all();
+      }
+      if (!complaint) {
+        continue;
+      }
+      if (wake.wait_for(lock, 2 * patience, is_over)) {
+        return;
+      }
       tell_user(*complaint);
       std::_Exit(static_cast<int>(ExitStatus::failed));
     }
@@ -85,7 +101,9 @@ class NcclWatchdog::Shared {
 
   void fail(const std::exception_ptr& cause) {
     const std::scoped_lock lock(mutex);
-    if (!error) error = cause;
+    if (!error) {
+      error = cause;
+    }
     wake.notify_all();
   }
 
@@ -114,7 +132,9 @@ class NcclWatchdog::Shared {
     for (ncclComm_t communicator : communicators) {
       ncclResult_t state = ncclSuccess;
       const ncclResult_t asked = ncclCommGetAsyncError(communicator, &state);
-      if (asked != ncclSuccess) state = asked;
+      if (asked != ncclSuccess) {
+        state = asked;
+      }
       if (!error && state != ncclSuccess && state != ncclInProgress) {
         error = error_for(state, "finish a transfer");
       }
@@ -125,7 +145,9 @@ class NcclWatchdog::Shared {
   // comes first.
   std::optional<std::string> count_period() {
     for (Timed* oldest : {transfers.empty() ? nullptr : &transfers.front().first, call ? &*call : nullptr}) {
-      if (oldest != nullptr && oldest->expires_in_this_period()) return oldest->complaint();
+      if (oldest != nullptr && oldest->expires_in_this_period()) {
+        return oldest->complaint();
+      }
     }
     return std::nullopt;
   }
@@ -133,10 +155,14 @@ class NcclWatchdog::Shared {
   // The event is queried, and destroyed, outside the lock.
   bool retire_oldest() {
     std::unique_lock lock(mutex);
-    if (transfers.empty()) return false;
+    if (transfers.empty()) {
+      return false;
+    }
     const std::shared_ptr<const cuda::Event> ended = transfers.front().second;
     lock.unlock();
-    if (!ended->is_reached()) return false;
+    if (!ended->is_reached()) {
+      return false;
+    }
     const std::scoped_lock again(mutex);
     transfers.pop_front();
     return true;
@@ -147,7 +173,9 @@ class NcclWatchdog::Shared {
     const std::unique_lock between_calls(calling, patience);
     // One at a time, the first abort would wait for a kernel that only the second can end.
     ncclGroupStart();
-    for (ncclComm_t communicator : doomed) ncclCommAbort(communicator);
+    for (ncclComm_t communicator : doomed) {
+      ncclCommAbort(communicator);
+    }
     ncclGroupEnd();
   }
 };
@@ -182,11 +210,15 @@ void NcclWatchdog::watch(ncclComm_t communicator) {
 void NcclWatchdog::destroy(ncclComm_t communicator, const NcclTask& task) {
   {
     const std::scoped_lock lock(shared_->mutex);
-    if (shared_->error) return;
+    if (shared_->error) {
+      return;
+    }
     std::erase(shared_->communicators, communicator);
   }
   const ncclResult_t result = shared_->timed(task, [&] { return ncclCommDestroy(communicator); });
-  if (result != ncclSuccess) shared_->fail(error_for(result, task.action));
+  if (result != ncclSuccess) {
+    shared_->fail(error_for(result, task.action));
+  }
 }
 
 void NcclWatchdog::call(const NcclTask& task, c10::function_ref<ncclResult_t()> calls) {
@@ -194,7 +226,9 @@ void NcclWatchdog::call(const NcclTask& task, c10::function_ref<ncclResult_t()> 
   const std::unique_lock calling(shared_->calling, std::try_to_lock);
   throw_if_failed();
   const ncclResult_t result = shared_->timed(task, calls);
-  if (result != ncclSuccess) shared_->fail(error_for(result, task.action));
+  if (result != ncclSuccess) {
+    shared_->fail(error_for(result, task.action));
+  }
   throw_if_failed();
 }
 
@@ -207,7 +241,9 @@ void NcclWatchdog::fail(const Error& error) { shared_->fail(std::make_exception_
 
 void NcclWatchdog::throw_if_failed() const {
   const std::scoped_lock lock(shared_->mutex);
-  if (!shared_->error) return;
+  if (!shared_->error) {
+    return;
+  }
   shared_->is_noticed = true;
   shared_->wake.notify_all();
   std::rethrow_exception(shared_->error);

@@ -15,18 +15,24 @@ namespace {
 using at::Tensor;
 
 AttentionConfig filled_in(AttentionConfig config, bool has_memory) {
-  if (config.kv_heads == 0) config.kv_heads = config.heads;
+  if (config.kv_heads == 0) {
+    config.kv_heads = config.heads;
+  }
   if (config.heads < 1 || config.heads % config.kv_heads != 0) {
     throw bad_input("attention has {} heads, which {} key/value heads do not divide", config.heads,
                     config.kv_heads);
   }
-  if (config.head_size == 0) config.head_size = config.hidden / config.heads;
+  if (config.head_size == 0) {
+    config.head_size = config.hidden / config.heads;
+  }
   if (config.rotary && config.head_size % 2 != 0) {
     throw bad_input(
         "model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
         config.head_size);
   }
-  if (!has_memory) return config;
+  if (!has_memory) {
+    return config;
+  }
   config.causal = false;
   config.rotary.reset();
   config.bias.reset();
@@ -101,21 +107,31 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   }
   const Kernels* kernels = context.kernels;
   if (CostTracer* trace = context.trace) {
-    if (qkv.dim() != 3) throw bad_input("{} needs a sequence of rows for each sample", site);
-    if (config.dropout > 0) trace->use_once(site);
+    if (qkv.dim() != 3) {
+      throw bad_input("{} needs a sequence of rows for each sample", site);
+    }
+    if (config.dropout > 0) {
+      trace->use_once(site);
+    }
     return trace->note(cost_of(qkv, options, *kernels));
   }
 
-  if (options.key_counts.defined()) options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
+  if (options.key_counts.defined()) {
+    options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
+  }
   const Tensor input = operand(qkv);
   const Tensor table =
       config.rotary ? rotary_table(input, *config.rotary, config.head_size, context) : Tensor();
-  if (table.defined()) kernels->rotate(input, table[0], table[1], options);
+  if (table.defined()) {
+    kernels->rotate(input, table[0], table[1], options);
+  }
   const Attention attention = kernels->attention(input, options);
   return with_backward({qkv, memory, bias}, attention.output,
                        [=, backward = attention.backward](const Tensor& dy) {
                          const AttentionGradients gradients = backward(dy);
-                         if (table.defined()) kernels->rotate(gradients.qkv, table[0], table[2], options);
+                         if (table.defined()) {
+                           kernels->rotate(gradients.qkv, table[0], table[2], options);
+                         }
                          return std::vector{gradients.qkv, gradients.memory, gradients.bias};
                        });
 }

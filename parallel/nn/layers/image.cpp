@@ -57,8 +57,12 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
         .flops =
             2 * static_cast<double>(element_count(made)) * static_cast<double>(filters[1] * size_ * size_),
         .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
-    if (sums_output) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(made)};
-    if (keeps_share) operation.backward_collective = operation.forward_collective;
+    if (sums_output) {
+      operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(made)};
+    }
+    if (keeps_share) {
+      operation.backward_collective = operation.forward_collective;
+    }
     if (sums_gradient) {
       operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
     }
@@ -67,7 +71,9 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
 
   const Tensor input = operand(x);
   const Tensor y = context.kernels->convolve(input, context.parameters->weight(weight_), stride_);
-  if (sums_output) sum_over_tensor_group(y, context).wait();
+  if (sums_output) {
+    sum_over_tensor_group(y, context).wait();
+  }
 
   const bool needs_dx = x.requires_grad() || sums_gradient;
   return with_backward({x},
@@ -100,7 +106,9 @@ Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
 }
 
 Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
-  if (context.trace == nullptr && context.training) return normalise(x, /*rectifies=*/true, context);
+  if (context.trace == nullptr && context.training) {
+    return normalise(x, /*rectifies=*/true, context);
+  }
   return activate(Activation::relu, (*this)(x, context), context);
 }
 
@@ -144,7 +152,9 @@ Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& cont
 }
 
 Tensor max_pool(const Tensor& x, const Context& context) {
-  if (context.trace == nullptr) return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
+  if (context.trace == nullptr) {
+    return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
+  }
   const Shape shape{x.size(0), x.size(1), ceil_div(x.size(2), 2), ceil_div(x.size(3), 2)};
   return context.trace->note({.inputs = {x},
                               .output = shape,
@@ -153,7 +163,9 @@ Tensor max_pool(const Tensor& x, const Context& context) {
 }
 
 Tensor mean_pool(const Tensor& x, const Context& context) {
-  if (context.trace == nullptr) return x.mean({2, 3});
+  if (context.trace == nullptr) {
+    return x.mean({2, 3});
+  }
   return context.trace->note({.inputs = {x}, .output = {x.size(0), x.size(1)}});
 }
 

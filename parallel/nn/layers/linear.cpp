@@ -22,12 +22,16 @@ ColumnLinear::ColumnLinear(const Scope& scope, int64_t inputs, const std::vector
       const ParameterRef part = (scope / output)
                                     .parameter(name, batched(features.size(), rest),
                                                {.deviation = gain * deviation}, features.split_along(0));
-      if (!stacked) stacked.first = part.first;
+      if (!stacked) {
+        stacked.first = part.first;
+      }
     }
     return stacked;
   };
   weight_ = declare("weight", {inputs}, options.deviation);
-  if (options.bias) bias_ = declare("bias", {}, 0);
+  if (options.bias) {
+    bias_ = declare("bias", {}, 0);
+  }
 }
 
 Tensor ColumnLinear::operator()(const Tensor& x, const Context& context) const {

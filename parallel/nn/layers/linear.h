@@ -21,7 +21,9 @@ struct Features {
 
 /// Single features, which ranks take eight at a time where there are many, as a GPU's products want.
 inline Features aligned_features(int64_t count, const std::string& unit) {
-  if (count < 512) return {.count = count, .unit = unit};
+  if (count < 512) {
+    return {.count = count, .unit = unit};
+  }
   return {.count = count, .unit = unit + " block", .alignment = 8};
 }
 

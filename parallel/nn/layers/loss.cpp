@@ -30,22 +30,30 @@ Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& cla
   const int64_t bytes =
       2 * targets.numel() * classes.share.parts * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
   Operation operation{.saved_bytes = trace.bytes(logits.sizes().vec()), .scratch_bytes = 4 * bytes};
-  if (classes.share.parts > 1) operation.forward_collective = {CollectiveKind::all_gather, bytes};
+  if (classes.share.parts > 1) {
+    operation.forward_collective = {CollectiveKind::all_gather, bytes};
+  }
   return trace.note(operation);
 }
 
 // Backward overwrites `logits` with their gradient.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes& classes,
                      const Context& context) {
-  if (CostTracer* trace = context.trace) return note_loss(logits, targets, classes, *trace);
-  if (context.logits != nullptr) *context.logits = logits;
+  if (CostTracer* trace = context.trace) {
+    return note_loss(logits, targets, classes, *trace);
+  }
+  if (context.logits != nullptr) {
+    *context.logits = logits;
+  }
 
   const Share share = classes.share;
   const Tensor rows = untracked(logits).flatten(0, -2);
   const Tensor columns = targets.flatten().sub(classes.first);
   const Tensor terms = at::zeros({share.parts, 2, targets.numel()}, rows.options().dtype(wide_type(rows)));
   terms[share.index].copy_(context.kernels->loss_terms(rows, columns));
-  if (share.parts > 1 && context.tensor_group != nullptr) context.tensor_group->all_gather(terms).wait();
+  if (share.parts > 1 && context.tensor_group != nullptr) {
+    context.tensor_group->all_gather(terms).wait();
+  }
   const Tensor log_sums = terms.select(1, 0).logsumexp(0);
   const Tensor is_ignored = targets.flatten().lt(0);
   const Tensor loss = log_sums.sub(terms.select(1, 1).sum(0)).masked_fill_(is_ignored, 0).sum(at::kDouble);
@@ -164,7 +172,9 @@ Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor&
   const bool is_parted =
       context.selective_recompute && context.logits == nullptr && part_count(targets.numel()) > 1;
   const Tensor loss = (is_parted ? loss_in_parts : final_loss)(output, x, targets, vocab, context);
-  if (context.trace != nullptr) context.trace->require_as_loss(loss);
+  if (context.trace != nullptr) {
+    context.trace->require_as_loss(loss);
+  }
   return {{loss_value, loss}};
 }
 

@@ -57,7 +57,9 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
 }
 
 NormedStream Norm::branch_from(const Tensor& x, const Context& context) const {
-  if (context.trace != nullptr) return {(*this)(x, context), x};
+  if (context.trace != nullptr) {
+    return {(*this)(x, context), x};
+  }
   const Tensor input = operand(x);
   const Kept make = [=, *this] { return normed(input, context); };
   const std::vector<Tensor> outputs = with_general_backward(
@@ -97,7 +99,9 @@ Tensor Norm::normed(const Tensor& x, const Context& context) const {
 Tensor Norm::backward(const Tensor& x, const std::vector<Tensor>& gradients, const Context& context) const {
   const Tensor dy = operand(gradients[0]);
   Tensor dstream = operand(gradients[1]);
-  if (!dy.defined()) return dstream;
+  if (!dy.defined()) {
+    return dstream;
+  }
   const Tensor weight = context.parameters->weight(weight_);
   const Tensor dweight = context.parameters->gradient(weight_);
   const Tensor dbias = context.parameters->gradient(bias_);
@@ -110,7 +114,9 @@ Tensor Norm::backward(const Tensor& x, const std::vector<Tensor>& gradients, con
       context.kernels->norm_backward(dy, x, weight, sums[0], bias_ ? sums[1] : Tensor(), dstream, options_);
   sum_over_tensor_group(sums, context).wait();
   dweight.add_(sums[0]);
-  if (bias_) dbias.add_(sums[1]);
+  if (bias_) {
+    dbias.add_(sums[1]);
+  }
   return dx;
 }
 
@@ -120,14 +126,18 @@ Tensor Dropout::operator()(const Tensor& x, const Context& context) const {
 
 Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& context) const {
   if (CostTracer* trace = context.trace) {
-    if (rate_ > 0) trace->use_once(site_);
+    if (rate_ > 0) {
+      trace->use_once(site_);
+    }
     if (rate_ < 0 || rate_ >= 1) {
       throw bad_input("{} has a rate of {}, which must be at least 0 and below 1", site_, rate_);
     }
     if (residual.defined() && residual.sizes() != x.sizes()) {
       throw bad_input("{} was given two shapes to add", site_);
     }
-    if (residual.defined()) trace->check_type(residual);
+    if (residual.defined()) {
+      trace->check_type(residual);
+    }
     return trace->note({.inputs = {x}, .output = x.sizes().vec()});
   }
   // An image, or any other sample that is not a sequence of rows, is masked as one long row.
@@ -157,7 +167,9 @@ DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
 Tensor activate(Activation activation, const Tensor& x, const Context& context) {
   if (CostTracer* trace = context.trace) {
     Shape shape = x.sizes().vec();
-    if (is_gated(activation)) shape.back() /= 2;
+    if (is_gated(activation)) {
+      shape.back() /= 2;
+    }
     const bool is_relu = activation == Activation::relu;
     return trace->note(
         {.inputs = {x},
@@ -168,12 +180,16 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
          .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0,
          .can_be_remade = context.selective_recompute && !is_relu && activation != Activation::geglu});
   }
-  if (activation == Activation::relu) return x.relu();
+  if (activation == Activation::relu) {
+    return x.relu();
+  }
   if (activation == Activation::geglu) {
     const std::vector<Tensor> halves = x.chunk(2, -1);
     return at::gelu(halves[0], "tanh").mul(halves[1]);
   }
-  if (activation == Activation::gelu_new) return gelu_new(x, {}, context);
+  if (activation == Activation::gelu_new) {
+    return gelu_new(x, {}, context);
+  }
   const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
   const bool is_gelu = activation == Activation::gelu;

@@ -25,13 +25,17 @@ struct RunningProjection : Projection {
 
   Shape whole_shape(const Tensor& x, int64_t features) const {
     Shape shape = x.sizes().vec();
-    if (takes_part()) shape[1] = context.divided_positions;
+    if (takes_part()) {
+      shape[1] = context.divided_positions;
+    }
     shape.back() = features;
     return shape;
   }
 
   Arriving summed(const Tensor& partial) const {
-    if (context.divided_positions > 0) return sum_positions(partial, context);
+    if (context.divided_positions > 0) {
+      return sum_positions(partial, context);
+    }
     return [partial, transfer = sum_over_tensor_group(partial, context)] {
       transfer.wait();
       return partial;
@@ -56,15 +60,21 @@ struct RunningProjection : Projection {
         .flops = 2.0 * static_cast<double>(element_count(input) * weights.front()),
         .scratch_bytes = context.kernels->linear_scratch_bytes(x, row_stride(weights.front())),
         .postponed_bytes = trace.bytes(input) + trace.bytes(output)};
-    if (split == ProjectionSplit::none) return operation;
+    if (split == ProjectionSplit::none) {
+      return operation;
+    }
     const Shape& shared = split == ProjectionSplit::row ? output : input;
     auto& sum = split == ProjectionSplit::row ? operation.forward_collective : operation.backward_collective;
     sum = {CollectiveKind::all_reduce, trace.bytes(shared)};
-    if (context.divided_positions == 0) return operation;
+    if (context.divided_positions == 0) {
+      return operation;
+    }
     const int64_t bytes = context.tensor.parts * trace.bytes(part_of(shared, context.tensor));
     sum = {CollectiveKind::reduce_scatter, bytes};
     operation.backward_gather = {CollectiveKind::all_gather, bytes};
-    if (takes_part()) operation.forward_collective = operation.backward_gather;
+    if (takes_part()) {
+      operation.forward_collective = operation.backward_gather;
+    }
     operation.unstreamed_bytes = (takes_part() ? 5 : 3) * bytes;
     return operation;
   }
@@ -73,7 +83,9 @@ struct RunningProjection : Projection {
     const Tensor input = takes_part() ? gather_positions(operand(x), context)() : operand(x);
     const Tensor weights = context.parameters->weight(weight);
     Tensor y = at::empty(whole_shape(x, row_stride(weights.size(0))), input.options());
-    if (y.size(-1) > weights.size(0)) y = y.narrow(-1, 0, weights.size(0));
+    if (y.size(-1) > weights.size(0)) {
+      y = y.narrow(-1, 0, weights.size(0));
+    }
     // The ranks' results are summed under a row split, so only one of them adds the bias.
     const bool adds_bias = split != ProjectionSplit::row || context.tensor.index == 0;
     context.kernels->matmul(rows_of(y), rows_of(input), weights.t(),
@@ -104,7 +116,9 @@ struct RunningProjection : Projection {
 
 Tensor project(const Tensor& x, const Projection& projection, const Context& context) {
   const RunningProjection running{projection, context};
-  if (CostTracer* trace = context.trace) return trace->note(running.cost(x));
+  if (CostTracer* trace = context.trace) {
+    return trace->note(running.cost(x));
+  }
   const auto backward = [running, input = keep(x)](const std::vector<Tensor>& gradients) {
     const Tensor& dy = gradients.front();
     return std::vector{running.backward(input(), running.gives_logits ? dy : dy.contiguous())};

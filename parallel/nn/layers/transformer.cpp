@@ -9,7 +9,9 @@ Features mlp_features(const TransformerConfig& config) { return aligned_features
 
 std::vector<ColumnLinear::Output> mlp_inputs(const TransformerConfig& config) {
   const Features features = mlp_features(config);
-  if (is_gated(config.activation)) return {{"gate", features}, {"up", features}};
+  if (is_gated(config.activation)) {
+    return {{"gate", features}, {"up", features}};
+  }
   return {{"up", features}};
 }
 
@@ -29,11 +31,15 @@ TransformerLayer::TransformerLayer(const Scope& scope, const TransformerConfig& 
       up_(scope / "mlp", config.attention.hidden, mlp_inputs(config), config.up),
       mlp_dropout_(scope / "mlp" / "dropout", config.mlp_dropout, mlp_features(config)),
       down_(scope / "mlp" / "down", mlp_features(config), config.attention.hidden, config.down) {
-  if (config.reads_memory) cross_ = {{scope, "cross", config}, {scope / "cross", config.attention}};
+  if (config.reads_memory) {
+    cross_ = {{scope, "cross", config}, {scope / "cross", config.attention}};
+  }
 }
 
 std::vector<std::string> TransformerLayer::inputs() const {
-  if (cross_) return {stream_value, "memory"};
+  if (cross_) {
+    return {stream_value, "memory"};
+  }
   return {stream_value};
 }
 

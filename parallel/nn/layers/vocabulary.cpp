@@ -24,7 +24,9 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
     const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
     Operation operation{
         .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
-    if (is_split) operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
+    if (is_split) {
+      operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
+    }
     return trace->note(operation);
   }
 
@@ -34,13 +36,19 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   const Tensor rows = shifted.clamp(0, mine.size() - 1);
   const Tensor elsewhere = rows.ne(shifted).unsqueeze(1);
   const Tensor y = context.parameters->weight(weight_).index_select(0, rows);
-  if (is_split) sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
+  if (is_split) {
+    sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
+  }
 
   const bool has_frozen = mine.contains(options_.frozen_row);
-  if (has_frozen) elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
+  if (has_frozen) {
+    elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
+  }
   return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
     Tensor terms = wide(dy.flatten(0, -2));
-    if (is_split || has_frozen) terms = terms.masked_fill(elsewhere, 0);
+    if (is_split || has_frozen) {
+      terms = terms.masked_fill(elsewhere, 0);
+    }
     const Tensor gradient = context.parameters->gradient(weight_);
     // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a whole table would drift
     // apart.

@@ -21,7 +21,9 @@ class DeepSpeedCases : public testing::Test {
  protected:
   void SetUp() override {
     const auto data = environment_variable("BRAID_TEST_DATA");
-    if (!data) GTEST_SKIP() << "needs scripts/test --data DIR, with deepspeed/ in DIR";
+    if (!data) {
+      GTEST_SKIP() << "needs scripts/test --data DIR, with deepspeed/ in DIR";
+    }
     folder_ = std::filesystem::path(*data) / "deepspeed";
   }
 
@@ -78,13 +80,17 @@ TEST_F(DeepSpeedCases, Elasticity) {
     const bool is_about_ranks = expected.value("error", "") == "ElasticityIncompatibleWorldSize" ||
                                 each["name"] == "cifar100_v02_no_world";
     ASSERT_EQ(job.has_value(), !expected.contains("error") || is_about_ranks);
-    if (!job || is_about_ranks || each.contains("quirks")) continue;
+    if (!job || is_about_ranks || each.contains("quirks")) {
+      continue;
+    }
     EXPECT_EQ(job->train.batch, expected["final_batch_size"]);
     const std::string counts =
         fmt::format(" on {}", fmt::join(expected["valid_gpus"].get<std::vector<int>>(), ", "));
     EXPECT_TRUE(
         std::ranges::any_of(job->notes, [&](const std::string& note) { return note.ends_with(counts); }));
-    if (ranks == 0) continue;
+    if (ranks == 0) {
+      continue;
+    }
     const Plan plan{.data = ranks, .micro_batch = job->parallel.micro_batch.value_or(0)};
     EXPECT_EQ(plan.micro_batch, expected["micro_batch_size"]);
     EXPECT_EQ(plan.micro_batch_count(job->train.batch), expected["gradient_accumulation_steps"]);
@@ -123,7 +129,9 @@ TEST_F(DeepSpeedCases, Hostfiles) {
       {{"a slots=4\nb slots=2\n", "a:7"}, Cases::array()}};
   for (const Cases& each : cases("launcher_and_config", "hostfile")) {
     const HostFilter filter{each["include"], each["exclude"]};
-    if (!filter.include.empty() && !filter.exclude.empty()) continue;  // The command line refuses that.
+    if (!filter.include.empty() && !filter.exclude.empty()) {
+      continue;  // The command line refuses that.
+    }
     Cases found = Cases::array();
     try {
       for (Host host : filter.apply(parse_hostfile(each["hostfile"], "hosts"))) {
@@ -138,7 +146,9 @@ TEST_F(DeepSpeedCases, Hostfiles) {
     }
     Cases expected = Cases::array();
     for (const Cases& host : each["expect"].value("hosts", Cases::array())) {
-      if (!host[1].empty()) expected.push_back(host);
+      if (!host[1].empty()) {
+        expected.push_back(host);
+      }
     }
     const auto special = otherwise.find({each["hostfile"], filter.include});
     EXPECT_EQ(found, special != otherwise.end() ? special->second : expected) << each;
@@ -157,7 +167,9 @@ TEST_F(DeepSpeedCases, Syntax) {
     for (const auto& entry : parse_hjson(each["text"], "ds.json")) {
       std::visit(
           [&]<class Value>(const Value& value) {
-            if constexpr (!std::is_empty_v<Value>) found[entry.first] = value;
+            if constexpr (!std::is_empty_v<Value>) {
+              found[entry.first] = value;
+            }
           },
           entry.second.value);
     }

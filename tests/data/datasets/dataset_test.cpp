@@ -143,7 +143,9 @@ TEST_F(Data, MaskingHidesItsShareAndKeepsTheRest) {
 TEST_F(Data, SpansAndTheirSourceTogetherMakeTheText) {
   job_.model = {.family = "t5", .heads = 1, .vocab = 300, .sequence = 64};
   std::string text(100, ' ');
-  for (size_t at = 0; at < text.size(); ++at) text[at] = static_cast<char>(28 + at);
+  for (size_t at = 0; at < text.size(); ++at) {
+    text[at] = static_cast<char>(28 + at);
+  }
   const Opened data = open(DataFormat::text, text);
   std::set<std::vector<int64_t>> sources;
   for (int seed = 0; seed < 20; ++seed) {
@@ -198,7 +200,9 @@ TEST_F(Data, PicturesAreShiftedAndMirroredByTheirKeyInTrainingAlone) {
     return set.load(0, RandomKey(seed)).at("images")[0].argmax().item<int64_t>();
   };
   std::set<int64_t> places;
-  for (int seed = 0; seed < 2000; ++seed) places.insert(brightest(*data.train, seed));
+  for (int seed = 0; seed < 2000; ++seed) {
+    places.insert(brightest(*data.train, seed));
+  }
   EXPECT_EQ(places.size(), 2 * 9 * 9);
   EXPECT_EQ(*places.begin(), 6 * 32 + 1);
   EXPECT_EQ(*places.rbegin(), 14 * 32 + 30);
@@ -225,7 +229,9 @@ TEST(Order, AMixWithoutWeightsHasEachSampleOnceInEachEpoch) {
   for (int epoch = 0; epoch < 3; ++epoch) {
     std::set<std::pair<const Dataset*, int64_t>> seen;
     for (const int64_t count : {500, 507}) {
-      for (const Draw& draw : mix.draw(cursors, count, true, 1)) seen.emplace(draw.data, draw.index);
+      for (const Draw& draw : mix.draw(cursors, count, true, 1)) {
+        seen.emplace(draw.data, draw.index);
+      }
       EXPECT_EQ(cursors[1] % 10, 0);
     }
     EXPECT_EQ(seen.size(), 1007);

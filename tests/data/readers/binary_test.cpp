@@ -43,7 +43,9 @@ TEST_F(Files, WhatIsNoFileIsRefused) {
 }
 
 TEST_F(Files, ShardsKeepNoDescriptors) {
-  for (int shard = 1000; shard < 2200; ++shard) write("shard" + std::to_string(shard), "ab");
+  for (int shard = 1000; shard < 2200; ++shard) {
+    write("shard" + std::to_string(shard), "ab");
+  }
   const size_t before = names_in("/proc/self/fd").size();
   const Corpus corpus = open("shard*");
   EXPECT_EQ(names_in("/proc/self/fd").size(), before);
@@ -151,8 +153,12 @@ class Megatron : public CorpusTest {
   /// For sequences of one token each.
   static std::string index(char type_code, int64_t id_bytes, int64_t count) {
     std::string text = "MMIDIDX\0\0"s + bytes_of<int64_t>({1}) + type_code + bytes_of<int64_t>({count, 2});
-    for (int64_t sequence = 0; sequence < count; ++sequence) text += bytes_of<int32_t>({1});
-    for (int64_t sequence = 0; sequence < count; ++sequence) text += bytes_of({sequence * id_bytes});
+    for (int64_t sequence = 0; sequence < count; ++sequence) {
+      text += bytes_of<int32_t>({1});
+    }
+    for (int64_t sequence = 0; sequence < count; ++sequence) {
+      text += bytes_of({sequence * id_bytes});
+    }
     return text + bytes_of<int64_t>({0, count});
   }
 

@@ -69,7 +69,9 @@ TEST_F(Cache, ADamagedEntryIsMadeAgain) {
   const fs::path path = only_file();
   const std::string sound = read_bytes(path);
   std::vector<std::string> damaged = {"", sound.substr(0, sound.size() - 1), sound + "x"};
-  for (size_t at = 0; at < sound.size(); at += 8) damaged.emplace_back(sound)[at] ^= 1;
+  for (size_t at = 0; at < sound.size(); at += 8) {
+    damaged.emplace_back(sound)[at] ^= 1;
+  }
   for (const std::string& content : damaged) {
     write(path, content);
     const Corpus corpus = open("data");
@@ -84,7 +86,9 @@ TEST_F(Cache, AKillLeavesNoEntryAndItsTemporaryGoes) {
   write_long_file();
   const auto die_midway = [&] {
     fake_->on_encode = [](std::string_view text) {
-      if (text == "last") std::raise(SIGKILL);
+      if (text == "last") {
+        std::raise(SIGKILL);
+      }
     };
     open("data");
   };
@@ -124,11 +128,17 @@ TEST_F(Cache, AnInputThatChangesMeanwhileIsRefused) {
 TEST_F(Cache, OneOpenerWorksWhileTheOthersWaitAndMarkProgress) {
   // The work is held up until the others have marked more progress than they can without waiting.
   fake_->on_encode = [](std::string_view) {
-    for (const int64_t marks = vitals().marks; vitals().marks < marks + 100;) std::this_thread::yield();
+    for (const int64_t marks = vitals().marks; vitals().marks < marks + 100;) {
+      std::this_thread::yield();
+    }
   };
   std::vector<std::future<Corpus>> openers(6);
-  for (auto& opener : openers) opener = std::async(std::launch::async, [&] { return open("data"); });
-  for (auto& opener : openers) EXPECT_EQ(text_of(opener.get()), "<abc$");
+  for (auto& opener : openers) {
+    opener = std::async(std::launch::async, [&] { return open("data"); });
+  }
+  for (auto& opener : openers) {
+    EXPECT_EQ(text_of(opener.get()), "<abc$");
+  }
   EXPECT_EQ(fake_->calls, 1);
   EXPECT_EQ(only_file().extension(), ".tokens");
 }

@@ -10,7 +10,9 @@ std::vector<Token> FakeTokenizer::encode(std::string_view text) const {
   ++calls;
   on_encode(text);
   std::vector<Token> tokens(text.size());
-  for (size_t at = 0; at < text.size(); ++at) tokens[at] = first_id + static_cast<uint8_t>(text[at]);
+  for (size_t at = 0; at < text.size(); ++at) {
+    tokens[at] = first_id + static_cast<uint8_t>(text[at]);
+  }
   return tokens;
 }
 
@@ -31,7 +33,9 @@ fs::path CorpusTest::write(const std::string& name, std::string_view content) co
 testing::AssertionResult CorpusTest::refuses(std::string_view content,
                                              std::initializer_list<std::string> words) const {
   return fails(words, [&] {
-    if (const Corpus corpus = open_with(content); corpus.tokens) ids_of(corpus);
+    if (const Corpus corpus = open_with(content); corpus.tokens) {
+      ids_of(corpus);
+    }
   });
 }
 
@@ -46,7 +50,9 @@ testing::AssertionResult fails(std::initializer_list<std::string> words, const s
         return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
       }
     }
-    if (error.status() != status) return testing::AssertionFailure() << "wrong status for: " << message;
+    if (error.status() != status) {
+      return testing::AssertionFailure() << "wrong status for: " << message;
+    }
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure() << "nothing was thrown";
@@ -70,17 +76,23 @@ Texts examples_of(const Corpus& corpus) {
     std::string& text = texts.emplace_back();
     bool is_open = false;
     for (size_t at = 0; at < example.tokens.size(); ++at) {
-      if (is_open != (example.is_answer[at] != 0)) text += (is_open = !is_open) ? '[' : ']';
+      if (is_open != (example.is_answer[at] != 0)) {
+        text += (is_open = !is_open) ? '[' : ']';
+      }
       text += static_cast<char>(example.tokens[at]);
     }
-    if (is_open) text += ']';
+    if (is_open) {
+      text += ']';
+    }
   }
   return texts;
 }
 
 std::string repeated(std::string_view text, int times) {
   std::string all;
-  for (int time = 0; time < times; ++time) all += text;
+  for (int time = 0; time < times; ++time) {
+    all += text;
+  }
   return all;
 }
 

@@ -15,7 +15,9 @@ inline std::filesystem::path fuzzed_file(const char* name, std::string_view cont
     std::string path = std::filesystem::temp_directory_path() / "braid-fuzz-XXXXXX";
 
     Folder() {
-      if (::mkdtemp(path.data()) == nullptr) std::abort();
+      if (::mkdtemp(path.data()) == nullptr) {
+        std::abort();
+      }
     }
     ~Folder() { remove_tree(path); }
   } folder;
@@ -31,14 +33,18 @@ void allow_bad_input(const Work& work) {
   try {
     work();
   } catch (const Error& error) {
-    if (error.status() != ExitStatus::bad_input) throw;
+    if (error.status() != ExitStatus::bad_input) {
+      throw;
+    }
   }
 }
 
 inline void read_all(const TokenSource& source, int64_t vocab) {
   std::vector<int64_t> ids(source.size());
   source.read(0, ids);
-  if (std::ranges::any_of(ids, [&](int64_t id) { return id < 0 || id >= vocab; })) std::abort();
+  if (std::ranges::any_of(ids, [&](int64_t id) { return id < 0 || id >= vocab; })) {
+    std::abort();
+  }
 }
 
 }  // namespace braid

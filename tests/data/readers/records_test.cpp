@@ -179,7 +179,9 @@ TEST_F(Jsonl, RandomRecordsOfAnArraySurviveEveryBlockBoundary) {
   std::string array = "[";
   for (int record = 0; record < 400; ++record) {
     std::string text;
-    for (auto count = random() % 12; count > 0; --count) text += pieces[random() % pieces.size()];
+    for (auto count = random() % 12; count > 0; --count) {
+      text += pieces[random() % pieces.size()];
+    }
     lines += document(text);
     array += (record > 0 ? "," : "") + document(text) + std::string(random() % 3, ' ');
   }

@@ -37,7 +37,9 @@ TEST_F(Text, TheFirstInvalidByteIsNamedByLineAndColumn) {
 TEST_F(Text, NoPieceGrowsWithTheFile) {
   std::atomic<bool> saw_long_piece = false;
   fake_->on_encode = [&](std::string_view text) {
-    if (text.size() > 300'000) saw_long_piece = true;
+    if (text.size() > 300'000) {
+      saw_long_piece = true;
+    }
   };
   EXPECT_EQ(open_with(repeated("語", 400'000)).tokens->size(), 1'200'000);
   EXPECT_FALSE(saw_long_piece);

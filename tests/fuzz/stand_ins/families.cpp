@@ -19,12 +19,16 @@ const Family& family_named(std::string_view name) {
       {"t5", Task::source_to_target, {"max_distance", "target_sequence"}},
       {"wideresnet", Task::images}};
   const auto found = std::ranges::find(all, name, &Family::name);
-  if (found == all.end()) throw bad_input("there is no such family");
+  if (found == all.end()) {
+    throw bad_input("there is no such family");
+  }
   return *found;
 }
 
 ModelConfig completed(ModelConfig config) {
-  if (config.kv_heads == 0) config.kv_heads = config.heads;
+  if (config.kv_heads == 0) {
+    config.kv_heads = config.heads;
+  }
   return config;
 }
 

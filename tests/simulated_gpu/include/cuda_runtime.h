@@ -38,7 +38,9 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
   const auto pointer_in = []<class T>(const T& argument) -> const void* {
-    if constexpr (std::is_pointer_v<T>) return argument;
+    if constexpr (std::is_pointer_v<T>) {
+      return argument;
+    }
     return nullptr;
   };
   return run_grid(*config, {pointer_in(arguments)...}, [&] { kernel(arguments...); });
