@@ -38,7 +38,7 @@ class Executor {
     std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
     std::map<int, Values> kept_inputs;   // By block.
     std::map<int, BlockGraph> graphs;
-    std::map<int, DeferredWeightGradients::Work> deferred;
+    std::map<int, DeferredWeightGradients::Tasks> deferred;
     at::Tensor loss;
   };
 

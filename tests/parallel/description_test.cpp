@@ -117,7 +117,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
     if (until == Until::backward) {
       pass();
     } else {
-      const DeferredWeightGradients::Work work = deferred.collect(pass);
+      const DeferredWeightGradients::Tasks work = deferred.collect(pass);
       values.clear();
       observed.postponed_bytes = memory_pool::usage().used_bytes - before;
     }
