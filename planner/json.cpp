@@ -140,8 +140,8 @@ Json to_json(const Plan& plan) {
   if (!plan.replica_batches.empty()) {
     json["replica_batches"] = plan.replica_batches;
   }
-  if (plan.rank_order != RankOrder::data_first) {
-    json["placement"] = packing_names.at(static_cast<size_t>(plan.rank_order));
+  if (plan.placement != RankPlacement::data_first) {
+    json["placement"] = placement_names.at(static_cast<size_t>(plan.placement));
   }
   if (!plan.rank_order.empty()) {
     json["ranks"] = format_ranks(plan.rank_order);
@@ -175,7 +175,7 @@ Plan plan_from(const Json& json, const ModelSpec& spec) {
           json.at("stage_blocks"),
           json.value("stage_recompute", std::vector<int>()),
           json.value("replica_batches", std::vector<int64_t>()),
-          json.contains("placement") ? RankOrder::pipeline_first : RankOrder::data_first,
+          json.contains("placement") ? RankPlacement::pipeline_first : RankPlacement::data_first,
           parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()),
           spec.sample_group,
           json.value("offload", false),

@@ -48,7 +48,7 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
   }
   plan.keep_groups_whole();
-  plan.rank_order = static_cast<RankOrder>(key.with("packing").below(2));
+  plan.placement = static_cast<RankPlacement>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
   plan.rank_order = runs_of(ranks);

@@ -22,11 +22,11 @@ struct Mailbox {
 };
 
 struct Hub {
-  explicit Hub(int ranks) : size(ranks), channels(static_cast<size_t>(ranks) * ranks), left(ranks) {}
-  Mailbox& channel(Channel channel, int from, int to) { return channels[from * size + to][channel]; }
+  explicit Hub(int ranks) : size(ranks), mailboxes(static_cast<size_t>(ranks) * ranks), left(ranks) {}
+  Mailbox& mailbox(Channel channel, int from, int to) { return mailboxes[from * size + to][channel]; }
 
   int size;
-  std::vector<ByChannel<Mailbox>> channels;
+  std::vector<ByChannel<Mailbox>> mailboxes;
   std::vector<std::atomic<bool>> left;
   std::atomic<bool> aborted = false;
 };
@@ -39,9 +39,9 @@ class ThreadWire final : public Wire {
   int size() const override { return hub_->size; }
 
   void send(Channel channel, int peer, std::span<const std::byte> bytes) override {
-    Mailbox& channel = hub_->channel(channel, rank_, peer);
-    const std::scoped_lock lock(channel.mutex);
-    channel.offered.push_back(bytes);
+    Mailbox& mailbox = hub_->mailbox(channel, rank_, peer);
+    const std::scoped_lock lock(mailbox.mutex);
+    mailbox.offered.push_back(bytes);
     sending_[channel].push_back(peer);
   }
 
@@ -63,25 +63,25 @@ class ThreadWire final : public Wire {
     std::erase_if(receiving_[channel], [](const auto& entry) { return entry.second.empty(); });
     std::erase_if(sending_[channel], [&](int peer) {
       const bool had_left = hub_->left[peer];
-      Mailbox& channel = hub_->channel(channel, rank_, peer);
-      const std::scoped_lock lock(channel.mutex);
-      if (had_left && !channel.offered.empty()) {
+      Mailbox& mailbox = hub_->mailbox(channel, rank_, peer);
+      const std::scoped_lock lock(mailbox.mutex);
+      if (had_left && !mailbox.offered.empty()) {
         throw failure("rank {} ended without receiving from rank {}", peer, rank_);
       }
-      return channel.offered.empty();
+      return mailbox.offered.empty();
     });
     return receiving_[channel].empty() && sending_[channel].empty();
   }
 
  private:
   void take_offers(Channel channel, int peer, std::deque<std::span<std::byte>>& buffers) {
-    Mailbox& channel = hub_->channel(channel, peer, rank_);
-    const std::scoped_lock lock(channel.mutex);
-    for (; !buffers.empty() && !channel.offered.empty(); buffers.pop_front(), channel.offered.pop_front()) {
-      if (channel.offered.front().size() != buffers.front().size()) {
+    Mailbox& mailbox = hub_->mailbox(channel, peer, rank_);
+    const std::scoped_lock lock(mailbox.mutex);
+    for (; !buffers.empty() && !mailbox.offered.empty(); buffers.pop_front(), mailbox.offered.pop_front()) {
+      if (mailbox.offered.front().size() != buffers.front().size()) {
         size_mismatch(peer, rank_, buffers.front().size());
       }
-      std::memcpy(buffers.front().data(), channel.offered.front().data(), buffers.front().size());
+      std::memcpy(buffers.front().data(), mailbox.offered.front().data(), buffers.front().size());
     }
   }
 

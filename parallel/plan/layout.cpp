@@ -142,7 +142,7 @@ int64_t Layout::held_elements(int stage) const {
 
 bool same_layout(const Plan& a, const Plan& b) {
   return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
-         a.rank_order == b.rank_order && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
+         a.placement == b.placement && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
          a.shards() == b.shards();
 }
 

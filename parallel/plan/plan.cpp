@@ -42,13 +42,13 @@ MeshCoordinate Plan::place_of(int rank) const {
   }
   const auto group = static_cast<int>(position / tensor);
   const auto member = static_cast<int>(position % tensor);
-  return rank_order == RankOrder::data_first ? MeshCoordinate{group / data, group % data, member}
-                                             : MeshCoordinate{group % pipeline, group / pipeline, member};
+  return placement == RankPlacement::data_first ? MeshCoordinate{group / data, group % data, member}
+                                                : MeshCoordinate{group % pipeline, group / pipeline, member};
 }
 
 int Plan::rank_at(MeshCoordinate place) const {
-  const int group = rank_order == RankOrder::data_first ? place.stage * data + place.replica
-                                                        : place.replica * pipeline + place.stage;
+  const int group = placement == RankPlacement::data_first ? place.stage * data + place.replica
+                                                           : place.replica * pipeline + place.stage;
   int64_t position = group * tensor + place.tensor;
   for (const Range run : rank_order) {
     if (position < run.size()) {
@@ -298,7 +298,7 @@ std::string to_string(const Plan& plan) {
   if (plan.offload) {
     text += ", optimizer offloaded";
   }
-  if (plan.rank_order == RankOrder::pipeline_first) {
+  if (plan.placement == RankPlacement::pipeline_first) {
     text += ", stages side by side";
   }
   if (!plan.rank_order.empty()) {

@@ -19,8 +19,8 @@ struct MeshCoordinate {
 };
 
 /// Which ranks are neighbours, after those of a tensor group: a stage's replicas, or a replica's stages.
-enum class RankOrder { data_first, pipeline_first };
-inline constexpr std::array packing_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
+enum class RankPlacement { data_first, pipeline_first };
+inline constexpr std::array placement_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
 /// The order of a pipeline's passes. docs/planner.md compares them.
 enum class Schedule { one_f_one_b, interleaved, zero_bubble };
@@ -39,7 +39,7 @@ struct Plan {
 
   std::vector<int> stage_recompute;      ///< How many layers each stage recomputes, if not that fraction.
   std::vector<int64_t> replica_batches;  ///< Each replica's samples of a batch, if not an equal share.
-  RankOrder rank_order = RankOrder::data_first;
+  RankPlacement placement = RankPlacement::data_first;
   std::vector<Range> rank_order;  ///< The job's ranks in the order in which they are packed, if not 0, 1, 2…
 
   int64_t sample_group = 1;  ///< The model's. Shares and micro-batches are whole groups.

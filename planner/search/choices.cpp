@@ -154,22 +154,22 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
       }
     }
   }
-  const bool packing_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
-                               (profile_.nodes.size() > 1 || profile_.devices.size() > 1);
+  const bool placement_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
+                                 (profile_.nodes.size() > 1 || profile_.devices.size() > 1);
   std::vector<Plan> plans;
   for (const std::vector<Range>& order : orders) {
     plans.push_back({.data = degrees.data,
                      .tensor = degrees.tensor,
                      .pipeline = degrees.pipeline,
-                     .rank_order = constraints_.rank_order.value_or(RankOrder::data_first),
+                     .placement = constraints_.placement.value_or(RankPlacement::data_first),
                      .rank_order = order,
                      .sample_group = workload_.spec().sample_group});
     constraints_.set_options(plans.back());
-    if (constraints_.rank_order || !packing_matters) {
+    if (constraints_.placement || !placement_matters) {
       continue;
     }
     plans.push_back(plans.back());
-    plans.back().rank_order = RankOrder::pipeline_first;
+    plans.back().placement = RankPlacement::pipeline_first;
   }
   return plans;
 }

@@ -173,7 +173,7 @@ PlanConstraints PlanConstraints::exactly(const Plan& plan) {
           plan.stage_blocks,
           unless_empty(plan.stage_recompute),
           unless_empty(plan.replica_batches),
-          plan.rank_order,
+          plan.placement,
           unless_empty(plan.rank_order),
           {},
           plan.offload,
@@ -200,7 +200,7 @@ PlanConstraints PlanConstraints::over(const PlanConstraints& earlier) const {
   }
   if (!data && !tensor && !pipeline && !stage_blocks) {
     inherit(&PlanConstraints::data, &PlanConstraints::tensor, &PlanConstraints::pipeline,
-            &PlanConstraints::stage_blocks, &PlanConstraints::replica_batches, &PlanConstraints::rank_order,
+            &PlanConstraints::stage_blocks, &PlanConstraints::replica_batches, &PlanConstraints::placement,
             &PlanConstraints::rank_order, &PlanConstraints::zero_group, &PlanConstraints::sequence_parallel,
             &PlanConstraints::selective_recompute);
     if (!recompute) {
@@ -218,7 +218,7 @@ std::string PlanConstraints::subject(const std::string& key) const {
 
 bool PlanConstraints::constrains() const {
   return data || tensor || pipeline || zero || micro_batch || recompute || stage_blocks || replica_batches ||
-         rank_order || rank_order || schedule || zero_group || sequence_parallel || selective_recompute;
+         placement || rank_order || schedule || zero_group || sequence_parallel || selective_recompute;
 }
 
 bool PlanConstraints::allows(const Plan& degrees) const {

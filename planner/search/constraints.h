@@ -21,7 +21,7 @@ struct PlanConstraints {
   std::optional<std::vector<int>> stage_blocks;
   std::optional<std::vector<int>> stage_recompute;
   std::optional<std::vector<int64_t>> replica_batches;
-  std::optional<RankOrder> rank_order;
+  std::optional<RankPlacement> placement;
   std::optional<std::vector<Range>> rank_order;
   std::optional<int64_t> memory_limit;  ///< For each rank's whole process.
   std::optional<bool> offload;

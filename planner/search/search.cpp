@@ -71,8 +71,7 @@ class Search {
 
   // Plans that the closed forms misjudge in the same way.
   static Family kin_of(const Plan& plan) {
-    return {plan.pipeline, plan.tensor, static_cast<int>(plan.rank_order),
-            std::max(1, plan.effective_zero())};
+    return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero())};
   }
 
   // Effort is counted in what are roughly microseconds. With nothing to show yet, a phase may go over.

@@ -117,7 +117,7 @@ TEST(Plan, DividesAShortBatchInTheProportionsOfAWholeOne) {
 TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
   const Plan plan{.data = 2,
                   .pipeline = 2,
-                  .rank_order = RankOrder::pipeline_first,
+                  .placement = RankPlacement::pipeline_first,
                   .rank_order = parse_ranks("5-6, 0,3").value_or(std::vector<Range>())};
   EXPECT_EQ(plan.stage_group({.replica = 0}, {0, 1}), (std::vector{5, 6}));
   EXPECT_EQ(plan.stage_group({.replica = 1}, {0, 1}), (std::vector{0, 3}));

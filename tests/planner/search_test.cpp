@@ -73,7 +73,7 @@ double brute_force(const Planner& planner) {
     for (Plan plan : possible_degrees(spec, {}, ranks)) {
       for (int64_t choice = 0; choice < 8 * ceil_div(planner.workload().batch(), plan.data); ++choice) {
         plan.zero = static_cast<int>(choice % 4);
-        plan.rank_order = static_cast<RankOrder>(choice / 4 % 2);
+        plan.placement = static_cast<RankPlacement>(choice / 4 % 2);
         plan.micro_batch = 1 + choice / 8;
         if (plan.data == 1 && choice % 8 > 0) {
           continue;

@@ -90,7 +90,7 @@ TEST_F(Planning, RanksThatShareCoresFillEachOthersBubbles) {
 TEST_F(Planning, GroupsThatLeaveANodeShareItsNetwork) {
   set_batch(2);
   const LinkSpeed slow{0, 1e3};
-  const Plan side_by_side{.data = 2, .pipeline = 2, .rank_order = RankOrder::pipeline_first};
+  const Plan side_by_side{.data = 2, .pipeline = 2, .placement = RankPlacement::pipeline_first};
   const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / slow.bytes_per_second;
   // Each stage has half the gradients, but both send through the one link, as do both tensor ranks.
   EXPECT_NEAR(seconds(side_by_side, ideal(2, slow, 2)) / whole_model, 1, 0.01);

@@ -168,8 +168,8 @@ TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
 }
 
 TEST(Equality, HoldsWithIdleRanksThroughASwitchAndASave) {
-  const Plan without_the_first{1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, RankOrder::data_first, {{3, 5}, {1, 3}}};
-  const Plan on_two{2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, RankOrder::data_first, {{4, 5}, {1, 2}}};
+  const Plan without_the_first{1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, RankPlacement::data_first, {{3, 5}, {1, 3}}};
+  const Plan on_two{2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, RankPlacement::data_first, {{4, 5}, {1, 2}}};
   expect_equal(awkward_job("gpt2"),
                {{without_the_first, 1}, {on_two, 3}, {{1, 1, 1, 0, 11, 0, {7}}, 4, true}});
 }

@@ -1,0 +1,17 @@
+// A job's [parallel] and [[switch]] tables, which docs/planner.md explains.
+#pragma once
+
+#include "config/settings.h"
+#include "planner/search/constraints.h"
+
+namespace braid {
+
+struct Switch {
+  int64_t after_step = 0;
+  PlanConstraints constraints;
+};
+
+PlanConstraints read_constraints(const Section& section);
+std::vector<Switch> read_switches(const Settings& settings, const std::filesystem::path& file);
+
+}  // namespace braid

@@ -1,0 +1,38 @@
+// A job's [data] table, which docs/data.md explains.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/corpus/config.h"
+#include "support/options.h"
+
+namespace braid {
+
+/// One corpus.
+struct SourceConfig {
+  CorpusConfig corpus;
+  Paths train;
+  Paths validation;
+  double validation_fraction = 0;
+  std::optional<int64_t> samples;  ///< Train on only so many.
+  std::optional<double> weight;    ///< Its share of a mix's samples.
+  std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
+  Options options;
+};
+
+struct DataConfig {
+  std::vector<SourceConfig> sources = std::vector<SourceConfig>(1);
+  bool shuffle = true;
+  std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
+  std::optional<int64_t> end_token;
+  std::optional<int64_t> mask_token;
+  double mask_rate = 0.15;
+  double span_length = 3;
+  bool augment = true;
+  std::filesystem::path cache;
+};
+
+}  // namespace braid
