@@ -74,14 +74,14 @@ std::string row_of(const CheckpointInfo& found) {
   const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
   return fmt::format("{:<14} {:%F %T} {:>12}{:>14}{:>8}  {}{}\n", folder_name_of(found),
                      fmt::gmtime(manifest.time), format_bytes(manifest.bytes()),
-                     fmt::format("{} of {}", present, manifest.shards.size()), found.replicate_degree(),
+                     fmt::format("{} of {}", present, manifest.shards.size()), found.copies(),
                      state_of(found), remarks);
 }
 
 Json json_of(const CheckpointInfo& found, const Location& location) {
   Json entry{{"name", folder_name_of(found)},
              {"state", state_of(found)},
-             {"copies", found.replicate_degree()},
+             {"copies", found.copies()},
              {"kept_for_good", found.is_kept_for_good},
              {"problems", troubles_of(found, location.storage)}};
   if (!location.runs.empty()) {
@@ -158,8 +158,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
         !found.is_whole() ? state_of(found)
         : troubles.empty()
             ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
-                          found.replicate_degree() == 1 ? "1 copy"
-                                                        : fmt::format("{} copies", found.replicate_degree()))
+                          found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
             : "usable, but a copy is damaged"));
     for (const std::string& line : troubles) {
       print("  " + line + "\n");

@@ -155,7 +155,7 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
         terms, {.checked = options.checks, .warmup = options.warmup_rounds, .timed = options.rounds},
         placement);
     say(to_string(survey));
-    for (const PairSurvey::Route& route : survey.routes) {
+    for (const PairSurvey::PairRoute& route : survey.routes) {
       wrong += route.wrong;
     }
   } else {

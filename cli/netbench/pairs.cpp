@@ -10,12 +10,12 @@
 namespace braid {
 namespace {
 
-using Route = PairSurvey::Route;
+using PairRoute = PairSurvey::PairRoute;
 
 // Both ends call this, in a group of the two.
-Route time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, const Device& device,
-                 Communicator& pair) {
-  Route route;
+PairRoute time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, const Device& device,
+                     Communicator& pair) {
+  PairRoute route;
   CollectiveBenchmark large(terms, device, pair);
   for (int check = 0; check < rounds.checked; ++check) {
     route.wrong += large.wrong(/*in_place=*/true);
@@ -30,11 +30,11 @@ Route time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, co
 
 std::string findings(const PairSurvey& survey) {
   const std::vector<std::string>& ends = survey.ends;
-  const double best = std::ranges::max(survey.routes, {}, &Route::bytes_per_second).bytes_per_second;
+  const double best = std::ranges::max(survey.routes, {}, &PairRoute::bytes_per_second).bytes_per_second;
   // By link, with the lower end first: its slower direction's share of the best rate.
   std::map<std::pair<int, int>, double> slow;
   std::string text;
-  for (const Route& route : survey.routes) {
+  for (const PairRoute& route : survey.routes) {
     if (route.wrong > 0) {
       text += fmt::format("# Faulty link: {} to {}\n", ends[route.from], ends[route.to]);
     }
@@ -87,12 +87,12 @@ PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rou
   terms.pattern = Pattern::broadcast;
   for (int turn = 0; turn < ends; ++turn) {
     const auto partner_of = [&](int end) { return (turn - end + ends) % ends; };
-    Route outgoing;
+    PairRoute outgoing;
     if (mine < ends && partner_of(mine) != mine) {
       const auto pair =
           world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
       for (terms.root = 0; terms.root < 2; ++terms.root) {
-        const Route route = time_route(terms, rounds, *placement.device, *pair);
+        const PairRoute route = time_route(terms, rounds, *placement.device, *pair);
         if (terms.root == pair->rank()) {
           outgoing = route;
         }
@@ -108,14 +108,15 @@ PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rou
       survey.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
     }
   }
-  std::ranges::sort(survey.routes, {}, [](const Route& route) { return std::pair(route.from, route.to); });
+  std::ranges::sort(survey.routes, {},
+                    [](const PairRoute& route) { return std::pair(route.from, route.to); });
   return survey;
 }
 
 std::string to_string(const PairSurvey& survey) {
   std::string text =
       fmt::format("# {:>18} {:>20} {:>10} {:>12} {:>6}\n", "from", "to", "GB/s", "latency (us)", "#wrong");
-  for (const Route& route : survey.routes) {
+  for (const PairRoute& route : survey.routes) {
     text += fmt::format("{:>20} {:>20} {:>10.4g} {:>12.1f} {:>6}\n", survey.ends[route.from],
                         survey.ends[route.to], route.bytes_per_second / 1e9, route.latency_seconds * 1e6,
                         route.wrong);

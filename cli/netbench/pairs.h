@@ -8,7 +8,7 @@ namespace braid {
 
 struct PairSurvey {
   /// One direction of a link.
-  struct Route {
+  struct PairRoute {
     int from = 0;
     int to = 0;
     double bytes_per_second = 0;
@@ -23,7 +23,7 @@ struct PairSurvey {
   };
 
   std::vector<std::string> ends;  ///< The nodes, or on a single node its ranks.
-  std::vector<Route> routes;
+  std::vector<PairRoute> routes;
 };
 
 /// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are

@@ -108,7 +108,7 @@ TEST_F(Stores, DamagedCopiesAreTakenFromTheirReplicasAndSetAside) {
     EXPECT_EQ(found.faults.size(), 3);
     EXPECT_TRUE(rank.loads_exactly(found));
     rank.open().repair(found);
-    EXPECT_EQ(rank.look_at(1).replicate_degree(), 2);
+    EXPECT_EQ(rank.look_at(1).copies(), 2);
     EXPECT_TRUE(rank.look_at(1).faults.empty());
     EXPECT_EQ(rank.storage.names(aside_prefix).size(), 2);
   });
@@ -177,7 +177,7 @@ TEST_F(Stores, ACommitThatAnyNodeHadFinishedCountsAndNoOtherDoes) {
     const Store store = rank.open();
     EXPECT_EQ(rank.storage.steps(), std::vector<int64_t>{1});
     EXPECT_TRUE(rank.storage.names(ready_prefix).empty());
-    EXPECT_EQ(rank.look_at(1).replicate_degree(), 2);
+    EXPECT_EQ(rank.look_at(1).copies(), 2);
   });
 }
 

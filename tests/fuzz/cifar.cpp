@@ -1,6 +1,6 @@
 #include "data/readers/cifar.h"
 
-#include "../corpus/fuzzing.h"
+#include "../data/readers/fuzzing.h"
 
 namespace braid {
 namespace {

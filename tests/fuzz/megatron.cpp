@@ -1,6 +1,6 @@
 #include "data/readers/megatron.h"
 
-#include "../corpus/fuzzing.h"
+#include "../data/readers/fuzzing.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -1,4 +1,4 @@
-#include "../corpus/fuzzing.h"
+#include "../data/readers/fuzzing.h"
 #include "data/readers/records/examples.h"
 
 namespace braid {
