@@ -22,7 +22,7 @@
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/comm/in_process.h"
-#include "runtime/data/file_lists.h"
+#include "data/datasets/file_lists.h"
 #include "runtime/elasticity.h"
 #include "runtime/trainer.h"
 #include "support/files.h"

@@ -6,7 +6,7 @@
 #include "data/data_loader.h"
 #include "models/families.h"
 #include "parallel/nn/model.h"
-#include "runtime/data/sources.h"
+#include "data/datasets/job_data.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "support/terminal.h"
 #include "support/text.h"

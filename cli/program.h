@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/datasets/custom_data.h"
-#include "models/task.h"
+#include "data/datasets/task.h"
 
 namespace braid {
 

@@ -12,7 +12,7 @@ set(layers
     data/corpus data/readers/records data/readers data/datasets data
   models models/hugging_face models/hugging_face/hub
   config config/deepspeed
-  runtime/data runtime/optimizer runtime/engine runtime/autotune runtime/metrics runtime/checkpointing runtime
+  runtime/optimizer runtime/engine runtime/autotune runtime/metrics runtime/resume runtime
   launch/net launch/hosts launch/rendezvous launch/agent launch/console launch/worker launch
   cli/netbench cli/doctor cli/plan cli/report cli/saved_model cli/verify cli)
 

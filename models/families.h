@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "models/config.h"
-#include "models/task.h"
+#include "data/datasets/task.h"
 #include "support/precision.h"
 
 namespace braid {

@@ -7,12 +7,12 @@
 #include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/checkpointing/differences.h"
-#include "runtime/checkpointing/run_choice.h"
-#include "runtime/checkpointing/state_loader.h"
-#include "runtime/data/file_lists.h"
+#include "runtime/resume/differences.h"
+#include "checkpoints/run_choice.h"
+#include "runtime/resume/state_loader.h"
+#include "data/datasets/file_lists.h"
 #include "runtime/elasticity.h"
-#include "runtime/optimizer/divergence.h"
+#include "checkpoints/divergence.h"
 #include "support/checksum.h"
 #include "support/heartbeat.h"
 #include "support/privacy.h"
@@ -135,7 +135,7 @@ void Trainer::check_health(const StepResult& result) {
   }
   if (observe_loss(loss_trend_, result.step, result.loss)) {
     reporter_.divergence(result, loss_trend_,
-                         saver_ ? saver_->keep_for_good(last_good_weights(loss_trend_)) : std::nullopt);
+                         saver_ ? saver_->keep_permanently(last_good_weights(loss_trend_)) : std::nullopt);
   }
 }
 
@@ -151,7 +151,7 @@ std::optional<Evaluation> Trainer::close_step(bool has_trained) {
       saver_->try_to_save(view());
     }
     if (!finished() || view().evaluation_is_pending) {
-      saver_->pass_boundary(view(), /*may_save=*/has_trained && !finished());
+      saver_->on_step_boundary(view(), /*may_save=*/has_trained && !finished());
     }
   }
   const auto result = view().evaluation_is_pending ? std::optional(evaluate()) : std::nullopt;
@@ -185,7 +185,7 @@ Evaluation Trainer::evaluate() {
 void Trainer::handle_signals() {
   const StateLock::Guard guard(&state_lock_);
   if (saver_) {
-    saver_->pass_boundary(view(), /*may_save=*/false);
+    saver_->on_step_boundary(view(), /*may_save=*/false);
   }
 }
 
@@ -269,13 +269,13 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
       reporter_.warn(warning);
     }
   }
-  Manifest pattern = open_model_and_data(saved);
+  Manifest base_manifest = open_model_and_data(saved);
   StateLoader::Admission admission;
   std::string validation_data;
   together(world_, [&] {
-    admission = loader.admit(pattern, model_->spec(), data_);
+    admission = loader.admit(base_manifest, model_->spec(), data_);
     if (manager) {
-      pattern.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, loader.inherited_files()).all());
+      base_manifest.files = std::make_shared<FileSet>(ModelFiles::of(job_, data_, loader.inherited_files()).all());
     }
     if (manager) {
       validation_data = checksum_of(data_.describe_validation());
@@ -284,8 +284,8 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   if (job_.model_folder) {
     require_ranks_agree(loader.pretrained_fingerprint(), "other weights in model.from");
   }
-  pattern.base_weights = loader.base_weights(model_->spec());
-  pattern.number = saved != nullptr ? saved->number : 0;
+  base_manifest.base_weights = loader.base_weights(model_->spec());
+  base_manifest.number = saved != nullptr ? saved->number : 0;
   const Progress& progress = admission.progress;
   steps_ = admission.steps;
   loss_trend_ = admission.loss_trend;
@@ -305,7 +305,7 @@ Trainer::Trainer(Job job, Communicator& host, Reporter& reporter)
   }
   TrainState state = loader.state(Layout(model_->spec(), decision.choice.plan), device_.id());
   if (job_.checkpoint) {
-    saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(pattern), validation_data,
+    saver_ = std::make_unique<Saver>(*job_.checkpoint, std::move(base_manifest), validation_data,
                                      std::move(manager), world_, reporter_);
   }
   adopt(decision, std::move(groups), std::move(state));

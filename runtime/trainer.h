@@ -1,8 +1,8 @@
 #pragma once
 
 #include "runtime/autotune/plan_switcher.h"
-#include "runtime/checkpointing/preemption.h"
-#include "runtime/data/sources.h"
+#include "checkpoints/preemption.h"
+#include "data/datasets/job_data.h"
 #include "runtime/metrics/reporter.h"
 #include "support/affinity.h"
 

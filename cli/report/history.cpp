@@ -4,7 +4,7 @@
 
 #include <ranges>
 
-#include "runtime/metrics/event.h"
+#include "runtime/metrics/logged_event.h"
 #include "runtime/metrics/metrics_log.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -30,7 +30,7 @@ std::string describe_plan(const Json& plan) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-std::string describe_generation(const Event& event) {
+std::string describe_generation(const LoggedEvent& event) {
   std::vector<std::string> nodes;
   for (const Json& node : event.field("nodes")) {
     nodes.push_back(plain(node));
@@ -41,7 +41,7 @@ std::string describe_generation(const Event& event) {
 
 class Reader {
  public:
-  void take(const Event& event) {
+  void take(const LoggedEvent& event) {
     const std::string kind = event.kind();
     const int64_t step = event.step();
     if (kind == "step") {
@@ -89,11 +89,11 @@ class Reader {
 
 RunHistory read_history(const std::filesystem::path& output_dir) {
   Reader reader;
-  const std::vector<std::string> lines = split_at(read_journal(output_dir), "\n");
+  const std::vector<std::string> lines = split_at(read_metrics(output_dir), "\n");
   // A folder may have served other runs too, even at the same time as this one.
   RunFilter last_run{.takes_untagged = true};
   for (const std::string& line : std::views::reverse(lines)) {
-    const Event event(line);
+    const LoggedEvent event(line);
     if (event.kind() != "step") {
       continue;
     }
@@ -102,7 +102,7 @@ RunHistory read_history(const std::filesystem::path& output_dir) {
   }
   for (const std::string& line : lines) {
     if (!line.empty() && last_run.takes(line)) {
-      reader.take(Event(line));
+      reader.take(LoggedEvent(line));
     }
   }
   return std::move(reader.history());

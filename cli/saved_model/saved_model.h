@@ -4,7 +4,7 @@
 #include "cli/saved_model/commands.h"
 #include "models/config.h"
 #include "parallel/nn/model.h"
-#include "runtime/checkpointing/model_files.h"
+#include "models/hugging_face/model_files.h"
 
 namespace braid {
 

@@ -17,14 +17,14 @@
 namespace braid {
 namespace {
 
-bool lacks_gpu(const Seat& seat) { return seat.gpus.uuids.empty(); }
+bool lacks_gpu(const RankDevices& seat) { return seat.gpus.uuids.empty(); }
 
-std::vector<Seat> gather_seats(const VisibleGpus& mine, Communicator& host) {
+std::vector<RankDevices> gather_seats(const VisibleGpus& mine, Communicator& host) {
   const std::vector<std::string> nodes = gather_text(host, node_name());
   const std::vector<std::string> processes = gather_text(host, process_id());
   const std::vector<std::string> uuids = gather_text(host, fmt::to_string(fmt::join(mine.uuids, " ")));
   const std::vector<std::string> reasons = gather_text(host, mine.why_none);
-  std::vector<Seat> seats;
+  std::vector<RankDevices> seats;
   for (int rank = 0; rank < host.size(); ++rank) {
     std::istringstream list(uuids[rank]);
     seats.push_back(
@@ -35,7 +35,7 @@ std::vector<Seat> gather_seats(const VisibleGpus& mine, Communicator& host) {
   return seats;
 }
 
-void require_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
+void require_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice) {
   const auto seat = std::ranges::find_if(seats, lacks_gpu);
   if (seat == seats.end()) {
     return;
@@ -67,7 +67,7 @@ void together_on_gpus(Communicator& host, const std::function<void()>& work) {
 
 }  // namespace
 
-std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice) {
+std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice) {
   if (choice == DeviceChoice::cpu) {
     return {};
   }
@@ -109,7 +109,7 @@ Placement place_ranks(DeviceChoice choice, Communicator& host) {
       visible = visible_gpus();
     }
   });
-  const std::vector<Seat> seats = gather_seats(visible, host);
+  const std::vector<RankDevices> seats = gather_seats(visible, host);
   Placement placement{.device = {&cpu_device(), [](const Device* /*static*/) {}},
                       .world = first_ranks(host, host.size())};
   const std::vector<int> indices = assign_gpus(seats, choice);
@@ -120,7 +120,7 @@ Placement place_ranks(DeviceChoice choice, Communicator& host) {
   });
 
   if (indices.empty()) {
-    placement.sharers = static_cast<int>(std::ranges::count(seats, process_id(), &Seat::process));
+    placement.sharers = static_cast<int>(std::ranges::count(seats, process_id(), &RankDevices::process));
     std::error_code unreadable;
     if (std::filesystem::exists("/dev/nvidiactl", unreadable)) {
       placement.why_no_gpu = visible.why_none;

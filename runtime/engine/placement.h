@@ -8,7 +8,7 @@
 namespace braid {
 
 /// What one rank has to choose from.
-struct Seat {
+struct RankDevices {
   std::string node;
   std::string process;
   VisibleGpus gpus;
@@ -19,7 +19,7 @@ struct Seat {
 /// Processes that see the same GPUs take them in order of rank, so one that sees a single GPU uses it.
 /// Threads of one process share a GPU. Two processes on one GPU are bad input, as are GPUs for only some
 /// ranks.
-std::vector<int> assign_gpus(const std::vector<Seat>& seats, DeviceChoice choice);
+std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice);
 
 struct Placement {
   std::shared_ptr<const Device> device;

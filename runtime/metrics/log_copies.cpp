@@ -48,7 +48,7 @@ MetricsLogCopies::MetricsLogCopies(const fs::path& output_dir, const RunFilter& 
 void MetricsLogCopies::pool(const fs::path& output_dir, const RunFilter& run, MetricsLog* metrics_log) {
   std::string mine;
   if (metrics_log != nullptr) {
-    attempt([&] { mine = run.apply(read_journal(output_dir)); });
+    attempt([&] { mine = run.apply(read_metrics(output_dir)); });
   }
   const std::vector<std::string> sums = gather_text(world_, metrics_log != nullptr ? checksum_of(mine) : "");
   if (std::ranges::all_of(sums, [&](const std::string& sum) { return sum.empty() || sum == sums[0]; })) {

@@ -145,7 +145,7 @@ std::optional<std::string> MetricsLog::start_events() {
 
 void MetricsLog::catch_up(const std::string& all_lines) {
   const fs::path folder = path().parent_path();
-  const std::string own = read_journal(folder);
+  const std::string own = read_metrics(folder);
   TimedLines known;
   TimedLines news;
   add_lines(known, own);
@@ -164,7 +164,7 @@ void MetricsLog::catch_up(const std::string& all_lines) {
   start_events();
 }
 
-std::string read_journal(const fs::path& output_dir) {
+std::string read_metrics(const fs::path& output_dir) {
   const auto read = [](const fs::path& path) { return is_absent(path) ? "" : read_bytes(path); };
   if (is_absent(copies_in(output_dir))) {
     return read(metrics_in(output_dir));

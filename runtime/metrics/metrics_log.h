@@ -31,7 +31,7 @@ class MetricsLog {
 };
 
 /// The lines of both files, or of any texts, each once and in the order of their times.
-std::string read_journal(const std::filesystem::path& output_dir);
+std::string read_metrics(const std::filesystem::path& output_dir);
 std::string merge_lines(const std::vector<std::string>& texts);
 
 /// Picks one run's lines.

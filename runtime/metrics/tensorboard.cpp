@@ -5,7 +5,7 @@
 #include <bit>
 #include <chrono>
 
-#include "runtime/metrics/event.h"
+#include "runtime/metrics/logged_event.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -59,7 +59,7 @@ std::string record(double time, int64_t step, const std::string& content) {
   return with_check(raw_bytes<uint64_t>(event.size())) + with_check(event);
 }
 
-std::vector<std::pair<const char*, double>> scalars_of(const Event& event) {
+std::vector<std::pair<const char*, double>> scalars_of(const LoggedEvent& event) {
   const auto of = [&](const char* name) { return event.number(name); };
   if (event.kind() == "eval") {
     return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
@@ -93,7 +93,7 @@ std::string event_file_header() {
 std::string event_records(std::string_view lines) {
   std::string records;
   for (const std::string& line : split_at(lines, "\n")) {
-    const Event event(line);
+    const LoggedEvent event(line);
     if (event.kind() == "plan") {
       records += record(event.number("time"), event.step() + 1,
                         encoded(session_log, encoded(session_status, session_start)));

@@ -8,8 +8,8 @@ namespace {
 using Indices = std::vector<int>;
 
 // A process for each rank, seeing these GPUs.
-std::vector<Seat> processes(const std::vector<std::vector<std::string>>& views) {
-  std::vector<Seat> seats;
+std::vector<RankDevices> processes(const std::vector<std::vector<std::string>>& views) {
+  std::vector<RankDevices> seats;
   seats.reserve(views.size());
   for (const auto& uuids : views) {
     seats.push_back({"node", std::to_string(seats.size()), {uuids, "no driver"}});
@@ -37,7 +37,7 @@ TEST(Placement, TwoProcessesOnOneGpuAreRefusedWhateverItsNumber) {
 }
 
 TEST(Placement, ThreadsOfOneProcessShareAGpu) {
-  const Seat thread{"node", "one process", {{"a", "b"}, ""}};
+  const RankDevices thread{"node", "one process", {{"a", "b"}, ""}};
   EXPECT_EQ(assign_gpus({thread, thread, thread}, DeviceChoice::cuda), (Indices{0, 0, 0}));
 }
 

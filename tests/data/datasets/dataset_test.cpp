@@ -3,7 +3,7 @@
 
 #include "helpers.h"
 #include "parallel/comm/in_process.h"
-#include "runtime/data/sources.h"
+#include "data/datasets/job_data.h"
 #include "runtime/trainer.h"
 
 namespace braid {

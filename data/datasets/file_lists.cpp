@@ -1,4 +1,4 @@
-#include "runtime/data/file_lists.h"
+#include "data/datasets/file_lists.h"
 
 #include <set>
 

@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/state_loader.h"
+#include "runtime/resume/state_loader.h"
 
 #include <fmt/ranges.h>
 
@@ -7,8 +7,8 @@
 
 #include "checkpoints/storage/load.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/checkpointing/differences.h"
-#include "runtime/checkpointing/run_choice.h"
+#include "runtime/resume/differences.h"
+#include "checkpoints/run_choice.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "runtime/optimizer/optimizer.h"
 #include "support/heartbeat.h"
@@ -54,10 +54,10 @@ StateLoader::StateLoader(const Job& job, const Run& run, CheckpointManager* mana
       inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
     }
   } else if (job.initial_weights) {
-    const SourceCheckpoint& donor = donor_.emplace(*job.initial_weights, nodes, world);
-    inherit_privacy(donor.found, donor.location.storage,
+    const SourceCheckpoint& source_checkpoint = source_checkpoint_.emplace(*job.initial_weights, nodes, world);
+    inherit_privacy(source_checkpoint.found, source_checkpoint.location.storage,
                     job.checkpoint ? job.checkpoint->dir : job.output_dir);
-    inherited_ = ModelFiles(load_files(donor.found, donor.location.storage));
+    inherited_ = ModelFiles(load_files(source_checkpoint.found, source_checkpoint.location.storage));
   }
 }
 
@@ -161,8 +161,8 @@ StateLoader::Admission StateLoader::admit(const Manifest& now, const ModelSpec& 
   }
   admission_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
   admission_.steps = step_count(job_.train, data.train.size(), admission_.progress);
-  if (donor_) {
-    require_same_model(donor_->found.manifest, now, donor_->found.folder_in(donor_->location.storage));
+  if (source_checkpoint_) {
+    require_same_model(source_checkpoint_->found.manifest, now, source_checkpoint_->found.folder_in(source_checkpoint_->location.storage));
     if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or(""))) {
       require_models_tokenizer(job_, *own, "model.weights");
     }
@@ -214,8 +214,8 @@ std::string StateLoader::base_weights(const ModelSpec& spec) const {
   if (search_.found) {
     return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
   }
-  if (donor_) {
-    return donor_->identity();
+  if (source_checkpoint_) {
+    return source_checkpoint_->identity();
   }
   return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
 }
@@ -225,14 +225,14 @@ TrainState StateLoader::state(const Layout& layout, at::Device device) {
   const int moments = moment_count(job_.optimizer);
   const Progress& progress = admission_.progress;
   TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
-                     : donor_ || pretrained_
+                     : source_checkpoint_ || pretrained_
                          ? blank_state(layout, world_.rank(), moments, device)
                          : initial_state(layout, world_.rank(), moments, progress.seed, device);
   state.progress = progress;
-  if (donor_) {
-    load_slots(std::span(state.slots).first(1), layout, donor_->found, donor_->location.storage);
+  if (source_checkpoint_) {
+    load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found, source_checkpoint_->location.storage);
     reporter_.note("starting from the weights of " +
-                   donor_->found.folder_in(donor_->location.storage).string());
+                   source_checkpoint_->found.folder_in(source_checkpoint_->location.storage).string());
   }
   if (pretrained_) {
     together(world_, [&, &source = *pretrained_] { source.load(state.weights(), layout, world_.rank()); });
@@ -248,7 +248,7 @@ TrainState StateLoader::state(const Layout& layout, at::Device device) {
     reporter_.warn(warning);
   }
   if (manager_ != nullptr) {
-    manager_->go_back_to(search_, run_, job_.start.restarts || job_.start.step);
+    manager_->rewind_to(search_, run_, job_.start.restarts || job_.start.step);
   }
   if (job_.start.restarts) {
     reporter_.restart();
@@ -266,7 +266,7 @@ TrainState StateLoader::state(const Layout& layout, at::Device device) {
     // Only a manifest that names no run can be the end of a run without saying so.
     const Manifest& saved = search_.found->manifest;
     if (saved.run.id.empty() && saved_length(saved) == progress.step) {
-      manager_->keep_for_good(progress.step);
+      manager_->keep_permanently(progress.step);
     }
     mark_saved(progress.step);
   }

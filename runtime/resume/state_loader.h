@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/checkpointing/base_weights.h"
-#include "runtime/checkpointing/manager.h"
-#include "runtime/checkpointing/model_files.h"
+#include "runtime/resume/base_weights.h"
+#include "checkpoints/manager.h"
+#include "models/hugging_face/model_files.h"
 
 namespace braid {
 
@@ -54,7 +54,7 @@ class StateLoader {
   Reporter& reporter_;
   Search search_;
   std::filesystem::path resumed_folder_;
-  std::optional<SourceCheckpoint> donor_;
+  std::optional<SourceCheckpoint> source_checkpoint_;
   std::optional<HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
   Admission admission_;

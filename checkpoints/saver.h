@@ -3,7 +3,7 @@
 #include <atomic>
 #include <future>
 
-#include "runtime/checkpointing/manager.h"
+#include "checkpoints/manager.h"
 
 namespace braid {
 
@@ -20,9 +20,9 @@ struct StateView {
 /// collective. One thread at a time may make them.
 class Saver {
  public:
-  /// `pattern` is what all the run's manifests have in common, with the number of the last save.
+  /// `base_manifest` is what all the run's manifests have in common, with the number of the last save.
   /// `validation_data` identifies what it is evaluated on.
-  Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
+  Saver(const CheckpointConfig& config, Manifest base_manifest, std::string validation_data,
         std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
@@ -41,13 +41,13 @@ class Saver {
   std::string quarantine(int64_t step);
 
   /// Keeps the newest checkpoint that is no later than `step` for good, and returns its step.
-  std::optional<int64_t> keep_for_good(int64_t step);
+  std::optional<int64_t> keep_permanently(int64_t step);
   /// Adds the loss to the moment's checkpoint. If it is the best so far and has none, it starts a save.
   void record_validation(const StateView& view, double loss);
 
   /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
   /// `may_save` and a save is due, it starts one.
-  void pass_boundary(const StateView& view, bool may_save);
+  void on_step_boundary(const StateView& view, bool may_save);
   /// Whether the background may have been at work since then. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
@@ -64,31 +64,31 @@ class Saver {
 
  private:
   bool is_due(int64_t step) const;
-  bool is_time() const;
+  bool interval_has_passed() const;
   Store::Retention retention(std::optional<int64_t> last_good_step) const;
   CheckpointManager::Request request_for(const StateView& view);
-  void save_in_passing(const StateView& view);
-  void mend_one_older();
+  void start_save(const StateView& view);
+  void repair_one_older();
   std::vector<std::string> save_in_foreground(const StateView& view);
-  void save_for_the_last_time(const StateView& view);
+  void save_or_throw(const StateView& view);
   std::vector<std::string> write(const CheckpointManager::Request& request, const Stopwatch& began,
                                  std::optional<double> pause_seconds);
   void in_background(std::function<void()> task);
   void wait();
 
   const CheckpointConfig& config_;
-  Manifest pattern_;
+  Manifest base_manifest_;
   std::string validation_data_;
   std::unique_ptr<CheckpointManager> manager_;
   Communicator& world_;
   std::unique_ptr<Communicator> channel_;
   Reporter& reporter_;
-  std::vector<int64_t> unmended_steps_;
+  std::vector<int64_t> unrepaired_steps_;
   std::optional<Snapshot> snapshot_;
   Stopwatch since_save_;
-  std::optional<int64_t> step_on_probation_;
+  std::optional<int64_t> unconfirmed_step_;
   double lowest_validation_loss_;
-  bool owes_pruning_ = false;
+  bool pruning_is_pending_ = false;
   bool has_trained_ = false;
   bool is_busy_ = false;
   std::atomic<double> expected_seconds_;

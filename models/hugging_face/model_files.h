@@ -1,7 +1,7 @@
 // What a checkpoint needs beside its weights, so that it can be sampled and exported on any machine.
 #pragma once
 
-#include "runtime/data/sources.h"
+#include "data/datasets/job_data.h"
 
 namespace braid {
 

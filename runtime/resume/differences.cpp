@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/differences.h"
+#include "runtime/resume/differences.h"
 
 #include <fmt/ranges.h>
 

@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/model_files.h"
+#include "models/hugging_face/model_files.h"
 
 #include <fmt/ranges.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoints/state_lock.h"
-#include "runtime/checkpointing/saver.h"
+#include "checkpoints/saver.h"
 #include "support/ticker.h"
 
 namespace braid {
@@ -23,8 +23,8 @@ class PreemptionHandler {
   ~PreemptionHandler() { state_lock_.close(); }
 
  private:
-  bool look(bool is_leaving);
-  [[noreturn]] void save_and_leave(int signal);
+  bool poll(bool is_leaving);
+  [[noreturn]] void save_and_exit(int signal);
   [[noreturn]] void fail_alone(const std::exception& error) const;
 
   double grace_seconds_;

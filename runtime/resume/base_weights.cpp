@@ -1,9 +1,9 @@
-#include "runtime/checkpointing/base_weights.h"
+#include "runtime/resume/base_weights.h"
 
 #include <fmt/ranges.h>
 
 #include "parallel/comm/agreement.h"
-#include "runtime/checkpointing/differences.h"
+#include "runtime/resume/differences.h"
 #include "support/checksum.h"
 #include "support/text.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoints/format/manifest.h"
-#include "runtime/data/sources.h"
+#include "data/datasets/job_data.h"
 
 namespace braid {
 

@@ -1,11 +1,11 @@
-#include "runtime/checkpointing/saver.h"
+#include "checkpoints/saver.h"
 
 #include <fmt/ranges.h>
 
 #include <ctime>
 
 #include "parallel/comm/agreement.h"
-#include "runtime/optimizer/divergence.h"
+#include "checkpoints/divergence.h"
 #include "support/heartbeat.h"
 #include "support/signals.h"
 
@@ -18,33 +18,33 @@ constexpr double shortest_interval = 10;
 constexpr double longest_interval = 30 * 60;
 
 // Until a save has been timed: all its copies, in fp32, through one slow disk.
-double guess_seconds(const Manifest& pattern, const CheckpointConfig& config, const Storage& storage) {
+double guess_seconds(const Manifest& base_manifest, const CheckpointConfig& config, const Storage& storage) {
   constexpr double bytes_per_second = 100e6;
   double elements = 0;
-  for (const auto& [name, shape] : pattern.shapes) {
+  for (const auto& [name, shape] : base_manifest.shapes) {
     elements += static_cast<double>(element_count(shape));
   }
   const int copies = std::min(config.replicas, storage.site_count()) + (config.shared_dir ? 1 : 0);
-  return elements * static_cast<double>(pattern.fields.size() * sizeof(float) * copies) / bytes_per_second;
+  return elements * static_cast<double>(base_manifest.fields.size() * sizeof(float) * copies) / bytes_per_second;
 }
 
 bool is_multiple(int64_t number, int64_t period) { return period > 0 && number % period == 0; }
 
 }  // namespace
 
-Saver::Saver(const CheckpointConfig& config, Manifest pattern, std::string validation_data,
+Saver::Saver(const CheckpointConfig& config, Manifest base_manifest, std::string validation_data,
              std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter)
     : config_(config),
-      pattern_(std::move(pattern)),
+      base_manifest_(std::move(base_manifest)),
       validation_data_(std::move(validation_data)),
       manager_(std::move(manager)),
       world_(world),
       channel_(world.in_lane(Channel::saving)),
       reporter_(reporter),
-      unmended_steps_(manager_->older_steps()),
+      unrepaired_steps_(manager_->older_steps()),
       lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
-      owes_pruning_(pattern_.number > 0),
-      expected_seconds_(guess_seconds(pattern_, config, *manager_->storages().front())),
+      pruning_is_pending_(base_manifest_.number > 0),
+      expected_seconds_(guess_seconds(base_manifest_, config, *manager_->storages().front())),
       automatic_interval_(shortest_interval) {}
 
 Saver::~Saver() {
@@ -108,8 +108,8 @@ Store::Retention Saver::retention(std::optional<int64_t> last_good_step) const {
 
 void Saver::confirm(const LossTrend& trend) {
   has_trained_ = true;
-  step_on_probation_.reset();
-  if (std::exchange(owes_pruning_, false)) {
+  unconfirmed_step_.reset();
+  if (std::exchange(pruning_is_pending_, false)) {
     in_background([this, kept = retention(last_good_weights(trend))] {
       manager_->copy_best_to_shared_dir();
       manager_->prune(kept);
@@ -125,7 +125,7 @@ std::string Saver::quarantine(int64_t step) {
         "\n  If the checkpoint of step {} is itself ruined, go back to an earlier one with --resume-from",
         step);
   }
-  const auto aside = step_on_probation_ == step ? manager_->set_aside(step) : std::nullopt;
+  const auto aside = unconfirmed_step_ == step ? manager_->set_aside(step) : std::nullopt;
   if (!aside) {
     return "";
   }
@@ -133,30 +133,30 @@ std::string Saver::quarantine(int64_t step) {
                      step, aside->string());
 }
 
-std::optional<int64_t> Saver::keep_for_good(int64_t step) {
+std::optional<int64_t> Saver::keep_permanently(int64_t step) {
   wait();
-  return manager_->keep_for_good(step);
+  return manager_->keep_permanently(step);
 }
 
 void Saver::record_validation(const StateView& view, double loss) {
   const int64_t step = view.state.progress.step;
   if (loss < lowest_validation_loss_) {
     lowest_validation_loss_ = loss;
-    const bool is_saved = !has_trained_ || step_on_probation_ == step;
+    const bool is_saved = !has_trained_ || unconfirmed_step_ == step;
     if (config_.keep_best && !is_saved) {
-      save_in_passing(view);
+      start_save(view);
     }
   }
   in_background([this, step, loss] { manager_->record_validation(step, {loss, validation_data_}); });
 }
 
-void Saver::pass_boundary(const StateView& view, bool may_save) {
+void Saver::on_step_boundary(const StateView& view, bool may_save) {
   const bool is_at_work =
       background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   const std::vector<double> news = largest_of(
       world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_at_work),
-               flag(has_failed_), flag(manager_->is_taken_over()), flag(is_time())});
+               flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed())});
   const auto signal = static_cast<int>(news[0]);
   is_busy_ = news[1] > 0;
   if (news[2] > 0) {
@@ -173,20 +173,20 @@ void Saver::pass_boundary(const StateView& view, bool may_save) {
   const bool is_wanted = news[4] > 0 || (config_.is_automatic && view.evaluation_is_pending);
   const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(view.state.progress.step));
   if (saves) {
-    save_in_passing(view);
+    start_save(view);
   }
   if (saves || (may_save && !is_busy_)) {
-    mend_one_older();
+    repair_one_older();
   }
 }
 
 // One at a time, so that no save waits long for them.
-void Saver::mend_one_older() {
-  if (unmended_steps_.empty()) {
+void Saver::repair_one_older() {
+  if (unrepaired_steps_.empty()) {
     return;
   }
-  in_background([this, step = unmended_steps_.back()] { manager_->mend_older(step); });
-  unmended_steps_.pop_back();
+  in_background([this, step = unrepaired_steps_.back()] { manager_->repair_older(step); });
+  unrepaired_steps_.pop_back();
   is_busy_ = true;
 }
 
@@ -194,30 +194,30 @@ bool Saver::is_due(int64_t step) const {
   return is_multiple(step, config_.every) || is_multiple(step, config_.keep_every);
 }
 
-bool Saver::is_time() const {
+bool Saver::interval_has_passed() const {
   const auto interval = config_.is_automatic ? automatic_interval_.load() : config_.every_seconds;
   return interval && since_save_.seconds() >= *interval;
 }
 
 CheckpointManager::Request Saver::request_for(const StateView& view) {
-  ++pattern_.number;
-  CheckpointManager::Request request{pattern_, view.layout,
+  ++base_manifest_.number;
+  CheckpointManager::Request request{base_manifest_, view.layout,
                                      owned_runs(view.state, view.layout, world_.rank())};
   request.manifest.time = std::time(nullptr);
   request.manifest.progress = view.state.progress;
   request.manifest.evaluation_is_pending = view.evaluation_is_pending;
   request.manifest.loss_trend = view.loss_trend;
   request.keeps_for_good = view.is_final || is_multiple(view.state.progress.step, config_.keep_every);
-  request.to_shared_dir = request.keeps_for_good || is_multiple(pattern_.number, config_.shared_every);
+  request.to_shared_dir = request.keeps_for_good || is_multiple(base_manifest_.number, config_.shared_every);
   return request;
 }
 
-void Saver::save_in_passing(const StateView& view) {
+void Saver::start_save(const StateView& view) {
   const Stopwatch began;
   wait();
   since_save_ = {};
-  step_on_probation_ = view.state.progress.step;
-  owes_pruning_ = true;
+  unconfirmed_step_ = view.state.progress.step;
+  pruning_is_pending_ = true;
   CheckpointManager::Request request = request_for(view);
   const auto write_or_warn = [this, began](const CheckpointManager::Request& saved,
                                            std::optional<double> pause_seconds) {
@@ -239,27 +239,27 @@ std::vector<std::string> Saver::write(const CheckpointManager::Request& request,
                                       std::optional<double> pause_seconds) {
   const Stopwatch writing;
   const int64_t step = request.manifest.progress.step;
-  const CheckpointManager::Receipt receipt = manager_->save(request);
+  const CheckpointManager::SaveResult result = manager_->save(request);
   const std::vector<double> seconds =
       largest_of(*channel_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
-  for (const std::string& cause : receipt.failures) {
+  for (const std::string& cause : result.failures) {
     reporter_.failed_save(step, cause);
   }
-  if (receipt.bytes == 0) {
-    return receipt.failures;
+  if (result.bytes == 0) {
+    return result.failures;
   }
   mark_saved(step);
   // A last save also goes to the shared folder, so one that did not tells too little.
-  if (receipt.is_in_shared_dir == config_.shared_dir.has_value()) {
+  if (result.is_in_shared_dir == config_.shared_dir.has_value()) {
     expected_seconds_ = seconds[2];
   }
   // The quicker of the last two, as one stall of a disk should not put the next save far off.
   const double before = std::exchange(last_save_seconds_, seconds[2]);
   const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
   automatic_interval_ = std::clamp(interval_per_save * typical, shortest_interval, longest_interval);
-  reporter_.checkpoint({step, receipt.bytes, seconds[0], seconds[1], receipt.is_in_shared_dir,
+  reporter_.checkpoint({step, result.bytes, seconds[0], seconds[1], result.is_in_shared_dir,
                         manager_->run().branch_at(step)});
-  return receipt.failures;
+  return result.failures;
 }
 
 std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
@@ -281,12 +281,12 @@ std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
 
 void Saver::try_to_save(const StateView& view) {
   if (has_trained_) {
-    step_on_probation_ = view.state.progress.step;
+    unconfirmed_step_ = view.state.progress.step;
   }
   save_in_foreground(view);
 }
 
-void Saver::save_for_the_last_time(const StateView& view) {
+void Saver::save_or_throw(const StateView& view) {
   const std::vector<std::string> failures = save_in_foreground(view);
   if (failures.empty()) {
     return;
@@ -297,10 +297,10 @@ void Saver::save_for_the_last_time(const StateView& view) {
 }
 
 void Saver::finish(const StateView& view) {
-  save_for_the_last_time(view);
+  save_or_throw(view);
   // The step may have been saved before it became the last.
   if (!has_trained_) {
-    manager_->keep_for_good(view.state.progress.step);
+    manager_->keep_permanently(view.state.progress.step);
   }
   manager_->copy_best_to_shared_dir();
   const LossTrend& trend = view.loss_trend;
@@ -308,8 +308,8 @@ void Saver::finish(const StateView& view) {
   if (has_trained_) {
     manager_->prune(retention(last_good_step));
   }
-  for (const int64_t step : unmended_steps_) {
-    manager_->mend_older(step);
+  for (const int64_t step : unrepaired_steps_) {
+    manager_->repair_older(step);
   }
   manager_.reset();
 }
@@ -317,7 +317,7 @@ void Saver::finish(const StateView& view) {
 // No step will show that this checkpoint is sound, so the one before it stays.
 std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const int64_t step = view.state.progress.step;
-  save_for_the_last_time(view);
+  save_or_throw(view);
   Store::Retention kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
   if (!config_.grace_seconds) {

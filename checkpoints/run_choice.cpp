@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/run_choice.h"
+#include "checkpoints/run_choice.h"
 
 #include <algorithm>
 #include <functional>

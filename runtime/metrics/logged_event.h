@@ -8,9 +8,9 @@
 namespace braid {
 
 /// A line of the metrics. The file may have been cut or edited, so nothing about it is taken for granted.
-class Event {
+class LoggedEvent {
  public:
-  explicit Event(std::string_view line) : fields_(Json::parse(line, nullptr, /*allow_exceptions=*/false)) {}
+  explicit LoggedEvent(std::string_view line) : fields_(Json::parse(line, nullptr, /*allow_exceptions=*/false)) {}
 
   /// Empty if the line is no event.
   std::string kind() const { return text("event"); }

@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/manager.h"
+#include "checkpoints/manager.h"
 
 #include <fmt/ranges.h>
 
@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "parallel/comm/agreement.h"
-#include "runtime/checkpointing/run_choice.h"
+#include "checkpoints/run_choice.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -49,9 +49,9 @@ CheckpointManager::CheckpointManager(const Job& job, const CheckpointConfig& con
   Lease::Terms terms = terms_for(generation, *group_);
   terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
   const Storage storage = storage_for(config, nodes, *group_);
-  places_.push_back({Store(storage, config.replicas, terms)});
+  tiers_.push_back({Store(storage, config.replicas, terms)});
   if (config.shared_dir) {
-    places_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
+    tiers_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
   }
 
   Catalog catalog = Catalog::of(storages());
@@ -62,9 +62,9 @@ CheckpointManager::CheckpointManager(const Job& job, const CheckpointConfig& con
   }
   const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
   run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
-  // After --restart, `go_back_to` moves the stores on to the new run.
-  for (Tier& place : places_) {
-    place.store.open_run(earlier.value_or(run_));
+  // After --restart, `rewind_to` moves the stores on to the new run.
+  for (Tier& tier : tiers_) {
+    tier.store.open_run(earlier.value_or(run_));
   }
 
   const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
@@ -88,10 +88,10 @@ bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_hav
                               std::ranges::any_of(catalog.runs, [&](const StoredRun& each) {
                                 return each.run.id == rewind.run && each.settings == settings_;
                               });
-    for (Tier& place : places_) {
+    for (Tier& tier : tiers_) {
       const int count =
-          place.store.follow_rewind(rewind, catalog.run_called(rewind.run),
-                                    may_have_been_away && !place.is_shared_dir && !is_of_a_copy);
+          tier.store.follow_rewind(rewind, catalog.run_called(rewind.run),
+                                    may_have_been_away && !tier.is_shared_dir && !is_of_a_copy);
       if (count == 0) {
         continue;
       }
@@ -104,7 +104,7 @@ bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_hav
 }
 
 void CheckpointManager::report_excluded_sites() {
-  const Store& store = places_.front().store;
+  const Store& store = tiers_.front().store;
   for (const auto& [site, cause] : store.excluded()) {
     if (!reported_sites_.insert(site).second) {
       continue;
@@ -116,23 +116,23 @@ void CheckpointManager::report_excluded_sites() {
 
 std::vector<const Storage*> CheckpointManager::storages() const {
   std::vector<const Storage*> all;
-  all.reserve(places_.size());
-  for (const Tier& place : places_) {
-    all.push_back(&place.store.storage());
+  all.reserve(tiers_.size());
+  for (const Tier& tier : tiers_) {
+    all.push_back(&tier.store.storage());
   }
   return all;
 }
 
 bool CheckpointManager::is_taken_over() const {
-  return std::ranges::any_of(places_, [](const Tier& place) { return place.store.is_taken_over(); });
+  return std::ranges::any_of(tiers_, [](const Tier& tier) { return tier.store.is_taken_over(); });
 }
 
-void CheckpointManager::go_back_to(const Search& resumed, const Run& run, bool is_asked_for) {
+void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is_asked_for) {
   run_ = run;
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
   bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
-  for (Tier& place : places_) {
-    const Storage& storage = place.store.storage();
+  for (Tier& tier : tiers_) {
+    const Storage& storage = tier.store.storage();
     const bool is_source = &storage == resumed.storage;
     for (const int64_t step : storage.steps()) {
       if (step < start) {
@@ -141,30 +141,30 @@ void CheckpointManager::go_back_to(const Search& resumed, const Run& run, bool i
       if (step == start &&
           (is_source ||
            (!was_searched && inspect(storage, step_name(step), VerifyLevel::sizes).front().is_whole()))) {
-        place.newest = step;
-        place.is_vouched_for = is_source;
+        tier.newest = step;
+        tier.is_verified = is_source;
       } else {
-        set_aside_later(place.store, step, is_asked_for);
+        set_aside_later(tier.store, step, is_asked_for);
       }
     }
     was_searched = was_searched && !is_source;
   }
-  const Run earlier = places_.front().store.storage().run().value_or(run_);
+  const Run earlier = tiers_.front().store.storage().run().value_or(run_);
   // A run that --restart has only just begun has nothing to give up.
   if (is_asked_for && (resumed.found || earlier.id != run_.id)) {
     const Rewind rewind = Rewind::to(std::max<int64_t>(0, start), earlier.id, settings_, *group_);
-    for (Tier& place : places_) {
-      place.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
+    for (Tier& tier : tiers_) {
+      tier.store.follow_rewind(rewind, earlier, /*sets_aside=*/false);
     }
   }
-  for (Tier& place : places_) {
+  for (Tier& tier : tiers_) {
     if (earlier.branch() != run_.branch()) {
-      place.store.open_run(run_);
+      tier.store.open_run(run_);
     }
-    if (resumed.found && &place.store.storage() == resumed.storage) {
-      repair(place.store, *resumed.found);
+    if (resumed.found && &tier.store.storage() == resumed.storage) {
+      repair(tier.store, *resumed.found);
     }
-    for (const auto& [step, validation] : validation_losses(place.store.storage())) {
+    for (const auto& [step, validation] : validation_losses(tier.store.storage())) {
       rank_by_validation(step, validation);
     }
   }
@@ -186,17 +186,17 @@ void CheckpointManager::set_aside_later(Store& store, int64_t step, bool must_su
 }
 
 std::vector<int64_t> CheckpointManager::older_steps() {
-  const Tier& place = places_.front();
-  if (place.store.storage().site_count() == 1) {
+  const Tier& tier = tiers_.front();
+  if (tier.store.storage().site_count() == 1) {
     return {};
   }
-  std::vector<int64_t> steps = place.store.storage().steps();
-  std::erase(steps, place.newest);
+  std::vector<int64_t> steps = tier.store.storage().steps();
+  std::erase(steps, tier.newest);
   return steps;
 }
 
-void CheckpointManager::mend_older(int64_t step) {
-  Store& store = places_.front().store;
+void CheckpointManager::repair_older(int64_t step) {
+  Store& store = tiers_.front().store;
   const CheckpointInfo found = inspect(store.storage(), step_name(step), VerifyLevel::sizes).front();
   if (found.is_whole()) {
     repair(store, found);
@@ -204,7 +204,7 @@ void CheckpointManager::mend_older(int64_t step) {
 }
 
 void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
-  Store& store = places_.front().store;
+  Store& store = tiers_.front().store;
   const Storage& storage = store.storage();
   std::set<int> leaving;
   for (int site = 0; site < storage.site_count(); ++site) {
@@ -268,39 +268,39 @@ void CheckpointManager::repair(Store& store, const CheckpointInfo& found) {
 }
 
 bool CheckpointManager::has(int64_t step) const {
-  return std::ranges::all_of(places_, [&](const Tier& place) { return place.newest == step; });
+  return std::ranges::all_of(tiers_, [&](const Tier& tier) { return tier.newest == step; });
 }
 
-CheckpointManager::Receipt CheckpointManager::save(const Request& request) {
+CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
   const int64_t step = request.manifest.progress.step;
-  Receipt receipt;
-  for (Tier& place : places_) {
-    const bool is_asked = !place.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
-    if (!is_asked || place.newest == step) {
+  SaveResult result;
+  for (Tier& tier : tiers_) {
+    const bool is_asked = !tier.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
+    if (!is_asked || tier.newest == step) {
       continue;
     }
     try {
-      receipt.bytes =
-          place.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
-      receipt.is_in_shared_dir = place.is_shared_dir;
-      place.newest = step;
-      place.is_vouched_for = true;
+      result.bytes =
+          tier.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
+      result.is_in_shared_dir = tier.is_shared_dir;
+      tier.newest = step;
+      tier.is_verified = true;
     } catch (const NonFiniteState&) {
       throw;
     } catch (const AgreedError& error) {
-      receipt.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
-                                             place.store.storage().path().string(), error.what()));
+      result.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
+                                             tier.store.storage().path().string(), error.what()));
     }
-    if (place.is_shared_dir) {
-      shared_dir_is_behind_ = place.newest != step;
+    if (tier.is_shared_dir) {
+      shared_dir_is_behind_ = tier.newest != step;
     }
   }
-  if (receipt.failures.empty()) {
+  if (result.failures.empty()) {
     std::erase_if(reported_sites_,
-                  [&](int site) { return !places_.front().store.excluded().contains(site); });
+                  [&](int site) { return !tiers_.front().store.excluded().contains(site); });
     report_excluded_sites();
   }
-  return receipt;
+  return result;
 }
 
 void CheckpointManager::rank_by_validation(int64_t step, const ValidationLoss& validation) {
@@ -321,24 +321,24 @@ void CheckpointManager::annotate(Store& store, int64_t step, const char* file, c
 }
 
 void CheckpointManager::record_validation(int64_t step, const ValidationLoss& validation) {
-  for (Tier& place : places_) {
-    if (place.newest != step) {
+  for (Tier& tier : tiers_) {
+    if (tier.newest != step) {
       continue;
     }
-    annotate(place.store, step, validation_name, to_json(validation));
+    annotate(tier.store, step, validation_name, to_json(validation));
     rank_by_validation(step, validation);
   }
 }
 
-std::optional<int64_t> CheckpointManager::keep_for_good(int64_t step) {
+std::optional<int64_t> CheckpointManager::keep_permanently(int64_t step) {
   std::optional<int64_t> newest;
-  for (Tier& place : places_) {
-    const std::vector<int64_t> steps = place.store.storage().steps();
+  for (Tier& tier : tiers_) {
+    const std::vector<int64_t> steps = tier.store.storage().steps();
     const auto after = std::ranges::upper_bound(steps, step);
     if (after == steps.begin()) {
       continue;
     }
-    annotate(place.store, *std::prev(after), keep_mark, "");
+    annotate(tier.store, *std::prev(after), keep_mark, "");
     newest = std::max(newest.value_or(0), *std::prev(after));
   }
   if (newest) {
@@ -356,11 +356,11 @@ void CheckpointManager::copy_best_to_shared_dir() {
 }
 
 void CheckpointManager::copy_to_shared_dir(int64_t step) try {
-  Tier& shared = places_.back();
+  Tier& shared = tiers_.back();
   if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) {
     return;
   }
-  const Storage& source = places_.front().store.storage();
+  const Storage& source = tiers_.front().store.storage();
   const CheckpointInfo found = inspect(source, step_name(step), VerifyLevel::sizes).front();
   if (!found.is_whole()) {
     return;
@@ -370,7 +370,7 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
     return;
   }
   shared.newest = step;
-  shared.is_vouched_for = true;
+  shared.is_verified = true;
 } catch (const AgreedError& error) {
   reporter_.warn(fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what()));
 }
@@ -381,10 +381,10 @@ void CheckpointManager::prune(Store::Retention retention) {
       retention.spared_steps.insert(best.second);
     }
   }
-  for (Tier& place : places_) {
+  for (Tier& tier : tiers_) {
     try {
-      if (place.newest && place.is_vouched_for) {
-        place.store.prune(*place.newest, retention);
+      if (tier.newest && tier.is_verified) {
+        tier.store.prune(*tier.newest, retention);
       }
     } catch (const AgreedError& error) {
       reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
@@ -394,12 +394,12 @@ void CheckpointManager::prune(Store::Retention retention) {
 
 std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) {
   std::optional<std::filesystem::path> aside;
-  for (Tier& place : places_) {
-    if (place.newest != step) {
+  for (Tier& tier : tiers_) {
+    if (tier.newest != step) {
       continue;
     }
-    place.newest.reset();
-    aside = place.store.storage().path() / place.store.set_aside(step);
+    tier.newest.reset();
+    aside = tier.store.storage().path() / tier.store.set_aside(step);
   }
   return aside;
 }

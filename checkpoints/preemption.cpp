@@ -1,4 +1,4 @@
-#include "runtime/checkpointing/preemption.h"
+#include "checkpoints/preemption.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -26,7 +26,7 @@ PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock
       ticker_(std::clamp(grace_seconds / 40, 0.02, 0.5), [this](bool is_last) {
         bool goes_on = false;
         try {
-          goes_on = look(is_last);
+          goes_on = poll(is_last);
         } catch (const PeerFailure&) {
           goes_on = false;  // The training thread finds that out too, and reports it.
         } catch (const std::exception& error) {
@@ -36,7 +36,7 @@ PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock
         return goes_on;
       }) {}
 
-bool PreemptionHandler::look(bool is_leaving) {
+bool PreemptionHandler::poll(bool is_leaving) {
   const std::optional<StopRequest> request = stop_request();
   const bool is_overdue =
       request && request->seconds_ago >= patience_seconds(grace_seconds_, saver_.expected_seconds());
@@ -56,7 +56,7 @@ bool PreemptionHandler::look(bool is_leaving) {
   if (is_ending_anyway) {
     return false;
   }
-  save_and_leave(static_cast<int>(news[1]));
+  save_and_exit(static_cast<int>(news[1]));
 }
 
 // The others may be waiting for this rank in any lane, until its launcher stops them.
@@ -65,7 +65,7 @@ void PreemptionHandler::fail_alone(const std::exception& error) const {
   std::_Exit(static_cast<int>(status_of(error)));
 }
 
-void PreemptionHandler::save_and_leave(int signal) {
+void PreemptionHandler::save_and_exit(int signal) {
   ExitStatus status = status_after(signal);
   try {
     reporter_.last_words(saver_.stop(view_(), signal, /*abandons_work=*/true));

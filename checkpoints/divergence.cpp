@@ -1,4 +1,4 @@
-#include "runtime/optimizer/divergence.h"
+#include "checkpoints/divergence.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "runtime/data/sources.h"
+#include "data/datasets/job_data.h"
 
 #include <fmt/ranges.h>
 
@@ -10,7 +10,7 @@
 #include "data/datasets/text.h"
 #include "data/readers/open.h"
 #include "models/families.h"
-#include "runtime/data/file_lists.h"
+#include "data/datasets/file_lists.h"
 #include "support/checksum.h"
 #include "support/error.h"
 #include "support/first_error.h"

@@ -23,10 +23,10 @@ class CheckpointManager {
 
   /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
   /// one, it sets aside all. `run` is `run()`, on the branch that the job takes from there.
-  void go_back_to(const Search& resumed, const Run& run, bool is_asked_for);
+  void rewind_to(const Search& resumed, const Run& run, bool is_asked_for);
   /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
   std::vector<int64_t> older_steps();
-  void mend_older(int64_t step);
+  void repair_older(int64_t step);
   /// Gives each whole checkpoint its replicas on the other nodes, newest first. It throws if they lack any of
   /// it.
   void evacuate(const std::vector<std::string>& leavers);
@@ -42,14 +42,14 @@ class CheckpointManager {
     bool keeps_for_good = false;
   };
 
-  struct Receipt {
+  struct SaveResult {
     int64_t bytes = 0;  ///< Zero if it is durable nowhere new.
     bool is_in_shared_dir = false;
     std::vector<std::string> failures;
   };
 
   /// A failure in one place does not keep the save from the other. It throws only `NonFiniteState`.
-  Receipt save(const Request& request);
+  SaveResult save(const Request& request);
 
   /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
   double lowest_validation_loss(const std::string& data) const;
@@ -63,7 +63,7 @@ class CheckpointManager {
   void record_validation(int64_t step, const ValidationLoss& validation);
   /// Marks the newest checkpoint that is no later than `step`, in each place. It returns the newest of those,
   /// which the shared folder gets too.
-  std::optional<int64_t> keep_for_good(int64_t step);
+  std::optional<int64_t> keep_permanently(int64_t step);
 
   /// Returns where the checkpoint now is, if it was saved.
   std::optional<std::filesystem::path> set_aside(int64_t step);
@@ -73,7 +73,7 @@ class CheckpointManager {
     Store store;
     bool is_shared_dir = false;
     std::optional<int64_t> newest;  // The last step that is known to be complete here.
-    bool is_vouched_for = false;    // This run has written it, or read all of it.
+    bool is_verified = false;    // This run has written it, or read all of it.
   };
 
   bool catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away);
@@ -87,7 +87,7 @@ class CheckpointManager {
   std::unique_ptr<Communicator> group_;
   Reporter& reporter_;
   std::vector<std::string> nodes_;
-  std::vector<Tier> places_;
+  std::vector<Tier> tiers_;
   std::string settings_;  // The job's `settings_digest`.
   Run run_;
   std::set<int> reported_sites_;                            // As excluded.
