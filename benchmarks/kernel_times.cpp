@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <map>
 
-#include "config/deepspeed/translate.h"
+#include "config/deepspeed/job_file.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/worker/rank.h"
 #include "runtime/trainer.h"
@@ -101,7 +101,7 @@ int main(int argc, char** argv) try {
   }
   memory_pool::install();
   const std::string text = read_bytes(argv[1]);
-  const Job job = deepspeed::job_of({argv[1], text, {}, text, {argv + 2, argv + argc}}, JobUse::train);
+  const Job job = JobFile({argv[1], text, {}, text, {argv + 2, argv + argc}}, JobUse::train).provisional();
   return run_as_rank([&](Communicator& world) { time_kernels(job, world); });
 } catch (const std::exception& error) {
   return braid::report(error);

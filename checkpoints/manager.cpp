@@ -6,7 +6,6 @@
 #include <ranges>
 
 #include "parallel/comm/agreement.h"
-#include "checkpoints/run_choice.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -37,49 +36,48 @@ Storage storage_for(const CheckpointConfig& config, const std::vector<std::strin
 
 }  // namespace
 
-CheckpointManager::CheckpointManager(const Job& job, const CheckpointConfig& config,
+CheckpointManager::CheckpointManager(const CheckpointConfig& config, const Generation& generation,
                                      const std::vector<std::string>& nodes, Communicator& world,
-                                     Reporter& reporter)
-    : group_(world.in_lane(Channel::saving)),
-      reporter_(reporter),
-      nodes_(nodes),
-      settings_(settings_digest(job)),
-      keeps_best_(config.keep_best) {
-  const Generation& generation = job.start.generation;
+                                     CheckpointListener listener)
+    : group_(world.in_lane(Channel::saving)), emit_(std::move(listener)), config_(config), nodes_(nodes) {
   Lease::Terms terms = terms_for(generation, *group_);
-  terms.tell = [&reporter](const std::string& why) { reporter.note(why); };
-  const Storage storage = storage_for(config, nodes, *group_);
-  tiers_.push_back({Store(storage, config.replicas, terms)});
+  terms.tell = [emit = emit_](const std::string& why) { emit(Note{why}); };
+  tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms)});
   if (config.shared_dir) {
-    tiers_.push_back({Store(Storage::shared(*config.shared_dir, *group_), 1, terms), true});
+    tiers_.push_back(
+        {.store = Store(Storage::shared(*config.shared_dir, *group_), 1, terms), .is_shared_dir = true});
   }
+}
 
+void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptions& start) {
+  settings_ = evidence.settings;
   Catalog catalog = Catalog::of(storages());
   const bool may_have_been_away =
-      config.storage != CheckpointStorage::shared && !generation.is_veteran(nodes[group_->rank()]);
+      config_.storage != CheckpointStorage::shared && !start.generation.is_veteran(nodes_[group_->rank()]);
   if (catch_up_on_rewinds(catalog, may_have_been_away)) {
     catalog = Catalog::of(storages());
   }
-  const std::optional<Run> earlier = earlier_run(job, catalog, nodes, *group_);
-  run_ = earlier && !job.start.restarts ? *earlier : new_run(generation, *group_);
+  const std::optional<Run> earlier = earlier_run(catalog, evidence, start, config_.dir, *group_);
+  run_ = earlier && !start.restarts ? *earlier : new_run(start.generation, *group_);
   // After --restart, `rewind_to` moves the stores on to the new run.
   for (Tier& tier : tiers_) {
     tier.store.open_run(earlier.value_or(run_));
   }
 
-  const bool is_node_local = config.storage == CheckpointStorage::node_local || storage.site_count() > 1;
-  is_only_on_nodes_ = is_node_local && !config.shared_dir;
-  if (const int replicas = storage.site_count(); is_node_local && replicas < config.replicas) {
-    reporter_.warn(fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
-                               counted(replicas, "node"), counted(replicas, "replica"), config.replicas,
-                               replicas == 1 && !config.shared_dir
-                                   ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
-                                   : ""));
+  const Storage& storage = tiers_.front().store.storage();
+  const bool is_node_local = config_.storage == CheckpointStorage::node_local || storage.site_count() > 1;
+  is_only_on_nodes_ = is_node_local && !config_.shared_dir;
+  if (const int replicas = storage.site_count(); is_node_local && replicas < config_.replicas) {
+    emit_(Warning{fmt::format("the job has {}, so its checkpoints have {}, not {}{}",
+                              counted(replicas, "node"), counted(replicas, "replica"), config_.replicas,
+                              replicas == 1 && !config_.shared_dir
+                                  ? ", and are lost with its disk; checkpoint.shared_dir would keep a copy"
+                                  : "")});
   }
   report_excluded_sites();
 }
 
-// A shared folder is never away, nor has a node been that has just trained, so they only pass the news on.
+// A shared folder is never away, nor has a node been that has just trained, so they only record the rewind.
 bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away) {
   bool has_set_aside = false;
   for (const Rewind& rewind : catalog.rewinds) {
@@ -89,15 +87,14 @@ bool CheckpointManager::catch_up_on_rewinds(const Catalog& catalog, bool may_hav
                                 return each.run.id == rewind.run && each.settings == settings_;
                               });
     for (Tier& tier : tiers_) {
-      const int count =
-          tier.store.follow_rewind(rewind, catalog.run_called(rewind.run),
-                                    may_have_been_away && !tier.is_shared_dir && !is_of_a_copy);
+      const int count = tier.store.follow_rewind(rewind, catalog.run_called(rewind.run),
+                                                 may_have_been_away && !tier.is_shared_dir && !is_of_a_copy);
       if (count == 0) {
         continue;
       }
       has_set_aside = true;
-      reporter_.note(fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
-                                 counted(count, "checkpoint")));
+      emit_(Note{fmt::format("a node has set aside {}, as it was away for a --restart or --resume-from",
+                             counted(count, "checkpoint"))});
     }
   }
   return has_set_aside;
@@ -109,8 +106,8 @@ void CheckpointManager::report_excluded_sites() {
     if (!reported_sites_.insert(site).second) {
       continue;
     }
-    reporter_.warn(fmt::format("node {} cannot store checkpoints: {}\n  The other nodes keep them, with {}.",
-                               store.storage().name_of(site), cause, counted(store.replicas(), "replica")));
+    emit_(Warning{fmt::format("node {} cannot store checkpoints: {}\n  The other nodes keep them, with {}.",
+                              store.storage().name_of(site), cause, counted(store.replicas(), "replica"))});
   }
 }
 
@@ -130,7 +127,7 @@ bool CheckpointManager::is_taken_over() const {
 void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is_asked_for) {
   run_ = run;
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
-  bool was_searched = true;  // At that step. The search stopped at the first place that had it whole.
+  bool was_searched = true;  // At that step. The search stopped at the first tier that had it intact.
   for (Tier& tier : tiers_) {
     const Storage& storage = tier.store.storage();
     const bool is_source = &storage == resumed.storage;
@@ -175,13 +172,12 @@ void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is
 void CheckpointManager::set_aside_later(Store& store, int64_t step, bool must_succeed) {
   try {
     const std::filesystem::path folder = store.storage().site_count() == 1 ? store.storage().path() : "";
-    reporter_.note(
-        fmt::format("step {} is set aside, as {}", step, (folder / store.set_aside(step)).string()));
+    emit_(Note{fmt::format("step {} is set aside, as {}", step, (folder / store.set_aside(step)).string())});
   } catch (const AgreedError& error) {
     if (must_succeed || store.storage().site_count() == 1) {
       throw;
     }
-    reporter_.warn(fmt::format("step {} could not be set aside: {}", step, error.what()));
+    emit_(Warning{fmt::format("step {} could not be set aside: {}", step, error.what())});
   }
 }
 
@@ -252,17 +248,17 @@ void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
 void CheckpointManager::repair(Store& store, const CheckpointInfo& found) {
   const int64_t step = found.manifest.progress.step;
   if (!found.faults.empty()) {
-    reporter_.warn(fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
-                               step, fmt::join(troubles_of(found, store.storage()), "\n  ")));
+    emit_(Warning{fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
+                              step, fmt::join(troubles_of(found, store.storage()), "\n  "))});
   }
   try {
     if (const int copied = store.repair(found); copied > 0) {
-      reporter_.note(fmt::format("step {} has its {} again, after copying {}", step,
-                                 counted(store.replicas(), "replica"), counted(copied, "shard")));
+      emit_(Note{fmt::format("step {} has its {} again, after copying {}", step,
+                             counted(store.replicas(), "replica"), counted(copied, "shard"))});
     }
   } catch (const AgreedError& error) {
-    reporter_.warn(fmt::format("step {} could not be given its {} back: {}", step,
-                               counted(store.replicas(), "replica"), error.what()));
+    emit_(Warning{fmt::format("step {} could not be given its {} back: {}", step,
+                              counted(store.replicas(), "replica"), error.what())});
   }
   report_excluded_sites();
 }
@@ -280,8 +276,7 @@ CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
       continue;
     }
     try {
-      result.bytes =
-          tier.store.save(request.manifest, request.layout, request.runs, request.keeps_for_good);
+      result.bytes = tier.store.save(request.manifest, request.layout, request.runs, request.is_permanent);
       result.is_in_shared_dir = tier.is_shared_dir;
       tier.newest = step;
       tier.is_verified = true;
@@ -289,15 +284,14 @@ CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
       throw;
     } catch (const AgreedError& error) {
       result.failures.push_back(fmt::format("step {} is not saved in {}: {}", step,
-                                             tier.store.storage().path().string(), error.what()));
+                                            tier.store.storage().path().string(), error.what()));
     }
     if (tier.is_shared_dir) {
       shared_dir_is_behind_ = tier.newest != step;
     }
   }
   if (result.failures.empty()) {
-    std::erase_if(reported_sites_,
-                  [&](int site) { return !tiers_.front().store.excluded().contains(site); });
+    std::erase_if(reported_sites_, [&](int site) { return !tiers_.front().store.excluded().contains(site); });
     report_excluded_sites();
   }
   return result;
@@ -316,7 +310,7 @@ void CheckpointManager::annotate(Store& store, int64_t step, const char* file, c
   try {
     store.annotate(step, file, text);
   } catch (const AgreedError& error) {
-    reporter_.warn(fmt::format("the file {} could not be added to step {}: {}", file, step, error.what()));
+    emit_(Warning{fmt::format("the file {} could not be added to step {}: {}", file, step, error.what())});
   }
 }
 
@@ -349,7 +343,7 @@ std::optional<int64_t> CheckpointManager::keep_permanently(int64_t step) {
 
 void CheckpointManager::copy_best_to_shared_dir() {
   for (const auto& [data, best] : best_) {
-    if (keeps_best_) {
+    if (config_.keep_best) {
       copy_to_shared_dir(best.second);
     }
   }
@@ -372,12 +366,12 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
   shared.newest = step;
   shared.is_verified = true;
 } catch (const AgreedError& error) {
-  reporter_.warn(fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what()));
+  emit_(Warning{fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what())});
 }
 
 void CheckpointManager::prune(Store::Retention retention) {
   for (const auto& [data, best] : best_) {
-    if (keeps_best_) {
+    if (config_.keep_best) {
       retention.spared_steps.insert(best.second);
     }
   }
@@ -387,7 +381,7 @@ void CheckpointManager::prune(Store::Retention retention) {
         tier.store.prune(*tier.newest, retention);
       }
     } catch (const AgreedError& error) {
-      reporter_.warn(fmt::format("old checkpoints could not be deleted: {}", error.what()));
+      emit_(Warning{fmt::format("old checkpoints could not be deleted: {}", error.what())});
     }
   }
 }

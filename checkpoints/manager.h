@@ -1,19 +1,26 @@
+// A job's checkpoint folders: saving to them, pruning them, and rewinding them for a resume.
 #pragma once
 
+#include "checkpoints/events.h"
+#include "checkpoints/run_choice.h"
 #include "checkpoints/storage/search.h"
 #include "checkpoints/storage/store.h"
-#include "runtime/metrics/reporter.h"
 
 namespace braid {
 
-/// The places that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every call
-/// that is not const is collective over the saving lane, which one thread at a time may use.
+/// The storage tiers that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every
+/// call that is not const is collective over the saving channel, which one thread at a time may use.
 class CheckpointManager {
  public:
-  /// Takes the leases, and finds out which run the job is. `nodes` is by rank.
-  CheckpointManager(const Job& job, const CheckpointConfig& config, const std::vector<std::string>& nodes,
-                    Communicator& world, Reporter& reporter);
+  /// Takes the leases. `nodes` is by rank.
+  CheckpointManager(const CheckpointConfig& config, const Generation& generation,
+                    const std::vector<std::string>& nodes, Communicator& world, CheckpointListener listener);
 
+  /// Finds out which run the job is, and hides all others. It comes before any other call. Read the evidence
+  /// only once the leases are held, as an earlier job may write metrics until then.
+  void select_run(const RunEvidence& evidence, const StartOptions& start);
+
+  const CheckpointConfig& config() const { return config_; }
   const Run& run() const { return run_; }
   Communicator& group() const { return *group_; }
   std::vector<const Storage*> storages() const;
@@ -24,14 +31,14 @@ class CheckpointManager {
   /// Makes `resumed` the newest checkpoint, with all its replicas, by setting aside those after it. Without
   /// one, it sets aside all. `run` is `run()`, on the branch that the job takes from there.
   void rewind_to(const Search& resumed, const Run& run, bool is_asked_for);
-  /// The other steps that may lack replicas, oldest first, and what gives one of them its own back.
+  /// The older steps that may lack replicas, oldest first, and the repair of one of them.
   std::vector<int64_t> older_steps();
   void repair_older(int64_t step);
-  /// Gives each whole checkpoint its replicas on the other nodes, newest first. It throws if they lack any of
-  /// it.
+  /// Gives each intact checkpoint its replicas on the other nodes, newest first. It throws if they lack any
+  /// of it.
   void evacuate(const std::vector<std::string>& leavers);
 
-  /// Whether that step is complete in every place.
+  /// Whether that step is complete in every tier.
   bool has(int64_t step) const;
 
   struct Request {
@@ -39,7 +46,7 @@ class CheckpointManager {
     Layout layout;
     Runs runs;
     bool to_shared_dir = false;
-    bool keeps_for_good = false;
+    bool is_permanent = false;
   };
 
   struct SaveResult {
@@ -48,21 +55,22 @@ class CheckpointManager {
     std::vector<std::string> failures;
   };
 
-  /// A failure in one place does not keep the save from the other. It throws only `NonFiniteState`.
+  /// A failure in one tier does not keep the save from the other. It throws only `NonFiniteState`.
   SaveResult save(const Request& request);
 
   /// Of the checkpoints that have been evaluated on that data. Infinite if there is none.
   double lowest_validation_loss(const std::string& data) const;
 
-  // These four only warn of a failure.
+  // These four report a failure as a warning.
 
-  /// So that it outlasts the nodes.
+  /// Copies the checkpoints with the lowest validation loss, so that they outlast the nodes.
   void copy_best_to_shared_dir();
-  /// With `keep_best`, pruning also spares the checkpoint that has the lowest loss on each validation data.
+  /// Deletes the checkpoints that `retention` does not keep. With `keep_best`, it also spares the checkpoint
+  /// that has the lowest loss on each validation data.
   void prune(Store::Retention retention);
   void record_validation(int64_t step, const ValidationLoss& validation);
-  /// Marks the newest checkpoint that is no later than `step`, in each place. It returns the newest of those,
-  /// which the shared folder gets too.
+  /// Exempts from pruning the newest checkpoint that is no later than `step`, in each tier. It returns the
+  /// newest of those, which the shared folder gets too.
   std::optional<int64_t> keep_permanently(int64_t step);
 
   /// Returns where the checkpoint now is, if it was saved.
@@ -73,7 +81,7 @@ class CheckpointManager {
     Store store;
     bool is_shared_dir = false;
     std::optional<int64_t> newest;  // The last step that is known to be complete here.
-    bool is_verified = false;    // This run has written it, or read all of it.
+    bool is_verified = false;       // This run has written it, or read all of it.
   };
 
   bool catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away);
@@ -85,14 +93,14 @@ class CheckpointManager {
   void repair(Store& store, const CheckpointInfo& found);
 
   std::unique_ptr<Communicator> group_;
-  Reporter& reporter_;
+  CheckpointListener emit_;
+  CheckpointConfig config_;
   std::vector<std::string> nodes_;
   std::vector<Tier> tiers_;
   std::string settings_;  // The job's `settings_digest`.
   Run run_;
   std::set<int> reported_sites_;                            // As excluded.
   std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.
-  bool keeps_best_;
   bool is_only_on_nodes_ = false;
   bool shared_dir_is_behind_ = false;
 };

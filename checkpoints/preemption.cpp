@@ -16,13 +16,14 @@ double patience_seconds(double grace_seconds, double save_seconds) {
 }
 
 PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock, Saver& saver,
-                                     std::function<StateView()> view, Communicator& world, Reporter& reporter)
+                                     std::function<StateView()> view, Communicator& world,
+                                     CheckpointListener listener)
     : grace_seconds_(grace_seconds),
       state_lock_(state_lock),
       saver_(saver),
       view_(std::move(view)),
       channel_(world.in_lane(Channel::notices)),
-      reporter_(reporter),
+      emit_(std::move(listener)),
       ticker_(std::clamp(grace_seconds / 40, 0.02, 0.5), [this](bool is_last) {
         bool goes_on = false;
         try {
@@ -32,7 +33,7 @@ PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock
         } catch (const std::exception& error) {
           fail_alone(error);
         }
-        state_lock_.unbar();
+        state_lock_.unblock();
         return goes_on;
       }) {}
 
@@ -40,26 +41,26 @@ bool PreemptionHandler::poll(bool is_leaving) {
   const std::optional<StopRequest> request = stop_request();
   const bool is_overdue =
       request && request->seconds_ago >= patience_seconds(grace_seconds_, saver_.expected_seconds());
-  const std::vector<double> news = largest_of(
+  const std::vector<double> largest = largest_of(
       *channel_, {is_leaving ? 1.0 : 0.0, is_overdue ? static_cast<double>(request->signal) : 0.0});
-  if (news[0] > 0) {
+  if (largest[0] > 0) {
     return false;
   }
-  if (news[1] == 0) {
+  if (largest[1] == 0) {
     return true;
   }
 
   // A change that any rank has begun is made on all.
-  const auto passes =
-      static_cast<int64_t>(largest_of(*channel_, {static_cast<double>(state_lock_.bar())})[0]);
-  const bool is_ending_anyway = largest_of(*channel_, {state_lock_.admit(passes) ? 0.0 : 1.0})[0] > 0;
+  const auto changes =
+      static_cast<int64_t>(largest_of(*channel_, {static_cast<double>(state_lock_.block())})[0]);
+  const bool is_ending_anyway = largest_of(*channel_, {state_lock_.allow_until(changes) ? 0.0 : 1.0})[0] > 0;
   if (is_ending_anyway) {
     return false;
   }
-  save_and_exit(static_cast<int>(news[1]));
+  save_and_exit(static_cast<int>(largest[1]));
 }
 
-// The others may be waiting for this rank in any lane, until its launcher stops them.
+// The others may be waiting for this rank on any channel, until its launcher stops them.
 void PreemptionHandler::fail_alone(const std::exception& error) const {
   tell_user(fmt::format("on rank {}: {}", channel_->rank(), error.what()));
   std::_Exit(static_cast<int>(status_of(error)));
@@ -68,14 +69,14 @@ void PreemptionHandler::fail_alone(const std::exception& error) const {
 void PreemptionHandler::save_and_exit(int signal) {
   ExitStatus status = status_after(signal);
   try {
-    reporter_.last_words(saver_.stop(view_(), signal, /*abandons_work=*/true));
+    emit_(ExitMessage{saver_.stop(view_(), signal, /*abandons_work=*/true)});
   } catch (const AgreedError& error) {
     status = error.status();
-    reporter_.last_words(error.what());
+    emit_(ExitMessage{error.what()});
   } catch (const std::exception& error) {
     fail_alone(error);
   }
-  // No rank leaves before the first has spoken. It may then seem to the others to have failed.
+  // No rank exits before the first has printed the reason. It may then seem to the others to have failed.
   FirstError().attempt([&] { barrier(*channel_); });
   std::_Exit(static_cast<int>(status));
 }

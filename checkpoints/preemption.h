@@ -1,23 +1,26 @@
+// Preemption in the middle of a step. support/signals.h records SIGTERM, SIGINT and SIGUSR1. Normally the run
+// then saves and stops at the next step boundary, in `Saver::on_step_boundary`; this is for when that is too
+// late.
 #pragma once
 
-#include "checkpoints/state_lock.h"
 #include "checkpoints/saver.h"
+#include "checkpoints/state_lock.h"
 #include "support/ticker.h"
 
 namespace braid {
 
-/// Keeps a job within `checkpoint.grace`. From a thread and a lane of its own, it asks the other ranks
+/// Keeps a job within `checkpoint.grace`. From a thread and a channel of its own, it asks the other ranks
 /// whether a signal has waited too long for a step boundary. If so, it saves the last finished step and ends
 /// the process.
 ///
 /// A step changes the state only in its update. So the work in progress need not be unwound, only kept from
-/// that.
+/// updating.
 class PreemptionHandler {
  public:
-  /// Collective, as is destroying it. `view` is called with the gate barred. All the arguments must outlive
-  /// it.
+  /// Collective, as is destroying it. `view` is called while the state lock is blocked. All the arguments
+  /// must outlive it.
   PreemptionHandler(double grace_seconds, StateLock& state_lock, Saver& saver,
-                    std::function<StateView()> view, Communicator& world, Reporter& reporter);
+                    std::function<StateView()> view, Communicator& world, CheckpointListener listener);
   PreemptionHandler(const PreemptionHandler&) = delete;
   PreemptionHandler& operator=(const PreemptionHandler&) = delete;
   ~PreemptionHandler() { state_lock_.close(); }
@@ -32,7 +35,7 @@ class PreemptionHandler {
   Saver& saver_;
   std::function<StateView()> view_;
   std::unique_ptr<Communicator> channel_;
-  Reporter& reporter_;
+  CheckpointListener emit_;
   Ticker ticker_;
 };
 

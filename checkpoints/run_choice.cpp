@@ -3,28 +3,21 @@
 #include <algorithm>
 #include <functional>
 
-#include "config/resolved.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 
 namespace braid {
 namespace {
 
-// What tells which run a job is.
-struct Evidence {
-  bool is_alike(const StoredRun& stored) const { return stored.settings == settings; }
-  bool has_same_output(const StoredRun& stored) const { return stored.output_dirs.contains(output_dir); }
-  int64_t nodes_that_logged(const StoredRun& stored) const {
-    return std::ranges::count_if(steps, [&](const LoggedStep& log) {
-      return log.step > 0 && (log.run.empty() ? !stored.run.adopted.empty() : log.run == stored.run.id);
-    });
-  }
+bool has_same_settings(const StoredRun& stored, const RunEvidence& evidence) {
+  return stored.settings == evidence.settings;
+}
 
-  std::string settings;
-  std::string output_dir;
-  std::vector<LoggedStep> steps;  // Each node's last, the latest first.
-  std::vector<LoggedStep> saves;
-};
+int64_t nodes_that_logged(const StoredRun& stored, const RunEvidence& evidence) {
+  return std::ranges::count_if(evidence.logged.steps, [&](const LoggedStep& log) {
+    return log.step > 0 && (log.run.empty() ? !stored.run.adopted.empty() : log.run == stored.run.id);
+  });
+}
 
 template <class Test>
 std::vector<StoredRun> runs_where(std::vector<StoredRun> runs, const Test& test) {
@@ -34,14 +27,14 @@ std::vector<StoredRun> runs_where(std::vector<StoredRun> runs, const Test& test)
 
 // A branch that another has continued is still the job's, if the metrics name it and the other is unlike the
 // job.
-std::vector<StoredRun> candidate_runs(const Catalog& catalog, const Evidence& evidence) {
+std::vector<StoredRun> candidate_runs(const Catalog& catalog, const RunEvidence& evidence) {
   std::vector<StoredRun> runs = catalog.runs;
   for (const StoredRun& earlier : catalog.continued_branches) {
     const std::string& branch = earlier.run.branch();
     const auto may_be_the_job = [&](const StoredRun& each) {
-      return each.run.has_taken(branch) && evidence.is_alike(each);
+      return each.run.has_taken(branch) && has_same_settings(each, evidence);
     };
-    if (std::ranges::count(evidence.saves, branch, &LoggedStep::branch) > 0 &&
+    if (std::ranges::count(evidence.logged.saves, branch, &LoggedStep::branch) > 0 &&
         std::ranges::none_of(catalog.runs, may_be_the_job)) {
       runs.push_back(earlier);
     }
@@ -50,14 +43,16 @@ std::vector<StoredRun> candidate_runs(const Catalog& catalog, const Evidence& ev
   return runs;
 }
 
-std::vector<StoredRun> likely_runs(const std::vector<StoredRun>& runs, const Evidence& evidence,
+std::vector<StoredRun> likely_runs(const std::vector<StoredRun>& runs, const RunEvidence& evidence,
                                    bool restarts) {
-  const auto has_same_output = [&](const StoredRun& each) { return evidence.has_same_output(each); };
-  const auto is_logged = [&](const StoredRun& each) { return evidence.nodes_that_logged(each) > 0; };
+  const auto has_same_output = [&](const StoredRun& each) {
+    return each.output_dirs.contains(evidence.output_dir);
+  };
+  const auto is_logged = [&](const StoredRun& each) { return nodes_that_logged(each, evidence) > 0; };
   std::vector<StoredRun> alike =
-      runs_where(runs, [&](const StoredRun& each) { return evidence.is_alike(each); });
+      runs_where(runs, [&](const StoredRun& each) { return has_same_settings(each, evidence); });
   const auto nodes_with_metrics =
-      std::ranges::count_if(evidence.steps, [](const LoggedStep& log) { return log.time > 0; });
+      std::ranges::count_if(evidence.logged.steps, [](const LoggedStep& log) { return log.time > 0; });
 
   if (nodes_with_metrics == 0) {
     // Equal settings are no reason to give up the work of a job that has another output folder.
@@ -71,19 +66,20 @@ std::vector<StoredRun> likely_runs(const std::vector<StoredRun>& runs, const Evi
   }
   // The settings have changed. What only some nodes have logged may be left over from another job.
   return runs_where(runs, [&](const StoredRun& each) {
-    const int64_t nodes = evidence.nodes_that_logged(each);
-    return nodes == nodes_with_metrics && (nodes == std::ssize(evidence.steps) || has_same_output(each));
+    const int64_t nodes = nodes_that_logged(each, evidence);
+    return nodes == nodes_with_metrics &&
+           (nodes == std::ssize(evidence.logged.steps) || has_same_output(each));
   });
 }
 
 // Of each run, it keeps the branch that the metrics name last, or else those that continue it.
 void drop_other_branches(std::vector<StoredRun>& likely, const std::vector<StoredRun>& runs,
-                         const Evidence& evidence) {
+                         const RunEvidence& evidence) {
   const auto is_on = [](const std::vector<StoredRun>& some, const std::string& branch) {
     return std::ranges::any_of(some, [&](const StoredRun& each) { return each.run.has_taken(branch); });
   };
   std::set<std::string> settled;
-  for (const LoggedStep& save : evidence.saves) {
+  for (const LoggedStep& save : evidence.logged.saves) {
     if (!is_on(runs, save.branch) || !settled.insert(save.run).second) {
       continue;
     }
@@ -98,51 +94,15 @@ void drop_other_branches(std::vector<StoredRun>& likely, const std::vector<Store
 
 }  // namespace
 
-std::string settings_digest(const Job& job) {
-  return settings_digest(resolved_settings(job, Precision::fp32));
-}
-
-std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
-                                        const std::vector<std::string>& nodes, Communicator& group) {
-  const auto is_first_of_node = [&](int rank) {
-    return std::ranges::find(nodes, nodes[rank]) - nodes.begin() == rank;
-  };
-  LoggedStep mine;
-  try {
-    if (is_first_of_node(group.rank())) {
-      mine = read();
-    }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the other nodes have copies.
-  }
-  const auto numbers = gather_numbers(group, {static_cast<double>(mine.step), mine.time});
-  const std::vector<std::string> runs = gather_text(group, is_run_id(mine.run) ? mine.run : "");
-  const std::vector<std::string> branches = gather_text(group, is_run_id(mine.branch) ? mine.branch : "");
-  std::vector<LoggedStep> all;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (is_first_of_node(rank)) {
-      all.push_back({static_cast<int64_t>(numbers[rank][0]), numbers[rank][1], runs[rank], branches[rank]});
-    }
-  }
-  std::ranges::stable_sort(all, std::greater(), &LoggedStep::time);
-  return all;
-}
-
-std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<std::string>& nodes,
-                               Communicator& group) {
-  const StartOptions& start = job.start;
+std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& evidence, const StartOptions& start,
+                               const std::string& folder, Communicator& group) {
   if (!start.generation.run.empty()) {
     return catalog.deserialize(start.generation.run);
   }
-  const std::string folder = job.checkpoint.value_or(CheckpointConfig()).dir;
-  const Evidence evidence{
-      .settings = settings_digest(job),
-      .output_dir = resolved_settings(job, Precision::fp32)["output.dir"],
-      .steps = logged_on_nodes([&] { return last_trained_step(job.output_dir); }, nodes, group),
-      .saves = logged_on_nodes([&] { return last_saved_step(job.output_dir); }, nodes, group)};
   std::vector<StoredRun> runs = candidate_runs(catalog, evidence);
 
   // The nodes that have the job's own checkpoints may be away.
-  const LoggedStep& save = evidence.saves.front();
+  const LoggedStep& save = evidence.logged.saves.front();
   const bool is_missing =
       save.step > 0 && !save.run.empty() &&
       std::ranges::none_of(runs, [&](const StoredRun& each) { return each.run.id == save.run; });

@@ -1,25 +1,38 @@
-// Which run a start belongs to.
+// Which run a start belongs to, when a folder may hold the checkpoints of several.
 #pragma once
 
+#include "checkpoints/checkpoint_config.h"
 #include "checkpoints/storage/catalog.h"
-#include "config/job.h"
-#include "runtime/metrics/metrics_log.h"
 
 namespace braid {
 
-std::string settings_digest(const Job& job);
+/// A step that the metrics record.
+struct LoggedStep {
+  int64_t step = 0;
+  double time = 0;  ///< Of the event, in Unix seconds.
+  std::string run;
+  std::string branch;  ///< Only saves and resumes name it.
+};
 
-/// What `read` makes of each node's output folder, the latest first. Collective. `nodes` is by rank.
-std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
-                                        const std::vector<std::string>& nodes, Communicator& group);
+/// The last step that each node's metrics record as trained, and as saved. The latest comes first.
+struct LoggedProgress {
+  std::vector<LoggedStep> steps = std::vector<LoggedStep>(1);
+  std::vector<LoggedStep> saves = std::vector<LoggedStep>(1);
+};
 
-/// The run that the job goes on with, or that `--restart` gives up. Empty if there is none. It is bad input
-/// if there are some, and the metrics, the settings and the output folder do not point to just one.
-/// Collective.
-std::optional<Run> earlier_run(const Job& job, const Catalog& catalog, const std::vector<std::string>& nodes,
-                               Communicator& group);
+/// What identifies a job's run.
+struct RunEvidence {
+  std::string settings;    ///< The job's `settings_digest`.
+  std::string output_dir;  ///< As manifests give it.
+  LoggedProgress logged;
+};
 
-/// Both halves of a cut cluster get the same. Collective.
+/// The run that the job continues, or that `--restart` gives up. Empty if there is none. It is bad input if
+/// there are some, and the evidence does not point to just one. `folder` is for messages. Collective.
+std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& evidence, const StartOptions& start,
+                               const std::string& folder, Communicator& group);
+
+/// Both halves of a partitioned cluster get the same. Collective.
 Run new_run(const Generation& generation, Communicator& group);
 
 }  // namespace braid

@@ -4,8 +4,8 @@
 
 #include <ctime>
 
-#include "parallel/comm/agreement.h"
 #include "checkpoints/divergence.h"
+#include "parallel/comm/agreement.h"
 #include "support/heartbeat.h"
 #include "support/signals.h"
 
@@ -25,26 +25,27 @@ double guess_seconds(const Manifest& base_manifest, const CheckpointConfig& conf
     elements += static_cast<double>(element_count(shape));
   }
   const int copies = std::min(config.replicas, storage.site_count()) + (config.shared_dir ? 1 : 0);
-  return elements * static_cast<double>(base_manifest.fields.size() * sizeof(float) * copies) / bytes_per_second;
+  return elements * static_cast<double>(base_manifest.fields.size() * sizeof(float) * copies) /
+         bytes_per_second;
 }
 
 bool is_multiple(int64_t number, int64_t period) { return period > 0 && number % period == 0; }
 
 }  // namespace
 
-Saver::Saver(const CheckpointConfig& config, Manifest base_manifest, std::string validation_data,
-             std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter)
-    : config_(config),
+Saver::Saver(Manifest base_manifest, std::string validation_data, std::unique_ptr<CheckpointManager> manager,
+             Communicator& world, CheckpointListener listener)
+    : config_(manager->config()),
       base_manifest_(std::move(base_manifest)),
       validation_data_(std::move(validation_data)),
       manager_(std::move(manager)),
       world_(world),
       channel_(world.in_lane(Channel::saving)),
-      reporter_(reporter),
+      emit_(std::move(listener)),
       unrepaired_steps_(manager_->older_steps()),
       lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
       pruning_is_pending_(base_manifest_.number > 0),
-      expected_seconds_(guess_seconds(base_manifest_, config, *manager_->storages().front())),
+      expected_seconds_(guess_seconds(base_manifest_, config_, *manager_->storages().front())),
       automatic_interval_(shortest_interval) {}
 
 Saver::~Saver() {
@@ -87,8 +88,8 @@ void Saver::reserve_snapshot(const StateView& view) {
       continue;
     }
     snapshot_.reset();
-    return reporter_.warn("saves will pause training, as a rank was refused the memory for a snapshot: " +
-                          theirs);
+    return emit_(
+        Warning{"saves will pause training, as a rank was refused the memory for a snapshot: " + theirs});
   }
   in_background([this] {
     if (snapshot_) {
@@ -117,7 +118,7 @@ void Saver::confirm(const LossTrend& trend) {
   }
 }
 
-// A resumed checkpoint is not on probation, as a change to the job may be to blame.
+// A resumed checkpoint is not quarantined, as a change to the job may be to blame.
 std::string Saver::quarantine(int64_t step) {
   wait();
   if (step > 0 && !has_trained_) {
@@ -150,27 +151,35 @@ void Saver::record_validation(const StateView& view, double loss) {
   in_background([this, step, loss] { manager_->record_validation(step, {loss, validation_data_}); });
 }
 
-void Saver::on_step_boundary(const StateView& view, bool may_save) {
-  const bool is_at_work =
+Saver::BoundaryStatus Saver::agree_on_status() {
+  const bool is_saving =
       background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
-  const std::vector<double> news = largest_of(
-      world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_at_work),
-               flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed())});
-  const auto signal = static_cast<int>(news[0]);
-  is_busy_ = news[1] > 0;
-  if (news[2] > 0) {
-    wait();
+  const std::vector<double> largest =
+      largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_saving),
+                          flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed())});
+  return {.signal = static_cast<int>(largest[0]),
+          .is_saving = largest[1] > 0,
+          .has_failed = largest[2] > 0,
+          .is_taken_over = largest[3] > 0,
+          .interval_has_passed = largest[4] > 0};
+}
+
+void Saver::on_step_boundary(const StateView& view, bool may_save) {
+  const BoundaryStatus status = agree_on_status();
+  is_busy_ = status.is_saving;
+  if (status.has_failed) {
+    wait();  // It throws the failure.
   }
-  if (news[3] > 0) {
+  if (status.is_taken_over) {
     throw AgreedError(ExitStatus::failed, fmt::format("another job has taken over the checkpoints in {}, as "
                                                       "this one seemed to have gone; so this one stops",
                                                       config_.dir.string()));
   }
-  if (signal != 0) {
-    throw AgreedError(status_after(signal), stop(view, signal, /*abandons_work=*/false));
+  if (status.signal != 0) {
+    throw AgreedError(status_after(status.signal), stop(view, status.signal, /*abandons_work=*/false));
   }
-  const bool is_wanted = news[4] > 0 || (config_.is_automatic && view.evaluation_is_pending);
+  const bool is_wanted = status.interval_has_passed || (config_.is_automatic && view.evaluation_is_pending);
   const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(view.state.progress.step));
   if (saves) {
     start_save(view);
@@ -207,8 +216,8 @@ CheckpointManager::Request Saver::request_for(const StateView& view) {
   request.manifest.progress = view.state.progress;
   request.manifest.evaluation_is_pending = view.evaluation_is_pending;
   request.manifest.loss_trend = view.loss_trend;
-  request.keeps_for_good = view.is_final || is_multiple(view.state.progress.step, config_.keep_every);
-  request.to_shared_dir = request.keeps_for_good || is_multiple(base_manifest_.number, config_.shared_every);
+  request.is_permanent = view.is_final || is_multiple(view.state.progress.step, config_.keep_every);
+  request.to_shared_dir = request.is_permanent || is_multiple(base_manifest_.number, config_.shared_every);
   return request;
 }
 
@@ -222,7 +231,7 @@ void Saver::start_save(const StateView& view) {
   const auto write_or_warn = [this, began](const CheckpointManager::Request& saved,
                                            std::optional<double> pause_seconds) {
     for (const std::string& cause : write(saved, began, pause_seconds)) {
-      reporter_.warn(cause + "\n  Training goes on, and earlier checkpoints are whole.");
+      emit_(Warning{cause + "\n  Training goes on, and earlier checkpoints are whole."});
     }
   };
   if (!snapshot_) {
@@ -243,13 +252,13 @@ std::vector<std::string> Saver::write(const CheckpointManager::Request& request,
   const std::vector<double> seconds =
       largest_of(*channel_, {pause_seconds.value_or(began.seconds()), began.seconds(), writing.seconds()});
   for (const std::string& cause : result.failures) {
-    reporter_.failed_save(step, cause);
+    emit_(CheckpointFailed{step, cause});
   }
   if (result.bytes == 0) {
     return result.failures;
   }
   mark_saved(step);
-  // A last save also goes to the shared folder, so one that did not tells too little.
+  // A last save also goes to the shared folder, so one that did not would underestimate it.
   if (result.is_in_shared_dir == config_.shared_dir.has_value()) {
     expected_seconds_ = seconds[2];
   }
@@ -257,8 +266,12 @@ std::vector<std::string> Saver::write(const CheckpointManager::Request& request,
   const double before = std::exchange(last_save_seconds_, seconds[2]);
   const double typical = before > 0 ? std::min(before, seconds[2]) : seconds[2];
   automatic_interval_ = std::clamp(interval_per_save * typical, shortest_interval, longest_interval);
-  reporter_.checkpoint({step, result.bytes, seconds[0], seconds[1], result.is_in_shared_dir,
-                        manager_->run().branch_at(step)});
+  emit_(CheckpointSaved{.step = step,
+                        .bytes = result.bytes,
+                        .pause_seconds = seconds[0],
+                        .seconds = seconds[1],
+                        .is_in_shared_dir = result.is_in_shared_dir,
+                        .branch = manager_->run().branch_at(step)});
   return result.failures;
 }
 
@@ -329,7 +342,7 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const char* where = manager_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
   manager_.reset();
   if (signal != regroup_signal) {
-    reporter_.stop(step, signal, abandons_work);
+    emit_(Preempted{.step = step, .signal = signal, .abandons_work = abandons_work});
   }
   // A launcher may kill the other ranks as soon as one has left.
   barrier(*channel_);

@@ -1,9 +1,11 @@
+// The save policy: when a run saves and prunes, and what it does on a preemption signal between steps.
 #pragma once
 
 #include <atomic>
 #include <future>
 
 #include "checkpoints/manager.h"
+#include "support/stopwatch.h"
 
 namespace braid {
 
@@ -16,14 +18,14 @@ struct StateView {
   bool is_final = false;
 };
 
-/// Decides when a run saves, and keeps the writing out of training's way. Every call that is not const is
+/// Decides when a run saves, and writes in the background where it can. Every call that is not const is
 /// collective. One thread at a time may make them.
 class Saver {
  public:
   /// `base_manifest` is what all the run's manifests have in common, with the number of the last save.
   /// `validation_data` identifies what it is evaluated on.
-  Saver(const CheckpointConfig& config, Manifest base_manifest, std::string validation_data,
-        std::unique_ptr<CheckpointManager> manager, Communicator& world, Reporter& reporter);
+  Saver(Manifest base_manifest, std::string validation_data, std::unique_ptr<CheckpointManager> manager,
+        Communicator& world, CheckpointListener listener);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
   /// Lets a save that is under way end.
@@ -34,27 +36,27 @@ class Saver {
   /// Waits for the background, and frees that memory.
   void release_snapshot();
 
-  /// Weights can be finite and still ruined, which only the next step shows. Until that is `confirm`ed, a new
-  /// checkpoint is on probation, and the older ones stay. If it diverges, `quarantine` sets the checkpoint
+  /// Weights can be finite and still unusable, which only the next step shows. Until that step is
+  /// `confirm`ed, the older checkpoints are not pruned. If it diverges, `quarantine` sets the new checkpoint
   /// aside, and returns what to add to the error.
   void confirm(const LossTrend& trend);
   std::string quarantine(int64_t step);
 
-  /// Keeps the newest checkpoint that is no later than `step` for good, and returns its step.
+  /// Exempts from pruning the newest checkpoint that is no later than `step`, and returns its step.
   std::optional<int64_t> keep_permanently(int64_t step);
-  /// Adds the loss to the moment's checkpoint. If it is the best so far and has none, it starts a save.
+  /// Adds the loss to this step's checkpoint. If it is the best so far and there is none, it starts a save.
   void record_validation(const StateView& view, double loss);
 
-  /// Agrees on what has happened since the last call. On a signal, it saves and throws. Otherwise, if
-  /// `may_save` and a save is due, it starts one.
+  /// Agrees on what has happened since the last call. On a preemption signal, it saves and throws. Otherwise,
+  /// if `may_save` and a save is due, it starts one.
   void on_step_boundary(const StateView& view, bool may_save);
-  /// Whether the background may have been at work since then. All ranks say the same.
+  /// Whether a background save may have run since then. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
-  /// Makes the moment durable, if it can. A failure is only recorded.
+  /// Saves the state, if it can. A failure is only recorded.
   void try_to_save(const StateView& view);
 
-  /// These make the moment durable, or throw, and give up the job's folders. `stop` returns what to tell the
+  /// These save the state, or throw, and release the job's folders. `stop` returns what to tell the
   /// user, if anything.
   void finish(const StateView& view);
   std::string stop(const StateView& view, int signal, bool abandons_work);
@@ -63,6 +65,16 @@ class Saver {
   double expected_seconds() const { return expected_seconds_; }
 
  private:
+  // Each is true if it is on any rank.
+  struct BoundaryStatus {
+    int signal = 0;
+    bool is_saving = false;
+    bool has_failed = false;
+    bool is_taken_over = false;
+    bool interval_has_passed = false;
+  };
+
+  BoundaryStatus agree_on_status();
   bool is_due(int64_t step) const;
   bool interval_has_passed() const;
   Store::Retention retention(std::optional<int64_t> last_good_step) const;
@@ -76,13 +88,13 @@ class Saver {
   void in_background(std::function<void()> task);
   void wait();
 
-  const CheckpointConfig& config_;
+  CheckpointConfig config_;
   Manifest base_manifest_;
   std::string validation_data_;
   std::unique_ptr<CheckpointManager> manager_;
   Communicator& world_;
   std::unique_ptr<Communicator> channel_;
-  Reporter& reporter_;
+  CheckpointListener emit_;
   std::vector<int64_t> unrepaired_steps_;
   std::optional<Snapshot> snapshot_;
   Stopwatch since_save_;

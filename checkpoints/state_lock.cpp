@@ -9,38 +9,32 @@ void StateLock::announce(const Change& change) {
   changed_.notify_all();
 }
 
-StateLock::Guard::Guard(StateLock* state_lock) : state_lock_(state_lock) {
-  if (state_lock == nullptr) {
-    return;
-  }
-  std::unique_lock lock(state_lock->mutex_);
-  state_lock->changed_.wait(lock, [&] { return state_lock->begun_ < state_lock->limit_; });
-  ++state_lock->begun_;
+StateLock::Guard::Guard(StateLock& lock) : lock_(lock) {
+  std::unique_lock held(lock.mutex_);
+  lock.changed_.wait(held, [&] { return lock.begun_ < lock.limit_; });
+  ++lock.begun_;
 }
 
 StateLock::Guard::~Guard() {
-  if (state_lock_ == nullptr) {
-    return;
-  }
   if (std::uncaught_exceptions() > exceptions_) {
-    state_lock_->close();
+    lock_.close();
   }
-  state_lock_->announce([&] { ++state_lock_->ended_; });
+  lock_.announce([&] { ++lock_.ended_; });
 }
 
-int64_t StateLock::bar() {
+int64_t StateLock::block() {
   const std::scoped_lock lock(mutex_);
   return limit_ = begun_;
 }
 
-bool StateLock::admit(int64_t count) {
+bool StateLock::allow_until(int64_t count) {
   announce([&] { limit_ = count; });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return ended_ == count || is_closed_; });
   return !is_closed_;
 }
 
-void StateLock::unbar() {
+void StateLock::unblock() {
   announce([&] { limit_ = INT64_MAX; });
 }
 

@@ -7,32 +7,32 @@
 
 namespace braid {
 
-/// Lets another thread keep the training thread from changing the state, and so read it in the middle of a
-/// step.
+/// Lets the preemption thread keep the training thread from changing the state, so that it can save in the
+/// middle of a step.
 ///
-/// Each change is made with a `Guard`, and all ranks take the same passes in the same order. So ranks that
-/// have ended equally many hold the same step.
+/// Each change is made under a `Guard`, and all ranks make the same changes in the same order. So ranks that
+/// have finished equally many hold the same step.
 class StateLock {
  public:
   class Guard {
    public:
-    /// Waits while the gate is barred. A null gate never is.
-    explicit Guard(StateLock* state_lock);
+    /// Waits while the lock is blocked.
+    explicit Guard(StateLock& lock);
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
-    /// An exception closes the gate, as the change may be half made.
+    /// An exception closes the lock, as the change may be half made.
     ~Guard();
 
    private:
-    StateLock* state_lock_;
+    StateLock& lock_;
     int exceptions_ = std::uncaught_exceptions();
   };
 
-  /// Lets no more passes begin, and returns how many have.
-  int64_t bar();
-  /// Lets passes through until `count` have ended, and returns then. False if the gate has closed.
-  bool admit(int64_t count);
-  void unbar();
+  /// Lets no more changes begin, and returns how many have.
+  int64_t block();
+  /// Allows changes until `count` have finished, and returns then. False if the lock has closed.
+  bool allow_until(int64_t count);
+  void unblock();
 
   /// Says that the state is no longer to be read.
   void close();
@@ -47,6 +47,26 @@ class StateLock {
   int64_t ended_ = 0;
   int64_t limit_ = INT64_MAX;
   bool is_closed_ = false;
+};
+
+/// A value that the training thread may always read, but can change only under a `StateLock`.
+template <class Value>
+class Guarded {
+ public:
+  const Value* operator->() const { return &value_; }
+
+  /// Calls `function(Value&)` under the lock, and returns its result. All ranks must do so in the same order.
+  template <class Function>
+  auto modify(const Function& function) {
+    const StateLock::Guard guard(lock_);
+    return function(value_);
+  }
+
+  StateLock& lock() { return lock_; }
+
+ private:
+  StateLock lock_;
+  Value value_;
 };
 
 }  // namespace braid

@@ -1,7 +1,7 @@
 braid_library(commands
   FOLDERS . doctor netbench plan report saved_model verify
   EXCEPT main.cpp command_line.cpp
-  PUBLIC braid_launch)
+  PUBLIC braid_launch CLI11::CLI11)
 target_compile_options(braid_commands PRIVATE -O1)
 
 # For --version.
@@ -28,7 +28,7 @@ configure_file(build_options.h.in generated/build_options.h @ONLY)
 
 add_library(braid_main OBJECT command_line.cpp)
 target_include_directories(braid_main PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(braid_main PUBLIC braid_commands CLI11::CLI11)
+target_link_libraries(braid_main PUBLIC braid_commands)
 target_compile_options(braid_main PRIVATE -O1)
 braid_warnings(braid_main)
 

@@ -1,5 +1,5 @@
-#include "cli/checkpoint.h"
-
+// braid checkpoint list, verify, collect and export. Each sees the folders of all the nodes that it is
+// launched on.
 #include <fmt/chrono.h>
 
 #include <nlohmann/json.hpp>
@@ -7,6 +7,8 @@
 #include "checkpoints/storage/prune.h"
 #include "checkpoints/storage/search.h"
 #include "checkpoints/storage/store.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 #include "support/terminal.h"
@@ -15,6 +17,11 @@
 
 namespace braid {
 namespace {
+
+struct CheckpointPath {
+  std::filesystem::path folder;    // Of checkpoints, or one of them.
+  std::optional<std::string> run;  // To leave out the others.
+};
 
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
@@ -106,8 +113,6 @@ std::string no_checkpoint_in(const fs::path& path) {
                      is_absent(below) ? "" : "; try " + below.string());
 }
 
-}  // namespace
-
 void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& world) {
   const fs::path& path = where.folder;
   const Location location = locate(where, world);
@@ -192,6 +197,87 @@ void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Com
   }
   print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),
                     (target / step_name(found.manifest.progress.step)).string(), node_name()));
+}
+
+struct ExportArguments {
+  ModelChoice model;
+  ExportOptions options;
+
+  void add_to(CLI::App& command) {
+    add_model_choice(command, model);
+    command.add_option("out", options.folder, "The folder to make")->required()->type_name("OUT");
+    const auto set_precision = [this](const std::string& name) {
+      options.precision = *std::ranges::find(all_precisions, name, name_of);
+    };
+    command.add_option_function<std::string>("--precision", set_precision, "Of the weights (default: fp32)")
+        ->check(CLI::IsMember({"fp64", "fp32", "bf16", "fp16"}));
+    const auto set_size = [this](const std::string& text) {
+      options.shard_bytes = parse_bytes(text).value_or(0);
+      if (options.shard_bytes < 1) {
+        throw CLI::ValidationError("--shard-size", text + " is not a size, such as 5GB");
+      }
+    };
+    command.add_option_function<std::string>("--shard-size", set_size, "The most in one file (default: 5GB)")
+        ->type_name("SIZE");
+  }
+};
+
+struct CheckpointArguments {
+  CheckpointPath where;
+  std::filesystem::path target;
+  bool as_json = false;
+  CLI::App* list = nullptr;
+  CLI::App* verify = nullptr;
+  CLI::App* export_command = nullptr;
+  ExportArguments exporting;
+
+  void add_to(CLI::App& command) {
+    list = command.add_subcommand("list", "Show the checkpoints in a folder");
+    verify = command.add_subcommand("verify", "Check every file against its checksum");
+    CLI::App* collect =
+        command.add_subcommand("collect", "Gather the newest checkpoint into one folder, on the first node");
+    for (CLI::App* each : {list, verify, collect}) {
+      add_run(*each, where.run);
+      each->add_option("dir", where.folder, "A folder of checkpoints, or one of them")
+          ->required()
+          ->type_name("DIR");
+    }
+    list->add_flag("--json", as_json, "Print JSON");
+    collect->add_option("out", target, "The folder to put it in")->required()->type_name("OUT");
+    export_command = command.add_subcommand("export", "Write a checkpoint's model as a Hugging Face folder");
+    exporting.add_to(*export_command);
+    list->footer("Example: braid checkpoint list runs/job/checkpoints");
+    verify->footer("Example: braid checkpoint verify runs/job/checkpoints");
+    collect->footer("Example: braid launch --hostfile hosts checkpoint collect runs/job/checkpoints whole");
+    export_command->footer("Example: braid checkpoint export runs/job/checkpoints my-model");
+    command.require_subcommand(1);
+  }
+
+  void run(Communicator& world) const {
+    if (list->parsed()) {
+      return list_checkpoints(where, as_json, world);
+    }
+    if (verify->parsed()) {
+      return verify_checkpoints(where, world);
+    }
+    if (export_command->parsed()) {
+      return export_model(exporting.model, exporting.options, world);
+    }
+    collect_checkpoint(where, target, world);
+  }
+};
+
+}  // namespace
+
+Command checkpoint_command(CLI::App& command) {
+  const auto flags = std::make_shared<CheckpointArguments>();
+  flags->add_to(command);
+  command.footer(
+      "For node-local storage, launch it on all the nodes. Example: braid checkpoint list "
+      "runs/job/checkpoints");
+  return [flags](const Words& words) {
+    return run_on_checkpoints(words, [&](Communicator& world) { flags->run(world); });
+  };
 }
 
 }  // namespace braid

@@ -1,12 +1,14 @@
-#include "cli/prepare.h"
-
+// braid prepare: opens and checks a job's data, which fills the cache, and says what it holds.
 #include <fmt/ranges.h>
 
+#include "cli/commands.h"
+#include "cli/job_arguments.h"
+#include "config/job_inputs.h"
 #include "data/chat/chat.h"
 #include "data/data_loader.h"
+#include "data/datasets/job_data.h"
 #include "models/families.h"
 #include "parallel/nn/model.h"
-#include "data/datasets/job_data.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "support/terminal.h"
 #include "support/text.h"
@@ -14,6 +16,11 @@
 
 namespace braid {
 namespace {
+
+struct PrepareOptions {
+  std::optional<int64_t> shown;  // It prints this many samples instead, exactly as the model will get them.
+  bool decodes = false;
+};
 
 template <class Number>
 std::string as_json(const at::Tensor& field) {
@@ -156,11 +163,9 @@ void describe_source(const Job& job, const JobData& data, size_t index) {
       fmt::format("  Passes:  {:.2f} in {}\n", drawn / static_cast<double>(samples), counted(steps, "step")));
 }
 
-}  // namespace
-
 void prepare(const Job& job, const PrepareOptions& options) {
   const auto model = build_model(job.model, Precision::fp32);
-  const JobData data = open_data(job, {});
+  const JobData data = open_data(datasets_config(job), {});
   if (options.shown) {
     return show_samples(job, data, model->spec(), options);
   }
@@ -177,6 +182,41 @@ void prepare(const Job& job, const PrepareOptions& options) {
   for (const std::string& warning : data.warnings) {
     print_error(fmt::format("Warning: {}\n", warning));
   }
+}
+
+// Under a launcher, each node fills its own cache.
+int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
+  return run_printing([&](Communicator& world) {
+    const Job job = arguments.read_resolved(world);
+    together(world, [&] {
+      if (world.rank() == 0) {
+        prepare(job, options);
+      } else {
+        open_data(datasets_config(job), {1, INT32_MAX});
+      }
+    });
+    if (job.hub_model && !options.shown) {
+      together(world, [&] { fetch_hub_weights(*job.hub_model); });
+    }
+  });
+}
+
+}  // namespace
+
+Command prepare_command(CLI::App& command) {
+  const auto job = std::make_shared<JobArguments>();
+  const auto options = std::make_shared<PrepareOptions>();
+  job->add_to(command);
+  CLI::Option* show =
+      command.add_option("--show", options->shown, "Print the run's first N samples, as JSON lines")
+          ->check(CLI::Range(1, INT32_MAX))
+          ->type_name("N");
+  command
+      .add_flag("--decode", options->decodes,
+                "Print them as text, with what the loss mask trains on in brackets")
+      ->needs(show);
+  command.footer("Example: braid prepare job.toml --show 3 --decode");
+  return [job, options](const Words& /*words*/) { return run_prepare(*job, *options); };
 }
 
 }  // namespace braid

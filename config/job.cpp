@@ -209,9 +209,6 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   if (job.hub_model) {
     settings["model.from"].value = job.hub_model->folder.string();
   }
-  if (job.hub_model && !job.hub_model->note.empty()) {
-    job.notes.push_back(job.hub_model->note);
-  }
   job.model = read_model(section("model"),
                          section("data").has("tokenizer") ? tokenizer_of(settings, file) : std::nullopt);
   job.model_folder = section("model").path("from");

@@ -3,10 +3,8 @@
 
 #include <array>
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "checkpoints/checkpoint_config.h"
@@ -47,17 +45,6 @@ struct Job {
   std::optional<std::filesystem::path>
       profile_cache;                            ///< A folder. The environment chooses it, not the file.
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
-
-  std::vector<std::string> notes;  ///< What its reader has to tell the user.
-  std::vector<std::string> warnings;
-  /// Set by a reader whose batch sizes depend on the ranks. Until `fit_to`, they are those of one rank.
-  std::function<void(Job&, const StartupInfo&)> fitting;
-
-  void fit_to(const StartupInfo& startup_info) {
-    if (fitting) {
-      std::exchange(fitting, nullptr)(*this, startup_info);
-    }
-  }
 };
 
 /// How the job file spells each enumeration's values.

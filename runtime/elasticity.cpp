@@ -2,11 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include "config/job_inputs.h"
+#include "data/datasets/job_data.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/nn/model.h"
-#include "checkpoints/manager.h"
-#include "data/datasets/job_data.h"
+#include "runtime/startup.h"
 #include "support/checksum.h"
 #include "support/machine.h"
 #include "support/text.h"
@@ -14,8 +15,8 @@
 namespace braid {
 namespace {
 
-void require_pins_hold(const ModelSpec& spec, const PlanConstraints& constraints,
-                       const std::vector<int>& rank_counts) {
+void require_constraints_hold(const ModelSpec& spec, const PlanConstraints& constraints,
+                              const std::vector<int>& rank_counts) {
   for (const int ranks : rank_counts) {
     if (constraints.rank_order ? std::ranges::max(*constraints.rank_order, {}, &Range::end).end <= ranks
                                : !possible_degrees(spec, constraints, ranks).empty()) {
@@ -41,17 +42,17 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
   const auto model = build_model(job.model, Precision::fp32);
   PlanConstraints constraints = job.parallel;
   check_pins(model->spec(), job.train.batch, constraints);
-  require_pins_hold(model->spec(), constraints, rank_counts);
+  require_constraints_hold(model->spec(), constraints, rank_counts);
   for (const Switch& later : job.switches) {
     constraints = later.constraints.over(constraints);
-    require_pins_hold(model->spec(), constraints, rank_counts);
+    require_constraints_hold(model->spec(), constraints, rank_counts);
   }
 }
 
-std::map<std::string, std::string> identity_of(const Job& job) {
+std::map<std::string, std::string> identity_of(const Job& job, const StartOptions& start) {
   std::map<std::string, std::string> identity = job.settings;
-  // The ranks look for stray tokens between them, once they have met.
-  const JobData data = open_data(job, {0, INT32_MAX});
+  // The ranks look for ids outside the vocabulary between them, once they have met.
+  const JobData data = open_data(datasets_config(job), {0, INT32_MAX}, start.data_files);
   std::string& content = identity["the content of data.train"];
   for (const Mix::Source& source : data.train.sources) {
     content += (content.empty() ? "" : " and ") + describe(*source.data);
@@ -66,18 +67,19 @@ std::map<std::string, std::string> identity_of(const Job& job) {
   if (!data.validation.empty()) {
     identity["the validation data"] = data.describe_validation();
   }
-  identity["--allow-change"] = fmt::to_string(job.start.allowed_changes);
+  identity["--allow-change"] = fmt::to_string(start.allowed_changes);
   return identity;
 }
 
-void hand_over(const Job& job, Communicator& world) {
+void hand_over(const Job& job, const StartOptions& start, Communicator& world) {
   if (!job.checkpoint) {
     return;
   }
-  Reporter silent;
-  const Generation& generation = job.start.generation;
-  CheckpointManager(job, *job.checkpoint, gather_text(world, node_name()), world, silent)
-      .evacuate(generation.leavers);
+  const std::vector<std::string> nodes = gather_text(world, node_name());
+  CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
+                            [](const CheckpointEvent& /*event*/) {});
+  manager.select_run(run_evidence(job, nodes, world), start);
+  manager.evacuate(start.generation.leavers);
 }
 
 }  // namespace braid

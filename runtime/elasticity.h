@@ -10,9 +10,9 @@ namespace braid {
 void require_elastic(const Job& job, const std::vector<int>& rank_counts);
 
 /// What every node's copy of a job must have alike, by name. It reads the data.
-std::map<std::string, std::string> identity_of(const Job& job);
+std::map<std::string, std::string> identity_of(const Job& job, const StartOptions& start);
 
 /// Moves the checkpoints off the generation's `leavers`. Collective.
-void hand_over(const Job& job, Communicator& world);
+void hand_over(const Job& job, const StartOptions& start, Communicator& world);
 
 }  // namespace braid

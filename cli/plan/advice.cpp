@@ -169,7 +169,8 @@ void require_goal_met(const Goal& goal, const Candidate& nearest) {
 
 }  // namespace
 
-void advise(Job job, const AdviceOptions& options) {
+void advise(const JobFile& file, const AdviceOptions& options) {
+  Job job = file.provisional();
   Goal goal = options.goal;
   if ((goal.budget || goal.deadline_seconds) && !job.train.steps) {
     throw bad_input(
@@ -177,8 +178,10 @@ void advise(Job job, const AdviceOptions& options) {
   }
   goal.steps = job.train.steps.value_or(1);
   Scene scene = scene_of(job, options);
-  job.fit_to({scene.profile.rank_count(), scene.profile.rank_count(), /*may_change=*/true});
-  for (const auto* remarks : {&job.warnings, &job.notes}) {
+  const int ranks = scene.profile.rank_count();
+  const ResolvedJob resolved = file.resolve({.ranks = ranks, .first_ranks = ranks, .may_change = true});
+  job = resolved.job;
+  for (const auto* remarks : {&resolved.warnings, &resolved.notes}) {
     scene.notes.insert(scene.notes.end(), remarks->begin(), remarks->end());
   }
   const Stopwatch searching;

@@ -1,7 +1,7 @@
 // `braid plan`: plans for machines that are not at hand.
 #pragma once
 
-#include "config/job.h"
+#include "config/deepspeed/job_file.h"
 #include "planner/alternatives.h"
 
 namespace braid {
@@ -33,7 +33,7 @@ struct Advice {
 };
 
 /// Prints advice. Throws if nothing fits in memory, in the budget or before the deadline.
-void advise(Job job, const AdviceOptions& options);
+void advise(const JobFile& file, const AdviceOptions& options);
 
 std::string advice_text(const Advice& advice);
 std::string advice_json(const Advice& advice);

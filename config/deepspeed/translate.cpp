@@ -48,25 +48,6 @@ void translate_all(ConfigTranslator& translator, const StartupInfo& startup_info
   }
 }
 
-// Ranks that have not met yet are taken to be one, and are not held to it.
-constexpr StartupInfo unknown_outset{.may_change = true};
-
-void adopt_batch_sizes(Job& job, const Translation& translation, const std::filesystem::path& file) {
-  const Section parallel(translation.settings, "parallel", file);
-  job.train.batch =
-      Section(translation.settings, "train", file).integer("batch", 1, 1 << 24).value_or(job.train.batch);
-  job.parallel.micro_batch = parallel.integer("micro_batch", 1);
-  job.parallel.subjects["micro_batch"] = parallel.subject("micro_batch");
-  for (const char* key : {"train.batch", "parallel.micro_batch"}) {
-    job.settings.erase(key);
-    if (translation.settings.contains(key)) {
-      job.settings[key] = translation.settings.at(key).text;
-    }
-  }
-  job.notes.insert(job.notes.end(), translation.notes.begin(), translation.notes.end());
-  job.warnings = translation.warnings;
-}
-
 }  // namespace
 
 Translation translate(const JobSources& sources, const StartupInfo& startup_info) {
@@ -89,17 +70,6 @@ Translation translate(const JobSources& sources, const StartupInfo& startup_info
   translation.notes.insert(translation.notes.end(), translator.notes.begin(), translator.notes.end());
   translation.warnings = translator.warnings;
   return translation;
-}
-
-Job job_of(const JobSources& sources, JobUse use) {
-  Job job = job_from(translate(sources, unknown_outset).settings, sources.job_file, use);
-  if (!sources.config_file) {
-    return job;
-  }
-  job.fitting = [sources](Job& fitted, const StartupInfo& startup_info) {
-    adopt_batch_sizes(fitted, translate(sources, startup_info), sources.job_file);
-  };
-  return job;
 }
 
 }  // namespace braid::deepspeed

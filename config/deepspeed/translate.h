@@ -22,7 +22,4 @@ struct Translation {
 
 Translation translate(const JobSources& sources, const StartupInfo& startup_info);
 
-/// With a config, the job's batch sizes are settled only by `Job::fit_to`.
-Job job_of(const JobSources& sources, JobUse use = JobUse::train);
-
 }  // namespace braid::deepspeed

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/corpus/config.h"
+#include "data/datasets/task.h"
 #include "support/options.h"
 
 namespace braid {
@@ -17,7 +18,7 @@ struct SourceConfig {
   Paths train;
   Paths validation;
   double validation_fraction = 0;
-  std::optional<int64_t> samples;  ///< Train on only so many.
+  std::optional<int64_t> samples;  ///< Train on only this many.
   std::optional<double> weight;    ///< Its share of a mix's samples.
   std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
   Options options;
@@ -33,6 +34,29 @@ struct DataConfig {
   double span_length = 3;
   bool augment = true;
   std::filesystem::path cache;
+};
+
+/// What the samples must fit.
+struct SampleShape {
+  Task task = Task::custom;
+  int64_t vocab = 0;
+  int64_t sequence = 0;
+  int64_t target_sequence = 0;
+  int64_t pad_token = -1;
+  int64_t classes = 0;
+  int64_t image_size = 0;
+  Options options;  ///< The model's own keys, for a user's data format.
+};
+
+/// All that opening a job's data depends on.
+struct DatasetsConfig {
+  DataConfig data;
+  SampleShape model;
+  bool names_tokenizer = false;  ///< The job sets `data.tokenizer`, if only to "bytes".
+  bool is_pretrained = false;
+  std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder, which may have a tokenizer.
+  uint64_t seed = 0;
+  std::optional<int64_t> eval_samples;
 };
 
 }  // namespace braid

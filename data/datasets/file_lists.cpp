@@ -2,12 +2,10 @@
 
 #include <set>
 
-#include "checkpoints/format/manifest.h"
 #include "data/chat/chat.h"
 #include "data/corpus/paths.h"
 #include "support/files.h"
 #include "support/first_error.h"
-#include "support/privacy.h"
 #include "support/text.h"
 
 namespace braid {
@@ -30,7 +28,7 @@ std::string name_within(const std::filesystem::path& folder, const std::filesyst
 Paths FileLister::remove_validation(Paths& files) const {
   std::error_code ignored;
   std::set<std::filesystem::path> validation;
-  for (const SourceConfig& source : job_.data.sources) {
+  for (const SourceConfig& source : data_.sources) {
     for (const auto& file : files_if_any(source.validation, source.corpus.format)) {
       validation.insert(std::filesystem::weakly_canonical(file, ignored));
     }
@@ -56,7 +54,7 @@ std::string FileLister::date() {
 Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::vector<std::string>& notes) {
   const DataFormat format = source.corpus.format;
   const std::string role = fmt::format("{}.{}", &paths == &source.train ? "train" : "validation",
-                                       &source - job_.data.sources.data() + 1);
+                                       &source - data_.sources.data() + 1);
   Paths all;
   for (size_t index = 0; index < paths.size(); ++index) {
     const std::filesystem::path& path = paths[index];
@@ -102,10 +100,10 @@ Paths FileLister::expand(const SourceConfig& source, const Paths& paths, std::ve
   return all;
 }
 
-FileLists data_files_of(const Job& job) {
-  FileLister lister(job);
+FileLists list_data_files(const DataConfig& data, const FileLists& pinned) {
+  FileLister lister(data, pinned);
   std::vector<std::string> ignored;
-  for (const SourceConfig& source : job.data.sources) {
+  for (const SourceConfig& source : data.sources) {
     if (source.corpus.format == DataFormat::custom) {
       continue;
     }
@@ -115,54 +113,23 @@ FileLists data_files_of(const Job& job) {
       lister.date();
     }
   }
-  FileLists lists = lister.lists();
-  if (job.hub_model) {
-    lists[pinned_model] = {job.hub_model->pinned_name()};
-  }
-  return lists;
+  return lister.lists();
 }
 
-std::filesystem::perms withheld_from_output(const Job& job) {
-  Paths sources;
-  for (const SourceConfig& source : job.data.sources) {
+Paths content_files(const DataConfig& data) {
+  Paths files;
+  for (const SourceConfig& source : data.sources) {
     const DataFormat format = source.corpus.format;
     for (const Paths* paths : {&source.train, &source.validation}) {
       if (format == DataFormat::custom) {
-        sources.insert(sources.end(), paths->begin(), paths->end());
+        files.insert(files.end(), paths->begin(), paths->end());
       }
       for (const auto& file : files_if_any(*paths, format)) {
-        sources.push_back(content_file(file, format));
+        files.push_back(content_file(file, format));
       }
     }
   }
-  if (job.model_folder) {
-    const std::filesystem::path& folder = *job.model_folder;
-    FirstError().attempt([&] {
-      for (const std::string& name : names_in(folder)) {
-        if (name.ends_with(".safetensors")) {
-          sources.push_back(folder / name);
-        }
-      }
-    });
-  }
-  if (job.initial_weights) {
-    const std::filesystem::path& folder = *job.initial_weights;
-    sources.push_back(folder / manifest_name);
-    FirstError().attempt([&] {
-      for (const std::string& name : names_in(folder)) {
-        sources.push_back(folder / name / manifest_name);
-      }
-    });
-  }
-  std::filesystem::perms withheld = withheld_permissions(sources, job.output_dir);
-  if (!job.checkpoint) {
-    return withheld;
-  }
-  withheld |= withheld_permissions(sources, job.checkpoint->dir);
-  if (job.checkpoint->shared_dir) {
-    withheld |= withheld_permissions(sources, *job.checkpoint->shared_dir);
-  }
-  return withheld;
+  return files;
 }
 
 }  // namespace braid

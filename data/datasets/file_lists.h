@@ -1,16 +1,16 @@
 // Which files a job's data is read from.
 #pragma once
 
-#include "config/job.h"
+#include "data/datasets/data_config.h"
+#include "support/generation.h"
 
 namespace braid {
 
 /// Expands patterns to the files that they matched when the run began.
 class FileLister {
  public:
-  /// A pattern that `job.start.data_files` lacks, or that has lost a file since, is matched anew. The job
-  /// must outlive it.
-  explicit FileLister(const Job& job) : job_(job), known_(job.start.data_files) {}
+  /// A pattern that `pinned` lacks, or that has lost a file since, is matched anew. `data` must outlive it.
+  FileLister(const DataConfig& data, FileLists pinned) : data_(data), known_(std::move(pinned)) {}
 
   /// `paths` are the source's own, for training or validation. Files that are left out add to `notes`: a
   /// training pattern gives none that is for validation.
@@ -26,17 +26,16 @@ class FileLister {
  private:
   Paths remove_validation(Paths& files) const;
 
-  const Job& job_;
+  const DataConfig& data_;
   FileLists known_;
   FileLists lists_;
   bool has_left_out_ = false;
 };
 
-/// What all of the job's patterns expand to, and what else is pinned with them.
-FileLists data_files_of(const Job& job);
+/// What all the patterns expand to, and the date if any source needs one.
+FileLists list_data_files(const DataConfig& data, const FileLists& pinned);
 
-/// The permissions that all of a job's output must lack, so as to be no more readable than its data and the
-/// weights that it starts from.
-std::filesystem::perms withheld_from_output(const Job& job);
+/// The files that hold the data, as far as they can be found.
+Paths content_files(const DataConfig& data);
 
 }  // namespace braid

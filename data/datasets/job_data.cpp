@@ -5,12 +5,11 @@
 #include <cmath>
 
 #include "data/corpus/formats.h"
+#include "data/datasets/file_lists.h"
 #include "data/datasets/formats.h"
 #include "data/datasets/images.h"
 #include "data/datasets/text.h"
 #include "data/readers/open.h"
-#include "models/families.h"
-#include "data/datasets/file_lists.h"
 #include "support/checksum.h"
 #include "support/error.h"
 #include "support/first_error.h"
@@ -75,31 +74,31 @@ bool needs_tokenizer(const SourceConfig& source, Task task) {
   return format == DataFormat::text || has_records(format);
 }
 
-class Opener {
+class DataOpener {
  public:
-  Opener(const Job& job, Share share)
-      : job_(job), share_(share), task_(family_named(job.model.family).task), lister_(job) {
+  DataOpener(const DatasetsConfig& config, Share share, const FileLists& pinned)
+      : config_(config), share_(share), task_(config.model.task), lister_(config.data, pinned) {
     const bool is_needed = std::ranges::any_of(
-        job.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
-    if (is_needed && job.data.tokenizer) {
-      tokenizer_ = open_tokenizer(*job.data.tokenizer);
+        config.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
+    if (is_needed && config.data.tokenizer) {
+      tokenizer_ = open_tokenizer(*config.data.tokenizer);
     }
     data_.tokenizer = tokenizer_;
-    if (job.model_folder && job.data.tokenizer && job.data.tokenizer != job.model_folder) {
+    if (config.model_folder && config.data.tokenizer && config.data.tokenizer != config.model_folder) {
       // The folder may have none, or one that is not supported.
       std::shared_ptr<const Tokenizer> own;
-      FirstError().attempt([&] { own = open_tokenizer(*job.model_folder); });
+      FirstError().attempt([&] { own = open_tokenizer(*config.model_folder); });
       if (own) {
-        require_models_tokenizer(job, *own, "model.from");
+        require_models_tokenizer(config.data, *own, "model.from");
       }
     }
-    if (is_needed && !tokenizer_ && !job.settings.contains("data.tokenizer")) {
-      question_bytes();
+    if (is_needed && !tokenizer_ && !config.names_tokenizer) {
+      check_missing_tokenizer();
     }
   }
 
   JobData open_all() && {
-    const std::vector<SourceConfig>& sources = job_.data.sources;
+    const std::vector<SourceConfig>& sources = config_.data.sources;
     const auto validates = [](const SourceConfig& source) {
       return !source.validation.empty() || source.validation_fraction > 0;
     };
@@ -112,7 +111,7 @@ class Opener {
       if (!validates(source)) {
         continue;
       }
-      std::optional<int64_t> most = job_.train.eval_samples;
+      std::optional<int64_t> most = config_.eval_samples;
       if (most) {
         most = std::max<int64_t>(1, split(*most, turn).size());
       }
@@ -145,20 +144,20 @@ class Opener {
   }
 
   // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
-  void question_bytes() {
-    const bool has_text = std::ranges::any_of(job_.data.sources, [](const SourceConfig& source) {
+  void check_missing_tokenizer() {
+    const bool has_text = std::ranges::any_of(config_.data.sources, [](const SourceConfig& source) {
       return needs_tokenizer(source, Task::next_token);
     });
-    if (!has_text || job_.model.vocab <= 1024) {
+    if (!has_text || config_.model.vocab <= 1024) {
       return;
     }
     const char* way_out = R"(set data.tokenizer, to "bytes" if that is what you mean)";
-    if (job_.model_folder || job_.initial_weights) {
+    if (config_.is_pretrained) {
       throw bad_input("the model was trained on {} tokens, but the job has no tokenizer; {}",
-                      job_.model.vocab, way_out);
+                      config_.model.vocab, way_out);
     }
     data_.notes.push_back(
-        fmt::format("the text is read as bytes, though model.vocab is {}; {}", job_.model.vocab, way_out));
+        fmt::format("the text is read as bytes, though model.vocab is {}; {}", config_.model.vocab, way_out));
   }
 
   std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
@@ -167,7 +166,8 @@ class Opener {
     }
     if (source.corpus.format == DataFormat::custom) {
       const auto format = std::ranges::find(custom_formats(), source.custom_format, &CustomData::name);
-      return take(format->open({part.paths, part.is_for_training, source.options, job_.model.options}), part);
+      return take(format->open({part.paths, part.is_for_training, source.options, config_.model.options}),
+                  part);
     }
     const Corpus& corpus = corpus_of(source, part.paths);
     if (corpus.examples) {
@@ -177,12 +177,12 @@ class Opener {
       return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most,
                             part.subject(), part.remedy());
     }
-    if (corpus.images->classes() > job_.model.classes || completed(job_.model).image_size != Images::side) {
+    if (corpus.images->classes() > config_.model.classes || config_.model.image_size != Images::side) {
       throw bad_input(
           "{} has {} classes of {} pixels a side; set model.classes and model.image_size to those",
           part.subject(), corpus.images->classes(), Images::side);
     }
-    return take(image_samples(corpus.images, part.is_for_training && job_.data.augment), part);
+    return take(image_samples(corpus.images, part.is_for_training && config_.data.augment), part);
   }
 
   static std::unique_ptr<Dataset> take(std::unique_ptr<Dataset> whole, const Part& part) {
@@ -200,15 +200,14 @@ class Opener {
       samples = static_cast<int64_t>(std::ceil(static_cast<double>(samples) * part.held_out));
     }
     samples = std::min(samples, part.most.value_or(INT64_MAX));
-    RandomKey key =
-        RandomKey(job_.train.seed).with(part.is_for_training ? "synthetic" : "synthetic validation");
-    if (const int64_t number = &source - job_.data.sources.data(); number > 0) {
+    RandomKey key = RandomKey(config_.seed).with(part.is_for_training ? "synthetic" : "synthetic validation");
+    if (const int64_t number = &source - config_.data.sources.data(); number > 0) {
       key = key.with("source").with(number);
     }
     if (is_text(task_)) {
       return synthetic_text(samples, rules(source), key);
     }
-    return synthetic_images(samples, completed(job_.model).image_size, job_.model.classes, key);
+    return synthetic_images(samples, config_.model.image_size, config_.model.classes, key);
   }
 
   const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
@@ -218,9 +217,9 @@ class Opener {
     }
     const Corpus& corpus = entry->second =
         open_corpus(lister_.expand(source, paths, data_.notes), source.corpus,
-                    {objective(), job_.model.vocab, job_.model.sequence,
-                     completed(job_.model).target_sequence, tokenizer_, job_.data.end_token, job_.data.cache,
-                     share_.index == 0, has_records(source.corpus.format) ? lister_.date() : ""});
+                    {objective(), config_.model.vocab, config_.model.sequence, config_.model.target_sequence,
+                     tokenizer_, config_.data.end_token, config_.data.cache, share_.index == 0,
+                     has_records(source.corpus.format) ? lister_.date() : ""});
     data_.warnings.insert(data_.warnings.end(), corpus.warnings.begin(), corpus.warnings.end());
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
     const DataFormat named = format_by_name(paths.front()).value_or(DataFormat::text);
@@ -248,10 +247,10 @@ class Opener {
   }
 
   TextRules rules(const SourceConfig& source) const {
-    const ModelConfig model = completed(job_.model);
+    const SampleShape& model = config_.model;
     TextRules rules{objective(), model.vocab, model.sequence, model.target_sequence};
-    rules.mask_rate = job_.data.mask_rate;
-    rules.span_length = job_.data.span_length;
+    rules.mask_rate = config_.data.mask_rate;
+    rules.span_length = config_.data.span_length;
     SpecialTokens& specials = rules.specials;
     const DataFormat format = source.corpus.format;
     const bool is_bytes = !tokenizer_ && (format == DataFormat::text || has_records(format));
@@ -263,11 +262,11 @@ class Opener {
     if (format == DataFormat::synthetic) {
       specials.mask = model.vocab - 1;
     }
-    if (job_.data.mask_token) {
-      specials.mask = *job_.data.mask_token;
+    if (config_.data.mask_token) {
+      specials.mask = *config_.data.mask_token;
     }
-    if (job_.data.end_token) {
-      specials.end = *job_.data.end_token;
+    if (config_.data.end_token) {
+      specials.end = *config_.data.end_token;
     }
     if (model.pad_token >= 0) {
       specials.pad = model.pad_token;
@@ -282,7 +281,7 @@ class Opener {
     return rules;
   }
 
-  const Job& job_;
+  const DatasetsConfig& config_;
   Share share_;
   Task task_;
   FileLister lister_;
@@ -293,20 +292,22 @@ class Opener {
 
 }  // namespace
 
-JobData open_data(const Job& job, Share share) { return Opener(job, share).open_all(); }
+JobData open_data(const DatasetsConfig& config, Share share, const FileLists& pinned) {
+  return DataOpener(config, share, pinned).open_all();
+}
 
-void require_models_tokenizer(const Job& job, const Tokenizer& own, const char* key) {
-  if (!job.data.tokenizer) {
+void require_models_tokenizer(const DataConfig& data, const Tokenizer& own, const char* key) {
+  if (!data.tokenizer) {
     return;
   }
-  const auto difference = difference_between(own, *open_tokenizer(*job.data.tokenizer));
+  const auto difference = difference_between(own, *open_tokenizer(*data.tokenizer));
   if (!difference) {
     return;
   }
   throw bad_input(
       "data.tokenizer is {}, which is not the tokenizer of {}: {}. Use the model's own, to which tokens may "
       "be added",
-      job.data.tokenizer->string(), key, *difference);
+      data.tokenizer->string(), key, *difference);
 }
 
 std::string describe(const Dataset& data) {

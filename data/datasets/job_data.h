@@ -1,9 +1,11 @@
 // A job's data, opened.
 #pragma once
 
-#include "config/job.h"
 #include "data/corpus/tally.h"
+#include "data/datasets/data_config.h"
 #include "data/datasets/mix.h"
+#include "data/tokenizers/tokenizer.h"
+#include "support/generation.h"
 
 namespace braid {
 
@@ -32,13 +34,13 @@ struct JobData {
 };
 
 /// Tokenizes whatever is not in the cache yet. Each rank also reads its `share` of the first gibi-token of
-/// token files, so that a stray id is found before training starts; one beyond that is found when its sample
-/// is loaded. The first share shows its progress. Patterns keep to `job.start.data_files`.
-JobData open_data(const Job& job, Share share);
+/// token files, so that an id outside the vocabulary is found before training starts; one beyond that is
+/// found when its sample is loaded. The first share shows its progress. Patterns keep to the `pinned` files.
+JobData open_data(const DatasetsConfig& config, Share share, const FileLists& pinned = {});
 
 /// Throws bad input unless the job's tokenizer is `own`, or only adds tokens to it. `own` came with the
 /// weights that `key` names.
-void require_models_tokenizer(const Job& job, const Tokenizer& own, const char* key);
+void require_models_tokenizer(const DataConfig& data, const Tokenizer& own, const char* key);
 
 /// "1,024 samples with fingerprint 0123456789ab"
 std::string describe(const Dataset& data);

@@ -18,12 +18,12 @@ constexpr std::array config_names = {"config.json", "generation_config.json"};
 constexpr std::string_view template_prefix = "chat_templates/";
 constexpr const char* stop_tokens_name = "stop_tokens";
 
-FileSet tokenizer_files_of(const Job& job, const JobData& data) {
+FileSet tokenizer_files_of(const DatasetsConfig& config, const JobData& data) {
   // Token files can be trained on with a tokenizer that is not supported.
   FileSet files;
   FirstError().attempt([&] {
-    if (job.data.tokenizer) {
-      files = (data.tokenizer ? data.tokenizer : open_tokenizer(*job.data.tokenizer))->files();
+    if (config.data.tokenizer) {
+      files = (data.tokenizer ? data.tokenizer : open_tokenizer(*config.data.tokenizer))->files();
     }
   });
   size_t bytes = 0;
@@ -45,12 +45,12 @@ ModelFiles ModelFiles::configs_in(const std::filesystem::path& folder) {
   return ModelFiles(std::move(files));
 }
 
-ModelFiles ModelFiles::of(const Job& job, const JobData& data, const ModelFiles& inherited) {
-  FileSet files = tokenizer_files_of(job, data);
-  if (job.model_folder) {
+ModelFiles ModelFiles::of(const DatasetsConfig& config, const JobData& data, const ModelFiles& inherited) {
+  FileSet files = tokenizer_files_of(config, data);
+  if (config.model_folder) {
     // An export must be able to read them, and a checkpoint's copy cannot be corrected.
-    for (const auto& [name, content] : configs_in(*job.model_folder).files_) {
-      text::about((*job.model_folder / name).string(), [&] { end_tokens_in(content); });
+    for (const auto& [name, content] : configs_in(*config.model_folder).files_) {
+      text::about((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
       files[name] = content;
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/datasets/job_data.h"
+#include "support/files.h"
 
 namespace braid {
 
@@ -11,7 +12,7 @@ class ModelFiles {
   explicit ModelFiles(FileSet files = {}) : files_(std::move(files)) {}
 
   /// Those of a job. `inherited` came with the weights in its `model.weights`.
-  static ModelFiles of(const Job& job, const JobData& data, const ModelFiles& inherited);
+  static ModelFiles of(const DatasetsConfig& config, const JobData& data, const ModelFiles& inherited);
   /// The configs in a Hugging Face folder.
   static ModelFiles configs_in(const std::filesystem::path& folder);
 

@@ -22,9 +22,9 @@ void require_finite(double value, const char* subject, int64_t step) {
                   subject, std::isnan(value) ? "NaN" : "infinite", step));
 }
 
-TrainState with_moments_in_place(TrainState state, const Plan& plan, const Device& device) {
-  for (size_t field = 1; plan.offload && device.is_gpu() && field < state.slots.size(); ++field) {
-    for (at::Tensor& shard : state.slots[field]) {
+TrainState& with_moments_in_place(TrainState& state, const Plan& plan, const Device& device) {
+  for (size_t slot = 1; plan.offload && device.is_gpu() && slot < state.slots.size(); ++slot) {
+    for (at::Tensor& shard : state.slots[slot]) {
       if (!shard.defined()) {
         continue;
       }
@@ -37,39 +37,38 @@ TrainState with_moments_in_place(TrainState state, const Plan& plan, const Devic
 
 }  // namespace
 
-Engine::Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
-               Communicator& world)
-    : job_(job),
+Engine::Engine(const Model& model, const EngineConfig& config, Layout layout, TrainState& state,
+               PlanGroups groups, Communicator& world)
+    : config_(config),
       world_(world),
       device_(model.device()),
       kernels_(model.kernels()),
       layout_(std::move(layout)),
-      state_(with_moments_in_place(std::move(state), layout_.plan(), device_)),
-      buffers_(layout_, world.rank(), state_.weights()),
+      state_(with_moments_in_place(state, layout_.plan(), device_)),
+      buffers_(layout_, world.rank(), state.weights()),
       executor_(model, layout_, buffers_, std::move(groups)),
-      training_(compile(layout_, layout_.plan().micro_batch_count(job.train.batch), Purpose::train)),
+      training_(compile(layout_, layout_.plan().micro_batch_count(config.train.batch), Purpose::train)),
       evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
       loader_(layout_, world.rank()),
-      updater_(job, layout_, state_, buffers_, device_) {}
+      updater_(config_.optimizer, config.train.batch, layout_, state_, buffers_, device_) {}
 
-StepResult Engine::step(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer,
-                        StateLock* state_lock) {
-  const Stopwatch whole_step;
+PendingStep Engine::forward_backward(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer) {
+  const Stopwatch began;
   const int64_t retries_before = device_.allocator_retries();
-  Progress& progress = state_.progress;
+  const Progress& progress = state_.progress;
   mark_phase(fmt::format("step {}", progress.step + 1));
   mark_action("reading data");
   std::vector<int64_t> cursors = progress.cursors;
-  const Batch batch = take_batch(data.draw(cursors, job_.train.batch, job_.data.shuffle, progress.seed));
+  const Batch batch = take_batch(data.draw(cursors, config_.train.batch, config_.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
-  loader_.read_ahead(data.draw(ahead, job_.train.batch, job_.data.shuffle, progress.seed));
+  loader_.read_ahead(data.draw(ahead, config_.train.batch, config_.shuffle, progress.seed));
 
   StepResult result{.step = progress.step + 1,
                     .lr = hyperparameters.lr,
                     .samples = batch.samples,
                     .targets = batch.targets};
   if (layout_.spec().precision == Precision::fp16) {
-    result.loss_scale = progress.loss_scale ? progress.loss_scale->value : job_.train.loss_scale;
+    result.loss_scale = progress.loss_scale ? progress.loss_scale->value : config_.train.loss_scale;
   }
   const double scale = result.loss_scale.value_or(1);
   const at::Tensor totals = zeros_on_device(2);
@@ -84,27 +83,34 @@ StepResult Engine::step(const Mix& data, StepHyperparameters hyperparameters, St
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
 
-  const Update update = update_for(result, hyperparameters);
+  return {.result = result,
+          .update = update_for(result, hyperparameters),
+          .cursors = std::move(cursors),
+          .began = began,
+          .earlier_allocator_retries = retries_before};
+}
 
-  const StateLock::Guard guard(state_lock);
-  judge(result);
+StepResult Engine::update(TrainState& state, const PendingStep& step, StepTimer* timer) {
+  StepResult result = step.result;
+  Progress& progress = state.progress;
+  check_overflow(result, progress);
   if (timer != nullptr) {
     timer->start_next();
   }
   mark_action("update");
   if (!result.skipped) {
-    updater_.apply(update);
-    progress.updates = update.number;
+    updater_.apply(step.update);
+    progress.updates = step.update.number;
   }
   if (timer != nullptr) {
     timer->stop();
   }
   progress.step = result.step;
-  progress.cursors = cursors;
+  progress.cursors = step.cursors;
 
   const std::vector<double> largest =
-      largest_of(world_, {whole_step.seconds(), static_cast<double>(device_.peak_bytes()),
-                          static_cast<double>(device_.allocator_retries() - retries_before)});
+      largest_of(world_, {step.began.seconds(), static_cast<double>(device_.peak_bytes()),
+                          static_cast<double>(device_.allocator_retries() - step.earlier_allocator_retries)});
   result.seconds = largest[0];
   result.peak_bytes = static_cast<int64_t>(largest[1]);
   result.allocator_retries = static_cast<int64_t>(largest[2]);
@@ -145,17 +151,17 @@ std::optional<double> Engine::update_seconds_per_element() const {
 
 Update Engine::update_for(const StepResult& result, StepHyperparameters hyperparameters) {
   Update update{hyperparameters,
-                clip_factor(result.grad_norm, job_.train.clip) / result.loss_scale.value_or(1),
+                clip_factor(result.grad_norm, config_.train.clip) / result.loss_scale.value_or(1),
                 state_.progress.updates + 1};
-  if (job_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
-    update.trust = trust_ratios(job_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
+  if (config_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
+    update.trust = trust_ratios(config_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
   }
   return update;
 }
 
 // Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward
-// pass, so lowering it cannot mend a loss that is not finite.
-void Engine::judge(StepResult& result) {
+// pass, so lowering it cannot fix a loss that is not finite.
+void Engine::check_overflow(StepResult& result, Progress& progress) const {
   require_finite(result.loss, "loss", result.step);
   result.skipped = !std::isfinite(result.grad_norm) && result.loss_scale > 1;
   if (!result.skipped) {
@@ -164,21 +170,21 @@ void Engine::judge(StepResult& result) {
   if (!result.loss_scale) {
     return;
   }
-  std::optional<LossScale>& scale = state_.progress.loss_scale;
+  std::optional<LossScale>& scale = progress.loss_scale;
   scale = next_loss_scale(scale.value_or(LossScale{*result.loss_scale}), result.skipped,
-                          job_.train.loss_scale_window);
+                          config_.train.loss_scale_window);
 }
 
 Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   const auto batch_from = [&](int64_t first) {
-    return draw_in_order(data, {first, first + job_.train.batch}, state_.progress.seed);
+    return draw_in_order(data, {first, first + config_.train.batch}, state_.progress.seed);
   };
   mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
   const bool counts_hits = layout_.spec().counts_hits();
   const at::Tensor totals = zeros_on_device(2);
   int64_t targets = 0;
   std::vector<Draw> draws = batch_from(0);
-  for (int64_t next = job_.train.batch; !draws.empty(); next += job_.train.batch) {
+  for (int64_t next = config_.train.batch; !draws.empty(); next += config_.train.batch) {
     const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
     if (!draws.empty()) {
       loader_.read_ahead(draws);
@@ -213,13 +219,12 @@ void Engine::add_owned_squares(const at::Tensor& sum) const {
   }
 }
 
-TrainState Engine::retire(std::unique_ptr<Engine> engine) {
+void Engine::retire(std::unique_ptr<Engine> engine, TrainState& state) {
   const Device& device = engine->device_;
-  TrainState state = std::move(engine->state_);
+
   engine.reset();
   detach_from_working_weights(state.weights());
   device.trim_memory();
-  return state;
 }
 
 }  // namespace braid

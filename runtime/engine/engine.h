@@ -1,13 +1,13 @@
 #pragma once
 
-#include "checkpoints/state_lock.h"
 #include "runtime/engine/executor.h"
 #include "runtime/engine/updater.h"
 #include "support/error.h"
+#include "support/stopwatch.h"
 
 namespace braid {
 
-/// What a step came to. Every rank has the same values.
+/// A step's metrics. Every rank has the same values.
 struct StepResult {
   int64_t step = 0;
   double loss = 0;
@@ -20,12 +20,11 @@ struct StepResult {
   int64_t targets = 0;
   int64_t peak_bytes = 0;         ///< The largest rank's memory on its device, at its largest so far.
   int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
-  std::optional<Breakdown> breakdown;
 };
 
 struct Evaluation {
   double loss = 0;
-  std::optional<double> accuracy;  ///< Of a classifier's first guesses.
+  std::optional<double> accuracy;  ///< Top-1, for a classifier.
 };
 
 /// A loss or a gradient is not finite.
@@ -34,20 +33,35 @@ class Diverged : public AgreedError {
   explicit Diverged(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
 };
 
-/// Trains a state under one plan. All of it but the state is rebuilt from the model and the plan, so a
-/// start, a resume and a switch all run this one constructor. Every call is collective.
+struct EngineConfig {
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  bool shuffle = true;
+};
+
+/// A step whose gradient is computed, and whose update is yet to be applied.
+struct PendingStep {
+  StepResult result;
+  Update update;
+  std::vector<int64_t> cursors;  ///< After its batch.
+  Stopwatch began;
+  int64_t earlier_allocator_retries = 0;
+};
+
+/// Trains a state under one plan. It is built from the model and the plan alone, so a start, a resume and a
+/// switch all run this one constructor. Every call is collective.
 class Engine {
  public:
-  /// `state` and `groups` must be those of `layout`. The model, the job and the world must outlive the
-  /// engine.
-  Engine(const Model& model, const Job& job, Layout layout, TrainState state, PlanGroups groups,
+  /// `state` and `groups` must be those of `layout`. The model, the state and the world must outlive the
+  /// engine. It rearranges the state's memory, and after that changes the state only in `update`.
+  Engine(const Model& model, const EngineConfig& config, Layout layout, TrainState& state, PlanGroups groups,
          Communicator& world);
 
-  /// Trains on the next batch, and waits for the device once. If it throws `Diverged`, or a `RankError`
-  /// for bad data, the state is unchanged. It changes only with a pass of the gate. The data must outlive the
-  /// engine.
-  StepResult step(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer = nullptr,
-                  StateLock* state_lock = nullptr);
+  /// Runs forward and backward on the next batch, with gradient accumulation over its micro-batches, and
+  /// waits for the device once. Bad data throws a `RankError`. The data must outlive the engine.
+  PendingStep forward_backward(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer);
+  /// The optimizer step, on the constructor's state. If it throws `Diverged`, the state is unchanged.
+  StepResult update(TrainState& state, const PendingStep& step, StepTimer* timer);
 
   /// The means over all targets, with each sample counted once.
   Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
@@ -61,23 +75,23 @@ class Engine {
   /// How long this rank's last update took, for each weight that it holds. Nothing if there has been none.
   std::optional<double> update_seconds_per_element() const;
 
-  /// Ends an engine, returns all its memory but the state to the system, and gives that state.
-  static TrainState retire(std::unique_ptr<Engine> engine);
+  /// Destroys an engine, and returns all its memory but the state to the system.
+  static void retire(std::unique_ptr<Engine> engine, TrainState& state);
 
  private:
   Batch take_batch(const std::vector<Draw>& draws);
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
-  void judge(StepResult& result);
+  void check_overflow(StepResult& result, Progress& progress) const;
   Update update_for(const StepResult& result, StepHyperparameters hyperparameters);
 
-  const Job& job_;
+  EngineConfig config_;
   Communicator& world_;
   const Device& device_;
   const Kernels& kernels_;
   Layout layout_;
-  TrainState state_;
+  const TrainState& state_;
   Buffers buffers_;
   Executor executor_;
   Program training_;

@@ -1,7 +1,7 @@
 // Which device each rank computes on.
 #pragma once
 
-#include "config/job.h"
+#include "config/training_config.h"
 #include "kernels/device.h"
 #include "parallel/comm/communicator.h"
 

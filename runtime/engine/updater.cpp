@@ -17,9 +17,10 @@ std::vector<Range> runs_in(const Piece& piece, int64_t longest) {
 
 }  // namespace
 
-Updater::Updater(const Job& job, const Layout& layout, TrainState& state, const Buffers& buffers,
-                 const Device& device)
-    : job_(job),
+Updater::Updater(const OptimizerConfig& optimizer, int64_t batch, const Layout& layout,
+                 const TrainState& state, const Buffers& buffers, const Device& device)
+    : optimizer_(optimizer),
+      batch_(batch),
       layout_(layout),
       state_(state),
       buffers_(buffers),
@@ -31,7 +32,7 @@ UpdateTarget Updater::target_of(int bucket, Range run) const {
   const auto part = [&](const at::Tensor& flat) {
     return flat.defined() ? flat.slice(0, run.begin, run.end) : flat;
   };
-  UpdateTarget target{.master = part(state_.weights()[bucket]),
+  UpdateTarget target{.master = part(state_.slots.front()[bucket]),
                       .gradient = part(buffers_.gradients()[bucket]),
                       .working = part(buffers_.working_copy(bucket))};
   for (size_t field = 1; field < state_.slots.size(); ++field) {
@@ -57,7 +58,7 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
       if (parameter.is_statistic) {
         continue;
       }
-      const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter);
+      const UpdateRule<double> rule = update_rule(optimizer_, update, parameter);
       for (const Range run : runs_in(piece, device_.is_gpu() ? offload_run : cached_run)) {
         const UpdateTarget now = on_device(target_of(bucket, run));
         const at::Tensor gradient = now.gradient.mul(rule.gradient_scale);
@@ -66,7 +67,7 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
         const at::Tensor direction = gradient.mul_(rule.add_first)
                                          .add_(now.moments[0], rule.keep_first)
                                          .div_(second.sqrt_().add_(rule.epsilon))
-                                         .add_(now.master, weight_decay_of(job_.optimizer, parameter));
+                                         .add_(now.master, weight_decay_of(optimizer_, parameter));
         kernels_.add_squares(sums[2 * int64_t{piece.parameter}], now.master);
         kernels_.add_squares(sums[2 * int64_t{piece.parameter} + 1], direction);
       }
@@ -81,7 +82,7 @@ void Updater::apply(const Update& update) {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
       const ParameterSpec& parameter = layout_.spec().parameters[piece.parameter];
-      const UpdateRule<double> rule = update_rule(job_.optimizer, update, parameter,
+      const UpdateRule<double> rule = update_rule(optimizer_, update, parameter,
                                                   update.trust.empty() ? 1 : update.trust[piece.parameter]);
       for (const Range run : runs_in(piece, is_offloaded_ ? offload_run / 2 : piece.area.size())) {
         const UpdateTarget kept = target_of(bucket, run);
@@ -108,7 +109,7 @@ void Updater::apply(const Update& update) {
 
 void Updater::update_statistic(const UpdateTarget& target) const {
   constexpr double momentum = 0.1;
-  const auto groups = static_cast<double>(ceil_div(job_.train.batch, layout_.spec().sample_group));
+  const auto groups = static_cast<double>(ceil_div(batch_, layout_.spec().sample_group));
   target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
   if (target.working.defined()) {
     target.working.copy_(target.master);

@@ -11,8 +11,8 @@ namespace braid {
 class Updater {
  public:
   /// All the arguments must outlive it.
-  Updater(const Job& job, const Layout& layout, TrainState& state, const Buffers& buffers,
-          const Device& device);
+  Updater(const OptimizerConfig& optimizer, int64_t batch, const Layout& layout, const TrainState& state,
+          const Buffers& buffers, const Device& device);
 
   /// For Lamb: this rank's part of the sums of squares of each parameter's weights, and of the direction that
   /// `update` would move them in. They are in pairs, in fp64 on the device. It changes nothing.
@@ -28,9 +28,10 @@ class Updater {
   UpdateTarget on_device(UpdateTarget target) const;
   void update_statistic(const UpdateTarget& target) const;
 
-  const Job& job_;
+  const OptimizerConfig& optimizer_;
+  int64_t batch_;
   const Layout& layout_;
-  TrainState& state_;
+  const TrainState& state_;
   const Buffers& buffers_;
   const Device& device_;
   const Kernels& kernels_;

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void warn(const std::string& reason) {
+void warn_of_incomplete_history(const std::string& reason) {
   print_error(fmt::format("Warning: the run's history on {} is incomplete: {}\n", node_name(), reason));
 }
 
@@ -22,11 +22,57 @@ void attempt(const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    warn(error.what());
+    warn_of_incomplete_history(error.what());
   }
 }
 
+// Each node reads its own output folder. The latest comes first.
+std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
+                                        const std::vector<std::string>& nodes, Communicator& group) {
+  const auto is_first_of_node = [&](int rank) {
+    return std::ranges::find(nodes, nodes[rank]) - nodes.begin() == rank;
+  };
+  LoggedStep mine;
+  try {
+    if (is_first_of_node(group.rank())) {
+      mine = read();
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the other nodes have copies.
+  }
+  const auto numbers = gather_numbers(group, {static_cast<double>(mine.step), mine.time});
+  const std::vector<std::string> runs = gather_text(group, is_run_id(mine.run) ? mine.run : "");
+  const std::vector<std::string> branches = gather_text(group, is_run_id(mine.branch) ? mine.branch : "");
+  std::vector<LoggedStep> all;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (is_first_of_node(rank)) {
+      all.push_back({static_cast<int64_t>(numbers[rank][0]), numbers[rank][1], runs[rank], branches[rank]});
+    }
+  }
+  std::ranges::stable_sort(all, std::greater(), &LoggedStep::time);
+  return all;
+}
+
+LoggedProgress read_progress(const fs::path& output_dir, const std::optional<RunFilter>& run,
+                             const std::vector<std::string>& nodes, Communicator& world) {
+  return {.steps = logged_on_nodes([&] { return last_trained_step(output_dir, run); }, nodes, world),
+          .saves = logged_on_nodes([&] { return last_saved_step(output_dir, run); }, nodes, world)};
+}
+
 }  // namespace
+
+LoggedProgress read_logged_progress(const fs::path& output_dir, const std::vector<std::string>& nodes,
+                                    Communicator& world) {
+  return read_progress(output_dir, std::nullopt, nodes, world);
+}
+
+LoggedProgress progress_of_run(const RunFilter& run, const LoggedProgress& all, const fs::path& output_dir,
+                               const std::vector<std::string>& nodes, Communicator& world) {
+  const auto is_own = [&](const LoggedStep& logged) { return logged.time == 0 || logged.run == run.run; };
+  if (std::ranges::all_of(all.steps, is_own) && std::ranges::all_of(all.saves, is_own)) {
+    return all;
+  }
+  return read_progress(output_dir, run, nodes, world);
+}
 
 MetricsLogCopies::MetricsLogCopies(const fs::path& output_dir, const RunFilter& run, MetricsLog* own,
                                    Communicator& world)
@@ -76,7 +122,7 @@ void MetricsLogCopies::add(const std::string& lines) {
   }
   const std::string news = broadcast_text(world_, 0, lines);
   if (const auto reason = copy_ ? copy_->add(news) : std::nullopt) {
-    warn(*reason);
+    warn_of_incomplete_history(*reason);
   }
 }
 

@@ -9,7 +9,7 @@ namespace braid {
 /// them. A folder that fails gets a warning, and training goes on. Every call is collective.
 class MetricsLogCopies {
  public:
-  /// Gives each folder all that any other has of the run. `own` is rank 0's journal.
+  /// Gives each folder all that any other has of the run. `own` is rank 0's log.
   MetricsLogCopies(const std::filesystem::path& output_dir, const RunFilter& run, MetricsLog* own,
                    Communicator& world);
 
@@ -24,5 +24,13 @@ class MetricsLogCopies {
   bool has_any_ = false;
   std::optional<MetricsLog> copy_;
 };
+
+/// What every node's metrics say of all runs' progress. Collective. `nodes` is by rank.
+LoggedProgress read_logged_progress(const std::filesystem::path& output_dir,
+                                    const std::vector<std::string>& nodes, Communicator& world);
+/// The same for one run. It reads the files again only if `all` has a line that may be of another.
+LoggedProgress progress_of_run(const RunFilter& run, const LoggedProgress& all,
+                               const std::filesystem::path& output_dir, const std::vector<std::string>& nodes,
+                               Communicator& world);
 
 }  // namespace braid

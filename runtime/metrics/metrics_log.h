@@ -1,5 +1,7 @@
+// The files that hold the metrics.
 #pragma once
 
+#include "checkpoints/run_choice.h"
 #include "runtime/metrics/retrying_appender.h"
 
 namespace braid {
@@ -41,13 +43,6 @@ struct RunFilter {
 
   bool takes(std::string_view line) const;
   std::string apply(std::string_view lines) const;
-};
-
-struct LoggedStep {
-  int64_t step = 0;
-  double time = 0;  ///< Of the event, in Unix seconds.
-  std::string run;
-  std::string branch;  ///< Only saves and resumes name it.
 };
 
 /// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that

@@ -65,11 +65,10 @@ double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, 
          (1 + schedule.tail_rate * point.steps_past_end);
 }
 
-StepHyperparameters next_hyperparameters(const Job& job, const Progress& progress, int64_t steps) {
-  const ScheduleConfig& schedule = job.lr_schedule;
+StepHyperparameters next_hyperparameters(const OptimizerConfig& optimizer, const ScheduleConfig& schedule,
+                                         const Progress& progress, int64_t steps) {
   const int64_t step = 1 + (schedule.counts_updates ? progress.updates : progress.step);
-  StepHyperparameters hyperparameters{learning_rate(job.optimizer.lr, schedule, step, steps),
-                                      job.optimizer.betas[0]};
+  StepHyperparameters hyperparameters{learning_rate(optimizer.lr, schedule, step, steps), optimizer.betas[0]};
   if (!schedule.beta1 || step == 1) {
     return hyperparameters;
   }

@@ -1,7 +1,7 @@
-// How long a job is, and how the learning rate, and with it Adam's first beta, move from step to step.
+// The learning-rate schedule (warm-up and decay), Adam's scheduled first beta, and a job's length in steps.
 #pragma once
 
-#include "config/job.h"
+#include "config/training_config.h"
 #include "parallel/progress.h"
 
 namespace braid {
@@ -18,6 +18,7 @@ int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& pr
 double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
 
 /// For the step that follows `progress`.
-StepHyperparameters next_hyperparameters(const Job& job, const Progress& progress, int64_t steps);
+StepHyperparameters next_hyperparameters(const OptimizerConfig& optimizer, const ScheduleConfig& schedule,
+                                         const Progress& progress, int64_t steps);
 
 }  // namespace braid

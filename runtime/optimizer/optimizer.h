@@ -1,4 +1,5 @@
-// What the job's optimizer comes to at one step. The kernels do the arithmetic.
+// AdamW, Adam, SGD and LAMB, gradient clipping and loss scaling, as the rule for one step. The kernels do the
+// arithmetic.
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -7,7 +8,7 @@
 
 namespace braid {
 
-/// The names of the state's fields: the weights, then the moments that this optimizer keeps.
+/// The names of the state's slots: the weights, then the moments that this optimizer keeps.
 std::vector<std::string> field_names(const OptimizerConfig& optimizer);
 
 inline int moment_count(const OptimizerConfig& optimizer) {

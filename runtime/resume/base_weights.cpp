@@ -86,7 +86,7 @@ std::string require_same_base(const Job& job, const Manifest& saved, const std::
                               Communicator& world) {
   const std::optional<BaseWeights> named = base_named_in(job);
   const std::optional<BaseWeights> original = base_named_in(saved);
-  if (!named || job.start.generation.job_has_begun) {
+  if (!named) {
     return saved.base_weights;
   }
   const bool has_moved = broadcast_text(world, 0, named == original ? "" : "moved") == "moved";

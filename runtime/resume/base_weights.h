@@ -13,6 +13,7 @@ struct SourceCheckpoint {
                    Communicator& world);
 
   std::string identity() const { return found.manifest.id; }
+  std::filesystem::path folder() const { return found.folder_in(location.storage); }
 
   Location location;
   CheckpointInfo found;

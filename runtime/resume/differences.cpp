@@ -184,7 +184,7 @@ std::vector<std::string> training_differences(const Manifest& saved, const Manif
   return differences_in(saved, now, is_training_setting);
 }
 
-Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
+Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, const StartOptions& start,
                     const std::filesystem::path& path) {
   const auto samples_of = [](const Manifest::Source& source) {
     return std::tie(source.samples, source.fingerprint);
@@ -195,7 +195,7 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
   for (const auto& [change, is_made] : {std::pair("data", is_other_data || checksums_differ(saved, now)),
                                         {"seed", differ(saved, now, {"train.seed"})},
                                         {"batch", differ(saved, now, {"train.batch"})}}) {
-    if (is_made && !job.start.allows(change)) {
+    if (is_made && !start.allows(change)) {
       unasked.emplace_back(change);
     }
   }
@@ -221,7 +221,7 @@ Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
         fmt::format("To go on with the change, add --allow-change {}. {}", fmt::join(unasked, ","), afresh));
   }
   Progress progress = saved.progress;
-  progress.seed = job.train.seed;
+  progress.seed = seed;
   if (is_other_data) {
     progress.cursors.assign(now.sources.size(), 0);
   }
@@ -252,8 +252,9 @@ std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& 
     }
     old.lr_schedule = read_schedule(Section(settings, "lr_schedule", manifest_name), old.optimizer.lr);
   });
-  const double before = next_hyperparameters(old, saved.progress, saved_length(saved)).lr;
-  const double after = next_hyperparameters(job, saved.progress, steps).lr;
+  const double before =
+      next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, saved_length(saved)).lr;
+  const double after = next_hyperparameters(job.optimizer, job.lr_schedule, saved.progress, steps).lr;
   if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) {
     return std::nullopt;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoints/format/manifest.h"
+#include "config/job.h"
 #include "data/datasets/job_data.h"
 
 namespace braid {
@@ -21,8 +22,8 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
 std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now);
 
 /// Where the job goes on from the checkpoint at `path`. It is bad input if the job has changed in a way that
-/// alters what the state means, unless `job.start` allows that.
-Progress carry_over(const Manifest& saved, const Manifest& now, const Job& job,
+/// alters what the state means, unless `start` allows that.
+Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, const StartOptions& start,
                     const std::filesystem::path& path);
 
 /// Only those that change what a step computes.

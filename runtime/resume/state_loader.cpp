@@ -3,14 +3,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <set>
 
 #include "checkpoints/storage/load.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/resume/differences.h"
-#include "checkpoints/run_choice.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "runtime/optimizer/optimizer.h"
+#include "runtime/resume/differences.h"
 #include "support/heartbeat.h"
 
 namespace braid {
@@ -29,249 +27,180 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 
 }  // namespace
 
-StateLoader::StateLoader(const Job& job, const Run& run, CheckpointManager* manager,
-                         const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter)
-    : job_(job),
-      run_(run),
-      own_lines_{run.id, !run.adopted.empty() || !job.start.generation.job_has_begun},
+StateLoader::StateLoader(const Session& session, EarlierRun earlier, CheckpointManager* manager,
+                         Reporter& reporter)
+    : session_(session),
+      job_(session.job),
+      earlier_(std::move(earlier)),
       manager_(manager),
-      nodes_(nodes),
-      world_(world),
       reporter_(reporter) {
-  const Stopwatch searching;
-  if (manager == nullptr && (job.start.step || job.start.run)) {
-    throw AgreedError(ExitStatus::bad_input,
-                      fmt::format("{} needs checkpoints, but checkpoint.enabled is false",
-                                  job.start.step ? "--resume-from" : "--run"));
-  }
-  if (manager != nullptr && !job.start.restarts) {
-    find_checkpoint();
-  }
-  search_seconds_ = searching.seconds();
-  if (search_.found) {
-    inherit_privacy(*search_.found, *search_.storage, search_.storage->path());
-    if (job.initial_weights) {
-      inherited_ = ModelFiles(load_files(*search_.found, *search_.storage));
+  if (const Search& search = earlier_.resume.search; search.found) {
+    inherit_privacy(*search.found, *search.storage, search.storage->path());
+    if (job_.initial_weights) {
+      inherited_ = ModelFiles(load_files(*search.found, *search.storage));
     }
-  } else if (job.initial_weights) {
-    const SourceCheckpoint& source_checkpoint = source_checkpoint_.emplace(*job.initial_weights, nodes, world);
-    inherit_privacy(source_checkpoint.found, source_checkpoint.location.storage,
-                    job.checkpoint ? job.checkpoint->dir : job.output_dir);
-    inherited_ = ModelFiles(load_files(source_checkpoint.found, source_checkpoint.location.storage));
+  } else if (job_.initial_weights) {
+    const SourceCheckpoint& source =
+        source_checkpoint_.emplace(*job_.initial_weights, session.resources.nodes, session.world());
+    inherited_ = ModelFiles(load_files(source.found, source.location.storage));
   }
 }
 
-void StateLoader::find_checkpoint() {
-  const std::optional<int64_t> asked = job_.start.step;
-  search_ = newest_whole(manager_->storages(), asked ? std::optional(step_name(*asked)) : std::nullopt,
-                         VerifyLevel::every_copy);
-  // Another node may have been the first before, and have the metrics on its own disk.
-  const auto last_save = [&] { return last_saved_step(job_.output_dir, own_lines_); };
-  const int64_t logged = logged_on_nodes(last_save, nodes_, world_).front().step;
-  const auto reported = logged > 0 ? std::optional(logged) : std::nullopt;
-  if (!search_.found) {
-    if (!asked && !reported && job_.start.generation.saved_step == 0 && search_.passed_over.empty()) {
-      return;
-    }
-    throw StateMissing(nothing_to_resume(reported));
+void StateLoader::check(const Manifest& now) {
+  if (const Manifest* saved = earlier_.resume.manifest()) {
+    return check_resume(*saved, now);
   }
-  const int64_t step = search_.found->manifest.progress.step;
-  resumed_folder_ = search_.found->folder_in(*search_.storage);
-  if (!search_.passed_over.empty()) {
-    warnings_.push_back(fmt::format("falling back on {}, as the newest checkpoint cannot be used:{}",
-                                    resumed_folder_.string(), search_.passed_over));
-  } else if (!asked && logged > step) {
-    warnings_.push_back(fmt::format(
-        "the metrics say that step {} was saved, but the newest checkpoint that is left is of step {}",
-        logged, step));
-  }
-}
-
-// Steps that the user has given up are not lost.
-int64_t StateLoader::lost_steps() const {
-  if (job_.start.step || !(search_.found || job_.start.generation.job_has_begun)) {
-    return 0;
-  }
-  const auto last_step = [&] { return last_trained_step(job_.output_dir, own_lines_); };
-  return std::max<int64_t>(
-      0, logged_on_nodes(last_step, nodes_, world_).front().step - admission_.progress.step);
-}
-
-void StateLoader::report_unsaved_run() const {
-  if (manager_ == nullptr || search_.found || job_.start.restarts || job_.start.generation.job_has_begun) {
-    return;
-  }
-  const auto last_step = [&] { return last_trained_step(job_.output_dir); };
-  if (const int64_t step = logged_on_nodes(last_step, nodes_, world_).front().step; step > 0) {
-    reporter_.note(fmt::format(
-        "an earlier run reached step {} but left no checkpoint, so training starts from step 0", step));
-  }
-}
-
-std::string StateLoader::nothing_to_resume(std::optional<int64_t> reported) const {
-  const std::vector<const Storage*> storages = manager_->storages();
-  std::vector<std::string> folders;
-  std::set<int64_t> steps;
-  for (const Storage* storage : storages) {
-    folders.push_back(storage->path().string());
-    for (const int64_t step : storage->steps()) {
-      steps.insert(step);
-    }
-  }
-  const std::string where = fmt::to_string(fmt::join(folders, " or "));
-  if (job_.start.step && !search_.passed_over.empty()) {
-    return fmt::format("--resume-from is {}, but that checkpoint cannot be used:{}", *job_.start.step,
-                       search_.passed_over);
-  }
-  if (job_.start.step) {
-    return fmt::format("--resume-from is {}, but there is no such checkpoint in {}{}{}", *job_.start.step,
-                       where, steps.empty() ? "" : "; the steps kept are ", fmt::join(steps, ", "));
-  }
-  const char* remedy = search_.may_be_elsewhere || storages.front()->site_count() > 1 ||
-                               (job_.checkpoint && job_.checkpoint->storage == CheckpointStorage::node_local)
-                           ? "Bring back the nodes that have what is missing"
-                           : "Put back what is missing";
-  if (!search_.passed_over.empty()) {
-    return fmt::format(
-        "no checkpoint in {} can be used:{}\n  {}. To train from step 0, add --restart, which sets the rest "
-        "aside.",
-        where, search_.passed_over, remedy);
-  }
-  if (!reported) {
-    return fmt::format("the job has saved, but there is no checkpoint in {}.\n  {}.", where, remedy);
-  }
-  return fmt::format(
-      "the metrics in {} say that step {} was saved, but there is no checkpoint in {}.\n  {}, or correct "
-      "checkpoint.dir. To train from step 0, add --restart, or set another output.dir.",
-      job_.output_dir.string(), reported.value_or(0), where, remedy);
-}
-
-bool StateLoader::is_evaluated(const std::string& validation_data) const {
-  if (!search_.found) {
-    return true;
-  }
-  const std::optional<ValidationLoss>& validation = search_.found->validation;
-  return validation ? validation->data == validation_data : !search_.found->manifest.evaluation_is_pending;
-}
-
-StateLoader::Admission StateLoader::admit(const Manifest& now, const ModelSpec& spec, const JobData& data) {
-  if (search_.found) {
-    admit_resume(*search_.found, now, data);
-    return admission_;
-  }
-  admission_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
-  admission_.steps = step_count(job_.train, data.train.size(), admission_.progress);
+  point_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
+  point_.steps = step_count(job_.train, session_.data.train.size(), point_.progress);
   if (source_checkpoint_) {
-    require_same_model(source_checkpoint_->found.manifest, now, source_checkpoint_->found.folder_in(source_checkpoint_->location.storage));
+    require_same_model(source_checkpoint_->found.manifest, now, source_checkpoint_->folder());
     if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or(""))) {
-      require_models_tokenizer(job_, *own, "model.weights");
+      require_models_tokenizer(job_.data, *own, "model.weights");
     }
   } else if (job_.model_folder) {
     if (job_.hub_model) {
       fetch_hub_weights(*job_.hub_model);
     }
-    pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
+    pretrained_fingerprint_ =
+        pretrained_.emplace(*job_.model_folder, job_.model, session_.model->spec()).fingerprint();
   }
-  return admission_;
 }
 
-void StateLoader::admit_resume(const CheckpointInfo& found, const Manifest& now, const JobData& data) {
-  Manifest saved = found.manifest;
-  if (is_read_differently(saved, now, data)) {
+void StateLoader::check_resume(Manifest saved, const Manifest& now) {
+  const std::filesystem::path& folder = earlier_.resume.folder;
+  is_read_differently_ = is_read_differently(saved, now, session_.data);
+  if (is_read_differently_) {
     saved.sources = now.sources;
-    warnings_.emplace_back(
-        "the samples are now read differently than by the release that saved this checkpoint; see the "
-        "changelog. "
-        "Training goes on from the same place in the data, which `braid prepare --show 3 --decode` prints");
   }
-  Progress& progress = admission_.progress;
-  progress = carry_over(saved, now, job_, resumed_folder_);
-  admission_.steps = step_count(job_.train, data.train.size(), progress);
-  if (progress.cursors == saved.progress.cursors) {
-    admission_.loss_trend = saved.loss_trend;
+  point_.progress = carry_over(saved, now, job_.train.seed, session_.start, folder);
+  point_.steps = step_count(job_.train, session_.data.train.size(), point_.progress);
+  if (point_.progress.cursors == saved.progress.cursors) {
+    point_.loss_trend = saved.loss_trend;
   }
   differences_ = differences_between(saved, now);
   // Later generations stay on the branch that the first has taken.
-  if (job_.start.generation.run.empty()) {
-    run_.branches = saved.run.branches;
+  if (session_.start.generation.run.empty()) {
+    earlier_.run.branches = saved.run.branches;
     const std::vector<std::string> changes = training_differences(saved, now);
-    if (!changes.empty() || admission_.steps != saved_length(saved)) {
-      run_.branch_off(progress.step, fmt::format("{} {}", admission_.steps, changes));
+    if (!changes.empty() || point_.steps != saved_length(saved)) {
+      earlier_.run.branch_off(point_.progress.step, fmt::format("{} {}", point_.steps, changes));
     }
   }
-  if (progress.step >= admission_.steps) {
-    return require_same_result(saved, now, admission_.steps, resumed_folder_);
+  if (point_.progress.step >= point_.steps) {
+    return require_same_result(saved, now, point_.steps, folder);
   }
-  if (auto jump = learning_rate_jump(saved, job_, admission_.steps)) {
+  if (auto jump = learning_rate_jump(saved, job_, point_.steps)) {
     differences_.push_back(std::move(*jump));
   }
 }
 
-std::string StateLoader::base_weights(const ModelSpec& spec) const {
-  if (manager_ == nullptr) {
-    return "";
+bool StateLoader::is_evaluated(const std::string& validation_data) const {
+  const std::optional<CheckpointInfo>& found = earlier_.resume.search.found;
+  if (!found) {
+    return true;
   }
-  if (search_.found) {
-    return require_same_base(job_, search_.found->manifest, resumed_folder_, spec, nodes_, world_);
+  const std::optional<ValidationLoss>& validation = found->validation;
+  return validation ? validation->data == validation_data : !found->manifest.evaluation_is_pending;
+}
+
+std::string StateLoader::base_weights() const {
+  const ModelSpec& spec = session_.model->spec();
+  if (const Manifest* saved = earlier_.resume.manifest()) {
+    if (session_.start.generation.job_has_begun) {
+      return saved->base_weights;
+    }
+    return require_same_base(job_, *saved, earlier_.resume.folder, spec, session_.resources.nodes,
+                             session_.world());
   }
   if (source_checkpoint_) {
     return source_checkpoint_->identity();
   }
-  return pretrained_ ? identity_of(*pretrained_, spec, world_) : "";
+  return pretrained_ ? identity_of(*pretrained_, spec, session_.world()) : "";
 }
 
-TrainState StateLoader::state(const Layout& layout, at::Device device) {
+TrainState StateLoader::load(const Layout& layout) {
   const Stopwatch loading;
-  const int moments = moment_count(job_.optimizer);
-  const Progress& progress = admission_.progress;
-  TrainState state = search_.found ? unwritten_state(layout, world_.rank(), moments, device)
-                     : source_checkpoint_ || pretrained_
-                         ? blank_state(layout, world_.rank(), moments, device)
-                         : initial_state(layout, world_.rank(), moments, progress.seed, device);
-  state.progress = progress;
-  if (source_checkpoint_) {
-    load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found, source_checkpoint_->location.storage);
-    reporter_.note("starting from the weights of " +
-                   source_checkpoint_->found.folder_in(source_checkpoint_->location.storage).string());
-  }
-  if (pretrained_) {
-    together(world_, [&, &source = *pretrained_] { source.load(state.weights(), layout, world_.rank()); });
-    reporter_.note(fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
-                               leaving_out(pretrained_->unused())));
-  }
-  if (search_.found) {
-    load_slots(state.slots, layout, *search_.found, *search_.storage);
-  }
-  const double seconds = search_seconds_ + loading.seconds();
+  TrainState state = read_state(layout);
+  state.progress = point_.progress;
+  const double seconds = earlier_.resume.search_seconds + loading.seconds();
 
-  for (const std::string& warning : warnings_) {
-    reporter_.warn(warning);
+  if (earlier_.resume.warning) {
+    reporter_.emit(Warning{*earlier_.resume.warning});
+  }
+  if (is_read_differently_) {
+    reporter_.emit(
+        Warning{"the samples are now read differently than by the release that saved this checkpoint; see "
+                "the changelog. Training goes on from the same place in the data, which `braid prepare "
+                "--show 3 --decode` prints"});
   }
   if (manager_ != nullptr) {
-    manager_->rewind_to(search_, run_, job_.start.restarts || job_.start.step);
+    manager_->rewind_to(earlier_.resume.search, earlier_.run, session_.start.restarts || session_.start.step);
   }
-  if (job_.start.restarts) {
-    reporter_.restart();
-  }
-  report_unsaved_run();
-  if (const int64_t lost = lost_steps(); search_.found || lost > 0) {
-    reporter_.resume({.step = progress.step,
-                      .checkpoint = resumed_folder_,
-                      .seconds = seconds,
-                      .lost_steps = lost,
-                      .differences = differences_,
-                      .branch = run_.branch_at(progress.step)});
-  }
-  if (search_.found) {
+  report_start(seconds);
+  if (const Manifest* saved = earlier_.resume.manifest()) {
     // Only a manifest that names no run can be the end of a run without saying so.
-    const Manifest& saved = search_.found->manifest;
-    if (saved.run.id.empty() && saved_length(saved) == progress.step) {
-      manager_->keep_permanently(progress.step);
+    if (saved->run.id.empty() && saved_length(*saved) == state.progress.step) {
+      manager_->keep_permanently(state.progress.step);
     }
-    mark_saved(progress.step);
+    mark_saved(state.progress.step);
   }
-  mark_begun(serialized(run_));
+  mark_begun(serialized(earlier_.run));
   return state;
+}
+
+TrainState StateLoader::read_state(const Layout& layout) const {
+  Communicator& world = session_.world();
+  const int moments = moment_count(job_.optimizer);
+  const at::Device device = session_.placement.device->id();
+  if (const Search& search = earlier_.resume.search; search.found) {
+    TrainState state = unwritten_state(layout, world.rank(), moments, device);
+    load_slots(state.slots, layout, *search.found, *search.storage);
+    return state;
+  }
+  if (source_checkpoint_) {
+    TrainState state = blank_state(layout, world.rank(), moments, device);
+    load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found,
+               source_checkpoint_->location.storage);
+    reporter_.emit(Note{"starting from the weights of " + source_checkpoint_->folder().string()});
+    return state;
+  }
+  if (pretrained_) {
+    TrainState state = blank_state(layout, world.rank(), moments, device);
+    together(world, [&, &source = *pretrained_] { source.load(state.weights(), layout, world.rank()); });
+    reporter_.emit(
+        Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
+                         leaving_out(pretrained_->unused()))});
+    return state;
+  }
+  return initial_state(layout, world.rank(), moments, point_.progress.seed, device);
+}
+
+void StateLoader::report_start(double seconds) const {
+  const StartOptions& start = session_.start;
+  const bool resumes = earlier_.resume.manifest() != nullptr;
+  if (start.restarts) {
+    reporter_.emit(Restarted{});
+  }
+  if (!resumes && !start.generation.job_has_begun) {
+    if (!start.restarts && earlier_.step_of_any_run > 0) {
+      reporter_.emit(Note{
+          fmt::format("an earlier run reached step {} but left no checkpoint, so training starts from step 0",
+                      earlier_.step_of_any_run)});
+    }
+    return;
+  }
+  // Steps that the user has given up are not lost.
+  const int64_t step = point_.progress.step;
+  const int64_t lost_steps = start.step ? 0 : std::max<int64_t>(0, earlier_.trained_step - step);
+  if (resumes || lost_steps > 0) {
+    reporter_.emit(Resumed{.step = step,
+                           .ranks = session_.world().size(),
+                           .checkpoint = earlier_.resume.folder,
+                           .seconds = seconds,
+                           .lost_steps = lost_steps,
+                           .differences = differences_,
+                           .branch = earlier_.run.branch_at(step)});
+  }
 }
 
 }  // namespace braid

@@ -1,67 +1,68 @@
 #pragma once
 
-#include "runtime/resume/base_weights.h"
-#include "checkpoints/manager.h"
+#include "checkpoints/resume.h"
 #include "models/hugging_face/model_files.h"
+#include "runtime/engine/session.h"
+#include "runtime/metrics/reporter.h"
+#include "runtime/resume/base_weights.h"
 
 namespace braid {
 
-/// Where a run's first state comes from: the job's own checkpoint, another job's weights, a Hugging Face
-/// folder, or the seed. No checkpoint is touched until `state`, so a job that is refused changes nothing.
+/// What a job's checkpoint folders and metrics hold of its run.
+struct EarlierRun {
+  Run run;
+  ResumePoint resume;
+  int64_t trained_step = 0;     ///< The run's last, as the metrics have it.
+  int64_t step_of_any_run = 0;  ///< The same, for whichever run wrote last.
+};
+
+/// How far a run has come at its start.
+struct StartingPoint {
+  Progress progress;
+  LossTrend loss_trend;
+  int64_t steps = 0;  ///< The job's length.
+};
+
+/// Gives a run its first state: from the job's own checkpoint, another job's weights, a Hugging Face folder,
+/// or the seed. No checkpoint is changed until `load`, so a job that is refused changes nothing.
 class StateLoader {
  public:
-  /// Collective. `manager` is null if the job keeps no checkpoints. It is bad input if there are or were
-  /// some, and none can be used. All the arguments must outlive it.
-  StateLoader(const Job& job, const Run& run, CheckpointManager* manager,
-              const std::vector<std::string>& nodes, Communicator& world, Reporter& reporter);
+  /// Collective. `manager` is null if the job keeps no checkpoints. The arguments must outlive it.
+  StateLoader(const Session& session, EarlierRun earlier, CheckpointManager* manager, Reporter& reporter);
 
-  /// Of the checkpoint that is resumed, or null.
-  const Manifest* saved() const { return search_.found ? &search_.found->manifest : nullptr; }
+  /// Checks that the job, as `now` describes it, may start from here. It needs the session's model and data.
+  void check(const Manifest& now);
+  const StartingPoint& starting_point() const { return point_; }
+
   /// Whether the first state needs no evaluation on that data, even if one is due.
   bool is_evaluated(const std::string& validation_data) const;
-
-  struct Admission {
-    Progress progress;
-    LossTrend loss_trend;
-    int64_t steps = 0;  ///< The job's length.
-  };
-
-  /// Checks that the job, as `now` describes it, may start from here, and says how far it has then come.
-  Admission admit(const Manifest& now, const ModelSpec& spec, const JobData& data);
   /// What came with the weights in `model.weights`.
   const ModelFiles& inherited_files() const { return inherited_; }
-  /// Of the Hugging Face weights that `admit` has opened, if any.
+  /// Of the Hugging Face weights that `check` has opened, if any.
   std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
   /// For `Manifest::base_weights`. It is bad input if a resumed run began with others. Collective.
-  std::string base_weights(const ModelSpec& spec) const;
+  std::string base_weights() const;
 
-  /// Collective.
-  TrainState state(const Layout& layout, at::Device device);
+  /// Reads the state, and makes its checkpoint the newest. Collective.
+  TrainState load(const Layout& layout);
 
  private:
-  void find_checkpoint();
-  void admit_resume(const CheckpointInfo& found, const Manifest& now, const JobData& data);
-  int64_t lost_steps() const;
-  void report_unsaved_run() const;
-  std::string nothing_to_resume(std::optional<int64_t> reported) const;
+  void check_resume(Manifest saved, const Manifest& now);
+  TrainState read_state(const Layout& layout) const;
+  void report_start(double seconds) const;
 
+  const Session& session_;
   const Job& job_;
-  Run run_;
-  RunFilter own_lines_;
+  EarlierRun earlier_;
   CheckpointManager* manager_;
-  const std::vector<std::string>& nodes_;
-  Communicator& world_;
   Reporter& reporter_;
-  Search search_;
-  std::filesystem::path resumed_folder_;
   std::optional<SourceCheckpoint> source_checkpoint_;
   std::optional<HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
-  Admission admission_;
-  std::vector<std::string> differences_;
-  std::vector<std::string> warnings_;
   ModelFiles inherited_;
-  double search_seconds_ = 0;
+  StartingPoint point_;
+  std::vector<std::string> differences_;
+  bool is_read_differently_ = false;
 };
 
 }  // namespace braid

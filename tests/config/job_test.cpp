@@ -1,5 +1,5 @@
 #include "cli/plan/models.h"
-#include "config/deepspeed/translate.h"
+#include "config/deepspeed/job_file.h"
 #include "config/keys.h"
 #include "config/model_table.h"
 #include "config/resolved.h"
@@ -28,7 +28,8 @@ batch = 2
 
 Job read_job(const std::filesystem::path& file, const std::vector<std::string>& assignments,
              JobUse use = JobUse::train) {
-  return deepspeed::job_of({.job_file = file, .job_text = read_bytes(file), .assignments = assignments}, use);
+  return JobFile({.job_file = file, .job_text = read_bytes(file), .assignments = assignments}, use)
+      .provisional();
 }
 
 class JobFile : public testing::Test {

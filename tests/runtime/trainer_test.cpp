@@ -47,7 +47,7 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
   }));
 }
 
-// The pilot is told what each step took, so no real step's time matters.
+// The controller is told what each step took, so no real step's time matters.
 TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const Job job = awkward_job("gpt2");
   const auto host = solitary_group();
@@ -105,28 +105,28 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
   });
 }
 
-TEST(StateLock, LetsThroughThePassesThatAnotherRankHasBegunAndNoMore) {
+TEST(StateLock, AllowsTheChangesThatAnotherRankHasBegunAndNoMore) {
   StateLock state_lock;
   int changes = 0;
-  EXPECT_EQ(state_lock.bar(), 0);
+  EXPECT_EQ(state_lock.block(), 0);
   std::thread training([&] {
     for (int step = 0; step < 5; ++step) {
-      const StateLock::Guard guard(&state_lock);
+      const StateLock::Guard guard(state_lock);
       ++changes;
     }
   });
-  EXPECT_TRUE(state_lock.admit(2));
+  EXPECT_TRUE(state_lock.allow_until(2));
   EXPECT_EQ(changes, 2);
-  EXPECT_EQ(state_lock.bar(), 2);
-  state_lock.unbar();
+  EXPECT_EQ(state_lock.block(), 2);
+  state_lock.unblock();
   training.join();
 
   const auto half_made = [&] {
-    const StateLock::Guard guard(&state_lock);
+    const StateLock::Guard guard(state_lock);
     throw failure("in mid change");
   };
   EXPECT_ANY_THROW(half_made());
-  EXPECT_FALSE(state_lock.admit(6));
+  EXPECT_FALSE(state_lock.allow_until(6));
 }
 
 TEST(PreemptionHandler, LeavesTimeToSave) {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "config/deepspeed/hjson.h"
-#include "config/deepspeed/translate.h"
+#include "config/deepspeed/job_file.h"
 #include "helpers.h"
 #include "launch/hosts/hostfile.h"
 #include "runtime/optimizer/lr_schedule.h"
@@ -34,15 +34,16 @@ class DeepSpeedCases : public testing::Test {
   }
 
   // Nothing if it is refused.
-  static std::optional<Job> job_for(const Cases& config, int ranks, const std::string& more = "") {
+  static std::optional<Job> job_for(const Cases& config, int ranks, const std::string& more = "", std::vector<std::string>* notes = nullptr) {
     try {
-      Job job = job_of({"job.toml",
+      const JobFile file(JobSources{"job.toml",
                         "[model]\npreset='gpt2'\n[data]\nformat='synthetic'\n[train]\nsteps=9\n" + more,
                         "ds.json",
                         config.dump(1),
                         {}});
-      job.fit_to({ranks, ranks});
-      return job;
+const ResolvedJob resolved = file.resolve({ranks, ranks});
+if (notes != nullptr) { *notes = resolved.notes; }
+return resolved.job;
     } catch (const Error& error) {
       EXPECT_EQ(error.status(), ExitStatus::bad_input);
       return std::nullopt;
@@ -63,8 +64,8 @@ TEST_F(DeepSpeedCases, Schedules) {
     for (size_t index = 0; job && index < each["expect"].value("lr", Cases::array()).size(); ++index) {
       const double expected = each["expect"]["lr"][index];
       const int64_t update = each["updates"][index];
-      EXPECT_NEAR(next_hyperparameters(*job, {.updates = update - 1}, 9).lr, expected,
-                  1e-12 * expected + 1e-18)
+      EXPECT_NEAR(next_hyperparameters(job->optimizer, job->lr_schedule, {.updates = update - 1}, 9).lr,
+                  expected, 1e-12 * expected + 1e-18)
           << update;
     }
   }
@@ -75,7 +76,8 @@ TEST_F(DeepSpeedCases, Elasticity) {
     SCOPED_TRACE(each["name"].dump());
     const Cases& expected = each["expect"];
     const int ranks = each["world_size"];
-    const std::optional<Job> job = job_for({{"elasticity", each["elasticity"]}}, std::max(1, ranks));
+std::vector<std::string> notes;
+const std::optional<Job> job = job_for({{"elasticity", each["elasticity"]}}, std::max(1, ranks), "", &notes);
     // Braid runs on any number of ranks, and always knows it.
     const bool is_about_ranks = expected.value("error", "") == "ElasticityIncompatibleWorldSize" ||
                                 each["name"] == "cifar100_v02_no_world";
@@ -87,7 +89,7 @@ TEST_F(DeepSpeedCases, Elasticity) {
     const std::string counts =
         fmt::format(" on {}", fmt::join(expected["valid_gpus"].get<std::vector<int>>(), ", "));
     EXPECT_TRUE(
-        std::ranges::any_of(job->notes, [&](const std::string& note) { return note.ends_with(counts); }));
+        std::ranges::any_of(notes, [&](const std::string& note) { return note.ends_with(counts); }));
     if (ranks == 0) {
       continue;
     }

@@ -1,4 +1,4 @@
-#include "config/deepspeed/translate.h"
+#include "config/deepspeed/job_file.h"
 #include "config/toml.h"
 #include "helpers.h"
 #include "runtime/optimizer/lr_schedule.h"
@@ -14,9 +14,7 @@ JobSources sources(const std::string& config, const std::string& more = "batch =
 }
 
 Job fitted(const JobSources& given, const StartupInfo& startup_info = {}) {
-  Job job = job_of(given);
-  job.fit_to(startup_info);
-  return job;
+  return JobFile(given).resolve(startup_info).job;
 }
 
 testing::AssertionResult refuses(const std::string& config, std::initializer_list<std::string> words,
@@ -92,16 +90,16 @@ TEST(DeepSpeedBatch, ElasticityGivesOneBatchOnAnyRanks) {
 }
 
 TEST(DeepSpeedPrecedence, IsSetThenTheConfigThenTheJobAndEachOverrideIsTold) {
-  const Job job = fitted(
+  const auto [job, notes, warnings] = JobFile(
       sources(R"({"optimizer": {"type": "Adam", "params": {"lr": 0.2, "eps": 0.3, "betas": "auto"}}})",
-              "batch = 6\n[optimizer]\nlr = 0.1\neps = 0.1\nbetas = [0.1, 0.2]\n", {"optimizer.eps=0.4"}));
+              "batch = 6\n[optimizer]\nlr = 0.1\neps = 0.1\nbetas = [0.1, 0.2]\n", {"optimizer.eps=0.4"})).resolve({});
   EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
   EXPECT_EQ(job.optimizer.lr, 0.2);
   EXPECT_EQ(job.optimizer.eps, 0.4);
   EXPECT_EQ(job.optimizer.betas, (std::array{0.1, 0.2}));
   EXPECT_EQ(job.optimizer.weight_decay, 0);
-  EXPECT_EQ(mentions(job.notes, "ds.json:1 overrides job.toml:9: optimizer.lr is 0.2, not 0.1"), 1);
-  EXPECT_EQ(mentions(job.notes, "--set overrides ds.json:1: optimizer.eps is 0.4, not 0.3"), 1);
+  EXPECT_EQ(mentions(notes, "ds.json:1 overrides job.toml:9: optimizer.lr is 0.2, not 0.1"), 1);
+  EXPECT_EQ(mentions(notes, "--set overrides ds.json:1: optimizer.eps is 0.4, not 0.3"), 1);
   EXPECT_FALSE(job.parallel.constrains());
 }
 
@@ -126,7 +124,7 @@ TEST(DeepSpeedPrecedence, AutoTakesTheScheduleFromTheJob) {
     "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})";
   const auto rate = [&](const std::string& more, int64_t updates) {
     const Job job = fitted(sources(config, "batch = 6\n[optimizer]\nlr = 2\n" + more));
-    return next_hyperparameters(job, {.step = 40, .updates = updates}, 50).lr;
+    return next_hyperparameters(job.optimizer, job.lr_schedule, {.step = 40, .updates = updates}, 50).lr;
   };
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 2), 1);
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 28), 1);
@@ -149,27 +147,27 @@ TEST(DeepSpeedKeys, PrecisionIsTheConfigsIfItChoosesOne) {
 }
 
 TEST(DeepSpeedKeys, EachIsAppliedOrToldOfOrRefused) {
-  const Job job = fitted(sources(R"({
+  const auto [job, notes, warnings] = JobFile(sources(R"({
     "zero_optimization": {"stage": 3, "overlap_comm": true, "offload_optimizer": {"device": "cpu"},
                           "offload_param": {"device": "nvme"}, "stgae": 1},
     "tensor_parallel": {"autotp_size": 2}, "pipeline": {"stages": 3}, "aio": {"queue_depth": 4},
     "activation_checkpointing": {"partition_activations": true}, "wandb": {"enabled": true},
-    "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})"));
+    "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})")).resolve({});
   const PlanConstraints& constraints = job.parallel;
   EXPECT_EQ(std::tuple(constraints.zero, constraints.tensor, constraints.pipeline, constraints.recompute,
                        constraints.offload),
             std::tuple(3, 2, 3, 1, true));
   for (const char* words :
        {"overlap_comm", "aio", "offload_param.device is not applied", "wandb", "curriculum_learning"}) {
-    EXPECT_EQ(mentions(job.notes, words), 1) << words;
+    EXPECT_EQ(mentions(notes, words), 1) << words;
   }
-  EXPECT_EQ(job.warnings.size(), 3);
+  EXPECT_EQ(warnings.size(), 3);
   EXPECT_EQ(
       mentions(
-          job.warnings,
+          warnings,
           "ds.json:3: unknown key zero_optimization.stgae is ignored; did you mean zero_optimization.stage?"),
       1);
-  EXPECT_EQ(mentions(job.warnings, "did you mean gradient_clipping?"), 1);
+  EXPECT_EQ(mentions(warnings, "did you mean gradient_clipping?"), 1);
   EXPECT_TRUE(refuses(R"({"optimizer": {"type": "OneBitAdam"}})", {"1-bit"}));
   EXPECT_TRUE(refuses(R"({"sparse_attention": {"mode": "fixed"}})", {"sparse attention"}));
   EXPECT_TRUE(refuses(R"({"compression_training": {"a": {"b": {"enabled": true}}}})", {"compression"}));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "config/job_inputs.h"
 #include "helpers.h"
 #include "parallel/comm/in_process.h"
 #include "data/datasets/job_data.h"
@@ -38,7 +39,7 @@ class Data : public testing::Test {
     source().corpus.format = format;
     source().train = {scratch_.write("corpus", content)};
     job_.data.cache = scratch_ / "cache";
-    JobData data = open_data(job_, {});
+    JobData data = open_data(datasets_config(job_), {});
     return {std::move(data.train.sources[0].data),
             data.validation.empty() ? nullptr : std::move(data.validation[0])};
   }
@@ -211,7 +212,7 @@ TEST_F(Data, PicturesAreShiftedAndMirroredByTheirKeyInTrainingAlone) {
 }
 
 Mix mix_of(const std::vector<SourceConfig>& sources) {
-  return open_data({.model = awkward_model("gpt2"), .data = {.sources = sources}}, {}).train;
+  return open_data(datasets_config({.model = awkward_model("gpt2"), .data = {.sources = sources}}), {}).train;
 }
 
 std::vector<int64_t> samples_at(Range positions, int64_t size, bool shuffle, uint64_t seed) {

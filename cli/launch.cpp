@@ -1,42 +1,14 @@
-// The flags of `braid launch`.
-#pragma once
-
-#include <CLI/CLI.hpp>
-
+// braid launch
+#include "cli/commands.h"
+#include "cli/flags.h"
 #include "kernels/device.h"
-#include "launch/launcher.h"
-#include "support/text.h"
+#include "launch/worker/rank.h"
 #include "support/units.h"
 
 namespace braid {
+namespace {
 
-// CLI11 would read the leading zeros of a pod's number as octal.
-inline CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least,
-                               int most, const char* help) {
-  const auto take = [=, &value](const std::string& text) {
-    const int64_t number = parse_integer(text).value_or(-1);
-    if (number < least || number > most) {
-      throw CLI::ValidationError(split_at(name, ",").front(),
-                                 fmt::format("Value {} not in range {} to {}", text, least, most));
-    }
-    value = static_cast<int>(number);
-  };
-  return command.add_option_function<std::string>(name, take, help)->type_name("N");
-}
-
-/// Those that say how to reach the nodes.
-inline void add_host_flags(CLI::App& command, LaunchOptions& options) {
-  command.add_option("-H,--hostfile", options.hostfile, "The nodes, one to a line: node-1 slots=4")
-      ->type_name("FILE");
-  command.add_option("--ssh-command", options.ssh_command, "What to run for ssh, such as \"ssh -p 2222\"")
-      ->type_name("COMMAND");
-  add_number(command, "--ssh-port", options.ssh_port, 1, 65535,
-             "The port that the hosts' ssh servers listen on");
-  add_number(command, "--master-port", options.master_port, 1, 65535,
-             "The port that the nodes listen on (default: 29500)");
-}
-
-inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
+void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   const auto add_time = [&](const char* name, std::optional<double>& seconds, const char* help) {
     const auto take = [=, &seconds](const std::string& text) {
       seconds = parse_duration(text);
@@ -57,8 +29,7 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   CLI::Option* exclude = command.add_option("-e,--exclude", options.filter.exclude, "Use all but these")
                              ->type_name("HOSTS")
                              ->excludes(include);
-  add_number(command, "--num-nodes", options.filter.host_count, 1, most_nodes,
-             "Use only the first so many hosts")
+  add_number(command, "--num-nodes", options.filter.host_count, 1, most_nodes, "Use only the first N hosts")
       ->excludes(include, exclude);
   add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, most_slots,
              "The number of ranks on each host")
@@ -84,9 +55,9 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   command.add_flag("--elastic-training", options.is_elastic,
                    "Train on whichever hosts are up; a range of nodes implies it");
   add_number(command, "--min-nodes,--min-elastic-nodes", options.min_nodes, 1, most_nodes,
-             "Train on as few as this");
+             "Train on as few as N nodes");
   add_number(command, "--max-nodes,--max-elastic-nodes", options.max_nodes, 1, most_nodes,
-             "Train on at most so many, and keep the rest as spares");
+             "Train on at most N nodes, and keep the rest as spares");
   add_number(command, "--max-restarts", options.max_restarts, 0, 1000000,
              "After failures; lost nodes do not count (default: 5, or 0 with only -n)");
   add_time("--wait-timeout", options.wait_seconds, "How long to wait for enough nodes (default: 10m)");
@@ -99,8 +70,8 @@ inline void add_launch_flags(CLI::App& command, LaunchOptions& options) {
       ->group("");
 }
 
-/// Fills in what is no one flag's value.
-inline void complete(LaunchOptions& options, const CLI::App& parsed) {
+// Fills in what follows from several flags.
+void complete_options(LaunchOptions& options, const CLI::App& parsed) {
   options.command = parsed.remaining();
   const auto is_deepspeeds = [](const std::string& word) { return word.starts_with("--deepspeed"); };
   options.speaks_deepspeed = options.filter.host_count || options.filter.slots_per_host ||
@@ -110,6 +81,39 @@ inline void complete(LaunchOptions& options, const CLI::App& parsed) {
       (options.speaks_deepspeed || has_filter)) {
     options.gpus = static_cast<int>(visible_gpus().uuids.size());
   }
+}
+
+}  // namespace
+
+Command launch_command(CLI::App& command) {
+  const auto options = std::make_shared<LaunchOptions>();
+  add_launch_flags(command, *options);
+  command.prefix_command()->footer(
+      "Examples: braid launch -n 2 train job.toml\n"
+      "braid launch --hostfile hosts --min-nodes 1 --max-nodes 4 train job.toml");
+  // The words after its own flags are a command for its workers, not one more for this process.
+  command.preparse_callback([&command](size_t /*words*/) { command.get_parent()->require_subcommand(1, 1); });
+  return [options, &command](const Words& /*words*/) {
+    if (command.remaining().empty()) {
+      return refuse_command_line("A command to launch, such as `train job.toml`, is required; see --help");
+    }
+    complete_options(*options, command);
+    if (const Launch outer = detect_launch();
+        outer.world > 1 && (outer.kind == Launch::Kind::braid || !options->is_for_one_of_many())) {
+      return refuse_command_line(fmt::format(
+          "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
+          outer.name, outer.world));
+    }
+    const int status = launch(*options);
+    return options->command.front() == "train" ? status : with_output_checked(status);
+  };
+}
+
+// `braid launch` runs this on each host, and hides it from the help.
+Command agent_command(CLI::App& command) {
+  const auto wanted_version = std::make_shared<std::string>();
+  command.group("")->add_option("version", *wanted_version)->required();
+  return [wanted_version](const Words& /*words*/) { return serve_as_agent(*wanted_version); };
 }
 
 }  // namespace braid

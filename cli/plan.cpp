@@ -1,18 +1,16 @@
-// The flags of `plan` and `calibrate`.
-#pragma once
-
-#include <CLI/CLI.hpp>
+// braid plan
 #include <cmath>
 
+#include "cli/commands.h"
 #include "cli/job_arguments.h"
 #include "cli/plan/advice.h"
-#include "cli/plan/calibrate.h"
 #include "support/files.h"
 #include "support/units.h"
 
 namespace braid {
+namespace {
 
-struct PlanArguments {
+struct PlanFlags {
   AdviceOptions options;
   std::string objective = "time";
   std::optional<std::string> deadline;
@@ -26,7 +24,7 @@ struct PlanArguments {
         ->needs("--cluster")
         ->allow_extra_args(false)
         ->type_name("FILE");
-    command.add_option("--objective", objective, "What to have least of")
+    command.add_option("--objective", objective, "What to minimize")
         ->check(CLI::IsMember({"time", "cost"}))
         ->capture_default_str();
     command.add_option("--budget", options.goal.budget, "The most that the job may cost")
@@ -70,16 +68,15 @@ struct PlanArguments {
   }
 };
 
-inline void add_calibrate_flags(CLI::App& command, CalibrateOptions& options) {
-  command.add_option("runs", options.runs, "Measured runs, one to a line")->required()->type_name("RUNS.csv");
-  command.add_option("--cluster", options.cluster, "The machines that they ran on")
-      ->required()
-      ->type_name("CLUSTER.toml");
-  command.add_option("--output", options.output, "Where to write the fitted cluster file")
-      ->required()
-      ->type_name("FITTED.toml");
-  command.add_option("--check", options.check, "Other runs, to score the fit on")->type_name("RUNS.csv");
-  command.add_flag("--list", options.lists_runs, "Print each run's measured and predicted time");
+}  // namespace
+
+Command plan_command(CLI::App& command) {
+  const auto job = std::make_shared<JobArguments>();
+  const auto flags = std::make_shared<PlanFlags>();
+  job->add_to(command);
+  flags->add_to(command);
+  command.footer("Example: braid plan job.toml --cluster cluster.toml");
+  return [job, flags](const Words& /*words*/) { return run_on_first_rank([&] { flags->run(*job); }); };
 }
 
 }  // namespace braid

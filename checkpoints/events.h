@@ -1,0 +1,51 @@
+// What saving and resuming report. The runtime passes these on to the console and the metrics.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <variant>
+
+namespace braid {
+
+struct Note {
+  std::string sentence;  ///< Without its full stop.
+};
+
+struct Warning {
+  std::string message;
+};
+
+/// Why the process is about to exit, where no exception can carry the reason.
+struct ExitMessage {
+  std::string message;
+};
+
+struct CheckpointSaved {
+  int64_t step = 0;
+  int64_t bytes = 0;
+  double pause_seconds = 0;
+  double seconds = 0;  ///< From the step boundary until it was durable.
+  bool is_in_shared_dir = false;
+  std::string branch;  ///< Of the run, at that step.
+};
+
+struct CheckpointFailed {
+  int64_t step = 0;
+  std::string cause;
+};
+
+/// A signal has stopped the run, and `step` is saved.
+struct Preempted {
+  int64_t step = 0;
+  int signal = 0;
+  bool abandons_work = false;  ///< It did not wait for the step in progress.
+};
+
+using CheckpointEvent =
+    std::variant<Note, Warning, ExitMessage, CheckpointSaved, CheckpointFailed, Preempted>;
+
+/// It is called from the training, saving and preemption threads.
+using CheckpointListener = std::function<void(const CheckpointEvent&)>;
+
+}  // namespace braid

@@ -1,0 +1,15 @@
+// braid report
+#include "cli/report/report.h"
+
+#include "cli/commands.h"
+
+namespace braid {
+
+Command report_command(CLI::App& command) {
+  const auto folder = std::make_shared<std::filesystem::path>();
+  command.add_option("dir", *folder, "The run's output folder")->required()->type_name("RUN_DIR");
+  command.footer("Example: braid report runs/job");
+  return [folder](const Words& /*words*/) { return run_on_first_rank([&] { write_report(*folder); }); };
+}
+
+}  // namespace braid

@@ -1,0 +1,70 @@
+#include "config/job_inputs.h"
+
+#include "checkpoints/format/manifest.h"
+#include "data/datasets/file_lists.h"
+#include "models/families.h"
+#include "support/files.h"
+#include "support/first_error.h"
+#include "support/privacy.h"
+
+namespace braid {
+
+DatasetsConfig datasets_config(const Job& job) {
+  const ModelConfig model = completed(job.model);
+  return {.data = job.data,
+          .model = {.task = family_named(model.family).task,
+                    .vocab = model.vocab,
+                    .sequence = model.sequence,
+                    .target_sequence = model.target_sequence,
+                    .pad_token = model.pad_token,
+                    .classes = model.classes,
+                    .image_size = model.image_size,
+                    .options = model.options},
+          .names_tokenizer = job.settings.contains("data.tokenizer"),
+          .is_pretrained = job.model_folder || job.initial_weights,
+          .model_folder = job.model_folder,
+          .seed = job.train.seed,
+          .eval_samples = job.train.eval_samples};
+}
+
+FileLists pinned_inputs(const Job& job, const FileLists& pinned) {
+  FileLists lists = list_data_files(job.data, pinned);
+  if (job.hub_model) {
+    lists[pinned_model] = {job.hub_model->pinned_name()};
+  }
+  return lists;
+}
+
+std::filesystem::perms withheld_from_output(const Job& job) {
+  Paths sources = content_files(job.data);
+  if (job.model_folder) {
+    const std::filesystem::path& folder = *job.model_folder;
+    FirstError().attempt([&] {
+      for (const std::string& name : names_in(folder)) {
+        if (name.ends_with(".safetensors")) {
+          sources.push_back(folder / name);
+        }
+      }
+    });
+  }
+  if (job.initial_weights) {
+    const std::filesystem::path& folder = *job.initial_weights;
+    sources.push_back(folder / manifest_name);
+    FirstError().attempt([&] {
+      for (const std::string& name : names_in(folder)) {
+        sources.push_back(folder / name / manifest_name);
+      }
+    });
+  }
+  std::filesystem::perms withheld = withheld_permissions(sources, job.output_dir);
+  if (!job.checkpoint) {
+    return withheld;
+  }
+  withheld |= withheld_permissions(sources, job.checkpoint->dir);
+  if (job.checkpoint->shared_dir) {
+    withheld |= withheld_permissions(sources, *job.checkpoint->shared_dir);
+  }
+  return withheld;
+}
+
+}  // namespace braid

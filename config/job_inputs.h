@@ -1,0 +1,17 @@
+// What follows from a job for the files that it reads.
+#pragma once
+
+#include "config/job.h"
+
+namespace braid {
+
+DatasetsConfig datasets_config(const Job& job);
+
+/// What the job's patterns expand to, and what else stays fixed for a whole run. `pinned` takes precedence.
+FileLists pinned_inputs(const Job& job, const FileLists& pinned);
+
+/// The permissions that all of a job's output must lack, so as to be no more readable than its data and the
+/// weights that it starts from.
+std::filesystem::perms withheld_from_output(const Job& job);
+
+}  // namespace braid

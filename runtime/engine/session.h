@@ -1,0 +1,24 @@
+#pragma once
+
+#include "config/job.h"
+#include "data/datasets/job_data.h"
+#include "parallel/nn/model.h"
+#include "runtime/engine/resources.h"
+#include "support/affinity.h"
+
+namespace braid {
+
+/// What a rank sets up once, and keeps for as long as it trains.
+struct Session {
+  Communicator& world() const { return *placement.world; }
+
+  Job job;
+  StartOptions start;
+  Placement placement;
+  Resources resources;
+  std::optional<Pin> affinity;
+  std::unique_ptr<Model> model;
+  JobData data;
+};
+
+}  // namespace braid

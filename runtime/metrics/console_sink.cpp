@@ -1,0 +1,214 @@
+#include "runtime/metrics/console_sink.h"
+
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <cmath>
+
+#include "support/machine.h"
+#include "support/terminal.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+
+// Not isatty: mpirun gives each rank a pseudo-terminal even when its own output goes to a log. Only the
+// user's real terminal has a foreground process group for this process to ask about. An agent, which passes
+// the output on, asks for its workers.
+ConsoleSink::ConsoleSink()
+    : on_terminal_(::tcgetpgrp(STDOUT_FILENO) > 0 || environment_variable("BRAID_TERMINAL")) {}
+
+void ConsoleSink::handle(const Event& event) {
+  std::visit([this](const auto& each) { show(each); }, event);
+}
+
+void ConsoleSink::end_progress_line() {
+  if (std::exchange(progress_is_showing_, false)) {
+    print("\n");
+  }
+}
+
+void ConsoleSink::print_line(const std::string& line) {
+  end_progress_line();
+  print(line + "\n");
+}
+
+void ConsoleSink::show(const Note& event) { print_line("Note: " + event.sentence + "."); }
+
+void ConsoleSink::show(const Warning& event) {
+  end_progress_line();
+  print_error("Warning: " + event.message + "\n");
+}
+
+void ConsoleSink::show(const ExitMessage& event) {
+  if (!event.message.empty()) {
+    end_progress_line();
+    print_error("braid: " + event.message + "\n");
+  }
+}
+
+void ConsoleSink::show(const TrainingStarted& event) {
+  run_ = event;
+  print_line(fmt::format("Training {} ({}) in {}: {} of {}, on {}{} with {} each", event.family,
+                         counted(event.parameters, "parameter"), name_of(event.precision),
+                         counted(event.steps, "step"), counted(event.batch, "sample"),
+                         counted(event.ranks, "rank"),
+                         event.nodes > 1 ? " across " + counted(event.nodes, "node") : "",
+                         event.gpu ? "1 " + *event.gpu : counted(event.threads, "thread")));
+}
+
+void ConsoleSink::show(const Resumed& event) {
+  print_line(event.step > 0
+                 ? fmt::format("Resuming after step {} from {}", event.step, event.checkpoint.string())
+                 : "Starting again from step 0, as nothing had been saved");
+  if (event.lost_steps > 0) {
+    print_line(fmt::format("  {} {} lost, and will be trained again", counted(event.lost_steps, "step"),
+                           event.lost_steps == 1 ? "is" : "are"));
+  }
+  for (const std::string& difference : event.differences) {
+    print_line("  " + difference);
+  }
+}
+
+void ConsoleSink::show(const PlanChosen& event) {
+  const Decision& decision = event.decision;
+  const Plan& plan = decision.choice.plan;
+  if (!decision.shortlist.empty()) {
+    print_line(
+        fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
+  }
+  for (const Candidate& candidate : decision.shortlist) {
+    print_line(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds()),
+                           format_bytes(candidate.memory.total()), to_string(candidate.plan)));
+  }
+  print_line(fmt::format("Plan from step {}: {} ({})", event.step + 1, to_string(plan), decision.reason));
+  if (const int idle = run_.ranks - plan.ranks(); idle > 0 && !decision.constraints.rank_order) {
+    show(Note{fmt::format("this leaves {} idle, as no plan on more of them fits in memory",
+                          counted(idle, "rank"))});
+  }
+  const bool lacks_room = decision.snapshot_bytes > 0 && !decision.snapshot_fits;
+  if (std::exchange(saves_pause_, lacks_room) != lacks_room) {
+    show(Note{lacks_room
+                  ? fmt::format("saves will be in the foreground, and pause training, as there is no room "
+                                "for a snapshot of {} on each rank",
+                                format_bytes(decision.snapshot_bytes))
+                  : "saves will be in the background, as this plan has room for a snapshot"});
+  }
+  step_seconds_ = 0;
+}
+
+void ConsoleSink::show(const PlanChecked& event) {
+  print_line(fmt::format("A step takes {}, where {} was predicted", format_seconds(event.seconds),
+                         format_seconds(event.predicted_seconds)));
+}
+
+void ConsoleSink::show(const AttentionChosen& event) {
+  if (!event.back_ends.empty()) {
+    print_line(fmt::format("Attention runs on {}", fmt::join(event.back_ends, " and ")));
+  }
+}
+
+void ConsoleSink::show(const StepFinished& event) {
+  constexpr int steps_with_retries_to_warn = 5;  // A new plan's first step may well need one.
+  const StepResult& result = event.result;
+  if (result.allocator_retries > 0 && ++steps_with_retries_ == steps_with_retries_to_warn) {
+    show(Warning{fmt::format(
+        "in {} a GPU's allocator has had to empty its cache to find memory, which stalls the GPU.\n  Lower "
+        "parallel.micro_batch, or raise parallel.recompute.",
+        counted(steps_with_retries_to_warn, "step"))});
+  }
+  if (result.skipped) {
+    print_line(fmt::format("Step {} overflowed fp16 at a loss scale of {}, so it changes no weights{}",
+                           result.step, result.loss_scale.value_or(1),
+                           run_.has_fixed_loss_scale ? "" : ", and the scale is halved"));
+  }
+  constexpr double smoothing = 0.2;
+  step_seconds_ = step_seconds_ == 0 ? result.seconds : std::lerp(step_seconds_, result.seconds, smoothing);
+  show_progress(result);
+}
+
+// A terminal has one line rewritten; a log gets a line now and then.
+void ConsoleSink::show_progress(const StepResult& result) {
+  constexpr double terminal_interval = 0.1;
+  constexpr double log_interval = 5;
+  const bool is_asked_for = run_.print_every > 0 && result.step % run_.print_every == 0;
+  const bool is_time =
+      !since_progress_ || (on_terminal_ ? since_progress_->seconds() > terminal_interval
+                                        : run_.print_every == 0 && since_progress_->seconds() > log_interval);
+  if (!is_asked_for && !is_time && result.step != run_.steps) {
+    return;
+  }
+  const auto work = static_cast<double>(run_.counts_tokens ? result.targets : result.samples);
+  const std::string line =
+      fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", result.step, run_.steps, result.loss,
+                  format_count(std::llround(work / step_seconds_)), run_.counts_tokens ? "tokens" : "samples",
+                  format_clock(static_cast<double>(run_.steps - result.step) * step_seconds_));
+  if (on_terminal_) {
+    print_over_line(line);
+  } else {
+    print(line);
+  }
+  progress_is_showing_ = on_terminal_ && !is_asked_for;
+  if (!progress_is_showing_) {
+    print("\n");
+  }
+  since_progress_.emplace();
+}
+
+void ConsoleSink::show(const StepBrokenDown& event) {
+  const Breakdown& parts = event.seconds;
+  print_line(fmt::format("Time in step {}: forward {}, backward {}, waiting {}, update {}", event.step,
+                         format_seconds(parts.forward), format_seconds(parts.backward),
+                         format_seconds(parts.waiting), format_seconds(parts.update)));
+}
+
+void ConsoleSink::show(const StepTraced& event) {
+  print_line(fmt::format("Step {} is traced in trace-measured.json and trace-predicted.json, in {}",
+                         event.step, event.folder.string()));
+}
+
+void ConsoleSink::show(const Evaluated& event) {
+  const std::optional<double>& accuracy = event.result.accuracy;
+  print_line(fmt::format("Validation loss after step {}: {:.4f}{}", event.step, event.result.loss,
+                         accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *accuracy) : ""));
+}
+
+void ConsoleSink::show(const LossDiverged& event) {
+  const std::string advice =
+      event.kept_step ? fmt::format(
+                            "The checkpoint of step {0} is kept for good. To go back "
+                            "to it, lower optimizer.lr and add --resume-from {0}.",
+                            *event.kept_step)
+                      : "There is no checkpoint from before that; lower optimizer.lr, and add --restart.";
+  show(
+      Warning{fmt::format("the loss has diverged: it is {:.4g} at step {}, and was about {:.4g} until step "
+                          "{}.\n  Training goes on. {}",
+                          event.loss, event.step, event.trend.lowest, event.trend.last_good_step, advice)});
+}
+
+void ConsoleSink::show(const CheckpointSaved& event) {
+  const bool is_in_background = event.pause_seconds < 0.99 * event.seconds;
+  print_line(fmt::format("Saved step {} ({} in {}{}){}", event.step, format_bytes(event.bytes),
+                         format_seconds(event.seconds),
+                         is_in_background ? ", pausing for " + format_seconds(event.pause_seconds) : "",
+                         event.is_in_shared_dir ? ", in the shared folder too" : ""));
+}
+
+void ConsoleSink::show(const Preempted& event) {
+  if (event.abandons_work) {
+    show(Note{"the work in progress is abandoned, to stop within checkpoint.grace"});
+  }
+}
+
+void ConsoleSink::show(const TrainingFinished& event) {
+  if (since_progress_) {
+    print_line(fmt::format("Done in {}. Metrics are in {}", format_clock(since_start_.seconds()),
+                           event.metrics.string()));
+  } else {
+    print_line(fmt::format(
+        "Nothing to do: step {} is already reached. To train on, raise train.steps or train.epochs.",
+        event.step));
+  }
+}
+
+}  // namespace braid

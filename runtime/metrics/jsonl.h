@@ -1,0 +1,12 @@
+// Events as lines of metrics.jsonl, which docs/operating.md documents.
+#pragma once
+
+#include "runtime/metrics/events.h"
+
+namespace braid {
+
+/// The line for an event of `run`, stamped with the present time. Empty if the metrics do not record that
+/// event.
+std::string jsonl_line(const Event& event, const std::string& run);
+
+}  // namespace braid

@@ -1,0 +1,258 @@
+#include "runtime/startup.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "config/job_inputs.h"
+#include "config/resolved.h"
+#include "data/chat/chat.h"
+#include "models/families.h"
+#include "parallel/comm/agreement.h"
+#include "runtime/resume/differences.h"
+#include "support/checksum.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace braid {
+namespace {
+
+// Each rank has read its own node's copy of the job and the data.
+void require_ranks_agree(const Session& session, const std::string& mine, const char* subject) {
+  const std::vector<std::string> all = gather_text(session.world(), checksum_of(mine));
+  const auto odd =
+      std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+  if (odd == all.end()) {
+    return;
+  }
+  const auto rank = odd - all.begin();
+  throw AgreedError(ExitStatus::bad_input,
+                    fmt::format("rank {} on {} has {} than rank 0; give every node the same", rank,
+                                session.resources.nodes[rank], subject));
+}
+
+std::shared_ptr<Session> place_job(const Job& job, const StartOptions& start, Communicator& host) {
+  auto session = std::make_shared<Session>();
+  session->job = job;
+  session->start = start;
+  session->placement = place_ranks(job.train.device, host);
+  session->resources = claim_resources(session->placement);
+  require_ranks_agree(*session,
+                      fmt::format("{} {} {} {} {}", job.settings, start.step.value_or(-1), start.restarts,
+                                  start.run.value_or(""), start.allowed_changes),
+                      "another job file or other flags");
+  return session;
+}
+
+std::unique_ptr<CheckpointManager> open_checkpoints(const Session& session, Reporter& reporter) {
+  const StartOptions& start = session.start;
+  if (session.job.checkpoint) {
+    return std::make_unique<CheckpointManager>(*session.job.checkpoint, start.generation,
+                                               session.resources.nodes, session.world(),
+                                               reporter.checkpoint_listener());
+  }
+  if (start.step || start.run) {
+    throw AgreedError(ExitStatus::bad_input,
+                      fmt::format("{} needs checkpoints, but checkpoint.enabled is false",
+                                  start.step ? "--resume-from" : "--run"));
+  }
+  return nullptr;
+}
+
+EarlierRun find_earlier_run(const Session& session, CheckpointManager* checkpoints, Communicator& host,
+                            Reporter& reporter) {
+  const Job& job = session.job;
+  const StartOptions& start = session.start;
+  RunEvidence evidence;
+  if (checkpoints != nullptr || start.generation.job_has_begun) {
+    evidence = run_evidence(job, session.resources.nodes, session.world());
+  }
+  if (checkpoints != nullptr) {
+    checkpoints->select_run(evidence, start);
+  }
+  EarlierRun earlier{
+      .run = checkpoints != nullptr ? checkpoints->run() : new_run(start.generation, session.world()),
+      .step_of_any_run = evidence.logged.steps.front().step};
+  const bool is_adopted = !earlier.run.adopted.empty();
+  reporter.begin_run({earlier.run.id, is_adopted}, host);  // While the memory that this takes is still free.
+  if (start.restarts) {
+    return earlier;
+  }
+  const LoggedProgress own =
+      progress_of_run({earlier.run.id, is_adopted || !start.generation.job_has_begun}, evidence.logged,
+                      job.output_dir, session.resources.nodes, session.world());
+  earlier.trained_step = own.steps.front().step;
+  if (checkpoints != nullptr) {
+    earlier.resume = find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
+  }
+  return earlier;
+}
+
+// A DeepSpeed config's batch sizes depend on the ranks, and on the checkpoint that is resumed.
+ResolvedJob resolve_job(const JobFile& file, const Session& session, const Manifest* saved) {
+  const StartOptions& start = session.start;
+  const int ranks = session.world().size();
+  StartupInfo info{.ranks = ranks,
+                   .first_ranks = start.generation.first_ranks > 0 ? start.generation.first_ranks : ranks,
+                   .may_change = saved != nullptr || start.is_elastic};
+  if (saved != nullptr && saved->job.contains("train.batch") && !start.allows("batch")) {
+    info.saved_batch = parse_integer(saved->job.at("train.batch"));
+  }
+  ResolvedJob resolved;
+  together(session.world(), [&] { resolved = file.resolve(info); });
+  return resolved;
+}
+
+void report_remarks(const ResolvedJob& resolved, const Session& session, Reporter& reporter) {
+  for (const std::string& warning : resolved.warnings) {
+    reporter.emit(Warning{warning});
+  }
+  for (const std::string& note : resolved.notes) {
+    reporter.emit(Note{note});
+  }
+  std::vector folders{session.job.output_dir};
+  if (session.job.checkpoint) {
+    folders.push_back(session.job.checkpoint->dir);
+  }
+  for (const std::string& warning : health_warnings(session.placement, session.resources, folders)) {
+    reporter.emit(Warning{warning});
+  }
+}
+
+Precision choose_precision(const Session& session, const Manifest* saved) {
+  const std::optional<Precision>& asked = session.job.train.precision;
+  const Precision fastest = session.resources.fastest_precision;
+  const Device& device = *session.placement.device;
+  Precision precision = fastest;
+  for (const Precision earlier : all_precisions) {
+    if (saved != nullptr && saved->precision == name_of(earlier)) {
+      precision = earlier;
+    }
+  }
+  precision = asked.value_or(precision);
+  if (device.supports(precision)) {
+    return precision;
+  }
+  throw bad_input(R"({} {}, which the {} lacks; set train.precision = "{}")",
+                  asked ? "train.precision is" : "the checkpoint was trained in", name_of(precision),
+                  device.name(), name_of(fastest));
+}
+
+// Returns the job's description, for its manifests.
+Manifest open_model_and_data(Session& session, const Manifest* saved) {
+  Communicator& world = session.world();
+  const bool keeps_files = saved != nullptr && !saved->data_files.empty() && !session.start.allows("data");
+  FileLists pinned = keeps_files ? saved->data_files : session.start.data_files;
+  pinned.try_emplace(pinned_date, 1, broadcast_text(world, 0, todays_date()));
+  Manifest description;
+  together(world, [&] {
+    session.model = build_model(session.job.model, choose_precision(session, saved));
+    session.model->place_on(*session.placement.device);
+    session.data = open_data(datasets_config(session.job), {world.rank(), world.size()}, pinned);
+    description = describe_job(session.job, session.model->spec(), session.data);
+    load_sample({session.data.train.sources.front().data.get()}, session.model->spec());
+  });
+  // Only now, as one rank may have had to tokenize for all.
+  if (!session.resources.own_cores.empty()) {
+    session.affinity.emplace(session.resources.own_cores);
+  }
+  std::string identity;
+  for (const Manifest::Source& source : description.sources) {
+    identity += fmt::format("{} {} {} ", source.samples, source.fingerprint, source.checksum);
+  }
+  for (const auto& part : session.data.validation) {
+    identity += fmt::format("{} ", part->size());
+  }
+  require_ranks_agree(session, identity, "another job file or other data");
+  return description;
+}
+
+}  // namespace
+
+Startup start_up(const JobFile& file, const StartOptions& start, Communicator& host, Reporter& reporter) {
+  const std::shared_ptr<Session> session = place_job(file.provisional(), start, host);
+  Startup startup{.session = session, .checkpoints = open_checkpoints(*session, reporter)};
+  const EarlierRun earlier = find_earlier_run(*session, startup.checkpoints.get(), host, reporter);
+  const Manifest* saved = earlier.resume.manifest();
+
+  const ResolvedJob resolved = resolve_job(file, *session, saved);
+  session->job = resolved.job;
+  session->job.start = start;
+  startup.loader = std::make_unique<StateLoader>(*session, earlier, startup.checkpoints.get(), reporter);
+  if (!start.generation.job_has_begun) {
+    report_remarks(resolved, *session, reporter);
+  }
+
+  Manifest& manifest = startup.base_manifest = open_model_and_data(*session, saved);
+  together(session->world(), [&] { startup.loader->check(manifest); });
+  if (session->job.model_folder) {
+    require_ranks_agree(*session, startup.loader->pretrained_fingerprint(), "other weights in model.from");
+  }
+  if (startup.checkpoints) {
+    together(session->world(), [&] {
+      const ModelFiles files =
+          ModelFiles::of(datasets_config(session->job), session->data, startup.loader->inherited_files());
+      manifest.files = std::make_shared<FileSet>(files.all());
+      startup.validation_data = checksum_of(session->data.describe_validation());
+    });
+    manifest.base_weights = startup.loader->base_weights();
+    manifest.number = saved != nullptr ? saved->number : 0;
+  }
+  return startup;
+}
+
+RunEvidence run_evidence(const Job& job, const std::vector<std::string>& nodes, Communicator& world) {
+  const auto settings = resolved_settings(job, Precision::fp32);
+  return {.settings = settings_digest(settings),
+          .output_dir = settings.contains("output.dir") ? settings.at("output.dir") : "",
+          .logged = read_logged_progress(job.output_dir, nodes, world)};
+}
+
+void announce(const Session& session, int64_t steps, Reporter& reporter) {
+  const Job& job = session.job;
+  const Resources& resources = session.resources;
+  const Device& device = *session.placement.device;
+  const int ranks = session.world().size();
+  const std::set nodes(resources.nodes.begin(), resources.nodes.end());
+  if (const Generation& generation = session.start.generation;
+      generation.number > 1 || !generation.family.empty()) {
+    reporter.emit(GenerationStarted{
+        .number = generation.number, .reason = generation.reason, .nodes = nodes, .ranks = ranks});
+  }
+  reporter.emit(TrainingStarted{.family = job.model.family,
+                                .parameters = session.model->spec().parameter_count(),
+                                .precision = session.model->spec().precision,
+                                .steps = steps,
+                                .batch = job.train.batch,
+                                .ranks = ranks,
+                                .nodes = static_cast<int>(nodes.size()),
+                                .threads = resources.threads,
+                                .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
+                                .counts_tokens = family_named(job.model.family).task == Task::next_token,
+                                .has_fixed_loss_scale = job.train.loss_scale_window == 0,
+                                .print_every = job.print_every});
+  if (!session.placement.why_no_gpu.empty()) {
+    reporter.emit(Note{"training on CPUs, as " + session.placement.why_no_gpu});
+  }
+  if (job.parallel.offload == true && !device.is_gpu()) {
+    reporter.emit(Note{"on CPUs the optimizer is in host memory already, so offloading changes nothing"});
+  }
+  if (resources.unbound_cores > 0 && !device.is_gpu()) {
+    reporter.emit(Note{
+        fmt::format("the ranks are bound so as to leave {} idle. Under mpirun, --bind-to none uses them all",
+                    counted(resources.unbound_cores, "core"))});
+  }
+  if (const int64_t least = std::ranges::min(resources.memory_bytes); job.parallel.memory_limit > least) {
+    reporter.emit(Note{fmt::format(
+        "parallel.memory_limit is more than a rank's share of its machine, so that share of {} applies",
+        format_bytes(least))});
+  }
+  for (const std::string& note : session.data.notes) {
+    reporter.emit(Note{note});
+  }
+  for (const std::string& warning : session.data.warnings) {
+    reporter.emit(Warning{warning});
+  }
+}
+
+}  // namespace braid
