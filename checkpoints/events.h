@@ -6,20 +6,9 @@
 #include <string>
 #include <variant>
 
+#include "support/notices.h"
+
 namespace braid {
-
-struct Note {
-  std::string sentence;  ///< Without its full stop.
-};
-
-struct Warning {
-  std::string message;
-};
-
-/// Why the process is about to exit, where no exception can carry the reason.
-struct ExitMessage {
-  std::string message;
-};
 
 struct CheckpointSaved {
   int64_t step = 0;
