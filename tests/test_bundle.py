@@ -47,6 +47,7 @@ def test_it_trains_and_resumes_on_real_text_and_reports_its_gpu_parts_as_not_run
 
 
 def test_it_loads_no_library_from_where_it_was_built(bundle, bare):
+    assert (bundle / "bin/braid").exists()
     for program in (bundle / "bin").iterdir():
         listed = run([*bare, bundle / "env", "/usr/bin/ldd", program]).stdout
         assert "not found" not in listed

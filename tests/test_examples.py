@@ -1,6 +1,7 @@
 """The examples run as their comments say."""
 
 import os
+import math
 import shutil
 from pathlib import Path
 
@@ -37,7 +38,9 @@ def test_small_models_pre_train_and_answer(job, example, prompt):
 def test_cifar_100_trains(job, shared_data):
     images = shared_data / "cifar-100-sample"
     train(job, "cifar100", f"data.train={images}/train.bin", f"data.validation={images}/test.bin")
-    assert 0 <= job.events("eval")[0]["accuracy"] <= 1
+    # Two steps leave the model near a uniform guess among the 100 classes.
+    assert job.events("step")[0]["loss"] == pytest.approx(math.log(100), abs=0.3)
+    assert job.events("eval")[0]["accuracy"] < 0.15
 
 
 def test_a_model_built_outside_the_tree_passes_verify_on_three_ranks(job, monkeypatch):

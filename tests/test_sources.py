@@ -4,7 +4,23 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from conftest import BRAID, ROOT
+from conftest import BRAID, ROOT, run
+
+
+def test_the_build_refuses_an_include_that_points_up_and_a_folder_that_is_not_listed(tmp_path):
+    def check(status):
+        printed = run(["cmake", f"-Droot={tmp_path}", "-P", ROOT / "cmake/layers.cmake"], status).stderr
+        return " ".join(printed.split())
+
+    (tmp_path / "planner/cost").mkdir(parents=True)
+    source = tmp_path / "planner/cost/new.cpp"
+    source.write_text('#include "planner/cost/new.h"\n#include "support/error.h"\n')
+    check(0)
+    source.write_text('#include "planner/search/search.h"\n')
+    assert "puts planner/search above planner/cost" in check(1)
+    (tmp_path / "planner/other").mkdir()
+    source.rename(tmp_path / "planner/other/new.cpp")
+    assert "add planner/other to the list" in check(1)
 
 
 def test_no_two_headers_define_a_type_of_one_name():

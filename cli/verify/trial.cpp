@@ -35,7 +35,7 @@ bool same_bits(const TrainState& a, const TrainState& b) {
          });
 }
 
-// Uneven recompute and shares, the other packing, the ranks in any order, and offloading.
+// Uneven recompute and shares, the other placement, the ranks in any order, and offloading.
 void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
   std::vector<int> counts(plan.pipeline);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
@@ -165,7 +165,7 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   job.train.steps = trial.back().last_step;
   job.train.epochs.reset();
   job.checkpoint.reset();
-  job.output_dir = scratch;  // The real run's metrics tell of other checkpoints.
+  job.output_dir = scratch;  // The real run's metrics name other checkpoints.
   const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
   Recorder recorder;
   for (auto leg = trial.begin(); leg != trial.end();) {

@@ -18,7 +18,7 @@ using Trial = std::vector<Leg>;
 
 std::string to_string(const Trial& trial);
 
-/// Any plan that is possible on so many ranks, with uneven cuts and all.
+/// Any plan that is possible on that many ranks, with uneven cuts and all.
 Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key);
 
 /// Starts on `ranks` ranks, switches plan, and then resumes on another number of ranks, up to `most_ranks`.

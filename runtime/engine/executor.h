@@ -20,7 +20,7 @@ class Executor {
   struct Options {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
-    StepTimer* timer = nullptr;  ///< If set, each action starts a lap.
+    StepTimer* timer = nullptr;  ///< If set, each action starts an interval.
     at::Tensor hits;  ///< If defined, a classifier's right guesses are added to it, as to the loss.
   };
 

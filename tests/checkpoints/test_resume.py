@@ -17,7 +17,9 @@ def saved(job):
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("s*/*")}
+    files = {path.relative_to(folder): path.read_bytes() for path in folder.glob("s*/*")}
+    assert files
+    return files
 
 
 def flip_a_bit(path):
@@ -155,7 +157,9 @@ def test_safetensors_opens_every_shard(job):
         checkpoint__every=4,
         train__precision="bf16",
     )
-    for folder in (job.folder / "out/checkpoints").glob("step-*"):
+    folders = list((job.folder / "out/checkpoints").glob("step-*"))
+    assert len(folders) == 2
+    for folder in folders:
         manifest = json.loads((folder / "manifest.json").read_text())
         tensors = [
             tensor for shard in manifest["shards"] for tensor in load_file(folder / shard["file"]).values()

@@ -69,6 +69,7 @@ def test_a_second_job_is_refused_and_a_frozen_one_is_taken_over_and_does_no_harm
         last = job.steps("step")[-1] + 5
         assert "waiting up to 10 s" in job.run(output__dir="second", train__steps=last, **settings).stdout
         work = {path: path.read_bytes() for path in job.folder.glob("saved/s*/*")}
+        assert work
         first.send_signal(signal.SIGCONT)
         assert "braid: another job has taken over" in first.stdout.read()
         assert first.wait() == 1

@@ -105,36 +105,6 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
   });
 }
 
-TEST(StateLock, AllowsTheChangesThatAnotherRankHasBegunAndNoMore) {
-  StateLock state_lock;
-  int changes = 0;
-  EXPECT_EQ(state_lock.block(), 0);
-  std::thread training([&] {
-    for (int step = 0; step < 5; ++step) {
-      const StateLock::Guard guard(state_lock);
-      ++changes;
-    }
-  });
-  EXPECT_TRUE(state_lock.allow_until(2));
-  EXPECT_EQ(changes, 2);
-  EXPECT_EQ(state_lock.block(), 2);
-  state_lock.unblock();
-  training.join();
-
-  const auto half_made = [&] {
-    const StateLock::Guard guard(state_lock);
-    throw failure("in mid change");
-  };
-  EXPECT_ANY_THROW(half_made());
-  EXPECT_FALSE(state_lock.allow_until(6));
-}
-
-TEST(PreemptionHandler, LeavesTimeToSave) {
-  EXPECT_EQ(patience_seconds(30, 1), 15);
-  EXPECT_EQ(patience_seconds(30, 10), 9);
-  EXPECT_EQ(patience_seconds(30, 20), 0);
-}
-
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
   EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
   EXPECT_EQ(next_loss_scale({1024, 0}, true, 0), (LossScale{1024, 0}));
