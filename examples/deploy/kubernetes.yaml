@@ -22,7 +22,7 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # Once one pod has finished, the training has. A pod that came later would wait for it in vain.
+  # Training is complete once any pod succeeds. A pod that started later would find no job to join.
   successPolicy:
     rules: [{ succeededCount: 1 }]
   backoffLimit: 100

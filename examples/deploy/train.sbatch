@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains on as many nodes as Slurm grants, carries on if some fail, and queues again at the time limit.
+# Trains on as many nodes as Slurm grants, continues if some fail, and requeues at the time limit.
 #
 #   sbatch --gpus-per-node=8 train.sbatch job.toml
 #
@@ -16,13 +16,13 @@
 set -uo pipefail
 
 container=(${IMAGE:+"--container-image=$IMAGE" --container-mount-home "--container-mounts=$PWD" "--container-workdir=$PWD"})
-# srun gives the highest of its tasks' statuses, which may be a lost node's. So each leaves its own here.
+# srun returns its tasks' highest exit status, which may be a lost node's, so each task records its own here.
 statuses=$PWD/.statuses-$SLURM_JOB_ID
 mkdir -p "$statuses"
 noting_status=(sh -c 'trap : USR1 TERM; "$@"; status=$?; touch "$0/$status"; exit $status' "$statuses")
 
-# One task on each node is its agent, which starts a rank for each GPU. The count is given here, as
-# sbatch would take it as a reason to grant the fewest nodes.
+# One task per node runs the agent, which starts one rank per GPU. The task count is set here because
+# giving it to sbatch would make Slurm grant the minimum number of nodes.
 srun --ntasks-per-node=1 --no-kill --kill-on-bad-exit=0 --wait=0 "${container[@]}" "${noting_status[@]}" \
   braid launch --min-nodes 1 --max-nodes "$SLURM_JOB_NUM_NODES" train "$@"
 status=$?
