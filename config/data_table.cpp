@@ -14,17 +14,55 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array field_keys = {std::pair("text_field", &FieldNames::text),
-                                   std::pair("prompt_field", &FieldNames::prompt),
-                                   std::pair("completion_field", &FieldNames::completion),
-                                   std::pair("messages_field", &FieldNames::messages),
-                                   std::pair("role_field", &FieldNames::role),
-                                   std::pair("content_field", &FieldNames::content)};
-
 constexpr const char* formats_with_records =
     R"(format = "jsonl", "json", "csv", "tsv", "parquet" or "arrow")";
 
 bool has_images(DataFormat format) { return format == DataFormat::cifar10 || format == DataFormat::cifar100; }
+
+template <class Value>
+auto in_corpus(Value CorpusConfig::* member) {
+  return [member](auto& source) -> auto& { return source.corpus.*member; };
+}
+
+auto in_fields(std::optional<std::string> FieldNames::* member) {
+  return [member](auto& source) -> auto& { return source.corpus.fields.*member; };
+}
+
+std::optional<std::string> paths_text(const Paths& paths) {
+  if (paths.empty()) {
+    return std::nullopt;
+  }
+  std::vector<std::string> names;
+  for (const fs::path& path : paths) {
+    names.push_back(PathValue::text(path).value_or(""));
+  }
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
+struct TokenizerValue : PathValue {
+  static auto read(const Section& section, const std::string& /*key*/) { return named_tokenizer(section); }
+};
+
+struct TokenTypeValue : PlainValue {
+  static auto read(const Section& section, const std::string& key) {
+    return section.choice(key, {"uint8", "uint16", "uint32", "int32", "int64"});
+  }
+};
+
+// One of two names, or a file, which stands for its content.
+struct ChatTemplateValue : PlainValue {
+  static std::optional<std::string> read(const Section& section, const std::string& key) {
+    auto name = section.text(key);
+    if (!name || name == "chatml" || name == "tokenizer") {
+      return name;
+    }
+    const fs::path file = section.required(key, section.path(key));
+    if (is_absent(file)) {
+      throw section.reject(key, R"(there is no such file; name a Jinja file, "chatml" or "tokenizer")");
+    }
+    return read_text_file(file);
+  }
+};
 
 // A program's own format takes the place of Braid's of that name.
 void read_format(const Section& section, const ModelConfig& model, SourceConfig& source) {
@@ -58,8 +96,209 @@ void read_format(const Section& section, const ModelConfig& model, SourceConfig&
   }
 }
 
-// What a corpus takes from [data] need not suit it, but what it says itself must.
-void refuse_strays(const Section& own, const SourceConfig& source) {
+std::string format_text(const SourceConfig& source) {
+  return source.corpus.format == DataFormat::custom ? source.custom_format
+                                                    : format_name(source.corpus.format);
+}
+
+void read_training_files(const Section& section, const std::string& key, SourceConfig& source) {
+  if (source.corpus.format == DataFormat::synthetic) {
+    return;
+  }
+  if (source.corpus.format != DataFormat::custom) {
+    section.require(key);
+  }
+  source.train = section.paths(key);
+}
+
+void read_validation(const Section& section, const std::string& key, SourceConfig& source) {
+  if (source.corpus.format != DataFormat::synthetic &&
+      (section.has_string(key) || section.has_strings(key))) {
+    source.validation = section.paths(key);
+  } else {
+    source.validation_fraction = section.number(key, below_one).value_or(0);
+  }
+}
+
+std::string validation_text(const SourceConfig& source) {
+  return paths_text(source.validation).value_or(fmt::to_string(source.validation_fraction));
+}
+
+}  // namespace
+
+JobKeys<DataConfig> data_keys(const ModelConfig& model) {
+  const IntegerValue token_id(0, std::max<int64_t>(0, model.vocab - 1));
+  return {
+      {.name = "shuffle",
+       .value = {&DataConfig::shuffle, FlagValue()},
+       .help = "Shuffle the samples in each epoch",
+       .manifest = InManifest::always,
+       .resume = ResumeRule::needs_allow_data},
+      {.name = "tokenizer",
+       .value = {&DataConfig::tokenizer, TokenizerValue()},
+       .help = "A tokenizer file or folder",
+       .default_note = "that of model.from, or bytes",
+       .path = PathKind::path,
+       .resume = ResumeRule::no_effect},
+      {.name = "end_token",
+       .value = {&DataConfig::end_token, token_id},
+       .help = "The id of the end-of-text (EOS) token",
+       .default_note = "the tokenizer's",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "mask_token",
+       .value = {&DataConfig::mask_token, token_id},
+       .help = "The id of the mask token",
+       .default_note = "the tokenizer's",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "mask_rate",
+       .value = {&DataConfig::mask_rate, NumberValue({1e-6, 0.9})},
+       .help = "The share of tokens masked for BERT, RoBERTa and T5",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "span_length",
+       .value = {&DataConfig::span_length, NumberValue({1, 1e6})},
+       .help = "The mean length of T5's masked spans",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "augment",
+       .value = {&DataConfig::augment, FlagValue()},
+       .help = "Randomly crop and flip training images",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "cache",
+       .value = {&DataConfig::cache, PathValue()},
+       .help = "The folder for tokenized text",
+       .default_note = "~/.cache/braid/data",
+       .path = PathKind::per_node,
+       .manifest = InManifest::never,
+       .resume = ResumeRule::no_effect},
+  };
+}
+
+// A resume also compares the samples themselves, and needs `--allow-change data` if any key has changed them.
+JobKeys<SourceConfig> source_keys(const ModelConfig& model) {
+  return {
+      {.name = "samples",
+       .value = {&SourceConfig::samples, IntegerValue(1)},
+       .help = "Train on only the first N samples",
+       .default_note = "all; 4096 if synthetic",
+       .manifest = InManifest::always,
+       .resume = ResumeRule::branches},
+      {.name = "weight",
+       .value = {&SourceConfig::weight, NumberValue({1e-12, 1e18})},
+       .help = "A corpus's share of a mix",
+       .manifest = InManifest::always,
+       .resume = ResumeRule::branches},
+      {.name = "format",
+       .value = {[&model](const Section& section, const std::string& /*key*/, SourceConfig& source) {
+                   read_format(section, model, source);
+                 },
+                 format_text},
+       .help = "The file format",
+       .default_note = "detected",
+       .manifest = InManifest::always,
+       .resume = ResumeRule::branches},
+      {.name = "dtype",
+       .value = {in_corpus(&CorpusConfig::dtype), TokenTypeValue()},
+       .help = "The integer type of a token file without llm.c's header",
+       .default_note = "from the header",
+       .manifest = InManifest::always,
+       .resume = ResumeRule::branches},
+      {.name = "text_field",
+       .value = {in_fields(&FieldNames::text), TextValue()},
+       .help = "The field that holds a document",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "prompt_field",
+       .value = {in_fields(&FieldNames::prompt), TextValue()},
+       .help = "The field that holds a prompt",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "completion_field",
+       .value = {in_fields(&FieldNames::completion), TextValue()},
+       .help = "The field that holds a completion",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "messages_field",
+       .value = {in_fields(&FieldNames::messages), TextValue()},
+       .help = "The field that holds a chat's messages",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "role_field",
+       .value = {in_fields(&FieldNames::role), TextValue()},
+       .help = "The field that holds a message's role",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "content_field",
+       .value = {in_fields(&FieldNames::content), TextValue()},
+       .help = "The field that holds a message's content",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "chat_template",
+       .value = {in_corpus(&CorpusConfig::chat_template), ChatTemplateValue()},
+       .help = "The chat template",
+       .default_note = "the tokenizer's",
+       .path = PathKind::path,
+       .manifest = InManifest::never,  // `record_data` records one for the whole job.
+       .resume = ResumeRule::no_effect},
+      {.name = "pack",
+       .value = {in_corpus(&CorpusConfig::pack), FlagValue()},
+       .help = "Pack documents end to end into samples",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "overlong",
+       .value = {in_corpus(&CorpusConfig::overlong),
+                 ChoiceValue<Overlong>{{"cut", Overlong::cut}, {"drop", Overlong::drop}}},
+       .help = "Truncate a sample that is too long",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "labels",
+       .value = {in_corpus(&CorpusConfig::coarse_labels),
+                 ChoiceValue<bool>{{"fine", false}, {"coarse", true}}},
+       .help = "CIFAR-100's label set",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "train",
+       .value = {read_training_files, [](const SourceConfig& source) { return paths_text(source.train); }},
+       .help = "The training files",
+       .default_note = "required",
+       .path = PathKind::path,
+       .resume = ResumeRule::no_effect},
+      {.name = "validation",
+       .value = {read_validation, validation_text},
+       .help = "Validation files, or the fraction held out at the end of train",
+       .path = PathKind::path_or_number,
+       .manifest = InManifest::always,
+       .resume = ResumeRule::no_effect},
+  };
+}
+
+std::vector<std::string> source_key_names() {
+  const ModelConfig any_model;
+  std::vector<std::string> names;
+  for (const JobKey<SourceConfig>& key : source_keys(any_model)) {
+    names.push_back(key.name);
+  }
+  for (const CustomData& format : custom_formats()) {
+    for (const auto& [key, value] : format.options.values) {
+      names.push_back(key);
+    }
+  }
+  return names;
+}
+
+namespace {
+
+// `own` has only the keys in the corpus's own table. Those that it inherits from [data] need not apply to it.
+void refuse_keys_of_other_formats(const Section& own, const SourceConfig& source) {
   const DataFormat format = source.corpus.format;
   own.refuse_unless(format == DataFormat::tokens || format == DataFormat::synthetic ||
                         source.options.values.contains("dtype"),
@@ -73,49 +312,25 @@ void refuse_strays(const Section& own, const SourceConfig& source) {
                         fmt::format("format = \"{}\"", custom.name));
     }
   }
-  for (const auto& [key, field] : field_keys) {
-    own.refuse_unless(has_records(format), key, formats_with_records);
-  }
-  for (const char* key : {"chat_template", "pack", "overlong"}) {
+  for (const char* key : {"text_field", "prompt_field", "completion_field", "messages_field", "role_field",
+                          "content_field", "chat_template", "pack", "overlong"}) {
     own.refuse_unless(has_records(format), key, formats_with_records);
   }
   own.refuse_unless(format == DataFormat::cifar100, "labels", R"(format = "cifar100")");
 }
 
-SourceConfig read_source(const Section& section, const ModelConfig& model) {
-  SourceConfig source{.samples = section.integer("samples", 1),
-                      .weight = section.number("weight", {1e-12, 1e18})};
-  read_format(section, model, source);
-  CorpusConfig& corpus = source.corpus;
-  corpus.dtype = section.choice("dtype", {"uint8", "uint16", "uint32", "int32", "int64"});
-  for (const auto& [key, field] : field_keys) {
-    corpus.fields.*field = section.text(key);
-  }
-  corpus.chat_template = section.text("chat_template");
-  if (corpus.chat_template && corpus.chat_template != "chatml" && corpus.chat_template != "tokenizer") {
-    const fs::path file = section.required("chat_template", section.path("chat_template"));
-    if (is_absent(file)) {
-      throw section.reject("chat_template",
-                           R"(there is no such file; name a Jinja file, "chatml" or "tokenizer")");
-    }
-    corpus.chat_template = read_text_file(file);
-  }
-  corpus.pack = section.flag("pack").value_or(corpus.pack);
-  corpus.overlong = section.choice_of<Overlong>("overlong", overlong_names).value_or(corpus.overlong);
-  corpus.coarse_labels = section.choice("labels", {"fine", "coarse"}) == "coarse";
+void refuse_keys_of_other_tasks(const Section& section, Task task) {
+  section.refuse_unless(task == Task::masked_tokens, "mask_token", "BERT and RoBERTa");
+  section.refuse_unless(task == Task::masked_tokens || task == Task::source_to_target, "mask_rate",
+                        "BERT, RoBERTa and T5");
+  section.refuse_unless(task == Task::source_to_target, "span_length", "T5");
+  section.refuse_unless(task == Task::images, "augment", "images");
+  section.refuse_unless(is_text(task), "tokenizer", "text models");
+}
 
-  const bool has_files = corpus.format != DataFormat::synthetic;
-  if (has_files) {
-    source.train = section.paths("train");
-  }
-  if (has_files && corpus.format != DataFormat::custom && source.train.empty()) {
-    section.required("train", section.path("train"));
-  }
-  if (has_files && (section.has_string("validation") || section.has_strings("validation"))) {
-    source.validation = section.paths("validation");
-  } else {
-    source.validation_fraction = section.number("validation", below_one).value_or(0);
-  }
+SourceConfig read_source(const Section& section, const ModelConfig& model) {
+  SourceConfig source;
+  read_keys(section, source_keys(model), source);
   return source;
 }
 
@@ -132,14 +347,15 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
       break;
     }
     Settings merged{{name, settings.at(name)}};
-    for (const std::string& key : source_keys()) {
+    for (const std::string& key : source_key_names()) {
       const std::string own = fmt::format("{}.{}", name, key);
       const auto setting = settings.find(settings.contains(own) ? own : "data." + key);
       if (setting != settings.end()) {
         merged.emplace(own, setting->second);
       }
     }
-    refuse_strays({settings, name, file}, sources.emplace_back(read_source({merged, name, file}, model)));
+    refuse_keys_of_other_formats({settings, name, file},
+                                 sources.emplace_back(read_source({merged, name, file}, model)));
   }
   if (std::ranges::any_of(sources, [](const SourceConfig& source) { return source.weight.has_value(); })) {
     for (SourceConfig& source : sources) {
@@ -152,75 +368,62 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
   return sources;
 }
 
+bool has_tokenizer(const fs::path& folder) {
+  const auto has = [&](const char* name) { return !is_absent(folder / name); };
+  return std::ranges::any_of(tokenizer_file_names, has) || has("tokenizer_config.json");
+}
+
 }  // namespace
 
-std::vector<std::string> source_keys() {
-  std::vector<std::string> keys{"format", "train",         "validation", "dtype",    "samples",
-                                "weight", "chat_template", "pack",       "overlong", "labels"};
-  for (const auto& [key, field] : field_keys) {
-    keys.emplace_back(key);
+std::optional<fs::path> named_tokenizer(const Section& data) {
+  auto path = data.path("tokenizer");
+  if (!path || data.text("tokenizer") == "bytes") {
+    return std::nullopt;
   }
-  for (const CustomData& format : custom_formats()) {
-    for (const auto& [key, value] : format.options.values) {
-      keys.push_back(key);
-    }
-  }
-  return keys;
-}
-
-std::vector<std::string> shared_data_keys() {
-  return {"mix",       "shuffle",     "tokenizer", "end_token", "mask_token",
-          "mask_rate", "span_length", "augment",   "cache"};
-}
-
-std::optional<fs::path> tokenizer_of(const Settings& settings, const fs::path& file) {
-  const Section data(settings, "data", file);
-  if (auto path = data.path("tokenizer")) {
-    if (data.text("tokenizer") == "bytes") {
-      return std::nullopt;
-    }
-    if (!is_absent(*path)) {
-      return path;
-    }
+  if (is_absent(*path)) {
     throw data.reject(
         "tokenizer",
         fmt::format("{} is not there. Name a Hugging Face folder, a tokenizer.json or a SentencePiece model",
                     path->string()));
   }
-  auto folder = Section(settings, "model", file).path("from");
-  const auto is_there = [&](const char* name) { return folder && !is_absent(*folder / name); };
-  return std::ranges::any_of(tokenizer_file_names, is_there) || is_there("tokenizer_config.json")
-             ? folder
-             : std::nullopt;
+  return path;
 }
 
 DataConfig read_data(const Settings& settings, const fs::path& file, const Job& job) {
   const Section section(settings, "data", file);
-  const Task task = family_named(job.model.family).task;
-  const int64_t last_id = std::max<int64_t>(0, job.model.vocab - 1);
-  DataConfig data;
-  data.shuffle = section.flag("shuffle").value_or(data.shuffle);
-  data.tokenizer = tokenizer_of(settings, file);
-  data.end_token = section.integer("end_token", 0, last_id);
-  data.mask_token = section.integer("mask_token", 0, last_id);
-  data.mask_rate = section.number("mask_rate", {1e-6, 0.9}).value_or(data.mask_rate);
-  data.span_length = section.number("span_length", {1, 1e6}).value_or(data.span_length);
-  data.augment = section.flag("augment").value_or(data.augment);
-  data.cache = section.path("cache").value_or(user_cache("data").value_or(job.output_dir / "cache"));
-  section.refuse_unless(task == Task::masked_tokens, "mask_token", "BERT and RoBERTa");
-  section.refuse_unless(task == Task::masked_tokens || task == Task::source_to_target, "mask_rate",
-                        "BERT, RoBERTa and T5");
-  section.refuse_unless(task == Task::source_to_target, "span_length", "T5");
-  section.refuse_unless(task == Task::images, "augment", "images");
-  section.refuse_unless(is_text(task), "tokenizer", "text models");
+  DataConfig data{.is_tokenizer_given = section.has("tokenizer"),
+                  .cache = user_cache("data").value_or(job.output_dir / "cache")};
+  if (!data.is_tokenizer_given && job.model_folder && has_tokenizer(*job.model_folder)) {
+    data.tokenizer = job.model_folder;
+  }
+  read_keys(section, data_keys(job.model), data);
+  refuse_keys_of_other_tasks(section, family_named(job.model.family).task);
   section.refuse_unless(false, "weight", "a corpus of a [[data.mix]]");
   if (section.has("mix")) {
     data.sources = read_mix(settings, file, job.model);
   } else {
     data.sources = {read_source(section, job.model)};
-    refuse_strays(section, data.sources.front());
+    refuse_keys_of_other_formats(section, data.sources.front());
   }
   return data;
+}
+
+void record_data(SettingTexts& texts, const Job& job) {
+  record_keys(texts, "data", data_keys(job.model), job.data);
+  const bool is_mix = job.data.sources.size() > 1;
+  for (size_t index = 0; index < job.data.sources.size(); ++index) {
+    SourceConfig source = job.data.sources[index];
+    if (!is_mix) {
+      source.weight.reset();
+    }
+    const std::string table = is_mix ? fmt::format("data.mix.{}", index + 1) : "data";
+    record_keys(texts, table, source_keys(job.model), source);
+    texts.merge(option_settings(source.options, table + "."));
+    if (source.corpus.chat_template) {
+      texts["data.chat_template"] = *source.corpus.chat_template;
+    }
+  }
+  texts.insert(job.data_as_given.begin(), job.data_as_given.end());
 }
 
 }  // namespace braid

@@ -1,19 +1,25 @@
+// A job's [data] and [[data.mix]] tables: their entries in the job schema, and the checks between them.
 #pragma once
 
 #include "config/job.h"
-#include "config/settings.h"
+#include "config/job_key.h"
 
 namespace braid {
 
-/// The keys that each corpus of a mix may have, and those that only [data] itself may.
-std::vector<std::string> source_keys();
-std::vector<std::string> shared_data_keys();
+/// The keys that only [data] itself may have.
+JobKeys<DataConfig> data_keys(const ModelConfig& model);
+/// The keys of one corpus, in [data] or in a [[data.mix]]. `model` must outlive them.
+JobKeys<SourceConfig> source_keys(const ModelConfig& model);
+/// The names of those, and of the keys that a user's formats add.
+std::vector<std::string> source_key_names();
 
-/// The one that `data.tokenizer` names, or else the one in `model.from`, if there is one.
-std::optional<std::filesystem::path> tokenizer_of(const Settings& settings,
-                                                  const std::filesystem::path& file);
+/// The tokenizer that `data.tokenizer` names. Empty for "bytes", or if the key is absent.
+std::optional<std::filesystem::path> named_tokenizer(const Section& data);
 
-/// A job's [data] table, with its [[data.mix]] tables. Of `job`, it needs the model and the output folder.
+/// Of `job`, it needs the model, the model's folder and the output folder.
 DataConfig read_data(const Settings& settings, const std::filesystem::path& file, const Job& job);
+
+/// Adds what a manifest records of the job's data.
+void record_data(SettingTexts& texts, const Job& job);
 
 }  // namespace braid

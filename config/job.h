@@ -1,7 +1,6 @@
 // A job file, read and checked. docs/job-file.md explains each key.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -33,6 +32,7 @@ struct Job {
   std::optional<HubModel> hub_model;                  ///< If that folder is a download.
   std::optional<std::filesystem::path> initial_weights;
   DataConfig data;
+  SettingTexts data_as_given;  ///< The keys of [data] that manifests record in the job's own spelling.
   TrainConfig train;
   OptimizerConfig optimizer;
   ScheduleConfig lr_schedule;
@@ -59,14 +59,6 @@ struct Job {
     }
   }
 };
-
-/// How the job file spells each enumeration's values.
-
-inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
-inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd", "lamb"};
-inline constexpr std::array warmup_shape_names = {"linear", "log"};
-inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};
-inline constexpr std::array storage_names = {"auto", "shared", "node-local"};
 
 /// To be planned for, a job needs neither data nor a length.
 enum class JobUse { train, plan };

@@ -24,6 +24,14 @@ bool has_bare_point(std::string_view number) {
   return point != std::string_view::npos && is_digit(point - 1) != is_digit(point + 1);
 }
 
+std::optional<double> Setting::number() const {
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    return static_cast<double>(*integer);
+  }
+  const auto* real = std::get_if<double>(&value);
+  return real != nullptr ? std::optional(*real) : std::nullopt;
+}
+
 std::string Bounds::wording() const {
   if (least == -largest_number) {
     return "that is finite";
@@ -77,6 +85,12 @@ Error Section::missing(const std::string& key) const {
   }
   return bad_input("{}: {}.{} is missing; add it under [[{}]]", settings_->at(name_).origin, label(), key,
                    label());
+}
+
+void Section::require(const std::string& key) const {
+  if (!has(key)) {
+    throw missing(key);
+  }
 }
 
 bool Section::has_string(const std::string& key) const {
@@ -140,10 +154,8 @@ std::optional<double> Section::number(const std::string& key, const Bounds& boun
     return std::nullopt;
   }
   const std::string rule = fmt::format("it must be a number {}{}", bounds.wording(), spelling_advice(key));
-  const auto* whole = std::get_if<int64_t>(&find(key)->value);
-  const double value =
-      whole != nullptr ? static_cast<double>(*whole) : exactly<double>(key, rule).value_or(0);
-  if (!bounds.contains(value)) {
+  const std::optional<double> value = find(key)->number();
+  if (!value || !bounds.contains(*value)) {
     throw reject(key, rule);
   }
   return value;

@@ -20,6 +20,11 @@ struct Setting {
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>,
                              std::vector<std::string>, Table, Other>;
 
+  static Setting table(std::string origin) { return {Table{}, "a table", std::move(origin)}; }
+  bool is_table() const { return std::holds_alternative<Table>(value); }
+  /// Empty unless it is an integer or a real number.
+  std::optional<double> number() const;
+
   Value value;
   std::string text;    ///< The value, for messages.
   std::string origin;  ///< "job.toml:14", or "--set".
@@ -27,6 +32,9 @@ struct Setting {
 
 /// A job's values by dotted key, from whatever sources. The tables of an array count from 1: "switch.1.zero".
 using Settings = std::map<std::string, Setting>;
+
+/// Values as text, by dotted key: the form in which manifests store a job, and ranks compare it.
+using SettingTexts = std::map<std::string, std::string>;
 
 inline constexpr double largest_number = std::numeric_limits<double>::max();
 inline constexpr double smallest_positive = std::numeric_limits<double>::min();
@@ -102,6 +110,9 @@ class Section {
   /// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas
   /// under SGD, are let be, so that one --set can change the choice.
   void refuse_unless(bool applies, const std::string& key, const std::string& where) const;
+
+  /// Throws bad input if the key is absent.
+  void require(const std::string& key) const;
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {

@@ -27,9 +27,6 @@ Setting::Value value_of(const toml::node& node) {
   if (const auto* text = node.as_string()) {
     return text->get();
   }
-  if (node.is_table() || node.is_array_of_tables()) {
-    return Setting::Table{};
-  }
   const toml::array* list = node.as_array();
   if (list == nullptr) {
     return Setting::Other{};
@@ -66,9 +63,6 @@ std::string printed(const toml::node& node) {
 }
 
 std::string text_of(const toml::node& node) {
-  if (node.is_table() || node.is_array_of_tables()) {
-    return "a table";
-  }
   if (const auto* text = node.as_string()) {
     return '"' + text->get() + '"';
   }
@@ -76,6 +70,13 @@ std::string text_of(const toml::node& node) {
     return fmt::format("{}", real->get());
   }
   return printed(node);
+}
+
+Setting setting_of(const toml::node& node, const std::string& origin) {
+  if (node.is_table() || node.is_array_of_tables()) {
+    return Setting::table(origin);
+  }
+  return {.value = value_of(node), .text = text_of(node), .origin = origin};
 }
 
 // `source` is a file's name if `numbered`, and otherwise the whole origin.
@@ -86,7 +87,7 @@ void flatten(Settings& settings, const std::string& key, const toml::node& node,
     throw bad_input("{}: the key {:.40}... is longer than the limit of {} bytes", origin, key,
                     most_toml_key_bytes);
   }
-  settings[key] = {value_of(node), text_of(node), origin};
+  settings[key] = setting_of(node, origin);
   if (const toml::table* table = node.as_table()) {
     for (const auto& [name, child] : *table) {
       flatten(settings, fmt::format("{}.{}", key, name.str()), child, source, numbered);
@@ -105,8 +106,8 @@ std::string as_toml_string(const std::string& text) {
   return quoted.str();
 }
 
-toml::table parse_value(const std::string& text) {
-  check_toml_limits(text, "--set");
+toml::table parse_value(const std::string& text, const std::string& origin) {
+  check_toml_limits(text, origin);
   try {
     toml::table parsed = toml::parse("value = " + text);
     const toml::node_view value = parsed["value"];
@@ -181,7 +182,7 @@ std::string toml_text(const Settings& settings) {
   };
   for (const auto& [key, setting] : settings) {
     const size_t dot = key.rfind('.');
-    if (std::holds_alternative<Setting::Table>(setting.value)) {
+    if (setting.is_table()) {
       if (!settings.contains(key + ".1")) {
         tables[place_of(key)];
       }
@@ -198,6 +199,10 @@ std::string toml_text(const Settings& settings) {
   return text;
 }
 
+Setting parse_setting(const std::string& text, const std::string& origin) {
+  return setting_of(*parse_value(text, origin).get("value"), origin);
+}
+
 std::string apply_assignment(Settings& settings, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
@@ -206,9 +211,9 @@ std::string apply_assignment(Settings& settings, const std::string& assignment) 
   std::string key = assignment.substr(0, equals);
   std::erase(key, ' ');
   std::erase_if(settings, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
-  flatten(settings, key, *parse_value(assignment.substr(equals + 1)).get("value"), "--set", false);
+  flatten(settings, key, *parse_value(assignment.substr(equals + 1), "--set").get("value"), "--set", false);
   for (size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {
-    settings.try_emplace(key.substr(0, dot), Setting{Setting::Table{}, "a table", "--set"});
+    settings.try_emplace(key.substr(0, dot), Setting::table("--set"));
   }
   return key;
 }

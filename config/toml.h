@@ -11,6 +11,9 @@ Settings parse_toml(const std::string& text, const std::filesystem::path& file);
 std::string toml_text(const Setting::Value& value);
 std::string toml_text(const Settings& settings);
 
+/// One value as TOML. Text that is not TOML is a string.
+Setting parse_setting(const std::string& text, const std::string& origin);
+
 /// Applies one `--set KEY=VALUE`, and returns the key. A value that is not TOML is a string.
 std::string apply_assignment(Settings& settings, const std::string& assignment);
 

@@ -14,6 +14,8 @@ enum class DeviceChoice { automatic, cpu, cuda };
 /// Keeps the scale finite in fp32, even if no gradient ever overflows.
 inline constexpr double largest_loss_scale = 1e18;
 
+inline constexpr int64_t largest_batch = 1 << 24;
+
 struct TrainConfig {
   std::optional<int64_t> steps;  ///< Exactly one of these two is set.
   std::optional<double> epochs;

@@ -27,6 +27,7 @@ struct DataConfig {
   std::vector<SourceConfig> sources = std::vector<SourceConfig>(1);
   bool shuffle = true;
   std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
+  bool is_tokenizer_given = false;                 ///< The job sets `data.tokenizer`, if only to "bytes".
   std::optional<int64_t> end_token;
   std::optional<int64_t> mask_token;
   double mask_rate = 0.15;
