@@ -165,9 +165,10 @@ class Parser {
     std::vector<double> numbers;
     std::vector<std::string> texts;
     for (; !closes(']', opened); skip_blanks(), take(",")) {
-      texts.push_back(read_value(fmt::format("{}.{}", key, texts.size() + 1), depth).text);
-      const std::string& text = texts.back();
-      if (const auto number = number_in(text.starts_with('"') ? text.substr(1, text.size() - 2) : text)) {
+      const Setting item = read_value(fmt::format("{}.{}", key, texts.size() + 1), depth);
+      texts.push_back(item.text);
+      const auto* word = std::get_if<std::string>(&item.value);
+      if (const auto number = word != nullptr ? number_in(*word) : item.number()) {
         numbers.push_back(*number);
       }
     }

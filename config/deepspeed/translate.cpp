@@ -12,7 +12,7 @@ namespace {
 void note_overrides(std::vector<std::string>& notes, const Settings& before, const Settings& after,
                     const std::string& remover) {
   for (const auto& [key, old] : before) {
-    if (std::holds_alternative<Setting::Table>(old.value)) {
+    if (old.is_table()) {
       continue;
     }
     const auto now = after.find(key);

@@ -24,11 +24,8 @@ std::optional<std::string> word_of(const Setting* setting) {
 }
 
 std::optional<double> numeric_value(const Setting& setting) {
-  if (const auto* whole = std::get_if<int64_t>(&setting.value)) {
-    return static_cast<double>(*whole);
-  }
-  if (const auto* real = std::get_if<double>(&setting.value)) {
-    return *real;
+  if (const auto number = setting.number()) {
+    return number;
   }
   return number_in(word_of(&setting).value_or(""));
 }
@@ -41,7 +38,7 @@ bool ConfigTranslator::has(const std::string& key) const {
 }
 
 bool ConfigTranslator::has_section(const std::string& key) const {
-  return has(key) && std::holds_alternative<Setting::Table>(config_.at(key).value);
+  return has(key) && config_.at(key).is_table();
 }
 
 bool ConfigTranslator::is_auto(const std::string& key) const { return word_of(find(config_, key)) == "auto"; }
@@ -56,7 +53,14 @@ std::optional<bool> ConfigTranslator::flag(const std::string& key) {
   if (setting == nullptr) {
     return std::nullopt;
   }
-  const std::string text = word_of(setting).value_or(setting->text);
+  if (const auto* value = std::get_if<bool>(&setting->value)) {
+    return *value;
+  }
+  if (const auto* value = std::get_if<int64_t>(&setting->value);
+      value != nullptr && (*value == 0 || *value == 1)) {
+    return *value == 1;
+  }
+  const std::optional<std::string> text = word_of(setting);
   if (text == "true" || text == "1") {
     return true;
   }
@@ -140,9 +144,8 @@ Error ConfigTranslator::reject(const std::string& key, const std::string& but) c
 
 void ConfigTranslator::put(const std::string& job_key, const Setting::Value& value,
                            const std::string& cause) {
-  job_.try_emplace(job_key.substr(0, job_key.find('.')),
-                   Setting{Setting::Table{}, "a table", origin_of(cause)});
-  job_[job_key] = {value, toml_text(value), origin_of(cause)};
+  job_.try_emplace(job_key.substr(0, job_key.find('.')), Setting::table(origin_of(cause)));
+  job_[job_key] = {.value = value, .text = toml_text(value), .origin = origin_of(cause)};
 }
 
 const Setting* ConfigTranslator::in_job(const std::string& job_key) const {
