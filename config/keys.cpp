@@ -5,6 +5,7 @@
 
 #include "config/data_table.h"
 #include "config/model_table.h"
+#include "config/other_tools.h"
 #include "config/schema.h"
 #include "support/text.h"
 
@@ -17,6 +18,26 @@ std::string last_part(const std::string& key) { return key.substr(key.rfind('.')
 bool is_empty_list(const Setting& setting) {
   const auto* list = std::get_if<std::vector<double>>(&setting.value);
   return list != nullptr && list->empty();
+}
+
+std::string suggest_nearest(const std::string& key, const std::set<std::string>& known) {
+  return fmt::format("did you mean {}?", nearest_key(key, known));
+}
+
+std::string suggest_key(const std::string& key, const std::set<std::string>& known) {
+  const OtherToolsNames* row = find_in_other_tools(last_part(key));
+  if (row == nullptr) {
+    return suggest_nearest(key, known);
+  }
+  if (row->key.empty()) {
+    return "remove it. " + row->hint;
+  }
+  // [[switch]] has the keys of [parallel], and [[data.mix]] most of those of [data].
+  const std::string table = table_of(key);
+  const std::string in_same_table = fmt::format("{}.{}", table, last_part(row->key));
+  const bool stays = (table == "switch" || table == "data.mix") && known.contains(in_same_table);
+  return fmt::format("did you mean {}?{}{}", stays ? in_same_table : row->key, row->hint.empty() ? "" : " ",
+                     row->hint);
 }
 
 }  // namespace
@@ -88,8 +109,8 @@ void check_keys(const Settings& settings) {
       throw bad_input("{}: {} is {}, but it must be a table: [{}]", setting.origin, key, setting.text, key);
     }
     if (!known.contains(key)) {
-      throw bad_input("{}: unknown {} {}; did you mean {}?", setting.origin,
-                      setting.is_table() ? "table" : "key", key, nearest_key(key, known));
+      throw bad_input("{}: unknown {} {}; {}", setting.origin, setting.is_table() ? "table" : "key", key,
+                      setting.is_table() ? suggest_nearest(key, known) : suggest_key(key, known));
     }
   }
 }

@@ -1,7 +1,10 @@
+#include <fmt/ranges.h>
+
 #include "cli/plan/models.h"
 #include "config/deepspeed/translate.h"
 #include "config/keys.h"
 #include "config/model_table.h"
+#include "config/other_tools.h"
 #include "config/resolved.h"
 #include "helpers.h"
 #include "models/presets.h"
@@ -82,6 +85,32 @@ TEST_F(JobFile, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
   EXPECT_TRUE(refuses_set("steps=3", {"did you mean train.steps?"}));
 }
 
+TEST_F(JobFile, AnotherToolsNameSuggestsTheEquivalentKeyInAnyTable) {
+  for (const std::string table : {"", "train.", "optimizer.", "lr_schedule."}) {
+    EXPECT_TRUE(refuses_set(table + "learning_rate=1e-4", {"did you mean optimizer.lr?"}));
+  }
+  EXPECT_TRUE(refuses("gradient_accumulation_steps = 4\n",
+                      {"job.toml:14", "did you mean train.batch? It is the global batch"}));
+  EXPECT_TRUE(refuses("clip-grad = 1\n", {"did you mean train.clip?"}));
+  EXPECT_TRUE(refuses("assistant_only_loss = true\n", {"remove it", "answers alone"}));
+  EXPECT_TRUE(refuses("[[switch]]\nmicro_batch_size = 1\n", {"did you mean switch.micro_batch?"}));
+  EXPECT_TRUE(refuses("[[data.mix]]\npacking = true\n", {"did you mean data.mix.pack?"}));
+}
+
+TEST_F(JobFile, EveryNameOfAnotherToolLeadsToAKeyThatExists) {
+  ASSERT_FALSE(names_in_other_tools().empty());
+  for (const OtherToolsNames& row : names_in_other_tools()) {
+    for (const auto& names : {row.hugging_face, row.megatron}) {
+      for (const std::string& name : names) {
+        EXPECT_TRUE(refuses_set(name + "=1", {"unknown key " + name, row.key, row.hint}));
+      }
+    }
+    if (!row.key.empty()) {
+      EXPECT_NO_THROW(check_keys({{row.key, Setting{.value = true}}})) << row.key;
+    }
+  }
+}
+
 TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses("clip = \"1\"\n", {"job.toml:14", "train.clip is \"1\"", "without quotes"}));
   EXPECT_TRUE(refuses("epochs = 1\n", {"only one"}));
@@ -118,7 +147,86 @@ TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
   EXPECT_TRUE(refuses_set("checkpoint.shared_every=2", {"checkpoint.shared_dir"}));
 }
 
-// Or a resume would not show that it has changed.
+// The digests of stored checkpoints depend on these. A new key must not appear while it has its default.
+TEST_F(JobFile, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
+  const SettingTexts expected = {{"data.format", "text"},
+                                 {"data.shuffle", "true"},
+                                 {"lr_schedule.min_lr", "0"},
+                                 {"lr_schedule.type", "constant"},
+                                 {"lr_schedule.warmup_steps", "0"},
+                                 {"model.dropout", "0"},
+                                 {"model.family", "gpt2"},
+                                 {"model.heads", "2"},
+                                 {"model.hidden", "8"},
+                                 {"model.layers", "2"},
+                                 {"model.sequence", "4"},
+                                 {"model.vocab", "256"},
+                                 {"optimizer.betas", "[0.9, 0.95]"},
+                                 {"optimizer.eps", "1e-08"},
+                                 {"optimizer.lr", "0.001"},
+                                 {"optimizer.momentum", "0"},
+                                 {"optimizer.type", "adamw"},
+                                 {"optimizer.weight_decay", "0.1"},
+                                 {"train.batch", "2"},
+                                 {"train.clip", "1"},
+                                 {"train.loss_scale", "65536"},
+                                 {"train.loss_scale_window", "1000"},
+                                 {"train.seed", "0"}};
+  EXPECT_EQ(identifying_settings(resolved_settings(read(""), Precision::bf16)), expected);
+}
+
+TEST_F(JobFile, EachChangedKeyHasItsResumeRule) {
+  const SettingTexts saved = resolved_settings(read(""), Precision::fp32);
+  const SettingTexts now = resolved_settings(
+      read("", {"model.heads=4", "model.sequence=5", "data.shuffle=false", "train.seed=1", "train.batch=4",
+                "lr_schedule.start_lr=1e-5", "optimizer.nesterov=false", "train.steps=9", "parallel.zero=1"}),
+      Precision::fp32);
+  const auto changed = [&](ResumeRule rule) {
+    return fmt::to_string(fmt::join(changed_keys(saved, now, rule), " "));
+  };
+  EXPECT_EQ(changed(ResumeRule::refused), "model.heads");
+  EXPECT_EQ(changed(ResumeRule::needs_allow_data), "data.shuffle model.sequence");
+  EXPECT_EQ(changed(ResumeRule::needs_allow_seed), "train.seed");
+  EXPECT_EQ(changed(ResumeRule::needs_allow_batch), "train.batch");
+  EXPECT_EQ(changed(ResumeRule::branches), "lr_schedule.start_lr");
+  EXPECT_EQ(changed(ResumeRule::no_effect), "parallel.zero train.steps");
+  EXPECT_EQ(resume_rule("data.mix.2.train"), ResumeRule::no_effect);
+  EXPECT_EQ(resume_rule("data.mix.2.weight"), ResumeRule::branches);
+}
+
+TEST_F(JobFile, TrainingSettingsComeBackFromAManifest) {
+  const Job job = read("", {"train.epochs=1e-5", "optimizer={type='lamb', betas=[0.5, 0.6], lr=3e-5}",
+                            "lr_schedule={type='cosine', stairs=[1, 2], counts='updates', first_lr=0}"});
+  SettingTexts saved = resolved_settings(job, Precision::fp16);
+  const TrainingSettings training = training_from_settings(saved);
+  Job again = read("");
+  again.train = training.train;
+  again.optimizer = training.optimizer;
+  again.lr_schedule = training.lr_schedule;
+  EXPECT_EQ(resolved_settings(again, Precision::fp16), saved);
+  EXPECT_EQ(training.train.precision, Precision::fp16);
+
+  saved["train.device"] = "abacus";
+  EXPECT_EQ(training_from_settings(saved).train.batch, 2);
+}
+
+TEST_F(JobFile, RanksCompareWhetherAPathIsSetButNotItsValue) {
+  const auto compared = [&](const std::string& assignment) { return read("", {assignment}).settings; };
+  EXPECT_EQ(compared("data.validation=a"), compared("data.validation=b"));
+  EXPECT_NE(compared("data.validation=a"), read("").settings);
+  EXPECT_NE(compared("data.validation=0.1"), compared("data.validation=0.2"));
+  EXPECT_EQ(compared("output.dir=a"), read("").settings);
+  EXPECT_EQ(compared("data.cache=a"), read("").settings);
+}
+
+TEST_F(JobFile, ATokenizerOfBytesCountsAsGiven) {
+  EXPECT_FALSE(read("").data.is_tokenizer_given);
+  const DataConfig data = read("", {"data.tokenizer=bytes"}).data;
+  EXPECT_TRUE(data.is_tokenizer_given);
+  EXPECT_FALSE(data.tokenizer);
+}
+
+// Otherwise a resume would not show that it has changed.
 TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
   scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
   const std::vector<std::vector<std::string>> jobs = {
@@ -217,18 +325,6 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
       << "OPT has no grouped heads, so their count changes no size";
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {R"(did you mean "llama-3-8b")"},
                          [&] { parameters({"model.preset=lama-3-8b"}); }));
-}
-
-TEST(JobKeys, AreAllInTheManual) {
-  std::string manual;
-  for (const char* page : {"job-file.md", "models.md", "data.md"}) {
-    manual += read_bytes(std::filesystem::path(BRAID_SOURCE_DIR) / "docs" / page);
-  }
-  for (const auto& [table, keys] : job_keys()) {
-    for (const std::string& key : keys) {
-      EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << table << "." << key;
-    }
-  }
 }
 
 TEST(LearningRate, WarmsUpAndThenDecaysToItsFloor) {

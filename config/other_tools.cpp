@@ -1,0 +1,112 @@
+#include "config/other_tools.h"
+
+#include <algorithm>
+
+#include "support/text.h"
+
+namespace braid {
+
+const std::vector<OtherToolsNames>& names_in_other_tools() {
+  static const std::vector<OtherToolsNames> table = {
+      {.hugging_face = {"model_name_or_path"}, .key = "model.from"},
+      {.megatron = {"num_layers"}, .key = "model.layers"},
+      {.megatron = {"hidden_size"}, .key = "model.hidden"},
+      {.megatron = {"ffn_hidden_size"}, .key = "model.mlp"},
+      {.megatron = {"num_attention_heads"}, .key = "model.heads"},
+      {.megatron = {"num_query_groups"}, .key = "model.kv_heads"},
+      {.megatron = {"max_position_embeddings"}, .key = "model.positions"},
+      {.hugging_face = {"max_length", "max_seq_length"}, .megatron = {"seq_length"}, .key = "model.sequence"},
+      {.hugging_face = {"dataset_name"},
+       .megatron = {"data_path"},
+       .key = "data.train",
+       .hint = "It names files, not a dataset on the Hub."},
+      {.megatron = {"split"},
+       .key = "data.validation",
+       .hint = "It is the fraction held out, or other files."},
+      {.megatron = {"tokenizer_model"}, .key = "data.tokenizer"},
+      {.hugging_face = {"dataset_text_field"}, .key = "data.text_field"},
+      {.hugging_face = {"chat_template_path"}, .key = "data.chat_template"},
+      {.hugging_face = {"packing"}, .key = "data.pack", .hint = "It packs documents, not pairs or chats."},
+      {.hugging_face = {"assistant_only_loss", "completion_only_loss"},
+       .hint = "The loss on pairs and chats is always on the answers alone."},
+      {.hugging_face = {"max_steps"}, .megatron = {"train_iters"}, .key = "train.steps"},
+      {.hugging_face = {"num_train_epochs"}, .key = "train.epochs"},
+      {.megatron = {"global_batch_size"}, .key = "train.batch"},
+      {.hugging_face = {"per_device_train_batch_size"},
+       .key = "train.batch",
+       .hint = "It is the global batch, over all ranks and gradient accumulation steps; parallel.micro_batch "
+               "limits what a rank runs at once."},
+      {.hugging_face = {"gradient_accumulation_steps"},
+       .key = "train.batch",
+       .hint = "It is the global batch, and gradient accumulation follows from it."},
+      {.megatron = {"micro_batch_size"}, .key = "parallel.micro_batch"},
+      {.hugging_face = {"bf16", "fp16"},
+       .megatron = {"bf16", "fp16"},
+       .key = "train.precision",
+       .hint = R"(Set it to "bf16" or "fp16".)"},
+      {.megatron = {"initial_loss_scale"}, .key = "train.loss_scale"},
+      {.hugging_face = {"use_cpu"}, .key = "train.device", .hint = R"(Set it to "cpu".)"},
+      {.hugging_face = {"max_grad_norm"}, .megatron = {"clip_grad"}, .key = "train.clip"},
+      {.hugging_face = {"eval_steps", "eval_strategy"},
+       .megatron = {"eval_interval"},
+       .key = "train.eval_every",
+       .hint = "It is a number of steps."},
+      {.megatron = {"eval_iters"}, .key = "train.eval_samples", .hint = "It counts samples, not batches."},
+      {.hugging_face = {"optim"}, .key = "optimizer.type"},
+      {.hugging_face = {"learning_rate"}, .key = "optimizer.lr"},
+      {.hugging_face = {"adam_beta1", "adam_beta2"},
+       .megatron = {"adam_beta1", "adam_beta2"},
+       .key = "optimizer.betas",
+       .hint = "It holds both, as in [0.9, 0.95]."},
+      {.hugging_face = {"adam_epsilon"}, .megatron = {"adam_eps"}, .key = "optimizer.eps"},
+      {.hugging_face = {"lr_scheduler_type"}, .megatron = {"lr_decay_style"}, .key = "lr_schedule.type"},
+      {.hugging_face = {"warmup_ratio"},
+       .megatron = {"lr_warmup_iters", "lr_warmup_fraction"},
+       .key = "lr_schedule.warmup_steps",
+       .hint = "It is a number of steps."},
+      {.megatron = {"lr_decay_iters"}, .key = "lr_schedule.decay_steps"},
+      {.megatron = {"tensor_model_parallel_size"}, .key = "parallel.tensor"},
+      {.megatron = {"pipeline_model_parallel_size"}, .key = "parallel.pipeline"},
+      {.hugging_face = {"fsdp"},
+       .megatron = {"use_distributed_optimizer"},
+       .key = "parallel.zero",
+       .hint = "Stage 1 shards the optimizer's state, and stage 3 the gradients and weights too."},
+      {.hugging_face = {"gradient_checkpointing"},
+       .megatron = {"recompute_granularity"},
+       .key = "parallel.recompute",
+       .hint = "It is the fraction of layers with activation checkpointing, so 1 means all."},
+      {.hugging_face = {"deepspeed"}, .hint = "Pass the config with --deepspeed-config."},
+      {.hugging_face = {"output_dir"}, .key = "output.dir"},
+      {.hugging_face = {"logging_steps"}, .megatron = {"log_interval"}, .key = "output.print_every"},
+      {.hugging_face = {"report_to", "logging_dir"},
+       .megatron = {"tensorboard_dir"},
+       .hint = "Metrics always go to metrics.jsonl and tensorboard/ in output.dir."},
+      {.megatron = {"save"}, .key = "checkpoint.dir"},
+      {.hugging_face = {"save_steps", "save_strategy"},
+       .megatron = {"save_interval"},
+       .key = "checkpoint.every",
+       .hint = R"(It is a number of steps, a time such as "10m", or "auto".)"},
+      {.hugging_face = {"save_total_limit"}, .key = "checkpoint.keep"},
+      {.hugging_face = {"load_best_model_at_end"},
+       .key = "checkpoint.keep_best",
+       .hint = "It keeps the best checkpoint, but does not load it."},
+      {.hugging_face = {"resume_from_checkpoint"},
+       .megatron = {"load"},
+       .hint = "A job resumes from its own checkpoints automatically, and model.weights starts from another "
+               "job's."},
+  };
+  return table;
+}
+
+const OtherToolsNames* find_in_other_tools(std::string name) {
+  name = lower_case(name.erase(0, name.find_first_not_of('-')));
+  std::ranges::replace(name, '-', '_');
+  for (const OtherToolsNames& row : names_in_other_tools()) {
+    if (std::ranges::count(row.hugging_face, name) + std::ranges::count(row.megatron, name) > 0) {
+      return &row;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace braid
