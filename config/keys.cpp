@@ -52,8 +52,8 @@ std::string nearest_key(const std::string& key, const std::set<std::string>& kno
     const bool same_table = table_of(candidate) == table;
     const bool overlaps = same_table && name != other && candidate != table &&
                           (name.find(other) != std::string::npos || other.find(name) != std::string::npos);
-    const int64_t slips = edit_distance(name, other);
-    return std::pair(2 * (overlaps ? 1 : slips) + (same_table ? 0 : name == other ? 1 : 5), slips);
+    const int64_t edits = edit_distance(name, other);
+    return std::pair(2 * (overlaps ? 1 : edits) + (same_table ? 0 : name == other ? 1 : 5), edits);
   });
 }
 

@@ -12,7 +12,7 @@
 namespace braid {
 namespace {
 
-constexpr size_t most_quoted_bytes = 200;
+constexpr size_t max_quoted_bytes = 200;
 
 }  // namespace
 
@@ -55,8 +55,8 @@ std::string Section::subject(const std::string& key) const {
 Error Section::reject(const std::string& key, const std::string& but) const {
   const Setting* setting = find(key);
   const std::string text = setting != nullptr ? setting->text : "not set";
-  return bad_input("{} is {:.{}}{}, but {}", subject(key), text, most_quoted_bytes,
-                   text.size() > most_quoted_bytes ? "..." : "", but);
+  return bad_input("{} is {:.{}}{}, but {}", subject(key), text, max_quoted_bytes,
+                   text.size() > max_quoted_bytes ? "..." : "", but);
 }
 
 // --set makes a string of whatever is not TOML, such as .02 or 007.
@@ -129,8 +129,8 @@ std::optional<int64_t> Section::integer(const std::string& key, int64_t least, i
   }
   const Setting::Value& given = find(key)->value;
   std::optional<int64_t> value;
-  if (const auto* whole = std::get_if<int64_t>(&given)) {
-    value = *whole;
+  if (const auto* exact = std::get_if<int64_t>(&given)) {
+    value = *exact;
   }
   // People write 1e5 for a count.
   const auto* real = std::get_if<double>(&given);

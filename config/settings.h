@@ -100,11 +100,11 @@ class Section {
     if (!given) {
       return std::nullopt;
     }
-    std::vector<Number> whole(given->begin(), given->end());
-    if (!std::ranges::equal(whole, *given)) {
+    std::vector<Number> integers(given->begin(), given->end());
+    if (!std::ranges::equal(integers, *given)) {
       throw reject(key, "it must be whole numbers");
     }
-    return whole;
+    return integers;
   }
 
   /// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas

@@ -2,24 +2,84 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <ranges>
 #include <sstream>
 
 #include "config/toml_library.h"
-#include "config/toml_limits.h"
 #include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid {
 namespace {
+
+constexpr int max_toml_depth = 32;  // Of brackets, and of a key's dotted parts.
+constexpr int max_toml_items = 200'000;
+constexpr size_t max_toml_key_bytes = 256;
+
+// The place of the last byte of the string or comment that starts at `start`, or `start` if none does.
+size_t end_of_quoted(std::string_view text, size_t start) {
+  const char mark = text[start];
+  if (mark == '#') {
+    return std::min(text.find('\n', start), text.size()) - 1;
+  }
+  if (mark != '"' && mark != '\'') {
+    return start;
+  }
+  const std::string triple(3, mark);
+  const bool is_multiline = text.substr(start).starts_with(triple);
+  for (size_t at = start + (is_multiline ? 3 : 1); at < text.size(); ++at) {
+    if (text[at] == '\\' && mark == '"') {
+      ++at;
+    } else if (!is_multiline && text[at] == mark) {
+      return at;
+    } else if (is_multiline && text.substr(at).starts_with(triple)) {
+      // The string itself may end in a quotation mark or two.
+      return std::min({text.find_first_not_of(mark, at), text.size(), at + 5}) - 1;
+    }
+  }
+  return text.size();
+}
+
+// It must run before toml++, which recurses once for each part of a key. `source` is for messages.
+void check_toml_limits(std::string_view text, const std::string& source) {
+  int brackets = 0;
+  int parts = 1;
+  int items = 0;
+  for (size_t at = 0; at < text.size(); at = end_of_quoted(text, at) + 1) {
+    const auto is_one_of = [&](std::string_view marks) {
+      return marks.find(text[at]) != std::string_view::npos;
+    };
+    if (!is_one_of(".=,[]{}\n")) {
+      continue;
+    }
+    parts = is_one_of(".") ? parts + 1 : 1;
+    brackets += is_one_of("[{") ? 1 : is_one_of("]}") && brackets > 0 ? -1 : 0;
+    items += is_one_of(".=,[{") ? 1 : 0;
+    const auto refusal = [&](const std::string& excess) {
+      return bad_input("{}:{}: {}", source, 1 + std::ranges::count(text.substr(0, at), '\n'), excess);
+    };
+    if (parts > max_toml_depth) {
+      throw refusal(fmt::format("a key has more dotted parts than the limit of {}", max_toml_depth));
+    }
+    if (brackets > max_toml_depth) {
+      throw refusal(fmt::format("the nesting is deeper than the limit of {} levels", max_toml_depth));
+    }
+    if (items > max_toml_items) {
+      throw refusal(
+          fmt::format("there are more keys and values than the limit of {}", format_count(max_toml_items)));
+    }
+  }
+}
 
 Setting::Value value_of(const toml::node& node) {
   if (const auto* flag = node.as_boolean()) {
     return flag->get();
   }
-  if (const auto* whole = node.as_integer()) {
-    return whole->get();
+  if (const auto* integer = node.as_integer()) {
+    return integer->get();
   }
   if (const auto* real = node.as_floating_point()) {
     return real->get();
@@ -83,9 +143,9 @@ Setting setting_of(const toml::node& node, const std::string& origin) {
 void flatten(Settings& settings, const std::string& key, const toml::node& node, const std::string& source,
              bool numbered) {
   const std::string origin = numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source;
-  if (key.size() > most_toml_key_bytes) {
+  if (key.size() > max_toml_key_bytes) {
     throw bad_input("{}: the key {:.40}... is longer than the limit of {} bytes", origin, key,
-                    most_toml_key_bytes);
+                    max_toml_key_bytes);
   }
   settings[key] = setting_of(node, origin);
   if (const toml::table* table = node.as_table()) {
@@ -120,7 +180,7 @@ toml::table parse_value(const std::string& text, const std::string& origin) {
 }
 
 // toml++ names only the character that it did not expect.
-std::string cause_of(const toml::parse_error& error, const std::string& text) {
+std::string describe_parse_error(const toml::parse_error& error, const std::string& text) {
   std::istringstream lines(text);
   std::string line;
   for (auto number = error.source().begin.line; number > 0; --number) {
@@ -152,7 +212,7 @@ Settings parse_toml(const std::string& text, const std::filesystem::path& file) 
     return settings;
   } catch (const toml::parse_error& error) {
     throw bad_input("{}:{}: this is not valid TOML: {}", file.string(), error.source().begin.line,
-                    cause_of(error, text));
+                    describe_parse_error(error, text));
   }
 }
 
@@ -175,7 +235,7 @@ std::string toml_text(const Setting::Value& value) {
 std::string toml_text(const Settings& settings) {
   // By table, so that each one's keys come before the tables inside it, and a list's tables in their order.
   std::map<std::pair<std::string, int64_t>, std::string> tables;
-  const auto place_of = [](const std::string& table) {
+  const auto sort_key_of = [](const std::string& table) {
     const size_t dot = table.rfind('.');
     const auto index = parse_integer(table.substr(dot + 1));
     return index ? std::pair(table.substr(0, dot), *index) : std::pair(table, int64_t{0});
@@ -184,16 +244,17 @@ std::string toml_text(const Settings& settings) {
     const size_t dot = key.rfind('.');
     if (setting.is_table()) {
       if (!settings.contains(key + ".1")) {
-        tables[place_of(key)];
+        tables[sort_key_of(key)];
       }
     } else if (dot != std::string::npos) {
-      tables[place_of(key.substr(0, dot))] +=
+      tables[sort_key_of(key.substr(0, dot))] +=
           fmt::format("{} = {}\n", key.substr(dot + 1), toml_text(setting.value));
     }
   }
   std::string text;
-  for (const auto& [place, lines] : tables) {
-    text += place.second > 0 ? fmt::format("\n[[{}]]\n", place.first) : fmt::format("\n[{}]\n", place.first);
+  for (const auto& [sort_key, lines] : tables) {
+    text += sort_key.second > 0 ? fmt::format("\n[[{}]]\n", sort_key.first)
+                                : fmt::format("\n[{}]\n", sort_key.first);
     text += lines;
   }
   return text;

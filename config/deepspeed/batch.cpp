@@ -10,7 +10,6 @@
 namespace braid::deepspeed {
 namespace {
 
-constexpr int64_t most_samples = 1 << 24;
 constexpr const char* total_key = "train_batch_size";
 constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
@@ -44,7 +43,7 @@ void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const c
 std::vector<int64_t> read_micro_batches(ConfigTranslator& translator) {
   const std::string key = "elasticity.micro_batch_sizes";
   const std::vector<double> given =
-      translator.numbers(key, {1, most_samples}).value_or(std::vector<double>());
+      translator.numbers(key, {1, largest_batch}).value_or(std::vector<double>());
   std::vector<int64_t> sizes(given.begin(), given.end());
   if (sizes.empty() || !std::ranges::equal(sizes, given)) {
     throw translator.reject(key, "elasticity needs a list of whole numbers there");
@@ -55,15 +54,15 @@ std::vector<int64_t> read_micro_batches(ConfigTranslator& translator) {
 Elasticity read_elasticity(ConfigTranslator& translator) {
   Elasticity rules{.micro_batches = read_micro_batches(translator)};
   const std::string limit_key = "elasticity.max_train_batch_size";
-  rules.most_samples = translator.integer(limit_key, 1, most_samples).value_or(0);
-  if (rules.most_samples == 0) {
+  rules.max_batch = translator.integer(limit_key, 1, largest_batch).value_or(0);
+  if (rules.max_batch == 0) {
     throw translator.reject(limit_key, "elasticity needs a number there");
   }
-  rules.least_devices = translator.integer("elasticity.min_gpus", 1).value_or(rules.least_devices);
-  rules.most_devices = translator.integer("elasticity.max_gpus", 1).value_or(rules.most_devices);
-  if (rules.least_devices > rules.most_devices) {
+  rules.min_devices = translator.integer("elasticity.min_gpus", 1).value_or(rules.min_devices);
+  rules.max_devices = translator.integer("elasticity.max_gpus", 1).value_or(rules.max_devices);
+  if (rules.min_devices > rules.max_devices) {
     throw translator.reject("elasticity.min_gpus",
-                            fmt::format("it must not exceed max_gpus, which is {}", rules.most_devices));
+                            fmt::format("it must not exceed max_gpus, which is {}", rules.max_devices));
   }
   rules.prefers_larger = translator.flag("elasticity.prefer_larger_batch").value_or(true);
   if (translator.number("elasticity.min_time", non_negative) > 0) {
@@ -81,17 +80,17 @@ Elasticity read_elasticity(ConfigTranslator& translator) {
     throw translator.reject(group_key, "that needs version 0.2");
   }
   if (version == 0.2) {
-    rules.node_devices = translator.integer("elasticity.num_gpus_per_node", 1).value_or(1);
+    rules.devices_per_node = translator.integer("elasticity.num_gpus_per_node", 1).value_or(1);
   }
-  if (rules.node_devices % group != 0) {
-    throw translator.reject(group_key,
-                            fmt::format("it must divide num_gpus_per_node, which is {}", rules.node_devices));
+  if (rules.devices_per_node % group != 0) {
+    throw translator.reject(
+        group_key, fmt::format("it must divide num_gpus_per_node, which is {}", rules.devices_per_node));
   }
-  rules.node_replicas = rules.node_devices / group;
+  rules.replicas_per_node = rules.devices_per_node / group;
   if (const int64_t largest = std::ranges::max(rules.micro_batches);
-      largest * rules.node_replicas > rules.most_samples) {
+      largest * rules.replicas_per_node > rules.max_batch) {
     throw translator.reject(limit_key, fmt::format("a micro-batch of {} on {} needs more", largest,
-                                                   counted(rules.node_replicas, "replica")));
+                                                   counted(rules.replicas_per_node, "replica")));
   }
   return rules;
 }
@@ -130,7 +129,7 @@ void translate_elasticity(ConfigTranslator& translator, const StartupInfo& start
   }
 }
 
-struct Sizes {
+struct BatchSizes {
   std::optional<int64_t> total;
   std::optional<int64_t> micro;
   std::optional<int64_t> accumulation;
@@ -151,7 +150,8 @@ struct Sizes {
 
 // DeepSpeed's own rule holds at a first start on replicas that divide the total. On any others, Braid's
 // shares are uneven, and a micro-batch is an upper bound.
-void check_sizes(const ConfigTranslator& translator, const Sizes& sizes, int64_t replicas, bool may_change) {
+void check_sizes(const ConfigTranslator& translator, const BatchSizes& sizes, int64_t replicas,
+                 bool may_change) {
   const int64_t total = sizes.total.value_or(0);
   const bool has_all = sizes.micro && sizes.accumulation;
   if (has_all && total % sizes.per_replica() != 0) {
@@ -175,10 +175,11 @@ void check_sizes(const ConfigTranslator& translator, const Sizes& sizes, int64_t
           sizes.accumulation ? accumulation_key : micro_key));
 }
 
-void fix_total(ConfigTranslator& translator, const Sizes& sizes, const StartupInfo& startup_info) {
+void derive_global_batch(ConfigTranslator& translator, const BatchSizes& sizes,
+                         const StartupInfo& startup_info) {
   const int64_t replicas = replicas_on(startup_info.first_ranks, translator);
   const int64_t total =
-      startup_info.saved_batch.value_or(std::min(sizes.per_replica(), most_samples + 1) * replicas);
+      startup_info.saved_batch.value_or(std::min(sizes.per_replica(), largest_batch + 1) * replicas);
   translator.put("train.batch", total, micro_key);
   if (translator.is_given("train.batch")) {
     return;
@@ -201,10 +202,10 @@ void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_in
   if (translator.flag("elasticity.enabled") == true) {
     return translate_elasticity(translator, startup_info);
   }
-  Sizes sizes;
-  sizes.total = translator.integer(total_key, 1, most_samples);
-  sizes.micro = translator.integer(micro_key, 1, most_samples);
-  sizes.accumulation = translator.integer(accumulation_key, 1, most_samples);
+  BatchSizes sizes;
+  sizes.total = translator.integer(total_key, 1, largest_batch);
+  sizes.micro = translator.integer(micro_key, 1, largest_batch);
+  sizes.accumulation = translator.integer(accumulation_key, 1, largest_batch);
   const int64_t replicas = replicas_on(startup_info.ranks, translator);
   const bool has_auto =
       !sizes.accumulation && (translator.is_auto(total_key) || translator.is_auto(accumulation_key));
@@ -215,7 +216,7 @@ void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_in
     check_sizes(translator, sizes, replicas, startup_info.may_change || translator.is_given("train.batch"));
     translator.put("train.batch", sizes.total, total_key);
   } else if (sizes.micro && (!has_auto || translator.in_job("train.batch") == nullptr)) {
-    fix_total(translator, sizes, startup_info);
+    derive_global_batch(translator, sizes, startup_info);
   } else if (translator.in_job("train.batch") == nullptr) {
     throw translator.reject(
         total_key, fmt::format("the job has no train.batch either; give one of them, or {}", micro_key));

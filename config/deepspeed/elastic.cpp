@@ -15,9 +15,9 @@ constexpr std::array<int64_t, 38> highly_composite = {
     50400, 55440, 83160, 110880, 166320, 221760, 277200, 332640, 498960, 554400, 665280, 720720};
 
 std::set<int64_t> node_counts(int64_t samples, const Elasticity& rules) {
-  const int64_t least = rules.least_devices / rules.node_devices;
+  const int64_t least = rules.min_devices / rules.devices_per_node;
   const int64_t most =
-      rules.most_devices >= rules.node_devices ? rules.most_devices / rules.node_devices : samples;
+      rules.max_devices >= rules.devices_per_node ? rules.max_devices / rules.devices_per_node : samples;
   std::set<int64_t> counts;
   for (const int64_t micro_batch : rules.micro_batches) {
     const int64_t parts = samples % micro_batch == 0 ? samples / micro_batch : 0;
@@ -34,7 +34,7 @@ std::set<int64_t> node_counts(int64_t samples, const Elasticity& rules) {
 }  // namespace
 
 ElasticBatch elastic_batch(const Elasticity& rules) {
-  const int64_t most = rules.most_samples / rules.node_replicas;
+  const int64_t most = rules.max_batch / rules.replicas_per_node;
   std::vector<int64_t> bases = rules.micro_batches;
   int64_t common = 1;
   for (const int64_t base : bases) {
@@ -53,9 +53,9 @@ ElasticBatch elastic_batch(const Elasticity& rules) {
     return std::pair(node_counts(samples, rules).size(), rules.prefers_larger ? samples : -samples);
   });
 
-  ElasticBatch batch{best * rules.node_replicas, {}};
+  ElasticBatch batch{best * rules.replicas_per_node, {}};
   for (const int64_t nodes : node_counts(best, rules)) {
-    batch.replica_counts.push_back(nodes * rules.node_replicas);
+    batch.replica_counts.push_back(nodes * rules.replicas_per_node);
   }
   return batch;
 }

@@ -8,12 +8,12 @@ namespace braid::deepspeed {
 
 struct Elasticity {
   std::vector<int64_t> micro_batches;  ///< None may be larger than a node's part of `most_samples`.
-  int64_t most_samples = 1;
-  int64_t least_devices = 1;
-  int64_t most_devices = 10000;
+  int64_t max_batch = 1;
+  int64_t min_devices = 1;
+  int64_t max_devices = 10000;
   bool prefers_larger = true;
-  int64_t node_devices = 1;   ///< Devices come and go so many at a time,
-  int64_t node_replicas = 1;  ///< and make so many replicas.
+  int64_t devices_per_node = 1;   ///< Devices come and go so many at a time,
+  int64_t replicas_per_node = 1;  ///< and make so many replicas.
 };
 
 struct ElasticBatch {

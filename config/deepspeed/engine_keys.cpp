@@ -96,7 +96,7 @@ void translate_precision(ConfigTranslator& translator) {
   const std::string bf16_key = translator.has_section("bf16") ? "bf16.enabled" : "bfloat16.enabled";
   const std::optional<bool> bf16 = translator.flag(bf16_key);
   const std::optional<bool> fp16 = translator.flag("fp16.enabled");
-  const std::string jobs = translator.job_word("train.precision");
+  const std::string job_precision = translator.job_word("train.precision");
   if (bf16 == true && fp16 == true) {
     throw translator.reject(bf16_key, "fp16.enabled is too; choose one of them");
   }
@@ -107,9 +107,9 @@ void translate_precision(ConfigTranslator& translator) {
     translator.put("train.precision", "fp16"s, fp16 == true ? "fp16.enabled" : "amp.enabled");
   } else if (translator.flag("torch_autocast.enabled") == true) {
     translate_autocast(translator);
-  } else if (fp16 == false && jobs == "fp16") {
+  } else if (fp16 == false && job_precision == "fp16") {
     translator.put("train.precision", "fp32"s, "fp16.enabled");
-  } else if ((bf16 == false && (jobs == "bf16" || jobs == "auto")) ||
+  } else if ((bf16 == false && (job_precision == "bf16" || job_precision == "auto")) ||
              (translator.in_job("train.precision") == nullptr && !translator.is_auto(bf16_key))) {
     translator.put("train.precision", "fp32"s, bf16_key);
   }

@@ -11,7 +11,7 @@
 namespace braid::deepspeed {
 namespace {
 
-constexpr int deepest = 64;
+constexpr int max_nesting = 64;
 
 // With the forms that a web page or a word processor gives them.
 constexpr std::array spaces = {" ", "\t", "\u00A0", "\u200B", "\u202F", "\u3000", "\uFEFF"};
@@ -25,8 +25,8 @@ std::optional<Setting::Value> literal(const std::string& word) {
   if (word == "null") {
     return Setting::Other{};
   }
-  if (const auto whole = parse_integer(word)) {
-    return *whole;
+  if (const auto integer = parse_integer(word)) {
+    return *integer;
   }
   if (const auto real = number_in(word)) {
     return *real;
@@ -44,24 +44,24 @@ class Parser {
       throw bad_input("{} is empty, but a DeepSpeed config is a JSON object", source_);
     }
     if (rest_.starts_with('[')) {
-      throw mistake("this is a list, but a DeepSpeed config is a JSON object");
+      throw syntax_error("this is a list, but a DeepSpeed config is a JSON object");
     }
     const int opened = line_;
     read_members("", take("{") ? std::optional(opened) : std::nullopt, 0);
     skip_blanks();
     if (!rest_.empty()) {
-      throw mistake(fmt::format("{} comes after the closing brace", next_words()));
+      throw syntax_error(fmt::format("{} comes after the closing brace", next_words()));
     }
     return std::move(settings_);
   }
 
  private:
-  Error mistake(const std::string& what) const { return bad_input("{}:{}: {}", source_, line_, what); }
+  Error syntax_error(const std::string& what) const { return bad_input("{}:{}: {}", source_, line_, what); }
 
   std::string next_words() const {
-    constexpr size_t most_shown = 30;
+    constexpr size_t max_shown = 30;
     return rest_.empty() ? "the end of the file"
-                         : fmt::format("{:?}", rest_.substr(0, std::min(rest_.find('\n'), most_shown)));
+                         : fmt::format("{:?}", rest_.substr(0, std::min(rest_.find('\n'), max_shown)));
   }
 
   void advance(size_t bytes) {
@@ -85,7 +85,7 @@ class Parser {
       } else if (rest_.starts_with("/*")) {
         const size_t end = rest_.find("*/", 2);
         if (end == std::string_view::npos) {
-          throw mistake("this comment has no */ to close it");
+          throw syntax_error("this comment has no */ to close it");
         }
         advance(end + 2);
       } else if (!take("\n") &&
@@ -126,27 +126,27 @@ class Parser {
     if (!name) {
       name = rest_.substr(0, rest_.find_first_of(" \t\n:,{}[]"));
       if (name->empty()) {
-        throw mistake(fmt::format("a key should come here, and not {}", next_words()));
+        throw syntax_error(fmt::format("a key should come here, and not {}", next_words()));
       }
       advance(name->size());
     }
     skip_blanks();
     if (!take(":")) {
-      throw mistake(fmt::format("a colon should follow the key {:?}, and not {}", *name, next_words()));
+      throw syntax_error(fmt::format("a colon should follow the key {:?}, and not {}", *name, next_words()));
     }
     // To DeepSpeed, a dot is a letter like any other.
     return name->empty() || name->find('.') != std::string::npos ? fmt::format("{:?}", *name) : *name;
   }
 
   Setting read_value(const std::string& key, int depth) {
-    if (depth > deepest) {
-      throw mistake(fmt::format("the nesting is over {} deep", deepest));
+    if (depth > max_nesting) {
+      throw syntax_error(fmt::format("the nesting is over {} deep", max_nesting));
     }
     skip_blanks();
     const int opened = line_;
     if (rest_.starts_with("${") || rest_.starts_with("{{")) {
-      throw mistake(fmt::format("{} is {}, a placeholder of an unfilled template; put its value there", key,
-                                next_words()));
+      throw syntax_error(fmt::format("{} is {}, a placeholder of an unfilled template; put its value there",
+                                     key, next_words()));
     }
     if (take("{")) {
       read_members(key + ".", opened, depth + 1);
@@ -182,7 +182,7 @@ class Parser {
     const size_t end = std::min(line.find_first_of(",]}#/ \t\xC2\xE2"), line.size());
     const std::string word(line.substr(0, end));
     if (word.empty() && (line.empty() || std::string_view(",]}").find(line[0]) != std::string_view::npos)) {
-      throw mistake(fmt::format("{} should have a value, and not {}", key, next_words()));
+      throw syntax_error(fmt::format("{} should have a value, and not {}", key, next_words()));
     }
     if (const auto value = literal(word); value && ends_value(line.substr(end))) {
       advance(end);
@@ -196,8 +196,8 @@ class Parser {
       return {word, word};
     }
     if (text.find("\":") != std::string::npos || text.ends_with('}')) {
-      throw mistake(fmt::format("{} is {}, which is no number, true, false or null; put text in quotes", key,
-                                next_words()));
+      throw syntax_error(fmt::format("{} is {}, which is no number, true, false or null; put text in quotes",
+                                     key, next_words()));
     }
     advance(line.size());
     return {text, fmt::format("{:?}", text)};
@@ -220,7 +220,7 @@ class Parser {
     std::string text;
     while (!take(quote->second)) {
       if (rest_.empty() || (rest_[0] == '\n' && !is_verbatim)) {
-        throw mistake(fmt::format("a {} is missing at the end of this text", quote->second));
+        throw syntax_error(fmt::format("a {} is missing at the end of this text", quote->second));
       }
       if (!is_verbatim && take("\\")) {
         text += read_escape();
@@ -245,7 +245,7 @@ class Parser {
     unsigned code = 0;
     if (escape.size() < 5 || escape[0] != 'u' ||
         std::from_chars(&escape[1], &escape[5], code, 16).ptr != &escape[5]) {
-      throw mistake(R"(a backslash in text must be doubled, as \\)");
+      throw syntax_error(R"(a backslash in text must be doubled, as \\)");
     }
     advance(escape.size());
     return code < 128 ? std::string(1, static_cast<char>(code)) : "\\" + escape;

@@ -11,14 +11,14 @@ std::string optimizer_key(const char* name) { return "optimizer.params."s + name
 // the job file's.
 template <class Value>
 void put_parameter(ConfigTranslator& translator, const char* name, const std::optional<Value>& value,
-                   const Value& otherwise) {
+                   const Value& fallback) {
   if (!translator.is_auto(optimizer_key(name))) {
-    translator.put("optimizer."s + name, value.value_or(otherwise), optimizer_key(name));
+    translator.put("optimizer."s + name, value.value_or(fallback), optimizer_key(name));
   }
 }
 
-void put_number(ConfigTranslator& translator, const char* name, const Bounds& bounds, double otherwise) {
-  put_parameter(translator, name, translator.number(optimizer_key(name), bounds), otherwise);
+void put_number(ConfigTranslator& translator, const char* name, const Bounds& bounds, double fallback) {
+  put_parameter(translator, name, translator.number(optimizer_key(name), bounds), fallback);
 }
 
 void refuse_flag(ConfigTranslator& translator, const char* name, const char* why) {
@@ -63,7 +63,7 @@ void translate_sgd(ConfigTranslator& translator) {
   refuse_number(translator, "dampening", "Braid's SGD has no dampening; remove it");
 }
 
-void translate_moments(ConfigTranslator& translator) {
+void translate_adam(ConfigTranslator& translator) {
   put_parameter(translator, "betas", translator.numbers(optimizer_key("betas"), below_one), {0.9, 0.999});
   put_number(translator, "eps", positive, 1e-8);
   if (const auto corrects = translator.flag(optimizer_key("bias_correction"));
@@ -75,7 +75,7 @@ void translate_moments(ConfigTranslator& translator) {
   translator.remove("optimizer.nesterov");
 }
 
-void translate_trust(ConfigTranslator& translator) {
+void translate_lamb(ConfigTranslator& translator) {
   const auto [least, most] = OptimizerConfig().trust_bounds;
   translator.put("optimizer.trust_bounds",
                  std::vector{translator.number(optimizer_key("min_coeff"), non_negative).value_or(least),
@@ -95,8 +95,8 @@ void translate_optimizer(ConfigTranslator& translator) {
     translator.put("optimizer.type", type, "optimizer.type");
   }
   put_number(translator, "lr", non_negative, 1e-3);
-  const bool is_torchs_adamw = type == "adamw" && translator.flag(optimizer_key("torch_adam")) == true;
-  put_number(translator, "weight_decay", non_negative, is_torchs_adamw ? 0.01 : 0);
+  const bool is_torch_adamw = type == "adamw" && translator.flag(optimizer_key("torch_adam")) == true;
+  put_number(translator, "weight_decay", non_negative, is_torch_adamw ? 0.01 : 0);
   // Where the job file says nothing of decay either, Braid's own default holds, which is for matrices.
   if (!translator.is_auto(optimizer_key("weight_decay")) ||
       (translator.in_job("optimizer.weight_decay") != nullptr &&
@@ -105,9 +105,9 @@ void translate_optimizer(ConfigTranslator& translator) {
   }
   refuse_flag(translator, "maximize", "Braid only minimises; remove it");
   refuse_number(translator, "max_grad_norm", "DeepSpeed refuses that too; use gradient_clipping");
-  translator.job_word("optimizer.type") == "sgd" ? translate_sgd(translator) : translate_moments(translator);
+  translator.job_word("optimizer.type") == "sgd" ? translate_sgd(translator) : translate_adam(translator);
   if (type == "lamb") {
-    translate_trust(translator);
+    translate_lamb(translator);
   }
 }
 

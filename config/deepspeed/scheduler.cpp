@@ -15,59 +15,59 @@ constexpr Bounds ratio{0, 1};
 std::string parameter(const std::string& name) { return "scheduler.params." + name; }
 
 // The keys of [lr_schedule] that a scheduler comes to. They replace all of the job file's.
-class Curve {
+class ScheduleTranslator {
  public:
-  explicit Curve(ConfigTranslator& translator) : translator_(translator) {}
+  explicit ScheduleTranslator(ConfigTranslator& translator) : translator_(translator) {}
 
   void warmup() {
-    const double floor = rate("warmup_min_lr", "start_lr", 0);
+    const double lowest_lr = rate("warmup_min_lr", "start_lr", 0);
     put_peak("warmup_max_lr", std::nullopt);
-    put_warmup(floor);
+    put_warmup(lowest_lr);
     put("type", "constant"s, "");
   }
 
   void warmup_decay() {
-    const double floor = rate("warmup_min_lr", "start_lr", 0);
+    const double lowest_lr = rate("warmup_min_lr", "start_lr", 0);
     put_peak("warmup_max_lr", 1e-3);
     put("type", "linear"s, "");
-    put("min_lr", floor, "warmup_min_lr");
-    const int64_t rise = put_warmup(floor);
-    put_decay(rise, rise, total_steps());
+    put("min_lr", lowest_lr, "warmup_min_lr");
+    const int64_t warmup_steps = put_warmup(lowest_lr);
+    put_decay(warmup_steps, warmup_steps, total_steps());
   }
 
   // Its decay begins a step before its warm-up ends, and its very first rate is 0.
   void warmup_cosine() {
     const double peak = translator_.job_number("optimizer.lr")
                             .value_or(default_lr(translator_.in_job("model.from") != nullptr));
-    const auto part = [&](const char* name, const char* jobs, double otherwise) {
-      const double given = translator_.number(parameter(name), ratio).value_or(otherwise) * peak;
+    const auto part = [&](const char* name, const char* job_key, double fallback) {
+      const double given = translator_.number(parameter(name), ratio).value_or(fallback) * peak;
       return translator_.is_auto(parameter(name))
-                 ? translator_.job_number("lr_schedule."s + jobs).value_or(given)
+                 ? translator_.job_number("lr_schedule."s + job_key).value_or(given)
                  : given;
     };
-    const double floor = part("warmup_min_ratio", "start_lr", 0);
+    const double lowest_lr = part("warmup_min_ratio", "start_lr", 0);
     put("type", "cosine"s, "");
     put("min_lr", part("cos_min_ratio", "min_lr", 1e-4), "cos_min_ratio");
-    if (floor > 0) {
+    if (lowest_lr > 0) {
       put("first_lr", 0.0, "warmup_min_ratio");
     }
-    const int64_t rise = put_warmup(floor);
-    const int64_t early = rise > 0 ? 1 : 0;
+    const int64_t warmup_steps = put_warmup(lowest_lr);
+    const int64_t early = warmup_steps > 0 ? 1 : 0;
     const std::optional<int64_t> total = total_steps();
-    put_decay(rise, rise - early, total ? std::optional(*total - early) : std::nullopt);
+    put_decay(warmup_steps, warmup_steps - early, total ? std::optional(*total - early) : std::nullopt);
   }
 
   void one_cycle() {
     for (const char* name : {"cycle_min_lr", "cycle_max_lr"}) {
       require(name);
     }
-    const double floor = rate("cycle_min_lr", "min_lr", 0);
+    const double lowest_lr = rate("cycle_min_lr", "min_lr", 0);
     put_peak("cycle_max_lr", std::nullopt);
     const int64_t up = count("cycle_first_step_size", 1, 2000);
     put("type", "linear"s, "");
     put("delay_steps", int64_t{1}, "");
-    put("start_lr", floor, "cycle_min_lr");
-    put("min_lr", floor, "cycle_min_lr");
+    put("start_lr", lowest_lr, "cycle_min_lr");
+    put("min_lr", lowest_lr, "cycle_min_lr");
     put("warmup_steps", up, "cycle_first_step_size");
     put_decay(up, up, up + count("cycle_second_step_size", 0, up));
     const int64_t stairs_up = count("cycle_first_stair_count", 0, 0);
@@ -110,42 +110,43 @@ class Curve {
     throw translator_.reject(parameter(name), "this scheduler needs it");
   }
 
-  int64_t count(const char* name, int64_t least, int64_t otherwise) {
-    return translator_.integer(parameter(name), least).value_or(otherwise);
+  int64_t count(const char* name, int64_t least, int64_t fallback) {
+    return translator_.integer(parameter(name), least).value_or(fallback);
   }
 
-  // With "auto", it is the job file's key `jobs`.
-  double rate(const char* name, const char* jobs, double otherwise) {
-    const double given = translator_.number(parameter(name), non_negative).value_or(otherwise);
+  // With "auto", it is the job file's key `job_key`.
+  double rate(const char* name, const char* job_key, double fallback) {
+    const double given = translator_.number(parameter(name), non_negative).value_or(fallback);
     return translator_.is_auto(parameter(name))
-               ? translator_.job_number("lr_schedule."s + jobs).value_or(given)
+               ? translator_.job_number("lr_schedule."s + job_key).value_or(given)
                : given;
   }
 
-  void put_peak(const char* name, std::optional<double> otherwise) {
+  void put_peak(const char* name, std::optional<double> fallback) {
     const std::optional<double> peak = translator_.number(parameter(name), non_negative);
     if (translator_.is_auto(parameter(name))) {
       return;
     }
     const std::optional<double> rate = translator_.job_number("optimizer.lr");
-    if (!peak && otherwise && rate && rate != otherwise && !translator_.is_given("optimizer.lr")) {
+    if (!peak && fallback && rate && rate != fallback && !translator_.is_given("optimizer.lr")) {
       translator_.warnings.push_back(
           fmt::format("{} is not set, so the peak learning rate is {:g}, as in DeepSpeed, and not the "
                       "optimizer's lr of {:g}; set {} to the rate that you mean",
-                      translator_.subject(parameter(name)), *otherwise, *rate, name));
+                      translator_.subject(parameter(name)), *fallback, *rate, name));
     }
-    translator_.put("optimizer.lr", peak ? peak : otherwise, parameter(name));
+    translator_.put("optimizer.lr", peak ? peak : fallback, parameter(name));
   }
 
   // Gives its length, which is 0 only if that is left to a job file that has no warm-up.
-  int64_t put_warmup(double floor) {
+  int64_t put_warmup(double lowest_lr) {
     const int64_t given = count("warmup_num_steps", 1, 1000);
     const bool is_linear = translator_.word(parameter("warmup_type")) == "linear" ||
                            (translator_.is_auto(parameter("warmup_type")) &&
                             translator_.job_word("lr_schedule.warmup_shape") != "log");
-    const bool is_jobs = translator_.is_auto(parameter("warmup_num_steps")) ||
-                         translator_.is_given("lr_schedule.warmup_steps");
-    const int64_t wanted = is_jobs ? translator_.job_count("lr_schedule.warmup_steps").value_or(0) : given;
+    const bool is_from_job = translator_.is_auto(parameter("warmup_num_steps")) ||
+                             translator_.is_given("lr_schedule.warmup_steps");
+    const int64_t wanted =
+        is_from_job ? translator_.job_count("lr_schedule.warmup_steps").value_or(0) : given;
     if (wanted == 0) {
       return 0;
     }
@@ -155,8 +156,8 @@ class Curve {
         "warmup_num_steps");
     put("warmup_shape", is_linear ? "linear"s : "log"s, "warmup_type");
     put("delay_steps", int64_t{2}, "");
-    if (floor > 0) {
-      put("start_lr", floor, "warmup_min_lr");
+    if (lowest_lr > 0) {
+      put("start_lr", lowest_lr, "warmup_min_lr");
     }
     return length;
   }
@@ -166,17 +167,18 @@ class Curve {
     if (const auto total = translator_.integer(parameter("total_num_steps"), 1)) {
       return total;
     }
-    const auto jobs = translator_.job_count("lr_schedule.decay_steps");
-    return jobs || translator_.is_given("train.epochs") ? jobs : translator_.job_count("train.steps");
+    const auto job_value = translator_.job_count("lr_schedule.decay_steps");
+    return job_value || translator_.is_given("train.epochs") ? job_value
+                                                             : translator_.job_count("train.steps");
   }
 
   // A decay with no room is a drop, at the end of the warm-up.
-  void put_decay(int64_t rise, int64_t start, std::optional<int64_t> end) {
+  void put_decay(int64_t warmup_steps, int64_t start, std::optional<int64_t> end) {
     if (end && *end <= start) {
-      start = rise - 1;
-      end = rise;
+      start = warmup_steps - 1;
+      end = warmup_steps;
     }
-    if (start != rise) {
+    if (start != warmup_steps) {
       put("decay_start", start, "total_num_steps");
     }
     if (end) {
@@ -202,10 +204,11 @@ void translate_scheduler(ConfigTranslator& translator) {
   if (!translator.has("scheduler.type") && !translator.has_section("scheduler.params")) {
     return;
   }
-  const std::map<std::string, void (Curve::*)()> known = {{"warmuplr", &Curve::warmup},
-                                                          {"warmupdecaylr", &Curve::warmup_decay},
-                                                          {"warmupcosinelr", &Curve::warmup_cosine},
-                                                          {"onecycle", &Curve::one_cycle}};
+  const std::map<std::string, void (ScheduleTranslator::*)()> known = {
+      {"warmuplr", &ScheduleTranslator::warmup},
+      {"warmupdecaylr", &ScheduleTranslator::warmup_decay},
+      {"warmupcosinelr", &ScheduleTranslator::warmup_cosine},
+      {"onecycle", &ScheduleTranslator::one_cycle}};
   const auto type = known.find(translator.word("scheduler.type").value_or(""));
   if (type == known.end()) {
     throw translator.reject("scheduler.type",
@@ -215,9 +218,9 @@ void translate_scheduler(ConfigTranslator& translator) {
     throw translator.reject(parameter("last_batch_iteration"),
                             "a Braid schedule goes on from where its checkpoint says; use -1");
   }
-  Curve curve(translator);
-  (curve.*type->second)();
-  curve.commit();
+  ScheduleTranslator schedule(translator);
+  (schedule.*type->second)();
+  schedule.commit();
 
   for (const char* name :
        {"warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type", "warmup_min_ratio",

@@ -19,6 +19,6 @@ void translate_checkpoints(ConfigTranslator& translator);
 void translate_printing(ConfigTranslator& translator);
 
 /// Says what has become of every known key that none of those has read.
-void account_for_the_rest(ConfigTranslator& translator);
+void report_untranslated_keys(ConfigTranslator& translator);
 
 }  // namespace braid::deepspeed

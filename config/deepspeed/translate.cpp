@@ -37,7 +37,7 @@ void translate_all(ConfigTranslator& translator, const StartupInfo& startup_info
     translate_batch(translator, startup_info);
     translate_checkpoints(translator);
     translate_printing(translator);
-    account_for_the_rest(translator);
+    report_untranslated_keys(translator);
   } catch (const Error& error) {
     // A misspelt key may be the cause.
     std::string message = error.what();

@@ -24,9 +24,9 @@ std::string Dataset::fingerprint() const {
   const RandomKey key = RandomKey(0).with("fingerprint");
   Checksum checksum;
   int64_t bytes = 0;
-  for (int64_t place = 0; place < std::min(size(), fingerprint_samples) && bytes < fingerprint_bytes;
-       ++place) {
-    for (const auto& [name, field] : load(key.permute(place, size()), key.with(place))) {
+  for (int64_t index = 0; index < std::min(size(), fingerprint_samples) && bytes < fingerprint_bytes;
+       ++index) {
+    for (const auto& [name, field] : load(key.permute(index, size()), key.with(index))) {
       const at::Tensor dense = field.contiguous();
       checksum.add({static_cast<const std::byte*>(dense.const_data_ptr()), dense.nbytes()});
       bytes += static_cast<int64_t>(dense.nbytes());

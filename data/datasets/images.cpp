@@ -18,26 +18,26 @@ class ImageSamples final : public Dataset {
 
   Values load(int64_t index, RandomKey key) const override {
     constexpr int64_t side = Images::side;
-    constexpr int64_t reach = 4;
+    constexpr int64_t max_shift = 4;
     constexpr std::array means = {127.5F, 123.5F, 113.0F};
     constexpr std::array deviations = {65.5F, 63.75F, 68.5F};
     std::array<uint8_t, Images::bytes> pixels{};
     const int64_t label = images_->read(index, pixels);
-    const int64_t down = augments_ ? key.with("down").below(2 * reach + 1) - reach : 0;
-    const int64_t across = augments_ ? key.with("across").below(2 * reach + 1) - reach : 0;
-    const bool mirrors = augments_ && key.with("mirror").below(2) == 1;
+    const int64_t down = augments_ ? key.with("down").below(2 * max_shift + 1) - max_shift : 0;
+    const int64_t across = augments_ ? key.with("across").below(2 * max_shift + 1) - max_shift : 0;
+    const bool flips = augments_ && key.with("mirror").below(2) == 1;
 
     const at::Tensor image = at::empty({3, side, side}, at::kFloat);
     auto* next = image.data_ptr<float>();
     constexpr Range inside{0, side};
-    for (int64_t colour = 0; colour < 3; ++colour) {
+    for (int64_t channel = 0; channel < 3; ++channel) {
       for (int64_t row = down; row < down + side; ++row) {
         for (int64_t place = 0; place < side; ++place) {
-          const int64_t column = across + (mirrors ? side - 1 - place : place);
+          const int64_t column = across + (flips ? side - 1 - place : place);
           const uint8_t value = inside.contains(row) && inside.contains(column)
-                                    ? pixels[(colour * side + row) * side + column]
+                                    ? pixels[(channel * side + row) * side + column]
                                     : 0;
-          *next++ = (static_cast<float>(value) - means[colour]) / deviations[colour];
+          *next++ = (static_cast<float>(value) - means[channel]) / deviations[channel];
         }
       }
     }

@@ -26,8 +26,8 @@ size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
 size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::vector<Mix::Source>& sources) {
   const auto progress = [&](size_t source) {
     const int64_t size = sources[source].data->size();
-    const auto [epoch, place] = std::div(cursors.at(source), size);
-    return std::pair(epoch, (static_cast<double>(place) + 0.5) / static_cast<double>(size));
+    const auto [epoch, offset] = std::div(cursors.at(source), size);
+    return std::pair(epoch, (static_cast<double>(offset) + 0.5) / static_cast<double>(size));
   };
   size_t furthest = 0;
   for (size_t source = 1; source < sources.size(); ++source) {
@@ -69,22 +69,22 @@ std::vector<Draw> Mix::draw(std::vector<int64_t>& cursors, int64_t count, bool s
     const RandomKey order =
         source == 0 ? first_order : first_order.with("source").with(static_cast<int64_t>(source));
     const Dataset& data = *sources[source].data;
-    const auto [epoch, place] = std::div(cursors.at(source)++, data.size());
+    const auto [epoch, offset] = std::div(cursors.at(source)++, data.size());
     draws.push_back(
-        {&data, shuffle ? order.with(epoch).permute(place, data.size()) : place, keys.with(position)});
+        {&data, shuffle ? order.with(epoch).permute(offset, data.size()) : offset, keys.with(position)});
   }
   return draws;
 }
 
-std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range positions,
                                 uint64_t seed) {
   const RandomKey keys = RandomKey(seed).with("validation");
   std::vector<Draw> draws;
   int64_t first = 0;
   for (const auto& data : sets) {
-    const Range common = intersect(places, {first, first + data->size()});
-    for (int64_t place = common.begin; place < common.end; ++place) {
-      draws.push_back({data.get(), place - first, keys.with(place)});
+    const Range common = intersect(positions, {first, first + data->size()});
+    for (int64_t offset = common.begin; offset < common.end; ++offset) {
+      draws.push_back({data.get(), offset - first, keys.with(offset)});
     }
     first += data->size();
   }

@@ -37,7 +37,7 @@ struct Mix {
 };
 
 /// Those at `places` of the sets laid end to end. Each sample has the same key whenever it is drawn.
-std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range places,
+std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range positions,
                                 uint64_t seed);
 
 }  // namespace braid

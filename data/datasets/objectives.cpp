@@ -30,9 +30,9 @@ std::vector<int64_t> random_runs(int64_t total, int64_t parts, RandomKey key) {
   return ends;
 }
 
-Spans spans_in(int64_t window, const TextRules& rules) {
-  const int64_t hidden = std::clamp<int64_t>(rounded(window, rules.mask_rate), 1, window - 1);
-  return {window, hidden, std::clamp<int64_t>(rounded(hidden, 1 / rules.span_length), 1, window - hidden)};
+SpanCorruption spans_in(int64_t window, const TextRules& rules) {
+  const int64_t masked = std::clamp<int64_t>(rounded(window, rules.mask_rate), 1, window - 1);
+  return {window, masked, std::clamp<int64_t>(rounded(masked, 1 / rules.span_length), 1, window - masked)};
 }
 
 Token first_sentinel(const TextRules& rules) {
@@ -47,7 +47,7 @@ at::Tensor row(std::span<const int64_t> values, int64_t length, int64_t filler) 
 
 }  // namespace
 
-TextSample shift(const MarkedTokens& text) {
+TextSample next_token_sample(const MarkedTokens& text) {
   TextSample sample;
   for (size_t at = 1; at < text.tokens.size(); ++at) {
     sample.tokens.push_back(text.tokens[at - 1]);
@@ -56,32 +56,32 @@ TextSample shift(const MarkedTokens& text) {
   return sample;
 }
 
-TextSample mask(const MarkedTokens& text, const TextRules& rules, RandomKey key) {
+TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, RandomKey key) {
   TextSample sample{{text.tokens.begin(), text.tokens.end()}, std::vector(text.tokens.size(), no_target)};
-  std::vector<size_t> places;
+  std::vector<size_t> candidates;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
     if (text.is_answer[at] != 0 && !is_special(text.tokens[at], rules)) {
-      places.push_back(at);
+      candidates.push_back(at);
     }
   }
   const int64_t count =
-      places.empty() ? 0 : std::max<int64_t>(1, rounded(std::ssize(places), rules.mask_rate));
+      candidates.empty() ? 0 : std::max<int64_t>(1, rounded(std::ssize(candidates), rules.mask_rate));
   const int64_t ids = rules.ordinary_tokens > 0 ? std::min(rules.ordinary_tokens, rules.vocab) : rules.vocab;
   for (int64_t chosen = 0; chosen < count; ++chosen) {
-    const size_t at = places[key.with("places").permute(chosen, std::ssize(places))];
+    const size_t at = candidates[key.with("places").permute(chosen, std::ssize(candidates))];
     sample.targets[at] = text.tokens[at];
-    const int64_t fate = key.with("fate").with(chosen).below(10);
-    if (fate < 8) {
+    const int64_t replacement = key.with("fate").with(chosen).below(10);
+    if (replacement < 8) {
       sample.tokens[at] = rules.specials.mask.value_or(0);
     }
-    if (fate == 8) {
+    if (replacement == 8) {
       sample.tokens[at] = key.with("token").with(chosen).below(ids);
     }
   }
   return sample;
 }
 
-TextSample separate(const MarkedTokens& text) {
+TextSample source_target_sample(const MarkedTokens& text) {
   TextSample sample;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
     (text.is_answer[at] != 0 ? sample.targets : sample.tokens).push_back(text.tokens[at]);
@@ -89,19 +89,19 @@ TextSample separate(const MarkedTokens& text) {
   return sample;
 }
 
-Spans plan_spans(const TextRules& rules) {
+SpanCorruption plan_span_corruption(const TextRules& rules) {
   const int64_t ending = rules.specials.end ? 1 : 0;
-  const auto fits = [&](const Spans& spans) {
-    return spans.window - spans.hidden + spans.count + ending <= rules.sequence;
+  const auto fits = [&](const SpanCorruption& spans) {
+    return spans.window - spans.masked + spans.count + ending <= rules.sequence;
   };
-  Spans spans = spans_in(2, rules);
+  SpanCorruption spans = spans_in(2, rules);
   if (!fits(spans)) {
     throw bad_input("model.sequence is {}, but span corruption needs at least 3", rules.sequence);
   }
   while (fits(spans_in(spans.window + 1, rules))) {
     spans = spans_in(spans.window + 1, rules);
   }
-  if (const int64_t needed = spans.hidden + spans.count + ending; needed > rules.target_sequence) {
+  if (const int64_t needed = spans.masked + spans.count + ending; needed > rules.target_sequence) {
     throw bad_input(
         "model.target_sequence is {}, but the hidden spans of a sample take {}; raise it, or lower "
         "data.mask_rate",
@@ -123,10 +123,10 @@ Spans plan_spans(const TextRules& rules) {
   return spans;
 }
 
-TextSample corrupt(const std::vector<Token>& window, const Spans& spans, const TextRules& rules,
-                   RandomKey key) {
-  const std::vector<int64_t> kept = random_runs(spans.window - spans.hidden, spans.count, key.with("kept"));
-  const std::vector<int64_t> hidden = random_runs(spans.hidden, spans.count, key.with("hidden"));
+TextSample span_corruption_sample(const std::vector<Token>& window, const SpanCorruption& spans,
+                                  const TextRules& rules, RandomKey key) {
+  const std::vector<int64_t> kept = random_runs(spans.window - spans.masked, spans.count, key.with("kept"));
+  const std::vector<int64_t> masked = random_runs(spans.masked, spans.count, key.with("hidden"));
   TextSample sample;
   auto next = window.begin();
   for (int64_t span = 0; span < spans.count; ++span) {
@@ -135,8 +135,8 @@ TextSample corrupt(const std::vector<Token>& window, const Spans& spans, const T
     for (auto* side : {&sample.tokens, &sample.targets}) {
       side->push_back(first_sentinel(rules) - span);
     }
-    sample.targets.insert(sample.targets.end(), next, next + hidden[span]);
-    next += hidden[span];
+    sample.targets.insert(sample.targets.end(), next, next + masked[span]);
+    next += masked[span];
   }
   if (const auto end = rules.specials.end) {
     for (auto* side : {&sample.tokens, &sample.targets}) {
@@ -158,9 +158,9 @@ Values padded(const TextSample& sample, const TextRules& rules) {
   if (!has_decoder) {
     return fields;
   }
-  std::vector<int64_t> so_far{0};  // T5's decoder starts with token 0.
-  so_far.insert(so_far.end(), sample.targets.begin(), sample.targets.end());
-  fields["target_tokens"] = row(so_far, rules.target_sequence, pad);
+  std::vector<int64_t> decoder_inputs{0};  // T5's decoder starts with token 0.
+  decoder_inputs.insert(decoder_inputs.end(), sample.targets.begin(), sample.targets.end());
+  fields["target_tokens"] = row(decoder_inputs, rules.target_sequence, pad);
   return fields;
 }
 

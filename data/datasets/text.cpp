@@ -39,15 +39,16 @@ class TextSamples : public Dataset {
         "data.tokenizer that has one");
   }
 
-  Values load(int64_t index, RandomKey key) const final { return padded(make(index, key), rules_); }
+  Values load(int64_t index, RandomKey key) const final { return padded(build_sample(index, key), rules_); }
 
   int64_t target_count(int64_t index, RandomKey key) const override {
-    return std::ranges::count_if(make(index, key).targets, [](int64_t target) { return target >= 0; });
+    return std::ranges::count_if(build_sample(index, key).targets,
+                                 [](int64_t target) { return target >= 0; });
   }
 
  protected:
   const TextRules& rules() const { return rules_; }
-  virtual TextSample make(int64_t index, RandomKey key) const = 0;
+  virtual TextSample build_sample(int64_t index, RandomKey key) const = 0;
 
  private:
   TextRules rules_;
@@ -66,26 +67,28 @@ Window window_of(const TextRules& rules) {
     return {rules.sequence, 1};
   }
   if (rules.objective == Objective::source_to_target) {
-    return {plan_spans(rules).window};
+    return {plan_span_corruption(rules).window};
   }
-  const int64_t frame = std::ssize(rules.specials.prefix) + std::ssize(rules.specials.suffix);
-  if (rules.sequence <= frame) {
+  const int64_t added_tokens = std::ssize(rules.specials.prefix) + std::ssize(rules.specials.suffix);
+  if (rules.sequence <= added_tokens) {
     throw bad_input("model.sequence is {}, but the tokenizer adds {} to each sample; raise it",
-                    rules.sequence, counted(frame, "token"));
+                    rules.sequence, counted(added_tokens, "token"));
   }
-  return {rules.sequence - frame};
+  return {rules.sequence - added_tokens};
 }
 
-class Windows final : public TextSamples {
+class PackedWindows final : public TextSamples {
  public:
-  Windows(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules,
-          std::optional<int64_t> most)
+  PackedWindows(std::shared_ptr<const TokenSource> source, Range tokens, const TextRules& rules,
+                std::optional<int64_t> max_samples)
       : TextSamples(rules),
         source_(std::move(source)),
         first_(tokens.begin),
         window_(window_of(rules)),
-        spans_(rules.objective == Objective::source_to_target ? plan_spans(rules) : Spans()),
-        size_(std::min(most.value_or(INT64_MAX), (tokens.size() - window_.overlap) / window_.stride)) {}
+        spans_(rules.objective == Objective::source_to_target ? plan_span_corruption(rules)
+                                                              : SpanCorruption()),
+        size_(std::min(max_samples.value_or(INT64_MAX), (tokens.size() - window_.overlap) / window_.stride)) {
+  }
 
   int64_t size() const override { return size_; }
 
@@ -93,17 +96,17 @@ class Windows final : public TextSamples {
     if (rules().objective == Objective::masked_tokens) {
       return TextSamples::target_count(index, key);
     }
-    return spans_.count > 0 ? spans_.hidden + spans_.count + (rules().specials.end ? 1 : 0) : window_.stride;
+    return spans_.count > 0 ? spans_.masked + spans_.count + (rules().specials.end ? 1 : 0) : window_.stride;
   }
 
   std::string fingerprint() const override {
     constexpr int parts = 256;
-    constexpr int64_t most_of_each = fingerprint_tokens / parts;
+    constexpr int64_t max_tokens_per_part = fingerprint_tokens / parts;
     Checksum checksum;
     std::vector<int64_t> tokens;
     for (int part = 0; part < parts; ++part) {
       const Range range = split(size_ * window_.stride + window_.overlap, {part, parts});
-      tokens.resize(std::min(range.size(), most_of_each));
+      tokens.resize(std::min(range.size(), max_tokens_per_part));
       source_->read(first_ + range.begin, tokens);
       checksum.add(std::as_bytes(std::span(tokens)));
     }
@@ -111,28 +114,28 @@ class Windows final : public TextSamples {
   }
 
  private:
-  TextSample make(int64_t index, RandomKey key) const override {
+  TextSample build_sample(int64_t index, RandomKey key) const override {
     std::vector<int64_t> ids(window_.length());
     source_->read(first_ + index * window_.stride, ids);
     MarkedTokens text{{ids.begin(), ids.end()}, std::vector<uint8_t>(ids.size(), 1)};
     if (rules().objective == Objective::next_token) {
-      return shift(text);
+      return next_token_sample(text);
     }
     if (rules().objective == Objective::source_to_target) {
-      return corrupt(text.tokens, spans_, rules(), key);
+      return span_corruption_sample(text.tokens, spans_, rules(), key);
     }
     const SpecialTokens& specials = rules().specials;
     text.tokens.insert(text.tokens.begin(), specials.prefix.begin(), specials.prefix.end());
     text.tokens.insert(text.tokens.end(), specials.suffix.begin(), specials.suffix.end());
     text.is_answer.insert(text.is_answer.begin(), specials.prefix.size(), 0);
     text.is_answer.resize(text.tokens.size(), 0);
-    return mask(text, rules(), key);
+    return masked_lm_sample(text, rules(), key);
   }
 
   std::shared_ptr<const TokenSource> source_;
   int64_t first_;
   Window window_;
-  Spans spans_;
+  SpanCorruption spans_;
   int64_t size_;
 };
 
@@ -144,12 +147,13 @@ class PaddedExamples final : public TextSamples {
   int64_t size() const override { return examples_->size(); }
 
  private:
-  TextSample make(int64_t index, RandomKey key) const override {
+  TextSample build_sample(int64_t index, RandomKey key) const override {
     const MarkedTokens text = examples_->read(index);
     if (rules().objective == Objective::next_token) {
-      return shift(text);
+      return next_token_sample(text);
     }
-    return rules().objective == Objective::masked_tokens ? mask(text, rules(), key) : separate(text);
+    return rules().objective == Objective::masked_tokens ? masked_lm_sample(text, rules(), key)
+                                                         : source_target_sample(text);
   }
 
   std::shared_ptr<const Examples> examples_;
@@ -158,14 +162,14 @@ class PaddedExamples final : public TextSamples {
 }  // namespace
 
 std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
-                                        const TextRules& rules, std::optional<int64_t> most,
+                                        const TextRules& rules, std::optional<int64_t> max_samples,
                                         const std::string& subject, const std::string& remedy) {
   if (const Window window = window_of(rules); tokens.size() < window.length()) {
     throw bad_input("{} is too short: it has {}, but one sample needs {}{}; {}, or lower model.sequence",
                     subject, counted(tokens.size(), "token"),
                     window.overlap > 0 ? "model.sequence + 1 = " : "", window.length(), remedy);
   }
-  return std::make_unique<Windows>(std::move(source), tokens, rules, most);
+  return std::make_unique<PackedWindows>(std::move(source), tokens, rules, max_samples);
 }
 
 std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules) {
@@ -175,8 +179,8 @@ std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> example
 std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key) {
   const Window window = window_of(rules);
   const int64_t tokens = samples * window.stride + window.overlap;
-  return std::make_unique<Windows>(std::make_shared<SyntheticTokens>(tokens, rules.vocab, key),
-                                   Range{0, tokens}, rules, samples);
+  return std::make_unique<PackedWindows>(std::make_shared<SyntheticTokens>(tokens, rules.vocab, key),
+                                         Range{0, tokens}, rules, samples);
 }
 
 }  // namespace braid

@@ -24,7 +24,7 @@ inline constexpr int64_t fingerprint_tokens = 1 << 24;
 /// Cuts the range `tokens` of a source into samples, end to end. It is bad input, which names `subject` and
 /// offers `remedy`, if there is not one.
 std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
-                                        const TextRules& rules, std::optional<int64_t> most,
+                                        const TextRules& rules, std::optional<int64_t> max_samples,
                                         const std::string& subject, const std::string& remedy);
 
 /// Pads each example.

@@ -14,7 +14,7 @@
 namespace braid {
 namespace {
 
-constexpr const char* least_job = R"([model]
+constexpr const char* minimal_job = R"([model]
 family = "gpt2"
 layers = 2
 hidden = 8
@@ -37,7 +37,7 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
 class JobFile : public testing::Test {
  protected:
   Job read(const std::string& extra, const std::vector<std::string>& assignments = {}) const {
-    return read_job(scratch_.write("job.toml", least_job + extra), assignments);
+    return read_job(scratch_.write("job.toml", minimal_job + extra), assignments);
   }
 
   testing::AssertionResult refuses(const std::string& extra, std::initializer_list<std::string> words) const {

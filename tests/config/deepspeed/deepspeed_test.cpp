@@ -91,7 +91,7 @@ TEST(DeepSpeedBatch, ElasticityGivesOneBatchOnAnyRanks) {
   }
 }
 
-TEST(DeepSpeedPrecedence, IsSetThenTheConfigThenTheJobAndEachOverrideIsTold) {
+TEST(DeepSpeedPrecedence, IsSetThenTheConfigThenTheJobAndEachOverrideIsReported) {
   const Job job = fitted(
       sources(R"({"optimizer": {"type": "Adam", "params": {"lr": 0.2, "eps": 0.3, "betas": "auto"}}})",
               "batch = 6\n[optimizer]\nlr = 0.1\neps = 0.1\nbetas = [0.1, 0.2]\n", {"optimizer.eps=0.4"}));
@@ -148,7 +148,7 @@ TEST(DeepSpeedKeys, PrecisionIsTheConfigsIfItChoosesOne) {
   EXPECT_TRUE(refuses(R"({"fp16": {"enabled": true}, "bf16": {"enabled": true}})", {"choose one"}));
 }
 
-TEST(DeepSpeedKeys, EachIsAppliedOrToldOfOrRefused) {
+TEST(DeepSpeedKeys, EachIsAppliedOrReportedOrRefused) {
   const Job job = fitted(sources(R"({
     "zero_optimization": {"stage": 3, "overlap_comm": true, "offload_optimizer": {"device": "cpu"},
                           "offload_param": {"device": "nvme"}, "stgae": 1},

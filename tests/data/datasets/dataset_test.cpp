@@ -80,7 +80,7 @@ TEST_F(Data, TokensComeWithAHeaderOrAType) {
   EXPECT_TRUE(refuses(DataFormat::tokens, tokens + "x", {"9 bytes"}));
 }
 
-TEST_F(Data, AStrayTokenIsFoundBeforeTraining) {
+TEST_F(Data, AnOutOfRangeTokenIsFoundBeforeTraining) {
   source().corpus.dtype = "int32";
   EXPECT_TRUE(refuses(DataFormat::tokens, bytes_of<int32_t>({1, 2, 3, 4, 1000}),
                       {"token 1000 at position 4", "model.vocab"}));
@@ -89,14 +89,14 @@ TEST_F(Data, AStrayTokenIsFoundBeforeTraining) {
   EXPECT_TRUE(refuses(DataFormat::text, "abcd", {"token 100 at position 3", "256"}));
 }
 
-TEST_F(Data, TooLittleIsRefused) {
+TEST_F(Data, ACorpusShorterThanOneSampleIsRefused) {
   EXPECT_TRUE(refuses(DataFormat::text, "", {"corpus is too short", "0 tokens"}));
   EXPECT_TRUE(refuses(DataFormat::text, "abc", {"too short", "= 4"}));
   source().validation_fraction = 0.1;
   EXPECT_TRUE(refuses(DataFormat::text, "abcdefghij", {"the validation part", "raise data.validation"}));
 }
 
-TEST_F(Data, OnlyAnswersAreTargetsAndTheEndIsOneEvenIfItPads) {
+TEST_F(Data, TheLossMaskCoversTheAnswerAndItsEndTokenEvenIfThatAlsoPads) {
   job_.model.sequence = 6;
   job_.data.end_token = 0;
   const Opened data = open(DataFormat::jsonl, R"({"prompt": "ab", "completion": "c"})");
@@ -114,7 +114,7 @@ TEST_F(Data, AnAnswerGetsAnEndIfItsTemplateHasNone) {
   EXPECT_EQ(field_of(*data.train, 0, "targets"), (std::vector<int64_t>{-1, 'b', ';', 3, -1, -1}));
 }
 
-TEST_F(Data, TrainedWeightsAreNotGivenBytesByOversight) {
+TEST_F(Data, PretrainedWeightsWithoutATokenizerAreRefused) {
   job_.model.vocab = 50257;
   job_.initial_weights = "checkpoints";
   EXPECT_TRUE(refuses(DataFormat::text, "abcdefgh", {"50257 tokens", "data.tokenizer"}));
@@ -140,7 +140,7 @@ TEST_F(Data, MaskingHidesItsShareAndKeepsTheRest) {
   EXPECT_NEAR(kept, 300, 55);
 }
 
-TEST_F(Data, SpansAndTheirSourceTogetherMakeTheText) {
+TEST_F(Data, SpanCorruptionKeepsEveryTokenInTheSourceOrTheTarget) {
   job_.model = {.family = "t5", .heads = 1, .vocab = 300, .sequence = 64};
   std::string text(100, ' ');
   for (size_t at = 0; at < text.size(); ++at) {
@@ -151,17 +151,17 @@ TEST_F(Data, SpansAndTheirSourceTogetherMakeTheText) {
   for (int seed = 0; seed < 20; ++seed) {
     const std::vector<int64_t> tokens = *sources.insert(field_of(*data.train, 0, "tokens", seed)).first;
     const std::vector<int64_t> targets = field_of(*data.train, 0, "targets", seed);
-    std::string whole;
+    std::string restored;
     for (const int64_t token : std::span(tokens).first(63)) {
       if (token < 256) {
-        whole += static_cast<char>(token);
+        restored += static_cast<char>(token);
         continue;
       }
       for (auto next = std::ranges::find(targets, token) + 1; *next < 256 && *next != 3; ++next) {
-        whole += static_cast<char>(*next);
+        restored += static_cast<char>(*next);
       }
     }
-    EXPECT_EQ(whole, text.substr(0, 70));
+    EXPECT_EQ(restored, text.substr(0, 70));
     EXPECT_EQ(tokens.back(), 3);
     EXPECT_EQ(data.train->target_count(0, RandomKey(seed)),
               std::ssize(targets) - std::ranges::count(targets, -1));
@@ -189,7 +189,7 @@ TEST_F(Data, AStepWithoutTargetsHasNoLossAndNoGradient) {
   });
 }
 
-TEST_F(Data, PicturesAreShiftedAndMirroredByTheirKeyInTrainingAlone) {
+TEST_F(Data, ImagesAreCroppedAndFlippedByTheirKeyInTrainingOnly) {
   job_.model = {.family = "wideresnet", .depth = 10, .width = 1, .classes = 10};
   source().validation_fraction = 0.5;
   std::string record(3073, '\0');

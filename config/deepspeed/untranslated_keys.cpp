@@ -174,26 +174,26 @@ void refuse_unsupported(ConfigTranslator& translator) {
 }
 
 void warn_of_unknown_keys(ConfigTranslator& translator) {
-  constexpr size_t most_warnings = 50;
+  constexpr size_t max_warnings = 50;
   constexpr size_t longest_key = 200;
   const std::set<std::string> known = known_keys();
   size_t unknown = 0;
   for (const auto& [key, setting] : translator.config()) {
     const size_t dot = key.rfind('.', key.find('"'));
     const bool is_listed = is_section(dot == std::string::npos ? "" : key.substr(0, dot));
-    if (!is_listed || known.contains(key) || ++unknown > most_warnings) {
+    if (!is_listed || known.contains(key) || ++unknown > max_warnings) {
       continue;
     }
     translator.warnings.push_back(fmt::format("{}: unknown key {} is ignored; did you mean {}?",
                                               setting.origin, key,
                                               nearest_known(key.substr(0, longest_key), known)));
   }
-  if (unknown > most_warnings) {
-    translator.warnings.push_back(fmt::format("{} more are unknown", unknown - most_warnings));
+  if (unknown > max_warnings) {
+    translator.warnings.push_back(fmt::format("{} more are unknown", unknown - max_warnings));
   }
 }
 
-void account_for_the_rest(ConfigTranslator& translator) {
+void report_untranslated_keys(ConfigTranslator& translator) {
   std::set<std::string> hints = known_keys();
   for (const auto& [key, reason] : not_applied) {
     if (!is_on(translator, key)) {
