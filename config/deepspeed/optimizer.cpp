@@ -105,7 +105,11 @@ void translate_optimizer(ConfigTranslator& translator) {
   }
   refuse_flag(translator, "maximize", "Braid only minimises; remove it");
   refuse_number(translator, "max_grad_norm", "DeepSpeed refuses that too; use gradient_clipping");
-  translator.job_word("optimizer.type") == "sgd" ? translate_sgd(translator) : translate_adam(translator);
+  if (translator.job_word("optimizer.type") == "sgd") {
+    translate_sgd(translator);
+  } else {
+    translate_adam(translator);
+  }
   if (type == "lamb") {
     translate_lamb(translator);
   }

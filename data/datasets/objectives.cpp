@@ -32,7 +32,9 @@ std::vector<int64_t> random_runs(int64_t total, int64_t parts, RandomKey key) {
 
 SpanCorruption spans_in(int64_t window, const TextRules& rules) {
   const int64_t masked = std::clamp<int64_t>(rounded(window, rules.mask_rate), 1, window - 1);
-  return {window, masked, std::clamp<int64_t>(rounded(masked, 1 / rules.span_length), 1, window - masked)};
+  return {.window = window,
+          .masked = masked,
+          .count = std::clamp<int64_t>(rounded(masked, 1 / rules.span_length), 1, window - masked)};
 }
 
 Token first_sentinel(const TextRules& rules) {
@@ -84,7 +86,8 @@ TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, Ra
 TextSample source_target_sample(const MarkedTokens& text) {
   TextSample sample;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
-    (text.is_answer[at] != 0 ? sample.targets : sample.tokens).push_back(text.tokens[at]);
+    std::vector<int64_t>& side = text.is_answer[at] != 0 ? sample.targets : sample.tokens;
+    side.push_back(text.tokens[at]);
   }
   return sample;
 }
