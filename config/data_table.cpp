@@ -64,7 +64,7 @@ struct ChatTemplateValue : PlainValue {
   }
 };
 
-// A program's own format takes the place of Braid's of that name.
+// A custom format overrides a built-in one of the same name.
 void read_format(const Section& section, const ModelConfig& model, SourceConfig& source) {
   std::vector<std::string> names(data_format_names.begin(), data_format_names.end());
   for (const CustomData& format : custom_formats()) {

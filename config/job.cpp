@@ -61,7 +61,7 @@ std::optional<std::filesystem::path> profile_cache() {
   return user_cache("profiles");
 }
 
-// A folder of that name comes first.
+// A local folder of that name takes precedence.
 std::optional<HubModel> hub_model_of(const Section& section) {
   const auto folder = section.path("from");
   const std::string name = section.text("from").value_or("");

@@ -18,12 +18,12 @@
 
 namespace braid {
 
-/// What is known of a run only once its ranks have met.
+/// What is known of a run only after the rendezvous.
 struct StartupInfo {
   int ranks = 1;
-  int first_ranks = 1;                 ///< Those that the job had when it first started.
+  int first_ranks = 1;                 ///< The number of ranks at the job's first start.
   bool may_change = false;             ///< The job has run before, or its nodes may come and go.
-  std::optional<int64_t> saved_batch;  ///< That of the checkpoint that it resumes.
+  std::optional<int64_t> saved_batch;  ///< The global batch of the checkpoint that it resumes.
 };
 
 struct Job {
@@ -60,10 +60,10 @@ struct Job {
   }
 };
 
-/// To be planned for, a job needs neither data nor a length.
+/// For planning alone, a job needs neither data nor a length.
 enum class JobUse { train, plan };
 
-/// Those of `--set`.
+/// Applies each `--set KEY=VALUE`, in order.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
 /// A `model.from` that is a name on the Hub has its config and tokenizer downloaded.
 Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use = JobUse::train);

@@ -45,8 +45,8 @@ std::string suggest_key(const std::string& key, const std::set<std::string>& kno
 std::string nearest_key(const std::string& key, const std::set<std::string>& known) {
   const std::string table = table_of(key);
   const std::string name = last_part(key);
-  // The right name in the wrong table is nearer than a wrong name in the right one, and a name that holds
-  // the other, as "batch_size" holds "batch", counts as a slip of one letter.
+  // The right name in the wrong table is nearer than a wrong name in the right one, and a name that
+  // contains the other, as "batch_size" contains "batch", counts as one edit.
   return std::ranges::min(known, {}, [&](const std::string& candidate) {
     const std::string other = last_part(candidate);
     const bool same_table = table_of(candidate) == table;

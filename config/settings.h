@@ -1,3 +1,4 @@
+// Values as the user gave them, and a reader that checks their types and limits.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +46,7 @@ struct Bounds {
   double most = 0;
 
   bool contains(double value) const { return least <= value && value <= most; }
-  /// "from 0 to 1". It is made from the bounds, so no value that is refused can meet it.
+  /// "from 0 to 1". It is derived from the bounds, so it always agrees with them.
   std::string wording() const;
 };
 
@@ -83,7 +84,7 @@ class Section {
   /// In bytes a second.
   std::optional<double> rate(const std::string& key) const;
 
-  /// The `names` are in the order of the enumeration's values.
+  /// The `names` are in the order of the enumeration's values. Prefer `ChoiceValue`, which pairs them.
   template <class Enum, class Names>
   std::optional<Enum> choice_of(const std::string& key, const Names& names) const {
     const std::vector<std::string> choices(names.begin(), names.end());
@@ -108,7 +109,7 @@ class Section {
   }
 
   /// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas
-  /// under SGD, are let be, so that one --set can change the choice.
+  /// under SGD, are accepted, so that one --set can change the choice.
   void refuse_unless(bool applies, const std::string& key, const std::string& where) const;
 
   /// Throws bad input if the key is absent.

@@ -19,7 +19,7 @@ constexpr int max_toml_depth = 32;  // Of brackets, and of a key's dotted parts.
 constexpr int max_toml_items = 200'000;
 constexpr size_t max_toml_key_bytes = 256;
 
-// The place of the last byte of the string or comment that starts at `start`, or `start` if none does.
+// The index of the last byte of the string or comment that starts at `start`, or `start` if none does.
 size_t end_of_quoted(std::string_view text, size_t start) {
   const char mark = text[start];
   if (mark == '#') {
@@ -139,7 +139,7 @@ Setting setting_of(const toml::node& node, const std::string& origin) {
   return {.value = value_of(node), .text = text_of(node), .origin = origin};
 }
 
-// `source` is a file's name if `numbered`, and otherwise the whole origin.
+// `source` is a file's name if `numbered`, and otherwise the complete origin.
 void flatten(Settings& settings, const std::string& key, const toml::node& node, const std::string& source,
              bool numbered) {
   const std::string origin = numbered ? fmt::format("{}:{}", source, node.source().begin.line) : source;

@@ -1,3 +1,4 @@
+// TOML files and `--set` assignments as `Settings`, and back.
 #pragma once
 
 #include "config/settings.h"
@@ -7,7 +8,7 @@ namespace braid {
 Settings read_toml(const std::filesystem::path& file);
 Settings parse_toml(const std::string& text, const std::filesystem::path& file);
 
-/// As a job file would have them.
+/// In the syntax of a job file.
 std::string toml_text(const Setting::Value& value);
 std::string toml_text(const Settings& settings);
 

@@ -26,8 +26,8 @@ struct TrainConfig {
   int64_t eval_every = 0;              ///< Zero evaluates only at the end.
   std::optional<int64_t> eval_samples;
   DeviceChoice device = DeviceChoice::automatic;
-  double loss_scale = 65536;         ///< Where fp16's scale starts.
-  int64_t loss_scale_window = 1000;  ///< It doubles after so many steps without an overflow. Zero fixes it.
+  double loss_scale = 65536;         ///< The initial loss scale for fp16.
+  int64_t loss_scale_window = 1000;  ///< Steps without overflow until it doubles. Zero fixes it.
 };
 
 enum class OptimizerType { adamw, adam, sgd, lamb };
@@ -63,7 +63,7 @@ struct ScheduleConfig {
   double tail_rate = 0;
   std::optional<std::array<double, 2>> beta1;  ///< At the lowest rate, and at the peak.
   double beta1_tail_rate = 0;
-  bool counts_updates = false;  ///< It waits for the steps that fp16 skips.
+  bool counts_updates = false;  ///< Steps skipped for an fp16 overflow do not advance it.
 };
 
 }  // namespace braid

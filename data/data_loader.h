@@ -1,3 +1,4 @@
+// Loads each replica's part of a global batch, with prefetching.
 #pragma once
 
 #include <future>
@@ -19,13 +20,13 @@ struct Batch {
 /// kind, or an id that the model lacks.
 Values load_sample(const Draw& draw, const ModelSpec& spec);
 
-/// Loads a replica's batches. While one is being used, it reads the next on another thread.
+/// Loads a replica's batches. While one is being used, it prefetches the next on another thread.
 class DataLoader {
  public:
-  /// The layout, and the data that is drawn, must outlive the feed.
+  /// The layout and the datasets must outlive the loader.
   DataLoader(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
 
-  /// An error in reading ahead is thrown only if that batch is then asked for.
+  /// An error in prefetching is thrown only if that batch is then asked for.
   Batch take(const std::vector<Draw>& draws);
   void read_ahead(const std::vector<Draw>& draws);
 

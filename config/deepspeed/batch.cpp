@@ -1,4 +1,5 @@
-// DeepSpeed's batch is micro-batch x accumulation x replicas. Braid's is one number, whatever the ranks.
+// DeepSpeed's batch is micro-batch x gradient accumulation steps x replicas. Braid's is one global batch
+// size, on any number of ranks.
 #include <fmt/ranges.h>
 
 #include <cmath>
@@ -31,7 +32,7 @@ int64_t replicas_on(int ranks, ConfigTranslator& translator) {
       .value_or(std::max<int64_t>(1, replicas));
 }
 
-// One that shrinks as ranks join must not come to split BatchNorm's groups.
+// A micro-batch that shrinks as ranks join must not split BatchNorm's groups.
 void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const char* cause) {
   const bool has_groups = translator.job_word("model.family") == "wideresnet" ||
                           translator.job_word("model.preset").starts_with("wideresnet");

@@ -1,4 +1,4 @@
-// The batch size that DeepSpeed's elasticity comes to.
+// The batch size that DeepSpeed's elasticity chooses.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,13 @@
 namespace braid::deepspeed {
 
 struct Elasticity {
-  std::vector<int64_t> micro_batches;  ///< None may be larger than a node's part of `most_samples`.
+  std::vector<int64_t> micro_batches;  ///< None may be larger than a node's part of `max_batch`.
   int64_t max_batch = 1;
   int64_t min_devices = 1;
   int64_t max_devices = 10000;
   bool prefers_larger = true;
-  int64_t devices_per_node = 1;   ///< Devices come and go so many at a time,
-  int64_t replicas_per_node = 1;  ///< and make so many replicas.
+  int64_t devices_per_node = 1;  ///< Devices join and leave a node at a time.
+  int64_t replicas_per_node = 1;
 };
 
 struct ElasticBatch {

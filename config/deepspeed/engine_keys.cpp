@@ -31,7 +31,7 @@ void translate_autocast(ConfigTranslator& translator) {
   translator.put("train.precision", "fp16"s, "torch_autocast.dtype");
 }
 
-// Gives "cpu", "nvme" or "none", from the section or from the older flag.
+// Returns "cpu", "nvme" or "none", from the section or from the older flag.
 std::optional<std::string> offload_device(ConfigTranslator& translator, const std::string& key,
                                           const std::string& old_flag) {
   const std::optional<bool> is_on = translator.flag(old_flag);
@@ -70,8 +70,8 @@ void translate_offload(ConfigTranslator& translator) {
   }
 }
 
-// DeepSpeed's section only configures recomputation, which the model's code then asks for. One that turns
-// nothing on says nothing.
+// DeepSpeed's section only configures activation checkpointing, which the model's code then turns on. A
+// section that enables nothing is ignored.
 void translate_recompute(ConfigTranslator& translator) {
   for (const char* name :
        {"enabled", "partition_activations", "cpu_checkpointing", "contiguous_memory_optimization"}) {

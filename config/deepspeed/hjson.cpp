@@ -13,7 +13,7 @@ namespace {
 
 constexpr int max_nesting = 64;
 
-// With the forms that a web page or a word processor gives them.
+// Including the forms that come from pasting out of a web page or a word processor.
 constexpr std::array spaces = {" ", "\t", "\u00A0", "\u200B", "\u202F", "\u3000", "\uFEFF"};
 constexpr std::array<std::pair<const char*, const char*>, 5> quotes = {
     {{"'''", "'''"}, {"\"", "\""}, {"'", "'"}, {"\u201C", "\u201D"}, {"\u2018", "\u2019"}}};
@@ -134,7 +134,7 @@ class Parser {
     if (!take(":")) {
       throw syntax_error(fmt::format("a colon should follow the key {:?}, and not {}", *name, next_words()));
     }
-    // To DeepSpeed, a dot is a letter like any other.
+    // To DeepSpeed, a dot in a key is an ordinary character.
     return name->empty() || name->find('.') != std::string::npos ? fmt::format("{:?}", *name) : *name;
   }
 
@@ -176,7 +176,7 @@ class Parser {
             fmt::format("[{}]", fmt::join(texts, ", "))};
   }
 
-  // A number or a keyword ends where it could. Any other word takes the rest of its line.
+  // A number or a keyword ends at a delimiter. Any other word takes the rest of its line.
   Setting read_bare(const std::string& key) {
     const std::string_view line = rest_.substr(0, rest_.find('\n'));
     const size_t end = std::min(line.find_first_of(",]}#/ \t\xC2\xE2"), line.size());

@@ -1,3 +1,4 @@
+// The parser of DeepSpeed's config files.
 #pragma once
 
 #include "config/settings.h"

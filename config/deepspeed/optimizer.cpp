@@ -1,3 +1,4 @@
+// DeepSpeed's "optimizer" section.
 #include "config/deepspeed/sections.h"
 
 namespace braid::deepspeed {
@@ -7,8 +8,8 @@ using namespace std::string_literals;
 
 std::string optimizer_key(const char* name) { return "optimizer.params."s + name; }
 
-// The section describes the whole optimizer. What it leaves out has DeepSpeed's default, and only "auto" is
-// the job file's.
+// The section describes the whole optimizer. What it leaves out has DeepSpeed's default, and only "auto"
+// defers to the job file.
 template <class Value>
 void put_parameter(ConfigTranslator& translator, const char* name, const std::optional<Value>& value,
                    const Value& fallback) {
@@ -33,7 +34,7 @@ void refuse_number(ConfigTranslator& translator, const char* name, const char* w
   }
 }
 
-// Gives Braid's name for it.
+// Braid's name for the optimizer.
 std::string type_of(ConfigTranslator& translator) {
   const std::optional<std::string> type = translator.word("optimizer.type");
   if (!translator.has("optimizer.type")) {

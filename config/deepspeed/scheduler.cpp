@@ -14,7 +14,7 @@ constexpr Bounds ratio{0, 1};
 
 std::string parameter(const std::string& name) { return "scheduler.params." + name; }
 
-// The keys of [lr_schedule] that a scheduler comes to. They replace all of the job file's.
+// Translates a scheduler into keys of [lr_schedule], which replace all of the job file's.
 class ScheduleTranslator {
  public:
   explicit ScheduleTranslator(ConfigTranslator& translator) : translator_(translator) {}
@@ -137,7 +137,7 @@ class ScheduleTranslator {
     translator_.put("optimizer.lr", peak ? peak : fallback, parameter(name));
   }
 
-  // Gives its length, which is 0 only if that is left to a job file that has no warm-up.
+  // Returns the warm-up's length, which is 0 only if the config defers to a job file without one.
   int64_t put_warmup(double lowest_lr) {
     const int64_t given = count("warmup_num_steps", 1, 1000);
     const bool is_linear = translator_.word(parameter("warmup_type")) == "linear" ||
@@ -172,7 +172,7 @@ class ScheduleTranslator {
                                                              : translator_.job_count("train.steps");
   }
 
-  // A decay with no room is a drop, at the end of the warm-up.
+  // A decay of no length becomes a single drop at the end of the warm-up.
   void put_decay(int64_t warmup_steps, int64_t start, std::optional<int64_t> end) {
     if (end && *end <= start) {
       start = warmup_steps - 1;

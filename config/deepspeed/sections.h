@@ -18,7 +18,7 @@ void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_in
 void translate_checkpoints(ConfigTranslator& translator);
 void translate_printing(ConfigTranslator& translator);
 
-/// Says what has become of every known key that none of those has read.
+/// Adds a note for the known keys that none of the functions above has read.
 void report_untranslated_keys(ConfigTranslator& translator);
 
 }  // namespace braid::deepspeed

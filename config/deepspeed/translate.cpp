@@ -8,7 +8,7 @@
 namespace braid::deepspeed {
 namespace {
 
-// `remover` is what has taken away the keys that `after` lacks.
+// `remover` names the source that removed the keys that `after` lacks.
 void note_overrides(std::vector<std::string>& notes, const Settings& before, const Settings& after,
                     const std::string& remover) {
   for (const auto& [key, old] : before) {

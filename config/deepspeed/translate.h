@@ -1,4 +1,5 @@
-// Makes a Braid job of a job file and a DeepSpeed config. Nothing outside this folder knows DeepSpeed's keys.
+// Builds a Braid job from a job file and a DeepSpeed config. Nothing outside this folder knows DeepSpeed's
+// keys.
 #pragma once
 
 #include "config/job.h"

@@ -14,7 +14,7 @@ const Setting* find(const Settings& settings, const std::string& key) {
   return found != settings.end() ? &found->second : nullptr;
 }
 
-// Hjson counts the comma after a bare word, such as Python's True, as one of its letters.
+// Hjson counts the comma after a bare word, such as Python's True, as part of the word.
 std::optional<std::string> word_of(const Setting* setting) {
   const auto* text = setting != nullptr ? std::get_if<std::string>(&setting->value) : nullptr;
   if (text == nullptr) {
@@ -157,7 +157,7 @@ std::optional<double> ConfigTranslator::job_number(const std::string& job_key) c
   return setting != nullptr ? numeric_value(*setting) : std::nullopt;
 }
 
-// What is wrong with any other value is for the job's reader to say.
+// The job's reader reports an invalid value later.
 std::optional<int64_t> ConfigTranslator::job_count(const std::string& job_key) const {
   const double value = job_number(job_key).value_or(0);
   return Bounds{1, INT32_MAX}.contains(value) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;

@@ -1,3 +1,4 @@
+// The state that the parts of a DeepSpeed config share while they are translated.
 #pragma once
 
 #include <set>
@@ -6,8 +7,8 @@
 
 namespace braid::deepspeed {
 
-/// A DeepSpeed config as it is translated: which of its keys have been read, and what they have made of the
-/// job. Keys are dotted on both sides.
+/// A DeepSpeed config as it is translated: which of its keys have been read, and the job's settings so
+/// far. Keys are dotted on both sides.
 class ConfigTranslator {
  public:
   /// `given` are the keys that --set will put over the result.
@@ -17,7 +18,7 @@ class ConfigTranslator {
         job_(std::move(job)),
         given_(std::move(given)) {}
 
-  // The config's side. Each reading gives nothing for a key that is absent, null or "auto". A value of the
+  // The config's side. Each reader returns nothing for a key that is absent, null or "auto". A value of the
   // wrong type or out of range is bad input.
 
   bool has(const std::string& key) const;
@@ -25,7 +26,7 @@ class ConfigTranslator {
   bool is_auto(const std::string& key) const;
   std::optional<bool> flag(const std::string& key);
   std::optional<int64_t> integer(const std::string& key, int64_t least, int64_t most = INT32_MAX);
-  /// A list of one number will do, as DeepSpeed takes one for each group of parameters.
+  /// A list of equal numbers is accepted, as DeepSpeed takes one for each group of parameters.
   std::optional<double> number(const std::string& key, const Bounds& bounds);
   std::optional<std::vector<double>> numbers(const std::string& key, const Bounds& bounds);
   /// In lower case.
@@ -50,7 +51,7 @@ class ConfigTranslator {
   }
   void remove(const std::string& job_key) { job_.erase(job_key); }
 
-  /// The value that will count, as things stand. Null if there is none.
+  /// The value in effect so far, with --set taking precedence. Null if there is none.
   const Setting* in_job(const std::string& job_key) const;
   std::optional<double> job_number(const std::string& job_key) const;
   std::optional<int64_t> job_count(const std::string& job_key) const;

@@ -1,4 +1,4 @@
-// What becomes of the keys that are not translated.
+// DeepSpeed's keys that are not translated: each is refused, noted as not applied, or warned of as unknown.
 #include <fmt/ranges.h>
 
 #include "config/deepspeed/sections.h"
@@ -8,8 +8,8 @@
 namespace braid::deepspeed {
 namespace {
 
-// DeepSpeed's keys, by section. One that is known and is not read is a hint. What lies inside a key that is
-// not itself a section here shares that key's fate.
+// DeepSpeed's keys, by section. A known key that is never read is a performance hint. The contents of a key
+// that is not listed as a section are treated as that key is.
 const std::initializer_list<std::pair<std::string_view, const char*>> sections = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
@@ -76,7 +76,7 @@ const std::initializer_list<std::pair<std::string_view, const char*>> sections =
      "enabled micro_batch_sizes max_train_batch_size min_gpus max_gpus min_time version prefer_larger_batch "
      "ignore_non_elastic_batch_info num_gpus_per_node model_parallel_size"}};
 
-// Features, each with what to say of it if it is turned on.
+// Features, each with the text to print if it is enabled.
 using Features = std::initializer_list<std::pair<const char*, const char*>>;
 
 constexpr Features refused = {{"sparse_attention", "sparse attention"},
@@ -140,7 +140,7 @@ std::set<std::string> known_keys() {
   return known;
 }
 
-// With a root in front, the outermost keys are of one table too.
+// A leading dot puts the top-level keys in one table, as `nearest_key` expects.
 std::string nearest_known(const std::string& key, const std::set<std::string>& known) {
   std::set<std::string> rooted;
   for (const std::string& other : known) {

@@ -1,3 +1,4 @@
+// How a user's program adds a data format.
 #pragma once
 
 #include <functional>

@@ -17,10 +17,10 @@ struct SourceConfig {
   Paths train;
   Paths validation;
   double validation_fraction = 0;
-  std::optional<int64_t> samples;  ///< Train on only so many.
+  std::optional<int64_t> samples;  ///< Train on only the first N.
   std::optional<double> weight;    ///< Its share of a mix's samples.
-  std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
-  Options options;
+  std::string custom_format;       ///< The name of a format that a user's program has added.
+  Options options;                 ///< The keys of that format.
 };
 
 struct DataConfig {

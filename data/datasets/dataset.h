@@ -1,13 +1,14 @@
+// The interface of all datasets, built in or custom.
 #pragma once
 
 #include "parallel/nn/block.h"
 
 namespace braid {
 
-/// Samples that any rank can load by number, from two threads at once.
+/// Samples that any rank can load by index, from two threads at once.
 ///
 /// Whatever is random in a sample, such as a crop, must come from `key`. It depends on the seed and on the
-/// sample's place in the run, and never on the rank that loads it.
+/// sample's position in the run, and never on the rank that loads it.
 class Dataset {
  public:
   virtual ~Dataset() = default;
@@ -15,10 +16,10 @@ class Dataset {
   virtual int64_t size() const = 0;
   /// One sample's fields, on the host, in the shapes that the model declares.
   virtual Values load(int64_t index, RandomKey key) const = 0;
-  /// How many losses the model sums over that sample. A step's loss is divided by its total of these, so
-  /// every rank asks for all of a batch.
+  /// The number of targets that the loss mask keeps in that sample. A step's loss is divided by the total, so
+  /// every rank calls this for the whole global batch.
   virtual int64_t target_count(int64_t /*index*/, RandomKey /*key*/) const { return 1; }
-  /// Tells this data from other data. It covers all of a small set, and parts from end to end of a large one.
+  /// Identifies the data. It covers all of a small dataset, and samples from throughout a large one.
   virtual std::string fingerprint() const;
 };
 

@@ -6,8 +6,8 @@
 
 namespace braid {
 
-/// Scales each colour to a mean of 0 and a deviation of 1 over CIFAR. If it `augments`, it first shifts the
-/// picture by up to four pixels each way, with black beyond the edge, and mirrors half of them.
+/// Normalises each channel by CIFAR's mean and standard deviation. If it `augments`, it first takes a random
+/// crop with four pixels of black padding, and flips half of the images horizontally.
 std::unique_ptr<Dataset> image_samples(std::shared_ptr<const Images> images, bool augments);
 
 /// Noise, with random labels.

@@ -5,7 +5,7 @@
 namespace braid {
 namespace {
 
-// Multiples of the golden ratio, less their whole part, cover the range from 0 to 1 more evenly than any
+// The fractional parts of the golden ratio's multiples cover the range from 0 to 1 more evenly than any
 // other sequence. Each source's share of any run of samples is then within a few samples of its weight.
 size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
   double total = 0;
@@ -22,7 +22,7 @@ size_t source_at(int64_t position, const std::vector<Mix::Source>& sources) {
   return source;
 }
 
-// All then end their epochs together.
+// Drawing from that source makes all of them end their epochs together.
 size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::vector<Mix::Source>& sources) {
   const auto progress = [&](size_t source) {
     const int64_t size = sources[source].data->size();

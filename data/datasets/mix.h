@@ -1,4 +1,4 @@
-// Which samples a step takes. It depends on the seed and the cursors alone.
+// Sampling and shuffling: which samples a step takes. That depends only on the seed and the cursors.
 #pragma once
 
 #include <memory>
@@ -23,12 +23,12 @@ struct Draw {
 struct Mix {
   struct Source {
     std::unique_ptr<Dataset> data;
-    std::optional<double> weight;  ///< Of all the sources or of none. Without, an epoch has each sample once.
+    std::optional<double> weight;  ///< Set for all sources or none. With none, an epoch has each sample once.
   };
 
   std::vector<Source> sources;
 
-  /// The samples of all of them, which count as an epoch.
+  /// The total number of samples, which is one epoch.
   int64_t size() const;
   /// The share of the samples that are drawn from a source.
   double share_of(size_t source) const;
@@ -36,7 +36,7 @@ struct Mix {
   std::vector<Draw> draw(std::vector<int64_t>& cursors, int64_t count, bool shuffle, uint64_t seed) const;
 };
 
-/// Those at `places` of the sets laid end to end. Each sample has the same key whenever it is drawn.
+/// The samples at `positions` of the concatenated sets. Each sample has the same key whenever it is drawn.
 std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range positions,
                                 uint64_t seed);
 

@@ -17,7 +17,7 @@ bool is_special(Token token, const TextRules& rules) {
 
 int64_t rounded(int64_t count, double factor) { return std::llround(static_cast<double>(count) * factor); }
 
-// The lengths of `parts` runs, none empty, that come to `total`.
+// The lengths of `parts` runs, none empty, that sum to `total`.
 std::vector<int64_t> random_runs(int64_t total, int64_t parts, RandomKey key) {
   std::vector<int64_t> ends(parts, total);
   for (int64_t part = 0; part + 1 < parts; ++part) {

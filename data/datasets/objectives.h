@@ -1,30 +1,31 @@
-// Turns tokens into a sample's inputs and targets.
+// The training objectives: how tokens become a sample's inputs, targets and loss mask.
 #pragma once
 
 #include "data/datasets/text.h"
 
 namespace braid {
 
-/// Before padding. A target is `no_target` where nothing is to be learnt.
+/// Before padding. The loss mask is part of the targets: a position that is masked out has `no_target`.
 struct TextSample {
   std::vector<int64_t> tokens;
   std::vector<int64_t> targets;
 };
 
-/// Each token predicts the next, if that belongs to an answer.
+/// Causal language modelling. Each token predicts the next, and the loss mask keeps only the answers, as in
+/// SFT.
 TextSample next_token_sample(const MarkedTokens& text);
 
-/// Chooses the rules' share of the marked tokens that are not special, and at least one. As for BERT, eight
-/// in ten of those become the mask token, one a random token, and one stays.
+/// Masked language modelling. Chooses `mask_rate` of the marked tokens that are not special, and at least
+/// one. As for BERT, eight in ten of those become the mask token, one a random token, and one stays.
 TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, RandomKey key);
 
-/// What is not marked is the source, and the rest is the target.
+/// For a pair: the prompt is the encoder's source, and the answer is the decoder's target.
 TextSample source_target_sample(const MarkedTokens& text);
 
 /// How T5's span corruption divides a window.
 struct SpanCorruption {
   int64_t window = 0;
-  int64_t masked = 0;  ///< Tokens.
+  int64_t masked = 0;  ///< The number of masked tokens.
   int64_t count = 0;
 };
 
@@ -35,7 +36,7 @@ SpanCorruption plan_span_corruption(const TextRules& rules);
 TextSample span_corruption_sample(const std::vector<Token>& window, const SpanCorruption& spans,
                                   const TextRules& rules, RandomKey key);
 
-/// The model's fields.
+/// Pads the sample to the sequence length, as the model's fields.
 Values padded(const TextSample& sample, const TextRules& rules);
 
 }  // namespace braid

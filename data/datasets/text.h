@@ -6,14 +6,14 @@
 
 namespace braid {
 
-/// How a job makes samples of tokens. Every id is within the vocabulary.
+/// How a job turns tokens into samples. Every id is within the vocabulary.
 struct TextRules {
   Objective objective = Objective::next_token;
   int64_t vocab = 0;
   int64_t sequence = 0;
   int64_t target_sequence = 0;
   SpecialTokens specials;
-  int64_t ordinary_tokens = 0;  ///< So many ids may occur in the text. Sentinels must lie elsewhere.
+  int64_t ordinary_tokens = 0;  ///< Ids below this may occur in the text, so they cannot be sentinels.
   double mask_rate = 0;
   double span_length = 0;
 };
@@ -21,8 +21,8 @@ struct TextRules {
 /// The fingerprint of windows covers all of up to this many tokens.
 inline constexpr int64_t fingerprint_tokens = 1 << 24;
 
-/// Cuts the range `tokens` of a source into samples, end to end. It is bad input, which names `subject` and
-/// offers `remedy`, if there is not one.
+/// Packing: cuts the range `tokens` of a source into consecutive samples. If it is too short for one, that is
+/// bad input, which names `subject` and offers `remedy`.
 std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> source, Range tokens,
                                         const TextRules& rules, std::optional<int64_t> max_samples,
                                         const std::string& subject, const std::string& remedy);
@@ -30,7 +30,7 @@ std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> sourc
 /// Pads each example.
 std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules);
 
-/// Windows of uniform random tokens, which are worked out instead of stored.
+/// Windows of uniform random tokens, which are computed instead of stored.
 std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key);
 
 }  // namespace braid
