@@ -6,6 +6,7 @@
 #include "config/model_table.h"
 #include "config/other_tools.h"
 #include "config/resolved.h"
+#include "config/schema.h"
 #include "helpers.h"
 #include "models/presets.h"
 #include "runtime/optimizer/optimizer.h"
@@ -269,8 +270,11 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
        "data.format=cifar100", "data.labels=coarse", "data.augment=false"},
       {"model={preset='wideresnet-2.4b'}", "data={format='synthetic', mix=[{}, {weight=2}]}"}};
   std::map<std::string, std::string> resolved;
+  std::map<std::string, std::string> given;
   for (const auto& assignments : jobs) {
-    resolved.merge(resolved_settings(read("", assignments), Precision::bf16));
+    const Job job = read("", assignments);
+    resolved.merge(resolved_settings(job, Precision::bf16));
+    given.insert(job.settings.begin(), job.settings.end());
   }
   const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
                                                 "data.mix",     "data.weight",  "checkpoint.enabled"};
@@ -280,10 +284,17 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
       if (table == "parallel" || table == "switch" || table == "data.mix" || without_effect.contains(name)) {
         continue;
       }
+      // All such keys share one mechanism, so a new one need not be added to the jobs above.
+      const JobKeyInfo* entry = find_job_key(name);
+      if (entry != nullptr && entry->manifest == InManifest::unless_default && !given.contains(name)) {
+        continue;
+      }
       EXPECT_TRUE(resolved.contains(name)) << name;
     }
   }
   EXPECT_EQ(resolved.at("data.mix.2.weight"), "2");
+  EXPECT_EQ(resolved.at("output.dir"), scratch_ / "runs/job");
+  EXPECT_EQ(resolved.at("checkpoint.dir"), scratch_ / "runs/job/checkpoints");
   EXPECT_EQ(resolved.at("parallel.zero"), "2");
   EXPECT_EQ(resolved.at("train.precision"), "bf16");
   EXPECT_EQ(resolved.at("switch.1.after_step"), "2");

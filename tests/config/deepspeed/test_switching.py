@@ -93,7 +93,9 @@ def test_each_public_config_trains_or_is_truly_refused(job, shared_data):
 
 def test_each_public_hostfile_is_read_or_refused_with_its_line(job, shared_data):
     """A minimum that no file reaches stops the launcher before it contacts any host."""
-    for hostfile in (shared_data / "deepspeed/hostfiles").iterdir():
+    hostfiles = sorted((shared_data / "deepspeed/hostfiles").iterdir())
+    assert hostfiles
+    for hostfile in hostfiles:
         command = [BRAID, "launch", "--hostfile", hostfile, "--min_elastic_nodes=99", "train", job.file]
         errors = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
         hosts = hostfile.read_text().count("slots=")
