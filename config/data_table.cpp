@@ -33,14 +33,16 @@ std::optional<std::string> paths_text(const Paths& paths) {
     return std::nullopt;
   }
   std::vector<std::string> names;
+  names.reserve(paths.size());
   for (const fs::path& path : paths) {
     names.push_back(PathValue::text(path).value_or(""));
   }
   return fmt::to_string(fmt::join(names, ", "));
 }
 
-struct TokenizerValue : PathValue {
+struct TokenizerValue {
   static auto read(const Section& section, const std::string& /*key*/) { return named_tokenizer(section); }
+  static auto text(const std::optional<fs::path>& path) { return PathValue::text(path); }
 };
 
 struct TokenTypeValue : PlainValue {

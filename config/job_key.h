@@ -125,13 +125,20 @@ struct KeyBinding {
   KeyBinding(Member member, const Type& type)
       : read([member, type](const Section& section, const std::string& key, Config& config) {
           auto& target = std::invoke(member, config);
-          if (const auto value = type.read(section, key)) {
-            target = static_cast<std::remove_reference_t<decltype(target)>>(*value);
+          using Target = std::remove_reference_t<decltype(target)>;
+          const auto value = type.read(section, key);
+          if (!value) {
+            return;
+          }
+          if constexpr (std::is_arithmetic_v<Target>) {
+            target = static_cast<Target>(*value);
+          } else {
+            target = *value;
           }
         }),
         text([member, type](const Config& config) { return type.text(std::invoke(member, config)); }),
         is_default([member](const Config& config) {
-          const Config defaults;
+          const Config defaults{};
           return std::invoke(member, config) == std::invoke(member, defaults);
         }) {}
 
