@@ -1,7 +1,6 @@
 // A job file, read and checked. docs/job-file.md explains each key.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -17,12 +16,12 @@
 
 namespace braid {
 
-/// What is known of a run only once its ranks have met.
+/// What is known of a run only after the rendezvous.
 struct StartupInfo {
   int ranks = 1;
-  int first_ranks = 1;                 ///< Those that the job had when it first started.
+  int first_ranks = 1;                 ///< The number of ranks at the job's first start.
   bool may_change = false;             ///< The job has run before, or its nodes may come and go.
-  std::optional<int64_t> saved_batch;  ///< That of the checkpoint that it resumes.
+  std::optional<int64_t> saved_batch;  ///< The global batch of the checkpoint that it resumes.
 };
 
 struct Job {
@@ -31,6 +30,7 @@ struct Job {
   std::optional<HubModel> hub_model;                  ///< If that folder is a download.
   std::optional<std::filesystem::path> initial_weights;
   DataConfig data;
+  SettingTexts data_as_given;  ///< The keys of [data] that manifests record in the job's own spelling.
   TrainConfig train;
   OptimizerConfig optimizer;
   ScheduleConfig lr_schedule;
@@ -47,18 +47,10 @@ struct Job {
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
 };
 
-/// How the job file spells each enumeration's values.
-
-inline constexpr std::array device_names = {"auto", "cpu", "cuda"};
-inline constexpr std::array optimizer_names = {"adamw", "adam", "sgd", "lamb"};
-inline constexpr std::array warmup_shape_names = {"linear", "log"};
-inline constexpr std::array lr_schedule_names = {"constant", "linear", "cosine"};
-inline constexpr std::array storage_names = {"auto", "shared", "node-local"};
-
-/// To be planned for, a job needs neither data nor a length.
+/// For planning alone, a job needs neither data nor a length.
 enum class JobUse { train, plan };
 
-/// Those of `--set`.
+/// Applies each `--set KEY=VALUE`, in order.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
 /// A `model.from` that is a name on the Hub has its config and tokenizer downloaded.
 Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use = JobUse::train);

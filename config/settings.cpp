@@ -12,7 +12,7 @@
 namespace braid {
 namespace {
 
-constexpr size_t most_quoted_bytes = 200;
+constexpr size_t max_quoted_bytes = 200;
 
 }  // namespace
 
@@ -22,6 +22,14 @@ bool has_bare_point(std::string_view number) {
     return at < number.size() && number[at] >= '0' && number[at] <= '9';
   };
   return point != std::string_view::npos && is_digit(point - 1) != is_digit(point + 1);
+}
+
+std::optional<double> Setting::number() const {
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    return static_cast<double>(*integer);
+  }
+  const auto* real = std::get_if<double>(&value);
+  return real != nullptr ? std::optional(*real) : std::nullopt;
 }
 
 std::string Bounds::wording() const {
@@ -47,8 +55,8 @@ std::string Section::subject(const std::string& key) const {
 Error Section::reject(const std::string& key, const std::string& but) const {
   const Setting* setting = find(key);
   const std::string text = setting != nullptr ? setting->text : "not set";
-  return bad_input("{} is {:.{}}{}, but {}", subject(key), text, most_quoted_bytes,
-                   text.size() > most_quoted_bytes ? "..." : "", but);
+  return bad_input("{} is {:.{}}{}, but {}", subject(key), text, max_quoted_bytes,
+                   text.size() > max_quoted_bytes ? "..." : "", but);
 }
 
 // --set makes a string of whatever is not TOML, such as .02 or 007.
@@ -77,6 +85,12 @@ Error Section::missing(const std::string& key) const {
   }
   return bad_input("{}: {}.{} is missing; add it under [[{}]]", settings_->at(name_).origin, label(), key,
                    label());
+}
+
+void Section::require(const std::string& key) const {
+  if (!has(key)) {
+    throw missing(key);
+  }
 }
 
 bool Section::has_string(const std::string& key) const {
@@ -115,8 +129,8 @@ std::optional<int64_t> Section::integer(const std::string& key, int64_t least, i
   }
   const Setting::Value& given = find(key)->value;
   std::optional<int64_t> value;
-  if (const auto* whole = std::get_if<int64_t>(&given)) {
-    value = *whole;
+  if (const auto* exact = std::get_if<int64_t>(&given)) {
+    value = *exact;
   }
   // People write 1e5 for a count.
   const auto* real = std::get_if<double>(&given);
@@ -140,10 +154,8 @@ std::optional<double> Section::number(const std::string& key, const Bounds& boun
     return std::nullopt;
   }
   const std::string rule = fmt::format("it must be a number {}{}", bounds.wording(), spelling_advice(key));
-  const auto* whole = std::get_if<int64_t>(&find(key)->value);
-  const double value =
-      whole != nullptr ? static_cast<double>(*whole) : exactly<double>(key, rule).value_or(0);
-  if (!bounds.contains(value)) {
+  const std::optional<double> value = find(key)->number();
+  if (!value || !bounds.contains(*value)) {
     throw reject(key, rule);
   }
   return value;

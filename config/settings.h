@@ -1,3 +1,4 @@
+// Values as the user gave them, and a reader that checks their types and limits.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +21,11 @@ struct Setting {
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<double>,
                              std::vector<std::string>, Table, Other>;
 
+  static Setting table(std::string origin) { return {Table{}, "a table", std::move(origin)}; }
+  bool is_table() const { return std::holds_alternative<Table>(value); }
+  /// Empty unless it is an integer or a real number.
+  std::optional<double> number() const;
+
   Value value;
   std::string text;    ///< The value, for messages.
   std::string origin;  ///< "job.toml:14", or "--set".
@@ -27,6 +33,9 @@ struct Setting {
 
 /// A job's values by dotted key, from whatever sources. The tables of an array count from 1: "switch.1.zero".
 using Settings = std::map<std::string, Setting>;
+
+/// Values as text, by dotted key: the form in which manifests store a job, and ranks compare it.
+using SettingTexts = std::map<std::string, std::string>;
 
 inline constexpr double largest_number = std::numeric_limits<double>::max();
 inline constexpr double smallest_positive = std::numeric_limits<double>::min();
@@ -37,7 +46,7 @@ struct Bounds {
   double most = 0;
 
   bool contains(double value) const { return least <= value && value <= most; }
-  /// "from 0 to 1". It is made from the bounds, so no value that is refused can meet it.
+  /// "from 0 to 1". It is derived from the bounds, so it always agrees with them.
   std::string wording() const;
 };
 
@@ -75,7 +84,7 @@ class Section {
   /// In bytes a second.
   std::optional<double> rate(const std::string& key) const;
 
-  /// The `names` are in the order of the enumeration's values.
+  /// The `names` are in the order of the enumeration's values. Prefer `ChoiceValue`, which pairs them.
   template <class Enum, class Names>
   std::optional<Enum> choice_of(const std::string& key, const Names& names) const {
     const std::vector<std::string> choices(names.begin(), names.end());
@@ -92,16 +101,19 @@ class Section {
     if (!given) {
       return std::nullopt;
     }
-    std::vector<Number> whole(given->begin(), given->end());
-    if (!std::ranges::equal(whole, *given)) {
+    std::vector<Number> integers(given->begin(), given->end());
+    if (!std::ranges::equal(integers, *given)) {
       throw reject(key, "it must be whole numbers");
     }
-    return whole;
+    return integers;
   }
 
   /// For keys that ask for something that would not happen. Those that merely tune an unused choice, as betas
-  /// under SGD, are let be, so that one --set can change the choice.
+  /// under SGD, are accepted, so that one --set can change the choice.
   void refuse_unless(bool applies, const std::string& key, const std::string& where) const;
+
+  /// Throws bad input if the key is absent.
+  void require(const std::string& key) const;
 
   template <class T>
   T required(const std::string& key, const std::optional<T>& value) const {

@@ -8,11 +8,11 @@
 namespace braid::deepspeed {
 namespace {
 
-// `remover` is what has taken away the keys that `after` lacks.
+// `remover` names the source that removed the keys that `after` lacks.
 void note_overrides(std::vector<std::string>& notes, const Settings& before, const Settings& after,
                     const std::string& remover) {
   for (const auto& [key, old] : before) {
-    if (std::holds_alternative<Setting::Table>(old.value)) {
+    if (old.is_table()) {
       continue;
     }
     const auto now = after.find(key);
@@ -37,7 +37,7 @@ void translate_all(ConfigTranslator& translator, const StartupInfo& startup_info
     translate_batch(translator, startup_info);
     translate_checkpoints(translator);
     translate_printing(translator);
-    account_for_the_rest(translator);
+    report_untranslated_keys(translator);
   } catch (const Error& error) {
     // A misspelt key may be the cause.
     std::string message = error.what();

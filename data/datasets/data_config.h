@@ -18,16 +18,17 @@ struct SourceConfig {
   Paths train;
   Paths validation;
   double validation_fraction = 0;
-  std::optional<int64_t> samples;  ///< Train on only this many.
+  std::optional<int64_t> samples;  ///< Train on only the first N.
   std::optional<double> weight;    ///< Its share of a mix's samples.
-  std::string custom_format;       ///< The name of one that a user's program has added, and its keys.
-  Options options;
+  std::string custom_format;       ///< The name of a format that a user's program has added.
+  Options options;                 ///< The keys of that format.
 };
 
 struct DataConfig {
   std::vector<SourceConfig> sources = std::vector<SourceConfig>(1);
   bool shuffle = true;
   std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
+  bool is_tokenizer_given = false;                 ///< The job sets `data.tokenizer`, if only to "bytes".
   std::optional<int64_t> end_token;
   std::optional<int64_t> mask_token;
   double mask_rate = 0.15;
