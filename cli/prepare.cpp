@@ -9,7 +9,6 @@
 #include "data/datasets/job_data.h"
 #include "models/families.h"
 #include "parallel/nn/model.h"
-#include "runtime/optimizer/lr_schedule.h"
 #include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"

@@ -122,8 +122,6 @@ void keep_given_texts(const Settings& settings, Job& job) {
   }
 }
 
-}  // namespace
-
 ScheduleConfig read_schedule(const Section& section, double lr) {
   ScheduleConfig schedule;
   read_keys(section, lr_schedule_keys(), schedule);
@@ -138,6 +136,8 @@ ScheduleConfig read_schedule(const Section& section, double lr) {
   }
   return schedule;
 }
+
+}  // namespace
 
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments) {
   for (const std::string& assignment : assignments) {

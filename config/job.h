@@ -54,7 +54,5 @@ enum class JobUse { train, plan };
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);
 /// A `model.from` that is a name on the Hub has its config and tokenizer downloaded.
 Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use = JobUse::train);
-/// The [lr_schedule] table alone, for a peak rate of `lr`.
-ScheduleConfig read_schedule(const Section& section, double lr);
 
 }  // namespace braid

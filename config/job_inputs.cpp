@@ -20,7 +20,6 @@ DatasetsConfig datasets_config(const Job& job) {
                     .classes = model.classes,
                     .image_size = model.image_size,
                     .options = model.options},
-          .names_tokenizer = job.settings.contains("data.tokenizer"),
           .is_pretrained = job.model_folder || job.initial_weights,
           .model_folder = job.model_folder,
           .seed = job.train.seed,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "parallel/progress.h"
 #include "support/precision.h"
 
 namespace braid {
@@ -65,5 +66,8 @@ struct ScheduleConfig {
   double beta1_tail_rate = 0;
   bool counts_updates = false;  ///< Steps skipped for an fp16 overflow do not advance it.
 };
+
+/// The length of a job whose data has `samples` samples, and that has come as far as `progress`.
+int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress);
 
 }  // namespace braid

@@ -9,7 +9,6 @@
 #include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
-#include "runtime/resume/differences.h"
 #include "support/checksum.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -136,6 +135,28 @@ Precision choose_precision(const Session& session, const Manifest* saved) {
   throw bad_input(R"({} {}, which the {} lacks; set train.precision = "{}")",
                   asked ? "train.precision is" : "the checkpoint was trained in", name_of(precision),
                   device.name(), name_of(fastest));
+}
+
+// The part of a manifest that is the same in all of a run's saves.
+Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
+  Manifest manifest{.data_files = data.file_lists,
+                    .readers = readers_version,
+                    .precision = std::string(name_of(spec.precision)),
+                    .job = resolved_settings(job, spec.precision),
+                    .fields = field_names(job.optimizer)};
+  for (const Mix::Source& source : data.train.sources) {
+    const std::string name =
+        data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
+    manifest.sources.push_back({name, source.data->size(), source.data->fingerprint(),
+                                data.summaries.at(manifest.sources.size()).checksum});
+  }
+  if (data.tokenizer) {
+    manifest.job["data.tokenizer_checksum"] = data.tokenizer->fingerprint();
+  }
+  for (const ParameterSpec& parameter : spec.parameters) {
+    manifest.shapes[parameter.name] = parameter.shape;
+  }
+  return manifest;
 }
 
 // Returns the job's description, for its manifests.

@@ -53,7 +53,6 @@ struct SampleShape {
 struct DatasetsConfig {
   DataConfig data;
   SampleShape model;
-  bool names_tokenizer = false;  ///< The job sets `data.tokenizer`, if only to "bytes".
   bool is_pretrained = false;
   std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder, which may have a tokenizer.
   uint64_t seed = 0;

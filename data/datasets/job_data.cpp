@@ -92,7 +92,7 @@ class DataOpener {
         require_models_tokenizer(config.data, *own, "model.from");
       }
     }
-    if (is_needed && !tokenizer_ && !config.names_tokenizer) {
+    if (is_needed && !tokenizer_ && !config.data.is_tokenizer_given) {
       check_missing_tokenizer();
     }
   }

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "parallel/comm/agreement.h"
-#include "runtime/resume/differences.h"
+#include "config/resume_check.h"
 #include "support/checksum.h"
 #include "support/text.h"
 

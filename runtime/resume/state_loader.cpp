@@ -3,12 +3,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "checkpoints/storage/load.h"
+#include "config/resolved.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "runtime/optimizer/optimizer.h"
-#include "runtime/resume/differences.h"
+#include "config/resume_check.h"
 #include "support/heartbeat.h"
 
 namespace braid {
@@ -23,6 +25,19 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
       ", without {}{}, for which the model has no use",
       fmt::join(std::span(tensors).first(std::min(most_named, tensors.size())), ", "),
       tensors.size() > most_named ? fmt::format(" and {} more", tensors.size() - most_named) : "");
+}
+
+// A sentence, if the next step's learning rate is not what the checkpoint's job would have used.
+std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps) {
+  constexpr double least_jump = 0.01;  // Of the peak.
+  const TrainingSettings old = training_from_settings(saved.job);
+  const double before = next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, saved_length(saved)).lr;
+  const double after = next_hyperparameters(job.optimizer, job.lr_schedule, saved.progress, steps).lr;
+  if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) {
+    return std::nullopt;
+  }
+  return fmt::format("the learning rate jumps from {:.3g} to {:.3g}, which is {:.0f}% of its peak", before,
+                     after, 100 * after / job.optimizer.lr);
 }
 
 }  // namespace

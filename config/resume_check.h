@@ -12,9 +12,6 @@ inline constexpr const char* ways_to_start_afresh =
     "set another output.dir (and checkpoint.dir, if the job has one), or add --restart, which sets the old "
     "checkpoints aside";
 
-/// The part of a manifest that is the same in all of a run's saves.
-Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data);
-
 /// Whether the job's samples differ only because an earlier release made those of the checkpoint.
 bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data);
 
@@ -31,10 +28,6 @@ std::vector<std::string> training_differences(const Manifest& saved, const Manif
 
 /// The length of the job that wrote a checkpoint, in steps.
 int64_t saved_length(const Manifest& saved);
-
-/// A sentence, if the next step's learning rate is not what the checkpoint's job would have used. The job now
-/// has `steps` steps.
-std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps);
 
 /// Throws bad input if a job that has nothing left to train is not the one that wrote the checkpoint at
 /// `path`.
