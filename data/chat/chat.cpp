@@ -7,7 +7,7 @@
 
 #include "data/chat/answers.h"
 #include "data/chat/token_places.h"
-#include "data/tokenizers/json.h"
+#include "data/tokenizers/input_checks.h"
 
 namespace braid {
 namespace {
@@ -316,7 +316,7 @@ struct ChatTemplate::Parts {
 
 ChatTemplate::ChatTemplate(const std::string& source, std::string subject,
                            std::shared_ptr<const Tokenizer> tokenizer, const std::string& date) {
-  parts_ = text::about(subject, [&] {
+  parts_ = text::with_subject(subject, [&] {
     if (source.size() > most_source_bytes) {
       throw bad_input("it has {} bytes, but a chat template may have {}; name the template's own file",
                       source.size(), most_source_bytes);
@@ -329,14 +329,15 @@ ChatTemplate::ChatTemplate(const std::string& source, std::string subject,
 ChatTemplate::~ChatTemplate() = default;
 
 std::string ChatTemplate::render(const Chat& chat, bool invites_answer) const {
-  return text::about(parts_->subject, [&] {
+  return text::with_subject(parts_->subject, [&] {
     const text::ChatInput input = parts_->renderer.input_for(chat);
     return parts_->renderer.render(input, input.messages, invites_answer).text;
   });
 }
 
 EncodedChat ChatTemplate::encode(const Chat& chat, std::optional<Token> end, int64_t most_tokens) const {
-  return text::about(parts_->subject, [&] { return parts_->encode_any_length(chat, end, most_tokens); });
+  return text::with_subject(parts_->subject,
+                            [&] { return parts_->encode_any_length(chat, end, most_tokens); });
 }
 
 std::set<Token> ChatTemplate::usual_stop_tokens() const {

@@ -102,7 +102,7 @@ Value ChatRenderer::in_needed_form(const Value& call) const {
     return call;
   }
   const std::string& text = arguments.as_string();
-  return with_member(call, "arguments", about("the arguments of a tool call", [&] {
+  return with_member(call, "arguments", with_subject("the arguments of a tool call", [&] {
                        return jinja::from_json(text.empty() ? "{}" : text);
                      }));
 }

@@ -40,13 +40,13 @@ class AssembledTokenizer final : public Tokenizer {
     }
     gather_specials();
     make_finders();
-    if (const Json length = settings.config["model_max_length"]; length && length.number() < INT32_MAX) {
+    if (const JsonValue length = settings.config["model_max_length"]; length && length.number() < INT32_MAX) {
       recipe_.config["model_max_length"] = fmt::format("{:.0f}", length.number());
     }
   }
 
   std::vector<Token> encode(std::string_view text) const override {
-    return about(subject_, [&] {
+    return with_subject(subject_, [&] {
       require_utf8(text, "the text");
       std::vector<Token> ids;
       raw_finder_.split({text, true}, ids, [&](Piece raw) {
@@ -68,7 +68,7 @@ class AssembledTokenizer final : public Tokenizer {
         texts.emplace_back(text);
       }
     }
-    return about(subject_, [&] { return recipe_.core->decode(std::move(texts)); });
+    return with_subject(subject_, [&] { return recipe_.core->decode(std::move(texts)); });
   }
 
   std::string spelling(Token id) const override { return std::string(text_of(id)); }
@@ -219,7 +219,7 @@ class AssembledTokenizer final : public Tokenizer {
   Recipe recipe_;
   std::string subject_;
   std::optional<std::string> chat_template_;
-  Json original_config_;
+  JsonValue original_config_;
   Token size_;
   std::map<Token, AddedToken> added_;
   std::map<std::string, Token> added_ids_;

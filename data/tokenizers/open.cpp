@@ -40,7 +40,7 @@ text::Recipe recipe_for(const fs::path& file, const FileSet& files, text::Settin
 
 std::shared_ptr<const Tokenizer> tokenizer_from(const fs::path& file, const FileSet& files) {
   text::Settings settings = text::read_settings(files, file.parent_path());
-  return text::about(file.string(), [&] {
+  return text::with_subject(file.string(), [&] {
     text::Recipe recipe = recipe_for(file, files, settings);
     return text::assemble(std::move(recipe), settings, file.string());
   });

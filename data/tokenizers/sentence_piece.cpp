@@ -142,10 +142,10 @@ std::vector<AddedToken> control_tokens(const Processor& processor) {
 
 // They follow the pieces, with the last first.
 void add_sentinels(const Settings& settings, std::vector<AddedToken>& tokens) {
-  const Json stated = settings.config["extra_ids"];
-  const int count = stated ? stated.count() : 100;
+  const JsonValue stated = settings.config["extra_ids"];
+  const auto count = static_cast<int>(stated.integer_or(100, 0, INT32_MAX));
   if (count > most_sentinels) {
-    throw stated.wrong(fmt::format("it may be at most {}", most_sentinels));
+    throw stated.error(fmt::format("it may be at most {}", most_sentinels));
   }
   for (int i = count - 1; i >= 0; --i) {
     tokens.push_back({.content = fmt::format("<extra_id_{}>", i), .is_special = true});
@@ -195,7 +195,7 @@ Recipe sentence_piece_recipe(std::string file, Settings& settings) {
     }
   }
 
-  const std::string pattern = settings.config["special_tokens_pattern"].text_or("");
+  const std::string pattern = settings.config["special_tokens_pattern"].string_or("");
   const bool begins = settings.flag_or("add_bos_token", is_llama || pattern.starts_with("bos"));
   const bool ends = settings.flag_or("add_eos_token", is_t5 || pattern.ends_with("eos"));
   if (begins) {

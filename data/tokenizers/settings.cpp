@@ -10,14 +10,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void read_special_tokens(const Json& file, Settings& settings) {
+void read_special_tokens(const JsonValue& file, Settings& settings) {
   for (const char* name : special_names) {
     if (file.has(name)) {
       settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
     }
   }
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
-    const auto add = [&](const std::string& /*name*/, const Json& entry) {
+    const auto add = [&](const std::string& /*name*/, const JsonValue& entry) {
       settings.added.push_back(added_token_from(entry));
       settings.added.back().is_special = true;
     };
@@ -25,31 +25,32 @@ void read_special_tokens(const Json& file, Settings& settings) {
       file[key].each_member(add);
       continue;
     }
-    for (const Json& entry : file[key].items()) {
+    for (const JsonValue& entry : file[key].items()) {
       add("", entry);
     }
   }
 }
 
-std::optional<std::string> chat_template_named(const Json& entry, std::string_view name) {
+std::optional<std::string> chat_template_named(const JsonValue& entry, std::string_view name) {
   if (!entry.is_list()) {
-    return entry && name == "default" ? std::optional(entry.text()) : std::nullopt;
+    return entry && name == "default" ? std::optional(entry.string()) : std::nullopt;
   }
-  for (const Json& choice : entry.items()) {
-    if (choice["name"].text() == name) {
-      return choice["template"].text();
+  for (const JsonValue& choice : entry.items()) {
+    if (choice["name"].string() == name) {
+      return choice["template"].string();
     }
   }
   return std::nullopt;
 }
 
 // transformers takes a model's "tool_use" template for chats that have tools. One template can do the same.
-std::optional<std::string> chat_template_in(const FileSet& files, const Json& config) {
+std::optional<std::string> chat_template_in(const FileSet& files, const JsonValue& config) {
   const auto find = [&](const char* file, const char* name) {
     if (files.contains(file)) {
       return std::optional(files.at(file));
     }
-    return about("tokenizer_config.json", [&] { return chat_template_named(config["chat_template"], name); });
+    return with_subject("tokenizer_config.json",
+                        [&] { return chat_template_named(config["chat_template"], name); });
   };
   std::optional<std::string> usual = find("chat_template.jinja", "default");
   std::optional<std::string> for_tools = find(tool_template_name, "tool_use");
@@ -64,15 +65,15 @@ std::optional<std::string> chat_template_in(const FileSet& files, const Json& co
   return "{% if tools is none +%}" + *usual + "{%+ else +%}" + *for_tools + "{%+ endif %}";
 }
 
-void read_config(const Json& config, Settings& settings) {
+void read_config(const JsonValue& config, Settings& settings) {
   settings.config = config;
 
-  const std::string name = lower_case(config["tokenizer_class"].text_or(""));
+  const std::string name = lower_case(config["tokenizer_class"].string_or(""));
   settings.family = name.substr(0, name.find("tokenizer"));
-  config["added_tokens_decoder"].each_member([&](const std::string& key, const Json& entry) {
+  config["added_tokens_decoder"].each_member([&](const std::string& key, const JsonValue& entry) {
     const std::optional<int64_t> id = parse_integer(key);
     if (!id || *id < 0 || *id > INT32_MAX) {
-      throw entry.wrong("its key must be an id");
+      throw entry.error("its key must be an id");
     }
     settings.added.push_back(added_token_from(entry));
     settings.added.back().id = static_cast<Token>(*id);
@@ -83,25 +84,25 @@ void read_config(const Json& config, Settings& settings) {
 }  // namespace
 
 bool Settings::flag_or(std::string_view key, bool otherwise) const {
-  return about("tokenizer_config.json", [&] { return config[key].flag_or(otherwise); });
+  return with_subject("tokenizer_config.json", [&] { return config[key].boolean_or(otherwise); });
 }
 
 void Settings::assume(const std::string& name, const std::string& content) {
   named.emplace(name, AddedToken{.content = content, .is_special = true});
 }
 
-AddedToken added_token_from(const Json& entry) {
-  if (entry.is_text()) {
-    return {.content = entry.text(), .is_special = true};
+AddedToken added_token_from(const JsonValue& entry) {
+  if (entry.is_string()) {
+    return {.content = entry.string(), .is_special = true};
   }
-  const bool is_special = entry["special"].flag_or(false);
-  return {.content = entry["content"].text(),
-          .id = entry["id"] ? std::optional(entry["id"].count()) : std::nullopt,
+  const bool is_special = entry["special"].boolean_or(false);
+  return {.content = entry["content"].string(),
+          .id = entry["id"] ? std::optional(token_id_from(entry["id"])) : std::nullopt,
           .is_special = is_special,
-          .is_normalized = entry["normalized"].flag_or(!is_special),
-          .is_single_word = entry["single_word"].flag_or(false),
-          .strips_left = entry["lstrip"].flag_or(false),
-          .strips_right = entry["rstrip"].flag_or(false)};
+          .is_normalized = entry["normalized"].boolean_or(!is_special),
+          .is_single_word = entry["single_word"].boolean_or(false),
+          .strips_left = entry["lstrip"].boolean_or(false),
+          .strips_right = entry["rstrip"].boolean_or(false)};
 }
 
 std::string to_json(const AddedToken& token) {
@@ -112,16 +113,16 @@ std::string to_json(const AddedToken& token) {
 }
 
 Settings read_settings(const FileSet& files, const fs::path& folder) {
-  const auto read_if_present = [&](const char* name, const std::function<void(const Json&)>& read) {
+  const auto read_if_present = [&](const char* name, const std::function<void(const JsonValue&)>& read) {
     if (files.contains(name)) {
-      about((folder / name).string(), [&] { read(Json::parse(files.at(name))); });
+      with_subject((folder / name).string(), [&] { read(JsonValue::parse(files.at(name))); });
     }
   };
   Settings settings;
-  read_if_present("tokenizer_config.json", [&](const Json& file) { read_config(file, settings); });
+  read_if_present("tokenizer_config.json", [&](const JsonValue& file) { read_config(file, settings); });
   // A config that lists the added tokens supersedes the two older files.
   const bool is_complete = settings.config.has("added_tokens_decoder");
-  read_if_present("special_tokens_map.json", [&](const Json& file) {
+  read_if_present("special_tokens_map.json", [&](const JsonValue& file) {
     const auto from_config = settings.named;
     read_special_tokens(file, settings);
     if (!is_complete) {
@@ -132,9 +133,9 @@ Settings read_settings(const FileSet& files, const fs::path& folder) {
     }
   });
   if (!is_complete) {
-    read_if_present("added_tokens.json", [&](const Json& file) {
-      file.each_member([&](const std::string& content, const Json& id) {
-        settings.added.push_back({.content = content, .id = id.count(), .is_normalized = true});
+    read_if_present("added_tokens.json", [&](const JsonValue& file) {
+      file.each_member([&](const std::string& content, const JsonValue& id) {
+        settings.added.push_back({.content = content, .id = token_id_from(id), .is_normalized = true});
       });
     });
   }
@@ -143,19 +144,19 @@ Settings read_settings(const FileSet& files, const fs::path& folder) {
 
   if (settings.family.empty()) {
     read_if_present("config.json",
-                    [&](const Json& file) { settings.family = file["model_type"].text_or(""); });
+                    [&](const JsonValue& file) { settings.family = file["model_type"].string_or(""); });
   }
   settings.chat_template = chat_template_in(files, settings.config);
   return settings;
 }
 
-std::string config_text(std::map<std::string, std::string> keys, const Json& original) {
+std::string config_text(std::map<std::string, std::string> keys, const JsonValue& original) {
   // transformers would apply these to the tokenizer's file, which already says what it does.
   constexpr std::array superseded = {"add_bos_token",  "add_eos_token",        "add_prefix_space",
                                      "auto_map",       "chat_template",        "from_slow",
                                      "tokenizer_file", "vocab_file",           "merges_file",
                                      "backend",        "split_special_tokens", "fix_mistral_regex"};
-  original.each_member([&](const std::string& key, const Json& value) {
+  original.each_member([&](const std::string& key, const JsonValue& value) {
     if (std::ranges::count(superseded, key) == 0) {
       keys.try_emplace(key, value.dump());
     }

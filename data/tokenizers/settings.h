@@ -5,7 +5,7 @@
 #include <map>
 
 #include "data/tokenizers/added_tokens.h"
-#include "data/tokenizers/json.h"
+#include "data/tokenizers/input_checks.h"
 
 namespace braid::text {
 
@@ -21,7 +21,7 @@ struct Settings {
   std::vector<AddedToken> added;
   std::optional<std::string> chat_template;
   /// tokenizer_config.json, or null.
-  Json config;
+  JsonValue config;
 
   /// A switch in `config`.
   bool flag_or(std::string_view key, bool otherwise) const;
@@ -33,13 +33,13 @@ struct Settings {
 Settings read_settings(const FileSet& files, const std::filesystem::path& folder);
 
 /// An entry of a list of added tokens, or a string for a special one.
-AddedToken added_token_from(const Json& entry);
+AddedToken added_token_from(const JsonValue& entry);
 
 /// `token` as tokenizer_config.json has it.
 std::string to_json(const AddedToken& token);
 
 /// A tokenizer_config.json with these keys, whose values are JSON, and with those of `original` that do not
 /// say how to tokenize.
-std::string config_text(std::map<std::string, std::string> keys, const Json& original);
+std::string config_text(std::map<std::string, std::string> keys, const JsonValue& original);
 
 }  // namespace braid::text

@@ -9,26 +9,26 @@ namespace {
 
 constexpr size_t most_unused_ids = 100'000;
 
-std::vector<std::string> texts_by_id(const Json& vocab) {
+std::vector<std::string> texts_by_id(const JsonValue& vocab) {
   std::vector<std::string> texts;
   if (vocab.is_list()) {
     for (size_t id = 0; id < vocab.size(); ++id) {
-      texts.push_back(vocab.at(id).at(0).text());
+      texts.push_back(vocab.at(id).at(0).string());
     }
     return texts;
   }
   size_t count = 0;
-  vocab.each_member([&](const std::string& /*token*/, const Json& /*id*/) { ++count; });
-  vocab.each_member([&](const std::string& token, const Json& entry) {
-    const size_t id = entry.count();
+  vocab.each_member([&](const std::string& /*token*/, const JsonValue& /*id*/) { ++count; });
+  vocab.each_member([&](const std::string& token, const JsonValue& entry) {
+    const size_t id = token_id_from(entry);
     if (id >= count + most_unused_ids) {
-      throw entry.wrong(fmt::format("there are only {} tokens", count));
+      throw entry.error(fmt::format("there are only {} tokens", count));
     }
     if (id >= texts.size()) {
       texts.resize(id + 1);
     }
     if (!texts[id].empty()) {
-      throw entry.wrong(fmt::format("{} has that id too", excerpt(texts[id])));
+      throw entry.error(fmt::format("{} has that id too", excerpt(texts[id])));
     }
     texts[id] = token;
   });
@@ -39,9 +39,9 @@ std::vector<std::string> texts_by_id(const Json& vocab) {
 
 std::string byte_token(char byte) { return fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte)); }
 
-Vocabulary::Vocabulary(const Json& vocab) : texts_(texts_by_id(vocab)) {
+Vocabulary::Vocabulary(const JsonValue& vocab) : texts_(texts_by_id(vocab)) {
   if (texts_.empty()) {
-    throw vocab.wrong("it must hold the tokens");
+    throw vocab.error("it must hold the tokens");
   }
   ids_.reserve(texts_.size());
   for (Token id = 0; id < size(); ++id) {

@@ -3,7 +3,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "data/tokenizers/json.h"
+#include "data/tokenizers/input_checks.h"
 
 namespace braid::text {
 
@@ -14,7 +14,7 @@ std::string byte_token(char byte);
 class Vocabulary {
  public:
   /// From an object of ids, or a list whose entries each start with a token.
-  explicit Vocabulary(const Json& vocab);
+  explicit Vocabulary(const JsonValue& vocab);
   Vocabulary(const Vocabulary&) = delete;
   Vocabulary& operator=(const Vocabulary&) = delete;
 

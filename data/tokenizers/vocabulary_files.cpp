@@ -78,8 +78,8 @@ std::string convert_merges(std::string_view vocab_json, std::string_view merges_
     throw unknown_family(settings);
   }
   Ids ids;
-  Json::parse(vocab_json).each_member([&](const std::string& token, const Json& id) {
-    ids[token] = id.count();
+  JsonValue::parse(vocab_json).each_member([&](const std::string& token, const JsonValue& id) {
+    ids[token] = token_id_from(id);
   });
   if (is_roberta && ids.contains("<mask>")) {
     settings.named.emplace("mask_token", AddedToken{.content = "<mask>", .strips_left = true});

@@ -33,35 +33,35 @@ uint64_t pair_key(Token left, Token right) {
   return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
 }
 
-std::pair<std::string, std::string> halves_of(const Json& merge) {
+std::pair<std::string, std::string> halves_of(const JsonValue& merge) {
   if (merge.is_list() && merge.size() == 2) {
-    return {merge.at(0).text(), merge.at(1).text()};
+    return {merge.at(0).string(), merge.at(1).string()};
   }
-  const std::string& text = merge.text();
+  const std::string& text = merge.string();
   if (std::ranges::count(text, ' ') != 1) {
-    throw merge.wrong("it must be two tokens with a space between them");
+    throw merge.error("it must be two tokens with a space between them");
   }
   return {text.substr(0, text.find(' ')), text.substr(text.find(' ') + 1)};
 }
 
 class Bpe {
  public:
-  Bpe(const Json& entry, const Vocabulary& vocabulary)
+  Bpe(const JsonValue& entry, const Vocabulary& vocabulary)
       : vocabulary_(vocabulary),
-        prefix_(entry["continuing_subword_prefix"].text_or("")),
-        suffix_(entry["end_of_word_suffix"].text_or("")),
-        unknown_(entry["unk_token"].text_or("")),
-        fuses_unknown_(entry["fuse_unk"].flag_or(false)),
-        falls_back_on_bytes_(entry["byte_fallback"].flag_or(false)),
-        ignores_merges_(entry["ignore_merges"].flag_or(false)),
+        prefix_(entry["continuing_subword_prefix"].string_or("")),
+        suffix_(entry["end_of_word_suffix"].string_or("")),
+        unknown_(entry["unk_token"].string_or("")),
+        fuses_unknown_(entry["fuse_unk"].boolean_or(false)),
+        falls_back_on_bytes_(entry["byte_fallback"].boolean_or(false)),
+        ignores_merges_(entry["ignore_merges"].boolean_or(false)),
         is_reached_(vocabulary.size()) {
     if (entry["dropout"] && entry["dropout"].number() != 0) {
-      throw entry["dropout"].wrong(
+      throw entry["dropout"].error(
           "BPE dropout is not supported, as a text must keep its ids; set it to null");
     }
-    const Json merges = entry["merges"];
+    const JsonValue merges = entry["merges"];
     if (!merges) {
-      throw merges.wrong("it must be a list");
+      throw merges.error("it must be a list");
     }
     merges_.reserve(merges.size());
     for (uint32_t rank = 0; rank < merges.size(); ++rank) {
@@ -87,12 +87,12 @@ class Bpe {
   }
 
  private:
-  void add_merge(const Json& entry, uint32_t rank) {
+  void add_merge(const JsonValue& entry, uint32_t rank) {
     const auto id_of = [&](const std::string& token) {
       if (const std::optional<Token> id = vocabulary_.find(token)) {
         return *id;
       }
-      throw entry.wrong(fmt::format("the vocabulary lacks {}", excerpt(token)));
+      throw entry.error(fmt::format("the vocabulary lacks {}", excerpt(token)));
     };
     const auto [left, right] = halves_of(entry);
     const uint64_t key = pair_key(id_of(left), id_of(right));
@@ -201,7 +201,7 @@ class Bpe {
 
 }  // namespace
 
-Model bpe_model(const Json& entry, const Vocabulary& vocabulary) {
+Model bpe_model(const JsonValue& entry, const Vocabulary& vocabulary) {
   return [model = std::make_shared<const Bpe>(entry, vocabulary)](
              std::string_view word, std::vector<Token>& ids) { model->encode(word, ids); };
 }

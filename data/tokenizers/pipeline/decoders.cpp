@@ -114,20 +114,21 @@ void clean_up(std::string& token) {
   }
 }
 
-Step word_piece(const Json& entry) {
-  return [prefix = entry["prefix"].text_or("##"), cleans = entry["cleanup"].flag_or(true)](Tokens& tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      std::string& token = tokens[i];
-      if (i > 0 && token.starts_with(prefix)) {
-        token.erase(0, prefix.size());
-      } else if (i > 0) {
-        token.insert(0, 1, ' ');
-      }
-      if (cleans) {
-        clean_up(token);
-      }
-    }
-  };
+Step word_piece(const JsonValue& entry) {
+  return
+      [prefix = entry["prefix"].string_or("##"), cleans = entry["cleanup"].boolean_or(true)](Tokens& tokens) {
+        for (size_t i = 0; i < tokens.size(); ++i) {
+          std::string& token = tokens[i];
+          if (i > 0 && token.starts_with(prefix)) {
+            token.erase(0, prefix.size());
+          } else if (i > 0) {
+            token.insert(0, 1, ' ');
+          }
+          if (cleans) {
+            clean_up(token);
+          }
+        }
+      };
 }
 
 Step metaspace(const Metaspace& rules) {
@@ -139,28 +140,29 @@ Step metaspace(const Metaspace& rules) {
   };
 }
 
-Step word_ends(const Json& entry) {
-  return [suffix = literal_pattern(entry["suffix"].text())](Tokens& tokens) {
+Step word_ends(const JsonValue& entry) {
+  return [suffix = literal_pattern(entry["suffix"].string())](Tokens& tokens) {
     for (std::string& token : tokens) {
       token = replace_matches(token, suffix, &token == &tokens.back() ? "" : " ");
     }
   };
 }
 
-Step replace_step(const Json& entry) {
-  return [pattern = pattern_from(entry["pattern"]), content = entry["content"].text()](Tokens& tokens) {
+Step replace_step(const JsonValue& entry) {
+  return [pattern = pattern_from(entry["pattern"]), content = entry["content"].string()](Tokens& tokens) {
     for (std::string& token : tokens) {
       token = replace_matches(token, pattern, content);
     }
   };
 }
 
-Step strip_step(const Json& entry) {
-  const std::string content = entry["content"].text();
+Step strip_step(const JsonValue& entry) {
+  const std::string content = entry["content"].string();
   if (count_characters(content) != 1) {
-    throw entry["content"].wrong("it must be one character");
+    throw entry["content"].error("it must be one character");
   }
-  return [content, start = entry["start"].count(), stop = entry["stop"].count()](Tokens& tokens) {
+  return [content, start = entry["start"].integer(0, INT32_MAX),
+          stop = entry["stop"].integer(0, INT32_MAX)](Tokens& tokens) {
     for (std::string& token : tokens) {
       std::string_view kept = token;
       for (int i = 0; i < start && kept.starts_with(content); ++i) {
@@ -174,8 +176,8 @@ Step strip_step(const Json& entry) {
   };
 }
 
-Step step_from(const Json& entry) {
-  const std::string type = entry["type"].text();
+Step step_from(const JsonValue& entry) {
+  const std::string type = entry["type"].string();
   if (type == "ByteLevel") {
     return decode_byte_level;
   }
@@ -200,18 +202,18 @@ Step step_from(const Json& entry) {
   if (type == "Strip") {
     return strip_step(entry);
   }
-  throw entry["type"].unsupported(
-      "ByteLevel, ByteFallback, Fuse, WordPiece, Metaspace, BPEDecoder, Replace and Strip");
+  throw unsupported_value(
+      entry["type"], "ByteLevel, ByteFallback, Fuse, WordPiece, Metaspace, BPEDecoder, Replace and Strip");
 }
 
 }  // namespace
 
-Decoder decoder_from(const Json& entry) {
+Decoder decoder_from(const JsonValue& entry) {
   std::vector<Step> steps;
   if (!entry) {
     steps.emplace_back(put_spaces_between);
   }
-  for (const Json& step : steps_of(entry, "decoders")) {
+  for (const JsonValue& step : steps_of(entry, "decoders")) {
     steps.push_back(step_from(step));
   }
   return [steps = std::move(steps)](Tokens tokens) {

@@ -12,8 +12,9 @@ Pattern literal_pattern(std::string wanted) {
   };
 }
 
-Pattern pattern_from(const Json& entry) {
-  return entry["String"] ? literal_pattern(entry["String"].text()) : compile_pattern(entry["Regex"].text());
+Pattern pattern_from(const JsonValue& entry) {
+  return entry["String"] ? literal_pattern(entry["String"].string())
+                         : compile_pattern(entry["Regex"].string());
 }
 
 std::string replace_matches(std::string_view text, const Pattern& pattern, std::string_view replacement) {

@@ -1,14 +1,14 @@
 #pragma once
 
 #include "data/tokenizers/characters/pattern.h"
-#include "data/tokenizers/json.h"
+#include "data/tokenizers/input_checks.h"
 
 namespace braid::text {
 
 Pattern literal_pattern(std::string wanted);
 
 /// From {"String": ...} or {"Regex": ...}.
-Pattern pattern_from(const Json& entry);
+Pattern pattern_from(const JsonValue& entry);
 
 /// Calls `visit(extent)` for the matches in order. An empty one that touches the one before does not count.
 template <class Visit>

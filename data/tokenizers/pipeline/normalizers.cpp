@@ -36,11 +36,11 @@ bool is_litter(char32_t c) {
   return c == 0xFFFD || category_of(c) == Category::control;
 }
 
-Normalizer bert_normalizer(const Json& entry) {
-  const bool cleans = entry["clean_text"].flag_or(true);
-  const bool spaces_chinese = entry["handle_chinese_chars"].flag_or(true);
-  const bool lowers = entry["lowercase"].flag_or(true);
-  const bool strips_accents = entry["strip_accents"].flag_or(lowers);
+Normalizer bert_normalizer(const JsonValue& entry) {
+  const bool cleans = entry["clean_text"].boolean_or(true);
+  const bool spaces_chinese = entry["handle_chinese_chars"].boolean_or(true);
+  const bool lowers = entry["lowercase"].boolean_or(true);
+  const bool strips_accents = entry["strip_accents"].boolean_or(lowers);
   return [=](std::string_view text) {
     std::string result;
     result.reserve(text.size());
@@ -69,7 +69,7 @@ Normalizer normal_form(NormalForm form) {
   return [form](std::string_view text) { return to_normal_form(text, form); };
 }
 
-Normalizer unicode_step(const Json& entry, const std::string& type) {
+Normalizer unicode_step(const JsonValue& entry, const std::string& type) {
   if (type == "NFC") {
     return normal_form(NormalForm::nfc);
   }
@@ -94,25 +94,26 @@ Normalizer unicode_step(const Json& entry, const std::string& type) {
   if (type == "Precompiled") {
     return precompiled_normalizer(entry["precompiled_charsmap"]);
   }
-  throw entry["type"].unsupported(
+  throw unsupported_value(
+      entry["type"],
       "NFC, NFD, NFKC, NFKD, Lowercase, Strip, StripAccents, Replace, Prepend, BertNormalizer and "
       "Precompiled");
 }
 
-Normalizer normalizer_step(const Json& entry) {
-  const std::string type = entry["type"].text();
+Normalizer normalizer_step(const JsonValue& entry) {
+  const std::string type = entry["type"].string();
   if (type == "Replace") {
-    return [pattern = pattern_from(entry["pattern"]), content = entry["content"].text()](
+    return [pattern = pattern_from(entry["pattern"]), content = entry["content"].string()](
                std::string_view text) { return replace_matches(text, pattern, content); };
   }
   if (type == "Prepend") {
-    return [start = entry["prepend"].text()](std::string_view text) {
+    return [start = entry["prepend"].string()](std::string_view text) {
       return text.empty() ? std::string() : start + std::string(text);
     };
   }
   if (type == "Strip") {
-    return [left = entry["strip_left"].flag_or(true),
-            right = entry["strip_right"].flag_or(true)](std::string_view text) {
+    return [left = entry["strip_left"].boolean_or(true),
+            right = entry["strip_right"].boolean_or(true)](std::string_view text) {
       if (left) {
         text = trim_start(text, is_space);
       }
@@ -126,9 +127,9 @@ Normalizer normalizer_step(const Json& entry) {
 
 }  // namespace
 
-Normalizer normalizer_from(const Json& entry) {
+Normalizer normalizer_from(const JsonValue& entry) {
   std::vector<Normalizer> steps;
-  for (const Json& step : steps_of(entry, "normalizers")) {
+  for (const JsonValue& step : steps_of(entry, "normalizers")) {
     steps.push_back(normalizer_step(step));
   }
   return [steps = std::move(steps)](std::string_view text) {

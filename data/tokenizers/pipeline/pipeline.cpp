@@ -7,9 +7,9 @@ namespace {
 constexpr size_t most_steps = 64;
 
 // Old files do not name the model's type.
-std::string model_type(const Json& model) {
+std::string model_type(const JsonValue& model) {
   if (model["type"]) {
-    return model["type"].text();
+    return model["type"].string();
   }
   if (model["merges"]) {
     return "BPE";
@@ -20,7 +20,7 @@ std::string model_type(const Json& model) {
   return model["continuing_subword_prefix"] ? "WordPiece" : "";
 }
 
-Model model_from(const Json& model, const Vocabulary& vocabulary) {
+Model model_from(const JsonValue& model, const Vocabulary& vocabulary) {
   const std::string type = model_type(model);
   if (type == "BPE") {
     return bpe_model(model, vocabulary);
@@ -31,12 +31,12 @@ Model model_from(const Json& model, const Vocabulary& vocabulary) {
   if (type == "Unigram") {
     return unigram_model(model, vocabulary);
   }
-  throw model["type"].unsupported("BPE, WordPiece and Unigram");
+  throw unsupported_value(model["type"], "BPE, WordPiece and Unigram");
 }
 
 class Pipeline final : public Core {
  public:
-  explicit Pipeline(const Json& file)
+  explicit Pipeline(const JsonValue& file)
       : vocabulary_(file["model"]["vocab"]),
         model_(model_from(file["model"], vocabulary_)),
         normalizer_(normalizer_from(file["normalizer"])),
@@ -62,73 +62,73 @@ class Pipeline final : public Core {
   Decoder decoder_;
 };
 
-void apply_template(const Json& processor, Recipe& recipe) {
+void apply_template(const JsonValue& processor, Recipe& recipe) {
   std::vector<Token> prefix;
   int texts = 0;
-  for (const Json& part : processor["single"].items()) {
+  for (const JsonValue& part : processor["single"].items()) {
     if (part["Sequence"]) {
       ++texts;
       continue;
     }
-    const Json ids = processor["special_tokens"][part["SpecialToken"]["id"].text()]["ids"];
+    const JsonValue ids = processor["special_tokens"][part["SpecialToken"]["id"].string()]["ids"];
     if (!ids) {
-      throw ids.wrong("the template uses that token");
+      throw ids.error("the template uses that token");
     }
-    for (const Json& id : ids.items()) {
-      (texts == 0 ? prefix : recipe.suffix).push_back(id.count());
+    for (const JsonValue& id : ids.items()) {
+      (texts == 0 ? prefix : recipe.suffix).push_back(token_id_from(id));
     }
   }
   if (texts != 1) {
-    throw processor["single"].wrong("it must hold the text exactly once");
+    throw processor["single"].error("it must hold the text exactly once");
   }
   recipe.prefix.insert(recipe.prefix.begin(), prefix.begin(), prefix.end());
 }
 
-void apply_post_processor(const Json& processor, Recipe& recipe) {
-  const std::string type = processor["type"].text();
+void apply_post_processor(const JsonValue& processor, Recipe& recipe) {
+  const std::string type = processor["type"].string();
   if (type == "TemplateProcessing") {
     apply_template(processor, recipe);
   } else if (type == "BertProcessing" || type == "RobertaProcessing") {
-    recipe.prefix.insert(recipe.prefix.begin(), processor["cls"].at(1).count());
-    recipe.suffix.push_back(processor["sep"].at(1).count());
+    recipe.prefix.insert(recipe.prefix.begin(), token_id_from(processor["cls"].at(1)));
+    recipe.suffix.push_back(token_id_from(processor["sep"].at(1)));
   } else if (type != "ByteLevel") {
-    throw processor["type"].unsupported(
-        "TemplateProcessing, BertProcessing, RobertaProcessing and ByteLevel");
+    throw unsupported_value(processor["type"],
+                            "TemplateProcessing, BertProcessing, RobertaProcessing and ByteLevel");
   }
 }
 
 }  // namespace
 
-std::vector<Json> steps_of(const Json& entry, std::string_view key) {
+std::vector<JsonValue> steps_of(const JsonValue& entry, std::string_view key) {
   if (!entry) {
     return {};
   }
-  if (entry["type"].text() != "Sequence") {
+  if (entry["type"].string() != "Sequence") {
     return {entry};
   }
-  std::vector<Json> steps;
-  for (const Json& item : entry[key].items()) {
-    for (const Json& step : steps_of(item, key)) {
+  std::vector<JsonValue> steps;
+  for (const JsonValue& item : entry[key].items()) {
+    for (const JsonValue& step : steps_of(item, key)) {
       steps.push_back(step);
     }
     if (steps.size() > most_steps) {
-      throw entry[key].wrong(fmt::format("it may have {} steps", most_steps));
+      throw entry[key].error(fmt::format("it may have {} steps", most_steps));
     }
   }
   return steps;
 }
 
 Recipe pipeline_recipe(std::string file) {
-  const Json document = Json::parse(file);
+  const JsonValue document = JsonValue::parse(file);
   // transformers' classes for single models would replace the file's stages with their own.
   Recipe recipe{.core = std::make_unique<Pipeline>(document),
                 .file_name = "tokenizer.json",
                 .file = std::move(file),
                 .config = {{"tokenizer_class", in_quotes("PreTrainedTokenizerFast")}}};
-  for (const Json& entry : document["added_tokens"].items()) {
+  for (const JsonValue& entry : document["added_tokens"].items()) {
     recipe.added.push_back(added_token_from(entry));
   }
-  for (const Json& step : steps_of(document["post_processor"], "processors")) {
+  for (const JsonValue& step : steps_of(document["post_processor"], "processors")) {
     apply_post_processor(step, recipe);
   }
   return recipe;

@@ -10,8 +10,8 @@ namespace {
 /// What becomes of a delimiter.
 enum class Behavior { removed, isolated, merged_with_previous, merged_with_next, contiguous };
 
-Behavior behavior_from(const Json& entry) {
-  const std::string name = entry.text_or("Isolated");
+Behavior behavior_from(const JsonValue& entry) {
+  const std::string name = entry.string_or("Isolated");
   if (name == "Removed") {
     return Behavior::removed;
   }
@@ -27,7 +27,7 @@ Behavior behavior_from(const Json& entry) {
   if (name == "Contiguous") {
     return Behavior::contiguous;
   }
-  throw entry.unsupported("Removed, Isolated, MergedWithPrevious, MergedWithNext and Contiguous");
+  throw unsupported_value(entry, "Removed, Isolated, MergedWithPrevious, MergedWithNext and Contiguous");
 }
 
 // Is told the matches in a piece in order, and hands on its words.
@@ -143,14 +143,14 @@ void spell_bytes(Piece piece, const PieceSink& sink) {
   sink({spelled, piece.is_first});
 }
 
-PreTokenizer byte_level(const Json& entry) {
+PreTokenizer byte_level(const JsonValue& entry) {
   constexpr std::string_view words =
       R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   PreTokenizer result = spell_bytes;
-  if (entry["use_regex"].flag_or(true)) {
+  if (entry["use_regex"].boolean_or(true)) {
     result = chain(split_by_pattern(compile_pattern(words), Behavior::isolated), result);
   }
-  return entry["add_prefix_space"].flag_or(true) ? chain(start_with_space, result) : result;
+  return entry["add_prefix_space"].boolean_or(true) ? chain(start_with_space, result) : result;
 }
 
 PreTokenizer metaspace_split(const Metaspace& rules) {
@@ -174,7 +174,7 @@ PreTokenizer metaspace_split(const Metaspace& rules) {
   return chain(mark_spaces, split_by_pattern(literal_pattern(rules.replacement), Behavior::merged_with_next));
 }
 
-PreTokenizer unicode_split(const Json& entry, const std::string& type) {
+PreTokenizer unicode_split(const JsonValue& entry, const std::string& type) {
   if (type == "Whitespace") {
     return chain(split_by_character<is_space>(Behavior::removed),
                  split_by_character<is_word_character>(Behavior::contiguous));
@@ -187,15 +187,16 @@ PreTokenizer unicode_split(const Json& entry, const std::string& type) {
     return split_by_character<is_punctuation>(behavior_from(entry["behavior"]));
   }
   if (type == "Digits") {
-    return split_by_character<is_number>(entry["individual_digits"].flag_or(false) ? Behavior::isolated
-                                                                                   : Behavior::contiguous);
+    return split_by_character<is_number>(entry["individual_digits"].boolean_or(false) ? Behavior::isolated
+                                                                                      : Behavior::contiguous);
   }
-  throw entry["type"].unsupported(
+  throw unsupported_value(
+      entry["type"],
       "ByteLevel, Split, Metaspace, Whitespace, WhitespaceSplit, BertPreTokenizer, Digits and Punctuation");
 }
 
-PreTokenizer pre_tokenizer_step(const Json& entry) {
-  const std::string type = entry["type"].text();
+PreTokenizer pre_tokenizer_step(const JsonValue& entry) {
+  const std::string type = entry["type"].string();
   if (type == "ByteLevel") {
     return byte_level(entry);
   }
@@ -207,16 +208,16 @@ PreTokenizer pre_tokenizer_step(const Json& entry) {
   }
   if (type == "Split") {
     return split_by_pattern(pattern_from(entry["pattern"]), behavior_from(entry["behavior"]),
-                            entry["invert"].flag_or(false));
+                            entry["invert"].boolean_or(false));
   }
   PreTokenizer step = unicode_split(entry, type);
   require_unicode_tables();
   return step;
 }
 
-Metaspace::Prepend prepend_from(const Json& entry) {
-  const std::string scheme = entry["prepend_scheme"].text_or("always");
-  if (scheme == "never" || !entry["add_prefix_space"].flag_or(true)) {
+Metaspace::Prepend prepend_from(const JsonValue& entry) {
+  const std::string scheme = entry["prepend_scheme"].string_or("always");
+  if (scheme == "never" || !entry["add_prefix_space"].boolean_or(true)) {
     return Metaspace::Prepend::never;
   }
   if (scheme == "first") {
@@ -225,7 +226,7 @@ Metaspace::Prepend prepend_from(const Json& entry) {
   if (scheme == "always") {
     return Metaspace::Prepend::always;
   }
-  throw entry["prepend_scheme"].unsupported("always, first and never");
+  throw unsupported_value(entry["prepend_scheme"], "always, first and never");
 }
 
 }  // namespace
@@ -243,23 +244,23 @@ const std::array<char32_t, 256>& byte_alphabet() {
   return alphabet;
 }
 
-Metaspace::Metaspace(const Json& entry)
-    : replacement(entry["replacement"].text()),
+Metaspace::Metaspace(const JsonValue& entry)
+    : replacement(entry["replacement"].string()),
       prepend(prepend_from(entry)),
-      splits(entry["split"].flag_or(true)) {
+      splits(entry["split"].boolean_or(true)) {
   if (count_characters(replacement) != 1) {
-    throw entry["replacement"].wrong("it must be one character");
+    throw entry["replacement"].error("it must be one character");
   }
 }
 
-PreTokenizer pre_tokenizer_from(const Json& entry) {
+PreTokenizer pre_tokenizer_from(const JsonValue& entry) {
   PreTokenizer result;
   int rewriters = 0;
-  for (const Json& step : steps_of(entry, "pretokenizers")) {
+  for (const JsonValue& step : steps_of(entry, "pretokenizers")) {
     // Each of these can double the text.
-    const std::string type = step["type"].text();
+    const std::string type = step["type"].string();
     if ((type == "ByteLevel" || type == "Metaspace") && ++rewriters > 4) {
-      throw step["type"].wrong("only four steps may be ByteLevel or Metaspace");
+      throw step["type"].error("only four steps may be ByteLevel or Metaspace");
     }
     result = result ? chain(std::move(result), pre_tokenizer_step(step)) : pre_tokenizer_step(step);
   }

@@ -6,15 +6,15 @@
 namespace braid::text {
 namespace {
 
-std::string from_base64(const Json& entry) {
+std::string from_base64(const JsonValue& entry) {
   constexpr std::string_view digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
   uint32_t bits = 0;
   int count = 0;
-  for (const char digit : trim_end(entry.text(), [](char32_t c) { return c == '='; })) {
+  for (const char digit : trim_end(entry.string(), [](char32_t c) { return c == '='; })) {
     const size_t value = digits.find(digit);
     if (value == std::string_view::npos) {
-      throw entry.wrong("it must be Base64");
+      throw entry.error("it must be Base64");
     }
     bits = bits << 6 | value;
     count += 6;
@@ -42,7 +42,7 @@ void append_mapped(const CharacterMap& map, std::string_view grapheme, std::stri
 
 }  // namespace
 
-Normalizer precompiled_normalizer(const Json& table) {
+Normalizer precompiled_normalizer(const JsonValue& table) {
   return [map = CharacterMap(from_base64(table))](std::string_view text) {
     std::string result;
     result.reserve(text.size());

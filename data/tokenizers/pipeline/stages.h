@@ -15,20 +15,20 @@ using Model = std::function<void(std::string_view word, std::vector<Token>& ids)
 using Decoder = std::function<std::string(std::vector<std::string> tokens)>;
 
 /// These three take null for none.
-Normalizer normalizer_from(const Json& entry);
-PreTokenizer pre_tokenizer_from(const Json& entry);
-Decoder decoder_from(const Json& entry);
+Normalizer normalizer_from(const JsonValue& entry);
+PreTokenizer pre_tokenizer_from(const JsonValue& entry);
+Decoder decoder_from(const JsonValue& entry);
 
 /// SentencePiece's table of replacements, in Base64.
-Normalizer precompiled_normalizer(const Json& table);
+Normalizer precompiled_normalizer(const JsonValue& table);
 
 /// The vocabulary must outlive the model.
-Model bpe_model(const Json& entry, const Vocabulary& vocabulary);
-Model word_piece_model(const Json& entry, const Vocabulary& vocabulary);
-Model unigram_model(const Json& entry, const Vocabulary& vocabulary);
+Model bpe_model(const JsonValue& entry, const Vocabulary& vocabulary);
+Model word_piece_model(const JsonValue& entry, const Vocabulary& vocabulary);
+Model unigram_model(const JsonValue& entry, const Vocabulary& vocabulary);
 
 /// The steps of a stage in order, with each Sequence replaced by the list under its `key`.
-std::vector<Json> steps_of(const Json& entry, std::string_view key);
+std::vector<JsonValue> steps_of(const JsonValue& entry, std::string_view key);
 
 /// The character that stands for each byte in GPT-2's vocabulary.
 const std::array<char32_t, 256>& byte_alphabet();
@@ -37,7 +37,7 @@ const std::array<char32_t, 256>& byte_alphabet();
 struct Metaspace {
   enum class Prepend { always, first, never };
 
-  explicit Metaspace(const Json& entry);
+  explicit Metaspace(const JsonValue& entry);
 
   std::string replacement;
   Prepend prepend;

@@ -17,14 +17,14 @@ struct Arrival {
 
 class Unigram {
  public:
-  Unigram(const Json& entry, const Vocabulary& vocabulary)
+  Unigram(const JsonValue& entry, const Vocabulary& vocabulary)
       : vocabulary_(&vocabulary),
-        unknown_(entry["unk_id"] ? entry["unk_id"].count() : -1),
-        falls_back_on_bytes_(entry["byte_fallback"].flag_or(false)) {
+        unknown_(entry["unk_id"] ? token_id_from(entry["unk_id"]) : -1),
+        falls_back_on_bytes_(entry["byte_fallback"].boolean_or(false)) {
     if (unknown_ >= vocabulary.size()) {
-      throw entry["unk_id"].wrong(fmt::format("there are only {} tokens", vocabulary.size()));
+      throw entry["unk_id"].error(fmt::format("there are only {} tokens", vocabulary.size()));
     }
-    const Json vocab = entry["vocab"];
+    const JsonValue vocab = entry["vocab"];
     std::vector<Trie::Entry> entries;
     for (Token id = 0; id < vocabulary.size(); ++id) {
       scores_.push_back(vocab.at(id).at(1).number());
@@ -100,6 +100,8 @@ class Unigram {
 
 }  // namespace
 
-Model unigram_model(const Json& entry, const Vocabulary& vocabulary) { return Unigram(entry, vocabulary); }
+Model unigram_model(const JsonValue& entry, const Vocabulary& vocabulary) {
+  return Unigram(entry, vocabulary);
+}
 
 }  // namespace braid::text

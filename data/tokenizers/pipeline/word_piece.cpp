@@ -33,12 +33,12 @@ struct WordPiece {
 
 }  // namespace
 
-Model word_piece_model(const Json& entry, const Vocabulary& vocabulary) {
-  const std::optional<Token> unknown = vocabulary.find(entry["unk_token"].text());
+Model word_piece_model(const JsonValue& entry, const Vocabulary& vocabulary) {
+  const std::optional<Token> unknown = vocabulary.find(entry["unk_token"].string());
   if (!unknown) {
-    throw entry["unk_token"].wrong("the vocabulary lacks it");
+    throw entry["unk_token"].error("the vocabulary lacks it");
   }
-  const std::string prefix = entry["continuing_subword_prefix"].text_or("##");
+  const std::string prefix = entry["continuing_subword_prefix"].string_or("##");
   std::vector<Trie::Entry> starts;
   std::vector<Trie::Entry> continuations;
   for (Token id = 0; id < vocabulary.size(); ++id) {
@@ -48,9 +48,9 @@ Model word_piece_model(const Json& entry, const Vocabulary& vocabulary) {
       continuations.push_back({text.substr(prefix.size()), id});
     }
   }
-  const Json limit = entry["max_input_chars_per_word"];
+  const JsonValue limit = entry["max_input_chars_per_word"];
   return WordPiece{Trie(std::move(starts)), Trie(std::move(continuations)), *unknown,
-                   static_cast<size_t>(limit ? limit.count() : 100)};
+                   static_cast<size_t>(limit.integer_or(100, 0, INT32_MAX))};
 }
 
 }  // namespace braid::text

@@ -66,7 +66,7 @@ def test_a_wrong_part_is_named(driver, tmp_path, parts, words):
     [
         ("readme.txt", "", "holds no tokenizer"),
         ("tokenizer.json", '{"model": {"voc', "is not valid JSON"),
-        ("tokenizer.json", "[" * 100, "nests more than 32 deep"),
+        ("tokenizer.json", "[" * 100, "nests more than 32 levels deep"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("tokenizer.model", "IQ== 0\nIg== 1\n", "neither JSON nor a SentencePiece model"),
         ("tokenizer.model", "", "neither JSON nor a SentencePiece model"),
