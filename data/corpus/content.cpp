@@ -5,7 +5,7 @@
 #include "data/corpus/claim.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/progress.h"
-#include "data/corpus/workers.h"
+#include "data/corpus/thread_pool.h"
 #include "support/checksum.h"
 #include "support/first_error.h"
 #include "support/privacy.h"

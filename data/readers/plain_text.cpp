@@ -6,7 +6,7 @@
 #include "data/corpus/mistyped.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/text_stream.h"
-#include "data/corpus/workers.h"
+#include "data/corpus/thread_pool.h"
 #include "support/machine.h"
 
 namespace braid {

@@ -2,7 +2,7 @@
 
 #include "data/corpus/cache.h"
 #include "data/corpus/paths.h"
-#include "data/corpus/workers.h"
+#include "data/corpus/thread_pool.h"
 #include "data/readers/records/examples.h"
 
 namespace braid {

@@ -13,18 +13,18 @@ namespace braid {
 
 /// Threads that run tasks, up to one for each core that the process may use. Destroying it drops the tasks
 /// that have not begun, and waits for the rest.
-class Workers {
+class ThreadPool {
  public:
-  Workers();
-  ~Workers();
+  ThreadPool();
+  ~ThreadPool();
 
-  size_t most_threads() const { return most_threads_; }
-  void add(std::function<void()> task);
+  size_t max_threads() const { return max_threads_; }
+  void post(std::function<void()> task);
 
  private:
   std::function<void()> take();
 
-  size_t most_threads_;
+  size_t max_threads_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
@@ -38,7 +38,7 @@ class Workers {
 template <class Next, class Work, class Consume>
 void map_in_order(const Next& next, const Work& work, const Consume& consume) {
   using Result = decltype(work(*next()));
-  Workers workers;
+  ThreadPool pool;
   std::deque<std::future<Result>> results;
   const auto start_another = [&] {
     try {
@@ -49,7 +49,7 @@ void map_in_order(const Next& next, const Work& work, const Consume& consume) {
       const auto task = std::make_shared<std::packaged_task<Result()>>(
           [&work, input = std::move(*item)] { return work(input); });
       auto result = task->get_future();
-      workers.add([task] { (*task)(); });
+      pool.post([task] { (*task)(); });
       results.push_back(std::move(result));
       return true;
     } catch (...) {
@@ -60,7 +60,7 @@ void map_in_order(const Next& next, const Work& work, const Consume& consume) {
     }
   };
   for (bool has_more = true;; results.pop_front()) {
-    while (has_more && results.size() < 2 * workers.most_threads() + 1) {
+    while (has_more && results.size() < 2 * pool.max_threads() + 1) {
       has_more = start_another();
     }
     if (results.empty()) {

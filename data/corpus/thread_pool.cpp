@@ -1,4 +1,4 @@
-#include "data/corpus/workers.h"
+#include "data/corpus/thread_pool.h"
 
 #include <algorithm>
 #include <cmath>
@@ -18,16 +18,16 @@ size_t usable_cores() {
 
 }  // namespace
 
-Workers::Workers() : most_threads_(usable_cores()) {}
+ThreadPool::ThreadPool() : max_threads_(usable_cores()) {}
 
-Workers::~Workers() {
+ThreadPool::~ThreadPool() {
   const std::scoped_lock lock(mutex_);
   is_closing_ = true;
   changed_.notify_all();
 }
 
-void Workers::add(std::function<void()> task) {
-  if (threads_.size() < most_threads_) {
+void ThreadPool::post(std::function<void()> task) {
+  if (threads_.size() < max_threads_) {
     threads_.emplace_back([this] {
       while (const auto taken = take()) {
         taken();
@@ -39,7 +39,7 @@ void Workers::add(std::function<void()> task) {
   changed_.notify_one();
 }
 
-std::function<void()> Workers::take() {
+std::function<void()> ThreadPool::take() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return is_closing_ || !tasks_.empty(); });
   if (is_closing_) {
