@@ -16,7 +16,7 @@ braid_library(corpus
   FOLDERS corpus readers readers/records
   EXCEPT ${arrow_sources}
   PUBLIC braid_text braid_support
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE asio_header nlohmann_json::nlohmann_json)
 target_compile_options(braid_corpus PRIVATE $<$<CONFIG:Release>:-O2>)
 if(Parquet_FOUND)
   braid_separate_sources(braid_corpus ${arrow_sources})

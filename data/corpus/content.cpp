@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <mutex>
+
 #include "data/corpus/claim.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/progress.h"

@@ -1,7 +1,11 @@
 #include "data/corpus/thread_pool.h"
 
 #include <algorithm>
+#include <asio/post.hpp>
+#include <asio/thread_pool.hpp>
 #include <cmath>
+#include <thread>
+#include <vector>
 
 #include "support/machine.h"
 
@@ -18,36 +22,22 @@ size_t usable_cores() {
 
 }  // namespace
 
-ThreadPool::ThreadPool() : max_threads_(usable_cores()) {}
+struct ThreadPool::Threads {
+  asio::thread_pool pool{0};
+  std::vector<std::jthread> attached;
+};
 
-ThreadPool::~ThreadPool() {
-  const std::scoped_lock lock(mutex_);
-  is_closing_ = true;
-  changed_.notify_all();
-}
+ThreadPool::ThreadPool() : max_threads_(usable_cores()), threads_(std::make_unique<Threads>()) {}
 
+ThreadPool::~ThreadPool() { threads_->pool.stop(); }
+
+// Asio would start all its threads at once, but a corpus can have thousands of files that each need one.
 void ThreadPool::post(std::function<void()> task) {
-  if (threads_.size() < max_threads_) {
-    threads_.emplace_back([this] {
-      while (const auto taken = take()) {
-        taken();
-      }
-    });
+  asio::thread_pool& pool = threads_->pool;
+  if (threads_->attached.size() < max_threads_) {
+    threads_->attached.emplace_back([&pool] { pool.attach(); });
   }
-  const std::scoped_lock lock(mutex_);
-  tasks_.push_back(std::move(task));
-  changed_.notify_one();
-}
-
-std::function<void()> ThreadPool::take() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return is_closing_ || !tasks_.empty(); });
-  if (is_closing_) {
-    return nullptr;
-  }
-  std::function<void()> task = std::move(tasks_.front());
-  tasks_.pop_front();
-  return task;
+  asio::post(pool, std::move(task));
 }
 
 }  // namespace braid

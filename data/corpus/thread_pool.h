@@ -1,35 +1,30 @@
+// Parallel work on data files, such as tokenizing and checksumming, with the results in order.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <future>
-#include <mutex>
+#include <memory>
 #include <optional>
-#include <thread>
-#include <vector>
 
 namespace braid {
 
-/// Threads that run tasks, up to one for each core that the process may use. Destroying it drops the tasks
-/// that have not begun, and waits for the rest.
+/// Runs tasks on up to one thread for each core that the process may use. Destroying it drops the tasks that
+/// have not started, and waits for the rest.
 class ThreadPool {
  public:
   ThreadPool();
   ~ThreadPool();
 
   size_t max_threads() const { return max_threads_; }
+  /// The task must not throw.
   void post(std::function<void()> task);
 
  private:
-  std::function<void()> take();
+  struct Threads;
 
   size_t max_threads_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;
-  bool is_closing_ = false;
-  std::vector<std::jthread> threads_;
+  std::unique_ptr<Threads> threads_;
 };
 
 /// Calls `consume(work(item))` for each item that `next` gives, until it gives none. `work` runs on all
