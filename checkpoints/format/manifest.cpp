@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 #include <set>
 
-#include "checkpoints/format/untrusted_json.h"
+#include "checkpoints/format/limits.h"
+#include "checkpoints/format/migration.h"
 #include "support/checksum.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -16,12 +18,12 @@ using nlohmann::json;
 
 constexpr std::string_view checksum_opening = R"({"checksum":")";
 constexpr std::string_view checksum_closing = R"(",)";
-constexpr size_t most_fields = 8;
+constexpr size_t max_fields = 8;
 constexpr int64_t latest_time = 250'000'000'000;
 
 void require(bool condition, const std::string& why) {
   if (!condition) {
-    throw Malformed(why);
+    throw bad_input("{}", why);
   }
 }
 
@@ -41,8 +43,8 @@ bool is_shard_name(const std::string& name) {
 class Tiling {
  public:
   void add(const Rectangle& area) {
-    is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= most_elements / area.rows.end &&
-               elements_ <= most_elements;
+    is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= max_tensor_elements / area.rows.end &&
+               elements_ <= max_tensor_elements;
     if (!is_sane_) {
       return;
     }
@@ -91,60 +93,68 @@ void check_pieces(const Manifest& manifest) {
           "its pieces and its shapes do not match");
 }
 
-Manifest::Shard shard_from(const json& entry) {
-  Manifest::Shard shard{entry.at("file"), count_from(entry.at("bytes"), most_elements), entry.at("checksum")};
+int64_t read_count(const JsonValue& value) { return value.integer(0, int64_t{1} << 60); }
+
+std::vector<std::string> read_strings(const JsonValue& list) {
+  std::vector<std::string> strings;
+  for (const JsonValue& item : list.required().items()) {
+    strings.push_back(item.string());
+  }
+  return strings;
+}
+
+Manifest::Shard shard_from(const JsonValue& entry) {
+  Manifest::Shard shard{.file = entry["file"].string(),
+                        .bytes = entry["bytes"].integer(0, max_tensor_elements),
+                        .checksum = entry["checksum"].string()};
   require(is_shard_name(shard.file),
           fmt::format("{:?} is not a shard's name, and might lead out of the folder", shard.file));
-  for (const json& piece : array_from(entry.at("pieces"))) {
-    shard.pieces.push_back(
-        {piece.at("parameter"),
-         {range_from(piece.at("rows"), most_elements), range_from(piece.at("columns"), most_elements)}});
+  for (const JsonValue& piece : entry["pieces"].required().items()) {
+    shard.pieces.push_back({.parameter = piece["parameter"].string(),
+                            .area = {read_range(piece["rows"]), read_range(piece["columns"])}});
   }
   return shard;
 }
 
-Progress progress_from(const json& document) {
-  Progress progress{count_from(document.at("step")),
-                    count_from(document.at("updates")),
-                    {},
-                    static_cast<uint64_t>(count_from(document.at("seed"), INT64_MAX))};
-  for (const json& source : array_from(document.at("sources"))) {
-    progress.cursors.push_back(count_from(source.at("cursor")));
+Progress progress_from(const JsonValue& document) {
+  Progress progress{.step = read_count(document["step"]),
+                    .updates = read_count(document["updates"]),
+                    .cursors = {},
+                    .seed = static_cast<uint64_t>(document["seed"].integer(0, INT64_MAX))};
+  for (const JsonValue& source : document["sources"].items()) {
+    progress.cursors.push_back(read_count(source["cursor"]));
   }
   require(!progress.cursors.empty(), "it has no data source");
-  if (const auto scale = document.find("loss_scale"); scale != document.end()) {
-    const double value = scale->at("value");
+  if (const JsonValue scale = document["loss_scale"]) {
+    const double value = scale["value"].number();
     require(value >= 1, "its loss scale is below 1");
-    progress.loss_scale = LossScale{value, count_from(scale->at("clean_steps"))};
+    progress.loss_scale = LossScale{value, read_count(scale["clean_steps"])};
   }
   return progress;
 }
 
-Run run_from(const json& document) {
-  Run run{document.value("run", ""), document.value("adopted", std::set<std::string>())};
-  require(!document.contains("run") || is_run_id(run.id), "its run is not 16 hexadecimal digits");
-  for (const json& branch : document.value("branches", json::array())) {
-    const std::string id = branch.at("id");
+Run run_from(const JsonValue& document) {
+  const std::vector<std::string> adopted = read_strings(document["adopted"]);
+  Run run{.id = document["run"].string(), .adopted = {adopted.begin(), adopted.end()}};
+  require(run.id.empty() || is_run_id(run.id), "its run is not 16 hexadecimal digits");
+  for (const JsonValue& branch : document["branches"].items()) {
+    const std::string id = branch["id"].string();
     require(is_run_id(id) && !run.id.empty(), "a branch's id is not 16 hexadecimal digits, or it has no run");
-    run.branches[count_from(branch.at("after_step"))] = id;
+    run.branches[read_count(branch["after_step"])] = id;
   }
   return run;
 }
 
-LossTrend trend_from(const json& document) {
-  const auto trend = document.find("loss_trend");
-  if (trend == document.end()) {
-    return {};
-  }
-  return {.steps = count_from(trend->at("steps")),
-          .first = trend->at("first"),
-          .mean = trend->at("mean"),
-          .noise = trend->at("noise"),
-          .lowest = trend->at("lowest"),
-          .noise_at_lowest = trend->at("noise_at_lowest"),
-          .last_good_step = count_from(trend->at("last_good_step")),
-          .high_steps = count_from(trend->at("high_steps")),
-          .steps_to_recover = count_from(trend->at("steps_to_recover"))};
+LossTrend trend_from(const JsonValue& trend) {
+  return {.steps = read_count(trend["steps"]),
+          .first = trend["first"].number(),
+          .mean = trend["mean"].number(),
+          .noise = trend["noise"].number(),
+          .lowest = trend["lowest"].number(),
+          .noise_at_lowest = trend["noise_at_lowest"].number(),
+          .last_good_step = read_count(trend["last_good_step"]),
+          .high_steps = read_count(trend["high_steps"]),
+          .steps_to_recover = read_count(trend["steps_to_recover"])};
 }
 
 json trend_json(const LossTrend& trend) {
@@ -159,31 +169,35 @@ json trend_json(const LossTrend& trend) {
           {"steps_to_recover", trend.steps_to_recover}};
 }
 
-Manifest manifest_from(const json& document) {
-  Manifest manifest{.id = document.at("id"),
+// `document` has been through `upgrade_manifest`, so every key is there.
+Manifest manifest_from(const JsonValue& document) {
+  Manifest manifest{.id = document["id"].string(),
                     .run = run_from(document),
-                    .number = count_from(document.at("number")),
-                    .time = count_from(document.at("time"), latest_time),
+                    .number = read_count(document["number"]),
+                    .time = document["time"].integer(0, latest_time),
                     .progress = progress_from(document),
-                    .loss_trend = trend_from(document),
-                    .evaluation_is_pending = document.at("owes_evaluation"),
-                    .is_node_local = document.value("node_local", false),
-                    .base_weights = document.value("base_weights", ""),
-                    .data_files = document.value("data_files", FileLists()),
-                    .readers = count_from(document.value("readers", json(1U))),
-                    .precision = document.at("precision"),
-                    .job = document.at("job"),
-                    .fields = document.at("fields")};
-  require(!manifest.fields.empty() && manifest.fields.size() <= most_fields, "it has no fields, or too many");
-  for (const json& source : document.at("sources")) {
-    manifest.sources.push_back({source.at("name"), count_from(source.at("samples")), source.at("fingerprint"),
-                                source.value("checksum", "")});
+                    .loss_trend = trend_from(document["loss_trend"]),
+                    .evaluation_is_pending = document["owes_evaluation"].boolean(),
+                    .is_node_local = document["node_local"].boolean(),
+                    .base_weights = document["base_weights"].string(),
+                    .readers = read_count(document["readers"]),
+                    .precision = document["precision"].string(),
+                    .job = read_string_map(document["job"]),
+                    .fields = read_strings(document["fields"])};
+  require(!manifest.fields.empty() && manifest.fields.size() <= max_fields, "it has no fields, or too many");
+  document["data_files"].required().each_member([&](const std::string& pattern, const JsonValue& files) {
+    manifest.data_files[pattern] = read_strings(files);
+  });
+  for (const JsonValue& source : document["sources"].items()) {
+    manifest.sources.push_back({.name = source["name"].string(),
+                                .samples = read_count(source["samples"]),
+                                .fingerprint = source["fingerprint"].string(),
+                                .checksum = source["checksum"].string()});
   }
-  for (const auto& [name, sizes] : object_from(document.at("shapes")).items()) {
-    manifest.shapes[name] = shape_from(sizes);
-  }
+  document["shapes"].required().each_member(
+      [&](const std::string& name, const JsonValue& sizes) { manifest.shapes[name] = read_shape(sizes); });
   int64_t bytes = 0;
-  for (const json& entry : array_from(document.at("shards"))) {
+  for (const JsonValue& entry : document["shards"].required().items()) {
     bytes += manifest.shards.emplace_back(shard_from(entry)).bytes;
     require(bytes <= INT64_MAX / 2, "its shards are larger than any disk");
   }
@@ -230,9 +244,11 @@ bool Run::has_taken(const std::string& branch_id) const {
 
 // The same change gives the same id, so a start that is repeated stays on one branch.
 void Run::branch_off(int64_t step, const std::string& change) {
-  const std::string sum = checksum_of(fmt::format("{} {} {}", branch(), step, change));
-  branches[step] = sum.substr(0, run_id_digits);
+  const std::string branch_id = short_checksum(fmt::format("{} {} {}", branch(), step, change));
+  branches[step] = branch_id;
 }
+
+std::string short_checksum(std::string_view text) { return checksum_of(text).substr(0, run_id_digits); }
 
 bool is_run_id(std::string_view text) {
   return text.size() == run_id_digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -300,8 +316,9 @@ std::string to_json(const Manifest& manifest) {
   }
   // A path in the job need not be UTF-8.
   std::string text = with_checksum(document.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
-  if (std::ssize(text) > most_json_bytes) {
-    throw failure("the manifest would have {} bytes, but its format allows {}", text.size(), most_json_bytes);
+  if (std::ssize(text) > max_checkpoint_json_bytes) {
+    throw failure("the manifest would have {} bytes, but its format allows {}", text.size(),
+                  max_checkpoint_json_bytes);
   }
   return text;
 }
@@ -313,28 +330,27 @@ std::string with_checksum(std::string_view object) {
 
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& path) {
   try {
-    const json document = parse_object(text);
+    const JsonValue stored = JsonValue::parse(text, checkpoint_json_options());
     // Before the checksum, which a later format may work out in another way.
-    const int64_t format = count_from(document.at("format"));
+    const int64_t format = read_count(stored["format"]);
     if (format > checkpoint_format) {
       throw NewerFormat(
           fmt::format("{} has checkpoint format {}, but this braid reads format {}; use a newer braid",
                       path.string(), format, checkpoint_format));
     }
     require(has_right_checksum(text), "its checksum is wrong");
-    require(format > 0, "there is no format 0");
-    return manifest_from(document);
-  } catch (const json::exception& error) {
-    throw bad_input("{} is damaged: {}", path.string(), error.what());
-  } catch (const Malformed& error) {
+    return manifest_from(upgrade_manifest(stored));
+  } catch (const NewerFormat&) {
+    throw;
+  } catch (const Error& error) {
     throw bad_input("{} is damaged: {}", path.string(), error.what());
   }
 }
 
 std::string read_manifest_text(const std::filesystem::path& path) {
-  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > most_json_bytes) {
+  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > max_checkpoint_json_bytes) {
     throw bad_input("{} is damaged: it has {} bytes, but a manifest has at most {}", path.string(), bytes,
-                    most_json_bytes);
+                    max_checkpoint_json_bytes);
   }
   return read_bytes(path);
 }

@@ -71,7 +71,7 @@ struct Manifest {
   Progress progress;
   LossTrend loss_trend;
   bool evaluation_is_pending = false;  ///< It was saved before the validation that was due after this step.
-  bool is_node_local = false;          ///< Its shards were spread over several folders.
+  bool is_node_local = false;          ///< Its shards may be spread over the disks of several nodes.
   std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
   FileLists data_files;
   int64_t readers = 1;  ///< The `readers_version` that made its samples.
@@ -89,6 +89,8 @@ struct Manifest {
 
 inline constexpr size_t run_id_digits = 16;
 bool is_run_id(std::string_view text);
+/// A checksum in the form of a run id.
+std::string short_checksum(std::string_view text);
 
 /// Whether a key of `Manifest::job` decides what a step computes. Paths and the run's length do not.
 bool is_training_setting(std::string_view key);

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <nlohmann/json.hpp>
 
-#include "checkpoints/format/untrusted_json.h"
+#include "checkpoints/format/limits.h"
 #include "support/error.h"
 
 namespace braid {
@@ -16,7 +17,16 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr int64_t length_bytes = sizeof(int64_t);
-constexpr std::array<std::string_view, 4> type_names = {"F64", "F32", "BF16", "F16"};  // By `Precision`.
+
+struct StoredType {
+  Precision precision;
+  std::string_view name;
+};
+
+constexpr std::array<StoredType, 4> stored_types = {{{Precision::fp64, "F64"},
+                                                     {Precision::fp32, "F32"},
+                                                     {Precision::bf16, "BF16"},
+                                                     {Precision::fp16, "F16"}}};
 
 int64_t bytes_of(const TensorEntry& entry) { return element_count(entry.shape) * element_bytes(entry.type); }
 
@@ -27,7 +37,7 @@ std::string safetensors_header(const std::vector<std::pair<std::string, TensorEn
   json header{{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const auto& [name, entry] : tensors) {
-    header[name] = {{"dtype", type_names.at(static_cast<size_t>(entry.type))},
+    header[name] = {{"dtype", std::ranges::find(stored_types, entry.type, &StoredType::precision)->name},
                     {"shape", entry.shape},
                     {"data_offsets", {offset, offset + bytes_of(entry)}}};
     offset += bytes_of(entry);
@@ -39,46 +49,37 @@ std::string safetensors_header(const std::vector<std::pair<std::string, TensorEn
 }
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path, File::Mode::read) {
-  try {
-    read_header();
-  } catch (const json::exception& error) {
-    throw bad_input("{} is damaged: {}", path.string(), error.what());
-  } catch (const Malformed& error) {
-    throw bad_input("{} is damaged: {}", path.string(), error.what());
-  }
-}
-
-void SafetensorsReader::read_header() {
+  const std::string damaged = path.string() + " is damaged";
   int64_t length = 0;
   file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-  if (length < 0 || length > std::min(most_json_bytes, file_.size() - length_bytes)) {
-    throw Malformed(fmt::format("it does not start with the length of a header, which is at most {} bytes",
-                                most_json_bytes));
+  if (length < 0 || length > std::min(max_checkpoint_json_bytes, file_.size() - length_bytes)) {
+    throw bad_input("{}: it does not start with the length of a header, which is at most {} bytes", damaged,
+                    max_checkpoint_json_bytes);
   }
   std::string text(length, '\0');
   file_.read(length_bytes, std::as_writable_bytes(std::span(text)));
   const Range data{length_bytes + length, file_.size()};
 
-  const json header = parse_object(text);
-  for (const auto& [name, fields] : header.items()) {
+  const JsonValue header = JsonValue::parse(text, checkpoint_json_options(damaged));
+  header.each_member([&](const std::string& name, const JsonValue& fields) {
     if (name == "__metadata__") {
-      metadata_ = fields;
-      continue;
+      metadata_ = read_string_map(fields);
+      return;
     }
-    const std::string type = fields.at("dtype");
-    const auto* known = std::ranges::find(type_names, type);
-    if (known == type_names.end()) {
+    const std::string type = fields["dtype"].string();
+    const auto* known = std::ranges::find(stored_types, type, &StoredType::name);
+    if (known == stored_types.end()) {
       other_types_[name] = type;
-      continue;
+      return;
     }
-    const Range bytes = range_from(fields.at("data_offsets"), most_elements);
-    const TensorEntry found{static_cast<Precision>(known - type_names.begin()),
-                            shape_from(fields.at("shape")), data.begin + bytes.begin};
+    const Range bytes = read_range(fields["data_offsets"]);
+    const TensorEntry found{
+        .type = known->precision, .shape = read_shape(fields["shape"]), .offset = data.begin + bytes.begin};
     if (bytes.end > data.size() || bytes.size() != bytes_of(found)) {
-      throw Malformed(fmt::format("the data of {:?} is cut short or misplaced", name));
+      throw bad_input("{}: the data of {:?} is cut short or misplaced", damaged, name);
     }
     entries_[name] = found;
-  }
+  });
 }
 
 const TensorEntry& SafetensorsReader::entry(const std::string& name, const Shape& shape) const {

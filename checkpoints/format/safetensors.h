@@ -40,8 +40,6 @@ class SafetensorsReader {
   void read(const TensorEntry& matrix, const Rectangle& area, std::byte* out, int64_t row_stride) const;
 
  private:
-  void read_header();
-
   File file_;
   std::map<std::string, TensorEntry> entries_;
   Metadata other_types_;

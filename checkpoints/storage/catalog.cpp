@@ -6,6 +6,7 @@
 #include <span>
 
 #include "checkpoints/storage/gather.h"
+#include "checkpoints/storage/legacy_runs.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -18,12 +19,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run
 namespace {
 
 constexpr std::string_view rewind_prefix = ".rewound-";
-
-struct SiteListing {
-  std::string name;
-  std::vector<StoredEntry> entries;  // Those whose owner can be told.
-  std::vector<std::string> marks;
-};
 
 void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
   SiteListing mine;
@@ -39,53 +34,6 @@ void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
     listings.push_back(
         {storage.site_count() > 1 ? storage.name_of(site) : "", theirs["entries"], theirs["marks"]});
   }
-}
-
-void keep_newer(const StoredEntry*& newest, const StoredEntry& entry) {
-  if (newest == nullptr || std::tie(entry.time, entry.step) > std::tie(newest->time, newest->step)) {
-    newest = &entry;
-  }
-}
-
-// By the id of each save whose manifest names no run. It belongs to the run that has adopted it, or has made
-// a replica of it. Until one has, the saves of one lineage in one folder are a run, whose id is derived from
-// the newest.
-std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<SiteListing>& listings) {
-  std::map<std::string, std::string> adopters;
-  std::map<std::string, std::string> owners;
-  for (const SiteListing& site : listings) {
-    for (const StoredEntry& entry : site.entries) {
-      for (const std::string& save : entry.run.adopted) {
-        adopters.try_emplace(save, entry.run.id);
-      }
-      if (!entry.derived_run.empty() && !entry.run.id.empty()) {
-        owners.try_emplace(entry.save, entry.run.id);
-      }
-    }
-  }
-  owners.insert(adopters.begin(), adopters.end());
-
-  const auto is_unclaimed = [&](const StoredEntry& entry) {
-    return entry.run.id.empty() && !adopters.contains(entry.save);
-  };
-  std::map<std::string, const StoredEntry*> heads;
-  for (const SiteListing& site : listings) {
-    std::map<std::string, const StoredEntry*> newest_of_lineage;
-    for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) {
-        keep_newer(newest_of_lineage[entry.lineage], entry);
-      }
-    }
-    for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) {
-        keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
-      }
-    }
-  }
-  for (const auto& [save, head] : heads) {
-    owners.try_emplace(save, owners.contains(head->save) ? owners[head->save] : head->derived_run);
-  }
-  return owners;
 }
 
 // Each branch that has a checkpoint, with nothing but its `run` filled in.
@@ -159,26 +107,12 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
   for (const Storage* storage : storages) {
     add_listings(listings, *storage);
   }
-  const std::map<std::string, std::string> owners = owners_of_unnamed_saves(listings);
+  const std::map<std::string, std::string> owners = assign_legacy_runs(listings);
 
   std::set<std::pair<std::string, std::string>> rewinds;
-  for (SiteListing& site : listings) {
-    const StoredEntry* newest_unnamed = nullptr;
-    for (StoredEntry& entry : site.entries) {
-      if (!entry.run.id.empty()) {
-        continue;
-      }
-      entry.run.id = owners.at(entry.save);
-      if (!entry.is_ready) {
-        keep_newer(newest_unnamed, entry);
-      }
-    }
+  for (const SiteListing& site : listings) {
     for (const std::string& mark : site.marks) {
-      auto [name, run] = split_off_run(mark);
-      if (run.empty() && newest_unnamed != nullptr) {
-        run = newest_unnamed->run.id;
-      }
-      if (!run.empty()) {
+      if (const auto [name, run] = split_off_run(mark); !run.empty()) {
         rewinds.emplace(name, run);
       }
     }

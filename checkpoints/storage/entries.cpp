@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "support/checksum.h"
+#include "checkpoints/storage/legacy_runs.h"
 #include "support/heartbeat.h"
 #include "support/privacy.h"
 #include "support/text.h"
@@ -13,25 +13,17 @@ namespace {
 constexpr std::string_view step_prefix = "step-";
 constexpr std::string_view run_infix = ".run-";
 
-std::string short_checksum(const std::string& text) { return checksum_of(text).substr(0, run_id_digits); }
-
 void fill_in(StoredEntry& entry, Manifest manifest) {
   entry.state = StoredEntry::State::sound;
   entry.save = manifest.id;
   entry.time = manifest.time;
   entry.settings = settings_digest(manifest.job);
   entry.output_dir = manifest.job["output.dir"];
-  if (!manifest.run.id.empty()) {
+  if (manifest.run.id.empty()) {
+    derive_legacy_ids(entry, manifest);
+  } else {
     entry.run = std::move(manifest.run);
-    return;
   }
-  std::string trained = fmt::format("{} {} {}", entry.settings, manifest.shapes, manifest.fields);
-  for (const Manifest::Source& source : manifest.sources) {
-    trained += " " + source.fingerprint;
-  }
-  entry.derived_run = short_checksum(trained);
-  entry.lineage = short_checksum(
-      fmt::format("{} {} {}", manifest.shapes, manifest.job["checkpoint.dir"], entry.output_dir));
 }
 
 }  // namespace

@@ -55,6 +55,13 @@ struct StoredEntry {
   }
 };
 
+/// What one site's folder holds.
+struct SiteListing {
+  std::string name;
+  std::vector<StoredEntry> entries;  ///< Only those with a known owner.
+  std::vector<std::string> marks;    ///< The names of its rewind marks.
+};
+
 /// Reads a manifest again only once it has changed.
 class EntryReader {
  public:

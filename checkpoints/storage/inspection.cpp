@@ -132,9 +132,7 @@ fs::path CheckpointInfo::folder_in(const Storage& storage) const {
 }
 
 bool CheckpointInfo::may_be_elsewhere() const {
-  const auto storage = manifest.job.find("checkpoint.storage");
-  return !is_whole() && faults.empty() &&
-         (manifest.is_node_local || (storage != manifest.job.end() && storage->second == "node-local"));
+  return !is_whole() && faults.empty() && manifest.is_node_local;
 }
 
 int CheckpointInfo::copies() const {

@@ -1,6 +1,6 @@
 #include "checkpoints/storage/validation.h"
 
-#include "checkpoints/format/untrusted_json.h"
+#include "checkpoints/format/limits.h"
 #include "checkpoints/storage/gather.h"
 #include "support/encoding.h"
 #include "support/first_error.h"
@@ -17,9 +17,10 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
     return validation;
   }
   FirstError().attempt([&] {
-    const nlohmann::json document = parse_object(read_text_file(folder / validation_name));
-    const double loss = document.at("loss");
-    validation = {loss, document.at("data")};
+    const JsonValue document =
+        JsonValue::parse(read_text_file(folder / validation_name), checkpoint_json_options());
+    const double loss = document["loss"].number();
+    validation = {loss, document["data"].string()};
   });
   return validation;
 }
