@@ -72,7 +72,8 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
       continue;
     }
     stored.entries.insert(entry.name);
-    stored.output_dirs.insert(entry.output_dir);
+    auto& last_save = stored.output_dirs[entry.output_dir];
+    last_save = std::max(last_save, {entry.time, entry.step});
     if (!site.name.empty()) {
       stored.sites.insert(site.name);
     }
@@ -82,7 +83,6 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
     stored.step = entry.step;
     stored.time = entry.time;
     stored.settings = entry.settings;
-    stored.output_dir = entry.output_dir;
   }
 }
 
@@ -175,8 +175,10 @@ std::string describe_runs(const std::vector<StoredRun>& runs) {
     } else if (!stored.sites.empty()) {
       text += fmt::format(", on {}", fmt::join(stored.sites, ", "));
     }
-    if (!stored.output_dir.empty()) {
-      text += ", with output.dir " + stored.output_dir;
+    const auto newest =
+        std::ranges::max_element(stored.output_dirs, {}, [](const auto& dir) { return dir.second; });
+    if (newest != stored.output_dirs.end() && !newest->first.empty()) {
+      text += ", with output.dir " + newest->first;
     }
   }
   return text;

@@ -9,13 +9,13 @@ namespace braid {
 struct StoredRun {
   Run run;
   std::string name;  ///< For users: the run's id, or else the branch's.
-  int64_t step = 0;  ///< These four are of its newest checkpoint.
+  int64_t step = 0;  ///< The step, time and settings are those of its newest checkpoint.
   int64_t time = 0;
   std::string settings;
-  std::string output_dir;
-  std::set<std::string> output_dirs;  ///< Of all its checkpoints.
-  std::set<std::string> entries;      ///< The names of its checkpoints' folders.
-  std::set<std::string> sites;        ///< Those that have any, if the storage has several.
+  /// Each output.dir that it has saved with, and the time and step of its last save there.
+  std::map<std::string, std::pair<int64_t, int64_t>> output_dirs;
+  std::set<std::string> entries;  ///< The names of its checkpoints' folders.
+  std::set<std::string> sites;    ///< Those that have any, if the storage has several.
 };
 
 /// A user's going back to a step, which gives up all of the run that came after. Each site has a mark for
