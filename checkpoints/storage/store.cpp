@@ -4,8 +4,8 @@
 #include <ranges>
 
 #include "checkpoints/format/shards.h"
-#include "checkpoints/storage/prune.h"
-#include "checkpoints/storage/replicas.h"
+#include "checkpoints/storage/collect.h"
+#include "checkpoints/storage/replication.h"
 #include "support/first_error.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"

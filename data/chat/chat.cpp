@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <ctime>
 
-#include "data/chat/answers.h"
-#include "data/chat/token_places.h"
+#include "data/chat/answer_spans.h"
+#include "data/chat/token_locator.h"
 #include "data/tokenizers/input_checks.h"
 
 namespace braid {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "data/corpus/entry.h"
+#include "data/corpus/cache_file.h"
 
 namespace braid {
 

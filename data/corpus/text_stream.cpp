@@ -1,5 +1,7 @@
 #include "data/corpus/text_stream.h"
 
+#include <algorithm>
+
 #include "support/units.h"
 
 namespace braid {
@@ -18,6 +20,22 @@ ChunkReader read_as_it_is(const std::filesystem::path& path) {
 }
 
 }  // namespace
+
+void TextPlace::advance_over(std::string_view text) {
+  if (const size_t last = text.rfind('\n'); last != std::string_view::npos) {
+    line += std::ranges::count(text, '\n');
+    column = 1;
+    text.remove_prefix(last + 1);
+  }
+  column += static_cast<int64_t>(text::count_characters(text));
+}
+
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte) {
+  return bad_input(
+      "{}:{}:{}: the byte 0x{:02X} is not valid UTF-8 there; convert the file from the encoding that it has, "
+      "as in `iconv -f latin1 -t utf-8`, or copy it again if it is cut short",
+      path.string(), place.line, place.column, static_cast<uint8_t>(byte));
+}
 
 std::optional<Compression> compression_of(const File& file) {
   const std::string head = bytes_at(file, 0, 4);

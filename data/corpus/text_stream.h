@@ -1,12 +1,29 @@
+// Reads a text file as a stream of UTF-8, whatever its compression and encoding, and reports errors in it by
+// line and column.
 #pragma once
 
 #include <functional>
 #include <utility>
 
+#include "data/tokenizers/characters/utf8.h"
 #include "support/encoding.h"
+#include "support/error.h"
 #include "support/files.h"
 
 namespace braid {
+
+using text::most_character_bytes;
+using text::valid_utf8_length;
+
+/// A place in a text file. Both count from 1, and columns are characters.
+struct TextPlace {
+  int64_t line = 1;
+  int64_t column = 1;
+
+  void advance_over(std::string_view text);
+};
+
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte);
 
 enum class Compression { gzip, zstd };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "data/corpus/mistyped.h"
+#include "data/corpus/wrong_format.h"
 #include "support/units.h"
 
 namespace braid {

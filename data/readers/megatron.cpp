@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "data/corpus/mistyped.h"
 #include "data/corpus/token_file.h"
+#include "data/corpus/wrong_format.h"
 #include "support/units.h"
 
 namespace braid {

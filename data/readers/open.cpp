@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "data/corpus/content.h"
+#include "data/corpus/checksums.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/shards.h"
 #include "data/corpus/text_stream.h"

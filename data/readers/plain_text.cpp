@@ -2,11 +2,11 @@
 
 #include "data/corpus/cache.h"
 #include "data/corpus/claim.h"
-#include "data/corpus/cuts.h"
-#include "data/corpus/mistyped.h"
 #include "data/corpus/paths.h"
+#include "data/corpus/text_splitter.h"
 #include "data/corpus/text_stream.h"
 #include "data/corpus/thread_pool.h"
+#include "data/corpus/wrong_format.h"
 #include "support/machine.h"
 
 namespace braid {

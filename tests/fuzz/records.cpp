@@ -1,5 +1,5 @@
 #include "../data/readers/fuzzing.h"
-#include "data/readers/records/examples.h"
+#include "data/readers/records/encoder.h"
 
 namespace braid {
 namespace {

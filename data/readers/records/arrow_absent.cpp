@@ -1,5 +1,5 @@
 #include "data/corpus/text_stream.h"
-#include "data/readers/records/blocks.h"
+#include "data/readers/records/reader.h"
 
 namespace braid {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <arrow/type_fwd.h>
 
-#include "data/readers/records/blocks.h"
+#include "data/readers/records/reader.h"
 
 namespace braid {
 

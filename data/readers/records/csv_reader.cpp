@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "data/corpus/text_stream.h"
-#include "data/corpus/utf8.h"
 #include "data/readers/records/arrow_support.h"
 #include "data/readers/records/schemas.h"
 #include "support/text.h"

@@ -1,7 +1,7 @@
 // Takes the fields of a record or a message, so that it is known which are left.
 #pragma once
 
-#include "data/readers/records/blocks.h"
+#include "data/readers/records/reader.h"
 
 namespace braid {
 

@@ -2,9 +2,8 @@
 
 #include "data/chat/jinja/from_json.h"
 #include "data/corpus/text_stream.h"
-#include "data/corpus/utf8.h"
-#include "data/readers/records/blocks.h"
 #include "data/readers/records/fields.h"
+#include "data/readers/records/reader.h"
 #include "support/first_error.h"
 
 namespace braid {

@@ -3,7 +3,7 @@
 #include "data/corpus/cache.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/thread_pool.h"
-#include "data/readers/records/examples.h"
+#include "data/readers/records/encoder.h"
 
 namespace braid {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/chat/token_places.h"
+#include "data/chat/token_locator.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "data/corpus/entry.h"
+#include "data/corpus/cache_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

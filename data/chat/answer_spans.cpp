@@ -1,4 +1,4 @@
-#include "data/chat/answers.h"
+#include "data/chat/answer_spans.h"
 
 #include <algorithm>
 

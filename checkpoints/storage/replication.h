@@ -1,7 +1,8 @@
+// Replication of shards on node-local storage: which site gets a copy of which shard, and the copying.
 #pragma once
 
 #include "checkpoints/format/shards.h"
-#include "parallel/comm/communicator.h"
+#include "checkpoints/storage/inspection.h"
 
 namespace braid {
 
@@ -11,6 +12,16 @@ struct Delivery {
   int from = 0;
   int to = 0;
 };
+
+/// For a new checkpoint, with one shard from each of the ranks `writers`. Each is kept on its own site and
+/// those that follow it, passing over the `excluded` ones.
+std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage,
+                                  const std::set<int>& excluded);
+
+/// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
+/// copies on `excluded` sites do not count, and those get none.
+std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, const Storage& storage,
+                                  const std::set<int>& excluded);
 
 struct ReplicationFolders {
   std::filesystem::path source;  ///< This rank's folder to read from, and the one to write to.

@@ -1,6 +1,6 @@
-#include "checkpoints/storage/prune.h"
+#include "checkpoints/storage/collect.h"
 
-#include "checkpoints/storage/shard_replicator.h"
+#include "checkpoints/storage/replication.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 

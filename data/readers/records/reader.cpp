@@ -1,8 +1,8 @@
-#include "data/readers/records/blocks.h"
+#include "data/readers/records/reader.h"
 
 #include "data/corpus/formats.h"
-#include "data/corpus/mistyped.h"
 #include "data/corpus/text_stream.h"
+#include "data/corpus/wrong_format.h"
 
 namespace braid {
 namespace {

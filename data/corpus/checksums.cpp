@@ -1,4 +1,4 @@
-#include "data/corpus/content.h"
+#include "data/corpus/checksums.h"
 
 #include <fmt/ranges.h>
 

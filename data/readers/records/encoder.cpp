@@ -1,10 +1,10 @@
-#include "data/readers/records/examples.h"
+#include "data/readers/records/encoder.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "data/chat/token_places.h"
+#include "data/chat/token_locator.h"
 #include "data/corpus/cache.h"
 #include "support/text.h"
 #include "support/units.h"

@@ -1,9 +1,9 @@
-#include "data/corpus/mistyped.h"
+#include "data/corpus/wrong_format.h"
 
 #include <algorithm>
 #include <set>
 
-#include "data/corpus/utf8.h"
+#include "data/corpus/text_stream.h"
 #include "support/encoding.h"
 
 namespace braid {

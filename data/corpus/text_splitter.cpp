@@ -1,9 +1,9 @@
-#include "data/corpus/cuts.h"
+#include "data/corpus/text_splitter.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "data/corpus/utf8.h"
+#include "data/corpus/text_stream.h"
 #include "support/encoding.h"
 #include "support/units.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/corpus/entry.h"
+#include "data/corpus/cache_file.h"
 #include "data/readers/records/schemas.h"
 
 namespace braid {
