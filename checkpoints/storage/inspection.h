@@ -4,12 +4,10 @@
 #include <set>
 
 #include "checkpoints/format/manifest.h"
+#include "checkpoints/storage/retention.h"
 #include "checkpoints/storage/validation.h"
 
 namespace braid {
-
-/// A checkpoint whose folder has a file of this name is never pruned.
-inline constexpr const char* keep_mark = "keep";
 
 /// One save, as it was found. Every rank has the same.
 struct CheckpointInfo {

@@ -383,41 +383,6 @@ int Store::repair(const CheckpointInfo& found) {
   return static_cast<int>(deliveries.size());
 }
 
-void Store::prune(int64_t newest, const Retention& retention) {
-  std::vector<int64_t> steps = storage_.steps();
-  std::set<int64_t> spared = retention.spared_steps;
-  const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
-  if (after_good != steps.begin()) {
-    spared.insert(*std::prev(after_good));
-  }
-  std::erase_if(steps, [&](int64_t step) { return step >= newest; });
-  steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
-  std::erase_if(steps, [&](int64_t step) {
-    return spared.contains(step) || (retention.every > 0 && step % retention.every == 0);
-  });
-  if (steps.empty()) {
-    return;
-  }
-
-  std::vector<double> marks;
-  marks.reserve(steps.size());
-  for (const int64_t step : steps) {
-    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
-    marks.push_back(entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0);
-  }
-  marks = largest_of(group_, marks);
-  wherever_possible([&](Folder& folder) {
-    for (const StoredEntry& entry : storage_.entries()) {
-      const auto place = std::ranges::lower_bound(steps, entry.step);
-      const bool is_doomed =
-          place != steps.end() && *place == entry.step && marks[place - steps.begin()] == 0;
-      if (is_doomed && entry.has_known_owner()) {
-        folder.discard(entry.name);
-      }
-    }
-  });
-}
-
 std::string Store::set_aside(int64_t step) {
   std::string aside = broadcast_text(group_, 0, aside_name(step_name(step)));
   together(group_, [&] {

@@ -57,15 +57,10 @@ class Store {
   /// Excludes sites that are about to go, so that `repair` moves their shards.
   void exclude_leavers(const std::set<int>& sites);
 
-  struct Retention {
-    int64_t count = 1;  ///< Of the newest.
-    int64_t every = 0;  ///< Multiples of this stay too, as do those that have the `keep_mark`.
-    std::set<int64_t> spared_steps;
-    std::optional<int64_t> last_good_step;  ///< The newest that is no later than this stays too.
-  };
+  using Retention = RetentionPolicy;
 
-  /// Deletes checkpoints from before `newest`, which must be complete.
-  void prune(int64_t newest, const Retention& retention);
+  /// Deletes the checkpoints from before `newest` that the policy does not keep. `newest` must be complete.
+  void prune(int64_t newest, const RetentionPolicy& policy);
 
   /// Returns the name that the checkpoint now has. It throws if any site keeps it under the old one.
   std::string set_aside(int64_t step);
