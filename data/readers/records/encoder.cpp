@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "data/chat/token_locator.h"
+#include "data/chat/loss_mask.h"
 #include "data/corpus/cache.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -183,8 +183,7 @@ MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
   const std::vector<Token> all = recipe_.tokenizer->encode(text);
   size_t answer_start = 0;
   if (is_pair) {
-    answer_start =
-        text::TokenPlaces(*recipe_.tokenizer, text, all).covering({record.prompt.size(), text.size()}).begin;
+    answer_start = text::count_prompt_tokens(*recipe_.tokenizer, text, all, record.prompt.size());
     if (text::shared_start(all, prefix_) < prefix_.size()) {
       answer_start += prefix_.size();
     }

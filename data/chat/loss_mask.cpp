@@ -1,0 +1,282 @@
+#include "data/chat/loss_mask.h"
+
+#include <algorithm>
+
+#include "data/chat/token_locator.h"
+
+namespace braid::text {
+
+size_t count_prompt_tokens(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens,
+                           size_t prompt_bytes) {
+  return TokenPlaces(tokenizer, text, tokens).covering({prompt_bytes, text.size()}).begin;
+}
+
+struct ChatMaskBuilder::Answer {
+  std::vector<Extent> extents;
+  size_t room_begin = 0;  // Where the text of the messages before it ends.
+  bool is_marked = false;
+  bool is_continued = false;  // The next message is the assistant's too.
+};
+
+// What is trained of an answer.
+struct ChatMaskBuilder::Target {
+  std::vector<Extent> extents;
+  bool needs_end = true;
+};
+
+ChatMaskBuilder::ChatMaskBuilder(const ChatRenderer& renderer, const Tokenizer& tokenizer)
+    : renderer_(renderer), tokenizer_(tokenizer), format_(renderer, tokenizer) {
+  find_inner_tokens();
+}
+
+// What a template's own `generation` blocks write counts instead, less any header that they take in. Each
+// goes with the answer that it overlaps, or else the one before it.
+std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::by_generation_blocks(
+    const jinja::Rendering& whole, const std::vector<Answer>& answers) const {
+  std::vector<Target> targets(std::max<size_t>(1, answers.size()));
+  size_t index = 0;
+  for (Extent block : whole.generated) {
+    while (index + 1 < answers.size() && answers[index].extents.back().end <= block.begin &&
+           answers[index + 1].room_begin <= block.begin &&
+           answers[index + 1].extents.front().begin < block.end) {
+      ++index;
+    }
+    if (index < answers.size()) {
+      const Answer& answer = answers[index];
+      for (size_t next = index + 1; next < answers.size() && answers[next].extents.front().begin < block.end;
+           ++next) {
+        if (answers[next].is_marked == answer.is_marked) {
+          continue;
+        }
+        throw bad_input(
+            "it joins messages of the assistant, of which only some are to be trained; put another role's "
+            "between them");
+      }
+      if (!answer.is_marked) {
+        continue;
+      }
+      const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
+      if (block.begin >= answer.room_begin && format_.has_part_of_header(before.of(whole.text))) {
+        block.begin = before.end;
+      }
+    }
+    std::vector<Extent>& extents = targets[index].extents;
+    if (!extents.empty() && extents.back().end == block.begin) {
+      extents.back().end = block.end;
+    } else if (block.size() > 0) {
+      extents.push_back(block);
+    }
+  }
+  return targets;
+}
+
+// gpt-oss's <|end|> follows earlier answers, but also the reasoning within one.
+void ChatMaskBuilder::find_inner_tokens() {
+  const auto reasoning = jinja::Value::string("Reasoning");
+  const ChatInput input = renderer_.input_for(
+      {{{"user", "Question"},
+        {"assistant", "Answer", {{"reasoning_content", reasoning}, {"thinking", reasoning}}}}});
+  const auto rendering = renderer_.attempt(input, input.messages, false).value_or(jinja::Rendering());
+  const std::vector<MessageRun> runs = runs_in(rendering, input)[1];
+  if (runs.empty()) {
+    return;
+  }
+  const auto traces = runs.front().traces;
+  inner_tokens_ =
+      tokenizer_.encode(Extent{traces.front().extent.begin, traces.back().extent.end}.of(rendering.text));
+}
+
+// The length of a start of the text that has more than `most_tokens`.
+size_t ChatMaskBuilder::bytes_for(std::string_view whole, size_t tokens, size_t most_tokens) const {
+  constexpr size_t spare_tokens = 64;
+  if (tokens <= most_tokens + spare_tokens) {
+    return whole.size();
+  }
+  size_t bytes = character_start(whole, whole.size() / tokens * (most_tokens + spare_tokens));
+  while (bytes < whole.size() &&
+         tokenizer_.encode(whole.substr(0, bytes)).size() < most_tokens + spare_tokens) {
+    bytes = character_start(whole, 2 * bytes + most_character_bytes);
+  }
+  return bytes;
+}
+
+bool ChatMaskBuilder::can_stop(Token token, std::optional<Token> end) const {
+  if (token == end || std::ranges::binary_search(tokenizer_.specials().all, token)) {
+    return true;
+  }
+  const std::string text = tokenizer_.decode({&token, 1}, true);
+  return !format_.is_ended_by_next_turn && !text.empty() && leading_tag(text) == text;
+}
+
+bool ChatMaskBuilder::is_blank_token(Token token) const {
+  return solid_bytes_in(tokenizer_.decode({&token, 1}, true)) == 0;
+}
+
+// Counts what the template leaves out, and finds the answers that begin within `most_bytes`.
+std::vector<ChatMaskBuilder::Answer> ChatMaskBuilder::find_answers(const Chat& chat, const ChatInput& input,
+                                                                   const jinja::Rendering& whole,
+                                                                   size_t most_bytes,
+                                                                   EncodedChat& result) const {
+  std::vector<size_t> written(input.parts.size());
+  for (const auto& [extent, origin] : whole.traces) {
+    written[origin] += solid_bytes_in(extent.of(whole.text));
+  }
+  std::vector<bool> is_shortened(chat.messages.size());
+  std::vector<bool> has_text(chat.messages.size());
+  for (size_t origin = 0; origin < input.parts.size(); ++origin) {
+    const auto [message, solid_bytes, is_content] = input.parts[origin];
+    if (message == ChatInput::no_message || chat.messages[message].role != "assistant") {
+      result.loses_context |= solid_bytes > 0 && written[origin] == 0;
+      continue;
+    }
+    if (written[origin] < solid_bytes) {
+      is_shortened[message] = true;
+    }
+    if (written[origin] > 0) {
+      has_text[message] = true;
+    }
+  }
+
+  const auto runs = runs_in(whole, input);
+  const AnswerFinder finder(renderer_, format_, chat, input, whole);
+  std::vector<Answer> answers;
+  for (size_t index = 0; index < chat.messages.size(); ++index) {
+    const ChatMessage& message = chat.messages[index];
+    if (message.role != "assistant") {
+      continue;
+    }
+    const bool is_emptied = is_shortened[index] && !has_text[index];
+    if (message.is_trained) {
+      ++result.answers;
+      result.shortened_answers += is_shortened[index] && !is_emptied ? 1 : 0;
+      result.emptied_answers += is_emptied ? 1 : 0;
+    }
+    if (runs[index].empty() || runs[index].front().room.begin >= most_bytes) {
+      continue;
+    }
+    const bool is_continued =
+        index + 1 < chat.messages.size() && chat.messages[index + 1].role == "assistant";
+    answers.push_back({.extents = finder.find(index, runs[index]),
+                       .room_begin = runs[index].front().room.begin,
+                       .is_marked = message.is_trained && !is_emptied,
+                       .is_continued = is_continued});
+  }
+  std::ranges::sort(answers, {}, &Answer::room_begin);
+  return answers;
+}
+
+std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Rendering& whole,
+                                                                 const std::vector<Answer>& answers) const {
+  if (!whole.generated.empty()) {
+    return by_generation_blocks(whole, answers);
+  }
+  std::vector<Target> targets;
+  for (const Answer& answer : answers) {
+    if (answer.is_marked && answer.extents.front().size() > 0) {
+      targets.push_back({answer.extents, !answer.is_continued});
+    }
+  }
+  return targets;
+}
+
+// `offset` is where the answer ends in the text. Its last token may reach beyond, as >< does between two
+// tags.
+void ChatMaskBuilder::add_end(Token end, std::string_view whole, size_t offset, EncodedChat& result) const {
+  const auto append = [&](const std::vector<Token>& tokens, bool is_answer) {
+    result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
+    result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
+  };
+  const std::string last = tokenizer_.decode({&result.tokens.back(), 1}, true);
+  size_t inside = std::min(last.size(), offset);
+  while (inside > 0 && !whole.substr(offset - inside).starts_with(last)) {
+    --inside;
+  }
+  const bool is_split = inside > 0 && inside < last.size();
+  if (is_split) {
+    result.tokens.pop_back();
+    append(tokenizer_.encode(last.substr(0, inside)), true);
+  }
+  append({end}, true);
+  if (is_split) {
+    append(tokenizer_.encode(last.substr(inside)), false);
+  }
+  result.stop_tokens.insert(end);
+  ++result.added_ends;
+}
+
+// Some templates take time with the square of the turns. Of such a chat, only the start that is kept is
+// rendered, and its last exchange, as a template may write earlier turns unlike that.
+EncodedChat ChatMaskBuilder::encode(const Chat& chat, std::optional<Token> end, size_t most_tokens) const {
+  try {
+    return encode_all_turns(chat, end, most_tokens);
+  } catch (const jinja::TooManySteps&) {
+    const auto is_user = [](const ChatMessage& message) { return message.role == "user"; };
+    const auto last = std::find_if(chat.messages.rbegin(), chat.messages.rend(), is_user).base();
+    for (ptrdiff_t count = 16; count < last - chat.messages.begin(); count *= 2) {
+      Chat start{{chat.messages.begin(), std::find_if(chat.messages.begin() + count, last, is_user)},
+                 chat.variables};
+      if (encode_all_turns(start, end, 0).tokens.size() <= most_tokens) {
+        continue;
+      }
+      start.messages.insert(start.messages.end(), std::prev(last), chat.messages.end());
+      return encode_all_turns(start, end, most_tokens);
+    }
+    throw;
+  }
+}
+
+EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<Token> end,
+                                              size_t most_tokens) const {
+  const ChatInput input = renderer_.input_for(chat);
+  const jinja::Rendering whole = renderer_.render(input, input.messages, false);
+  const std::vector<Token> tokens = tokenizer_.encode(whole.text);
+  const size_t most_bytes = bytes_for(whole.text, tokens.size(), most_tokens);
+
+  EncodedChat result;
+  const auto copy_up_to = [&](size_t& from, size_t to, bool is_answer) {
+    for (; from < to; ++from) {
+      result.tokens.push_back(tokens[from]);
+    }
+    result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
+  };
+  TokenPlaces places(tokenizer_, whole.text, tokens);
+  size_t copied = 0;
+  for (const auto& [stretches, needs_end] :
+       targets_of(whole, find_answers(chat, input, whole, most_bytes, result))) {
+    bool is_marked = false;
+    bool has_stopped = false;
+    for (const Extent& stretch : stretches) {
+      if (stretch.begin >= most_bytes) {
+        break;
+      }
+      const Extent marked = places.covering(stretch);
+      copy_up_to(copied, marked.begin, false);
+      copy_up_to(copied, marked.end, true);
+      // A `generation` block may take in the line end after the token that stops it.
+      size_t solid = marked.end;
+      while (solid > marked.begin + 1 && !can_stop(tokens[solid - 1], end) &&
+             is_blank_token(tokens[solid - 1])) {
+        --solid;
+      }
+      if (solid == marked.begin) {
+        continue;
+      }
+      is_marked = true;
+      const Token last = tokens[solid - 1];
+      if (!can_stop(last, end)) {
+        continue;
+      }
+      has_stopped = true;
+      if (std::ranges::count(inner_tokens_, last) == 0) {
+        result.stop_tokens.insert(last);
+      }
+    }
+    if (is_marked && needs_end && !has_stopped && end) {
+      add_end(*end, whole.text, stretches.back().end, result);
+    }
+  }
+  copy_up_to(copied, tokens.size(), false);
+  return result;
+}
+
+}  // namespace braid::text
