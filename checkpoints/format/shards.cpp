@@ -124,7 +124,11 @@ WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
   }
   Checksum unwritten;
   const auto put = [&](std::span<const std::byte> bytes) {
-    writer ? writer->write(bytes) : unwritten.add(bytes);
+    if (writer) {
+      writer->write(bytes);
+    } else {
+      unwritten.add(bytes);
+    }
   };
   put(std::as_bytes(std::span(header_)));
 

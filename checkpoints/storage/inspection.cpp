@@ -86,8 +86,10 @@ void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& c
       if (fault.is_null()) {
         found.holders[shard].push_back(storage.site_of(rank));
       } else {
-        found.faults.push_back({storage.site_of(rank), found.manifest.shards[shard].file, fault["message"],
-                                fault["is_unreadable"]});
+        found.faults.push_back({.site = storage.site_of(rank),
+                                .file = found.manifest.shards[shard].file,
+                                .message = fault["message"],
+                                .is_unreadable = fault["is_unreadable"]});
       }
     }
   }
@@ -154,8 +156,10 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
       sites_by_id[look["id"]].insert(site);
     }
     if (look.contains("fault")) {
-      common.faults.push_back(
-          {site, manifest_name, look["fault"]["message"], look["fault"]["is_unreadable"]});
+      common.faults.push_back({.site = site,
+                               .file = manifest_name,
+                               .message = look["fault"]["message"],
+                               .is_unreadable = look["fault"]["is_unreadable"]});
     }
     common.is_kept_for_good |= look.value("is_kept", false);
     if (look.value("is_newer", false)) {

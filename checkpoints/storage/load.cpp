@@ -88,7 +88,12 @@ class Loader {
           const Rectangle common = intersect(stored.area, held.area);
           for (int field = 0; field < std::ssize(slots_) && common.size() > 0; ++field) {
             for (const Rectangle& area : in_chunks(common)) {
-              list.push_back({shard, &stored, field, bucket, held, area});
+              list.push_back({.shard = shard,
+                              .stored = &stored,
+                              .field = field,
+                              .bucket = bucket,
+                              .held = held,
+                              .area = area});
             }
           }
         }

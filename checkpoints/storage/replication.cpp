@@ -69,8 +69,13 @@ class ShardReplicator {
       if (start < to_send) {
         sends = {{outgoing->to, outbox_.slice(0, 0, to_send - start)}};
         const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
-        reading_.attempt(
-            [&] { source ? source->read(start, bytes) : folders_.own_shard->read(start, bytes); });
+        reading_.attempt([&] {
+          if (source) {
+            source->read(start, bytes);
+          } else {
+            folders_.own_shard->read(start, bytes);
+          }
+        });
       }
       if (start < to_receive) {
         receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};

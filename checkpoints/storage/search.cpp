@@ -133,7 +133,10 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   for (const auto& [place, storage] : places) {
     CheckpointInfo found = inspect(*storage, place, verify_level).front();
     if (found.is_whole()) {
-      return {std::move(found), storage, search.passed_over, search.may_be_elsewhere};
+      return {.found = std::move(found),
+              .storage = storage,
+              .passed_over = search.passed_over,
+              .may_be_elsewhere = search.may_be_elsewhere};
     }
     if (found.newer_format) {
       throw AgreedError(ExitStatus::bad_input, *found.newer_format);

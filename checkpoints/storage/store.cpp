@@ -292,7 +292,11 @@ void Store::commit(const fs::path& draft, int64_t step) {
     on_leaders([&](Folder& folder) {
       // Only a save that was reported as failed can have left one.
       if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
-        old->is_ready ? folder.discard(old->name) : folder.set_aside(old->name, aside_name(name));
+        if (old->is_ready) {
+          folder.discard(old->name);
+        } else {
+          folder.set_aside(old->name, aside_name(name));
+        }
       }
       own_name = free_name(folder, step);
       folder.publish(draft, is_alone ? own_name : ready_name(own_name));

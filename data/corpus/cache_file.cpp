@@ -199,7 +199,11 @@ void EntryWriter::add(const TokenBatch& batch) try {
 
 void EntryWriter::finish(const std::string& key) try {
   const std::string tally = serialized(tally_);
-  Footer footer{id_bytes_, written_, examples_, std::time(nullptr) - 1, std::ssize(tally)};
+  Footer footer{.id_bytes = id_bytes_,
+                .data_bytes = written_,
+                .examples = examples_,
+                .modified_seconds = std::time(nullptr) - 1,
+                .tally_bytes = std::ssize(tally)};
   for (int64_t offset = 0; offset < examples_ * end_bytes; offset += copy_bytes) {
     append(bytes_at(ends_in_, offset, copy_bytes));
   }

@@ -100,7 +100,7 @@ Passage Cutter::next() {
       return {file_.path(), std::exchange(begin_, cut->begin), cut->end};
     }
   }
-  return {file_.path(), begin_, {size, size}, true};
+  return {.path = file_.path(), .begin = begin_, .end = {size, size}, .is_last = true};
 }
 
 EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
@@ -114,7 +114,7 @@ EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
   if (end_agrees) {
     ids.resize(ids.size() - piece.end.margin_ids.size());
   }
-  return {piece, std::move(ids), begin_agrees, end_agrees};
+  return {.piece = piece, .ids = std::move(ids), .begin_agrees = begin_agrees, .end_agrees = end_agrees};
 }
 
 EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer) {

@@ -21,8 +21,8 @@ struct Layout {
   int64_t record_bytes() const { return labels + Images::bytes; }
 };
 
-constexpr Layout cifar10 = {"CIFAR-10", "cifar10", 1, {10}};
-constexpr Layout cifar100 = {"CIFAR-100", "cifar100", 2, {20, 100}};
+constexpr Layout cifar10 = {.name = "CIFAR-10", .format = "cifar10", .labels = 1, .classes = {10}};
+constexpr Layout cifar100 = {.name = "CIFAR-100", .format = "cifar100", .labels = 2, .classes = {20, 100}};
 
 class CifarFile final : public Images {
  public:

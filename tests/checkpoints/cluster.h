@@ -17,7 +17,11 @@ inline constexpr const char* own_run = "0123456789abcdef";
 inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
   TrainState state = initial_state(layout, rank, 0, step);
   state.slots.push_back(initial_state(layout, rank, 0, step + 1000).weights());
-  state.progress = {step, step - 1, {step * 10, 7}, 99, LossScale{512, 3}};
+  state.progress = {.step = step,
+                    .updates = step - 1,
+                    .cursors = {step * 10, 7},
+                    .seed = 99,
+                    .loss_scale = LossScale{512, 3}};
   return state;
 }
 

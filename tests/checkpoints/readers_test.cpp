@@ -8,7 +8,7 @@ namespace {
 
 Manifest small_manifest() {
   return {.id = "0123",
-          .progress = {4, 3, {40, 9}, 5, LossScale{8, 2}},
+          .progress = {.step = 4, .updates = 3, .cursors = {40, 9}, .seed = 5, .loss_scale = LossScale{8, 2}},
           .precision = "fp16",
           .job = {{"optimizer.lr", "0.1"}},
           .sources = {{"books", 100, "a"}, {"code", 50, "b"}},

@@ -10,7 +10,12 @@
 namespace braid {
 namespace {
 
-constexpr std::array kind_names = {"a document", "a pair", "a chat"};
+const char* describe_kind(RecordKind kind) {
+  if (kind == RecordKind::document) {
+    return "a document";
+  }
+  return kind == RecordKind::pair ? "a pair" : "a chat";
+}
 
 // A table's cells are text, and pandas writes a column that has a gap as floats.
 std::optional<bool> truth_of(const RecordValue& value) {
@@ -392,8 +397,7 @@ DataRecord RecordConverter::convert(const RecordValue& value) const {
   if (kind_of(schema) != kind()) {
     throw bad_input(
         "the record is {} (it has {}), but the first is {}; make each kind a corpus of a [[data.mix]]",
-        kind_names.at(static_cast<size_t>(kind_of(schema))), fields.names(),
-        kind_names.at(static_cast<size_t>(kind())));
+        describe_kind(kind_of(schema)), fields.names(), describe_kind(kind()));
   }
   DataRecord record;
   if (schema.form == Form::document) {

@@ -9,7 +9,9 @@
 
 namespace braid {
 
-enum class RecordKind { document, pair, chat };
+/// A `pair` is a prompt/completion record. The values of this and of `InstructionForm` are part of cache
+/// keys.
+enum class RecordKind { document = 0, pair = 1, chat = 2 };
 
 /// Only the fields of its kind are set.
 struct DataRecord {
@@ -24,7 +26,7 @@ struct DataRecord {
 bool is_main_field(std::string_view name, const FieldNames& fields);
 
 /// What the model can take, which decides what an instruction and its answer become.
-enum class InstructionForm { chat, chat_even_of_pairs, one_text, source_and_target };
+enum class InstructionForm { chat = 0, chat_even_of_pairs = 1, one_text = 2, source_and_target = 3 };
 
 /// Any number of threads may use one at once.
 class RecordConverter {
