@@ -22,11 +22,11 @@ namespace {
 constexpr std::array crash_signals = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
 
 // Made beforehand, as a crash may come from within malloc, and never freed, as it may come during exit.
-struct LastWords {
+struct CrashMessages {
   std::string subject;
   std::array<std::string, NSIG> openings;  // By signal, up to the activity.
 };
-LastWords* last_words = nullptr;
+CrashMessages* crash_messages = nullptr;
 
 std::string hint_for(int signal) {
   switch (signal) {
@@ -46,7 +46,7 @@ std::string hint_for(int signal) {
 }
 
 std::string opening_for(int signal) {
-  return last_words->subject + explain_death(signal) + last_seen(node_name(), "");
+  return crash_messages->subject + explain_death(signal) + last_seen(node_name(), "");
 }
 
 void say_and_die(int signal) {
@@ -55,7 +55,7 @@ void say_and_die(int signal) {
   while (is_speaking.test_and_set()) {
     ::pause();
   }
-  auto& openings = last_words->openings;
+  auto& openings = crash_messages->openings;
   ::alarm(5);  // In case it cannot even do this.
   // Only now is it known whether /dev/shm is full.
   if (signal == SIGBUS) {
@@ -107,12 +107,12 @@ void explain_own_crashes(int rank) {
   static std::array<char, 256 * kibibyte> spare_stack;
   const stack_t stack{.ss_sp = spare_stack.data(), .ss_size = spare_stack.size()};
   ::sigaltstack(&stack, nullptr);
-  last_words = new LastWords{.subject = fmt::format("braid: rank {} ", rank)};
+  crash_messages = new CrashMessages{.subject = fmt::format("braid: rank {} ", rank)};
   struct sigaction action{};
   action.sa_handler = say_and_die;
   action.sa_flags = SA_NODEFER | SA_ONSTACK;
   for (const int signal : crash_signals) {
-    last_words->openings.at(signal) = opening_for(signal);
+    crash_messages->openings.at(signal) = opening_for(signal);
     ::sigaction(signal, &action, nullptr);
   }
 }

@@ -19,23 +19,23 @@ using Entries = std::vector<std::pair<std::string, TensorEntry>>;
 
 // A number whose square overflows is as ruinous as one that is not finite.
 template <class T>
-std::optional<int64_t> first_ruined(std::span<const T> values) {
+std::optional<int64_t> first_non_finite(std::span<const T> values) {
   const T limit = std::sqrt(std::numeric_limits<T>::max());
-  const auto is_sound = [&](T value) { return std::abs(value) < limit; };
-  int ruined = 0;  // A loop with no way out vectorises.
+  const auto is_finite = [&](T value) { return std::abs(value) < limit; };
+  int non_finite = 0;  // A loop with no way out vectorises.
   for (const T value : values) {
-    ruined |= is_sound(value) ? 0 : 1;
+    non_finite |= is_finite(value) ? 0 : 1;
   }
-  if (ruined == 0) {
+  if (non_finite == 0) {
     return std::nullopt;
   }
-  return std::ranges::find_if_not(values, is_sound) - values.begin();
+  return std::ranges::find_if_not(values, is_finite) - values.begin();
 }
 
-std::optional<int64_t> first_ruined(const at::Tensor& flat) {
+std::optional<int64_t> first_non_finite(const at::Tensor& flat) {
   return flat.scalar_type() == at::kDouble
-             ? first_ruined(std::span(flat.const_data_ptr<double>(), flat.numel()))
-             : first_ruined(std::span(flat.const_data_ptr<float>(), flat.numel()));
+             ? first_non_finite(std::span(flat.const_data_ptr<double>(), flat.numel()))
+             : first_non_finite(std::span(flat.const_data_ptr<float>(), flat.numel()));
 }
 
 const std::string& name_at(const Entries& entries, int64_t element) {
@@ -138,8 +138,8 @@ WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
     const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
     for (int64_t start = 0; start < run.numel(); start += at_once) {
       const at::Tensor chunk = run.slice(0, start, start + at_once).cpu();
-      if (const auto index = first_ruined(chunk)) {
-        return {.ruined = name_at(tensors_, elements + *index)};
+      if (const auto index = first_non_finite(chunk)) {
+        return {.non_finite = name_at(tensors_, elements + *index)};
       }
       put({static_cast<const std::byte*>(chunk.const_data_ptr()), chunk.nbytes()});
       elements += chunk.numel();

@@ -47,7 +47,7 @@ struct WrittenShard {
   int64_t bytes = 0;
   std::string checksum;
   std::string
-      ruined;  ///< The tensor, if there is one, whose values were not fit to save. Writing stopped there.
+      non_finite;  ///< The tensor, if there is one, whose values were not fit to save. Writing stopped there.
 };
 
 /// The bytes of one rank's shard file, as they lie in memory.

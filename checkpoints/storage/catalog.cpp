@@ -22,7 +22,7 @@ constexpr std::string_view rewind_prefix = ".rewound-";
 
 void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
   SiteListing mine;
-  storage.look_on_leaders([&] {
+  storage.read_on_leaders([&] {
     mine.entries = storage.entries();
     mine.marks = names_in(storage.path().empty() ? "." : storage.path());
   });
@@ -49,7 +49,7 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
   // A branch comes before those that it continues, unless they have gone further. Only a sound manifest has
   // the run's id.
   std::ranges::stable_sort(entries, std::greater(), [](const StoredEntry* entry) {
-    return std::pair(entry->state == StoredEntry::State::sound, entry->step);
+    return std::pair(entry->state == StoredEntry::State::intact, entry->step);
   });
   Catalog catalog;
   std::set<std::string> seen;
@@ -163,14 +163,14 @@ Run Catalog::deserialize(const std::string& text) const {
 }
 
 std::string describe_runs(const std::vector<StoredRun>& runs) {
-  constexpr size_t most_sites_named = 4;
+  constexpr size_t max_sites_named = 4;
   std::string text;
   for (const StoredRun& stored : runs) {
     text += fmt::format("\n  run {}: step {}, saved {:%F %T} UTC", stored.name, stored.step,
                         fmt::gmtime(stored.time));
     if (stored.entries.empty()) {
       text += " according to the metrics, but not found";
-    } else if (stored.sites.size() > most_sites_named) {
+    } else if (stored.sites.size() > max_sites_named) {
       text += fmt::format(", on {} nodes", stored.sites.size());
     } else if (!stored.sites.empty()) {
       text += fmt::format(", on {}", fmt::join(stored.sites, ", "));

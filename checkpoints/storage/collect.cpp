@@ -26,13 +26,13 @@ void collect(const CheckpointInfo& found, const Storage& storage, const fs::path
 
 void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Folder* folder,
                    const fs::path& draft) {
-  std::vector<Delivery> deliveries;
-  deliveries.reserve(found.holders.size());
+  std::vector<ShardTransfer> transfers;
+  transfers.reserve(found.holders.size());
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
-    deliveries.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
+    transfers.push_back({shard, storage.leader_of(found.holders[shard].front()), 0});
   }
   const fs::path target = folder != nullptr ? folder->path() / draft : fs::path();
-  deliver(deliveries, found.manifest.shards, {found.folder_in(storage), target}, storage.group());
+  transfer_shards(transfers, found.manifest.shards, {found.folder_in(storage), target}, storage.group());
   together(storage.group(), [&] {
     if (folder == nullptr) {
       return;

@@ -14,7 +14,7 @@ constexpr std::string_view step_prefix = "step-";
 constexpr std::string_view run_infix = ".run-";
 
 void fill_in(StoredEntry& entry, Manifest manifest) {
-  entry.state = StoredEntry::State::sound;
+  entry.state = StoredEntry::State::intact;
   entry.save = manifest.id;
   entry.time = manifest.time;
   entry.settings = settings_digest(manifest.job);
@@ -89,7 +89,7 @@ std::optional<StoredEntry> EntryReader::read(const std::string& name) {
   } catch (const Error&) {
     entry.state = StoredEntry::State::damaged;
   }
-  if (stamp && entry.state == StoredEntry::State::sound) {
+  if (stamp && entry.state == StoredEntry::State::intact) {
     known_[name] = {*stamp, entry};
   }
   mark_progress();

@@ -28,7 +28,7 @@ std::string settings_digest(const std::map<std::string, std::string>& job);
 
 /// One site's part of one checkpoint.
 struct StoredEntry {
-  enum class State { sound, damaged, unreadable, private_to_another_user };
+  enum class State { intact, damaged, unreadable, private_to_another_user };
 
   std::string name;
   int64_t step = 0;
@@ -46,12 +46,12 @@ struct StoredEntry {
   std::string derived_run;
   std::string lineage;
 
-  bool has_known_owner() const { return state == State::sound || !run.id.empty(); }
+  bool has_known_owner() const { return state == State::intact || !run.id.empty(); }
   bool belongs_to(const Run& owner) const {
     if (!run.id.empty()) {
       return run.branch_at(step) == owner.branch_at(step);
     }
-    return state == State::sound && owner.adopted.contains(save) && owner.branch_at(step) == owner.id;
+    return state == State::intact && owner.adopted.contains(save) && owner.branch_at(step) == owner.id;
   }
 };
 

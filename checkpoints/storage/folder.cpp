@@ -66,11 +66,11 @@ void Folder::discard(const std::string& name) {
   if (!has(name)) {
     return;
   }
-  const fs::path doomed = path_ / lease_.workspace() / ("doomed-" + random_id());
-  rename_entry(path_ / name, doomed);
+  const fs::path trash = path_ / lease_.workspace() / ("doomed-" + random_id());
+  rename_entry(path_ / name, trash);
   // Or a power cut could bring back the name without the files.
   sync_folder(path_);
-  remove_tree(doomed);
+  remove_tree(trash);
 }
 
 }  // namespace braid

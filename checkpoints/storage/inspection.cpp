@@ -20,15 +20,15 @@ json fault_of(const Error& error) {
 }
 
 // What a site's leader makes of its manifest.
-json look_at_manifest(const Storage& storage, const std::string& name, std::string& text) {
+json inspect_manifest(const Storage& storage, const std::string& name, std::string& text) {
   const std::optional<StoredEntry> entry = storage.entry_of(name);
   if (!entry) {
     return json::object();
   }
   const fs::path folder = storage.path() / entry->name;
-  json look{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
+  json report{{"entry", entry->name}, {"is_kept", !is_absent(folder / keep_mark)}};
   if (const auto validation = read_validation(folder)) {
-    look["validation"] = json::array({validation->loss, validation->data});
+    report["validation"] = json::array({validation->loss, validation->data});
   }
   const fs::path file = folder / manifest_name;
   try {
@@ -41,12 +41,12 @@ json look_at_manifest(const Storage& storage, const std::string& name, std::stri
       throw bad_input("{} is of step {}, so its folder must be called {}", file.string(), step,
                       step_name(step));
     }
-    look["id"] = manifest.id;
+    report["id"] = manifest.id;
   } catch (const Error& error) {
-    look["fault"] = fault_of(error);
-    look["is_newer"] = dynamic_cast<const NewerFormat*>(&error) != nullptr;
+    report["fault"] = fault_of(error);
+    report["is_newer"] = dynamic_cast<const NewerFormat*>(&error) != nullptr;
   }
-  return look;
+  return report;
 }
 
 using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
@@ -78,11 +78,11 @@ void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& c
     }
   });
 
-  const std::vector<json> verdicts = gather_values(storage.group(), {{"shards", mine}, {"faults", faults}});
-  for (int rank = 0; rank < std::ssize(verdicts); ++rank) {
-    for (size_t index = 0; index < verdicts[rank]["shards"].size(); ++index) {
-      const int shard = verdicts[rank]["shards"][index];
-      const json& fault = verdicts[rank]["faults"][index];
+  const std::vector<json> results = gather_values(storage.group(), {{"shards", mine}, {"faults", faults}});
+  for (int rank = 0; rank < std::ssize(results); ++rank) {
+    for (size_t index = 0; index < results[rank]["shards"].size(); ++index) {
+      const int shard = results[rank]["shards"][index];
+      const json& fault = results[rank]["faults"][index];
       if (fault.is_null()) {
         found.holders[shard].push_back(storage.site_of(rank));
       } else {
@@ -145,24 +145,24 @@ int CheckpointInfo::copies() const {
 std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
                                     VerifyLevel verify_level) {
   std::string text;
-  const std::vector<json> looks =
-      gather_values(storage.group(), storage.is_leader() ? look_at_manifest(storage, name, text) : json());
+  const std::vector<json> reports =
+      gather_values(storage.group(), storage.is_leader() ? inspect_manifest(storage, name, text) : json());
   CheckpointInfo common{.name = name};
   std::map<std::string, std::set<int>> sites_by_id;
   for (int site = 0; site < storage.site_count(); ++site) {
-    const json& look = looks[storage.leader_of(site)];
-    common.entries.push_back(look.value("entry", ""));
-    if (look.contains("id")) {
-      sites_by_id[look["id"]].insert(site);
+    const json& report = reports[storage.leader_of(site)];
+    common.entries.push_back(report.value("entry", ""));
+    if (report.contains("id")) {
+      sites_by_id[report["id"]].insert(site);
     }
-    if (look.contains("fault")) {
+    if (report.contains("fault")) {
       common.faults.push_back({.site = site,
                                .file = manifest_name,
-                               .message = look["fault"]["message"],
-                               .is_unreadable = look["fault"]["is_unreadable"]});
+                               .message = report["fault"]["message"],
+                               .is_unreadable = report["fault"]["is_unreadable"]});
     }
-    common.is_kept_for_good |= look.value("is_kept", false);
-    if (look.value("is_newer", false)) {
+    common.is_kept_for_good |= report.value("is_kept", false);
+    if (report.value("is_newer", false)) {
       common.newer_format = common.faults.back().message;
     }
   }
@@ -178,7 +178,7 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
         parse_manifest(broadcast_text(storage.group(), storage.leader_of(*sites.begin()), text), name);
     found.manifest_sites = sites;
     for (const int site : sites) {
-      const json validation = looks[storage.leader_of(site)].value("validation", json());
+      const json validation = reports[storage.leader_of(site)].value("validation", json());
       if (!validation.is_null()) {
         found.validation = {validation[0], validation[1]};
       }
@@ -204,7 +204,7 @@ void inherit_privacy(const CheckpointInfo& found, const Storage& storage, const 
 }
 
 std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage) {
-  constexpr size_t most_lines = 6;
+  constexpr size_t max_lines = 6;
   std::vector<std::string> lines;
   lines.reserve(found.faults.size());
   for (const CheckpointInfo::Fault& fault : found.faults) {
@@ -218,7 +218,7 @@ std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage&
     const bool is_damaged = std::ranges::count(found.faults, file, &CheckpointInfo::Fault::file) > 0;
     if (storage.site_count() > 1) {
       lines.push_back(fmt::format("none of the {} nodes has {}{}/{}", storage.site_count(),
-                                  is_damaged ? "a sound " : "", found.name, file));
+                                  is_damaged ? "an intact " : "", found.name, file));
     } else if (!is_damaged) {
       lines.push_back((found.folder_in(storage) / file).string() + " is missing");
     }
@@ -226,9 +226,9 @@ std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage&
   if (lines.empty() && !found.has_manifest()) {
     lines.push_back((storage.path() / found.name).string() + " is missing");
   }
-  if (lines.size() > most_lines) {
-    lines[most_lines - 1] = fmt::format("and {} more like that", lines.size() - most_lines + 1);
-    lines.resize(most_lines);
+  if (lines.size() > max_lines) {
+    lines[max_lines - 1] = fmt::format("and {} more like that", lines.size() - max_lines + 1);
+    lines.resize(max_lines);
   }
   return lines;
 }

@@ -21,8 +21,8 @@ namespace fs = std::filesystem;
 constexpr std::string_view writer_prefix = ".writer-";
 constexpr std::string_view claim_prefix = ".claim-";
 constexpr std::string_view workspace_prefix = "work-";
-constexpr const char* pulse_name = "pulse";
-constexpr double beat_seconds = 0.25;
+constexpr const char* heartbeat_file_name = "pulse";
+constexpr double renewal_seconds = 0.25;
 
 std::string writer_name(int64_t number) { return fmt::format("{}{}", writer_prefix, number); }
 
@@ -32,13 +32,13 @@ int64_t writer_number(const std::string& name) {
   return number < INT64_MAX && name == writer_name(number.value_or(0)) ? number.value_or(0) : 0;
 }
 
-struct Pulse {
+struct LeaseHeartbeat {
   std::pair<int64_t, int64_t> time;
   bool is_locked = false;
 };
 
 // The file is opened anew each time, which makes NFS ask the server.
-std::optional<Pulse> feel(const fs::path& path) {
+std::optional<LeaseHeartbeat> read_heartbeat(const fs::path& path) {
   try {
     const File file(path, File::Mode::read);
     struct stat status{};
@@ -47,7 +47,7 @@ std::optional<Pulse> feel(const fs::path& path) {
     }
     struct flock lock{.l_type = F_WRLCK};
     ::fcntl(file.descriptor(), F_OFD_GETLK, &lock);
-    return Pulse{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
+    return LeaseHeartbeat{{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, lock.l_type != F_UNLCK};
   } catch (const Error&) {
     if (!is_absent(path)) {
       throw;
@@ -65,7 +65,7 @@ struct Lease::Writer {
       number = std::max(number, writer_number(name));
     }
     path = folder / writer_name(number);
-    FirstError().attempt([&] { signature = read_bytes(path / pulse_name); });
+    FirstError().attempt([&] { signature = read_bytes(path / heartbeat_file_name); });
     if (const std::vector<std::string> lines = split_at(signature, "\n"); lines.size() == 3) {
       job = lines[0];
       machine = lines[1];
@@ -105,9 +105,9 @@ struct Lease::Writer {
 
 Lease::Lease(fs::path folder, Terms terms) : folder_(std::move(folder)), terms_(std::move(terms)) {
   claim();
-  heart_ = std::make_unique<Ticker>(beat_seconds, [this](bool is_last) {
+  renewer_ = std::make_unique<Ticker>(renewal_seconds, [this](bool is_last) {
     if (!is_last) {
-      FirstError().attempt([&] { beat(); });
+      FirstError().attempt([&] { renew(); });
     }
     return true;
   });
@@ -116,7 +116,7 @@ Lease::Lease(fs::path folder, Terms terms) : folder_(std::move(folder)), terms_(
 // The writer's folder stays, so that a holder that was taken for gone can still see that it has been
 // followed.
 Lease::~Lease() {
-  heart_.reset();
+  renewer_.reset();
   remove_tree(folder_ / workspace_);
 }
 
@@ -132,7 +132,7 @@ void Lease::claim() {
   make_folder(folder_);
   while (true) {
     const Writer newest(folder_);
-    if (pulse_ && is_another(newest)) {
+    if (heartbeat_file_ && is_another(newest)) {
       is_lost_ = true;
       throw failure("another job ({}) has taken over {}", newest.description, folder_.string());
     }
@@ -142,7 +142,7 @@ void Lease::claim() {
     }
     // First, as what it left unfinished may have filled the disk.
     newest.evict();
-    if (try_to_follow(newest)) {
+    if (try_to_succeed(newest)) {
       break;
     }
   }
@@ -155,21 +155,21 @@ void Lease::claim() {
 }
 
 // Of several jobs that try at once, one rename succeeds.
-bool Lease::try_to_follow(const Writer& predecessor) {
+bool Lease::try_to_succeed(const Writer& predecessor) {
   const std::string id = random_id();
   const fs::path draft = folder_ / fmt::format("{}{}", claim_prefix, id);
   const std::string name = writer_name(predecessor.number + 1);
   const fs::path workspace = fs::path(name) / fmt::format("{}{}", workspace_prefix, id);
-  std::unique_ptr<File> pulse;
+  std::unique_ptr<File> heartbeat;
   FirstError error;
   error.attempt([&] {
     make_new_folder(draft);
     make_new_folder(draft / workspace.filename());
-    File text(draft / pulse_name, File::Mode::create);
-    pulse = std::make_unique<File>(text.path(), File::Mode::read);
+    File text(draft / heartbeat_file_name, File::Mode::create);
+    heartbeat = std::make_unique<File>(text.path(), File::Mode::read);
     // Neither the lock nor the text is needed for safety, so a full disk does not keep the job from starting.
     struct flock lock{.l_type = F_RDLCK};
-    const bool is_locked = ::fcntl(pulse->descriptor(), F_OFD_SETLK, &lock) == 0;
+    const bool is_locked = ::fcntl(heartbeat->descriptor(), F_OFD_SETLK, &lock) == 0;
     FirstError().attempt([&] {
       text.write(fmt::format("{}\n{}\nprocess {} on {}", terms_.job, is_locked ? machine_id() : "",
                              ::getpid(), node_name()));
@@ -191,7 +191,7 @@ bool Lease::try_to_follow(const Writer& predecessor) {
   number_ = newest.number;
   signature_ = newest.signature;
   workspace_ = workspace;
-  pulse_ = std::move(pulse);
+  heartbeat_file_ = std::move(heartbeat);
   return true;
 }
 
@@ -199,10 +199,10 @@ void Lease::wait_until_gone(const Writer& holder) const {
   if (std::ranges::count(terms_.predecessors, holder.job) > 0) {
     return;
   }
-  const bool is_kin = !terms_.family.empty() && holder.job.starts_with(terms_.family);
-  std::optional<Pulse> first = feel(holder.path / pulse_name);
-  bool has_told = false;
-  for (Stopwatch waited; waited.seconds() < terms_.patience_seconds && holder.workspace();
+  const bool is_same_family = !terms_.family.empty() && holder.job.starts_with(terms_.family);
+  std::optional<LeaseHeartbeat> first = read_heartbeat(holder.path / heartbeat_file_name);
+  bool has_notified = false;
+  for (Stopwatch waited; waited.seconds() < terms_.timeout_seconds && holder.workspace();
        std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     if (holder.job == terms_.job) {
       throw bad_input(
@@ -210,14 +210,14 @@ void Lease::wait_until_gone(const Writer& holder) const {
           "and checkpoint.shared_dir must be another folder",
           holder.description, folder_.string());
     }
-    const std::optional<Pulse> now = feel(holder.path / pulse_name);
+    const std::optional<LeaseHeartbeat> now = read_heartbeat(holder.path / heartbeat_file_name);
     // One kernel's own locks can be trusted, and a process loses its lock when it dies.
     if (!first || !now || (holder.machine == machine_id() && !now->is_locked)) {
       return;
     }
     mark_progress();
-    if (now->time != first->time && is_kin) {
-      if (!std::exchange(has_told, true)) {
+    if (now->time != first->time && is_same_family) {
+      if (!std::exchange(has_notified, true)) {
         terms_.tell(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
                                 holder.description, folder_.string()));
       }
@@ -227,16 +227,16 @@ void Lease::wait_until_gone(const Writer& holder) const {
       throw bad_input("another job ({}) is using {}; stop it first, or give this job another folder",
                       holder.description, folder_.string());
     }
-    if (waited.seconds() > 8 * beat_seconds && !std::exchange(has_told, true)) {
+    if (waited.seconds() > 8 * renewal_seconds && !std::exchange(has_notified, true)) {
       terms_.tell(fmt::format("waiting up to {} s, to be sure that the last job in {} ({}) has gone",
-                              terms_.patience_seconds, folder_.string(), holder.description));
+                              terms_.timeout_seconds, folder_.string(), holder.description));
     }
   }
 }
 
 bool Lease::is_another(const Writer& writer) const {
   std::error_code ignored;
-  return fs::exists(writer.path / pulse_name, ignored) &&
+  return fs::exists(writer.path / heartbeat_file_name, ignored) &&
          (writer.number != number_ || writer.signature != signature_);
 }
 
@@ -246,9 +246,9 @@ bool Lease::has_workspace() const {
          (errno != ENOENT && errno != ENOTDIR && errno != ESTALE);
 }
 
-void Lease::beat() {
+void Lease::renew() {
   const std::scoped_lock lock(mutex_);
-  ::futimens(pulse_->descriptor(), nullptr);
+  ::futimens(heartbeat_file_->descriptor(), nullptr);
   if (!has_workspace() && is_another(Writer(folder_))) {
     is_lost_ = true;
   }

@@ -18,8 +18,8 @@ namespace braid {
 class Lease {
  public:
   struct Terms {
-    std::string job;               ///< The same on all of a job's ranks, and on no others.
-    double patience_seconds = 10;  ///< A holder that is still for so long has gone.
+    std::string job;              ///< The same on all of a job's ranks, and on no others.
+    double timeout_seconds = 10;  ///< A holder that is still for so long has gone.
     std::function<void(const std::string&)> tell = [](const std::string& /*why it waits*/) {};
     /// Jobs that are known to be over, and so are followed at once.
     std::vector<std::string> predecessors;
@@ -43,11 +43,11 @@ class Lease {
   struct Writer;
 
   void claim();
-  bool try_to_follow(const Writer& predecessor);
+  bool try_to_succeed(const Writer& predecessor);
   void wait_until_gone(const Writer& holder) const;
   bool is_another(const Writer& writer) const;
   bool has_workspace() const;
-  void beat();
+  void renew();
 
   std::filesystem::path folder_;
   Terms terms_;
@@ -55,9 +55,9 @@ class Lease {
   int64_t number_ = 0;
   std::string signature_;  // What the pulse file holds.
   std::filesystem::path workspace_;
-  std::unique_ptr<File> pulse_;
+  std::unique_ptr<File> heartbeat_file_;
   std::atomic<bool> is_lost_ = false;
-  std::unique_ptr<Ticker> heart_;
+  std::unique_ptr<Ticker> renewer_;
 };
 
 }  // namespace braid

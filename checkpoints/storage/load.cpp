@@ -19,7 +19,7 @@ namespace {
 using at::Tensor;
 
 // A part of one field of a stored piece, which one rank holds.
-struct Parcel {
+struct LoadChunk {
   int shard = 0;
   const Manifest::StoredPiece* stored = nullptr;
   int field = 0;
@@ -50,11 +50,11 @@ class Loader {
   // In round k each rank serves the rank k places after it.
   void run() {
     const int me = group_.rank();
-    read_own(parcels(me, me));
+    read_own(chunks_between(me, me));
     for (int shift = 1; shift < group_.size(); ++shift) {
       const int client = (me + shift) % group_.size();
       const int server = (me - shift + group_.size()) % group_.size();
-      trade(client, parcels(me, client), server, parcels(server, me));
+      exchange_chunks(client, chunks_between(me, client), server, chunks_between(server, me));
     }
     together(group_, [&] {
       error_.rethrow();
@@ -72,8 +72,8 @@ class Loader {
   }
 
   // In order of shard.
-  std::vector<Parcel> parcels(int server, int client) const {
-    std::vector<Parcel> list;
+  std::vector<LoadChunk> chunks_between(int server, int client) const {
+    std::vector<LoadChunk> list;
     std::multimap<std::string_view, std::pair<int, Piece>> wanted;
     for (int shard = 0; shard < std::ssize(found_.holders); ++shard) {
       if (server_of(shard, client) != server) {
@@ -112,44 +112,45 @@ class Loader {
     return pieces;
   }
 
-  void read_own(const std::vector<Parcel>& list) {
+  void read_own(const std::vector<LoadChunk>& list) {
     for (auto first = list.begin(); first != list.end();) {
-      const std::span of_one_shard(first, std::ranges::upper_bound(list, first->shard, {}, &Parcel::shard));
+      const std::span of_one_shard(first,
+                                   std::ranges::upper_bound(list, first->shard, {}, &LoadChunk::shard));
       first += std::ssize(of_one_shard);
       error_.attempt([&] {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
         const bool on_host = std::ranges::all_of(
-            of_one_shard, [&](const Parcel& parcel) { return slots_[parcel.field][parcel.bucket].is_cpu(); });
+            of_one_shard, [&](const LoadChunk& chunk) { return slots_[chunk.field][chunk.bucket].is_cpu(); });
         cpu::on_threads(
             on_host ? cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
               for (size_t index = share.index; index < of_one_shard.size(); index += share.parts) {
-                read(file, of_one_shard[index], place_of(of_one_shard[index]));
+                read(file, of_one_shard[index], destination_of(of_one_shard[index]));
               }
             });
       });
     }
-    for (const Parcel& parcel : list) {
-      elements_ += parcel.area.size();
+    for (const LoadChunk& chunk : list) {
+      elements_ += chunk.area.size();
     }
   }
 
-  void trade(int client, const std::vector<Parcel>& outgoing, int server,
-             const std::vector<Parcel>& incoming) {
+  void exchange_chunks(int client, const std::vector<LoadChunk>& outgoing, int server,
+                       const std::vector<LoadChunk>& incoming) {
     for (size_t index = 0; index < std::max(outgoing.size(), incoming.size()); ++index) {
       std::vector<Message> sends;
       std::vector<Message> receives;
       if (index < outgoing.size()) {
-        sends = {{client, box_for(outgoing[index])}};
+        sends = {{client, buffer_for(outgoing[index])}};
         error_.attempt([&] { read(open(outgoing[index].shard), outgoing[index], sends[0].data); });
       }
       if (index < incoming.size()) {
-        receives = {{server, box_for(incoming[index])}};
+        receives = {{server, buffer_for(incoming[index])}};
       }
       group_.exchange(sends, receives).wait();
       if (receives.empty()) {
         continue;
       }
-      place_of(incoming[index]).copy_(receives[0].data);
+      destination_of(incoming[index]).copy_(receives[0].data);
       elements_ += incoming[index].area.size();
     }
   }
@@ -167,28 +168,26 @@ class Loader {
     return *file_;
   }
 
-  void read(const SafetensorsReader& file, const Parcel& parcel, const Tensor& out) const {
-    const Rectangle& whole = parcel.stored->area;
-    const TensorEntry& matrix =
-        file.entry(parcel.stored->tensor_name(found_.manifest.fields.at(parcel.field)),
-                   {whole.rows.size(), whole.columns.size()});
+  void read(const SafetensorsReader& file, const LoadChunk& chunk, const Tensor& out) const {
+    const Rectangle& whole = chunk.stored->area;
+    const TensorEntry& matrix = file.entry(chunk.stored->tensor_name(found_.manifest.fields.at(chunk.field)),
+                                           {whole.rows.size(), whole.columns.size()});
     const bool is_direct = out.is_cpu() && out.scalar_type() == scalar_type(matrix.type);
-    const Tensor landing = is_direct ? out : at::empty(out.sizes(), scalar_type(matrix.type));
-    file.read(
-        matrix,
-        {shifted(parcel.area.rows, whole.rows.begin), shifted(parcel.area.columns, whole.columns.begin)},
-        static_cast<std::byte*>(landing.data_ptr()), landing.stride(0));
+    const Tensor staging = is_direct ? out : at::empty(out.sizes(), scalar_type(matrix.type));
+    file.read(matrix,
+              {shifted(chunk.area.rows, whole.rows.begin), shifted(chunk.area.columns, whole.columns.begin)},
+              static_cast<std::byte*>(staging.data_ptr()), staging.stride(0));
     if (!is_direct) {
-      out.copy_(landing);
+      out.copy_(staging);
     }
   }
 
-  Tensor place_of(const Parcel& parcel) const {
-    return view_of(slots_[parcel.field][parcel.bucket], parcel.held, parcel.area);
+  Tensor destination_of(const LoadChunk& chunk) const {
+    return view_of(slots_[chunk.field][chunk.bucket], chunk.held, chunk.area);
   }
 
-  Tensor box_for(const Parcel& parcel) const {
-    return at::empty({parcel.area.rows.size(), parcel.area.columns.size()},
+  Tensor buffer_for(const LoadChunk& chunk) const {
+    return at::empty({chunk.area.rows.size(), chunk.area.columns.size()},
                      scalar_type(master_of(layout_.spec().precision)));
   }
 

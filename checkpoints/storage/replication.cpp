@@ -12,31 +12,31 @@ namespace braid {
 namespace {
 
 // What one rank does in one round.
-struct Turn {
-  const Delivery* outgoing = nullptr;
-  const Delivery* incoming = nullptr;
+struct TransferRound {
+  const ShardTransfer* outgoing = nullptr;
+  const ShardTransfer* incoming = nullptr;
 };
 
 // Each delivery goes in the first round in which its sender sends no other, and its receiver receives none.
-std::map<int, Turn> turns_of(int rank, const std::vector<Delivery>& deliveries) {
+std::map<int, TransferRound> rounds_of(int rank, const std::vector<ShardTransfer>& transfers) {
   std::set<std::pair<int, int>> sending;
   std::set<std::pair<int, int>> receiving;
-  std::map<int, Turn> turns;
-  for (const Delivery& delivery : deliveries) {
+  std::map<int, TransferRound> rounds;
+  for (const ShardTransfer& transfer : transfers) {
     int round = 0;
-    while (sending.contains({round, delivery.from}) || receiving.contains({round, delivery.to})) {
+    while (sending.contains({round, transfer.from}) || receiving.contains({round, transfer.to})) {
       ++round;
     }
-    sending.emplace(round, delivery.from);
-    receiving.emplace(round, delivery.to);
-    if (delivery.from == rank) {
-      turns[round].outgoing = &delivery;
+    sending.emplace(round, transfer.from);
+    receiving.emplace(round, transfer.to);
+    if (transfer.from == rank) {
+      rounds[round].outgoing = &transfer;
     }
-    if (delivery.to == rank) {
-      turns[round].incoming = &delivery;
+    if (transfer.to == rank) {
+      rounds[round].incoming = &transfer;
     }
   }
-  return turns;
+  return rounds;
 }
 
 std::span<std::byte> chunk_bytes_of(const at::Tensor& chunk) {
@@ -49,8 +49,8 @@ class ShardReplicator {
                   Communicator& group)
       : shards_(shards), folders_(folders), group_(group) {}
 
-  void take(const Turn& turn) {
-    const auto [outgoing, incoming] = turn;
+  void take(const TransferRound& transfers_of_round) {
+    const auto [outgoing, incoming] = transfers_of_round;
     const int64_t to_send = outgoing != nullptr ? shards_[outgoing->shard].bytes : 0;
     const int64_t to_receive = incoming != nullptr ? shards_[incoming->shard].bytes : 0;
     std::optional<File> source;
@@ -67,7 +67,7 @@ class ShardReplicator {
       std::vector<Message> sends;
       std::vector<Message> receives;
       if (start < to_send) {
-        sends = {{outgoing->to, outbox_.slice(0, 0, to_send - start)}};
+        sends = {{outgoing->to, send_buffer_.slice(0, 0, to_send - start)}};
         const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
         reading_.attempt([&] {
           if (source) {
@@ -78,7 +78,7 @@ class ShardReplicator {
         });
       }
       if (start < to_receive) {
-        receives = {{incoming->from, inbox_.slice(0, 0, to_receive - start)}};
+        receives = {{incoming->from, receive_buffer_.slice(0, 0, to_receive - start)}};
       }
       if (outgoing == incoming) {
         receives = sends;
@@ -119,8 +119,8 @@ class ShardReplicator {
   const std::vector<Manifest::Shard>& shards_;
   const ReplicationFolders& folders_;
   Communicator& group_;
-  at::Tensor outbox_ = at::empty({chunk_bytes}, at::kByte);
-  at::Tensor inbox_ = at::empty({chunk_bytes}, at::kByte);
+  at::Tensor send_buffer_ = at::empty({chunk_bytes}, at::kByte);
+  at::Tensor receive_buffer_ = at::empty({chunk_bytes}, at::kByte);
   FirstError reading_;
   FirstError checking_;
   FirstError writing_;
@@ -128,30 +128,30 @@ class ShardReplicator {
 
 }  // namespace
 
-std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage,
-                                  const std::set<int>& excluded) {
+std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int replicas,
+                                            const Storage& storage, const std::set<int>& excluded) {
   std::vector<int> sites;
   for (int site = 0; site < storage.site_count(); ++site) {
     if (!excluded.contains(site)) {
       sites.push_back(site);
     }
   }
-  std::vector<Delivery> deliveries;
+  std::vector<ShardTransfer> transfers;
   std::vector<int> received(storage.site_count());
   for (int hop = 0; hop < std::min<int64_t>(replicas, std::ssize(sites)); ++hop) {
     for (int shard = 0; shard < std::ssize(writers); ++shard) {
       const int own = storage.site_of(writers[shard]);
       const int site = sites[(std::ranges::lower_bound(sites, own) - sites.begin() + hop) % sites.size()];
       if (site != own) {
-        deliveries.push_back({shard, writers[shard], storage.rank_for(site, received[site]++)});
+        transfers.push_back({shard, writers[shard], storage.rank_for(site, received[site]++)});
       }
     }
   }
-  return deliveries;
+  return transfers;
 }
 
-std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, const Storage& storage,
-                                  const std::set<int>& excluded) {
+std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const Storage& storage,
+                                       const std::set<int>& excluded) {
   replicas = std::min(replicas, storage.site_count() - static_cast<int>(excluded.size()));
   std::vector<int64_t> load(storage.site_count());
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
@@ -159,7 +159,7 @@ std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, con
       load[site] += found.manifest.shards[shard].bytes;
     }
   }
-  std::vector<Delivery> deliveries;
+  std::vector<ShardTransfer> transfers;
   for (int shard = 0; shard < std::ssize(found.holders); ++shard) {
     const std::vector<int>& sources = found.holders[shard];
     std::vector<int64_t> open = load;
@@ -174,21 +174,21 @@ std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, con
       const auto site = static_cast<int>(std::ranges::min_element(open) - open.begin());
       open[site] = INT64_MAX;
       load[site] += found.manifest.shards[shard].bytes;
-      deliveries.push_back(
+      transfers.push_back(
           {shard, storage.rank_for(sources[shard % sources.size()], shard), storage.rank_for(site, shard)});
     }
   }
-  return deliveries;
+  return transfers;
 }
 
-void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
-             const ReplicationFolders& folders, Communicator& group) {
-  if (deliveries.empty()) {
+void transfer_shards(const std::vector<ShardTransfer>& transfers, const std::vector<Manifest::Shard>& shards,
+                     const ReplicationFolders& folders, Communicator& group) {
+  if (transfers.empty()) {
     return;
   }
   ShardReplicator replicator(shards, folders, group);
-  for (const auto& [round, turn] : turns_of(group.rank(), deliveries)) {
-    replicator.take(turn);
+  for (const auto& [round, transfers_of_round] : rounds_of(group.rank(), transfers)) {
+    replicator.take(transfers_of_round);
   }
   replicator.agree();
 }

@@ -7,7 +7,7 @@
 namespace braid {
 
 /// One shard's way from one rank to another, or to the same.
-struct Delivery {
+struct ShardTransfer {
   int shard = 0;
   int from = 0;
   int to = 0;
@@ -15,13 +15,13 @@ struct Delivery {
 
 /// For a new checkpoint, with one shard from each of the ranks `writers`. Each is kept on its own site and
 /// those that follow it, passing over the `excluded` ones.
-std::vector<Delivery> replication(const std::vector<int>& writers, int replicas, const Storage& storage,
-                                  const std::set<int>& excluded);
+std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int replicas,
+                                            const Storage& storage, const std::set<int>& excluded);
 
 /// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
 /// copies on `excluded` sites do not count, and those get none.
-std::vector<Delivery> restoration(const CheckpointInfo& found, int replicas, const Storage& storage,
-                                  const std::set<int>& excluded);
+std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const Storage& storage,
+                                       const std::set<int>& excluded);
 
 struct ReplicationFolders {
   std::filesystem::path source;  ///< This rank's folder to read from, and the one to write to.
@@ -32,7 +32,7 @@ struct ReplicationFolders {
 /// Copies files over the network. On return they are durable, and have their checksums. Collective, with the
 /// same deliveries on each rank. An error on any rank is thrown on all, and as a `RankError` only if the
 /// receivers could not write.
-void deliver(const std::vector<Delivery>& deliveries, const std::vector<Manifest::Shard>& shards,
-             const ReplicationFolders& folders, Communicator& group);
+void transfer_shards(const std::vector<ShardTransfer>& transfers, const std::vector<Manifest::Shard>& shards,
+                     const ReplicationFolders& folders, Communicator& group);
 
 }  // namespace braid

@@ -10,7 +10,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Those of older checkpoints are mostly the same again.
-constexpr int most_described = 3;
+constexpr int max_described = 3;
 
 bool exists_anywhere(const fs::path& path, Communicator& group) {
   std::error_code ignored;
@@ -18,12 +18,13 @@ bool exists_anywhere(const fs::path& path, Communicator& group) {
 }
 
 // With a file name at its end.
-fs::path tidied(const fs::path& path) {
+fs::path normalized_path(const fs::path& path) {
   const fs::path normal = path.lexically_normal();
   if (normal.filename() == "." || normal.filename() == "..") {
-    return tidied(fs::absolute(normal));
+    return normalized_path(fs::absolute(normal));
   }
-  return normal.has_filename() || !normal.has_relative_path() ? normal : tidied(normal.parent_path());
+  return normal.has_filename() || !normal.has_relative_path() ? normal
+                                                              : normalized_path(normal.parent_path());
 }
 
 std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& group) {
@@ -41,8 +42,8 @@ std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& 
 
 Location::Location(const fs::path& path, const std::optional<std::string>& run,
                    const std::vector<std::string>& nodes, Communicator& group)
-    : name(checkpoint_named(tidied(path), group)),
-      storage(Storage::on_nodes(name ? tidied(path).parent_path() : path, nodes, group)) {
+    : name(checkpoint_named(normalized_path(path), group)),
+      storage(Storage::on_nodes(name ? normalized_path(path).parent_path() : path, nodes, group)) {
   if (name && !step_named(split_off_run(*name).first)) {
     return;
   }
@@ -143,19 +144,18 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
     }
     if (const auto fault = std::ranges::find(found.faults, true, &CheckpointInfo::Fault::is_unreadable);
         fault != found.faults.end()) {
-      throw AgreedError(
-          ExitStatus::failed,
-          fmt::format(
-              "{}\n  That may pass, so {} is not given up. Try again, or choose an earlier checkpoint.",
-              storage->placed(fault->site, fault->message), place));
+      throw AgreedError(ExitStatus::failed,
+                        fmt::format("{}\n  The error may be temporary, so {} is not skipped. Try again, or "
+                                    "choose an earlier checkpoint.",
+                                    storage->placed(fault->site, fault->message), place));
     }
     for (const std::string& line : troubles_of(found, *storage)) {
-      if (passed < most_described) {
+      if (passed < max_described) {
         search.passed_over += "\n  " + line;
       }
     }
-    if (passed == most_described) {
-      search.passed_over += "\n  and older checkpoints are no better";
+    if (passed == max_described) {
+      search.passed_over += "\n  and older checkpoints have problems too";
     }
     search.may_be_elsewhere |= found.may_be_elsewhere();
     ++passed;

@@ -14,7 +14,7 @@ namespace braid {
 namespace {
 
 template <class Item>
-std::vector<Item> pooled(const std::vector<Item>& mine, Communicator& group) {
+std::vector<Item> gather_union(const std::vector<Item>& mine, Communicator& group) {
   std::set<Item> all;
   for (const nlohmann::json& theirs : gather_values(group, mine)) {
     all.merge(theirs.get<std::set<Item>>());
@@ -70,7 +70,7 @@ Storage Storage::of_run(Run run, bool owns_unknown) const {
 Storage Storage::of_run(Run run) const {
   bool has_own = false;
   bool has_others = false;
-  look_on_leaders([&] {
+  read_on_leaders([&] {
     for (const StoredEntry& entry : reader_->read_all()) {
       has_own |= entry.belongs_to(run);
       has_others |= entry.has_known_owner() && !entry.belongs_to(run);
@@ -118,11 +118,11 @@ std::string Storage::placed(int site, const std::string& message) const {
   return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
 }
 
-void Storage::look_on_leaders(const std::function<void()>& look) const {
+void Storage::read_on_leaders(const std::function<void()>& read) const {
   try {
     together(*group_, [&] {
       if (is_leader()) {
-        look();
+        read();
       }
     });
   } catch (const RankError& error) {
@@ -134,46 +134,46 @@ void Storage::look_on_leaders(const std::function<void()>& look) const {
 
 std::vector<std::string> Storage::names(std::string_view prefix) const {
   std::vector<std::string> mine;
-  look_on_leaders([&] { mine = names_in(path_); });
+  read_on_leaders([&] { mine = names_in(path_); });
   std::erase_if(mine, [&](const std::string& name) { return !name.starts_with(prefix); });
-  return pooled(mine, *group_);
+  return gather_union(mine, *group_);
 }
 
 std::vector<int64_t> Storage::steps() const {
   std::vector<int64_t> mine;
-  look_on_leaders([&] {
+  read_on_leaders([&] {
     for (const StoredEntry& entry : entries()) {
       if (!entry.is_ready) {
         mine.push_back(entry.step);
       }
     }
   });
-  return pooled(mine, *group_);
+  return gather_union(mine, *group_);
 }
 
 // Of the ranks that share a folder, only one can make an entry of a given name in it. It leaves its rank
 // there.
 std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group) {
   const std::filesystem::path probe = path / (".probe-" + broadcast_text(group, 0, random_id()));
-  bool is_maker = false;
+  bool is_creator = false;
   FirstError().attempt([&] {
     make_folder(path);
     make_new_folder(probe);
-    is_maker = true;
+    is_creator = true;
     make_new_folder(probe / std::to_string(group.rank()));
   });
   barrier(group);
-  std::string maker = std::to_string(group.rank());
-  FirstError().attempt([&] { maker = names_in(probe).at(0); });
-  const std::vector<std::string> makers = gather_text(group, maker);
-  if (is_maker) {
+  std::string creator = std::to_string(group.rank());
+  FirstError().attempt([&] { creator = names_in(probe).at(0); });
+  const std::vector<std::string> creators = gather_text(group, creator);
+  if (is_creator) {
     remove_tree(probe);
   }
 
   std::map<std::string, int> firsts;
-  std::vector<int> sharers(makers.size());
+  std::vector<int> sharers(creators.size());
   for (int rank = 0; rank < group.size(); ++rank) {
-    sharers[rank] = firsts.try_emplace(makers[rank], rank).first->second;
+    sharers[rank] = firsts.try_emplace(creators[rank], rank).first->second;
   }
   return sharers;
 }

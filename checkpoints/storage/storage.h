@@ -53,9 +53,9 @@ class Storage {
   /// The steps of the checkpoints on any site, oldest first. Collective.
   std::vector<int64_t> steps() const;
 
-  /// Has each site's leader run `look`. Of several sites, one whose disk fails is passed over, as the others'
-  /// manifests show what it should hold. Collective.
-  void look_on_leaders(const std::function<void()>& look) const;
+  /// Has each site's leader run `report`. Of several sites, one whose disk fails is passed over, as the
+  /// others' manifests show what it should hold. Collective.
+  void read_on_leaders(const std::function<void()>& read) const;
 
   /// The checkpoints in this site's folder.
   std::vector<StoredEntry> entries() const;

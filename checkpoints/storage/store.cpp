@@ -20,7 +20,7 @@ std::string aside_name(const std::string& name) {
 }
 
 // Listing each folder on the way makes an NFS client forget what it had cached of them.
-bool appears(const fs::path& root, const fs::path& entry) {
+bool wait_until_visible(const fs::path& root, const fs::path& entry) {
   for (const Stopwatch waited; waited.seconds() < 2;
        std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     if (std::error_code ignored; fs::exists(root / entry, ignored)) {
@@ -37,7 +37,7 @@ bool appears(const fs::path& root, const fs::path& entry) {
 // Tells every rank what each has written.
 std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
                                            int64_t step, Communicator& group) {
-  for (const std::string& tensor : gather_text(group, mine.ruined)) {
+  for (const std::string& tensor : gather_text(group, mine.non_finite)) {
     if (tensor.empty()) {
       continue;
     }
@@ -212,7 +212,7 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
 
 void Store::check_ranks_share(const fs::path& draft) try {
   together(group_, [&] {
-    if (is_excluded() || appears(storage_.path(), draft)) {
+    if (is_excluded() || wait_until_visible(storage_.path(), draft)) {
       return;
     }
     const bool is_shared = storage_.name_of(storage_.own_site()).empty();
@@ -250,8 +250,8 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
       }
     });
     manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
-    deliver(replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
-            {.target = here, .own_shard = image ? &*image : nullptr}, group_);
+    transfer_shards(plan_replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
+                    {.target = here, .own_shard = image ? &*image : nullptr}, group_);
     on_leaders([&](Folder& folder) {
       for (size_t shard = 0; shard < writers.size(); ++shard) {
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
@@ -344,15 +344,16 @@ int Store::repair(const CheckpointInfo& found) {
            (found.manifest_sites.contains(each) &&
             std::ranges::count(found.faults, each, &CheckpointInfo::Fault::site) == 0);
   };
-  std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
-  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
+  std::vector<ShardTransfer> transfers = plan_repair(found, replicas_, storage_, excluded_sites());
+  if (transfers.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
     return 0;
   }
 
   const int site = storage_.own_site();
   with_draft([&](const fs::path& draft) {
-    deliveries = restoration(found, replicas_, storage_, excluded_sites());
-    deliver(deliveries, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft}, group_);
+    transfers = plan_repair(found, replicas_, storage_, excluded_sites());
+    transfer_shards(transfers, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft},
+                    group_);
     on_leaders([&](Folder& folder) {
       if (!found.manifest_sites.contains(site)) {
         folder.add(draft, manifest_name, to_json(found.manifest));
@@ -384,7 +385,7 @@ int Store::repair(const CheckpointInfo& found) {
       folder.merge(draft, name);
     });
   });
-  return static_cast<int>(deliveries.size());
+  return static_cast<int>(transfers.size());
 }
 
 std::string Store::set_aside(int64_t step) {

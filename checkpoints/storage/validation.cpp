@@ -27,7 +27,7 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
 
 std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage) {
   nlohmann::json mine = nlohmann::json::array();
-  storage.look_on_leaders([&] {
+  storage.read_on_leaders([&] {
     for (const StoredEntry& entry : storage.entries()) {
       const auto validation = read_validation(storage.path() / entry.name);
       if (validation) {

@@ -5,7 +5,7 @@
 namespace braid::text {
 namespace {
 
-constexpr size_t most_tag_bytes = 64;
+constexpr size_t max_tag_bytes = 64;
 constexpr std::string_view reasoning_start = "<think>";
 constexpr std::string_view reasoning_end = "</think>";
 
@@ -42,7 +42,7 @@ std::string_view leading_tag(std::string_view text) {
   if (!text.starts_with('<')) {
     return {};
   }
-  const size_t end = text.substr(0, most_tag_bytes).find_first_of("<>\n", 1);
+  const size_t end = text.substr(0, max_tag_bytes).find_first_of("<>\n", 1);
   return end != std::string_view::npos && text[end] == '>' ? text.substr(0, end + 1) : std::string_view();
 }
 
@@ -50,12 +50,12 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
     : end_text(tokenizer.special_text("eos_token").value_or("")) {
   const ChatInput input =
       renderer.input_for({{{"user", "Question"}, {"assistant", "Answer"}, {"user", "Next"}}});
-  const auto first = [&](int count, bool invites_answer) {
+  const auto first = [&](int count, bool add_generation_prompt) {
     const jinja::List messages(input.messages.begin(), input.messages.begin() + count);
-    return renderer.attempt(input, messages, invites_answer).value_or(jinja::Rendering());
+    return renderer.attempt(input, messages, add_generation_prompt).value_or(jinja::Rendering());
   };
   const jinja::Rendering asked = first(1, false);
-  const jinja::Rendering invited = first(1, true);
+  const jinja::Rendering prompted = first(1, true);
   const jinja::Rendering answered = first(2, false);
   const jinja::Rendering continued = first(3, false);
   const std::vector<MessageRun> runs = runs_in(continued, input)[1];
@@ -63,10 +63,11 @@ TurnFormat::TurnFormat(const ChatRenderer& renderer, const Tokenizer& tokenizer)
     return;
   }
   const MessageRun& run = runs.front();
-  const std::string_view before = Extent{run.room.begin, run.traces.front().extent.begin}.of(continued.text);
-  const std::string_view after = Extent{run.traces.back().extent.end, run.room.end}.of(continued.text);
+  const std::string_view before =
+      Extent{run.bounds.begin, run.traces.front().extent.begin}.of(continued.text);
+  const std::string_view after = Extent{run.traces.back().extent.end, run.bounds.end}.of(continued.text);
 
-  header = tail_of(invited).substr(shared_units(tail_of(invited), tail_of(asked)));
+  header = tail_of(prompted).substr(shared_units(tail_of(prompted), tail_of(asked)));
   has_generation_prompt = !header.empty();
   if (!has_generation_prompt) {
     header = before.substr(shared_units(before, tail_of(asked)));
@@ -112,16 +113,16 @@ std::vector<std::vector<MessageRun>> runs_in(const jinja::Rendering& rendering, 
     }
     runs[message].push_back(
         {.traces = traces.subspan(begin, end - begin),
-         .room = {begin > 0 ? traces[begin - 1].extent.end : 0,
-                  end < traces.size() ? traces[end].extent.begin : rendering.text.size()},
+         .bounds = {begin > 0 ? traces[begin - 1].extent.end : 0,
+                    end < traces.size() ? traces[end].extent.begin : rendering.text.size()},
          .previous_message = begin > 0 ? input.message_of(traces[begin - 1]) : ChatInput::no_message});
   }
   return runs;
 }
 
 AnswerFinder::AnswerFinder(const ChatRenderer& renderer, const TurnFormat& format, const Chat& chat,
-                           const ChatInput& input, const jinja::Rendering& whole)
-    : renderer_(renderer), format_(format), chat_(chat), input_(input), whole_(whole) {
+                           const ChatInput& input, const jinja::Rendering& full)
+    : renderer_(renderer), format_(format), chat_(chat), input_(input), full_(full) {
   const auto is_system = [](const ChatMessage& each) {
     return each.role == "system" || each.role == "developer";
   };
@@ -193,7 +194,7 @@ std::string AnswerFinder::prompt_after(const MessageRun& run, size_t message) co
     prompt = renderer_.attempt(input_, {first, first + static_cast<ptrdiff_t>(message)}, true);
   }
   if (!prompt || !is_comparable(prompt)) {
-    return std::string(Extent{run.room.begin, run.traces.front().extent.begin}.of(whole_.text));
+    return std::string(Extent{run.bounds.begin, run.traces.front().extent.begin}.of(full_.text));
   }
   return std::string(tail_of(*prompt)) + (format_.has_generation_prompt ? "" : format_.header);
 }
@@ -209,7 +210,7 @@ std::string AnswerFinder::closing_of(size_t message, const jinja::Value& answer)
       return format_.turn_end;
     }
   }
-  const jinja::Rendering& rendering = answered ? *answered : whole_;
+  const jinja::Rendering& rendering = answered ? *answered : full_;
   const auto is_of_answer = [&](const jinja::Trace& trace) { return input_.message_of(trace) == message; };
   const auto first = std::ranges::find_if(rendering.traces, is_of_answer);
   if (first == rendering.traces.end()) {
@@ -224,15 +225,15 @@ std::string AnswerFinder::closing_of(size_t message, const jinja::Value& answer)
 }
 
 size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) const {
-  size_t start = run.room.begin;
+  size_t start = run.bounds.begin;
   const size_t first_text = run.traces.front().extent.begin;
-  const auto text_from = [&](size_t offset) { return Extent{offset, run.room.end}.of(whole_.text); };
+  const auto text_from = [&](size_t offset) { return Extent{offset, run.bounds.end}.of(full_.text); };
   size_t matched = shared_units(text_from(start), prompt);
 
   // The turn before may end differently when it is not the last.
   const std::string_view header = format_.header;
   const std::string_view opening = format_.header_start();
-  const size_t found = Extent{start, first_text}.of(whole_.text).rfind(opening);
+  const size_t found = Extent{start, first_text}.of(full_.text).rfind(opening);
   if (matched < prompt.size() && !opening.empty() && found != std::string_view::npos && found >= matched) {
     start += found;
     prompt = header;
@@ -277,13 +278,13 @@ size_t AnswerFinder::start_of(const MessageRun& run, std::string_view prompt) co
   if (!ends_with_space || text == run.traces.end() || text->extent.begin < start) {
     return start;
   }
-  return start + leading_space(Extent{start, text->extent.begin}.of(whole_.text));
+  return start + leading_space(Extent{start, text->extent.begin}.of(full_.text));
 }
 
 size_t AnswerFinder::end_of(const MessageRun& run, std::string_view closing) const {
   // The last trace may be in the next turn, whose header can have the name of the tool that was called.
   const auto text_after = [&](const jinja::Trace& trace) {
-    return Extent{trace.extent.end, run.room.end}.of(whole_.text);
+    return Extent{trace.extent.end, run.bounds.end}.of(full_.text);
   };
   const jinja::Trace* last = nullptr;
   size_t best = 0;

@@ -35,7 +35,7 @@ struct TurnFormat {
 /// The traces, one after another, that are of one message.
 struct MessageRun {
   std::span<const jinja::Trace> traces;
-  Extent room;  ///< From the end of the trace before them to the start of the one after.
+  Extent bounds;  ///< From the end of the trace before them to the start of the one after.
   size_t previous_message = ChatInput::no_message;
 };
 
@@ -46,7 +46,7 @@ class AnswerFinder {
  public:
   /// All must outlive it.
   AnswerFinder(const ChatRenderer& renderer, const TurnFormat& format, const Chat& chat,
-               const ChatInput& input, const jinja::Rendering& whole);
+               const ChatInput& input, const jinja::Rendering& full);
 
   /// From the end of the generation prompt through the end of the turn. The message must have a run.
   std::vector<Extent> find(size_t message, std::span<const MessageRun> runs) const;
@@ -62,7 +62,7 @@ class AnswerFinder {
   const TurnFormat& format_;
   const Chat& chat_;
   const ChatInput& input_;
-  const jinja::Rendering& whole_;
+  const jinja::Rendering& full_;
   std::vector<size_t> last_user_;  // Before each message, or else the first that is not a system's.
   size_t system_messages_ = 0;     // At the start.
 };

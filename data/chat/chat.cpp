@@ -10,7 +10,7 @@
 namespace braid {
 namespace {
 
-constexpr size_t most_source_bytes = 1 << 20;
+constexpr size_t max_source_bytes = 1 << 20;
 
 // Calls and their results are in the tags that Hermes and Qwen use.
 constexpr std::string_view chatml = R"(
@@ -53,9 +53,9 @@ struct ChatTemplate::Parts {
 ChatTemplate::ChatTemplate(const std::string& source, std::string subject,
                            std::shared_ptr<const Tokenizer> tokenizer, const std::string& date) {
   parts_ = text::with_subject(subject, [&] {
-    if (source.size() > most_source_bytes) {
+    if (source.size() > max_source_bytes) {
       throw bad_input("it has {} bytes, but a chat template may have {}; name the template's own file",
-                      source.size(), most_source_bytes);
+                      source.size(), max_source_bytes);
     }
     text::require_utf8(source, "it");
     return std::make_unique<const Parts>(jinja_source(source), subject, std::move(tokenizer), date);
@@ -64,16 +64,16 @@ ChatTemplate::ChatTemplate(const std::string& source, std::string subject,
 
 ChatTemplate::~ChatTemplate() = default;
 
-std::string ChatTemplate::render(const Chat& chat, bool invites_answer) const {
+std::string ChatTemplate::render(const Chat& chat, bool add_generation_prompt) const {
   return text::with_subject(parts_->subject, [&] {
     const text::ChatInput input = parts_->renderer.input_for(chat);
-    return parts_->renderer.render(input, input.messages, invites_answer).text;
+    return parts_->renderer.render(input, input.messages, add_generation_prompt).text;
   });
 }
 
-EncodedChat ChatTemplate::encode(const Chat& chat, std::optional<Token> end, int64_t most_tokens) const {
+EncodedChat ChatTemplate::encode(const Chat& chat, std::optional<Token> end, int64_t max_tokens) const {
   return text::with_subject(parts_->subject,
-                            [&] { return parts_->mask_builder.encode(chat, end, most_tokens); });
+                            [&] { return parts_->mask_builder.encode(chat, end, max_tokens); });
 }
 
 std::set<Token> ChatTemplate::usual_stop_tokens() const {

@@ -45,13 +45,13 @@ class ChatTemplate {
                const std::string& date);
   ~ChatTemplate();
 
-  /// The text of the conversation, followed by the generation prompt if `invites_answer`. One that the
+  /// The text of the conversation, followed by the generation prompt if `add_generation_prompt`. One that the
   /// template refuses is bad input, and so is a role that it does not know.
-  std::string render(const Chat& chat, bool invites_answer) const;
+  std::string render(const Chat& chat, bool add_generation_prompt) const;
 
   /// The ids of that whole text. An answer runs from the end of the generation prompt through the token that
-  /// ends its turn. If it has no such token, `end` is added. Marks are right for the first `most_tokens`.
-  EncodedChat encode(const Chat& chat, std::optional<Token> end, int64_t most_tokens = INT32_MAX) const;
+  /// ends its turn. If it has no such token, `end` is added. Marks are right for the first `max_tokens`.
+  EncodedChat encode(const Chat& chat, std::optional<Token> end, int64_t max_tokens = INT32_MAX) const;
 
   /// The token that ends a plain answer, if there is one.
   std::set<Token> usual_stop_tokens() const;

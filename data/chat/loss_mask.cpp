@@ -8,12 +8,12 @@ namespace braid::text {
 
 size_t count_prompt_tokens(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens,
                            size_t prompt_bytes) {
-  return TokenPlaces(tokenizer, text, tokens).covering({prompt_bytes, text.size()}).begin;
+  return TokenLocator(tokenizer, text, tokens).covering({prompt_bytes, text.size()}).begin;
 }
 
 struct ChatMaskBuilder::Answer {
   std::vector<Extent> extents;
-  size_t room_begin = 0;  // Where the text of the messages before it ends.
+  size_t bounds_begin = 0;  // Where the text of the messages before it ends.
   bool is_marked = false;
   bool is_continued = false;  // The next message is the assistant's too.
 };
@@ -32,12 +32,12 @@ ChatMaskBuilder::ChatMaskBuilder(const ChatRenderer& renderer, const Tokenizer& 
 // What a template's own `generation` blocks write counts instead, less any header that they take in. Each
 // goes with the answer that it overlaps, or else the one before it.
 std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::by_generation_blocks(
-    const jinja::Rendering& whole, const std::vector<Answer>& answers) const {
+    const jinja::Rendering& full, const std::vector<Answer>& answers) const {
   std::vector<Target> targets(std::max<size_t>(1, answers.size()));
   size_t index = 0;
-  for (Extent block : whole.generated) {
+  for (Extent block : full.generated) {
     while (index + 1 < answers.size() && answers[index].extents.back().end <= block.begin &&
-           answers[index + 1].room_begin <= block.begin &&
+           answers[index + 1].bounds_begin <= block.begin &&
            answers[index + 1].extents.front().begin < block.end) {
       ++index;
     }
@@ -56,7 +56,7 @@ std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::by_generation_blocks(
         continue;
       }
       const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
-      if (block.begin >= answer.room_begin && format_.has_part_of_header(before.of(whole.text))) {
+      if (block.begin >= answer.bounds_begin && format_.has_part_of_header(before.of(full.text))) {
         block.begin = before.end;
       }
     }
@@ -86,16 +86,15 @@ void ChatMaskBuilder::find_inner_tokens() {
       tokenizer_.encode(Extent{traces.front().extent.begin, traces.back().extent.end}.of(rendering.text));
 }
 
-// The length of a start of the text that has more than `most_tokens`.
-size_t ChatMaskBuilder::bytes_for(std::string_view whole, size_t tokens, size_t most_tokens) const {
+// The length of a start of the text that has more than `max_tokens`.
+size_t ChatMaskBuilder::bytes_for(std::string_view full, size_t tokens, size_t max_tokens) const {
   constexpr size_t spare_tokens = 64;
-  if (tokens <= most_tokens + spare_tokens) {
-    return whole.size();
+  if (tokens <= max_tokens + spare_tokens) {
+    return full.size();
   }
-  size_t bytes = character_start(whole, whole.size() / tokens * (most_tokens + spare_tokens));
-  while (bytes < whole.size() &&
-         tokenizer_.encode(whole.substr(0, bytes)).size() < most_tokens + spare_tokens) {
-    bytes = character_start(whole, 2 * bytes + most_character_bytes);
+  size_t bytes = character_start(full, full.size() / tokens * (max_tokens + spare_tokens));
+  while (bytes < full.size() && tokenizer_.encode(full.substr(0, bytes)).size() < max_tokens + spare_tokens) {
+    bytes = character_start(full, 2 * bytes + max_character_bytes);
   }
   return bytes;
 }
@@ -109,27 +108,27 @@ bool ChatMaskBuilder::can_stop(Token token, std::optional<Token> end) const {
 }
 
 bool ChatMaskBuilder::is_blank_token(Token token) const {
-  return solid_bytes_in(tokenizer_.decode({&token, 1}, true)) == 0;
+  return content_bytes_in(tokenizer_.decode({&token, 1}, true)) == 0;
 }
 
-// Counts what the template leaves out, and finds the answers that begin within `most_bytes`.
+// Counts what the template leaves out, and finds the answers that begin within `max_bytes`.
 std::vector<ChatMaskBuilder::Answer> ChatMaskBuilder::find_answers(const Chat& chat, const ChatInput& input,
-                                                                   const jinja::Rendering& whole,
-                                                                   size_t most_bytes,
+                                                                   const jinja::Rendering& full,
+                                                                   size_t max_bytes,
                                                                    EncodedChat& result) const {
   std::vector<size_t> written(input.parts.size());
-  for (const auto& [extent, origin] : whole.traces) {
-    written[origin] += solid_bytes_in(extent.of(whole.text));
+  for (const auto& [extent, origin] : full.traces) {
+    written[origin] += content_bytes_in(extent.of(full.text));
   }
   std::vector<bool> is_shortened(chat.messages.size());
   std::vector<bool> has_text(chat.messages.size());
   for (size_t origin = 0; origin < input.parts.size(); ++origin) {
-    const auto [message, solid_bytes, is_content] = input.parts[origin];
+    const auto [message, content_bytes, is_content] = input.parts[origin];
     if (message == ChatInput::no_message || chat.messages[message].role != "assistant") {
-      result.loses_context |= solid_bytes > 0 && written[origin] == 0;
+      result.loses_context |= content_bytes > 0 && written[origin] == 0;
       continue;
     }
-    if (written[origin] < solid_bytes) {
+    if (written[origin] < content_bytes) {
       is_shortened[message] = true;
     }
     if (written[origin] > 0) {
@@ -137,8 +136,8 @@ std::vector<ChatMaskBuilder::Answer> ChatMaskBuilder::find_answers(const Chat& c
     }
   }
 
-  const auto runs = runs_in(whole, input);
-  const AnswerFinder finder(renderer_, format_, chat, input, whole);
+  const auto runs = runs_in(full, input);
+  const AnswerFinder finder(renderer_, format_, chat, input, full);
   std::vector<Answer> answers;
   for (size_t index = 0; index < chat.messages.size(); ++index) {
     const ChatMessage& message = chat.messages[index];
@@ -151,24 +150,24 @@ std::vector<ChatMaskBuilder::Answer> ChatMaskBuilder::find_answers(const Chat& c
       result.shortened_answers += is_shortened[index] && !is_emptied ? 1 : 0;
       result.emptied_answers += is_emptied ? 1 : 0;
     }
-    if (runs[index].empty() || runs[index].front().room.begin >= most_bytes) {
+    if (runs[index].empty() || runs[index].front().bounds.begin >= max_bytes) {
       continue;
     }
     const bool is_continued =
         index + 1 < chat.messages.size() && chat.messages[index + 1].role == "assistant";
     answers.push_back({.extents = finder.find(index, runs[index]),
-                       .room_begin = runs[index].front().room.begin,
+                       .bounds_begin = runs[index].front().bounds.begin,
                        .is_marked = message.is_trained && !is_emptied,
                        .is_continued = is_continued});
   }
-  std::ranges::sort(answers, {}, &Answer::room_begin);
+  std::ranges::sort(answers, {}, &Answer::bounds_begin);
   return answers;
 }
 
-std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Rendering& whole,
+std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Rendering& full,
                                                                  const std::vector<Answer>& answers) const {
-  if (!whole.generated.empty()) {
-    return by_generation_blocks(whole, answers);
+  if (!full.generated.empty()) {
+    return by_generation_blocks(full, answers);
   }
   std::vector<Target> targets;
   for (const Answer& answer : answers) {
@@ -181,14 +180,14 @@ std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Re
 
 // `offset` is where the answer ends in the text. Its last token may reach beyond, as >< does between two
 // tags.
-void ChatMaskBuilder::add_end(Token end, std::string_view whole, size_t offset, EncodedChat& result) const {
+void ChatMaskBuilder::add_end(Token end, std::string_view full, size_t offset, EncodedChat& result) const {
   const auto append = [&](const std::vector<Token>& tokens, bool is_answer) {
     result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
     result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
   };
   const std::string last = tokenizer_.decode({&result.tokens.back(), 1}, true);
   size_t inside = std::min(last.size(), offset);
-  while (inside > 0 && !whole.substr(offset - inside).starts_with(last)) {
+  while (inside > 0 && !full.substr(offset - inside).starts_with(last)) {
     --inside;
   }
   const bool is_split = inside > 0 && inside < last.size();
@@ -206,31 +205,31 @@ void ChatMaskBuilder::add_end(Token end, std::string_view whole, size_t offset, 
 
 // Some templates take time with the square of the turns. Of such a chat, only the start that is kept is
 // rendered, and its last exchange, as a template may write earlier turns unlike that.
-EncodedChat ChatMaskBuilder::encode(const Chat& chat, std::optional<Token> end, size_t most_tokens) const {
+EncodedChat ChatMaskBuilder::encode(const Chat& chat, std::optional<Token> end, size_t max_tokens) const {
   try {
-    return encode_all_turns(chat, end, most_tokens);
+    return encode_all_turns(chat, end, max_tokens);
   } catch (const jinja::TooManySteps&) {
     const auto is_user = [](const ChatMessage& message) { return message.role == "user"; };
     const auto last = std::find_if(chat.messages.rbegin(), chat.messages.rend(), is_user).base();
     for (ptrdiff_t count = 16; count < last - chat.messages.begin(); count *= 2) {
       Chat start{{chat.messages.begin(), std::find_if(chat.messages.begin() + count, last, is_user)},
                  chat.variables};
-      if (encode_all_turns(start, end, 0).tokens.size() <= most_tokens) {
+      if (encode_all_turns(start, end, 0).tokens.size() <= max_tokens) {
         continue;
       }
       start.messages.insert(start.messages.end(), std::prev(last), chat.messages.end());
-      return encode_all_turns(start, end, most_tokens);
+      return encode_all_turns(start, end, max_tokens);
     }
     throw;
   }
 }
 
 EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<Token> end,
-                                              size_t most_tokens) const {
+                                              size_t max_tokens) const {
   const ChatInput input = renderer_.input_for(chat);
-  const jinja::Rendering whole = renderer_.render(input, input.messages, false);
-  const std::vector<Token> tokens = tokenizer_.encode(whole.text);
-  const size_t most_bytes = bytes_for(whole.text, tokens.size(), most_tokens);
+  const jinja::Rendering full = renderer_.render(input, input.messages, false);
+  const std::vector<Token> tokens = tokenizer_.encode(full.text);
+  const size_t max_bytes = bytes_for(full.text, tokens.size(), max_tokens);
 
   EncodedChat result;
   const auto copy_up_to = [&](size_t& from, size_t to, bool is_answer) {
@@ -239,30 +238,30 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
     }
     result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
   };
-  TokenPlaces places(tokenizer_, whole.text, tokens);
+  TokenLocator locator(tokenizer_, full.text, tokens);
   size_t copied = 0;
   for (const auto& [stretches, needs_end] :
-       targets_of(whole, find_answers(chat, input, whole, most_bytes, result))) {
+       targets_of(full, find_answers(chat, input, full, max_bytes, result))) {
     bool is_marked = false;
     bool has_stopped = false;
     for (const Extent& stretch : stretches) {
-      if (stretch.begin >= most_bytes) {
+      if (stretch.begin >= max_bytes) {
         break;
       }
-      const Extent marked = places.covering(stretch);
+      const Extent marked = locator.covering(stretch);
       copy_up_to(copied, marked.begin, false);
       copy_up_to(copied, marked.end, true);
       // A `generation` block may take in the line end after the token that stops it.
-      size_t solid = marked.end;
-      while (solid > marked.begin + 1 && !can_stop(tokens[solid - 1], end) &&
-             is_blank_token(tokens[solid - 1])) {
-        --solid;
+      size_t content_end = marked.end;
+      while (content_end > marked.begin + 1 && !can_stop(tokens[content_end - 1], end) &&
+             is_blank_token(tokens[content_end - 1])) {
+        --content_end;
       }
-      if (solid == marked.begin) {
+      if (content_end == marked.begin) {
         continue;
       }
       is_marked = true;
-      const Token last = tokens[solid - 1];
+      const Token last = tokens[content_end - 1];
       if (!can_stop(last, end)) {
         continue;
       }
@@ -272,7 +271,7 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
       }
     }
     if (is_marked && needs_end && !has_stopped && end) {
-      add_end(*end, whole.text, stretches.back().end, result);
+      add_end(*end, full.text, stretches.back().end, result);
     }
   }
   copy_up_to(copied, tokens.size(), false);

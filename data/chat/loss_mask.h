@@ -20,23 +20,23 @@ class ChatMaskBuilder {
   ChatMaskBuilder(const ChatRenderer& renderer, const Tokenizer& tokenizer);
 
   /// As `ChatTemplate::encode`.
-  EncodedChat encode(const Chat& chat, std::optional<Token> end, size_t most_tokens) const;
+  EncodedChat encode(const Chat& chat, std::optional<Token> end, size_t max_tokens) const;
 
  private:
   struct Answer;
   struct Target;
 
   void find_inner_tokens();
-  EncodedChat encode_all_turns(const Chat& chat, std::optional<Token> end, size_t most_tokens) const;
-  size_t bytes_for(std::string_view whole, size_t tokens, size_t most_tokens) const;
-  std::vector<Answer> find_answers(const Chat& chat, const ChatInput& input, const jinja::Rendering& whole,
-                                   size_t most_bytes, EncodedChat& result) const;
-  std::vector<Target> targets_of(const jinja::Rendering& whole, const std::vector<Answer>& answers) const;
-  std::vector<Target> by_generation_blocks(const jinja::Rendering& whole,
+  EncodedChat encode_all_turns(const Chat& chat, std::optional<Token> end, size_t max_tokens) const;
+  size_t bytes_for(std::string_view full, size_t tokens, size_t max_tokens) const;
+  std::vector<Answer> find_answers(const Chat& chat, const ChatInput& input, const jinja::Rendering& full,
+                                   size_t max_bytes, EncodedChat& result) const;
+  std::vector<Target> targets_of(const jinja::Rendering& full, const std::vector<Answer>& answers) const;
+  std::vector<Target> by_generation_blocks(const jinja::Rendering& full,
                                            const std::vector<Answer>& answers) const;
   bool can_stop(Token token, std::optional<Token> end) const;
   bool is_blank_token(Token token) const;
-  void add_end(Token end, std::string_view whole, size_t offset, EncodedChat& result) const;
+  void add_end(Token end, std::string_view full, size_t offset, EncodedChat& result) const;
 
   const ChatRenderer& renderer_;
   const Tokenizer& tokenizer_;

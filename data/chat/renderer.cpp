@@ -29,7 +29,7 @@ Chat chat_with_call(std::optional<std::string> content, const char* arguments) {
 
 }  // namespace
 
-size_t solid_bytes_in(std::string_view text) {
+size_t content_bytes_in(std::string_view text) {
   size_t count = std::ranges::count_if(text, [](unsigned char byte) { return byte > ' '; });
   for (const std::string_view tag : {"<think>", "</think>"}) {
     for (size_t at = text.find(tag); at != std::string_view::npos; at = text.find(tag, at + 1)) {
@@ -114,17 +114,17 @@ void ChatRenderer::require_known_role(const std::string& role, size_t index) con
     return;
   }
   const std::string nearest = nearest_name(role.substr(0, 40), usual);
-  const bool is_slip = edit_distance(role.substr(0, 40), nearest) <= 2;
+  const bool is_typo = edit_distance(role.substr(0, 40), nearest) <= 2;
   throw bad_input("message {} has the role {}, which the template does not know; {}", index + 1,
                   excerpt(role),
-                  is_slip ? fmt::format(R"(did you mean "{}"?)", nearest)
+                  is_typo ? fmt::format(R"(did you mean "{}"?)", nearest)
                           : R"(make it "system", "user", "assistant" or "tool")");
 }
 
 ChatInput ChatRenderer::input_for(const Chat& chat) const {
   ChatInput input;
-  const auto new_part = [&](size_t message, size_t solid_bytes) {
-    input.parts.push_back({message, solid_bytes});
+  const auto new_part = [&](size_t message, size_t content_bytes) {
+    input.parts.push_back({message, content_bytes});
     return static_cast<jinja::Origin>(input.parts.size() - 1);
   };
   for (const auto& [name, value] : chat.variables) {
@@ -134,7 +134,7 @@ ChatInput ChatRenderer::input_for(const Chat& chat) const {
   for (size_t index = 0; index < chat.messages.size(); ++index) {
     const ChatMessage& message = chat.messages[index];
     require_known_role(message.role, index);
-    const jinja::Origin content = new_part(index, solid_bytes_in(message.content.value_or("")));
+    const jinja::Origin content = new_part(index, content_bytes_in(message.content.value_or("")));
     input.parts[content].is_content = true;
     const jinja::Origin reasoning = new_part(index, 0);
     Members members{{"role", Value::string(message.role)}, {"content", content_of(message, content)}};
@@ -146,7 +146,7 @@ ChatInput ChatRenderer::input_for(const Chat& chat) const {
         }
         members.emplace_back(name, Value::list(std::move(calls)));
       } else if (std::ranges::count(reasoning_fields, name) > 0 && value.is_string()) {
-        input.parts[reasoning].solid_bytes = solid_bytes_in(value.as_string());
+        input.parts[reasoning].content_bytes = content_bytes_in(value.as_string());
         members.emplace_back(name, value.from(reasoning));
       } else {
         // An answer's name belongs to its header.
@@ -160,18 +160,18 @@ ChatInput ChatRenderer::input_for(const Chat& chat) const {
 }
 
 jinja::Rendering ChatRenderer::render(const ChatInput& input, jinja::List messages,
-                                      bool invites_answer) const {
+                                      bool add_generation_prompt) const {
   Members variables = constants_;
   variables.insert(variables.end(), input.variables.begin(), input.variables.end());
   variables.emplace_back("messages", Value::list(std::move(messages)));
-  variables.emplace_back("add_generation_prompt", Value::boolean(invites_answer));
+  variables.emplace_back("add_generation_prompt", Value::boolean(add_generation_prompt));
   return jinja::render(program_, variables);
 }
 
 std::optional<jinja::Rendering> ChatRenderer::attempt(const ChatInput& input, jinja::List messages,
-                                                      bool invites_answer) const {
+                                                      bool add_generation_prompt) const {
   try {
-    return render(input, std::move(messages), invites_answer);
+    return render(input, std::move(messages), add_generation_prompt);
   } catch (const Error&) {
     return std::nullopt;
   }

@@ -13,7 +13,7 @@ struct ChatInput {
   /// A message's content, its reasoning or one of its calls; or the tools.
   struct Part {
     size_t message = no_message;
-    size_t solid_bytes = 0;  ///< What must be written for it to be complete.
+    size_t content_bytes = 0;  ///< What must be written for it to be complete.
     bool is_content = false;
   };
 
@@ -25,7 +25,7 @@ struct ChatInput {
 };
 
 /// The bytes other than white space and the tags around reasoning, which templates write in their own ways.
-size_t solid_bytes_in(std::string_view text);
+size_t content_bytes_in(std::string_view text);
 
 class ChatRenderer {
  public:
@@ -33,10 +33,10 @@ class ChatRenderer {
 
   ChatInput input_for(const Chat& chat) const;
   /// `messages` are those of the input, or some of them.
-  jinja::Rendering render(const ChatInput& input, jinja::List messages, bool invites_answer) const;
+  jinja::Rendering render(const ChatInput& input, jinja::List messages, bool add_generation_prompt) const;
   /// Empty where `render` would throw.
   std::optional<jinja::Rendering> attempt(const ChatInput& input, jinja::List messages,
-                                          bool invites_answer) const;
+                                          bool add_generation_prompt) const;
 
   const std::string& source() const { return source_; }
 

@@ -9,7 +9,7 @@ constexpr size_t margin_bytes = 64;
 
 }  // namespace
 
-TokenPlaces::Place TokenPlaces::within_margins(size_t offset) const {
+TokenLocator::Place TokenLocator::within_margins(size_t offset) const {
   const Extent margins{character_start(text_, offset - std::min(offset, margin_bytes)),
                        character_start(text_, std::min(text_.size(), offset + margin_bytes))};
   const std::vector<Token> around = encode(margins.begin, margins.end);
@@ -30,7 +30,7 @@ TokenPlaces::Place TokenPlaces::within_margins(size_t offset) const {
           .tokens_across = std::min<size_t>(across, 1)};
 }
 
-TokenPlaces::Place TokenPlaces::find(size_t offset) {
+TokenLocator::Place TokenLocator::find(size_t offset) {
   if (offset == text_.size()) {
     return {.index = tokens_.size()};
   }
@@ -50,7 +50,7 @@ TokenPlaces::Place TokenPlaces::find(size_t offset) {
   return place;
 }
 
-Extent TokenPlaces::covering(Extent bytes) {
+Extent TokenLocator::covering(Extent bytes) {
   const size_t begin = find(bytes.begin).index;
   const Place end = find(bytes.end);
   return {begin, std::clamp(end.index + end.tokens_across, begin, tokens_.size())};

@@ -7,10 +7,10 @@ namespace braid::text {
 
 /// Finds which of a text's tokens cover a stretch of it. Stretches that are asked for in order take time in
 /// proportion to the text.
-class TokenPlaces {
+class TokenLocator {
  public:
   /// `tokens` are those of the text. All three must outlive it.
-  TokenPlaces(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens)
+  TokenLocator(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens)
       : tokenizer_(tokenizer), text_(text), tokens_(tokens) {}
 
   /// The indices of the tokens that lie in it, wholly or in part.

@@ -15,9 +15,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string key_of(const InputFiles& inputs, const Preparation& preparation, const Recipe& recipe) {
-  std::string text = fmt::format("{} {}\n", entry_version, recipe.tokenizer->fingerprint());
-  for (const std::string& option : preparation.options) {
+std::string key_of(const InputFiles& inputs, const CacheRequest& request, const Recipe& recipe) {
+  std::string text = fmt::format("{} {}\n", cache_file_version, recipe.tokenizer->fingerprint());
+  for (const std::string& option : request.options) {
     text += fmt::format("{} {}\n", option.size(), option);
   }
   return checksum_of(text + inputs.description());
@@ -35,8 +35,9 @@ void check_ids(const Tally& tally, const Paths& files, const Recipe& recipe) {
 
 // Another user's entry for the same files may be private to them.
 std::string readable_key(const std::string& key, const fs::path& cache) {
-  const bool is_anothers = ::access((cache / (key + ".tokens")).c_str(), R_OK) != 0 && errno == EACCES;
-  return is_anothers ? checksum_of(fmt::format("{} {}", key, ::geteuid())) : key;
+  const bool belongs_to_another_user =
+      ::access((cache / (key + ".tokens")).c_str(), R_OK) != 0 && errno == EACCES;
+  return belongs_to_another_user ? checksum_of(fmt::format("{} {}", key, ::geteuid())) : key;
 }
 
 std::unique_ptr<Claim> wait_for_claim(const fs::path& partial, fs::perms withheld, const Paths& files,
@@ -47,12 +48,12 @@ std::unique_ptr<Claim> wait_for_claim(const fs::path& partial, fs::perms withhel
 }
 
 void write_entry(const fs::path& path, const std::string& key, const InputFiles& inputs,
-                 const Preparation& preparation, const Recipe& recipe) {
-  ProgressBar progress("Tokenizing " + name_of(preparation.files), inputs.bytes(), recipe.shows_progress);
-  EntryWriter writer(path, empty_batch(recipe).id_bytes);
+                 const CacheRequest& request, const Recipe& recipe) {
+  ProgressBar progress("Tokenizing " + name_of(request.files), inputs.bytes(), recipe.shows_progress);
+  CacheFileWriter writer(path, empty_batch(recipe).id_bytes);
   try {
-    preparation.run([&](const TokenBatch& batch, int64_t input_bytes) {
-      check_ids(batch.tally, preparation.files, recipe);
+    request.run([&](const TokenBatch& batch, int64_t input_bytes) {
+      check_ids(batch.tally, request.files, recipe);
       writer.add(batch);
       progress.advance(input_bytes);
     });
@@ -72,15 +73,15 @@ void publish(const fs::path& partial, const fs::path& path) try {
   throw cache_error(error);
 }
 
-Entry find_or_make(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes) {
-  const InputFiles inputs(preparation.files);
-  const std::string key = readable_key(key_of(inputs, preparation, recipe), recipe.cache);
+CacheEntry find_or_build(const CacheRequest& request, const Recipe& recipe, std::vector<std::string>& notes) {
+  const InputFiles inputs(request.files);
+  const std::string key = readable_key(key_of(inputs, request, recipe), recipe.cache);
   const fs::path path = recipe.cache / (key + ".tokens");
   const fs::path partial = recipe.cache / (key + ".partial");
-  const auto find = [&] { return is_absent(path) ? std::nullopt : open_entry(path, key, recipe.vocab); };
+  const auto find = [&] { return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe.vocab); };
 
   // The entry may be there already, and the way to its sources have been closed since.
-  const fs::perms withheld = withheld_permissions(preparation.files, recipe.cache);
+  const fs::perms withheld = withheld_permissions(request.files, recipe.cache);
   std::error_code ignored;
   if (withheld != fs::perms::none) {
     fs::permissions(path, withheld, fs::perm_options::remove, ignored);
@@ -89,15 +90,15 @@ Entry find_or_make(const Preparation& preparation, const Recipe& recipe, std::ve
   if (auto entry = find()) {
     return *entry;
   }
-  const auto claim = wait_for_claim(partial, withheld, preparation.files, recipe);
+  const auto claim = wait_for_claim(partial, withheld, request.files, recipe);
   if (auto entry = find()) {
     return *entry;
   }
   if (!is_absent(path)) {
     notes.push_back(
-        fmt::format("{} was damaged, so {} was tokenized again", path.string(), name_of(preparation.files)));
+        fmt::format("{} was damaged, so {} was tokenized again", path.string(), name_of(request.files)));
   }
-  write_entry(partial, key, inputs, preparation, recipe);
+  write_entry(partial, key, inputs, request, recipe);
   publish(partial, path);
   if (auto entry = find()) {
     return *entry;
@@ -107,12 +108,13 @@ Entry find_or_make(const Preparation& preparation, const Recipe& recipe, std::ve
 
 }  // namespace
 
-Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes) {
+CacheEntry tokenize_with_cache(const CacheRequest& request, const Recipe& recipe,
+                               std::vector<std::string>& notes) {
   if (recipe.cache.empty()) {
     throw cache_error(bad_input("there is no folder for the cache"));
   }
-  Entry entry = find_or_make(preparation, recipe, notes);
-  check_ids(entry.tally, preparation.files, recipe);
+  CacheEntry entry = find_or_build(request, recipe, notes);
+  check_ids(entry.tally, request.files, recipe);
   return entry;
 }
 

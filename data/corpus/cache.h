@@ -11,7 +11,7 @@ namespace braid {
 /// Takes an entry's batches in order, each with the number of input bytes that it stands for.
 using BatchSink = std::function<void(const TokenBatch& batch, int64_t input_bytes)>;
 
-struct Preparation {
+struct CacheRequest {
   Paths files;
   /// All that decides the result, other than the files and the tokenizer's fingerprint.
   std::vector<std::string> options;
@@ -20,7 +20,8 @@ struct Preparation {
 
 /// An entry that is in `recipe.cache`, or is put there now. The recipe must have a tokenizer. An id outside
 /// the vocabulary is bad input. A damaged entry adds to `notes`.
-Entry cached(const Preparation& preparation, const Recipe& recipe, std::vector<std::string>& notes);
+CacheEntry tokenize_with_cache(const CacheRequest& request, const Recipe& recipe,
+                               std::vector<std::string>& notes);
 
 /// With ids as narrow as the recipe allows.
 TokenBatch empty_batch(const Recipe& recipe);

@@ -20,7 +20,7 @@ using Digest = std::array<char, Checksum::digits>;
 
 constexpr int64_t end_bytes = sizeof(int64_t);
 constexpr int64_t copy_bytes = 256 * kibibyte;
-constexpr const char* make_again = "delete the file, and it will be made again";
+constexpr const char* rebuild_advice = "delete the file, and it will be made again";
 
 Digest digest_from(const std::string& text) {
   Digest digest{};
@@ -104,7 +104,7 @@ class StoredExamples final : public Examples {
   int64_t end_of(int64_t index) const { return value_at<int64_t>(footer_.data_bytes + index * end_bytes); }
 
   Error damaged(int64_t index) const {
-    return bad_input("{} is damaged at example {}; {}", path_, index, make_again);
+    return bad_input("{} is damaged at example {}; {}", path_, index, rebuild_advice);
   }
 
   std::string path_;
@@ -128,7 +128,7 @@ Digest digest_of(const File& file, int64_t bytes) {
   return digest_from(checksum.text());
 }
 
-std::optional<Footer> sound_footer(const File& file, const std::string& key) {
+std::optional<Footer> verified_footer(const File& file, const std::string& key) {
   Footer footer;
   const int64_t body_bytes = file.size() - int64_t{sizeof(footer)};
   if (body_bytes < 0) {
@@ -174,7 +174,7 @@ void TokenBatch::add_example(const MarkedTokens& example) {
   example_ends.push_back(std::ssize(bytes));
 }
 
-EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
+CacheFileWriter::CacheFileWriter(const fs::path& path, int64_t id_bytes) try
     : file_(path, File::Mode::create),
       ends_out_(path.string() + "-ends", File::Mode::create),
       ends_in_(ends_out_.path(), File::Mode::read),
@@ -184,7 +184,7 @@ EntryWriter::EntryWriter(const fs::path& path, int64_t id_bytes) try
   throw cache_error(error);
 }
 
-void EntryWriter::add(const TokenBatch& batch) try {
+void CacheFileWriter::add(const TokenBatch& batch) try {
   std::vector<int64_t> ends = batch.example_ends;
   for (int64_t& end : ends) {
     end += written_;
@@ -197,7 +197,7 @@ void EntryWriter::add(const TokenBatch& batch) try {
   throw cache_error(error);
 }
 
-void EntryWriter::finish(const std::string& key) try {
+void CacheFileWriter::finish(const std::string& key) try {
   const std::string tally = serialized(tally_);
   Footer footer{.id_bytes = id_bytes_,
                 .data_bytes = written_,
@@ -219,7 +219,7 @@ void EntryWriter::finish(const std::string& key) try {
   throw cache_error(error);
 }
 
-void EntryWriter::append(std::string_view bytes) {
+void CacheFileWriter::append(std::string_view bytes) {
   constexpr int64_t sync_bytes = 64 * mebibyte;
   file_.write(bytes);
   checksum_.add(std::as_bytes(std::span(bytes)));
@@ -229,20 +229,20 @@ void EntryWriter::append(std::string_view bytes) {
   written_ += std::ssize(bytes);
 }
 
-std::optional<Entry> open_entry(const fs::path& path, const std::string& key, int64_t vocab) try {
+std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::string& key, int64_t vocab) try {
   const File file(path, File::Mode::read);
-  const auto footer = sound_footer(file, key);
+  const auto footer = verified_footer(file, key);
   if (!footer) {
     return std::nullopt;
   }
   const Tally tally =
       tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
   if (footer->examples > 0) {
-    return Entry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
+    return CacheEntry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
   }
   const IdArray ids{id_type(footer->id_bytes == 2 ? "uint16" : "int32"), 0,
                     footer->data_bytes / footer->id_bytes};
-  return Entry{.tokens = map_ids(path, ids, vocab, make_again), .tally = tally};
+  return CacheEntry{.tokens = map_ids(path, ids, vocab, rebuild_advice), .tally = tally};
 } catch (const Error& error) {
   throw cache_error(error);
 }

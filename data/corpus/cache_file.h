@@ -9,7 +9,7 @@
 namespace braid {
 
 /// Raise it whenever the same inputs would give another file.
-inline constexpr int entry_version = 3;
+inline constexpr int cache_file_version = 3;
 
 /// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
 struct TokenBatch {
@@ -23,9 +23,9 @@ struct TokenBatch {
 };
 
 /// Its errors name data.cache as the way out.
-class EntryWriter {
+class CacheFileWriter {
  public:
-  EntryWriter(const std::filesystem::path& path, int64_t id_bytes);
+  CacheFileWriter(const std::filesystem::path& path, int64_t id_bytes);
 
   void add(const TokenBatch& batch);
   /// Completes the file, and returns once it is on the disk.
@@ -45,7 +45,7 @@ class EntryWriter {
 };
 
 /// It has examples if any were written, and otherwise tokens, of which there may be none.
-struct Entry {
+struct CacheEntry {
   std::shared_ptr<const TokenSource> tokens;
   std::shared_ptr<const Examples> examples;
   Tally tally;
@@ -53,7 +53,8 @@ struct Entry {
 
 /// Empty if the file is damaged, or was not made for `key`. All of it is checked, unless it is over a
 /// gibibyte and nothing has written to it since it was made.
-std::optional<Entry> open_entry(const std::filesystem::path& path, const std::string& key, int64_t vocab);
+std::optional<CacheEntry> open_cache_file(const std::filesystem::path& path, const std::string& key,
+                                          int64_t vocab);
 
 /// `error`, with data.cache as the way out.
 Error cache_error(const Error& error);

@@ -19,7 +19,7 @@ namespace {
 
 // Checkpoints hold the result, so this size must stay as it is.
 constexpr int64_t checksum_part_bytes = 16 * mebibyte;
-constexpr int64_t least_cached_bytes = 64 * mebibyte;
+constexpr int64_t min_cached_bytes = 64 * mebibyte;
 
 std::string checksum_of_part(const File& file, int64_t start) {
   constexpr int64_t buffer_bytes = 256 * kibibyte;
@@ -145,7 +145,7 @@ class GuardedImages final : public Images {
 }  // namespace
 
 std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& recipe) {
-  if (files.bytes() < least_cached_bytes || recipe.cache.empty()) {
+  if (files.bytes() < min_cached_bytes || recipe.cache.empty()) {
     return compute_checksums(files, recipe);
   }
   const std::string key = checksum_of("checksums\n" + files.description());

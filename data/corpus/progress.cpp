@@ -39,7 +39,7 @@ void ProgressBar::advance(int64_t bytes) {
     return;
   }
   next_seconds_ = seconds + (is_terminal_ ? 0.1 : 30);
-  has_spoken_ = true;
+  has_printed_ = true;
 
   const double fraction = static_cast<double>(done_) / static_cast<double>(std::max(total_, done_));
   const std::string state = fmt::format("{:.0f}% of {}, {} left", 100 * fraction, format_bytes(total_),
@@ -55,17 +55,17 @@ void ProgressBar::advance(int64_t bytes) {
 }
 
 void ProgressBar::finish() {
-  if (!has_spoken_) {
+  if (!has_printed_) {
     return;
   }
   erase_bar();
   print_error(
       fmt::format("{}: {} done in {}\n", title_, format_bytes(total_), format_clock(stopwatch_.seconds())));
-  has_spoken_ = false;
+  has_printed_ = false;
 }
 
 void ProgressBar::erase_bar() {
-  if (has_spoken_ && is_terminal_) {
+  if (has_printed_ && is_terminal_) {
     std::fputs(erase_line, stderr);
   }
 }

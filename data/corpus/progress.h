@@ -30,7 +30,7 @@ class ProgressBar {
   Stopwatch stopwatch_;
   int64_t done_ = 0;
   double next_seconds_ = 1;
-  bool has_spoken_ = false;
+  bool has_printed_ = false;
 };
 
 }  // namespace braid

@@ -30,12 +30,12 @@ void Tally::add(const Tally& other) {
 }
 
 void Tally::add_unused_field(const std::string& name) {
-  constexpr size_t most_fields = 40;
-  constexpr size_t most_bytes = 80;
-  if (unused_fields.size() == most_fields) {
+  constexpr size_t max_fields = 40;
+  constexpr size_t max_bytes = 80;
+  if (unused_fields.size() == max_fields) {
     return;
   }
-  unused_fields.insert(name.substr(0, text::character_start(name, most_bytes)));
+  unused_fields.insert(name.substr(0, text::character_start(name, max_bytes)));
 }
 
 int64_t Tally::length_at(double share) const {

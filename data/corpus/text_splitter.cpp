@@ -12,10 +12,10 @@ namespace {
 
 constexpr int64_t margin_bytes = 256;
 constexpr int64_t search_bytes = 64;
-constexpr int64_t most_piece_bytes = 16 * mebibyte;
+constexpr int64_t max_piece_bytes = 16 * mebibyte;
 
 int64_t start_of_text(const File& file) {
-  return Encoding(bytes_at(file, 0, most_character_bytes)).mark_bytes;
+  return Encoding(bytes_at(file, 0, max_character_bytes)).mark_bytes;
 }
 
 // Lines are counted only now, so that the pieces need not be read in order.
@@ -42,7 +42,7 @@ std::vector<Token> encode(const File& file, int64_t begin, int64_t end, const To
 }
 
 int64_t next_character(const File& file, int64_t offset) {
-  const std::string text = bytes_at(file, offset, most_character_bytes);
+  const std::string text = bytes_at(file, offset, max_character_bytes);
   return offset + (std::ranges::find_if_not(text, text::is_continuation) - text.begin());
 }
 
@@ -55,8 +55,8 @@ bool ends_with(std::span<const Token> ids, std::span<const Token> end) {
 }
 
 struct Cut {
-  Edge end;    ///< Of the piece before it.
-  Edge begin;  ///< Of the piece after it.
+  PieceBoundary end;    ///< Of the piece before it.
+  PieceBoundary begin;  ///< Of the piece after it.
 };
 
 std::optional<Cut> cut_near(const File& file, int64_t offset, const Tokenizer& tokenizer) {
@@ -78,22 +78,22 @@ Error uncuttable(const std::filesystem::path& path, int64_t offset) {
   return bad_input(
       "{}: the text from byte {} on cannot be tokenized in pieces of up to {}, as any cut would change its "
       "ids; break up its long runs without spaces, or use JSON Lines",
-      path.string(), format_count(offset), format_bytes(most_piece_bytes));
+      path.string(), format_count(offset), format_bytes(max_piece_bytes));
 }
 
 }  // namespace
 
-Cutter::Cutter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes)
+TextSplitter::TextSplitter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes)
     : file_(path, File::Mode::read),
       tokenizer_(tokenizer),
       piece_bytes_(std::max(piece_bytes, 2 * margin_bytes)),
       begin_{start_of_text(file_), start_of_text(file_)} {}
 
-Passage Cutter::next() {
+TextPiece TextSplitter::next() {
   const int64_t size = file_.size();
   for (int64_t offset = begin_.offset + piece_bytes_; offset + 2 * margin_bytes < size;
        offset += piece_bytes_ / 8) {
-    if (offset - begin_.offset > most_piece_bytes) {
+    if (offset - begin_.offset > max_piece_bytes) {
       throw uncuttable(file_.path(), begin_.offset);
     }
     if (auto cut = cut_near(file_, offset, tokenizer_)) {
@@ -103,7 +103,7 @@ Passage Cutter::next() {
   return {.path = file_.path(), .begin = begin_, .end = {size, size}, .is_last = true};
 }
 
-EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
+EncodedPiece encode_piece(const TextPiece& piece, const Tokenizer& tokenizer) {
   const File file(piece.path, File::Mode::read);
   std::vector<Token> ids = encode(file, piece.begin.margin_offset, piece.end.margin_offset, tokenizer);
   const bool begin_agrees = starts_with(ids, piece.begin.margin_ids);
@@ -117,8 +117,8 @@ EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer) {
   return {.piece = piece, .ids = std::move(ids), .begin_agrees = begin_agrees, .end_agrees = end_agrees};
 }
 
-EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer) {
-  if (second.end.offset - first.begin.offset > most_piece_bytes) {
+EncodedPiece encode_together(const TextPiece& first, const TextPiece& second, const Tokenizer& tokenizer) {
+  if (second.end.offset - first.begin.offset > max_piece_bytes) {
     throw uncuttable(first.path, first.begin.offset);
   }
   EncodedPiece both = encode_piece({first.path, first.begin, second.end, second.is_last}, tokenizer);

@@ -11,45 +11,45 @@
 namespace braid {
 
 /// One end of a piece.
-struct Edge {
+struct PieceBoundary {
   int64_t offset = 0;
   int64_t margin_offset = 0;  ///< Where the text beyond it that is encoded along with the piece stops.
   std::vector<Token> margin_ids;
 };
 
-struct Passage {
+struct TextPiece {
   std::filesystem::path path;
-  Edge begin;
-  Edge end;
+  PieceBoundary begin;
+  PieceBoundary end;
   bool is_last = false;  ///< Of its file.
 };
 
 /// Cuts a file of UTF-8, without its byte order mark, into pieces of about `piece_bytes`.
-class Cutter {
+class TextSplitter {
  public:
-  Cutter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes);
+  TextSplitter(const std::filesystem::path& path, const Tokenizer& tokenizer, int64_t piece_bytes);
 
   /// Must not be called after the last.
-  Passage next();
+  TextPiece next();
 
  private:
   File file_;
   const Tokenizer& tokenizer_;
   int64_t piece_bytes_;
-  Edge begin_;
+  PieceBoundary begin_;
 };
 
 struct EncodedPiece {
-  Passage piece;
+  TextPiece piece;
   std::vector<Token> ids;  ///< Without the margins'. They hold only if both ends agree.
   bool begin_agrees = false;
   bool end_agrees = false;
 };
 
 /// Invalid UTF-8 is bad input, by line and column.
-EncodedPiece encode_piece(const Passage& piece, const Tokenizer& tokenizer);
+EncodedPiece encode_piece(const TextPiece& piece, const Tokenizer& tokenizer);
 
 /// For two neighbours between which the cut did not stand.
-EncodedPiece encode_together(const Passage& first, const Passage& second, const Tokenizer& tokenizer);
+EncodedPiece encode_together(const TextPiece& first, const TextPiece& second, const Tokenizer& tokenizer);
 
 }  // namespace braid

@@ -8,7 +8,7 @@ namespace braid {
 namespace {
 
 // Text shrinks to a third or so, and the most repetitive data to a hundredth.
-constexpr int64_t most_expansion = 500;
+constexpr int64_t max_expansion = 500;
 constexpr int64_t bytes_always_allowed = gibibyte;
 
 ChunkReader read_as_it_is(const std::filesystem::path& path) {
@@ -57,7 +57,7 @@ TextStream::TextStream(std::filesystem::path path) : path_(std::move(path)) {
   const File file(path_, File::Mode::read);
   const std::optional<Compression> compression = compression_of(file);
   reader_ = compression ? decompress(path_, *compression) : read_as_it_is(path_);
-  most_bytes_ = std::max(bytes_always_allowed, most_expansion * file.size());
+  max_bytes_ = std::max(bytes_always_allowed, max_expansion * file.size());
 }
 
 std::string TextStream::read() {
@@ -65,11 +65,12 @@ std::string TextStream::read() {
     const auto [bytes, file_offset] = reader_();
     file_offset_ = file_offset;
     bytes_ += std::ssize(bytes);
-    if (bytes_ > most_bytes_) {
+    if (bytes_ > max_bytes_) {
       throw bad_input(
-          "{}: by byte {} it has expanded past the limit, which is {} or {} times its size; if it is sound, "
+          "{}: by byte {} it has expanded past the limit, which is {} or {} times its size; if that is "
+          "expected, "
           "unpack it",
-          path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), most_expansion);
+          path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), max_expansion);
     }
     undecoded_ += bytes;
     if (!encoding_) {

@@ -12,7 +12,7 @@
 
 namespace braid {
 
-using text::most_character_bytes;
+using text::max_character_bytes;
 using text::valid_utf8_length;
 
 /// A place in a text file. Both count from 1, and columns are characters.
@@ -56,7 +56,7 @@ class TextStream {
  private:
   std::filesystem::path path_;
   ChunkReader reader_;
-  int64_t most_bytes_ = 0;
+  int64_t max_bytes_ = 0;
   int64_t bytes_ = 0;
   int64_t file_offset_ = 0;
   int64_t reported_offset_ = 0;

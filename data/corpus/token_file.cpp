@@ -32,8 +32,8 @@ constexpr std::array id_types = {id_type_named<uint8_t>("uint8"),   id_type_name
 
 class MappedIds final : public TokenSource {
  public:
-  MappedIds(const fs::path& path, const IdArray& array, int64_t vocab, std::string way_out)
-      : path_(path), file_(path), array_(array), vocab_(vocab), way_out_(std::move(way_out)) {
+  MappedIds(const fs::path& path, const IdArray& array, int64_t vocab, std::string advice)
+      : path_(path), file_(path), array_(array), vocab_(vocab), advice_(std::move(advice)) {
     if (std::ssize(file_.bytes()) < array.offset + array.count * array.type.bytes) {
       throw bad_input("{} changed while it was being opened; start again once it is complete", path_);
     }
@@ -48,12 +48,12 @@ class MappedIds final : public TokenSource {
     }
     array_.type.widen(file_.bytes().subspan(array_.offset + start * array_.type.bytes), tokens);
     file_.drop_pages();
-    const auto stray = std::ranges::find_if(tokens, [&](int64_t id) { return id < 0 || id >= vocab_; });
-    if (stray == tokens.end()) {
+    const auto invalid = std::ranges::find_if(tokens, [&](int64_t id) { return id < 0 || id >= vocab_; });
+    if (invalid == tokens.end()) {
       return;
     }
     throw bad_input("{}: token {} at position {} is outside the vocabulary, as model.vocab is {}; {}", path_,
-                    *stray, start + (stray - tokens.begin()), vocab_, way_out_);
+                    *invalid, start + (invalid - tokens.begin()), vocab_, advice_);
   }
 
  private:
@@ -61,7 +61,7 @@ class MappedIds final : public TokenSource {
   MappedFile file_;
   IdArray array_;
   int64_t vocab_;
-  std::string way_out_;
+  std::string advice_;
 };
 
 // llm.c starts a file with 256 integers, of which these are the first.
@@ -133,7 +133,7 @@ IdArray ids_after(const Header& header, const std::string& stated, const File& f
   return array;
 }
 
-bool starts_soundly(const File& file, const IdType& type, int64_t vocab) {
+bool starts_with_valid_ids(const File& file, const IdType& type, int64_t vocab) {
   const std::string head = bytes_at(file, 0, 4096);
   std::vector<int64_t> ids(head.size() / type.bytes);
   type.widen(std::as_bytes(std::span(head)), ids);
@@ -143,7 +143,7 @@ bool starts_soundly(const File& file, const IdType& type, int64_t vocab) {
 
 // Read as a narrower type, each id is followed by its upper part, which is zero or next to it.
 bool has_wider_ids(const File& file, int64_t id_bytes) {
-  constexpr size_t least_pairs = 16;
+  constexpr size_t min_pairs = 16;
   const std::string head = bytes_at(file, 0, 64 * kibibyte);
   std::vector<int64_t> ids(head.size() / id_bytes);
   id_type(fmt::format("uint{}", 8 * id_bytes)).widen(std::as_bytes(std::span(head)), ids);
@@ -151,7 +151,7 @@ bool has_wider_ids(const File& file, int64_t id_bytes) {
   for (size_t index = 0; index < ids.size(); ++index) {
     largest.at(index % 2) = std::max(largest.at(index % 2), ids[index]);
   }
-  return ids.size() >= 2 * least_pairs && file.size() % (2 * id_bytes) == 0 &&
+  return ids.size() >= 2 * min_pairs && file.size() % (2 * id_bytes) == 0 &&
          largest[1] <= (id_bytes == 2 ? 3 : 0) && largest[0] > 8 * largest[1];
 }
 
@@ -169,13 +169,13 @@ void refuse_if_wider(const File& file, const IdType& type) {
 }
 
 IdArray bare_ids(const File& file, const std::optional<std::string>& dtype, int64_t vocab) {
-  refuse_if_mistyped(file, DataFormat::tokens);
+  refuse_if_wrong_format(file, DataFormat::tokens);
   const fs::path index = fs::path(file.path()).replace_extension(".idx");
   if (std::error_code ignored; index != file.path() && fs::exists(index, ignored)) {
     throw bad_input(R"({} has {} beside it, so it is in Megatron's format; set data.format = "megatron")",
                     file.path().string(), index.filename().string());
   }
-  if (!dtype || !starts_soundly(file, id_type(*dtype), vocab)) {
+  if (!dtype || !starts_with_valid_ids(file, id_type(*dtype), vocab)) {
     refuse_if_suspect(file, DataFormat::tokens);
   }
   if (!dtype || id_type(*dtype).bytes > 1) {
@@ -203,8 +203,8 @@ const IdType& id_type(std::string_view name) {
 }
 
 std::shared_ptr<const TokenSource> map_ids(const fs::path& path, const IdArray& array, int64_t vocab,
-                                           std::string way_out) {
-  return std::make_shared<MappedIds>(path, array, vocab, std::move(way_out));
+                                           std::string advice) {
+  return std::make_shared<MappedIds>(path, array, vocab, std::move(advice));
 }
 
 std::shared_ptr<const TokenSource> open_bytes(const fs::path& path, int64_t vocab) {

@@ -22,9 +22,9 @@ struct IdArray {
   int64_t count = 0;
 };
 
-/// `way_out` ends the message about an id outside the vocabulary.
+/// `advice` ends the message about an id outside the vocabulary.
 std::shared_ptr<const TokenSource> map_ids(const std::filesystem::path& path, const IdArray& array,
-                                           int64_t vocab, std::string way_out);
+                                           int64_t vocab, std::string advice);
 
 /// Each byte is a token.
 std::shared_ptr<const TokenSource> open_bytes(const std::filesystem::path& path, int64_t vocab);

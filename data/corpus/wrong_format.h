@@ -9,7 +9,7 @@
 namespace braid {
 
 /// Refuses a file that is empty, or is of another kind beyond doubt.
-void refuse_if_mistyped(const File& file, DataFormat format);
+void refuse_if_wrong_format(const File& file, DataFormat format);
 
 /// Refuses a file that so much as looks like another kind. It is for text, and for binary files that have
 /// already been found unsound.

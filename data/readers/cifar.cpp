@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // A record is its labels, a byte each, and then its pixels.
-struct Layout {
+struct CifarLayout {
   const char* name;
   const char* format;
   int64_t labels;
@@ -21,12 +21,13 @@ struct Layout {
   int64_t record_bytes() const { return labels + Images::bytes; }
 };
 
-constexpr Layout cifar10 = {.name = "CIFAR-10", .format = "cifar10", .labels = 1, .classes = {10}};
-constexpr Layout cifar100 = {.name = "CIFAR-100", .format = "cifar100", .labels = 2, .classes = {20, 100}};
+constexpr CifarLayout cifar10 = {.name = "CIFAR-10", .format = "cifar10", .labels = 1, .classes = {10}};
+constexpr CifarLayout cifar100 = {
+    .name = "CIFAR-100", .format = "cifar100", .labels = 2, .classes = {20, 100}};
 
 class CifarFile final : public Images {
  public:
-  CifarFile(const fs::path& path, const Layout& layout, int64_t label)
+  CifarFile(const fs::path& path, const CifarLayout& layout, int64_t label)
       : path_(path), file_(path), layout_(layout), label_(label) {}
 
   int64_t size() const override { return std::ssize(file_.bytes()) / layout_.record_bytes(); }
@@ -52,12 +53,12 @@ class CifarFile final : public Images {
  private:
   std::string path_;
   MappedFile file_;
-  Layout layout_;
+  CifarLayout layout_;
   int64_t label_;
 };
 
 // Whether it is whole records, the first of which have labels that can be.
-bool fits(const File& file, const Layout& layout) {
+bool fits(const File& file, const CifarLayout& layout) {
   constexpr int64_t checked = 32;
   if (file.size() % layout.record_bytes() != 0) {
     return false;
@@ -74,7 +75,7 @@ bool fits(const File& file, const Layout& layout) {
 }
 
 // A wrong label in a file that is nothing else is left for `read` to report.
-void diagnose(const File& file, DataFormat format, const Layout& layout, const Layout& other) {
+void diagnose(const File& file, DataFormat format, const CifarLayout& layout, const CifarLayout& other) {
   refuse_if_suspect(file, format);
   refuse_if_text(file, format);
   if (fits(file, other)) {
@@ -99,9 +100,9 @@ std::shared_ptr<const Images> open_cifar(const fs::path& path, const CorpusConfi
   if (is_ten && config.coarse_labels) {
     throw bad_input("data.coarse_labels is true, but only CIFAR-100 has coarse labels; remove it");
   }
-  const Layout& layout = is_ten ? cifar10 : cifar100;
+  const CifarLayout& layout = is_ten ? cifar10 : cifar100;
   const File file(path, File::Mode::read);
-  refuse_if_mistyped(file, config.format);
+  refuse_if_wrong_format(file, config.format);
   if (!fits(file, layout)) {
     diagnose(file, config.format, layout, is_ten ? cifar100 : cifar10);
   }

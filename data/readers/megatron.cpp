@@ -62,8 +62,8 @@ const IdType& type_in(const File& index) {
 int64_t sequences_in(const File& index) {
   const auto sequences = number_at<uint64_t>(index, sequences_at);
   const auto documents = number_at<uint64_t>(index, documents_at);
-  const auto room = static_cast<uint64_t>(index.size() - lengths_at);
-  if (sequences > room / 12 || documents > (room - 12 * sequences) / 8) {
+  const auto remaining_bytes = static_cast<uint64_t>(index.size() - lengths_at);
+  if (sequences > remaining_bytes / 12 || documents > (remaining_bytes - 12 * sequences) / 8) {
     throw damaged(index, fmt::format("it ends at byte {}, too soon for {} sequences and {} document entries",
                                      format_count(index.size()), sequences, documents));
   }
@@ -77,7 +77,7 @@ int64_t sequences_in(const File& index) {
 // all of it would take each rank minutes on a large corpus.
 int64_t bytes_listed(const File& index, const IdType& type) {
   constexpr int64_t checked_at_each_end = 64;
-  constexpr int64_t most_bytes = int64_t{1} << 60;
+  constexpr int64_t max_bytes = int64_t{1} << 60;
   const int64_t sequences = sequences_in(index);
   const int64_t offsets_at = lengths_at + 4 * sequences;
   int64_t end = 0;
@@ -89,7 +89,7 @@ int64_t bytes_listed(const File& index, const IdType& type) {
     const auto length = number_at<int32_t>(index, lengths_at + 4 * sequence);
     const auto offset = number_at<int64_t>(index, offsets_at + 8 * sequence);
     const bool follows =
-        skips ? offset >= end && offset < most_bytes && offset % type.bytes == 0 : offset == end;
+        skips ? offset >= end && offset < max_bytes && offset % type.bytes == 0 : offset == end;
     if (length < 0 || !follows) {
       throw damaged(index,
                     fmt::format("sequence {} has {} tokens from byte {} on, which does not follow from "

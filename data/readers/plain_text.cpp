@@ -61,17 +61,17 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
               int64_t piece_bytes, const BatchSink& sink) {
   const Tokenizer& tokenizer = *recipe.tokenizer;
   auto unread = files.begin();
-  std::optional<Cutter> cutter;
-  const auto next = [&]() -> std::optional<Passage> {
-    if (!cutter && unread == files.end()) {
+  std::optional<TextSplitter> splitter;
+  const auto next = [&]() -> std::optional<TextPiece> {
+    if (!splitter && unread == files.end()) {
       return std::nullopt;
     }
-    if (!cutter) {
-      cutter.emplace(copies.of(*unread++), tokenizer, piece_bytes);
+    if (!splitter) {
+      splitter.emplace(copies.of(*unread++), tokenizer, piece_bytes);
     }
-    Passage piece = cutter->next();
+    TextPiece piece = splitter->next();
     if (piece.is_last) {
-      cutter.reset();
+      splitter.reset();
     }
     return piece;
   };
@@ -103,7 +103,7 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
     }
     held = std::move(encoded);
   };
-  map_in_order(next, [&](const Passage& piece) { return encode_piece(piece, tokenizer); }, confirm);
+  map_in_order(next, [&](const TextPiece& piece) { return encode_piece(piece, tokenizer); }, confirm);
   if (held) {
     write(*held);
   }
@@ -133,8 +133,8 @@ Corpus open_plain_text(const Paths& files, Recipe recipe, int64_t piece_bytes) {
     }
   };
   Corpus corpus;
-  const Entry entry =
-      cached({files, {"text", std::to_string(separator.value_or(-1))}, run}, recipe, corpus.notes);
+  const CacheEntry entry = tokenize_with_cache({files, {"text", std::to_string(separator.value_or(-1))}, run},
+                                               recipe, corpus.notes);
   corpus.tokens = entry.tokens;
   corpus.tally = entry.tally;
   return corpus;

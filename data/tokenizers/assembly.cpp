@@ -23,13 +23,13 @@ const std::map<std::string, std::vector<std::string>>& conventions() {
 
 class AssembledTokenizer final : public Tokenizer {
  public:
-  AssembledTokenizer(Recipe recipe, const Settings& settings, std::string subject)
-      : recipe_(std::move(recipe)),
+  AssembledTokenizer(TokenizerParts parts, const TokenizerSettings& settings, std::string subject)
+      : parts_(std::move(parts)),
         subject_(std::move(subject)),
         chat_template_(settings.chat_template),
         original_config_(settings.config),
-        size_(recipe_.core->size()) {
-    for (const AddedToken& token : recipe_.added) {
+        size_(parts_.core->size()) {
+    for (const AddedToken& token : parts_.added) {
       add(token);
     }
     for (const AddedToken& token : settings.added) {
@@ -41,7 +41,7 @@ class AssembledTokenizer final : public Tokenizer {
     gather_specials();
     make_finders();
     if (const JsonValue length = settings.config["model_max_length"]; length && length.number() < INT32_MAX) {
-      recipe_.config["model_max_length"] = fmt::format("{:.0f}", length.number());
+      parts_.config["model_max_length"] = fmt::format("{:.0f}", length.number());
     }
   }
 
@@ -50,9 +50,9 @@ class AssembledTokenizer final : public Tokenizer {
       require_utf8(text, "the text");
       std::vector<Token> ids;
       raw_finder_.split({text, true}, ids, [&](Piece raw) {
-        const std::string normalized = recipe_.core->normalize(raw.text);
+        const std::string normalized = parts_.core->normalize(raw.text);
         normalized_finder_.split({normalized, raw.is_first}, ids,
-                                 [&](Piece piece) { recipe_.core->encode(piece, ids); });
+                                 [&](Piece piece) { parts_.core->encode(piece, ids); });
       });
       return ids;
     });
@@ -68,7 +68,7 @@ class AssembledTokenizer final : public Tokenizer {
         texts.emplace_back(text);
       }
     }
-    return with_subject(subject_, [&] { return recipe_.core->decode(std::move(texts)); });
+    return with_subject(subject_, [&] { return parts_.core->decode(std::move(texts)); });
   }
 
   std::string spelling(Token id) const override { return std::string(text_of(id)); }
@@ -82,7 +82,7 @@ class AssembledTokenizer final : public Tokenizer {
   }
 
   std::string fingerprint() const override {
-    std::string facts = checksum_of(recipe_.file);
+    std::string facts = checksum_of(parts_.file);
     for (const auto& [key, value] : config()) {
       if (key != "model_max_length") {
         facts += key + value;
@@ -92,7 +92,7 @@ class AssembledTokenizer final : public Tokenizer {
   }
 
   FileSet files() const override {
-    FileSet all{{recipe_.file_name, recipe_.file},
+    FileSet all{{parts_.file_name, parts_.file},
                 {"tokenizer_config.json", config_text(config(), original_config_)}};
     if (chat_template_) {
       all["chat_template.jinja"] = *chat_template_;
@@ -105,7 +105,7 @@ class AssembledTokenizer final : public Tokenizer {
     if (const auto found = added_.find(id); found != added_.end()) {
       return found->second.content;
     }
-    return id >= 0 && id < recipe_.core->size() ? recipe_.core->text_of(id) : "";
+    return id >= 0 && id < parts_.core->size() ? parts_.core->text_of(id) : "";
   }
 
   std::optional<Token> named(const std::string& name) const {
@@ -115,7 +115,7 @@ class AssembledTokenizer final : public Tokenizer {
 
   std::optional<Token> find(const std::string& content) const {
     const auto found = added_ids_.find(content);
-    return found == added_ids_.end() ? recipe_.core->find(content) : found->second;
+    return found == added_ids_.end() ? parts_.core->find(content) : found->second;
   }
 
   // A token keeps the id that it has, or takes the next, whatever id a file states: so the two must agree.
@@ -135,7 +135,7 @@ class AssembledTokenizer final : public Tokenizer {
     kept.is_special = kept.is_special || token.is_special;
   }
 
-  void name_special(const std::string& name, const Settings& settings) {
+  void name_special(const std::string& name, const TokenizerSettings& settings) {
     if (const auto stated = settings.named.find(name); stated != settings.named.end()) {
       AddedToken token = stated->second;
       if (token.content.empty()) {
@@ -155,10 +155,10 @@ class AssembledTokenizer final : public Tokenizer {
       return;
     }
     // RoBERTa's are its <s> and </s>.
-    if (recipe_.prefix.size() != 1 || recipe_.suffix.size() != 1) {
+    if (parts_.prefix.size() != 1 || parts_.suffix.size() != 1) {
       return;
     }
-    const Token id = name == "cls_token" ? recipe_.prefix[0] : name == "sep_token" ? recipe_.suffix[0] : -1;
+    const Token id = name == "cls_token" ? parts_.prefix[0] : name == "sep_token" ? parts_.suffix[0] : -1;
     if (added_.contains(id) && added_.at(id).is_special) {
       named_[name] = id;
     }
@@ -170,14 +170,14 @@ class AssembledTokenizer final : public Tokenizer {
                  .pad = named("pad_token"),
                  .mask = named("mask_token"),
                  .first_sentinel = find("<extra_id_0>"),
-                 .prefix = recipe_.prefix,
-                 .suffix = recipe_.suffix};
+                 .prefix = parts_.prefix,
+                 .suffix = parts_.suffix};
     for (const auto& [id, token] : added_) {
       if (token.is_special) {
         specials_.all.push_back(id);
       }
     }
-    for (const auto* ids : {&recipe_.prefix, &recipe_.suffix}) {
+    for (const auto* ids : {&parts_.prefix, &parts_.suffix}) {
       for (const Token id : *ids) {
         if (id < size_) {
           continue;
@@ -193,7 +193,7 @@ class AssembledTokenizer final : public Tokenizer {
     std::vector<AddedToken> normalized;
     for (auto [id, token] : added_) {
       if (token.is_normalized) {
-        token.content = recipe_.core->normalize(token.content);
+        token.content = parts_.core->normalize(token.content);
       }
       (token.is_normalized ? normalized : raw).push_back(token);
     }
@@ -202,7 +202,7 @@ class AssembledTokenizer final : public Tokenizer {
   }
 
   std::map<std::string, std::string> config() const {
-    std::map<std::string, std::string> result = recipe_.config;
+    std::map<std::string, std::string> result = parts_.config;
     for (const char* name : special_names) {
       const std::optional<std::string> text = special_text(name);
       result[name] = text ? in_quotes(*text) : "null";
@@ -216,7 +216,7 @@ class AssembledTokenizer final : public Tokenizer {
     return result;
   }
 
-  Recipe recipe_;
+  TokenizerParts parts_;
   std::string subject_;
   std::optional<std::string> chat_template_;
   JsonValue original_config_;
@@ -231,8 +231,9 @@ class AssembledTokenizer final : public Tokenizer {
 
 }  // namespace
 
-std::shared_ptr<const Tokenizer> assemble(Recipe recipe, const Settings& settings, std::string subject) {
-  return std::make_shared<AssembledTokenizer>(std::move(recipe), settings, std::move(subject));
+std::shared_ptr<const Tokenizer> assemble(TokenizerParts parts, const TokenizerSettings& settings,
+                                          std::string subject) {
+  return std::make_shared<AssembledTokenizer>(std::move(parts), settings, std::move(subject));
 }
 
 }  // namespace braid::text

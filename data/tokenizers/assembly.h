@@ -7,9 +7,9 @@
 namespace braid::text {
 
 /// Encodes the text between added tokens.
-class Core {
+class TokenizerCore {
  public:
-  virtual ~Core() = default;
+  virtual ~TokenizerCore() = default;
 
   virtual std::string normalize(std::string_view text) const = 0;
   /// Appends the ids of normalized text.
@@ -23,8 +23,8 @@ class Core {
   virtual std::string_view text_of(Token id) const = 0;
 };
 
-struct Recipe {
-  std::unique_ptr<const Core> core;
+struct TokenizerParts {
+  std::unique_ptr<const TokenizerCore> core;
   std::vector<AddedToken> added;
   std::vector<Token> prefix;
   std::vector<Token> suffix;
@@ -36,18 +36,20 @@ struct Recipe {
 };
 
 /// `subject` starts the messages of errors that the tokenizer throws later.
-std::shared_ptr<const Tokenizer> assemble(Recipe recipe, const Settings& settings, std::string subject);
+std::shared_ptr<const Tokenizer> assemble(TokenizerParts parts, const TokenizerSettings& settings,
+                                          std::string subject);
 
 /// From the content of a tokenizer.json.
-Recipe pipeline_recipe(std::string file);
+TokenizerParts parts_from_tokenizer_json(std::string file);
 
 /// From the content of a SentencePiece model, whose special tokens it names in `settings`. It is bad input in
 /// a build without the library.
-Recipe sentence_piece_recipe(std::string file, Settings& settings);
+TokenizerParts parts_from_sentence_piece(std::string file, TokenizerSettings& settings);
 
 /// The tokenizer.json that equals GPT-2's pair of files, or BERT's one. They name the special tokens that
 /// transformers' classes would in `settings`.
-std::string convert_merges(std::string_view vocab_json, std::string_view merges_txt, Settings& settings);
-std::string convert_word_list(std::string_view vocab_txt, Settings& settings);
+std::string convert_merges(std::string_view vocab_json, std::string_view merges_txt,
+                           TokenizerSettings& settings);
+std::string convert_word_list(std::string_view vocab_txt, TokenizerSettings& settings);
 
 }  // namespace braid::text

@@ -72,11 +72,11 @@ class ByteTokenizer final : public Tokenizer {
   std::string fingerprint() const override { return "bytes"; }
 
   FileSet files() const override {
-    text::Settings settings;
+    text::TokenizerSettings settings;
     for (const char* name : text::special_names) {
       settings.assume(name, special_text(name).value_or(""));
     }
-    return text::assemble(text::pipeline_recipe(tokenizer_json()), settings, "bytes")->files();
+    return text::assemble(text::parts_from_tokenizer_json(tokenizer_json()), settings, "bytes")->files();
   }
 
  private:

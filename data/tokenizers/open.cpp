@@ -20,7 +20,8 @@ std::string tokenizer_file_in(const fs::path& folder, const Exists& exists) {
       folder.string());
 }
 
-text::Recipe recipe_for(const fs::path& file, const FileSet& files, text::Settings& settings) {
+text::TokenizerParts parts_for(const fs::path& file, const FileSet& files,
+                               text::TokenizerSettings& settings) {
   std::string content = files.at(file.filename());
   if (content.starts_with("version https://git-lfs")) {
     throw bad_input("it is a Git LFS pointer, and not the file itself; run `git lfs pull`");
@@ -33,16 +34,16 @@ text::Recipe recipe_for(const fs::path& file, const FileSet& files, text::Settin
   } else if (file.filename() == "vocab.txt") {
     content = text::convert_word_list(content, settings);
   } else if (file.extension() != ".json" && !content.starts_with('{')) {
-    return text::sentence_piece_recipe(std::move(content), settings);
+    return text::parts_from_sentence_piece(std::move(content), settings);
   }
-  return text::pipeline_recipe(std::move(content));
+  return text::parts_from_tokenizer_json(std::move(content));
 }
 
 std::shared_ptr<const Tokenizer> tokenizer_from(const fs::path& file, const FileSet& files) {
-  text::Settings settings = text::read_settings(files, file.parent_path());
+  text::TokenizerSettings settings = text::read_settings(files, file.parent_path());
   return text::with_subject(file.string(), [&] {
-    text::Recipe recipe = recipe_for(file, files, settings);
-    return text::assemble(std::move(recipe), settings, file.string());
+    text::TokenizerParts parts = parts_for(file, files, settings);
+    return text::assemble(std::move(parts), settings, file.string());
   });
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 using Processor = sentencepiece::SentencePieceProcessor;
 
-constexpr int most_sentinels = 10'000;
+constexpr int max_sentinels = 10'000;
 
 uint64_t take_varint(std::string_view& bytes) {
   uint64_t value = 0;
@@ -74,7 +74,7 @@ void load(Processor& processor, std::string_view file) {
   }
 }
 
-class SentencePieceCore final : public Core {
+class SentencePieceCore final : public TokenizerCore {
  public:
   /// If `spaces_first_only`, text after an added token is not given a space at its start.
   SentencePieceCore(const std::string& file, bool spaces_first_only) {
@@ -141,18 +141,18 @@ std::vector<AddedToken> control_tokens(const Processor& processor) {
 }
 
 // They follow the pieces, with the last first.
-void add_sentinels(const Settings& settings, std::vector<AddedToken>& tokens) {
+void add_sentinels(const TokenizerSettings& settings, std::vector<AddedToken>& tokens) {
   const JsonValue stated = settings.config["extra_ids"];
   const auto count = static_cast<int>(stated.integer_or(100, 0, INT32_MAX));
-  if (count > most_sentinels) {
-    throw stated.error(fmt::format("it may be at most {}", most_sentinels));
+  if (count > max_sentinels) {
+    throw stated.error(fmt::format("it may be at most {}", max_sentinels));
   }
   for (int i = count - 1; i >= 0; --i) {
     tokens.push_back({.content = fmt::format("<extra_id_{}>", i), .is_special = true});
   }
 }
 
-Token id_of_named(const Core& core, const Settings& settings, const std::string& name) {
+Token id_of_named(const TokenizerCore& core, const TokenizerSettings& settings, const std::string& name) {
   const auto token = settings.named.find(name);
   const std::optional<Token> id =
       token == settings.named.end() ? std::nullopt : core.find(token->second.content);
@@ -164,7 +164,7 @@ Token id_of_named(const Core& core, const Settings& settings, const std::string&
 
 }  // namespace
 
-Recipe sentence_piece_recipe(std::string file, Settings& settings) {
+TokenizerParts parts_from_sentence_piece(std::string file, TokenizerSettings& settings) {
   const std::string& family = settings.family;
   const bool is_t5 = family == "t5" || family == "mt5";
   const bool is_llama = family == "llama" || family == "mistral" || family == "gemma";
@@ -178,13 +178,14 @@ Recipe sentence_piece_recipe(std::string file, Settings& settings) {
   auto core = std::make_unique<SentencePieceCore>(file, !is_legacy);
   const Processor& processor = core->processor();
 
-  Recipe recipe{.added = control_tokens(processor), .file_name = "tokenizer.model", .file = std::move(file)};
+  TokenizerParts parts{
+      .added = control_tokens(processor), .file_name = "tokenizer.model", .file = std::move(file)};
   // What the config says of how these are matched comes first.
-  std::erase_if(recipe.added, [&](const AddedToken& token) {
+  std::erase_if(parts.added, [&](const AddedToken& token) {
     return std::ranges::any_of(settings.added, [&](const AddedToken& other) { return other.id == token.id; });
   });
   if (is_t5) {
-    add_sentinels(settings, recipe.added);
+    add_sentinels(settings, parts.added);
   }
   for (const auto& [name, id] : {std::pair{"bos_token", processor.bos_id()},
                                  {"eos_token", processor.eos_id()},
@@ -199,18 +200,18 @@ Recipe sentence_piece_recipe(std::string file, Settings& settings) {
   const bool begins = settings.flag_or("add_bos_token", is_llama || pattern.starts_with("bos"));
   const bool ends = settings.flag_or("add_eos_token", is_t5 || pattern.ends_with("eos"));
   if (begins) {
-    recipe.prefix = {id_of_named(*core, settings, "bos_token")};
+    parts.prefix = {id_of_named(*core, settings, "bos_token")};
   }
   if (ends) {
-    recipe.suffix = {id_of_named(*core, settings, "eos_token")};
+    parts.suffix = {id_of_named(*core, settings, "eos_token")};
   }
   // Of transformers' classes only this one runs the library itself. The others convert the model, inexactly.
-  recipe.config = {
+  parts.config = {
       {"tokenizer_class", in_quotes("SentencePieceBackend")},
       {"legacy", is_legacy ? "true" : "false"},
       {"special_tokens_pattern", in_quotes(begins ? (ends ? "bos_eos" : "bos") : (ends ? "eos" : "none"))}};
-  recipe.core = std::move(core);
-  return recipe;
+  parts.core = std::move(core);
+  return parts;
 }
 
 }  // namespace braid::text

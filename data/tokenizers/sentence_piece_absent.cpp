@@ -3,7 +3,7 @@
 namespace braid::text {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
-Recipe sentence_piece_recipe(std::string /*file*/, Settings& /*settings*/) {
+TokenizerParts parts_from_sentence_piece(std::string /*file*/, TokenizerSettings& /*settings*/) {
   throw bad_input(
       "it is taken for a SentencePiece model, and this braid was built without SentencePiece; use the "
       "model's tokenizer.json, or build braid with libsentencepiece");

@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void read_special_tokens(const JsonValue& file, Settings& settings) {
+void read_special_tokens(const JsonValue& file, TokenizerSettings& settings) {
   for (const char* name : special_names) {
     if (file.has(name)) {
       settings.named[name] = file[name] ? added_token_from(file[name]) : AddedToken{};
@@ -65,7 +65,7 @@ std::optional<std::string> chat_template_in(const FileSet& files, const JsonValu
   return "{% if tools is none +%}" + *usual + "{%+ else +%}" + *for_tools + "{%+ endif %}";
 }
 
-void read_config(const JsonValue& config, Settings& settings) {
+void read_config(const JsonValue& config, TokenizerSettings& settings) {
   settings.config = config;
 
   const std::string name = lower_case(config["tokenizer_class"].string_or(""));
@@ -83,11 +83,11 @@ void read_config(const JsonValue& config, Settings& settings) {
 
 }  // namespace
 
-bool Settings::flag_or(std::string_view key, bool otherwise) const {
+bool TokenizerSettings::flag_or(std::string_view key, bool otherwise) const {
   return with_subject("tokenizer_config.json", [&] { return config[key].boolean_or(otherwise); });
 }
 
-void Settings::assume(const std::string& name, const std::string& content) {
+void TokenizerSettings::assume(const std::string& name, const std::string& content) {
   named.emplace(name, AddedToken{.content = content, .is_special = true});
 }
 
@@ -112,13 +112,13 @@ std::string to_json(const AddedToken& token) {
       token.strips_left, token.strips_right);
 }
 
-Settings read_settings(const FileSet& files, const fs::path& folder) {
+TokenizerSettings read_settings(const FileSet& files, const fs::path& folder) {
   const auto read_if_present = [&](const char* name, const std::function<void(const JsonValue&)>& read) {
     if (files.contains(name)) {
       with_subject((folder / name).string(), [&] { read(JsonValue::parse(files.at(name))); });
     }
   };
-  Settings settings;
+  TokenizerSettings settings;
   read_if_present("tokenizer_config.json", [&](const JsonValue& file) { read_config(file, settings); });
   // A config that lists the added tokens supersedes the two older files.
   const bool is_complete = settings.config.has("added_tokens_decoder");

@@ -12,7 +12,7 @@ namespace braid::text {
 inline constexpr std::array special_names = {"bos_token", "eos_token", "unk_token", "pad_token",
                                              "cls_token", "sep_token", "mask_token"};
 
-struct Settings {
+struct TokenizerSettings {
   /// "gpt2" for a GPT2Tokenizer, or else config.json's model type. It may be empty.
   std::string family;
   /// By `special_names`. One with no content is said not to exist, and one that is absent is left open.
@@ -30,7 +30,7 @@ struct Settings {
 };
 
 /// From those of `files` that hold settings. `folder` is for messages.
-Settings read_settings(const FileSet& files, const std::filesystem::path& folder);
+TokenizerSettings read_settings(const FileSet& files, const std::filesystem::path& folder);
 
 /// An entry of a list of added tokens, or a string for a special one.
 AddedToken added_token_from(const JsonValue& entry);

@@ -7,7 +7,7 @@
 namespace braid::text {
 namespace {
 
-constexpr size_t most_unused_ids = 100'000;
+constexpr size_t max_unused_ids = 100'000;
 
 std::vector<std::string> texts_by_id(const JsonValue& vocab) {
   std::vector<std::string> texts;
@@ -21,7 +21,7 @@ std::vector<std::string> texts_by_id(const JsonValue& vocab) {
   vocab.each_member([&](const std::string& /*token*/, const JsonValue& /*id*/) { ++count; });
   vocab.each_member([&](const std::string& token, const JsonValue& entry) {
     const size_t id = token_id_from(entry);
-    if (id >= count + most_unused_ids) {
+    if (id >= count + max_unused_ids) {
       throw entry.error(fmt::format("there are only {} tokens", count));
     }
     if (id >= texts.size()) {

@@ -24,14 +24,15 @@ bool is_among(std::string_view family, std::initializer_list<std::string_view> f
   return std::ranges::find(families, family) != families.end();
 }
 
-Error unknown_family(const Settings& settings) {
+Error unknown_family(const TokenizerSettings& settings) {
   return bad_input(
       "it belongs to a tokenizer of the kind {}, whose rules are not in these files; load that with "
       "transformers and save it, which writes a tokenizer.json",
       excerpt(settings.family));
 }
 
-void assume_present(Settings& settings, const Ids& ids, const std::map<std::string, std::string>& names) {
+void assume_present(TokenizerSettings& settings, const Ids& ids,
+                    const std::map<std::string, std::string>& names) {
   for (const auto& [name, content] : names) {
     if (ids.contains(content)) {
       settings.assume(name, content);
@@ -40,7 +41,7 @@ void assume_present(Settings& settings, const Ids& ids, const std::map<std::stri
 }
 
 // Puts the special tokens of these names around a text. An empty name is none.
-std::string post_processor(const Settings& settings, const Ids& ids, const std::string& before,
+std::string post_processor(const TokenizerSettings& settings, const Ids& ids, const std::string& before,
                            const std::string& after) {
   std::vector<std::string> parts;
   std::vector<std::string> definitions;
@@ -71,7 +72,8 @@ std::string post_processor(const Settings& settings, const Ids& ids, const std::
 
 }  // namespace
 
-std::string convert_merges(std::string_view vocab_json, std::string_view merges_txt, Settings& settings) {
+std::string convert_merges(std::string_view vocab_json, std::string_view merges_txt,
+                           TokenizerSettings& settings) {
   const bool is_roberta = is_among(settings.family, {"roberta", "bart"});
   const bool is_opt = settings.family == "opt";
   if (!is_roberta && !is_opt && !is_among(settings.family, {"", "gpt2", "gpt_neo", "gptj"})) {
@@ -120,7 +122,7 @@ std::string convert_merges(std::string_view vocab_json, std::string_view merges_
       vocab_json, fmt::join(merges, ", "));
 }
 
-std::string convert_word_list(std::string_view vocab_txt, Settings& settings) {
+std::string convert_word_list(std::string_view vocab_txt, TokenizerSettings& settings) {
   if (!is_among(settings.family, {"", "bert", "distilbert", "electra"})) {
     throw unknown_family(settings);
   }

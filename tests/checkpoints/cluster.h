@@ -50,7 +50,7 @@ struct Rank {
   }
 
   Store open(int replicas = 2, const Run& run = {own_run}) const {
-    Store store(all_runs, replicas, {.job = random_id(), .patience_seconds = 0});
+    Store store(all_runs, replicas, {.job = random_id(), .timeout_seconds = 0});
     store.open_run(run);
     return store;
   }
@@ -61,7 +61,7 @@ struct Rank {
   }
 
   Search newest() const { return newest_whole({&storage}, std::nullopt, VerifyLevel::every_copy); }
-  CheckpointInfo look_at(int64_t step) const {
+  CheckpointInfo inspect_step(int64_t step) const {
     return inspect(storage, step_name(step), VerifyLevel::every_copy).front();
   }
 

@@ -54,7 +54,7 @@ class Faults : public testing::TestWithParam<Nodes> {
         return;
       }
       survives([&] {
-        if (const CheckpointInfo found = rank.look_at(1); found.is_whole()) {
+        if (const CheckpointInfo found = rank.inspect_step(1); found.is_whole()) {
           store->repair(found);
         }
         has_replicas_ = true;
@@ -70,18 +70,18 @@ class Faults : public testing::TestWithParam<Nodes> {
   }
 
   void expect_resumable(const fs::path& root, const std::string& nodes, int64_t durable,
-                        const std::string& story) const {
+                        const std::string& context) const {
     on_nodes(root, nodes, spec_, [&](Rank& rank) {
       Store store = rank.open();
       const Search search = rank.newest();
       const CheckpointInfo found = search.found.value_or(CheckpointInfo());
-      EXPECT_GE(found.manifest.progress.step, durable) << story << search.passed_over;
-      EXPECT_TRUE(rank.loads_exactly(found)) << story;
+      EXPECT_GE(found.manifest.progress.step, durable) << context << search.passed_over;
+      EXPECT_TRUE(rank.loads_exactly(found)) << context;
       // A half-made checkpoint is never seen, and a half-deleted one never looks damaged.
-      EXPECT_EQ(search.passed_over, "") << story;
+      EXPECT_EQ(search.passed_over, "") << context;
       for (const int64_t step : rank.storage.steps()) {
-        const CheckpointInfo each = rank.look_at(step);
-        EXPECT_TRUE(each.faults.empty() && (each.is_whole() || rank.storage.site_count() > 1)) << story;
+        const CheckpointInfo each = rank.inspect_step(step);
+        EXPECT_TRUE(each.faults.empty() && (each.is_whole() || rank.storage.site_count() > 1)) << context;
       }
     });
   }
@@ -136,15 +136,15 @@ TEST_P(Faults, APowerCutBeforeAnyOperationLosesNothingThatWasReported) {
   std::printf("%zu operations\n", cuts.size() - 1);
 }
 
-TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
+TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAnIntactCheckpoint) {
   int failed_saves = 0;
-  for (int victim = 0; !HasFailure(); victim += stride()) {
+  for (int failing_index = 0; !HasFailure(); failing_index += stride()) {
     const Scratch scratch;
     std::string operation;
     int count = 0;
     errors_.clear();
     const bool saved = run_job(scratch / "live", [&](const std::string& next) {
-      if (next.starts_with("look") || count++ != victim) {
+      if (next.starts_with("look") || count++ != failing_index) {
         return 0;
       }
       operation = next;
@@ -168,7 +168,7 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAWholeCheckpoint) {
   EXPECT_TRUE(GetParam().nodes != "aa" || failed_saves > 20) << failed_saves;
 }
 
-TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
+TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherSkippedNorPruned) {
   const Scratch scratch;
   on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
     Store store = rank.open();
@@ -184,7 +184,7 @@ TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherGivenUpNorPruned) {
   });
   on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
     EXPECT_TRUE(
-        fails_with(ExitStatus::failed, {"Input/output error", "not given up"}, [&] { rank.newest(); }));
+        fails_with(ExitStatus::failed, {"Input/output error", "not skipped"}, [&] { rank.newest(); }));
     rank.open().prune(2, {1});
     EXPECT_EQ(rank.storage.steps().size(), 2);
   });

@@ -30,7 +30,7 @@ class SeveralRuns : public testing::Test {
       Manifest manifest = manifest_of(state);
       manifest.time = step;
       manifest.job = {{"optimizer.lr", lr}};
-      Store(rank.all_runs, 2, {.job = random_id(), .patience_seconds = 0})
+      Store(rank.all_runs, 2, {.job = random_id(), .timeout_seconds = 0})
           .save(manifest, rank.layout, owned_runs(state, rank.layout, rank.number), false);
     });
   }

@@ -38,7 +38,7 @@ TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
     rank.layout = Layout(rank.layout.spec(), {.data = 3, .stage_blocks = {7}});
     Store store = rank.open();
     rank.save(store, 1);
-    const CheckpointInfo found = rank.look_at(1);
+    const CheckpointInfo found = rank.inspect_step(1);
     const int64_t third = rank.layout.spec().parameter_count() / 3;
     int64_t elements = 0;
     for (const auto& piece : found.manifest.shards[rank.number].pieces) {
@@ -52,10 +52,10 @@ TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
 TEST_F(Stores, AnyOneNodeMayBeLostWhateverTheirSizes) {
   save_on("aaabcc", {1});
   for (const std::string survivors : {"ab", "cbb", "dcca", "bxyaz"}) {
-    on(survivors, [&](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))) << survivors; });
+    on(survivors, [&](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))) << survivors; });
   }
   on("abc", [](Rank& rank) {
-    for (const std::vector<int>& sites : rank.look_at(1).holders) {
+    for (const std::vector<int>& sites : rank.inspect_step(1).holders) {
       EXPECT_EQ(sites.size(), 2);
     }
   });
@@ -63,11 +63,11 @@ TEST_F(Stores, AnyOneNodeMayBeLostWhateverTheirSizes) {
 
 TEST_F(Stores, ThreeReplicasOutlastTwoNodes) {
   save_on("abcd", {1}, 3);
-  on("ad", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
-  on("b", [](Rank& rank) { EXPECT_FALSE(rank.look_at(1).is_whole()); });
+  on("ad", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))); });
+  on("b", [](Rank& rank) { EXPECT_FALSE(rank.inspect_step(1).is_whole()); });
 }
 
-TEST_F(Stores, ShardsOfManyChunksTravelWholeAndLoadUnderOtherPlans) {
+TEST_F(Stores, ShardsOfManyChunksArriveIntactAndLoadUnderOtherPlans) {
   ModelConfig config = awkward_model("gpt2");
   config.layers = 1;
   config.mlp = 30'011;
@@ -77,7 +77,7 @@ TEST_F(Stores, ShardsOfManyChunksTravelWholeAndLoadUnderOtherPlans) {
     for (const Plan& plan : {Plan{.data = 2, .tensor = 2, .zero = 3, .stage_blocks = {3}},
                              Plan{.pipeline = 3, .stage_blocks = {1, 1, 1}}}) {
       rank.layout = Layout(rank.layout.spec(), plan);
-      EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
+      EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1)));
     }
   });
 }
@@ -85,15 +85,15 @@ TEST_F(Stores, ShardsOfManyChunksTravelWholeAndLoadUnderOtherPlans) {
 TEST_F(Stores, LoadInAnotherPrecision) {
   save_on("a", {1});
   model_ = build_model(awkward_model("gpt2"), Precision::fp64);
-  on("ab", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
+  on("ab", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))); });
 }
 
-TEST_F(Stores, MendingRestoresReplicasAndManifestsSoThatAnotherNodeMayGo) {
+TEST_F(Stores, RepairRestoresReplicasAndManifestsSoThatAnotherNodeMayBeLost) {
   save_on("abc", {1});
-  on("bcd", [](Rank& rank) { EXPECT_EQ(rank.open().repair(rank.look_at(1)), 2); });
+  on("bcd", [](Rank& rank) { EXPECT_EQ(rank.open().repair(rank.inspect_step(1)), 2); });
   EXPECT_TRUE(fs::exists(scratch_ / "d/step-00000001/manifest.json"));
   for (const std::string survivors : {"bc", "bd", "cd"}) {
-    on(survivors, [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))); });
+    on(survivors, [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))); });
   }
 }
 
@@ -104,12 +104,12 @@ TEST_F(Stores, DamagedCopiesAreTakenFromTheirReplicasAndSetAside) {
   fs::remove(scratch_ / "a/step-00000001/manifest.json");
   on("ab", [](Rank& rank) {
     EXPECT_TRUE(rank.loads_exactly(inspect(rank.storage, step_name(1), VerifyLevel::one_copy).front()));
-    const CheckpointInfo found = rank.look_at(1);
+    const CheckpointInfo found = rank.inspect_step(1);
     EXPECT_EQ(found.faults.size(), 3);
     EXPECT_TRUE(rank.loads_exactly(found));
     rank.open().repair(found);
-    EXPECT_EQ(rank.look_at(1).copies(), 2);
-    EXPECT_TRUE(rank.look_at(1).faults.empty());
+    EXPECT_EQ(rank.inspect_step(1).copies(), 2);
+    EXPECT_TRUE(rank.inspect_step(1).faults.empty());
     EXPECT_EQ(rank.storage.names(aside_prefix).size(), 2);
   });
 }
@@ -130,14 +130,14 @@ TEST_F(Stores, ShardsOfTwoSavesNeverMix) {
   save_on("cd", {1}, 1);
   on("ad", [](Rank& rank) { EXPECT_FALSE(rank.newest().found); });
   on("adb", [](Rank& rank) {
-    const CheckpointInfo found = rank.look_at(1);
+    const CheckpointInfo found = rank.inspect_step(1);
     EXPECT_EQ(found.rival_sites, std::set{1});
     rank.open().repair(found);
     EXPECT_EQ(inspect(rank.storage, step_name(1), VerifyLevel::every_copy).size(), 1);
   });
 }
 
-TEST_F(Stores, TheNewestWholeOneIsFoundAndWhatWasPassedOverIsNamed) {
+TEST_F(Stores, TheNewestIntactOneIsFoundAndThoseSkippedAreNamed) {
   save_on("aa", {9, 10, 11, 12});
   fs::remove(scratch_ / "a/step-00000012/manifest.json");
   fs::remove(shard("a", 11, 1));
@@ -173,11 +173,11 @@ TEST_F(Stores, ACommitThatAnyNodeHadFinishedCountsAndNoOtherDoes) {
     fs::rename(scratch_ / node / step_name(step), scratch_ / node / ready_name(step_name(step)));
   }
   on("abc", [](Rank& rank) {
-    EXPECT_TRUE(rank.loads_exactly(rank.look_at(1))) << "to one who only reads";
+    EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))) << "to one who only reads";
     const Store store = rank.open();
     EXPECT_EQ(rank.storage.steps(), std::vector<int64_t>{1});
     EXPECT_TRUE(rank.storage.names(ready_prefix).empty());
-    EXPECT_EQ(rank.look_at(1).copies(), 2);
+    EXPECT_EQ(rank.inspect_step(1).copies(), 2);
   });
 }
 
@@ -231,7 +231,7 @@ TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
   Folder stale(scratch_ / "a", {"first"});
   const fs::path draft = stale.begin_draft();
   stale.add(draft, manifest_name, "");
-  const Lease successor(scratch_ / "a", {.job = "second", .patience_seconds = 0});
+  const Lease successor(scratch_ / "a", {.job = "second", .timeout_seconds = 0});
   EXPECT_THROW(stale.publish(draft, step_name(1)), Error);
   EXPECT_FALSE(stale.has(step_name(1)));
 }
@@ -244,7 +244,7 @@ TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
     fs::remove_all(rank.storage.path());
     rank.save(store, 1);
     EXPECT_EQ(store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true), 0);
-    EXPECT_TRUE(rank.loads_exactly(rank.look_at(1)));
+    EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1)));
   });
 }
 
@@ -270,7 +270,7 @@ TEST(Lease, OfJobsThatStartAtOnceOneGetsIt) {
     std::optional<Lease> lease;
     barrier(world);
     try {
-      lease.emplace(scratch / "folder", Lease::Terms{.job = random_id(), .patience_seconds = 600});
+      lease.emplace(scratch / "folder", Lease::Terms{.job = random_id(), .timeout_seconds = 600});
       ++holders;
     } catch (const Error& error) {
       EXPECT_TRUE(std::string(error.what()).starts_with("another job")) << error.what();
@@ -278,38 +278,37 @@ TEST(Lease, OfJobsThatStartAtOnceOneGetsIt) {
     barrier(world);
   });
   EXPECT_EQ(holders, 1);
-  EXPECT_NO_THROW(Lease(scratch / "folder", {.job = "next", .patience_seconds = 1e9}));
+  EXPECT_NO_THROW(Lease(scratch / "folder", {.job = "next", .timeout_seconds = 1e9}));
 }
 
-TEST(Lease, OneLeftByAnotherMachineIsTakenOverOnceItHasBeenStill) {
+TEST(Lease, OneLeftByAnotherMachineIsTakenOverOnceItHasExpired) {
   const Scratch scratch;
   fs::create_directories(scratch / ".writer-7/work-1/draft-2");
   scratch.write(".writer-7/pulse", "job\nanother machine\nprocess 1 on far");
-  std::string told;
-  const Lease lease(scratch / "", {"next", 2.5, [&](const std::string& why) { told = why; }});
-  EXPECT_TRUE(told.find("process 1 on far") != std::string::npos) << told;
+  std::string notice;
+  const Lease lease(scratch / "", {"next", 2.5, [&](const std::string& why) { notice = why; }});
+  EXPECT_TRUE(notice.find("process 1 on far") != std::string::npos) << notice;
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-8"});
 }
 
 TEST(Lease, AGenerationFollowsItsPredecessorAtOnceThoughThatOneLives) {
   const Scratch scratch;
   const Lease first(scratch / "", {.job = "family-1"});
-  const Lease second(scratch / "",
-                     {.job = "family-2", .patience_seconds = 1e9, .predecessors = {"family-1"}});
+  const Lease second(scratch / "", {.job = "family-2", .timeout_seconds = 1e9, .predecessors = {"family-1"}});
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-2"});
 }
 
-TEST(Lease, TheOtherHalfOfACutClusterIsWaitedForAndNotRefused) {
+TEST(Lease, TheOtherSideOfANetworkPartitionIsWaitedForAndNotRefused) {
   const Scratch scratch;
   std::optional<Lease> half(std::in_place, scratch / "", Lease::Terms{.job = "family-1"});
-  std::string told;
+  std::string notice;
   const auto finish = [&](const std::string& why) {
-    told = why;
+    notice = why;
     half.reset();
   };
   const Lease other(scratch / "",
-                    {.job = "family-2", .patience_seconds = 1e9, .tell = finish, .family = "family"});
-  EXPECT_TRUE(told.find("out of reach") != std::string::npos) << told;
+                    {.job = "family-2", .timeout_seconds = 1e9, .tell = finish, .family = "family"});
+  EXPECT_TRUE(notice.find("out of reach") != std::string::npos) << notice;
 }
 
 TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {

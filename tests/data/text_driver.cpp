@@ -54,7 +54,7 @@ json chat(const std::string& verb, const json& request, const std::shared_ptr<co
   const ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
                                    request.value("date", todays_date()));
   if (verb == "render") {
-    return chat_template.render(chat, request.at("invites_answer"));
+    return chat_template.render(chat, request.at("add_generation_prompt"));
   }
   const EncodedChat marked = chat_template.encode(chat, std::nullopt);
   if (verb == "mark") {

@@ -81,8 +81,10 @@ class Driver:
     def decode(self, ids):
         return self.ask("decode", ids=ids)
 
-    def render(self, source, messages, invites_answer=False):
-        return self.ask("render", source=source, messages=messages, invites_answer=invites_answer)
+    def render(self, source, messages, add_generation_prompt=False):
+        return self.ask(
+            "render", source=source, messages=messages, add_generation_prompt=add_generation_prompt
+        )
 
     def assert_equals(self, reference, texts=TEXTS):
         """`reference` is a tokenizer of the `tokenizers` library."""

@@ -39,7 +39,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   const size_t end = std::min(input.find('\0'), size);
   try {
-    const auto tokenizer = text::assemble(text::pipeline_recipe(std::string(input.substr(0, end))), {}, "");
+    const auto tokenizer =
+        text::assemble(text::parts_from_tokenizer_json(std::string(input.substr(0, end))), {}, "");
     check(*tokenizer, sample);
     check(*tokenizer, input.substr(std::min(end + 1, size)));
   } catch (const Error& error) {

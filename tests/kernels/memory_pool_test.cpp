@@ -33,7 +33,7 @@ TEST(MemoryPool, ReturnsGapsRatherThanGrowPastItsCap) {
   memory_pool::set_cap(INT64_MAX);
 }
 
-TEST(MemoryPool, KeepsLiveTensorsWholeThroughChurnAndTrims) {
+TEST(MemoryPool, KeepsLiveTensorsIntactThroughChurnAndTrims) {
   const int64_t used = memory_pool::usage().used_bytes;
   std::vector<at::Tensor> slots(16);
   for (int round = 0; round < 400; ++round) {

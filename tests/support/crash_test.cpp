@@ -23,7 +23,7 @@ void crash_on_threads(int count) {
   }
 }
 
-TEST(Crash, IsToldOnceThoughAllThreadsHaveIt) {
+TEST(Crash, IsReportedOnceEvenIfAllThreadsCrash) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   for (int trial = 0; trial < 3; ++trial) {
     EXPECT_EXIT(crash_on_threads(4), testing::KilledBySignal(SIGILL),

@@ -86,7 +86,7 @@ TEST(RandomKey, DrawsAStandardNormal) {
   EXPECT_NEAR(fourths / count, 3, 0.1);
 }
 
-TEST(RandomKey, TellsSeedsFromCounters) {
+TEST(RandomKey, DistinguishesSeedsFromCounters) {
   std::set<uint64_t> seen;
   for (int seed = 0; seed < 20; ++seed) {
     for (int first = 0; first < 20; ++first) {

@@ -39,8 +39,8 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
   bool key(std::string& name) override {
     std::vector<std::string>& keys = open_.back().keys;
-    if (keys.size() == most_members) {
-      throw bad_input("an object has more than {} keys", most_members);
+    if (keys.size() == max_members) {
+      throw bad_input("an object has more than {} keys", max_members);
     }
     if (std::ranges::count(keys, name) > 0) {
       throw bad_input("an object has the key {} twice", excerpt(name));
@@ -78,8 +78,8 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool open() {
-    if (std::ssize(open_) > most_value_depth) {
-      throw bad_input("a value nests more than {} deep", most_value_depth);
+    if (std::ssize(open_) > max_value_depth) {
+      throw bad_input("a value nests more than {} deep", max_value_depth);
     }
     open_.emplace_back();
     return true;

@@ -9,7 +9,7 @@
 namespace braid::text::jinja {
 namespace {
 
-constexpr int most_depth = 500;
+constexpr int max_depth = 500;
 /// A step is an operation, or handling as much as an item weighs. More input earns more of them.
 constexpr size_t free_steps = 2'000'000;
 constexpr size_t steps_per_weight = 16;
@@ -56,7 +56,7 @@ class Interpreter {
   explicit Interpreter(const Members& variables) {
     for (const auto& [name, value] : variables) {
       globals_.variables[name] = value;
-      most_steps_ += steps_per_weight * value.weight();
+      max_steps_ += steps_per_weight * value.weight();
     }
   }
 
@@ -67,7 +67,7 @@ class Interpreter {
       throw bad_input("it refuses the conversation, saying {}; change the conversation",
                       in_quotes(refusal.what()));
     } catch (const Error& error) {
-      if (steps_ > most_steps_) {
+      if (steps_ > max_steps_) {
         throw TooManySteps(template_error(line_, error.what()));
       }
       throw template_error(line_, error.what());
@@ -78,8 +78,8 @@ class Interpreter {
  private:
   void spend(size_t weight) {
     steps_ += 1 + weight / item_weight;
-    if (steps_ > most_steps_) {
-      throw bad_input("it takes more than {} steps", most_steps_);
+    if (steps_ > max_steps_) {
+      throw bad_input("it takes more than {} steps", max_steps_);
     }
   }
 
@@ -91,7 +91,7 @@ class Interpreter {
   // An error ends the rendering, so the depth need not be restored after one.
   template <class Work>
   auto deeper(Work work) {
-    if (++depth_ > most_depth) {
+    if (++depth_ > max_depth) {
       throw bad_input("its macros recurse too deeply");
     }
     auto result = work();
@@ -357,7 +357,7 @@ class Interpreter {
   int line_ = 1;
   int depth_ = 0;
   size_t steps_ = 0;
-  size_t most_steps_ = free_steps;
+  size_t max_steps_ = free_steps;
 };
 
 Value literal_value(const Expression& expression) {

@@ -9,7 +9,7 @@
 namespace braid::text::jinja {
 namespace {
 
-constexpr int most_nesting = 64;
+constexpr int max_nesting = 64;
 
 bool is_digit(char32_t c) { return c >= '0' && c <= '9'; }
 bool is_in_name(char32_t c) { return is_digit(c) || c == '_' || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z'); }
@@ -219,8 +219,8 @@ class Scanner {
 }  // namespace
 
 Lexer::Level::Level(Lexer& lexer) : lexer_(lexer) {
-  if (lexer.depth_ == most_nesting) {
-    throw template_error(lexer.peek().line, fmt::format("it nests more than {} deep", most_nesting));
+  if (lexer.depth_ == max_nesting) {
+    throw template_error(lexer.peek().line, fmt::format("it nests more than {} deep", max_nesting));
   }
   ++lexer.depth_;
 }

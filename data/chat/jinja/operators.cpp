@@ -29,7 +29,7 @@ std::partial_ordering compare(const Value& left, const Value& right) {
 }
 
 Value repeat(const Value& subject, int64_t count) {
-  const size_t times = subject.weight() == 0 ? 0 : std::clamp<int64_t>(count, 0, most_weight + 1);
+  const size_t times = subject.weight() == 0 ? 0 : std::clamp<int64_t>(count, 0, max_weight + 1);
   limit_weight(subject.weight() * times);
   if (subject.is_string()) {
     std::string text;

@@ -9,15 +9,15 @@ namespace braid::text::jinja {
 namespace {
 
 /// A chain such as a + b + c grows the tree without nesting in the source.
-constexpr int most_height = 200;
+constexpr int max_height = 200;
 
 Expression literal(Value value) { return {.value = std::move(value)}; }
 
 void attach(const Lexer& lexer, Expression& parent, Expression operand) {
   parent.height = std::max(parent.height, operand.height + 1);
-  if (parent.height > most_height) {
+  if (parent.height > max_height) {
     throw template_error(lexer.peek().line,
-                         fmt::format("an expression chains more than {} operations", most_height));
+                         fmt::format("an expression chains more than {} operations", max_height));
   }
   parent.operands.push_back(std::move(operand));
 }

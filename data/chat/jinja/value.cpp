@@ -22,8 +22,8 @@ void put(Members& members, const std::string& key, const Value& value) {
     found->second = value;
     return;
   }
-  if (members.size() == most_members) {
-    throw bad_input("a dict has more than {} keys", most_members);
+  if (members.size() == max_members) {
+    throw bad_input("a dict has more than {} keys", max_members);
   }
   members.emplace_back(key, value);
 }
@@ -31,8 +31,8 @@ void put(Members& members, const std::string& key, const Value& value) {
 }  // namespace
 
 void limit_weight(size_t weight) {
-  if (weight > most_weight) {
-    throw bad_input("it makes more than {} MiB of text or items", most_weight >> 20);
+  if (weight > max_weight) {
+    throw bad_input("it makes more than {} MiB of text or items", max_weight >> 20);
   }
 }
 
@@ -46,8 +46,8 @@ void Value::admit(Content& content, const Value& item) {
   content.weight += item_weight + item.weight();
   content.depth = std::max(content.depth, 1 + (item.content_ ? item.content_->depth : 0));
   limit_weight(content.weight);
-  if (content.depth > most_value_depth) {
-    throw bad_input("a value nests more than {} deep", most_value_depth);
+  if (content.depth > max_value_depth) {
+    throw bad_input("a value nests more than {} deep", max_value_depth);
   }
   if (content.first_origin == no_origin) {
     content.first_origin = item.first_origin();

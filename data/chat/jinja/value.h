@@ -14,12 +14,12 @@
 namespace braid::text::jinja {
 
 /// The most that a value may weigh, and the most bytes that a template may write.
-inline constexpr size_t most_weight = size_t{1} << 26;
+inline constexpr size_t max_weight = size_t{1} << 26;
 /// What an item weighs beside its content. A string weighs its bytes.
 inline constexpr size_t item_weight = 32;
 
-inline constexpr int most_value_depth = 64;
-inline constexpr size_t most_members = 1024;
+inline constexpr int max_value_depth = 64;
+inline constexpr size_t max_members = 1024;
 
 /// Throws if `weight` is over the limit. Call it before making something so large.
 void limit_weight(size_t weight);

@@ -12,10 +12,10 @@
 namespace braid {
 
 /// What a file may expand to at one time.
-inline constexpr int64_t most_arrow_bytes = gibibyte;
+inline constexpr int64_t max_arrow_bytes = gibibyte;
 
 inline arrow::MemoryPool* arrow_pool() {
-  static arrow::CappedMemoryPool pool(arrow::system_memory_pool(), most_arrow_bytes);
+  static arrow::CappedMemoryPool pool(arrow::system_memory_pool(), max_arrow_bytes);
   return &pool;
 }
 
@@ -28,7 +28,7 @@ inline void require_ok(const arrow::Status& status, std::string_view place) {
     throw bad_input(
         "{}: it expands past the limit of {} at a time; write it in smaller batches, or copy it again if it "
         "is damaged",
-        place, format_bytes(most_arrow_bytes));
+        place, format_bytes(max_arrow_bytes));
   }
   const std::string& message = status.message();
   throw bad_input("{}: the file is damaged or cut short ({:.200}); copy it again", place,

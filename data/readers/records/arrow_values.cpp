@@ -80,8 +80,8 @@ class ElementConverter {
       return RecordValue::dict({{"bytes", RecordValue::integer(std::ssize(bytes))}});
     }
     weight_ += bytes.size();
-    if (weight_ > most_record_bytes) {
-      throw bad_input("the record is over the limit of {}; split long ones", format_bytes(most_record_bytes));
+    if (weight_ > max_record_bytes) {
+      throw bad_input("the record is over the limit of {}; split long ones", format_bytes(max_record_bytes));
     }
     return RecordValue::string(bytes);
   }

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int most_title_rows = 20;
+constexpr int max_title_rows = 20;
 
 struct CsvRow {
   std::vector<std::string> cells;
@@ -155,9 +155,9 @@ class CsvReader final : public RecordReader {
             "cut short",
             place());
       }
-      if (size >= most_record_bytes) {
+      if (size >= max_record_bytes) {
         throw bad_input("{}: the row is over the limit of {}; split long ones, and check its quotation marks",
-                        place(), format_bytes(most_record_bytes));
+                        place(), format_bytes(max_record_bytes));
       }
     }
     return {};
@@ -220,7 +220,7 @@ class CsvReader final : public RecordReader {
   void find_header(const FieldNames& fields) {
     const CsvRow first = widest_row();
     int64_t title_cells = 0;
-    for (int above = 0; above <= most_title_rows; ++above) {
+    for (int above = 0; above <= max_title_rows; ++above) {
       const CsvRow row = widest_row();
       if (row.cells.empty() && above == 0) {
         return;
@@ -251,8 +251,8 @@ class CsvReader final : public RecordReader {
   void adopt_header(const CsvRow& row) {
     header_ = row.cells;
     const std::string where = fmt::format("{}:{}", stream_.path().string(), row.line);
-    if (header_.size() > text::jinja::most_members) {
-      throw bad_input("{}: the header has more than {} columns", where, text::jinja::most_members);
+    if (header_.size() > text::jinja::max_members) {
+      throw bad_input("{}: the header has more than {} columns", where, text::jinja::max_members);
     }
     for (const std::string& name : header_) {
       if (!name.empty() && std::ranges::count(header_, name) > 1) {

@@ -36,7 +36,7 @@ bool has_next_token_target(const MarkedTokens& example) {
 }  // namespace
 
 // An example that fits the model.
-struct RecordEncoder::Draft {
+struct RecordEncoder::FittedExample {
   MarkedTokens example;
   int64_t length = 0;  // Before any cut.
   bool was_cut = false;
@@ -65,21 +65,21 @@ RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe
         subject_);
   }
   const SpecialTokens& specials = recipe_.tokenizer->specials();
-  const bool is_framed = !is_packed_ && recipe_.objective != Objective::next_token;
-  if (is_framed || recipe_.objective == Objective::next_token) {
+  const bool adds_specials = !is_packed_ && recipe_.objective != Objective::next_token;
+  if (adds_specials || recipe_.objective == Objective::next_token) {
     prefix_ = specials.prefix;
   }
-  if (is_framed) {
+  if (adds_specials) {
     suffix_ = specials.suffix;
   }
   if (is_packed_ || recipe_.objective != Objective::masked_tokens) {
     end_ = {
         end_token_of(recipe_, kind == RecordKind::pair ? "after each completion" : "after each document")};
   }
-  if (const int64_t frame = std::ssize(prefix_) + std::ssize(suffix_);
-      is_framed && recipe_.sequence <= frame) {
+  if (const int64_t special_count = std::ssize(prefix_) + std::ssize(suffix_);
+      adds_specials && recipe_.sequence <= special_count) {
     throw bad_input("model.sequence is {}, but the tokenizer puts {} tokens around each input; raise it",
-                    recipe_.sequence, frame);
+                    recipe_.sequence, special_count);
   }
 }
 
@@ -130,35 +130,36 @@ void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
     tally.add_unused_field(name);
   }
   if (is_packed_) {
-    const std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(record.text), tally);
+    const std::vector<Token> tokens = without_added_specials(recipe_.tokenizer->encode(record.text), tally);
     batch.add_tokens(prefix_);
     batch.add_tokens(tokens);
     batch.add_tokens(end_);
     ++tally.lengths[std::ssize(prefix_) + std::ssize(tokens) + std::ssize(end_)];
     return;
   }
-  const Draft draft = recipe_.objective == Objective::next_token      ? for_next_token(record, tally)
-                      : recipe_.objective == Objective::masked_tokens ? for_masked_tokens(record, tally)
-                                                                      : for_source_to_target(record, tally);
-  ++tally.lengths[draft.length];
-  if (!draft.had_target) {
+  const FittedExample fitted = recipe_.objective == Objective::next_token ? for_next_token(record, tally)
+                               : recipe_.objective == Objective::masked_tokens
+                                   ? for_masked_tokens(record, tally)
+                                   : for_source_to_target(record, tally);
+  ++tally.lengths[fitted.length];
+  if (!fitted.had_target) {
     ++tally.had_no_target;
-  } else if (draft.was_cut && overlong_ == Overlong::drop) {
+  } else if (fitted.was_cut && overlong_ == Overlong::drop) {
     ++tally.dropped;
-  } else if (draft.lost_target) {
+  } else if (fitted.lost_target) {
     ++tally.lost_target;
   } else {
-    if (draft.was_cut) {
+    if (fitted.was_cut) {
       ++tally.cut;
     }
-    batch.add_example(draft.example);
-    tally.tokens += std::ssize(draft.example.tokens);
-    tally.answer_tokens += std::ranges::count(draft.example.is_answer, 1);
+    batch.add_example(fitted.example);
+    tally.tokens += std::ssize(fitted.example.tokens);
+    tally.answer_tokens += std::ranges::count(fitted.example.is_answer, 1);
   }
 }
 
 // A text may already have the tokens that are put around it.
-std::vector<Token> RecordEncoder::without_frame(std::vector<Token> tokens, Tally& tally) const {
+std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> tokens, Tally& tally) const {
   const size_t size = tokens.size();
   const std::vector<Token>& end = end_.empty() ? suffix_ : end_;
   if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin())) {
@@ -190,7 +191,7 @@ MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
   }
   MarkedTokens example;
   append(example, prefix_, true);
-  append(example, without_frame(all, tally), true);
+  append(example, without_added_specials(all, tally), true);
   std::fill_n(example.is_answer.begin(), std::min(answer_start, example.is_answer.size()), 0);
   append(example, end_, true);
   return example;
@@ -234,47 +235,50 @@ MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
   return {encoded.tokens, encoded.is_answer};
 }
 
-RecordEncoder::Draft RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
-  Draft draft;
-  MarkedTokens& example = draft.example;
-  example = template_ ? encode_chat(record.chat, tally, draft.had_target) : encode_text(record, tally);
-  draft.length = std::ssize(example.tokens);
-  draft.had_target = has_next_token_target(example) || (draft.had_target && draft.length > recipe_.sequence);
-  draft.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
+RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
+  FittedExample fitted;
+  MarkedTokens& example = fitted.example;
+  example = template_ ? encode_chat(record.chat, tally, fitted.had_target) : encode_text(record, tally);
+  fitted.length = std::ssize(example.tokens);
+  fitted.had_target =
+      has_next_token_target(example) || (fitted.had_target && fitted.length > recipe_.sequence);
+  fitted.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
   cut_to(example.is_answer, recipe_.sequence + 1);
-  draft.lost_target = !has_next_token_target(example);
-  return draft;
+  fitted.lost_target = !has_next_token_target(example);
+  return fitted;
 }
 
-RecordEncoder::Draft RecordEncoder::for_masked_tokens(const DataRecord& record, Tally& tally) const {
-  Draft draft = framed(record.text, true, tally);
-  draft.had_target = draft.example.tokens.size() > prefix_.size() + suffix_.size();
-  return draft;
+RecordEncoder::FittedExample RecordEncoder::for_masked_tokens(const DataRecord& record, Tally& tally) const {
+  FittedExample fitted = with_specials(record.text, true, tally);
+  fitted.had_target = fitted.example.tokens.size() > prefix_.size() + suffix_.size();
+  return fitted;
 }
 
-RecordEncoder::Draft RecordEncoder::for_source_to_target(const DataRecord& record, Tally& tally) const {
-  Draft draft = framed(record.prompt, false, tally);
-  draft.had_target = !draft.example.tokens.empty();  // A decoder cannot attend to nothing.
-  std::vector<Token> answer = without_frame(recipe_.tokenizer->encode(record.completion), tally);
+RecordEncoder::FittedExample RecordEncoder::for_source_to_target(const DataRecord& record,
+                                                                 Tally& tally) const {
+  FittedExample fitted = with_specials(record.prompt, false, tally);
+  fitted.had_target = !fitted.example.tokens.empty();  // A decoder cannot attend to nothing.
+  std::vector<Token> answer = without_added_specials(recipe_.tokenizer->encode(record.completion), tally);
   answer.push_back(end_.front());
-  draft.length += std::ssize(answer);
+  fitted.length += std::ssize(answer);
   if (cut_to(answer, recipe_.target_sequence)) {
-    draft.was_cut = true;
+    fitted.was_cut = true;
   }
-  draft.lost_target = answer.empty();
-  append(draft.example, answer, true);
-  return draft;
+  fitted.lost_target = answer.empty();
+  append(fitted.example, answer, true);
+  return fitted;
 }
 
-RecordEncoder::Draft RecordEncoder::framed(const std::string& text, bool is_answer, Tally& tally) const {
-  Draft draft;
-  std::vector<Token> tokens = without_frame(recipe_.tokenizer->encode(text), tally);
-  draft.length = std::ssize(prefix_) + std::ssize(tokens) + std::ssize(suffix_);
-  draft.was_cut = cut_to(tokens, recipe_.sequence - std::ssize(prefix_) - std::ssize(suffix_));
-  append(draft.example, prefix_, false);
-  append(draft.example, tokens, is_answer);
-  append(draft.example, suffix_, false);
-  return draft;
+RecordEncoder::FittedExample RecordEncoder::with_specials(const std::string& text, bool is_answer,
+                                                          Tally& tally) const {
+  FittedExample fitted;
+  std::vector<Token> tokens = without_added_specials(recipe_.tokenizer->encode(text), tally);
+  fitted.length = std::ssize(prefix_) + std::ssize(tokens) + std::ssize(suffix_);
+  fitted.was_cut = cut_to(tokens, recipe_.sequence - std::ssize(prefix_) - std::ssize(suffix_));
+  append(fitted.example, prefix_, false);
+  append(fitted.example, tokens, is_answer);
+  append(fitted.example, suffix_, false);
+  return fitted;
 }
 
 std::vector<std::string> RecordEncoder::options() const {
@@ -325,12 +329,12 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   }
   const bool is_chat = kind_ == RecordKind::chat;
   std::vector<std::string> findings;
-  const auto report = [&](int64_t count, const std::string& fate) {
+  const auto report = [&](int64_t count, const std::string& outcome) {
     if (count == 0) {
       return;
     }
     findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, "example"),
-                                   count == 1 ? "was" : "were", fate));
+                                   count == 1 ? "was" : "were", outcome));
   };
   report(tally.cut, "cut to fit " + limit);
   report(tally.dropped, "dropped as too long for " + limit);
@@ -342,10 +346,10 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   const std::vector<std::string> warnings = template_warnings(tally);
   if (!is_packed_ && !corpus.examples) {
     findings.insert(findings.end(), warnings.begin(), warnings.end());
-    const char* way_out = tally.dropped > 0       ? R"(raise the limit, or set data.overlong = "cut")"
-                          : tally.lost_target > 0 ? "raise the limit"
-                                                  : "check the records, and the names of their fields";
-    throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), way_out);
+    const char* advice = tally.dropped > 0       ? R"(raise the limit, or set data.overlong = "cut")"
+                         : tally.lost_target > 0 ? "raise the limit"
+                                                 : "check the records, and the names of their fields";
+    throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), advice);
   }
   if (tally.empty_answers > 0) {
     findings.push_back(

@@ -26,17 +26,17 @@ class RecordEncoder {
   void report_on(Corpus& corpus) const;
 
  private:
-  struct Draft;
+  struct FittedExample;
 
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
-  std::vector<Token> without_frame(std::vector<Token> tokens, Tally& tally) const;
+  std::vector<Token> without_added_specials(std::vector<Token> tokens, Tally& tally) const;
   MarkedTokens encode_text(const DataRecord& record, Tally& tally) const;
   MarkedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
-  Draft for_next_token(const DataRecord& record, Tally& tally) const;
-  Draft for_masked_tokens(const DataRecord& record, Tally& tally) const;
-  Draft for_source_to_target(const DataRecord& record, Tally& tally) const;
-  Draft framed(const std::string& text, bool is_answer, Tally& tally) const;
+  FittedExample for_next_token(const DataRecord& record, Tally& tally) const;
+  FittedExample for_masked_tokens(const DataRecord& record, Tally& tally) const;
+  FittedExample for_source_to_target(const DataRecord& record, Tally& tally) const;
+  FittedExample with_specials(const std::string& text, bool is_answer, Tally& tally) const;
   std::vector<std::string> template_warnings(const Tally& tally) const;
 
   RecordKind kind_;

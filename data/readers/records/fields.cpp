@@ -114,11 +114,11 @@ text::jinja::Members Fields::left() const {
 }
 
 std::string Fields::names() const {
-  constexpr size_t most_fields = 12;
+  constexpr size_t max_fields = 12;
   std::string list;
   size_t count = 0;
   for (const auto& [name, value] : dict_.as_members()) {
-    if (++count > most_fields) {
+    if (++count > max_fields) {
       return list + ", and more";
     }
     list += (count > 1 ? ", " : "") + text::excerpt(name);
@@ -128,13 +128,12 @@ std::string Fields::names() const {
 
 Error Fields::wrong_type(std::string_view name, std::string_view wanted, std::string_view key) const {
   const RecordValue value = peek(name);
-  std::string way_out =
+  std::string advice =
       "correct or remove the record" + (key.empty() ? "" : fmt::format(", or set data.{}", key));
   if (value.is_dict() && value.member("0").is_defined()) {
-    way_out = R"(pandas has written the table by columns, so give to_json orient="records")";
+    advice = R"(pandas has written the table by columns, so give to_json orient="records")";
   }
-  return bad_input(R"("{}" of {} is {}, but must be {}; {})", name, subject_, type_of(value), wanted,
-                   way_out);
+  return bad_input(R"("{}" of {} is {}, but must be {}; {})", name, subject_, type_of(value), wanted, advice);
 }
 
 }  // namespace braid

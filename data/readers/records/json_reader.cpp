@@ -26,9 +26,9 @@ struct JsonText {
   }
 };
 
-Error not_json(const fs::path& path, TextPlace place, std::string_view reason, std::string_view way_out) {
+Error not_json(const fs::path& path, TextPlace place, std::string_view reason, std::string_view advice) {
   return bad_input("{}:{}:{}: this is not valid JSON: {}; {}", path.string(), place.line, place.column,
-                   reason, way_out);
+                   reason, advice);
 }
 
 Error syntax_error(const fs::path& path, const JsonText& record, const text::jinja::NotJson& error) {
@@ -183,13 +183,13 @@ class JsonReader final : public RecordReader {
   }
 
   bool may_take(size_t size) {
-    if (static_cast<int64_t>(size) <= most_record_bytes) {
+    if (static_cast<int64_t>(size) <= max_record_bytes) {
       return has(size);
     }
     throw bad_input(
         "{}:{}: the {} is over the limit of {}; split long ones, and check its brackets and quotes",
         stream_.path().string(), place_.line, layout_ == Layout::values ? "record" : "line",
-        format_bytes(most_record_bytes));
+        format_bytes(max_record_bytes));
   }
 
   size_t line_size() {

@@ -57,12 +57,12 @@ Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recip
     map_in_order([&] { return reader->next(); }, encode,
                  [&](const EncodedBlock& block) { sink(block.batch, block.input_bytes); });
   };
-  Preparation preparation{files, encoder.options(), run};
-  preparation.options.push_back(converter.options());
-  preparation.options.emplace_back(format_name(config.format));
+  CacheRequest request{files, encoder.options(), run};
+  request.options.push_back(converter.options());
+  request.options.emplace_back(format_name(config.format));
 
   Corpus corpus{.schema = converter.description(), .chat_template = encoder.template_source()};
-  const Entry entry = cached(preparation, recipe, corpus.notes);
+  const CacheEntry entry = tokenize_with_cache(request, recipe, corpus.notes);
   corpus.tokens = entry.tokens;
   corpus.examples = entry.examples;
   corpus.tally = entry.tally;

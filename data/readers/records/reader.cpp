@@ -30,9 +30,9 @@ std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, cons
   }
 }
 
-class FileAfterFile final : public RecordReader {
+class MultiFileReader final : public RecordReader {
  public:
-  FileAfterFile(Paths files, CorpusConfig config) : files_(std::move(files)), config_(std::move(config)) {}
+  MultiFileReader(Paths files, CorpusConfig config) : files_(std::move(files)), config_(std::move(config)) {}
 
   std::optional<RecordBlock> next() override {
     while (true) {
@@ -56,7 +56,7 @@ class FileAfterFile final : public RecordReader {
 }  // namespace
 
 std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& config) {
-  return std::make_unique<FileAfterFile>(std::move(files), config);
+  return std::make_unique<MultiFileReader>(std::move(files), config);
 }
 
 }  // namespace braid

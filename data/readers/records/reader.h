@@ -12,7 +12,7 @@ namespace braid {
 /// A record, or a value in one, as JSON would have it. Its text is valid UTF-8.
 using RecordValue = text::jinja::Value;
 
-inline constexpr int64_t most_record_bytes = 32 * mebibyte;
+inline constexpr int64_t max_record_bytes = 32 * mebibyte;
 inline constexpr int64_t block_bytes = 256 * kibibyte;
 
 /// Takes a record, which is a dict, and returns whether it wants the next.

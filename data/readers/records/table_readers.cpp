@@ -22,9 +22,9 @@ namespace fs = std::filesystem;
 using Batch = std::shared_ptr<arrow::RecordBatch>;
 
 int64_t rows_in_block(int64_t rows, int64_t bytes) {
-  constexpr int64_t most_rows = 1024;
+  constexpr int64_t max_rows = 1024;
   return std::clamp<int64_t>(block_bytes / (1 + std::max<int64_t>(0, bytes) / std::max<int64_t>(1, rows)), 1,
-                             most_rows);
+                             max_rows);
 }
 
 // Hands out each batch of a file in blocks.

@@ -11,7 +11,7 @@
 namespace braid::text {
 namespace {
 
-constexpr size_t most_stack_bytes = size_t{64} << 20;
+constexpr size_t max_stack_bytes = size_t{64} << 20;
 
 // The escapes whose classes differ between the two libraries: PCRE2's \s takes U+180E, for one.
 std::string translate_escape(char letter, bool is_in_class) {
@@ -93,7 +93,7 @@ std::string reason_for(int code) {
 struct Workspace {
   pcre2_match_data* match = pcre2_match_data_create(1, nullptr);
   pcre2_match_context* context = pcre2_match_context_create(nullptr);
-  pcre2_jit_stack* stack = pcre2_jit_stack_create(size_t{32} << 10, most_stack_bytes, nullptr);
+  pcre2_jit_stack* stack = pcre2_jit_stack_create(size_t{32} << 10, max_stack_bytes, nullptr);
 
   Workspace() { pcre2_jit_stack_assign(context, nullptr, stack); }
   Workspace(const Workspace&) = delete;

@@ -11,7 +11,7 @@
 namespace braid::text {
 
 char32_t decode_character(std::string_view bytes) {
-  std::array<char32_t, most_character_bytes> characters{};
+  std::array<char32_t, max_character_bytes> characters{};
   return simdutf::convert_valid_utf8_to_utf32(bytes.data(), bytes.size(), characters.data()) > 0
              ? characters[0]
              : 0;
@@ -21,7 +21,7 @@ void append_character(std::string& text, char32_t character) {
   if (character < 0x80) {
     return text.push_back(static_cast<char>(character));
   }
-  std::array<char, most_character_bytes> bytes{};
+  std::array<char, max_character_bytes> bytes{};
   text.append(bytes.data(), simdutf::convert_valid_utf32_to_utf8(&character, 1, bytes.data()));
 }
 

@@ -10,7 +10,7 @@
 namespace braid::text {
 
 inline constexpr std::string_view replacement_character = "\uFFFD";
-inline constexpr int64_t most_character_bytes = 4;
+inline constexpr int64_t max_character_bytes = 4;
 
 /// The bytes from `begin` up to `end` of some text.
 struct Extent {

@@ -4,7 +4,7 @@
 namespace braid::text {
 namespace {
 
-constexpr size_t most_steps = 64;
+constexpr size_t max_steps = 64;
 
 // Old files do not name the model's type.
 std::string model_type(const JsonValue& model) {
@@ -34,7 +34,7 @@ Model model_from(const JsonValue& model, const Vocabulary& vocabulary) {
   throw unsupported_value(model["type"], "BPE, WordPiece and Unigram");
 }
 
-class Pipeline final : public Core {
+class Pipeline final : public TokenizerCore {
  public:
   explicit Pipeline(const JsonValue& file)
       : vocabulary_(file["model"]["vocab"]),
@@ -62,7 +62,7 @@ class Pipeline final : public Core {
   Decoder decoder_;
 };
 
-void apply_template(const JsonValue& processor, Recipe& recipe) {
+void apply_template(const JsonValue& processor, TokenizerParts& parts) {
   std::vector<Token> prefix;
   int texts = 0;
   for (const JsonValue& part : processor["single"].items()) {
@@ -75,22 +75,22 @@ void apply_template(const JsonValue& processor, Recipe& recipe) {
       throw ids.error("the template uses that token");
     }
     for (const JsonValue& id : ids.items()) {
-      (texts == 0 ? prefix : recipe.suffix).push_back(token_id_from(id));
+      (texts == 0 ? prefix : parts.suffix).push_back(token_id_from(id));
     }
   }
   if (texts != 1) {
     throw processor["single"].error("it must hold the text exactly once");
   }
-  recipe.prefix.insert(recipe.prefix.begin(), prefix.begin(), prefix.end());
+  parts.prefix.insert(parts.prefix.begin(), prefix.begin(), prefix.end());
 }
 
-void apply_post_processor(const JsonValue& processor, Recipe& recipe) {
+void apply_post_processor(const JsonValue& processor, TokenizerParts& parts) {
   const std::string type = processor["type"].string();
   if (type == "TemplateProcessing") {
-    apply_template(processor, recipe);
+    apply_template(processor, parts);
   } else if (type == "BertProcessing" || type == "RobertaProcessing") {
-    recipe.prefix.insert(recipe.prefix.begin(), token_id_from(processor["cls"].at(1)));
-    recipe.suffix.push_back(token_id_from(processor["sep"].at(1)));
+    parts.prefix.insert(parts.prefix.begin(), token_id_from(processor["cls"].at(1)));
+    parts.suffix.push_back(token_id_from(processor["sep"].at(1)));
   } else if (type != "ByteLevel") {
     throw unsupported_value(processor["type"],
                             "TemplateProcessing, BertProcessing, RobertaProcessing and ByteLevel");
@@ -111,27 +111,27 @@ std::vector<JsonValue> steps_of(const JsonValue& entry, std::string_view key) {
     for (const JsonValue& step : steps_of(item, key)) {
       steps.push_back(step);
     }
-    if (steps.size() > most_steps) {
-      throw entry[key].error(fmt::format("it may have {} steps", most_steps));
+    if (steps.size() > max_steps) {
+      throw entry[key].error(fmt::format("it may have {} steps", max_steps));
     }
   }
   return steps;
 }
 
-Recipe pipeline_recipe(std::string file) {
+TokenizerParts parts_from_tokenizer_json(std::string file) {
   const JsonValue document = JsonValue::parse(file);
   // transformers' classes for single models would replace the file's stages with their own.
-  Recipe recipe{.core = std::make_unique<Pipeline>(document),
-                .file_name = "tokenizer.json",
-                .file = std::move(file),
-                .config = {{"tokenizer_class", in_quotes("PreTrainedTokenizerFast")}}};
+  TokenizerParts parts{.core = std::make_unique<Pipeline>(document),
+                       .file_name = "tokenizer.json",
+                       .file = std::move(file),
+                       .config = {{"tokenizer_class", in_quotes("PreTrainedTokenizerFast")}}};
   for (const JsonValue& entry : document["added_tokens"].items()) {
-    recipe.added.push_back(added_token_from(entry));
+    parts.added.push_back(added_token_from(entry));
   }
   for (const JsonValue& step : steps_of(document["post_processor"], "processors")) {
-    apply_post_processor(step, recipe);
+    apply_post_processor(step, parts);
   }
-  return recipe;
+  return parts;
 }
 
 }  // namespace braid::text

@@ -31,10 +31,10 @@ Behavior behavior_from(const JsonValue& entry) {
 }
 
 // Is told the matches in a piece in order, and hands on its words.
-class Cutter {
+class TextSplitter {
  public:
   /// If `is_inverted`, the delimiters are what lies between the matches.
-  Cutter(Piece piece, Behavior behavior, bool is_inverted, const PieceSink& sink)
+  TextSplitter(Piece piece, Behavior behavior, bool is_inverted, const PieceSink& sink)
       : piece_(piece), behavior_(behavior), is_inverted_(is_inverted), sink_(sink) {}
 
   void match(Extent extent) {
@@ -81,23 +81,23 @@ class Cutter {
 
 PreTokenizer split_by_pattern(Pattern pattern, Behavior behavior, bool is_inverted = false) {
   return [pattern = std::move(pattern), behavior, is_inverted](Piece piece, const PieceSink& sink) {
-    Cutter cutter(piece, behavior, is_inverted, sink);
-    each_match(pattern, piece.text, [&](Extent match) { cutter.match(match); });
-    cutter.finish();
+    TextSplitter splitter(piece, behavior, is_inverted, sink);
+    each_match(pattern, piece.text, [&](Extent match) { splitter.match(match); });
+    splitter.finish();
   };
 }
 
 template <bool (*is_delimiter)(char32_t)>
 PreTokenizer split_by_character(Behavior behavior) {
   return [behavior](Piece piece, const PieceSink& sink) {
-    Cutter cutter(piece, behavior, false, sink);
+    TextSplitter splitter(piece, behavior, false, sink);
     for (size_t at = 0; at < piece.text.size();) {
       const size_t begin = at;
       if (is_delimiter(next_character(piece.text, at))) {
-        cutter.match({begin, at});
+        splitter.match({begin, at});
       }
     }
-    cutter.finish();
+    splitter.finish();
   };
 }
 

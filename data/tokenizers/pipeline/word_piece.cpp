@@ -7,11 +7,11 @@ struct WordPiece {
   Trie starts;
   Trie continuations;  ///< Without their prefix.
   Token unknown;
-  size_t most_characters;
+  size_t max_characters;
 
   // Takes the longest token again and again. A word that cannot be finished so is unknown as a whole.
   void operator()(std::string_view word, std::vector<Token>& ids) const {
-    if (word.size() > most_characters && count_characters(word) > most_characters) {
+    if (word.size() > max_characters && count_characters(word) > max_characters) {
       return ids.push_back(unknown);
     }
     const size_t start = ids.size();

@@ -22,13 +22,13 @@ def conversation(*contents, system=None):
 TALK = conversation("Say: oui", " oui\n", "Où? {{ 1 }}", "Là\x1a 中文", system="Be brief. ")
 
 
-def transformers_text(source, messages, invites_answer=False, **tokens):
+def transformers_text(source, messages, add_generation_prompt=False, **tokens):
     from transformers.utils.chat_template_utils import render_jinja_template
 
     texts, _ = render_jinja_template(
         [messages],
         chat_template=source,
-        add_generation_prompt=invites_answer,
+        add_generation_prompt=add_generation_prompt,
         **(tokens or {"eos_token": END}),
     )
     return texts[0]
@@ -147,6 +147,6 @@ def test_a_models_template_for_tools_is_taken_for_chats_that_have_them(driver, t
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for tools in (None, [{"name": "f"}]):
         ours = driver.ask(
-            "render", source=source, messages=TALK, invites_answer=False, variables=dict(tools=tools)
+            "render", source=source, messages=TALK, add_generation_prompt=False, variables=dict(tools=tools)
         )
         assert ours == reference.apply_chat_template(TALK, tools, tokenize=False)

@@ -83,7 +83,7 @@ TEST_F(Files, OtherKindsOfFileAreNamedInEveryFormat) {
   EXPECT_TRUE(refuses(cases[2][0], {"cifar-100-binary.tar.gz"}));
 }
 
-TEST_F(Files, ALikenessAloneRefusesNothing) {
+TEST_F(Files, AChanceResemblanceToAnotherFormatIsNotRefused) {
   for (const std::string& text :
        {"PAR1 is a gene"s, "\x1F\x8B and so on"s, "\x80\2 dots."s, "PK is short"s}) {
     EXPECT_EQ(text_of(open_with(text)), text);
@@ -224,7 +224,7 @@ TEST_F(Cifar, ShardsGiveLabelsAndPlanes) {
   EXPECT_TRUE(fails({"is a folder", "data_batch_*.bin"}, [&] { open("."); }));
 }
 
-TEST_F(Cifar, TheHundredHaveFineAndCoarseLabels) {
+TEST_F(Cifar, Cifar100HasFineAndCoarseLabels) {
   config_.format = DataFormat::cifar100;
   EXPECT_EQ(open_with(record("\23\143", 'a')).images->read(0, pixels_), 99);
   EXPECT_EQ(pixels_.front(), 'a');
@@ -233,7 +233,7 @@ TEST_F(Cifar, TheHundredHaveFineAndCoarseLabels) {
   EXPECT_EQ(open("data").images->classes(), 20);
 }
 
-TEST_F(Cifar, TheWrongOneOrAPartIsRefused) {
+TEST_F(Cifar, TheWrongDatasetOrATruncatedFileIsRefused) {
   config_.format = DataFormat::cifar10;
   EXPECT_TRUE(refuses(record("\1\2", 'a'), {"CIFAR-100's records", R"(set it to "cifar100")"}));
   EXPECT_TRUE(refuses(record("\1", 'a') + "\1ab", {"byte 3,076", "image 1"}));

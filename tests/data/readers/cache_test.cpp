@@ -63,7 +63,7 @@ TEST_F(Cache, IdsTakeTwoBytesWhereTheyFit) {
   }
 }
 
-TEST_F(Cache, ADamagedEntryIsMadeAgain) {
+TEST_F(Cache, ADamagedEntryIsRebuilt) {
   config_.pack = false;
   const std::vector<Token> tokens = open("data").examples->read(0).tokens;
   const fs::path path = only_file();

@@ -171,7 +171,7 @@ TEST_F(Schemas, HalfOfAChatIsNotTrainedWithoutTheOther) {
             "user: Q$assistant: [A$]");
 }
 
-TEST_F(Schemas, PairsAreChatsOnlyIfTheJobNamesATemplate) {
+TEST_F(Schemas, PromptCompletionPairsAreChatsOnlyIfTheJobNamesATemplate) {
   const std::string record = R"({"prompt": "Q", "completion": "A", "system": "S", "context": "C"})";
   EXPECT_EQ(first(record), "system: S$user: Q\nC$assistant: [A$]");
   config_.chat_template.reset();
