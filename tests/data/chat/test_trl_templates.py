@@ -93,6 +93,7 @@ NOT_FOR_TEXT = ("idefics", "llava", "smolvlm")
 def templates():
     folder = references() / "trl/chat_templates"
     found = {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}
+    assert len(found) > 10, f"{folder} lacks TRL's templates"
     return {name: source for name, source in found.items() if not name.startswith(NOT_FOR_TEXT)}
 
 
