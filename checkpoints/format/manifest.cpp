@@ -331,7 +331,7 @@ std::string with_checksum(std::string_view object) {
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& path) {
   try {
     const JsonValue stored = JsonValue::parse(text, checkpoint_json_options());
-    // Before the checksum, which a later format may work out in another way.
+    // Before the checksum, which a later format may compute in another way.
     const int64_t format = read_count(stored["format"]);
     if (format > checkpoint_format) {
       throw NewerFormat(

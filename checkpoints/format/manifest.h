@@ -1,3 +1,4 @@
+// A checkpoint's manifest.json: its contents, and writing and parsing it.
 #pragma once
 
 #include <filesystem>
@@ -16,17 +17,17 @@
 namespace braid {
 
 inline constexpr int checkpoint_format = 1;
-/// Raise it when a release makes other samples of the same files.
+/// Increase it when a release produces different samples from the same files.
 inline constexpr int64_t readers_version = 2;
 inline constexpr const char* manifest_name = "manifest.json";
 
 /// One training run, from its first start through all its resumes.
 ///
 /// Copies of a run that are trained on with different settings keep its id, and are *branches* of it. They
-/// share only the checkpoints from before they parted.
+/// share only the checkpoints from before they diverged.
 struct Run {
   std::string id;
-  std::set<std::string> adopted;  ///< The ids of those of its saves whose manifests name no run.
+  std::set<std::string> adopted;  ///< The ids of its older saves, whose manifests have no run id.
   /// The id of each branch that it has taken, by the step after which a resume changed the settings.
   std::map<int64_t, std::string> branches;
 
@@ -74,11 +75,11 @@ struct Manifest {
   bool is_node_local = false;          ///< Its shards may be spread over the disks of several nodes.
   std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
   FileLists data_files;
-  int64_t readers = 1;  ///< The `readers_version` that made its samples.
+  int64_t readers = 1;  ///< The `readers_version` that produced its samples.
   std::string precision;
   std::map<std::string, std::string> job;  ///< Every key, with its default if it was left out.
   std::vector<Source> sources;             ///< One for each of `Progress::cursors`.
-  std::vector<std::string> fields;         ///< The names of `TrainState::fields`.
+  std::vector<std::string> fields;         ///< The names of `TrainState::slots`.
   std::map<std::string, Shape> shapes;     ///< By parameter.
   std::vector<Shard> shards;
   /// To be saved in the first shard, from which `load_files` reads them. A parsed manifest has none.
@@ -102,7 +103,7 @@ std::string to_json(const Manifest& manifest);
 /// Puts a checksum of a JSON object's members in front of them, as `to_json` does.
 std::string with_checksum(std::string_view object);
 
-/// The checkpoint may be sound, but a later release wrote it.
+/// The checkpoint may be intact, but a later release wrote it.
 class NewerFormat : public Error {
  public:
   explicit NewerFormat(const std::string& message) : Error(ExitStatus::bad_input, message) {}

@@ -17,12 +17,12 @@ namespace fs = std::filesystem;
 
 using Entries = std::vector<std::pair<std::string, TensorEntry>>;
 
-// A number whose square overflows is as ruinous as one that is not finite.
+// A number whose square overflows is as harmful as one that is not finite.
 template <class T>
 std::optional<int64_t> first_non_finite(std::span<const T> values) {
   const T limit = std::sqrt(std::numeric_limits<T>::max());
   const auto is_finite = [&](T value) { return std::abs(value) < limit; };
-  int non_finite = 0;  // A loop with no way out vectorises.
+  int non_finite = 0;  // A loop without an early exit vectorises.
   for (const T value : values) {
     non_finite |= is_finite(value) ? 0 : 1;
   }

@@ -16,7 +16,7 @@ namespace braid {
 /// Shards are written, read and sent in parts of this size, which stay in the cache and need no planning.
 inline constexpr int64_t chunk_bytes = mebibyte;
 
-/// Writes a new file, and works out its checksum on the way. It bypasses the page cache where the file system
+/// Writes a new file, and computes its checksum as it goes. It bypasses the page cache where the file system
 /// allows, as filling the cache can take ten times the processor time, which training would lose.
 class ShardWriter {
  public:
@@ -46,14 +46,13 @@ std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank);
 struct WrittenShard {
   int64_t bytes = 0;
   std::string checksum;
-  std::string
-      non_finite;  ///< The tensor, if there is one, whose values were not fit to save. Writing stopped there.
+  std::string non_finite;  ///< The first tensor with NaN or overflow, if any. Writing stopped there.
 };
 
 /// The bytes of one rank's shard file, as they lie in memory.
 class ShardImage {
  public:
-  /// Of the manifest, it needs the id, the fields and the files.
+  /// It uses the manifest's id, fields and files.
   ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs);
 
   /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.
@@ -67,7 +66,7 @@ class ShardImage {
   std::vector<int64_t> offsets_;  // Of each run in the file, and then of the end.
 };
 
-/// Each throws unless the file in `folder` is as the manifest has it.
+/// Each throws unless the file in `folder` matches the manifest.
 void check_size(const std::filesystem::path& folder, const Manifest::Shard& shard);
 void check_content(const std::filesystem::path& folder, const Manifest::Shard& shard);
 

@@ -1,3 +1,4 @@
+// The copy of a rank's state in host memory that lets an asynchronous save run while training continues.
 #pragma once
 
 #include "parallel/train_state.h"
@@ -7,19 +8,19 @@ namespace braid {
 /// Flat tensors that, end to end, are the data of one rank's shard: each field of each piece that it owns.
 using Runs = std::vector<at::Tensor>;
 
-/// As views of the state itself.
+/// The data of this rank's shard, as views of the state itself.
 Runs owned_runs(const TrainState& state, const Layout& layout, int rank);
 
 /// Host memory for a copy of a rank's runs, which is written while training changes the state.
 class Snapshot {
  public:
-  /// Makes room for runs like these.
+  /// Allocates memory for runs of the same sizes as these.
   explicit Snapshot(const Runs& like);
 
-  /// Has the system supply the memory now, which would otherwise lengthen the first pause.
+  /// Faults the pages in now, so that the first save pauses training no longer than later ones.
   void touch() const;
 
-  /// Returns once the copy is whole. It lasts until the next is taken.
+  /// Returns once the copy is complete. It is valid until the next call.
   const Runs& take(const Runs& runs) const;
 
  private:

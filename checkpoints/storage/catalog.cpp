@@ -46,7 +46,7 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
       }
     }
   }
-  // A branch comes before those that it continues, unless they have gone further. Only a sound manifest has
+  // A branch comes before those that it continues, unless they have gone further. Only an intact manifest has
   // the run's id.
   std::ranges::stable_sort(entries, std::greater(), [](const StoredEntry* entry) {
     return std::pair(entry->state == StoredEntry::State::intact, entry->step);

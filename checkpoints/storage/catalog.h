@@ -15,16 +15,17 @@ struct StoredRun {
   /// Each output.dir that it has saved with, and the time and step of its last save there.
   std::map<std::string, std::pair<int64_t, int64_t>> output_dirs;
   std::set<std::string> entries;  ///< The names of its checkpoints' folders.
-  std::set<std::string> sites;    ///< Those that have any, if the storage has several.
+  std::set<std::string> sites;    ///< The sites that have any, if the storage has several.
 };
 
-/// A user's going back to a step, which gives up all of the run that came after. Each site has a mark for
-/// those that it knows of, so that a node that was away cannot bring back what was given up.
+/// A rollback to an earlier step with --resume-from or --restart, which abandons the run's later checkpoints.
+/// Each site has a marker entry for the rollbacks that it knows of, so that a node that was offline cannot
+/// bring those checkpoints back.
 struct Rewind {
   std::string name;  ///< Of the mark, without the run.
   std::string run;
 
-  /// `settings` is the `settings_digest` of the job that goes back. Collective.
+  /// `settings` is the `settings_digest` of the job that rolls back. Collective.
   static Rewind to(int64_t step, const std::string& run, const std::string& settings, Communicator& group);
   int64_t last_kept_step() const;
   /// Empty if the mark does not say.
@@ -32,14 +33,14 @@ struct Rewind {
   std::string mark() const { return name_with_run(name, run); }
 };
 
-/// Every rank has the same.
+/// It is identical on every rank.
 struct Catalog {
   /// Reads all the manifests. The storages have one group, and are not narrowed to a run. Collective.
   static Catalog of(const std::vector<const Storage*>& storages);
 
-  /// Without its branches. It need not have any checkpoints.
+  /// The run with this id, without its branches. It need not have any checkpoints.
   Run run_called(const std::string& id) const;
-  /// With them, from its `serialized` form.
+  /// A run with its branches, from its `serialized` form.
   Run deserialize(const std::string& text) const;
 
   std::vector<StoredRun> runs;                ///< The one that saved last comes first.
@@ -47,13 +48,13 @@ struct Catalog {
   std::vector<Rewind> rewinds;
 };
 
-/// Gives each its `name`.
+/// Sets the `name` of each run.
 void name_runs(std::vector<StoredRun>& runs);
 
-/// How a run's workers pass it on to their successors.
+/// The form in which workers pass a run on to the next generation of workers.
 std::string serialized(const Run& run);
 
-/// An indented line for each.
+/// One indented line for each run.
 std::string describe_runs(const std::vector<StoredRun>& runs);
 
 /// The run that `--run` names. It is bad input if none of those in `folder` has that name.

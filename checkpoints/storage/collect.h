@@ -6,7 +6,7 @@
 
 namespace braid {
 
-/// Copies a whole checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
+/// Copies an intact checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
 void collect(const CheckpointInfo& found, const Storage& storage, const std::filesystem::path& target);
 
 /// The same, into a draft in `folder`, which it seals. Only rank 0 has a folder. Collective.

@@ -1,4 +1,5 @@
-// The names in one folder of checkpoints, and whose checkpoints they are. Nothing here communicates.
+// The names of the entries in one folder of checkpoints, and the run that each belongs to. Nothing here
+// communicates.
 #pragma once
 
 #include <optional>
@@ -12,18 +13,20 @@ namespace braid {
 std::string step_name(int64_t step);
 std::optional<int64_t> step_named(std::string_view name);
 
-/// A name with the id of its run's branch at the end. A checkpoint has one where another has taken its
-/// `step_name`.
+/// A name with the id of its run's branch at the end. A checkpoint uses it when another run's checkpoint
+/// already has its `step_name`.
 std::string name_with_run(const std::string& name, const std::string& branch_id);
 /// The two parts again. The second is empty if the name has no run.
 std::pair<std::string, std::string> split_off_run(const std::string& name);
 
-/// In front of the name of a checkpoint that is durable on one site, while the other sites are waited for.
+/// Two-phase commit: prefixes the name of a checkpoint that is durable on this site, until all sites are
+/// ready.
 inline constexpr std::string_view ready_prefix = ".ready-";
 
 inline std::string ready_name(const std::string& name) { return std::string(ready_prefix) + name; }
 
-/// Sums up the main training settings among a job's keys, less those that are known only once it has started.
+/// A checksum of the main training settings among a job's keys, except those that are known only once it has
+/// started.
 std::string settings_digest(const std::map<std::string, std::string>& job);
 
 /// One site's part of one checkpoint.
@@ -33,16 +36,16 @@ struct StoredEntry {
   std::string name;
   int64_t step = 0;
   bool is_ready = false;
-  State state = State::damaged;  ///< Of its manifest. The rest is from there, but for a branch id in its
-                                 ///< name, which stands as the run's.
+  State state = State::damaged;  ///< Of its manifest.
+  /// The rest is from the manifest. If that is not intact, a branch id in the name serves as the run's id.
   Run run;
   std::string save;
   int64_t time = 0;
   std::string settings;  ///< The `settings_digest`.
   std::string output_dir;
 
-  /// For a manifest that names no run: an id that is derived from what it trains, and one from its model and
-  /// its folders, which stays the same when a resume changes a setting.
+  /// Only for a manifest without a run id (see legacy_runs.h): an id that is derived from what it trains, and
+  /// one from its model and its folders, which stays the same when a resume changes a setting.
   std::string derived_run;
   std::string lineage;
 
@@ -62,7 +65,7 @@ struct SiteListing {
   std::vector<std::string> marks;    ///< The names of its rewind marks.
 };
 
-/// Reads a manifest again only once it has changed.
+/// Reads a folder's entries, and caches each manifest until its file changes.
 class EntryReader {
  public:
   explicit EntryReader(std::filesystem::path folder) : folder_(std::move(folder)) {}

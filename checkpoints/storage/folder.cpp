@@ -8,7 +8,7 @@ namespace fs = std::filesystem;
 
 bool Folder::has(const fs::path& entry) const { return !is_absent(path_ / entry); }
 
-// A path to the entry that leads nowhere once this job has been taken over.
+// Fencing: a path to the entry that stops resolving once another job has taken over.
 fs::path Folder::fenced(const fs::path& entry) { return path_ / lease_.workspace() / "../.." / entry; }
 
 // No name is used twice, as NFS clients remember names that were absent or have gone.

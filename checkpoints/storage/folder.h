@@ -1,12 +1,12 @@
+// Atomic, durable changes to one folder of checkpoints.
 #pragma once
 
 #include "checkpoints/storage/lease.h"
 
 namespace braid {
 
-/// The changes that a site's leader makes to its folder. Each is durable on return, and wherever it is cut
-/// short, a folder called `step-N` is complete. Nothing here communicates. All paths are relative to the
-/// folder.
+/// The changes that a site's leader makes to its folder. Each is durable on return, and a crash at any point
+/// leaves every `step-N` folder complete. Nothing here communicates. All paths are relative to the folder.
 class Folder {
  public:
   Folder(std::filesystem::path path, Lease::Terms terms)
@@ -14,10 +14,10 @@ class Folder {
 
   const std::filesystem::path& path() const { return path_; }
   bool is_taken_over() const { return lease_.is_lost(); }
-  /// An entry that cannot be looked at counts as there.
+  /// An entry that cannot be examined counts as present.
   bool has(const std::filesystem::path& entry) const;
 
-  /// Makes a folder for a new checkpoint's files, which vanishes if this job is taken over.
+  /// Creates a temporary folder for a new checkpoint's files. It is deleted if another job takes over.
   std::filesystem::path begin_draft();
   void drop_draft(const std::filesystem::path& draft) const { remove_tree(path_ / draft); }
 
@@ -34,7 +34,7 @@ class Folder {
   void set_aside(const std::string& name, const std::string& aside);
   void set_aside(const std::string& name, const std::string& file, const std::string& aside);
 
-  /// Makes an empty entry, unless it is there.
+  /// Creates an empty marker entry, unless it exists.
   void mark(const std::string& name);
 
   void discard(const std::string& name);

@@ -1,3 +1,4 @@
+// An all-gather of JSON values.
 #pragma once
 
 #include <nlohmann/json.hpp>

@@ -19,7 +19,7 @@ json fault_of(const Error& error) {
   return {{"message", error.what()}, {"is_unreadable", dynamic_cast<const Unreadable*>(&error) != nullptr}};
 }
 
-// What a site's leader makes of its manifest.
+// A site leader's report on its copy of the manifest.
 json inspect_manifest(const Storage& storage, const std::string& name, std::string& text) {
   const std::optional<StoredEntry> entry = storage.entry_of(name);
   if (!entry) {
@@ -170,7 +170,7 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
     return {common};
   }
 
-  common.newer_format.reset();  // Beside a sound manifest, one that says so is damaged.
+  common.newer_format.reset();  // Beside an intact manifest, one that claims a newer format is damaged.
   std::vector<CheckpointInfo> saves;
   for (const auto& [id, sites] : sites_by_id) {
     CheckpointInfo& found = saves.emplace_back(common);

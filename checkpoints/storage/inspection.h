@@ -1,4 +1,5 @@
-// Finds out what the sites hold of a checkpoint between them. It changes nothing, and needs no lease.
+// Verifies a checkpoint: finds which sites hold intact copies of its manifest and shards. It changes nothing,
+// and needs no lease.
 #pragma once
 
 #include <set>
@@ -9,33 +10,33 @@
 
 namespace braid {
 
-/// One save, as it was found. Every rank has the same.
+/// One save, as it was found. It is identical on every rank.
 struct CheckpointInfo {
   struct Fault {
     int site = 0;
     std::string file;
     std::string message;
-    bool is_unreadable = false;  ///< So the file may well be sound.
+    bool is_unreadable = false;  ///< An I/O error, so the file may be intact.
   };
 
   std::string name;
   std::vector<std::string> entries;  ///< The name of its folder on each site. Empty where it has none.
-  Manifest manifest;                 ///< Without shards, if no site has a sound one.
+  Manifest manifest;                 ///< Without shards, if no site has an intact one.
   std::set<int> manifest_sites;
-  std::set<int> rival_sites;              ///< There, that folder holds another save of the same step.
-  std::vector<std::vector<int>> holders;  ///< For each shard, the sites that have a sound copy.
-  std::vector<Fault> faults;              ///< The files that are there but unfit, and manifests that are not.
+  std::set<int> rival_sites;                ///< Sites that hold a different save of this step.
+  std::vector<std::vector<int>> holders;    ///< For each shard, the sites that have an intact copy.
+  std::vector<Fault> faults;                ///< Damaged files, and missing manifests.
   std::optional<std::string> newer_format;  ///< The message, if that is why there is no manifest.
   bool is_kept_for_good = false;
   std::optional<ValidationLoss> validation;
 
-  /// On this rank's site.
+  /// Its folder on this rank's site.
   std::filesystem::path folder_in(const Storage& storage) const;
-  /// Whether what it lacks may merely be on nodes that are not in the group.
+  /// Whether its missing shards may just be on nodes that are not in the group.
   bool may_be_elsewhere() const;
 
   bool has_manifest() const { return !manifest.shards.empty(); }
-  /// Of the shard that has fewest.
+  /// The number of intact copies of the shard that has the fewest.
   int copies() const;
   bool is_whole() const { return copies() > 0; }
 };
@@ -46,7 +47,7 @@ enum class VerifyLevel {
   every_copy,
 };
 
-/// There is one result for each save that has this name on some site, with the whole ones first, and always
+/// There is one result for each save that has this name on some site, with the intact ones first, and always
 /// at least one. Collective.
 std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
                                     VerifyLevel verify_level);
@@ -56,7 +57,7 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
 void inherit_privacy(const CheckpointInfo& found, const Storage& storage,
                      const std::filesystem::path& destination);
 
-/// What is damaged and what is missing, a line each, and no more than a screen holds.
+/// One line for each damaged or missing file, up to a few lines.
 std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage);
 
 }  // namespace braid

@@ -113,8 +113,7 @@ Lease::Lease(fs::path folder, Terms terms) : folder_(std::move(folder)), terms_(
   });
 }
 
-// The writer's folder stays, so that a holder that was taken for gone can still see that it has been
-// followed.
+// The writer's folder stays, so that a holder that was presumed dead can still see that it has a successor.
 Lease::~Lease() {
   renewer_.reset();
   remove_tree(folder_ / workspace_);

@@ -1,3 +1,4 @@
+// The lease that keeps two jobs from writing to the same folder of checkpoints.
 #pragma once
 
 #include <atomic>
@@ -9,25 +10,26 @@
 
 namespace braid {
 
-/// The right to write in one folder of checkpoints. It needs only an atomic rename of the file system, and
-/// compares no clocks.
+/// The exclusive right to write in one folder of checkpoints. It needs only atomic renames from the file
+/// system, and compares no clocks.
 ///
-/// The holder has the newest `.writer-N`, in which it keeps touching a file. Whoever sees that stop may take
-/// over, and first deletes the holder's *workspace*. Every change to a checkpoint is a rename whose path
-/// leads through that workspace. So a holder that wakes up later can make none.
+/// The holder has the newest `.writer-N`, in which it keeps touching a heartbeat file. A job that sees the
+/// heartbeat stop may take over, and first deletes the holder's *workspace*. Every change to a checkpoint is
+/// a rename whose path leads through that workspace. So a stale holder is fenced off, and can change nothing.
 class Lease {
  public:
   struct Terms {
     std::string job;              ///< The same on all of a job's ranks, and on no others.
-    double timeout_seconds = 10;  ///< A holder that is still for so long has gone.
+    double timeout_seconds = 10;  ///< The lease expires after this long without a heartbeat.
     std::function<void(const std::string&)> tell = [](const std::string& /*why it waits*/) {};
-    /// Jobs that are known to be over, and so are followed at once.
+    /// Jobs that are known to have ended, whose leases are taken over without waiting.
     std::vector<std::string> predecessors;
-    /// A job whose name starts with this is the other half of a cut cluster, and is waited for, not refused.
+    /// A job whose name starts with this is the other side of a network partition, and is waited for, not
+    /// refused.
     std::string family;
   };
 
-  /// Makes the folder if need be. It is bad input if another job is using it.
+  /// Creates the folder if necessary. It is bad input if another job is using it.
   Lease(std::filesystem::path folder, Terms terms);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -53,7 +55,7 @@ class Lease {
   Terms terms_;
   std::mutex mutex_;
   int64_t number_ = 0;
-  std::string signature_;  // What the pulse file holds.
+  std::string signature_;  // The content of the heartbeat file.
   std::filesystem::path workspace_;
   std::unique_ptr<File> heartbeat_file_;
   std::atomic<bool> is_lost_ = false;

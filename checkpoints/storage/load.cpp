@@ -191,7 +191,7 @@ class Loader {
                      scalar_type(master_of(layout_.spec().precision)));
   }
 
-  // No two stored pieces overlap, so a count shows that none is lacking.
+  // No two stored pieces overlap, so a count shows that none is missing.
   void check_count() const {
     int64_t held = 0;
     for (const auto& [parameter, entry] : held_by(group_.rank())) {

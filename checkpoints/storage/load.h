@@ -1,3 +1,4 @@
+// Loads a checkpoint's tensors and embedded files, under any parallel plan.
 #pragma once
 
 #include <span>
@@ -7,9 +8,9 @@
 
 namespace braid {
 
-/// Fills `slots`, which are laid out for this rank, with as many of a whole checkpoint's, whatever plan
-/// wrote it. What its own site lacks, a rank is sent by one that has it, and nothing is written to any disk.
-/// Collective. An error on any rank is thrown on all.
+/// Fills `slots`, which are laid out for this rank, from the first slots of an intact checkpoint, and
+/// reshards them from whatever plan wrote it. Shards that a rank's own site lacks are sent by a rank that has
+/// them, and nothing is written to disk. Collective. An error on any rank is thrown on all.
 void load_slots(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found,
                 const Storage& storage);
 

@@ -6,7 +6,7 @@
 
 namespace braid {
 
-/// One shard's way from one rank to another, or to the same.
+/// One shard to copy from one rank to another, or to the same rank.
 struct ShardTransfer {
   int shard = 0;
   int from = 0;
@@ -14,12 +14,12 @@ struct ShardTransfer {
 };
 
 /// For a new checkpoint, with one shard from each of the ranks `writers`. Each is kept on its own site and
-/// those that follow it, passing over the `excluded` ones.
+/// those that follow it, skipping the `excluded` ones.
 std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int replicas,
                                             const Storage& storage, const std::set<int>& excluded);
 
-/// For a whole checkpoint that lacks copies. Each goes to the site that has least of that checkpoint. The
-/// copies on `excluded` sites do not count, and those get none.
+/// For an intact checkpoint that has too few replicas. Each goes to the site that has least of that
+/// checkpoint. The copies on `excluded` sites do not count, and those get none.
 std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const Storage& storage,
                                        const std::set<int>& excluded);
 

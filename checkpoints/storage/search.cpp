@@ -9,7 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Those of older checkpoints are mostly the same again.
+// Older checkpoints mostly repeat the same problems.
 constexpr int max_described = 3;
 
 bool exists_anywhere(const fs::path& path, Communicator& group) {

@@ -1,4 +1,4 @@
-// Picks the checkpoint to read.
+// Finds the checkpoint to resume from or to read.
 #pragma once
 
 #include "checkpoints/storage/catalog.h"
@@ -6,8 +6,8 @@
 
 namespace braid {
 
-/// What a path that a user gave names: a folder of checkpoints, or one checkpoint in its folder. Each node is
-/// a site, which is right for shared storage too, as long as nothing is written.
+/// What a user's path refers to: a folder of checkpoints, or one checkpoint in its folder. Each node is a
+/// site, which is right for shared storage too, as long as nothing is written.
 struct Location {
   /// Collective. It is bad input if no node has the folder, or if `run` has no checkpoint there.
   Location(const std::filesystem::path& path, const std::optional<std::string>& run,
@@ -16,7 +16,7 @@ struct Location {
   /// That one checkpoint, or all of them, oldest first. Collective.
   std::vector<std::string> names() const;
 
-  /// The same place for each of its runs, and then for the checkpoints whose run cannot be told.
+  /// The same place for each of its runs, and then for the checkpoints whose run is unknown.
   std::vector<Location> by_run() const;
   /// Throws bad input if it holds several runs' checkpoints. `remedy` says how to choose.
   void require_one_run(const std::string& remedy = "Choose one with --run ID.") const;
@@ -36,16 +36,16 @@ struct Search {
   std::optional<CheckpointInfo> found;
   const Storage* storage = nullptr;  ///< The one that has it.
   std::string passed_over;           ///< What is wrong with newer ones, on indented lines.
-  bool may_be_elsewhere = false;     ///< What one of those lacks.
+  bool may_be_elsewhere = false;     ///< Their missing shards may be on other nodes.
 };
 
-/// The newest whole checkpoint, or else the one called `name`, from the first of the storages that has it.
-/// One that is of a newer format, or that the system would not read, is an error, and is never passed over.
+/// The newest intact checkpoint, or else the one called `name`, from the first of the storages that has it.
+/// One that is of a newer format, or that the system would not read, is an error, and is never skipped.
 /// Collective.
 Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
                     VerifyLevel verify_level);
 
-/// The same for a location with one run, where it is bad input if the newest is not whole.
+/// The same for a location with one run, where it is bad input if the newest is not intact.
 CheckpointInfo require_whole(const Location& location);
 
 }  // namespace braid

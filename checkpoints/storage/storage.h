@@ -1,3 +1,4 @@
+// A read-only view of the checkpoints on shared or node-local storage.
 #pragma once
 
 #include <filesystem>
@@ -29,7 +30,7 @@ class Storage {
   /// The same folders, with only that run's checkpoints. One whose manifest cannot be read counts as the
   /// run's only where that is likely. Collective.
   Storage of_run(Run run) const;
-  /// The same, with all or none of those. It does not communicate.
+  /// The same, with all or none of the unreadable ones. It does not communicate.
   Storage of_run(Run run, bool owns_unknown) const;
 
   const std::filesystem::path& path() const { return path_; }
@@ -41,11 +42,11 @@ class Storage {
   int own_site() const { return site_of(group_->rank()); }
   int leader_of(int site) const { return ranks_[site].front(); }
   bool is_leader() const { return leader_of(own_site()) == group_->rank(); }
-  /// The rank of a site that sees to item `index` of some work, so that all get a like amount.
+  /// The rank of a site that handles item `index` of some work, so that the load is even.
   int rank_for(int site, int64_t index) const { return ranks_[site][index % std::ssize(ranks_[site])]; }
 
   const std::string& name_of(int site) const { return names_[site]; }
-  /// Says whose folder a message is about, if there are several.
+  /// Prefixes the message with the site's name, if there are several sites.
   std::string placed(int site, const std::string& message) const;
 
   /// The names in all the sites' folders that start with `prefix`, sorted, and each once. Collective.
@@ -53,8 +54,8 @@ class Storage {
   /// The steps of the checkpoints on any site, oldest first. Collective.
   std::vector<int64_t> steps() const;
 
-  /// Has each site's leader run `report`. Of several sites, one whose disk fails is passed over, as the
-  /// others' manifests show what it should hold. Collective.
+  /// Has each site's leader run `read`. Of several sites, one whose disk fails is skipped, as the others'
+  /// manifests show what it should hold. Collective.
   void read_on_leaders(const std::function<void()>& read) const;
 
   /// The checkpoints in this site's folder.
@@ -75,8 +76,8 @@ class Storage {
   std::shared_ptr<EntryReader> reader_;
 };
 
-/// For each rank, the first rank that sees the same folder at its own `path`, which is made if need be. A
-/// rank that cannot write there counts as alone. Collective.
+/// For each rank, the first rank that sees the same folder at its own `path`, which is created if necessary.
+/// A rank that cannot write there counts as alone. Collective.
 std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group);
 
 }  // namespace braid

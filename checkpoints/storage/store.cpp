@@ -34,7 +34,7 @@ bool wait_until_visible(const fs::path& root, const fs::path& entry) {
   return false;
 }
 
-// Tells every rank what each has written.
+// Gives every rank the size and checksum of each shard.
 std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
                                            int64_t step, Communicator& group) {
   for (const std::string& tensor : gather_text(group, mine.non_finite)) {
@@ -83,7 +83,7 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
   with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
 }
 
-// If any site got as far as the name, all had their part ready, and so the checkpoint counts.
+// If any site finished the final rename, all sites were ready, so the checkpoint is committed.
 void Store::open_run(const Run& run) {
   storage_ = storage_.of_run(run);
   const std::vector<int64_t> committed = storage_.steps();
@@ -125,7 +125,7 @@ void Store::exclude_leavers(const std::set<int>& sites) {
   }
 }
 
-// Without room, each save would first be written in vain.
+// A site without free space stays excluded, or each save would first fail there.
 void Store::readmit_sites_with_room(const Runs& runs) {
   if (excluded_.empty()) {
     return;
@@ -184,7 +184,7 @@ void Store::wherever_possible(const std::function<void(Folder&)>& work) {
   }
 }
 
-// Whatever is left of the draft afterwards is deleted, so that a failure gives back its room on the disk.
+// Whatever is left of the draft afterwards is deleted, so that a failure frees its disk space.
 void Store::with_draft(const std::function<void(const fs::path&)>& work) {
   avoiding_failed_sites([&] {
     fs::path draft;
@@ -195,7 +195,7 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
     };
     try {
       on_leaders([&](Folder& folder) {
-        // A folder that has been deleted and made again must not seem to have been away.
+        // A folder that has been deleted and made again must not seem to have missed a rewind.
         for (const std::string& mark : rewind_marks_) {
           folder.mark(mark);
         }
@@ -282,8 +282,8 @@ std::string Store::replica_name(const Folder& folder, const CheckpointInfo& foun
   return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
 }
 
-// Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
-// seen.
+// A two-phase commit, as several sites cannot rename at once: each first gives its part a durable
+// `ready_name`, which readers do not list.
 void Store::commit(const fs::path& draft, int64_t step) {
   const std::string name = step_name(step);
   const bool is_alone = storage_.site_count() == 1;
@@ -310,7 +310,7 @@ void Store::commit(const fs::path& draft, int64_t step) {
   if (is_alone) {
     return;
   }
-  // It counts once any site has taken this step.
+  // The checkpoint is committed once any site has done this rename.
   wherever_possible([&](Folder& folder) {
     if (!own_name.empty()) {
       folder.publish(ready_name(own_name), own_name);

@@ -1,3 +1,4 @@
+// Writes checkpoints: the save and its commit, repair of replicas, and rollbacks. Pruning is in retention.h.
 #pragma once
 
 #include "checkpoints/format/snapshot.h"
@@ -17,9 +18,9 @@ class NonFiniteState : public AgreedError {
   explicit NonFiniteState(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
 };
 
-/// A job's hold on a storage, and all that it writes there. Every call that is not const is collective, and
-/// an error on any rank is thrown on all, as an `AgreedError`. None harms a checkpoint that was complete, or
-/// touches another run's.
+/// A job's write access to a storage: saving, committing, repairing and pruning checkpoints. Every call that
+/// is not const is collective, and an error on any rank is thrown on all, as an `AgreedError`. None harms a
+/// checkpoint that was complete, or touches another run's.
 ///
 /// A site whose disk fails is *excluded*, and the work is done again without it. That is an error only if no
 /// site would be left.
@@ -29,14 +30,15 @@ class Store {
   /// sites, or on all if there are fewer.
   Store(Storage storage, int replicas, const Lease::Terms& terms);
 
-  /// Narrows the storage to a run, which all later calls are about, and settles its unfinished commits.
+  /// Narrows the storage to a run, which all later calls are about, and completes or rolls back its
+  /// unfinished commits.
   void open_run(const Run& run);
 
   const Storage& storage() const { return storage_; }
   int replicas() const {
     return std::min(replicas_, storage_.site_count() - static_cast<int>(excluded_.size()));
   }
-  /// The cause for each site.
+  /// The excluded sites, each with the cause.
   const std::map<int, std::string>& excluded() const { return excluded_; }
   /// As far as this rank knows. Any thread may ask.
   bool is_taken_over() const { return folder_ && folder_->is_taken_over(); }
@@ -51,10 +53,10 @@ class Store {
   /// Adds a small file, such as the `keep_mark`, to a checkpoint on each site that has it.
   void annotate(int64_t step, const std::string& file, const std::string& text);
 
-  /// Brings a whole checkpoint back to its number of replicas, with a manifest on each site, and sets aside
+  /// Brings an intact checkpoint back to its number of replicas, with a manifest on each site, and sets aside
   /// what is damaged. Returns how many shards it has copied.
   int repair(const CheckpointInfo& found);
-  /// Excludes sites that are about to go, so that `repair` moves their shards.
+  /// Excludes sites that are about to leave the job, so that `repair` moves their shards.
   void exclude_leavers(const std::set<int>& sites);
 
   using Retention = RetentionPolicy;
@@ -65,8 +67,8 @@ class Store {
   /// Returns the name that the checkpoint now has. It throws if any site keeps it under the old one.
   std::string set_aside(int64_t step);
 
-  /// Marks each site that has missed a rewind of `run`, perhaps after setting aside what it gave up. Returns
-  /// the most checkpoints that any set aside.
+  /// Marks each site that has missed a rewind of `run`, and with `sets_aside` first sets aside the abandoned
+  /// checkpoints. Returns the most checkpoints that any set aside.
   int follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside);
 
  private:

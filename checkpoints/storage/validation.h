@@ -14,10 +14,10 @@ struct ValidationLoss {
 
 std::string to_json(const ValidationLoss& validation);
 
-/// Of one checkpoint's folder. Empty if it has none that can be read.
+/// Reads the result from one checkpoint's folder. Empty if it has none that can be read.
 std::optional<ValidationLoss> read_validation(const std::filesystem::path& folder);
 
-/// By step. Collective.
+/// The validation losses of all checkpoints, by step. Collective.
 std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage);
 
 }  // namespace braid

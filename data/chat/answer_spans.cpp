@@ -13,7 +13,7 @@ bool is_blank(std::string_view text) { return trim_start(text, is_space).empty()
 
 size_t leading_space(std::string_view text) { return text.size() - trim_start(text, is_space).size(); }
 
-// The length of their common start, without any part of a character, or of a tag of `text`.
+// The length of their common prefix, without any part of a character, or of a tag of `text`.
 size_t shared_units(std::string_view text, std::string_view other) {
   const size_t length = character_start(text, shared_start(text, other));
   const size_t bracket = text.substr(0, length).rfind('<');
@@ -179,7 +179,7 @@ jinja::List AnswerFinder::context_of(size_t message) const {
   return context;
 }
 
-// The template's text from the start of the run's room to the end of the generation prompt.
+// The template's text from the start of the run's bounds to the end of the generation prompt.
 std::string AnswerFinder::prompt_after(const MessageRun& run, size_t message) const {
   const auto is_comparable = [&](const std::optional<jinja::Rendering>& prompt) {
     if (!prompt) {

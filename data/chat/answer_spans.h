@@ -1,4 +1,4 @@
-// Finds where each answer lies in the text of a chat.
+// Finds the span of each answer (assistant turn) in a rendered chat, from which loss_mask.h builds the mask.
 //
 // The traces of a rendering show where the messages' own text went, and all between them is the template's.
 // What remains is to divide that text between two turns. Rendering the chat up to an answer does not give a
@@ -32,19 +32,19 @@ struct TurnFormat {
   bool is_ended_by_next_turn = false;  ///< As in GLM, whose answers stop at <|user|>.
 };
 
-/// The traces, one after another, that are of one message.
+/// Consecutive traces that come from one message.
 struct MessageRun {
   std::span<const jinja::Trace> traces;
   Extent bounds;  ///< From the end of the trace before them to the start of the one after.
   size_t previous_message = ChatInput::no_message;
 };
 
-/// By message. A message that was not written has none.
+/// The runs of each message. A message that the template left out has none.
 std::vector<std::vector<MessageRun>> runs_in(const jinja::Rendering& rendering, const ChatInput& input);
 
 class AnswerFinder {
  public:
-  /// All must outlive it.
+  /// All the arguments must outlive it.
   AnswerFinder(const ChatRenderer& renderer, const TurnFormat& format, const Chat& chat,
                const ChatInput& input, const jinja::Rendering& full);
 

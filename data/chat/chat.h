@@ -1,3 +1,4 @@
+// Chats, and the chat templates that turn them into tokens. The loss mask is built in loss_mask.h.
 #pragma once
 
 #include <set>
@@ -11,7 +12,7 @@ struct ChatMessage {
   std::string role;
   std::optional<std::string> content;  ///< A message that calls tools may have none.
   text::jinja::Members fields;         ///< The rest, such as `tool_calls`, `reasoning_content` and `name`.
-  bool is_trained = true;              ///< If it is the assistant's.
+  bool is_trained = true;              ///< Used only for the assistant's messages.
 };
 
 /// All of its text must be valid UTF-8.
@@ -20,27 +21,28 @@ struct Chat {
   text::jinja::Members variables;  ///< What else the template sees, such as `tools`.
 };
 
-/// Token ids, and for each whether it belongs to an answer.
+/// Token ids with their loss mask: `is_answer` is 1 for the tokens that are trained on.
 struct MarkedTokens {
   std::vector<Token> tokens;
   std::vector<uint8_t> is_answer;
 };
 
 struct EncodedChat : MarkedTokens {
-  int64_t answers = 0;            ///< That are to be trained on.
-  int64_t shortened_answers = 0;  ///< The template leaves out some of their text, reasoning or calls.
-  int64_t emptied_answers = 0;    ///< It leaves out all of them, so they are not marked.
-  int64_t added_ends = 0;         ///< They had no token to stop with.
-  bool loses_context = false;     ///< It leaves out the tools, or a message that is not an answer.
-  std::set<Token> stop_tokens;    ///< That end the marked answers.
+  int64_t answers = 0;            ///< The assistant turns to train on.
+  int64_t shortened_answers = 0;  ///< The template omits some of their text, reasoning or calls.
+  int64_t emptied_answers = 0;    ///< The template omits all of those, so they are masked out.
+  int64_t added_ends = 0;         ///< Answers without a stop token, which got the end token.
+  bool loses_context = false;     ///< The template omits the tools, or another role's message.
+  std::set<Token> stop_tokens;    ///< The tokens that end the trained answers.
 };
 
-/// Writes a conversation out as a model expects it. Any number of threads may use one at once.
+/// Formats a conversation as a model expects it, like transformers' `apply_chat_template`. Any number of
+/// threads may use one at once.
 class ChatTemplate {
  public:
   /// `source` is a Jinja template as transformers has them, or "chatml". `subject` names it in messages. A
-  /// construct that is not supported is bad input, by name. To the template, it is always the start of
-  /// `date`.
+  /// construct that is not supported is bad input, by name. The template's `strftime_now` always sees
+  /// midnight on `date`.
   ChatTemplate(const std::string& source, std::string subject, std::shared_ptr<const Tokenizer> tokenizer,
                const std::string& date);
   ~ChatTemplate();
@@ -49,8 +51,9 @@ class ChatTemplate {
   /// template refuses is bad input, and so is a role that it does not know.
   std::string render(const Chat& chat, bool add_generation_prompt) const;
 
-  /// The ids of that whole text. An answer runs from the end of the generation prompt through the token that
-  /// ends its turn. If it has no such token, `end` is added. Marks are right for the first `max_tokens`.
+  /// The ids of the rendered text, with their loss mask. An answer runs from the end of the generation prompt
+  /// through the token that ends its turn. If it has no such token, `end` is added. The mask is valid for the
+  /// first `max_tokens`.
   EncodedChat encode(const Chat& chat, std::optional<Token> end, int64_t max_tokens = INT32_MAX) const;
 
   /// The token that ends a plain answer, if there is one.

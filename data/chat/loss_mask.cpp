@@ -18,7 +18,7 @@ struct ChatMaskBuilder::Answer {
   bool is_continued = false;  // The next message is the assistant's too.
 };
 
-// What is trained of an answer.
+// The spans of one answer that count towards the loss.
 struct ChatMaskBuilder::Target {
   std::vector<Extent> extents;
   bool needs_end = true;
@@ -29,8 +29,8 @@ ChatMaskBuilder::ChatMaskBuilder(const ChatRenderer& renderer, const Tokenizer& 
   find_inner_tokens();
 }
 
-// What a template's own `generation` blocks write counts instead, less any header that they take in. Each
-// goes with the answer that it overlaps, or else the one before it.
+// If a template has `generation` blocks, their output is the target, without any header that they include.
+// Each block belongs to the answer that it overlaps, or else the one before it.
 std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::by_generation_blocks(
     const jinja::Rendering& full, const std::vector<Answer>& answers) const {
   std::vector<Target> targets(std::max<size_t>(1, answers.size()));
@@ -86,7 +86,7 @@ void ChatMaskBuilder::find_inner_tokens() {
       tokenizer_.encode(Extent{traces.front().extent.begin, traces.back().extent.end}.of(rendering.text));
 }
 
-// The length of a start of the text that has more than `max_tokens`.
+// The length of a prefix of the text that has more tokens than `max_tokens`.
 size_t ChatMaskBuilder::bytes_for(std::string_view full, size_t tokens, size_t max_tokens) const {
   constexpr size_t spare_tokens = 64;
   if (tokens <= max_tokens + spare_tokens) {
@@ -203,8 +203,8 @@ void ChatMaskBuilder::add_end(Token end, std::string_view full, size_t offset, E
   ++result.added_ends;
 }
 
-// Some templates take time with the square of the turns. Of such a chat, only the start that is kept is
-// rendered, and its last exchange, as a template may write earlier turns unlike that.
+// Some templates take quadratic time in the number of turns. For such a chat, only the prefix that survives
+// truncation is rendered, with the last exchange, which a template may format differently.
 EncodedChat ChatMaskBuilder::encode(const Chat& chat, std::optional<Token> end, size_t max_tokens) const {
   try {
     return encode_all_turns(chat, end, max_tokens);
@@ -251,7 +251,7 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
       const Extent marked = locator.covering(stretch);
       copy_up_to(copied, marked.begin, false);
       copy_up_to(copied, marked.end, true);
-      // A `generation` block may take in the line end after the token that stops it.
+      // A `generation` block may include the newline after the token that stops it.
       size_t content_end = marked.end;
       while (content_end > marked.begin + 1 && !can_stop(tokens[content_end - 1], end) &&
              is_blank_token(tokens[content_end - 1])) {

@@ -1,4 +1,4 @@
-// Hands a chat to a template in the form that the template takes, and notes where each part of it is written.
+// Renders a chat in the form that its template accepts, and traces where each part of it is written.
 #pragma once
 
 #include "data/chat/chat.h"
@@ -13,7 +13,7 @@ struct ChatInput {
   /// A message's content, its reasoning or one of its calls; or the tools.
   struct Part {
     size_t message = no_message;
-    size_t content_bytes = 0;  ///< What must be written for it to be complete.
+    size_t content_bytes = 0;  ///< The bytes that the template must write for it to be complete.
     bool is_content = false;
   };
 

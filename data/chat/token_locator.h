@@ -1,3 +1,4 @@
+// Maps byte offsets in a text to token indices, without an offset mapping from the tokenizer.
 #pragma once
 
 #include "data/tokenizers/characters/utf8.h"
@@ -5,15 +6,14 @@
 
 namespace braid::text {
 
-/// Finds which of a text's tokens cover a stretch of it. Stretches that are asked for in order take time in
-/// proportion to the text.
+/// Finds the tokens that cover a span of a text. Looking up spans in order takes linear time in all.
 class TokenLocator {
  public:
   /// `tokens` are those of the text. All three must outlive it.
   TokenLocator(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens)
       : tokenizer_(tokenizer), text_(text), tokens_(tokens) {}
 
-  /// The indices of the tokens that lie in it, wholly or in part.
+  /// The indices of the tokens that overlap the span.
   Extent covering(Extent bytes);
 
  private:

@@ -58,7 +58,7 @@ void write_entry(const fs::path& path, const std::string& key, const InputFiles&
       progress.advance(input_bytes);
     });
   } catch (const Error&) {
-    inputs.refuse_if_changed("tokenized");  // Which would be the real cause.
+    inputs.refuse_if_changed("tokenized");  // A changed file would be the real cause.
     throw;
   }
   inputs.refuse_if_changed("tokenized");
@@ -80,7 +80,7 @@ CacheEntry find_or_build(const CacheRequest& request, const Recipe& recipe, std:
   const fs::path partial = recipe.cache / (key + ".partial");
   const auto find = [&] { return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe.vocab); };
 
-  // The entry may be there already, and the way to its sources have been closed since.
+  // The entry may be there already, and its sources may have become private since.
   const fs::perms withheld = withheld_permissions(request.files, recipe.cache);
   std::error_code ignored;
   if (withheld != fs::perms::none) {

@@ -48,7 +48,7 @@ struct Footer {
   int64_t body_bytes() const { return data_bytes + examples * end_bytes + tally_bytes; }
 };
 
-// An example is its length, its ids, and a bit for each that says whether it is of an answer.
+// An example is stored as its length, its ids, and its loss mask with one bit for each id.
 using Length = int32_t;
 
 int64_t mark_bytes(int64_t length) { return (length + 7) / 8; }

@@ -1,5 +1,5 @@
-// The file that holds a tokenized corpus: its ids or its examples, then the end of each example, then its
-// tally and a footer.
+// The format of a token cache's file: the ids or the examples, the end offset of each example, the tally and
+// a footer.
 #pragma once
 
 #include "data/corpus/corpus.h"
@@ -8,10 +8,10 @@
 
 namespace braid {
 
-/// Raise it whenever the same inputs would give another file.
+/// Increase it whenever the same inputs would give a different file.
 inline constexpr int cache_file_version = 3;
 
-/// A stretch of an entry, which any thread can make. It holds tokens or examples, but not both.
+/// A part of a cache entry, which any thread can produce. It holds tokens or examples, but not both.
 struct TokenBatch {
   int64_t id_bytes = 0;  ///< 2 or 4.
   std::string bytes;
@@ -22,7 +22,7 @@ struct TokenBatch {
   void add_example(const MarkedTokens& example);
 };
 
-/// Its errors name data.cache as the way out.
+/// Its errors advise setting data.cache.
 class CacheFileWriter {
  public:
   CacheFileWriter(const std::filesystem::path& path, int64_t id_bytes);
@@ -51,12 +51,12 @@ struct CacheEntry {
   Tally tally;
 };
 
-/// Empty if the file is damaged, or was not made for `key`. All of it is checked, unless it is over a
+/// Empty if the file is damaged, or was not built for `key`. All of it is checked, unless it is over a
 /// gibibyte and nothing has written to it since it was made.
 std::optional<CacheEntry> open_cache_file(const std::filesystem::path& path, const std::string& key,
                                           int64_t vocab);
 
-/// `error`, with data.cache as the way out.
+/// `error`, with the advice to set data.cache.
 Error cache_error(const Error& error);
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// Holds a run to the content that its data files had at the start.
+// Checksums of data files, and guards that stop a run if a mapped file's content changes.
 #pragma once
 
 #include "data/corpus/corpus.h"
@@ -6,7 +6,8 @@
 
 namespace braid {
 
-/// A checksum of all of each file. Those of large files are kept in `recipe.cache`, if it can be written.
+/// A checksum of each file's full content. Those of large files are cached in `recipe.cache`, if it can be
+/// written.
 std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& recipe);
 
 /// A file that is mapped into memory, and so shows whatever is written to it.

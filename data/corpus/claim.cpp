@@ -18,7 +18,7 @@
 namespace braid {
 namespace {
 
-// Those of processes that died. Ending a claim removes its file.
+// Removes the files that dead processes left. Releasing a claim removes its file.
 void remove_stale_temporaries(const std::filesystem::path& folder) {
   for (const std::string& name : names_in(folder)) {
     const size_t key_end = name.find_first_not_of("0123456789abcdef");

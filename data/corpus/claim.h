@@ -1,3 +1,4 @@
+// A file lock, so that only one process builds a cache file.
 #pragma once
 
 #include <filesystem>
@@ -5,14 +6,16 @@
 
 namespace braid {
 
-/// The sole right, among processes and threads, to write a temporary file. The lock is on the file itself, so
-/// it ends with its holder, however that dies. Destroying the claim removes the file, unless it was renamed.
+/// The exclusive right, among processes and threads, to write a temporary file. The lock is on the file
+/// itself, so it ends with its holder, however that dies. Destroying the claim removes the file, unless it
+/// was renamed.
 class Claim {
  public:
-  /// Creates the file if need be. Null if another holds it.
+  /// Creates the file if necessary. Null if another holds it.
   static std::unique_ptr<Claim> attempt(const std::filesystem::path& path,
                                         std::filesystem::perms withheld = {});
-  /// Makes the folder if need be, and waits for the claim. A long wait is announced, unless `task` is empty.
+  /// Creates the folder if necessary, and waits for the claim. A long wait is announced, unless `task` is
+  /// empty.
   static std::unique_ptr<Claim> await(const std::filesystem::path& path, std::filesystem::perms withheld,
                                       std::string task);
 

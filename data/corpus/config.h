@@ -1,3 +1,4 @@
+// The data formats, and the settings for reading a corpus.
 #pragma once
 
 #include <array>
@@ -38,7 +39,8 @@ inline bool has_records(DataFormat format) {
          format == arrow;
 }
 
-/// What becomes of an example that is longer than the model's sequence.
+/// Whether an example that is longer than the model's sequence is truncated or dropped.
+/// The values are part of cache keys.
 enum class Overlong { cut, drop };
 inline constexpr std::array overlong_names = {"cut", "drop"};
 
@@ -62,7 +64,7 @@ struct CorpusConfig {
   std::optional<std::string> dtype;  ///< Of a token file without a header.
   FieldNames fields;
   std::optional<std::string> chat_template;  ///< Its source, "chatml" or "tokenizer".
-  bool pack = true;                          ///< Otherwise each document is an example of its own.
+  bool pack = true;                          ///< Sequence packing. Without it, each document is one example.
   Overlong overlong = Overlong::cut;
   bool coarse_labels = false;  ///< CIFAR-100's 20 groups, instead of its 100 classes.
 };

@@ -1,5 +1,5 @@
-// Data files of every format, as things that can be read at any place. None of them holds memory that grows
-// with its files, and any number of threads may read one at once.
+// Random access to the data files of every format. Memory does not grow with the files' size, and any number
+// of threads may read at once.
 #pragma once
 
 #include "data/chat/chat.h"
@@ -8,7 +8,7 @@
 
 namespace braid {
 
-/// A long run of token ids.
+/// A long sequence of token ids.
 class TokenSource {
  public:
   virtual ~TokenSource() = default;
@@ -18,7 +18,7 @@ class TokenSource {
   virtual void read(int64_t start, std::span<int64_t> tokens) const = 0;
 };
 
-/// Pairs, conversations or single documents, each of which fits the model.
+/// Prompt/completion pairs, chats or single documents, each of which fits the model.
 class Examples {
  public:
   virtual ~Examples() = default;
@@ -27,7 +27,7 @@ class Examples {
   virtual MarkedTokens read(int64_t index) const = 0;
 };
 
-/// Pictures of 32 × 32 pixels.
+/// Images of 32 × 32 pixels.
 class Images {
  public:
   static constexpr int64_t side = 32;
@@ -42,7 +42,8 @@ class Images {
   virtual int64_t read(int64_t index, std::span<uint8_t, bytes> pixels) const = 0;
 };
 
-/// What a text model learns to predict, which decides the form of its examples.
+/// What a text model learns to predict, which decides the form of its examples. The values are part of
+/// cache keys, so add new ones at the end.
 enum class Objective {
   next_token,     ///< Up to `sequence` + 1 tokens. The first is never a target.
   masked_tokens,  ///< Documents alone: up to `sequence` tokens, with the tokenizer's prefix and suffix.
@@ -70,12 +71,12 @@ struct Corpus {
   std::shared_ptr<const Examples> examples;
   std::shared_ptr<const Images> images;
   bool may_have_strays = false;    ///< Nothing has yet checked its token ids against the vocabulary.
-  std::string checksum;            ///< Of all of its files.
+  std::string checksum;            ///< Covers all of its files.
   int64_t modified = 0;            ///< The latest time of any, in Unix seconds.
   std::vector<std::string> notes;  ///< For the user, such as how many examples were cut.
   std::vector<std::string> warnings;
 
-  std::string schema;  ///< Only records have these three. This is such as "chats in \"messages\"".
+  std::string schema;  ///< These three are only for records. For example, "chats in \"messages\"".
   std::optional<std::string> chat_template;  ///< The source of the one that is used.
   Tally tally;
 };

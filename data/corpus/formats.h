@@ -1,4 +1,4 @@
-// Tells a file's format, where the job leaves it out.
+// Detects a data file's format, when the job does not set it.
 #pragma once
 
 #include "data/corpus/config.h"

@@ -1,3 +1,4 @@
+// Detects changes to data files by their sizes and times.
 #pragma once
 
 #include "data/corpus/config.h"
@@ -5,10 +6,10 @@
 
 namespace braid {
 
-/// Some files, as they are at one moment.
+/// A list of files, with their sizes and times at one moment.
 class InputFiles {
  public:
-  /// It is bad input if one cannot be looked at. Any write after this shows in that file's stamp.
+  /// It is bad input if one cannot be examined. Any write after this shows in that file's stamp.
   explicit InputFiles(Paths paths);
 
   const Paths& paths() const { return paths_; }

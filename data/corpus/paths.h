@@ -1,3 +1,4 @@
+// Expands the paths and glob patterns of data files.
 #pragma once
 
 #include "data/corpus/config.h"

@@ -1,3 +1,4 @@
+// A progress bar for tokenizing, checksumming and downloading.
 #pragma once
 
 #include <cstdint>

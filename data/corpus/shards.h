@@ -1,3 +1,4 @@
+// Concatenates the files of a sharded corpus.
 #pragma once
 
 #include "data/corpus/corpus.h"

@@ -1,3 +1,4 @@
+// Statistics on a tokenized corpus. The members' names are stored in cache files.
 #pragma once
 
 #include <map>
@@ -8,13 +9,13 @@
 
 namespace braid {
 
-/// What became of a corpus's records.
+/// Counts what happened to a corpus's records.
 struct Tally {
   int64_t records = 0;
-  int64_t cut = 0;            ///< And kept.
-  int64_t dropped = 0;        ///< For their length.
-  int64_t lost_target = 0;    ///< Kept out, as the cut left them nothing to predict.
-  int64_t had_no_target = 0;  ///< Kept out, as they were so to begin with.
+  int64_t cut = 0;            ///< Truncated, and kept.
+  int64_t dropped = 0;        ///< Dropped as too long.
+  int64_t lost_target = 0;    ///< Skipped, as truncation left nothing to predict.
+  int64_t had_no_target = 0;  ///< Skipped, as they never had anything to predict.
   int64_t had_own_frame = 0;  ///< Their text had the start or the end token that would have been added.
 
   int64_t empty_answers = 0;
@@ -27,18 +28,18 @@ struct Tally {
   int64_t tokens = 0;  ///< Of the examples that are kept.
   int64_t answer_tokens = 0;
   int64_t largest_id = -1;
-  std::map<int64_t, int64_t> lengths;   ///< How many records have each number of tokens, before any cut.
-  std::set<Token> stop_tokens;          ///< That end an answer.
+  std::map<int64_t, int64_t> lengths;   ///< How many records have each number of tokens, before truncation.
+  std::set<Token> stop_tokens;          ///< The tokens that end an answer.
   std::set<std::string> unused_fields;  ///< Up to a few dozen.
 
   void add(const Tally& other);
   void add_unused_field(const std::string& name);
-  /// The length that this share of the records do not exceed.
+  /// The quantile of the records' lengths, for a `share` from 0 to 1.
   int64_t length_at(double share) const;
 };
 
 std::string serialized(const Tally& tally);
-/// Of text that `serialized` gave.
+/// The inverse of `serialized`.
 Tally tally_from(std::string_view text);
 
 }  // namespace braid

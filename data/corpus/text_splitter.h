@@ -1,8 +1,8 @@
-// Encodes a long text in pieces, with the ids that encoding it whole would give.
+// Splits a long text into pieces that can be tokenized in parallel, with the same ids as in one pass.
 //
 // A piece is encoded with a margin of its neighbours' text on each side, whose ids are then taken off. So a
 // marker that the tokenizer puts before each input lands in the margin. A cut is made only where the margins
-// alone show a boundary between tokens, and it stands only if both pieces then agree with them.
+// alone show a boundary between tokens, and it is accepted only if both pieces then agree with them.
 #pragma once
 
 #include "data/tokenizers/tokenizer.h"
@@ -49,7 +49,7 @@ struct EncodedPiece {
 /// Invalid UTF-8 is bad input, by line and column.
 EncodedPiece encode_piece(const TextPiece& piece, const Tokenizer& tokenizer);
 
-/// For two neighbours between which the cut did not stand.
+/// Encodes two neighbouring pieces as one, after the cut between them was rejected.
 EncodedPiece encode_together(const TextPiece& first, const TextPiece& second, const Tokenizer& tokenizer);
 
 }  // namespace braid

@@ -15,7 +15,7 @@ namespace braid {
 using text::max_character_bytes;
 using text::valid_utf8_length;
 
-/// A place in a text file. Both count from 1, and columns are characters.
+/// A position in a text file. Both count from 1, and columns are characters.
 struct TextPlace {
   int64_t line = 1;
   int64_t column = 1;
@@ -27,7 +27,7 @@ Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte
 
 enum class Compression { gzip, zstd };
 
-/// By its first bytes.
+/// Detects the compression from the first bytes.
 std::optional<Compression> compression_of(const File& file);
 
 /// Some of a file's content, and how far into the file that reaches. After the last, it has no bytes.

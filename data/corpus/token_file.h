@@ -22,7 +22,7 @@ struct IdArray {
   int64_t count = 0;
 };
 
-/// `advice` ends the message about an id outside the vocabulary.
+/// `advice` ends the error about an id outside the vocabulary.
 std::shared_ptr<const TokenSource> map_ids(const std::filesystem::path& path, const IdArray& array,
                                            int64_t vocab, std::string advice);
 

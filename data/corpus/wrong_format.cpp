@@ -33,7 +33,7 @@ struct Sample {
 struct FormatGuess {
   std::string kind;
   std::string advice;
-  bool is_certain = false;  ///< More speaks for it than a few bytes that could be chance.
+  bool is_certain = false;  ///< There is more evidence than a few magic bytes.
 };
 
 bool is_cifar(DataFormat format) { return format == DataFormat::cifar10 || format == DataFormat::cifar100; }
@@ -47,7 +47,7 @@ bool looks_like_text(std::string_view head) {
          valid_utf8_length(head) + max_character_bytes > head.size();
 }
 
-// The way out of a container that only Python's libraries read.
+// The advice for a container that only Python's libraries read.
 std::string export_advice(DataFormat format) {
   if (is_cifar(format)) {
     return fmt::format(R"(get the "binary version", cifar-{}-binary.tar.gz, and unpack it)",

@@ -1,3 +1,4 @@
+// Reads CIFAR-10 and CIFAR-100.
 #pragma once
 
 #include "data/corpus/corpus.h"

@@ -1,3 +1,4 @@
+// Reads Megatron's indexed datasets (.bin and .idx).
 #pragma once
 
 #include "data/corpus/corpus.h"

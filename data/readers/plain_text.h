@@ -1,3 +1,4 @@
+// Tokenizes plain text files into one stream of tokens.
 #pragma once
 
 #include "data/corpus/corpus.h"

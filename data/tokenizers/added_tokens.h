@@ -1,3 +1,4 @@
+// Added and special tokens, which are split off before the tokenizer's model runs.
 #pragma once
 
 #include <functional>

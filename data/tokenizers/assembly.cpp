@@ -8,7 +8,7 @@
 namespace braid::text {
 namespace {
 
-// For a name that the files leave open, the first of these that is a special token.
+// For a name that the files do not specify, the first of these that is a special token.
 const std::map<std::string, std::vector<std::string>>& conventions() {
   static const std::map<std::string, std::vector<std::string>> table = {
       {"bos_token", {"<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"}},

@@ -1,5 +1,4 @@
-// Every tokenizer from a file is a core, which a format provides, inside one layer of added and special
-// tokens.
+// Assembles a tokenizer from a core, which each file format provides, and the added and special tokens.
 #pragma once
 
 #include "data/tokenizers/settings.h"

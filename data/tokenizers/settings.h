@@ -15,7 +15,7 @@ inline constexpr std::array special_names = {"bos_token", "eos_token", "unk_toke
 struct TokenizerSettings {
   /// "gpt2" for a GPT2Tokenizer, or else config.json's model type. It may be empty.
   std::string family;
-  /// By `special_names`. One with no content is said not to exist, and one that is absent is left open.
+  /// By `special_names`. One with no content is declared not to exist, and one that is absent is unspecified.
   std::map<std::string, AddedToken> named;
   /// Those with ids come first, in the order of their ids.
   std::vector<AddedToken> added;

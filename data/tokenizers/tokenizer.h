@@ -1,3 +1,4 @@
+// The tokenizer interface, and opening a Hugging Face or SentencePiece tokenizer.
 #pragma once
 
 #include <array>

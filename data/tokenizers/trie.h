@@ -1,3 +1,4 @@
+// A trie, for prefix matching of tokens.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// The mapping between a tokenizer's tokens and ids.
 #pragma once
 
 #include <array>

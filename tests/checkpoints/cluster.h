@@ -1,3 +1,4 @@
+// An in-process cluster of ranks and nodes for the tests of checkpoint storage.
 #pragma once
 
 #include "checkpoints/storage/load.h"

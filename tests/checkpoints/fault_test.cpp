@@ -154,7 +154,7 @@ TEST_P(Faults, AnErrorInAnyOperationIsNamedAndLeavesAnIntactCheckpoint) {
       break;
     }
     failed_saves += saved ? 0 : 1;
-    // Among several nodes, the one with the error is passed over.
+    // Among several nodes, the one with the error is excluded.
     EXPECT_TRUE(saved || GetParam().nodes == "aa") << operation << ": " << testing::PrintToString(errors_);
     for (const std::string& error : errors_) {
       EXPECT_TRUE(error.find("Input/output error") != std::string::npos) << operation << ": " << error;

@@ -216,7 +216,7 @@ TEST_F(Stores, AStaleWriterCanNeitherSaveNorPruneNorSetAside) {
     Store stale = rank.open();
     rank.save(stale, 1);
     {
-      Store successor = rank.open();  // It has no patience.
+      Store successor = rank.open();  // Its lease timeout is zero.
       rank.save(successor, 2);
     }
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { rank.save(stale, 2); }));

@@ -1,3 +1,4 @@
+// Parses JSON into template values.
 #pragma once
 
 #include "data/chat/jinja/value.h"

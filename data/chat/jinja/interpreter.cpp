@@ -10,7 +10,7 @@ namespace braid::text::jinja {
 namespace {
 
 constexpr int max_depth = 500;
-/// A step is an operation, or handling as much as an item weighs. More input earns more of them.
+/// A step is one operation, or handling data of one item's weight. The limit grows with the input.
 constexpr size_t free_steps = 2'000'000;
 constexpr size_t steps_per_weight = 16;
 

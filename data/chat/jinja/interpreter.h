@@ -1,3 +1,4 @@
+// Renders a parsed Jinja template.
 #pragma once
 
 #include "data/chat/jinja/syntax.h"

@@ -1,3 +1,4 @@
+// Splits a Jinja template into lexemes.
 #pragma once
 
 #include <string>
@@ -51,7 +52,7 @@ class Lexer {
   int depth_ = 0;
 };
 
-/// "line 3: " before `message`, and the way out after it.
+/// "line 3: " before `message`, and the advice after it.
 Error template_error(int line, std::string_view message);
 
 }  // namespace braid::text::jinja

@@ -13,7 +13,7 @@
 
 namespace braid::text::jinja {
 
-/// The most that a value may weigh, and the most bytes that a template may write.
+/// The limit on a value's weight (its approximate size in bytes), and on a template's output.
 inline constexpr size_t max_weight = size_t{1} << 26;
 /// What an item weighs beside its content. A string weighs its bytes.
 inline constexpr size_t item_weight = 32;
@@ -44,7 +44,7 @@ class Value {
   enum class Kind { undefined, none, boolean, integer, real, string, list, dict, name_space };
 
   Value() = default;
-  /// Each kind has its own maker, as C++ would turn too many things into others.
+  /// Each kind has its own factory function, as C++ would turn too many things into others.
   static Value undefined(std::string name);
   static Value none();
   static Value boolean(bool truth);

@@ -1,3 +1,4 @@
+// Converts rows of Arrow tables into records.
 #pragma once
 
 #include <arrow/type_fwd.h>

@@ -17,7 +17,7 @@ void append(MarkedTokens& example, std::span<const Token> tokens, bool is_answer
   example.is_answer.resize(example.tokens.size(), is_answer ? 1 : 0);
 }
 
-// Whether that took anything off.
+// Truncates, and returns whether anything was removed.
 template <class Value>
 bool cut_to(std::vector<Value>& values, int64_t most) {
   if (std::ssize(values) <= most) {
@@ -38,7 +38,7 @@ bool has_next_token_target(const MarkedTokens& example) {
 // An example that fits the model.
 struct RecordEncoder::FittedExample {
   MarkedTokens example;
-  int64_t length = 0;  // Before any cut.
+  int64_t length = 0;  // Before truncation.
   bool was_cut = false;
   bool had_target = false;
   bool lost_target = false;
@@ -174,7 +174,8 @@ std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> toke
   return tokens;
 }
 
-// A pair is tokenized as one text, as a model will see it. A token that joins its halves is of the answer.
+// A prompt and its completion are tokenized as one text, as the model will see them. The loss mask then
+// excludes the prompt.
 MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
   if (is_pair && record.completion.empty()) {

@@ -1,3 +1,5 @@
+// Tokenizes records: packing of documents, truncation, and the loss mask of each example. The tokens to mask
+// in a chat or a prompt/completion record come from data/chat/loss_mask.h.
 #pragma once
 
 #include "data/corpus/cache_file.h"
@@ -5,7 +7,7 @@
 
 namespace braid {
 
-/// Turns records into packed tokens or into examples, as the objective has them. Any number of threads may
+/// Turns records into packed tokens or into examples, as the objective requires. Any number of threads may
 /// use one at once.
 class RecordEncoder {
  public:
@@ -13,16 +15,16 @@ class RecordEncoder {
   /// template, are bad input. `subject` names the files in messages.
   RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
 
-  /// Adds the record to the batch, or only to its tally if it is kept out.
+  /// Adds the record to the batch, or only to its tally if it is skipped.
   void add(const DataRecord& record, TokenBatch& batch) const;
 
-  /// All that decides what `add` does, other than the tokenizer's fingerprint.
+  /// Everything that affects `add`, other than the tokenizer's fingerprint.
   std::vector<std::string> options() const;
 
-  /// Of the chat template, if the records are chats.
+  /// The source of the chat template, if the records are chats.
   const std::optional<std::string>& template_source() const { return template_source_; }
 
-  /// Adds what the user should know of its tally. If no example is left, that is bad input that says why.
+  /// Adds notes and warnings on the corpus's tally. If no example is left, that is bad input that says why.
   void report_on(Corpus& corpus) const;
 
  private:

@@ -1,4 +1,4 @@
-// Takes the fields of a record or a message, so that it is known which are left.
+// Reads the fields of a record or a message, and tracks which are unused.
 #pragma once
 
 #include "data/readers/records/reader.h"

@@ -93,7 +93,7 @@ bool is_data(const RecordValue& content) {
   return content.is_dict() || (content.is_list() && !std::ranges::all_of(content.as_list(), is_part));
 }
 
-// OpenAI's field, and those of Axolotl, ms-swift and torchtune.
+// The loss weight of a message: OpenAI's field, and those of Axolotl, ms-swift and torchtune.
 bool take_weight(Fields& fields) {
   bool is_trained = true;
   for (const std::string_view name : {"weight", "train", "training", "loss", "masked"}) {

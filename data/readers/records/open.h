@@ -1,3 +1,4 @@
+// Reads, converts and tokenizes files of records, in parallel and through the cache.
 #pragma once
 
 #include "data/corpus/corpus.h"

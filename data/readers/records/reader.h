@@ -33,8 +33,8 @@ class RecordReader {
   virtual std::optional<RecordBlock> next() = 0;
 };
 
-/// Those of all the files, in order. Each file's container is told by its first bytes, or else its name, or
-/// else the config's format.
+/// Reads the records of all the files, in order. Each file's container is detected from its first bytes, or
+/// else its name, or else the config's format.
 std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& config);
 
 /// JSON Lines, objects on several lines each, or arrays of objects.

@@ -1,5 +1,5 @@
-// Converts a record of any schema to one form. A field that affects what it means is used, or refused by
-// name.
+// Converts a record of any schema (text, prompt/completion, Alpaca, ShareGPT or OpenAI messages) to one form.
+// A field that affects a record's meaning is either used or refused by name.
 #pragma once
 
 #include <set>
@@ -37,7 +37,7 @@ class RecordConverter {
   RecordKind kind() const { return kind_of(first_); }
   /// Of the first record, such as "Alpaca instructions, as chats".
   std::string description() const;
-  /// All that decides what `convert` does.
+  /// Everything that affects `convert`, for the cache's key.
   std::string options() const;
 
   DataRecord convert(const RecordValue& value) const;

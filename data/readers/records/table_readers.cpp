@@ -27,7 +27,7 @@ int64_t rows_in_block(int64_t rows, int64_t bytes) {
                              max_rows);
 }
 
-// Hands out each batch of a file in blocks.
+// Splits each batch of a file into blocks.
 class TableReader : public RecordReader {
  public:
   explicit TableReader(fs::path path) : path_(std::move(path)) {

@@ -1,3 +1,4 @@
+// SentencePiece's precompiled normalization table.
 #pragma once
 
 #include <cstdint>

@@ -119,7 +119,7 @@ Pattern compile_pattern(std::string_view source) {
     throw bad_input("the pattern {} is not a regular expression: {}; correct it", excerpt(source),
                     reason_for(error));
   }
-  // Where a system forbids making code, the interpreter finds the same matches.
+  // Where a system forbids JIT compilation, the interpreter finds the same matches.
   const auto match = pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE) == 0 ? pcre2_jit_match : pcre2_match;
 
   return [code, match, name = excerpt(source)](std::string_view text, size_t from) -> std::optional<Extent> {

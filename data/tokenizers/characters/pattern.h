@@ -1,3 +1,4 @@
+// Regular expressions for pre-tokenizers and normalizers.
 #pragma once
 
 #include <functional>

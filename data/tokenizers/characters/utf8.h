@@ -37,7 +37,7 @@ inline size_t character_start(std::string_view text, size_t at) {
   return at;
 }
 
-/// How many of their first bytes, or tokens, are the same.
+/// The length of their common prefix, in bytes or tokens.
 size_t shared_start(const auto& a, const auto& b) {
   return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
 }
@@ -67,7 +67,7 @@ size_t count_characters(std::string_view text);
 
 /// These four take any bytes.
 bool is_ascii(std::string_view bytes);
-/// The length of their longest start that is whole characters of valid UTF-8.
+/// The length of the longest prefix that is valid UTF-8.
 size_t valid_utf8_length(std::string_view bytes);
 /// Throws bad input that starts with `subject` and gives the first wrong byte.
 void require_utf8(std::string_view bytes, std::string_view subject);
@@ -104,7 +104,7 @@ size_t find_text(std::string_view text, std::string_view wanted, size_t from = 0
 
 /// In double quotes, with JSON's escapes.
 std::string in_quotes(std::string_view text);
-/// The same for a message: any bytes, and only the start of many.
+/// The same for an error message: it accepts any bytes, and truncates long text.
 std::string excerpt(std::string_view bytes);
 
 }  // namespace braid::text

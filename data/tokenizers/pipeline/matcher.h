@@ -1,3 +1,4 @@
+// Matches and replaces the patterns of a tokenizer.json.
 #pragma once
 
 #include "data/tokenizers/characters/pattern.h"

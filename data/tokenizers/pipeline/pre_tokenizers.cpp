@@ -30,7 +30,7 @@ Behavior behavior_from(const JsonValue& entry) {
   throw unsupported_value(entry, "Removed, Isolated, MergedWithPrevious, MergedWithNext and Contiguous");
 }
 
-// Is told the matches in a piece in order, and hands on its words.
+// Receives the matches in a piece in order, and emits its words.
 class TextSplitter {
  public:
   /// If `is_inverted`, the delimiters are what lies between the matches.

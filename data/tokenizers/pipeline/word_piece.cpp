@@ -9,7 +9,7 @@ struct WordPiece {
   Token unknown;
   size_t max_characters;
 
-  // Takes the longest token again and again. A word that cannot be finished so is unknown as a whole.
+  // Greedy longest match. If that cannot cover the word, the entire word is unknown.
   void operator()(std::string_view word, std::vector<Token>& ids) const {
     if (word.size() > max_characters && count_characters(word) > max_characters) {
       return ids.push_back(unknown);

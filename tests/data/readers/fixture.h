@@ -1,3 +1,4 @@
+// The fixture and the fake tokenizer that the tests of data readers share.
 #pragma once
 
 #include <gtest/gtest.h>
