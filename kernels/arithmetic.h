@@ -52,10 +52,10 @@ BRAID_ELEMENTWISE float silu_slope(float x) {
   return gate * (1 + x * (1 - gate));
 }
 
-/// What normalising a row needs to know of it.
+/// The statistics that normalising a row needs.
 struct RowStatistics {
   float mean = 0;
-  float inverse = 1;  ///< One over the deviation.
+  float inverse = 1;  ///< The inverse of the standard deviation.
 
   constexpr float normalised(float value) const { return (value - mean) * inverse; }
 
@@ -78,7 +78,7 @@ BRAID_ELEMENTWISE float logit_gradient(float logit, float log_sum, bool is_targe
   return fast_exp(logit - log_sum) - (is_target ? 1.0F : 0.0F);
 }
 
-/// One optimizer update, with all that does not vary by element worked out.
+/// One optimizer update, with everything that does not vary by element precomputed.
 template <class Real>
 struct UpdateRule {
   Real gradient_scale = 1;  ///< From clipping and the loss scale.

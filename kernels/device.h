@@ -1,3 +1,4 @@
+// The interface to a CPU or a GPU: its memory, transfers and timers.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace braid {
 
-/// Times the work that a device is given between its making and `stop`, on the device's own clock.
+/// Times the work that a device is given between its construction and `stop`, on the device's own clock.
 class Timer {
  public:
   virtual ~Timer() = default;
@@ -35,7 +36,8 @@ class Device {
 
   /// A host tensor's values on this device, without waiting for it.
   virtual at::Tensor upload(const at::Tensor& tensor) const = 0;
-  /// A tensor's values in host memory that this device copies to and from at full speed, and without waiting.
+  /// A tensor's values in pinned host memory, which this device copies to and from at full speed, and without
+  /// waiting.
   virtual at::Tensor page_locked(const at::Tensor& tensor) const { return tensor; }
   /// Starts to copy contiguous tensors into page-locked ones, beside the work that follows. Calling the
   /// result queues all later work behind the copies. It holds `from` until it is destroyed.

@@ -1,3 +1,4 @@
+// Dropout masks that do not depend on the parallel plan.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,5 @@
+// The kernel interface: matrix products, attention, norms, activations, convolutions, the loss and the
+// optimizer update.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,7 +21,7 @@ inline at::ScalarType scalar_type(Precision precision) {
   return types.at(static_cast<size_t>(precision));
 }
 
-/// The type in which sums of `tensor`'s elements are kept.
+/// The accumulation ("wide") type for sums of `tensor`'s elements.
 inline at::ScalarType wide_type(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
@@ -38,16 +40,16 @@ struct MatmulOptions {
 };
 
 /// Attention over `qkv`, which is [samples, sequence, features]: all query heads, then all key heads, then
-/// all value heads. Consecutive query heads share a key/value head.
+/// all value heads. Consecutive query heads share a key/value head (grouped-query attention).
 struct AttentionOptions {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   DropoutMask dropout;
   bool causal = true;
-  int64_t window = 0;     ///< If causal, a position may see only so many: itself and those just before it.
-  bool scales = true;     ///< Divides the scores by the root of the head size.
-  at::Tensor memory;      ///< If defined, it has the key and value heads, and `qkv` only the queries.
+  int64_t window = 0;  ///< If causal, the sliding window: how many positions each one sees, itself included.
+  bool scales = true;  ///< Divides the scores by the root of the head size.
+  at::Tensor memory;   ///< Cross-attention: if defined, it has the keys and values, and `qkv` the queries.
   at::Tensor key_counts;  ///< If not causal, how many of each sample's keys come before its padding.
   at::Tensor bias;        ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
 
@@ -55,7 +57,7 @@ struct AttentionOptions {
   int64_t keys(const at::Tensor& qkv) const { return (memory.defined() ? memory : qkv).size(1); }
 };
 
-/// Those of what was not given are undefined.
+/// The gradients of inputs that were not given are undefined.
 struct AttentionGradients {
   at::Tensor qkv;
   at::Tensor memory;
@@ -86,7 +88,7 @@ struct ConvolutionGradients {
 };
 
 struct BatchNormOptions {
-  int64_t group = 1;  ///< So many samples are normalised together. The last group may be short.
+  int64_t group = 1;  ///< The number of samples that are normalised together. The last group may be short.
   double epsilon = 0;
   bool rectifies = false;  ///< A ReLU follows.
 };
@@ -137,15 +139,15 @@ class Kernels {
   virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x,
                                    const at::Tensor& bias_gradient) const;
 
-  /// silu(gate) × up, where each row of `x` is the gate followed by up.
+  /// SwiGLU: silu(gate) × up, where each row of `x` is the gate followed by up.
   virtual at::Tensor swiglu(const at::Tensor& x) const;
   virtual at::Tensor swiglu_backward(const at::Tensor& dy, const at::Tensor& x) const;
 
   /// Masks `x`, which is [samples, sequence, features], and adds `residual` if that is defined.
   virtual at::Tensor dropout(const at::Tensor& x, const DropoutMask& mask, const at::Tensor& residual) const;
 
-  /// Turns the query and key heads in place, pairing the two halves of a head. `cosines` and `sines`
-  /// are [sequence, head_size / 2], of the wide type.
+  /// Rotary position embeddings (RoPE): rotates the query and key heads in place, pairing the two halves of a
+  /// head. `cosines` and `sines` are [sequence, head_size / 2], of the wide type.
   virtual void rotate(const at::Tensor& qkv, const at::Tensor& cosines, const at::Tensor& sines,
                       const AttentionOptions& options) const;
   virtual Attention attention(const at::Tensor& qkv, const AttentionOptions& options) const;
@@ -184,7 +186,7 @@ class Kernels {
   virtual void add_squares(const at::Tensor& sum, const at::Tensor& x) const;
   virtual void update(const UpdateTarget& target, const UpdateRule<double>& rule) const;
 
-  /// For memory estimates: how many tensors of its operand's size an operation makes on the way, and the
+  /// For memory estimates: how many tensors of its operand's size an operation allocates temporarily, and the
   /// working memory of a linear layer's products and of attention.
   virtual int64_t temporaries() const;
   virtual int64_t linear_scratch_bytes(const at::Tensor& /*x*/, int64_t /*outputs*/) const { return 0; }

@@ -1,3 +1,4 @@
+// The options of LayerNorm and RMSNorm.
 #pragma once
 
 namespace braid {

@@ -1,4 +1,4 @@
-// Which processors are near each other, and keeping a process on some.
+// CPU affinity: ordering cores by NUMA locality, and pinning a process to some of them.
 #pragma once
 
 #include <filesystem>

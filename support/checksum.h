@@ -1,3 +1,4 @@
+// Checksums of files and strings.
 #pragma once
 
 #include <memory>

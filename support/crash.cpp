@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::array crash_signals = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
 
-// Made beforehand, as a crash may come from within malloc, and never freed, as it may come during exit.
+// Prepared in advance, as a crash may come from within malloc, and never freed, as it may come during exit.
 struct CrashMessages {
   std::string subject;
   std::array<std::string, NSIG> openings;  // By signal, up to the activity.
@@ -50,7 +50,7 @@ std::string opening_for(int signal) {
 }
 
 void say_and_die(int signal) {
-  // The threads of a parallel loop crash together. The others must not end the process while one speaks.
+  // The threads of a parallel loop crash together. The others must not end the process while one is printing.
   static std::atomic_flag is_speaking;
   while (is_speaking.test_and_set()) {
     ::pause();

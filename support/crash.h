@@ -1,4 +1,4 @@
-// What to tell the user of a rank that a signal has killed.
+// Crash reports: explains to the user why a signal killed a rank.
 #pragma once
 
 #include <cstdint>
@@ -10,17 +10,17 @@ namespace braid {
 /// state of this machine, which must be the rank's.
 std::string explain_death(int signal);
 
-/// The same for a rank that the kernel has killed for want of memory.
+/// The same for a rank that the kernel has killed for lack of memory (the OOM killer).
 std::string explain_memory_kill();
 
-/// A line to follow either.
+/// A line to append to either message.
 std::string last_seen(const std::string& host, const std::string& activity);
 
-/// How many processes the kernel has killed so, in this one's cgroup, or if that does not say, on the
-/// machine.
+/// The number of OOM kills in this process's cgroup, or on the machine if the cgroup does not count them.
 int64_t memory_kills();
 
-/// For a rank with no agent to speak for it. A crash then prints one such message, and ends the process.
+/// For a rank that has no agent to report its crash. A crash then prints one such message, and ends the
+/// process.
 void explain_own_crashes(int rank);
 
 }  // namespace braid

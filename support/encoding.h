@@ -8,7 +8,7 @@
 
 namespace braid {
 
-/// What the start of a file says of its encoding.
+/// A file's encoding, from its byte order mark.
 struct Encoding {
   explicit Encoding(std::string_view head);
 

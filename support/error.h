@@ -1,3 +1,4 @@
+// The project's exceptions, and the exit status that each causes.
 #pragma once
 
 #include <fmt/format.h>
@@ -11,7 +12,7 @@ namespace braid {
 
 enum class ExitStatus { done = 0, failed = 1, bad_input = 2, no_plan_fits = 3 };
 
-/// An error for the user to read. It gives the subject, the value found, the rule and the way out.
+/// An error for the user to read. It gives the subject, the value found, the rule and the fix.
 class Error : public std::runtime_error {
  public:
   Error(ExitStatus status, const std::string& message) : std::runtime_error(message), status_(status) {}
@@ -21,7 +22,7 @@ class Error : public std::runtime_error {
   ExitStatus status_;
 };
 
-/// An error that every rank throws at the same point, so that one reports it and all leave in order.
+/// An error that every rank throws at the same point, so that one reports it and all exit cleanly.
 class AgreedError : public Error {
  public:
   using Error::Error;
@@ -49,7 +50,7 @@ Error failure(fmt::format_string<Args...> format, Args&&... args) {
   return {ExitStatus::failed, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-/// The status that a process should leave with after `error`.
+/// The status that a process should exit with after `error`.
 inline ExitStatus status_of(const std::exception& error) {
   const auto* known = dynamic_cast<const Error*>(&error);
   return known != nullptr ? known->status() : ExitStatus::failed;

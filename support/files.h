@@ -1,3 +1,4 @@
+// File and folder operations, with errors that name the path.
 #pragma once
 
 #include <chrono>
@@ -15,7 +16,7 @@
 
 namespace braid {
 
-/// The system would not read a file that is there. That says nothing of what the file holds.
+/// An I/O or permission error on a file that exists. Its content may be intact.
 class Unreadable : public Error {
  public:
   using Error::Error;
@@ -38,7 +39,7 @@ class File {
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void truncate(int64_t size);
-  /// Sends what was written on its way to the disk, so that `sync` has less to wait for.
+  /// Starts writing back to the disk, so that `sync` has less to wait for.
   void start_sync() const;
   /// Returns once all that was written is on the disk.
   void sync();
@@ -77,7 +78,7 @@ std::string bytes_at(const File& file, int64_t offset, int64_t count);
 /// The content of some files, by name.
 using FileSet = std::map<std::string, std::string>;
 
-/// What tells one state of a file from another.
+/// The metadata that shows whether a file has changed.
 struct FileStamp {
   uint64_t inode = 0;
   int64_t bytes = 0;
@@ -91,10 +92,10 @@ struct FileStamp {
   void wait_for_next_tick() const;
 };
 
-/// Empty if the file cannot be looked at. `errno` then says why.
+/// Empty if `stat` fails. `errno` then says why.
 std::optional<FileStamp> stamp_of(const std::filesystem::path& path);
 
-/// Replaces a file all at once, so that no reader sees a part of the text. A device or a pipe is just written
+/// Replaces a file atomically, so that no reader sees a part of the text. A device or a pipe is just written
 /// to.
 void write_text(const std::filesystem::path& path, std::string_view text);
 
@@ -102,10 +103,10 @@ void write_text(const std::filesystem::path& path, std::string_view text);
 void refuse_to_overwrite(const std::filesystem::path& output, const std::string& flag,
                          std::initializer_list<std::filesystem::path> inputs);
 
-/// Makes a folder and its parents where they are missing, durably.
+/// Creates a folder and its parents where they are missing, durably.
 void make_folder(const std::filesystem::path& path);
 
-/// Makes a folder whose parent must exist, and which must not.
+/// Creates a folder that must not exist yet. Its parent must.
 void make_new_folder(const std::filesystem::path& path);
 
 /// True only if the system says so, and not if it fails to answer.
@@ -117,13 +118,13 @@ std::vector<std::string> names_in(const std::filesystem::path& folder);
 /// Renames a file or a folder. It replaces a file, but no folder that holds anything.
 void rename_entry(const std::filesystem::path& from, const std::filesystem::path& to);
 
-/// Deletes as much of a folder as can be.
+/// Deletes a folder recursively, and ignores errors.
 void remove_tree(const std::filesystem::path& path);
 
 /// Makes the creation and renaming of a folder's entries durable.
 void sync_folder(const std::filesystem::path& path);
 
-/// The system's words for the current `errno`.
+/// The system's message for the current `errno`.
 std::string system_reason();
 
 }  // namespace braid

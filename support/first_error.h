@@ -1,10 +1,12 @@
+// Deferring an error until all ranks can agree on it.
 #pragma once
 
 #include <exception>
 
 namespace braid {
 
-/// For a rank that must keep its part in a series of transfers although its own work has failed.
+/// Records the first error and defers it, so that a rank whose own work has failed can still take part in the
+/// remaining collectives.
 class FirstError {
  public:
   /// Runs `work`, unless something has failed already.

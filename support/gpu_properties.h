@@ -1,8 +1,9 @@
+// A description of a GPU that needs no CUDA headers.
 #pragma once
 
 namespace braid {
 
-/// What a GPU's driver says of it. All are zero for a CPU.
+/// A GPU's properties, from its driver. All are zero for a CPU.
 struct GpuProperties {
   int capability = 0;  ///< The compute capability, times ten.
   int multiprocessors = 0;

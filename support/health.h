@@ -16,14 +16,14 @@ struct Diagnosis {
   std::string subject;
   std::string found;
   Level level = Level::ok;
-  std::string remedy;  ///< Unless it is ok.
+  std::string remedy;  ///< Empty if the level is ok.
 
   auto fields() { return std::tie(subject, found, level, remedy); }
 };
 
 struct Demands {
-  std::vector<std::filesystem::path> folders;  ///< That will be written to. They need not exist yet.
-  int ranks = 1;                               ///< Of the whole job.
+  std::vector<std::filesystem::path> folders;  ///< Output folders, which need not exist yet.
+  int ranks = 1;                               ///< The world size.
   int local_ranks = 1;
   bool uses_gpus = false;
 };
@@ -31,10 +31,11 @@ struct Demands {
 /// Shared memory, locked memory, open files, the cgroup's limits and the disks.
 std::vector<Diagnosis> check_health(const Demands& demands);
 
-/// If /dev/shm is too full for so many more ranks, says so, and how to mend that.
+/// If /dev/shm is too full for `ranks` more ranks, returns a message with the fix.
 std::optional<std::string> shared_memory_shortage(int ranks = 1);
 
-/// As far as is allowed. Coordinators, agents and the socket transport hold several for each node or rank.
+/// Raises the limit as far as is allowed. Coordinators, agents and the socket transport hold several for each
+/// node or rank.
 void raise_open_file_limit();
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// The signs of life that a rank shows its agent, so that a long piece of work is not taken for a hang.
+// The heartbeat that a rank sends to its agent, so that long work is not mistaken for a hang.
 #pragma once
 
 #include <cstdint>
@@ -11,12 +11,13 @@ namespace braid {
 
 struct Heartbeat {
   int64_t marks = 0;        ///< Counts the pieces of work that have ended.
-  bool is_waiting = false;  ///< For another rank.
+  bool is_waiting = false;  ///< It is waiting for another rank.
   bool has_begun = false;   ///< It has its first state, so `--restart` and `--resume-from` have acted.
   int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
   std::string run;          ///< Serialized, once it has begun.
   std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
-  std::vector<int> awaited;  ///< The ranks at the other ends of the transfers that it has long waited for.
+  std::vector<int>
+      awaited;  ///< The ranks at the other ends of the transfers that it has been waiting on for a long time.
 
   auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, run, activity, awaited); }
 };
@@ -26,14 +27,14 @@ Heartbeat vitals();
 void mark_progress();
 void mark_begun(const std::string& run);
 void mark_saved(int64_t step);
-/// What the rank is about, and then which part of that.
+/// Set the rank's current phase, and the action within it.
 void mark_phase(std::string_view phase);
 void mark_action(std::string_view action);
 
 /// The two as a C string, for a signal handler. It may be in the middle of a change.
 const char* unguarded_activity();
 
-/// While one exists, a lack of progress is another rank's doing.
+/// While one exists, a lack of progress is blamed on another rank.
 class WaitingForPeers {
  public:
   WaitingForPeers();
@@ -41,7 +42,7 @@ class WaitingForPeers {
   WaitingForPeers& operator=(const WaitingForPeers&) = delete;
   ~WaitingForPeers();
 
-  /// Says which.
+  /// Records which ranks it is waiting for.
   static void name(std::vector<int> ranks);
 };
 

@@ -14,7 +14,7 @@ std::optional<std::string> environment_variable(const std::string& name);
 /// `BRAID_NODE`, or else the host name.
 std::string node_name();
 
-/// Equal for processes that run on one kernel, and so share cores and memory, whatever their host names.
+/// Identical for processes that run on one kernel, and so share cores and memory, whatever their host names.
 std::string machine_id();
 
 /// The make and model of this machine's processors, or nothing if the system does not say.

@@ -1,3 +1,4 @@
+// Reads NCCL's settings from the environment and from its configuration files.
 #pragma once
 
 #include <optional>

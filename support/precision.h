@@ -1,3 +1,4 @@
+// The floating-point formats of mixed-precision training.
 #pragma once
 
 #include <array>

@@ -8,14 +8,14 @@ namespace braid {
 
 /// The permissions that a new file in `destination` must lack, so that whoever can read it can also read all
 /// of `sources`: none, the others', or the group's and the others'. A closed folder on the way to a source
-/// counts, unless it is on the way to `destination` too. A source that does not exist is passed over.
+/// counts, unless it is on the way to `destination` too. A source that does not exist is skipped.
 std::filesystem::perms withheld_permissions(const std::vector<std::filesystem::path>& sources,
                                             const std::filesystem::path& destination);
 
 /// Adds them to the process's umask.
 void withhold_from_new_files(std::filesystem::perms permissions);
 
-/// Whether its folder is another user's, and permissions keep this process from reading it.
+/// Whether the file's folder belongs to another user, and permissions keep this process from reading it.
 bool is_private_to_another_user(const std::filesystem::path& file);
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Integer ranges, and splitting work evenly among ranks or threads.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Formats a list of ranks for messages.
 #pragma once
 
 #include <string>

@@ -1,3 +1,4 @@
+// Support for builds with AddressSanitizer and ThreadSanitizer.
 #pragma once
 
 #include <mutex>
@@ -19,7 +20,7 @@ constexpr bool is_sanitized = false;
 #ifdef __SANITIZE_THREAD__
 class UnseenMutex {
  public:
-  // The sanitizer looks away between these two annotations.
+  // The sanitizer ignores everything between these two annotations.
   void lock() {
     __tsan_mutex_pre_signal(this, 0);
     mutex_.lock();

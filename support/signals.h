@@ -1,4 +1,4 @@
-// SIGTERM, SIGINT and SIGUSR1, as requests to stop.
+// Handles SIGTERM, SIGINT and SIGUSR1 as requests to stop, which is how preemption reaches a rank.
 #pragma once
 
 #include <array>
@@ -13,18 +13,18 @@ namespace braid {
 inline constexpr std::array stop_signals = {SIGTERM, SIGINT, SIGUSR1};
 sigset_t stop_signal_set();
 
-/// For while there is nothing to save: those signals end the process at once, with the status of a stop.
+/// While there is nothing to save, those signals end the process at once, with the status of a stop.
 void exit_on_stop_signals();
 
-/// From now on, they are only noted. A second Ctrl-C at the terminal still ends the process, and a closed
-/// pipe no longer does.
+/// From now on, the signals are only recorded. A second Ctrl-C at the terminal still ends the process, and a
+/// closed pipe no longer does.
 void catch_stop_signals();
 
 /// Stands for a stop that an agent asks for, only to start the job's workers again on other nodes. It is
 /// lower than any signal that a user stops a job with.
 inline constexpr int regroup_signal = 1;
 
-/// Acts as if the signal had come. Until signals are caught, that ends the process.
+/// Acts as if the signal had arrived. Until signals are caught, that ends the process.
 void request_stop(int signal);
 
 struct StopRequest {
@@ -32,7 +32,7 @@ struct StopRequest {
   double seconds_ago = 0;
 };
 
-/// The first that has come.
+/// The first request that has arrived, if any.
 std::optional<StopRequest> stop_request();
 
 /// "SIGTERM"

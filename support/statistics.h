@@ -1,3 +1,4 @@
+// Summary statistics of measurements.
 #pragma once
 
 #include <algorithm>
@@ -5,7 +6,7 @@
 
 namespace braid {
 
-/// There must be some.
+/// There must be at least one.
 inline double median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;

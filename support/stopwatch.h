@@ -1,10 +1,11 @@
+// Measures elapsed time.
 #pragma once
 
 #include <chrono>
 
 namespace braid {
 
-/// Measures the time since it was made.
+/// Measures the time since its construction.
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }

@@ -1,3 +1,4 @@
+// String utilities: parsing, splitting, quoting and "did you mean" suggestions.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,8 @@
 
 namespace braid {
 
-/// The number of insertions, deletions and changes that turn one word into the other.
+/// The Levenshtein distance: the number of insertions, deletions and substitutions that turn one word into
+/// the other.
 int64_t edit_distance(std::string_view a, std::string_view b);
 
 /// The integer that is the whole of `text`, if it is one.
@@ -25,7 +27,7 @@ std::string lower_case(std::string text);
 /// Only the letters, digits and dots of a name, in lower case, so that "RTX 4090" and "rtx-4090" are alike.
 std::string plain_name(std::string_view name);
 
-/// The one of `known` that is nearest to `name`. There must be some.
+/// The one of `known` that is nearest to `name`. There must be at least one.
 std::string nearest_name(std::string_view name, const std::vector<std::string>& known);
 
 /// As one word of a shell's command line.

@@ -1,3 +1,4 @@
+// A periodic background thread.
 #pragma once
 
 #include <chrono>
@@ -9,7 +10,7 @@
 namespace braid {
 
 /// Calls `tick` on a thread of its own, with a pause after each call, until it returns false. Destroying the
-/// ticker cuts the pause short for one last call, which is told so.
+/// ticker cuts the pause short for one last call, whose argument is true.
 class Ticker {
  public:
   Ticker(double pause_seconds, std::function<bool(bool is_last)> tick)

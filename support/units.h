@@ -1,3 +1,4 @@
+// Parses and formats sizes, rates, times and counts.
 #pragma once
 
 #include <cstdint>

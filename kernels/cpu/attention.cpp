@@ -75,7 +75,7 @@ ByQuery all_of(float value) {
   return values;
 }
 
-// Calls `body(row, query)` for so many rows of scores. It may depend on no other query.
+// Calls `body(row, query)` for the given number of rows of scores. It may depend on no other query.
 template <class Body>
 void for_each_score(int64_t rows, const Body& body) {
   for (int64_t row = 0; row < rows; ++row) {

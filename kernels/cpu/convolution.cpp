@@ -237,7 +237,7 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
 ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tensor& x, const Tensor& filters,
                                                    int64_t stride, bool needs_dx) const {
   if (suits_winograd(x, filters, stride)) {
-    // The input's gradient is a convolution too, with the filters turned round.
+    // The input's gradient is a convolution too, with the filters flipped.
     return {needs_dx ? winograd_convolve(dy, filters.transpose(0, 1).flip({2, 3})) : Tensor(),
             winograd_filter_gradient(dy, x, filters)};
   }

@@ -1,3 +1,4 @@
+// Copies that bypass the cache, with non-temporal stores.
 #pragma once
 
 #include <ATen/core/Tensor.h>

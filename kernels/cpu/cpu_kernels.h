@@ -1,3 +1,4 @@
+// The CPU back end of `Kernels`.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -1,3 +1,4 @@
+// Strided views of matrices, for the CPU kernels.
 #pragma once
 
 #include <cstdint>

@@ -30,8 +30,8 @@ void* pointer_to(Address address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): this is an allocator.
 }
 
-// Best-fit allocation from large reservations of address space, which take memory only once touched.
-// A sanitizer knows nothing of the blocks within a reservation. Under one, the arena only keeps the books,
+// Best-fit allocation from large reservations of address space, which take memory only once touched. A
+// sanitizer knows nothing of the blocks within a reservation. Under one, the arena only does the accounting,
 // and each tensor comes from the heap, with guards around it and a quarantine after it.
 class Arena {
  public:

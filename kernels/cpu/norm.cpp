@@ -11,7 +11,7 @@ namespace {
 
 using at::Tensor;
 
-// Backward works these out again: the row is in the cache by then, and forward has less to save.
+// Backward recomputes these: the row is in the cache by then, and forward has less to save.
 template <class T>
 RowStatistics statistics_of(const T* row, int64_t width, const NormOptions& options) {
   const auto count = static_cast<float>(width);

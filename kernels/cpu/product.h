@@ -1,3 +1,4 @@
+// Matrix products (GEMM) through oneDNN, or through LibTorch in a build without it.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -1,4 +1,4 @@
-// Matrix products through oneDNN, which uses the widest instructions of any maker's processor.
+// Matrix products through oneDNN, which uses the widest instructions of any vendor's processor.
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
@@ -96,8 +96,8 @@ class Product {
 bool cpu::has_fast_bf16() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
 // Without AVX-512, oneDNN packs the right operand only if it is transposed, and otherwise runs up to a third
-// slower than LibTorch. Its older implementation is no way out: it shares symbols with LibTorch's own oneDNN,
-// and silently becomes the reference loop.
+// slower than LibTorch. Its older implementation is no alternative: it shares symbols with LibTorch's own
+// oneDNN, and silently becomes the reference loop.
 bool cpu::product_suits(const Tensor& b) {
   return b.stride(1) != 1 || processor_has(dnnl::cpu_isa::avx512_core);
 }

@@ -1,4 +1,4 @@
-// Gives each CUDA kernel its tensors' memory, and allocates what it makes.
+// Gives each CUDA kernel its tensors' memory, and allocates its outputs.
 #include "kernels/cuda/cuda_kernels.h"
 
 #include <ATen/ops/empty.h>

@@ -1,3 +1,4 @@
+// The CUDA back end of `Kernels`.
 #pragma once
 
 #include <mutex>

@@ -1,3 +1,4 @@
+// Memory estimates for the GPU kernels.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -5,8 +6,8 @@
 
 namespace braid {
 
-/// Which way the GPU kernels take for a shape, and the memory that they then need. It uses nothing of CUDA,
-/// so any build can plan for GPUs.
+/// Which implementation the GPU kernels choose for a shape, and the memory that they then need. It uses
+/// nothing of CUDA, so any build can plan for GPUs.
 class GpuFootprint : public Kernels {
  public:
   /// The fast kernels for narrow types need every stored row to be a multiple of this long. Logits are kept

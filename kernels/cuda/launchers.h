@@ -35,10 +35,11 @@ struct MaskedRows {
 /// Without `x`, it gives the mask's factors.
 void dropout(Matrix y, Matrix x, Matrix residual, const MaskedRows& rows, cudaStream_t stream);
 
-/// Turns the first `heads` heads of each row. `cosines` and `sines` have a row for each position.
+/// Applies rotary embeddings (RoPE) to the first `heads` heads of each row. `cosines` and `sines` have a row
+/// for each position.
 void rotate(Matrix qkv, int64_t heads, Matrix cosines, Matrix sines, cudaStream_t stream);
 
-/// Given `sum`, it first makes that as `dropout` would, and normalises it in place of `x`.
+/// Given `sum`, it first computes that as `dropout` would, and normalises it in place of `x`.
 struct NormInput {
   Matrix x;
   Matrix residual;
@@ -56,7 +57,7 @@ void norm(Matrix y, const NormInput& input, Matrix weight, Matrix bias, const No
 /// How many parts it takes to keep the GPU busy.
 int64_t column_parts(Matrix terms);
 void sum_columns(Matrix parts, Matrix terms, cudaStream_t stream);
-/// Sums the columns of `dx` as it makes that.
+/// Sums the columns of `dx` as it computes that.
 void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, cudaStream_t stream);
 
 int64_t norm_parts(Matrix x);

@@ -7,10 +7,10 @@
 
 namespace braid::cuda {
 
-/// Throws "CUDA could not `action`", unless all is well.
+/// Throws "CUDA could not `action`", unless the call succeeded.
 void check(cudaError_t status, const char* action);
 
-/// A stream that runs beside the default one, and has first call on the GPU's processors.
+/// A stream that runs beside the default one, at a higher priority.
 class Stream {
  public:
   Stream();
