@@ -1,3 +1,0 @@
-#pragma once
-
-#include "checkpoints/storage/collect.h"
