@@ -6,6 +6,7 @@
 #include <span>
 
 #include "checkpoints/storage/gather.h"
+#include "checkpoints/storage/legacy_runs.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -19,15 +20,9 @@ namespace {
 
 constexpr std::string_view rewind_prefix = ".rewound-";
 
-struct SiteListing {
-  std::string name;
-  std::vector<StoredEntry> entries;  // Those whose owner can be told.
-  std::vector<std::string> marks;
-};
-
 void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
   SiteListing mine;
-  storage.look_on_leaders([&] {
+  storage.read_on_leaders([&] {
     mine.entries = storage.entries();
     mine.marks = names_in(storage.path().empty() ? "." : storage.path());
   });
@@ -41,53 +36,6 @@ void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
   }
 }
 
-void keep_newer(const StoredEntry*& newest, const StoredEntry& entry) {
-  if (newest == nullptr || std::tie(entry.time, entry.step) > std::tie(newest->time, newest->step)) {
-    newest = &entry;
-  }
-}
-
-// By the id of each save whose manifest names no run. It belongs to the run that has adopted it, or has made
-// a replica of it. Until one has, the saves of one lineage in one folder are a run, whose id is derived from
-// the newest.
-std::map<std::string, std::string> owners_of_unnamed_saves(const std::vector<SiteListing>& listings) {
-  std::map<std::string, std::string> adopters;
-  std::map<std::string, std::string> owners;
-  for (const SiteListing& site : listings) {
-    for (const StoredEntry& entry : site.entries) {
-      for (const std::string& save : entry.run.adopted) {
-        adopters.try_emplace(save, entry.run.id);
-      }
-      if (!entry.derived_run.empty() && !entry.run.id.empty()) {
-        owners.try_emplace(entry.save, entry.run.id);
-      }
-    }
-  }
-  owners.insert(adopters.begin(), adopters.end());
-
-  const auto is_unclaimed = [&](const StoredEntry& entry) {
-    return entry.run.id.empty() && !adopters.contains(entry.save);
-  };
-  std::map<std::string, const StoredEntry*> heads;
-  for (const SiteListing& site : listings) {
-    std::map<std::string, const StoredEntry*> newest_of_lineage;
-    for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) {
-        keep_newer(newest_of_lineage[entry.lineage], entry);
-      }
-    }
-    for (const StoredEntry& entry : site.entries) {
-      if (is_unclaimed(entry)) {
-        keep_newer(heads[entry.save], *newest_of_lineage[entry.lineage]);
-      }
-    }
-  }
-  for (const auto& [save, head] : heads) {
-    owners.try_emplace(save, owners.contains(head->save) ? owners[head->save] : head->derived_run);
-  }
-  return owners;
-}
-
 // Each branch that has a checkpoint, with nothing but its `run` filled in.
 Catalog branches_among(const std::vector<SiteListing>& listings) {
   std::vector<const StoredEntry*> entries;
@@ -98,10 +46,10 @@ Catalog branches_among(const std::vector<SiteListing>& listings) {
       }
     }
   }
-  // A branch comes before those that it continues, unless they have gone further. Only a sound manifest has
+  // A branch comes before those that it continues, unless they have gone further. Only an intact manifest has
   // the run's id.
   std::ranges::stable_sort(entries, std::greater(), [](const StoredEntry* entry) {
-    return std::pair(entry->state == StoredEntry::State::sound, entry->step);
+    return std::pair(entry->state == StoredEntry::State::intact, entry->step);
   });
   Catalog catalog;
   std::set<std::string> seen;
@@ -124,7 +72,8 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
       continue;
     }
     stored.entries.insert(entry.name);
-    stored.output_dirs.insert(entry.output_dir);
+    auto& last_save = stored.output_dirs[entry.output_dir];
+    last_save = std::max(last_save, {entry.time, entry.step});
     if (!site.name.empty()) {
       stored.sites.insert(site.name);
     }
@@ -134,7 +83,6 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
     stored.step = entry.step;
     stored.time = entry.time;
     stored.settings = entry.settings;
-    stored.output_dir = entry.output_dir;
   }
 }
 
@@ -159,26 +107,12 @@ Catalog Catalog::of(const std::vector<const Storage*>& storages) {
   for (const Storage* storage : storages) {
     add_listings(listings, *storage);
   }
-  const std::map<std::string, std::string> owners = owners_of_unnamed_saves(listings);
+  const std::map<std::string, std::string> owners = assign_legacy_runs(listings);
 
   std::set<std::pair<std::string, std::string>> rewinds;
-  for (SiteListing& site : listings) {
-    const StoredEntry* newest_unnamed = nullptr;
-    for (StoredEntry& entry : site.entries) {
-      if (!entry.run.id.empty()) {
-        continue;
-      }
-      entry.run.id = owners.at(entry.save);
-      if (!entry.is_ready) {
-        keep_newer(newest_unnamed, entry);
-      }
-    }
+  for (const SiteListing& site : listings) {
     for (const std::string& mark : site.marks) {
-      auto [name, run] = split_off_run(mark);
-      if (run.empty() && newest_unnamed != nullptr) {
-        run = newest_unnamed->run.id;
-      }
-      if (!run.empty()) {
+      if (const auto [name, run] = split_off_run(mark); !run.empty()) {
         rewinds.emplace(name, run);
       }
     }
@@ -229,20 +163,22 @@ Run Catalog::deserialize(const std::string& text) const {
 }
 
 std::string describe_runs(const std::vector<StoredRun>& runs) {
-  constexpr size_t most_sites_named = 4;
+  constexpr size_t max_sites_named = 4;
   std::string text;
   for (const StoredRun& stored : runs) {
     text += fmt::format("\n  run {}: step {}, saved {:%F %T} UTC", stored.name, stored.step,
                         fmt::gmtime(stored.time));
     if (stored.entries.empty()) {
       text += " according to the metrics, but not found";
-    } else if (stored.sites.size() > most_sites_named) {
+    } else if (stored.sites.size() > max_sites_named) {
       text += fmt::format(", on {} nodes", stored.sites.size());
     } else if (!stored.sites.empty()) {
       text += fmt::format(", on {}", fmt::join(stored.sites, ", "));
     }
-    if (!stored.output_dir.empty()) {
-      text += ", with output.dir " + stored.output_dir;
+    const auto newest =
+        std::ranges::max_element(stored.output_dirs, {}, [](const auto& dir) { return dir.second; });
+    if (newest != stored.output_dirs.end() && !newest->first.empty()) {
+      text += ", with output.dir " + newest->first;
     }
   }
   return text;

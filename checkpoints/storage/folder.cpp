@@ -8,7 +8,7 @@ namespace fs = std::filesystem;
 
 bool Folder::has(const fs::path& entry) const { return !is_absent(path_ / entry); }
 
-// A path to the entry that leads nowhere once this job has been taken over.
+// Fencing: a path to the entry that stops resolving once another job has taken over.
 fs::path Folder::fenced(const fs::path& entry) { return path_ / lease_.workspace() / "../.." / entry; }
 
 // No name is used twice, as NFS clients remember names that were absent or have gone.
@@ -66,11 +66,11 @@ void Folder::discard(const std::string& name) {
   if (!has(name)) {
     return;
   }
-  const fs::path doomed = path_ / lease_.workspace() / ("doomed-" + random_id());
-  rename_entry(path_ / name, doomed);
+  const fs::path trash = path_ / lease_.workspace() / ("doomed-" + random_id());
+  rename_entry(path_ / name, trash);
   // Or a power cut could bring back the name without the files.
   sync_folder(path_);
-  remove_tree(doomed);
+  remove_tree(trash);
 }
 
 }  // namespace braid

@@ -4,8 +4,8 @@
 #include <ranges>
 
 #include "checkpoints/format/shards.h"
-#include "checkpoints/storage/prune.h"
-#include "checkpoints/storage/replicas.h"
+#include "checkpoints/storage/collect.h"
+#include "checkpoints/storage/replication.h"
 #include "support/first_error.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
@@ -20,7 +20,7 @@ std::string aside_name(const std::string& name) {
 }
 
 // Listing each folder on the way makes an NFS client forget what it had cached of them.
-bool appears(const fs::path& root, const fs::path& entry) {
+bool wait_until_visible(const fs::path& root, const fs::path& entry) {
   for (const Stopwatch waited; waited.seconds() < 2;
        std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
     if (std::error_code ignored; fs::exists(root / entry, ignored)) {
@@ -34,10 +34,10 @@ bool appears(const fs::path& root, const fs::path& entry) {
   return false;
 }
 
-// Tells every rank what each has written.
+// Gives every rank the size and checksum of each shard.
 std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
                                            int64_t step, Communicator& group) {
-  for (const std::string& tensor : gather_text(group, mine.ruined)) {
+  for (const std::string& tensor : gather_text(group, mine.non_finite)) {
     if (tensor.empty()) {
       continue;
     }
@@ -83,7 +83,7 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
   with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
 }
 
-// If any site got as far as the name, all had their part ready, and so the checkpoint counts.
+// If any site finished the final rename, all sites were ready, so the checkpoint is committed.
 void Store::open_run(const Run& run) {
   storage_ = storage_.of_run(run);
   const std::vector<int64_t> committed = storage_.steps();
@@ -125,7 +125,7 @@ void Store::exclude_leavers(const std::set<int>& sites) {
   }
 }
 
-// Without room, each save would first be written in vain.
+// A site without free space stays excluded, or each save would first fail there.
 void Store::readmit_sites_with_room(const Runs& runs) {
   if (excluded_.empty()) {
     return;
@@ -184,7 +184,7 @@ void Store::wherever_possible(const std::function<void(Folder&)>& work) {
   }
 }
 
-// Whatever is left of the draft afterwards is deleted, so that a failure gives back its room on the disk.
+// Whatever is left of the draft afterwards is deleted, so that a failure frees its disk space.
 void Store::with_draft(const std::function<void(const fs::path&)>& work) {
   avoiding_failed_sites([&] {
     fs::path draft;
@@ -195,7 +195,7 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
     };
     try {
       on_leaders([&](Folder& folder) {
-        // A folder that has been deleted and made again must not seem to have been away.
+        // A folder that has been deleted and made again must not seem to have missed a rewind.
         for (const std::string& mark : rewind_marks_) {
           folder.mark(mark);
         }
@@ -212,7 +212,7 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
 
 void Store::check_ranks_share(const fs::path& draft) try {
   together(group_, [&] {
-    if (is_excluded() || appears(storage_.path(), draft)) {
+    if (is_excluded() || wait_until_visible(storage_.path(), draft)) {
       return;
     }
     const bool is_shared = storage_.name_of(storage_.own_site()).empty();
@@ -250,8 +250,8 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
       }
     });
     manifest.shards = gather_shards(mine, writers, manifest.progress.step, group_);
-    deliver(replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
-            {.target = here, .own_shard = image ? &*image : nullptr}, group_);
+    transfer_shards(plan_replication(writers, replicas_, storage_, excluded_sites()), manifest.shards,
+                    {.target = here, .own_shard = image ? &*image : nullptr}, group_);
     on_leaders([&](Folder& folder) {
       for (size_t shard = 0; shard < writers.size(); ++shard) {
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
@@ -282,8 +282,8 @@ std::string Store::replica_name(const Folder& folder, const CheckpointInfo& foun
   return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
 }
 
-// Several sites cannot rename at once. So each first puts its part where it outlasts the job, but is not yet
-// seen.
+// A two-phase commit, as several sites cannot rename at once: each first gives its part a durable
+// `ready_name`, which readers do not list.
 void Store::commit(const fs::path& draft, int64_t step) {
   const std::string name = step_name(step);
   const bool is_alone = storage_.site_count() == 1;
@@ -292,7 +292,11 @@ void Store::commit(const fs::path& draft, int64_t step) {
     on_leaders([&](Folder& folder) {
       // Only a save that was reported as failed can have left one.
       if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
-        old->is_ready ? folder.discard(old->name) : folder.set_aside(old->name, aside_name(name));
+        if (old->is_ready) {
+          folder.discard(old->name);
+        } else {
+          folder.set_aside(old->name, aside_name(name));
+        }
       }
       own_name = free_name(folder, step);
       folder.publish(draft, is_alone ? own_name : ready_name(own_name));
@@ -306,7 +310,7 @@ void Store::commit(const fs::path& draft, int64_t step) {
   if (is_alone) {
     return;
   }
-  // It counts once any site has taken this step.
+  // The checkpoint is committed once any site has done this rename.
   wherever_possible([&](Folder& folder) {
     if (!own_name.empty()) {
       folder.publish(ready_name(own_name), own_name);
@@ -340,15 +344,16 @@ int Store::repair(const CheckpointInfo& found) {
            (found.manifest_sites.contains(each) &&
             std::ranges::count(found.faults, each, &CheckpointInfo::Fault::site) == 0);
   };
-  std::vector<Delivery> deliveries = restoration(found, replicas_, storage_, excluded_sites());
-  if (deliveries.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
+  std::vector<ShardTransfer> transfers = plan_repair(found, replicas_, storage_, excluded_sites());
+  if (transfers.empty() && std::ranges::all_of(std::views::iota(0, storage_.site_count()), is_in_order)) {
     return 0;
   }
 
   const int site = storage_.own_site();
   with_draft([&](const fs::path& draft) {
-    deliveries = restoration(found, replicas_, storage_, excluded_sites());
-    deliver(deliveries, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft}, group_);
+    transfers = plan_repair(found, replicas_, storage_, excluded_sites());
+    transfer_shards(transfers, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft},
+                    group_);
     on_leaders([&](Folder& folder) {
       if (!found.manifest_sites.contains(site)) {
         folder.add(draft, manifest_name, to_json(found.manifest));
@@ -380,42 +385,7 @@ int Store::repair(const CheckpointInfo& found) {
       folder.merge(draft, name);
     });
   });
-  return static_cast<int>(deliveries.size());
-}
-
-void Store::prune(int64_t newest, const Retention& retention) {
-  std::vector<int64_t> steps = storage_.steps();
-  std::set<int64_t> spared = retention.spared_steps;
-  const auto after_good = std::ranges::upper_bound(steps, retention.last_good_step.value_or(-1));
-  if (after_good != steps.begin()) {
-    spared.insert(*std::prev(after_good));
-  }
-  std::erase_if(steps, [&](int64_t step) { return step >= newest; });
-  steps.resize(std::max<int64_t>(0, std::ssize(steps) - (retention.count - 1)));
-  std::erase_if(steps, [&](int64_t step) {
-    return spared.contains(step) || (retention.every > 0 && step % retention.every == 0);
-  });
-  if (steps.empty()) {
-    return;
-  }
-
-  std::vector<double> marks;
-  marks.reserve(steps.size());
-  for (const int64_t step : steps) {
-    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
-    marks.push_back(entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0);
-  }
-  marks = largest_of(group_, marks);
-  wherever_possible([&](Folder& folder) {
-    for (const StoredEntry& entry : storage_.entries()) {
-      const auto place = std::ranges::lower_bound(steps, entry.step);
-      const bool is_doomed =
-          place != steps.end() && *place == entry.step && marks[place - steps.begin()] == 0;
-      if (is_doomed && entry.has_known_owner()) {
-        folder.discard(entry.name);
-      }
-    }
-  });
+  return static_cast<int>(transfers.size());
 }
 
 std::string Store::set_aside(int64_t step) {

@@ -1,6 +1,6 @@
 #include "checkpoints/storage/validation.h"
 
-#include "checkpoints/format/untrusted_json.h"
+#include "checkpoints/format/limits.h"
 #include "checkpoints/storage/gather.h"
 #include "support/encoding.h"
 #include "support/first_error.h"
@@ -17,16 +17,17 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
     return validation;
   }
   FirstError().attempt([&] {
-    const nlohmann::json document = parse_object(read_text_file(folder / validation_name));
-    const double loss = document.at("loss");
-    validation = {loss, document.at("data")};
+    const JsonValue document =
+        JsonValue::parse(read_text_file(folder / validation_name), checkpoint_json_options());
+    const double loss = document["loss"].number();
+    validation = {loss, document["data"].string()};
   });
   return validation;
 }
 
 std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage) {
   nlohmann::json mine = nlohmann::json::array();
-  storage.look_on_leaders([&] {
+  storage.read_on_leaders([&] {
     for (const StoredEntry& entry : storage.entries()) {
       const auto validation = read_validation(storage.path() / entry.name);
       if (validation) {

@@ -1,12 +1,14 @@
 #include "data/corpus/text_stream.h"
 
+#include <algorithm>
+
 #include "support/units.h"
 
 namespace braid {
 namespace {
 
 // Text shrinks to a third or so, and the most repetitive data to a hundredth.
-constexpr int64_t most_expansion = 500;
+constexpr int64_t max_expansion = 500;
 constexpr int64_t bytes_always_allowed = gibibyte;
 
 ChunkReader read_as_it_is(const std::filesystem::path& path) {
@@ -18,6 +20,22 @@ ChunkReader read_as_it_is(const std::filesystem::path& path) {
 }
 
 }  // namespace
+
+void TextPlace::advance_over(std::string_view text) {
+  if (const size_t last = text.rfind('\n'); last != std::string_view::npos) {
+    line += std::ranges::count(text, '\n');
+    column = 1;
+    text.remove_prefix(last + 1);
+  }
+  column += static_cast<int64_t>(text::count_characters(text));
+}
+
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte) {
+  return bad_input(
+      "{}:{}:{}: the byte 0x{:02X} is not valid UTF-8 there; convert the file from the encoding that it has, "
+      "as in `iconv -f latin1 -t utf-8`, or copy it again if it is cut short",
+      path.string(), place.line, place.column, static_cast<uint8_t>(byte));
+}
 
 std::optional<Compression> compression_of(const File& file) {
   const std::string head = bytes_at(file, 0, 4);
@@ -39,7 +57,7 @@ TextStream::TextStream(std::filesystem::path path) : path_(std::move(path)) {
   const File file(path_, File::Mode::read);
   const std::optional<Compression> compression = compression_of(file);
   reader_ = compression ? decompress(path_, *compression) : read_as_it_is(path_);
-  most_bytes_ = std::max(bytes_always_allowed, most_expansion * file.size());
+  max_bytes_ = std::max(bytes_always_allowed, max_expansion * file.size());
 }
 
 std::string TextStream::read() {
@@ -47,11 +65,12 @@ std::string TextStream::read() {
     const auto [bytes, file_offset] = reader_();
     file_offset_ = file_offset;
     bytes_ += std::ssize(bytes);
-    if (bytes_ > most_bytes_) {
+    if (bytes_ > max_bytes_) {
       throw bad_input(
-          "{}: by byte {} it has expanded past the limit, which is {} or {} times its size; if it is sound, "
+          "{}: by byte {} it has expanded past the limit, which is {} or {} times its size; if that is "
+          "expected, "
           "unpack it",
-          path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), most_expansion);
+          path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), max_expansion);
     }
     undecoded_ += bytes;
     if (!encoding_) {

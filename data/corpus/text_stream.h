@@ -1,16 +1,33 @@
+// Reads a text file as a stream of UTF-8, whatever its compression and encoding, and reports errors in it by
+// line and column.
 #pragma once
 
 #include <functional>
 #include <utility>
 
+#include "data/tokenizers/characters/utf8.h"
 #include "support/encoding.h"
+#include "support/error.h"
 #include "support/files.h"
 
 namespace braid {
 
+using text::max_character_bytes;
+using text::valid_utf8_length;
+
+/// A position in a text file. Both count from 1, and columns are characters.
+struct TextPlace {
+  int64_t line = 1;
+  int64_t column = 1;
+
+  void advance_over(std::string_view text);
+};
+
+Error invalid_utf8(const std::filesystem::path& path, TextPlace place, char byte);
+
 enum class Compression { gzip, zstd };
 
-/// By its first bytes.
+/// Detects the compression from the first bytes.
 std::optional<Compression> compression_of(const File& file);
 
 /// Some of a file's content, and how far into the file that reaches. After the last, it has no bytes.
@@ -39,7 +56,7 @@ class TextStream {
  private:
   std::filesystem::path path_;
   ChunkReader reader_;
-  int64_t most_bytes_ = 0;
+  int64_t max_bytes_ = 0;
   int64_t bytes_ = 0;
   int64_t file_offset_ = 0;
   int64_t reported_offset_ = 0;

@@ -1,3 +1,4 @@
+// An in-process cluster of ranks and nodes for the tests of checkpoint storage.
 #pragma once
 
 #include "checkpoints/storage/load.h"
@@ -17,7 +18,11 @@ inline constexpr const char* own_run = "0123456789abcdef";
 inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
   TrainState state = initial_state(layout, rank, 0, step);
   state.slots.push_back(initial_state(layout, rank, 0, step + 1000).weights());
-  state.progress = {step, step - 1, {step * 10, 7}, 99, LossScale{512, 3}};
+  state.progress = {.step = step,
+                    .updates = step - 1,
+                    .cursors = {step * 10, 7},
+                    .seed = 99,
+                    .loss_scale = LossScale{512, 3}};
   return state;
 }
 
@@ -46,7 +51,7 @@ struct Rank {
   }
 
   Store open(int replicas = 2, const Run& run = {own_run}) const {
-    Store store(all_runs, replicas, {.job = random_id(), .patience_seconds = 0});
+    Store store(all_runs, replicas, {.job = random_id(), .timeout_seconds = 0});
     store.open_run(run);
     return store;
   }
@@ -57,7 +62,7 @@ struct Rank {
   }
 
   Search newest() const { return newest_whole({&storage}, std::nullopt, VerifyLevel::every_copy); }
-  CheckpointInfo look_at(int64_t step) const {
+  CheckpointInfo inspect_step(int64_t step) const {
     return inspect(storage, step_name(step), VerifyLevel::every_copy).front();
   }
 

@@ -13,13 +13,13 @@
 
 namespace braid::text::jinja {
 
-/// The most that a value may weigh, and the most bytes that a template may write.
-inline constexpr size_t most_weight = size_t{1} << 26;
+/// The limit on a value's weight (its approximate size in bytes), and on a template's output.
+inline constexpr size_t max_weight = size_t{1} << 26;
 /// What an item weighs beside its content. A string weighs its bytes.
 inline constexpr size_t item_weight = 32;
 
-inline constexpr int most_value_depth = 64;
-inline constexpr size_t most_members = 1024;
+inline constexpr int max_value_depth = 64;
+inline constexpr size_t max_members = 1024;
 
 /// Throws if `weight` is over the limit. Call it before making something so large.
 void limit_weight(size_t weight);
@@ -44,7 +44,7 @@ class Value {
   enum class Kind { undefined, none, boolean, integer, real, string, list, dict, name_space };
 
   Value() = default;
-  /// Each kind has its own maker, as C++ would turn too many things into others.
+  /// Each kind has its own factory function, as C++ would turn too many things into others.
   static Value undefined(std::string name);
   static Value none();
   static Value boolean(bool truth);

@@ -1,8 +1,9 @@
+// Converts rows of Arrow tables into records.
 #pragma once
 
 #include <arrow/type_fwd.h>
 
-#include "data/readers/records/blocks.h"
+#include "data/readers/records/reader.h"
 
 namespace braid {
 

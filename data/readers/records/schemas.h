@@ -1,5 +1,5 @@
-// Converts a record of any schema to one form. A field that affects what it means is used, or refused by
-// name.
+// Converts a record of any schema (text, prompt/completion, Alpaca, ShareGPT or OpenAI messages) to one form.
+// A field that affects a record's meaning is either used or refused by name.
 #pragma once
 
 #include <set>
@@ -9,7 +9,9 @@
 
 namespace braid {
 
-enum class RecordKind { document, pair, chat };
+/// A `pair` is a prompt/completion record. The values of this and of `InstructionForm` are part of cache
+/// keys.
+enum class RecordKind { document = 0, pair = 1, chat = 2 };
 
 /// Only the fields of its kind are set.
 struct DataRecord {
@@ -24,7 +26,7 @@ struct DataRecord {
 bool is_main_field(std::string_view name, const FieldNames& fields);
 
 /// What the model can take, which decides what an instruction and its answer become.
-enum class InstructionForm { chat, chat_even_of_pairs, one_text, source_and_target };
+enum class InstructionForm { chat = 0, chat_even_of_pairs = 1, one_text = 2, source_and_target = 3 };
 
 /// Any number of threads may use one at once.
 class RecordConverter {
@@ -35,7 +37,7 @@ class RecordConverter {
   RecordKind kind() const { return kind_of(first_); }
   /// Of the first record, such as "Alpaca instructions, as chats".
   std::string description() const;
-  /// All that decides what `convert` does.
+  /// Everything that affects `convert`, for the cache's key.
   std::string options() const;
 
   DataRecord convert(const RecordValue& value) const;
