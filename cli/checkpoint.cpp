@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoints/storage/prune.h"
+#include "checkpoints/storage/collect.h"
 #include "checkpoints/storage/search.h"
 #include "checkpoints/storage/store.h"
 #include "cli/commands.h"

@@ -111,20 +111,4 @@ std::vector<std::string> changed_keys(const SettingTexts& saved, const SettingTe
   return changed;
 }
 
-SettingTexts identifying_settings(const SettingTexts& settings) {
-  // A manifest may spell out the model's other keys, or leave them to the family.
-  static const std::set<std::string> always_spelt_out = {"model.family", "model.layers", "model.hidden",
-                                                         "model.heads",  "model.vocab",  "model.sequence",
-                                                         "model.dropout"};
-  SettingTexts kept = settings;
-  std::erase_if(kept, [](const auto& setting) {
-    const std::string& key = setting.first;
-    if (key.starts_with("model.")) {
-      return !always_spelt_out.contains(key);
-    }
-    return !affects_training(key) || key == "train.precision" || key == "data.tokenizer_checksum";
-  });
-  return kept;
-}
-
 }  // namespace braid

@@ -29,8 +29,4 @@ bool affects_training(std::string_view key);
 /// The keys with that rule that differ between two manifests' settings, or that only one of them has.
 std::vector<std::string> changed_keys(const SettingTexts& saved, const SettingTexts& now, ResumeRule rule);
 
-/// The settings that `settings_digest` covers: those that affect training and are known before the ranks
-/// start. Stored checkpoints depend on it, so it must stay the same for every existing key.
-SettingTexts identifying_settings(const SettingTexts& settings);
-
 }  // namespace braid

@@ -254,16 +254,6 @@ bool is_run_id(std::string_view text) {
   return text.size() == run_id_digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-bool is_training_setting(std::string_view key) {
-  const auto starts = [&](const char* prefix) { return key.starts_with(prefix); };
-  const auto ends = [&](const char* suffix) { return key.ends_with(suffix); };
-  constexpr std::array others = {"checkpoint.", "output.", "parallel.", "switch.", "train.eval_"};
-  constexpr std::array lengths_and_places = {"train.steps",    "train.epochs", "train.device", "model.from",
-                                             "model.weights",  ".train",       ".validation",  ".tokenizer",
-                                             ".chat_template", ".cache"};
-  return std::ranges::none_of(others, starts) && std::ranges::none_of(lengths_and_places, ends);
-}
-
 std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
 
 std::string to_json(const Manifest& manifest) {

@@ -93,9 +93,6 @@ bool is_run_id(std::string_view text);
 /// A checksum in the form of a run id.
 std::string short_checksum(std::string_view text);
 
-/// Whether a key of `Manifest::job` decides what a step computes. Paths and the run's length do not.
-bool is_training_setting(std::string_view key);
-
 std::string shard_name(int rank);
 
 std::string to_json(const Manifest& manifest);

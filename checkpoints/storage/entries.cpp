@@ -26,6 +26,17 @@ void fill_in(StoredEntry& entry, Manifest manifest) {
   }
 }
 
+// Stored checkpoints and rewind marks depend on this rule, so it does not follow the schema of job keys.
+bool is_training_setting(std::string_view key) {
+  const auto starts = [&](const char* prefix) { return key.starts_with(prefix); };
+  const auto ends = [&](const char* suffix) { return key.ends_with(suffix); };
+  constexpr std::array others = {"checkpoint.", "output.", "parallel.", "switch.", "train.eval_"};
+  constexpr std::array lengths_and_places = {"train.steps",    "train.epochs", "train.device", "model.from",
+                                             "model.weights",  ".train",       ".validation",  ".tokenizer",
+                                             ".chat_template", ".cache"};
+  return std::ranges::none_of(others, starts) && std::ranges::none_of(lengths_and_places, ends);
+}
+
 }  // namespace
 
 std::string step_name(int64_t step) { return fmt::format("{}{:08}", step_prefix, step); }

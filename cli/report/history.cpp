@@ -2,9 +2,10 @@
 
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
 #include <ranges>
 
-#include "runtime/metrics/logged_event.h"
+#include "planner/json.h"
 #include "runtime/metrics/metrics_log.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -12,10 +13,11 @@
 namespace braid {
 namespace {
 
-std::string plain(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+std::string plain(const auto& value) { return value.is_string() ? value.template get<std::string>() : value.dump(); }
 
 // With the keys of [parallel], less those that say nothing here.
-std::string describe_plan(const Json& plan) {
+std::string describe_plan(std::string_view line) {
+  const Json plan = Json::parse(line).value("plan", Json());  // This type keeps the order of the keys.
   if (!plan.is_object()) {
     return "";
   }
@@ -32,18 +34,19 @@ std::string describe_plan(const Json& plan) {
 
 std::string describe_generation(const LoggedEvent& event) {
   std::vector<std::string> nodes;
-  for (const Json& node : event.field("nodes")) {
+  for (const nlohmann::json& node : event.fields["nodes"].raw()) {
     nodes.push_back(plain(node));
   }
   return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"),
                      fmt::join(nodes, ", "));
 }
 
-class Reader {
+class HistoryReader {
  public:
-  void take(const LoggedEvent& event) {
-    const std::string kind = event.kind();
-    const int64_t step = event.step();
+  void take(std::string_view line) {
+const LoggedEvent event(line);
+    const std::string& kind = event.kind;
+    const int64_t step = event.step;
     if (kind == "step") {
       history_.steps[step] = {event.number("loss"), event.number("seconds"), event.number("samples"),
                               event.number("tokens"), event.number("peak_bytes")};
@@ -56,7 +59,7 @@ class Reader {
       membership_ = event.number("number") > 1 ? describe_generation(event) : "";
     } else if (kind == "plan") {
       go_on_after(step);
-      history_.plans[step] = {describe_plan(event.field("plan")), event.text("reason"),
+      history_.plans[step] = {describe_plan(line), event.text("reason"),
                               event.number("predicted_seconds"), event.number("predicted_peak_bytes")};
     } else if (kind.empty()) {
       ++history_.damaged_lines;
@@ -88,13 +91,13 @@ class Reader {
 }  // namespace
 
 RunHistory read_history(const std::filesystem::path& output_dir) {
-  Reader reader;
+  HistoryReader reader;
   const std::vector<std::string> lines = split_at(read_metrics(output_dir), "\n");
   // A folder may have served other runs too, even at the same time as this one.
   RunFilter last_run{.takes_untagged = true};
   for (const std::string& line : std::views::reverse(lines)) {
     const LoggedEvent event(line);
-    if (event.kind() != "step") {
+    if (event.kind != "step") {
       continue;
     }
     last_run.run = event.text("run");
@@ -102,7 +105,7 @@ RunHistory read_history(const std::filesystem::path& output_dir) {
   }
   for (const std::string& line : lines) {
     if (!line.empty() && last_run.takes(line)) {
-      reader.take(LoggedEvent(line));
+      reader.take(line);
     }
   }
   return std::move(reader.history());

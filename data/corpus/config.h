@@ -42,7 +42,6 @@ inline bool has_records(DataFormat format) {
 /// Whether an example that is longer than the model's sequence is truncated or dropped.
 /// The values are part of cache keys.
 enum class Overlong { cut, drop };
-inline constexpr std::array overlong_names = {"cut", "drop"};
 
 /// The names of a record's fields, where the job gives them. Each is the key `data.NAME_field`, and is
 /// found from the records by default.

@@ -6,7 +6,7 @@
 
 #include "checkpoints/format/embedded_files.h"
 #include "data/chat/chat.h"
-#include "data/tokenizers/json.h"
+#include "data/tokenizers/input_checks.h"
 #include "models/hugging_face/config.h"
 #include "support/first_error.h"
 #include "support/text.h"
@@ -50,7 +50,7 @@ ModelFiles ModelFiles::of(const DatasetsConfig& config, const JobData& data, con
   if (config.model_folder) {
     // An export must be able to read them, and a checkpoint's copy cannot be corrected.
     for (const auto& [name, content] : configs_in(*config.model_folder).files_) {
-      text::about((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
+      text::with_subject((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
       files[name] = content;
     }
   }

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
-#include "planner/json.h"
 #include "runtime/metrics/tensorboard.h"
 
 namespace braid {
@@ -54,19 +52,12 @@ std::string joined_lines(const TimedLines& lines) {
 
 // `kind` is the event that counts, besides resumes and restarts.
 std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view kind) {
-  for (const std::string_view event : {kind, std::string_view("resume"), std::string_view("restart")}) {
-    if (line.find(event) == std::string_view::npos) {
-      continue;
+  for (const std::string_view wanted : {kind, std::string_view("resume"), std::string_view("restart")}) {
+    if (line.find(wanted) == std::string_view::npos) {
+      continue;  // This is much faster than parsing.
     }
-    try {
-      const Json fields = Json::parse(line);
-      const double step = fields.value("step", 0.0);
-      if (fields.at("event") == event && step >= 0 && step < 1e18) {
-        return LoggedStep{static_cast<int64_t>(step), fields.value("time", 1.0), fields.value("run", ""),
-                          fields.value("branch", "")};
-      }
-    } catch (const Json::exception&) {
-      return std::nullopt;
+    if (const LoggedEvent event(line); event.kind == wanted && event.step >= 0) {
+      return LoggedStep{.step = event.step, .time = time_of(line), .run = event.text("run"), .branch = event.text("branch")};
     }
   }
   return std::nullopt;
@@ -178,6 +169,13 @@ std::string merge_lines(const std::vector<std::string>& texts) {
     add_lines(lines, text);
   }
   return joined_lines(lines);
+}
+
+LoggedEvent::LoggedEvent(std::string_view line) : fields(JsonValue::parse_or_null(line)), kind(text("event")) {
+  constexpr double largest_step = 1e18;
+  if (std::abs(number("step")) < largest_step) {
+    step = static_cast<int64_t>(number("step"));
+  }
 }
 
 bool RunFilter::takes(std::string_view line) const {

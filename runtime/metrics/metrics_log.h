@@ -1,8 +1,11 @@
 // The files that hold the metrics.
 #pragma once
 
+#include <cmath>
+
 #include "checkpoints/run_choice.h"
 #include "runtime/metrics/retrying_appender.h"
+#include "support/json.h"
 
 namespace braid {
 
@@ -35,6 +38,19 @@ class MetricsLog {
 /// The lines of both files, or of any texts, each once and in the order of their times.
 std::string read_metrics(const std::filesystem::path& output_dir);
 std::string merge_lines(const std::vector<std::string>& texts);
+
+/// A line of the metrics. The file may have been cut or edited, so a field that is missing or of another type
+/// reads as NaN or as empty.
+struct LoggedEvent {
+  explicit LoggedEvent(std::string_view line);
+
+  double number(const char* key) const { return fields[key].is_number() ? fields[key].number() : NAN; }
+  std::string text(const char* key) const { return fields[key].is_string() ? fields[key].string() : ""; }
+
+  JsonValue fields;
+  std::string kind;  ///< Empty if the line is no event.
+  int64_t step = 0;
+};
 
 /// Picks one run's lines.
 struct RunFilter {

@@ -5,7 +5,7 @@
 #include <bit>
 #include <chrono>
 
-#include "runtime/metrics/logged_event.h"
+#include "runtime/metrics/metrics_log.h"
 #include "support/machine.h"
 #include "support/text.h"
 
@@ -61,10 +61,10 @@ std::string record(double time, int64_t step, const std::string& content) {
 
 std::vector<std::pair<const char*, double>> scalars_of(const LoggedEvent& event) {
   const auto of = [&](const char* name) { return event.number(name); };
-  if (event.kind() == "eval") {
+  if (event.kind == "eval") {
     return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
   }
-  if (event.kind() != "step") {
+  if (event.kind != "step") {
     return {};
   }
   return {{"train/loss", of("loss")},
@@ -94,8 +94,8 @@ std::string event_records(std::string_view lines) {
   std::string records;
   for (const std::string& line : split_at(lines, "\n")) {
     const LoggedEvent event(line);
-    if (event.kind() == "plan") {
-      records += record(event.number("time"), event.step() + 1,
+    if (event.kind == "plan") {
+      records += record(event.number("time"), event.step + 1,
                         encoded(session_log, encoded(session_status, session_start)));
     }
     std::string values;
@@ -107,7 +107,7 @@ std::string event_records(std::string_view lines) {
                                            encoded(value_scalar, static_cast<float>(value)));
     }
     if (!values.empty()) {
-      records += record(event.number("time"), event.step(), encoded(summary, values));
+      records += record(event.number("time"), event.step, encoded(summary, values));
     }
   }
   return records;
