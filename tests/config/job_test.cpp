@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "cli/plan/models.h"
+#include "checkpoints/storage/entries.h"
 #include "config/deepspeed/job_file.h"
 #include "config/keys.h"
 #include "config/model_table.h"
@@ -36,7 +37,7 @@ Job read_job(const std::filesystem::path& file, const std::vector<std::string>& 
       .provisional();
 }
 
-class JobFile : public testing::Test {
+class JobReading : public testing::Test {
  protected:
   Job read(const std::string& extra, const std::vector<std::string>& assignments = {}) const {
     return read_job(scratch_.write("job.toml", minimal_job + extra), assignments);
@@ -54,7 +55,7 @@ class JobFile : public testing::Test {
   Scratch scratch_;
 };
 
-TEST_F(JobFile, HasDefaultsAndPathsRelativeToItself) {
+TEST_F(JobReading, HasDefaultsAndPathsRelativeToItself) {
   const Job job = read("");
   EXPECT_EQ(job.data.sources.at(0).train, Paths{scratch_ / "corpus.txt"});
   EXPECT_EQ(job.output_dir, scratch_ / "runs/job");
@@ -63,7 +64,7 @@ TEST_F(JobFile, HasDefaultsAndPathsRelativeToItself) {
   EXPECT_FALSE(read("[checkpoint]\nenabled = false\n").checkpoint);
 }
 
-TEST_F(JobFile, SetTakesTomlValuesAndBareWords) {
+TEST_F(JobReading, SetTakesTomlValuesAndBareWords) {
   const Job job = read("", {"train.precision=bf16", "optimizer.betas=[0.5, 0.6]", "train.epochs=1.5",
                             "parallel.memory_limit=2GiB", "output.dir=2026-01-02", "checkpoint.every=1e2",
                             "switch=[{after_step=2, zero=3}]"});
@@ -76,7 +77,7 @@ TEST_F(JobFile, SetTakesTomlValuesAndBareWords) {
   EXPECT_EQ(job.switches.at(0).constraints.zero, 3);
 }
 
-TEST_F(JobFile, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
+TEST_F(JobReading, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
   EXPECT_TRUE(refuses("sede = 1\n", {"job.toml:14", "train.sede", "did you mean train.seed?"}));
   EXPECT_TRUE(refuses("batch_size = 1\n", {"did you mean train.batch?"}));
   EXPECT_TRUE(refuses("lr = 1\n", {"did you mean optimizer.lr?"}));
@@ -87,7 +88,7 @@ TEST_F(JobFile, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
   EXPECT_TRUE(refuses_set("steps=3", {"did you mean train.steps?"}));
 }
 
-TEST_F(JobFile, AnotherToolsNameSuggestsTheEquivalentKeyInAnyTable) {
+TEST_F(JobReading, AnotherToolsNameSuggestsTheEquivalentKeyInAnyTable) {
   for (const std::string table : {"", "train.", "optimizer.", "lr_schedule."}) {
     EXPECT_TRUE(refuses_set(table + "learning_rate=1e-4", {"did you mean optimizer.lr?"}));
   }
@@ -99,7 +100,7 @@ TEST_F(JobFile, AnotherToolsNameSuggestsTheEquivalentKeyInAnyTable) {
   EXPECT_TRUE(refuses("[[data.mix]]\npacking = true\n", {"did you mean data.mix.pack?"}));
 }
 
-TEST_F(JobFile, EveryNameOfAnotherToolLeadsToAKeyThatExists) {
+TEST_F(JobReading, EveryNameOfAnotherToolLeadsToAKeyThatExists) {
   ASSERT_FALSE(names_in_other_tools().empty());
   for (const OtherToolsNames& row : names_in_other_tools()) {
     for (const auto& names : {row.hugging_face, row.megatron}) {
@@ -113,7 +114,7 @@ TEST_F(JobFile, EveryNameOfAnotherToolLeadsToAKeyThatExists) {
   }
 }
 
-TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
+TEST_F(JobReading, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses("clip = \"1\"\n", {"job.toml:14", "train.clip is \"1\"", "without quotes"}));
   EXPECT_TRUE(refuses("epochs = 1\n", {"only one"}));
   EXPECT_TRUE(refuses("steps = 4\n", {"job.toml:14", "not valid TOML"}));
@@ -135,7 +136,7 @@ TEST_F(JobFile, ABadValueNamesItselfAndTheRule) {
   EXPECT_TRUE(refuses_set("train=3", {"must be a table"}));
 }
 
-TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
+TEST_F(JobReading, CheckpointsAreSpacedInStepsOrInTime) {
   const auto table = [&](const std::string& keys) {
     return read("[checkpoint]\n" + keys).checkpoint.value_or(CheckpointConfig());
   };
@@ -150,7 +151,7 @@ TEST_F(JobFile, CheckpointsAreSpacedInStepsOrInTime) {
 }
 
 // The digests of stored checkpoints depend on these. A new key must not appear while it has its default.
-TEST_F(JobFile, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
+TEST_F(JobReading, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
   const SettingTexts expected = {{"data.format", "text"},
                                  {"data.shuffle", "true"},
                                  {"lr_schedule.min_lr", "0"},
@@ -174,10 +175,10 @@ TEST_F(JobFile, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
                                  {"train.loss_scale", "65536"},
                                  {"train.loss_scale_window", "1000"},
                                  {"train.seed", "0"}};
-  EXPECT_EQ(identifying_settings(resolved_settings(read(""), Precision::bf16)), expected);
+  EXPECT_EQ(settings_digest(resolved_settings(read(""), Precision::bf16)), short_checksum(fmt::to_string(expected)));
 }
 
-TEST_F(JobFile, EachChangedKeyHasItsResumeRule) {
+TEST_F(JobReading, EachChangedKeyHasItsResumeRule) {
   const SettingTexts saved = resolved_settings(read(""), Precision::fp32);
   const SettingTexts now = resolved_settings(
       read("", {"model.heads=4", "model.sequence=5", "data.shuffle=false", "train.seed=1", "train.batch=4",
@@ -196,7 +197,7 @@ TEST_F(JobFile, EachChangedKeyHasItsResumeRule) {
   EXPECT_EQ(resume_rule("data.mix.2.weight"), ResumeRule::branches);
 }
 
-TEST_F(JobFile, TrainingSettingsComeBackFromAManifest) {
+TEST_F(JobReading, TrainingSettingsComeBackFromAManifest) {
   const Job job = read("", {"train.epochs=1e-5", "optimizer={type='lamb', betas=[0.5, 0.6], lr=3e-5}",
                             "lr_schedule={type='cosine', stairs=[1, 2], counts='updates', first_lr=0}"});
   SettingTexts saved = resolved_settings(job, Precision::fp16);
@@ -212,7 +213,7 @@ TEST_F(JobFile, TrainingSettingsComeBackFromAManifest) {
   EXPECT_EQ(training_from_settings(saved).train.batch, 2);
 }
 
-TEST_F(JobFile, RanksCompareWhetherAPathIsSetButNotItsValue) {
+TEST_F(JobReading, RanksCompareWhetherAPathIsSetButNotItsValue) {
   const auto compared = [&](const std::string& assignment) { return read("", {assignment}).settings; };
   EXPECT_EQ(compared("data.validation=a"), compared("data.validation=b"));
   EXPECT_NE(compared("data.validation=a"), read("").settings);
@@ -221,7 +222,7 @@ TEST_F(JobFile, RanksCompareWhetherAPathIsSetButNotItsValue) {
   EXPECT_EQ(compared("data.cache=a"), read("").settings);
 }
 
-TEST_F(JobFile, ATokenizerOfBytesCountsAsGiven) {
+TEST_F(JobReading, ATokenizerOfBytesCountsAsGiven) {
   EXPECT_FALSE(read("").data.is_tokenizer_given);
   const DataConfig data = read("", {"data.tokenizer=bytes"}).data;
   EXPECT_TRUE(data.is_tokenizer_given);
@@ -229,7 +230,7 @@ TEST_F(JobFile, ATokenizerOfBytesCountsAsGiven) {
 }
 
 // Otherwise a resume would not show that it has changed.
-TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
+TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
   scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
   const std::vector<std::vector<std::string>> jobs = {
       {"model.mlp=8", "model.tie_embeddings=false", "model.weights=a", "model.kv_heads=1",
@@ -301,7 +302,7 @@ TEST_F(JobFile, EveryKeyIsAmongTheResolvedSettings) {
   EXPECT_EQ(resolved.at("switch.1.after_step"), "2");
 }
 
-TEST_F(JobFile, AKeyOfAnotherFamilyOrFormatIsRefused) {
+TEST_F(JobReading, AKeyOfAnotherFamilyOrFormatIsRefused) {
   EXPECT_TRUE(refuses_set("model.window=3", {"gpt_neo, mistral"}));
   EXPECT_TRUE(refuses_set("model.depth=16", {"wideresnet"}));
   EXPECT_TRUE(refuses_set("data.pack=false", {"jsonl"}));
@@ -313,7 +314,7 @@ TEST_F(JobFile, AKeyOfAnotherFamilyOrFormatIsRefused) {
   EXPECT_TRUE(refuses("[[data.mix]]\nwieght = 1\n", {"job.toml:15", "did you mean data.mix.weight?"}));
 }
 
-TEST_F(JobFile, EveryPresetComesBackFromItsSettings) {
+TEST_F(JobReading, EveryPresetComesBackFromItsSettings) {
   for (const auto& [name, preset] : presets()) {
     const auto settings = model_settings(preset);
     EXPECT_EQ(model_settings(model_from_settings(settings, name)), settings) << name;
