@@ -42,7 +42,7 @@ void check_cluster_keys(const Settings& settings) {
 Error unknown_device(const Section& section, const std::string& name) {
   std::vector<std::string> names;
   std::vector<std::string> variants;
-  for (const DeviceFigures& device : catalogue()) {
+  for (const DeviceFigures& device : device_catalog()) {
     names.push_back(device.name);
     if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) {
       variants.push_back(device.name);

@@ -26,8 +26,8 @@ Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Devi
   return flat;
 }
 
-at::Device home_of(size_t field, const Plan& plan, at::Device device) {
-  return field > 0 && plan.offload ? at::kCPU : device;
+at::Device device_of_slot(size_t slot, const Plan& plan, at::Device device) {
+  return slot > 0 && plan.offload ? at::kCPU : device;
 }
 
 Tensor moved_to(const Tensor& shard, at::Device device) { return shard.defined() ? shard.to(device) : shard; }
@@ -136,9 +136,9 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
   TrainState state{.slots = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
-    for (size_t field = 0; field < state.slots.size(); ++field) {
-      state.slots[field].push_back(
-          unwritten_for(layout.spec(), bucket, home_of(field, layout.plan(), device)));
+    for (size_t slot = 0; slot < state.slots.size(); ++slot) {
+      state.slots[slot].push_back(
+          unwritten_for(layout.spec(), bucket, device_of_slot(slot, layout.plan(), device)));
     }
   }
   return state;
@@ -146,8 +146,8 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
 
 TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device) {
   TrainState state = unwritten_state(layout, rank, moments, device);
-  for (const Shards& field : state.slots) {
-    for (const Tensor& shard : field) {
+  for (const Shards& slot : state.slots) {
+    for (const Tensor& shard : slot) {
       if (shard.defined()) {
         shard.zero_();
       }
@@ -182,9 +182,10 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
     const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
-    for (size_t field = 0; field < slots.size(); ++field) {
-      Tensor& shard = slots[field][bucket];
-      shard = moved_to(stays ? shard : move(moved_to(shard, device)), home_of(field, to.plan(), device));
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      Tensor& shard = slots[slot][bucket];
+      shard =
+          moved_to(stays ? shard : move(moved_to(shard, device)), device_of_slot(slot, to.plan(), device));
     }
   }
 }

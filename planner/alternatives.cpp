@@ -7,9 +7,9 @@
 namespace braid {
 namespace {
 
-constexpr std::array losses = {"it computes less efficiently",    "it has to recompute",
-                               "it waits on its tensor groups",   "it waits on its replicas",
-                               "its stages wait for one another", "its update takes longer"};
+constexpr std::array slowdown_causes = {"it computes less efficiently",    "it has to recompute",
+                                        "it waits on its tensor groups",   "it waits on its replicas",
+                                        "its stages wait for one another", "its update takes longer"};
 
 std::string verdict_on(const Candidate& other, const Candidate& best, const Goal& goal) {
   if (!other.fits()) {
@@ -37,11 +37,11 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
   const double scale = goal.least_cost ? other.price_per_hour / best.price_per_hour : 1;
   const auto loss_in = [&](size_t part) { return scale * other.time.parts[part] - best.time.parts[part]; };
   size_t worst = 0;
-  for (size_t part = 1; part < losses.size(); ++part) {
+  for (size_t part = 1; part < slowdown_causes.size(); ++part) {
     worst = loss_in(part) > loss_in(worst) ? part : worst;
   }
   return fmt::format("{} {:.0f}% {}: {} ({} of its {} a step)", goal.least_cost ? "costs" : "takes", excess,
-                     goal.least_cost ? "more" : "longer", losses[worst],
+                     goal.least_cost ? "more" : "longer", slowdown_causes[worst],
                      format_seconds(other.time.parts[worst]), format_seconds(other.seconds()));
 }
 
@@ -73,12 +73,12 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
     constraints.schedule = Schedule::one_f_one_b;
     constraints.zero_group = 0;
     constraints.sequence_parallel = constraints.selective_recompute = false;
-    const std::optional<Planner> pinned = planner.repinned(constraints);
+    const std::optional<Planner> pinned = planner.with_constraints(constraints);
     if (!pinned) {
       continue;
     }
     const std::vector<Candidate> found = pinned->search(1, effort);
-    const Candidate other = found.empty() ? pinned->leanest() : found.front();
+    const Candidate other = found.empty() ? pinned->lowest_memory() : found.front();
     const bool is_better = other.fits() && planner.goal().score(other) < 0.995 * planner.goal().score(best);
     alternatives.push_back({name, other,
                             is_better && planner.constraints().constrains()

@@ -230,12 +230,12 @@ std::string to_text(const StoredProfile& stored) {
   for (const auto& [device, node] : profile.ranks) {
     json["ranks"].push_back({{"device", device}, {"node", node}});
   }
-  for (const auto& [route, excess] : profile.collectives) {
+  for (const auto& [route, correction] : profile.collectives) {
     json["collectives"].push_back({{"kind", collective_names.at(static_cast<size_t>(route.kind))},
                                    {"size", route.size},
                                    {"leaves_node", route.leaves_node},
-                                   {"latency", excess.latency},
-                                   {"transfer", excess.transfer}});
+                                   {"latency", correction.latency},
+                                   {"transfer", correction.transfer}});
   }
   return json.dump(1) + "\n";
 }

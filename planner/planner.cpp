@@ -26,15 +26,16 @@ Profile multiplied(const Profile& profile, int times) {
 }
 
 // A plan that idles some of a job's ranks must say which work, or it could not be pinned on the same job.
-void name_ranks(Plan& plan) {
+void list_ranks_explicitly(Plan& plan) {
   if (plan.rank_order.empty()) {
     plan.rank_order = {{0, plan.ranks()}};
   }
 }
 
 bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
-  const std::optional<Candidate> leanest = leanest_with_options({workload, profile, constraints, {}, {}});
-  return leanest && leanest->fits();
+  const std::optional<Candidate> lowest_memory =
+      lowest_memory_with_options({workload, profile, constraints, {}, {}});
+  return lowest_memory && lowest_memory->fits();
 }
 
 }  // namespace
@@ -55,10 +56,10 @@ Planner::Planner(const Workload& workload, Profile profile, PlanConstraints cons
   if (!profile_.is_of_gpus() || workload.moments() == 0) {
     constraints_.offload = false;
   }
-  settle_ranks();
+  resolve_ranks();
 }
 
-void Planner::settle_ranks() {
+void Planner::resolve_ranks() {
   const int all = profile_.rank_count();
   const std::string holder = mode_ == Mode::run ? "the job" : "the cluster";
   if (!constraints_.rank_order) {
@@ -116,29 +117,29 @@ std::optional<Planner> Planner::offloading() const {
 
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
-  std::vector<Candidate> found = search_as_pinned(ranks, count, effort);
-  const bool is_roomy = !found.empty() &&
-                        found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
-                        found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
-  const std::optional<Planner> other = is_roomy ? std::nullopt : offloading();
+  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
+  const bool has_ample_memory = !found.empty() &&
+                                found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
+                                found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
+  const std::optional<Planner> other = has_ample_memory ? std::nullopt : offloading();
   if (!other) {
     return found;
   }
-  std::ranges::move(other->search_as_pinned(ranks, count, effort), std::back_inserter(found));
+  std::ranges::move(other->search_within_constraints(ranks, count, effort), std::back_inserter(found));
   std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal_.score(candidate); });
   found.resize(std::min(found.size(), count));
   return found;
 }
 
-std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_t count,
-                                                 double effort) const {
+std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ranks, size_t count,
+                                                          double effort) const {
   const Problem whole = problem(ranks, effort);
   std::vector<Candidate> found = with_options(whole, best_plans(whole, count), count);
   if (!found.empty()) {
     return found;
   }
-  const std::optional<Candidate> leanest = leanest_with_options(problem(ranks));
-  return leanest && leanest->fits() ? std::vector{*leanest} : found;
+  const std::optional<Candidate> lowest_memory = lowest_memory_with_options(problem(ranks));
+  return lowest_memory && lowest_memory->fits() ? std::vector{*lowest_memory} : found;
 }
 
 std::vector<Candidate> Planner::search(size_t count, double effort) const {
@@ -147,12 +148,12 @@ std::vector<Candidate> Planner::search(size_t count, double effort) const {
     return found;
   }
   // Nothing fits on all the ranks, so as few idle as will do.
-  const Candidate nearest = leanest();
+  const Candidate nearest = lowest_memory();
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
     found = search_on(ranks, count, effort);
   }
   for (Candidate& candidate : found) {
-    name_ranks(candidate.plan);
+    list_ranks_explicitly(candidate.plan);
   }
   return found.empty() && nearest.fits() ? std::vector{nearest} : found;
 }
@@ -165,29 +166,29 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
   return found;
 }
 
-Candidate Planner::leanest() const {
-  std::optional<Candidate> leanest = leanest_with_options(problem(ranks_));
-  if (!leanest) {
+Candidate Planner::lowest_memory() const {
+  std::optional<Candidate> lowest_memory = lowest_memory_with_options(problem(ranks_));
+  if (!lowest_memory) {
     throw failure("the pins leave no degrees");
   }
-  if (const std::optional<Planner> other = leanest->fits() ? std::nullopt : offloading()) {
-    Candidate offloaded = other->leanest();
+  if (const std::optional<Planner> other = lowest_memory->fits() ? std::nullopt : offloading()) {
+    Candidate offloaded = other->lowest_memory();
     if (offloaded.fits()) {
       return offloaded;
     }
   }
-  if (leanest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
-    return *leanest;
+  if (lowest_memory->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
+    return *lowest_memory;
   }
-  std::optional<Candidate> on_fewer = leanest_with_options(problem(std::nullopt));
+  std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) {
-    return *leanest;
+    return *lowest_memory;
   }
-  name_ranks(on_fewer->plan);
+  list_ranks_explicitly(on_fewer->plan);
   return *on_fewer;
 }
 
-Planner Planner::squeezed(double fraction) const {
+Planner Planner::with_memory_fraction(double fraction) const {
   Planner tighter = *this;
   for (DeviceProfile& device : tighter.profile_.devices) {
     const auto room = static_cast<double>(device.memory_bytes - device.process_bytes);
@@ -196,7 +197,7 @@ Planner Planner::squeezed(double fraction) const {
   return tighter;
 }
 
-std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) const {
+std::optional<Planner> Planner::with_constraints(const PlanConstraints& constraints) const {
   Planner other = *this;
   other.constraints_ = constraints;
   other.constraints_.offload = constraints_.offload;
@@ -210,7 +211,7 @@ std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) con
 }
 
 Error Planner::nothing_fits() const {
-  const Candidate nearest = leanest();
+  const Candidate nearest = lowest_memory();
   MemoryUse use = nearest.fullest;
   if (use.offloaded > use.host_limit) {
     return {ExitStatus::no_plan_fits,

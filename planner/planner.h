@@ -34,20 +34,21 @@ class Planner {
   /// The same, but if none fits, it throws an error with the nearest plan, its shortfall and what would help.
   std::vector<Candidate> candidates(size_t count) const;
   /// The plan whose fullest rank has the most room, or is the least short.
-  Candidate leanest() const;
+  Candidate lowest_memory() const;
 
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
-  Planner squeezed(double fraction) const;
+  Planner with_memory_fraction(double fraction) const;
   /// And with other pins but the same limit. Empty if no plan could keep them.
-  std::optional<Planner> repinned(const PlanConstraints& constraints) const;
+  std::optional<Planner> with_constraints(const PlanConstraints& constraints) const;
 
  private:
-  void settle_ranks();
+  void resolve_ranks();
   Problem problem(std::optional<int> ranks, double effort = 1) const {
     return {*workload_, profile_, constraints_, goal_, ranks, effort};
   }
   std::optional<Planner> offloading() const;
-  std::vector<Candidate> search_as_pinned(std::optional<int> ranks, size_t count, double effort) const;
+  std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,
+                                                   double effort) const;
   std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;
   Error nothing_fits() const;
 

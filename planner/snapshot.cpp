@@ -34,7 +34,7 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate) {
   return candidate;
 }
 
-void favour_snapshots(const Planner& planner, std::vector<Candidate>& candidates) {
+void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& candidates) {
   constexpr double most_slowdown = 1.05;
   for (auto each = candidates.begin(); each != candidates.end(); ++each) {
     if (each->seconds() > most_slowdown * candidates.front().seconds()) {

@@ -13,6 +13,6 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate);
 
 /// Of candidates that are sorted by time, puts first the fastest that also fits with its snapshot, if that is
 /// within 5% of the fastest of all.
-void favour_snapshots(const Planner& planner, std::vector<Candidate>& candidates);
+void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& candidates);
 
 }  // namespace braid

@@ -8,25 +8,25 @@
 namespace braid {
 namespace {
 
-constexpr double steps_to_judge = 5;
-constexpr double seconds_to_judge = 0.5;
-constexpr double steps_to_last = 7;
-constexpr double seconds_to_last = 1.5;
+constexpr double baseline_steps = 5;
+constexpr double baseline_seconds = 0.5;
+constexpr double window_steps = 7;
+constexpr double window_seconds = 1.5;
 
-constexpr double slower_than_before = 1.05;
-constexpr double slower_than_usual = 1.25;
-constexpr double part_spent_looking = 0.02;
+constexpr double rollback_slowdown = 1.05;
+constexpr double replan_slowdown = 1.25;
+constexpr double replan_time_fraction = 0.02;
 
 }  // namespace
 
 void StepTimeMonitor::restart(const Start& start) {
-  const double patience = patience_;
+  const double backoff = backoff_;
   *this = {};
   start_ = start;
-  patience_ = patience;
+  backoff_ = backoff;
 }
 
-bool StepTimeMonitor::has_evidence(double steps, double seconds) const {
+bool StepTimeMonitor::window_covers(double steps, double seconds) const {
   return static_cast<double>(recent_.size()) >= steps && recent_total_ >= seconds;
 }
 
@@ -35,45 +35,45 @@ double StepTimeMonitor::recent_seconds() const { return median({recent_.begin(),
 StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
   // A plan's first step also prepares its kernels and touches its memory.
   if (!std::exchange(is_warm_, true)) {
-    return Advice::carry_on;
+    return Advice::keep_plan;
   }
   recent_.push_back(step_seconds);
   recent_total_ += step_seconds;
   since_start_ += step_seconds;
-  if (!usual_seconds_) {
-    if (!has_evidence(steps_to_judge, seconds_to_judge)) {
-      return Advice::carry_on;
+  if (!baseline_seconds_) {
+    if (!window_covers(baseline_steps, baseline_seconds)) {
+      return Advice::keep_plan;
     }
-    usual_seconds_ = recent_seconds();
+    baseline_seconds_ = recent_seconds();
     const auto before = start_.seconds_to_beat;
-    if (before && *usual_seconds_ > slower_than_before * *before) {
-      return Advice::go_back;
+    if (before && *baseline_seconds_ > rollback_slowdown * *before) {
+      return Advice::roll_back;
     }
     if (!start_.predicted_seconds) {
-      return Advice::carry_on;
+      return Advice::keep_plan;
     }
-    return *usual_seconds_ > slower_than_usual * *start_.predicted_seconds ? Advice::look_again
-                                                                           : Advice::carry_on;
+    return *baseline_seconds_ > replan_slowdown * *start_.predicted_seconds ? Advice::replan
+                                                                            : Advice::keep_plan;
   }
 
-  const double steps = patience_ * steps_to_last;
-  const double seconds = patience_ * seconds_to_last;
-  while (has_evidence(steps + 1, seconds + recent_.front())) {
+  const double steps = backoff_ * window_steps;
+  const double seconds = backoff_ * window_seconds;
+  while (window_covers(steps + 1, seconds + recent_.front())) {
     recent_total_ -= recent_.front();
     recent_.pop_front();
   }
-  if (!has_evidence(steps, seconds)) {
-    return Advice::carry_on;
+  if (!window_covers(steps, seconds)) {
+    return Advice::keep_plan;
   }
   // Nearly all the latest steps must be slow: a pause or a burst is not a straggler.
-  const auto slow =
-      std::ranges::count_if(recent_, [&](double step) { return step > slower_than_usual * *usual_seconds_; });
+  const auto slow = std::ranges::count_if(
+      recent_, [&](double step) { return step > replan_slowdown * *baseline_seconds_; });
   if (5 * slow >= 4 * std::ssize(recent_)) {
-    return Advice::look_again;
+    return Advice::replan;
   }
   // A straggler that recovers only waits longer for the others, which no step's time shows.
-  const bool look_is_cheap = start_.look_seconds * patience_ < part_spent_looking * since_start_;
-  return start_.spares_a_straggler && look_is_cheap ? Advice::look_again : Advice::carry_on;
+  const bool replan_is_cheap = start_.replan_seconds * backoff_ < replan_time_fraction * since_start_;
+  return start_.has_straggler && replan_is_cheap ? Advice::replan : Advice::keep_plan;
 }
 
 }  // namespace braid

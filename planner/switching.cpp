@@ -54,13 +54,14 @@ Candidate safe_start(const Planner& planner) {
     return fastest;
   }
   const MemoryUse& use = fastest.fullest;
-  std::vector<Candidate> roomy =
-      planner.squeezed(part_of_room(use, use.limit / 4 * 3 - use.process)).search(1);
-  if (roomy.empty()) {
-    roomy = planner.squeezed(0.75).search(1);
+  std::vector<Candidate> ample =
+      planner.with_memory_fraction(part_of_room(use, use.limit / 4 * 3 - use.process)).search(1);
+  if (ample.empty()) {
+    ample = planner.with_memory_fraction(0.75).search(1);
   }
-  const bool idles_more = !roomy.empty() && roomy.front().plan.ranks() < fastest.plan.ranks();
-  const Candidate start = roomy.empty() || idles_more ? planner.leanest() : planner.price(roomy.front().plan);
+  const bool idles_more = !ample.empty() && ample.front().plan.ranks() < fastest.plan.ranks();
+  const Candidate start =
+      ample.empty() || idles_more ? planner.lowest_memory() : planner.price(ample.front().plan);
   return start.fits() && start.plan.ranks() == fastest.plan.ranks() ? start : fastest;
 }
 
@@ -74,33 +75,33 @@ std::optional<Candidate> first_reachable(const Planner& planner, const Plan& cur
   return std::nullopt;
 }
 
-bool repays_switch(const Planner& planner, const Candidate& current, const Candidate& better, int64_t steps,
-                   double least_gain) {
+bool is_switch_worthwhile(const Planner& planner, const Candidate& current, const Candidate& better,
+                          int64_t steps, double least_gain) {
   const double gain = current.seconds() - better.seconds();
   return gain > least_gain * current.seconds() &&
          gain * static_cast<double>(steps) >
              switch_seconds(planner.workload(), planner.profile(), current.plan, better.plan);
 }
 
-std::vector<Candidate> leaner_than(const Planner& planner, const Candidate& failed) {
+std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Candidate& failed) {
   const MemoryUse& use = failed.fullest;
-  std::vector<Candidate> leaner =
-      planner.squeezed(part_of_room(use, use.tensors() / 10 * 9)).search(fallbacks);
-  for (Candidate& candidate : leaner) {
+  std::vector<Candidate> smaller =
+      planner.with_memory_fraction(part_of_room(use, use.tensors() / 10 * 9)).search(fallbacks);
+  for (Candidate& candidate : smaller) {
     candidate = planner.price(candidate.plan);
   }
-  if (!leaner.empty()) {
-    return leaner;
+  if (!smaller.empty()) {
+    return smaller;
   }
-  const Candidate leanest = planner.leanest();
-  return leanest.fullest.fullness() < use.fullness() ? std::vector{leanest} : leaner;
+  const Candidate lowest_memory = planner.lowest_memory();
+  return lowest_memory.fullest.fullness() < use.fullness() ? std::vector{lowest_memory} : smaller;
 }
 
-void match_real_step(Profile& profile, const std::vector<double>& lags, const Workload& workload,
-                     const Plan& plan, double seconds) {
+void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
+                         const Plan& plan, double seconds) {
   const Layout layout(workload.spec(), plan);
   const auto predicted = [&](double compute_factor) {
-    const Profile trial = slowed(profile, compute_factor, 1).lagging(lags);
+    const Profile trial = slowed(profile, compute_factor, 1).with_slowdowns(slowdowns);
     return step_time(workload, trial, PlanTopology(trial, plan), layout).total();
   };
   for (int round = 0; round < 3; ++round) {

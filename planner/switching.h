@@ -18,16 +18,16 @@ std::optional<Candidate> first_reachable(const Planner& planner, const Plan& cur
 
 /// Whether moving to `better` gains more than the `least_gain`, as a fraction of a step, and saves more over
 /// the remaining steps than the move costs.
-bool repays_switch(const Planner& planner, const Candidate& current, const Candidate& better, int64_t steps,
-                   double least_gain);
+bool is_switch_worthwhile(const Planner& planner, const Candidate& current, const Candidate& better,
+                          int64_t steps, double least_gain);
 
 /// What to try after `failed` has run out of memory: the plans whose tensors take a tenth less, fastest
 /// first, or else the leanest of all, if that is any leaner.
-std::vector<Candidate> leaner_than(const Planner& planner, const Candidate& failed);
+std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Candidate& failed);
 
-/// Scales the times of devices and links so that `plan`, with ranks slowed by their `lags`, is predicted to
-/// take the `seconds` that it really took. Each is blamed as far as the step's time depends on it.
-void match_real_step(Profile& profile, const std::vector<double>& lags, const Workload& workload,
-                     const Plan& plan, double seconds);
+/// Scales the times of devices and links so that `plan`, with ranks slowed by their `slowdowns`, is predicted
+/// to take the `seconds` that it really took. Each is blamed as far as the step's time depends on it.
+void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
+                         const Plan& plan, double seconds);
 
 }  // namespace braid

@@ -17,15 +17,15 @@ namespace braid {
 namespace {
 
 // What is planned for.
-struct Scene {
+struct PlanningTarget {
   Profile profile;
   Precision precision = Precision::bf16;
   Hardware hardware = Hardware::gpu;
   std::vector<std::string> notes;
 };
 
-Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
-  Scene scene{.precision = job.train.precision.value_or(Precision::bf16)};
+PlanningTarget planning_target(Cluster cluster, const Job& job, const Goal& goal) {
+  PlanningTarget target{.precision = job.train.precision.value_or(Precision::bf16)};
   for (const NodeGroup& group : cluster) {
     const std::string& name = group.device.name;
     if ((goal.least_cost || goal.budget) && !group.price_per_hour) {
@@ -34,43 +34,44 @@ Scene scene_of(Cluster cluster, const Job& job, const Goal& goal) {
           name);
     }
     if (group.usable_devices() < group.devices) {
-      scene.notes.push_back(
+      target.notes.push_back(
           fmt::format("host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
                       group.usable_devices(), group.devices, name, format_bytes(host_bytes_per_rank)));
     }
     if (job.parallel.memory_limit > group.device.memory_bytes) {
-      scene.notes.push_back(
+      target.notes.push_back(
           fmt::format("parallel.memory_limit is more than the {}'s {}, so these plans may not fit on it",
                       name, format_bytes(group.device.memory_bytes)));
     }
     if (group.device.has_bf16) {
       continue;
     }
-    scene.hardware = Hardware::older_gpu;
-    if (scene.precision != Precision::bf16) {
+    target.hardware = Hardware::older_gpu;
+    if (target.precision != Precision::bf16) {
       continue;
     }
-    scene.precision = Precision::fp16;
+    target.precision = Precision::fp16;
     if (job.train.precision) {
-      scene.notes.push_back(
+      target.notes.push_back(
           fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
     }
   }
   std::erase_if(cluster, [](const NodeGroup& group) { return group.usable_devices() == 0; });
   if (cluster.empty()) {
-    throw Error(ExitStatus::no_plan_fits, "no plan fits: " + scene.notes.front() + "; add host memory");
+    throw Error(ExitStatus::no_plan_fits, "no plan fits: " + target.notes.front() + "; add host memory");
   }
-  scene.profile = profile_of(cluster, scene.precision);
-  return scene;
+  target.profile = profile_of(cluster, target.precision);
+  return target;
 }
 
-Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const AdviceOptions& options) {
+PlanningTarget planning_target(const std::filesystem::path& cluster_file, const Job& job,
+                               const AdviceOptions& options) {
   std::vector<MeasuredNetwork> measured(options.netbench.size());
   std::ranges::transform(options.netbench, measured.begin(), read_netbench);
   Cluster cluster =
       read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
   std::vector<std::string> notes;
-  for (const auto& [crosses_nodes, rate, doubts] : measured) {
+  for (const auto& [crosses_nodes, rate, warnings] : measured) {
     if (std::ranges::count(measured, crosses_nodes, &MeasuredNetwork::crosses_nodes) > 1) {
       throw bad_input("--netbench names two tables measured {}; give one",
                       crosses_nodes ? "between nodes" : "within a node");
@@ -81,20 +82,20 @@ Scene scene_of(const std::filesystem::path& cluster_file, const Job& job, const 
     }
     notes.push_back(fmt::format("transfers {} run at the measured {:.3g} GB/s",
                                 crosses_nodes ? "between nodes" : "within a node", rate / 1e9));
-    notes.insert(notes.end(), doubts.begin(), doubts.end());
+    notes.insert(notes.end(), warnings.begin(), warnings.end());
   }
-  Scene scene = scene_of(cluster, job, options.goal);
-  scene.notes.insert(scene.notes.end(), notes.begin(), notes.end());
-  return scene;
+  PlanningTarget target = planning_target(cluster, job, options.goal);
+  target.notes.insert(target.notes.end(), notes.begin(), notes.end());
+  return target;
 }
 
-Scene scene_of(const Job& job, const AdviceOptions& options) {
-  Scene scene;
+PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
+  PlanningTarget target;
   if (options.cluster) {
-    scene = scene_of(*options.cluster, job, options);
+    target = planning_target(*options.cluster, job, options);
   }
   if (!options.profile) {
-    return scene;
+    return target;
   }
 
   const std::string source = options.profile->string();
@@ -103,31 +104,31 @@ Scene scene_of(const Job& job, const AdviceOptions& options) {
     if (options.goal.least_cost || options.goal.budget) {
       throw bad_input("a profile has no prices; give --cluster too");
     }
-    scene = {stored.profile, job.train.precision.value_or(Precision::fp32),
-             stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
+    target = {stored.profile, job.train.precision.value_or(Precision::fp32),
+              stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
     for (const Precision precision : all_precisions) {
       if (!job.train.precision && profile_subject(job.model, precision) == stored.subject) {
-        scene.precision = precision;
+        target.precision = precision;
       }
     }
   }
-  if (const std::string subject = profile_subject(job.model, scene.precision); subject != stored.subject) {
+  if (const std::string subject = profile_subject(job.model, target.precision); subject != stored.subject) {
     throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
                     stored.subject, subject);
   }
   if (!options.cluster) {
-    return scene;
+    return target;
   }
-  const int adopted = adopt_device_times(scene.profile, stored.profile);
+  const int adopted = adopt_device_times(target.profile, stored.profile);
   if (adopted == 0) {
     throw bad_input(
         "{} was measured on {}, which the cluster does not have; leave out --profile or --cluster", source,
         stored.profile.devices.front().name);
   }
-  if (adopted < std::ssize(scene.profile.devices)) {
-    scene.notes.emplace_back("the profile covers only some of the cluster's devices");
+  if (adopted < std::ssize(target.profile.devices)) {
+    target.notes.emplace_back("the profile covers only some of the cluster's devices");
   }
-  return scene;
+  return target;
 }
 
 std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& profile) {
@@ -176,25 +177,25 @@ void advise(Job job, const AdviceOptions& options) {
         "--budget and --deadline are for the whole job, whose length is not known; set train.steps");
   }
   goal.steps = job.train.steps.value_or(1);
-  Scene scene = scene_of(job, options);
-  job.fit_to({scene.profile.rank_count(), scene.profile.rank_count(), /*may_change=*/true});
+  PlanningTarget target = planning_target(job, options);
+  job.fit_to({target.profile.rank_count(), target.profile.rank_count(), /*may_change=*/true});
   for (const auto* remarks : {&job.warnings, &job.notes}) {
-    scene.notes.insert(scene.notes.end(), remarks->begin(), remarks->end());
+    target.notes.insert(target.notes.end(), remarks->begin(), remarks->end());
   }
   const Stopwatch searching;
-  const auto spec = spec_for(job.model, scene.precision, scene.hardware);
+  const auto spec = spec_for(job.model, target.precision, target.hardware);
   const Workload workload(*spec, job.train.batch, moment_count(job.optimizer));
-  const Planner planner(workload, scene.profile, job.parallel,
+  const Planner planner(workload, target.profile, job.parallel,
                         options.cluster ? Planner::Mode::advise : Planner::Mode::run, goal);
 
-  Advice advice{.heading = heading_of(job, *spec, scene.profile),
-                .notes = scene.notes,
+  Advice advice{.heading = heading_of(job, *spec, target.profile),
+                .notes = target.notes,
                 .plans = planner.candidates(options.count),
                 .goal = goal,
                 .has_steps = job.train.steps.has_value(),
                 .tokens = job.train.batch * job.model.sequence,
                 .samples = job.train.batch,
-                .devices = scene.profile.rank_count()};
+                .devices = target.profile.rank_count()};
   const Candidate best = advice.plans.front();
   require_goal_met(goal, best);
   std::erase_if(advice.plans, [&](const Candidate& other) {

@@ -50,16 +50,15 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
         file.string());
   }
   MeasuredNetwork measured{nodes.size() > 1, best * 1e9};
-  const auto doubt = [&](const std::string& why) { measured.doubts.push_back(file.string() + " " + why); };
+  const auto warn = [&](const std::string& why) { measured.warnings.push_back(file.string() + " " + why); };
   if (largest < 8 * mebibyte) {
-    doubt(
-        fmt::format("stops at {}, too little to fill a link; measure up to -e 128M", format_bytes(largest)));
+    warn(fmt::format("stops at {}, too little to fill a link; measure up to -e 128M", format_bytes(largest)));
   }
   if (is_on_cpus) {
-    doubt("was measured between CPUs, and GPUs may have other links");
+    warn("was measured between CPUs, and GPUs may have other links");
   }
   if (has_failed) {
-    doubt("has wrong values, so do not train on those machines");
+    warn("has wrong values, so do not train on those machines");
   }
   return measured;
 }

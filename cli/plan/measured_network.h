@@ -9,7 +9,7 @@ namespace braid {
 struct MeasuredNetwork {
   bool crosses_nodes = false;
   double bytes_per_second = 0;  ///< The best bus bandwidth, which is what the ring's slowest link carries.
-  std::vector<std::string> doubts;  ///< Reasons not to trust that.
+  std::vector<std::string> warnings;  ///< Reasons not to trust that.
 };
 
 /// Reads what `braid netbench` or one of nccl-tests' programs has printed.

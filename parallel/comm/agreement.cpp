@@ -74,11 +74,11 @@ std::string broadcast_text(Communicator& group, int root, const std::string& tex
     std::ranges::copy(text, first);
   }
   const int place = (group.rank() - root + group.size()) % group.size();
-  for (int told = 1; told < group.size(); told *= 2) {
-    if (place < told && place + told < group.size()) {
-      group.exchange({{(group.rank() + told) % group.size(), bytes}}, {}).wait();
-    } else if (place >= told && place < 2 * told) {
-      group.exchange({}, {{(root + place - told) % group.size(), bytes}}).wait();
+  for (int informed = 1; informed < group.size(); informed *= 2) {
+    if (place < informed && place + informed < group.size()) {
+      group.exchange({{(group.rank() + informed) % group.size(), bytes}}, {}).wait();
+    } else if (place >= informed && place < 2 * informed) {
+      group.exchange({}, {{(root + place - informed) % group.size(), bytes}}).wait();
     }
   }
   return {first, first + length};

@@ -42,14 +42,14 @@ auto adder_for(at::ScalarType type) {
 }
 
 // What all the groups of a rank share. A lane is opened when its first group is made.
-struct Lanes {
+struct ChannelQueues {
   struct Open {
     std::shared_ptr<TransferQueue> queue;
     Tensor inbox;  // Where each piece that is to be added lands.
   };
 
   const Open& open(Channel channel) {
-    const std::scoped_lock turn(wire->turn);
+    const std::scoped_lock lock(wire->mutex);
     if (!opened[channel].queue) {
       opened[channel] = {std::make_shared<TransferQueue>(wire, channel),
                          at::empty({channel == Channel::training ? piece_bytes : 64 * kibibyte}, at::kByte)};
@@ -63,7 +63,8 @@ struct Lanes {
 
 class WireCommunicator final : public Communicator {
  public:
-  WireCommunicator(std::shared_ptr<Lanes> channels, Channel channel, std::vector<int> members, int rank)
+  WireCommunicator(std::shared_ptr<ChannelQueues> channels, Channel channel, std::vector<int> members,
+                   int rank)
       : channels_(std::move(channels)),
         channel_(channel),
         open_(channels_->open(channel)),
@@ -179,9 +180,9 @@ class WireCommunicator final : public Communicator {
         [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });
   }
 
-  std::shared_ptr<Lanes> channels_;
+  std::shared_ptr<ChannelQueues> channels_;
   Channel channel_;
-  const Lanes::Open& open_;
+  const ChannelQueues::Open& open_;
   std::vector<int> members_;
   int rank_;
 };
@@ -192,7 +193,7 @@ std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
   std::vector<int> members(wire->size());
   std::iota(members.begin(), members.end(), 0);
   const int rank = wire->rank();
-  return std::make_unique<WireCommunicator>(std::make_shared<Lanes>(Lanes{std::move(wire)}),
+  return std::make_unique<WireCommunicator>(std::make_shared<ChannelQueues>(ChannelQueues{std::move(wire)}),
                                             Channel::training, members, rank);
 }
 

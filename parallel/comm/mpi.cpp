@@ -71,7 +71,7 @@ class Mpi final : public MpiWire {
   void close() override { MPI_Finalize(); }
 
   void abort(ExitStatus status, const std::function<void()>& report) override {
-    const std::scoped_lock last_turn(turn);
+    const std::scoped_lock lock(mutex);
     for (int peer = rank_ + 1; peer < size_; ++peer) {
       MPI_Request notice = MPI_REQUEST_NULL;
       MPI_Isend(nullptr, 0, MPI_BYTE, peer, failure_tag, MPI_COMM_WORLD, &notice);

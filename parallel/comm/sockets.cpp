@@ -35,37 +35,37 @@ struct ListenAddress {
 };
 
 // Bound to an empty name, a Unix socket is given a free one that is in no file system.
-ListenAddress door_at(const std::string& host) {
-  ListenAddress door{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
-  random_id().copy(door.password.data(), door.password.size());
+ListenAddress listen_address(const std::string& host) {
+  ListenAddress endpoint{.address = {.ss_family = AF_UNIX}, .length = sizeof(sa_family_t)};
+  random_id().copy(endpoint.password.data(), endpoint.password.size());
   if (host.empty()) {
-    return door;
+    return endpoint;
   }
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (::getaddrinfo(host.c_str(), "0", &hints, &found) != 0) {
     throw failure("{} is not an address", host);
   }
-  door.length = found->ai_addrlen;
-  std::memcpy(&door.address, found->ai_addr, door.length);
+  endpoint.length = found->ai_addrlen;
+  std::memcpy(&endpoint.address, found->ai_addr, endpoint.length);
   ::freeaddrinfo(found);
-  return door;
+  return endpoint;
 }
 
 // An accepted socket inherits the option.
-int new_socket(const ListenAddress& door) {
+int new_socket(const ListenAddress& endpoint) {
   const int descriptor =
-      checked(::socket(door.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket");
+      checked(::socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket");
   const int on = 1;
   ::setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   return descriptor;
 }
 
 // One direction between two ranks.
-class Line {
+class SocketStream {
  public:
-  Line() = default;
-  Line(int descriptor, int peer) : descriptor_(descriptor), peer_(peer) {}
+  SocketStream() = default;
+  SocketStream(int descriptor, int peer) : descriptor_(descriptor), peer_(peer) {}
 
   void close() const { ::close(descriptor_); }
   bool idle() const { return posted_.empty(); }
@@ -132,33 +132,34 @@ class Line {
 class Sockets final : public ProcessWire {
  public:
   explicit Sockets(const Bootstrap& bootstrap) {
-    ListenAddress door = door_at(bootstrap.host);
-    const int listener = new_socket(door);
-    checked(::bind(listener, door.generic(), door.length), "bind a socket");
+    ListenAddress endpoint = listen_address(bootstrap.host);
+    const int listener = new_socket(endpoint);
+    checked(::bind(listener, endpoint.generic(), endpoint.length), "bind a socket");
     checked(::listen(listener, SOMAXCONN), "listen");
-    door.length = sizeof(door.address);
-    checked(::getsockname(listener, door.generic(), &door.length), "name a socket");
+    endpoint.length = sizeof(endpoint.address);
+    checked(::getsockname(listener, endpoint.generic(), &endpoint.length), "name a socket");
 
-    const auto [rank, addresses] = bootstrap.exchange({reinterpret_cast<const char*>(&door), sizeof(door)});
+    const auto [rank, addresses] =
+        bootstrap.exchange({reinterpret_cast<const char*>(&endpoint), sizeof(endpoint)});
     rank_ = rank;
     const WaitingForPeers waiting;
     outgoing_.resize(addresses.size());
     incoming_.resize(addresses.size());
     // All call on the ranks in one order, so a rank whose backlog is full never waits for those who wait for
     // it.
-    const auto call_on = [&](int peer) {
+    const auto connect_to = [&](int peer) {
       for (int channel = 0; channel < channel_count; ++channel) {
         connect({rank, channel}, peer, addresses[peer]);
       }
     };
     for (int peer = 0; peer < rank; ++peer) {
-      call_on(peer);
+      connect_to(peer);
     }
     for (size_t accepted = 0; accepted < channel_count * (addresses.size() - 1);) {
-      accepted += accept(listener, door) ? 1 : 0;
+      accepted += accept(listener, endpoint) ? 1 : 0;
     }
     for (int peer = rank + 1; peer < size(); ++peer) {
-      call_on(peer);
+      connect_to(peer);
     }
     ::close(listener);
   }
@@ -191,42 +192,42 @@ class Sockets final : public ProcessWire {
       if (peer == rank_) {
         continue;
       }
-      for (const Line& line : incoming_[peer]) {
-        line.close();
+      for (const SocketStream& stream : incoming_[peer]) {
+        stream.close();
       }
-      for (const Line& line : outgoing_[peer]) {
-        line.close();
+      for (const SocketStream& stream : outgoing_[peer]) {
+        stream.close();
       }
     }
   }
 
  private:
-  struct Greeting {
+  struct Handshake {
     int rank = -1;
     int channel = -1;
     decltype(ListenAddress::password) password{};
   };
 
-  void connect(Greeting greeting, int peer, const std::string& address) {
-    ListenAddress door;
-    address.copy(reinterpret_cast<char*>(&door), sizeof(door));
-    greeting.password = door.password;
-    const int descriptor = new_socket(door);
-    if (::connect(descriptor, door.generic(), door.length) != 0 ||
-        ::send(descriptor, &greeting, sizeof(greeting), MSG_NOSIGNAL) != sizeof(greeting)) {
+  void connect(Handshake handshake, int peer, const std::string& address) {
+    ListenAddress endpoint;
+    address.copy(reinterpret_cast<char*>(&endpoint), sizeof(endpoint));
+    handshake.password = endpoint.password;
+    const int descriptor = new_socket(endpoint);
+    if (::connect(descriptor, endpoint.generic(), endpoint.length) != 0 ||
+        ::send(descriptor, &handshake, sizeof(handshake), MSG_NOSIGNAL) != sizeof(handshake)) {
       throw PeerFailure(fmt::format("cannot reach rank {}: {}", peer, system_reason()));
     }
-    outgoing_[peer][static_cast<Channel>(greeting.channel)] = {descriptor, peer};
+    outgoing_[peer][static_cast<Channel>(handshake.channel)] = {descriptor, peer};
   }
 
-  bool accept(int listener, const ListenAddress& door) {
+  bool accept(int listener, const ListenAddress& endpoint) {
     const int descriptor =
         checked(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept a connection");
-    const timeval patience{.tv_sec = 5};
-    ::setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-    Greeting peer;
+    const timeval timeout{.tv_sec = 5};
+    ::setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+    Handshake peer;
     const bool is_peer = ::recv(descriptor, &peer, sizeof(peer), MSG_WAITALL) == sizeof(peer) &&
-                         peer.password == door.password && Range{0, size()}.contains(peer.rank) &&
+                         peer.password == endpoint.password && Range{0, size()}.contains(peer.rank) &&
                          Range{0, channel_count}.contains(peer.channel);
     if (is_peer) {
       incoming_[peer.rank][static_cast<Channel>(peer.channel)] = {descriptor, peer.rank};
@@ -238,8 +239,8 @@ class Sockets final : public ProcessWire {
   }
 
   int rank_ = 0;
-  std::vector<ByChannel<Line>> outgoing_;  // By peer.
-  std::vector<ByChannel<Line>> incoming_;
+  std::vector<ByChannel<SocketStream>> outgoing_;  // By peer.
+  std::vector<ByChannel<SocketStream>> incoming_;
 };
 
 }  // namespace

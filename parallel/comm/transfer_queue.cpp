@@ -132,7 +132,7 @@ void TransferQueue::advance() {
 }
 
 bool TransferQueue::has_ended(const TransferRound& round) {
-  const std::scoped_lock turn(wire_->turn);
+  const std::scoped_lock lock(wire_->mutex);
   if (!std::exchange(front_is_posted_, true)) {
     post(round);
   }

@@ -57,9 +57,9 @@ class Ucx final : public ProcessWire {
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     check(ucp_worker_create(context_, &threading, &worker_), "make a worker");
-    const RankAddresses roll = bootstrap.exchange(own_address());
-    rank_ = roll.rank;
-    for (const std::string& address : roll.addresses) {
+    const RankAddresses ranks = bootstrap.exchange(own_address());
+    rank_ = ranks.rank;
+    for (const std::string& address : ranks.addresses) {
       connect(address);
     }
   }
@@ -91,8 +91,8 @@ class Ucx final : public ProcessWire {
     }
     // A receive from a dead peer stays pending for ever, so only the endpoint's handler tells of it.
     for (const Posted& message : posted) {
-      if (verdicts_[message.peer] != UCS_OK && !has_ended(message)) {
-        throw lost(message.peer, verdicts_[message.peer]);
+      if (peer_statuses_[message.peer] != UCS_OK && !has_ended(message)) {
+        throw lost(message.peer, peer_statuses_[message.peer]);
       }
     }
     return posted.empty();
@@ -129,7 +129,7 @@ class Ucx final : public ProcessWire {
   void connect(const std::string& address) {
     const bool is_self = size() == rank_;
     ucp_ep_h& endpoint = endpoints_.emplace_back();
-    ucs_status_t& verdict = verdicts_.emplace_back(UCS_OK);
+    ucs_status_t& peer_status = peer_statuses_.emplace_back(UCS_OK);
     if (is_self) {
       return;
     }
@@ -141,7 +141,7 @@ class Ucx final : public ProcessWire {
                                                 UCP_EP_PARAM_FIELD_ERR_HANDLER,
                                   .address = reinterpret_cast<const ucp_address_t*>(address.data()),
                                   .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                                  .err_handler = {record, &verdict}};
+                                  .err_handler = {record, &peer_status}};
     if (const ucs_status_t status = ucp_ep_create(worker_, &options, &endpoint); status != UCS_OK) {
       throw PeerFailure(
           fmt::format("UCX could not connect to rank {}: {}", size() - 1, ucs_status_string(status)));
@@ -176,7 +176,7 @@ class Ucx final : public ProcessWire {
   ucp_context_h context_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   std::vector<ucp_ep_h> endpoints_;
-  std::deque<ucs_status_t> verdicts_;  // By peer. UCX holds their addresses.
+  std::deque<ucs_status_t> peer_statuses_;  // By peer. UCX holds their addresses.
   ByChannel<std::vector<Posted>> posted_;
 };
 

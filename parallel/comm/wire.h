@@ -23,7 +23,7 @@ class ByChannel {
 };
 
 /// All that a CPU transport has to supply: unbuffered messages between ranks, in order within each lane. Any
-/// thread may call it, holding `turn`.
+/// thread may call it, holding `mutex`.
 class Wire {
  public:
   virtual ~Wire() = default;
@@ -39,7 +39,7 @@ class Wire {
   /// has gone, and `size_mismatch` if the two ends of a message differ.
   virtual bool progress(Channel channel) = 0;
 
-  std::mutex turn;
+  std::mutex mutex;
 
  protected:
   [[noreturn]] static void size_mismatch(int sender, int receiver, size_t expected_bytes);

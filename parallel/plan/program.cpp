@@ -24,11 +24,11 @@ class StageCompiler {
     expand_schedule(ticks);
     if (purpose_ == Purpose::train) {
       if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) {
-        postpone_weight_gradients(take());
+        defer_weight_gradients(take());
       }
       add_recompute(take());
       add_reductions(take());
-      add_ties();
+      add_tied_reductions();
     }
     if (plan_.effective_zero() > 0) {
       add_gathers(take());
@@ -79,7 +79,7 @@ class StageCompiler {
                 .micro_batch = pass->micro_batch});
         }
       }
-      const std::vector<PipelineTransfer> hops = hops_after(tick);
+      const std::vector<PipelineTransfer> hops = p2p_after(tick);
       if (hops.empty()) {
         continue;
       }
@@ -88,15 +88,15 @@ class StageCompiler {
         await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .hops = hops});
-      for (const PipelineTransfer& hop : hops) {
-        if (!hop.outgoing) {
-          arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+      for (const PipelineTransfer& p2p : hops) {
+        if (!p2p.outgoing) {
+          arrivals[{p2p.micro_batch, p2p.gradient}] = transfer;
         }
       }
     }
   }
 
-  std::vector<PipelineTransfer> hops_after(const Tick& tick) const {
+  std::vector<PipelineTransfer> p2p_after(const Tick& tick) const {
     std::vector<PipelineTransfer> hops;
     const int stages = plan_.pipeline;
     const auto add_from = [&](int sender) {
@@ -126,7 +126,7 @@ class StageCompiler {
   // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Each stage lags with
   // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
   // for the time in which the last one goes back.
-  void postpone_weight_gradients(std::vector<Action> actions) {
+  void defer_weight_gradients(std::vector<Action> actions) {
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
       for (; std::ssize(deferred) > count; deferred.pop_front()) {
@@ -179,7 +179,7 @@ class StageCompiler {
   // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
   void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
-    const bool merges = plan_.replicate_degree() > 1;
+    const bool has_copies = plan_.replicate_degree() > 1;
     std::map<int, int> additions_left;
     for (const Action& action : actions) {
       if (!adds_gradient(action.op)) {
@@ -191,15 +191,15 @@ class StageCompiler {
     }
     std::set<int> opened;
     std::map<int, int> reducing;
-    std::vector<int> merging;
+    std::vector<int> copy_reductions;
     const auto finish_reductions = [&] {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
         if (transient) {
           emit({.op = Op::close_gradient, .bucket = bucket});
         }
-        if (merges && additions_left[bucket] == 0) {
-          merging.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
+        if (has_copies && additions_left[bucket] == 0) {
+          copy_reductions.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
         }
       }
     };
@@ -216,7 +216,7 @@ class StageCompiler {
       }
       emit(action);
       const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
-      if ((transient || merges) && hides_them) {
+      if ((transient || has_copies) && hides_them) {
         finish_reductions();
       }
       if (!adds_gradient(action.op) || plan_.data == 1) {
@@ -229,12 +229,12 @@ class StageCompiler {
       }
     }
     finish_reductions();
-    for (const int transfer : merging) {
+    for (const int transfer : copy_reductions) {
       await(transfer);
     }
   }
 
-  void add_ties() {
+  void add_tied_reductions() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
       if (layout_.is_tied_on(stage_, bucket)) {
         start({.op = Op::reduce_tied_gradients, .bucket = bucket});
@@ -349,9 +349,9 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
     return fmt::format("{} transfer {}", name, action.transfer);
   }
   std::string text;
-  for (const PipelineTransfer& hop : action.hops) {
-    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",
-                        hop.gradient ? "gradients" : "activations", hop.micro_batch);
+  for (const PipelineTransfer& p2p : action.hops) {
+    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", p2p.outgoing ? "send" : "receive",
+                        p2p.gradient ? "gradients" : "activations", p2p.micro_batch);
   }
   return text;
 }

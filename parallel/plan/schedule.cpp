@@ -32,7 +32,7 @@ bool is_idle(const Tick& tick) {
 }
 
 // How many passes have been made.
-struct Made {
+struct PassCounts {
   int forward = 0;
   int backward = 0;
 };
@@ -46,17 +46,17 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
   const int last_chunk = stages * rounds - 1;
   const int waves = std::max(1, micro_batches / stages);
   const std::vector<Turn> turns = turns_in_waves(micro_batches, waves, rounds);
-  std::vector<Made> by_stage(stages);
-  std::vector<Made> by_chunk(last_chunk + 1);
+  std::vector<PassCounts> by_stage(stages);
+  std::vector<PassCounts> by_chunk(last_chunk + 1);
 
   // A stage runs only so far ahead as keeps the later ones busy, which bounds its memory.
-  const auto lead_of = [&](int stage) {
+  const auto most_in_flight = [&](int stage) {
     const int64_t later = stages - 1 - stage;
     return 1 + (rounds == 1 ? later : 2 * later + (rounds - 1) * ceil_div(micro_batches, waves));
   };
   const auto next_pass = [&](int stage) -> std::optional<Pass> {
     const auto [forwards, backwards] = by_stage[stage];
-    if (forwards < std::ssize(turns) && (!training || forwards - backwards < lead_of(stage))) {
+    if (forwards < std::ssize(turns) && (!training || forwards - backwards < most_in_flight(stage))) {
       const auto [micro_batch, round] = turns[forwards];
       const int chunk = round * stages + stage;
       if (chunk == 0 || by_chunk[chunk - 1].forward > micro_batch) {
@@ -96,14 +96,14 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
       if (!pass) {
         continue;
       }
-      for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]}) {
-        ++(pass->backward ? made->backward : made->forward);
+      for (PassCounts* counts : {&by_stage[stage], &by_chunk[pass->chunk]}) {
+        ++(pass->backward ? counts->backward : counts->forward);
       }
     }
     ticks.push_back(std::move(tick));
   }
-  for (const Made& made : by_stage) {
-    if ((training ? made.backward : made.forward) < std::ssize(turns)) {
+  for (const PassCounts& counts : by_stage) {
+    if ((training ? counts.backward : counts.forward) < std::ssize(turns)) {
       throw failure("the schedule of {} stalls, which is a fault in Braid", to_string(plan));
     }
   }

@@ -56,13 +56,13 @@ class Dataflow {
   };
 
   enum class Gradient { closed, open, reducing, reduced };
-  enum class Merge { not_started, under_way, done };
+  enum class CopyReduction { not_started, under_way, done };
 
   struct Bucket {
     bool has_weights = false;
     bool gathering = false;
     Gradient gradient = Gradient::closed;
-    Merge merge = Merge::not_started;
+    CopyReduction copy_reduction = CopyReduction::not_started;
     bool tied = false;
   };
 
@@ -74,13 +74,14 @@ class Dataflow {
     throw failure("invalid program: on stage {}, at {}, {}", stage_, where, fault);
   }
 
-  Position& position_of(const PipelineTransfer& hop) {
-    MicroBatch& batch = batches_.at(hop.micro_batch);
-    return hop.gradient ? batch.gradients : batch.values;
+  Position& position_of(const PipelineTransfer& p2p) {
+    MicroBatch& batch = batches_.at(p2p.micro_batch);
+    return p2p.gradient ? batch.gradients : batch.values;
   }
 
   bool is_summed(const Bucket& bucket) const {
-    return is_reduced(bucket) && (layout_.plan().replicate_degree() == 1 || bucket.merge == Merge::done);
+    return is_reduced(bucket) &&
+           (layout_.plan().replicate_degree() == 1 || bucket.copy_reduction == CopyReduction::done);
   }
 
   bool is_reduced(const Bucket& bucket) const {
@@ -91,12 +92,13 @@ class Dataflow {
 
   void run(const Action& action) {
     if (starts_transfer(action.op)) {
-      require(flying_.emplace(action.transfer, &action).second, "the transfer is under way");
+      require(in_flight_.emplace(action.transfer, &action).second, "the transfer is under way");
     }
     if (adds_gradient(action.op)) {
       for (const int index : spec_.blocks.at(action.block).buckets) {
         const Bucket& bucket = buckets_[index];
-        require(bucket.gradient == Gradient::open && bucket.merge == Merge::not_started && !bucket.tied,
+        require(bucket.gradient == Gradient::open && bucket.copy_reduction == CopyReduction::not_started &&
+                    !bucket.tied,
                 "the gradient is not open");
       }
     }
@@ -105,11 +107,11 @@ class Dataflow {
     } else if (action.op == Op::weight_gradient) {
       require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1, "nothing was postponed");
     } else if (action.op == Op::exchange) {
-      for (const PipelineTransfer& hop : action.hops) {
-        start_hop(hop);
+      for (const PipelineTransfer& p2p : action.hops) {
+        start_p2p(p2p);
       }
     } else if (action.op == Op::await) {
-      const auto started = flying_.extract(action.transfer);
+      const auto started = in_flight_.extract(action.transfer);
       require(!started.empty(), "the transfer has not been started");
       finish_transfer(*started.mapped());
     } else {
@@ -144,18 +146,18 @@ class Dataflow {
     }
   }
 
-  void start_hop(const PipelineTransfer& hop) {
-    Position& position = position_of(hop);
+  void start_p2p(const PipelineTransfer& p2p) {
+    Position& position = position_of(p2p);
     require(position.rounds < std::ssize(chunks_), "the micro-batch has left for good");
-    const Range chunk = chunks_[hop.gradient ? chunks_.size() - 1 - position.rounds : position.rounds];
-    require(hop.cut == (hop.outgoing == hop.gradient ? chunk.begin : chunk.end),
+    const Range chunk = chunks_[p2p.gradient ? chunks_.size() - 1 - position.rounds : position.rounds];
+    require(p2p.cut == (p2p.outgoing == p2p.gradient ? chunk.begin : chunk.end),
             "the cut is not at this stage's edge");
-    if (hop.outgoing) {
-      require(position.cut == hop.cut && !position.arriving, "there is nothing to send");
+    if (p2p.outgoing) {
+      require(position.cut == p2p.cut && !position.arriving, "there is nothing to send");
       position = {.rounds = position.rounds + 1};
     } else {
       require(position.cut == nowhere, "the micro-batch is here already");
-      position = {.cut = hop.cut, .arriving = true, .rounds = position.rounds};
+      position = {.cut = p2p.cut, .arriving = true, .rounds = position.rounds};
     }
   }
 
@@ -182,9 +184,9 @@ class Dataflow {
       require(zero_ >= 2 && bucket.gradient == Gradient::reduced, "the gradient has not been reduced");
       bucket.gradient = Gradient::closed;
     } else if (op == Op::reduce_across_replicas) {
-      require(is_reduced(bucket) && bucket.merge == Merge::not_started,
+      require(is_reduced(bucket) && bucket.copy_reduction == CopyReduction::not_started,
               "the gradient is not ready to be merged");
-      bucket.merge = Merge::under_way;
+      bucket.copy_reduction = CopyReduction::under_way;
     } else {
       require(is_summed(bucket) && !bucket.tied, "the gradient is not ready to be tied");
       bucket.tied = true;
@@ -200,17 +202,17 @@ class Dataflow {
       buckets_[started.bucket].gradient = Gradient::reduced;
     }
     if (started.op == Op::reduce_across_replicas) {
-      buckets_[started.bucket].merge = Merge::done;
+      buckets_[started.bucket].copy_reduction = CopyReduction::done;
     }
-    for (const PipelineTransfer& hop : started.hops) {
-      if (!hop.outgoing) {
-        position_of(hop).arriving = false;
+    for (const PipelineTransfer& p2p : started.hops) {
+      if (!p2p.outgoing) {
+        position_of(p2p).arriving = false;
       }
     }
   }
 
   void check_finished() const {
-    require(flying_.empty(), "a transfer is never awaited");
+    require(in_flight_.empty(), "a transfer is never awaited");
     for (const MicroBatch& batch : batches_) {
       require(has_finished(batch.values, stage_ + 1 == layout_.plan().pipeline, spec_.block_count()),
               "a micro-batch has not gone all the way forward");
@@ -238,7 +240,7 @@ class Dataflow {
   bool training_;
   std::vector<MicroBatch> batches_;
   std::vector<Bucket> buckets_;
-  std::map<int, const Action*> flying_;
+  std::map<int, const Action*> in_flight_;
   const Action* current_ = nullptr;
 };
 

@@ -49,7 +49,7 @@ class Network {
       moved = false;
       for (const int rank : ranks_) {
         while (!queues_[rank].empty() &&
-               (queues_[rank].front().group ? meet_group(rank) : meet_peers(rank))) {
+               (queues_[rank].front().group ? complete_collective(rank) : deliver_message(rank))) {
           moved = true;
         }
       }
@@ -84,18 +84,18 @@ class Network {
       }
     } else if (action.op == Op::exchange) {
       Transfer transfer{&action, nullptr, {}, {}};
-      for (const PipelineTransfer& hop : action.hops) {
-        const int64_t bytes = batches.at(hop.micro_batch).size() * spec.live_bytes(hop.cut);
-        const int peer = plan_.rank_at({hop.peer_stage, place.replica, place.tensor});
+      for (const PipelineTransfer& p2p : action.hops) {
+        const int64_t bytes = batches.at(p2p.micro_batch).size() * spec.live_bytes(p2p.cut);
+        const int peer = plan_.rank_at({p2p.peer_stage, place.replica, place.tensor});
         if (bytes == 0) {
           continue;
         }
-        transfer.messages.push_back({hop.outgoing, peer, {hop.cut, hop.micro_batch, hop.gradient, bytes}});
+        transfer.messages.push_back({p2p.outgoing, peer, {p2p.cut, p2p.micro_batch, p2p.gradient, bytes}});
         const bool is_all_parts = plan_.activation_memory().sequence_parallel &&
-                                  spec.divides_across(hop.cut) && spec.live_values(hop.cut).size() == 1;
-        incomplete_.erase({rank, hop.micro_batch});
-        if (!hop.outgoing && !is_all_parts) {
-          incomplete_[{rank, hop.micro_batch}] = bytes;
+                                  spec.divides_across(p2p.cut) && spec.live_values(p2p.cut).size() == 1;
+        incomplete_.erase({rank, p2p.micro_batch});
+        if (!p2p.outgoing && !is_all_parts) {
+          incomplete_[{rank, p2p.micro_batch}] = bytes;
         }
       }
       queues_[rank].push_back(std::move(transfer));
@@ -118,7 +118,7 @@ class Network {
   }
 
   // Ends the collective at the front of a rank's queue, if it is at the front of every member's.
-  bool meet_group(int rank) {
+  bool complete_collective(int rank) {
     const Transfer mine = queues_[rank].front();
     const auto is_there = [&](int member) {
       return !queues_[member].empty() && queues_[member].front().group == mine.group;
@@ -139,7 +139,7 @@ class Network {
   }
 
   // Delivers each message whose other end is at the front of its peer's queue.
-  bool meet_peers(int rank) {
+  bool deliver_message(int rank) {
     std::deque<Message>& messages = queues_[rank].front().messages;
     if (messages.empty()) {
       queues_[rank].pop_front();

@@ -9,7 +9,8 @@ namespace {
 using Vector = std::vector<double>;
 
 constexpr double noise = 0.02;  // Errors below this count by their squares.
-constexpr double pull = 0.02;   // An unknown that is one spread away costs as much as an error of this size.
+constexpr double prior_weight =
+    0.02;  // An unknown that is one spread away costs as much as an error of this size.
 constexpr int most_rounds = 25;
 
 double loss_of(const Vector& errors, const Vector& values, const std::vector<Unknown>& unknowns) {
@@ -18,7 +19,7 @@ double loss_of(const Vector& errors, const Vector& values, const std::vector<Unk
     loss += std::hypot(error, noise);
   }
   for (size_t i = 0; i < values.size(); ++i) {
-    loss += pull * std::pow((values[i] - unknowns[i].expected) / unknowns[i].spread, 2);
+    loss += prior_weight * std::pow((values[i] - unknowns[i].expected) / unknowns[i].spread, 2);
   }
   return loss;
 }
@@ -43,15 +44,15 @@ Vector solve(std::vector<Vector> rows) {
 
 std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& errors, const Vector& values,
                                      const std::vector<Unknown>& unknowns) {
-  constexpr double nudge = 0.02;
+  constexpr double difference_step = 0.02;
   const size_t size = values.size();
   std::vector<Vector> slopes;
   for (size_t i = 0; i < size; ++i) {
-    Vector nudged = values;
-    nudged[i] += nudge;
-    Vector& slope = slopes.emplace_back(residuals(nudged));
+    Vector shifted = values;
+    shifted[i] += difference_step;
+    Vector& slope = slopes.emplace_back(residuals(shifted));
     for (size_t k = 0; k < errors.size(); ++k) {
-      slope[k] = (slope[k] - errors[k]) / nudge;
+      slope[k] = (slope[k] - errors[k]) / difference_step;
     }
   }
   std::vector rows(size, Vector(size + 1));
@@ -63,7 +64,7 @@ std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& e
       }
       rows[i][size] -= weighted * errors[k];
     }
-    const double stiffness = 2 * pull / std::pow(unknowns[i].spread, 2);
+    const double stiffness = 2 * prior_weight / std::pow(unknowns[i].spread, 2);
     rows[i][i] += stiffness;
     rows[i][size] -= stiffness * (values[i] - unknowns[i].expected);
   }

@@ -8,25 +8,25 @@ void ContentionClock::start(int task, double seconds, const Load& load) {
   if (load.empty()) {
     return alone_.emplace(now_ + seconds, task);
   }
-  catch_up();
+  update_progress();
   shared_.push_back({task, &load, seconds, 0});
   for (const auto& [resource, share] : load) {
-    asked_[resource] += share;
+    demand_[resource] += share;
   }
 }
 
 std::optional<int> ContentionClock::finish_next() {
   if (!first_shared_) {
-    share_out();
+    update_speeds();
   }
   if (first_shared_ && (alone_.empty() || first_shared_->first < alone_.top().first)) {
     const auto [end, index] = *first_shared_;
     now_ = end;
-    catch_up();
+    update_progress();
     const Shared ended = shared_[index];
     shared_.erase(shared_.begin() + index);
     for (const auto& [resource, share] : *ended.load) {
-      asked_[resource] -= share;
+      demand_[resource] -= share;
     }
     return ended.task;
   }
@@ -39,23 +39,23 @@ std::optional<int> ContentionClock::finish_next() {
   return task;
 }
 
-void ContentionClock::catch_up() {
+void ContentionClock::update_progress() {
   for (Shared& task : shared_) {
-    task.left = std::max(0.0, task.left - task.speed * (now_ - reckoned_));
+    task.left = std::max(0.0, task.left - task.speed * (now_ - updated_at_));
   }
-  reckoned_ = now_;
+  updated_at_ = now_;
   first_shared_.reset();
 }
 
-void ContentionClock::share_out() {
+void ContentionClock::update_speeds() {
   for (int index = 0; index < std::ssize(shared_); ++index) {
     Shared& task = shared_[index];
-    double crowding = 1;
+    double oversubscription = 1;
     for (const Demand& demand : *task.load) {
-      crowding = std::max(crowding, asked_[demand.resource]);
+      oversubscription = std::max(oversubscription, demand_[demand.resource]);
     }
-    task.speed = 1 / crowding;
-    const double end = reckoned_ + task.left * crowding;
+    task.speed = 1 / oversubscription;
+    const double end = updated_at_ + task.left * oversubscription;
     if (!first_shared_ || end < first_shared_->first) {
       first_shared_ = {end, index};
     }

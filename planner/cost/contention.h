@@ -21,7 +21,7 @@ using Load = std::vector<Demand>;
 /// proportion.
 class ContentionClock {
  public:
-  explicit ContentionClock(int resources) : asked_(resources) {}
+  explicit ContentionClock(int resources) : demand_(resources) {}
 
   double now() const { return now_; }
 
@@ -35,20 +35,20 @@ class ContentionClock {
   struct Shared {
     int task;
     const Load* load;
-    double left;  // Seconds of work, as of `reckoned_`.
+    double left;  // Seconds of work, as of `updated_at_`.
     double speed;
   };
 
-  void catch_up();
-  void share_out();
+  void update_progress();
+  void update_speeds();
 
   using End = std::pair<double, int>;
 
   double now_ = 0;
   std::priority_queue<End, std::vector<End>, std::greater<>> alone_;
   std::vector<Shared> shared_;
-  std::vector<double> asked_;
-  double reckoned_ = 0;
+  std::vector<double> demand_;
+  double updated_at_ = 0;
   std::optional<End> first_shared_;  // With its index. Empty if the tasks have changed since it was found.
 };
 

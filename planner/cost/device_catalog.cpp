@@ -11,7 +11,7 @@ namespace braid {
 
 // Data-centre cards are the SXM ones unless the name says otherwise. GeForce cards reach each other only
 // through the host, which halves what their PCIe could carry.
-const std::vector<DeviceFigures>& catalogue() {
+const std::vector<DeviceFigures>& device_catalog() {
   static const std::vector<DeviceFigures> devices = {
       {"V100-16", 16384 * mebibyte, 125e12, 15.7e12, 900e9, 150e9, false},
       {"V100-32", 32768 * mebibyte, 125e12, 15.7e12, 900e9, 150e9, false},
@@ -64,9 +64,9 @@ const DeviceFigures* find_device(const std::string& name) {
   if (other_names.contains(plain)) {
     plain = other_names.at(plain);
   }
-  const auto found = std::ranges::find(catalogue(), plain,
+  const auto found = std::ranges::find(device_catalog(), plain,
                                        [](const DeviceFigures& device) { return plain_name(device.name); });
-  return found != catalogue().end() ? &*found : nullptr;
+  return found != device_catalog().end() ? &*found : nullptr;
 }
 
 DeviceFigures estimate_device(const std::string& name, const GpuProperties& properties) {

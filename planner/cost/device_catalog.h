@@ -19,7 +19,7 @@ struct DeviceFigures {
   bool has_bf16 = true;       ///< Those that have it also have flash attention.
 };
 
-const std::vector<DeviceFigures>& catalogue();
+const std::vector<DeviceFigures>& device_catalog();
 
 /// The entry of a name, however it is spaced and capitalised, or of the name that its driver gives. Null if
 /// none.

@@ -12,16 +12,16 @@ namespace braid {
 namespace {
 
 // Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
-class MemoryWalk {
+class MemorySimulation {
  public:
-  MemoryWalk(const Workload& workload, const Layout& layout, int stage, int64_t share)
+  MemorySimulation(const Workload& workload, const Layout& layout, int stage, int64_t share)
       : workload_(workload),
         layout_(layout),
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
         blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().activation_memory())),
-        now_(lasting_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
-                            share)) {}
+        now_(persistent_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
+                               share)) {}
 
   MemoryUse peak_of(const StageProgram& program) && {
     for (const Action& action : program.actions) {
@@ -84,28 +84,28 @@ class MemoryWalk {
     }
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const PipelineTransfer& hop : action.hops) {
-        const int64_t joined = workload_.joined_bytes(hop.cut, layout_.plan().activation_memory());
-        bytes += (joined + (workload_.live_bytes(hop.cut) - joined) / layout_.plan().tensor) * samples_;
+      for (const PipelineTransfer& p2p : action.hops) {
+        const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
+        bytes += (joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor) * samples_;
       }
-      flying_.emplace_back(action.transfer, bytes);
+      in_flight_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
     }
     // Transfers end in order, so awaiting one also frees the buffers of all before it.
-    while (action.op == Op::await && std::ranges::count(flying_, action.transfer, &Flying::first) > 0) {
-      now_.buffers -= flying_.front().second;
-      flying_.pop_front();
+    while (action.op == Op::await && std::ranges::count(in_flight_, action.transfer, &InFlight::first) > 0) {
+      now_.buffers -= in_flight_.front().second;
+      in_flight_.pop_front();
     }
   }
 
-  using Flying = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
+  using InFlight = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
 
   const Workload& workload_;
   const Layout& layout_;
   int zero_;
   int64_t samples_;
   const std::vector<BlockDescription>& blocks_;
-  std::deque<Flying> flying_;
+  std::deque<InFlight> in_flight_;
   MemoryUse now_;
   MemoryUse peak_;
 };
@@ -126,7 +126,7 @@ std::string to_string(const MemoryUse& use) {
       use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
 }
 
-MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
+MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
   const int zero = plan.effective_zero();
   const int64_t held = elements / plan.shards();
   const int64_t master = workload.master_bytes();
@@ -145,16 +145,17 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
                                    const PlanTopology& topology, const Layout& layout) {
   const Plan& plan = layout.plan();
   const Program program = compile(layout, plan.micro_batches_to_peak(workload.batch()), Purpose::train);
-  std::map<std::pair<int, int64_t>, MemoryUse> walked;
+  std::map<std::pair<int, int64_t>, MemoryUse> simulated;
   std::vector<MemoryUse> slots;
-  for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+  for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
     const int64_t share = topology.share_of(replica_class, plan, workload.batch());
     for (int stage = 0; stage < plan.pipeline; ++stage) {
-      const auto [entry, is_new] = walked.try_emplace({stage, share});
+      const auto [entry, is_new] = simulated.try_emplace({stage, share});
       if (is_new) {
-        entry->second = MemoryWalk(workload, layout, stage, share).peak_of(program.stages[stage]);
+        entry->second = MemorySimulation(workload, layout, stage, share).peak_of(program.stages[stage]);
       }
-      const DeviceProfile& device = profile.devices[topology.tensor_group(replica_class, stage).tightest];
+      const DeviceProfile& device =
+          profile.devices[topology.tensor_group(replica_class, stage).smallest_device];
       MemoryUse& use = slots.emplace_back(entry->second);
       use.process = device.process_bytes;
       use.limit = device.memory_bytes;

@@ -35,7 +35,7 @@ struct MemoryUse {
 std::string to_string(const MemoryUse& use);
 
 /// What lasts from step to step on a rank that has so many `elements` of weights and takes `share` samples.
-MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
+MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
 
 /// The peak of each of the wiring's posts, found by walking the program that the executor would run.
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,

@@ -10,7 +10,9 @@ using Measurement = DeviceProfile::Measurement;
 
 // The host and the device work side by side, so the slower sets the pace. Where the two are close, each
 // holds up some of the operations.
-double pace_of(double host, double device) { return std::sqrt(std::hypot(host * host, device * device)); }
+double overlapped_seconds(double host, double device) {
+  return std::sqrt(std::hypot(host * host, device * device));
+}
 
 PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double bytes = static_cast<double>(block.streamed_bytes) + block.scores * rates.score_bytes;
@@ -19,9 +21,9 @@ PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
   const double host = block.operations * rates.launch_seconds;
   // Backward makes two products for each of forward's, and fused attention also works out its scores again.
-  const double remaking = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
-  return {pace_of(host, products + attention + rest),
-          pace_of(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest + remaking),
+  const double recomputing = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
+  return {overlapped_seconds(host, products + attention + rest),
+          overlapped_seconds(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest + recomputing),
           block.weight_flops / rates.flops};
 }
 
@@ -73,21 +75,21 @@ PassSeconds DeviceProfile::block_seconds(const ModelSpec& spec, int block, Block
           slowdown * factor.backward * seconds.weights};
 }
 
-Profile Profile::lagging(const std::vector<double>& lags) const {
+Profile Profile::with_slowdowns(const std::vector<double>& slowdowns) const {
   Profile slowed = *this;
   slowed.devices.clear();
   std::map<std::pair<int, double>, int> numbers;
   for (int rank = 0; rank < rank_count(); ++rank) {
-    const auto [number, is_new] = numbers.try_emplace({ranks[rank].device, lags[rank]}, numbers.size());
+    const auto [number, is_new] = numbers.try_emplace({ranks[rank].device, slowdowns[rank]}, numbers.size());
     if (is_new) {
-      slowed.devices.emplace_back(device_of(rank)).slowdown *= lags[rank];
+      slowed.devices.emplace_back(device_of(rank)).slowdown *= slowdowns[rank];
     }
     slowed.ranks[rank].device = number->second;
   }
   return slowed;
 }
 
-double Profile::crowding(int rank) const {
+double Profile::oversubscription(int rank) const {
   if (cores.empty()) {
     return 1;
   }

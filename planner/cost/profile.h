@@ -85,7 +85,7 @@ struct Profile {
   };
 
   /// A measured collective's times, over those of a ring on the same links.
-  struct Excess {
+  struct Correction {
     double latency = 1;
     double transfer = 1;
   };
@@ -94,7 +94,7 @@ struct Profile {
   std::vector<NodeProfile> nodes;
   std::vector<Rank> ranks;
   std::vector<double> cores;  ///< By machine. Empty if the ranks are GPUs.
-  std::map<Route, Excess> collectives;
+  std::map<Route, Correction> collectives;
 
   bool is_of_gpus() const { return cores.empty(); }
   int rank_count() const { return static_cast<int>(ranks.size()); }
@@ -102,10 +102,10 @@ struct Profile {
   const NodeProfile& node_of(int rank) const { return nodes[ranks[rank].node]; }
 
   /// How many times longer a rank computes while all the others do. Over 1 if threads outnumber cores.
-  double crowding(int rank) const;
+  double oversubscription(int rank) const;
 
-  /// The same, with each rank slower by its one of `lags`. Those that lag get devices of their own.
-  Profile lagging(const std::vector<double>& lags) const;
+  /// The same, with each rank slower by its one of `slowdowns`. Those that lag get devices of their own.
+  Profile with_slowdowns(const std::vector<double>& slowdowns) const;
 };
 
 }  // namespace braid

@@ -25,9 +25,9 @@ class Simulation {
         stages_(layout.plan().pipeline),
         program_(compile(layout, micro_batches, Purpose::train)),
         records_(records),
-        agenda_(topology.resources) {
+        clock_(topology.resources) {
     const int count = layout.plan().micro_batch_count(workload.batch());
-    for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+    for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
       const int64_t share = topology.share_of(replica_class, layout.plan(), workload.batch());
       const double mean = static_cast<double>(share) / count;
       const int64_t group = layout.plan().sample_group;
@@ -53,7 +53,7 @@ class Simulation {
     for (int worker = 0; worker < std::ssize(workers_); ++worker) {
       proceed(worker);
     }
-    while (const auto task = agenda_.finish_next()) {
+    while (const auto task = clock_.finish_next()) {
       finish(tasks_[*task]);
     }
     if (std::ranges::any_of(workers_,
@@ -62,7 +62,7 @@ class Simulation {
     }
 
     // All ranks meet to agree on the gradient's norm. Each then updates its own weights, and they meet again.
-    const double gradients_done = agenda_.now();
+    const double gradients_done = clock_.now();
     double longest_update = 0;
     for (Worker& worker : workers_) {
       worker.time.parts[stages_ > 1 ? TimeUse::pipeline : TimeUse::data] += gradients_done - worker.since;
@@ -75,7 +75,7 @@ class Simulation {
     TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
                      return worker.time.parts[TimeUse::compute] + worker.time.parts[TimeUse::recompute];
                    })->time;
-    time.parts[TimeUse::update] = longest_update + 2 * topology_.agreement_seconds;
+    time.parts[TimeUse::update] = longest_update + 2 * topology_.sync_seconds;
     return time;
   }
 
@@ -100,7 +100,7 @@ class Simulation {
     std::vector<const Action*> queue;
     size_t front = 0;
     double front_since = 0;
-    size_t hops_left = 0;
+    size_t p2p_left = 0;
     std::vector<bool> has_ended;  // By transfer.
 
     TimeUse time;
@@ -111,7 +111,7 @@ class Simulation {
   };
 
   struct Task {
-    enum { compute, hop, collective } kind;
+    enum { compute, p2p, collective } kind;
     int worker;
     int peer;  // Of a hop.
   };
@@ -121,7 +121,7 @@ class Simulation {
   }
 
   void start(Task task, double seconds, const Load& load) {
-    agenda_.start(static_cast<int>(tasks_.size()), seconds, load);
+    clock_.start(static_cast<int>(tasks_.size()), seconds, load);
     tasks_.push_back(task);
   }
 
@@ -133,9 +133,9 @@ class Simulation {
         end_action(worker);
       }
       proceed(task.worker);
-    } else if (task.kind == Task::hop) {
+    } else if (task.kind == Task::p2p) {
       for (const int end : {task.worker, task.peer}) {
-        if (--workers_[end].hops_left == 0) {
+        if (--workers_[end].p2p_left == 0) {
           end_transfers({end});
         }
       }
@@ -201,15 +201,16 @@ class Simulation {
       return seconds;
     }
     const DeviceProfile& device =
-        profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).tightest];
+        profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).smallest_device];
     return seconds + device.rates.interference *
-                         ring_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
+                         links_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
   }
 
-  const Ring& ring_for(const Worker& worker, const Action& action) const {
+  const GroupLinks& links_for(const Worker& worker, const Action& action) const {
     return action.op == Op::reduce_tied_gradients
-               ? topology_.tie
-               : (action.op == Op::reduce_across_replicas ? topology_.merges : topology_.data)[worker.stage];
+               ? topology_.tied_weights
+               : (action.op == Op::reduce_across_replicas ? topology_.replicate_groups
+                                                          : topology_.shard_groups)[worker.stage];
   }
 
   const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
@@ -230,15 +231,15 @@ class Simulation {
         layout_.plan().rank_at({worker.stage, topology_.replica_classes[worker.replica_class].front(), 0});
     const int64_t elements = layout_.held_elements(worker.stage);
     const int64_t offloaded = layout_.plan().offload ? elements * workload_.offload_bytes() : 0;
-    return profile_.crowding(rank) *
+    return profile_.oversubscription(rank) *
                streaming_seconds(worker, elements * workload_.update_bytes(), &Rates::update_bytes) +
            streaming_seconds(worker, offloaded, &Rates::host_bytes);
   }
 
   void end_action(Worker& worker) {
     const Action& action = actions_of(worker)[worker.next++];
-    const double since = std::exchange(worker.since, agenda_.now());
-    double seconds = agenda_.now() - since;
+    const double since = std::exchange(worker.since, clock_.now());
+    double seconds = clock_.now() - since;
     worker.done = 0;
     if (seconds == 0) {
       return;
@@ -286,7 +287,7 @@ class Simulation {
         members.push_back(worker.replica_class * stages_ + stage);
       }
     } else {
-      for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+      for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
         members.push_back(replica_class * stages_ + worker.stage);
       }
     }
@@ -297,10 +298,10 @@ class Simulation {
   void open_transfer(int index) {
     Worker& worker = workers_[index];
     const Action& action = *worker.transfer();
-    worker.front_since = agenda_.now();
-    worker.hops_left = action.hops.size();
-    for (const PipelineTransfer& hop : action.hops) {
-      open_hop(index, hop);
+    worker.front_since = clock_.now();
+    worker.p2p_left = action.hops.size();
+    for (const PipelineTransfer& p2p : action.hops) {
+      open_p2p(index, p2p);
     }
     if (action.op == Op::exchange) {
       return;
@@ -315,34 +316,34 @@ class Simulation {
     if (!all_are_there) {
       return;
     }
-    const Ring& ring = ring_for(worker, action);
-    start({Task::collective, index, 0}, ring.seconds(profile_, bucket_collective(layout_, action)),
-          ring.load);
+    const GroupLinks& links = links_for(worker, action);
+    start({Task::collective, index, 0}, links.seconds(profile_, bucket_collective(layout_, action)),
+          links.load);
   }
 
-  void open_hop(int index, const PipelineTransfer& hop) {
+  void open_p2p(int index, const PipelineTransfer& p2p) {
     const Worker& worker = workers_[index];
-    const int peer = worker.replica_class * stages_ + hop.peer_stage;
+    const int peer = worker.replica_class * stages_ + p2p.peer_stage;
     const Action* theirs = workers_[peer].transfer();
     const auto is_other_end = [&](const PipelineTransfer& other) {
-      return other.peer_stage == worker.stage && other.outgoing != hop.outgoing && other.cut == hop.cut &&
-             other.micro_batch == hop.micro_batch && other.gradient == hop.gradient;
+      return other.peer_stage == worker.stage && other.outgoing != p2p.outgoing && other.cut == p2p.cut &&
+             other.micro_batch == p2p.micro_batch && other.gradient == p2p.gradient;
     };
     if (theirs == nullptr || workers_[peer].front_since < 0 ||
         std::ranges::none_of(theirs->hops, is_other_end)) {
       return;
     }
-    const int sender = hop.outgoing ? worker.stage : hop.peer_stage;
+    const int sender = p2p.outgoing ? worker.stage : p2p.peer_stage;
     const PlanTopology::StageSlot& slot = topology_.slot(worker.replica_class, sender);
     const auto total = [&](int64_t sample_bytes) {
-      return std::llround(worker.samples[worker.size_of(hop.micro_batch)] *
+      return std::llround(worker.samples[worker.size_of(p2p.micro_batch)] *
                           static_cast<double>(sample_bytes));
     };
-    start({Task::hop, index, peer},
-          topology_.hop_seconds(profile_, worker.replica_class, sender, hop.gradient,
-                                total(workload_.live_bytes(hop.cut)),
-                                total(workload_.joined_bytes(hop.cut, layout_.plan().activation_memory()))),
-          (hop.gradient ? slot.backward : slot.forward).load);
+    start({Task::p2p, index, peer},
+          topology_.p2p_seconds(profile_, worker.replica_class, sender, p2p.gradient,
+                                total(workload_.live_bytes(p2p.cut)),
+                                total(workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory()))),
+          (p2p.gradient ? slot.backward : slot.forward).load);
   }
 
   void end_transfers(const std::vector<int>& members) {
@@ -353,7 +354,7 @@ class Simulation {
       worker.has_ended[action.transfer] = true;
       if (records_) {
         worker.spans.push_back(
-            {Stream::transfers, to_string(action, workload_.spec()), since, agenda_.now() - since});
+            {Stream::transfers, to_string(action, workload_.spec()), since, clock_.now() - since});
       }
     }
     for (const int index : members) {
@@ -371,7 +372,7 @@ class Simulation {
   int stages_;
   Program program_;
   bool records_;
-  ContentionClock agenda_;
+  ContentionClock clock_;
   std::vector<Worker> workers_;
   std::vector<Task> tasks_;
 };
@@ -408,7 +409,7 @@ std::vector<Timeline> step_timelines(const Workload& workload, const Profile& pr
   Simulation simulation(workload, profile, topology, layout, plan.micro_batch_count(workload.batch()), true);
   simulation.run();
   std::vector<Timeline> timelines;
-  for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+  for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
     for (int stage = 0; stage < plan.pipeline; ++stage) {
       Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(replica_class, stage)});
       for (const int replica : topology.replica_classes[replica_class]) {

@@ -11,12 +11,12 @@ namespace braid {
 namespace {
 
 // So few replicas that share cores are followed one by one, as one's lighter share speeds up the others.
-constexpr int few_replicas = 16;
+constexpr int most_replicas_simulated_apart = 16;
 
 // Lists a plan's ranks in the orders that rings take them in.
-class Seats {
+class RankGrid {
  public:
-  Seats(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
+  RankGrid(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
     for (const Range run : std::exchange(plan_.rank_order, {})) {
       for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) {
         order_.push_back(rank);
@@ -65,12 +65,12 @@ class Seats {
   }
 
   std::vector<std::vector<int>> replica_classes() const {
-    const bool merges = profile_.cores.empty() || plan_.data > few_replicas;
+    const bool combines = profile_.cores.empty() || plan_.data > most_replicas_simulated_apart;
     std::vector<std::vector<int>> replica_classes;
     std::map<uint64_t, size_t> numbers;
     for (int replica = 0; replica < plan_.data; ++replica) {
       const auto [number, is_new] =
-          numbers.try_emplace(merges ? likeness(replica) : replica, replica_classes.size());
+          numbers.try_emplace(combines ? signature(replica) : replica, replica_classes.size());
       if (is_new) {
         replica_classes.emplace_back();
       }
@@ -81,7 +81,7 @@ class Seats {
 
  private:
   // Equal for replicas that have the same devices and networks, and leave a node between the same stages.
-  uint64_t likeness(int replica) const {
+  uint64_t signature(int replica) const {
     RandomKey key;
     int node_before = -1;
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
@@ -104,7 +104,7 @@ class Seats {
 };
 
 TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
-  TensorGroup tensor_group{.ring = ring_of(profile, ranks, plan.tensor),
+  TensorGroup tensor_group{.links = ring_links(profile, ranks, plan.tensor),
                            .activation_memory = plan.activation_memory()};
   for (const int rank : ranks) {
     const int device = profile.ranks[rank].device;
@@ -112,15 +112,15 @@ TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& rank
       tensor_group.devices.push_back(device);
     }
   }
-  tensor_group.tightest = std::ranges::min(tensor_group.devices, {}, [&](int device) {
+  tensor_group.smallest_device = std::ranges::min(tensor_group.devices, {}, [&](int device) {
     return profile.devices[device].memory_bytes - profile.devices[device].process_bytes;
   });
   return tensor_group;
 }
 
 bool are_alike(const TensorGroup& a, const TensorGroup& b) {
-  return a.devices == b.devices && a.ring.latency == b.ring.latency &&
-         a.ring.seconds_per_byte == b.ring.seconds_per_byte && a.ring.leaves_node == b.ring.leaves_node;
+  return a.devices == b.devices && a.links.latency == b.links.latency &&
+         a.links.seconds_per_byte == b.links.seconds_per_byte && a.links.leaves_node == b.links.leaves_node;
 }
 
 // Renumbers the resources, so that those loaded alike become one, and those that cannot run short vanish.
@@ -155,23 +155,23 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
     return seconds;
   }
   const BlockDescription& block =
-      workload.describe(samples, tensor_group.ring.size, tensor_group.activation_memory)[kind];
+      workload.describe(samples, tensor_group.links.size, tensor_group.activation_memory)[kind];
   for (const int device : tensor_group.devices) {
     const PassSeconds own = profile.devices[device].block_seconds(
-        workload.spec(), workload.example_of(kind), {samples, {0, tensor_group.ring.size}}, block);
+        workload.spec(), workload.example_of(kind), {samples, {0, tensor_group.links.size}}, block);
     seconds.compute = {std::max(seconds.compute.forward, own.forward),
                        std::max(seconds.compute.backward, own.backward),
                        std::max(seconds.compute.weights, own.weights)};
   }
   for (const Collective& collective : block.forward_collectives) {
-    seconds.tensor.forward += tensor_group.ring.seconds(profile, collective);
+    seconds.tensor.forward += tensor_group.links.seconds(profile, collective);
   }
   double latency = 0;
   for (const Collective& collective : block.backward_collectives) {
-    seconds.tensor.backward += tensor_group.ring.seconds(profile, collective);
-    latency += tensor_group.ring.seconds(profile, {collective.kind, 0});
+    seconds.tensor.backward += tensor_group.links.seconds(profile, collective);
+    latency += tensor_group.links.seconds(profile, {collective.kind, 0});
   }
-  if (!tensor_group.ring.uses_cores && block.hiding_flops > 0) {
+  if (!tensor_group.links.uses_cores && block.hiding_flops > 0) {
     // A layer works out its weight's gradient while its input's is summed. That overlap is never perfect.
     const double hidden = 0.5 * seconds.compute.forward * block.hiding_flops / block.flops;
     seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
@@ -212,12 +212,12 @@ double model_seconds(const Workload& workload, const Profile& profile, const Ten
 }
 
 PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
-  const Seats seats(profile, plan);
+  const RankGrid grid(profile, plan);
   const int last = plan.pipeline - 1;
-  replica_classes = seats.replica_classes();
+  replica_classes = grid.replica_classes();
   for (const std::vector<int>& replicas : replica_classes) {
     for (int stage = 0; stage <= last; ++stage) {
-      const std::vector<int> ranks = seats.of(replicas, {stage});
+      const std::vector<int> ranks = grid.of(replicas, {stage});
       TensorGroup tensor_group = tensor_group_of(profile, ranks, plan);
       const auto known = std::ranges::find_if(
           tensor_groups, [&](const TensorGroup& s) { return are_alike(s, tensor_group); });
@@ -226,45 +226,44 @@ PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
       if (known == tensor_groups.end()) {
         tensor_groups.push_back(std::move(tensor_group));
       }
-      const auto hop_to = [&](int other) {
-        return hop_of(profile, seats.of(replicas, {stage, other % plan.pipeline}));
+      const auto links_to = [&](int other) {
+        return p2p_links(profile, grid.of(replicas, {stage, other % plan.pipeline}));
       };
       if (stage < last || plan.rounds() > 1) {
-        slot.forward = hop_to(stage + 1);
+        slot.forward = links_to(stage + 1);
       }
       if (stage > 0 || plan.rounds() > 1) {
-        slot.backward = hop_to(stage + last);
+        slot.backward = links_to(stage + last);
       }
     }
   }
   for (int stage = 0; stage <= last; ++stage) {
-    data.push_back(ring_of(profile, seats.data_groups(stage), plan.shard_degree()));
+    shard_groups.push_back(ring_links(profile, grid.data_groups(stage), plan.shard_degree()));
     if (plan.replicate_degree() > 1) {
-      merges.push_back(ring_of(profile, seats.copy_groups(stage), plan.replicate_degree()));
+      replicate_groups.push_back(ring_links(profile, grid.copy_groups(stage), plan.replicate_degree()));
     }
   }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
   if (last > 0) {
-    tie = ring_of(profile, seats.of(replicas, {0, last}), 2);
+    tied_weights = ring_links(profile, grid.of(replicas, {0, last}), 2);
   }
-  tie.load.clear();
+  tied_weights.load.clear();
 
   std::vector<Load*> loads;
   for (StageSlot& slot : slots) {
     loads.insert(loads.end(), {&slot.cores, &slot.forward.load, &slot.backward.load});
   }
-  for (Ring& ring : data) {
-    loads.push_back(&ring.load);
+  for (GroupLinks& links : shard_groups) {
+    loads.push_back(&links.load);
   }
-  for (Ring& ring : merges) {
-    loads.push_back(&ring.load);
+  for (GroupLinks& links : replicate_groups) {
+    loads.push_back(&links.load);
   }
   resources = merge_resources(loads);
 
   const std::vector<int> working = plan.working_ranks();
-  agreement_seconds =
-      ring_of(profile, working, plan.ranks()).seconds(profile, {CollectiveKind::all_gather, 0});
+  sync_seconds = ring_links(profile, working, plan.ranks()).seconds(profile, {CollectiveKind::all_gather, 0});
   std::vector<bool> is_counted(profile.nodes.size());
   for (const int rank : working) {
     if (is_counted[profile.ranks[rank].node]) {
@@ -276,19 +275,20 @@ PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
   }
 }
 
-double PlanTopology::hop_seconds(const Profile& profile, int replica_class, int stage, bool backward,
+double PlanTopology::p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward,
                                  int64_t bytes, int64_t joined_bytes) const {
-  const Ring& hop = backward ? slot(replica_class, stage).backward : slot(replica_class, stage).forward;
-  if (bytes == 0 || hop.size == 1) {
+  const GroupLinks& links =
+      backward ? slot(replica_class, stage).backward : slot(replica_class, stage).forward;
+  if (bytes == 0 || links.size == 1) {
     return 0;
   }
-  const auto stages = static_cast<int>(data.size());
+  const auto stages = static_cast<int>(shard_groups.size());
   const TensorGroup& receivers = tensor_group(replica_class, (stage + (backward ? stages - 1 : 1)) % stages);
-  const double sending = hop.seconds(profile, {CollectiveKind::exchange, bytes / receivers.ring.size});
+  const double sending = links.seconds(profile, {CollectiveKind::exchange, bytes / receivers.links.size});
   if (joined_bytes == 0) {
     return sending;
   }
-  return sending + receivers.ring.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
+  return sending + receivers.links.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
 }
 
 int64_t PlanTopology::share_of(int replica_class, const Plan& plan, int64_t batch) const {

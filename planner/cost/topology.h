@@ -1,7 +1,7 @@
 #pragma once
 
 #include "parallel/plan/plan.h"
-#include "planner/cost/ring.h"
+#include "planner/cost/links.h"
 #include "planner/cost/workload.h"
 
 namespace braid {
@@ -9,8 +9,8 @@ namespace braid {
 /// What a tensor group computes with. Its slowest device sets its pace.
 struct TensorGroup {
   std::vector<int> devices;
-  int tightest = 0;  ///< The one with the least memory for tensors.
-  Ring ring;
+  int smallest_device = 0;  ///< The one with the least memory for tensors.
+  GroupLinks links;
   ActivationMemoryOptions activation_memory;
 };
 
@@ -41,22 +41,23 @@ struct PlanTopology {
   struct StageSlot {
     int tensor_group = 0;
     Load cores;
-    Ring forward;   ///< To the next stage, which after the last is the first if the plan has several rounds.
-    Ring backward;  ///< To the one before.
+    GroupLinks
+        forward;  ///< To the next stage, which after the last is the first if the plan has several rounds.
+    GroupLinks backward;  ///< To the one before.
   };
 
   PlanTopology(const Profile& profile, const Plan& plan);
 
-  int channel_count() const { return static_cast<int>(replica_classes.size()); }
+  int replica_class_count() const { return static_cast<int>(replica_classes.size()); }
   const StageSlot& slot(int replica_class, int stage) const {
-    return slots[replica_class * data.size() + stage];
+    return slots[replica_class * shard_groups.size() + stage];
   }
   const TensorGroup& tensor_group(int replica_class, int stage) const {
     return tensor_groups[slot(replica_class, stage).tensor_group];
   }
   /// For a stage to send so many bytes on or back, and for the tensor group that gets them to gather those
   /// that it needs whole.
-  double hop_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
+  double p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
   /// The samples of the lane's busiest replica.
   int64_t share_of(int replica_class, const Plan& plan, int64_t batch) const;
@@ -64,11 +65,11 @@ struct PlanTopology {
   std::vector<std::vector<int>> replica_classes;  ///< Each one's replicas.
   std::vector<TensorGroup> tensor_groups;
   std::vector<StageSlot> slots;
-  std::vector<Ring> data;        ///< Its shard groups, by stage.
-  std::vector<Ring> merges;      ///< Its copy groups, by stage, if there are any.
-  Ring tie;                      ///< From the first stage to the last, which share any tied weight.
-  double agreement_seconds = 0;  ///< For all ranks to share a few numbers.
-  int resources = 0;             ///< Those that can run short, counting once any that are loaded alike.
+  std::vector<GroupLinks> shard_groups;      ///< Its shard groups, by stage.
+  std::vector<GroupLinks> replicate_groups;  ///< Its copy groups, by stage, if there are any.
+  GroupLinks tied_weights;  ///< From the first stage to the last, which share any tied weight.
+  double sync_seconds = 0;  ///< For all ranks to share a few numbers.
+  int resources = 0;        ///< Those that can run short, counting once any that are loaded alike.
   int nodes = 0;
   double price_per_hour = 0;  ///< Of every node that has a working rank.
 };

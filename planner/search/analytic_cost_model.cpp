@@ -16,8 +16,8 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
       constraints_(constraints),
       plan_(std::move(plan)),
       reserve_(reserve),
-      count_(plan_.micro_batch_count(workload.batch())) {
-  for (int index = 0; index < topology.channel_count(); ++index) {
+      micro_batches_(plan_.micro_batch_count(workload.batch())) {
+  for (int index = 0; index < topology.replica_class_count(); ++index) {
     const int64_t share = topology.share_of(index, plan_, workload.batch());
     ReplicaClass& replica_class = replica_classes_.emplace_back(
         ReplicaClass{share,
@@ -31,7 +31,7 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
         continue;
       }
       seconds = block_seconds(workload, profile, topology.tensor_group(index, stage),
-                              static_cast<double>(share) / count_);
+                              static_cast<double>(share) / micro_batches_);
     }
   }
 }
@@ -58,23 +58,23 @@ int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, R
                          [&](int kind) { return kinds[kind].saved_bytes - kinds[kind].input_bytes; });
   };
   const int zero = plan_.effective_zero();
-  const int64_t passing_bytes =
+  const int64_t transient_bytes =
       (zero >= 2 ? workload_.master_bytes() : 0) + (zero == 3 ? workload_.working_bytes() : 0);
   int64_t running = 0;
   for (const int64_t block : {blocks.begin, std::max(blocks.begin, blocks.end - 2), blocks.end - 1}) {
     const BlockDescription& own = kinds[workload_.kind_of(block)];
-    const int64_t passing =
-        passing_bytes > 0 ? passing_bytes * workload_.elements({block, block + 1}, plan_.tensor) : 0;
-    running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + passing);
+    const int64_t transient =
+        transient_bytes > 0 ? transient_bytes * workload_.elements({block, block + 1}, plan_.tensor) : 0;
+    running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + transient);
   }
-  int64_t waiting = (std::min(count_, plan_.pipeline - stage) - 1) * kept_before(blocks.end);
+  int64_t waiting = (std::min(micro_batches_, plan_.pipeline - stage) - 1) * kept_before(blocks.end);
   if (const int rounds = plan_.rounds(); rounds > 1) {
-    const int chunks = std::min(count_ * rounds, (rounds + 1) * plan_.pipeline - 2 * stage - 1);
+    const int chunks = std::min(micro_batches_ * rounds, (rounds + 1) * plan_.pipeline - 2 * stage - 1);
     const int64_t layers_end = std::min<int64_t>(blocks.end, workload_.spec().block_count() - 1);
     waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
   }
   const int64_t tensors =
-      lasting_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), replica_class.share)
+      persistent_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), replica_class.share)
           .total() +
       waiting + running;
   return tensors + allocator_slack(tensors) + reserve_;
@@ -83,12 +83,13 @@ int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, R
 double AnalyticCostModel::fullness(int stage, Range blocks, int64_t recomputed) const {
   double most = 0;
   int64_t tensors = 0;
-  for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+  for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
     if (replica_class == 0 ||
         replica_classes_[replica_class].share != replica_classes_[replica_class - 1].share) {
       tensors = bytes(replica_classes_[replica_class], stage, blocks, recomputed);
     }
-    const DeviceProfile& device = profile_.devices[topology_.tensor_group(replica_class, stage).tightest];
+    const DeviceProfile& device =
+        profile_.devices[topology_.tensor_group(replica_class, stage).smallest_device];
     most = std::max(
         most, static_cast<double>(tensors + device.process_bytes) / static_cast<double>(device.memory_bytes));
   }
@@ -111,8 +112,8 @@ std::optional<int64_t> AnalyticCostModel::least_recompute(int stage, Range block
 }
 
 // For only a `part` of the blocks, if that is below 1.
-AnalyticCostModel::StageSeconds AnalyticCostModel::pace(int replica_class, int stage, Range blocks,
-                                                        int64_t recomputed, double part) const {
+AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_class, int stage, Range blocks,
+                                                                 int64_t recomputed, double part) const {
   const PlanTopology::StageSlot& slot = topology_.slot(replica_class, stage);
   const std::vector<BlockSeconds>& kinds = replica_classes_[replica_class].seconds[slot.tensor_group];
   const auto forward_of = [&](int kind) { return kinds[kind].forward(); };
@@ -126,67 +127,68 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::pace(int replica_class, int s
   const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
   const auto all_buckets = [&](CollectiveKind kind, int64_t width) {
     const auto each = static_cast<int64_t>(elements * static_cast<double>(width) / buckets);
-    return buckets * topology_.data[stage].seconds(profile_, {kind, each});
+    return buckets * topology_.shard_groups[stage].seconds(profile_, {kind, each});
   };
   const double reduce = all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
                                     workload_.master_bytes());
   const double gather = zero > 0 ? all_buckets(CollectiveKind::all_gather, workload_.working_bytes()) : 0;
 
-  const DeviceProfile& device = profile_.devices[topology_.tensor_groups[slot.tensor_group].tightest];
+  const DeviceProfile& device = profile_.devices[topology_.tensor_groups[slot.tensor_group].smallest_device];
   const auto exposed = [&](double transfer, double compute) {
     return std::max(device.rates.interference * transfer, transfer - compute);
   };
-  StageSeconds pace{.pass = forward + backward};
+  StageSeconds times{.pass = forward + backward};
   if (zero == 3) {
     // The block at which a pass turns round keeps its weights.
     const double again = gather * (1 - 1 / buckets);
-    pace.pass += exposed(again, forward) + exposed(again + reduce, backward);
+    times.pass += exposed(again, forward) + exposed(again + reduce, backward);
   } else {
-    pace.once = exposed(gather, forward);
-    (zero == 2 ? pace.pass : pace.once) += exposed(reduce, backward);
+    times.once = exposed(gather, forward);
+    (zero == 2 ? times.pass : times.once) += exposed(reduce, backward);
   }
   if (plan_.replicate_degree() > 1) {
     const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
-    pace.once +=
-        exposed(topology_.merges[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
+    times.once += exposed(
+        topology_.replicate_groups[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
   }
   const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
-  const int64_t crossing = workload_.live_bytes(cut) * replica_classes_[replica_class].share / count_;
-  const int64_t joined =
-      workload_.joined_bytes(cut, plan_.activation_memory()) * replica_classes_[replica_class].share / count_;
-  pace.hop = topology_.hop_seconds(profile_, replica_class, stage, false, crossing, joined);
+  const int64_t crossing = workload_.live_bytes(cut) * replica_classes_[replica_class].share / micro_batches_;
+  const int64_t joined = workload_.joined_bytes(cut, plan_.activation_memory()) *
+                         replica_classes_[replica_class].share / micro_batches_;
+  times.p2p = topology_.p2p_seconds(profile_, replica_class, stage, false, crossing, joined);
   const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
-  pace.update = elements / plan_.shards() * device.slowdown *
-                (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
-                 offloaded / device.rates.host_bytes);
-  return pace;
+  times.update = elements / plan_.shards() * device.slowdown *
+                 (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
+                  offloaded / device.rates.host_bytes);
+  return times;
 }
 
 // A stage waits for the first micro-batch to reach it, runs them all, and sends the last one back. It may
 // have only so many on their way to the last stage and back, which holds it up if those trips are long.
 double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) const {
   // The other schedules leave at least so much of each of 1F1B's waits.
-  const double left = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
+  const double bubble_fraction = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
   double trip = 0;
   for (const StageSeconds& stage : stages) {
-    trip += stage.pass + 2 * stage.hop;
+    trip += stage.pass + 2 * stage.p2p;
   }
   double longest = 0;
-  double lead = 0;
+  double fill = 0;
   double update = 0;
   for (int index = 0; index < plan_.pipeline; ++index) {
     const StageSeconds& stage = stages[index];
-    const int64_t trips = ceil_div(count_, plan_.pipeline - index);
-    const int64_t after_trips = (count_ - 1) % (plan_.pipeline - index);
+    const int64_t trips = ceil_div(micro_batches_, plan_.pipeline - index);
+    const int64_t after_trips = (micro_batches_ - 1) % (plan_.pipeline - index);
     const double own =
-        std::max(count_ * stage.pass, static_cast<double>(trips) * (trip - lead) +
-                                          static_cast<double>(after_trips) * stage.pass * 2 / 3);
-    longest = std::max({longest, std::lerp(count_ * stage.pass, lead + own, left) + stages.front().once,
-                        count_ * stage.pass + stage.once});
-    lead += stage.pass + 2 * stage.hop;
+        std::max(micro_batches_ * stage.pass, static_cast<double>(trips) * (trip - fill) +
+                                                  static_cast<double>(after_trips) * stage.pass * 2 / 3);
+    longest = std::max(
+        {longest, std::lerp(micro_batches_ * stage.pass, fill + own, bubble_fraction) + stages.front().once,
+         micro_batches_ * stage.pass + stage.once});
+    fill += stage.pass + 2 * stage.p2p;
     update = std::max(update, stage.update);
   }
-  return longest + update + 2 * topology_.agreement_seconds;
+  return longest + update + 2 * topology_.sync_seconds;
 }
 
 std::optional<double> AnalyticCostModel::ideal_seconds() const {
@@ -200,9 +202,9 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
   const std::vector<BlockDescription>& kinds = *replica_classes_.front().blocks;
   const Range layers = layers_among(all, workload_.spec().block_count());
   auto room = static_cast<double>(
-      -lasting_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
+      -persistent_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
   for (int stage = 0; stage <= last; ++stage) {
-    const DeviceProfile& device = profile_.devices[topology_.tensor_group(0, stage).tightest];
+    const DeviceProfile& device = profile_.devices[topology_.tensor_group(0, stage).smallest_device];
     room += static_cast<double>(device.memory_bytes - device.process_bytes);
   }
   const auto inputs =
@@ -211,7 +213,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
     return std::nullopt;
   }
   // Stages that are equally fast keep about half the pipeline's micro-batches in flight.
-  const double in_flight = std::max(1.0, 0.45 * std::min(count_, plan_.pipeline));
+  const double in_flight = std::max(1.0, 0.45 * std::min(micro_batches_, plan_.pipeline));
   const auto saved =
       static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].saved_bytes; }));
   const double needed = std::clamp((saved - room / in_flight) / std::max(1.0, saved - inputs), 0.0, 1.0);
@@ -220,7 +222,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
 
   double longest = 0;
   std::vector<StageSeconds> stages(plan_.pipeline);
-  for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
+  for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
     std::vector<double> speeds;
     double total = 0;
     for (int stage = 0; stage <= last; ++stage) {
@@ -230,7 +232,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
           1 / (1e-30 + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
     }
     for (int stage = 0; stage <= last; ++stage) {
-      stages[stage] = pace(replica_class, stage, all, recomputed, speeds[stage] / total);
+      stages[stage] = stage_seconds(replica_class, stage, all, recomputed, speeds[stage] / total);
     }
     longest = std::max(longest, step_seconds(stages));
   }
@@ -244,16 +246,16 @@ std::optional<std::vector<int>> AnalyticCostModel::fastest_cuts() const {
       return std::numeric_limits<double>::infinity();
     }
     double longest = 0;
-    for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
-      const StageSeconds own = pace(replica_class, stage, blocks, *recomputed);
-      longest = std::max(longest, count_ * own.pass + own.once);
+    for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
+      const StageSeconds own = stage_seconds(replica_class, stage, blocks, *recomputed);
+      longest = std::max(longest, micro_batches_ * own.pass + own.once);
     }
     return longest;
   });
   return cuts.counts.empty() ? std::nullopt : std::optional(std::move(cuts.counts));
 }
 
-std::vector<int> AnalyticCostModel::leanest_cuts() const {
+std::vector<int> AnalyticCostModel::lowest_memory_cuts() const {
   return balanced_cuts(workload_.spec().block_count(), plan_.pipeline,
                        [&](int stage, Range blocks) {
                          return fullness(stage, blocks, recompute_bounds(stage, blocks).second);
@@ -271,9 +273,9 @@ double AnalyticCostModel::least_fullness(const std::vector<int>& cuts) const {
   return most;
 }
 
-std::optional<AnalyticCostModel::Draft> AnalyticCostModel::draft(const std::vector<int>& cuts) const {
+std::optional<AnalyticCostModel::Estimate> AnalyticCostModel::with_cuts(const std::vector<int>& cuts) const {
   std::vector<int> counts;
-  std::vector<std::vector<StageSeconds>> paces(replica_classes_.size());
+  std::vector<std::vector<StageSeconds>> by_class(replica_classes_.size());
   Range blocks;
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
     blocks = {blocks.end, blocks.end + cuts[stage]};
@@ -282,17 +284,17 @@ std::optional<AnalyticCostModel::Draft> AnalyticCostModel::draft(const std::vect
       return std::nullopt;
     }
     counts.push_back(static_cast<int>(*recomputed));
-    for (int replica_class = 0; replica_class < topology_.channel_count(); ++replica_class) {
-      paces[replica_class].push_back(pace(replica_class, stage, blocks, *recomputed));
+    for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
+      by_class[replica_class].push_back(stage_seconds(replica_class, stage, blocks, *recomputed));
     }
   }
-  Draft draft{plan_};
-  draft.plan.stage_blocks = cuts;
-  constraints_.set_recompute(draft.plan, counts);
-  for (const std::vector<StageSeconds>& replica_class : paces) {
-    draft.seconds = std::max(draft.seconds, step_seconds(replica_class));
+  Estimate estimate{plan_};
+  estimate.plan.stage_blocks = cuts;
+  constraints_.set_recompute(estimate.plan, counts);
+  for (const std::vector<StageSeconds>& replica_class : by_class) {
+    estimate.seconds = std::max(estimate.seconds, step_seconds(replica_class));
   }
-  return draft;
+  return estimate;
 }
 
 }  // namespace braid

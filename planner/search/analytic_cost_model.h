@@ -22,17 +22,17 @@ class AnalyticCostModel {
   /// The cuts that make the slowest stage as fast as it can be while all fit, if any do.
   std::optional<std::vector<int>> fastest_cuts() const;
   /// Those that leave the fullest stage the most room.
-  std::vector<int> leanest_cuts() const;
+  std::vector<int> lowest_memory_cuts() const;
   /// How full that stage is, with all the recompute that the pins allow.
   double least_fullness(const std::vector<int>& cuts) const;
 
-  struct Draft {
+  struct Estimate {
     Plan plan;
     double seconds = 0;
   };
 
   /// The plan with these cuts, and in each stage the least recompute that fits. Empty if none does.
-  std::optional<Draft> draft(const std::vector<int>& cuts) const;
+  std::optional<Estimate> with_cuts(const std::vector<int>& cuts) const;
 
   /// The fewest and the most layers that the pins let a stage of these blocks recompute.
   std::pair<int64_t, int64_t> recompute_bounds(int stage, Range blocks) const;
@@ -48,14 +48,15 @@ class AnalyticCostModel {
   struct StageSeconds {
     double pass = 0;  // One micro-batch, forward and backward.
     double once = 0;  // In each step.
-    double hop = 0;
+    double p2p = 0;
     double update = 0;
   };
 
   int64_t bytes(const ReplicaClass& replica_class, int stage, Range blocks, int64_t recomputed) const;
   double fullness(int stage, Range blocks, int64_t recomputed) const;
   std::optional<int64_t> least_recompute(int stage, Range blocks) const;
-  StageSeconds pace(int replica_class, int stage, Range blocks, int64_t recomputed, double part = 1) const;
+  StageSeconds stage_seconds(int replica_class, int stage, Range blocks, int64_t recomputed,
+                             double part = 1) const;
   double step_seconds(const std::vector<StageSeconds>& stages) const;
 
   const Workload& workload_;
@@ -64,7 +65,7 @@ class AnalyticCostModel {
   const PlanConstraints& constraints_;
   Plan plan_;
   int64_t reserve_;
-  int count_;  // Of micro-batches.
+  int micro_batches_;  // Of micro-batches.
   std::vector<ReplicaClass> replica_classes_;
 };
 

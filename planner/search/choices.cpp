@@ -178,7 +178,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   if (constraints_.replica_batches) {
     return {*constraints_.replica_batches};
   }
-  if (is_one_plan_ || topology.channel_count() == 1 || topology.tensor_groups.size() == 1) {
+  if (is_one_plan_ || topology.replica_class_count() == 1 || topology.tensor_groups.size() == 1) {
     return {{}};
   }
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
@@ -194,10 +194,10 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
       return seconds[topology.slot(replica_class, stage).tensor_group];
     };
     double least = seconds_of(0);
-    for (int replica_class = 1; replica_class < topology.channel_count(); ++replica_class) {
+    for (int replica_class = 1; replica_class < topology.replica_class_count(); ++replica_class) {
       least = std::min(least, seconds_of(replica_class));
     }
-    for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+    for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
       for (const int replica : topology.replica_classes[replica_class]) {
         speeds[replica] = std::min(speeds[replica], least / seconds_of(replica_class));
       }

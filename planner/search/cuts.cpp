@@ -9,7 +9,7 @@ namespace {
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
 // Gives each stage, from the last, as many blocks as `bound` allows. If they do not all find a place, there
-// are no counts, and `dearest` is the least bound at which any stage would take more.
+// are no counts, and `highest_cost` is the least bound at which any stage would take more.
 Cuts fill(int blocks, int stages, const std::function<double(int, Range)>& cost, double bound) {
   Cuts cuts{std::vector<int>(stages), 0};
   double next_bound = infinity;
@@ -31,7 +31,7 @@ Cuts fill(int blocks, int stages, const std::function<double(int, Range)>& cost,
       return {{}, next_bound};
     }
     cuts.counts[stage] = fits;
-    cuts.dearest = std::max(cuts.dearest, price);
+    cuts.highest_cost = std::max(cuts.highest_cost, price);
   }
   return cuts;
 }
@@ -51,10 +51,10 @@ Cuts balanced_cuts(int blocks, int stages, const std::function<double(int, Range
   if (best.counts.empty()) {
     return {{}, infinity};
   }
-  for (double least = 0; least < 0.999 * best.dearest;) {
-    Cuts tried = fill(blocks, stages, cost, (least + best.dearest) / 2);
+  for (double least = 0; least < 0.999 * best.highest_cost;) {
+    Cuts tried = fill(blocks, stages, cost, (least + best.highest_cost) / 2);
     if (tried.counts.empty()) {
-      least = tried.dearest;
+      least = tried.highest_cost;
     } else {
       best = std::move(tried);
     }

@@ -9,7 +9,7 @@ namespace braid {
 
 struct Cuts {
   std::vector<int> counts;  ///< Of blocks, by stage.
-  double dearest = 0;
+  double highest_cost = 0;
 };
 
 /// Cuts blocks into `stages` runs, none empty, so that the dearest is as cheap as it can be, to a thousandth.

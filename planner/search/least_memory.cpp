@@ -7,26 +7,27 @@ namespace braid {
 namespace {
 
 constexpr size_t degrees_tried = 64;
-constexpr size_t plans_walked = 8;
+constexpr size_t plans_simulated = 8;
 
 using Guess = std::pair<double, Plan>;  // With its fullness by the closed form.
 
-void guess_leanest(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices, Plan plan) {
+void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices,
+                               Plan plan) {
   plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
   const PlanTopology topology(problem.profile, plan);
   plan.replica_batches = choices.shares(plan, topology).front();
   plan.micro_batch = choices.micro_batches(plan).front();
   for (const int zero : choices.zero_stages(plan)) {
     plan.zero = zero;
-    const AnalyticCostModel outline(problem.workload, problem.profile, topology, problem.constraints, plan);
+    const AnalyticCostModel model(problem.workload, problem.profile, topology, problem.constraints, plan);
     const auto fixed = choices.fixed_cuts(plan);
-    plan.stage_blocks = fixed ? *fixed : outline.leanest_cuts();
+    plan.stage_blocks = fixed ? *fixed : model.lowest_memory_cuts();
     std::vector<int> counts(plan.pipeline);
     for (int stage = 0; stage < plan.pipeline; ++stage) {
-      counts[stage] = static_cast<int>(outline.recompute_bounds(stage, plan.blocks_of(stage)).second);
+      counts[stage] = static_cast<int>(model.recompute_bounds(stage, plan.blocks_of(stage)).second);
     }
     problem.constraints.set_recompute(plan, counts);
-    guesses.emplace_back(outline.least_fullness(plan.stage_blocks), plan);
+    guesses.emplace_back(model.least_fullness(plan.stage_blocks), plan);
   }
 }
 
@@ -44,12 +45,12 @@ int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
         workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, degrees.tensor);
     running = std::max(running, block.saved_bytes + block.scratch_bytes + own * workload.master_bytes());
   }
-  return running + lasting_memory(workload, plan, elements / degrees.pipeline, 0).total();
+  return running + persistent_memory(workload, plan, elements / degrees.pipeline, 0).total();
 }
 
 }  // namespace
 
-std::optional<Candidate> leanest_plan(const Problem& problem) {
+std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
   const Choices choices(problem.workload, problem.profile, problem.constraints, problem.ranks);
   // More replicas never need more memory each, unless they bring in smaller devices.
   const bool is_mixed = problem.profile.devices.size() > 1;
@@ -75,12 +76,12 @@ std::optional<Candidate> leanest_plan(const Problem& problem) {
   for (const auto& [fullness, choice] : degrees) {
     for (Plan& plan : choices.placements(choice)) {
       if (!problem.vary || problem.vary(plan)) {
-        guess_leanest(guesses, problem, choices, plan);
+        add_lowest_memory_guesses(guesses, problem, choices, plan);
       }
     }
   }
   std::ranges::stable_sort(guesses, {}, &Guess::first);
-  guesses.resize(std::min(guesses.size(), plans_walked));
+  guesses.resize(std::min(guesses.size(), plans_simulated));
   for (auto& [fullness, plan] : guesses) {
     const auto slots = step_memory(problem.workload, problem.profile, PlanTopology(problem.profile, plan),
                                    Layout(problem.workload.spec(), plan));

@@ -33,7 +33,7 @@ class SampleSeconds {
     double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
     const bool leaves_node = tensor > largest_node_;
     TensorGroup tensor_group{
-        .ring = {tensor, leaves_node, 0, 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
+        .links = {tensor, leaves_node, 0, 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
     for (int device = 0; device < std::ssize(profile_.devices); ++device) {
       tensor_group.devices = {device};
       least = std::min(
@@ -69,17 +69,17 @@ bool might_fit(const Workload& workload, const PlanConstraints& constraints, con
                   .zero = constraints.zero.value_or(3),
                   .offload = constraints.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  if (lasting_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
+  if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
     return false;
   }
-  const ActivationMemoryOptions thriftiest{
+  const ActivationMemoryOptions lowest_memory{
       .sequence_parallel = degrees.tensor > 1 && constraints.sequence_parallel.value_or(true),
       .selective_recompute = constraints.selective_recompute.value_or(true)};
   const auto overflows = [&](int kind, ActivationMemoryOptions activation_memory) {
     return workload.describe(1, degrees.tensor, activation_memory)[kind].scratch_bytes > room;
   };
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
-    if (overflows(kind, {}) && overflows(kind, thriftiest)) {
+    if (overflows(kind, {}) && overflows(kind, lowest_memory)) {
       return false;
     }
   }
@@ -88,7 +88,7 @@ bool might_fit(const Workload& workload, const PlanConstraints& constraints, con
 
 }  // namespace
 
-std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& choices) {
+std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choices& choices) {
   const Profile& profile = problem.profile;
   std::vector<int> node_sizes(profile.nodes.size());
   for (const Profile::Rank& rank : profile.ranks) {
@@ -106,7 +106,7 @@ std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& ch
   prices = best_totals(std::move(prices), std::less<>());
 
   SampleSeconds sample_seconds(problem.workload, profile);
-  std::vector<LowerBound> prospects;
+  std::vector<LowerBound> bounds;
   for (const Choices::Degrees& degrees : choices.degrees()) {
     if (!might_fit(problem.workload, problem.constraints, degrees, room)) {
       continue;
@@ -122,10 +122,10 @@ std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& ch
     const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
                            sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
     const double price = prices[degrees.ranks()];
-    prospects.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});
+    bounds.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});
   }
-  std::ranges::stable_sort(prospects, {}, &LowerBound::score);
-  return prospects;
+  std::ranges::stable_sort(bounds, {}, &LowerBound::score);
+  return bounds;
 }
 
 }  // namespace braid

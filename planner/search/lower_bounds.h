@@ -13,6 +13,6 @@ struct LowerBound {
 };
 
 /// Best first, without those that no choice of the rest could make fit.
-std::vector<LowerBound> list_prospects(const Problem& problem, const Choices& choices);
+std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choices& choices);
 
 }  // namespace braid

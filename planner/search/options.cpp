@@ -22,8 +22,8 @@ bool has_layers(const ModelSpec& spec) {
   return std::ranges::any_of(spec.blocks, &BlockSpec::divides_positions);
 }
 
-bool divide_positions(Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
-bool recompute_selectively(Plan& plan) { return plan.selective_recompute = true; }
+bool use_sequence_parallel(Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
+bool use_selective_recompute(Plan& plan) { return plan.selective_recompute = true; }
 
 // The group is those of a stage's replicas that are on the first one's node.
 bool shard_within_nodes(Plan& plan, const Profile& profile) {
@@ -55,10 +55,10 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   const ModelSpec& spec = problem.workload.spec();
   std::vector<Option> options;
   if (!constraints.sequence_parallel && has_layers(spec)) {
-    options.emplace_back(divide_positions);
+    options.emplace_back(use_sequence_parallel);
   }
   if (!constraints.selective_recompute && is_short_of_memory) {
-    options.emplace_back(recompute_selectively);
+    options.emplace_back(use_selective_recompute);
   }
   if (!constraints.zero_group && constraints.zero != 0 && problem.profile.nodes.size() > 1) {
     options.emplace_back(
@@ -90,11 +90,11 @@ bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goa
     if (score(candidate) < best_score && score(candidate) >= (1 - least_gain) * best_score) {
       continue;
     }
-    const auto rival = std::ranges::find(found, family(candidate), family);
-    if (rival == found.end()) {
+    const auto incumbent = std::ranges::find(found, family(candidate), family);
+    if (incumbent == found.end()) {
       found.push_back(std::move(candidate));
-    } else if (score(candidate) < (1 - least_gain) * score(*rival)) {
-      *rival = std::move(candidate);
+    } else if (score(candidate) < (1 - least_gain) * score(*incumbent)) {
+      *incumbent = std::move(candidate);
     }
   }
   std::ranges::stable_sort(found, {}, score);
@@ -135,23 +135,23 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
   return found;
 }
 
-std::optional<Candidate> leanest_with_options(const Problem& problem) {
-  std::optional<Candidate> plain = leanest_plan(problem);
+std::optional<Candidate> lowest_memory_with_options(const Problem& problem) {
+  std::optional<Candidate> plain = lowest_memory_plan(problem);
   if (!plain || plain->fits() || is_one_plan(problem)) {
     return plain;
   }
   Problem varied = problem;
   varied.vary = [&](Plan& plan) {
     if (!problem.constraints.sequence_parallel && has_layers(problem.workload.spec())) {
-      divide_positions(plan);
+      use_sequence_parallel(plan);
     }
     if (!problem.constraints.selective_recompute) {
-      recompute_selectively(plan);
+      use_selective_recompute(plan);
     }
     return true;
   };
-  const std::optional<Candidate> thrifty = leanest_plan(varied);
-  return thrifty && thrifty->fullest.fullness() < plain->fullest.fullness() ? thrifty : plain;
+  const std::optional<Candidate> low_memory = lowest_memory_plan(varied);
+  return low_memory && low_memory->fullest.fullness() < plain->fullest.fullness() ? low_memory : plain;
 }
 
 }  // namespace braid

@@ -9,7 +9,7 @@ namespace braid {
 /// Improves on what a search of `problem` has `found`, with the options that its pins leave open.
 std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count);
 
-/// As `leanest_plan`, with the open options that save memory if it does not fit without them.
-std::optional<Candidate> leanest_with_options(const Problem& problem);
+/// As `lowest_memory_plan`, with the open options that save memory if it does not fit without them.
+std::optional<Candidate> lowest_memory_with_options(const Problem& problem);
 
 }  // namespace braid

@@ -29,6 +29,6 @@ struct Problem {
 std::vector<Candidate> best_plans(const Problem& problem, size_t count);
 
 /// The plan whose fullest rank has the most room, or is the least short. Empty if the pins leave no degrees.
-std::optional<Candidate> leanest_plan(const Problem& problem);
+std::optional<Candidate> lowest_memory_plan(const Problem& problem);
 
 }  // namespace braid

@@ -24,7 +24,7 @@ constexpr double long_enough = 0.1;
 constexpr size_t most_sweeps = 9;
 
 // Healthy ranks differ by less than this.
-constexpr double least_lag = 1.25;
+constexpr double least_slowdown = 1.25;
 
 int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
   const BlockDescription description = spec.describe(block, shape);
@@ -228,10 +228,10 @@ class BlockProfiler {
 
 // By rank, its mean time for a block over what its device's measurements say. It is the mean that shows a
 // rank that is stopped now and then.
-std::vector<double> paces(const Profile& profile, const Model& model, int block, BlockShape shape,
-                          const std::vector<int>& turns, double seconds, Communicator& world) {
+std::vector<double> relative_times(const Profile& profile, const Model& model, int block, BlockShape shape,
+                                   const std::vector<int>& turns, double seconds, Communicator& world) {
   const int turn_count = std::ranges::max(turns) + 1;
-  double hyperparameters = std::numeric_limits<double>::infinity();
+  double relative_time = std::numeric_limits<double>::infinity();
   for (int turn = 0; turn < turn_count; ++turn) {
     barrier(world);
     if (turns[world.rank()] != turn) {
@@ -248,10 +248,10 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
     device.slowdown = 1;
     const PassSeconds usual =
         device.block_seconds(model.spec(), block, shape, model.spec().describe(block, shape));
-    hyperparameters = running.seconds() / runs / (usual.forward + usual.backward);
+    relative_time = running.seconds() / runs / (usual.forward + usual.backward);
   }
   std::vector<double> all;
-  for (const std::vector<double>& theirs : gather_numbers(world, {hyperparameters})) {
+  for (const std::vector<double>& theirs : gather_numbers(world, {relative_time})) {
     all.push_back(theirs[0]);
   }
   const double best = std::ranges::min(all);
@@ -264,51 +264,52 @@ std::vector<double> paces(const Profile& profile, const Model& model, int block,
 }  // namespace
 
 void measure_blocks(Profile& profile, const Model& model, const Planner& planner,
-                    const ProfilingBudget& allowance, Communicator& world) {
+                    const ProfilingBudget& budget, Communicator& world) {
   const Stopwatch whole;
-  BlockProfiler profiler(profile, model, allowance.ranks, world);
+  BlockProfiler profiler(profile, model, budget.ranks, world);
   for (const auto& [degree, sizes] : shapes_open_to(planner)) {
     for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
-      profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, allowance.bytes);
+      profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, budget.bytes);
     }
   }
   for (size_t times = 1; times <= most_sweeps; ++times) {
     const Stopwatch sweeping;
     profiler.sweep(times);
-    if (largest_of(world, {whole.seconds() + sweeping.seconds()})[0] > allowance.seconds) {
+    if (largest_of(world, {whole.seconds() + sweeping.seconds()})[0] > budget.seconds) {
       break;
     }
   }
   profiler.record();
 }
 
-std::vector<double> measure_lags(const Profile& profile, const Model& model, const Planner& planner,
-                                 const ProfilingBudget& allowance, Communicator& world) {
-  std::vector<double> lags(world.size(), 1);
+std::vector<double> measure_slowdowns(const Profile& profile, const Model& model, const Planner& planner,
+                                      const ProfilingBudget& budget, Communicator& world) {
+  std::vector<double> slowdowns(world.size(), 1);
   const int block = model.spec().block_count() / 2;
   std::optional<BlockShape> shape;
   for (const auto& [degree, sizes] : shapes_open_to(planner)) {
     const BlockShape smallest{*sizes.begin(), {0, degree}};
-    if (!shape && bytes_to_time(model.spec(), block, smallest) <= allowance.bytes) {
+    if (!shape && bytes_to_time(model.spec(), block, smallest) <= budget.bytes) {
       shape = smallest;
     }
   }
   if (!shape || world.size() == 1) {
-    return lags;
+    return slowdowns;
   }
-  const std::vector<int> turns = turns_of(profile, allowance.ranks);
-  const std::vector<double> first = paces(profile, model, block, *shape, turns, allowance.seconds, world);
-  if (std::ranges::max(first) < least_lag) {
-    return lags;
+  const std::vector<int> turns = turns_of(profile, budget.ranks);
+  const std::vector<double> first =
+      relative_times(profile, model, block, *shape, turns, budget.seconds, world);
+  if (std::ranges::max(first) < least_slowdown) {
+    return slowdowns;
   }
   const std::vector<double> second =
-      paces(profile, model, block, *shape, turns, 2 * allowance.seconds, world);
+      relative_times(profile, model, block, *shape, turns, 2 * budget.seconds, world);
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (std::min(first[rank], second[rank]) >= least_lag) {
-      lags[rank] = (first[rank] + 2 * second[rank]) / 3;
+    if (std::min(first[rank], second[rank]) >= least_slowdown) {
+      slowdowns[rank] = (first[rank] + 2 * second[rank]) / 3;
     }
   }
-  return lags;
+  return slowdowns;
 }
 
 }  // namespace braid

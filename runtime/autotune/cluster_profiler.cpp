@@ -16,7 +16,7 @@ namespace braid {
 namespace {
 
 // The plans whose collectives are timed.
-constexpr size_t contenders = 8;
+constexpr size_t plans_to_time = 8;
 
 // A lag or a step must change by this much to count as changed.
 constexpr double least_change = 1.2;
@@ -33,7 +33,7 @@ ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resou
       world_(world),
       workload_(model.spec(), job.train.batch, moment_count(job.optimizer)),
       profile_(survey(resources, model.device().is_gpu(), model.spec().precision)),
-      lags_(world.size(), 1),
+      slowdowns_(world.size(), 1),
       subject_(profile_subject(job.model, model.spec().precision)),
       cache_(world.rank() == 0 ? job.profile_cache : std::nullopt, subject_, profile_) {
   if (const std::string text = ask_first_rank(world, [&] { return cache_.read(); }); !text.empty()) {
@@ -49,7 +49,7 @@ ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resou
 }
 
 // Its memory is the least that any working rank has beside its state.
-ProfilingBudget ClusterProfiler::allow(const Plan& current, double seconds) const {
+ProfilingBudget ClusterProfiler::profiling_budget(const Plan& current, double seconds) const {
   const Profile limited = planner({.memory_limit = job_.parallel.memory_limit}).profile();
   const Layout layout(model_.spec(), current);
   int64_t spare = std::numeric_limits<int64_t>::max();
@@ -64,7 +64,7 @@ ProfilingBudget ClusterProfiler::allow(const Plan& current, double seconds) cons
 
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
-bool ClusterProfiler::knows_cluster(const Plan& current, double step_seconds) const {
+bool ClusterProfiler::cached_profile_suffices(const Plan& current, double step_seconds) const {
   if (!job_.start.generation.job_has_begun || !is_measured()) {
     return false;
   }
@@ -73,24 +73,25 @@ bool ClusterProfiler::knows_cluster(const Plan& current, double step_seconds) co
 
 void ClusterProfiler::measure(const Plan& current, double step_seconds,
                               std::optional<double> update_seconds) {
-  if (knows_cluster(current, step_seconds)) {
-    match_real_step(profile_, lags_, workload_, current, step_seconds);
+  if (cached_profile_suffices(current, step_seconds)) {
+    match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
     return measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
   }
-  measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
-                 world_);
+  measure_blocks(profile_, model_, planner(job_.parallel),
+                 profiling_budget(current, part_of_budget(step_seconds, 0.35)), world_);
   measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
-  if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
-    lags_ = measure_lags(profile_, model_, planner(job_.parallel),
-                         allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
+  if (largest_of(world_, {profile_.oversubscription(world_.rank())})[0] <= 1) {
+    slowdowns_ = measure_slowdowns(
+        profile_, model_, planner(job_.parallel),
+        profiling_budget(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
   }
   update(current, step_seconds);
   measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
 }
 
 void ClusterProfiler::measure_updates(const Plan& current, std::optional<double> seconds) {
-  const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.crowding(world_.rank())});
+  const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.oversubscription(world_.rank())});
   for (DeviceProfile& device : profile_.devices) {
     std::vector<double> times;
     for (int rank = 0; rank < world_.size(); ++rank) {
@@ -113,17 +114,17 @@ void ClusterProfiler::measure_updates(const Plan& current, std::optional<double>
 }
 
 std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
-  const std::vector<double> lags =
-      measure_lags(profile_, model_, planner(job_.parallel),
-                   allow(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
+  const std::vector<double> slowdowns =
+      measure_slowdowns(profile_, model_, planner(job_.parallel),
+                        profiling_budget(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
   std::vector<std::string> news;
   for (int rank = 0; rank < world_.size(); ++rank) {
-    if (std::max(lags[rank] / lags_[rank], lags_[rank] / lags[rank]) < least_change) {
+    if (std::max(slowdowns[rank] / slowdowns_[rank], slowdowns_[rank] / slowdowns[rank]) < least_change) {
       continue;
     }
-    lags_[rank] = lags[rank];
-    news.push_back(lags[rank] > 1
-                       ? fmt::format("rank {} runs at {:.0f}% of its speed", rank, 100 / lags[rank])
+    slowdowns_[rank] = slowdowns[rank];
+    news.push_back(slowdowns[rank] > 1
+                       ? fmt::format("rank {} runs at {:.0f}% of its speed", rank, 100 / slowdowns[rank])
                        : fmt::format("rank {} has recovered", rank));
   }
   constexpr size_t most_named = 3;
@@ -136,11 +137,11 @@ std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, dou
 
 void ClusterProfiler::update(const Plan& current, double step_seconds) {
   if (world_.size() > 1) {
-    measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
+    measure_links(profile_, model_.device(), profiling_budget(current, 0).bytes, world_);
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
-      for (const Candidate& candidate : planner(job_.parallel).search(contenders, 0.5)) {
+      for (const Candidate& candidate : planner(job_.parallel).search(plans_to_time, 0.5)) {
         list.push_back(to_json(candidate.plan));
       }
       return list.dump();
@@ -148,15 +149,15 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
     for (const Json& plan : others) {
       plans.push_back(plan_from(plan, workload_.spec()));
     }
-    measure_collectives(profile_, plans, model_.device(), allow(current, part_of_budget(step_seconds, 0.12)),
-                        world_);
+    measure_collectives(profile_, plans, model_.device(),
+                        profiling_budget(current, part_of_budget(step_seconds, 0.12)), world_);
   }
   model_.device().trim_memory();
-  match_real_step(profile_, lags_, workload_, current, step_seconds);
+  match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
 }
 
 std::string ClusterProfiler::save(const std::filesystem::path& file) const {
-  const std::string text = to_text({subject_, profile_.lagging(lags_)});
+  const std::string text = to_text({subject_, profile_.with_slowdowns(slowdowns_)});
   write_text(file, text);
   return cache_.write(text);
 }

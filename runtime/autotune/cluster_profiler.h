@@ -15,7 +15,7 @@ class ClusterProfiler {
   ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world);
 
   Planner planner(const PlanConstraints& constraints) const {
-    return {workload_, profile_.lagging(lags_), constraints};
+    return {workload_, profile_.with_slowdowns(slowdowns_), constraints};
   }
   /// Whether its times are measured, in this run or an earlier one.
   bool is_measured() const { return !profile_.devices.front().blocks.empty(); }
@@ -26,7 +26,7 @@ class ClusterProfiler {
 
   /// Times each rank, and says what has changed, if any has become slower or faster.
   std::optional<std::string> check_ranks(const Plan& current, double step_seconds);
-  bool has_stragglers() const { return std::ranges::max(lags_) > 1; }
+  bool has_stragglers() const { return std::ranges::max(slowdowns_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
   void update(const Plan& current, double step_seconds);
@@ -34,11 +34,11 @@ class ClusterProfiler {
   /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
   std::string save(const std::filesystem::path& file) const;
   /// Takes it out of the cache, and keeps it out, as it has misled.
-  void distrust() { cache_.forget(); }
+  void discard_cached_profile() { cache_.forget(); }
 
  private:
-  bool knows_cluster(const Plan& current, double step_seconds) const;
-  ProfilingBudget allow(const Plan& current, double seconds) const;
+  bool cached_profile_suffices(const Plan& current, double step_seconds) const;
+  ProfilingBudget profiling_budget(const Plan& current, double seconds) const;
   void measure_updates(const Plan& current, std::optional<double> seconds);
 
   const Model& model_;
@@ -46,7 +46,7 @@ class ClusterProfiler {
   Communicator& world_;
   Workload workload_;
   Profile profile_;  // As if no rank lagged.
-  std::vector<double> lags_;
+  std::vector<double> slowdowns_;
   std::string subject_;
   CachedProfile cache_;
 };

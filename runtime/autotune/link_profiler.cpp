@@ -105,9 +105,9 @@ LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int
 }
 
 // A measurement includes the wait for shared cores, which the simulator will add by itself.
-double crowding_of(const Ring& ring) {
+double oversubscription_of(const GroupLinks& links) {
   double most = 1;
-  for (const Demand& demand : ring.load) {
+  for (const Demand& demand : links.load) {
     most = std::max(most, demand.share);
   }
   return most;
@@ -198,9 +198,9 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
         TransferTimer(rings, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const std::vector<int>& ranks : rings) {
       const LinkSpeed link = median_link(links, ranks);
-      const double crowding = profile.crowding(ranks.front());
-      profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / crowding,
-                                                                 link.bytes_per_second * crowding};
+      const double oversubscription = profile.oversubscription(ranks.front());
+      profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / oversubscription,
+                                                                 link.bytes_per_second * oversubscription};
     }
     even_out(profile, &NodeProfile::inside);
   }
@@ -211,26 +211,27 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 }
 
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const ProfilingBudget& allowance, Communicator& world) {
+                         const ProfilingBudget& budget, Communicator& world) {
   const Stopwatch whole;
   const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
     }
-    const Ring ring = ring_of(profile, ranks, static_cast<int>(groups.front().size()));
-    std::erase_if(kinds, [&](CollectiveKind kind) { return profile.collectives.contains(ring.route(kind)); });
-    if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds) {
+    const GroupLinks links = ring_links(profile, ranks, static_cast<int>(groups.front().size()));
+    std::erase_if(kinds,
+                  [&](CollectiveKind kind) { return profile.collectives.contains(links.route(kind)); });
+    if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
       return;
     }
-    const TransferTimer timer(groups, device, allowance.bytes, world);
+    const TransferTimer timer(groups, device, budget.bytes, world);
     for (const CollectiveKind kind : kinds) {
       const LinkSpeed link = median_link(timer.measure(kind), ranks);
-      const double latency = ring.seconds(profile, {kind, 0});
-      const double seconds = ring.seconds(profile, {kind, gibibyte}) - latency;
-      profile.collectives[ring.route(kind)] = {
-          link.latency / latency / crowding_of(ring),
-          gibibyte / link.bytes_per_second / seconds / crowding_of(ring)};
+      const double latency = links.seconds(profile, {kind, 0});
+      const double seconds = links.seconds(profile, {kind, gibibyte}) - latency;
+      profile.collectives[links.route(kind)] = {
+          link.latency / latency / oversubscription_of(links),
+          gibibyte / link.bytes_per_second / seconds / oversubscription_of(links)};
     }
   };
   for (const Plan& plan : plans) {

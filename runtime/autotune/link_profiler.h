@@ -12,6 +12,6 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 /// Times each collective that the plans use, over the groups that they would use, in the plans' order and for
 /// as long as the allowance lasts.
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const ProfilingBudget& allowance, Communicator& world);
+                         const ProfilingBudget& budget, Communicator& world);
 
 }  // namespace braid

@@ -18,7 +18,7 @@ namespace {
 using at::Tensor;
 
 // Moves nothing, but holds each transfer's buffers for as long as a transport would.
-class SilentGroup final : public Communicator {
+class NullCommunicator final : public Communicator {
  public:
   // Shared by a rank's groups, as waiting for one transfer also ends all that started before it.
   struct Held {
@@ -26,7 +26,7 @@ class SilentGroup final : public Communicator {
     int64_t ended = 0;
   };
 
-  SilentGroup(Share member, Held& held) : member_(member), held_(held) {}
+  NullCommunicator(Share member, Held& held) : member_(member), held_(held) {}
 
   int rank() const override { return member_.index; }
   int size() const override { return member_.parts; }
@@ -45,11 +45,11 @@ class SilentGroup final : public Communicator {
 
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     const auto index = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-    return std::make_unique<SilentGroup>(Share{index, static_cast<int>(ranks.size())}, held_);
+    return std::make_unique<NullCommunicator>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
   std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override {
-    return std::make_unique<SilentGroup>(*this);
+    return std::make_unique<NullCommunicator>(*this);
   }
 
  private:
@@ -78,10 +78,10 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
 
   // A real step also holds its whole input and a few small tensors, so a plan must not pass by a hair.
   const int64_t beyond = 2 * mebibyte + 2 * plan.largest_share(batch) * model.spec().sample_bytes;
-  const Tensor ballast = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
+  const Tensor margin = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
 
-  SilentGroup::Held held;
-  SilentGroup world({rank, plan.ranks()}, held);
+  NullCommunicator::Held held;
+  NullCommunicator world({rank, plan.ranks()}, held);
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
   Executor(model, layout, buffers, PlanGroups(layout, world))

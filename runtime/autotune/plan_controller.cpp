@@ -68,7 +68,8 @@ void PlanController::count_snapshot(Decision& decision, const Planner& planner) 
   decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
   if (spare_host_bytes_) {
     decision.snapshot_fits = decision.snapshot_bytes + decision.choice.memory.offloaded <= *spare_host_bytes_;
-  } else if (Candidate fuller = with_snapshot(planner, decision.choice); fuller.fits() && !has_retreated_) {
+  } else if (Candidate fuller = with_snapshot(planner, decision.choice);
+             fuller.fits() && !has_run_out_of_memory_) {
     decision.choice = std::move(fuller);
     decision.snapshot_fits = true;
   }
@@ -77,7 +78,7 @@ void PlanController::count_snapshot(Decision& decision, const Planner& planner) 
 std::vector<Candidate> PlanController::by_preference(const Planner& planner,
                                                      std::vector<Candidate> candidates) const {
   if (wants_snapshot_ && !spare_host_bytes_) {
-    favour_snapshots(planner, candidates);
+    prefer_plan_with_snapshot(planner, candidates);
   }
   return candidates;
 }
@@ -130,7 +131,7 @@ std::optional<double> PlanController::observe(double step_seconds, std::optional
       first_updates_.push_back(*update_seconds);
     }
   }
-  if (std::exchange(is_excused_, false) || !is_watching_) {
+  if (std::exchange(skips_next_step_, false) || !is_monitoring_) {
     return std::nullopt;
   }
   const bool was_checked = monitor_.is_checked();
@@ -140,7 +141,7 @@ std::optional<double> PlanController::observe(double step_seconds, std::optional
 
 bool PlanController::has_decision_after(int64_t step) const {
   // A look costs a few steps' time, which the last few could not repay.
-  const bool is_advised = advice_ != StepTimeMonitor::Advice::carry_on && steps_.end - step > profiled_steps;
+  const bool is_advised = advice_ != StepTimeMonitor::Advice::keep_plan && steps_.end - step > profiled_steps;
   return replay_.contains(step) || step == profile_after_ || is_advised;
 }
 
@@ -151,7 +152,7 @@ Decision PlanController::decide(int64_t step, const Plan& current) {
   std::erase(proven_, current);
   proven_.push_back(current);
   if (!profile_after_) {
-    return look_again(step, current);
+    return replan(step, current);
   }
 
   profile_after_.reset();
@@ -160,26 +161,26 @@ Decision PlanController::decide(int64_t step, const Plan& current) {
   profiler_.measure(current, seconds,
                     first_updates_.empty() ? std::nullopt : std::optional(median(first_updates_)));
   Decision decision = choose_from_profile(step, current, "", least_first_gain);
-  is_watching_ = true;
+  is_monitoring_ = true;
   monitor_.restart({decision.choice.plan != current ? std::optional(seconds) : std::nullopt,
                     decision.choice.seconds(), profiler_.has_stragglers(), 1 + seconds});
   return decision;
 }
 
-Decision PlanController::look_again(int64_t step, const Plan& current) {
+Decision PlanController::replan(int64_t step, const Plan& current) {
   const bool proved_slower =
-      std::exchange(advice_, StepTimeMonitor::Advice::carry_on) == StepTimeMonitor::Advice::go_back;
+      std::exchange(advice_, StepTimeMonitor::Advice::keep_plan) == StepTimeMonitor::Advice::roll_back;
   const double seconds = monitor_.recent_seconds();
-  const Stopwatch looking;
+  const Stopwatch replanning;
   const std::optional<std::string> news = profiler_.check_ranks(current, seconds);
   profiler_.update(current, seconds);
-  const double look_seconds = largest_of(world_, {looking.seconds()})[0];
+  const double replan_seconds = largest_of(world_, {replanning.seconds()})[0];
 
   Decision decision;
   const bool goes_back = proved_slower && !news && proven_.size() > 1;
   if (goes_back) {
     rejected_.push_back(current);
-    profiler_.distrust();
+    profiler_.discard_cached_profile();
     decision = agree(job_.parallel, current, [&](const Planner& planner) -> Choice {
       const Plan& before = proven_[proven_.size() - 2];
       if (!first_reachable(planner, current, {planner.price(before)})) {
@@ -195,11 +196,11 @@ Decision PlanController::look_again(int64_t step, const Plan& current) {
 
   const bool moves = decision.choice.plan != current && !goes_back;
   if (moves && std::ranges::count(proven_, decision.choice.plan) > 0) {
-    monitor_.grow_patient();
+    monitor_.back_off();
   }
   monitor_.restart({moves ? std::optional(seconds) : std::nullopt,
                     moves ? std::optional(decision.choice.seconds()) : std::nullopt,
-                    profiler_.has_stragglers(), look_seconds});
+                    profiler_.has_stragglers(), replan_seconds});
   return decision;
 }
 
@@ -217,7 +218,7 @@ Decision PlanController::choose_from_profile(int64_t step, const Plan& current, 
     const Candidate best =
         first_reachable(planner, current, by_preference(planner, candidates)).value_or(running);
     candidates.resize(std::min(candidates.size(), shortlist_length));
-    if (repays_switch(planner, running, best, steps_.end - step, least_gain)) {
+    if (is_switch_worthwhile(planner, running, best, steps_.end - step, least_gain)) {
       return {best.plan,
               fmt::format("{}predicted to be {:.0f}% faster", cause,
                           100 * (running.seconds() / best.seconds() - 1)),
@@ -230,13 +231,13 @@ Decision PlanController::choose_from_profile(int64_t step, const Plan& current, 
   });
 }
 
-bool PlanController::doubts(const Decision& decision) const {
+bool PlanController::needs_dry_run(const Decision& decision) const {
   return std::ranges::count(proven_, decision.choice.plan) == 0 &&
-         (has_retreated_ || is_near_limit(decision.choice));
+         (has_run_out_of_memory_ || is_near_limit(decision.choice));
 }
 
-Decision PlanController::retreat(const Decision& failed, int rank, bool state_has_moved) {
-  has_retreated_ = true;
+Decision PlanController::fall_back(const Decision& failed, int rank, bool state_has_moved) {
+  has_run_out_of_memory_ = true;
   const Plan& plan = failed.choice.plan;
   if (failed.choice.memory.snapshot > 0) {
     Decision unburdened = agree(failed.constraints, {}, [&](const Planner& /*planner*/) -> Choice {
@@ -249,10 +250,10 @@ Decision PlanController::retreat(const Decision& failed, int rank, bool state_ha
   Decision decision = agree(
       failed.constraints, state_has_moved ? std::optional(plan) : std::nullopt,
       [&](const Planner& planner) -> Choice {
-        const std::vector<Candidate> leaner = leaner_than(planner, failed.choice);
-        std::optional<Candidate> choice = leaner.empty() ? std::nullopt : std::optional(leaner.front());
+        const std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
+        std::optional<Candidate> choice = smaller.empty() ? std::nullopt : std::optional(smaller.front());
         if (state_has_moved) {
-          choice = first_reachable(planner, plan, leaner);
+          choice = first_reachable(planner, plan, smaller);
         }
         if (!proven_.empty()) {
           const Candidate proven = planner.price(proven_.back());
@@ -274,8 +275,8 @@ Decision PlanController::retreat(const Decision& failed, int rank, bool state_ha
                         format_bytes(failed.choice.fullest.limit)));
       });
   monitor_.restart({.predicted_seconds = decision.choice.seconds(),
-                    .spares_a_straggler = profiler_.has_stragglers(),
-                    .look_seconds = 1 + decision.choice.seconds()});
+                    .has_straggler = profiler_.has_stragglers(),
+                    .replan_seconds = 1 + decision.choice.seconds()});
   return decision;
 }
 

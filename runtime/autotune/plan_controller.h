@@ -23,7 +23,7 @@ struct Decision {
 /// slower, and moves work off a rank that lags. Given a history of switches, it replays that instead.
 ///
 /// Rank 0 searches and tells the others, so all come to the same decisions. The constructor, `decide` and
-/// `retreat` are collective.
+/// `fall_back` are collective.
 class PlanController {
  public:
   /// Plans the job's `steps`, counted from 0, and throws now if any pin on the way cannot hold.
@@ -37,7 +37,7 @@ class PlanController {
   /// last decision, once there have been enough to check its prediction by.
   std::optional<double> observe(double step_seconds, std::optional<double> update_seconds);
   /// Leaves the next step's time out of the watch, as a save will run beside it.
-  void excuse_next_step() { is_excused_ = true; }
+  void excuse_next_step() { skips_next_step_ = true; }
   /// Whether `observe` has a use for the update's time, for which a GPU must be waited for.
   bool is_profiling() const { return profile_after_.has_value(); }
 
@@ -47,10 +47,10 @@ class PlanController {
   Decision decide(int64_t step, const Plan& current);
 
   /// Whether a plan should be rehearsed: it is near the limit, or a prediction has already proved too low.
-  bool doubts(const Decision& decision) const;
+  bool needs_dry_run(const Decision& decision) const;
   /// What to do as `rank` ran out of memory rehearsing a plan, to which the state may have been moved. Throws
   /// if the pins leave nothing leaner.
-  Decision retreat(const Decision& failed, int rank, bool state_has_moved);
+  Decision fall_back(const Decision& failed, int rank, bool state_has_moved);
 
  private:
   struct Choice {
@@ -66,7 +66,7 @@ class PlanController {
   void plan_ahead();
   Decision choose_from_profile(int64_t step, const Plan& current, const std::string& cause,
                                double least_gain);
-  Decision look_again(int64_t step, const Plan& current);
+  Decision replan(int64_t step, const Plan& current);
 
   const Job& job_;
   Range steps_;
@@ -82,12 +82,12 @@ class PlanController {
   std::vector<double> first_updates_;  // This rank's, for each element.
 
   StepTimeMonitor monitor_;
-  bool is_watching_ = false;
-  bool is_excused_ = false;
-  StepTimeMonitor::Advice advice_ = StepTimeMonitor::Advice::carry_on;
+  bool is_monitoring_ = false;
+  bool skips_next_step_ = false;
+  StepTimeMonitor::Advice advice_ = StepTimeMonitor::Advice::keep_plan;
   std::vector<Plan> proven_;    // Those that have run, the latest last.
   std::vector<Plan> rejected_;  // Those that have proved slow or too large.
-  bool has_retreated_ = false;
+  bool has_run_out_of_memory_ = false;
 };
 
 }  // namespace braid

@@ -20,11 +20,11 @@ AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan 
     Decision connected = decision;
     PlanGroups groups = connect(connected);
     const std::optional<int> rank =
-        controller.doubts(connected) ? first_out_of_memory(connected, state) : std::nullopt;
+        controller.needs_dry_run(connected) ? first_out_of_memory(connected, state) : std::nullopt;
     if (!rank) {
       return {std::move(connected), std::move(groups)};
     }
-    decision = controller.retreat(decision, *rank, state != nullptr);
+    decision = controller.fall_back(decision, *rank, state != nullptr);
   }
 }
 

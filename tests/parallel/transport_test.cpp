@@ -39,7 +39,7 @@ Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloa
 }
 
 // In one lane, these orders would deadlock or cross the messages.
-TEST(Transport, LanesNeitherWaitForEachOtherNorMix) {
+TEST(Transport, ChannelsNeitherWaitForEachOtherNorMix) {
   on_devices(std::min(3, setting().most_ranks), [](Communicator& group) {
     const auto other = group.in_lane(Channel::saving);
     const Tensor first = pattern(300'001, group.rank()).cpu();

@@ -99,15 +99,15 @@ class BrokenProgram : public testing::Test {
 TEST_F(BrokenProgram, PassesUntilItIsBroken) { EXPECT_NO_THROW(verify_program(layout_, program_, batch)); }
 
 TEST_F(BrokenProgram, IsRejectedWithAnyActionRemovedOrRepeated) {
-  Plan postponing = layout_.plan();
-  postponing.schedule = Schedule::zero_bubble;
-  postponing.data = 4;
-  postponing.zero = 1;
-  postponing.zero_group = 2;
+  Plan deferring = layout_.plan();
+  deferring.schedule = Schedule::zero_bubble;
+  deferring.data = 4;
+  deferring.zero = 1;
+  deferring.zero_group = 2;
   Plan interleaved = layout_.plan();
   interleaved.schedule = Schedule::interleaved;
   interleaved.virtual_stages = 2;
-  for (const Plan& plan : {Plan(layout_.plan()), postponing, interleaved}) {
+  for (const Plan& plan : {Plan(layout_.plan()), deferring, interleaved}) {
     layout_ = {model_->spec(), plan};
     program_ = compile(layout_, 5, Purpose::train);
     ASSERT_NO_THROW(verify_program(layout_, program_, batch));
@@ -131,7 +131,7 @@ TEST_F(BrokenProgram, DeadlocksIfPairedSendsGoBeforeTheirReceives) {
       if (action.hops.size() > 1) {
         Action send{.op = Op::exchange, .transfer = stage.transfers++};
         std::ranges::copy_if(action.hops, std::back_inserter(send.hops), &PipelineTransfer::outgoing);
-        std::erase_if(action.hops, [](const PipelineTransfer& hop) { return hop.outgoing; });
+        std::erase_if(action.hops, [](const PipelineTransfer& p2p) { return p2p.outgoing; });
         unpaired.insert(unpaired.end(), {send, {.op = Op::await, .transfer = send.transfer}});
       }
       unpaired.push_back(action);
@@ -154,8 +154,8 @@ TEST_F(BrokenProgram, MismatchesIfOneStageTakesMicroBatchesInAnotherOrder) {
   };
   for (Action& action : actions(1)) {
     swap_first_two(action.micro_batch);
-    for (PipelineTransfer& hop : action.hops) {
-      swap_first_two(hop.micro_batch);
+    for (PipelineTransfer& p2p : action.hops) {
+      swap_first_two(p2p.micro_batch);
     }
   }
   EXPECT_TRUE(is_rejected("mismatch"));

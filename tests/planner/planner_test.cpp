@@ -13,7 +13,7 @@ namespace {
 
 Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
 
-TEST(Catalogue, KnowsEachCardByItsDriversName) {
+TEST(DeviceCatalog, KnowsEachCardByItsDriversName) {
   for (const auto& [driver, entry] : {std::pair("NVIDIA H100 80GB HBM3", "H100"),
                                       {"NVIDIA H100 PCIe", "H100-PCIe"},
                                       {"NVIDIA H100 NVL", "H100-NVL"},
@@ -30,7 +30,7 @@ TEST(Catalogue, KnowsEachCardByItsDriversName) {
   }
 }
 
-TEST(Catalogue, EstimatesCardsAsTheirDataSheetsHaveThem) {
+TEST(DeviceCatalog, EstimatesCardsAsTheirDataSheetsHaveThem) {
   for (const auto& [name, properties] : {std::pair("NVIDIA A100-SXM4-80GB", GpuProperties{80, 108, 1410e6}),
                                          {"Tesla T4", {75, 40, 1590e6}},
                                          {"NVIDIA L40S", {89, 142, 2520e6}},
@@ -49,9 +49,9 @@ TEST_F(Planning, ASlowLinkChangesThePick) {
 
 TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
   set_batch(30);
-  const Profile lagging = ideal(2).lagging({1, 2});
-  EXPECT_EQ(best({workload_, lagging, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
-  const Plan staged = best({workload_, ideal(2).lagging({1, 3}), {.pipeline = 2}});
+  const Profile uneven = ideal(2).with_slowdowns({1, 2});
+  EXPECT_EQ(best({workload_, uneven, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
+  const Plan staged = best({workload_, ideal(2).with_slowdowns({1, 3}), {.pipeline = 2}});
   EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
 }
 
@@ -66,20 +66,20 @@ TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
   const Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
   for (const auto& [rival, winner] : {std::pair(as_fast, as_fast), {slower, fast}}) {
     std::vector candidates{planner.price(fast), planner.price(rival)};
-    favour_snapshots(planner, candidates);
+    prefer_plan_with_snapshot(planner, candidates);
     EXPECT_EQ(candidates.front().plan, winner);
   }
 }
 
 TEST_F(Planning, ASmallDeviceGetsFewerLayers) {
-  Profile mixed = ideal(2).lagging({1, 1.0001});
+  Profile mixed = ideal(2).with_slowdowns({1, 1.0001});
   mixed.devices.back().memory_bytes = 500 * mebibyte;
   const Candidate pick = Planner(workload_, mixed, {.pipeline = 2}).candidates(1).front();
   EXPECT_LT(pick.plan.stage_blocks.at(pick.plan.place_of(1).stage), 4);
   EXPECT_EQ(pick.fullest.limit, 500 * mebibyte);
 }
 
-TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
+TEST_F(Planning, EveryCandidateKeepsTheConstraintsFitsAndVerifies) {
   const auto candidates =
       Planner(workload_, ideal(6), {.zero = 2, .memory_limit = 700 * mebibyte}).candidates(100);
   EXPECT_GT(candidates.size(), 5);
@@ -97,7 +97,7 @@ TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
 TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
   const PlanConstraints constraints{
       .data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
-  const auto candidates = Planner(workload_, ideal(3).lagging({9, 1, 1}), constraints).candidates(5);
+  const auto candidates = Planner(workload_, ideal(3).with_slowdowns({9, 1, 1}), constraints).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
   EXPECT_EQ(candidates[0].plan, (Plan{1, 1, 3, 0, 2, 0, {4, 3, 3}}));
 }
@@ -130,14 +130,15 @@ TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   EXPECT_EQ(rented({.least_cost = true}), 4);
 }
 
-TEST_F(Planning, TheStartLeavesRoomAndASwitchMustRepayItself) {
+TEST_F(Planning, TheStartLeavesRoomAndASwitchMustSaveMoreThanItCosts) {
   const Planner limited(workload_, ideal(4, {0, 1e7}), {.memory_limit = gibibyte});
   EXPECT_LE(safe_start(limited).memory.total(), 3 * gibibyte / 4);
 
   const auto taking = [&](const Plan& plan, double seconds) { return Candidate{even(plan), {{seconds}}}; };
-  EXPECT_TRUE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
-  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
-  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
+  EXPECT_TRUE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
+  EXPECT_FALSE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
+  EXPECT_FALSE(
+      is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
 }
 
 TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
@@ -148,12 +149,12 @@ TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
   EXPECT_FALSE(first_reachable({workload_, ideal(2), {.memory_limit = peak - 1}}, from, {to}));
 }
 
-TEST_F(Planning, ARealStepCorrectsWhatItDependsOn) {
+TEST_F(Planning, AMeasuredStepCorrectsWhatItDependsOn) {
   const Plan plan = even({.data = 2});
   for (const double rate : {1e3, 1e30}) {
     Profile profile = ideal(2, {0, rate});
     const double real = 1.5 * seconds(plan, profile);
-    match_real_step(profile, {1, 1}, workload_, plan, real);
+    match_measured_step(profile, {1, 1}, workload_, plan, real);
     EXPECT_NEAR(seconds(plan, profile) / real, 1, 1e-3);
     EXPECT_NEAR(profile.devices[0].slowdown, rate < 1e6 ? 1 : 1.5, 0.01);
   }
@@ -166,21 +167,21 @@ TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
 }
 
 TEST_F(Planning, DegreesThatFitOnlyWithTheLossInPartsAreSearched) {
-  const auto wordy = spec_for({.family = "llama",
-                               .layers = 2,
-                               .hidden = 64,
-                               .heads = 2,
-                               .kv_heads = 2,
-                               .vocab = 50000,
-                               .sequence = 4096},
-                              Precision::fp32, Hardware::cpu);
-  const Workload workload(*wordy, 2, 2);
+  const auto large_vocabulary = spec_for({.family = "llama",
+                                          .layers = 2,
+                                          .hidden = 64,
+                                          .heads = 2,
+                                          .kv_heads = 2,
+                                          .vocab = 50000,
+                                          .sequence = 4096},
+                                         Precision::fp32, Hardware::cpu);
+  const Workload workload(*large_vocabulary, 2, 2);
   const PlanConstraints constraints{.memory_limit = 480 * mebibyte, .selective_recompute = true};
   const std::vector<Candidate> candidates = Planner(workload, ideal(2), constraints).candidates(10);
   EXPECT_TRUE(std::ranges::any_of(candidates, [](const Candidate& each) { return each.plan.data == 2; }));
 }
 
-TEST_F(Planning, ImpossiblePinsNameTheirCause) {
+TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
   const auto refused = [&](const PlanConstraints& constraints, int ranks,
                            std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), constraints); });
@@ -199,7 +200,7 @@ TEST_F(Planning, ImpossiblePinsNameTheirCause) {
   EXPECT_TRUE(refused({.data = 6, .zero_group = 4}, 8, {"zero_group is 4", "6 replicas"}));
 }
 
-TEST(Cuts, BalanceTheDearestStage) {
+TEST(Cuts, BalanceTheSlowestStage) {
   const auto balanced = [](const std::vector<double>& costs, int stages) {
     return balanced_cuts(static_cast<int>(costs.size()), stages,
                          [&](int, Range run) {
@@ -227,36 +228,36 @@ std::pair<int, StepTimeMonitor::Advice> first_advice(StepTimeMonitor& monitor,
                                                      const std::vector<double>& times) {
   for (int step = 0; step < 1000; ++step) {
     const StepTimeMonitor::Advice advice = monitor.observe(times[step % times.size()]);
-    if (advice != StepTimeMonitor::Advice::carry_on) {
+    if (advice != StepTimeMonitor::Advice::keep_plan) {
       return {step + 1, advice};
     }
   }
-  return {1000, StepTimeMonitor::Advice::carry_on};
+  return {1000, StepTimeMonitor::Advice::keep_plan};
 }
 
 TEST(StepTimeMonitor, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
   StepTimeMonitor monitor;
   monitor.restart({.predicted_seconds = 1});
   EXPECT_EQ(first_advice(monitor, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
-            StepTimeMonitor::Advice::carry_on);
+            StepTimeMonitor::Advice::keep_plan);
   first_advice(monitor, {1});
-  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::look_again));
+  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::replan));
 }
 
-TEST(StepTimeMonitor, GoesBackFromASlowerPlanAndDoubtsAWrongPrediction) {
+TEST(StepTimeMonitor, RollsBackASlowerPlanAndReplansAfterAWrongPrediction) {
   StepTimeMonitor monitor;
   monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::go_back);
+  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::roll_back);
   monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::look_again);
+  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::replan);
 }
 
-TEST(StepTimeMonitor, LooksForARecoveryEverMoreRarely) {
+TEST(StepTimeMonitor, ChecksForARecoveryLessOftenAfterBackingOff) {
   StepTimeMonitor monitor;
-  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  monitor.restart({.has_straggler = true, .replan_seconds = 2});
   EXPECT_NEAR(first_advice(monitor, {1}).first, 100, 3);
-  monitor.grow_patient();
-  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  monitor.back_off();
+  monitor.restart({.has_straggler = true, .replan_seconds = 2});
   EXPECT_NEAR(first_advice(monitor, {1}).first, 200, 3);
 }
 

@@ -21,7 +21,7 @@ struct Case {
     Cluster cluster;
     for (int64_t group = pick("groups", groups); group > 0; --group) {
       const RandomKey own = key.with(group);
-      cluster.push_back({.device = catalogue()[own.with("device").below(std::ssize(catalogue()))],
+      cluster.push_back({.device = device_catalog()[own.with("device").below(std::ssize(device_catalog()))],
                          .count = static_cast<int>(1 + own.with("count").below(nodes)),
                          .devices = static_cast<int>(1 + own.with("devices").below(devices)),
                          .network = 1e8 * static_cast<double>(int64_t{1} << own.with("network").below(10))});

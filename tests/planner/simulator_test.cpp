@@ -31,7 +31,7 @@ TEST_F(Planning, ALongRingOfInterleavedStagesWaitsOnlyToFillAndDrain) {
   }
 }
 
-TEST_F(Planning, PostponedGradientsFillPartOfTheBubble) {
+TEST_F(Planning, DeferredWeightGradientsFillPartOfTheBubble) {
   const Profile profile = ideal(4);
   const double weights = block_seconds(workload_, profile, {.devices = {0}}, 1)[1].compute.weights;
   ASSERT_NEAR(weights, 0.9, 0.1);
@@ -63,12 +63,12 @@ TEST_F(Planning, ThePlannerTakesTheOptionsThatHelp) {
   EXPECT_EQ(best(ideal(2, {0, 1e8}, 4), {.data = 8, .zero = 3}).plan.zero_group, 4);
 
   const Plan divided{.tensor = 4, .micro_batch = 8, .sequence_parallel = true};
-  Plan thrifty = divided;
-  thrifty.selective_recompute = true;
+  Plan low_memory = divided;
+  low_memory.selective_recompute = true;
   EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8}).plan.activation_memory(),
             ActivationMemoryOptions());
-  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8, .memory_limit = memory(thrifty).total()}).plan,
-            even(thrifty));
+  EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8, .memory_limit = memory(low_memory).total()}).plan,
+            even(low_memory));
 }
 
 TEST_F(Planning, ANetworkHidesBehindComputeButSharedMemoryDoesNot) {

@@ -71,16 +71,16 @@ void expect_same_training(const Training& actual, const Training& expected) {
   }
 }
 
-TEST(Rehearsal, IfOneRankRunsOutAllTakeALeanerPlan) {
+TEST(Rehearsal, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
-    const Training roomy = run_with(job, {}, world);
-    EXPECT_EQ(roomy.plans.front().recompute, 0);
+    const Training ample = run_with(job, {}, world);
+    EXPECT_EQ(ample.plans.front().recompute, 0);
     const Training capped = run_with(job, room, world);
     EXPECT_GT(capped.plans.front().recompute, 0);
     EXPECT_EQ(gather_text(world, to_string(capped.plans.front())).front(), to_string(capped.plans.front()));
-    expect_same_training(capped, roomy);
+    expect_same_training(capped, ample);
   });
 }
 
@@ -93,18 +93,18 @@ TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
     const auto model = build_model(job.model, Precision::fp64);
     PlanController controller(*model, job, claim_resources(placement), {0, 2}, *placement.world);
     const Decision first = controller.first_decision();
-    const Decision second = controller.retreat(first, 0, false);
+    const Decision second = controller.fall_back(first, 0, false);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
     EXPECT_EQ(second.choice.plan, first.choice.plan);
     EXPECT_EQ(second.choice.memory.total(), first.choice.memory.total() - first.snapshot_bytes);
   });
 }
 
-TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
+TEST(Rehearsal, BeforeASwitchLeavesTheStateIntact) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
-    const Training roomy = run_with(job, {}, world);
+    const Training ample = run_with(job, {}, world);
     job.parallel.micro_batch = 8;
     job.parallel.zero = 3;
     job.switches = {{1, {.zero = 1, .micro_batch = 32}}};
@@ -112,7 +112,7 @@ TEST(Rehearsal, BeforeASwitchLeavesTheStateWhole) {
     EXPECT_EQ(capped.plans.front().recompute, 0);
     EXPECT_EQ(capped.plans.back().micro_batch, 32);
     EXPECT_GT(capped.plans.back().recompute, 0);
-    expect_same_training(capped, roomy);
+    expect_same_training(capped, ample);
   });
 }
 

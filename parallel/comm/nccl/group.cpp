@@ -110,7 +110,7 @@ class NcclGroup final : public Communicator {
       return host().exchange(sends, receives);
     }
     std::vector<Tensor> buffers;
-    std::vector<PointToPoint> posts;
+    std::vector<PointToPoint> calls;
     NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
@@ -122,13 +122,13 @@ class NcclGroup final : public Communicator {
         }
         buffers.push_back(checked(data));
         exchanging.ranks.push_back(members_.at(peer));
-        posts.push_back(
+        calls.push_back(
             {messages == &sends, peer, data.data_ptr(), static_cast<size_t>(data.numel()), type_of(data)});
       }
     }
     return start(std::move(exchanging), std::move(buffers),
                  [&](ncclComm_t communicator, cudaStream_t stream) {
-                   return post_together(posts, communicator, stream);
+                   return call_as_group(calls, communicator, stream);
                  });
   }
 
@@ -155,10 +155,10 @@ class NcclGroup final : public Communicator {
   };
 
   // Posted one by one, a send would wait for a receive that is queued behind the peer's own send.
-  static ncclResult_t post_together(const std::vector<PointToPoint>& posts, ncclComm_t communicator,
+  static ncclResult_t call_as_group(const std::vector<PointToPoint>& calls, ncclComm_t communicator,
                                     cudaStream_t stream) {
     ncclResult_t result = ncclGroupStart();
-    for (const auto& [outgoing, peer, data, count, type] : posts) {
+    for (const auto& [outgoing, peer, data, count, type] : calls) {
       if (result != ncclSuccess) {
         break;
       }

@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 constexpr auto poll_period = 50ms;
 
 // How long a call or an abort may take, once the rank has failed, before it counts as stuck.
-constexpr auto patience = 5s;
+constexpr auto stuck_after = 5s;
 
 std::exception_ptr error_for(ncclResult_t result, const char* action) {
   const std::string detail = ncclGetLastError(nullptr);
@@ -45,7 +45,7 @@ class NcclWatchdog::Shared {
 
     bool expires_in_this_period() { return (waited += poll_period).count() > task.timeout_seconds; }
 
-    std::string complaint() const {
+    std::string timeout_message() const {
       return fmt::format(
           "NCCL could not {} among {} within {}. One of them has stopped, or their GPUs cannot reach each "
           "other: on one machine, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows more, and "
@@ -60,13 +60,13 @@ class NcclWatchdog::Shared {
       std::unique_lock lock(mutex);
       wake.wait_for(lock, poll_period, [this] { return stopping || (error && !communicators.empty()); });
       is_last = stopping;
-      std::vector<ncclComm_t> doomed;
+      std::vector<ncclComm_t> to_abort;
       if (error) {
-        doomed.swap(communicators);
+        to_abort.swap(communicators);
       }
       lock.unlock();
-      if (!doomed.empty()) {
-        abort_all(doomed);
+      if (!to_abort.empty()) {
+        abort_all(to_abort);
       }
       while (!is_last && retire_oldest()) {
         continue;
@@ -81,20 +81,20 @@ class NcclWatchdog::Shared {
     const auto is_over = [this] { return stopping || is_noticed; };
     while (!wake.wait_for(lock, poll_period, is_over)) {
       look_for_errors();
-      const std::optional<std::string> complaint = count_period();
-      if (complaint && !error) {
-        error = std::make_exception_ptr(failure("{}", *complaint));
+      const std::optional<std::string> timeout_message = count_period();
+      if (timeout_message && !error) {
+        error = std::make_exception_ptr(failure("{}", *timeout_message));
       }
       if (error) {
         wake.notify_all();
       }
-      if (!complaint) {
+      if (!timeout_message) {
         continue;
       }
-      if (wake.wait_for(lock, 2 * patience, is_over)) {
+      if (wake.wait_for(lock, 2 * stuck_after, is_over)) {
         return;
       }
-      tell_user(*complaint);
+      tell_user(*timeout_message);
       std::_Exit(static_cast<int>(ExitStatus::failed));
     }
   }
@@ -146,7 +146,7 @@ class NcclWatchdog::Shared {
   std::optional<std::string> count_period() {
     for (Timed* oldest : {transfers.empty() ? nullptr : &transfers.front().first, call ? &*call : nullptr}) {
       if (oldest != nullptr && oldest->expires_in_this_period()) {
-        return oldest->complaint();
+        return oldest->timeout_message();
       }
     }
     return std::nullopt;
@@ -168,12 +168,12 @@ class NcclWatchdog::Shared {
     return true;
   }
 
-  void abort_all(const std::vector<ncclComm_t>& doomed) {
+  void abort_all(const std::vector<ncclComm_t>& to_abort) {
     // NCCL wants no call in progress during an abort. But one that is stuck is ended by nothing else.
-    const std::unique_lock between_calls(calling, patience);
+    const std::unique_lock between_calls(calling, stuck_after);
     // One at a time, the first abort would wait for a kernel that only the second can end.
     ncclGroupStart();
-    for (ncclComm_t communicator : doomed) {
+    for (ncclComm_t communicator : to_abort) {
       ncclCommAbort(communicator);
     }
     ncclGroupEnd();
@@ -199,7 +199,7 @@ NcclWatchdog::~NcclWatchdog() {
   }
   shared_->wake.notify_all();
   // An abort can itself wait for peers, and they are stopped only once this rank has told why it failed.
-  ended_.wait_for(2 * patience) == std::future_status::ready ? thread_.join() : thread_.detach();
+  ended_.wait_for(2 * stuck_after) == std::future_status::ready ? thread_.join() : thread_.detach();
 }
 
 void NcclWatchdog::watch(ncclComm_t communicator) {

@@ -1,4 +1,4 @@
-#include "planner/cost/ring.h"
+#include "planner/cost/links.h"
 
 #include <algorithm>
 #include <limits>
@@ -31,10 +31,10 @@ void add_cores(Load& load, const Profile& profile, int rank, double cores) {
 }
 
 // Follows the first `hops` hops of each group.
-Ring follow(const Profile& profile, std::span<const int> ranks, int size, int hops) {
-  Ring ring{.size = size};
+GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int size, int hops) {
+  GroupLinks links{.size = size};
   if (size == 1) {
-    return ring;
+    return links;
   }
   double rate = std::numeric_limits<double>::infinity();
   Load exits;
@@ -51,49 +51,52 @@ Ring follow(const Profile& profile, std::span<const int> ranks, int size, int ho
         add_demand(exits, from, 1 / out.bytes_per_second);
       }
     }
-    ring.latency = std::max(ring.latency, latency);
+    links.latency = std::max(links.latency, latency);
   }
 
-  ring.load = totals_of(std::move(exits));
-  ring.leaves_node = !ring.load.empty();
-  for (const Demand& exit : ring.load) {
+  links.load = totals_of(std::move(exits));
+  links.leaves_node = !links.load.empty();
+  for (const Demand& exit : links.load) {
     rate = std::min(rate, 1 / exit.share);
   }
-  for (Demand& exit : ring.load) {
+  for (Demand& exit : links.load) {
     exit.share *= rate;
   }
-  ring.seconds_per_byte = 1 / rate;
+  links.seconds_per_byte = 1 / rate;
   if (!profile.cores.empty()) {
-    ring.uses_cores = !ring.leaves_node;
-    const double cores = ring.uses_cores ? 1 : std::min(1.0, rate / network_bytes_per_core);
+    links.uses_cores = !links.leaves_node;
+    const double cores = links.uses_cores ? 1 : std::min(1.0, rate / network_bytes_per_core);
     for (const int rank : ranks) {
-      add_cores(ring.load, profile, rank, cores * hops / size);
+      add_cores(links.load, profile, rank, cores * hops / size);
     }
-    ring.load = totals_of(std::move(ring.load));
+    links.load = totals_of(std::move(links.load));
   }
-  return ring;
+  return links;
 }
 
 }  // namespace
 
-double Ring::seconds(const Profile& profile, Collective collective) const {
+double GroupLinks::seconds(const Profile& profile, Collective collective) const {
   if (size == 1) {
     return 0;
   }
   const auto measured = profile.collectives.find(route(collective.kind));
-  const Profile::Excess excess = measured != profile.collectives.end() ? measured->second : Profile::Excess();
+  const Profile::Correction correction =
+      measured != profile.collectives.end() ? measured->second : Profile::Correction();
   const double trips = collective.kind == CollectiveKind::exchange     ? 1
                        : collective.kind == CollectiveKind::all_reduce ? 2.0 * (size - 1) / size
                                                                        : 1.0 * (size - 1) / size;
-  return trips * (excess.latency * latency +
-                  excess.transfer * static_cast<double>(collective.bytes) * seconds_per_byte);
+  return trips * (correction.latency * latency +
+                  correction.transfer * static_cast<double>(collective.bytes) * seconds_per_byte);
 }
 
-Ring ring_of(const Profile& profile, std::span<const int> ranks, int size) {
-  return follow(profile, ranks, size, size);
+GroupLinks ring_links(const Profile& profile, std::span<const int> ranks, int size) {
+  return links_along(profile, ranks, size, size);
 }
 
-Ring hop_of(const Profile& profile, std::span<const int> ranks) { return follow(profile, ranks, 2, 1); }
+GroupLinks p2p_links(const Profile& profile, std::span<const int> ranks) {
+  return links_along(profile, ranks, 2, 1);
+}
 
 Load compute_load(const Profile& profile, std::span<const int> ranks) {
   Load load;

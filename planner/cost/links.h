@@ -9,7 +9,7 @@ namespace braid {
 
 /// The links under some groups of ranks, all of one size, that each run a collective at the same moment. The
 /// slowest link sets the pace, and groups that leave a node divide its network among them.
-struct Ring {
+struct GroupLinks {
   int size = 1;
   bool leaves_node = false;
   double latency = 0;  ///< Of one trip around it, or of the one hop of a send.
@@ -22,10 +22,10 @@ struct Ring {
 };
 
 /// `ranks` holds the groups one after another, each of `size` ranks.
-Ring ring_of(const Profile& profile, std::span<const int> ranks, int size);
+GroupLinks ring_links(const Profile& profile, std::span<const int> ranks, int size);
 
 /// `ranks` holds pairs, in each of which the first sends to the second.
-Ring hop_of(const Profile& profile, std::span<const int> ranks);
+GroupLinks p2p_links(const Profile& profile, std::span<const int> ranks);
 
 /// What some ranks take of their machines' cores while they compute.
 Load compute_load(const Profile& profile, std::span<const int> ranks);
