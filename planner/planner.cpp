@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/search/options.h"
 #include "support/text.h"
 #include "support/units.h"
 

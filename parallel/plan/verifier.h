@@ -1,19 +1,17 @@
+// Proves that a compiled program is correct and cannot deadlock, without starting any process.
 #pragma once
 
 #include "parallel/plan/program.h"
 
 namespace braid {
 
-/// Proves, with no processes, that `program` runs a batch of `samples` samples correctly. Throws an error
-/// that names the first fault.
+/// Checks `program` on a batch of `samples` samples, and throws an error that names the first fault. On each
+/// stage, every block must run once on every micro-batch with its inputs and weights present, every gradient
+/// must be summed once, and no buffer may be touched while in flight. It then calls `verify_transfers`.
 void verify_program(const Layout& layout, const Program& program, int64_t samples);
 
-/// The half of the proof that concerns one stage: every block runs once on every micro-batch with its
-/// inputs and weights at hand, every gradient is summed once, and no buffer is touched while in flight.
-void verify_dataflow(const Layout& layout, const Program& program, int stage);
-
-/// The half that concerns all ranks: transfers match and cannot deadlock under NCCL's rules, which are no
-/// tags, no buffering, and one queue on each rank for all of its groups.
+/// Checks that all ranks' transfers match and cannot deadlock under NCCL's rules: no tags, no buffering, and
+/// one queue on each rank for all of its groups.
 void verify_transfers(const Layout& layout, const Program& program, int64_t samples);
 
 }  // namespace braid

@@ -1,6 +1,10 @@
-#include "planner/search/options.h"
+// The options of a plan that the first search leaves off: sequence parallelism, selective recompute, ZeRO
+// groups and the other schedules. Each multiplies the number of plans and helps in only some cases, so they
+// are tried one after another, on top of those that have helped.
 
 #include <algorithm>
+
+#include "planner/search/search.h"
 
 namespace braid {
 namespace {

@@ -31,4 +31,10 @@ std::vector<Candidate> best_plans(const Problem& problem, size_t count);
 /// The plan whose fullest rank has the most room, or is the least short. Empty if the pins leave no degrees.
 std::optional<Candidate> lowest_memory_plan(const Problem& problem);
 
+/// Improves on what a search of `problem` has `found`, with the options that its pins leave open.
+std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count);
+
+/// As `lowest_memory_plan`, with the open options that save memory if it does not fit without them.
+std::optional<Candidate> lowest_memory_with_options(const Problem& problem);
+
 }  // namespace braid

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "parallel/comm/agreement.h"
-#include "planner/switching.h"
+#include "planner/plan_policy.h"
 #include "runtime/autotune/link_profiler.h"
 #include "runtime/autotune/survey.h"
 #include "runtime/optimizer/optimizer.h"

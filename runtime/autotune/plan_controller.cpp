@@ -4,8 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "parallel/comm/agreement.h"
-#include "planner/snapshot.h"
-#include "planner/switching.h"
+#include "planner/plan_policy.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 #include "support/units.h"

@@ -2,11 +2,10 @@
 
 #include "parallel/plan/verifier.h"
 #include "planner/cost/device_catalog.h"
+#include "planner/plan_policy.h"
 #include "planner/planning.h"
 #include "planner/search/cuts.h"
-#include "planner/snapshot.h"
 #include "planner/step_time_monitor.h"
-#include "planner/switching.h"
 
 namespace braid {
 namespace {
