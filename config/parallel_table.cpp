@@ -1,46 +1,45 @@
 #include "config/parallel_table.h"
 
-#include "config/keys.h"
-
 namespace braid {
 namespace {
 
-std::optional<std::vector<Range>> read_ranks(const Section& section) {
-  if (!section.has("ranks")) {
-    return std::nullopt;
-  }
-  auto runs = parse_ranks(section.has_string("ranks") ? section.text("ranks").value_or("") : "");
+std::vector<Range> read_ranks(const Section& section, const std::string& key) {
+  auto runs = parse_ranks(section.has_string(key) ? section.text(key).value_or("") : "");
   if (!runs) {
-    throw section.reject("ranks", R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
+    throw section.reject(key, R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
   }
-  return runs;
+  return std::move(*runs);
+}
+
+template <class Value>
+std::optional<Value> read_plan_field(const Section& section, const PlanField& field) {
+  if constexpr (std::is_same_v<Value, bool>) {
+    return section.flag(field.name);
+  } else if constexpr (std::is_enum_v<Value>) {
+    return section.choice_of<Value>(field.name, value_names(Value()));
+  } else if constexpr (std::is_integral_v<Value>) {
+    const std::optional<int64_t> value =
+        field.is_byte_size ? section.bytes(field.name) : section.integer(field.name, field.least, field.most);
+    return value ? std::optional(static_cast<Value>(*value)) : std::nullopt;
+  } else if constexpr (std::is_floating_point_v<Value>) {
+    return section.number(field.name, {static_cast<double>(field.least), static_cast<double>(field.most)});
+  } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
+    return read_ranks(section, field.name);
+  } else {
+    return section.whole_numbers<typename Value::value_type>(field.name, field.least);
+  }
 }
 
 }  // namespace
 
 PlanConstraints read_constraints(const Section& section) {
-  const auto small = [&](const std::string& key, int least, int most) -> std::optional<int> {
-    const auto value = section.integer(key, least, most);
-    return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
-  };
-  PlanConstraints constraints{.data = small("data", 1, rank_limit),
-                              .tensor = small("tensor", 1, rank_limit),
-                              .pipeline = small("pipeline", 1, rank_limit),
-                              .zero = small("zero", 0, 3),
-                              .micro_batch = section.integer("micro_batch", 1),
-                              .recompute = section.number("recompute", {0, 1}),
-                              .stage_blocks = section.whole_numbers<int>("stage_blocks", 1),
-                              .stage_recompute = section.whole_numbers<int>("stage_recompute", 0),
-                              .replica_batches = section.whole_numbers<int64_t>("replica_batches", 0),
-                              .placement = section.choice_of<RankPlacement>("placement", placement_names),
-                              .rank_order = read_ranks(section),
-                              .memory_limit = section.bytes("memory_limit"),
-                              .offload = section.flag("offload"),
-                              .schedule = section.choice_of<Schedule>("schedule", schedule_names),
-                              .virtual_stages = small("virtual_stages", 2, 64),
-                              .zero_group = small("zero_group", 0, rank_limit),
-                              .sequence_parallel = section.flag("sequence_parallel"),
-                              .selective_recompute = section.flag("selective_recompute")};
+  PlanConstraints constraints;
+  for_each_plan_field([&]<class Value>(const PlanField& field, const FieldMembers<Value>& members) {
+    if (section.has(field.name)) {
+      constraints.*members.constraint = read_plan_field<Value>(section, field);
+      constraints.subjects[field.name] = section.subject(field.name);
+    }
+  });
   if (constraints.virtual_stages) {
     if (constraints.schedule.value_or(Schedule::interleaved) != Schedule::interleaved) {
       throw section.reject("virtual_stages",
@@ -50,11 +49,6 @@ PlanConstraints read_constraints(const Section& section) {
   }
   if (constraints.zero_group == 1) {
     throw section.reject("zero_group", "one replica has nothing to shard; use zero = 0");
-  }
-  for (const std::string& key : job_keys().at("parallel")) {
-    if (section.has(key)) {
-      constraints.subjects[key] = section.subject(key);
-    }
   }
   return constraints;
 }

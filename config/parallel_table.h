@@ -11,6 +11,7 @@ struct Switch {
   PlanConstraints constraints;
 };
 
+/// Reads the keys that `plan_fields` lists.
 PlanConstraints read_constraints(const Section& section);
 std::vector<Switch> read_switches(const Settings& settings, const std::filesystem::path& file);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "parallel/plan/plan_fields.h"
 #include "support/error.h"
 
 namespace braid {
@@ -24,6 +25,29 @@ Number within(const Json& json, const char* key, double least = 1e-30, double mo
     throw std::range_error(fmt::format("{} is {}", key, value));
   }
   return json.at(key);
+}
+
+template <class Value>
+Json field_to_json(const Value& value) {
+  if constexpr (std::is_enum_v<Value>) {
+    return value_names(value).at(static_cast<size_t>(value));
+  } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
+    return format_ranks(value);
+  } else {
+    return value;
+  }
+}
+
+template <class Value>
+Value field_from_json(const Json& json) {
+  if constexpr (std::is_enum_v<Value>) {
+    const auto& names = value_names(Value());
+    return static_cast<Value>(std::ranges::find(names, json.get<std::string>()) - names.begin());
+  } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
+    return parse_ranks(json.get<std::string>()).value_or(Value());
+  } else {
+    return json.get<Value>();
+  }
 }
 
 Json link_json(const LinkSpeed& link) {
@@ -126,64 +150,25 @@ Profile profile_from(const Json& json) {
 }  // namespace
 
 Json to_json(const Plan& plan) {
-  Json json{{"data", plan.data},
-            {"tensor", plan.tensor},
-            {"pipeline", plan.pipeline},
-            {"zero", plan.zero},
-            {"micro_batch", plan.micro_batch},
-            {"recompute", plan.recompute},
-            {"schedule", schedule_names.at(static_cast<size_t>(plan.schedule))},
-            {"stage_blocks", plan.stage_blocks}};
-  if (!plan.stage_recompute.empty()) {
-    json["stage_recompute"] = plan.stage_recompute;
-  }
-  if (!plan.replica_batches.empty()) {
-    json["replica_batches"] = plan.replica_batches;
-  }
-  if (plan.placement != RankPlacement::data_first) {
-    json["placement"] = placement_names.at(static_cast<size_t>(plan.placement));
-  }
-  if (!plan.rank_order.empty()) {
-    json["ranks"] = format_ranks(plan.rank_order);
-  }
-  if (plan.offload) {
-    json["offload"] = true;
-  }
-  if (plan.virtual_stages > 1) {
-    json["virtual_stages"] = plan.virtual_stages;
-  }
-  if (plan.zero_group > 0) {
-    json["zero_group"] = plan.zero_group;
-  }
-  if (plan.sequence_parallel) {
-    json["sequence_parallel"] = true;
-  }
-  if (plan.selective_recompute) {
-    json["selective_recompute"] = true;
-  }
+  const Plan defaults;
+  Json json;
+  for_each_plan_field([&](const PlanField& field, const auto& members) {
+    if (members.value != nullptr &&
+        (field.is_always_written || plan.*members.value != defaults.*members.value)) {
+      json[field.name] = field_to_json(plan.*members.value);
+    }
+  });
   return json;
 }
 
 Plan plan_from(const Json& json, const ModelSpec& spec) {
-  const auto* schedule = std::ranges::find(schedule_names, json.at("schedule").get<std::string>());
-  return {json.at("data"),
-          json.at("tensor"),
-          json.at("pipeline"),
-          json.at("zero"),
-          json.at("micro_batch"),
-          json.at("recompute"),
-          json.at("stage_blocks"),
-          json.value("stage_recompute", std::vector<int>()),
-          json.value("replica_batches", std::vector<int64_t>()),
-          json.contains("placement") ? RankPlacement::pipeline_first : RankPlacement::data_first,
-          parse_ranks(json.value("ranks", "")).value_or(std::vector<Range>()),
-          spec.sample_group,
-          json.value("offload", false),
-          static_cast<Schedule>(schedule - schedule_names.begin()),
-          json.value("virtual_stages", 1),
-          json.value("zero_group", 0),
-          json.value("sequence_parallel", false),
-          json.value("selective_recompute", false)};
+  Plan plan{.sample_group = spec.sample_group};
+  for_each_plan_field([&]<class Value>(const PlanField& field, const FieldMembers<Value>& members) {
+    if (members.value != nullptr && (field.is_always_written || json.contains(field.name))) {
+      plan.*members.value = field_from_json<Value>(json.at(field.name));
+    }
+  });
+  return plan;
 }
 
 Json to_json(const Candidate& candidate) {

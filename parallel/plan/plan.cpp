@@ -1,6 +1,6 @@
 #include "parallel/plan/plan.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <numeric>
@@ -12,19 +12,6 @@ namespace {
 
 int block_total(const Plan& plan) {
   return std::accumulate(plan.stage_blocks.begin(), plan.stage_blocks.end(), 0);
-}
-
-// "3+3", or for long runs "4x16+2x8".
-template <class Number>
-std::string as_sum(const std::vector<Number>& numbers) {
-  std::vector<std::string> terms;
-  for (auto first = numbers.begin(); first != numbers.end();) {
-    const auto run =
-        std::find_if(first, numbers.end(), [&](Number number) { return number != *first; }) - first;
-    terms.push_back(run > 3 ? fmt::format("{}x{}", run, *first) : fmt::to_string(*first));
-    first += run > 3 ? run : 1;
-  }
-  return fmt::to_string(fmt::join(terms, "+"));
 }
 
 }  // namespace
@@ -259,52 +246,6 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
     runs.push_back(run);
   }
   return runs;
-}
-
-std::string to_string(const Plan& plan) {
-  std::string text = fmt::format("data {}", plan.data);
-  if (!plan.replica_batches.empty()) {
-    text += fmt::format(" (samples {})", as_sum(plan.replica_batches));
-  }
-  text += fmt::format(" x tensor {} x pipeline {}", plan.tensor, plan.pipeline);
-  if (plan.pipeline > 1) {
-    text += fmt::format(" (blocks {})", as_sum(plan.stage_blocks));
-  }
-  if (plan.rounds() > 1) {
-    text += fmt::format(", interleaved x{}", plan.rounds());
-  }
-  if (plan.pipeline > 1 && plan.schedule == Schedule::zero_bubble) {
-    text += ", zero-bubble";
-  }
-  if (plan.activation_memory().sequence_parallel) {
-    text += ", sequence parallel";
-  }
-  if (plan.data > 1) {
-    text += fmt::format(", ZeRO-{}", plan.zero);
-  }
-  if (plan.replicate_degree() > 1) {
-    text += fmt::format(" in groups of {}", plan.shard_degree());
-  }
-  text += fmt::format(", micro-batch {}", plan.micro_batch);
-  if (plan.recompute > 0) {
-    text += fmt::format(", recompute {:.0f}%", 100 * plan.recompute);
-  }
-  if (!plan.stage_recompute.empty()) {
-    text += fmt::format(" (layers {})", as_sum(plan.stage_recompute));
-  }
-  if (plan.selective_recompute) {
-    text += ", selective recompute";
-  }
-  if (plan.offload) {
-    text += ", optimizer offloaded";
-  }
-  if (plan.placement == RankPlacement::pipeline_first) {
-    text += ", stages side by side";
-  }
-  if (!plan.rank_order.empty()) {
-    text += ", on ranks " + format_ranks(plan.rank_order);
-  }
-  return text;
 }
 
 }  // namespace braid

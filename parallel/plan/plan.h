@@ -26,8 +26,8 @@ inline constexpr std::array placement_names = {"tensor-data-pipeline", "tensor-p
 enum class Schedule { one_f_one_b, interleaved, zero_bubble };
 inline constexpr std::array schedule_names = {"1f1b", "interleaved", "zero-bubble"};
 
-/// How a step's work is divided. Each field but `sample_group` is a key of a job's [parallel] table, and
-/// those after the first set are off by default.
+/// How a step's work is divided. Each field but `sample_group` is a key of a job's [parallel] table, and has
+/// an entry in plan_fields.cpp.
 struct Plan {
   int data = 1;
   int tensor = 1;
@@ -140,7 +140,8 @@ std::vector<Range> runs_of(const std::vector<int>& ranks);
 std::string format_ranks(const std::vector<Range>& runs);
 std::optional<std::vector<Range>> parse_ranks(std::string_view text);
 
-/// "data 2 x tensor 1 x pipeline 2 (blocks 3+3), ZeRO-1, micro-batch 4"
+/// "data 2 x tensor 1 x pipeline 2 (blocks 3+3), ZeRO-1, micro-batch 4". Each part comes from
+/// plan_fields.cpp.
 std::string to_string(const Plan& plan);
 
 }  // namespace braid

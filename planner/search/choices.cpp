@@ -95,7 +95,7 @@ void Choices::list_all_degrees() {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        if (!constraints_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) {
+        if (!allows_degrees(constraints_, {.data = data, .tensor = tensor, .pipeline = pipeline})) {
           continue;
         }
         degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});

@@ -160,90 +160,13 @@ Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int 
                    counted(product, "rank"));
 }
 
-PlanConstraints PlanConstraints::exactly(const Plan& plan) {
-  const auto unless_empty = [](const auto& list) {
-    return list.empty() ? std::nullopt : std::optional(list);
-  };
-  return {plan.data,
-          plan.tensor,
-          plan.pipeline,
-          plan.zero,
-          plan.micro_batch,
-          plan.recompute,
-          plan.stage_blocks,
-          unless_empty(plan.stage_recompute),
-          unless_empty(plan.replica_batches),
-          plan.placement,
-          unless_empty(plan.rank_order),
-          {},
-          plan.offload,
-          plan.schedule,
-          plan.schedule == Schedule::interleaved ? std::optional(plan.virtual_stages) : std::nullopt,
-          plan.zero_group,
-          plan.sequence_parallel,
-          plan.selective_recompute,
-          {}};
-}
-
-PlanConstraints PlanConstraints::over(const PlanConstraints& earlier) const {
-  PlanConstraints merged = *this;
-  const auto inherit = [&](auto... keys) {
-    ((merged.*keys = merged.*keys ? merged.*keys : earlier.*keys), ...);
-  };
-  inherit(&PlanConstraints::zero, &PlanConstraints::micro_batch, &PlanConstraints::memory_limit,
-          &PlanConstraints::offload, &PlanConstraints::schedule);
-  if (merged.schedule == Schedule::interleaved) {
-    inherit(&PlanConstraints::virtual_stages);
-  }
-  if (!stage_recompute) {
-    inherit(&PlanConstraints::recompute);
-  }
-  if (!data && !tensor && !pipeline && !stage_blocks) {
-    inherit(&PlanConstraints::data, &PlanConstraints::tensor, &PlanConstraints::pipeline,
-            &PlanConstraints::stage_blocks, &PlanConstraints::replica_batches, &PlanConstraints::placement,
-            &PlanConstraints::rank_order, &PlanConstraints::zero_group, &PlanConstraints::sequence_parallel,
-            &PlanConstraints::selective_recompute);
-    if (!recompute) {
-      inherit(&PlanConstraints::stage_recompute);
-    }
-  }
-  merged.subjects.insert(earlier.subjects.begin(), earlier.subjects.end());
-  return merged;
-}
-
-std::string PlanConstraints::subject(const std::string& key) const {
-  const auto found = subjects.find(key);
-  return found != subjects.end() ? found->second : "parallel." + key;
-}
-
-bool PlanConstraints::constrains() const {
-  return data || tensor || pipeline || zero || micro_batch || recompute || stage_blocks || replica_batches ||
-         placement || rank_order || schedule || zero_group || sequence_parallel || selective_recompute;
-}
-
-bool PlanConstraints::allows(const Plan& degrees) const {
-  return zero_group_suits(*this, degrees.data) && data.value_or(degrees.data) == degrees.data &&
-         tensor.value_or(degrees.tensor) == degrees.tensor &&
-         pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
-         (!stage_blocks || std::ssize(*stage_blocks) == degrees.pipeline) &&
-         (!replica_batches || std::ssize(*replica_batches) == degrees.data);
-}
-
-void PlanConstraints::set_options(Plan& plan) const {
-  plan.offload = offload.value_or(false);
-  plan.schedule = schedule.value_or(Schedule::one_f_one_b);
-  plan.virtual_stages = plan.schedule == Schedule::interleaved ? virtual_stages.value_or(2) : 1;
-  plan.zero_group = zero_group.value_or(0);
-  plan.sequence_parallel = sequence_parallel.value_or(false);
-  plan.selective_recompute = selective_recompute.value_or(false);
-}
-
-void PlanConstraints::set_recompute(Plan& plan, const std::vector<int>& counts) const {
-  if (!recompute) {
-    return plan.recompute_by_stage(counts);
-  }
-  plan.recompute = *recompute;
-  plan.stage_recompute = stage_recompute.value_or(std::vector<int>());
+bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees) {
+  return zero_group_suits(constraints, degrees.data) &&
+         constraints.data.value_or(degrees.data) == degrees.data &&
+         constraints.tensor.value_or(degrees.tensor) == degrees.tensor &&
+         constraints.pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
+         (!constraints.stage_blocks || std::ssize(*constraints.stage_blocks) == degrees.pipeline) &&
+         (!constraints.replica_batches || std::ssize(*constraints.replica_batches) == degrees.data);
 }
 
 int largest_tensor_degree(const ModelSpec& spec, int most) {
@@ -263,7 +186,7 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints&
                       .tensor = tensor,
                       .pipeline = pipeline,
                       .sample_group = spec.sample_group};
-      if (plan.ranks() == ranks && constraints.allows(plan)) {
+      if (plan.ranks() == ranks && allows_degrees(constraints, plan)) {
         plans.push_back(plan);
       }
     }

@@ -1,7 +1,9 @@
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "parallel/plan/verifier.h"
 #include "planner/cost/device_catalog.h"
+#include "planner/json.h"
 #include "planner/plan_policy.h"
 #include "planner/planning.h"
 #include "planner/search/cuts.h"
@@ -220,6 +222,50 @@ TEST(PlanConstraints, ASwitchInheritsAllButTheDegreesThatItReplaces) {
   const PlanConstraints new_zero = PlanConstraints{.zero = 3}.over(earlier);
   EXPECT_EQ(new_zero.tensor, 2);
   EXPECT_EQ(new_zero.zero, 3);
+}
+
+TEST(PlanConstraints, ASwitchInheritsNothingThatContradictsIt) {
+  const PlanConstraints earlier{
+      .recompute = 0.5, .stage_recompute = {{4, 0}}, .schedule = Schedule::interleaved, .virtual_stages = 3};
+  EXPECT_EQ(PlanConstraints{.zero = 1}.over(earlier).virtual_stages, 3);
+  EXPECT_FALSE(PlanConstraints{.schedule = Schedule::zero_bubble}.over(earlier).virtual_stages);
+  EXPECT_FALSE(PlanConstraints{.recompute = 1}.over(earlier).stage_recompute);
+  EXPECT_FALSE((PlanConstraints{.stage_recompute = {{1, 1}}}.over(earlier).recompute));
+}
+
+TEST(PlanFields, KeepTheirStoredJsonAndTheirSummary) {
+  const Plan plan{.data = 4,
+                  .tensor = 2,
+                  .pipeline = 2,
+                  .zero = 1,
+                  .micro_batch = 3,
+                  .recompute = 0.5,
+                  .stage_blocks = {6, 4},
+                  .stage_recompute = {4, 0},
+                  .replica_batches = {9, 8, 8, 7},
+                  .placement = RankPlacement::pipeline_first,
+                  .rank_order = {{8, 16}, {0, 8}},
+                  .offload = true,
+                  .schedule = Schedule::interleaved,
+                  .virtual_stages = 2,
+                  .zero_group = 2,
+                  .sequence_parallel = true,
+                  .selective_recompute = true};
+  EXPECT_EQ(to_json(plan).dump(),
+            R"({"data":4,"tensor":2,"pipeline":2,"zero":1,"micro_batch":3,"recompute":0.5,)"
+            R"("schedule":"interleaved","stage_blocks":[6,4],"stage_recompute":[4,0],)"
+            R"("replica_batches":[9,8,8,7],"placement":"tensor-pipeline-data","ranks":"8-15,0-7",)"
+            R"("offload":true,"virtual_stages":2,"zero_group":2,"sequence_parallel":true,)"
+            R"("selective_recompute":true})");
+  EXPECT_EQ(plan_from(to_json(plan), {}), plan);
+  EXPECT_EQ(to_json(Plan{.stage_blocks = {10}}).dump(),
+            R"({"data":1,"tensor":1,"pipeline":1,"zero":0,"micro_batch":1,"recompute":0.0,)"
+            R"("schedule":"1f1b","stage_blocks":[10]})");
+  EXPECT_EQ(
+      to_string(plan),
+      "data 4 (samples 9+8+8+7) x tensor 2 x pipeline 2 (blocks 6+4), interleaved x2, sequence parallel, "
+      "ZeRO-1 in groups of 2, micro-batch 3, recompute 50% (layers 4+0), selective recompute, "
+      "optimizer offloaded, stages side by side, on ranks 8-15,0-7");
 }
 
 // How many steps of these times, round and round, pass before there is any advice, and that advice.
