@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "parallel/comm/argument_checks.h"
 #include "parallel/comm/transfer_queue.h"
 #include "support/error.h"
 #include "support/range.h"
@@ -114,9 +115,7 @@ class WireCommunicator final : public Communicator {
 
  private:
   static Tensor flat(const Tensor& data) {
-    if (!data.is_contiguous()) {
-      throw failure("a tensor to be transferred is not contiguous");
-    }
+    require_contiguous_buffer(data);
     if (!data.is_cpu()) {
       throw failure("a host transport was given a tensor on {}", data.device().str());
     }
@@ -124,17 +123,13 @@ class WireCommunicator final : public Communicator {
   }
 
   Tensor in_equal_parts(const Tensor& data) const {
-    if (data.numel() % size() != 0) {
-      throw failure("{} elements do not divide among {} ranks", data.numel(), size());
-    }
+    require_equal_parts(data, size());
     return flat(data);
   }
 
   std::vector<Message> on_wire(std::vector<Message> messages) const {
     for (Message& message : messages) {
-      if (message.peer == rank_) {
-        throw failure("rank {} named itself as its peer", rank_);
-      }
+      require_other_rank(message.peer, rank_);
       message = {members_.at(message.peer), flat(message.data)};
     }
     return messages;

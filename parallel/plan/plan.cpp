@@ -14,6 +14,25 @@ int block_total(const Plan& plan) {
   return std::accumulate(plan.stage_blocks.begin(), plan.stage_blocks.end(), 0);
 }
 
+struct SplitUnits {
+  int64_t count = INT64_MAX;
+  std::string unit;
+};
+
+// The parameter with the fewest units, such as heads, limits the tensor-parallel degree.
+SplitUnits fewest_split_units(const ModelSpec& spec) {
+  SplitUnits fewest;
+  for (const ParameterSpec& parameter : spec.parameters) {
+    if (const auto& rule = parameter.split) {
+      const int64_t count = parameter.shape[rule->axis] / rule->granule;
+      if (count < fewest.count) {
+        fewest = {count, rule->unit};
+      }
+    }
+  }
+  return fewest;
+}
+
 }  // namespace
 
 MeshCoordinate Plan::place_of(int rank) const {
@@ -188,21 +207,16 @@ std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline) {
   return counts;
 }
 
+int largest_tensor_degree(const ModelSpec& spec, int most) {
+  return static_cast<int>(std::min<int64_t>(most, fewest_split_units(spec).count));
+}
+
 std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor) {
-  std::optional<std::string> obstacle;
-  int64_t fewest = tensor;
-  for (const ParameterSpec& parameter : spec.parameters) {
-    if (!parameter.split) {
-      continue;
-    }
-    const int64_t units = parameter.shape[parameter.split->axis] / parameter.split->granule;
-    if (units >= fewest) {
-      continue;
-    }
-    fewest = units;
-    obstacle = fmt::format("the model has {}; use {} or fewer", counted(units, parameter.split->unit), units);
+  const auto [count, unit] = fewest_split_units(spec);
+  if (tensor <= count) {
+    return std::nullopt;
   }
-  return obstacle;
+  return fmt::format("the model has {}; use {} or fewer", counted(count, unit), count);
 }
 
 std::vector<Range> runs_of(const std::vector<int>& ranks) {

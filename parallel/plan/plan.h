@@ -129,7 +129,9 @@ int64_t recomputed_count(Range layers, double fraction);
 /// The same number of layers on each stage, with the first and last blocks added at the ends.
 std::vector<int> even_stage_blocks(const ModelSpec& spec, int pipeline);
 
-/// Why the model cannot be split so many ways, if it cannot: "the model has 4 key/value heads; use 4 or
+/// The largest tensor-parallel degree, up to `most`, that the model allows.
+int largest_tensor_degree(const ModelSpec& spec, int most);
+/// If `tensor` is more than that, the reason for a message: "the model has 4 key/value heads; use 4 or
 /// fewer".
 std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor);
 

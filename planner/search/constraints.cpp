@@ -169,15 +169,6 @@ bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees) {
          (!constraints.replica_batches || std::ssize(*constraints.replica_batches) == degrees.data);
 }
 
-int largest_tensor_degree(const ModelSpec& spec, int most) {
-  for (const ParameterSpec& parameter : spec.parameters) {
-    if (const auto& split = parameter.split) {
-      most = static_cast<int>(std::min<int64_t>(most, parameter.shape[split->axis] / split->granule));
-    }
-  }
-  return most;
-}
-
 std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks) {
   std::vector<Plan> plans;
   for (int tensor = 1, most = largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {

@@ -23,7 +23,4 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints&
 Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
                  const std::string& holder);
 
-/// The largest tensor degree, up to `most`, that the model allows.
-int largest_tensor_degree(const ModelSpec& spec, int most);
-
 }  // namespace braid

@@ -37,6 +37,17 @@ TEST(InProcess, MessagesOfDifferentSizesAreAnError) {
   }));
 }
 
+TEST(InProcess, BadArgumentsAreRefusedBeforeAnythingIsSent) {
+  run_in_process(2, [](Communicator& world) {
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"not contiguous"},
+                           [&] { world.all_reduce(at::zeros({2, 2}).t()).wait(); }));
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"3 elements do not divide among 2"},
+                           [&] { world.all_gather(at::zeros({3})).wait(); }));
+    EXPECT_TRUE(fails_with(ExitStatus::failed, {"named itself"},
+                           [&] { world.exchange({{world.rank(), at::zeros({1})}}, {}).wait(); }));
+  });
+}
+
 TEST(InProcess, ATransferAdvancesWhileItsRankIsBusy) {
   std::atomic<bool> peer_has_finished = false;
   run_in_process(2, [&](Communicator& world) {

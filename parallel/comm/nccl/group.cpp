@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/argument_checks.h"
 #include "parallel/comm/device_groups.h"
 #include "parallel/comm/nccl/session.h"
 #include "support/error.h"
@@ -39,9 +40,7 @@ ncclDataType_t type_of(const Tensor& data) {
 }
 
 Tensor checked(const Tensor& data) {
-  if (!data.is_contiguous()) {
-    throw failure("a tensor to be transferred is not contiguous");
-  }
+  require_contiguous_buffer(data);
   if (data.is_cpu()) {
     throw failure("one exchange holds tensors on both the CPU and the GPU");
   }
@@ -114,9 +113,7 @@ class NcclGroup final : public Communicator {
     NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
-        if (peer == rank()) {
-          throw failure("rank {} named itself as its peer", rank());
-        }
+        require_other_rank(peer, rank());
         if (data.numel() == 0) {
           continue;
         }
@@ -193,9 +190,7 @@ class NcclGroup final : public Communicator {
   }
 
   Tensor own_part(const Tensor& data) const {
-    if (data.numel() % size() != 0) {
-      throw failure("{} elements do not divide among {} ranks", data.numel(), size());
-    }
+    require_equal_parts(data, size());
     const int64_t part = data.numel() / size();
     return checked(data).view(-1).narrow(0, rank() * part, part);
   }
