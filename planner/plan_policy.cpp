@@ -1,12 +1,29 @@
 #include "planner/plan_policy.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "support/units.h"
 
 namespace braid {
 namespace {
 
-constexpr size_t fallbacks = 10;
+// Searches return several plans, as the best may be rejected, out of reach, or without room for a snapshot.
+constexpr size_t switch_candidates = 12;
+constexpr size_t fallback_candidates = 10;
+constexpr size_t shortlist_length = 5;
+
+// A plan that uses at most three quarters of the memory leaves room for profiling and for an error in its
+// prediction.
+constexpr int64_t safe_quarters = 3;
+constexpr double safe_fullness = safe_quarters / 4.0;
+
+// After running out of memory, tensors may take only nine tenths of what they did.
+constexpr int64_t fallback_tenths = 9;
+
+// Resharding clears, packs and unpacks the state, which reads or writes it this many times.
+constexpr double reshard_memory_passes = 5;
+
+bool is_near_limit(const Candidate& candidate) { return candidate.fullest.fullness() > safe_fullness; }
 
 // For the room that a planner leaves for tensors, what part of it a rank's tensors may take.
 double part_of_room(const MemoryUse& use, int64_t tensors) {
@@ -18,7 +35,7 @@ double switch_seconds(const Workload& workload, const Profile& profile, const Pl
   if (same_layout(from, to)) {
     return 0;
   }
-  // At worst, each rank's whole state comes from other nodes. It is also cleared, packed and unpacked.
+  // At worst, each rank's whole state comes from other nodes.
   const Layout layout(workload.spec(), to);
   std::vector<double> arriving(profile.nodes.size());
   double longest = 0;
@@ -28,22 +45,28 @@ double switch_seconds(const Workload& workload, const Profile& profile, const Pl
     const double network = profile.nodes.size() > 1
                                ? (arriving[profile.ranks[rank].node] += bytes) / node.network.bytes_per_second
                                : 0;
-    longest = std::max(longest, std::max(network, bytes / node.inside.bytes_per_second) +
-                                    5 * bytes / profile.device_of(rank).rates.memory_bytes);
+    longest =
+        std::max(longest, std::max(network, bytes / node.inside.bytes_per_second) +
+                              reshard_memory_passes * bytes / profile.device_of(rank).rates.memory_bytes);
   }
   return longest;
 }
 
-Profile slowed(Profile profile, double compute_factor, double link_factor) {
-  for (DeviceProfile& device : profile.devices) {
-    device.slowdown *= compute_factor;
+// The plans whose tensors take less memory than those of `failed`, fastest first, or else the one that uses
+// least of all, if that is any less.
+std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Candidate& failed) {
+  const MemoryUse& use = failed.fullest;
+  std::vector<Candidate> smaller =
+      planner.with_memory_fraction(part_of_room(use, use.tensors() / 10 * fallback_tenths))
+          .search(fallback_candidates);
+  for (Candidate& candidate : smaller) {
+    candidate = planner.price(candidate.plan);
   }
-  for (NodeProfile& node : profile.nodes) {
-    for (LinkSpeed* link : {&node.inside, &node.network}) {
-      *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
-    }
+  if (!smaller.empty()) {
+    return smaller;
   }
-  return profile;
+  const Candidate lowest_memory = planner.lowest_memory();
+  return lowest_memory.fullest.fullness() < use.fullness() ? std::vector{lowest_memory} : smaller;
 }
 
 // By stage. A tied weight is owned by the first that uses it.
@@ -58,6 +81,124 @@ std::vector<int64_t> snapshot_bytes(const Workload& workload, const Layout& layo
 
 }  // namespace
 
+PlanChoice PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_measured) const {
+  const std::vector<Candidate> candidates = planner.candidates(wants_snapshot_ ? switch_candidates : 1);
+  PlanChoice choice{.plan = by_preference(planner, candidates).front().plan,
+                    .reason = {.cause = DecisionCause::only_plan}};
+  if (planner.has_choice()) {
+    choice.reason.cause =
+        is_profile_measured ? DecisionCause::fastest_by_cached_profile : DecisionCause::fastest_by_estimate;
+  }
+  return choice;
+}
+
+PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const Plan& current, int64_t after_step) {
+  if (const auto choice = first_reachable(planner, current, planner.candidates(switch_candidates))) {
+    return {.plan = choice->plan, .reason = {.cause = DecisionCause::scheduled_switch}};
+  }
+  const DeviceProfile& device = planner.profile().device_of(0);
+  throw Error(
+      ExitStatus::no_plan_fits,
+      fmt::format("the switch after step {} is short of memory: both plans fit in {}, but moving the "
+                  "state between them does not; raise parallel.memory_limit, or switch to a nearer plan",
+                  after_step, format_bytes(device.memory_bytes + device.reserve_bytes)));
+}
+
+PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const Plan& current, int64_t steps_left,
+                                           double least_gain) const {
+  const Candidate running = planner.price(current);
+  std::vector<Candidate> candidates = planner.search(switch_candidates);
+  std::erase_if(candidates, [&](const Candidate& candidate) {
+    return candidate.plan == current || candidate.plan.ranks() < current.ranks() ||
+           std::ranges::count(rejected_, candidate.plan) > 0;
+  });
+  candidates.insert(std::ranges::lower_bound(candidates, running.seconds(), {}, &Candidate::seconds),
+                    running);
+  const Candidate best =
+      first_reachable(planner, current, by_preference(planner, candidates)).value_or(running);
+  candidates.resize(std::min(candidates.size(), shortlist_length));
+  if (is_switch_worthwhile(planner, running, best, steps_left, least_gain)) {
+    return {
+        .plan = best.plan,
+        .reason = {.cause = DecisionCause::predicted_faster, .speedup = running.seconds() / best.seconds()},
+        .shortlist = candidates};
+  }
+  return {.plan = current,
+          .reason = {.cause = best.plan != current ? DecisionCause::gain_too_small
+                                                   : DecisionCause::already_fastest},
+          .shortlist = candidates};
+}
+
+PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const Plan& current,
+                                       double step_seconds) const {
+  const Plan& previous = history_[history_.size() - 2];
+  if (!first_reachable(planner, current, {planner.price(previous)})) {
+    return {.plan = current, .reason = {.cause = DecisionCause::rollback_does_not_fit}};
+  }
+  return {.plan = previous, .reason = {.cause = DecisionCause::rolled_back, .step_seconds = step_seconds}};
+}
+
+PlanChoice PlanPolicy::choose_fallback(const Planner& planner, const Decision& failed, int rank,
+                                       bool state_has_moved) const {
+  const Plan& plan = failed.choice.plan;
+  const std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
+  std::optional<Candidate> choice = smaller.empty() ? std::nullopt : std::optional(smaller.front());
+  if (state_has_moved) {
+    choice = first_reachable(planner, plan, smaller);
+  }
+  if (!history_.empty()) {
+    const Candidate latest = planner.price(history_.back());
+    if (!choice || choice->seconds() > latest.seconds()) {
+      choice = latest;
+    }
+  }
+  if (!choice) {
+    throw Error(
+        ExitStatus::no_plan_fits,
+        fmt::format(
+            "no plan fits in memory: rank {} ran out in a dry run of {}, which was predicted to take {} "
+            "of {}, and the planner has no plan that uses less.\n  Add ranks or memory, "
+            "leave more of [parallel] to the planner, or shrink the model or model.sequence.",
+            rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
+            format_bytes(failed.choice.fullest.limit)));
+  }
+  return {.plan = choice->plan,
+          .reason = {.cause = DecisionCause::out_of_memory, .failed_rank = rank, .failed_plan = plan},
+          .shortlist = failed.shortlist};
+}
+
+// Once a prediction has proved too low, none is trusted to leave room for a snapshot.
+void PlanPolicy::add_snapshot(Decision& decision, const Planner& planner) const {
+  if (!wants_snapshot_) {
+    return;
+  }
+  decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
+  if (spare_host_bytes_) {
+    decision.snapshot_fits = decision.snapshot_bytes + decision.choice.memory.offloaded <= *spare_host_bytes_;
+  } else if (Candidate fuller = with_snapshot(planner, decision.choice);
+             fuller.fits() && !has_run_out_of_memory_) {
+    decision.choice = std::move(fuller);
+    decision.snapshot_fits = true;
+  }
+}
+
+bool PlanPolicy::needs_dry_run(const Candidate& candidate) const {
+  return !has_run(candidate.plan) && (has_run_out_of_memory_ || is_near_limit(candidate));
+}
+
+void PlanPolicy::record_run(const Plan& plan) {
+  std::erase(history_, plan);
+  history_.push_back(plan);
+}
+
+std::vector<Candidate> PlanPolicy::by_preference(const Planner& planner,
+                                                 std::vector<Candidate> candidates) const {
+  if (wants_snapshot_ && !spare_host_bytes_) {
+    prefer_plan_with_snapshot(planner, candidates);
+  }
+  return candidates;
+}
+
 Candidate safe_start(const Planner& planner) {
   Candidate fastest = planner.candidates(1).front();
   if (!is_near_limit(fastest)) {
@@ -65,9 +206,9 @@ Candidate safe_start(const Planner& planner) {
   }
   const MemoryUse& use = fastest.fullest;
   std::vector<Candidate> ample =
-      planner.with_memory_fraction(part_of_room(use, use.limit / 4 * 3 - use.process)).search(1);
+      planner.with_memory_fraction(part_of_room(use, use.limit / 4 * safe_quarters - use.process)).search(1);
   if (ample.empty()) {
-    ample = planner.with_memory_fraction(0.75).search(1);
+    ample = planner.with_memory_fraction(safe_fullness).search(1);
   }
   const bool idles_more = !ample.empty() && ample.front().plan.ranks() < fastest.plan.ranks();
   const Candidate start =
@@ -91,37 +232,6 @@ bool is_switch_worthwhile(const Planner& planner, const Candidate& current, cons
   return gain > least_gain * current.seconds() &&
          gain * static_cast<double>(steps) >
              switch_seconds(planner.workload(), planner.profile(), current.plan, better.plan);
-}
-
-std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Candidate& failed) {
-  const MemoryUse& use = failed.fullest;
-  std::vector<Candidate> smaller =
-      planner.with_memory_fraction(part_of_room(use, use.tensors() / 10 * 9)).search(fallbacks);
-  for (Candidate& candidate : smaller) {
-    candidate = planner.price(candidate.plan);
-  }
-  if (!smaller.empty()) {
-    return smaller;
-  }
-  const Candidate lowest_memory = planner.lowest_memory();
-  return lowest_memory.fullest.fullness() < use.fullness() ? std::vector{lowest_memory} : smaller;
-}
-
-void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
-                         const Plan& plan, double seconds) {
-  const Layout layout(workload.spec(), plan);
-  const auto predicted = [&](double compute_factor) {
-    const Profile trial = slowed(profile, compute_factor, 1).with_slowdowns(slowdowns);
-    return step_time(workload, trial, PlanTopology(trial, plan), layout).total();
-  };
-  for (int round = 0; round < 3; ++round) {
-    constexpr double nudge = 1.1;
-    const double now = predicted(1);
-    const double compute = std::clamp(std::log(predicted(nudge) / now) / std::log(nudge), 0.0, 1.0);
-    const double links = 1 - compute;
-    const double blame = std::log(seconds / now) / (compute * compute + links * links);
-    profile = slowed(std::move(profile), std::exp(blame * compute), std::exp(blame * links));
-  }
 }
 
 int64_t largest_snapshot(const Workload& workload, const Plan& plan) {

@@ -1,36 +1,73 @@
-// Which plan a running job should be on: where it starts, when it moves, and where it retreats to.
+// Where a running job's plan is chosen: which plan it starts on, when it switches, and what it falls back to.
+// `Planner` ranks the plans, this file picks among them, and runtime/autotune/plan_controller.h says when.
 #pragma once
 
+#include "planner/decision.h"
 #include "planner/planner.h"
 
 namespace braid {
 
-/// Whether a plan takes more than the three quarters of the memory that count as safe.
-inline bool is_near_limit(const Candidate& candidate) { return candidate.fullest.fullness() > 0.75; }
+/// Chooses plans for one run, and remembers which have run and which have failed. Every rank records the same
+/// history, but only rank 0 needs to call the `choose` functions, which search.
+class PlanPolicy {
+ public:
+  /// `wants_snapshot` says that checkpoints are saved in the background, from a copy of the state. On GPUs
+  /// that copy goes in `spare_host_bytes`, and without them in the memory that the plan uses.
+  PlanPolicy(bool wants_snapshot, std::optional<int64_t> spare_host_bytes)
+      : wants_snapshot_(wants_snapshot), spare_host_bytes_(spare_host_bytes) {}
 
-/// A plan to start on: the fastest that leaves a quarter of the memory free for profiling and for the switch,
-/// or a quarter of the room for tensors, or else the leanest. Throws if none fits.
+  /// The plan of a job that will not be profiled. Throws if none fits.
+  PlanChoice choose_fastest(const Planner& planner, bool is_profile_measured) const;
+  /// The plan for a [[switch]], whose constraints the planner has. Throws if the switch does not fit in
+  /// memory.
+  static PlanChoice choose_scheduled(const Planner& planner, const Plan& current, int64_t after_step);
+  /// The fastest plan by a measured profile if switching to it is worthwhile, and otherwise `current`.
+  PlanChoice choose_from_profile(const Planner& planner, const Plan& current, int64_t steps_left,
+                                 double least_gain) const;
+  /// The previous plan, as `current` has proved slower at `step_seconds`. It needs `can_roll_back`.
+  PlanChoice choose_rollback(const Planner& planner, const Plan& current, double step_seconds) const;
+  /// What to try after `rank` ran out of memory in a dry run. Throws if no plan uses less.
+  PlanChoice choose_fallback(const Planner& planner, const Decision& failed, int rank,
+                             bool state_has_moved) const;
+
+  /// Sets a decision's snapshot. No plan is ruled out for lack of room for one: its saves then pause
+  /// training.
+  void add_snapshot(Decision& decision, const Planner& planner) const;
+  /// Whether a new plan is near the memory limit, or a prediction has already proved too low.
+  bool needs_dry_run(const Candidate& candidate) const;
+
+  void record_run(const Plan& plan);
+  /// The plan is too slow or too large, and `choose_from_profile` will not return to it.
+  void reject(const Plan& plan) { rejected_.push_back(plan); }
+  void record_out_of_memory() { has_run_out_of_memory_ = true; }
+  bool has_run(const Plan& plan) const { return std::ranges::count(history_, plan) > 0; }
+  bool can_roll_back() const { return history_.size() > 1; }
+
+ private:
+  std::vector<Candidate> by_preference(const Planner& planner, std::vector<Candidate> candidates) const;
+
+  bool wants_snapshot_;
+  std::optional<int64_t> spare_host_bytes_;
+  std::vector<Plan> history_;  // The plans that have run, the latest last.
+  std::vector<Plan> rejected_;
+  bool has_run_out_of_memory_ = false;
+};
+
+/// The plan of a job that will be profiled: the fastest that leaves a quarter of the memory free for
+/// profiling and for the switch, or a quarter of the room for tensors, or else the one that uses least.
+/// Throws if none fits.
 Candidate safe_start(const Planner& planner);
 
-/// The first of the `candidates` that the state can be moved to within the memory limit.
+/// The first of the `candidates` for which the state can be resharded within the memory limit.
 std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
                                          const std::vector<Candidate>& candidates);
 
-/// Whether moving to `better` gains more than the `least_gain`, as a fraction of a step, and saves more over
-/// the remaining steps than the move costs.
+/// Whether switching to `better` gains more than `least_gain`, as a fraction of a step, and saves more over
+/// the remaining steps than the switch costs.
 bool is_switch_worthwhile(const Planner& planner, const Candidate& current, const Candidate& better,
                           int64_t steps, double least_gain);
 
-/// What to try after `failed` has run out of memory: the plans whose tensors take a tenth less, fastest
-/// first, or else the leanest of all, if that is any leaner.
-std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Candidate& failed);
-
-/// Scales the times of devices and links so that `plan`, with ranks slowed by their `slowdowns`, is predicted
-/// to take the `seconds` that it really took. Each is blamed as far as the step's time depends on it.
-void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
-                         const Plan& plan, double seconds);
-
-/// The most that any rank of a plan copies: the part of the state that it owns.
+/// The most that any rank of a plan copies for a background save: the part of the state that it owns.
 int64_t largest_snapshot(const Workload& workload, const Plan& plan);
 
 /// A candidate with each rank's snapshot in the memory that it computes in, as on CPUs. It may no longer fit.

@@ -136,8 +136,7 @@ MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t 
   return {.weights = held * master + working * workload.working_bytes(),
           .gradients = (zero < 2 ? elements : held) * master,
           .optimizer = resident * master * workload.moments(),
-          // The samples of this step, and of the next, which are read ahead.
-          .buffers = 2 * share * workload.spec().sample_bytes,
+          .buffers = batches_in_memory * share * workload.spec().sample_bytes,
           .offloaded = plan.offload ? held * master * workload.moments() : 0};
 }
 

@@ -5,6 +5,9 @@
 
 namespace braid {
 
+/// A rank holds the samples of this step, and those of the next, which are prefetched.
+inline constexpr int64_t batches_in_memory = 2;
+
 /// One rank's memory at its peak.
 struct MemoryUse {
   int64_t weights = 0;  ///< Master and working.

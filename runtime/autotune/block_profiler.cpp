@@ -12,6 +12,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/nn/autograd.h"
 #include "parallel/nn/parameters.h"
+#include "planner/profiling.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 
@@ -25,16 +26,6 @@ constexpr size_t most_sweeps = 9;
 
 // Healthy ranks differ by less than this.
 constexpr double least_slowdown = 1.25;
-
-int64_t bytes_to_time(const ModelSpec& spec, int block, BlockShape shape) {
-  const BlockDescription description = spec.describe(block, shape);
-  int64_t bytes = description.saved_bytes + description.scratch_bytes;
-  for (const int bucket : spec.blocks[block].buckets) {
-    bytes += bucket_elements(spec, bucket, shape.tensor) *
-             (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
-  }
-  return bytes;
-}
 
 PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& constants) {
   const ModelSpec& spec = model.spec();
@@ -68,69 +59,17 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& 
   return {forward->seconds(), backward->seconds()};
 }
 
-// By rank, the turn in which it has cores to itself. All but the `ranks` get -1, which never comes.
-std::vector<int> turns_of(const Profile& profile, const std::vector<int>& ranks) {
-  std::vector<int> turns(profile.rank_count(), -1);
-  std::vector<int> seen(profile.cores.size());
-  for (const int rank : ranks) {
-    turns[rank] = 0;
-    if (profile.cores.empty()) {
-      continue;
-    }
-    const int machine = profile.node_of(rank).machine;
-    const int at_once =
-        std::max(1, static_cast<int>(profile.cores[machine] / profile.device_of(rank).threads));
-    turns[rank] = seen[machine]++ / at_once;
-  }
-  return turns;
-}
-
-// By tensor degree, the micro-batch sizes that span those that plans may have.
-std::map<int, std::set<int64_t>> shapes_open_to(const Planner& planner) {
-  const int64_t batch = planner.workload().batch();
-  std::map<int, std::set<int64_t>> shapes;
-  for (const Choices::Degrees& degrees : planner.degrees()) {
-    const int64_t group = planner.workload().spec().sample_group;
-    const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(),
-                                  planner.constraints().micro_batch.value_or(batch));
-    std::set<int64_t>& sizes = shapes[degrees.tensor];
-    for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2) {
-      sizes.insert(size);
-    }
-    if (sizes.empty() || most > *sizes.rbegin()) {
-      sizes.insert(most);
-    }
-  }
-  return shapes;
-}
-
-// The usual time of a tensor group of such `ranks`, from each rank's time in each sweep. Its members meet
-// within every pass, so it goes at the pace of whichever is the slowest just then.
-double group_seconds(const std::vector<std::vector<double>>& sweeps, const std::vector<int>& ranks,
-                     int degree) {
-  std::vector<double> times;
-  for (size_t first = 0; first < ranks.size(); ++first) {
-    for (size_t sweep = 0; sweep < sweeps.front().size(); ++sweep) {
-      double& slowest = times.emplace_back(0);
-      for (int member = 0; member < degree; ++member) {
-        slowest = std::max(slowest, sweeps[ranks[(first + member) % ranks.size()]][sweep]);
-      }
-    }
-  }
-  return median(times);
-}
-
 class BlockProfiler {
  public:
   BlockProfiler(Profile& profile, const Model& model, const std::vector<int>& ranks, Communicator& world)
-      : profile_(profile), model_(model), world_(world), turns_(turns_of(profile, ranks)) {}
+      : profile_(profile), model_(model), world_(world), turns_(profiling_turns(profile, ranks)) {}
 
   // Runs each shape once, from small to large, until one is too large or takes long enough. That first run
   // also generates code, and does not count.
   void try_shapes(int block, int degree, const std::set<int64_t>& sizes, int64_t spare_bytes) {
     for (const int64_t samples : sizes) {
       const BlockShape shape{samples, {0, degree}};
-      if (bytes_to_time(model_.spec(), block, shape) > spare_bytes) {
+      if (block_profiling_bytes(model_.spec(), block, shape) > spare_bytes) {
         return;
       }
       if (const auto cached = cached_seconds(block, shape)) {
@@ -175,7 +114,8 @@ class BlockProfiler {
         }
         const int degree = probe.shape.tensor.parts;
         device.blocks[model_.spec().blocks[probe.block].kind].push_back(
-            {probe.shape, {group_seconds(forward, ranks, degree), group_seconds(backward, ranks, degree)}});
+            {probe.shape,
+             {tensor_group_seconds(forward, ranks, degree), tensor_group_seconds(backward, ranks, degree)}});
       }
     }
   }
@@ -267,7 +207,7 @@ void measure_blocks(Profile& profile, const Model& model, const Planner& planner
                     const ProfilingBudget& budget, Communicator& world) {
   const Stopwatch whole;
   BlockProfiler profiler(profile, model, budget.ranks, world);
-  for (const auto& [degree, sizes] : shapes_open_to(planner)) {
+  for (const auto& [degree, sizes] : shapes_to_profile(planner)) {
     for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
       profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, budget.bytes);
     }
@@ -287,16 +227,16 @@ std::vector<double> measure_slowdowns(const Profile& profile, const Model& model
   std::vector<double> slowdowns(world.size(), 1);
   const int block = model.spec().block_count() / 2;
   std::optional<BlockShape> shape;
-  for (const auto& [degree, sizes] : shapes_open_to(planner)) {
+  for (const auto& [degree, sizes] : shapes_to_profile(planner)) {
     const BlockShape smallest{*sizes.begin(), {0, degree}};
-    if (!shape && bytes_to_time(model.spec(), block, smallest) <= budget.bytes) {
+    if (!shape && block_profiling_bytes(model.spec(), block, smallest) <= budget.bytes) {
       shape = smallest;
     }
   }
   if (!shape || world.size() == 1) {
     return slowdowns;
   }
-  const std::vector<int> turns = turns_of(profile, budget.ranks);
+  const std::vector<int> turns = profiling_turns(profile, budget.ranks);
   const std::vector<double> first =
       relative_times(profile, model, block, *shape, turns, budget.seconds, world);
   if (std::ranges::max(first) < least_slowdown) {

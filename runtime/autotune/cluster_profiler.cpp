@@ -1,16 +1,12 @@
 #include "runtime/autotune/cluster_profiler.h"
 
-#include <fmt/ranges.h>
-
 #include <nlohmann/json.hpp>
 
 #include "parallel/comm/agreement.h"
-#include "planner/plan_policy.h"
+#include "planner/profiling.h"
 #include "runtime/autotune/link_profiler.h"
 #include "runtime/autotune/survey.h"
-#include "runtime/optimizer/optimizer.h"
 #include "support/files.h"
-#include "support/statistics.h"
 
 namespace braid {
 namespace {
@@ -26,16 +22,15 @@ double part_of_budget(double step_seconds, double part) { return part * std::max
 
 }  // namespace
 
-ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resources& resources,
+ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources,
                                  Communicator& world)
     : model_(model),
-      job_(job),
+      config_(std::move(config)),
       world_(world),
-      workload_(model.spec(), job.train.batch, moment_count(job.optimizer)),
+      workload_(model.spec(), config_.batch, config_.optimizer_moments),
       profile_(survey(resources, model.device().is_gpu(), model.spec().precision)),
       slowdowns_(world.size(), 1),
-      subject_(profile_subject(job.model, model.spec().precision)),
-      cache_(world.rank() == 0 ? job.profile_cache : std::nullopt, subject_, profile_) {
+      cache_(world.rank() == 0 ? config_.profile_cache : std::nullopt, config_.profile_subject, profile_) {
   if (const std::string text = ask_first_rank(world, [&] { return cache_.read(); }); !text.empty()) {
     const Profile cached = parse_profile(text, "the cached profile").profile;
     adopt_device_times(profile_, cached);
@@ -45,94 +40,74 @@ ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resou
     }
     profile_.collectives = cached.collectives;
   }
-  measure_processes(profile_, model.device(), /*has_run=*/false, world);
+  measure_processes(/*has_run=*/false);
 }
 
-// Its memory is the least that any working rank has beside its state.
 ProfilingBudget ClusterProfiler::profiling_budget(const Plan& current, double seconds) const {
-  const Profile limited = planner({.memory_limit = job_.parallel.memory_limit}).profile();
-  const Layout layout(model_.spec(), current);
-  int64_t spare = std::numeric_limits<int64_t>::max();
-  for (const int rank : current.working_ranks()) {
-    const DeviceProfile& device = limited.device_of(rank);
-    const int64_t room = device.memory_bytes - device.process_bytes;
-    spare = std::min(spare, room - allocator_slack(room) - state_bytes(workload_, layout, rank));
-  }
-  // A GPU's allocator refuses to pass the limit, and a measurement is not worth that risk.
-  return {model_.device().is_gpu() ? spare / 4 * 3 : spare, seconds, current.working_ranks()};
+  return {
+      .bytes = spare_profiling_bytes(planner({.memory_limit = config_.constraints.memory_limit}), current),
+      .seconds = seconds,
+      .ranks = current.working_ranks()};
 }
 
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
 bool ClusterProfiler::cached_profile_suffices(const Plan& current, double step_seconds) const {
-  if (!job_.start.generation.job_has_begun || !is_measured()) {
+  if (!config_.is_recovery || !is_measured()) {
     return false;
   }
-  return !on_any_rank(world_, step_seconds > least_change * planner(job_.parallel).price(current).seconds());
+  return !on_any_rank(world_,
+                      step_seconds > least_change * planner(config_.constraints).price(current).seconds());
 }
 
 void ClusterProfiler::measure(const Plan& current, double step_seconds,
                               std::optional<double> update_seconds) {
   if (cached_profile_suffices(current, step_seconds)) {
     match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
-    return measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
+    measure_processes(/*has_run=*/true);
+    return;
   }
-  measure_blocks(profile_, model_, planner(job_.parallel),
+  measure_blocks(profile_, model_, planner(config_.constraints),
                  profiling_budget(current, part_of_budget(step_seconds, 0.35)), world_);
   measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
   if (largest_of(world_, {profile_.oversubscription(world_.rank())})[0] <= 1) {
     slowdowns_ = measure_slowdowns(
-        profile_, model_, planner(job_.parallel),
+        profile_, model_, planner(config_.constraints),
         profiling_budget(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
   }
   update(current, step_seconds);
-  measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
+  measure_processes(/*has_run=*/true);
 }
 
 void ClusterProfiler::measure_updates(const Plan& current, std::optional<double> seconds) {
-  const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.oversubscription(world_.rank())});
-  for (DeviceProfile& device : profile_.devices) {
-    std::vector<double> times;
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) {
-        times.push_back(all[rank][0]);
-      }
-    }
-    if (times.empty()) {
-      continue;
-    }
-    if (current.offload) {
-      // Beside the copies, the arithmetic takes next to no time.
-      device.rates.host_bytes = static_cast<double>(workload_.offload_bytes()) / median(times);
-    } else {
-      // The gradient's norm, which is not timed, reads one number for each weight.
-      device.rates.update_bytes =
-          static_cast<double>(workload_.update_bytes() - workload_.master_bytes()) / median(times);
-    }
+  std::vector<double> by_rank;
+  by_rank.reserve(world_.size());
+  for (const auto& theirs :
+       gather_numbers(world_, {seconds.value_or(0) / profile_.oversubscription(world_.rank())})) {
+    by_rank.push_back(theirs[0]);
   }
+  set_update_rates(profile_, workload_, current.offload, by_rank);
 }
 
-std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
+void ClusterProfiler::measure_processes(bool has_run) {
+  const double largest = largest_of(world_, {static_cast<double>(model_.device().overhead_bytes())})[0];
+  set_process_memory(profile_, static_cast<int64_t>(largest), has_run);
+}
+
+std::vector<SpeedChange> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
   const std::vector<double> slowdowns =
-      measure_slowdowns(profile_, model_, planner(job_.parallel),
+      measure_slowdowns(profile_, model_, planner(config_.constraints),
                         profiling_budget(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
-  std::vector<std::string> news;
+  std::vector<SpeedChange> changes;
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (std::max(slowdowns[rank] / slowdowns_[rank], slowdowns_[rank] / slowdowns[rank]) < least_change) {
       continue;
     }
     slowdowns_[rank] = slowdowns[rank];
-    news.push_back(slowdowns[rank] > 1
-                       ? fmt::format("rank {} runs at {:.0f}% of its speed", rank, 100 / slowdowns[rank])
-                       : fmt::format("rank {} has recovered", rank));
+    changes.push_back({.rank = rank, .slowdown = slowdowns[rank]});
   }
-  constexpr size_t most_named = 3;
-  if (news.size() > most_named) {
-    news[most_named - 1] = fmt::format("{} more have changed", news.size() - most_named + 1);
-    news.resize(most_named);
-  }
-  return news.empty() ? std::nullopt : std::optional(fmt::to_string(fmt::join(news, ", ")));
+  return changes;
 }
 
 void ClusterProfiler::update(const Plan& current, double step_seconds) {
@@ -141,7 +116,7 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
-      for (const Candidate& candidate : planner(job_.parallel).search(plans_to_time, 0.5)) {
+      for (const Candidate& candidate : planner(config_.constraints).search(plans_to_time, 0.5)) {
         list.push_back(to_json(candidate.plan));
       }
       return list.dump();
@@ -157,7 +132,7 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
 }
 
 std::string ClusterProfiler::save(const std::filesystem::path& file) const {
-  const std::string text = to_text({subject_, profile_.with_slowdowns(slowdowns_)});
+  const std::string text = to_text({config_.profile_subject, profile_.with_slowdowns(slowdowns_)});
   write_text(file, text);
   return cache_.write(text);
 }

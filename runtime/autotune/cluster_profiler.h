@@ -1,5 +1,7 @@
 #pragma once
 
+#include "planner/decision.h"
+#include "runtime/autotune/autotune_config.h"
 #include "runtime/autotune/block_profiler.h"
 #include "runtime/autotune/profile_store.h"
 #include "runtime/engine/resources.h"
@@ -12,7 +14,11 @@ namespace braid {
 class ClusterProfiler {
  public:
   /// Collective.
-  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world);
+  ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources, Communicator& world);
+  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world)
+      : ClusterProfiler(model, autotune_config(job, model), resources, world) {}
+
+  const AutotuneConfig& config() const { return config_; }
 
   Planner planner(const PlanConstraints& constraints) const {
     return {workload_, profile_.with_slowdowns(slowdowns_), constraints};
@@ -25,7 +31,7 @@ class ClusterProfiler {
   void measure(const Plan& current, double step_seconds, std::optional<double> update_seconds);
 
   /// Times each rank, and says what has changed, if any has become slower or faster.
-  std::optional<std::string> check_ranks(const Plan& current, double step_seconds);
+  std::vector<SpeedChange> check_ranks(const Plan& current, double step_seconds);
   bool has_stragglers() const { return std::ranges::max(slowdowns_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
@@ -40,14 +46,14 @@ class ClusterProfiler {
   bool cached_profile_suffices(const Plan& current, double step_seconds) const;
   ProfilingBudget profiling_budget(const Plan& current, double seconds) const;
   void measure_updates(const Plan& current, std::optional<double> seconds);
+  void measure_processes(bool has_run);
 
   const Model& model_;
-  const Job& job_;
+  AutotuneConfig config_;
   Communicator& world_;
   Workload workload_;
   Profile profile_;  // As if no rank lagged.
   std::vector<double> slowdowns_;
-  std::string subject_;
   CachedProfile cache_;
 };
 

@@ -3,10 +3,10 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <set>
 
 #include "kernels/device.h"
 #include "parallel/comm/agreement.h"
+#include "planner/profiling.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 #include "support/units.h"
@@ -14,18 +14,13 @@
 namespace braid {
 namespace {
 
-using Groups = std::vector<std::vector<int>>;
-
 // A transfer that takes this long is past its latency, and past any burst that a limited link allows.
 constexpr double long_enough_transfer = 0.02;
-
-// Links that differ by less than this are taken to be alike, which keeps replicas in few lanes.
-constexpr double least_difference = 1.3;
 
 // Runs transfers in all of some groups at once. A rank that is in none only keeps in step.
 class TransferTimer {
  public:
-  TransferTimer(const Groups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
+  TransferTimer(const RankGroups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
       : device_(device),
         world_(world),
         most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
@@ -94,40 +89,9 @@ class TransferTimer {
   std::unique_ptr<Communicator> group_;
 };
 
-LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks) {
-  std::vector<double> latencies;
-  std::vector<double> rates;
-  for (const int rank : ranks) {
-    latencies.push_back(links[rank].latency);
-    rates.push_back(links[rank].bytes_per_second);
-  }
-  return {median(latencies), median(rates)};
-}
-
-// A measurement includes the wait for shared cores, which the simulator will add by itself.
-double oversubscription_of(const GroupLinks& links) {
-  double most = 1;
-  for (const Demand& demand : links.load) {
-    most = std::max(most, demand.share);
-  }
-  return most;
-}
-
-void even_out(Profile& profile, LinkSpeed NodeProfile::* link) {
-  std::vector<NodeProfile> nodes = profile.nodes;
-  std::ranges::sort(nodes, {}, [&](const NodeProfile& node) { return (node.*link).bytes_per_second; });
-  const LinkSpeed usual = nodes[(nodes.size() - 1) / 2].*link;
-  for (NodeProfile& node : profile.nodes) {
-    const double ratio = (node.*link).bytes_per_second / usual.bytes_per_second;
-    if (std::max(ratio, 1 / ratio) < least_difference) {
-      node.*link = usual;
-    }
-  }
-}
-
 // Each node meets its two neighbours, and the first meets the last. A slow node slows its partners too, so a
 // node's link is the best that it has shown.
-void measure_networks(Profile& profile, const Groups& nodes, const Device& device, int64_t spare_bytes,
+void measure_networks(Profile& profile, const RankGroups& nodes, const Device& device, int64_t spare_bytes,
                       Communicator& world) {
   const auto count = static_cast<int>(nodes.size());
   std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
@@ -141,7 +105,7 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
     node.network.bytes_per_second = 0;
   }
   for (const auto& meetings : rounds) {
-    Groups pairs;
+    RankGroups pairs;
     for (const auto& [a, b] : meetings) {
       for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
         pairs.push_back({nodes[a][i], nodes[b][i]});
@@ -160,38 +124,17 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
       }
     }
   }
-  even_out(profile, &NodeProfile::network);
-}
-
-// A plan's tensor groups, its shard groups and its copy groups.
-std::array<Groups, 3> groups_of(const Plan& plan) {
-  std::array<Groups, 3> groups;
-  for (int stage = 0; stage < plan.pipeline; ++stage) {
-    for (int replica = 0; replica < plan.data; ++replica) {
-      groups[0].push_back(plan.tensor_group({stage, replica}));
-    }
-    for (int tensor = 0; tensor < plan.tensor; ++tensor) {
-      for (int replica = 0; replica < plan.data; ++replica) {
-        if (replica % plan.shard_degree() == 0) {
-          groups[1].push_back(plan.shard_group({stage, replica, tensor}));
-        }
-        if (replica < plan.shard_degree()) {
-          groups[2].push_back(plan.copy_group({stage, replica, tensor}));
-        }
-      }
-    }
-  }
-  return groups;
+  equalize_similar_links(profile, &NodeProfile::network);
 }
 
 }  // namespace
 
 void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world) {
-  Groups nodes(profile.nodes.size());
+  RankGroups nodes(profile.nodes.size());
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     nodes[profile.ranks[rank].node].push_back(rank);
   }
-  Groups rings = nodes;
+  RankGroups rings = nodes;
   std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
   if (!rings.empty()) {
     const std::vector<LinkSpeed> links =
@@ -202,7 +145,7 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
       profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / oversubscription,
                                                                  link.bytes_per_second * oversubscription};
     }
-    even_out(profile, &NodeProfile::inside);
+    equalize_similar_links(profile, &NodeProfile::inside);
   }
   if (nodes.size() > 1) {
     measure_networks(profile, nodes, device, spare_bytes, world);
@@ -213,7 +156,7 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
                          const ProfilingBudget& budget, Communicator& world) {
   const Stopwatch whole;
-  const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
+  const auto measure = [&](const RankGroups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
@@ -226,16 +169,11 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     }
     const TransferTimer timer(groups, device, budget.bytes, world);
     for (const CollectiveKind kind : kinds) {
-      const LinkSpeed link = median_link(timer.measure(kind), ranks);
-      const double latency = links.seconds(profile, {kind, 0});
-      const double seconds = links.seconds(profile, {kind, gibibyte}) - latency;
-      profile.collectives[links.route(kind)] = {
-          link.latency / latency / oversubscription_of(links),
-          gibibyte / link.bytes_per_second / seconds / oversubscription_of(links)};
+      set_collective_correction(profile, links, kind, median_link(timer.measure(kind), ranks));
     }
   };
   for (const Plan& plan : plans) {
-    const auto [tensor_groups, shard_groups, copy_groups] = groups_of(plan);
+    const auto [tensor_groups, shard_groups, copy_groups] = process_groups_of(plan);
     const std::vector summed{CollectiveKind::all_reduce};
     const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
     measure(tensor_groups, summed);

@@ -7,8 +7,8 @@
 #include <deque>
 #include <numeric>
 
+#include "planner/cost/memory.h"
 #include "runtime/engine/executor.h"
-#include "runtime/optimizer/optimizer.h"
 #include "support/error.h"
 #include "support/units.h"
 
@@ -77,7 +77,9 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
 
   // A real step also holds its whole input and a few small tensors, so a plan must not pass by a hair.
-  const int64_t beyond = 2 * mebibyte + 2 * plan.largest_share(batch) * model.spec().sample_bytes;
+  constexpr int64_t small_tensor_bytes = 2 * mebibyte;
+  const int64_t beyond =
+      small_tensor_bytes + batches_in_memory * plan.largest_share(batch) * model.spec().sample_bytes;
   const Tensor margin = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
 
   NullCommunicator::Held held;
@@ -91,7 +93,8 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
 
 }  // namespace
 
-bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
+bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layout& layout, int rank,
+                    TrainState* state) {
   if (!layout.plan().uses(rank)) {
     return true;
   }
@@ -99,8 +102,8 @@ bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, in
   try {
     TrainState blank = state != nullptr
                            ? TrainState()
-                           : blank_state(layout, rank, moment_count(job.optimizer), model.device().id());
-    run_to_peak(model, layout.plan(), rank, job.train.batch, (state != nullptr ? *state : blank).weights());
+                           : blank_state(layout, rank, config.optimizer_moments, model.device().id());
+    run_to_peak(model, layout.plan(), rank, config.batch, (state != nullptr ? *state : blank).weights());
   } catch (const OutOfMemory&) {
     fitted = false;
   } catch (const c10::OutOfMemoryError&) {

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "config/job.h"
-#include "parallel/nn/model.h"
 #include "parallel/train_state.h"
+#include "runtime/autotune/autotune_config.h"
 
 namespace braid {
 
@@ -11,6 +10,7 @@ namespace braid {
 /// Running out in a real step would leave the other ranks waiting in a transfer. A rehearsal runs the same
 /// program with all transfers skipped, so it involves no other rank. It leaves the values of `state` as they
 /// were; given none, it makes one of the same size.
-bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state);
+bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layout& layout, int rank,
+                    TrainState* state);
 
 }  // namespace braid

@@ -9,30 +9,30 @@
 namespace braid {
 
 AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan current) const {
-  const ModelSpec& spec = model.spec();
+  const ModelSpec& spec = model_.spec();
   while (true) {
     const Plan& plan = decision.choice.plan;
     if (state != nullptr) {
-      reshard(state->slots, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement.world,
-              placement.device->id());
+      reshard(state->slots, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement_.world,
+              placement_.device->id());
     }
     // A retreat compares plans as the planner prices them, so it is given the decision as it was made.
     Decision connected = decision;
     PlanGroups groups = connect(connected);
     const std::optional<int> rank =
-        controller.needs_dry_run(connected) ? first_out_of_memory(connected, state) : std::nullopt;
+        controller_.needs_dry_run(connected) ? first_out_of_memory(connected, state) : std::nullopt;
     if (!rank) {
       return {std::move(connected), std::move(groups)};
     }
-    decision = controller.fall_back(decision, *rank, state != nullptr);
+    decision = controller_.fall_back(decision, *rank, state != nullptr);
   }
 }
 
 // If the groups take more of a GPU than the planner has allowed them, the decision leaves less for tensors.
 PlanGroups PlanSwitcher::connect(Decision& decision) const {
-  const Layout layout(model.spec(), decision.choice.plan);
-  const Device& device = *placement.device;
-  Communicator& world = *placement.world;
+  const Layout layout(model_.spec(), decision.choice.plan);
+  const Device& device = *placement_.device;
+  Communicator& world = *placement_.world;
   if (!device.is_gpu()) {
     return {layout, world};
   }
@@ -40,7 +40,7 @@ PlanGroups PlanSwitcher::connect(Decision& decision) const {
   const int64_t before = device.overhead_bytes();
   PlanGroups groups(layout, world);
   groups.warm_up(layout, device);
-  const int64_t taken = placement.sharers == 1 ? device.overhead_bytes() - before : 0;
+  const int64_t taken = placement_.sharers == 1 ? device.overhead_bytes() - before : 0;
   const int64_t allowed = nccl_allowance(device.memory_bytes(), world.size());
   const auto excess =
       static_cast<int64_t>(largest_of(world, {std::max<double>(0, static_cast<double>(taken - allowed))})[0]);
@@ -51,21 +51,22 @@ PlanGroups PlanSwitcher::connect(Decision& decision) const {
 }
 
 std::optional<int> PlanSwitcher::first_out_of_memory(const Decision& decision, TrainState* state) const {
-  const Layout layout(model.spec(), decision.choice.plan);
-  cap_memory(decision, /*strict=*/placement.sharers == 1);
-  const bool fitted = memory_dry_run(model, job, layout, placement.world->rank(), state);
+  const Layout layout(model_.spec(), decision.choice.plan);
+  cap_memory(decision, /*strict=*/placement_.sharers == 1);
+  const bool fitted =
+      memory_dry_run(model_, controller_.profiler().config(), layout, placement_.world->rank(), state);
   cap_memory(decision, /*strict=*/false);
-  const std::vector<std::string> verdicts = gather_text(*placement.world, fitted ? "" : "ran out");
-  const auto first = std::ranges::find_if_not(verdicts, &std::string::empty);
-  return first == verdicts.end() ? std::nullopt : std::optional<int>(first - verdicts.begin());
+  const auto ran_out = gather_numbers(*placement_.world, {fitted ? 0.0 : 1.0});
+  const auto first = std::ranges::find(ran_out, std::vector{1.0});
+  return first == ran_out.end() ? std::nullopt : std::optional<int>(first - ran_out.begin());
 }
 
 void PlanSwitcher::cap_memory(const Decision& decision, bool strict) const {
   // A cap that refuses nothing is set lower, to leave room for going over it.
-  const int64_t headroom = strict || placement.device->is_gpu() ? 0 : allocator_slack(0);
+  const int64_t headroom = strict || placement_.device->is_gpu() ? 0 : allocator_slack(0);
   // A rehearsal has no snapshot, and so must leave room for it.
   const int64_t bytes = decision.tensor_bytes - headroom - (strict ? decision.choice.memory.snapshot : 0);
-  placement.device->cap_memory(bytes * placement.sharers, strict);
+  placement_.device->cap_memory(bytes * placement_.sharers, strict);
 }
 
 }  // namespace braid

@@ -12,24 +12,29 @@ struct AppliedDecision {
   PlanGroups groups;
 };
 
-/// Carries out the pilot's decisions.
-struct PlanSwitcher {
-  /// Moves the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
-  /// groups, and rehearses it if it is in doubt. For as long as any rank runs out of memory, all retreat to a
-  /// leaner plan. Collective.
+/// Applies the controller's decisions.
+class PlanSwitcher {
+ public:
+  PlanSwitcher(const Model& model, const Placement& placement, PlanController& controller)
+      : model_(model), placement_(placement), controller_(controller) {}
+  PlanSwitcher(const Model& model, const Job& /*job*/, const Placement& placement, PlanController& controller)
+      : PlanSwitcher(model, placement, controller) {}
+
+  /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
+  /// groups, and makes a dry run if it may not fit. For as long as any rank runs out of memory, all fall back
+  /// to a plan that uses less. Collective.
   AppliedDecision settle(Decision decision, TrainState* state, Plan current) const;
 
-  /// Holds this rank's allocator to what the decision leaves for tensors.
+  /// Limits this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const Decision& decision, bool strict) const;
-
-  const Model& model;
-  const Job& job;
-  const Placement& placement;
-  PlanController& controller;
 
  private:
   PlanGroups connect(Decision& decision) const;
   std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state) const;
+
+  const Model& model_;
+  const Placement& placement_;
+  PlanController& controller_;
 };
 
 }  // namespace braid

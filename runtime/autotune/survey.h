@@ -1,16 +1,25 @@
-// A running job's profile, but for its measurements.
 #pragma once
 
-#include "planner/cost/profile.h"
+#include "planner/profiling.h"
 #include "runtime/engine/resources.h"
 
 namespace braid {
 
-/// The ranks' devices, nodes and machines, with rough rates. Every rank has the same.
-Profile survey(const Resources& resources, bool on_gpus, Precision precision);
-
-/// Collective. Notes what the largest process takes outside tensors, and what it may yet grow by: much if it
-/// has still to run its first step, and little otherwise.
-void measure_processes(Profile& profile, const Device& device, bool has_run, Communicator& world);
+/// A running job's profile before anything is measured. Every rank gets the same.
+inline Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
+  HardwareSurvey hardware{.on_gpus = on_gpus,
+                          .threads = resources.threads,
+                          .has_fast_bf16 = resources.fastest_precision == Precision::bf16,
+                          .spare_host_bytes = resources.spare_host_bytes};
+  for (size_t rank = 0; rank < resources.nodes.size(); ++rank) {
+    hardware.ranks.push_back({.node = resources.nodes[rank],
+                              .machine = resources.machines[rank],
+                              .device = resources.devices[rank],
+                              .gpu = resources.gpus[rank],
+                              .memory_bytes = resources.memory_bytes[rank],
+                              .cores = resources.cores[rank]});
+  }
+  return estimated_profile(hardware, precision);
+}
 
 }  // namespace braid

@@ -6,6 +6,7 @@
 #include "planner/json.h"
 #include "planner/plan_policy.h"
 #include "planner/planning.h"
+#include "planner/profiling.h"
 #include "planner/search/cuts.h"
 #include "planner/step_time_monitor.h"
 
@@ -199,6 +200,33 @@ TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
   EXPECT_TRUE(refused({.replica_batches = {{20, 11}}}, 2, {"replica_batches", "train.batch is 32"}));
   EXPECT_TRUE(refused({.rank_order = {{{2, 4}}}}, 3, {"names rank 3", "3 ranks"}));
   EXPECT_TRUE(refused({.data = 6, .zero_group = 4}, 8, {"zero_group is 4", "6 replicas"}));
+}
+
+TEST_F(Planning, APlanThatProvedSlowerIsRolledBackAndNotChosenAgain) {
+  const Planner planner(workload_, ideal(1), {.micro_batch = 1});
+  const Plan wasteful = even({.recompute = 1});
+  PlanPolicy policy(/*wants_snapshot=*/false, std::nullopt);
+  policy.record_run(wasteful);
+  EXPECT_FALSE(policy.can_roll_back());
+  const PlanChoice faster = policy.choose_from_profile(planner, wasteful, 100, 0.02);
+  EXPECT_EQ(to_string(faster.reason), "predicted to be 33% faster");
+  EXPECT_EQ(policy.choose_from_profile(planner, wasteful, 100, 0.5).reason.cause,
+            DecisionCause::gain_too_small);
+
+  policy.record_run(faster.plan);
+  policy.reject(faster.plan);
+  EXPECT_EQ(policy.choose_rollback(planner, faster.plan, 2).plan, wasteful);
+  EXPECT_NE(policy.choose_from_profile(planner, wasteful, 100, 0.02).plan, faster.plan);
+}
+
+TEST(DecisionReason, NamesTheFirstFewRanksWhoseSpeedHasChanged) {
+  DecisionReason reason{.cause = DecisionCause::already_fastest, .speed_changes = {{1, 2}, {3, 1}}};
+  EXPECT_EQ(to_string(reason),
+            "rank 1 runs at 50% of its speed, rank 3 has recovered; staying on the fastest plan");
+  reason.speed_changes.insert(reason.speed_changes.end(), {{4, 2}, {5, 2}});
+  EXPECT_EQ(to_string(reason),
+            "rank 1 runs at 50% of its speed, rank 3 has recovered, 2 more have changed; staying on the "
+            "fastest plan");
 }
 
 TEST(Cuts, BalanceTheSlowestStage) {

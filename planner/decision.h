@@ -1,0 +1,61 @@
+// What a running job has decided about its plan, and why.
+#pragma once
+
+#include "planner/search/candidate.h"
+#include "planner/search/constraints.h"
+
+namespace braid {
+
+enum class DecisionCause {
+  safe_start,
+  only_plan,
+  fastest_by_cached_profile,
+  fastest_by_estimate,
+  scheduled_switch,
+  predicted_faster,
+  gain_too_small,
+  already_fastest,
+  rolled_back,
+  rollback_does_not_fit,
+  out_of_memory,
+};
+
+/// A rank that has become a straggler, or has recovered.
+struct SpeedChange {
+  int rank = 0;
+  double slowdown = 1;  ///< 1 if it has recovered.
+};
+
+struct DecisionReason {
+  DecisionCause cause = DecisionCause::only_plan;
+  std::vector<SpeedChange> speed_changes;  ///< Those that led to the decision.
+  double speedup = 1;                      ///< For `predicted_faster`.
+  double step_seconds = 0;                 ///< For `rolled_back`: a step of the slower plan.
+  int failed_rank = 0;                     ///< These two are for `out_of_memory`.
+  Plan failed_plan;
+};
+
+/// The text that the console and the metrics show: "rank 1 has recovered; predicted to be 12% faster".
+std::string to_string(const DecisionReason& reason);
+
+/// What rank 0 has chosen, before the other ranks know of it.
+struct PlanChoice {
+  Plan plan;
+  DecisionReason reason;
+  std::vector<Candidate> shortlist;
+};
+
+/// A choice that all ranks share, with the memory that it needs.
+struct Decision {
+  Candidate choice;
+  DecisionCause cause = DecisionCause::only_plan;
+  std::string reason;                ///< For display only. Code that depends on the reason reads `cause`.
+  std::vector<Candidate> shortlist;  ///< On rank 0, the best few, if the choice came from a profile.
+  PlanConstraints constraints;       ///< Those in force.
+  int64_t tensor_bytes = 0;          ///< What this rank's limit leaves for tensors.
+  int64_t switch_bytes = 0;          ///< The fullest rank's peak while the state is resharded for the choice.
+  int64_t snapshot_bytes = 0;        ///< The largest rank's, if the job would save in the background.
+  bool snapshot_fits = false;
+};
+
+}  // namespace braid

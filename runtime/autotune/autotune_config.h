@@ -1,0 +1,34 @@
+#pragma once
+
+#include "config/job.h"
+#include "kernels/device.h"
+#include "parallel/nn/model.h"
+#include "runtime/autotune/profile_store.h"
+#include "runtime/optimizer/optimizer.h"
+
+namespace braid {
+
+/// The part of a job that choosing and switching plans depends on.
+struct AutotuneConfig {
+  PlanConstraints constraints;
+  std::vector<Switch> switches;  ///< In order of their steps.
+  int64_t batch = 1;
+  int optimizer_moments = 0;
+  std::string profile_subject;                         ///< For `StoredProfile::subject`.
+  std::optional<std::filesystem::path> profile_cache;  ///< A folder.
+  bool wants_snapshot = false;                         ///< Checkpoints are saved in the background.
+  bool is_recovery = false;  ///< The job is restarting after a failure or a change of nodes.
+};
+
+inline AutotuneConfig autotune_config(const Job& job, const Model& model) {
+  return {.constraints = job.parallel,
+          .switches = job.switches,
+          .batch = job.train.batch,
+          .optimizer_moments = moment_count(job.optimizer),
+          .profile_subject = profile_subject(job.model, model.spec().precision),
+          .profile_cache = job.profile_cache,
+          .wants_snapshot = job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu()),
+          .is_recovery = job.start.generation.job_has_begun};
+}
+
+}  // namespace braid
