@@ -66,9 +66,8 @@ DeviceFigures read_device(const Section& section) {
   if (known == nullptr && !has_figures) {
     throw unknown_device(section, name);
   }
-  constexpr double pcie_bytes_per_second = 24e9;
   DeviceFigures device =
-      known != nullptr ? *known : DeviceFigures{.name = name, .link_bandwidth = pcie_bytes_per_second};
+      known != nullptr ? *known : DeviceFigures{.name = name, .link_bandwidth = pcie4_bandwidth};
   device.memory_bytes = section.bytes("memory").value_or(device.memory_bytes);
   if (const auto tflops = section.number("tflops", speeds)) {
     device.narrow_flops = *tflops * tera;
@@ -93,9 +92,8 @@ NodeGroup read_group(const Section& section) {
       .network = section.rate("network"),
       .host_memory = section.bytes("host_memory"),
       .price_per_hour = section.number("price_per_hour", {0, 1e12})};
-  for (const auto& [name, constant] : constant_keys) {
-    const bool divides = std::string_view(name).ends_with("efficiency");
-    const Bounds bounds = divides ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
+  for (const auto& [name, constant, is_efficiency] : constant_keys) {
+    const Bounds bounds = is_efficiency ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
     group.constants.*constant = section.number(name, bounds).value_or(group.constants.*constant);
   }
   return group;
@@ -178,8 +176,8 @@ std::string cluster_text(const Cluster& cluster) {
     if (differs(&DeviceFigures::has_bf16)) {
       put("bf16", device.has_bf16);
     }
-    for (const auto& [name, constant] : constant_keys) {
-      put(name, fmt::format("{:.4g}", group.constants.*constant));
+    for (const ConstantKey& key : constant_keys) {
+      put(key.name, fmt::format("{:.4g}", group.constants.*key.value));
     }
   }
   return text;

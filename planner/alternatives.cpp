@@ -7,9 +7,30 @@
 namespace braid {
 namespace {
 
-constexpr std::array slowdown_causes = {"it computes less efficiently",    "it has to recompute",
-                                        "it waits on its tensor groups",   "it waits on its replicas",
-                                        "its stages wait for one another", "its update takes longer"};
+// Plans whose scores are within half a percent count as equal.
+constexpr double least_difference_percent = 0.5;
+
+// The pipeline that people would try has a stage on each node, within these limits.
+constexpr int least_layers_per_stage = 4;
+constexpr int most_usual_stages = 16;
+
+const char* slowdown_cause(TimeUse::Part part) {
+  switch (part) {
+    case TimeUse::compute:
+      return "it computes less efficiently";
+    case TimeUse::recompute:
+      return "it has to recompute";
+    case TimeUse::tensor:
+      return "it waits on its tensor groups";
+    case TimeUse::data:
+      return "it waits on its replicas";
+    case TimeUse::pipeline:
+      return "its stages wait for one another";
+    case TimeUse::update:
+      break;
+  }
+  return "its update takes longer";
+}
 
 std::string verdict_on(const Candidate& other, const Candidate& best, const Goal& goal) {
   if (!other.fits()) {
@@ -30,18 +51,18 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
     return other.price_per_hour > 0 ? "uses nodes that are not free" : verdict_on(other, best, {});
   }
   const double excess = 100 * (goal.score(other) / goal.score(best) - 1);
-  if (excess < 0.5) {
+  if (excess < least_difference_percent) {
     return "is as good";
   }
   // Cost is time on each device, so there the parts are compared in proportion.
   const double scale = goal.least_cost ? other.price_per_hour / best.price_per_hour : 1;
   const auto loss_in = [&](size_t part) { return scale * other.time.parts[part] - best.time.parts[part]; };
   size_t worst = 0;
-  for (size_t part = 1; part < slowdown_causes.size(); ++part) {
+  for (size_t part = 1; part < other.time.parts.size(); ++part) {
     worst = loss_in(part) > loss_in(worst) ? part : worst;
   }
   return fmt::format("{} {:.0f}% {}: {} ({} of its {} a step)", goal.least_cost ? "costs" : "takes", excess,
-                     goal.least_cost ? "more" : "longer", slowdown_causes[worst],
+                     goal.least_cost ? "more" : "longer", slowdown_cause(static_cast<TimeUse::Part>(worst)),
                      format_seconds(other.time.parts[worst]), format_seconds(other.seconds()));
 }
 
@@ -57,7 +78,9 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   const auto node = static_cast<int>(std::ranges::count(profile.ranks, 0, &Profile::Rank::node));
   const int tensor = largest_tensor_degree(spec, node);
   const int nodes = static_cast<int>(profile.nodes.size());
-  const int stages = std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / 4), 16});
+  const int stages =
+      std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / least_layers_per_stage),
+                most_usual_stages});
   std::vector<std::pair<std::string, PlanConstraints>> usual = {
       {"Plain data parallelism", {.data = ranks, .zero = 0}},
       {"ZeRO-3", {.data = ranks, .zero = 3}},
@@ -67,7 +90,7 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
                      {.data = ranks / tensor, .tensor = tensor, .pipeline = 1}});
   }
 
-  constexpr double effort = 0.1;
+  constexpr double effort = 0.1;  // These plans are only for comparison.
   std::vector<Alternative> alternatives;
   for (auto& [name, constraints] : usual) {
     constraints.schedule = Schedule::one_f_one_b;
@@ -79,7 +102,9 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
     }
     const std::vector<Candidate> found = pinned->search(1, effort);
     const Candidate other = found.empty() ? pinned->lowest_memory() : found.front();
-    const bool is_better = other.fits() && planner.goal().score(other) < 0.995 * planner.goal().score(best);
+    const bool is_better =
+        other.fits() &&
+        planner.goal().score(other) < (1 - least_difference_percent / 100) * planner.goal().score(best);
     alternatives.push_back({name, other,
                             is_better && planner.constraints().constrains()
                                 ? fmt::format("would be better, at {} a step, but [parallel] rules it out",

@@ -9,6 +9,11 @@
 namespace braid {
 namespace {
 
+// Limits that only a damaged profile exceeds.
+constexpr double least_positive_value = 1e-30;
+constexpr double largest_value = 1e18;
+constexpr double most_measured_samples = 1 << 24;
+
 constexpr int profile_format = 1;
 constexpr std::array collective_names = {"all_reduce", "reduce_scatter", "all_gather", "exchange"};
 constexpr std::array rate_keys = {
@@ -19,7 +24,8 @@ constexpr std::array overhead_keys = {std::pair("launch_seconds", &Rates::launch
                                       std::pair("interference", &Rates::interference)};
 
 template <class Number = double>
-Number within(const Json& json, const char* key, double least = 1e-30, double most = 1e18) {
+Number within(const Json& json, const char* key, double least = least_positive_value,
+              double most = largest_value) {
   const double value = json.at(key);
   if (value < least || value > most) {
     throw std::range_error(fmt::format("{} is {}", key, value));
@@ -107,9 +113,9 @@ DeviceProfile device_from(const Json& json) {
     device.spare_host_bytes = within<int64_t>(json, "spare_host_bytes", 0);
   }
   for (const Json& block : json.at("blocks")) {
-    device.blocks[block.at("kind")].push_back(
-        {{within<int64_t>(block, "samples", 1, 1 << 24), {0, within<int>(block, "tensor", 1, rank_limit)}},
-         {within(block, "forward", 0), within(block, "backward", 0)}});
+    device.blocks[block.at("kind")].push_back({{within<int64_t>(block, "samples", 1, most_measured_samples),
+                                                {0, within<int>(block, "tensor", 1, rank_limit)}},
+                                               {within(block, "forward", 0), within(block, "backward", 0)}});
   }
   return device;
 }

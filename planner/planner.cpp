@@ -11,6 +11,18 @@
 namespace braid {
 namespace {
 
+// When nothing fits, the error suggests up to this many times the ranks, and this many in all.
+constexpr int most_times_to_suggest = 64;
+constexpr int most_ranks_to_suggest = 8192;
+
+// It also suggests one part in this many more memory than the plan needs, so that the rounded figure is
+// enough. A larger GPU needs a larger margin, as its driver and NCCL also take more.
+constexpr int64_t limit_margin_divisor = 200;
+constexpr int64_t larger_gpu_margin_divisor = 12;
+
+// A plan that needs a ZeRO stage above this is short of memory, and might gain from offloading.
+constexpr int highest_cheap_zero_stage = 2;
+
 // The same machines, so many times over.
 Profile multiplied(const Profile& profile, int times) {
   Profile larger = profile;
@@ -32,9 +44,9 @@ void list_ranks_explicitly(Plan& plan) {
 }
 
 bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
-  const std::optional<Candidate> lowest_memory =
-      lowest_memory_with_options({workload, profile, constraints, {}, {}});
-  return lowest_memory && lowest_memory->fits();
+  const std::optional<Candidate> smallest =
+      lowest_memory_with_options({.workload = workload, .profile = profile, .constraints = constraints});
+  return smallest && smallest->fits();
 }
 
 }  // namespace
@@ -117,9 +129,9 @@ std::optional<Planner> Planner::offloading() const {
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
   std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
-  const bool has_ample_memory = !found.empty() &&
-                                found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
-                                found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
+  const bool has_ample_memory =
+      !found.empty() && found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
+      found.front().plan.effective_zero() <= constraints_.zero.value_or(highest_cheap_zero_stage);
   const std::optional<Planner> other = has_ample_memory ? std::nullopt : offloading();
   if (!other) {
     return found;
@@ -137,8 +149,8 @@ std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ran
   if (!found.empty()) {
     return found;
   }
-  const std::optional<Candidate> lowest_memory = lowest_memory_with_options(problem(ranks));
-  return lowest_memory && lowest_memory->fits() ? std::vector{*lowest_memory} : found;
+  const std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks));
+  return smallest && smallest->fits() ? std::vector{*smallest} : found;
 }
 
 std::vector<Candidate> Planner::search(size_t count, double effort) const {
@@ -166,22 +178,22 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
 }
 
 Candidate Planner::lowest_memory() const {
-  std::optional<Candidate> lowest_memory = lowest_memory_with_options(problem(ranks_));
-  if (!lowest_memory) {
-    throw failure("the pins leave no degrees");
+  std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks_));
+  if (!smallest) {
+    throw failure("the constraints allow no parallel degrees");
   }
-  if (const std::optional<Planner> other = lowest_memory->fits() ? std::nullopt : offloading()) {
+  if (const std::optional<Planner> other = smallest->fits() ? std::nullopt : offloading()) {
     Candidate offloaded = other->lowest_memory();
     if (offloaded.fits()) {
       return offloaded;
     }
   }
-  if (lowest_memory->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
-    return *lowest_memory;
+  if (smallest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
+    return *smallest;
   }
   std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) {
-    return *lowest_memory;
+    return *smallest;
   }
   list_ranks_explicitly(on_fewer->plan);
   return *on_fewer;
@@ -222,15 +234,15 @@ Error Planner::nothing_fits() const {
   }
   use.process += profile_.devices.front().reserve_bytes;
   use.limit += profile_.devices.front().reserve_bytes;
-  // A little more, so that the rounded figure is enough. On a larger GPU, the driver and NCCL also take more.
-  const int64_t wanted =
-      use.total() + use.total() / (mode_ == Mode::advise && !constraints_.memory_limit ? 12 : 200);
+  const int64_t wanted = use.total() + use.total() / (mode_ == Mode::advise && !constraints_.memory_limit
+                                                          ? larger_gpu_margin_divisor
+                                                          : limit_margin_divisor);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
   if (constraints_.constrains() && could_fit(*workload_, profile_, {})) {
     helps.emplace_back("leaving [parallel] to the planner");
   }
-  constexpr int most_ranks_to_suggest = 8192;
-  for (int times = 2; times <= 64 && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
+  for (int times = 2;
+       times <= most_times_to_suggest && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
     if (!could_fit(*workload_, multiplied(profile_, times), {})) {
       continue;
     }
@@ -252,11 +264,12 @@ Error Planner::nothing_fits() const {
                              : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
                                                   : "all that its device has";
   return {ExitStatus::no_plan_fits,
-          fmt::format("no plan fits in memory on {}: a rank may use {} ({}), and the leanest plan needs {}, "
-                      "which is {} short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
-                      counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source,
-                      format_bytes(use.total()), format_bytes(use.total() - use.limit),
-                      to_string(nearest.plan), to_string(use), fmt::join(helps, "; or "))};
+          fmt::format(
+              "no plan fits in memory on {}: a rank may use {} ({}), and the lowest-memory plan needs {}, "
+              "which is {} short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
+              counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source,
+              format_bytes(use.total()), format_bytes(use.total() - use.limit), to_string(nearest.plan),
+              to_string(use), fmt::join(helps, "; or "))};
 }
 
 }  // namespace braid

@@ -44,7 +44,12 @@ class Planner {
  private:
   void resolve_ranks();
   Problem problem(std::optional<int> ranks, double effort = 1) const {
-    return {*workload_, profile_, constraints_, goal_, ranks, effort};
+    return {.workload = *workload_,
+            .profile = profile_,
+            .constraints = constraints_,
+            .goal = goal_,
+            .ranks = ranks,
+            .effort = effort};
   }
   std::optional<Planner> offloading() const;
   std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,

@@ -8,14 +8,18 @@
 namespace braid {
 namespace {
 
+// A plan's usual step time is the median of its first steps, once they cover both of these.
 constexpr double baseline_steps = 5;
 constexpr double baseline_seconds = 0.5;
+
+// A slowdown must last for a window that covers both of these, and affect four fifths of its steps.
 constexpr double window_steps = 7;
 constexpr double window_seconds = 1.5;
+constexpr int64_t least_slow_fifths = 4;
 
-constexpr double rollback_slowdown = 1.05;
-constexpr double replan_slowdown = 1.25;
-constexpr double replan_time_fraction = 0.02;
+constexpr double rollback_slowdown = 1.05;     // Against the previous plan.
+constexpr double replan_slowdown = 1.25;       // Against the prediction or the usual time.
+constexpr double replan_time_fraction = 0.02;  // The most that checks for a straggler's recovery may take.
 
 }  // namespace
 
@@ -68,7 +72,7 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
   // Nearly all the latest steps must be slow: a pause or a burst is not a straggler.
   const auto slow = std::ranges::count_if(
       recent_, [&](double step) { return step > replan_slowdown * *baseline_seconds_; });
-  if (5 * slow >= 4 * std::ssize(recent_)) {
+  if (5 * slow >= least_slow_fifths * std::ssize(recent_)) {
     return Advice::replan;
   }
   // A straggler that recovers only waits longer for the others, which no step's time shows.

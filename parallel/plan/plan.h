@@ -10,6 +10,7 @@
 namespace braid {
 
 inline constexpr int rank_limit = 1 << 20;
+inline constexpr int highest_zero_stage = 3;
 
 /// Where a rank sits along each of a plan's three axes.
 struct MeshCoordinate {

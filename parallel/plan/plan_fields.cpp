@@ -7,8 +7,6 @@
 namespace braid {
 namespace {
 
-constexpr int default_virtual_stages = 2;
-
 template <class Value>
 FieldMembers<Value> members_of(std::optional<Value> PlanConstraints::* constraint, Value Plan::* value) {
   return {constraint, value};
@@ -63,7 +61,7 @@ const std::vector<PlanField>& plan_fields() {
        .help = "The number of pipeline stages, which share the blocks."},
       {.name = "zero",
        .members = members_of(&PlanConstraints::zero, &Plan::zero),
-       .most = 3,
+       .most = highest_zero_stage,
        .is_always_written = true,
        .summary = {90, [](const Plan& plan) { return format_if(plan.data > 1, ", ZeRO-{}", plan.zero); }},
        .help = "The ZeRO stage: 1 shards the optimizer's state, 2 also gradients, and 3 also weights."},

@@ -15,6 +15,9 @@
 
 namespace braid {
 
+/// For an interleaved schedule whose `virtual_stages` is not pinned.
+inline constexpr int default_virtual_stages = 2;
+
 /// The fields of a plan that the user has pinned. The planner chooses the rest.
 struct PlanConstraints {
   std::optional<int> data;

@@ -21,46 +21,63 @@ struct Factor {
   std::optional<int> group;  // It applies to all, if empty.
 };
 
+// The priors. A spread is how far the logarithm of a factor may plausibly be from zero.
+constexpr Unknown whole_device_prior{.spread = 0.5};
+constexpr Unknown efficiency_prior{.spread = 0.15};
+constexpr Unknown attention_prior{.spread = 0.4};
+constexpr Unknown link_prior{.spread = 0.35};
+constexpr Unknown overhead_prior{.spread = 0.7};
+// A host that keeps ahead of its GPU leaves no slope to follow, so the fit starts from one that does not.
+constexpr Unknown launch_prior{.start = 1, .spread = overhead_prior.spread};
+// Whether attention was fused, and whether transfers overlapped, is not known at all.
+constexpr Unknown uninformed_prior{.spread = 3};
+// Other frameworks may run fp32 on tensor cores, several times as fast.
+constexpr Unknown tf32_prior{.start = 1, .spread = uninformed_prior.spread};
+// How far one group of nodes may differ from the others.
+constexpr Unknown group_efficiency_prior{.spread = 0.3};
+constexpr Unknown group_link_prior{.spread = 0.8};
+
+Unknown prior_of(const ConstantKey& key) {
+  if (key.value == &Constants::score_passes || key.value == &Constants::interference) {
+    return uninformed_prior;
+  }
+  if (key.value == &Constants::link_efficiency || key.value == &Constants::network_efficiency) {
+    return link_prior;
+  }
+  if (key.value == &Constants::attention_efficiency) {
+    return attention_prior;
+  }
+  if (key.value == &Constants::launch_microseconds) {
+    return launch_prior;
+  }
+  return key.is_efficiency ? efficiency_prior : overhead_prior;
+}
+
 // Efficiencies are known fairly well against each other, so most of any error goes to a factor on them all.
 std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs) {
   const std::vector products{&Constants::matmul_efficiency, &Constants::attention_efficiency};
   const std::vector device{&Constants::matmul_efficiency, &Constants::attention_efficiency,
                            &Constants::memory_efficiency};
-  std::vector<Factor> factors{{device, {.spread = 0.5}}};
-  // Other frameworks may run fp32 on tensor cores, several times as fast.
+  std::vector<Factor> factors{{device, whole_device_prior}};
   if (has_fp32_runs) {
-    factors.push_back({products, {.start = 1, .spread = 3}});
+    factors.push_back({products, tf32_prior});
   }
-  for (const auto& [name, constant] : constant_keys) {
-    Factor& factor = factors.emplace_back(
-        Factor{{constant}, {.spread = std::string_view(name).ends_with("efficiency") ? 0.15 : 0.7}});
-    // Whether attention was fused, and whether transfers overlapped, is not known at all.
-    if (constant == &Constants::score_passes || constant == &Constants::interference) {
-      factor.unknown.spread = 3;
-    }
-    if (constant == &Constants::link_efficiency || constant == &Constants::network_efficiency) {
-      factor.unknown.spread = 0.35;
-    }
-    if (constant == &Constants::attention_efficiency) {
-      factor.unknown.spread = 0.4;
-    }
-    // A host that keeps ahead of its GPU leaves no slope to follow, so the fit starts from one that does not.
-    if (constant == &Constants::launch_microseconds) {
-      factor.unknown.start = 1;
-    }
+  for (const ConstantKey& key : constant_keys) {
+    factors.push_back({{key.value}, prior_of(key)});
   }
   for (const int group : groups.size() > 1 ? groups : std::set<int>()) {
-    factors.push_back({products, {.spread = 0.3}, group});
-    factors.push_back({{&Constants::attention_efficiency}, {.spread = 0.4}, group});
-    factors.push_back({{&Constants::memory_efficiency}, {.spread = 0.3}, group});
-    factors.push_back({{&Constants::link_efficiency}, {.spread = 0.8}, group});
+    factors.push_back({products, group_efficiency_prior, group});
+    factors.push_back({{&Constants::attention_efficiency}, attention_prior, group});
+    factors.push_back({{&Constants::memory_efficiency}, group_efficiency_prior, group});
+    factors.push_back({{&Constants::link_efficiency}, group_link_prior, group});
   }
   return factors;
 }
 
 // Rises with `value`, and stays close to it until it nears the ceiling.
-double held_under(double value, double ceiling) {
-  return value / std::pow(1 + std::pow(value / ceiling, 12), 1.0 / 12);
+double soft_clamp(double value, double ceiling) {
+  constexpr double sharpness = 12;
+  return value / std::pow(1 + std::pow(value / ceiling, sharpness), 1 / sharpness);
 }
 
 // No device beats its data sheet.
@@ -68,10 +85,10 @@ void keep_physical(NodeGroup& group, bool has_fp32_runs) {
   const double products =
       has_fp32_runs ? std::max(1.0, group.device.narrow_flops / group.device.fp32_flops) : 1;
   Constants& constants = group.constants;
-  constants.matmul_efficiency = held_under(constants.matmul_efficiency, products);
-  constants.attention_efficiency = held_under(constants.attention_efficiency, products);
-  constants.interference = held_under(constants.interference, 1);
-  constants.memory_efficiency = held_under(constants.memory_efficiency, 1);
+  constants.matmul_efficiency = soft_clamp(constants.matmul_efficiency, products);
+  constants.attention_efficiency = soft_clamp(constants.attention_efficiency, products);
+  constants.interference = soft_clamp(constants.interference, 1);
+  constants.memory_efficiency = soft_clamp(constants.memory_efficiency, 1);
 }
 
 }  // namespace

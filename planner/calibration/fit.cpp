@@ -12,6 +12,13 @@ constexpr double noise = 0.02;  // Errors below this count by their squares.
 constexpr double prior_weight =
     0.02;  // An unknown that is one spread away costs as much as an error of this size.
 constexpr int most_rounds = 25;
+constexpr double least_improvement =
+    1e-3;  // The fit ends after a round that lowers the loss by a smaller part.
+
+// The damping falls after a step that lowers the loss, and otherwise rises until the round gives up.
+constexpr double damping_decrease = 0.3;
+constexpr double damping_increase = 5;
+constexpr double most_damping = 1e4;
 
 double loss_of(const Vector& errors, const Vector& values, const std::vector<Unknown>& unknowns) {
   double loss = 0;
@@ -84,7 +91,7 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
   for (int round = 0; round < most_rounds; ++round) {
     const std::vector<Vector> equations = normal_equations(residuals, errors, fit.values, unknowns);
     const double loss_before = fit.loss;
-    while (fit.loss == loss_before && damping < 1e4) {
+    while (fit.loss == loss_before && damping < most_damping) {
       std::vector<Vector> damped = equations;
       for (size_t i = 0; i < damped.size(); ++i) {
         damped[i][i] += damping;
@@ -98,9 +105,9 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
         fit = {std::move(values), loss};
         errors = std::move(next_errors);
       }
-      damping *= fit.loss < loss_before ? 0.3 : 5;
+      damping *= fit.loss < loss_before ? damping_decrease : damping_increase;
     }
-    if (fit.loss > loss_before * (1 - 1e-3)) {
+    if (fit.loss > loss_before * (1 - least_improvement)) {
       break;
     }
   }

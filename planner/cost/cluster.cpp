@@ -5,6 +5,22 @@
 #include "support/units.h"
 
 namespace braid {
+namespace {
+
+// The driver keeps one part in this many of a GPU's memory.
+constexpr int64_t driver_memory_divisor = 64;
+
+// A fresh CUDA context, and what its kernels and libraries add once they have run.
+constexpr int64_t cuda_context_bytes = 600 * mebibyte;
+constexpr int64_t cuda_growth_bytes = 512 * mebibyte;
+
+// NCCL's buffers are allowed 5% of a GPU's memory, up to a limit.
+constexpr int64_t nccl_memory_divisor = 20;
+constexpr int64_t most_nccl_bytes = 3 * gibibyte;
+
+constexpr double seconds_per_microsecond = 1e-6;
+
+}  // namespace
 
 int NodeGroup::usable_devices() const {
   return host_memory ? static_cast<int>(std::min<int64_t>(devices, *host_memory / host_bytes_per_rank))
@@ -12,11 +28,11 @@ int NodeGroup::usable_devices() const {
 }
 
 int64_t nccl_allowance(int64_t memory_bytes, int ranks) {
-  return ranks > 1 ? std::min(3 * gibibyte, memory_bytes / 20) : 0;
+  return ranks > 1 ? std::min(most_nccl_bytes, memory_bytes / nccl_memory_divisor) : 0;
 }
 
 int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks) {
-  return 512 * mebibyte + nccl_allowance(memory_bytes, ranks);
+  return cuda_growth_bytes + nccl_allowance(memory_bytes, ranks);
 }
 
 Rates rates_of(const DeviceFigures& device, const Constants& constants, Precision precision) {
@@ -29,13 +45,12 @@ Rates rates_of(const DeviceFigures& device, const Constants& constants, Precisio
           .memory_bytes = device.memory_bandwidth * constants.memory_efficiency,
           .update_bytes = device.memory_bandwidth * constants.update_efficiency,
           .score_bytes = constants.score_passes * static_cast<double>(element_bytes(precision)),
-          .kernel_seconds = constants.kernel_microseconds * 1e-6,
-          .launch_seconds = constants.launch_microseconds * 1e-6,
+          .kernel_seconds = constants.kernel_microseconds * seconds_per_microsecond,
+          .launch_seconds = constants.launch_microseconds * seconds_per_microsecond,
           .interference = constants.interference};
 }
 
 Profile profile_of(const Cluster& cluster, Precision precision) {
-  constexpr int64_t context_bytes = 600 * mebibyte;
   int ranks = 0;
   for (const NodeGroup& group : cluster) {
     ranks += group.count * group.usable_devices();
@@ -43,22 +58,22 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
   Profile profile;
   for (const NodeGroup& group : cluster) {
     const Constants& constants = group.constants;
-    const LinkSpeed inside{constants.link_microseconds * 1e-6,
+    const LinkSpeed inside{constants.link_microseconds * seconds_per_microsecond,
                            group.device.link_bandwidth * constants.link_efficiency};
-    const LinkSpeed network{constants.network_microseconds * 1e-6,
+    const LinkSpeed network{constants.network_microseconds * seconds_per_microsecond,
                             group.network.value_or(1) * constants.network_efficiency};
     for (int node = 0; node < group.count; ++node) {
       profile.ranks.insert(
           profile.ranks.end(), group.usable_devices(),
           {static_cast<int>(profile.devices.size()), static_cast<int>(profile.nodes.size())});
-      profile.nodes.push_back({inside, network, 0, group.price_per_hour.value_or(0)});
+      profile.nodes.push_back(
+          {.inside = inside, .network = network, .price_per_hour = group.price_per_hour.value_or(0)});
     }
-    const int64_t usable =
-        group.device.memory_bytes - group.device.memory_bytes / 64;  // The driver keeps the rest.
+    const int64_t usable = group.device.memory_bytes - group.device.memory_bytes / driver_memory_divisor;
     profile.devices.push_back({.name = group.device.name,
                                .rates = rates_of(group.device, constants, precision),
                                .memory_bytes = usable,
-                               .process_bytes = context_bytes + gpu_growth_bytes(usable, ranks)});
+                               .process_bytes = cuda_context_bytes + gpu_growth_bytes(usable, ranks)});
     if (const std::optional<int64_t> host_memory = group.host_memory) {
       profile.devices.back().spare_host_bytes =
           *host_memory / std::max(1, group.usable_devices()) - host_bytes_per_rank;

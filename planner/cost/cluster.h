@@ -29,15 +29,16 @@ struct Constants {
 struct ConstantKey {
   const char* name;
   double Constants::* value;
+  bool is_efficiency = false;  ///< It is a fraction of a peak rate, and so must be positive.
 };
 
 inline constexpr std::array constant_keys = {
-    ConstantKey{"matmul_efficiency", &Constants::matmul_efficiency},
-    ConstantKey{"attention_efficiency", &Constants::attention_efficiency},
-    ConstantKey{"memory_efficiency", &Constants::memory_efficiency},
-    ConstantKey{"update_efficiency", &Constants::update_efficiency},
-    ConstantKey{"link_efficiency", &Constants::link_efficiency},
-    ConstantKey{"network_efficiency", &Constants::network_efficiency},
+    ConstantKey{"matmul_efficiency", &Constants::matmul_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"attention_efficiency", &Constants::attention_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"memory_efficiency", &Constants::memory_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"update_efficiency", &Constants::update_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"link_efficiency", &Constants::link_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"network_efficiency", &Constants::network_efficiency, /*is_efficiency=*/true},
     ConstantKey{"interference", &Constants::interference},
     ConstantKey{"score_passes", &Constants::score_passes},
     ConstantKey{"kernel_microseconds", &Constants::kernel_microseconds},

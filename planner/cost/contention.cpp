@@ -6,10 +6,11 @@ namespace braid {
 
 void ContentionClock::start(int task, double seconds, const Load& load) {
   if (load.empty()) {
-    return alone_.emplace(now_ + seconds, task);
+    alone_.emplace(now_ + seconds, task);
+    return;
   }
   update_progress();
-  shared_.push_back({task, &load, seconds, 0});
+  shared_.push_back({.task = task, .load = &load, .left = seconds, .speed = 0});
   for (const auto& [resource, share] : load) {
     demand_[resource] += share;
   }

@@ -8,11 +8,41 @@
 #include "support/units.h"
 
 namespace braid {
+namespace {
+
+// Compute capabilities, times ten.
+constexpr int ampere = 80;
+constexpr int hopper = 90;
+constexpr int blackwell = 100;
+
+// Of one multiprocessor.
+struct FlopsPerCycle {
+  double narrow = 0;
+  double fp32 = 0;
+};
+
+FlopsPerCycle flops_per_cycle(int capability) {
+  const int major_version = capability - capability % 10;
+  if (major_version == blackwell) {
+    return {.narrow = 8192, .fp32 = 256};
+  }
+  if (major_version == hopper) {
+    return {.narrow = 4096, .fp32 = 256};
+  }
+  if (capability == ampere) {
+    return {.narrow = 2048, .fp32 = 128};
+  }
+  return {.narrow = 1024, .fp32 = capability < ampere ? 128.0 : 256.0};
+}
+
+}  // namespace
 
 // Data-centre cards are the SXM ones unless the name says otherwise. GeForce cards reach each other only
 // through the host, which halves what their PCIe could carry.
 const std::vector<DeviceFigures>& device_catalog() {
   static const std::vector<DeviceFigures> devices = {
+      // Name, memory, bf16 or fp16 FLOPS, fp32 FLOPS, memory bandwidth, link bandwidth, and whether it has
+      // bf16.
       {"V100-16", 16384 * mebibyte, 125e12, 15.7e12, 900e9, 150e9, false},
       {"V100-32", 32768 * mebibyte, 125e12, 15.7e12, 900e9, 150e9, false},
       {"T4", 15360 * mebibyte, 65e12, 8.1e12, 320e9, 12e9, false},
@@ -70,21 +100,17 @@ const DeviceFigures* find_device(const std::string& name) {
 }
 
 DeviceFigures estimate_device(const std::string& name, const GpuProperties& properties) {
-  // What one multiprocessor does in a cycle. GeForce cards sum in fp32 at half the rate.
   const int capability = properties.capability;
-  const double narrow = capability == 80        ? 2048
-                        : capability / 10 == 9  ? 4096
-                        : capability / 10 == 10 ? 8192
-                                                : 1024;
-  const double fp32 = capability <= 80 ? 128 : 256;
+  const auto [narrow, fp32] = flops_per_cycle(capability);
+  // GeForce cards accumulate in fp32 at half the rate.
   const bool is_geforce = lower_case(name).find("geforce") != std::string::npos;
   const double cycles = properties.multiprocessors * properties.clock_hertz;
   return {.name = name,
           .narrow_flops = cycles * narrow / (is_geforce ? 2 : 1),
           .fp32_flops = cycles * fp32,
           .memory_bandwidth = properties.memory_bandwidth,
-          .link_bandwidth = is_geforce || capability < 80 ? 12e9 : 24e9,
-          .has_bf16 = capability >= 80};
+          .link_bandwidth = is_geforce || capability < ampere ? pcie3_bandwidth : pcie4_bandwidth,
+          .has_bf16 = capability >= ampere};
 }
 
 }  // namespace braid

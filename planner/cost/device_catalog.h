@@ -8,6 +8,10 @@
 
 namespace braid {
 
+/// What a transfer between two GPUs achieves over PCIe, in bytes a second.
+inline constexpr double pcie3_bandwidth = 12e9;
+inline constexpr double pcie4_bandwidth = 24e9;
+
 /// A GPU as its data sheet has it. Rates are for a second, and for dense products that sum in fp32.
 struct DeviceFigures {
   std::string name;

@@ -11,6 +11,10 @@
 namespace braid {
 namespace {
 
+// Kernels' working memory, and the gaps that the allocator leaves, which come to about 2% of the tensors.
+constexpr int64_t fixed_slack_bytes = 4 * mebibyte;
+constexpr int64_t slack_divisor = 50;
+
 // Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
 class MemorySimulation {
  public:
@@ -110,13 +114,13 @@ class MemorySimulation {
   MemoryUse peak_;
 };
 
-int resident_fields(const Workload& workload, const Plan& plan) {
+int resident_slots(const Workload& workload, const Plan& plan) {
   return plan.offload ? 1 : 1 + workload.moments();
 }
 
 }  // namespace
 
-int64_t allocator_slack(int64_t tensor_bytes) { return 4 * mebibyte + tensor_bytes / 50; }
+int64_t allocator_slack(int64_t tensor_bytes) { return fixed_slack_bytes + tensor_bytes / slack_divisor; }
 
 std::string to_string(const MemoryUse& use) {
   return fmt::format(
@@ -165,7 +169,7 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
 }
 
 int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
-  return layout.held_elements(layout.plan().place_of(rank).stage) * resident_fields(workload, layout.plan()) *
+  return layout.held_elements(layout.plan().place_of(rank).stage) * resident_slots(workload, layout.plan()) *
          workload.master_bytes();
 }
 
@@ -179,7 +183,7 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
   const auto held = [](const Layout& layout, int stage, int bucket) {
     return std::ranges::binary_search(layout.stages_of(bucket), stage) ? layout.held_size_of(bucket) : 0;
   };
-  const int fields = 1 + workload.moments();
+  const int slots = 1 + workload.moments();
   std::set<std::array<int, 3>> seen;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     const int old_stage = from.place_of(rank).stage;
@@ -187,18 +191,18 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
     if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) {
       continue;
     }
-    int64_t elements = resident_fields(workload, from) * source.held_elements(old_stage);
+    int64_t elements = resident_slots(workload, from) * source.held_elements(old_stage);
     int64_t peak = 0;
     for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
       const int64_t before = held(source, old_stage, bucket);
       const int64_t after = held(target, new_stage, bucket);
       // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
-      for (int field = 0; field < fields; ++field) {
-        if (field >= resident_fields(workload, from)) {
+      for (int slot = 0; slot < slots; ++slot) {
+        if (slot >= resident_slots(workload, from)) {
           elements += before;
         }
         peak = std::max(peak, elements + after + (before + after));
-        elements += (field < resident_fields(workload, to) ? after : 0) - before;
+        elements += (slot < resident_slots(workload, to) ? after : 0) - before;
       }
     }
     const int64_t bytes = peak * workload.master_bytes();

@@ -8,6 +8,12 @@ namespace {
 
 using Measurement = DeviceProfile::Measurement;
 
+// Backward's cost as a multiple of forward's. It computes two products for each of forward's, and fused
+// attention also recomputes its scores.
+constexpr double backward_product_factor = 2;
+constexpr double backward_attention_factor = 2.5;
+constexpr double backward_other_factor = 1.5;
+
 // The host and the device work side by side, so the slower sets the pace. Where the two are close, each
 // holds up some of the operations.
 double overlapped_seconds(double host, double device) {
@@ -20,10 +26,11 @@ PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double attention = block.attention_flops / rates.attention_flops;
   const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
   const double host = block.operations * rates.launch_seconds;
-  // Backward makes two products for each of forward's, and fused attention also works out its scores again.
   const double recomputing = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
   return {overlapped_seconds(host, products + attention + rest),
-          overlapped_seconds(1.5 * host, 2 * products + 2.5 * attention + 1.5 * rest + recomputing),
+          overlapped_seconds(backward_other_factor * host, backward_product_factor * products +
+                                                               backward_attention_factor * attention +
+                                                               backward_other_factor * rest + recomputing),
           block.weight_flops / rates.flops};
 }
 

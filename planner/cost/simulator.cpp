@@ -10,6 +10,10 @@
 namespace braid {
 namespace {
 
+// How many times an action reads or writes this rank's range of a bucket.
+constexpr int64_t accumulate_passes = 3;
+constexpr int64_t copy_passes = 2;
+
 // How far into a block its first collective over the tensor group comes.
 constexpr double before_first_collective = 1.0 / 3;
 
@@ -75,7 +79,7 @@ class Simulation {
     TimeUse time = std::ranges::max_element(workers_, {}, [](const Worker& worker) {
                      return worker.time.parts[TimeUse::compute] + worker.time.parts[TimeUse::recompute];
                    })->time;
-    time.parts[TimeUse::update] = longest_update + 2 * topology_.sync_seconds;
+    time.parts[TimeUse::update] = longest_update + syncs_per_step * topology_.sync_seconds;
     return time;
   }
 
@@ -187,13 +191,7 @@ class Simulation {
     if (action.op == Op::weight_gradient) {
       return block_of(worker, action).compute.weights;
     }
-    // A gradient buffer is zeroed, a rank's range of it is added up, and under ZeRO-3 its weights are copied
-    // in.
-    const bool copies = action.op == Op::gather && layout_.plan().zero == 3;
-    const int64_t elements = action.op == Op::open_gradient    ? layout_.size_of(action.bucket)
-                             : action.op == Op::close_gradient ? 3 * layout_.held_size_of(action.bucket)
-                             : copies                          ? 2 * layout_.held_size_of(action.bucket)
-                                                               : 0;
+    const int64_t elements = streamed_elements(action);
     const double seconds =
         elements == 0 ? 0
                       : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
@@ -204,6 +202,21 @@ class Simulation {
         profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).smallest_device];
     return seconds + device.rates.interference *
                          links_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
+  }
+
+  // A gradient buffer is zeroed, a rank's range of it is added to the step's sum, and under ZeRO-3 its
+  // weights are
+  // copied in.
+  int64_t streamed_elements(const Action& action) const {
+    if (action.op == Op::open_gradient) {
+      return layout_.size_of(action.bucket);
+    }
+    if (action.op == Op::close_gradient) {
+      return accumulate_passes * layout_.held_size_of(action.bucket);
+    }
+    return action.op == Op::gather && layout_.plan().zero == 3
+               ? copy_passes * layout_.held_size_of(action.bucket)
+               : 0;
   }
 
   const GroupLinks& links_for(const Worker& worker, const Action& action) const {

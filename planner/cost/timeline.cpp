@@ -10,13 +10,17 @@
 namespace braid {
 namespace {
 
+// A trace with more events is too large for Perfetto to open.
 constexpr size_t most_events = 500'000;
+
+constexpr int ids_per_rank = 4;  // Enough for its process and for each stream's thread.
+constexpr double microseconds_per_second = 1e6;
 
 void add_process(std::string& text, int rank, const std::string& name, const std::vector<Span>& spans) {
   constexpr std::array stream_names = {"compute", "transfers"};
   const auto out = std::back_inserter(text);
   // Perfetto gives the number 0 a meaning of its own, and wants no two threads numbered alike.
-  const int process = 4 * (rank + 1);
+  const int process = ids_per_rank * (rank + 1);
   const auto name_track = [&](const char* what, int thread, const std::string& label) {
     fmt::format_to(out,
                    R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":"{}"}}}},)"
@@ -31,8 +35,10 @@ void add_process(std::string& text, int rank, const std::string& name, const std
   std::array<int64_t, 2> free_from{};
   for (const Span& span : spans) {
     const auto stream = static_cast<int>(span.stream);
-    const int64_t start = std::max<int64_t>(free_from[stream], std::llround(span.start * 1e6));
-    free_from[stream] = std::max<int64_t>(start, std::llround((span.start + span.seconds) * 1e6));
+    const int64_t start =
+        std::max<int64_t>(free_from[stream], std::llround(span.start * microseconds_per_second));
+    free_from[stream] =
+        std::max<int64_t>(start, std::llround((span.start + span.seconds) * microseconds_per_second));
     fmt::format_to(out,
                    R"({{"ph":"X","name":{},"pid":{},"tid":{},"ts":{},"dur":{}}},)"
                    "\n",

@@ -10,6 +10,16 @@
 namespace braid {
 namespace {
 
+// The part of a weight gradient's time that can hide a collective, as overlap is never perfect.
+constexpr double overlap_efficiency = 0.5;
+
+// A resource whose demands add up to no more than this cannot run short. It is 1, plus rounding.
+constexpr double full_capacity = 1 + 1e-9;
+
+// A replica's signature has a bit for each kind of device, and two for the placement, in a signed 64-bit
+// number.
+constexpr int device_bits = 60;
+
 // So few replicas that share cores are followed one by one, as one's lighter share speeds up the others.
 constexpr int most_replicas_simulated_apart = 16;
 
@@ -89,7 +99,7 @@ class RankGrid {
       const Profile::Rank& last = profile_.ranks[at({stage, replica, plan_.tensor - 1})];
       int64_t devices = 0;
       for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-        devices |= int64_t{1} << (profile_.ranks[at({stage, replica, tensor})].device % 60);
+        devices |= int64_t{1} << (profile_.ranks[at({stage, replica, tensor})].device % device_bits);
       }
       key = key.with(4 * devices + (first.node == last.node ? 2 : 0) + (last.node == node_before ? 1 : 0))
                 .with(std::llround(profile_.nodes[first.node].network.bytes_per_second));
@@ -136,7 +146,7 @@ int merge_resources(const std::vector<Load*>& loads) {
   }
   std::erase_if(users, [](const Load& demands) {
     return std::transform_reduce(demands.begin(), demands.end(), 0.0, std::plus<>(),
-                                 [](const Demand& demand) { return demand.share; }) <= 1 + 1e-9;
+                                 [](const Demand& demand) { return demand.share; }) <= full_capacity;
   });
   std::ranges::sort(users);
   users.erase(std::ranges::unique(users).begin(), users.end());
@@ -172,8 +182,8 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
     latency += tensor_group.links.seconds(profile, {collective.kind, 0});
   }
   if (!tensor_group.links.uses_cores && block.hiding_flops > 0) {
-    // A layer works out its weight's gradient while its input's is summed. That overlap is never perfect.
-    const double hidden = 0.5 * seconds.compute.forward * block.hiding_flops / block.flops;
+    // A layer works out its weight's gradient while its input's is summed.
+    const double hidden = overlap_efficiency * seconds.compute.forward * block.hiding_flops / block.flops;
     seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
     // Likewise, it works out its input's gradient while the positions of that input are gathered again.
     const double gathering = tensor_group.activation_memory.sequence_parallel ? hidden : 0;

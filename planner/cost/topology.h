@@ -6,6 +6,9 @@
 
 namespace braid {
 
+/// All ranks synchronize on the gradient's norm before the update, and again after it.
+inline constexpr int syncs_per_step = 2;
+
 /// What a tensor group computes with. Its slowest device sets its pace.
 struct TensorGroup {
   std::vector<int> devices;

@@ -35,6 +35,8 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
 
 const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor,
                                                         ActivationMemoryOptions activation_memory) const {
+  // The key packs the shape and a bit for each option into one number, as this is the search's hottest
+  // look-up.
   const int ways =
       (activation_memory.sequence_parallel ? 2 : 0) + (activation_memory.selective_recompute ? 1 : 0);
   std::vector<BlockDescription>& blocks = descriptions_[4 * (samples * (rank_limit + 1) + tensor) + ways];

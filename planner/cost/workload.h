@@ -20,7 +20,10 @@ class Workload {
   int64_t working_bytes() const { return element_bytes(spec_->precision); }
   int64_t master_bytes() const { return element_bytes(master_of(spec_->precision)); }
   /// What the gradient's norm and the update read and write for each weight.
-  int64_t update_bytes() const { return (4 + 2 * moments_) * master_bytes() + working_bytes(); }
+  int64_t update_bytes() const {
+    constexpr int fixed_passes = 4;  // The gradient is read twice, and the master weight is read and written.
+    return (fixed_passes + 2 * moments_) * master_bytes() + working_bytes();
+  }
 
   /// What an update moves to a GPU and back for each weight, if the moments are offloaded.
   int64_t offload_bytes() const { return 2 * master_bytes() * moments_; }

@@ -6,6 +6,21 @@
 #include "planner/search/cuts.h"
 
 namespace braid {
+namespace {
+
+// The zero-bubble schedule leaves at least this part of 1F1B's pipeline bubble.
+constexpr double zero_bubble_fraction = 1.0 / 3;
+
+// The backward pass takes about two thirds of a micro-batch's time.
+constexpr double backward_thirds = 2;
+
+// Stages that are equally fast keep about half of the pipeline's micro-batches in flight. This errs low.
+constexpr double in_flight_fraction = 0.45;
+
+// Keeps the speed of a stage finite if its blocks take no time.
+constexpr double least_stage_seconds = 1e-30;
+
+}  // namespace
 
 AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& profile,
                                      const PlanTopology& topology, const PlanConstraints& constraints,
@@ -106,7 +121,11 @@ std::optional<int64_t> AnalyticCostModel::least_recompute(int stage, Range block
   }
   while (fits - fails > 1) {
     const int64_t middle = (fits + fails) / 2;
-    (fullness(stage, blocks, middle) <= 1 ? fits : fails) = middle;
+    if (fullness(stage, blocks, middle) <= 1) {
+      fits = middle;
+    } else {
+      fails = middle;
+    }
   }
   return fits;
 }
@@ -144,7 +163,11 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
     times.pass += exposed(again, forward) + exposed(again + reduce, backward);
   } else {
     times.once = exposed(gather, forward);
-    (zero == 2 ? times.pass : times.once) += exposed(reduce, backward);
+    if (zero == 2) {
+      times.pass += exposed(reduce, backward);
+    } else {
+      times.once += exposed(reduce, backward);
+    }
   }
   if (plan_.replicate_degree() > 1) {
     const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
@@ -167,7 +190,8 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
 // have only so many on their way to the last stage and back, which holds it up if those trips are long.
 double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) const {
   // The other schedules leave at least so much of each of 1F1B's waits.
-  const double bubble_fraction = plan_.schedule == Schedule::zero_bubble ? 1.0 / 3 : 1.0 / plan_.rounds();
+  const double bubble_fraction =
+      plan_.schedule == Schedule::zero_bubble ? zero_bubble_fraction : 1.0 / plan_.rounds();
   double trip = 0;
   for (const StageSeconds& stage : stages) {
     trip += stage.pass + 2 * stage.p2p;
@@ -179,16 +203,16 @@ double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) 
     const StageSeconds& stage = stages[index];
     const int64_t trips = ceil_div(micro_batches_, plan_.pipeline - index);
     const int64_t after_trips = (micro_batches_ - 1) % (plan_.pipeline - index);
-    const double own =
-        std::max(micro_batches_ * stage.pass, static_cast<double>(trips) * (trip - fill) +
-                                                  static_cast<double>(after_trips) * stage.pass * 2 / 3);
+    const double own = std::max(micro_batches_ * stage.pass,
+                                static_cast<double>(trips) * (trip - fill) +
+                                    static_cast<double>(after_trips) * stage.pass * backward_thirds / 3);
     longest = std::max(
         {longest, std::lerp(micro_batches_ * stage.pass, fill + own, bubble_fraction) + stages.front().once,
          micro_batches_ * stage.pass + stage.once});
     fill += stage.pass + 2 * stage.p2p;
     update = std::max(update, stage.update);
   }
-  return longest + update + 2 * topology_.sync_seconds;
+  return longest + update + syncs_per_step * topology_.sync_seconds;
 }
 
 std::optional<double> AnalyticCostModel::ideal_seconds() const {
@@ -212,8 +236,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
   if (room < inputs) {
     return std::nullopt;
   }
-  // Stages that are equally fast keep about half the pipeline's micro-batches in flight.
-  const double in_flight = std::max(1.0, 0.45 * std::min(micro_batches_, plan_.pipeline));
+  const double in_flight = std::max(1.0, in_flight_fraction * std::min(micro_batches_, plan_.pipeline));
   const auto saved =
       static_cast<double>(workload_.sum(layers, [&](int kind) { return kinds[kind].saved_bytes; }));
   const double needed = std::clamp((saved - room / in_flight) / std::max(1.0, saved - inputs), 0.0, 1.0);
@@ -229,7 +252,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
       const std::vector<BlockSeconds>& seconds =
           replica_classes_[replica_class].seconds[topology_.slot(replica_class, stage).tensor_group];
       total += speeds.emplace_back(
-          1 / (1e-30 + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
+          1 / (least_stage_seconds + workload_.sum(all, [&](int kind) { return seconds[kind].backward(); })));
     }
     for (int stage = 0; stage <= last; ++stage) {
       stages[stage] = stage_seconds(replica_class, stage, all, recomputed, speeds[stage] / total);

@@ -6,12 +6,12 @@ namespace braid {
 
 Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
                 const Layout& layout, const std::vector<MemoryUse>& slots) {
-  return {layout.plan(),
-          step_time(workload, profile, topology, layout),
-          std::ranges::max(slots, {}, &MemoryUse::total),
-          std::ranges::max(slots, {}, &MemoryUse::fullness),
-          topology.nodes,
-          topology.price_per_hour};
+  return {.plan = layout.plan(),
+          .time = step_time(workload, profile, topology, layout),
+          .memory = std::ranges::max(slots, {}, &MemoryUse::total),
+          .fullest = std::ranges::max(slots, {}, &MemoryUse::fullness),
+          .nodes = topology.nodes,
+          .price_per_hour = topology.price_per_hour};
 }
 
 Candidate price(const Workload& workload, const Profile& profile, const Plan& plan) {

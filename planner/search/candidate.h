@@ -33,7 +33,8 @@ struct Goal {
 
   double seconds_of(double step_seconds) const { return step_seconds * static_cast<double>(steps); }
   double cost_of(double step_seconds, double price_per_hour) const {
-    return seconds_of(step_seconds) / 3600 * price_per_hour;
+    constexpr double seconds_per_hour = 3600;
+    return seconds_of(step_seconds) / seconds_per_hour * price_per_hour;
   }
 
   /// How many times over the budget or the deadline a plan goes. At most 1 if it keeps both.

@@ -13,6 +13,12 @@ constexpr int few_replicas = 32;
 constexpr int64_t few_samples = 64;
 constexpr size_t few_devices = 3;
 
+// Beyond those, each number of replicas that is tried is at most this part of the last, and each micro-batch
+// size at least this multiple of the last. Small sizes and divisors of the batch are always tried.
+constexpr double replica_count_step = 0.9;
+constexpr double micro_batch_step = 1.5;
+constexpr int64_t largest_small_micro_batch = 8;
+
 // Large enough to hide a GPU's overheads.
 constexpr int64_t typical_micro_batch = 4;
 
@@ -119,7 +125,7 @@ std::vector<int> Choices::replica_counts(int group) const {
       data = std::max(few_replicas,
                       static_cast<int>(ceil_div(workload_.batch(), ceil_div(workload_.batch(), data))));
       if (data > few_replicas && counts.size() > 2 && workload_.batch() % data != 0 &&
-          data > 0.9 * counts.back()) {
+          data > replica_count_step * counts.back()) {
         continue;
       }
     }
@@ -222,7 +228,8 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
     size = ceil_div(share, ceil_div(share, size) - 1);  // The least that makes fewer micro-batches.
-    if (share <= few_samples || size <= 8 || share % size == 0 || 2 * size >= 3 * sizes.back()) {
+    if (share <= few_samples || size <= largest_small_micro_batch || share % size == 0 ||
+        static_cast<double>(size) >= micro_batch_step * static_cast<double>(sizes.back())) {
       sizes.push_back(size);
     }
   }

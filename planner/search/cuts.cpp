@@ -6,6 +6,9 @@
 namespace braid {
 namespace {
 
+// The bisection stops once its bounds are within a thousandth of each other.
+constexpr double close_enough = 0.999;
+
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
 // Gives each stage, from the last, as many blocks as `bound` allows. If they do not all find a place, there
@@ -19,11 +22,11 @@ Cuts fill(int blocks, int stages, const std::function<double(int, Range)>& cost,
     for (int fails = end - stage + 1; fails - fits > 1;) {
       const int count = (fits + fails) / 2;
       const double asked = cost(stage, {end - count, end});
-      (asked <= bound ? fits : fails) = count;
       if (asked <= bound) {
+        fits = count;
         price = asked;
-      }
-      if (asked > bound) {
+      } else {
+        fails = count;
         next_bound = std::min(next_bound, asked);
       }
     }
@@ -39,7 +42,11 @@ Cuts fill(int blocks, int stages, const std::function<double(int, Range)>& cost,
 void extend(std::vector<std::vector<int>>& all, std::vector<int>& counts, int blocks, int stages) {
   for (int count = stages == 1 ? blocks : 1; count <= blocks - stages + 1; ++count) {
     counts.push_back(count);
-    stages == 1 ? all.push_back(counts) : extend(all, counts, blocks - count, stages - 1);
+    if (stages == 1) {
+      all.push_back(counts);
+    } else {
+      extend(all, counts, blocks - count, stages - 1);
+    }
     counts.pop_back();
   }
 }
@@ -51,7 +58,7 @@ Cuts balanced_cuts(int blocks, int stages, const std::function<double(int, Range
   if (best.counts.empty()) {
     return {{}, infinity};
   }
-  for (double least = 0; least < 0.999 * best.highest_cost;) {
+  for (double least = 0; least < close_enough * best.highest_cost;) {
     Cuts tried = fill(blocks, stages, cost, (least + best.highest_cost) / 2);
     if (tried.counts.empty()) {
       least = tried.highest_cost;

@@ -6,6 +6,8 @@
 namespace braid {
 namespace {
 
+// Degrees are ranked by a rough bound, the best of them by the analytic model, and the best of those by
+// simulation.
 constexpr size_t degrees_tried = 64;
 constexpr size_t plans_simulated = 8;
 
@@ -36,7 +38,7 @@ int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
   const Workload& workload = problem.workload;
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   const Plan plan{.data = degrees.data,
-                  .zero = problem.constraints.zero.value_or(3),
+                  .zero = problem.constraints.zero.value_or(highest_zero_stage),
                   .offload = problem.constraints.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {

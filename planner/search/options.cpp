@@ -9,6 +9,12 @@
 namespace braid {
 namespace {
 
+// Selective recompute is tried only if some plan recomputes, or uses more than this part of the memory.
+constexpr double short_of_memory_fullness = 0.5;
+
+// More virtual stages than this seldom pay for their transfers.
+constexpr int most_virtual_stages = 4;
+
 // Turns itself on in a plan, if it makes a difference there.
 using Option = std::function<bool(Plan&)>;
 
@@ -74,7 +80,9 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   }
   if (constraints.schedule.value_or(Schedule::interleaved) == Schedule::interleaved &&
       !constraints.virtual_stages) {
-    for (int rounds = constraints.schedule ? 3 : 2; rounds <= 4; ++rounds) {
+    // If the schedule is pinned, the first search has already tried the default.
+    for (int rounds = default_virtual_stages + (constraints.schedule ? 1 : 0); rounds <= most_virtual_stages;
+         ++rounds) {
       options.push_back(on_schedule(Schedule::interleaved, rounds, layers));
     }
   }
@@ -112,9 +120,10 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
   if (is_one_plan(problem)) {
     return found;
   }
-  const bool is_short_of_memory = found.empty() || std::ranges::any_of(found, [](const Candidate& candidate) {
-                                    return candidate.plan.recompute > 0 || candidate.fullest.fullness() > 0.5;
-                                  });
+  const bool is_short_of_memory =
+      found.empty() || std::ranges::any_of(found, [](const Candidate& candidate) {
+        return candidate.plan.recompute > 0 || candidate.fullest.fullness() > short_of_memory_fullness;
+      });
   std::vector<Option> adopted;
   for (const Option& option : open_options(problem, is_short_of_memory)) {
     Problem varied = problem;

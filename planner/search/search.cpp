@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <map>
 #include <memory>
 #include <set>
 #include <tuple>
@@ -12,6 +13,38 @@
 
 namespace braid {
 namespace {
+
+// Effort is counted in what are roughly microseconds. Each phase has this budget, but simulation has twice as
+// much.
+constexpr double base_budget = 25e3;
+constexpr double budget_per_rank = 200;
+
+// The effort of one operation: a fixed part, and a part for each stage slot or action that it visits.
+struct Effort {
+  double fixed = 0;
+  double each = 0;
+
+  double of(double count) const { return fixed + each * count; }
+};
+
+constexpr Effort topology_effort{.fixed = 10, .each = 0.12};     // By rank, and 1 more for each slot.
+constexpr Effort ideal_time_effort{.fixed = 1.5, .each = 0.25};  // These three are by slot.
+constexpr Effort balancing_effort{.each = 8};
+constexpr Effort estimate_effort{.fixed = 1, .each = 0.5};
+constexpr Effort memory_effort{.fixed = 20, .each = 0.3};    // By action.
+constexpr Effort action_effort{.fixed = 0.25, .each = 0.2};  // For one action's time, by replica class.
+
+// Under ZeRO-2 and 3 a program has about three times as many actions for each block.
+constexpr int sharded_action_factor = 3;
+constexpr double actions_per_chunk = 4;
+// `step_time` extrapolates from about this many micro-batches for each stage.
+constexpr int simulated_micro_batches_per_stage = 3;
+
+// Moving a sample between each pair of replicas is tried only for this many replicas or fewer.
+constexpr int most_replicas_to_rebalance = 4;
+
+// Scores that are relatively this close differ only by rounding.
+constexpr double score_tolerance = 1e-9;
 
 // A closed form is seldom over the walk's time, and then by less than this.
 constexpr double estimate_margin = 1.06;
@@ -53,7 +86,9 @@ class SampleSeconds {
     double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
     const bool leaves_node = tensor > largest_node_;
     TensorGroup tensor_group{
-        .links = {tensor, leaves_node, 0, 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
+        .links = {.size = tensor,
+                  .leaves_node = leaves_node,
+                  .seconds_per_byte = 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
     for (int device = 0; device < std::ssize(profile_.devices); ++device) {
       tensor_group.devices = {device};
       least = std::min(
@@ -86,7 +121,7 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 bool might_fit(const Workload& workload, const PlanConstraints& constraints, const Choices::Degrees& degrees,
                int64_t room) {
   const Plan plan{.data = degrees.data,
-                  .zero = constraints.zero.value_or(3),
+                  .zero = constraints.zero.value_or(highest_zero_stage),
                   .offload = constraints.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
@@ -141,7 +176,10 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choice
     const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
                            sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
     const double price = prices[degrees.ranks()];
-    bounds.push_back({degrees, seconds, price, problem.goal.score(seconds, price)});
+    bounds.push_back({.degrees = degrees,
+                      .seconds = seconds,
+                      .price_per_hour = price,
+                      .score = problem.goal.score(seconds, price)});
   }
   std::ranges::stable_sort(bounds, {}, &LowerBound::score);
   return bounds;
@@ -154,7 +192,7 @@ class Search {
         workload_(problem.workload),
         count_(count),
         choices_(problem.workload, problem.profile, problem.constraints, problem.ranks),
-        budget_(problem.effort * (25e3 + 200.0 * problem.profile.rank_count())),
+        budget_(problem.effort * (base_budget + budget_per_rank * problem.profile.rank_count())),
         threshold_(problem.score_to_beat) {}
 
   std::vector<Candidate> run() && {
@@ -194,6 +232,8 @@ class Search {
     double seconds = 0;
     int64_t reserve = 0;
     double priority = 0;
+
+    double slot_count() const { return static_cast<double>(topology->slots.size()); }
   };
 
   static Family family_of(const Plan& plan) { return {plan.pipeline, plan.tensor, plan.data, plan.zero}; }
@@ -203,7 +243,7 @@ class Search {
     return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero())};
   }
 
-  // Effort is counted in what are roughly microseconds. With nothing to show yet, a phase may go over.
+  // Until a plan has been found, each phase may spend double.
   bool may_spend(Phase phase) const {
     const double budget = phase == Phase::simulate ? 2 * budget_ : budget_;
     return spent_[static_cast<int>(phase)] < (found_.empty() ? 2 * budget : budget);
@@ -244,9 +284,12 @@ class Search {
       return;
     }
     if (priority_of(node) > node.priority) {
-      return add(std::move(node));
+      add(std::move(node));
+    } else if (has_cuts) {
+      simulate(std::move(node));
+    } else {
+      choose_cuts(node);
     }
-    has_cuts ? simulate(std::move(node)) : choose_cuts(node);
   }
 
   AnalyticCostModel cost_model_of(const SearchNode& node) const {
@@ -260,7 +303,7 @@ class Search {
       }
       plan.zero = choices_.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
       const auto topology = std::make_shared<const PlanTopology>(problem_.profile, plan);
-      spend(Phase::expand, 10 + 0.12 * plan.ranks() + static_cast<double>(topology->slots.size()));
+      spend(Phase::expand, topology_effort.of(plan.ranks()) + static_cast<double>(topology->slots.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *topology)) {
         plan.replica_batches = shares;
         expand_micro_batches({plan, topology});
@@ -275,7 +318,7 @@ class Search {
       for (const int zero : choices_.zero_stages(node.plan)) {
         node.plan.zero = zero;
         const std::optional<double> seconds = cost_model_of(node).ideal_seconds();
-        spend(Phase::expand, 1.5 + 0.25 * static_cast<double>(node.topology->slots.size()));
+        spend(Phase::expand, ideal_time_effort.of(node.slot_count()));
         any_fits |= seconds.has_value();
         if (seconds) {
           add({node.plan, node.topology, *seconds});
@@ -290,12 +333,13 @@ class Search {
   void choose_cuts(const SearchNode& node) {
     const AnalyticCostModel model = cost_model_of(node);
     if (const auto fixed = choices_.fixed_cuts(node.plan)) {
-      return add_with_cuts(node, model, *fixed);
+      add_with_cuts(node, model, *fixed);
+      return;
     }
     std::vector<std::vector<int>> cuts =
         all_cuts(workload_.spec().block_count(), node.plan.pipeline, exhaustive_cuts_limit);
     if (cuts.empty()) {
-      spend(Phase::cut, 8 * static_cast<double>(node.topology->slots.size()));
+      spend(Phase::cut, balancing_effort.of(node.slot_count()));
       cuts.push_back(even_stage_blocks(workload_.spec(), node.plan.pipeline));
       if (const auto fastest = model.fastest_cuts(); fastest && *fastest != cuts.front()) {
         cuts.push_back(*fastest);
@@ -307,9 +351,12 @@ class Search {
   }
 
   void add_with_cuts(const SearchNode& node, const AnalyticCostModel& model, const std::vector<int>& cuts) {
-    spend(Phase::cut, 1 + 0.5 * static_cast<double>(node.topology->slots.size()));
+    spend(Phase::cut, estimate_effort.of(node.slot_count()));
     if (auto estimate = model.with_cuts(cuts)) {
-      add({std::move(estimate->plan), node.topology, estimate->seconds, node.reserve});
+      add({.plan = std::move(estimate->plan),
+           .topology = node.topology,
+           .seconds = estimate->seconds,
+           .reserve = node.reserve});
     }
   }
 
@@ -318,18 +365,21 @@ class Search {
     if (!simulated_.insert(to_string(plan)).second) {
       return;
     }
-    const double passes = workload_.spec().block_count() * (plan.effective_zero() >= 2 ? 3 : 1) +
-                          4.0 * plan.pipeline * plan.rounds();
+    const double actions =
+        workload_.spec().block_count() * (plan.effective_zero() >= 2 ? sharded_action_factor : 1) +
+        actions_per_chunk * plan.pipeline * plan.rounds();
     const Layout layout(workload_.spec(), plan);
     const std::vector<MemoryUse> slots = step_memory(workload_, problem_.profile, *node.topology, layout);
-    spend(Phase::simulate, 20 + 0.3 * passes * plan.micro_batches_to_peak(workload_.batch()));
+    spend(Phase::simulate, memory_effort.of(actions * plan.micro_batches_to_peak(workload_.batch())));
     if (!std::ranges::all_of(slots, &MemoryUse::fits)) {
-      return reduce_memory(std::move(node), slots);
+      reduce_memory(std::move(node), slots);
+      return;
     }
 
     Candidate candidate = price(workload_, problem_.profile, *node.topology, layout, slots);
-    spend(Phase::simulate, (0.25 + 0.2 * node.topology->replica_class_count()) * passes *
-                               std::min(plan.micro_batch_count(workload_.batch()), 3 * plan.pipeline + 3));
+    spend(Phase::simulate, action_effort.of(node.topology->replica_class_count()) * actions *
+                               std::min(plan.micro_batch_count(workload_.batch()),
+                                        simulated_micro_batches_per_stage * (plan.pipeline + 1)));
     const double underestimate = std::max(1.0, candidate.seconds() / node.seconds);
     double& least = underestimates_.try_emplace(error_class_of(plan), underestimate).first->second;
     least = std::min(least, underestimate);
@@ -372,7 +422,7 @@ class Search {
     const double score = problem_.goal.score(candidate);
     const auto [entry, is_new] = found_.try_emplace(family_of(candidate.plan), candidate);
     // Of two that differ only by rounding, the earlier is the plainer.
-    if (!is_new && score > problem_.goal.score(entry->second) * (1 - 1e-9)) {
+    if (!is_new && score > problem_.goal.score(entry->second) * (1 - score_tolerance)) {
       return false;
     }
     entry->second = std::move(candidate);
@@ -404,7 +454,8 @@ class Search {
         }
       }
     }
-    if (plan.replica_batches.empty() || problem_.constraints.replica_batches || plan.data > 4) {
+    if (plan.replica_batches.empty() || problem_.constraints.replica_batches ||
+        plan.data > most_replicas_to_rebalance) {
       return;
     }
     for (int from = 0; from < plan.data; ++from) {

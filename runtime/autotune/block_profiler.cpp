@@ -24,6 +24,9 @@ constexpr double long_enough = 0.1;
 
 constexpr size_t most_sweeps = 9;
 
+// Any small value will do, as long as no result overflows or becomes subnormal, which would change the time.
+constexpr double dummy_weight = 0.01;
+
 // Healthy ranks differ by less than this.
 constexpr double least_slowdown = 1.25;
 
@@ -34,7 +37,7 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& 
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
     const int64_t elements = bucket_elements(spec, bucket, shape.tensor);
-    parameters.buffers(bucket) = {at::full({elements}, 0.01, type),
+    parameters.buffers(bucket) = {at::full({elements}, dummy_weight, type),
                                   at::zeros({elements}, type.dtype(scalar_type(master_of(spec.precision))))};
   }
   const Values fields = model.blank_fields(shape.samples, device.id());
@@ -242,6 +245,7 @@ std::vector<double> measure_slowdowns(const Profile& profile, const Model& model
   if (std::ranges::max(first) < least_slowdown) {
     return slowdowns;
   }
+  // A second run, twice as long and weighted to match, must confirm each straggler.
   const std::vector<double> second =
       relative_times(profile, model, block, *shape, turns, 2 * budget.seconds, world);
   for (int rank = 0; rank < world.size(); ++rank) {

@@ -13,12 +13,26 @@ namespace {
 
 // The plans whose collectives are timed.
 constexpr size_t plans_to_time = 8;
+constexpr double shortlist_effort = 0.5;
 
 // A lag or a step must change by this much to count as changed.
 constexpr double least_change = 1.2;
 
 // Planning may take ten steps' time, or three seconds if that is more. Each measurement gets a part of it.
-double part_of_budget(double step_seconds, double part) { return part * std::max(3.0, 10 * step_seconds); }
+constexpr double budget_steps = 10;
+constexpr double least_budget_seconds = 3;
+constexpr double blocks_part = 0.35;
+constexpr double collectives_part = 0.12;
+constexpr double slowdowns_part = 0.04;
+constexpr double most_slowdowns_seconds = 0.5;
+
+// A later check for stragglers takes half a step, within these limits.
+constexpr double least_check_seconds = 0.25;
+constexpr double most_check_seconds = 1;
+
+double part_of_budget(double step_seconds, double part) {
+  return part * std::max(least_budget_seconds, budget_steps * step_seconds);
+}
 
 }  // namespace
 
@@ -68,13 +82,15 @@ void ClusterProfiler::measure(const Plan& current, double step_seconds,
     return;
   }
   measure_blocks(profile_, model_, planner(config_.constraints),
-                 profiling_budget(current, part_of_budget(step_seconds, 0.35)), world_);
+                 profiling_budget(current, part_of_budget(step_seconds, blocks_part)), world_);
   measure_updates(current, update_seconds);
   // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
   if (largest_of(world_, {profile_.oversubscription(world_.rank())})[0] <= 1) {
     slowdowns_ = measure_slowdowns(
         profile_, model_, planner(config_.constraints),
-        profiling_budget(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
+        profiling_budget(current,
+                         std::min(most_slowdowns_seconds, part_of_budget(step_seconds, slowdowns_part))),
+        world_);
   }
   update(current, step_seconds);
   measure_processes(/*has_run=*/true);
@@ -96,9 +112,10 @@ void ClusterProfiler::measure_processes(bool has_run) {
 }
 
 std::vector<SpeedChange> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
-  const std::vector<double> slowdowns =
-      measure_slowdowns(profile_, model_, planner(config_.constraints),
-                        profiling_budget(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
+  const std::vector<double> slowdowns = measure_slowdowns(
+      profile_, model_, planner(config_.constraints),
+      profiling_budget(current, std::clamp(step_seconds / 2, least_check_seconds, most_check_seconds)),
+      world_);
   std::vector<SpeedChange> changes;
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (std::max(slowdowns[rank] / slowdowns_[rank], slowdowns_[rank] / slowdowns[rank]) < least_change) {
@@ -116,7 +133,8 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
-      for (const Candidate& candidate : planner(config_.constraints).search(plans_to_time, 0.5)) {
+      for (const Candidate& candidate :
+           planner(config_.constraints).search(plans_to_time, shortlist_effort)) {
         list.push_back(to_json(candidate.plan));
       }
       return list.dump();
@@ -125,7 +143,7 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
       plans.push_back(plan_from(plan, workload_.spec()));
     }
     measure_collectives(profile_, plans, model_.device(),
-                        profiling_budget(current, part_of_budget(step_seconds, 0.12)), world_);
+                        profiling_budget(current, part_of_budget(step_seconds, collectives_part)), world_);
   }
   model_.device().trim_memory();
   match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);

@@ -17,13 +17,29 @@ namespace {
 // A transfer that takes this long is past its latency, and past any burst that a limited link allows.
 constexpr double long_enough_transfer = 0.02;
 
+// The largest buffer to time is a quarter of the spare memory, within these limits.
+constexpr int64_t spare_memory_divisor = 4;
+constexpr int64_t least_buffer_bytes = 256 * kibibyte;
+constexpr int64_t most_cpu_buffer_bytes = 16 * mebibyte;
+constexpr int64_t most_gpu_buffer_bytes = 32 * mebibyte;
+
+// Sizes start three steps below that, and grow until a transfer takes long enough.
+constexpr int64_t size_step = 4;
+
+constexpr int latency_repeats = 5;
+constexpr int sizing_repeats = 2;
+constexpr int bandwidth_repeats = 3;
+
+constexpr double timer_resolution_seconds = 1e-7;
+
 // Runs transfers in all of some groups at once. A rank that is in none only keeps in step.
 class TransferTimer {
  public:
   TransferTimer(const RankGroups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
       : device_(device),
         world_(world),
-        most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
+        most_bytes_(std::clamp(spare_bytes / spare_memory_divisor, least_buffer_bytes,
+                               device.is_gpu() ? most_gpu_buffer_bytes : most_cpu_buffer_bytes)) {
     for (const std::vector<int>& members : groups) {
       if (std::ranges::count(members, world.rank()) > 0) {
         group_ = world.subgroup(members);
@@ -33,13 +49,13 @@ class TransferTimer {
 
   // By rank, what its group's transfers came to. The rate is of the whole buffer.
   std::vector<LinkSpeed> measure(CollectiveKind kind) const {
-    const double latency = seconds_for(kind, kibibyte, 5);
-    int64_t bytes = most_bytes_ / 64;
-    while (bytes * 4 <= most_bytes_ &&
-           largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough_transfer) {
-      bytes *= 4;
+    const double latency = seconds_for(kind, kibibyte, latency_repeats);
+    int64_t bytes = most_bytes_ / (size_step * size_step * size_step);
+    while (bytes * size_step <= most_bytes_ &&
+           largest_of(world_, {seconds_for(kind, bytes, sizing_repeats)})[0] < long_enough_transfer) {
+      bytes *= size_step;
     }
-    const double seconds = seconds_for(kind, bytes, 3);
+    const double seconds = seconds_for(kind, bytes, bandwidth_repeats);
     std::vector<LinkSpeed> links;
     for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
       links.push_back({theirs[0], static_cast<double>(bytes) / theirs[1]});
@@ -53,8 +69,8 @@ class TransferTimer {
     if (!group_) {
       return 0;
     }
-    const at::Tensor data =
-        at::zeros({round_up(bytes / 4, group_->size())}, at::device(device_.id()).dtype(at::kFloat));
+    const at::Tensor data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
+                                      at::device(device_.id()).dtype(at::kFloat));
     const at::Tensor inbox = kind == CollectiveKind::exchange ? data.clone() : data;
     std::vector<double> times;
     for (int repeat = 0; repeat <= repeats; ++repeat) {
@@ -62,7 +78,7 @@ class TransferTimer {
       start(kind, data, inbox).wait();
       timer->stop();
       if (repeat > 0) {
-        times.push_back(std::max(1e-7, timer->seconds()));
+        times.push_back(std::max(timer_resolution_seconds, timer->seconds()));
       }
     }
     return median(times);

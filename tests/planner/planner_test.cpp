@@ -164,7 +164,7 @@ TEST_F(Planning, AMeasuredStepCorrectsWhatItDependsOn) {
 
 TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
   EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits,
-                         {"300.0 MiB", "short", "leanest", "optimizer", "16 ranks like these"},
+                         {"300.0 MiB", "short", "lowest-memory plan", "optimizer", "16 ranks like these"},
                          [&] { best({workload_, ideal(2), {.memory_limit = 300 * mebibyte}}); }));
 }
 
