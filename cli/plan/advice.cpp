@@ -77,8 +77,13 @@ PlanningTarget planning_target(const std::filesystem::path& cluster_file, const 
                       crosses_nodes ? "between nodes" : "within a node");
     }
     for (NodeGroup& group : cluster) {
-      (crosses_nodes ? group.network.emplace() : group.device.link_bandwidth) = rate;
-      (crosses_nodes ? group.constants.network_efficiency : group.constants.link_efficiency) = 1;
+      if (crosses_nodes) {
+        group.network = rate;
+        group.constants.network_efficiency = 1;
+      } else {
+        group.device.link_bandwidth = rate;
+        group.constants.link_efficiency = 1;
+      }
     }
     notes.push_back(fmt::format("transfers {} run at the measured {:.3g} GB/s",
                                 crosses_nodes ? "between nodes" : "within a node", rate / 1e9));
@@ -104,8 +109,9 @@ PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
     if (options.goal.least_cost || options.goal.budget) {
       throw bad_input("a profile has no prices; give --cluster too");
     }
-    target = {stored.profile, job.train.precision.value_or(Precision::fp32),
-              stored.profile.cores.empty() ? Hardware::gpu : Hardware::cpu};
+    target = {.profile = stored.profile,
+              .precision = job.train.precision.value_or(Precision::fp32),
+              .hardware = stored.profile.is_of_gpus() ? Hardware::gpu : Hardware::cpu};
     for (const Precision precision : all_precisions) {
       if (!job.train.precision && profile_subject(job.model, precision) == stored.subject) {
         target.precision = precision;

@@ -231,8 +231,7 @@ class Sockets final : public ProcessWire {
                          Range{0, channel_count}.contains(peer.channel);
     if (is_peer) {
       incoming_[peer.rank][static_cast<Channel>(peer.channel)] = {descriptor, peer.rank};
-    }
-    if (!is_peer) {
+    } else {
       ::close(descriptor);
     }
     return is_peer;

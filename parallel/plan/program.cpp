@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <map>
 #include <set>
@@ -14,6 +13,40 @@
 
 namespace braid {
 namespace {
+
+// As traces and messages show it.
+const char* op_name(Op op) {
+  switch (op) {
+    case Op::forward:
+    case Op::forward_no_save:
+      return "forward";
+    case Op::recompute:
+      return "recompute";
+    case Op::backward:
+      return "backward";
+    case Op::weight_gradient:
+      return "weight gradient";
+    case Op::open_gradient:
+      return "open gradient";
+    case Op::close_gradient:
+      return "close gradient";
+    case Op::release:
+      return "release";
+    case Op::gather:
+      return "gather";
+    case Op::reduce:
+      return "reduce";
+    case Op::reduce_across_replicas:
+      return "merge";
+    case Op::reduce_tied_gradients:
+      return "tie";
+    case Op::exchange:
+      return "exchange";
+    case Op::await:
+      break;
+  }
+  return "await";
+}
 
 class StageCompiler {
  public:
@@ -110,8 +143,11 @@ class StageCompiler {
         return;
       }
       const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
-      hops.push_back(
-          {sender == stage_, sender == stage_ ? receiver : sender, cut, pass->micro_batch, pass->backward});
+      hops.push_back({.outgoing = sender == stage_,
+                      .peer_stage = sender == stage_ ? receiver : sender,
+                      .cut = cut,
+                      .micro_batch = pass->micro_batch,
+                      .gradient = pass->backward});
     };
     add_from(stage_);
     if (stages > 1) {
@@ -215,7 +251,8 @@ class StageCompiler {
         }
       }
       emit(action);
-      const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
+      const bool hides_them =
+          action.op == Op::forward || action.op == Op::forward_no_save || adds_gradient(action.op);
       if ((transient || has_copies) && hides_them) {
         finish_reductions();
       }
@@ -334,11 +371,7 @@ std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCo
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {
-  static constexpr std::array names = {"forward",         "forward",       "recompute",      "backward",
-                                       "weight gradient", "open gradient", "close gradient", "release",
-                                       "gather",          "reduce",        "merge",          "tie",
-                                       "exchange",        "await"};
-  const char* name = names.at(static_cast<size_t>(action.op));
+  const char* name = op_name(action.op);
   if (action.block >= 0) {
     return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
   }

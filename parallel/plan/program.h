@@ -34,9 +34,14 @@ enum class Op {
   await,  ///< Waits for a transfer to end.
 };
 
-inline bool runs_block(Op op) { return op <= Op::backward; }
+inline bool runs_block(Op op) {
+  return op == Op::forward || op == Op::forward_no_save || op == Op::recompute || op == Op::backward;
+}
 inline bool adds_gradient(Op op) { return op == Op::backward || op == Op::weight_gradient; }
-inline bool starts_transfer(Op op) { return op >= Op::gather && op <= Op::exchange; }
+inline bool starts_transfer(Op op) {
+  return op == Op::gather || op == Op::reduce || op == Op::reduce_across_replicas ||
+         op == Op::reduce_tied_gradients || op == Op::exchange;
+}
 
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
 /// of a tensor group have the same, so each sends only its part, and the receivers gather them before their

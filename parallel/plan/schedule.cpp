@@ -97,7 +97,11 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
         continue;
       }
       for (PassCounts* counts : {&by_stage[stage], &by_chunk[pass->chunk]}) {
-        ++(pass->backward ? counts->backward : counts->forward);
+        if (pass->backward) {
+          ++counts->backward;
+        } else {
+          ++counts->forward;
+        }
       }
     }
     ticks.push_back(std::move(tick));

@@ -108,7 +108,8 @@ class Dataflow {
     if (runs_block(action.op)) {
       run_block(action);
     } else if (action.op == Op::weight_gradient) {
-      require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1, "nothing was postponed");
+      require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1,
+              "no weight gradient was deferred");
     } else if (action.op == Op::exchange) {
       for (const PipelineTransfer& p2p : action.hops) {
         start_p2p(p2p);
@@ -142,7 +143,8 @@ class Dataflow {
       }
     } else {
       require(batch.values.cut == action.block && !batch.values.arriving, "the inputs have not arrived");
-      (action.op == Op::forward ? batch.saved : batch.recomputable).insert(action.block);
+      std::set<int>& kept = action.op == Op::forward ? batch.saved : batch.recomputable;
+      kept.insert(action.block);
       if (++batch.values.cut == spec_.block_count()) {
         batch.gradients.cut = batch.values.cut;
       }
@@ -151,7 +153,7 @@ class Dataflow {
 
   void start_p2p(const PipelineTransfer& p2p) {
     Position& position = position_of(p2p);
-    require(position.rounds < std::ssize(chunks_), "the micro-batch has left for good");
+    require(position.rounds < std::ssize(chunks_), "the micro-batch has already left the last chunk");
     const Range chunk = chunks_[p2p.gradient ? chunks_.size() - 1 - position.rounds : position.rounds];
     require(p2p.cut == (p2p.outgoing == p2p.gradient ? chunk.begin : chunk.end),
             "the cut is not at this stage's edge");
@@ -188,10 +190,10 @@ class Dataflow {
       bucket.gradient = Gradient::closed;
     } else if (op == Op::reduce_across_replicas) {
       require(is_reduced(bucket) && bucket.copy_reduction == CopyReduction::not_started,
-              "the gradient is not ready to be merged");
+              "the gradient is not ready to be reduced across shard groups");
       bucket.copy_reduction = CopyReduction::under_way;
     } else {
-      require(is_summed(bucket) && !bucket.tied, "the gradient is not ready to be tied");
+      require(is_summed(bucket) && !bucket.tied, "the gradient is not ready to be reduced across stages");
       bucket.tied = true;
     }
   }
@@ -221,7 +223,7 @@ class Dataflow {
               "a micro-batch has not gone all the way forward");
       require(!training_ || has_finished(batch.gradients, stage_ == 0, 0),
               "a micro-batch has not gone all the way backward");
-      require(batch.deferred.empty(), "a postponed gradient is never worked out");
+      require(batch.deferred.empty(), "a deferred weight gradient is never computed");
     }
     for (int index = 0; index < spec_.bucket_count(); ++index) {
       const std::vector<int>& stages = layout_.stages_of(index);
@@ -305,7 +307,8 @@ class Network {
     const ModelSpec& spec = layout_.spec();
     const auto push = [&](const std::vector<int>& group, Collective collective) {
       if (group.size() > 1) {
-        queues_[rank].push_back({&action, &*groups_.insert(group).first, collective, {}});
+        queues_[rank].push_back(
+            {.action = &action, .group = &*groups_.insert(group).first, .collective = collective});
       }
     };
     if (runs_block(action.op)) {
@@ -321,7 +324,7 @@ class Network {
         push(plan_.tensor_group(place), collective);
       }
     } else if (action.op == Op::exchange) {
-      Transfer transfer{&action, nullptr, {}, {}};
+      Transfer transfer{.action = &action, .group = nullptr};
       for (const PipelineTransfer& p2p : action.hops) {
         const int64_t bytes = batches.at(p2p.micro_batch).size() * spec.live_bytes(p2p.cut);
         const int peer = plan_.rank_at({p2p.peer_stage, place.replica, place.tensor});

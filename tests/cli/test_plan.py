@@ -104,9 +104,9 @@ def test_calibration_recovers_a_slower_machine_and_plan_prices_with_it(braid, tm
 
     def seconds(cluster, hidden, data, tensor, zero):
         model = f'[model]\npreset = "gpt2-medium"\nlayers = 8\nhidden = {hidden}\nvocab = 8192\n'
-        pins = f"data = {data}\ntensor = {tensor}\npipeline = 2\nzero = {zero}\n"
-        pins += "micro_batch = 4\nrecompute = 1.0\n"
-        return plans(braid, f"{model}[train]\nbatch = 64\n[parallel]\n{pins}", cluster)[0]["step_seconds"]
+        pinned = f"data = {data}\ntensor = {tensor}\npipeline = 2\nzero = {zero}\n"
+        pinned += "micro_batch = 4\nrecompute = 1.0\n"
+        return plans(braid, f"{model}[train]\nbatch = 64\n[parallel]\n{pinned}", cluster)[0]["step_seconds"]
 
     with (tmp_path / "runs").open("w", newline="") as file:
         writer = csv.writer(file)

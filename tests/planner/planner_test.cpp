@@ -101,7 +101,7 @@ TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
       .data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
   const auto candidates = Planner(workload_, ideal(3).with_slowdowns({9, 1, 1}), constraints).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
-  EXPECT_EQ(candidates[0].plan, (Plan{1, 1, 3, 0, 2, 0, {4, 3, 3}}));
+  EXPECT_EQ(candidates[0].plan, (Plan{.pipeline = 3, .micro_batch = 2, .stage_blocks = {4, 3, 3}}));
 }
 
 TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {

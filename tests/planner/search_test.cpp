@@ -123,13 +123,15 @@ TEST(Search, EqualsBruteForceInSmallCases) {
 
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   int planned = 0;
+  int compared = 0;
   const int cases = is_long_run() && !is_sanitized ? 120 : 24;  // A sanitizer makes a search far slower.
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);
     const PlanConstraints limit{
         .memory_limit = seed % 3 == 0 ? std::optional(any.pick("limit", 6000) * mebibyte) : std::nullopt};
-    const Planner planner(any.workload, any.profile, limit, static_cast<Planner::Mode>(seed % 2));
+    const Planner planner(any.workload, any.profile, limit,
+                          seed % 2 == 0 ? Planner::Mode::run : Planner::Mode::advise);
     const std::vector<Candidate> found = planner.search(3, 0.2);
     if (found.empty()) {
       EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"short", "That plan is", "What would help"},
@@ -148,9 +150,11 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
       continue;
     }
     for (const Alternative& other : usual_alternatives(planner, best)) {
-      EXPECT_FALSE(other.verdict.empty());
+      ++compared;
+      EXPECT_EQ(other.verdict.starts_with("does not fit"), !other.candidate.fits()) << other.verdict;
     }
   }
+  EXPECT_GT(compared, 0);
   EXPECT_GT(planned, cases / 2);
   EXPECT_LT(planned, cases);
 }

@@ -9,8 +9,8 @@ def test_a_profile_is_cached_and_prices_plans_offline(job):
     job.run(via="launch", ranks=2)
     decision = job.events("plan")[1]
     profile = job.folder / "out/profile.json"
-    pins = {f"parallel__{key}": json.dumps(value) for key, value in decision["plan"].items()}
-    priced = subprocess.check_output([*job.command("plan", **pins), "--profile", profile, "--json"])
+    pinned = {f"parallel__{key}": json.dumps(value) for key, value in decision["plan"].items()}
+    priced = subprocess.check_output([*job.command("plan", **pinned), "--profile", profile, "--json"])
     assert json.loads(priced)["plans"][0]["step_seconds"] == decision["predicted_seconds"]
     other = subprocess.run(
         [*job.command("plan", model__hidden=60), "--profile", profile], capture_output=True, text=True

@@ -119,8 +119,11 @@ class NcclGroup final : public Communicator {
         }
         buffers.push_back(checked(data));
         exchanging.ranks.push_back(members_.at(peer));
-        calls.push_back(
-            {messages == &sends, peer, data.data_ptr(), static_cast<size_t>(data.numel()), type_of(data)});
+        calls.push_back({.outgoing = messages == &sends,
+                         .peer = peer,
+                         .data = data.data_ptr(),
+                         .count = static_cast<size_t>(data.numel()),
+                         .type = type_of(data)});
       }
     }
     return start(std::move(exchanging), std::move(buffers),
@@ -234,8 +237,7 @@ void check_known_sums(Communicator& group, at::Device device) {
     }
     throw failure(
         "NCCL gave a wrong sum in a test of the links between the GPUs. If they share a machine, its "
-        "peer-to-peer "
-        "transfers may be broken: try NCCL_P2P_DISABLE=1");
+        "peer-to-peer transfers may be broken: try NCCL_P2P_DISABLE=1");
   });
 }
 

@@ -199,7 +199,11 @@ NcclWatchdog::~NcclWatchdog() {
   }
   shared_->wake.notify_all();
   // An abort can itself wait for peers, and they are stopped only once this rank has told why it failed.
-  ended_.wait_for(2 * stuck_after) == std::future_status::ready ? thread_.join() : thread_.detach();
+  if (ended_.wait_for(2 * stuck_after) == std::future_status::ready) {
+    thread_.join();
+  } else {
+    thread_.detach();
+  }
 }
 
 void NcclWatchdog::watch(ncclComm_t communicator) {
