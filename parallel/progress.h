@@ -1,3 +1,4 @@
+// The counters that a checkpoint holds beside the tensors.
 #pragma once
 
 #include <cstdint>

@@ -51,7 +51,7 @@ Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, Rando
 
 enum class Side { owner, holder };
 
-// The areas that an owner's pieces share with a holder's, in an order that both can work out, as views of
+// The areas that an owner's pieces share with a holder's, in an order that both can compute, as views of
 // one side's buffer.
 std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLayout& owner,
                                  const BucketLayout& holder) {
@@ -177,7 +177,7 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
   if (stays && from.plan().offload == to.plan().offload) {
     return;
   }
-  // NCCL keeps buffers for every peer that a group has met, until that group ends.
+  // NCCL keeps buffers for every peer that a group has exchanged with, until that group ends.
   const std::unique_ptr<Communicator> temporary =
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {

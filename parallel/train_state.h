@@ -1,3 +1,4 @@
+// A rank's master weights and optimizer state, their initialisation, and resharding.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,3 +1,4 @@
+// Compares the best plan with the usual hand-picked ones, for `braid plan`.
 #pragma once
 
 #include "planner/planner.h"
@@ -7,7 +8,7 @@ namespace braid {
 /// One of the ways in which people usually split a job, at its best, and how it compares with the choice.
 struct Alternative {
   std::string name;
-  Candidate candidate;  ///< Its leanest plan, if none fits.
+  Candidate candidate;  ///< Its lowest-memory plan, if none fits.
   std::string verdict;
 };
 

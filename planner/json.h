@@ -24,7 +24,7 @@ struct StoredProfile {
 };
 
 std::string to_text(const StoredProfile& stored);
-/// Throws bad input, which starts with `source`, unless `text` is a whole and consistent profile.
+/// Throws bad input, which starts with `source`, unless `text` is a complete and consistent profile.
 StoredProfile parse_profile(const std::string& text, const std::string& source);
 
 }  // namespace braid

@@ -23,7 +23,7 @@ constexpr int64_t larger_gpu_margin_divisor = 12;
 // A plan that needs a ZeRO stage above this is short of memory, and might gain from offloading.
 constexpr int highest_cheap_zero_stage = 2;
 
-// The same machines, so many times over.
+// The same machines, repeated `times` times.
 Profile multiplied(const Profile& profile, int times) {
   Profile larger = profile;
   for (int copy = 1; copy < times; ++copy) {
@@ -114,7 +114,8 @@ bool Planner::has_choice() const {
   return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
 }
 
-// This planner with the optimizer offloaded, if that is open, and the hosts are known to have some room.
+// This planner with the optimizer offloaded, if the constraints allow that, and the hosts are known to have
+// some room.
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
   if (constraints_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
@@ -158,7 +159,7 @@ std::vector<Candidate> Planner::search(size_t count, double effort) const {
   if (!found.empty() || mode_ == Mode::advise || constraints_.rank_order) {
     return found;
   }
-  // Nothing fits on all the ranks, so as few idle as will do.
+  // Nothing fits on all the ranks, so leave as few idle as possible.
   const Candidate nearest = lowest_memory();
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
     found = search_on(ranks, count, effort);

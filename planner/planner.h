@@ -1,3 +1,6 @@
+// Where plans are searched for and ranked: start at `Planner::candidates`. `braid plan` prints that ranking,
+// and a running job chooses from it in plan_policy.h. search/ finds the plans, and cost/ predicts their time
+// and memory.
 #pragma once
 
 #include "planner/search/search.h"
@@ -8,11 +11,11 @@ namespace braid {
 class Planner {
  public:
   enum class Mode {
-    run,     ///< The ranks are at hand. All work if any plan lets them, and none may pass its own memory.
-    advise,  ///< They are yet to be rented. Fewer may do, and `memory_limit` stands for their memory.
+    run,     ///< The ranks are running. All are used if possible, and none may exceed its own memory.
+    advise,  ///< They are hypothetical. Fewer may be used, and `memory_limit` stands for their memory.
   };
 
-  /// Throws bad input if no plan could keep the pins, whatever the memory.
+  /// Throws bad input if no plan could meet the constraints, whatever the memory.
   Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode = Mode::run,
           Goal goal = {});
 
@@ -25,11 +28,11 @@ class Planner {
   std::vector<Choices::Degrees> degrees() const {
     return Choices(*workload_, profile_, constraints_, ranks_).degrees();
   }
-  /// Whether the pins leave anything to choose.
+  /// Whether the constraints leave anything to choose.
   bool has_choice() const;
   Candidate price(const Plan& plan) const { return braid::price(*workload_, profile_, plan); }
 
-  /// Up to `count` plans that keep the pins and fit in memory, best first. There may be none.
+  /// Up to `count` plans that meet the constraints and fit in memory, best first. There may be none.
   std::vector<Candidate> search(size_t count, double effort = 1) const;
   /// The same, but if none fits, it throws an error with the nearest plan, its shortfall and what would help.
   std::vector<Candidate> candidates(size_t count) const;
@@ -38,7 +41,7 @@ class Planner {
 
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
   Planner with_memory_fraction(double fraction) const;
-  /// And with other pins but the same limit. Empty if no plan could keep them.
+  /// This planner, with other constraints but the same memory limit. Empty if no plan could meet them.
   std::optional<Planner> with_constraints(const PlanConstraints& constraints) const;
 
  private:
@@ -62,7 +65,7 @@ class Planner {
   PlanConstraints constraints_;
   Mode mode_;
   Goal goal_;
-  std::optional<int> ranks_;  // How many a plan should use, unless that is open.
+  std::optional<int> ranks_;  // How many a plan should use, unless any number will do.
 };
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Detects stragglers and wrong predictions from the times of steps.
 #pragma once
 
 #include <deque>
@@ -5,7 +6,7 @@
 
 namespace braid {
 
-/// Follows the times of a job's steps, and says when its plan is due another look. It reads no clock, so
+/// Follows the times of a job's steps, and says when to replan. It reads no clock, so
 /// ranks that give it the same times get the same advice.
 class StepTimeMonitor {
  public:
@@ -20,12 +21,12 @@ class StepTimeMonitor {
     std::optional<double> seconds_to_beat;    ///< A step of the plan before, if the job may go back to it.
     std::optional<double> predicted_seconds;  ///< Set if that is yet to be checked.
     bool has_straggler = false;
-    double replan_seconds = 0;  ///< What it costs to look again.
+    double replan_seconds = 0;  ///< What replanning costs.
   };
 
   /// Starts on a plan, or afresh on the same one.
   void restart(const Start& start);
-  /// Makes each further look need twice the evidence, so that a rank that comes and goes cannot cause
+  /// Doubles the evidence that replanning needs, so that an intermittent straggler cannot cause
   /// flapping.
   void back_off() { backoff_ *= 2; }
 

@@ -1,4 +1,4 @@
-// `braid plan`: plans for machines that are not at hand.
+// `braid plan`: plans for a cluster without running on it.
 #pragma once
 
 #include "config/job.h"
@@ -17,7 +17,7 @@ struct AdviceOptions {
   bool as_json = false;
 };
 
-/// What there is to say. Plans are best first.
+/// What `braid plan` prints. Plans are best first.
 struct Advice {
   std::string heading;
   std::vector<std::string> notes;

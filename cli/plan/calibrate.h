@@ -1,3 +1,4 @@
+// `braid calibrate`: fits the cost model to measured runs.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +14,7 @@ struct CalibrateOptions {
   bool lists_runs = false;
 };
 
-/// `braid calibrate`: fits a cluster's constants to measured runs, writes the fitted cluster file, and prints
+/// Fits a cluster's constants to measured runs, writes the fitted cluster file, and prints
 /// how far off the runs were before and after.
 void calibrate(const CalibrateOptions& options);
 

@@ -1,3 +1,4 @@
+// Reads measured bandwidths for `braid plan --netbench`.
 #pragma once
 
 #include <filesystem>

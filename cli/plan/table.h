@@ -1,3 +1,4 @@
+// Reads the CSV tables of `braid calibrate`.
 #pragma once
 
 #include <filesystem>
@@ -25,8 +26,8 @@ struct Row {
 };
 
 /// The header is the first row that names one of `columns` beside other cells, and any title above it is
-/// skipped, as are blank rows. Commas, semicolons or tabs part the cells, whichever the header has. Cells may
-/// be quoted, and may then span lines. The columns' names are put in lower case.
+/// skipped, as are blank rows. Commas, semicolons or tabs separate the cells, whichever the header has. Cells
+/// may be quoted, and may then span lines. The columns' names are put in lower case.
 std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<std::string>& columns);
 
 }  // namespace braid

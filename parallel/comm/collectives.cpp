@@ -42,7 +42,7 @@ auto adder_for(at::ScalarType type) {
   throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
 }
 
-// What all the groups of a rank share. A lane is opened when its first group is made.
+// What all the groups of a rank share. A channel is opened when its first group is made.
 struct ChannelQueues {
   struct Open {
     std::shared_ptr<TransferQueue> queue;

@@ -1,3 +1,4 @@
+// The interface of a process group: collectives and point-to-point transfers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -31,15 +32,15 @@ struct Message {
   at::Tensor data;
 };
 
-/// A rank's transfers keep their order within a lane. Lanes do not wait for each other, so each may have a
-/// thread of its own.
+/// A rank's transfers keep their order within a channel. Channels do not wait for each other, so each may
+/// have a thread of its own.
 enum class Channel { training, saving, notices };
 inline constexpr int channel_count = 3;
 
 /// A group of ranks. Every call is asynchronous, works in place on contiguous tensors, and keeps them
 /// alive until the transfer ends.
 ///
-/// All transports follow NCCL's rules. A lane's transfers run one after another in the order in which the
+/// All transports follow NCCL's rules. A channel's transfers run one after another in the order in which the
 /// rank started them, whatever their groups. There are no tags, and a send ends only once it is received.
 class Communicator {
  public:
@@ -64,7 +65,7 @@ class Communicator {
   /// The group of `ranks`, numbered in that order. Its members call this, and no others.
   virtual std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) = 0;
 
-  /// These ranks in another lane, for tensors on the host. It involves no other rank.
+  /// These ranks on another channel, for tensors on the host. It involves no other rank.
   virtual std::unique_ptr<Communicator> in_lane(Channel channel) = 0;
 };
 

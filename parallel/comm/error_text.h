@@ -1,3 +1,4 @@
+// An exception's message, in a form that suits the user.
 #pragma once
 
 #include <c10/util/Exception.h>

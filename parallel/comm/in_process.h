@@ -1,3 +1,4 @@
+// Ranks as threads of one process, for tests and `braid verify`.
 #pragma once
 
 #include <functional>

@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int failure_tag = channel_count;  // The tags before it are the lanes'.
+constexpr int failure_tag = channel_count;  // The tags before it are the channels'.
 
 std::string describe(int code) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};

@@ -1,5 +1,5 @@
-// Each ordered pair of ranks has a socket for each lane. The receiver writes the size of each message that it
-// is ready for, and only then does the sender write the message, so that nothing is sent unasked.
+// Each ordered pair of ranks has a socket for each channel. The receiver writes the size of each message that
+// it is ready for, and only then does the sender write the message, so that nothing is sent unasked.
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -78,7 +78,7 @@ class SocketStream {
     }
   }
 
-  // Gives the size that the receiver asked for, if that is wrong.
+  // Returns the size that the receiver asked for, if that is wrong.
   std::optional<size_t> send() {
     for (; !idle() && move(size_field(), size_moved_, /*outgoing=*/false); next()) {
       if (posted_.front().asked != posted_.front().bytes.size()) {

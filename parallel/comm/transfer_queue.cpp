@@ -39,7 +39,8 @@ std::vector<int> peers_of(const TransferRound& round) {
 }
 
 // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk. A large
-// message still needs frequent turns to keep moving. A small one needs one, so its pauses grow with the wait.
+// message still needs frequent polling to keep moving. A small one needs one, so its pauses grow with the
+// wait.
 std::chrono::duration<double> pause_for(const TransferRound& round, Channel channel, double waited_seconds) {
   const auto is_small = [](const Message& message) { return message.data.nbytes() <= 64 * kibibyte; };
   if (std::ranges::all_of(round.sends, is_small) && std::ranges::all_of(round.receives, is_small)) {
@@ -82,7 +83,7 @@ int64_t TransferQueue::push(std::vector<TransferRound> rounds) {
 void TransferQueue::wait(int64_t ticket) {
   // Holding the lock throughout keeps the background thread asleep.
   const std::scoped_lock lock(mutex_);
-  // Notices go round whether or not the job gets anywhere, so they are no sign of its life.
+  // Notices are exchanged even if the job is stuck, so they do not count as a heartbeat.
   std::optional<WaitingForPeers> waiting;
   if (channel_ != Channel::notices) {
     waiting.emplace();

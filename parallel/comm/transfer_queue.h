@@ -1,3 +1,4 @@
+// Runs a rank's CPU transfers in order, also while it computes.
 #pragma once
 
 #include <condition_variable>
@@ -17,10 +18,10 @@ struct TransferRound {
   std::function<void()> then;  ///< Runs once they have ended, before the next round starts.
 };
 
-/// One rank's transfers in one lane, which it runs a round at a time.
+/// One rank's transfers on one channel, which it runs a round at a time.
 ///
 /// A wire moves only while something calls it. A waiting thread does so, and while the rank computes, a
-/// background thread looks in a few thousand times a second.
+/// background thread polls it a few thousand times a second.
 class TransferQueue {
  public:
   TransferQueue(std::shared_ptr<Wire> wire, Channel channel);
@@ -28,7 +29,7 @@ class TransferQueue {
   TransferQueue& operator=(const TransferQueue&) = delete;
   ~TransferQueue();
 
-  /// Appends `rounds`, and gives a ticket to wait for them with.
+  /// Appends `rounds`, and returns a ticket to wait for them with.
   int64_t push(std::vector<TransferRound> rounds);
   void wait(int64_t ticket);
 

@@ -30,7 +30,7 @@ struct RankAddresses {
   std::vector<std::string> addresses;  ///< By rank.
 };
 
-/// How a process meets the others. The launcher supplies it.
+/// How a process finds the others in the rendezvous. The launcher supplies it.
 struct Bootstrap {
   /// The address that other machines reach this one at, and the interface that has it. Without them, all the
   /// ranks are on this machine, and no port is opened.

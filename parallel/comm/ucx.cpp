@@ -89,7 +89,7 @@ class Ucx final : public ProcessWire {
     for (; !posted.empty() && has_ended(posted.back()); posted.pop_back()) {
       ucp_request_free(posted.back().request);
     }
-    // A receive from a dead peer stays pending for ever, so only the endpoint's handler tells of it.
+    // A receive from a dead peer stays pending for ever, so only the endpoint's handler reports it.
     for (const Posted& message : posted) {
       if (peer_statuses_[message.peer] != UCS_OK && !has_ended(message)) {
         throw lost(message.peer, peer_statuses_[message.peer]);

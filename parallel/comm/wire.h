@@ -1,3 +1,4 @@
+// The interface that a CPU transport implements.
 #pragma once
 
 #include <array>
@@ -10,7 +11,7 @@
 
 namespace braid {
 
-/// One of something for each lane.
+/// One of something for each channel.
 template <class T>
 class ByChannel {
  public:
@@ -22,8 +23,8 @@ class ByChannel {
   std::array<T, channel_count> items_{};
 };
 
-/// All that a CPU transport has to supply: unbuffered messages between ranks, in order within each lane. Any
-/// thread may call it, holding `mutex`.
+/// All that a CPU transport has to supply: unbuffered messages between ranks, in order within each channel.
+/// Any thread may call it, holding `mutex`.
 class Wire {
  public:
   virtual ~Wire() = default;
@@ -35,7 +36,7 @@ class Wire {
   virtual void send(Channel channel, int peer, std::span<const std::byte> bytes) = 0;
   virtual void receive(Channel channel, int peer, std::span<std::byte> bytes) = 0;
 
-  /// Moves a lane's posted messages along, and says whether all have ended. Throws `PeerFailure` if a peer
+  /// Moves a channel's posted messages along, and says whether all have ended. Throws `PeerFailure` if a peer
   /// has gone, and `size_mismatch` if the two ends of a message differ.
   virtual bool progress(Channel channel) = 0;
 

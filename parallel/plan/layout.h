@@ -45,17 +45,17 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
 /// How many elements those shards have together.
 int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor);
 
-/// The length of a flat buffer for so many elements, padded to divide among `replicas`.
+/// The length of a flat buffer for this many elements, padded to divide among `replicas`.
 int64_t padded_size(int64_t elements, int replicas);
 
 /// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
 struct BucketLayout {
-  int64_t size =
-      0;       ///< Of the flat buffers of working weights and gradients, padded to divide among replicas.
-  Range held;  ///< The part of those for which this rank has master weights and moments.
+  /// Of the flat buffers of working weights and gradients, padded to divide among replicas.
+  int64_t size = 0;
+  Range held;                      ///< The part of those for which this rank has master weights and moments.
   std::vector<Piece> held_pieces;  ///< What lies there, with offsets from `held.begin`.
-  std::vector<Piece>
-      owned_pieces;  ///< The part of that which no other rank owns. Every element has one owner.
+  /// The part of that which no other rank owns. Every element has one owner.
+  std::vector<Piece> owned_pieces;
 };
 
 /// A pure function of a spec and a plan. The spec must outlive it.

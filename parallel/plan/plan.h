@@ -1,3 +1,4 @@
+// A parallelization plan: data, tensor and pipeline degrees, ZeRO stage, micro-batch size and recompute.
 #pragma once
 
 #include <array>
@@ -19,7 +20,7 @@ struct MeshCoordinate {
   int tensor = 0;
 };
 
-/// Which ranks are neighbours, after those of a tensor group: a stage's replicas, or a replica's stages.
+/// Which ranks are adjacent, after those of a tensor group: a stage's replicas, or a replica's stages.
 enum class RankPlacement { data_first, pipeline_first };
 inline constexpr std::array placement_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
 
@@ -35,7 +36,7 @@ struct Plan {
   int pipeline = 1;
   int zero = 0;
   int64_t micro_batch = 1;        ///< An upper bound on the samples in a micro-batch.
-  double recompute = 0;           ///< The fraction of layers that run forward again for backward.
+  double recompute = 0;           ///< The fraction of layers with activation checkpointing.
   std::vector<int> stage_blocks;  ///< How many blocks each pipeline stage has.
 
   std::vector<int> stage_recompute;      ///< How many layers each stage recomputes, if not that fraction.
@@ -54,7 +55,7 @@ struct Plan {
 
   bool operator==(const Plan&) const = default;
 
-  /// How many ranks work. Any others of the job idle, and their place is past the last stage.
+  /// How many ranks work. Any others of the job are idle, and their place is past the last stage.
   int ranks() const { return data * tensor * pipeline; }
   bool uses(int rank) const { return place_of(rank).stage < pipeline; }
   MeshCoordinate place_of(int rank) const;
@@ -71,14 +72,15 @@ struct Plan {
   std::vector<int> shard_group(MeshCoordinate place) const;
   std::vector<int> copy_group(MeshCoordinate place) const;
 
-  /// How often a micro-batch passes through the stages.
+  /// How often a micro-batch passes through the stages: once for each virtual stage.
   int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
   /// The model's blocks, cut into runs that go to the stages in turn. Any but the first and last may be
   /// empty.
   std::vector<Range> chunks() const;
   /// A stage's blocks if there is one round. With more it has as many, and the model's ends as here.
   Range blocks_of(int stage) const;
-  /// A stage recomputes its first layers, as all the later ones have been freed by the time it does.
+  /// How many layers use activation checkpointing. A stage recomputes its first ones, as all the later ones
+  /// have been freed by the time it does.
   int64_t recomputed_layers(int stage) const;
   /// Sets `stage_recompute`, or only `recompute` if that says the same.
   void recompute_by_stage(const std::vector<int>& counts);
@@ -98,7 +100,8 @@ struct Plan {
   int64_t largest_share(int64_t batch) const;
   /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
   void keep_groups_whole();
-  /// Every replica runs this many micro-batches, or a collective would wait for one that has finished.
+  /// The steps of gradient accumulation. Every data-parallel replica runs this many micro-batches, or a
+  /// collective would wait for one that has finished.
   int micro_batch_count(int64_t batch) const {
     return static_cast<int>(
         ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
@@ -139,7 +142,7 @@ std::optional<std::string> tensor_obstacle(const ModelSpec& spec, int tensor);
 /// Runs of ranks for a plan's `rank_order`. Empty if `ranks` are 0, 1, 2…
 std::vector<Range> runs_of(const std::vector<int>& ranks);
 
-/// "4-7,0-3", and back. Parsing gives nothing unless the text names some ranks, and none twice.
+/// "4-7,0-3", and back. Parsing returns nothing unless the text names some ranks, and none twice.
 std::string format_ranks(const std::vector<Range>& runs);
 std::optional<std::vector<Range>> parse_ranks(std::string_view text);
 

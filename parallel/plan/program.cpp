@@ -89,7 +89,7 @@ class StageCompiler {
     return std::ranges::count(buckets_of(action), bucket) > 0;
   }
 
-  // Everything that a tick makes travels at the end of that tick, in one exchange for each stage. All
+  // Everything that a tick produces travels at the end of that tick, in one exchange for each stage. All
   // ranks then start their transfers in the order of the ticks, which is why none can deadlock.
   void expand_schedule(const std::vector<Tick>& ticks) {
     std::map<std::pair<int, bool>, int> arrivals;
@@ -159,9 +159,9 @@ class StageCompiler {
     return hops;
   }
 
-  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Each stage lags with
-  // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
-  // for the time in which the last one goes back.
+  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Stage N defers those by N
+  // micro-batches. It then keeps no more of them than the first, and has work left for the time in which the
+  // last one goes back.
   void defer_weight_gradients(std::vector<Action> actions) {
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
@@ -196,6 +196,7 @@ class StageCompiler {
     return blocks;
   }
 
+  // Activation checkpointing: forward keeps only the inputs, and runs again just before backward.
   void add_recompute(std::vector<Action> actions) {
     const std::set<int64_t> recomputed = recomputed_blocks();
     for (Action& action : actions) {
@@ -212,7 +213,8 @@ class StageCompiler {
   }
 
   // Under ZeRO-0 and 1 a gradient is reduced once, after its last addition. Under ZeRO-2 and 3 it is
-  // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
+  // reduced after each, and freed one block later. It is summed across shard groups once, when it is
+  // complete.
   void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
     const bool has_copies = plan_.replicate_degree() > 1;

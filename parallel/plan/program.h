@@ -1,5 +1,5 @@
-// A plan compiled into lists of actions. The executor runs them, the simulator prices them and the
-// verifier proves them, so none of the three holds any schedule logic.
+// A plan compiled into lists of actions. The executor runs them, the simulator times them and the verifier
+// checks them, so none of the three holds any schedule logic.
 #pragma once
 
 #include <string>
@@ -13,10 +13,10 @@ enum class Op {
   // These run a block on a micro-batch.
   forward,          ///< Keeps what backward needs.
   forward_no_save,  ///< Keeps only the block's inputs, and in evaluation nothing.
-  recompute,        ///< Makes from those inputs what `forward` would have kept.
+  recompute,        ///< Activation checkpointing: computes from those inputs what `forward` keeps.
   backward,
 
-  weight_gradient,  ///< Does what a backward pass has postponed. It needs no weights, and no other rank.
+  weight_gradient,  ///< Computes what backward has deferred. It needs no weights, and no other rank.
 
   // These manage a bucket's flat buffers.
   open_gradient,   ///< Provides a zeroed gradient buffer.
@@ -86,7 +86,7 @@ struct Program {
 
 Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 
-/// The collective that a gather, a reduce, a merge or a tie is.
+/// The collective that a gather or one of the three reductions runs.
 Collective bucket_collective(const Layout& layout, const Action& action);
 
 /// The ranks that take part in one.

@@ -12,8 +12,9 @@ struct Turn {
   int round;
 };
 
-// Micro-batches go in waves, each of which makes all its rounds before the next starts. A wave has at least
-// one for each stage, so that its first is back from the last stage by the time its last has left the first.
+// Micro-batches go in waves, each of which completes all its rounds before the next starts. A wave has at
+// least one for each stage, so that its first is back from the last stage by the time its last has left the
+// first.
 std::vector<Turn> turns_in_waves(int micro_batches, int waves, int rounds) {
   std::vector<Turn> turns;
   for (int index = 0; index < waves; ++index) {
@@ -31,7 +32,7 @@ bool is_idle(const Tick& tick) {
   return std::ranges::none_of(tick, [](const auto& pass) { return pass.has_value(); });
 }
 
-// How many passes have been made.
+// How many passes have run.
 struct PassCounts {
   int forward = 0;
   int backward = 0;

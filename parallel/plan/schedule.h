@@ -1,3 +1,4 @@
+// Pipeline schedules: the order of each stage's forward and backward passes.
 #pragma once
 
 #include <optional>
@@ -18,7 +19,7 @@ struct Pass {
 using Tick = std::vector<std::optional<Pass>>;
 
 /// The 1F1B order, interleaved if the plan has several rounds, with each pass on a tick after the one that
-/// makes its input. The ticks are not times: they give all transfers between stages one global order.
+/// produces its input. The ticks are not times: they give all transfers between stages one global order.
 std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose);
 
 }  // namespace braid

@@ -18,7 +18,7 @@ using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
 
-/// The shape of so many samples, each of `sample_shape`.
+/// The shape of `samples` samples, each of `sample_shape`.
 Shape batched(int64_t samples, Shape sample_shape);
 
 /// How tensor parallelism divides a parameter: along `axis`, in whole `unit`s of `granule` entries.
@@ -86,7 +86,7 @@ struct BlockSpec {
   std::vector<std::string> inputs;
   std::vector<ValueSpec> outputs;  ///< An output replaces any earlier value of its name.
   std::vector<int> buckets;
-  /// Under sequence parallelism, it takes and gives a part of `stream_value`.
+  /// Under sequence parallelism, it takes and returns a part of `stream_value`.
   bool divides_positions = false;
 };
 
@@ -127,14 +127,14 @@ struct BlockDescription {
   int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.
   std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
   std::vector<Collective> backward_collectives;
-  double weight_flops = 0;      ///< Those of backward that may be postponed: its linear weights' gradients.
+  double weight_flops = 0;      ///< Those of backward that may be deferred: its linear weights' gradients.
   int64_t postponed_bytes = 0;  ///< What they need, which is kept until then.
   int64_t remade_bytes = 0;     ///< Read and written by selective recompute.
 };
 
 /// The value that the last block leaves: the sum of the micro-batch's losses.
 inline constexpr const char* loss_value = "loss";
-/// A classifier's also leaves this: how many of the targets it has guessed right.
+/// A classifier's also leaves this: how many of the targets it has predicted correctly.
 inline constexpr const char* hits_value = "hits";
 
 /// The value that passes from one transformer layer to the next: [samples, positions, features].
@@ -143,7 +143,7 @@ inline constexpr const char* stream_value = "hidden";
 struct ModelSpec {
   Precision precision = Precision::fp32;
   int64_t sample_bytes = 0;  ///< Of the data that the model reads for one sample.
-  int64_t sample_group = 1;  ///< A batch is divided only at multiples of so many samples.
+  int64_t sample_group = 1;  ///< A batch is divided only at multiples of this many samples.
   std::map<std::string, FieldSpec> fields;
   std::vector<ParameterSpec> parameters;
   std::vector<BucketSpec> buckets;
@@ -156,7 +156,7 @@ struct ModelSpec {
   int64_t parameter_count() const;
   bool counts_hits() const;
 
-  /// The values that blocks before `cut` make, and blocks from `cut` on read.
+  /// The values that blocks before `cut` produce, and blocks from `cut` on read.
   std::vector<ValueSpec> live_values(int cut) const;
   /// Their size for one sample.
   int64_t live_bytes(int cut) const;

@@ -1,3 +1,4 @@
+// Fits the cost model's constants to measured step times.
 #pragma once
 
 #include <memory>
@@ -22,7 +23,7 @@ struct MeasuredRun {
 double predicted_seconds(const Cluster& cluster, const MeasuredRun& run);
 
 /// The cluster with the constants that best explain the runs. Groups share them, except that each that has
-/// runs may stray from the others in its efficiencies.
+/// runs may differ from the others in its efficiencies.
 Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs);
 
 }  // namespace braid

@@ -9,11 +9,11 @@ namespace {
 using Vector = std::vector<double>;
 
 constexpr double noise = 0.02;  // Errors below this count by their squares.
-constexpr double prior_weight =
-    0.02;  // An unknown that is one spread away costs as much as an error of this size.
+// An unknown that is one spread away costs as much as an error of this size.
+constexpr double prior_weight = 0.02;
 constexpr int most_rounds = 25;
-constexpr double least_improvement =
-    1e-3;  // The fit ends after a round that lowers the loss by a smaller part.
+// The fit ends after a round that lowers the loss by less than this part.
+constexpr double least_improvement = 1e-3;
 
 // The damping falls after a step that lowers the loss, and otherwise rises until the round gives up.
 constexpr double damping_decrease = 0.3;

@@ -1,3 +1,4 @@
+// A robust non-linear least-squares solver.
 #pragma once
 
 #include <functional>

@@ -1,3 +1,4 @@
+// The simulator's clock, on which tasks share networks and cores.
 #pragma once
 
 #include <optional>
@@ -28,7 +29,7 @@ class ContentionClock {
   /// Starts a task that would take `seconds` by itself. The load must outlast it.
   void start(int task, double seconds, const Load& load);
 
-  /// Moves on to the end of the next task, and gives that task. Gives nothing once none is left.
+  /// Moves on to the end of the next task, and returns that task. Returns nothing once none is left.
   std::optional<int> finish_next();
 
  private:

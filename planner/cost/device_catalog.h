@@ -1,3 +1,4 @@
+// The data sheets of known GPUs.
 #pragma once
 
 #include <cstdint>

@@ -30,7 +30,7 @@ void add_cores(Load& load, const Profile& profile, int rank, double cores) {
   add_demand(load, static_cast<int>(profile.nodes.size()) + machine, cores / profile.cores[machine]);
 }
 
-// Follows the first `hops` hops of each group.
+// The first `hops` links of each group's ring.
 GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int size, int hops) {
   GroupLinks links{.size = size};
   if (size == 1) {

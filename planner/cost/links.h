@@ -1,3 +1,4 @@
+// The time of ring collectives and of point-to-point transfers.
 #pragma once
 
 #include <span>
@@ -8,11 +9,11 @@
 namespace braid {
 
 /// The links under some groups of ranks, all of one size, that each run a collective at the same moment. The
-/// slowest link sets the pace, and groups that leave a node divide its network among them.
+/// slowest link sets the speed, and groups that leave a node divide its network among them.
 struct GroupLinks {
   int size = 1;
   bool leaves_node = false;
-  double latency = 0;  ///< Of one trip around it, or of the one hop of a send.
+  double latency = 0;  ///< Of one trip around the ring, or of one point-to-point send.
   double seconds_per_byte = 0;
   bool uses_cores = false;  ///< Between the CPUs of one node, the ranks' own cores do the copying.
   Load load;                ///< Resources are numbered by node, and after those by machine.

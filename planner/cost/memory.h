@@ -1,3 +1,4 @@
+// The memory model: a rank's peak in a step, and in a switch of plans.
 #pragma once
 
 #include "parallel/plan/program.h"
@@ -37,10 +38,11 @@ struct MemoryUse {
 /// "weights 1.20 GiB, gradients ..."
 std::string to_string(const MemoryUse& use);
 
-/// What lasts from step to step on a rank that has so many `elements` of weights and takes `share` samples.
+/// The memory that persists between steps on a rank that has `elements` weights and takes `share` samples.
 MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
 
-/// The peak of each of the wiring's posts, found by walking the program that the executor would run.
+/// The peak of each of the topology's stage slots, found by simulating the program that the executor would
+/// run.
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
                                    const PlanTopology& topology, const Layout& layout);
 
@@ -50,7 +52,7 @@ int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);
 /// The peak of the fullest rank while the state moves from one plan to another.
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
 
-/// What the allocator and the kernels take on top of so many bytes of tensors.
+/// What the allocator and the kernels take on top of `tensor_bytes`.
 int64_t allocator_slack(int64_t tensor_bytes);
 
 }  // namespace braid

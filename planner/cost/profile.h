@@ -1,4 +1,5 @@
-// All that the planner knows of the machines. A cluster file gives it from figures, and a run measures it.
+// All that the planner knows of the machines. A cluster file derives it from data sheets, and a run measures
+// it.
 #pragma once
 
 #include <compare>
@@ -14,7 +15,7 @@ namespace braid {
 struct PassSeconds {
   double forward = 0;
   double backward = 0;
-  double weights = 0;  ///< The part of backward that goes with the weights' gradients that may be postponed.
+  double weights = 0;  ///< The part of backward that goes with the weights' gradients that may be deferred.
 };
 
 /// What a device sustains in the job's precision.
@@ -104,7 +105,7 @@ struct Profile {
   /// How many times longer a rank computes while all the others do. Over 1 if threads outnumber cores.
   double oversubscription(int rank) const;
 
-  /// The same, with each rank slower by its one of `slowdowns`. Those that lag get devices of their own.
+  /// The same, with each rank slower by its factor in `slowdowns`. Stragglers get devices of their own.
   Profile with_slowdowns(const std::vector<double>& slowdowns) const;
 };
 

@@ -65,7 +65,8 @@ class Simulation {
       throw failure("the simulated program is stuck");
     }
 
-    // All ranks meet to agree on the gradient's norm. Each then updates its own weights, and they meet again.
+    // All ranks synchronize on the gradient's norm. Each then updates its weights, and they synchronize
+    // again.
     const double gradients_done = clock_.now();
     double longest_update = 0;
     for (Worker& worker : workers_) {
@@ -88,7 +89,7 @@ class Simulation {
   }
 
  private:
-  // A post, as it runs its stage's program.
+  // A stage slot, as it runs its stage's program.
   struct Worker {
     int replica_class = 0;
     int stage = 0;
@@ -117,7 +118,7 @@ class Simulation {
   struct Task {
     enum { compute, p2p, collective } kind;
     int worker;
-    int peer;  // Of a hop.
+    int peer;  // Of a point-to-point transfer.
   };
 
   const std::vector<Action>& actions_of(const Worker& worker) const {

@@ -1,5 +1,6 @@
-// The time of a step, found by walking the program that the executor would run. Each post computes one thing
-// at a time and has one queue of transfers, so overlap, bubbles and contention come out by themselves.
+// The time of a step, found by simulating the program that the executor would run. Each stage slot computes
+// one thing at a time and has one queue of transfers, so overlap, bubbles and contention come out by
+// themselves.
 #pragma once
 
 #include <array>

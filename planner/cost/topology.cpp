@@ -20,10 +20,11 @@ constexpr double full_capacity = 1 + 1e-9;
 // number.
 constexpr int device_bits = 60;
 
-// So few replicas that share cores are followed one by one, as one's lighter share speeds up the others.
+// Up to this many replicas that share cores are simulated separately, as one's smaller share speeds up the
+// others.
 constexpr int most_replicas_simulated_apart = 16;
 
-// Lists a plan's ranks in the orders that rings take them in.
+// Lists a plan's ranks in the order of each kind of group.
 class RankGrid {
  public:
   RankGrid(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
@@ -182,10 +183,10 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
     latency += tensor_group.links.seconds(profile, {collective.kind, 0});
   }
   if (!tensor_group.links.uses_cores && block.hiding_flops > 0) {
-    // A layer works out its weight's gradient while its input's is summed.
+    // A layer computes its weight's gradient while its input's is summed.
     const double hidden = overlap_efficiency * seconds.compute.forward * block.hiding_flops / block.flops;
     seconds.tensor.weights = std::min(hidden, seconds.tensor.backward - latency);
-    // Likewise, it works out its input's gradient while the positions of that input are gathered again.
+    // Likewise, it computes its input's gradient while the positions of that input are gathered again.
     const double gathering = tensor_group.activation_memory.sequence_parallel ? hidden : 0;
     seconds.tensor.backward = std::max(latency, seconds.tensor.backward - hidden - gathering);
   }

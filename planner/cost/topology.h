@@ -1,3 +1,4 @@
+// Maps a plan's ranks and groups onto devices and links.
 #pragma once
 
 #include "parallel/plan/plan.h"
@@ -9,7 +10,7 @@ namespace braid {
 /// All ranks synchronize on the gradient's norm before the update, and again after it.
 inline constexpr int syncs_per_step = 2;
 
-/// What a tensor group computes with. Its slowest device sets its pace.
+/// What a tensor group computes with. Its slowest device sets its speed.
 struct TensorGroup {
   std::vector<int> devices;
   int smallest_device = 0;  ///< The one with the least memory for tensors.
@@ -17,7 +18,7 @@ struct TensorGroup {
   ActivationMemoryOptions activation_memory;
 };
 
-/// One block for one micro-batch on a station.
+/// One block for one micro-batch on a tensor group.
 struct BlockSeconds {
   PassSeconds compute;
   /// Waiting for the tensor group's collectives. Here `weights` is what those gradients hide.
@@ -38,8 +39,8 @@ double model_seconds(const Workload& workload, const Profile& profile, const Ten
 
 /// How a plan's degrees and placement lie on the machines.
 ///
-/// Replicas on like devices with like links form a *lane*, and behave alike. So the planner follows one
-/// *post* for each lane and stage, however many ranks there are.
+/// Data-parallel replicas on the same kinds of device and link behave alike, and form a *replica class*. So
+/// the planner simulates one *stage slot* for each class and stage, however many ranks there are.
 struct PlanTopology {
   struct StageSlot {
     int tensor_group = 0;
@@ -58,18 +59,18 @@ struct PlanTopology {
   const TensorGroup& tensor_group(int replica_class, int stage) const {
     return tensor_groups[slot(replica_class, stage).tensor_group];
   }
-  /// For a stage to send so many bytes on or back, and for the tensor group that gets them to gather those
-  /// that it needs whole.
+  /// For a stage to send `bytes` forward or backward, and for the tensor group that receives them to
+  /// all-gather `joined_bytes`.
   double p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
-  /// The samples of the lane's busiest replica.
+  /// The samples of the class's busiest replica.
   int64_t share_of(int replica_class, const Plan& plan, int64_t batch) const;
 
   std::vector<std::vector<int>> replica_classes;  ///< Each one's replicas.
   std::vector<TensorGroup> tensor_groups;
   std::vector<StageSlot> slots;
-  std::vector<GroupLinks> shard_groups;      ///< Its shard groups, by stage.
-  std::vector<GroupLinks> replicate_groups;  ///< Its copy groups, by stage, if there are any.
+  std::vector<GroupLinks> shard_groups;      ///< By stage.
+  std::vector<GroupLinks> replicate_groups;  ///< By stage, if there are several shard groups.
   GroupLinks tied_weights;  ///< From the first stage to the last, which share any tied weight.
   double sync_seconds = 0;  ///< For all ranks to share a few numbers.
   int resources = 0;        ///< Those that can run short, counting once any that are loaded alike.

@@ -1,3 +1,4 @@
+// The model and the batch that the planner plans for.
 #pragma once
 
 #include <map>

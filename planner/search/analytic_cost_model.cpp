@@ -187,7 +187,8 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
 }
 
 // A stage waits for the first micro-batch to reach it, runs them all, and sends the last one back. It may
-// have only so many on their way to the last stage and back, which holds it up if those trips are long.
+// have only a limited number on their way to the last stage and back, which holds it up if those trips are
+// long.
 double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) const {
   // The other schedules leave at least so much of each of 1F1B's waits.
   const double bubble_fraction =

@@ -1,3 +1,4 @@
+// Quick estimates of time and memory, with which the search prunes plans.
 #pragma once
 
 #include <optional>
@@ -7,12 +8,12 @@
 
 namespace braid {
 
-/// A plan that lacks only its cuts and its recompute, with closed forms that price it far faster than a walk
-/// can. They leave out what is hard to foresee, so they err low, in time and in memory. A search uses them to
-/// decide what is worth a walk. The arguments must outlive it.
+/// Estimates a plan that lacks only its pipeline cuts and its recompute, far faster than the simulator can.
+/// Its formulas leave out what is hard to foresee, so they err low, in time and in memory. A search uses them
+/// to decide what is worth simulating. The arguments must outlive it.
 class AnalyticCostModel {
  public:
-  /// Each rank is to keep `reserve` bytes free, beyond what the closed form counts.
+  /// Each rank is to keep `reserve` bytes free, beyond what the formulas count.
   AnalyticCostModel(const Workload& workload, const Profile& profile, const PlanTopology& topology,
                     const PlanConstraints& constraints, Plan plan, int64_t reserve = 0);
 
@@ -23,7 +24,7 @@ class AnalyticCostModel {
   std::optional<std::vector<int>> fastest_cuts() const;
   /// Those that leave the fullest stage the most room.
   std::vector<int> lowest_memory_cuts() const;
-  /// How full that stage is, with all the recompute that the pins allow.
+  /// How full that stage is, with all the recompute that the constraints allow.
   double least_fullness(const std::vector<int>& cuts) const;
 
   struct Estimate {
@@ -34,17 +35,17 @@ class AnalyticCostModel {
   /// The plan with these cuts, and in each stage the least recompute that fits. Empty if none does.
   std::optional<Estimate> with_cuts(const std::vector<int>& cuts) const;
 
-  /// The fewest and the most layers that the pins let a stage of these blocks recompute.
+  /// The fewest and the most layers that the constraints let a stage of these blocks recompute.
   std::pair<int64_t, int64_t> recompute_bounds(int stage, Range blocks) const;
 
  private:
   struct ReplicaClass {
     int64_t share;
     const std::vector<BlockDescription>* blocks;     // Of its largest micro-batch, by kind.
-    std::vector<std::vector<BlockSeconds>> seconds;  // Of its mean one, by station and kind.
+    std::vector<std::vector<BlockSeconds>> seconds;  // Of its mean one, by tensor group and kind.
   };
 
-  // One post's times. Transfers count as far as they cannot hide behind its passes.
+  // One stage slot's times. Transfers count as far as they cannot hide behind its passes.
   struct StageSeconds {
     double pass = 0;  // One micro-batch, forward and backward.
     double once = 0;  // In each step.

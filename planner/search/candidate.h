@@ -1,3 +1,4 @@
+// A plan with its predicted cost, and the objective that ranks plans.
 #pragma once
 
 #include <optional>

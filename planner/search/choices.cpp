@@ -193,7 +193,8 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   for (const TensorGroup& tensor_group : topology.tensor_groups) {
     seconds.push_back(model_seconds(workload_, profile_, tensor_group, samples));
   }
-  // All replicas have the same cuts, so each is as slow as the stage in which it lags the others most.
+  // All replicas have the same cuts, so each is as slow as the stage in which it is furthest behind the
+  // others.
   std::vector<double> speeds(plan.data, 1);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
     const auto seconds_of = [&](int replica_class) {

@@ -1,3 +1,4 @@
+// The search space: the values that each field of a plan may take.
 #pragma once
 
 #include "planner/cost/topology.h"
@@ -5,7 +6,7 @@
 
 namespace braid {
 
-/// What the pins leave open to a search, one part of a plan at a time. The arguments must outlive it.
+/// What the constraints leave open to a search, one part of a plan at a time. The arguments must outlive it.
 class Choices {
  public:
   /// Plans use just `ranks` of the profile's ranks, or without that number, any of them.
@@ -49,7 +50,8 @@ class Choices {
   const Profile& profile_;
   const PlanConstraints& constraints_;
   std::vector<double> speeds_;
-  std::vector<std::vector<int>> orders_;  // Of all the ranks. A plan takes the first so many.
+  std::vector<std::vector<int>>
+      orders_;  // Of all the ranks. A plan takes as many as it needs from the front.
   std::vector<Degrees> degrees_;
   bool is_one_plan_ = false;
 };

@@ -9,14 +9,14 @@
 
 namespace braid {
 
-/// Throws bad input if the pins contradict the model, the batch or each other.
+/// Throws bad input if the constraints contradict the model, the batch or each other.
 void check_pins(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints);
 
 /// Whether the constraints allow a plan's data, tensor and pipeline degrees.
 bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees);
 
-/// Every data × tensor × pipeline that uses just so many ranks, suits the model and keeps the pins, as plans
-/// with only their degrees set.
+/// Every data × tensor × pipeline that uses exactly `ranks` ranks, suits the model and meets the constraints,
+/// as plans with only their degrees set.
 std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks);
 
 /// Says why there are none, on the ranks that `holder`, such as "the job", has.

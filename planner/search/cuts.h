@@ -1,3 +1,4 @@
+// Partitions a model's blocks into pipeline stages.
 #pragma once
 
 #include <functional>
@@ -12,9 +13,9 @@ struct Cuts {
   double highest_cost = 0;
 };
 
-/// Cuts blocks into `stages` runs, none empty, so that the dearest is as cheap as it can be, to a thousandth.
-/// A run's cost is not negative, and must not fall as it grows. If all cuts cost infinity, there are no
-/// counts.
+/// Cuts blocks into `stages` runs, none empty, so that the highest cost is as low as possible, to a
+/// thousandth. A run's cost is not negative, and must not fall as it grows. If all cuts cost infinity, there
+/// are no counts.
 ///
 /// Later stages are filled first: in a pipeline the early ones hold the most activations.
 Cuts balanced_cuts(int blocks, int stages, const std::function<double(int stage, Range run)>& cost);

@@ -1,3 +1,4 @@
+// The search for the plan that uses the least memory, for when no fast plan fits.
 #include <algorithm>
 
 #include "planner/search/analytic_cost_model.h"
@@ -11,7 +12,7 @@ namespace {
 constexpr size_t degrees_tried = 64;
 constexpr size_t plans_simulated = 8;
 
-using Guess = std::pair<double, Plan>;  // With its fullness by the closed form.
+using Guess = std::pair<double, Plan>;  // With its fullness by the analytic model.
 
 void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices,
                                Plan plan) {

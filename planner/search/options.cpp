@@ -89,7 +89,7 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   return options;
 }
 
-// Keeps the best of each set of degrees and ZeRO stage. Gives whether the best of all is a new one.
+// Keeps the best of each set of degrees and ZeRO stage. Returns whether the best of all is a new one.
 bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
   const auto family = [](const Candidate& candidate) {
     const Plan& plan = candidate.plan;

@@ -46,7 +46,7 @@ constexpr int most_replicas_to_rebalance = 4;
 // Scores that are relatively this close differ only by rounding.
 constexpr double score_tolerance = 1e-9;
 
-// A closed form is seldom over the walk's time, and then by less than this.
+// An analytic estimate seldom exceeds the simulated time, and then by less than this factor.
 constexpr double estimate_margin = 1.06;
 
 // With no more ways than this to cut a model, all are tried.
@@ -74,7 +74,7 @@ class SampleSeconds {
     }
   }
 
-  // In micro-batches of at most so many samples.
+  // In micro-batches of at most `most` samples.
   double operator()(int tensor, int64_t most) {
     constexpr int64_t past_all_overheads = 64;
     const auto samples =
@@ -106,7 +106,7 @@ class SampleSeconds {
   std::map<std::pair<int, int64_t>, double> known_;
 };
 
-// For each number of ranks, the most that so many of `values` add up to, or the least.
+// For each number N of ranks, the most that N of `values` add up to, or the least.
 template <class Order>
 std::vector<double> best_totals(std::vector<double> values, Order order) {
   std::ranges::sort(values, order);
@@ -225,7 +225,7 @@ class Search {
   enum class Phase { expand, cut, simulate };
   using Family = std::tuple<int, int, int, int>;
 
-  // An outline, or once it has its cuts, a draft.
+  // A plan that has yet to be simulated. Its `stage_blocks` are empty until its cuts have been chosen.
   struct SearchNode {
     Plan plan;
     std::shared_ptr<const PlanTopology> topology;
@@ -238,7 +238,7 @@ class Search {
 
   static Family family_of(const Plan& plan) { return {plan.pipeline, plan.tensor, plan.data, plan.zero}; }
 
-  // Plans that the closed forms misjudge in the same way.
+  // Plans that the analytic model misjudges in the same way.
   static Family error_class_of(const Plan& plan) {
     return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero())};
   }
@@ -262,7 +262,7 @@ class Search {
                           : std::min(threshold_, problem_.goal.score(incumbent->second)));
   }
 
-  // Leads whose kin have disappointed wait their turn, so that they cannot use up all the effort.
+  // Nodes of a class that has been underestimated are delayed, so that they cannot use up all the effort.
   double priority_of(const SearchNode& node) const {
     const auto known = underestimates_.find(error_class_of(node.plan));
     return problem_.goal.score(node.seconds * (known != underestimates_.end() ? known->second : 1),
@@ -388,8 +388,8 @@ class Search {
     }
   }
 
-  // The closed form has counted too little memory. Stages that are over recompute one more layer, and if any
-  // has none left, the outline is cut again with more in reserve.
+  // The analytic model has counted too little memory. Stages that are over recompute one more layer, and if
+  // any has none left, the cuts are chosen again with more memory in reserve.
   void reduce_memory(SearchNode node, const std::vector<MemoryUse>& slots) {
     Plan& plan = node.plan;
     const AnalyticCostModel model = cost_model_of(node);
@@ -417,7 +417,7 @@ class Search {
     add(std::move(node));
   }
 
-  // Gives whether it is the best of all so far.
+  // Returns whether it is the best of all so far.
   bool keep(Candidate candidate) {
     const double score = problem_.goal.score(candidate);
     const auto [entry, is_new] = found_.try_emplace(family_of(candidate.plan), candidate);

@@ -1,5 +1,6 @@
-// A best-first search. Degrees, then outlines, then drafts are each priced by a closed form that errs low,
-// and the most promising is taken a step further. Only drafts that might beat the plans in hand are walked.
+// A best-first search for plans. It picks the parallel degrees, then the placement, micro-batch size and ZeRO
+// stage, and then the pipeline cuts and recompute. Each partial plan gets an estimate that errs low, and the
+// most promising is extended. Only complete plans that might beat the best so far are simulated.
 //
 // Its effort is counted, not timed, so the same arguments always give the same answer. In a small case it
 // runs out of plans to try before it runs out of effort.
@@ -28,10 +29,11 @@ struct Problem {
 /// Up to `count` plans that fit in memory, best first. Each is the best of its degrees and ZeRO stage.
 std::vector<Candidate> best_plans(const Problem& problem, size_t count);
 
-/// The plan whose fullest rank has the most room, or is the least short. Empty if the pins leave no degrees.
+/// The plan whose fullest rank has the most room, or is the least short. Empty if the constraints leave no
+/// degrees.
 std::optional<Candidate> lowest_memory_plan(const Problem& problem);
 
-/// Improves on what a search of `problem` has `found`, with the options that its pins leave open.
+/// Improves on what a search of `problem` has `found`, with the options that its constraints leave open.
 std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count);
 
 /// As `lowest_memory_plan`, with the open options that save memory if it does not fit without them.

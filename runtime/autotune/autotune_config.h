@@ -1,3 +1,4 @@
+// The settings of runtime/autotune/.
 #pragma once
 
 #include "config/job.h"

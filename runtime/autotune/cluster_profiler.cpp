@@ -15,7 +15,7 @@ namespace {
 constexpr size_t plans_to_time = 8;
 constexpr double shortlist_effort = 0.5;
 
-// A lag or a step must change by this much to count as changed.
+// A rank's or a step's time must change by this factor to count as changed.
 constexpr double least_change = 1.2;
 
 // Planning may take ten steps' time, or three seconds if that is more. Each measurement gets a part of it.
@@ -84,7 +84,8 @@ void ClusterProfiler::measure(const Plan& current, double step_seconds,
   measure_blocks(profile_, model_, planner(config_.constraints),
                  profiling_budget(current, part_of_budget(step_seconds, blocks_part)), world_);
   measure_updates(current, update_seconds);
-  // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
+  // Ranks that outnumber the cores move among them, and a brief measurement would mistake that for a
+  // straggler.
   if (largest_of(world_, {profile_.oversubscription(world_.rank())})[0] <= 1) {
     slowdowns_ = measure_slowdowns(
         profile_, model_, planner(config_.constraints),

@@ -1,3 +1,4 @@
+// Profiles a running job's devices and links for the planner.
 #pragma once
 
 #include "planner/decision.h"
@@ -9,7 +10,7 @@
 namespace braid {
 
 /// Keeps a running job's profile: what is known of its machines, from the cache and from measuring. Calls
-/// that measure are collective, need the engine retired, and are told the plan that the state is laid out
+/// that measure are collective, need the engine released, and take the plan that the state is laid out
 /// for.
 class ClusterProfiler {
  public:
@@ -30,16 +31,16 @@ class ClusterProfiler {
   /// known. After a recovery, a cached profile that predicts the step is kept instead.
   void measure(const Plan& current, double step_seconds, std::optional<double> update_seconds);
 
-  /// Times each rank, and says what has changed, if any has become slower or faster.
+  /// Times each rank, and returns those that have become slower or faster.
   std::vector<SpeedChange> check_ranks(const Plan& current, double step_seconds);
   bool has_stragglers() const { return std::ranges::max(slowdowns_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
   void update(const Plan& current, double step_seconds);
 
-  /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
+  /// Writes the profile to a file, and on rank 0 to the cache. Returns a note if the cache refuses it.
   std::string save(const std::filesystem::path& file) const;
-  /// Takes it out of the cache, and keeps it out, as it has misled.
+  /// Removes it from the cache, and keeps it out, as its predictions were wrong.
   void discard_cached_profile() { cache_.forget(); }
 
  private:
@@ -52,7 +53,7 @@ class ClusterProfiler {
   AutotuneConfig config_;
   Communicator& world_;
   Workload workload_;
-  Profile profile_;  // As if no rank lagged.
+  Profile profile_;  // As if no rank were a straggler.
   std::vector<double> slowdowns_;
   CachedProfile cache_;
 };

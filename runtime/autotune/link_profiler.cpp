@@ -105,8 +105,8 @@ class TransferTimer {
   std::unique_ptr<Communicator> group_;
 };
 
-// Each node meets its two neighbours, and the first meets the last. A slow node slows its partners too, so a
-// node's link is the best that it has shown.
+// Each node is timed with its two neighbours, and the first with the last. A slow node slows its partners
+// too, so a node's link is the best that it has shown.
 void measure_networks(Profile& profile, const RankGroups& nodes, const Device& device, int64_t spare_bytes,
                       Communicator& world) {
   const auto count = static_cast<int>(nodes.size());

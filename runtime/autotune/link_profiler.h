@@ -10,7 +10,7 @@ namespace braid {
 void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world);
 
 /// Times each collective that the plans use, over the groups that they would use, in the plans' order and for
-/// as long as the allowance lasts.
+/// as long as the budget lasts.
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
                          const ProfilingBudget& budget, Communicator& world);
 

@@ -76,7 +76,7 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
   const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
 
-  // A real step also holds its whole input and a few small tensors, so a plan must not pass by a hair.
+  // A real step also holds its whole input and a few small tensors, so a plan needs this margin.
   constexpr int64_t small_tensor_bytes = 2 * mebibyte;
   const int64_t beyond =
       small_tensor_bytes + batches_in_memory * plan.largest_share(batch) * model.spec().sample_bytes;

@@ -1,3 +1,4 @@
+// Checks that a plan fits in memory before the job trains on it.
 #pragma once
 
 #include "parallel/train_state.h"
@@ -7,7 +8,7 @@ namespace braid {
 
 /// Whether this rank can reach the peak of a step under `layout` without running out of memory.
 ///
-/// Running out in a real step would leave the other ranks waiting in a transfer. A rehearsal runs the same
+/// Running out in a real step would leave the other ranks waiting in a transfer. A dry run runs the same
 /// program with all transfers skipped, so it involves no other rank. It leaves the values of `state` as they
 /// were; given none, it makes one of the same size.
 bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layout& layout, int rank,

@@ -16,7 +16,7 @@ AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan 
       reshard(state->slots, Layout(spec, std::exchange(current, plan)), Layout(spec, plan), *placement_.world,
               placement_.device->id());
     }
-    // A retreat compares plans as the planner prices them, so it is given the decision as it was made.
+    // A fallback compares plans as the planner prices them, so it is given the decision as it was made.
     Decision connected = decision;
     PlanGroups groups = connect(connected);
     const std::optional<int> rank =
@@ -64,7 +64,7 @@ std::optional<int> PlanSwitcher::first_out_of_memory(const Decision& decision, T
 void PlanSwitcher::cap_memory(const Decision& decision, bool strict) const {
   // A cap that refuses nothing is set lower, to leave room for going over it.
   const int64_t headroom = strict || placement_.device->is_gpu() ? 0 : allocator_slack(0);
-  // A rehearsal has no snapshot, and so must leave room for it.
+  // A dry run has no snapshot, and so must leave room for it.
   const int64_t bytes = decision.tensor_bytes - headroom - (strict ? decision.choice.memory.snapshot : 0);
   placement_.device->cap_memory(bytes * placement_.sharers, strict);
 }

@@ -1,3 +1,4 @@
+// Moves a running job to a new plan.
 #pragma once
 
 #include "parallel/train_state.h"

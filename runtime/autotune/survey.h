@@ -1,3 +1,4 @@
+// Describes a job's resources to the planner.
 #pragma once
 
 #include "planner/profiling.h"

@@ -38,7 +38,7 @@ Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloa
   return sum;
 }
 
-// In one lane, these orders would deadlock or cross the messages.
+// On one channel, these orders would deadlock or cross the messages.
 TEST(Transport, ChannelsNeitherWaitForEachOtherNorMix) {
   on_devices(std::min(3, setting().most_ranks), [](Communicator& group) {
     const auto other = group.in_lane(Channel::saving);

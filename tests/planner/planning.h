@@ -1,3 +1,4 @@
+// A small model and ideal devices, on which step times can be computed by hand.
 #pragma once
 
 #include "cli/plan/models.h"

@@ -37,7 +37,7 @@ TEST_F(Planning, DeferredWeightGradientsFillPartOfTheBubble) {
   ASSERT_NEAR(weights, 0.9, 0.1);
   for (const int batch : {8, 200}) {
     set_batch(batch);
-    // Each stage before the last waits for one forward and one backward pass, less twice what is postponed.
+    // Each stage before the last waits for one forward and one backward pass, less twice what is deferred.
     EXPECT_NEAR(seconds({.pipeline = 4, .schedule = Schedule::zero_bubble}, profile),
                 2 * (batch * 3 + 3 * (3 - 2 * weights)), 1e-6);
   }

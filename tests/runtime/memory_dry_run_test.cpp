@@ -14,14 +14,14 @@
 namespace braid {
 namespace {
 
-// Sets a limit a little above what the job's plan is predicted to need, and gives the part of it left for
+// Sets a limit a little above what the job's plan is predicted to need, and returns the part of it left for
 // tensors.
 int64_t bring_near_limit(Job& job, Communicator& host) {
   const Placement placement = place_ranks(job.train.device, host);
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp32);
   model->place_on(*placement.device);
-  // What earlier tests have freed would count here, but not after a rehearsal has trimmed it. The plan would
+  // What earlier tests have freed would count here, but not after a dry run has trimmed it. The plan would
   // then seem far from the limit.
   placement.device->trim_memory();
   const PlanController controller(*model, job, resources, {0, 2}, *placement.world);

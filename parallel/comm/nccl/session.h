@@ -1,3 +1,4 @@
+// The stream and the NCCL communicators of one rank.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,7 +24,8 @@ class NcclSession {
   /// outlive that.
   Handle join(const ncclUniqueId& id, Share member, const NcclTask& task);
 
-  /// Queues `calls` behind the compute so far and behind all earlier transfers. Gives a ticket to wait with.
+  /// Queues `calls` behind the compute so far and behind all earlier transfers. Returns a ticket to wait
+  /// with.
   int64_t start(NcclTask task, std::vector<at::Tensor> buffers,
                 c10::function_ref<ncclResult_t(cudaStream_t)> calls);
   /// Queues all later compute behind that transfer.

@@ -38,7 +38,7 @@ std::exception_ptr error_for(ncclResult_t result, const char* action) {
 // What the threads need, which may outlive the watchdog.
 class NcclWatchdog::Shared {
  public:
-  // It counts the watchdog's own periods, so that a job which is suspended as a whole blames nobody.
+  // It counts the watchdog's own periods, so that a job which is suspended as a whole does not time out.
   struct Timed {
     NcclTask task;
     std::chrono::duration<double> waited{};
@@ -141,8 +141,8 @@ class NcclWatchdog::Shared {
     }
   }
 
-  // Gives the complaint of what has now taken too long. A call may only be waiting behind a transfer, so that
-  // comes first.
+  // Returns the message for whatever has now taken too long. A call may only be waiting behind a transfer, so
+  // that comes first.
   std::optional<std::string> count_period() {
     for (Timed* oldest : {transfers.empty() ? nullptr : &transfers.front().first, call ? &*call : nullptr}) {
       if (oldest != nullptr && oldest->expires_in_this_period()) {
@@ -198,7 +198,7 @@ NcclWatchdog::~NcclWatchdog() {
     shared_->stopping = true;
   }
   shared_->wake.notify_all();
-  // An abort can itself wait for peers, and they are stopped only once this rank has told why it failed.
+  // An abort can itself wait for peers, and they are stopped only once this rank has reported why it failed.
   if (ended_.wait_for(2 * stuck_after) == std::future_status::ready) {
     thread_.join();
   } else {

@@ -1,3 +1,4 @@
+// Detects NCCL's errors and timeouts, and aborts its communicators.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
