@@ -5,14 +5,25 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/search/options.h"
 #include "support/text.h"
 #include "support/units.h"
 
 namespace braid {
 namespace {
 
-// The same machines, so many times over.
+// When nothing fits, the error suggests up to this many times the ranks, and this many in all.
+constexpr int most_times_to_suggest = 64;
+constexpr int most_ranks_to_suggest = 8192;
+
+// It also suggests one part in this many more memory than the plan needs, so that the rounded figure is
+// enough. A larger GPU needs a larger margin, as its driver and NCCL also take more.
+constexpr int64_t limit_margin_divisor = 200;
+constexpr int64_t larger_gpu_margin_divisor = 12;
+
+// A plan that needs a ZeRO stage above this is short of memory, and might gain from offloading.
+constexpr int highest_cheap_zero_stage = 2;
+
+// The same machines, repeated `times` times.
 Profile multiplied(const Profile& profile, int times) {
   Profile larger = profile;
   for (int copy = 1; copy < times; ++copy) {
@@ -26,15 +37,16 @@ Profile multiplied(const Profile& profile, int times) {
 }
 
 // A plan that idles some of a job's ranks must say which work, or it could not be pinned on the same job.
-void name_ranks(Plan& plan) {
+void list_ranks_explicitly(Plan& plan) {
   if (plan.rank_order.empty()) {
     plan.rank_order = {{0, plan.ranks()}};
   }
 }
 
 bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
-  const std::optional<Candidate> leanest = leanest_with_options({workload, profile, constraints, {}, {}});
-  return leanest && leanest->fits();
+  const std::optional<Candidate> smallest =
+      lowest_memory_with_options({.workload = workload, .profile = profile, .constraints = constraints});
+  return smallest && smallest->fits();
 }
 
 }  // namespace
@@ -55,10 +67,10 @@ Planner::Planner(const Workload& workload, Profile profile, PlanConstraints cons
   if (!profile_.is_of_gpus() || workload.moments() == 0) {
     constraints_.offload = false;
   }
-  settle_ranks();
+  resolve_ranks();
 }
 
-void Planner::settle_ranks() {
+void Planner::resolve_ranks() {
   const int all = profile_.rank_count();
   const std::string holder = mode_ == Mode::run ? "the job" : "the cluster";
   if (!constraints_.rank_order) {
@@ -102,7 +114,8 @@ bool Planner::has_choice() const {
   return profile_.rank_count() > 1 || choices.micro_batches({}).size() > 1;
 }
 
-// This planner with the optimizer offloaded, if that is open, and the hosts are known to have some room.
+// This planner with the optimizer offloaded, if the constraints allow that, and the hosts are known to have
+// some room.
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
   if (constraints_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
@@ -116,29 +129,29 @@ std::optional<Planner> Planner::offloading() const {
 
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
-  std::vector<Candidate> found = search_as_pinned(ranks, count, effort);
-  const bool is_roomy = !found.empty() &&
-                        found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
-                        found.front().plan.effective_zero() <= constraints_.zero.value_or(2);
-  const std::optional<Planner> other = is_roomy ? std::nullopt : offloading();
+  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
+  const bool has_ample_memory =
+      !found.empty() && found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
+      found.front().plan.effective_zero() <= constraints_.zero.value_or(highest_cheap_zero_stage);
+  const std::optional<Planner> other = has_ample_memory ? std::nullopt : offloading();
   if (!other) {
     return found;
   }
-  std::ranges::move(other->search_as_pinned(ranks, count, effort), std::back_inserter(found));
+  std::ranges::move(other->search_within_constraints(ranks, count, effort), std::back_inserter(found));
   std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal_.score(candidate); });
   found.resize(std::min(found.size(), count));
   return found;
 }
 
-std::vector<Candidate> Planner::search_as_pinned(std::optional<int> ranks, size_t count,
-                                                 double effort) const {
+std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ranks, size_t count,
+                                                          double effort) const {
   const Problem whole = problem(ranks, effort);
   std::vector<Candidate> found = with_options(whole, best_plans(whole, count), count);
   if (!found.empty()) {
     return found;
   }
-  const std::optional<Candidate> leanest = leanest_with_options(problem(ranks));
-  return leanest && leanest->fits() ? std::vector{*leanest} : found;
+  const std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks));
+  return smallest && smallest->fits() ? std::vector{*smallest} : found;
 }
 
 std::vector<Candidate> Planner::search(size_t count, double effort) const {
@@ -146,13 +159,13 @@ std::vector<Candidate> Planner::search(size_t count, double effort) const {
   if (!found.empty() || mode_ == Mode::advise || constraints_.rank_order) {
     return found;
   }
-  // Nothing fits on all the ranks, so as few idle as will do.
-  const Candidate nearest = leanest();
+  // Nothing fits on all the ranks, so leave as few idle as possible.
+  const Candidate nearest = lowest_memory();
   for (int ranks = profile_.rank_count() - 1; nearest.fits() && found.empty() && ranks > 0; --ranks) {
     found = search_on(ranks, count, effort);
   }
   for (Candidate& candidate : found) {
-    name_ranks(candidate.plan);
+    list_ranks_explicitly(candidate.plan);
   }
   return found.empty() && nearest.fits() ? std::vector{nearest} : found;
 }
@@ -165,29 +178,29 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
   return found;
 }
 
-Candidate Planner::leanest() const {
-  std::optional<Candidate> leanest = leanest_with_options(problem(ranks_));
-  if (!leanest) {
-    throw failure("the pins leave no degrees");
+Candidate Planner::lowest_memory() const {
+  std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks_));
+  if (!smallest) {
+    throw failure("the constraints allow no parallel degrees");
   }
-  if (const std::optional<Planner> other = leanest->fits() ? std::nullopt : offloading()) {
-    Candidate offloaded = other->leanest();
+  if (const std::optional<Planner> other = smallest->fits() ? std::nullopt : offloading()) {
+    Candidate offloaded = other->lowest_memory();
     if (offloaded.fits()) {
       return offloaded;
     }
   }
-  if (leanest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
-    return *leanest;
+  if (smallest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
+    return *smallest;
   }
-  std::optional<Candidate> on_fewer = leanest_with_options(problem(std::nullopt));
+  std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(std::nullopt));
   if (!on_fewer || !on_fewer->fits()) {
-    return *leanest;
+    return *smallest;
   }
-  name_ranks(on_fewer->plan);
+  list_ranks_explicitly(on_fewer->plan);
   return *on_fewer;
 }
 
-Planner Planner::squeezed(double fraction) const {
+Planner Planner::with_memory_fraction(double fraction) const {
   Planner tighter = *this;
   for (DeviceProfile& device : tighter.profile_.devices) {
     const auto room = static_cast<double>(device.memory_bytes - device.process_bytes);
@@ -196,7 +209,7 @@ Planner Planner::squeezed(double fraction) const {
   return tighter;
 }
 
-std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) const {
+std::optional<Planner> Planner::with_constraints(const PlanConstraints& constraints) const {
   Planner other = *this;
   other.constraints_ = constraints;
   other.constraints_.offload = constraints_.offload;
@@ -210,7 +223,7 @@ std::optional<Planner> Planner::repinned(const PlanConstraints& constraints) con
 }
 
 Error Planner::nothing_fits() const {
-  const Candidate nearest = leanest();
+  const Candidate nearest = lowest_memory();
   MemoryUse use = nearest.fullest;
   if (use.offloaded > use.host_limit) {
     return {ExitStatus::no_plan_fits,
@@ -222,15 +235,15 @@ Error Planner::nothing_fits() const {
   }
   use.process += profile_.devices.front().reserve_bytes;
   use.limit += profile_.devices.front().reserve_bytes;
-  // A little more, so that the rounded figure is enough. On a larger GPU, the driver and NCCL also take more.
-  const int64_t wanted =
-      use.total() + use.total() / (mode_ == Mode::advise && !constraints_.memory_limit ? 12 : 200);
+  const int64_t wanted = use.total() + use.total() / (mode_ == Mode::advise && !constraints_.memory_limit
+                                                          ? larger_gpu_margin_divisor
+                                                          : limit_margin_divisor);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
   if (constraints_.constrains() && could_fit(*workload_, profile_, {})) {
     helps.emplace_back("leaving [parallel] to the planner");
   }
-  constexpr int most_ranks_to_suggest = 8192;
-  for (int times = 2; times <= 64 && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
+  for (int times = 2;
+       times <= most_times_to_suggest && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
     if (!could_fit(*workload_, multiplied(profile_, times), {})) {
       continue;
     }
@@ -252,11 +265,12 @@ Error Planner::nothing_fits() const {
                              : mode_ == Mode::run ? "its share of the node; see parallel.memory_limit"
                                                   : "all that its device has";
   return {ExitStatus::no_plan_fits,
-          fmt::format("no plan fits in memory on {}: a rank may use {} ({}), and the leanest plan needs {}, "
-                      "which is {} short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
-                      counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source,
-                      format_bytes(use.total()), format_bytes(use.total() - use.limit),
-                      to_string(nearest.plan), to_string(use), fmt::join(helps, "; or "))};
+          fmt::format(
+              "no plan fits in memory on {}: a rank may use {} ({}), and the lowest-memory plan needs {}, "
+              "which is {} short.\n  That plan is {}.\n  It takes: {}.\n  What would help: {}.",
+              counted(profile_.rank_count(), "rank"), format_bytes(use.limit), source,
+              format_bytes(use.total()), format_bytes(use.total() - use.limit), to_string(nearest.plan),
+              to_string(use), fmt::join(helps, "; or "))};
 }
 
 }  // namespace braid

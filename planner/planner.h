@@ -1,3 +1,6 @@
+// Where plans are searched for and ranked: start at `Planner::candidates`. `braid plan` prints that ranking,
+// and a running job chooses from it in plan_policy.h. search/ finds the plans, and cost/ predicts their time
+// and memory.
 #pragma once
 
 #include "planner/search/search.h"
@@ -8,11 +11,11 @@ namespace braid {
 class Planner {
  public:
   enum class Mode {
-    run,     ///< The ranks are at hand. All work if any plan lets them, and none may pass its own memory.
-    advise,  ///< They are yet to be rented. Fewer may do, and `memory_limit` stands for their memory.
+    run,     ///< The ranks are running. All are used if possible, and none may exceed its own memory.
+    advise,  ///< They are hypothetical. Fewer may be used, and `memory_limit` stands for their memory.
   };
 
-  /// Throws bad input if no plan could keep the pins, whatever the memory.
+  /// Throws bad input if no plan could meet the constraints, whatever the memory.
   Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode = Mode::run,
           Goal goal = {});
 
@@ -25,29 +28,35 @@ class Planner {
   std::vector<Choices::Degrees> degrees() const {
     return Choices(*workload_, profile_, constraints_, ranks_).degrees();
   }
-  /// Whether the pins leave anything to choose.
+  /// Whether the constraints leave anything to choose.
   bool has_choice() const;
   Candidate price(const Plan& plan) const { return braid::price(*workload_, profile_, plan); }
 
-  /// Up to `count` plans that keep the pins and fit in memory, best first. There may be none.
+  /// Up to `count` plans that meet the constraints and fit in memory, best first. There may be none.
   std::vector<Candidate> search(size_t count, double effort = 1) const;
   /// The same, but if none fits, it throws an error with the nearest plan, its shortfall and what would help.
   std::vector<Candidate> candidates(size_t count) const;
   /// The plan whose fullest rank has the most room, or is the least short.
-  Candidate leanest() const;
+  Candidate lowest_memory() const;
 
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
-  Planner squeezed(double fraction) const;
-  /// And with other pins but the same limit. Empty if no plan could keep them.
-  std::optional<Planner> repinned(const PlanConstraints& constraints) const;
+  Planner with_memory_fraction(double fraction) const;
+  /// This planner, with other constraints but the same memory limit. Empty if no plan could meet them.
+  std::optional<Planner> with_constraints(const PlanConstraints& constraints) const;
 
  private:
-  void settle_ranks();
+  void resolve_ranks();
   Problem problem(std::optional<int> ranks, double effort = 1) const {
-    return {*workload_, profile_, constraints_, goal_, ranks, effort};
+    return {.workload = *workload_,
+            .profile = profile_,
+            .constraints = constraints_,
+            .goal = goal_,
+            .ranks = ranks,
+            .effort = effort};
   }
   std::optional<Planner> offloading() const;
-  std::vector<Candidate> search_as_pinned(std::optional<int> ranks, size_t count, double effort) const;
+  std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,
+                                                   double effort) const;
   std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;
   Error nothing_fits() const;
 
@@ -56,7 +65,7 @@ class Planner {
   PlanConstraints constraints_;
   Mode mode_;
   Goal goal_;
-  std::optional<int> ranks_;  // How many a plan should use, unless that is open.
+  std::optional<int> ranks_;  // How many a plan should use, unless any number will do.
 };
 
 }  // namespace braid

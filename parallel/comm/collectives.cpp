@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "parallel/comm/argument_checks.h"
 #include "parallel/comm/transfer_queue.h"
 #include "support/error.h"
 #include "support/range.h"
@@ -41,15 +42,15 @@ auto adder_for(at::ScalarType type) {
   throw failure("cannot sum tensors of type {} across ranks", c10::toString(type));
 }
 
-// What all the groups of a rank share. A lane is opened when its first group is made.
-struct Lanes {
+// What all the groups of a rank share. A channel is opened when its first group is made.
+struct ChannelQueues {
   struct Open {
     std::shared_ptr<TransferQueue> queue;
     Tensor inbox;  // Where each piece that is to be added lands.
   };
 
   const Open& open(Channel channel) {
-    const std::scoped_lock turn(wire->turn);
+    const std::scoped_lock lock(wire->mutex);
     if (!opened[channel].queue) {
       opened[channel] = {std::make_shared<TransferQueue>(wire, channel),
                          at::empty({channel == Channel::training ? piece_bytes : 64 * kibibyte}, at::kByte)};
@@ -63,7 +64,8 @@ struct Lanes {
 
 class WireCommunicator final : public Communicator {
  public:
-  WireCommunicator(std::shared_ptr<Lanes> channels, Channel channel, std::vector<int> members, int rank)
+  WireCommunicator(std::shared_ptr<ChannelQueues> channels, Channel channel, std::vector<int> members,
+                   int rank)
       : channels_(std::move(channels)),
         channel_(channel),
         open_(channels_->open(channel)),
@@ -113,9 +115,7 @@ class WireCommunicator final : public Communicator {
 
  private:
   static Tensor flat(const Tensor& data) {
-    if (!data.is_contiguous()) {
-      throw failure("a tensor to be transferred is not contiguous");
-    }
+    require_contiguous_buffer(data);
     if (!data.is_cpu()) {
       throw failure("a host transport was given a tensor on {}", data.device().str());
     }
@@ -123,17 +123,13 @@ class WireCommunicator final : public Communicator {
   }
 
   Tensor in_equal_parts(const Tensor& data) const {
-    if (data.numel() % size() != 0) {
-      throw failure("{} elements do not divide among {} ranks", data.numel(), size());
-    }
+    require_equal_parts(data, size());
     return flat(data);
   }
 
   std::vector<Message> on_wire(std::vector<Message> messages) const {
     for (Message& message : messages) {
-      if (message.peer == rank_) {
-        throw failure("rank {} named itself as its peer", rank_);
-      }
+      require_other_rank(message.peer, rank_);
       message = {members_.at(message.peer), flat(message.data)};
     }
     return messages;
@@ -179,9 +175,9 @@ class WireCommunicator final : public Communicator {
         [queue = open_.queue, ticket = open_.queue->push(std::move(rounds))] { queue->wait(ticket); });
   }
 
-  std::shared_ptr<Lanes> channels_;
+  std::shared_ptr<ChannelQueues> channels_;
   Channel channel_;
-  const Lanes::Open& open_;
+  const ChannelQueues::Open& open_;
   std::vector<int> members_;
   int rank_;
 };
@@ -192,7 +188,7 @@ std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
   std::vector<int> members(wire->size());
   std::iota(members.begin(), members.end(), 0);
   const int rank = wire->rank();
-  return std::make_unique<WireCommunicator>(std::make_shared<Lanes>(Lanes{std::move(wire)}),
+  return std::make_unique<WireCommunicator>(std::make_shared<ChannelQueues>(ChannelQueues{std::move(wire)}),
                                             Channel::training, members, rank);
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int failure_tag = channel_count;  // The tags before it are the lanes'.
+constexpr int failure_tag = channel_count;  // The tags before it are the channels'.
 
 std::string describe(int code) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -71,7 +71,7 @@ class Mpi final : public MpiWire {
   void close() override { MPI_Finalize(); }
 
   void abort(ExitStatus status, const std::function<void()>& report) override {
-    const std::scoped_lock last_turn(turn);
+    const std::scoped_lock lock(mutex);
     for (int peer = rank_ + 1; peer < size_; ++peer) {
       MPI_Request notice = MPI_REQUEST_NULL;
       MPI_Isend(nullptr, 0, MPI_BYTE, peer, failure_tag, MPI_COMM_WORLD, &notice);

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <map>
 #include <set>
@@ -15,6 +14,40 @@
 namespace braid {
 namespace {
 
+// As traces and messages show it.
+const char* op_name(Op op) {
+  switch (op) {
+    case Op::forward:
+    case Op::forward_no_save:
+      return "forward";
+    case Op::recompute:
+      return "recompute";
+    case Op::backward:
+      return "backward";
+    case Op::weight_gradient:
+      return "weight gradient";
+    case Op::open_gradient:
+      return "open gradient";
+    case Op::close_gradient:
+      return "close gradient";
+    case Op::release:
+      return "release";
+    case Op::gather:
+      return "gather";
+    case Op::reduce:
+      return "reduce";
+    case Op::reduce_across_replicas:
+      return "merge";
+    case Op::reduce_tied_gradients:
+      return "tie";
+    case Op::exchange:
+      return "exchange";
+    case Op::await:
+      break;
+  }
+  return "await";
+}
+
 class StageCompiler {
  public:
   StageCompiler(const Layout& layout, int stage, Purpose purpose)
@@ -24,11 +57,11 @@ class StageCompiler {
     expand_schedule(ticks);
     if (purpose_ == Purpose::train) {
       if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) {
-        postpone_weight_gradients(take());
+        defer_weight_gradients(take());
       }
       add_recompute(take());
       add_reductions(take());
-      add_ties();
+      add_tied_reductions();
     }
     if (plan_.effective_zero() > 0) {
       add_gathers(take());
@@ -56,7 +89,7 @@ class StageCompiler {
     return std::ranges::count(buckets_of(action), bucket) > 0;
   }
 
-  // Everything that a tick makes travels at the end of that tick, in one exchange for each stage. All
+  // Everything that a tick produces travels at the end of that tick, in one exchange for each stage. All
   // ranks then start their transfers in the order of the ticks, which is why none can deadlock.
   void expand_schedule(const std::vector<Tick>& ticks) {
     std::map<std::pair<int, bool>, int> arrivals;
@@ -79,7 +112,7 @@ class StageCompiler {
                 .micro_batch = pass->micro_batch});
         }
       }
-      const std::vector<PipelineTransfer> hops = hops_after(tick);
+      const std::vector<PipelineTransfer> hops = p2p_after(tick);
       if (hops.empty()) {
         continue;
       }
@@ -88,15 +121,15 @@ class StageCompiler {
         await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .hops = hops});
-      for (const PipelineTransfer& hop : hops) {
-        if (!hop.outgoing) {
-          arrivals[{hop.micro_batch, hop.gradient}] = transfer;
+      for (const PipelineTransfer& p2p : hops) {
+        if (!p2p.outgoing) {
+          arrivals[{p2p.micro_batch, p2p.gradient}] = transfer;
         }
       }
     }
   }
 
-  std::vector<PipelineTransfer> hops_after(const Tick& tick) const {
+  std::vector<PipelineTransfer> p2p_after(const Tick& tick) const {
     std::vector<PipelineTransfer> hops;
     const int stages = plan_.pipeline;
     const auto add_from = [&](int sender) {
@@ -110,8 +143,11 @@ class StageCompiler {
         return;
       }
       const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
-      hops.push_back(
-          {sender == stage_, sender == stage_ ? receiver : sender, cut, pass->micro_batch, pass->backward});
+      hops.push_back({.outgoing = sender == stage_,
+                      .peer_stage = sender == stage_ ? receiver : sender,
+                      .cut = cut,
+                      .micro_batch = pass->micro_batch,
+                      .gradient = pass->backward});
     };
     add_from(stage_);
     if (stages > 1) {
@@ -123,10 +159,10 @@ class StageCompiler {
     return hops;
   }
 
-  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Each stage lags with
-  // those by its own number of micro-batches. It then keeps no more of them than the first, and has work left
-  // for the time in which the last one goes back.
-  void postpone_weight_gradients(std::vector<Action> actions) {
+  // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Stage N defers those by N
+  // micro-batches. It then keeps no more of them than the first, and has work left for the time in which the
+  // last one goes back.
+  void defer_weight_gradients(std::vector<Action> actions) {
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
       for (; std::ssize(deferred) > count; deferred.pop_front()) {
@@ -160,6 +196,7 @@ class StageCompiler {
     return blocks;
   }
 
+  // Activation checkpointing: forward keeps only the inputs, and runs again just before backward.
   void add_recompute(std::vector<Action> actions) {
     const std::set<int64_t> recomputed = recomputed_blocks();
     for (Action& action : actions) {
@@ -176,10 +213,11 @@ class StageCompiler {
   }
 
   // Under ZeRO-0 and 1 a gradient is reduced once, after its last addition. Under ZeRO-2 and 3 it is
-  // reduced after each, and freed one block later. Shard groups merge it once, when it is complete.
+  // reduced after each, and freed one block later. It is summed across shard groups once, when it is
+  // complete.
   void add_reductions(const std::vector<Action>& actions) {
     const bool transient = plan_.effective_zero() >= 2;
-    const bool merges = plan_.replicate_degree() > 1;
+    const bool has_copies = plan_.replicate_degree() > 1;
     std::map<int, int> additions_left;
     for (const Action& action : actions) {
       if (!adds_gradient(action.op)) {
@@ -191,15 +229,15 @@ class StageCompiler {
     }
     std::set<int> opened;
     std::map<int, int> reducing;
-    std::vector<int> merging;
+    std::vector<int> copy_reductions;
     const auto finish_reductions = [&] {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
         if (transient) {
           emit({.op = Op::close_gradient, .bucket = bucket});
         }
-        if (merges && additions_left[bucket] == 0) {
-          merging.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
+        if (has_copies && additions_left[bucket] == 0) {
+          copy_reductions.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
         }
       }
     };
@@ -215,8 +253,9 @@ class StageCompiler {
         }
       }
       emit(action);
-      const bool hides_them = action.op <= Op::weight_gradient && action.op != Op::recompute;
-      if ((transient || merges) && hides_them) {
+      const bool hides_them =
+          action.op == Op::forward || action.op == Op::forward_no_save || adds_gradient(action.op);
+      if ((transient || has_copies) && hides_them) {
         finish_reductions();
       }
       if (!adds_gradient(action.op) || plan_.data == 1) {
@@ -229,12 +268,12 @@ class StageCompiler {
       }
     }
     finish_reductions();
-    for (const int transfer : merging) {
+    for (const int transfer : copy_reductions) {
       await(transfer);
     }
   }
 
-  void add_ties() {
+  void add_tied_reductions() {
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
       if (layout_.is_tied_on(stage_, bucket)) {
         start({.op = Op::reduce_tied_gradients, .bucket = bucket});
@@ -334,11 +373,7 @@ std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCo
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {
-  static constexpr std::array names = {"forward",         "forward",       "recompute",      "backward",
-                                       "weight gradient", "open gradient", "close gradient", "release",
-                                       "gather",          "reduce",        "merge",          "tie",
-                                       "exchange",        "await"};
-  const char* name = names.at(static_cast<size_t>(action.op));
+  const char* name = op_name(action.op);
   if (action.block >= 0) {
     return fmt::format("{} {} micro-batch {}", name, spec.blocks.at(action.block).name, action.micro_batch);
   }
@@ -349,9 +384,9 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
     return fmt::format("{} transfer {}", name, action.transfer);
   }
   std::string text;
-  for (const PipelineTransfer& hop : action.hops) {
-    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", hop.outgoing ? "send" : "receive",
-                        hop.gradient ? "gradients" : "activations", hop.micro_batch);
+  for (const PipelineTransfer& p2p : action.hops) {
+    text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", p2p.outgoing ? "send" : "receive",
+                        p2p.gradient ? "gradients" : "activations", p2p.micro_batch);
   }
   return text;
 }

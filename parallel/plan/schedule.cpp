@@ -12,8 +12,9 @@ struct Turn {
   int round;
 };
 
-// Micro-batches go in waves, each of which makes all its rounds before the next starts. A wave has at least
-// one for each stage, so that its first is back from the last stage by the time its last has left the first.
+// Micro-batches go in waves, each of which completes all its rounds before the next starts. A wave has at
+// least one for each stage, so that its first is back from the last stage by the time its last has left the
+// first.
 std::vector<Turn> turns_in_waves(int micro_batches, int waves, int rounds) {
   std::vector<Turn> turns;
   for (int index = 0; index < waves; ++index) {
@@ -31,8 +32,8 @@ bool is_idle(const Tick& tick) {
   return std::ranges::none_of(tick, [](const auto& pass) { return pass.has_value(); });
 }
 
-// How many passes have been made.
-struct Made {
+// How many passes have run.
+struct PassCounts {
   int forward = 0;
   int backward = 0;
 };
@@ -46,17 +47,17 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
   const int last_chunk = stages * rounds - 1;
   const int waves = std::max(1, micro_batches / stages);
   const std::vector<Turn> turns = turns_in_waves(micro_batches, waves, rounds);
-  std::vector<Made> by_stage(stages);
-  std::vector<Made> by_chunk(last_chunk + 1);
+  std::vector<PassCounts> by_stage(stages);
+  std::vector<PassCounts> by_chunk(last_chunk + 1);
 
   // A stage runs only so far ahead as keeps the later ones busy, which bounds its memory.
-  const auto lead_of = [&](int stage) {
+  const auto most_in_flight = [&](int stage) {
     const int64_t later = stages - 1 - stage;
     return 1 + (rounds == 1 ? later : 2 * later + (rounds - 1) * ceil_div(micro_batches, waves));
   };
   const auto next_pass = [&](int stage) -> std::optional<Pass> {
     const auto [forwards, backwards] = by_stage[stage];
-    if (forwards < std::ssize(turns) && (!training || forwards - backwards < lead_of(stage))) {
+    if (forwards < std::ssize(turns) && (!training || forwards - backwards < most_in_flight(stage))) {
       const auto [micro_batch, round] = turns[forwards];
       const int chunk = round * stages + stage;
       if (chunk == 0 || by_chunk[chunk - 1].forward > micro_batch) {
@@ -96,14 +97,18 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
       if (!pass) {
         continue;
       }
-      for (Made* made : {&by_stage[stage], &by_chunk[pass->chunk]}) {
-        ++(pass->backward ? made->backward : made->forward);
+      for (PassCounts* counts : {&by_stage[stage], &by_chunk[pass->chunk]}) {
+        if (pass->backward) {
+          ++counts->backward;
+        } else {
+          ++counts->forward;
+        }
       }
     }
     ticks.push_back(std::move(tick));
   }
-  for (const Made& made : by_stage) {
-    if ((training ? made.backward : made.forward) < std::ssize(turns)) {
+  for (const PassCounts& counts : by_stage) {
+    if ((training ? counts.backward : counts.forward) < std::ssize(turns)) {
       throw failure("the schedule of {} stalls, which is a fault in Braid", to_string(plan));
     }
   }

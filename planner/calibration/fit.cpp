@@ -9,8 +9,16 @@ namespace {
 using Vector = std::vector<double>;
 
 constexpr double noise = 0.02;  // Errors below this count by their squares.
-constexpr double pull = 0.02;   // An unknown that is one spread away costs as much as an error of this size.
+// An unknown that is one spread away costs as much as an error of this size.
+constexpr double prior_weight = 0.02;
 constexpr int most_rounds = 25;
+// The fit ends after a round that lowers the loss by less than this part.
+constexpr double least_improvement = 1e-3;
+
+// The damping falls after a step that lowers the loss, and otherwise rises until the round gives up.
+constexpr double damping_decrease = 0.3;
+constexpr double damping_increase = 5;
+constexpr double most_damping = 1e4;
 
 double loss_of(const Vector& errors, const Vector& values, const std::vector<Unknown>& unknowns) {
   double loss = 0;
@@ -18,7 +26,7 @@ double loss_of(const Vector& errors, const Vector& values, const std::vector<Unk
     loss += std::hypot(error, noise);
   }
   for (size_t i = 0; i < values.size(); ++i) {
-    loss += pull * std::pow((values[i] - unknowns[i].expected) / unknowns[i].spread, 2);
+    loss += prior_weight * std::pow((values[i] - unknowns[i].expected) / unknowns[i].spread, 2);
   }
   return loss;
 }
@@ -43,15 +51,15 @@ Vector solve(std::vector<Vector> rows) {
 
 std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& errors, const Vector& values,
                                      const std::vector<Unknown>& unknowns) {
-  constexpr double nudge = 0.02;
+  constexpr double difference_step = 0.02;
   const size_t size = values.size();
   std::vector<Vector> slopes;
   for (size_t i = 0; i < size; ++i) {
-    Vector nudged = values;
-    nudged[i] += nudge;
-    Vector& slope = slopes.emplace_back(residuals(nudged));
+    Vector shifted = values;
+    shifted[i] += difference_step;
+    Vector& slope = slopes.emplace_back(residuals(shifted));
     for (size_t k = 0; k < errors.size(); ++k) {
-      slope[k] = (slope[k] - errors[k]) / nudge;
+      slope[k] = (slope[k] - errors[k]) / difference_step;
     }
   }
   std::vector rows(size, Vector(size + 1));
@@ -63,7 +71,7 @@ std::vector<Vector> normal_equations(const Residuals& residuals, const Vector& e
       }
       rows[i][size] -= weighted * errors[k];
     }
-    const double stiffness = 2 * pull / std::pow(unknowns[i].spread, 2);
+    const double stiffness = 2 * prior_weight / std::pow(unknowns[i].spread, 2);
     rows[i][i] += stiffness;
     rows[i][size] -= stiffness * (values[i] - unknowns[i].expected);
   }
@@ -83,7 +91,7 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
   for (int round = 0; round < most_rounds; ++round) {
     const std::vector<Vector> equations = normal_equations(residuals, errors, fit.values, unknowns);
     const double loss_before = fit.loss;
-    while (fit.loss == loss_before && damping < 1e4) {
+    while (fit.loss == loss_before && damping < most_damping) {
       std::vector<Vector> damped = equations;
       for (size_t i = 0; i < damped.size(); ++i) {
         damped[i][i] += damping;
@@ -97,9 +105,9 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
         fit = {std::move(values), loss};
         errors = std::move(next_errors);
       }
-      damping *= fit.loss < loss_before ? 0.3 : 5;
+      damping *= fit.loss < loss_before ? damping_decrease : damping_increase;
     }
-    if (fit.loss > loss_before * (1 - 1e-3)) {
+    if (fit.loss > loss_before * (1 - least_improvement)) {
       break;
     }
   }

@@ -1,3 +1,4 @@
+// The data sheets of known GPUs.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,10 @@
 #include "support/gpu_properties.h"
 
 namespace braid {
+
+/// What a transfer between two GPUs achieves over PCIe, in bytes a second.
+inline constexpr double pcie3_bandwidth = 12e9;
+inline constexpr double pcie4_bandwidth = 24e9;
 
 /// A GPU as its data sheet has it. Rates are for a second, and for dense products that sum in fp32.
 struct DeviceFigures {
@@ -19,7 +24,7 @@ struct DeviceFigures {
   bool has_bf16 = true;       ///< Those that have it also have flash attention.
 };
 
-const std::vector<DeviceFigures>& catalogue();
+const std::vector<DeviceFigures>& device_catalog();
 
 /// The entry of a name, however it is spaced and capitalised, or of the name that its driver gives. Null if
 /// none.

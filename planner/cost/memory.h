@@ -1,9 +1,13 @@
+// The memory model: a rank's peak in a step, and in a switch of plans.
 #pragma once
 
 #include "parallel/plan/program.h"
 #include "planner/cost/topology.h"
 
 namespace braid {
+
+/// A rank holds the samples of this step, and those of the next, which are prefetched.
+inline constexpr int64_t batches_in_memory = 2;
 
 /// One rank's memory at its peak.
 struct MemoryUse {
@@ -34,10 +38,11 @@ struct MemoryUse {
 /// "weights 1.20 GiB, gradients ..."
 std::string to_string(const MemoryUse& use);
 
-/// What lasts from step to step on a rank that has so many `elements` of weights and takes `share` samples.
-MemoryUse lasting_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
+/// The memory that persists between steps on a rank that has `elements` weights and takes `share` samples.
+MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
 
-/// The peak of each of the wiring's posts, found by walking the program that the executor would run.
+/// The peak of each of the topology's stage slots, found by simulating the program that the executor would
+/// run.
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
                                    const PlanTopology& topology, const Layout& layout);
 
@@ -47,7 +52,7 @@ int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);
 /// The peak of the fullest rank while the state moves from one plan to another.
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
 
-/// What the allocator and the kernels take on top of so many bytes of tensors.
+/// What the allocator and the kernels take on top of `tensor_bytes`.
 int64_t allocator_slack(int64_t tensor_bytes);
 
 }  // namespace braid

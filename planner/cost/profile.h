@@ -1,4 +1,5 @@
-// All that the planner knows of the machines. A cluster file gives it from figures, and a run measures it.
+// All that the planner knows of the machines. A cluster file derives it from data sheets, and a run measures
+// it.
 #pragma once
 
 #include <compare>
@@ -14,7 +15,7 @@ namespace braid {
 struct PassSeconds {
   double forward = 0;
   double backward = 0;
-  double weights = 0;  ///< The part of backward that goes with the weights' gradients that may be postponed.
+  double weights = 0;  ///< The part of backward that goes with the weights' gradients that may be deferred.
 };
 
 /// What a device sustains in the job's precision.
@@ -85,7 +86,7 @@ struct Profile {
   };
 
   /// A measured collective's times, over those of a ring on the same links.
-  struct Excess {
+  struct Correction {
     double latency = 1;
     double transfer = 1;
   };
@@ -94,7 +95,7 @@ struct Profile {
   std::vector<NodeProfile> nodes;
   std::vector<Rank> ranks;
   std::vector<double> cores;  ///< By machine. Empty if the ranks are GPUs.
-  std::map<Route, Excess> collectives;
+  std::map<Route, Correction> collectives;
 
   bool is_of_gpus() const { return cores.empty(); }
   int rank_count() const { return static_cast<int>(ranks.size()); }
@@ -102,10 +103,10 @@ struct Profile {
   const NodeProfile& node_of(int rank) const { return nodes[ranks[rank].node]; }
 
   /// How many times longer a rank computes while all the others do. Over 1 if threads outnumber cores.
-  double crowding(int rank) const;
+  double oversubscription(int rank) const;
 
-  /// The same, with each rank slower by its one of `lags`. Those that lag get devices of their own.
-  Profile lagging(const std::vector<double>& lags) const;
+  /// The same, with each rank slower by its factor in `slowdowns`. Stragglers get devices of their own.
+  Profile with_slowdowns(const std::vector<double>& slowdowns) const;
 };
 
 }  // namespace braid

@@ -13,6 +13,12 @@ constexpr int few_replicas = 32;
 constexpr int64_t few_samples = 64;
 constexpr size_t few_devices = 3;
 
+// Beyond those, each number of replicas that is tried is at most this part of the last, and each micro-batch
+// size at least this multiple of the last. Small sizes and divisors of the batch are always tried.
+constexpr double replica_count_step = 0.9;
+constexpr double micro_batch_step = 1.5;
+constexpr int64_t largest_small_micro_batch = 8;
+
 // Large enough to hide a GPU's overheads.
 constexpr int64_t typical_micro_batch = 4;
 
@@ -95,7 +101,7 @@ void Choices::list_all_degrees() {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        if (!constraints_.allows({.data = data, .tensor = tensor, .pipeline = pipeline})) {
+        if (!allows_degrees(constraints_, {.data = data, .tensor = tensor, .pipeline = pipeline})) {
           continue;
         }
         degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});
@@ -119,7 +125,7 @@ std::vector<int> Choices::replica_counts(int group) const {
       data = std::max(few_replicas,
                       static_cast<int>(ceil_div(workload_.batch(), ceil_div(workload_.batch(), data))));
       if (data > few_replicas && counts.size() > 2 && workload_.batch() % data != 0 &&
-          data > 0.9 * counts.back()) {
+          data > replica_count_step * counts.back()) {
         continue;
       }
     }
@@ -178,7 +184,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   if (constraints_.replica_batches) {
     return {*constraints_.replica_batches};
   }
-  if (is_one_plan_ || topology.channel_count() == 1 || topology.tensor_groups.size() == 1) {
+  if (is_one_plan_ || topology.replica_class_count() == 1 || topology.tensor_groups.size() == 1) {
     return {{}};
   }
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
@@ -187,17 +193,18 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   for (const TensorGroup& tensor_group : topology.tensor_groups) {
     seconds.push_back(model_seconds(workload_, profile_, tensor_group, samples));
   }
-  // All replicas have the same cuts, so each is as slow as the stage in which it lags the others most.
+  // All replicas have the same cuts, so each is as slow as the stage in which it is furthest behind the
+  // others.
   std::vector<double> speeds(plan.data, 1);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
     const auto seconds_of = [&](int replica_class) {
       return seconds[topology.slot(replica_class, stage).tensor_group];
     };
     double least = seconds_of(0);
-    for (int replica_class = 1; replica_class < topology.channel_count(); ++replica_class) {
+    for (int replica_class = 1; replica_class < topology.replica_class_count(); ++replica_class) {
       least = std::min(least, seconds_of(replica_class));
     }
-    for (int replica_class = 0; replica_class < topology.channel_count(); ++replica_class) {
+    for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
       for (const int replica : topology.replica_classes[replica_class]) {
         speeds[replica] = std::min(speeds[replica], least / seconds_of(replica_class));
       }
@@ -222,7 +229,8 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
   std::vector<int64_t> sizes{1};
   for (int64_t size = 1; size < share;) {
     size = ceil_div(share, ceil_div(share, size) - 1);  // The least that makes fewer micro-batches.
-    if (share <= few_samples || size <= 8 || share % size == 0 || 2 * size >= 3 * sizes.back()) {
+    if (share <= few_samples || size <= largest_small_micro_batch || share % size == 0 ||
+        static_cast<double>(size) >= micro_batch_step * static_cast<double>(sizes.back())) {
       sizes.push_back(size);
     }
   }

@@ -1,41 +1,50 @@
 #include "runtime/autotune/cluster_profiler.h"
 
-#include <fmt/ranges.h>
-
 #include <nlohmann/json.hpp>
 
 #include "parallel/comm/agreement.h"
-#include "planner/switching.h"
+#include "planner/profiling.h"
 #include "runtime/autotune/link_profiler.h"
 #include "runtime/autotune/survey.h"
-#include "runtime/optimizer/optimizer.h"
 #include "support/files.h"
-#include "support/statistics.h"
 
 namespace braid {
 namespace {
 
 // The plans whose collectives are timed.
-constexpr size_t contenders = 8;
+constexpr size_t plans_to_time = 8;
+constexpr double shortlist_effort = 0.5;
 
-// A lag or a step must change by this much to count as changed.
+// A rank's or a step's time must change by this factor to count as changed.
 constexpr double least_change = 1.2;
 
 // Planning may take ten steps' time, or three seconds if that is more. Each measurement gets a part of it.
-double part_of_budget(double step_seconds, double part) { return part * std::max(3.0, 10 * step_seconds); }
+constexpr double budget_steps = 10;
+constexpr double least_budget_seconds = 3;
+constexpr double blocks_part = 0.35;
+constexpr double collectives_part = 0.12;
+constexpr double slowdowns_part = 0.04;
+constexpr double most_slowdowns_seconds = 0.5;
+
+// A later check for stragglers takes half a step, within these limits.
+constexpr double least_check_seconds = 0.25;
+constexpr double most_check_seconds = 1;
+
+double part_of_budget(double step_seconds, double part) {
+  return part * std::max(least_budget_seconds, budget_steps * step_seconds);
+}
 
 }  // namespace
 
-ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resources& resources,
+ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources,
                                  Communicator& world)
     : model_(model),
-      job_(job),
+      config_(std::move(config)),
       world_(world),
-      workload_(model.spec(), job.train.batch, moment_count(job.optimizer)),
+      workload_(model.spec(), config_.batch, config_.optimizer_moments),
       profile_(survey(resources, model.device().is_gpu(), model.spec().precision)),
-      lags_(world.size(), 1),
-      subject_(profile_subject(job.model, model.spec().precision)),
-      cache_(world.rank() == 0 ? job.profile_cache : std::nullopt, subject_, profile_) {
+      slowdowns_(world.size(), 1),
+      cache_(world.rank() == 0 ? config_.profile_cache : std::nullopt, config_.profile_subject, profile_) {
   if (const std::string text = ask_first_rank(world, [&] { return cache_.read(); }); !text.empty()) {
     const Profile cached = parse_profile(text, "the cached profile").profile;
     adopt_device_times(profile_, cached);
@@ -45,102 +54,88 @@ ClusterProfiler::ClusterProfiler(const Model& model, const Job& job, const Resou
     }
     profile_.collectives = cached.collectives;
   }
-  measure_processes(profile_, model.device(), /*has_run=*/false, world);
+  measure_processes(/*has_run=*/false);
 }
 
-// Its memory is the least that any working rank has beside its state.
-ProfilingBudget ClusterProfiler::allow(const Plan& current, double seconds) const {
-  const Profile limited = planner({.memory_limit = job_.parallel.memory_limit}).profile();
-  const Layout layout(model_.spec(), current);
-  int64_t spare = std::numeric_limits<int64_t>::max();
-  for (const int rank : current.working_ranks()) {
-    const DeviceProfile& device = limited.device_of(rank);
-    const int64_t room = device.memory_bytes - device.process_bytes;
-    spare = std::min(spare, room - allocator_slack(room) - state_bytes(workload_, layout, rank));
-  }
-  // A GPU's allocator refuses to pass the limit, and a measurement is not worth that risk.
-  return {model_.device().is_gpu() ? spare / 4 * 3 : spare, seconds, current.working_ranks()};
+ProfilingBudget ClusterProfiler::profiling_budget(const Plan& current, double seconds) const {
+  return {
+      .bytes = spare_profiling_bytes(planner({.memory_limit = config_.constraints.memory_limit}), current),
+      .seconds = seconds,
+      .ranks = current.working_ranks()};
 }
 
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
-bool ClusterProfiler::knows_cluster(const Plan& current, double step_seconds) const {
-  if (!job_.start.generation.job_has_begun || !is_measured()) {
+bool ClusterProfiler::cached_profile_suffices(const Plan& current, double step_seconds) const {
+  if (!config_.is_recovery || !is_measured()) {
     return false;
   }
-  return !on_any_rank(world_, step_seconds > least_change * planner(job_.parallel).price(current).seconds());
+  return !on_any_rank(world_,
+                      step_seconds > least_change * planner(config_.constraints).price(current).seconds());
 }
 
 void ClusterProfiler::measure(const Plan& current, double step_seconds,
                               std::optional<double> update_seconds) {
-  if (knows_cluster(current, step_seconds)) {
-    match_real_step(profile_, lags_, workload_, current, step_seconds);
-    return measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
+  if (cached_profile_suffices(current, step_seconds)) {
+    match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
+    measure_processes(/*has_run=*/true);
+    return;
   }
-  measure_blocks(profile_, model_, planner(job_.parallel), allow(current, part_of_budget(step_seconds, 0.35)),
-                 world_);
+  measure_blocks(profile_, model_, planner(config_.constraints),
+                 profiling_budget(current, part_of_budget(step_seconds, blocks_part)), world_);
   measure_updates(current, update_seconds);
-  // Ranks that outnumber the cores move among them, and a brief look would mistake that for a lag.
-  if (largest_of(world_, {profile_.crowding(world_.rank())})[0] <= 1) {
-    lags_ = measure_lags(profile_, model_, planner(job_.parallel),
-                         allow(current, std::min(0.5, part_of_budget(step_seconds, 0.04))), world_);
+  // Ranks that outnumber the cores move among them, and a brief measurement would mistake that for a
+  // straggler.
+  if (largest_of(world_, {profile_.oversubscription(world_.rank())})[0] <= 1) {
+    slowdowns_ = measure_slowdowns(
+        profile_, model_, planner(config_.constraints),
+        profiling_budget(current,
+                         std::min(most_slowdowns_seconds, part_of_budget(step_seconds, slowdowns_part))),
+        world_);
   }
   update(current, step_seconds);
-  measure_processes(profile_, model_.device(), /*has_run=*/true, world_);
+  measure_processes(/*has_run=*/true);
 }
 
 void ClusterProfiler::measure_updates(const Plan& current, std::optional<double> seconds) {
-  const auto all = gather_numbers(world_, {seconds.value_or(0) / profile_.crowding(world_.rank())});
-  for (DeviceProfile& device : profile_.devices) {
-    std::vector<double> times;
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      if (all[rank][0] > 0 && profile_.device_of(rank).name == device.name) {
-        times.push_back(all[rank][0]);
-      }
-    }
-    if (times.empty()) {
-      continue;
-    }
-    if (current.offload) {
-      // Beside the copies, the arithmetic takes next to no time.
-      device.rates.host_bytes = static_cast<double>(workload_.offload_bytes()) / median(times);
-    } else {
-      // The gradient's norm, which is not timed, reads one number for each weight.
-      device.rates.update_bytes =
-          static_cast<double>(workload_.update_bytes() - workload_.master_bytes()) / median(times);
-    }
+  std::vector<double> by_rank;
+  by_rank.reserve(world_.size());
+  for (const auto& theirs :
+       gather_numbers(world_, {seconds.value_or(0) / profile_.oversubscription(world_.rank())})) {
+    by_rank.push_back(theirs[0]);
   }
+  set_update_rates(profile_, workload_, current.offload, by_rank);
 }
 
-std::optional<std::string> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
-  const std::vector<double> lags =
-      measure_lags(profile_, model_, planner(job_.parallel),
-                   allow(current, std::clamp(step_seconds / 2, 0.25, 1.0)), world_);
-  std::vector<std::string> news;
+void ClusterProfiler::measure_processes(bool has_run) {
+  const double largest = largest_of(world_, {static_cast<double>(model_.device().overhead_bytes())})[0];
+  set_process_memory(profile_, static_cast<int64_t>(largest), has_run);
+}
+
+std::vector<SpeedChange> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
+  const std::vector<double> slowdowns = measure_slowdowns(
+      profile_, model_, planner(config_.constraints),
+      profiling_budget(current, std::clamp(step_seconds / 2, least_check_seconds, most_check_seconds)),
+      world_);
+  std::vector<SpeedChange> changes;
   for (int rank = 0; rank < world_.size(); ++rank) {
-    if (std::max(lags[rank] / lags_[rank], lags_[rank] / lags[rank]) < least_change) {
+    if (std::max(slowdowns[rank] / slowdowns_[rank], slowdowns_[rank] / slowdowns[rank]) < least_change) {
       continue;
     }
-    lags_[rank] = lags[rank];
-    news.push_back(lags[rank] > 1
-                       ? fmt::format("rank {} runs at {:.0f}% of its speed", rank, 100 / lags[rank])
-                       : fmt::format("rank {} has recovered", rank));
+    slowdowns_[rank] = slowdowns[rank];
+    changes.push_back({.rank = rank, .slowdown = slowdowns[rank]});
   }
-  constexpr size_t most_named = 3;
-  if (news.size() > most_named) {
-    news[most_named - 1] = fmt::format("{} more have changed", news.size() - most_named + 1);
-    news.resize(most_named);
-  }
-  return news.empty() ? std::nullopt : std::optional(fmt::to_string(fmt::join(news, ", ")));
+  return changes;
 }
 
 void ClusterProfiler::update(const Plan& current, double step_seconds) {
   if (world_.size() > 1) {
-    measure_links(profile_, model_.device(), allow(current, 0).bytes, world_);
+    measure_links(profile_, model_.device(), profiling_budget(current, 0).bytes, world_);
     std::vector<Plan> plans{current};
     const Json others = Json::parse(ask_first_rank(world_, [&] {
       Json list = Json::array();
-      for (const Candidate& candidate : planner(job_.parallel).search(contenders, 0.5)) {
+      for (const Candidate& candidate :
+           planner(config_.constraints).search(plans_to_time, shortlist_effort)) {
         list.push_back(to_json(candidate.plan));
       }
       return list.dump();
@@ -148,15 +143,15 @@ void ClusterProfiler::update(const Plan& current, double step_seconds) {
     for (const Json& plan : others) {
       plans.push_back(plan_from(plan, workload_.spec()));
     }
-    measure_collectives(profile_, plans, model_.device(), allow(current, part_of_budget(step_seconds, 0.12)),
-                        world_);
+    measure_collectives(profile_, plans, model_.device(),
+                        profiling_budget(current, part_of_budget(step_seconds, collectives_part)), world_);
   }
   model_.device().trim_memory();
-  match_real_step(profile_, lags_, workload_, current, step_seconds);
+  match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
 }
 
 std::string ClusterProfiler::save(const std::filesystem::path& file) const {
-  const std::string text = to_text({subject_, profile_.lagging(lags_)});
+  const std::string text = to_text({config_.profile_subject, profile_.with_slowdowns(slowdowns_)});
   write_text(file, text);
   return cache_.write(text);
 }

@@ -1,5 +1,8 @@
+// Profiles a running job's devices and links for the planner.
 #pragma once
 
+#include "planner/decision.h"
+#include "runtime/autotune/autotune_config.h"
 #include "runtime/autotune/block_profiler.h"
 #include "runtime/autotune/profile_store.h"
 #include "runtime/engine/resources.h"
@@ -7,15 +10,19 @@
 namespace braid {
 
 /// Keeps a running job's profile: what is known of its machines, from the cache and from measuring. Calls
-/// that measure are collective, need the engine retired, and are told the plan that the state is laid out
+/// that measure are collective, need the engine released, and take the plan that the state is laid out
 /// for.
 class ClusterProfiler {
  public:
   /// Collective.
-  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world);
+  ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources, Communicator& world);
+  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world)
+      : ClusterProfiler(model, autotune_config(job, model), resources, world) {}
+
+  const AutotuneConfig& config() const { return config_; }
 
   Planner planner(const PlanConstraints& constraints) const {
-    return {workload_, profile_.lagging(lags_), constraints};
+    return {workload_, profile_.with_slowdowns(slowdowns_), constraints};
   }
   /// Whether its times are measured, in this run or an earlier one.
   bool is_measured() const { return !profile_.devices.front().blocks.empty(); }
@@ -24,30 +31,30 @@ class ClusterProfiler {
   /// known. After a recovery, a cached profile that predicts the step is kept instead.
   void measure(const Plan& current, double step_seconds, std::optional<double> update_seconds);
 
-  /// Times each rank, and says what has changed, if any has become slower or faster.
-  std::optional<std::string> check_ranks(const Plan& current, double step_seconds);
-  bool has_stragglers() const { return std::ranges::max(lags_) > 1; }
+  /// Times each rank, and returns those that have become slower or faster.
+  std::vector<SpeedChange> check_ranks(const Plan& current, double step_seconds);
+  bool has_stragglers() const { return std::ranges::max(slowdowns_) > 1; }
 
   /// Times the links again, and scales the devices' times to match the running plan's real step.
   void update(const Plan& current, double step_seconds);
 
-  /// Writes the profile to a file, and on rank 0 to the cache. Gives a note if the cache refuses it.
+  /// Writes the profile to a file, and on rank 0 to the cache. Returns a note if the cache refuses it.
   std::string save(const std::filesystem::path& file) const;
-  /// Takes it out of the cache, and keeps it out, as it has misled.
-  void distrust() { cache_.forget(); }
+  /// Removes it from the cache, and keeps it out, as its predictions were wrong.
+  void discard_cached_profile() { cache_.forget(); }
 
  private:
-  bool knows_cluster(const Plan& current, double step_seconds) const;
-  ProfilingBudget allow(const Plan& current, double seconds) const;
+  bool cached_profile_suffices(const Plan& current, double step_seconds) const;
+  ProfilingBudget profiling_budget(const Plan& current, double seconds) const;
   void measure_updates(const Plan& current, std::optional<double> seconds);
+  void measure_processes(bool has_run);
 
   const Model& model_;
-  const Job& job_;
+  AutotuneConfig config_;
   Communicator& world_;
   Workload workload_;
-  Profile profile_;  // As if no rank lagged.
-  std::vector<double> lags_;
-  std::string subject_;
+  Profile profile_;  // As if no rank were a straggler.
+  std::vector<double> slowdowns_;
   CachedProfile cache_;
 };
 

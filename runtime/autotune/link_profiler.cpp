@@ -3,10 +3,10 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <set>
 
 #include "kernels/device.h"
 #include "parallel/comm/agreement.h"
+#include "planner/profiling.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 #include "support/units.h"
@@ -14,21 +14,32 @@
 namespace braid {
 namespace {
 
-using Groups = std::vector<std::vector<int>>;
-
 // A transfer that takes this long is past its latency, and past any burst that a limited link allows.
 constexpr double long_enough_transfer = 0.02;
 
-// Links that differ by less than this are taken to be alike, which keeps replicas in few lanes.
-constexpr double least_difference = 1.3;
+// The largest buffer to time is a quarter of the spare memory, within these limits.
+constexpr int64_t spare_memory_divisor = 4;
+constexpr int64_t least_buffer_bytes = 256 * kibibyte;
+constexpr int64_t most_cpu_buffer_bytes = 16 * mebibyte;
+constexpr int64_t most_gpu_buffer_bytes = 32 * mebibyte;
+
+// Sizes start three steps below that, and grow until a transfer takes long enough.
+constexpr int64_t size_step = 4;
+
+constexpr int latency_repeats = 5;
+constexpr int sizing_repeats = 2;
+constexpr int bandwidth_repeats = 3;
+
+constexpr double timer_resolution_seconds = 1e-7;
 
 // Runs transfers in all of some groups at once. A rank that is in none only keeps in step.
 class TransferTimer {
  public:
-  TransferTimer(const Groups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
+  TransferTimer(const RankGroups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
       : device_(device),
         world_(world),
-        most_bytes_(std::clamp(spare_bytes / 4, 256 * kibibyte, (device.is_gpu() ? 32 : 16) * mebibyte)) {
+        most_bytes_(std::clamp(spare_bytes / spare_memory_divisor, least_buffer_bytes,
+                               device.is_gpu() ? most_gpu_buffer_bytes : most_cpu_buffer_bytes)) {
     for (const std::vector<int>& members : groups) {
       if (std::ranges::count(members, world.rank()) > 0) {
         group_ = world.subgroup(members);
@@ -38,13 +49,13 @@ class TransferTimer {
 
   // By rank, what its group's transfers came to. The rate is of the whole buffer.
   std::vector<LinkSpeed> measure(CollectiveKind kind) const {
-    const double latency = seconds_for(kind, kibibyte, 5);
-    int64_t bytes = most_bytes_ / 64;
-    while (bytes * 4 <= most_bytes_ &&
-           largest_of(world_, {seconds_for(kind, bytes, 2)})[0] < long_enough_transfer) {
-      bytes *= 4;
+    const double latency = seconds_for(kind, kibibyte, latency_repeats);
+    int64_t bytes = most_bytes_ / (size_step * size_step * size_step);
+    while (bytes * size_step <= most_bytes_ &&
+           largest_of(world_, {seconds_for(kind, bytes, sizing_repeats)})[0] < long_enough_transfer) {
+      bytes *= size_step;
     }
-    const double seconds = seconds_for(kind, bytes, 3);
+    const double seconds = seconds_for(kind, bytes, bandwidth_repeats);
     std::vector<LinkSpeed> links;
     for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
       links.push_back({theirs[0], static_cast<double>(bytes) / theirs[1]});
@@ -58,8 +69,8 @@ class TransferTimer {
     if (!group_) {
       return 0;
     }
-    const at::Tensor data =
-        at::zeros({round_up(bytes / 4, group_->size())}, at::device(device_.id()).dtype(at::kFloat));
+    const at::Tensor data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
+                                      at::device(device_.id()).dtype(at::kFloat));
     const at::Tensor inbox = kind == CollectiveKind::exchange ? data.clone() : data;
     std::vector<double> times;
     for (int repeat = 0; repeat <= repeats; ++repeat) {
@@ -67,7 +78,7 @@ class TransferTimer {
       start(kind, data, inbox).wait();
       timer->stop();
       if (repeat > 0) {
-        times.push_back(std::max(1e-7, timer->seconds()));
+        times.push_back(std::max(timer_resolution_seconds, timer->seconds()));
       }
     }
     return median(times);
@@ -94,40 +105,9 @@ class TransferTimer {
   std::unique_ptr<Communicator> group_;
 };
 
-LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks) {
-  std::vector<double> latencies;
-  std::vector<double> rates;
-  for (const int rank : ranks) {
-    latencies.push_back(links[rank].latency);
-    rates.push_back(links[rank].bytes_per_second);
-  }
-  return {median(latencies), median(rates)};
-}
-
-// A measurement includes the wait for shared cores, which the simulator will add by itself.
-double crowding_of(const Ring& ring) {
-  double most = 1;
-  for (const Demand& demand : ring.load) {
-    most = std::max(most, demand.share);
-  }
-  return most;
-}
-
-void even_out(Profile& profile, LinkSpeed NodeProfile::* link) {
-  std::vector<NodeProfile> nodes = profile.nodes;
-  std::ranges::sort(nodes, {}, [&](const NodeProfile& node) { return (node.*link).bytes_per_second; });
-  const LinkSpeed usual = nodes[(nodes.size() - 1) / 2].*link;
-  for (NodeProfile& node : profile.nodes) {
-    const double ratio = (node.*link).bytes_per_second / usual.bytes_per_second;
-    if (std::max(ratio, 1 / ratio) < least_difference) {
-      node.*link = usual;
-    }
-  }
-}
-
-// Each node meets its two neighbours, and the first meets the last. A slow node slows its partners too, so a
-// node's link is the best that it has shown.
-void measure_networks(Profile& profile, const Groups& nodes, const Device& device, int64_t spare_bytes,
+// Each node is timed with its two neighbours, and the first with the last. A slow node slows its partners
+// too, so a node's link is the best that it has shown.
+void measure_networks(Profile& profile, const RankGroups& nodes, const Device& device, int64_t spare_bytes,
                       Communicator& world) {
   const auto count = static_cast<int>(nodes.size());
   std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
@@ -141,7 +121,7 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
     node.network.bytes_per_second = 0;
   }
   for (const auto& meetings : rounds) {
-    Groups pairs;
+    RankGroups pairs;
     for (const auto& [a, b] : meetings) {
       for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
         pairs.push_back({nodes[a][i], nodes[b][i]});
@@ -160,49 +140,28 @@ void measure_networks(Profile& profile, const Groups& nodes, const Device& devic
       }
     }
   }
-  even_out(profile, &NodeProfile::network);
-}
-
-// A plan's tensor groups, its shard groups and its copy groups.
-std::array<Groups, 3> groups_of(const Plan& plan) {
-  std::array<Groups, 3> groups;
-  for (int stage = 0; stage < plan.pipeline; ++stage) {
-    for (int replica = 0; replica < plan.data; ++replica) {
-      groups[0].push_back(plan.tensor_group({stage, replica}));
-    }
-    for (int tensor = 0; tensor < plan.tensor; ++tensor) {
-      for (int replica = 0; replica < plan.data; ++replica) {
-        if (replica % plan.shard_degree() == 0) {
-          groups[1].push_back(plan.shard_group({stage, replica, tensor}));
-        }
-        if (replica < plan.shard_degree()) {
-          groups[2].push_back(plan.copy_group({stage, replica, tensor}));
-        }
-      }
-    }
-  }
-  return groups;
+  equalize_similar_links(profile, &NodeProfile::network);
 }
 
 }  // namespace
 
 void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world) {
-  Groups nodes(profile.nodes.size());
+  RankGroups nodes(profile.nodes.size());
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     nodes[profile.ranks[rank].node].push_back(rank);
   }
-  Groups rings = nodes;
+  RankGroups rings = nodes;
   std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
   if (!rings.empty()) {
     const std::vector<LinkSpeed> links =
         TransferTimer(rings, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const std::vector<int>& ranks : rings) {
       const LinkSpeed link = median_link(links, ranks);
-      const double crowding = profile.crowding(ranks.front());
-      profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / crowding,
-                                                                 link.bytes_per_second * crowding};
+      const double oversubscription = profile.oversubscription(ranks.front());
+      profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / oversubscription,
+                                                                 link.bytes_per_second * oversubscription};
     }
-    even_out(profile, &NodeProfile::inside);
+    equalize_similar_links(profile, &NodeProfile::inside);
   }
   if (nodes.size() > 1) {
     measure_networks(profile, nodes, device, spare_bytes, world);
@@ -211,30 +170,26 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
 }
 
 void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const ProfilingBudget& allowance, Communicator& world) {
+                         const ProfilingBudget& budget, Communicator& world) {
   const Stopwatch whole;
-  const auto measure = [&](const Groups& groups, std::vector<CollectiveKind> kinds) {
+  const auto measure = [&](const RankGroups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
     }
-    const Ring ring = ring_of(profile, ranks, static_cast<int>(groups.front().size()));
-    std::erase_if(kinds, [&](CollectiveKind kind) { return profile.collectives.contains(ring.route(kind)); });
-    if (ring.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > allowance.seconds) {
+    const GroupLinks links = ring_links(profile, ranks, static_cast<int>(groups.front().size()));
+    std::erase_if(kinds,
+                  [&](CollectiveKind kind) { return profile.collectives.contains(links.route(kind)); });
+    if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
       return;
     }
-    const TransferTimer timer(groups, device, allowance.bytes, world);
+    const TransferTimer timer(groups, device, budget.bytes, world);
     for (const CollectiveKind kind : kinds) {
-      const LinkSpeed link = median_link(timer.measure(kind), ranks);
-      const double latency = ring.seconds(profile, {kind, 0});
-      const double seconds = ring.seconds(profile, {kind, gibibyte}) - latency;
-      profile.collectives[ring.route(kind)] = {
-          link.latency / latency / crowding_of(ring),
-          gibibyte / link.bytes_per_second / seconds / crowding_of(ring)};
+      set_collective_correction(profile, links, kind, median_link(timer.measure(kind), ranks));
     }
   };
   for (const Plan& plan : plans) {
-    const auto [tensor_groups, shard_groups, copy_groups] = groups_of(plan);
+    const auto [tensor_groups, shard_groups, copy_groups] = process_groups_of(plan);
     const std::vector summed{CollectiveKind::all_reduce};
     const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
     measure(tensor_groups, summed);

@@ -7,8 +7,8 @@
 #include <deque>
 #include <numeric>
 
+#include "planner/cost/memory.h"
 #include "runtime/engine/executor.h"
-#include "runtime/optimizer/optimizer.h"
 #include "support/error.h"
 #include "support/units.h"
 
@@ -18,7 +18,7 @@ namespace {
 using at::Tensor;
 
 // Moves nothing, but holds each transfer's buffers for as long as a transport would.
-class SilentGroup final : public Communicator {
+class NullCommunicator final : public Communicator {
  public:
   // Shared by a rank's groups, as waiting for one transfer also ends all that started before it.
   struct Held {
@@ -26,7 +26,7 @@ class SilentGroup final : public Communicator {
     int64_t ended = 0;
   };
 
-  SilentGroup(Share member, Held& held) : member_(member), held_(held) {}
+  NullCommunicator(Share member, Held& held) : member_(member), held_(held) {}
 
   int rank() const override { return member_.index; }
   int size() const override { return member_.parts; }
@@ -45,11 +45,11 @@ class SilentGroup final : public Communicator {
 
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     const auto index = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-    return std::make_unique<SilentGroup>(Share{index, static_cast<int>(ranks.size())}, held_);
+    return std::make_unique<NullCommunicator>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
   std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override {
-    return std::make_unique<SilentGroup>(*this);
+    return std::make_unique<NullCommunicator>(*this);
   }
 
  private:
@@ -76,12 +76,14 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
   const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
 
-  // A real step also holds its whole input and a few small tensors, so a plan must not pass by a hair.
-  const int64_t beyond = 2 * mebibyte + 2 * plan.largest_share(batch) * model.spec().sample_bytes;
-  const Tensor ballast = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
+  // A real step also holds its whole input and a few small tensors, so a plan needs this margin.
+  constexpr int64_t small_tensor_bytes = 2 * mebibyte;
+  const int64_t beyond =
+      small_tensor_bytes + batches_in_memory * plan.largest_share(batch) * model.spec().sample_bytes;
+  const Tensor margin = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
 
-  SilentGroup::Held held;
-  SilentGroup world({rank, plan.ranks()}, held);
+  NullCommunicator::Held held;
+  NullCommunicator world({rank, plan.ranks()}, held);
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
   Executor(model, layout, buffers, PlanGroups(layout, world))
@@ -91,7 +93,8 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
 
 }  // namespace
 
-bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, int rank, TrainState* state) {
+bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layout& layout, int rank,
+                    TrainState* state) {
   if (!layout.plan().uses(rank)) {
     return true;
   }
@@ -99,8 +102,8 @@ bool memory_dry_run(const Model& model, const Job& job, const Layout& layout, in
   try {
     TrainState blank = state != nullptr
                            ? TrainState()
-                           : blank_state(layout, rank, moment_count(job.optimizer), model.device().id());
-    run_to_peak(model, layout.plan(), rank, job.train.batch, (state != nullptr ? *state : blank).weights());
+                           : blank_state(layout, rank, config.optimizer_moments, model.device().id());
+    run_to_peak(model, layout.plan(), rank, config.batch, (state != nullptr ? *state : blank).weights());
   } catch (const OutOfMemory&) {
     fitted = false;
   } catch (const c10::OutOfMemoryError&) {

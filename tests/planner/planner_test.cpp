@@ -1,19 +1,21 @@
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "parallel/plan/verifier.h"
 #include "planner/cost/device_catalog.h"
+#include "planner/json.h"
+#include "planner/plan_policy.h"
 #include "planner/planning.h"
+#include "planner/profiling.h"
 #include "planner/search/cuts.h"
-#include "planner/snapshot.h"
 #include "planner/step_time_monitor.h"
-#include "planner/switching.h"
 
 namespace braid {
 namespace {
 
 Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
 
-TEST(Catalogue, KnowsEachCardByItsDriversName) {
+TEST(DeviceCatalog, KnowsEachCardByItsDriversName) {
   for (const auto& [driver, entry] : {std::pair("NVIDIA H100 80GB HBM3", "H100"),
                                       {"NVIDIA H100 PCIe", "H100-PCIe"},
                                       {"NVIDIA H100 NVL", "H100-NVL"},
@@ -30,7 +32,7 @@ TEST(Catalogue, KnowsEachCardByItsDriversName) {
   }
 }
 
-TEST(Catalogue, EstimatesCardsAsTheirDataSheetsHaveThem) {
+TEST(DeviceCatalog, EstimatesCardsAsTheirDataSheetsHaveThem) {
   for (const auto& [name, properties] : {std::pair("NVIDIA A100-SXM4-80GB", GpuProperties{80, 108, 1410e6}),
                                          {"Tesla T4", {75, 40, 1590e6}},
                                          {"NVIDIA L40S", {89, 142, 2520e6}},
@@ -49,9 +51,9 @@ TEST_F(Planning, ASlowLinkChangesThePick) {
 
 TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
   set_batch(30);
-  const Profile lagging = ideal(2).lagging({1, 2});
-  EXPECT_EQ(best({workload_, lagging, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
-  const Plan staged = best({workload_, ideal(2).lagging({1, 3}), {.pipeline = 2}});
+  const Profile uneven = ideal(2).with_slowdowns({1, 2});
+  EXPECT_EQ(best({workload_, uneven, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
+  const Plan staged = best({workload_, ideal(2).with_slowdowns({1, 3}), {.pipeline = 2}});
   EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
 }
 
@@ -66,20 +68,20 @@ TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
   const Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
   for (const auto& [rival, winner] : {std::pair(as_fast, as_fast), {slower, fast}}) {
     std::vector candidates{planner.price(fast), planner.price(rival)};
-    favour_snapshots(planner, candidates);
+    prefer_plan_with_snapshot(planner, candidates);
     EXPECT_EQ(candidates.front().plan, winner);
   }
 }
 
 TEST_F(Planning, ASmallDeviceGetsFewerLayers) {
-  Profile mixed = ideal(2).lagging({1, 1.0001});
+  Profile mixed = ideal(2).with_slowdowns({1, 1.0001});
   mixed.devices.back().memory_bytes = 500 * mebibyte;
   const Candidate pick = Planner(workload_, mixed, {.pipeline = 2}).candidates(1).front();
   EXPECT_LT(pick.plan.stage_blocks.at(pick.plan.place_of(1).stage), 4);
   EXPECT_EQ(pick.fullest.limit, 500 * mebibyte);
 }
 
-TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
+TEST_F(Planning, EveryCandidateKeepsTheConstraintsFitsAndVerifies) {
   const auto candidates =
       Planner(workload_, ideal(6), {.zero = 2, .memory_limit = 700 * mebibyte}).candidates(100);
   EXPECT_GT(candidates.size(), 5);
@@ -97,9 +99,9 @@ TEST_F(Planning, EveryCandidateKeepsThePinsFitsAndVerifies) {
 TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
   const PlanConstraints constraints{
       .data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
-  const auto candidates = Planner(workload_, ideal(3).lagging({9, 1, 1}), constraints).candidates(5);
+  const auto candidates = Planner(workload_, ideal(3).with_slowdowns({9, 1, 1}), constraints).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
-  EXPECT_EQ(candidates[0].plan, (Plan{1, 1, 3, 0, 2, 0, {4, 3, 3}}));
+  EXPECT_EQ(candidates[0].plan, (Plan{.pipeline = 3, .micro_batch = 2, .stage_blocks = {4, 3, 3}}));
 }
 
 TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
@@ -130,14 +132,15 @@ TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   EXPECT_EQ(rented({.least_cost = true}), 4);
 }
 
-TEST_F(Planning, TheStartLeavesRoomAndASwitchMustRepayItself) {
+TEST_F(Planning, TheStartLeavesRoomAndASwitchMustSaveMoreThanItCosts) {
   const Planner limited(workload_, ideal(4, {0, 1e7}), {.memory_limit = gibibyte});
   EXPECT_LE(safe_start(limited).memory.total(), 3 * gibibyte / 4);
 
   const auto taking = [&](const Plan& plan, double seconds) { return Candidate{even(plan), {{seconds}}}; };
-  EXPECT_TRUE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
-  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
-  EXPECT_FALSE(repays_switch(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
+  EXPECT_TRUE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
+  EXPECT_FALSE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
+  EXPECT_FALSE(
+      is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
 }
 
 TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
@@ -148,12 +151,12 @@ TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
   EXPECT_FALSE(first_reachable({workload_, ideal(2), {.memory_limit = peak - 1}}, from, {to}));
 }
 
-TEST_F(Planning, ARealStepCorrectsWhatItDependsOn) {
+TEST_F(Planning, AMeasuredStepCorrectsWhatItDependsOn) {
   const Plan plan = even({.data = 2});
   for (const double rate : {1e3, 1e30}) {
     Profile profile = ideal(2, {0, rate});
     const double real = 1.5 * seconds(plan, profile);
-    match_real_step(profile, {1, 1}, workload_, plan, real);
+    match_measured_step(profile, {1, 1}, workload_, plan, real);
     EXPECT_NEAR(seconds(plan, profile) / real, 1, 1e-3);
     EXPECT_NEAR(profile.devices[0].slowdown, rate < 1e6 ? 1 : 1.5, 0.01);
   }
@@ -161,26 +164,26 @@ TEST_F(Planning, ARealStepCorrectsWhatItDependsOn) {
 
 TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
   EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits,
-                         {"300.0 MiB", "short", "leanest", "optimizer", "16 ranks like these"},
+                         {"300.0 MiB", "short", "lowest-memory plan", "optimizer", "16 ranks like these"},
                          [&] { best({workload_, ideal(2), {.memory_limit = 300 * mebibyte}}); }));
 }
 
 TEST_F(Planning, DegreesThatFitOnlyWithTheLossInPartsAreSearched) {
-  const auto wordy = spec_for({.family = "llama",
-                               .layers = 2,
-                               .hidden = 64,
-                               .heads = 2,
-                               .kv_heads = 2,
-                               .vocab = 50000,
-                               .sequence = 4096},
-                              Precision::fp32, Hardware::cpu);
-  const Workload workload(*wordy, 2, 2);
+  const auto large_vocabulary = spec_for({.family = "llama",
+                                          .layers = 2,
+                                          .hidden = 64,
+                                          .heads = 2,
+                                          .kv_heads = 2,
+                                          .vocab = 50000,
+                                          .sequence = 4096},
+                                         Precision::fp32, Hardware::cpu);
+  const Workload workload(*large_vocabulary, 2, 2);
   const PlanConstraints constraints{.memory_limit = 480 * mebibyte, .selective_recompute = true};
   const std::vector<Candidate> candidates = Planner(workload, ideal(2), constraints).candidates(10);
   EXPECT_TRUE(std::ranges::any_of(candidates, [](const Candidate& each) { return each.plan.data == 2; }));
 }
 
-TEST_F(Planning, ImpossiblePinsNameTheirCause) {
+TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
   const auto refused = [&](const PlanConstraints& constraints, int ranks,
                            std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), constraints); });
@@ -199,7 +202,34 @@ TEST_F(Planning, ImpossiblePinsNameTheirCause) {
   EXPECT_TRUE(refused({.data = 6, .zero_group = 4}, 8, {"zero_group is 4", "6 replicas"}));
 }
 
-TEST(Cuts, BalanceTheDearestStage) {
+TEST_F(Planning, APlanThatProvedSlowerIsRolledBackAndNotChosenAgain) {
+  const Planner planner(workload_, ideal(1), {.micro_batch = 1});
+  const Plan wasteful = even({.recompute = 1});
+  PlanPolicy policy(/*wants_snapshot=*/false, std::nullopt);
+  policy.record_run(wasteful);
+  EXPECT_FALSE(policy.can_roll_back());
+  const PlanChoice faster = policy.choose_from_profile(planner, wasteful, 100, 0.02);
+  EXPECT_EQ(to_string(faster.reason), "predicted to be 33% faster");
+  EXPECT_EQ(policy.choose_from_profile(planner, wasteful, 100, 0.5).reason.cause,
+            DecisionCause::gain_too_small);
+
+  policy.record_run(faster.plan);
+  policy.reject(faster.plan);
+  EXPECT_EQ(policy.choose_rollback(planner, faster.plan, 2).plan, wasteful);
+  EXPECT_NE(policy.choose_from_profile(planner, wasteful, 100, 0.02).plan, faster.plan);
+}
+
+TEST(DecisionReason, NamesTheFirstFewRanksWhoseSpeedHasChanged) {
+  DecisionReason reason{.cause = DecisionCause::already_fastest, .speed_changes = {{1, 2}, {3, 1}}};
+  EXPECT_EQ(to_string(reason),
+            "rank 1 runs at 50% of its speed, rank 3 has recovered; staying on the fastest plan");
+  reason.speed_changes.insert(reason.speed_changes.end(), {{4, 2}, {5, 2}});
+  EXPECT_EQ(to_string(reason),
+            "rank 1 runs at 50% of its speed, rank 3 has recovered, 2 more have changed; staying on the "
+            "fastest plan");
+}
+
+TEST(Cuts, BalanceTheSlowestStage) {
   const auto balanced = [](const std::vector<double>& costs, int stages) {
     return balanced_cuts(static_cast<int>(costs.size()), stages,
                          [&](int, Range run) {
@@ -222,41 +252,85 @@ TEST(PlanConstraints, ASwitchInheritsAllButTheDegreesThatItReplaces) {
   EXPECT_EQ(new_zero.zero, 3);
 }
 
+TEST(PlanConstraints, ASwitchInheritsNothingThatContradictsIt) {
+  const PlanConstraints earlier{
+      .recompute = 0.5, .stage_recompute = {{4, 0}}, .schedule = Schedule::interleaved, .virtual_stages = 3};
+  EXPECT_EQ(PlanConstraints{.zero = 1}.over(earlier).virtual_stages, 3);
+  EXPECT_FALSE(PlanConstraints{.schedule = Schedule::zero_bubble}.over(earlier).virtual_stages);
+  EXPECT_FALSE(PlanConstraints{.recompute = 1}.over(earlier).stage_recompute);
+  EXPECT_FALSE((PlanConstraints{.stage_recompute = {{1, 1}}}.over(earlier).recompute));
+}
+
+TEST(PlanFields, KeepTheirStoredJsonAndTheirSummary) {
+  const Plan plan{.data = 4,
+                  .tensor = 2,
+                  .pipeline = 2,
+                  .zero = 1,
+                  .micro_batch = 3,
+                  .recompute = 0.5,
+                  .stage_blocks = {6, 4},
+                  .stage_recompute = {4, 0},
+                  .replica_batches = {9, 8, 8, 7},
+                  .placement = RankPlacement::pipeline_first,
+                  .rank_order = {{8, 16}, {0, 8}},
+                  .offload = true,
+                  .schedule = Schedule::interleaved,
+                  .virtual_stages = 2,
+                  .zero_group = 2,
+                  .sequence_parallel = true,
+                  .selective_recompute = true};
+  EXPECT_EQ(to_json(plan).dump(),
+            R"({"data":4,"tensor":2,"pipeline":2,"zero":1,"micro_batch":3,"recompute":0.5,)"
+            R"("schedule":"interleaved","stage_blocks":[6,4],"stage_recompute":[4,0],)"
+            R"("replica_batches":[9,8,8,7],"placement":"tensor-pipeline-data","ranks":"8-15,0-7",)"
+            R"("offload":true,"virtual_stages":2,"zero_group":2,"sequence_parallel":true,)"
+            R"("selective_recompute":true})");
+  EXPECT_EQ(plan_from(to_json(plan), {}), plan);
+  EXPECT_EQ(to_json(Plan{.stage_blocks = {10}}).dump(),
+            R"({"data":1,"tensor":1,"pipeline":1,"zero":0,"micro_batch":1,"recompute":0.0,)"
+            R"("schedule":"1f1b","stage_blocks":[10]})");
+  EXPECT_EQ(
+      to_string(plan),
+      "data 4 (samples 9+8+8+7) x tensor 2 x pipeline 2 (blocks 6+4), interleaved x2, sequence parallel, "
+      "ZeRO-1 in groups of 2, micro-batch 3, recompute 50% (layers 4+0), selective recompute, "
+      "optimizer offloaded, stages side by side, on ranks 8-15,0-7");
+}
+
 // How many steps of these times, round and round, pass before there is any advice, and that advice.
 std::pair<int, StepTimeMonitor::Advice> first_advice(StepTimeMonitor& monitor,
                                                      const std::vector<double>& times) {
   for (int step = 0; step < 1000; ++step) {
     const StepTimeMonitor::Advice advice = monitor.observe(times[step % times.size()]);
-    if (advice != StepTimeMonitor::Advice::carry_on) {
+    if (advice != StepTimeMonitor::Advice::keep_plan) {
       return {step + 1, advice};
     }
   }
-  return {1000, StepTimeMonitor::Advice::carry_on};
+  return {1000, StepTimeMonitor::Advice::keep_plan};
 }
 
 TEST(StepTimeMonitor, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
   StepTimeMonitor monitor;
   monitor.restart({.predicted_seconds = 1});
   EXPECT_EQ(first_advice(monitor, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
-            StepTimeMonitor::Advice::carry_on);
+            StepTimeMonitor::Advice::keep_plan);
   first_advice(monitor, {1});
-  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::look_again));
+  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::replan));
 }
 
-TEST(StepTimeMonitor, GoesBackFromASlowerPlanAndDoubtsAWrongPrediction) {
+TEST(StepTimeMonitor, RollsBackASlowerPlanAndReplansAfterAWrongPrediction) {
   StepTimeMonitor monitor;
   monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::go_back);
+  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::roll_back);
   monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::look_again);
+  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::replan);
 }
 
-TEST(StepTimeMonitor, LooksForARecoveryEverMoreRarely) {
+TEST(StepTimeMonitor, ChecksForARecoveryLessOftenAfterBackingOff) {
   StepTimeMonitor monitor;
-  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  monitor.restart({.has_straggler = true, .replan_seconds = 2});
   EXPECT_NEAR(first_advice(monitor, {1}).first, 100, 3);
-  monitor.grow_patient();
-  monitor.restart({.spares_a_straggler = true, .look_seconds = 2});
+  monitor.back_off();
+  monitor.restart({.has_straggler = true, .replan_seconds = 2});
   EXPECT_NEAR(first_advice(monitor, {1}).first, 200, 3);
 }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/argument_checks.h"
 #include "parallel/comm/device_groups.h"
 #include "parallel/comm/nccl/session.h"
 #include "support/error.h"
@@ -39,9 +40,7 @@ ncclDataType_t type_of(const Tensor& data) {
 }
 
 Tensor checked(const Tensor& data) {
-  if (!data.is_contiguous()) {
-    throw failure("a tensor to be transferred is not contiguous");
-  }
+  require_contiguous_buffer(data);
   if (data.is_cpu()) {
     throw failure("one exchange holds tensors on both the CPU and the GPU");
   }
@@ -110,25 +109,26 @@ class NcclGroup final : public Communicator {
       return host().exchange(sends, receives);
     }
     std::vector<Tensor> buffers;
-    std::vector<PointToPoint> posts;
+    std::vector<PointToPoint> calls;
     NcclTask exchanging{"finish an exchange", {members_[rank()]}, timeout_seconds_};
     for (const auto* messages : {&sends, &receives}) {
       for (const auto& [peer, data] : *messages) {
-        if (peer == rank()) {
-          throw failure("rank {} named itself as its peer", rank());
-        }
+        require_other_rank(peer, rank());
         if (data.numel() == 0) {
           continue;
         }
         buffers.push_back(checked(data));
         exchanging.ranks.push_back(members_.at(peer));
-        posts.push_back(
-            {messages == &sends, peer, data.data_ptr(), static_cast<size_t>(data.numel()), type_of(data)});
+        calls.push_back({.outgoing = messages == &sends,
+                         .peer = peer,
+                         .data = data.data_ptr(),
+                         .count = static_cast<size_t>(data.numel()),
+                         .type = type_of(data)});
       }
     }
     return start(std::move(exchanging), std::move(buffers),
                  [&](ncclComm_t communicator, cudaStream_t stream) {
-                   return post_together(posts, communicator, stream);
+                   return call_as_group(calls, communicator, stream);
                  });
   }
 
@@ -155,10 +155,10 @@ class NcclGroup final : public Communicator {
   };
 
   // Posted one by one, a send would wait for a receive that is queued behind the peer's own send.
-  static ncclResult_t post_together(const std::vector<PointToPoint>& posts, ncclComm_t communicator,
+  static ncclResult_t call_as_group(const std::vector<PointToPoint>& calls, ncclComm_t communicator,
                                     cudaStream_t stream) {
     ncclResult_t result = ncclGroupStart();
-    for (const auto& [outgoing, peer, data, count, type] : posts) {
+    for (const auto& [outgoing, peer, data, count, type] : calls) {
       if (result != ncclSuccess) {
         break;
       }
@@ -193,9 +193,7 @@ class NcclGroup final : public Communicator {
   }
 
   Tensor own_part(const Tensor& data) const {
-    if (data.numel() % size() != 0) {
-      throw failure("{} elements do not divide among {} ranks", data.numel(), size());
-    }
+    require_equal_parts(data, size());
     const int64_t part = data.numel() / size();
     return checked(data).view(-1).narrow(0, rank() * part, part);
   }
@@ -239,8 +237,7 @@ void check_known_sums(Communicator& group, at::Device device) {
     }
     throw failure(
         "NCCL gave a wrong sum in a test of the links between the GPUs. If they share a machine, its "
-        "peer-to-peer "
-        "transfers may be broken: try NCCL_P2P_DISABLE=1");
+        "peer-to-peer transfers may be broken: try NCCL_P2P_DISABLE=1");
   });
 }
 
