@@ -5,7 +5,6 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <set>
 #include <tuple>
 
 #include "planner/search/analytic_cost_model.h"
@@ -362,9 +361,11 @@ class Search {
 
   void simulate(SearchNode node) {
     const Plan& plan = node.plan;
-    if (!simulated_.insert(to_string(plan)).second) {
+    std::vector<Plan>& simulated = simulated_[family_of(plan)];
+    if (std::ranges::count(simulated, plan) > 0) {
       return;
     }
+    simulated.push_back(plan);
     const double actions =
         workload_.spec().block_count() * (plan.effective_zero() >= 2 ? sharded_action_factor : 1) +
         actions_per_chunk * plan.pipeline * plan.rounds();
@@ -481,7 +482,7 @@ class Search {
   double threshold_;  // The score that a plan must beat to be listed.
   std::array<double, 3> spent_{};
   std::vector<SearchNode> queue_;  // A heap.
-  std::set<std::string> simulated_;
+  std::map<Family, std::vector<Plan>> simulated_;
   std::map<Family, double> underestimates_;
   std::map<Family, Candidate> found_;
 };
