@@ -37,7 +37,6 @@ struct Job {
   PlanConstraints parallel;
   std::vector<Switch> switches;  ///< In order of their steps.
   std::optional<CheckpointConfig> checkpoint;
-  StartOptions start;
   std::filesystem::path output_dir;
   std::optional<int64_t> trace_step;
   int64_t print_every = 0;  ///< In steps. Zero goes by the clock.

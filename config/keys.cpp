@@ -7,6 +7,7 @@
 #include "config/model_table.h"
 #include "config/other_tools.h"
 #include "config/schema.h"
+#include "parallel/plan/plan_fields.h"
 #include "support/text.h"
 
 namespace braid {
@@ -63,12 +64,11 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
         {"model", model_keys()},
         {"data", source_key_names()},
         {"data.mix", source_key_names()},
-        {"parallel",
-         {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks",
-          "stage_recompute", "replica_batches", "placement", "ranks", "offload", "virtual_stages",
-          "zero_group", "sequence_parallel", "selective_recompute", "memory_limit"}},
     };
     tables["data"].emplace_back("mix");
+    for (const PlanField& field : plan_fields()) {
+ tables["parallel"].emplace_back(field.name);
+}
     for (const auto& [key, entry] : job_schema()) {
       std::vector<std::string>& names = tables[table_of(key)];
       if (std::ranges::count(names, last_part(key)) == 0) {

@@ -9,6 +9,7 @@
 #include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
+#include "runtime/optimizer/optimizer.h"
 #include "support/checksum.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -198,7 +199,6 @@ Startup start_up(const JobFile& file, const StartOptions& start, Communicator& h
 
   const ResolvedJob resolved = resolve_job(file, *session, saved);
   session->job = resolved.job;
-  session->job.start = start;
   startup.loader = std::make_unique<StateLoader>(*session, earlier, startup.checkpoints.get(), reporter);
   if (!start.generation.job_has_begun) {
     report_remarks(resolved, *session, reporter);
@@ -227,6 +227,17 @@ RunEvidence run_evidence(const Job& job, const std::vector<std::string>& nodes, 
   return {.settings = settings_digest(settings),
           .output_dir = settings.contains("output.dir") ? settings.at("output.dir") : "",
           .logged = read_logged_progress(job.output_dir, nodes, world)};
+}
+
+AutotuneConfig autotune_config(const Job& job, const Model& model, bool is_recovery) {
+  return {.constraints = job.parallel,
+          .switches = job.switches,
+          .batch = job.train.batch,
+          .optimizer_moments = moment_count(job.optimizer),
+          .profile_subject = profile_subject(job.model, model.spec().precision),
+          .profile_cache = job.profile_cache,
+          .wants_snapshot = job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu()),
+          .is_recovery = is_recovery};
 }
 
 void announce(const Session& session, int64_t steps, Reporter& reporter) {

@@ -17,6 +17,8 @@ struct Startup {
 /// Places the ranks, finds the run's checkpoint, builds the model and opens the data. Collective.
 Startup start_up(const JobFile& file, const StartOptions& start, Communicator& host, Reporter& reporter);
 
+AutotuneConfig autotune_config(const Job& job, const Model& model, bool is_recovery = false);
+
 /// Reports what is about to be trained for `steps` steps, and on what.
 void announce(const Session& session, int64_t steps, Reporter& reporter);
 

@@ -194,7 +194,7 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
       world_(session_->world()),
       reporter_(reporter),
       steps_(startup.loader->starting_point().steps),
-      controller_(*session_->model, job_, session_->resources,
+      controller_(*session_->model, autotune_config(job_, *session_->model, session_->start.generation.job_has_begun), session_->resources,
                   {startup.loader->starting_point().progress.step, steps_}, world_),
       tracer_(trace_config(job_), *session_->placement.device, world_, reporter) {
   AppliedDecision applied = switcher().settle(controller_.first_decision(), nullptr, {});
@@ -285,6 +285,6 @@ StateView Trainer::view() const {
           .is_final = finished()};
 }
 
-PlanSwitcher Trainer::switcher() { return {*session_->model, job_, session_->placement, controller_}; }
+PlanSwitcher Trainer::switcher() { return {*session_->model, session_->placement, controller_}; }
 
 }  // namespace braid

@@ -1,11 +1,10 @@
 // The settings of runtime/autotune/.
 #pragma once
 
-#include "config/job.h"
+#include "config/parallel_table.h"
 #include "kernels/device.h"
 #include "parallel/nn/model.h"
 #include "runtime/autotune/profile_store.h"
-#include "runtime/optimizer/optimizer.h"
 
 namespace braid {
 
@@ -20,16 +19,5 @@ struct AutotuneConfig {
   bool wants_snapshot = false;                         ///< Checkpoints are saved in the background.
   bool is_recovery = false;  ///< The job is restarting after a failure or a change of nodes.
 };
-
-inline AutotuneConfig autotune_config(const Job& job, const Model& model) {
-  return {.constraints = job.parallel,
-          .switches = job.switches,
-          .batch = job.train.batch,
-          .optimizer_moments = moment_count(job.optimizer),
-          .profile_subject = profile_subject(job.model, model.spec().precision),
-          .profile_cache = job.profile_cache,
-          .wants_snapshot = job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu()),
-          .is_recovery = job.start.generation.job_has_begun};
-}
 
 }  // namespace braid

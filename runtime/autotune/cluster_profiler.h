@@ -16,8 +16,6 @@ class ClusterProfiler {
  public:
   /// Collective.
   ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources, Communicator& world);
-  ClusterProfiler(const Model& model, const Job& job, const Resources& resources, Communicator& world)
-      : ClusterProfiler(model, autotune_config(job, model), resources, world) {}
 
   const AutotuneConfig& config() const { return config_; }
 

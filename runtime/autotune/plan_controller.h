@@ -20,9 +20,6 @@ class PlanController {
   /// Plans the job's `steps`, counted from 0, and throws now if any constraint on the way cannot be met.
   PlanController(const Model& model, const AutotuneConfig& config, const Resources& resources, Range steps,
                  Communicator& world);
-  PlanController(const Model& model, const Job& job, const Resources& resources, Range steps,
-                 Communicator& world)
-      : PlanController(model, autotune_config(job, model), resources, steps, world) {}
 
   const Decision& first_decision() const { return first_; }
   const ClusterProfiler& profiler() const { return profiler_; }

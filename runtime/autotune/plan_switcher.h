@@ -18,8 +18,6 @@ class PlanSwitcher {
  public:
   PlanSwitcher(const Model& model, const Placement& placement, PlanController& controller)
       : model_(model), placement_(placement), controller_(controller) {}
-  PlanSwitcher(const Model& model, const Job& /*job*/, const Placement& placement, PlanController& controller)
-      : PlanSwitcher(model, placement, controller) {}
 
   /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
   /// groups, and makes a dry run if it may not fit. For as long as any rank runs out of memory, all fall back

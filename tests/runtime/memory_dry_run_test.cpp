@@ -24,7 +24,7 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
   // What earlier tests have freed would count here, but not after a dry run has trimmed it. The plan would
   // then seem far from the limit.
   placement.device->trim_memory();
-  const PlanController controller(*model, job, resources, {0, 2}, *placement.world);
+  const PlanController controller(*model, autotune_config(job, *model), resources, {0, 2}, *placement.world);
   const MemoryUse predicted = controller.first_decision().choice.memory;
   // Under a sanitizer a process is not seen to grow, and so seems smaller than predicted once it has run.
   const int64_t limit = predicted.total() / 10 * (is_sanitized ? 11 : 13);
@@ -91,7 +91,7 @@ TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
   on_ranks(1, [&](Communicator& host) {
     const Placement placement = place_ranks(DeviceChoice::cpu, host);
     const auto model = build_model(job.model, Precision::fp64);
-    PlanController controller(*model, job, claim_resources(placement), {0, 2}, *placement.world);
+    PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2}, *placement.world);
     const Decision first = controller.first_decision();
     const Decision second = controller.fall_back(first, 0, false);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);

@@ -54,7 +54,7 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const Placement placement = place_ranks(DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp64);
-  PlanController controller(*model, job, resources, {0, 1000}, *placement.world);
+  PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
   int64_t step = 0;
   const auto next_decision = [&](const Plan& plan, double seconds) {
     do {
@@ -69,7 +69,7 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const Decision back = next_decision(better, 2);
   EXPECT_EQ(step, 3 + 6);
   EXPECT_EQ(back.choice.plan, wasteful);
-  EXPECT_TRUE(back.reason.starts_with("going back"));
+  EXPECT_EQ(back.cause, DecisionCause::rolled_back);
   for (int steady = 0; steady < 20; ++steady) {
     controller.observe(1, {});
   }
@@ -84,7 +84,7 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
     const Placement placement = place_ranks(DeviceChoice::cpu, host);
     const Resources resources = claim_resources(placement);
     const auto model = build_model(job.model, Precision::fp64);
-    ClusterProfiler first(*model, job, resources, *placement.world);
+    ClusterProfiler first(*model, autotune_config(job, *model), resources, *placement.world);
     const Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
     first.measure(plan, 0.1, {});
     if (host.rank() == 0) {
@@ -96,9 +96,8 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
     };
     EXPECT_GT(latency(first), 0);
 
-    job.start.generation.job_has_begun = true;
     for (const double slowdown : {1.0, 2.0}) {
-      ClusterProfiler recovered(*model, job, resources, *placement.world);
+      ClusterProfiler recovered(*model, autotune_config(job, *model, /*is_recovery=*/true), resources, *placement.world);
       recovered.measure(plan, slowdown * recovered.planner({}).price(plan).seconds(), {});
       EXPECT_EQ(latency(recovered) == latency(first), slowdown == 1);
     }
