@@ -4,7 +4,7 @@
 
 #include "checkpoints/format/untrusted_json.h"
 #include "models/families.h"
-#include "models/hugging_face/keys.h"
+#include "models/hugging_face/config_mapper.h"
 #include "support/files.h"
 
 namespace braid {

@@ -1,4 +1,4 @@
-#include "models/text.h"
+#include "models/common/text.h"
 
 #include <algorithm>
 

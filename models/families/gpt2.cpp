@@ -1,7 +1,7 @@
 // GPT-2: learned positions, LayerNorm, GELU, biases, and a head tied to the embedding.
 #include <cmath>
 
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 
 namespace braid {
 namespace {

@@ -1,6 +1,6 @@
 // Llama: rotary positions, grouped-query attention, RMSNorm, SwiGLU, and no biases. Qwen2 adds a bias to q, k
 // and v, and Mistral may see only a window.
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 #include "support/error.h"
 
 namespace braid {

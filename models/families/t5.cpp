@@ -3,7 +3,7 @@
 // pipeline cuts.
 #include <cmath>
 
-#include "models/text.h"
+#include "models/common/text.h"
 #include "support/error.h"
 
 namespace braid {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/text.h"
+#include "models/common/text.h"
 
 namespace braid {
 

@@ -1,5 +1,5 @@
 // BERT: a post-norm encoder that guesses masked tokens. RoBERTa differs in how it counts positions.
-#include "models/text.h"
+#include "models/common/text.h"
 
 namespace braid {
 namespace {

@@ -1,5 +1,5 @@
 // OPT: ReLU, and positions that start at row 2. The 350M size is post-norm, and has narrow embeddings.
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 
 namespace braid {
 namespace {

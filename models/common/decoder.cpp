@@ -1,4 +1,4 @@
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 
 namespace braid {
 namespace {

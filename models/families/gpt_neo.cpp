@@ -1,6 +1,6 @@
 // GPT-Neo: like GPT-2, but its scores are not scaled, q, k and v have no bias, and every second layer sees
 // only a window.
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 
 namespace braid {
 namespace {
