@@ -111,5 +111,35 @@ TEST_F(OwnBlock, MayNotLeaveItsFeaturesDivided) {
                       {"block mine", "join again"}));
 }
 
+// As in Gemma 2: an MLP with a norm on its output.
+class NormedMlp {
+ public:
+  NormedMlp(const Scope& scope, const TransformerConfig& config)
+      : mlp_(scope, config.mlp_config()),
+        norm_(scope / "output_norm", config.attention.hidden, config.norm) {}
+
+  Tensor operator()(const Tensor& x, const Context& context) const {
+    return norm_(mlp_(x, context), context);
+  }
+
+ private:
+  Mlp mlp_;
+  Norm norm_;
+};
+
+TEST_F(OwnBlock, MayBeATransformerLayerWithAnotherMlp) {
+  TransformerConfig config{.attention = {.hidden = 4, .heads = 2}, .mlp = 8};
+  model_.add<TransformerLayer>("standard", "standard", config);
+  config.make_mlp = [](const Scope& scope, const TransformerConfig& layer) {
+    return NormedMlp(scope, layer);
+  };
+  model_.add<TransformerLayer>("mine", "mine", config);
+
+  const ModelSpec& spec = model_.spec();
+  EXPECT_EQ(spec.parameters.back().name, "mine.mlp.output_norm.bias");
+  const BlockShape shape{.tensor = {0, 2}, .activation_memory = {.sequence_parallel = true}};
+  EXPECT_EQ(spec.describe(2, shape).operations, spec.describe(1, shape).operations + 1);
+}
+
 }  // namespace
 }  // namespace braid

@@ -5,78 +5,84 @@ namespace {
 
 using at::Tensor;
 
-Features mlp_features(const TransformerConfig& config) { return aligned_features(config.mlp, "MLP feature"); }
+Sublayer standard_attention(const Scope& scope, const TransformerConfig& config) {
+  return SelfAttention(scope, config.attention);
+}
 
-std::vector<ColumnLinear::Output> mlp_inputs(const TransformerConfig& config) {
-  const Features features = mlp_features(config);
-  if (is_gated(config.activation)) {
-    return {{"gate", features}, {"up", features}};
-  }
-  return {{"up", features}};
+Sublayer standard_mlp(const Scope& scope, const TransformerConfig& config) {
+  return Mlp(scope, config.mlp_config());
 }
 
 }  // namespace
 
-TransformerLayer::Residual::Residual(const Scope& scope, const std::string& branch,
+MlpConfig TransformerConfig::mlp_config() const {
+  return {.hidden = attention.hidden,
+          .features = mlp,
+          .activation = activation,
+          .up = up,
+          .down = down,
+          .dropout = mlp_dropout};
+}
+
+TransformerLayer::Residual::Residual(const Scope& scope, const std::string& name,
                                      const TransformerConfig& config)
-    : norm(scope / (branch + "_norm"), config.attention.hidden, config.norm),
-      dropout(scope / (branch + "_dropout"), config.dropout) {}
+    : norm(scope / (name + "_norm"), config.attention.hidden, config.norm),
+      dropout(scope / (name + "_dropout"), config.dropout) {}
 
 TransformerLayer::TransformerLayer(const Scope& scope, const TransformerConfig& config)
-    : post_norm_(config.post_norm),
-      activation_(config.activation),
-      around_attention_(scope, "attention", config),
-      attention_(scope / "attention", config.attention),
-      around_mlp_(scope, "mlp", config),
-      up_(scope / "mlp", config.attention.hidden, mlp_inputs(config), config.up),
-      mlp_dropout_(scope / "mlp" / "dropout", config.mlp_dropout, mlp_features(config)),
-      down_(scope / "mlp" / "down", mlp_features(config), config.attention.hidden, config.down) {
-  if (config.reads_memory) {
-    cross_ = {{scope, "cross", config}, {scope / "cross", config.attention}};
+    : post_norm_(config.post_norm), reads_memory_(config.reads_memory) {
+  add_residual(scope, "attention", config,
+               config.make_attention ? config.make_attention : standard_attention);
+  add_residual(scope, "mlp", config, config.make_mlp ? config.make_mlp : standard_mlp);
+  if (reads_memory_) {
+    // Its parameters come last, but it runs before the MLP.
+    Residual cross(scope, "cross", config);
+    cross.sublayer = [attention = CrossAttention(scope / "cross", config.attention)](
+                         const Tensor& x, const Values& inputs, const Context& context) {
+      return attention(x, inputs.at("memory"), context);
+    };
+    residuals_.insert(residuals_.end() - 1, std::move(cross));
   }
 }
 
+void TransformerLayer::add_residual(const Scope& scope, const std::string& name,
+                                    const TransformerConfig& config, const SublayerFactory& make) {
+  Residual& residual = residuals_.emplace_back(scope, name, config);
+  residual.sublayer = [sublayer = make(scope / name, config)](const Tensor& x, const Values& /*inputs*/,
+                                                              const Context& context) {
+    return sublayer(x, context);
+  };
+}
+
 std::vector<std::string> TransformerLayer::inputs() const {
-  if (cross_) {
+  if (reads_memory_) {
     return {stream_value, "memory"};
   }
   return {stream_value};
 }
 
 Values TransformerLayer::forward(const Values& inputs, const Context& context) const {
-  const auto attend = [&](const Tensor& x) { return attention_(x, context); };
-  const auto mlp = [&](const Tensor& x) {
-    return down_(mlp_dropout_(activate(activation_, up_, x, context), context), context);
-  };
-  std::vector<Branch> branches{{&around_attention_, attend}};
-  if (cross_) {
-    const auto recall = [&, &cross = cross_->attention](const Tensor& x) {
-      return cross(x, inputs.at("memory"), context);
-    };
-    branches.push_back({&cross_->residual, recall});
-  }
-  branches.push_back({&around_mlp_, mlp});
-  const Tensor& x = inputs.at(stream_value);
-  return {{stream_value,
-           post_norm_ ? with_norms_after(branches, x, context) : with_norms_before(branches, x, context)}};
+  return {
+      {stream_value, post_norm_ ? forward_post_norm(inputs, context) : forward_pre_norm(inputs, context)}};
 }
 
-// Each branch's sum is made together with the next one's norm.
-Tensor TransformerLayer::with_norms_before(const std::vector<Branch>& branches, const Tensor& x,
-                                           const Context& context) {
-  NormedStream now = branches.front().around->norm.branch_from(x, context);
-  for (size_t next = 1; next < branches.size(); ++next) {
-    const auto& [around, run] = branches[next - 1];
-    const Tensor output = run(std::exchange(now.normed, {}));
-    now = branches[next].around->norm.branch_from_sum(now.stream, output, around->dropout, context);
+// Each residual sum is fused with the next sublayer's norm.
+Tensor TransformerLayer::forward_pre_norm(const Values& inputs, const Context& context) const {
+  NormedStream now = residuals_.front().norm.branch_from(inputs.at(stream_value), context);
+  for (size_t next = 1; next < residuals_.size(); ++next) {
+    const Residual& residual = residuals_[next - 1];
+    const Tensor output = residual.sublayer(std::exchange(now.normed, {}), inputs, context);
+    now = residuals_[next].norm.branch_from_sum(now.stream, output, residual.dropout, context);
   }
-  return branches.back().around->dropout.add_to(now.stream, branches.back().run(now.normed), context);
+  const Residual& last = residuals_.back();
+  return last.dropout.add_to(now.stream, last.sublayer(now.normed, inputs, context), context);
 }
 
-Tensor TransformerLayer::with_norms_after(const std::vector<Branch>& branches, Tensor x,
-                                          const Context& context) {
-  for (const auto& [around, run] : branches) {
-    x = around->norm.branch_from_sum(x, run(x), around->dropout, context).normed;
+Tensor TransformerLayer::forward_post_norm(const Values& inputs, const Context& context) const {
+  Tensor x = inputs.at(stream_value);
+  for (const Residual& residual : residuals_) {
+    x = residual.norm.branch_from_sum(x, residual.sublayer(x, inputs, context), residual.dropout, context)
+            .normed;
   }
   return x;
 }

@@ -1,21 +1,39 @@
+// The transformer layer: an attention and an MLP, each in a residual connection with a norm.
 #pragma once
 
+#include <functional>
+
 #include "parallel/nn/layers/attention.h"
-#include "parallel/nn/layers/pointwise.h"
+#include "parallel/nn/layers/mlp.h"
 
 namespace braid {
+
+struct TransformerConfig;
+
+/// What runs inside a residual connection. It takes and gives whole rows, as `SelfAttention` and `Mlp` do.
+using Sublayer = std::function<at::Tensor(const at::Tensor&, const Context&)>;
+/// Declares a sublayer's parameters under the scope "attention" or "mlp" of one layer.
+using SublayerFactory = std::function<Sublayer(const Scope&, const TransformerConfig&)>;
 
 struct TransformerConfig {
   AttentionConfig attention;  ///< Its width is the whole layer's.
   NormOptions norm;
   bool post_norm = false;     ///< Each norm follows its residual sum, instead of preceding its branch.
-  bool reads_memory = false;  ///< It also attends to the value "memory".
+  bool reads_memory = false;  ///< It also has cross-attention to the value "memory".
   int64_t mlp = 0;
   Activation activation = Activation::gelu_new;
   LinearOptions up;
   LinearOptions down;
-  double dropout = 0;      ///< Of each branch's output.
+  double dropout = 0;      ///< Of each sublayer's output.
   double mlp_dropout = 0;  ///< After the activation.
+
+  /// If set, these replace `SelfAttention` and `Mlp`: with a mixture of experts, say, or with a class that
+  /// follows one of them with another `Norm`. A replacement must be made of the kit's layers, because under
+  /// sequence parallelism it is given only some of the positions.
+  SublayerFactory make_attention;
+  SublayerFactory make_mlp;
+
+  MlpConfig mlp_config() const;
 };
 
 /// The layer that every text family is made of. It reads and replaces the value "hidden".
@@ -28,38 +46,23 @@ class TransformerLayer final : public Block {
   bool divides_positions() const override { return true; }
 
  private:
-  // The norm and the dropout of one branch.
+  // A residual connection around one sublayer, which may also read the block's other inputs.
   struct Residual {
-    Residual(const Scope& scope, const std::string& branch, const TransformerConfig& config);
+    Residual(const Scope& scope, const std::string& name, const TransformerConfig& config);
 
     Norm norm;
     Dropout dropout;
+    std::function<at::Tensor(const at::Tensor&, const Values&, const Context&)> sublayer;
   };
 
-  struct Branch {
-    const Residual* around;
-    std::function<at::Tensor(const at::Tensor&)> run;
-  };
-
-  struct Cross {
-    Residual residual;
-    CrossAttention attention;
-  };
-
-  static at::Tensor with_norms_before(const std::vector<Branch>& branches, const at::Tensor& x,
-                                      const Context& context);
-  static at::Tensor with_norms_after(const std::vector<Branch>& branches, at::Tensor x,
-                                     const Context& context);
+  void add_residual(const Scope& scope, const std::string& name, const TransformerConfig& config,
+                    const SublayerFactory& make);
+  at::Tensor forward_pre_norm(const Values& inputs, const Context& context) const;
+  at::Tensor forward_post_norm(const Values& inputs, const Context& context) const;
 
   bool post_norm_;
-  Activation activation_;
-  Residual around_attention_;
-  SelfAttention attention_;
-  std::optional<Cross> cross_;
-  Residual around_mlp_;
-  ColumnLinear up_;
-  Dropout mlp_dropout_;
-  RowLinear down_;
+  bool reads_memory_;
+  std::vector<Residual> residuals_;  // In the order in which they run.
 };
 
 }  // namespace braid
