@@ -2,10 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "config/options_table.h"
 #include "config/toml.h"
 #include "data/tokenizers/tokenizer.h"
-#include "models/families.h"
+#include "models/common/keys.h"
 #include "models/hugging_face/config.h"
 #include "models/presets.h"
 #include "support/files.h"
@@ -14,121 +13,56 @@
 namespace braid {
 namespace {
 
-using Config = ModelConfig;
-
-constexpr int64_t widest = 1 << 24;  // Keeps every product of sizes within 64 bits.
-
-struct Count {
-  int64_t Config::* field;
-  int64_t least = 1;
-  int64_t most = widest;
-};
-
-struct Real {
-  double Config::* field;
-  Bounds bounds = positive;
-};
-
-struct Flag {
-  std::optional<bool> Config::* field;
-};
-
-struct ActivationName {
-  std::string Config::* field = &Config::activation;
-};
-
-struct Counts {
-  std::vector<int64_t> Config::* field;
-};
-
-enum class Takers { all, transformers, images, some };
-
-struct Key {
-  std::string name;
-  Takers takers;
-  std::variant<Count, Real, Flag, ActivationName, Counts> type;
-  bool is_required = false;
-};
-
-const std::vector<Key>& keys() {
-  using enum Takers;
-  static const std::vector<Key> table = {
-      {"layers", transformers, Count{&Config::layers, 1, 1024}, true},
-      {"hidden", transformers, Count{&Config::hidden, 1, 1 << 17}, true},
-      {"heads", transformers, Count{&Config::heads}, true},
-      {"vocab", transformers, Count{&Config::vocab}, true},
-      {"sequence", transformers, Count{&Config::sequence, 1, 1 << 21}, true},
-      {"mlp", transformers, Count{&Config::mlp}},
-      {"positions", transformers, Count{&Config::positions}},
-      {"tie_embeddings", transformers, Flag{&Config::tie_embeddings}},
-      {"activation", transformers, ActivationName{}},
-      {"dropout", all, Real{&Config::dropout, below_one}},
-      {"attention_dropout", transformers, Real{&Config::attention_dropout, below_one}},
-      {"embedding_dropout", transformers, Real{&Config::embedding_dropout, below_one}},
-      {"norm_eps", all, Real{&Config::norm_eps}},
-      {"kv_heads", some, Count{&Config::kv_heads}},
-      {"head_size", some, Count{&Config::head_size, 1, 1 << 12}},
-      {"pad_token", some, Count{&Config::pad_token, 0}},
-      {"window", some, Count{&Config::window}},
-      {"rope_theta", some, Real{&Config::rope_theta}},
-      {"rope_factor", some, Real{&Config::rope_factor}},
-      {"rope_original_positions", some, Count{&Config::rope_original_positions}},
-      {"rope_low_turns", some, Real{&Config::rope_low_turns}},
-      {"rope_high_turns", some, Real{&Config::rope_high_turns}},
-      {"post_norm", some, Flag{&Config::post_norm}},
-      {"embedding_size", some, Count{&Config::embedding_size, 1, 1 << 17}},
-      {"token_types", some, Count{&Config::token_types}},
-      {"decoder_layers", some, Count{&Config::decoder_layers, 1, 1024}},
-      {"target_sequence", some, Count{&Config::target_sequence, 1, 1 << 21}},
-      {"position_buckets", some, Count{&Config::position_buckets, 4}},
-      {"max_distance", some, Count{&Config::max_distance}},
-      {"scale_output", some, Flag{&Config::scale_output}},
-      {"depth", images, Count{&Config::depth, 10, 1024}},
-      {"stages", images, Counts{&Config::stages}},
-      {"width", images, Count{&Config::width, 1, 1 << 14}, true},
-      {"classes", images, Count{&Config::classes}, true},
-      {"image_size", images, Count{&Config::image_size, 1, 1 << 13}},
-      {"norm_group", images, Count{&Config::norm_group}}};
-  return table;
-}
-
-bool takes(const Family& family, const std::string& name) {
-  if (family.options) {
-    return family.options->values.contains(name);
+// Reads a key that the table has, by its declared type.
+struct ModelValueReader {
+  template <class Value>
+  ModelValue present(const std::optional<Value>& value) const {
+    return section.required(key, value);
   }
-  const auto key = std::ranges::find(keys(), name, &Key::name);
-  if (key == keys().end()) {
-    return false;
+
+  ModelValue operator()(const ModelKey::Integer& type) const {
+    return present(section.integer(key, type.min, type.max));
   }
-  if (key->takers == Takers::some) {
-    return std::ranges::count(family.keys, name) > 0;
+  ModelValue operator()(const ModelKey::Real& type) const {
+    return present(section.number(key, {type.min, type.max}));
   }
-  return key->takers == Takers::all || (key->takers == Takers::transformers) == family.is_transformer();
+  ModelValue operator()(const ModelKey::Flag& /*type*/) const { return present(section.flag(key)); }
+  ModelValue operator()(const ModelKey::Choice& type) const {
+    return present(section.choice(key, type.names));
+  }
+  ModelValue operator()(const ModelKey::IntegerList& /*type*/) const {
+    return present(section.whole_numbers<int64_t>(key, 1));
+  }
+  ModelValue operator()(const ModelKey::Text& /*type*/) const { return present(section.text(key)); }
+  ModelValue operator()(const ModelKey::Path& /*type*/) const { return present(section.path(key)); }
+
+  const Section& section;
+  const std::string& key;
+};
+
+// It throws if the table lacks the key.
+void read_model_key(const Section& section, const ModelKey& key, ModelConfig& model) {
+  key.field.set(model, std::visit(ModelValueReader{section, key.name}, key.type));
 }
 
-auto read_model_value(const Section& section, const std::string& key, const Count& type) {
-  return section.integer(key, type.least, type.most);
-}
-auto read_model_value(const Section& section, const std::string& key, const Real& type) {
-  return section.number(key, type.bounds);
-}
-auto read_model_value(const Section& section, const std::string& key, const Flag& /*type*/) {
-  return section.flag(key);
-}
-auto read_model_value(const Section& section, const std::string& key, const Counts& /*type*/) {
-  return section.whole_numbers<int64_t>(key, 1);
-}
-auto read_model_value(const Section& section, const std::string& key, const ActivationName& /*type*/) {
-  return section.choice(key, {activation_names.begin(), activation_names.end()});
+// A key's value as a manifest has it. It is empty if there is nothing to write.
+std::string model_value_text(const ModelKey& key, const ModelValue& value) {
+  return std::visit(
+      [&]<class Type>(const Type& given) -> std::string {
+        if constexpr (std::is_same_v<Type, std::monostate>) {
+          return "";
+        } else if constexpr (std::is_same_v<Type, std::filesystem::path>) {
+          return given.empty() ? "" : fmt::format("{:?}", std::filesystem::absolute(given).string());
+        } else if constexpr (std::is_same_v<Type, std::string>) {
+          return std::holds_alternative<ModelKey::Choice>(key.type) ? given : fmt::format("{:?}", given);
+        } else {
+          return fmt::to_string(given);
+        }
+      },
+      value);
 }
 
-template <class Value>
-std::string model_value_text(const Value& value) {
-  return fmt::to_string(value);
-}
-std::string model_value_text(const std::optional<bool>& flag) { return fmt::to_string(flag == true); }
-
-Config read_preset(const Section& section, const std::string& name) {
+ModelConfig read_preset(const Section& section, const std::string& name) {
   std::vector<std::string> names;
   for (const auto& [known, model] : presets()) {
     if (plain_name(known) == plain_name(name)) {
@@ -141,7 +75,7 @@ Config read_preset(const Section& section, const std::string& name) {
                                    nearest_name(name, names), fmt::join(names, ", ")));
 }
 
-Config read_folder(const Section& section, const std::filesystem::path& folder) {
+ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
     throw section.reject(
@@ -155,43 +89,53 @@ Config read_folder(const Section& section, const std::filesystem::path& folder) 
                             "checkpoints use model.weights",
                             folder.string()));
   }
-  Config model = read_hugging_face_config(folder);
+  ModelConfig model = read_hugging_face_config(folder);
   if (section.integer("heads", 1).value_or(model.heads) != model.heads) {
     throw section.reject("heads", fmt::format("the weights in {} were trained as {} heads; remove it",
                                               folder.string(), model.heads));
   }
+  // The job's rate replaces all of the folder's.
   if (section.has("dropout")) {
     model.attention_dropout = model.embedding_dropout = -1;
   }
   return model;
 }
 
-void drop_keys_foreign_to(const Family& family, Config& model) {
-  for (const Key& key : keys()) {
-    if (key.takers != Takers::some || takes(family, key.name)) {
-      continue;
+std::optional<std::string> read_family_name(const Section& section) {
+  const std::string given = section.has_string("family") ? section.text("family").value_or("") : "";
+  for (const Family& family : all_families()) {
+    if (std::ranges::count(family.aliases, plain_name(given), plain_name) > 0) {
+      return family.name;
     }
-    std::visit([&](const auto& type) { model.*type.field = Config().*type.field; }, key.type);
   }
+  return section.choice("family", family_names());
 }
 
 // What the other keys override. It has only a family if the job names neither a preset nor a folder.
-Config read_base(const Section& section) {
+ModelConfig read_base_model(const Section& section) {
   const auto preset = section.text("preset");
   const auto folder = section.path("from");
   if (preset && folder) {
     throw section.reject("preset", "model.from is set too; give only one of them");
   }
-  Config model = preset ? read_preset(section, *preset) : folder ? read_folder(section, *folder) : Config();
-  const bool is_neo =
-      section.has_string("family") && plain_name(section.text("family").value_or("")) == "gptneo";
-  const auto family = is_neo ? "gpt_neo" : section.choice("family", family_names());
+  ModelConfig model;
+  if (preset) {
+    model = read_preset(section, *preset);
+  } else if (folder) {
+    model = read_pretrained_config(section, *folder);
+  }
+  const auto family = read_family_name(section);
   if (folder && family && family != model.family) {
     throw section.reject("family",
                          fmt::format("the model in {} is {}; remove it", folder->string(), model.family));
   }
-  if (preset && family && family != model.family) {
-    drop_keys_foreign_to(family_named(*family), model);
+  if (preset && family) {
+    // A preset may lend its shape to another family, which gets only the keys that it takes.
+    for (const ModelKey& key : family_named(model.family).keys) {
+      if (family_named(*family).find_key(key.name) == nullptr) {
+        key.field.clear(model);
+      }
+    }
   }
   if (family || model.family.empty()) {
     model.family = section.required("family", family);
@@ -199,65 +143,58 @@ Config read_base(const Section& section) {
   return model;
 }
 
-void check_transformer(const Section& section, const Config& model, int64_t saved_positions) {
+void refuse_keys_of_other_families(const Section& section, const Family& family) {
+  for (const std::string& key : model_keys()) {
+    if (!section.has(key) || family.find_key(key) != nullptr) {
+      continue;
+    }
+    std::vector<std::string> others = family_names();
+    std::erase_if(others,
+                  [&](const std::string& name) { return family_named(name).find_key(key) == nullptr; });
+    section.refuse_unless(
+        others.empty(), key,
+        fmt::format("the {} famil{}", fmt::join(others, ", "), others.size() > 1 ? "ies" : "y"));
+  }
+}
+
+void check_heads(const Section& section, const ModelConfig& model) {
   if (model.head_size == 0 && model.hidden % model.heads != 0) {
     throw section.reject("heads", fmt::format("it must divide model.hidden, which is {}", model.hidden));
   }
   if (model.kv_heads > 0 && model.heads % model.kv_heads != 0) {
     throw section.reject("kv_heads", fmt::format("it must divide model.heads, which is {}", model.heads));
   }
-  const Family& family = family_named(model.family);
-  if (family.task == Task::masked_tokens && model.activation.ends_with("glu")) {
-    throw section.reject("activation", "this family's cannot be gated");
-  }
-  const bool has_table = !takes(family, "rope_theta") && !takes(family, "max_distance");
-  if (has_table && saved_positions > 0 && model.sequence > saved_positions) {
-    throw section.reject("sequence", fmt::format("the model has learnt only {0} positions; use {0} or fewer",
-                                                 saved_positions));
-  }
 }
 
-void check_images(const Section& section, Config& model) {
-  if (section.has("depth") && section.has("stages")) {
-    throw section.reject("stages",
-                         "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
-  }
-  if (section.has("depth")) {
-    model.stages.clear();
-  }
-  if (section.has("stages")) {
-    model.depth = 0;
-  }
-  if (section.has("stages") &&
-      (model.stages.empty() || model.stages.size() > 6 || std::ranges::max(model.stages) > 1024)) {
-    throw section.reject("stages",
-                         "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
-  }
-  if (model.stages.empty() && model.depth == 0) {
-    section.required("depth", std::optional<int>());
-  }
-  if (model.stages.empty() && model.depth % 6 != 4) {
-    throw section.reject("depth", "it must be 4 more than a multiple of 6, such as 16, 28 or 40");
-  }
+GivenModelKeys given_model_keys(const Section& section) {
+  return {
+      .has = [&](const std::string& key) { return section.has(key); },
+      .reject = [&](const std::string& key, const std::string& rule) { return section.reject(key, rule); },
+      .require =
+          [&](const std::string& key) {
+            section.required(key, section.has(key) ? std::optional(true) : std::nullopt);
+          }};
 }
 
-// Braid's own data formats read these from a user's model.
-void adopt_sizes(const Section& section, Task task, Config& model) {
-  std::vector<std::string> needed;
+// Braid's own data formats read their sizes from the common fields, so a user's model must fill those too.
+void copy_data_sizes(const Section& section, Task task, ModelConfig& model) {
+  std::vector<std::string> names;
   if (is_text(task)) {
-    needed = {"vocab", "sequence"};
+    names = {"vocab", "sequence"};
   }
   if (task == Task::source_to_target) {
-    needed.emplace_back("target_sequence");
+    names.emplace_back("target_sequence");
   }
   if (task == Task::images) {
-    needed = {"classes", "image_size"};
+    names = {"classes", "image_size"};
   }
-  for (const std::string& name : needed) {
-    const Count& count = std::get<Count>(std::ranges::find(keys(), name, &Key::name)->type);
-    model.*count.field = section.integer(name, count.least, count.most).value_or(model.options.integer(name));
-    if (model.*count.field < count.least) {
-      section.required(name, std::optional<int>());
+  for (const std::string& name : names) {
+    const ModelKey key = common_key(name);
+    const int64_t size = model.options.integer(name);
+    if (section.has(name) || size < 1) {
+      read_model_key(section, key, model);
+    } else {
+      key.field.set(model, size);
     }
   }
 }
@@ -266,87 +203,73 @@ void adopt_sizes(const Section& section, Task task, Config& model) {
 
 std::vector<std::string> model_keys() {
   std::vector<std::string> names{"preset", "from", "family", "weights"};
-  for (const Key& key : keys()) {
-    names.push_back(key.name);
-  }
-  for (const std::string& name : family_names()) {
-    for (const auto& [key, value] : family_named(name).options.value_or(Options()).values) {
-      names.push_back(key);
+  for (const Family& family : all_families()) {
+    for (const ModelKey& key : family.keys) {
+      if (std::ranges::count(names, key.name) == 0) {
+        names.push_back(key.name);
+      }
     }
   }
   return names;
 }
 
-Config read_model(const Section& section, const std::optional<std::filesystem::path>& tokenizer) {
-  Config model = read_base(section);
+ModelConfig read_model(const Section& section, const std::optional<std::filesystem::path>& tokenizer) {
+  ModelConfig model = read_base_model(section);
   const Family& family = family_named(model.family);
-  for (const std::string& key : model_keys()) {
-    if (!section.has(key)) {
-      continue;
-    }
-    std::vector<std::string> takers = family_names();
-    std::erase_if(takers, [&](const std::string& name) { return !takes(family_named(name), key); });
-    section.refuse_unless(
-        takers.empty() || takes(family, key), key,
-        fmt::format("the {} famil{}", fmt::join(takers, ", "), takers.size() > 1 ? "ies" : "y"));
-  }
-  if (family.options) {
-    model.options = read_options(section, *family.options);
-    adopt_sizes(section, family.task, model);
-    return model;
-  }
+  refuse_keys_of_other_families(section, family);
 
-  const int64_t saved_positions = section.has("from") ? model.positions : 0;
-  if (tokenizer && model.vocab == 0 && !section.has("vocab")) {
+  const int64_t pretrained_positions = section.has("from") ? model.positions : 0;
+  if (tokenizer && family.is_transformer() && model.vocab == 0 && !section.has("vocab")) {
     model.vocab = open_tokenizer(*tokenizer)->size();
   }
-  for (const Key& key : keys()) {
-    std::visit(
-        [&](const auto& type) {
-          const auto value = read_model_value(section, key.name, type);
-          const bool is_lacking =
-              key.is_required && takes(family, key.name) && model.*type.field == Config().*type.field;
-          if (value || is_lacking) {
-            model.*type.field = section.required(key.name, value);
-          }
-        },
-        key.type);
+  for (const ModelKey& key : family.keys) {
+    if (section.has(key.name) || (key.is_required && !key.field.is_set(model))) {
+      read_model_key(section, key, model);
+    }
   }
-  family.is_transformer() ? check_transformer(section, model, saved_positions) : check_images(section, model);
+
+  if (family.is_transformer()) {
+    check_heads(section, model);
+  }
+  if (family.validate) {
+    family.validate(given_model_keys(section), model);
+  }
+  if (family.has_position_table && pretrained_positions > 0 && model.sequence > pretrained_positions) {
+    throw section.reject("sequence", fmt::format("the model has learnt only {0} positions; use {0} or fewer",
+                                                 pretrained_positions));
+  }
+  if (family.is_custom) {
+    // A user's data format is given the model's options too, and expects their defaults.
+    model = completed(std::move(model));
+    copy_data_sizes(section, family.task, model);
+  }
   return model;
 }
 
-std::map<std::string, std::string> model_settings(const Config& model) {
-  std::map<std::string, std::string> all = option_settings(model.options, "model.");
-  all["model.family"] = model.family;
-  const Family& family = family_named(model.family);
-  const Config whole = completed(model);
-  for (const Key& key : keys()) {
-    if (family.options || !takes(family, key.name)) {
-      continue;
+std::map<std::string, std::string> model_settings(const ModelConfig& model) {
+  std::map<std::string, std::string> settings{{"model.family", model.family}};
+  const ModelConfig full = completed(model);
+  for (const ModelKey& key : family_named(model.family).keys) {
+    ModelConfig without = full;
+    key.field.clear(without);
+    const ModelValue value = key.field.get(full);
+    const std::string text = model_value_text(key, value);
+    const bool is_saved =
+        key.is_required || key.is_always_saved || key.field.get(completed(without)) != value;
+    if (is_saved && !text.empty()) {
+      settings["model." + key.name] = text;
     }
-    std::visit(
-        [&](const auto& type) {
-          Config without = whole;
-          without.*type.field = Config().*type.field;
-          const bool is_telling =
-              key.name == "dropout" || (key.name == "head_size" && whole.hidden % whole.heads != 0);
-          if (key.is_required || is_telling || completed(without).*type.field != whole.*type.field) {
-            all["model." + key.name] = model_value_text(whole.*type.field);
-          }
-        },
-        key.type);
   }
-  return all;
+  return settings;
 }
 
-Config model_from_settings(const std::map<std::string, std::string>& saved,
-                           const std::filesystem::path& path) {
+ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
+                                const std::filesystem::path& path) {
   const auto name = saved.find("model.family");
   const Family& family = family_named(name != saved.end() ? name->second : std::string_view());
   Settings settings;
   for (const auto& [key, text] : saved) {
-    if (key == "model.family" || (key.starts_with("model.") && takes(family, key.substr(6)))) {
+    if (key == "model.family" || (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
       apply_assignment(settings, fmt::format("{}={}", key, text));
     }
   }
@@ -354,6 +277,18 @@ Config model_from_settings(const std::map<std::string, std::string>& saved,
     setting.origin = path.string();
   }
   return read_model({settings, "model", path});
+}
+
+bool fixed_model_keys_differ(const std::map<std::string, std::string>& saved,
+                             const std::map<std::string, std::string>& now) {
+  const auto differs = [&](const std::string& name) {
+    const std::string key = "model." + name;
+    return saved.contains(key) != now.contains(key) || (now.contains(key) && saved.at(key) != now.at(key));
+  };
+  return differs("family") ||
+         std::ranges::any_of(family_named(now.at("model.family")).keys, [&](const ModelKey& key) {
+           return key.on_resume == OnResume::fixed && differs(key.name);
+         });
 }
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Reads and writes a job's [model] table, from the keys that its family declares.
 #pragma once
 
 #include "config/settings.h"
@@ -11,10 +12,16 @@ std::vector<std::string> model_keys();
 /// A job's [model] table, over its preset or its Hugging Face folder. A tokenizer gives `vocab` its default.
 ModelConfig read_model(const Section& section, const std::optional<std::filesystem::path>& tokenizer = {});
 
-/// The keys, as "model.layers", that make this model again. Those that only repeat a default are left out.
+/// The settings, such as "model.layers", that describe this model in a manifest. Most of those that only
+/// repeat a default are left out.
 std::map<std::string, std::string> model_settings(const ModelConfig& model);
 /// The model of a checkpoint's settings. `path` is for messages.
 ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
                                 const std::filesystem::path& path);
+
+/// Whether two jobs' settings differ in the family, or in a key that is declared `OnResume::fixed`. The
+/// caller must also compare the parameters' shapes. `now` must be of a family that this program has.
+bool fixed_model_keys_differ(const std::map<std::string, std::string>& saved,
+                             const std::map<std::string, std::string>& now);
 
 }  // namespace braid

@@ -2,78 +2,110 @@
 
 #include <algorithm>
 
+#include "models/presets.h"
 #include "parallel/nn/model.h"
-#include "support/error.h"
 
 namespace braid {
 namespace {
 
-std::vector<Family>& families() {
-  static std::vector all = {gpt2(),    gpt_neo(), opt(),     llama(), qwen2(),
-                            mistral(), bert(),    roberta(), t5(),    wideresnet()};
-  return all;
+std::vector<Family>& registered_families() {
+  static std::vector<Family> families = built_in_families();
+  return families;
+}
+
+void set_type_and_default(ModelKey& key, const Options::Value& declared) {
+  constexpr double largest = std::numeric_limits<double>::max();
+  if (std::holds_alternative<bool>(declared)) {
+    key.type = ModelKey::Flag();
+  } else if (std::holds_alternative<int64_t>(declared)) {
+    key.type = ModelKey::Integer{.min = INT32_MIN, .max = INT64_MAX};
+  } else if (std::holds_alternative<double>(declared)) {
+    key.type = ModelKey::Real{.min = -largest, .max = largest};
+  } else if (std::holds_alternative<std::string>(declared)) {
+    key.type = ModelKey::Text();
+  } else {
+    key.type = ModelKey::Path();
+  }
+  key.default_value = std::visit([](const auto& value) { return ModelValue(value); }, declared);
+}
+
+// `Options` cannot say what a key means for resumes and profiles, so the key's name decides.
+void infer_policies(ModelKey& key) {
+  key.on_resume = OnResume::may_change;
+  for (const Family& family : all_families()) {
+    if (const ModelKey* namesake = family.find_key(key.name); namesake != nullptr && !family.is_custom) {
+      key.on_resume = namesake->on_resume;
+      key.profile = namesake->profile;
+    }
+  }
+  if (key.name.ends_with("dropout")) {
+    key.profile = ProfileEffect::zero_or_not;
+  }
+  if (key.name.ends_with("layers") || key.name.starts_with("rope") ||
+      std::holds_alternative<ModelKey::Path>(key.type)) {
+    key.profile = ProfileEffect::none;
+  }
 }
 
 }  // namespace
 
+const ModelKey* Family::find_key(std::string_view key) const {
+  const auto found = std::ranges::find(keys, key, &ModelKey::name);
+  return found != keys.end() ? &*found : nullptr;
+}
+
+const std::vector<Family>& all_families() { return registered_families(); }
+
 std::vector<std::string> family_names() {
   std::vector<std::string> names;
-  for (const Family& family : families()) {
+  for (const Family& family : all_families()) {
     names.push_back(family.name);
   }
   return names;
 }
 
 const Family& family_named(std::string_view name) {
-  const auto found = std::ranges::find(families(), name, &Family::name);
-  if (found == families().end()) {
+  const auto found = std::ranges::find(all_families(), name, &Family::name);
+  if (found == all_families().end()) {
     throw bad_input("this program has no model family \"{}\"", name);
   }
   return *found;
 }
 
-void add_family(Family family) {
-  if (std::ranges::count(families(), family.name, &Family::name) > 0) {
-    throw failure("the program adds a model \"{}\", but there is one of that name", family.name);
+void add_family(const CustomFamily& custom) {
+  if (std::ranges::count(all_families(), custom.name, &Family::name) > 0) {
+    throw failure("the program adds a model \"{}\", but there is one of that name", custom.name);
   }
-  families().push_back(std::move(family));
+  Family family{.name = custom.name, .task = custom.task, .build = custom.build, .is_custom = true};
+  for (const auto& [name, declared] : custom.options.values) {
+    ModelKey key{.name = name, .field = ModelField(name), .is_always_saved = true};
+    set_type_and_default(key, declared);
+    infer_policies(key);
+    family.keys.push_back(std::move(key));
+  }
+  registered_families().push_back(std::move(family));
+}
+
+Presets presets() {
+  Presets all;
+  for (const Family& family : all_families()) {
+    for (const auto& preset : family.presets) {
+      all.emplace_back(preset).second.family = family.name;
+    }
+  }
+  return all;
 }
 
 ModelConfig completed(ModelConfig config) {
   const Family& family = family_named(config.family);
-  if (family.complete) {
-    family.complete(config);
+  for (const ModelKey& key : family.keys) {
+    if (key.default_value && !key.field.is_set(config)) {
+      key.field.set(config, key.default_value.value_for(config));
+    }
   }
-  if (config.norm_eps == 0) {
-    config.norm_eps = 1e-5;
+  if (family.is_transformer()) {
+    config.positions = std::max(config.positions, config.sequence);
   }
-  if (!family.is_transformer()) {
-    return config;
-  }
-  if (config.kv_heads == 0) {
-    config.kv_heads = config.heads;
-  }
-  if (config.head_size == 0) {
-    config.head_size = config.hidden / std::max<int64_t>(1, config.heads);
-  }
-  if (config.mlp == 0) {
-    config.mlp = 4 * config.hidden;
-  }
-  if (config.embedding_size == 0) {
-    config.embedding_size = config.hidden;
-  }
-  if (config.activation.empty()) {
-    config.activation = "gelu_new";
-  }
-  if (config.attention_dropout < 0) {
-    config.attention_dropout = config.dropout;
-  }
-  if (config.embedding_dropout < 0) {
-    config.embedding_dropout = config.dropout;
-  }
-  config.positions = std::max(config.positions, config.sequence);
-  config.tie_embeddings = config.tie_embeddings.value_or(true);
-  config.post_norm = config.post_norm.value_or(false);
   return config;
 }
 

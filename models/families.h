@@ -1,52 +1,89 @@
+// The model families: what one declares, and the registry that finds it by name. Each built-in family is one
+// file in models/families/.
 #pragma once
 
-#include <array>
-#include <functional>
 #include <memory>
 
-#include "models/config.h"
+#include "models/key.h"
 #include "models/task.h"
+#include "support/error.h"
 #include "support/precision.h"
 
 namespace braid {
 
+class ConfigMapper;
 class Model;
+struct TensorNames;
+
+/// How a family is read from a Hugging Face folder, and exported to one. The family's name is the
+/// `model_type`.
+struct HuggingFaceAdapter {
+  /// The classes of transformers that hold all of its weights. An export names the first.
+  std::vector<std::string> classes;
+  /// Pairs the keys of `config.json` with the model's, for both reading and writing.
+  std::function<void(ConfigMapper&, ModelConfig&)> map_config;
+  /// It is given a completed config.
+  std::function<TensorNames(const ModelConfig&)> tensor_names;
+};
+
+/// A job's [model] table as the user wrote it, for a family's checks.
+struct GivenModelKeys {
+  std::function<bool(const std::string& key)> has;
+  /// The error "job.toml:14: model.KEY is 5, but RULE".
+  std::function<Error(const std::string& key, const std::string& rule)> reject;
+  /// Throws unless the table has the key.
+  std::function<void(const std::string& key)> require;
+};
+
+/// The shapes of well-known models, by the names that `model.preset` takes.
+using Presets = std::vector<std::pair<std::string, ModelConfig>>;
 
 struct Family {
   std::string name;
+  /// Other spellings of the name. They match in any case, and whatever their dashes and underscores.
+  std::vector<std::string> aliases;
   Task task = Task::custom;
-  std::vector<std::string> keys;  ///< Those of [model] that it takes, beyond what all of its task's do.
-  /// Fills in the defaults in which it differs from GPT-2, and refuses what it cannot build.
-  std::function<void(ModelConfig&)> complete;
+  /// All the keys that it takes.
+  std::vector<ModelKey> keys;
+  /// Optional. It refuses combinations of keys, before any default is filled in.
+  std::function<void(const GivenModelKeys&, ModelConfig&)> validate;
+  /// Declares the fields that the model reads, and adds its blocks. It is given a completed config.
   std::function<void(Model&, const ModelConfig&)> build;
-  std::optional<Options> options;  ///< Set if a user's program has added it. It then has no other keys.
+  /// Whether it learns a vector for each position, so that pretrained weights limit `model.sequence`.
+  bool has_position_table = false;
+  /// They need not set `ModelConfig::family`.
+  Presets presets;
+  std::optional<HuggingFaceAdapter> hugging_face;
+  bool is_custom = false;  ///< A user's program has added it.
 
-  bool is_transformer() const { return !options && is_text(task); }
+  bool is_transformer() const { return !is_custom && is_text(task); }
+  /// Null if it does not take that key.
+  const ModelKey* find_key(std::string_view key) const;
 };
 
-/// What `model.activation` may be, in the order of `Activation`.
-inline constexpr std::array activation_names = {"gelu_new", "gelu", "relu", "swiglu", "geglu"};
+/// The list in models/families/registry.cpp.
+std::vector<Family> built_in_families();
 
+/// The built-in families, and then those that the program has added.
+const std::vector<Family>& all_families();
 /// The values that `model.family` may take.
 std::vector<std::string> family_names();
 const Family& family_named(std::string_view name);
-/// Only before any job is read.
-void add_family(Family family);
+
+/// The parts of a user's `CustomModel`.
+struct CustomFamily {
+  std::string name;
+  Task task = Task::custom;
+  std::function<void(Model&, const ModelConfig&)> build;  ///< Its keys are in `ModelConfig::options`.
+  Options options;                                        ///< Its keys, with their defaults.
+};
+
+/// Registers a user's model as a family. Call it before any job is read.
+void add_family(const CustomFamily& custom);
 
 /// With every default filled in.
 ModelConfig completed(ModelConfig config);
 
 std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precision);
-
-Family gpt2();
-Family gpt_neo();
-Family opt();
-Family llama();
-Family qwen2();
-Family mistral();
-Family bert();
-Family roberta();
-Family t5();
-Family wideresnet();
 
 }  // namespace braid

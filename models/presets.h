@@ -1,14 +1,11 @@
+// The values that `model.preset` may take.
 #pragma once
 
-#include <utility>
-#include <vector>
-
-#include "models/config.h"
+#include "models/families.h"
 
 namespace braid {
 
-/// The shapes of well-known models, by the names that `model.preset` takes. Where `kv_heads` is zero, there
-/// are as many as `heads`.
-const std::vector<std::pair<std::string, ModelConfig>>& presets();
+/// Those of every family, each with its `family` set.
+Presets presets();
 
 }  // namespace braid

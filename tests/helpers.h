@@ -9,6 +9,7 @@
 #include <initializer_list>
 
 #include "device.h"
+#include "models/families.h"
 #include "support/error.h"
 
 namespace braid {
@@ -55,6 +56,11 @@ inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_l
   return testing::AssertionFailure() << "nothing was thrown";
 }
 
+/// Sets any key of the model's family, even one that only its own file can name the field of.
+inline void set_model_key(ModelConfig& model, const std::string& key, const ModelValue& value) {
+  family_named(model.family).find_key(key)->field.set(model, value);
+}
+
 /// A small model whose sizes are divisible by none of 2, 3 and 4 ranks.
 inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
   if (family == "wideresnet") {
@@ -78,19 +84,17 @@ inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
     model.window = 4;
   }
   if (family == "opt" && !tied) {
-    model.post_norm = true;
-  }
-  if (family == "opt" && !tied) {
-    model.embedding_size = 13;
+    set_model_key(model, "post_norm", true);
+    set_model_key(model, "embedding_size", 13);
   }
   if (family != "t5") {
     return model;
   }
-  model.layers = model.decoder_layers = 2;
+  model.layers = 2;
   model.head_size = 5;
   model.target_sequence = 7;
-  model.position_buckets = 8;
-  model.max_distance = 9;
+  set_model_key(model, "position_buckets", 8);
+  set_model_key(model, "max_distance", 9);
   model.activation = tied ? "relu" : "geglu";
   return model;
 }

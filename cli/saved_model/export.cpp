@@ -1,7 +1,6 @@
 #include <ATen/ops/cat.h>
 #include <unistd.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/saved_model/saved_model.h"
@@ -21,9 +20,9 @@ namespace {
 namespace fs = std::filesystem;
 
 // A folder that is filled under another name, and deleted unless it is finished.
-class Draft {
+class StagingFolder {
  public:
-  explicit Draft(const fs::path& folder)
+  explicit StagingFolder(const fs::path& folder)
       : target_(fs::absolute(folder / "").lexically_normal().parent_path()) {
     std::error_code ignored;
     if (!is_absent(target_) && (!fs::is_directory(target_, ignored) || !names_in(target_).empty())) {
@@ -35,9 +34,9 @@ class Draft {
     make_new_folder(path_);
   }
 
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() { remove_tree(path_); }
+  StagingFolder(const StagingFolder&) = delete;
+  StagingFolder& operator=(const StagingFolder&) = delete;
+  ~StagingFolder() { remove_tree(path_); }
 
   const fs::path& path() const { return path_; }
 
@@ -52,14 +51,15 @@ class Draft {
   fs::path path_;
 };
 
-int64_t bytes_of(const ForeignTensor& tensor, const ModelSpec& spec, Precision precision) {
+int64_t bytes_of(const HuggingFaceTensor& tensor, const ModelSpec& spec, Precision precision) {
   return element_count(tensor.shape(spec)) * element_bytes(precision);
 }
 
-std::vector<std::vector<ForeignTensor>> in_shards(const SavedModel& saved, const ExportOptions& options) {
-  std::vector<std::vector<ForeignTensor>> shards;
+std::vector<std::vector<HuggingFaceTensor>> split_into_shards(const SavedModel& saved,
+                                                              const ExportOptions& options) {
+  std::vector<std::vector<HuggingFaceTensor>> shards;
   int64_t room = 0;
-  for (const ForeignTensor& tensor : foreign_tensors(saved.config(), saved.model().spec())) {
+  for (const HuggingFaceTensor& tensor : hugging_face_tensors(saved.config(), saved.model().spec())) {
     const int64_t bytes = bytes_of(tensor, saved.model().spec(), options.precision);
     if (bytes > room) {
       shards.emplace_back();
@@ -71,26 +71,24 @@ std::vector<std::vector<ForeignTensor>> in_shards(const SavedModel& saved, const
   return shards;
 }
 
-// In transformers 4, a T5 that scales its output is tied. An untied one has the scale folded into its head.
-bool folds_scale(const ModelConfig& config) {
-  return config.tie_embeddings == false && config.scale_output == true;
-}
-
 // transformers prefers this file's end tokens to those in config.json.
 void write_generation_config(const SavedModel& saved, const std::shared_ptr<const Tokenizer>& tokenizer,
-                             const std::vector<int64_t>& configs_ends, const fs::path& folder) {
+                             const std::vector<int64_t>& config_ends, const fs::path& folder) {
   const std::optional<std::string> source = saved.files().generation_config();
   if (!source) {
     return;
   }
   const std::vector<int64_t> own = end_tokens_in(*source);
-  const std::vector<int64_t> ends = saved.stop_tokens(own.empty() ? configs_ends : own, tokenizer);
+  const std::vector<int64_t> ends = saved.stop_tokens(own.empty() ? config_ends : own, tokenizer);
   write_text(folder / "generation_config.json", ends == own ? *source : with_end_tokens(*source, ends));
 }
 
-void write_description(const SavedModel& saved, Precision precision, const fs::path& folder) {
-  constexpr std::array dtypes = {"float64", "float32", "bfloat16", "float16"};
-  ExportDetails details{.dtype = dtypes.at(static_cast<size_t>(precision)), .source = saved.files().config()};
+void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, const fs::path& folder) {
+  const std::map<Precision, std::string> dtypes = {{Precision::fp64, "float64"},
+                                                   {Precision::fp32, "float32"},
+                                                   {Precision::bf16, "bfloat16"},
+                                                   {Precision::fp16, "float16"}};
+  ExportDetails details{.dtype = dtypes.at(precision), .source = saved.files().config()};
   const auto tokenizer = saved.tokenizer();
   if (tokenizer) {
     FileSet files = tokenizer->files();
@@ -102,23 +100,22 @@ void write_description(const SavedModel& saved, Precision precision, const fs::p
     }
     details.begin_token = tokenizer->specials().begin;
   }
-  const std::vector<int64_t> usual_ends = end_tokens_in(details.source.value_or("{}"));
+  const std::vector<int64_t> source_ends = end_tokens_in(details.source.value_or("{}"));
   // An encoder generates nothing, so its config is left without an end token.
   const bool generates = family_named(saved.config().family).task != Task::masked_tokens;
-  details.end_tokens = generates || !details.source ? saved.stop_tokens(usual_ends, tokenizer) : usual_ends;
+  details.end_tokens = generates || !details.source ? saved.stop_tokens(source_ends, tokenizer) : source_ends;
   if (has_hugging_face_form(saved.config())) {
-    ModelConfig config = completed(saved.config());
-    if (folds_scale(config)) {
-      config.scale_output = false;
-    }
-    write_text(folder / "config.json", hugging_face_config(config, details));
+    write_text(folder / "config.json", hugging_face_config(saved.config(), details));
   }
   write_generation_config(saved, tokenizer, details.end_tokens, folder);
 }
 
-void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at::Tensor>& parts,
+void write_tensor(File& file, const HuggingFaceTensor& tensor, const std::vector<at::Tensor>& parts,
                   Precision precision) {
   const at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
+  if (tensor.export_divisor != 1) {
+    stacked.div_(tensor.export_divisor);
+  }
   const at::Tensor values =
       (tensor.is_transposed ? stacked.t() : stacked).to(scalar_type(precision)).contiguous();
   if (precision == Precision::fp16 && !values.isfinite().all().item<bool>()) {
@@ -128,26 +125,21 @@ void write_tensor(File& file, const ForeignTensor& tensor, const std::vector<at:
 }
 
 // `path` matters only on rank 0.
-void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tensors, Precision precision,
+void write_shard(const SavedModel& saved, const std::vector<HuggingFaceTensor>& tensors, Precision precision,
                  const fs::path& path, Communicator& world) {
   std::unique_ptr<File> file;
   on_first_rank(world, [&] {
     std::vector<std::pair<std::string, TensorEntry>> entries;
     entries.reserve(tensors.size());
-    for (const ForeignTensor& tensor : tensors) {
+    for (const HuggingFaceTensor& tensor : tensors) {
       entries.push_back({tensor.name, {precision, tensor.shape(saved.model().spec())}});
     }
     file = std::make_unique<File>(path, File::Mode::create);
     file->write(safetensors_header(entries, {{"format", "pt"}}));
   });
-  for (const ForeignTensor& tensor : tensors) {
+  for (const HuggingFaceTensor& tensor : tensors) {
     const std::vector<at::Tensor> parts = saved.read(tensor.parameters);
-    on_first_rank(world, [&] {
-      if (tensor.name == "lm_head.weight" && folds_scale(saved.config())) {
-        parts[0].div_(std::sqrt(static_cast<double>(saved.config().hidden)));
-      }
-      write_tensor(*file, tensor, parts, precision);
-    });
+    on_first_rank(world, [&] { write_tensor(*file, tensor, parts, precision); });
   }
   on_first_rank(world, [&] { file->sync(); });
 }
@@ -157,21 +149,22 @@ void write_shard(const SavedModel& saved, const std::vector<ForeignTensor>& tens
 void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world) {
   const SavedModel saved(choice, world);
   saved.protect(options.folder);
-  std::unique_ptr<Draft> draft;
+  std::unique_ptr<StagingFolder> staging;
   on_first_rank(world, [&] {
-    draft = std::make_unique<Draft>(options.folder);
-    write_description(saved, options.precision, draft->path());
+    staging = std::make_unique<StagingFolder>(options.folder);
+    write_configs_and_tokenizer(saved, options.precision, staging->path());
   });
 
-  const auto shards = in_shards(saved, options);
+  const auto shards = split_into_shards(saved, options);
   nlohmann::json files;
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name = shards.size() == 1
                                  ? single_weights_file
                                  : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    write_shard(saved, shards[shard], options.precision, draft ? draft->path() / name : fs::path(), world);
-    for (const ForeignTensor& tensor : shards[shard]) {
+    write_shard(saved, shards[shard], options.precision, staging ? staging->path() / name : fs::path(),
+                world);
+    for (const HuggingFaceTensor& tensor : shards[shard]) {
       files[tensor.name] = name;
       bytes += bytes_of(tensor, saved.model().spec(), options.precision);
     }
@@ -179,9 +172,9 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   on_first_rank(world, [&] {
     const nlohmann::json index{{"metadata", {{"total_size", bytes}}}, {"weight_map", files}};
     if (shards.size() > 1) {
-      write_text(draft->path() / weights_index_file, index.dump(2) + "\n");
+      write_text(staging->path() / weights_index_file, index.dump(2) + "\n");
     }
-    draft->finish();
+    staging->finish();
     print(fmt::format("Exported step {} to {}{}: {} in {}\n", saved.step(), options.folder.string(),
                       world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
                       name_of(options.precision)));

@@ -8,9 +8,8 @@ class EmbeddingBlock final : public Block {
   EmbeddingBlock(const Scope& scope, const ModelConfig& config, const DecoderConfig& decoder,
                  const TokenTable& table)
       : tokens_(table.embedding(scope)), dropout_(scope / "dropout", config.embedding_dropout) {
-    if (config.embedding_size != config.hidden) {
-      widen_.emplace(scope / "projection", config.embedding_size, config.hidden,
-                     LinearOptions{.bias = false});
+    if (table.width() != config.hidden) {
+      project_in_.emplace(scope / "projection", table.width(), config.hidden, LinearOptions{.bias = false});
     }
     if (decoder.learns_positions) {
       positions_.emplace(scope / "positions", config.positions, config.hidden, 0.02F,
@@ -22,8 +21,8 @@ class EmbeddingBlock final : public Block {
 
   Values forward(const Values& /*inputs*/, const Context& context) const override {
     at::Tensor x = tokens_(context.field("tokens"), context);
-    if (widen_) {
-      x = (*widen_)(x, context);
+    if (project_in_) {
+      x = (*project_in_)(x, context);
     }
     if (positions_) {
       x = (*positions_)(x, context);
@@ -33,7 +32,7 @@ class EmbeddingBlock final : public Block {
 
  private:
   TokenEmbedding tokens_;
-  std::optional<Linear> widen_;
+  std::optional<Linear> project_in_;
   std::optional<PositionEmbedding> positions_;
   Dropout dropout_;
 };
@@ -46,9 +45,8 @@ class HeadBlock final : public Block {
     if (!layer.post_norm) {
       norm_.emplace(scope / "norm", config.hidden, layer.norm);
     }
-    if (config.embedding_size != config.hidden) {
-      narrow_.emplace(scope / "projection", config.hidden, config.embedding_size,
-                      LinearOptions{.bias = false});
+    if (table.width() != config.hidden) {
+      project_out_.emplace(scope / "projection", config.hidden, table.width(), LinearOptions{.bias = false});
     }
   }
 
@@ -59,8 +57,8 @@ class HeadBlock final : public Block {
     if (norm_) {
       x = (*norm_)(x, context);
     }
-    if (narrow_) {
-      x = (*narrow_)(x, context);
+    if (project_out_) {
+      x = (*project_out_)(x, context);
     }
     return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
@@ -68,7 +66,7 @@ class HeadBlock final : public Block {
  private:
   int64_t vocab_;
   std::optional<Norm> norm_;
-  std::optional<Linear> narrow_;
+  std::optional<Linear> project_out_;
   ColumnLinear output_;
 };
 
@@ -77,7 +75,7 @@ class HeadBlock final : public Block {
 void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig& decoder) {
   model.add_field("tokens", {{config.sequence}});
   model.add_field("targets", {{config.sequence}});
-  const TokenTable table(model, config, /*is_shared=*/false);
+  const TokenTable table(model, config, {.width = decoder.embedding_size});
   model.add<EmbeddingBlock>("embedding", "embedding", config, decoder, table);
   for (int64_t index = 0; index < config.layers; ++index) {
     const auto& [kind, layer] = decoder.layers[index % decoder.layers.size()];

@@ -1,3 +1,4 @@
+// A decoder-only language model, which the causal families build from their layers.
 #pragma once
 
 #include "models/common/text.h"
@@ -5,14 +6,15 @@
 namespace braid {
 
 struct DecoderConfig {
-  /// The layers take these in turn. Each has the name of its kind.
+  /// The layers cycle through these. Each has the name of its kind, as `Model::add` takes it.
   std::vector<std::pair<std::string, TransformerConfig>> layers;
   bool learns_positions = true;
-  int64_t unused_positions = 0;  ///< Rows at the start of their table.
+  int64_t unused_positions = 0;  ///< Rows at the start of the position table.
+  int64_t embedding_size = 0;    ///< If it is neither zero nor `hidden`, projections lead in and out.
 };
 
-/// Makes a model that predicts each next token: an embedding block, the layers, and a head block that ends in
-/// the loss. Where the embeddings are narrower than the layers, it projects between them.
+/// Builds a model that predicts each next token: an embedding block, the layers, and a head block that ends
+/// in the loss.
 void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig& decoder);
 
 }  // namespace braid

@@ -1,25 +1,39 @@
-// What the text families have in common.
+// What every text family is written with: its standard layer, and its table of token embeddings.
 #pragma once
 
+#include "models/common/keys.h"
 #include "models/families.h"
+#include "models/hugging_face/config_mapper.h"
+#include "models/hugging_face/names.h"
 #include "parallel/nn/layers/loss.h"
 #include "parallel/nn/layers/transformer.h"
 #include "parallel/nn/layers/vocabulary.h"
 
 namespace braid {
 
-/// The layer of a completed config: causal and pre-norm, with LayerNorm and biases, until a family says
-/// otherwise.
-TransformerConfig usual_layer(const ModelConfig& config);
+/// The values that `model.activation` may take.
+std::vector<std::string> activation_names();
+Activation activation_named(std::string_view name);
 
-/// The table of token vectors. If several blocks use it, it has a bucket of its own.
+/// GPT-2's layer, in the sizes of a completed config: causal and pre-norm, with LayerNorm and biases. A
+/// family changes what it does differently.
+TransformerConfig standard_layer(const ModelConfig& config);
+
+struct TokenTableOptions {
+  int64_t width = 0;       ///< Zero for `hidden`.
+  bool is_shared = false;  ///< Several blocks look tokens up in it.
+  float deviation = 0.02F;
+};
+
+/// The token embeddings. If several blocks use them, as when they are tied, they have a bucket of their own.
 class TokenTable {
  public:
-  TokenTable(Model& model, const ModelConfig& config, bool is_shared, float deviation = 0.02F);
+  TokenTable(Model& model, const ModelConfig& config, const TokenTableOptions& options = {});
 
-  /// For the block whose scope this is to look tokens up in.
+  int64_t width() const { return width_; }
+  /// The layer in which the block of this scope looks tokens up.
   TokenEmbedding embedding(const Scope& block) const;
-  /// The layer that makes that block's logits: the table if it is tied, and otherwise one of its own.
+  /// The layer that computes that block's logits: the table if it is tied, and otherwise a new one.
   ColumnLinear output(const Scope& block, bool has_bias = false) const;
 
  private:

@@ -1,56 +1,53 @@
-// Llama: rotary positions, grouped-query attention, RMSNorm, SwiGLU, and no biases. Qwen2 adds a bias to q, k
-// and v, and Mistral may see only a window.
-#include "models/common/decoder.h"
-#include "support/error.h"
+// Llama 2 and 3.
+#include "models/common/llama_like.h"
 
 namespace braid {
 namespace {
 
-void complete_llama(ModelConfig& config) {
-  // Three matrices of 8/3 the width hold as many weights as GPT-2's two of four times the width.
-  if (config.mlp == 0) {
-    config.mlp = round_up(config.hidden * 8 / 3, 64);
-  }
-  if (config.activation.empty()) {
-    config.activation = "swiglu";
-  }
-  config.tie_embeddings = config.tie_embeddings.value_or(false);
-}
-
 void build_llama(Model& model, const ModelConfig& config) {
-  if (config.rope_high_turns <= config.rope_low_turns) {
-    throw bad_input("model.rope_high_turns is {}, but it must exceed model.rope_low_turns",
-                    config.rope_high_turns);
-  }
-  TransformerConfig layer = usual_layer(config);
-  layer.norm.centered = false;
-  layer.up.bias = layer.down.bias = layer.attention.output.bias = false;
-  layer.attention.input.bias = config.family == "qwen2";
-  layer.attention.window = config.window;
-  layer.attention.rotary = {config.rope_theta, config.rope_factor, config.rope_original_positions,
-                            config.rope_low_turns, config.rope_high_turns};
-  build_decoder(model, config, {.layers = {{"layer", layer}}, .learns_positions = false});
+  build_llama_like(model, config, llama_like_layer(config));
 }
 
-Family variant(const char* name) {
-  return {name,
-          Task::next_token,
-          {"kv_heads", "head_size", "pad_token", "rope_theta", "rope_factor", "rope_original_positions",
-           "rope_low_turns", "rope_high_turns"},
-          complete_llama,
-          build_llama};
+// Zero `kv_heads` leaves that key at its default.
+ModelConfig llama_2_preset(int64_t layers, int64_t hidden, int64_t kv_heads, int64_t mlp) {
+  return {.layers = layers,
+          .hidden = hidden,
+          .heads = hidden / 128,
+          .kv_heads = kv_heads,
+          .vocab = 32000,
+          .sequence = 4096,
+          .mlp = mlp};
+}
+
+ModelConfig llama_3_preset(int64_t layers, int64_t hidden, int64_t mlp) {
+  ModelConfig model = llama_2_preset(layers, hidden, 8, mlp);
+  model.vocab = 128256;
+  model.sequence = 8192;
+  model.own<RopeKeys>().theta = 500000;
+  return model;
+}
+
+void map_llama_config(ConfigMapper& keys, ModelConfig& model) {
+  map_llama_like_config(keys, model, {.vocab = 32000, .positions = 2048, .mlp = 11008});
+  keys.require("attention_bias", false);
+  keys.require("layer_types", nullptr);
 }
 
 }  // namespace
 
-Family llama() { return variant("llama"); }
-
-Family qwen2() { return variant("qwen2"); }
-
-Family mistral() {
-  Family family = variant("mistral");
-  family.keys.emplace_back("window");
-  return family;
+Family llama_family() {
+  return {.name = "llama",
+          .task = Task::next_token,
+          .keys = llama_like_keys(),
+          .build = build_llama,
+          .presets = {{"llama-2-7b", llama_2_preset(32, 4096, 0, 11008)},
+                      {"llama-2-13b", llama_2_preset(40, 5120, 0, 13824)},
+                      {"llama-2-70b", llama_2_preset(80, 8192, 8, 28672)},
+                      {"llama-3-8b", llama_3_preset(32, 4096, 14336)},
+                      {"llama-3-70b", llama_3_preset(80, 8192, 28672)}},
+          .hugging_face = HuggingFaceAdapter{.classes = {"LlamaForCausalLM", "LLaMAForCausalLM"},
+                                             .map_config = map_llama_config,
+                                             .tensor_names = llama_like_tensor_names}};
 }
 
 }  // namespace braid

@@ -1,20 +1,73 @@
 // WideResNet. With `depth` it is the CIFAR form: three stages of pre-activation blocks, `width` times the
 // usual channels. With `stages` it is the large form: bottlenecks whose inner channels start at `width`.
+#include <algorithm>
 #include <cmath>
 
+#include "models/common/keys.h"
 #include "models/families.h"
 #include "parallel/nn/layers/image.h"
 #include "parallel/nn/layers/loss.h"
 #include "parallel/nn/layers/pointwise.h"
-#include "support/error.h"
 
 namespace braid {
 namespace {
 
 using at::Tensor;
 
+bool is_cifar_form(const ModelConfig& config) { return config.depth > 0; }
+
+std::vector<ModelKey> wideresnet_keys() {
+  return {
+      common_key("dropout"),
+      common_key("norm_eps"),
+      {.name = "depth",
+       .field = &ModelConfig::depth,
+       .type = ModelKey::Integer{.min = 10, .max = max_layers},
+       .on_resume = OnResume::fixed_by_shapes,
+       .help = "The depth of the CIFAR form"},
+      {.name = "stages",
+       .field = &ModelConfig::stages,
+       .type = ModelKey::IntegerList(),
+       .on_resume = OnResume::fixed_by_shapes,
+       .help = "The number of bottlenecks in each stage of the large form"},
+      {.name = "width",
+       .field = &ModelConfig::width,
+       .type = ModelKey::Integer{.max = 1 << 14},
+       .is_required = true,
+       .on_resume = OnResume::fixed_by_shapes,
+       .help = "The CIFAR form's widening factor, or the inner channels of the first bottlenecks"},
+      common_key("classes"),
+      common_key("image_size", [](const ModelConfig& model) { return is_cifar_form(model) ? 32 : 224; }),
+      common_key("norm_group"),
+  };
+}
+
+// Whichever of `depth` and `stages` the job gives replaces a preset's form.
+void validate_wideresnet(const GivenModelKeys& given, ModelConfig& config) {
+  if (given.has("depth") && given.has("stages")) {
+    throw given.reject("stages",
+                       "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
+  }
+  if (given.has("depth")) {
+    config.stages.clear();
+  }
+  if (given.has("stages")) {
+    config.depth = 0;
+    if (config.stages.empty() || config.stages.size() > 6 || std::ranges::max(config.stages) > max_layers) {
+      throw given.reject("stages",
+                         "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
+    }
+  }
+  if (config.stages.empty() && config.depth == 0) {
+    given.require("depth");
+  }
+  if (config.stages.empty() && config.depth % 6 != 4) {
+    throw given.reject("depth", "it must be 4 more than a multiple of 6, such as 16, 28 or 40");
+  }
+}
+
 // Only a block's inner channels are divided among tensor ranks.
-struct Sizes {
+struct ResidualSizes {
   Channels inputs;
   Channels inner;
   Channels outputs;
@@ -24,10 +77,10 @@ struct Sizes {
 };
 
 // A convolution, and the norm that follows it.
-class Filter {
+class ConvNorm {
  public:
-  Filter(const Scope& scope, const ModelConfig& config, Channels inputs, Channels outputs, int64_t size,
-         int64_t stride = 1)
+  ConvNorm(const Scope& scope, const ModelConfig& config, Channels inputs, Channels outputs, int64_t size,
+           int64_t stride = 1)
       : convolution_(scope / "conv", inputs, outputs, size, stride),
         norm_(scope / "norm", outputs, config.norm_eps) {}
 
@@ -46,8 +99,9 @@ class Filter {
 class Stem final : public Block {
  public:
   Stem(const Scope& scope, const ModelConfig& config, Channels outputs)
-      : convolution_(scope / "conv", {3}, outputs, config.depth > 0 ? 3 : 7, config.depth > 0 ? 1 : 2) {
-    if (config.depth == 0) {
+      : convolution_(scope / "conv", {3}, outputs, is_cifar_form(config) ? 3 : 7,
+                     is_cifar_form(config) ? 1 : 2) {
+    if (!is_cifar_form(config)) {
       norm_.emplace(scope / "norm", outputs, config.norm_eps);
     }
   }
@@ -66,7 +120,7 @@ class Stem final : public Block {
 
 class BasicBlock final : public Block {
  public:
-  BasicBlock(const Scope& scope, const ModelConfig& config, const Sizes& sizes)
+  BasicBlock(const Scope& scope, const ModelConfig& config, const ResidualSizes& sizes)
       : norm_(scope / "norm", sizes.inputs, config.norm_eps),
         first_(scope / "first", config, sizes.inputs, sizes.inner, 3, sizes.stride),
         dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
@@ -87,7 +141,7 @@ class BasicBlock final : public Block {
 
  private:
   BatchNorm norm_;
-  Filter first_;
+  ConvNorm first_;
   Dropout dropout_;
   Convolution second_;
   std::optional<Convolution> shortcut_;
@@ -95,7 +149,7 @@ class BasicBlock final : public Block {
 
 class Bottleneck final : public Block {
  public:
-  Bottleneck(const Scope& scope, const ModelConfig& config, const Sizes& sizes)
+  Bottleneck(const Scope& scope, const ModelConfig& config, const ResidualSizes& sizes)
       : first_(scope / "first", config, sizes.inputs, sizes.inner, 1),
         second_(scope / "second", config, sizes.inner, sizes.inner, 3, sizes.stride),
         dropout_(scope / "dropout", config.dropout, sizes.inner.features()),
@@ -116,19 +170,19 @@ class Bottleneck final : public Block {
   }
 
  private:
-  Filter first_;
-  Filter second_;
+  ConvNorm first_;
+  ConvNorm second_;
   Dropout dropout_;
-  Filter third_;
-  std::optional<Filter> shortcut_;
+  ConvNorm third_;
+  std::optional<ConvNorm> shortcut_;
 };
 
-class Head final : public Block {
+class ClassifierHead final : public Block {
  public:
-  Head(const Scope& scope, const ModelConfig& config, Channels inputs)
+  ClassifierHead(const Scope& scope, const ModelConfig& config, Channels inputs)
       : output_(scope / "output", inputs.count, config.classes,
                 {.deviation = 1 / std::sqrt(static_cast<float>(inputs.count))}) {
-    if (config.depth > 0) {
+    if (is_cifar_form(config)) {
       norm_.emplace(scope / "norm", inputs, config.norm_eps);
     }
   }
@@ -145,39 +199,45 @@ class Head final : public Block {
   Linear output_;
 };
 
-void complete_wideresnet(ModelConfig& config) {
-  if (config.image_size == 0) {
-    config.image_size = config.depth > 0 ? 32 : 224;
-  }
-}
-
 void build_wideresnet(Model& model, const ModelConfig& config) {
   model.add_field("images", {{3, config.image_size, config.image_size}, /*is_real=*/true});
   model.add_field("labels", {});
   model.keep_samples_in_groups_of(config.norm_group);
-  const bool is_basic = config.depth > 0;
+  const bool is_basic = is_cifar_form(config);
   const std::vector<int64_t> stages = is_basic ? std::vector(3, (config.depth - 4) / 6) : config.stages;
   Channels channels{is_basic ? 16 : 64};
   model.add<Stem>("stem", "stem", config, channels);
   for (size_t stage = 0; stage < stages.size(); ++stage) {
     const int64_t inner = (is_basic ? 16 * config.width : config.width) << stage;
     for (int64_t index = 0; index < stages[stage]; ++index) {
-      const Sizes sizes{channels,
-                        {inner, /*is_divided=*/true},
-                        {is_basic ? inner : int64_t{256} << stage},
-                        stage > 0 && index == 0 ? 2 : 1};
+      const ResidualSizes sizes{.inputs = channels,
+                                .inner = {.count = inner, .is_divided = true},
+                                .outputs = {.count = is_basic ? inner : int64_t{256} << stage},
+                                .stride = stage > 0 && index == 0 ? 2 : 1};
       const std::string name = fmt::format("stage.{}.{}", stage, index);
       const std::string kind = fmt::format("stage {}{}", stage, index == 0 ? " start" : "");
-      is_basic ? model.add<BasicBlock>(name, kind, config, sizes)
-               : model.add<Bottleneck>(name, kind, config, sizes);
+      if (is_basic) {
+        model.add<BasicBlock>(name, kind, config, sizes);
+      } else {
+        model.add<Bottleneck>(name, kind, config, sizes);
+      }
       channels = sizes.outputs;
     }
   }
-  model.add<Head>("head", "head", config, channels);
+  model.add<ClassifierHead>("head", "head", config, channels);
 }
 
 }  // namespace
 
-Family wideresnet() { return {"wideresnet", Task::images, {}, complete_wideresnet, build_wideresnet}; }
+Family wideresnet_family() {
+  return {.name = "wideresnet",
+          .task = Task::images,
+          .keys = wideresnet_keys(),
+          .validate = validate_wideresnet,
+          .build = build_wideresnet,
+          .presets = {{"wideresnet-28-10", {.depth = 28, .width = 10, .classes = 100}},
+                      {"wideresnet-2.4b",
+                       {.stages = {6, 8, 46, 6}, .width = 448, .classes = 1000, .norm_group = 8}}}};
+}
 
 }  // namespace braid

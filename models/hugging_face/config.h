@@ -1,33 +1,38 @@
-// transformers' `config.json`, to and from a model's settings.
+// Converts transformers' `config.json` to and from a model's config, through its family's adapter.
 #pragma once
 
 #include <filesystem>
 
 #include "models/config.h"
+#include "support/json.h"
 
 namespace braid {
 
-/// The model that a Hugging Face folder holds. An architecture or a setting that Braid would not follow is
-/// bad input, by name.
+/// Parses the text of a JSON file of a Hugging Face folder. `file` is for messages.
+JsonValue parse_hugging_face_json(std::string_view text, const std::filesystem::path& file);
+
+/// The model that a Hugging Face folder holds. An unsupported architecture or setting is bad input, and the
+/// error names it.
 ModelConfig read_hugging_face_config(const std::filesystem::path& folder);
-/// The same for the text of its `config.json`, which lies at `file`.
+/// The same from the text of its `config.json`, which lies at `file`.
 ModelConfig parse_hugging_face_config(std::string_view text, const std::filesystem::path& file);
 
-/// Whether that folder's files may leave out the output layer, as it is the embedding.
+/// Whether that folder's files may leave out the output layer, because it is tied to the embedding.
 bool ties_embeddings(const std::filesystem::path& folder);
 
 /// Whether transformers has this family.
 bool has_hugging_face_form(const ModelConfig& config);
 
-/// What a `config.json` says beyond the model's settings.
+/// What a `config.json` says beyond the model's config.
 struct ExportDetails {
   std::string dtype;
   std::optional<int64_t> begin_token;
   std::vector<int64_t> end_tokens;
-  std::optional<std::string> source;  ///< The one that the model came with. All of it stays that still holds.
+  std::optional<std::string>
+      source;  ///< The base model's file. An export keeps all of it that is still true.
 };
 
-/// It is bad input if transformers' class cannot be such a model.
+/// The text of the model's `config.json`. It is bad input if transformers' class cannot be such a model.
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details);
 
 /// The `eos_token_id` of a `config.json` or a `generation_config.json`, which is one id or a list.

@@ -1,127 +1,92 @@
+// What a family pairs the keys of transformers' `config.json` with its own by.
 #pragma once
 
-#include <fmt/ranges.h>
-
+#include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
 
-#include "support/error.h"
+#include "support/json.h"
 
 namespace braid {
 
-/// Ties the keys of a `config.json` to a model's settings. One list of calls serves both directions: it fills
-/// the settings from the keys, or the keys from the settings.
-class ConfigKeys {
+/// One list of calls serves both directions. When reading, each call fills a `setting` from its key, or from
+/// `fallback`, the default of transformers' class. When writing, it fills the key from the setting. A value
+/// that Braid does not support is bad input.
+class ConfigMapper {
  public:
   using Json = nlohmann::json;
 
+  static constexpr int64_t max_size = 1 << 24;
+
   /// To write.
-  ConfigKeys() : json_(Json::object()) {}
-  /// To read. `source` names the file.
-  ConfigKeys(Json json, std::string source) : json_(std::move(json)), source_(std::move(source)) {}
+  ConfigMapper() = default;
+  /// To read `source`. `subject` names it in messages.
+  ConfigMapper(JsonValue source, std::string subject)
+      : source_(std::move(source)), subject_(std::move(subject)) {}
 
-  bool is_reading() const { return !source_.empty(); }
-  Json& json() { return json_; }
+  bool is_reading() const { return !subject_.empty(); }
 
-  /// The key's value, or else the class's default. To read only.
-  Json get(const std::string& key, const Json& usual = {}) const { return json_.value(key, usual); }
+  /// The class's `attribute_map`. From here on, an alias that the file has overrides the key that it names.
+  void aliases(const std::map<std::string, std::string>& key_by_alias);
 
-  /// Where the key is null, the setting is `unset`.
-  void count(const std::string& key, int64_t& setting, const Json& usual, int64_t unset = 0,
-             int64_t most = 1 << 24) {
-    if (!is_reading()) {
-      return put(key, setting == unset ? Json() : Json(setting));
-    }
-    const Json value = get(key, usual);
-    if (!value.is_null() && (!value.is_number_integer() || value < unset || value > most)) {
-      throw refuse(key, fmt::format("a whole number from {} to {}", unset + 1, most));
-    }
-    setting = value.is_null() ? unset : value.get<int64_t>();
-  }
+  /// A positive integer.
+  void size(const std::string& key, int64_t& setting, int64_t fallback, int64_t max = max_size);
+  /// The same, but null stands for a setting of zero.
+  void optional_size(const std::string& key, int64_t& setting, const Json& fallback = {},
+                     int64_t max = max_size);
+  /// A token id. Null stands for a setting of -1.
+  void token(const std::string& key, int64_t& setting, const Json& fallback = {});
+  /// A number above zero. Without a fallback, the file must have it.
+  void number(const std::string& key, double& setting, const Json& fallback = {});
+  /// A dropout rate.
+  void rate(const std::string& key, double& setting, double fallback);
+  void flag(const std::string& key, std::optional<bool>& setting, bool fallback);
+  /// The flag `tie_word_embeddings`, which also says whether the files may leave out the output layer.
+  void tied_embeddings(std::optional<bool>& setting, bool fallback);
+  /// `names` pairs transformers' names with Braid's, and starts with the fallback. It returns transformers'.
+  std::string activation(const std::string& key, std::string& setting,
+                         const std::vector<std::pair<std::string, std::string>>& names);
+  /// Any GELU, or ReLU.
+  void ungated_activation(const std::string& key, std::string& setting, const std::string& fallback);
 
-  /// One that the model cannot do without.
-  void size(const std::string& key, int64_t& setting, int64_t usual, int64_t most = 1 << 24) {
-    count(key, setting, usual, 0, most);
-    if (setting == 0) {
-      throw refuse(key, fmt::format("a whole number from 1 to {}", most));
-    }
-  }
+  /// Refuses a file in which the key is neither this value, nor null, nor absent. It writes nothing.
+  void require(const std::string& key, const Json& value) const;
+  /// "config.json: KEY is VALUE, but Braid supports only SUPPORTED"
+  Error unsupported(const std::string& key, const std::string& supported) const;
 
-  void number(const std::string& key, double& setting, const Json& usual) {
-    if (!is_reading()) {
-      return put(key, setting);
-    }
-    const Json value = get(key, usual);
-    if (!value.is_number() || value <= 0) {
-      throw refuse(key, "a number above 0");
-    }
-    setting = value;
-  }
+  // For keys that the calls above do not cover. When writing, the file seems empty.
+  bool has(const std::string& key) const { return source_.has(spelling(key)); }
+  JsonValue given(const std::string& key) const { return source_[spelling(key)]; }
+  /// The fallback replaces an absent key, but not a null one.
+  Json value_or(const std::string& key, const Json& fallback) const;
+  /// A reader for the object under `key`.
+  ConfigMapper nested(const std::string& key) const;
+  void write(const std::string& key, Json value) { written_[key] = std::move(value); }
 
-  void rate(const std::string& key, double& setting, double usual) {
-    if (!is_reading()) {
-      return put(key, setting);
-    }
-    const Json value = get(key, usual);
-    if (!value.is_number() || value < 0 || value >= 1) {
-      throw refuse(key, "a number of at least 0 and below 1");
-    }
-    setting = value;
-  }
+  // An export keeps each key of the base model's file that training has not changed, except as these say.
+  /// If any of `sources` has changed, `key` is written again, or removed if nothing writes it.
+  void derived_from(const std::string& key, std::vector<std::string> sources);
+  void always_write(const std::string& key) { always_written_.insert(key); }
 
-  void flag(const std::string& key, std::optional<bool>& setting, bool usual) {
-    if (!is_reading()) {
-      return put(key, setting.value_or(usual));
-    }
-    const Json value = get(key, usual);
-    if (!value.is_boolean()) {
-      throw refuse(key, "true or false");
-    }
-    setting = value.get<bool>();
-  }
-
-  /// `names` pairs transformers' with Braid's, and starts with the class's default.
-  void activation(const std::string& key, std::string& setting,
-                  const std::vector<std::pair<std::string, std::string>>& names) {
-    std::vector<std::string> known;
-    for (const auto& [theirs, ours] : names) {
-      known.push_back(theirs);
-      if (is_reading() ? get(key, names.front().first) != theirs : setting != ours) {
-        continue;
-      }
-      setting = ours;
-      return put(key, theirs);
-    }
-    if (is_reading()) {
-      throw refuse(key, fmt::format("\"{}\"", fmt::join(known, "\", \"")));
-    }
-    throw bad_input("transformers has no such model with model.activation = \"{}\"", setting);
-  }
-
-  /// Braid does only what this value asks for. Null counts as left out.
-  void only(const std::string& key, const Json& value) const {
-    if (is_reading() && !get(key).is_null() && get(key) != value) {
-      throw refuse(key, value.is_null() ? "models without it" : value.dump());
-    }
-  }
-
-  void put(const std::string& key, Json value) { json_[key] = std::move(value); }
-
-  Error refuse(const std::string& key, const std::string& supported) const {
-    return bad_input("{}: {} is {:.100}, but Braid supports only {}", source_, key,
-                     get(key).dump(-1, ' ', true), supported);
-  }
-
-  /// The keys of an object within this one.
-  ConfigKeys inside(const std::string& key) const {
-    if (!get(key).is_object() && !get(key).is_null()) {
-      throw refuse(key, "an object there");
-    }
-    return {get(key).is_null() ? Json::object() : get(key), fmt::format("{}: {}", source_, key)};
-  }
+  // The results.
+  const Json& written() const { return written_; }
+  bool has_tied_embeddings() const { return has_tied_embeddings_; }
+  /// The base model's `file`, with the changes from `before`, which is what that model would have written.
+  Json updated(Json file, const Json& before) const;
 
  private:
-  Json json_;
-  std::string source_;
+  std::string spelling(const std::string& key) const;
+  void nullable_integer(const std::string& key, int64_t& setting, const Json& fallback, int64_t unset,
+                        int64_t max);
+
+  JsonValue source_;
+  std::string subject_;
+  Json written_ = Json::object();
+  std::map<std::string, std::string> alias_by_key_;
+  std::map<std::string, std::vector<std::string>> sources_by_key_;
+  std::set<std::string> always_written_;
+  bool has_tied_embeddings_ = false;
 };
 
 }  // namespace braid

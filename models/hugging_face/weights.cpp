@@ -5,7 +5,6 @@
 
 #include <set>
 
-#include "checkpoints/format/untrusted_json.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
@@ -17,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t most_at_once = 1 << 20;  // Elements that are read.
+constexpr int64_t max_elements_per_read = 1 << 20;
 
 std::set<std::string> weight_files(const fs::path& folder) {
   if (!is_absent(folder / single_weights_file)) {
@@ -81,9 +80,9 @@ bool are_equal(const SafetensorsReader& file, const TensorEntry& matrix, const S
   if (matrix.shape != other.shape) {
     return false;
   }
-  const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / matrix.shape[1]);
-  for (int64_t row = 0; row < matrix.shape[0]; row += rows_at_once) {
-    const Range rows{row, std::min(matrix.shape[0], row + rows_at_once)};
+  const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / matrix.shape[1]);
+  for (int64_t row = 0; row < matrix.shape[0]; row += rows_per_read) {
+    const Range rows{row, std::min(matrix.shape[0], row + rows_per_read)};
     if (!rows_of(file, matrix, rows).equal(rows_of(other_file, other, rows))) {
       return false;
     }
@@ -95,16 +94,9 @@ bool are_equal(const SafetensorsReader& file, const TensorEntry& matrix, const S
 
 std::set<std::string> files_in_index(const fs::path& index) {
   std::set<std::string> names;
-  try {
-    const nlohmann::json document = parse_object(read_bytes(index));
-    for (const auto& name : object_from(document.at("weight_map"))) {
-      names.insert(name.get<std::string>());
-    }
-  } catch (const Malformed& error) {
-    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
-  } catch (const nlohmann::json::exception& error) {
-    throw bad_input("{} is damaged: {}; download it again", index.string(), error.what());
-  }
+  const JsonValue document = parse_hugging_face_json(read_bytes(index), index);
+  document["weight_map"].required().each_member(
+      [&](const std::string& /*tensor*/, const JsonValue& file) { names.insert(file.string()); });
   for (const std::string& name : names) {
     if (fs::path(name).filename() == name && name != "..") {
       continue;
@@ -130,12 +122,13 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
 
   const bool is_tied = completed(config).tie_embeddings == true;
   const bool was_tied = ties_embeddings(folder);
+  const TensorNames naming = tensor_names_of(config);
   std::set<std::string> known;
-  for (const ForeignTensor& tensor : foreign_tensors(config, spec)) {
-    const std::vector<std::string> names = spellings_of(tensor.name, config, was_tied);
+  for (const HuggingFaceTensor& tensor : hugging_face_tensors(config, spec)) {
+    const std::vector<std::string> names = naming.spellings(tensor.name, was_tied);
     // These must all be equal.
-    const std::vector<std::string> twins = spellings_of(tensor.name, config, is_tied);
-    known.insert(twins.begin(), twins.end());
+    const std::vector<std::string> duplicates = naming.spellings(tensor.name, is_tied);
+    known.insert(duplicates.begin(), duplicates.end());
     if (tensor.is_copy) {
       continue;
     }
@@ -156,21 +149,22 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
       throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
     }
-    for (const std::string& twin : twins) {
-      if (twin == *name || matrix.shape.size() != 2 || !stored.contains(twin)) {
+    for (const std::string& duplicate : duplicates) {
+      if (duplicate == *name || matrix.shape.size() != 2 || !stored.contains(duplicate)) {
         continue;
       }
-      if (are_equal(*file, matrix, *stored.at(twin), stored.at(twin)->entries().at(twin))) {
+      if (are_equal(*file, matrix, *stored.at(duplicate), stored.at(duplicate)->entries().at(duplicate))) {
         continue;
       }
-      throw bad_input(
-          "{} has both {} and {}, which differ, but the model ties them{}", folder.string(), *name, twin,
-          twin.ends_with("coder.embed_tokens.weight") ? "" : "; set model.tie_embeddings = false");
+      const bool is_output = *name == naming.output_weight || duplicate == naming.output_weight;
+      throw bad_input("{} has both {} and {}, which differ, but the model ties them{}", folder.string(),
+                      *name, duplicate, is_output ? "; set model.tie_embeddings = false" : "");
     }
     matrix.shape.resize(2, 1);
     int64_t row = 0;
     for (const int parameter : tensor.parameters) {
-      locations_[parameter] = {file, matrix, tensor.is_transposed, row};
+      locations_[parameter] = {
+          .file = file, .matrix = matrix, .is_transposed = tensor.is_transposed, .first_row = row};
       row += spec.parameters[parameter].shape[0];
     }
   }
@@ -206,10 +200,10 @@ std::string HuggingFaceWeights::fingerprint() const {
 std::string HuggingFaceWeights::checksum(int parameter) const {
   const Shape& shape = spec_.parameters[parameter].shape;
   const int64_t width = element_count(shape) / shape[0];
-  const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / width);
+  const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
   Checksum sum;
-  for (int64_t row = 0; row < shape[0]; row += rows_at_once) {
-    const Rectangle area{{row, std::min(shape[0], row + rows_at_once)}, {0, width}};
+  for (int64_t row = 0; row < shape[0]; row += rows_per_read) {
+    const Rectangle area{{row, std::min(shape[0], row + rows_per_read)}, {0, width}};
     const at::Tensor values = read(parameter, area).to(at::kFloat).contiguous();
     sum.add({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
   }
@@ -221,18 +215,18 @@ void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) c
     for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];
       const int64_t width = element_count(parameter.shape) / parameter.shape[0];
-      const int64_t rows_at_once = std::max<int64_t>(1, most_at_once / width);
+      const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
       const auto [rows, columns] = piece.area;
       if (matrix_of(parameter).rows.size() > 1 || parameter.shape[0] == 1) {
-        for (int64_t row = rows.begin; row < rows.end; row += rows_at_once) {
-          const Rectangle area{intersect(rows, {row, row + rows_at_once}), columns};
+        for (int64_t row = rows.begin; row < rows.end; row += rows_per_read) {
+          const Rectangle area{intersect(rows, {row, row + rows_per_read}), columns};
           view_of(weights[bucket], piece, area).copy_(read(piece.parameter, area));
         }
         continue;
       }
       // A layout views any other parameter as one long row, and a piece of that may start and end mid-row.
-      for (int64_t row = columns.begin / width; row * width < columns.end; row += rows_at_once) {
-        const Range run = intersect(columns, {row * width, (row + rows_at_once) * width});
+      for (int64_t row = columns.begin / width; row * width < columns.end; row += rows_per_read) {
+        const Range run = intersect(columns, {row * width, (row + rows_per_read) * width});
         const at::Tensor values = read(piece.parameter, {{row, ceil_div(run.end, width)}, {0, width}});
         view_of(weights[bucket], piece, {rows, run})
             .copy_(values.flatten().narrow(0, run.begin - row * width, run.size()));

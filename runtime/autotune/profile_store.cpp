@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "config/model_table.h"
+#include "models/families.h"
 #include "planner/cost/device_catalog.h"
 #include "support/files.h"
 #include "support/random.h"
@@ -21,16 +22,18 @@ bool are_one_make(const std::string& a, const std::string& b) {
 }  // namespace
 
 std::string profile_subject(const ModelConfig& model, Precision precision) {
-  // A block's time depends on neither the number of blocks nor any rate.
+  const Family& family = family_named(model.family);
   std::vector<std::string> parts;
-  for (const auto& [key, value] : model_settings(model)) {
-    const std::string name = key.substr(key.find('.') + 1);
-    if (name == "family" || name.ends_with("layers") || name.starts_with("rope") || name == "norm_eps" ||
-        name == "tie_embeddings" || name == "positions" || value.starts_with("\"/")) {
+  for (const auto& [setting, value] : model_settings(model)) {
+    const ModelKey* key = family.find_key(setting.substr(setting.find('.') + 1));
+    if (key == nullptr || key->profile == ProfileEffect::none) {
       continue;
     }
-    parts.push_back(name.ends_with("dropout") ? (value == "0" ? "no " : "some ") + name
-                                              : fmt::format("{} {}", name, value));
+    if (key->profile == ProfileEffect::zero_or_not) {
+      parts.push_back((value == "0" ? "no " : "some ") + key->name);
+    } else {
+      parts.push_back(fmt::format("{} {}", key->name, value));
+    }
   }
   return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
 }

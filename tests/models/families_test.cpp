@@ -1,0 +1,65 @@
+// What follows from the declarations of a family's keys.
+#include "config/model_table.h"
+#include "config/toml.h"
+#include "helpers.h"
+#include "runtime/autotune/profile_store.h"
+
+namespace braid {
+namespace {
+
+using Assignments = std::vector<std::string>;
+
+ModelConfig model_with(const Assignments& assignments) {
+  Settings settings;
+  for (const std::string& assignment : assignments) {
+    apply_assignment(settings, "model." + assignment);
+  }
+  return read_model({settings, "model", "job.toml"});
+}
+
+bool blocks_a_resume(const std::string& preset, const std::string& change) {
+  return fixed_model_keys_differ(model_settings(model_with({"preset=" + preset})),
+                                 model_settings(model_with({"preset=" + preset, change})));
+}
+
+TEST(Families, HaveHelpAndADefaultOfTheRightTypeForEachKey) {
+  ASSERT_GE(all_families().size(), 10);
+  for (const Family& family : all_families()) {
+    EXPECT_NO_THROW(completed({.family = family.name})) << family.name;
+    for (const ModelKey& key : family.keys) {
+      EXPECT_FALSE(key.help.empty()) << family.name << " " << key.name;
+    }
+  }
+}
+
+TEST(Families, SaveTheirOwnKeysOnlyWhereTheyDifferFromTheDefault) {
+  const auto settings =
+      model_settings(model_with({"preset=t5-small", "max_distance=99", "position_buckets=32"}));
+  EXPECT_EQ(settings.at("model.max_distance"), "99");
+  EXPECT_FALSE(settings.contains("model.position_buckets"));
+}
+
+TEST(Families, KeepOnlyTheKeysOfAnotherFamilysPresetThatTheyTake) {
+  EXPECT_EQ(model_settings(model_with({"preset=llama-3-8b", "family=qwen2"})).at("model.rope_theta"),
+            "500000");
+  EXPECT_EQ(model_with({"preset=llama-3-8b", "family=GPT-Neo"}).kv_heads, 0);
+}
+
+TEST(Families, SayWhichKeysAResumeMayChange) {
+  EXPECT_TRUE(blocks_a_resume("llama-3-8b", "rope_theta=9"));
+  EXPECT_TRUE(blocks_a_resume("llama-3-8b", "family=mistral"));
+  EXPECT_TRUE(blocks_a_resume("opt-125m", "post_norm=true"));
+  EXPECT_FALSE(blocks_a_resume("opt-125m", "post_norm=false"));
+  EXPECT_FALSE(blocks_a_resume("opt-125m", "dropout=0.1"));
+  EXPECT_FALSE(blocks_a_resume("t5-small", "target_sequence=9"));
+}
+
+TEST(Families, SayWhichKeysAProfileDependsOn) {
+  const ModelConfig model = model_with({"preset=llama-3-8b", "layers=3", "rope_factor=2", "dropout=0.3"});
+  EXPECT_EQ(profile_subject(model, Precision::bf16),
+            "llama in bf16 with some dropout, heads 32, hidden 4096, kv_heads 8, mlp 14336, sequence 8192, "
+            "vocab 128256");
+}
+
+}  // namespace
+}  // namespace braid
