@@ -10,8 +10,8 @@ Options read_options(const Section& section, Options declared) {
     if (auto* flag = std::get_if<bool>(&value)) {
       *flag = section.required(key, section.flag(key));
     }
-    if (auto* whole = std::get_if<int64_t>(&value)) {
-      *whole = section.required(key, section.integer(key, INT32_MIN, INT64_MAX));
+    if (auto* integer = std::get_if<int64_t>(&value)) {
+      *integer = section.required(key, section.integer(key, INT32_MIN, INT64_MAX));
     }
     if (auto* real = std::get_if<double>(&value)) {
       *real = section.required(key, section.number(key, {-largest_number, largest_number}));

@@ -17,7 +17,7 @@ namespace {
 constexpr int adam_moments = 2;
 
 // Runs of things that Braid cannot do, and so cannot price.
-std::optional<std::string> why_left_out(const Row& row) {
+std::optional<std::string> unsupported_reason(const Row& row) {
   if (lower_case(row.text("precision")).ends_with("fp8")) {
     return "Braid has no fp8";
   }
@@ -25,8 +25,8 @@ std::optional<std::string> why_left_out(const Row& row) {
 }
 
 void read_pipeline_schedule(const Row& row, Plan& plan) {
-  const bool has_rounds = row.has("virtual_stages");
-  if (has_rounds) {
+  const bool has_virtual_stages = row.has("virtual_stages");
+  if (has_virtual_stages) {
     plan.virtual_stages = static_cast<int>(row.integer("virtual_stages", 1, 64));
   }
   if (row.has("schedule")) {
@@ -36,7 +36,7 @@ void read_pipeline_schedule(const Row& row, Plan& plan) {
     }
     plan.schedule = static_cast<Schedule>(name - schedule_names.begin());
   }
-  if (plan.schedule == Schedule::interleaved && !has_rounds) {
+  if (plan.schedule == Schedule::interleaved && !has_virtual_stages) {
     plan.virtual_stages = 2;
   }
   if (plan.virtual_stages == 1) {
@@ -107,15 +107,15 @@ ModelConfig model_of(const Row& row) {
 }
 
 Plan plan_of(const Row& row, const ModelSpec& spec) {
-  const auto small = [&](const char* column, int least, int most) {
+  const auto integer = [&](const char* column, int least, int most) {
     return static_cast<int>(row.integer(column, least, most));
   };
   const std::string recompute = lower_case(row.text("recompute"));
-  Plan plan{.data = small("dp", 1, 1 << 16),
-            .tensor = small("tp", 1, 1 << 10),
-            .pipeline = small("pp", 1, spec.block_count()),
-            .zero = row.has("zero")         ? small("zero", 0, 3)
-                    : row.has("zero_stage") ? small("zero_stage", 0, 3)
+  Plan plan{.data = integer("dp", 1, 1 << 16),
+            .tensor = integer("tp", 1, 1 << 10),
+            .pipeline = integer("pp", 1, spec.block_count()),
+            .zero = row.has("zero")         ? integer("zero", 0, 3)
+                    : row.has("zero_stage") ? integer("zero_stage", 0, 3)
                                             : 0,
             .micro_batch = row.integer("micro_batch", 1, 1 << 24),
             .recompute = recompute == "full" ? 1
@@ -184,7 +184,7 @@ MeasuredRun run_of(const Row& row, const Cluster& cluster) {
 std::vector<MeasuredRun> read_runs(const std::filesystem::path& file, const Cluster& cluster) {
   std::vector<MeasuredRun> runs;
   for (const Row& row : read_csv(file, {"iter_time_s", "num_gpus", "global_batch"})) {
-    if (const auto reason = why_left_out(row)) {
+    if (const auto reason = unsupported_reason(row)) {
       print(fmt::format("Note: {} is left out, as {}.\n", row.origin, *reason));
     } else {
       runs.push_back(run_of(row, cluster));

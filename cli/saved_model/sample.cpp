@@ -37,13 +37,13 @@ class Sampler {
     if (!tokenizer_) {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
-    std::vector<int64_t> usual = end_tokens_in(saved.files().generation_config().value_or("{}"));
-    if (usual.empty()) {
-      usual = end_tokens_in(saved.files().config().value_or("{}"));
+    std::vector<int64_t> configured = end_tokens_in(saved.files().generation_config().value_or("{}"));
+    if (configured.empty()) {
+      configured = end_tokens_in(saved.files().config().value_or("{}"));
     }
-    ends_ = saved.stop_tokens(usual, tokenizer_);
+    stop_tokens_ = saved.stop_tokens(configured, tokenizer_);
     if (specials().end && !saved.setting("data.end_token")) {
-      ends_.push_back(specials().end.value_or(0));
+      stop_tokens_.push_back(specials().end.value_or(0));
     }
     const auto mask = saved.setting("data.mask_token");
     mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
@@ -69,11 +69,12 @@ class Sampler {
   void continue_text() const {
     Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
     if (tokens.empty()) {
-      tokens = {specials().begin.value_or(static_cast<Token>(ends_.empty() ? 0 : ends_.front()))};
+      tokens = {
+          specials().begin.value_or(static_cast<Token>(stop_tokens_.empty() ? 0 : stop_tokens_.front()))};
     }
-    const int64_t longest = config_.positions > 0 ? config_.positions : config_.sequence;
-    write(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
-      return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), longest)))}},
+    const int64_t max_context = config_.positions > 0 ? config_.positions : config_.sequence;
+    generate(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
+      return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), max_context)))}},
                     /*only_last=*/true);
     });
   }
@@ -83,7 +84,7 @@ class Sampler {
     if (source.empty()) {
       throw bad_input("this model answers a source text; give one with --prompt");
     }
-    write({0}, 1, [&](std::span<const Token> so_far) {
+    generate({0}, 1, [&](std::span<const Token> so_far) {
       return logits({{"tokens", as_row(source)},
                      {"length", at::tensor({std::ssize(source)})},
                      {"target_tokens", as_row(so_far)}},
@@ -112,9 +113,9 @@ class Sampler {
     }
     const Tensor all = logits({{"tokens", as_row(tokens)}, {"length", at::tensor({std::ssize(tokens)})}},
                               /*only_last=*/false);
-    for (int64_t place = 0; place < std::ssize(tokens); ++place) {
-      if (tokens[place] == mask_) {
-        tokens[place] = static_cast<Token>(all[place].argmax().item<int64_t>());
+    for (int64_t position = 0; position < std::ssize(tokens); ++position) {
+      if (tokens[position] == mask_) {
+        tokens[position] = static_cast<Token>(all[position].argmax().item<int64_t>());
       }
     }
     print_generated(text::repair_utf8(tokenizer_->decode(tokens, false)) + "\n");
@@ -157,19 +158,21 @@ class Sampler {
     return result[0].slice(1, 0, tokenizer_->size());
   }
 
-  Token choose(const Tensor& scores, RandomKey key) const {
+  Token sample_token(const Tensor& scores, RandomKey key) const {
     const int64_t count = options_.temperature == 0 ? 1
                           : options_.top_k > 0      ? std::min(options_.top_k, scores.numel())
                                                     : scores.numel();
     const auto [best, tokens] = scores.to(at::kDouble).topk(count);
-    const Tensor ends = best.sub(best[0]).div(std::max(options_.temperature, 1e-9)).softmax(0).cumsum(0);
-    const auto place = ends.le(std::ldexp(static_cast<double>(key.bits() >> 11U), -53)).sum().item<int64_t>();
-    return static_cast<Token>(tokens[std::min(place, count - 1)].item<int64_t>());
+    const Tensor cumulative =
+        best.sub(best[0]).div(std::max(options_.temperature, 1e-9)).softmax(0).cumsum(0);
+    const auto position =
+        cumulative.le(std::ldexp(static_cast<double>(key.bits() >> 11U), -53)).sum().item<int64_t>();
+    return static_cast<Token>(tokens[std::min(position, count - 1)].item<int64_t>());
   }
 
   // Prints the text from token `first` on as it grows. A character may take several tokens.
-  void write(Tokens tokens, size_t first,
-             const std::function<Tensor(std::span<const Token>)>& next_logits) const {
+  void generate(Tokens tokens, size_t first,
+                const std::function<Tensor(std::span<const Token>)>& next_logits) const {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
       const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
@@ -178,10 +181,11 @@ class Sampler {
       }
       print_generated(text.substr(std::exchange(printed, text.size())));
     };
-    for (int64_t made = 0; made < options_.tokens; ++made) {
+    for (int64_t count = 0; count < options_.tokens; ++count) {
       show(/*is_last=*/false);
-      const Token token = choose(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(made));
-      if (std::ranges::count(ends_, token) > 0) {
+      const Token token =
+          sample_token(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(count));
+      if (std::ranges::count(stop_tokens_, token) > 0) {
         break;
       }
       tokens.push_back(token);
@@ -194,7 +198,7 @@ class Sampler {
   ModelConfig config_;
   SampleOptions options_;
   std::shared_ptr<const Tokenizer> tokenizer_;
-  std::vector<int64_t> ends_;
+  std::vector<int64_t> stop_tokens_;
   std::optional<int64_t> mask_;
   Parameters parameters_;
 };
@@ -214,9 +218,13 @@ void sample(const ModelChoice& choice, const SampleOptions& options, Communicato
   std::vector<Tensor> weights = saved.read(parameters);
   on_first_rank(world, [&] {
     const Sampler sampler(saved, std::move(weights), options);
-    task == Task::next_token      ? sampler.continue_text()
-    : task == Task::masked_tokens ? sampler.fill_masks()
-                                  : sampler.answer();
+    if (task == Task::next_token) {
+      sampler.continue_text();
+    } else if (task == Task::masked_tokens) {
+      sampler.fill_masks();
+    } else {
+      sampler.answer();
+    }
   });
 }
 

@@ -148,14 +148,14 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
   return source;
 }
 
-std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> usual,
+std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> configured,
                                              const std::shared_ptr<const Tokenizer>& tokenizer) const {
-  const auto lacks = [&](int64_t token) { return std::ranges::count(usual, token) == 0; };
+  const auto lacks = [&](int64_t token) { return std::ranges::count(configured, token) == 0; };
   if (const auto own = parse_integer(setting("data.end_token").value_or("")); own && lacks(*own)) {
-    usual = {*own};
+    configured = {*own};
   }
-  if (usual.empty() && tokenizer != nullptr && tokenizer->specials().end) {
-    usual = {tokenizer->specials().end.value_or(0)};
+  if (configured.empty() && tokenizer != nullptr && tokenizer->specials().end) {
+    configured = {tokenizer->specials().end.value_or(0)};
   }
   std::set<Token> trained = files_.stop_tokens().value_or(std::set<Token>());
   // Without a record of them, any chats are taken to have had plain answers.
@@ -167,8 +167,8 @@ std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> usual,
       }
     });
   }
-  std::ranges::copy_if(trained, std::back_inserter(usual), lacks);
-  return usual;
+  std::ranges::copy_if(trained, std::back_inserter(configured), lacks);
+  return configured;
 }
 
 std::string SavedModel::date() const {

@@ -33,8 +33,9 @@ class SavedModel {
   std::shared_ptr<const Tokenizer> tokenizer() const;
   /// Its source. It is bad input if the job had several, and none is chosen.
   std::optional<std::string> chat_template(const Tokenizer& tokenizer) const;
-  /// `usual`, which a config gives, and after them any other token that the model has learnt to stop with.
-  std::vector<int64_t> stop_tokens(std::vector<int64_t> usual,
+  /// `configured`, which a config gives, and after them any other token that the model has learnt to stop
+  /// with.
+  std::vector<int64_t> stop_tokens(std::vector<int64_t> configured,
                                    const std::shared_ptr<const Tokenizer>& tokenizer) const;
   /// That chat templates saw.
   std::string date() const;

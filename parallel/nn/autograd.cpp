@@ -16,10 +16,10 @@ using torch::autograd::variable_list;
 
 class BackwardNode final : public torch::autograd::Node {
  public:
-  BackwardNode(GeneralBackward backward, Kept recompute)
+  BackwardNode(GeneralBackward backward, TensorSource recompute)
       : backward_(std::move(backward)), recompute_(std::move(recompute)) {}
 
-  const Kept& recompute() const { return recompute_; }
+  const TensorSource& recompute() const { return recompute_; }
 
  private:
   // The function is moved out, so that what it saved is freed as soon as it has run.
@@ -32,12 +32,12 @@ class BackwardNode final : public torch::autograd::Node {
   }
 
   GeneralBackward backward_;
-  Kept recompute_;
+  TensorSource recompute_;
 };
 
 // Older releases of LibTorch hold nodes by shared_ptr, and newer ones by intrusive_ptr.
 template <class Node>
-auto make_node(GeneralBackward backward, Kept recompute) {
+auto make_node(GeneralBackward backward, TensorSource recompute) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
     return c10::make_intrusive<Node>(std::move(backward), std::move(recompute));
   } else {
@@ -46,7 +46,7 @@ auto make_node(GeneralBackward backward, Kept recompute) {
 }
 
 // Stands in the graph for `output` without holding its data, which the next block may not need for long.
-Tensor handle_on(const Tensor& output) {
+Tensor graph_handle(const Tensor& output) {
   Tensor handle = output.new_empty({}).expand(output.sizes()).variable_data();
   torch::autograd::impl::set_gradient_edge(handle, torch::autograd::impl::gradient_edge(output));
   return handle;
@@ -55,7 +55,7 @@ Tensor handle_on(const Tensor& output) {
 }  // namespace
 
 Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Backward backward,
-                     Kept recompute) {
+                     TensorSource recompute) {
   GeneralBackward general = [backward = std::move(backward)](const variable_list& gradients) {
     return backward(gradients.front().contiguous());
   };
@@ -63,7 +63,7 @@ Tensor with_backward(const std::vector<Tensor>& inputs, const Tensor& output, Ba
 }
 
 std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs,
-                                          GeneralBackward backward, Kept recompute) {
+                                          GeneralBackward backward, TensorSource recompute) {
   if (!at::GradMode::is_enabled()) {
     return outputs;
   }
@@ -76,12 +76,20 @@ std::vector<Tensor> with_general_backward(const std::vector<Tensor>& inputs, std
   return outputs;
 }
 
-Kept keep(const Tensor& x) {
-  const auto* maker = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
-  if (maker != nullptr && maker->recompute() && x.output_nr() == 0) {
-    return maker->recompute();
+TensorSource save_for_backward(const Tensor& x) {
+  const auto* producer = dynamic_cast<const BackwardNode*>(x.grad_fn().get());
+  if (producer != nullptr && producer->recompute() && x.output_nr() == 0) {
+    return producer->recompute();
   }
   return [held = untracked(x).contiguous()] { return held; };
+}
+
+void DeferredWeightGradients::run_or_defer(std::function<void()> task) {
+  if (work_ != nullptr) {
+    work_->push_back(std::move(task));
+  } else {
+    task();
+  }
 }
 
 DeferredWeightGradients::Tasks DeferredWeightGradients::collect(const std::function<void()>& pass) {
@@ -100,7 +108,7 @@ BlockGraph BlockGraph::record(const Block& block, Values& values, const Context&
   }
   for (const auto& [name, output] : block.forward(graph.inputs_, context)) {
     values[name] = untracked(output);
-    graph.outputs_[name] = output.requires_grad() ? handle_on(output) : Tensor();
+    graph.outputs_[name] = output.requires_grad() ? graph_handle(output) : Tensor();
   }
   return graph;
 }

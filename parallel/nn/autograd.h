@@ -11,13 +11,13 @@ namespace braid {
 using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 
 /// Gives a tensor that a backward pass needs.
-using Kept = std::function<at::Tensor()>;
+using TensorSource = std::function<at::Tensor()>;
 
 /// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
 /// and all that it holds are dropped at once. `recompute`, if given, makes the output again from what
 /// `backward` holds.
 at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
-                         Kept recompute = {});
+                         TensorSource recompute = {});
 
 /// Maps the gradients of an operation's outputs to those of its inputs. They come with any strides, and that
 /// of an output which nothing has used is undefined. It runs at most once, and not if all are undefined.
@@ -26,10 +26,10 @@ using GeneralBackward = std::function<std::vector<at::Tensor>(const std::vector<
 /// The same for any number of outputs. `recompute` is for the first.
 std::vector<at::Tensor> with_general_backward(const std::vector<at::Tensor>& inputs,
                                               std::vector<at::Tensor> outputs, GeneralBackward backward,
-                                              Kept recompute = {});
+                                              TensorSource recompute = {});
 
 /// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
-Kept keep(const at::Tensor& x);
+TensorSource save_for_backward(const at::Tensor& x);
 
 /// Tasks that a backward pass may leave for later.
 class DeferredWeightGradients {
@@ -37,7 +37,7 @@ class DeferredWeightGradients {
   using Tasks = std::vector<std::function<void()>>;
 
   /// Runs `task` at once, unless called from within `collect`.
-  void offer(std::function<void()> task) { work_ != nullptr ? work_->push_back(std::move(task)) : task(); }
+  void run_or_defer(std::function<void()> task);
   /// Runs `pass`, and gives the tasks that it has offered.
   Tasks collect(const std::function<void()>& pass);
 

@@ -20,7 +20,7 @@ CostTracer::CostTracer(const Kernels& kernels, const Parameters& parameters, Pre
   }
 }
 
-at::Tensor CostTracer::note(const Operation& operation) {
+at::Tensor CostTracer::record(const Operation& operation) {
   int64_t input_bytes = 0;
   for (const at::Tensor& input : operation.inputs) {
     if (!input.defined()) {
@@ -28,8 +28,10 @@ at::Tensor CostTracer::note(const Operation& operation) {
     }
     check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
-    if (operation.saves_inputs) {
-      operation.postponed_bytes > 0 ? save_or_remake(input) : save(input);
+    if (operation.saves_inputs && operation.postponed_bytes > 0) {
+      save_or_recompute(input);
+    } else if (operation.saves_inputs) {
+      save(input);
     }
   }
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
@@ -56,7 +58,7 @@ at::Tensor CostTracer::note(const Operation& operation) {
   const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
   description_.scratch_bytes =
       std::max(description_.scratch_bytes,
-               gradient_bytes + temporaries + operation.scratch_bytes + operation.unstreamed_bytes);
+               gradient_bytes + temporaries + operation.scratch_bytes + operation.collective_scratch_bytes);
 
   for (const ParameterRef parameter : {operation.weight, operation.bias}) {
     if (parameter) {
@@ -78,8 +80,8 @@ at::Tensor CostTracer::note(const Operation& operation) {
   if (operation.saves_output) {
     save(output);
   }
-  if (operation.can_be_remade) {
-    remakeable_.emplace_back(output, operand_bytes);
+  if (operation.is_recomputable) {
+    recomputable_.emplace_back(output, operand_bytes);
   }
   return output;
 }
@@ -114,10 +116,10 @@ void CostTracer::check_type(const at::Tensor& input) const {
       c10::toString(input.scalar_type()), name_of(precision_));
 }
 
-void CostTracer::overlook(const at::Tensor& tensor) {
+void CostTracer::exclude(const at::Tensor& tensor) {
   std::erase_if(saved_, [&](const at::Tensor& saved) { return saved.is_same(tensor); });
   if (operator_profiler_) {
-    operator_profiler_->overlook(tensor);
+    operator_profiler_->exclude(tensor);
   }
 }
 
@@ -133,7 +135,7 @@ at::Tensor CostTracer::weight(ParameterRef parameter) {
   buckets_.insert(parameters_.bucket_of(parameter));
   const Shape shape = parameters_.shape(parameter);
   description_.streamed_bytes += bytes(shape);
-  overlook(weights_.emplace_back(activation(shape)));
+  exclude(weights_.emplace_back(activation(shape)));
   return weights_.back();
 }
 
@@ -144,7 +146,7 @@ BlockDescription CostTracer::finish(const Values& outputs) {
     throw bad_input("it must return what predict_tokens gives; to work with the loss, use vocabulary_loss");
   }
   for (const auto& [name, output] : outputs) {
-    overlook(output);
+    exclude(output);
     for (const at::Tensor& weight : weights_) {
       if (output.is_alias_of(weight)) {
         throw bad_input("its output \"{}\" is a view of a weight, which may be freed; clone it", name);
@@ -170,10 +172,10 @@ at::Tensor CostTracer::activation(const Shape& shape) const {
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
 }
 
-void CostTracer::save_or_remake(const at::Tensor& tensor) {
+void CostTracer::save_or_recompute(const at::Tensor& tensor) {
   const auto found =
-      std::ranges::find_if(remakeable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
-  if (found == remakeable_.end()) {
+      std::ranges::find_if(recomputable_, [&](const auto& entry) { return entry.first.is_same(tensor); });
+  if (found == recomputable_.end()) {
     return save(tensor);
   }
   description_.remade_bytes += found->second;

@@ -24,9 +24,9 @@ struct Operation {
   std::optional<Collective> forward_collective;  ///< These apply only if there is a tensor group.
   std::optional<Collective> backward_collective;
   std::optional<Collective> backward_gather;  ///< It comes first, and no arithmetic hides it.
-  int64_t unstreamed_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
-  bool can_be_remade = false;    ///< Its output, from the inputs that it saves.
-  int64_t postponed_bytes = 0;   ///< If over 0, it is a linear layer, which can use a remade input.
+  int64_t collective_scratch_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
+  bool is_recomputable = false;          ///< Its output, from the inputs that it saves.
+  int64_t postponed_bytes = 0;           ///< If over 0, it is a linear layer, which can use a remade input.
 };
 
 /// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model
@@ -38,7 +38,7 @@ class CostTracer {
              bool is_plain);
 
   /// Counts an operation, and gives a tensor that stands for its output.
-  at::Tensor note(const Operation& operation);
+  at::Tensor record(const Operation& operation);
 
   /// Counts operations whose forward is put off until just before their backward, so that what they save is
   /// only scratch, as are `extra_bytes`.
@@ -52,12 +52,12 @@ class CostTracer {
   at::Tensor weight(ParameterRef parameter);
   /// Notes that a layer can take only such values in `ids`, and something that may be used only once in a
   /// model.
-  void limit(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
+  void limit_ids(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
   void use_once(const std::string& name) { used_once_.push_back(name); }
   /// Notes a value that the block must return as its loss, unchanged.
   void require_as_loss(const at::Tensor& loss) { required_loss_ = loss; }
   /// Memory that is counted elsewhere.
-  void overlook(const at::Tensor& tensor);
+  void exclude(const at::Tensor& tensor);
   /// The size of an activation.
   int64_t bytes(const Shape& shape) const { return element_count(shape) * element_bytes(precision_); }
 
@@ -69,7 +69,7 @@ class CostTracer {
  private:
   at::Tensor activation(const Shape& shape) const;
   void save(const at::Tensor& tensor);
-  void save_or_remake(const at::Tensor& tensor);
+  void save_or_recompute(const at::Tensor& tensor);
 
   const Kernels& kernels_;
   const Parameters& parameters_;
@@ -77,8 +77,8 @@ class CostTracer {
   Share tensor_;
   BlockDescription description_;
   std::set<int> buckets_;
-  std::vector<at::Tensor> saved_;                           // Kept until backward. Each is here once.
-  std::vector<std::pair<at::Tensor, int64_t>> remakeable_;  // With the bytes that remaking one streams.
+  std::vector<at::Tensor> saved_;  // TensorSource until backward. Each is here once.
+  std::vector<std::pair<at::Tensor, int64_t>> recomputable_;  // With the bytes that remaking one streams.
   std::vector<at::Tensor> weights_;
   std::vector<std::pair<at::Tensor, Range>> limits_;
   std::vector<std::string> used_once_;

@@ -18,17 +18,17 @@ inline DropoutMask dropout_mask(double rate, const std::string& site, const Cont
           .first_sample = context.first_sample};
 }
 
-/// What `make` gives, which is kept under `name` if the context keeps constants.
-inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& make,
+/// What `compute` gives, which is kept under `name` if the context keeps constants.
+inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& compute,
                            const Context& context) {
   if (context.constants == nullptr) {
-    return make();
+    return compute();
   }
-  at::Tensor& kept = (*context.constants)[name];
-  if (!kept.defined()) {
-    kept = make();
+  at::Tensor& cached = (*context.constants)[name];
+  if (!cached.defined()) {
+    cached = compute();
   }
-  return kept;
+  return cached;
 }
 
 /// Starts to sum `partial` over the tensor group.

@@ -57,8 +57,11 @@ ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer 
   if (std::ranges::any_of(shape, [](int64_t size) { return size < 1; })) {
     throw bad_input("the parameter {}.{} has no elements", name_, name);
   }
-  spec_->parameters.push_back(
-      {(*this / name).name(), std::move(shape), initializer, std::move(split), spec_->bucket_count() - 1});
+  spec_->parameters.push_back({.name = (*this / name).name(),
+                               .shape = std::move(shape),
+                               .initializer = initializer,
+                               .split = std::move(split),
+                               .bucket = spec_->bucket_count() - 1});
   return {static_cast<int>(spec_->buckets.back().parameters.end++)};
 }
 
@@ -153,7 +156,7 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
                           .inputs = block->inputs(),
                           .divides_positions = block->divides_positions()});
   blocks_.push_back(std::move(block));
-  Traced traced = trace(spec_.block_count() - 1, {.samples = 2});
+  TracedBlock traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
   spec_.blocks.back().buckets = std::move(traced.buckets);
   for (const auto& [field, limit] : traced.limits) {
@@ -173,7 +176,7 @@ bool Model::is_plain(int block) const {
   return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr;
 }
 
-Model::Traced Model::trace(int block, BlockShape shape) const {
+Model::TracedBlock Model::trace(int block, BlockShape shape) const {
   const auto refusal = [&](const char* cause) {
     return bad_input("the model's block {} does not run{}: {}", spec_.blocks[block].name,
                      shape.tensor.parts > 1 ? " on a tensor rank's part" : "", cause);
@@ -189,7 +192,7 @@ Model::Traced Model::trace(int block, BlockShape shape) const {
   }
 }
 
-Model::Traced Model::run_traced(int block, BlockShape shape) const {
+Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
   const Parameters parameters(spec_, shape.tensor);
   const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
   CostTracer trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
@@ -200,14 +203,14 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);
     if (value == live.end()) {
-      throw bad_input("it reads \"{}\", which no earlier block makes", name);
+      throw bad_input("it reads \"{}\", which no earlier block produces", name);
     }
-    const Shape whole = batched(shape.samples, value->sample_shape);
+    const Shape full = batched(shape.samples, value->sample_shape);
     const bool is_part = divides && name == stream_value;
     if (is_part) {
-      stream = whole;
+      stream = full;
     }
-    inputs[name] = trace.input(is_part ? part_of(whole, shape.tensor) : whole);
+    inputs[name] = trace.input(is_part ? part_of(full, shape.tensor) : full);
   }
 
   const Context context{
@@ -220,19 +223,19 @@ Model::Traced Model::run_traced(int block, BlockShape shape) const {
       .divided_positions = divides ? stream[1] : 0,
       .selective_recompute = shape.activation_memory.selective_recompute && !is_plain(block)};
   const Values outputs = blocks_[block]->forward(inputs, context);
-  Traced traced;
+  TracedBlock traced;
   for (const auto& [name, output] : outputs) {
     check_output(name, output, shape.samples, spec_.precision);
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
   }
-  for (const ValueSpec& whole : spec_.blocks[block].outputs) {
-    if (!divides && std::ranges::count(traced.outputs, whole) == 0) {
+  for (const ValueSpec& expected : spec_.blocks[block].outputs) {
+    if (!divides && std::ranges::count(traced.outputs, expected) == 0) {
       throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
-                      whole.name);
+                      expected.name);
     }
   }
   for (const auto& [name, field] : fields) {
-    trace.overlook(field);
+    trace.exclude(field);
     for (const auto& [ids, allowed] : trace.limits()) {
       if (!ids.is_alias_of(field) || ids.numel() != field.numel()) {
         continue;

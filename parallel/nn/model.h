@@ -69,7 +69,7 @@ class Model {
   Values blank_fields(int64_t samples, at::Device device) const;
 
  private:
-  struct Traced {
+  struct TracedBlock {
     BlockDescription description;
     std::vector<ValueSpec> outputs;
     std::vector<int> buckets;
@@ -80,8 +80,8 @@ class Model {
   Scope open_bucket(const std::string& name);
   void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
   bool is_plain(int block) const;
-  Traced trace(int block, BlockShape shape) const;
-  Traced run_traced(int block, BlockShape shape) const;
+  TracedBlock trace(int block, BlockShape shape) const;
+  TracedBlock run_traced(int block, BlockShape shape) const;
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;

@@ -7,7 +7,7 @@
 
 namespace braid {
 
-struct OperatorProfiler::Readings {
+struct OperatorProfiler::Observations {
   struct Memory {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It also keeps the address from being used again.
     int64_t bytes = 0;
@@ -15,7 +15,7 @@ struct OperatorProfiler::Readings {
     bool counts = true;
   };
 
-  void see(const c10::IValue& value, bool is_new) {
+  void observe(const c10::IValue& value, bool is_new) {
     if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().has_storage()) {
       return;
     }
@@ -33,14 +33,14 @@ struct OperatorProfiler::Readings {
 
 namespace {
 
-thread_local OperatorProfiler::Readings* current = nullptr;
+thread_local OperatorProfiler::Observations* current = nullptr;
 
 // The products that all others end in. It notes the first operand's length along the sum, for each output.
-struct Product final : at::ObserverContext {
+struct MatmulContext final : at::ObserverContext {
   int64_t depth = 0;
 };
 
-int64_t depth_of(std::string_view name, c10::ArrayRef<const c10::IValue> inputs) {
+int64_t reduction_length(std::string_view name, c10::ArrayRef<const c10::IValue> inputs) {
   if (name == "aten::mm" || name == "aten::bmm") {
     return inputs[0].toTensor().size(-1);
   }
@@ -58,43 +58,44 @@ int64_t depth_of(std::string_view name, c10::ArrayRef<const c10::IValue> inputs)
 
 std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
   for (const c10::IValue& input : call.inputs()) {
-    current->see(input, /*is_new=*/false);
+    current->observe(input, /*is_new=*/false);
   }
-  auto product = std::make_unique<Product>();
-  product->depth = depth_of(call.name(), call.inputs());
+  auto product = std::make_unique<MatmulContext>();
+  product->depth = reduction_length(call.name(), call.inputs());
   return product;
 }
 
 void after(const at::RecordFunction& call, at::ObserverContext* context) {
   for (const c10::IValue& output : call.outputs()) {
-    current->see(output, /*is_new=*/true);
+    current->observe(output, /*is_new=*/true);
   }
-  if (const int64_t depth = static_cast<Product*>(context)->depth; depth > 0 && !call.outputs().empty()) {
+  if (const int64_t depth = static_cast<MatmulContext*>(context)->depth;
+      depth > 0 && !call.outputs().empty()) {
     current->flops += 2 * static_cast<double>(depth * call.outputs()[0].toTensor().numel());
   }
 }
 
 }  // namespace
 
-OperatorProfiler::OperatorProfiler() : readings_(std::make_unique<Readings>()) {
-  current = readings_.get();
-  readings_->callback = at::addThreadLocalCallback(at::RecordFunctionCallback(&before, &after)
-                                                       .needsInputs(true)
-                                                       .needsOutputs(true)
-                                                       .scopes({at::RecordScope::FUNCTION}));
+OperatorProfiler::OperatorProfiler() : observations_(std::make_unique<Observations>()) {
+  current = observations_.get();
+  observations_->callback = at::addThreadLocalCallback(at::RecordFunctionCallback(&before, &after)
+                                                           .needsInputs(true)
+                                                           .needsOutputs(true)
+                                                           .scopes({at::RecordScope::FUNCTION}));
 }
 
-OperatorProfiler::~OperatorProfiler() { at::removeCallback(readings_->callback); }
+OperatorProfiler::~OperatorProfiler() { at::removeCallback(observations_->callback); }
 
-void OperatorProfiler::overlook(const at::Tensor& tensor) {
-  readings_->see(tensor, /*is_new=*/false);
-  readings_->memories.at(tensor.storage().unsafeGetStorageImpl()).counts = false;
+void OperatorProfiler::exclude(const at::Tensor& tensor) {
+  observations_->observe(tensor, /*is_new=*/false);
+  observations_->memories.at(tensor.storage().unsafeGetStorageImpl()).counts = false;
 }
 
 void OperatorProfiler::add_to(BlockDescription& description) const {
-  description.flops += readings_->flops;
+  description.flops += observations_->flops;
   int64_t largest = 0;
-  for (const auto& [address, memory] : readings_->memories) {
+  for (const auto& [address, memory] : observations_->memories) {
     largest = std::max(largest, memory.bytes);
     if (!memory.is_new) {
       continue;

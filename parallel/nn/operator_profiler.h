@@ -15,14 +15,14 @@ class OperatorProfiler {
   ~OperatorProfiler();
 
   /// Does not count this tensor's memory as saved, as it is counted elsewhere.
-  void overlook(const at::Tensor& tensor);
+  void exclude(const at::Tensor& tensor);
   /// Adds the arithmetic so far, and as saved, the memory that was made and is still held.
   void add_to(BlockDescription& description) const;
 
-  struct Readings;
+  struct Observations;
 
  private:
-  std::unique_ptr<Readings> readings_;
+  std::unique_ptr<Observations> observations_;
 };
 
 }  // namespace braid

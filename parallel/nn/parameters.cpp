@@ -16,7 +16,7 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
       buffers_(spec.buckets.size()),
       is_unwritten_(spec.parameters.size()) {
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    std::vector<Range>& runs = outside_matrices_.emplace_back();
+    std::vector<Range>& runs = non_matrix_ranges_.emplace_back();
     int64_t start = 0;
     for (const Piece& piece : bucket_pieces(spec, bucket, tensor)) {
       offsets_[piece.parameter] = piece.offset;
@@ -57,7 +57,7 @@ Parameters::Writable Parameters::gradient_to_write(ParameterRef parameter) const
 }
 
 void Parameters::clear_gradients(int bucket) {
-  for (const Range run : outside_matrices_[bucket]) {
+  for (const Range run : non_matrix_ranges_[bucket]) {
     buffers_[bucket].gradients.slice(0, run.begin, run.end).zero_();
   }
   const Range members = spec_->buckets[bucket].parameters;

@@ -49,7 +49,7 @@ class Parameters {
   std::vector<int64_t> offsets_;
   std::vector<FlatBuffers> buffers_;
   std::vector<std::vector<Range>>
-      outside_matrices_;                    // By bucket. The last run has no end, to take in any padding.
+      non_matrix_ranges_;                   // By bucket. The last run has no end, to take in any padding.
   mutable std::vector<bool> is_unwritten_;  // By parameter.
 };
 

@@ -6,25 +6,25 @@ namespace {
 using at::Tensor;
 
 // Some positions of each sample, with zeros for those past the end.
-Tensor padded_copy(const Tensor& whole, Range positions) {
-  const Tensor present = whole.slice(1, positions.begin, positions.end);
+Tensor padded_copy(const Tensor& full, Range positions) {
+  const Tensor present = full.slice(1, positions.begin, positions.end);
   if (present.size(1) == positions.size()) {
     return present.clone(at::MemoryFormat::Contiguous);
   }
-  Tensor padded = whole.new_zeros({whole.size(0), positions.size(), whole.size(2)});
+  Tensor padded = full.new_zeros({full.size(0), positions.size(), full.size(2)});
   padded.slice(1, 0, present.size(1)).copy_(present);
   return padded;
 }
 
 }  // namespace
 
-Tensor own_positions(const Tensor& whole, Share tensor) {
-  const int64_t length = ceil_div(whole.size(1), tensor.parts);
-  return padded_copy(whole, {tensor.index * length, (tensor.index + 1) * length});
+Tensor own_positions(const Tensor& full, Share tensor) {
+  const int64_t length = ceil_div(full.size(1), tensor.parts);
+  return padded_copy(full, {tensor.index * length, (tensor.index + 1) * length});
 }
 
-// Collectives want each rank's part in one piece. With one sample, that is how the whole lies anyway.
-Arriving gather_positions(const Tensor& part, const Context& context) {
+// Collectives want each rank's part in one piece. With one sample, that is how the full lies anyway.
+PendingTensor gather_positions(const Tensor& part, const Context& context) {
   const Tensor by_rank = part.new_empty(batched(context.tensor.parts, part.sizes().vec()));
   by_rank[context.tensor.index].copy_(part);
   return [by_rank, positions = context.divided_positions,
@@ -34,15 +34,15 @@ Arriving gather_positions(const Tensor& part, const Context& context) {
   };
 }
 
-Arriving sum_positions(const Tensor& whole, const Context& context) {
+PendingTensor reduce_scatter_positions(const Tensor& full, const Context& context) {
   const int64_t parts = context.tensor.parts;
-  const int64_t length = round_up(whole.size(1), parts);
-  const Tensor padded = length == whole.size(1) ? whole : padded_copy(whole, {0, length});
-  const Tensor by_rank = padded.view({whole.size(0), parts, -1, whole.size(2)}).transpose(0, 1).contiguous();
-  return [mine = by_rank[context.tensor.index],
+  const int64_t length = round_up(full.size(1), parts);
+  const Tensor padded = length == full.size(1) ? full : padded_copy(full, {0, length});
+  const Tensor by_rank = padded.view({full.size(0), parts, -1, full.size(2)}).transpose(0, 1).contiguous();
+  return [local = by_rank[context.tensor.index],
           transfer = context.tensor_group->reduce_scatter(by_rank.view(-1))] {
     transfer.wait();
-    return mine.clone();
+    return local.clone();
   };
 }
 

@@ -8,20 +8,20 @@
 namespace braid {
 
 /// The shape of a part.
-inline Shape part_of(Shape whole, Share tensor) {
-  whole[1] = ceil_div(whole[1], tensor.parts);
-  return whole;
+inline Shape part_of(Shape full, Share tensor) {
+  full[1] = ceil_div(full[1], tensor.parts);
+  return full;
 }
 
 /// A copy of this rank's part of a value that every rank has whole.
-at::Tensor own_positions(const at::Tensor& whole, Share tensor);
+at::Tensor own_positions(const at::Tensor& full, Share tensor);
 
 /// A transfer over the tensor group that has been started. Calling it waits, and gives the result.
-using Arriving = std::function<at::Tensor()>;
+using PendingTensor = std::function<at::Tensor()>;
 
 /// Joins the ranks' parts, of a sequence of `context.divided_positions`.
-Arriving gather_positions(const at::Tensor& part, const Context& context);
+PendingTensor gather_positions(const at::Tensor& part, const Context& context);
 /// Gives this rank's part of the sum of the ranks' wholes, which it may overwrite.
-Arriving sum_positions(const at::Tensor& whole, const Context& context);
+PendingTensor reduce_scatter_positions(const at::Tensor& full, const Context& context);
 
 }  // namespace braid

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool are_one_make(const std::string& a, const std::string& b) {
+bool are_same_device_model(const std::string& a, const std::string& b) {
   return a == b || (find_device(a) != nullptr && find_device(a) == find_device(b));
 }
 
@@ -43,7 +43,7 @@ int adopt_device_times(Profile& profile, const Profile& measured) {
   for (DeviceProfile& device : profile.devices) {
     const DeviceProfile* fastest = nullptr;  // Any others were stragglers.
     for (const DeviceProfile& other : measured.devices) {
-      if (are_one_make(device.name, other.name) &&
+      if (are_same_device_model(device.name, other.name) &&
           (fastest == nullptr || other.slowdown < fastest->slowdown)) {
         fastest = &other;
       }

@@ -100,8 +100,8 @@ def compare_with_transformers(job, folder, settings):
     lengths = batch.get("length", (batch["targets"] >= 0).cumsum(1).argmax(1) + 1)
     assert lengths.min() < lengths.max(), "the batch must have padding"
     job.run(**settings, optimizer=f"{{type='sgd', lr={rate}}}")
-    after, strays = load(export(job))
-    assert not strays
+    after, unexpected_keys = load(export(job))
+    assert not unexpected_keys
 
     model, _ = load(folder)
     loss = loss_of(model, batch)

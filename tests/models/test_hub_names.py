@@ -118,7 +118,7 @@ def test_what_hugging_faces_client_has_downloaded_is_used(job, hub):
     assert not downloads(hub)
 
 
-def test_a_download_goes_on_where_it_stopped_and_is_checked(job, hub):
+def test_an_interrupted_download_resumes_and_is_checked(job, hub):
     hub.damage = b"????"
     assert "wrong checksum" in job.run("prepare", status=1).stderr
     hub.damage, hub.most_bytes = b"", 50_000

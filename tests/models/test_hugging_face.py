@@ -32,7 +32,7 @@ def test_loss_and_every_gradient_equal_transformers_with_padding(job, name):
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_so_do_those_of_real_pretrained_models(job, name, real_weights):
+def test_loss_and_every_gradient_of_pretrained_models_equal_transformers(job, name, real_weights):
     folder = Path(download(name))
     worst = compare_with_transformers(job, folder, settings_for(job, folder, 72, (200, 90, 24)))
     real_weights(f"{name}: gradients within {worst:.0e} of transformers'")
@@ -140,7 +140,7 @@ def test_an_export_takes_any_kept_step_from_private_disks_and_replaces_nothing(j
     assert not list(job.folder.glob("new*"))
 
 
-def test_what_braid_would_not_follow_is_refused_by_name(job):
+def test_unsupported_settings_are_refused_by_name(job):
     folder = make_small(job, "qwen2")
     settings = settings_for(job, folder, 140, (111, 60, 9))
     config = json.loads((folder / "config.json").read_text())

@@ -16,7 +16,7 @@ def convolution(inputs, outputs, size, stride=1):
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
 
 
-class Filter(nn.Module):
+class ConvNorm(nn.Module):
     def __init__(self, inputs, outputs, size, stride=1):
         super().__init__()
         self.conv, self.norm = convolution(inputs, outputs, size, stride), nn.BatchNorm2d(outputs)
@@ -29,7 +29,7 @@ class Basic(nn.Module):
     def __init__(self, inputs, outputs, stride):
         super().__init__()
         self.norm = nn.BatchNorm2d(inputs)
-        self.first, self.second = Filter(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)
+        self.first, self.second = ConvNorm(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)
         self.shortcut = convolution(inputs, outputs, 1, stride) if inputs != outputs else None
 
     def forward(self, x):
@@ -40,9 +40,9 @@ class Basic(nn.Module):
 class Bottleneck(nn.Module):
     def __init__(self, inputs, inner, outputs, stride):
         super().__init__()
-        self.first, self.second = Filter(inputs, inner, 1), Filter(inner, inner, 3, stride)
-        self.third = Filter(inner, outputs, 1)
-        self.shortcut = Filter(inputs, outputs, 1, stride) if inputs != outputs else nn.Identity()
+        self.first, self.second = ConvNorm(inputs, inner, 1), ConvNorm(inner, inner, 3, stride)
+        self.third = ConvNorm(inner, outputs, 1)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if inputs != outputs else nn.Identity()
 
     def forward(self, x):
         return relu(self.third(relu(self.second(relu(self.first(x))))) + self.shortcut(x))
@@ -69,7 +69,7 @@ class LargeForm(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem = Filter(3, 64, 7, 2)
+        self.stem = ConvNorm(3, 64, 7, 2)
         first = nn.Sequential(Bottleneck(64, 7, 256, 1), Bottleneck(256, 7, 256, 1))
         self.stage = nn.Sequential(first, nn.Sequential(Bottleneck(256, 14, 512, 2)))
         self.head = nn.ModuleDict(dict(output=nn.Linear(512, 10)))

@@ -11,11 +11,12 @@ namespace {
 
 using at::Tensor;
 using Forward = std::function<Tensor(const Tensor&, const Context&)>;
-using Maker = std::function<Forward(const Scope&)>;
+using ForwardFactory = std::function<Forward(const Scope&)>;
 
 class Lambda final : public PlainBlock {
  public:
-  Lambda(const Scope& scope, const Maker& make, bool is_first) : forward_(make(scope)), is_first_(is_first) {}
+  Lambda(const Scope& scope, const ForwardFactory& make, bool is_first)
+      : forward_(make(scope)), is_first_(is_first) {}
 
   std::vector<std::string> inputs() const override {
     return std::vector<std::string>(is_first_ ? 0 : 1, "hidden");
@@ -30,15 +31,15 @@ class Lambda final : public PlainBlock {
   bool is_first_;
 };
 
-class OwnBlock : public testing::Test {
+class CustomBlock : public testing::Test {
  protected:
-  OwnBlock() {
+  CustomBlock() {
     model_.add_field("ids", {{3}});
     model_.add<Lambda>(
         "start", "start", [](const Scope& scope) { return TokenEmbedding(scope, 5, 4); }, true);
   }
 
-  testing::AssertionResult refuses(const Maker& make, std::initializer_list<std::string> words) {
+  testing::AssertionResult refuses(const ForwardFactory& make, std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] {
       model_.add<Lambda>("mine", "mine", make, false);
       model_.spec().describe(1, {1, {0, 2}});
@@ -48,8 +49,8 @@ class OwnBlock : public testing::Test {
   Model model_{Precision::bf16};
 };
 
-TEST_F(OwnBlock, ThatDetachesItsInputPassesNoGradientBack) {
-  const Maker freeze = [](const Scope& /*scope*/) {
+TEST_F(CustomBlock, ThatDetachesItsInputPassesNoGradientBack) {
+  const ForwardFactory freeze = [](const Scope& /*scope*/) {
     return [](const Tensor& x, const Context& /*context*/) { return x.detach(); };
   };
   model_.add<Lambda>("mine", "mine", freeze, false);
@@ -58,7 +59,7 @@ TEST_F(OwnBlock, ThatDetachesItsInputPassesNoGradientBack) {
   EXPECT_EQ(values.at("hidden").abs().sum().item<float>(), 0);
 }
 
-TEST_F(OwnBlock, IsNeverGivenAnIdThatItsTableLacks) {
+TEST_F(CustomBlock, IsNeverGivenAnIdThatItsTableLacks) {
   struct Fives final : Dataset {
     int64_t size() const override { return 1; }
     Values load(int64_t /*index*/, RandomKey /*key*/) const override {
@@ -69,8 +70,8 @@ TEST_F(OwnBlock, IsNeverGivenAnIdThatItsTableLacks) {
                          [&] { load_sample({&data}, model_.spec()); }));
 }
 
-TEST_F(OwnBlock, MayNotReuseADropout) {
-  const Maker twice = [](const Scope& scope) {
+TEST_F(CustomBlock, MayNotReuseADropout) {
+  const ForwardFactory twice = [](const Scope& scope) {
     return [drop = Dropout(scope, 0.1)](const Tensor& x, const Context& context) {
       return drop(drop(x, context), context);
     };
@@ -78,8 +79,8 @@ TEST_F(OwnBlock, MayNotReuseADropout) {
   EXPECT_TRUE(refuses(twice, {"block mine", "a second time"}));
 }
 
-TEST_F(OwnBlock, MayNotGiveALayerAnotherType) {
-  const Maker widened = [](const Scope& scope) {
+TEST_F(CustomBlock, MayNotGiveALayerAnotherType) {
+  const ForwardFactory widened = [](const Scope& scope) {
     return [norm = Norm(scope, 4)](const Tensor& x, const Context& context) {
       return norm(x.to(at::kFloat), context);
     };
@@ -87,8 +88,8 @@ TEST_F(OwnBlock, MayNotGiveALayerAnotherType) {
   EXPECT_TRUE(refuses(widened, {"block mine", "Float", "bf16"}));
 }
 
-TEST_F(OwnBlock, MayNotGiveAViewOfAWeight) {
-  const Maker latents = [](const Scope& scope) {
+TEST_F(CustomBlock, MayNotGiveAViewOfAWeight) {
+  const ForwardFactory latents = [](const Scope& scope) {
     return [weight = scope.parameter("weight", {3, 4}, {})](const Tensor& x, const Context& context) {
       return context.weight(weight).expand_as(x);
     };
@@ -96,8 +97,8 @@ TEST_F(OwnBlock, MayNotGiveAViewOfAWeight) {
   EXPECT_TRUE(refuses(latents, {"view of a weight", "clone"}));
 }
 
-TEST_F(OwnBlock, MayNotWorkWithALossThatCouldComeLate) {
-  const Maker doubled = [](const Scope& scope) {
+TEST_F(CustomBlock, MayNotUseALossThatBackwardComputes) {
+  const ForwardFactory doubled = [](const Scope& scope) {
     return [output = ColumnLinear(scope, 4, {{"output", {5}}})](const Tensor& x, const Context& context) {
       const Tensor loss = predict_tokens(output, x, context.field("ids"), 5, context).at(loss_value);
       return x.mul(loss.to(x.scalar_type()));
@@ -106,7 +107,7 @@ TEST_F(OwnBlock, MayNotWorkWithALossThatCouldComeLate) {
   EXPECT_TRUE(refuses(doubled, {"predict_tokens", "vocabulary_loss"}));
 }
 
-TEST_F(OwnBlock, MayNotLeaveItsFeaturesDivided) {
+TEST_F(CustomBlock, MayNotLeaveItsFeaturesDivided) {
   EXPECT_TRUE(refuses([](const Scope& scope) { return ColumnLinear(scope, 4, {{"up", {8}}}); },
                       {"block mine", "join again"}));
 }
@@ -127,7 +128,7 @@ class NormedMlp {
   Norm norm_;
 };
 
-TEST_F(OwnBlock, MayBeATransformerLayerWithAnotherMlp) {
+TEST_F(CustomBlock, MayBeATransformerLayerWithAnotherMlp) {
   TransformerConfig config{.attention = {.hidden = 4, .heads = 2}, .mlp = 8};
   model_.add<TransformerLayer>("standard", "standard", config);
   config.make_mlp = [](const Scope& scope, const TransformerConfig& layer) {

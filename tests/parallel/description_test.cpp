@@ -59,7 +59,7 @@ class CountingKernels final : public Kernels {
   mutable int64_t flops = 0;
 };
 
-enum class Until { forward, postponement, backward };
+enum class Until { forward, deferral, backward };
 
 struct Observed {
   std::vector<Collective> forward_collectives;
@@ -80,8 +80,12 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   RecordingGroup group;
   const Values fields = model.blank_fields(shape.samples, at::kCPU);
   DeferredWeightGradients deferred;
-  Context context{&kernels, &parameters, &fields, shape.tensor, shape.tensor.parts > 1 ? &group : nullptr,
-                  true};
+  Context context{.kernels = &kernels,
+                  .parameters = &parameters,
+                  .fields = &fields,
+                  .tensor = shape.tensor,
+                  .tensor_group = shape.tensor.parts > 1 ? &group : nullptr,
+                  .training = true};
   context.selective_recompute = shape.activation_memory.selective_recompute;
   context.deferred = &deferred;
   Values constants;
@@ -149,7 +153,7 @@ class Gate final : public PlainBlock {
   RowLinear down_;
 };
 
-ModelConfig described(const std::string& family) {
+ModelConfig config_to_describe(const std::string& family) {
   if (family == "basic") {
     return {.family = "wideresnet", .dropout = 0.1, .depth = 10, .width = 2, .classes = 10, .norm_group = 4};
   }
@@ -177,7 +181,7 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
                     const Check& check) {
   for (const char* family : families) {
     for (const Precision precision : precisions) {
-      const auto model = build_model(described(family), precision);
+      const auto model = build_model(config_to_describe(family), precision);
       for (int block = 0; block < model->spec().block_count(); ++block) {
         for (const BlockShape shape :
              {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}, BlockShape{3, {1, 3}, {true, true}}}) {
@@ -190,32 +194,33 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
   }
 }
 
-void expect_true_to_the_run(const Model& model, int block, BlockShape shape, const BlockDescription& said) {
-  const Observed real = run_block(model, block, shape, model.kernels(), Until::backward);
-  EXPECT_EQ(real.forward_collectives, said.forward_collectives);
-  EXPECT_EQ(real.backward_collectives, said.backward_collectives);
+void expect_matches_the_run(const Model& model, int block, BlockShape shape,
+                            const BlockDescription& predicted) {
+  const Observed actual = run_block(model, block, shape, model.kernels(), Until::backward);
+  EXPECT_EQ(actual.forward_collectives, predicted.forward_collectives);
+  EXPECT_EQ(actual.backward_collectives, predicted.backward_collectives);
   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
-  EXPECT_NEAR(real.saved_bytes, said.saved_bytes, a_few_numbers_a_token);
+  EXPECT_NEAR(actual.saved_bytes, predicted.saved_bytes, a_few_numbers_a_token);
   // Matrix products take a bounded working space, which the planner counts once for the whole rank.
   const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0);
-  EXPECT_LE(real.peak_bytes, said.saved_bytes + said.scratch_bytes + product_space);
+  EXPECT_LE(actual.peak_bytes, predicted.saved_bytes + predicted.scratch_bytes + product_space);
 }
 
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
   for_each_block({"gpt2", "llama", "opt", "roberta", "t5", "basic", "bottleneck"},
-                 {Precision::fp64, Precision::fp32, Precision::bf16}, expect_true_to_the_run);
+                 {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
 }
 
-TEST(Description, CountsWhatPostponedGradientsKeep) {
+TEST(Description, CountsWhatDeferredWeightGradientsKeep) {
   for_each_block({"gpt2", "llama"}, {Precision::fp32},
-                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
-                   const Observed real = run_block(model, block, shape, model.kernels(), Until::postponement);
-                   EXPECT_NEAR(real.postponed_bytes, said.postponed_bytes, 4096);
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
+                   const Observed actual = run_block(model, block, shape, model.kernels(), Until::deferral);
+                   EXPECT_NEAR(actual.postponed_bytes, predicted.postponed_bytes, 4096);
                  });
 }
 
-TEST(Description, ShrinksWithEachThrift) {
-  ModelConfig config = described("gpt2");
+TEST(Description, ShrinksWithSequenceParallelismAndSelectiveRecompute) {
+  ModelConfig config = config_to_describe("gpt2");
   config.heads = config.kv_heads = 4;
   const auto model = build_model(config, Precision::fp32);
   const auto rows_saved = [&](ActivationMemoryOptions activation_memory) {
@@ -228,15 +233,15 @@ TEST(Description, ShrinksWithEachThrift) {
   EXPECT_EQ(rows_saved({.selective_recompute = true}), 2 + 8 / 4.0);
 }
 
-TEST(Description, OfAThriftyHeadHasNoRoomForWholeLogits) {
-  ModelConfig config = described("gpt2");
+TEST(Description, OfAChunkedLossNeverHoldsAllTheLogits) {
+  ModelConfig config = config_to_describe("gpt2");
   config.vocab = 16384;
   const auto model = build_model(config, Precision::fp32);
   const int head = model->spec().block_count() - 1;
   const BlockShape shape{12, {}, {.selective_recompute = true}};
   const int64_t logits = 12 * config.sequence * config.vocab * 4;
-  const BlockDescription said = model->spec().describe(head, shape);
-  EXPECT_LT(said.saved_bytes + said.scratch_bytes, logits / 3);
+  const BlockDescription predicted = model->spec().describe(head, shape);
+  EXPECT_LT(predicted.saved_bytes + predicted.scratch_bytes, logits / 3);
   EXPECT_LT(run_block(*model, head, shape, model->kernels(), Until::backward).peak_bytes, logits / 5);
 }
 
@@ -253,20 +258,20 @@ TEST(Description, OfAPlainBlockIsMeasured) {
   model.add<Start>("start", "start");
   model.add<Gate>("gate", "gate");
   const BlockShape shape{7, {2, 3}};
-  const BlockDescription said = model.spec().describe(1, shape);
-  expect_true_to_the_run(model, 1, shape, said);
-  EXPECT_EQ(said.flops, 2 * 7 * 128 * (160 * 96 + 96 * 100 + 100 * 160));
+  const BlockDescription predicted = model.spec().describe(1, shape);
+  expect_matches_the_run(model, 1, shape, predicted);
+  EXPECT_EQ(predicted.flops, 2 * 7 * 128 * (160 * 96 + 96 * 100 + 100 * 160));
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"last block", "loss"}, [&] { model.check(); }));
 }
 
 TEST(Description, CountsTheArithmeticOfTheRealRun) {
   for_each_block({"gpt2", "llama", "roberta", "t5"}, {Precision::fp32},
-                 [](const Model& model, int block, BlockShape shape, const BlockDescription& said) {
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
                    const CountingKernels counter;
                    // A head may leave its forward product to backward, which makes two more.
                    const bool is_head = block + 1 == model.spec().block_count();
                    run_block(model, block, shape, counter, is_head ? Until::backward : Until::forward);
-                   EXPECT_EQ(counter.flops, (is_head ? 3 : 1) * said.flops);
+                   EXPECT_EQ(counter.flops, (is_head ? 3 : 1) * predicted.flops);
                  });
 }
 

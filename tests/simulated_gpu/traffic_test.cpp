@@ -16,16 +16,17 @@ namespace {
 
 using simulated::Traffic;
 
-enum class Which { layer = 1, head = 2 };
+// Indices of the blocks of a model with one layer.
+constexpr int layer_block = 1;
+constexpr int head_block = 2;
 
 // Of the second time that it runs, when its constants have been made. Weights and their gradients do not
 // count.
-Traffic traffic_of(const ModelConfig& config, Which which, BlockShape shape) {
+Traffic traffic_of(const ModelConfig& config, int block, BlockShape shape) {
   const std::unique_ptr<Device> gpu = open_gpu(0);
   const auto model = build_model(config, gpu->fastest_precision());
   model->place_on(*gpu);
   const ModelSpec& spec = model->spec();
-  const auto block = static_cast<int>(which);
   const auto type = at::device(gpu->id()).dtype(scalar_type(spec.precision));
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
@@ -46,7 +47,7 @@ Traffic traffic_of(const ModelConfig& config, Which which, BlockShape shape) {
     Values values{{stream_value, at::full({shape.samples, config.sequence, config.hidden}, 1, type)}};
     traffic.emplace();
     BlockGraph graph = BlockGraph::record(model->block(block), values, context);
-    if (which == Which::head) {
+    if (block == head_block) {
       values = {{loss_value, values.at(loss_value).add(1)}};
     }
     std::move(graph).backward(values);  // The outputs serve as their own gradients.
@@ -65,7 +66,7 @@ ModelConfig one_layer(const char* family, int64_t hidden, int64_t heads, int64_t
 }
 
 TEST(Traffic, AGpt2LayerMovesAtMostFiftyResiduals) {
-  const Traffic traffic = traffic_of(one_layer("gpt2", 64, 2, 64), Which::layer, {.samples = 16});
+  const Traffic traffic = traffic_of(one_layer("gpt2", 64, 2, 64), layer_block, {.samples = 16});
   const double residuals = in_units_of(int64_t{16} * 64 * 64, traffic);
   RecordProperty("residuals", std::to_string(residuals));
   RecordProperty("launches", std::to_string(traffic.launches));
@@ -73,13 +74,13 @@ TEST(Traffic, AGpt2LayerMovesAtMostFiftyResiduals) {
   EXPECT_GE(residuals, 40) << "the count misses something";
 }
 
-TEST(Traffic, ALlamaLayerMakesNoRotaryTable) {
-  const Traffic traffic = traffic_of(one_layer("llama", 64, 2, 16), Which::layer, {});
+TEST(Traffic, ALlamaLayerReusesItsRotaryTable) {
+  const Traffic traffic = traffic_of(one_layer("llama", 64, 2, 16), layer_block, {});
   RecordProperty("launches", std::to_string(traffic.launches));
   EXPECT_LE(traffic.launches, 12) << testing::PrintToString(traffic.bytes);
 }
 
-TEST(Traffic, WindowsAndPaddingMakeNoTensorOfEveryScore) {
+TEST(Traffic, WindowsAndPaddingNeverAllocateTheScoreMatrix) {
   constexpr int64_t sequence = 512;
   for (const int capability : {90, 80, 75}) {
     simulated::current_gpu().capability = capability;
@@ -90,7 +91,7 @@ TEST(Traffic, WindowsAndPaddingMakeNoTensorOfEveryScore) {
         if (config.family == "mistral") {
           config.window = 100;
         }
-        EXPECT_LT(traffic_of(config, Which::layer, {}).largest_allocation, sequence * sequence)
+        EXPECT_LT(traffic_of(config, layer_block, {}).largest_allocation, sequence * sequence)
             << family << " on " << capability << " with dropout " << dropout;
       }
     }
@@ -107,7 +108,7 @@ TEST(Traffic, AnOddVocabularyIsNeitherCopiedNorMultipliedUnaligned) {
   config.vocab = 1001;
   for (const Share tensor : {Share{0, 1}, {0, 3}, {1, 3}, {2, 3}}) {
     SCOPED_TRACE(fmt::format("rank {} of {}", tensor.index, tensor.parts));
-    Traffic traffic = traffic_of(config, Which::head, {.tensor = tensor});
+    Traffic traffic = traffic_of(config, head_block, {.tensor = tensor});
     expect_no_padded_copy(traffic);
     const int64_t logits = config.sequence * config.vocab / tensor.parts;
     EXPECT_LT(traffic.bytes["copy"], logits);
@@ -119,7 +120,7 @@ TEST(Traffic, ThreeTensorRanksDivideAnMlpWithoutPaddedCopies) {
     ModelConfig config = one_layer(family, 264, 3, 256);
     config.mlp = 1024;
     for (int rank = 0; rank < 3; ++rank) {
-      expect_no_padded_copy(traffic_of(config, Which::layer, {.tensor = {rank, 3}}));
+      expect_no_padded_copy(traffic_of(config, layer_block, {.tensor = {rank, 3}}));
     }
   }
 }

@@ -12,7 +12,7 @@
 namespace braid::http {
 namespace {
 
-constexpr long patience_seconds = 20;
+constexpr long timeout_seconds = 20;
 
 class Transfer {
  public:
@@ -20,9 +20,9 @@ class Transfer {
     set(CURLOPT_URL, url_.c_str());
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_USERAGENT, "braid");
-    set(CURLOPT_CONNECTTIMEOUT, patience_seconds);
+    set(CURLOPT_CONNECTTIMEOUT, timeout_seconds);
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    set(CURLOPT_LOW_SPEED_TIME, 3 * patience_seconds);
+    set(CURLOPT_LOW_SPEED_TIME, 3 * timeout_seconds);
     set(CURLOPT_HEADERFUNCTION, &Transfer::on_header);
     set(CURLOPT_HEADERDATA, this);
     if (request.token) {
@@ -41,9 +41,9 @@ class Transfer {
     return perform();
   }
 
-  Response get(int64_t offset, std::function<void(std::string_view)> take) && {
+  Response get(int64_t offset, std::function<void(std::string_view)> on_data) && {
     offset_ = offset;
-    take_ = std::move(take);
+    on_data_ = std::move(on_data);
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, 8L);
     if (offset > 0) {
@@ -80,7 +80,7 @@ class Transfer {
     self->offset_ -= skipped;
     size_t taken = 0;
     self->error_.attempt([&] {
-      self->take_(std::string_view(bytes, count).substr(skipped));
+      self->on_data_(std::string_view(bytes, count).substr(skipped));
       taken = count;
     });
     return taken;
@@ -104,7 +104,7 @@ class Transfer {
   std::string url_;
   Response response_;
   int64_t offset_ = 0;
-  std::function<void(std::string_view)> take_;
+  std::function<void(std::string_view)> on_data_;
   FirstError error_;
 };
 
@@ -112,8 +112,8 @@ class Transfer {
 
 Response head(const Request& request) { return Transfer(request).head(); }
 
-Response get(const Request& request, int64_t offset, const std::function<void(std::string_view)>& take) {
-  return Transfer(request).get(offset, take);
+Response get(const Request& request, int64_t offset, const std::function<void(std::string_view)>& on_data) {
+  return Transfer(request).get(offset, on_data);
 }
 
 }  // namespace braid::http

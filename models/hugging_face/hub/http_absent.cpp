@@ -5,7 +5,7 @@ namespace braid::http {
 Response head(const Request& /*request*/) { throw Unreachable("this braid was built without libcurl"); }
 
 Response get(const Request& request, int64_t /*offset*/,
-             const std::function<void(std::string_view)>& /*take*/) {
+             const std::function<void(std::string_view)>& /*on_data*/) {
   return head(request);
 }
 

@@ -11,13 +11,13 @@ namespace braid {
 namespace {
 
 // Each can be a part of a URL, and of a path in the cache.
-bool is_plain_part(std::string_view part) {
-  constexpr size_t most_letters = 128;
-  const auto is_plain = [](unsigned char letter) {
+bool is_safe_path_component(std::string_view part) {
+  constexpr size_t max_length = 128;
+  const auto is_safe = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
   };
-  return !part.empty() && part.size() <= most_letters && part.front() != '.' &&
-         std::ranges::all_of(part, is_plain);
+  return !part.empty() && part.size() <= max_length && part.front() != '.' &&
+         std::ranges::all_of(part, is_safe);
 }
 
 // config.json comes last, so a snapshot that has it has the rest.
@@ -42,7 +42,7 @@ bool is_hub_name(std::string_view text) {
   const std::vector<std::string> halves = split_at(text, "@");
   const std::vector<std::string> names = split_at(halves.front(), "/");
   return halves.size() <= 2 && names.size() <= 2 && text.find_first_of(" \t") == std::string_view::npos &&
-         std::ranges::all_of(split_at(text, "@/"), is_plain_part);
+         std::ranges::all_of(split_at(text, "@/"), is_safe_path_component);
 }
 
 HubModel fetch_hub_model(std::string_view text) {
@@ -92,7 +92,7 @@ void fetch_hub_weights(const HubModel& model) try {
     throw lacks(single_weights_file);
   }
   for (const std::string& file : files_in_index(model.folder / weights_index_file)) {
-    if (!is_plain_part(file) || !fetch(file)) {
+    if (!is_safe_path_component(file) || !fetch(file)) {
       throw lacks(file);
     }
   }

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int most_attempts = 3;
+constexpr int max_attempts = 3;
 constexpr size_t sha256_digits = 64;
 
 fs::path hub_home() {
@@ -69,7 +69,7 @@ std::string sha256_of(const fs::path& path) {
 }
 
 // It only saves a later request, and a shared cache may be read-only.
-void remember(const fs::path& path, const std::string& text) {
+void try_to_cache(const fs::path& path, const std::string& text) {
   FirstError().attempt([&] {
     make_folder(path.parent_path());
     write_text(path, text);
@@ -83,7 +83,7 @@ auto with_retries(const Work& work) {
     try {
       return work(failures);
     } catch (const http::Unreachable&) {
-      if (++failures == most_attempts) {
+      if (++failures == max_attempts) {
         throw;
       }
     }
@@ -181,7 +181,7 @@ std::optional<std::string> HubRepository::cached_commit_of(const std::string& re
 
 void HubRepository::record(const std::string& revision, const std::string& commit) const {
   if (cached_commit_of(revision) != commit) {
-    remember(folder_ / "refs" / revision, commit);
+    try_to_cache(folder_ / "refs" / revision, commit);
   }
 }
 
@@ -196,7 +196,7 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   }
   const std::optional<FileInfo> info = look_up(commit, file);
   if (!info) {
-    remember(missing, "");
+    try_to_cache(missing, "");
     return false;
   }
   const fs::path blob = folder_ / "blobs" / info->etag;

@@ -14,7 +14,7 @@ namespace {
 
 using at::Tensor;
 
-AttentionConfig filled_in(AttentionConfig config, bool has_memory) {
+AttentionConfig with_attention_defaults(AttentionConfig config, bool has_memory) {
   if (config.kv_heads == 0) {
     config.kv_heads = config.heads;
   }
@@ -113,7 +113,7 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
     if (config.dropout > 0) {
       trace->use_once(site);
     }
-    return trace->note(cost_of(qkv, options, *kernels));
+    return trace->record(cost_of(qkv, options, *kernels));
   }
 
   if (options.key_counts.defined()) {
@@ -148,7 +148,7 @@ RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, i
 Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
   const int64_t length = x.size(1);
   if (CostTracer* trace = context.trace) {
-    return trace->note(
+    return trace->record(
         {.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
   }
   // Without the causal mask, keys that come later have the second half of the buckets.
@@ -157,9 +157,9 @@ Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& con
   const Tensor ahead = at::arange(1 - length, length, x.options().dtype(at::kDouble));
   const Tensor distances = ahead.abs();
   const double steps = (count - near) / std::log(static_cast<double>(max_distance_) / near);
-  constexpr double past_rounding = 1e-9;  // Powers of two lie exactly on borders.
+  constexpr double rounding_margin = 1e-9;  // Powers of two lie exactly on borders.
   const Tensor far =
-      distances.div(near).log_().mul_(steps).add_(near + past_rounding).floor_().clamp_max_(count - 1);
+      distances.div(near).log_().mul_(steps).add_(near + rounding_margin).floor_().clamp_max_(count - 1);
   const Tensor rows =
       at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
 
@@ -171,7 +171,7 @@ Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& con
 }
 
 SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config)
-    : config_(filled_in(config, /*has_memory=*/false)),
+    : config_(with_attention_defaults(config, /*has_memory=*/false)),
       site_(scope.name()),
       qkv_(scope, config.hidden,
            {{"q", query_features(config_), config.query_gain},
@@ -185,7 +185,7 @@ Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const 
 }
 
 CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config)
-    : config_(filled_in(config, /*has_memory=*/true)),
+    : config_(with_attention_defaults(config, /*has_memory=*/true)),
       site_(scope.name()),
       q_(scope, config.hidden, {{"q", query_features(config_), config.query_gain}}, config.input),
       kv_(scope, config.hidden, {{"k", key_features(config_)}, {"v", key_features(config_)}}, config.input),
@@ -193,9 +193,9 @@ CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config
 
 Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
   const Tensor queries = q_(x, context);
-  Context whole = context;
-  whole.divided_positions = 0;
-  return out_(attend(queries, kv_(memory, whole), config_, site_, context), context);
+  Context unsharded = context;
+  unsharded.divided_positions = 0;
+  return out_(attend(queries, kv_(memory, unsharded), config_, site_, context), context);
 }
 
 }  // namespace braid

@@ -39,26 +39,27 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const Shape filters = context.parameters->shape(weight_);
   require_images(x, filters[1]);
   const auto side = [&](int axis) { return (x.size(axis) + size_ / 2 * 2 - size_) / stride_ + 1; };
-  const Shape made{x.size(0), filters[0], side(2), side(3)};
+  const Shape output_shape{x.size(0), filters[0], side(2), side(3)};
   const bool sums_output = inputs_.is_divided && context.tensor.parts > 1;
   const bool keeps_share = sums_output && outputs_.is_divided;
   const bool sums_gradient = !inputs_.is_divided && outputs_.is_divided;
-  const Range kept = keeps_share ? outputs_.features().share(context.tensor) : Range{0, made[1]};
+  const Range local = keeps_share ? outputs_.features().share(context.tensor) : Range{0, output_shape[1]};
   if (CostTracer* trace = context.trace) {
     // The libraries copy the operands into layouts of their own, or unfold the input.
-    const int64_t copies = 2 * (x.numel() + element_count(made) + element_count(filters));
-    const int64_t unfolded =
-        x.scalar_type() == at::kDouble ? element_count(made) / made[1] * filters[1] * size_ * size_ : 0;
+    const int64_t copies = 2 * (x.numel() + element_count(output_shape) + element_count(filters));
+    const int64_t unfolded = x.scalar_type() == at::kDouble
+                                 ? element_count(output_shape) / output_shape[1] * filters[1] * size_ * size_
+                                 : 0;
     Operation operation{
         .inputs = {x},
-        .output = {made[0], kept.size(), made[2], made[3]},
+        .output = {output_shape[0], local.size(), output_shape[2], output_shape[3]},
         .saves_inputs = true,
         .weight = weight_,
-        .flops =
-            2 * static_cast<double>(element_count(made)) * static_cast<double>(filters[1] * size_ * size_),
+        .flops = 2 * static_cast<double>(element_count(output_shape)) *
+                 static_cast<double>(filters[1] * size_ * size_),
         .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
     if (sums_output) {
-      operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(made)};
+      operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(output_shape)};
     }
     if (keeps_share) {
       operation.backward_collective = operation.forward_collective;
@@ -66,7 +67,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
     if (sums_gradient) {
       operation.backward_collective = {CollectiveKind::all_reduce, trace->bytes(x.sizes().vec())};
     }
-    return trace->note(operation);
+    return trace->record(operation);
   }
 
   const Tensor input = operand(x);
@@ -76,22 +77,22 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   }
 
   const bool needs_dx = x.requires_grad() || sums_gradient;
-  return with_backward({x},
-                       keeps_share ? y.slice(1, kept.begin, kept.end).clone(at::MemoryFormat::Contiguous) : y,
-                       [=, *this](Tensor dy) {
-                         if (keeps_share) {
-                           const Tensor whole = dy.new_zeros(made);
-                           whole.slice(1, kept.begin, kept.end).copy_(dy);
-                           sum_over_tensor_group(whole, context).wait();
-                           dy = whole;
-                         }
-                         const auto [dx, dweight] = context.kernels->convolve_backward(
-                             dy, input, context.parameters->weight(weight_), stride_, needs_dx);
-                         const Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : Work();
-                         context.parameters->gradient(weight_).add_(dweight);
-                         summed.wait();
-                         return std::vector{dx};
-                       });
+  return with_backward(
+      {x}, keeps_share ? y.slice(1, local.begin, local.end).clone(at::MemoryFormat::Contiguous) : y,
+      [=, *this](Tensor dy) {
+        if (keeps_share) {
+          const Tensor full = dy.new_zeros(output_shape);
+          full.slice(1, local.begin, local.end).copy_(dy);
+          sum_over_tensor_group(full, context).wait();
+          dy = full;
+        }
+        const auto [dx, dweight] = context.kernels->convolve_backward(
+            dy, input, context.parameters->weight(weight_), stride_, needs_dx);
+        const Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : Work();
+        context.parameters->gradient(weight_).add_(dweight);
+        summed.wait();
+        return std::vector{dx};
+      });
 }
 
 BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
@@ -102,28 +103,28 @@ BatchNorm::BatchNorm(const Scope& scope, Channels channels, double epsilon)
       variance_(scope.statistic("running_var", {channels.count}, 1, split_of(channels, 0))) {}
 
 Tensor BatchNorm::operator()(const Tensor& x, const Context& context) const {
-  return normalise(x, /*rectifies=*/false, context);
+  return normalise(x, /*with_relu=*/false, context);
 }
 
 Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
   if (context.trace == nullptr && context.training) {
-    return normalise(x, /*rectifies=*/true, context);
+    return normalise(x, /*with_relu=*/true, context);
   }
   return activate(Activation::relu, (*this)(x, context), context);
 }
 
-Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& context) const {
+Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& context) const {
   if (CostTracer* trace = context.trace) {
     const ModelSpec& spec = context.parameters->spec();
     require_images(x, context.parameters->shape(weight_)[0]);
     trace->use_once(spec.parameters[mean_.first].name);
     const int64_t statistics = 2 * x.size(1) * ceil_div(x.size(0), spec.sample_group);
-    return trace->note({.inputs = {x},
-                        .output = x.sizes().vec(),
-                        .saves_inputs = true,
-                        .weight = weight_,
-                        .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
-                        .scratch_bytes = trace->bytes(x.sizes().vec())});
+    return trace->record({.inputs = {x},
+                          .output = x.sizes().vec(),
+                          .saves_inputs = true,
+                          .weight = weight_,
+                          .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
+                          .scratch_bytes = trace->bytes(x.sizes().vec())});
   }
   const Parameters* parameters = context.parameters;
   const auto value = [=](ParameterRef parameter) { return wide(parameters->weight(parameter)); };
@@ -132,20 +133,21 @@ Tensor BatchNorm::normalise(const Tensor& x, bool rectifies, const Context& cont
                                              false, 0, epsilon_));
   }
 
-  const BatchNormOptions options{parameters->spec().sample_group, epsilon_, rectifies};
+  const BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
   const Tensor input = operand(x);
   const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
   // The statistics are added in backward, which runs once however often forward does.
   return with_backward(
-      {x}, y, [=, *this, made = Normalised{rectifies ? y : Tensor(), statistics}](const Tensor& dy) {
-        for (int64_t group = 0; group < made.statistics.size(0); ++group) {
+      {x}, y, [=, *this, saved = Normalised{with_relu ? y : Tensor(), statistics}](const Tensor& dy) {
+        for (int64_t group = 0; group < saved.statistics.size(0); ++group) {
           const int64_t samples = std::min(options.group, dy.size(0) - group * options.group);
           const auto count = static_cast<double>(samples * dy.size(2) * dy.size(3));
-          parameters->gradient(mean_).add_(made.statistics[group][0]);
-          parameters->gradient(variance_).add_(made.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
-                                               count / std::max(1.0, count - 1));
+          parameters->gradient(mean_).add_(saved.statistics[group][0]);
+          parameters->gradient(variance_).add_(
+              saved.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
+              count / std::max(1.0, count - 1));
         }
-        return std::vector{context.kernels->batch_norm_backward(dy, input, made, value(weight_),
+        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, value(weight_),
                                                                 parameters->gradient(weight_),
                                                                 parameters->gradient(bias_), options)};
       });
@@ -156,17 +158,17 @@ Tensor max_pool(const Tensor& x, const Context& context) {
     return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
   }
   const Shape shape{x.size(0), x.size(1), ceil_div(x.size(2), 2), ceil_div(x.size(3), 2)};
-  return context.trace->note({.inputs = {x},
-                              .output = shape,
-                              .saves_inputs = true,
-                              .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
+  return context.trace->record({.inputs = {x},
+                                .output = shape,
+                                .saves_inputs = true,
+                                .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
 }
 
 Tensor mean_pool(const Tensor& x, const Context& context) {
   if (context.trace == nullptr) {
     return x.mean({2, 3});
   }
-  return context.trace->note({.inputs = {x}, .output = {x.size(0), x.size(1)}});
+  return context.trace->record({.inputs = {x}, .output = {x.size(0), x.size(1)}});
 }
 
 }  // namespace braid

@@ -38,7 +38,7 @@ class BatchNorm {
   at::Tensor rectified(const at::Tensor& x, const Context& context) const;
 
  private:
-  at::Tensor normalise(const at::Tensor& x, bool rectifies, const Context& context) const;
+  at::Tensor normalise(const at::Tensor& x, bool with_relu, const Context& context) const;
 
   double epsilon_;
   ParameterRef weight_;

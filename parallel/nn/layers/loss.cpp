@@ -21,26 +21,26 @@ struct Classes {
   int64_t first = 0;
 };
 
-Tensor note_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, CostTracer& trace) {
+Tensor record_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, CostTracer& trace) {
   trace.check_type(logits);
   if (targets.is_floating_point() || targets.numel() * logits.size(-1) != logits.numel()) {
     throw bad_input("the loss needs one integer target for each row of logits");
   }
-  trace.limit(targets, {FieldSpec().allowed.begin, classes.count});
+  trace.limit_ids(targets, {FieldSpec().allowed.begin, classes.count});
   const int64_t bytes =
       2 * targets.numel() * classes.share.parts * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
   Operation operation{.saved_bytes = trace.bytes(logits.sizes().vec()), .scratch_bytes = 4 * bytes};
   if (classes.share.parts > 1) {
     operation.forward_collective = {CollectiveKind::all_gather, bytes};
   }
-  return trace.note(operation);
+  return trace.record(operation);
 }
 
 // Backward overwrites `logits` with their gradient.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes& classes,
                      const Context& context) {
   if (CostTracer* trace = context.trace) {
-    return note_loss(logits, targets, classes, *trace);
+    return record_loss(logits, targets, classes, *trace);
   }
   if (context.logits != nullptr) {
     *context.logits = logits;
@@ -94,9 +94,9 @@ Tensor final_loss(const ColumnLinear& output, const Tensor& x, const Tensor& tar
 }
 
 // A head over some of a micro-batch's tokens.
-class HeadPart final : public Block {
+class HeadChunk final : public Block {
  public:
-  HeadPart(ColumnLinear output, Tensor targets, int64_t vocab)
+  HeadChunk(ColumnLinear output, Tensor targets, int64_t vocab)
       : output_(output), targets_(std::move(targets)), vocab_(vocab) {}
 
   std::vector<std::string> inputs() const override { return {stream_value}; }
@@ -112,22 +112,22 @@ class HeadPart final : public Block {
 };
 
 // Each part reads the whole weight and its gradient again, which takes a few hundred tokens to repay.
-int part_count(int64_t tokens) { return static_cast<int>(std::clamp<int64_t>(tokens / 192, 1, 8)); }
+int chunk_count(int64_t tokens) { return static_cast<int>(std::clamp<int64_t>(tokens / 192, 1, 8)); }
 
 Tensor rows_in(const Tensor& rows, Share part) {
   const Range range = split(rows.size(0), part);
   return rows.slice(0, range.begin, range.end);
 }
 
-Tensor loss_in_parts(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
-                     const Context& context) {
-  const int parts = part_count(targets.numel());
+Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
+                    const Context& context) {
+  const int parts = chunk_count(targets.numel());
   const Tensor rows = operand(x).flatten(0, -2);
   const auto head = [=](int part) {
-    return HeadPart(output, rows_in(targets.flatten(), {part, parts}), vocab);
+    return HeadChunk(output, rows_in(targets.flatten(), {part, parts}), vocab);
   };
   if (CostTracer* trace = context.trace) {
-    Tensor loss = trace->note({.inputs = {x}, .saves_inputs = true});
+    Tensor loss = trace->record({.inputs = {x}, .saves_inputs = true});
     for (int part = parts - 1; part >= 0; --part) {
       trace->within_backward(
           [&] { head(part).forward({{stream_value, rows_in(rows, {part, parts})}}, context); },
@@ -143,14 +143,14 @@ Tensor loss_in_parts(const ColumnLinear& output, const Tensor& x, const Tensor& 
     }
     return loss;
   }
-  Context at_once = context;
-  at_once.deferred = nullptr;
+  Context without_deferral = context;
+  without_deferral.deferred = nullptr;
   return with_backward({x}, loss, [=, shape = x.sizes().vec()](const Tensor& scale) {
     const Tensor dx = rows.new_empty(rows.sizes());
     for (int part = 0; part < parts; ++part) {
       Values values{{stream_value, rows_in(rows, {part, parts})}};
       Values gradients{{loss_value, scale}};
-      BlockGraph::record(head(part), values, at_once).backward(gradients);
+      BlockGraph::record(head(part), values, without_deferral).backward(gradients);
       loss.add_(values.at(loss_value));
       rows_in(dx, {part, parts}).copy_(gradients.at(stream_value));
     }
@@ -164,14 +164,15 @@ Tensor vocabulary_loss(const ColumnLinear& output, const Tensor& x, const Tensor
                        const Context& context) {
   const std::optional<TensorSplit>& rule = context.parameters->spec().parameters[output.weight().first].split;
   const int64_t first = split(vocab, context.tensor, rule ? rule->granule : 1).begin;
-  return cross_entropy(logits_of(output, x, context), targets, {vocab, context.tensor, first}, context);
+  return cross_entropy(logits_of(output, x, context), targets,
+                       {.count = vocab, .share = context.tensor, .first = first}, context);
 }
 
 Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
                       const Context& context) {
-  const bool is_parted =
-      context.selective_recompute && context.logits == nullptr && part_count(targets.numel()) > 1;
-  const Tensor loss = (is_parted ? loss_in_parts : final_loss)(output, x, targets, vocab, context);
+  const bool is_chunked =
+      context.selective_recompute && context.logits == nullptr && chunk_count(targets.numel()) > 1;
+  const Tensor loss = (is_chunked ? chunked_loss : final_loss)(output, x, targets, vocab, context);
   if (context.trace != nullptr) {
     context.trace->require_as_loss(loss);
   }

@@ -13,9 +13,10 @@ using at::Tensor;
 
 namespace {
 
-// The output of `make`, which selective recompute calls again instead of keeping that.
-Tensor cheaply_made(const Tensor& x, const Kept& make, Backward backward, const Context& context) {
-  return with_backward({x}, make(), std::move(backward), context.selective_recompute ? make : Kept());
+// The output of `compute`, which selective recompute calls again instead of keeping that.
+Tensor recomputable(const Tensor& x, const TensorSource& compute, Backward backward, const Context& context) {
+  return with_backward({x}, compute(), std::move(backward),
+                       context.selective_recompute ? compute : TensorSource());
 }
 
 // Adds to the gradient of `bias`, if there is one, which `x` has had added.
@@ -24,7 +25,7 @@ Tensor gelu_new(const Tensor& x, ParameterRef bias, const Context& context) {
   const auto backward = [=](const Tensor& dy) {
     return std::vector{context.kernels->gelu_backward(dy, input, context.parameters->gradient(bias))};
   };
-  return cheaply_made(x, [=] { return context.kernels->gelu(input); }, backward, context);
+  return recomputable(x, [=] { return context.kernels->gelu(input); }, backward, context);
 }
 
 }  // namespace
@@ -43,15 +44,15 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
                         .output = x.sizes().vec(),
                         .saves_inputs = true,
                         .weight = weight_,
-                        .can_be_remade = context.selective_recompute};
+                        .is_recomputable = context.selective_recompute};
     if (context.divided_positions > 0) {
       operation.backward_collective = {CollectiveKind::all_reduce,
                                        2 * x.size(-1) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
     }
-    return trace->note(operation);
+    return trace->record(operation);
   }
   const Tensor input = operand(x);
-  return cheaply_made(
+  return recomputable(
       x, [=, *this] { return normed(input, context); },
       [=, *this](const Tensor& dy) { return std::vector{backward(input, {dy, {}}, context)}; }, context);
 }
@@ -61,13 +62,13 @@ NormedStream Norm::branch_from(const Tensor& x, const Context& context) const {
     return {(*this)(x, context), x};
   }
   const Tensor input = operand(x);
-  const Kept make = [=, *this] { return normed(input, context); };
+  const TensorSource compute = [=, *this] { return normed(input, context); };
   const std::vector<Tensor> outputs = with_general_backward(
-      {x}, {make(), input},
+      {x}, {compute(), input},
       [=, *this](const std::vector<Tensor>& gradients) {
         return std::vector{backward(input, gradients, context)};
       },
-      context.selective_recompute ? make : Kept());
+      context.selective_recompute ? compute : TensorSource());
   return {outputs[0], outputs[1]};
 }
 
@@ -77,16 +78,17 @@ NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, cons
     return branch_from(dropout.add_to(residual, x, context), context);
   }
   const DropoutMask mask = dropout.mask_for(x.sizes().vec(), context);
-  const NormedSum made =
+  const NormedSum fused =
       context.kernels->add_and_norm(operand(x), mask, operand(residual), context.parameters->weight(weight_),
                                     context.parameters->weight(bias_), options_);
   const std::vector<Tensor> outputs = with_general_backward(
-      {x, residual}, {made.normed, made.sum},
-      [=, *this, sum = made.sum](const std::vector<Tensor>& gradients) {
+      {x, residual}, {fused.normed, fused.sum},
+      [=, *this, sum = fused.sum](const std::vector<Tensor>& gradients) {
         const Tensor dsum = backward(sum, gradients, context);
         return std::vector{mask.rate > 0 ? context.kernels->dropout(dsum, mask, {}) : dsum, dsum};
       },
-      context.selective_recompute ? [=, *this, sum = made.sum] { return normed(sum, context); } : Kept());
+      context.selective_recompute ? [=, *this, sum = fused.sum] { return normed(sum, context); }
+                                  : TensorSource());
   return {outputs[0], outputs[1]};
 }
 
@@ -138,7 +140,7 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
     if (residual.defined()) {
       trace->check_type(residual);
     }
-    return trace->note({.inputs = {x}, .output = x.sizes().vec()});
+    return trace->record({.inputs = {x}, .output = x.sizes().vec()});
   }
   // An image, or any other sample that is not a sequence of rows, is masked as one long row.
   const Shape rows = x.dim() == 3 ? x.sizes().vec() : Shape{x.size(0), 1, x.numel() / x.size(0)};
@@ -156,8 +158,8 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
 DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
   DropoutMask mask = dropout_mask(rate_, site_, context);
   if (divided_) {
-    const Range mine = divided_->share(context.tensor);
-    mask.first_column = rows[2] / mine.size() * mine.begin;
+    const Range local = divided_->share(context.tensor);
+    mask.first_column = rows[2] / local.size() * local.begin;
   } else if (context.divided_positions > 0) {
     mask.first_position = context.tensor.index * rows[1];
   }
@@ -171,14 +173,14 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
       shape.back() /= 2;
     }
     const bool is_relu = activation == Activation::relu;
-    return trace->note(
+    return trace->record(
         {.inputs = {x},
          .output = shape,
          .saves_inputs = !is_relu,
          .saves_output = is_relu,
          .saved_bytes = activation == Activation::geglu ? trace->bytes(shape) : 0,
          .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0,
-         .can_be_remade = context.selective_recompute && !is_relu && activation != Activation::geglu});
+         .is_recomputable = context.selective_recompute && !is_relu && activation != Activation::geglu});
   }
   if (activation == Activation::relu) {
     return x.relu();
@@ -193,11 +195,11 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
   const Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
   const bool is_gelu = activation == Activation::gelu;
-  const auto make = [=] { return is_gelu ? at::gelu(input) : kernels->swiglu(input); };
+  const auto compute = [=] { return is_gelu ? at::gelu(input) : kernels->swiglu(input); };
   const auto backward = [=](const Tensor& dy) {
     return std::vector{is_gelu ? at::gelu_backward(dy, input) : kernels->swiglu_backward(dy, input)};
   };
-  return cheaply_made(x, make, backward, context);
+  return recomputable(x, compute, backward, context);
 }
 
 Tensor activate(Activation activation, const ColumnLinear& linear, const Tensor& x, const Context& context) {
@@ -210,12 +212,12 @@ Tensor activate(Activation activation, const ColumnLinear& linear, const Tensor&
 }
 
 Tensor add(const Tensor& a, const Tensor& b, const Context& context) {
-  return context.trace != nullptr ? context.trace->note({.inputs = {a, b}, .output = a.sizes().vec()})
+  return context.trace != nullptr ? context.trace->record({.inputs = {a, b}, .output = a.sizes().vec()})
                                   : a.add(b);
 }
 
 Tensor scale(const Tensor& x, double factor, const Context& context) {
-  return context.trace != nullptr ? context.trace->note({.inputs = {x}, .output = x.sizes().vec()})
+  return context.trace != nullptr ? context.trace->record({.inputs = {x}, .output = x.sizes().vec()})
                                   : x.mul(factor);
 }
 

@@ -62,7 +62,9 @@ class Dropout {
 /// `gelu_new` is the form with tanh. For the last two, each row is a gate followed by what it gates.
 enum class Activation { gelu_new, gelu, relu, swiglu, geglu };
 
-inline bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
+inline bool is_gated(Activation activation) {
+  return activation == Activation::swiglu || activation == Activation::geglu;
+}
 
 at::Tensor activate(Activation activation, const at::Tensor& x, const Context& context);
 /// Of what `linear` makes of `x`. GELU's backward then also sums the gradient of that layer's bias.

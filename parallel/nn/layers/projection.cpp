@@ -16,25 +16,25 @@ Tensor rows_of(const Tensor& x) { return x.view({-1, x.size(-1)}); }
 struct RunningProjection : Projection {
   Context context;
 
-  bool takes_part() const { return context.divided_positions > 0 && split == ProjectionSplit::column; }
-  bool gives_part() const { return context.divided_positions > 0 && split == ProjectionSplit::row; }
+  bool has_sharded_input() const { return context.divided_positions > 0 && split == ProjectionSplit::column; }
+  bool has_sharded_output() const { return context.divided_positions > 0 && split == ProjectionSplit::row; }
 
   int64_t row_stride(int64_t outputs) const {
     return gives_logits ? context.kernels->logits_stride(outputs) : outputs;
   }
 
-  Shape whole_shape(const Tensor& x, int64_t features) const {
+  Shape full_shape(const Tensor& x, int64_t features) const {
     Shape shape = x.sizes().vec();
-    if (takes_part()) {
+    if (has_sharded_input()) {
       shape[1] = context.divided_positions;
     }
     shape.back() = features;
     return shape;
   }
 
-  Arriving summed(const Tensor& partial) const {
+  PendingTensor summed(const Tensor& partial) const {
     if (context.divided_positions > 0) {
-      return sum_positions(partial, context);
+      return reduce_scatter_positions(partial, context);
     }
     return [partial, transfer = sum_over_tensor_group(partial, context)] {
       transfer.wait();
@@ -48,11 +48,11 @@ struct RunningProjection : Projection {
     if (x.size(-1) != weights.back()) {
       throw bad_input("a linear layer of {} inputs was given {}", weights.back(), x.size(-1));
     }
-    const Shape input = whole_shape(x, weights.back());
-    const Shape output = whole_shape(x, weights.front());
+    const Shape input = full_shape(x, weights.back());
+    const Shape output = full_shape(x, weights.front());
     Operation operation{
         .inputs = {x},
-        .output = gives_part() ? part_of(output, context.tensor) : output,
+        .output = has_sharded_output() ? part_of(output, context.tensor) : output,
         .saves_inputs = true,
         .has_gradient_in_output = gives_logits,
         .weight = weight,
@@ -72,17 +72,17 @@ struct RunningProjection : Projection {
     const int64_t bytes = context.tensor.parts * trace.bytes(part_of(shared, context.tensor));
     sum = {CollectiveKind::reduce_scatter, bytes};
     operation.backward_gather = {CollectiveKind::all_gather, bytes};
-    if (takes_part()) {
+    if (has_sharded_input()) {
       operation.forward_collective = operation.backward_gather;
     }
-    operation.unstreamed_bytes = (takes_part() ? 5 : 3) * bytes;
+    operation.collective_scratch_bytes = (has_sharded_input() ? 5 : 3) * bytes;
     return operation;
   }
 
   Tensor forward(const Tensor& x) const {
-    const Tensor input = takes_part() ? gather_positions(operand(x), context)() : operand(x);
+    const Tensor input = has_sharded_input() ? gather_positions(operand(x), context)() : operand(x);
     const Tensor weights = context.parameters->weight(weight);
-    Tensor y = at::empty(whole_shape(x, row_stride(weights.size(0))), input.options());
+    Tensor y = at::empty(full_shape(x, row_stride(weights.size(0))), input.options());
     if (y.size(-1) > weights.size(0)) {
       y = y.narrow(-1, 0, weights.size(0));
     }
@@ -95,19 +95,23 @@ struct RunningProjection : Projection {
 
   // Each transfer that can goes on behind a product.
   Tensor backward(const Tensor& x, const Tensor& gradient) const {
-    const Tensor dy = gives_part() ? gather_positions(gradient, context)() : gradient;
-    const Arriving input = takes_part() ? gather_positions(x, context) : Arriving();
-    Tensor dx = at::empty(whole_shape(x, x.size(-1)), x.options());
+    const Tensor dy = has_sharded_output() ? gather_positions(gradient, context)() : gradient;
+    const PendingTensor input = has_sharded_input() ? gather_positions(x, context) : PendingTensor();
+    Tensor dx = at::empty(full_shape(x, x.size(-1)), x.options());
     context.kernels->matmul(rows_of(dx), rows_of(dy), context.parameters->weight(weight), {});
-    const Arriving sum = split == ProjectionSplit::column ? summed(dx) : Arriving();
-    const auto task = [*this, dy, whole = input ? input() : x] {
+    const PendingTensor sum = split == ProjectionSplit::column ? summed(dx) : PendingTensor();
+    const auto task = [*this, dy, full = input ? input() : x] {
       const auto [dweight, has_value] = context.parameters->gradient_to_write(weight);
-      context.kernels->matmul(dweight, rows_of(dy).t(), rows_of(whole), {.accumulate = has_value});
+      context.kernels->matmul(dweight, rows_of(dy).t(), rows_of(full), {.accumulate = has_value});
       if (bias && sums_bias) {
         context.kernels->add_column_sums(context.parameters->gradient(bias), rows_of(dy));
       }
     };
-    context.deferred != nullptr ? context.deferred->offer(task) : task();
+    if (context.deferred != nullptr) {
+      context.deferred->run_or_defer(task);
+    } else {
+      task();
+    }
     return sum ? sum() : dx;
   }
 };
@@ -117,9 +121,9 @@ struct RunningProjection : Projection {
 Tensor project(const Tensor& x, const Projection& projection, const Context& context) {
   const RunningProjection running{projection, context};
   if (CostTracer* trace = context.trace) {
-    return trace->note(running.cost(x));
+    return trace->record(running.cost(x));
   }
-  const auto backward = [running, input = keep(x)](const std::vector<Tensor>& gradients) {
+  const auto backward = [running, input = save_for_backward(x)](const std::vector<Tensor>& gradients) {
     const Tensor& dy = gradients.front();
     return std::vector{running.backward(input(), running.gives_logits ? dy : dy.contiguous())};
   };

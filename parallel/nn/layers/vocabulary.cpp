@@ -20,27 +20,27 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   shape.push_back(context.parameters->shape(weight_).back());
   const bool is_split = options_.is_divided && context.tensor.parts > 1;
   if (CostTracer* trace = context.trace) {
-    trace->limit(tokens, {0, vocab_});
+    trace->limit_ids(tokens, {0, vocab_});
     const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
     Operation operation{
         .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
     if (is_split) {
       operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(shape)};
     }
-    return trace->note(operation);
+    return trace->record(operation);
   }
 
   // A token of another rank's range reads any row here, and is then zeroed.
-  const Range mine = is_split ? vocabulary_features(vocab_).share(context.tensor) : Range{0, vocab_};
-  const Tensor shifted = tokens.flatten().sub(mine.begin);
-  const Tensor rows = shifted.clamp(0, mine.size() - 1);
+  const Range local = is_split ? vocabulary_features(vocab_).share(context.tensor) : Range{0, vocab_};
+  const Tensor shifted = tokens.flatten().sub(local.begin);
+  const Tensor rows = shifted.clamp(0, local.size() - 1);
   const Tensor elsewhere = rows.ne(shifted).unsqueeze(1);
   const Tensor y = context.parameters->weight(weight_).index_select(0, rows);
   if (is_split) {
     sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
   }
 
-  const bool has_frozen = mine.contains(options_.frozen_row);
+  const bool has_frozen = local.contains(options_.frozen_row);
   if (has_frozen) {
     elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
   }
@@ -68,7 +68,7 @@ PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int6
 
 Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
   if (CostTracer* trace = context.trace) {
-    return trace->note({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
+    return trace->record({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
   return with_backward({x}, y, [=, *this](const Tensor& dy) {
