@@ -1,4 +1,4 @@
-// The keys of users' own models and data formats.
+// Reads and writes the keys of users' own data formats.
 #pragma once
 
 #include "config/settings.h"

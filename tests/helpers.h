@@ -1,3 +1,4 @@
+// Scratch folders, a matcher for errors, and small models and jobs.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -99,7 +100,8 @@ inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
   return model;
 }
 
-/// Trains such a model with dropout and with clipping that bites. An epoch ends in the middle of step 3.
+/// Trains such a model with dropout and with gradient clipping that takes effect. An epoch ends in the middle
+/// of step 3.
 inline Job awkward_job(const std::string& family, bool tied = true) {
   Job job{
       .model = awkward_model(family, tied),

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int adam_moments = 2;
 
-// Runs of things that Braid cannot do, and so cannot price.
+// The planner cannot model a run that uses a feature which Braid lacks.
 std::optional<std::string> unsupported_reason(const Row& row) {
   if (lower_case(row.text("precision")).ends_with("fp8")) {
     return "Braid has no fp8";

@@ -1,3 +1,4 @@
+// Reads a CSV file of measured training runs, for calibrating the planner.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,4 @@
+// Builds models only to plan for them.
 #pragma once
 
 #include <memory>
@@ -7,7 +8,7 @@
 
 namespace braid {
 
-/// Whose kernels a model is described for.
+/// The kind of device whose kernels give a model its costs. An older GPU has no flash attention.
 enum class Hardware { cpu, older_gpu, gpu };
 
 /// The spec of a model that will never run. It allocates no weights.

@@ -27,19 +27,19 @@ struct ExportOptions {
   int64_t shard_bytes = 5'000'000'000;
 };
 
-/// Writes a Hugging Face folder, a tensor at a time. It appears whole or not at all, and replaces nothing.
+/// Writes a Hugging Face folder, a tensor at a time. It appears atomically, and replaces nothing.
 void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world);
 
 struct SampleOptions {
   std::string prompt;
   bool is_chat = false;
   int64_t tokens = 100;
-  double temperature = 0.8;  ///< Zero always takes the likeliest token.
+  double temperature = 0.8;  ///< Zero is greedy decoding.
   int64_t top_k = 40;        ///< Zero for all.
   uint64_t seed = 0;
 };
 
-/// Prints what the model makes of a prompt: its continuation, its answer, or its guesses at the masks.
+/// Prints the model's output for a prompt: a continuation, an answer, or predictions for the masks.
 void sample(const ModelChoice& choice, const SampleOptions& options, Communicator& world);
 
 }  // namespace braid

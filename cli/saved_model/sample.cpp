@@ -25,7 +25,8 @@ Tensor as_row(std::span<const Token> tokens) {
   return at::tensor(at::IntArrayRef(std::vector<int64_t>(tokens.begin(), tokens.end()))).unsqueeze(0);
 }
 
-// Runs a whole model on the CPU. It keeps no keys or values, so each token costs a pass over all before it.
+// Runs an unsharded model on the CPU. It has no key/value cache, so each token costs a pass over all before
+// it.
 class Sampler {
  public:
   Sampler(const SavedModel& saved, std::vector<Tensor> weights, const SampleOptions& options)

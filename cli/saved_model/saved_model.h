@@ -1,3 +1,4 @@
+// Opens a trained model from a checkpoint, for exporting and sampling.
 #pragma once
 
 #include "checkpoints/storage/search.h"
@@ -15,7 +16,7 @@ class SavedModel {
   SavedModel(const ModelChoice& choice, Communicator& world);
 
   const ModelConfig& config() const { return config_; }
-  /// In fp32, or in fp64 if it was trained so.
+  /// In fp32, or in fp64 if it was trained in fp64.
   const Model& model() const { return *model_; }
   int64_t step() const { return found_.manifest.progress.step; }
   /// One of the job's keys.
@@ -31,16 +32,15 @@ class SavedModel {
   /// Null if the job had no text. It is bad input if the checkpoint has none and the job's has gone or
   /// changed, or if the one that is chosen is not the model's.
   std::shared_ptr<const Tokenizer> tokenizer() const;
-  /// Its source. It is bad input if the job had several, and none is chosen.
+  /// The template's source. It is bad input if the job had several, and none is chosen.
   std::optional<std::string> chat_template(const Tokenizer& tokenizer) const;
-  /// `configured`, which a config gives, and after them any other token that the model has learnt to stop
-  /// with.
+  /// The `configured` end tokens, followed by any others that the model was trained to stop with.
   std::vector<int64_t> stop_tokens(std::vector<int64_t> configured,
                                    const std::shared_ptr<const Tokenizer>& tokenizer) const;
-  /// That chat templates saw.
+  /// The date that chat templates were given in training.
   std::string date() const;
 
-  /// Collective. Rank 0 gets these parameters whole, and no rank holds any others.
+  /// Collective. Rank 0 gets these parameters in full, and no rank holds any others.
   std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
 
  private:

@@ -1,4 +1,4 @@
-// What a family pairs the keys of transformers' `config.json` with its own by.
+// Pairs the keys of transformers' `config.json` with those of a model family.
 #pragma once
 
 #include <map>

@@ -1,3 +1,4 @@
+// Reads pretrained weights from a Hugging Face folder.
 #pragma once
 
 #include <set>
@@ -21,11 +22,11 @@ class HuggingFaceWeights {
   /// it.
   HuggingFaceWeights(const std::filesystem::path& folder, const ModelConfig& config, const ModelSpec& spec);
 
-  /// The tensors of real numbers that the model has no use for, apart from masks and other constants.
+  /// The floating-point tensors that the model does not use, apart from masks and other constants.
   const std::vector<std::string>& unused() const { return unused_; }
-  /// Tells these weights from others, by a few values of each.
+  /// Identifies these weights, from a few values of each.
   std::string fingerprint() const;
-  /// Of all of one parameter's values, whatever their file, name and type.
+  /// The checksum of one parameter's values, whatever their file, name and type.
   std::string checksum(int parameter) const;
 
   /// Reads only what `rank` holds.

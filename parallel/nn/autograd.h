@@ -1,4 +1,4 @@
-// All that Braid asks of LibTorch's autograd. The graph is cut at each block, and driven a block at a time.
+// Braid's interface to LibTorch's autograd. The graph is cut at each block, and driven a block at a time.
 #pragma once
 
 #include <functional>
@@ -10,11 +10,11 @@ namespace braid {
 /// Maps the gradient of an operation's output to those of its inputs. It runs at most once.
 using Backward = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 
-/// Gives a tensor that a backward pass needs.
+/// Returns a tensor that a backward pass needs, either saved or recomputed.
 using TensorSource = std::function<at::Tensor()>;
 
-/// Gives `output` a place in the graph, as made from `inputs`. Where no graph is being built, `backward`
-/// and all that it holds are dropped at once. `recompute`, if given, makes the output again from what
+/// Adds `output` to the graph, as computed from `inputs`. Where no graph is being built, `backward`
+/// and all that it holds are dropped at once. `recompute`, if given, computes the output again from what
 /// `backward` holds.
 at::Tensor with_backward(const std::vector<at::Tensor>& inputs, const at::Tensor& output, Backward backward,
                          TensorSource recompute = {});
@@ -28,24 +28,24 @@ std::vector<at::Tensor> with_general_backward(const std::vector<at::Tensor>& inp
                                               std::vector<at::Tensor> outputs, GeneralBackward backward,
                                               TensorSource recompute = {});
 
-/// Holds `x`, contiguous and outside the graph, or only the way to remake it if it has one.
+/// Holds `x`, contiguous and outside the graph, or only its `recompute` function if it has one.
 TensorSource save_for_backward(const at::Tensor& x);
 
-/// Tasks that a backward pass may leave for later.
+/// The weight gradients that a backward pass leaves for later, as in a zero-bubble pipeline schedule.
 class DeferredWeightGradients {
  public:
   using Tasks = std::vector<std::function<void()>>;
 
   /// Runs `task` at once, unless called from within `collect`.
   void run_or_defer(std::function<void()> task);
-  /// Runs `pass`, and gives the tasks that it has offered.
+  /// Runs `pass`, and returns the tasks that it has deferred.
   Tasks collect(const std::function<void()>& pass);
 
  private:
   Tasks* work_ = nullptr;
 };
 
-/// The same data, outside the graph.
+/// The same data, detached from the graph.
 inline at::Tensor untracked(const at::Tensor& x) { return x.variable_data(); }
 
 /// One block's forward pass on one micro-batch, kept for its backward pass.
@@ -55,7 +55,7 @@ class BlockGraph {
 
   /// Runs the block on its inputs among `values`, and puts its outputs there.
   static BlockGraph record(const Block& block, Values& values, const Context& context);
-  /// The same, without keeping anything.
+  /// The same, without saving anything for backward.
   static void run(const Block& block, Values& values, const Context& context);
 
   /// Takes the outputs' gradients out of `gradients`, and adds the inputs' to it.

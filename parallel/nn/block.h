@@ -1,3 +1,4 @@
+// A model's blocks, and the context in which one runs on a micro-batch.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -31,17 +32,18 @@ struct Context {
   RandomKey step_key;
   int64_t first_sample = 0;  ///< Where the micro-batch starts in the global batch.
 
-  /// If set, layers note their costs here and return tensors without data, instead of computing.
+  /// If set, layers record their costs here and return tensors without data, instead of computing.
   CostTracer* trace = nullptr;
   /// If set, the loss leaves its logits here.
   at::Tensor* logits = nullptr;
 
-  /// If over 0, the sequence is so long, and the block has only this tensor rank's part of its positions.
+  /// Under sequence parallelism, the full sequence's length; the block then has only this tensor rank's
+  /// positions. Otherwise zero.
   int64_t divided_positions = 0;
   bool selective_recompute = false;
-  /// If set, a linear layer's backward hands it the work on its weight's gradient.
+  /// If set, a linear layer's backward defers its weight gradient to this.
   DeferredWeightGradients* deferred = nullptr;
-  /// If set, layers keep here what depends on no input and no weight, such as rotary tables.
+  /// If set, layers cache here what depends on no input and no weight, such as rotary tables.
   Values* constants = nullptr;
 
   /// The micro-batch's data, such as "tokens". Any block on any stage can read it.
@@ -50,23 +52,24 @@ struct Context {
   at::Tensor weight(ParameterRef parameter) const;
 };
 
-/// A step of a model, and the unit of pipeline cuts, recompute, ZeRO gathers and profiling. It holds no
-/// tensors and never mentions a rank. It treats each sample by itself, and gives the same each time that it
-/// runs.
+/// A step of a model, and the unit of pipeline cuts, activation checkpointing (recompute), ZeRO gathers and
+/// profiling. It holds no tensors and never mentions a rank. It treats each sample independently, and is
+/// deterministic.
 class Block {
  public:
   virtual ~Block() = default;
 
   /// The names of the values that it reads.
   virtual std::vector<std::string> inputs() const = 0;
-  /// Gives new values, which replace any of the same names. The last block gives `loss_value`.
+  /// Returns new values, which replace any of the same names. The last block gives `loss_value`.
   virtual Values forward(const Values& inputs, const Context& context) const = 0;
-  /// Whether it heeds `Context::divided_positions`. Only the kit's own blocks do.
+  /// Whether it supports sequence parallelism, through `Context::divided_positions`. Only the kit's own
+  /// blocks do.
   virtual bool divides_positions() const { return false; }
 };
 
 /// A block that uses any of LibTorch's operations, beside the layer kit's. Every rank of a tensor group runs
-/// them whole. They cannot say what they cost, so the block is run on zeros to measure it.
+/// them in full. They do not report their costs, so the block is run on zeros to measure it.
 class PlainBlock : public Block {};
 
 }  // namespace braid

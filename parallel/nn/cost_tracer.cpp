@@ -53,7 +53,7 @@ at::Tensor CostTracer::record(const Operation& operation) {
   ++description_.operations;
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
-  // The gradients of the operands exist together, beside whatever the kernel makes on the way.
+  // The gradients of the operands exist together, beside the kernel's temporaries.
   const int64_t gradient_bytes = operation.has_gradient_in_output ? input_bytes : operand_bytes;
   const int64_t temporaries = kernels_.temporaries() * std::max(operand_bytes, operation.saved_bytes);
   description_.scratch_bytes =

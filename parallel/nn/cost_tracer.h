@@ -1,3 +1,4 @@
+// Derives what a block costs in arithmetic, memory and communication, for the planner.
 #pragma once
 
 #include <optional>
@@ -23,40 +24,39 @@ struct Operation {
   int64_t scratch_bytes = 0;                     ///< Beyond the inputs, the output and their gradients.
   std::optional<Collective> forward_collective;  ///< These apply only if there is a tensor group.
   std::optional<Collective> backward_collective;
-  std::optional<Collective> backward_gather;  ///< It comes first, and no arithmetic hides it.
+  std::optional<Collective> backward_gather;  ///< It comes first, and overlaps no computation.
   int64_t collective_scratch_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
-  bool is_recomputable = false;          ///< Its output, from the inputs that it saves.
-  int64_t postponed_bytes = 0;           ///< If over 0, it is a linear layer, which can use a remade input.
+  bool is_recomputable = false;          ///< From the inputs that it saves.
+  int64_t postponed_bytes = 0;           ///< If over 0, it is a linear layer, which can recompute its input.
 };
 
 /// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model
 /// is therefore written once, and what the planner believes cannot drift from what runs.
 class CostTracer {
  public:
-  /// For a plain block the tensors are zeros, and a meter counts what LibTorch does with them.
+  /// For a plain block the tensors are zeros, and an `OperatorProfiler` counts what LibTorch does with them.
   CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
              bool is_plain);
 
-  /// Counts an operation, and gives a tensor that stands for its output.
+  /// Counts an operation, and returns a placeholder for its output.
   at::Tensor record(const Operation& operation);
 
-  /// Counts operations whose forward is put off until just before their backward, so that what they save is
+  /// Counts operations whose forward is deferred until just before their backward, so that what they save is
   /// only scratch, as are `extra_bytes`.
   void within_backward(const std::function<void()>& operations, int64_t extra_bytes);
 
   /// Throws bad input unless the kernels could take it.
   void check_type(const at::Tensor& input) const;
 
-  /// Stand-ins for one of the block's inputs, and for a parameter.
+  /// Placeholders for one of the block's inputs, and for a parameter.
   at::Tensor input(const Shape& shape);
   at::Tensor weight(ParameterRef parameter);
-  /// Notes that a layer can take only such values in `ids`, and something that may be used only once in a
-  /// model.
+  /// Records the range of `ids` that a layer accepts, and a layer that a model may use only once.
   void limit_ids(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
   void use_once(const std::string& name) { used_once_.push_back(name); }
-  /// Notes a value that the block must return as its loss, unchanged.
+  /// Records a value that the block must return as its loss, unchanged.
   void require_as_loss(const at::Tensor& loss) { required_loss_ = loss; }
-  /// Memory that is counted elsewhere.
+  /// Leaves out memory that is counted elsewhere.
   void exclude(const at::Tensor& tensor);
   /// The size of an activation.
   int64_t bytes(const Shape& shape) const { return element_count(shape) * element_bytes(precision_); }
@@ -77,8 +77,8 @@ class CostTracer {
   Share tensor_;
   BlockDescription description_;
   std::set<int> buckets_;
-  std::vector<at::Tensor> saved_;  // TensorSource until backward. Each is here once.
-  std::vector<std::pair<at::Tensor, int64_t>> recomputable_;  // With the bytes that remaking one streams.
+  std::vector<at::Tensor> saved_;                             // Saved until backward. Each is here once.
+  std::vector<std::pair<at::Tensor, int64_t>> recomputable_;  // With the bytes moved to recompute each.
   std::vector<at::Tensor> weights_;
   std::vector<std::pair<at::Tensor, Range>> limits_;
   std::vector<std::string> used_once_;

@@ -1,4 +1,4 @@
-// What the layers are written with. A model needs none of it.
+// Helpers for implementing layers. A model needs none of them.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -18,7 +18,7 @@ inline DropoutMask dropout_mask(double rate, const std::string& site, const Cont
           .first_sample = context.first_sample};
 }
 
-/// What `compute` gives, which is kept under `name` if the context keeps constants.
+/// The result of `compute`, which is cached under `name` if the context caches constants.
 inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& compute,
                            const Context& context) {
   if (context.constants == nullptr) {
@@ -31,7 +31,7 @@ inline at::Tensor constant(const std::string& name, const std::function<at::Tens
   return cached;
 }
 
-/// Starts to sum `partial` over the tensor group.
+/// Starts an all-reduce of `partial` over the tensor group.
 inline Work sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
   return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Work();
 }

@@ -198,7 +198,7 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
   CostTracer trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
   const bool divides = shape.activation_memory.sequence_parallel && spec_.blocks[block].divides_positions;
-  Shape stream;  // Whole, if it is divided.
+  Shape stream;  // Its full shape, under sequence parallelism.
   Values inputs;
   for (const std::string& name : spec_.blocks[block].inputs) {
     const auto value = std::ranges::find(live, name, &ValueSpec::name);

@@ -1,3 +1,4 @@
+// A model as a list of blocks, and the scopes in which their layers declare parameters.
 #pragma once
 
 #include <memory>
@@ -55,9 +56,9 @@ class Model {
   /// Throws bad input unless the blocks end in a loss, and use all that was declared.
   void check() const;
 
-  /// Has the blocks run on `device`, which must outlive the model, and described as its kernels cost.
+  /// Runs the blocks on `device`, which must outlive the model, and derives their costs from its kernels.
   void place_on(const Device& device);
-  /// Only describes them as `kernels` cost, to plan for a device that is not at hand.
+  /// Only derives their costs from `kernels`, to plan for a device that is not present.
   void describe_with(const Kernels& kernels);
   const Device& device() const { return *device_; }
   const Kernels& kernels() const { return *kernels_; }
@@ -65,7 +66,7 @@ class Model {
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
 
-  /// Fields for so many samples, to time a block with: zeros, but ones for a single number such as a length.
+  /// Dummy data for timing a block: zeros, but ones for a single number such as a length.
   Values blank_fields(int64_t samples, at::Device device) const;
 
  private:

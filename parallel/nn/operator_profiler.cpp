@@ -35,7 +35,7 @@ namespace {
 
 thread_local OperatorProfiler::Observations* current = nullptr;
 
-// The products that all others end in. It notes the first operand's length along the sum, for each output.
+// Every matrix product ends in one of a few operators. `depth` is the number of terms in each output's sum.
 struct MatmulContext final : at::ObserverContext {
   int64_t depth = 0;
 };
@@ -106,7 +106,7 @@ void OperatorProfiler::add_to(BlockDescription& description) const {
       description.saved_bytes += memory.bytes;
     }
   }
-  // An operation's backward has the gradient of its output, and makes those of two inputs.
+  // An operation's backward has the gradient of its output, and computes those of two inputs.
   description.scratch_bytes = std::max(description.scratch_bytes, 3 * largest);
 }
 

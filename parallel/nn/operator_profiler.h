@@ -1,3 +1,4 @@
+// Measures the arithmetic and the memory of a `PlainBlock`'s LibTorch operations.
 #pragma once
 
 #include <memory>
@@ -6,7 +7,7 @@
 
 namespace braid {
 
-/// Watches the LibTorch operations that this thread runs while it exists, with autograd recording.
+/// Observes the LibTorch operations that this thread runs while it exists, with autograd recording.
 class OperatorProfiler {
  public:
   OperatorProfiler();
@@ -16,7 +17,7 @@ class OperatorProfiler {
 
   /// Does not count this tensor's memory as saved, as it is counted elsewhere.
   void exclude(const at::Tensor& tensor);
-  /// Adds the arithmetic so far, and as saved, the memory that was made and is still held.
+  /// Adds the arithmetic so far. Memory that was allocated and is still held counts as saved for backward.
   void add_to(BlockDescription& description) const;
 
   struct Observations;

@@ -1,3 +1,4 @@
+// The weights and gradients that layers read and write, as views of flat buffers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -28,8 +29,8 @@ class Parameters {
   at::Tensor weight(ParameterRef parameter) const { return view(parameter, &FlatBuffers::weights); }
   at::Tensor gradient(ParameterRef parameter) const;
 
-  /// Makes a bucket's gradients count as zero. Those of matrices are not written yet, as a product will
-  /// usually replace them, so call `finish_gradients` before reading the flat buffer.
+  /// Makes a bucket's gradients count as zero. Those of matrices are not written yet, as a matmul will
+  /// usually overwrite them, so call `finish_gradients` before reading the flat buffer.
   void clear_gradients(int bucket);
   void finish_gradients(int bucket) const;
 

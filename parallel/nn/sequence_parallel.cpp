@@ -23,7 +23,8 @@ Tensor own_positions(const Tensor& full, Share tensor) {
   return padded_copy(full, {tensor.index * length, (tensor.index + 1) * length});
 }
 
-// Collectives want each rank's part in one piece. With one sample, that is how the full lies anyway.
+// Collectives need each rank's part to be contiguous. With one sample, the full value already has that
+// layout.
 PendingTensor gather_positions(const Tensor& part, const Context& context) {
   const Tensor by_rank = part.new_empty(batched(context.tensor.parts, part.sizes().vec()));
   by_rank[context.tensor.index].copy_(part);

@@ -1,4 +1,4 @@
-// Sequence parallelism's transfers. A whole value is [samples, positions, features]. Each tensor rank's part
+// Sequence parallelism's collectives. A full value is [samples, positions, features]. Each tensor rank's part
 // of it is equally long, and any rows past the sequence's end are padding, whose gradient is always zero.
 #pragma once
 
@@ -13,15 +13,15 @@ inline Shape part_of(Shape full, Share tensor) {
   return full;
 }
 
-/// A copy of this rank's part of a value that every rank has whole.
+/// A copy of this rank's part of a value that every rank has in full.
 at::Tensor own_positions(const at::Tensor& full, Share tensor);
 
-/// A transfer over the tensor group that has been started. Calling it waits, and gives the result.
+/// A collective over the tensor group that has been started. Calling it waits, and returns the result.
 using PendingTensor = std::function<at::Tensor()>;
 
-/// Joins the ranks' parts, of a sequence of `context.divided_positions`.
+/// All-gathers the ranks' parts of a sequence of `context.divided_positions` positions.
 PendingTensor gather_positions(const at::Tensor& part, const Context& context);
-/// Gives this rank's part of the sum of the ranks' wholes, which it may overwrite.
+/// Returns this rank's part of the sum of the ranks' full values. It may overwrite `full`.
 PendingTensor reduce_scatter_positions(const at::Tensor& full, const Context& context);
 
 }  // namespace braid

@@ -6,13 +6,13 @@
 
 namespace braid {
 
-/// For `StoredProfile::subject`.
+/// Describes all of a model that its blocks' speed depends on, for `StoredProfile::subject`.
 std::string profile_subject(const ModelConfig& model, Precision precision);
 
-/// Gives each device the times of a measured one of its make, and returns how many got any.
+/// Gives each device the times of a measured one of the same model, and returns how many got them.
 int adopt_device_times(Profile& profile, const Profile& measured);
 
-/// One file of the cache: that for this build of Braid, these devices on these nodes, and this shape of
+/// One file of the cache: the one for this build of Braid, these devices on these nodes, and this shape of
 /// block.
 class CachedProfile {
  public:
@@ -20,7 +20,7 @@ class CachedProfile {
   CachedProfile(const std::optional<std::filesystem::path>& folder, const std::string& subject,
                 const Profile& hardware);
 
-  /// Its text. That is empty if there is no such file, or if it is damaged, and it is then measured afresh.
+  /// The profile's text, which is empty if the file is missing or damaged.
   std::string read() const;
   /// Returns a note for the user if it could not be written.
   std::string write(const std::string& text) const;

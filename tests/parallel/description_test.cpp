@@ -1,4 +1,4 @@
-// The planner and the verifier believe a block's description. These tests hold it to the real run.
+// The planner and the verifier rely on a block's description. These tests compare it with a real run.
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
@@ -227,7 +227,7 @@ TEST(Description, ShrinksWithSequenceParallelismAndSelectiveRecompute) {
     return static_cast<double>(model->spec().describe(1, {1, {0, 4}, activation_memory}).saved_bytes) /
            (128 * 160 * 4);
   };
-  // Four values are whole on each rank, and twelve values' worth is divided by features.
+  // Four values are replicated on each rank, and twelve values' worth is divided by features.
   EXPECT_EQ(rows_saved({}), 4 + 12 / 4.0);
   EXPECT_EQ(rows_saved({.sequence_parallel = true}), 16 / 4.0);
   EXPECT_EQ(rows_saved({.selective_recompute = true}), 2 + 8 / 4.0);
@@ -268,7 +268,7 @@ TEST(Description, CountsTheArithmeticOfTheRealRun) {
   for_each_block({"gpt2", "llama", "roberta", "t5"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
                    const CountingKernels counter;
-                   // A head may leave its forward product to backward, which makes two more.
+                   // A head may leave its forward product to backward, which computes two more.
                    const bool is_head = block + 1 == model.spec().block_count();
                    run_block(model, block, shape, counter, is_head ? Until::backward : Until::forward);
                    EXPECT_EQ(counter.flops, (is_head ? 3 : 1) * predicted.flops);

@@ -20,7 +20,7 @@ using simulated::Traffic;
 constexpr int layer_block = 1;
 constexpr int head_block = 2;
 
-// Of the second time that it runs, when its constants have been made. Weights and their gradients do not
+// Measures the block's second run, when its constants are cached. Weights and their gradients do not
 // count.
 Traffic traffic_of(const ModelConfig& config, int block, BlockShape shape) {
   const std::unique_ptr<Device> gpu = open_gpu(0);

@@ -31,7 +31,7 @@ struct Response {
 /// It follows no redirect.
 Response head(const Request& request);
 
-/// Hands the body, from `offset` on, to `on_data`, if the status is one of success.
+/// Passes the body, from `offset` on, to `on_data`, if the status is 2xx.
 Response get(const Request& request, int64_t offset, const std::function<void(std::string_view)>& on_data);
 
 }  // namespace braid::http

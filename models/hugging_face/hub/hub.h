@@ -13,7 +13,7 @@ struct HubModel {
   std::filesystem::path folder;  ///< In the cache.
   std::string note;              ///< For the user, if the Hub could not be asked for its newest commit.
 
-  /// What always names these same files.
+  /// A name that always refers to these same files.
   std::string pinned_name() const { return name + "@" + commit; }
 };
 
@@ -24,7 +24,7 @@ bool is_hub_name(std::string_view text);
 /// them. Processes that want the same file wait for one of them.
 HubModel fetch_hub_model(std::string_view text);
 
-/// The same for its safetensors. A download that was interrupted goes on from where it stopped.
+/// The same for its safetensors. An interrupted download resumes.
 void fetch_hub_weights(const HubModel& model);
 
 }  // namespace braid

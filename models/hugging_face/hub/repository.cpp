@@ -76,7 +76,7 @@ void try_to_cache(const fs::path& path, const std::string& text) {
   });
 }
 
-// `work` may set the count of failures back, when it has made progress.
+// `work` may reset the count of failures when it has made progress.
 template <class Work>
 auto with_retries(const Work& work) {
   for (int failures = 0;; std::this_thread::sleep_for(std::chrono::milliseconds(250 << failures))) {

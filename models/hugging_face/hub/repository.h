@@ -1,3 +1,4 @@
+// The Hub's download protocol, and the layout of its cache.
 #pragma once
 
 #include <filesystem>
@@ -14,9 +15,9 @@ class HubRepository {
   static bool is_offline();
   static bool is_commit(std::string_view revision);
 
-  /// Asks the Hub. A model or a revision that it does not have, or will not give, is bad input.
+  /// Asks the Hub. A model or a revision that it does not have, or denies access to, is bad input.
   std::string commit_of(const std::string& revision) const;
-  /// As it was when it was last recorded.
+  /// The commit that was last recorded, without asking the Hub.
   std::optional<std::string> cached_commit_of(const std::string& revision) const;
   void record(const std::string& revision, const std::string& commit) const;
 

@@ -1,22 +1,24 @@
+// Multi-head and grouped-query attention, with rotary or relative positions.
 #pragma once
 
 #include "parallel/nn/layers/linear.h"
 
 namespace braid {
 
-/// Turns queries and keys by their positions.
+/// Rotary position embedding (RoPE), which rotates queries and keys by their positions.
 struct Rotary {
   double base = 10000;
-  double factor = 1;  ///< Slows the turning, to stretch over a longer sequence.
-  /// As Llama 3.1 has it: pairs that turn fewer than `low_turns` times within `original_positions` are
-  /// slowed, those above `high_turns` are not, and those between are blended. Without this, all are slowed.
+  double factor = 1;  ///< RoPE scaling: it divides the frequencies, for a longer context.
+  /// Llama 3.1's scaling: pairs of features that turn fewer than `low_turns` times within
+  /// `original_positions` are scaled, those above `high_turns` are not, and those between are interpolated.
+  /// Without this, all are scaled.
   int64_t original_positions = 0;
   double low_turns = 1;
   double high_turns = 4;
 };
 
-/// T5's table of what each head adds to a score, by the distance from query to key. Near distances have a
-/// bucket each, and far ones share.
+/// T5's relative position bias: what each head adds to a score, by the distance from query to key. Near
+/// distances have a bucket each, and far ones share.
 class RelativeBias {
  public:
   RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance, float deviation);
@@ -36,9 +38,9 @@ struct AttentionConfig {
   int64_t head_size = 0;  ///< Zero for `hidden` / `heads`.
   double dropout = 0;
   bool causal = true;
-  int64_t window = 0;        ///< If causal, a position may see only so many: itself and those just before it.
-  std::string length_field;  ///< If not, the field that says how many keys come before a sample's padding.
-  bool scales = true;        ///< Divides the scores by the root of the head size.
+  int64_t window = 0;        ///< If causal, the sliding window, which counts the position itself.
+  std::string length_field;  ///< If not causal, the field that counts the keys before the padding.
+  bool scales = true;        ///< Divides the scores by the square root of the head size.
   std::optional<Rotary> rotary;
   std::optional<RelativeBias> bias;
   LinearOptions input;  ///< For q, k and v.
@@ -60,7 +62,7 @@ class SelfAttention {
   RowLinear out_;
 };
 
-/// The same, with keys and values from another sequence. It is not causal, and knows no positions.
+/// The same, with keys and values from another sequence. It is not causal, and has no position encoding.
 class CrossAttention {
  public:
   CrossAttention(const Scope& scope, const AttentionConfig& config);

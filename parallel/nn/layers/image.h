@@ -13,8 +13,8 @@ struct Channels {
   Features features() const { return {count, 1, "channel"}; }
 };
 
-/// A square convolution without a bias, padded by half its size. From whole channels to divided ones, and
-/// back, is like a column layer and a row layer. Between divided ones it sums in both directions.
+/// A square convolution without a bias, padded by half its size. From replicated channels to divided ones it
+/// is column-parallel, and back it is row-parallel. Between divided ones it all-reduces in both passes.
 class Convolution {
  public:
   Convolution(const Scope& scope, Channels inputs, Channels outputs, int64_t size, int64_t stride = 1);
@@ -28,7 +28,7 @@ class Convolution {
   ParameterRef weight_;
 };
 
-/// In training it normalises each of the model's groups of samples by itself, so that no split of the batch
+/// In training it normalises each of the model's groups of samples separately, so that no split of the batch
 /// changes the result. Once a step, the running statistics move a tenth of the way to the groups' mean.
 class BatchNorm {
  public:

@@ -1,5 +1,5 @@
-// Linear layers, split for tensor parallelism. A column layer followed by a row layer needs one sum over
-// the tensor group in each direction. Weights are [outputs, inputs].
+// Linear layers, split for tensor parallelism. As in Megatron, a column-parallel layer followed by a
+// row-parallel one needs one all-reduce in each pass. Weights are [outputs, inputs].
 #pragma once
 
 #include "parallel/nn/model.h"
@@ -19,7 +19,7 @@ struct Features {
   TensorSplit split_along(int axis) const { return {axis, alignment * granule, unit}; }
 };
 
-/// Single features, which ranks take eight at a time where there are many, as a GPU's products want.
+/// Single features, which ranks take eight at a time where there are many, as a GPU's matmuls prefer.
 inline Features aligned_features(int64_t count, const std::string& unit) {
   if (count < 512) {
     return {.count = count, .unit = unit};
@@ -32,7 +32,8 @@ struct LinearOptions {
   float deviation = 0.02F;  ///< Of the initial weights.
 };
 
-/// Takes and gives whole rows. Every tensor rank does all of its work, so it is for small layers.
+/// Replicated: it takes and returns full rows. Every tensor rank does all of its work, so it is for small
+/// layers.
 class Linear {
  public:
   Linear(const Scope& scope, int64_t inputs, int64_t outputs, LinearOptions options = {});
@@ -43,7 +44,7 @@ class Linear {
   ParameterRef bias_;
 };
 
-/// Takes whole rows, and gives this rank's part of each of its outputs, side by side.
+/// Column-parallel: it takes full rows, and returns this rank's part of each of its outputs, side by side.
 class ColumnLinear {
  public:
   struct Output {
@@ -59,7 +60,7 @@ class ColumnLinear {
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
-  /// For layers that do a part of this one's work.
+  /// For layers that are fused with this one.
   ParameterRef weight() const { return weight_; }
   ParameterRef bias() const { return bias_; }
 
@@ -68,7 +69,7 @@ class ColumnLinear {
   ParameterRef bias_;
 };
 
-/// Takes this rank's part of each row, and gives whole rows.
+/// Row-parallel: it takes this rank's part of each row, and returns full rows.
 class RowLinear {
  public:
   RowLinear(const Scope& scope, const Features& inputs, int64_t outputs, LinearOptions options = {});

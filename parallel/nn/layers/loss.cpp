@@ -14,7 +14,7 @@ namespace {
 
 using at::Tensor;
 
-// The range of the classes that some logits are of.
+// The range of the classes that this rank's logits cover.
 struct Classes {
   int64_t count = 0;
   Share share;
@@ -65,7 +65,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
   });
 }
 
-// The same over a whole vocabulary, with one kernel in backward. Until then the loss reads zero.
+// The same over an unsharded vocabulary, with one kernel in backward. Until then the loss reads zero.
 Tensor deferred_cross_entropy(const Tensor& logits, const Tensor& targets, const Kernels& kernels) {
   const Tensor rows = untracked(logits).flatten(0, -2);
   const Tensor loss = rows.new_zeros({}, at::kDouble);
@@ -111,7 +111,7 @@ class HeadChunk final : public Block {
   int64_t vocab_;
 };
 
-// Each part reads the whole weight and its gradient again, which takes a few hundred tokens to repay.
+// Each chunk reads all of the weight and its gradient again, which pays off only with a few hundred tokens.
 int chunk_count(int64_t tokens) { return static_cast<int>(std::clamp<int64_t>(tokens / 192, 1, 8)); }
 
 Tensor rows_in(const Tensor& rows, Share part) {

@@ -13,13 +13,13 @@ using at::Tensor;
 
 namespace {
 
-// The output of `compute`, which selective recompute calls again instead of keeping that.
+// The output of `compute`, which selective recompute calls again instead of saving it.
 Tensor recomputable(const Tensor& x, const TensorSource& compute, Backward backward, const Context& context) {
   return with_backward({x}, compute(), std::move(backward),
                        context.selective_recompute ? compute : TensorSource());
 }
 
-// Adds to the gradient of `bias`, if there is one, which `x` has had added.
+// If `x` includes a `bias`, backward also accumulates that bias's gradient.
 Tensor gelu_new(const Tensor& x, ParameterRef bias, const Context& context) {
   const Tensor input = operand(x);
   const auto backward = [=](const Tensor& dy) {
@@ -110,7 +110,7 @@ Tensor Norm::backward(const Tensor& x, const std::vector<Tensor>& gradients, con
   if (context.divided_positions == 0) {
     return context.kernels->norm_backward(dy, x, weight, dweight, dbias, dstream, options_);
   }
-  // Each tensor rank has seen only some positions, and their copies of the gradient must stay alike.
+  // Each tensor rank has seen only some positions, and their copies of the gradient must stay equal.
   const Tensor sums = dweight.new_zeros({2, dweight.numel()});
   Tensor dx =
       context.kernels->norm_backward(dy, x, weight, sums[0], bias_ ? sums[1] : Tensor(), dstream, options_);

@@ -1,4 +1,5 @@
-// The layers that treat each position by itself, and so are the same on every tensor rank.
+// Norms, dropout and activations, which treat each position independently, and so are the same on every
+// tensor rank.
 #pragma once
 
 #include "kernels/norm_options.h"
@@ -24,7 +25,7 @@ class Norm {
   /// Use the result's `stream` from here on in place of `x`. Backward then adds its gradient to the norm's in
   /// the same pass.
   NormedStream branch_from(const at::Tensor& x, const Context& context) const;
-  /// The same from `residual` + dropout(`x`), which it makes in the same pass.
+  /// The same from `residual` + dropout(`x`), which it computes in the same pass.
   NormedStream branch_from_sum(const at::Tensor& residual, const at::Tensor& x, const Dropout& dropout,
                                const Context& context) const;
 
@@ -67,11 +68,11 @@ inline bool is_gated(Activation activation) {
 }
 
 at::Tensor activate(Activation activation, const at::Tensor& x, const Context& context);
-/// Of what `linear` makes of `x`. GELU's backward then also sums the gradient of that layer's bias.
+/// The activation of `linear(x)`. GELU's backward then also sums the gradient of that layer's bias.
 at::Tensor activate(Activation activation, const ColumnLinear& linear, const at::Tensor& x,
                     const Context& context);
 
-/// Of two tensors of one shape.
+/// The tensors must have the same shape.
 at::Tensor add(const at::Tensor& a, const at::Tensor& b, const Context& context);
 at::Tensor scale(const at::Tensor& x, double factor, const Context& context);
 

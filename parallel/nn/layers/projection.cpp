@@ -93,7 +93,7 @@ struct RunningProjection : Projection {
     return split == ProjectionSplit::row ? summed(y)() : y;
   }
 
-  // Each transfer that can goes on behind a product.
+  // Where it can, each collective overlaps a matmul.
   Tensor backward(const Tensor& x, const Tensor& gradient) const {
     const Tensor dy = has_sharded_output() ? gather_positions(gradient, context)() : gradient;
     const PendingTensor input = has_sharded_input() ? gather_positions(x, context) : PendingTensor();

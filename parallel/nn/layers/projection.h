@@ -1,4 +1,4 @@
-// What the linear layers, and the layers that are fused with one, are written with.
+// The implementation of the linear layers, and of the layers that are fused with one.
 #pragma once
 
 #include "parallel/nn/block.h"
@@ -16,8 +16,8 @@ struct Projection {
   bool sums_bias = true;      ///< Otherwise the next layer's backward adds to the bias's gradient.
 };
 
-/// Between the ranks of a tensor group, a row layer sums its output and a column layer its input's gradient.
-/// If they divide positions, each keeps only its part of those sums, and the other direction gathers instead.
+/// Between the ranks of a tensor group, a row layer all-reduces its output and a column layer its input's
+/// gradient. Under sequence parallelism those become reduce-scatters, and the other pass all-gathers.
 at::Tensor project(const at::Tensor& x, const Projection& projection, const Context& context);
 
 }  // namespace braid

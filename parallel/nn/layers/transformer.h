@@ -10,7 +10,7 @@ namespace braid {
 
 struct TransformerConfig;
 
-/// What runs inside a residual connection. It takes and gives whole rows, as `SelfAttention` and `Mlp` do.
+/// What runs inside a residual connection. It takes and returns full rows, as `SelfAttention` and `Mlp` do.
 using Sublayer = std::function<at::Tensor(const at::Tensor&, const Context&)>;
 /// Declares a sublayer's parameters under the scope "attention" or "mlp" of one layer.
 using SublayerFactory = std::function<Sublayer(const Scope&, const TransformerConfig&)>;

@@ -50,8 +50,8 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
       terms = terms.masked_fill(elsewhere, 0);
     }
     const Tensor gradient = context.parameters->gradient(weight_);
-    // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a whole table would drift
-    // apart.
+    // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a replicated table would
+    // drift apart.
     if (is_split || context.tensor.parts == 1 || terms.is_cpu()) {
       gradient.index_add_(0, rows, terms);
     } else {

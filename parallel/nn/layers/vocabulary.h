@@ -1,4 +1,4 @@
-// The tables at the start of a text model.
+// The token and position embeddings of a text model.
 #pragma once
 
 #include "parallel/nn/layers/linear.h"
