@@ -13,20 +13,21 @@ std::vector<Family>& registered_families() {
   return families;
 }
 
-void set_type_and_default(ModelKey& key, const Options::Value& declared) {
+decltype(ModelKey::type) option_type(const Options::Value& declared) {
   constexpr double largest = std::numeric_limits<double>::max();
   if (std::holds_alternative<bool>(declared)) {
-    key.type = ModelKey::Flag();
-  } else if (std::holds_alternative<int64_t>(declared)) {
-    key.type = ModelKey::Integer{.min = INT32_MIN, .max = INT64_MAX};
-  } else if (std::holds_alternative<double>(declared)) {
-    key.type = ModelKey::Real{.min = -largest, .max = largest};
-  } else if (std::holds_alternative<std::string>(declared)) {
-    key.type = ModelKey::Text();
-  } else {
-    key.type = ModelKey::Path();
+    return ModelKey::Flag();
   }
-  key.default_value = std::visit([](const auto& value) { return ModelValue(value); }, declared);
+  if (std::holds_alternative<int64_t>(declared)) {
+    return ModelKey::Integer{.min = INT32_MIN, .max = INT64_MAX};
+  }
+  if (std::holds_alternative<double>(declared)) {
+    return ModelKey::Real{.min = -largest, .max = largest};
+  }
+  if (std::holds_alternative<std::string>(declared)) {
+    return ModelKey::Text();
+  }
+  return ModelKey::Path();
 }
 
 // `Options` cannot say what a key means for resumes and profiles, so the key's name decides.
@@ -78,8 +79,11 @@ void add_family(const CustomFamily& custom) {
   }
   Family family{.name = custom.name, .task = custom.task, .build = custom.build, .is_custom = true};
   for (const auto& [name, declared] : custom.options.values) {
-    ModelKey key{.name = name, .field = ModelField(name), .is_always_saved = true};
-    set_type_and_default(key, declared);
+    ModelKey key{.name = name,
+                 .field = ModelField(name),
+                 .type = option_type(declared),
+                 .default_value = std::visit([](const auto& value) { return ModelValue(value); }, declared),
+                 .is_always_saved = true};
     infer_policies(key);
     family.keys.push_back(std::move(key));
   }
