@@ -100,7 +100,7 @@ def train_step(model, images, labels):
 )
 def test_training_statistics_and_accuracy_equal_pytorch(job, form, precision, tolerance):
     records = torch.randint(256, (40, 3073), dtype=torch.uint8, generator=torch.manual_seed(0))
-    records[:, 0] %= 3
+    records[:, 0] %= 10
     (job.folder / "images.bin").write_bytes(records.numpy().tobytes())
     settings = dict(
         model=f"{{family='wideresnet', {form.keys}, classes=10, norm_group={GROUP}}}",
@@ -138,4 +138,6 @@ def test_training_statistics_and_accuracy_equal_pytorch(job, form, precision, to
     assert evaluation["loss"] == pytest.approx(
         cross_entropy(logits, held_out["labels"]).item(), rel=tolerance
     )
-    assert evaluation["accuracy"] == (logits.argmax(1) == held_out["labels"]).sum().item() / 40
+    hits = (logits.argmax(1) == held_out["labels"]).sum().item()
+    assert 0 < hits < 40, "the comparison needs both right and wrong predictions"
+    assert evaluation["accuracy"] == hits / 40
