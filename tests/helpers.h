@@ -92,6 +92,7 @@ inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
     return model;
   }
   model.layers = 2;
+  set_model_key(model, "decoder_layers", 2);
   model.head_size = 5;
   model.target_sequence = 7;
   set_model_key(model, "position_buckets", 8);
