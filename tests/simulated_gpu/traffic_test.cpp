@@ -8,6 +8,7 @@
 #include "kernels/device.h"
 #include "models/families.h"
 #include "parallel/nn/autograd.h"
+#include "parallel/nn/model.h"
 #include "parallel/nn/parameters.h"
 #include "simulated_gpu/machine.h"
 
