@@ -6,7 +6,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/keys.h"
 #include "models/hugging_face/config.h"
-#include "models/presets.h"
+#include "models/families.h"
 #include "support/files.h"
 #include "support/text.h"
 

@@ -1,7 +1,5 @@
 #include "config/resolved.h"
 
-#include <set>
-
 #include "config/data_table.h"
 #include "config/model_table.h"
 #include "config/schema.h"
@@ -27,15 +25,8 @@ Config config_from(const SettingTexts& saved, const std::string& table, const Jo
   return config;
 }
 
-// A resume also compares the tensors' shapes and the initial weights, which covers most of the other keys.
+// Which keys a resume refuses depends on the family, so `fixed_model_keys_differ` checks those.
 ResumeRule model_resume_rule(std::string_view name) {
-  static const std::set<std::string_view> change_the_weights_meaning = {
-      "family",         "heads",           "norm_eps", "rope_theta", "rope_factor", "rope_original_positions",
-      "rope_low_turns", "rope_high_turns", "window",   "activation", "post_norm",   "max_distance",
-      "scale_output"};
-  if (change_the_weights_meaning.contains(name)) {
-    return ResumeRule::refused;
-  }
   if (name == "sequence") {
     return ResumeRule::needs_allow_data;
   }

@@ -29,11 +29,8 @@ Manifest with_canonical_model_keys(Manifest saved) {
   return saved;
 }
 
-// The other keys of [model] either show in the shapes, or leave the weights' meaning alone.
 bool is_another_model(const Manifest& saved, const Manifest& now) {
-  const auto is_model_key = [](const std::string& key) { return key.starts_with("model."); };
-  return saved.shapes != now.shapes ||
-         std::ranges::any_of(changed_keys(with_canonical_model_keys(saved).job, now.job, ResumeRule::refused), is_model_key);
+  return saved.shapes != now.shapes || fixed_model_keys_differ(with_canonical_model_keys(saved).job, now.job);
 }
 
 // A checkpoint need not have a checksum, and a small corpus has none.
@@ -176,7 +173,7 @@ Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, c
   if (is_another_model(saved, now)) {
     throw refusal("another model", afresh);
   }
-  if (const auto keys = changed_keys(with_canonical_model_keys(saved).job, now.job, ResumeRule::refused); !keys.empty()) {
+  if (const auto keys = changed_keys(saved.job, now.job, ResumeRule::refused); !keys.empty()) {
     throw refusal(fmt::format("a change of {}", fmt::join(keys, " and ")), afresh);
   }
   if (saved.fields != now.fields) {

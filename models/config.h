@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 #include <typeindex>
-#include <vector>
 
 #include "support/options.h"
 
@@ -35,10 +34,6 @@ struct ModelConfig {
   int64_t pad_token = -1;
   int64_t window = 0;
   int64_t target_sequence = 0;
-
-  int64_t depth = 0;
-  std::vector<int64_t> stages;
-  int64_t width = 0;
   int64_t classes = 0;
   int64_t image_size = 0;
   int64_t norm_group = 16;

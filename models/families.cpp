@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "models/presets.h"
 #include "parallel/nn/model.h"
 
 namespace braid {

@@ -70,6 +70,9 @@ const std::vector<Family>& all_families();
 std::vector<std::string> family_names();
 const Family& family_named(std::string_view name);
 
+/// The values that `model.preset` may take: those of every family, each with its `family` set.
+Presets presets();
+
 /// The parts of a user's `CustomModel`.
 struct CustomFamily {
   std::string name;

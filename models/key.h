@@ -6,6 +6,7 @@
 #include <functional>
 #include <limits>
 #include <variant>
+#include <vector>
 
 #include "models/config.h"
 

@@ -62,13 +62,19 @@ inline void set_model_key(ModelConfig& model, const std::string& key, const Mode
   family_named(model.family).find_key(key)->field.set(model, value);
 }
 
+/// `form` is the depth of the CIFAR form, or the stages of the large one. `model` has the common keys.
+inline ModelConfig wideresnet_model(const ModelValue& form, int64_t width, ModelConfig model) {
+  model.family = "wideresnet";
+  set_model_key(model, std::holds_alternative<int64_t>(form) ? "depth" : "stages", form);
+  set_model_key(model, "width", width);
+  return model;
+}
+
 /// A small model whose sizes are divisible by none of 2, 3 and 4 ranks.
 inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
   if (family == "wideresnet") {
-    ModelConfig model{
-        .family = family, .dropout = 0.15, .width = 7, .classes = 5, .image_size = 13, .norm_group = 3};
-    model.stages = {2, 2};
-    return model;
+    return wideresnet_model(std::vector<int64_t>{2, 2}, 7,
+                            {.dropout = 0.15, .classes = 5, .image_size = 13, .norm_group = 3});
   }
   const bool rotates = family == "llama" || family == "mistral" || family == "qwen2";
   ModelConfig model{.family = family,

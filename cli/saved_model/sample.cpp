@@ -64,7 +64,7 @@ class Sampler {
     }
     text::require_utf8(options.prompt, "the prompt");
     const ChatTemplate chat_template(*source, "the chat template", tokenizer_, saved.date());
-    options_.prompt = chat_template.render({{{"user", options.prompt}}}, /*invites_answer=*/true);
+    options_.prompt = chat_template.render({{{"user", options.prompt}}}, /*add_generation_prompt=*/true);
   }
 
   void continue_text() const {

@@ -6,6 +6,7 @@
 
 #include "config/deepspeed/elastic.h"
 #include "config/deepspeed/sections.h"
+#include "models/families.h"
 #include "support/text.h"
 
 namespace braid::deepspeed {
@@ -32,12 +33,20 @@ int64_t replicas_on(int ranks, ConfigTranslator& translator) {
       .value_or(std::max<int64_t>(1, replicas));
 }
 
+bool has_batch_norm(const ConfigTranslator& translator) {
+  std::string name = translator.job_word("model.family");
+  for (const auto& [preset, model] : presets()) {
+    if (name.empty() && preset == translator.job_word("model.preset")) {
+      name = model.family;
+    }
+  }
+  return std::ranges::count(family_names(), name) > 0 && family_named(name).find_key("norm_group") != nullptr;
+}
+
 // A micro-batch that shrinks as ranks join must not split BatchNorm's groups.
 void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const char* cause) {
-  const bool has_groups = translator.job_word("model.family") == "wideresnet" ||
-                          translator.job_word("model.preset").starts_with("wideresnet");
   const int64_t group =
-      translator.job_count("model.norm_group").value_or(has_groups ? ModelConfig().norm_group : 1);
+      translator.job_count("model.norm_group").value_or(has_batch_norm(translator) ? ModelConfig().norm_group : 1);
   translator.put("parallel.micro_batch", std::max(size, group), cause);
 }
 

@@ -14,24 +14,30 @@ namespace {
 
 using at::Tensor;
 
-bool is_cifar_form(const ModelConfig& config) { return config.depth > 0; }
+struct WideResNetKeys {
+  int64_t depth = 0;
+  std::vector<int64_t> stages;
+  int64_t width = 0;
+};
+
+bool is_cifar_form(const ModelConfig& config) { return config.own<WideResNetKeys>().depth > 0; }
 
 std::vector<ModelKey> wideresnet_keys() {
   return {
       common_key("dropout"),
       common_key("norm_eps"),
       {.name = "depth",
-       .field = &ModelConfig::depth,
+       .field = &WideResNetKeys::depth,
        .type = ModelKey::Integer{.min = 10, .max = max_layers},
        .on_resume = OnResume::fixed_by_shapes,
        .help = "The depth of the CIFAR form"},
       {.name = "stages",
-       .field = &ModelConfig::stages,
+       .field = &WideResNetKeys::stages,
        .type = ModelKey::IntegerList(),
        .on_resume = OnResume::fixed_by_shapes,
        .help = "The number of bottlenecks in each stage of the large form"},
       {.name = "width",
-       .field = &ModelConfig::width,
+       .field = &WideResNetKeys::width,
        .type = ModelKey::Integer{.max = 1 << 14},
        .is_required = true,
        .on_resume = OnResume::fixed_by_shapes,
@@ -44,24 +50,25 @@ std::vector<ModelKey> wideresnet_keys() {
 
 // Whichever of `depth` and `stages` the job gives replaces a preset's form.
 void validate_wideresnet(const GivenModelKeys& given, ModelConfig& config) {
+  WideResNetKeys& form = config.own<WideResNetKeys>();
   if (given.has("depth") && given.has("stages")) {
     throw given.reject("stages",
                        "model.depth is set too; give depth for the CIFAR form, or stages for bottlenecks");
   }
   if (given.has("depth")) {
-    config.stages.clear();
+    form.stages.clear();
   }
   if (given.has("stages")) {
-    config.depth = 0;
-    if (config.stages.empty() || config.stages.size() > 6 || std::ranges::max(config.stages) > max_layers) {
+    form.depth = 0;
+    if (form.stages.empty() || form.stages.size() > 6 || std::ranges::max(form.stages) > max_layers) {
       throw given.reject("stages",
                          "it must count the bottlenecks of one to six stages, such as [3, 4, 6, 3]");
     }
   }
-  if (config.stages.empty() && config.depth == 0) {
+  if (form.stages.empty() && form.depth == 0) {
     given.require("depth");
   }
-  if (config.stages.empty() && config.depth % 6 != 4) {
+  if (form.stages.empty() && form.depth % 6 != 4) {
     throw given.reject("depth", "it must be 4 more than a multiple of 6, such as 16, 28 or 40");
   }
 }
@@ -203,12 +210,13 @@ void build_wideresnet(Model& model, const ModelConfig& config) {
   model.add_field("images", {{3, config.image_size, config.image_size}, /*is_real=*/true});
   model.add_field("labels", {});
   model.keep_samples_in_groups_of(config.norm_group);
+  const WideResNetKeys form = config.own<WideResNetKeys>();
   const bool is_basic = is_cifar_form(config);
-  const std::vector<int64_t> stages = is_basic ? std::vector(3, (config.depth - 4) / 6) : config.stages;
+  const std::vector<int64_t> stages = is_basic ? std::vector(3, (form.depth - 4) / 6) : form.stages;
   Channels channels{is_basic ? 16 : 64};
   model.add<Stem>("stem", "stem", config, channels);
   for (size_t stage = 0; stage < stages.size(); ++stage) {
-    const int64_t inner = (is_basic ? 16 * config.width : config.width) << stage;
+    const int64_t inner = (is_basic ? 16 * form.width : form.width) << stage;
     for (int64_t index = 0; index < stages[stage]; ++index) {
       const ResidualSizes sizes{.inputs = channels,
                                 .inner = {.count = inner, .is_divided = true},
@@ -227,6 +235,11 @@ void build_wideresnet(Model& model, const ModelConfig& config) {
   model.add<ClassifierHead>("head", "head", config, channels);
 }
 
+ModelConfig wideresnet_preset(const WideResNetKeys& form, ModelConfig model) {
+  model.own<WideResNetKeys>() = form;
+  return model;
+}
+
 }  // namespace
 
 Family wideresnet_family() {
@@ -235,9 +248,9 @@ Family wideresnet_family() {
           .keys = wideresnet_keys(),
           .validate = validate_wideresnet,
           .build = build_wideresnet,
-          .presets = {{"wideresnet-28-10", {.depth = 28, .width = 10, .classes = 100}},
-                      {"wideresnet-2.4b",
-                       {.stages = {6, 8, 46, 6}, .width = 448, .classes = 1000, .norm_group = 8}}}};
+          .presets = {{"wideresnet-28-10", wideresnet_preset({.depth = 28, .width = 10}, {.classes = 100})},
+                      {"wideresnet-2.4b", wideresnet_preset({.stages = {6, 8, 46, 6}, .width = 448},
+                                                            {.classes = 1000, .norm_group = 8})}}};
 }
 
 }  // namespace braid

@@ -9,7 +9,7 @@
 #include "config/resolved.h"
 #include "config/schema.h"
 #include "helpers.h"
-#include "models/presets.h"
+#include "models/families.h"
 #include "runtime/optimizer/optimizer.h"
 #include "support/files.h"
 
@@ -187,11 +187,12 @@ TEST_F(JobReading, EachChangedKeyHasItsResumeRule) {
   const auto changed = [&](ResumeRule rule) {
     return fmt::to_string(fmt::join(changed_keys(saved, now, rule), " "));
   };
-  EXPECT_EQ(changed(ResumeRule::refused), "model.heads");
+  EXPECT_TRUE(fixed_model_keys_differ(saved, now));
+  EXPECT_EQ(changed(ResumeRule::refused), "");
   EXPECT_EQ(changed(ResumeRule::needs_allow_data), "data.shuffle model.sequence");
   EXPECT_EQ(changed(ResumeRule::needs_allow_seed), "train.seed");
   EXPECT_EQ(changed(ResumeRule::needs_allow_batch), "train.batch");
-  EXPECT_EQ(changed(ResumeRule::branches), "lr_schedule.start_lr");
+  EXPECT_EQ(changed(ResumeRule::branches), "lr_schedule.start_lr model.heads");
   EXPECT_EQ(changed(ResumeRule::no_effect), "parallel.zero train.steps");
   EXPECT_EQ(resume_rule("data.mix.2.train"), ResumeRule::no_effect);
   EXPECT_EQ(resume_rule("data.mix.2.weight"), ResumeRule::branches);

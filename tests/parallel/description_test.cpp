@@ -155,15 +155,11 @@ class Gate final : public PlainBlock {
 
 ModelConfig config_to_describe(const std::string& family) {
   if (family == "basic") {
-    return {.family = "wideresnet", .dropout = 0.1, .depth = 10, .width = 2, .classes = 10, .norm_group = 4};
+    return wideresnet_model(10, 2, {.dropout = 0.1, .classes = 10, .norm_group = 4});
   }
   if (family == "bottleneck") {
-    return {.family = "wideresnet",
-            .stages = {1, 2},
-            .width = 40,
-            .classes = 10,
-            .image_size = 48,
-            .norm_group = 4};
+    return wideresnet_model(std::vector<int64_t>{1, 2}, 40,
+                            {.classes = 10, .image_size = 48, .norm_group = 4});
   }
   return {.family = family,
           .layers = 1,

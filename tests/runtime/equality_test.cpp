@@ -73,13 +73,7 @@ const std::vector<Job>& varied_jobs() {
     mix.data.sources.push_back({.validation_fraction = 0.5, .samples = 5, .weight = 0.7});
     mix.data.sources.push_back({.samples = 17, .weight = 0.4});
     Job basic = awkward_job("wideresnet");
-    basic.model = {.family = "wideresnet",
-                   .dropout = 0.15,
-                   .depth = 10,
-                   .width = 1,
-                   .classes = 5,
-                   .image_size = 5,
-                   .norm_group = 2};
+    basic.model = wideresnet_model(10, 1, {.dropout = 0.15, .classes = 5, .image_size = 5, .norm_group = 2});
     return std::vector{awkward_job("gpt2"),
                        awkward_job("mistral", /*tied=*/false),
                        with_records(awkward_job("gpt_neo"), "pairs", pair),

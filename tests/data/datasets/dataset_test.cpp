@@ -191,7 +191,7 @@ TEST_F(Data, AStepWithoutTargetsHasNoLossAndNoGradient) {
 }
 
 TEST_F(Data, ImagesAreCroppedAndFlippedByTheirKeyInTrainingOnly) {
-  job_.model = {.family = "wideresnet", .depth = 10, .width = 1, .classes = 10};
+  job_.model = wideresnet_model(10, 1, {.classes = 10});
   source().validation_fraction = 0.5;
   std::string record(3073, '\0');
   record[0] = 7;
