@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <map>
 
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/worker/rank.h"
 #include "runtime/trainer.h"

@@ -39,9 +39,9 @@ Storage storage_for(const CheckpointConfig& config, const std::vector<std::strin
 CheckpointManager::CheckpointManager(const CheckpointConfig& config, const Generation& generation,
                                      const std::vector<std::string>& nodes, Communicator& world,
                                      CheckpointListener listener)
-    : group_(world.in_lane(Channel::saving)), emit_(std::move(listener)), config_(config), nodes_(nodes) {
+    : group_(world.on_channel(Channel::saving)), emit_(std::move(listener)), config_(config), nodes_(nodes) {
   Lease::Terms terms = terms_for(generation, *group_);
-  terms.tell = [emit = emit_](const std::string& why) { emit(Note{why}); };
+  terms.notify = [emit = emit_](const std::string& why) { emit(Note{why}); };
   tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms)});
   if (config.shared_dir) {
     tiers_.push_back(
@@ -137,7 +137,7 @@ void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is
       }
       if (step == start &&
           (is_source ||
-           (!was_searched && inspect(storage, step_name(step), VerifyLevel::sizes).front().is_whole()))) {
+           (!was_searched && inspect(storage, step_name(step), VerifyLevel::sizes).front().is_intact()))) {
         tier.newest = step;
         tier.is_verified = is_source;
       } else {
@@ -194,7 +194,7 @@ std::vector<int64_t> CheckpointManager::older_steps() {
 void CheckpointManager::repair_older(int64_t step) {
   Store& store = tiers_.front().store;
   const CheckpointInfo found = inspect(store.storage(), step_name(step), VerifyLevel::sizes).front();
-  if (found.is_whole()) {
+  if (found.is_intact()) {
     repair(store, found);
   }
 }
@@ -211,7 +211,7 @@ void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
       leaving.erase(storage.site_of(rank));
     }
   }
-  store.exclude_leavers(leaving);
+  store.exclude_leaving_sites(leaving);
   const auto has_stayer = [&](const std::vector<int>& holders) {
     return std::ranges::any_of(holders, [&](int site) { return !leaving.contains(site); });
   };
@@ -221,13 +221,13 @@ void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
   for (const int64_t step : std::views::reverse(steps)) {
     const auto look = [&] { return inspect(storage, step_name(step), VerifyLevel::sizes).front(); };
     const CheckpointInfo found = look();
-    if (!found.is_whole()) {
+    if (!found.is_intact()) {
       continue;
     }
     std::string cause;
     for (const auto& [site, why] : store.excluded()) {
       if (!leaving.contains(site)) {
-        cause = storage.placed(site, why);
+        cause = storage.with_site_name(site, why);
       }
     }
     try {
@@ -249,7 +249,7 @@ void CheckpointManager::repair(Store& store, const CheckpointInfo& found) {
   const int64_t step = found.manifest.progress.step;
   if (!found.faults.empty()) {
     emit_(Warning{fmt::format("step {} is taken from its replicas, and what is damaged is set aside:\n  {}",
-                              step, fmt::join(troubles_of(found, store.storage()), "\n  "))});
+                              step, fmt::join(describe_problems(found, store.storage()), "\n  "))});
   }
   try {
     if (const int copied = store.repair(found); copied > 0) {
@@ -356,7 +356,7 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
   }
   const Storage& source = tiers_.front().store.storage();
   const CheckpointInfo found = inspect(source, step_name(step), VerifyLevel::sizes).front();
-  if (!found.is_whole()) {
+  if (!found.is_intact()) {
     return;
   }
   shared.store.copy_from(source, found);
@@ -369,7 +369,7 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
   emit_(Warning{fmt::format("step {} could not be copied to checkpoint.shared_dir: {}", step, error.what())});
 }
 
-void CheckpointManager::prune(Store::Retention retention) {
+void CheckpointManager::prune(RetentionPolicy retention) {
   for (const auto& [data, best] : best_) {
     if (config_.keep_best) {
       retention.spared_steps.insert(best.second);

@@ -44,7 +44,7 @@ class CheckpointManager {
   struct Request {
     Manifest manifest;
     Layout layout;
-    Runs runs;
+    ShardBuffers runs;
     bool to_shared_dir = false;
     bool is_permanent = false;
   };
@@ -67,7 +67,7 @@ class CheckpointManager {
   void copy_best_to_shared_dir();
   /// Deletes the checkpoints that `retention` does not keep. With `keep_best`, it also spares the checkpoint
   /// that has the lowest loss on each validation data.
-  void prune(Store::Retention retention);
+  void prune(RetentionPolicy retention);
   void record_validation(int64_t step, const ValidationLoss& validation);
   /// Exempts from pruning the newest checkpoint that is no later than `step`, in each tier. It returns the
   /// newest of those, which the shared folder gets too.

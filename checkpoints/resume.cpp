@@ -22,9 +22,9 @@ std::string why_nothing_resumes(const CheckpointManager& manager, const Search& 
     }
   }
   const std::string where = fmt::to_string(fmt::join(folders, " or "));
-  if (start.step && !search.passed_over.empty()) {
+  if (start.step && !search.skipped.empty()) {
     return fmt::format("--resume-from is {}, but that checkpoint cannot be used:{}", *start.step,
-                       search.passed_over);
+                       search.skipped);
   }
   if (start.step) {
     return fmt::format("--resume-from is {}, but there is no such checkpoint in {}{}{}", *start.step, where,
@@ -34,11 +34,11 @@ std::string why_nothing_resumes(const CheckpointManager& manager, const Search& 
                                manager.config().storage == CheckpointStorage::node_local
                            ? "Bring back the nodes that have what is missing"
                            : "Put back what is missing";
-  if (!search.passed_over.empty()) {
+  if (!search.skipped.empty()) {
     return fmt::format(
         "no checkpoint in {} can be used:{}\n  {}. To train from step 0, add --restart, which sets the rest "
         "aside.",
-        where, search.passed_over, remedy);
+        where, search.skipped, remedy);
   }
   if (logged_step == 0) {
     return fmt::format("the job has saved, but there is no checkpoint in {}.\n  {}.", where, remedy);
@@ -55,20 +55,20 @@ ResumePoint find_resume_point(const CheckpointManager& manager, const StartOptio
                               int64_t logged_step, const std::filesystem::path& output_dir) {
   const Stopwatch searching;
   const auto name = start.step ? std::optional(step_name(*start.step)) : std::nullopt;
-  ResumePoint point{.search = newest_whole(manager.storages(), name, VerifyLevel::every_copy)};
+  ResumePoint point{.search = newest_intact(manager.storages(), name, VerifyLevel::every_copy)};
   point.search_seconds = searching.seconds();
   const Search& search = point.search;
   if (!search.found) {
-    if (start.step || logged_step > 0 || start.generation.saved_step > 0 || !search.passed_over.empty()) {
+    if (start.step || logged_step > 0 || start.generation.saved_step > 0 || !search.skipped.empty()) {
       throw StateMissing(why_nothing_resumes(manager, search, start, logged_step, output_dir));
     }
     return point;
   }
   const int64_t step = search.found->manifest.progress.step;
   point.folder = search.found->folder_in(*search.storage);
-  if (!search.passed_over.empty()) {
+  if (!search.skipped.empty()) {
     point.warning = fmt::format("falling back on {}, as the newest checkpoint cannot be used:{}",
-                                point.folder.string(), search.passed_over);
+                                point.folder.string(), search.skipped);
   } else if (!start.step && logged_step > step) {
     point.warning = fmt::format(
         "the metrics say that step {} was saved, but the newest checkpoint that is left is of step {}",

@@ -40,7 +40,7 @@ Saver::Saver(Manifest base_manifest, std::string validation_data, std::unique_pt
       validation_data_(std::move(validation_data)),
       manager_(std::move(manager)),
       world_(world),
-      channel_(world.in_lane(Channel::saving)),
+      channel_(world.on_channel(Channel::saving)),
       emit_(std::move(listener)),
       unrepaired_steps_(manager_->older_steps()),
       lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
@@ -103,7 +103,7 @@ void Saver::release_snapshot() {
   snapshot_.reset();
 }
 
-Store::Retention Saver::retention(std::optional<int64_t> last_good_step) const {
+RetentionPolicy Saver::retention(std::optional<int64_t> last_good_step) const {
   return {.count = config_.keep, .every = config_.keep_every, .last_good_step = last_good_step};
 }
 
@@ -331,7 +331,7 @@ void Saver::finish(const StateView& view) {
 std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const int64_t step = view.state.progress.step;
   save_or_throw(view);
-  Store::Retention kept = retention(last_good_weights(view.loss_trend));
+  RetentionPolicy kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
   if (!config_.grace_seconds) {
     manager_->copy_best_to_shared_dir();

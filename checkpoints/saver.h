@@ -77,7 +77,7 @@ class Saver {
   BoundaryStatus agree_on_status();
   bool is_due(int64_t step) const;
   bool interval_has_passed() const;
-  Store::Retention retention(std::optional<int64_t> last_good_step) const;
+  RetentionPolicy retention(std::optional<int64_t> last_good_step) const;
   CheckpointManager::Request request_for(const StateView& view);
   void start_save(const StateView& view);
   void repair_one_older();

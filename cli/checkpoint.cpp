@@ -35,7 +35,7 @@ void for_each_checkpoint(const Location& location, VerifyLevel verify_level,
                          const std::function<void(const CheckpointInfo&)>& visit) {
   for (const std::string& name : location.names()) {
     for (const CheckpointInfo& found : inspect(location.storage, name, verify_level)) {
-      if (found.is_whole() || std::ranges::count(location.names(), name) > 0) {
+      if (found.is_intact() || std::ranges::count(location.names(), name) > 0) {
         visit(found);
       }
     }
@@ -65,13 +65,13 @@ std::string state_of(const CheckpointInfo& found) {
   if (found.newer_format) {
     return "newer format";
   }
-  return found.is_whole() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
+  return found.is_intact() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
 }
 
 std::string row_of(const CheckpointInfo& found) {
   const std::string remarks =
-      fmt::format("{}{}{}{}", found.is_kept_for_good ? ", kept for good" : "",
-                  found.is_whole() && !found.faults.empty() ? ", with a damaged copy" : "",
+      fmt::format("{}{}{}{}", found.is_kept_permanently ? ", kept for good" : "",
+                  found.is_intact() && !found.faults.empty() ? ", with a damaged copy" : "",
                   found.may_be_elsewhere() ? " on these nodes" : "",
                   found.validation ? fmt::format(", validation loss {:.4f}", found.validation->loss) : "");
   if (!found.has_manifest()) {
@@ -89,8 +89,8 @@ Json json_of(const CheckpointInfo& found, const Location& location) {
   Json entry{{"name", folder_name_of(found)},
              {"state", state_of(found)},
              {"copies", found.copies()},
-             {"kept_for_good", found.is_kept_for_good},
-             {"problems", troubles_of(found, location.storage)}};
+             {"kept_for_good", found.is_kept_permanently},
+             {"problems", describe_problems(found, location.storage)}};
   if (!location.runs.empty()) {
     entry["run"] = run_name_in(location);
   }
@@ -151,7 +151,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
   int faulty = 0;
   bool is_elsewhere = false;
   const auto report = [&](const CheckpointInfo& found) {
-    const std::vector<std::string> troubles = troubles_of(found, location.storage);
+    const std::vector<std::string> troubles = describe_problems(found, location.storage);
     ++seen;
     faulty += troubles.empty() ? 0 : 1;
     is_elsewhere = is_elsewhere || found.may_be_elsewhere();
@@ -160,7 +160,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
     }
     print(fmt::format(
         "{}{}: {}\n", std::exchange(heading, ""), folder_name_of(found),
-        !found.is_whole() ? state_of(found)
+        !found.is_intact() ? state_of(found)
         : troubles.empty()
             ? fmt::format("ok ({}, {} of each)", counted(std::ssize(found.holders), "shard"),
                           found.copies() == 1 ? "1 copy" : fmt::format("{} copies", found.copies()))
@@ -190,7 +190,7 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
 
 void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Communicator& world) {
   const Location location = locate(where, world);
-  const CheckpointInfo found = require_whole(location);
+  const CheckpointInfo found = require_intact(location);
   collect(found, location.storage, target);
   if (world.rank() != 0) {
     return;

@@ -1,6 +1,6 @@
 #include "cli/job_arguments.h"
 
-#include "config/toml.h"
+#include "config/toml/toml.h"
 #include "support/encoding.h"
 #include "support/files.h"
 #include "support/terminal.h"

@@ -3,7 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 #include "parallel/comm/agreement.h"
 
 namespace braid {

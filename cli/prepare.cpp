@@ -53,10 +53,10 @@ std::vector<Token> ids_in(const at::Tensor& field) {
 }
 
 // The inputs and the targets as one text. Padding has no targets, so it ends at the last.
-MarkedTokens joined(const Values& sample, Task task) {
+MaskedTokens joined(const Values& sample, Task task) {
   const std::vector<Token> inputs = ids_in(sample.at("tokens"));
   std::vector<Token> targets = ids_in(sample.at("targets"));
-  MarkedTokens text;
+  MaskedTokens text;
   if (task == Task::next_token) {
     text.tokens = {inputs.front()};
   }
@@ -79,7 +79,7 @@ MarkedTokens joined(const Values& sample, Task task) {
 }
 
 // A decoder may drop the space that a text starts with, so each span is decoded after the token before it.
-std::string with_brackets(const MarkedTokens& text, const Tokenizer& tokenizer) {
+std::string with_brackets(const MaskedTokens& text, const Tokenizer& tokenizer) {
   const auto decode = [&](size_t begin, size_t end) {
     return text::repair_utf8(tokenizer.decode(std::span(text.tokens).subspan(begin, end - begin), true));
   };
@@ -127,7 +127,7 @@ void show_samples(const Job& job, const JobData& data, const ModelSpec& spec, co
       show(draw, spec);
       continue;
     }
-    const MarkedTokens text = joined(load_sample(draw, spec), family_named(job.model.family).task);
+    const MaskedTokens text = joined(load_sample(draw, spec), family_named(job.model.family).task);
     print(fmt::format("--- Sample {}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
                       counted(std::ssize(text.tokens), "token"),
                       format_count(std::ranges::count(text.is_answer, 1)), with_brackets(text, *tokenizer)));

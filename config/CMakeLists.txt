@@ -1,5 +1,5 @@
 braid_library(config
-  FOLDERS . deepspeed
+  FOLDERS . deepspeed schema toml
   PUBLIC braid_data braid_models braid_planner
   PRIVATE tomlplusplus::tomlplusplus)
 # It runs once, and builds faster at this level.

@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include "config/keys.h"
-#include "config/toml.h"
+#include "config/schema/keys.h"
+#include "config/toml/toml.h"
 #include "parallel/plan/plan.h"
 #include "support/text.h"
 
@@ -42,7 +42,7 @@ void check_cluster_keys(const Settings& settings) {
 Error unknown_device(const Section& section, const std::string& name) {
   std::vector<std::string> names;
   std::vector<std::string> variants;
-  for (const DeviceFigures& device : device_catalog()) {
+  for (const DeviceDataSheet& device : device_catalog()) {
     names.push_back(device.name);
     if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) {
       variants.push_back(device.name);
@@ -57,17 +57,17 @@ Error unknown_device(const Section& section, const std::string& name) {
                                     fmt::join(variants, "\" or \""), fmt::join(names, ", ")));
 }
 
-DeviceFigures read_device(const Section& section) {
+DeviceDataSheet read_device(const Section& section) {
   constexpr Bounds speeds{1e-3, 1e6};
   const bool has_figures = section.has("memory") && section.has("tflops") && section.has("memory_bandwidth");
   const std::string name = has_figures ? section.text("device").value_or("device")
                                        : section.required("device", section.text("device"));
-  const DeviceFigures* known = find_device(name);
+  const DeviceDataSheet* known = find_device(name);
   if (known == nullptr && !has_figures) {
     throw unknown_device(section, name);
   }
-  DeviceFigures device =
-      known != nullptr ? *known : DeviceFigures{.name = name, .link_bandwidth = pcie4_bandwidth};
+  DeviceDataSheet device =
+      known != nullptr ? *known : DeviceDataSheet{.name = name, .link_bandwidth = pcie4_bandwidth};
   device.memory_bytes = section.bytes("memory").value_or(device.memory_bytes);
   if (const auto tflops = section.number("tflops", speeds)) {
     device.narrow_flops = *tflops * tera;
@@ -142,8 +142,8 @@ std::string cluster_text(const Cluster& cluster) {
   std::string text;
   const auto put = [&](const char* key, const auto& value) { text += fmt::format("{} = {}\n", key, value); };
   for (const NodeGroup& group : cluster) {
-    const DeviceFigures& device = group.device;
-    const DeviceFigures* known = find_device(device.name);
+    const DeviceDataSheet& device = group.device;
+    const DeviceDataSheet* known = find_device(device.name);
     const auto differs = [&](auto figure) { return known == nullptr || known->*figure != device.*figure; };
     text += "\n[[nodes]]\n";
     put("device", in_quotes(device.name));
@@ -158,22 +158,22 @@ std::string cluster_text(const Cluster& cluster) {
     if (group.price_per_hour) {
       put("price_per_hour", *group.price_per_hour);
     }
-    if (differs(&DeviceFigures::link_bandwidth)) {
+    if (differs(&DeviceDataSheet::link_bandwidth)) {
       put("link", rate_text(device.link_bandwidth));
     }
-    if (differs(&DeviceFigures::memory_bytes)) {
+    if (differs(&DeviceDataSheet::memory_bytes)) {
       put("memory", fmt::format("\"{}B\"", device.memory_bytes));
     }
-    if (differs(&DeviceFigures::narrow_flops)) {
+    if (differs(&DeviceDataSheet::narrow_flops)) {
       put("tflops", device.narrow_flops / tera);
     }
-    if (differs(&DeviceFigures::fp32_flops)) {
+    if (differs(&DeviceDataSheet::fp32_flops)) {
       put("fp32_tflops", device.fp32_flops / tera);
     }
-    if (differs(&DeviceFigures::memory_bandwidth)) {
+    if (differs(&DeviceDataSheet::memory_bandwidth)) {
       put("memory_bandwidth", rate_text(device.memory_bandwidth));
     }
-    if (differs(&DeviceFigures::has_bf16)) {
+    if (differs(&DeviceDataSheet::has_bf16)) {
       put("bf16", device.has_bf16);
     }
     for (const ConstantKey& key : constant_keys) {

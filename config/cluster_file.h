@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 #include "planner/cost/cluster.h"
 
 namespace braid {

@@ -1,7 +1,7 @@
 // What follows from a job for the files that it reads.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 
 namespace braid {
 

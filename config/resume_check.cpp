@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "config/model_table.h"
-#include "config/resolved.h"
+#include "config/schema/model_table.h"
+#include "config/schema/resolved.h"
 
 namespace braid {
 namespace {
@@ -70,13 +70,15 @@ std::string describe_weights(const Manifest& manifest) {
 
 using KeyFilter = bool (*)(std::string_view key);
 
-void add_difference(std::vector<std::string>& lines, const std::string& subject, const std::string& before, const std::string& after) {
+void add_difference(std::vector<std::string>& lines, const std::string& subject, const std::string& before,
+                    const std::string& after) {
   if (before != after) {
     lines.push_back(fmt::format("{} was {}, and is now {}", subject, before, after));
   }
 }
 
-std::vector<std::string> key_and_size_differences(const Manifest& saved, const Manifest& now, KeyFilter is_compared) {
+std::vector<std::string> key_and_size_differences(const Manifest& saved, const Manifest& now,
+                                                  KeyFilter is_compared) {
   const Manifest old = with_canonical_model_keys(saved);
   std::vector<std::string> lines;
   std::map<std::string, std::string> keys = old.job;
@@ -230,7 +232,8 @@ void require_same_model(const Manifest& saved, const Manifest& now, const std::f
   if (!is_another_model(saved, now)) {
     return;
   }
-  const std::vector<std::string> lines = key_and_size_differences(saved, now, [](std::string_view key) { return key.starts_with("model.") && key != "model.weights"; });
+  const std::vector<std::string> lines = key_and_size_differences(
+      saved, now, [](std::string_view key) { return key.starts_with("model.") && key != "model.weights"; });
   throw bad_input("model.weights names {}, which is of another model:{}\n  Give [model] the same shape.",
                   path.string(), listed(lines));
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoints/format/manifest.h"
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "data/datasets/job_data.h"
 
 namespace braid {

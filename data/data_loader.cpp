@@ -73,7 +73,7 @@ Batch DataLoader::take(const std::vector<Draw>& draws) {
   return next_.valid() && draws == next_draws_ ? next_.get() : load(draws);
 }
 
-void DataLoader::read_ahead(const std::vector<Draw>& draws) {
+void DataLoader::prefetch(const std::vector<Draw>& draws) {
   next_draws_ = draws;
   next_ = std::async(std::launch::async, &DataLoader::load, this, draws);
 }

@@ -28,7 +28,7 @@ class DataLoader {
 
   /// An error in prefetching is thrown only if that batch is then asked for.
   Batch take(const std::vector<Draw>& draws);
-  void read_ahead(const std::vector<Draw>& draws);
+  void prefetch(const std::vector<Draw>& draws);
 
  private:
   Batch load(const std::vector<Draw>& draws) const;

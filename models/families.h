@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "models/key.h"
 #include "data/datasets/task.h"
+#include "models/key.h"
 #include "support/error.h"
 #include "support/precision.h"
 

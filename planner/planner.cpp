@@ -57,7 +57,7 @@ Planner::Planner(const Workload& workload, Profile profile, PlanConstraints cons
       constraints_(std::move(constraints)),
       mode_(mode),
       goal_(goal) {
-  check_pins(workload.spec(), workload.batch(), constraints_);
+  check_constraints(workload.spec(), workload.batch(), constraints_);
   for (DeviceProfile& device : profile_.devices) {
     const int64_t limit = constraints_.memory_limit.value_or(device.memory_bytes);
     device.memory_bytes =
@@ -78,7 +78,7 @@ void Planner::resolve_ranks() {
       ranks_ = all;
     }
     if (degrees().empty()) {
-      throw no_degrees(workload_->spec(), constraints_, all, holder);
+      throw no_degrees_error(workload_->spec(), constraints_, all, holder);
     }
     return;
   }
@@ -101,7 +101,7 @@ void Planner::resolve_ranks() {
     order = runs_of(ranks);
   }
   if (possible_degrees(workload_->spec(), constraints_, *ranks_).empty()) {
-    throw no_degrees(workload_->spec(), constraints_, *ranks_, constraints_.subject("ranks"));
+    throw no_degrees_error(workload_->spec(), constraints_, *ranks_, constraints_.subject("ranks"));
   }
 }
 

@@ -38,8 +38,8 @@ int number_of(std::map<Key, int>& numbers, const Key& key) {
   return numbers.try_emplace(key, static_cast<int>(numbers.size())).first->second;
 }
 
-DeviceFigures figures_of(const HardwareSurvey::Rank& rank) {
-  const DeviceFigures* known = find_device(rank.device);
+DeviceDataSheet figures_of(const HardwareSurvey::Rank& rank) {
+  const DeviceDataSheet* known = find_device(rank.device);
   return known != nullptr ? *known : estimate_device(rank.device, rank.gpu);
 }
 
@@ -76,10 +76,10 @@ NodeProfile estimated_node(const HardwareSurvey& hardware, const HardwareSurvey:
   if (!hardware.on_gpus) {
     return {.network = unmeasured_cpu_network, .machine = machine};
   }
-  return {
-      .inside = {unmeasured_gpu_link_latency, figures_of(rank).link_bandwidth * Constants().link_efficiency},
-      .network = unmeasured_gpu_network,
-      .machine = machine};
+  return {.inside = {unmeasured_gpu_link_latency,
+                     figures_of(rank).link_bandwidth * CostConstants().link_efficiency},
+          .network = unmeasured_gpu_network,
+          .machine = machine};
 }
 
 Profile slowed(Profile profile, double compute_factor, double link_factor) {
@@ -244,7 +244,7 @@ ProcessGroups process_groups_of(const Plan& plan) {
           groups.shard.push_back(plan.shard_group({stage, replica, tensor}));
         }
         if (replica < plan.shard_degree()) {
-          groups.replicate.push_back(plan.copy_group({stage, replica, tensor}));
+          groups.replicate.push_back(plan.replicate_group({stage, replica, tensor}));
         }
       }
     }

@@ -24,7 +24,7 @@ void require_constraints_hold(const ModelSpec& spec, const PlanConstraints& cons
     }
     const std::string holder = "between --min-nodes and --max-nodes, the job sometimes";
     if (!constraints.rank_order) {
-      throw no_degrees(spec, constraints, ranks, holder);
+      throw no_degrees_error(spec, constraints, ranks, holder);
     }
     throw bad_input("{} names ranks that are not there, as {} has {}; leave it out",
                     constraints.subject("ranks"), holder, counted(ranks, "rank"));
@@ -41,7 +41,7 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
   }
   const auto model = build_model(job.model, Precision::fp32);
   PlanConstraints constraints = job.parallel;
-  check_pins(model->spec(), job.train.batch, constraints);
+  check_constraints(model->spec(), job.train.batch, constraints);
   require_constraints_hold(model->spec(), constraints, rank_counts);
   for (const Switch& later : job.switches) {
     constraints = later.constraints.over(constraints);

@@ -1,7 +1,7 @@
 // What a job does for `braid launch`, besides training.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {

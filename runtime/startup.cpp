@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "config/job_inputs.h"
-#include "config/resolved.h"
+#include "config/schema/resolved.h"
 #include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"

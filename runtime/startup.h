@@ -1,7 +1,7 @@
 // All that comes before the first plan. Bad input is found here, before any work is done.
 #pragma once
 
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 #include "runtime/resume/state_loader.h"
 
 namespace braid {

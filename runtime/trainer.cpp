@@ -130,7 +130,7 @@ std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
   });
   const auto result = view().evaluation_is_pending ? std::optional(evaluate()) : std::nullopt;
   if (const std::optional<Saver>& saver = state_->saver; saver && saver->is_busy()) {
-    controller_.excuse_next_step();
+    controller_.ignore_next_step();
   }
   if (finished()) {
     with_saver([&](Saver& saver, const StateView& now) {
@@ -171,7 +171,7 @@ void Trainer::replan() {
   PlanChosen chosen{.step = step(), .decision = controller_.decide(step(), before)};
   const Stopwatch switching;
   state_.modify([&](State& state) {
-    AppliedDecision applied = switcher().settle(chosen.decision, &state.train, before);
+    AppliedDecision applied = switcher().apply(chosen.decision, &state.train, before);
     chosen.decision = applied.decision;
     start_engine(state, std::move(applied));
   });
@@ -194,10 +194,11 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
       world_(session_->world()),
       reporter_(reporter),
       steps_(startup.loader->starting_point().steps),
-      controller_(*session_->model, autotune_config(job_, *session_->model, session_->start.generation.job_has_begun), session_->resources,
-                  {startup.loader->starting_point().progress.step, steps_}, world_),
+      controller_(*session_->model,
+                  autotune_config(job_, *session_->model, session_->start.generation.job_has_begun),
+                  session_->resources, {startup.loader->starting_point().progress.step, steps_}, world_),
       tracer_(trace_config(job_), *session_->placement.device, world_, reporter) {
-  AppliedDecision applied = switcher().settle(controller_.first_decision(), nullptr, {});
+  AppliedDecision applied = switcher().apply(controller_.first_decision(), nullptr, {});
   const PlanChosen chosen{.step = startup.loader->starting_point().progress.step,
                           .decision = applied.decision,
                           .planning_seconds = since_start_.seconds()};

@@ -23,9 +23,9 @@ std::string decode(const Encoding& encoding, std::string& bytes, bool are_last,
                    const std::filesystem::path& path);
 
 /// The limit of a file that people type, such as a job file.
-inline constexpr int64_t most_config_bytes = int64_t{4} << 20;
+inline constexpr int64_t max_config_bytes = int64_t{4} << 20;
 
 /// Reads such a file, with \n ending each line. One that is over the limit is bad input, and is not read.
-std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes = most_config_bytes);
+std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes = max_config_bytes);
 
 }  // namespace braid

@@ -44,7 +44,7 @@ Diagnosis judged(Diagnosis diagnosis, bool is_fine) {
   return is_fine ? Diagnosis{diagnosis.subject, diagnosis.found} : std::move(diagnosis);
 }
 
-Diagnosis check_shared_memory(const Demands& demands) {
+Diagnosis check_shared_memory(const HealthRequirements& demands) {
   const int64_t needed =
       demands.local_ranks * (demands.uses_gpus ? shared_bytes_per_gpu : shared_bytes_per_rank);
   const std::optional<Room> room = room_in(shared_folder);
@@ -75,7 +75,7 @@ Diagnosis check_locked_memory() {
       is_unlimited || !has_rdma);
 }
 
-Diagnosis check_open_files(const Demands& demands) {
+Diagnosis check_open_files(const HealthRequirements& demands) {
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
   const rlim_t needed = 256 + rlim_t{7} * demands.ranks;
@@ -87,7 +87,7 @@ Diagnosis check_open_files(const Demands& demands) {
                 limit.rlim_cur >= needed);
 }
 
-Diagnosis check_memory(const Demands& demands) {
+Diagnosis check_memory(const HealthRequirements& demands) {
   const int64_t usable = usable_memory_bytes();
   const int64_t installed = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
   const int64_t needed = demands.local_ranks * (demands.uses_gpus ? 3 * gibibyte : 256 * mebibyte);
@@ -102,7 +102,7 @@ Diagnosis check_memory(const Demands& demands) {
       usable >= needed);
 }
 
-Diagnosis check_quota(const Demands& demands) {
+Diagnosis check_quota(const HealthRequirements& demands) {
   const std::optional<double> quota = core_quota();
   return judged({"processor time",
                  quota ? fmt::format("the cgroup grants {:.3g} cores' worth", *quota) : "no cgroup limits it",
@@ -129,7 +129,7 @@ Diagnosis check_disk(const fs::path& wanted) {
 }
 
 // The first that is not ok, or else the last.
-Diagnosis check_disks(const Demands& demands) {
+Diagnosis check_disks(const HealthRequirements& demands) {
   Diagnosis diagnosis;
   for (const fs::path& folder : demands.folders) {
     diagnosis = check_disk(folder);
@@ -142,7 +142,7 @@ Diagnosis check_disks(const Demands& demands) {
 
 }  // namespace
 
-std::vector<Diagnosis> check_health(const Demands& demands) {
+std::vector<Diagnosis> check_health(const HealthRequirements& demands) {
   return {check_shared_memory(demands), check_locked_memory(), check_open_files(demands),
           check_memory(demands),        check_quota(demands),  check_disks(demands)};
 }

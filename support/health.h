@@ -21,7 +21,7 @@ struct Diagnosis {
   auto fields() { return std::tie(subject, found, level, remedy); }
 };
 
-struct Demands {
+struct HealthRequirements {
   std::vector<std::filesystem::path> folders;  ///< Output folders, which need not exist yet.
   int ranks = 1;                               ///< The world size.
   int local_ranks = 1;
@@ -29,7 +29,7 @@ struct Demands {
 };
 
 /// Shared memory, locked memory, open files, the cgroup's limits and the disks.
-std::vector<Diagnosis> check_health(const Demands& demands);
+std::vector<Diagnosis> check_health(const HealthRequirements& demands);
 
 /// If /dev/shm is too full for `ranks` more ranks, returns a message with the fix.
 std::optional<std::string> shared_memory_shortage(int ranks = 1);

@@ -18,7 +18,7 @@ constexpr bool is_sanitized = false;
 // A mutex that ThreadSanitizer does not see, nor what is done under it. One that all threads take all the
 // time, as an allocator's, would otherwise seem to order their work, and hide their races.
 #ifdef __SANITIZE_THREAD__
-class UnseenMutex {
+class UninstrumentedMutex {
  public:
   // The sanitizer ignores everything between these two annotations.
   void lock() {
@@ -35,7 +35,7 @@ class UnseenMutex {
   std::mutex mutex_;
 };
 #else
-using UnseenMutex = std::mutex;
+using UninstrumentedMutex = std::mutex;
 #endif
 
 }  // namespace braid

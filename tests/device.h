@@ -1,7 +1,7 @@
 // The kernel and rank suites run on the CPU, or with BRAID_TEST_DEVICE=cuda on a GPU, real or simulated.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "support/machine.h"
 
 namespace braid {

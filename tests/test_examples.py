@@ -1,7 +1,7 @@
 """The examples run as their comments say."""
 
-import os
 import math
+import os
 import shutil
 from pathlib import Path
 

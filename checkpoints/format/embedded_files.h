@@ -8,7 +8,7 @@
 namespace braid {
 
 /// More would not fit in a safetensors header.
-inline constexpr size_t most_stored_bytes = 64'000'000;
+inline constexpr size_t max_embedded_bytes = 64'000'000;
 
 void add_to_metadata(const FileSet& files, Metadata& metadata);
 

@@ -97,7 +97,7 @@ std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank) 
   return pieces;
 }
 
-ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank, Runs runs)
+ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank, ShardBuffers runs)
     : runs_(std::move(runs)) {
   for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
     for (const std::string& field : manifest.fields) {

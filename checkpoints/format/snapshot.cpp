@@ -17,8 +17,8 @@ constexpr int64_t slab_bytes = 64 * mebibyte;
 
 }  // namespace
 
-Runs owned_runs(const TrainState& state, const Layout& layout, int rank) {
-  Runs runs;
+ShardBuffers owned_runs(const TrainState& state, const Layout& layout, int rank) {
+  ShardBuffers runs;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
       for (const Shards& field : state.slots) {
@@ -29,7 +29,7 @@ Runs owned_runs(const TrainState& state, const Layout& layout, int rank) {
   return runs;
 }
 
-Snapshot::Snapshot(const Runs& like) {
+Snapshot::Snapshot(const ShardBuffers& like) {
   int64_t elements = 0;
   for (const at::Tensor& run : like) {
     elements += run.numel();
@@ -47,7 +47,7 @@ void Snapshot::touch() const {
   }
 }
 
-const Runs& Snapshot::take(const Runs& runs) const {
+const ShardBuffers& Snapshot::take(const ShardBuffers& runs) const {
   auto slab = slabs_.begin();
   int64_t filled = 0;
   // A GPU's copies run in order, so only those of its last run are waited for.

@@ -6,25 +6,25 @@
 namespace braid {
 
 /// Flat tensors that, end to end, are the data of one rank's shard: each field of each piece that it owns.
-using Runs = std::vector<at::Tensor>;
+using ShardBuffers = std::vector<at::Tensor>;
 
 /// The data of this rank's shard, as views of the state itself.
-Runs owned_runs(const TrainState& state, const Layout& layout, int rank);
+ShardBuffers owned_runs(const TrainState& state, const Layout& layout, int rank);
 
 /// Host memory for a copy of a rank's runs, which is written while training changes the state.
 class Snapshot {
  public:
   /// Allocates memory for runs of the same sizes as these.
-  explicit Snapshot(const Runs& like);
+  explicit Snapshot(const ShardBuffers& like);
 
   /// Faults the pages in now, so that the first save pauses training no longer than later ones.
   void touch() const;
 
   /// Returns once the copy is complete. It is valid until the next call.
-  const Runs& take(const Runs& runs) const;
+  const ShardBuffers& take(const ShardBuffers& runs) const;
 
  private:
-  Runs slabs_;
+  ShardBuffers slabs_;
 };
 
 }  // namespace braid

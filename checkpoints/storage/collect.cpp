@@ -38,7 +38,7 @@ void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Fo
       return;
     }
     folder->add(draft, manifest_name, to_json(found.manifest));
-    if (found.is_kept_for_good) {
+    if (found.is_kept_permanently) {
       folder->add(draft, keep_mark, "");
     }
     if (found.validation) {

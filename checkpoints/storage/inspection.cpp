@@ -134,7 +134,7 @@ fs::path CheckpointInfo::folder_in(const Storage& storage) const {
 }
 
 bool CheckpointInfo::may_be_elsewhere() const {
-  return !is_whole() && faults.empty() && manifest.is_node_local;
+  return !is_intact() && faults.empty() && manifest.is_node_local;
 }
 
 int CheckpointInfo::copies() const {
@@ -161,7 +161,7 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
                                .message = report["fault"]["message"],
                                .is_unreadable = report["fault"]["is_unreadable"]});
     }
-    common.is_kept_for_good |= report.value("is_kept", false);
+    common.is_kept_permanently |= report.value("is_kept", false);
     if (report.value("is_newer", false)) {
       common.newer_format = common.faults.back().message;
     }
@@ -191,7 +191,7 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
     find_shards(found, storage, verify_level);
   }
   std::ranges::stable_sort(saves, std::greater(), [](const CheckpointInfo& found) {
-    return std::pair(found.is_whole(), found.manifest.time);
+    return std::pair(found.is_intact(), found.manifest.time);
   });
   return saves;
 }
@@ -203,12 +203,12 @@ void inherit_privacy(const CheckpointInfo& found, const Storage& storage, const 
   withhold_from_new_files(static_cast<fs::perms>(most));
 }
 
-std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage) {
+std::vector<std::string> describe_problems(const CheckpointInfo& found, const Storage& storage) {
   constexpr size_t max_lines = 6;
   std::vector<std::string> lines;
   lines.reserve(found.faults.size());
   for (const CheckpointInfo::Fault& fault : found.faults) {
-    lines.push_back(storage.placed(fault.site, fault.message));
+    lines.push_back(storage.with_site_name(fault.site, fault.message));
   }
   for (size_t shard = 0; shard < found.holders.size(); ++shard) {
     const std::string& file = found.manifest.shards[shard].file;

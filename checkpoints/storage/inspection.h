@@ -27,7 +27,7 @@ struct CheckpointInfo {
   std::vector<std::vector<int>> holders;    ///< For each shard, the sites that have an intact copy.
   std::vector<Fault> faults;                ///< Damaged files, and missing manifests.
   std::optional<std::string> newer_format;  ///< The message, if that is why there is no manifest.
-  bool is_kept_for_good = false;
+  bool is_kept_permanently = false;
   std::optional<ValidationLoss> validation;
 
   /// Its folder on this rank's site.
@@ -38,7 +38,7 @@ struct CheckpointInfo {
   bool has_manifest() const { return !manifest.shards.empty(); }
   /// The number of intact copies of the shard that has the fewest.
   int copies() const;
-  bool is_whole() const { return copies() > 0; }
+  bool is_intact() const { return copies() > 0; }
 };
 
 enum class VerifyLevel {
@@ -58,6 +58,6 @@ void inherit_privacy(const CheckpointInfo& found, const Storage& storage,
                      const std::filesystem::path& destination);
 
 /// One line for each damaged or missing file, up to a few lines.
-std::vector<std::string> troubles_of(const CheckpointInfo& found, const Storage& storage);
+std::vector<std::string> describe_problems(const CheckpointInfo& found, const Storage& storage);
 
 }  // namespace braid

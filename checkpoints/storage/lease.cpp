@@ -217,8 +217,8 @@ void Lease::wait_until_gone(const Writer& holder) const {
     mark_progress();
     if (now->time != first->time && is_same_family) {
       if (!std::exchange(has_notified, true)) {
-        terms_.tell(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
-                                holder.description, folder_.string()));
+        terms_.notify(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
+                                  holder.description, folder_.string()));
       }
       first = now;
       waited = {};
@@ -227,8 +227,8 @@ void Lease::wait_until_gone(const Writer& holder) const {
                       holder.description, folder_.string());
     }
     if (waited.seconds() > 8 * renewal_seconds && !std::exchange(has_notified, true)) {
-      terms_.tell(fmt::format("waiting up to {} s, to be sure that the last job in {} ({}) has gone",
-                              terms_.timeout_seconds, folder_.string(), holder.description));
+      terms_.notify(fmt::format("waiting up to {} s, to be sure that the last job in {} ({}) has gone",
+                                terms_.timeout_seconds, folder_.string(), holder.description));
     }
   }
 }

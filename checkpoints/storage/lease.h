@@ -21,7 +21,7 @@ class Lease {
   struct Terms {
     std::string job;              ///< The same on all of a job's ranks, and on no others.
     double timeout_seconds = 10;  ///< The lease expires after this long without a heartbeat.
-    std::function<void(const std::string&)> tell = [](const std::string& /*why it waits*/) {};
+    std::function<void(const std::string&)> notify = [](const std::string& /*why it waits*/) {};
     /// Jobs that are known to have ended, whose leases are taken over without waiting.
     std::vector<std::string> predecessors;
     /// A job whose name starts with this is the other side of a network partition, and is waited for, not

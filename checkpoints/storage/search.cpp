@@ -113,8 +113,8 @@ std::vector<std::string> Location::names() const {
   return all;
 }
 
-Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
-                    VerifyLevel verify_level) {
+Search newest_intact(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+                     VerifyLevel verify_level) {
   std::vector<std::pair<std::string, const Storage*>> places;
   for (const Storage* storage : storages) {
     if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
@@ -133,10 +133,10 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   int passed = 0;
   for (const auto& [place, storage] : places) {
     CheckpointInfo found = inspect(*storage, place, verify_level).front();
-    if (found.is_whole()) {
+    if (found.is_intact()) {
       return {.found = std::move(found),
               .storage = storage,
-              .passed_over = search.passed_over,
+              .skipped = search.skipped,
               .may_be_elsewhere = search.may_be_elsewhere};
     }
     if (found.newer_format) {
@@ -147,15 +147,15 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
       throw AgreedError(ExitStatus::failed,
                         fmt::format("{}\n  The error may be temporary, so {} is not skipped. Try again, or "
                                     "choose an earlier checkpoint.",
-                                    storage->placed(fault->site, fault->message), place));
+                                    storage->with_site_name(fault->site, fault->message), place));
     }
-    for (const std::string& line : troubles_of(found, *storage)) {
+    for (const std::string& line : describe_problems(found, *storage)) {
       if (passed < max_described) {
-        search.passed_over += "\n  " + line;
+        search.skipped += "\n  " + line;
       }
     }
     if (passed == max_described) {
-      search.passed_over += "\n  and older checkpoints have problems too";
+      search.skipped += "\n  and older checkpoints have problems too";
     }
     search.may_be_elsewhere |= found.may_be_elsewhere();
     ++passed;
@@ -163,23 +163,23 @@ Search newest_whole(const std::vector<const Storage*>& storages, const std::opti
   return search;
 }
 
-CheckpointInfo require_whole(const Location& location) {
+CheckpointInfo require_intact(const Location& location) {
   location.require_one_run();
-  Search search = newest_whole({&location.storage}, location.name, VerifyLevel::one_copy);
-  if (search.found && search.passed_over.empty()) {
+  Search search = newest_intact({&location.storage}, location.name, VerifyLevel::one_copy);
+  if (search.found && search.skipped.empty()) {
     return std::move(*search.found);
   }
   const std::string folder =
       location.name ? location.storage.path() / *location.name : location.storage.path();
-  std::string message = fmt::format("no checkpoint in {} can be used:{}", folder, search.passed_over);
-  if (search.passed_over.empty()) {
+  std::string message = fmt::format("no checkpoint in {} can be used:{}", folder, search.skipped);
+  if (search.skipped.empty()) {
     message = fmt::format("there is no checkpoint in {}", folder);
   }
   if (search.found) {
     message = fmt::format(
         "the newest checkpoint in {} cannot be used:{}\n  The newest that can is {}; name that folder to "
         "take it.",
-        folder, search.passed_over, search.found->folder_in(location.storage).filename().string());
+        folder, search.skipped, search.found->folder_in(location.storage).filename().string());
   }
   if (search.may_be_elsewhere) {
     throw OnOtherNodes(message);

@@ -35,17 +35,17 @@ class OnOtherNodes : public AgreedError {
 struct Search {
   std::optional<CheckpointInfo> found;
   const Storage* storage = nullptr;  ///< The one that has it.
-  std::string passed_over;           ///< What is wrong with newer ones, on indented lines.
+  std::string skipped;               ///< What is wrong with newer ones, on indented lines.
   bool may_be_elsewhere = false;     ///< Their missing shards may be on other nodes.
 };
 
 /// The newest intact checkpoint, or else the one called `name`, from the first of the storages that has it.
 /// One that is of a newer format, or that the system would not read, is an error, and is never skipped.
 /// Collective.
-Search newest_whole(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
-                    VerifyLevel verify_level);
+Search newest_intact(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+                     VerifyLevel verify_level);
 
 /// The same for a location with one run, where it is bad input if the newest is not intact.
-CheckpointInfo require_whole(const Location& location);
+CheckpointInfo require_intact(const Location& location);
 
 }  // namespace braid

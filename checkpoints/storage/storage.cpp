@@ -53,7 +53,7 @@ Storage Storage::detected(std::filesystem::path path, const std::vector<std::str
     return shared(std::move(path), group);
   }
   std::vector<std::string> sites;
-  for (const int first : first_sharers(path, group)) {
+  for (const int first : first_rank_sharing_folder(path, group)) {
     sites.push_back(nodes[first]);
   }
   return on_nodes(std::move(path), sites, group);
@@ -114,7 +114,7 @@ std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
   return std::nullopt;
 }
 
-std::string Storage::placed(int site, const std::string& message) const {
+std::string Storage::with_site_name(int site, const std::string& message) const {
   return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
 }
 
@@ -153,7 +153,7 @@ std::vector<int64_t> Storage::steps() const {
 
 // Of the ranks that share a folder, only one can make an entry of a given name in it. It leaves its rank
 // there.
-std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group) {
+std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, Communicator& group) {
   const std::filesystem::path probe = path / (".probe-" + broadcast_text(group, 0, random_id()));
   bool is_creator = false;
   FirstError().attempt([&] {

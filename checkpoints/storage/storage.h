@@ -47,7 +47,7 @@ class Storage {
 
   const std::string& name_of(int site) const { return names_[site]; }
   /// Prefixes the message with the site's name, if there are several sites.
-  std::string placed(int site, const std::string& message) const;
+  std::string with_site_name(int site, const std::string& message) const;
 
   /// The names in all the sites' folders that start with `prefix`, sorted, and each once. Collective.
   std::vector<std::string> names(std::string_view prefix) const;
@@ -78,6 +78,6 @@ class Storage {
 
 /// For each rank, the first rank that sees the same folder at its own `path`, which is created if necessary.
 /// A rank that cannot write there counts as alone. Collective.
-std::vector<int> first_sharers(const std::filesystem::path& path, Communicator& group);
+std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, Communicator& group);
 
 }  // namespace braid

@@ -119,14 +119,14 @@ bool Store::exclude(const RankError& error) {
   return true;
 }
 
-void Store::exclude_leavers(const std::set<int>& sites) {
+void Store::exclude_leaving_sites(const std::set<int>& sites) {
   for (const int site : sites) {
     excluded_[site] = "it is leaving";
   }
 }
 
 // A site without free space stays excluded, or each save would first fail there.
-void Store::readmit_sites_with_room(const Runs& runs) {
+void Store::readmit_sites_with_room(const ShardBuffers& runs) {
   if (excluded_.empty()) {
     return;
   }
@@ -227,7 +227,8 @@ void Store::check_ranks_share(const fs::path& draft) try {
   throw AgreedError(error.status(), error.what());  // No disk is at fault.
 }
 
-int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good) {
+int64_t Store::save(Manifest manifest, const Layout& layout, const ShardBuffers& runs,
+                    bool keeps_permanently) {
   manifest.id = broadcast_text(group_, 0, random_id());
   manifest.run = storage_.run().value_or(Run());
   manifest.is_node_local = storage_.site_count() > 1;
@@ -257,7 +258,7 @@ int64_t Store::save(Manifest manifest, const Layout& layout, const Runs& runs, b
         manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
       }
       folder.add(draft, manifest_name, to_json(manifest));
-      if (keeps_for_good) {
+      if (keeps_permanently) {
         folder.add(draft, keep_mark, "");
       }
       folder.seal(draft);
@@ -358,7 +359,7 @@ int Store::repair(const CheckpointInfo& found) {
       if (!found.manifest_sites.contains(site)) {
         folder.add(draft, manifest_name, to_json(found.manifest));
       }
-      if (found.is_kept_for_good) {
+      if (found.is_kept_permanently) {
         folder.add(draft, keep_mark, "");
       }
       if (found.validation) {

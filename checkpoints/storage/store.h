@@ -45,7 +45,7 @@ class Store {
 
   /// Returns once all the replicas are durable, with the size of one. The manifest's id, shapes and shards
   /// are filled in here. Excluded sites that have room are tried again.
-  int64_t save(Manifest manifest, const Layout& layout, const Runs& runs, bool keeps_for_good);
+  int64_t save(Manifest manifest, const Layout& layout, const ShardBuffers& runs, bool keeps_permanently);
 
   /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
   void copy_from(const Storage& source, const CheckpointInfo& found);
@@ -57,9 +57,7 @@ class Store {
   /// what is damaged. Returns how many shards it has copied.
   int repair(const CheckpointInfo& found);
   /// Excludes sites that are about to leave the job, so that `repair` moves their shards.
-  void exclude_leavers(const std::set<int>& sites);
-
-  using Retention = RetentionPolicy;
+  void exclude_leaving_sites(const std::set<int>& sites);
 
   /// Deletes the checkpoints from before `newest` that the policy does not keep. `newest` must be complete.
   void prune(int64_t newest, const RetentionPolicy& policy);
@@ -75,7 +73,7 @@ class Store {
   bool is_excluded() const { return excluded_.contains(storage_.own_site()); }
   std::set<int> excluded_sites() const;
   bool exclude(const RankError& error);
-  void readmit_sites_with_room(const Runs& runs);
+  void readmit_sites_with_room(const ShardBuffers& runs);
   void avoiding_failed_sites(const std::function<void()>& work);
 
   Folder& leased_folder();

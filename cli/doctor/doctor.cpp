@@ -63,7 +63,7 @@ Diagnosis check_gpus(const VisibleGpus& gpus) {
           "or Slurm's --gpus-per-node"};
 }
 
-Diagnoses examine_node(Demands demands) {
+Diagnoses examine_node(HealthRequirements demands) {
   const VisibleGpus gpus = visible_gpus();
   demands.uses_gpus = !gpus.uuids.empty();
   // Run alone, it answers for a job that has all the GPUs.

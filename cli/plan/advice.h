@@ -1,7 +1,7 @@
 // `braid plan`: plans for a cluster without running on it.
 #pragma once
 
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 #include "planner/alternatives.h"
 
 namespace braid {

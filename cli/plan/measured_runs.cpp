@@ -63,7 +63,7 @@ Precision precision_of(const Row& row) {
 
 // "A100" stands for the cluster's first A100-40 or A100-80.
 int group_of(const Row& row, const std::string& name, const Cluster& cluster) {
-  const DeviceFigures* known = find_device(name);
+  const DeviceDataSheet* known = find_device(name);
   std::vector<std::string> names;
   for (const NodeGroup& group : cluster) {
     names.push_back(group.device.name);

@@ -13,7 +13,9 @@
 namespace braid {
 namespace {
 
-std::string plain(const auto& value) { return value.is_string() ? value.template get<std::string>() : value.dump(); }
+std::string plain(const auto& value) {
+  return value.is_string() ? value.template get<std::string>() : value.dump();
+}
 
 // With the keys of [parallel], less those that say nothing here.
 std::string describe_plan(std::string_view line) {
@@ -44,7 +46,7 @@ std::string describe_generation(const LoggedEvent& event) {
 class HistoryReader {
  public:
   void take(std::string_view line) {
-const LoggedEvent event(line);
+    const LoggedEvent event(line);
     const std::string& kind = event.kind;
     const int64_t step = event.step;
     if (kind == "step") {
@@ -59,8 +61,8 @@ const LoggedEvent event(line);
       membership_ = event.number("number") > 1 ? describe_generation(event) : "";
     } else if (kind == "plan") {
       go_on_after(step);
-      history_.plans[step] = {describe_plan(line), event.text("reason"),
-                              event.number("predicted_seconds"), event.number("predicted_peak_bytes")};
+      history_.plans[step] = {describe_plan(line), event.text("reason"), event.number("predicted_seconds"),
+                              event.number("predicted_peak_bytes")};
     } else if (kind.empty()) {
       ++history_.damaged_lines;
     }

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoints/storage/load.h"
-#include "config/model_table.h"
+#include "config/schema/model_table.h"
 #include "data/chat/chat.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
@@ -38,7 +38,7 @@ SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
     }
     location_.name = step_name(*choice.step);
   }
-  found_ = require_whole(location_);
+  found_ = require_intact(location_);
   files_ = ModelFiles(load_files(found_, location_.storage));
   together(world, [&] {
     // Carrying files is optional in format 1.

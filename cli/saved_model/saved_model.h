@@ -4,8 +4,8 @@
 #include "checkpoints/storage/search.h"
 #include "cli/saved_model/commands.h"
 #include "models/config.h"
-#include "parallel/nn/model.h"
 #include "models/hugging_face/model_files.h"
+#include "parallel/nn/model.h"
 
 namespace braid {
 

@@ -47,7 +47,7 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
   for (int64_t sample = 0; sample < batch; ++sample) {
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
   }
-  plan.keep_groups_whole();
+  plan.align_to_sample_groups();
   plan.placement = static_cast<RankPlacement>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });

@@ -1,7 +1,7 @@
 // Runs a job under a given history of plans and resumes, and records all that must not depend on it.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "parallel/train_state.h"
 #include "support/random.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "parallel/comm/communicator.h"
 
 namespace braid {

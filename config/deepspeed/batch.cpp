@@ -45,8 +45,8 @@ bool has_batch_norm(const ConfigTranslator& translator) {
 
 // A micro-batch that shrinks as ranks join must not split BatchNorm's groups.
 void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const char* cause) {
-  const int64_t group =
-      translator.job_count("model.norm_group").value_or(has_batch_norm(translator) ? ModelConfig().norm_group : 1);
+  const int64_t group = translator.job_count("model.norm_group")
+                            .value_or(has_batch_norm(translator) ? ModelConfig().norm_group : 1);
   translator.put("parallel.micro_batch", std::max(size, group), cause);
 }
 

@@ -1,7 +1,7 @@
 // The parser of DeepSpeed's config files.
 #pragma once
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 
 namespace braid::deepspeed {
 

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "config/deepspeed/sections.h"
-#include "config/keys.h"
+#include "config/schema/keys.h"
 
 namespace braid::deepspeed {
 namespace {

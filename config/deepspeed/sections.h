@@ -2,7 +2,7 @@
 #pragma once
 
 #include "config/deepspeed/translator.h"
-#include "config/job.h"
+#include "config/schema/job.h"
 
 namespace braid::deepspeed {
 

@@ -2,8 +2,8 @@
 
 #include "config/deepspeed/hjson.h"
 #include "config/deepspeed/sections.h"
-#include "config/keys.h"
-#include "config/toml.h"
+#include "config/schema/keys.h"
+#include "config/toml/toml.h"
 
 namespace braid::deepspeed {
 namespace {

@@ -2,7 +2,7 @@
 // keys.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 
 namespace braid::deepspeed {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "config/deepspeed/hjson.h"
-#include "config/toml.h"
+#include "config/toml/toml.h"
 #include "support/text.h"
 
 namespace braid::deepspeed {

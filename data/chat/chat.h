@@ -22,12 +22,12 @@ struct Chat {
 };
 
 /// Token ids with their loss mask: `is_answer` is 1 for the tokens that are trained on.
-struct MarkedTokens {
+struct MaskedTokens {
   std::vector<Token> tokens;
   std::vector<uint8_t> is_answer;
 };
 
-struct EncodedChat : MarkedTokens {
+struct EncodedChat : MaskedTokens {
   int64_t answers = 0;            ///< The assistant turns to train on.
   int64_t shortened_answers = 0;  ///< The template omits some of their text, reasoning or calls.
   int64_t emptied_answers = 0;    ///< The template omits all of those, so they are masked out.

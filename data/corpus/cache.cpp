@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string key_of(const InputFiles& inputs, const CacheRequest& request, const Recipe& recipe) {
+std::string key_of(const InputFiles& inputs, const CacheRequest& request, const CorpusRequirements& recipe) {
   std::string text = fmt::format("{} {}\n", cache_file_version, recipe.tokenizer->fingerprint());
   for (const std::string& option : request.options) {
     text += fmt::format("{} {}\n", option.size(), option);
@@ -23,7 +23,7 @@ std::string key_of(const InputFiles& inputs, const CacheRequest& request, const 
   return checksum_of(text + inputs.description());
 }
 
-void check_ids(const Tally& tally, const Paths& files, const Recipe& recipe) {
+void check_ids(const Tally& tally, const Paths& files, const CorpusRequirements& recipe) {
   if (tally.largest_id < recipe.vocab) {
     return;
   }
@@ -40,15 +40,15 @@ std::string readable_key(const std::string& key, const fs::path& cache) {
   return belongs_to_another_user ? checksum_of(fmt::format("{} {}", key, ::geteuid())) : key;
 }
 
-std::unique_ptr<Claim> wait_for_claim(const fs::path& partial, fs::perms withheld, const Paths& files,
-                                      const Recipe& recipe) try {
-  return Claim::await(partial, withheld, recipe.shows_progress ? "tokenize " + name_of(files) : "");
+std::unique_ptr<FileLock> wait_for_claim(const fs::path& partial, fs::perms withheld, const Paths& files,
+                                         const CorpusRequirements& recipe) try {
+  return FileLock::await(partial, withheld, recipe.shows_progress ? "tokenize " + name_of(files) : "");
 } catch (const Error& error) {
   throw cache_error(error);
 }
 
 void write_entry(const fs::path& path, const std::string& key, const InputFiles& inputs,
-                 const CacheRequest& request, const Recipe& recipe) {
+                 const CacheRequest& request, const CorpusRequirements& recipe) {
   ProgressBar progress("Tokenizing " + name_of(request.files), inputs.bytes(), recipe.shows_progress);
   CacheFileWriter writer(path, empty_batch(recipe).id_bytes);
   try {
@@ -73,7 +73,8 @@ void publish(const fs::path& partial, const fs::path& path) try {
   throw cache_error(error);
 }
 
-CacheEntry find_or_build(const CacheRequest& request, const Recipe& recipe, std::vector<std::string>& notes) {
+CacheEntry find_or_build(const CacheRequest& request, const CorpusRequirements& recipe,
+                         std::vector<std::string>& notes) {
   const InputFiles inputs(request.files);
   const std::string key = readable_key(key_of(inputs, request, recipe), recipe.cache);
   const fs::path path = recipe.cache / (key + ".tokens");
@@ -108,7 +109,7 @@ CacheEntry find_or_build(const CacheRequest& request, const Recipe& recipe, std:
 
 }  // namespace
 
-CacheEntry tokenize_with_cache(const CacheRequest& request, const Recipe& recipe,
+CacheEntry tokenize_with_cache(const CacheRequest& request, const CorpusRequirements& recipe,
                                std::vector<std::string>& notes) {
   if (recipe.cache.empty()) {
     throw cache_error(bad_input("there is no folder for the cache"));
@@ -118,12 +119,12 @@ CacheEntry tokenize_with_cache(const CacheRequest& request, const Recipe& recipe
   return entry;
 }
 
-TokenBatch empty_batch(const Recipe& recipe) {
+TokenBatch empty_batch(const CorpusRequirements& recipe) {
   const int64_t largest = std::max<int64_t>(recipe.tokenizer->size() - 1, recipe.end_token.value_or(0));
   return {.id_bytes = largest <= UINT16_MAX ? 2 : 4};
 }
 
-Token end_token_of(const Recipe& recipe, std::string_view purpose) {
+Token end_token_of(const CorpusRequirements& recipe, std::string_view purpose) {
   if (recipe.end_token && (*recipe.end_token < 0 || *recipe.end_token >= recipe.vocab)) {
     throw bad_input(
         "data.end_token is {}, which is outside the vocabulary, as model.vocab is {}; choose another",

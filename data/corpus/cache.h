@@ -20,14 +20,14 @@ struct CacheRequest {
 
 /// Finds the entry in `recipe.cache`, or builds it. The recipe must have a tokenizer. An id outside the
 /// vocabulary is bad input. A damaged entry adds to `notes`.
-CacheEntry tokenize_with_cache(const CacheRequest& request, const Recipe& recipe,
+CacheEntry tokenize_with_cache(const CacheRequest& request, const CorpusRequirements& recipe,
                                std::vector<std::string>& notes);
 
 /// A batch with the narrowest ids that fit the vocabulary.
-TokenBatch empty_batch(const Recipe& recipe);
+TokenBatch empty_batch(const CorpusRequirements& recipe);
 
 /// The recipe's end token, or else its tokenizer's. Having none is bad input, which says that it is needed
 /// `purpose`.
-Token end_token_of(const Recipe& recipe, std::string_view purpose);
+Token end_token_of(const CorpusRequirements& recipe, std::string_view purpose);
 
 }  // namespace braid

@@ -64,7 +64,7 @@ class StoredExamples final : public Examples {
 
   int64_t size() const override { return footer_.examples; }
 
-  MarkedTokens read(int64_t index) const override {
+  MaskedTokens read(int64_t index) const override {
     if (index < 0 || index >= size()) {
       throw failure("{} has no example {}", path_, index);
     }
@@ -80,7 +80,7 @@ class StoredExamples final : public Examples {
       throw damaged(index);
     }
 
-    MarkedTokens example{std::vector<Token>(length), std::vector<uint8_t>(length)};
+    MaskedTokens example{std::vector<Token>(length), std::vector<uint8_t>(length)};
     for (int64_t place = 0; place < length; ++place) {
       const int64_t at = ids_at + place * footer_.id_bytes;
       example.tokens[place] = footer_.id_bytes == 2 ? value_at<uint16_t>(at) : value_at<Token>(at);
@@ -160,7 +160,7 @@ void TokenBatch::add_tokens(std::span<const Token> tokens) {
   }
 }
 
-void TokenBatch::add_example(const MarkedTokens& example) {
+void TokenBatch::add_example(const MaskedTokens& example) {
   const auto length = static_cast<Length>(example.tokens.size());
   bytes += bytes_of(length);
   add_tokens(example.tokens);

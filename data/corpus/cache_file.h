@@ -19,7 +19,7 @@ struct TokenBatch {
   Tally tally;
 
   void add_tokens(std::span<const Token> tokens);
-  void add_example(const MarkedTokens& example);
+  void add_example(const MaskedTokens& example);
 };
 
 /// Its errors advise setting data.cache.

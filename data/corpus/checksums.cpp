@@ -50,7 +50,7 @@ std::string checksum_of_file(const std::filesystem::path& path, ProgressBar& pro
   return checksum_of(parts);
 }
 
-std::vector<std::string> compute_checksums(const InputFiles& files, const Recipe& recipe) {
+std::vector<std::string> compute_checksums(const InputFiles& files, const CorpusRequirements& recipe) {
   ProgressBar progress("Checksumming " + name_of(files.paths()), files.bytes(), recipe.shows_progress);
   std::vector<std::string> checksums;
   for (const std::filesystem::path& path : files.paths()) {
@@ -144,18 +144,18 @@ class GuardedImages final : public Images {
 
 }  // namespace
 
-std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& recipe) {
+std::vector<std::string> file_checksums(const InputFiles& files, const CorpusRequirements& recipe) {
   if (files.bytes() < min_cached_bytes || recipe.cache.empty()) {
     return compute_checksums(files, recipe);
   }
   const std::string key = checksum_of("checksums\n" + files.description());
   const std::filesystem::path path = recipe.cache / (key + ".checksums");
   const std::filesystem::path partial = recipe.cache / (key + ".partial");
-  std::unique_ptr<Claim> claim;
+  std::unique_ptr<FileLock> claim;
   if (stored_checksums(path).empty()) {
     FirstError().attempt([&] {
-      claim = Claim::await(partial, withheld_permissions(files.paths(), recipe.cache),
-                           recipe.shows_progress ? "checksum " + name_of(files.paths()) : "");
+      claim = FileLock::await(partial, withheld_permissions(files.paths(), recipe.cache),
+                              recipe.shows_progress ? "checksum " + name_of(files.paths()) : "");
     });
   }
   if (auto stored = stored_checksums(path); stored.size() == files.paths().size()) {

@@ -8,7 +8,7 @@ namespace braid {
 
 /// A checksum of each file's full content. Those of large files are cached in `recipe.cache`, if it can be
 /// written.
-std::vector<std::string> file_checksums(const InputFiles& files, const Recipe& recipe);
+std::vector<std::string> file_checksums(const InputFiles& files, const CorpusRequirements& recipe);
 
 /// A file that is mapped into memory, and so shows whatever is written to it.
 struct MappedInput {

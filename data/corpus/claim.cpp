@@ -26,7 +26,8 @@ void remove_stale_temporaries(const std::filesystem::path& folder) {
       continue;
     }
     try {
-      Claim::attempt(folder / name, std::filesystem::perms::group_all | std::filesystem::perms::others_all);
+      FileLock::attempt(folder / name,
+                        std::filesystem::perms::group_all | std::filesystem::perms::others_all);
     } catch (const Error&) {
       continue;  // It is another user's.
     }
@@ -35,8 +36,8 @@ void remove_stale_temporaries(const std::filesystem::path& folder) {
 
 }  // namespace
 
-std::unique_ptr<Claim> Claim::await(const std::filesystem::path& path, std::filesystem::perms withheld,
-                                    std::string task) {
+std::unique_ptr<FileLock> FileLock::await(const std::filesystem::path& path, std::filesystem::perms withheld,
+                                          std::string task) {
   make_folder(path.parent_path());
   remove_stale_temporaries(path.parent_path());
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
@@ -50,13 +51,14 @@ std::unique_ptr<Claim> Claim::await(const std::filesystem::path& path, std::file
   }
 }
 
-std::unique_ptr<Claim> Claim::attempt(const std::filesystem::path& path, std::filesystem::perms withheld) {
+std::unique_ptr<FileLock> FileLock::attempt(const std::filesystem::path& path,
+                                            std::filesystem::perms withheld) {
   const int descriptor =
       ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666U & ~static_cast<mode_t>(withheld));
   if (descriptor < 0) {
     throw bad_input("cannot write {}: {}", path.string(), system_reason());
   }
-  auto claim = std::make_unique<Claim>(path, descriptor);
+  auto claim = std::make_unique<FileLock>(path, descriptor);
   if (::flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
     if (errno == EWOULDBLOCK || errno == EINTR) {
       return nullptr;
@@ -69,14 +71,14 @@ std::unique_ptr<Claim> Claim::attempt(const std::filesystem::path& path, std::fi
   return claim->is_still_named() ? std::move(claim) : nullptr;
 }
 
-Claim::~Claim() {
+FileLock::~FileLock() {
   if (is_locked_ && is_still_named()) {
     ::unlink(path_.c_str());
   }
   ::close(descriptor_);
 }
 
-bool Claim::is_still_named() const {
+bool FileLock::is_still_named() const {
   struct stat held{};
   struct stat named{};
   return ::fstat(descriptor_, &held) == 0 && ::stat(path_.c_str(), &named) == 0 &&

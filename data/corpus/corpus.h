@@ -24,7 +24,7 @@ class Examples {
   virtual ~Examples() = default;
 
   virtual int64_t size() const = 0;
-  virtual MarkedTokens read(int64_t index) const = 0;
+  virtual MaskedTokens read(int64_t index) const = 0;
 };
 
 /// Images of 32 × 32 pixels.
@@ -53,7 +53,7 @@ enum class Objective {
 };
 
 /// What the model needs of a corpus, and where to prepare it.
-struct Recipe {
+struct CorpusRequirements {
   Objective objective = Objective::next_token;
   int64_t vocab = 0;
   int64_t sequence = 0;
@@ -70,7 +70,7 @@ struct Corpus {
   std::shared_ptr<const TokenSource> tokens;
   std::shared_ptr<const Examples> examples;
   std::shared_ptr<const Images> images;
-  bool may_have_strays = false;    ///< Nothing has yet checked its token ids against the vocabulary.
+  bool has_unchecked_ids = false;  ///< Nothing has yet checked its token ids against the vocabulary.
   std::string checksum;            ///< Covers all of its files.
   int64_t modified = 0;            ///< The latest time of any, in Unix seconds.
   std::vector<std::string> notes;  ///< For the user, such as how many examples were cut.

@@ -228,7 +228,7 @@ class DataOpener {
           fmt::format(R"({} is read as plain text, braces and all; for its records, set format = "{}")",
                       paths.front().string(), format_name(named)));
     }
-    if (!corpus.may_have_strays) {
+    if (!corpus.has_unchecked_ids) {
       return corpus;
     }
     std::vector<int64_t> tokens(1 << 16);

@@ -49,7 +49,7 @@ at::Tensor row(std::span<const int64_t> values, int64_t length, int64_t filler) 
 
 }  // namespace
 
-TextSample next_token_sample(const MarkedTokens& text) {
+TextSample next_token_sample(const MaskedTokens& text) {
   TextSample sample;
   for (size_t at = 1; at < text.tokens.size(); ++at) {
     sample.tokens.push_back(text.tokens[at - 1]);
@@ -58,7 +58,7 @@ TextSample next_token_sample(const MarkedTokens& text) {
   return sample;
 }
 
-TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, RandomKey key) {
+TextSample masked_lm_sample(const MaskedTokens& text, const TextRules& rules, RandomKey key) {
   TextSample sample{{text.tokens.begin(), text.tokens.end()}, std::vector(text.tokens.size(), no_target)};
   std::vector<size_t> candidates;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
@@ -83,7 +83,7 @@ TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, Ra
   return sample;
 }
 
-TextSample source_target_sample(const MarkedTokens& text) {
+TextSample source_target_sample(const MaskedTokens& text) {
   TextSample sample;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
     std::vector<int64_t>& side = text.is_answer[at] != 0 ? sample.targets : sample.tokens;

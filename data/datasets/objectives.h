@@ -13,14 +13,14 @@ struct TextSample {
 
 /// Causal language modelling. Each token predicts the next, and the loss mask keeps only the answers, as in
 /// SFT.
-TextSample next_token_sample(const MarkedTokens& text);
+TextSample next_token_sample(const MaskedTokens& text);
 
 /// Masked language modelling. Chooses `mask_rate` of the marked tokens that are not special, and at least
 /// one. As for BERT, eight in ten of those become the mask token, one a random token, and one stays.
-TextSample masked_lm_sample(const MarkedTokens& text, const TextRules& rules, RandomKey key);
+TextSample masked_lm_sample(const MaskedTokens& text, const TextRules& rules, RandomKey key);
 
 /// For a pair: the prompt is the encoder's source, and the answer is the decoder's target.
-TextSample source_target_sample(const MarkedTokens& text);
+TextSample source_target_sample(const MaskedTokens& text);
 
 /// How T5's span corruption divides a window.
 struct SpanCorruption {

@@ -117,7 +117,7 @@ class PackedWindows final : public TextSamples {
   TextSample build_sample(int64_t index, RandomKey key) const override {
     std::vector<int64_t> ids(window_.length());
     source_->read(first_ + index * window_.stride, ids);
-    MarkedTokens text{{ids.begin(), ids.end()}, std::vector<uint8_t>(ids.size(), 1)};
+    MaskedTokens text{{ids.begin(), ids.end()}, std::vector<uint8_t>(ids.size(), 1)};
     if (rules().objective == Objective::next_token) {
       return next_token_sample(text);
     }
@@ -148,7 +148,7 @@ class PaddedExamples final : public TextSamples {
 
  private:
   TextSample build_sample(int64_t index, RandomKey key) const override {
-    const MarkedTokens text = examples_->read(index);
+    const MaskedTokens text = examples_->read(index);
     if (rules().objective == Objective::next_token) {
       return next_token_sample(text);
     }

@@ -21,7 +21,7 @@ std::string joint_checksum(const std::vector<std::string>& checksums) {
   return checksum_of(fmt::to_string(fmt::join(checksums, " ")));
 }
 
-Corpus with_checksum(Corpus tokenized, const Paths& files, const Recipe& recipe) {
+Corpus with_checksum(Corpus tokenized, const Paths& files, const CorpusRequirements& recipe) {
   const InputFiles inputs(files);
   tokenized.checksum = joint_checksum(file_checksums(inputs, recipe));
   tokenized.modified = inputs.last_modified();
@@ -29,7 +29,8 @@ Corpus with_checksum(Corpus tokenized, const Paths& files, const Recipe& recipe)
 }
 
 template <class Open>
-Corpus open_mapped(const Paths& names, DataFormat format, const Recipe& recipe, const Open& open) {
+Corpus open_mapped(const Paths& names, DataFormat format, const CorpusRequirements& recipe,
+                   const Open& open) {
   std::vector<decltype(open(names.front()))> shards;
   Paths paths;
   for (const std::filesystem::path& name : names) {
@@ -46,14 +47,14 @@ Corpus open_mapped(const Paths& names, DataFormat format, const Recipe& recipe, 
     corpus.images = join(std::move(shards));
   } else {
     corpus.tokens = join(std::move(shards));
-    corpus.may_have_strays = true;
+    corpus.has_unchecked_ids = true;
   }
   return corpus;
 }
 
 }  // namespace
 
-Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe& recipe) {
+Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusRequirements& recipe) {
   if (config.format == DataFormat::synthetic || config.format == DataFormat::custom) {
     throw failure("synthetic and custom data have no files to open");
   }
@@ -73,7 +74,7 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const Recipe&
         return with_checksum(open_plain_text(files, recipe), files, recipe);
       }
       Corpus corpus = open_mapped(files, config.format, recipe, bytes);
-      corpus.may_have_strays = recipe.vocab < 256;
+      corpus.has_unchecked_ids = recipe.vocab < 256;
       return corpus;
     }
     case DataFormat::tokens:

@@ -23,8 +23,8 @@ class PlainCopies {
       return file;
     }
     copy.path = cache_ / (checksum_of(random_id()) + ".partial");
-    copy.claim =
-        Claim::await(copy.path, std::filesystem::perms::group_all | std::filesystem::perms::others_all, "");
+    copy.claim = FileLock::await(copy.path,
+                                 std::filesystem::perms::group_all | std::filesystem::perms::others_all, "");
     File plain(copy.path, File::Mode::create);
     TextStream stream(file);
     for (std::string text = stream.read(); !text.empty(); text = stream.read()) {
@@ -50,15 +50,15 @@ class PlainCopies {
   struct Copy {
     std::filesystem::path original;
     std::filesystem::path path;
-    std::unique_ptr<Claim> claim;
+    std::unique_ptr<FileLock> claim;
   };
 
   std::filesystem::path cache_;
   std::deque<Copy> copies_;
 };
 
-void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std::optional<Token> separator,
-              int64_t piece_bytes, const BatchSink& sink) {
+void tokenize(const Paths& files, PlainCopies& copies, const CorpusRequirements& recipe,
+              std::optional<Token> separator, int64_t piece_bytes, const BatchSink& sink) {
   const Tokenizer& tokenizer = *recipe.tokenizer;
   auto unread = files.begin();
   std::optional<TextSplitter> splitter;
@@ -111,7 +111,7 @@ void tokenize(const Paths& files, PlainCopies& copies, const Recipe& recipe, std
 
 }  // namespace
 
-Corpus open_plain_text(const Paths& files, Recipe recipe, int64_t piece_bytes) {
+Corpus open_plain_text(const Paths& files, CorpusRequirements recipe, int64_t piece_bytes) {
   for (const std::filesystem::path& path : files) {
     if (const File file(path, File::Mode::read); is_plain_utf8(file)) {
       refuse_if_suspect(file, DataFormat::text);

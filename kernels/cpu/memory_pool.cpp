@@ -152,7 +152,7 @@ class Arena {
     }
   }
 
-  UnseenMutex mutex_;
+  UninstrumentedMutex mutex_;
   std::unordered_map<void*, Range> used_;
   std::map<Address, int64_t> gaps_;
   std::set<std::pair<int64_t, Address>> gaps_by_size_;

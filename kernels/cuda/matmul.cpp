@@ -124,7 +124,11 @@ void multiply_padded_copies(const Tensor& out, const Tensor& a, const Tensor& b,
   const Tensor bias = options.bias.defined() ? padded(options.bias.unsqueeze(0), 1, n).squeeze(0) : Tensor();
   multiply(whole, padded(a, m, k), padded(b, k, n), {.bias = bias});
   const Tensor wanted = whole.narrow(0, 0, out.size(0)).narrow(1, 0, out.size(1));
-  if (options.accumulate) { out.add_(wanted); } else { out.copy_(wanted); }
+  if (options.accumulate) {
+    out.add_(wanted);
+  } else {
+    out.copy_(wanted);
+  }
 }
 
 }  // namespace

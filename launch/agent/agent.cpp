@@ -63,8 +63,9 @@ std::string visible_devices(const std::vector<int>& slots) {
   return fmt::to_string(fmt::join(chosen, ","));
 }
 
-Process::Recipe recipe_for(const Assignment& assignment, const Interface& interface) {
-  Process::Recipe recipe{{own_program()}, {assignment.variables.begin(), assignment.variables.end()}};
+Process::CorpusRequirements recipe_for(const Assignment& assignment, const Interface& interface) {
+  Process::CorpusRequirements recipe{{own_program()},
+                                     {assignment.variables.begin(), assignment.variables.end()}};
   recipe.command.insert(recipe.command.end(), assignment.command.begin(), assignment.command.end());
   Variables& variables = recipe.variables;
   const auto is_set = [&](const char* name) {

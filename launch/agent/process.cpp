@@ -35,7 +35,7 @@ std::vector<std::string> assignments_with(Variables variables) {
 }
 
 // Between fork and exec, where nothing may be allocated.
-void prepare_child(const Process::Recipe& recipe) {
+void prepare_child(const Process::CorpusRequirements& recipe) {
   sigset_t blocked{};
   if (recipe.worker_channel) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -82,7 +82,7 @@ bool is_runnable(const std::string& program) {
                              });
 }
 
-Process::Process(const Recipe& recipe) {
+Process::Process(const CorpusRequirements& recipe) {
   std::vector<std::string> words = recipe.command;
   std::vector<std::string> assignments = assignments_with(recipe.variables);
   const std::vector<char*> argv = pointers_to(words);

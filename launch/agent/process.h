@@ -24,7 +24,7 @@ bool is_runnable(const std::string& program);
 /// A child, which is killed when this is destroyed.
 class Process {
  public:
-  struct Recipe {
+  struct CorpusRequirements {
     /// `own_program()` is this very build, even if its file has been replaced.
     std::vector<std::string> command;
     Variables variables;  ///< Over this process's own.
@@ -34,7 +34,7 @@ class Process {
     std::optional<int> worker_channel;
   };
 
-  explicit Process(const Recipe& recipe);
+  explicit Process(const CorpusRequirements& recipe);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();

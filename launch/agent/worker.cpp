@@ -28,7 +28,7 @@ struct Worker::Plumbing {
   Ends output = make_pipe();
   Ends error = make_pipe();
 
-  Process::Recipe connect(Process::Recipe recipe) const {
+  Process::CorpusRequirements connect(Process::CorpusRequirements recipe) const {
     recipe.streams = {recipe.streams[0], output.writer.number(), error.writer.number()};
     recipe.worker_channel = channel.writer.number();
     recipe.variables[channel_variable] = std::to_string(channel.writer.number());
@@ -36,14 +36,15 @@ struct Worker::Plumbing {
   }
 };
 
-Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, const WorkerConfig& worker_config,
-               int slot)
+Worker::Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe,
+               const WorkerConfig& worker_config, int slot)
     : Worker(surroundings, std::move(recipe), Plumbing(), slot) {
   link_->on_message([this](const std::string& bytes) { hear(bytes); });
   link_->send(encode(ToWorker(worker_config)));
 }
 
-Worker::Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbing plumbing, int slot)
+Worker::Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe, Plumbing plumbing,
+               int slot)
     : surroundings_(surroundings),
       slot_(slot),
       process_(plumbing.connect(std::move(recipe))),

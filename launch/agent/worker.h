@@ -21,8 +21,8 @@ class Worker {
     std::function<void(int)> take_signal;
   };
 
-  Worker(const Surroundings& surroundings, Process::Recipe recipe, const WorkerConfig& worker_config,
-         int slot);
+  Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe,
+         const WorkerConfig& worker_config, int slot);
 
   const std::optional<Readiness>& readiness() const { return readiness_; }
   const Watchdog& watchdog() const { return watchdog_; }
@@ -40,7 +40,7 @@ class Worker {
 
  private:
   struct Plumbing;
-  Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbing plumbing, int slot);
+  Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe, Plumbing plumbing, int slot);
 
   void hear(const std::string& bytes);
   void take_output(std::string_view text, bool is_error);

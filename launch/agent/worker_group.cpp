@@ -6,7 +6,7 @@
 
 namespace braid {
 
-WorkerGroup::WorkerGroup(const Worker::Surroundings& surroundings, Process::Recipe recipe,
+WorkerGroup::WorkerGroup(const Worker::Surroundings& surroundings, Process::CorpusRequirements recipe,
                          WorkerConfig worker_config, int slots)
     : id_(random_id()), was_given_files_(!worker_config.data_files.empty()) {
   const bool is_local = worker_config.interface.address.empty();

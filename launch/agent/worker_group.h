@@ -10,8 +10,8 @@ namespace braid {
 /// libraries loaded, so that a recovery need not wait for that.
 class WorkerGroup {
  public:
-  WorkerGroup(const Worker::Surroundings& surroundings, Process::Recipe recipe, WorkerConfig worker_config,
-              int slots);
+  WorkerGroup(const Worker::Surroundings& surroundings, Process::CorpusRequirements recipe,
+              WorkerConfig worker_config, int slots);
 
   const std::string& id() const { return id_; }
   /// Once all are ready.

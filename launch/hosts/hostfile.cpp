@@ -84,17 +84,17 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
                                                   const std::vector<Host>& hosts) {
   std::map<std::string, std::set<int>> named;
   for (const std::string& part : split_at(text, "@")) {
-    const bool is_whole = std::ranges::count(hosts, part, &Host::name) > 0;
-    const std::string name = is_whole ? part : part.substr(0, part.rfind(':'));
+    const bool is_intact = std::ranges::count(hosts, part, &Host::name) > 0;
+    const std::string name = is_intact ? part : part.substr(0, part.rfind(':'));
     const auto host = std::ranges::find(hosts, name, &Host::name);
     if (host == hosts.end()) {
       throw bad_input("{} names {:?}, which is not among the hosts; its form is host:0,2@other-host", flag,
                       name);
     }
-    for (int slot = 0; is_whole && slot < host->slots; ++slot) {
+    for (int slot = 0; is_intact && slot < host->slots; ++slot) {
       named[name].insert(slot);
     }
-    if (is_whole) {
+    if (is_intact) {
       continue;
     }
     for (const std::string& word : split_at(part.substr(name.size() + 1), ",")) {

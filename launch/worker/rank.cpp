@@ -282,7 +282,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
       return run_at_meeting(launch, body);
     }
     explain_own_crashes(0);
-    body(*solitary_group());
+    body(*single_rank_group());
     return 0;
   } catch (const std::exception& error) {
     return report(error);

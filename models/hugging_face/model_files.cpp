@@ -30,7 +30,7 @@ FileSet tokenizer_files_of(const DatasetsConfig& config, const JobData& data) {
   for (const auto& [name, content] : files) {
     bytes += content.size();
   }
-  return bytes <= most_stored_bytes ? files : FileSet();
+  return bytes <= max_embedded_bytes ? files : FileSet();
 }
 
 }  // namespace

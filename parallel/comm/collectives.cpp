@@ -109,7 +109,7 @@ class WireCommunicator final : public Communicator {
                                               static_cast<int>(mine - ranks.begin()));
   }
 
-  std::unique_ptr<Communicator> in_lane(Channel channel) override {
+  std::unique_ptr<Communicator> on_channel(Channel channel) override {
     return std::make_unique<WireCommunicator>(channels_, channel, members_, rank_);
   }
 

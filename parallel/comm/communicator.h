@@ -66,7 +66,7 @@ class Communicator {
   virtual std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) = 0;
 
   /// These ranks on another channel, for tensors on the host. It involves no other rank.
-  virtual std::unique_ptr<Communicator> in_lane(Channel channel) = 0;
+  virtual std::unique_ptr<Communicator> on_channel(Channel channel) = 0;
 };
 
 }  // namespace braid

@@ -124,7 +124,7 @@ void run_in_process(int ranks, const std::function<void(Communicator&)>& body) {
   }
 }
 
-std::unique_ptr<Communicator> solitary_group() {
+std::unique_ptr<Communicator> single_rank_group() {
   return communicator_over(std::make_shared<ThreadWire>(std::make_shared<Hub>(1), 0));
 }
 

@@ -12,6 +12,6 @@ namespace braid {
 void run_in_process(int ranks, const std::function<void(Communicator&)>& body);
 
 /// A group of this rank alone.
-std::unique_ptr<Communicator> solitary_group();
+std::unique_ptr<Communicator> single_rank_group();
 
 }  // namespace braid

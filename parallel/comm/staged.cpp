@@ -37,7 +37,7 @@ class StagedGroup final : public Communicator {
     return staged_group(host_->subgroup(ranks));
   }
 
-  std::unique_ptr<Communicator> in_lane(Channel channel) override { return host_->in_lane(channel); }
+  std::unique_ptr<Communicator> on_channel(Channel channel) override { return host_->on_channel(channel); }
 
  private:
   Work staged(Work (Communicator::*collective)(const Tensor&), const Tensor& data) {

@@ -28,7 +28,7 @@ at::Tensor CostTracer::record(const Operation& operation) {
     }
     check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
-    if (operation.saves_inputs && operation.postponed_bytes > 0) {
+    if (operation.saves_inputs && operation.deferred_bytes > 0) {
       save_or_recompute(input);
     } else if (operation.saves_inputs) {
       save(input);
@@ -46,10 +46,10 @@ at::Tensor CostTracer::record(const Operation& operation) {
   if (operation.flops > 0 && operation.weight) {
     description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
   }
-  if (operation.postponed_bytes > 0) {
+  if (operation.deferred_bytes > 0) {
     description_.weight_flops += operation.flops;
   }
-  description_.postponed_bytes += operation.postponed_bytes;
+  description_.deferred_bytes += operation.deferred_bytes;
   ++description_.operations;
   description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
   description_.saved_bytes += operation.saved_bytes;
@@ -103,7 +103,7 @@ void CostTracer::within_backward(const std::function<void()>& operations, int64_
   now.backward_collectives.insert(now.backward_collectives.begin(), moved.begin(), moved.end());
   now.saved_bytes = before.saved_bytes;
   now.weight_flops = before.weight_flops;
-  now.postponed_bytes = before.postponed_bytes;
+  now.deferred_bytes = before.deferred_bytes;
 }
 
 void CostTracer::check_type(const at::Tensor& input) const {
@@ -178,7 +178,7 @@ void CostTracer::save_or_recompute(const at::Tensor& tensor) {
   if (found == recomputable_.end()) {
     return save(tensor);
   }
-  description_.remade_bytes += found->second;
+  description_.recomputed_bytes += found->second;
 }
 
 void CostTracer::save(const at::Tensor& tensor) {

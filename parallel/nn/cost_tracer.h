@@ -27,7 +27,7 @@ struct Operation {
   std::optional<Collective> backward_gather;  ///< It comes first, and overlaps no computation.
   int64_t collective_scratch_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
   bool is_recomputable = false;          ///< From the inputs that it saves.
-  int64_t postponed_bytes = 0;           ///< If over 0, it is a linear layer, which can recompute its input.
+  int64_t deferred_bytes = 0;            ///< If over 0, it is a linear layer, which can recompute its input.
 };
 
 /// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model

@@ -39,7 +39,7 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
     extend(one.*cost, two.*cost);
   }
   for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes,
-                          &Costs::scratch_bytes, &Costs::postponed_bytes, &Costs::remade_bytes}) {
+                          &Costs::scratch_bytes, &Costs::deferred_bytes, &Costs::recomputed_bytes}) {
     extend(one.*cost, two.*cost);
   }
   for (const auto list : {&Costs::forward_collectives, &Costs::backward_collectives}) {

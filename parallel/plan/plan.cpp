@@ -104,7 +104,7 @@ std::vector<int> Plan::shard_group(MeshCoordinate place) const {
   return group;
 }
 
-std::vector<int> Plan::copy_group(MeshCoordinate place) const {
+std::vector<int> Plan::replicate_group(MeshCoordinate place) const {
   std::vector<int> group;
   for (place.replica %= shard_degree(); place.replica < data; place.replica += shard_degree()) {
     group.push_back(rank_at(place));
@@ -163,7 +163,7 @@ Range Plan::samples_of(int replica, int64_t samples) const {
   return {border(before), border(before + *middle)};
 }
 
-void Plan::keep_groups_whole() {
+void Plan::align_to_sample_groups() {
   const int64_t batch = std::accumulate(replica_batches.begin(), replica_batches.end(), int64_t{0});
   std::vector<int64_t> shares(replica_batches.size());
   for (int replica = 0; replica < std::ssize(shares); ++replica) {

@@ -70,7 +70,7 @@ struct Plan {
   /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank
   /// of each such group that holds the same shards.
   std::vector<int> shard_group(MeshCoordinate place) const;
-  std::vector<int> copy_group(MeshCoordinate place) const;
+  std::vector<int> replicate_group(MeshCoordinate place) const;
 
   /// How often a micro-batch passes through the stages: once for each virtual stage.
   int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
@@ -86,7 +86,7 @@ struct Plan {
   void recompute_by_stage(const std::vector<int>& counts);
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
   int effective_zero() const { return data > 1 ? zero : 0; }
-  /// The sizes of a `shard_group` and a `copy_group`.
+  /// The sizes of a `shard_group` and a `replicate_group`.
   int shard_degree() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
   int replicate_degree() const { return data / shard_degree(); }
   /// Into how many parts the master weights and moments are divided.
@@ -99,7 +99,7 @@ struct Plan {
   Range samples_of(int replica, int64_t samples) const;
   int64_t largest_share(int64_t batch) const;
   /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
-  void keep_groups_whole();
+  void align_to_sample_groups();
   /// The steps of gradient accumulation. Every data-parallel replica runs this many micro-batches, or a
   /// collective would wait for one that has finished.
   int micro_batch_count(int64_t batch) const {

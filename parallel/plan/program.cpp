@@ -112,16 +112,16 @@ class StageCompiler {
                 .micro_batch = pass->micro_batch});
         }
       }
-      const std::vector<PipelineTransfer> hops = p2p_after(tick);
-      if (hops.empty()) {
+      const std::vector<PipelineTransfer> p2p_transfers = p2p_after(tick);
+      if (p2p_transfers.empty()) {
         continue;
       }
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
       if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
         await_once(program_.transfers - 1);
       }
-      const int transfer = start({.op = Op::exchange, .hops = hops});
-      for (const PipelineTransfer& p2p : hops) {
+      const int transfer = start({.op = Op::exchange, .p2p_transfers = p2p_transfers});
+      for (const PipelineTransfer& p2p : p2p_transfers) {
         if (!p2p.outgoing) {
           arrivals[{p2p.micro_batch, p2p.gradient}] = transfer;
         }
@@ -130,7 +130,7 @@ class StageCompiler {
   }
 
   std::vector<PipelineTransfer> p2p_after(const Tick& tick) const {
-    std::vector<PipelineTransfer> hops;
+    std::vector<PipelineTransfer> p2p_transfers;
     const int stages = plan_.pipeline;
     const auto add_from = [&](int sender) {
       const std::optional<Pass>& pass = tick[sender];
@@ -143,11 +143,11 @@ class StageCompiler {
         return;
       }
       const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
-      hops.push_back({.outgoing = sender == stage_,
-                      .peer_stage = sender == stage_ ? receiver : sender,
-                      .cut = cut,
-                      .micro_batch = pass->micro_batch,
-                      .gradient = pass->backward});
+      p2p_transfers.push_back({.outgoing = sender == stage_,
+                               .peer_stage = sender == stage_ ? receiver : sender,
+                               .cut = cut,
+                               .micro_batch = pass->micro_batch,
+                               .gradient = pass->backward});
     };
     add_from(stage_);
     if (stages > 1) {
@@ -156,7 +156,7 @@ class StageCompiler {
     if (stages > 2) {
       add_from((stage_ + 1) % stages);
     }
-    return hops;
+    return p2p_transfers;
   }
 
   // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Stage N defers those by N
@@ -170,8 +170,8 @@ class StageCompiler {
       }
     };
     for (Action& action : actions) {
-      action.postpones = action.op == Op::backward;
-      if (action.postpones) {
+      action.defers_weight_gradients = action.op == Op::backward;
+      if (action.defers_weight_gradients) {
         deferred.push_back(
             {.op = Op::weight_gradient, .block = action.block, .micro_batch = action.micro_batch});
       }
@@ -369,7 +369,7 @@ std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCo
   if (action.op == Op::reduce_tied_gradients) {
     return plan.stage_group(place, layout.stages_of(action.bucket));
   }
-  return action.op == Op::reduce_across_replicas ? plan.copy_group(place) : plan.shard_group(place);
+  return action.op == Op::reduce_across_replicas ? plan.replicate_group(place) : plan.shard_group(place);
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {
@@ -380,11 +380,11 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
   if (action.bucket >= 0) {
     return fmt::format("{} {}", name, spec.buckets.at(action.bucket).name);
   }
-  if (action.hops.empty()) {
+  if (action.p2p_transfers.empty()) {
     return fmt::format("{} transfer {}", name, action.transfer);
   }
   std::string text;
-  for (const PipelineTransfer& p2p : action.hops) {
+  for (const PipelineTransfer& p2p : action.p2p_transfers) {
     text += fmt::format("{}{} {} micro-batch {}", text.empty() ? "" : ", ", p2p.outgoing ? "send" : "receive",
                         p2p.gradient ? "gradients" : "activations", p2p.micro_batch);
   }

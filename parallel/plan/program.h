@@ -55,7 +55,7 @@ struct PipelineTransfer {
 };
 
 /// That part of a value's `elements`. All but the last are equally long.
-inline Range hop_part(int64_t elements, Share tensor) {
+inline Range p2p_part(int64_t elements, Share tensor) {
   const int64_t length = ceil_div(elements, tensor.parts);
   return intersect(Range{tensor.index * length, (tensor.index + 1) * length}, {0, elements});
 }
@@ -66,8 +66,9 @@ struct Action {
   int micro_batch = -1;
   int bucket = -1;
   int transfer = -1;  ///< Names the transfer that the action starts or awaits.
-  std::vector<PipelineTransfer> hops;
-  bool postpones = false;  ///< A backward pass leaves its linear weights' gradients to a later action.
+  std::vector<PipelineTransfer> p2p_transfers;
+  bool defers_weight_gradients =
+      false;  ///< A backward pass leaves its linear weights' gradients to a later action.
 };
 
 /// One step, as the ranks of one stage run it. They differ only in their shards and their samples.

@@ -127,9 +127,9 @@ struct BlockDescription {
   int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.
   std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
   std::vector<Collective> backward_collectives;
-  double weight_flops = 0;      ///< Those of backward that may be deferred: its linear weights' gradients.
-  int64_t postponed_bytes = 0;  ///< What they need, which is kept until then.
-  int64_t remade_bytes = 0;     ///< Read and written by selective recompute.
+  double weight_flops = 0;       ///< Those of backward that may be deferred: its linear weights' gradients.
+  int64_t deferred_bytes = 0;    ///< What they need, which is kept until then.
+  int64_t recomputed_bytes = 0;  ///< Read and written by selective recompute.
 };
 
 /// The value that the last block leaves: the sum of the micro-batch's losses.

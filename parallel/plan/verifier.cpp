@@ -111,7 +111,7 @@ class Dataflow {
       require(batches_.at(action.micro_batch).deferred.erase(action.block) == 1,
               "no weight gradient was deferred");
     } else if (action.op == Op::exchange) {
-      for (const PipelineTransfer& p2p : action.hops) {
+      for (const PipelineTransfer& p2p : action.p2p_transfers) {
         start_p2p(p2p);
       }
     } else if (action.op == Op::await) {
@@ -138,7 +138,7 @@ class Dataflow {
       require(batch.gradients.cut == action.block + 1 && !batch.gradients.arriving,
               "the gradients have not arrived");
       batch.gradients.cut = action.block;
-      if (action.postpones) {
+      if (action.defers_weight_gradients) {
         batch.deferred.insert(action.block);
       }
     } else {
@@ -209,7 +209,7 @@ class Dataflow {
     if (started.op == Op::reduce_across_replicas) {
       buckets_[started.bucket].copy_reduction = CopyReduction::done;
     }
-    for (const PipelineTransfer& p2p : started.hops) {
+    for (const PipelineTransfer& p2p : started.p2p_transfers) {
       if (!p2p.outgoing) {
         position_of(p2p).arriving = false;
       }
@@ -325,7 +325,7 @@ class Network {
       }
     } else if (action.op == Op::exchange) {
       Transfer transfer{.action = &action, .group = nullptr};
-      for (const PipelineTransfer& p2p : action.hops) {
+      for (const PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t bytes = batches.at(p2p.micro_batch).size() * spec.live_bytes(p2p.cut);
         const int peer = plan_.rank_at({p2p.peer_stage, place.replica, place.tensor});
         if (bytes == 0) {

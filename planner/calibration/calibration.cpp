@@ -16,7 +16,7 @@ constexpr double usual_score_passes = 6;
 
 // One unknown: the logarithm of a factor on some constants.
 struct Factor {
-  std::vector<double Constants::*> constants;
+  std::vector<double CostConstants::*> constants;
   Unknown unknown;
   std::optional<int> group;  // It applies to all, if empty.
 };
@@ -38,16 +38,16 @@ constexpr Unknown group_efficiency_prior{.spread = 0.3};
 constexpr Unknown group_link_prior{.spread = 0.8};
 
 Unknown prior_of(const ConstantKey& key) {
-  if (key.value == &Constants::score_passes || key.value == &Constants::interference) {
+  if (key.value == &CostConstants::score_passes || key.value == &CostConstants::interference) {
     return uninformed_prior;
   }
-  if (key.value == &Constants::link_efficiency || key.value == &Constants::network_efficiency) {
+  if (key.value == &CostConstants::link_efficiency || key.value == &CostConstants::network_efficiency) {
     return link_prior;
   }
-  if (key.value == &Constants::attention_efficiency) {
+  if (key.value == &CostConstants::attention_efficiency) {
     return attention_prior;
   }
-  if (key.value == &Constants::launch_microseconds) {
+  if (key.value == &CostConstants::launch_microseconds) {
     return launch_prior;
   }
   return key.is_efficiency ? efficiency_prior : overhead_prior;
@@ -55,9 +55,9 @@ Unknown prior_of(const ConstantKey& key) {
 
 // Efficiencies are known fairly well against each other, so most of any error goes to a factor on them all.
 std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs) {
-  const std::vector products{&Constants::matmul_efficiency, &Constants::attention_efficiency};
-  const std::vector device{&Constants::matmul_efficiency, &Constants::attention_efficiency,
-                           &Constants::memory_efficiency};
+  const std::vector products{&CostConstants::matmul_efficiency, &CostConstants::attention_efficiency};
+  const std::vector device{&CostConstants::matmul_efficiency, &CostConstants::attention_efficiency,
+                           &CostConstants::memory_efficiency};
   std::vector<Factor> factors{{device, whole_device_prior}};
   if (has_fp32_runs) {
     factors.push_back({products, tf32_prior});
@@ -67,9 +67,9 @@ std::vector<Factor> factors_for(const std::set<int>& groups, bool has_fp32_runs)
   }
   for (const int group : groups.size() > 1 ? groups : std::set<int>()) {
     factors.push_back({products, group_efficiency_prior, group});
-    factors.push_back({{&Constants::attention_efficiency}, attention_prior, group});
-    factors.push_back({{&Constants::memory_efficiency}, group_efficiency_prior, group});
-    factors.push_back({{&Constants::link_efficiency}, group_link_prior, group});
+    factors.push_back({{&CostConstants::attention_efficiency}, attention_prior, group});
+    factors.push_back({{&CostConstants::memory_efficiency}, group_efficiency_prior, group});
+    factors.push_back({{&CostConstants::link_efficiency}, group_link_prior, group});
   }
   return factors;
 }
@@ -84,7 +84,7 @@ double soft_clamp(double value, double ceiling) {
 void keep_physical(NodeGroup& group, bool has_fp32_runs) {
   const double products =
       has_fp32_runs ? std::max(1.0, group.device.narrow_flops / group.device.fp32_flops) : 1;
-  Constants& constants = group.constants;
+  CostConstants& constants = group.constants;
   constants.matmul_efficiency = soft_clamp(constants.matmul_efficiency, products);
   constants.attention_efficiency = soft_clamp(constants.attention_efficiency, products);
   constants.interference = soft_clamp(constants.interference, 1);
@@ -122,7 +122,7 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
   const auto scaled = [&](const std::vector<double>& values) {
     Cluster trial = cluster;
     for (int group = 0; group < std::ssize(trial); ++group) {
-      Constants& constants = trial[group].constants;
+      CostConstants& constants = trial[group].constants;
       if (constants.score_passes == 0) {
         constants.score_passes = usual_score_passes;
       }

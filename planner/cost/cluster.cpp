@@ -35,7 +35,7 @@ int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks) {
   return cuda_growth_bytes + nccl_allowance(memory_bytes, ranks);
 }
 
-Rates rates_of(const DeviceFigures& device, const Constants& constants, Precision precision) {
+Rates rates_of(const DeviceDataSheet& device, const CostConstants& constants, Precision precision) {
   // Few GPUs do fp64 as fast as this, but no plan's rank depends much on it.
   const double peak = element_bytes(precision) == 2
                           ? device.narrow_flops
@@ -57,7 +57,7 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
   }
   Profile profile;
   for (const NodeGroup& group : cluster) {
-    const Constants& constants = group.constants;
+    const CostConstants& constants = group.constants;
     const LinkSpeed inside{constants.link_microseconds * seconds_per_microsecond,
                            group.device.link_bandwidth * constants.link_efficiency};
     const LinkSpeed network{constants.network_microseconds * seconds_per_microsecond,

@@ -11,7 +11,7 @@
 namespace braid {
 
 /// How far software falls short of a data sheet. These are what calibration fits.
-struct Constants {
+struct CostConstants {
   double matmul_efficiency = 0.75;
   double attention_efficiency = 0.5;  ///< This too is of the peak for matrix products.
   double memory_efficiency = 0.7;
@@ -28,33 +28,33 @@ struct Constants {
 
 struct ConstantKey {
   const char* name;
-  double Constants::* value;
+  double CostConstants::* value;
   bool is_efficiency = false;  ///< It is a fraction of a peak rate, and so must be positive.
 };
 
 inline constexpr std::array constant_keys = {
-    ConstantKey{"matmul_efficiency", &Constants::matmul_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"attention_efficiency", &Constants::attention_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"memory_efficiency", &Constants::memory_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"update_efficiency", &Constants::update_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"link_efficiency", &Constants::link_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"network_efficiency", &Constants::network_efficiency, /*is_efficiency=*/true},
-    ConstantKey{"interference", &Constants::interference},
-    ConstantKey{"score_passes", &Constants::score_passes},
-    ConstantKey{"kernel_microseconds", &Constants::kernel_microseconds},
-    ConstantKey{"launch_microseconds", &Constants::launch_microseconds},
-    ConstantKey{"link_microseconds", &Constants::link_microseconds},
-    ConstantKey{"network_microseconds", &Constants::network_microseconds}};
+    ConstantKey{"matmul_efficiency", &CostConstants::matmul_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"attention_efficiency", &CostConstants::attention_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"memory_efficiency", &CostConstants::memory_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"update_efficiency", &CostConstants::update_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"link_efficiency", &CostConstants::link_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"network_efficiency", &CostConstants::network_efficiency, /*is_efficiency=*/true},
+    ConstantKey{"interference", &CostConstants::interference},
+    ConstantKey{"score_passes", &CostConstants::score_passes},
+    ConstantKey{"kernel_microseconds", &CostConstants::kernel_microseconds},
+    ConstantKey{"launch_microseconds", &CostConstants::launch_microseconds},
+    ConstantKey{"link_microseconds", &CostConstants::link_microseconds},
+    ConstantKey{"network_microseconds", &CostConstants::network_microseconds}};
 
 /// Nodes that are alike.
 struct NodeGroup {
-  DeviceFigures device;
+  DeviceDataSheet device;
   int count = 1;
   int devices = 1;                ///< On each node.
   std::optional<double> network;  ///< Bytes a second, for each node. A cluster of one node needs none.
   std::optional<int64_t> host_memory;
   std::optional<double> price_per_hour;
-  Constants constants;
+  CostConstants constants;
 
   /// As many of a node's devices as its host has the memory to run a rank for.
   int usable_devices() const;
@@ -71,7 +71,7 @@ int64_t nccl_allowance(int64_t memory_bytes, int ranks);
 /// What CUDA and NCCL take of a GPU's memory once a plan runs, beyond a fresh context.
 int64_t gpu_growth_bytes(int64_t memory_bytes, int ranks);
 
-Rates rates_of(const DeviceFigures& device, const Constants& constants, Precision precision);
+Rates rates_of(const DeviceDataSheet& device, const CostConstants& constants, Precision precision);
 
 /// It has one device for each group.
 Profile profile_of(const Cluster& cluster, Precision precision);

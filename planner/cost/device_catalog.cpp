@@ -39,8 +39,8 @@ FlopsPerCycle flops_per_cycle(int capability) {
 
 // Data-centre cards are the SXM ones unless the name says otherwise. GeForce cards reach each other only
 // through the host, which halves what their PCIe could carry.
-const std::vector<DeviceFigures>& device_catalog() {
-  static const std::vector<DeviceFigures> devices = {
+const std::vector<DeviceDataSheet>& device_catalog() {
+  static const std::vector<DeviceDataSheet> devices = {
       // Name, memory, bf16 or fp16 FLOPS, fp32 FLOPS, memory bandwidth, link bandwidth, and whether it has
       // bf16.
       {"V100-16", 16384 * mebibyte, 125e12, 15.7e12, 900e9, 150e9, false},
@@ -76,7 +76,7 @@ const std::vector<DeviceFigures>& device_catalog() {
   return devices;
 }
 
-const DeviceFigures* find_device(const std::string& name) {
+const DeviceDataSheet* find_device(const std::string& name) {
   static const std::map<std::string, std::string> other_names = {
       {"h10080", "h100"}, {"h200141", "h200"}, {"gh20096", "gh200"},          {"gh200480", "gh200"},
       {"gh96", "gh200"},  {"a1024", "a10"},    {"a10080gbpcie", "a100pcie80"}};
@@ -95,11 +95,11 @@ const DeviceFigures* find_device(const std::string& name) {
     plain = other_names.at(plain);
   }
   const auto found = std::ranges::find(device_catalog(), plain,
-                                       [](const DeviceFigures& device) { return plain_name(device.name); });
+                                       [](const DeviceDataSheet& device) { return plain_name(device.name); });
   return found != device_catalog().end() ? &*found : nullptr;
 }
 
-DeviceFigures estimate_device(const std::string& name, const GpuProperties& properties) {
+DeviceDataSheet estimate_device(const std::string& name, const GpuProperties& properties) {
   const int capability = properties.capability;
   const auto [narrow, fp32] = flops_per_cycle(capability);
   // GeForce cards accumulate in fp32 at half the rate.

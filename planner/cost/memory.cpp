@@ -33,7 +33,7 @@ class MemorySimulation {
         run_block(action);
       } else if (action.op == Op::weight_gradient) {
         note_peak(0);
-        now_.activations -= blocks_[workload_.kind_of(action.block)].postponed_bytes;
+        now_.activations -= blocks_[workload_.kind_of(action.block)].deferred_bytes;
       } else {
         manage(action);
       }
@@ -51,16 +51,17 @@ class MemorySimulation {
     if (action.op != Op::backward) {
       now_.activations += block.saved_bytes;
     }
-    note_peak(block.scratch_bytes +
-              (action.postpones ? std::max<int64_t>(0, block.postponed_bytes - block.saved_bytes) : 0));
+    note_peak(block.scratch_bytes + (action.defers_weight_gradients
+                                         ? std::max<int64_t>(0, block.deferred_bytes - block.saved_bytes)
+                                         : 0));
     if (action.op == Op::forward_no_save) {
       now_.activations += block.input_bytes - block.saved_bytes;
     }
     if (action.op == Op::backward) {
       now_.activations -= block.saved_bytes;
     }
-    if (action.postpones) {
-      now_.activations += block.postponed_bytes;
+    if (action.defers_weight_gradients) {
+      now_.activations += block.deferred_bytes;
     }
   }
 
@@ -88,7 +89,7 @@ class MemorySimulation {
     }
     if (starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const PipelineTransfer& p2p : action.hops) {
+      for (const PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
         bytes += (joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor) * samples_;
       }

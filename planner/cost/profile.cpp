@@ -26,7 +26,7 @@ PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double attention = block.attention_flops / rates.attention_flops;
   const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
   const double host = block.operations * rates.launch_seconds;
-  const double recomputing = static_cast<double>(block.remade_bytes) / rates.memory_bytes;
+  const double recomputing = static_cast<double>(block.recomputed_bytes) / rates.memory_bytes;
   return {overlapped_seconds(host, products + attention + rest),
           overlapped_seconds(backward_other_factor * host, backward_product_factor * products +
                                                                backward_attention_factor * attention +

@@ -184,7 +184,7 @@ class Simulation {
   double seconds_of(const Worker& worker, const Action& action) const {
     if (runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
-      if (action.postpones) {
+      if (action.defers_weight_gradients) {
         return block.backward_without_weights();
       }
       return action.op == Op::backward ? block.backward() : block.forward();
@@ -273,9 +273,10 @@ class Simulation {
     }
     if (runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
-      const double waiting = action.op == Op::backward
-                                 ? block.tensor.backward + (action.postpones ? block.tensor.weights : 0)
-                                 : block.tensor.forward;
+      const double waiting =
+          action.op == Op::backward
+              ? block.tensor.backward + (action.defers_weight_gradients ? block.tensor.weights : 0)
+              : block.tensor.forward;
       const double own = seconds_of(worker, action);
       // With cores to itself, a block runs over only as far as the queue has held it up.
       if (profile_.cores.empty()) {
@@ -313,8 +314,8 @@ class Simulation {
     Worker& worker = workers_[index];
     const Action& action = *worker.transfer();
     worker.front_since = clock_.now();
-    worker.p2p_left = action.hops.size();
-    for (const PipelineTransfer& p2p : action.hops) {
+    worker.p2p_left = action.p2p_transfers.size();
+    for (const PipelineTransfer& p2p : action.p2p_transfers) {
       open_p2p(index, p2p);
     }
     if (action.op == Op::exchange) {
@@ -344,7 +345,7 @@ class Simulation {
              other.micro_batch == p2p.micro_batch && other.gradient == p2p.gradient;
     };
     if (theirs == nullptr || workers_[peer].front_since < 0 ||
-        std::ranges::none_of(theirs->hops, is_other_end)) {
+        std::ranges::none_of(theirs->p2p_transfers, is_other_end)) {
       return;
     }
     const int sender = p2p.outgoing ? worker.stage : p2p.peer_stage;

@@ -212,7 +212,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   }
   Plan uneven = plan;
   uneven.replica_batches = shares_by_speed(workload_.batch(), speeds);
-  uneven.keep_groups_whole();
+  uneven.align_to_sample_groups();
   for (int replica = 0; replica < plan.data; ++replica) {
     if (uneven.replica_batches[replica] != plan.samples_of(replica, workload_.batch()).size()) {
       return {{}, uneven.replica_batches};

@@ -102,7 +102,7 @@ void check_groups(int64_t group, int64_t batch, const PlanConstraints& constrain
     return;
   }
   Plan shared{.replica_batches = *constraints.replica_batches, .sample_group = group};
-  shared.keep_groups_whole();
+  shared.align_to_sample_groups();
   if (shared.replica_batches == *constraints.replica_batches) {
     return;
   }
@@ -112,7 +112,7 @@ void check_groups(int64_t group, int64_t batch, const PlanConstraints& constrain
 
 }  // namespace
 
-void check_pins(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints) {
+void check_constraints(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints) {
   check_against_model(spec, constraints);
   check_recompute(spec, constraints);
   check_shares(batch, constraints);
@@ -120,8 +120,8 @@ void check_pins(const ModelSpec& spec, int64_t batch, const PlanConstraints& con
   check_groups(spec.sample_group, batch, constraints);
 }
 
-Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
-                 const std::string& holder) {
+Error no_degrees_error(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
+                       const std::string& holder) {
   PlanConstraints ungrouped = constraints;
   ungrouped.zero_group.reset();
   if (const std::vector<Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {

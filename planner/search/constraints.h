@@ -10,7 +10,7 @@
 namespace braid {
 
 /// Throws bad input if the constraints contradict the model, the batch or each other.
-void check_pins(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints);
+void check_constraints(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints);
 
 /// Whether the constraints allow a plan's data, tensor and pipeline degrees.
 bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees);
@@ -20,7 +20,7 @@ bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees);
 std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks);
 
 /// Says why there are none, on the ranks that `holder`, such as "the job", has.
-Error no_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
-                 const std::string& holder);
+Error no_degrees_error(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
+                       const std::string& holder);
 
 }  // namespace braid

@@ -468,7 +468,7 @@ class Search {
         other.plan.stage_blocks.clear();
         other.plan.replica_batches[from] -= plan.sample_group;
         other.plan.replica_batches[to] += plan.sample_group;
-        other.plan.keep_groups_whole();
+        other.plan.align_to_sample_groups();
         expand_micro_batches(std::move(other));
       }
     }

@@ -1,7 +1,7 @@
 // The settings of runtime/autotune/.
 #pragma once
 
-#include "config/parallel_table.h"
+#include "config/schema/parallel_table.h"
 #include "kernels/device.h"
 #include "parallel/nn/model.h"
 #include "runtime/autotune/profile_store.h"

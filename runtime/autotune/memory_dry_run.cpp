@@ -48,7 +48,7 @@ class NullCommunicator final : public Communicator {
     return std::make_unique<NullCommunicator>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
-  std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override {
+  std::unique_ptr<Communicator> on_channel(Channel /*channel*/) override {
     return std::make_unique<NullCommunicator>(*this);
   }
 

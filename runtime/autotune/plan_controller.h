@@ -28,7 +28,7 @@ class PlanController {
   /// the last decision, once there have been enough steps to check its prediction.
   std::optional<double> observe(double step_seconds, std::optional<double> update_seconds);
   /// Hides the next step's time from the monitor, as a save will run beside it.
-  void excuse_next_step() { skips_next_step_ = true; }
+  void ignore_next_step() { skips_next_step_ = true; }
   /// Whether `observe` needs the update's time, for which the caller must wait for a GPU.
   bool is_profiling() const { return profile_after_.has_value(); }
 

@@ -8,7 +8,7 @@
 
 namespace braid {
 
-AppliedDecision PlanSwitcher::settle(Decision decision, TrainState* state, Plan current) const {
+AppliedDecision PlanSwitcher::apply(Decision decision, TrainState* state, Plan current) const {
   const ModelSpec& spec = model_.spec();
   while (true) {
     const Plan& plan = decision.choice.plan;

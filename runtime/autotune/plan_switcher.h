@@ -22,7 +22,7 @@ class PlanSwitcher {
   /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
   /// groups, and makes a dry run if it may not fit. For as long as any rank runs out of memory, all fall back
   /// to a plan that uses less. Collective.
-  AppliedDecision settle(Decision decision, TrainState* state, Plan current) const;
+  AppliedDecision apply(Decision decision, TrainState* state, Plan current) const;
 
   /// Limits this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const Decision& decision, bool strict) const;

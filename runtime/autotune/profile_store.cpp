@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "config/model_table.h"
+#include "config/schema/model_table.h"
 #include "models/families.h"
 #include "planner/cost/device_catalog.h"
 #include "support/files.h"

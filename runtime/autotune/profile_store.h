@@ -1,7 +1,7 @@
 // Profiles on disk: in a run's output folder, and in the user's cache.
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "planner/json.h"
 
 namespace braid {

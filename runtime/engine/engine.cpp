@@ -61,7 +61,7 @@ PendingStep Engine::forward_backward(const Mix& data, StepHyperparameters hyperp
   std::vector<int64_t> cursors = progress.cursors;
   const Batch batch = take_batch(data.draw(cursors, config_.train.batch, config_.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
-  loader_.read_ahead(data.draw(ahead, config_.train.batch, config_.shuffle, progress.seed));
+  loader_.prefetch(data.draw(ahead, config_.train.batch, config_.shuffle, progress.seed));
 
   StepResult result{.step = progress.step + 1,
                     .lr = hyperparameters.lr,
@@ -187,7 +187,7 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   for (int64_t next = config_.train.batch; !draws.empty(); next += config_.train.batch) {
     const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
     if (!draws.empty()) {
-      loader_.read_ahead(draws);
+      loader_.prefetch(draws);
     }
     executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
     targets += batch.targets;

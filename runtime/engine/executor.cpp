@@ -85,7 +85,7 @@ void Executor::perform(const Action& action) {
     case Op::reduce_tied_gradients:
       return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
     case Op::exchange:
-      return start(exchange(action.hops));
+      return start(exchange(action.p2p_transfers));
     case Op::await:
       return transfers_[action.transfer].pending.wait();
   }
@@ -130,7 +130,7 @@ void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& 
     const auto pass = [&] {
       std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
     };
-    if (!action.postpones) {
+    if (!action.defers_weight_gradients) {
       return pass();
     }
     micro.deferred[action.block] = deferred_.collect(pass);
@@ -163,10 +163,10 @@ void Executor::take_loss(MicroBatch& micro) {
   }
 }
 
-Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
+Work Executor::exchange(const std::vector<PipelineTransfer>& p2p_transfers) {
   std::vector<Message> sends;
   std::vector<Message> receives;
-  for (const PipelineTransfer& hop : hops) {
+  for (const PipelineTransfer& hop : p2p_transfers) {
     MicroBatch& micro = micro_batches_[hop.micro_batch];
     if (micro.samples.empty()) {
       continue;
@@ -193,7 +193,7 @@ Work Executor::exchange(const std::vector<PipelineTransfer>& hops) {
           micro.incomplete.push_back(padded);
         }
       }
-      const Range mine = hop_part(size, {place_.tensor, plan_.tensor});
+      const Range mine = p2p_part(size, {place_.tensor, plan_.tensor});
       if (mine.empty()) {
         continue;
       }

@@ -51,7 +51,7 @@ class Executor {
   void run_block(const Action& action, MicroBatch& micro);
   void run_pass(const Action& action, MicroBatch& micro, const Context& context);
   void take_loss(MicroBatch& micro);
-  Work exchange(const std::vector<PipelineTransfer>& hops);
+  Work exchange(const std::vector<PipelineTransfer>& p2p_transfers);
   Context context_for(int block, MicroBatch& micro);
 
   const Model& model_;

@@ -1,7 +1,7 @@
 // Which device each rank computes on.
 #pragma once
 
-#include "config/training_config.h"
+#include "config/schema/training_config.h"
 #include "kernels/device.h"
 #include "parallel/comm/communicator.h"
 

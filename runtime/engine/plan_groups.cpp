@@ -67,7 +67,7 @@ PlanGroups::PlanGroups(const Layout& layout, Communicator& world)
   tensor = world.subgroup(plan.tensor_group(place));
   shard = world.subgroup(plan.shard_group(place));
   if (plan.replicate_degree() > 1) {
-    copy = world.subgroup(plan.copy_group(place));
+    copy = world.subgroup(plan.replicate_group(place));
   }
   std::vector<int> stages(plan.pipeline);
   std::iota(stages.begin(), stages.end(), 0);

@@ -140,8 +140,9 @@ std::vector<std::string> health_warnings(const Placement& placement, const Resou
                                          const std::vector<std::filesystem::path>& folders) {
   Communicator& world = *placement.world;
   const std::string& node = resources.nodes[world.rank()];
-  const Demands demands{folders, world.size(), static_cast<int>(std::ranges::count(resources.nodes, node)),
-                        placement.device->is_gpu()};
+  const HealthRequirements demands{folders, world.size(),
+                                   static_cast<int>(std::ranges::count(resources.nodes, node)),
+                                   placement.device->is_gpu()};
   const std::vector<Diagnosis> diagnoses = check_health(demands);
   std::vector<double> firsts;  // By check, and negated: the first rank that fails it.
   firsts.reserve(diagnoses.size());

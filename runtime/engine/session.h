@@ -1,6 +1,6 @@
 #pragma once
 
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "data/datasets/job_data.h"
 #include "parallel/nn/model.h"
 #include "runtime/engine/resources.h"

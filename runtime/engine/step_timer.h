@@ -15,8 +15,8 @@ struct Breakdown {
   double update = 0;
 };
 
-/// Times a rank's way through one step, on its device's own clock: an interval for each action of its program, one
-/// for the gradient's norm, and one for the update.
+/// Times a rank's way through one step, on its device's own clock: an interval for each action of its
+/// program, one for the gradient's norm, and one for the update.
 class StepTimer {
  public:
   explicit StepTimer(const Device& device) : device_(device) {}
@@ -24,8 +24,8 @@ class StepTimer {
   void start_next();
   void stop();
 
-  /// Collective. Gives rank 0 every working rank's intervals, with their names. A transfer is taken to last from
-  /// when it was started until the rank knew that it had ended.
+  /// Collective. Gives rank 0 every working rank's intervals, with their names. A transfer is taken to last
+  /// from when it was started until the rank knew that it had ended.
   std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
 
   /// Collective. The mean of the working ranks.

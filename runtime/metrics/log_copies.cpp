@@ -81,7 +81,7 @@ MetricsLogCopies::MetricsLogCopies(const fs::path& output_dir, const RunFilter& 
   if (std::ranges::count(nodes, nodes.front()) == world.size()) {
     return;
   }
-  if (first_sharers(output_dir, world)[world.rank()] == world.rank() && world.rank() > 0) {
+  if (first_rank_sharing_folder(output_dir, world)[world.rank()] == world.rank() && world.rank() > 0) {
     attempt([&] { copy_.emplace(output_dir, MetricsLog::Source::elsewhere); });
   }
   has_any_ = largest_of(world, {copy_ ? 1.0 : 0.0}).front() > 0;

@@ -57,7 +57,10 @@ std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view
       continue;  // This is much faster than parsing.
     }
     if (const LoggedEvent event(line); event.kind == wanted && event.step >= 0) {
-      return LoggedStep{.step = event.step, .time = time_of(line), .run = event.text("run"), .branch = event.text("branch")};
+      return LoggedStep{.step = event.step,
+                        .time = time_of(line),
+                        .run = event.text("run"),
+                        .branch = event.text("branch")};
     }
   }
   return std::nullopt;
@@ -171,7 +174,8 @@ std::string merge_lines(const std::vector<std::string>& texts) {
   return joined_lines(lines);
 }
 
-LoggedEvent::LoggedEvent(std::string_view line) : fields(JsonValue::parse_or_null(line)), kind(text("event")) {
+LoggedEvent::LoggedEvent(std::string_view line)
+    : fields(JsonValue::parse_or_null(line)), kind(text("event")) {
   constexpr double largest_step = 1e18;
   if (std::abs(number("step")) < largest_step) {
     step = static_cast<int64_t>(number("step"));

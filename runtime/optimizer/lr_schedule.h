@@ -1,7 +1,7 @@
 // The learning-rate schedule (warm-up and decay), and Adam's scheduled first beta.
 #pragma once
 
-#include "config/training_config.h"
+#include "config/schema/training_config.h"
 #include "parallel/progress.h"
 
 namespace braid {

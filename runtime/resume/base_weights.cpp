@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include "parallel/comm/agreement.h"
 #include "config/resume_check.h"
+#include "parallel/comm/agreement.h"
 #include "support/checksum.h"
 #include "support/text.h"
 
@@ -63,7 +63,7 @@ SourceCheckpoint::SourceCheckpoint(const std::filesystem::path& path, const std:
                                    Communicator& world) try
     : location(path, std::nullopt, nodes, world) {
   location.require_one_run("Name one step-… folder in it.");
-  found = require_whole(location);
+  found = require_intact(location);
 } catch (const AgreedError& error) {
   throw AgreedError(error.status(),
                     fmt::format("model.weights must name a checkpoint, but {}", error.what()));

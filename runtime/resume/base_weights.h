@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoints/storage/search.h"
-#include "config/job.h"
+#include "config/schema/job.h"
 #include "models/hugging_face/weights.h"
 
 namespace braid {

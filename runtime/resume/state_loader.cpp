@@ -6,11 +6,11 @@
 #include <cmath>
 
 #include "checkpoints/storage/load.h"
-#include "config/resolved.h"
+#include "config/resume_check.h"
+#include "config/schema/resolved.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "runtime/optimizer/optimizer.h"
-#include "config/resume_check.h"
 #include "support/heartbeat.h"
 
 namespace braid {
@@ -31,7 +31,8 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps) {
   constexpr double least_jump = 0.01;  // Of the peak.
   const TrainingSettings old = training_from_settings(saved.job);
-  const double before = next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, saved_length(saved)).lr;
+  const double before =
+      next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, saved_length(saved)).lr;
   const double after = next_hyperparameters(job.optimizer, job.lr_schedule, saved.progress, steps).lr;
   if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) {
     return std::nullopt;

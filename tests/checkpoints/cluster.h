@@ -56,19 +56,19 @@ struct Rank {
     return store;
   }
 
-  void save(Store& store, int64_t step, bool keeps_for_good = false) const {
+  void save(Store& store, int64_t step, bool keeps_permanently = false) const {
     const TrainState state = state_at(step, layout, number);
-    store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_for_good);
+    store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_permanently);
   }
 
-  Search newest() const { return newest_whole({&storage}, std::nullopt, VerifyLevel::every_copy); }
+  Search newest() const { return newest_intact({&storage}, std::nullopt, VerifyLevel::every_copy); }
   CheckpointInfo inspect_step(int64_t step) const {
     return inspect(storage, step_name(step), VerifyLevel::every_copy).front();
   }
 
   /// Whether a checkpoint gives what `state_at` does, bit for bit.
   bool loads_exactly(const CheckpointInfo& found) const {
-    if (!found.is_whole()) {
+    if (!found.is_intact()) {
       return false;
     }
     TrainState state = unwritten_state(layout, number, 1);

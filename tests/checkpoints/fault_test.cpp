@@ -54,7 +54,7 @@ class Faults : public testing::TestWithParam<Nodes> {
         return;
       }
       survives([&] {
-        if (const CheckpointInfo found = rank.inspect_step(1); found.is_whole()) {
+        if (const CheckpointInfo found = rank.inspect_step(1); found.is_intact()) {
           store->repair(found);
         }
         has_replicas_ = true;
@@ -75,13 +75,13 @@ class Faults : public testing::TestWithParam<Nodes> {
       Store store = rank.open();
       const Search search = rank.newest();
       const CheckpointInfo found = search.found.value_or(CheckpointInfo());
-      EXPECT_GE(found.manifest.progress.step, durable) << context << search.passed_over;
+      EXPECT_GE(found.manifest.progress.step, durable) << context << search.skipped;
       EXPECT_TRUE(rank.loads_exactly(found)) << context;
       // A half-made checkpoint is never seen, and a half-deleted one never looks damaged.
-      EXPECT_EQ(search.passed_over, "") << context;
+      EXPECT_EQ(search.skipped, "") << context;
       for (const int64_t step : rank.storage.steps()) {
         const CheckpointInfo each = rank.inspect_step(step);
-        EXPECT_TRUE(each.faults.empty() && (each.is_whole() || rank.storage.site_count() > 1)) << context;
+        EXPECT_TRUE(each.faults.empty() && (each.is_intact() || rank.storage.site_count() > 1)) << context;
       }
     });
   }
@@ -173,7 +173,7 @@ TEST_P(Faults, ACheckpointThatCannotBeReadOrLookedAtIsNeitherSkippedNorPruned) {
   on_nodes(scratch / "", GetParam().nodes, spec_, [&](Rank& rank) {
     Store store = rank.open();
     for (const int64_t step : {1, 2}) {
-      rank.save(store, step, /*keeps_for_good=*/step == 1);
+      rank.save(store, step, /*keeps_permanently=*/step == 1);
     }
   });
   faulty_disk::watch(scratch / "", [](const std::string& operation) {

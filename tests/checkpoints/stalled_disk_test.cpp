@@ -10,7 +10,7 @@ namespace {
 
 TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
   const Scratch scratch;
-  const auto world = solitary_group();
+  const auto world = single_rank_group();
   Reporter silent;
   Job job = awkward_job("gpt2");
   job.checkpoint = {.dir = scratch / "checkpoints", .every = 2};

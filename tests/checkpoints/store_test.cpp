@@ -64,7 +64,7 @@ TEST_F(Stores, AnyOneNodeMayBeLostWhateverTheirSizes) {
 TEST_F(Stores, ThreeReplicasOutlastTwoNodes) {
   save_on("abcd", {1}, 3);
   on("ad", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))); });
-  on("b", [](Rank& rank) { EXPECT_FALSE(rank.inspect_step(1).is_whole()); });
+  on("b", [](Rank& rank) { EXPECT_FALSE(rank.inspect_step(1).is_intact()); });
 }
 
 TEST_F(Stores, ShardsOfManyChunksArriveIntactAndLoadUnderOtherPlans) {
@@ -147,7 +147,7 @@ TEST_F(Stores, TheNewestIntactOneIsFoundAndThoseSkippedAreNamed) {
     EXPECT_EQ(search.found.value_or(CheckpointInfo()).name, step_name(9));
     for (const char* words : {"12/manifest.json is missing", "11/shard-00001.safetensors is missing",
                               "10/shard-00000.safetensors is damaged"}) {
-      EXPECT_TRUE(search.passed_over.find(words) != std::string::npos) << search.passed_over;
+      EXPECT_TRUE(search.skipped.find(words) != std::string::npos) << search.skipped;
     }
   });
 }
@@ -307,18 +307,18 @@ TEST(Lease, TheOtherSideOfANetworkPartitionIsWaitedForAndNotRefused) {
     half.reset();
   };
   const Lease other(scratch / "",
-                    {.job = "family-2", .timeout_seconds = 1e9, .tell = finish, .family = "family"});
+                    {.job = "family-2", .timeout_seconds = 1e9, .notify = finish, .family = "family"});
   EXPECT_TRUE(notice.find("out of reach") != std::string::npos) << notice;
 }
 
 TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
-  const Runs runs{at::arange(5, at::kDouble), at::arange(9'000'001, at::kDouble).slice(0, 3),
-                  at::arange(77, at::kDouble)};
+  const ShardBuffers runs{at::arange(5, at::kDouble), at::arange(9'000'001, at::kDouble).slice(0, 3),
+                          at::arange(77, at::kDouble)};
   const Snapshot snapshot(runs);
   const void* memory = snapshot.take(runs).back().data_ptr();
   runs[1].neg_();
   const at::Tensor expected = at::cat(runs);
-  const Runs& copy = snapshot.take(runs);
+  const ShardBuffers& copy = snapshot.take(runs);
   runs[1].zero_();
   EXPECT_EQ(copy.size(), 2);
   EXPECT_EQ(copy.back().data_ptr(), memory);

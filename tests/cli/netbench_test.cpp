@@ -28,7 +28,7 @@ class Faulty : public Communicator {
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     return std::make_unique<Faulty>(sound_->subgroup(ranks));
   }
-  std::unique_ptr<Communicator> in_lane(Channel channel) override { return sound_->in_lane(channel); }
+  std::unique_ptr<Communicator> on_channel(Channel channel) override { return sound_->on_channel(channel); }
 
  private:
   static Work spoil(const Work& transfer, const at::Tensor& data) {

@@ -1,13 +1,13 @@
 #include <fmt/ranges.h>
 
-#include "cli/plan/models.h"
 #include "checkpoints/storage/entries.h"
-#include "config/deepspeed/job_file.h"
-#include "config/keys.h"
-#include "config/model_table.h"
-#include "config/other_tools.h"
-#include "config/resolved.h"
-#include "config/schema.h"
+#include "cli/plan/models.h"
+#include "config/job_file.h"
+#include "config/schema/keys.h"
+#include "config/schema/model_table.h"
+#include "config/schema/other_tools.h"
+#include "config/schema/resolved.h"
+#include "config/schema/schema.h"
 #include "helpers.h"
 #include "models/families.h"
 #include "runtime/optimizer/optimizer.h"
@@ -175,7 +175,8 @@ TEST_F(JobReading, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
                                  {"train.loss_scale", "65536"},
                                  {"train.loss_scale_window", "1000"},
                                  {"train.seed", "0"}};
-  EXPECT_EQ(settings_digest(resolved_settings(read(""), Precision::bf16)), short_checksum(fmt::to_string(expected)));
+  EXPECT_EQ(settings_digest(resolved_settings(read(""), Precision::bf16)),
+            short_checksum(fmt::to_string(expected)));
 }
 
 TEST_F(JobReading, EachChangedKeyHasItsResumeRule) {

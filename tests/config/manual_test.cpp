@@ -3,10 +3,10 @@
 
 #include <set>
 
-#include "config/keys.h"
-#include "config/other_tools.h"
-#include "config/schema.h"
-#include "config/toml.h"
+#include "config/schema/keys.h"
+#include "config/schema/other_tools.h"
+#include "config/schema/schema.h"
+#include "config/toml/toml.h"
 #include "helpers.h"
 #include "support/files.h"
 #include "support/text.h"

@@ -29,7 +29,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer(), "2025-12-31");
     const std::string rendered = chat.render(messages, true);
     require(text::repair_utf8(rendered) == rendered);
-    const MarkedTokens marked = chat.encode(messages, std::nullopt);
+    const MaskedTokens marked = chat.encode(messages, std::nullopt);
     require(marked.is_answer.size() == marked.tokens.size());
     require(marked.tokens == byte_tokenizer()->encode(chat.render(messages, false)));
   } catch (const Error& error) {

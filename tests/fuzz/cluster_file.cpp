@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "config/toml.h"
+#include "config/toml/toml.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -12,7 +12,7 @@ bool try_to_encode(const RecordValue& value) {
       const RecordConverter converter(
           value, {}, objective == Objective::next_token ? InstructionForm::chat : InstructionForm::one_text);
       const bool is_chat = converter.kind() == RecordKind::chat;
-      const Recipe recipe{objective, 256, is_chat ? 80 : 8, 4, byte_tokenizer()};
+      const CorpusRequirements recipe{objective, 256, is_chat ? 80 : 8, 4, byte_tokenizer()};
       const CorpusConfig config{.chat_template = is_chat ? std::optional("chatml") : std::nullopt,
                                 .pack = false};
       TokenBatch batch{.id_bytes = 2};

@@ -39,7 +39,7 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
   void start_etcd() {
     const std::string url = fmt::format("http://127.1.9.1:{}", port);
     const Descriptor nowhere(::open("/dev/null", O_RDWR | O_CLOEXEC));
-    Process& etcd = etcd_.emplace(Process::Recipe{
+    Process& etcd = etcd_.emplace(Process::CorpusRequirements{
         .command = {"etcd", "--data-dir", folder_, "--listen-client-urls", url, "--advertise-client-urls",
                     url, "--listen-peer-urls", fmt::format("http://127.1.9.2:{}", port), "--election-timeout",
                     "100", "--heartbeat-interval", "10"},

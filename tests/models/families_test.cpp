@@ -1,6 +1,6 @@
 // What follows from the declarations of a family's keys.
-#include "config/model_table.h"
-#include "config/toml.h"
+#include "config/schema/model_table.h"
+#include "config/toml/toml.h"
 #include "helpers.h"
 #include "runtime/autotune/profile_store.h"
 

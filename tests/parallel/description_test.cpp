@@ -28,7 +28,7 @@ class RecordingGroup final : public Communicator {
     return record(CollectiveKind::exchange, sends.at(0).data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& /*ranks*/) override { return nullptr; }
-  std::unique_ptr<Communicator> in_lane(Channel /*channel*/) override { return nullptr; }
+  std::unique_ptr<Communicator> on_channel(Channel /*channel*/) override { return nullptr; }
 
   std::vector<Collective> take() { return std::exchange(seen_, {}); }
 
@@ -66,7 +66,7 @@ struct Observed {
   std::vector<Collective> backward_collectives;
   int64_t saved_bytes = 0;
   int64_t peak_bytes = 0;
-  int64_t postponed_bytes = 0;
+  int64_t deferred_bytes = 0;
 };
 
 Observed run_block(const Model& model, int block, BlockShape shape, const Kernels& kernels, Until until) {
@@ -123,7 +123,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
     } else {
       const DeferredWeightGradients::Tasks work = deferred.collect(pass);
       values.clear();
-      observed.postponed_bytes = memory_pool::usage().used_bytes - before;
+      observed.deferred_bytes = memory_pool::usage().used_bytes - before;
     }
   }
   observed.backward_collectives = group.take();
@@ -211,7 +211,7 @@ TEST(Description, CountsWhatDeferredWeightGradientsKeep) {
   for_each_block({"gpt2", "llama"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
                    const Observed actual = run_block(model, block, shape, model.kernels(), Until::deferral);
-                   EXPECT_NEAR(actual.postponed_bytes, predicted.postponed_bytes, 4096);
+                   EXPECT_NEAR(actual.deferred_bytes, predicted.deferred_bytes, 4096);
                  });
 }
 

@@ -102,7 +102,7 @@ TEST(Plan, InterleavesChunksOfEqualLayers) {
 TEST(Plan, ShardsWithinGroupsOfNeighbours) {
   const Plan plan{.data = 6, .tensor = 2, .zero = 1, .zero_group = 3};
   EXPECT_EQ(plan.shard_group({0, 4, 1}), (std::vector{7, 9, 11}));
-  EXPECT_EQ(plan.copy_group({0, 4, 1}), (std::vector{3, 9}));
+  EXPECT_EQ(plan.replicate_group({0, 4, 1}), (std::vector{3, 9}));
 }
 
 TEST(Plan, DividesAShortBatchInTheProportionsOfAWholeOne) {

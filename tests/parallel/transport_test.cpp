@@ -41,7 +41,7 @@ Tensor sum_of_patterns(int64_t count, int ranks, at::ScalarType type = at::kFloa
 // On one channel, these orders would deadlock or cross the messages.
 TEST(Transport, ChannelsNeitherWaitForEachOtherNorMix) {
   on_devices(std::min(3, setting().most_ranks), [](Communicator& group) {
-    const auto other = group.in_lane(Channel::saving);
+    const auto other = group.on_channel(Channel::saving);
     const Tensor first = pattern(300'001, group.rank()).cpu();
     const Tensor second = pattern(77, group.rank()).cpu();
     const Work early = group.rank() == 0 ? group.all_reduce(first) : Work();

@@ -128,10 +128,11 @@ TEST_F(BrokenProgram, DeadlocksIfPairedSendsGoBeforeTheirReceives) {
   for (StageProgram& stage : program_.stages) {
     std::vector<Action> unpaired;
     for (Action action : stage.actions) {
-      if (action.hops.size() > 1) {
+      if (action.p2p_transfers.size() > 1) {
         Action send{.op = Op::exchange, .transfer = stage.transfers++};
-        std::ranges::copy_if(action.hops, std::back_inserter(send.hops), &PipelineTransfer::outgoing);
-        std::erase_if(action.hops, [](const PipelineTransfer& p2p) { return p2p.outgoing; });
+        std::ranges::copy_if(action.p2p_transfers, std::back_inserter(send.p2p_transfers),
+                             &PipelineTransfer::outgoing);
+        std::erase_if(action.p2p_transfers, [](const PipelineTransfer& p2p) { return p2p.outgoing; });
         unpaired.insert(unpaired.end(), {send, {.op = Op::await, .transfer = send.transfer}});
       }
       unpaired.push_back(action);
@@ -154,7 +155,7 @@ TEST_F(BrokenProgram, MismatchesIfOneStageTakesMicroBatchesInAnotherOrder) {
   };
   for (Action& action : actions(1)) {
     swap_first_two(action.micro_batch);
-    for (PipelineTransfer& p2p : action.hops) {
+    for (PipelineTransfer& p2p : action.p2p_transfers) {
       swap_first_two(p2p.micro_batch);
     }
   }

@@ -27,7 +27,7 @@ TEST(DeviceCatalog, KnowsEachCardByItsDriversName) {
                                       {"NVIDIA A40", "A40"},
                                       {"NVIDIA A10G", "A10G"},
                                       {"NVIDIA B200", "B200"}}) {
-    const DeviceFigures* found = find_device(driver);
+    const DeviceDataSheet* found = find_device(driver);
     EXPECT_EQ(found != nullptr ? found->name : "", entry);
   }
 }
@@ -38,7 +38,7 @@ TEST(DeviceCatalog, EstimatesCardsAsTheirDataSheetsHaveThem) {
                                          {"NVIDIA L40S", {89, 142, 2520e6}},
                                          {"NVIDIA GeForce RTX 4090", {89, 128, 2520e6}},
                                          {"NVIDIA H100 80GB HBM3", {90, 132, 1980e6}}}) {
-    const DeviceFigures estimate = estimate_device(name, properties);
+    const DeviceDataSheet estimate = estimate_device(name, properties);
     EXPECT_NEAR(estimate.narrow_flops / find_device(name)->narrow_flops, 1, 0.1) << name;
     EXPECT_NEAR(estimate.fp32_flops / find_device(name)->fp32_flops, 1, 0.1) << name;
   }

@@ -71,7 +71,7 @@ void expect_same_training(const Training& actual, const Training& expected) {
   }
 }
 
-TEST(Rehearsal, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
+TEST(MemoryDryRun, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
@@ -84,14 +84,15 @@ TEST(Rehearsal, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
   });
 }
 
-TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
+TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
   Job job = awkward_job("gpt2");
   job.train.device = DeviceChoice::cpu;
   job.checkpoint = {.every = 1};
   on_ranks(1, [&](Communicator& host) {
     const Placement placement = place_ranks(DeviceChoice::cpu, host);
     const auto model = build_model(job.model, Precision::fp64);
-    PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2}, *placement.world);
+    PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2},
+                              *placement.world);
     const Decision first = controller.first_decision();
     const Decision second = controller.fall_back(first, 0, false);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
@@ -100,7 +101,7 @@ TEST(Rehearsal, ThatFailsCostsAPlanItsSnapshotFirst) {
   });
 }
 
-TEST(Rehearsal, BeforeASwitchLeavesTheStateIntact) {
+TEST(MemoryDryRun, BeforeASwitchLeavesTheStateIntact) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
@@ -116,7 +117,7 @@ TEST(Rehearsal, BeforeASwitchLeavesTheStateIntact) {
   });
 }
 
-TEST(Rehearsal, OfAPinnedPlanEndsEveryRankWithTheCause) {
+TEST(MemoryDryRun, OfAPinnedPlanEndsEveryRankWithTheCause) {
   on_ranks(ranks(), [](Communicator& world) {
     Job job = activation_heavy_job(world.size(), setting().memory_scale);
     job.parallel.zero = 3;

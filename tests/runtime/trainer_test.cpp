@@ -8,14 +8,14 @@
 namespace braid {
 namespace {
 
-Record alone(const Job& job) { return run_on_one_rank(job, 3, *solitary_group()); }
+Record alone(const Job& job) { return run_on_one_rank(job, 3, *single_rank_group()); }
 
 TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
   Job job = awkward_job("gpt2");
   job.train.steps.reset();
   job.train.epochs = 2;
   Reporter silent;
-  const auto world = solitary_group();
+  const auto world = single_rank_group();
   Trainer trainer(job, *world, silent);
   while (!trainer.finished()) {
     trainer.advance();
@@ -50,7 +50,7 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
 // The controller is told what each step took, so no real step's time matters.
 TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const Job job = awkward_job("gpt2");
-  const auto host = solitary_group();
+  const auto host = single_rank_group();
   const Placement placement = place_ranks(DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
   const auto model = build_model(job.model, Precision::fp64);
@@ -97,7 +97,8 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
     EXPECT_GT(latency(first), 0);
 
     for (const double slowdown : {1.0, 2.0}) {
-      ClusterProfiler recovered(*model, autotune_config(job, *model, /*is_recovery=*/true), resources, *placement.world);
+      ClusterProfiler recovered(*model, autotune_config(job, *model, /*is_recovery=*/true), resources,
+                                *placement.world);
       recovered.measure(plan, slowdown * recovered.planner({}).price(plan).seconds(), {});
       EXPECT_EQ(latency(recovered) == latency(first), slowdown == 1);
     }

@@ -170,8 +170,8 @@ TEST(GpuTraining, PricesAnUnknownCardByItsProperties) {
     const Profile profile =
         survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);
     const Rates& rates = profile.devices.front().rates;
-    EXPECT_NEAR(rates.flops / Constants().matmul_efficiency, 125e12, 1e12);
-    EXPECT_NEAR(rates.memory_bytes / Constants().memory_efficiency, 600e9, 1e9);
+    EXPECT_NEAR(rates.flops / CostConstants().matmul_efficiency, 125e12, 1e12);
+    EXPECT_NEAR(rates.memory_bytes / CostConstants().memory_efficiency, 600e9, 1e9);
     machine().gpus[0].capability = 90;
     const Profile hopper =
         survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);

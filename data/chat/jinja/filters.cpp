@@ -161,7 +161,7 @@ Value title(const Value& subject) {
 }
 
 Value to_integer(const Value& subject) {
-  if (subject.is_whole()) {
+  if (subject.is_intact()) {
     return Value::integer(subject.as_integer());
   }
   if (subject.is_number() && std::abs(subject.as_real()) < 1e18) {

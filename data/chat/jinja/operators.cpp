@@ -22,7 +22,7 @@ std::partial_ordering compare(const Value& left, const Value& right) {
   if (left.is_string()) {
     return left.as_string() <=> right.as_string();
   }
-  if (left.is_whole() && right.is_whole()) {
+  if (left.is_intact() && right.is_intact()) {
     return left.as_integer() <=> right.as_integer();
   }
   return left.as_real() <=> right.as_real();
@@ -81,7 +81,7 @@ Value arithmetic(std::string_view symbol, const Value& left, const Value& right)
   if (symbol == "/") {
     return Value::real(a / b);
   }
-  if (left.is_whole() && right.is_whole()) {
+  if (left.is_intact() && right.is_intact()) {
     return Value::integer(whole_arithmetic(symbol, left.as_integer(), right.as_integer()));
   }
   if (symbol == "+" || symbol == "-") {
@@ -182,7 +182,7 @@ Value item_of(const Value& subject, const Value& key) {
   if (!subject.is_defined()) {
     throw subject.mismatch("a list");
   }
-  if (!key.is_whole() || !(subject.is_list() || subject.is_string())) {
+  if (!key.is_intact() || !(subject.is_list() || subject.is_string())) {
     return {};
   }
   const int64_t size = subject.is_list() ? std::ssize(subject.as_list())

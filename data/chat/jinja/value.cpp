@@ -128,7 +128,7 @@ bool Value::is_true() const {
 }
 size_t Value::weight() const { return content_ ? content_->weight : 0; }
 
-int64_t Value::as_integer() const { return is_whole() ? integer_ : throw mismatch("an integer"); }
+int64_t Value::as_integer() const { return is_intact() ? integer_ : throw mismatch("an integer"); }
 double Value::as_real() const { return is_number() ? real_ : throw mismatch("a number"); }
 const std::string& Value::as_string() const {
   return is_string() ? content_->text : throw mismatch("a string");
@@ -259,7 +259,7 @@ Error Value::mismatch(std::string_view needed) const {
 }
 
 bool Value::operator==(const Value& other) const {
-  if (is_whole() && other.is_whole()) {
+  if (is_intact() && other.is_intact()) {
     return integer_ == other.integer_;
   }
   if (is_number() && other.is_number()) {

@@ -61,8 +61,8 @@ class Value {
   bool is_defined() const { return kind_ != Kind::undefined; }
   /// Neither undefined nor none.
   bool is_given() const { return is_defined() && kind_ != Kind::none; }
-  bool is_whole() const { return kind_ == Kind::boolean || kind_ == Kind::integer; }
-  bool is_number() const { return is_whole() || kind_ == Kind::real; }
+  bool is_intact() const { return kind_ == Kind::boolean || kind_ == Kind::integer; }
+  bool is_number() const { return is_intact() || kind_ == Kind::real; }
   bool is_string() const { return kind_ == Kind::string; }
   bool is_list() const { return kind_ == Kind::list; }
   bool is_dict() const { return kind_ == Kind::dict; }

@@ -12,7 +12,7 @@
 namespace braid {
 namespace {
 
-void append(MarkedTokens& example, std::span<const Token> tokens, bool is_answer) {
+void append(MaskedTokens& example, std::span<const Token> tokens, bool is_answer) {
   example.tokens.insert(example.tokens.end(), tokens.begin(), tokens.end());
   example.is_answer.resize(example.tokens.size(), is_answer ? 1 : 0);
 }
@@ -27,7 +27,7 @@ bool cut_to(std::vector<Value>& values, int64_t most) {
   return true;
 }
 
-bool has_next_token_target(const MarkedTokens& example) {
+bool has_next_token_target(const MaskedTokens& example) {
   const std::vector<uint8_t>& marks = example.is_answer;
   return marks.size() > 1 &&
          std::any_of(marks.begin() + 1, marks.end(), [](uint8_t mark) { return mark != 0; });
@@ -37,14 +37,15 @@ bool has_next_token_target(const MarkedTokens& example) {
 
 // An example that fits the model.
 struct RecordEncoder::FittedExample {
-  MarkedTokens example;
+  MaskedTokens example;
   int64_t length = 0;  // Before truncation.
   bool was_cut = false;
   bool had_target = false;
   bool lost_target = false;
 };
 
-RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject)
+RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, CorpusRequirements recipe,
+                             std::string subject)
     : kind_(kind),
       is_packed_(kind == RecordKind::document && config.pack),
       overlong_(config.overlong),
@@ -176,7 +177,7 @@ std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> toke
 
 // A prompt and its completion are tokenized as one text, as the model will see them. The loss mask then
 // excludes the prompt.
-MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
+MaskedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
   if (is_pair && record.completion.empty()) {
     ++tally.empty_answers;
@@ -190,7 +191,7 @@ MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
       answer_start += prefix_.size();
     }
   }
-  MarkedTokens example;
+  MaskedTokens example;
   append(example, prefix_, true);
   append(example, without_added_specials(all, tally), true);
   std::fill_n(example.is_answer.begin(), std::min(answer_start, example.is_answer.size()), 0);
@@ -198,7 +199,7 @@ MarkedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
   return example;
 }
 
-MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
+MaskedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
   if (chat.messages.empty() || !template_) {
     return {};
   }
@@ -238,7 +239,7 @@ MarkedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
 
 RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
   FittedExample fitted;
-  MarkedTokens& example = fitted.example;
+  MaskedTokens& example = fitted.example;
   example = template_ ? encode_chat(record.chat, tally, fitted.had_target) : encode_text(record, tally);
   fitted.length = std::ssize(example.tokens);
   fitted.had_target =

@@ -13,7 +13,7 @@ class RecordEncoder {
  public:
   /// The recipe must have a tokenizer. Records that the objective cannot use, and a missing end token or chat
   /// template, are bad input. `subject` names the files in messages.
-  RecordEncoder(RecordKind kind, const CorpusConfig& config, Recipe recipe, std::string subject);
+  RecordEncoder(RecordKind kind, const CorpusConfig& config, CorpusRequirements recipe, std::string subject);
 
   /// Adds the record to the batch, or only to its tally if it is skipped.
   void add(const DataRecord& record, TokenBatch& batch) const;
@@ -33,8 +33,8 @@ class RecordEncoder {
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
   std::vector<Token> without_added_specials(std::vector<Token> tokens, Tally& tally) const;
-  MarkedTokens encode_text(const DataRecord& record, Tally& tally) const;
-  MarkedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
+  MaskedTokens encode_text(const DataRecord& record, Tally& tally) const;
+  MaskedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
   FittedExample for_next_token(const DataRecord& record, Tally& tally) const;
   FittedExample for_masked_tokens(const DataRecord& record, Tally& tally) const;
   FittedExample for_source_to_target(const DataRecord& record, Tally& tally) const;
@@ -44,7 +44,7 @@ class RecordEncoder {
   RecordKind kind_;
   bool is_packed_;
   Overlong overlong_;
-  Recipe recipe_;
+  CorpusRequirements recipe_;
   std::string subject_;
   std::vector<Token> prefix_;  // Each of these three is empty where it is not used.
   std::vector<Token> suffix_;

@@ -8,7 +8,8 @@
 namespace braid {
 namespace {
 
-RecordConverter converter_for(const Paths& files, const CorpusConfig& config, const Recipe& recipe) {
+RecordConverter converter_for(const Paths& files, const CorpusConfig& config,
+                              const CorpusRequirements& recipe) {
   check_field_names(config.fields);
   InstructionForm instructions = InstructionForm::source_and_target;
   if (recipe.objective == Objective::next_token) {
@@ -37,7 +38,7 @@ struct EncodedBlock {
 
 }  // namespace
 
-Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recipe) {
+Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequirements recipe) {
   if (!recipe.tokenizer) {
     recipe.tokenizer = byte_tokenizer();
   }

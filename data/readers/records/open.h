@@ -6,6 +6,6 @@
 namespace braid {
 
 /// Tokens for packed documents, and otherwise examples. A recipe without a tokenizer gets that of bytes.
-Corpus open_records(const Paths& files, const CorpusConfig& config, Recipe recipe);
+Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequirements recipe);
 
 }  // namespace braid

@@ -201,7 +201,7 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   }
   const fs::path blob = folder_ / "blobs" / info->etag;
   const fs::path lock = folder_.parent_path() / ".locks" / folder_.filename() / (info->etag + ".lock");
-  const auto claim = Claim::await(lock, {}, fmt::format("download {} of {}", file, name_));
+  const auto claim = FileLock::await(lock, {}, fmt::format("download {} of {}", file, name_));
   if (is_absent(blob)) {
     download(file, *info, blob);
   }

@@ -143,7 +143,7 @@ class NcclGroup final : public Communicator {
     return group;
   }
 
-  std::unique_ptr<Communicator> in_lane(Channel channel) override { return host_->in_lane(channel); }
+  std::unique_ptr<Communicator> on_channel(Channel channel) override { return host_->on_channel(channel); }
 
  private:
   struct PointToPoint {

@@ -59,7 +59,7 @@ struct RunningProjection : Projection {
         .bias = bias,
         .flops = 2.0 * static_cast<double>(element_count(input) * weights.front()),
         .scratch_bytes = context.kernels->linear_scratch_bytes(x, row_stride(weights.front())),
-        .postponed_bytes = trace.bytes(input) + trace.bytes(output)};
+        .deferred_bytes = trace.bytes(input) + trace.bytes(output)};
     if (split == ProjectionSplit::none) {
       return operation;
     }

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "config/deepspeed/hjson.h"
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 #include "helpers.h"
 #include "launch/hosts/hostfile.h"
 #include "runtime/optimizer/lr_schedule.h"
@@ -34,16 +34,20 @@ class DeepSpeedCases : public testing::Test {
   }
 
   // Nothing if it is refused.
-  static std::optional<Job> job_for(const Cases& config, int ranks, const std::string& more = "", std::vector<std::string>* notes = nullptr) {
+  static std::optional<Job> job_for(const Cases& config, int ranks, const std::string& more = "",
+                                    std::vector<std::string>* notes = nullptr) {
     try {
-      const JobFile file(JobSources{"job.toml",
-                        "[model]\npreset='gpt2'\n[data]\nformat='synthetic'\n[train]\nsteps=9\n" + more,
-                        "ds.json",
-                        config.dump(1),
-                        {}});
-const ResolvedJob resolved = file.resolve({ranks, ranks});
-if (notes != nullptr) { *notes = resolved.notes; }
-return resolved.job;
+      const JobFile file(
+          JobSources{"job.toml",
+                     "[model]\npreset='gpt2'\n[data]\nformat='synthetic'\n[train]\nsteps=9\n" + more,
+                     "ds.json",
+                     config.dump(1),
+                     {}});
+      const ResolvedJob resolved = file.resolve({ranks, ranks});
+      if (notes != nullptr) {
+        *notes = resolved.notes;
+      }
+      return resolved.job;
     } catch (const Error& error) {
       EXPECT_EQ(error.status(), ExitStatus::bad_input);
       return std::nullopt;
@@ -76,8 +80,9 @@ TEST_F(DeepSpeedCases, Elasticity) {
     SCOPED_TRACE(each["name"].dump());
     const Cases& expected = each["expect"];
     const int ranks = each["world_size"];
-std::vector<std::string> notes;
-const std::optional<Job> job = job_for({{"elasticity", each["elasticity"]}}, std::max(1, ranks), "", &notes);
+    std::vector<std::string> notes;
+    const std::optional<Job> job =
+        job_for({{"elasticity", each["elasticity"]}}, std::max(1, ranks), "", &notes);
     // Braid runs on any number of ranks, and always knows it.
     const bool is_about_ranks = expected.value("error", "") == "ElasticityIncompatibleWorldSize" ||
                                 each["name"] == "cifar100_v02_no_world";
@@ -88,8 +93,7 @@ const std::optional<Job> job = job_for({{"elasticity", each["elasticity"]}}, std
     EXPECT_EQ(job->train.batch, expected["final_batch_size"]);
     const std::string counts =
         fmt::format(" on {}", fmt::join(expected["valid_gpus"].get<std::vector<int>>(), ", "));
-    EXPECT_TRUE(
-        std::ranges::any_of(notes, [&](const std::string& note) { return note.ends_with(counts); }));
+    EXPECT_TRUE(std::ranges::any_of(notes, [&](const std::string& note) { return note.ends_with(counts); }));
     if (ranks == 0) {
       continue;
     }

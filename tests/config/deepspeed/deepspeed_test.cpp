@@ -1,5 +1,5 @@
-#include "config/deepspeed/job_file.h"
-#include "config/toml.h"
+#include "config/job_file.h"
+#include "config/toml/toml.h"
 #include "helpers.h"
 #include "runtime/optimizer/lr_schedule.h"
 
@@ -90,9 +90,11 @@ TEST(DeepSpeedBatch, ElasticityGivesOneBatchOnAnyRanks) {
 }
 
 TEST(DeepSpeedPrecedence, IsSetThenTheConfigThenTheJobAndEachOverrideIsReported) {
-  const auto [job, notes, warnings] = JobFile(
-      sources(R"({"optimizer": {"type": "Adam", "params": {"lr": 0.2, "eps": 0.3, "betas": "auto"}}})",
-              "batch = 6\n[optimizer]\nlr = 0.1\neps = 0.1\nbetas = [0.1, 0.2]\n", {"optimizer.eps=0.4"})).resolve({});
+  const auto [job, notes, warnings] =
+      JobFile(
+          sources(R"({"optimizer": {"type": "Adam", "params": {"lr": 0.2, "eps": 0.3, "betas": "auto"}}})",
+                  "batch = 6\n[optimizer]\nlr = 0.1\neps = 0.1\nbetas = [0.1, 0.2]\n", {"optimizer.eps=0.4"}))
+          .resolve({});
   EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
   EXPECT_EQ(job.optimizer.lr, 0.2);
   EXPECT_EQ(job.optimizer.eps, 0.4);
@@ -152,7 +154,8 @@ TEST(DeepSpeedKeys, EachIsAppliedOrReportedOrRefused) {
                           "offload_param": {"device": "nvme"}, "stgae": 1},
     "tensor_parallel": {"autotp_size": 2}, "pipeline": {"stages": 3}, "aio": {"queue_depth": 4},
     "activation_checkpointing": {"partition_activations": true}, "wandb": {"enabled": true},
-    "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})")).resolve({});
+    "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})"))
+                                          .resolve({});
   const PlanConstraints& constraints = job.parallel;
   EXPECT_EQ(std::tuple(constraints.zero, constraints.tensor, constraints.pipeline, constraints.recompute,
                        constraints.offload),

@@ -2,9 +2,9 @@
 #include <set>
 
 #include "config/job_inputs.h"
+#include "data/datasets/job_data.h"
 #include "helpers.h"
 #include "parallel/comm/in_process.h"
-#include "data/datasets/job_data.h"
 #include "runtime/trainer.h"
 
 namespace braid {

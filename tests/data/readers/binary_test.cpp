@@ -22,7 +22,7 @@ TEST_F(Files, MatchesAreTakenInOrderOfNameAndReadAsOne) {
   Ids middle(2);
   corpus.tokens->read(2, middle);
   EXPECT_EQ(middle, (Ids{'c', 'd'}));
-  EXPECT_FALSE(corpus.may_have_strays);
+  EXPECT_FALSE(corpus.has_unchecked_ids);
   EXPECT_TRUE(is_absent(recipe_.cache));
 }
 
@@ -130,7 +130,7 @@ TEST_F(TokenFiles, BareIdsNeedTheirType) {
   EXPECT_TRUE(refuses(prose, {"is text", R"(data.format = "text")"}));
   config_.dtype = "int32";
   EXPECT_EQ(ids_of(open_with(tokens)), (Ids{1, 2, 999}));
-  EXPECT_TRUE(open("data").may_have_strays);
+  EXPECT_TRUE(open("data").has_unchecked_ids);
   EXPECT_TRUE(refuses(tokens + "x", {"13 bytes"}));
   EXPECT_TRUE(refuses(bytes_of<int32_t>({1, 1000}), {"token 1000 at position 1", "model.vocab"}));
   EXPECT_TRUE(refuses(bytes_of<int32_t>({-1}), {"token -1"}));

@@ -72,7 +72,7 @@ std::string text_of(const Corpus& corpus) {
 Texts examples_of(const Corpus& corpus) {
   Texts texts;
   for (int64_t index = 0; index < corpus.examples->size(); ++index) {
-    const MarkedTokens example = corpus.examples->read(index);
+    const MaskedTokens example = corpus.examples->read(index);
     std::string& text = texts.emplace_back();
     bool is_open = false;
     for (size_t at = 0; at < example.tokens.size(); ++at) {

@@ -49,7 +49,7 @@ class CorpusTest : public testing::Test {
   std::filesystem::path folder_;
   std::shared_ptr<FakeTokenizer> fake_ = std::make_shared<FakeTokenizer>();
   CorpusConfig config_;
-  Recipe recipe_;
+  CorpusRequirements recipe_;
 };
 
 /// Whether `action` throws an error with this status, whose message has all of `words`.

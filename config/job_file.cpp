@@ -1,4 +1,4 @@
-#include "config/deepspeed/job_file.h"
+#include "config/job_file.h"
 
 namespace braid {
 namespace {
@@ -8,7 +8,8 @@ constexpr StartupInfo before_rendezvous{.may_change = true};
 
 void set_batch_sizes(Job& job, const Settings& settings, const std::filesystem::path& file) {
   const Section parallel(settings, "parallel", file);
-  job.train.batch = Section(settings, "train", file).integer("batch", 1, largest_batch).value_or(job.train.batch);
+  job.train.batch =
+      Section(settings, "train", file).integer("batch", 1, largest_batch).value_or(job.train.batch);
   job.parallel.micro_batch = parallel.integer("micro_batch", 1);
   job.parallel.subjects["micro_batch"] = parallel.subject("micro_batch");
   for (const char* key : {"train.batch", "parallel.micro_batch"}) {

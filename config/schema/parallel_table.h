@@ -1,7 +1,7 @@
 // A job's [parallel] and [[switch]] tables, which docs/planner.md explains.
 #pragma once
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 #include "planner/search/constraints.h"
 
 namespace braid {

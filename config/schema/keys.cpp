@@ -1,12 +1,12 @@
-#include "config/keys.h"
+#include "config/schema/keys.h"
 
 #include <algorithm>
 #include <set>
 
-#include "config/data_table.h"
-#include "config/model_table.h"
-#include "config/other_tools.h"
-#include "config/schema.h"
+#include "config/schema/data_table.h"
+#include "config/schema/model_table.h"
+#include "config/schema/other_tools.h"
+#include "config/schema/schema.h"
 #include "parallel/plan/plan_fields.h"
 #include "support/text.h"
 
@@ -67,8 +67,8 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
     };
     tables["data"].emplace_back("mix");
     for (const PlanField& field : plan_fields()) {
- tables["parallel"].emplace_back(field.name);
-}
+      tables["parallel"].emplace_back(field.name);
+    }
     for (const auto& [key, entry] : job_schema()) {
       std::vector<std::string>& names = tables[table_of(key)];
       if (std::ranges::count(names, last_part(key)) == 0) {

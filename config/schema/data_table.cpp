@@ -1,6 +1,6 @@
-#include "config/data_table.h"
+#include "config/schema/data_table.h"
 
-#include "config/options_table.h"
+#include "config/schema/options_table.h"
 #include "data/corpus/formats.h"
 #include "data/datasets/formats.h"
 #include "data/tokenizers/tokenizer.h"

@@ -1,4 +1,4 @@
-#include "config/toml.h"
+#include "config/toml/toml.h"
 
 #include <fmt/ranges.h>
 
@@ -6,7 +6,7 @@
 #include <ranges>
 #include <sstream>
 
-#include "config/toml_library.h"
+#include "config/toml/toml_library.h"
 #include "support/encoding.h"
 #include "support/files.h"
 #include "support/text.h"

@@ -1,8 +1,8 @@
 // A job's [data] and [[data.mix]] tables: their entries in the job schema, and the checks between them.
 #pragma once
 
-#include "config/job.h"
-#include "config/job_key.h"
+#include "config/schema/job.h"
+#include "config/schema/job_key.h"
 
 namespace braid {
 

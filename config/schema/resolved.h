@@ -1,8 +1,8 @@
 // A job's settings as a checkpoint's manifest stores them, and what a resume may change of them.
 #pragma once
 
-#include "config/job.h"
-#include "config/job_key.h"
+#include "config/schema/job.h"
+#include "config/schema/job_key.h"
 
 namespace braid {
 

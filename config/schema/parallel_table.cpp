@@ -1,4 +1,4 @@
-#include "config/parallel_table.h"
+#include "config/schema/parallel_table.h"
 
 namespace braid {
 namespace {
@@ -26,7 +26,7 @@ std::optional<Value> read_plan_field(const Section& section, const PlanField& fi
   } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
     return read_ranks(section, field.name);
   } else {
-    return section.whole_numbers<typename Value::value_type>(field.name, field.least);
+    return section.integers<typename Value::value_type>(field.name, field.least);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "config/other_tools.h"
+#include "config/schema/other_tools.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "config/training_config.h"
+#include "config/schema/training_config.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "config/options_table.h"
+#include "config/schema/options_table.h"
 
 namespace braid {
 

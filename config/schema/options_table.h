@@ -1,7 +1,7 @@
 // Reads and writes the keys of users' own data formats.
 #pragma once
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 #include "support/options.h"
 
 namespace braid {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "checkpoints/checkpoint_config.h"
-#include "config/parallel_table.h"
-#include "config/settings.h"
-#include "config/training_config.h"
+#include "config/schema/parallel_table.h"
+#include "config/schema/training_config.h"
+#include "config/toml/settings.h"
 #include "data/datasets/data_config.h"
 #include "models/config.h"
 #include "models/hugging_face/hub/hub.h"

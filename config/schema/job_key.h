@@ -7,7 +7,7 @@
 #include <array>
 #include <functional>
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 
 namespace braid {
 

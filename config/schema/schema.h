@@ -3,8 +3,8 @@
 // schema.cpp (or data_table.cpp, for [data]), and a row to docs/job-file.md.
 #pragma once
 
-#include "config/job.h"
-#include "config/job_key.h"
+#include "config/schema/job.h"
+#include "config/schema/job_key.h"
 
 namespace braid {
 

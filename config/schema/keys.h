@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 
 namespace braid {
 

@@ -1,7 +1,7 @@
 // Reads and writes a job's [model] table, from the keys that its family declares.
 #pragma once
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 #include "models/config.h"
 
 namespace braid {

@@ -1,4 +1,4 @@
-#include "config/job_key.h"
+#include "config/schema/job_key.h"
 
 namespace braid {
 

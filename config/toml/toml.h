@@ -1,7 +1,7 @@
 // TOML files and `--set` assignments as `Settings`, and back.
 #pragma once
 
-#include "config/settings.h"
+#include "config/toml/settings.h"
 
 namespace braid {
 

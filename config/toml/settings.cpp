@@ -1,4 +1,4 @@
-#include "config/settings.h"
+#include "config/toml/settings.h"
 
 #include <fmt/ranges.h>
 

@@ -1,12 +1,12 @@
-#include "config/model_table.h"
+#include "config/schema/model_table.h"
 
 #include <fmt/ranges.h>
 
-#include "config/toml.h"
+#include "config/toml/toml.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/keys.h"
-#include "models/hugging_face/config.h"
 #include "models/families.h"
+#include "models/hugging_face/config.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -31,7 +31,7 @@ struct ModelValueReader {
     return present(section.choice(key, type.names));
   }
   ModelValue operator()(const ModelKey::IntegerList& /*type*/) const {
-    return present(section.whole_numbers<int64_t>(key, 1));
+    return present(section.integers<int64_t>(key, 1));
   }
   ModelValue operator()(const ModelKey::Text& /*type*/) const { return present(section.text(key)); }
   ModelValue operator()(const ModelKey::Path& /*type*/) const { return present(section.path(key)); }

@@ -1,14 +1,14 @@
-#include "config/job.h"
+#include "config/schema/job.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "config/data_table.h"
-#include "config/keys.h"
-#include "config/model_table.h"
-#include "config/schema.h"
-#include "config/toml.h"
+#include "config/schema/data_table.h"
+#include "config/schema/keys.h"
+#include "config/schema/model_table.h"
+#include "config/schema/schema.h"
+#include "config/toml/toml.h"
 #include "support/files.h"
 #include "support/machine.h"
 

@@ -1,6 +1,6 @@
-#include "config/schema.h"
+#include "config/schema/schema.h"
 
-#include "config/data_table.h"
+#include "config/schema/data_table.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -9,7 +9,7 @@ namespace {
 
 struct StairsValue : PlainValue {
   static std::optional<std::array<int64_t, 2>> read(const Section& section, const std::string& key) {
-    const auto stairs = section.whole_numbers<int64_t>(key, 0);
+    const auto stairs = section.integers<int64_t>(key, 0);
     if (!stairs) {
       return std::nullopt;
     }

@@ -1,9 +1,9 @@
-#include "config/resolved.h"
+#include "config/schema/resolved.h"
 
-#include "config/data_table.h"
-#include "config/model_table.h"
-#include "config/schema.h"
-#include "config/toml.h"
+#include "config/schema/data_table.h"
+#include "config/schema/model_table.h"
+#include "config/schema/schema.h"
+#include "config/toml/toml.h"
 
 namespace braid {
 namespace {
