@@ -36,7 +36,8 @@ std::string describe_plan(std::string_view line) {
 
 std::string describe_generation(const LoggedEvent& event) {
   std::vector<std::string> nodes;
-  for (const nlohmann::json& node : event.fields["nodes"].raw()) {
+  const JsonValue listed = event.fields["nodes"];
+  for (const nlohmann::json& node : listed.raw()) {
     nodes.push_back(plain(node));
   }
   return fmt::format("{}; now world {} on {}", event.text("reason"), event.number("world"),
