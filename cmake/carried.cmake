@@ -14,11 +14,15 @@ list(PREPEND CMAKE_INCLUDE_PATH ${BRAID_CARRIED}/include)
 list(PREPEND CMAKE_LIBRARY_PATH ${BRAID_CARRIED}/lib)
 add_link_options(LINKER:--allow-shlib-undefined)
 
-# Every system has OpenSSL 3's library, but few have its headers.
+# Every system has OpenSSL 3's two libraries, but few have its headers, so only those are carried. libssl must come
+# from the same release as libcrypto, and the pair is too large for the bundle.
 find_library(CRYPTO_LIBRARY NAMES libcrypto.so.3 REQUIRED)
+find_library(SSL_LIBRARY NAMES libssl.so.3 REQUIRED)
 add_library(OpenSSL::Crypto INTERFACE IMPORTED)
 target_include_directories(OpenSSL::Crypto INTERFACE ${BRAID_CARRIED}/include)
 target_link_libraries(OpenSSL::Crypto INTERFACE ${CRYPTO_LIBRARY})
+add_library(OpenSSL::SSL INTERFACE IMPORTED)
+target_link_libraries(OpenSSL::SSL INTERFACE ${SSL_LIBRARY} OpenSSL::Crypto)
 
 add_library(carried_gtest STATIC EXCLUDE_FROM_ALL ${BRAID_CARRIED}/googletest/src/gtest-all.cc)
 target_include_directories(carried_gtest SYSTEM PUBLIC ${BRAID_CARRIED}/googletest/include

@@ -16,7 +16,7 @@ else()
   find_package(nlohmann_json REQUIRED)
   find_package(tomlplusplus REQUIRED)
   find_package(CLI11 REQUIRED)
-  find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+  find_package(OpenSSL REQUIRED COMPONENTS Crypto SSL)
 endif()
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h HINTS ${BRAID_CARRIED}/include REQUIRED)

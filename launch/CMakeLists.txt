@@ -3,7 +3,7 @@ braid_library(agent
   FOLDERS . agent console hosts net rendezvous
   EXCEPT agent/early_start rendezvous/etcd
   PUBLIC braid_support
-  PRIVATE asio_header OpenSSL::Crypto nlohmann_json::nlohmann_json)
+  PRIVATE asio_header OpenSSL::SSL OpenSSL::Crypto nlohmann_json::nlohmann_json)
 braid_back_end(braid_agent rendezvous/etcd CURL_FOUND CURL::libcurl)
 # It only waits and sends messages, and builds in half the time at this level.
 target_compile_options(braid_agent PRIVATE -O1)

@@ -1,33 +1,51 @@
 #include "launch/net/connection.h"
 
-#include <asio/connect.hpp>
+#include <algorithm>
 #include <asio/io_context.hpp>
 #include <asio/ip/tcp.hpp>
 #include <list>
 #include <optional>
 
+#include "launch/net/tls.h"
+#include "launch/net/token.h"
 #include "support/error.h"
+#include "support/text.h"
+#include "support/version.h"
 
 namespace braid {
 namespace {
 
 using asio::ip::tcp;
 
-constexpr double proof_seconds = 5;
-constexpr uint32_t longest_unproved_frame = 512;
-constexpr uint32_t longest_frame = 1U << 28;
-constexpr size_t most_unproved_links = 2048;
+constexpr double handshake_seconds = 5;
+constexpr uint32_t max_greeting_bytes = 512;
+constexpr size_t max_handshake_bytes = 8192;
+constexpr uint32_t max_message_bytes = 1U << 28;
+constexpr size_t max_unauthenticated_connections = 2048;
 
 // Workers must not inherit a socket, or it would outlive its agent.
 void close_on_exec(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
+
+// A frame is a 32-bit length and that many bytes.
+std::string make_frame(const std::string& payload) {
+  const auto length = static_cast<uint32_t>(payload.size());
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + payload;
+}
+
+// Every version must send four lines, with the same first three, so that other versions can report it.
+std::string make_greeting(const Credentials& credentials) {
+  return fmt::format("braid\n{}\n{}\ntls", protocol_version(), credentials.is_established);
+}
+
+Break not_braid() { return {.kind = Break::Kind::garbage, .reason = "it does not speak Braid's protocol"}; }
 
 }  // namespace
 
 struct Connection::State : std::enable_shared_from_this<State> {
   explicit State(Loop& its_loop) : loop(its_loop), socket(loop.context()), resolver(loop.context()) {}
 
-  // Wraps a step of the work as a handler, which does nothing once the link has ended.
-  auto later(auto step) {
+  // Wraps a step as a handler that keeps this state alive, and does nothing once the connection has ended.
+  auto while_open(auto step) {
     return [self = shared_from_this(), step = std::move(step)](const auto&... results) {
       if (!self->has_ended) {
         step(results...);
@@ -35,48 +53,51 @@ struct Connection::State : std::enable_shared_from_this<State> {
     };
   }
 
-  void demand_proof(const Credentials& credentials, bool dials) {
-    seal.emplace(credentials, dials);
-    has_dialled = dials;
-    deadline = loop.every(0.25, [this, limit = loop.now() + proof_seconds] {
+  void require_authentication(const Credentials& own_credentials, TlsSession::Role own_role) {
+    credentials = own_credentials;
+    role = own_role;
+    deadline = loop.every(0.25, [this, limit = loop.now() + handshake_seconds] {
       if (loop.now() < limit) {
         return;
       }
-      end({has_dialled ? Break::Kind::unreachable : Break::Kind::idle,
-           fmt::format("it did not {} within {} s", has_dialled ? "answer" : "introduce itself",
-                       proof_seconds)});
+      end({.kind = is_client() ? Break::Kind::unreachable : Break::Kind::idle,
+           .reason = fmt::format("it did not {} within {} s", is_client() ? "answer" : "introduce itself",
+                                 handshake_seconds)});
     });
   }
 
+  bool is_client() const { return role == TlsSession::Role::client; }
+
   void connect(const tcp::endpoint& target, const std::string& source) {
-    std::error_code optional;
-    const asio::ip::address from = asio::ip::make_address(source, optional);
-    socket.open(target.protocol(), optional);
+    std::error_code ignored;
+    const asio::ip::address from = asio::ip::make_address(source, ignored);
+    socket.open(target.protocol(), ignored);
     close_on_exec(socket.native_handle());
     if (!source.empty() && from.is_loopback() == target.address().is_loopback()) {
-      socket.bind({from, 0}, optional);
+      socket.bind({from, 0}, ignored);
     }
-    socket.async_connect(target, later([this](const std::error_code& error) {
+    socket.async_connect(target, while_open([this](const std::error_code& error) {
                            if (error) {
-                             return end({Break::Kind::unreachable, error.message()});
+                             return end({.kind = Break::Kind::unreachable, .reason = error.message()});
                            }
                            begin();
                          }));
   }
 
   void begin() {
-    std::error_code optional;
+    std::error_code ignored;
     close_on_exec(socket.native_handle());
-    socket.non_blocking(true, optional);
-    socket.set_option(tcp::no_delay(true), optional);
-    if (seal) {
-      write_frame(seal->greeting());
+    socket.non_blocking(true, ignored);
+    socket.set_option(tcp::no_delay(true), ignored);
+    if (!is_authenticated) {
+      write(make_frame(make_greeting(credentials)));
     }
     keep_reading();
   }
 
   void keep_reading() {
-    socket.async_wait(tcp::socket::wait_read, later([this](const std::error_code& /*the read will say*/) {
+    socket.async_wait(tcp::socket::wait_read,
+                      while_open([this](const std::error_code& /*the read reports it*/) {
                         read();
                         if (!has_ended) {
                           keep_reading();
@@ -87,93 +108,132 @@ struct Connection::State : std::enable_shared_from_this<State> {
   void read() {
     std::array<char, 65536> chunk;  // NOLINT(*-member-init)
     for (std::error_code error; !has_ended;) {
-      inbox.append(chunk.data(), socket.read_some(asio::buffer(chunk), error));
+      const std::string_view bytes(chunk.data(), socket.read_some(asio::buffer(chunk), error));
       if (error == asio::error::would_block) {
         return;
       }
       if (error) {
-        return end({Break::Kind::closed, "its connection closed"});
+        return end({.kind = Break::Kind::closed, .reason = "its connection closed"});
       }
-      last_heard = loop.now();
-      take_frames();
+      last_received = loop.now();
+      if (tls) {
+        receive_ciphertext(bytes);
+        continue;
+      }
+      inbox += bytes;
+      if (is_authenticated) {
+        deliver_messages();
+      } else {
+        receive_greeting();
+      }
     }
   }
 
-  void take_frames() {
-    for (uint32_t length = 0; !has_ended && inbox.size() >= sizeof(length);) {
-      inbox.copy(reinterpret_cast<char*>(&length), sizeof(length));
-      if (length > (is_proved ? longest_frame : longest_unproved_frame)) {
-        return end({Break::Kind::garbage, "it does not speak Braid's protocol"});
-      }
-      if (inbox.size() < sizeof(length) + length) {
-        return;
-      }
-      const std::string frame = inbox.substr(sizeof(length), length);
-      inbox.erase(0, sizeof(length) + length);
-      take(frame);
+  // Empty if the next frame is incomplete, or if it is too long, which ends the connection.
+  std::optional<std::string> take_frame(uint32_t max_bytes) {
+    uint32_t length = 0;
+    if (has_ended || inbox.size() < sizeof(length)) {
+      return std::nullopt;
     }
+    inbox.copy(reinterpret_cast<char*>(&length), sizeof(length));
+    if (length > max_bytes) {
+      end(not_braid());
+      return std::nullopt;
+    }
+    if (inbox.size() < sizeof(length) + length) {
+      return std::nullopt;
+    }
+    std::string payload = inbox.substr(sizeof(length), length);
+    inbox.erase(0, sizeof(length) + length);
+    return payload;
   }
 
-  // The one who dials signs first, so that a stranger who calls learns nothing that depends on the token.
-  void take(const std::string& frame) {
-    if (!seal) {
-      return deliver(frame);
+  void receive_greeting() {
+    const std::optional<std::string> theirs = take_frame(max_greeting_bytes);
+    if (!theirs) {
+      return;
     }
-    if (!seal->has_key()) {
-      if (const auto refusal = seal->accept_greeting(frame)) {
-        return end(*refusal);
-      }
-      if (has_dialled) {
-        write_frame(seal->wrap(""));
+    const std::vector<std::string> lines = split_at(*theirs, "\n");
+    const auto is_printable = [](char letter) { return letter >= ' ' && letter <= '~'; };
+    if (lines.size() < 4 || lines[0] != "braid" || !std::ranges::all_of(lines[1], is_printable)) {
+      return end(not_braid());
+    }
+    peer_is_established = lines[2] == "true";
+    if (lines[1] != protocol_version()) {
+      return end({.kind = Break::Kind::version,
+                  .reason = fmt::format("it runs Braid version {:.40}, and this node runs {}", lines[1],
+                                        protocol_version()),
+                  .peer_is_established = peer_is_established});
+    }
+    // The key covers the greetings, so the handshake fails if either was altered on its way.
+    const std::string ours = make_greeting(credentials);
+    const std::string key = sign(credentials.token, is_client() ? ours + *theirs : *theirs + ours);
+    tls = std::make_unique<TlsSession>(loop, role, key, [this](std::string_view bytes) { write(bytes); });
+    receive_ciphertext(std::exchange(inbox, {}));
+  }
+
+  void receive_ciphertext(std::string_view bytes) {
+    const std::optional<TlsSession::Failure> failure = tls->receive(bytes, inbox);
+    if (!tls->is_authenticated()) {
+      handshake_bytes += bytes.size();
+      if (failure) {
+        end({.kind = Break::Kind::token,
+             .reason = failure->is_wrong_key ? fmt::format("it has another token ({})", token_variable)
+                                             : "its TLS handshake failed: " + failure->reason,
+             .peer_is_established = peer_is_established});
+      } else if (handshake_bytes > max_handshake_bytes) {
+        end(not_braid());
       }
       return;
     }
-    const std::optional<std::string> message = seal->unwrap(frame);
-    if (!message) {
-      const Break why = seal->wrong_token();
-      write_frame("refused");
-      return end(why);
+    if (!is_authenticated) {
+      finish_handshake();
     }
-    if (is_proved) {
-      return deliver(*message);
-    }
-    is_proved = true;
-    deadline.reset();
-    if (!has_dialled) {
-      send("");
-    }
-    for (const std::string& waiting : std::exchange(unsent, {})) {
-      send(waiting);
-    }
-    if (on_proof) {
-      std::exchange(on_proof, {})();
+    deliver_messages();
+    if (failure && !has_ended) {
+      end({.kind = Break::Kind::closed, .reason = "its TLS connection failed: " + failure->reason});
     }
   }
 
-  // The copy lets a callback replace itself.
-  void deliver(const std::string& message) const {
-    if (const auto callback = on_message; callback && !message.empty()) {
-      callback(message);
+  void finish_handshake() {
+    is_authenticated = true;
+    deadline.reset();
+    for (const std::string& message : std::exchange(queued_messages, {})) {
+      send(message);
+    }
+    if (on_authenticated) {
+      std::exchange(on_authenticated, {})();
+    }
+  }
+
+  void deliver_messages() {
+    while (const std::optional<std::string> message = take_frame(max_message_bytes)) {
+      // The copy lets a callback replace itself.
+      if (const auto callback = on_message; callback && !message->empty()) {
+        callback(*message);
+      }
     }
   }
 
   void send(const std::string& message) {
-    if (!is_proved) {
-      return unsent.push_back(message);
+    if (!is_authenticated) {
+      queued_messages.push_back(message);
+    } else if (tls) {
+      tls->send(make_frame(message));
+    } else {
+      write(make_frame(message));
     }
-    write_frame(seal ? seal->wrap(message) : message);
   }
 
-  void write_frame(const std::string& frame) {
-    const auto length = static_cast<uint32_t>(frame.size());
+  void write(std::string_view bytes) {
     const bool was_idle = outbox.empty();
-    outbox.append(reinterpret_cast<const char*>(&length), sizeof(length)).append(frame);
+    outbox += bytes;
     if (was_idle) {
       flush();
     }
   }
 
-  // A failure to write does not end the link, as the other end's last words may be waiting to be read.
+  // A failed write does not end the connection, as the peer's last messages may still be waiting to be read.
   void flush() {
     std::error_code error;
     while (!outbox.empty() && !error) {
@@ -183,7 +243,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
       return outbox.clear();
     }
     socket.async_wait(tcp::socket::wait_write,
-                      later([this](const std::error_code& /*the write will say*/) { flush(); }));
+                      while_open([this](const std::error_code& /*the write reports it*/) { flush(); }));
   }
 
   void close() {
@@ -205,24 +265,29 @@ struct Connection::State : std::enable_shared_from_this<State> {
   Loop& loop;
   tcp::socket socket;
   tcp::resolver resolver;
-  std::optional<Seal> seal;
-  Subscription deadline;
-  bool has_dialled = false;
-  bool is_proved = false;
+  bool is_authenticated = false;  // A socket pair is from the start.
   bool has_ended = false;
-  double last_heard = loop.now();
-  std::string inbox;
-  std::string outbox;
-  std::vector<std::string> unsent;
-  std::function<void()> on_proof;
+  double last_received = loop.now();
+  std::string inbox;   // Plaintext.
+  std::string outbox;  // As it goes on the wire.
   std::function<void(const std::string&)> on_message;
   std::function<void(const Break&)> on_break;
+
+  // Only connections over a network use the rest.
+  Credentials credentials;
+  TlsSession::Role role = TlsSession::Role::client;
+  std::unique_ptr<TlsSession> tls;  // Created when the peer's greeting has arrived.
+  bool peer_is_established = false;
+  size_t handshake_bytes = 0;
+  Subscription deadline;
+  std::vector<std::string> queued_messages;
+  std::function<void()> on_authenticated;
 };
 
 std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target, const std::string& source,
                                              const Credentials& credentials) {
   const auto state = std::make_shared<State>(loop);
-  state->demand_proof(credentials, /*dials=*/true);
+  state->require_authentication(credentials, TlsSession::Role::client);
   std::error_code is_a_name;
   const asio::ip::address address = asio::ip::make_address(target.host, is_a_name);
   if (!is_a_name) {
@@ -232,21 +297,21 @@ std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target,
   const auto connect = [self = state.get(), source](const std::error_code& error,
                                                     const tcp::resolver::results_type& found) {
     if (error || found.empty()) {
-      return self->end({Break::Kind::unreachable, error.message()});
+      return self->end({.kind = Break::Kind::unreachable, .reason = error.message()});
     }
     const auto first_v4 = std::find_if(found.begin(), found.end(),
                                        [](const auto& each) { return each.endpoint().address().is_v4(); });
     self->connect((first_v4 != found.end() ? first_v4 : found.begin())->endpoint(), source);
   };
   state->resolver.async_resolve(target.host, std::to_string(target.port), tcp::resolver::numeric_service,
-                                state->later(connect));
+                                state->while_open(connect));
   return std::make_unique<Connection>(state);
 }
 
 std::unique_ptr<Connection> Connection::adopt(Loop& loop, int descriptor) {
   const auto state = std::make_shared<State>(loop);
   state->socket.assign(tcp::v4(), descriptor);  // Only reads and writes follow, which any stream takes.
-  state->is_proved = true;
+  state->is_authenticated = true;
   state->begin();
   return std::make_unique<Connection>(state);
 }
@@ -267,7 +332,7 @@ void Connection::send(const std::string& message) { state_->send(message); }
 
 void Connection::catch_up() { std::shared_ptr(state_)->read(); }
 
-double Connection::silence() const { return state_->loop.now() - state_->last_heard; }
+double Connection::silence() const { return state_->loop.now() - state_->last_received; }
 
 struct Listener::State : std::enable_shared_from_this<State> {
   State(Loop& its_loop, Callbacks its_callbacks)
@@ -287,37 +352,37 @@ struct Listener::State : std::enable_shared_from_this<State> {
   // When a coordinator dies, all nodes call on the next at once.
   void accept_all() {
     std::error_code error;
-    for (size_t count = 0; !error && count < most_unproved_links; ++count) {
+    for (size_t count = 0; !error && count < max_unauthenticated_connections; ++count) {
       tcp::socket socket = acceptor.accept(error);
       if (error == asio::error::would_block) {
         return;
       }
       if (!error) {
-        examine(std::move(socket));
+        authenticate(std::move(socket));
       }
       // A flood must use up neither the descriptors nor the room for honest callers.
-      if (!unproved.empty() && (error || unproved.size() > most_unproved_links)) {
-        unproved.pop_front();
+      if (!unauthenticated.empty() && (error || unauthenticated.size() > max_unauthenticated_connections)) {
+        unauthenticated.pop_front();
       }
     }
   }
 
-  void examine(tcp::socket socket) {
+  void authenticate(tcp::socket socket) {
     std::error_code has_gone;
     const std::string address = socket.remote_endpoint(has_gone).address().to_string();
     const auto state = std::make_shared<Connection::State>(loop);
     state->socket = std::move(socket);
-    state->demand_proof(callbacks.credentials(), /*dials=*/false);
-    const auto place = unproved.insert(unproved.end(), std::make_unique<Connection>(state));
+    state->require_authentication(callbacks.credentials(), TlsSession::Role::server);
+    const auto place = unauthenticated.insert(unauthenticated.end(), std::make_unique<Connection>(state));
     state->on_break = [this, place, address](const Break& why) {
-      unproved.erase(place);
+      unauthenticated.erase(place);
       if (why.kind != Break::Kind::closed) {
         callbacks.turn_away(address, why);
       }
     };
-    state->on_proof = [this, place] {
+    state->on_authenticated = [this, place] {
       std::unique_ptr<Connection> link = std::move(*place);
-      unproved.erase(place);
+      unauthenticated.erase(place);
       link->on_break({});
       callbacks.admit(std::move(link));
     };
@@ -327,7 +392,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
   Loop& loop;
   tcp::acceptor acceptor;
   Callbacks callbacks;
-  std::list<std::unique_ptr<Connection>> unproved;
+  std::list<std::unique_ptr<Connection>> unauthenticated;
 };
 
 Listener::Listener(Loop& loop, const Endpoint& place, Callbacks callbacks)

@@ -1,3 +1,4 @@
+// Connections that carry messages between nodes, and between an agent and its workers.
 #pragma once
 
 #include <functional>
@@ -6,13 +7,30 @@
 
 #include "launch/net/address.h"
 #include "launch/net/loop.h"
-#include "launch/net/seal.h"
 
 namespace braid {
 
-/// A connection that carries whole messages and never blocks. Over a network, the ends first prove that they
-/// have one token and one version, within five seconds. Callbacks come from the loop, and may destroy the
-/// link.
+/// What a node presents to its peers.
+struct Credentials {
+  std::string token;
+  /// Its job has started. If it then rejects a new node, the new node is the misconfigured one.
+  bool is_established = false;
+};
+
+/// Why a connection has ended.
+struct Break {
+  enum class Kind { unreachable, closed, garbage, idle, version, token };
+
+  Kind kind = Kind::closed;
+  std::string reason;  ///< A clause about the peer: "it has another token".
+  bool peer_is_established = false;
+};
+
+/// Carries complete messages, and never blocks. Callbacks run on the loop, and may destroy the connection.
+///
+/// Over a network, each end first sends a greeting in the clear, so that any two versions of Braid can report
+/// a mismatch. A TLS handshake follows, with a key derived from the token and both greetings. All of that
+/// must finish within five seconds, and every message is then encrypted.
 class Connection {
  public:
   struct State;

@@ -1,7 +1,8 @@
 #include "launch/net/token.h"
 
-#include <openssl/crypto.h>
+#include <openssl/evp.h>
 #include <openssl/hmac.h>
+#include <openssl/sha.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -60,18 +61,13 @@ UserSecret user_secret() {
 }
 
 std::string sign(std::string_view key, std::string_view text) {
-  std::string signature(signature_bytes, '\0');
+  std::string signature(SHA256_DIGEST_LENGTH, '\0');
   if (::HMAC(::EVP_sha256(), key.data(), static_cast<int>(key.size()),
              reinterpret_cast<const unsigned char*>(text.data()), text.size(),
              reinterpret_cast<unsigned char*>(signature.data()), nullptr) == nullptr) {
     throw failure("OpenSSL cannot compute HMAC-SHA256");
   }
   return signature;
-}
-
-bool is_signature(std::string_view signature, std::string_view key, std::string_view text) {
-  return signature.size() == signature_bytes &&
-         ::CRYPTO_memcmp(signature.data(), sign(key, text).data(), signature_bytes) == 0;
 }
 
 std::string to_hex(std::string_view bytes) {

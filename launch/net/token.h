@@ -20,12 +20,8 @@ struct UserSecret {
 };
 UserSecret user_secret();
 
-inline constexpr size_t signature_bytes = 32;
-
-/// HMAC-SHA256.
+/// HMAC-SHA256, which has 32 bytes.
 std::string sign(std::string_view key, std::string_view text);
-/// It takes as long for any wrong signature as for any other.
-bool is_signature(std::string_view signature, std::string_view key, std::string_view text);
 
 std::string to_hex(std::string_view bytes);
 /// It stops at the first pair that is not two digits.
