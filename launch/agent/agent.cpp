@@ -135,9 +135,9 @@ void Agent::stop_job(int signal) {
 
 void Agent::obey(const Order& order) {
   std::visit(
-      codec::Overloads{[&](const View& view) { adopt(view); }, [&](const Start& orders) { start(orders); },
-                       [&](const Notice& notice) { announce_(notice); },
-                       [&](const Ending& ending) { ending_ = ending; }},
+      MessageVisitor{[&](const View& view) { adopt(view); }, [&](const Start& orders) { start(orders); },
+                     [&](const Notice& notice) { announce_(notice); },
+                     [&](const Ending& ending) { ending_ = ending; }},
       order);
   update();
 }
@@ -203,7 +203,8 @@ void Agent::update() {
   dying_.remove_if([](const auto& worker_group) { return !worker_group->is_alive(); });
   report_.is_working = working_ || !dying_.empty();
   rendezvous_.report(report_);
-  if (const std::string bytes = encode(history()); std::exchange(announced_history_, bytes) != bytes) {
+  if (announced_history_ != history()) {
+    announced_history_ = history();
     announce_(history());
   }
   if (ending_ && rendezvous_.may_close()) {

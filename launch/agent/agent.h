@@ -41,7 +41,7 @@ class Agent {
   Worker::Surroundings surroundings_;
   Rendezvous rendezvous_;
   Report report_;
-  std::string announced_history_;
+  std::optional<History> announced_history_;
   std::vector<std::string> job_texts_;
 
   std::unique_ptr<WorkerGroup> standby_;

@@ -27,18 +27,12 @@ struct Assignment {
   std::string directory;  ///< To work in.
 
   bool is_local() const { return node.name.empty(); }
-  auto fields() {
-    return std::tie(command, variables, slots, devices, rank_counts, is_on_terminal, history, node, hosts,
-                    seeds, token, rendezvous, may_found, may_change_port, directory);
-  }
 };
 
 /// A hostfile's nodes, which all listen on one port.
 Roster roster_of(const std::vector<Host>& hosts, int port);
 
-struct Leave {
-  auto fields() { return std::tie(); }
-};
+struct Leave {};
 
 /// A console writes these to the agent's standard input, which keeps the token and the arguments out of any
 /// shell. A signal stops the job.

@@ -19,10 +19,6 @@ struct WorkerConfig {
   std::vector<std::string>
       job_texts;         ///< As the node's first workers found them, so that the user may edit the files.
   FileLists data_files;  ///< As the job's first workers found them. Empty until then.
-
-  auto fields() {
-    return std::tie(interface.address, interface.name, speaks_for_node, rank_counts, job_texts, data_files);
-  }
 };
 
 /// What it has found out about its command by then.
@@ -31,33 +27,45 @@ struct Findings {
   std::string log_folder;  ///< Only training has these three.
   std::vector<std::string> job_texts;
   std::filesystem::perms withheld{};  ///< From the logs.
-
-  auto fields() { return std::tie(traits, log_folder, job_texts, withheld); }
 };
 
 struct Readiness {
   Findings findings;
   std::string address;
-
-  auto fields() { return std::tie(findings, address); }
 };
 
 struct RankAssignment {
   Generation generation;
   int rank = 0;
   std::vector<std::string> addresses;
-
-  auto fields() { return std::tie(generation, rank, addresses); }
 };
 
 /// A worker passes its signals on, and stops only on those that its agent gives it.
 struct Signal {
   int number = 0;
-
-  auto fields() { return std::tie(number); }
 };
 
 using ToWorker = std::variant<WorkerConfig, RankAssignment, Signal>;
 using FromWorker = std::variant<Readiness, Heartbeat, Signal, Outcome>;
+
+// Under srun and torchrun there is no agent. Workers send the rest to each other: see `StaticRendezvous`.
+
+/// Where the host rank listens, and the token that it requires.
+struct Invitation {
+  Endpoint endpoint;
+  std::string token;
+};
+
+/// Sent to the host rank.
+struct RankRegistration {
+  int rank = -1;
+  std::string address;
+};
+
+/// The host rank's reply, once every rank has registered.
+struct RankTable {
+  int host_rank = 0;
+  std::vector<std::string> addresses;  ///< By rank.
+};
 
 }  // namespace braid

@@ -170,8 +170,8 @@ class Console {
       }
     };
     std::visit(
-        codec::Overloads{take_history, take_ending, [&](const Leave& /*news*/) { station.is_leaving = true; },
-                         [&](const Notice& notice) { say(notice.is_relayed ? "" : notice.text, 1); }},
+        MessageVisitor{take_history, take_ending, [&](const Leave& /*news*/) { station.is_leaving = true; },
+                       [&](const Notice& notice) { say(notice.is_relayed ? "" : notice.text, 1); }},
         bulletin);
   }
 

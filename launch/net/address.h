@@ -2,7 +2,6 @@
 
 #include <compare>
 #include <string>
-#include <tuple>
 #include <vector>
 
 namespace braid {
@@ -12,7 +11,6 @@ struct Endpoint {
   int port = 0;
 
   std::string text() const;
-  auto fields() { return std::tie(host, port); }
   std::strong_ordering operator<=>(const Endpoint&) const = default;
 };
 

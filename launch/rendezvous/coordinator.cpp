@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include "launch/net/codec.h"
 #include "support/machine.h"
 #include "support/signals.h"
 #include "support/terminal.h"
@@ -422,7 +421,8 @@ void Coordinator::end(const Ending& ending) {
 
 void Coordinator::publish() {
   const View view{history_, round_ ? history_.last.id : "", halt_};
-  if (const std::string bytes = encode(view); std::exchange(published_, bytes) != bytes) {
+  if (published_ != view) {
+    published_ = view;
     post_.to_all(view);
   }
 }

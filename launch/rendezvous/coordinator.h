@@ -110,7 +110,7 @@ class Coordinator {
   bool has_retired_ = false;
   bool has_pooled_ = false;  // The spares have handed over what they have, since the job last trained.
   std::optional<Ending> ending_;
-  std::string published_;
+  std::optional<View> published_;
 };
 
 }  // namespace braid

@@ -24,7 +24,7 @@ struct Node {
   Endpoint endpoint;
   int seat = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
 
-  auto fields() { return std::tie(name, id, endpoint, seat); }
+  bool operator==(const Node&) const = default;
 };
 
 /// A node's name for a message. In a job on one machine, `Node::name` is empty.
@@ -40,9 +40,7 @@ struct Rules {
   double stuck_seconds = 60;
 
   bool is_elastic() const { return min_nodes < max_nodes; }
-  auto fields() {
-    return std::tie(min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds, stuck_seconds);
-  }
+  bool operator==(const Rules&) const = default;
 };
 
 /// What a node's workers say of the command that they were given.
@@ -53,8 +51,9 @@ struct Traits {
   FileLists data_files;
 
   bool operator==(const Traits&) const = default;
-  auto fields() { return std::tie(identity, can_resume, is_node_local, data_files); }
 };
+
+bool operator==(const Generation& left, const Generation& right);
 
 /// All that must outlive a coordinator. Every agent keeps a copy.
 struct History {
@@ -67,7 +66,7 @@ struct History {
   std::map<std::string, int> failures;  ///< By node.
   int stop_signal = 0;
 
-  auto fields() { return std::tie(rules, last, traits, holders, spares, restarts, failures, stop_signal); }
+  bool operator==(const History&) const = default;
 };
 
 /// How a worker has ended.
@@ -88,7 +87,7 @@ struct Outcome {
   bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
   bool is_hang = false;
 
-  auto fields() { return std::tie(kind, status, message, is_agreed, is_hang); }
+  bool operator==(const Outcome&) const = default;
 };
 
 /// Where a rank has come to a halt.
@@ -98,7 +97,7 @@ struct StallLocation {
   bool is_waiting = false;
   std::vector<int> awaited;
 
-  auto fields() { return std::tie(rank, activity, is_waiting, awaited); }
+  bool operator==(const StallLocation&) const = default;
 };
 
 /// The order to leave.
@@ -114,7 +113,7 @@ struct Ending {
   int status = 0;
   std::string message;
 
-  auto fields() { return std::tie(kind, status, message); }
+  bool operator==(const Ending&) const = default;
 };
 
 /// Workers that have checked the job, and wait to be told their ranks.
@@ -128,7 +127,7 @@ struct Standby {
   bool is_outdated(const Traits& jobs) const {
     return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
-  auto fields() { return std::tie(id, traits, addresses, was_given_files); }
+  bool operator==(const Standby&) const = default;
 };
 
 /// The whole of an agent's state, sent whenever it changes.
@@ -147,10 +146,7 @@ struct Report {
   std::vector<Outcome> outcomes;
   std::vector<StallLocation> held_up;
 
-  auto fields() {
-    return std::tie(node, history, standby, unfitness, is_leaving, stop_signal, generation, is_working,
-                    has_begun, is_still, outcomes, held_up);
-  }
+  bool operator==(const Report&) const = default;
 };
 
 /// The coordinator's state, sent whenever it changes.
@@ -159,7 +155,7 @@ struct View {
   std::string running;  ///< A generation's id. The workers of any other are to be killed.
   int halt = 0;         ///< The signal that they are to save and stop on.
 
-  auto fields() { return std::tie(history, running, halt); }
+  bool operator==(const View&) const = default;
 };
 
 struct Start {
@@ -167,16 +163,12 @@ struct Start {
   std::string standby;  ///< Its id.
   int first_rank = 0;
   std::vector<std::string> addresses;  ///< By rank.
-
-  auto fields() { return std::tie(generation, standby, first_rank, addresses); }
 };
 
 /// A line for the user.
 struct Notice {
   std::string text;
   bool is_relayed = false;  ///< It comes from another node's coordinator.
-
-  auto fields() { return std::tie(text, is_relayed); }
 };
 
 using Order = std::variant<View, Start, Notice, Ending>;

@@ -1,6 +1,8 @@
 // What goes over a link between two nodes. The one that has dialled is looking for a coordinator.
 #pragma once
 
+#include <tuple>
+
 #include "launch/rendezvous/messages.h"
 
 namespace braid {
@@ -22,14 +24,11 @@ struct ElectionPriority {
   bool is_of_another_job(const ElectionPriority& other) const {
     return !job.empty() && !other.job.empty() && job != other.job;
   }
-  auto fields() { return std::tie(is_appointed, is_training, saved_step, generation, node, job); }
 };
 
 /// From a node that does not coordinate, or does so no longer.
 struct Referral {
   std::optional<Endpoint> coordinator;
-
-  auto fields() { return std::tie(coordinator); }
 };
 
 /// Who else there is to ask, should the coordinator go.

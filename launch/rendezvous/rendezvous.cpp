@@ -62,12 +62,15 @@ void Rendezvous::listen() {
 }
 
 void Rendezvous::report(const Report& report) {
-  const std::string bytes = encode(Upward(report));
-  if (end_time_ || std::exchange(sent_report_, bytes) == bytes) {
+  if (end_time_ || report == report_) {
     return;
   }
   report_ = report;
-  server_ ? server_->hear(report) : uplink_->send(bytes);
+  if (server_) {
+    server_->hear(report);
+  } else {
+    uplink_->send(encode(Upward(report)));
+  }
 }
 
 bool Rendezvous::may_close() {

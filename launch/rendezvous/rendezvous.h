@@ -58,7 +58,6 @@ class Rendezvous {
   std::function<void(const Order&)> obey_;
   std::shared_ptr<void> lifetime_ = std::make_shared<int>();
   Report report_;
-  std::string sent_report_;
   std::map<std::string, Node> acquaintances_;  // By name.
   std::set<std::string> remarks_;
   bool has_taken_part_ = false;

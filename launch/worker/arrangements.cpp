@@ -8,6 +8,7 @@
 #include "support/machine.h"
 #include "support/terminal.h"
 #include "support/text.h"
+#include "support/version.h"
 
 namespace braid {
 namespace {
@@ -21,7 +22,7 @@ std::string required(const char* variable, const Launch& launch) {
       launch.name, counted(launch.world, "rank"), variable);
 }
 
-StaticRendezvous::Arrangement at_fixed_door(const StaticRendezvous::Invitation& door, Interface interface,
+StaticRendezvous::Arrangement at_fixed_door(const Invitation& door, Interface interface,
                                             bool is_on_one_machine, bool is_host) {
   return {.interface = std::move(interface),
           .is_on_one_machine = is_on_one_machine,
@@ -36,8 +37,8 @@ StaticRendezvous::Arrangement arrangement_under_srun(const Launch& launch) {
   const std::vector<std::string> nodes = expand_node_list(required("SLURM_STEP_NODELIST", launch));
   const auto token = environment_variable(token_variable);
   const bool is_alone = nodes.size() == 1;
-  const StaticRendezvous::Invitation door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
-                                          token ? *token : slurm_token()};
+  const Invitation door{{is_alone ? "127.0.0.1" : nodes.front(), slurm_port()},
+                        token ? *token : slurm_token()};
   const bool is_there = is_alone || own_slurm_node(nodes) == 0;
   // Rank 0 may be on any node, so the first task of the first node is the host.
   const bool is_host = is_alone ? launch.rank == 0 : is_there && required("SLURM_LOCALID", launch) == "0";
@@ -57,8 +58,7 @@ StaticRendezvous::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const std::string place = is_alone ? "127.0.0.1" : as_others_know(master);
   const auto token = environment_variable(token_variable);
   if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True") {
-    const StaticRendezvous::Invitation door{{place, static_cast<int>(port)},
-                                            token ? *token : user_secret().text};
+    const Invitation door{{place, static_cast<int>(port)}, token ? *token : user_secret().text};
     return at_fixed_door(
         door, launch.rank == 0 ? interface_of(door.endpoint.host) : interface_towards(door.endpoint.host),
         is_alone, launch.rank == 0);
@@ -68,22 +68,28 @@ StaticRendezvous::Arrangement arrangement_under_torchrun(const Launch& launch) {
   const auto store = std::make_shared<c10d::TCPStore>(
       master, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port), .waitWorkers = false});
   const std::string key = "braid/door";
-  using Entry = std::pair<Endpoint, std::string>;
   return {.interface = interface,
           .is_on_one_machine = is_alone,
           .is_host = launch.rank == 0,
           .door = {{interface.address, 0}, token.value_or(new_secret())},
           .publish =
-              [=](const StaticRendezvous::Invitation& door) {
+              [=](const Invitation& door) {
                 // Anyone can read the store, so the user's own token stays out of it.
-                const std::string bytes = encode(Entry(door.endpoint, token ? "" : door.token));
+                const std::string bytes =
+                    encode(Invitation{.endpoint = door.endpoint, .token = token ? "" : door.token});
                 store->set(key, std::vector<uint8_t>(bytes.begin(), bytes.end()));
               },
           .look_up =
               [=] {
                 const std::vector<uint8_t> bytes = store->get(key);
-                const Entry entry = decode<Entry>(std::string(bytes.begin(), bytes.end())).value_or(Entry());
-                return StaticRendezvous::Invitation{entry.first, token.value_or(entry.second)};
+                const auto published = decode<Invitation>(std::string(bytes.begin(), bytes.end()));
+                if (!published) {
+                  throw bad_input(
+                      "rank 0 runs another version of Braid than this rank's {}; install the same one on "
+                      "every node",
+                      protocol_version());
+                }
+                return Invitation{.endpoint = published->endpoint, .token = token.value_or(published->token)};
               }};
 }
 

@@ -17,9 +17,7 @@ constexpr int patience_seconds = 300;
 // A door that was published before a restart may lead elsewhere for a moment.
 constexpr double refusal_seconds = 10;
 
-using Introduction = std::pair<int, std::string>;
 using Addresses = std::vector<std::string>;
-using Answer = std::pair<int, Addresses>;  // With the host's rank.
 
 }  // namespace
 
@@ -90,7 +88,7 @@ RankAddresses StaticRendezvous::exchange(const std::string& address) {
 void StaticRendezvous::admit(std::unique_ptr<Connection> link) {
   Connection& caller = *links_.emplace_back(std::move(link));
   caller.on_message([this, &caller](const std::string& bytes) {
-    const auto [rank, address] = decode<Introduction>(bytes).value_or(Introduction(-1, ""));
+    const auto [rank, address] = decode<RankRegistration>(bytes).value_or(RankRegistration());
     if (rank < 0 || rank >= launch_.world) {
       return;
     }
@@ -112,8 +110,9 @@ void StaticRendezvous::enter(int rank, const std::string& address) {
   for (const auto& [each, its_address] : addresses_) {
     all.push_back(its_address);
   }
+  const std::string table = encode(RankTable{.host_rank = launch_.rank, .addresses = all});
   for (const auto& link : links_) {
-    link->send(encode(Answer(launch_.rank, all)));
+    link->send(table);
   }
   listener_.reset();
   roll_.set_value(all);
@@ -125,14 +124,14 @@ std::optional<Break> StaticRendezvous::call(const Invitation& door, const std::s
   loop_.post([this, door, address, result] {
     links_.clear();
     Connection& link = *links_.emplace_back(Connection::dial(loop_, door.endpoint, "", {door.token}));
-    link.send(encode(Introduction(launch_.rank, address)));
+    link.send(encode(RankRegistration{.rank = launch_.rank, .address = address}));
     link.on_break([result](const Break& why) { result->set_value(why); });
     link.on_message([this, &link, result](const std::string& bytes) {
       link.on_message({});
       link.on_break([this](const Break& /*why*/) { abandon(host_rank_); });
-      const Answer answer = decode<Answer>(bytes).value_or(Answer());
-      host_rank_ = answer.first;
-      roll_.set_value(answer.second);
+      const RankTable table = decode<RankTable>(bytes).value_or(RankTable());
+      host_rank_ = table.host_rank;
+      roll_.set_value(table.addresses);
       result->set_value(std::nullopt);
     });
   });

@@ -14,12 +14,6 @@ namespace braid {
 /// stay connected, so that when one dies the others end too, which srun does not see to.
 class StaticRendezvous {
  public:
-  /// Where the host listens, and what admits a caller.
-  struct Invitation {
-    Endpoint endpoint;
-    std::string token;
-  };
-
   /// Each launcher has its own way to tell the others of the door.
   struct Arrangement {
     Interface interface;  ///< This rank's own.

@@ -1,24 +1,48 @@
+#include "launch/net/codec.h"
+
 #include <gtest/gtest.h>
 
-#include "launch/net/codec.h"
-#include "launch/rendezvous/protocol.h"
+#include "launch/agent/assignment.h"
 
 namespace braid {
 namespace {
 
-TEST(Codec, AMessageComesBackWholeOrNotAtAll) {
-  Report report{.node = {"name", "id", {"::1", 7}},
-                .standby = Standby{"crew", {{{"key", "value"}}}, {{"\0a", 2}}}};
-  report.history.failures = {{"name", 2}};
-  const std::string bytes = encode(Upward(report));
-  const Report back = std::get<Report>(decode<Upward>(bytes).value_or(Upward()));
-  EXPECT_EQ(back.standby.value_or(Standby()).addresses, std::vector{std::string("\0a", 2)});
-  EXPECT_EQ(back.history.failures, report.history.failures);
-  EXPECT_EQ(encode(Upward(back)), bytes);
+Report sample_report() {
+  const std::string not_utf8("\0\xff\xc3(", 4);
+  return {.node = {.name = "name", .id = "id", .endpoint = {"::1", 7}},
+          .history = {.rules = {.wait_seconds = 0.1}, .last = {.number = int64_t{1} << 40}},
+          .standby = Standby{.traits = {.data_files = {{not_utf8, {not_utf8}}}}, .addresses = {not_utf8}},
+          .outcomes = {{.kind = Outcome::Kind::stopped, .status = -1}}};
+}
+
+TEST(Codec, AMessageSurvivesARoundTripWithBytesThatAreNotUtf8) {
+  const Upward message = decode<Upward>(encode(Upward(sample_report()))).value_or(Upward());
+  EXPECT_TRUE(std::get<Report>(message) == sample_report());
+}
+
+TEST(Codec, TruncatedOrExtendedBytesAreRejected) {
+  const std::string bytes = encode(Upward(sample_report()));
   for (size_t length = 0; length < bytes.size(); ++length) {
     EXPECT_FALSE(decode<Upward>(bytes.substr(0, length)));
   }
-  EXPECT_FALSE(decode<std::vector<std::string>>(std::string(64, '\xff')));
+  EXPECT_FALSE(decode<Upward>(bytes + '\0'));
+  EXPECT_FALSE(decode<Upward>("\xdd\xff\xff\xff\xff"));  // It claims to be an array of four billion values.
+}
+
+TEST(Codec, AnotherTypeOrAnUnknownAlternativeIsRejected) {
+  EXPECT_FALSE(decode<ToWorker>(encode(Upward(sample_report()))));
+  EXPECT_FALSE(decode<Upward>(encode(Instruction(Leave()))));
+  EXPECT_TRUE(decode<Instruction>(encode(Instruction(Leave()))));
+}
+
+TEST(Codec, DeepNestingIsRejectedWithoutOverflowingTheStack) {
+  constexpr size_t depth = 1'000'000;
+  EXPECT_FALSE(decode<Upward>(std::string(depth, '\x91') + '\0'));
+  std::string maps;
+  for (size_t level = 0; level < depth; ++level) {
+    maps += "\x81\xa1k";
+  }
+  EXPECT_FALSE(decode<Upward>(maps + '\0'));
 }
 
 }  // namespace
