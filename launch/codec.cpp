@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 #include "support/error.h"
 #include "support/health.h"
 

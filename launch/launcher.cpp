@@ -6,13 +6,12 @@
 #include <csignal>
 #include <set>
 
-#include "launch/agent/early_start.h"
-#include "launch/agent/service.h"
-#include "launch/agent/variables.h"
+#include "launch/agent/environment.h"
+#include "launch/agent/run_agent.h"
 #include "launch/console/console.h"
 #include "launch/hosts/slurm.h"
 #include "launch/net/token.h"
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 #include "support/health.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"

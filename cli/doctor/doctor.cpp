@@ -7,13 +7,15 @@
 #include <algorithm>
 #include <fstream>
 
-#include "cli/doctor/interfaces.h"
 #include "cli/netbench/collective_benchmark.h"
+#include "launch/net/address.h"
 #include "launch/net/codec.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/engine/placement.h"
 #include "support/files.h"
+#include "support/health.h"
 #include "support/machine.h"
+#include "support/nccl_settings.h"
 #include "support/terminal.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -61,6 +63,67 @@ Diagnosis check_gpus(const VisibleGpus& gpus) {
   return {"GPUs", "the machine has NVIDIA's driver, but " + gpus.why_none, Level::warning,
           "Use a build with CUDA that the driver is new enough for, and ask for GPUs: docker run --gpus all, "
           "or Slurm's --gpus-per-node"};
+}
+
+std::string describe_interface(const std::string& name, const std::string& address) {
+  const auto number = [&](const char* file) {
+    int64_t value = 0;
+    std::ifstream(std::filesystem::path("/sys/class/net") / name / file) >> value;
+    return value;
+  };
+  std::string text = name + " " + address;
+  if (const int64_t bytes = number("mtu"); bytes > 0) {
+    text += fmt::format(", MTU {}", bytes);
+  }
+  if (const int64_t megabits = number("speed"); megabits > 0) {
+    text += fmt::format(", {:g} Gbit/s", static_cast<double>(megabits) / 1000);
+  }
+  return text;
+}
+
+// Lists the interfaces that are up, and checks that the variables of NCCL and UCX name one of them.
+Diagnoses check_interfaces() {
+  std::vector<std::string> names;
+  std::vector<std::string> descriptions;
+  for (const auto& [address, name, is_up] : own_interfaces()) {
+    if (!is_up || std::ranges::count(names, name) > 0) {
+      continue;
+    }
+    names.push_back(name);
+    if (name != "lo") {
+      descriptions.push_back(describe_interface(name, address));
+    }
+  }
+  std::error_code absent;
+  for (const std::filesystem::directory_entry& device :
+       std::filesystem::directory_iterator("/sys/class/infiniband", absent)) {
+    names.push_back(device.path().filename());
+    descriptions.push_back(names.back() + " (RDMA)");
+  }
+  std::vector<Diagnosis> found{
+      {"interfaces", descriptions.empty() ? "only loopback" : fmt::to_string(fmt::join(descriptions, "; "))}};
+
+  // Both take a list. NCCL's has prefixes, or after = whole names; UCX's may add a port after a colon.
+  for (const char* variable : {"NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"}) {
+    const bool is_nccls = std::string_view(variable).starts_with("NCCL");
+    const std::string value =
+        (is_nccls ? nccl_setting(variable) : environment_variable(variable)).value_or("all");
+    if (value == "all" || value.starts_with('^')) {
+      continue;
+    }
+    const bool has_prefixes = is_nccls && !value.starts_with('=');
+    const auto is_here = [&](const std::string& wanted) {
+      return !wanted.empty() && std::ranges::any_of(names, [&](const std::string& name) {
+        return has_prefixes ? name.starts_with(wanted) : name == wanted;
+      });
+    };
+    if (std::ranges::any_of(split_at(value, ",=:"), is_here)) {
+      continue;
+    }
+    found.push_back({variable, value + " names no interface that is up here", Diagnosis::Level::warning,
+                     fmt::format("Unset it, or choose from {}", fmt::join(names, ", "))});
+  }
+  return found;
 }
 
 Diagnoses examine_node(Demands demands) {

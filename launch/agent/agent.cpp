@@ -6,7 +6,7 @@
 #include <cmath>
 #include <csignal>
 
-#include "launch/agent/early_start.h"
+#include "launch/agent/environment.h"
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 #include "support/machine.h"

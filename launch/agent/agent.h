@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 #include "launch/agent/worker_group.h"
 #include "launch/rendezvous/rendezvous.h"
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "launch/agent/pipe.h"
+#include "launch/agent/process.h"
 #include "support/signals.h"
 
 namespace braid {

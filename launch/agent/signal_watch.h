@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "launch/net/loop.h"
+#include "launch/net/event_loop.h"
 
 namespace braid {
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "launch/agent/output.h"
-#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/agent/watchdog.h"
 #include "launch/agent/worker_protocol.h"

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 #include "launch/agent/output.h"
-#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 
 namespace braid {

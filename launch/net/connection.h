@@ -6,7 +6,7 @@
 #include <string>
 
 #include "launch/net/address.h"
-#include "launch/net/loop.h"
+#include "launch/net/event_loop.h"
 
 namespace braid {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "launch/net/loop.h"
+#include "launch/net/event_loop.h"
 
 namespace braid {
 

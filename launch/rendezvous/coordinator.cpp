@@ -1,4 +1,5 @@
-// Who the members are, and how a generation comes to start. supervision.cpp follows it from there.
+// Who the members are, and how a generation comes to start. coordinator_supervision.cpp follows it from
+// there.
 #include "launch/rendezvous/coordinator.h"
 
 #include <algorithm>

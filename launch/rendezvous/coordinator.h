@@ -60,7 +60,7 @@ class Coordinator {
   void absorb(const History& theirs);
   void vet();
 
-  // In supervision.cpp.
+  // In coordinator_supervision.cpp.
   Members last_started();
   bool is_set_aside(const Member& member) const;
   void supervise(GenerationMonitor& round);

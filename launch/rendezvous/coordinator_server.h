@@ -2,7 +2,7 @@
 
 #include "launch/net/connection.h"
 #include "launch/rendezvous/coordinator.h"
-#include "launch/rendezvous/protocol.h"
+#include "launch/rendezvous/messages.h"
 
 namespace braid {
 

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
 

@@ -1,4 +1,4 @@
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 
 namespace braid {
 

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "launch/net/connection.h"
-#include "launch/rendezvous/protocol.h"
+#include "launch/rendezvous/messages.h"
 
 namespace braid {
 

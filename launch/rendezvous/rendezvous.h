@@ -3,8 +3,8 @@
 #include <list>
 #include <set>
 
+#include "launch/rendezvous/backend.h"
 #include "launch/rendezvous/coordinator_server.h"
-#include "launch/rendezvous/directory.h"
 #include "launch/rendezvous/peer_discovery.h"
 
 namespace braid {

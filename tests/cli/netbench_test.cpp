@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include "cli/doctor/doctor.h"
-#include "launch/rendezvous/hang.h"
 #include "parallel/comm/in_process.h"
 #include "support/error.h"
 
@@ -93,18 +92,6 @@ TEST(Doctor, FailsOnAWrongSum) {
   const std::string text = with_a_fault([](Communicator& world) { doctor(".", world); });
   expect_in(text, "problem  all-reduce: a sum over 3 ranks on CPUs has 1 wrong value");
   expect_in(text, "the doctor found 1 problem");
-}
-
-TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
-  std::map<std::string, std::vector<StallLocation>> places;
-  for (int rank = 0; rank < 64; ++rank) {
-    places[std::to_string(rank / 8)].push_back(
-        {rank, rank == 9 ? "step 3: reading data" : "step 3: gather", rank != 9});
-  }
-  EXPECT_EQ(describe_hang(places),
-            "\n  The others wait for rank 9:"
-            "\n    ranks 0 to 8, 10 to 63: step 3: gather, waiting"
-            "\n    rank 9: step 3: reading data");
 }
 
 }  // namespace

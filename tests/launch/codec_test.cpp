@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 
 namespace braid {
 namespace {

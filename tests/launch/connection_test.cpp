@@ -6,7 +6,7 @@
 #include <openssl/ssl.h>
 #include <sys/socket.h>
 
-#include "launch/agent/pipe.h"
+#include "launch/agent/process.h"
 #include "launch/net/tls.h"
 #include "support/stopwatch.h"
 #include "support/version.h"

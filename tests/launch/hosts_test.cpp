@@ -1,7 +1,7 @@
 #include "helpers.h"
-#include "launch/agent/variables.h"
+#include "launch/agent/environment.h"
 #include "launch/hosts/slurm.h"
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 
 namespace braid {
 namespace {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/rendezvous/coordinator.h"
 #include "launch/simulated_agent.h"
@@ -277,6 +276,18 @@ TEST(Coordinator, NamesTheNodeWhoseWorkersAreSlowUnlessTheJobIsOnOneMachine) {
   using Lines = std::vector<std::string>;
   EXPECT_EQ(notices_about("n0"), Lines{"waiting for the workers on n0 to start and read the data"});
   EXPECT_EQ(notices_about(""), Lines{"waiting for the workers to start and read the data"});
+}
+
+TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
+  std::map<std::string, std::vector<StallLocation>> places;
+  for (int rank = 0; rank < 64; ++rank) {
+    places[std::to_string(rank / 8)].push_back(
+        {rank, rank == 9 ? "step 3: reading data" : "step 3: gather", rank != 9});
+  }
+  EXPECT_EQ(describe_hang(places),
+            "\n  The others wait for rank 9:"
+            "\n    ranks 0 to 8, 10 to 63: step 3: gather, waiting"
+            "\n    rank 9: step 3: reading data");
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Rendezvouses, testing::Values("embedded", "etcd"),

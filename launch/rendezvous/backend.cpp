@@ -1,4 +1,4 @@
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 
 #include "support/text.h"
 

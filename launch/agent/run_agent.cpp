@@ -1,4 +1,4 @@
-#include "launch/agent/service.h"
+#include "launch/agent/run_agent.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>

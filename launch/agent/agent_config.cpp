@@ -1,4 +1,4 @@
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 
 #include "launch/net/token.h"
 

@@ -1,7 +1,7 @@
 // The ways in which an agent is run. Each returns the exit status.
 #pragma once
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 
 namespace braid {
 

@@ -3,7 +3,7 @@
 
 #include "launch/agent/worker_protocol.h"
 #include "launch/hosts/hostfile.h"
-#include "launch/rendezvous/protocol.h"
+#include "launch/rendezvous/messages.h"
 
 namespace braid {
 

@@ -1,4 +1,4 @@
-#include "launch/agent/variables.h"
+#include "launch/agent/environment.h"
 
 #include <fmt/ranges.h>
 

@@ -1,4 +1,4 @@
-#include "launch/net/loop.h"
+#include "launch/net/event_loop.h"
 
 #include <asio/io_context.hpp>
 #include <asio/posix/stream_descriptor.hpp>
