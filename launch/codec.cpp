@@ -58,22 +58,22 @@ BRAID_MESSAGE_FIELDS(Heartbeat, marks, is_waiting, has_begun, saved_step, run, a
 BRAID_MESSAGE_FIELDS(Diagnosis, subject, found, level, remedy)
 
 // Between agents and their coordinator.
-BRAID_MESSAGE_FIELDS(Node, name, id, endpoint, seat)
-BRAID_MESSAGE_FIELDS(Rules, min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds,
+BRAID_MESSAGE_FIELDS(Node, name, id, endpoint, node_rank)
+BRAID_MESSAGE_FIELDS(LaunchPolicy, min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds,
                      stuck_seconds)
 BRAID_MESSAGE_FIELDS(Traits, identity, can_resume, is_node_local, data_files)
-BRAID_MESSAGE_FIELDS(History, rules, last, traits, holders, spares, restarts, failures, stop_signal)
-BRAID_MESSAGE_FIELDS(Outcome, kind, status, message, is_agreed, is_hang)
+BRAID_MESSAGE_FIELDS(JobHistory, policy, last, traits, state_holders, spares, restarts, failures, stop_signal)
+BRAID_MESSAGE_FIELDS(WorkerOutcome, kind, status, message, is_agreed, is_hang)
 BRAID_MESSAGE_FIELDS(StallLocation, rank, activity, is_waiting, awaited)
-BRAID_MESSAGE_FIELDS(Ending, kind, status, message)
-BRAID_MESSAGE_FIELDS(Standby, id, traits, addresses, was_given_files)
-BRAID_MESSAGE_FIELDS(Report, node, history, standby, unfitness, is_leaving, stop_signal, generation,
-                     is_working, has_begun, is_still, outcomes, held_up)
-BRAID_MESSAGE_FIELDS(View, history, running, halt)
-BRAID_MESSAGE_FIELDS(Start, generation, standby, first_rank, addresses)
+BRAID_MESSAGE_FIELDS(Shutdown, kind, status, message)
+BRAID_MESSAGE_FIELDS(StandbyWorkers, id, traits, addresses, was_given_files)
+BRAID_MESSAGE_FIELDS(AgentReport, node, history, standby, startup_failure, is_leaving, stop_signal,
+                     generation, is_working, has_begun, is_stalled, outcomes, stall_locations)
+BRAID_MESSAGE_FIELDS(CoordinatorView, history, running, halt_signal)
+BRAID_MESSAGE_FIELDS(StartOrder, generation, standby, first_rank, addresses)
 BRAID_MESSAGE_FIELDS(Notice, text, is_relayed)
-BRAID_MESSAGE_FIELDS(ElectionPriority, is_appointed, is_training, saved_step, generation, node, job)
-BRAID_MESSAGE_FIELDS(Referral, coordinator)
+BRAID_MESSAGE_FIELDS(ElectionPriority, holds_lease, is_training, saved_step, generation, node, job)
+BRAID_MESSAGE_FIELDS(Redirect, coordinator)
 
 // Between an agent and its workers.
 BRAID_MESSAGE_FIELDS(WorkerConfig, interface, speaks_for_node, rank_counts, job_texts, data_files)
@@ -83,13 +83,13 @@ BRAID_MESSAGE_FIELDS(RankAssignment, generation, rank, addresses)
 BRAID_MESSAGE_FIELDS(Signal, number)
 
 // Between a console and its agents.
-BRAID_MESSAGE_FIELDS(Assignment, command, variables, slots, devices, rank_counts, is_on_terminal, history,
-                     node, hosts, seeds, token, rendezvous, may_found, may_change_port, directory)
+BRAID_MESSAGE_FIELDS(AgentConfig, command, variables, slots, devices, rank_counts, is_on_terminal, history,
+                     node, hosts, seeds, token, rendezvous, may_create_job, may_change_port, directory)
 static void to_json(nlohmann::json& json, const Leave& /*no fields*/) { json = nullptr; }
 static void from_json(const nlohmann::json& /*json*/, Leave& /*no fields*/) {}
 
 // Between ranks under srun and torchrun.
-BRAID_MESSAGE_FIELDS(Invitation, endpoint, token)
+BRAID_MESSAGE_FIELDS(HostContact, endpoint, token)
 BRAID_MESSAGE_FIELDS(RankRegistration, rank, address)
 BRAID_MESSAGE_FIELDS(RankTable, host_rank, addresses)
 
@@ -189,14 +189,14 @@ bool operator==(const Generation& left, const Generation& right) {
   template std::string encode(const Type&); \
   template std::optional<Type> decode<Type>(std::string_view)
 
-BRAID_MESSAGE(Upward);
-BRAID_MESSAGE(Downward);
+BRAID_MESSAGE(ToCoordinator);
+BRAID_MESSAGE(FromCoordinator);
 BRAID_MESSAGE(Traits);
 BRAID_MESSAGE(ToWorker);
 BRAID_MESSAGE(FromWorker);
-BRAID_MESSAGE(Instruction);
-BRAID_MESSAGE(Bulletin);
-BRAID_MESSAGE(Invitation);
+BRAID_MESSAGE(ConsoleCommand);
+BRAID_MESSAGE(AgentEvent);
+BRAID_MESSAGE(HostContact);
 BRAID_MESSAGE(RankRegistration);
 BRAID_MESSAGE(RankTable);
 BRAID_MESSAGE(std::vector<Diagnosis>);

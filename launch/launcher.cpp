@@ -49,33 +49,33 @@ bool takes_hosts_from_slurm(const LaunchOptions& options) {
           (is_one_of_many_tasks() && slurm_hosts().size() > 1));
 }
 
-Rules rules_for(const LaunchOptions& options, int host_count, bool is_local) {
+LaunchPolicy policy_for(const LaunchOptions& options, int host_count, bool is_local) {
   const bool has_range = options.has_range();
-  Rules rules{.min_nodes = options.min_nodes.value_or(has_range ? 1 : std::max(1, host_count)),
-              .max_nodes = options.max_nodes.value_or(has_range ? no_limit : std::max(1, host_count)),
-              .max_restarts = options.max_restarts.value_or(is_local ? 0 : default_restarts)};
-  rules.wait_seconds = options.wait_seconds.value_or(rules.wait_seconds);
-  rules.heartbeat_seconds = options.heartbeat_seconds.value_or(rules.heartbeat_seconds);
-  rules.stuck_seconds = options.stuck_seconds.value_or(rules.stuck_seconds);
-  if (rules.min_nodes > rules.max_nodes) {
-    throw bad_input("--min-nodes is {}, which is more than --max-nodes, {}", rules.min_nodes,
-                    rules.max_nodes);
+  LaunchPolicy policy{.min_nodes = options.min_nodes.value_or(has_range ? 1 : std::max(1, host_count)),
+                      .max_nodes = options.max_nodes.value_or(has_range ? no_limit : std::max(1, host_count)),
+                      .max_restarts = options.max_restarts.value_or(is_local ? 0 : default_restarts)};
+  policy.wait_seconds = options.wait_seconds.value_or(policy.wait_seconds);
+  policy.heartbeat_seconds = options.heartbeat_seconds.value_or(policy.heartbeat_seconds);
+  policy.stuck_seconds = options.stuck_seconds.value_or(policy.stuck_seconds);
+  if (policy.min_nodes > policy.max_nodes) {
+    throw bad_input("--min-nodes is {}, which is more than --max-nodes, {}", policy.min_nodes,
+                    policy.max_nodes);
   }
-  if (host_count > 0 && rules.min_nodes > host_count) {
-    throw bad_input("--min-nodes is {}, but there {} only {}", rules.min_nodes,
+  if (host_count > 0 && policy.min_nodes > host_count) {
+    throw bad_input("--min-nodes is {}, but there {} only {}", policy.min_nodes,
                     host_count == 1 ? "is" : "are", counted(host_count, "host"));
   }
-  return rules;
+  return policy;
 }
 
 // The ranks that any allowed choice of these nodes has. Those still unknown are taken to be like the last.
-std::vector<int> rank_counts_for(std::vector<int> slots, const Rules& rules) {
-  if (!rules.is_elastic()) {
+std::vector<int> rank_counts_for(std::vector<int> slots, const LaunchPolicy& policy) {
+  if (!policy.is_elastic()) {
     return {};
   }
-  const int most = rules.max_nodes == no_limit
-                       ? std::max<int>(static_cast<int>(slots.size()), rules.min_nodes)
-                       : std::min(rules.max_nodes, rules.min_nodes + 1024);
+  const int most = policy.max_nodes == no_limit
+                       ? std::max<int>(static_cast<int>(slots.size()), policy.min_nodes)
+                       : std::min(policy.max_nodes, policy.min_nodes + 1024);
   slots.resize(std::max<size_t>(slots.size(), most), slots.back());
   std::vector<std::set<int>> sums_by_nodes(most + 1);
   sums_by_nodes[0] = {0};
@@ -87,35 +87,35 @@ std::vector<int> rank_counts_for(std::vector<int> slots, const Rules& rules) {
     }
   }
   std::set<int> sums;
-  for (int nodes = rules.min_nodes; nodes <= most; ++nodes) {
+  for (int nodes = policy.min_nodes; nodes <= most; ++nodes) {
     sums.merge(sums_by_nodes[nodes]);
   }
   return {sums.begin(), sums.end()};
 }
 
-Assignment common_assignment(const LaunchOptions& options, const std::vector<Host>& hosts, bool is_local) {
-  Assignment assignment{.command = options.command,
-                        .variables = chosen_variables(options.variables),
-                        .slots = options.ranks.value_or(1),
-                        .is_on_terminal = ::tcgetpgrp(STDOUT_FILENO) > 0,
-                        .history = {rules_for(options, static_cast<int>(hosts.size()), is_local)},
-                        .rendezvous = options.rendezvous == "embedded" ? "" : options.rendezvous};
-  std::vector<int> slots(std::max<size_t>(1, hosts.size()), assignment.slots);
+AgentConfig common_agent_config(const LaunchOptions& options, const std::vector<Host>& hosts, bool is_local) {
+  AgentConfig config{.command = options.command,
+                     .variables = chosen_variables(options.variables),
+                     .slots = options.ranks.value_or(1),
+                     .is_on_terminal = ::tcgetpgrp(STDOUT_FILENO) > 0,
+                     .history = {policy_for(options, static_cast<int>(hosts.size()), is_local)},
+                     .rendezvous = options.rendezvous == "embedded" ? "" : options.rendezvous};
+  std::vector<int> slots(std::max<size_t>(1, hosts.size()), config.slots);
   std::ranges::transform(hosts, slots.begin(), &Host::slots);
-  assignment.rank_counts = rank_counts_for(slots, assignment.history.rules);
-  if (!assignment.rendezvous.empty()) {
-    parse_etcd_url(assignment.rendezvous);
+  config.rank_counts = rank_counts_for(slots, config.history.policy);
+  if (!config.rendezvous.empty()) {
+    parse_etcd_url(config.rendezvous);
   }
   const int port =
       options.master_port.value_or(takes_hosts_from_slurm(options) ? slurm_port() : default_port);
   if (!is_local) {
-    assignment.node.endpoint.port = port;
+    config.node.endpoint.port = port;
   }
   if (!options.master_address.empty()) {
-    assignment.seeds = {{options.master_address, port}};
+    config.seeds = {{options.master_address, port}};
   }
-  assignment.hosts = roster_of(hosts, port);
-  return assignment;
+  config.hosts = nodes_of(hosts, port);
+  return config;
 }
 
 std::string required_token() {
@@ -139,22 +139,22 @@ void refuse_flags(std::initializer_list<std::pair<const char*, bool>> flags, con
   }
 }
 
-int seat_among(const std::vector<Host>& hosts, const LaunchOptions& options) {
-  std::optional<int64_t> seat = options.node_rank;
-  if (!seat && is_slurm_task()) {
+int own_node_rank(const std::vector<Host>& hosts, const LaunchOptions& options) {
+  std::optional<int64_t> node_rank = options.node_rank;
+  if (!node_rank && is_slurm_task()) {
     std::vector<std::string> names(hosts.size());
     std::ranges::transform(hosts, names.begin(), &Host::name);
-    seat = own_slurm_node(names);
+    node_rank = own_slurm_node(names);
   }
-  if (seat.value_or(0) >= std::ssize(hosts)) {
-    throw bad_input("--node-rank is {}, but with {} it must be from 0 to {}", seat.value_or(0),
+  if (node_rank.value_or(0) >= std::ssize(hosts)) {
+    throw bad_input("--node-rank is {}, but with {} it must be from 0 to {}", node_rank.value_or(0),
                     counted(std::ssize(hosts), "host"), hosts.size() - 1);
   }
   const auto own = std::ranges::find_if(hosts, names_this_machine, &Host::name);
-  if (!seat && own == hosts.end()) {
+  if (!node_rank && own == hosts.end()) {
     throw bad_input("--no-ssh needs --node-rank, as this machine's name is not among the hosts");
   }
-  return static_cast<int>(seat.value_or(own - hosts.begin()));
+  return static_cast<int>(node_rank.value_or(own - hosts.begin()));
 }
 
 int launch_on_hosts(const LaunchOptions& options) {
@@ -177,7 +177,7 @@ int launch_on_hosts(const LaunchOptions& options) {
           "srun has already started an agent on each node; leave nodes out with srun's own --exclude");
     }
   }
-  Assignment assignment = common_assignment(options, hosts, /*is_local=*/false);
+  AgentConfig config = common_agent_config(options, hosts, /*is_local=*/false);
   std::optional<HostfileWatch> edits;
   if (options.hostfile && std::filesystem::is_regular_file(*options.hostfile)) {
     edits.emplace(*options.hostfile, options.filter, hosts);
@@ -191,12 +191,12 @@ int launch_on_hosts(const LaunchOptions& options) {
           "srun has started several tasks on a node, which needs only one agent; add --ntasks-per-node=1, or "
           "run `srun braid train`");
     }
-    const int seat = seat_among(hosts, options);
-    assignment.node = assignment.hosts[seat];
-    assignment.slots = hosts[seat].slots;
-    assignment.devices = hosts[seat].devices;
-    assignment.token = required_token();
-    return serve_user(assignment, std::move(edits));
+    const int node_rank = own_node_rank(hosts, options);
+    config.node = config.hosts[node_rank];
+    config.slots = hosts[node_rank].slots;
+    config.devices = hosts[node_rank].devices;
+    config.token = required_token();
+    return run_agent(config, std::move(edits));
   }
   refuse_flags({{"--node-rank", options.node_rank.has_value()}}, "needs --no-ssh");
   RemoteShell remote_shell{.uses_srun = !options.hostfile};
@@ -217,13 +217,13 @@ int launch_on_hosts(const LaunchOptions& options) {
     throw bad_input("cannot run {:?} to reach the hosts; install it, or give --ssh-command or --no-ssh",
                     remote_shell.ssh.empty() ? "" : remote_shell.ssh.front());
   }
-  assignment.directory = std::filesystem::current_path();
+  config.directory = std::filesystem::current_path();
   // Others can join an elastic job only if they can learn its token.
   const bool needs_known_token = environment_variable(token_variable) || remote_shell.uses_srun;
-  assignment.token = needs_known_token                       ? required_token()
-                     : assignment.history.rules.is_elastic() ? user_secret().text
-                                                             : new_secret();
-  return run_console(assignment, hosts, remote_shell, std::move(edits));
+  config.token = needs_known_token                    ? required_token()
+                 : config.history.policy.is_elastic() ? user_secret().text
+                                                      : new_secret();
+  return run_console(config, hosts, remote_shell, std::move(edits));
 }
 
 // Without a hostfile, DeepSpeed's filters know this machine as localhost.
@@ -240,14 +240,14 @@ Host own_host(const LaunchOptions& options) {
   return own.apply({{"localhost", slots}}).front();
 }
 
-Assignment assignment_for(const Host& own, LaunchOptions options, bool is_local) {
+AgentConfig agent_config_for(const Host& own, LaunchOptions options, bool is_local) {
   options.ranks = own.slots;
-  Assignment assignment = common_assignment(options, {}, is_local);
-  assignment.devices = own.devices;
-  return assignment;
+  AgentConfig config = common_agent_config(options, {}, is_local);
+  config.devices = own.devices;
+  return config;
 }
 
-int launch_here(const LaunchOptions& options) {
+int launch_on_this_machine(const LaunchOptions& options) {
   refuse_flags({{"--min-nodes", options.min_nodes.has_value()},
                 {"--max-nodes", options.max_nodes.has_value()},
                 {"--elastic-training", options.is_elastic},
@@ -260,20 +260,20 @@ int launch_here(const LaunchOptions& options) {
   if (!options.ranks && !options.speaks_deepspeed && filter.include.empty() && filter.exclude.empty()) {
     throw bad_input("-n is required, or else --hostfile or --master-addr, before the command; see --help");
   }
-  return serve_user(assignment_for(own_host(options), options, /*is_local=*/true));
+  return run_agent(agent_config_for(own_host(options), options, /*is_local=*/true));
 }
 
 // A pod's name is not known until it runs.
 std::string await_name(const std::string& host, double seconds) {
-  bool has_told = false;
+  bool has_notified = false;
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
     try {
-      return as_others_know(host);
+      return externally_visible_address(host);
     } catch (const Error& error) {
       if (waited.seconds() > seconds) {
         throw;
       }
-      if (std::exchange(has_told, true)) {
+      if (std::exchange(has_notified, true)) {
         continue;
       }
       tell_user(fmt::format("waiting for up to {}: {}", format_clock(seconds), error.what()));
@@ -283,34 +283,34 @@ std::string await_name(const std::string& host, double seconds) {
 
 // The node with rank 0 is the master, and founds the job. With etcd, any node that knows the job's size may.
 int launch_by_address(const LaunchOptions& options, const Host& own) {
-  Assignment assignment = assignment_for(own, options, /*is_local=*/false);
+  AgentConfig config = agent_config_for(own, options, /*is_local=*/false);
   const bool is_master = options.node_rank == 0 && !options.master_address.empty();
   const bool has_range = options.has_range();
   if (is_master && !has_range) {
     throw bad_input("without a hostfile, the node with --node-rank 0 needs --min-nodes and --max-nodes");
   }
-  assignment.token = required_token();
+  config.token = required_token();
   const std::string contact =
       await_name(!options.master_address.empty() ? options.master_address
-                                                 : parse_etcd_url(assignment.rendezvous).servers.front().host,
-                 assignment.history.rules.wait_seconds);
-  for (Endpoint& seed : assignment.seeds) {
+                                                 : parse_etcd_url(config.rendezvous).servers.front().host,
+                 config.history.policy.wait_seconds);
+  for (Endpoint& seed : config.seeds) {
     seed.host = contact;
   }
-  Node& node = assignment.node;
+  Node& node = config.node;
   node.endpoint.host = !options.address.empty() ? options.address
                        : is_master              ? contact
-                                                : interface_towards(contact).address;
+                                                : outgoing_interface(contact).address;
   // Others can join through a node only if they know its port, but the master's own address is the master's.
-  assignment.may_change_port = !is_master;
+  config.may_change_port = !is_master;
   if (!is_master && !options.master_address.empty() &&
       (options.address.empty() ? is_own_address(contact) : options.address == contact)) {
     node.endpoint.port = 0;
   }
   node.name = environment_variable("BRAID_NODE") || options.address.empty() ? node_name() : options.address;
-  node.seat = options.node_rank.value_or(no_limit);
-  assignment.may_found = is_master || (has_range && !assignment.rendezvous.empty());
-  return serve_user(assignment);
+  node.node_rank = options.node_rank.value_or(no_limit);
+  config.may_create_job = is_master || (has_range && !config.rendezvous.empty());
+  return run_agent(config);
 }
 
 }  // namespace
@@ -339,7 +339,7 @@ int launch(const LaunchOptions& options) {
       "needs --hostfile");
   const bool has_etcd = !options.rendezvous.empty() && options.rendezvous != "embedded";
   if (!has_etcd && !options.meets_by_address()) {
-    return launch_here(options);
+    return launch_on_this_machine(options);
   }
   LaunchOptions sized = options;
   if (!options.has_range()) {
@@ -350,7 +350,7 @@ int launch(const LaunchOptions& options) {
 
 int launch_locally(int ranks, const std::vector<std::string>& arguments) {
   prepare_process();
-  return serve_user(common_assignment({.command = arguments, .ranks = ranks}, {}, /*is_local=*/true));
+  return run_agent(common_agent_config({.command = arguments, .ranks = ranks}, {}, /*is_local=*/true));
 }
 
 int serve_as_agent(const std::string& wanted_version) {
@@ -359,7 +359,7 @@ int serve_as_agent(const std::string& wanted_version) {
                     wanted_version);
   }
   prepare_process();
-  return serve_console();
+  return run_agent_for_console();
 }
 
 }  // namespace braid

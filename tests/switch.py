@@ -63,7 +63,7 @@ class Switch:
         """These still reach each other. What they send to the rest is dropped without a word."""
         self.configure(self.hub, [f"link set port{index} master island" for index in indices])
 
-    def mend(self, indices):
+    def reconnect(self, indices):
         self.configure(self.hub, [f"link set port{index} master main" for index in indices])
 
     def close(self):

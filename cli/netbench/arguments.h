@@ -22,8 +22,8 @@ struct NetbenchArguments {
                 "collective", [this](const std::string& name) { choose(name); },
                 "all_reduce (the default), all_gather, reduce_scatter, broadcast or sendrecv")
             ->type_name("NAME");
-    add_size(command, "-b,--minbytes", options.least_bytes, 0, "The first size (default: 32M)");
-    add_size(command, "-e,--maxbytes", options.most_bytes, 1, "The largest size (default: 32M)");
+    add_size(command, "-b,--minbytes", options.min_bytes, 0, "The first size (default: 32M)");
+    add_size(command, "-e,--maxbytes", options.max_bytes, 1, "The largest size (default: 32M)");
     add_size(command, "-i,--stepbytes", options.step_bytes, 1,
              "What each size adds to the last (default: 1M)");
     const auto add_count = [&](const char* name, auto& value, int least, int most, const char* help) {
@@ -72,15 +72,15 @@ struct NetbenchArguments {
   // As in all_gather, all-gather, AllGather or all_gather_perf.
   void choose(const std::string& name) {
     const std::string wanted = plain_name(name) == "sendreceive" ? "sendrecv" : plain_name(name);
-    for (size_t index = 0; index < pattern_names.size(); ++index) {
-      const std::string known = plain_name(pattern_names[index]);
-      options.pattern = static_cast<Pattern>(index);
+    for (size_t index = 0; index < benchmark_names.size(); ++index) {
+      const std::string known = plain_name(benchmark_names[index]);
+      options.kind = static_cast<BenchmarkKind>(index);
       if (wanted == known || wanted == known + "perf") {
         return;
       }
     }
     throw CLI::ValidationError(fmt::format("there is no collective called {}; choose from {}", name,
-                                           fmt::join(pattern_names, ", ")));
+                                           fmt::join(benchmark_names, ", ")));
   }
 
   static void add_hidden(CLI::App& command, const char* name, const std::vector<std::string>& allowed,

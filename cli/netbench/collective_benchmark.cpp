@@ -16,7 +16,7 @@ using at::Tensor;
 // Prime, so that a piece that lands in the wrong place does not match.
 constexpr int64_t tile_elements = 65521;
 
-Tensor level(int rank) {
+Tensor random_tile(int rank) {
   Tensor tile = at::empty({tile_elements}, at::kFloat);
   std::mt19937 random(rank);
   std::generate_n(tile.data_ptr<float>(), tile_elements, [&] { return static_cast<float>(random() % 32); });
@@ -25,36 +25,36 @@ Tensor level(int rank) {
 
 // The sum of some ranks' values. It stays small however many they are, so even bf16 adds them exactly.
 Tensor values_of(Range ranks) {
-  return level(static_cast<int>(ranks.end)).sub(level(static_cast<int>(ranks.begin)));
+  return random_tile(static_cast<int>(ranks.end)).sub(random_tile(static_cast<int>(ranks.begin)));
 }
 
 Tensor values_of(int rank) { return values_of({rank, rank + 1}); }
 
-bool is_in_parts(Pattern pattern) {
-  return pattern == Pattern::all_gather || pattern == Pattern::reduce_scatter;
+bool is_sharded(BenchmarkKind kind) {
+  return kind == BenchmarkKind::all_gather || kind == BenchmarkKind::reduce_scatter;
 }
 
 }  // namespace
 
-CollectiveBenchmark::CollectiveBenchmark(const Terms& terms, const Device& device, Communicator& group)
-    : terms_(terms), device_(device), group_(group) {
-  const int64_t parts = is_in_parts(terms.pattern) ? group.size() : 1;
-  const int64_t elements = terms.bytes / static_cast<int64_t>(c10::elementSize(terms.type)) / parts * parts;
-  data_ = at::empty({elements}, at::TensorOptions(terms.type).device(device.id()));
-  input_ = spread(values_of(group.rank()));
+CollectiveBenchmark::CollectiveBenchmark(const Config& config, const Device& device, Communicator& group)
+    : config_(config), device_(device), group_(group) {
+  const int64_t parts = is_sharded(config.kind) ? group.size() : 1;
+  const int64_t elements = config.bytes / static_cast<int64_t>(c10::elementSize(config.type)) / parts * parts;
+  data_ = at::empty({elements}, at::TensorOptions(config.type).device(device.id()));
+  input_ = tiled(values_of(group.rank()));
   data_.copy_(input_);
 }
 
 int64_t CollectiveBenchmark::count() const {
-  return data_.numel() / (is_in_parts(terms_.pattern) ? group_.size() : 1);
+  return data_.numel() / (is_sharded(config_.kind) ? group_.size() : 1);
 }
 
 double CollectiveBenchmark::bus_factor() const {
   const double others = 1 - 1.0 / group_.size();
-  if (terms_.pattern == Pattern::all_reduce) {
+  if (config_.kind == BenchmarkKind::all_reduce) {
     return 2 * others;
   }
-  return is_in_parts(terms_.pattern) ? others : 1;
+  return is_sharded(config_.kind) ? others : 1;
 }
 
 double CollectiveBenchmark::seconds(bool in_place, int rounds) {
@@ -72,16 +72,16 @@ int64_t CollectiveBenchmark::wrong(bool in_place) {
   in_place ? data_.copy_(input_) : data_.fill_(100);
   run(in_place);
   Tensor differs = data_.ne(expected());
-  if (terms_.pattern == Pattern::reduce_scatter) {
+  if (config_.kind == BenchmarkKind::reduce_scatter) {
     differs = part(differs, group_.rank());
   }
   const auto mine = static_cast<double>(differs.count_nonzero().item<int64_t>());
   return static_cast<int64_t>(sum_of(group_, {mine}).front());
 }
 
-Tensor CollectiveBenchmark::spread(const Tensor& tile, Range elements) const {
+Tensor CollectiveBenchmark::tiled(const Tensor& tile, Range elements) const {
   const int64_t first = elements.begin % tile_elements;
-  return device_.upload(tile.to(terms_.type))
+  return device_.upload(tile.to(config_.type))
       .repeat({ceil_div(first + elements.size(), tile_elements)})
       .slice(0, first, first + elements.size());
 }
@@ -93,18 +93,18 @@ Tensor CollectiveBenchmark::part(const Tensor& whole, int rank) const {
 
 Tensor CollectiveBenchmark::expected() const {
   const int ranks = group_.size();
-  if (terms_.pattern == Pattern::broadcast) {
-    return spread(values_of(terms_.root));
+  if (config_.kind == BenchmarkKind::broadcast) {
+    return tiled(values_of(config_.root));
   }
-  if (terms_.pattern == Pattern::sendrecv) {
-    return spread(values_of((group_.rank() + ranks - 1) % ranks));
+  if (config_.kind == BenchmarkKind::sendrecv) {
+    return tiled(values_of((group_.rank() + ranks - 1) % ranks));
   }
-  if (terms_.pattern != Pattern::all_gather) {
-    return spread(values_of({0, ranks}));
+  if (config_.kind != BenchmarkKind::all_gather) {
+    return tiled(values_of({0, ranks}));
   }
   Tensor gathered = data_.new_empty(data_.sizes());
   for (int rank = 0; rank < ranks; ++rank) {
-    part(gathered, rank).copy_(spread(values_of(rank), split(data_.numel(), {rank, ranks})));
+    part(gathered, rank).copy_(tiled(values_of(rank), split(data_.numel(), {rank, ranks})));
   }
   return gathered;
 }
@@ -116,28 +116,28 @@ void CollectiveBenchmark::run(bool in_place) {
   if (data_.numel() == 0) {
     return;
   }
-  switch (terms_.pattern) {
-    case Pattern::all_reduce:
+  switch (config_.kind) {
+    case BenchmarkKind::all_reduce:
       if (!in_place) {
         data_.copy_(input_);
       }
       return group_.all_reduce(data_).wait();
-    case Pattern::reduce_scatter:
+    case BenchmarkKind::reduce_scatter:
       if (!in_place) {
         data_.copy_(input_);
       }
       return group_.reduce_scatter(data_).wait();
-    case Pattern::all_gather:
+    case BenchmarkKind::all_gather:
       if (!in_place) {
         part(data_, rank).copy_(part(input_, rank));
       }
       return group_.all_gather(data_).wait();
-    case Pattern::broadcast:
-      if (!in_place && rank == terms_.root) {
+    case BenchmarkKind::broadcast:
+      if (!in_place && rank == config_.root) {
         data_.copy_(input_);
       }
       return broadcast();
-    case Pattern::sendrecv:
+    case BenchmarkKind::sendrecv:
       if (ranks == 1) {
         return void(data_.copy_(input_));
       }
@@ -149,16 +149,16 @@ void CollectiveBenchmark::run(bool in_place) {
 void CollectiveBenchmark::broadcast() {
   const int rank = group_.rank();
   const int ranks = group_.size();
-  const int place = (rank - terms_.root + ranks) % ranks;
+  const int position = (rank - config_.root + ranks) % ranks;
   const std::vector<Tensor> pieces = data_.split(std::max(256 * kibibyte, data_.numel() / 64));
   std::vector<Work> transfers;
   for (size_t piece = 0; piece <= pieces.size(); ++piece) {
     std::vector<Message> sends;
     std::vector<Message> receives;
-    if (piece > 0 && place + 1 < ranks) {
+    if (piece > 0 && position + 1 < ranks) {
       sends.push_back({(rank + 1) % ranks, pieces[piece - 1]});
     }
-    if (piece < pieces.size() && place > 0) {
+    if (piece < pieces.size() && position > 0) {
       receives.push_back({(rank + ranks - 1) % ranks, pieces[piece]});
     }
     if (!sends.empty() || !receives.empty()) {

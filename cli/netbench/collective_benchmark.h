@@ -9,21 +9,21 @@
 
 namespace braid {
 
-enum class Pattern { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
-inline constexpr std::array pattern_names = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
-                                             "sendrecv"};
+enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
+inline constexpr std::array benchmark_names = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
+                                               "sendrecv"};
 
 /// Every call is collective.
 class CollectiveBenchmark {
  public:
-  struct Terms {
-    Pattern pattern = Pattern::all_reduce;
+  struct Config {
+    BenchmarkKind kind = BenchmarkKind::all_reduce;
     at::ScalarType type = at::kFloat;
     int64_t bytes = 0;  ///< Of the whole array. It is rounded down to whole elements, and to equal parts.
     int root = 0;
   };
 
-  CollectiveBenchmark(const Terms& terms, const Device& device, Communicator& group);
+  CollectiveBenchmark(const Config& config, const Device& device, Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
   /// The elements, or those of one rank's part.
@@ -37,14 +37,14 @@ class CollectiveBenchmark {
   int64_t wrong(bool in_place);
 
  private:
-  at::Tensor spread(const at::Tensor& tile) const { return spread(tile, {0, data_.numel()}); }
-  at::Tensor spread(const at::Tensor& tile, Range elements) const;
+  at::Tensor tiled(const at::Tensor& tile) const { return tiled(tile, {0, data_.numel()}); }
+  at::Tensor tiled(const at::Tensor& tile, Range elements) const;
   at::Tensor part(const at::Tensor& whole, int rank) const;
   at::Tensor expected() const;
   void run(bool in_place);
   void broadcast();
 
-  Terms terms_;
+  Config config_;
   const Device& device_;
   Communicator& group_;
   at::Tensor data_;

@@ -18,10 +18,10 @@ namespace {
 constexpr const char* row_format = "{:>12} {:>13} {:>9} {:>7} {:>7}";
 constexpr const char* result_format = " {:>9} {:>7} {:>7} {:>6}";
 
-std::string pattern_name(Pattern pattern) { return pattern_names.at(static_cast<size_t>(pattern)); }
+std::string collective_name(BenchmarkKind kind) { return benchmark_names.at(static_cast<size_t>(kind)); }
 
 // So many decimals that a slow link still shows three digits.
-std::string figure(double value) {
+std::string format_rate(double value) {
   return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2);
 }
 
@@ -29,15 +29,15 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
   const int ranks = placement.world->size();
   const std::vector<std::string> machines = gather_text(*placement.world, machine_id());
   together(*placement.world, [&] {
-    if (options.least_bytes > options.most_bytes && !options.by_pairs) {
-      throw bad_input("-b is {}, which is more than -e, {}; give both", format_bytes(options.least_bytes),
-                      format_bytes(options.most_bytes));
+    if (options.min_bytes > options.max_bytes && !options.by_pairs) {
+      throw bad_input("-b is {}, which is more than -e, {}; give both", format_bytes(options.min_bytes),
+                      format_bytes(options.max_bytes));
     }
     if (options.root >= ranks) {
       throw bad_input("-r is {}, but the ranks are 0 to {}", options.root, ranks - 1);
     }
-    if (options.by_pairs && options.most_bytes < 8) {
-      throw bad_input("-e is {}, but --pairs needs at least 8 bytes to time", options.most_bytes);
+    if (options.by_pairs && options.max_bytes < 8) {
+      throw bad_input("-e is {}, but --pairs needs at least 8 bytes to time", options.max_bytes);
     }
     if (options.by_pairs && ranks < 2) {
       throw bad_input("--pairs needs two ranks; start it with a launcher");
@@ -46,8 +46,8 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
     // The input, the output, what is expected, and what goes into making and comparing that.
     const int64_t most = device.memory_bytes() / sharers / 5;
-    if (options.most_bytes > most) {
-      throw bad_input("-e is {}, but a rank's memory allows at most {}", format_bytes(options.most_bytes),
+    if (options.max_bytes > most) {
+      throw bad_input("-e is {}, but a rank's memory allows at most {}", format_bytes(options.max_bytes),
                       format_bytes(most));
     }
   });
@@ -59,8 +59,8 @@ std::string heading(const NetbenchOptions& options, const Placement& placement) 
       "# braid {} netbench {}\n"
       "# nThread 1 nGpus 1 minBytes {} maxBytes {} step: {}({}) warmup iters: {} iters: {} validation: {}\n"
       "#\n# Using devices\n",
-      version(), options.by_pairs ? "--pairs" : pattern_name(options.pattern),
-      options.by_pairs ? options.most_bytes : options.least_bytes, options.most_bytes,
+      version(), options.by_pairs ? "--pairs" : collective_name(options.kind),
+      options.by_pairs ? options.max_bytes : options.min_bytes, options.max_bytes,
       multiplies ? options.step_factor : options.step_bytes, multiplies ? "factor" : "bytes",
       options.warmup_rounds, options.rounds, options.checks);
   const Device& device = *placement.device;
@@ -82,18 +82,18 @@ std::string column_titles() {
 }
 
 // Returns the number of wrong values.
-int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Terms terms, const Placement& placement,
+int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config, const Placement& placement,
               const std::function<void(const std::string&)>& say) {
-  const bool sums = terms.pattern == Pattern::all_reduce || terms.pattern == Pattern::reduce_scatter;
+  const bool sums = config.kind == BenchmarkKind::all_reduce || config.kind == BenchmarkKind::reduce_scatter;
   int64_t all_wrong = 0;
   double bandwidths = 0;
-  int results = 0;
+  int result_count = 0;
   say(column_titles());
-  for (terms.bytes = options.least_bytes; terms.bytes <= options.most_bytes;) {
-    CollectiveBenchmark benchmark(terms, *placement.device, *placement.world);
+  for (config.bytes = options.min_bytes; config.bytes <= options.max_bytes;) {
+    CollectiveBenchmark benchmark(config, *placement.device, *placement.world);
     std::string row =
         fmt::format(row_format, benchmark.bytes(), benchmark.count(), options.type, sums ? "sum" : "none",
-                    terms.pattern == Pattern::broadcast ? terms.root : -1);
+                    config.kind == BenchmarkKind::broadcast ? config.root : -1);
     benchmark.seconds(/*in_place=*/false, options.warmup_rounds);
     for (const bool in_place : {false, true}) {
       const double seconds = benchmark.seconds(in_place, options.rounds);
@@ -102,19 +102,19 @@ int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Terms terms, 
         wrong += benchmark.wrong(in_place);
       }
       const double rate = static_cast<double>(benchmark.bytes()) / std::max(seconds, 1e-9) / 1e9;
-      row += fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), figure(rate),
-                         figure(rate * benchmark.bus_factor()),
+      row += fmt::format(result_format, fmt::format("{:.1f}", seconds * 1e6), format_rate(rate),
+                         format_rate(rate * benchmark.bus_factor()),
                          options.checks > 0 ? std::to_string(wrong) : "N/A");
       all_wrong += wrong;
       bandwidths += rate * benchmark.bus_factor();
-      ++results;
+      ++result_count;
     }
     say(row + "\n");
-    terms.bytes = options.step_factor > 1 ? std::max<int64_t>(1, terms.bytes * options.step_factor)
-                                          : terms.bytes + options.step_bytes;
+    config.bytes = options.step_factor > 1 ? std::max<int64_t>(1, config.bytes * options.step_factor)
+                                           : config.bytes + options.step_bytes;
   }
   say(fmt::format("# Out of bounds values : {} {}\n# Avg bus bandwidth    : {:.6g}\n", all_wrong,
-                  all_wrong == 0 ? "OK" : "FAILED", bandwidths / results));
+                  all_wrong == 0 ? "OK" : "FAILED", bandwidths / result_count));
   return all_wrong;
 }
 
@@ -142,24 +142,23 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
   if (host.size() == 1) {
     say("# One rank transfers nothing. To time a link, add -g 2 or use a launcher.\n#\n");
   }
-  CollectiveBenchmark::Terms terms{
-      .pattern = options.pattern, .bytes = options.most_bytes, .root = options.root};
+  CollectiveBenchmark::Config config{.kind = options.kind, .bytes = options.max_bytes, .root = options.root};
   for (const auto& [name, type] : netbench_types) {
     if (name == options.type) {
-      terms.type = type;
+      config.type = type;
     }
   }
   int64_t wrong = 0;
   if (options.by_pairs) {
-    const PairSurvey survey = survey_pairs(
-        terms, {.checked = options.checks, .warmup = options.warmup_rounds, .timed = options.rounds},
+    const PairResults results = benchmark_pairs(
+        config, {.checked = options.checks, .warmup = options.warmup_rounds, .timed = options.rounds},
         placement);
-    say(to_string(survey));
-    for (const PairSurvey::PairRoute& route : survey.routes) {
+    say(to_string(results));
+    for (const PairResults::PairRoute& route : results.routes) {
       wrong += route.wrong;
     }
   } else {
-    wrong = sweep(options, terms, placement, say);
+    wrong = sweep(options, config, placement, say);
   }
   if (wrong == 0) {
     return;

@@ -8,9 +8,9 @@
 namespace braid {
 
 struct NetbenchOptions {
-  Pattern pattern = Pattern::all_reduce;
-  int64_t least_bytes = 32 * mebibyte;
-  int64_t most_bytes = 32 * mebibyte;
+  BenchmarkKind kind = BenchmarkKind::all_reduce;
+  int64_t min_bytes = 32 * mebibyte;
+  int64_t max_bytes = 32 * mebibyte;
   int64_t step_bytes = mebibyte;
   int64_t step_factor = 1;  ///< Above 1, it takes the place of `step_bytes`.
   int rounds = 20;

@@ -10,31 +10,31 @@
 namespace braid {
 namespace {
 
-using PairRoute = PairSurvey::PairRoute;
+using PairRoute = PairResults::PairRoute;
 
 // Both ends call this, in a group of the two.
-PairRoute time_route(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds, const Device& device,
+PairRoute time_route(CollectiveBenchmark::Config config, PairResults::Rounds rounds, const Device& device,
                      Communicator& pair) {
   PairRoute route;
-  CollectiveBenchmark large(terms, device, pair);
+  CollectiveBenchmark large(config, device, pair);
   for (int check = 0; check < rounds.checked; ++check) {
     route.wrong += large.wrong(/*in_place=*/true);
   }
   large.seconds(/*in_place=*/true, rounds.warmup);
   route.bytes_per_second =
       static_cast<double>(large.bytes()) / large.seconds(/*in_place=*/true, rounds.timed);
-  terms.bytes = 8;
-  route.latency_seconds = CollectiveBenchmark(terms, device, pair).seconds(/*in_place=*/true, 20);
+  config.bytes = 8;
+  route.latency_seconds = CollectiveBenchmark(config, device, pair).seconds(/*in_place=*/true, 20);
   return route;
 }
 
-std::string findings(const PairSurvey& survey) {
-  const std::vector<std::string>& ends = survey.ends;
-  const double best = std::ranges::max(survey.routes, {}, &PairRoute::bytes_per_second).bytes_per_second;
+std::string findings(const PairResults& results) {
+  const std::vector<std::string>& ends = results.ends;
+  const double best = std::ranges::max(results.routes, {}, &PairRoute::bytes_per_second).bytes_per_second;
   // By link, with the lower end first: its slower direction's share of the best rate.
   std::map<std::pair<int, int>, double> slow;
   std::string text;
-  for (const PairRoute& route : survey.routes) {
+  for (const PairRoute& route : results.routes) {
     if (route.wrong > 0) {
       text += fmt::format("# Faulty link: {} to {}\n", ends[route.from], ends[route.to]);
     }
@@ -66,34 +66,34 @@ std::string findings(const PairSurvey& survey) {
 
 }  // namespace
 
-PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds,
-                        const Placement& placement) {
+PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
+                            const Placement& placement) {
   Communicator& world = *placement.world;
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();
-  PairSurvey survey;
+  PairResults results;
   std::vector<int> ranks;  // By end.
   for (int rank = 0; rank < world.size(); ++rank) {
     const std::string end = is_one_node ? fmt::format("rank-{}", rank) : nodes[rank];
-    if (std::ranges::count(survey.ends, end) > 0) {
+    if (std::ranges::count(results.ends, end) > 0) {
       continue;
     }
-    survey.ends.push_back(end);
+    results.ends.push_back(end);
     ranks.push_back(rank);
   }
 
   const auto ends = static_cast<int>(ranks.size());
   const auto mine = static_cast<int>(std::ranges::find(ranks, world.rank()) - ranks.begin());
-  terms.pattern = Pattern::broadcast;
+  config.kind = BenchmarkKind::broadcast;
   for (int turn = 0; turn < ends; ++turn) {
     const auto partner_of = [&](int end) { return (turn - end + ends) % ends; };
     PairRoute outgoing;
     if (mine < ends && partner_of(mine) != mine) {
       const auto pair =
           world.subgroup({ranks[std::min(mine, partner_of(mine))], ranks[std::max(mine, partner_of(mine))]});
-      for (terms.root = 0; terms.root < 2; ++terms.root) {
-        const PairRoute route = time_route(terms, rounds, *placement.device, *pair);
-        if (terms.root == pair->rank()) {
+      for (config.root = 0; config.root < 2; ++config.root) {
+        const PairRoute route = time_route(config, rounds, *placement.device, *pair);
+        if (config.root == pair->rank()) {
           outgoing = route;
         }
       }
@@ -105,23 +105,23 @@ PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rou
       if (partner_of(end) == end) {
         continue;
       }
-      survey.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
+      results.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
     }
   }
-  std::ranges::sort(survey.routes, {},
+  std::ranges::sort(results.routes, {},
                     [](const PairRoute& route) { return std::pair(route.from, route.to); });
-  return survey;
+  return results;
 }
 
-std::string to_string(const PairSurvey& survey) {
+std::string to_string(const PairResults& results) {
   std::string text =
       fmt::format("# {:>18} {:>20} {:>10} {:>12} {:>6}\n", "from", "to", "GB/s", "latency (us)", "#wrong");
-  for (const PairRoute& route : survey.routes) {
-    text += fmt::format("{:>20} {:>20} {:>10.4g} {:>12.1f} {:>6}\n", survey.ends[route.from],
-                        survey.ends[route.to], route.bytes_per_second / 1e9, route.latency_seconds * 1e6,
+  for (const PairRoute& route : results.routes) {
+    text += fmt::format("{:>20} {:>20} {:>10.4g} {:>12.1f} {:>6}\n", results.ends[route.from],
+                        results.ends[route.to], route.bytes_per_second / 1e9, route.latency_seconds * 1e6,
                         route.wrong);
   }
-  return text + findings(survey);
+  return text + findings(results);
 }
 
 }  // namespace braid

@@ -6,7 +6,7 @@
 
 namespace braid {
 
-struct PairSurvey {
+struct PairResults {
   /// One direction of a link.
   struct PairRoute {
     int from = 0;
@@ -28,11 +28,11 @@ struct PairSurvey {
 
 /// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are
 /// ends.
-PairSurvey survey_pairs(CollectiveBenchmark::Terms terms, PairSurvey::Rounds rounds,
-                        const Placement& placement);
+PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
+                            const Placement& placement);
 
 /// Its table, and what is to blame: a link with less than half the best one's rate, or an end that has only
 /// such links.
-std::string to_string(const PairSurvey& survey);
+std::string to_string(const PairResults& results);
 
 }  // namespace braid

@@ -16,16 +16,16 @@
 namespace braid {
 namespace {
 
-constexpr int most_standby_failures = 5;
+constexpr int max_standby_failures = 5;
 // The first steps should not have to share the processors with the next crew's start.
-constexpr double head_start_seconds = 0.5;
+constexpr double standby_delay_seconds = 0.5;
 
-Interface find_interface(const Assignment& assignment) {
-  if (assignment.is_local()) {
+Interface find_interface(const AgentConfig& config) {
+  if (config.is_local()) {
     return {};
   }
-  const std::string& own = assignment.node.endpoint.host;
-  for (const Node& host : assignment.hosts) {
+  const std::string& own = config.node.endpoint.host;
+  for (const Node& host : config.hosts) {
     if (host.endpoint.host != own) {
       return interface_of(own, host.endpoint.host);
     }
@@ -33,18 +33,11 @@ Interface find_interface(const Assignment& assignment) {
   return interface_of(own);
 }
 
-Rendezvous::Setup setup_for(const Assignment& assignment, const Interface& interface) {
-  Node node = assignment.node;
+Rendezvous::Setup setup_for(const AgentConfig& config, const Interface& interface) {
+  Node node = config.node;
   node.id = random_id();
-  return {node,
-          interface.address,
-          assignment.token,
-          assignment.rendezvous,
-          assignment.hosts,
-          assignment.seeds,
-          assignment.history,
-          assignment.may_found,
-          assignment.may_change_port};
+  return {node,         interface.address, config.token,          config.rendezvous,     config.hosts,
+          config.seeds, config.history,    config.may_create_job, config.may_change_port};
 }
 
 // A filter's slots count among the GPUs that the node may use.
@@ -63,10 +56,10 @@ std::string visible_devices(const std::vector<int>& slots) {
   return fmt::to_string(fmt::join(chosen, ","));
 }
 
-Process::Recipe recipe_for(const Assignment& assignment, const Interface& interface) {
-  Process::Recipe recipe{{own_program()}, {assignment.variables.begin(), assignment.variables.end()}};
-  recipe.command.insert(recipe.command.end(), assignment.command.begin(), assignment.command.end());
-  Variables& variables = recipe.variables;
+Process::Spec worker_spec_for(const AgentConfig& config, const Interface& interface) {
+  Process::Spec spec{{own_program()}, {config.variables.begin(), config.variables.end()}};
+  spec.command.insert(spec.command.end(), config.command.begin(), config.command.end());
+  Variables& variables = spec.variables;
   const auto is_set = [&](const char* name) {
     return variables.contains(name) || environment_variable(name);
   };
@@ -79,7 +72,7 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
   const auto conf_file = variables.contains("NCCL_CONF_FILE") ? variables["NCCL_CONF_FILE"]
                                                               : environment_variable("NCCL_CONF_FILE");
   if (!nccl_file_setting("NCCL_SOCKET_IFNAME", conf_file)) {
-    suggest("NCCL_SOCKET_IFNAME", assignment.is_local() ? "lo" : "=" + interface.name);
+    suggest("NCCL_SOCKET_IFNAME", config.is_local() ? "lo" : "=" + interface.name);
   }
   suggest("UCX_LOG_FILE", "stderr");
   suggest("UCX_DEBUG_SIGNO", "0");  // Or a closed terminal's SIGHUP turns on its debugging output.
@@ -87,32 +80,34 @@ Process::Recipe recipe_for(const Assignment& assignment, const Interface& interf
     suggest(memory_hooks_variable, "no");
   }
   variables[token_variable] = std::nullopt;
-  variables["BRAID_TERMINAL"] = assignment.is_on_terminal ? std::optional("1") : std::nullopt;
-  if (!assignment.is_local()) {
-    variables["BRAID_NODE"] = assignment.node.name;
+  variables["BRAID_TERMINAL"] = config.is_on_terminal ? std::optional("1") : std::nullopt;
+  if (!config.is_local()) {
+    variables["BRAID_NODE"] = config.node.name;
   }
-  if (!assignment.devices.empty()) {
-    variables["CUDA_VISIBLE_DEVICES"] = visible_devices(assignment.devices);
+  if (!config.devices.empty()) {
+    variables["CUDA_VISIBLE_DEVICES"] = visible_devices(config.devices);
   }
-  return recipe;
+  return spec;
 }
 
 }  // namespace
 
-Agent::Agent(Loop& loop, Output& output, Assignment assignment, std::function<void(const Bulletin&)> announce)
+Agent::Agent(EventLoop& loop, AgentOutput& output, AgentConfig config,
+             std::function<void(const AgentEvent&)> emit)
     : loop_(loop),
-      assignment_(std::move(assignment)),
-      announce_(std::move(announce)),
-      interface_(find_interface(assignment_)),
-      surroundings_{loop, output, assignment_.node.name, [this] { update_soon(); },
-                    [this](int signal) { take_signal(signal); }},
-      rendezvous_(loop, setup_for(assignment_, interface_), [this](const Order& order) { obey(order); }),
-      report_{rendezvous_.node(), assignment_.history},
+      config_(std::move(config)),
+      emit_(std::move(emit)),
+      interface_(find_interface(config_)),
+      context_{loop, output, config_.node.name, [this] { update_soon(); },
+               [this](int signal) { on_signal(signal); }},
+      rendezvous_(loop, setup_for(config_, interface_),
+                  [this](const CoordinatorOrder& order) { on_order(order); }),
+      report_{rendezvous_.node(), config_.history},
       ticks_(loop.every(0.1, [this] { update(); })) {
   update();
 }
 
-void Agent::take_signal(int signal) {
+void Agent::on_signal(int signal) {
   if (signal == SIGCHLD) {
     return update_soon();
   }
@@ -121,7 +116,7 @@ void Agent::take_signal(int signal) {
 
 void Agent::leave() {
   if (!std::exchange(report_.is_leaving, true)) {
-    announce_(Leave());
+    emit_(Leave());
   }
   update_soon();
 }
@@ -133,17 +128,17 @@ void Agent::stop_job(int signal) {
   update_soon();
 }
 
-void Agent::obey(const Order& order) {
-  std::visit(
-      MessageVisitor{[&](const View& view) { adopt(view); }, [&](const Start& orders) { start(orders); },
-                     [&](const Notice& notice) { announce_(notice); },
-                     [&](const Ending& ending) { ending_ = ending; }},
-      order);
+void Agent::on_order(const CoordinatorOrder& order) {
+  std::visit(MessageVisitor{[&](const CoordinatorView& view) { apply_view(view); },
+                            [&](const StartOrder& orders) { start(orders); },
+                            [&](const Notice& notice) { emit_(notice); },
+                            [&](const Shutdown& shutdown) { shutdown_ = shutdown; }},
+             order);
   update();
 }
 
 // A new coordinator may know less than this node, until it has heard from it.
-void Agent::adopt(const View& view) {
+void Agent::apply_view(const CoordinatorView& view) {
   const Generation known = report_.history.last;
   if (view.history.last.number >= known.number || !view.running.empty()) {
     report_.history = view.history;
@@ -152,26 +147,26 @@ void Agent::adopt(const View& view) {
     report_.history.last.learn(known.job_has_begun, known.saved_step, known.run);
   }
   if (working_ && view.running != report_.generation) {
-    retire(working_);
+    kill_group(working_);
   }
   if (working_) {
-    working_->halt(view.halt);
+    working_->halt(view.halt_signal);
   }
-  if (!working_ || view.halt != 0) {
+  if (!working_ || view.halt_signal != 0) {
     standby_due_ = std::min(standby_due_, loop_.now() + standby_failures_);
   }
 }
 
-void Agent::start(const Start& order) {
+void Agent::start(const StartOrder& order) {
   report_.generation = order.generation.id;
-  report_.has_begun = report_.is_still = false;
+  report_.has_begun = report_.is_stalled = false;
   report_.outcomes.clear();
-  report_.held_up.clear();
-  retire(working_);
+  report_.stall_locations.clear();
+  kill_group(working_);
   if (!standby_ || standby_->id() != order.standby) {
     const std::string node = display_name(report_.node.name);
     report_.outcomes = {
-        {Outcome::Kind::failure, 1, fmt::format("a new worker on {} died as it was needed", node)}};
+        {WorkerOutcome::Kind::failure, 1, fmt::format("a new worker on {} died as it was needed", node)}};
     return;
   }
   working_ = std::move(standby_);
@@ -181,70 +176,70 @@ void Agent::start(const Start& order) {
 }
 
 void Agent::update_soon() {
-  if (!prompt_update_) {
-    prompt_update_ = loop_.every(0, [this] { update(); });
+  if (!pending_update_) {
+    pending_update_ = loop_.every(0, [this] { update(); });
   }
 }
 
 void Agent::update() {
-  prompt_update_.reset();
+  pending_update_.reset();
   if (!ticks_) {
     return;
   }
   if (working_) {
-    tend_working_crew(*working_);
+    update_working_group(*working_);
   }
-  if (ending_) {
-    retire(working_);
-    retire(standby_);
+  if (shutdown_) {
+    kill_group(working_);
+    kill_group(standby_);
   } else {
-    tend_standby();
+    update_standby();
   }
   dying_.remove_if([](const auto& worker_group) { return !worker_group->is_alive(); });
   report_.is_working = working_ || !dying_.empty();
   rendezvous_.report(report_);
   if (announced_history_ != history()) {
     announced_history_ = history();
-    announce_(history());
+    emit_(history());
   }
-  if (ending_ && rendezvous_.may_close()) {
+  if (shutdown_ && rendezvous_.may_close()) {
     ticks_.reset();
-    announce_(*ending_);
+    emit_(*shutdown_);
   }
 }
 
-void Agent::tend_working_crew(WorkerGroup& worker_group) {
-  worker_group.check(history().rules);
-  const Heartbeat vitals = worker_group.vitals();
+void Agent::update_working_group(WorkerGroup& worker_group) {
+  worker_group.check(history().policy);
+  const Heartbeat heartbeat = worker_group.heartbeat();
   report_.outcomes = worker_group.outcomes();
-  report_.held_up = worker_group.held_up();
-  report_.has_begun = vitals.has_begun;
-  report_.is_still = worker_group.is_still(history().rules, loop_.now());
-  report_.history.last.learn(vitals.has_begun, vitals.saved_step, vitals.run);
-  if (vitals.has_begun) {
-    standby_due_ = std::min(standby_due_, loop_.now() + head_start_seconds);
+  report_.stall_locations = worker_group.stall_locations();
+  report_.has_begun = heartbeat.has_begun;
+  report_.is_stalled = worker_group.is_stalled(history().policy, loop_.now());
+  report_.history.last.learn(heartbeat.has_begun, heartbeat.saved_step, heartbeat.run);
+  if (heartbeat.has_begun) {
+    standby_due_ = std::min(standby_due_, loop_.now() + standby_delay_seconds);
   }
 }
 
-void Agent::tend_standby() {
+void Agent::update_standby() {
   if (report_.standby && report_.standby->is_outdated(history().traits)) {
-    retire(standby_);
+    kill_group(standby_);
   }
   if (!standby_ && wants_standby()) {
     standby_ = std::make_unique<WorkerGroup>(
-        surroundings_, recipe_for(assignment_, interface_),
-        WorkerConfig{interface_, false, assignment_.rank_counts, job_texts_, history().traits.data_files},
-        assignment_.slots);
+        context_, worker_spec_for(config_, interface_),
+        WorkerConfig{interface_, false, config_.rank_counts, job_texts_, history().traits.data_files},
+        config_.slots);
   }
   if (standby_) {
-    standby_->check(history().rules);
+    standby_->check(history().policy);
   }
   if (const auto end = standby_ ? standby_->early_end() : std::nullopt) {
-    retire(standby_);
+    kill_group(standby_);
     standby_due_ = loop_.now() + standby_failures_++;
-    const bool may_pass = end->kind == Outcome::Kind::failure && history().rules.max_restarts > 0;
-    if (!may_pass || standby_failures_ == most_standby_failures) {
-      report_.unfitness = {Ending::Kind::refused, end->status, end->message};
+    const bool may_pass = end->kind == WorkerOutcome::Kind::failure && history().policy.max_restarts > 0;
+    if (!may_pass || standby_failures_ == max_standby_failures) {
+      report_.startup_failure = {Shutdown::Kind::refused, end->status, end->message};
     }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;
@@ -255,11 +250,11 @@ void Agent::tend_standby() {
 
 bool Agent::wants_standby() const {
   const bool may_start_again =
-      history().traits.can_resume && (!assignment_.is_local() || history().rules.max_restarts > 0);
-  return !report_.unfitness && loop_.now() >= standby_due_ && (may_start_again || !has_started_work());
+      history().traits.can_resume && (!config_.is_local() || history().policy.max_restarts > 0);
+  return !report_.startup_failure && loop_.now() >= standby_due_ && (may_start_again || !has_started_work());
 }
 
-void Agent::retire(std::unique_ptr<WorkerGroup>& worker_group) {
+void Agent::kill_group(std::unique_ptr<WorkerGroup>& worker_group) {
   if (!worker_group) {
     return;
   }

@@ -11,37 +11,38 @@ namespace braid {
 /// Runs one node's workers as its coordinator says, and reports on them.
 class Agent {
  public:
-  /// `announce` is told what a user or a console may want to know, and last of all the `Ending`.
-  Agent(Loop& loop, Output& output, Assignment assignment, std::function<void(const Bulletin&)> announce);
+  /// `emit` is told what a user or a console may want to know, and last of all the `Shutdown`.
+  Agent(EventLoop& loop, AgentOutput& output, AgentConfig config,
+        std::function<void(const AgentEvent&)> emit);
 
   /// SIGTERM makes this node leave, and the other stop signals stop the job.
-  void take_signal(int signal);
+  void on_signal(int signal);
   void leave();
   void stop_job(int signal);
-  void set_hosts(Roster hosts) { rendezvous_.set_hosts(std::move(hosts)); }
+  void set_hosts(NodeList hosts) { rendezvous_.set_hosts(std::move(hosts)); }
 
-  const History& history() const { return report_.history; }
+  const JobHistory& history() const { return report_.history; }
   bool has_started_work() const { return !report_.generation.empty(); }
 
  private:
-  void obey(const Order& order);
-  void adopt(const View& view);
-  void start(const Start& order);
+  void on_order(const CoordinatorOrder& order);
+  void apply_view(const CoordinatorView& view);
+  void start(const StartOrder& order);
   void update_soon();
   void update();
-  void tend_working_crew(WorkerGroup& worker_group);
-  void tend_standby();
+  void update_working_group(WorkerGroup& worker_group);
+  void update_standby();
   bool wants_standby() const;
-  void retire(std::unique_ptr<WorkerGroup>& worker_group);
+  void kill_group(std::unique_ptr<WorkerGroup>& worker_group);
 
-  Loop& loop_;
-  Assignment assignment_;
-  std::function<void(const Bulletin&)> announce_;
+  EventLoop& loop_;
+  AgentConfig config_;
+  std::function<void(const AgentEvent&)> emit_;
   Interface interface_;
-  Worker::Surroundings surroundings_;
+  Worker::SharedContext context_;
   Rendezvous rendezvous_;
-  Report report_;
-  std::optional<History> announced_history_;
+  AgentReport report_;
+  std::optional<JobHistory> announced_history_;
   std::vector<std::string> job_texts_;
 
   std::unique_ptr<WorkerGroup> standby_;
@@ -49,9 +50,9 @@ class Agent {
   std::list<std::unique_ptr<WorkerGroup>> dying_;
   int standby_failures_ = 0;
   double standby_due_ = 0;
-  std::optional<Ending> ending_;
+  std::optional<Shutdown> shutdown_;
   Subscription ticks_;
-  Subscription prompt_update_;
+  Subscription pending_update_;
 };
 
 }  // namespace braid

@@ -12,10 +12,10 @@
 namespace braid {
 namespace {
 
-constexpr size_t most_queued_bytes = 64 * mebibyte;
+constexpr size_t max_queued_bytes = 64 * mebibyte;
 
 // Text for a reader that has gone is dropped.
-Spool::Sink stream(int descriptor) {
+BackgroundWriter::Sink stream(int descriptor) {
   return [descriptor](std::string_view text) {
     while (!text.empty()) {
       const ssize_t count = ::write(descriptor, text.data(), text.size());
@@ -35,17 +35,17 @@ Spool::Sink stream(int descriptor) {
 
 }  // namespace
 
-Spool::Spool() : thread_([this] { work(); }) {}
+BackgroundWriter::BackgroundWriter() : thread_([this] { work(); }) {}
 
-Spool::~Spool() {
+BackgroundWriter::~BackgroundWriter() {
   const std::scoped_lock lock(mutex_);
   is_closing_ = true;
   wake_.notify_one();
 }
 
-void Spool::add(Sink sink, std::string text) {
+void BackgroundWriter::add(Sink sink, std::string text) {
   const std::scoped_lock lock(mutex_);
-  const bool was_dropping = std::exchange(is_dropping_, queued_bytes_ > most_queued_bytes);
+  const bool was_dropping = std::exchange(is_dropping_, queued_bytes_ > max_queued_bytes);
   if (is_dropping_ && was_dropping) {
     return;
   }
@@ -57,7 +57,7 @@ void Spool::add(Sink sink, std::string text) {
   wake_.notify_one();
 }
 
-void Spool::work() {
+void BackgroundWriter::work() {
   for (std::unique_lock lock(mutex_);;) {
     wake_.wait(lock, [this] { return is_closing_ || !queue_.empty(); });
     if (queue_.empty()) {
@@ -72,16 +72,19 @@ void Spool::work() {
   }
 }
 
-void Output::print(std::string_view text) { streams_.add(stream(STDOUT_FILENO), std::string(text)); }
+void AgentOutput::print(std::string_view text) { streams_.add(stream(STDOUT_FILENO), std::string(text)); }
 
-void Output::print_error(std::string_view text) { streams_.add(stream(STDERR_FILENO), std::string(text)); }
+void AgentOutput::print_error(std::string_view text) {
+  streams_.add(stream(STDERR_FILENO), std::string(text));
+}
 
-void Output::say(const std::string& sentence) { print_error(line_for_user(sentence)); }
+void AgentOutput::say(const std::string& sentence) { print_error(line_for_user(sentence)); }
 
-Spool::Sink Output::log_file(const std::filesystem::path& path, std::filesystem::perms withheld) {
+BackgroundWriter::Sink AgentOutput::log_file(const std::filesystem::path& path,
+                                             std::filesystem::perms withheld) {
   struct Log {
     std::optional<File> file;
-    bool has_complained = false;
+    bool has_warned = false;
   };
   return [this, path, withheld, log = std::make_shared<Log>()](const std::string& text) {
     try {
@@ -92,7 +95,7 @@ Spool::Sink Output::log_file(const std::filesystem::path& path, std::filesystem:
       }
       log->file->write(text);
     } catch (const Error& error) {
-      if (!std::exchange(log->has_complained, true)) {
+      if (!std::exchange(log->has_warned, true)) {
         say(fmt::format("{}; training goes on without that log", error.what()));
       }
     }

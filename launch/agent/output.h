@@ -15,12 +15,12 @@ namespace braid {
 
 /// Writes in order on a thread of its own, and finishes before it is destroyed. If it falls far behind, it
 /// drops text and says so.
-class Spool {
+class BackgroundWriter {
  public:
   using Sink = std::function<void(const std::string&)>;
 
-  Spool();
-  ~Spool();
+  BackgroundWriter();
+  ~BackgroundWriter();
 
   void add(Sink sink, std::string text);
 
@@ -36,7 +36,7 @@ class Spool {
   std::jthread thread_;
 };
 
-class Output {
+class AgentOutput {
  public:
   void print(std::string_view text);
   void print_error(std::string_view text);
@@ -44,12 +44,12 @@ class Output {
   void say(const std::string& sentence);
 
   /// Appends to a file, and makes its folder if need be. It says once if that fails.
-  Spool::Sink log_file(const std::filesystem::path& path, std::filesystem::perms withheld);
-  void log(const Spool::Sink& file, std::string_view text) { logs_.add(file, std::string(text)); }
+  BackgroundWriter::Sink log_file(const std::filesystem::path& path, std::filesystem::perms withheld);
+  void log(const BackgroundWriter::Sink& file, std::string_view text) { logs_.add(file, std::string(text)); }
 
  private:
-  Spool streams_;
-  Spool logs_;
+  BackgroundWriter streams_;
+  BackgroundWriter logs_;
 };
 
 }  // namespace braid

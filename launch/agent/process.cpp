@@ -36,17 +36,17 @@ std::vector<std::string> assignments_with(Variables variables) {
 }
 
 // Between fork and exec, where nothing may be allocated.
-void prepare_child(const Process::Recipe& recipe) {
+void prepare_child(const Process::Spec& spec) {
   sigset_t blocked{};
-  if (recipe.worker_channel) {
+  if (spec.worker_channel) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::fcntl(*recipe.worker_channel, F_SETFD, 0);
+    ::fcntl(*spec.worker_channel, F_SETFD, 0);
     blocked = stop_signal_set();
   } else {
     ::setsid();
   }
   for (int stream = 0; stream < 3; ++stream) {
-    ::dup2(recipe.streams[stream], stream);
+    ::dup2(spec.streams[stream], stream);
   }
   for (const int signal : stop_signals) {
     std::signal(signal, SIG_DFL);
@@ -56,42 +56,42 @@ void prepare_child(const Process::Recipe& recipe) {
 
 }  // namespace
 
-Descriptor& Descriptor::operator=(Descriptor other) noexcept {
+OwnedDescriptor& OwnedDescriptor::operator=(OwnedDescriptor other) noexcept {
   std::swap(number_, other.number_);
   return *this;
 }
 
-Descriptor::~Descriptor() {
+OwnedDescriptor::~OwnedDescriptor() {
   if (number_ >= 0) {
     ::close(number_);
   }
 }
 
-Ends make_pipe() {
+PipeEnds make_pipe() {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
     throw failure("cannot make a pipe: {}", system_reason());
   }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
+  return {OwnedDescriptor(ends[0]), OwnedDescriptor(ends[1])};
 }
 
-Ends make_socket_pair() {
+PipeEnds make_socket_pair() {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw failure("cannot make a socket: {}", system_reason());
   }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
+  return {OwnedDescriptor(ends[0]), OwnedDescriptor(ends[1])};
 }
 
-Tap::Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take)
+PipeReader::PipeReader(EventLoop& loop, OwnedDescriptor source, std::function<void(std::string_view)> on_data)
     : source_(std::move(source)),
-      take_(std::move(take)),
+      on_data_(std::move(on_data)),
       reading_(loop.when_readable(source_.number(), [this] { drain(); })) {
   ::fcntl(source_.number(), F_SETFL, O_NONBLOCK);
 }
 
 // One pipeful at a time, so that a torrent cannot starve the loop.
-void Tap::drain() {
+void PipeReader::drain() {
   if (!reading_) {
     return;
   }
@@ -103,7 +103,7 @@ void Tap::drain() {
   if (count <= 0) {
     reading_.reset();
   }
-  take_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
+  on_data_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
 }
 
 Variables current_variables() {
@@ -133,13 +133,13 @@ bool is_runnable(const std::string& program) {
                              });
 }
 
-Process::Process(const Recipe& recipe) {
-  std::vector<std::string> words = recipe.command;
-  std::vector<std::string> assignments = assignments_with(recipe.variables);
+Process::Process(const Spec& spec) {
+  std::vector<std::string> words = spec.command;
+  std::vector<std::string> assignments = assignments_with(spec.variables);
   const std::vector<char*> argv = pointers_to(words);
   const std::vector<char*> envp = pointers_to(assignments);
   const char* program = words[0] == own_program() ? "/proc/self/exe" : argv[0];
-  const std::string complaint = fmt::format("cannot run {}\n", words[0]);
+  const std::string exec_error = fmt::format("cannot run {}\n", words[0]);
   const pid_t parent = ::getpid();
   // Until the child has dropped them, this process's handlers must not run in it.
   const sigset_t stops = stop_signal_set();
@@ -147,11 +147,11 @@ Process::Process(const Recipe& recipe) {
   ::pthread_sigmask(SIG_BLOCK, &stops, &before);
   id_ = ::fork();
   if (id_ == 0) {
-    prepare_child(recipe);
+    prepare_child(spec);
     if (::getppid() == parent) {
       ::execvpe(program, argv.data(), envp.data());
     }
-    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, complaint.data(), complaint.size());
+    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, exec_error.data(), exec_error.size());
     ::_exit(127);
   }
   const std::string reason = system_reason();
@@ -182,11 +182,11 @@ void Process::kill() {
 }
 
 std::string output_of(const std::vector<std::string>& command) {
-  const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
-  Ends ends = make_pipe();
+  const OwnedDescriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+  PipeEnds ends = make_pipe();
   const Process process(
       {.command = command, .streams = {nothing.number(), ends.writer.number(), ends.writer.number()}});
-  ends.writer = Descriptor();
+  ends.writer = OwnedDescriptor();
   std::string text;
   std::array<char, 4096> piece{};
   for (ssize_t count = 0; (count = ::read(ends.reader.number(), piece.data(), piece.size())) > 0;) {

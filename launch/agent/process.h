@@ -16,12 +16,12 @@
 namespace braid {
 
 /// Closes itself.
-class Descriptor {
+class OwnedDescriptor {
  public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
-  Descriptor& operator=(Descriptor other) noexcept;
-  ~Descriptor();
+  explicit OwnedDescriptor(int number = -1) : number_(number) {}
+  OwnedDescriptor(OwnedDescriptor&& other) noexcept : number_(other.release()) {}
+  OwnedDescriptor& operator=(OwnedDescriptor other) noexcept;
+  ~OwnedDescriptor();
 
   int number() const { return number_; }
   int release() { return std::exchange(number_, -1); }
@@ -30,25 +30,25 @@ class Descriptor {
   int number_;
 };
 
-struct Ends {
-  Descriptor reader;
-  Descriptor writer;
+struct PipeEnds {
+  OwnedDescriptor reader;
+  OwnedDescriptor writer;
 };
 
-Ends make_pipe();
-Ends make_socket_pair();
+PipeEnds make_pipe();
+PipeEnds make_socket_pair();
 
 /// Passes on what comes through a pipe, and an empty piece at its end.
-class Tap {
+class PipeReader {
  public:
-  Tap(Loop& loop, Descriptor source, std::function<void(std::string_view)> take);
+  PipeReader(EventLoop& loop, OwnedDescriptor source, std::function<void(std::string_view)> on_data);
 
   /// Takes what has arrived, without waiting for the loop to notice.
   void drain();
 
  private:
-  Descriptor source_;
-  std::function<void(std::string_view)> take_;
+  OwnedDescriptor source_;
+  std::function<void(std::string_view)> on_data_;
   Subscription reading_;
 };
 
@@ -66,7 +66,7 @@ bool is_runnable(const std::string& program);
 /// A child, which is killed when this is destroyed.
 class Process {
  public:
-  struct Recipe {
+  struct Spec {
     /// `own_program()` is this very build, even if its file has been replaced.
     std::vector<std::string> command;
     Variables variables;  ///< Over this process's own.
@@ -76,7 +76,7 @@ class Process {
     std::optional<int> worker_channel;
   };
 
-  explicit Process(const Recipe& recipe);
+  explicit Process(const Spec& spec);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();

@@ -16,25 +16,25 @@ namespace braid {
 namespace {
 
 // The signals are caught before there is an agent to take them, and the loop holds them until there is.
-Subscription route_signals(Loop& loop, std::optional<Agent>& agent) {
+Subscription route_signals(EventLoop& loop, std::optional<Agent>& agent) {
   ::prctl(PR_SET_NAME, "braid");
-  return watch_signals(loop, [&agent](int signal, bool is_insistent) {
-    if (is_insistent || (!agent && signal != SIGCHLD)) {
+  return watch_signals(loop, [&agent](int signal, bool is_second_ctrl_c) {
+    if (is_second_ctrl_c || (!agent && signal != SIGCHLD)) {
       die_of(signal);
     }
     if (agent) {
-      agent->take_signal(signal);
+      agent->on_signal(signal);
     }
   });
 }
 
-void follow_edits(HostfileWatch& hostfile, const Node& own, Agent& agent, Output& output) {
+void follow_edits(HostfileWatch& hostfile, const Node& own, Agent& agent, AgentOutput& output) {
   try {
     const auto hosts = hostfile.poll();
     if (!hosts) {
       return;
     }
-    agent.set_hosts(roster_of(*hosts, own.endpoint.port));
+    agent.set_hosts(nodes_of(*hosts, own.endpoint.port));
     if (std::ranges::count(*hosts, own.name, &Host::name) > 0) {
       return;
     }
@@ -47,76 +47,76 @@ void follow_edits(HostfileWatch& hostfile, const Node& own, Agent& agent, Output
 
 }  // namespace
 
-int serve_user(const Assignment& assignment, std::optional<HostfileWatch> hostfile) {
-  Ending ending;
+int run_agent(const AgentConfig& config, std::optional<HostfileWatch> hostfile) {
+  Shutdown shutdown;
   bool can_resume = false;
   {
-    Loop loop;
-    Output output;
+    EventLoop loop;
+    AgentOutput output;
     std::optional<Agent> agent;
     const Subscription signals = route_signals(loop, agent);
-    agent.emplace(loop, output, assignment, [&](const Bulletin& bulletin) {
-      if (const auto* notice = std::get_if<Notice>(&bulletin)) {
+    agent.emplace(loop, output, config, [&](const AgentEvent& event) {
+      if (const auto* notice = std::get_if<Notice>(&event)) {
         output.say(notice->text);
       }
-      if (const auto* history = std::get_if<History>(&bulletin)) {
+      if (const auto* history = std::get_if<JobHistory>(&event)) {
         can_resume = history->traits.can_resume;
       }
-      if (!std::holds_alternative<Ending>(bulletin)) {
+      if (!std::holds_alternative<Shutdown>(event)) {
         return;
       }
-      ending = std::get<Ending>(bulletin);
+      shutdown = std::get<Shutdown>(event);
       loop.stop();
     });
     const Subscription edits = loop.every(0.5, [&] {
       if (hostfile && agent) {
-        follow_edits(*hostfile, assignment.node, *agent, output);
+        follow_edits(*hostfile, config.node, *agent, output);
       }
     });
     loop.run();
   }
   // A local job that keeps no checkpoints ends as any program does, which a shell's loop relies on.
-  const int signal = ending.status - static_cast<int>(status_after(0));
-  if (signal > 0 && assignment.is_local() && !can_resume) {
+  const int signal = shutdown.status - static_cast<int>(status_after(0));
+  if (signal > 0 && config.is_local() && !can_resume) {
     die_of(signal);
   }
-  if (!ending.message.empty()) {
-    throw Error(static_cast<ExitStatus>(ending.status), ending.message);
+  if (!shutdown.message.empty()) {
+    throw Error(static_cast<ExitStatus>(shutdown.status), shutdown.message);
   }
-  return ending.status;
+  return shutdown.status;
 }
 
-int serve_console() {
+int run_agent_for_console() {
   // Workers must not read the console's instructions.
-  Descriptor instructions(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3));
-  ::dup2(Descriptor(::open("/dev/null", O_RDONLY | O_CLOEXEC)).number(), STDIN_FILENO);
+  OwnedDescriptor commands(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3));
+  ::dup2(OwnedDescriptor(::open("/dev/null", O_RDONLY | O_CLOEXEC)).number(), STDIN_FILENO);
 
-  Loop loop;
-  Output output;
+  EventLoop loop;
+  AgentOutput output;
   std::optional<Agent> agent;
   int status = static_cast<int>(ExitStatus::bad_input);
   const Subscription signals = route_signals(loop, agent);
-  const auto announce = [&](const Bulletin& bulletin) {
-    output.print_error(as_marked_line(encode(bulletin)));
-    if (!std::holds_alternative<Ending>(bulletin)) {
+  const auto emit = [&](const AgentEvent& event) {
+    output.print_error(to_message_line(encode(event)));
+    if (!std::holds_alternative<Shutdown>(event)) {
       return;
     }
-    status = std::get<Ending>(bulletin).status;
+    status = std::get<Shutdown>(event).status;
     loop.stop();
   };
-  const auto begin = [&](const Assignment& assignment) {
+  const auto begin = [&](const AgentConfig& config) {
     try {
-      if (::chdir(assignment.directory.c_str()) != 0) {
-        throw bad_input("cannot work in {}: {}", assignment.directory, system_reason());
+      if (::chdir(config.directory.c_str()) != 0) {
+        throw bad_input("cannot work in {}: {}", config.directory, system_reason());
       }
-      agent.emplace(loop, output, assignment, announce);
+      agent.emplace(loop, output, config, emit);
     } catch (const Error& error) {
-      announce(Ending{Ending::Kind::refused, static_cast<int>(error.status()),
-                      fmt::format("on {}: {}", assignment.node.name, error.what())});
+      emit(Shutdown{Shutdown::Kind::refused, static_cast<int>(error.status()),
+                    fmt::format("on {}: {}", config.node.name, error.what())});
     }
   };
-  const auto follow = [&](const std::string& bytes) {
-    dispatch<Instruction>(
+  const auto handle_command = [&](const std::string& bytes) {
+    dispatch<ConsoleCommand>(
         bytes, begin,
         [&](const Signal& signal) {
           if (signal.number == SIGKILL) {
@@ -131,14 +131,14 @@ int serve_console() {
             agent->leave();
           }
         },
-        [&](const Roster& hosts) {
+        [&](const NodeList& hosts) {
           if (agent) {
             agent->set_hosts(hosts);
           }
         });
   };
-  LineSorter lines{follow, [](const std::string& /*text*/) {}};
-  const Tap tap(loop, std::move(instructions), [&](std::string_view piece) {
+  MessageLineSplitter lines{handle_command, [](const std::string& /*text*/) {}};
+  const PipeReader reader(loop, std::move(commands), [&](std::string_view piece) {
     lines.add(piece);
     if (!piece.empty()) {
       return;
@@ -147,11 +147,11 @@ int serve_console() {
     if (!agent) {
       return loop.stop();
     }
-    if (!agent->history().rules.is_elastic()) {
+    if (!agent->history().policy.is_elastic()) {
       return agent->stop_job(SIGTERM);
     }
     // ssh may keep the streams open and never read them, and the agent could then not end.
-    const Descriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+    const OwnedDescriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
       ::dup2(nowhere.number(), stream);
     }

@@ -6,9 +6,9 @@
 namespace braid {
 
 /// For a user who has started it on this node. It follows the edits to the hostfile, if there is one.
-int serve_user(const Assignment& assignment, std::optional<HostfileWatch> hostfile = std::nullopt);
+int run_agent(const AgentConfig& config, std::optional<HostfileWatch> hostfile = std::nullopt);
 
 /// For a console at the other end of its standard streams.
-int serve_console();
+int run_agent_for_console();
 
 }  // namespace braid

@@ -18,8 +18,8 @@ std::atomic<int> keyboard_interrupts = 0;
 // Other senders often signal both a process and its group, so only the kernel's are counted.
 void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
   const int interrupted_errno = errno;
-  const bool is_insistent = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
-  const auto byte = static_cast<char>(is_insistent ? 0 : signal);
+  const bool is_second_ctrl_c = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
+  const auto byte = static_cast<char>(is_second_ctrl_c ? 0 : signal);
   [[maybe_unused]] const ssize_t written = ::write(signal_pipe, &byte, 1);
   errno = interrupted_errno;
 }
@@ -27,8 +27,8 @@ void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
 }  // namespace
 
 // The pipe's writing end stays open for good, as a handler may be running on any thread.
-Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& take) {
-  Ends ends = make_pipe();
+Subscription watch_signals(EventLoop& loop, const std::function<void(int, bool)>& callback) {
+  PipeEnds ends = make_pipe();
   ::fcntl(ends.writer.number(), F_SETFL, O_NONBLOCK);
   signal_pipe = ends.writer.release();
   // Unlike ignoring the signal, this is not inherited.
@@ -40,9 +40,9 @@ Subscription watch_signals(Loop& loop, const std::function<void(int, bool)>& tak
     ::sigaction(signal, &action, nullptr);
   }
   ::sigaction(SIGCHLD, &action, nullptr);
-  return std::make_shared<Tap>(loop, std::move(ends.reader), [take](std::string_view bytes) {
+  return std::make_shared<PipeReader>(loop, std::move(ends.reader), [callback](std::string_view bytes) {
     for (const char byte : bytes) {
-      take(byte == 0 ? SIGINT : byte, byte == 0);
+      callback(byte == 0 ? SIGINT : byte, byte == 0);
     }
   });
 }

@@ -7,7 +7,8 @@
 namespace braid {
 
 /// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and makes a closed pipe an error like any
-/// other. `is_insistent` marks a second Ctrl-C at the terminal. There can be one of these at a time.
-Subscription watch_signals(Loop& loop, const std::function<void(int signal, bool is_insistent)>& take);
+/// other. `is_second_ctrl_c` marks a second Ctrl-C at the terminal. There can be one of these at a time.
+Subscription watch_signals(EventLoop& loop,
+                           const std::function<void(int signal, bool is_second_ctrl_c)>& callback);
 
 }  // namespace braid

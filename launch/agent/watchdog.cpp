@@ -19,7 +19,7 @@ char state_in(const fs::path& folder) {
 }
 
 // Running or ready to, waiting for a disk, or held by a debugger.
-bool is_at_work(const fs::path& process) {
+bool is_busy(const fs::path& process) {
   std::error_code has_gone;
   for (fs::directory_iterator thread(process / "task", has_gone), end; thread != end;
        thread.increment(has_gone)) {
@@ -33,39 +33,40 @@ bool is_at_work(const fs::path& process) {
 
 }  // namespace
 
-void Watchdog::feel(const Heartbeat& pulse, double now) {
-  if (pulse.marks != vitals_.marks) {
+void Watchdog::on_heartbeat(const Heartbeat& heartbeat, double now) {
+  if (heartbeat.marks != heartbeat_.marks) {
     last_progress_ = now;
     idle_seconds_ = 0;
   }
-  last_pulse_ = now;
-  vitals_ = pulse;
+  last_heartbeat_time_ = now;
+  heartbeat_ = heartbeat;
 }
 
-std::optional<std::string> Watchdog::look(const Rules& rules, double now) {
+std::optional<std::string> Watchdog::check(const LaunchPolicy& policy, double now) {
   const fs::path process = fmt::format("/proc/{}", process_);
   // A large process takes some seconds to die.
   if (now > last_count_ + 20) {
     kills_ = {kills_[1], memory_kills()};
     last_count_ = now;
   }
-  const double stride = now - std::exchange(last_look_, now);
-  stopped_seconds_ = now > last_pulse_ + 0.25 && state_in(process) == 'T' ? stopped_seconds_ + stride : 0;
-  if (stopped_seconds_ + 0.25 > rules.heartbeat_seconds) {
+  const double elapsed = now - std::exchange(last_check_time_, now);
+  stopped_seconds_ =
+      now > last_heartbeat_time_ + 0.25 && state_in(process) == 'T' ? stopped_seconds_ + elapsed : 0;
+  if (stopped_seconds_ + 0.25 > policy.heartbeat_seconds) {
     return fmt::format("has been frozen for {} s (--heartbeat-timeout), as if by SIGSTOP",
-                       rules.heartbeat_seconds);
+                       policy.heartbeat_seconds);
   }
-  const bool is_excused = vitals_.is_waiting && now < last_pulse_ + rules.heartbeat_seconds;
-  if (seconds_without_progress(now) > 0.5 && !is_excused && !is_at_work(process)) {
-    idle_seconds_ += stride;
+  const bool is_excused = heartbeat_.is_waiting && now < last_heartbeat_time_ + policy.heartbeat_seconds;
+  if (seconds_without_progress(now) > 0.5 && !is_excused && !is_busy(process)) {
+    idle_seconds_ += elapsed;
   }
-  if (idle_seconds_ < rules.stuck_seconds) {
+  if (idle_seconds_ < policy.stuck_seconds) {
     return std::nullopt;
   }
   return fmt::format(
       "is stuck: for {} it has neither computed, used a disk nor waited for another rank. If it may "
       "block for so long, raise --stuck-timeout",
-      format_clock(rules.stuck_seconds));
+      format_clock(policy.stuck_seconds));
 }
 
 }  // namespace braid

@@ -15,25 +15,25 @@ namespace braid {
 class Watchdog {
  public:
   Watchdog(pid_t process, double now)
-      : process_(process), last_pulse_(now), last_progress_(now), last_look_(now) {}
+      : process_(process), last_heartbeat_time_(now), last_progress_(now), last_check_time_(now) {}
 
-  void feel(const Heartbeat& pulse, double now);
-  const Heartbeat& vitals() const { return vitals_; }
+  void on_heartbeat(const Heartbeat& heartbeat, double now);
+  const Heartbeat& heartbeat() const { return heartbeat_; }
   double seconds_without_progress(double now) const { return now - last_progress_; }
   /// For another rank, as it has said just now.
-  bool is_waiting(double now) const { return vitals_.is_waiting && now < last_pulse_ + 0.5; }
+  bool is_waiting(double now) const { return heartbeat_.is_waiting && now < last_heartbeat_time_ + 0.5; }
   /// Whether the kernel has killed anything for that, in the last seconds.
   bool has_memory_run_out() const { return memory_kills() > kills_[0]; }
 
   /// To be called often. It gives what is wrong, to follow "rank 2".
-  std::optional<std::string> look(const Rules& rules, double now);
+  std::optional<std::string> check(const LaunchPolicy& policy, double now);
 
  private:
   pid_t process_;
-  Heartbeat vitals_;
-  double last_pulse_;
+  Heartbeat heartbeat_;
+  double last_heartbeat_time_;
   double last_progress_;
-  double last_look_;
+  double last_check_time_;
   double stopped_seconds_ = 0;
   double idle_seconds_ = 0;
   double last_count_ = 0;

@@ -12,55 +12,54 @@ namespace braid {
 class Worker {
  public:
   /// What all of an agent's workers share.
-  struct Surroundings {
-    Loop& loop;
-    Output& output;
+  struct SharedContext {
+    EventLoop& loop;
+    AgentOutput& output;
     std::string node;                 ///< For messages. A local job has none.
-    std::function<void()> take_news;  ///< It may be called at any time, and must not act at once.
-    std::function<void(int)> take_signal;
+    std::function<void()> on_change;  ///< It may be called at any time, and must not act at once.
+    std::function<void(int)> on_signal;
   };
 
-  Worker(const Surroundings& surroundings, Process::Recipe recipe, const WorkerConfig& worker_config,
-         int slot);
+  Worker(const SharedContext& context, Process::Spec spec, const WorkerConfig& worker_config, int slot);
 
   const std::optional<Readiness>& readiness() const { return readiness_; }
   const Watchdog& watchdog() const { return watchdog_; }
   /// It may have one while it is still being killed.
-  const std::optional<Outcome>& outcome() const { return outcome_; }
+  const std::optional<WorkerOutcome>& outcome() const { return outcome_; }
   /// Only while it is held up, so that a healthy node has no news.
   std::optional<StallLocation> stall_location() const;
   bool is_alive() { return !process_.poll(); }
 
-  void seat(const RankAssignment& rank_assignment);
+  void assign_rank(const RankAssignment& rank_assignment);
   void signal(int number);
   void kill() { process_.kill(); }
   /// Sees whether it has ended, or is stuck.
-  void check(const Rules& rules);
+  void check(const LaunchPolicy& policy);
 
  private:
-  struct Plumbing;
-  Worker(const Surroundings& surroundings, Process::Recipe recipe, Plumbing plumbing, int slot);
+  struct Pipes;
+  Worker(const SharedContext& context, Process::Spec spec, Pipes pipes, int slot);
 
-  void hear(const std::string& bytes);
+  void on_message(const std::string& bytes);
   void take_output(std::string_view text, bool is_error);
   void open_log();
-  void end(Outcome outcome);
-  Outcome outcome_of(int status) const;
+  void end(WorkerOutcome outcome);
+  WorkerOutcome outcome_of(int status) const;
   std::string title() const;
 
-  const Surroundings& surroundings_;
+  const SharedContext& context_;
   int slot_;
   Process process_;
   Watchdog watchdog_;
-  std::unique_ptr<Connection> link_;
-  Tap standard_output_;
-  Tap standard_error_;
+  std::unique_ptr<Connection> connection_;
+  PipeReader standard_output_;
+  PipeReader standard_error_;
   std::optional<Readiness> readiness_;
   std::optional<int> rank_;
-  std::optional<Outcome> last_words_;
-  std::optional<Outcome> outcome_;
+  std::optional<WorkerOutcome> reported_outcome_;
+  std::optional<WorkerOutcome> outcome_;
   std::filesystem::path log_path_;
-  Spool::Sink log_;
+  BackgroundWriter::Sink log_;
   std::string unlogged_;       // Bad input must leave no folder behind, so the log is opened late.
   std::string unseen_errors_;  // The last that the user has not been shown.
 };

@@ -6,21 +6,21 @@
 
 namespace braid {
 
-WorkerGroup::WorkerGroup(const Worker::Surroundings& surroundings, Process::Recipe recipe,
-                         WorkerConfig worker_config, int slots)
+WorkerGroup::WorkerGroup(const Worker::SharedContext& context, Process::Spec spec, WorkerConfig worker_config,
+                         int slots)
     : id_(random_id()), was_given_files_(!worker_config.data_files.empty()) {
   const bool is_local = worker_config.interface.address.empty();
   for (int slot = 0; slot < slots; ++slot) {
     // Only there is a rank known before its process starts.
-    recipe.variables["BRAID_RANK"] = is_local ? std::optional(std::to_string(slot)) : std::nullopt;
-    recipe.variables["BRAID_WORLD"] = is_local ? std::optional(std::to_string(slots)) : std::nullopt;
+    spec.variables["BRAID_RANK"] = is_local ? std::optional(std::to_string(slot)) : std::nullopt;
+    spec.variables["BRAID_WORLD"] = is_local ? std::optional(std::to_string(slots)) : std::nullopt;
     worker_config.speaks_for_node = !is_local && slot == 0;
-    workers_.emplace_back(surroundings, recipe, worker_config, slot);
+    workers_.emplace_back(context, spec, worker_config, slot);
   }
 }
 
-std::optional<Standby> WorkerGroup::standby() const {
-  Standby standby{.id = id_, .was_given_files = was_given_files_};
+std::optional<StandbyWorkers> WorkerGroup::standby() const {
+  StandbyWorkers standby{.id = id_, .was_given_files = was_given_files_};
   for (const Worker& worker : workers_) {
     const std::optional<Readiness>& readiness = worker.readiness();
     if (!readiness || worker.outcome()) {
@@ -34,22 +34,22 @@ std::optional<Standby> WorkerGroup::standby() const {
   return standby;
 }
 
-std::optional<Outcome> WorkerGroup::early_end() const {
+std::optional<WorkerOutcome> WorkerGroup::early_end() const {
   const auto failure =
-      std::ranges::find_if(outcomes_, [](const Outcome& outcome) { return outcome.status != 0; });
+      std::ranges::find_if(outcomes_, [](const WorkerOutcome& outcome) { return outcome.status != 0; });
   return failure != outcomes_.end() ? *failure : workers_.front().outcome();
 }
 
-void WorkerGroup::start(const Start& order) {
+void WorkerGroup::start(const StartOrder& order) {
   RankAssignment rank_assignment{order.generation, order.first_rank, order.addresses};
   for (Worker& worker : workers_) {
-    worker.seat(rank_assignment);
+    worker.assign_rank(rank_assignment);
     ++rank_assignment.rank;
   }
 }
 
 void WorkerGroup::halt(int signal) {
-  if (signal == 0 || std::exchange(halt_, signal) == signal) {
+  if (signal == 0 || std::exchange(halt_signal_, signal) == signal) {
     return;
   }
   for (Worker& worker : workers_) {
@@ -64,12 +64,12 @@ void WorkerGroup::kill() {
   }
 }
 
-void WorkerGroup::check(const Rules& rules) {
+void WorkerGroup::check(const LaunchPolicy& policy) {
   for (Worker& worker : workers_) {
     if (is_killed_ || worker.outcome()) {
       continue;
     }
-    worker.check(rules);
+    worker.check(policy);
     if (const auto& outcome = worker.outcome()) {
       outcomes_.push_back(*outcome);
     }
@@ -78,34 +78,34 @@ void WorkerGroup::check(const Rules& rules) {
 
 bool WorkerGroup::is_alive() { return std::ranges::any_of(workers_, &Worker::is_alive); }
 
-Heartbeat WorkerGroup::vitals() const {
+Heartbeat WorkerGroup::heartbeat() const {
   Heartbeat all;
   for (const Worker& worker : workers_) {
-    all.has_begun |= worker.watchdog().vitals().has_begun;
+    all.has_begun |= worker.watchdog().heartbeat().has_begun;
     if (all.run.empty()) {
-      all.run = worker.watchdog().vitals().run;
+      all.run = worker.watchdog().heartbeat().run;
     }
-    all.saved_step = std::max(all.saved_step, worker.watchdog().vitals().saved_step);
+    all.saved_step = std::max(all.saved_step, worker.watchdog().heartbeat().saved_step);
   }
   return all;
 }
 
-std::vector<StallLocation> WorkerGroup::held_up() const {
+std::vector<StallLocation> WorkerGroup::stall_locations() const {
   std::vector<StallLocation> all;
   for (const Worker& worker : workers_) {
-    if (const auto place = worker.stall_location()) {
-      all.push_back(*place);
+    if (const auto location = worker.stall_location()) {
+      all.push_back(*location);
     }
   }
   return all;
 }
 
 // Only training marks its progress throughout.
-bool WorkerGroup::is_still(const Rules& rules, double now) const {
+bool WorkerGroup::is_stalled(const LaunchPolicy& policy, double now) const {
   return std::ranges::all_of(workers_, [&](const Worker& worker) {
     const std::optional<Readiness>& readiness = worker.readiness();
     return readiness && !readiness->findings.log_folder.empty() &&
-           worker.watchdog().seconds_without_progress(now) > stillness_factor * rules.stuck_seconds;
+           worker.watchdog().seconds_without_progress(now) > stall_timeout_factor * policy.stuck_seconds;
   });
 }
 

@@ -46,12 +46,12 @@ struct Signal {
 };
 
 using ToWorker = std::variant<WorkerConfig, RankAssignment, Signal>;
-using FromWorker = std::variant<Readiness, Heartbeat, Signal, Outcome>;
+using FromWorker = std::variant<Readiness, Heartbeat, Signal, WorkerOutcome>;
 
 // Under srun and torchrun there is no agent. Workers send the rest to each other: see `StaticRendezvous`.
 
 /// Where the host rank listens, and the token that it requires.
-struct Invitation {
+struct HostContact {
   Endpoint endpoint;
   std::string token;
 };

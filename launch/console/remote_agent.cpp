@@ -52,29 +52,29 @@ std::string RemoteShell::address_of(const std::string& host) const {
   return host;
 }
 
-struct RemoteAgent::Plumbing {
-  Ends input = make_pipe();
-  Ends output = make_pipe();
-  Ends error = make_pipe();
+struct RemoteAgent::Pipes {
+  PipeEnds input = make_pipe();
+  PipeEnds output = make_pipe();
+  PipeEnds error = make_pipe();
 };
 
-RemoteAgent::RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_shell,
-                         const Assignment& assignment, std::function<void(const Bulletin&)> hear)
-    : RemoteAgent(loop, output, remote_shell.agent_command(assignment.node.name), Plumbing()) {
-  lines_.take_text = [this](const std::string& line) { take_text(line); };
-  lines_.take_message = [this, hear = std::move(hear)](const std::string& bytes) {
-    const auto bulletin = decode<Bulletin>(bytes);
-    if (!bulletin) {
+RemoteAgent::RemoteAgent(EventLoop& loop, AgentOutput& output, const RemoteShell& remote_shell,
+                         const AgentConfig& config, std::function<void(const AgentEvent&)> on_event)
+    : RemoteAgent(loop, output, remote_shell.agent_command(config.node.name), Pipes()) {
+  lines_.on_text = [this](const std::string& line) { on_text(line); };
+  lines_.on_message = [this, on_event = std::move(on_event)](const std::string& bytes) {
+    const auto event = decode<AgentEvent>(bytes);
+    if (!event) {
       return;
     }
     has_answered_ = true;
-    hear(*bulletin);
+    on_event(*event);
   };
-  instruct(assignment);
+  send(config);
 }
 
-RemoteAgent::RemoteAgent(Loop& loop, Output& output, const std::vector<std::string>& command,
-                         Plumbing plumbing)
+RemoteAgent::RemoteAgent(EventLoop& loop, AgentOutput& output, const std::vector<std::string>& command,
+                         Pipes pipes)
     : output_(output),
       program_(std::filesystem::path(command.front()).filename()),
       process_({.command = command,
@@ -85,18 +85,18 @@ RemoteAgent::RemoteAgent(Loop& loop, Output& output, const std::vector<std::stri
                               {"SLURM_GPUS", std::nullopt},
                               {"SLURM_GPUS_PER_TASK", std::nullopt},
                               {"SLURM_NTASKS_PER_GPU", std::nullopt}},
-                .streams = {plumbing.input.reader.number(), plumbing.output.writer.number(),
-                            plumbing.error.writer.number()}}),
-      input_(std::move(plumbing.input.writer)),
-      standard_output_(loop, std::move(plumbing.output.reader),
+                .streams = {pipes.input.reader.number(), pipes.output.writer.number(),
+                            pipes.error.writer.number()}}),
+      input_(std::move(pipes.input.writer)),
+      standard_output_(loop, std::move(pipes.output.reader),
                        [this](std::string_view text) { output_.print(text); }),
-      standard_error_(loop, std::move(plumbing.error.reader),
+      standard_error_(loop, std::move(pipes.error.reader),
                       [this](std::string_view text) { lines_.add(text); }) {
   ::fcntl(input_.number(), F_SETFL, O_NONBLOCK);
 }
 
-void RemoteAgent::instruct(const Instruction& instruction) {
-  unsent_ += as_marked_line(encode(instruction));
+void RemoteAgent::send(const ConsoleCommand& command) {
+  unsent_ += to_message_line(encode(command));
   flush();
 }
 
@@ -107,13 +107,13 @@ void RemoteAgent::flush() {
 }
 
 // Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
-void RemoteAgent::take_text(const std::string& line) {
+void RemoteAgent::on_text(const std::string& line) {
   if (has_answered_) {
     return output_.print_error(escape_controls(line + "\n"));
   }
   const std::string words = split_at(line, "\r").front();
-  if (!words.empty() && couriers_words_.size() < 2000) {
-    couriers_words_ += (couriers_words_.empty() ? "" : "\n  ") + words;
+  if (!words.empty() && shell_output_.size() < 2000) {
+    shell_output_ += (shell_output_.empty() ? "" : "\n  ") + words;
   }
 }
 
@@ -125,8 +125,8 @@ std::optional<std::string> RemoteAgent::check() {
   }
   standard_output_.drain();
   standard_error_.drain();
-  if (!has_answered_ && !couriers_words_.empty()) {
-    return couriers_words_;
+  if (!has_answered_ && !shell_output_.empty()) {
+    return shell_output_;
   }
   return WIFSIGNALED(*status) ? fmt::format("{} was killed by signal {}", program_, WTERMSIG(*status))
                               : fmt::format("{} exited with status {}", program_, WEXITSTATUS(*status));

@@ -20,29 +20,29 @@ struct RemoteShell {
 /// One agent that a console has started, by way of ssh or srun.
 class RemoteAgent {
  public:
-  RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_shell, const Assignment& assignment,
-              std::function<void(const Bulletin&)> hear);
+  RemoteAgent(EventLoop& loop, AgentOutput& output, const RemoteShell& remote_shell,
+              const AgentConfig& config, std::function<void(const AgentEvent&)> on_event);
 
-  void instruct(const Instruction& instruction);
+  void send(const ConsoleCommand& command);
   /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
   std::optional<std::string> check();
 
  private:
-  struct Plumbing;
-  RemoteAgent(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing);
+  struct Pipes;
+  RemoteAgent(EventLoop& loop, AgentOutput& output, const std::vector<std::string>& command, Pipes pipes);
   void flush();
-  void take_text(const std::string& line);
+  void on_text(const std::string& line);
 
-  Output& output_;
+  AgentOutput& output_;
   std::string program_;
   Process process_;
-  Descriptor input_;
+  OwnedDescriptor input_;
   std::string unsent_;
-  LineSorter lines_;
-  Tap standard_output_;
-  Tap standard_error_;
+  MessageLineSplitter lines_;
+  PipeReader standard_output_;
+  PipeReader standard_error_;
   bool has_answered_ = false;
-  std::string couriers_words_;
+  std::string shell_output_;
 };
 
 }  // namespace braid

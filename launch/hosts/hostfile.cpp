@@ -14,7 +14,7 @@
 namespace braid {
 namespace {
 
-constexpr size_t most_line_bytes = 4096;
+constexpr size_t max_line_bytes = 4096;
 
 // A name goes on ssh's command line, where one that starts with a dash would be an option.
 bool is_host_name(std::string_view name) {
@@ -37,7 +37,7 @@ std::vector<std::string> words_of(const std::string& line) {
 }
 
 // Takes off what DeepSpeed would not read: all that follows the digits of a leading "slots=N".
-std::string take_surplus(std::vector<std::string>& words) {
+std::string take_trailing_text(std::vector<std::string>& words) {
   const std::string_view key = "slots=";
   if (words.size() < 2 || !words[1].starts_with(key)) {
     return "";
@@ -48,10 +48,10 @@ std::string take_surplus(std::vector<std::string>& words) {
   }
   const auto is_count = [](const std::string& word) { return word.find("slots=") != std::string::npos; };
   const auto rest = std::stable_partition(words.begin() + 2, words.end(), is_count);
-  const std::string surplus = fmt::format("{} {}", words[1].substr(end), fmt::join(rest, words.end(), " "));
+  const std::string trailing = fmt::format("{} {}", words[1].substr(end), fmt::join(rest, words.end(), " "));
   words.erase(rest, words.end());
   words[1].erase(end);
-  return trimmed(surplus);
+  return trimmed(trailing);
 }
 
 // Without a count, Open MPI takes the most that is allowed.
@@ -84,17 +84,17 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
                                                   const std::vector<Host>& hosts) {
   std::map<std::string, std::set<int>> named;
   for (const std::string& part : split_at(text, "@")) {
-    const bool is_whole = std::ranges::count(hosts, part, &Host::name) > 0;
-    const std::string name = is_whole ? part : part.substr(0, part.rfind(':'));
+    const bool has_no_slot_list = std::ranges::count(hosts, part, &Host::name) > 0;
+    const std::string name = has_no_slot_list ? part : part.substr(0, part.rfind(':'));
     const auto host = std::ranges::find(hosts, name, &Host::name);
     if (host == hosts.end()) {
       throw bad_input("{} names {:?}, which is not among the hosts; its form is host:0,2@other-host", flag,
                       name);
     }
-    for (int slot = 0; is_whole && slot < host->slots; ++slot) {
+    for (int slot = 0; has_no_slot_list && slot < host->slots; ++slot) {
       named[name].insert(slot);
     }
-    if (is_whole) {
+    if (has_no_slot_list) {
       continue;
     }
     for (const std::string& word : split_at(part.substr(name.size() + 1), ",")) {
@@ -114,7 +114,7 @@ std::map<std::string, std::set<int>> parse_filter(const std::string& text, const
 std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
                                  std::vector<std::string>* warnings) {
   std::vector<Host> hosts;
-  std::map<std::string, size_t> places;
+  std::map<std::string, size_t> indices;
   std::set<std::string> counted_hosts;
   std::string last_line = source;
   int number = 0;
@@ -124,9 +124,9 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
       continue;
     }
     const std::string where = fmt::format("{}:{}", source, number);
-    if (line.size() > most_line_bytes) {
+    if (line.size() > max_line_bytes) {
       throw bad_input("{}: the line is over the limit of {} bytes; give each host a line of its own", where,
-                      most_line_bytes);
+                      max_line_bytes);
     }
     std::vector<std::string> words = words_of(line);
     if (words.empty()) {
@@ -138,13 +138,13 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
           "for ssh belongs in ~/.ssh/config",
           where, words[0]);
     }
-    if (const std::string surplus = take_surplus(words); !surplus.empty() && warnings != nullptr) {
-      warnings->push_back(fmt::format("{}: ignoring {:?} after {}", where, surplus, words[1]));
+    if (const std::string trailing = take_trailing_text(words); !trailing.empty() && warnings != nullptr) {
+      warnings->push_back(fmt::format("{}: ignoring {:?} after {}", where, trailing, words[1]));
     }
     last_line = where;
     const std::optional<int> slots = slots_in(words, where);
-    const auto [place, is_new] = places.try_emplace(words[0], hosts.size());
-    if (std::ssize(places) > most_hosts) {
+    const auto [entry, is_new] = indices.try_emplace(words[0], hosts.size());
+    if (std::ssize(indices) > most_hosts) {
       throw bad_input("{}: there are more hosts than the limit of {}", where, most_hosts);
     }
     if (!is_new && (slots || counted_hosts.contains(words[0]))) {
@@ -156,7 +156,7 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
     // To Open MPI, each bare mention of a host is one slot.
     if (is_new) {
       hosts.push_back({words[0], slots.value_or(1)});
-    } else if (++hosts[place->second].slots > most_slots) {
+    } else if (++hosts[entry->second].slots > most_slots) {
       throw bad_input("{}: {} has more than {} slots", where, words[0], most_slots);
     }
   }

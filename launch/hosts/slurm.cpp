@@ -14,14 +14,14 @@
 namespace braid {
 namespace {
 
-constexpr int64_t most_nodes = 100000;
+constexpr int64_t max_slurm_nodes = 100000;
 
 // Of names with any number of brackets.
 void expand_name(const std::string& name, std::vector<std::string>& names) {
   const size_t open = name.find('[');
   const size_t close = name.find(']', open);
   if (name.empty() || (open != std::string::npos && close == std::string::npos) ||
-      std::ssize(names) > most_nodes) {
+      std::ssize(names) > max_slurm_nodes) {
     throw bad_input("cannot read {:?} in Slurm's list of nodes", name);
   }
   if (open == std::string::npos) {
@@ -49,7 +49,7 @@ std::vector<int> expand_counts(const std::string& text) {
     const std::vector<std::string> pieces = split_at(part, "(x)");
     const int64_t count = parse_integer(pieces[0]).value_or(0);
     const int64_t times = pieces.size() == 4 ? parse_integer(pieces[2]).value_or(0) : 1;
-    if (count < 1 || count > most_slots || times < 1 || times > most_nodes) {
+    if (count < 1 || count > most_slots || times < 1 || times > max_slurm_nodes) {
       throw bad_input("cannot read {:?} in SLURM_TASKS_PER_NODE", part);
     }
     counts.insert(counts.end(), times, static_cast<int>(count));
@@ -184,7 +184,7 @@ int slurm_port() {
 }
 
 std::string slurm_token() {
-  return to_hex(sign(user_secret().text, environment_variable("SLURM_JOB_ID").value_or("")));
+  return to_hex(hmac_sha256(user_secret().text, environment_variable("SLURM_JOB_ID").value_or("")));
 }
 
 }  // namespace braid

@@ -35,7 +35,7 @@ Addresses look_up(const std::string& host, int flags = 0) {
 }
 
 // IPv4 comes first, as every transport can use it.
-std::vector<const addrinfo*> in_order(const Addresses& addresses) {
+std::vector<const addrinfo*> ipv4_first(const Addresses& addresses) {
   std::vector<const addrinfo*> all;
   for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
     all.push_back(each);
@@ -88,7 +88,7 @@ std::vector<Interface> own_interfaces() {
 Interface interface_of(const std::string& host, const std::string& peer) {
   const Addresses addresses = look_up(host);
   std::optional<Interface> loopback;
-  for (const addrinfo* each : in_order(addresses)) {
+  for (const addrinfo* each : ipv4_first(addresses)) {
     const std::optional<Interface> found = interface_with(text_of(each->ai_addr));
     if (found && !is_loopback(found->address)) {
       return *found;
@@ -101,19 +101,19 @@ Interface interface_of(const std::string& host, const std::string& peer) {
     throw bad_input(
         "this node is meant to be {}, but none of its interfaces has the address {}; check --node-rank "
         "and the hostfile",
-        host, text_of(in_order(addresses).front()->ai_addr));
+        host, text_of(ipv4_first(addresses).front()->ai_addr));
   }
   if (peer.empty() || is_numeric_address(host)) {
     return *loopback;
   }
-  const Interface outward = interface_towards(peer);
+  const Interface outward = outgoing_interface(peer);
   return is_loopback(outward.address) ? *loopback : outward;
 }
 
 // Connecting a datagram socket only consults the routing table. It sends nothing.
-Interface interface_towards(const std::string& peer) {
+Interface outgoing_interface(const std::string& peer) {
   const Addresses addresses = look_up(peer);
-  const addrinfo* target = in_order(addresses).front();
+  const addrinfo* target = ipv4_first(addresses).front();
   const int probe = ::socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   sockaddr_storage own{};
   socklen_t length = sizeof(own);
@@ -127,17 +127,17 @@ Interface interface_towards(const std::string& peer) {
   return interface_of(text_of(reinterpret_cast<sockaddr*>(&own)));
 }
 
-std::string as_others_know(const std::string& host) {
+std::string externally_visible_address(const std::string& host) {
   if (host == "localhost" || is_numeric_address(host)) {
     return host;
   }
   const Addresses addresses = look_up(host);
   const auto is_private = [](const addrinfo* each) { return is_loopback(text_of(each->ai_addr)); };
-  if (!std::ranges::all_of(in_order(addresses), is_private)) {
+  if (!std::ranges::all_of(ipv4_first(addresses), is_private)) {
     return host;
   }
   try {
-    return interface_towards("203.0.113.1").address;  // It is reserved, and so on no local network.
+    return outgoing_interface("203.0.113.1").address;  // It is reserved, and so on no local network.
   } catch (const Error&) {
     return host;
   }
@@ -145,7 +145,7 @@ std::string as_others_know(const std::string& host) {
 
 bool is_own_address(const std::string& host) {
   const Addresses addresses = look_up(host);
-  return interface_with(text_of(in_order(addresses).front()->ai_addr)).has_value();
+  return interface_with(text_of(ipv4_first(addresses).front()->ai_addr)).has_value();
 }
 
 bool is_numeric_address(const std::string& host) {

@@ -28,11 +28,11 @@ std::vector<Interface> own_interfaces();
 Interface interface_of(const std::string& host, const std::string& peer = "");
 
 /// Where this machine's packets to `peer` leave from.
-Interface interface_towards(const std::string& peer);
+Interface outgoing_interface(const std::string& peer);
 
 /// The host as other machines know it. That is the host itself, unless it is a name that this machine maps to
 /// a loopback address, as Debian does its own. Then it is the address on the default route.
-std::string as_others_know(const std::string& host);
+std::string externally_visible_address(const std::string& host);
 
 /// Whether the host is one of this machine's addresses.
 bool is_own_address(const std::string& host);

@@ -37,12 +37,14 @@ std::string make_greeting(const Credentials& credentials) {
   return fmt::format("braid\n{}\n{}\ntls", protocol_version(), credentials.is_established);
 }
 
-Break not_braid() { return {.kind = Break::Kind::garbage, .reason = "it does not speak Braid's protocol"}; }
+Disconnect not_braid() {
+  return {.kind = Disconnect::Kind::bad_protocol, .reason = "it does not speak Braid's protocol"};
+}
 
 }  // namespace
 
 struct Connection::State : std::enable_shared_from_this<State> {
-  explicit State(Loop& its_loop) : loop(its_loop), socket(loop.context()), resolver(loop.context()) {}
+  explicit State(EventLoop& its_loop) : loop(its_loop), socket(loop.context()), resolver(loop.context()) {}
 
   // Wraps a step as a handler that keeps this state alive, and does nothing once the connection has ended.
   auto while_open(auto step) {
@@ -60,7 +62,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
       if (loop.now() < limit) {
         return;
       }
-      end({.kind = is_client() ? Break::Kind::unreachable : Break::Kind::idle,
+      end({.kind = is_client() ? Disconnect::Kind::unreachable : Disconnect::Kind::idle,
            .reason = fmt::format("it did not {} within {} s", is_client() ? "answer" : "introduce itself",
                                  handshake_seconds)});
     });
@@ -78,7 +80,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
     }
     socket.async_connect(target, while_open([this](const std::error_code& error) {
                            if (error) {
-                             return end({.kind = Break::Kind::unreachable, .reason = error.message()});
+                             return end({.kind = Disconnect::Kind::unreachable, .reason = error.message()});
                            }
                            begin();
                          }));
@@ -113,7 +115,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
         return;
       }
       if (error) {
-        return end({.kind = Break::Kind::closed, .reason = "its connection closed"});
+        return end({.kind = Disconnect::Kind::closed, .reason = "its connection closed"});
       }
       last_received = loop.now();
       if (tls) {
@@ -160,14 +162,14 @@ struct Connection::State : std::enable_shared_from_this<State> {
     }
     peer_is_established = lines[2] == "true";
     if (lines[1] != protocol_version()) {
-      return end({.kind = Break::Kind::version,
+      return end({.kind = Disconnect::Kind::wrong_version,
                   .reason = fmt::format("it runs Braid version {:.40}, and this node runs {}", lines[1],
                                         protocol_version()),
                   .peer_is_established = peer_is_established});
     }
     // The key covers the greetings, so the handshake fails if either was altered on its way.
     const std::string ours = make_greeting(credentials);
-    const std::string key = sign(credentials.token, is_client() ? ours + *theirs : *theirs + ours);
+    const std::string key = hmac_sha256(credentials.token, is_client() ? ours + *theirs : *theirs + ours);
     tls = std::make_unique<TlsSession>(loop, role, key, [this](std::string_view bytes) { write(bytes); });
     receive_ciphertext(std::exchange(inbox, {}));
   }
@@ -177,7 +179,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
     if (!tls->is_authenticated()) {
       handshake_bytes += bytes.size();
       if (failure) {
-        end({.kind = Break::Kind::token,
+        end({.kind = Disconnect::Kind::wrong_token,
              .reason = failure->is_wrong_key ? fmt::format("it has another token ({})", token_variable)
                                              : "its TLS handshake failed: " + failure->reason,
              .peer_is_established = peer_is_established});
@@ -191,7 +193,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
     }
     deliver_messages();
     if (failure && !has_ended) {
-      end({.kind = Break::Kind::closed, .reason = "its TLS connection failed: " + failure->reason});
+      end({.kind = Disconnect::Kind::closed, .reason = "its TLS connection failed: " + failure->reason});
     }
   }
 
@@ -254,15 +256,15 @@ struct Connection::State : std::enable_shared_from_this<State> {
     socket.close(ignored);
   }
 
-  void end(const Break& why) {
+  void end(const Disconnect& why) {
     const auto keep_alive = shared_from_this();
     close();
-    if (on_break) {
-      std::exchange(on_break, {})(why);
+    if (on_disconnect) {
+      std::exchange(on_disconnect, {})(why);
     }
   }
 
-  Loop& loop;
+  EventLoop& loop;
   tcp::socket socket;
   tcp::resolver resolver;
   bool is_authenticated = false;  // A socket pair is from the start.
@@ -271,7 +273,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
   std::string inbox;   // Plaintext.
   std::string outbox;  // As it goes on the wire.
   std::function<void(const std::string&)> on_message;
-  std::function<void(const Break&)> on_break;
+  std::function<void(const Disconnect&)> on_disconnect;
 
   // Only connections over a network use the rest.
   Credentials credentials;
@@ -284,20 +286,20 @@ struct Connection::State : std::enable_shared_from_this<State> {
   std::function<void()> on_authenticated;
 };
 
-std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target, const std::string& source,
-                                             const Credentials& credentials) {
+std::unique_ptr<Connection> Connection::dial(EventLoop& loop, const Endpoint& target,
+                                             const std::string& source, const Credentials& credentials) {
   const auto state = std::make_shared<State>(loop);
   state->require_authentication(credentials, TlsSession::Role::client);
-  std::error_code is_a_name;
-  const asio::ip::address address = asio::ip::make_address(target.host, is_a_name);
-  if (!is_a_name) {
+  std::error_code not_numeric;
+  const asio::ip::address address = asio::ip::make_address(target.host, not_numeric);
+  if (!not_numeric) {
     state->connect({address, static_cast<uint16_t>(target.port)}, source);
     return std::make_unique<Connection>(state);
   }
   const auto connect = [self = state.get(), source](const std::error_code& error,
                                                     const tcp::resolver::results_type& found) {
     if (error || found.empty()) {
-      return self->end({.kind = Break::Kind::unreachable, .reason = error.message()});
+      return self->end({.kind = Disconnect::Kind::unreachable, .reason = error.message()});
     }
     const auto first_v4 = std::find_if(found.begin(), found.end(),
                                        [](const auto& each) { return each.endpoint().address().is_v4(); });
@@ -308,7 +310,7 @@ std::unique_ptr<Connection> Connection::dial(Loop& loop, const Endpoint& target,
   return std::make_unique<Connection>(state);
 }
 
-std::unique_ptr<Connection> Connection::adopt(Loop& loop, int descriptor) {
+std::unique_ptr<Connection> Connection::adopt(EventLoop& loop, int descriptor) {
   const auto state = std::make_shared<State>(loop);
   state->socket.assign(tcp::v4(), descriptor);  // Only reads and writes follow, which any stream takes.
   state->is_authenticated = true;
@@ -324,18 +326,18 @@ void Connection::on_message(std::function<void(const std::string&)> callback) {
   state_->on_message = std::move(callback);
 }
 
-void Connection::on_break(std::function<void(const Break&)> callback) {
-  state_->on_break = std::move(callback);
+void Connection::on_disconnect(std::function<void(const Disconnect&)> callback) {
+  state_->on_disconnect = std::move(callback);
 }
 
 void Connection::send(const std::string& message) { state_->send(message); }
 
-void Connection::catch_up() { std::shared_ptr(state_)->read(); }
+void Connection::read_now() { std::shared_ptr(state_)->read(); }
 
-double Connection::silence() const { return state_->loop.now() - state_->last_received; }
+double Connection::seconds_since_receive() const { return state_->loop.now() - state_->last_received; }
 
 struct Listener::State : std::enable_shared_from_this<State> {
-  State(Loop& its_loop, Callbacks its_callbacks)
+  State(EventLoop& its_loop, Callbacks its_callbacks)
       : loop(its_loop), acceptor(loop.context()), callbacks(std::move(its_callbacks)) {}
 
   void keep_accepting() {
@@ -368,47 +370,47 @@ struct Listener::State : std::enable_shared_from_this<State> {
   }
 
   void authenticate(tcp::socket socket) {
-    std::error_code has_gone;
-    const std::string address = socket.remote_endpoint(has_gone).address().to_string();
+    std::error_code ignored;
+    const std::string address = socket.remote_endpoint(ignored).address().to_string();
     const auto state = std::make_shared<Connection::State>(loop);
     state->socket = std::move(socket);
     state->require_authentication(callbacks.credentials(), TlsSession::Role::server);
-    const auto place = unauthenticated.insert(unauthenticated.end(), std::make_unique<Connection>(state));
-    state->on_break = [this, place, address](const Break& why) {
-      unauthenticated.erase(place);
-      if (why.kind != Break::Kind::closed) {
-        callbacks.turn_away(address, why);
+    const auto position = unauthenticated.insert(unauthenticated.end(), std::make_unique<Connection>(state));
+    state->on_disconnect = [this, position, address](const Disconnect& why) {
+      unauthenticated.erase(position);
+      if (why.kind != Disconnect::Kind::closed) {
+        callbacks.on_reject(address, why);
       }
     };
-    state->on_authenticated = [this, place] {
-      std::unique_ptr<Connection> link = std::move(*place);
-      unauthenticated.erase(place);
-      link->on_break({});
-      callbacks.admit(std::move(link));
+    state->on_authenticated = [this, position] {
+      std::unique_ptr<Connection> connection = std::move(*position);
+      unauthenticated.erase(position);
+      connection->on_disconnect({});
+      callbacks.on_accept(std::move(connection));
     };
     state->begin();
   }
 
-  Loop& loop;
+  EventLoop& loop;
   tcp::acceptor acceptor;
   Callbacks callbacks;
   std::list<std::unique_ptr<Connection>> unauthenticated;
 };
 
-Listener::Listener(Loop& loop, const Endpoint& place, Callbacks callbacks)
+Listener::Listener(EventLoop& loop, const Endpoint& position, Callbacks callbacks)
     : state_(std::make_shared<State>(loop, std::move(callbacks))) {
   try {
-    state_->acceptor = tcp::acceptor(loop.context(),
-                                     {asio::ip::make_address(place.host), static_cast<uint16_t>(place.port)});
+    state_->acceptor = tcp::acceptor(
+        loop.context(), {asio::ip::make_address(position.host), static_cast<uint16_t>(position.port)});
   } catch (const std::system_error& error) {
     if (error.code() != asio::error::address_in_use) {
-      throw bad_input("cannot listen on {}: {}", place.text(), error.code().message());
+      throw bad_input("cannot listen on {}: {}", position.text(), error.code().message());
     }
     throw bad_input(
         "cannot listen on {}, as that port is in use. If an earlier launch of this job is still running, "
         "SIGUSR1 to any of its agents saves and stops it. Otherwise give all of this job's nodes another "
         "--master-port",
-        place.text());
+        position.text());
   }
   close_on_exec(state_->acceptor.native_handle());
   state_->acceptor.non_blocking(true);

@@ -18,8 +18,8 @@ struct Credentials {
 };
 
 /// Why a connection has ended.
-struct Break {
-  enum class Kind { unreachable, closed, garbage, idle, version, token };
+struct Disconnect {
+  enum class Kind { unreachable, closed, bad_protocol, idle, wrong_version, wrong_token };
 
   Kind kind = Kind::closed;
   std::string reason;  ///< A clause about the peer: "it has another token".
@@ -36,10 +36,10 @@ class Connection {
   struct State;
 
   /// From the address `source`, if there is one that leads there.
-  static std::unique_ptr<Connection> dial(Loop& loop, const Endpoint& target, const std::string& source,
+  static std::unique_ptr<Connection> dial(EventLoop& loop, const Endpoint& target, const std::string& source,
                                           const Credentials& credentials);
   /// Takes over one end of a socket pair, which needs no proof.
-  static std::unique_ptr<Connection> adopt(Loop& loop, int descriptor);
+  static std::unique_ptr<Connection> adopt(EventLoop& loop, int descriptor);
 
   explicit Connection(std::shared_ptr<State> state);
   Connection(const Connection&) = delete;
@@ -48,14 +48,14 @@ class Connection {
 
   void on_message(std::function<void(const std::string&)> callback);
   /// It comes once, after the last message.
-  void on_break(std::function<void(const Break&)> callback);
+  void on_disconnect(std::function<void(const Disconnect&)> callback);
 
   /// What cannot be sent yet is queued. An empty message is a heartbeat, and is not delivered.
   void send(const std::string& message);
   /// Delivers what has arrived, without waiting for the loop to notice.
-  void catch_up();
+  void read_now();
   /// Seconds since anything arrived.
-  double silence() const;
+  double seconds_since_receive() const;
 
  private:
   std::shared_ptr<State> state_;
@@ -66,12 +66,12 @@ class Listener {
  public:
   struct Callbacks {
     std::function<Credentials()> credentials;
-    std::function<void(std::unique_ptr<Connection>)> admit;
-    std::function<void(const std::string& address, const Break&)> turn_away;
+    std::function<void(std::unique_ptr<Connection>)> on_accept;
+    std::function<void(const std::string& address, const Disconnect&)> on_reject;
   };
 
   /// Port 0 takes a free one. It is bad input if the port is in use.
-  Listener(Loop& loop, const Endpoint& place, Callbacks callbacks);
+  Listener(EventLoop& loop, const Endpoint& endpoint, Callbacks callbacks);
   ~Listener();
 
   int port() const;

@@ -11,7 +11,7 @@
 namespace braid {
 namespace {
 
-constexpr double longest_stride = 0.5;
+constexpr double max_clock_step = 0.5;
 
 // Calls back whenever `wait` ends, for as long as someone holds it. A callback may drop the last hold.
 template <class Source>
@@ -31,7 +31,7 @@ void keep_calling(const std::shared_ptr<Source>& source) {
 struct RepeatingTimer {
   asio::steady_timer timer;
   std::chrono::microseconds period;
-  Loop::Callback callback;
+  EventLoop::Callback callback;
 
   void wait(auto then) {
     timer.expires_after(period);
@@ -42,37 +42,37 @@ struct RepeatingTimer {
 // It watches a copy of the descriptor, which it may close whenever it is dropped.
 struct Reader {
   asio::posix::stream_descriptor stream;
-  Loop::Callback callback;
+  EventLoop::Callback callback;
 
   void wait(auto then) { stream.async_wait(asio::posix::stream_descriptor::wait_read, std::move(then)); }
 };
 
 }  // namespace
 
-struct Loop::State {
+struct EventLoop::State {
   asio::io_context context{1};
   Stopwatch since_reading;
   double now = 0;
   std::optional<double> last_stall;
-  Subscription pulse;
+  Subscription clock_timer;
 };
 
-Loop::Loop() : state_(std::make_unique<State>()) {
-  state_->pulse = every(longest_stride / 4, [this] { now(); });
+EventLoop::EventLoop() : state_(std::make_unique<State>()) {
+  state_->clock_timer = every(max_clock_step / 4, [this] { now(); });
 }
 
-Loop::~Loop() = default;
+EventLoop::~EventLoop() = default;
 
-void Loop::run() {
+void EventLoop::run() {
   state_->context.run();
   state_->context.restart();
 }
 
-void Loop::stop() { state_->context.stop(); }
+void EventLoop::stop() { state_->context.stop(); }
 
-void Loop::post(Callback callback) { asio::post(state_->context, std::move(callback)); }
+void EventLoop::post(Callback callback) { asio::post(state_->context, std::move(callback)); }
 
-Subscription Loop::every(double seconds, Callback callback) {
+Subscription EventLoop::every(double seconds, Callback callback) {
   const auto ticker = std::make_shared<RepeatingTimer>(
       RepeatingTimer{asio::steady_timer(state_->context),
                      std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6)), std::move(callback)});
@@ -80,7 +80,7 @@ Subscription Loop::every(double seconds, Callback callback) {
   return ticker;
 }
 
-Subscription Loop::when_readable(int descriptor, Callback callback) {
+Subscription EventLoop::when_readable(int descriptor, Callback callback) {
   const auto reader = std::make_shared<Reader>(
       Reader{asio::posix::stream_descriptor(state_->context, ::fcntl(descriptor, F_DUPFD_CLOEXEC, 0)),
              std::move(callback)});
@@ -88,20 +88,20 @@ Subscription Loop::when_readable(int descriptor, Callback callback) {
   return reader;
 }
 
-double Loop::now() {
-  const double stride = std::exchange(state_->since_reading, {}).seconds();
-  state_->now += std::min(stride, longest_stride);
-  if (stride > 2 * longest_stride) {
+double EventLoop::now() {
+  const double elapsed = std::exchange(state_->since_reading, {}).seconds();
+  state_->now += std::min(elapsed, max_clock_step);
+  if (elapsed > 2 * max_clock_step) {
     state_->last_stall = state_->now;
   }
   return state_->now;
 }
 
-bool Loop::has_stalled_within(double seconds) {
+bool EventLoop::has_stalled_within(double seconds) {
   const double time = now();
   return time < state_->last_stall.value_or(-seconds) + seconds;
 }
 
-asio::io_context& Loop::context() { return state_->context; }
+asio::io_context& EventLoop::context() { return state_->context; }
 
 }  // namespace braid

@@ -14,12 +14,12 @@ namespace braid {
 using Subscription = std::shared_ptr<void>;
 
 /// Runs callbacks, one at a time. Only `post` and `stop` may be called from another thread.
-class Loop {
+class EventLoop {
  public:
   using Callback = std::function<void()>;
 
-  Loop();
-  ~Loop();
+  EventLoop();
+  ~EventLoop();
 
   /// Until `stop`.
   void run();
@@ -44,13 +44,13 @@ class Loop {
 };
 
 /// Runs a loop on a thread of its own. Declare it after all that the callbacks use.
-class LoopThread {
+class EventLoopThread {
  public:
-  explicit LoopThread(Loop& loop) : loop_(loop), thread_([&loop] { loop.run(); }) {}
-  ~LoopThread() { loop_.stop(); }
+  explicit EventLoopThread(EventLoop& loop) : loop_(loop), thread_([&loop] { loop.run(); }) {}
+  ~EventLoopThread() { loop_.stop(); }
 
  private:
-  Loop& loop_;
+  EventLoop& loop_;
   std::jthread thread_;
 };
 

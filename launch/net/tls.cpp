@@ -124,7 +124,8 @@ struct TlsSession::State {
   bool is_authenticated = false;
 };
 
-TlsSession::TlsSession(Loop& loop, Role role, std::string key, std::function<void(std::string_view)> transmit)
+TlsSession::TlsSession(EventLoop& loop, Role role, std::string key,
+                       std::function<void(std::string_view)> transmit)
     : state_(std::make_unique<State>(
           TlsTransport{.executor = loop.context().get_executor(), .transmit = std::move(transmit)}, role,
           std::move(key))) {

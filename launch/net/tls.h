@@ -23,7 +23,7 @@ class TlsSession {
   };
 
   /// `key` has 32 bytes. `transmit` must accept all the ciphertext that it is given.
-  TlsSession(Loop& loop, Role role, std::string key, std::function<void(std::string_view)> transmit);
+  TlsSession(EventLoop& loop, Role role, std::string key, std::function<void(std::string_view)> transmit);
   ~TlsSession();
 
   /// Advances the handshake, and appends whatever it can decrypt to `plaintext`. A client starts the

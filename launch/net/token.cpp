@@ -25,11 +25,11 @@ std::string new_secret() {
 
 // Ranks on many nodes may all try at once. A link, unlike a rename, lets only the first succeed.
 UserSecret user_secret() {
-  const auto place = user_config("token");
-  if (!place) {
+  const auto path = user_config("token");
+  if (!path) {
     throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
   }
-  const std::filesystem::path& file = *place;
+  const std::filesystem::path& file = *path;
   if (is_absent(file)) {
     make_folder(file.parent_path());
     std::string draft = file.string() + ".XXXXXX";
@@ -60,7 +60,7 @@ UserSecret user_secret() {
   return {file, text};
 }
 
-std::string sign(std::string_view key, std::string_view text) {
+std::string hmac_sha256(std::string_view key, std::string_view text) {
   std::string signature(SHA256_DIGEST_LENGTH, '\0');
   if (::HMAC(::EVP_sha256(), key.data(), static_cast<int>(key.size()),
              reinterpret_cast<const unsigned char*>(text.data()), text.size(),

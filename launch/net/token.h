@@ -21,7 +21,7 @@ struct UserSecret {
 UserSecret user_secret();
 
 /// HMAC-SHA256, which has 32 bytes.
-std::string sign(std::string_view key, std::string_view text);
+std::string hmac_sha256(std::string_view key, std::string_view text);
 
 std::string to_hex(std::string_view bytes);
 /// It stops at the first pair that is not two digits.

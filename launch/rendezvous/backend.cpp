@@ -5,14 +5,14 @@
 namespace braid {
 namespace {
 
-class Embedded final : public Directory {
+class EmbeddedBackend final : public RendezvousBackend {
  public:
-  Advice advise(const std::vector<Endpoint>& known) override { return {known}; }
+  Election poll(const std::vector<Endpoint>& known) override { return {known}; }
 };
 
 }  // namespace
 
-std::unique_ptr<Directory> embedded_directory() { return std::make_unique<Embedded>(); }
+std::unique_ptr<RendezvousBackend> embedded_backend() { return std::make_unique<EmbeddedBackend>(); }
 
 EtcdUrl parse_etcd_url(const std::string& url) {
   const auto refusal = [&] {

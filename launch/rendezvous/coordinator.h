@@ -10,84 +10,84 @@ namespace braid {
 /// state is rebuilt from the agents' reports, so that any node can take over.
 class Coordinator {
  public:
-  struct Post {
-    std::function<void(const std::string& id, const Order&)> to_one;
-    std::function<void(const Order&)> to_all;
+  struct Outbox {
+    std::function<void(const std::string& id, const CoordinatorOrder&)> to_one;
+    std::function<void(const CoordinatorOrder&)> to_all;
   };
 
-  struct Beginning {
+  struct InitialState {
     std::string own_id;
-    History history;
+    JobHistory history;
     std::set<std::string> awaited;  ///< Nodes that are likely to come, by name,
-    double patience_seconds = 0;    ///< and how long not to start without them.
+    double wait_seconds = 0;        ///< and how long not to start without them.
     std::string reason;             ///< Why the last coordinator has gone.
   };
 
-  Coordinator(Beginning beginning, Post post, double now);
+  Coordinator(InitialState initial, Outbox outbox, double now);
 
-  void hear(const Report& report, double now);
+  void on_report(const AgentReport& report, double now);
   /// `how` is a clause: "its connection closed".
-  void lose(const std::string& id, const std::string& how);
+  void on_node_lost(const std::string& id, const std::string& how);
   void stop_awaiting(const std::string& name) { awaited_.erase(name); }
   /// Why no generation may start, if there is a reason.
-  void set_obstacle(const std::string& obstacle) { obstacle_ = obstacle; }
+  void set_blocker(const std::string& blocker) { blocker_ = blocker; }
   /// While it is set, none starts.
-  void set_holding_back(bool value) { is_holding_back_ = value; }
+  void set_start_paused(bool value) { is_start_paused_ = value; }
   /// While it is set, the workers also save and stop.
-  void set_standing_down(bool value) { is_standing_down_ = value; }
+  void set_stepping_down(bool value) { is_stepping_down_ = value; }
 
   /// Acts on all that it has been told.
   void decide(double now);
 
-  const History& history() const { return history_; }
-  bool is_training() const { return round_.has_value(); }
-  bool has_ended() const { return ending_.has_value(); }
+  const JobHistory& history() const { return history_; }
+  bool is_training() const { return monitor_.has_value(); }
+  bool has_ended() const { return shutdown_.has_value(); }
   int size() const { return static_cast<int>(members_.size()); }
 
  private:
   // Nodes that lack memory or state, and the generation that found so.
-  struct Impasse {
-    Outcome outcome;
+  struct Shortage {
+    WorkerOutcome outcome;
     std::set<std::string> tried;  // Node ids.
   };
 
   Members all();
   Members available();
   Members choose(Members candidates) const;
-  bool is_holder(const Member& member) const;
+  bool holds_state(const Member& member) const;
   bool is_awaiting() const { return !awaited_.empty() && now_ < await_until_; }
   bool is_slow(const Members& members) const;
-  void absorb(const History& theirs);
-  void vet();
+  void merge_history(const JobHistory& theirs);
+  void check_members();
 
   // In coordinator_supervision.cpp.
   Members last_started();
-  bool is_set_aside(const Member& member) const;
-  void supervise(GenerationMonitor& round);
+  bool is_excluded(const Member& member) const;
+  void supervise(GenerationMonitor& monitor);
   void halt(int signal, const std::string& reason);
-  void conclude(const GenerationMonitor::Verdict& verdict, bool had_begun);
-  void conclude_handover(const GenerationMonitor::Verdict& verdict);
-  bool blames_newcomers(const GenerationMonitor::Verdict& verdict);
+  void handle_generation_end(const GenerationMonitor::EndCause& cause, bool had_begun);
+  void handle_handover_end(const GenerationMonitor::EndCause& cause);
+  bool blames_newcomers(const GenerationMonitor::EndCause& cause);
   bool count_failure(const std::string& node);
-  void restart_after(const GenerationMonitor::Verdict& verdict);
-  void meet_impasse(const Outcome& outcome);
+  void restart_after(const GenerationMonitor::EndCause& cause);
+  void handle_shortage(const WorkerOutcome& outcome);
 
-  void prepare();
-  bool see_leavers_off();
+  void try_to_start();
+  bool dismiss_leavers();
   void wait(const std::string& why, int status = 1);
   void report_delay(const std::string& subject);
   void start(Members members, const std::vector<std::string>& leavers);
-  void tell(const std::string& text) const { post_.to_all(Notice{text}); }
-  void tell_others(const Member& member, const std::string& text) const;
-  void dismiss(const Member& member, const Ending& ending);
+  void notify(const std::string& text) const { outbox_.to_all(Notice{text}); }
+  void notify_others(const Member& member, const std::string& text) const;
+  void dismiss(const Member& member, const Shutdown& shutdown);
   void dismiss_with_state(const Members& leavers, const std::string& cause);
-  void refuse(const Member& member, Ending ending);
-  void end(const Ending& ending);
+  void refuse(const Member& member, Shutdown shutdown);
+  void end(const Shutdown& shutdown);
   void publish();
 
   std::string own_id_;
-  Post post_;
-  History history_;
+  Outbox outbox_;
+  JobHistory history_;
   std::map<std::string, Member> members_;  // By node id.
   std::set<std::string> dismissed_;
   std::set<std::string> awaited_;
@@ -95,22 +95,23 @@ class Coordinator {
   double now_;
   double await_until_;
   double idle_since_;
-  double rest_until_ = 0;
+  double backoff_until_ = 0;
   std::optional<double> waiting_since_;
   std::optional<double> newcomer_since_;
-  std::string told_wait_;
-  std::string obstacle_;
+  std::string last_wait_notice_;
+  std::string blocker_;
   std::string reason_;  // For the next generation.
-  std::optional<GenerationMonitor> round_;
-  std::vector<std::string> old_holders_;  // Those of the round before.
-  std::optional<Impasse> impasse_;
-  int halt_ = 0;
-  bool is_holding_back_ = false;
-  bool is_standing_down_ = false;
-  bool has_retired_ = false;
-  bool has_pooled_ = false;  // The spares have handed over what they have, since the job last trained.
-  std::optional<Ending> ending_;
-  std::optional<View> published_;
+  std::optional<GenerationMonitor> monitor_;
+  std::vector<std::string> previous_state_holders_;  // Those of the round before.
+  std::optional<Shortage> shortage_;
+  int halt_signal_ = 0;
+  bool is_start_paused_ = false;
+  bool is_stepping_down_ = false;
+  bool has_left_ = false;
+  bool has_collected_from_spares_ =
+      false;  // The spares have handed over what they have, since the job last trained.
+  std::optional<Shutdown> shutdown_;
+  std::optional<CoordinatorView> published_;
 };
 
 }  // namespace braid

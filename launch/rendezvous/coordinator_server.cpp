@@ -6,84 +6,84 @@ namespace braid {
 namespace {
 
 // The cost of a roster grows as the square of its size, so a large one goes out less often.
-constexpr double roster_seconds_per_node = 0.005;
+constexpr double node_list_seconds_per_node = 0.005;
 
 }  // namespace
 
-CoordinatorServer::CoordinatorServer(Loop& loop, Coordinator::Beginning beginning,
-                                     std::function<void(const Order&)> obey)
+CoordinatorServer::CoordinatorServer(EventLoop& loop, Coordinator::InitialState initial,
+                                     std::function<void(const CoordinatorOrder&)> on_order)
     : loop_(loop),
-      own_id_(beginning.own_id),
-      obey_(std::move(obey)),
-      coordinator_(std::move(beginning),
-                   {[this](const std::string& id, const Order& order) { send(id, order); },
-                    [this](const Order& order) { broadcast(order); }},
+      own_id_(initial.own_id),
+      on_order_(std::move(on_order)),
+      coordinator_(std::move(initial),
+                   {[this](const std::string& id, const CoordinatorOrder& order) { send(id, order); },
+                    [this](const CoordinatorOrder& order) { broadcast(order); }},
                    loop.now()) {}
 
-void CoordinatorServer::hear(const Report& report) {
+void CoordinatorServer::on_report(const AgentReport& report) {
   if (report.node.id == own_id_) {
     own_node_ = report.node;
   }
-  coordinator_.hear(report, loop_.now());
+  coordinator_.on_report(report, loop_.now());
   decide_soon();
 }
 
-void CoordinatorServer::enrol(std::unique_ptr<Connection> link, const Report& report) {
+void CoordinatorServer::add_follower(std::unique_ptr<Connection> connection, const AgentReport& report) {
   const std::string id = report.node.id;
   // One that comes again has lost touch, and has killed its workers.
-  coordinator_.lose(id, "it lost touch");
+  coordinator_.on_node_lost(id, "it lost touch");
   std::erase_if(followers_, [&](const auto& entry) {
     return entry.second.is_silent && entry.second.report.node.name == report.node.name;
   });
-  link->on_break([this, id](const Break& why) {
+  connection->on_disconnect([this, id](const Disconnect& why) {
     followers_.erase(id);
-    has_new_roster_ = true;
-    coordinator_.lose(id, why.reason);
+    node_list_changed_ = true;
+    coordinator_.on_node_lost(id, why.reason);
     decide_soon();
   });
-  link->on_message([this, id](const std::string& bytes) {
-    dispatch<Upward>(
-        bytes, [&](const Report& next) { hear(followers_.at(id).report = next); },
+  connection->on_message([this, id](const std::string& bytes) {
+    dispatch<ToCoordinator>(
+        bytes, [&](const AgentReport& next) { on_report(followers_.at(id).report = next); },
         [](const ElectionPriority& /*out of turn*/) {});
   });
-  followers_[id] = {std::move(link), report};
-  has_new_roster_ = true;
-  hear(report);
+  followers_[id] = {std::move(connection), report};
+  node_list_changed_ = true;
+  on_report(report);
 }
 
 void CoordinatorServer::tick() {
-  const double limit = coordinator_.history().rules.heartbeat_seconds;
+  const double limit = coordinator_.history().policy.heartbeat_seconds;
   for (auto& [id, follower] : followers_) {
-    const bool is_silent = follower.link->silence() > limit;
+    const bool is_silent = follower.connection->seconds_since_receive() > limit;
     if (std::exchange(follower.is_silent, is_silent) == is_silent) {
       continue;
     }
-    has_new_roster_ = true;
+    node_list_changed_ = true;
     if (is_silent) {
-      coordinator_.lose(id, fmt::format("nothing has come from it for {} s", limit));
+      coordinator_.on_node_lost(id, fmt::format("nothing has come from it for {} s", limit));
     } else {
-      coordinator_.hear(follower.report, loop_.now());
+      coordinator_.on_report(follower.report, loop_.now());
     }
   }
-  if (loop_.now() >= roster_due_) {
-    share_roster();
+  if (loop_.now() >= node_list_due_) {
+    send_node_list();
   }
   coordinator_.decide(loop_.now());
 }
 
-void CoordinatorServer::share_roster() {
-  if (!std::exchange(has_new_roster_, false)) {
+void CoordinatorServer::send_node_list() {
+  if (!std::exchange(node_list_changed_, false)) {
     return;
   }
-  Roster roster = followers();
-  roster_due_ = loop_.now() + roster_seconds_per_node * static_cast<double>(roster.size());
+  NodeList nodes = followers();
+  node_list_due_ = loop_.now() + node_list_seconds_per_node * static_cast<double>(nodes.size());
   if (own_node_) {
-    roster.push_back(*own_node_);
+    nodes.push_back(*own_node_);
   }
-  const std::string bytes = encode(Downward(roster));
+  const std::string bytes = encode(FromCoordinator(nodes));
   for (const auto& [id, follower] : followers_) {
     if (!follower.is_silent) {
-      follower.link->send(bytes);
+      follower.connection->send(bytes);
     }
   }
 }
@@ -91,46 +91,46 @@ void CoordinatorServer::share_roster() {
 void CoordinatorServer::send_heartbeats() {
   for (const auto& [id, follower] : followers_) {
     if (!follower.is_silent) {
-      follower.link->send("");
+      follower.connection->send("");
     }
   }
 }
 
-void CoordinatorServer::refer(const Referral& referral) {
+void CoordinatorServer::redirect_followers(const Redirect& redirect) {
   for (const auto& [id, follower] : followers_) {
-    follower.link->send(encode(Downward(referral)));
+    follower.connection->send(encode(FromCoordinator(redirect)));
   }
 }
 
-Roster CoordinatorServer::followers() const {
-  Roster roster;
+NodeList CoordinatorServer::followers() const {
+  NodeList nodes;
   for (const auto& [id, follower] : followers_) {
     if (!follower.is_silent) {
-      roster.push_back(follower.report.node);
+      nodes.push_back(follower.report.node);
     }
   }
-  return roster;
+  return nodes;
 }
 
-void CoordinatorServer::send(const std::string& id, const Order& order) {
+void CoordinatorServer::send(const std::string& id, const CoordinatorOrder& order) {
   // Those that train together must know where to find each other, however soon this node dies.
-  if (std::holds_alternative<Start>(order)) {
-    share_roster();
+  if (std::holds_alternative<StartOrder>(order)) {
+    send_node_list();
   }
   if (id == own_id_) {
-    return obey_(order);
+    return on_order_(order);
   }
   if (followers_.contains(id)) {
-    followers_.at(id).link->send(encode(Downward(order)));
+    followers_.at(id).connection->send(encode(FromCoordinator(order)));
   }
 }
 
-void CoordinatorServer::broadcast(const Order& order) {
-  obey_(order);
-  const std::string bytes = encode(Downward(order));
+void CoordinatorServer::broadcast(const CoordinatorOrder& order) {
+  on_order_(order);
+  const std::string bytes = encode(FromCoordinator(order));
   for (const auto& [id, follower] : followers_) {
-    if (!follower.is_silent || std::holds_alternative<Ending>(order)) {
-      follower.link->send(bytes);
+    if (!follower.is_silent || std::holds_alternative<Shutdown>(order)) {
+      follower.connection->send(bytes);
     }
   }
 }

@@ -9,43 +9,44 @@ namespace braid {
 /// A coordinator, with its links to the nodes that follow it.
 class CoordinatorServer {
  public:
-  /// `obey` takes the orders for this node's own agent.
-  CoordinatorServer(Loop& loop, Coordinator::Beginning beginning, std::function<void(const Order&)> obey);
+  /// `on_order` takes the orders for this node's own agent.
+  CoordinatorServer(EventLoop& loop, Coordinator::InitialState initial,
+                    std::function<void(const CoordinatorOrder&)> on_order);
 
   Coordinator& coordinator() { return coordinator_; }
-  void hear(const Report& report);
+  void on_report(const AgentReport& report);
   /// Takes over the link of a node that has sent its first report.
-  void enrol(std::unique_ptr<Connection> link, const Report& report);
+  void add_follower(std::unique_ptr<Connection> connection, const AgentReport& report);
   /// Finds those that have fallen silent, and acts on the passing of time.
   void tick();
   void send_heartbeats();
   /// Sends all to look for another coordinator.
-  void refer(const Referral& referral);
+  void redirect_followers(const Redirect& redirect);
 
   /// Those that are in touch.
-  Roster followers() const;
+  NodeList followers() const;
 
  private:
   // The link of a silent one stays open, so that it hears of the job's end if it wakes.
   struct Follower {
-    std::unique_ptr<Connection> link;
-    Report report;
+    std::unique_ptr<Connection> connection;
+    AgentReport report;
     bool is_silent = false;
   };
 
-  void send(const std::string& id, const Order& order);
-  void broadcast(const Order& order);
-  void share_roster();
+  void send(const std::string& id, const CoordinatorOrder& order);
+  void broadcast(const CoordinatorOrder& order);
+  void send_node_list();
   void decide_soon();
 
-  Loop& loop_;
+  EventLoop& loop_;
   std::string own_id_;
-  std::function<void(const Order&)> obey_;
+  std::function<void(const CoordinatorOrder&)> on_order_;
   Coordinator coordinator_;
   std::map<std::string, Follower> followers_;  // By node id.
   std::optional<Node> own_node_;
-  bool has_new_roster_ = false;
-  double roster_due_ = 0;
+  bool node_list_changed_ = false;
+  double node_list_due_ = 0;
   Subscription decision_;
 };
 

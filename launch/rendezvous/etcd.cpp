@@ -35,9 +35,9 @@ std::string from_base64(const std::string& coded) {
   return text.substr(0, text.find('\0'));
 }
 
-class Client {
+class EtcdClient {
  public:
-  explicit Client(EtcdUrl url) : url_(std::move(url)), curl_(::curl_easy_init(), &::curl_easy_cleanup) {
+  explicit EtcdClient(EtcdUrl url) : url_(std::move(url)), curl_(::curl_easy_init(), &::curl_easy_cleanup) {
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_PROXY, "");
     set(CURLOPT_TIMEOUT_MS, call_milliseconds);
@@ -82,20 +82,20 @@ class Client {
   size_t server_ = 0;
 };
 
-class Etcd final : public Directory {
+class EtcdBackend final : public RendezvousBackend {
  public:
-  Etcd(const EtcdUrl& url, const Node& own)
+  EtcdBackend(const EtcdUrl& url, const Node& own)
       : client_(url),
         key_(to_base64(fmt::format("/braid/{}/coordinator", url.job))),
         own_value_(
             to_base64(Json{{"host", own.endpoint.host}, {"port", own.endpoint.port}, {"id", own.id}}.dump())),
         thread_([this](const std::stop_token& stop) { work(stop); }) {}
 
-  Advice advise(const std::vector<Endpoint>& /*known*/) override {
+  Election poll(const std::vector<Endpoint>& /*known*/) override {
     const std::scoped_lock lock(mutex_);
     is_seeking_ = true;
     wake_.notify_one();
-    return advice_;
+    return election_;
   }
 
   void stand_by() override {
@@ -103,7 +103,7 @@ class Etcd final : public Directory {
     is_seeking_ = false;
   }
 
-  void note_gone(const Endpoint& coordinator) override {
+  void on_coordinator_lost(const Endpoint& coordinator) override {
     const std::scoped_lock lock(mutex_);
     gone_ = coordinator;
   }
@@ -116,18 +116,18 @@ class Etcd final : public Directory {
       const bool is_seeking =
           wake_.wait(lock, stop, [this] { return is_seeking_ || !lease_.empty(); }) && is_seeking_;
       const Endpoint gone = std::exchange(gone_, {});
-      Advice advice = advice_;
+      Election election = election_;
       lock.unlock();
       try {
-        advice = is_seeking ? campaign(gone) : resign();
+        election = is_seeking ? campaign(gone) : resign();
       } catch (const std::exception& error) {
-        if (!advice.is_appointed) {
-          advice.obstacle = error.what();
+        if (!election.holds_lease) {
+          election.blocker = error.what();
         }
       }
       lock.lock();
-      advice_ = advice;
-      wake_.wait_for(lock, stop, std::chrono::milliseconds(advice.is_appointed ? 500 : 100),
+      election_ = election;
+      wake_.wait_for(lock, stop, std::chrono::milliseconds(election.holds_lease ? 500 : 100),
                      [] { return false; });
     }
     try {
@@ -136,13 +136,13 @@ class Etcd final : public Directory {
     }
   }
 
-  Advice campaign(const Endpoint& gone) {
+  Election campaign(const Endpoint& gone) {
     if (!lease_.empty() && !client_.call("lease/keepalive", {{"ID", lease_}}).at("result").contains("TTL")) {
       lease_.clear();
     }
     const Json held = client_.call("kv/range", {{"key", key_}}).value("kvs", Json::array());
     if (!held.empty() && held[0].at("value") == own_value_) {
-      return {.is_appointed = true};
+      return {.holds_lease = true};
     }
     Json condition = {{"key", key_}, {"target", "CREATE"}, {"create_revision", "0"}};
     if (!held.empty()) {
@@ -164,17 +164,17 @@ class Etcd final : public Directory {
     const Json put = {{"request_put", {{"key", key_}, {"value", own_value_}, {"lease", lease_}}}};
     const Json reply =
         client_.call("kv/txn", {{"compare", Json::array({condition})}, {"success", Json::array({put})}});
-    return reply.value("succeeded", false) ? Advice{.is_appointed = true} : campaign({});
+    return reply.value("succeeded", false) ? Election{.holds_lease = true} : campaign({});
   }
 
-  Advice resign() {
+  Election resign() {
     if (!lease_.empty()) {
       client_.call("lease/revoke", {{"ID", std::exchange(lease_, {})}});
     }
-    return {.obstacle = "etcd has not answered yet"};
+    return {.blocker = "etcd has not answered yet"};
   }
 
-  Client client_;
+  EtcdClient client_;
   std::string key_;
   std::string own_value_;
   std::string followed_value_;
@@ -184,14 +184,14 @@ class Etcd final : public Directory {
   std::condition_variable_any wake_;
   bool is_seeking_ = false;
   Endpoint gone_;
-  Advice advice_{.obstacle = "etcd has not answered yet"};
+  Election election_{.blocker = "etcd has not answered yet"};
   std::jthread thread_;
 };
 
 }  // namespace
 
-std::unique_ptr<Directory> etcd_directory(const std::string& url, const Node& own) {
-  return std::make_unique<Etcd>(parse_etcd_url(url), own);
+std::unique_ptr<RendezvousBackend> etcd_backend(const std::string& url, const Node& own) {
+  return std::make_unique<EtcdBackend>(parse_etcd_url(url), own);
 }
 
 }  // namespace braid

@@ -2,7 +2,7 @@
 
 namespace braid {
 
-std::unique_ptr<Directory> etcd_directory(const std::string& /*url*/, const Node& /*own*/) {
+std::unique_ptr<RendezvousBackend> etcd_backend(const std::string& /*url*/, const Node& /*own*/) {
   throw bad_input("--rendezvous names an etcd, but this build of Braid has no libcurl to reach it with");
 }
 

@@ -7,41 +7,41 @@ namespace braid {
 /// A generation in progress, as its coordinator follows it. It finds the first cause of its end.
 class GenerationMonitor {
  public:
-  struct Verdict {
-    Outcome outcome;
+  struct EndCause {
+    WorkerOutcome outcome;
     std::string node;      ///< Where it happened, if one is to blame.
     bool is_loss = false;  ///< A node has gone, which explains whatever else has happened.
   };
 
   GenerationMonitor(const Members& members, double now);
 
-  bool has(const Member& member) const { return seats_.contains(member.report.node.id); }
-  int size() const { return static_cast<int>(seats_.size()); }
+  bool has(const Member& member) const { return nodes_.contains(member.report.node.id); }
+  int size() const { return static_cast<int>(nodes_.size()); }
   double start_time() const { return start_time_; }
   /// On every node.
   bool has_begun() const;
   bool is_ending() const { return first_end_.has_value() || !loss_.empty(); }
 
   /// A report about this generation.
-  void hear(const Report& report, double now);
-  void lose(const std::string& id, const std::string& how);
+  void on_report(const AgentReport& report, double now);
+  void on_node_lost(const std::string& id, const std::string& how);
   /// Empty until it is over, and it is known why.
-  std::optional<Verdict> judge(const Rules& rules, double now) const;
+  std::optional<EndCause> end_cause(const LaunchPolicy& policy, double now) const;
 
  private:
-  struct Seat {
+  struct NodeProgress {
     size_t ranks = 0;
     size_t ended = 0;
     bool has_begun = false;
-    bool is_still = false;
+    bool is_stalled = false;
     bool is_lost = false;
   };
 
-  std::map<std::string, Seat> seats_;                          // By node id.
-  std::map<std::string, std::vector<StallLocation>> held_up_;  // By node name.
+  std::map<std::string, NodeProgress> nodes_;                          // By node id.
+  std::map<std::string, std::vector<StallLocation>> stall_locations_;  // By node name.
   double start_time_;
   std::optional<double> first_end_;  // Of any but a worker that was done.
-  Verdict best_;
+  EndCause best_;
   bool is_any_done_ = false;
   std::string loss_;
 };

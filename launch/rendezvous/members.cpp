@@ -12,7 +12,7 @@ bool Member::is_ready() const {
   return report.standby && !report.is_working && (started.empty() || started == report.generation);
 }
 
-Members those_of(const Members& members, const std::function<bool(const Member&)>& test) {
+Members filter_members(const Members& members, const std::function<bool(const Member&)>& test) {
   Members passed = members;
   std::erase_if(passed, [&](const Member* member) { return !test(*member); });
   return passed;
@@ -25,19 +25,20 @@ std::vector<std::string> names_of(const Members& members) {
 }
 
 std::string list_names(const std::vector<std::string>& names) {
-  constexpr size_t most = 8;
+  constexpr size_t max_listed = 8;
   if (names.size() < 2) {
     return names.empty() ? "none" : names.front();
   }
-  const size_t listed = std::min(most, names.size()) - 1;
-  return fmt::format("{} and {}", fmt::join(std::span(names).first(listed), ", "),
-                     names.size() > most ? fmt::format("{} more", names.size() - listed) : names.back());
+  const size_t listed = std::min(max_listed, names.size()) - 1;
+  return fmt::format(
+      "{} and {}", fmt::join(std::span(names).first(listed), ", "),
+      names.size() > max_listed ? fmt::format("{} more", names.size() - listed) : names.back());
 }
 
-Traits commonest_traits(const Members& members) {
+Traits majority_traits(const Members& members) {
   std::vector<std::pair<Traits, int>> votes;
   for (const Member* member : members) {
-    const std::optional<Standby>& standby = member->report.standby;
+    const std::optional<StandbyWorkers>& standby = member->report.standby;
     if (!standby) {
       continue;
     }
@@ -50,10 +51,11 @@ Traits commonest_traits(const Members& members) {
   return std::ranges::max_element(votes, {}, &std::pair<Traits, int>::second)->first;
 }
 
-Ending difference(const Traits& nodes, const Traits& jobs) {
+Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs) {
   const auto status = static_cast<int>(ExitStatus::bad_input);
   if (nodes.identity.empty() != jobs.identity.empty()) {
-    return {Ending::Kind::refused, status, "it was launched with another command than the job at that port"};
+    return {Shutdown::Kind::refused, status,
+            "it was launched with another command than the job at that port"};
   }
   std::set<std::string> keys;
   for (const Traits* traits : {&nodes, &jobs}) {
@@ -71,7 +73,7 @@ Ending difference(const Traits& nodes, const Traits& jobs) {
     }
     text += fmt::format("\n  {} is {}, where the job's is {}", key, value_in(nodes), value_in(jobs));
   }
-  return {Ending::Kind::refused, status, text};
+  return {Shutdown::Kind::refused, status, text};
 }
 
 }  // namespace braid

@@ -8,7 +8,7 @@ namespace braid {
 
 /// A node, as its coordinator knows it.
 struct Member {
-  Report report;
+  AgentReport report;
   std::string started;       ///< The last generation that this coordinator has told it to start.
   bool is_admitted = false;  ///< Its job has been found to be the same.
 
@@ -19,16 +19,16 @@ struct Member {
 
 using Members = std::vector<Member*>;
 
-Members those_of(const Members& members, const std::function<bool(const Member&)>& test);
+Members filter_members(const Members& members, const std::function<bool(const Member&)>& test);
 std::vector<std::string> names_of(const Members& members);
 /// "a, b and c", or the first few of many.
 std::string list_names(const std::vector<std::string>& names);
 
 /// The traits that most of the members on standby have, or those of the first among equals. There must be
 /// one.
-Traits commonest_traits(const Members& members);
+Traits majority_traits(const Members& members);
 
 /// The refusal of a node whose traits differ from the job's.
-Ending difference(const Traits& nodes, const Traits& jobs);
+Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs);
 
 }  // namespace braid

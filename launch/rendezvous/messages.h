@@ -17,13 +17,13 @@ namespace braid {
 inline constexpr int no_limit = INT32_MAX;
 
 /// A busy rank may go without progress for so many times as long as an idle one.
-inline constexpr double stillness_factor = 10;
+inline constexpr double stall_timeout_factor = 10;
 
 struct Node {
   std::string name;
   std::string id;  ///< Of this run of its agent.
   Endpoint endpoint;
-  int seat = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
+  int node_rank = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
 
   bool operator==(const Node&) const = default;
 };
@@ -32,7 +32,7 @@ struct Node {
 inline std::string display_name(const std::string& node) { return node.empty() ? node_name() : node; }
 
 /// The flags of `braid launch` that hold for the whole job.
-struct Rules {
+struct LaunchPolicy {
   int min_nodes = 1;
   int max_nodes = 1;
   int max_restarts = 0;
@@ -41,7 +41,7 @@ struct Rules {
   double stuck_seconds = 60;
 
   bool is_elastic() const { return min_nodes < max_nodes; }
-  bool operator==(const Rules&) const = default;
+  bool operator==(const LaunchPolicy&) const = default;
 };
 
 /// What a node's workers say of the command that they were given.
@@ -57,29 +57,30 @@ struct Traits {
 bool operator==(const Generation& left, const Generation& right);
 
 /// All that must outlive a coordinator. Every agent keeps a copy.
-struct History {
-  Rules rules;
-  Generation last;                   ///< The newest that was started.
-  Traits traits;                     ///< Settled with the first.
-  std::vector<std::string> holders;  ///< The nodes that trained last, or have been handed the state since.
+struct JobHistory {
+  LaunchPolicy policy;
+  Generation last;  ///< The newest that was started.
+  Traits traits;    ///< Settled with the first.
+  std::vector<std::string>
+      state_holders;  ///< The nodes that trained last, or have been handed the state since.
   std::vector<std::string> spares;
   int restarts = 0;
   std::map<std::string, int> failures;  ///< By node.
   int stop_signal = 0;
 
-  bool operator==(const History&) const = default;
+  bool operator==(const JobHistory&) const = default;
 };
 
 /// How a worker has ended.
-struct Outcome {
+struct WorkerOutcome {
   /// The later a kind comes here, the more it explains.
   enum class Kind {
     done,
-    consequence,  ///< Of another's end.
-    stopped,      ///< As it was told to.
-    failure,      ///< Which another try may cure.
-    wanting,      ///< More nodes may cure it.
-    hopeless,
+    peer_failure,      ///< Of another's end.
+    stopped,           ///< As it was told to.
+    failure,           ///< Which another try may cure.
+    needs_more_nodes,  ///< More nodes may cure it.
+    fatal,
   };
 
   Kind kind = Kind::done;
@@ -88,7 +89,7 @@ struct Outcome {
   bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
   bool is_hang = false;
 
-  bool operator==(const Outcome&) const = default;
+  bool operator==(const WorkerOutcome&) const = default;
 };
 
 /// Where a rank has come to a halt.
@@ -102,23 +103,23 @@ struct StallLocation {
 };
 
 /// The order to leave.
-struct Ending {
+struct Shutdown {
   enum class Kind {
-    job,      ///< It is over.
-    timeout,  ///< These nodes have waited in vain. Others may be training.
-    left,     ///< This node was asked to.
-    refused,  ///< This node cannot take part.
+    job_ended,  ///< It is over.
+    timeout,    ///< These nodes have waited in vain. Others may be training.
+    left,       ///< This node was asked to.
+    refused,    ///< This node cannot take part.
   };
 
-  Kind kind = Kind::job;
+  Kind kind = Kind::job_ended;
   int status = 0;
   std::string message;
 
-  bool operator==(const Ending&) const = default;
+  bool operator==(const Shutdown&) const = default;
 };
 
 /// Workers that have checked the job, and wait to be told their ranks.
-struct Standby {
+struct StandbyWorkers {
   std::string id;
   Traits traits;
   std::vector<std::string> addresses;  ///< On the wire, one for each.
@@ -128,38 +129,38 @@ struct Standby {
   bool is_outdated(const Traits& jobs) const {
     return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
-  bool operator==(const Standby&) const = default;
+  bool operator==(const StandbyWorkers&) const = default;
 };
 
 /// The whole of an agent's state, sent whenever it changes.
-struct Report {
+struct AgentReport {
   Node node;
-  History history;
-  std::optional<Standby> standby;
-  std::optional<Ending> unfitness;  ///< Why it will never have one.
+  JobHistory history;
+  std::optional<StandbyWorkers> standby;
+  std::optional<Shutdown> startup_failure;  ///< Why it will never have one.
   bool is_leaving = false;
   int stop_signal = 0;
 
   std::string generation;  ///< The id of the last that it was told to start. The rest is about that one.
   bool is_working = false;
   bool has_begun = false;
-  bool is_still = false;  ///< No worker has made any progress for very long.
-  std::vector<Outcome> outcomes;
-  std::vector<StallLocation> held_up;
+  bool is_stalled = false;  ///< No worker has made any progress for very long.
+  std::vector<WorkerOutcome> outcomes;
+  std::vector<StallLocation> stall_locations;
 
-  bool operator==(const Report&) const = default;
+  bool operator==(const AgentReport&) const = default;
 };
 
 /// The coordinator's state, sent whenever it changes.
-struct View {
-  History history;
+struct CoordinatorView {
+  JobHistory history;
   std::string running;  ///< A generation's id. The workers of any other are to be killed.
-  int halt = 0;         ///< The signal that they are to save and stop on.
+  int halt_signal = 0;  ///< The signal that they are to save and stop on.
 
-  bool operator==(const View&) const = default;
+  bool operator==(const CoordinatorView&) const = default;
 };
 
-struct Start {
+struct StartOrder {
   Generation generation;
   std::string standby;  ///< Its id.
   int first_rank = 0;
@@ -172,11 +173,11 @@ struct Notice {
   bool is_relayed = false;  ///< It comes from another node's coordinator.
 };
 
-using Order = std::variant<View, Start, Notice, Ending>;
+using CoordinatorOrder = std::variant<CoordinatorView, StartOrder, Notice, Shutdown>;
 
 /// A coordinator's claim to lead, when two meet.
 struct ElectionPriority {
-  bool is_appointed = false;
+  bool holds_lease = false;
   bool is_training = false;
   int64_t saved_step = 0;
   int64_t generation = 0;
@@ -184,8 +185,8 @@ struct ElectionPriority {
   std::string job;  ///< A digest of its traits, once they are settled.
 
   bool outranks(const ElectionPriority& other) const {
-    return std::tie(is_appointed, is_training, saved_step, generation, other.node.seat, other.node.id) >
-           std::tie(other.is_appointed, other.is_training, other.saved_step, other.generation, node.seat,
+    return std::tie(holds_lease, is_training, saved_step, generation, other.node.node_rank, other.node.id) >
+           std::tie(other.holds_lease, other.is_training, other.saved_step, other.generation, node.node_rank,
                     node.id);
   }
   bool is_of_another_job(const ElectionPriority& other) const {
@@ -194,16 +195,16 @@ struct ElectionPriority {
 };
 
 /// From a node that does not coordinate, or does so no longer.
-struct Referral {
+struct Redirect {
   std::optional<Endpoint> coordinator;
 };
 
 /// Who else there is to ask, should the coordinator go.
-using Roster = std::vector<Node>;
+using NodeList = std::vector<Node>;
 
 /// A caller first gives its standing, and is answered with a standing or a referral. If it then reports, it
 /// follows.
-using Upward = std::variant<ElectionPriority, Report>;
-using Downward = std::variant<ElectionPriority, Referral, Roster, Order>;
+using ToCoordinator = std::variant<ElectionPriority, AgentReport>;
+using FromCoordinator = std::variant<ElectionPriority, Redirect, NodeList, CoordinatorOrder>;
 
 }  // namespace braid

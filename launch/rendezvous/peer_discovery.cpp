@@ -8,87 +8,88 @@ namespace braid {
 namespace {
 
 // Hundreds of nodes may be looking at once, and the first few leads are nearly always enough.
-constexpr int calls_at_once = 3;
+constexpr int max_concurrent_dials = 3;
 // A call that takes longer is probably to a frozen node, and makes room for another.
-constexpr double prompt_seconds = 0.5;
-constexpr double answer_seconds = 6;
+constexpr double slow_dial_seconds = 0.5;
+constexpr double reply_seconds = 6;
 
 }  // namespace
 
-PeerDiscovery::PeerDiscovery(Loop& loop, std::string source_address, Callbacks callbacks)
+PeerDiscovery::PeerDiscovery(EventLoop& loop, std::string source_address, Callbacks callbacks)
     : loop_(loop), source_address_(std::move(source_address)), callbacks_(std::move(callbacks)) {}
 
-void PeerDiscovery::visit(const std::vector<Endpoint>& leads) {
+void PeerDiscovery::dial_candidates(const std::vector<Endpoint>& candidates) {
   const double now = loop_.now();
-  for (auto& [place, call] : calls_) {
-    if (call.link && call.link->silence() > answer_seconds) {
-      hang_up(place, Break{Break::Kind::unreachable, "it did not answer"});
+  for (auto& [endpoint, peer] : peers_) {
+    if (peer.connection && peer.connection->seconds_since_receive() > reply_seconds) {
+      disconnect(endpoint, Disconnect{Disconnect::Kind::unreachable, "it did not answer"});
     }
-    if (call.is_hinted && !call.link) {
-      dial(place, call);
+    if (peer.is_urgent && !peer.connection) {
+      dial(endpoint, peer);
     }
-    if (!call.link && std::ranges::count(leads, place) == 0) {
-      call.setback.reset();
+    if (!peer.connection && std::ranges::count(candidates, endpoint) == 0) {
+      peer.dial_failure.reset();
     }
   }
-  auto pending = std::ranges::count_if(calls_, [](const auto& entry) {
-    return entry.second.link && entry.second.link->silence() < prompt_seconds;
+  auto pending = std::ranges::count_if(peers_, [](const auto& entry) {
+    return entry.second.connection && entry.second.connection->seconds_since_receive() < slow_dial_seconds;
   });
-  for (const Endpoint& place : leads) {
-    if (pending >= calls_at_once) {
+  for (const Endpoint& endpoint : candidates) {
+    if (pending >= max_concurrent_dials) {
       break;
     }
-    Call& call = calls_[place];
-    if (call.link || now < call.due) {
+    Peer& peer = peers_[endpoint];
+    if (peer.connection || now < peer.due) {
       continue;
     }
-    dial(place, call);
+    dial(endpoint, peer);
     ++pending;
   }
 }
 
-void PeerDiscovery::hint(const Endpoint& place) { calls_[place].is_hinted = true; }
+void PeerDiscovery::dial_soon(const Endpoint& endpoint) { peers_[endpoint].is_urgent = true; }
 
-void PeerDiscovery::dial(const Endpoint& place, Call& call) {
-  call.is_hinted = false;
-  call.link = Connection::dial(loop_, place, source_address_, callbacks_.credentials());
-  call.link->send(encode(Upward(callbacks_.priority())));
-  call.link->on_break([this, place](const Break& why) { hang_up(place, why); });
-  call.link->on_message([this, place](const std::string& bytes) {
-    std::unique_ptr<Connection> link = std::move(calls_[place].link);
-    hang_up(place, std::nullopt);
-    dispatch<Downward>(
-        bytes, [&](const ElectionPriority& theirs) { callbacks_.meet(theirs, link); },
-        [&](const Referral& referral) {
-          if (referral.coordinator) {
-            hint(*referral.coordinator);
+void PeerDiscovery::dial(const Endpoint& endpoint, Peer& peer) {
+  peer.is_urgent = false;
+  peer.connection = Connection::dial(loop_, endpoint, source_address_, callbacks_.credentials());
+  peer.connection->send(encode(ToCoordinator(callbacks_.priority())));
+  peer.connection->on_disconnect([this, endpoint](const Disconnect& why) { disconnect(endpoint, why); });
+  peer.connection->on_message([this, endpoint](const std::string& bytes) {
+    std::unique_ptr<Connection> connection = std::move(peers_[endpoint].connection);
+    disconnect(endpoint, std::nullopt);
+    dispatch<FromCoordinator>(
+        bytes, [&](const ElectionPriority& theirs) { callbacks_.on_coordinator_found(theirs, connection); },
+        [&](const Redirect& redirect) {
+          if (redirect.coordinator) {
+            dial_soon(*redirect.coordinator);
           }
         },
         [](const auto& /*out of turn*/) {});
   });
 }
 
-void PeerDiscovery::hang_up(const Endpoint& place, const std::optional<Break>& why) {
-  Call& call = calls_[place];
-  call.link.reset();
+void PeerDiscovery::disconnect(const Endpoint& endpoint, const std::optional<Disconnect>& why) {
+  Peer& peer = peers_[endpoint];
+  peer.connection.reset();
   // Long enough for every other lead to have its turn, though none of them answers.
-  const double longest = std::max(1.0, static_cast<double>(calls_.size()) * prompt_seconds / calls_at_once);
-  call.pause = std::clamp(2 * call.pause, 0.05, longest);
-  call.due = loop_.now() + call.pause;
+  const double longest =
+      std::max(1.0, static_cast<double>(peers_.size()) * slow_dial_seconds / max_concurrent_dials);
+  peer.pause = std::clamp(2 * peer.pause, 0.05, longest);
+  peer.due = loop_.now() + peer.pause;
   if (!why) {
-    call.setback.reset();
-  } else if (!call.setback || call.setback->why.kind != why->kind) {
-    call.setback = {*why, loop_.now()};
+    peer.dial_failure.reset();
+  } else if (!peer.dial_failure || peer.dial_failure->why.kind != why->kind) {
+    peer.dial_failure = {*why, loop_.now()};
   } else {
-    call.setback->why = *why;
+    peer.dial_failure->why = *why;
   }
 }
 
-std::map<Endpoint, PeerDiscovery::Setback> PeerDiscovery::setbacks() const {
-  std::map<Endpoint, Setback> all;
-  for (const auto& [place, call] : calls_) {
-    if (call.setback) {
-      all.emplace(place, *call.setback);
+std::map<Endpoint, PeerDiscovery::DialFailure> PeerDiscovery::dial_failures() const {
+  std::map<Endpoint, DialFailure> all;
+  for (const auto& [endpoint, peer] : peers_) {
+    if (peer.dial_failure) {
+      all.emplace(endpoint, *peer.dial_failure);
     }
   }
   return all;

@@ -14,41 +14,41 @@ class PeerDiscovery {
     std::function<Credentials()> credentials;
     std::function<ElectionPriority()> priority;
     /// It may take the link.
-    std::function<void(const ElectionPriority&, std::unique_ptr<Connection>&)> meet;
+    std::function<void(const ElectionPriority&, std::unique_ptr<Connection>&)> on_coordinator_found;
   };
 
   /// What has come of every call since some time.
-  struct Setback {
-    Break why;
+  struct DialFailure {
+    Disconnect why;
     double since = 0;
   };
 
-  PeerDiscovery(Loop& loop, std::string source_address, Callbacks callbacks);
+  PeerDiscovery(EventLoop& loop, std::string source_address, Callbacks callbacks);
 
-  void visit(const std::vector<Endpoint>& leads);
+  void dial_candidates(const std::vector<Endpoint>& candidates);
   /// This one is called first and soon, whether or not it is a lead.
-  void hint(const Endpoint& place);
+  void dial_soon(const Endpoint& endpoint);
   /// Hangs up, and starts afresh.
-  void forget() { calls_.clear(); }
+  void reset() { peers_.clear(); }
 
-  std::map<Endpoint, Setback> setbacks() const;
+  std::map<Endpoint, DialFailure> dial_failures() const;
 
  private:
-  struct Call {
-    std::unique_ptr<Connection> link;
+  struct Peer {
+    std::unique_ptr<Connection> connection;
     double due = 0;
     double pause = 0;
-    bool is_hinted = false;
-    std::optional<Setback> setback;
+    bool is_urgent = false;
+    std::optional<DialFailure> dial_failure;
   };
 
-  void dial(const Endpoint& place, Call& call);
-  void hang_up(const Endpoint& place, const std::optional<Break>& why);
+  void dial(const Endpoint& endpoint, Peer& peer);
+  void disconnect(const Endpoint& endpoint, const std::optional<Disconnect>& why);
 
-  Loop& loop_;
+  EventLoop& loop_;
   std::string source_address_;
   Callbacks callbacks_;
-  std::map<Endpoint, Call> calls_;
+  std::map<Endpoint, Peer> peers_;
 };
 
 }  // namespace braid

@@ -28,14 +28,14 @@ int open_signals() {
 }  // namespace
 
 AgentClient::AgentClient(int descriptor)
-    : link_(Connection::adopt(loop_, checked_channel(descriptor))),
+    : connection_(Connection::adopt(loop_, checked_channel(descriptor))),
       signals_(open_signals()),
-      pulses_(loop_.every(0.1, [this] { send(vitals()); })),
+      heartbeats_(loop_.every(0.1, [this] { send(vitals()); })),
       signal_watch_(loop_.when_readable(signals_, [this] { forward_signals(); })) {
   ::prctl(PR_SET_NAME, "braid standby");
-  link_->on_message([this](const std::string& bytes) { hear(bytes); });
-  link_->on_break(
-      [](const Break& /*the agent has gone*/) { std::_Exit(static_cast<int>(ExitStatus::failed)); });
+  connection_->on_message([this](const std::string& bytes) { on_message(bytes); });
+  connection_->on_disconnect(
+      [](const Disconnect& /*the agent has gone*/) { std::_Exit(static_cast<int>(ExitStatus::failed)); });
   thread_.emplace(loop_);
 }
 
@@ -44,7 +44,7 @@ AgentClient::~AgentClient() {
   ::close(signals_);
 }
 
-RankAssignment AgentClient::await_seat(const Readiness& readiness) {
+RankAssignment AgentClient::await_rank(const Readiness& readiness) {
   const WaitingForPeers waiting;
   loop_.post([this, readiness] { send(readiness); });
   RankAssignment rank_assignment = rank_assignment_.get_future().get();
@@ -52,17 +52,17 @@ RankAssignment AgentClient::await_seat(const Readiness& readiness) {
   return rank_assignment;
 }
 
-void AgentClient::say_last_words(const Outcome& outcome) {
+void AgentClient::report_outcome(const WorkerOutcome& outcome) {
   thread_.reset();
-  Outcome brief = outcome;
+  WorkerOutcome brief = outcome;
   brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // So that one write takes it all.
   send(vitals());
   send(brief);
 }
 
-void AgentClient::send(const FromWorker& message) { link_->send(encode(message)); }
+void AgentClient::send(const FromWorker& message) { connection_->send(encode(message)); }
 
-void AgentClient::hear(const std::string& bytes) {
+void AgentClient::on_message(const std::string& bytes) {
   dispatch<ToWorker>(
       bytes, [&](const WorkerConfig& worker_config) { worker_config_.set_value(worker_config); },
       [&](const RankAssignment& rank_assignment) { rank_assignment_.set_value(rank_assignment); },

@@ -15,25 +15,25 @@ class AgentClient {
   ~AgentClient();
 
   /// Each waits for the agent, and may be called once.
-  WorkerConfig await_briefing() { return worker_config_.get_future().get(); }
-  RankAssignment await_seat(const Readiness& readiness);
+  WorkerConfig await_config() { return worker_config_.get_future().get(); }
+  RankAssignment await_rank(const Readiness& readiness);
 
   /// Returns once it has been sent, with the last vitals.
-  void say_last_words(const Outcome& outcome);
+  void report_outcome(const WorkerOutcome& outcome);
 
  private:
   void send(const FromWorker& message);
-  void hear(const std::string& bytes);
+  void on_message(const std::string& bytes);
   void forward_signals();
 
-  Loop loop_;
-  std::unique_ptr<Connection> link_;
+  EventLoop loop_;
+  std::unique_ptr<Connection> connection_;
   int signals_;
   std::promise<WorkerConfig> worker_config_;
   std::promise<RankAssignment> rank_assignment_;
-  Subscription pulses_;
+  Subscription heartbeats_;
   Subscription signal_watch_;
-  std::optional<LoopThread> thread_;
+  std::optional<EventLoopThread> thread_;
 };
 
 }  // namespace braid

@@ -42,7 +42,7 @@ std::optional<int> integer_variable(const char* name) {
 }
 
 // The error as the user should read it: with its rank, unless all ranks have it.
-Error placed(const std::exception& error, int rank) {
+Error with_rank(const std::exception& error, int rank) {
   const bool agreed = dynamic_cast<const AgreedError*>(&error) != nullptr;
   return {status_of(error), (agreed ? "" : fmt::format("on rank {}: ", rank)) + message_of(error)};
 }
@@ -58,29 +58,30 @@ bool is_a(const std::exception& error) {
   return dynamic_cast<const Type*>(&error) != nullptr;
 }
 
-Outcome::Kind kind_of(const std::exception& error) {
+WorkerOutcome::Kind kind_of(const std::exception& error) {
   const ExitStatus status = status_of(error);
   if (is_a<PeerFailure>(error)) {
-    return Outcome::Kind::consequence;
+    return WorkerOutcome::Kind::peer_failure;
   }
   if (status > status_after(0)) {
-    return Outcome::Kind::stopped;
+    return WorkerOutcome::Kind::stopped;
   }
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) {
-    return Outcome::Kind::wanting;
+    return WorkerOutcome::Kind::needs_more_nodes;
   }
   if (is_a<Diverged>(error) || is_a<NonFiniteState>(error) || status == ExitStatus::bad_input) {
-    return Outcome::Kind::hopeless;
+    return WorkerOutcome::Kind::fatal;
   }
-  return Outcome::Kind::failure;
+  return WorkerOutcome::Kind::failure;
 }
 
-Outcome outcome_of(const std::exception& error, const Generation& generation) {
+WorkerOutcome outcome_of(const std::exception& error, const Generation& generation) {
   // GPUs that have served the job and fail now are a fault of their node, and not of the input.
-  if (const auto* trouble = dynamic_cast<const GpuError*>(&error);
-      trouble != nullptr && generation.is_veteran(trouble->node())) {
-    return {trouble->node() == node_name() ? Outcome::Kind::failure : Outcome::Kind::consequence,
-            static_cast<int>(ExitStatus::failed), error.what()};
+  if (const auto* gpu_error = dynamic_cast<const GpuError*>(&error);
+      gpu_error != nullptr && generation.is_veteran(gpu_error->node())) {
+    return {
+        gpu_error->node() == node_name() ? WorkerOutcome::Kind::failure : WorkerOutcome::Kind::peer_failure,
+        static_cast<int>(ExitStatus::failed), error.what()};
   }
   return {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)};
 }
@@ -97,10 +98,10 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
   std::unique_ptr<Communicator> world;
   Generation generation;
   try {
-    const WorkerConfig worker_config = agent_client.await_briefing();
+    const WorkerConfig worker_config = agent_client.await_config();
     const Findings findings = preflight.check(worker_config);
     const auto exchange = [&](const std::string& address) {
-      RankAssignment rank_assignment = agent_client.await_seat({findings, address});
+      RankAssignment rank_assignment = agent_client.await_rank({findings, address});
       generation = rank_assignment.generation;
       preflight.adopt(generation);
       return RankAddresses{rank_assignment.rank, std::move(rank_assignment.addresses)};
@@ -110,19 +111,19 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
     world = communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);
-    agent_client.say_last_words({});
+    agent_client.report_outcome({});
     return 0;
   } catch (const std::exception& error) {
-    agent_client.say_last_words(outcome_of(error, generation));
+    agent_client.report_outcome(outcome_of(error, generation));
     quit(error);
   }
 }
 
-int run_at_meeting(const Launch& launch, const Body& body) {
+int run_under_srun_or_torchrun(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
-  StaticRendezvous meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
-                                                                     : arrangement_under_torchrun(launch));
-  const auto wire = connect_processes(meeting.bootstrap());
+  StaticRendezvous rendezvous(
+      launch, launch.kind == Launch::Kind::srun ? setup_under_srun(launch) : setup_under_torchrun(launch));
+  const auto wire = connect_processes(rendezvous.bootstrap());
   std::unique_ptr<Communicator> world = communicator_over(wire);
   int status = 0;
   try {
@@ -134,10 +135,10 @@ int run_at_meeting(const Launch& launch, const Body& body) {
     if (is_a<PeerFailure>(error)) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     }
-    report(placed(error, launch.rank));
+    report(with_rank(error, launch.rank));
     quit(error);
   }
-  meeting.adjourn();
+  rendezvous.finish();
   leave(std::move(world), *wire);
   return status;
 }
@@ -179,7 +180,7 @@ int run_under_mpi(const Launch& launch, const Body& body) {
     if (dynamic_cast<const PeerFailure*>(&error) != nullptr) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     }
-    wire->abort(status_of(error), [&] { report(placed(error, wire->rank())); });
+    wire->abort(status_of(error), [&] { report(with_rank(error, wire->rank())); });
   }
   leave(std::move(world), *wire);
   return status;
@@ -279,7 +280,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
       return run_under_mpi(launch, body);
     }
     if (launch.kind != Launch::Kind::none) {
-      return run_at_meeting(launch, body);
+      return run_under_srun_or_torchrun(launch, body);
     }
     explain_own_crashes(0);
     body(*solitary_group());

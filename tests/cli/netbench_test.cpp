@@ -10,27 +10,28 @@ namespace braid {
 namespace {
 
 // Flips a bit of each large array of floats that this rank receives.
-class Faulty : public Communicator {
+class CorruptingCommunicator : public Communicator {
  public:
-  explicit Faulty(std::unique_ptr<Communicator> sound) : sound_(std::move(sound)) {}
+  explicit CorruptingCommunicator(std::unique_ptr<Communicator> inner) : inner_(std::move(inner)) {}
 
-  int rank() const override { return sound_->rank(); }
-  int size() const override { return sound_->size(); }
-  Work all_reduce(const at::Tensor& data) override { return spoil(sound_->all_reduce(data), data); }
+  int rank() const override { return inner_->rank(); }
+  int size() const override { return inner_->size(); }
+  Work all_reduce(const at::Tensor& data) override { return corrupt(inner_->all_reduce(data), data); }
   Work reduce_scatter(const at::Tensor& data) override {
-    return spoil(sound_->reduce_scatter(data), data.chunk(size())[rank()]);
+    return corrupt(inner_->reduce_scatter(data), data.chunk(size())[rank()]);
   }
-  Work all_gather(const at::Tensor& data) override { return spoil(sound_->all_gather(data), data); }
+  Work all_gather(const at::Tensor& data) override { return corrupt(inner_->all_gather(data), data); }
   Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
-    return spoil(sound_->exchange(sends, receives), receives.empty() ? at::Tensor() : receives.front().data);
+    return corrupt(inner_->exchange(sends, receives),
+                   receives.empty() ? at::Tensor() : receives.front().data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
-    return std::make_unique<Faulty>(sound_->subgroup(ranks));
+    return std::make_unique<CorruptingCommunicator>(inner_->subgroup(ranks));
   }
-  std::unique_ptr<Communicator> in_lane(Channel channel) override { return sound_->in_lane(channel); }
+  std::unique_ptr<Communicator> in_lane(Channel channel) override { return inner_->in_lane(channel); }
 
  private:
-  static Work spoil(const Work& transfer, const at::Tensor& data) {
+  static Work corrupt(const Work& transfer, const at::Tensor& data) {
     transfer.wait();
     if (data.defined() && data.scalar_type() == at::kFloat && data.numel() > 100) {
       static_cast<uint32_t*>(data.data_ptr())[77] ^= 1U;
@@ -38,7 +39,7 @@ class Faulty : public Communicator {
     return {};
   }
 
-  std::unique_ptr<Communicator> sound_;
+  std::unique_ptr<Communicator> inner_;
 };
 
 // What three ranks print, of which the last is faulty, and then their error.
@@ -50,7 +51,7 @@ std::string with_a_fault(const std::function<void(Communicator&)>& command) {
       if (world.rank() < 2) {
         return command(world);
       }
-      Faulty faulty(world.subgroup({0, 1, 2}));
+      CorruptingCommunicator faulty(world.subgroup({0, 1, 2}));
       command(faulty);
     });
   } catch (const Error& thrown) {
@@ -67,11 +68,11 @@ void expect_in(const std::string& text, const std::string& words) {
 constexpr int64_t message_bytes = 12 * kibibyte;
 
 TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
-  for (size_t pattern = 0; pattern < pattern_names.size(); ++pattern) {
+  for (size_t kind = 0; kind < benchmark_names.size(); ++kind) {
     const std::string text = with_a_fault([&](Communicator& world) {
-      netbench({.pattern = static_cast<Pattern>(pattern),
-                .least_bytes = message_bytes,
-                .most_bytes = message_bytes,
+      netbench({.kind = static_cast<BenchmarkKind>(kind),
+                .min_bytes = message_bytes,
+                .max_bytes = message_bytes,
                 .rounds = 1},
                world);
     });
@@ -82,7 +83,7 @@ TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
 
 TEST(Netbench, NamesTheFaultyLinksAndNoOthers) {
   const std::string text = with_a_fault([](Communicator& world) {
-    netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
+    netbench({.max_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
   });
   expect_in(text, "# Faulty link: rank-0 to rank-2\n# Faulty link: rank-1 to rank-2\n");
   expect_in(text, "2 values came out wrong");

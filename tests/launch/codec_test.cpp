@@ -7,42 +7,45 @@
 namespace braid {
 namespace {
 
-Report sample_report() {
+AgentReport sample_report() {
   const std::string not_utf8("\0\xff\xc3(", 4);
-  return {.node = {.name = "name", .id = "id", .endpoint = {"::1", 7}},
-          .history = {.rules = {.wait_seconds = 0.1}, .last = {.number = int64_t{1} << 40}},
-          .standby = Standby{.traits = {.data_files = {{not_utf8, {not_utf8}}}}, .addresses = {not_utf8}},
-          .outcomes = {{.kind = Outcome::Kind::stopped, .status = -1}}};
+  return {
+      .node = {.name = "name", .id = "id", .endpoint = {"::1", 7}},
+      .history = {.policy = {.wait_seconds = 0.1}, .last = {.number = int64_t{1} << 40}},
+      .standby = StandbyWorkers{.traits = {.data_files = {{not_utf8, {not_utf8}}}}, .addresses = {not_utf8}},
+      .outcomes = {{.kind = WorkerOutcome::Kind::stopped, .status = -1}}};
 }
 
 TEST(Codec, AMessageSurvivesARoundTripWithBytesThatAreNotUtf8) {
-  const Upward message = decode<Upward>(encode(Upward(sample_report()))).value_or(Upward());
-  EXPECT_TRUE(std::get<Report>(message) == sample_report());
+  const ToCoordinator message =
+      decode<ToCoordinator>(encode(ToCoordinator(sample_report()))).value_or(ToCoordinator());
+  EXPECT_TRUE(std::get<AgentReport>(message) == sample_report());
 }
 
 TEST(Codec, TruncatedOrExtendedBytesAreRejected) {
-  const std::string bytes = encode(Upward(sample_report()));
+  const std::string bytes = encode(ToCoordinator(sample_report()));
   for (size_t length = 0; length < bytes.size(); ++length) {
-    EXPECT_FALSE(decode<Upward>(bytes.substr(0, length)));
+    EXPECT_FALSE(decode<ToCoordinator>(bytes.substr(0, length)));
   }
-  EXPECT_FALSE(decode<Upward>(bytes + '\0'));
-  EXPECT_FALSE(decode<Upward>("\xdd\xff\xff\xff\xff"));  // It claims to be an array of four billion values.
+  EXPECT_FALSE(decode<ToCoordinator>(bytes + '\0'));
+  EXPECT_FALSE(
+      decode<ToCoordinator>("\xdd\xff\xff\xff\xff"));  // It claims to be an array of four billion values.
 }
 
 TEST(Codec, AnotherTypeOrAnUnknownAlternativeIsRejected) {
-  EXPECT_FALSE(decode<ToWorker>(encode(Upward(sample_report()))));
-  EXPECT_FALSE(decode<Upward>(encode(Instruction(Leave()))));
-  EXPECT_TRUE(decode<Instruction>(encode(Instruction(Leave()))));
+  EXPECT_FALSE(decode<ToWorker>(encode(ToCoordinator(sample_report()))));
+  EXPECT_FALSE(decode<ToCoordinator>(encode(ConsoleCommand(Leave()))));
+  EXPECT_TRUE(decode<ConsoleCommand>(encode(ConsoleCommand(Leave()))));
 }
 
 TEST(Codec, DeepNestingIsRejectedWithoutOverflowingTheStack) {
   constexpr size_t depth = 1'000'000;
-  EXPECT_FALSE(decode<Upward>(std::string(depth, '\x91') + '\0'));
+  EXPECT_FALSE(decode<ToCoordinator>(std::string(depth, '\x91') + '\0'));
   std::string maps;
   for (size_t level = 0; level < depth; ++level) {
     maps += "\x81\xa1k";
   }
-  EXPECT_FALSE(decode<Upward>(maps + '\0'));
+  EXPECT_FALSE(decode<ToCoordinator>(maps + '\0'));
 }
 
 }  // namespace

@@ -20,8 +20,8 @@ sockaddr_in loopback_address(int port) {
           .sin_addr = {htonl(INADDR_LOOPBACK)}};
 }
 
-Descriptor connect_to_port(int port) {
-  Descriptor socket(::socket(AF_INET, SOCK_STREAM, 0));
+OwnedDescriptor connect_to_port(int port) {
+  OwnedDescriptor socket(::socket(AF_INET, SOCK_STREAM, 0));
   const sockaddr_in address = loopback_address(port);
   EXPECT_EQ(::connect(socket.number(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), 0);
   return socket;
@@ -39,15 +39,15 @@ std::string greeting_frame(const std::string& version) {
 // Forwards one connection to a port.
 class RecordingProxy {
  public:
-  RecordingProxy(Loop& loop, int target_port) : acceptor_(::socket(AF_INET, SOCK_STREAM, 0)) {
+  RecordingProxy(EventLoop& loop, int target_port) : acceptor_(::socket(AF_INET, SOCK_STREAM, 0)) {
     socklen_t size = sizeof(address_);
     EXPECT_EQ(::bind(acceptor_.number(), reinterpret_cast<sockaddr*>(&address_), size), 0);
     ::listen(acceptor_.number(), 1);
     ::getsockname(acceptor_.number(), reinterpret_cast<sockaddr*>(&address_), &size);
     accepting_ = loop.when_readable(acceptor_.number(), [this, &loop, target_port] {
       accepting_.reset();
-      Descriptor client(::accept(acceptor_.number(), nullptr, nullptr));
-      Descriptor server = connect_to_port(target_port);
+      OwnedDescriptor client(::accept(acceptor_.number(), nullptr, nullptr));
+      OwnedDescriptor server = connect_to_port(target_port);
       const auto to_client = forward_to(client.number());
       const auto to_server = forward_to(server.number());
       from_client_.emplace(loop, std::move(client), to_server);
@@ -74,10 +74,10 @@ class RecordingProxy {
   }
 
   sockaddr_in address_ = loopback_address(0);
-  Descriptor acceptor_;
+  OwnedDescriptor acceptor_;
   Subscription accepting_;
-  std::optional<Tap> from_client_;
-  std::optional<Tap> from_server_;
+  std::optional<PipeReader> from_client_;
+  std::optional<PipeReader> from_server_;
 };
 
 class Connections : public testing::Test {
@@ -89,13 +89,13 @@ class Connections : public testing::Test {
   void connect(int port, const std::string& token = job_token) {
     client_ = Connection::dial(loop_, {"127.0.0.1", port}, "", {.token = token});
     client_->on_message([this](const std::string& message) { client_received_.push_back(message); });
-    client_->on_break([this](const Break& why) { client_end_ = why; });
+    client_->on_disconnect([this](const Disconnect& why) { client_end_ = why; });
   }
 
   void accept(std::unique_ptr<Connection> connection) {
     server_ = std::move(connection);
     server_->on_message([this](const std::string& message) { server_received_.push_back(message); });
-    server_->on_break([this](const Break& why) { server_end_ = why; });
+    server_->on_disconnect([this](const Disconnect& why) { server_end_ = why; });
   }
 
   // The limit only turns a hang into a failure.
@@ -110,32 +110,32 @@ class Connections : public testing::Test {
     return condition();
   }
 
-  std::string await_reason(const Break& end) {
+  std::string await_reason(const Disconnect& end) {
     run_until([&] { return !end.reason.empty(); });
     return end.reason;
   }
 
   std::string reason_to_reject(const std::string& bytes) {
     server_end_ = {};
-    const Descriptor socket = connect_to_port(listener_.port());
+    const OwnedDescriptor socket = connect_to_port(listener_.port());
     send_raw(socket.number(), bytes);
     return await_reason(server_end_);
   }
 
-  Loop loop_;
+  EventLoop loop_;
   Listener listener_{
       loop_,
       {"127.0.0.1", 0},
       {.credentials = [] { return Credentials{.token = job_token, .is_established = true}; },
-       .admit = [this](std::unique_ptr<Connection> connection) { accept(std::move(connection)); },
-       .turn_away = [this](const std::string& /*address*/, const Break& why) { server_end_ = why; }}};
+       .on_accept = [this](std::unique_ptr<Connection> connection) { accept(std::move(connection)); },
+       .on_reject = [this](const std::string& /*address*/, const Disconnect& why) { server_end_ = why; }}};
   RecordingProxy proxy_{loop_, listener_.port()};
   std::unique_ptr<Connection> client_;
   std::unique_ptr<Connection> server_;
   Messages client_received_;
   Messages server_received_;
-  Break client_end_;
-  Break server_end_;
+  Disconnect client_end_;
+  Disconnect server_end_;
 };
 
 TEST_F(Connections, NeitherMessagesNorTheTokenAppearOnTheWire) {
@@ -176,7 +176,7 @@ TEST_F(Connections, BothEndsReportAWrongToken) {
   connect(listener_.port(), "another token");
   EXPECT_EQ(await_reason(client_end_), "it has another token (BRAID_JOB_TOKEN)");
   EXPECT_EQ(await_reason(server_end_), "it has another token (BRAID_JOB_TOKEN)");
-  EXPECT_EQ(client_end_.kind, Break::Kind::token);
+  EXPECT_EQ(client_end_.kind, Disconnect::Kind::wrong_token);
   EXPECT_TRUE(client_end_.peer_is_established);
   EXPECT_FALSE(server_);
 }
@@ -189,7 +189,7 @@ TEST_F(Connections, AnAlteredGreetingFailsTheHandshake) {
   };
   connect(proxy_.port());
   await_reason(client_end_);
-  EXPECT_EQ(client_end_.kind, Break::Kind::token);
+  EXPECT_EQ(client_end_.kind, Disconnect::Kind::wrong_token);
   EXPECT_FALSE(server_);
 }
 
@@ -230,7 +230,7 @@ TEST(TlsSession, RefusesAServerThatPresentsACertificateInsteadOfTheKey) {
   BIO* from_server = ::BIO_new(::BIO_s_mem());
   ::SSL_set_bio(server.get(), to_server, from_server);
 
-  Loop loop;
+  EventLoop loop;
   TlsSession client(loop, TlsSession::Role::client, std::string(32, 'k'), [&](std::string_view bytes) {
     ::BIO_write(to_server, bytes.data(), static_cast<int>(bytes.size()));
   });

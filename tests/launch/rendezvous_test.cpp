@@ -20,7 +20,7 @@ constexpr int port = 9500;
 
 std::string name_of(int index) { return fmt::format("127.1.{}.{}", index / 200, 1 + index % 200); }
 
-class Rendezvouses : public testing::TestWithParam<std::string> {
+class RendezvousTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     raise_open_file_limit();
@@ -37,52 +37,52 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
 
   void start_etcd() {
     const std::string url = fmt::format("http://127.1.9.1:{}", port);
-    const Descriptor nowhere(::open("/dev/null", O_RDWR | O_CLOEXEC));
-    Process& etcd = etcd_.emplace(Process::Recipe{
+    const OwnedDescriptor nowhere(::open("/dev/null", O_RDWR | O_CLOEXEC));
+    Process& etcd = etcd_.emplace(Process::Spec{
         .command = {"etcd", "--data-dir", folder_, "--listen-client-urls", url, "--advertise-client-urls",
                     url, "--listen-peer-urls", fmt::format("http://127.1.9.2:{}", port), "--election-timeout",
                     "100", "--heartbeat-interval", "10"},
         .streams = {nowhere.number(), nowhere.number(), nowhere.number()}});
     url_ = "etcd" + url.substr(4);
-    const auto probe = etcd_directory(url_ + "/probe", {});
-    ASSERT_TRUE(comes_true([&] { return etcd.poll() || probe->advise({}).is_appointed; }));
+    const auto probe = etcd_backend(url_ + "/probe", {});
+    ASSERT_TRUE(run_until([&] { return etcd.poll() || probe->poll({}).holds_lease; }));
     if (etcd.poll() && !environment_variable("CI")) {
       GTEST_SKIP() << "needs etcd";
     }
     ASSERT_FALSE(etcd.poll()) << "etcd has ended";
   }
 
-  void list_hosts(int count, const Rules& rules) {
-    rules_ = rules;
+  void list_hosts(int count, const LaunchPolicy& policy) {
+    policy_ = policy;
     for (int index = 0; index < count; ++index) {
       hosts_.push_back({name_of(index), "", {name_of(index), port}, index});
     }
   }
 
   void add(int index, const std::string& token = "token") {
-    const bool is_guest = index >= std::ssize(hosts_);
-    const Node node{name_of(index), random_id(), {name_of(index), port}, is_guest ? no_limit : index};
+    const bool is_unlisted = index >= std::ssize(hosts_);
+    const Node node{name_of(index), random_id(), {name_of(index), port}, is_unlisted ? no_limit : index};
     agents_.try_emplace(
         index, loop_,
         Rendezvous::Setup{.node = node,
                           .address = node.name,
                           .token = token,
                           .url = url_,
-                          .hosts = is_guest ? Roster() : hosts_,
-                          .seeds = is_guest ? std::vector{hosts_[1].endpoint} : std::vector<Endpoint>(),
-                          .history = {rules_},
-                          .may_found = !is_guest});
+                          .hosts = is_unlisted ? NodeList() : hosts_,
+                          .seeds = is_unlisted ? std::vector{hosts_[1].endpoint} : std::vector<Endpoint>(),
+                          .history = {policy_},
+                          .may_create_job = !is_unlisted});
   }
 
-  void start(int count, const Rules& rules) {
-    list_hosts(count, rules);
+  void start(int count, const LaunchPolicy& policy) {
+    list_hosts(count, policy);
     for (int index = count - 1; index >= 0; --index) {
       add(index);
     }
   }
 
   // The limit only turns a hang into a failure.
-  testing::AssertionResult comes_true(const std::function<bool()>& condition) {
+  testing::AssertionResult run_until(const std::function<bool()>& condition) {
     const Stopwatch waited;
     const Subscription checks = loop_.every(0.01, [&] {
       if (condition() || waited.seconds() > 60) {
@@ -98,45 +98,45 @@ class Rendezvouses : public testing::TestWithParam<std::string> {
 
   // So many train, all in one generation after the last that settled, each at its own rank.
   testing::AssertionResult settles_on(int count) {
-    std::map<std::string, int> crews;
-    const auto result = comes_true([&] {
-      crews.clear();
+    std::map<std::string, int> groups;
+    const auto result = run_until([&] {
+      groups.clear();
       for (const auto& [index, agent] : agents_) {
         if (!agent.is_training()) {
           continue;
         }
-        const Start& start = agent.start();
-        const bool is_seated =
+        const StartOrder& start = agent.start();
+        const bool has_right_rank =
             std::ssize(start.addresses) == count && start.addresses[start.first_rank] == name_of(index);
-        crews[start.generation.id] += is_seated ? 1 : 0;
+        groups[start.generation.id] += has_right_rank ? 1 : 0;
       }
-      return crews.size() == 1 && crews.begin()->second == count && crews.begin()->first != settled_;
+      return groups.size() == 1 && groups.begin()->second == count && groups.begin()->first != settled_;
     });
     if (result) {
-      settled_ = crews.begin()->first;
+      settled_ = groups.begin()->first;
     }
     return result;
   }
 
   testing::AssertionResult all_end_with(int status) {
-    return comes_true([&] {
+    return run_until([&] {
       return std::ranges::all_of(agents_, [&](const auto& entry) {
-        return entry.second.ending().value_or(Ending{.status = -1}).status == status;
+        return entry.second.shutdown().value_or(Shutdown{.status = -1}).status == status;
       });
     });
   }
 
-  Loop loop_;
+  EventLoop loop_;
   std::filesystem::path folder_ = std::filesystem::temp_directory_path() / ("braid-etcd-" + random_id());
   std::optional<Process> etcd_;
   std::string url_;
-  Rules rules_;
-  Roster hosts_;
+  LaunchPolicy policy_;
+  NodeList hosts_;
   std::map<int, SimulatedAgent> agents_;
   std::string settled_;
 };
 
-TEST_P(Rendezvouses, RanksFollowTheHostfileAndAllEndTogether) {
+TEST_P(RendezvousTest, RanksFollowTheHostfileAndAllEndTogether) {
   start(5, {.min_nodes = 2, .max_nodes = 4});
   ASSERT_TRUE(settles_on(4));
   for (auto& [index, agent] : agents_) {
@@ -150,7 +150,7 @@ TEST_P(Rendezvouses, RanksFollowTheHostfileAndAllEndTogether) {
   EXPECT_TRUE(all_end_with(0));
 }
 
-TEST_P(Rendezvouses, NoNodeIsIndispensable) {
+TEST_P(RendezvousTest, NoNodeIsIndispensable) {
   start(5, {.min_nodes = 1, .max_nodes = 5});
   for (int index = 0; index < 4; ++index) {
     ASSERT_TRUE(settles_on(5 - index));
@@ -162,7 +162,7 @@ TEST_P(Rendezvouses, NoNodeIsIndispensable) {
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(Rendezvouses, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
+TEST_P(RendezvousTest, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
   start(2, {.min_nodes = 1, .max_nodes = 4});
   ASSERT_TRUE(settles_on(2));
   add(2);
@@ -173,81 +173,81 @@ TEST_P(Rendezvouses, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(Rendezvouses, EachNodeCanLeaveInGoodOrder) {
+TEST_P(RendezvousTest, EachNodeCanLeaveInGoodOrder) {
   start(3, {.min_nodes = 1, .max_nodes = 3});
   for (int index = 0; index < 2; ++index) {
     ASSERT_TRUE(settles_on(3 - index));
     agents_.at(index).leave();
-    ASSERT_TRUE(comes_true([&] { return agents_.at(index).ending().has_value(); }));
-    EXPECT_EQ(agents_.at(index).ending().value_or(Ending()).kind, Ending::Kind::left);
+    ASSERT_TRUE(run_until([&] { return agents_.at(index).shutdown().has_value(); }));
+    EXPECT_EQ(agents_.at(index).shutdown().value_or(Shutdown()).kind, Shutdown::Kind::left);
     agents_.erase(index);
   }
   EXPECT_TRUE(settles_on(1));
 }
 
-TEST_P(Rendezvouses, TheCountOfRestartsOutlivesItsCoordinator) {
+TEST_P(RendezvousTest, TheCountOfRestartsOutlivesItsCoordinator) {
   start(3, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 1});
   ASSERT_TRUE(settles_on(3));
-  agents_.at(2).end_work({Outcome::Kind::failure, 1, "the first"});
+  agents_.at(2).end_work({WorkerOutcome::Kind::failure, 1, "the first"});
   for (int index = 0; index < 2; ++index) {
     ASSERT_TRUE(settles_on(3 - index));
     agents_.erase(index);
   }
   ASSERT_TRUE(settles_on(1));
-  agents_.at(2).end_work({Outcome::Kind::failure, 1, "the second"});
+  agents_.at(2).end_work({WorkerOutcome::Kind::failure, 1, "the second"});
   ASSERT_TRUE(all_end_with(1));
-  EXPECT_TRUE(agents_.at(2).ending().value_or(Ending()).message.starts_with("the second"));
+  EXPECT_TRUE(agents_.at(2).shutdown().value_or(Shutdown()).message.starts_with("the second"));
 }
 
-TEST_P(Rendezvouses, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
+TEST_P(RendezvousTest, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
   start(3, {.min_nodes = 1, .max_nodes = 3});
   ASSERT_TRUE(settles_on(3));
   agents_.erase(2);
   ASSERT_TRUE(settles_on(2));
-  agents_.at(1).end_work({Outcome::Kind::wanting, 3, "no plan fits", /*is_agreed=*/true});
-  ASSERT_TRUE(comes_true([&] { return agents_.at(0).notices().ends_with(": no plan fits\n"); }));
+  agents_.at(1).end_work({WorkerOutcome::Kind::needs_more_nodes, 3, "no plan fits", /*is_agreed=*/true});
+  ASSERT_TRUE(run_until([&] { return agents_.at(0).notices().ends_with(": no plan fits\n"); }));
   EXPECT_FALSE(agents_.at(0).is_training());
   add(3);
   EXPECT_TRUE(settles_on(3));
 }
 
-TEST_P(Rendezvouses, ASlowStartDoesNotUseUpTheWaitForALostNode) {
+TEST_P(RendezvousTest, ASlowStartDoesNotUseUpTheWaitForALostNode) {
   list_hosts(2, {.min_nodes = 2, .max_nodes = 3, .wait_seconds = 5});
   add(0);
-  ASSERT_TRUE(comes_true([&] { return !agents_.at(0).notices().empty(); }));
+  ASSERT_TRUE(run_until([&] { return !agents_.at(0).notices().empty(); }));
   add(1);
   agents_.at(1).never_finish_starting();
   const Stopwatch starting;
   ASSERT_TRUE(settles_on(2));
-  ASSERT_TRUE(comes_true([&] { return starting.seconds() > rules_.wait_seconds; }));
+  ASSERT_TRUE(run_until([&] { return starting.seconds() > policy_.wait_seconds; }));
   agents_.erase(1);
-  ASSERT_TRUE(comes_true([&] { return !agents_.at(0).is_training(); }));
+  ASSERT_TRUE(run_until([&] { return !agents_.at(0).is_training(); }));
   add(1);
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(Rendezvouses, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {
+TEST_P(RendezvousTest, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {
   start(2, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 0});
   ASSERT_TRUE(settles_on(2));
   add(2);
-  agents_.at(2).fail_every_start({Outcome::Kind::failure, 1, "a disk has failed", /*is_agreed=*/true});
-  ASSERT_TRUE(comes_true([&] { return agents_.at(0).notices().find("set aside") != std::string::npos; }));
+  agents_.at(2).fail_every_start({WorkerOutcome::Kind::failure, 1, "a disk has failed", /*is_agreed=*/true});
+  ASSERT_TRUE(run_until([&] { return agents_.at(0).notices().find("set aside") != std::string::npos; }));
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(Rendezvouses, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
+TEST_P(RendezvousTest, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
   start(3, {.min_nodes = 1, .max_nodes = 3});
   ASSERT_TRUE(settles_on(3));
   agents_.erase(0);
   ASSERT_TRUE(settles_on(2));
   add(0, "another");
-  ASSERT_TRUE(comes_true([&] { return agents_.at(0).ending().has_value(); }));
+  ASSERT_TRUE(run_until([&] { return agents_.at(0).shutdown().has_value(); }));
   EXPECT_EQ(agents_.at(0).start().generation.number, 0);
   EXPECT_EQ(agents_.at(1).start().generation.id, settled_);
 }
 
 // benchmarks/elastic.py reads the times.
-TEST_P(Rendezvouses, HundredsOfNodesSettleAndLoseTheirFirst) {
+TEST_P(RendezvousTest, HundredsOfNodesSettleAndLoseTheirFirst) {
   // All share one thread, which under a sanitizer cannot keep so many within their timers.
   constexpr int nodes = is_sanitized ? 32 : 256;
   const Stopwatch starting;
@@ -263,13 +263,14 @@ TEST_P(Rendezvouses, HundredsOfNodesSettleAndLoseTheirFirst) {
 TEST(Coordinator, NamesTheNodeWhoseWorkersAreSlowUnlessTheJobIsOnOneMachine) {
   const auto notices_about = [](const std::string& name) {
     std::vector<std::string> notices;
-    const auto record = [&](const Order& order) {
+    const auto record = [&](const CoordinatorOrder& order) {
       if (const auto* notice = std::get_if<Notice>(&order)) {
         notices.push_back(notice->text);
       }
     };
-    Coordinator coordinator({.own_id = "id"}, {[](const std::string&, const Order&) {}, record}, 0);
-    coordinator.hear({.node = {.name = name, .id = "id"}}, 0);
+    Coordinator coordinator({.own_id = "id"}, {[](const std::string&, const CoordinatorOrder&) {}, record},
+                            0);
+    coordinator.on_report({.node = {.name = name, .id = "id"}}, 0);
     coordinator.decide(10);
     return notices;
   };
@@ -290,7 +291,7 @@ TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
             "\n    rank 9: step 3: reading data");
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, Rendezvouses, testing::Values("embedded", "etcd"),
+INSTANTIATE_TEST_SUITE_P(Each, RendezvousTest, testing::Values("embedded", "etcd"),
                          [](const auto& each) { return each.param; });
 
 }  // namespace

@@ -8,24 +8,24 @@ namespace braid {
 /// A real rendezvous, with one imaginary worker that does at once whatever it is told.
 class SimulatedAgent {
  public:
-  SimulatedAgent(Loop& loop, const Rendezvous::Setup& setup)
-      : rendezvous_(loop, setup, [this](const Order& order) { obey(order); }),
+  SimulatedAgent(EventLoop& loop, const Rendezvous::Setup& setup)
+      : rendezvous_(loop, setup, [this](const CoordinatorOrder& order) { on_order(order); }),
         report_{rendezvous_.node(), setup.history} {
     stand_by();
     rendezvous_.report(report_);
   }
 
   bool is_training() const { return report_.is_working; }
-  const Start& start() const { return start_; }
+  const StartOrder& start() const { return start_; }
   const std::string& notices() const { return notices_; }
-  const std::optional<Ending>& ending() const { return ending_; }
+  const std::optional<Shutdown>& shutdown() const { return shutdown_; }
 
-  void end_work(const Outcome& outcome) {
+  void end_work(const WorkerOutcome& outcome) {
     report_.outcomes = {outcome};
     rendezvous_.report(report_);
   }
 
-  void fail_every_start(const Outcome& outcome) { start_failure_ = outcome; }
+  void fail_every_start(const WorkerOutcome& outcome) { start_failure_ = outcome; }
 
   void never_finish_starting() { is_slow_ = true; }
 
@@ -35,25 +35,27 @@ class SimulatedAgent {
   }
 
  private:
-  void stand_by() { report_.standby = Standby{random_id(), {.can_resume = true}, {report_.node.name}}; }
+  void stand_by() {
+    report_.standby = StandbyWorkers{random_id(), {.can_resume = true}, {report_.node.name}};
+  }
 
-  void obey(const Order& order) {
+  void on_order(const CoordinatorOrder& order) {
     if (const auto* notice = std::get_if<Notice>(&order)) {
       notices_ += notice->text + "\n";
     }
-    if (const auto* ending = std::get_if<Ending>(&order)) {
-      ending_ = *ending;
+    if (const auto* shutdown = std::get_if<Shutdown>(&order)) {
+      shutdown_ = *shutdown;
     }
-    if (const auto* view = std::get_if<View>(&order)) {
+    if (const auto* view = std::get_if<CoordinatorView>(&order)) {
       if (view->history.last.number >= report_.history.last.number || !view->running.empty()) {
         report_.history = view->history;
       }
       report_.is_working &= view->running == report_.generation;
-      if (report_.is_working && view->halt != 0) {
-        report_.outcomes = {{Outcome::Kind::stopped, 128 + view->halt}};
+      if (report_.is_working && view->halt_signal != 0) {
+        report_.outcomes = {{WorkerOutcome::Kind::stopped, 128 + view->halt_signal}};
       }
     }
-    if (const auto* start = std::get_if<Start>(&order)) {
+    if (const auto* start = std::get_if<StartOrder>(&order)) {
       start_ = *start;
       report_.generation = start->generation.id;
       report_.outcomes.clear();
@@ -68,11 +70,11 @@ class SimulatedAgent {
   }
 
   Rendezvous rendezvous_;
-  Report report_;
-  Start start_;
+  AgentReport report_;
+  StartOrder start_;
   std::string notices_;
-  std::optional<Ending> ending_;
-  std::optional<Outcome> start_failure_;
+  std::optional<Shutdown> shutdown_;
+  std::optional<WorkerOutcome> start_failure_;
   bool is_slow_ = false;
 };
 

@@ -80,7 +80,7 @@ class Soak:
 
     def partition(self, index):
         self.switch.cut_off([index])
-        return lambda: self.switch.mend([index])
+        return lambda: self.switch.reconnect([index])
 
     def join(self, index, other_run=None):
         self.tally["of joins"] += 1
