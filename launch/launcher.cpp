@@ -159,7 +159,7 @@ int own_node_rank(const std::vector<Host>& hosts, const LaunchOptions& options) 
 
 int launch_on_hosts(const LaunchOptions& options) {
   refuse_flags({{"-n", options.ranks && options.hostfile}, {"--address", !options.address.empty()}},
-               "does not go with a list of hosts, which says that itself");
+               "does not go with a list of hosts, which already determines it");
   std::vector<std::string> warnings;
   std::vector<Host> hosts =
       options.hostfile ? read_hostfile(*options.hostfile, options.filter, &warnings) : slurm_hosts();

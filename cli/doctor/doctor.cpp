@@ -60,7 +60,11 @@ Diagnosis check_gpus(const VisibleGpus& gpus) {
   if (driver_version().empty()) {
     return {"GPUs", "none, as " + gpus.why_none};
   }
-  return {"GPUs", "the machine has NVIDIA's driver, but " + gpus.why_none, Level::warning,
+  return {
+      .subject = "GPUs",
+      .found = "the machine has NVIDIA's driver, but " + gpus.why_none,
+      .level = Level::warning,
+      .remedy =
           "Use a build with CUDA that the driver is new enough for, and ask for GPUs: docker run --gpus all, "
           "or Slurm's --gpus-per-node"};
 }
@@ -120,8 +124,10 @@ Diagnoses check_interfaces() {
     if (std::ranges::any_of(split_at(value, ",=:"), is_here)) {
       continue;
     }
-    found.push_back({variable, value + " names no interface that is up here", Diagnosis::Level::warning,
-                     fmt::format("Unset it, or choose from {}", fmt::join(names, ", "))});
+    found.push_back({.subject = variable,
+                     .found = value + " names no interface that is up here",
+                     .level = Diagnosis::Level::warning,
+                     .remedy = fmt::format("Unset it, or choose from {}", fmt::join(names, ", "))});
   }
   return found;
 }
@@ -143,8 +149,10 @@ Diagnoses examine_node(Demands demands) {
     if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) {
       continue;
     }
-    found.push_back({"folder", folder.string() + " is not there", Level::warning,
-                     "If it should be a disk of its own, mount that first"});
+    found.push_back({.subject = "folder",
+                     .found = folder.string() + " is not there",
+                     .level = Level::warning,
+                     .remedy = "If it should be a disk of its own, mount that first"});
   }
   return found;
 }
@@ -160,18 +168,34 @@ Diagnosis check_collective(Communicator& world) {
     if (wrong == 0) {
       return {"all-reduce", sum + " is right"};
     }
-    return {"all-reduce", fmt::format("{} has {}", sum, counted(wrong, "wrong value")), Level::problem,
-            "Do not train here. `braid netbench --pairs` may find the faulty link"};
+    return {.subject = "all-reduce",
+            .found = fmt::format("{} has {}", sum, counted(wrong, "wrong value")),
+            .level = Level::problem,
+            .remedy = "Do not train here. `braid netbench --pairs` may find the faulty link"};
   } catch (const AgreedError& error) {
-    return {"all-reduce", "the ranks cannot be given devices", Level::problem, error.what()};
+    return {.subject = "all-reduce",
+            .found = "the ranks cannot be given devices",
+            .level = Level::problem,
+            .remedy = error.what()};
   }
 }
 
+const char* level_name(Level level) {
+  switch (level) {
+    case Level::ok:
+      return "ok";
+    case Level::warning:
+      return "warning";
+    case Level::problem:
+      return "problem";
+  }
+  return "unknown";
+}
+
 std::string section(const std::string& title, const Diagnoses& diagnoses) {
-  constexpr std::array levels = {"ok", "warning", "problem"};
   std::string text = title + "\n";
   for (const auto& [subject, found, level, remedy] : diagnoses) {
-    text += fmt::format("  {:8} {}: {}\n", levels.at(static_cast<size_t>(level)), subject, found);
+    text += fmt::format("  {:8} {}: {}\n", level_name(level), subject, found);
     if (!remedy.empty()) {
       text += fmt::format("  {:8} {}.\n", "", remedy);
     }
@@ -188,7 +212,10 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   };
   const bool speaks_for_node = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
-      world, speaks_for_node ? encode(examine_node({{folder}, world.size(), ranks_on(node_name())})) : "");
+      world, speaks_for_node
+                 ? encode(examine_node(
+                       {.folders = {folder}, .ranks = world.size(), .local_ranks = ranks_on(node_name())}))
+                 : "");
 
   std::map<Level, int64_t> counts;
   const auto show = [&](const std::string& title, const Diagnoses& diagnoses) {
@@ -211,10 +238,11 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   // The nodes' findings are out by now, in case this never ends.
   Diagnoses shared{check_collective(world)};
   if (nodes_by_versions.size() > 1) {
-    shared.push_back({"versions",
-                      fmt::format("{} and {} differ", nodes_by_versions.begin()->second,
-                                  nodes_by_versions.rbegin()->second),
-                      Level::warning, "Give all the nodes the same image and driver"});
+    shared.push_back({.subject = "versions",
+                      .found = fmt::format("{} and {} differ", nodes_by_versions.begin()->second,
+                                           nodes_by_versions.rbegin()->second),
+                      .level = Level::warning,
+                      .remedy = "Give all the nodes the same image and driver"});
   }
   show("All ranks", shared);
   const std::string summary =

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <ranges>
 
 #include "cli/netbench/netbench.h"
 #include "support/error.h"
@@ -24,14 +25,14 @@ struct NetbenchArguments {
             ->type_name("NAME");
     add_size(command, "-b,--minbytes", options.min_bytes, 0, "The first size (default: 32M)");
     add_size(command, "-e,--maxbytes", options.max_bytes, 1, "The largest size (default: 32M)");
-    add_size(command, "-i,--stepbytes", options.step_bytes, 1,
-             "What each size adds to the last (default: 1M)");
+    add_size(command, "-i,--stepbytes", options.step_bytes, 1, "The increment between sizes (default: 1M)");
     const auto add_count = [&](const char* name, auto& value, int least, int most, const char* help) {
       command.add_option(name, value, help)->check(CLI::Range(least, most))->capture_default_str();
     };
-    add_count("-f,--stepfactor", options.step_factor, 1, 1024, "Or what it multiplies the last by");
+    add_count("-f,--stepfactor", options.step_factor, 1, 1024,
+              "The factor between sizes, instead of a fixed increment");
     add_count("-n,--iters", options.rounds, 1, INT32_MAX, "Timed rounds of each size");
-    add_count("-w,--warmup-iters", options.warmup_rounds, 0, INT32_MAX, "Rounds before those");
+    add_count("-w,--warmup-iters", options.warmup_rounds, 0, INT32_MAX, "Untimed warm-up rounds");
     add_count("-c,--check", options.checks, 0, INT32_MAX, "Rounds whose values are checked");
     add_count("-r,--root", options.root, 0, INT32_MAX, "The rank that broadcasts");
     add_count("-g,--ngpus", ranks, 1, 1024, "Without a launcher, the ranks to start on this machine");
@@ -72,15 +73,15 @@ struct NetbenchArguments {
   // As in all_gather, all-gather, AllGather or all_gather_perf.
   void choose(const std::string& name) {
     const std::string wanted = plain_name(name) == "sendreceive" ? "sendrecv" : plain_name(name);
-    for (size_t index = 0; index < benchmark_names.size(); ++index) {
-      const std::string known = plain_name(benchmark_names[index]);
-      options.kind = static_cast<BenchmarkKind>(index);
+    for (const auto& [kind, kind_name] : benchmark_names) {
+      const std::string known = plain_name(kind_name);
+      options.kind = kind;
       if (wanted == known || wanted == known + "perf") {
         return;
       }
     }
     throw CLI::ValidationError(fmt::format("there is no collective called {}; choose from {}", name,
-                                           fmt::join(benchmark_names, ", ")));
+                                           fmt::join(std::views::values(benchmark_names), ", ")));
   }
 
   static void add_hidden(CLI::App& command, const char* name, const std::vector<std::string>& allowed,

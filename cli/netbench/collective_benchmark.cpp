@@ -68,8 +68,11 @@ double CollectiveBenchmark::seconds(bool in_place, int rounds) {
 }
 
 int64_t CollectiveBenchmark::wrong(bool in_place) {
-  // No right value is so large.
-  in_place ? data_.copy_(input_) : data_.fill_(100);
+  if (in_place) {
+    data_.copy_(input_);
+  } else {
+    data_.fill_(100);  // No correct value is this large.
+  }
   run(in_place);
   Tensor differs = data_.ne(expected());
   if (config_.kind == BenchmarkKind::reduce_scatter) {
@@ -139,7 +142,8 @@ void CollectiveBenchmark::run(bool in_place) {
       return broadcast();
     case BenchmarkKind::sendrecv:
       if (ranks == 1) {
-        return void(data_.copy_(input_));
+        data_.copy_(input_);
+        return;
       }
       return group_.exchange({{(rank + 1) % ranks, input_}}, {{(rank + ranks - 1) % ranks, data_}}).wait();
   }

@@ -10,8 +10,10 @@
 namespace braid {
 
 enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
-inline constexpr std::array benchmark_names = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
-                                               "sendrecv"};
+inline constexpr std::array benchmark_names = {
+    std::pair{BenchmarkKind::all_reduce, "all_reduce"}, std::pair{BenchmarkKind::all_gather, "all_gather"},
+    std::pair{BenchmarkKind::reduce_scatter, "reduce_scatter"},
+    std::pair{BenchmarkKind::broadcast, "broadcast"}, std::pair{BenchmarkKind::sendrecv, "sendrecv"}};
 
 /// Every call is collective.
 class CollectiveBenchmark {

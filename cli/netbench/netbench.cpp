@@ -18,7 +18,9 @@ namespace {
 constexpr const char* row_format = "{:>12} {:>13} {:>9} {:>7} {:>7}";
 constexpr const char* result_format = " {:>9} {:>7} {:>7} {:>6}";
 
-std::string collective_name(BenchmarkKind kind) { return benchmark_names.at(static_cast<size_t>(kind)); }
+std::string collective_name(BenchmarkKind kind) {
+  return std::ranges::find(benchmark_names, kind, [](const auto& entry) { return entry.first; })->second;
+}
 
 // So many decimals that a slow link still shows three digits.
 std::string format_rate(double value) {

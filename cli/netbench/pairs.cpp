@@ -105,7 +105,11 @@ PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rou
       if (partner_of(end) == end) {
         continue;
       }
-      results.routes.push_back({end, partner_of(end), theirs[0], theirs[1], static_cast<int64_t>(theirs[2])});
+      results.routes.push_back({.from = end,
+                                .to = partner_of(end),
+                                .bytes_per_second = theirs[0],
+                                .latency_seconds = theirs[1],
+                                .wrong = static_cast<int64_t>(theirs[2])});
     }
   }
   std::ranges::sort(results.routes, {},

@@ -36,8 +36,15 @@ Interface find_interface(const AgentConfig& config) {
 Rendezvous::Setup setup_for(const AgentConfig& config, const Interface& interface) {
   Node node = config.node;
   node.id = random_id();
-  return {node,         interface.address, config.token,          config.rendezvous,     config.hosts,
-          config.seeds, config.history,    config.may_create_job, config.may_change_port};
+  return {.node = node,
+          .address = interface.address,
+          .token = config.token,
+          .url = config.rendezvous,
+          .hosts = config.hosts,
+          .seeds = config.seeds,
+          .history = config.history,
+          .may_create_job = config.may_create_job,
+          .may_change_port = config.may_change_port};
 }
 
 // A filter's slots count among the GPUs that the node may use.
@@ -98,8 +105,11 @@ Agent::Agent(EventLoop& loop, AgentOutput& output, AgentConfig config,
       config_(std::move(config)),
       emit_(std::move(emit)),
       interface_(find_interface(config_)),
-      context_{loop, output, config_.node.name, [this] { update_soon(); },
-               [this](int signal) { on_signal(signal); }},
+      context_{.loop = loop,
+               .output = output,
+               .node = config_.node.name,
+               .on_change = [this] { update_soon(); },
+               .on_signal = [this](int signal) { on_signal(signal); }},
       rendezvous_(loop, setup_for(config_, interface_),
                   [this](const CoordinatorOrder& order) { on_order(order); }),
       report_{rendezvous_.node(), config_.history},
@@ -111,7 +121,11 @@ void Agent::on_signal(int signal) {
   if (signal == SIGCHLD) {
     return update_soon();
   }
-  signal == SIGTERM ? leave() : stop_job(signal);
+  if (signal == SIGTERM) {
+    leave();
+  } else {
+    stop_job(signal);
+  }
 }
 
 void Agent::leave() {
@@ -166,7 +180,9 @@ void Agent::start(const StartOrder& order) {
   if (!standby_ || standby_->id() != order.standby) {
     const std::string node = display_name(report_.node.name);
     report_.outcomes = {
-        {WorkerOutcome::Kind::failure, 1, fmt::format("a new worker on {} died as it was needed", node)}};
+        {.kind = WorkerOutcome::Kind::failure,
+         .status = 1,
+         .message = fmt::format("a new worker on {} died just before it was to start", node)}};
     return;
   }
   working_ = std::move(standby_);
@@ -226,10 +242,12 @@ void Agent::update_standby() {
     kill_group(standby_);
   }
   if (!standby_ && wants_standby()) {
-    standby_ = std::make_unique<WorkerGroup>(
-        context_, worker_spec_for(config_, interface_),
-        WorkerConfig{interface_, false, config_.rank_counts, job_texts_, history().traits.data_files},
-        config_.slots);
+    standby_ = std::make_unique<WorkerGroup>(context_, worker_spec_for(config_, interface_),
+                                             WorkerConfig{.interface = interface_,
+                                                          .rank_counts = config_.rank_counts,
+                                                          .job_texts = job_texts_,
+                                                          .data_files = history().traits.data_files},
+                                             config_.slots);
   }
   if (standby_) {
     standby_->check(history().policy);
@@ -239,7 +257,8 @@ void Agent::update_standby() {
     standby_due_ = loop_.now() + standby_failures_++;
     const bool may_pass = end->kind == WorkerOutcome::Kind::failure && history().policy.max_restarts > 0;
     if (!may_pass || standby_failures_ == max_standby_failures) {
-      report_.startup_failure = {Shutdown::Kind::refused, end->status, end->message};
+      report_.startup_failure = {
+          .kind = Shutdown::Kind::refused, .status = end->status, .message = end->message};
     }
   }
   report_.standby = standby_ ? standby_->standby() : std::nullopt;

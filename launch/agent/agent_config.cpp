@@ -13,7 +13,8 @@ NodeList nodes_of(const std::vector<Host>& hosts, int port) {
   NodeList nodes;
   nodes.reserve(hosts.size());
   for (const Host& host : hosts) {
-    nodes.push_back({host.name, "", {host.name, port}, static_cast<int>(nodes.size())});
+    nodes.push_back(
+        {.name = host.name, .endpoint = {host.name, port}, .node_rank = static_cast<int>(nodes.size())});
   }
   return nodes;
 }

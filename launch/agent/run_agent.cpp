@@ -111,8 +111,9 @@ int run_agent_for_console() {
       }
       agent.emplace(loop, output, config, emit);
     } catch (const Error& error) {
-      emit(Shutdown{Shutdown::Kind::refused, static_cast<int>(error.status()),
-                    fmt::format("on {}: {}", config.node.name, error.what())});
+      emit(Shutdown{.kind = Shutdown::Kind::refused,
+                    .status = static_cast<int>(error.status()),
+                    .message = fmt::format("on {}: {}", config.node.name, error.what())});
     }
   };
   const auto handle_command = [&](const std::string& bytes) {

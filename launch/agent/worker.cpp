@@ -94,7 +94,11 @@ void Worker::take_output(std::string_view text, bool is_error) {
     return;
   }
   AgentOutput& output = context_.output;
-  log_ ? output.log(log_, text) : append_within(unlogged_, text, max_buffered_bytes);
+  if (log_) {
+    output.log(log_, text);
+  } else {
+    append_within(unlogged_, text, max_buffered_bytes);
+  }
   if (!is_error) {
     if (rank_.value_or(slot_) == 0) {
       output.print(text);
@@ -139,7 +143,10 @@ std::optional<StallLocation> Worker::stall_location() const {
     return std::nullopt;
   }
   const Heartbeat& heartbeat = watchdog_.heartbeat();
-  return StallLocation{*rank_, heartbeat.activity, watchdog_.is_waiting(now), heartbeat.awaited};
+  return StallLocation{.rank = *rank_,
+                       .activity = heartbeat.activity,
+                       .is_waiting = watchdog_.is_waiting(now),
+                       .awaited = heartbeat.awaited};
 }
 
 void Worker::end(WorkerOutcome outcome) {
@@ -166,9 +173,11 @@ WorkerOutcome Worker::outcome_of(int status) const {
   if (WIFSIGNALED(status)) {
     const int signal = WTERMSIG(status);
     const bool lacked_memory = signal == SIGKILL && watchdog_.has_memory_run_out();
-    return {WorkerOutcome::Kind::failure, 1,
-            fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
-                        last_seen(display_name(context_.node), watchdog_.heartbeat().activity))};
+    return {.kind = WorkerOutcome::Kind::failure,
+            .status = 1,
+            .message =
+                fmt::format("{} {}{}", title(), lacked_memory ? explain_memory_kill() : explain_death(signal),
+                            last_seen(display_name(context_.node), watchdog_.heartbeat().activity))};
   }
   const int code = WEXITSTATUS(status);
   if (code == 0) {
@@ -182,9 +191,11 @@ WorkerOutcome Worker::outcome_of(int status) const {
     return outcome;
   }
   if (code > static_cast<int>(status_after(0))) {
-    return {WorkerOutcome::Kind::stopped, code};
+    return {.kind = WorkerOutcome::Kind::stopped, .status = code};
   }
-  return {WorkerOutcome::Kind::failure, 1, fmt::format("{} exited with status {}", title(), code)};
+  return {.kind = WorkerOutcome::Kind::failure,
+          .status = 1,
+          .message = fmt::format("{} exited with status {}", title(), code)};
 }
 
 std::string Worker::title() const {

@@ -41,7 +41,8 @@ std::optional<WorkerOutcome> WorkerGroup::early_end() const {
 }
 
 void WorkerGroup::start(const StartOrder& order) {
-  RankAssignment rank_assignment{order.generation, order.first_rank, order.addresses};
+  RankAssignment rank_assignment{
+      .generation = order.generation, .rank = order.first_rank, .addresses = order.addresses};
   for (Worker& worker : workers_) {
     worker.assign_rank(rank_assignment);
     ++rank_assignment.rank;

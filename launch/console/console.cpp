@@ -217,10 +217,12 @@ class Console {
     if (shutdown_) {
       return;
     }
-    const Shutdown shutdown = state.shutdown.value_or(
-        Shutdown{Shutdown::Kind::job_ended, 1,
-                 fmt::format("{} {}: {}", state.has_reported ? "lost touch with" : "cannot start an agent on",
-                             state.node.name, exit_reason)});
+    const Shutdown shutdown = state.shutdown.value_or(Shutdown{
+        .kind = Shutdown::Kind::job_ended,
+        .status = 1,
+        .message =
+            fmt::format("{} {}: {}", state.has_reported ? "lost touch with" : "cannot start an agent on",
+                        state.node.name, exit_reason)});
     if (shutdown.kind == Shutdown::Kind::left && state.is_listed) {
       state.due = loop_.now() + leave_seconds;
     }
@@ -238,7 +240,7 @@ class Console {
       return end(shutdown);
     }
     if (!state.shutdown) {
-      say(shutdown.message + "\n  It will be tried again now and then.", policy().wait_seconds);
+      say(shutdown.message + "\n  It will be retried periodically.", policy().wait_seconds);
     }
     if (shutdown.kind == Shutdown::Kind::refused && base_config_.history.last.number > 0) {
       say(shutdown.message, policy().wait_seconds);
@@ -303,9 +305,10 @@ class Console {
                                                           return each.has_trained && !each.shutdown;
                                                         }) > 0;
       const char* advice =
-          "no agent is in touch. If any is still training, SIGUSR1 to it saves and stops the job";
-      return end({Shutdown::Kind::job_ended, static_cast<int>(status_after(stop_signal_)),
-                  may_live_on ? advice : ""});
+          "no agent is connected. If any is still training, SIGUSR1 to it saves and stops the job";
+      return end({.kind = Shutdown::Kind::job_ended,
+                  .status = static_cast<int>(status_after(stop_signal_)),
+                  .message = may_live_on ? advice : ""});
     }
     if (last.kind == Shutdown::Kind::timeout || last.kind == Shutdown::Kind::left) {
       return end(last);

@@ -188,7 +188,10 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
     if (slots == 0) {
       continue;
     }
-    kept.push_back({host.name, slots, slots < host.slots ? devices : std::vector<int>(), host.component});
+    kept.push_back({.name = host.name,
+                    .slots = slots,
+                    .devices = slots < host.slots ? devices : std::vector<int>(),
+                    .component = host.component});
   }
   if (kept.empty()) {
     throw bad_input("{} leaves no host", includes ? "--include" : "--exclude");

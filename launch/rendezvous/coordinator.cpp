@@ -49,7 +49,9 @@ void Coordinator::on_report(const AgentReport& report, double now) {
     if (!same_name.empty()) {
       on_node_lost(std::string(same_name[0]->report.node.id), "its agent was started again");
     }
-    outbox_.to_one(node.id, CoordinatorView{history_, monitor_ ? history_.last.id : "", halt_signal_});
+    outbox_.to_one(node.id, CoordinatorView{.history = history_,
+                                            .running = monitor_ ? history_.last.id : "",
+                                            .halt_signal = halt_signal_});
   }
   awaited_.erase(node.name);
   AgentReport& known = members_[node.id].report = report;
@@ -204,7 +206,7 @@ void Coordinator::try_to_start() {
     const std::vector<std::string> absent(awaited_.begin(), awaited_.end());
     return wait(fmt::format("the job needs {}, but has {} ({}){}", counted(policy.min_nodes, "node"),
                             present.size(), list_names(names_of(present)),
-                            absent.empty() ? "" : "; there is no word from " + list_names(absent)));
+                            absent.empty() ? "" : "; it has not heard from " + list_names(absent)));
   }
   const Members ready = filter_members(present, &Member::is_ready);
   if (shortage_ && std::ranges::all_of(ready, [&](const Member* each) {
@@ -216,7 +218,7 @@ void Coordinator::try_to_start() {
     return;
   }
   if (is_awaiting()) {
-    return report_delay("a word from " + list_names({awaited_.begin(), awaited_.end()}));
+    return report_delay(list_names({awaited_.begin(), awaited_.end()}) + " to connect");
   }
   if (is_slow(present)) {
     const Members slow = filter_members(present, [](const Member& member) { return !member.is_ready(); });
@@ -279,14 +281,16 @@ bool Coordinator::dismiss_leavers() {
   }
   const auto status = static_cast<int>(status_after(SIGTERM));
   if (staying.empty()) {
-    end({Shutdown::Kind::left, status, "stopped by SIGTERM; run the same command to go on"});
+    end({.kind = Shutdown::Kind::left,
+         .status = status,
+         .message = "stopped by SIGTERM; run the same command to go on"});
     return false;
   }
   notify(list_names(names_of(leavers)) + " left");
   const Members others = filter_members(
       leavers, [&](const Member& each) { return std::ranges::count(leaving_holders, &each) == 0; });
   for (const Member* leaver : others) {
-    dismiss(*leaver, {Shutdown::Kind::left, status, ""});
+    dismiss(*leaver, {.kind = Shutdown::Kind::left, .status = status});
   }
   dismiss_with_state(leaving_holders, "no workers were ready to move them");
   return !has_left_;
@@ -300,7 +304,9 @@ void Coordinator::dismiss_with_state(const Members& leavers, const std::string& 
         "disk, and start the node again to let the job read it.",
         leaver->name(), cause);
     notify_others(*leaver, message);
-    dismiss(*leaver, {Shutdown::Kind::left, static_cast<int>(ExitStatus::failed), message});
+    dismiss(
+        *leaver,
+        {.kind = Shutdown::Kind::left, .status = static_cast<int>(ExitStatus::failed), .message = message});
   }
 }
 
@@ -318,8 +324,10 @@ void Coordinator::wait(const std::string& why, int status) {
   const double since = waiting_since_.value_or(now_);
   waiting_since_ = since;
   if (now_ >= since + limit) {
-    return end({Shutdown::Kind::timeout, status,
-                fmt::format("gave up after waiting for {} (--wait-timeout): {}", format_clock(limit), why)});
+    return end({.kind = Shutdown::Kind::timeout,
+                .status = status,
+                .message = fmt::format("gave up after waiting for {} (--wait-timeout): {}",
+                                       format_clock(limit), why)});
   }
   if (now_ >= since + quiet_wait_seconds && std::exchange(last_wait_notice_, why) != why) {
     notify(fmt::format("waiting for up to {}: {}", format_clock(since + limit - now_), why));
@@ -415,7 +423,7 @@ void Coordinator::refuse(const Member& member, Shutdown shutdown) {
   }
   const size_t others = members_.size() - members_.count(member.report.node.id) + awaited_.size();
   if (history_.last.number == 0 && host_count_ > 0 && std::cmp_less(others, history_.policy.min_nodes)) {
-    return end({Shutdown::Kind::job_ended, shutdown.status, shutdown.message});
+    return end({.kind = Shutdown::Kind::job_ended, .status = shutdown.status, .message = shutdown.message});
   }
   notify_others(member, shutdown.message);
   dismiss(member, shutdown);
@@ -427,7 +435,8 @@ void Coordinator::end(const Shutdown& shutdown) {
 }
 
 void Coordinator::publish() {
-  const CoordinatorView view{history_, monitor_ ? history_.last.id : "", halt_signal_};
+  const CoordinatorView view{
+      .history = history_, .running = monitor_ ? history_.last.id : "", .halt_signal = halt_signal_};
   if (published_ != view) {
     published_ = view;
     outbox_.to_all(view);

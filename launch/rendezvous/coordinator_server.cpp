@@ -15,10 +15,11 @@ CoordinatorServer::CoordinatorServer(EventLoop& loop, Coordinator::InitialState 
     : loop_(loop),
       own_id_(initial.own_id),
       on_order_(std::move(on_order)),
-      coordinator_(std::move(initial),
-                   {[this](const std::string& id, const CoordinatorOrder& order) { send(id, order); },
-                    [this](const CoordinatorOrder& order) { broadcast(order); }},
-                   loop.now()) {}
+      coordinator_(
+          std::move(initial),
+          {.to_one = [this](const std::string& id, const CoordinatorOrder& order) { send(id, order); },
+           .to_all = [this](const CoordinatorOrder& order) { broadcast(order); }},
+          loop.now()) {}
 
 void CoordinatorServer::on_report(const AgentReport& report) {
   if (report.node.id == own_id_) {
@@ -31,7 +32,7 @@ void CoordinatorServer::on_report(const AgentReport& report) {
 void CoordinatorServer::add_follower(std::unique_ptr<Connection> connection, const AgentReport& report) {
   const std::string id = report.node.id;
   // One that comes again has lost touch, and has killed its workers.
-  coordinator_.on_node_lost(id, "it lost touch");
+  coordinator_.on_node_lost(id, "it lost its connection");
   std::erase_if(followers_, [&](const auto& entry) {
     return entry.second.is_silent && entry.second.report.node.name == report.node.name;
   });

@@ -24,6 +24,10 @@ std::string as_subject(const Members& members) {
   return list_names(names_of(members)) + (members.size() == 1 ? " is" : " are");
 }
 
+Shutdown shutdown_after(const WorkerOutcome& outcome, Shutdown::Kind kind) {
+  return {.kind = kind, .status = outcome.status, .message = outcome.message};
+}
+
 }  // namespace
 
 bool Coordinator::is_excluded(const Member& member) const {
@@ -73,7 +77,7 @@ void Coordinator::supervise(GenerationMonitor& monitor) {
   }
   for (const Member* spare : leavers) {
     notify(spare->name() + " left");
-    dismiss(*spare, {Shutdown::Kind::left, static_cast<int>(status_after(SIGTERM)), ""});
+    dismiss(*spare, {.kind = Shutdown::Kind::left, .status = static_cast<int>(status_after(SIGTERM))});
   }
   if (!history_.traits.can_resume) {
     return;
@@ -149,21 +153,21 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
     if (!available().empty()) {
       return;
     }
-    return end({Shutdown::Kind::left, outcome.status, outcome.message});
+    return end(shutdown_after(outcome, Shutdown::Kind::left));
   }
   if (outcome.kind == Kind::done || outcome.kind == Kind::stopped || history_.stop_signal != 0) {
-    return end({Shutdown::Kind::job_ended, outcome.status, outcome.message});
+    return end(shutdown_after(outcome, Shutdown::Kind::job_ended));
   }
   // Every node is leaving, and the last save has failed.
   if (is_stop && available().empty()) {
-    return end({Shutdown::Kind::left, outcome.status, outcome.message});
+    return end(shutdown_after(outcome, Shutdown::Kind::left));
   }
   reason_ = outcome.message;
   if (!had_begun && blames_newcomers(cause)) {
     return;
   }
   if (outcome.kind == Kind::fatal || !history_.traits.can_resume) {
-    return end({Shutdown::Kind::job_ended, outcome.status, outcome.message});
+    return end(shutdown_after(outcome, Shutdown::Kind::job_ended));
   }
   if (outcome.kind == Kind::needs_more_nodes) {
     return handle_shortage(outcome);
@@ -240,9 +244,10 @@ void Coordinator::restart_after(const GenerationMonitor::EndCause& cause) {
   const WorkerOutcome& outcome = cause.outcome;
   const int limit = history_.policy.max_restarts;
   if (history_.restarts >= limit) {
-    return end(
-        {Shutdown::Kind::job_ended, outcome.status,
-         outcome.message + (limit == 0 ? ""
+    return end({.kind = Shutdown::Kind::job_ended,
+                .status = outcome.status,
+                .message = outcome.message +
+                           (limit == 0 ? ""
                                        : fmt::format("\n  The job has had the {} that --max-restarts allows.",
                                                      counted(limit, "restart")))});
   }
@@ -278,7 +283,7 @@ void Coordinator::handle_shortage(const WorkerOutcome& outcome) {
   const bool may_get_more_nodes =
       history_.last.job_has_begun ? lacks_state || size() < history_.policy.max_nodes : !awaited_.empty();
   if (!has_spares && !may_get_more_nodes) {
-    return end({Shutdown::Kind::job_ended, outcome.status, outcome.message});
+    return end(shutdown_after(outcome, Shutdown::Kind::job_ended));
   }
   shortage_ = shortage;
 }

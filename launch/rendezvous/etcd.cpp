@@ -151,10 +151,9 @@ class EtcdBackend final : public RendezvousBackend {
       // Only the very entry that this node followed, as a new agent may have come to that place since.
       if (there != gone || held[0].at("value") != followed_value_) {
         followed_value_ = held[0].at("value");
-        return {
-            {there},
-            false,
-            fmt::format("etcd names the coordinator at {}, which has not admitted this node", there.text())};
+        return {.candidates = {there},
+                .blocker = fmt::format("etcd names the coordinator at {}, which has not admitted this node",
+                                       there.text())};
       }
       condition = {{"key", key_}, {"target", "VALUE"}, {"value", followed_value_}};
     }

@@ -12,6 +12,25 @@ namespace {
 
 using Kind = WorkerOutcome::Kind;
 
+// When workers end in different ways, the outcome with the highest precedence is reported as the cause.
+int cause_precedence(Kind kind) {
+  switch (kind) {
+    case Kind::done:
+      return 0;
+    case Kind::peer_failure:
+      return 1;
+    case Kind::stopped:
+      return 2;
+    case Kind::failure:
+      return 3;
+    case Kind::needs_more_nodes:
+      return 4;
+    case Kind::fatal:
+      return 5;
+  }
+  return 0;
+}
+
 // How long an outcome waits for a better explanation. A dying node's workers may go a moment before its
 // agent, and a node that is cut off is only missed after a heartbeat's time.
 double grace_seconds_for(Kind kind, const LaunchPolicy& policy, int nodes) {
@@ -83,7 +102,7 @@ void GenerationMonitor::on_report(const AgentReport& report, double now) {
     if (outcome.kind != Kind::done && !first_end_) {
       first_end_ = now;
     }
-    if (outcome.kind > best_.outcome.kind ||
+    if (cause_precedence(outcome.kind) > cause_precedence(best_.outcome.kind) ||
         (outcome.kind == best_.outcome.kind && best_.outcome.message.empty())) {
       best_ = {outcome, outcome.kind == Kind::failure && !outcome.is_agreed ? report.node.name : ""};
       if (outcome.is_hang) {
@@ -116,11 +135,11 @@ std::optional<GenerationMonitor::EndCause> GenerationMonitor::end_cause(const La
       all([](const NodeProgress& node) { return node.is_lost || node.ended >= node.ranks; });
   const Kind kind = best_.outcome.kind;
   // No rank is done before all have finished their work.
-  if (is_any_done_ && kind <= Kind::peer_failure) {
+  if (is_any_done_ && (kind == Kind::done || kind == Kind::peer_failure)) {
     return have_all_ended || !loss_.empty() ? std::optional(EndCause()) : std::nullopt;
   }
   if (!loss_.empty()) {
-    return EndCause{.outcome = {Kind::failure, 1, loss_}, .is_loss = true};
+    return EndCause{.outcome = {.kind = Kind::failure, .status = 1, .message = loss_}, .is_loss = true};
   }
   if (have_all_ended && kind == Kind::stopped) {
     return best_;
@@ -132,11 +151,13 @@ std::optional<GenerationMonitor::EndCause> GenerationMonitor::end_cause(const La
     return std::nullopt;
   }
   return EndCause{
-      {Kind::failure, 1,
-       fmt::format("no rank has made any progress for {}. The network between the ranks may be down; if "
-                   "one piece of work can take so long, raise --stuck-timeout{}",
-                   format_clock(stall_timeout_factor * policy.stuck_seconds),
-                   describe_hang(stall_locations_))}};
+      .outcome = {
+          .kind = Kind::failure,
+          .status = 1,
+          .message = fmt::format(
+              "no rank has made any progress for {}. The network between the ranks may be down; if "
+              "one piece of work can take so long, raise --stuck-timeout{}",
+              format_clock(stall_timeout_factor * policy.stuck_seconds), describe_hang(stall_locations_))}};
 }
 
 }  // namespace braid

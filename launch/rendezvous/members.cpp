@@ -54,8 +54,9 @@ Traits majority_traits(const Members& members) {
 Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs) {
   const auto status = static_cast<int>(ExitStatus::bad_input);
   if (nodes.identity.empty() != jobs.identity.empty()) {
-    return {Shutdown::Kind::refused, status,
-            "it was launched with another command than the job at that port"};
+    return {.kind = Shutdown::Kind::refused,
+            .status = status,
+            .message = "it was launched with another command than the job at that port"};
   }
   std::set<std::string> keys;
   for (const Traits* traits : {&nodes, &jobs}) {
@@ -73,7 +74,7 @@ Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs) {
     }
     text += fmt::format("\n  {} is {}, where the job's is {}", key, value_in(nodes), value_in(jobs));
   }
-  return {Shutdown::Kind::refused, status, text};
+  return {.kind = Shutdown::Kind::refused, .status = status, .message = text};
 }
 
 }  // namespace braid

@@ -73,7 +73,6 @@ struct JobHistory {
 
 /// How a worker has ended.
 struct WorkerOutcome {
-  /// The later a kind comes here, the more it explains.
   enum class Kind {
     done,
     peer_failure,      ///< Of another's end.

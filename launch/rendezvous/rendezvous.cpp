@@ -29,10 +29,12 @@ Rendezvous::Rendezvous(EventLoop& loop, Setup setup, std::function<void(const Co
       setup_(std::move(setup)),
       on_order_(std::move(on_order)),
       discovery_(loop, setup_.address,
-                 {[this] { return credentials(); }, [this] { return priority(); },
-                  [this](const ElectionPriority& theirs, std::unique_ptr<Connection>& connection) {
-                    on_coordinator_found(theirs, connection);
-                  }}) {
+                 {.credentials = [this] { return credentials(); },
+                  .priority = [this] { return priority(); },
+                  .on_coordinator_found =
+                      [this](const ElectionPriority& theirs, std::unique_ptr<Connection>& connection) {
+                        on_coordinator_found(theirs, connection);
+                      }}) {
   if (!setup_.address.empty()) {
     listen();
   }
@@ -41,17 +43,24 @@ Rendezvous::Rendezvous(EventLoop& loop, Setup setup, std::function<void(const Co
   become_coordinator(names_except(setup_.hosts, node().name), gather_seconds,
                      "the job's nodes were started again");
   ticks_ = loop.every(0.1, [this] { tick(); });
-  heartbeats_ = loop.every(0.25, [this] { server_ ? server_->send_heartbeats() : uplink_->send(""); });
+  heartbeats_ = loop.every(0.25, [this] {
+    if (server_) {
+      server_->send_heartbeats();
+    } else {
+      uplink_->send("");
+    }
+  });
 }
 
 void Rendezvous::listen() {
   const Listener::Callbacks callbacks{
-      [this] { return credentials(); },
-      [this](std::unique_ptr<Connection> connection) { accept(std::move(connection)); },
-      [this](const std::string& address, const Disconnect& why) {
-        notify_once(
-            fmt::format("{} turned away a connection from {}, as {}", node().name, address, why.reason));
-      }};
+      .credentials = [this] { return credentials(); },
+      .on_accept = [this](std::unique_ptr<Connection> connection) { accept(std::move(connection)); },
+      .on_reject =
+          [this](const std::string& address, const Disconnect& why) {
+            notify_once(
+                fmt::format("{} turned away a connection from {}, as {}", node().name, address, why.reason));
+          }};
   int& port = setup_.node.endpoint.port;
   try {
     port = listener_.emplace(loop_, Endpoint{setup_.address, port}, callbacks).port();
@@ -82,9 +91,13 @@ bool Rendezvous::may_close() {
 
 void Rendezvous::become_coordinator(std::set<std::string> awaited, double wait_seconds,
                                     const std::string& reason) {
-  server_ = std::make_unique<CoordinatorServer>(
-      loop_, Coordinator::InitialState{node().id, report_.history, std::move(awaited), wait_seconds, reason},
-      [this](const CoordinatorOrder& order) { deliver(order); });
+  server_ = std::make_unique<CoordinatorServer>(loop_,
+                                                Coordinator::InitialState{.own_id = node().id,
+                                                                          .history = report_.history,
+                                                                          .awaited = std::move(awaited),
+                                                                          .wait_seconds = wait_seconds,
+                                                                          .reason = reason},
+                                                [this](const CoordinatorOrder& order) { deliver(order); });
   search_for_coordinator(*server_);
   server_->on_report(report_);
 }
@@ -147,7 +160,7 @@ std::string Rendezvous::handle_dial_failures(CoordinatorServer& server) {
       blocker = text;
       const bool would_go_alone = report_.history.policy.min_nodes == 1 && age > gather_seconds;
       if ((why.peer_is_established && age > 1) || would_go_alone) {
-        deliver(Shutdown{Shutdown::Kind::refused, 2, text});
+        deliver(Shutdown{.kind = Shutdown::Kind::refused, .status = 2, .message = text});
       }
     }
     // One that was here a moment ago, and has now shut its door, is dead.
@@ -168,7 +181,7 @@ void Rendezvous::on_coordinator_found(const ElectionPriority& theirs,
   }
   if (theirs.is_of_another_job(priority())) {
     return notify_once(
-        fmt::format("{} is running another job with this job's token, and is left alone", theirs.node.name));
+        fmt::format("{} is running another job with this job's token, and is ignored", theirs.node.name));
   }
   if (!theirs.outranks(priority())) {
     return;
@@ -210,15 +223,12 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> con
         [&](const Redirect& redirect) {
           if (redirect.coordinator) {
             discovery_.dial_soon(*redirect.coordinator);
-          }
-          if (!redirect.coordinator) {
+            // It has stepped down, but is still alive, so it stays among the nodes to wait for.
+            coordinator_.name.clear();
+          } else {
             backend_->on_coordinator_lost(coordinator_.endpoint);
           }
-          // With a successor, the old coordinator is still there to wait for.
-          if (redirect.coordinator) {
-            coordinator_.name.clear();
-          }
-          lose_coordinator("");
+          lose_coordinator(std::nullopt);
         },
         [](const ElectionPriority& /*out of turn*/) {});
   });
@@ -226,7 +236,7 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> con
 }
 
 // `how` is empty if it has said goodbye.
-void Rendezvous::lose_coordinator(const std::string& how) {
+void Rendezvous::lose_coordinator(const std::optional<std::string>& how) {
   if (end_time_) {
     return;
   }
@@ -236,14 +246,13 @@ void Rendezvous::lose_coordinator(const std::string& how) {
     awaited.merge(names_except(setup_.hosts, node().name));
   }
   awaited.erase(coordinator_.name);
-  const std::string loss = fmt::format("lost node {}, as {}", coordinator_.name, how);
+  const std::string loss = fmt::format("lost node {}, as {}", coordinator_.name, how.value_or(""));
   const std::string departure =
       coordinator_.name.empty() ? "other nodes of this job are in reach again" : coordinator_.name + " left";
-  if (!how.empty() && report_.history.traits.can_resume) {
+  if (how && report_.history.traits.can_resume) {
     deliver(Notice{loss});
   }
-  become_coordinator(std::move(awaited), report_.history.policy.heartbeat_seconds,
-                     how.empty() ? departure : loss);
+  become_coordinator(std::move(awaited), report_.history.policy.heartbeat_seconds, how ? loss : departure);
 }
 
 void Rendezvous::accept(std::unique_ptr<Connection> connection) {
@@ -301,12 +310,12 @@ Credentials Rendezvous::credentials() const { return {setup_.token, report_.hist
 
 ElectionPriority Rendezvous::priority() const {
   const JobHistory& history = server_ ? server_->coordinator().history() : report_.history;
-  return {holds_lease_,
-          server_ && server_->coordinator().is_training(),
-          history.last.saved_step,
-          history.last.number,
-          node(),
-          history.last.number > 0 ? hmac_sha256("", encode(history.traits)) : ""};
+  return {.holds_lease = holds_lease_,
+          .is_training = server_ && server_->coordinator().is_training(),
+          .saved_step = history.last.saved_step,
+          .generation = history.last.number,
+          .node = node(),
+          .job = history.last.number > 0 ? hmac_sha256("", encode(history.traits)) : ""};
 }
 
 std::vector<Endpoint> Rendezvous::known_endpoints() const {

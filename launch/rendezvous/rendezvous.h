@@ -44,7 +44,7 @@ class Rendezvous {
   std::string handle_dial_failures(CoordinatorServer& server);
   void on_coordinator_found(const ElectionPriority& theirs, std::unique_ptr<Connection>& connection);
   void follow(const Node& coordinator, std::unique_ptr<Connection> connection);
-  void lose_coordinator(const std::string& how);
+  void lose_coordinator(const std::optional<std::string>& how);
   void accept(std::unique_ptr<Connection> connection);
   void deliver(const CoordinatorOrder& order);
   void notify_once(const std::string& text);

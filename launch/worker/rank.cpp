@@ -83,7 +83,10 @@ WorkerOutcome outcome_of(const std::exception& error, const Generation& generati
         gpu_error->node() == node_name() ? WorkerOutcome::Kind::failure : WorkerOutcome::Kind::peer_failure,
         static_cast<int>(ExitStatus::failed), error.what()};
   }
-  return {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)};
+  return {.kind = kind_of(error),
+          .status = static_cast<int>(status_of(error)),
+          .message = message_of(error),
+          .is_agreed = is_a<AgreedError>(error)};
 }
 
 // Without unwinding, as peers may still be reading this rank's buffers.
@@ -232,8 +235,10 @@ Launch detect_launch() {
   };
   if (environment_variable(channel_variable)) {
     // Across nodes, a worker starts before the ranks are counted.
-    return {Launch::Kind::braid, "braid launch", integer_variable("BRAID_RANK").value_or(0),
-            integer_variable("BRAID_WORLD").value_or(2)};
+    return {.kind = Launch::Kind::braid,
+            .name = "braid launch",
+            .rank = integer_variable("BRAID_RANK").value_or(0),
+            .world = integer_variable("BRAID_WORLD").value_or(2)};
   }
   // srun sets these for an MPI's sake, which one that was built without Slurm cannot use.
   const bool is_sruns_pmi =
@@ -254,8 +259,10 @@ Launch detect_launch() {
     if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) {
       continue;
     }
-    Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
-                  integer_variable(family.world).value_or(1)};
+    Launch launch{.kind = family.kind,
+                  .name = family.name,
+                  .rank = integer_variable(family.rank).value_or(0),
+                  .world = integer_variable(family.world).value_or(1)};
     launch.evidence =
         fmt::format("{} is {} and {} is {}", family.rank, launch.rank, family.world, launch.world);
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
@@ -264,7 +271,12 @@ Launch detect_launch() {
     }
   }
   if (const auto rank = integer_variable("PMIX_RANK"); rank && !is_in_slurm_shell()) {
-    return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false, "PMIX_RANK is set"};
+    return {.kind = Launch::Kind::mpi,
+            .name = "A PMIx launcher",
+            .rank = *rank,
+            .world = *rank + 1,
+            .world_is_exact = false,
+            .evidence = "PMIX_RANK is set"};
   }
   return {};
 }

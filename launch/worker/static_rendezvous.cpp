@@ -51,14 +51,16 @@ StaticRendezvous::StaticRendezvous(Launch launch, Setup setup)
     const auto on_reject = [](const std::string& address, const Disconnect& why) {
       tell_user(fmt::format("turned away a connection from {}, as {}", address, why.reason));
     };
-    contact.endpoint.port = listener_
-                                .emplace(loop_, Endpoint{setup_.interface.address, contact.endpoint.port},
-                                         Listener::Callbacks{[contact] { return Credentials{contact.token}; },
-                                                             [this](std::unique_ptr<Connection> connection) {
-                                                               accept(std::move(connection));
-                                                             },
-                                                             on_reject})
-                                .port();
+    contact.endpoint.port =
+        listener_
+            .emplace(loop_, Endpoint{setup_.interface.address, contact.endpoint.port},
+                     Listener::Callbacks{.credentials = [contact] { return Credentials{contact.token}; },
+                                         .on_accept =
+                                             [this](std::unique_ptr<Connection> connection) {
+                                               accept(std::move(connection));
+                                             },
+                                         .on_reject = on_reject})
+            .port();
     setup_.publish(contact);
   }
   thread_.emplace(loop_);

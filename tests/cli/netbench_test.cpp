@@ -68,12 +68,9 @@ void expect_in(const std::string& text, const std::string& words) {
 constexpr int64_t message_bytes = 12 * kibibyte;
 
 TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
-  for (size_t kind = 0; kind < benchmark_names.size(); ++kind) {
+  for (const auto& entry : benchmark_names) {
     const std::string text = with_a_fault([&](Communicator& world) {
-      netbench({.kind = static_cast<BenchmarkKind>(kind),
-                .min_bytes = message_bytes,
-                .max_bytes = message_bytes,
-                .rounds = 1},
+      netbench({.kind = entry.first, .min_bytes = message_bytes, .max_bytes = message_bytes, .rounds = 1},
                world);
     });
     expect_in(text, "# Out of bounds values : 2 FAILED");

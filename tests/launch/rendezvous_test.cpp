@@ -55,13 +55,16 @@ class RendezvousTest : public testing::TestWithParam<std::string> {
   void list_hosts(int count, const LaunchPolicy& policy) {
     policy_ = policy;
     for (int index = 0; index < count; ++index) {
-      hosts_.push_back({name_of(index), "", {name_of(index), port}, index});
+      hosts_.push_back({.name = name_of(index), .endpoint = {name_of(index), port}, .node_rank = index});
     }
   }
 
   void add(int index, const std::string& token = "token") {
     const bool is_unlisted = index >= std::ssize(hosts_);
-    const Node node{name_of(index), random_id(), {name_of(index), port}, is_unlisted ? no_limit : index};
+    const Node node{.name = name_of(index),
+                    .id = random_id(),
+                    .endpoint = {name_of(index), port},
+                    .node_rank = is_unlisted ? no_limit : index};
     agents_.try_emplace(
         index, loop_,
         Rendezvous::Setup{.node = node,
@@ -188,13 +191,13 @@ TEST_P(RendezvousTest, EachNodeCanLeaveInGoodOrder) {
 TEST_P(RendezvousTest, TheCountOfRestartsOutlivesItsCoordinator) {
   start(3, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 1});
   ASSERT_TRUE(settles_on(3));
-  agents_.at(2).end_work({WorkerOutcome::Kind::failure, 1, "the first"});
+  agents_.at(2).end_work({.kind = WorkerOutcome::Kind::failure, .status = 1, .message = "the first"});
   for (int index = 0; index < 2; ++index) {
     ASSERT_TRUE(settles_on(3 - index));
     agents_.erase(index);
   }
   ASSERT_TRUE(settles_on(1));
-  agents_.at(2).end_work({WorkerOutcome::Kind::failure, 1, "the second"});
+  agents_.at(2).end_work({.kind = WorkerOutcome::Kind::failure, .status = 1, .message = "the second"});
   ASSERT_TRUE(all_end_with(1));
   EXPECT_TRUE(agents_.at(2).shutdown().value_or(Shutdown()).message.starts_with("the second"));
 }
@@ -204,7 +207,10 @@ TEST_P(RendezvousTest, WhenNoPlanFitsTheSurvivorsTheyWaitForMore) {
   ASSERT_TRUE(settles_on(3));
   agents_.erase(2);
   ASSERT_TRUE(settles_on(2));
-  agents_.at(1).end_work({WorkerOutcome::Kind::needs_more_nodes, 3, "no plan fits", /*is_agreed=*/true});
+  agents_.at(1).end_work({.kind = WorkerOutcome::Kind::needs_more_nodes,
+                          .status = 3,
+                          .message = "no plan fits",
+                          .is_agreed = true});
   ASSERT_TRUE(run_until([&] { return agents_.at(0).notices().ends_with(": no plan fits\n"); }));
   EXPECT_FALSE(agents_.at(0).is_training());
   add(3);
@@ -230,7 +236,8 @@ TEST_P(RendezvousTest, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {
   start(2, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 0});
   ASSERT_TRUE(settles_on(2));
   add(2);
-  agents_.at(2).fail_every_start({WorkerOutcome::Kind::failure, 1, "a disk has failed", /*is_agreed=*/true});
+  agents_.at(2).fail_every_start(
+      {.kind = WorkerOutcome::Kind::failure, .status = 1, .message = "a disk has failed", .is_agreed = true});
   ASSERT_TRUE(run_until([&] { return agents_.at(0).notices().find("set aside") != std::string::npos; }));
   EXPECT_TRUE(settles_on(2));
 }

@@ -52,7 +52,7 @@ class SimulatedAgent {
       }
       report_.is_working &= view->running == report_.generation;
       if (report_.is_working && view->halt_signal != 0) {
-        report_.outcomes = {{WorkerOutcome::Kind::stopped, 128 + view->halt_signal}};
+        report_.outcomes = {{.kind = WorkerOutcome::Kind::stopped, .status = 128 + view->halt_signal}};
       }
     }
     if (const auto* start = std::get_if<StartOrder>(&order)) {

@@ -143,7 +143,7 @@ def test_the_wait_has_a_limit(cluster):
     cluster.flags = ["--wait-timeout", "1s"]
     output = cluster.start_node(0).await_end(1)
     assert "gave up after waiting" in output
-    assert f"no word from {cluster.address(1)}" in output
+    assert f"not heard from {cluster.address(1)}" in output
 
 
 def test_survivors_that_lack_the_state_wait_for_the_node_that_has_it(cluster):
