@@ -68,7 +68,8 @@ LaunchPolicy policy_for(const LaunchOptions& options, int host_count, bool is_lo
   return policy;
 }
 
-// The ranks that any allowed choice of these nodes has. Those still unknown are taken to be like the last.
+// Every world size that an allowed subset of these nodes gives. Nodes that are not known yet are assumed to
+// have as many slots as the last.
 std::vector<int> rank_counts_for(std::vector<int> slots, const LaunchPolicy& policy) {
   if (!policy.is_elastic()) {
     return {};
@@ -263,7 +264,7 @@ int launch_on_this_machine(const LaunchOptions& options) {
   return run_agent(agent_config_for(own_host(options), options, /*is_local=*/true));
 }
 
-// A pod's name is not known until it runs.
+// A Kubernetes pod's name does not resolve until the pod runs.
 std::string await_name(const std::string& host, double seconds) {
   bool has_notified = false;
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
@@ -281,7 +282,7 @@ std::string await_name(const std::string& host, double seconds) {
   }
 }
 
-// The node with rank 0 is the master, and founds the job. With etcd, any node that knows the job's size may.
+// The node with rank 0 is the master, and creates the job. With etcd, any node that knows the job's size may.
 int launch_by_address(const LaunchOptions& options, const Host& own) {
   AgentConfig config = agent_config_for(own, options, /*is_local=*/false);
   const bool is_master = options.node_rank == 0 && !options.master_address.empty();
@@ -301,7 +302,8 @@ int launch_by_address(const LaunchOptions& options, const Host& own) {
   node.endpoint.host = !options.address.empty() ? options.address
                        : is_master              ? contact
                                                 : outgoing_interface(contact).address;
-  // Others can join through a node only if they know its port, but the master's own address is the master's.
+  // Others can join through a node only if they know its port, so a node prefers --master-port. At the
+  // master's address, that port is reserved for the master.
   config.may_change_port = !is_master;
   if (!is_master && !options.master_address.empty() &&
       (options.address.empty() ? is_own_address(contact) : options.address == contact)) {
@@ -315,7 +317,7 @@ int launch_by_address(const LaunchOptions& options, const Host& own) {
 
 }  // namespace
 
-// DeepSpeed's users give a job on one machine a master address too.
+// DeepSpeed's users pass a master address even for a job on one machine.
 bool LaunchOptions::meets_by_address() const {
   const bool is_alone = speaks_deepspeed && !ranks && address.empty() && !has_range() && !without_ssh &&
                         !node_rank && filter.host_count.value_or(1) == 1;

@@ -1,4 +1,4 @@
-// `braid launch`: from its flags to an agent on this node, or a console that starts one on each.
+// `braid launch`: turns its flags into an agent on this node, or a console that starts an agent on each host.
 #pragma once
 
 #include <optional>
@@ -34,13 +34,13 @@ struct LaunchOptions {
   std::string address;
   std::string rendezvous;
 
-  /// With a flag or a config of DeepSpeed's, a machine needs no -n: it has a rank for each of its `gpus`.
+  /// Given a DeepSpeed flag or config, -n is optional, and defaults to one rank for each of the `gpus`.
   bool speaks_deepspeed = false;
   int gpus = 0;
 
   bool has_range() const { return is_elastic || min_nodes || max_nodes; }
   bool meets_by_address() const;
-  /// Whether it is meant to be run on every node, and so starts nothing on any other.
+  /// Whether the user runs this command on every node, so that it starts nothing remotely.
   bool is_for_one_of_many() const;
 };
 
@@ -51,7 +51,7 @@ int launch(const LaunchOptions& options);
 /// Runs `ranks` copies of this program on this machine with `arguments`.
 int launch_locally(int ranks, const std::vector<std::string>& arguments);
 
-/// The far end of a console's ssh or srun.
+/// `braid agent`, which a console runs on each host through ssh or srun.
 int serve_as_agent(const std::string& wanted_version);
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Braid's version, and that of its network protocol.
 #pragma once
 
 #include <string>
@@ -7,8 +8,8 @@ namespace braid {
 /// "0.1.0"
 std::string version();
 
-/// The version, and a number that rises whenever a message between nodes changes. A job's nodes must agree in
-/// it.
+/// The version, with a number that rises whenever a message between nodes changes. All nodes of a job must
+/// have the same.
 std::string protocol_version();
 
 }  // namespace braid

@@ -18,7 +18,7 @@ from disks import SmallDisk
 TOKEN = "a-token-that-must-never-be-shown"
 SERVER = 7  # The node that has etcd or Slurm's controller.
 ELASTIC = ["--min-nodes", "1", "--max-nodes", "8"]
-# With so small a rate, rounding errors do not grow however long a test takes.
+# With such a small learning rate, rounding errors do not grow however long a test takes.
 ENDLESS = dict(train__steps=10**9, optimizer__lr=1e-5)
 PRIVATE_DISKS = dict(checkpoint__storage="node-local", checkpoint__every=20)
 
@@ -27,7 +27,7 @@ def wait_until(condition, what, seconds=120):
     """Returns the condition's first true value. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
 
@@ -129,11 +129,11 @@ class Loopback:
         return f"127.0.0.{index + 2}"
 
     def enter(self, index):
-        """The words before a command that is to run on that node."""
+        """The prefix for a command that is to run on that node."""
         return []
 
     def as_root(self):
-        """The words that enter the network's user namespace, if it has one."""
+        """The command prefix that enters the network's user namespace, if it has one."""
         return None
 
 
@@ -201,7 +201,7 @@ class Cluster:
         return self.launchers[-1]
 
     def start_node(self, index, flags=None, **options):
-        """One of the hostfile's, unless it has flags of its own."""
+        """Starts a node from the hostfile, unless it is given flags of its own."""
         flags = flags or ["--hostfile", self.hostfile, "--no-ssh", "--node-rank", str(index), *self.flags]
         before = self.network.enter(index)
         if index in self.small_disks:
@@ -234,7 +234,7 @@ class Cluster:
         self.read_up_to.pop(folder / "out/metrics.jsonl", None)
 
     def kill(self, index):
-        """As a spot machine goes: at once, and with its disk."""
+        """Removes a node as a preemption does: immediately, and with its disk."""
         node = self.nodes.pop(index)
         node.signal_machine(signal.SIGKILL)
         node.process.wait()
@@ -258,7 +258,7 @@ class Cluster:
         return self.events
 
     def forget_metrics(self, index):
-        """Those that are on a node's disk so far are not this job's."""
+        """Skips the metrics that are already on a node's disk, as they belong to another job."""
         path = self.disk(index) / "out/metrics.jsonl"
         self.read_up_to[path] = path.stat().st_size
 
@@ -268,7 +268,7 @@ class Cluster:
         )
 
     def await_event(self, kind, **fields):
-        """The first from now on."""
+        """Returns the first matching event from now on."""
         since, seen = time.time(), len(self.events)
 
         def find():
@@ -283,7 +283,7 @@ class Cluster:
         return wait_until(find, f"a {kind} with {fields}")
 
     def await_saved(self, world):
-        """Until so many ranks are training, and have a checkpoint."""
+        """Waits until `world` ranks are training, and have a checkpoint."""
         self.await_event("step", world=world)
         self.await_event("checkpoint")
 

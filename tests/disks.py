@@ -12,7 +12,7 @@ from conftest import run
 class SmallDisk:
     """A tmpfs on a folder, which only commands that follow `enter` see. Others reach it as `outside`.
 
-    `within` are the words that enter namespaces in which this process is root.
+    `within` is the command prefix that enters namespaces in which this process is root.
     """
 
     def __init__(self, folder, size="16m", within=None):

@@ -1,4 +1,4 @@
-"""A network that can be cut: each node is a network namespace, with a cable to one switch."""
+"""A network that can be partitioned: each node is a network namespace, with a cable to one switch."""
 
 import os
 import subprocess
@@ -60,7 +60,7 @@ class Switch:
         return [*self.inside(self.nodes[index]), *own_view]
 
     def cut_off(self, indices):
-        """These still reach each other. What they send to the rest is dropped without a word."""
+        """These still reach each other. What they send to the rest is silently dropped."""
         self.configure(self.hub, [f"link set port{index} master island" for index in indices])
 
     def reconnect(self, indices):

@@ -42,7 +42,7 @@ Diagnosis check_processor() {
   return found;
 }
 
-// The first word of the driver's own line that is like 550.54.15.
+// The first word in the driver's version file that looks like 550.54.15.
 std::string driver_version() {
   std::ifstream file("/proc/driver/nvidia/version");
   for (std::string word; file >> word;) {
@@ -107,7 +107,7 @@ Diagnoses check_interfaces() {
   std::vector<Diagnosis> found{
       {"interfaces", descriptions.empty() ? "only loopback" : fmt::to_string(fmt::join(descriptions, "; "))}};
 
-  // Both take a list. NCCL's has prefixes, or after = whole names; UCX's may add a port after a colon.
+  // Both variables take a list. NCCL's holds prefixes, or exact names after "="; UCX's may add ":port".
   for (const char* variable : {"NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"}) {
     const bool is_nccls = std::string_view(variable).starts_with("NCCL");
     const std::string value =
@@ -135,7 +135,7 @@ Diagnoses check_interfaces() {
 Diagnoses examine_node(Demands demands) {
   const VisibleGpus gpus = visible_gpus();
   demands.uses_gpus = !gpus.uuids.empty();
-  // Run alone, it answers for a job that has all the GPUs.
+  // Without a launcher, the checks assume a job that uses all the GPUs.
   demands.local_ranks = std::max(demands.local_ranks, static_cast<int>(gpus.uuids.size()));
   const std::string driver = driver_version();
   Diagnoses found{{"versions", fmt::format("Braid {}, LibTorch {}, {}", version(), TORCH_VERSION,
@@ -235,7 +235,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
     show(fmt::format("{} ({})", nodes[rank], counted(ranks_on(nodes[rank]), "rank")), *diagnoses);
     nodes_by_versions.emplace(diagnoses->front().found, nodes[rank]);
   }
-  // The nodes' findings are out by now, in case this never ends.
+  // This runs after the nodes' findings are printed, in case it hangs.
   Diagnoses shared{check_collective(world)};
   if (nodes_by_versions.size() > 1) {
     shared.push_back({.subject = "versions",
@@ -247,7 +247,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   show("All ranks", shared);
   const std::string summary =
       counted(counts[Level::problem], "problem") + " and " + counted(counts[Level::warning], "warning");
-  barrier(world);  // No rank may fail before the findings are out.
+  barrier(world);  // No rank may exit before the findings are printed.
   if (counts[Level::problem] > 0) {
     throw AgreedError(ExitStatus::failed, "the doctor found " + summary);
   }

@@ -65,12 +65,12 @@ struct NetbenchArguments {
                                       {"-N,--run-cycles", "1"}}) {
       add_hidden(command, name, {value}, fmt::format("netbench takes only nccl-tests' default, {}", value));
     }
-    // Each round is waited for anyway.
+    // Every round blocks anyway.
     add_hidden(command, "-z,--blocking", {"0", "1"}, "it must be 0 or 1");
   }
 
  private:
-  // As in all_gather, all-gather, AllGather or all_gather_perf.
+  // Accepts spellings such as all_gather, all-gather, AllGather and all_gather_perf.
   void choose(const std::string& name) {
     const std::string wanted = plain_name(name) == "sendreceive" ? "sendrecv" : plain_name(name);
     for (const auto& [kind, kind_name] : benchmark_names) {

@@ -23,7 +23,8 @@ Tensor random_tile(int rank) {
   return tile;
 }
 
-// The sum of some ranks' values. It stays small however many they are, so even bf16 adds them exactly.
+// The sum of the inputs of a range of ranks. It telescopes, so it stays small for any number of ranks, and
+// even bf16 adds it exactly.
 Tensor values_of(Range ranks) {
   return random_tile(static_cast<int>(ranks.end)).sub(random_tile(static_cast<int>(ranks.begin)));
 }
@@ -149,7 +150,7 @@ void CollectiveBenchmark::run(bool in_place) {
   }
 }
 
-// Along a chain, in which a rank passes one piece on while it takes the next.
+// A pipelined chain: each rank forwards one piece while it receives the next.
 void CollectiveBenchmark::broadcast() {
   const int rank = group_.rank();
   const int ranks = group_.size();

@@ -1,4 +1,4 @@
-// One collective of one size, on values whose result is known.
+// Times and checks one collective at one size, on inputs whose result is known.
 #pragma once
 
 #include <array>
@@ -21,16 +21,17 @@ class CollectiveBenchmark {
   struct Config {
     BenchmarkKind kind = BenchmarkKind::all_reduce;
     at::ScalarType type = at::kFloat;
-    int64_t bytes = 0;  ///< Of the whole array. It is rounded down to whole elements, and to equal parts.
+    /// The size of the full array. It is rounded down to whole elements and equal shards.
+    int64_t bytes = 0;
     int root = 0;
   };
 
   CollectiveBenchmark(const Config& config, const Device& device, Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
-  /// The elements, or those of one rank's part.
+  /// The number of elements; for all-gather and reduce-scatter, those of one rank's shard.
   int64_t count() const;
-  /// The bytes that the busiest link carries, for each byte of the array.
+  /// Bus bandwidth divided by algorithm bandwidth, as nccl-tests defines them.
   double bus_factor() const;
 
   /// The mean over the ranks of one round's time. Out of place, a round keeps its input.

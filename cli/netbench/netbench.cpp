@@ -22,7 +22,7 @@ std::string collective_name(BenchmarkKind kind) {
   return std::ranges::find(benchmark_names, kind, [](const auto& entry) { return entry.first; })->second;
 }
 
-// So many decimals that a slow link still shows three digits.
+// Uses enough decimals that a slow link still shows three digits.
 std::string format_rate(double value) {
   return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2);
 }
@@ -46,7 +46,7 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
     }
     const Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
-    // The input, the output, what is expected, and what goes into making and comparing that.
+    // Five arrays: the input, the output, the expected result and two temporaries.
     const int64_t most = device.memory_bytes() / sharers / 5;
     if (options.max_bytes > most) {
       throw bad_input("-e is {}, but a rank's memory allows at most {}", format_bytes(options.max_bytes),
@@ -165,7 +165,7 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
   if (wrong == 0) {
     return;
   }
-  barrier(host);  // No rank may fail before the table is out.
+  barrier(host);  // No rank may exit before the table is printed.
   throw AgreedError(
       ExitStatus::failed,
       fmt::format("{} came out wrong, so a link, a device or memory corrupts data. Do not train "

@@ -12,7 +12,7 @@ namespace {
 
 using PairRoute = PairResults::PairRoute;
 
-// Both ends call this, in a group of the two.
+// Both ranks of the pair call this.
 PairRoute time_route(CollectiveBenchmark::Config config, PairResults::Rounds rounds, const Device& device,
                      Communicator& pair) {
   PairRoute route;
@@ -31,7 +31,7 @@ PairRoute time_route(CollectiveBenchmark::Config config, PairResults::Rounds rou
 std::string findings(const PairResults& results) {
   const std::vector<std::string>& ends = results.ends;
   const double best = std::ranges::max(results.routes, {}, &PairRoute::bytes_per_second).bytes_per_second;
-  // By link, with the lower end first: its slower direction's share of the best rate.
+  // For each slow link, keyed by its endpoints in order: its slower direction's fraction of the best rate.
   std::map<std::pair<int, int>, double> slow;
   std::string text;
   for (const PairRoute& route : results.routes) {
@@ -72,7 +72,7 @@ PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rou
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();
   PairResults results;
-  std::vector<int> ranks;  // By end.
+  std::vector<int> ranks;  // The rank that represents each endpoint.
   for (int rank = 0; rank < world.size(); ++rank) {
     const std::string end = is_one_node ? fmt::format("rank-{}", rank) : nodes[rank];
     if (std::ranges::count(results.ends, end) > 0) {

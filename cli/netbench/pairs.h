@@ -1,4 +1,4 @@
-// Every link on its own, to find the slow or the faulty one.
+// `braid netbench --pairs`: times each link separately, to find a slow or faulty one.
 #pragma once
 
 #include "cli/netbench/collective_benchmark.h"
@@ -22,17 +22,16 @@ struct PairResults {
     int timed = 0;
   };
 
-  std::vector<std::string> ends;  ///< The nodes, or on a single node its ranks.
+  std::vector<std::string> ends;  ///< The endpoints: the nodes, or the ranks if there is one node.
   std::vector<PairRoute> routes;
 };
 
-/// Collective. Pairs that have no end in common are timed at once, so it takes as many turns as there are
-/// ends.
+/// Collective. Disjoint pairs are timed concurrently, so N endpoints take N rounds.
 PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
                             const Placement& placement);
 
-/// Its table, and what is to blame: a link with less than half the best one's rate, or an end that has only
-/// such links.
+/// The table of results, followed by the slow links (below half the best rate) and the nodes whose links are
+/// all slow.
 std::string to_string(const PairResults& results);
 
 }  // namespace braid

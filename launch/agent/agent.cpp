@@ -17,7 +17,7 @@ namespace braid {
 namespace {
 
 constexpr int max_standby_failures = 5;
-// The first steps should not have to share the processors with the next crew's start.
+// Standby workers start after a delay, so that they do not compete with the first steps for the CPUs.
 constexpr double standby_delay_seconds = 0.5;
 
 Interface find_interface(const AgentConfig& config) {
@@ -47,7 +47,7 @@ Rendezvous::Setup setup_for(const AgentConfig& config, const Interface& interfac
           .may_change_port = config.may_change_port};
 }
 
-// A filter's slots count among the GPUs that the node may use.
+// The slots of --include and --exclude index the GPUs that are already visible.
 std::string visible_devices(const std::vector<int>& slots) {
   const auto allowed = environment_variable("CUDA_VISIBLE_DEVICES");
   const std::vector<std::string> names = split_at(allowed.value_or(""), ",");
@@ -75,14 +75,14 @@ Process::Spec worker_spec_for(const AgentConfig& config, const Interface& interf
       variables[name] = value;
     }
   };
-  // Left to itself, NCCL chooses an interface. With the sign, it does not take the name for a prefix.
+  // By default NCCL chooses its own interface. The "=" asks for an exact name instead of a prefix.
   const auto conf_file = variables.contains("NCCL_CONF_FILE") ? variables["NCCL_CONF_FILE"]
                                                               : environment_variable("NCCL_CONF_FILE");
   if (!nccl_file_setting("NCCL_SOCKET_IFNAME", conf_file)) {
     suggest("NCCL_SOCKET_IFNAME", config.is_local() ? "lo" : "=" + interface.name);
   }
   suggest("UCX_LOG_FILE", "stderr");
-  suggest("UCX_DEBUG_SIGNO", "0");  // Or a closed terminal's SIGHUP turns on its debugging output.
+  suggest("UCX_DEBUG_SIGNO", "0");  // Otherwise SIGHUP from a closed terminal turns on UCX's debug output.
   if (!is_set("UCX_TLS")) {
     suggest(memory_hooks_variable, "no");
   }
@@ -151,7 +151,7 @@ void Agent::on_order(const CoordinatorOrder& order) {
   update();
 }
 
-// A new coordinator may know less than this node, until it has heard from it.
+// A new coordinator may know less than this node until it has received this node's report.
 void Agent::apply_view(const CoordinatorView& view) {
   const Generation known = report_.history.last;
   if (view.history.last.number >= known.number || !view.running.empty()) {

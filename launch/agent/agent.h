@@ -1,3 +1,4 @@
+// The agent: the one process on each node that starts, monitors and restarts the node's workers.
 #pragma once
 
 #include <list>
@@ -8,14 +9,14 @@
 
 namespace braid {
 
-/// Runs one node's workers as its coordinator says, and reports on them.
+/// Runs one node's workers on the coordinator's orders, and reports their state to it.
 class Agent {
  public:
-  /// `emit` is told what a user or a console may want to know, and last of all the `Shutdown`.
+  /// `emit` receives the events for the user or the console. The `Shutdown` is the last.
   Agent(EventLoop& loop, AgentOutput& output, AgentConfig config,
         std::function<void(const AgentEvent&)> emit);
 
-  /// SIGTERM makes this node leave, and the other stop signals stop the job.
+  /// SIGTERM, as on preemption, makes this node leave. The other stop signals stop the job.
   void on_signal(int signal);
   void leave();
   void stop_job(int signal);

@@ -1,4 +1,4 @@
-// What an agent is started with, and what it says to a console that has started it from afar.
+// An agent's configuration, and the messages between an agent and the console that started it.
 #pragma once
 
 #include "launch/agent/worker_protocol.h"
@@ -8,15 +8,15 @@
 namespace braid {
 
 struct AgentConfig {
-  std::vector<std::string> command;  ///< For the workers, without the program.
+  std::vector<std::string> command;  ///< The workers' arguments, without the program's name.
   std::map<std::string, std::string> variables;
   int slots = 1;
   std::vector<int> devices;
   std::vector<int> rank_counts;  ///< As in `WorkerConfig`.
   bool is_on_terminal = false;
-  JobHistory history;  ///< It has at least the rules.
+  JobHistory history;  ///< At a job's first start, only the policy is set.
 
-  // A local job has none of the rest.
+  // A job on one machine leaves the remaining fields empty.
   Node node;
   NodeList hosts;
   std::vector<Endpoint> seeds;
@@ -24,7 +24,7 @@ struct AgentConfig {
   std::string rendezvous;
   bool may_create_job = true;
   bool may_change_port = false;
-  std::string directory;  ///< To work in.
+  std::string directory;  ///< The working directory.
 
   bool is_local() const { return node.name.empty(); }
 };
@@ -34,22 +34,22 @@ NodeList nodes_of(const std::vector<Host>& hosts, int port);
 
 struct Leave {};
 
-/// A console writes these to the agent's standard input, which keeps the token and the arguments out of any
-/// shell. A signal stops the job.
+/// The console writes these to the agent's standard input, which keeps the token and the arguments out of any
+/// shell. A `Signal` stops the job.
 using ConsoleCommand = std::variant<AgentConfig, Signal, Leave, NodeList>;
-/// The agent writes these among its standard error.
+/// The agent writes these to its standard error, between ordinary lines.
 using AgentEvent = std::variant<JobHistory, Notice, Leave, Shutdown>;
 
-/// Messages travel as lines of hexadecimal digits after a mark, which pass through ssh and srun unharmed.
+/// A message travels as a marker and one line of hexadecimal digits, which ssh and srun pass on unchanged.
 std::string to_message_line(const std::string& message);
 
-/// Sorts a stream into such messages and other lines.
+/// Splits a stream into such messages and ordinary lines.
 struct MessageLineSplitter {
   std::function<void(const std::string&)> on_message;
   std::function<void(const std::string&)> on_text;
   std::string unfinished;
 
-  /// An empty piece is the end.
+  /// An empty piece marks the end of the stream.
   void add(std::string_view piece);
 };
 

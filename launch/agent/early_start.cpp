@@ -1,7 +1,7 @@
-// As UCX's library loads, it hooks the system's memory calls, and spins for a third of a second to be sure
-// that no thread is inside them. Commands that never transfer anything have no use for that. Only a variable
-// turns it off, and only one that the process was started with, so those commands start afresh before any
-// library has run.
+// When UCX's library loads, it hooks the system's memory calls, and spins for a third of a second to be sure
+// that no thread is inside them. Commands that transfer no tensors do not need that. Only an environment
+// variable that is set at process start turns it off, so those commands re-execute themselves with it before
+// any library is initialised.
 #include <unistd.h>
 
 #include <algorithm>

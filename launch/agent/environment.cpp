@@ -21,7 +21,7 @@ bool is_variable_name(const std::string& name) {
   return !name.empty() && std::ranges::all_of(name, is_allowed);
 }
 
-// DeepSpeed's lines pass through a shell, which takes their quotes off.
+// DeepSpeed passes these lines through a shell, which removes their quotes.
 std::string unquoted(const std::string& value) {
   const bool is_quoted =
       value.size() > 1 && value.front() == value.back() && (value.front() == '"' || value.front() == '\'');
@@ -59,7 +59,7 @@ std::map<std::string, std::string> parse_variables(const std::string& text, cons
     const std::string setting = line.substr(line.starts_with("export ") ? 7 : 0);
     const size_t equals = setting.find('=');
     const std::string name = trimmed(setting.substr(0, equals));
-    // The line is not repeated, as it may hold a secret.
+    // The error does not quote the line, as it may hold a secret.
     if (equals == std::string::npos || !is_variable_name(name)) {
       throw bad_input("{}:{}: a line must be NAME=VALUE, such as NCCL_DEBUG=INFO", source, number);
     }

@@ -11,7 +11,7 @@ namespace braid {
 /// hooks.
 inline constexpr const char* memory_hooks_variable = "UCX_MEM_EVENTS";
 
-/// Marks that setting as early_start.cpp's own, and not the user's.
+/// Set if early_start.cpp, and not the user, has set that variable.
 inline constexpr const char* early_start_variable = "BRAID_EARLY_START";
 
 /// Reads the `NAME=VALUE` lines of a .deepspeed_env. `source` is the file's name, for errors.

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t max_queued_bytes = 64 * mebibyte;
 
-// Text for a reader that has gone is dropped.
+// Text is dropped once the reader has closed the stream.
 BackgroundWriter::Sink stream(int descriptor) {
   return [descriptor](std::string_view text) {
     while (!text.empty()) {

@@ -1,4 +1,5 @@
-// Writing that never makes an agent miss a heartbeat, whether the terminal is paused or the disk has stalled.
+// An agent's terminal and log output. It is written on other threads, so that a paused terminal or a stalled
+// disk never makes the agent miss a heartbeat.
 #pragma once
 
 #include <condition_variable>
@@ -13,8 +14,8 @@
 
 namespace braid {
 
-/// Writes in order on a thread of its own, and finishes before it is destroyed. If it falls far behind, it
-/// drops text and says so.
+/// Writes in order on its own thread, and flushes on destruction. If it falls far behind, it drops text and
+/// prints a note.
 class BackgroundWriter {
  public:
   using Sink = std::function<void(const std::string&)>;
@@ -40,10 +41,10 @@ class AgentOutput {
  public:
   void print(std::string_view text);
   void print_error(std::string_view text);
-  /// A line of the launcher's own, on standard error.
+  /// Prints one of the launcher's own messages on standard error.
   void say(const std::string& sentence);
 
-  /// Appends to a file, and makes its folder if need be. It says once if that fails.
+  /// A sink that appends to a file, and creates its folder if needed. It warns once if that fails.
   BackgroundWriter::Sink log_file(const std::filesystem::path& path, std::filesystem::perms withheld);
   void log(const BackgroundWriter::Sink& file, std::string_view text) { logs_.add(file, std::string(text)); }
 

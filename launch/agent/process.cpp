@@ -35,7 +35,7 @@ std::vector<std::string> assignments_with(Variables variables) {
   return assignments;
 }
 
-// Between fork and exec, where nothing may be allocated.
+// Runs between fork and exec, where nothing may be allocated.
 void prepare_child(const Process::Spec& spec) {
   sigset_t blocked{};
   if (spec.worker_channel) {
@@ -90,7 +90,7 @@ PipeReader::PipeReader(EventLoop& loop, OwnedDescriptor source, std::function<vo
   ::fcntl(source_.number(), F_SETFL, O_NONBLOCK);
 }
 
-// One pipeful at a time, so that a torrent cannot starve the loop.
+// Reads at most one buffer, so that a flood of output cannot starve the loop.
 void PipeReader::drain() {
   if (!reading_) {
     return;
@@ -141,7 +141,7 @@ Process::Process(const Spec& spec) {
   const char* program = words[0] == own_program() ? "/proc/self/exe" : argv[0];
   const std::string exec_error = fmt::format("cannot run {}\n", words[0]);
   const pid_t parent = ::getpid();
-  // Until the child has dropped them, this process's handlers must not run in it.
+  // This process's signal handlers must not run in the child before it has reset them.
   const sigset_t stops = stop_signal_set();
   sigset_t before{};
   ::pthread_sigmask(SIG_BLOCK, &stops, &before);

@@ -1,3 +1,4 @@
+// Child processes, and the pipes that connect to them.
 #pragma once
 
 #include <sys/types.h>
@@ -15,7 +16,7 @@
 
 namespace braid {
 
-/// Closes itself.
+/// A file descriptor that is closed on destruction.
 class OwnedDescriptor {
  public:
   explicit OwnedDescriptor(int number = -1) : number_(number) {}
@@ -38,12 +39,12 @@ struct PipeEnds {
 PipeEnds make_pipe();
 PipeEnds make_socket_pair();
 
-/// Passes on what comes through a pipe, and an empty piece at its end.
+/// Calls back with the data that arrives on a pipe, and with an empty piece at its end.
 class PipeReader {
  public:
   PipeReader(EventLoop& loop, OwnedDescriptor source, std::function<void(std::string_view)> on_data);
 
-  /// Takes what has arrived, without waiting for the loop to notice.
+  /// Reads what has arrived, without waiting for the loop.
   void drain();
 
  private:
@@ -55,7 +56,7 @@ class PipeReader {
 /// An empty value unsets the variable.
 using Variables = std::map<std::string, std::optional<std::string>>;
 
-/// This process's own.
+/// This process's environment.
 Variables current_variables();
 
 std::string own_program();
@@ -63,16 +64,16 @@ std::string own_program();
 /// Whether there is such a program, by its path or on the PATH.
 bool is_runnable(const std::string& program);
 
-/// A child, which is killed when this is destroyed.
+/// A child process, which is killed when this object is destroyed.
 class Process {
  public:
   struct Spec {
-    /// `own_program()` is this very build, even if its file has been replaced.
+    /// `own_program()` runs the current executable, even if its file has been replaced.
     std::vector<std::string> command;
-    Variables variables;  ///< Over this process's own.
+    Variables variables;  ///< Overrides of this process's environment.
     std::array<int, 3> streams = {0, 1, 2};
     /// A worker inherits this descriptor, dies with this process, and starts with the stop signals blocked.
-    /// Any other child is put out of the reach of Ctrl-C.
+    /// Any other child gets its own session, so that Ctrl-C does not reach it.
     std::optional<int> worker_channel;
   };
 

@@ -15,7 +15,7 @@
 namespace braid {
 namespace {
 
-// The signals are caught before there is an agent to take them, and the loop holds them until there is.
+// The handlers are installed before the agent exists. The loop delivers the signals once it runs.
 Subscription route_signals(EventLoop& loop, std::optional<Agent>& agent) {
   ::prctl(PR_SET_NAME, "braid");
   return watch_signals(loop, [&agent](int signal, bool is_second_ctrl_c) {
@@ -75,7 +75,7 @@ int run_agent(const AgentConfig& config, std::optional<HostfileWatch> hostfile) 
     });
     loop.run();
   }
-  // A local job that keeps no checkpoints ends as any program does, which a shell's loop relies on.
+  // A local job without checkpoints dies of the signal like any other program, which shell loops rely on.
   const int signal = shutdown.status - static_cast<int>(status_after(0));
   if (signal > 0 && config.is_local() && !can_resume) {
     die_of(signal);
@@ -87,7 +87,7 @@ int run_agent(const AgentConfig& config, std::optional<HostfileWatch> hostfile) 
 }
 
 int run_agent_for_console() {
-  // Workers must not read the console's instructions.
+  // Workers must not read the console's commands.
   OwnedDescriptor commands(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3));
   ::dup2(OwnedDescriptor(::open("/dev/null", O_RDONLY | O_CLOEXEC)).number(), STDIN_FILENO);
 
@@ -144,14 +144,14 @@ int run_agent_for_console() {
     if (!piece.empty()) {
       return;
     }
-    // An elastic job can lose any machine, the console's too. Any other job ends with its launcher.
+    // The console is gone. An elastic job survives that; any other job ends with its launcher.
     if (!agent) {
       return loop.stop();
     }
     if (!agent->history().policy.is_elastic()) {
       return agent->stop_job(SIGTERM);
     }
-    // ssh may keep the streams open and never read them, and the agent could then not end.
+    // ssh may keep the streams open without reading them, which would keep the agent from exiting.
     const OwnedDescriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
       ::dup2(nowhere.number(), stream);

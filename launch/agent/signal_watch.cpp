@@ -15,7 +15,7 @@ namespace {
 std::atomic<int> signal_pipe = -1;
 std::atomic<int> keyboard_interrupts = 0;
 
-// Other senders often signal both a process and its group, so only the kernel's are counted.
+// Only the terminal's interrupts are counted, as other senders often signal both a process and its group.
 void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
   const int interrupted_errno = errno;
   const bool is_second_ctrl_c = signal == SIGINT && origin->si_code == SI_KERNEL && keyboard_interrupts++ > 0;
@@ -26,7 +26,7 @@ void write_to_pipe(int signal, siginfo_t* origin, void* /*context*/) {
 
 }  // namespace
 
-// The pipe's writing end stays open for good, as a handler may be running on any thread.
+// The pipe's write end is never closed, as a handler may be running on any thread.
 Subscription watch_signals(EventLoop& loop, const std::function<void(int, bool)>& callback) {
   PipeEnds ends = make_pipe();
   ::fcntl(ends.writer.number(), F_SETFL, O_NONBLOCK);

@@ -1,3 +1,4 @@
+// Signal handling for agents and the console.
 #pragma once
 
 #include <functional>
@@ -6,8 +7,8 @@
 
 namespace braid {
 
-/// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and makes a closed pipe an error like any
-/// other. `is_second_ctrl_c` marks a second Ctrl-C at the terminal. There can be one of these at a time.
+/// Delivers SIGTERM, SIGINT, SIGUSR1 and SIGCHLD through the loop, and turns SIGPIPE into an ordinary write
+/// error. Only one subscription may exist at a time.
 Subscription watch_signals(EventLoop& loop,
                            const std::function<void(int signal, bool is_second_ctrl_c)>& callback);
 

@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The letter after the name, which may itself hold brackets.
+// The state letter in /proc's stat file. It follows the process's name, which may contain parentheses.
 char state_in(const fs::path& folder) {
   std::string line;
   std::getline(std::ifstream(folder / "stat"), line);
@@ -18,7 +18,7 @@ char state_in(const fs::path& folder) {
   return place == std::string::npos ? '?' : line[place + 2];
 }
 
-// Running or ready to, waiting for a disk, or held by a debugger.
+// Whether any thread is runnable, waiting for a disk, or stopped by a debugger.
 bool is_busy(const fs::path& process) {
   std::error_code has_gone;
   for (fs::directory_iterator thread(process / "task", has_gone), end; thread != end;
@@ -44,7 +44,7 @@ void Watchdog::on_heartbeat(const Heartbeat& heartbeat, double now) {
 
 std::optional<std::string> Watchdog::check(const LaunchPolicy& policy, double now) {
   const fs::path process = fmt::format("/proc/{}", process_);
-  // A large process takes some seconds to die.
+  // A large process takes some seconds to die, so OOM kills are compared with an older count.
   if (now > last_count_ + 20) {
     kills_ = {kills_[1], memory_kills()};
     last_count_ = now;

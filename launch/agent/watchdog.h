@@ -1,3 +1,4 @@
+// Hang detection for one worker.
 #pragma once
 
 #include <sys/types.h>
@@ -10,8 +11,8 @@
 
 namespace braid {
 
-/// Tells a worker that is stuck from one that is slow. One that runs, waits for a disk, waits for another
-/// rank or ends any piece of work is not stuck, however long its step or its save may take.
+/// Distinguishes a stuck worker from a slow one. A worker that runs, waits for a disk, waits for another rank
+/// or completes any work is not stuck, however long its step or its checkpoint takes.
 class Watchdog {
  public:
   Watchdog(pid_t process, double now)
@@ -20,12 +21,12 @@ class Watchdog {
   void on_heartbeat(const Heartbeat& heartbeat, double now);
   const Heartbeat& heartbeat() const { return heartbeat_; }
   double seconds_without_progress(double now) const { return now - last_progress_; }
-  /// For another rank, as it has said just now.
+  /// Whether a recent heartbeat says that it is waiting for another rank.
   bool is_waiting(double now) const { return heartbeat_.is_waiting && now < last_heartbeat_time_ + 0.5; }
-  /// Whether the kernel has killed anything for that, in the last seconds.
+  /// Whether the kernel's OOM killer has acted recently.
   bool has_memory_run_out() const { return memory_kills() > kills_[0]; }
 
-  /// To be called often. It gives what is wrong, to follow "rank 2".
+  /// Call it often. If the worker has hung, it returns a description that can follow "rank 2".
   std::optional<std::string> check(const LaunchPolicy& policy, double now);
 
  private:
@@ -37,7 +38,7 @@ class Watchdog {
   double stopped_seconds_ = 0;
   double idle_seconds_ = 0;
   double last_count_ = 0;
-  std::array<int64_t, 2> kills_{memory_kills(), memory_kills()};  // At the last two counts.
+  std::array<int64_t, 2> kills_{memory_kills(), memory_kills()};  // The last two counts of OOM kills.
 };
 
 }  // namespace braid

@@ -88,7 +88,7 @@ void Worker::on_message(const std::string& bytes) {
       [&](const WorkerOutcome& outcome) { reported_outcome_ = outcome; });
 }
 
-// A command that never meets the others, such as --help, speaks through the first slot.
+// If a command ends before it has a rank, as --help does, the first slot's output is shown.
 void Worker::take_output(std::string_view text, bool is_error) {
   if (text.empty()) {
     return;

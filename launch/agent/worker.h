@@ -1,3 +1,4 @@
+// The agent's side of a worker process: its messages, output, log file and exit.
 #pragma once
 
 #include "launch/agent/output.h"
@@ -15,8 +16,8 @@ class Worker {
   struct SharedContext {
     EventLoop& loop;
     AgentOutput& output;
-    std::string node;                 ///< For messages. A local job has none.
-    std::function<void()> on_change;  ///< It may be called at any time, and must not act at once.
+    std::string node;                 ///< The node's name, for messages. Empty in a local job.
+    std::function<void()> on_change;  ///< It may be called at any time, so it must defer its work.
     std::function<void(int)> on_signal;
   };
 
@@ -24,16 +25,16 @@ class Worker {
 
   const std::optional<Readiness>& readiness() const { return readiness_; }
   const Watchdog& watchdog() const { return watchdog_; }
-  /// It may have one while it is still being killed.
+  /// A hung worker has an outcome while it is still being killed.
   const std::optional<WorkerOutcome>& outcome() const { return outcome_; }
-  /// Only while it is held up, so that a healthy node has no news.
+  /// Set only while it makes no progress, so that a healthy node's report does not change.
   std::optional<StallLocation> stall_location() const;
   bool is_alive() { return !process_.poll(); }
 
   void assign_rank(const RankAssignment& rank_assignment);
   void signal(int number);
   void kill() { process_.kill(); }
-  /// Sees whether it has ended, or is stuck.
+  /// Checks whether it has exited or hung.
   void check(const LaunchPolicy& policy);
 
  private:
@@ -60,8 +61,8 @@ class Worker {
   std::optional<WorkerOutcome> outcome_;
   std::filesystem::path log_path_;
   BackgroundWriter::Sink log_;
-  std::string unlogged_;       // Bad input must leave no folder behind, so the log is opened late.
-  std::string unseen_errors_;  // The last that the user has not been shown.
+  std::string unlogged_;  // Buffered until the log opens, which is late so that bad input leaves no folder.
+  std::string unseen_errors_;  // The end of its standard error, if the user has not seen it.
 };
 
 }  // namespace braid

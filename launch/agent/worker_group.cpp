@@ -11,7 +11,7 @@ WorkerGroup::WorkerGroup(const Worker::SharedContext& context, Process::Spec spe
     : id_(random_id()), was_given_files_(!worker_config.data_files.empty()) {
   const bool is_local = worker_config.interface.address.empty();
   for (int slot = 0; slot < slots; ++slot) {
-    // Only there is a rank known before its process starts.
+    // Only in a local job is a rank known before its process starts.
     spec.variables["BRAID_RANK"] = is_local ? std::optional(std::to_string(slot)) : std::nullopt;
     spec.variables["BRAID_WORLD"] = is_local ? std::optional(std::to_string(slots)) : std::nullopt;
     worker_config.speaks_for_node = !is_local && slot == 0;
@@ -101,7 +101,7 @@ std::vector<StallLocation> WorkerGroup::stall_locations() const {
   return all;
 }
 
-// Only training marks its progress throughout.
+// Only training reports progress continuously, so other commands never count as stalled.
 bool WorkerGroup::is_stalled(const LaunchPolicy& policy, double now) const {
   return std::ranges::all_of(workers_, [&](const Worker& worker) {
     const std::optional<Readiness>& readiness = worker.readiness();

@@ -1,3 +1,4 @@
+// The workers of one node, handled as a unit.
 #pragma once
 
 #include <deque>
@@ -6,21 +7,21 @@
 
 namespace braid {
 
-/// A node's workers for one generation. They are started before it, and stand by with the job read and the
-/// libraries loaded, so that a recovery need not wait for that.
+/// A node's workers for one generation. They are started ahead of it, and stand by with the job read and the
+/// libraries loaded, so that a recovery does not wait for that.
 class WorkerGroup {
  public:
   WorkerGroup(const Worker::SharedContext& context, Process::Spec spec, WorkerConfig worker_config,
               int slots);
 
   const std::string& id() const { return id_; }
-  /// Once all are ready.
+  /// Empty until all workers are ready.
   std::optional<StandbyWorkers> standby() const;
-  /// As its first worker has read them. Empty until then.
+  /// The job files' contents, once the first worker has read them.
   std::vector<std::string> job_texts() const {
     return workers_.front().readiness().value_or(Readiness()).findings.job_texts;
   }
-  /// What has ended it before it was started, if anything has.
+  /// The outcome, if the group has ended before it was given ranks.
   std::optional<WorkerOutcome> early_end() const;
 
   void start(const StartOrder& order);
@@ -29,9 +30,9 @@ class WorkerGroup {
   void check(const LaunchPolicy& policy);
 
   bool is_alive();
-  /// In the order of their coming. Those of killed workers are left out.
+  /// In the order in which the workers ended. Killed workers are left out.
   const std::vector<WorkerOutcome>& outcomes() const { return outcomes_; }
-  /// Whether any worker has begun, and what it has saved.
+  /// The workers' heartbeats combined: whether any has begun, its run, and the last saved step.
   Heartbeat heartbeat() const;
   std::vector<StallLocation> stall_locations() const;
   bool is_stalled(const LaunchPolicy& policy, double now) const;

@@ -1,4 +1,5 @@
-// What an agent and its workers say to each other, over a socket that they inherit.
+// The messages between an agent and its workers, which travel over an inherited socket. launch/codec.cpp
+// lists their fields.
 #pragma once
 
 #include <filesystem>
@@ -8,25 +9,25 @@
 
 namespace braid {
 
-/// The socket's descriptor.
+/// The environment variable that holds the socket's descriptor.
 inline constexpr const char* channel_variable = "BRAID_CHANNEL";
 
-/// What a worker is told as it starts, which may be long before it has a rank.
+/// Sent to a worker when it starts, which may be long before it has a rank.
 struct WorkerConfig {
   Interface interface;           ///< Empty if the job has no other node.
-  bool speaks_for_node = false;  ///< It is to find the job's identity.
-  std::vector<int> rank_counts;  ///< That an elastic job may come to have. Empty for any other.
-  std::vector<std::string>
-      job_texts;         ///< As the node's first workers found them, so that the user may edit the files.
+  bool speaks_for_node = false;  ///< This worker computes the job's identity for its node.
+  std::vector<int> rank_counts;  ///< The world sizes that an elastic job may reach. Empty for other jobs.
+  /// As the node's first workers read them, so later edits have no effect.
+  std::vector<std::string> job_texts;
   FileLists data_files;  ///< As the job's first workers found them. Empty until then.
 };
 
-/// What it has found out about its command by then.
+/// What a worker learns from checking its command, before it has a rank.
 struct Findings {
   Traits traits;
-  std::string log_folder;  ///< Only training has these three.
+  std::string log_folder;  ///< Only training sets this and the following fields.
   std::vector<std::string> job_texts;
-  std::filesystem::perms withheld{};  ///< From the logs.
+  std::filesystem::perms withheld{};  ///< The permissions that log files must not have.
 };
 
 struct Readiness {
@@ -40,7 +41,7 @@ struct RankAssignment {
   std::vector<std::string> addresses;
 };
 
-/// A worker passes its signals on, and stops only on those that its agent gives it.
+/// A worker forwards its signals to the agent, and stops only on those that the agent sends back.
 struct Signal {
   int number = 0;
 };

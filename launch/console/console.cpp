@@ -15,10 +15,11 @@ namespace braid {
 namespace {
 
 constexpr double max_retry_seconds = 30;
-// A spot machine lives on for up to two minutes after its warning.
+// A preempted spot instance lives for up to two minutes after its warning.
 constexpr double leave_seconds = 150;
 constexpr double shutdown_grace_seconds = 5;
-// A machine that shuts down signals the console and its own agent at once, and then only that node should go.
+// A machine that shuts down signals both the console and its own agent. Only that node should leave then, so
+// the console waits this long before it treats SIGTERM as an order to stop the job.
 constexpr double machine_shutdown_seconds = 0.3;
 
 class Console {
@@ -50,7 +51,7 @@ class Console {
     bool is_rejected = false;
     bool has_trained = false;
     bool is_leaving = false;
-    bool has_reported = false;  // Its agent has got as far as the rendezvous.
+    bool has_reported = false;  // Its agent has reached the rendezvous.
     bool has_ever_reported = false;
     std::optional<Shutdown> shutdown;
     double due = 0;
@@ -72,7 +73,7 @@ class Console {
     }
   }
 
-  // Several nodes often say the same.
+  // Suppresses repeats for `quiet_seconds`, as several nodes often send the same text.
   void say(const std::string& text, double quiet_seconds) {
     std::erase_if(muted_until_, [&](const auto& entry) { return entry.second < loop_.now(); });
     if (!text.empty() && muted_until_.emplace(text, loop_.now() + quiet_seconds).second) {
@@ -118,7 +119,7 @@ class Console {
         return;
       }
       say(fmt::format("the hostfile has changed, and now lists {}", counted(std::ssize(*hosts), "host")), 0);
-      // One that is put back is tried at once.
+      // A host that is listed again is retried immediately.
       for (auto& [name, state] : hosts_) {
         if (state.is_listed) {
           continue;
@@ -164,7 +165,7 @@ class Console {
     };
     const auto handle_shutdown = [&](const Shutdown& shutdown) {
       state.shutdown = shutdown;
-      // An agent that is out of touch stops at once, while the rest may need long to save.
+      // A disconnected agent stops immediately, while the others may take long to save a checkpoint.
       const bool may_be_early = stop_signal_ != 0 && state.has_reported &&
                                 base_config_.history.last.number > 0 && !holds_state(state);
       if (shutdown.kind == Shutdown::Kind::job_ended && !may_be_early) {
@@ -177,7 +178,7 @@ class Console {
                event);
   }
 
-  // Agents that are out of touch with the rest are told too.
+  // The signal also stops agents that have lost their connection to the others.
   void end(const Shutdown& shutdown) {
     if (shutdown_) {
       return;
@@ -205,7 +206,7 @@ class Console {
   }
 
   void on_agent_exit(HostState& state, std::string exit_reason) {
-    // An agent outlives its ssh, and then has the port that its successor needs.
+    // An agent can outlive its ssh, and then holds the port that its replacement needs.
     if (state.has_ever_reported && !state.has_reported && state.shutdown) {
       exit_reason = state.shutdown->message;
       state.shutdown.reset();
@@ -227,7 +228,7 @@ class Console {
       state.due = loop_.now() + leave_seconds;
     }
     state.is_rejected = shutdown.kind == Shutdown::Kind::refused && !state.has_trained;
-    // A node that has left the others at work has no message.
+    // A node that has left while the others keep training sends no message.
     if (!shutdown.message.empty() &&
         (state.shutdown || !last_shutdown_ || loop_.now() > last_shutdown_time_ + shutdown_grace_seconds)) {
       last_shutdown_ = shutdown;
@@ -273,7 +274,8 @@ class Console {
     if (!has_live_agent) {
       consider_giving_up(now);
     }
-    // Bad input that every host refuses is told once, as the end. But a host that is down may never answer.
+    // Bad input that every host rejects is reported once, as the job's error. A host that is down may never
+    // answer, so these messages are held back only briefly.
     if (base_config_.history.last.number > 0 ||
         (!shutdown_ && now > last_shutdown_time_ + shutdown_grace_seconds)) {
       for (const std::string& message : std::exchange(early_refusals_, {})) {
@@ -281,7 +283,7 @@ class Console {
       }
     }
     if (shutdown_) {
-      // An agent that is only starting must hear of the end too, or it would go on alone.
+      // An agent that is still starting must receive the stop too, or it would continue alone.
       const bool is_any_open = count([](const HostState& each) { return each.remote_agent != nullptr; }) > 0;
       if (!is_any_open || now > end_time_ + shutdown_grace_seconds) {
         loop_.stop();
@@ -297,7 +299,7 @@ class Console {
     }
   }
 
-  // With no agent left to say how the job stands.
+  // Called while no agent is connected.
   void consider_giving_up(double now) {
     const Shutdown last = last_shutdown_.value_or(Shutdown{.status = 1, .message = "no host has answered"});
     if (stop_signal_ != 0) {
@@ -338,7 +340,7 @@ class Console {
   std::optional<HostfileWatch> hostfile_;
   std::map<std::string, HostState> hosts_;
   std::map<std::string, double> muted_until_;
-  std::set<std::string> early_refusals_;  // If all nodes make one mistake, it is told once, at the end.
+  std::set<std::string> early_refusals_;  // Held back, so that an error on all nodes is reported once.
   std::optional<double> term_time_;
   int stop_signal_ = 0;
   double last_live_time_ = 0;

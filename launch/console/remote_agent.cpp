@@ -28,7 +28,7 @@ std::vector<std::string> RemoteShell::agent_command(const std::string& host) con
   if (names_this_machine(host)) {
     return {own_program(), "agent", wanted};
   }
-  // The first value of an option counts, so the user's own come first.
+  // ssh uses the first value of each option, so the user's options come first.
   std::vector<std::string> command = ssh;
   command.insert(command.end(), {"-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o",
                                  "ServerAliveInterval=10", "-o", "RequestTTY=no", host,
@@ -106,7 +106,7 @@ void RemoteAgent::flush() {
   }
 }
 
-// Until the agent speaks, the words are those of ssh or of a shell, and matter only if it never does.
+// Until the agent answers, the text comes from ssh or a shell, and matters only if the agent never starts.
 void RemoteAgent::on_text(const std::string& line) {
   if (has_answered_) {
     return output_.print_error(escape_controls(line + "\n"));

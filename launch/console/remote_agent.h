@@ -1,3 +1,4 @@
+// The console's side of an agent on another host.
 #pragma once
 
 #include "launch/agent/agent_config.h"
@@ -10,21 +11,21 @@ namespace braid {
 struct RemoteShell {
   bool uses_srun = false;
   std::vector<std::string> ssh = {"ssh"};
-  std::map<std::string, int> components;  ///< Of a heterogeneous Slurm job, by host.
+  std::map<std::string, int> components;  ///< Each host's component of a heterogeneous Slurm job.
 
   std::vector<std::string> agent_command(const std::string& host) const;
-  /// Where other nodes reach a host. A name that only ssh knows is looked up in its configuration.
+  /// The address at which other nodes reach a host. An alias is looked up in ssh's configuration.
   std::string address_of(const std::string& host) const;
 };
 
-/// One agent that a console has started, by way of ssh or srun.
+/// One agent that the console has started through ssh or srun.
 class RemoteAgent {
  public:
   RemoteAgent(EventLoop& loop, AgentOutput& output, const RemoteShell& remote_shell,
               const AgentConfig& config, std::function<void(const AgentEvent&)> on_event);
 
   void send(const ConsoleCommand& command);
-  /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
+  /// Call it often. Once the ssh, srun or agent process has exited, it returns the reason.
   std::optional<std::string> check();
 
  private:

@@ -36,7 +36,7 @@ std::vector<std::string> words_of(const std::string& line) {
   return words;
 }
 
-// Takes off what DeepSpeed would not read: all that follows the digits of a leading "slots=N".
+// Removes and returns what DeepSpeed ignores: all text after the digits of a leading "slots=N".
 std::string take_trailing_text(std::vector<std::string>& words) {
   const std::string_view key = "slots=";
   if (words.size() < 2 || !words[1].starts_with(key)) {
@@ -54,7 +54,7 @@ std::string take_trailing_text(std::vector<std::string>& words) {
   return trimmed(trailing);
 }
 
-// Without a count, Open MPI takes the most that is allowed.
+// As in Open MPI, max_slots is the count if slots is not given.
 std::optional<int> slots_in(const std::vector<std::string>& words, const std::string& where) {
   std::map<std::string, int> counts;
   for (size_t index = 1; index < words.size(); ++index) {

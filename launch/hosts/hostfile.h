@@ -1,3 +1,4 @@
+// Hostfiles, and the flags that filter their hosts and slots.
 #pragma once
 
 #include <filesystem>
@@ -16,13 +17,13 @@ struct Host {
   std::string name;
   int slots = 1;
   std::vector<int> devices;      ///< The slots that a filter has left, if it has named any.
-  std::optional<int> component;  ///< Of a heterogeneous Slurm job.
+  std::optional<int> component;  ///< Its component of a heterogeneous Slurm job.
 
   bool operator==(const Host&) const = default;
 };
 
-/// Reads DeepSpeed's and Open MPI's forms. `source` is the file's name, for errors. Like DeepSpeed it lets
-/// other text follow `slots=N`, and adds a sentence on that to `warnings`.
+/// Reads DeepSpeed's and Open MPI's formats. `source` is the file's name, for errors. Like DeepSpeed, it
+/// ignores text after `slots=N`, and adds a warning about it to `warnings`.
 std::vector<Host> parse_hostfile(const std::string& text, const std::string& source,
                                  std::vector<std::string>* warnings = nullptr);
 
@@ -44,8 +45,8 @@ class HostfileWatch {
  public:
   HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts);
 
-  /// To be called every so often. It gives the hosts when they have changed, and throws once for each bad
-  /// edit. An edit counts when two readings agree, so that a file that is half written sends no node away.
+  /// Call it periodically. It returns the hosts when they have changed, and throws once for each bad edit. An
+  /// edit counts when two reads agree, so that a half-written file removes no node.
   std::optional<std::vector<Host>> poll();
 
  private:

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t max_slurm_nodes = 100000;
 
-// Of names with any number of brackets.
+// A name may have any number of bracketed ranges.
 void expand_name(const std::string& name, std::vector<std::string>& names) {
   const size_t open = name.find('[');
   const size_t close = name.find(']', open);
@@ -88,7 +88,7 @@ void add_hosts(std::vector<Host>& hosts, const char* list, const std::string& su
   }
 }
 
-// How many generations up Slurm's step daemon is: 1 for the parent. Zero if it is not among the ancestors.
+// The distance to Slurm's step daemon among this process's ancestors: 1 for the parent, or 0 if it is absent.
 int distance_to_step_daemon() {
   int64_t process = ::getppid();
   for (int distance = 1; process > 0; ++distance) {

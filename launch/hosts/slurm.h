@@ -1,4 +1,4 @@
-// What Slurm says in the environment.
+// Reads a job's hosts, ranks and port from Slurm's environment variables.
 #pragma once
 
 #include <optional>
@@ -27,13 +27,13 @@ bool is_started_by_slurm();
 /// Each has a slot for each GPU, or else for each task.
 std::vector<Host> slurm_hosts();
 
-/// The place of a task's own node among `names`, which are the step's. Empty if Slurm does not say.
+/// The index of this task's node in `names`, the step's nodes. Empty if Slurm does not provide it.
 std::optional<int64_t> own_slurm_node(const std::vector<std::string>& names);
 
 /// Jobs and steps may share a node, so the port depends on their numbers.
 int slurm_port();
 
-/// From the job's number and a secret in the home folder, which a cluster's nodes share.
+/// Derived from the job's id and a secret in the home folder, which a cluster's nodes share.
 std::string slurm_token();
 
 }  // namespace braid

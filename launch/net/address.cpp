@@ -137,7 +137,7 @@ std::string externally_visible_address(const std::string& host) {
     return host;
   }
   try {
-    return outgoing_interface("203.0.113.1").address;  // It is reserved, and so on no local network.
+    return outgoing_interface("203.0.113.1").address;  // A reserved address, so it takes the default route.
   } catch (const Error&) {
     return host;
   }

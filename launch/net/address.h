@@ -1,3 +1,4 @@
+// Host names, addresses and network interfaces.
 #pragma once
 
 #include <compare>
@@ -23,11 +24,12 @@ struct Interface {
 
 std::vector<Interface> own_interfaces();
 
-/// Where this machine is `host`. It is bad input if it is not. Many systems map their own name to a loopback
-/// address, which is of no use to `peer`; then it is the address that leads there.
+/// The local interface that has the address of `host`; it is bad input if there is none. Many systems map
+/// their own name to a loopback address, which `peer` cannot reach. The interface that routes to `peer` is
+/// then returned.
 Interface interface_of(const std::string& host, const std::string& peer = "");
 
-/// Where this machine's packets to `peer` leave from.
+/// The interface through which this machine reaches `peer`.
 Interface outgoing_interface(const std::string& peer);
 
 /// The host as other machines know it. That is the host itself, unless it is a name that this machine maps to

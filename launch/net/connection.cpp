@@ -267,7 +267,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
   EventLoop& loop;
   tcp::socket socket;
   tcp::resolver resolver;
-  bool is_authenticated = false;  // A socket pair is from the start.
+  bool is_authenticated = false;  // True from the start for a socket pair.
   bool has_ended = false;
   double last_received = loop.now();
   std::string inbox;   // Plaintext.
@@ -312,7 +312,7 @@ std::unique_ptr<Connection> Connection::dial(EventLoop& loop, const Endpoint& ta
 
 std::unique_ptr<Connection> Connection::adopt(EventLoop& loop, int descriptor) {
   const auto state = std::make_shared<State>(loop);
-  state->socket.assign(tcp::v4(), descriptor);  // Only reads and writes follow, which any stream takes.
+  state->socket.assign(tcp::v4(), descriptor);  // The protocol does not matter for plain reads and writes.
   state->is_authenticated = true;
   state->begin();
   return std::make_unique<Connection>(state);
@@ -351,7 +351,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
     });
   }
 
-  // When a coordinator dies, all nodes call on the next at once.
+  // When a coordinator dies, all nodes connect to the next one at once.
   void accept_all() {
     std::error_code error;
     for (size_t count = 0; !error && count < max_unauthenticated_connections; ++count) {
@@ -362,7 +362,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
       if (!error) {
         authenticate(std::move(socket));
       }
-      // A flood must use up neither the descriptors nor the room for honest callers.
+      // Dropping the oldest keeps a flood from exhausting the descriptors or locking out real nodes.
       if (!unauthenticated.empty() && (error || unauthenticated.size() > max_unauthenticated_connections)) {
         unauthenticated.pop_front();
       }

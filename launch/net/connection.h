@@ -35,10 +35,10 @@ class Connection {
  public:
   struct State;
 
-  /// From the address `source`, if there is one that leads there.
+  /// Connects to `target`, from the local address `source` if that is given and usable.
   static std::unique_ptr<Connection> dial(EventLoop& loop, const Endpoint& target, const std::string& source,
                                           const Credentials& credentials);
-  /// Takes over one end of a socket pair, which needs no proof.
+  /// Takes ownership of one end of a socket pair, which needs neither authentication nor TLS.
   static std::unique_ptr<Connection> adopt(EventLoop& loop, int descriptor);
 
   explicit Connection(std::shared_ptr<State> state);
@@ -47,12 +47,12 @@ class Connection {
   ~Connection();
 
   void on_message(std::function<void(const std::string&)> callback);
-  /// It comes once, after the last message.
+  /// It is called once, after the last message.
   void on_disconnect(std::function<void(const Disconnect&)> callback);
 
   /// What cannot be sent yet is queued. An empty message is a heartbeat, and is not delivered.
   void send(const std::string& message);
-  /// Delivers what has arrived, without waiting for the loop to notice.
+  /// Delivers the messages that have arrived, without waiting for the loop.
   void read_now();
   /// Seconds since anything arrived.
   double seconds_since_receive() const;
@@ -61,7 +61,7 @@ class Connection {
   std::shared_ptr<State> state_;
 };
 
-/// Accepts links, and hands over those that have proved themselves.
+/// Accepts connections, and hands over those that have authenticated.
 class Listener {
  public:
   struct Callbacks {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr double max_clock_step = 0.5;
 
-// Calls back whenever `wait` ends, for as long as someone holds it. A callback may drop the last hold.
+// Calls back each time that `wait` completes, while the subscription is held. A callback may release it.
 template <class Source>
 void keep_calling(const std::shared_ptr<Source>& source) {
   source->wait([weak = std::weak_ptr(source)](const std::error_code& error) {
@@ -39,7 +39,7 @@ struct RepeatingTimer {
   }
 };
 
-// It watches a copy of the descriptor, which it may close whenever it is dropped.
+// It watches a duplicate of the descriptor, so that it can close its own at any time.
 struct Reader {
   asio::posix::stream_descriptor stream;
   EventLoop::Callback callback;

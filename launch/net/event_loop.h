@@ -1,3 +1,4 @@
+// A single-threaded event loop with timers, which keeps Asio out of other headers.
 #pragma once
 
 #include <functional>
@@ -10,7 +11,7 @@ class io_context;  // NOLINT(*-naming)
 
 namespace braid {
 
-/// Calls go on for as long as it is kept.
+/// Callbacks continue for as long as it is held.
 using Subscription = std::shared_ptr<void>;
 
 /// Runs callbacks, one at a time. Only `post` and `stop` may be called from another thread.
@@ -21,7 +22,7 @@ class EventLoop {
   EventLoop();
   ~EventLoop();
 
-  /// Until `stop`.
+  /// Runs until `stop` is called.
   void run();
   void stop();
   void post(Callback callback);
@@ -30,10 +31,10 @@ class EventLoop {
   /// Calls back for as long as there is something to read. The descriptor stays the caller's.
   Subscription when_readable(int descriptor, Callback callback);
 
-  /// Seconds for which this loop has been running. The clock stands while the process is stopped or starved,
-  /// so that it never blames a peer for its own absence.
+  /// Seconds for which this loop has been running. The clock pauses while the process is stopped or starved,
+  /// so that its own stall never looks like a peer's timeout.
   double now();
-  /// Whether that has happened in the last so many seconds.
+  /// Whether the process has been stopped or starved within the last `seconds`.
   bool has_stalled_within(double seconds);
 
   asio::io_context& context();
@@ -43,7 +44,7 @@ class EventLoop {
   std::unique_ptr<State> state_;
 };
 
-/// Runs a loop on a thread of its own. Declare it after all that the callbacks use.
+/// Runs a loop on its own thread. Declare it after everything that the callbacks use.
 class EventLoopThread {
  public:
   explicit EventLoopThread(EventLoop& loop) : loop_(loop), thread_([&loop] { loop.run(); }) {}

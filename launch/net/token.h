@@ -1,4 +1,4 @@
-// The secret that a job's nodes share, and what they prove with it.
+// The job's token: the secret with which its nodes authenticate each other.
 #pragma once
 
 #include <filesystem>
@@ -12,8 +12,8 @@ inline constexpr const char* token_variable = "BRAID_JOB_TOKEN";
 /// 64 hexadecimal digits from the system's secure source.
 std::string new_secret();
 
-/// A secret of this user's, in a file that only they can read. The first call makes it. One that others
-/// can read is bad input.
+/// This user's secret, in a file that only they can read. The first call creates it. It is bad input if
+/// others can read it.
 struct UserSecret {
   std::filesystem::path file;
   std::string text;

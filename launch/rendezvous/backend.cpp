@@ -16,7 +16,7 @@ std::unique_ptr<RendezvousBackend> embedded_backend() { return std::make_unique<
 
 EtcdUrl parse_etcd_url(const std::string& url) {
   const auto refusal = [&] {
-    // It is not repeated if it may hold a password.
+    // The error does not quote a URL that may hold a password.
     return bad_input("--rendezvous is {}, but it must be \"embedded\" or like etcd://host:2379/job-name",
                      url.find('@') == std::string::npos ? url : "a URL with a user's name");
   };

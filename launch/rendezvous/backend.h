@@ -1,3 +1,4 @@
+// The rendezvous back ends, embedded and etcd, which decide where a node looks for its coordinator.
 #pragma once
 
 #include <memory>
@@ -8,27 +9,27 @@
 
 namespace braid {
 
-/// Where a node that has no coordinator looks for one. No call waits for the network.
+/// No call waits for the network.
 class RendezvousBackend {
  public:
   struct Election {
-    std::vector<Endpoint> candidates;  ///< Whom to ask, the likeliest first.
-    bool holds_lease = false;          ///< This node is to coordinate, whatever the standing of others.
-    std::string blocker;               ///< Why it must not start a generation, if it must not.
+    std::vector<Endpoint> candidates;  ///< The nodes to contact, the most likely coordinator first.
+    bool holds_lease = false;          ///< etcd has elected this node, which overrides all other priorities.
+    std::string blocker;               ///< If it is not empty, why this node must not start a generation.
   };
 
   virtual ~RendezvousBackend() = default;
 
-  /// Asked all the time while the node follows no other. `known` has the hostfile's nodes and all that it has
-  /// met.
+  /// Called repeatedly while the node follows no other. `known` holds the hostfile's nodes and all that it
+  /// has seen.
   virtual Election poll(const std::vector<Endpoint>& known) = 0;
   /// The node has begun to follow another.
   virtual void stand_by() {}
-  /// The coordinator there has closed its connection, so nobody need wait to see if it is alive.
+  /// That coordinator has closed its connection, so there is no need to wait for its lease to expire.
   virtual void on_coordinator_lost(const Endpoint& /*coordinator*/) {}
 };
 
-/// The nodes ask each other, and follow the one of the highest standing.
+/// The nodes contact each other, and follow the one with the highest `ElectionPriority`.
 std::unique_ptr<RendezvousBackend> embedded_backend();
 
 /// The coordinator is whoever holds a key in etcd. The URL is etcd://HOST:PORT[,HOST:PORT...][/JOB], or

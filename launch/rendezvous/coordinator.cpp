@@ -1,5 +1,5 @@
-// Who the members are, and how a generation comes to start. coordinator_supervision.cpp follows it from
-// there.
+// Membership, and the start of a generation. coordinator_supervision.cpp handles a generation that is
+// running.
 #include "launch/rendezvous/coordinator.h"
 
 #include <algorithm>
@@ -124,7 +124,7 @@ Members Coordinator::all() {
   return members;
 }
 
-// A node that keeps failing is used only if the job cannot do without it.
+// A node that keeps failing is used only if the job would otherwise have too few.
 Members Coordinator::available() {
   Members staying = filter_members(all(), [](const Member& member) { return !member.report.is_leaving; });
   Members healthy = filter_members(staying, [&](const Member& member) { return !is_excluded(member); });
@@ -144,7 +144,7 @@ bool Coordinator::holds_state(const Member& member) const {
   return std::ranges::count(history_.state_holders, member.name()) > 0;
 }
 
-// Whether some that matter are still getting ready. A newcomer can join later.
+// Whether nodes that are worth waiting for are still starting. A new node is not, as it can join later.
 bool Coordinator::is_slow(const Members& members) const {
   return now_ < idle_since_ + history_.policy.stuck_seconds &&
          std::ranges::any_of(
@@ -154,9 +154,10 @@ bool Coordinator::is_slow(const Members& members) const {
              });
 }
 
-// A node at work is left alone, even if its next workers have found something wrong.
+// Refuses the nodes that cannot start workers, or whose job differs. A node that is training stays, even if
+// its standby workers have found a problem.
 void Coordinator::check_members() {
-  // At the start, a mistake that all nodes have made is told once.
+  // An error that all nodes have at the start is reported once.
   const Members failed =
       filter_members(all(), [](const Member& member) { return member.report.startup_failure.has_value(); });
   if (!monitor_ && !failed.empty() && std::ssize(failed) == size()) {
@@ -222,7 +223,7 @@ void Coordinator::try_to_start() {
   }
   if (is_slow(present)) {
     const Members slow = filter_members(present, [](const Member& member) { return !member.is_ready(); });
-    const std::string nodes = list_names(names_of(slow));  // A job on one machine names none.
+    const std::string nodes = list_names(names_of(slow));  // A job on one machine has no node names.
     return report_delay(
         fmt::format("the workers{} to start and read the data", nodes.empty() ? "" : " on " + nodes));
   }
@@ -253,7 +254,8 @@ void Coordinator::try_to_start() {
   start(chosen, {});
 }
 
-// True once there are none, and this coordinator is still in office.
+// Hands over the checkpoints of leaving nodes, and dismisses those nodes. Returns true once none is left and
+// this node still coordinates.
 bool Coordinator::dismiss_leavers() {
   const Members leavers =
       filter_members(all(), [](const Member& member) { return member.report.is_leaving; });
@@ -296,7 +298,7 @@ bool Coordinator::dismiss_leavers() {
   return !has_left_;
 }
 
-// Scripts release a machine on the status of a clean handover, so these get another.
+// Scripts release a machine when it exits with the status of a clean handover, so these nodes get another.
 void Coordinator::dismiss_with_state(const Members& leavers, const std::string& cause) {
   for (const Member* leaver : leavers) {
     const std::string message = fmt::format(
@@ -318,7 +320,7 @@ void Coordinator::notify_others(const Member& member, const std::string& text) c
   }
 }
 
-// Most waits are over too soon to be worth a word.
+// Enforces --wait-timeout, and reports the wait unless it is brief.
 void Coordinator::wait(const std::string& why, int status) {
   const double limit = history_.policy.wait_seconds;
   const double since = waiting_since_.value_or(now_);
@@ -411,7 +413,7 @@ void Coordinator::dismiss(const Member& member, const Shutdown& shutdown) {
   outbox_.to_one(id, shutdown);
 }
 
-// Bad input is not waited out, so a job that cannot start without the node ends with it.
+// Waiting does not fix bad input, so a job that cannot start without the node ends too.
 void Coordinator::refuse(const Member& member, Shutdown shutdown) {
   shutdown.kind = Shutdown::Kind::refused;
   if (size() == 1 && member.report.node.id == own_id_ && !member.report.standby) {

@@ -1,3 +1,4 @@
+// The decisions of elastic training: membership, spares, restarts and handovers.
 #pragma once
 
 #include <set>
@@ -6,8 +7,8 @@
 
 namespace braid {
 
-/// Decides which nodes train, and when they start and stop. It knows no network and no clock, and all its
-/// state is rebuilt from the agents' reports, so that any node can take over.
+/// Decides which nodes train, and when they start and stop. It uses neither the network nor a clock, and all
+/// its state is rebuilt from the agents' reports, so that any node can take over.
 class Coordinator {
  public:
   struct Outbox {
@@ -18,9 +19,9 @@ class Coordinator {
   struct InitialState {
     std::string own_id;
     JobHistory history;
-    std::set<std::string> awaited;  ///< Nodes that are likely to come, by name,
-    double wait_seconds = 0;        ///< and how long not to start without them.
-    std::string reason;             ///< Why the last coordinator has gone.
+    std::set<std::string> awaited;  ///< The names of the nodes that are expected.
+    double wait_seconds = 0;        ///< How long to wait for them before starting.
+    std::string reason;             ///< Why the previous coordinator is gone.
   };
 
   Coordinator(InitialState initial, Outbox outbox, double now);
@@ -29,14 +30,14 @@ class Coordinator {
   /// `how` is a clause: "its connection closed".
   void on_node_lost(const std::string& id, const std::string& how);
   void stop_awaiting(const std::string& name) { awaited_.erase(name); }
-  /// Why no generation may start, if there is a reason.
+  /// Unless it is empty, no generation starts, and the user is shown this reason.
   void set_blocker(const std::string& blocker) { blocker_ = blocker; }
-  /// While it is set, none starts.
+  /// While it is set, no generation starts.
   void set_start_paused(bool value) { is_start_paused_ = value; }
-  /// While it is set, the workers also save and stop.
+  /// While it is set, no generation starts, and running workers save a checkpoint and stop.
   void set_stepping_down(bool value) { is_stepping_down_ = value; }
 
-  /// Acts on all that it has been told.
+  /// Acts on the reports and losses so far.
   void decide(double now);
 
   const JobHistory& history() const { return history_; }
@@ -45,10 +46,10 @@ class Coordinator {
   int size() const { return static_cast<int>(members_.size()); }
 
  private:
-  // Nodes that lack memory or state, and the generation that found so.
+  // A generation has found that its nodes lack memory or checkpoint shards.
   struct Shortage {
     WorkerOutcome outcome;
-    std::set<std::string> tried;  // Node ids.
+    std::set<std::string> tried;  // The ids of the nodes that did not suffice.
   };
 
   Members all();
@@ -100,16 +101,16 @@ class Coordinator {
   std::optional<double> newcomer_since_;
   std::string last_wait_notice_;
   std::string blocker_;
-  std::string reason_;  // For the next generation.
+  std::string reason_;  // Why the next generation starts.
   std::optional<GenerationMonitor> monitor_;
-  std::vector<std::string> previous_state_holders_;  // Those of the round before.
+  std::vector<std::string> previous_state_holders_;  // Those of the previous generation.
   std::optional<Shortage> shortage_;
   int halt_signal_ = 0;
   bool is_start_paused_ = false;
   bool is_stepping_down_ = false;
   bool has_left_ = false;
-  bool has_collected_from_spares_ =
-      false;  // The spares have handed over what they have, since the job last trained.
+  // They have handed over their checkpoints since the job last trained.
+  bool has_collected_from_spares_ = false;
   std::optional<Shutdown> shutdown_;
   std::optional<CoordinatorView> published_;
 };

@@ -5,7 +5,7 @@
 namespace braid {
 namespace {
 
-// The cost of a roster grows as the square of its size, so a large one goes out less often.
+// Sending the node list to every node has a quadratic cost, so a long list is sent less often.
 constexpr double node_list_seconds_per_node = 0.005;
 
 }  // namespace
@@ -31,7 +31,7 @@ void CoordinatorServer::on_report(const AgentReport& report) {
 
 void CoordinatorServer::add_follower(std::unique_ptr<Connection> connection, const AgentReport& report) {
   const std::string id = report.node.id;
-  // One that comes again has lost touch, and has killed its workers.
+  // A node that reconnects has killed its workers in the meantime.
   coordinator_.on_node_lost(id, "it lost its connection");
   std::erase_if(followers_, [&](const auto& entry) {
     return entry.second.is_silent && entry.second.report.node.name == report.node.name;
@@ -114,7 +114,7 @@ NodeList CoordinatorServer::followers() const {
 }
 
 void CoordinatorServer::send(const std::string& id, const CoordinatorOrder& order) {
-  // Those that train together must know where to find each other, however soon this node dies.
+  // Nodes that train together must know each other's addresses, even if this node dies immediately.
   if (std::holds_alternative<StartOrder>(order)) {
     send_node_list();
   }
@@ -136,7 +136,7 @@ void CoordinatorServer::broadcast(const CoordinatorOrder& order) {
   }
 }
 
-// Once for all the reports that have come together.
+// One decision covers all the reports that arrive together.
 void CoordinatorServer::decide_soon() {
   if (decision_) {
     return;

@@ -1,3 +1,4 @@
+// The network side of a coordinator.
 #pragma once
 
 #include "launch/net/connection.h"
@@ -6,7 +7,7 @@
 
 namespace braid {
 
-/// A coordinator, with its links to the nodes that follow it.
+/// A coordinator, with its connections to the nodes that follow it.
 class CoordinatorServer {
  public:
   /// `on_order` takes the orders for this node's own agent.
@@ -15,19 +16,19 @@ class CoordinatorServer {
 
   Coordinator& coordinator() { return coordinator_; }
   void on_report(const AgentReport& report);
-  /// Takes over the link of a node that has sent its first report.
+  /// Takes over the connection of a node that has sent its first report.
   void add_follower(std::unique_ptr<Connection> connection, const AgentReport& report);
-  /// Finds those that have fallen silent, and acts on the passing of time.
+  /// Detects heartbeat timeouts, and lets the coordinator act on its own timers.
   void tick();
   void send_heartbeats();
-  /// Sends all to look for another coordinator.
+  /// Tells all followers to look for another coordinator.
   void redirect_followers(const Redirect& redirect);
 
-  /// Those that are in touch.
+  /// The followers whose heartbeats are arriving.
   NodeList followers() const;
 
  private:
-  // The link of a silent one stays open, so that it hears of the job's end if it wakes.
+  // A silent follower's connection stays open, so that it learns of the job's end if it resumes.
   struct Follower {
     std::unique_ptr<Connection> connection;
     AgentReport report;

@@ -1,4 +1,4 @@
-// The coordinator's part while a generation runs: when to halt it, and what follows from its end.
+// The coordinator's work while a generation runs: when to halt it, and whether to restart after it ends.
 #include <algorithm>
 #include <cmath>
 #include <csignal>
@@ -15,9 +15,9 @@ using Kind = WorkerOutcome::Kind;
 
 constexpr int failures_to_exclude = 3;
 constexpr double max_backoff_seconds = 60;
-// So long a run forgives the failures before it, or a job of months would die of rare ones.
+// A generation that lasts this long resets the failure counts, or rare failures would end a job of months.
 constexpr double failure_reset_seconds = 600;
-// Nodes often come together, and one pause can then serve them all.
+// Nodes often join together, and one pause can then admit them all.
 constexpr double join_batch_seconds = 1;
 
 std::string as_subject(const Members& members) {
@@ -102,7 +102,7 @@ void Coordinator::supervise(GenerationMonitor& monitor) {
   }
   const double since = newcomer_since_.value_or(now_);
   newcomer_since_ = since;
-  // The pause is short only if the next workers are waiting already.
+  // The pause is short only if the standby workers are ready.
   const bool are_all_prepared =
       std::ranges::all_of(all(), [](const Member* member) { return member->report.standby.has_value(); });
   if (monitor.has_begun() && (are_all_prepared || now_ > since + join_batch_seconds)) {
@@ -124,7 +124,7 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
   if (!history_.last.leavers.empty()) {
     handle_handover_end(cause);
   }
-  // The time that a generation took to start was no wait.
+  // The time that a generation spent starting does not count towards --wait-timeout.
   if (waiting_since_ && monitor_) {
     *waiting_since_ += now_ - monitor_->start_time();
   }
@@ -134,7 +134,7 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
     return;
   }
 
-  // The state is still where it was, if it was never loaded.
+  // If the generation never loaded the state, the previous nodes still hold it.
   for (const std::string& name : had_begun ? std::vector<std::string>() : previous_state_holders_) {
     if (std::ranges::count(history_.state_holders, name) == 0) {
       history_.state_holders.push_back(name);
@@ -149,7 +149,7 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
                                   stop_signal_name(halt));
   }
   if (outcome.kind == Kind::stopped && history_.stop_signal == 0) {
-    // Every node was leaving, though one may have come since.
+    // Every node was leaving, but another may have joined since.
     if (!available().empty()) {
       return;
     }
@@ -177,7 +177,8 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
   }
 }
 
-// After a loss it is tried again. After a failure the leavers go all the same, as they have little time.
+// After a lost node, the handover is retried. After a failure, the leaving nodes go anyway, as they have
+// little time.
 void Coordinator::handle_handover_end(const GenerationMonitor::EndCause& cause) {
   if (cause.is_loss || !monitor_) {
     return;
@@ -198,7 +199,7 @@ void Coordinator::handle_handover_end(const GenerationMonitor::EndCause& cause) 
   dismiss_with_state(stranded, cause.outcome.message);
 }
 
-// A job that has trained, and cannot start again with new nodes, is not to die of them.
+// If a job that has trained fails to start with new nodes, they are blamed, and the job survives.
 bool Coordinator::blames_newcomers(const GenerationMonitor::EndCause& cause) {
   const WorkerOutcome& outcome = cause.outcome;
   const Generation& generation = history_.last;
@@ -227,7 +228,7 @@ bool Coordinator::blames_newcomers(const GenerationMonitor::EndCause& cause) {
   return true;
 }
 
-// True if that has set the node aside.
+// Returns true if this failure has excluded the node.
 bool Coordinator::count_failure(const std::string& node) {
   if (++history_.failures[node] != failures_to_exclude) {
     return false;
@@ -259,7 +260,7 @@ void Coordinator::restart_after(const GenerationMonitor::EndCause& cause) {
   if (cause.node.empty() || !count_failure(cause.node)) {
     return;
   }
-  // The blame is found, and the other nodes have earned none.
+  // One node has caused these restarts, so they do not count against the others.
   history_.restarts = std::max(0, history_.restarts - failures_to_exclude);
   backoff_until_ = now_;
 }
@@ -269,7 +270,7 @@ void Coordinator::handle_shortage(const WorkerOutcome& outcome) {
   Shortage shortage{outcome};
   const auto used = std::ssize(last_started());
   for (const Member* member : all()) {
-    // One that came too late for this generation, or a spare with a disk of its own, may yet help.
+    // A node that joined too late for this generation, or a spare with its own disk, may still help.
     const bool is_untried =
         member->started != history_.last.id &&
         (used < history_.policy.max_nodes || (history_.traits.is_node_local && !has_collected_from_spares_));

@@ -1,5 +1,5 @@
-// One key, under a lease, names the coordinator. It is reached through the JSON gateway of etcd 3.4 and
-// later.
+// The etcd rendezvous back end. One key, held under a lease, names the coordinator. It is accessed through
+// the JSON gateway of etcd 3.4 and later.
 #include <curl/curl.h>
 #include <openssl/evp.h>
 
@@ -27,7 +27,7 @@ std::string to_base64(const std::string& text) {
   return coded;
 }
 
-// For text, as the padding comes out as zeros.
+// Only for text, as the padding decodes to zero bytes, which are cut off.
 std::string from_base64(const std::string& coded) {
   std::string text(coded.size(), '\0');
   ::EVP_DecodeBlock(reinterpret_cast<unsigned char*>(text.data()),
@@ -109,7 +109,8 @@ class EtcdBackend final : public RendezvousBackend {
   }
 
  private:
-  // Followers leave etcd alone. While it is out of reach, a coordinator stays one, so an outage stops no job.
+  // Followers do not contact etcd. A coordinator keeps its role while etcd is unreachable, so an outage stops
+  // no job.
   void work(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       std::unique_lock lock(mutex_);
@@ -148,7 +149,7 @@ class EtcdBackend final : public RendezvousBackend {
     if (!held.empty()) {
       const Json holder = Json::parse(from_base64(held[0].at("value")));
       const Endpoint there{holder.at("host"), holder.at("port")};
-      // Only the very entry that this node followed, as a new agent may have come to that place since.
+      // Replace only the exact entry that this node followed, as a new agent may now have the same address.
       if (there != gone || held[0].at("value") != followed_value_) {
         followed_value_ = held[0].at("value");
         return {.candidates = {there},

@@ -31,8 +31,8 @@ int cause_precedence(Kind kind) {
   return 0;
 }
 
-// How long an outcome waits for a better explanation. A dying node's workers may go a moment before its
-// agent, and a node that is cut off is only missed after a heartbeat's time.
+// How long to wait for a better explanation of an outcome. A dying node's workers may exit a moment before
+// its agent, and a partitioned node is noticed only after the heartbeat timeout.
 double grace_seconds_for(Kind kind, const LaunchPolicy& policy, int nodes) {
   if (kind == Kind::peer_failure) {
     return policy.heartbeat_seconds + 1;
@@ -49,7 +49,7 @@ std::string describe_hang(const std::map<std::string, std::vector<StallLocation>
   constexpr size_t max_lines = 32;
   std::map<int, std::string> lines;
   std::map<std::string, std::vector<int>> by_activity;
-  std::vector<int> awaited;  // Those that do not wait themselves.
+  std::vector<int> awaited;  // The ranks that are not waiting themselves.
   for (const auto& [name, locations] : by_node) {
     const std::string node = display_name(name);
     for (const StallLocation& location : locations) {
@@ -134,7 +134,7 @@ std::optional<GenerationMonitor::EndCause> GenerationMonitor::end_cause(const La
   const bool have_all_ended =
       all([](const NodeProgress& node) { return node.is_lost || node.ended >= node.ranks; });
   const Kind kind = best_.outcome.kind;
-  // No rank is done before all have finished their work.
+  // No rank is done before all have finished their work, so later peer failures do not matter.
   if (is_any_done_ && (kind == Kind::done || kind == Kind::peer_failure)) {
     return have_all_ended || !loss_.empty() ? std::optional(EndCause()) : std::nullopt;
   }

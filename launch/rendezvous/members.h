@@ -1,3 +1,4 @@
+// The coordinator's records of nodes, and the comparison of their jobs.
 #pragma once
 
 #include <functional>
@@ -9,11 +10,11 @@ namespace braid {
 /// A node, as its coordinator knows it.
 struct Member {
   AgentReport report;
-  std::string started;       ///< The last generation that this coordinator has told it to start.
-  bool is_admitted = false;  ///< Its job has been found to be the same.
+  std::string started;       ///< The id of the last generation that this coordinator told it to start.
+  bool is_admitted = false;  ///< Its traits match the job's.
 
   const std::string& name() const { return report.node.name; }
-  /// It could start a generation now.
+  /// Whether it could start a generation now.
   bool is_ready() const;
 };
 
@@ -24,11 +25,11 @@ std::vector<std::string> names_of(const Members& members);
 /// "a, b and c", or the first few of many.
 std::string list_names(const std::vector<std::string>& names);
 
-/// The traits that most of the members on standby have, or those of the first among equals. There must be
-/// one.
+/// The most common traits among the members with standby workers; a tie goes to the first. At least one
+/// member must have standby workers.
 Traits majority_traits(const Members& members);
 
-/// The refusal of a node whose traits differ from the job's.
+/// The refusal for a node whose traits differ from the job's, which lists the differences.
 Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs);
 
 }  // namespace braid

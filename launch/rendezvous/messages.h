@@ -1,4 +1,5 @@
-// What agents and their coordinator say to each other. A change here raises `protocol_version`.
+// The messages between agents and their coordinator. launch/codec.cpp lists their fields. Any change here
+// must raise `protocol_version`.
 #pragma once
 
 #include <map>
@@ -16,14 +17,14 @@ namespace braid {
 
 inline constexpr int no_limit = INT32_MAX;
 
-/// A busy rank may go without progress for so many times as long as an idle one.
+/// A busy rank may go without progress for this multiple of --stuck-timeout.
 inline constexpr double stall_timeout_factor = 10;
 
 struct Node {
   std::string name;
-  std::string id;  ///< Of this run of its agent.
+  std::string id;  ///< It is new each time that the agent starts.
   Endpoint endpoint;
-  int node_rank = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
+  int node_rank = no_limit;  ///< Its index in the hostfile. Ranks are numbered in this order.
 
   bool operator==(const Node&) const = default;
 };
@@ -44,11 +45,11 @@ struct LaunchPolicy {
   bool operator==(const LaunchPolicy&) const = default;
 };
 
-/// What a node's workers say of the command that they were given.
+/// The properties of a node's command, as its workers report them.
 struct Traits {
-  std::map<std::string, std::string> identity;  ///< What all nodes must have alike.
+  std::map<std::string, std::string> identity;  ///< Settings and digests that all nodes must agree on.
   bool can_resume = false;
-  bool is_node_local = false;  ///< It may be, at least.
+  bool is_node_local = false;  ///< Its checkpoints may be on node-local disks.
   FileLists data_files;
 
   bool operator==(const Traits&) const = default;
@@ -56,13 +57,12 @@ struct Traits {
 
 bool operator==(const Generation& left, const Generation& right);
 
-/// All that must outlive a coordinator. Every agent keeps a copy.
+/// The state that must outlive a coordinator. Every agent keeps a copy.
 struct JobHistory {
   LaunchPolicy policy;
-  Generation last;  ///< The newest that was started.
-  Traits traits;    ///< Settled with the first.
-  std::vector<std::string>
-      state_holders;  ///< The nodes that trained last, or have been handed the state since.
+  Generation last;                         ///< The latest generation that was started.
+  Traits traits;                           ///< Fixed when the first generation starts.
+  std::vector<std::string> state_holders;  ///< The nodes that trained last, or have received the state since.
   std::vector<std::string> spares;
   int restarts = 0;
   std::map<std::string, int> failures;  ///< By node.
@@ -75,23 +75,23 @@ struct JobHistory {
 struct WorkerOutcome {
   enum class Kind {
     done,
-    peer_failure,      ///< Of another's end.
-    stopped,           ///< As it was told to.
-    failure,           ///< Which another try may cure.
-    needs_more_nodes,  ///< More nodes may cure it.
+    peer_failure,      ///< It ended because another rank did.
+    stopped,           ///< It stopped on a signal, as requested.
+    failure,           ///< A restart may fix it.
+    needs_more_nodes,  ///< More nodes may fix it.
     fatal,
   };
 
   Kind kind = Kind::done;
   int status = 0;
   std::string message;
-  bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
+  bool is_agreed = false;  ///< All ranks raised the same error, so no node is at fault.
   bool is_hang = false;
 
   bool operator==(const WorkerOutcome&) const = default;
 };
 
-/// Where a rank has come to a halt.
+/// What a rank that makes no progress is doing.
 struct StallLocation {
   int rank = 0;
   std::string activity;
@@ -101,12 +101,12 @@ struct StallLocation {
   bool operator==(const StallLocation&) const = default;
 };
 
-/// The order to leave.
+/// The order for an agent to exit.
 struct Shutdown {
   enum class Kind {
-    job_ended,  ///< It is over.
-    timeout,    ///< These nodes have waited in vain. Others may be training.
-    left,       ///< This node was asked to.
+    job_ended,  ///< The job has finished, failed or been stopped.
+    timeout,    ///< --wait-timeout expired on these nodes. Others may be training.
+    left,       ///< This node was asked to leave.
     refused,    ///< This node cannot take part.
   };
 
@@ -121,29 +121,30 @@ struct Shutdown {
 struct StandbyWorkers {
   std::string id;
   Traits traits;
-  std::vector<std::string> addresses;  ///< On the wire, one for each.
-  bool was_given_files = false;  ///< They were told the job's data files, and did not look for their own.
+  std::vector<std::string> addresses;  ///< Each worker's transport address.
+  bool was_given_files = false;        ///< They were given the job's data files, and did not search for them.
 
-  /// They have looked, and found other files. Their agent then replaces them.
+  /// Whether they found other data files than the job's. Their agent then replaces them.
   bool is_outdated(const Traits& jobs) const {
     return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
   bool operator==(const StandbyWorkers&) const = default;
 };
 
-/// The whole of an agent's state, sent whenever it changes.
+/// An agent's complete state, sent whenever it changes.
 struct AgentReport {
   Node node;
   JobHistory history;
   std::optional<StandbyWorkers> standby;
-  std::optional<Shutdown> startup_failure;  ///< Why it will never have one.
+  std::optional<Shutdown> startup_failure;  ///< Why it cannot start standby workers.
   bool is_leaving = false;
   int stop_signal = 0;
 
-  std::string generation;  ///< The id of the last that it was told to start. The rest is about that one.
+  /// The id of the last generation that it was told to start. The remaining fields are about that one.
+  std::string generation;
   bool is_working = false;
   bool has_begun = false;
-  bool is_stalled = false;  ///< No worker has made any progress for very long.
+  bool is_stalled = false;  ///< No worker has made progress within the stall timeout.
   std::vector<WorkerOutcome> outcomes;
   std::vector<StallLocation> stall_locations;
 
@@ -153,15 +154,15 @@ struct AgentReport {
 /// The coordinator's state, sent whenever it changes.
 struct CoordinatorView {
   JobHistory history;
-  std::string running;  ///< A generation's id. The workers of any other are to be killed.
-  int halt_signal = 0;  ///< The signal that they are to save and stop on.
+  std::string running;  ///< The running generation's id. Workers of any other must be killed.
+  int halt_signal = 0;  ///< If not 0, the signal on which the workers must save a checkpoint and stop.
 
   bool operator==(const CoordinatorView&) const = default;
 };
 
 struct StartOrder {
   Generation generation;
-  std::string standby;  ///< Its id.
+  std::string standby;  ///< The id of the standby workers to start.
   int first_rank = 0;
   std::vector<std::string> addresses;  ///< By rank.
 };
@@ -174,14 +175,14 @@ struct Notice {
 
 using CoordinatorOrder = std::variant<CoordinatorView, StartOrder, Notice, Shutdown>;
 
-/// A coordinator's claim to lead, when two meet.
+/// When two coordinators find each other, the one with the lower priority follows the other.
 struct ElectionPriority {
   bool holds_lease = false;
   bool is_training = false;
   int64_t saved_step = 0;
   int64_t generation = 0;
   Node node;
-  std::string job;  ///< A digest of its traits, once they are settled.
+  std::string job;  ///< A digest of its traits, once they are fixed.
 
   bool outranks(const ElectionPriority& other) const {
     return std::tie(holds_lease, is_training, saved_step, generation, other.node.node_rank, other.node.id) >
@@ -193,16 +194,16 @@ struct ElectionPriority {
   }
 };
 
-/// From a node that does not coordinate, or does so no longer.
+/// The reply of a node that is not, or is no longer, a coordinator.
 struct Redirect {
   std::optional<Endpoint> coordinator;
 };
 
-/// Who else there is to ask, should the coordinator go.
+/// A coordinator sends its members, so that they can find each other if it is lost.
 using NodeList = std::vector<Node>;
 
-/// A caller first gives its standing, and is answered with a standing or a referral. If it then reports, it
-/// follows.
+/// The connecting node sends its priority, and receives a priority or a redirect. By then sending a report,
+/// it becomes a follower.
 using ToCoordinator = std::variant<ElectionPriority, AgentReport>;
 using FromCoordinator = std::variant<ElectionPriority, Redirect, NodeList, CoordinatorOrder>;
 

@@ -7,9 +7,9 @@
 namespace braid {
 namespace {
 
-// Hundreds of nodes may be looking at once, and the first few leads are nearly always enough.
+// Hundreds of nodes may be searching at once, and the first few candidates are nearly always enough.
 constexpr int max_concurrent_dials = 3;
-// A call that takes longer is probably to a frozen node, and makes room for another.
+// An attempt that takes longer is probably to a frozen node, and no longer counts towards that limit.
 constexpr double slow_dial_seconds = 0.5;
 constexpr double reply_seconds = 6;
 
@@ -71,7 +71,7 @@ void PeerDiscovery::dial(const Endpoint& endpoint, Peer& peer) {
 void PeerDiscovery::disconnect(const Endpoint& endpoint, const std::optional<Disconnect>& why) {
   Peer& peer = peers_[endpoint];
   peer.connection.reset();
-  // Long enough for every other lead to have its turn, though none of them answers.
+  // The backoff grows until every other candidate gets its turn, even if none of them answers.
   const double longest =
       std::max(1.0, static_cast<double>(peers_.size()) * slow_dial_seconds / max_concurrent_dials);
   peer.pause = std::clamp(2 * peer.pause, 0.05, longest);

@@ -1,3 +1,4 @@
+// The search for another coordinator.
 #pragma once
 
 #include <map>
@@ -7,17 +8,18 @@
 
 namespace braid {
 
-/// Calls on other nodes, a few at a time and ever less often, to find a coordinator of higher standing.
+/// Connects to other nodes, a few at a time and with exponential backoff, to find a coordinator with a higher
+/// priority.
 class PeerDiscovery {
  public:
   struct Callbacks {
     std::function<Credentials()> credentials;
     std::function<ElectionPriority()> priority;
-    /// It may take the link.
+    /// It may take ownership of the connection.
     std::function<void(const ElectionPriority&, std::unique_ptr<Connection>&)> on_coordinator_found;
   };
 
-  /// What has come of every call since some time.
+  /// How every attempt to reach a peer has failed since some time.
   struct DialFailure {
     Disconnect why;
     double since = 0;
@@ -26,9 +28,9 @@ class PeerDiscovery {
   PeerDiscovery(EventLoop& loop, std::string source_address, Callbacks callbacks);
 
   void dial_candidates(const std::vector<Endpoint>& candidates);
-  /// This one is called first and soon, whether or not it is a lead.
+  /// This peer is dialled first, whether or not it is a candidate.
   void dial_soon(const Endpoint& endpoint);
-  /// Hangs up, and starts afresh.
+  /// Closes all connections, and forgets all peers.
   void reset() { peers_.clear(); }
 
   std::map<Endpoint, DialFailure> dial_failures() const;

@@ -136,13 +136,13 @@ void Rendezvous::search_for_coordinator(CoordinatorServer& server) {
     blocker = "no job has admitted this node yet";
   }
   server.coordinator().set_blocker(blocker);
-  // After a freeze, the others have probably gone on, and there must be time to find them.
+  // After this process was frozen, the others have probably continued, so allow time to find them.
   server.coordinator().set_start_paused(loop_.has_stalled_within(1.5));
   server.coordinator().set_stepping_down(loop_.now() < step_down_until_);
 }
 
-// A node that is alone, new, and refused by those it calls is the one at fault. It must not train a copy of
-// its own.
+// Returns the reason that no generation may start, if any. A new node that is alone and rejected by its peers
+// is misconfigured, and must not train its own copy of the job.
 std::string Rendezvous::handle_dial_failures(CoordinatorServer& server) {
   std::string blocker;
   for (const auto& [endpoint, dial_failure] : discovery_.dial_failures()) {
@@ -163,7 +163,7 @@ std::string Rendezvous::handle_dial_failures(CoordinatorServer& server) {
         deliver(Shutdown{.kind = Shutdown::Kind::refused, .status = 2, .message = text});
       }
     }
-    // One that was here a moment ago, and has now shut its door, is dead.
+    // A known node that has become unreachable is dead, so there is no need to wait for it.
     for (const auto& [name, known] : known_nodes_) {
       if (known.endpoint == endpoint && why.kind == Disconnect::Kind::unreachable) {
         server.coordinator().stop_awaiting(name);
@@ -175,7 +175,7 @@ std::string Rendezvous::handle_dial_failures(CoordinatorServer& server) {
 
 void Rendezvous::on_coordinator_found(const ElectionPriority& theirs,
                                       std::unique_ptr<Connection>& connection) {
-  // --master-addr may name this very node.
+  // --master-addr may name this node itself.
   if (!server_ || end_time_ || theirs.node.id == node().id) {
     return;
   }
@@ -235,7 +235,7 @@ void Rendezvous::follow(const Node& coordinator, std::unique_ptr<Connection> con
   uplink_->send(encode(ToCoordinator(report_)));
 }
 
-// `how` is empty if it has said goodbye.
+// `how` is empty if the coordinator left on purpose.
 void Rendezvous::lose_coordinator(const std::optional<std::string>& how) {
   if (end_time_) {
     return;
@@ -280,7 +280,7 @@ void Rendezvous::accept(std::unique_ptr<Connection> connection) {
   });
 }
 
-// Later, so that the agent never acts in the middle of a decision.
+// Orders are posted to the loop, so that the agent never acts in the middle of a decision.
 void Rendezvous::deliver(const CoordinatorOrder& order) {
   if (end_time_) {
     return;
@@ -327,7 +327,7 @@ std::vector<Endpoint> Rendezvous::known_endpoints() const {
   for (const Node& follower : server_ ? server_->followers() : NodeList()) {
     nodes.erase(follower.name);
   }
-  // Those that were there a moment ago come first, as a hostfile may have many that are long gone.
+  // Recent members come first, as a hostfile may list many nodes that are long gone.
   const std::set<std::string> recent = names_except(coordinator_members_, node().name);
   std::vector<std::tuple<bool, int, Endpoint>> ranked;
   ranked.reserve(setup_.seeds.size() + nodes.size());

@@ -1,3 +1,4 @@
+// The elastic rendezvous: leader election among the agents, and failover when the coordinator is lost.
 #pragma once
 
 #include <list>
@@ -9,31 +10,31 @@
 
 namespace braid {
 
-/// Keeps an agent in touch with one coordinator. A node is its own until it finds one of higher standing, and
-/// again when it loses that. So no node is special, the halves of a cut cluster each go on, and they merge
-/// when they meet.
+/// Keeps an agent connected to one coordinator. A node coordinates itself until it finds a coordinator with a
+/// higher priority, and again if it loses that one. No node is special, so the halves of a partitioned
+/// cluster each continue, and merge when they reconnect.
 class Rendezvous {
  public:
   struct Setup {
     Node node;            ///< Port 0 takes a free one.
-    std::string address;  ///< To listen on. Without one, the node is the whole job.
+    std::string address;  ///< The address to listen on. Without one, this node is the whole job.
     std::string token;
-    std::string url;              ///< Of an etcd.
-    NodeList hosts;               ///< Those that are expected. They have no ids.
-    std::vector<Endpoint> seeds;  ///< Others to ask.
+    std::string url;              ///< The etcd URL, or empty for the embedded back end.
+    NodeList hosts;               ///< The expected nodes. They have no ids.
+    std::vector<Endpoint> seeds;  ///< Further addresses to contact.
     JobHistory history;
     bool may_create_job = true;    ///< Otherwise it only joins a job that exists.
-    bool may_change_port = false;  ///< If its own is in use.
+    bool may_change_port = false;  ///< It takes a free port if its own is in use.
   };
 
   /// `on_order` is called from the loop.
   Rendezvous(EventLoop& loop, Setup setup, std::function<void(const CoordinatorOrder&)> on_order);
 
   const Node& node() const { return setup_.node; }
-  /// It is passed on if it is news.
+  /// Sends the report to the coordinator if it has changed.
   void report(const AgentReport& report);
   void set_hosts(NodeList hosts) { setup_.hosts = std::move(hosts); }
-  /// After an `Shutdown`: whether those that follow this node have had theirs, or have had time enough.
+  /// After a `Shutdown`: whether this node's followers have disconnected, or the grace period is over.
   bool may_close();
 
  private:
@@ -70,7 +71,7 @@ class Rendezvous {
   std::list<std::unique_ptr<Connection>> incoming_;
   std::unique_ptr<RendezvousBackend> backend_;
   PeerDiscovery discovery_;
-  std::unique_ptr<CoordinatorServer> server_;  // It has either this or `uplink_`.
+  std::unique_ptr<CoordinatorServer> server_;  // Exactly one of this and `uplink_` is set.
   std::unique_ptr<Connection> uplink_;
   Node coordinator_;
   NodeList coordinator_members_;

@@ -19,7 +19,7 @@ int checked_channel(int descriptor) {
   return descriptor;
 }
 
-// The agent has had them blocked in every thread from the start.
+// The agent starts a worker with these signals blocked, so they are blocked in every thread.
 int open_signals() {
   const sigset_t set = stop_signal_set();
   return ::signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -55,7 +55,7 @@ RankAssignment AgentClient::await_rank(const Readiness& readiness) {
 void AgentClient::report_outcome(const WorkerOutcome& outcome) {
   thread_.reset();
   WorkerOutcome brief = outcome;
-  brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // So that one write takes it all.
+  brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // It must fit in one write.
   send(vitals());
   send(brief);
 }

@@ -1,3 +1,4 @@
+// The worker's side of the connection to its agent.
 #pragma once
 
 #include <future>
@@ -7,8 +8,7 @@
 
 namespace braid {
 
-/// A worker's line to its agent. A thread of its own sends the vitals and passes signals on, whatever the
-/// worker does.
+/// Its own thread sends heartbeats and forwards signals, whatever the worker is doing.
 class AgentClient {
  public:
   explicit AgentClient(int descriptor);
@@ -18,7 +18,7 @@ class AgentClient {
   WorkerConfig await_config() { return worker_config_.get_future().get(); }
   RankAssignment await_rank(const Readiness& readiness);
 
-  /// Returns once it has been sent, with the last vitals.
+  /// Sends a final heartbeat and the outcome, before it returns.
   void report_outcome(const WorkerOutcome& outcome);
 
  private:

@@ -76,7 +76,7 @@ WorkerOutcome::Kind kind_of(const std::exception& error) {
 }
 
 WorkerOutcome outcome_of(const std::exception& error, const Generation& generation) {
-  // GPUs that have served the job and fail now are a fault of their node, and not of the input.
+  // If GPUs that have already trained this job fail, their node is at fault, and not the input.
   if (const auto* gpu_error = dynamic_cast<const GpuError*>(&error);
       gpu_error != nullptr && generation.is_veteran(gpu_error->node())) {
     return {
@@ -89,7 +89,7 @@ WorkerOutcome outcome_of(const std::exception& error, const Generation& generati
           .is_agreed = is_a<AgreedError>(error)};
 }
 
-// Without unwinding, as peers may still be reading this rank's buffers.
+// Exits without unwinding, as peers may still be reading this rank's buffers.
 [[noreturn]] void quit(const std::exception& error) {
   std::fflush(nullptr);
   std::_Exit(static_cast<int>(status_of(error)));
@@ -134,7 +134,7 @@ int run_under_srun_or_torchrun(const Launch& launch, const Body& body) {
   } catch (const AgreedError& error) {
     status = launch.rank == 0 ? report(error) : static_cast<int>(error.status());
   } catch (const std::exception& error) {
-    // The meeting is about to say which rank has gone.
+    // The rendezvous is about to report which rank has died.
     if (is_a<PeerFailure>(error)) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     }
@@ -146,7 +146,7 @@ int run_under_srun_or_torchrun(const Launch& launch, const Body& body) {
   return status;
 }
 
-// Open MPI may end the job for that, before Braid has another chance to speak.
+// Open MPI may abort the job for lack of shared memory, before Braid could explain it.
 void warn_of_shared_memory(const Launch& launch) {
   const int local_ranks = integer_variable("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1);
   if (local_ranks < 2 || integer_variable("OMPI_COMM_WORLD_LOCAL_RANK") != 0) {
@@ -240,7 +240,7 @@ Launch detect_launch() {
             .rank = integer_variable("BRAID_RANK").value_or(0),
             .world = integer_variable("BRAID_WORLD").value_or(2)};
   }
-  // srun sets these for an MPI's sake, which one that was built without Slurm cannot use.
+  // srun sets these for MPI, but an MPI that was built without Slurm support cannot use them.
   const bool is_sruns_pmi =
       environment_variable("SLURM_STEP_NUM_TASKS") &&
       environment_variable("PMI_RANK") == environment_variable("SLURM_PROCID") &&

@@ -1,3 +1,4 @@
+// A rank's entry point: detects the launcher, connects to the other ranks, and reports errors.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,7 @@
 
 namespace braid {
 
-/// The launcher that started this process, as its environment tells.
+/// The launcher that started this process, as detected from the environment.
 struct Launch {
   enum class Kind { none, braid, mpi, srun, torchrun };
 
@@ -16,14 +17,14 @@ struct Launch {
   std::string name;
   int rank = 0;
   int world = 1;
-  /// Otherwise the launcher does not say, and `world` is the least that it can be.
+  /// If false, the launcher gives no world size, and `world` is a lower bound.
   bool world_is_exact = true;
   std::string evidence;  ///< A sentence that names the variables, for a user who did not expect a launcher.
 };
 
 Launch detect_launch();
 
-/// What a command does under an agent, before it has a rank and as it gets one.
+/// A command's hooks under an agent: `check` runs before the worker has a rank, and `adopt` when it gets one.
 struct Preflight {
   std::function<Findings(const WorkerConfig&)> check = [](const WorkerConfig& /*worker_config*/) {
     return Findings();

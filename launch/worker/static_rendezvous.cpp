@@ -18,7 +18,7 @@ namespace braid {
 namespace {
 
 constexpr int wait_seconds = 300;
-// A door that was published before a restart may lead elsewhere for a moment.
+// After a restart, the published contact may be stale for a moment, so rejections are retried this long.
 constexpr double refusal_seconds = 10;
 
 using Addresses = std::vector<std::string>;
@@ -143,7 +143,7 @@ void StaticRendezvous::register_rank(int rank, const std::string& address) {
   all_addresses_.set_value(all);
 }
 
-// Waits for the roll, or for the call to fail.
+// Waits until the rank table arrives or the connection fails.
 std::optional<Disconnect> StaticRendezvous::register_with_host(const HostContact& contact,
                                                                const std::string& address) {
   const auto result = std::make_shared<std::promise<std::optional<Disconnect>>>();
@@ -176,7 +176,7 @@ std::string StaticRendezvous::missing_ranks() {
   return name_ranks(missing);
 }
 
-// The others go when the host does, and one of them speaks for all.
+// All ranks exit when the host does, and only one of them prints the message.
 void StaticRendezvous::exit_after_loss_of(int rank) const {
   if (is_finished_) {
     return;
@@ -204,7 +204,8 @@ StaticRendezvous::Setup setup_under_srun(const Launch& launch) {
                             is_alone, is_host);
 }
 
-// torchrun's own store has the port, if it has one. Rank 0 then takes a free port, and tells of it there.
+// If torchrun runs a store, that occupies MASTER_PORT. Rank 0 then takes a free port, and publishes it in the
+// store.
 StaticRendezvous::Setup setup_under_torchrun(const Launch& launch) {
   const std::string master = required("MASTER_ADDR", launch);
   const int64_t port = parse_integer(required("MASTER_PORT", launch)).value_or(0);
@@ -225,7 +226,7 @@ StaticRendezvous::Setup setup_under_torchrun(const Launch& launch) {
   const WaitNotice notice([&] { return fmt::format("torchrun's store at {}:{}", master, port); });
   const auto store = std::make_shared<c10d::TCPStore>(
       master, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port), .waitWorkers = false});
-  const std::string key = "braid/door";
+  const std::string key = "braid/door";  // The same in every version, so that a mismatch is reported.
   return {.interface = interface,
           .is_on_one_machine = is_alone,
           .is_host = launch.rank == 0,

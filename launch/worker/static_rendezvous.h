@@ -1,3 +1,4 @@
+// The rendezvous under srun and torchrun, which start the ranks but do not connect them.
 #pragma once
 
 #include <atomic>
@@ -10,18 +11,18 @@
 
 namespace braid {
 
-/// How ranks find each other under a launcher that only starts them: all call one of them, the host. They
-/// stay connected, so that when one dies the others end too, which srun does not see to.
+/// Every rank registers its address with one of them, the host. They stay connected, so that all exit when
+/// one dies, which srun does not ensure.
 class StaticRendezvous {
  public:
-  /// Each launcher has its own way to tell the others of the door.
+  /// Each launcher has its own way to distribute the host's contact.
   struct Setup {
-    Interface interface;  ///< This rank's own.
+    Interface interface;  ///< This rank's interface.
     bool is_on_one_machine = false;
     bool is_host = false;
-    HostContact contact;  ///< For the host to open. Port 0 takes a free one.
+    HostContact contact;  ///< Where the host listens. Port 0 takes a free one.
     std::function<void(const HostContact&)> publish = [](const HostContact& /*known already*/) {};
-    std::function<HostContact()> look_up;  ///< Asked again after each failure.
+    std::function<HostContact()> look_up;  ///< Called again after each failed attempt.
   };
 
   StaticRendezvous(Launch launch, Setup setup);

@@ -42,7 +42,8 @@ class CorruptingCommunicator : public Communicator {
   std::unique_ptr<Communicator> inner_;
 };
 
-// What three ranks print, of which the last is faulty, and then their error.
+// Runs a command on three ranks, of which the last corrupts data. Returns their output, followed by their
+// error.
 std::string with_a_fault(const std::function<void(Communicator&)>& command) {
   testing::internal::CaptureStdout();
   std::string error;

@@ -99,7 +99,7 @@ class RendezvousTest : public testing::TestWithParam<std::string> {
     return testing::AssertionFailure() << (agents_.empty() ? "" : agents_.begin()->second.notices());
   }
 
-  // So many train, all in one generation after the last that settled, each at its own rank.
+  // Waits until `count` agents train in one new generation, each at its own rank.
   testing::AssertionResult settles_on(int count) {
     std::map<std::string, int> groups;
     const auto result = run_until([&] {
@@ -165,7 +165,7 @@ TEST_P(RendezvousTest, NoNodeIsIndispensable) {
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(RendezvousTest, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
+TEST_P(RendezvousTest, UnlistedNodesContinueWhenEveryNodeOfTheHostfileHasGone) {
   start(2, {.min_nodes = 1, .max_nodes = 4});
   ASSERT_TRUE(settles_on(2));
   add(2);
@@ -176,7 +176,7 @@ TEST_P(RendezvousTest, GuestsCarryOnWhenEveryNodeOfTheHostfileHasGone) {
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(RendezvousTest, EachNodeCanLeaveInGoodOrder) {
+TEST_P(RendezvousTest, EachNodeCanLeaveCleanly) {
   start(3, {.min_nodes = 1, .max_nodes = 3});
   for (int index = 0; index < 2; ++index) {
     ASSERT_TRUE(settles_on(3 - index));
@@ -232,7 +232,7 @@ TEST_P(RendezvousTest, ASlowStartDoesNotUseUpTheWaitForALostNode) {
   EXPECT_TRUE(settles_on(2));
 }
 
-TEST_P(RendezvousTest, AJoinerThatTheJobCannotStartWithIsSetAsideAtNoCost) {
+TEST_P(RendezvousTest, AJoinerThatTheJobCannotStartWithIsExcludedWithoutARestart) {
   start(2, {.min_nodes = 1, .max_nodes = 3, .max_restarts = 0});
   ASSERT_TRUE(settles_on(2));
   add(2);
@@ -255,7 +255,7 @@ TEST_P(RendezvousTest, AHostWithTheWrongTokenNeverTrainsACopyOfItsOwn) {
 
 // benchmarks/elastic.py reads the times.
 TEST_P(RendezvousTest, HundredsOfNodesSettleAndLoseTheirFirst) {
-  // All share one thread, which under a sanitizer cannot keep so many within their timers.
+  // All share one thread, which under a sanitizer cannot serve 256 within their timeouts.
   constexpr int nodes = is_sanitized ? 32 : 256;
   const Stopwatch starting;
   start(nodes, {.min_nodes = nodes * 25 / 32, .max_nodes = nodes});

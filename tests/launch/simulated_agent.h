@@ -5,7 +5,7 @@
 
 namespace braid {
 
-/// A real rendezvous, with one imaginary worker that does at once whatever it is told.
+/// A real rendezvous, with one simulated worker that obeys every order immediately.
 class SimulatedAgent {
  public:
   SimulatedAgent(EventLoop& loop, const Rendezvous::Setup& setup)

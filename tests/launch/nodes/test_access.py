@@ -1,4 +1,4 @@
-"""Strangers and mistakes get a clear message, and the job goes on undisturbed."""
+"""Unauthenticated and misconfigured nodes get a clear message, and the job goes on undisturbed."""
 
 import contextlib
 import re
@@ -38,7 +38,7 @@ def listening_sockets(processes):
     return {(".".join(map(str, bytes.fromhex(host)[::-1])), int(port, 16)) for host, port in places}
 
 
-def test_strangers_are_turned_away(busy):
+def test_unauthenticated_connections_are_rejected(busy):
     host, place = busy.nodes[0], (busy.address(0), busy.port)
     with socket.create_connection(place) as _idle, socket.create_connection(place) as garbage:
         garbage.sendall(b"GET / HTTP/1.1\r\n\r\n")

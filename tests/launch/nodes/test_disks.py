@@ -18,7 +18,7 @@ def test_joiners_with_newer_and_older_checkpoints_of_other_runs_change_nothing_a
     )
     first, _ = cluster.start([1, 1], checkpoint__every=2, checkpoint__keep_every=2)
     cluster.await_saved(world=2)
-    # This one has gone on from the job's own checkpoint, with another rate.
+    # This one has continued from the job's own checkpoint, with another rate.
     for index in (0, 1):
         step = "out/checkpoints/step-00000002"
         shutil.copytree(cluster.disk(index) / step, cluster.disk(4) / step, dirs_exist_ok=True)

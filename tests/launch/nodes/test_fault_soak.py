@@ -27,7 +27,7 @@ def train_other_runs(folder):
 
 
 class Soak:
-    """Strikes at most two nodes before all is well again, which three replicas outlast."""
+    """Injects faults on at most two nodes between recoveries, which three replicas survive."""
 
     def __init__(self, cluster, switch, seed):
         self.cluster = cluster
@@ -101,7 +101,7 @@ class Soak:
         return sum(self.tally[kind] for kind in KINDS)
 
     def pause(self, longest):
-        """Chooses the moment of the next blow. Nothing is awaited by it."""
+        """Randomises when the next fault happens. It does not wait for any event."""
         time.sleep(self.random.uniform(0, longest))
 
     def play_round(self):

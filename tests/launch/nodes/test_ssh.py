@@ -129,7 +129,7 @@ def test_arguments_and_variables_arrive_intact_and_ctrl_c_saves_everywhere(clust
     assert cluster.job.kept(f"{folder}/checkpoints")[-1] == cluster.job.events("step", folder)[-1]["step"]
 
 
-def test_bad_input_is_told_though_another_host_is_down(cluster, hosts):
+def test_bad_input_is_reported_though_another_host_is_down(cluster, hosts):
     hosts.bring_up(0)
     cluster.list_hosts([1, 1])
     hosts.launch(*ELASTIC, model__layres=2).await_words("did you mean model.layers?")
@@ -196,7 +196,7 @@ def test_a_job_of_a_fixed_size_fails_at_once_without_one_of_its_hosts(cluster, h
     cluster.assert_nothing_is_left()
 
 
-def test_a_mistake_that_all_nodes_make_is_told_once(cluster, hosts):
+def test_a_mistake_that_all_nodes_make_is_reported_once(cluster, hosts):
     hosts.bring_up(0, 1)
     cluster.list_hosts([1, 1])
     assert count_errors(hosts.launch(*ELASTIC, train__stepz=3).await_end(2)) == 1
@@ -217,7 +217,7 @@ def test_a_host_that_is_added_does_not_disturb_a_job_without_checkpoints(cluster
 
 
 def test_when_all_hosts_are_lost_the_launcher_starts_them_again(cluster, hosts):
-    """That one has left in good order does not make this a stop."""
+    """One host leaving cleanly does not make this a stop."""
     hosts.bring_up(0, 1)
     cluster.list_hosts([1, 1])
     console = hosts.launch(*ELASTIC)
