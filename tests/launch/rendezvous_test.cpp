@@ -258,7 +258,9 @@ TEST_P(RendezvousTest, HundredsOfNodesSettleAndLoseTheirFirst) {
   // All share one thread, which under a sanitizer cannot serve 256 within their timeouts.
   constexpr int nodes = is_sanitized ? 32 : 256;
   const Stopwatch starting;
-  start(nodes, {.min_nodes = nodes * 25 / 32, .max_nodes = nodes});
+  // That thread runs both ends of every TLS handshake, so on a busy machine heartbeats can be seconds late.
+  // The first node's loss is still noticed at once, as its connections close.
+  start(nodes, {.min_nodes = nodes * 25 / 32, .max_nodes = nodes, .heartbeat_seconds = 30});
   ASSERT_TRUE(settles_on(nodes));
   RecordProperty("start_seconds", std::to_string(starting.seconds()));
   const Stopwatch recovering;
