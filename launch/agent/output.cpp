@@ -15,7 +15,7 @@ namespace {
 constexpr size_t max_queued_bytes = 64 * mebibyte;
 
 // Text is dropped once the reader has closed the stream.
-BackgroundWriter::Sink stream(int descriptor) {
+BackgroundWriter::Sink descriptor_sink(int descriptor) {
   return [descriptor](std::string_view text) {
     while (!text.empty()) {
       const ssize_t count = ::write(descriptor, text.data(), text.size());
@@ -72,10 +72,12 @@ void BackgroundWriter::work() {
   }
 }
 
-void AgentOutput::print(std::string_view text) { streams_.add(stream(STDOUT_FILENO), std::string(text)); }
+void AgentOutput::print(std::string_view text) {
+  streams_.add(descriptor_sink(STDOUT_FILENO), std::string(text));
+}
 
 void AgentOutput::print_error(std::string_view text) {
-  streams_.add(stream(STDERR_FILENO), std::string(text));
+  streams_.add(descriptor_sink(STDERR_FILENO), std::string(text));
 }
 
 void AgentOutput::say(const std::string& sentence) { print_error(line_for_user(sentence)); }
