@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <ranges>
 
 #include "cli/netbench/netbench.h"
 #include "support/error.h"
@@ -22,16 +23,16 @@ struct NetbenchArguments {
                 "collective", [this](const std::string& name) { choose(name); },
                 "all_reduce (the default), all_gather, reduce_scatter, broadcast or sendrecv")
             ->type_name("NAME");
-    add_size(command, "-b,--minbytes", options.least_bytes, 0, "The first size (default: 32M)");
-    add_size(command, "-e,--maxbytes", options.most_bytes, 1, "The largest size (default: 32M)");
-    add_size(command, "-i,--stepbytes", options.step_bytes, 1,
-             "What each size adds to the last (default: 1M)");
+    add_size(command, "-b,--minbytes", options.min_bytes, 0, "The first size (default: 32M)");
+    add_size(command, "-e,--maxbytes", options.max_bytes, 1, "The largest size (default: 32M)");
+    add_size(command, "-i,--stepbytes", options.step_bytes, 1, "The increment between sizes (default: 1M)");
     const auto add_count = [&](const char* name, auto& value, int least, int most, const char* help) {
       command.add_option(name, value, help)->check(CLI::Range(least, most))->capture_default_str();
     };
-    add_count("-f,--stepfactor", options.step_factor, 1, 1024, "Or what it multiplies the last by");
+    add_count("-f,--stepfactor", options.step_factor, 1, 1024,
+              "The factor between sizes, instead of a fixed increment");
     add_count("-n,--iters", options.rounds, 1, INT32_MAX, "Timed rounds of each size");
-    add_count("-w,--warmup-iters", options.warmup_rounds, 0, INT32_MAX, "Rounds before those");
+    add_count("-w,--warmup-iters", options.warmup_rounds, 0, INT32_MAX, "Untimed warm-up rounds");
     add_count("-c,--check", options.checks, 0, INT32_MAX, "Rounds whose values are checked");
     add_count("-r,--root", options.root, 0, INT32_MAX, "The rank that broadcasts");
     add_count("-g,--ngpus", ranks, 1, 1024, "Without a launcher, the ranks to start on this machine");
@@ -64,23 +65,23 @@ struct NetbenchArguments {
                                       {"-N,--run-cycles", "1"}}) {
       add_hidden(command, name, {value}, fmt::format("netbench takes only nccl-tests' default, {}", value));
     }
-    // Each round is waited for anyway.
+    // Every round blocks anyway.
     add_hidden(command, "-z,--blocking", {"0", "1"}, "it must be 0 or 1");
   }
 
  private:
-  // As in all_gather, all-gather, AllGather or all_gather_perf.
+  // Accepts spellings such as all_gather, all-gather, AllGather and all_gather_perf.
   void choose(const std::string& name) {
     const std::string wanted = plain_name(name) == "sendreceive" ? "sendrecv" : plain_name(name);
-    for (size_t index = 0; index < pattern_names.size(); ++index) {
-      const std::string known = plain_name(pattern_names[index]);
-      options.pattern = static_cast<Pattern>(index);
+    for (const auto& [kind, kind_name] : benchmark_names) {
+      const std::string known = plain_name(kind_name);
+      options.kind = kind;
       if (wanted == known || wanted == known + "perf") {
         return;
       }
     }
     throw CLI::ValidationError(fmt::format("there is no collective called {}; choose from {}", name,
-                                           fmt::join(pattern_names, ", ")));
+                                           fmt::join(std::views::values(benchmark_names), ", ")));
   }
 
   static void add_hidden(CLI::App& command, const char* name, const std::vector<std::string>& allowed,

@@ -1,4 +1,4 @@
-// One collective of one size, on values whose result is known.
+// Times and checks one collective at one size, on inputs whose result is known.
 #pragma once
 
 #include <array>
@@ -9,26 +9,29 @@
 
 namespace braid {
 
-enum class Pattern { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
-inline constexpr std::array pattern_names = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
-                                             "sendrecv"};
+enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
+inline constexpr std::array benchmark_names = {
+    std::pair{BenchmarkKind::all_reduce, "all_reduce"}, std::pair{BenchmarkKind::all_gather, "all_gather"},
+    std::pair{BenchmarkKind::reduce_scatter, "reduce_scatter"},
+    std::pair{BenchmarkKind::broadcast, "broadcast"}, std::pair{BenchmarkKind::sendrecv, "sendrecv"}};
 
 /// Every call is collective.
 class CollectiveBenchmark {
  public:
-  struct Terms {
-    Pattern pattern = Pattern::all_reduce;
+  struct Config {
+    BenchmarkKind kind = BenchmarkKind::all_reduce;
     at::ScalarType type = at::kFloat;
-    int64_t bytes = 0;  ///< Of the whole array. It is rounded down to whole elements, and to equal parts.
+    /// The size of the full array. It is rounded down to whole elements and equal shards.
+    int64_t bytes = 0;
     int root = 0;
   };
 
-  CollectiveBenchmark(const Terms& terms, const Device& device, Communicator& group);
+  CollectiveBenchmark(const Config& config, const Device& device, Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
-  /// The elements, or those of one rank's part.
+  /// The number of elements; for all-gather and reduce-scatter, those of one rank's shard.
   int64_t count() const;
-  /// The bytes that the busiest link carries, for each byte of the array.
+  /// Bus bandwidth divided by algorithm bandwidth, as nccl-tests defines them.
   double bus_factor() const;
 
   /// The mean over the ranks of one round's time. Out of place, a round keeps its input.
@@ -37,14 +40,14 @@ class CollectiveBenchmark {
   int64_t wrong(bool in_place);
 
  private:
-  at::Tensor spread(const at::Tensor& tile) const { return spread(tile, {0, data_.numel()}); }
-  at::Tensor spread(const at::Tensor& tile, Range elements) const;
+  at::Tensor tiled(const at::Tensor& tile) const { return tiled(tile, {0, data_.numel()}); }
+  at::Tensor tiled(const at::Tensor& tile, Range elements) const;
   at::Tensor part(const at::Tensor& whole, int rank) const;
   at::Tensor expected() const;
   void run(bool in_place);
   void broadcast();
 
-  Terms terms_;
+  Config config_;
   const Device& device_;
   Communicator& group_;
   at::Tensor data_;

@@ -2,13 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 
-#include "launch/agent/pipe.h"
 #include "support/files.h"
 #include "support/machine.h"
 #include "support/signals.h"
@@ -34,18 +35,18 @@ std::vector<std::string> assignments_with(Variables variables) {
   return assignments;
 }
 
-// Between fork and exec, where nothing may be allocated.
-void prepare_child(const Process::CorpusRequirements& recipe) {
+// Runs between fork and exec, where nothing may be allocated.
+void prepare_child(const Process::Spec& spec) {
   sigset_t blocked{};
-  if (recipe.worker_channel) {
+  if (spec.worker_channel) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::fcntl(*recipe.worker_channel, F_SETFD, 0);
+    ::fcntl(*spec.worker_channel, F_SETFD, 0);
     blocked = stop_signal_set();
   } else {
     ::setsid();
   }
   for (int stream = 0; stream < 3; ++stream) {
-    ::dup2(recipe.streams[stream], stream);
+    ::dup2(spec.streams[stream], stream);
   }
   for (const int signal : stop_signals) {
     std::signal(signal, SIG_DFL);
@@ -54,6 +55,56 @@ void prepare_child(const Process::CorpusRequirements& recipe) {
 }
 
 }  // namespace
+
+OwnedDescriptor& OwnedDescriptor::operator=(OwnedDescriptor other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
+OwnedDescriptor::~OwnedDescriptor() {
+  if (number_ >= 0) {
+    ::close(number_);
+  }
+}
+
+PipeEnds make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw failure("cannot make a pipe: {}", system_reason());
+  }
+  return {OwnedDescriptor(ends[0]), OwnedDescriptor(ends[1])};
+}
+
+PipeEnds make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw failure("cannot make a socket: {}", system_reason());
+  }
+  return {OwnedDescriptor(ends[0]), OwnedDescriptor(ends[1])};
+}
+
+PipeReader::PipeReader(EventLoop& loop, OwnedDescriptor source, std::function<void(std::string_view)> on_data)
+    : source_(std::move(source)),
+      on_data_(std::move(on_data)),
+      reading_(loop.when_readable(source_.number(), [this] { drain(); })) {
+  ::fcntl(source_.number(), F_SETFL, O_NONBLOCK);
+}
+
+// Reads at most one buffer, so that a flood of output cannot starve the loop.
+void PipeReader::drain() {
+  if (!reading_) {
+    return;
+  }
+  std::string piece(65536, '\0');
+  const ssize_t count = ::read(source_.number(), piece.data(), piece.size());
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) {
+    return;
+  }
+  if (count <= 0) {
+    reading_.reset();
+  }
+  on_data_(std::string_view(piece).substr(0, std::max<ssize_t>(0, count)));
+}
 
 Variables current_variables() {
   Variables variables;
@@ -82,25 +133,25 @@ bool is_runnable(const std::string& program) {
                              });
 }
 
-Process::Process(const CorpusRequirements& recipe) {
-  std::vector<std::string> words = recipe.command;
-  std::vector<std::string> assignments = assignments_with(recipe.variables);
+Process::Process(const Spec& spec) {
+  std::vector<std::string> words = spec.command;
+  std::vector<std::string> assignments = assignments_with(spec.variables);
   const std::vector<char*> argv = pointers_to(words);
   const std::vector<char*> envp = pointers_to(assignments);
   const char* program = words[0] == own_program() ? "/proc/self/exe" : argv[0];
-  const std::string complaint = fmt::format("cannot run {}\n", words[0]);
+  const std::string exec_error = fmt::format("cannot run {}\n", words[0]);
   const pid_t parent = ::getpid();
-  // Until the child has dropped them, this process's handlers must not run in it.
+  // This process's signal handlers must not run in the child before it has reset them.
   const sigset_t stops = stop_signal_set();
   sigset_t before{};
   ::pthread_sigmask(SIG_BLOCK, &stops, &before);
   id_ = ::fork();
   if (id_ == 0) {
-    prepare_child(recipe);
+    prepare_child(spec);
     if (::getppid() == parent) {
       ::execvpe(program, argv.data(), envp.data());
     }
-    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, complaint.data(), complaint.size());
+    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, exec_error.data(), exec_error.size());
     ::_exit(127);
   }
   const std::string reason = system_reason();
@@ -131,11 +182,11 @@ void Process::kill() {
 }
 
 std::string output_of(const std::vector<std::string>& command) {
-  const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
-  Ends ends = make_pipe();
+  const OwnedDescriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+  PipeEnds ends = make_pipe();
   const Process process(
       {.command = command, .streams = {nothing.number(), ends.writer.number(), ends.writer.number()}});
-  ends.writer = Descriptor();
+  ends.writer = OwnedDescriptor();
   std::string text;
   std::array<char, 4096> piece{};
   for (ssize_t count = 0; (count = ::read(ends.reader.number(), piece.data(), piece.size())) > 0;) {

@@ -1,7 +1,7 @@
+// The agent's side of a worker process: its messages, output, log file and exit.
 #pragma once
 
 #include "launch/agent/output.h"
-#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 #include "launch/agent/watchdog.h"
 #include "launch/agent/worker_protocol.h"
@@ -13,57 +13,56 @@ namespace braid {
 class Worker {
  public:
   /// What all of an agent's workers share.
-  struct Surroundings {
-    Loop& loop;
-    Output& output;
-    std::string node;                 ///< For messages. A local job has none.
-    std::function<void()> take_news;  ///< It may be called at any time, and must not act at once.
-    std::function<void(int)> take_signal;
+  struct SharedContext {
+    EventLoop& loop;
+    AgentOutput& output;
+    std::string node;                 ///< The node's name, for messages. Empty in a local job.
+    std::function<void()> on_change;  ///< It may be called at any time, so it must defer its work.
+    std::function<void(int)> on_signal;
   };
 
-  Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe,
-         const WorkerConfig& worker_config, int slot);
+  Worker(const SharedContext& context, Process::Spec spec, const WorkerConfig& worker_config, int slot);
 
   const std::optional<Readiness>& readiness() const { return readiness_; }
   const Watchdog& watchdog() const { return watchdog_; }
-  /// It may have one while it is still being killed.
-  const std::optional<Outcome>& outcome() const { return outcome_; }
-  /// Only while it is held up, so that a healthy node has no news.
+  /// A hung worker has an outcome while it is still being killed.
+  const std::optional<WorkerOutcome>& outcome() const { return outcome_; }
+  /// Set only while it makes no progress, so that a healthy node's report does not change.
   std::optional<StallLocation> stall_location() const;
   bool is_alive() { return !process_.poll(); }
 
-  void seat(const RankAssignment& rank_assignment);
+  void assign_rank(const RankAssignment& rank_assignment);
   void signal(int number);
   void kill() { process_.kill(); }
-  /// Sees whether it has ended, or is stuck.
-  void check(const Rules& rules);
+  /// Checks whether it has exited or hung.
+  void check(const LaunchPolicy& policy);
 
  private:
-  struct Plumbing;
-  Worker(const Surroundings& surroundings, Process::CorpusRequirements recipe, Plumbing plumbing, int slot);
+  struct Pipes;
+  Worker(const SharedContext& context, Process::Spec spec, Pipes pipes, int slot);
 
-  void hear(const std::string& bytes);
+  void on_message(const std::string& bytes);
   void take_output(std::string_view text, bool is_error);
   void open_log();
-  void end(Outcome outcome);
-  Outcome outcome_of(int status) const;
+  void end(WorkerOutcome outcome);
+  WorkerOutcome outcome_of(int status) const;
   std::string title() const;
 
-  const Surroundings& surroundings_;
+  const SharedContext& context_;
   int slot_;
   Process process_;
   Watchdog watchdog_;
-  std::unique_ptr<Connection> link_;
-  Tap standard_output_;
-  Tap standard_error_;
+  std::unique_ptr<Connection> connection_;
+  PipeReader standard_output_;
+  PipeReader standard_error_;
   std::optional<Readiness> readiness_;
   std::optional<int> rank_;
-  std::optional<Outcome> last_words_;
-  std::optional<Outcome> outcome_;
+  std::optional<WorkerOutcome> reported_outcome_;
+  std::optional<WorkerOutcome> outcome_;
   std::filesystem::path log_path_;
-  Spool::Sink log_;
-  std::string unlogged_;       // Bad input must leave no folder behind, so the log is opened late.
-  std::string unseen_errors_;  // The last that the user has not been shown.
+  BackgroundWriter::Sink log_;
+  std::string unlogged_;  // Buffered until the log opens, which is late so that bad input leaves no folder.
+  std::string unseen_errors_;  // The end of its standard error, if the user has not seen it.
 };
 
 }  // namespace braid

@@ -1,8 +1,8 @@
+// The console's side of an agent on another host.
 #pragma once
 
-#include "launch/agent/assignment.h"
+#include "launch/agent/agent_config.h"
 #include "launch/agent/output.h"
-#include "launch/agent/pipe.h"
 #include "launch/agent/process.h"
 
 namespace braid {
@@ -11,39 +11,39 @@ namespace braid {
 struct RemoteShell {
   bool uses_srun = false;
   std::vector<std::string> ssh = {"ssh"};
-  std::map<std::string, int> components;  ///< Of a heterogeneous Slurm job, by host.
+  std::map<std::string, int> components;  ///< Each host's component of a heterogeneous Slurm job.
 
   std::vector<std::string> agent_command(const std::string& host) const;
-  /// Where other nodes reach a host. A name that only ssh knows is looked up in its configuration.
+  /// The address at which other nodes reach a host. An alias is looked up in ssh's configuration.
   std::string address_of(const std::string& host) const;
 };
 
-/// One agent that a console has started, by way of ssh or srun.
+/// One agent that the console has started through ssh or srun.
 class RemoteAgent {
  public:
-  RemoteAgent(Loop& loop, Output& output, const RemoteShell& remote_shell, const Assignment& assignment,
-              std::function<void(const Bulletin&)> hear);
+  RemoteAgent(EventLoop& loop, AgentOutput& output, const RemoteShell& remote_shell,
+              const AgentConfig& config, std::function<void(const AgentEvent&)> on_event);
 
-  void instruct(const Instruction& instruction);
-  /// To be called often. Once the agent or its courier has ended, it gives the courier's account of why.
+  void send(const ConsoleCommand& command);
+  /// Call it often. Once the ssh, srun or agent process has exited, it returns the reason.
   std::optional<std::string> check();
 
  private:
-  struct Plumbing;
-  RemoteAgent(Loop& loop, Output& output, const std::vector<std::string>& command, Plumbing plumbing);
+  struct Pipes;
+  RemoteAgent(EventLoop& loop, AgentOutput& output, const std::vector<std::string>& command, Pipes pipes);
   void flush();
-  void take_text(const std::string& line);
+  void on_text(const std::string& line);
 
-  Output& output_;
+  AgentOutput& output_;
   std::string program_;
   Process process_;
-  Descriptor input_;
+  OwnedDescriptor input_;
   std::string unsent_;
-  LineSorter lines_;
-  Tap standard_output_;
-  Tap standard_error_;
+  MessageLineSplitter lines_;
+  PipeReader standard_output_;
+  PipeReader standard_error_;
   bool has_answered_ = false;
-  std::string couriers_words_;
+  std::string shell_output_;
 };
 
 }  // namespace braid

@@ -1,8 +1,8 @@
+// Host names, addresses and network interfaces.
 #pragma once
 
 #include <compare>
 #include <string>
-#include <tuple>
 #include <vector>
 
 namespace braid {
@@ -12,7 +12,6 @@ struct Endpoint {
   int port = 0;
 
   std::string text() const;
-  auto fields() { return std::tie(host, port); }
   std::strong_ordering operator<=>(const Endpoint&) const = default;
 };
 
@@ -25,16 +24,17 @@ struct Interface {
 
 std::vector<Interface> own_interfaces();
 
-/// Where this machine is `host`. It is bad input if it is not. Many systems map their own name to a loopback
-/// address, which is of no use to `peer`; then it is the address that leads there.
+/// The local interface that has the address of `host`; it is bad input if there is none. Many systems map
+/// their own name to a loopback address, which `peer` cannot reach. The interface that routes to `peer` is
+/// then returned.
 Interface interface_of(const std::string& host, const std::string& peer = "");
 
-/// Where this machine's packets to `peer` leave from.
-Interface interface_towards(const std::string& peer);
+/// The interface through which this machine reaches `peer`.
+Interface outgoing_interface(const std::string& peer);
 
 /// The host as other machines know it. That is the host itself, unless it is a name that this machine maps to
 /// a loopback address, as Debian does its own. Then it is the address on the default route.
-std::string as_others_know(const std::string& host);
+std::string externally_visible_address(const std::string& host);
 
 /// Whether the host is one of this machine's addresses.
 bool is_own_address(const std::string& host);

@@ -1,7 +1,8 @@
 #include "launch/net/token.h"
 
-#include <openssl/crypto.h>
+#include <openssl/evp.h>
 #include <openssl/hmac.h>
+#include <openssl/sha.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -24,11 +25,11 @@ std::string new_secret() {
 
 // Ranks on many nodes may all try at once. A link, unlike a rename, lets only the first succeed.
 UserSecret user_secret() {
-  const auto place = user_config("token");
-  if (!place) {
+  const auto path = user_config("token");
+  if (!path) {
     throw bad_input("the job needs a token, but neither {} nor HOME is set", token_variable);
   }
-  const std::filesystem::path& file = *place;
+  const std::filesystem::path& file = *path;
   if (is_absent(file)) {
     make_folder(file.parent_path());
     std::string draft = file.string() + ".XXXXXX";
@@ -59,19 +60,14 @@ UserSecret user_secret() {
   return {file, text};
 }
 
-std::string sign(std::string_view key, std::string_view text) {
-  std::string signature(signature_bytes, '\0');
+std::string hmac_sha256(std::string_view key, std::string_view text) {
+  std::string signature(SHA256_DIGEST_LENGTH, '\0');
   if (::HMAC(::EVP_sha256(), key.data(), static_cast<int>(key.size()),
              reinterpret_cast<const unsigned char*>(text.data()), text.size(),
              reinterpret_cast<unsigned char*>(signature.data()), nullptr) == nullptr) {
     throw failure("OpenSSL cannot compute HMAC-SHA256");
   }
   return signature;
-}
-
-bool is_signature(std::string_view signature, std::string_view key, std::string_view text) {
-  return signature.size() == signature_bytes &&
-         ::CRYPTO_memcmp(signature.data(), sign(key, text).data(), signature_bytes) == 0;
 }
 
 std::string to_hex(std::string_view bytes) {

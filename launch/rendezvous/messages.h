@@ -1,9 +1,11 @@
-// What agents and their coordinator say to each other. A change here raises `protocol_version`.
+// The messages between agents and their coordinator. launch/codec.cpp lists their fields. Any change here
+// must raise `protocol_version`.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -15,23 +17,23 @@ namespace braid {
 
 inline constexpr int no_limit = INT32_MAX;
 
-/// A busy rank may go without progress for so many times as long as an idle one.
-inline constexpr double stillness_factor = 10;
+/// A busy rank may go without progress for this multiple of --stuck-timeout.
+inline constexpr double stall_timeout_factor = 10;
 
 struct Node {
   std::string name;
-  std::string id;  ///< Of this run of its agent.
+  std::string id;  ///< It is new each time that the agent starts.
   Endpoint endpoint;
-  int seat = no_limit;  ///< Its place in the hostfile. Ranks are numbered in the order of the seats.
+  int node_rank = no_limit;  ///< Its index in the hostfile. Ranks are numbered in this order.
 
-  auto fields() { return std::tie(name, id, endpoint, seat); }
+  bool operator==(const Node&) const = default;
 };
 
 /// A node's name for a message. In a job on one machine, `Node::name` is empty.
 inline std::string display_name(const std::string& node) { return node.empty() ? node_name() : node; }
 
 /// The flags of `braid launch` that hold for the whole job.
-struct Rules {
+struct LaunchPolicy {
   int min_nodes = 1;
   int max_nodes = 1;
   int max_restarts = 0;
@@ -40,145 +42,169 @@ struct Rules {
   double stuck_seconds = 60;
 
   bool is_elastic() const { return min_nodes < max_nodes; }
-  auto fields() {
-    return std::tie(min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds, stuck_seconds);
-  }
+  bool operator==(const LaunchPolicy&) const = default;
 };
 
-/// What a node's workers say of the command that they were given.
+/// The properties of a node's command, as its workers report them.
 struct Traits {
-  std::map<std::string, std::string> identity;  ///< What all nodes must have alike.
+  std::map<std::string, std::string> identity;  ///< Settings and digests that all nodes must agree on.
   bool can_resume = false;
-  bool is_node_local = false;  ///< It may be, at least.
+  bool is_node_local = false;  ///< Its checkpoints may be on node-local disks.
   FileLists data_files;
 
   bool operator==(const Traits&) const = default;
-  auto fields() { return std::tie(identity, can_resume, is_node_local, data_files); }
 };
 
-/// All that must outlive a coordinator. Every agent keeps a copy.
-struct History {
-  Rules rules;
-  Generation last;                   ///< The newest that was started.
-  Traits traits;                     ///< Settled with the first.
-  std::vector<std::string> holders;  ///< The nodes that trained last, or have been handed the state since.
+bool operator==(const Generation& left, const Generation& right);
+
+/// The state that must outlive a coordinator. Every agent keeps a copy.
+struct JobHistory {
+  LaunchPolicy policy;
+  Generation last;                         ///< The latest generation that was started.
+  Traits traits;                           ///< Fixed when the first generation starts.
+  std::vector<std::string> state_holders;  ///< The nodes that trained last, or have received the state since.
   std::vector<std::string> spares;
   int restarts = 0;
   std::map<std::string, int> failures;  ///< By node.
   int stop_signal = 0;
 
-  auto fields() { return std::tie(rules, last, traits, holders, spares, restarts, failures, stop_signal); }
+  bool operator==(const JobHistory&) const = default;
 };
 
 /// How a worker has ended.
-struct Outcome {
-  /// The later a kind comes here, the more it explains.
+struct WorkerOutcome {
   enum class Kind {
     done,
-    consequence,  ///< Of another's end.
-    stopped,      ///< As it was told to.
-    failure,      ///< Which another try may cure.
-    wanting,      ///< More nodes may cure it.
-    hopeless,
+    peer_failure,      ///< It ended because another rank did.
+    stopped,           ///< It stopped on a signal, as requested.
+    failure,           ///< A restart may fix it.
+    needs_more_nodes,  ///< More nodes may fix it.
+    fatal,
   };
 
   Kind kind = Kind::done;
   int status = 0;
   std::string message;
-  bool is_agreed = false;  ///< All ranks have it, so no node is to blame.
+  bool is_agreed = false;  ///< All ranks raised the same error, so no node is at fault.
   bool is_hang = false;
 
-  auto fields() { return std::tie(kind, status, message, is_agreed, is_hang); }
+  bool operator==(const WorkerOutcome&) const = default;
 };
 
-/// Where a rank has come to a halt.
+/// What a rank that makes no progress is doing.
 struct StallLocation {
   int rank = 0;
   std::string activity;
   bool is_waiting = false;
   std::vector<int> awaited;
 
-  auto fields() { return std::tie(rank, activity, is_waiting, awaited); }
+  bool operator==(const StallLocation&) const = default;
 };
 
-/// The order to leave.
-struct Ending {
+/// The order for an agent to exit.
+struct Shutdown {
   enum class Kind {
-    job,      ///< It is over.
-    timeout,  ///< These nodes have waited in vain. Others may be training.
-    left,     ///< This node was asked to.
-    refused,  ///< This node cannot take part.
+    job_ended,  ///< The job has finished, failed or been stopped.
+    timeout,    ///< --wait-timeout expired on these nodes. Others may be training.
+    left,       ///< This node was asked to leave.
+    refused,    ///< This node cannot take part.
   };
 
-  Kind kind = Kind::job;
+  Kind kind = Kind::job_ended;
   int status = 0;
   std::string message;
 
-  auto fields() { return std::tie(kind, status, message); }
+  bool operator==(const Shutdown&) const = default;
 };
 
 /// Workers that have checked the job, and wait to be told their ranks.
-struct Standby {
+struct StandbyWorkers {
   std::string id;
   Traits traits;
-  std::vector<std::string> addresses;  ///< On the wire, one for each.
-  bool was_given_files = false;  ///< They were told the job's data files, and did not look for their own.
+  std::vector<std::string> addresses;  ///< Each worker's transport address.
+  bool was_given_files = false;        ///< They were given the job's data files, and did not search for them.
 
-  /// They have looked, and found other files. Their agent then replaces them.
+  /// Whether they found other data files than the job's. Their agent then replaces them.
   bool is_outdated(const Traits& jobs) const {
     return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
-  auto fields() { return std::tie(id, traits, addresses, was_given_files); }
+  bool operator==(const StandbyWorkers&) const = default;
 };
 
-/// The whole of an agent's state, sent whenever it changes.
-struct Report {
+/// An agent's complete state, sent whenever it changes.
+struct AgentReport {
   Node node;
-  History history;
-  std::optional<Standby> standby;
-  std::optional<Ending> unfitness;  ///< Why it will never have one.
+  JobHistory history;
+  std::optional<StandbyWorkers> standby;
+  std::optional<Shutdown> startup_failure;  ///< Why it cannot start standby workers.
   bool is_leaving = false;
   int stop_signal = 0;
 
-  std::string generation;  ///< The id of the last that it was told to start. The rest is about that one.
+  /// The id of the last generation that it was told to start. The remaining fields are about that one.
+  std::string generation;
   bool is_working = false;
   bool has_begun = false;
-  bool is_still = false;  ///< No worker has made any progress for very long.
-  std::vector<Outcome> outcomes;
-  std::vector<StallLocation> held_up;
+  bool is_stalled = false;  ///< No worker has made progress within the stall timeout.
+  std::vector<WorkerOutcome> outcomes;
+  std::vector<StallLocation> stall_locations;
 
-  auto fields() {
-    return std::tie(node, history, standby, unfitness, is_leaving, stop_signal, generation, is_working,
-                    has_begun, is_still, outcomes, held_up);
-  }
+  bool operator==(const AgentReport&) const = default;
 };
 
 /// The coordinator's state, sent whenever it changes.
-struct View {
-  History history;
-  std::string running;  ///< A generation's id. The workers of any other are to be killed.
-  int halt = 0;         ///< The signal that they are to save and stop on.
+struct CoordinatorView {
+  JobHistory history;
+  std::string running;  ///< The running generation's id. Workers of any other must be killed.
+  int halt_signal = 0;  ///< If not 0, the signal on which the workers must save a checkpoint and stop.
 
-  auto fields() { return std::tie(history, running, halt); }
+  bool operator==(const CoordinatorView&) const = default;
 };
 
-struct Start {
+struct StartOrder {
   Generation generation;
-  std::string standby;  ///< Its id.
+  std::string standby;  ///< The id of the standby workers to start.
   int first_rank = 0;
   std::vector<std::string> addresses;  ///< By rank.
-
-  auto fields() { return std::tie(generation, standby, first_rank, addresses); }
 };
 
 /// A line for the user.
 struct Notice {
   std::string text;
   bool is_relayed = false;  ///< It comes from another node's coordinator.
-
-  auto fields() { return std::tie(text, is_relayed); }
 };
 
-using Order = std::variant<View, Start, Notice, Ending>;
+using CoordinatorOrder = std::variant<CoordinatorView, StartOrder, Notice, Shutdown>;
+
+/// When two coordinators find each other, the one with the lower priority follows the other.
+struct ElectionPriority {
+  bool holds_lease = false;
+  bool is_training = false;
+  int64_t saved_step = 0;
+  int64_t generation = 0;
+  Node node;
+  std::string job;  ///< A digest of its traits, once they are fixed.
+
+  bool outranks(const ElectionPriority& other) const {
+    return std::tie(holds_lease, is_training, saved_step, generation, other.node.node_rank, other.node.id) >
+           std::tie(other.holds_lease, other.is_training, other.saved_step, other.generation, node.node_rank,
+                    node.id);
+  }
+  bool is_of_another_job(const ElectionPriority& other) const {
+    return !job.empty() && !other.job.empty() && job != other.job;
+  }
+};
+
+/// The reply of a node that is not, or is no longer, a coordinator.
+struct Redirect {
+  std::optional<Endpoint> coordinator;
+};
+
+/// A coordinator sends its members, so that they can find each other if it is lost.
+using NodeList = std::vector<Node>;
+
+/// The connecting node sends its priority, and receives a priority or a redirect. By then sending a report,
+/// it becomes a follower.
+using ToCoordinator = std::variant<ElectionPriority, AgentReport>;
+using FromCoordinator = std::variant<ElectionPriority, Redirect, NodeList, CoordinatorOrder>;
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// The worker's side of the connection to its agent.
 #pragma once
 
 #include <future>
@@ -7,33 +8,32 @@
 
 namespace braid {
 
-/// A worker's line to its agent. A thread of its own sends the vitals and passes signals on, whatever the
-/// worker does.
+/// Its own thread sends heartbeats and forwards signals, whatever the worker is doing.
 class AgentClient {
  public:
   explicit AgentClient(int descriptor);
   ~AgentClient();
 
   /// Each waits for the agent, and may be called once.
-  WorkerConfig await_briefing() { return worker_config_.get_future().get(); }
-  RankAssignment await_seat(const Readiness& readiness);
+  WorkerConfig await_config() { return worker_config_.get_future().get(); }
+  RankAssignment await_rank(const Readiness& readiness);
 
-  /// Returns once it has been sent, with the last vitals.
-  void say_last_words(const Outcome& outcome);
+  /// Sends a final heartbeat and the outcome, before it returns.
+  void report_outcome(const WorkerOutcome& outcome);
 
  private:
   void send(const FromWorker& message);
-  void hear(const std::string& bytes);
+  void on_message(const std::string& bytes);
   void forward_signals();
 
-  Loop loop_;
-  std::unique_ptr<Connection> link_;
+  EventLoop loop_;
+  std::unique_ptr<Connection> connection_;
   int signals_;
   std::promise<WorkerConfig> worker_config_;
   std::promise<RankAssignment> rank_assignment_;
-  Subscription pulses_;
+  Subscription heartbeats_;
   Subscription signal_watch_;
-  std::optional<LoopThread> thread_;
+  std::optional<EventLoopThread> thread_;
 };
 
 }  // namespace braid

@@ -42,7 +42,7 @@ std::optional<int> integer_variable(const char* name) {
 }
 
 // The error as the user should read it: with its rank, unless all ranks have it.
-Error placed(const std::exception& error, int rank) {
+Error with_rank(const std::exception& error, int rank) {
   const bool agreed = dynamic_cast<const AgreedError*>(&error) != nullptr;
   return {status_of(error), (agreed ? "" : fmt::format("on rank {}: ", rank)) + message_of(error)};
 }
@@ -58,34 +58,38 @@ bool is_a(const std::exception& error) {
   return dynamic_cast<const Type*>(&error) != nullptr;
 }
 
-Outcome::Kind kind_of(const std::exception& error) {
+WorkerOutcome::Kind kind_of(const std::exception& error) {
   const ExitStatus status = status_of(error);
   if (is_a<PeerFailure>(error)) {
-    return Outcome::Kind::consequence;
+    return WorkerOutcome::Kind::peer_failure;
   }
   if (status > status_after(0)) {
-    return Outcome::Kind::stopped;
+    return WorkerOutcome::Kind::stopped;
   }
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) {
-    return Outcome::Kind::wanting;
+    return WorkerOutcome::Kind::needs_more_nodes;
   }
   if (is_a<Diverged>(error) || is_a<NonFiniteState>(error) || status == ExitStatus::bad_input) {
-    return Outcome::Kind::hopeless;
+    return WorkerOutcome::Kind::fatal;
   }
-  return Outcome::Kind::failure;
+  return WorkerOutcome::Kind::failure;
 }
 
-Outcome outcome_of(const std::exception& error, const Generation& generation) {
-  // GPUs that have served the job and fail now are a fault of their node, and not of the input.
-  if (const auto* trouble = dynamic_cast<const GpuError*>(&error);
-      trouble != nullptr && generation.is_veteran(trouble->node())) {
-    return {trouble->node() == node_name() ? Outcome::Kind::failure : Outcome::Kind::consequence,
-            static_cast<int>(ExitStatus::failed), error.what()};
+WorkerOutcome outcome_of(const std::exception& error, const Generation& generation) {
+  // If GPUs that have already trained this job fail, their node is at fault, and not the input.
+  if (const auto* gpu_error = dynamic_cast<const GpuError*>(&error);
+      gpu_error != nullptr && generation.is_veteran(gpu_error->node())) {
+    return {
+        gpu_error->node() == node_name() ? WorkerOutcome::Kind::failure : WorkerOutcome::Kind::peer_failure,
+        static_cast<int>(ExitStatus::failed), error.what()};
   }
-  return {kind_of(error), static_cast<int>(status_of(error)), message_of(error), is_a<AgreedError>(error)};
+  return {.kind = kind_of(error),
+          .status = static_cast<int>(status_of(error)),
+          .message = message_of(error),
+          .is_agreed = is_a<AgreedError>(error)};
 }
 
-// Without unwinding, as peers may still be reading this rank's buffers.
+// Exits without unwinding, as peers may still be reading this rank's buffers.
 [[noreturn]] void quit(const std::exception& error) {
   std::fflush(nullptr);
   std::_Exit(static_cast<int>(status_of(error)));
@@ -97,10 +101,10 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
   std::unique_ptr<Communicator> world;
   Generation generation;
   try {
-    const WorkerConfig worker_config = agent_client.await_briefing();
+    const WorkerConfig worker_config = agent_client.await_config();
     const Findings findings = preflight.check(worker_config);
     const auto exchange = [&](const std::string& address) {
-      RankAssignment rank_assignment = agent_client.await_seat({findings, address});
+      RankAssignment rank_assignment = agent_client.await_rank({findings, address});
       generation = rank_assignment.generation;
       preflight.adopt(generation);
       return RankAddresses{rank_assignment.rank, std::move(rank_assignment.addresses)};
@@ -110,19 +114,19 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
     world = communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);
-    agent_client.say_last_words({});
+    agent_client.report_outcome({});
     return 0;
   } catch (const std::exception& error) {
-    agent_client.say_last_words(outcome_of(error, generation));
+    agent_client.report_outcome(outcome_of(error, generation));
     quit(error);
   }
 }
 
-int run_at_meeting(const Launch& launch, const Body& body) {
+int run_under_srun_or_torchrun(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
-  StaticRendezvous meeting(launch, launch.kind == Launch::Kind::srun ? arrangement_under_srun(launch)
-                                                                     : arrangement_under_torchrun(launch));
-  const auto wire = connect_processes(meeting.bootstrap());
+  StaticRendezvous rendezvous(
+      launch, launch.kind == Launch::Kind::srun ? setup_under_srun(launch) : setup_under_torchrun(launch));
+  const auto wire = connect_processes(rendezvous.bootstrap());
   std::unique_ptr<Communicator> world = communicator_over(wire);
   int status = 0;
   try {
@@ -130,19 +134,19 @@ int run_at_meeting(const Launch& launch, const Body& body) {
   } catch (const AgreedError& error) {
     status = launch.rank == 0 ? report(error) : static_cast<int>(error.status());
   } catch (const std::exception& error) {
-    // The meeting is about to say which rank has gone.
+    // The rendezvous is about to report which rank has died.
     if (is_a<PeerFailure>(error)) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     }
-    report(placed(error, launch.rank));
+    report(with_rank(error, launch.rank));
     quit(error);
   }
-  meeting.adjourn();
+  rendezvous.finish();
   leave(std::move(world), *wire);
   return status;
 }
 
-// Open MPI may end the job for that, before Braid has another chance to speak.
+// Open MPI may abort the job for lack of shared memory, before Braid could explain it.
 void warn_of_shared_memory(const Launch& launch) {
   const int local_ranks = integer_variable("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1);
   if (local_ranks < 2 || integer_variable("OMPI_COMM_WORLD_LOCAL_RANK") != 0) {
@@ -179,7 +183,7 @@ int run_under_mpi(const Launch& launch, const Body& body) {
     if (dynamic_cast<const PeerFailure*>(&error) != nullptr) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     }
-    wire->abort(status_of(error), [&] { report(placed(error, wire->rank())); });
+    wire->abort(status_of(error), [&] { report(with_rank(error, wire->rank())); });
   }
   leave(std::move(world), *wire);
   return status;
@@ -231,10 +235,12 @@ Launch detect_launch() {
   };
   if (environment_variable(channel_variable)) {
     // Across nodes, a worker starts before the ranks are counted.
-    return {Launch::Kind::braid, "braid launch", integer_variable("BRAID_RANK").value_or(0),
-            integer_variable("BRAID_WORLD").value_or(2)};
+    return {.kind = Launch::Kind::braid,
+            .name = "braid launch",
+            .rank = integer_variable("BRAID_RANK").value_or(0),
+            .world = integer_variable("BRAID_WORLD").value_or(2)};
   }
-  // srun sets these for an MPI's sake, which one that was built without Slurm cannot use.
+  // srun sets these for MPI, but an MPI that was built without Slurm support cannot use them.
   const bool is_sruns_pmi =
       environment_variable("SLURM_STEP_NUM_TASKS") &&
       environment_variable("PMI_RANK") == environment_variable("SLURM_PROCID") &&
@@ -253,8 +259,10 @@ Launch detect_launch() {
     if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) {
       continue;
     }
-    Launch launch{family.kind, family.name, integer_variable(family.rank).value_or(0),
-                  integer_variable(family.world).value_or(1)};
+    Launch launch{.kind = family.kind,
+                  .name = family.name,
+                  .rank = integer_variable(family.rank).value_or(0),
+                  .world = integer_variable(family.world).value_or(1)};
     launch.evidence =
         fmt::format("{} is {} and {} is {}", family.rank, launch.rank, family.world, launch.world);
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
@@ -263,7 +271,12 @@ Launch detect_launch() {
     }
   }
   if (const auto rank = integer_variable("PMIX_RANK"); rank && !is_in_slurm_shell()) {
-    return {Launch::Kind::mpi, "A PMIx launcher", *rank, *rank + 1, false, "PMIX_RANK is set"};
+    return {.kind = Launch::Kind::mpi,
+            .name = "A PMIx launcher",
+            .rank = *rank,
+            .world = *rank + 1,
+            .world_is_exact = false,
+            .evidence = "PMIX_RANK is set"};
   }
   return {};
 }
@@ -279,7 +292,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
       return run_under_mpi(launch, body);
     }
     if (launch.kind != Launch::Kind::none) {
-      return run_at_meeting(launch, body);
+      return run_under_srun_or_torchrun(launch, body);
     }
     explain_own_crashes(0);
     body(*single_rank_group());

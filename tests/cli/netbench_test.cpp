@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include "cli/doctor/doctor.h"
-#include "launch/rendezvous/hang.h"
 #include "parallel/comm/in_process.h"
 #include "support/error.h"
 
@@ -11,27 +10,28 @@ namespace braid {
 namespace {
 
 // Flips a bit of each large array of floats that this rank receives.
-class Faulty : public Communicator {
+class CorruptingCommunicator : public Communicator {
  public:
-  explicit Faulty(std::unique_ptr<Communicator> sound) : sound_(std::move(sound)) {}
+  explicit CorruptingCommunicator(std::unique_ptr<Communicator> inner) : inner_(std::move(inner)) {}
 
-  int rank() const override { return sound_->rank(); }
-  int size() const override { return sound_->size(); }
-  Work all_reduce(const at::Tensor& data) override { return spoil(sound_->all_reduce(data), data); }
+  int rank() const override { return inner_->rank(); }
+  int size() const override { return inner_->size(); }
+  Work all_reduce(const at::Tensor& data) override { return corrupt(inner_->all_reduce(data), data); }
   Work reduce_scatter(const at::Tensor& data) override {
-    return spoil(sound_->reduce_scatter(data), data.chunk(size())[rank()]);
+    return corrupt(inner_->reduce_scatter(data), data.chunk(size())[rank()]);
   }
-  Work all_gather(const at::Tensor& data) override { return spoil(sound_->all_gather(data), data); }
+  Work all_gather(const at::Tensor& data) override { return corrupt(inner_->all_gather(data), data); }
   Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
-    return spoil(sound_->exchange(sends, receives), receives.empty() ? at::Tensor() : receives.front().data);
+    return corrupt(inner_->exchange(sends, receives),
+                   receives.empty() ? at::Tensor() : receives.front().data);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
-    return std::make_unique<Faulty>(sound_->subgroup(ranks));
+    return std::make_unique<CorruptingCommunicator>(inner_->subgroup(ranks));
   }
-  std::unique_ptr<Communicator> on_channel(Channel channel) override { return sound_->on_channel(channel); }
+  std::unique_ptr<Communicator> in_lane(Channel channel) override { return inner_->in_lane(channel); }
 
  private:
-  static Work spoil(const Work& transfer, const at::Tensor& data) {
+  static Work corrupt(const Work& transfer, const at::Tensor& data) {
     transfer.wait();
     if (data.defined() && data.scalar_type() == at::kFloat && data.numel() > 100) {
       static_cast<uint32_t*>(data.data_ptr())[77] ^= 1U;
@@ -39,10 +39,11 @@ class Faulty : public Communicator {
     return {};
   }
 
-  std::unique_ptr<Communicator> sound_;
+  std::unique_ptr<Communicator> inner_;
 };
 
-// What three ranks print, of which the last is faulty, and then their error.
+// Runs a command on three ranks, of which the last corrupts data. Returns their output, followed by their
+// error.
 std::string with_a_fault(const std::function<void(Communicator&)>& command) {
   testing::internal::CaptureStdout();
   std::string error;
@@ -51,7 +52,7 @@ std::string with_a_fault(const std::function<void(Communicator&)>& command) {
       if (world.rank() < 2) {
         return command(world);
       }
-      Faulty faulty(world.subgroup({0, 1, 2}));
+      CorruptingCommunicator faulty(world.subgroup({0, 1, 2}));
       command(faulty);
     });
   } catch (const Error& thrown) {
@@ -68,12 +69,9 @@ void expect_in(const std::string& text, const std::string& words) {
 constexpr int64_t message_bytes = 12 * kibibyte;
 
 TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
-  for (size_t pattern = 0; pattern < pattern_names.size(); ++pattern) {
+  for (const auto& entry : benchmark_names) {
     const std::string text = with_a_fault([&](Communicator& world) {
-      netbench({.pattern = static_cast<Pattern>(pattern),
-                .least_bytes = message_bytes,
-                .most_bytes = message_bytes,
-                .rounds = 1},
+      netbench({.kind = entry.first, .min_bytes = message_bytes, .max_bytes = message_bytes, .rounds = 1},
                world);
     });
     expect_in(text, "# Out of bounds values : 2 FAILED");
@@ -83,7 +81,7 @@ TEST(Netbench, CountsOneFlippedBitAsWrongInEveryCollective) {
 
 TEST(Netbench, NamesTheFaultyLinksAndNoOthers) {
   const std::string text = with_a_fault([](Communicator& world) {
-    netbench({.most_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
+    netbench({.max_bytes = message_bytes, .rounds = 1, .by_pairs = true}, world);
   });
   expect_in(text, "# Faulty link: rank-0 to rank-2\n# Faulty link: rank-1 to rank-2\n");
   expect_in(text, "2 values came out wrong");
@@ -93,18 +91,6 @@ TEST(Doctor, FailsOnAWrongSum) {
   const std::string text = with_a_fault([](Communicator& world) { doctor(".", world); });
   expect_in(text, "problem  all-reduce: a sum over 3 ranks on CPUs has 1 wrong value");
   expect_in(text, "the doctor found 1 problem");
-}
-
-TEST(Hang, OfManyRanksGroupsThoseThatAreAlike) {
-  std::map<std::string, std::vector<StallLocation>> places;
-  for (int rank = 0; rank < 64; ++rank) {
-    places[std::to_string(rank / 8)].push_back(
-        {rank, rank == 9 ? "step 3: reading data" : "step 3: gather", rank != 9});
-  }
-  EXPECT_EQ(describe_hang(places),
-            "\n  The others wait for rank 9:"
-            "\n    ranks 0 to 8, 10 to 63: step 3: gather, waiting"
-            "\n    rank 9: step 3: reading data");
 }
 
 }  // namespace

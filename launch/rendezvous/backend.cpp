@@ -1,22 +1,22 @@
-#include "launch/rendezvous/directory.h"
+#include "launch/rendezvous/backend.h"
 
 #include "support/text.h"
 
 namespace braid {
 namespace {
 
-class Embedded final : public Directory {
+class EmbeddedBackend final : public RendezvousBackend {
  public:
-  Advice advise(const std::vector<Endpoint>& known) override { return {known}; }
+  Election poll(const std::vector<Endpoint>& known) override { return {known}; }
 };
 
 }  // namespace
 
-std::unique_ptr<Directory> embedded_directory() { return std::make_unique<Embedded>(); }
+std::unique_ptr<RendezvousBackend> embedded_backend() { return std::make_unique<EmbeddedBackend>(); }
 
 EtcdUrl parse_etcd_url(const std::string& url) {
   const auto refusal = [&] {
-    // It is not repeated if it may hold a password.
+    // The error does not quote a URL that may hold a password.
     return bad_input("--rendezvous is {}, but it must be \"embedded\" or like etcd://host:2379/job-name",
                      url.find('@') == std::string::npos ? url : "a URL with a user's name");
   };
