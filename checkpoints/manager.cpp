@@ -13,12 +13,12 @@ namespace braid {
 namespace {
 
 Lease::Terms terms_for(const Generation& generation, Communicator& group) {
-  if (generation.family.empty()) {
+  if (generation.lineage.empty()) {
     return {.job = broadcast_text(group, 0, random_id())};
   }
-  Lease::Terms terms{.job = generation.family + generation.id, .family = generation.family};
+  Lease::Terms terms{.job = generation.lineage + generation.id, .lineage = generation.lineage};
   for (const std::string& id : generation.ancestors) {
-    terms.predecessors.push_back(generation.family + id);
+    terms.predecessors.push_back(generation.lineage + id);
   }
   return terms;
 }
@@ -53,7 +53,7 @@ void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptio
   settings_ = evidence.settings;
   Catalog catalog = Catalog::of(storages());
   const bool may_have_been_away =
-      config_.storage != CheckpointStorage::shared && !start.generation.is_veteran(nodes_[group_->rank()]);
+      config_.storage != CheckpointStorage::shared && !start.generation.has_trained(nodes_[group_->rank()]);
   if (catch_up_on_rewinds(catalog, may_have_been_away)) {
     catalog = Catalog::of(storages());
   }
@@ -199,7 +199,7 @@ void CheckpointManager::repair_older(int64_t step) {
   }
 }
 
-void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
+void CheckpointManager::evacuate(const std::vector<std::string>& leaving_nodes) {
   Store& store = tiers_.front().store;
   const Storage& storage = store.storage();
   std::set<int> leaving;
@@ -207,7 +207,7 @@ void CheckpointManager::evacuate(const std::vector<std::string>& leavers) {
     leaving.insert(site);
   }
   for (int rank = 0; rank < group_->size(); ++rank) {
-    if (std::ranges::count(leavers, nodes_[rank]) == 0) {
+    if (std::ranges::count(leaving_nodes, nodes_[rank]) == 0) {
       leaving.erase(storage.site_of(rank));
     }
   }

@@ -36,7 +36,7 @@ class CheckpointManager {
   void repair_older(int64_t step);
   /// Gives each intact checkpoint its replicas on the other nodes, newest first. It throws if they lack any
   /// of it.
-  void evacuate(const std::vector<std::string>& leavers);
+  void evacuate(const std::vector<std::string>& leaving_nodes);
 
   /// Whether that step is complete in every tier.
   bool has(int64_t step) const;

@@ -138,7 +138,7 @@ std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& eviden
 }
 
 Run new_run(const Generation& generation, Communicator& group) {
-  return {generation.family.empty() ? broadcast_text(group, 0, random_id()) : generation.family};
+  return {generation.lineage.empty() ? broadcast_text(group, 0, random_id()) : generation.lineage};
 }
 
 }  // namespace braid

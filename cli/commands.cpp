@@ -44,7 +44,7 @@ int run_on_checkpoints(const Words& words, const std::function<void(Communicator
 }
 
 int refuse_command_line(const std::string& message) {
-  const auto complain = [&](const auto& /*anything*/) -> Findings {
+  const auto complain = [&](const auto& /*anything*/) -> PreflightResult {
     throw AgreedError(ExitStatus::bad_input, message);
   };
   return run_as_rank(complain, {complain});

@@ -21,7 +21,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   constexpr int most_nodes = 100000;
 
   CLI::Option* ranks =
-      add_number(command, "-n", options.ranks, 1, most_slots, "The number of ranks on this machine");
+      add_number(command, "-n", options.ranks, 1, max_slots, "The number of ranks on this machine");
   add_host_flags(command, options);
   CLI::Option* include =
       command.add_option("-i,--include", options.filter.include, "Use only these: node-1:0,2@node-2")
@@ -31,7 +31,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
                              ->excludes(include);
   add_number(command, "--num-nodes", options.filter.host_count, 1, most_nodes, "Use only the first N hosts")
       ->excludes(include, exclude);
-  add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, most_slots,
+  add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, max_slots,
              "The number of ranks on each host")
       ->excludes(ranks, include, exclude);
   command
@@ -74,11 +74,11 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
 void complete_options(LaunchOptions& options, const CLI::App& parsed) {
   options.command = parsed.remaining();
   const auto is_deepspeeds = [](const std::string& word) { return word.starts_with("--deepspeed"); };
-  options.speaks_deepspeed = options.filter.host_count || options.filter.slots_per_host ||
-                             std::ranges::any_of(options.command, is_deepspeeds);
+  options.uses_deepspeed_flags = options.filter.host_count || options.filter.slots_per_host ||
+                                 std::ranges::any_of(options.command, is_deepspeeds);
   const bool has_filter = !options.filter.include.empty() || !options.filter.exclude.empty();
   if (!options.hostfile && !options.ranks && !options.filter.slots_per_host &&
-      (options.speaks_deepspeed || has_filter)) {
+      (options.uses_deepspeed_flags || has_filter)) {
     options.gpus = static_cast<int>(visible_gpus().uuids.size());
   }
 }
@@ -99,7 +99,7 @@ Command launch_command(CLI::App& command) {
     }
     complete_options(*options, command);
     if (const Launch outer = detect_launch();
-        outer.world > 1 && (outer.kind == Launch::Kind::braid || !options->is_for_one_of_many())) {
+        outer.world > 1 && (outer.kind == Launch::Kind::braid || !options->runs_on_every_node())) {
       return refuse_command_line(fmt::format(
           "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
           outer.name, outer.world));

@@ -46,15 +46,15 @@ int run_train(const JobArguments& arguments, StartOptions start) {
     const Job& job = file.emplace(std::move(sources)).provisional();
     start.is_elastic = !worker.rank_counts.empty();
     start.data_files = pinned_inputs(job, worker.data_files);
-    if (worker.speaks_for_node && start.is_elastic) {
+    if (worker.is_node_leader && start.is_elastic) {
       require_elastic(job, worker.rank_counts);
     }
-    const Traits traits{
-        .identity = worker.speaks_for_node ? identity_of(job, start) : std::map<std::string, std::string>(),
+    const JobTraits traits{
+        .identity = worker.is_node_leader ? identity_of(job, start) : std::map<std::string, std::string>(),
         .can_resume = job.checkpoint.has_value(),
         .is_node_local = job.checkpoint && job.checkpoint->storage != CheckpointStorage::shared,
         .data_files = start.data_files};
-    return Findings{traits, job.output_dir / "logs", texts, withheld_from_output(job)};
+    return PreflightResult{traits, job.output_dir / "logs", texts, withheld_from_output(job)};
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;

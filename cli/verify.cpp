@@ -37,7 +37,7 @@ Command verify_command(CLI::App& command) {
   const auto flags = std::make_shared<VerifyFlags>();
   flags->job.add_to(command);
   command.add_option("-n", flags->ranks, "The number of ranks (default: the launcher's, or 2)")
-      ->check(CLI::Range(1, most_slots));
+      ->check(CLI::Range(1, max_slots));
   command.add_option("--trials", flags->options.trials, "Random plans for each check")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();

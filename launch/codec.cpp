@@ -52,8 +52,8 @@ namespace braid {
 // Parts of messages.
 BRAID_MESSAGE_FIELDS(Endpoint, host, port)
 BRAID_MESSAGE_FIELDS(Interface, address, name, is_up)
-BRAID_MESSAGE_FIELDS(Generation, number, id, reason, family, ancestors, job_has_begun, saved_step, run,
-                     veterans, leavers, first_ranks)
+BRAID_MESSAGE_FIELDS(Generation, number, id, reason, lineage, ancestors, job_has_begun, saved_step, run,
+                     trained_nodes, leaving_nodes, first_ranks)
 BRAID_MESSAGE_FIELDS(Heartbeat, marks, is_waiting, has_begun, saved_step, run, activity, awaited)
 BRAID_MESSAGE_FIELDS(Diagnosis, subject, found, level, remedy)
 
@@ -61,7 +61,7 @@ BRAID_MESSAGE_FIELDS(Diagnosis, subject, found, level, remedy)
 BRAID_MESSAGE_FIELDS(Node, name, id, endpoint, node_rank)
 BRAID_MESSAGE_FIELDS(LaunchPolicy, min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds,
                      stuck_seconds)
-BRAID_MESSAGE_FIELDS(Traits, identity, can_resume, is_node_local, data_files)
+BRAID_MESSAGE_FIELDS(JobTraits, identity, can_resume, is_node_local, data_files)
 BRAID_MESSAGE_FIELDS(JobHistory, policy, last, traits, state_holders, spares, restarts, failures, stop_signal)
 BRAID_MESSAGE_FIELDS(WorkerOutcome, kind, status, message, is_agreed, is_hang)
 BRAID_MESSAGE_FIELDS(StallLocation, rank, activity, is_waiting, awaited)
@@ -76,8 +76,8 @@ BRAID_MESSAGE_FIELDS(ElectionPriority, holds_lease, is_training, saved_step, gen
 BRAID_MESSAGE_FIELDS(Redirect, coordinator)
 
 // Between an agent and its workers.
-BRAID_MESSAGE_FIELDS(WorkerConfig, interface, speaks_for_node, rank_counts, job_texts, data_files)
-BRAID_MESSAGE_FIELDS(Findings, traits, log_folder, job_texts, withheld)
+BRAID_MESSAGE_FIELDS(WorkerConfig, interface, is_node_leader, rank_counts, job_texts, data_files)
+BRAID_MESSAGE_FIELDS(PreflightResult, traits, log_folder, job_texts, withheld)
 BRAID_MESSAGE_FIELDS(Readiness, findings, address)
 BRAID_MESSAGE_FIELDS(RankAssignment, generation, rank, addresses)
 BRAID_MESSAGE_FIELDS(Signal, number)
@@ -180,10 +180,6 @@ std::optional<Type> decode(std::string_view bytes) {
   }
 }
 
-bool operator==(const Generation& left, const Generation& right) {
-  return nlohmann::json(left) == nlohmann::json(right);
-}
-
 // Each type that is encoded on its own.
 #define BRAID_MESSAGE(Type)                 \
   template std::string encode(const Type&); \
@@ -191,7 +187,7 @@ bool operator==(const Generation& left, const Generation& right) {
 
 BRAID_MESSAGE(ToCoordinator);
 BRAID_MESSAGE(FromCoordinator);
-BRAID_MESSAGE(Traits);
+BRAID_MESSAGE(JobTraits);
 BRAID_MESSAGE(ToWorker);
 BRAID_MESSAGE(FromWorker);
 BRAID_MESSAGE(ConsoleCommand);

@@ -184,7 +184,7 @@ int launch_on_hosts(const LaunchOptions& options) {
     edits.emplace(*options.hostfile, options.filter, hosts);
   }
 
-  if (options.is_for_one_of_many()) {
+  if (options.runs_on_every_node()) {
     if (is_one_of_many_tasks() &&
         environment_variable("SLURM_STEP_NUM_TASKS") != environment_variable("SLURM_STEP_NUM_NODES") &&
         !options.node_rank) {
@@ -235,7 +235,7 @@ Host own_host(const LaunchOptions& options) {
   }
   // A machine without GPUs has as many slots as the user names.
   const bool names_slots = filter.include.find(':') != std::string::npos;
-  const int slots = options.ranks.value_or(options.gpus > 0 ? options.gpus : names_slots ? most_slots : 1);
+  const int slots = options.ranks.value_or(options.gpus > 0 ? options.gpus : names_slots ? max_slots : 1);
   HostFilter own = filter;
   own.host_count.reset();
   return own.apply({{"localhost", slots}}).front();
@@ -258,7 +258,7 @@ int launch_on_this_machine(const LaunchOptions& options) {
                 {"--address", !options.address.empty()}},
                "needs --hostfile or --master-addr");
   const HostFilter& filter = options.filter;
-  if (!options.ranks && !options.speaks_deepspeed && filter.include.empty() && filter.exclude.empty()) {
+  if (!options.ranks && !options.uses_deepspeed_flags && filter.include.empty() && filter.exclude.empty()) {
     throw bad_input("-n is required, or else --hostfile or --master-addr, before the command; see --help");
   }
   return run_agent(agent_config_for(own_host(options), options, /*is_local=*/true));
@@ -318,14 +318,14 @@ int launch_by_address(const LaunchOptions& options, const Host& own) {
 }  // namespace
 
 // DeepSpeed's users pass a master address even for a job on one machine.
-bool LaunchOptions::meets_by_address() const {
-  const bool is_alone = speaks_deepspeed && !ranks && address.empty() && !has_range() && !without_ssh &&
+bool LaunchOptions::uses_master_address() const {
+  const bool is_alone = uses_deepspeed_flags && !ranks && address.empty() && !has_range() && !without_ssh &&
                         !node_rank && filter.host_count.value_or(1) == 1;
   return !hostfile && !master_address.empty() && !(is_alone && names_this_machine(master_address));
 }
 
-bool LaunchOptions::is_for_one_of_many() const {
-  return without_ssh || meets_by_address() || (takes_hosts_from_slurm(*this) && is_slurm_task());
+bool LaunchOptions::runs_on_every_node() const {
+  return without_ssh || uses_master_address() || (takes_hosts_from_slurm(*this) && is_slurm_task());
 }
 
 int launch(const LaunchOptions& options) {
@@ -340,7 +340,7 @@ int launch(const LaunchOptions& options) {
       {{"--ssh-command", !options.ssh_command.empty()}, {"--ssh-port", options.ssh_port.has_value()}},
       "needs --hostfile");
   const bool has_etcd = !options.rendezvous.empty() && options.rendezvous != "embedded";
-  if (!has_etcd && !options.meets_by_address()) {
+  if (!has_etcd && !options.uses_master_address()) {
     return launch_on_this_machine(options);
   }
   LaunchOptions sized = options;

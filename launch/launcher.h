@@ -35,13 +35,13 @@ struct LaunchOptions {
   std::string rendezvous;
 
   /// Given a DeepSpeed flag or config, -n is optional, and defaults to one rank for each of the `gpus`.
-  bool speaks_deepspeed = false;
+  bool uses_deepspeed_flags = false;
   int gpus = 0;
 
   bool has_range() const { return is_elastic || min_nodes || max_nodes; }
-  bool meets_by_address() const;
+  bool uses_master_address() const;
   /// Whether the user runs this command on every node, so that it starts nothing remotely.
-  bool is_for_one_of_many() const;
+  bool runs_on_every_node() const;
 };
 
 /// Runs the command to its end, and returns the exit status. If it fails, this throws the first cause. No

@@ -79,7 +79,7 @@ void hand_over(const Job& job, const StartOptions& start, Communicator& world) {
   CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
                             [](const CheckpointEvent& /*event*/) {});
   manager.select_run(run_evidence(job, nodes, world), start);
-  manager.evacuate(start.generation.leavers);
+  manager.evacuate(start.generation.leaving_nodes);
 }
 
 }  // namespace braid

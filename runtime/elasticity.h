@@ -12,7 +12,7 @@ void require_elastic(const Job& job, const std::vector<int>& rank_counts);
 /// What every node's copy of a job must have alike, by name. It reads the data.
 std::map<std::string, std::string> identity_of(const Job& job, const StartOptions& start);
 
-/// Moves the checkpoints off the generation's `leavers`. Collective.
+/// Moves the checkpoints off the generation's `leaving_nodes`. Collective.
 void hand_over(const Job& job, const StartOptions& start, Communicator& world);
 
 }  // namespace braid

@@ -247,7 +247,7 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
   const int ranks = session.world().size();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
   if (const Generation& generation = session.start.generation;
-      generation.number > 1 || !generation.family.empty()) {
+      generation.number > 1 || !generation.lineage.empty()) {
     reporter.emit(GenerationStarted{
         .number = generation.number, .reason = generation.reason, .nodes = nodes, .ranks = ranks});
   }

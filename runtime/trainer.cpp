@@ -35,7 +35,7 @@ TraceConfig trace_config(const Job& job) {
 void train(const JobFile& file, const StartOptions& start, Communicator& world) {
   const Job& job = file.provisional();
   keep_output_private(job, world);
-  if (!start.generation.leavers.empty()) {
+  if (!start.generation.leaving_nodes.empty()) {
     return hand_over(job, start, world);
   }
   if (job.checkpoint) {

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "support/error.h"
@@ -25,33 +24,30 @@ inline constexpr const char* pinned_model = "model.from";
 struct Generation {
   int64_t number = 0;  ///< From 1. It is 0 under any other launcher.
   std::string id;
-  std::string reason;  ///< Why the one before it ended.
-  std::string family;  ///< The same in both halves of a cut cluster. A local job has none.
+  std::string reason;   ///< Why the one before it ended.
+  std::string lineage;  ///< The same in both halves of a partitioned cluster. A local job has none.
   /// The ids of the last few, whose workers have no more right to write.
   std::vector<std::string> ancestors;
   bool job_has_begun = false;  ///< These three gather the `Heartbeat` of all earlier workers.
   int64_t saved_step = 0;
-  std::string run;                    ///< Serialized.
-  std::vector<std::string> veterans;  ///< The nodes of the last generation that has begun.
+  std::string run;                         ///< Serialized.
+  std::vector<std::string> trained_nodes;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
-  std::vector<std::string> leavers;
+  std::vector<std::string> leaving_nodes;
   int first_ranks = 0;  ///< Of the first generation that has begun, or until then of this one.
 
-  void learn(bool has_begun, int64_t step, const std::string& their_run) {
+  void merge_progress(bool has_begun, int64_t step, const std::string& their_run) {
     job_has_begun |= has_begun;
     saved_step = std::max(saved_step, step);
     if (run.empty()) {
       run = their_run;
     }
   }
-  bool is_veteran(const std::string& node) const { return std::ranges::count(veterans, node) > 0; }
-  auto fields() {
-    return std::tie(number, id, reason, family, ancestors, job_has_begun, saved_step, run, veterans, leavers,
-                    first_ranks);
-  }
+  bool has_trained(const std::string& node) const { return std::ranges::count(trained_nodes, node) > 0; }
+  bool operator==(const Generation&) const = default;
 };
 
-/// There are checkpoints, but none is whole. Nodes that are away may have the rest.
+/// There are checkpoints, but none is intact. Nodes that are away may have the rest.
 class StateMissing : public AgreedError {
  public:
   explicit StateMissing(const std::string& message) : AgreedError(ExitStatus::bad_input, message) {}

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 namespace braid {
@@ -17,8 +16,6 @@ struct Diagnosis {
   std::string found;
   Level level = Level::ok;
   std::string remedy;  ///< Empty if the level is ok.
-
-  auto fields() { return std::tie(subject, found, level, remedy); }
 };
 
 struct HealthRequirements {

@@ -27,7 +27,7 @@ size_t put(size_t place, std::string_view text) {
 
 }  // namespace
 
-Heartbeat vitals() {
+Heartbeat current_heartbeat() {
   const std::scoped_lock lock(guard);
   return {marks, waiters > 0, has_begun, saved_step, serialized_run, activity.data(), awaited};
 }

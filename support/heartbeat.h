@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 namespace braid {
@@ -18,12 +17,10 @@ struct Heartbeat {
   std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
   std::vector<int>
       awaited;  ///< The ranks at the other ends of the transfers that it has been waiting on for a long time.
-
-  auto fields() { return std::tie(marks, is_waiting, has_begun, saved_step, run, activity, awaited); }
 };
 
 /// Any thread may call any of these, and they cost next to nothing.
-Heartbeat vitals();
+Heartbeat current_heartbeat();
 void mark_progress();
 void mark_begun(const std::string& run);
 void mark_saved(int64_t step);

@@ -198,7 +198,7 @@ void Lease::wait_until_gone(const Writer& holder) const {
   if (std::ranges::count(terms_.predecessors, holder.job) > 0) {
     return;
   }
-  const bool is_same_family = !terms_.family.empty() && holder.job.starts_with(terms_.family);
+  const bool is_same_lineage = !terms_.lineage.empty() && holder.job.starts_with(terms_.lineage);
   std::optional<LeaseHeartbeat> first = read_heartbeat(holder.path / heartbeat_file_name);
   bool has_notified = false;
   for (Stopwatch waited; waited.seconds() < terms_.timeout_seconds && holder.workspace();
@@ -215,7 +215,7 @@ void Lease::wait_until_gone(const Writer& holder) const {
       return;
     }
     mark_progress();
-    if (now->time != first->time && is_same_family) {
+    if (now->time != first->time && is_same_lineage) {
       if (!std::exchange(has_notified, true)) {
         terms_.notify(fmt::format("nodes of this job that are out of reach ({}) are using {}, so these wait",
                                   holder.description, folder_.string()));

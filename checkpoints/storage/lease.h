@@ -26,7 +26,7 @@ class Lease {
     std::vector<std::string> predecessors;
     /// A job whose name starts with this is the other side of a network partition, and is waited for, not
     /// refused.
-    std::string family;
+    std::string lineage;
   };
 
   /// Creates the folder if necessary. It is bad input if another job is using it.

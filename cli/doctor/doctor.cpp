@@ -210,9 +210,9 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   const auto ranks_on = [&](const std::string& node) {
     return static_cast<int>(std::ranges::count(nodes, node));
   };
-  const bool speaks_for_node = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
+  const bool is_node_leader = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
-      world, speaks_for_node
+      world, is_node_leader
                  ? encode(examine_node(
                        {.folders = {folder}, .ranks = world.size(), .local_ranks = ranks_on(node_name())}))
                  : "");

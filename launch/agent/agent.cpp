@@ -157,8 +157,8 @@ void Agent::apply_view(const CoordinatorView& view) {
   if (view.history.last.number >= known.number || !view.running.empty()) {
     report_.history = view.history;
   }
-  if (report_.history.last.family == known.family) {
-    report_.history.last.learn(known.job_has_begun, known.saved_step, known.run);
+  if (report_.history.last.lineage == known.lineage) {
+    report_.history.last.merge_progress(known.job_has_begun, known.saved_step, known.run);
   }
   if (working_ && view.running != report_.generation) {
     kill_group(working_);
@@ -231,7 +231,7 @@ void Agent::update_working_group(WorkerGroup& worker_group) {
   report_.stall_locations = worker_group.stall_locations();
   report_.has_begun = heartbeat.has_begun;
   report_.is_stalled = worker_group.is_stalled(history().policy, loop_.now());
-  report_.history.last.learn(heartbeat.has_begun, heartbeat.saved_step, heartbeat.run);
+  report_.history.last.merge_progress(heartbeat.has_begun, heartbeat.saved_step, heartbeat.run);
   if (heartbeat.has_begun) {
     standby_due_ = std::min(standby_due_, loop_.now() + standby_delay_seconds);
   }

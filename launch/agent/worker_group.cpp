@@ -14,7 +14,7 @@ WorkerGroup::WorkerGroup(const Worker::SharedContext& context, Process::Spec spe
     // Only in a local job is a rank known before its process starts.
     spec.variables["BRAID_RANK"] = is_local ? std::optional(std::to_string(slot)) : std::nullopt;
     spec.variables["BRAID_WORLD"] = is_local ? std::optional(std::to_string(slots)) : std::nullopt;
-    worker_config.speaks_for_node = !is_local && slot == 0;
+    worker_config.is_node_leader = !is_local && slot == 0;
     workers_.emplace_back(context, spec, worker_config, slot);
   }
 }

@@ -15,7 +15,7 @@ inline constexpr const char* channel_variable = "BRAID_CHANNEL";
 /// Sent to a worker when it starts, which may be long before it has a rank.
 struct WorkerConfig {
   Interface interface;           ///< Empty if the job has no other node.
-  bool speaks_for_node = false;  ///< This worker computes the job's identity for its node.
+  bool is_node_leader = false;   ///< This worker computes the job's identity for its node.
   std::vector<int> rank_counts;  ///< The world sizes that an elastic job may reach. Empty for other jobs.
   /// As the node's first workers read them, so later edits have no effect.
   std::vector<std::string> job_texts;
@@ -23,15 +23,15 @@ struct WorkerConfig {
 };
 
 /// What a worker learns from checking its command, before it has a rank.
-struct Findings {
-  Traits traits;
+struct PreflightResult {
+  JobTraits traits;
   std::string log_folder;  ///< Only training sets this and the following fields.
   std::vector<std::string> job_texts;
   std::filesystem::perms withheld{};  ///< The permissions that log files must not have.
 };
 
 struct Readiness {
-  Findings findings;
+  PreflightResult findings;
   std::string address;
 };
 

@@ -101,7 +101,7 @@ class Console {
     const JobHistory& history = base_config_.history;
     const bool has_successor = std::ranges::any_of(hosts_, [&](const auto& entry) {
       return entry.second.is_listed && entry.second.remote_agent &&
-             (history.last.is_veteran(entry.first) || std::ranges::count(history.spares, entry.first) > 0);
+             (history.last.has_trained(entry.first) || std::ranges::count(history.spares, entry.first) > 0);
     });
     for (auto& [name, state] : hosts_) {
       if (state.is_listed || !state.remote_agent || state.is_leaving || !has_successor) {
@@ -161,7 +161,7 @@ class Console {
         return;
       }
       base_config_.history = history;
-      state.has_trained |= history.last.is_veteran(state.node.name);
+      state.has_trained |= history.last.has_trained(state.node.name);
     };
     const auto handle_shutdown = [&](const Shutdown& shutdown) {
       state.shutdown = shutdown;

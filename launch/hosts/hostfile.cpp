@@ -65,9 +65,9 @@ std::optional<int> slots_in(const std::vector<std::string>& words, const std::st
                       where, words[index]);
     }
     const int64_t count = parse_integer(sides[1]).value_or(-1);
-    if (count < 0 || count > most_slots) {
+    if (count < 0 || count > max_slots) {
       throw bad_input("{}: {} is {:?}, but it must be a number from 0 to {}", where, key, sides[1],
-                      most_slots);
+                      max_slots);
     }
     if (!counts.emplace(key, count).second) {
       throw bad_input("{}: {} is given twice", where, key);
@@ -144,8 +144,8 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
     last_line = where;
     const std::optional<int> slots = slots_in(words, where);
     const auto [entry, is_new] = indices.try_emplace(words[0], hosts.size());
-    if (std::ssize(indices) > most_hosts) {
-      throw bad_input("{}: there are more hosts than the limit of {}", where, most_hosts);
+    if (std::ssize(indices) > max_hosts) {
+      throw bad_input("{}: there are more hosts than the limit of {}", where, max_hosts);
     }
     if (!is_new && (slots || counted_hosts.contains(words[0]))) {
       throw bad_input("{}: {} is listed again; give each host one line", where, words[0]);
@@ -156,8 +156,8 @@ std::vector<Host> parse_hostfile(const std::string& text, const std::string& sou
     // To Open MPI, each bare mention of a host is one slot.
     if (is_new) {
       hosts.push_back({words[0], slots.value_or(1)});
-    } else if (++hosts[entry->second].slots > most_slots) {
-      throw bad_input("{}: {} has more than {} slots", where, words[0], most_slots);
+    } else if (++hosts[entry->second].slots > max_slots) {
+      throw bad_input("{}: {} has more than {} slots", where, words[0], max_slots);
     }
   }
   if (hosts.empty()) {
@@ -209,7 +209,7 @@ std::vector<Host> HostFilter::apply(const std::vector<Host>& hosts) const {
 
 std::vector<Host> read_hostfile(const std::filesystem::path& file, const HostFilter& filter,
                                 std::vector<std::string>* warnings) {
-  return filter.apply(parse_hostfile(read_text_file(file, most_hostfile_bytes), file.string(), warnings));
+  return filter.apply(parse_hostfile(read_text_file(file, max_hostfile_bytes), file.string(), warnings));
 }
 
 HostfileWatch::HostfileWatch(std::filesystem::path file, HostFilter filter, std::vector<Host> hosts)

@@ -9,9 +9,9 @@
 
 namespace braid {
 
-inline constexpr int most_slots = 1024;
-inline constexpr int most_hosts = 16384;
-inline constexpr int64_t most_hostfile_bytes = int64_t{1} << 20;
+inline constexpr int max_slots = 1024;
+inline constexpr int max_hosts = 16384;
+inline constexpr int64_t max_hostfile_bytes = int64_t{1} << 20;
 
 struct Host {
   std::string name;

@@ -49,7 +49,7 @@ std::vector<int> expand_counts(const std::string& text) {
     const std::vector<std::string> pieces = split_at(part, "(x)");
     const int64_t count = parse_integer(pieces[0]).value_or(0);
     const int64_t times = pieces.size() == 4 ? parse_integer(pieces[2]).value_or(0) : 1;
-    if (count < 1 || count > most_slots || times < 1 || times > max_slurm_nodes) {
+    if (count < 1 || count > max_slots || times < 1 || times > max_slurm_nodes) {
       throw bad_input("cannot read {:?} in SLURM_TASKS_PER_NODE", part);
     }
     counts.insert(counts.end(), times, static_cast<int>(count));
@@ -65,7 +65,7 @@ int64_t number_in(const std::string& variable) {
 int64_t gpus_in(const std::string& variable) {
   int64_t gpus = 0;
   for (const std::string& request : split_at(environment_variable(variable).value_or(""), ",")) {
-    gpus += std::clamp<int64_t>(parse_integer(split_at(request, ":").back()).value_or(0), 0, most_slots);
+    gpus += std::clamp<int64_t>(parse_integer(split_at(request, ":").back()).value_or(0), 0, max_slots);
   }
   return gpus;
 }

@@ -76,10 +76,10 @@ void Coordinator::merge_history(const JobHistory& theirs) {
     await_until_ = now_ + theirs.policy.heartbeat_seconds;
     history_ = theirs;
   }
-  if (theirs.last.family != history_.last.family) {
+  if (theirs.last.lineage != history_.last.lineage) {
     return;
   }
-  history_.last.learn(theirs.last.job_has_begun, theirs.last.saved_step, theirs.last.run);
+  history_.last.merge_progress(theirs.last.job_has_begun, theirs.last.saved_step, theirs.last.run);
 }
 
 void Coordinator::on_node_lost(const std::string& id, const std::string& how) {
@@ -233,7 +233,7 @@ void Coordinator::try_to_start() {
   if (history_.last.number == 0) {
     history_.traits = majority_traits(ready);
     for (const Member* member : ready) {
-      const Traits traits = member->report.standby.value_or(StandbyWorkers()).traits;
+      const JobTraits traits = member->report.standby.value_or(StandbyWorkers()).traits;
       if (traits == history_.traits) {
         continue;
       }
@@ -257,14 +257,14 @@ void Coordinator::try_to_start() {
 // Hands over the checkpoints of leaving nodes, and dismisses those nodes. Returns true once none is left and
 // this node still coordinates.
 bool Coordinator::dismiss_leavers() {
-  const Members leavers =
+  const Members leaving_nodes =
       filter_members(all(), [](const Member& member) { return member.report.is_leaving; });
-  if (leavers.empty()) {
+  if (leaving_nodes.empty()) {
     return true;
   }
   const bool has_state = history_.traits.is_node_local && history_.last.number > 0;
   const Members leaving_holders =
-      filter_members(leavers, [&](const Member& member) { return has_state && holds_state(member); });
+      filter_members(leaving_nodes, [&](const Member& member) { return has_state && holds_state(member); });
   const Members staying = available();
   if (!leaving_holders.empty()) {
     if (is_awaiting() || is_slow(leaving_holders) || is_slow(staying)) {
@@ -288,9 +288,9 @@ bool Coordinator::dismiss_leavers() {
          .message = "stopped by SIGTERM; run the same command to go on"});
     return false;
   }
-  notify(list_names(names_of(leavers)) + " left");
+  notify(list_names(names_of(leaving_nodes)) + " left");
   const Members others = filter_members(
-      leavers, [&](const Member& each) { return std::ranges::count(leaving_holders, &each) == 0; });
+      leaving_nodes, [&](const Member& each) { return std::ranges::count(leaving_holders, &each) == 0; });
   for (const Member* leaver : others) {
     dismiss(*leaver, {.kind = Shutdown::Kind::left, .status = status});
   }
@@ -299,8 +299,8 @@ bool Coordinator::dismiss_leavers() {
 }
 
 // Scripts release a machine when it exits with the status of a clean handover, so these nodes get another.
-void Coordinator::dismiss_with_state(const Members& leavers, const std::string& cause) {
-  for (const Member* leaver : leavers) {
+void Coordinator::dismiss_with_state(const Members& leaving_nodes, const std::string& cause) {
+  for (const Member* leaver : leaving_nodes) {
     const std::string message = fmt::format(
         "node {} has left without handing over its checkpoints, so its disk is still needed: {}\n  Keep that "
         "disk, and start the node again to let the job read it.",
@@ -344,12 +344,12 @@ void Coordinator::report_delay(const std::string& subject) {
   notify("waiting for " + subject);
 }
 
-void Coordinator::start(Members members, const std::vector<std::string>& leavers) {
+void Coordinator::start(Members members, const std::vector<std::string>& leaving_nodes) {
   members =
       filter_members(all(), [&](const Member& member) { return std::ranges::count(members, &member) > 0; });
   Generation& generation = history_.last;
   if (generation.number == 0 && members.front()->report.node.endpoint.port != 0) {
-    generation.family = random_id();
+    generation.lineage = random_id();
   }
   if (generation.number > 0) {
     generation.ancestors.push_back(generation.id);
@@ -359,11 +359,11 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   }
   generation.id = random_id();
   generation.reason = generation.number++ == 0 ? "the job started" : reason_;
-  generation.leavers = leavers;
+  generation.leaving_nodes = leaving_nodes;
 
   const std::vector<std::string> names = names_of(members);
   previous_state_holders_ = history_.state_holders;
-  if (leavers.empty()) {
+  if (leaving_nodes.empty()) {
     history_.state_holders = names;
   }
   const GenerationMonitor& monitor = monitor_.emplace(members, now_);
@@ -384,9 +384,9 @@ void Coordinator::start(Members members, const std::vector<std::string>& leavers
   if (!generation.job_has_begun) {
     order.generation.first_ranks = generation.first_ranks = static_cast<int>(order.addresses.size());
   }
-  if (!leavers.empty()) {
-    notify("moving the checkpoints off " + list_names(leavers));
-  } else if (!generation.family.empty()) {
+  if (!leaving_nodes.empty()) {
+    notify("moving the checkpoints off " + list_names(leaving_nodes));
+  } else if (!generation.lineage.empty()) {
     notify(fmt::format("generation {}: {} on {}{}", generation.number,
                        counted(std::ssize(order.addresses), "rank"), list_names(names),
                        history_.spares.empty() ? "" : "; spare: " + list_names(history_.spares)));

@@ -77,11 +77,11 @@ class Coordinator {
   bool dismiss_leavers();
   void wait(const std::string& why, int status = 1);
   void report_delay(const std::string& subject);
-  void start(Members members, const std::vector<std::string>& leavers);
+  void start(Members members, const std::vector<std::string>& leaving_nodes);
   void notify(const std::string& text) const { outbox_.to_all(Notice{text}); }
   void notify_others(const Member& member, const std::string& text) const;
   void dismiss(const Member& member, const Shutdown& shutdown);
-  void dismiss_with_state(const Members& leavers, const std::string& cause);
+  void dismiss_with_state(const Members& leaving_nodes, const std::string& cause);
   void refuse(const Member& member, Shutdown shutdown);
   void end(const Shutdown& shutdown);
   void publish();

@@ -41,12 +41,12 @@ Members Coordinator::last_started() {
 
 void Coordinator::supervise(GenerationMonitor& monitor) {
   if (monitor.has_begun()) {
-    history_.last.veterans = history_.state_holders;
+    history_.last.trained_nodes = history_.state_holders;
   }
   if (const auto cause = monitor.end_cause(history_.policy, now_)) {
     return handle_generation_end(*cause, monitor.has_begun());
   }
-  if (monitor.has_begun() && history_.last.leavers.empty()) {
+  if (monitor.has_begun() && history_.last.leaving_nodes.empty()) {
     waiting_since_.reset();
     last_wait_notice_.clear();
     has_collected_from_spares_ = false;
@@ -55,27 +55,28 @@ void Coordinator::supervise(GenerationMonitor& monitor) {
     history_.restarts = 0;
     std::erase_if(history_.failures, [](const auto& entry) { return entry.second < failures_to_exclude; });
   }
-  if (halt_signal_ != 0 || monitor.is_ending() || !history_.last.leavers.empty()) {
+  if (halt_signal_ != 0 || monitor.is_ending() || !history_.last.leaving_nodes.empty()) {
     return;
   }
 
-  const Members leavers =
+  const Members leaving_nodes =
       filter_members(all(), [](const Member& member) { return member.report.is_leaving; });
-  const Members needed = filter_members(
-      leavers, [&](const Member& member) { return monitor.has(member) || member.report.node.id == own_id_; });
+  const Members needed = filter_members(leaving_nodes, [&](const Member& member) {
+    return monitor.has(member) || member.report.node.id == own_id_;
+  });
   if (!needed.empty() && history_.stop_signal == 0 && !history_.traits.can_resume) {
     history_.stop_signal = SIGTERM;
   }
   if (history_.stop_signal != 0) {
     return halt(history_.stop_signal, "");
   }
-  if (std::ssize(leavers) == size()) {
+  if (std::ssize(leaving_nodes) == size()) {
     return halt(SIGTERM, "");
   }
   if (!needed.empty()) {
     return halt(regroup_signal, as_subject(needed) + " leaving");
   }
-  for (const Member* spare : leavers) {
+  for (const Member* spare : leaving_nodes) {
     notify(spare->name() + " left");
     dismiss(*spare, {.kind = Shutdown::Kind::left, .status = static_cast<int>(status_after(SIGTERM))});
   }
@@ -121,7 +122,7 @@ void Coordinator::halt(int signal, const std::string& reason) {
 void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause, bool had_begun) {
   WorkerOutcome outcome = cause.outcome;
   const int halt = std::exchange(halt_signal_, 0);
-  if (!history_.last.leavers.empty()) {
+  if (!history_.last.leaving_nodes.empty()) {
     handle_handover_end(cause);
   }
   // The time that a generation spent starting does not count towards --wait-timeout.
@@ -130,7 +131,7 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
   }
   monitor_.reset();
   idle_since_ = now_;
-  if (!history_.last.leavers.empty()) {
+  if (!history_.last.leaving_nodes.empty()) {
     return;
   }
 
@@ -144,7 +145,7 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
   if (outcome.kind == Kind::stopped && !is_stop) {
     return;
   }
-  if (outcome.kind == Kind::stopped && !history_.traits.can_resume && !history_.last.family.empty()) {
+  if (outcome.kind == Kind::stopped && !history_.traits.can_resume && !history_.last.lineage.empty()) {
     outcome.message = fmt::format("stopped by {}, with nothing saved, as the job keeps no checkpoints",
                                   stop_signal_name(halt));
   }
@@ -183,15 +184,15 @@ void Coordinator::handle_handover_end(const GenerationMonitor::EndCause& cause) 
   if (cause.is_loss || !monitor_) {
     return;
   }
-  const std::vector<std::string>& leavers = history_.last.leavers;
+  const std::vector<std::string>& leaving_nodes = history_.last.leaving_nodes;
   history_.state_holders = names_of(filter_members(all(), [&](const Member& member) {
-    return monitor_->has(member) && std::ranges::count(leavers, member.name()) == 0;
+    return monitor_->has(member) && std::ranges::count(leaving_nodes, member.name()) == 0;
   }));
   if (cause.outcome.kind == Kind::done) {
     return;
   }
   const Members stranded = filter_members(all(), [&](const Member& member) {
-    return member.report.is_leaving && std::ranges::count(leavers, member.name()) > 0;
+    return member.report.is_leaving && std::ranges::count(leaving_nodes, member.name()) > 0;
   });
   if (stranded.empty()) {
     notify("could not move the checkpoints: " + cause.outcome.message);
@@ -203,16 +204,16 @@ void Coordinator::handle_handover_end(const GenerationMonitor::EndCause& cause) 
 bool Coordinator::blames_newcomers(const GenerationMonitor::EndCause& cause) {
   const WorkerOutcome& outcome = cause.outcome;
   const Generation& generation = history_.last;
-  if (cause.is_loss || outcome.kind == Kind::needs_more_nodes || generation.is_veteran(cause.node)) {
+  if (cause.is_loss || outcome.kind == Kind::needs_more_nodes || generation.has_trained(cause.node)) {
     return false;
   }
   const Members members = last_started();
   const Members suspects = filter_members(members, [&](const Member& member) {
-    return !generation.is_veteran(member.name()) && !is_excluded(member) &&
+    return !generation.has_trained(member.name()) && !is_excluded(member) &&
            (cause.node.empty() || cause.node == member.name());
   });
-  const auto is_veteran = [&](const Member* member) { return generation.is_veteran(member->name()); };
-  if (suspects.empty() || std::ranges::none_of(members, is_veteran)) {
+  const auto has_trained = [&](const Member* member) { return generation.has_trained(member->name()); };
+  if (suspects.empty() || std::ranges::none_of(members, has_trained)) {
     return false;
   }
   if (outcome.kind == Kind::fatal) {

@@ -35,23 +35,23 @@ std::string list_names(const std::vector<std::string>& names) {
       names.size() > max_listed ? fmt::format("{} more", names.size() - listed) : names.back());
 }
 
-Traits majority_traits(const Members& members) {
-  std::vector<std::pair<Traits, int>> votes;
+JobTraits majority_traits(const Members& members) {
+  std::vector<std::pair<JobTraits, int>> votes;
   for (const Member* member : members) {
     const std::optional<StandbyWorkers>& standby = member->report.standby;
     if (!standby) {
       continue;
     }
-    auto vote = std::ranges::find(votes, standby->traits, &std::pair<Traits, int>::first);
+    auto vote = std::ranges::find(votes, standby->traits, &std::pair<JobTraits, int>::first);
     if (vote == votes.end()) {
       vote = votes.emplace(vote, standby->traits, 0);
     }
     ++vote->second;
   }
-  return std::ranges::max_element(votes, {}, &std::pair<Traits, int>::second)->first;
+  return std::ranges::max_element(votes, {}, &std::pair<JobTraits, int>::second)->first;
 }
 
-Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs) {
+Shutdown traits_mismatch(const JobTraits& nodes, const JobTraits& jobs) {
   const auto status = static_cast<int>(ExitStatus::bad_input);
   if (nodes.identity.empty() != jobs.identity.empty()) {
     return {.kind = Shutdown::Kind::refused,
@@ -59,14 +59,14 @@ Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs) {
             .message = "it was launched with another command than the job at that port"};
   }
   std::set<std::string> keys;
-  for (const Traits* traits : {&nodes, &jobs}) {
+  for (const JobTraits* traits : {&nodes, &jobs}) {
     for (const auto& [key, value] : traits->identity) {
       keys.insert(key);
     }
   }
   std::string text = "its job or its data differ from the running job's, in more than their paths";
   for (const std::string& key : keys) {
-    const auto value_in = [&](const Traits& traits) {
+    const auto value_in = [&](const JobTraits& traits) {
       return traits.identity.contains(key) ? traits.identity.at(key) : "not set";
     };
     if (value_in(nodes) == value_in(jobs)) {

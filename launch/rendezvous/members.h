@@ -27,9 +27,9 @@ std::string list_names(const std::vector<std::string>& names);
 
 /// The most common traits among the members with standby workers; a tie goes to the first. At least one
 /// member must have standby workers.
-Traits majority_traits(const Members& members);
+JobTraits majority_traits(const Members& members);
 
 /// The refusal for a node whose traits differ from the job's, which lists the differences.
-Shutdown traits_mismatch(const Traits& nodes, const Traits& jobs);
+Shutdown traits_mismatch(const JobTraits& nodes, const JobTraits& jobs);
 
 }  // namespace braid

@@ -46,22 +46,20 @@ struct LaunchPolicy {
 };
 
 /// The properties of a node's command, as its workers report them.
-struct Traits {
+struct JobTraits {
   std::map<std::string, std::string> identity;  ///< Settings and digests that all nodes must agree on.
   bool can_resume = false;
   bool is_node_local = false;  ///< Its checkpoints may be on node-local disks.
   FileLists data_files;
 
-  bool operator==(const Traits&) const = default;
+  bool operator==(const JobTraits&) const = default;
 };
-
-bool operator==(const Generation& left, const Generation& right);
 
 /// The state that must outlive a coordinator. Every agent keeps a copy.
 struct JobHistory {
   LaunchPolicy policy;
   Generation last;                         ///< The latest generation that was started.
-  Traits traits;                           ///< Fixed when the first generation starts.
+  JobTraits traits;                        ///< Fixed when the first generation starts.
   std::vector<std::string> state_holders;  ///< The nodes that trained last, or have received the state since.
   std::vector<std::string> spares;
   int restarts = 0;
@@ -120,12 +118,12 @@ struct Shutdown {
 /// Workers that have checked the job, and wait to be told their ranks.
 struct StandbyWorkers {
   std::string id;
-  Traits traits;
+  JobTraits traits;
   std::vector<std::string> addresses;  ///< Each worker's transport address.
   bool was_given_files = false;        ///< They were given the job's data files, and did not search for them.
 
   /// Whether they found other data files than the job's. Their agent then replaces them.
-  bool is_outdated(const Traits& jobs) const {
+  bool is_outdated(const JobTraits& jobs) const {
     return !was_given_files && !jobs.data_files.empty() && traits.data_files != jobs.data_files;
   }
   bool operator==(const StandbyWorkers&) const = default;

@@ -30,7 +30,7 @@ int open_signals() {
 AgentClient::AgentClient(int descriptor)
     : connection_(Connection::adopt(loop_, checked_channel(descriptor))),
       signals_(open_signals()),
-      heartbeats_(loop_.every(0.1, [this] { send(vitals()); })),
+      heartbeats_(loop_.every(0.1, [this] { send(current_heartbeat()); })),
       signal_watch_(loop_.when_readable(signals_, [this] { forward_signals(); })) {
   ::prctl(PR_SET_NAME, "braid standby");
   connection_->on_message([this](const std::string& bytes) { on_message(bytes); });
@@ -56,7 +56,7 @@ void AgentClient::report_outcome(const WorkerOutcome& outcome) {
   thread_.reset();
   WorkerOutcome brief = outcome;
   brief.message.resize(std::min<size_t>(brief.message.size(), 65536));  // It must fit in one write.
-  send(vitals());
+  send(current_heartbeat());
   send(brief);
 }
 

@@ -78,7 +78,7 @@ WorkerOutcome::Kind kind_of(const std::exception& error) {
 WorkerOutcome outcome_of(const std::exception& error, const Generation& generation) {
   // If GPUs that have already trained this job fail, their node is at fault, and not the input.
   if (const auto* gpu_error = dynamic_cast<const GpuError*>(&error);
-      gpu_error != nullptr && generation.is_veteran(gpu_error->node())) {
+      gpu_error != nullptr && generation.has_trained(gpu_error->node())) {
     return {
         gpu_error->node() == node_name() ? WorkerOutcome::Kind::failure : WorkerOutcome::Kind::peer_failure,
         static_cast<int>(ExitStatus::failed), error.what()};
@@ -102,7 +102,7 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
   Generation generation;
   try {
     const WorkerConfig worker_config = agent_client.await_config();
-    const Findings findings = preflight.check(worker_config);
+    const PreflightResult findings = preflight.check(worker_config);
     const auto exchange = [&](const std::string& address) {
       RankAssignment rank_assignment = agent_client.await_rank({findings, address});
       generation = rank_assignment.generation;
@@ -219,19 +219,20 @@ bool is_rank_inherited() {
 }  // namespace
 
 Launch detect_launch() {
-  struct Family {
+  struct LauncherVariables {
     Launch::Kind kind;
     const char* name;
     const char* rank;
     const char* world;
   };
   // Launchers nest, as mpirun does inside a Slurm job, so the innermost comes first.
-  static constexpr std::array families = {
-      Family{Launch::Kind::torchrun, "torchrun", "RANK", "WORLD_SIZE"},
-      Family{Launch::Kind::mpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-      Family{Launch::Kind::mpi, "The mpirun of MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"},
-      Family{Launch::Kind::mpi, "MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
-      Family{Launch::Kind::srun, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+  static constexpr std::array known_launchers = {
+      LauncherVariables{Launch::Kind::torchrun, "torchrun", "RANK", "WORLD_SIZE"},
+      LauncherVariables{Launch::Kind::mpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_RANK",
+                        "OMPI_COMM_WORLD_SIZE"},
+      LauncherVariables{Launch::Kind::mpi, "The mpirun of MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"},
+      LauncherVariables{Launch::Kind::mpi, "MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
+      LauncherVariables{Launch::Kind::srun, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
   };
   if (environment_variable(channel_variable)) {
     // Across nodes, a worker starts before the ranks are counted.
@@ -246,25 +247,25 @@ Launch detect_launch() {
       environment_variable("PMI_RANK") == environment_variable("SLURM_PROCID") &&
       environment_variable("PMI_SIZE") == environment_variable("SLURM_STEP_NUM_TASKS") &&
       !environment_variable("MPI_LOCALNRANKS");
-  for (const Family& family : families) {
-    if (!environment_variable(family.rank) || !environment_variable(family.world)) {
+  for (const LauncherVariables& known : known_launchers) {
+    if (!environment_variable(known.rank) || !environment_variable(known.world)) {
       continue;
     }
-    if (is_sruns_pmi && std::string_view(family.rank) == "PMI_RANK") {
+    if (is_sruns_pmi && std::string_view(known.rank) == "PMI_RANK") {
       continue;
     }
-    if (family.kind == Launch::Kind::torchrun && is_rank_inherited()) {
+    if (known.kind == Launch::Kind::torchrun && is_rank_inherited()) {
       continue;
     }
-    if (family.kind == Launch::Kind::srun && is_in_slurm_shell()) {
+    if (known.kind == Launch::Kind::srun && is_in_slurm_shell()) {
       continue;
     }
-    Launch launch{.kind = family.kind,
-                  .name = family.name,
-                  .rank = integer_variable(family.rank).value_or(0),
-                  .world = integer_variable(family.world).value_or(1)};
+    Launch launch{.kind = known.kind,
+                  .name = known.name,
+                  .rank = integer_variable(known.rank).value_or(0),
+                  .world = integer_variable(known.world).value_or(1)};
     launch.evidence =
-        fmt::format("{} is {} and {} is {}", family.rank, launch.rank, family.world, launch.world);
+        fmt::format("{} is {} and {} is {}", known.rank, launch.rank, known.world, launch.world);
     // A container may say WORLD_SIZE=1 for PyTorch's sake, and mpirun still start several ranks in it.
     if (launch.kind == Launch::Kind::mpi || launch.world > 1) {
       return launch;

@@ -26,8 +26,8 @@ Launch detect_launch();
 
 /// A command's hooks under an agent: `check` runs before the worker has a rank, and `adopt` when it gets one.
 struct Preflight {
-  std::function<Findings(const WorkerConfig&)> check = [](const WorkerConfig& /*worker_config*/) {
-    return Findings();
+  std::function<PreflightResult(const WorkerConfig&)> check = [](const WorkerConfig& /*worker_config*/) {
+    return PreflightResult();
   };
   std::function<void(const Generation&)> adopt = [](const Generation& /*generation*/) {};
 };

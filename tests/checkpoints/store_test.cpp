@@ -307,7 +307,7 @@ TEST(Lease, TheOtherSideOfANetworkPartitionIsWaitedForAndNotRefused) {
     half.reset();
   };
   const Lease other(scratch / "",
-                    {.job = "family-2", .timeout_seconds = 1e9, .notify = finish, .family = "family"});
+                    {.job = "family-2", .timeout_seconds = 1e9, .notify = finish, .lineage = "family"});
   EXPECT_TRUE(notice.find("out of reach") != std::string::npos) << notice;
 }
 

@@ -28,7 +28,7 @@ class CorruptingCommunicator : public Communicator {
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
     return std::make_unique<CorruptingCommunicator>(inner_->subgroup(ranks));
   }
-  std::unique_ptr<Communicator> in_lane(Channel channel) override { return inner_->in_lane(channel); }
+  std::unique_ptr<Communicator> on_channel(Channel channel) override { return inner_->on_channel(channel); }
 
  private:
   static Work corrupt(const Work& transfer, const at::Tensor& data) {

@@ -45,7 +45,7 @@ struct Clique {
   int64_t id = 0;
   std::map<int, Gpu*> members;
   int size = 0;
-  int leavers = 0;
+  int leaving_nodes = 0;
   bool aborted = false;
 };
 

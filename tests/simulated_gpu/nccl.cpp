@@ -200,10 +200,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm->gpu->host.transfers < comm->gpu->transfers_started()) {
     machine().fail("a communicator was destroyed while a transfer could be running");
   }
-  ++comm->clique->leavers;
+  ++comm->clique->leaving_nodes;
   close(comm);
   machine().run_until(lock, [&] {
-    return comm->clique->leavers == std::ssize(comm->clique->members) || comm->clique->aborted;
+    return comm->clique->leaving_nodes == std::ssize(comm->clique->members) || comm->clique->aborted;
   });
   return verdict();
 }

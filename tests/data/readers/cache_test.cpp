@@ -128,7 +128,7 @@ TEST_F(Cache, AnInputThatChangesMeanwhileIsRefused) {
 TEST_F(Cache, OneOpenerWorksWhileTheOthersWaitAndMarkProgress) {
   // The work is held up until the others have marked more progress than they can without waiting.
   fake_->on_encode = [](std::string_view) {
-    for (const int64_t marks = vitals().marks; vitals().marks < marks + 100;) {
+    for (const int64_t marks = current_heartbeat().marks; current_heartbeat().marks < marks + 100;) {
       std::this_thread::yield();
     }
   };
